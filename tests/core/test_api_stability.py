@@ -1,68 +1,50 @@
-"""No public name or signature goes away. To record additions: python -m tests.core.test_api_stability"""
+"""Code that was written against a release keeps working. To record additions: python -m tests.core.test_api_stability"""
 
-import inspect
+import ast
 import json
+import sys
 from importlib import resources
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 import pytest
 
-from tabby_core import api, parsing
-from tabby_core.api.hooks import Hooks
+from tests.support.api_surface import surface
 
 SNAPSHOT = Path(__file__).with_name("api_snapshot.json")
 
 
-def surface():
-    """For each name: its parameters, the values of a Literal, or the members that a subclass must write."""
-    named = {name: getattr(api, name) for name in api.__all__} | {"Hooks": Hooks, "parsing.parse": parsing.parse}
-    return {name: shape for public, value in named.items() for name, shape in _shapes(public, value)}
+def options(type_text):
+    """The members of a union."""
+
+    def members(node):
+        return members(node.left) | members(node.right) if isinstance(node, ast.BinOp) else {ast.unparse(node)}
+
+    return members(ast.parse(type_text, mode="eval").body) if type_text else set()
 
 
-def _shapes(name, value):
-    if inspect.isfunction(value):
-        yield name, {"parameters": _parameters(value)}
-    elif get_origin(value) is Literal:
-        yield name, {"values": list(get_args(value))}
-    elif inspect.isclass(value) and value.__module__.startswith("tabby_core"):
-        is_built = hasattr(value, "__struct_fields__") or (
-            inspect.isfunction(value.__init__) and not getattr(value, "_is_protocol", False)
-        )
-        abstract = sorted(getattr(value, "__abstractmethods__", ()))
-        yield name, {"parameters": _parameters(value) if is_built else [], "abstract": abstract}
-        own = [base for base in value.__mro__ if base.__module__.startswith("tabby_core")]
-        for member in sorted({key for base in own for key in (*vars(base), *inspect.get_annotations(base))}):
-            if not member.startswith("_"):
-                found = getattr(value, member, None)
-                yield f"{name}.{member}", {"parameters": _parameters(found)} if _is_method(found) else {}
-    else:
-        yield name, {}
+def parameter_faults(before, after):
+    positions = {name: index for index, (name, *_) in enumerate(after)}
+    for index, (name, type_, *default) in enumerate(before):
+        if name not in positions or (positions[name] != index and not name.startswith("*")):
+            yield f"{name} is gone or has moved"
+            continue
+        _, new_type, *new_default = after[positions[name]]
+        if not options(type_) <= options(new_type):
+            yield f"{name} took {type_}, and takes {new_type}"
+        if default and new_default != default:
+            yield f"{name} had the default {default}, and has {new_default}"
+    known = {name for name, *_ in before}
+    yield from (f"{name} is new and required" for name, _, *default in after if name not in known and not default)
 
 
-def _is_method(value):
-    return inspect.isfunction(value) or inspect.ismethod(value)
-
-
-def _parameters(function):
-    """`*name` is passed by keyword only, and `name=` may be left out."""
-    return [
-        "*" * (parameter.kind is parameter.KEYWORD_ONLY)
-        + parameter.name
-        + "=" * (parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL)
-        for parameter in inspect.signature(function).parameters.values()
-    ]
-
-
-def breaks(old, new):
-    """Why code written against `old` would fail with `new`."""
-    before, after = old.get("parameters", []), new.get("parameters", [])
-    for index, parameter in enumerate(before):
-        places = after if parameter.startswith("*") else after[index : index + 1]
-        if not {parameter, parameter.rstrip("=") + "="} & set(places):
-            yield f"{parameter} is gone, has moved or is now required"
-    yield from (f"{added} is new and required" for added in after if added not in before and not added.endswith("="))
-    yield from (f"{value!r} is gone" for value in old.get("values", ()) if value not in new.get("values", ()))
+def entry_faults(old, new):
+    """Why code that was written against `old` would fail with `new`. A union may gain members, unless it is a result."""
+    yield from parameter_faults(old.get("parameters", []), new.get("parameters", []))
+    if not options(old.get("type")) <= options(new.get("type")):
+        yield f"its type was {old['type']}, and is {new.get('type')}"
+    for key in ("returns", "async", "value"):
+        if key in old and old[key] != new.get(key):
+            yield f"'{key}' was {old[key]}, and is {new.get(key)}"
     yield from (f"{member} is newly abstract" for member in new.get("abstract", ()) if member not in old["abstract"])
 
 
@@ -70,7 +52,7 @@ def faults(recorded, current):
     return [
         f"{name}: {fault}"
         for name, old in recorded.items()
-        for fault in (breaks(old, current[name]) if name in current else ["it is gone"])
+        for fault in (entry_faults(old, current[name]) if name in current else ["it is gone"])
     ]
 
 
@@ -78,20 +60,39 @@ def test_nothing_public_has_gone_or_changed():
     assert faults(json.loads(SNAPSHOT.read_text()), surface()) == []
 
 
+def test_the_snapshot_has_every_public_name():
+    assert surface().keys() - json.loads(SNAPSHOT.read_text()).keys() == set()
+
+
+def test_the_snapshot_covers_the_step_loop_and_the_test_kits():
+    recorded = json.loads(SNAPSHOT.read_text())
+    assert recorded["stepping.engine.SteppingEngine.submit"]["async"] is True
+    assert ["*chunk_size", "int", "4"] in recorded["testing.ScriptedBackend"]["parameters"]
+
+
+A, B, K = ["a", "int"], ["b", "str | None", "None"], ["*k", "bool", "False"]
+FUNCTION = {"parameters": [A, B, K], "returns": "int", "async": False}
+
+
 @pytest.mark.parametrize(
-    ("now", "is_fault"),
+    ("change", "is_fault"),
     [
-        (["a", "b=", "c=", "*k=", "*l="], False),
-        (["a=", "b=", "*k="], False),
-        (["b=", "*k="], True),
-        (["a", "c=", "b=", "*k="], True),
-        (["a", "b", "*k="], True),
-        (["a", "b="], True),
-        (["a", "b=", "*k=", "*l"], True),
+        ({"parameters": [A, B, ["c", "int", "0"], ["*l", "int", "0"], K]}, False),
+        ({"parameters": [["a", "int | str", "0"], B, K]}, False),
+        ({"parameters": [B, K]}, True),
+        ({"parameters": [A, ["c", "int", "0"], B, K]}, True),
+        ({"parameters": [A, ["b", "str | None"], K]}, True),
+        ({"parameters": [A, B]}, True),
+        ({"parameters": [A, B, K, ["*l", "int"]]}, True),
+        ({"parameters": [["a", "str"], B, K]}, True),
+        ({"parameters": [A, ["b", "None", "None"], K]}, True),
+        ({"parameters": [A, B, ["*k", "bool", "True"]]}, True),
+        ({"returns": "int | None"}, True),
+        ({"async": True}, True),
     ],
 )
-def test_only_additions_pass(now, is_fault):
-    assert bool(faults({"f": {"parameters": ["a", "b=", "*k="]}}, {"f": {"parameters": now}})) == is_fault
+def test_only_additions_pass(change, is_fault):
+    assert bool(faults({"f": FUNCTION}, {"f": FUNCTION | change})) == is_fault
 
 
 def test_the_api_is_marked_as_typed():
@@ -99,5 +100,7 @@ def test_the_api_is_marked_as_typed():
 
 
 if __name__ == "__main__":
-    lines = (f"{json.dumps(name)}: {json.dumps(shape)}" for name, shape in surface().items())
+    if found := SNAPSHOT.exists() and faults(json.loads(SNAPSHOT.read_text()), surface()):
+        sys.exit("\n".join(["Only additions can be recorded:", *found]))
+    lines = (f"{json.dumps(name)}: {json.dumps(entry, ensure_ascii=False)}" for name, entry in surface().items())
     SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
