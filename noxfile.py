@@ -15,6 +15,7 @@ CASES = ROOT.parent / "shared/tools/check_cases.py"
 TORCH = "torch==2.13.0"
 EXLLAMAV3 = "exllamav3==1.6.5"
 EXLLAMAV3_IMPORTS = ("marisa-trie", "pillow", "pydantic", "setuptools")  # without its CUDA-only dependencies
+BFCL = "2026.3.23"
 NPM_CLIENTS = ("@openai/codex@0.177.3", "opencode-ai@1.19.5", "tabby-agent@1.5.0")
 LEAN_LLAMA_BUILD = f"-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/tests/support/lean_llama_build.cmake"
 BENCHMARKS = (
@@ -104,6 +105,17 @@ def clients(session: nox.Session) -> None:
     session.run(
         "pytest", "-q", "-m", "clients", *session.posargs, env={"TABBY_TEST_NODE_MODULES": str(prefix / "node_modules")}
     )
+
+
+@nox.session
+def accuracy(session: nox.Session) -> None:
+    """Score the OpenAI-compatible server whose address follows `--` on the Berkeley Function Calling Leaderboard."""
+    install(session, "test")
+    folder = session.cache_dir.absolute() / "bfcl"
+    # Only the wheel's data files are read, so it is not installed.
+    session.run("python", "-m", "pip", "download", "-q", "--no-deps", "--dest", str(folder), f"bfcl-eval=={BFCL}")
+    wheel = folder / f"bfcl_eval-{BFCL}-py3-none-any.whl"
+    session.run("python", "-m", "tests.accuracy", "--wheel", str(wheel), *session.posargs)
 
 
 @nox.session
