@@ -14,3 +14,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def smollm2():
     return smollm2_folder()
+
+
+def pytest_sessionstart(session):
+    """Download before xdist starts its workers, which would each report a failure as a crash."""
+    if session.config.getoption("numprocesses", None):
+        smollm2_folder()

@@ -16,7 +16,12 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is abse
 
 @cache
 def smollm2_folder():
-    return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+    """Download the model, or end the run with one message, since hundreds of tests would fail for the same reason."""
+    try:
+        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    pytest.exit(f"The tests need {SMOLLM2} from the Hugging Face hub, and could not download it ({reason})", 1)
 
 
 def shared_models():

@@ -1,5 +1,6 @@
 """The properties of a format. All are seeded, so a failure repeats, and its message holds the text that failed."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -8,14 +9,14 @@ from typing import ClassVar
 import pytest
 from jsonschema import Draft202012Validator
 
-from tabby_core.api import Keywords, Object, Parameters, ToolFormat
+from tabby_core.api import Id, JsonObject, Keywords, Object, Parameters, ToolFormat
 from tabby_core.models.files import read_facts
 from tabby_core.plugins import Plugins
 from tabby_core.syntax.grammar.calls import begun_call, forced_calls
 from tabby_core.syntax.literals import closers
-from tabby_core.syntax.writer import write_calls
+from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import comparable, read
-from tabby_core.testing.formats.samples import Sample, Sampler
+from tabby_core.testing.formats.samples import Sample, Sampler, tool_for
 from tabby_core.testing.formats.schemas import random_tools
 from tabby_core.testing.formats.stand_in import detect_model, detect_stand_in
 from tabby_core.testing.formats.walks import Walker
@@ -25,6 +26,8 @@ class FormatConformance:
     """Subclass it under a name that starts with `Test`, and set `format`."""
 
     format: ClassVar[ToolFormat]
+    # Literal output of a real model, each with the calls in it as (name, arguments). Reasoning may precede the calls.
+    samples: ClassVar[Sequence[tuple[str, Sequence[tuple[str, JsonObject]]]]] = ()
     models: ClassVar[Sequence[Path]] = ()  # folders of real models that must be detected; no weights are needed
     replaces: ClassVar[Sequence[str]] = ()  # installed formats whose models it is meant to take
     seed = 0
@@ -42,6 +45,22 @@ class FormatConformance:
 
     def replies(self, sampler: Sampler, share: float = 1) -> Iterator[Sample]:
         return (sampler.reply() for _ in range(max(1, int(self.examples * share))))
+
+    def test_reads_its_samples(self) -> None:
+        for text, calls in self.samples or pytest.skip("no samples are listed"):
+            # Each call has a tool, whose schema gives the types of its values.
+            tools = [tool_for(WrittenCall(name, arguments)) for name, arguments in calls]
+            reading = read(self.format, text, tools or None)
+            assert reading.whole_calls == [comparable(*call) for call in calls], f"{text!r} gives {reading}"
+            assert not (calls and reading.content), f"{text!r} leaves {reading.content!r} beside its calls"
+
+    def test_its_samples_show_every_marker(self) -> None:
+        """A wrong marker changes the writer and the parser alike, so only a sample can reveal it."""
+        texts = [text for text, _ in self.samples or pytest.skip("no samples are listed")]
+        format_ = self.format
+        markers = _words_in((format_.call, format_.wrapper, format_.messages, format_.separator, format_.reasoning))
+        missing = [marker for marker in markers if not any(marker in text for text in texts)]
+        assert not missing, f"no sample has {missing}"
 
     def test_reads_back_what_it_writes(self, sampler: Sampler) -> None:
         for sample in self.replies(sampler, 2):
@@ -130,6 +149,16 @@ class FormatConformance:
     def test_is_detected_in_its_models(self, others: list[ToolFormat]) -> None:
         for folder in self.models or pytest.skip("no models are listed"):
             assert detect_model(read_facts(Path(folder)), [*others, self.format]) is self.format, folder
+
+
+def _words_in(part: object) -> Iterator[str]:
+    """Every string in a part of a description that the model writes."""
+    if isinstance(part, str):
+        yield part.strip()
+    elif isinstance(part, tuple):
+        yield from (word for item in part for word in _words_in(item))
+    elif dataclasses.is_dataclass(part) and not isinstance(part, Id):
+        yield from _words_in(tuple(vars(part).values()))
 
 
 def _raw_closers(format_: ToolFormat) -> list[str]:
