@@ -8,7 +8,7 @@ from functools import partial
 from tabby_core.api import Tool
 from tabby_core.models.tokenizer import read_tokenizer
 from tabby_core.syntax.grammar.calls import begun_call, forced_calls
-from tabby_core.syntax.grammar.matchers import Matchers
+from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tests.benchmarks.report import report
 from tests.support.client import named
 from tests.support.conversations import agent_tools
@@ -66,13 +66,13 @@ def run(settings, *, forced):
 def compile_times():
     tokenizer = read_tokenizer(smollm2_folder())
     for grammar in (forced_calls, begun_call):
-        matchers, seconds = Matchers(tokenizer, [2], [0, 1]), {}
+        compiler, seconds = GrammarCompiler(tokenizer, [2], [0, 1]), {}
         for offset, (name, format_) in enumerate(installed_plugins().formats.items()):
             # Bounds of its own for each format, so that none gains from what another has compiled.
             declared = agent_tools(30 * (offset + 1))[-30:]
             tools = [Tool(tool["function"]["name"], parameters=tool["function"]["parameters"]) for tool in declared]
             started = time.perf_counter()
-            matchers.compile(name, partial(grammar, format_, tools, parallel=True))
+            compiler.compile(name, partial(grammar, format_, tools, parallel=True))
             seconds[name] = time.perf_counter() - started
         slowest = max(seconds, key=seconds.get)
         detail = f"{slowest}; median {statistics.median(seconds.values()) * 1000:.0f} ms"

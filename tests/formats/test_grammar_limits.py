@@ -5,7 +5,7 @@ import pytest
 from tabby_core.api import Parameters, Tool
 from tabby_core.models.tokenizer import JsonTokenizer
 from tabby_core.syntax.grammar.calls import begun_call, forced_calls
-from tabby_core.syntax.grammar.matchers import Matchers
+from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import comparable, read
@@ -28,8 +28,8 @@ def is_taken(name, schema, value):
 
 
 @pytest.fixture(scope="module")
-def matchers(smollm2):
-    return Matchers(JsonTokenizer(smollm2 / "tokenizer.json"), [2], ())
+def compiler(smollm2):
+    return GrammarCompiler(JsonTokenizer(smollm2 / "tokenizer.json"), [2], ())
 
 
 @pytest.mark.parametrize("name", [*TAGGED, "gemma4"])
@@ -38,10 +38,10 @@ def matchers(smollm2):
     [(LONG, "a <b>"), ({"anyOf": [LONG, {"const": [1]}]}, "a"), ({"type": "array", "items": LONG}, ["a <b>"])],
     ids=["alone", "or else", "nested"],
 )
-def test_a_long_bound_does_not_exhaust_the_lexer(matchers, name, schema, value):
+def test_a_long_bound_does_not_exhaust_the_lexer(compiler, name, schema, value):
     grammar, text = grammar_and_text(name, schema, value)
-    matcher = matchers.compile(grammar, lambda: grammar).deep_copy()
-    for token_id in matchers.encode(text):
+    matcher = compiler.compile(grammar, lambda: grammar).compiled().deep_copy()
+    for token_id in compiler.encode(text):
         assert matcher.compute_logit_bias()[token_id], matcher.get_error()
         matcher.consume_token(token_id)
     assert matcher.is_accepting()

@@ -140,8 +140,9 @@ def fuzz_requests(data, models):
         generation = decoded.request(decoded.conversation(), None)
         resolve_sampling(generation.sampling, model)
         prepared = prepare(generation, model, Limits())
-        if prepared.new_controller:
-            prepared.new_controller().mask()
+        submit = prepared.enforcer.bind(Job(prompt=[0], max_tokens=1))
+        if controller := submit.args[0].controller:
+            controller.mask()
     except Exception as error:
         if not isinstance(error, ApiError) or error.status >= 500 or "panic" in error.message:
             raise AssertionError(f"{model.name}: {raw}") from error

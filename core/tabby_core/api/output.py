@@ -71,9 +71,11 @@ class Output:
             await self._writer
 
     async def take(self) -> list[Chunk | Done | ApiError]:
-        """Wait for output, and take all that has come."""
+        """Wait for output, and take all that has come. After `cancel`, that is one `ApiError`."""
         items = self._items
-        while not items:
+        while self.cancelled or not items:
+            if self.cancelled:
+                return [ApiError("the generation was closed before it was read to its end", status=500, code="closed")]
             self._reader = reader = self._loop.create_future()
             if not items:  # another thread may have put one before it could see the future
                 await reader
@@ -89,8 +91,9 @@ class Output:
             return
         self.cancelled = True
         self._items.clear()
-        if self._writer is not None:
-            _wake(self._writer)
+        for waiter in (self._reader, self._writer):
+            if waiter is not None:
+                _wake(waiter)
         if self.on_cancel is not None:
             self.on_cancel()
             self.on_cancel = None

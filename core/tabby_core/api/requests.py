@@ -74,6 +74,8 @@ class Constraint(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "grammar"]
     value: JsonObject | str  # a schema, a pattern, or a grammar in Lark or GBNF
     strict: bool = False
+    description: str = ""  # what the answer is for, which the prompt shows beside a schema
+    field: str = ""  # the request's field that held it, which an error names
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -14,15 +13,14 @@ from tabby_core.api import (
     FinishedRequest,
     GenerationRequest,
     Job,
-    Output,
     Prompt,
     RawPrompt,
 )
 from tabby_core.config.layers import Configuration
-from tabby_core.generation.decoder import Decoder
-from tabby_core.generation.preparation import Prepared, prepare
-from tabby_core.generation.relay import Relay
-from tabby_core.generation.run import Run
+from tabby_core.generation.enforce import Submit
+from tabby_core.generation.ownership import TaskOwnership
+from tabby_core.generation.preparation import PreparedRequest, prepare
+from tabby_core.generation.run import PrimedParser, Run
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
 from tabby_core.models.activity import silence_error
 from tabby_core.models.model import Model
@@ -45,22 +43,32 @@ class Pipeline:
             return (await run_in_worker(lambda: prepare(request, model, self._limits, must_fit=False))).prompt
 
     async def start(self, request: GenerationRequest, count: int = 1) -> list[Run]:
-        """Start `count` sequences from one prompt. They stop at the latest when the calling task ends."""
+        """Start `count` sequences from one prompt. They stop at the latest when the HTTP request ends."""
         async with self._registry.using(request.model) as (model, slot):
             self._admit(model, count)
             stops = self._stops(request, model)
-            prepared = await run_in_worker(lambda: prepare(request, model, self._limits))
-            job = self._job(request, prepared, model)
+            prepared, sequences = await run_in_worker(lambda: self._prepare(request, model, count))
             self._admit(model, count)
-            runs = [self._open(request, prepared, model, slot, stops) for _ in range(count)]
+            runs = [self._open(request, prepared, parser, model, slot, stops) for parser, _ in sequences]
             try:
-                for index, run in enumerate(runs):
-                    await self._submit(job, index, prepared, model, run)
+                for run, (_, submit) in zip(runs, sequences, strict=True):
+                    await self._submit(submit, model, run)
             except BaseException as error:
                 for run in runs:
                     run.close(failed=isinstance(error, Exception))
                 raise
             return runs
+
+    def _prepare(
+        self, request: GenerationRequest, model: Model, count: int
+    ) -> tuple[PreparedRequest, list[tuple[PrimedParser | None, Submit]]]:
+        """Do all the work whose cost grows with the request. This runs on a worker thread."""
+        prepared = prepare(request, model, self._limits)
+        job = self._job(request, prepared, model)
+        return prepared, [
+            (PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(_with_own_seed(job, index)))
+            for index in range(count)
+        ]
 
     def _admit(self, model: Model, count: int) -> None:
         limit = self._limits.max_waiting_requests
@@ -78,7 +86,7 @@ class Pipeline:
             raise ApiError(f"stop has more than {limit} characters in all (limits.max_stop_characters)", param="stop")
         return stops
 
-    def _job(self, request: GenerationRequest, prepared: Prepared, model: Model) -> Job:
+    def _job(self, request: GenerationRequest, prepared: PreparedRequest, model: Model) -> Job:
         engine, prompt, chat = model.engine, prepared.prompt, prepared.chat
         if request.logprobs is not None and not engine.gives_logprobs:
             raise ApiError(f"the engine of '{model.name}' gives no logprobs", param="logprobs")
@@ -100,7 +108,6 @@ class Pipeline:
             sampling=resolve_sampling(request.sampling, model),
             stop_token_ids=frozenset((*(chat or model.chat).stop_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
-            constraint=prepared.steering.constraint,
             keep_tokens=(chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens))) if shown else None,
         )
         if self._logging.log_prompt:
@@ -109,35 +116,26 @@ class Pipeline:
             logger.info("Parameters for %s: max_tokens=%s, %r", model.name, max_tokens, job.sampling)
         return job
 
-    def _open(self, request: GenerationRequest, prepared: Prepared, model: Model, slot: Slot, stops: list[str]) -> Run:
-        task = asyncio.current_task()
-        assert task
-
-        def close_with_task(_task: object) -> None:
-            run.close()
-
+    def _open(
+        self,
+        request: GenerationRequest,
+        prepared: PreparedRequest,
+        parser: PrimedParser | None,
+        model: Model,
+        slot: Slot,
+        stops: list[str],
+    ) -> Run:
         def on_close(finished: FinishedRequest) -> None:
-            task.remove_done_callback(close_with_task)
+            ownership.release()
             slot.release()
             self._announce(finished)
 
         slot.acquire()
-        run = Run(request, prepared, model, stops, on_close)
-        task.add_done_callback(close_with_task)
+        run = Run(request, prepared, parser, model, stops, on_close)
+        ownership = TaskOwnership(run.close)
         return run
 
-    async def _submit(self, job: Job, index: int, prepared: Prepared, model: Model, run: Run) -> None:
-        if index and job.sampling.seed is not None:
-            job = structs.replace(job, sampling=structs.replace(job.sampling, seed=(job.sampling.seed + index) % 2**63))
-        if prepared.new_controller:
-            job = structs.replace(job, controller=prepared.new_controller())
-        submit: Callable[[Output], Awaitable[None]] = partial(model.engine.submit, job)
-        steering, demand, codec = prepared.steering, prepared.demand, prepared.codec
-        if not model.engine.takes_controller and (
-            steering.choices or steering.checks_answer or demand.budget is not None
-        ):
-            decoder = Decoder(codec.visible_pieces if codec else ())
-            submit = Relay(model.engine, job, demand, steering, decoder, codec.encode if codec else None).submit
+    async def _submit(self, submit: Submit, model: Model, run: Run) -> None:
         seconds = self._limits.max_engine_silence_seconds
         try:
             async with asyncio.timeout(seconds):
@@ -156,6 +154,13 @@ class Pipeline:
                 listener(finished)
             except Exception:
                 logger.exception("A plugin failed on hearing of a finished request")
+
+
+def _with_own_seed(job: Job, index: int) -> Job:
+    """Give each sequence of a seeded request another seed, or they would all be the same."""
+    if not index or job.sampling.seed is None:
+        return job
+    return structs.replace(job, sampling=structs.replace(job.sampling, seed=(job.sampling.seed + index) % 2**63))
 
 
 def _log_request(request: FinishedRequest) -> None:

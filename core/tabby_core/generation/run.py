@@ -27,7 +27,7 @@ from tabby_core.api import (
 )
 from tabby_core.generation.calls import CallLedger
 from tabby_core.generation.decoder import Decoder
-from tabby_core.generation.preparation import Prepared
+from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.stops import StopScanner
 from tabby_core.models.model import Model
 
@@ -37,11 +37,23 @@ logger = logging.getLogger(__name__)
 _CHUNKS_OF_GRACE = 16
 
 
+class PrimedParser:
+    """A parser that has read the part of the reply that the prompt holds. It is made on a worker thread."""
+
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self.parser = prepared.needs.new_parser()
+        written = prepared.needs.reply_prefix + prepared.enforcer.opening
+        self.events = self.parser.prime(written) if written else []
+
+
 class Run:
+    """One running generation, as `Services.generate` returns it. `Pipeline` makes it, on the event loop."""
+
     def __init__(
         self,
         request: GenerationRequest,
-        prepared: Prepared,
+        prepared: PreparedRequest,
+        primed: PrimedParser | None,
         model: Model,
         stops: Sequence[str],
         on_close: Callable[[FinishedRequest], None],
@@ -54,12 +66,13 @@ class Run:
         self._on_close = on_close
         self._stops = StopScanner(stops) if stops else None
         self._traces_raw = request.trace and prepared.chat is None
-        codec, demand = prepared.codec, prepared.demand
+        codec = prepared.codec
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
         self._pieces = codec.tokenizer.pieces if codec else ()
         self._decoder = Decoder(self._pieces if shows_all or not codec else codec.visible_pieces)
-        self._parser = demand.new_parser() if prepared.chat else None
-        self._watches_events = bool(stops or demand.tools)
+        self._parser = primed.parser if primed else None
+        self._first_events = primed.events if primed else []
+        self._watches_events = bool(stops or prepared.needs.tools)
 
         self._started = time.monotonic()
         self._first_token: float | None = None
@@ -70,11 +83,12 @@ class Run:
         self._closed = False
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
+        if self._closed:
+            raise ApiError("this generation is closed, so it cannot be read", status=500, code="closed")
         events: list[Event] = []
         try:
-            if self._parser and (written := self._prepared.demand.prefill + self._prepared.steering.opening):
-                self._calls.texts.append(self._prepared.steering.opening)
-                events = self._watch(self._parser.prime(written))
+            self._calls.texts.append(self._prepared.enforcer.opening)
+            events = self._watch(self._first_events)
             while self._finish is None:
                 items = await self.output.take()
                 self._activity.last_progress = time.monotonic()
@@ -111,7 +125,7 @@ class Run:
             return
         self._closed = True
         self._activity.close(self.output)
-        format_ = self._prepared.demand.format
+        format_ = self._prepared.needs.format
         self._on_close(
             FinishedRequest(
                 model=self.model,
@@ -158,12 +172,11 @@ class Run:
     def _watch(self, events: list[Event]) -> list[Event]:
         if self._stops:
             events = list(self._stops.apply(events))
-        demand = self._prepared.demand
         for index, event in enumerate(events):
             self._calls.events.append(event)
             if type(event) is CallEnd:
                 self._calls.count(event)
-                if self._prepared.steering.opening and demand.call_required and not demand.parallel:
+                if self._prepared.enforcer.stop_after_call:
                     self._grace = _CHUNKS_OF_GRACE
                     return events[: index + 1]
         return events
@@ -173,7 +186,7 @@ class Run:
         ended_early = self._must_stop() or self._grace is not None
         if self._parser and self._grace is None and not (stops and stops.found is not None):
             last = self._parser.finish(cut_off=done.reason == "length")
-            if self._prepared.demand.call_required and done.reason == "length":
+            if self._prepared.needs.call_required and done.reason == "length":
                 last = [event for event in last if type(event) is not Content]  # the head of a call, and no answer
             events += self._watch(last)
         if stops and (held := stops.flush()):
@@ -183,7 +196,7 @@ class Run:
         )
         if done.reason == "length" and not ended_early and not (stops and stops.found is not None):
             reason = "length"
-        elif self._prepared.demand.call_required and not self._calls.complete:
+        elif self._prepared.needs.call_required and not self._calls.complete:
             events.clear()  # what the model wrote in its place is no answer
             raise EngineError("tool_choice requires a call, and the model did not make a valid one", status=502)
         if self._parser and self._prepared.chat and self._grace is None:

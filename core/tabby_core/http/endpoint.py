@@ -10,6 +10,7 @@ from litestar.types import Receive, Scope, Send
 
 from tabby_core.api import ApiError, EventStream, HttpRequest, Response, Route
 from tabby_core.config.layers import Configuration
+from tabby_core.generation.ownership import http_request_task
 from tabby_core.http import body as bodies
 from tabby_core.http.gate import Gate
 from tabby_core.http.sending import error_response, send_events, send_response
@@ -30,6 +31,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         task = asyncio.current_task()
         assert task
+        http_request_task.set(task)
         exchange = _Exchange(self._routes, self._gate, self._config, scope)
         watcher = None
         try:

@@ -6,7 +6,7 @@ from tabby_core.api import ModelFacts, Tokenizer
 from tabby_core.models.chat import Chat
 from tabby_core.prompt.encoder import Encoder
 from tabby_core.prompt.guard import Guard
-from tabby_core.syntax.grammar.matchers import Matchers
+from tabby_core.syntax.grammar.compiler import GrammarCompiler
 
 
 class Codec:
@@ -29,5 +29,5 @@ class Codec:
         return pieces
 
     @cached_property
-    def matchers(self) -> Matchers:
-        return Matchers(self.tokenizer, self._stop_ids, self.hidden_ids)
+    def compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self._stop_ids, self.hidden_ids)

@@ -59,7 +59,8 @@ class Model:
         if self.tokenizer is None and self.engine.takes_controller:
             raise SetupError(f"{plan.source.folder} has no tokenizer.json, which the {backend.name} backend needs")
         if self.engine.takes_controller and self.chat.stop_ids:
-            _ = self.codec(self.chat).matchers  # building the table holds the interpreter, so not under a request
+            # Building a grammar's token table holds Python's global lock, so no request should have to do it.
+            _ = self.codec(self.chat).compiler, self.codec().compiler
         self._report()
 
     def chat_with(self, template_name: str | None) -> Chat:

@@ -24,7 +24,7 @@ class Cursor:
         self.ended = ended
         self.cut_off = False
         # While set, a chunk in which the search finds nothing may go straight to the sink.
-        self.shortcut: tuple[Callable[[str], object], Sink] | None = None
+        self.shortcut: tuple[Callable[..., re.Match[str] | None], Sink] | None = None
         self._mark: int | None = None
         self._marked: list[str] = []
 

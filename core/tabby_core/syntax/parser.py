@@ -4,6 +4,8 @@ It is incremental, linear in time and indifferent to where chunks are cut, and n
 no marker, and pass the stack of readers by.
 """
 
+from collections.abc import Iterator
+
 from msgspec import structs
 
 from tabby_core.api import Event, Splitter, ToolFormat
@@ -56,6 +58,21 @@ class Parser:
             transcript.trace_up_to(len(self._cursor.unread), "call")
         return transcript.take()
 
+    def pieces(self, text: str) -> Iterator[str]:
+        """Cut text for a caller that must look at the parser after every step. Feed each piece before taking the next.
+
+        A run of text in which no marker can begin is one piece, and all other text comes letter by letter.
+        """
+        start = 0
+        while start < len(text):
+            end = start
+            if shortcut := self._cursor.shortcut:
+                marker = shortcut[0](text, start)
+                end = marker.start() if marker else len(text)
+            end = max(end, start + 1)
+            yield text[start:end]
+            start = end
+
     def prime(self, text: str) -> list[Event]:
         """Read the start of the reply, which the prompt holds. Only the events of calls come out of it."""
         if self._tracing:
@@ -77,8 +94,23 @@ class Parser:
         return self._transcript.splitter.in_reasoning and not self._transcript.in_call
 
     @property
+    def reasoning_is_open(self) -> bool:
+        """Like `in_reasoning`, but also true in a call that stands inside the reasoning."""
+        return self._transcript.splitter.in_reasoning
+
+    @property
     def in_call(self) -> bool:
         return self._transcript.in_call
+
+    @property
+    def in_plain_text(self) -> bool:
+        """Whether it is reading reasoning or content, and nothing that it has read may yet become a call."""
+        return self._cursor.shortcut is not None and not self._transcript.in_call
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is in plain text and holds none of it back, so that a new parser could take its place."""
+        return self.in_plain_text and not self._transcript.splitter_holds_text
 
     @property
     def calls(self) -> int:

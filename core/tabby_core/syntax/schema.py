@@ -17,6 +17,15 @@ def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
+def is_same_value(first: Any, second: Any) -> bool:
+    """Compare as JSON does, where 1 equals 1.0 but does not equal true."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(is_same_value, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(is_same_value(first[key], second[key]) for key in first)
+    return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
+
+
 def resolve(reference: Any, root: Any) -> Any:
     """The target of a local `$ref`, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):

@@ -77,6 +77,10 @@ class Transcript:
         self._with_splitter = 0  # how many characters it holds back
         self._unwanted = 0  # how many of the next characters of text to drop
 
+    @property
+    def splitter_holds_text(self) -> bool:
+        return self._with_splitter > 0
+
     def take(self) -> list[Event]:
         if self._arguments:
             self._flush_arguments()

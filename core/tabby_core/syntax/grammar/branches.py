@@ -80,7 +80,7 @@ class Flattener:
         for flat in self._flatten(schema, ()):
             types = flat["type"]
             if "enum" in flat:
-                values = [value for value in flat["enum"] if _fits(value, flat)]
+                values = [value for value in flat["enum"] if meets_own_keywords(value, flat)]
                 branches += [{"type": "enum", "enum": values}] if values else []
             else:
                 types -= {"integer"} if "number" in types else set()
@@ -174,8 +174,8 @@ def is_within(number: float, bounds: JsonObject) -> bool:
     return all(holds(number, bounds[keyword]) for keyword, holds in _BOUND_TESTS.items() if keyword in bounds)
 
 
-def _fits(value: Any, flat: JsonObject) -> bool:
-    """Whether a member of an enum meets the type and the constraints that stand beside it."""
+def meets_own_keywords(value: Any, flat: JsonObject) -> bool:
+    """Return whether a value has one of the set of types in `flat`, and keeps to its bounds, lengths and pattern."""
     type_ = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
     if type_ not in flat["type"]:
         return False

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import llguidance
 
-from tabby_core.syntax.grammar.matchers import BYTES, spells
+from tabby_core.syntax.grammar.matcher import BYTES, Grammar
+from tabby_core.syntax.grammar.rules import GrammarError
 
 _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _ANYTHING = "(?s:.*)"
@@ -26,8 +27,10 @@ def search_pattern(pattern: str) -> str:
 
 def may_match(pattern: str, text: str) -> bool:
     """True also if the pattern cannot be compiled. Not by `re`, which a client's pattern could keep busy for ever."""
-    matcher = _matcher(pattern)
-    return matcher.is_error() or spells(matcher, text)
+    try:
+        return _grammar(pattern).accepts(text)
+    except GrammarError:
+        return True
 
 
 def _whole(atoms: list[str]) -> str:
@@ -37,5 +40,5 @@ def _whole(atoms: list[str]) -> str:
 
 
 @lru_cache(maxsize=64)
-def _matcher(pattern: str) -> llguidance.LLMatcher:
-    return llguidance.LLMatcher(BYTES, f"start: {search_pattern(pattern)}", log_level=0)
+def _grammar(pattern: str) -> Grammar:
+    return Grammar(BYTES, f"start: {search_pattern(pattern)}")

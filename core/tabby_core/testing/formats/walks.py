@@ -6,7 +6,7 @@ from random import Random
 from llguidance import LLMatcher
 
 from tabby_core.api import Tokenizer, ToolFormat
-from tabby_core.syntax.grammar.matchers import Matchers
+from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.literals import all_markers
 from tabby_core.testing.formats.samples import FRAGMENTS
 
@@ -36,12 +36,12 @@ class Walker:
         vocabulary = _Vocabulary(words)
         ids = {piece: token_id for token_id, piece in enumerate(vocabulary.pieces)}
         self._pieces = vocabulary.pieces
-        self._matchers = Matchers(vocabulary, [_STOP], ())
+        self._compiler = GrammarCompiler(vocabulary, [_STOP], ())
         self._structure = [_STOP, *(ids[text.encode()] for text in (*markers, *_PUNCTUATION))]
         self._awkward = [ids[text.encode()] for text in FRAGMENTS]
 
     def compile(self, grammar: str) -> LLMatcher:
-        return self._matchers.compile(grammar, lambda: grammar)
+        return self._compiler.compile(grammar, lambda: grammar).compiled()
 
     def refused(self, grammar: LLMatcher, text: str) -> str | None:
         """The text from where the grammar refuses it, or None if it is all that the grammar asks for."""

@@ -1,0 +1,63 @@
+"""Holds a reply to its requirements, in the best way that its engine allows.
+
+`choose_enforcer` picks one of four ways for each request:
+
+- `Unenforced`, if nothing is required that the engine must be held to.
+- `TokenMasks`, if the engine lets the server restrict each token.
+- `EngineGrammar`, if a constraint of the engine's own can bind all that follows an opening in the prompt.
+- `CheckAndRetry` otherwise, which checks what comes back and generates a wrong part once more.
+
+Nothing outside this package asks what kind of engine a model has.
+"""
+
+from tabby_core.api import ApiError, Conversation, Engine, Tool
+from tabby_core.generation.enforce.base import Enforcer, Submit, Unenforced
+from tabby_core.generation.enforce.checked import CheckAndRetry
+from tabby_core.generation.enforce.engine_grammar import EngineGrammar
+from tabby_core.generation.enforce.grammars import field_of
+from tabby_core.generation.enforce.masks import TokenMasks
+from tabby_core.generation.enforce.openings import plan_opening
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.models.codec import Codec
+from tabby_core.models.model import Model
+
+__all__ = ["Enforcer", "Submit", "choose_enforcer", "special_tokens_arrive_as_text", "tools_to_show"]
+
+
+def choose_enforcer(needs: ReplyRequirements, model: Model, codec: Codec | None) -> Enforcer:
+    """Return the first way that meets every requirement, or raise `ApiError` with the field that none can meet.
+
+    This compiles grammars, so it blocks.
+    """
+    engine = model.engine
+    if not (needs.tools or needs.constraint or needs.budget is not None):
+        return Unenforced(engine)
+    if engine.takes_controller:
+        assert codec
+        masks = TokenMasks(needs, model, codec)
+        return masks if masks.is_needed else Unenforced(engine)
+    if needs.is_raw and needs.constraint and needs.constraint.kind not in engine.constraints:
+        # A raw prompt does not tell the model of the constraint, so a free answer would hardly ever pass a check.
+        field = field_of(needs.constraint)
+        raise ApiError(f"the engine of '{model.name}' cannot enforce {field}", param=field)
+    opening = plan_opening(needs, engine.constraints)
+    if CheckAndRetry.is_needed(needs, opening):
+        return CheckAndRetry(needs, opening, engine, codec)
+    if opening.text or opening.constraint or needs.budget is not None:
+        return EngineGrammar(needs, opening, engine, codec)
+    return Unenforced(engine)
+
+
+def tools_to_show(conversation: Conversation, callable_tools: tuple[Tool, ...], engine: Engine) -> tuple[Tool, ...]:
+    """Return the tools that the prompt lists.
+
+    Listing all of them keeps the prompt in the cache when `tool_choice` changes. But a model that chooses a name
+    without a mask is shown only the tools that it may call.
+    """
+    chooses = conversation.tool_choice == "auto" or len(callable_tools) > 1
+    return callable_tools if callable_tools and chooses and not engine.takes_controller else conversation.tools
+
+
+def special_tokens_arrive_as_text(engine: Engine) -> bool:
+    """Return whether the parser must look for stop tokens and other special tokens in the engine's output."""
+    return not engine.takes_controller

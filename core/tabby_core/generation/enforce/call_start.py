@@ -1,0 +1,103 @@
+"""Finds the moment at which free text can only be a call, and starts the call's grammar there.
+
+That moment is after a second marker, or after a declared tool's name and the first letter of what makes it a call. A
+marker that the model only mentions in a sentence gets no further than the first marker, so it stays text.
+"""
+
+from tabby_core.api import CallStart, Event, Name, Parameters, Tool
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.syntax.call_state import Attempt
+from tabby_core.syntax.grammar.compiler import GrammarCompiler
+from tabby_core.syntax.grammar.matcher import Grammar, Matcher
+from tabby_core.syntax.literals import after_name
+from tabby_core.syntax.parser import Parser
+from tabby_core.syntax.writer import write_opening
+
+_TAIL_LENGTH = 64
+
+
+class CallStartDetector:
+    """Feeds free text to a parser and watches it. A `MaskController` makes it, and uses it on the engine's thread."""
+
+    def __init__(self, needs: ReplyRequirements, parser: Parser, grammar: Grammar, compiler: GrammarCompiler) -> None:
+        assert needs.format
+        self._format = needs.format
+        self._restricted = needs.restricted
+        self._names = {tool.name for tool in needs.tools}
+        self._parser = parser
+        self._grammar = grammar
+        self._compiler = compiler
+        self._tried: Attempt | None = None
+        self._tried_header = False
+        self._tail = ""
+
+    def feed(self, text: str) -> Matcher | None:
+        """Give the parser this text. If a call is open at its end, return a matcher that has read that call so far."""
+        parser, position = self._parser, 0
+        openings: list[tuple[str, int]] = []  # each way to spell the call's start, and where in the text it ends
+        for piece in parser.pieces(text):
+            events = parser.feed(piece)
+            position += len(piece)
+            self._tail = self._tail[-_TAIL_LENGTH:] + piece
+            opening = self._header_opening() if self._format.named_by_header else self._opening()
+            if opening:
+                openings.clear()  # the grammar covers one block of calls, and a new block has begun
+            if events and parser.in_call:
+                opening = self._corrected_opening(events, piece) or opening
+            if opening:
+                # Only the block's own opening, its first call and its last call are tried, to keep the cost linear.
+                openings[2:] = [(opening, position)]
+        matchers = (self._compiler.after(self._grammar, opening + text[end:]) for opening, end in openings)
+        return next(filter(None, matchers), None)
+
+    def banned(self) -> int:
+        """Return the tokens that would commit to an invalid call, or begin the name of a tool that is not allowed."""
+        attempt, unread, masks = self._parser.attempt, self._parser.unread, self._compiler.masks
+        if attempt is None or attempt is self._tried:
+            return 0
+        risky = 0
+        if (attempt.name or unread.strip()) in self._names:
+            for letter in after_name(self._format):
+                risky |= masks.opening_with(letter)
+        elif self._restricted and not unread and self._follows_marker(attempt):
+            risky = masks.opening_a_word()
+        matcher = self._compiler.after(self._grammar, attempt.text + unread) if risky else None
+        return risky & ~int.from_bytes(matcher.mask(), "little") if matcher else 0
+
+    def _opening(self) -> str:
+        """Return the text of a block of calls so far, once, at the moment when it can be nothing else."""
+        attempt, unread = self._parser.attempt, self._parser.unread
+        if attempt is None or attempt is self._tried:
+            return ""
+        begins_name = self._restricted and unread[:1].isalnum() and self._follows_marker(attempt)
+        if attempt.markers >= 2 or (attempt.name and unread.strip()) or begins_name:
+            self._tried = attempt
+            return attempt.text + unread
+        return ""
+
+    def _follows_marker(self, attempt: Attempt) -> bool:
+        """Return whether a name would stand directly after the marker, with no space as in a sentence."""
+        written = attempt.text + self._parser.unread
+        return not self._parser.in_reasoning and self._tail.endswith(written[-_TAIL_LENGTH:])
+
+    def _header_opening(self) -> str:
+        """Return a message's header so far, once, at the moment when it begins to name a tool."""
+        messages, header = self._format.messages, self._parser.header
+        assert messages
+        prefix = next((part.prefix for part in messages.calls[0] if isinstance(part, Name)), "")
+        was_tried, self._tried_header = self._tried_header, header is not None and messages.recipient + prefix in header
+        return f"{header}{self._parser.unread}" if self._tried_header and not was_tried else ""
+
+    def _corrected_opening(self, events: list[Event], letter: str) -> str:
+        """Return the correct opening for a call that has just started, so the grammar can take over at the arguments.
+
+        The parser accepts some misspelled openings that the grammar rejects.
+        """
+        names = [event.name for event in events if isinstance(event, CallStart)]
+        if not names:
+            return ""
+        format_, body = self._format, self._format.call.body
+        opening, _ = write_opening(format_, Tool(names[-1]), 0)
+        if format_.messages and not format_.named_by_header:
+            opening = opening.partition(format_.messages.body)[2]
+        return opening + (body.key[0].strip() if isinstance(body, Parameters) else letter if letter in "{(" else "")

@@ -1,0 +1,29 @@
+"""Enforcement by an opening in the prompt, and by the constraints that the engine has of its own."""
+
+from functools import partial
+
+from msgspec import structs
+
+from tabby_core.api import Engine, Job
+from tabby_core.generation.enforce.base import Enforcer, Submit
+from tabby_core.generation.enforce.job_chain import JobChain
+from tabby_core.generation.enforce.openings import Opening
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.models.codec import Codec
+
+
+class EngineGrammar(Enforcer):
+    """Trusts the engine with all that follows the opening, so the output streams as it comes."""
+
+    def __init__(self, needs: ReplyRequirements, opening: Opening, engine: Engine, codec: Codec | None) -> None:
+        self.opening = opening.text
+        self.stop_after_call = bool(opening.text) and needs.call_required and not needs.parallel
+        self._needs = needs
+        self._plan = opening
+        self._engine = engine
+        self._codec = codec
+
+    def bind(self, job: Job) -> Submit:
+        if self._plan.choices or self._needs.budget is not None:
+            return JobChain(self._needs, self._plan, self._engine, self._codec, job).submit
+        return partial(self._engine.submit, structs.replace(job, constraint=self._plan.constraint))

@@ -1,0 +1,79 @@
+"""Compiles the grammars that one request needs, and names the field that is at fault if one cannot be compiled."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+import msgspec
+
+from tabby_core.api import ApiError, Constraint
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.syntax.grammar import answers, calls
+from tabby_core.syntax.grammar.compiler import GrammarCompiler
+from tabby_core.syntax.grammar.matcher import BYTES, Grammar
+from tabby_core.syntax.grammar.rules import GrammarError
+
+_USUAL_FIELDS = {"json_schema": "response_format", "regex": "regex_pattern", "grammar": "grammar_string"}
+
+
+@dataclass(frozen=True)
+class Grammars:
+    """The compiled grammars of one request, for an engine that takes masks."""
+
+    replies: tuple[Grammar, ...]  # if there are any, what follows the reasoning must match one of them
+    reasoning_opener: Grammar | None  # lets the model begin to reason before such a reply
+    begun_call: Grammar | None  # takes over when the model begins a call in free text
+
+
+def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, constrain_calls: bool) -> Grammars:
+    """This blocks while it compiles a grammar that is not cached."""
+    format_, tools, constraint, parallel = needs.format, needs.tools, needs.constraint, needs.parallel
+    messages = format_.messages if format_ else None
+
+    def compile_(field: str, key: Hashable, source: Callable[[], str]) -> Grammar:
+        with blaming(field):
+            return compiler.compile(key, source)
+
+    replies, opener, begun_call = [], None, None
+    if format_ and tools:
+        key = (msgspec.json.encode(tools), parallel)
+        if needs.call_required or constraint:
+            replies.append(
+                compile_("tools", ("forced", key), lambda: calls.forced_calls(format_, tools, parallel=parallel))
+            )
+        has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
+        is_promised = constrain_calls or replies or needs.restricted or any(tool.strict for tool in tools)
+        if has_free_text and is_promised:
+            begun_call = compile_("tools", ("begun", key), lambda: calls.begun_call(format_, tools, parallel=parallel))
+    if constraint and not needs.call_required:
+        answer_key = msgspec.json.encode(constraint)
+        replies.append(compile_(field_of(constraint), answer_key, lambda: answers.answer(constraint, messages)))
+    if replies and needs.may_reason:
+        opener = compile_("reasoning", "opener", lambda: answers.reasoning_opener(needs.opener, messages))
+    return Grammars(tuple(replies), opener, begun_call)
+
+
+def answer_checker(constraint: Constraint) -> Grammar:
+    """Return a grammar over bytes for checking an answer that was generated without masks."""
+    with blaming(field_of(constraint)):
+        return _answer_checker(msgspec.json.encode(constraint))
+
+
+def field_of(constraint: Constraint) -> str:
+    """Return the name of the request's field that holds this constraint."""
+    return constraint.field or _USUAL_FIELDS[constraint.kind]
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Turn a `GrammarError` into a 400 that names this field."""
+    try:
+        yield
+    except GrammarError as error:
+        raise ApiError(f"{field}: {error}", param=field, code="invalid_schema") from None
+
+
+@lru_cache(maxsize=64)
+def _answer_checker(constraint: bytes) -> Grammar:
+    return Grammar(BYTES, answers.answer(msgspec.json.decode(constraint, type=Constraint), ordered=False))

@@ -1,0 +1,34 @@
+"""Enforcement on an engine that asks the server, at each step, which tokens may come next."""
+
+from functools import partial
+
+from msgspec import structs
+
+from tabby_core.api import ApiError, Job
+from tabby_core.generation.enforce.base import Enforcer, Submit
+from tabby_core.generation.enforce.controller import MaskController
+from tabby_core.generation.enforce.grammars import compile_grammars
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.models.codec import Codec
+from tabby_core.models.model import Model
+
+
+class TokenMasks(Enforcer):
+    """Compiles a request's grammars once, and gives each of its jobs a `MaskController`."""
+
+    def __init__(self, needs: ReplyRequirements, model: Model, codec: Codec) -> None:
+        if not model.chat.stop_ids:
+            raise ApiError(f"the model '{model.name}' names no stop token, so no grammar can end its output")
+        self._needs = needs
+        self._engine = model.engine
+        self._compiler = codec.compiler
+        self._grammars = compile_grammars(needs, codec.compiler, constrain_calls=model.settings.constrain_tool_calls)
+
+    @property
+    def is_needed(self) -> bool:
+        """False if the request has only tools, and the operator has turned `constrain_tool_calls` off."""
+        return bool(self._grammars.replies or self._grammars.begun_call or self._needs.budget is not None)
+
+    def bind(self, job: Job) -> Submit:
+        controller = MaskController(self._needs, self._grammars, self._compiler)
+        return partial(self._engine.submit, structs.replace(job, controller=controller))

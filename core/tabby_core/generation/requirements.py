@@ -1,0 +1,170 @@
+"""What a request requires of its reply, stated without regard to how the engine will be held to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Start, Tool, ToolFormat
+from tabby_core.config.settings import Limits, ModelSettings
+from tabby_core.models.chat import Chat
+from tabby_core.prompt.builder import Rendered
+from tabby_core.prompt.guard import unguarded
+from tabby_core.syntax.ids import IdIssuer
+from tabby_core.syntax.literals import TOOL_NAME
+from tabby_core.syntax.parser import ParseOptions, Parser
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyRequirements:
+    """What one request's reply must satisfy. It is made on a worker thread, and then only read."""
+
+    make_parser: Callable[[Start], Parser] = lambda _start: Parser(None)
+    reply_prefix: str = ""  # the start of the reply, which the client supplied and the prompt holds
+    constraint: Constraint | None = None
+    is_raw: bool = False  # the prompt met no chat template
+
+    format: ToolFormat | None = None
+    tools: tuple[Tool, ...] = ()  # those that may be called
+    call_required: bool = False
+    restricted: bool = False  # some declared tools may not be called
+    parallel: bool = True
+    past_calls: int = 0
+
+    start: Start = "closed"  # whether the prompt leaves the model in its reasoning
+    may_reason: bool = False  # the model may begin reasoning by itself
+    opener: str = ""  # the text that begins reasoning
+    closer: str = ""  # the text that ends it
+    budget: int | None = None  # the most tokens of reasoning
+    budget_message: str = ""
+
+    def new_parser(self) -> Parser:
+        """Return a parser that stands at the start of the reply."""
+        return self.make_parser(self.start)
+
+    def parser_within(self, *, reasoning: bool) -> Parser:
+        """Return a parser that stands in the middle of the reply's reasoning, or of its answer."""
+        messages = self.format.messages if self.format else None
+        parser = self.make_parser("open" if reasoning else self.start)
+        if messages:
+            parser.feed((messages.reasoning if reasoning else messages.content) + messages.body)
+        elif self.start == "open" and not reasoning:
+            parser.feed(self.closer)
+        parser.feed("text")  # some markers count only before the first word
+        return parser
+
+    def end_of_reasoning(self, *, answer_next: bool) -> str:
+        """Return the text with which the server ends reasoning. In a reply of messages, it begins the next one."""
+        messages = self.format.messages if self.format else None
+        if messages is None:
+            return self.closer
+        return messages.end + messages.start + (messages.content + messages.body if answer_next else "")
+
+
+def chat_requirements(
+    request: GenerationRequest,
+    conversation: Conversation,
+    rendered: Rendered,
+    chat: Chat,
+    settings: ModelSettings,
+    *,
+    tokens_as_text: bool,
+) -> ReplyRequirements:
+    """Collect the requirements of a chat request. With `tokens_as_text`, special tokens show in the engine's output."""
+    style, constraint = chat.style, request.constraint
+    format_, extractor = style.format, style.extractor
+    messages = format_.messages if format_ else None
+    tools = callable_tools(conversation, chat)
+    required = conversation.tool_choice == "required"
+    restricted = 0 < len(tools) < len(conversation.tools)
+    exact_content = chat.traits.exact_content
+    if constraint:
+        # Whitespace counts in a pattern. Without masks, though, a model may put blank lines after its reasoning.
+        exact_content = constraint.kind != "json_schema" and not (tokens_as_text and extractor)
+    options = ParseOptions(
+        tools=tools,
+        allowed_tools={tool.name for tool in tools} if required or restricted else None,
+        parallel_calls=conversation.parallel_calls,
+        calls_in_reasoning=settings.tool_calls_in_reasoning,
+        end_markers=(*(format_.stop_strings if format_ else ()), *(chat.stop_tokens if tokens_as_text else ())),
+        hidden_markers=chat.hidden_tokens if tokens_as_text else (),
+        exact_reasoning=chat.traits.exact_reasoning,
+        exact_content=exact_content,
+        trace=request.trace,
+    )
+    used_ids = [call.id for message in conversation.messages for call in message.calls]
+
+    def make_parser(start: Start) -> Parser:
+        splitter = extractor.splitter(start) if extractor else None
+        return Parser(format_, options, splitter, IdIssuer(format_.ids if format_ else None, used_ids))
+
+    start = chat.start(rendered)
+    continues = rendered.answering or bool(rendered.prefill.strip())
+    answer_header = messages.content + messages.body if messages and rendered.answering else ""
+    closer = messages.end if messages else extractor.closer if extractor else ""
+    budget, budget_message = conversation.reasoning_budget, conversation.reasoning_budget_message
+    if budget is None:
+        budget = settings.reasoning_budget_tokens
+    if budget_message is None:
+        budget_message = settings.reasoning_budget_message
+    return ReplyRequirements(
+        make_parser=make_parser,
+        reply_prefix=answer_header + unguarded(rendered.prefill),
+        constraint=constraint,
+        format=format_,
+        tools=tools,
+        call_required=required,
+        restricted=restricted,
+        parallel=conversation.parallel_calls,
+        past_calls=len(used_ids),
+        start=start,
+        may_reason=style.template_reasons and not continues and (messages is not None or start == "undecided"),
+        opener=extractor.opener if extractor else "",
+        closer=closer,
+        budget=budget if closer and budget is not None and budget >= 0 else None,
+        budget_message=budget_message.replace(closer, "") if closer else "",
+    )
+
+
+def validate_conversation(conversation: Conversation, limits: Limits) -> Conversation:
+    """Refuse what cannot be served, and take the tools out where none may be called."""
+    if not conversation.messages:
+        raise ApiError("messages must not be empty", param="messages")
+    for field, count, limit in (
+        ("messages", len(conversation.messages), limits.max_messages),
+        ("tools", len(conversation.tools), limits.max_tools),
+    ):
+        if count > limit:
+            raise ApiError(f"there are {count} {field}, and the limit is {limit} (limits.max_{field})", param=field)
+    names = set()
+    for tool in conversation.tools:
+        if not TOOL_NAME.fullmatch(tool.name):
+            raise ApiError(
+                f"tools: {tool.name!r:.80} is not one word, such as get_weather or fs.read-file",
+                param="tools",
+            )
+        if tool.name in names:
+            raise ApiError(f"tools: two are named '{tool.name}'", param="tools")
+        names.add(tool.name)
+    for name in conversation.allowed_tools or ():
+        if name not in names:
+            raise ApiError(f"tool_choice names {name!r:.80}, which is not in tools", param="tool_choice")
+    has_choice = names and conversation.allowed_tools != ()
+    if conversation.tool_choice == "required" and not has_choice:
+        raise ApiError("tool_choice requires a call, but there are no tools", param="tool_choice")
+    if names and (conversation.tool_choice == "none" or not has_choice):
+        return structs.replace(conversation, tools=(), allowed_tools=None)
+    return conversation
+
+
+def callable_tools(conversation: Conversation, chat: Chat) -> tuple[Tool, ...]:
+    """Return the tools that the model may call in this reply."""
+    if chat.style.format is None:
+        if conversation.tool_choice == "required":
+            raise ApiError(
+                "tool_choice cannot be enforced, as this model has no known tool format: set tool_format",
+                param="tool_choice",
+            )
+        return ()
+    allowed = conversation.allowed_tools
+    return conversation.tools if allowed is None else tuple(tool for tool in conversation.tools if tool.name in allowed)

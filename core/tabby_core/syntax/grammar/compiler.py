@@ -1,0 +1,63 @@
+"""Compiles grammars for one model's vocabulary."""
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+
+from cachetools import LRUCache, cached
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from tabby_core.api import Tokenizer
+from tabby_core.syntax.grammar.masks import Masks
+from tabby_core.syntax.grammar.matcher import Grammar, Matcher
+
+CACHED_GRAMMARS = 64
+
+
+class _Table:
+    """A tokenizer, in the shape that llguidance wraps."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, banned_ids: Collection[int], stop_id: int) -> None:
+        self.tokens = list(tokenizer.pieces)
+        self.special_token_ids = sorted(banned_ids)
+        self.eos_token_id = stop_id
+        self._tokenizer = tokenizer
+        self._banned_ids = banned_ids
+
+    def __call__(self, text: str) -> list[int]:
+        ids = self._tokenizer.encode(text)
+        if b"".join(self.tokens[id_] for id_ in ids) == text.encode() and not any(
+            id_ in self._banned_ids for id_ in ids
+        ):
+            return ids
+        return self._tokenizer.encode_plain(text)
+
+
+class GrammarCompiler:
+    """Compiles and caches the grammars of one model. It is made when the model loads, and used on any thread."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int], banned_ids: Collection[int]) -> None:
+        """No grammar allows a banned id, and only a finished one allows a stop id."""
+        self.tokenizer = tokenizer
+        self.stop_ids = stop_ids
+        table = _Table(tokenizer, {*banned_ids, *stop_ids}, stop_ids[0])
+        self.masks = Masks(tokenizer.pieces, stop_ids)
+        self.encode = table.__call__
+        vocabulary = LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids))
+
+        # The condition makes simultaneous requests for one key wait for a single compilation.
+        @cached(LRUCache(CACHED_GRAMMARS), key=lambda key, _source: key, condition=threading.Condition())
+        def compile_once(_key: Hashable, source: Callable[[], str]) -> Grammar:
+            return Grammar(vocabulary, source())
+
+        self._compile_once = compile_once
+
+    def compile(self, key: Hashable, source: Callable[[], str]) -> Grammar:
+        """Return the grammar that is cached under this key, or compile what `source` returns, which blocks."""
+        return self._compile_once(key, source)
+
+    def after(self, grammar: Grammar, text: str) -> Matcher | None:
+        """Return a matcher that has read this text, or None if the grammar forbids the text."""
+        matcher = grammar.matcher()
+        return matcher if matcher.consume(self.encode(text) if text else []) else None
