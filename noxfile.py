@@ -17,6 +17,16 @@ EXLLAMAV3 = "exllamav3==1.6.5"
 EXLLAMAV3_IMPORTS = ("marisa-trie", "pillow", "pydantic", "setuptools")  # without its CUDA-only dependencies
 BFCL = "2026.3.23"
 NPM_CLIENTS = ("@openai/codex@0.177.3", "opencode-ai@1.19.5", "tabby-agent@1.5.0")
+NPM_TOOL_SERVERS = (
+    "@modelcontextprotocol/server-everything@2026.8.31",
+    "@modelcontextprotocol/server-filesystem@2026.8.31",
+    "@modelcontextprotocol/server-github@2025.4.8",
+    "@modelcontextprotocol/server-memory@2026.8.31",
+    "@modelcontextprotocol/server-sequential-thinking@2026.8.31",
+    "@notionhq/notion-mcp-server@2.5.2",
+    "@playwright/mcp@0.0.86",
+    "mcp-server-kubernetes@4.1.7",
+)
 LEAN_LLAMA_BUILD = f"-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/tests/support/lean_llama_build.cmake"
 BENCHMARKS = (
     "server",
@@ -98,10 +108,11 @@ def packaging(session: nox.Session) -> None:
 
 @nox.session
 def clients(session: nox.Session) -> None:
-    """Codex, opencode, pydantic-ai, LangChain, Tabby's editor agent and the playground. Needs npm and chromium."""
+    """Real agents, the tools of real MCP servers, Tabby's editor agent and the playground. Needs npm and chromium."""
     install(session, "test", "clients")
     prefix = session.cache_dir.absolute() / "npm"
-    session.run("npm", "install", "--ignore-scripts", "--prefix", str(prefix), *NPM_CLIENTS, external=True)
+    packages = (*NPM_CLIENTS, *NPM_TOOL_SERVERS)
+    session.run("npm", "install", "--ignore-scripts", "--prefix", str(prefix), *packages, external=True)
     session.run(
         "pytest", "-q", "-m", "clients", *session.posargs, env={"TABBY_TEST_NODE_MODULES": str(prefix / "node_modules")}
     )

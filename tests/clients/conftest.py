@@ -14,7 +14,7 @@ EVERY_FAMILY = [(name, False) for name in FAMILIES] + [
 
 
 @contextlib.contextmanager
-def _desk(root, format_name, real_template):
+def open_desk(root, format_name, real_template):
     """With its real template a format is detected. With a plain one it is named, and taught to the model."""
     family, backend = FAMILIES[format_name], ScriptedBackend()
     model = {"model_name": SHARED / "models" / family.real_model}
@@ -28,11 +28,11 @@ def _desk(root, format_name, real_template):
 
 @pytest.fixture(params=EVERY_FAMILY, ids=lambda case: f"{case[0]}-{'real' if case[1] else 'plain'}")
 def any_desk(request, tmp_path):
-    with _desk(tmp_path, *request.param) as desk:
+    with open_desk(tmp_path, *request.param) as desk:
         yield desk
 
 
 @pytest.fixture
 def desk(tmp_path):
-    with _desk(tmp_path, "glm4_5", real_template=False) as desk:
+    with open_desk(tmp_path, "glm4_5", real_template=False) as desk:
         yield desk

@@ -1,4 +1,7 @@
-"""Code that was written against a release keeps working. To record additions: python -m tests.core.test_api_stability"""
+"""Code that was written against a release keeps working.
+
+To record additions: python -m tests.core.test_api_stability
+"""
 
 import ast
 import json
@@ -38,7 +41,7 @@ def parameter_faults(before, after):
 
 
 def entry_faults(old, new):
-    """Why code that was written against `old` would fail with `new`. A union may gain members, unless it is a result."""
+    """Why code that was written for `old` would fail with `new`. A union may grow, unless it is a result."""
     yield from parameter_faults(old.get("parameters", []), new.get("parameters", []))
     if not options(old.get("type")) <= options(new.get("type")):
         yield f"its type was {old['type']}, and is {new.get('type')}"

@@ -30,7 +30,8 @@ SAMPLES = {
     ],
     "gemma4": [
         (
-            '<|channel>thought\nLook it up.<channel|><|tool_call>call:get_tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>',
+            "<|channel>thought\nLook it up.<channel|>"
+            '<|tool_call>call:get_tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>',
             [("get_tide", {"days": 2, "port": "Brest"})],
         )
     ],

@@ -72,10 +72,10 @@ def test_keywords_mean_what_json_schema_says(name, schema, valid, invalid):
     assert [value for value in valid + invalid if is_taken(name, schema, value)] == valid
 
 
-def test_a_word_that_would_be_read_as_a_number_is_not_offered():
-    schema = {"enum": [1, "3", "three"]}
-    assert [value for value in (1, "3", "three") if is_taken("glm4_5", schema, value)] == [1, "three"]
-    assert is_taken("deepseek_v4", schema, "3")
+def test_a_word_that_looks_like_a_number_is_read_as_whichever_is_valid():
+    parameters = {"properties": {"text": {"enum": [1, "3", "three"]}}}
+    for value in (1, "3", "three"):
+        assert_stays_free("glm4_5", parameters, saving("glm4_5", {"text": value}), {"text": value})
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -92,7 +92,7 @@ def test_a_property_is_offered_just_when_the_parser_reads_its_name_back(name):
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_a_required_property_that_tags_cannot_hold_is_named(name):
-    tool = Tool("save", parameters={"properties": {"city ": {"type": "string"}}, "required": ["city "]})
+    tool = Tool("save", parameters={"properties": {"city ": {}}, "required": ["city "]}, strict=True)
     with pytest.raises(GrammarError, match="'city ' cannot stand between"):
         forced_calls(FORMATS[name], [tool], parallel=False)
 
@@ -157,3 +157,62 @@ def test_a_raw_string_may_name_a_required_key(name):
 
 def test_a_required_key_needs_no_declaration():
     assert_stays_free("hermes", {"properties": {}, "required": ["t"]}, saving("hermes", {"t": 1}), {"t": 1})
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("strict", [False, True])
+def test_more_properties_than_there_are_bits_are_each_still_required(name, strict):
+    keys = [f"p{number}" for number in range(70)]
+    tool = Tool("save", "", {"properties": {key: {"type": "integer"} for key in keys}, "required": keys}, strict)
+    walker = Walker(FORMATS[name])
+    grammar = walker.compile(forced_calls(FORMATS[name], [tool], parallel=False))
+
+    def takes(order):
+        return walker.refused(grammar, saving(name, dict.fromkeys(order, 1))) is None
+
+    assert takes(keys)
+    assert takes(keys[::-1]) != strict
+    assert not any(takes(keys[:gap] + keys[gap + 1 :]) for gap in (0, 47, 48, 69))
+
+
+@pytest.mark.parametrize("grammar", [begun_call, forced_calls])
+@pytest.mark.parametrize("key", ["og:image", "a:b:true", "10:30"])
+def test_a_free_key_with_a_colon_may_stand_bare_as_gemma_prints_it(grammar, key):
+    arguments = {"tags": {key: "x", "flag": True, "size": 10}}
+    text = saving("gemma4", arguments).replace(f'<|"|>{key}<|"|>', key)
+    assert_stays_free("gemma4", {"properties": {"tags": {"type": "object"}}}, text, arguments, grammar)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "lfm2"])
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (
+            {"format": "email"},
+            ["o'hara@example.org", "a+b=c@x.co", "root@localhost", "zoë@müller.de", '"a b"@c.de'],
+            ["nobody", "a@", "a b@c.de", "a..b@c.de"],
+        ),
+        (
+            {"format": "date-time"},
+            ["0001-01-01T00:00:00Z", "2400-02-29t23:59:60.123456789012z"],
+            ["2100-02-29T00:00:00Z", "2026-01-01"],
+        ),
+        (
+            {"pattern": r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)+[a-z0-9][a-z0-9-]{0,61}[a-z0-9]$", "maxLength": 253},
+            ["example.org", "a.b-c.de"],
+            ["!", "example", "abcdefghi." * 26 + "org"],
+        ),
+    ],
+    ids=["email", "date-time", "pattern with a length"],
+)
+def test_a_constrained_string_takes_all_that_is_valid(name, schema, valid, invalid):
+    assert [value for value in valid + invalid if is_taken(name, {"type": "string"} | schema, value)] == valid
+
+
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize(("kind", "value"), [("text", "3"), ("count", 3)])
+def test_an_earlier_value_shows_how_to_read_one_that_has_a_type_in_each_option(name, kind, value):
+    types = {"text": "string", "count": "integer"}
+    options = [{"properties": {"kind": {"const": key}, "value": {"type": type_}}} for key, type_ in types.items()]
+    arguments = {"kind": kind, "value": value}
+    assert_stays_free(name, {"oneOf": options}, saving(name, arguments), arguments)

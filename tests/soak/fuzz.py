@@ -10,7 +10,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tabby_core"]):
-    from tabby_core.api import ApiError, Reply, Tool
+    from tabby_core.api import ApiError, Job, Reply, Tool
     from tabby_core.config.settings import Limits
     from tabby_core.generation.preparation import prepare
     from tabby_core.generation.sampling import resolve_sampling

@@ -10,7 +10,7 @@ from tabby_core.api import Parameters, ToolFormat
 from tabby_core.syntax.cursor import Cursor, Reading, Sink
 from tabby_core.syntax.literals import TOOL_NAME, around_name, closers, first_marker
 from tabby_core.syntax.markers import markers
-from tabby_core.syntax.raw_value import RawValue
+from tabby_core.syntax.raw_value import RawValue, raw_value_for
 from tabby_core.syntax.schema import ANY, ParameterTypes
 from tabby_core.syntax.values import BrokenSyntaxError
 
@@ -27,7 +27,9 @@ class ParameterReader:
         tags = format_.call.body
         assert isinstance(tags, Parameters)
         self._cursor = cursor
-        self._emit = emit
+        self._sink = emit
+        self._written: list[str] = []  # kept only if a value's type may depend on the values before it
+        self._emit: Sink = self._emit_and_keep if types.has_options else emit
         self._format = format_
         self._tags = tags
         self._types = types
@@ -55,9 +57,14 @@ class ParameterReader:
             key = yield from self._key()
             self._keys.add(key)
             self._missing.pop(key, None)
+            earlier = "".join(self._written)
             self._emit(f"{lead}{quoted(key)}: ")
             lead = ", "
-            yield from self._value((yield from self._open_value(key)))
+            yield from self._value((yield from self._open_value(key, earlier)))
+
+    def _emit_and_keep(self, text: str) -> None:
+        self._written.append(text)
+        self._sink(text)
 
     def _key(self) -> Reading[str]:
         """Read up to and including the key's closer, which may be missing before a value's opener."""
@@ -71,7 +78,7 @@ class ParameterReader:
         yield from cursor.take(self._key_closer)
         return "".join(parts).strip()
 
-    def _open_value(self, key: str) -> Reading[RawValue]:
+    def _open_value(self, key: str, earlier: str) -> Reading[RawValue]:
         cursor, tags = self._cursor, self._tags
         space = opener = ""
         if self._value_opener:
@@ -81,7 +88,7 @@ class ParameterReader:
             is_json = opener != self._value_opener
             value = RawValue(self._emit, ANY if is_json else _TEXT, is_json=is_json)
         else:
-            value = RawValue(self._emit, self._types.of(key))
+            value = raw_value_for(self._emit, self._types, key, earlier)
         if not opener:
             # With the opener left out, only its layout and its last bracket are not part of the value.
             yield from cursor.take(tags.json_opener[-1:])

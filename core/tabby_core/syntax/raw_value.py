@@ -1,9 +1,13 @@
 """A value written as raw text. It streams as a string from the moment that it can be nothing else."""
 
+import json
 import re
+from collections.abc import Callable
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.syntax.cursor import Sink
+from tabby_core.syntax.schema import ParameterTypes
+from tabby_core.syntax.validation import fits_so_far
 from tabby_core.syntax.values import JSON_NUMBER, KEYWORDS, MAX_WORD, scalar, transcode
 
 _NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
@@ -13,10 +17,39 @@ _KEYWORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
 EXACT_KEYWORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
 
+def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> "RawValue":
+    """Return the reader for one parameter of a tool.
+
+    `earlier` is the JSON of the call's members before it. Where a tool has several sets of parameters, they may show
+    which set is meant.
+    """
+
+    def is_better_as_string(text: str, literal: str) -> bool:
+        before = json.loads(f"{{{earlier}}}")
+        as_literal, as_string = (before | {key: value} for value in (json.loads(literal), text))
+        return not fits_so_far(as_literal, types.root) and fits_so_far(as_string, types.root)
+
+    allowed = types.of(key)
+    return RawValue(emit, allowed, is_better_as_string=is_better_as_string if "string" in allowed else None)
+
+
 class RawValue:
-    def __init__(self, emit: Sink, types: frozenset[str], *, is_json: bool = False) -> None:
+    """Turns the text of one value into JSON of one of the given types.
+
+    Text such as `[1]` may be a string or an array. It is read as the array, unless `is_better_as_string` objects.
+    """
+
+    def __init__(
+        self,
+        emit: Sink,
+        types: frozenset[str],
+        *,
+        is_json: bool = False,
+        is_better_as_string: Callable[[str, str], bool] | None = None,
+    ) -> None:
         self._emit = emit
         self._types = types
+        self._is_better_as_string = is_better_as_string
         self._held: list[str] | None = []
         self._waits_for_end = is_json
         if types == {"string"}:
@@ -43,7 +76,10 @@ class RawValue:
             self._held = None
 
     def close(self) -> None:
-        literal = None if self._held is None else self._literal("".join(self._held).strip())
+        text = "".join(self._held or ())
+        literal = None if self._held is None else self._literal(text.strip())
+        if literal and self._is_better_as_string and self._is_better_as_string(text, literal):
+            literal = None
         if literal is None:
             self.give_up()
         self._emit(literal or '"')

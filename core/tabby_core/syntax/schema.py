@@ -9,6 +9,15 @@ from tabby_core.api import JsonObject
 ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+# Hand-written schemas use these names. The grammar enforces none of them, but they still show how to read a raw value.
+_TYPE_ALIASES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
 _TYPING_KEYWORDS = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _MAX_DEPTH = 32
 
@@ -43,7 +52,8 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
     """The types that a schema allows by its own `type`, `enum` and `const`."""
     types = ANY
     declared = schema.get("type")
-    names = {name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}
+    given = declared if isinstance(declared, list) else [declared]
+    names = {_TYPE_ALIASES.get(name.lower(), name.lower()) for name in given if isinstance(name, str)}
     if names & ANY:
         types &= names | ({"integer"} if "number" in names else set()) | ({"null"} if schema.get("nullable") else set())
     if "const" in schema:
@@ -57,26 +67,33 @@ class ParameterTypes:
     """The parameters of one tool."""
 
     def __init__(self, schema: JsonObject | None) -> None:
-        self._root = schema or {}
+        self.root = schema or {}
         self._types: dict[int, frozenset[str]] = {}  # by a schema's id(): references may loop or fan out
-        required = self._root.get("required")
+        required = self.root.get("required")
         self.required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+
+    @property
+    def has_options(self) -> bool:
+        """Whether the tool has several sets of parameters to choose from."""
+        return any("anyOf" in part or "oneOf" in part for part in self._objects(self.root, set()))
 
     def keys(self) -> Iterator[str]:
         """The names of properties, at any depth."""
-        pending: list[Any] = [self._root]
+        pending: list[Any] = [self.root]
         while pending:
             value = pending.pop()
             if isinstance(value, dict):
                 yield from _mapping(value.get("properties"))
             pending += value.values() if isinstance(value, dict) else _sequence(value)
 
+    def only_schema(self, key: str) -> Any:
+        """Return the schema of this property, or None if the tool gives it none or several."""
+        first, *others = self._schemas(key) or [None]
+        return first if all(is_same_value(first, other) for other in others) else None
+
     def of(self, key: str) -> frozenset[str]:
-        objects = list(self._objects(self._root, set()))
-        declared = [part["properties"][key] for part in objects if key in _mapping(part.get("properties"))]
-        others = [part["additionalProperties"] for part in objects if _mapping(part.get("additionalProperties"))]
         # A declaration that says nothing of types does not widen one that does.
-        typed = [schema for schema in declared or others if _mapping(schema).keys() & _TYPING_KEYWORDS]
+        typed = [schema for schema in self._schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
         return frozenset().union(*map(self.of_schema, typed)) or ANY
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:
@@ -85,7 +102,7 @@ class ParameterTypes:
         if id(schema) not in self._types:
             self._types[id(schema)] = ANY
             types = declared_types(schema)
-            for part in [resolve(schema.get("$ref"), self._root), *_sequence(schema.get("allOf"))]:
+            for part in [resolve(schema.get("$ref"), self.root), *_sequence(schema.get("allOf"))]:
                 types &= self.of_schema(part, depth + 1)
             for keyword in ("anyOf", "oneOf"):
                 if options := _sequence(schema.get(keyword)):
@@ -93,13 +110,25 @@ class ParameterTypes:
             self._types[id(schema)] = types
         return self._types[id(schema)]
 
+    def _schemas(self, key: str) -> list[Any]:
+        parts = [(part, _mapping(part.get("properties"))) for part in self._objects(self.root, set())]
+        return [
+            properties[key] if key in properties else part["additionalProperties"]
+            for part, properties in parts
+            if key in properties or _mapping(part.get("additionalProperties"))
+        ]
+
     def _objects(self, schema: Any, seen: set[int], depth: int = 0) -> Iterator[JsonObject]:
         if not isinstance(schema, dict) or id(schema) in seen or depth > _MAX_DEPTH:
             return
         seen.add(id(schema))
         yield schema
         parts = [part for keyword in ("allOf", "anyOf", "oneOf") for part in _sequence(schema.get(keyword))]
-        for part in [resolve(schema.get("$ref"), self._root), *parts]:
+        parts += [schema.get("then"), schema.get("else")]
+        parts += [
+            part for keyword in ("dependentSchemas", "dependencies") for part in _mapping(schema.get(keyword)).values()
+        ]
+        for part in [resolve(schema.get("$ref"), self.root), *parts]:
             yield from self._objects(part, seen, depth + 1)
 
 

@@ -4,53 +4,63 @@ A keyword that the grammar cannot enforce is not checked either, so every valid 
 llguidance in linear time, because a client's pattern could keep Python's `re` busy for ever.
 """
 
+from itertools import chain, repeat
 from typing import Any
 
 from tabby_core.api import JsonObject, Tool
 from tabby_core.syntax.grammar.branches import Flattener, meets_own_keywords
-from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.grammar.scalars import string_keywords
 from tabby_core.syntax.schema import is_same_value
 
 
 def fits_tool(arguments: JsonObject, tool: Tool) -> bool:
     """Return whether these arguments are valid for the tool."""
-    schema = tool.parameters or {}
-    return fits(arguments, schema, schema)
+    return _fits(arguments, tool.parameters or {}, is_finished=True)
 
 
-def fits(value: Any, schema: Any, root: Any) -> bool:
-    """Return whether the value is valid for `schema`, whose references point into `root`.
+def fits_so_far(arguments: JsonObject, schema: JsonObject) -> bool:
+    """Return whether these arguments are valid, apart from required ones that may be still to come."""
+    return _fits(arguments, schema, is_finished=False)
 
-    A schema that is too large or too deep to read rules nothing out.
-    """
+
+def _fits(arguments: JsonObject, schema: JsonObject, *, is_finished: bool) -> bool:
     try:
-        return _fits(value, schema, Flattener(root, strict=False))
-    except (GrammarError, RecursionError):
+        return _Validator(schema, None if is_finished else arguments).fits(arguments, schema)
+    except RecursionError:
+        return True  # a schema that is too deep to read rules nothing out
+
+
+class _Validator:
+    """Remembers each result, as the options of nested unions would otherwise take exponential time."""
+
+    def __init__(self, root: Any, unfinished: JsonObject | None) -> None:
+        self._unfinished = unfinished
+        self._flattener = Flattener(root, strict=False, forgiving=True)
+        self._branches: dict[int, list[JsonObject]] = {}  # by the schema's id()
+        self._results: dict[tuple[int, int], bool] = {}
+
+    def fits(self, value: Any, schema: Any) -> bool:
+        if id(schema) not in self._branches:
+            self._branches[id(schema)] = self._flattener.branches(schema)
+        key = (id(value), id(schema))
+        if key not in self._results:
+            self._results[key] = any(self._fits_branch(value, branch) for branch in self._branches[id(schema)])
+        return self._results[key]
+
+    def _fits_branch(self, value: Any, branch: JsonObject) -> bool:
+        type_ = branch["type"]
+        if type_ == "enum":
+            return any(is_same_value(value, member) for member in branch["enum"])
+        if type_ == "string" and isinstance(value, str):
+            keywords = string_keywords(branch, self._flattener)
+            return keywords is not None and meets_own_keywords(value, keywords | {"type": {"string"}})
+        if not meets_own_keywords(value, branch | {"type": {type_, "integer"} if type_ == "number" else {type_}}):
+            return False
+        if isinstance(value, list):
+            schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
+            return all(map(self.fits, value, schemas))
+        if isinstance(value, dict):
+            properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
+            has_required = value is self._unfinished or all(key in value for key in branch.get("required", ()))
+            return has_required and all(self.fits(item, properties.get(key, others)) for key, item in value.items())
         return True
-
-
-def _fits(value: Any, schema: Any, flattener: Flattener) -> bool:
-    return any(_fits_branch(value, branch, flattener) for branch in flattener.branches(schema))
-
-
-def _fits_branch(value: Any, branch: JsonObject, flattener: Flattener) -> bool:
-    type_ = branch["type"]
-    if type_ == "enum":
-        return any(is_same_value(value, member) for member in branch["enum"])
-    if type_ == "string" and isinstance(value, str):
-        keywords = string_keywords(branch, flattener)
-        return keywords is not None and meets_own_keywords(value, keywords | {"type": {"string"}})
-    if not meets_own_keywords(value, branch | {"type": {type_, "integer"} if type_ == "number" else {type_}}):
-        return False
-    if isinstance(value, list):
-        first_items, other_items = branch.get("prefixItems", ()), branch.get("items", True)
-        return all(
-            _fits(item, first_items[index] if index < len(first_items) else other_items, flattener)
-            for index, item in enumerate(value)
-        )
-    if isinstance(value, dict):
-        properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
-        has_required = all(key in value for key in branch.get("required", ()))
-        return has_required and all(_fits(item, properties.get(key, others), flattener) for key, item in value.items())
-    return True

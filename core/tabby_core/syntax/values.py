@@ -15,6 +15,7 @@ MAX_WORD = 400
 BARE_KEY = re.compile(rf"""[^\s:=,{{}}()\[\]<>"'][^:=,{{}}()<>"'\n]{{0,{MAX_WORD}}}""")
 # Templates print a key such as dc:title bare too. Only its declaration shows where it ends.
 DECLARED_KEY = re.compile(r"""[^\s:=,{}()\[\]<>"'][^=,{}<\n]*(?<!\s)""")
+KEY_SEGMENT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}")  # a later part of a bare key such as og:image
 KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
@@ -103,6 +104,9 @@ class ValueReader:
             if not (yield from self._cursor.take(":", "=")):
                 raise BrokenSyntaxError
             after = yield from self._cursor.whitespace()
+            while self._spelling.raw_quote and (segment := (yield from self._key_segment())):
+                key += ":" + segment
+                after = yield from self._cursor.whitespace()
             self._emit(f'{lead}"{key}"' + (f"{before}:{after}" if self._keeps_layout else ": "))
             yield from self.value(depth)
 
@@ -118,6 +122,16 @@ class ValueReader:
         if key := (yield from self._cursor.run(BARE_KEY)):
             return escaped(key.strip())
         raise BrokenSyntaxError
+
+    def _key_segment(self) -> Reading[str]:
+        """Read a word and the colon after it, which show that a bare key goes on. Otherwise read nothing."""
+        cursor = self._cursor
+        segment = yield from cursor.run(KEY_SEGMENT)
+        if cursor.text.startswith(":", cursor.position) and segment:
+            cursor.position += 1
+            return segment
+        cursor.position -= len(segment)
+        return ""
 
     def _items(self, closer: str, depth: int) -> Reading[None]:
         first = True

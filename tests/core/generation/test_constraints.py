@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 
 import pytest
 
@@ -165,8 +166,18 @@ def test_an_unsupported_keyword_loosens_its_value_unless_strict(client, puppet, 
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_schema_that_nothing_satisfies_is_refused(client, schema, cause):
-    tool = function_tool("count", {"n": schema}, ["n"])
+def test_a_slip_loosens_one_value_of_a_tool_and_is_refused_elsewhere(client, puppet, caplog, schema, cause):
+    name = f"count_{secrets.token_hex(4)}"
+    properties = {"n": schema, "unit": {"enum": ["kg"]}}
+    puppet.wish = f'<tool_call>\n{{"name": "{name}", "arguments": {{"n": 3, "unit": "stone"}}}}\n</tool_call>'
+    for choice in ("auto", "required"):
+        tools = [function_tool(name, properties, ["n", "unit"])]
+        ((_, arguments),) = calls_in(client.chat(tools=tools, tool_choice=choice, parallel_tool_calls=False))
+        assert ("n" in arguments, arguments["unit"]) == (schema is not False, "kg")
+    (warning,) = [record.message for record in caplog.records if name in record.message]
+    assert cause in warning
+
+    tool = function_tool("count", {"n": schema}, ["n"], strict=True)
     for fields, field in (
         ({"tools": [tool]}, "tools"),
         ({"json_schema": tool["function"]["parameters"]}, "response_format"),

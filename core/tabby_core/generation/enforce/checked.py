@@ -136,9 +136,9 @@ class _CheckedChain(JobChain):
         """Return False at the first strict call that is invalid."""
         for event in events:
             self._add(event)
-            if self._calls and isinstance(event, CallEnd):
-                if not await run_in_worker(partial(self._calls.passes, event)):
-                    return False
+            calls = self._calls
+            if calls and isinstance(event, CallEnd) and not await run_in_worker(partial(calls.passes, event)):
+                return False
         return True
 
     def _add(self, event: Event) -> None:
@@ -169,8 +169,11 @@ class _CheckedChain(JobChain):
             if not overlap:
                 return NextJob()  # the client spelled the opening in its own way, so the job is simply repeated
             block = block[overlap:]
-        elif needs.format.messages and self.parser.header is None:
-            block = needs.end_of_reasoning(answer_next=False) + block
+        elif (messages := needs.format.messages) and self.parser.header is None:
+            if needs.format.named_by_header or self.parser.in_reasoning:
+                block = needs.end_of_reasoning(answer_next=False) + block
+            else:
+                block = block.partition(messages.body)[2]  # the call's message is open already
         constraint = arguments_constraint(needs, tool, self.engine.constraints)
         self._resume_after_arguments = constraint is not None and needs.parallel and needs.format.parallel
         return NextJob(block, constraint)

@@ -1,14 +1,14 @@
 """Plans the first job on an engine that takes no masks.
 
 The server cannot restrict such an engine's tokens. It can write the start of the reply into the prompt, though, and
-most engines enforce a JSON schema or a grammar from their first token. A forced call, for example, becomes a prompt that
-ends with the call's opening, and the tool's schema as the engine's constraint.
+most engines enforce a JSON schema or a grammar from their first token. A forced call, for example, becomes a prompt
+that ends with the call's opening, and the tool's schema as the engine's constraint.
 """
 
 import json
 from dataclasses import dataclass, field
 
-from tabby_core.api import Constraint, Content, JsonObject, Tool
+from tabby_core.api import Constraint, Content, Tool
 from tabby_core.generation.enforce.grammars import answer_checker, blaming
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.syntax.grammar import calls
@@ -75,8 +75,11 @@ def arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: froz
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
     assert needs.format
     _, json_follows = write_opening(needs.format, tool, 0)
-    schema: JsonObject = {"type": "object"} | (tool.parameters or {})
-    return Constraint("json_schema", schema, tool.strict) if json_follows and "json_schema" in enforceable else None
+    if not (json_follows and "json_schema" in enforceable):
+        return None
+    # An engine would refuse a schema that has a mistake.
+    parameters = None if calls.has_slips(needs.format, tool) else tool.parameters
+    return Constraint("json_schema", {"type": "object"} | (parameters or {}), tool.strict)
 
 
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:

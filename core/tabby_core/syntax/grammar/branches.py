@@ -1,4 +1,8 @@
-"""Flattens a JSON Schema into branches: schemas of one type each, with no references or combinators at the top."""
+"""Flattens a JSON Schema into branches: schemas of one type each, with no references or combinators at the top.
+
+The branches of a schema allow every value that the schema allows. They allow more where the schema has a keyword that
+a grammar cannot enforce, such as `not` or `uniqueItems`.
+"""
 
 import operator
 from collections.abc import Callable
@@ -9,9 +13,14 @@ from typing import Any
 from tabby_core.api import JsonObject
 from tabby_core.syntax.grammar.patterns import may_match
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.schema import ANY, resolve, type_of
+from tabby_core.syntax.schema import ANY, is_same_value, resolve, type_of
 
 MAX_BRANCHES = 2048
+
+# A branch has this key if a part of the schema that is not enforced may declare more properties, at any depth.
+OPEN = "x-open"
+# This key holds the properties that overlapping options of the same `anyOf` declare.
+SIBLINGS = "x-siblings"
 
 _BOUND_TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "minimum": operator.ge,
@@ -36,6 +45,7 @@ _UNSUPPORTED = (
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
+_MAY_DECLARE = ("then", "else", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties", OPEN)
 _TYPE_ORDER = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 
@@ -49,21 +59,31 @@ _MERGE: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("items", "additionalProperties"), _both),
     "type": operator.and_,
     "required": operator.add,
-    "enum": lambda first, second: [value for value in first if value in second],
-    "properties": lambda first, second: (
-        first | {key: _both(first[key], schema) if key in first else schema for key, schema in second.items()}
-    ),
+    "enum": lambda first, second: [value for value in first if any(is_same_value(value, other) for other in second)],
+    SIBLINGS: operator.or_,
 }
 
 
 class Flattener:
-    """A keyword that cannot be enforced is left out, which loosens that one value; when strict, it is an error."""
+    """Reads one schema, `root`, and any of its parts.
 
-    def __init__(self, root: Any, strict: bool) -> None:
+    A keyword that cannot be enforced is left out, which loosens that one value. With `strict` it is an error instead.
+    A slip is a mistake in the schema, such as a `$ref` that points to nothing. It is an error too, unless `forgiving`.
+    """
+
+    def __init__(self, root: Any, strict: bool, *, forgiving: bool = False) -> None:
         self.root = root
         self.strict = strict
+        self.forgiving = forgiving
+        self.slips: dict[str, None] = {}  # those that were forgiven, in order
         self.blocked_by = ""  # the last required property that no value satisfied
         self._steps = 0
+
+    def slip(self, mistake: str) -> None:
+        """Raise `GrammarError`, or else record the mistake. The caller then leaves the faulty rule out."""
+        if not self.forgiving:
+            raise GrammarError(mistake)
+        self.slips[mistake] = None
 
     def unsupported(self, keyword: str, why: str = "") -> None:
         if self.strict:
@@ -77,11 +97,14 @@ class Flattener:
     def branches(self, schema: Any) -> list[JsonObject]:
         """Each has a `type` that is one name, or an `enum`. No branch means that no value is valid."""
         branches = []
-        for flat in self._flatten(schema, ()):
+        for merged in self._flatten(schema, ()):
+            flat = _with_open_parts(merged) if OPEN in merged else merged
             types = flat["type"]
             if "enum" in flat:
                 values = [value for value in flat["enum"] if meets_own_keywords(value, flat)]
-                branches += [{"type": "enum", "enum": values}] if values else []
+                scalars = [value for value in values if not isinstance(value, list | dict)]
+                branches += [{"type": "enum", "enum": scalars}] if scalars else []
+                branches += [_exactly(value) for value in values if isinstance(value, list | dict)]
             else:
                 types -= {"integer"} if "number" in types else set()
                 branches += [flat | {"type": name} for name in _TYPE_ORDER if name in types]
@@ -100,11 +123,13 @@ class Flattener:
                 options = [self._flatten(option, references) for option in schema[keyword]]
                 if keyword == "oneOf" and self.strict and not _are_disjoint(options):
                     self.unsupported("oneOf", " where its options overlap")
-                groups.append([flat for option in options for flat in option])
+                flat_options = [flat for option in options for flat in option]
+                groups.append(_with_siblings(flat_options) if keyword == "anyOf" else flat_options)
         for group in groups:
             self._steps += len(flats) * len(group)
             if len(flats) * len(group) > MAX_BRANCHES or self._steps > MAX_BRANCHES * 50:
-                raise GrammarError(f"it has more than {MAX_BRANCHES} alternatives")
+                self.slip(f"it has more than {MAX_BRANCHES} alternatives")
+                return [self._own_keywords(schema) | {OPEN: True}]
             flats = [self._merge(first, second) for first in flats for second in group]
         return flats
 
@@ -115,27 +140,29 @@ class Flattener:
         if target is not None:
             return self._flatten(target, (*references, reference))
         if reference.startswith("#/"):
-            raise GrammarError(f"$ref {reference!r} points to nothing")
+            self.slip(f"$ref {reference!r:.200} points to nothing")
         self.unsupported("$ref", " outside the schema")
         return [{"type": ANY}]
 
     def _checked(self, given: Any) -> JsonObject:
         if not isinstance(given, dict):
-            raise GrammarError(f"{given!r:.60} is no schema")
+            self.slip(f"{given!r:.60} is no schema")
+            return {}
         schema = {key: value for key, value in given.items() if value is not None or key == "const"}
         if isinstance(schema.get("required"), bool):  # draft 3, which hand-written tools still have
             del schema["required"]
         for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:  # draft 4
                 schema[exclusive] = schema.pop(bound)
-        for keyword, value in schema.items():
+        for keyword, value in list(schema.items()):
             is_wrong = keyword in _SHAPES and not isinstance(value, _SHAPES[keyword])
             if is_wrong or (keyword in _COUNTS and not 0 <= value == int(value)):
-                raise GrammarError(f"'{keyword}' cannot be {value!r:.60}")
+                self.slip(f"'{keyword}' cannot be {schema.pop(keyword)!r:.60}")
             if keyword in _UNSUPPORTED and (value is not False or keyword != "uniqueItems"):
                 self.unsupported(keyword)
         if not all(isinstance(key, str) for key in schema.get("required", ())):
-            raise GrammarError("'required' must list names")
+            self.slip("'required' must list names")
+            del schema["required"]
         return schema
 
     def _own_keywords(self, schema: JsonObject) -> JsonObject:
@@ -148,26 +175,79 @@ class Flattener:
         declared = schema.get("type", list(ANY))
         names = [declared] if isinstance(declared, str) else declared
         if unknown := [name for name in names if not isinstance(name, str) or name not in ANY]:
-            raise GrammarError(f"{unknown[0]!r:.60} is no JSON Schema type")
+            self.slip(f"{unknown[0]!r:.60} is no JSON Schema type")
+            names = list(ANY)
         flat["type"] = frozenset(names + ["integer"] * ("number" in names) + ["null"] * bool(schema.get("nullable")))
         if isinstance(flat.get("items"), list):
             flat["prefixItems"] = flat.pop("items")
         if "patternProperties" in schema:
             flat["additionalProperties"] = True
+        if any(schema.get(keyword, False) is not False for keyword in _MAY_DECLARE):
+            flat[OPEN] = True
         return self._merge(flat, {"enum": [schema["const"]]}) if "const" in schema else flat
 
     def _merge(self, first: JsonObject, second: JsonObject) -> JsonObject:
         merged = first | second
-        for keyword in first.keys() & second.keys():
+        for keyword in (first.keys() & second.keys()) - {"properties"}:
             if keyword in _MERGE:
-                merged[keyword] = (
-                    _MERGE[keyword](first[keyword], second[keyword])
-                    if first[keyword] != second[keyword]
-                    else first[keyword]
-                )
+                is_same = is_same_value(first[keyword], second[keyword])
+                merged[keyword] = first[keyword] if is_same else _MERGE[keyword](first[keyword], second[keyword])
             elif first[keyword] != second[keyword]:
                 self.unsupported(keyword, " twice on one value")
+                if keyword == "prefixItems":
+                    merged[keyword] = max(first[keyword], second[keyword], key=len)
+        if "properties" in merged:
+            merged["properties"] = {
+                key: _property_of_both(key, first, second)
+                for key in first.get("properties", {}) | second.get("properties", {})
+            }
         return merged
+
+
+def _exactly(value: list[Any] | JsonObject) -> JsonObject:
+    """Return the branch for one array or object. As a single lexeme, it would hide other values that begin like it."""
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {key: {"const": item} for key, item in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+
+
+def _property_of_both(key: str, first: JsonObject, second: JsonObject) -> Any:
+    """A schema that does not declare the property holds it to its `additionalProperties`."""
+    one, other = (
+        flat.get("properties", {}).get(key, flat.get("additionalProperties", True)) for flat in (first, second)
+    )
+    if one is True or other is True:
+        return other if one is True else one
+    return one if is_same_value(one, other) else _both(one, other)
+
+
+def _with_open_parts(flat: JsonObject) -> JsonObject:
+    def opened(schema: Any) -> Any:
+        return schema | {OPEN: True} if isinstance(schema, dict) else schema
+
+    parts: JsonObject = {key: opened(flat[key]) for key in ("items", "additionalProperties") if key in flat}
+    if "properties" in flat:
+        parts["properties"] = {key: opened(schema) for key, schema in flat["properties"].items()}
+    if "prefixItems" in flat:
+        parts["prefixItems"] = list(map(opened, flat["prefixItems"]))
+    return flat | parts
+
+
+def _with_siblings(options: list[JsonObject]) -> list[JsonObject]:
+    """A value may fit several options of `anyOf` at once, and then it has the properties of each."""
+    objects = [flat for flat in options if flat.get("properties") and "object" in flat["type"]]
+    if len(objects) < 2 or _are_disjoint([[flat] for flat in objects[:64]]):
+        return options
+    declared: dict[str, list[Any]] = {}
+    for flat in objects:
+        for key, schema in flat["properties"].items():
+            declared.setdefault(key, []).append(schema)
+    if len(objects) * len(declared) > MAX_BRANCHES:
+        return [flat | {OPEN: True} for flat in options]
+    siblings = {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in declared.items()}
+    return [flat | {SIBLINGS: flat.get(SIBLINGS, {}) | siblings} for flat in options]
 
 
 def is_within(number: float, bounds: JsonObject) -> bool:

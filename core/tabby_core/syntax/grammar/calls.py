@@ -4,7 +4,9 @@ A forced call is held to its family's own layout, which leaves long runs that ne
 began by itself gets a lenient grammar, which takes any whitespace and covers just one block.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tabby_core.api import (
     JSON,
@@ -21,11 +23,21 @@ from tabby_core.api import (
     ToolFormat,
 )
 from tabby_core.api.vocabulary import Part
-from tabby_core.syntax.grammar.branches import Flattener
+from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
 from tabby_core.syntax.grammar.parameters import ParameterRules
-from tabby_core.syntax.grammar.rules import SOME_SPACE, SPACE, GrammarError, Rules, either, literal
+from tabby_core.syntax.grammar.rules import (
+    SOME_SPACE,
+    SPACE,
+    GrammarError,
+    GrammarTooLargeError,
+    Rules,
+    either,
+    literal,
+)
 from tabby_core.syntax.grammar.values import BRACES, ValueRules
 from tabby_core.syntax.literals import TOOL_NAME
+
+logger = logging.getLogger(__name__)
 
 LEAD = r"/[ \n]{1,4}/?"  # between reasoning and what follows it
 
@@ -47,9 +59,22 @@ def begun_call(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool) ->
     return builder.rules.text(builder.block(parallel, headers=format_.named_by_header), LEAD)
 
 
+def has_slips(format_: ToolFormat, tool: Tool) -> bool:
+    """Return whether the tool's schema has a mistake that the grammar would have to loosen."""
+    builder = _CallRules(format_, [tool], lenient=True)
+    builder.block(parallel=False, headers=False)
+    return builder.has_loosened
+
+
+@lru_cache(maxsize=4096)
+def _report_once(tool_name: str, slip: str) -> None:
+    logger.warning("The schema of tool '%s' has a mistake, so a value is not held to it: %s", tool_name, slip)
+
+
 class _CallRules:
     def __init__(self, format_: ToolFormat, tools: Sequence[Tool], *, lenient: bool) -> None:
         self.rules = Rules()
+        self.has_loosened = False
         self._format = format_
         self._tools = tools
         self._lenient = lenient
@@ -82,23 +107,42 @@ class _CallRules:
 
     def _call(self, tool: Tool) -> str:
         call = self._format.call
-        try:
-            arguments = self._arguments(tool)
-        except RecursionError:
-            raise GrammarError(f"the schema of tool '{tool.name}' nests too deeply") from None
-        except GrammarError as error:
-            raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {error}") from None
+        arguments = self._arguments(tool)
         if isinstance(call.body, Envelope):
             arguments = self._envelope(call.body, tool, arguments)
         return self.rules.rule([self._parts(call.head, tool), arguments, self._parts(call.tail)])
 
     def _arguments(self, tool: Tool) -> str:
+        """Unless the tool is strict, each attempt that fails is followed by a looser one."""
         schema = tool.parameters or {"properties": {}}
-        if schema.get("properties") == {} and not schema.get("required"):  # no arguments; further in, any object
-            schema = {"additionalProperties": False} | schema
-        flattener = self._values.flattener = Flattener(schema, tool.strict)
-        objects = [branch for branch in flattener.branches(schema) if branch["type"] == "object"]
-        options = [[symbol] for symbol in map(self._object, objects) if symbol]
+        slips: list[str] = []
+        for attempted, rescues in ((schema, False), (schema, True), ({"type": "object"}, False)):
+            flattener = Flattener(attempted, tool.strict, forgiving=not tool.strict)
+            self._values.flattener, self._values.rescues = flattener, rescues
+            try:
+                with self.rules.attempt():
+                    arguments = self._objects(flattener)
+                break
+            except (GrammarError, RecursionError) as error:
+                cause = "it nests too deeply" if isinstance(error, RecursionError) else str(error)
+                if tool.strict or isinstance(error, GrammarTooLargeError):
+                    raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {cause}") from None
+                slips = slips or [cause]
+                self._values.forget()
+        for slip in (*slips, *flattener.slips):
+            self.has_loosened = True
+            _report_once(tool.name, slip)
+        return arguments
+
+    def _objects(self, flattener: Flattener) -> str:
+        options = []
+        for branch in flattener.branches(flattener.root):
+            # At the top, empty properties mean that there are no arguments. Further in, they allow any object.
+            says_no_more = branch.keys().isdisjoint(("additionalProperties", OPEN, SIBLINGS))
+            takes_none = branch.get("properties") == {} and says_no_more and not branch.get("required")
+            closed = {"additionalProperties": False} if takes_none else {}
+            if branch["type"] == "object" and (symbol := self._object(branch | closed)):
+                options.append([symbol])
         if not options:
             raise GrammarError(flattener.why_unsatisfiable("object"))
         return self.rules.rule(*options)

@@ -6,7 +6,13 @@ from functools import lru_cache
 from tabby_core.api import JsonObject
 from tabby_core.syntax.grammar.branches import is_within
 
-_EXPONENTS = range(-20, 21)
+# Each entry is a range of exponents that is allowed or forbidden as one: its ends, and its spelling.
+_FAR = "(2[1-9]|[3-9][0-9]|[12][0-9][0-9])"
+_EXPONENTS = [
+    *((exponent, exponent, ("-" if exponent < 0 else r"\+?") + f"0?{abs(exponent)}") for exponent in range(-20, 21)),
+    (-299, -21, f"-{_FAR}"),
+    (21, 299, rf"\+?{_FAR}"),
+]
 
 
 def scientific_numbers(bounds: JsonObject) -> str:
@@ -18,11 +24,13 @@ def scientific_numbers(bounds: JsonObject) -> str:
 def _terminal(bounds: tuple[tuple[str, float], ...]) -> str:
     exponents_by_mantissa = defaultdict(list)
     for sign in ("", "-"):
-        for exponent in _EXPONENTS:
-            fits = [is_within(float(f"{sign}{digit}e{exponent}"), dict(bounds)) for digit in range(11)]
+        for lowest, highest, spelled in _EXPONENTS:
+            fits = [
+                all(is_within(float(f"{sign}{digit}e{exponent}"), dict(bounds)) for exponent in {lowest, highest})
+                for digit in range(11)
+            ]
             exact = "".join(str(digit) for digit in range(1, 10) if fits[digit])
             open_ended = "".join(digit for digit in exact if fits[int(digit) + 1])
-            spelled = ("-" if exponent < 0 else r"\+?") + f"0?{abs(exponent)}"
             for digits, fraction in ((exact, "0"), (open_ended, "[0-9]")):
                 if digits:
                     exponents_by_mantissa[rf"{sign}[{digits}](\.{fraction}{{1,20}})?"].append(spelled)

@@ -8,10 +8,10 @@ from tabby_core.api import JsonObject, Parameters, ToolFormat
 from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.branches import BOUNDS
 from tabby_core.syntax.grammar.rules import ANY_BYTES, SPACE, GrammarError, either, literal, without
-from tabby_core.syntax.grammar.values import FREE_KEY, ValueRules
+from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.literals import closers, first_marker
 from tabby_core.syntax.parameters import key_endings
-from tabby_core.syntax.raw_value import EXACT_KEYWORDS, RawValue
+from tabby_core.syntax.raw_value import EXACT_KEYWORDS, raw_value_for
 from tabby_core.syntax.schema import ParameterTypes, type_of
 
 _BLANK = r"/\s*/"
@@ -21,6 +21,8 @@ _SCALARS = ("integer", "number", "boolean", "null")
 
 
 class ParameterRules:
+    """Writes the rules for a call's arguments, in a format that puts each value between tags."""
+
     def __init__(self, values: ValueRules, format_: ToolFormat, marker: Callable[[str], str]) -> None:
         tags = format_.call.body
         assert isinstance(tags, Parameters)
@@ -38,7 +40,12 @@ class ParameterRules:
         openers = (tags.key[:1], format_.call.head, format_.wrapper.open if format_.wrapper else ())
         structure = list(filter(None, (*map(first_marker, openers), call_closer, wrapper_closer)))
         values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
-        values.tag_letters = "".join(sorted({tag.strip()[0] for tag in (tags.value[1], *structure)}))
+        values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
+        self._tag_letters = "".join(sorted({re.escape(tag.strip()[0]) for tag in (tags.value[1], *structure)}))
+        key_stop = re.escape((tags.key[1] + tags.value[0]).strip()[0])  # the lexer would not go back to it
+        edge = rf"[^\s\x00-\x1f{key_stop}]"
+        free_key = rf"/{edge}([^\x00-\x1f{key_stop}]*{edge})?/"
+        self._free_key = without(free_key, map(literal, key_endings(tags)))
 
     def object(self, branch: JsonObject) -> str | None:
         types = ParameterTypes(self._values.flattener.root)
@@ -46,19 +53,21 @@ class ParameterRules:
         gap = self._rules.rule([literal(tags.gap)], []) if tags.gap and not self._values.lenient else ""
         layout = tags.value[1][len(tags.value[1].rstrip()) :]
 
-        def member(key_terminal: str, key: str, schema: Any) -> str | None:
-            if key != key.strip() or any(ending in key for ending in key_endings(tags)):
-                if key in branch.get("required", ()):
+        def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
+            if key and (key != key.strip() or any(ending in key for ending in key_endings(tags))):
+                if key in branch.get("required", ()) and not self._values.rescues:
                     raise GrammarError(f"the name of its property {key!r} cannot stand between this format's tags")
                 return None
-            value = self._value(schema, types.of(key))
+            value = self._value(schema, types, key or "")
+            if value is None and self._values.rescues and schema is not False:
+                value = self._value(True, types, key or "")
             return value and self._rules.rule(
                 [marker(tags.key[0]), key_terminal, literal(tags.key[1]), gap, value, marker(layout), gap]
             )
 
-        return self._values.members(branch, member, lambda key: [key], FREE_KEY, "")
+        return self._values.members(branch, member, lambda key: [key], self._free_key, "")
 
-    def _value(self, schema: Any, read_as: frozenset[str]) -> str | None:
+    def _value(self, schema: Any, types: ParameterTypes, key: str) -> str | None:
         """A value from its opener to its closer."""
         tags, rules, values = self._tags, self._rules, self._values
         branches = values.flattener.branches(schema)
@@ -66,21 +75,22 @@ class ParameterRules:
             scalars.string_keywords(branch, values.flattener) for branch in branches if branch["type"] == "string"
         ]
         others = [branch for branch in branches if branch["type"] != "string"]
-        declared = frozenset({"string"}) if tags.json_opener else read_as
-        if tags.json_opener:
-            read_as = frozenset()
-        elif {} in strings:
+        # A string must not look like a value of these types, as the parser would read it as one. Where the parser knows
+        # the property's one schema, it takes for a string whatever is not valid otherwise.
+        read_as = frozenset() if tags.json_opener or types.only_schema(key) is not None else types.of(key)
+        if {} in strings and not tags.json_opener:
             # Any text is a valid string, so it may also spell whatever else is valid in all its forms.
-            others = [branch for branch in others if not _takes_any(branch)]
+            others = [branch for branch in others if not _takes_any(branch)] if read_as else []
             read_as = frozenset(type_ for branch in others for type_ in _types_of(branch)) & read_as
             others = [branch for branch in others if _types_of(branch) != ["string"]]
 
-        texts = [self._string(keywords, read_as) for keywords in strings if keywords is not None]
+        rivals = [] if tags.json_opener else [start for branch in others if (start := self._start_of(branch))]
+        texts = [self._string(keywords, read_as, rivals) for keywords in strings if keywords is not None]
         literals: list[list[str]] = []
         for branch in others:
             if branch["type"] in ("enum", "boolean", "null"):
                 words, spellings = self._split(branch)
-                words = [word for word in words if _stays_text(word, declared)]
+                words = [word for word in words if tags.json_opener or _stays_text(word, types, key)]
                 texts += [self._closed(words)] if words else []
                 literals += [[self._closed(spellings)]] if spellings else []
             elif symbol := values.branch(branch):
@@ -104,9 +114,29 @@ class ParameterRules:
     def _framed(self, body: str) -> str:
         return f"{self._frame} {self._rules.terminal(body, self._framed_closer)}"
 
-    def _string(self, keywords: JsonObject, read_as: frozenset[str]) -> str:
+    def _start_of(self, branch: JsonObject) -> str:
+        """Return the beginnings at which a string must give way to this branch, whose values are several lexemes.
+
+        The lexer is greedy. If a string could go on there, it would never take the first lexeme of the other value.
+        """
+        match branch["type"]:
+            case "integer" | "number":
+                return f"/[-0-9][-+0-9.eE]*/ {literal((self._tags.frame + self._tags.value[1].strip())[0])}"
+            case "object":
+                return r"""/\{\s*["'}]/"""
+            case "array":
+                items = [*branch.get("prefixItems", ()), branch.get("items", True)]
+                types = {
+                    type_ for item in self._values.flattener.branches({"anyOf": items}) for type_ in _types_of(item)
+                }
+                words = "tfnTFN" if types & {"boolean", "null"} else ""
+                return rf"""/\[\s*[-0-9"'\[\]{{{words}]/"""
+        return ""
+
+    def _string(self, keywords: JsonObject, read_as: frozenset[str], rivals: list[str]) -> str:
         body = without(scalars.bare_text(keywords), self._endings)
         mistakable = [f"{_OPENINGS[type_]} {ANY_BYTES}" for type_ in sorted(read_as & _OPENINGS.keys())]
+        mistakable += [f"{start} {ANY_BYTES}" for start in rivals]
         mistakable += [
             f"{literal(word)} {_BLANK}" for type_ in sorted(read_as) for word in EXACT_KEYWORDS.get(type_, ())
         ]
@@ -114,15 +144,15 @@ class ParameterRules:
             return self._framed(f"({body} & ~({_BLANK} {either(mistakable)}))")
         if self._values.lenient and not keywords:
             # A closer is part of the string if text follows on its line. The second frame may be left out.
-            mention = rf"{self._closer} / {{0,40}}[^ \t\r\n{re.escape(self._values.tag_letters)}]/"
+            mention = rf"{self._closer} / {{0,40}}[^ \t\r\n{self._tag_letters}]/"
             return f"{self._frame} {self._rules.terminal(body, f'({mention} {body})*', self._closer)}"
         return self._framed(body)
 
 
-def _stays_text(word: str, types: frozenset[str]) -> bool:
+def _stays_text(word: str, types: ParameterTypes, key: str) -> bool:
     """Whether the parser takes this raw text for a string, as it does not take 3 where a number is allowed too."""
     written: list[str] = []
-    value = RawValue(written.append, types)
+    value = raw_value_for(written.append, types, key, "")
     value.add(word)
     value.close()
     return written[0].startswith('"')

@@ -25,6 +25,19 @@ def search_pattern(pattern: str) -> str:
     return f"/{'|'.join(map(_whole, alternatives))}/"
 
 
+def pattern_without(tag: str) -> str:
+    """Return a pattern for the texts that do not hold this tag.
+
+    If the tag's first letter recurs in it, the pattern also rules out the part of the tag before that place.
+    """
+    first, rest = re.escape(tag[0]), tag[1:].partition(tag[0])[0]
+    after_first = ""  # any run without the first letter that does not begin with the rest
+    for letter in map(re.escape, reversed(rest)):
+        goes_on = f"|{letter}{after_first}" if after_first else ""
+        after_first = f"(?:[^{first}{letter}][^{first}]*{goes_on})?"
+    return f"^[^{first}]*(?:{first}{after_first})*$" if rest else f"^[^{first}]*$"
+
+
 def may_match(pattern: str, text: str) -> bool:
     """True also if the pattern cannot be compiled. Not by `re`, which a client's pattern could keep busy for ever."""
     try:

@@ -1,10 +1,14 @@
 """Collects the rules and terminals of one grammar."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 
 MAX_RULES = 50_000
-MAX_UNORDERED = 64  # the bits of a rule's parameter
+
+_PARAMETER_BITS = 64  # llguidance lets a rule carry this much state
+_COUNTER_BITS = 16
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \t\r\n]{0,40}/"  # bounded, or a model can loop on it
@@ -18,6 +22,10 @@ ANY_BYTES = r"(~/[^\s\S]/)"
 
 class GrammarError(Exception):
     """A schema or grammar is invalid, unsatisfiable or too large."""
+
+
+class GrammarTooLargeError(GrammarError):
+    """The grammar as a whole passes a limit, so loosening one value would not help."""
 
 
 def literal(text: str) -> str:
@@ -34,6 +42,8 @@ def without(body: str, forbidden: Iterable[str]) -> str:
 
 
 class Rules:
+    """The text of one Lark grammar, as it is being written."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
@@ -58,7 +68,7 @@ class Rules:
     def reserve(self) -> str:
         self._count += 1
         if self._count > MAX_RULES:
-            raise GrammarError(f"it needs more than {MAX_RULES} rules")
+            raise GrammarTooLargeError(f"it needs more than {MAX_RULES} rules")
         return f"r{self._count}"
 
     def rule(self, *options: Sequence[str], name: str = "") -> str:
@@ -72,32 +82,65 @@ class Rules:
         self._lines.append(f"{name}: {body}")
         return name
 
-    def members(self, members: Sequence[tuple[str, bool]], extra: str, separator: str, *, ordered: bool) -> str:
+    def members(
+        self, members: Sequence[tuple[str, bool]], extra: str, separator: str, *, ordered: bool, strict: bool
+    ) -> str:
         """Each member at most once, and each required one (True) once, among any number of `extra`."""
         if not members:
             return self.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
-        if ordered or len(members) > MAX_UNORDERED:
+        if ordered:
             return self._in_order(members, extra, separator)
-        required = [member for member, is_required in members if is_required]
-        symbols = required + [member for member, is_required in members if not is_required]
-        rest = self.reserve()
-        later = [
-            f"{separator} {symbol} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, symbol in enumerate(symbols)
-        ]
-        first = [[f"{symbol} {rest}::{1 << bit:#x}"] for bit, symbol in enumerate(symbols)]
-        if extra:
-            later.append(f"{separator} {extra} {rest}::_")
-            first.append([f"{extra} {rest}::0x0"])
-        later.append(f"{NOTHING} %if is_ones([0:{len(required)}])" if required else NOTHING)
-        self._lines.append(f"{rest}::_: " + "\n  | ".join(later))
-        name = self.rule(*first, *([] if required else [[]]))
-        self._needs[name] = [required]
-        return name
+        return self._in_any_order(members, extra, separator, strict)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Check the rules that the block adds. If they or the block raise an error, take them out again."""
+        lines, names, needs = len(self._lines), len(self._names), len(self._needs)
+        try:
+            yield
+            added = list(islice(reversed(self._needs.items()), len(self._needs) - needs))
+            _check_finite(dict(reversed(added)))
+        except (GrammarError, RecursionError):
+            del self._lines[lines:]
+            self._names = dict(islice(self._names.items(), names))
+            self._needs = dict(islice(self._needs.items(), needs))
+            raise
 
     def text(self, *start: str) -> str:
         self.rule(start, name="start")
-        self._check_finite()
+        _check_finite(dict(self._needs))
         return "\n".join(self._lines) + "\n"
+
+    def _in_any_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str, strict: bool) -> str:
+        """One bit of the rule's parameter records that a member has been written.
+
+        There are only 64 bits, and required members get them first. An optional member without a bit may be repeated,
+        which is still valid. Required members without a bit share a counter. With `strict` they must then come in their
+        own order, as otherwise a repeated one could stand in for a missing one.
+        """
+        required = [member for member, is_required in members if is_required]
+        optional = [member for member, is_required in members if not is_required]
+        bits = _PARAMETER_BITS - (_COUNTER_BITS if len(required) > _PARAMETER_BITS else 0)
+        with_bit, counted = (required + optional)[:bits], required[bits:]
+        unlimited = [*optional[max(bits - len(required), 0) :], *filter(None, [extra])]
+        rest, counter = self.reserve(), f"[{bits}:{_PARAMETER_BITS}]"
+
+        first = [[f"{symbol} {rest}::{1 << bit:#x}"] for bit, symbol in enumerate(with_bit)]
+        first += [[f"{symbol} {rest}::{1 << bits:#x}"] for symbol in (counted[:1] if strict else counted)]
+        first += [[f"{symbol} {rest}::0x0"] for symbol in unlimited]
+        later = [f"{symbol} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, symbol in enumerate(with_bit)]
+        for place, symbol in enumerate(counted):
+            is_due = f"eq({counter}, {place})" if strict else f"lt({counter}, {len(counted)})"
+            later.append(f"{symbol} {rest}::incr({counter}) %if {is_due}")
+        later += [f"{symbol} {rest}::_" for symbol in unlimited]
+        is_whole = f"is_ones([0:{min(len(required), bits)}])"
+        if counted:
+            is_whole = f"and({is_whole}, eq({counter}, {len(counted)}))"
+        options = [f"{separator} {option}" for option in later] + [f"{NOTHING} %if {is_whole}" if required else NOTHING]
+        self._lines.append(f"{rest}::_: " + "\n  | ".join(options))
+        name = self.rule(*first, *([] if required else [[]]))
+        self._needs[name] = [required]
+        return name
 
     def _in_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
         later = self.rule([f"({separator} {extra})*" if extra else ""])
@@ -107,12 +150,13 @@ class Rules:
             later = self.rule([separator, member, later], *([] if is_required else [[later]]))
         return first
 
-    def _check_finite(self) -> None:
-        endless = dict(self._needs)
-        while endless:
-            before = len(endless)
-            for name, options in list(endless.items()):
-                if any(all(symbol not in endless for symbol in option) for option in options):
-                    del endless[name]
-            if len(endless) == before:
-                raise GrammarError("it requires itself without end, so no value satisfies it")
+
+def _check_finite(endless: dict[str, list[Sequence[str]]]) -> None:
+    """Raise `GrammarError` unless each of these rules has an option that comes to an end."""
+    while endless:
+        before = len(endless)
+        for name, options in list(endless.items()):
+            if any(all(symbol not in endless for symbol in option) for option in options):
+                del endless[name]
+        if len(endless) == before:
+            raise GrammarError("it requires itself without end, so no value satisfies it")

@@ -11,7 +11,11 @@ from tabby_core.syntax.grammar.patterns import search_pattern
 from tabby_core.syntax.grammar.rules import ANY_TEXT
 
 INTEGER = "/-?(0|[1-9][0-9]{0,39})/"
-NUMBER = r"/-?(0|[1-9][0-9]{0,39})(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,2})?/"
+# Only a number with one digit before its point may have a large exponent, or it could overflow to infinity.
+NUMBER = (
+    r"/-?((0|[1-9][0-9]{0,39})(\.[0-9]{1,40})?([eE](\+?[0-9]{1,2}|-[0-9]{1,3}))?"
+    r"|[0-9](\.[0-9]{1,40})?[eE]\+?([0-2][0-9]{2}|30[0-7]))/"
+)
 # All that the parser reads as one string: any escape, and an apostrophe that a word follows.
 LOOSE_STRINGS = (
     r'/"([^"\\\x00-\x1f]|[\n\t]|\\[^\x00-\x1f])*"/',
@@ -22,19 +26,23 @@ _CODE_POINT = (
 )
 
 _DATE = (
-    "[1-9][0-9]{3}-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8]))"
-    "|[1-9][0-9](0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
+    "(0(00[1-9]|0[1-9][0-9]|[1-9][0-9]{2})|[1-9][0-9]{3})"
+    "-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8]))"
+    "|([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29"
 )
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_TIME = r"(([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]|23:59:60)(\.[0-9]{1,20})?([Zz]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_EMAIL_WORD = r'[^\x00-\x20\x7f"(),.:;<>@\[\]\\]+'
+_HOST_LABEL = r"[^\x00-\x2c./:-@\[-^`{-\x7f]+"
+_EMAIL = rf'({_EMAIL_WORD}(\.{_EMAIL_WORD})*|"[^"\x00-\x1f]*")@({_HOST_LABEL}(\.{_HOST_LABEL})*|\[[0-9A-Za-z:.]+\])'
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 # Any other format is only a hint, as JSON Schema has it.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
+    "date-time": f"({_DATE})[Tt]{_TIME}",
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "email": r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+",
+    "email": _EMAIL,
 }
 _OPTIONS = {"x-guidance": {"whitespace_flexible": False, "json_allowed_escapes": 'bfnrtu"\\'}}
 
@@ -56,10 +64,11 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
     if keywords.get("minLength", 0) > keywords.get("maxLength", float("inf")):
         return None
     if "pattern" in keywords:
-        error = _error_in(f"%json {leaf('string', keywords)}")
-        if "nsatisfiable" in error:
+        # A pattern and a length together may be too much for llguidance's own strings. A terminal still holds them.
+        pattern = keywords["pattern"]
+        if "nsatisfiable" in _error_in(f"%json {leaf('string', keywords)}"):
             return None
-        if error or _error_in(search_pattern(keywords["pattern"])):
+        if not is_possible("string", {"pattern": pattern}) or _error_in(search_pattern(pattern)):
             flattener.unsupported("pattern", f" as {keywords.pop('pattern')!r:.80}")
     return keywords
 

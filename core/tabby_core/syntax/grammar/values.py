@@ -1,6 +1,5 @@
 """Rules for the values of a schema, in one spelling. A method returns None where no value is valid."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,22 +7,24 @@ import msgspec
 
 from tabby_core.api import JSON, JsonObject, Spelling
 from tabby_core.syntax.grammar import scalars
-from tabby_core.syntax.grammar.branches import Flattener
+from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
 from tabby_core.syntax.grammar.exponents import scientific_numbers
-from tabby_core.syntax.grammar.rules import SPACE, GrammarError, Rules, either, literal, without
-from tabby_core.syntax.values import DECLARED_KEY
+from tabby_core.syntax.grammar.patterns import pattern_without
+from tabby_core.syntax.grammar.rules import ANY_TEXT, SPACE, Rules, either, literal, without
+from tabby_core.syntax.values import DECLARED_KEY, KEY_SEGMENT
 from tabby_core.syntax.writer import write_key, write_value
 
 MAX_COUNTED_ITEMS = 10_000
 BRACES = ("{", ":", "}")
 
 _ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-_KEY_LETTER = r"""[^\s\x00-\x1f:=,{}()\[\]<>"'\\]"""
-FREE_KEY = f"/{_KEY_LETTER}(( |{_KEY_LETTER}){{0,200}}{_KEY_LETTER})?/"
-_MAX_KEY = 200
+_KEY_LETTER = r"""[^\s\x00-\x1f:=,{}()<>"'\\]"""
+_BARE_KEY = rf"(/{_KEY_LETTER}(( |{_KEY_LETTER}){{0,200}}{_KEY_LETTER})?/ & /[^\[\]].*/)"
 
 
 class ValueRules:
+    """Writes the rules for values into one grammar. Equal schemas share one rule."""
+
     def __init__(self, rules: Rules, spelling: Spelling, *, lenient: bool, ordered: bool = False) -> None:
         """When lenient, whitespace is free within bounds. When ordered, properties come as the schema lists them."""
         self.rules = rules
@@ -31,19 +32,30 @@ class ValueRules:
         self.lenient = lenient
         self.flattener = Flattener({}, strict=False)
         self.forbidden: list[str] = []  # what no quoted text may hold, where values stand between tags
-        self.tag_letters = ""  # with which all that is forbidden begins
+        self.closing_tags: list[str] = []  # all that is forbidden begins with one of these
+        self.rescues = False  # allow any value in place of one that is unsatisfiable or requires itself
         self._ordered = ordered
         self._quotes = '"' + "'" * spelling.python
-        self._known: dict[tuple[bytes, int, bool], str | None] = {}
+        self._known: dict[tuple[bytes, int, bool, bool], str | None] = {}
+        self._unfinished: set[str | None] = set()
+
+    def forget(self) -> None:
+        """Forget which schemas have a rule. This must follow when rules are taken out of the grammar."""
+        self._known.clear()
+        self._unfinished.clear()
 
     def value(self, schema: Any) -> str | None:
-        text = msgspec.json.encode(schema)
-        key = (text, id(self.flattener.root) if b"$ref" in text else 0, self.flattener.strict)
+        text, flattener = msgspec.json.encode(schema), self.flattener
+        key = (text, id(flattener.root) if b"$ref" in text else 0, flattener.strict, self.rescues)
         if key not in self._known:
             name = self._known[key] = self.rules.reserve()  # known before it is defined, as a schema may recur
-            options = [[symbol] for symbol in map(self.branch, self.flattener.branches(schema)) if symbol]
+            self._unfinished.add(name)
+            options = [[symbol] for symbol in map(self.branch, flattener.branches(schema)) if symbol]
+            self._unfinished.discard(name)
             self._known[key] = self.rules.rule(*options, name=name) if options else None
-        return self._known[key]
+        rule = self._known[key]
+        is_unusable = rule is None or rule in self._unfinished
+        return self.value(True) if self.rescues and is_unusable and not isinstance(schema, bool) else rule
 
     def branch(self, branch: JsonObject) -> str | None:
         match branch["type"]:
@@ -81,18 +93,21 @@ class ValueRules:
         opener, assign, closer = marks
         assign = self.punctuation(assign, spaced=assign == ":")
         declared = branch.get("properties", {})
-        free_keys = [FREE_KEY] if bare_keys else self._quoted_keys(escapes=not (declared or branch.get("required")))
+        free_keys = [_BARE_KEY] * bare_keys + self._quoted_keys(any_escape=not (declared or branch.get("required")))
+        # A template prints the key og:image bare, so a free key may go on after its first colon.
+        may_have_segments = bare_keys and self.spelling.raw_quote and not any(":" in key for key in declared)
+        segments = f"{self.rules.terminal(f'/{KEY_SEGMENT.pattern}:/')}*" if may_have_segments else ""
 
         def spell_key(key: str) -> list[str]:
             texts = [write_key(key, self.spelling, bare_keys)]
             hides_another = ":" in key and key.partition(":")[0] in declared  # the lexer would not go back to it
             if bare_keys and key in declared and DECLARED_KEY.fullmatch(key) and not hides_another:
                 texts.append(key)
-            return texts if opener == "(" else texts + self.spellings({"type": "enum", "enum": [key]})
+            return texts + self.spellings({"type": "enum", "enum": [key]})
 
-        def member(key_terminal: str, _key: str, schema: Any) -> str | None:
+        def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             value = self.value(schema)
-            return value and self.rules.rule([key_terminal, assign, value])
+            return value and self.rules.rule([key_terminal, assign, segments if key is None else "", value])
 
         members = self.members(
             branch, member, spell_key, self._safe(either(free_keys)), self.punctuation(",", spaced=True)
@@ -102,38 +117,41 @@ class ValueRules:
     def members(
         self,
         branch: JsonObject,
-        member: Callable[[str, str, Any], str | None],
+        member: Callable[[str, str | None, Any], str | None],
         spell_key: Callable[[str], list[str]],
         free_key: str,
         separator: str,
     ) -> str | None:
-        """An object that lists its properties gets no others, unless it says that it takes them."""
-        extra_schema = branch.get("additionalProperties", not branch.get("properties"))
-        required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
+        """An object that lists its properties gets no others, unless it says that it takes them.
+
+        `member` makes the rule for one key and its value. Its key is None for a key that the schema does not name.
+        """
         properties = branch.get("properties", {})
-        properties = properties | {key: schema for key, schema in required.items() if key not in properties}
+        extra_schema = branch.get("additionalProperties", OPEN in branch or not properties)
+        required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
+        others = branch.get(SIBLINGS, {}) if extra_schema is False and "additionalProperties" not in branch else {}
+        properties = properties | {key: schema for key, schema in (others | required).items() if key not in properties}
         keys = {key: either(map(literal, spell_key(key))) for key in properties}
         members = []
         for key, schema in properties.items():
             if symbol := member(self.rules.terminal(keys[key]), key, schema):
                 members.append((symbol, key in required))
-            elif key in required:
+            elif key in required and not self.rescues:
                 self.flattener.blocked_by = key
                 return None
         extra = None
         if extra_schema is not False:
-            extra = member(
-                self.rules.terminal(free_key, f"& ~{either(keys.values())}" if keys else ""), "", extra_schema
-            )
-        return self.rules.members(members, extra or "", separator, ordered=self._ordered)
+            unnamed_key = self.rules.terminal(free_key, f"& ~{either(keys.values())}" if keys else "")
+            extra = member(unnamed_key, None, extra_schema)
+        return self.rules.members(members, extra or "", separator, ordered=self._ordered, strict=self.flattener.strict)
 
-    def _quoted_keys(self, *, escapes: bool) -> list[str]:
-        """With escapes, a free key could spell a declared one."""
-        if quote := self.spelling.raw_quote:
-            return [rf"""({literal(quote)} /[^"'\\\x00-\x1f]{{1,{_MAX_KEY}}}/ {literal(quote)})"""]
-        if escapes:
-            return [scalars.quoted_string(mark, {"maxLength": _MAX_KEY}) for mark in self._quotes]
-        return [rf"/{mark}[^{mark}\\\x00-\x1f]{{0,{_MAX_KEY}}}{mark}/" for mark in self._quotes]
+    def _quoted_keys(self, *, any_escape: bool) -> list[str]:
+        """With an escape such as \\u0061, a free key could spell a declared one."""
+        if quote := self.spelling.raw_quote and literal(self.spelling.raw_quote):
+            return [f"({quote} {without(ANY_TEXT, [quote])} {quote})"]
+        if any_escape:
+            return [scalars.quoted_string(mark, {}) for mark in self._quotes]
+        return [rf"/{mark}([^{mark}\\\x00-\x1f]|\\[{mark}\\nrt])*{mark}/" for mark in self._quotes]
 
     def _string(self, branch: JsonObject) -> str | None:
         keywords = scalars.string_keywords(branch, self.flattener)
@@ -148,13 +166,11 @@ class ValueRules:
         if not keywords or (self.forbidden and "pattern" not in keywords):
             strings = (scalars.quoted_string(mark, keywords, raw_newlines=is_loose) for mark in self._quotes)
             return rules.terminal(self._safe(either(strings)))
-        # A string with escapes is left to llguidance, which can keep it from a tag only by the tag's first letter.
-        letters = "".join(map(re.escape, self.tag_letters))
-        tagless = {"allOf": [{"pattern": f"^[^{letters}]*$"}]} if letters else {}
-        options = []
-        if scalars.is_possible("string", keywords | tagless):
-            options.append([rules.schema(scalars.leaf("string", keywords | tagless))])
-        for mark in "'" * python + '"' * bool(letters):
+        # A string with escapes is left to llguidance, which can keep it from a tag only by another pattern.
+        tagless = {"allOf": [{"pattern": pattern_without(tag)} for tag in self.closing_tags]} if self.forbidden else {}
+        may_escape = scalars.is_possible("string", keywords | tagless)
+        options = [[rules.schema(scalars.leaf("string", keywords | tagless))]] if may_escape else []
+        for mark in "'" * python + '"' * bool(tagless or not may_escape):
             unescaped = rf"({scalars.bare_text(keywords)} & /[^{mark}\\\x00-\x1f]*/)"
             options.append([rules.terminal(literal(mark), self._safe(unescaped), literal(mark))])
         return rules.rule(*options)
@@ -175,7 +191,8 @@ class ValueRules:
     def _array(self, branch: JsonObject) -> str | None:
         least, most = branch.get("minItems", 0), branch.get("maxItems")
         if least > MAX_COUNTED_ITEMS:
-            raise GrammarError(f"'minItems' is over {MAX_COUNTED_ITEMS}")
+            self.flattener.slip(f"'minItems' is over {MAX_COUNTED_ITEMS}")
+            least = 0
         if most is not None and most > MAX_COUNTED_ITEMS:
             most = MAX_COUNTED_ITEMS
         fixed = [self.value(schema) for schema in branch.get("prefixItems", ())]

@@ -1,0 +1,125 @@
+"""One table of requirements, against each kind of engine: a reply meets them, or the request fails and says why."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+
+from tabby_core.syntax.writer import WrittenCall, write_calls
+from tests.core.generation.test_unmasked import EnforcingBackend
+from tests.support.client import calls_in, events_of, function_tool, named, served
+from tests.support.inspection import installed_plugins
+from tests.support.models import PLAIN, model_folder
+from tests.support.puppet import PuppetBackend
+
+FORMATS = installed_plugins().formats
+COUNT = function_tool("count", {"n": {"type": "integer", "maximum": 9}}, ["n"], strict=True)
+PLAN = function_tool("plan", {"n": {"type": "integer"}}, ["n"])
+VERDICT = {"type": "object", "properties": {"high": {"type": "boolean"}}, "required": ["high"]}
+
+
+def written(format_name, *calls):
+    return write_calls(FORMATS[format_name], [WrittenCall(name, {"n": n}) for name, n in calls])
+
+
+def has_valid_call(answer):
+    ((name, arguments),) = calls_in(answer)
+    return name == "count" and jsonschema.Draft202012Validator(COUNT["function"]["parameters"]).is_valid(arguments)
+
+
+def has_verdict(answer):
+    if calls_in(answer):
+        return True  # a call may come in place of the answer
+    return jsonschema.Draft202012Validator(VERDICT).is_valid(json.loads(answer["message"]["content"]))
+
+
+RIGHT_CALL, WRONG_CALL = written("hermes", ("count", 3)), written("hermes", ("count", 12))
+ONE_CALL = {"tools": [COUNT], "parallel_tool_calls": False}
+# The request's fields, a reply that meets them, one that does not, and the test of a reply.
+REQUIREMENTS = {
+    "strict call": (ONE_CALL, RIGHT_CALL, WRONG_CALL, has_valid_call),
+    "required call": (ONE_CALL | {"tool_choice": "required"}, RIGHT_CALL, WRONG_CALL, has_valid_call),
+    "named call": ({"tools": [PLAN, COUNT], "tool_choice": named("count")}, RIGHT_CALL, WRONG_CALL, has_valid_call),
+    "schema": ({"json_schema": VERDICT}, '{"high": true}', '{"high": 1}', has_verdict),
+    "schema beside tools": ({"json_schema": VERDICT, "tools": [PLAN]}, '{"high": true}', "High.", has_verdict),
+    "regex": (
+        {"regex_pattern": "[0-9]{2}"},
+        "42",
+        "many",
+        lambda answer: re.fullmatch("[0-9]{2}", answer["message"]["content"]),
+    ),
+    "grammar": (
+        {"grammar_string": 'root ::= "yes" | "no"'},
+        "yes",
+        "perhaps",
+        lambda answer: answer["message"]["content"] in ("yes", "no"),
+    ),
+}
+
+
+class Stage:
+    def __init__(self, client, puppet, scripted):
+        self.client, self.puppet, self.scripted = client, puppet, scripted
+
+    def wish(self, free, constrained=None):
+        """The model writes `free`, from where its prompt ends. Under the engine's own constraint it writes the other."""
+
+        def script(job):
+            begun = job.prompt.rpartition("<|im_start|>assistant\n")[2]
+            if job.constraint and begun:
+                return constrained.removeprefix(begun).partition("}")[0] + "}"
+            return constrained if job.constraint else free.removeprefix(begun) if free.startswith(begun) else ""
+
+        self.puppet.wish, self.scripted.script = free, script
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    parent, puppet, scripted = tmp_path_factory.mktemp("models"), PuppetBackend(), EnforcingBackend()
+    plain = {"model_name": model_folder(parent, "plain", PLAIN), "backend": "scripted"}
+    models = [
+        {"model_name": model_folder(parent, "masks", PLAIN, tokenizer=True), "backend": "puppet"},
+        plain | {"alias": "constraints", "max_seq_len": 3},
+        plain | {"alias": "nothing", "max_seq_len": 1},
+        *(plain | {"alias": name, "tool_format": name, "max_seq_len": 1} for name in FORMATS),
+    ]
+    with served({"models": models}, puppet, scripted) as client:
+        yield Stage(client, puppet, scripted)
+
+
+@pytest.mark.parametrize("engine", ["masks", "constraints", "nothing"])
+@pytest.mark.parametrize("requirement", REQUIREMENTS)
+def test_a_reply_that_meets_its_requirement_is_served(stage, engine, requirement):
+    fields, right, _, is_met = REQUIREMENTS[requirement]
+    stage.wish(right, right)
+    assert is_met(stage.client.chat(model=engine, **fields))
+
+
+@pytest.mark.parametrize("engine", ["masks", "constraints", "nothing"])
+@pytest.mark.parametrize("requirement", REQUIREMENTS)
+def test_a_reply_that_breaks_its_requirement_is_corrected_or_fails(stage, engine, requirement):
+    fields, right, wrong, is_met = REQUIREMENTS[requirement]
+    stage.wish(wrong, right)
+    if engine == "nothing" or (engine, requirement) == ("constraints", "regex"):
+        assert "enforce" in stage.client.refusal(502, model=engine, **fields)["message"]
+    else:
+        assert is_met(stage.client.chat(model=engine, **fields))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_invalid_strict_call_is_generated_once_more(stage, name):
+    earlier = [("plan", 1)] if FORMATS[name].parallel else []
+    outputs = iter([written(name, *earlier, ("count", 12)), written(name, *earlier, ("count", 3))])
+    stage.scripted.script = lambda job: next(outputs).removeprefix(job.prompt.rpartition("assistant\n")[2])
+    answer = stage.client.chat(model=name, tools=[PLAN, COUNT])
+    assert calls_in(answer) == [(tool, {"n": n}) for tool, n in (*earlier, ("count", 3))]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_strict_call_that_stays_invalid_never_reaches_the_client(stage, name):
+    stage.wish(written(name, ("count", 12)))
+    *chunks, last = events_of(stage.client.ask(model=name, tools=[COUNT], stream=True))
+    assert "strict tool 'count'" in last["error"]["message"]
+    calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert "".join(call["function"]["arguments"] for call in calls) in ("", "{")
