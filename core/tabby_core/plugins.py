@@ -10,9 +10,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pluggy
 from msgspec import Struct
 
-from tabby_core.api import Backend, Config, ReasoningExtractor, Route, SearchProvider, Services, SetupError, ToolFormat
+from tabby_core.api import (
+    Backend,
+    Config,
+    ReasoningExtractor,
+    RequestFilter,
+    Route,
+    SearchProvider,
+    Services,
+    SetupError,
+    ToolFormat,
+)
 from tabby_core.api.hooks import Hooks
 from tabby_core.config.entries import suggestion
+from tabby_core.route_paths import is_valid_path, path_pattern
 from tabby_core.syntax import tags
 
 if TYPE_CHECKING:
@@ -106,12 +117,25 @@ class Plugins:
         return found
 
     def routes(self, services: Services) -> list[Route]:
-        found = [
-            (plugin, route) for plugin in self.all for route in plugin.call("tabby_routes", Route, services=services)
-        ]
+        found = []
+        for plugin in self.all:
+            routes = plugin.call("tabby_routes", Route, services=services)
+            if wrong := [route.path for route in routes if not is_valid_path(route.path)]:
+                plugin.fail(
+                    ValueError(f"in the path {wrong[0]!r}, write a parameter as /{{name}} or a last /{{name:path}}")
+                )
+            else:
+                found += [(plugin, route) for route in routes]
         for plugin, route in found:
-            self._claim(plugin, "route", " ".join([route.method, route.path, *sorted(route.claims)]))
+            self._claim(plugin, "route", " ".join([route.method, path_pattern(route.path), *sorted(route.claims)]))
         return [route for _, route in found]
+
+    def request_filters(self, services: Services) -> list[RequestFilter]:
+        return [
+            request_filter
+            for plugin in sorted(self.all, key=lambda plugin: plugin.name)
+            for request_filter in plugin.call("tabby_request_filters", RequestFilter, services=services)
+        ]
 
     def commands(self, load_config: Callable[[Path | None], Config]) -> list["Command"]:
         from click import Command

@@ -215,4 +215,4 @@ def test_an_earlier_value_shows_how_to_read_one_that_has_a_type_in_each_option(n
     types = {"text": "string", "count": "integer"}
     options = [{"properties": {"kind": {"const": key}, "value": {"type": type_}}} for key, type_ in types.items()]
     arguments = {"kind": kind, "value": value}
-    assert_stays_free(name, {"oneOf": options}, saving(name, arguments), arguments)
+    assert_stays_free(name, {"oneOf": options}, saving(name, arguments), arguments, forced_calls)

@@ -11,6 +11,13 @@ from tabby_core.api import AddedToken, ModelFacts, SetupError
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_SAMPLER_KEYS = {
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
 
 
 class Vocabulary:
@@ -49,6 +56,7 @@ class Vocabulary:
             stop_token_ids=tuple(sorted(stops, key=lambda token_id: token_id != named["eos_token"])),
             architecture=architecture,
             context_length=int(context_length) if context_length.isdigit() else None,
+            sampling={name: metadata[key] for key, name in _SAMPLER_KEYS.items() if key in metadata},
         )
 
     def piece(self, token_id: int) -> bytes:

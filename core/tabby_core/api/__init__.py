@@ -1,6 +1,7 @@
 """All that a plugin may import. Names here keep their meaning and signature in every later release."""
 
 from tabby_core.api.backends import Backend, BackendSettings, Controller, Engine, Job, Progress
+from tabby_core.api.blocks import refuse_first_media, text_of_block
 from tabby_core.api.errors import ApiError, ContextOverflowError, EngineError, SetupError
 from tabby_core.api.events import (
     Arguments,
@@ -16,6 +17,8 @@ from tabby_core.api.events import (
     Trace,
     Usage,
 )
+from tabby_core.api.extra_fields import ExtraFields
+from tabby_core.api.filters import RequestFilter
 from tabby_core.api.formats import CallIds, CustomParser, ToolFormat
 from tabby_core.api.hooks import hookimpl
 from tabby_core.api.models import AddedToken, ModelFacts, ModelSource, Tokenizer
@@ -36,6 +39,7 @@ from tabby_core.api.routes import Access, EventStream, HttpRequest, Response, Ro
 from tabby_core.api.sampling import Sampling
 from tabby_core.api.search import SearchHit, SearchProvider, SearchResult
 from tabby_core.api.services import Config, FinishedRequest, Generation, ModelInfo, Models, Prompt, Services
+from tabby_core.api.thinking_fields import ThinkingOptions
 from tabby_core.api.vocabulary import (
     JSON,
     PYTHON,
@@ -79,6 +83,7 @@ __all__ = [
     "Envelope",
     "Event",
     "EventStream",
+    "ExtraFields",
     "Finish",
     "FinishedRequest",
     "Generation",
@@ -109,6 +114,7 @@ __all__ = [
     "Reasoning",
     "ReasoningExtractor",
     "Reply",
+    "RequestFilter",
     "Response",
     "Route",
     "Sampling",
@@ -121,6 +127,7 @@ __all__ = [
     "Spelling",
     "Splitter",
     "Start",
+    "ThinkingOptions",
     "TokenLogprob",
     "Tokenizer",
     "Tool",
@@ -131,5 +138,7 @@ __all__ = [
     "Wrapper",
     "hookimpl",
     "openai_error",
+    "refuse_first_media",
     "sse",
+    "text_of_block",
 ]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from msgspec import Struct
 
     from tabby_core.api.backends import Backend
+    from tabby_core.api.filters import RequestFilter
     from tabby_core.api.formats import ToolFormat
     from tabby_core.api.reasoning import ReasoningExtractor
     from tabby_core.api.routes import Route
@@ -48,6 +49,10 @@ class Hooks(Protocol):
     @hookspec
     def tabby_routes(self, services: Services) -> Iterable[Route]:
         """HTTP routes. No model is loaded yet when this runs."""
+
+    @hookspec
+    def tabby_request_filters(self, services: Services) -> Iterable[RequestFilter]:
+        """Steps that may change or refuse each request before its prompt is built."""
 
     @hookspec
     def tabby_commands(self, load_config: Callable[[Path | None], Config]) -> Iterable[Command]:

@@ -33,6 +33,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     architecture: str = ""
     context_length: int | None = None
+    sampling: JsonObject = {}  # the samplers that its makers recommend, under the names of `Sampling`
 
 
 class Tokenizer(ABC):

@@ -14,6 +14,7 @@ class Tool(Struct, frozen=True):
     description: str = ""
     parameters: JsonObject | None = None  # a JSON Schema
     strict: bool = False  # refuse a schema that cannot be enforced in full
+    enforced_parameters: JsonObject | None = None  # a stricter schema that calls are held to, and the prompt omits
 
 
 class ToolCall(Struct, frozen=True):
@@ -50,6 +51,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     response_prefix: str = ""
+    hide_reasoning: bool = False  # the model may reason, but no `Reasoning` event comes out
 
 
 class Span(Struct, frozen=True):
@@ -66,6 +68,7 @@ class RawPrompt(Struct, frozen=True):
     token_ids: tuple[int, ...] | None = None  # in place of spans
     add_bos: bool | None = None  # None: as the tokenizer does by itself
     show_special_tokens: bool = False
+    suffix: str = ""  # the text after the place to fill in; a request filter must lay it out for the model
 
 
 class Constraint(Struct, frozen=True):

@@ -19,6 +19,7 @@ class HttpRequest(Struct, frozen=True):
     query: Mapping[str, str]
     headers: Mapping[str, str]  # names in lower case
     access: Access  # what the caller's key allows
+    path_params: Mapping[str, str] = {}  # the values of {id} and {id:path} in the route's path
 
 
 class Response(Struct, frozen=True):

@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 
+from tabby_core.api import HttpRequest
+
+current_http_request: ContextVar[HttpRequest | None] = ContextVar("current_http_request", default=None)
 # The task that serves the present HTTP request. Tasks that a handler starts inherit the value.
 http_request_task: ContextVar[asyncio.Task[object] | None] = ContextVar("http_request_task", default=None)
 

@@ -15,10 +15,11 @@ from tabby_core.api import (
     Job,
     Prompt,
     RawPrompt,
+    RequestFilter,
 )
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.enforce import Submit
-from tabby_core.generation.ownership import TaskOwnership
+from tabby_core.generation.ownership import TaskOwnership, current_http_request
 from tabby_core.generation.preparation import PreparedRequest, prepare
 from tabby_core.generation.run import PrimedParser, Run
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
@@ -32,18 +33,23 @@ logger = logging.getLogger(__name__)
 
 
 class Pipeline:
+    """Starts every generation of the server. It is used on the event loop."""
+
     def __init__(self, config: Configuration, registry: Registry) -> None:
         self.listeners: list[Callable[[FinishedRequest], None]] = [_log_request]
+        self.filters: list[RequestFilter] = []
         self._limits = config.limits
         self._logging = config.logging
         self._registry = registry
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
+        request = await self._filtered(request)
         async with self._registry.using(request.model) as (model, _):
             return (await run_in_worker(lambda: prepare(request, model, self._limits, must_fit=False))).prompt
 
     async def start(self, request: GenerationRequest, count: int = 1) -> list[Run]:
         """Start `count` sequences from one prompt. They stop at the latest when the HTTP request ends."""
+        request = await self._filtered(request)
         async with self._registry.using(request.model) as (model, slot):
             self._admit(model, count)
             stops = self._stops(request, model)
@@ -58,6 +64,11 @@ class Pipeline:
                     run.close(failed=isinstance(error, Exception))
                 raise
             return runs
+
+    async def _filtered(self, request: GenerationRequest) -> GenerationRequest:
+        for request_filter in self.filters:
+            request = await request_filter.apply(request, current_http_request.get())
+        return request
 
     def _prepare(
         self, request: GenerationRequest, model: Model, count: int

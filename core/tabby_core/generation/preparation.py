@@ -42,7 +42,7 @@ def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fi
     except SetupError as error:
         raise ApiError(str(error), param="prompt_template") from None
     shown_tools = tools_to_show(conversation, callable_tools(conversation, chat), engine)
-    rendered = chat.render(structs.replace(conversation, tools=shown_tools))
+    rendered = chat.render(structs.replace(conversation, tools=shown_tools), request.constraint)
     needs = chat_requirements(
         request, conversation, rendered, chat, model.settings, tokens_as_text=special_tokens_arrive_as_text(engine)
     )
@@ -56,6 +56,10 @@ def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fi
 def _prepare_raw(
     prompt: RawPrompt, constraint: Constraint | None, model: Model, context_length: int | None
 ) -> PreparedRequest:
+    if prompt.suffix:
+        raise ApiError(
+            f"suffix cannot be used, as no layout for filling in is known for '{model.name}'", param="suffix"
+        )
     codec = model.codec() if model.tokenizer else None
     needs = ReplyRequirements(constraint=constraint, is_raw=True)
     return PreparedRequest(

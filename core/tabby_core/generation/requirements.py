@@ -74,7 +74,10 @@ def chat_requirements(
     style, constraint = chat.style, request.constraint
     format_, extractor = style.format, style.extractor
     messages = format_.messages if format_ else None
-    tools = callable_tools(conversation, chat)
+    tools = tuple(
+        structs.replace(tool, parameters=tool.enforced_parameters) if tool.enforced_parameters else tool
+        for tool in callable_tools(conversation, chat)
+    )
     required = conversation.tool_choice == "required"
     restricted = 0 < len(tools) < len(conversation.tools)
     exact_content = chat.traits.exact_content

@@ -20,6 +20,7 @@ from tabby_core.api import (
     Logprobs,
     Output,
     RawPrompt,
+    Reasoning,
     Reply,
     TokenLogprob,
     Trace,
@@ -65,6 +66,7 @@ class Run:
         self._prepared = prepared
         self._on_close = on_close
         self._stops = StopScanner(stops) if stops else None
+        self._hides_reasoning = not isinstance(request.prompt, RawPrompt) and request.prompt.hide_reasoning
         self._traces_raw = request.trace and prepared.chat is None
         codec = prepared.codec
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
@@ -103,6 +105,8 @@ class Run:
                         self._end(events, Done("stop", self.output.cached_tokens))
                     if self._finish:
                         break
+                if self._hides_reasoning:
+                    events = [event for event in events if type(event) is not Reasoning]
                 if events:
                     yield events
                     events = []

@@ -16,9 +16,12 @@ _UNSET = Sampling()
 
 
 def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
-    if requested == _UNSET and not model.preset.overrides:
+    if requested == _UNSET and not (model.preset.overrides or model.recommended.overrides):
         return requested
-    given = {key: model.preset.apply(key, value) for key, value in structs.asdict(requested).items()}
+    given = {
+        key: model.recommended.apply(key, model.preset.apply(key, value))
+        for key, value in structs.asdict(requested).items()
+    }
     if given["top_p"] == 0:
         given |= {"top_p": None, "top_k": 1}
     if given["min_temp"] == given["max_temp"]:

@@ -17,6 +17,7 @@ from tabby_core.http.gate import Gate
 from tabby_core.http.openai import openai_routes
 from tabby_core.http.openapi import describe_routes
 from tabby_core.plugins import Plugins
+from tabby_core.route_paths import path_pattern
 from tabby_core.services import ServerServices
 
 
@@ -36,9 +37,10 @@ def all_routes(services: ServerServices, plugins: Plugins) -> list[Route]:
         Route("GET", "/openapi.json", document, "user"),
         *openai_routes(services),
     ]
-    own = {(route.method, route.path) for route in routes}
+    services.pipeline.filters = plugins.request_filters(services)
+    own = {(route.method, path_pattern(route.path)) for route in routes}
     for route in plugins.routes(services):
-        if (route.method, route.path) in own and not route.claims:
+        if (route.method, path_pattern(route.path)) in own and not route.claims:
             raise SetupError(
                 f"a plugin declares {route.method} {route.path}, which is the core's; to share it, give claims"
             )
@@ -51,7 +53,7 @@ def create_app(services: ServerServices, routes: list[Route]) -> Litestar:
     gate = Gate(config.network)
     by_path = defaultdict(list)
     for route in routes:
-        by_path[route.path].append(route)
+        by_path[path_pattern(route.path)].append(route)
     origins = list(config.network.allowed_origins)
     return Litestar(
         [_mount(path, Endpoint(shared, gate, config)) for path, shared in by_path.items()],

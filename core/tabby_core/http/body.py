@@ -30,7 +30,11 @@ async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) ->
         size += len(message["body"])
         if not message.get("more_body") and size <= limit:
             return b"".join(parts)
-    raise ApiError(f"the body is over {limit} bytes (limits.max_body_bytes)", status=413, code="body_too_large")
+    raise too_large(limit)
+
+
+def too_large(limit: int) -> ApiError:
+    return ApiError(f"the body is over {limit} bytes (limits.max_body_bytes)", status=413, code="body_too_large")
 
 
 def check_depth(body: bytes, limit: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from functools import partial
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -10,10 +11,13 @@ from litestar.types import Receive, Scope, Send
 
 from tabby_core.api import ApiError, EventStream, HttpRequest, Response, Route
 from tabby_core.config.layers import Configuration
-from tabby_core.generation.ownership import http_request_task
+from tabby_core.generation.ownership import current_http_request, http_request_task
 from tabby_core.http import body as bodies
+from tabby_core.http.compression import decompressed
 from tabby_core.http.gate import Gate
 from tabby_core.http.sending import error_response, send_events, send_response
+from tabby_core.route_paths import parameter_names
+from tabby_core.syntax.surrogates import without_lone_surrogates
 from tabby_core.threads import run_in_worker
 
 logger = logging.getLogger(__name__)
@@ -37,6 +41,7 @@ class Endpoint:
         try:
             try:
                 request = await exchange.request(receive)
+                current_http_request.set(request)
                 watcher = asyncio.create_task(_cancel_when_client_leaves(receive, task))
                 result = await exchange.route.handler(request)
                 if not isinstance(result, Response | EventStream):
@@ -76,6 +81,8 @@ class _Exchange:
             )
         access = self._gate.admit(headers, self.route.access)
         raw = await bodies.read_body(receive, headers, limits.max_body_bytes)
+        if encoding := headers.get("content-encoding"):
+            raw = await run_in_worker(partial(decompressed, raw, encoding, limits.max_body_bytes))
         if self._config.logging.log_requests:
             logger.info("%s %s %s", self._method, scope["path"], raw.decode(errors="replace"))
         body = None
@@ -88,10 +95,14 @@ class _Exchange:
             dict(parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)),
             headers,
             access,
+            {
+                name: str(scope["path_params"][f"p{index}"]).removeprefix("/")
+                for index, name in enumerate(parameter_names(self.route.path))
+            },
         )
 
     def _decode(self, raw: bytes) -> object:
-        raw = raw.removeprefix(b"\xef\xbb\xbf") or b"{}"
+        raw = without_lone_surrogates(raw.removeprefix(b"\xef\xbb\xbf") or b"{}")
         bodies.check_depth(raw, self._config.limits.max_json_depth)
         if len(self._routes) > 1:
             keys = {key for key, value in bodies.decode(raw, dict[str, msgspec.Raw]).items() if value != _NULL}

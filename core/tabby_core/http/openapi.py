@@ -6,6 +6,7 @@ from importlib import metadata
 import msgspec
 
 from tabby_core.api import JsonObject, Route
+from tabby_core.route_paths import openapi_path, parameter_names
 
 
 def describe_routes(routes: Sequence[Route]) -> JsonObject:
@@ -20,10 +21,14 @@ def describe_routes(routes: Sequence[Route]) -> JsonObject:
         }
         if route.access != "public":
             operation |= {"description": f"Needs the {route.access} key.", "security": [{"key": []}]}
-        paths.setdefault(route.path, {}).setdefault(route.method.lower(), operation)
+        if names := parameter_names(route.path):
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+            ]
+        paths.setdefault(openapi_path(route.path), {}).setdefault(route.method.lower(), operation)
     for route, schema in zip(with_bodies, schemas, strict=True):
         empty: JsonObject = {"content": {"application/json": {"schema": {"anyOf": []}}}}
-        request_body = paths[route.path][route.method.lower()].setdefault("requestBody", empty)
+        request_body = paths[openapi_path(route.path)][route.method.lower()].setdefault("requestBody", empty)
         request_body["content"]["application/json"]["schema"]["anyOf"].append(schema)
     return {
         "openapi": "3.1.0",

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 
-from tabby_core.api import ApiError, Conversation, ModelFacts, Start
+from tabby_core.api import ApiError, Constraint, Conversation, ModelFacts, Start
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.reply_style import find_style
 from tabby_core.plugins import Plugins
 from tabby_core.prompt import probe as sample
+from tabby_core.prompt.answer_rules import describe_answer
 from tabby_core.prompt.builder import PromptBuilder, Rendered
 from tabby_core.prompt.guard import Guard
 from tabby_core.prompt.history import Dialect
@@ -76,12 +77,13 @@ class Chat:
             self._builder = PromptBuilder(probe, plain, dialect, variables, Guard(guarded - self.marker_tokens))
         self.traits = self._builder.traits if self._builder else Traits()
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation, constraint: Constraint | None = None) -> Rendered:
         if self._builder is None:
             raise ApiError(
                 "this model has no chat template: set prompt_template, or use /v1/completions", param="messages"
             )
-        return self._builder.build(conversation)
+        shown = constraint if self._settings.show_response_format else None
+        return self._builder.build(conversation, describe_answer(shown) if shown else "")
 
     def start(self, rendered: Rendered) -> Start:
         """Whether the reply begins in reasoning."""

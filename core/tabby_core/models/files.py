@@ -11,6 +11,11 @@ from tabby_core.api import AddedToken, JsonObject, ModelFacts, ModelSource, Setu
 
 T = TypeVar("T")
 
+_SAMPLERS = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
 
 class _Token(Struct):
     content: str
@@ -54,7 +59,8 @@ def read_facts(folder: Path) -> ModelFacts:
         added[token.content] = AddedToken(token.id, token.special)
 
     stops: list[int] = []
-    for source in (read_json(folder / "generation_config.json", JsonObject), text_config):
+    generation_config = read_json(folder / "generation_config.json", JsonObject)
+    for source in (generation_config, text_config):
         ids = source.get("eos_token_id")
         stops += [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if isinstance(id_, int) and id_ >= 0]
     named = _named_tokens(folder)
@@ -68,7 +74,13 @@ def read_facts(folder: Path) -> ModelFacts:
         stop_token_ids=tuple(dict.fromkeys(stops)),
         architecture=next(iter(config.get("architectures") or ()), ""),
         context_length=text_config.get("max_position_embeddings") or text_config.get("n_positions"),
+        sampling=_recommended_sampling(generation_config),
     )
+
+
+def _recommended_sampling(generation_config: JsonObject) -> JsonObject:
+    sampling = {key: generation_config[key] for key in _SAMPLERS if generation_config.get(key) is not None}
+    return sampling | ({"temperature": 0} if generation_config.get("do_sample") is False else {})
 
 
 def read_text(file: Path) -> str:

@@ -13,7 +13,7 @@ from tabby_core.models.activity import Activity
 from tabby_core.models.chat import Chat
 from tabby_core.models.codec import Codec
 from tabby_core.models.plan import ModelPlan
-from tabby_core.models.presets import Preset, configured_preset
+from tabby_core.models.presets import Preset, configured_preset, recommended_preset
 from tabby_core.models.templates import Templates
 from tabby_core.models.tokenizer import read_tokenizer
 from tabby_core.plugins import Plugins
@@ -34,6 +34,7 @@ class Model:
         self.tokenizer: Tokenizer | None = None
         self.activity = Activity()
         self.preset: Preset = configured_preset(plan.settings)
+        self.recommended = recommended_preset(self.facts.sampling, self.name)  # below the preset
         self.template_name = plan.settings.prompt_template
         self.reported_samplers: set[str] = set()  # those that the log has said the engine lacks
         self._plugins = plugins

@@ -74,6 +74,17 @@ def configured_preset(settings: Parsing) -> Preset:
     return Preset(upper.name or lower.name, lower.overrides | inline | upper.overrides | _overrides(own))
 
 
+def recommended_preset(sampling: JsonObject, model_name: str) -> Preset:
+    """Return the samplers that a model's own files recommend. One with a wrong value is left out, with a warning."""
+    overrides: dict[str, Override] = {}
+    for key, entry in _entries(sampling, f"the samplers in the files of {model_name}").items():
+        try:
+            overrides |= _overrides({key: entry})
+        except SetupError as error:
+            logger.warning("%s, so it has no effect", error)
+    return Preset(None, overrides)
+
+
 def preset_of(overrides: JsonObject) -> Preset:
     """Overrides from a request, whose sender cannot see a warning."""
     entries = _entries(overrides, "overrides")

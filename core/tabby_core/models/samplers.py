@@ -52,6 +52,8 @@ def as_sampler_value(key: str, value: Any) -> Any:
     """Put a value, as front ends send it, into the type of its field in `Sampling`."""
     if key == "seed" and type(value) is int:
         return None if value == -1 else value % 2**63
+    if key == "max_tokens" and type(value) is int and value == -1:
+        return None  # no limit, as llama.cpp and LM Studio have it
     if key in _NEGATIVE_MEANS_OFF and type(value) in (int, float) and -1 <= value < 0:
         return 0
     if key == "logit_bias" and value == []:

@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec import Struct, structs
 
-from tabby_core.api import ApiError, Conversation, JsonObject, Message
+from tabby_core.api import ApiError, Conversation, JsonObject, Message, SetupError
 from tabby_core.prompt import tools as tool_text
 from tabby_core.prompt.guard import Guard, unguarded
+from tabby_core.prompt.hidden_rules import HiddenRules
 from tabby_core.prompt.history import Dialect, History
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.sandbox import TemplateRefusalError, TemplateTimeoutError
@@ -27,6 +29,8 @@ class Rendered(Struct, frozen=True):
 
 
 class PromptBuilder:
+    """Builds the prompts of one template. It is made when the model loads, and used on worker threads."""
+
     def __init__(
         self, probe: Probe, plain: ChatTemplate | None, dialect: Dialect, variables: Variables, prefill_guard: Guard
     ) -> None:
@@ -35,14 +39,17 @@ class PromptBuilder:
         self._variables = variables
         self._prefill_guard = prefill_guard
         self.traits = self._traits_of(probe)
+        self._hidden_rules = HiddenRules(probe)
         self._with_tools = probe.template, self.traits
         self._without_tools = (plain, self._traits_of(Probe(plain))) if plain else self._with_tools
 
-    def build(self, conversation: Conversation) -> Rendered:
+    def build(self, conversation: Conversation, instructions: str = "") -> Rendered:
+        """`instructions` are the server's own, and follow the user's system message."""
+        render = partial(self._render, conversation, instructions)
         messages, tags = conversation.messages, self._dialect.tags
         prefill = conversation.response_prefix
         if not conversation.continue_final_message:
-            head = self._render(conversation, messages, conversation.add_generation_prompt)
+            head = render(messages, conversation.add_generation_prompt)
             frames = self._dialect.format.messages if self._dialect.format else None
             if frames and prefill and frames.body not in prefill and not prefill.lstrip().startswith(frames.recipient):
                 return Rendered(head + frames.content + frames.body, self._prefill_guard.text(prefill), answering=True)
@@ -56,9 +63,9 @@ class PromptBuilder:
             )
         prefill = self._prefill_guard.text(final.content + prefill)
         if tags and final.content.lstrip().startswith(tags[0]):
-            head = self._render(conversation, messages[:-1], prompting=True)
+            head = render(messages[:-1], prompting=True)
             return Rendered(head.rstrip().removesuffix(tags[0]) if head.rstrip().endswith(tags[0]) else head, prefill)
-        whole = self._render(conversation, [*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
+        whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
             raise ApiError(
                 "the chat template does not print a last message from the assistant", param="continue_final_message"
@@ -73,19 +80,23 @@ class PromptBuilder:
             return structs.replace(traits, prints_calls=False, prints_results=False)
         return traits
 
-    def _render(self, conversation: Conversation, messages: list[Message], prompting: bool) -> str:
+    def _render(self, conversation: Conversation, instructions: str, messages: list[Message], prompting: bool) -> str:
         guard = self._dialect.guard
         tools = tool_text.declare(conversation.tools, guard)
         template, traits = self._with_tools if tools else self._without_tools
         variables = self._variables.of(conversation, guard)
+        schemas = {tool.name: tool.parameters or {} for tool in conversation.tools}
+        messages = [self._dialect.past_calls.as_generated(message, schemas) for message in messages]
         failures = []
         for abilities, declared in _attempts(traits, tools):
-            listed = declared if declared and abilities.lists_tools else traits.no_tools
-            described = tool_text.describe(declared, self._dialect.format) if declared and not listed else ""
-            history = History(self._dialect, abilities, messages, described)
+            are_listed = bool(declared) and abilities.lists_tools
+            described = tool_text.describe(declared, self._dialect.format) if declared and not are_listed else ""
+            added = "\n\n".join(filter(None, (described, guard.text(instructions))))
+            history = History(self._dialect, abilities, messages, added)
             try:
+                listed = list(map(self._hidden_rules.shown, declared)) if are_listed else traits.no_tools
                 prompt = template.render(history.messages, listed, add_generation_prompt=prompting, variables=variables)
-            except TemplateTimeoutError:
+            except (TemplateTimeoutError, SetupError):  # a probe reports its timeout as the second
                 raise ApiError(
                     "the chat template did not finish within limits.max_render_seconds",
                     status=500,

@@ -2,22 +2,24 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from tabby_core.api import JsonObject, ToolCall
+from tabby_core.api import JsonObject, Message, ToolCall
 from tabby_core.prompt.guard import Guard
+from tabby_core.syntax.defaults import differ_only_in_defaults
 from tabby_core.syntax.depth import nests_deeper
 from tabby_core.syntax.spelled import SpelledObject, read_number, spelled_object
+from tabby_core.syntax.surrogates import without_lone_surrogates
 from tabby_core.syntax.values import MAX_DEPTH
 
 REMEMBERED_CHARACTERS = 8_000_000
 UNPARSED_KEY = "unparsed_arguments"
 
 _ENTRY_COST = 300  # what an entry weighs beside its text
-_decode = msgspec.json.Decoder(float_hook=read_number).decode
+_DECODER = msgspec.json.Decoder(float_hook=read_number)
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -51,12 +53,28 @@ class PastCalls:
             while self._size > REMEMBERED_CHARACTERS:
                 self._size -= self._replies.popitem(last=False)[1].weight
 
+    def as_generated(self, message: Message, schemas: Mapping[str, JsonObject]) -> Message:
+        """Undo what a client did to our calls by filling in defaults, or by leaving them out."""
+        if not any(call.id in self._replies for call in message.calls):
+            return message
+        return structs.replace(message, calls=tuple(self._as_generated(call, schemas) for call in message.calls))
+
+    def _as_generated(self, call: ToolCall, schemas: Mapping[str, JsonObject]) -> ToolCall:
+        generated = self._generated(call)
+        if generated is None or generated == call or generated.name != call.name:
+            return call
+        first, second = _as_object(generated.arguments), _as_object(call.arguments)
+        return generated if differ_only_in_defaults(first, second, schemas.get(call.name, {})) else call
+
+    def _generated(self, call: ToolCall) -> ToolCall | None:
+        reply = self._replies.get(call.id)
+        return next((own for own in reply.calls if own.id == call.id), None) if reply else None
+
     def arguments(self, call: ToolCall) -> JsonObject:
         arguments = _as_object(call.arguments)
         if self._guard.suspects(call.arguments) and (guarded := self._guard.value(arguments)) != arguments:
             return dict(guarded)
-        reply = self._replies.get(call.id)
-        generated = next((own for own in reply.calls if own.id == call.id), None) if reply else None
+        generated = self._generated(call)
         if generated is None or not _are_equal(generated, call):
             return arguments
         texts = _decode_members(generated.arguments)
@@ -73,6 +91,10 @@ class PastCalls:
             return ""
         is_same = all(map(_are_equal, reply.calls, calls))
         return reply.text if is_same and all(isinstance(self.arguments(call), SpelledObject) for call in calls) else ""
+
+
+def _decode(text: str) -> object:
+    return _DECODER.decode(without_lone_surrogates(text.encode()))
 
 
 def _as_object(text: str) -> JsonObject:

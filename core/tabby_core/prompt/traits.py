@@ -1,5 +1,7 @@
 """What a template needs of a conversation, found by probing it once."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tabby_core.api import JsonObject, ToolFormat
@@ -30,6 +32,8 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     takes_system: bool = False
     takes_late_system: bool = False
+    # Where a system message goes that follows a tool's result, so that the prompt before it stays as it was.
+    note_after_result: Literal["system", "user", "result"] = "user"
     takes_developer: bool = False
     takes_repeated_roles: bool = False
     takes_user_after_calls: bool = False
@@ -63,6 +67,21 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     before_text, _, after_text = probe.render(QUESTION, CALLING | {"content": _PADDED}, named_result).partition(_PADDED)
     is_framed = tags is not None and before_text[-1:].isspace() and before_text.rstrip().endswith(tags[1])
 
+    def only_grows(note: JsonObject) -> bool:
+        loop = (_SYSTEM, QUESTION, thinking_aloud, named_result)
+        before, result, _ = probe.render(*loop, variables=thinking).partition(RESULT["content"])
+        noted = probe.render(*loop, note, variables=thinking)
+        return noted.startswith(before + result) and note["content"] in noted
+
+    takes_late_system = (
+        keeps(_SYSTEM, _LATE_SYSTEM, QUESTION)
+        and keeps(QUESTION, _LATE_SYSTEM, ANSWER, FOLLOW_UP)
+        and keeps(QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP)
+        and keeps(_SYSTEM, QUESTION, *loop, _LATE_SYSTEM)
+        # Some templates move every system message to the top.
+        and _LATE_SYSTEM["content"] in probe.render(QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP).partition("Qanswer")[2]
+    )
+
     return Traits(
         no_tools=probe.no_tools,
         lists_tools=lists_tools,
@@ -77,10 +96,14 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         # Some templates would print the name in place of the role.
         names_results=len(named) >= len(unnamed) + len(NAME),
         takes_system=keeps(_SYSTEM, QUESTION) and keeps(_SYSTEM, QUESTION, *loop),
-        takes_late_system=keeps(_SYSTEM, _LATE_SYSTEM, QUESTION)
-        and keeps(QUESTION, _LATE_SYSTEM, ANSWER, FOLLOW_UP)
-        and keeps(QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP)
-        and keeps(_SYSTEM, QUESTION, *loop, _LATE_SYSTEM),
+        takes_late_system=takes_late_system,
+        note_after_result=(
+            "system"
+            if takes_late_system and (not prints_results or only_grows(_LATE_SYSTEM))
+            else "user"
+            if not prints_results or only_grows(say("user", _LATE_SYSTEM["content"]))
+            else "result"
+        ),
         takes_developer="developer" in probe.template.source and keeps(say("developer", "Qrules"), QUESTION),
         takes_repeated_roles=keeps(QUESTION, FOLLOW_UP)
         and keeps(QUESTION, ANSWER, say("assistant", "Qmore"), FOLLOW_UP),

@@ -60,10 +60,7 @@ def results_as_user(turns: Iterable[Turn]) -> Iterator[Turn]:
 def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
     """Instructions that the template cannot take where they stand join the first, or become the user's words."""
     leading = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTIONS), len(turns))
-    head, rest = turns[:leading], turns[leading:]
-    for turn in rest:
-        if turn.role in _INSTRUCTIONS:
-            turn.role = "system" if traits.takes_late_system else "user"
+    head, rest = turns[:leading], _late_instructions_placed(turns[leading:], traits)
     if not head:
         return rest
     if not traits.takes_system:
@@ -74,6 +71,23 @@ def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
     if traits.takes_late_system:
         return [Turn(role, head[0].content), *(Turn("system", turn.content) for turn in head[1:]), *rest]
     return [Turn(role, _joined(head)), *rest]
+
+
+def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
+    """Many templates drop a tool loop's reasoning once the user speaks. There a note joins the result before it."""
+    placed: list[Turn] = []
+    for turn in turns:
+        results = placed[-1].results if placed else []
+        answered = [index for index, result in enumerate(results) if result is not None]
+        if turn.role not in _INSTRUCTIONS:
+            placed.append(turn)
+        elif not answered:
+            placed.append(Turn("system" if traits.takes_late_system else "user", turn.content))
+        elif traits.note_after_result == "result":
+            results[answered[-1]] = f"{results[answered[-1]]}\n\nSystem message: {turn.content}"
+        else:
+            placed.append(Turn(traits.note_after_result, turn.content))
+    return placed
 
 
 def alternate(turns: list[Turn], traits: Traits) -> list[Turn]:

@@ -4,19 +4,24 @@ import re
 from collections.abc import Mapping
 
 from tabby_core.api import Conversation, JsonObject
+from tabby_core.prompt.effort import OFF_LEVELS, EffortLevels
 from tabby_core.prompt.guard import Guard
 from tabby_core.prompt.probe import QUESTION, Probe
 
 _SWITCH_VALUES: tuple[tuple[object, object], ...] = ((True, False), ("thinking", "chat"), ("enabled", "disabled"))
 _USUAL_SWITCHES = ("enable_thinking", "thinking", "thinking_mode")
-_MIGHT_SWITCH = re.compile("think|reasoning(?!_(effort|strength|content))")
+_MIGHT_SWITCH = re.compile("(think(ing)?+|reasoning)(?!_(effort|strength|level|content))")
 
 
 class Variables:
+    """Chooses a template's variables for each request: the operator's defaults, the request's, and the forced ones."""
+
     def __init__(self, probe: Probe, effort_name: str, defaults: JsonObject, forced: JsonObject) -> None:
         self._reserved = probe.template.reserved_names
-        self._effort_name = effort_name
         self._switches = _find_switches(probe)
+        self._effort = EffortLevels(probe, effort_name, {name: on for name, (on, _) in self._switches.items()})
+        usual_effort = defaults.get(self._effort.variable, defaults.get("reasoning_effort", "none"))
+        self._effort_when_on = "medium" if usual_effort in OFF_LEVELS else usual_effort
         self.thinking_on = self._layer({"enable_thinking": True})
         self._defaults = self._layer(defaults)
         self._forced = self._layer(forced)
@@ -29,14 +34,27 @@ class Variables:
 
     def _layer(self, given: Mapping[str, object]) -> JsonObject:
         """Add the template's own names for what is given under the usual ones."""
-        implied: JsonObject = {}
-        for name in _USUAL_SWITCHES:
-            for on, off in _SWITCH_VALUES:
-                if name in given and given[name] in (on, off):
-                    implied |= {switch: values[given[name] == off] for switch, values in self._switches.items()}
-        if "reasoning_effort" in given:
-            implied[self._effort_name] = given["reasoning_effort"]
-        return {name: value for name, value in (implied | dict(given)).items() if name not in self._reserved}
+        effort, switch = self._effort, _switch_in(given)
+        level = given.get(effort.variable, given.get("reasoning_effort"))
+        if switch is None and level in OFF_LEVELS:
+            switch = False
+        # Some templates have no switch, and take "none" as a level instead.
+        if switch is False and effort.off:
+            level = effort.off
+        elif switch and level is None and effort.is_off_by_default:
+            level = self._effort_when_on
+        implied = {} if switch is None else {name: values[not switch] for name, values in self._switches.items()}
+        mapped = {} if level is None else {effort.variable: effort.nearest(level)}
+        return {name: value for name, value in (implied | dict(given) | mapped).items() if name not in self._reserved}
+
+
+def _switch_in(given: Mapping[str, object]) -> bool | None:
+    """Return whether these variables turn thinking on or off, under any of its usual names."""
+    for name in reversed(_USUAL_SWITCHES):
+        for on, off in _SWITCH_VALUES:
+            if name in given and given[name] in (on, off):
+                return given[name] == on
+    return None
 
 
 def _find_switches(probe: Probe) -> dict[str, tuple[object, object]]:

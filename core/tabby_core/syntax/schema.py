@@ -75,7 +75,7 @@ class ParameterTypes:
     @property
     def has_options(self) -> bool:
         """Whether the tool has several sets of parameters to choose from."""
-        return any("anyOf" in part or "oneOf" in part for part in self._objects(self.root, set()))
+        return any("anyOf" in part or "oneOf" in part for part in parts_of(self.root, self.root))
 
     def keys(self) -> Iterator[str]:
         """The names of properties, at any depth."""
@@ -111,25 +111,26 @@ class ParameterTypes:
         return self._types[id(schema)]
 
     def _schemas(self, key: str) -> list[Any]:
-        parts = [(part, _mapping(part.get("properties"))) for part in self._objects(self.root, set())]
+        parts = [(part, _mapping(part.get("properties"))) for part in parts_of(self.root, self.root)]
         return [
             properties[key] if key in properties else part["additionalProperties"]
             for part, properties in parts
             if key in properties or _mapping(part.get("additionalProperties"))
         ]
 
-    def _objects(self, schema: Any, seen: set[int], depth: int = 0) -> Iterator[JsonObject]:
-        if not isinstance(schema, dict) or id(schema) in seen or depth > _MAX_DEPTH:
-            return
-        seen.add(id(schema))
-        yield schema
-        parts = [part for keyword in ("allOf", "anyOf", "oneOf") for part in _sequence(schema.get(keyword))]
-        parts += [schema.get("then"), schema.get("else")]
-        parts += [
-            part for keyword in ("dependentSchemas", "dependencies") for part in _mapping(schema.get(keyword)).values()
-        ]
-        for part in [resolve(schema.get("$ref"), self.root), *parts]:
-            yield from self._objects(part, seen, depth + 1)
+
+def parts_of(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
+    """Yield the schema, and each schema that applies to the same value through a reference, a union or a condition."""
+    pending, seen = [schema], set()
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        pending += [resolve(part.get("$ref"), root), part.get("then"), part.get("else")]
+        pending += [option for keyword in ("allOf", "anyOf", "oneOf") for option in _sequence(part.get(keyword))]
+        pending += [*_mapping(part.get("dependentSchemas")).values(), *_mapping(part.get("dependencies")).values()]
 
 
 def _mapping(value: Any) -> JsonObject:

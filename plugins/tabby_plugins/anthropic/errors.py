@@ -30,6 +30,4 @@ def _message(error: ApiError) -> str:
         if error.prompt_tokens and error.limit:
             return f"prompt is too long: {error.prompt_tokens} tokens > {error.limit} maximum"
         return f"prompt is too long: {error.message}"
-    if error.param == "response_format":  # the core names fields as chat completions do
-        return error.message.replace(error.param, "output_config.format")
     return error.message

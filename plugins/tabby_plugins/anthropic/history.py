@@ -2,25 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import ApiError, JsonObject, Message, ToolCall
+from tabby_core.api import ApiError, JsonObject, Message, ToolCall, refuse_first_media, text_of_block
 from tabby_plugins.anthropic.errors import unsupported
 from tabby_plugins.anthropic.signatures import hidden_in
 
 # Some agents open the system prompt with this line of accounting. It changes, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
+_KNOWN_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
+
 T = TypeVar("T")
+Content = str | list[JsonObject] | None
 
 
 class Source(Struct):
     type: str
     data: str | None = None
-    content: "str | list[Block] | None" = None
+    content: Content = None
 
 
 class Block(Struct):
@@ -34,24 +37,23 @@ class Block(Struct):
     name: str | None = None
     input: JsonObject | None = None
     tool_use_id: str | None = None
-    content: "str | list[Block] | None" = None
+    content: Content = None
     is_error: bool | None = None
     tool_name: str | None = None
     source: str | Source | None = None
     title: str | None = None
     context: str | None = None
-    citations: Any = None
 
 
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | list[JsonObject]
 
 
 Placed = tuple[Block, str]  # with its path in the request
 
 
-def read_messages(system: str | list[Block] | None, turns: list[Turn]) -> list[Message]:
+def read_messages(system: Content, turns: list[Turn]) -> list[Message]:
     """Neighbouring turns of one role count as one."""
     instructions = _joined(
         text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in _texts(system, "system")
@@ -60,6 +62,12 @@ def read_messages(system: str | list[Block] | None, turns: list[Turn]) -> list[M
     for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
         blocks = [placed for index, turn in run for placed in _placed(turn.content, f"messages[{index}].content")]
         messages += _reply(blocks) if role == "assistant" else _prompting(role, blocks)
+    if turns and isinstance(last := turns[-1].content, list):
+        placed = [(block, f"messages[{len(turns) - 1}].content[{index}]") for index, block in enumerate(last)]
+        refuse_first_media(messages, placed)
+        for block, field in placed if len(turns) == 1 else ():
+            if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
+                raise unsupported(f"{field}.citations", "this server cannot cite")
     return messages
 
 
@@ -71,7 +79,7 @@ def _reply(blocks: list[Placed]) -> list[Message]:
         elif block.type == "tool_use":
             arguments = msgspec.json.encode(block.input or {}).decode()
             calls.append(ToolCall(_given(block.id, field, "id"), _given(block.name, field, "name"), arguments))
-        elif block.type != "redacted_thinking":
+        else:
             texts.append(_text(block, field))
     reply = Message("assistant", _joined(texts), _joined(thoughts), tuple(calls))
     return [reply] if reply.content or reply.reasoning or calls else []
@@ -92,8 +100,6 @@ def _result(block: Block, field: str) -> Message:
 
 
 def _text(block: Block, field: str) -> str:
-    if isinstance(block.citations, dict) and block.citations.get("enabled"):
-        raise unsupported(f"{field}.citations", "this server cannot cite")
     match block.type, block.source:
         case "text", _:
             return _given(block.text, field, "text")
@@ -104,18 +110,29 @@ def _text(block: Block, field: str) -> str:
         case "document", Source(type="text" | "content") as source:
             body = _texts(source.data or source.content, f"{field}.source.content")
             return _joined((block.title, block.context, *body))
-        case "document", _:
-            raise unsupported(f"{field}.source", "a document must be plain text")
-    raise unsupported(field, f"a block of type {block.type!r:.40} cannot be read here, only text")
+    return text_of_block(msgspec.to_builtins(block))
 
 
-def _placed(content: str | list[Block] | None, field: str) -> list[Placed]:
+def _placed(content: Content, field: str) -> list[Placed]:
     if isinstance(content, str):
         return [(Block("text", content), field)]
-    return [(block, f"{field}[{index}]") for index, block in enumerate(content or ())]
+    return [(_read(block, f"{field}[{index}]"), f"{field}[{index}]") for index, block in enumerate(content or ())]
 
 
-def _texts(content: str | list[Block] | None, field: str) -> Iterator[str]:
+def _read(block: JsonObject, field: str) -> Block:
+    """A block of an unknown type becomes a text block."""
+    kind = _given(block.get("type"), field, "type")
+    if kind not in _KNOWN_TYPES:
+        return Block("text", "" if kind == "redacted_thinking" else text_of_block(block))
+    try:
+        return msgspec.convert(block, Block)
+    except msgspec.ValidationError as error:
+        reason, _, path = str(error).partition(" - at `$")
+        field += path.removesuffix("`")
+        raise ApiError(f"{field}: {reason[:300]}", param=field, code="invalid_value") from None
+
+
+def _texts(content: Content, field: str) -> Iterator[str]:
     return (_text(*placed) for placed in _placed(content, field))
 
 

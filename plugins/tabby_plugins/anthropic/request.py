@@ -4,11 +4,21 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, JsonObject, Message, Sampling, Tool
+from tabby_core.api import (
+    ApiError,
+    Constraint,
+    Conversation,
+    ExtraFields,
+    GenerationRequest,
+    JsonObject,
+    Sampling,
+    ThinkingOptions,
+    Tool,
+)
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
-from tabby_plugins.anthropic.history import Block, Turn, read_messages
+from tabby_plugins.anthropic.history import Turn, read_messages
 
 _NO_COMPACTION = "this server does not compact a history"
 _REFUSED = {
@@ -41,12 +51,6 @@ class ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Struct):
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
-    budget_tokens: Count | None = None
-    display: str | None = None
-
-
 class OutputFormat(Struct):
     type: Literal["json_schema"]
     schema: JsonObject
@@ -65,18 +69,17 @@ class ContextManagement(Struct):
     edits: list[ContextEdit] | None = None
 
 
-class MessagesRequest(Struct, kw_only=True):
+class MessagesRequest(ExtraFields, kw_only=True):
     model: str | None = None
     messages: list[Turn]
-    system: str | list[Block] | None = None
+    system: str | list[JsonObject] | None = None
     tools: list[DeclaredTool] | None = None
     tool_choice: ToolChoice | None = None
-    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older name of output_config.format
     stream: bool | None = None
 
-    max_tokens: Annotated[int, Meta(ge=0)] | None = None  # 0 only fills the cache
+    max_tokens: Annotated[int, Meta(ge=-1)] | None = None  # 0 only fills the cache, and -1 means no limit
     stop_sequences: list[str] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -91,23 +94,24 @@ class MessagesRequest(Struct, kw_only=True):
 
     @property
     def hides_thinking(self) -> bool:
-        return self.thinking is not None and self.thinking.display == "omitted"
+        return isinstance(self.thinking, ThinkingOptions) and self.thinking.display == "omitted"
 
     @property
-    def disables_thinking(self) -> bool:
-        return self.thinking is not None and self.thinking.type == "disabled"
+    def _thinking_type(self) -> str | None:
+        return self.thinking.type if isinstance(self.thinking, ThinkingOptions) else None
 
     def translate(self) -> GenerationRequest:
         self._refuse_unsupported()
         output = self.output_config or OutputConfig()
         format_ = output.format or self.output_format
+        own = Constraint("json_schema", format_.schema, strict=True, field="output_config.format") if format_ else None
         return GenerationRequest(
             prompt=self._conversation(output.effort),
             model=self.model or "",
-            max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
+            max_tokens=1 if self.max_tokens == 0 else None if self.max_tokens == -1 else self.max_tokens,
             stop=tuple(self.stop_sequences or ()),
             sampling=Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
-            constraint=Constraint("json_schema", format_.schema, strict=True) if format_ else None,
+            constraint=self.constraint(own),
         )
 
     def _refuse_unsupported(self) -> None:
@@ -131,27 +135,20 @@ class MessagesRequest(Struct, kw_only=True):
         if choice.type == "tool" and not named:
             raise ApiError("tool_choice.name: this field is required", param="tool_choice.name")
         last = messages[-1]
-        thinking, budget = self._thinking(last)
-        return Conversation(
+        conversation = Conversation(
             messages=messages,
             tools=tuple(self._tools()),
             tool_choice=_MODES[choice.type],
             allowed_tools=(named,) if named else None,
             parallel_calls=not (choice.disable_parallel_tool_use or named),
-            thinking=thinking,
             reasoning_effort=effort,
-            reasoning_budget=budget,
             continue_final_message=last.role == "assistant" and not last.calls,
         )
-
-    def _thinking(self, last: Message) -> tuple[bool | None, int | None]:
-        """The template's switch, and the budget. A budget of 0 stops models whose template has no switch."""
-        if self.thinking is None:
-            return None, None
-        kind = self.thinking.type
-        if kind == "disabled" or (kind == "between_tools" and last.role != "tool"):
-            return False, 0
-        return True, self.thinking.budget_tokens
+        conversation = self.with_thinking(conversation)
+        if self._thinking_type == "between_tools" and last.role != "tool":
+            return structs.replace(conversation, thinking=False, reasoning_budget=0)
+        # A model may write a few tokens of reasoning before it can be stopped.
+        return structs.replace(conversation, hide_reasoning=True) if self._thinking_type == "disabled" else conversation
 
     def _tools(self) -> Iterator[Tool]:
         for index, tool in enumerate(self.tools or ()):

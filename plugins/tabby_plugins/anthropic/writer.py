@@ -80,8 +80,6 @@ class MessageWriter:
                     self._open("text", text="")
             elif type(event) is Reasoning:
                 if self._kind != "thinking":
-                    if self._request.disables_thinking:
-                        continue  # the few tokens that a model writes before it can be stopped
                     self._open("thinking", thinking="", signature="")
             elif type(event) is not Arguments:
                 self._write_border(event)

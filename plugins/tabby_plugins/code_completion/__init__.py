@@ -6,13 +6,14 @@ from pathlib import Path
 from click import Command
 from msgspec import Struct
 
-from tabby_core.api import Config, Route, Services, hookimpl
+from tabby_core.api import Config, RequestFilter, Route, Services, hookimpl
 from tabby_plugins.code_completion.acceptance import events_command
 from tabby_plugins.code_completion.completer import Completer
 from tabby_plugins.code_completion.event_log import EventLog
 from tabby_plugins.code_completion.health import Health, server_setting
 from tabby_plugins.code_completion.search import Search
 from tabby_plugins.code_completion.settings import CompletionSettings
+from tabby_plugins.code_completion.suffix import SuffixFilter
 from tabby_plugins.code_completion.wire import CompletionRequest, EditorEvent
 
 
@@ -37,6 +38,11 @@ def tabby_routes(services: Services) -> list[Route]:
         Route("GET", "/v1beta/server_setting", server_setting, "user"),
         Route("GET", "/v1beta/search", search.answer, "user"),
     ]
+
+
+@hookimpl
+def tabby_request_filters(services: Services) -> list[RequestFilter]:
+    return [SuffixFilter(services.models, services.config.section(CompletionSettings))]
 
 
 @hookimpl

@@ -18,7 +18,13 @@ async def _respond(services: Services, request: HttpRequest) -> object:
     body: ResponsesRequest = request.body
     wanted, toolbox = body.translate()
     generation = await services.generate(wanted)
-    writer = ResponseWriter(generation, body.echo(toolbox), toolbox, seals_reasoning=body.wants_sealed_reasoning)
+    writer = ResponseWriter(
+        generation,
+        body.echo(toolbox),
+        toolbox,
+        seals_reasoning=body.wants_sealed_reasoning,
+        summarises=body.wants_summary,
+    )
     return EventStream(writer.stream()) if body.stream else await writer.collect()
 
 

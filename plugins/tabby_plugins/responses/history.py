@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import ApiError, JsonObject, Message, ToolCall
+from tabby_core.api import ApiError, JsonObject, Message, ToolCall, refuse_first_media, text_of_block
 from tabby_plugins.responses.fields import read, unsupported
 from tabby_plugins.responses.sealed import unseal
 from tabby_plugins.responses.tools import INPUT_KEY, Toolbox, flat_name
@@ -15,21 +15,15 @@ from tabby_plugins.responses.tools import INPUT_KEY, Toolbox, flat_name
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
 
-class _Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None
+    content: str | list[JsonObject] | None
 
 
 class _Reasoning(Struct):
-    content: list[_Part] | None = None
+    content: list[JsonObject] | None = None
     encrypted_content: str | None = None
-    summary: list[_Part] | None = None
+    summary: list[JsonObject] | None = None
 
 
 class _Call(Struct, kw_only=True):
@@ -50,7 +44,7 @@ class _CustomCall(_Call):
 
 
 class _Output(Struct):
-    output: str | list[_Part] | None
+    output: str | list[JsonObject] | JsonObject | None
     call_id: str | None = None
 
 
@@ -65,6 +59,10 @@ def read_items(items: list[JsonObject], toolbox: Toolbox) -> list[Message]:
     for role, run in groupby(pieces, lambda piece: piece.role):
         neighbours = list(run)
         messages += _reply(neighbours) if role == "assistant" else neighbours
+    if items and isinstance(parts := items[-1].get("content"), list):
+        field = f"input[{len(items) - 1}].content"
+        placed = ((part, f"{field}[{index}]") for index, part in enumerate(parts) if isinstance(part, dict))
+        refuse_first_media(messages, placed)
     return messages
 
 
@@ -93,7 +91,9 @@ def _read_item(item: JsonObject, field: str, toolbox: Toolbox) -> Message | None
         case "item_reference":
             raise unsupported(field, "this server stores no items, so send the item itself in place of its id")
         case _:
-            raise unsupported(field, f"items of type {kind!r:.40} cannot be shown to the model")
+            # A call that another server ran was the assistant's doing. Anything else is news to the model.
+            is_own = item.get("role") == "assistant" or str(kind).endswith("_call")
+            return Message("assistant" if is_own else "user", text_of_block(item))
     return None
 
 
@@ -108,17 +108,18 @@ def _paragraphs(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _text(content: str | list[_Part] | None, field: str) -> str:
+def _text(content: str | list[JsonObject] | JsonObject | None, field: str) -> str:
+    if isinstance(content, dict):
+        return msgspec.json.encode(content).decode()
     if not isinstance(content, list):
         return content or ""
     return "\n".join(filter(None, (_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))))
 
 
-def _part_text(part: _Part, field: str) -> str:
-    if part.type not in _TEXT_PARTS:
-        message = f"{field}: content of type {part.type!r:.40} is not supported, only text"
-        raise ApiError(message, param=field, code="unsupported_content")
-    text = part.refusal if part.type == "refusal" else part.text
-    if text is None:
+def _part_text(part: JsonObject, field: str) -> str:
+    if part.get("type") not in _TEXT_PARTS:
+        return text_of_block(part)
+    text = part.get("refusal" if part["type"] == "refusal" else "text")
+    if not isinstance(text, str):
         raise ApiError(f"{field}: the part has no text", param=field, code="invalid_value")
     return text

@@ -82,15 +82,18 @@ class Item(ABC):
 class _Prose(Item):
     """An item whose text stands in one content part."""
 
+    part_topic: ClassVar[str] = "response.content_part"
+    part_index: ClassVar[str] = "content_index"
+
     def open(self) -> None:
         super().open()
-        self._frames.add("response.content_part.added", **self._place, content_index=0, part=self._part(""))
+        self._frames.add(f"{self.part_topic}.added", **self._place, **{self.part_index: 0}, part=self._part(""))
 
     def _end_text(self, text: str) -> None:
-        part = self._part(text)
+        part, place = self._part(text), self._place | {self.part_index: 0}
         text_fields = {key: part[key] for key in ("text", "logprobs") if key in part}
-        self._frames.add(f"{self.topic}.done", **self._place, content_index=0, **text_fields)
-        self._frames.add("response.content_part.done", **self._place, content_index=0, part=part)
+        self._frames.add(f"{self.topic}.done", **place, **text_fields)
+        self._frames.add(f"{self.part_topic}.done", **place, part=part)
 
     @abstractmethod
     def _part(self, text: str) -> JsonObject: ...
@@ -111,6 +114,22 @@ class ReasoningItem(_Prose):
     def _fields(self, text: str) -> JsonObject:
         fields = {"type": "reasoning", "summary": [], "content": [self._part(text)] if text else []}
         return fields | ({"encrypted_content": seal(text)} if text and self._sealed else {})
+
+
+class SummarisedReasoningItem(ReasoningItem):
+    """Reasoning that is also its own summary, for clients that show only a summary. The deltas are the summary's."""
+
+    topic = "response.reasoning_summary_text"
+    delta_fields = {"summary_index": 0}
+    part_topic = "response.reasoning_summary_part"
+    part_index = "summary_index"
+
+    def _part(self, text: str) -> JsonObject:
+        return {"type": "summary_text", "text": text}
+
+    def _fields(self, text: str) -> JsonObject:
+        parts = {"summary": [self._part(text)], "content": [super()._part(text)]} if text else {}
+        return super()._fields(text) | parts
 
 
 class MessageItem(_Prose):

@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, JsonObject, Message, Sampling
+from tabby_core.api import (
+    ApiError,
+    Constraint,
+    Conversation,
+    ExtraFields,
+    GenerationRequest,
+    JsonObject,
+    Message,
+    Sampling,
+    ThinkingOptions,
+)
 from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.history import read_items
 from tabby_plugins.responses.tools import Target, Toolbox
@@ -39,41 +49,41 @@ class TextFormat(Struct):
     name: str = "answer"
     schema: JsonObject | None = None
     strict: bool | None = None
+    description: str | None = None
 
     def constraint(self) -> Constraint | None:
         if self.type != "json_schema":
-            return Constraint("json_schema", {"type": "object"}) if self.type == "json_object" else None
+            return (
+                Constraint("json_schema", {"type": "object"}, field="text.format")
+                if self.type == "json_object"
+                else None
+            )
         if self.schema is None:
             raise ApiError("text.format.schema: this field is required", param="text.format.schema")
-        return Constraint("json_schema", self.schema, bool(self.strict))
+        return Constraint("json_schema", self.schema, bool(self.strict), self.description or "", "text.format")
 
 
 class TextOptions(Struct):
     format: TextFormat | None = None
 
 
-class ReasoningOptions(Struct):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-
 class CacheOptions(Struct):
     prewarm: bool | None = None
 
 
-class ResponsesRequest(Struct, kw_only=True):
+class ResponsesRequest(ExtraFields, kw_only=True):
     model: str | None = None
     input: str | list[JsonObject] | None = None
     instructions: str | None = None
     tools: list[JsonObject] | None = None
     tool_choice: Mode | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
     stream: bool | None = None
     include: list[str] | None = None
     metadata: JsonObject | None = None
 
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_output_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 means no limit
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     frequency_penalty: Penalty | None = None
@@ -93,6 +103,10 @@ class ResponsesRequest(Struct, kw_only=True):
     def wants_sealed_reasoning(self) -> bool:
         return "reasoning.encrypted_content" in (self.include or ())
 
+    @property
+    def wants_summary(self) -> bool:
+        return (self._reasoning.summary or self._reasoning.generate_summary or "none") != "none"
+
     def translate(self) -> tuple[GenerationRequest, Toolbox]:
         for field, reason in _REFUSED.items():
             if getattr(self, field):
@@ -105,14 +119,14 @@ class ResponsesRequest(Struct, kw_only=True):
         request = GenerationRequest(
             prompt=self._conversation(toolbox),
             model=self.model or "",
-            max_tokens=self.max_output_tokens,
+            max_tokens=self._max_tokens,
             sampling=Sampling(
                 temperature=self.temperature,
                 top_p=self.top_p,
                 frequency_penalty=self.frequency_penalty,
                 presence_penalty=self.presence_penalty,
             ),
-            constraint=self._format.constraint(),
+            constraint=self.constraint(self._format.constraint()),
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
         )
         return request, toolbox
@@ -127,9 +141,9 @@ class ResponsesRequest(Struct, kw_only=True):
             "tools": toolbox.served,
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "reasoning": self.reasoning or ReasoningOptions(),
+            "reasoning": {"effort": self._reasoning.effort, "summary": self._reasoning.summary},
             "text": {"format": self._format if self._format.type == "json_schema" else {"type": self._format.type}},
-            "max_output_tokens": self.max_output_tokens,
+            "max_output_tokens": self._max_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "metadata": self.metadata or {},
@@ -137,6 +151,16 @@ class ResponsesRequest(Struct, kw_only=True):
             "store": False,
             "truncation": "disabled",
         }
+
+    @property
+    def _reasoning(self) -> ThinkingOptions:
+        return self.reasoning if isinstance(self.reasoning, ThinkingOptions) else ThinkingOptions()
+
+    @property
+    def _max_tokens(self) -> int | None:
+        if self.max_output_tokens == 0:
+            raise ApiError("max_output_tokens must be at least 1, or -1 for no limit", param="max_output_tokens")
+        return None if self.max_output_tokens == -1 else self.max_output_tokens
 
     @property
     def _format(self) -> TextFormat:
@@ -152,17 +176,14 @@ class ResponsesRequest(Struct, kw_only=True):
             raise ApiError("input must hold at least one message", param="input")
         mode, allowed = self._choice(toolbox)
         is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
-        effort = self.reasoning.effort if self.reasoning else None
-        return Conversation(
+        conversation = Conversation(
             messages=messages,
             tools=tuple(toolbox.tools.values()),
             tool_choice=mode,
             allowed_tools=allowed,
             parallel_calls=self.parallel_tool_calls is not False and not is_named,
-            thinking=None if effort is None else effort != "none",
-            reasoning_effort=None if effort == "none" else effort,  # few templates know that word
-            reasoning_budget=0 if effort == "none" else None,  # for templates that have no switch
         )
+        return self.with_thinking(conversation)
 
     def _choice(self, toolbox: Toolbox) -> tuple[Mode, tuple[str, ...] | None]:
         choice = self.tool_choice

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from tabby_core.api import ApiError, JsonObject, Tool
 from tabby_plugins.responses.fields import read
+from tabby_plugins.responses.lark_pattern import lark_to_pattern
+from tabby_plugins.responses.lark_syntax import LarkError
 
 INPUT_KEY = "input"  # the one parameter of a free-text tool
 _DEFAULT_NAMESPACE = "functions"  # where a tool stands that names none
@@ -97,14 +99,27 @@ class Toolbox:
         self._targets[name] = Target(tool.name, namespace, tool.type == "custom")
         description = "\n\n".join(filter(None, (preface, tool.description)))
         if tool.type == "custom":
-            return Tool(name, description, _free_text_schema(tool.format or _Format()))
+            return _free_text_tool(name, description, tool.format or _Format())
         return Tool(name, description, tool.parameters, bool(tool.strict))
 
 
-def _free_text_schema(format_: _Format) -> JsonObject:
+def _free_text_tool(name: str, description: str, format_: _Format) -> Tool:
+    """A tool with a grammar is strict, so its grammar is either enforced or refused."""
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
-    if format_.type == "grammar" and format_.syntax == "regex":
-        text["pattern"] = f"^(?:{format_.definition})$"
-    elif format_.type == "grammar":
-        text["description"] += f" It must follow this Lark grammar:\n{format_.definition}"
+    if format_.type == "text":
+        return Tool(name, description, _with_input(text))
+    if format_.syntax == "regex":
+        pattern = format_.definition.removeprefix("^")
+        pattern = pattern if pattern.endswith("\\$") else pattern.removesuffix("$")
+        return Tool(name, description, _with_input(text | {"pattern": f"^(?:{pattern})$"}), strict=True)
+    try:
+        enforced = _with_input({"type": "string", "pattern": lark_to_pattern(format_.definition)})
+    except LarkError as error:
+        message = f"tools: the Lark grammar of {name!r:.80} cannot be enforced: {error}"
+        raise ApiError(message, param="tools", code="invalid_schema") from None
+    text["description"] += f" It must follow this Lark grammar:\n{format_.definition}"
+    return Tool(name, description, _with_input(text), strict=True, enforced_parameters=enforced)
+
+
+def _with_input(text: JsonObject) -> JsonObject:
     return {"type": "object", "properties": {INPUT_KEY: text}, "required": [INPUT_KEY], "additionalProperties": False}

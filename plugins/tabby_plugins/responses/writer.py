@@ -20,15 +20,27 @@ from tabby_core.api import (
     Usage,
     openai_error,
 )
-from tabby_plugins.responses.items import CallItem, CustomCallItem, Frames, Item, MessageItem, ReasoningItem, Status
+from tabby_plugins.responses.items import (
+    CallItem,
+    CustomCallItem,
+    Frames,
+    Item,
+    MessageItem,
+    ReasoningItem,
+    Status,
+    SummarisedReasoningItem,
+)
 from tabby_plugins.responses.tools import Toolbox
 
 
 class ResponseWriter:
-    def __init__(self, generation: Generation, echo: JsonObject, toolbox: Toolbox, *, seals_reasoning: bool) -> None:
+    def __init__(
+        self, generation: Generation, echo: JsonObject, toolbox: Toolbox, *, seals_reasoning: bool, summarises: bool
+    ) -> None:
         self._generation = generation
         self._toolbox = toolbox
         self._seals_reasoning = seals_reasoning
+        self._reasoning_item = SummarisedReasoningItem if summarises else ReasoningItem
         self._frames = Frames()
         self._item: Item | None = None
         self._output: list[JsonObject] = []
@@ -78,7 +90,7 @@ class ResponseWriter:
                     item.extend(event.text)
             elif type(event) is Reasoning:
                 if not isinstance(item, ReasoningItem):
-                    self._open(item := ReasoningItem(self._frames, self._opened, sealed=self._seals_reasoning))
+                    self._open(item := self._reasoning_item(self._frames, self._opened, sealed=self._seals_reasoning))
                 item.extend(event.text)
             elif type(event) is Arguments:
                 assert item

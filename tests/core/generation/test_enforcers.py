@@ -63,7 +63,7 @@ class Stage:
         self.client, self.puppet, self.scripted = client, puppet, scripted
 
     def wish(self, free, constrained=None):
-        """The model writes `free`, from where its prompt ends. Under the engine's own constraint it writes the other."""
+        """The model writes `free`, from where its prompt ends. Under an engine's constraint it writes the other."""
 
         def script(job):
             begun = job.prompt.rpartition("<|im_start|>assistant\n")[2]

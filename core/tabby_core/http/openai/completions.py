@@ -34,8 +34,8 @@ class CompletionRequest(Options, kw_only=True):
     skip_special_tokens: bool | None = None
 
     def prompts(self) -> list[RawPrompt]:
-        if self.suffix:
-            raise ApiError("suffix is not supported: to fill in the middle, send segments", param="suffix")
+        if self.suffix and self.echo:
+            raise ApiError("echo cannot be used with suffix", param="echo")
         if (self.best_of or 0) > (self.n or 1):
             raise ApiError("best_of above n is not supported", param="best_of")
         if self.echo and self.logprobs:
@@ -47,11 +47,11 @@ class CompletionRequest(Options, kw_only=True):
             given = [ids]
         if not given:
             raise ApiError("the prompt is empty", param="prompt")
-        shown = self.skip_special_tokens is False
+        shown, suffix = self.skip_special_tokens is False, self.suffix or ""
         return [
-            RawPrompt((Span(item, trusted=True),), None, self.add_bos_token, shown)
+            RawPrompt((Span(item, trusted=True),), None, self.add_bos_token, shown, suffix)
             if isinstance(item, str)
-            else RawPrompt((), tuple(item), None, shown)
+            else RawPrompt((), tuple(item), None, shown, suffix)
             for item in given
             if not isinstance(item, int)
         ]

@@ -30,11 +30,11 @@ _BOUND_TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "multipleOf": lambda value, step: not step or Fraction(str(value)) % Fraction(str(step)) == 0,
 }
 BOUNDS = tuple(_BOUND_TESTS)
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("anyOf", "oneOf", "allOf", "enum", "required", "prefixItems"), list),
     **dict.fromkeys(("pattern", "format", "$ref"), str),
-    **dict.fromkeys((*BOUNDS, *_COUNTS), (int, float)),
+    **dict.fromkeys((*BOUNDS, *COUNTS), (int, float)),
     "type": (str, list),
     "properties": dict,
     "items": (dict, bool, list),
@@ -156,7 +156,7 @@ class Flattener:
                 schema[exclusive] = schema.pop(bound)
         for keyword, value in list(schema.items()):
             is_wrong = keyword in _SHAPES and not isinstance(value, _SHAPES[keyword])
-            if is_wrong or (keyword in _COUNTS and not 0 <= value == int(value)):
+            if is_wrong or (keyword in COUNTS and not 0 <= value == int(value)):
                 self.slip(f"'{keyword}' cannot be {schema.pop(keyword)!r:.60}")
             if keyword in _UNSUPPORTED and (value is not False or keyword != "uniqueItems"):
                 self.unsupported(keyword)
@@ -171,7 +171,7 @@ class Flattener:
             for key, value in schema.items()
             if key in _SHAPES and key not in ("anyOf", "oneOf", "allOf", "$ref")
         }
-        flat |= {key: int(flat[key]) for key in _COUNTS if key in flat}
+        flat |= {key: int(flat[key]) for key in COUNTS if key in flat}
         declared = schema.get("type", list(ANY))
         names = [declared] if isinstance(declared, str) else declared
         if unknown := [name for name in names if not isinstance(name, str) or name not in ANY]:

@@ -36,7 +36,7 @@ _HOST_LABEL = r"[^\x00-\x2c./:-@\[-^`{-\x7f]+"
 _EMAIL = rf'({_EMAIL_WORD}(\.{_EMAIL_WORD})*|"[^"\x00-\x1f]*")@({_HOST_LABEL}(\.{_HOST_LABEL})*|\[[0-9A-Za-z:.]+\])'
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 # Any other format is only a hint, as JSON Schema has it.
-_FORMATS = {
+FORMAT_PATTERNS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"({_DATE})[Tt]{_TIME}",
@@ -59,8 +59,8 @@ def quoted_string(quote: str, lengths: JsonObject, *, raw_newlines: bool = False
 def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | None:
     """The constraints on a string that can be enforced, or None if no string meets them."""
     keywords: JsonObject = {key: branch[key] for key in ("minLength", "maxLength", "pattern") if key in branch}
-    if "pattern" not in keywords and branch.get("format") in _FORMATS:
-        keywords["pattern"] = f"^({_FORMATS[branch['format']]})$"
+    if "pattern" not in keywords and branch.get("format") in FORMAT_PATTERNS:
+        keywords["pattern"] = f"^({FORMAT_PATTERNS[branch['format']]})$"
     if keywords.get("minLength", 0) > keywords.get("maxLength", float("inf")):
         return None
     if "pattern" in keywords:

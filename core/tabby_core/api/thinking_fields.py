@@ -1,0 +1,117 @@
+"""The many ways in which clients ask for thinking: its switch, its level and its budget."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from tabby_core.api.errors import ApiError
+from tabby_core.api.requests import Conversation, JsonObject
+
+Budget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 means no limit
+T = TypeVar("T")
+
+_OFF_WORDS = ("none", "no_think", "off", "disabled", "disable")
+_ON_WORDS = ("on", "enabled", "adaptive")
+_NO_CHOICE = ("", "default", "auto")
+
+
+class ThinkingOptions(Struct, omit_defaults=True):
+    """The object that a request has under `thinking` or `reasoning`. Each hosted API uses a few of its fields."""
+
+    type: Literal["enabled", "disabled", "adaptive", "auto", "between_tools"] | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: Budget | None = None
+    token_budget: Budget | None = None
+    max_tokens: Budget | None = None
+    exclude: bool | None = None
+    display: str | None = None
+    summary: str | None = None
+    generate_summary: str | None = None
+
+
+class _GeminiOptions(Struct):
+    thinking_level: str | None = None
+    thinking_budget: Budget | None = None
+    include_thoughts: bool | None = None
+
+
+class ThinkingFields(Struct, kw_only=True):
+    """The top-level fields of a request that concern thinking. Where two disagree, the earlier one here wins."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | str | ThinkingOptions | None = None
+    reasoning: bool | str | ThinkingOptions | None = None
+    think: bool | str | None = None
+    disable_reasoning: bool | None = None
+    reasoning_effort: str | None = None
+
+    reasoning_budget_tokens: Budget | None = None
+    reasoning_budget: Budget | None = None
+    thinking_token_budget: Budget | None = None
+    thinking_budget_tokens: Budget | None = None
+    thinking_budget: Budget | None = None
+    reasoning_budget_message: str | None = None
+    include_reasoning: bool | None = None
+
+    template_vars: JsonObject | None = None
+    chat_template_kwargs: JsonObject | None = None
+    extra_body: Any = None  # Gemini's clients put google.thinking_config in it
+
+    def with_thinking(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with what these fields ask for. What it already has counts where they are silent."""
+        gemini = self._gemini_options()
+        options = [
+            _as_options(self.thinking),
+            _as_options(self.reasoning),
+            _as_options(self.think),
+            _as_options(self.disable_reasoning if self.disable_reasoning is None else not self.disable_reasoning),
+            _as_options(gemini.thinking_level),
+        ]
+        word = _first(self.reasoning_effort, *(option.effort for option in options))
+        leveled = _as_options(word)
+        budget = _first(
+            *(self.reasoning_budget_tokens, self.reasoning_budget, self.thinking_token_budget),
+            *(self.thinking_budget_tokens, self.thinking_budget, gemini.thinking_budget),
+            *(_first(option.budget_tokens, option.token_budget, option.max_tokens) for option in options),
+        )
+        switch = _first(*map(_switch_of, options), leveled.enabled, True if leveled.effort else None)
+        if switch is False and self.enable_thinking is not True:
+            budget = 0  # this also stops a model whose template has no switch
+        shown = (self.include_reasoning, gemini.include_thoughts, *(not option.exclude for option in options))
+        return structs.replace(
+            conversation,
+            thinking=_first(self.enable_thinking, switch, conversation.thinking),
+            reasoning_effort="none" if leveled.enabled is False else leveled.effort or conversation.reasoning_effort,
+            reasoning_budget=_first(budget, conversation.reasoning_budget),
+            reasoning_budget_message=self.reasoning_budget_message,
+            hide_reasoning=False in shown,
+            template_vars=(self.template_vars or {}) | (self.chat_template_kwargs or {}),
+        )
+
+    def _gemini_options(self) -> _GeminiOptions:
+        given = self.extra_body
+        for key in ("google", "thinking_config"):
+            given = given.get(key) if isinstance(given, dict) else None
+        try:
+            return msgspec.convert(given or {}, _GeminiOptions)
+        except msgspec.ValidationError as error:
+            raise ApiError(f"extra_body.google.thinking_config: {error}", param="extra_body") from None
+
+
+def _as_options(given: bool | str | ThinkingOptions | None) -> ThinkingOptions:
+    if not isinstance(given, str):
+        return given if isinstance(given, ThinkingOptions) else ThinkingOptions(enabled=given)
+    word = given.strip().lower()
+    if word in _OFF_WORDS or word in _ON_WORDS:
+        return ThinkingOptions(enabled=word in _ON_WORDS)
+    return ThinkingOptions(effort=None if word in _NO_CHOICE else word)
+
+
+def _switch_of(options: ThinkingOptions) -> bool | None:
+    return options.enabled if options.type in (None, "auto") else options.type != "disabled"
+
+
+def _first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)

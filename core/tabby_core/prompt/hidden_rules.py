@@ -1,0 +1,151 @@
+"""Adds to a tool's description those rules of its schema that the template does not print.
+
+Some templates turn a schema into a notation of their own, which leaves out bounds, nested keys or whole unions. The
+grammar would then hold the model to rules that it never saw. A rule is printed if changing it changes the prompt.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache, cached
+
+from tabby_core.api import JsonObject
+from tabby_core.prompt.probe import NAME, QUESTION, Probe
+from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
+from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
+from tabby_core.syntax.spelled import to_json
+
+HEADING = "Rules for the parameters, as JSON Schema:"
+
+_LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
+_ROOT_KEYWORDS = ("anyOf", "oneOf", "allOf", "additionalProperties", "required")
+_SAFE_INTEGER = 2**53 - 1  # JavaScript's libraries give every integer these bounds, which tell the model nothing
+_MAX_DEPTH = 16
+
+_LEAF = {"type": "string", "enum": ["Qchoice"], "pattern": "Q", "maxLength": 9}
+_OBJECT = {"type": "object", "properties": {"Qkey": _LEAF, "Qcount": {"type": "integer", "minimum": 1}}}
+_RICH_SCHEMA = {
+    "type": "object",
+    "properties": {"a": _LEAF, "b": {"type": "array", "items": _OBJECT}, "c": {"anyOf": [_OBJECT, {"const": 1}]}},
+    "oneOf": [{"required": ["a"]}, {"required": ["b"]}],
+    "additionalProperties": {"type": "integer"},
+}
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """One keyword at one place in a schema."""
+
+    shape: Hashable  # the keywords and types that lead to it, on which it depends whether a template prints it
+    changed: Callable[[], JsonObject]  # returns the whole schema, with another value for this keyword
+    words: tuple[str, ...] = ()  # what the prompt must hold if the rule is printed
+
+
+class HiddenRules:
+    """Finds what one template hides. It is made when the model loads, and used on worker threads."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        cache: LRUCache[Hashable, bool] = LRUCache(4096)
+        self._is_printed = cached(cache, lambda _prompt, rule: rule.shape, threading.Lock())(self._changes_prompt)
+        self._notes = cached(LRUCache(4096), msgspec.json.encode, threading.Lock())(self._note_on)
+        self._prints_all = not self._note_on(_RICH_SCHEMA)
+
+    def shown(self, tool: JsonObject) -> JsonObject:
+        """Return the tool, with whatever the template would hide at the end of its description."""
+        function = tool["function"]
+        note = "" if self._prints_all else self._notes(function["parameters"])
+        description = "\n".join(filter(None, (function["description"], note)))
+        return tool | {"function": function | {"description": description}} if note else tool
+
+    def _note_on(self, schema: JsonObject) -> str:
+        properties = schema.get("properties")
+        properties = properties if isinstance(properties, dict) else {}
+        bare = {key: _without(part, "description", "title") for key, part in properties.items()}
+        hidden: JsonObject = {}
+        if lost := {key: part for key, part in bare.items() if self._hides({"properties": {key: part}})}:
+            hidden["properties"] = lost
+        keywords = [*_ROOT_KEYWORDS, *(("$defs", "definitions") if b'"$ref"' in msgspec.json.encode(schema) else ())]
+        plain = {"properties": {key: {"type": "string"} for key in properties}}
+        for keyword in keywords:
+            if keyword in schema and self._hides(plain | {keyword: schema[keyword]}):
+                hidden[keyword] = schema[keyword]
+        return f"{HEADING} {to_json(hidden)}" if hidden else ""
+
+    def _hides(self, keywords: JsonObject) -> bool:
+        schema = {"type": "object"} | keywords
+        prompt = self._render(schema)  # empty if the template fails, and then the server lists the tools itself
+        return bool(prompt) and not all(
+            all(word in prompt or to_json(word)[1:-1] in prompt for word in rule.words)
+            and self._is_printed(prompt, rule)
+            for rule in _rules(schema, (), lambda changed: changed)
+        )
+
+    def _changes_prompt(self, prompt: str, rule: _Rule) -> bool:
+        return self._render(rule.changed()) != prompt
+
+    def _render(self, schema: JsonObject) -> str:
+        tool = {"type": "function", "function": {"name": NAME, "description": "", "parameters": schema}}
+        return self._probe.render(QUESTION, tools=[tool])
+
+
+def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonObject]) -> Iterator[_Rule]:
+    """Yield the rules that a grammar enforces. `whole` puts a changed copy of `schema` back in its place."""
+    if not isinstance(schema, dict) or len(path) > _MAX_DEPTH:
+        return
+    context = (str(schema.get("type")), *sorted(schema.keys() & {"enum", "anyOf", "oneOf"}))
+    for keyword, value in schema.items():
+        shape = (*path, (context, keyword))
+
+        def with_value(changed: Any, keyword: str = keyword) -> JsonObject:
+            return whole(schema | {keyword: changed})
+
+        if (other := _other_value(keyword, value)) is not None and (path or keyword != "type"):
+            values = value if keyword == "enum" else [value] if keyword == "const" else []
+            yield _Rule(shape, partial(with_value, other), tuple(word for word in values if isinstance(word, str)))
+        elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict) and value:
+            yield _Rule(shape, partial(with_value, {"Qother": {"type": "string"}}), tuple(value))
+            for key, part in value.items():
+                yield from _rules(part, shape, partial(_in_map, with_value, value, key))
+        elif keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
+            for index, part in enumerate(value):
+                yield from _rules(part, shape, partial(_in_list, with_value, value, index))
+        elif keyword in ("items", "additionalProperties"):
+            yield from _rules(value, shape, with_value)
+
+
+def _in_map(whole: Callable[[Any], JsonObject], parts: JsonObject, key: str, changed: Any) -> JsonObject:
+    return whole(parts | {key: changed})
+
+
+def _in_list(whole: Callable[[Any], JsonObject], parts: list[Any], index: int, changed: Any) -> JsonObject:
+    return whole([*parts[:index], changed, *parts[index + 1 :]])
+
+
+def _other_value(keyword: str, value: Any) -> Any:
+    """Return another value for a keyword that is a rule by itself, or else None."""
+    match keyword, value:
+        case "type", str():
+            return "string" if value == "boolean" else "boolean"
+        case "type", [*names, last]:
+            return [*names, _other_value("type", last)]
+        case "enum", [_, *_]:
+            return ["Qother"]
+        case "required", [_, *_]:
+            return []
+        case (("const" | "pattern" | "$ref"), _):
+            return "Qother"
+        case "format", str() if value in FORMAT_PATTERNS:
+            return "Qother"
+        case _, int() | float() if keyword in (*BOUNDS, *COUNTS) and abs(value) < _SAFE_INTEGER:
+            return value + 1
+    return None
+
+
+def _without(schema: Any, *keywords: str) -> Any:
+    return {key: value for key, value in schema.items() if key not in keywords} if isinstance(schema, dict) else schema

@@ -1,0 +1,79 @@
+"""Turns a custom tool's Lark grammar into a pattern for its input.
+
+The model writes that input as a string in its own call syntax, often with JSON's escapes, and only a pattern can be
+enforced there. A rule that begins or ends with itself becomes a repetition. Any other recursion is written out to the
+greatest depth that keeps the pattern small, so input that nests deeper cannot be generated.
+"""
+
+from tabby_plugins.responses.lark_syntax import Item, LarkError, LarkGrammar, Options
+
+MAX_PATTERN = 50_000  # characters
+MAX_NESTING = 8
+_MAX_STEPS = 50_000
+
+
+class _TooLargeError(LarkError):
+    pass
+
+
+def lark_to_pattern(source: str) -> str:
+    """Raise `LarkError` with the reason if there is no such pattern."""
+    try:
+        grammar = LarkGrammar(source)
+        for nesting in range(MAX_NESTING, 0, -1):
+            try:
+                return _PatternWriter(grammar, nesting).pattern()
+            except _TooLargeError:
+                continue
+    except RecursionError:
+        raise LarkError("it nests too deeply") from None
+    raise LarkError(f"it is too large: its pattern would have over {MAX_PATTERN} characters")
+
+
+class _PatternWriter:
+    """A method returns None where the nesting that is left allows no text."""
+
+    def __init__(self, grammar: LarkGrammar, nesting: int) -> None:
+        self._grammar = grammar
+        self._nesting = nesting
+        self._steps = 0
+        self._gap = ""
+
+    def pattern(self) -> str:
+        ignored = self._options(self._grammar.ignored, ("IGNORED",))
+        self._gap = f"{ignored}*" if ignored else ""
+        start = self._rule("start", ())
+        if start is None:
+            raise LarkError("no text satisfies it")
+        return f"^(?:{self._gap}{start})$"
+
+    def _rule(self, name: str, within: tuple[str, ...]) -> str | None:
+        if name not in self._grammar.rules:
+            raise LarkError(f"it does not define {name!r:.60}")
+        if within.count(name) > self._nesting:
+            return None
+        within, itself = (*within, name), (Item(name=name),)
+        options = self._grammar.rules[name]
+        after = tuple(option[1:] for option in options if option[:1] == itself)
+        before = tuple(option[:-1] for option in options if option[-1:] == itself != option[:1])
+        core = self._options(tuple(option for option in options if itself not in (option[:1], option[-1:])), within)
+        prefix, suffix = (self._options(repeated, within) for repeated in (before, after))
+        return core and f"{prefix + '*' if prefix else ''}{core}{suffix + '*' if suffix else ''}"
+
+    def _options(self, options: Options, within: tuple[str, ...]) -> str | None:
+        sequences = ([self._item(item, within) for item in option] for option in options)
+        possible = ["".join(filter(None, sequence)) for sequence in sequences if None not in sequence]
+        self._steps += 1
+        if sum(map(len, possible)) > MAX_PATTERN or self._steps > _MAX_STEPS:
+            raise _TooLargeError
+        return f"(?:{'|'.join(possible)})" if possible else None
+
+    def _item(self, item: Item, within: tuple[str, ...]) -> str | None:
+        if item.group:
+            group = self._options(item.group, within)
+            may_be_absent = item.repeat.startswith(("?", "*", "{0"))
+            return group + item.repeat if group else "" if may_be_absent else None
+        text = item.regex or self._rule(item.name, within)
+        # Names in capitals are terminals. Ignored text may follow a terminal, but may not stand inside one.
+        ends_terminal = (item.regex or item.name.isupper()) and not within[-1].isupper()
+        return text and text + self._gap if ends_terminal else text

@@ -1,0 +1,176 @@
+"""Reads the part of Lark's syntax that a custom tool's grammar may use, into a tree for each rule."""
+
+import json
+import re
+from collections import deque
+from dataclasses import dataclass
+
+_TOKEN = re.compile(
+    r"""[ \t\r]+ | (?://|\#)[^\n]* | \n\s*(?=\|) | \\\n
+      | (?P<token> "(?:[^"\\\n]|\\.)*"i? | /(?:[^/\\]|\\.)+/[imslux]* | %?\w+ | -> | \.\. | \{[\d,\s]+\} | (?s:.) )""",
+    re.VERBOSE,
+)
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_INTEGER, _WORD = "[0-9]+", "[A-Za-z]+"
+_DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
+_FLOAT = rf"(?:[0-9]+[eE][+-]?[0-9]+|{_DECIMAL}(?:[eE][+-]?[0-9]+)?)"
+_NUMBER = f"(?:{_FLOAT}|{_INTEGER})"
+# The terminals that `%import common.NAME` offers.
+_COMMON = {
+    "DIGIT": "[0-9]",
+    "HEXDIGIT": "[0-9a-fA-F]",
+    "INT": _INTEGER,
+    "SIGNED_INT": f"[+-]?{_INTEGER}",
+    "DECIMAL": _DECIMAL,
+    "FLOAT": _FLOAT,
+    "SIGNED_FLOAT": f"[+-]?{_FLOAT}",
+    "NUMBER": _NUMBER,
+    "SIGNED_NUMBER": f"[+-]?{_NUMBER}",
+    "ESCAPED_STRING": r'"(?:[^"\\\n]|\\.)*"',
+    "LCASE_LETTER": "[a-z]",
+    "UCASE_LETTER": "[A-Z]",
+    "LETTER": "[A-Za-z]",
+    "WORD": _WORD,
+    "CNAME": "[A-Za-z_][A-Za-z0-9_]*",
+    "WS_INLINE": r"[ \t]+",
+    "WS": r"[ \t\f\r\n]+",
+    "CR": r"\r",
+    "LF": r"\n",
+    "NEWLINE": r"(?:\r?\n)+",
+    "SH_COMMENT": r"#[^\n]*",
+    "CPP_COMMENT": r"//[^\n]*",
+    "SQL_COMMENT": r"--[^\n]*",
+}
+
+
+class LarkError(Exception):
+    """A grammar is not valid, or uses something that cannot be enforced."""
+
+
+@dataclass(frozen=True)
+class Item:
+    """One element of an option. It has exactly one of a regular expression, a rule's name, and options of its own."""
+
+    regex: str = ""
+    name: str = ""
+    group: "Options" = ()
+    repeat: str = ""  # a quantifier of a regular expression
+
+
+Options = tuple[tuple[Item, ...], ...]
+
+
+class LarkGrammar:
+    """A grammar's rules and terminals by name, and what `%ignore` allows between terminals."""
+
+    def __init__(self, source: str) -> None:
+        self.rules: dict[str, Options] = {}
+        self.ignored: Options = ()
+        self._tokens = deque(match["token"] for match in _TOKEN.finditer(source + "\n") if match["token"])
+        while self._tokens:
+            self._statement()
+            self._expect("\n")
+
+    def _statement(self) -> None:
+        if self._tokens[0] == "\n":
+            return
+        if self._take("%ignore"):
+            self.ignored += self._options()
+        elif self._take("%import"):
+            self._import()
+        else:
+            self._take("?", "!")
+            name = self._name()
+            if self._take("."):  # a priority, which does not change what is valid
+                self._take("-")
+                self._next()
+            self._expect(":")
+            self.rules[name] = self._options()
+
+    def _import(self) -> None:
+        self._expect("common")
+        is_list = self._take("(")
+        self._take(".")
+        while True:
+            name = self._name()
+            if name not in _COMMON:
+                raise LarkError(f"common.{name} is not known")
+            self.rules[self._name() if self._take("->") else name] = ((Item(_COMMON[name]),),)
+            if not (is_list and self._take(",")):
+                break
+        if is_list:
+            self._expect(")")
+
+    def _options(self) -> Options:
+        options: list[list[Item]] = [[]]
+        while self._tokens[0] not in ("\n", ")", "]"):
+            if self._take("|"):
+                options.append([])
+            elif self._take("->"):
+                self._name()  # an alias, which only names a node of Lark's tree
+            else:
+                atom = self._atom()
+                repeat = self._repeat()
+                options[-1].append(Item(group=((atom,),), repeat=repeat) if repeat else atom)
+        return tuple(map(tuple, options))
+
+    def _atom(self) -> Item:
+        if opener := self._take("(", "["):
+            group = self._options()
+            self._expect(")" if opener == "(" else "]")
+            return Item(group=group, repeat="?" if opener == "[" else "")
+        token = self._tokens[0]
+        if len(token) > 2 and token.startswith("/"):
+            pattern, _, flags = self._next()[1:].rpartition("/")
+            return Item(f"(?{flags.replace('l', '').replace('u', '')}:{pattern})")
+        if len(token) > 1 and token.startswith('"'):
+            text = self._string()
+            if self._take(".."):
+                return Item(f"[{text}-{self._string()}]")
+            return Item(f"(?{'i' * token.endswith('i')}:{text})")
+        return Item(name=self._name())
+
+    def _repeat(self) -> str:
+        if self._take("~"):
+            least = self._next()
+            most = self._next() if self._take("..") else least
+            if not (least.isdecimal() and most.isdecimal()):
+                raise LarkError("~ must be followed by a number")
+            return f"{{{least},{most}}}"
+        if len(self._tokens[0]) > 1 and self._tokens[0].startswith("{"):
+            return re.sub(r"\s", "", self._next()).replace("{,", "{0,")
+        return self._take("?", "*", "+")
+
+    def _string(self) -> str:
+        """Read a string, and return a regular expression for it."""
+        token = self._next().removesuffix("i")
+        # Lark keeps the backslash of an escape that JSON lacks.
+        as_json = re.sub(r"\\x|\\.", _as_json_escape, token)
+        try:
+            text = str(json.loads(as_json, strict=False))
+        except ValueError:
+            raise LarkError(f"{token:.40} is not a valid string") from None
+        return "".join(
+            letter if letter.isalnum() or not letter.isascii() else rf"\x{ord(letter):02x}" for letter in text
+        )
+
+    def _name(self) -> str:
+        if not _NAME.fullmatch(self._tokens[0]):
+            raise LarkError(f"{self._tokens[0]!r:.40} stands where a name must")
+        return self._next()
+
+    def _next(self) -> str:
+        if self._tokens[0] == "\n":
+            raise LarkError("a line ends too early")
+        return self._tokens.popleft()
+
+    def _take(self, *tokens: str) -> str:
+        return self._tokens.popleft() if self._tokens[0] in tokens else ""
+
+    def _expect(self, token: str) -> None:
+        if not self._take(token):
+            raise LarkError(f"{self._tokens[0]!r:.40} stands where {token!r} must")
+
+
+def _as_json_escape(escape: re.Match[str]) -> str:
+    return r"\u00" if escape[0] == r"\x" else escape[0] if escape[0][1] in '"\\fnrtu' else "\\" + escape[0]
