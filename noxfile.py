@@ -130,6 +130,13 @@ def accuracy(session: nox.Session) -> None:
 
 
 @nox.session
+def agent(session: nox.Session) -> None:
+    """Run a real agent on the server whose address follows `--`. Its model must be trained for tools and reasoning."""
+    install(session, "test", "clients")
+    session.run("python", "-m", "tests.accuracy.agent", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Load, fuzzing and schemathesis: about 15 minutes."""
     install(session, "test")

@@ -6,6 +6,7 @@ nox -s accuracy -- http://127.0.0.1:5000/v1 --api-key KEY --save constrained.jso
 import argparse
 import json
 import sys
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import httpx
@@ -23,6 +24,8 @@ def read_options():
     parser.add_argument("--cases", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--max-characters", type=int, help="draw only cases whose tools and messages are this short")
+    parser.add_argument("--parallel", type=int, default=1, help="how many requests to have open at once")
     parser.add_argument("--thinking", action="store_true", help="turn the template's thinking on")
     parser.add_argument("--read-content", action="store_true", help="also read <tool_call> blocks from the content")
     parser.add_argument("--save", type=Path, help="keep the replies in this file; a later run asks only what it lacks")
@@ -42,9 +45,9 @@ def ask(client, case, options):
     try:
         response = client.post("chat/completions", json=body)
     except httpx.HTTPError as error:
-        sys.exit(f"No answer from {options.url}: {error}")
+        raise ConnectionError(f"No answer from {options.url}: {error}") from None
     if response.status_code in (401, 403, 404):
-        sys.exit(f"{response.url} answers {response.status_code}: {response.text[:300]}")
+        raise ConnectionError(f"{response.url} answers {response.status_code}: {response.text[:300]}")
     if response.status_code != 200:
         return {"id": case.id, "calls": [], "error": response.text}
     message = response.json()["choices"][0]["message"]
@@ -79,15 +82,18 @@ def report_differences(cases, replies, others):
 
 def main():
     options = read_options()
-    cases, replies = sample(options.wheel, options.cases, options.seed), read_saved(options.save)
+    cases = sample(options.wheel, options.cases, options.seed, options.max_characters)
+    replies = read_saved(options.save)
+    missing = [case for case in cases if case.id not in replies]
     headers = {"authorization": f"Bearer {options.api_key}"}
-    with httpx.Client(base_url=options.url, headers=headers, timeout=1800) as client:
-        for number, case in enumerate(cases, 1):
-            if case.id in replies:
-                continue
-            reply = replies[case.id] = ask(client, case, options)
+    with (
+        httpx.Client(base_url=options.url, headers=headers, timeout=1800) as client,
+        ThreadPool(options.parallel) as pool,
+    ):
+        for case, reply in pool.imap_unordered(lambda case: (case, ask(client, case, options)), missing):
+            replies[case.id] = reply
             verdict = "right" if is_right_reply(reply, case) else "wrong"
-            print(f"{number}/{len(cases)} {case.id}: {verdict}", file=sys.stderr)
+            print(f"{len(replies)}/{len(cases)} {case.id}: {verdict}", file=sys.stderr)
             if options.save:
                 with options.save.open("a") as file:
                     print(json.dumps(reply), file=file)
@@ -96,4 +102,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ConnectionError as error:
+        sys.exit(str(error))

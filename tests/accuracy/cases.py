@@ -33,12 +33,16 @@ class Case:
     expected: list
 
 
-def sample(wheel, count, seed):
+def sample(wheel, count, seed, max_characters=None):
     """The categories take turns, so a smaller sample is the start of a larger one."""
     with zipfile.ZipFile(wheel) as archive:
         pools = [
             [case for name in files for case in _read_cases(archive, name, category)]
             for category, files in CATEGORIES.items()
+        ]
+    if max_characters:
+        pools = [
+            [case for case in pool if len(json.dumps([case.messages, case.tools])) <= max_characters] for pool in pools
         ]
     for pool in pools:
         Random(seed).shuffle(pool)

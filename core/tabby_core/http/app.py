@@ -8,8 +8,8 @@ from litestar import Litestar, Request, asgi
 from litestar import Response as LitestarResponse
 from litestar.config.cors import CORSConfig
 from litestar.exceptions import HTTPException
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.handlers import ASGIRouteHandler, HTTPRouteHandler
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from tabby_core.api import ApiError, HttpRequest, Response, Route, SetupError, openai_error
 from tabby_core.http.endpoint import Endpoint
@@ -64,12 +64,19 @@ def create_app(services: ServerServices, routes: list[Route]) -> Litestar:
     )
 
 
-def _mount(path: str, endpoint: Endpoint) -> ASGIRouteHandler:
-    @asgi(path, copy_scope=False)
+def _mount(path: str, endpoint: Endpoint) -> ASGIRouteHandler | HTTPRouteHandler:
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         await endpoint(scope, receive, send)
 
-    return handle
+    if "{" not in path:
+        return asgi(path, copy_scope=False)(handle)
+
+    # Litestar's ASGI routes fail on a path with parameters, but an ordinary route may return an ASGI app.
+    @HTTPRouteHandler(path, http_method=["GET", "POST", "PUT", "DELETE"])
+    async def delegate() -> ASGIApp:
+        return handle
+
+    return delegate
 
 
 def _no_such_route(request: Request[Any, Any, Any], error: HTTPException) -> LitestarResponse[object]:

@@ -6,7 +6,7 @@ from tabby_core.api import ApiError, EventStream, HttpRequest, JsonObject, Route
 from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.writer import ResponseWriter
 
-_FIELD_NAMES = {"response_format": "text.format", "messages": "input", "logprobs": "top_logprobs"}
+_FIELD_NAMES = {"messages": "input", "logprobs": "top_logprobs"}
 
 
 @hookimpl
@@ -32,6 +32,4 @@ def _error(error: ApiError) -> JsonObject:
     """The core names fields as chat completions do."""
     if error.param not in _FIELD_NAMES:
         return openai_error(error)
-    name = _FIELD_NAMES[error.param]
-    message = error.message.replace("response_format", name)
-    return openai_error(ApiError(message, status=error.status, code=error.code, param=name))
+    return openai_error(ApiError(error.message, status=error.status, code=error.code, param=_FIELD_NAMES[error.param]))

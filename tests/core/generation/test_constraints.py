@@ -180,7 +180,7 @@ def test_a_slip_loosens_one_value_of_a_tool_and_is_refused_elsewhere(client, pup
     tool = function_tool("count", {"n": schema}, ["n"], strict=True)
     for fields, field in (
         ({"tools": [tool]}, "tools"),
-        ({"json_schema": tool["function"]["parameters"]}, "response_format"),
+        ({"json_schema": tool["function"]["parameters"]}, "json_schema"),
     ):
         error = client.refusal(**fields)
         assert cause in error["message"]

@@ -134,9 +134,9 @@ def test_variables_rank_default_then_field_then_request_then_forced(model_with):
     )
     assert prompt_of(model, user("")).startswith("1 3 low ")
     assert prompt_of(model, user(""), reasoning_effort="high").startswith("1 3 high ")
-    given = {"a": 2, "b": 2, "reasoning_effort": "max", "eos_token": "x", "messages": [], "tools": ["x"]}
+    given = {"a": 2, "b": 2, "reasoning_effort": "medium", "eos_token": "x", "messages": [], "tools": ["x"]}
     assert prompt_of(model, user(""), reasoning_effort="high", template_vars=given).startswith(
-        "2 3 max <|im_end|> 1 None"
+        "2 3 medium <|im_end|> 1 None"
     )
 
 

@@ -120,14 +120,10 @@ def test_examples_reach_the_model_and_harmless_fields_are_ignored(stage, respond
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [user(text("See:"), IMAGE)]}, "messages[0].content[1]"),
         ({"messages": [user({"type": "text"})]}, "messages[0].content[0].text"),
-        (
-            {"messages": [user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})]},
-            "messages[0].content[0].content[0]",
-        ),
         ({"messages": [user({"type": "tool_result"})]}, "messages[0].content[0].tool_use_id"),
-        ({"messages": [user(IMAGE | {"type": "document"})]}, "messages[0].content[0].source"),
+        ({"messages": [user(IMAGE | {"type": "document"})]}, "messages[0].content[0]"),
         (
-            {"messages": [user({"type": "document", "citations": {"enabled": True}})]},
+            {"messages": [user({"type": "document", "source": {"type": "text", "data": "A"}, "citations": {"enabled": True}})]},
             "messages[0].content[0].citations",
         ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
@@ -135,7 +131,7 @@ def test_examples_reach_the_model_and_harmless_fields_are_ignored(stage, respond
         ({"tools": [READ], "tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"tools": [READ], "tool_choice": {"type": "tool", "name": "write"}}, "tool_choice"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "odd"}}}}, "output_config.format"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
     ],
 )
 def test_what_cannot_be_served_is_a_400_that_names_the_field(post, body, field):

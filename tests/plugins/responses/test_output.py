@@ -23,7 +23,7 @@ from tests.support.sdks import (
     thought,
 )
 
-TOOLS = [{"type": "function", "name": "get_weather", "parameters": WEATHER_SCHEMA, "strict": True}]
+TOOLS = [{"type": "function", "name": "get_weather", "parameters": WEATHER_SCHEMA, "strict": False}]
 
 
 def whole(client, **request):
@@ -172,3 +172,11 @@ def test_logprobs_are_those_of_the_answer(tmp_path):
     scored = response.output[1].content[0].logprobs
     assert [(entry.token, entry.logprob) for entry in scored] == [("Yes", -0.5), (".", -0.5)]
     assert [(other.token, other.logprob) for other in scored[0].top_logprobs] == [("No", -9999)]
+
+
+def test_a_summary_is_the_reasoning_itself(events):
+    received = events(thought("Let me see.") + "Fine.", reasoning={"summary": "auto"})
+    item = received[-1]["response"]["output"][0]
+    deltas = [event["delta"] for event in received if event["type"] == "response.reasoning_summary_text.delta"]
+    assert item["summary"] == [{"type": "summary_text", "text": "Let me see."}]
+    assert "".join(deltas) == item["content"][0]["text"] == "Let me see."

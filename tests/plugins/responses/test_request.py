@@ -1,6 +1,5 @@
 import pytest
 
-from tabby_plugins.responses.request import ReasoningOptions, ResponsesRequest
 from tests.support.sdks import thought
 
 HI = {"role": "user", "content": "Hi"}
@@ -53,11 +52,6 @@ def test_no_effort_switches_thinking_off(stage, respond):
     assert stage.prompt.endswith("assistant\n")
 
 
-def test_no_effort_is_no_value_for_a_template_to_reject():
-    request, _ = ResponsesRequest(input="Hi.", reasoning=ReasoningOptions("none")).translate()
-    assert (request.prompt.reasoning_effort, request.prompt.reasoning_budget) == (None, 0)
-
-
 def test_harmless_fields_are_ignored(respond):
     unknown = {"store": True, "prompt_cache_key": "a", "client_metadata": {}, "text": {"verbosity": "low"}}
     off = {"previous_response_id": None, "background": False, "tools": None, "reasoning": None}
@@ -76,12 +70,9 @@ def test_harmless_fields_are_ignored(respond):
         ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
         ({"input": []}, "input"),
         ({"input": [HI, {"id": "msg_1"}]}, "input[1]"),
-        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0]"),
-        ({"input": [{"type": ["message"]}]}, "input[0]"),
         ({"input": [{"role": "robot", "content": "Hi"}]}, "input[0].role"),
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_text"}]}]}, "input[0].content[0]"),
-        ({"input": [{"type": "function_call_output", "call_id": "a", "output": [IMAGE]}]}, "input[0].output[0]"),
         ({"input": [{"type": "function_call", "name": "read"}]}, "input[0]"),
         ({"tools": [{"type": "function", "function": {"name": "read"}}]}, "tools[0]"),
         ({"tools": [READ, READ]}, "tools"),

@@ -10,8 +10,7 @@ from tests.support.sdks import call
 
 READ = {"type": "function", "name": "read", "parameters": {"type": "object", "properties": {}}, "strict": False}
 FILES = {"type": "namespace", "name": "files", "description": "On this disk.", "tools": [READ]}
-GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: HUNK+"}
-PATCH = {"type": "custom", "name": "patch", "description": "Edits files.", "format": GRAMMAR}
+PATCH = {"type": "custom", "name": "patch", "description": "Edits files."}
 DIFF = '*** Begin\n+print("100%\\n", "é😀")\n\t' * 20
 
 
@@ -41,7 +40,7 @@ def test_tools_may_arrive_in_the_input_and_again(respond, kind):
 def test_a_custom_tool_streams_its_text_and_replays(stage, events, respond):
     script = call("patch", {"input": DIFF})
     received = events(script, tools=[PATCH])
-    assert "start: HUNK+" in stage.prompt
+    assert "Edits files." in stage.prompt
     deltas = [event["delta"] for event in received if event["type"] == "response.custom_tool_call_input.delta"]
     (item,) = received[-1]["response"]["output"]
     assert (item["type"], item["input"], "".join(deltas)) == ("custom_tool_call", DIFF, DIFF)

@@ -1,0 +1,55 @@
+"""Runs a pydantic-ai agent against a server, on a task that needs two dependent calls.
+
+nox -s agent -- http://127.0.0.1:5000/v1 --api-key KEY
+
+It fails unless the agent finishes, with thinking off and on, and each later turn finds the one before it in the cache.
+"""
+
+import argparse
+import sys
+from itertools import pairwise
+
+from pydantic_ai import Agent, ModelResponse
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+TASK = "What is the account balance of the customer Ada Quill? Look up her id first."
+CUSTOMER_ID, BALANCE = "C-7319", "482"
+
+
+def find_customer_id(name: str) -> str:
+    """Find a customer's id by their name."""
+    return CUSTOMER_ID if "ada" in name.lower() else "There is no such customer."
+
+
+def get_balance(customer_id: str) -> str:
+    """Get the account balance for a customer id."""
+    return f"{BALANCE} euros" if customer_id == CUSTOMER_ID else "There is no such id. Use find_customer_id."
+
+
+def run(options, *, thinking):
+    model = OpenAIChatModel(options.model, provider=OpenAIProvider(base_url=options.url, api_key=options.api_key))
+    settings = {"temperature": 0, "timeout": 3600, "extra_body": {"enable_thinking": thinking}}
+    result = Agent(model, tools=[find_customer_id, get_balance], model_settings=settings).run_sync(TASK)
+    turns = [message for message in result.all_messages() if isinstance(message, ModelResponse)]
+    print(f"Thinking {'on' if thinking else 'off'}:")
+    for turn in turns:
+        usage, calls = turn.usage, [(call.tool_name, call.args) for call in turn.tool_calls]
+        print(f"  prompt {usage.input_tokens} ({usage.cache_read_tokens} cached), output {usage.output_tokens} {calls}")
+    print(f"  {result.output!r}", flush=True)
+    hits_cache = all(later.usage.cache_read_tokens >= turn.usage.input_tokens for turn, later in pairwise(turns))
+    return BALANCE in result.output and hits_cache and any(turn.thinking for turn in turns) == thinking
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url", help="the server's address, with /v1")
+    parser.add_argument("--model", default="local")
+    parser.add_argument("--api-key", default="none")
+    options = parser.parse_args()
+    passed = [run(options, thinking=thinking) for thinking in (False, True)]
+    sys.exit(0 if all(passed) else "The agent did not finish, missed the cache, or ignored the thinking switch.")
+
+
+if __name__ == "__main__":
+    main()
