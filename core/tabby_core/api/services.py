@@ -53,7 +53,7 @@ class Prompt(Struct, frozen=True):
 
 
 class Generation(Protocol):
-    """One running sequence. It stops when closed, or when the task that started it ends."""
+    """One running sequence. It stops when closed, or when its HTTP request or else the task that started it ends."""
 
     @property
     def model(self) -> str: ...

@@ -64,9 +64,7 @@ def test_a_bad_field_is_named(client, fields, field):
     assert error["type"] == "invalid_request_error"
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"null", b"\xff\xfe"]
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b"\xff\xfe"])
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
 def test_a_body_that_is_no_request_is_refused(client, path, body):
     response = client.post(path, content=body)

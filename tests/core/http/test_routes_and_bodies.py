@@ -84,7 +84,10 @@ def test_a_handler_gets_its_path_s_parameters(client):
 @pytest.mark.parametrize("paths", [["/a/{id:int}"], ["/a/x{id}"], ["/{a:path}/b"], ["/a/{id}", "/a/{name}"]], ids=str)
 def test_a_path_that_is_wrong_or_clashes_is_named(folder, paths):
     config = {"model": {"model_name": folder, "backend": "scripted"}}
-    with pytest.raises(SetupError, match="/"), served(config, ScriptedBackend(), Extension(paths[0]), Other(*paths[1:])):
+    with (
+        pytest.raises(SetupError, match="/"),
+        served(config, ScriptedBackend(), Extension(paths[0]), Other(*paths[1:])),
+    ):
         pass
 
 

@@ -123,7 +123,11 @@ def test_examples_reach_the_model_and_harmless_fields_are_ignored(stage, respond
         ({"messages": [user({"type": "tool_result"})]}, "messages[0].content[0].tool_use_id"),
         ({"messages": [user(IMAGE | {"type": "document"})]}, "messages[0].content[0]"),
         (
-            {"messages": [user({"type": "document", "source": {"type": "text", "data": "A"}, "citations": {"enabled": True}})]},
+            {
+                "messages": [
+                    user({"type": "document", "source": {"type": "text", "data": "A"}, "citations": {"enabled": True}})
+                ]
+            },
             "messages[0].content[0].citations",
         ),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
