@@ -3,7 +3,94 @@
 TIDE = ("get_tide", {"port": "Brest", "days": 2})
 TIME = ("get_time", {})
 
+_COHERE_CALLS = (
+    "<|START_THINKING|>Look it up.<|END_THINKING|><|START_ACTION|>[\n"
+    '    {"tool_call_id": "0", "tool_name": "get_tide", "parameters": {"port": "Brest", "days": 2}},\n'
+    '    {"tool_call_id": "1", "tool_name": "get_time", "parameters": {}}\n'
+    "]<|END_ACTION|>"
+)
+
 SAMPLES = {
+    "cohere_command3": [(_COHERE_CALLS, [TIDE, TIME]), ("<|START_RESPONSE|>It is high.<|END_RESPONSE|>", [])],
+    "cohere_command4": [(_COHERE_CALLS, [TIDE, TIME]), ("<|START_TEXT|>It is high.<|END_TEXT|>", [])],
+    "deepseek_v3": [
+        (
+            "<think>Look it up.</think><｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_tide\n"
+            '```json\n{"port": "Brest", "days": 2}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+            [TIDE],
+        )
+    ],
+    "deepseek_v31": [
+        (
+            "<think>Look it up.</think><｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_tide<｜tool▁sep｜>"
+            '{"port": "Brest", "days": 2}<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+            [TIDE],
+        )
+    ],
+    "deepseek_v32": [
+        (
+            "<think>Look it up.</think>\n\n"
+            "<｜DSML｜function_calls>\n"
+            '<｜DSML｜invoke name="get_tide">\n'
+            '<｜DSML｜parameter name="port" string="true">Brest</｜DSML｜parameter>\n'
+            '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n'
+            "</｜DSML｜invoke>\n"
+            "</｜DSML｜function_calls>",
+            [TIDE],
+        )
+    ],
+    "functiongemma": [
+        ("<start_function_call>call:get_tide{port:<escape>Brest<escape>,days:2}<end_function_call>", [TIDE]),
+        (
+            "<start_function_call>call:get_tide{port:<escape>Brest<escape>,days:<escape>2<escape>}<end_function_call>",
+            [TIDE],
+        ),
+    ],
+    "granite": [
+        (
+            '<think>Look it up.</think><|tool_call|>[{"name": "get_tide", "arguments": {"port": "Brest", "days": 2}}, '
+            '{"name": "get_time", "arguments": {}}]',
+            [TIDE, TIME],
+        )
+    ],
+    "kimi_k3": [
+        (
+            "<|open|>think<|sep|>Look it up.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|>"
+            '<|open|>tools<|sep|><|open|>call tool="get_tide" index="1"<|sep|>'
+            '<|open|>argument key="port" type="string"<|sep|>Brest<|close|>argument<|sep|>'
+            '<|open|>argument key="days" type="number"<|sep|>2<|close|>argument<|sep|>'
+            "<|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>",
+            [TIDE],
+        )
+    ],
+    "llama3_json": [
+        ('<|python_tag|>{"name": "get_tide", "parameters": {"port": "Brest", "days": 2}}', [TIDE]),
+        (
+            '<|python_start|><|python_end|>{"name": "get_time", "parameters": {}}; '
+            '{"type": "function", "name": "get_tide", "parameters": {"port": "Brest", "days": 2}}',
+            [TIME, TIDE],
+        ),
+    ],
+    "minimax_m3": [
+        (
+            '<mm:think>Look it up.</mm:think>]<]minimax[>[<tool_call>\n]<]minimax[>[<invoke name="get_tides">'
+            "]<]minimax[>[<port>Brest]<]minimax[>[</port>"
+            "]<]minimax[>[<days>]<]minimax[>[<item>2]<]minimax[>[</item>]<]minimax[>[</days>"
+            "]<]minimax[>[</invoke>\n]<]minimax[>[</tool_call>",
+            [("get_tides", {"port": "Brest", "days": [2]})],
+        )
+    ],
+    "phi4_mini_json": [
+        (
+            'functools[{"name": "get_tide", "arguments": {"port": "Brest", "days": 2}}, '
+            '{"name": "get_time", "arguments": {}}]',
+            [TIDE, TIME],
+        )
+    ],
+    "pythonic": [
+        ('<|python_start|>[get_tide(port="Brest", days=2), get_time()]<|python_end|>', [TIDE, TIME]),
+        ("<|python_tag|>[get_time()]", [TIME]),
+    ],
     "deepseek_v4": [
         (
             "<think>Look it up.</think>\n\n"

@@ -10,8 +10,8 @@ from tests.support.files import SHARED, shared_models
 SEED = int(os.environ.get("TABBY_TEST_SEED", "0"))
 
 
-def test_there_are_fifteen():
-    assert len(FORMATS) == 15
+def test_each_format_has_samples():
+    assert SAMPLES.keys() == FORMATS.keys()
 
 
 for name, format_ in FORMATS.items():

@@ -7,7 +7,19 @@ from typing import Protocol
 
 from tabby_core.api.events import Arguments, CallEnd, CallStart, Content
 from tabby_core.api.requests import Message, Tool
-from tabby_core.api.vocabulary import Call, Envelope, Id, Maybe, Messages, Name, Parameters, Part, Wrapper
+from tabby_core.api.vocabulary import (
+    Call,
+    Elements,
+    Envelope,
+    Id,
+    Index,
+    Maybe,
+    Messages,
+    Name,
+    Parameters,
+    Part,
+    Wrapper,
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ class ToolFormat:
     wrapper: Wrapper | None = None
     messages: Messages | None = None
     separator: str = ""  # between two calls
-    lead: str = ""  # whitespace between text and the first call
+    lead: str = ""  # between text and the first call: whitespace, or with `at_start` a marker that calls may follow
     parallel: bool = True  # false if the model stops after each call
 
     aliases: tuple[str, ...] = ()
@@ -52,6 +64,10 @@ class ToolFormat:
     switch: str = ""  # a config key that turns it on or off; a format with one outranks `tool_format` once detected
     fallback: bool = False  # taught to models whose template knows no tools
 
+    at_start: bool = False  # calls have no marker, so they count only where the answer begins and with a declared name
+    answer: tuple[str, str] | None = None  # tags around the answer's own text; the second may be empty
+    markup: tuple[str, ...] = ()  # further markers that the model writes around its answer or calls, and are dropped
+
     def __post_init__(self) -> None:
         mistake = next(self._mistakes(), None)
         if mistake:
@@ -66,7 +82,7 @@ class ToolFormat:
         call, wrapper = self.call, self.wrapper
         if not isinstance(call, Call):
             yield "call must be a Call"
-        for key in ("aliases", "stop_tokens", "stop_strings", "architectures"):
+        for key in ("aliases", "stop_tokens", "stop_strings", "architectures", "markup"):
             if isinstance(getattr(self, key), str):
                 yield f"{key} must be a tuple of strings, not a string"
         if wrapper and (isinstance(wrapper.open, str) or isinstance(wrapper.close, str)):
@@ -74,18 +90,25 @@ class ToolFormat:
         closing = (*call.tail, *(wrapper.close if wrapper else ()))
         opening = (*(wrapper.open if wrapper else ()), *call.head)
         for part in (*opening, *closing):
-            if not isinstance(part, str | Name | Id | Maybe):
+            if not isinstance(part, str | Name | Id | Index | Maybe):
                 yield f"{part!r} is not a word of the vocabulary"
             if isinstance(part, Maybe) and not (part.parts and isinstance(part.parts[0], str)):
                 yield "a Maybe must begin with a literal"
-        if any(isinstance(part, Name | Id) for part in closing):
+        if any(isinstance(part, Name | Id | Index) for part in closing):
             yield "only literals may follow the arguments"
-        if sum(isinstance(part, Name) for part in call.head) + isinstance(call.body, Envelope) > 1:
-            yield "a call names its tool twice"
         if self.named_by_header and not self.messages:
             yield "a call needs a Name or an Envelope"
-        if not self.named_by_header and not (opening and _is_marker(opening[0])):
-            yield "a call or its wrapper must begin with a marker, or prose could not be told from it"
+        if not (self.named_by_header or self.at_start or (opening and _is_marker(opening[0]))):
+            yield "a call or its wrapper must begin with a marker, unless at_start is set"
+        if self.messages and (self.at_start or self.answer or self.markup):
+            yield "at_start, answer and markup do not go with Messages, whose headers say what each text is"
+        if self.answer and (isinstance(self.answer, str) or len(self.answer) != 2 or not _is_marker(self.answer[0])):
+            yield "answer must be an opening tag, and a closing tag that may be empty"
+        if isinstance(call.body, Elements):
+            if not all(map(_is_marker, (*call.body.open, *call.body.close))):
+                yield "Elements need text before and after the key, in both tags"
+            if not any(map(_is_marker, call.tail)):
+                yield "a literal must close the call after its Elements"
         if isinstance(call.body, Parameters):
             if any(isinstance(tags, str) or len(tags) != 2 for tags in (call.body.key, call.body.value)):
                 yield "the key and the value of Parameters must each be an opening and a closing tag"

@@ -34,6 +34,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     architecture: str = ""
     context_length: int | None = None
     sampling: JsonObject = {}  # the samplers that its makers recommend, under the names of `Sampling`
+    response_template: JsonObject = {}  # how its makers say a reply is parsed: `response_template` or `response_schema`
 
 
 class Tokenizer(ABC):

@@ -18,6 +18,7 @@ class Spelling:
     raw_quote: str = ""  # strings stand between two of these, with nothing escaped
     bare_keys: bool = False
     compact: bool = False  # no space after a comma or colon
+    quotes_all: bool = False  # an argument of any type may stand in raw quotes, so the schema says which are strings
 
 
 JSON = Spelling()
@@ -37,6 +38,13 @@ class Id:
     """A call id that the model makes up."""
 
     pattern: str = "[A-Za-z0-9]{1,32}"
+
+
+@dataclass(frozen=True)
+class Index:
+    """The call's number within its reply, counted from `start`. The parser takes any number."""
+
+    start: int = 0
 
 
 @dataclass(frozen=True, init=False)
@@ -72,6 +80,8 @@ class Envelope:
     name: str = "name"
     arguments: str = "arguments"
     id: str = ""
+    id_first: bool = False  # the id comes before the name instead
+    values: Spelling = JSON
 
 
 @dataclass(frozen=True)
@@ -84,11 +94,23 @@ class Parameters:
     frame: str = ""  # stands once at each end of a value, and is no part of it
     gap: str = ""  # whitespace that some models put after a key and after a value
     values: Spelling = JSON  # of those that are no strings
-    json_opener: str = ""  # opens a value that is JSON; `value` then opens only strings
+    json_opener: str = ""  # opens a value that is JSON; `value` then opens only strings. {type} in it names the type
+    cdata: bool = False  # a string may stand in <![CDATA[ and ]]>
 
 
-Body: TypeAlias = Object | Keywords | Envelope | Parameters
-Part: TypeAlias = str | Name | Id | Maybe | Body
+@dataclass(frozen=True)
+class Elements:
+    """Each argument in tags that are named after its key: `<city>Oslo</city>`. The schema gives the types."""
+
+    open: tuple[str, str] = ("<", ">")  # what stands before and after the key
+    close: tuple[str, str] = ("</", ">")
+    _: KW_ONLY
+    item: str = ""  # if set, objects and arrays are nested tags, and this names an array's items; if not, they are JSON
+    gap: str = ""  # whitespace after each argument
+
+
+Body: TypeAlias = Object | Keywords | Envelope | Parameters | Elements
+Part: TypeAlias = str | Name | Id | Index | Maybe | Body
 
 
 @dataclass(frozen=True, init=False)
@@ -102,7 +124,9 @@ class Call:
     def __init__(self, *parts: Part) -> None:
         bodies = [(index, part) for index, part in enumerate(parts) if isinstance(part, Body)]
         if len(bodies) != 1:
-            raise ValueError(f"a Call needs one Object, Keywords, Envelope or Parameters, and has {len(bodies)}")
+            raise ValueError(
+                f"a Call needs one Object, Keywords, Envelope, Parameters or Elements, and has {len(bodies)}"
+            )
         ((index, body),) = bodies
         object.__setattr__(self, "head", parts[:index])
         object.__setattr__(self, "body", body)

@@ -54,11 +54,13 @@ def _report(model: Model) -> JsonObject:
         "model": model.name,
         "tool_format": style.detected and style.detected.name,
         "reasoning": style.tags,
+        "derived": style.is_derived,
         "summary": style.summary(),
         "evidence": style.evidence,
         "runner_up": runner_up and {"tool_format": runner_up.format.name, "evidence": runner_up.evidence},
         "defines_tools": style.defines_tools,
         "warning": model.format_warning(),
+        "unread_probe": style.unread_probe or None,
         "stop_tokens": model.chat.stop_tokens,
         "architecture": model.facts.architecture,
         "context_length": model.facts.context_length,
@@ -77,5 +79,6 @@ def _as_text(report: JsonObject) -> str:
         ("context", report["context_length"]),
         ("backend", report["backend"]),
         ("warning", report["warning"]),
+        ("not read", report["unread_probe"] and repr(report["unread_probe"])),
     ]
     return "\n".join([report["model"], *(f"  {label:<13}{value}" for label, value in rows if value)])

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
-from tabby_core.authoring.drafting import Draft, DraftError, draft_format
+from tabby_core.authoring.drafting import Draft, draft_format, no_draft
 from tabby_core.authoring.scaffold import KINDS, Scaffold
 from tabby_core.authoring.source import Source
 from tabby_core.cli.inspect import read_model
 from tabby_core.cli.options import plugins_option
 from tabby_core.config.layers import Configuration
+from tabby_core.models.derive.specimens import Specimens
 from tabby_core.models.detection import is_native
 from tabby_core.plugins import Plugins
 from tabby_core.prompt.probe import Probe
@@ -31,7 +32,7 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
 
     notes = list(draft.doubts) if draft else []
     if draft:
-        click.echo(f"This description reads back the calls that the template prints:\n\n{Source(draft.format).text}\n")
+        click.echo(f"This is the description that fits the template:\n\n{Source(draft.format).text}\n")
     notes += [
         f"the installed format '{other}' reads this model too; leave one out with --plugins" for other in replaces
     ]
@@ -46,10 +47,10 @@ def _draft(name: str, location: str, plugins: Plugins) -> tuple[Draft, list[str]
     """A draft, and the installed formats that read the model already."""
     model = read_model(location, Configuration(plugins, read_files=False), plugins)
     if not model.chat.source:
-        raise DraftError(f"a chat template in {location}")
-    probe = Probe(ChatTemplate(model.chat.source, model.facts.named_tokens))
-    draft, written = draft_format(name, probe, model.facts.architecture), probe.written_call()
-    return draft, [other.name for other in plugins.formats.values() if is_native(other, probe, written)]
+        raise no_draft(f"a chat template in {location}")
+    specimens = Specimens(Probe(ChatTemplate(model.chat.source, model.facts.named_tokens)), model.facts)
+    draft = draft_format(name, specimens, model.facts)
+    return draft, [other.name for other in plugins.formats.values() if is_native(other, specimens)]
 
 
 def _taken_names(plugins: Plugins) -> set[str]:

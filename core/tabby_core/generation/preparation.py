@@ -41,6 +41,8 @@ def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fi
         chat = model.chat_with(conversation.template) if conversation.template else model.chat
     except SetupError as error:
         raise ApiError(str(error), param="prompt_template") from None
+    if conversation.tools:
+        model.warn_of_unparsed_calls(chat)
     shown_tools = tools_to_show(conversation, callable_tools(conversation, chat), engine)
     rendered = chat.render(structs.replace(conversation, tools=shown_tools), request.constraint)
     needs = chat_requirements(

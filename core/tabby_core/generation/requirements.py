@@ -38,6 +38,10 @@ class ReplyRequirements:
     budget: int | None = None  # the most tokens of reasoning
     budget_message: str = ""
 
+    @property
+    def answer_tags(self) -> tuple[str, str]:
+        return (self.format.answer if self.format else None) or ("", "")
+
     def new_parser(self) -> Parser:
         """Return a parser that stands at the start of the reply."""
         return self.make_parser(self.start)
@@ -57,7 +61,7 @@ class ReplyRequirements:
         """Return the text with which the server ends reasoning. In a reply of messages, it begins the next one."""
         messages = self.format.messages if self.format else None
         if messages is None:
-            return self.closer
+            return self.closer + (self.answer_tags[0] if answer_next else "")
         return messages.end + messages.start + (messages.content + messages.body if answer_next else "")
 
 
@@ -103,7 +107,9 @@ def chat_requirements(
 
     start = chat.start(rendered)
     continues = rendered.answering or bool(rendered.prefill.strip())
-    answer_header = messages.content + messages.body if messages and rendered.answering else ""
+    answer_header = (
+        messages.content + messages.body if messages else format_.answer[0] if format_ and format_.answer else ""
+    )
     closer = messages.end if messages else extractor.closer if extractor else ""
     budget, budget_message = conversation.reasoning_budget, conversation.reasoning_budget_message
     if budget is None:
@@ -112,7 +118,7 @@ def chat_requirements(
         budget_message = settings.reasoning_budget_message
     return ReplyRequirements(
         make_parser=make_parser,
-        reply_prefix=answer_header + unguarded(rendered.prefill),
+        reply_prefix=(answer_header if rendered.answering else "") + unguarded(rendered.prefill),
         constraint=constraint,
         format=format_,
         tools=tools,

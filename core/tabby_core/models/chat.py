@@ -68,7 +68,7 @@ class Chat:
         self.past_calls = PastCalls(guard)
         self._builder = None
         if probe:
-            dialect = Dialect(format_, self.style.native, self.style.tags, guard, self.past_calls)
+            dialect = Dialect(format_, self.style.native, self.style.tags, guard, self.past_calls, self.style.misprints)
             forced = {"enable_thinking": True} if settings.force_enable_thinking else {}
             effort_name = format_.effort_variable if format_ else "reasoning_effort"
             variables = Variables(

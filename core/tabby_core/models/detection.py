@@ -1,13 +1,13 @@
 """Finds a model's tool format, from its template and its tokenizer. The folder's name plays no part."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from tabby_core.api import Envelope, Reply, Tool, ToolFormat
+from tabby_core.api import Envelope, ModelFacts, Reply, Tool, ToolFormat
+from tabby_core.models.derive.specimens import Specimens
 from tabby_core.prompt import probe as sample
-from tabby_core.prompt.probe import Probe
 from tabby_core.syntax.literals import all_markers, tags
 from tabby_core.syntax.parser import ParseOptions, Parser
 
@@ -15,33 +15,47 @@ TOO_WEAK, IN_SOURCE, IN_TOKENIZER, IN_PROMPT, READS_BACK = range(5)
 
 
 class Candidate(Struct, frozen=True):
+    """An installed format, with the evidence that a model writes it."""
+
     format: ToolFormat
-    rank: tuple[
-        int, int, int
-    ]  # the strength of the evidence, the number of markers, and the architecture's matching length
+    strength: int
+    misreadings: int  # how many of the template's other probes it does not read back
+    markers: int
+    architecture: int  # the length of the matching prefix
     evidence: str
 
+    @property
+    def rank(self) -> tuple[int, ...]:
+        return self.strength, -self.misreadings, self.markers, self.architecture
 
-def rank_formats(
-    formats: Iterable[ToolFormat], probe: Probe | None, added_tokens: Collection[str], architecture: str
-) -> list[Candidate]:
-    """The formats for which there is evidence, best first."""
-    clues = _Clues(probe, added_tokens)
+
+def rank_formats(formats: Iterable[ToolFormat], specimens: Specimens | None, facts: ModelFacts) -> list[Candidate]:
+    """Return the formats for which there is evidence, best first."""
+    clues, architecture = _Clues(specimens, facts), facts.architecture
     candidates = []
     for format_ in formats:
         strength, markers, evidence = clues.about(format_)
         prefix = max((len(prefix) for prefix in format_.architectures if architecture.startswith(prefix)), default=0)
-        if markers:
+        if markers or strength == READS_BACK:
             evidence += f", and the architecture is {architecture}" if prefix else ""
-            candidates.append(Candidate(format_, (strength, len(markers), prefix), evidence))
+            misreadings = count_misreadings(format_, specimens) if specimens and strength == READS_BACK else 0
+            candidates.append(Candidate(format_, strength, misreadings, len(markers), prefix, evidence))
     return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
 
 
+def count_misreadings(format_: ToolFormat, specimens: Specimens) -> int:
+    """The probes cannot be cut out of a reply of messages, and have no name where only a call's id holds it."""
+    if format_.messages or sample.NAME not in specimens.calls(sample.ARGUMENTS):
+        return 0
+    return 2 * len(list(specimens.unread_probes(format_))) + (not specimens.reads_answer(format_))
+
+
 class _Clues:
-    def __init__(self, probe: Probe | None, added_tokens: Collection[str]) -> None:
-        self._probe = probe
-        self._added_tokens = added_tokens
-        self._written = probe.written_call() if probe else ""
+    def __init__(self, specimens: Specimens | None, facts: ModelFacts) -> None:
+        probe = specimens.probe if specimens else None
+        self._specimens = specimens
+        self._added_tokens = facts.added_tokens
+        self._written = specimens.first_call if specimens else ""
         self._prompt = probe.render(sample.QUESTION) if probe else ""
         self._source = probe.template.source if probe else ""
 
@@ -49,8 +63,10 @@ class _Clues:
         """The strength of the best evidence, the markers that it rests on, and its wording."""
         written, markers, tokens = self._written, _signature(format_), tags(format_, optional=False)
         framing = [token for token in tokens if not format_.messages or token in _framing(format_)]
-        if self._probe and written and is_native(format_, self._probe, written):
+        if self._specimens and written and is_native(format_, self._specimens):
             return READS_BACK, markers, "it reads back a call that the template printed"
+        if format_.at_start:
+            return TOO_WEAK, [], ""  # it has no markers to look for
         if not written and all(marker in self._prompt for marker in markers):
             return IN_PROMPT, markers, f"the prompt shows {' '.join(markers)}"
         if framing and all(token in self._added_tokens for token in framing):
@@ -65,16 +81,21 @@ class _Clues:
 
 def best(candidates: list[Candidate]) -> ToolFormat | None:
     """The first, if its evidence counts and no other is as good."""
-    if not candidates or not candidates[0].rank[0] or any(other.rank == candidates[0].rank for other in candidates[1:]):
+    if (
+        not candidates
+        or not candidates[0].strength
+        or any(other.rank == candidates[0].rank for other in candidates[1:])
+    ):
         return None
     return candidates[0].format
 
 
-def is_native(format_: ToolFormat, probe: Probe, written: str) -> bool:
+def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
     """Whether the template prints calls in this format. Some print the tool's name only as a part of the id."""
-    if reads_back(format_, written):
+    if reads_back(format_, specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call):
         return True
-    return format_.ids is not None and reads_back(format_, probe.written_call(format_.ids.spell(sample.NAME, 0)))
+    own_id = format_.ids and format_.ids.spell(sample.NAME, 0)
+    return bool(own_id and reads_back(format_, specimens.probe.written_call(own_id)))
 
 
 def reads_back(format_: ToolFormat, written: str) -> bool:

@@ -35,6 +35,8 @@ class _NamedTemplate(Struct):
 class _TokenizerConfig(Struct):
     added_tokens_decoder: dict[int, _Token] = {}
     chat_template: str | list[_NamedTemplate] | None = None
+    response_template: Any = None
+    response_schema: Any = None
 
 
 def local_source(path: Path, model_dir: Path = Path("models")) -> ModelSource:
@@ -67,6 +69,7 @@ def read_facts(folder: Path) -> ModelFacts:
     if named.get("eos_token") in added:
         stops.append(added[named["eos_token"]].id)
 
+    response_template = tokenizer_config.response_template or tokenizer_config.response_schema
     return ModelFacts(
         chat_templates=_templates(folder, tokenizer_config),
         added_tokens=added,
@@ -75,6 +78,7 @@ def read_facts(folder: Path) -> ModelFacts:
         architecture=next(iter(config.get("architectures") or ()), ""),
         context_length=text_config.get("max_position_embeddings") or text_config.get("n_positions"),
         sampling=_recommended_sampling(generation_config),
+        response_template=response_template if isinstance(response_template, dict) else {},
     )
 
 

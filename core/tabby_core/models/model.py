@@ -37,6 +37,7 @@ class Model:
         self.recommended = recommended_preset(self.facts.sampling, self.name)  # below the preset
         self.template_name = plan.settings.prompt_template
         self.reported_samplers: set[str] = set()  # those that the log has said the engine lacks
+        self._has_warned = False
         self._plugins = plugins
         self._render_seconds = config.limits.max_render_seconds
         self._templates = Templates(plugins, plan.source.folder, self.facts)
@@ -116,10 +117,17 @@ class Model:
         if not self.chat.style.unmatched:
             return None
         return (
-            f"The template of {self.name} defines tools, but no format matches it, so its calls are not parsed. Set "
-            "tool_format, reasoning_start_token and reasoning_end_token in config.yml or its tabby_config.yml, or "
-            f"draft a plugin with: tabby-core new-plugin format NAME --from-model {self.plan.source.folder}"
+            f"The template of {self.name} defines tools, but no format matches it and none could be derived, so its "
+            "calls are not parsed. Set tool_format, reasoning_start_token and reasoning_end_token in config.yml or its "
+            "tabby_config.yml, or write a plugin with: tabby-core new-plugin format NAME. To see what could not be "
+            f"read, run: tabby-core inspect {self.plan.source.folder}"
         )
+
+    def warn_of_unparsed_calls(self, chat: Chat) -> None:
+        """Say once, at the first request with tools, that nothing reads this model's calls."""
+        if chat is self.chat and not self._has_warned and (warning := self.format_warning()):
+            self._has_warned = True
+            logger.warning("A request has tools. %s", warning)
 
     def _report(self) -> None:
         logger.info("Response parsing: %s for %s", self.chat.style.summary(), self.name)

@@ -9,8 +9,8 @@ from tabby_core.config.entries import Entries, build, convert
 from tabby_core.config.layers import Configuration, ModelEntry
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.files import read_facts
+from tabby_core.models.format_choice import AUTO, NO_FORMAT
 from tabby_core.models.locate import Location, served_name
-from tabby_core.models.reply_style import AUTO, NO_FORMAT
 from tabby_core.plugins import Plugins
 
 

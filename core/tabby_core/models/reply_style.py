@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 from tabby_core.api import ModelFacts, ModelText, ReasoningExtractor, ToolFormat
 from tabby_core.config.settings import Parsing
-from tabby_core.models.detection import Candidate, best, is_native, rank_formats
+from tabby_core.models.derive.atoms import TAG
+from tabby_core.models.derive.specimens import Specimens
+from tabby_core.models.detection import Candidate, is_native
+from tabby_core.models.format_choice import AUTO, choose_format
 from tabby_core.plugins import Plugins
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.probe import Probe
 from tabby_core.syntax.tags import THINK, TagPair
 
-AUTO = "auto"
-NO_FORMAT = ("none", "off", "false")
-
 
 @dataclass(frozen=True)
 class ReplyStyle:
+    """The tool format and the reasoning extractor of one chat template, with the evidence for them."""
+
     detected: ToolFormat | None  # by detection or by the operator
     format: ToolFormat | None  # in use, which may be the fallback
     native: bool  # the template prints calls in that format
@@ -26,13 +28,16 @@ class ReplyStyle:
     evidence: tuple[str, ...]
     runner_up: Candidate | None
     unmatched: bool  # the template defines tools in a format that no plugin reads
+    is_derived: bool  # the format comes from the template, and from no plugin
+    misprints: bool  # the template prints calls otherwise than it asks for them
+    unread_probe: str  # with `unmatched`, a call that the template printed
 
     @property
     def tags(self) -> tuple[str, str] | None:
         return (self.extractor.opener, self.extractor.closer) if self.extractor else None
 
     def summary(self) -> str:
-        calls = self.format.name if self.format else "none"
+        calls = "derived from the template" if self.is_derived else self.format.name if self.format else "none"
         taught = " (the fallback, taught in the system prompt)" if self.format and not self.detected else ""
         reasoning = " ".join(self.tags).strip() if self.tags else "none"
         if self.format and self.format.messages:
@@ -43,18 +48,21 @@ class ReplyStyle:
 def find_style(
     plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: Parsing, switches: Mapping[str, bool]
 ) -> ReplyStyle:
-    allowed = [format_ for format_ in plugins.formats.values() if switches.get(format_.switch, True)]
-    candidates = rank_formats(allowed, probe, facts.added_tokens, facts.architecture)
-    detected, why = _choose_format(plugins, candidates, settings, switches)
+    specimens = Specimens(probe, facts) if probe else None
+    choice = choose_format(plugins, facts, specimens, settings.tool_format, switches)
+    detected, why, candidates = choice.format, choice.evidence, choice.candidates
     defines_tools = probe is not None and probe.lists_tools()
-    is_automatic = settings.tool_format.lower() == AUTO
+    prints_calls = bool(specimens and specimens.first_call)
     format_ = detected
-    if detected is None and is_automatic and not defines_tools:
-        format_ = next((format_ for format_ in allowed if format_.fallback), None)
+    if detected is None and choice.is_automatic and not (defines_tools or prints_calls):
+        format_ = next((other for other in plugins.formats.values() if other.fallback), None)
+    is_native_format = bool(format_ and specimens and is_native(format_, specimens))
 
-    text = _model_text(plugins, facts, probe, detected)
+    text = _model_text(plugins, facts, specimens, detected)
     messages = format_.messages if format_ else None
     extractor = None if messages else _choose_extractor(plugins, text, settings)
+    if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
+        extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
     opener = messages.reasoning.strip() if messages else extractor.opener if extractor else ""
     is_own = extractor is not None and not isinstance(extractor, TagPair)
 
@@ -66,29 +74,42 @@ def find_style(
     return ReplyStyle(
         detected=detected,
         format=format_,
-        native=bool(format_ and probe and is_native(format_, probe, probe.written_call())),
+        native=is_native_format,
         defines_tools=defines_tools,
         extractor=extractor,
         template_reasons=bool(opener) and (is_own or opener in text.template),
         evidence=tuple(evidence),
-        runner_up=next((candidate for candidate in candidates if candidate.format is not detected), None),
-        unmatched=defines_tools and detected is None and is_automatic,
+        runner_up=next(
+            (candidate for candidate in candidates if not detected or candidate.format.name != detected.name), None
+        ),
+        unmatched=format_ is None and choice.is_automatic and (defines_tools or prints_calls),
+        is_derived=choice.is_derived,
+        misprints=bool(detected) and choice.is_automatic and prints_calls and not is_native_format,
+        unread_probe=choice.unread_probe,
     )
 
 
-def _model_text(plugins: Plugins, facts: ModelFacts, probe: Probe | None, detected: ToolFormat | None) -> ModelText:
+def _model_text(
+    plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, detected: ToolFormat | None
+) -> ModelText:
     """Some templates build their tags from parts, so that only what they render shows them."""
     texts = []
-    if probe:
+    found = specimens.framing.reasoning if specimens else None
+    if specimens:
+        probe = specimens.probe
         past_turn = (sample.QUESTION, sample.ANSWER | {"reasoning_content": "Qthought"})
         texts = [probe.template.source, probe.render(sample.QUESTION), probe.render(*past_turn, prompting=False)]
     others = (format_.reasoning for format_ in plugins.formats.values() if format_.reasoning)
     own = detected.reasoning if detected else None
+    # A template may name only the first token of an opening tag, such as Gemma's <|channel>thought.
+    if own and texts and own[1] in texts[0] and any(tag in texts[0] for tag in TAG.findall(own[0])[:1]):
+        texts.append(own[0])
+    texts += found or ()
     return ModelText(
         template="".join(texts),
         added_tokens=facts.added_tokens,
         architecture=facts.architecture,
-        likely_tags=tuple(dict.fromkeys([own or THINK, *others])),
+        likely_tags=tuple(dict.fromkeys([own or found or THINK, *filter(None, [found]), *others])),
     )
 
 
@@ -98,27 +119,6 @@ def _reasoning_evidence(extractor: ReasoningExtractor, text: ModelText) -> str:
     if extractor.opener in text.template:
         return f"{extractor.opener} is in the template"
     return f"{extractor.opener} {'is in the tokenizer' if extractor.opener in text.added_tokens else 'was set'}"
-
-
-def _choose_format(
-    plugins: Plugins, candidates: list[Candidate], settings: Parsing, switches: Mapping[str, bool]
-) -> tuple[ToolFormat | None, str]:
-    name = settings.tool_format.lower()
-    named = None if name in (AUTO, *NO_FORMAT) else plugins.format(name)
-    for switch, is_on in switches.items():
-        if is_on:
-            return plugins.switches[switch], f"set by {switch}"
-    found = best(candidates)
-    if named and not switches.get(named.switch, True):
-        named, name = None, AUTO
-    if found and (name == AUTO or (found.switch and not (named and named.switch))):
-        return found, candidates[0].evidence
-    if name != AUTO:
-        return named, "set by tool_format"
-    tied = [
-        candidate.format.name for candidate in candidates if candidate.rank[0] and candidate.rank == candidates[0].rank
-    ]
-    return None, f"{' and '.join(tied)} match equally well" if tied else "no format matches"
 
 
 def _choose_extractor(plugins: Plugins, text: ModelText, settings: Parsing) -> ReasoningExtractor | None:

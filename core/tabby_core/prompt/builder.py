@@ -53,6 +53,10 @@ class PromptBuilder:
             frames = self._dialect.format.messages if self._dialect.format else None
             if frames and prefill and frames.body not in prefill and not prefill.lstrip().startswith(frames.recipient):
                 return Rendered(head + frames.content + frames.body, self._prefill_guard.text(prefill), answering=True)
+            opener = self._dialect.format.answer[0] if self._dialect.format and self._dialect.format.answer else ""
+            in_reasoning = tags is not None and head.rstrip().endswith(tags[0].strip())
+            if opener and (head.endswith(opener) or (prefill[:1] not in "<[" and not in_reasoning)):
+                return Rendered(head.removesuffix(opener) + opener, self._prefill_guard.text(prefill), answering=True)
             return Rendered(head, self._prefill_guard.text(prefill))
 
         final = messages[-1]
@@ -78,6 +82,8 @@ class PromptBuilder:
         if dialect.format and not (traits.lists_tools or dialect.native):
             # The model is taught our format, so it should see its past calls in that one.
             return structs.replace(traits, prints_calls=False, prints_results=False)
+        if dialect.misprints:
+            return structs.replace(traits, prints_calls=False)
         return traits
 
     def _render(self, conversation: Conversation, instructions: str, messages: list[Message], prompting: bool) -> str:
@@ -92,7 +98,7 @@ class PromptBuilder:
             are_listed = bool(declared) and abilities.lists_tools
             described = tool_text.describe(declared, self._dialect.format) if declared and not are_listed else ""
             added = "\n\n".join(filter(None, (described, guard.text(instructions))))
-            history = History(self._dialect, abilities, messages, added)
+            history = History(self._dialect, abilities, messages, added, has_tools=are_listed)
             try:
                 listed = list(map(self._hidden_rules.shown, declared)) if are_listed else traits.no_tools
                 prompt = template.render(history.messages, listed, add_generation_prompt=prompting, variables=variables)

@@ -29,10 +29,19 @@ class Dialect:
     tags: tuple[str, str] | None
     guard: Guard
     past_calls: PastCalls
+    misprints: bool = False  # the template prints calls otherwise than it asks the model to write them
 
 
 class History:
-    def __init__(self, dialect: Dialect, traits: Traits, messages: list[Message], instructions: str = "") -> None:
+    def __init__(
+        self,
+        dialect: Dialect,
+        traits: Traits,
+        messages: list[Message],
+        instructions: str = "",
+        *,
+        has_tools: bool = False,
+    ) -> None:
         """`instructions` are the server's own, and follow the user's."""
         self._dialect = dialect
         self._traits = traits
@@ -45,6 +54,8 @@ class History:
             turns[0].content += "\n\n" + instructions
         elif instructions:
             turns.insert(0, Turn("system", instructions))
+        elif traits.tools_need_system and has_tools and not (turns and turns[0].role in ("system", "developer")):
+            turns.insert(0, Turn("system"))
         self.messages = [message for turn in self._rearranged(turns) for message in self._printed(turn)]
 
     def restore(self, prompt: str) -> str:
@@ -83,7 +94,8 @@ class History:
             self._inline_reasoning(turns, dialect.tags)
         if not traits.prints_results:
             turns = list(rearrange.results_as_user(turns))
-        if traits.prints_calls and not (traits.prints_text_beside_calls or dialect.native):
+        can_restore_text = dialect.native and dialect.format and not dialect.format.at_start
+        if traits.prints_calls and not (traits.prints_text_beside_calls or can_restore_text):
             turns = [part for turn in turns for part in _text_before_calls(turn)]
         turns = rearrange.place_instructions(turns, traits)
         if not (traits.prints_calls or traits.prints_results):
@@ -133,6 +145,7 @@ class History:
                 message["content"] = ""
                 message["tool_calls"][0]["function"]["name"] = f"{_ANCHOR}{len(self._dropped_texts)}_{calls[0].name}"
                 self._dropped_texts.append(turn.content)
+            message["content"] = message["content"] or traits.blank_beside_calls
         elif not turn.content:
             message["content"] = traits.blank_reply
         yield (
@@ -145,7 +158,8 @@ class History:
         answered = max((index + 1 for index, result in enumerate(turn.results) if result is not None), default=0)
         for call, result in zip(calls[:answered], turn.results, strict=False):
             name = {"name": call.name} if traits.names_results else {}
-            yield {"role": "tool", "tool_call_id": call.id, "content": result or "", **name}
+            content = [result or ""] if traits.wants_results_in_lists else result or ""
+            yield {"role": "tool", "tool_call_id": call.id, "content": content, **name}
 
 
 def _text_before_calls(turn: Turn) -> list[Turn]:

@@ -1,5 +1,6 @@
 """Small conversations, whose rendering shows what a template does."""
 
+import math
 from collections.abc import Mapping
 
 from tabby_core.api import JsonObject, SetupError
@@ -39,11 +40,32 @@ RESULT = say("tool", "Qresult") | {"tool_call_id": CALL_ID}
 
 
 class Probe:
+    """Renders small conversations with one template, each in the shape that the template needs."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.no_tools: list[JsonObject] | None = None
+        self.blank_beside_calls: str | None = ""
+        self.needs_system = self.wants_results_in_lists = False
+        self._tools: list[JsonObject] | None = TOOLS
         if not self.render(QUESTION, tools=False):
             self.no_tools = []
+        if not self.render(QUESTION):
+            self._tools = self.no_tools  # it fails on tools, and may still print calls
+        # Each of these is adopted only if the template prints something with it that it does not print without.
+        if not self.lists_tools():
+            self.needs_system = True
+            self.needs_system = self.lists_tools()
+        # Some templates print calls only beside a null or only beside text, and some print "" as an empty message.
+        tag_counts = {}
+        for blank in ("", None, " "):
+            self.blank_beside_calls = blank
+            tag_counts[blank] = written.count("<") if (written := self.written_call()) else math.inf
+        self.blank_beside_calls = min(tag_counts, key=lambda blank: tag_counts[blank])
+        if not self.keeps(QUESTION, CALLING, RESULT):
+            self.wants_results_in_lists = True
+            prompt = self.render(QUESTION, CALLING, RESULT)
+            self.wants_results_in_lists = RESULT["content"] in prompt and "['Qresult']" not in prompt
 
     def render(
         self,
@@ -53,13 +75,23 @@ class Probe:
         variables: Mapping[str, object] | None = None,
     ) -> str:
         """The empty string if the template fails."""
-        listed = tools if isinstance(tools, list) else TOOLS if tools else self.no_tools
+        listed = tools if isinstance(tools, list) else self._tools if tools else self.no_tools
+        shaped = list(map(self._shaped, messages))
+        if self.needs_system and listed and messages[0]["role"] not in ("system", "developer"):
+            shaped.insert(0, say("system", ""))
         try:
-            return self.template.render(list(messages), listed, add_generation_prompt=prompting, variables=variables)
+            return self.template.render(shaped, listed, add_generation_prompt=prompting, variables=variables)
         except TemplateTimeoutError:
             raise SetupError("the chat template does not finish, even on a conversation of a few words") from None
         except Exception:
             return ""
+
+    def _shaped(self, message: JsonObject) -> JsonObject:
+        if message["role"] == "tool" and self.wants_results_in_lists:
+            return message | {"content": [message["content"]]}
+        return (
+            message | {"content": message["content"] or self.blank_beside_calls} if "tool_calls" in message else message
+        )
 
     def lists_tools(self) -> bool:
         return TOOLS[0]["function"]["description"] in self.render(QUESTION)

@@ -8,6 +8,7 @@ from jinja2 import TemplateSyntaxError, nodes
 
 from tabby_core.api import JsonObject, SetupError
 from tabby_core.prompt import sandbox
+from tabby_core.syntax.spelled import to_json
 
 BUNDLED = {file.stem: file for file in (Path(__file__).parent / "templates").glob("*.jinja")}
 
@@ -22,7 +23,9 @@ class ChatTemplate:
         self.reserved_names = _GIVEN_NAMES | sandbox.GLOBAL_NAMES | set(named_tokens)
         try:
             tree = sandbox.parse(source)
-            self.variables = {name.name for name in tree.find_all(nodes.Name)} - self.reserved_names
+            names = {name.name for name in tree.find_all(nodes.Name)}
+            self.variables = names - self.reserved_names
+            self._takes_functions = "functions" in names and "tools" not in names
             self._compiled = sandbox.compile_template(tree)
         except TemplateSyntaxError as error:
             raise SetupError(f"the chat template is not valid, at its line {error.lineno}: {error.message}") from error
@@ -37,8 +40,12 @@ class ChatTemplate:
     ) -> str:
         """A template is a program, so this may raise anything."""
         sandbox.deadline.set(time.monotonic() + self._seconds)
+        # The oldest templates for tools take them as JSON text, and the time as a variable.
+        older = (
+            {"functions": to_json(tools or []), "datetime": time.strftime("%b %d %Y")} if self._takes_functions else {}
+        )
         return self._compiled.render(
-            {"documents": None, **(variables or {}), **self._named_tokens},
+            {"documents": None, **older, **(variables or {}), **self._named_tokens},
             messages=messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,

@@ -22,6 +22,7 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     no_tools: list[JsonObject] | None = None  # how to say that there are none
     lists_tools: bool = False
+    tools_need_system: bool = False  # it lists them only inside a system message
     prints_definitions: bool = True  # that a property refers to
     prints_root_definition: bool = True  # that the whole schema refers to
     prints_calls: bool = False
@@ -29,6 +30,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     prints_text_beside_calls: bool = False
     prints_results: bool = False
     names_results: bool = False
+    wants_results_in_lists: bool = False
+    blank_beside_calls: str | None = ""  # the content of a turn that has only calls
 
     takes_system: bool = False
     takes_late_system: bool = False
@@ -57,7 +60,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     loop = (CALLING, named_result) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
 
     reasoning_key = next(
-        (key for key in _REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking)), None
+        (key for key in REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking)), None
     )
     reasoning = _with_reasoning(probe, reasoning_key, thinking) if reasoning_key else ""
     around = (format_.messages.body, format_.messages.end) if format_ and format_.messages else tags
@@ -85,6 +88,9 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     return Traits(
         no_tools=probe.no_tools,
         lists_tools=lists_tools,
+        tools_need_system=probe.needs_system,
+        wants_results_in_lists=probe.wants_results_in_lists,
+        blank_beside_calls=probe.blank_beside_calls,
         prints_definitions=not lists_tools
         or probe.shows({"type": "object", "properties": {"at": _REFERENCE}} | _DEFINITIONS, "Qfield"),
         prints_root_definition=not lists_tools or probe.shows(_REFERENCE | _DEFINITIONS, "Qfield"),
@@ -113,7 +119,10 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         blank_reply=next((text for text in ("", " ") if keeps(QUESTION, say("assistant", text), FOLLOW_UP)), "..."),
         reasoning_key=reasoning_key,
         exact_reasoning=around is not None and _PADDED.join(around) in reasoning,
-        exact_content=format_ is not None and after_text.startswith(block_opener(format_)) and not is_framed,
+        exact_content=format_ is not None
+        and not format_.at_start
+        and after_text.startswith(block_opener(format_))
+        and not is_framed,
     )
 
 
@@ -124,7 +133,7 @@ def add_reasoning(message: JsonObject, key: str, reasoning: str) -> JsonObject:
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
 
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", THINKING_PART)
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", THINKING_PART)
 
 
 def _with_reasoning(probe: Probe, key: str, variables: JsonObject) -> str:

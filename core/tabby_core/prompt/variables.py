@@ -48,6 +48,11 @@ class Variables:
         return {name: value for name, value in (implied | dict(given) | mapped).items() if name not in self._reserved}
 
 
+def thinking_on(probe: Probe) -> JsonObject:
+    """Return the variables that turn this template's thinking on."""
+    return Variables(probe, "reasoning_effort", {}, {}).thinking_on
+
+
 def _switch_in(given: Mapping[str, object]) -> bool | None:
     """Return whether these variables turn thinking on or off, under any of its usual names."""
     for name in reversed(_USUAL_SWITCHES):

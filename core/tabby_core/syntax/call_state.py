@@ -22,6 +22,7 @@ class CallState:
     def __init__(self, cursor: Cursor, transcript: Transcript) -> None:
         self.name = self.id = ""
         self.attempt: Attempt | None = None
+        self.needs_declared_name = False  # nothing but its name shows that the text is a call
         self._cursor = cursor
         self._transcript = transcript
 
@@ -29,6 +30,13 @@ class CallState:
         if self.attempt and not self._transcript.in_call:
             self.attempt.text += text
             self.attempt.markers += counts
+
+    def set_name(self, name: str) -> None:
+        if self.needs_declared_name and not self._transcript.declares(name):
+            raise BrokenSyntaxError
+        self.name = name
+        if self.attempt:
+            self.attempt.name = name
 
     def commit(self) -> None:
         if self._transcript.in_call:

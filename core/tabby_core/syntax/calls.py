@@ -5,25 +5,34 @@ closer. Before that a mismatch rewinds and the marker is text; after it, the cal
 arguments is written last of all, so a call that breaks never looks valid.
 """
 
+import json
 import re
 from collections.abc import Iterable
+from functools import partial
 
-from tabby_core.api import Envelope, Id, Keywords, Maybe, Name, Object, Parameters, ToolFormat
+from tabby_core.api import Elements, Envelope, Id, Index, Keywords, Maybe, Name, Object, Parameters, ToolFormat
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.call_state import Attempt, CallState
 from tabby_core.syntax.cursor import Cursor, Reading
-from tabby_core.syntax.envelope import EnvelopeReader
-from tabby_core.syntax.literals import TOOL_NAME, closers, markers_in
+from tabby_core.syntax.elements import ElementReader
+from tabby_core.syntax.envelope import FENCES, EnvelopeReader
+from tabby_core.syntax.literals import TOOL_NAME, arguments_opener, closers, lead_marker, markers_in
+from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parameters import ParameterReader
+from tabby_core.syntax.raw_value import raw_value_for
+from tabby_core.syntax.schema import ParameterTypes
 from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.values import BrokenSyntaxError, ValueReader
 
 _ID = re.compile(r"[\w-]{1,64}")
+_NUMBER = re.compile(r"[0-9]{1,9}")
 _RUNS_ON = "'\"/\\.;:|&)"
 _KEY = re.compile(r'"|[\w.$ -]{1,64}')
 
 
 class CallReader:
+    """Reads the calls of one reply. A `ProseReader` makes it."""
+
     def __init__(self, cursor: Cursor, transcript: Transcript, format_: ToolFormat, *, recover: bool) -> None:
         self._cursor = cursor
         self._transcript = transcript
@@ -33,6 +42,10 @@ class CallReader:
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
         own_marker = [] if format_.named_by_header else markers_in(format_.call.head[:1])
         self.openers = self._wrapper_opener[:1] + (own_marker if recover or not format_.wrapper else [])
+        self.begins_with_name = format_.at_start and not self.openers and isinstance([*format_.call.head, ""][0], Name)
+        if format_.at_start and isinstance(format_.call.body, Envelope) and not markers_in(format_.call.head):
+            is_bare = not (self.openers or self.begins_with_name)
+            self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
         self.wrapper_is_open = False
         self._state = CallState(cursor, transcript)
         self._envelope = EnvelopeReader(cursor, transcript, self._state, recover=recover)
@@ -45,7 +58,12 @@ class CallReader:
         """Read from one of `openers`. If no call is there, consume nothing."""
         self._state.attempt = Attempt()
         self._cursor.mark()
+        format_, is_fenced = self._format, False
+        self._state.needs_declared_name = format_.at_start
         try:
+            if format_.at_start:
+                yield from self._cursor.take(lead_marker(format_))
+                is_fenced = self._recover and bool((yield from self._cursor.take(*FENCES)))
             yield from self._open_wrapper()
             whole = yield from self._call()
         except BrokenSyntaxError:
@@ -53,9 +71,12 @@ class CallReader:
             return False
         finally:
             self._state.attempt = None
-        self.wrapper_is_open = self._format.wrapper is not None
+        self._state.needs_declared_name = format_.at_start and format_.wrapper is None
+        self.wrapper_is_open = format_.wrapper is not None or format_.at_start
         while whole and self.wrapper_is_open:
             whole = yield from self._next_in_wrapper()
+        if is_fenced:
+            yield from self._state.take_closers(FENCES[1:])
         return True
 
     def call_to(self, name: str) -> Reading[None]:
@@ -73,18 +94,17 @@ class CallReader:
             if not (present or self._recover):
                 raise BrokenSyntaxError
             self._state.note(marker, counts=len(present) > 1)
-            if not present and index == 0:
+            if not present and index == 0 and not self._format.at_start:
                 self._state.note("".join(self._wrapper_opener[1:]), counts=False)
                 return
 
     def _next_in_wrapper(self) -> Reading[bool]:
         """Read the wrapper's closer or one more call, and say whether to go on."""
-        assert self._format.wrapper
-        cursor = self._cursor
+        cursor, wrapper = self._cursor, self._format.wrapper
         cursor.mark()
         yield from cursor.whitespace()
-        yield from cursor.take(self._format.separator.strip() or ",")
-        if (yield from self._state.take_closers(self._format.wrapper.close)):
+        yield from cursor.take(self._format.separator.strip() or ",", ";" * self._format.at_start)
+        if wrapper and (yield from self._state.take_closers(wrapper.close)):
             cursor.release()
             self.wrapper_is_open = False
             return False
@@ -133,6 +153,8 @@ class CallReader:
             elif isinstance(part, Id):
                 self._state.id = yield from cursor.run(_ID)
                 self._state.note(self._state.id, counts=False)
+            elif isinstance(part, Index):
+                self._state.note((yield from cursor.run(_NUMBER)), counts=False)
             elif isinstance(part, Maybe):
                 if (yield from cursor.peek(*markers_in(part.parts[:1]))):
                     yield from self._head(part.parts)
@@ -151,9 +173,7 @@ class CallReader:
             name, _, number = name.rpartition(form.counter)
         if not name:
             raise BrokenSyntaxError
-        self._state.name = name
-        if self._state.attempt:
-            self._state.attempt.name = name
+        self._state.set_name(self._state.name or name)  # of a name that is written twice, the first counts
         self._state.id = f"{form.prefix}{name}{form.counter}{number}" if number else ""
         self._state.note(word, counts=False)
 
@@ -165,12 +185,13 @@ class CallReader:
         match call.body:
             case Envelope():
                 yield from self._envelope.read(call.body)
-            case Parameters():
-                if not (yield from cursor.peek(call.body.key[0].strip(), self._closers[0])):
+            case Parameters() | Elements():
+                if not (yield from cursor.peek(arguments_opener(self._format), self._closers[0])):
                     raise BrokenSyntaxError
                 self._state.commit()
+                reader = ParameterReader if isinstance(call.body, Parameters) else ElementReader
                 types = transcript.types_of(self._state.name)
-                yield from ParameterReader(cursor, transcript.add_arguments, self._format, types).members()
+                yield from reader(cursor, transcript.add_arguments, self._format, types).members()
             case Object() | Keywords():
                 yield from self._bracketed(call.body)
 
@@ -181,8 +202,14 @@ class CallReader:
             self._state.note(opener)
             self._state.commit()
             has_bare_keys = isinstance(body, Keywords) or body.values.bare_keys
-            declared = transcript.types_of(self._state.name).keys() if has_bare_keys else ()
-            yield from ValueReader(cursor, transcript.add_arguments, body.values, declared).members(closer)
+            types = transcript.types_of(self._state.name) if has_bare_keys or body.values.quotes_all else None
+            reader = ValueReader(cursor, transcript.add_arguments, body.values, types.keys() if types else ())
+            typed = (
+                partial(self._quoted_argument, body.values.raw_quote, types)
+                if types and body.values.quotes_all
+                else None
+            )
+            yield from reader.members(closer, read_first=typed)
             if (yield from self._was_closed_early(body)):
                 raise BrokenSyntaxError  # arguments would be missing
         elif (yield from cursor.peek(self._closers[0])):
@@ -197,6 +224,18 @@ class CallReader:
                 or transcript.types_of(self._state.name).required
             ):
                 raise BrokenSyntaxError
+
+    def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
+        """Read an argument in raw quotes as the type that its schema gives it. Return False if it has no quotes."""
+        cursor = self._cursor
+        if not (yield from cursor.take(quote)):
+            return False
+        value = raw_value_for(self._transcript.add_arguments, types, json.loads(f'"{key}"'), "")
+        if not (yield from cursor.until(markers(quote), value.add)):
+            raise BrokenSyntaxError
+        cursor.position += len(quote)
+        value.close()
+        return True
 
     def _was_closed_early(self, body: Object | Keywords) -> Reading[bool]:
         """Whether more arguments follow. Where nothing closes a call, a comma may also lead to a call or to prose."""

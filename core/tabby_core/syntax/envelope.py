@@ -9,7 +9,7 @@ from tabby_core.syntax.literals import TOOL_NAME
 from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.values import BrokenSyntaxError, ValueReader, transcode
 
-_FENCES = ("```json", "```")
+FENCES = ("```json", "```")
 
 
 class EnvelopeReader:
@@ -21,7 +21,7 @@ class EnvelopeReader:
 
     def read(self, envelope: Envelope) -> Reading[None]:
         cursor = self._cursor
-        fenced = self._recover and (yield from cursor.take(*_FENCES))
+        fenced = self._recover and (yield from cursor.take(*FENCES))
         yield from cursor.whitespace()
         if not (yield from cursor.take("{")):
             raise BrokenSyntaxError
@@ -29,11 +29,14 @@ class EnvelopeReader:
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
             self._state.note('"')  # a brace alone also opens a placeholder in prose
-        early_arguments = None
+        early_arguments, has_name = None, False
         while key := (yield from self._key()):
-            if key == envelope.name and not self._state.name:
+            if key == envelope.name and not has_name:
+                has_name = True
                 yield from self._name()
-            elif key in (envelope.arguments, "parameters") and not self._transcript.in_call:
+            elif (
+                key in (envelope.arguments, "parameters", "arguments" * self._recover) and not self._transcript.in_call
+            ):
                 early_arguments = yield from self._arguments()
             elif key in (envelope.id, "id", "type"):
                 self._state.id = str((yield from self._whole_value()))
@@ -47,7 +50,7 @@ class EnvelopeReader:
         if (yield from self._state.more_follows('"')):
             raise BrokenSyntaxError  # it was closed too early, and arguments would be missing
         if fenced:
-            yield from self._state.take_closers(_FENCES[1:])
+            yield from self._state.take_closers(FENCES[1:])
 
     def _key(self) -> Reading[str]:
         """The next key with its colon, or the empty string where the envelope ends."""
@@ -70,7 +73,7 @@ class EnvelopeReader:
         name = yield from self._whole_value()
         if not (isinstance(name, str) and TOOL_NAME.fullmatch(name)):
             raise BrokenSyntaxError
-        self._state.name = name
+        self._state.set_name(self._state.name or name)  # where the head has named the tool too, that name counts
 
     def _arguments(self) -> Reading[str | None]:
         """Stream the arguments; or return them, if they come before the name."""

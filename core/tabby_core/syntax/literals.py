@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from tabby_core.api import Keywords, Maybe, Name, Object, Parameters, ToolFormat
+from tabby_core.api import Elements, Keywords, Maybe, Name, Object, Parameters, ToolFormat
 from tabby_core.api.vocabulary import Part
 
 TOOL_NAME = re.compile(r"\w[\w.:/@+#$-]{0,255}")
 
+CDATA = ("<![CDATA[", "]]>")
+
+_JSON_TYPES = ("number", "integer", "boolean", "null", "array", "object")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
@@ -21,10 +24,35 @@ def first_marker(parts: Iterable[Part]) -> str:
 
 
 def block_opener(format_: ToolFormat) -> str:
-    """The marker with which a block of calls begins."""
+    """The marker with which a block of calls begins. A format with `at_start` may have none."""
     if format_.messages:
         return format_.messages.start
     return first_marker(format_.wrapper.open if format_.wrapper else format_.call.head)
+
+
+def lead_marker(format_: ToolFormat) -> str:
+    """The marker after which calls may also stand, in a format whose calls have none of their own."""
+    return format_.lead.strip() if format_.at_start else ""
+
+
+def dropped_markers(format_: ToolFormat) -> list[str]:
+    """The tags around the answer, and other markup that is no part of any call."""
+    return markers_in((*(format_.answer or ()), *format_.markup))
+
+
+def json_openers(tags: Parameters) -> dict[str, str]:
+    """What opens a value of each type other than string, in a format that says which values are strings."""
+    return {type_: tags.json_opener.replace("{type}", type_) for type_ in _JSON_TYPES} if tags.json_opener else {}
+
+
+def arguments_opener(format_: ToolFormat) -> str:
+    """The literal with which a call's first argument, or the brackets around all, begin."""
+    match format_.call.body:
+        case Parameters(key=(opener, _)) | Elements(open=(opener, _)):
+            return opener.strip()
+        case Keywords():
+            return "("
+    return "{"
 
 
 def closers(format_: ToolFormat) -> tuple[str, str]:
@@ -42,8 +70,7 @@ def after_name(format_: ToolFormat) -> set[str]:
     """The letters that can make a call of a marker and a name."""
     call = format_.call
     _, rest = _split_at_name(call.head)
-    opener = call.body.key[0] if isinstance(call.body, Parameters) else "(" if isinstance(call.body, Keywords) else "{"
-    following = around_name(format_)[1][:1] + markers_in([*rest, opener])[:1]
+    following = around_name(format_)[1][:1] + markers_in([*rest, arguments_opener(format_)])[:1]
     return {marker[0] for marker in (*following, *markers_in(call.tail)[:1])}
 
 
@@ -53,6 +80,9 @@ def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
     parts: list[Part] = [*call.head, call.body, *call.tail]
     if wrapper:
         parts += [*wrapper.open, *wrapper.close]
+    parts += [lead_marker(format_), *(dropped_markers(format_) if optional else ())]
+    if len(format_.separator.strip()) > 1:
+        parts.append(format_.separator)
     if messages:
         parts += [messages.start, messages.body, messages.end, messages.reasoning, messages.content, *messages.calls[0]]
     return list(dict.fromkeys(markers_in(_flatten(parts, optional))))
@@ -75,7 +105,10 @@ def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
         if isinstance(part, Maybe):
             yield from _flatten(part.parts if optional else (), optional)
         elif isinstance(part, Parameters):
-            yield from (*part.key, *part.value, part.json_opener)
+            yield from (*part.key, *part.value, *list(json_openers(part).values())[:1])
+            yield from CDATA if part.cdata and optional else ()
+        elif isinstance(part, Elements):
+            yield from (part.open[0], part.close[0])
         elif isinstance(part, Object | Keywords):
             yield part.values.raw_quote
         else:

@@ -8,7 +8,7 @@ from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import Parameters, ToolFormat
 from tabby_core.syntax.cursor import Cursor, Reading, Sink
-from tabby_core.syntax.literals import TOOL_NAME, around_name, closers, first_marker
+from tabby_core.syntax.literals import CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.raw_value import RawValue, raw_value_for
 from tabby_core.syntax.schema import ANY, ParameterTypes
@@ -60,7 +60,9 @@ class ParameterReader:
             earlier = "".join(self._written)
             self._emit(f"{lead}{quoted(key)}: ")
             lead = ", "
-            yield from self._value((yield from self._open_value(key, earlier)))
+            value = yield from self._open_value(key, earlier)
+            is_cdata = self._tags.cdata and (yield from cursor.take(CDATA[0]))
+            yield from self._cdata(value) if is_cdata else self._value(value)
 
     def _emit_and_keep(self, text: str) -> None:
         self._written.append(text)
@@ -83,7 +85,7 @@ class ParameterReader:
         space = opener = ""
         if self._value_opener:
             space = yield from cursor.whitespace()
-            opener = yield from cursor.take(self._value_opener, tags.json_opener.strip())
+            opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
         if tags.json_opener and opener:
             is_json = opener != self._value_opener
             value = RawValue(self._emit, ANY if is_json else _TEXT, is_json=is_json)
@@ -114,6 +116,14 @@ class ParameterReader:
         if not cursor.cut_off:
             value.give_up()
         raise BrokenSyntaxError
+
+    def _cdata(self, value: RawValue) -> Reading[None]:
+        value.give_up()  # only strings are written in this way
+        ending = yield from self._cursor.until(markers(CDATA[1] + self._tags.frame + self._value_closer), value.add)
+        if not ending:
+            raise BrokenSyntaxError
+        self._cursor.position += len(ending)
+        value.close()
 
     def _ends_value(self, tag: str) -> Reading[bool]:
         """Judge the tag that comes next. Of one that ends the value, only a value's own closer is consumed."""

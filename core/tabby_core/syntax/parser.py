@@ -110,7 +110,12 @@ class Parser:
     @property
     def is_idle(self) -> bool:
         """Whether it is in plain text and holds none of it back, so that a new parser could take its place."""
-        return self.in_plain_text and not self._transcript.splitter_holds_text
+        return self.in_plain_text and not (self._transcript.splitter_holds_text or self._prose.awaits_answer)
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether any content or call has begun."""
+        return self._transcript.answer_has_begun
 
     @property
     def calls(self) -> int:

@@ -1,14 +1,18 @@
 """Reads text in which calls may stand."""
 
+import string
+
 from tabby_core.api import ToolFormat
 from tabby_core.syntax.calls import CallReader
 from tabby_core.syntax.cursor import Cursor, Reading
-from tabby_core.syntax.literals import markers_in
+from tabby_core.syntax.literals import dropped_markers, lead_marker, markers_in
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.transcript import ParseOptions, Transcript
 
 
 class ProseReader:
+    """Passes text to the transcript, drops markup, and lets a `CallReader` try each place where a call may begin."""
+
     def __init__(
         self, cursor: Cursor, transcript: Transcript, format_: ToolFormat | None, options: ParseOptions
     ) -> None:
@@ -16,12 +20,32 @@ class ProseReader:
         self._transcript = transcript
         self._options = options
         self.calls = None
-        self._wrapper_closer = ""
+        self._wrapper_closer = self._lead = ""
+        self._openers: list[str] = []
+        self._at_start = bool(format_ and format_.at_start)
+        self._markup = dropped_markers(format_) if format_ else []
+        # An opening tag in plain words, unlike one in brackets, is markup only where the answer begins.
+        opener = format_.answer[0] if format_ and format_.answer else ""
+        self._plain_opener = "" if opener.strip().endswith((">", "]")) else opener
+        if self._plain_opener:
+            self._markup.remove(opener.strip())
+        # The splitter must get its tags whole, even if they begin with one of the markers above.
+        has_rivals = format_ and (self._at_start or self._markup)
+        self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and has_rivals else []
         if format_ and not format_.parser and (options.tools is None or options.tools):
             self.calls = CallReader(cursor, transcript, format_, recover=options.recover)
+            self._openers = self.calls.openers + (_name_beginnings(options) if self.calls.begins_with_name else [])
+            self._lead = lead_marker(format_)
             self._wrapper_closer = "".join(markers_in(format_.wrapper.close)[-1:]) if format_.wrapper else ""
             if len(self._wrapper_closer) == 1:
                 self._wrapper_closer = ""  # a bracket is too common in prose to be taken for a late closer
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether what comes next is read in a special way, because it would be the start of the answer."""
+        transcript = self._transcript
+        is_special = self._at_start or bool(self._plain_opener)
+        return is_special and not (transcript.answer_has_begun or transcript.splitter.in_reasoning)
 
     def read(self, *endings: str) -> Reading[str]:
         """Read up to one of these markers or an end marker, and return it, unread; or the empty string at the end."""
@@ -30,19 +54,43 @@ class ProseReader:
         hidden = self._options.hidden_markers
         while True:
             late_closer = self._wrapper_closer if calls and calls.wrapper_is_open else ""
-            stops = markers(*endings, *hidden, late_closer, *(calls.openers if calls else ()))
-            marker = yield from cursor.until(stops, transcript.add_prose)
+            own = [late_closer, self._lead, *self._markup]
+            own += [] if transcript.answer_has_begun else [self._plain_opener]
+            own += [] if transcript.answer_has_begun and self._at_start else self._openers
+            marker = yield from cursor.until(
+                markers(*endings, *hidden, *own, *self._reasoning_tags), transcript.add_prose
+            )
             if marker in hidden:
                 self._hide(marker)
-            elif calls is None or not marker or marker in endings:
+            elif not marker or marker in endings:
                 return marker
-            elif marker == late_closer:
-                calls.wrapper_is_open = False
-                self.skip(marker)
-            elif self._may_call() and (yield from calls.block()):
-                transcript.trace_up_to(len(cursor.text) - cursor.position, "call")
-            else:
+            elif marker not in self._reasoning_tags:
+                yield from self._read_marker(marker, late_closer)
+            elif self._is_for_splitter(marker):
                 self.keep(marker)
+            else:
+                beginning = max(filter(marker.startswith, own), key=len)
+                yield from self._read_marker(beginning or marker, late_closer)
+
+    def _is_for_splitter(self, reasoning_tag: str) -> bool:
+        is_opener = reasoning_tag == self._reasoning_tags[0]
+        return self._transcript.splitter.in_reasoning or (is_opener and not self._transcript.answer_has_begun)
+
+    def _read_marker(self, marker: str, late_closer: str) -> Reading[None]:
+        cursor, calls = self._cursor, self.calls
+        may_open = marker == self._lead or (marker in self._openers and (self.awaits_answer or not self._at_start))
+        if calls and marker == late_closer:
+            calls.wrapper_is_open = False
+            self.skip(marker)
+        elif marker == self._plain_opener and self.awaits_answer:
+            self.skip(marker)
+            self._transcript.begin_answer()
+        elif calls and may_open and self._may_call() and (yield from calls.block()):
+            self._transcript.trace_up_to(len(cursor.text) - cursor.position, "call")
+        elif marker in self._markup and not self._transcript.splitter.in_reasoning:
+            self.skip(marker)
+        else:
+            self.keep(marker)
 
     def keep(self, marker: str) -> None:
         """The marker that comes next is only text."""
@@ -63,3 +111,7 @@ class ProseReader:
 
     def _may_call(self) -> bool:
         return self._options.calls_in_reasoning or not self._transcript.splitter.in_reasoning
+
+
+def _name_beginnings(options: ParseOptions) -> list[str]:
+    return list(string.ascii_letters) if options.tools is None else [tool.name for tool in options.tools]

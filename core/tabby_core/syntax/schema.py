@@ -88,12 +88,12 @@ class ParameterTypes:
 
     def only_schema(self, key: str) -> Any:
         """Return the schema of this property, or None if the tool gives it none or several."""
-        first, *others = self._schemas(key) or [None]
+        first, *others = self.schemas(key) or [None]
         return first if all(is_same_value(first, other) for other in others) else None
 
     def of(self, key: str) -> frozenset[str]:
         # A declaration that says nothing of types does not widen one that does.
-        typed = [schema for schema in self._schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
+        typed = [schema for schema in self.schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
         return frozenset().union(*map(self.of_schema, typed)) or ANY
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:
@@ -110,7 +110,8 @@ class ParameterTypes:
             self._types[id(schema)] = types
         return self._types[id(schema)]
 
-    def _schemas(self, key: str) -> list[Any]:
+    def schemas(self, key: str) -> list[Any]:
+        """Return each schema that some part of the tool gives this property."""
         parts = [(part, _mapping(part.get("properties"))) for part in parts_of(self.root, self.root)]
         return [
             properties[key] if key in properties else part["additionalProperties"]

@@ -11,7 +11,9 @@ THINK = ("<think>", "</think>")
 class TagPair(ReasoningExtractor):
     name = "tags"
 
-    def __init__(self, opener: str = THINK[0], closer: str = THINK[1]) -> None:
+    def __init__(self, opener: str = THINK[0], closer: str = THINK[1], *, closes_any_turn: bool = False) -> None:
+        """With `closes_any_turn`, the closer also ends a user's message, so it says nothing at a prompt's end."""
+        self._closes_any_turn = closes_any_turn
         self.opener = opener
         self.closer = closer
 
@@ -23,7 +25,7 @@ class TagPair(ReasoningExtractor):
 
     def start(self, prompt: str) -> Start:
         ending = prompt[-1024:].rstrip()
-        if ending.endswith(self.closer.strip()):
+        if ending.endswith(self.closer.strip()) and not self._closes_any_turn:
             return "closed"
         return "open" if ending.endswith(self.opener.strip()) else "undecided"
 

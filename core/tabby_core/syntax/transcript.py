@@ -73,13 +73,23 @@ class Transcript:
         }
         self._arguments: list[str] = []
         self.add_arguments = self._arguments.append
-        self._muted = False
+        self._muted = self._answer_was_opened = False
         self._with_splitter = 0  # how many characters it holds back
         self._unwanted = 0  # how many of the next characters of text to drop
 
     @property
     def splitter_holds_text(self) -> bool:
         return self._with_splitter > 0
+
+    @property
+    def answer_has_begun(self) -> bool:
+        return self._answer_was_opened or self._texts["content"].started or self.calls > 0
+
+    def begin_answer(self) -> None:
+        self._answer_was_opened = True
+
+    def declares(self, name: str) -> bool:
+        return self._options.tools is None or any(tool.name == name for tool in self._options.tools)
 
     def take(self) -> list[Event]:
         if self._arguments:

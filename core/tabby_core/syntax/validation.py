@@ -25,29 +25,33 @@ def fits_so_far(arguments: JsonObject, schema: JsonObject) -> bool:
 
 def _fits(arguments: JsonObject, schema: JsonObject, *, is_finished: bool) -> bool:
     try:
-        return _Validator(schema, None if is_finished else arguments).fits(arguments, schema)
+        return Validator(schema, None if is_finished else arguments).fits(arguments, schema)
     except RecursionError:
         return True  # a schema that is too deep to read rules nothing out
 
 
-class _Validator:
+class Validator:
     """Remembers each result, as the options of nested unions would otherwise take exponential time."""
 
-    def __init__(self, root: Any, unfinished: JsonObject | None) -> None:
+    def __init__(self, root: Any, unfinished: JsonObject | None = None) -> None:
         self._unfinished = unfinished
         self._flattener = Flattener(root, strict=False, forgiving=True)
         self._branches: dict[int, list[JsonObject]] = {}  # by the schema's id()
-        self._results: dict[tuple[int, int], bool] = {}
+        self._results: dict[tuple[int, int], tuple[Any, bool]] = {}
 
-    def fits(self, value: Any, schema: Any) -> bool:
+    def branches(self, schema: Any) -> list[JsonObject]:
         if id(schema) not in self._branches:
             self._branches[id(schema)] = self._flattener.branches(schema)
+        return self._branches[id(schema)]
+
+    def fits(self, value: Any, schema: Any) -> bool:
         key = (id(value), id(schema))
         if key not in self._results:
-            self._results[key] = any(self._fits_branch(value, branch) for branch in self._branches[id(schema)])
-        return self._results[key]
+            # The value is kept too, or a later one could get its id.
+            self._results[key] = value, any(self.fits_branch(value, branch) for branch in self.branches(schema))
+        return self._results[key][1]
 
-    def _fits_branch(self, value: Any, branch: JsonObject) -> bool:
+    def fits_branch(self, value: Any, branch: JsonObject) -> bool:
         type_ = branch["type"]
         if type_ == "enum":
             return any(is_same_value(value, member) for member in branch["enum"])

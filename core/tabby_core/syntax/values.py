@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import JSON, Spelling
@@ -94,8 +94,13 @@ class ValueReader:
         else:
             self._emit(self._bare_value((yield from self._cursor.run(_WORD))))
 
-    def members(self, closer: str, depth: int = 1) -> Reading[None]:
-        """Read up to and including an object's closer, and write all but its braces."""
+    def members(
+        self, closer: str, depth: int = 1, read_first: Callable[[str], Reading[bool]] | None = None
+    ) -> Reading[None]:
+        """Read up to and including an object's closer, and write all but its braces.
+
+        `read_first` gets each key, and may read that key's value itself.
+        """
         first = True
         while (lead := (yield from self._next_entry(closer, first))) is not None:
             first = False
@@ -108,7 +113,8 @@ class ValueReader:
                 key += ":" + segment
                 after = yield from self._cursor.whitespace()
             self._emit(f'{lead}"{key}"' + (f"{before}:{after}" if self._keeps_layout else ": "))
-            yield from self.value(depth)
+            if not (read_first and (yield from read_first(key))):
+                yield from self.value(depth)
 
     def key(self) -> Reading[str]:
         """A key, escaped and without its quotes."""

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from tabby_core.api import (
     JSON,
+    Elements,
     Envelope,
     Id,
+    Index,
     JsonObject,
     Keywords,
     Maybe,
@@ -20,6 +22,8 @@ from tabby_core.api import (
     ToolFormat,
 )
 from tabby_core.api.vocabulary import Part
+from tabby_core.syntax.literals import CDATA, json_openers, lead_marker
+from tabby_core.syntax.schema import type_of
 from tabby_core.syntax.spelled import to_json
 from tabby_core.syntax.values import BARE_KEY
 
@@ -56,9 +60,10 @@ def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> tuple[s
     name = tool.name if tool else _GAP
     written = WrittenCall(name, {})
     text = write_parts(messages.calls[0], written) + messages.body if messages else ""
-    text += write_parts(format_.wrapper.open if format_.wrapper else ()) + write_parts(call.head, written, index)
+    head = [str(part.start) if isinstance(part, Index) else part for part in call.head]  # it is its reply's first call
+    text += write_parts(format_.wrapper.open if format_.wrapper else ()) + write_parts(head, written, index)
     if isinstance(body, Envelope):
-        text += _write_part(body, written, index).rpartition(" {}")[0]
+        text += _write_part(body, written, index).rpartition("{}")[0].rstrip()
     if tool is None:
         return text.partition(_GAP)[0], False
     return text, isinstance(body, Envelope) or body == Object(JSON)
@@ -80,7 +85,9 @@ def write_preamble(format_: ToolFormat, content: str) -> str:
     """Content, as it stands before a call."""
     if content and (messages := format_.messages):
         return messages.preamble + messages.body + content + messages.end + messages.start
-    return content + format_.lead if content and not content[-1].isspace() else content
+    if content and format_.answer:
+        content = content.join(format_.answer)
+    return content + format_.lead if content and (lead_marker(format_) or not content[-1].isspace()) else content
 
 
 def write_parts(parts: Iterable[Part], call: WrittenCall | None = None, index: int = 0) -> str:
@@ -116,21 +123,52 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
             return stem if not part.counter else call.id if call.id.startswith(stem) else f"{stem}{index}"
         case Id():
             return call.id or f"{index:09d}"
+        case Index():
+            return str(part.start + index)
         case Object():
-            return write_value(call.arguments, part.values)
+            return write_value(_arguments(call, part.values), part.values)
         case Keywords():
-            return "(" + _write_members(call.arguments, part.values, "=", bare=True) + ")"
+            return "(" + _write_members(_arguments(call, part.values), part.values, "=", bare=True) + ")"
         case Envelope():
-            id_ = f", {to_json(part.id)}: {to_json(call.id)}" if part.id and call.id else ""
-            return f'{{"{part.name}": {to_json(call.name)}, "{part.arguments}": {to_json(call.arguments)}{id_}}}'
+            members = {part.name: call.name, part.arguments: call.arguments}
+            if part.id and part.id_first:
+                members = {part.id: call.id or str(index)} | members
+            elif part.id and call.id:
+                members[part.id] = call.id
+            return _write_envelope(members, part.values)
+        case Elements():
+            return "".join(_write_element(part, key, value) + part.gap for key, value in call.arguments.items())
         case Parameters():
             return "".join(_write_parameter(part, key, value) for key, value in call.arguments.items())
 
 
+def _arguments(call: WrittenCall, spelling: Spelling) -> JsonObject:
+    if not spelling.quotes_all:
+        return call.arguments
+    return {key: value if isinstance(value, str) else to_json(value) for key, value in call.arguments.items()}
+
+
+def _write_envelope(members: JsonObject, spelling: Spelling) -> str:
+    """Each value is written by itself, so that arguments keep the spelling in which they were generated."""
+    return "{" + _write_members(members, spelling, ":" if spelling.compact else ": ", bare=False) + "}"
+
+
+def _write_element(tags: Elements, key: str, value: Any) -> str:
+    if tags.item and isinstance(value, dict | list):
+        children = value.items() if isinstance(value, dict) else [(tags.item, item) for item in value]
+        text = "".join(_write_element(tags, *child) for child in children)
+    else:
+        text = value if isinstance(value, str) else to_json(value)
+    return key.join(tags.open) + text + key.join(tags.close)
+
+
 def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
-    is_text = isinstance(value, str)
-    opener = tags.value[0] if is_text else tags.json_opener or tags.value[0]
-    framed = tags.frame + (value if is_text else to_json(value)) + tags.frame
+    opener, text = tags.value[0], value
+    if not isinstance(value, str):
+        opener, text = json_openers(tags).get(type_of(value).replace("integer", "number"), opener), to_json(value)
+    elif tags.cdata and any(letter in value for letter in "<&\n"):
+        text = value.join(CDATA)
+    framed = tags.frame + text + tags.frame
     return tags.key[0] + key + tags.key[1] + tags.gap + opener + framed + tags.value[1] + tags.gap
 
 

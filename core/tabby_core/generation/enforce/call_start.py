@@ -4,12 +4,12 @@ That moment is after a second marker, or after a declared tool's name and the fi
 marker that the model only mentions in a sentence gets no further than the first marker, so it stays text.
 """
 
-from tabby_core.api import CallStart, Event, Name, Parameters, Tool
+from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.syntax.call_state import Attempt
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import Grammar, Matcher
-from tabby_core.syntax.literals import after_name
+from tabby_core.syntax.literals import after_name, arguments_opener
 from tabby_core.syntax.parser import Parser
 from tabby_core.syntax.writer import write_opening
 
@@ -22,7 +22,10 @@ class CallStartDetector:
     def __init__(self, needs: ReplyRequirements, parser: Parser, grammar: Grammar, compiler: GrammarCompiler) -> None:
         assert needs.format
         self._format = needs.format
-        self._restricted = needs.restricted
+        self._is_envelope = isinstance(needs.format.call.body, Envelope) and not any(
+            isinstance(part, Name) for part in needs.format.call.head
+        )
+        self._restricted = needs.restricted and not needs.format.at_start
         self._names = {tool.name for tool in needs.tools}
         self._parser = parser
         self._grammar = grammar
@@ -56,7 +59,7 @@ class CallStartDetector:
         if attempt is None or attempt is self._tried:
             return 0
         risky = 0
-        if (attempt.name or unread.strip()) in self._names:
+        if (attempt.name or unread.strip()) in self._names and not self._is_envelope:
             for letter in after_name(self._format):
                 risky |= masks.opening_with(letter)
         elif self._restricted and not unread and self._follows_marker(attempt):
@@ -69,11 +72,24 @@ class CallStartDetector:
         attempt, unread = self._parser.attempt, self._parser.unread
         if attempt is None or attempt is self._tried:
             return ""
+        if self._format.at_start:
+            return self._opening_at_name(attempt)
         begins_name = self._restricted and unread[:1].isalnum() and self._follows_marker(attempt)
-        if attempt.markers >= 2 or (attempt.name and unread.strip()) or begins_name:
+        if attempt.markers >= 2 or (attempt.name and unread.strip() and not self._is_envelope) or begins_name:
             self._tried = attempt
             return attempt.text + unread
         return ""
+
+    def _opening_at_name(self, attempt: Attempt) -> str:
+        """Where calls have no marker, only a declared tool's name shows that the text is one."""
+        unread = self._parser.unread
+        if attempt.name not in self._names or not (self._is_envelope or unread.strip()):
+            return ""
+        self._tried = attempt
+        if not self._is_envelope:
+            return attempt.text + unread
+        before, name, _ = write_opening(self._format, Tool(attempt.name), 0)[0].rpartition(f'"{attempt.name}"')
+        return before + name + unread
 
     def _follows_marker(self, attempt: Attempt) -> bool:
         """Return whether a name would stand directly after the marker, with no space as in a sentence."""
@@ -100,4 +116,6 @@ class CallStartDetector:
         opening, _ = write_opening(format_, Tool(names[-1]), 0)
         if format_.messages and not format_.named_by_header:
             opening = opening.partition(format_.messages.body)[2]
-        return opening + (body.key[0].strip() if isinstance(body, Parameters) else letter if letter in "{(" else "")
+        if isinstance(body, Parameters | Elements):
+            return opening + arguments_opener(format_)
+        return opening + (letter if letter in "{(" else "")

@@ -27,6 +27,7 @@ from tabby_core.generation.enforce.job_chain import JobChain, NextJob
 from tabby_core.generation.enforce.openings import Opening, answer_opening, arguments_constraint, has_begun_answer
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.codec import Codec
+from tabby_core.syntax.literals import lead_marker
 from tabby_core.syntax.validation import fits_tool
 from tabby_core.syntax.writer import WrittenCall, write_up_to_arguments
 from tabby_core.threads import run_in_worker
@@ -174,6 +175,8 @@ class _CheckedChain(JobChain):
                 block = needs.end_of_reasoning(answer_next=False) + block
             else:
                 block = block.partition(messages.body)[2]  # the call's message is open already
+        elif lead_marker(needs.format) and self.parser.has_answer:
+            block = needs.format.lead + block
         constraint = arguments_constraint(needs, tool, self.engine.constraints)
         self._resume_after_arguments = constraint is not None and needs.parallel and needs.format.parallel
         return NextJob(block, constraint)

@@ -18,6 +18,7 @@ from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.enforce.call_start import CallStartDetector
 from tabby_core.generation.enforce.grammars import Grammars
 from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.syntax.grammar.calls import calls_end_the_reply
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import Matcher
 from tabby_core.syntax.grammar.rules import GrammarError
@@ -166,7 +167,9 @@ class MaskController:
         elif matcher := self._detector.feed(text):
             state.matchers, state.in_begun_call, state.in_reasoning = (matcher,), True, parser.reasoning_is_open
             self._queue.clear()
-            if matcher.is_complete:
+            if self._needs.format and calls_end_the_reply(self._needs.format):
+                state.in_begun_call = state.owes_reply = False
+            elif matcher.is_complete:
                 self._end_call()
             return
         if not state.owes_reply:

@@ -48,7 +48,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
             begun_call = compile_("tools", ("begun", key), lambda: calls.begun_call(format_, tools, parallel=parallel))
     if constraint and not needs.call_required:
         answer_key = msgspec.json.encode(constraint)
-        replies.append(compile_(field_of(constraint), answer_key, lambda: answers.answer(constraint, messages)))
+        replies.append(compile_(field_of(constraint), answer_key, lambda: answers.answer(constraint, format_)))
     if replies and needs.may_reason:
         opener = compile_("reasoning", "opener", lambda: answers.reasoning_opener(needs.opener, messages))
     return Grammars(tuple(replies), opener, begun_call)

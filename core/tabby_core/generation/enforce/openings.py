@@ -68,7 +68,9 @@ def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
     messages = needs.format.messages if needs.format else None
     if parser.in_reasoning:
         return needs.end_of_reasoning(answer_next=True)
-    return messages.content + messages.body if messages and parser.header == "" else ""
+    if messages:
+        return messages.content + messages.body if parser.header == "" else ""
+    return "" if needs.answer_tags[0] in needs.reply_prefix else needs.answer_tags[0]
 
 
 def arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
@@ -87,6 +89,8 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     assert format_
     in_message = format_.messages is not None and parser.header is None
     closing = needs.end_of_reasoning(answer_next=False) if parser.in_reasoning or in_message else ""
+    if needs.reply_prefix and format_.answer and not parser.in_reasoning:
+        closing = format_.answer[1] + format_.lead
     by_opening = {
         write_opening(format_, tool, needs.past_calls)[0]: arguments_constraint(needs, tool, enforceable)
         for tool in needs.tools

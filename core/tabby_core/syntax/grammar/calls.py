@@ -11,19 +11,23 @@ from functools import lru_cache
 from tabby_core.api import (
     JSON,
     PYTHON,
+    Elements,
     Envelope,
     Id,
+    Index,
     JsonObject,
     Keywords,
     Maybe,
     Name,
     Object,
     Parameters,
+    Spelling,
     Tool,
     ToolFormat,
 )
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
+from tabby_core.syntax.grammar.elements import ElementRules
 from tabby_core.syntax.grammar.parameters import ParameterRules
 from tabby_core.syntax.grammar.rules import (
     SOME_SPACE,
@@ -35,10 +39,11 @@ from tabby_core.syntax.grammar.rules import (
     literal,
 )
 from tabby_core.syntax.grammar.values import BRACES, ValueRules
-from tabby_core.syntax.literals import TOOL_NAME
+from tabby_core.syntax.literals import TOOL_NAME, lead_marker
 
 logger = logging.getLogger(__name__)
 
+ANY_ID = "[A-Za-z0-9_-]{1,40}"  # a model copies the shape of the ids in its prompt
 LEAD = r"/[ \n]{1,4}/?"  # between reasoning and what follows it
 
 
@@ -50,13 +55,23 @@ def forced_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool) 
     if messages := format_.messages:
         return builder.rules.text(block, f"({literal(messages.end + messages.start)} {block})*" if parallel else "")
     repeats = parallel and not (format_.wrapper and format_.wrapper.shared)
-    return builder.rules.text(LEAD, block, f"({builder.separator()} {block})*" if repeats else "")
+    more = f"({builder.separator()} {block})*" if repeats else ""
+    return builder.rules.text(LEAD, builder.prelude(), block, more, builder.markup())
 
 
 def begun_call(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> str:
     """One block, from its first marker, or from its header if only that names the tool."""
     builder = _CallRules(format_, tools, lenient=True)
-    return builder.rules.text(builder.block(parallel, headers=format_.named_by_header), LEAD)
+    block = builder.block(parallel, headers=format_.named_by_header)
+    if not calls_end_the_reply(format_):
+        return builder.rules.text(block, LEAD)
+    more = f"({builder.separator()} {block})*" if parallel and format_.parallel else ""
+    return builder.rules.text(block, more, builder.markup(), LEAD)
+
+
+def calls_end_the_reply(format_: ToolFormat) -> bool:
+    """Return whether nothing marks the end of the calls or the start of another, so that one grammar must hold all."""
+    return format_.at_start and not (format_.wrapper or lead_marker(format_))
 
 
 def has_slips(format_: ToolFormat, tool: Tool) -> bool:
@@ -79,12 +94,17 @@ class _CallRules:
         self._tools = tools
         self._lenient = lenient
         body = format_.call.body
-        spelling = JSON if isinstance(body, Envelope) else body.values
-        if lenient and spelling == JSON:
+        spelling = JSON if isinstance(body, Elements) else body.values
+        if lenient and spelling in (JSON, Spelling(compact=True)):
             spelling = PYTHON
+        self._quoted = None
+        if spelling.quotes_all:
+            self._quoted = ValueRules(self.rules, PYTHON, lenient=False)
+            self._quoted.forbidden, self._quoted.closing_tags = [literal(spelling.raw_quote)], [spelling.raw_quote]
         self._values = ValueRules(self.rules, spelling, lenient=lenient)
         if isinstance(body, Parameters):
             self._parameters = ParameterRules(self._values, format_, self._marker)
+        self._elements = ElementRules(self._values, body) if isinstance(body, Elements) else None
 
     def block(self, parallel: bool, *, headers: bool) -> str:
         wrapper, messages = self._format.wrapper, self._format.messages
@@ -103,7 +123,20 @@ class _CallRules:
         text = self._format.separator
         if text.strip():
             return self._marker(text)
+        if self._lenient and calls_end_the_reply(self._format):
+            return f"{self.rules.terminal(SPACE, '/[,;]/')}?"
         return f"{literal(text)}?" if text and not self._lenient else ""
+
+    def prelude(self) -> str:
+        """Return what a model may write before its calls: markup, an empty answer, and the marker that leads to calls."""
+        opener, closer = self._format.answer or ("", "")
+        empty_answer = f"({self._marker(opener)} {self._marker(closer)})?" if closer else ""
+        lead = f"({self._marker(self._format.lead)})?" if lead_marker(self._format) else ""
+        return " ".join(filter(None, (self.markup(), empty_answer, lead)))
+
+    def markup(self) -> str:
+        """Each marker may come once, in the format's order."""
+        return " ".join(f"({self._marker(text)})?" for text in self._format.markup)
 
     def _call(self, tool: Tool) -> str:
         call = self._format.call
@@ -119,6 +152,8 @@ class _CallRules:
         for attempted, rescues in ((schema, False), (schema, True), ({"type": "object"}, False)):
             flattener = Flattener(attempted, tool.strict, forgiving=not tool.strict)
             self._values.flattener, self._values.rescues = flattener, rescues
+            if self._quoted:
+                self._quoted.flattener = flattener
             try:
                 with self.rules.attempt():
                     arguments = self._objects(flattener)
@@ -128,7 +163,8 @@ class _CallRules:
                 if tool.strict or isinstance(error, GrammarTooLargeError):
                     raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {cause}") from None
                 slips = slips or [cause]
-                self._values.forget()
+                for rules in filter(None, (self._values, self._quoted, self._elements)):
+                    rules.forget()
         for slip in (*slips, *flattener.slips):
             self.has_loosened = True
             _report_once(tool.name, slip)
@@ -151,21 +187,31 @@ class _CallRules:
         match self._format.call.body:
             case Parameters():
                 return self._parameters.object(branch)
+            case Elements():
+                assert self._elements
+                return self._elements.object(branch)
             case Keywords():
-                return self._values.object(branch, ("(", "=", ")"), bare_keys=True)
+                return self._values.object(branch, ("(", "=", ")"), bare_keys=True, quoted=self._quoted)
             case Object() | Envelope():
-                return self._values.object(branch, BRACES, bare_keys=self._values.spelling.bare_keys)
+                return self._values.object(
+                    branch, BRACES, bare_keys=self._values.spelling.bare_keys, quoted=self._quoted
+                )
 
     def _envelope(self, envelope: Envelope, tool: Tool, arguments: str) -> str:
         def markers(*texts: str) -> str:
             return " ".join(map(self._marker, texts))
 
-        name = markers("{", f'"{envelope.name}"', ": ", f'"{tool.name}"', ", ", f'"{envelope.arguments}"', ": ")
-        id_ = ""
+        colon, comma = (":", ",") if envelope.values.compact else (": ", ", ")
+        name = markers(f'"{envelope.name}"', colon, f'"{tool.name}"', comma, f'"{envelope.arguments}"', colon)
+        id_before = id_after = ""
         if envelope.id:
-            value = self.rules.terminal(SPACE if self._lenient else "", f'/"{Id().pattern}"/')
-            id_ = "(" + markers(", ", f'"{envelope.id}"', ": ") + f" {value})?"
-        return self.rules.rule([name, arguments, id_, self._marker("}")])
+            pattern = Id().pattern if self._format.ids else ANY_ID
+            value = self.rules.terminal(SPACE if self._lenient else "", f'/"{pattern}"/')
+            id_ = markers(f'"{envelope.id}"', colon) + f" {value}"
+            id_before, id_after = (
+                (f"({id_} {markers(comma)})?", "") if envelope.id_first else ("", f"({markers(comma)} {id_})?")
+            )
+        return self.rules.rule([markers("{"), id_before, name, arguments, id_after, markers("}")])
 
     def _parts(self, parts: Iterable[Part], tool: Tool | None = None) -> str:
         symbols, after_name = [], False
@@ -178,6 +224,8 @@ class _CallRules:
                 symbols.append(f"({inner})?")
             elif isinstance(part, Id):
                 symbols.append(f"/{part.pattern}/")
+            elif isinstance(part, Index):
+                symbols.append("/[0-9]{1,4}/")
             elif isinstance(part, Name) and tool:
                 prefix = literal(part.prefix) + "?" * self._lenient if part.prefix else ""
                 counter = f"{literal(part.counter)} /(0|[1-9][0-9]{{0,4}})/" if part.counter else ""

@@ -9,7 +9,7 @@ from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.branches import BOUNDS
 from tabby_core.syntax.grammar.rules import ANY_BYTES, SPACE, GrammarError, either, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
-from tabby_core.syntax.literals import closers, first_marker
+from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers
 from tabby_core.syntax.parameters import key_endings
 from tabby_core.syntax.raw_value import EXACT_KEYWORDS, raw_value_for
 from tabby_core.syntax.schema import ParameterTypes, type_of
@@ -86,19 +86,32 @@ class ParameterRules:
 
         rivals = [] if tags.json_opener else [start for branch in others if (start := self._start_of(branch))]
         texts = [self._string(keywords, read_as, rivals) for keywords in strings if keywords is not None]
-        literals: list[list[str]] = []
+        texts += [
+            text for keywords in strings if keywords is not None for text in self._in_cdata(scalars.bare_text(keywords))
+        ]
+        literals: list[tuple[JsonObject, list[str]]] = []
         for branch in others:
             if branch["type"] in ("enum", "boolean", "null"):
                 words, spellings = self._split(branch)
                 words = [word for word in words if tags.json_opener or _stays_text(word, types, key)]
-                texts += [self._closed(words)] if words else []
-                literals += [[self._closed(spellings)]] if spellings else []
+                texts += [self._closed(words), *self._in_cdata(either(map(literal, words)))] if words else []
+                literals += [(branch, [self._closed(spellings)])] if spellings else []
             elif symbol := values.branch(branch):
                 closer = rules.terminal(SPACE, self._closer) if values.lenient else rules.terminal(self._framed_closer)
-                literals.append([self._frame, symbol, closer])
+                literals.append((branch, [self._frame, symbol, closer]))
         options = [[self._marker(tags.value[0]), text] for text in texts]
-        options += [[self._marker(tags.json_opener or tags.value[0]), *symbols] for symbols in literals]
+        options += [[self._opener_of(branch), *symbols] for branch, symbols in literals]
         return rules.rule(*options) if options else None
+
+    def _opener_of(self, branch: JsonObject) -> str:
+        """Return the opener of a value that is no string."""
+        openers = json_openers(self._tags)
+        types = [type_.replace("integer", "number") for type_ in _types_of(branch)] + _types_of(branch)
+        return (
+            either(self._marker(openers[type_]) for type_ in types if type_ in openers)
+            if openers
+            else self._marker(self._tags.value[0])
+        )
 
     def _split(self, branch: JsonObject) -> tuple[list[str], list[str]]:
         """The members of an enum that are raw text, and the spellings of the others."""
@@ -113,6 +126,10 @@ class ParameterRules:
 
     def _framed(self, body: str) -> str:
         return f"{self._frame} {self._rules.terminal(body, self._framed_closer)}"
+
+    def _in_cdata(self, text: str) -> list[str]:
+        opener, closer = map(literal, CDATA)
+        return [self._framed(f"{opener} {without(text, [closer])} {closer}")] if self._tags.cdata else []
 
     def _start_of(self, branch: JsonObject) -> str:
         """Return the beginnings at which a string must give way to this branch, whose values are several lexemes.
@@ -135,6 +152,8 @@ class ParameterRules:
 
     def _string(self, keywords: JsonObject, read_as: frozenset[str], rivals: list[str]) -> str:
         body = without(scalars.bare_text(keywords), self._endings)
+        if self._tags.cdata:
+            body = f"({body} & ~({literal(CDATA[0])} {ANY_BYTES}))"
         mistakable = [f"{_OPENINGS[type_]} {ANY_BYTES}" for type_ in sorted(read_as & _OPENINGS.keys())]
         mistakable += [f"{start} {ANY_BYTES}" for start in rivals]
         mistakable += [

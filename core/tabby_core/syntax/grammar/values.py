@@ -88,8 +88,13 @@ class ValueRules:
             return self.rules.terminal(SPACE, literal(mark), "" if mark in ")]}" else SPACE)
         return self.rules.terminal(literal(mark), '" "?' if spaced and not self.spelling.compact else "")
 
-    def object(self, branch: JsonObject, marks: tuple[str, str, str], *, bare_keys: bool) -> str | None:
-        """`marks` are the opener, the mark between key and value, and the closer."""
+    def object(
+        self, branch: JsonObject, marks: tuple[str, str, str], *, bare_keys: bool, quoted: "ValueRules | None" = None
+    ) -> str | None:
+        """`marks` are the opener, the mark between key and value, and the closer.
+
+        With `quoted`, a value that is no string may also stand in raw quotes, spelled by those rules.
+        """
         opener, assign, closer = marks
         assign = self.punctuation(assign, spaced=assign == ":")
         declared = branch.get("properties", {})
@@ -107,6 +112,9 @@ class ValueRules:
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             value = self.value(schema)
+            if value and quoted and not self._may_be_string(schema) and (inner := quoted.value(schema)):
+                quote = self.rules.terminal(literal(self.spelling.raw_quote))
+                value = self.rules.rule([value], [quote, inner, quote])
             return value and self.rules.rule([key_terminal, assign, segments if key is None else "", value])
 
         members = self.members(
@@ -144,6 +152,12 @@ class ValueRules:
             unnamed_key = self.rules.terminal(free_key, f"& ~{either(keys.values())}" if keys else "")
             extra = member(unnamed_key, None, extra_schema)
         return self.rules.members(members, extra or "", separator, ordered=self._ordered, strict=self.flattener.strict)
+
+    def _may_be_string(self, schema: Any) -> bool:
+        return any(
+            branch["type"] == "string" or any(isinstance(value, str) for value in branch.get("enum", ()))
+            for branch in self.flattener.branches(schema)
+        )
 
     def _quoted_keys(self, *, any_escape: bool) -> list[str]:
         """With an escape such as \\u0061, a free key could spell a declared one."""
@@ -189,24 +203,28 @@ class ValueRules:
         return self.rules.terminal(scalars.INTEGER if branch["type"] == "integer" else scalars.NUMBER)
 
     def _array(self, branch: JsonObject) -> str | None:
+        items = self.items(branch, self.value, self.punctuation(",", spaced=True))
+        return items and self.rules.rule([self.punctuation("["), items, self.punctuation("]")])
+
+    def items(self, branch: JsonObject, value: Callable[[Any], str | None], comma: str) -> str | None:
+        """Return the rule for an array's items, each of which has the rule that `value` makes."""
         least, most = branch.get("minItems", 0), branch.get("maxItems")
         if least > MAX_COUNTED_ITEMS:
             self.flattener.slip(f"'minItems' is over {MAX_COUNTED_ITEMS}")
             least = 0
         if most is not None and most > MAX_COUNTED_ITEMS:
             most = MAX_COUNTED_ITEMS
-        fixed = [self.value(schema) for schema in branch.get("prefixItems", ())]
-        item = self.value(branch.get("items", True))
+        fixed = [value(schema) for schema in branch.get("prefixItems", ())]
+        item = value(branch.get("items", True))
         if None in fixed or item is None:
             possible = [*fixed, None].index(None)
             most = possible if most is None else min(most, possible)
         if most is not None and least > most:
             return None
         firsts = [symbol for symbol in (fixed or [item])[:most] if symbol]
-        comma = self.punctuation(",", spaced=True)
         rest: list[str] = []
         if item and (most is None or most > len(firsts)):
             rest = [f"({comma} {item}){{{max(least - len(firsts), 0)},{'' if most is None else most - len(firsts)}}}"]
         for index, symbol in reversed(list(enumerate(firsts))):
             rest = [self.rules.rule([comma if index else "", symbol, *rest], *([[]] if index >= least else []))]
-        return self.rules.rule([self.punctuation("["), *rest, self.punctuation("]")])
+        return self.rules.rule(rest)

@@ -9,7 +9,7 @@ from typing import ClassVar
 import pytest
 from jsonschema import Draft202012Validator
 
-from tabby_core.api import Id, JsonObject, Keywords, Object, Parameters, ToolFormat
+from tabby_core.api import Elements, Id, JsonObject, Keywords, Object, Parameters, ToolFormat
 from tabby_core.models.files import read_facts
 from tabby_core.plugins import Plugins
 from tabby_core.syntax.grammar.calls import begun_call, forced_calls
@@ -58,7 +58,8 @@ class FormatConformance:
         """A wrong marker changes the writer and the parser alike, so only a sample can reveal it."""
         texts = [text for text, _ in self.samples or pytest.skip("no samples are listed")]
         format_ = self.format
-        markers = _words_in((format_.call, format_.wrapper, format_.messages, format_.separator, format_.reasoning))
+        framing = (format_.messages, format_.reasoning, format_.answer, format_.markup)
+        markers = _words_in((format_.call, format_.wrapper, format_.separator, format_.lead, framing))
         missing = [marker for marker in markers if not any(marker in text for text in texts)]
         assert not missing, f"no sample has {missing}"
 
@@ -154,7 +155,7 @@ class FormatConformance:
 def _words_in(part: object) -> Iterator[str]:
     """Every string in a part of a description that the model writes."""
     if isinstance(part, str):
-        yield part.strip()
+        yield part.strip().replace("{type}", "number")
     elif isinstance(part, tuple):
         yield from (word for item in part for word in _words_in(item))
     elif dataclasses.is_dataclass(part) and not isinstance(part, Id):
@@ -166,6 +167,8 @@ def _raw_closers(format_: ToolFormat) -> list[str]:
     match format_.call.body:
         case Parameters(value=(_, closer)):
             return [closer.strip(), closers(format_)[0]]
+        case Elements(close=(closer, _)):
+            return [closer]
         case Object(values=spelling) | Keywords(values=spelling) if spelling.raw_quote:
             return [spelling.raw_quote]
     return []

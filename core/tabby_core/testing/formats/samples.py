@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from tabby_core.api import JsonObject, Parameters, Tool, ToolFormat
-from tabby_core.syntax.literals import all_markers, closers
+from tabby_core.api import Elements, JsonObject, Keywords, Object, Parameters, Tool, ToolFormat
+from tabby_core.syntax.literals import CDATA, all_markers, closers, lead_marker
 from tabby_core.syntax.schema import type_of
 from tabby_core.syntax.tags import THINK
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_preamble
@@ -67,6 +67,8 @@ class Sampler:
         names = random.sample(_NAMES, random.randint(1, 3) if format_.parallel else 1)
         calls = [WrittenCall(name, self._arguments()) for name in names]
         reasoning, content = random.choice(("", "Is 1 < 2?\nYes.")), random.choice(("", "I'll look: [1] {x}."))
+        if format_.at_start and not lead_marker(format_):
+            content = ""  # after any text, these calls are text too
         text = self._reasoning(reasoning) + write_preamble(format_, content) + write_calls(format_, calls)
         return Sample(reasoning, content, calls, [tool_for(call) for call in calls], text)
 
@@ -118,14 +120,35 @@ class Sampler:
 def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
     """Between tags nothing is escaped, so a key cannot hold its closer, nor a value a closer and what may follow."""
     tags = format_.call.body
+    if isinstance(tags, Elements):
+        return _is_ambiguous_element(tags, key, value)
+    if isinstance(tags, Object | Keywords) and tags.values.quotes_all and not isinstance(value, str):
+        return tags.values.raw_quote in repr(value)
     if not isinstance(tags, Parameters):
         return False
+    if tags.cdata and isinstance(value, str) and CDATA[1] in value:
+        return True
     if tags.key[1].strip() in key or "\n" in key or key != key.strip():
         return True
     call_closer, wrapper_closer = closers(format_)
     endings = [(tags.value[1], tags.key[0]), (tags.value[1], call_closer), (call_closer, wrapper_closer)]
     patterns = [rf"{re.escape(first.strip())}\s*{re.escape(then.strip())}" for first, then in endings if then]
     return any(re.search(pattern, text) for text in strings_in(value) for pattern in patterns)
+
+
+def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
+    """Nested values have no types either, so the items of an array must all be read in one way."""
+    if any(stop in key for stop in (tags.open[1], "\n")) or key.join(tags.open).startswith(tags.close[0]):
+        return True
+    if isinstance(value, dict) and tags.item:
+        return any(_is_ambiguous_element(tags, *member) for member in value.items())
+    if isinstance(value, list) and tags.item:
+        is_mixed = len({repr(_schema_of(item)) for item in value}) > 1
+        return is_mixed or any(_is_ambiguous_element(tags, tags.item, item) for item in value)
+    return any(
+        tags.close[0] in text + tags.close[0][:-1] or text.lstrip().startswith(tags.open[0])
+        for text in strings_in(value)
+    )
 
 
 def strings_in(value: Any) -> list[str]:

@@ -1,32 +1,46 @@
 """A model made up from a format's description, so that detection can be tested without anybody's template."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from tabby_core.api import ModelFacts, ToolFormat
+from tabby_core.api import AddedToken, JsonObject, ModelFacts, ToolFormat
+from tabby_core.models.derive.specimens import Specimens
 from tabby_core.models.detection import best, rank_formats
-from tabby_core.prompt import probe as sample
+from tabby_core.models.format_choice import detect_format
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate
 from tabby_core.syntax.literals import tags
-from tabby_core.syntax.writer import WrittenCall, write_calls
+from tabby_core.syntax.writer import WrittenCall, write_reply
 
 _TEMPLATE = """\
 {{ tools | tojson }}
-{% for message in messages %}
-{{ message.role }}: {{ message.content }}{{ written_call if message.tool_calls }}
-{% endfor %}"""
+{% for message in messages %}<turn:{{ message.role }}>
+{{- reply(message) if message.role == 'assistant' else message.content }}<turn:end>
+{% endfor %}{{ '<turn:assistant>' if add_generation_prompt }}"""
 
 
 def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints_calls: bool) -> ToolFormat | None:
     """What is detected in a model whose tokenizer has the format's tags, and whose template may print its calls."""
-    written = write_calls(native, [WrittenCall(sample.NAME, sample.ARGUMENTS, sample.CALL_ID)])
-    written = native.messages.start + written if native.messages else written
-    probe = Probe(ChatTemplate(_TEMPLATE, {"written_call": written if prints_calls else ""}))
-    return best(rank_formats(formats, probe, tags(native), next(iter(native.architectures), "")))
+
+    def reply(message: JsonObject) -> str:
+        content, given = str(message["content"] or ""), message.get("tool_calls", ()) if prints_calls else ()
+        calls = [WrittenCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in given]
+        if not calls:
+            return content.join(native.answer) if native.answer and prints_calls else content
+        return (native.messages.start if native.messages else "") + write_reply(native, content, calls)
+
+    added = {tag: AddedToken(id_, special=True) for id_, tag in enumerate(tags(native))}
+    facts = ModelFacts(
+        added_tokens=added, named_tokens={"eos_token": "<turn:end>"}, architecture=next(iter(native.architectures), "")
+    )
+    functions: Any = {"reply": reply}  # passed to the template as its special tokens are
+    return best(rank_formats(formats, Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts), facts))
 
 
 def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat | None:
     templates = facts.chat_templates
     source = templates.get("tool_use") or templates.get("default") or next(iter(templates.values()), "")
-    probe = Probe(ChatTemplate(source, facts.named_tokens)) if source else None
-    return best(rank_formats(formats, probe, facts.added_tokens, facts.architecture))
+    specimens = Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts) if source else None
+    installed = list(formats)
+    found = detect_format(installed, rank_formats(installed, specimens, facts), specimens, facts).format
+    return next((format_ for format_ in installed if found and format_.name == found.name), None)

@@ -1,0 +1,53 @@
+"""Splits and compares markup without ever cutting through a tag or a word."""
+
+import re
+from itertools import takewhile
+
+TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_][A-Z_ ]*\]")
+
+_ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
+# A literal ends at a line break, where two tags meet, and at the bracket of a list.
+_BORDER = re.compile(
+    r"""(?<=\n)(?=\S) | (?<=\n[ ])(?=\S) | (?<=\s\s)(?=\S) | (?<=>)(?=[<{]|\[[^<]) | (?<=[A-Z]\])(?=[<\[])
+      | (?<=[>\]][ ])(?=[<\[]) | (?<=[\w>`])(?=\[\s*\Z) | (?<=\A\])(?=[<`]\S)(?!<\]) | (?<=\n\])(?=[<`]\S)(?!<\])
+      | (?<=```)(?=<)""",
+    re.VERBOSE,
+)
+
+
+def literals(text: str) -> list[str]:
+    """Cut text into literals, so that whitespace between them is layout. Each keeps the whitespace that follows it."""
+    pieces = [piece for piece in _BORDER.split(text) if piece]
+    return [pieces[0] + pieces[1], *pieces[2:]] if len(pieces) > 1 and pieces[0].isspace() else pieces
+
+
+def first_literal(text: str) -> str:
+    return next(iter(literals(text)), "").strip()
+
+
+def common_start(first: str, second: str) -> str:
+    return "".join(_shared(_ATOM.findall(first), _ATOM.findall(second)))
+
+
+def common_end(first: str, second: str) -> str:
+    return "".join(_shared(_ATOM.findall(first)[::-1], _ATOM.findall(second)[::-1])[::-1])
+
+
+def common_first_literals(first: str, second: str) -> str:
+    """Return the whole literals with which both texts begin, as the first one spells them."""
+    return "".join(_shared(literals(first), literals(second), layout_counts=False)).rstrip()
+
+
+def common_last_literals(first: str, second: str) -> str:
+    return "".join(_shared(literals(first)[::-1], literals(second)[::-1], layout_counts=False)[::-1]).lstrip()
+
+
+def leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
+
+
+def _shared(first: list[str], second: list[str], *, layout_counts: bool = True) -> list[str]:
+    def are_equal(pair: tuple[str, str]) -> bool:
+        return pair[0] == pair[1] if layout_counts else pair[0].strip() == pair[1].strip()
+
+    return [piece for piece, _ in takewhile(are_equal, zip(first, second, strict=False))]

@@ -1,0 +1,86 @@
+"""Chooses a model's tool format: the operator's, an installed one that reads the template, or a derived one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tabby_core.api import ModelFacts, ToolFormat
+from tabby_core.models.derive import DerivationError, derive_format, reads_what_it_writes
+from tabby_core.models.derive.atoms import TAG
+from tabby_core.models.derive.specimens import Specimens
+from tabby_core.models.detection import IN_PROMPT, READS_BACK, Candidate, best, count_misreadings, rank_formats
+from tabby_core.plugins import Plugins
+
+AUTO = "auto"
+NO_FORMAT = ("none", "off", "false")
+
+
+@dataclass(frozen=True)
+class FormatChoice:
+    """The format that a model writes, or None, and why."""
+
+    format: ToolFormat | None
+    evidence: str
+    candidates: list[Candidate]
+    is_derived: bool = False
+    is_automatic: bool = True
+    unread_probe: str = ""  # a call that the template printed, and that nothing could read
+
+
+def choose_format(
+    plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, name: str, switches: Mapping[str, bool]
+) -> FormatChoice:
+    """`name` is the value of `tool_format`."""
+    allowed = [format_ for format_ in plugins.formats.values() if switches.get(format_.switch, True)]
+    candidates, name = rank_formats(allowed, specimens, facts), name.lower()
+    named = None if name in (AUTO, *NO_FORMAT) else plugins.format(name)
+    for switch, is_on in switches.items():
+        if is_on:
+            return FormatChoice(plugins.switches[switch], f"set by {switch}", candidates, is_automatic=False)
+    found = best(candidates)
+    if named and not switches.get(named.switch, True):
+        named, name = None, AUTO
+    if found and found.switch and not (named and named.switch):
+        return FormatChoice(found, candidates[0].evidence, candidates)
+    if name != AUTO:
+        return FormatChoice(named, "set by tool_format", candidates, is_automatic=False)
+    # An operator who has switched off the format that reads the template does not want it derived instead.
+    switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
+    may_derive = not best(rank_formats(switched_off, specimens, facts)) if switched_off else True
+    return detect_format(allowed, candidates, specimens if may_derive else None, facts)
+
+
+def detect_format(
+    formats: list[ToolFormat], candidates: list[Candidate], specimens: Specimens | None, facts: ModelFacts
+) -> FormatChoice:
+    found = best(candidates)
+    if found:
+        installed = FormatChoice(_with_answer_tags(found, specimens), candidates[0].evidence, candidates)
+    else:
+        tied = [other.format.name for other in candidates if other.strength and other.rank == candidates[0].rank]
+        installed = FormatChoice(
+            None, f"{' and '.join(tied)} match equally well" if tied else "no format matches", candidates
+        )
+    is_sure = found and (found.messages or (candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < 2))
+    if is_sure or specimens is None:
+        return installed
+    try:
+        derivation = derive_format(specimens, facts)
+    except DerivationError as error:
+        return installed if found else replace(installed, unread_probe=error.probe)
+    derived = derivation.format
+    if derivation.is_printed:
+        if found and count_misreadings(derived, specimens) >= candidates[0].misreadings:
+            return installed
+        return FormatChoice(derived, "it reads back every call that the template printed", candidates, is_derived=True)
+    if found and candidates[0].strength == READS_BACK:
+        return installed
+    for format_ in formats:
+        if not format_.messages and reads_what_it_writes(format_, derived):
+            return FormatChoice(format_, "it reads calls as the model's files describe them", candidates)
+    return FormatChoice(derived, "the model's files describe such calls", candidates, is_derived=True)
+
+
+def _with_answer_tags(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
+    """A model may write a known family's calls, and yet put its answer in tags of its own."""
+    answer = specimens.framing.answer if specimens and not (format_.messages or format_.answer) else None
+    return replace(format_, answer=answer) if answer and all(map(TAG.fullmatch, answer)) else format_

@@ -1,0 +1,104 @@
+"""Rules for arguments whose tags are named after their keys."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tabby_core.api import Elements, JsonObject
+from tabby_core.syntax.grammar import scalars
+from tabby_core.syntax.grammar.rules import ANY_BYTES, SOME_SPACE, GrammarError, either, literal, without
+from tabby_core.syntax.grammar.values import ValueRules
+
+
+class ElementRules:
+    """Writes the rules for a call's arguments. A string and its closing tag are one lexeme, as the lexer is greedy."""
+
+    def __init__(self, values: ValueRules, tags: Elements) -> None:
+        self._values = values
+        self._rules = values.rules
+        self._tags = tags
+        stops = re.escape("".join(dict.fromkeys(tags.open[1][0] + tags.close[1][0] + tags.close[0][-1])))
+        self._free_key = rf"/[^\s\x00-\x1f{stops}][^\x00-\x1f{re.escape(tags.open[1][0] + tags.close[1][0])}]*/"
+        self._containers: dict[tuple[bytes, int, bool], str | None] = {}
+        values.forbidden, values.closing_tags = [literal(tags.close[0])], [tags.close[0]]
+
+    def forget(self) -> None:
+        self._containers.clear()
+
+    def object(self, branch: JsonObject) -> str | None:
+        """Return the rule for a call's arguments."""
+        if self._values.lenient:
+            gap = self._rules.rule([self._rules.terminal(SOME_SPACE)], [])
+            members = self._members(branch, gap)
+            return members and self._rules.rule([gap, members])
+        return self._members(branch, literal(self._tags.gap) if self._tags.gap else "")
+
+    def _members(self, branch: JsonObject, gap: str) -> str | None:
+        tags = self._tags
+
+        def member(opening_tag: str, key: str | None, schema: Any) -> str | None:
+            if key is not None and not self._may_name_a_tag(key):
+                if key in branch.get("required", ()) and not self._values.rescues:
+                    raise GrammarError(f"the name of its property {key!r} cannot stand in this format's tags")
+                return None
+            content = self._content(schema, key)
+            if content is None and self._values.rescues and schema is not False:
+                content = self._content(True, key)
+            return content and self._rules.rule([opening_tag, content, gap])
+
+        free_tag = f"({literal(tags.open[0])} {self._free_key} {literal(tags.open[1])})"
+        return self._values.members(branch, member, lambda key: [key.join(tags.open)], free_tag, "")
+
+    def _may_name_a_tag(self, key: str) -> bool:
+        tags = self._tags
+        looks_like_closer = key.join(tags.open).startswith(tags.close[0])
+        return not (looks_like_closer or any(stop in key for stop in (tags.open[1], tags.close[1], "\n")))
+
+    def _content(self, schema: Any, key: str | None) -> str | None:
+        """Return the rule for what follows an opening tag, up to and including the closing tag."""
+        tags, rules, values = self._tags, self._rules, self._values
+        before, after = map(literal, tags.close)
+        closer = f"{before} {self._free_key} {after}" if key is None else literal(key.join(tags.close))
+        branches = values.flattener.branches(schema)
+        strings = [scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string"]
+        options, rivals = [], [rf"/\s*/ {literal(tags.open[0])}"] if tags.item else []
+        for branch in branches:
+            type_ = branch["type"]
+            if type_ in ("array", "object") and tags.item:
+                options += [[children, rules.terminal(closer)]] if (children := self._children(branch)) else []
+            elif type_ == "string" or {} in strings:
+                continue  # any text is a valid string, so it may also spell the other values
+            elif type_ in ("enum", "boolean", "null"):
+                options.append([rules.terminal(either(map(literal, self._words(branch))), closer)])
+            elif symbol := values.branch(branch):
+                options.append([symbol, rules.terminal(closer)])
+                is_number = type_ in ("integer", "number")
+                rivals.append(f"/[-0-9][-+0-9.eE]*/ {literal(tags.close[0][0])}" if is_number else r"/[\[{]/")
+        # Where values are not nested, the parser looks only for a declared key's own closing tag.
+        ending = before if tags.item or key is None else closer
+        for keywords in strings:
+            if keywords is not None:
+                text = without(scalars.bare_text(keywords), [ending])
+                exclusion = f" & ~({either(rivals)} {ANY_BYTES})" if rivals else ""
+                options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
+        return rules.rule(*options) if options else None
+
+    def _words(self, branch: JsonObject) -> list[str]:
+        if branch["type"] != "enum":
+            return self._values.spellings(branch)
+        return [value if isinstance(value, str) else msgspec.json.encode(value).decode() for value in branch["enum"]]
+
+    def _children(self, branch: JsonObject) -> str | None:
+        flattener, item_tag = self._values.flattener, literal(self._tags.item.join(self._tags.open))
+
+        def item(schema: Any) -> str | None:
+            content = self._content(schema, self._tags.item)
+            return content and self._rules.rule([self._rules.terminal(item_tag), content])
+
+        key = (msgspec.json.encode(branch), id(flattener.root), self._values.rescues)
+        if key not in self._containers:
+            name = self._containers[key] = self._rules.reserve()  # known before it is defined, as a schema may recur
+            children = self._members(branch, "") if branch["type"] == "object" else self._values.items(branch, item, "")
+            self._containers[key] = children and self._rules.rule([children], name=name)
+        return self._containers[key]
