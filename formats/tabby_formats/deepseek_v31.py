@@ -1,6 +1,6 @@
 """DeepSeek-V3.1 and V3.2-Exp. The bars are U+FF5C, and the low lines U+2581.
 
-<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_tide<｜tool▁sep｜>{"port": "Brest"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>
+<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_time<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>
 """
 
 from tabby_core.api import Call, Name, Object, ToolFormat, Wrapper, hookimpl

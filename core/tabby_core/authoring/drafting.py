@@ -28,7 +28,7 @@ def draft_format(name: str, specimens: Specimens, facts: ModelFacts) -> Draft:
         raise no_draft(str(error), error.probe) from None
     format_ = derivation.format
     example = specimens.calls(EXAMPLE) if derivation.is_printed else write_calls(format_, [WrittenCall(NAME, EXAMPLE)])
-    return Draft(format_, example, list(_doubts(derivation)))
+    return Draft(format_, example, list(_doubts(derivation, specimens)))
 
 
 def no_draft(missing: str, found: str = "") -> SetupError:
@@ -39,7 +39,9 @@ def no_draft(missing: str, found: str = "") -> SetupError:
     )
 
 
-def _doubts(derivation: Derivation) -> Iterator[str]:
+def _doubts(derivation: Derivation, specimens: Specimens) -> Iterator[str]:
+    if specimens.forgets_escapes:
+        yield "the template puts strings in quotes and escapes nothing, so the model may not escape them either"
     if not derivation.is_printed:
         yield "the template prints no usable calls, so the draft follows the example that the model's files give"
     if not derivation.format.parallel:

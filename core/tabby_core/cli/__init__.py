@@ -13,6 +13,7 @@ from tabby_core.api import SetupError
 _OWN_COMMANDS = {
     "serve": "serve",
     "inspect": "inspect",
+    "verify": "verify",
     "parse": "parse",
     "plugins": "plugins",
     "new-plugin": "new_plugin",

@@ -1,8 +1,24 @@
 """Options that several commands take."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
+
+from tabby_core.config.entries import Entries, Entry
+
+
+def flag_entries(flags: Mapping[str, str | bool | None]) -> Entries:
+    return {key: Entry(value, "--" + key.replace("_", "-")) for key, value in flags.items() if value}
+
+
+def model_flags(model: str | None, keys: Mapping[str, str | None], *, origin: str = "--model") -> Entries:
+    """A path on the command line is the shell's, even if model_dir has a model of that name."""
+    if not model:
+        return flag_entries(keys)
+    return flag_entries(keys) | {
+        "model_name": Entry(str(Path(model).absolute()) if Path(model).exists() else model, origin)
+    }
 
 
 def _names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:

@@ -7,8 +7,7 @@ from pathlib import Path
 import click
 
 from tabby_core.api import Progress
-from tabby_core.cli.options import config_option, plugins_option
-from tabby_core.config.entries import Entries, Entry
+from tabby_core.cli.options import config_option, flag_entries, model_flags, plugins_option
 from tabby_core.config.layers import Configuration
 from tabby_core.plugins import Plugins
 
@@ -37,10 +36,10 @@ def command(
 
     _allow_many_connections()
     plugins = Plugins(only)
-    flags = {"network": _entries(network), "model": _entries({"backend": backend, "tool_format": tool_format})}
-    if model:
-        # A path on the command line is the shell's, even if model_dir has a model of that name.
-        flags["model"]["model_name"] = Entry(str(Path(model).absolute()) if Path(model).exists() else model, "--model")
+    flags = {
+        "network": flag_entries(network),
+        "model": model_flags(model, {"backend": backend, "tool_format": tool_format}),
+    }
     config = Configuration(plugins, config_file, flags)
     server = Server(config, plugins)
 
@@ -59,10 +58,6 @@ def _allow_many_connections() -> None:
 
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _entries(flags: dict[str, str | bool | None]) -> Entries:
-    return {key: Entry(value, "--" + key.replace("_", "-")) for key, value in flags.items() if value}
 
 
 def _progress(name: str) -> Progress:

@@ -159,7 +159,7 @@ def _write_element(tags: Elements, key: str, value: Any) -> str:
         text = "".join(_write_element(tags, *child) for child in children)
     else:
         text = value if isinstance(value, str) else to_json(value)
-    return key.join(tags.open) + text + key.join(tags.close)
+    return f"{key.join(tags.open)}{text}{key.join(tags.close)}"
 
 
 def _write_parameter(tags: Parameters, key: str, value: Any) -> str:

@@ -4,8 +4,9 @@ import httpx
 import pytest
 
 from tabby_core import api
-from tabby_core.authoring.drafting import DraftError, draft_format
+from tabby_core.authoring.drafting import draft_format
 from tabby_core.authoring.source import Source
+from tabby_core.models.derive.specimens import Specimens
 from tabby_core.models.files import read_facts
 from tabby_core.models.templates import Templates
 from tabby_core.parsing import parse
@@ -28,7 +29,8 @@ MODELS = [
 
 
 def draft(source, named_tokens=None):
-    return draft_format("drafted", Probe(ChatTemplate(source, named_tokens or {})))
+    facts = api.ModelFacts(named_tokens=named_tokens or {})
+    return draft_format("drafted", Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts), facts)
 
 
 def calls_in(text, format_, tools=None):
@@ -55,15 +57,14 @@ def test_each_shape_is_drafted(source, output):
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        (PLAIN, ["prints no past calls"]),
-        (templates.template("{{ f | tojson }}"), ['{"name": "probe_lookup"', "must begin with a marker"]),
+        (PLAIN, ["neither prints past calls"]),
         (templates.template("<c>{{ call.id }}<a>{{ f.arguments | tojson }}</c>"), ["<c>probe0001<a>", "tool's name"]),
         (templates.template("<c>{{ f.name }} {{ f.arguments | join(' ') }}</c>"), ["Qa Qb", "in a known shape"]),
     ],
-    ids=["no calls", "no marker", "no name", "no values"],
+    ids=["no calls", "no name", "no values"],
 )
 def test_a_failure_says_what_was_found_and_what_is_missing(source, said):
-    with pytest.raises(DraftError) as failure:
+    with pytest.raises(api.SetupError) as failure:
         draft(source)
     assert all(words in str(failure.value) for words in said), failure.value
 
@@ -73,7 +74,7 @@ def test_a_template_that_escapes_nothing_is_doubted():
         "value | tojson", "'\"' ~ value ~ '\"' if value is string else value | tojson"
     )
     (doubt,) = draft(unescaped).doubts
-    assert "misreads" in doubt
+    assert "escapes nothing" in doubt
 
 
 @pytest.mark.parametrize("name", [name for name, format_ in FORMATS.items() if not (format_.ids or format_.templates)])

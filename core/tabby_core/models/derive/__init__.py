@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tabby_core.api import ModelFacts, Name, Tool, ToolFormat
+from tabby_core.api import JsonObject, ModelFacts, Name, Tool, ToolFormat
 from tabby_core.models.derive.atoms import TAG, literals
 from tabby_core.models.derive.specimens import NESTED, PLAIN, Specimens, reads
 from tabby_core.models.derive.stated import Syntax, stated_syntaxes
@@ -69,7 +69,7 @@ def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Itera
 
 
 def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
-    replies = [[PLAIN], [NESTED], [{}], [PLAIN] * (1 + writer.parallel)]
+    replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN] * (1 + writer.parallel)]
     return all(
         reads(reader, write_calls(writer, [WrittenCall(NAME, call) for call in calls]), calls) for calls in replies
     )

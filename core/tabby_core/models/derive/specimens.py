@@ -55,22 +55,28 @@ class Specimens:
     def prints_two_calls(self) -> bool:
         return self.calls(PLAIN, PLAIN).count(PLAIN["Qa"]) == 2
 
+    @property
+    def forgets_escapes(self) -> bool:
+        """Whether the template puts a string in quotes as it is, which no format could read back."""
+        return any(f"{quote}{AWKWARD['Qa']}{quote}" in self.calls(AWKWARD) for quote in "\"'")
+
     def unread_probes(self, format_: ToolFormat) -> Iterator[str]:
-        """Yield each text that the template has printed and that the format does not read back."""
-        probes = [[PLAIN], [{}], [_OTHER_TYPES], [NESTED], [AWKWARD], *([[PLAIN, PLAIN]] * self.prints_two_calls)]
+        """Yield each text that the template has printed and that the format does not read back. It may omit a null."""
+        probes: list[list[JsonObject]] = [[PLAIN], [{}], [_OTHER_TYPES], [NESTED], [AWKWARD]]
+        probes += [[PLAIN, PLAIN]] if self.prints_two_calls else []
         for calls in probes:
             text = self.calls(*calls)
-            # A template may leave a null out. If it puts a string in quotes and escapes nothing, that is its own fault.
-            expected = [{key: value for key, value in call.items() if key in text} for call in calls]
-            is_misprint = any(f"{quote}{AWKWARD['Qa']}{quote}" in text for quote in "\"'")
-            if not (is_misprint or reads(format_, text, expected)):
+            expected = [
+                {key: value for key, value in call.items() if key in text or value is not None} for call in calls
+            ]
+            if not ((calls == [AWKWARD] and self.forgets_escapes) or reads(format_, text, expected)):
                 yield text
 
     def reads_answer(self, format_: ToolFormat) -> bool:
         """Return whether the format leaves nothing of the markup around an answer in its content."""
         text = self._past_reasoning(self._replies.of(ANSWER))
         parser = Parser(format_, ParseOptions(tools=[Tool(NAME)]))
-        return Reply.of(parser.feed(text) + parser.finish()).content.strip() == ANSWER["content"]
+        return Reply.of(parser.feed(text) + parser.finish()).content.strip() == str(ANSWER["content"])
 
     def _find_preamble(self) -> None:
         plain = self._past_reasoning(self._replies.of(CALLING))

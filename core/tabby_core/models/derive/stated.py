@@ -60,7 +60,7 @@ def _field(response_template: JsonObject, name: str) -> JsonObject:
 
 
 def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None:
-    """A `response_template` names the tags. In a `response_schema` they stand around a group of a regular expression."""
+    """A `response_template` names the tags. In a `response_schema` they stand around a group in a pattern."""
     field = _field(response_template, name)
     tags = [field.get(end) or _as_literal(field.get(f"{end}_pattern")) for end in ("open", "close")]
     if all(isinstance(tag, str) and tag.strip() for tag in tags):

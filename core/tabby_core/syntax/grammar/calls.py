@@ -128,7 +128,7 @@ class _CallRules:
         return f"{literal(text)}?" if text and not self._lenient else ""
 
     def prelude(self) -> str:
-        """Return what a model may write before its calls: markup, an empty answer, and the marker that leads to calls."""
+        """Return what a model may write before its calls: markup, an empty answer, and the lead marker."""
         opener, closer = self._format.answer or ("", "")
         empty_answer = f"({self._marker(opener)} {self._marker(closer)})?" if closer else ""
         lead = f"({self._marker(self._format.lead)})?" if lead_marker(self._format) else ""
@@ -163,8 +163,9 @@ class _CallRules:
                 if tool.strict or isinstance(error, GrammarTooLargeError):
                     raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {cause}") from None
                 slips = slips or [cause]
-                for rules in filter(None, (self._values, self._quoted, self._elements)):
-                    rules.forget()
+                for rules in (self._values, self._quoted, self._elements):
+                    if rules:
+                        rules.forget()
         for slip in (*slips, *flattener.slips):
             self.has_loosened = True
             _report_once(tool.name, slip)

@@ -21,20 +21,27 @@ _TEMPLATE = """\
 
 def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints_calls: bool) -> ToolFormat | None:
     """What is detected in a model whose tokenizer has the format's tags, and whose template may print its calls."""
+    specimens, facts = stand_in(native, prints_calls=prints_calls)
+    return best(rank_formats(formats, specimens, facts))
+
+
+def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimens, ModelFacts]:
 
     def reply(message: JsonObject) -> str:
         content, given = str(message["content"] or ""), message.get("tool_calls", ()) if prints_calls else ()
         calls = [WrittenCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in given]
+        thought = str(message.get("reasoning_content", ""))
+        reasoning = thought.join(native.reasoning) if thought and native.reasoning and prints_calls else ""
         if not calls:
-            return content.join(native.answer) if native.answer and prints_calls else content
-        return (native.messages.start if native.messages else "") + write_reply(native, content, calls)
+            return reasoning + (content.join(native.answer) if native.answer and prints_calls else content)
+        return reasoning + (native.messages.start if native.messages else "") + write_reply(native, content, calls)
 
     added = {tag: AddedToken(id_, special=True) for id_, tag in enumerate(tags(native))}
     facts = ModelFacts(
         added_tokens=added, named_tokens={"eos_token": "<turn:end>"}, architecture=next(iter(native.architectures), "")
     )
     functions: Any = {"reply": reply}  # passed to the template as its special tokens are
-    return best(rank_formats(formats, Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts), facts))
+    return Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts), facts
 
 
 def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat | None:

@@ -1,0 +1,83 @@
+"""tabby-core verify"""
+
+import asyncio
+import logging
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+import msgspec
+
+from tabby_core.api import JsonObject, Progress
+from tabby_core.cli.options import config_option, json_option, model_flags, plugins_option
+from tabby_core.config.layers import Configuration
+from tabby_core.plugins import Plugins
+from tabby_core.services import ServerServices
+from tabby_core.verification.checks import CHECKS
+from tabby_core.verification.judging import Result, is_usable
+from tabby_core.verification.runner import run_check
+
+
+@click.command("verify")
+@click.argument("model")
+@json_option
+@config_option
+@click.option("--backend", metavar="NAME", help="Default: the one that suits the model best.")
+@click.option("--tool-format", metavar="NAME", help="Default: detected.")
+@click.option("--remote-url", metavar="URL", help="Run on this engine. MODEL then needs no weights.")
+@plugins_option
+def command(model: str, as_json: bool, config_file: Path | None, only: list[str] | None, **keys: str | None) -> None:
+    """Test a model's tool calls on its real weights. Exit with 0 if an agent can use it."""
+    logging.disable(logging.INFO)
+    keys["backend"] = keys["backend"] or ("remote" if keys["remote_url"] else None)
+    plugins = Plugins(only)
+    config = Configuration(plugins, config_file, {"model": model_flags(model, keys, origin="MODEL")})
+    report, results = asyncio.run(_verify(ServerServices(config, plugins), plugins))
+    click.echo(msgspec.json.encode(report | {"checks": results}) if as_json else _as_text(report, results))
+    sys.exit(0 if report["usable"] else 1)
+
+
+async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObject, list[Result]]:
+    def loading(name: str) -> Progress:
+        click.echo(f"Loading {name}", err=True)
+        return lambda _done, _total: None
+
+    results = []
+    try:
+        await services.registry.start(loading)
+        async with services.registry.using("") as (model, _):
+            for number, check in enumerate(CHECKS, 1):
+                click.echo(f"[{number}/{len(CHECKS)}] {check.name}: ", nl=False, err=True)
+                results.append(await run_check(check, services, model.chat, plugins.formats.values()))
+                click.echo(results[-1].status, err=True)
+    finally:
+        await services.registry.close()
+    style = model.chat.style
+    return {
+        "model": model.name,
+        "usable": is_usable(results),
+        "tool_format": style.format and style.format.name,
+        "parsing": style.summary(),
+        "warning": model.format_warning(),
+    }, results
+
+
+def _as_text(report: JsonObject, results: list[Result]) -> str:
+    lines = [f"{report['model']}: {report['parsing']}", "", f"  {'Check':<28}{'Result':<9}{'At fault':<10}Seconds"]
+    for result in results:
+        name = result.name + " *" * result.is_essential
+        lines.append(f"  {name:<28}{result.status:<9}{result.fault or '':<10}{result.seconds:7.1f}")
+    lines.append("  * An agent cannot do without this.")
+    for result in results:
+        if result.fault:
+            output = textwrap.indent(_printable(result.output) or "(no output)", "    | ")
+            lines += ["", f"{result.name}: the {result.fault} is at fault: {result.reason}", output]
+    passed, ran = (sum(result.status in wanted for result in results) for wanted in (["passed"], ["passed", "failed"]))
+    verdict = f"{passed} of {ran} checks passed. An agent {'can' if report['usable'] else 'cannot'} use this model."
+    return "\n".join([*lines, "", *filter(None, [report["warning"]]), verdict])
+
+
+def _printable(text: str) -> str:
+    """A model's output must not control the terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)

@@ -1,0 +1,96 @@
+"""The conversations. All offer the same tools, so the engine computes the long start of their prompts only once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tabby_core.api import JsonObject, Message, Tool, ToolCall
+
+
+def _object(**properties: JsonObject) -> JsonObject:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+_TEXT = {"type": "string"}
+TOOLS = (
+    Tool("get_weather", "Get the current weather in a city.", _object(city=_TEXT)),
+    Tool("get_time", "Get the current time.", _object()),
+    Tool(
+        "book_table",
+        "Book a table at a restaurant.",
+        _object(guests={"type": "integer"}, outdoors={"type": "boolean"}, budget={"type": "number"}),
+    ),
+    Tool(
+        "send_parcel",
+        "Send a parcel.",
+        _object(address=_object(city=_TEXT, zip=_TEXT), items={"type": "array", "items": _TEXT}),
+    ),
+    Tool("write_file", "Write text to a file.", _object(path=_TEXT, text=_TEXT)),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One conversation, and what a right reply to it holds."""
+
+    name: str
+    messages: list[Message]
+    calls: tuple[tuple[str, JsonObject], ...] = ()  # in any order; an expected string may be part of a longer one
+    answer: Callable[[str], bool] | None = None  # judges the text of a reply that must have no calls
+    is_essential: bool = False  # no agent can use a model that fails it
+    reasons: bool = False
+
+
+def _asking(text: str) -> list[Message]:
+    return [Message("user", text)]
+
+
+def _after_weather(question: str) -> list[Message]:
+    call = ToolCall("call00001", "get_weather", '{"city": "Oslo"}')
+    return [*_asking(question), Message("assistant", calls=(call,)), Message("tool", "Snow, -17 C", call_id=call.id)]
+
+
+CHECKS = (
+    Check("a call", _asking("What is the weather in Oslo?"), (("get_weather", {"city": "Oslo"}),), is_essential=True),
+    Check(
+        "the choice among tools",
+        _asking("Write the word hello to the file a.txt."),
+        (("write_file", {"path": "a.txt", "text": "hello"}),),
+        is_essential=True,
+    ),
+    Check("no arguments", _asking("What time is it now?"), (("get_time", {}),)),
+    Check(
+        "typed values",
+        _asking("Book a table outdoors for 4 guests, with a budget of 62.5."),
+        (("book_table", {"guests": 4, "outdoors": True, "budget": 62.5}),),
+        is_essential=True,
+    ),
+    Check(
+        "nested values",
+        _asking("Send a parcel with a book and a lamp to Boston, zip 02134."),
+        (("send_parcel", {"address": {"city": "Boston", "zip": "02134"}, "items": ["book", "lamp"]}),),
+    ),
+    Check(
+        "quotes in a string",
+        _asking('Write exactly this line to the file a.py: print("1 < 2")'),
+        (("write_file", {"path": "a.py", "text": 'print("1 < 2")'}),),
+    ),
+    Check(
+        "parallel calls",
+        _asking("What is the weather in Oslo, and what is it in Lima? Check both at once."),
+        (("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Lima"})),
+    ),
+    Check(
+        "use of a result",
+        _after_weather("How cold is it in Oslo?"),
+        answer=lambda text: "17" in text,
+        is_essential=True,
+    ),
+    Check(
+        "a call after a result",
+        [*_after_weather("How cold is it in Oslo?"), Message("assistant", "It is -17 C."), *_asking("And in Lima?")],
+        (("get_weather", {"city": "Lima"}),),
+    ),
+    Check("no call for a greeting", _asking("Hello! Please just say hello back."), answer=bool, is_essential=True),
+    Check("no call for a known fact", _asking("What is the capital of France?"), answer=lambda text: "Paris" in text),
+    Check("reasoning", _asking("What is the weather in Lima?"), (("get_weather", {"city": "Lima"}),), reasons=True),
+)

@@ -1,0 +1,69 @@
+"""`tabby-core verify`, on a scripted engine and on real weights."""
+
+import json
+import logging
+from functools import partial
+
+import pytest
+from click.testing import CliRunner
+
+from tabby_core.cli import verify
+from tabby_core.plugins import Plugins
+from tabby_core.syntax.writer import WrittenCall, write_calls
+from tabby_core.testing import ScriptedBackend
+from tabby_core.verification.checks import CHECKS
+from tests.formats.bundled import FORMATS
+from tests.support.models import model_folder
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    backend = ScriptedBackend()
+    monkeypatch.setattr(verify, "Plugins", partial(Plugins, extra=[backend]))
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(outputs, *flags, model=None):
+        backend.play(*outputs)
+        arguments = [str(model)] if model else [str(model_folder(tmp_path)), "--backend", "scripted"]
+        return CliRunner().invoke(verify.command, [*arguments, *flags], catch_exceptions=False)
+
+    yield invoke
+    logging.disable(logging.NOTSET)
+
+
+def right_replies(format_name):
+    for check in CHECKS:
+        calls = [WrittenCall(*call) for call in check.calls]
+        text = write_calls(FORMATS[format_name], calls) if calls else "Hello from Paris, at -17 C."
+        yield "<think>Hm.</think>" * check.reasons + text
+
+
+def test_a_model_that_answers_rightly_is_usable(run):
+    result = run(right_replies("hermes"), "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["usable"], report["tool_format"]) == (0, True, "hermes")
+    assert [check["status"] for check in report["checks"]] == ["passed"] * 12
+    assert "[12/12] reasoning: passed" in result.stderr
+
+
+def test_calls_in_another_syntax_are_the_format_s_fault(run):
+    result = run(right_replies("olmo3"))
+    assert result.exit_code == 1
+    assert "a call: the format is at fault" in result.stdout
+    assert "set tool_format: olmo3" in result.stdout
+    assert '| <function_calls>get_weather(city="Oslo")' in result.stdout
+
+
+@pytest.mark.parametrize(("spoiled", "exit_code"), [("parallel calls", 0), ("typed values", 1)])
+def test_a_wrong_reply_is_the_model_s_fault_and_only_an_essential_one_is_fatal(run, spoiled, exit_code):
+    replies = zip(CHECKS, right_replies("hermes"), strict=True)
+    result = run(["I \x1b[2Jwon't." if check.name == spoiled else reply for check, reply in replies])
+    assert result.exit_code == exit_code
+    assert f"{spoiled}: the model is at fault: it made no call\n    | I \\x1b[2Jwon't." in result.stdout
+
+
+def test_a_model_that_was_not_trained_for_tools_fails(run, smollm2, monkeypatch):
+    monkeypatch.setattr("tabby_core.verification.runner.ANSWER_TOKENS", 12)  # its answers only ramble on
+    result = run([], "--json", model=smollm2)
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["usable"], report["checks"][0]["fault"]) == (1, False, "model")
