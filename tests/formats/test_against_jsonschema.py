@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from tabby_core.api import Parameters, Tool
+from tabby_core.api import Elements, Parameters, Tool
 from tabby_core.testing.formats.schemas import random_tools
 from tests.formats.bundled import FORMATS
 from tests.support.differential import Comparison
@@ -42,12 +42,16 @@ AWKWARD = {
 }
 
 
+def writes_no_types(body):
+    return isinstance(body, Parameters | Elements) or body.values.quotes_all
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_on_generated_and_awkward_schemas(name):
     random, comparison = Random(name), Comparison(FORMATS[name])
     for tool in [tool for _ in range(12) for tool in random_tools(random)]:
         # Where values carry no types, two sets of parameters can give one text two readings.
-        if not ("anyOf" in tool.parameters and isinstance(FORMATS[name].call.body, Parameters)):
+        if not ("anyOf" in tool.parameters and writes_no_types(FORMATS[name].call.body)):
             comparison.add(tool, random, 6)
     for title, schema in AWKWARD.items():
         comparison.add(Tool(title, parameters={"type": "object"} | schema), random, 15)

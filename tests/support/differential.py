@@ -1,9 +1,11 @@
 """Compares a format's grammars, and the server's validator, with `jsonschema`."""
 
 from collections import Counter
+from dataclasses import replace
 
 from msgspec import structs
 
+from tabby_core.api import Call, Object
 from tabby_core.syntax.grammar.calls import begun_call, forced_calls
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.validation import fits_tool
@@ -20,6 +22,11 @@ class Comparison:
         self.format = format_
         self.counts = Counter()
         self.faults = []
+        self._writer, body = format_, format_.call.body
+        if isinstance(body, Object) and body.values.quotes_all:
+            # In a union with a string, a value of another type is offered only without the quotes.
+            unquoted = Object(replace(body.values, quotes_all=False))
+            self._writer = replace(format_, call=Call(*format_.call.head, unquoted, *format_.call.tail))
         self._walker = Walker(format_)
 
     def add(self, tool, random, count):
@@ -51,7 +58,7 @@ class Comparison:
 
     def _written(self, tool, arguments):
         """Where values carry no types, a call may be read back as another, such as 3 for "3"."""
-        text = write_calls(self.format, [WrittenCall(tool.name, arguments, "a1b2c3d4e")])
+        text = write_calls(self._writer, [WrittenCall(tool.name, arguments, "a1b2c3d4e")])
         return text, read(self.format, text, [tool]).calls[0].decoded()
 
     def _refused(self, grammar, text):

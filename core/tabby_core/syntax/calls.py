@@ -160,7 +160,11 @@ class CallReader:
                     yield from self._head(part.parts)
             elif isinstance(part, str) and (yield from cursor.take(part.strip())):
                 self._state.note(part.strip())
-            elif self._state.name and (yield from cursor.peek(self._closers[0])):
+            elif (
+                self._state.name
+                and not str(part).strip().startswith(self._closers[0])
+                and (yield from cursor.peek(self._closers[0]))
+            ):
                 return False
             else:
                 raise BrokenSyntaxError

@@ -36,6 +36,12 @@ class Cursor:
     def may_rewind(self) -> bool:
         return self._mark is not None
 
+    @property
+    def undecided(self) -> int:
+        """How many characters are unread, or would be read again after a rewind."""
+        start = self.position if self._mark is None else self._mark
+        return sum(map(len, self._marked)) + len(self.text) - start
+
     def append(self, text: str) -> None:
         if self._mark is not None:
             self._marked.append(self.text[self._mark : self.position])

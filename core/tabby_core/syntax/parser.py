@@ -79,7 +79,7 @@ class Parser:
             self._transcript.untraced += text
         self._cursor.append(text)
         next(self._reader, None)
-        self._transcript.forget_text(0 if self.attempt or self.in_call or self.header is not None else len(self.unread))
+        self._transcript.forget_text(0 if self.in_call or self.header is not None else self._cursor.undecided)
         return self._transcript.take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:

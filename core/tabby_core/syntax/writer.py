@@ -168,7 +168,7 @@ def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
         opener, text = json_openers(tags).get(type_of(value).replace("integer", "number"), opener), to_json(value)
     elif tags.cdata and any(letter in value for letter in "<&\n"):
         text = value.join(CDATA)
-    framed = tags.frame + text + tags.frame
+    framed = f"{tags.frame}{text}{tags.frame}"
     return tags.key[0] + key + tags.key[1] + tags.gap + opener + framed + tags.value[1] + tags.gap
 
 

@@ -1,1 +1,1 @@
-"""Finds out whether a model's tool calls work, by holding short conversations with it. `tabby-core verify` runs them."""
+"""Finds out whether a model's tool calls work, by holding short conversations with it."""

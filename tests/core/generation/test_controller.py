@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from tabby_core.syntax.literals import all_markers, block_opener, first_marker
+from tabby_core.syntax.tags import THINK
 from tabby_core.syntax.writer import WrittenCall, write_reply
 from tests.support.client import calls_in, function_tool, named, served
 from tests.support.inspection import installed_plugins
@@ -19,6 +20,7 @@ TIDE = function_tool(
 NOTE = function_tool("add_note", {"text": {"type": "string"}, "pin": {"type": "boolean"}}, ["text"])
 TOOLS = [TIDE, NOTE]
 ONE_CALL = {"parallel_tool_calls": False}  # or a puppet that has left its text adds calls at random
+RAW_QUOTES = ('<|"|>', "<escape>")
 VERDICT = {"type": "object", "properties": {"high": {"type": "boolean"}}, "required": ["high"]}
 AS_VERDICT = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": VERDICT}}
 
@@ -41,24 +43,28 @@ class Stage:
         return (
             messages.reasoning + messages.body + text + messages.end + messages.start
             if messages
-            else f"<think>{text}</think>"
+            else text.join(self.format.reasoning or THINK)
         )
 
     def answer(self, text):
         messages = self.format.messages
-        return messages.content + messages.body + text if messages else text
+        return messages.content + messages.body + text if messages else text.join(self.format.answer or ("", ""))
+
+    def before_calls(self, text):
+        """Where calls have no marker, they must begin the answer."""
+        return "" if self.format.at_start else text
 
 
 @pytest.fixture(scope="module", params=[(name, kind) for name in FORMATS for kind in ("tokens", "text")], ids="-".join)
 def stage(request, tmp_path_factory):
     name, kind = request.param
     format_, backend = FORMATS[name], PuppetBackend()
-    opener = format_.messages.reasoning if format_.messages else "<think>"
+    opener = format_.messages.reasoning if format_.messages else (format_.reasoning or THINK)[0]
     folder = model_folder(
         tmp_path_factory.mktemp(name), template=f"{{# It reasons: {opener} #}}{PLAIN}", tokenizer=True
     )
     if kind == "tokens":
-        add_markers(folder, format_)
+        add_markers(folder, format_, format_.reasoning or THINK)
     with served({"model": {"model_name": folder, "backend": "puppet", "tool_format": name}}, backend) as client:
         yield Stage(format_, client, backend)
 
@@ -74,7 +80,7 @@ def assert_valid(answer):
 def test_a_valid_reply_is_not_fought(stage, choice):
     calls = [("add_note", {"pin": True, "text": ' a "b" <c>\n\\é🌊 '}), ("get_tide", {"days": 3, "port": "Cork"})]
     calls = calls if stage.format.parallel else calls[:1]
-    text = "One moment." if choice == "auto" else ""
+    text = stage.before_calls("One moment.") if choice == "auto" else ""
     answer = stage.play(stage.thought("Two things.") + stage.calls(*calls, text=text), tools=TOOLS, tool_choice=choice)
     assert not stage.backend.fought, stage.backend.written
     assert calls_in(answer) == calls
@@ -85,10 +91,11 @@ def test_a_valid_reply_is_not_fought(stage, choice):
     "arguments", [{}, {"port": "Oslo"}, {"port": "Cork", "days": 99}, {"days": 2}, {"prot": "Cork"}], ids=str
 )
 def test_a_call_begun_freely_is_held_to_its_schema(stage, arguments):
-    answer = stage.play(stage.calls(("get_tide", arguments), text="Let me see."), tools=TOOLS, **ONE_CALL)
+    text = stage.before_calls("Let me see.")
+    answer = stage.play(stage.calls(("get_tide", arguments), text=text), tools=TOOLS, **ONE_CALL)
     assert stage.backend.fought
     assert_valid(answer)
-    assert answer["message"]["content"] == "Let me see."
+    assert answer["message"]["content"] == (text or None)
 
 
 def test_a_mention_stays_text(stage):
@@ -130,8 +137,11 @@ def test_without_parallel_calls_generation_ends_after_the_first(stage):
 def test_only_allowed_tools_are_called(stage):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named("get_tide")]}}
     answer = stage.play(stage.calls(("add_note", {"text": "x"})), tools=TOOLS, tool_choice=choice, **ONE_CALL)
-    assert stage.backend.fought
     assert {name for name, _ in calls_in(answer)} <= {"get_tide"}
+    if stage.format.at_start:
+        assert "add_note" in answer["message"]["content"]  # only the name of an allowed tool makes it a call
+        return
+    assert stage.backend.fought
     answer = stage.play(stage.calls(("get_time", {})), tools=TOOLS, tool_choice=choice, **ONE_CALL)
     assert_valid(answer)
     assert [name for name, _ in calls_in(answer)] == ["get_tide"]
@@ -165,7 +175,9 @@ def test_the_grammar_holds_after_the_budget_closes_reasoning(stage):
 
 
 def test_a_string_may_mention_the_format_s_own_tags(stage):
-    text = " ".join(f'x = "{marker}" or {marker} too' for marker in all_markers(stage.format) if marker != '<|"|>')
+    text = " ".join(
+        f'x = "{marker}" or {marker} too' for marker in all_markers(stage.format) if marker not in RAW_QUOTES
+    )
     note = ("add_note", {"text": text})
     assert calls_in(stage.play(stage.calls(note), tools=TOOLS)) == [note]
 

@@ -1,14 +1,14 @@
 """Rules for arguments whose tags are named after their keys."""
 
-import re
 from typing import Any
 
 import msgspec
 
 from tabby_core.api import Elements, JsonObject
 from tabby_core.syntax.grammar import scalars
-from tabby_core.syntax.grammar.rules import ANY_BYTES, SOME_SPACE, GrammarError, either, literal, without
+from tabby_core.syntax.grammar.rules import ANY_BYTES, SOME_SPACE, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
+from tabby_core.syntax.schema import ParameterTypes
 
 
 class ElementRules:
@@ -18,8 +18,9 @@ class ElementRules:
         self._values = values
         self._rules = values.rules
         self._tags = tags
-        stops = re.escape("".join(dict.fromkeys(tags.open[1][0] + tags.close[1][0] + tags.close[0][-1])))
-        self._free_key = rf"/[^\s\x00-\x1f{stops}][^\x00-\x1f{re.escape(tags.open[1][0] + tags.close[1][0])}]*/"
+        key_ends = tags.open[1][0] + tags.close[1][0]
+        self._free_key = rf"/[^\s\x00-\x1f{in_class(key_ends + tags.close[0][-1])}][^\x00-\x1f{in_class(key_ends)}]*/"
+        self._declared: set[str] = set()  # the keys of the tool at hand
         self._containers: dict[tuple[bytes, int, bool], str | None] = {}
         values.forbidden, values.closing_tags = [literal(tags.close[0])], [tags.close[0]]
 
@@ -28,6 +29,7 @@ class ElementRules:
 
     def object(self, branch: JsonObject) -> str | None:
         """Return the rule for a call's arguments."""
+        self._declared = set(ParameterTypes(self._values.flattener.root).keys())
         if self._values.lenient:
             gap = self._rules.rule([self._rules.terminal(SOME_SPACE)], [])
             members = self._members(branch, gap)
@@ -75,8 +77,8 @@ class ElementRules:
                 options.append([symbol, rules.terminal(closer)])
                 is_number = type_ in ("integer", "number")
                 rivals.append(f"/[-0-9][-+0-9.eE]*/ {literal(tags.close[0][0])}" if is_number else r"/[\[{]/")
-        # Where values are not nested, the parser looks only for a declared key's own closing tag.
-        ending = before if tags.item or key is None else closer
+        # The parser ends a declared key's value only at its own closing tag.
+        ending = closer if key in self._declared else before
         for keywords in strings:
             if keywords is not None:
                 text = without(scalars.bare_text(keywords), [ending])

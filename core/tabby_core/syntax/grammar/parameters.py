@@ -1,13 +1,12 @@
 """Rules for arguments between tags. A raw string must hold nothing that the parser would take for its end."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 from tabby_core.api import JsonObject, Parameters, ToolFormat
 from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.branches import BOUNDS
-from tabby_core.syntax.grammar.rules import ANY_BYTES, SPACE, GrammarError, either, literal, without
+from tabby_core.syntax.grammar.rules import ANY_BYTES, SPACE, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers
 from tabby_core.syntax.parameters import key_endings
@@ -41,8 +40,8 @@ class ParameterRules:
         structure = list(filter(None, (*map(first_marker, openers), call_closer, wrapper_closer)))
         values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
         values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
-        self._tag_letters = "".join(sorted({re.escape(tag.strip()[0]) for tag in (tags.value[1], *structure)}))
-        key_stop = re.escape((tags.key[1] + tags.value[0]).strip()[0])  # the lexer would not go back to it
+        self._tag_letters = in_class("".join(tag.strip()[0] for tag in (tags.value[1], *structure)))
+        key_stop = in_class((tags.key[1] + tags.value[0]).strip()[0])  # the lexer would not go back to it
         edge = rf"[^\s\x00-\x1f{key_stop}]"
         free_key = rf"/{edge}([^\x00-\x1f{key_stop}]*{edge})?/"
         self._free_key = without(free_key, map(literal, key_endings(tags)))

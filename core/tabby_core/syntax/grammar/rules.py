@@ -32,6 +32,11 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def in_class(letters: str) -> str:
+    """Spell these letters for use between the brackets of a regular expression."""
+    return "".join(rf"\x{ord(letter):02x}" if letter.isascii() else letter for letter in sorted(set(letters)))
+
+
 def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(dict.fromkeys(options)) + ")"
 

@@ -13,7 +13,7 @@ from tabby_core.api import Elements, Id, JsonObject, Keywords, Object, Parameter
 from tabby_core.models.files import read_facts
 from tabby_core.plugins import Plugins
 from tabby_core.syntax.grammar.calls import begun_call, forced_calls
-from tabby_core.syntax.literals import closers
+from tabby_core.syntax.literals import closers, tags
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import comparable, read
 from tabby_core.testing.formats.samples import Sample, Sampler, tool_for
@@ -143,6 +143,8 @@ class FormatConformance:
     @pytest.mark.parametrize("prints_calls", [True, False], ids=["template", "tokenizer"])
     def test_steals_no_other_formats_models(self, others: list[ToolFormat], prints_calls: bool) -> None:
         for other in others:
+            if not prints_calls and set(tags(other)) == set(tags(self.format)):
+                continue  # no tokenizer can tell these two apart
             before = detect_stand_in(other, others, prints_calls=prints_calls)
             after = detect_stand_in(other, [*others, self.format], prints_calls=prints_calls)
             assert before is not other or after is other, f"with it, the models of {other.name} are not detected"
