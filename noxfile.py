@@ -9,7 +9,8 @@ import nox
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
-CASES = ROOT.parent / "shared/tools/check_cases.py"
+TOOLS, TEMPLATES = ROOT.parent / "shared/tools", ROOT.parent / "shared/templates"
+CASES = TOOLS / "check_cases.py"
 
 # Users get a range of each. The stand-in for ExLlamaV3's kernels follows private signatures, so tests need this one.
 TORCH = "torch==2.13.0"
@@ -87,6 +88,9 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *session.posargs)
     if CASES.exists() and not session.posargs:
         session.run("python", str(CASES))
+        session.run(
+            "python", str(TOOLS / "check_templates.py"), str(TEMPLATES / "models"), str(TEMPLATES / "cases.jsonl")
+        )
 
 
 @nox.session

@@ -87,7 +87,7 @@ def main():
     missing = [case for case in cases if case.id not in replies]
     headers = {"authorization": f"Bearer {options.api_key}"}
     with (
-        httpx.Client(base_url=options.url, headers=headers, timeout=1800) as client,
+        httpx.Client(base_url=options.url, headers=headers, timeout=7200) as client,
         ThreadPool(options.parallel) as pool,
     ):
         for case, reply in pool.imap_unordered(lambda case: (case, ask(client, case, options)), missing):

@@ -80,14 +80,13 @@ class _Clues:
 
 
 def best(candidates: list[Candidate]) -> ToolFormat | None:
-    """The first, if its evidence counts and no other is as good."""
-    if (
-        not candidates
-        or not candidates[0].strength
-        or any(other.rank == candidates[0].rank for other in candidates[1:])
-    ):
+    """Return the first, if its evidence counts and no format with other calls is as good."""
+    if not candidates or not candidates[0].strength:
         return None
-    return candidates[0].format
+    first = candidates[0]
+    rivals = [other.format for other in candidates[1:] if other.rank == first.rank]
+    are_siblings = all(rival.call is first.format.call and rival.answer != first.format.answer for rival in rivals)
+    return first.format if are_siblings else None
 
 
 def is_native(format_: ToolFormat, specimens: Specimens) -> bool:

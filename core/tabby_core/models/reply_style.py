@@ -52,7 +52,7 @@ def find_style(
     choice = choose_format(plugins, facts, specimens, settings.tool_format, switches)
     detected, why, candidates = choice.format, choice.evidence, choice.candidates
     defines_tools = probe is not None and probe.lists_tools()
-    prints_calls = bool(specimens and specimens.first_call)
+    prints_calls = bool(specimens and specimens.prints_calls)
     format_ = detected
     if detected is None and choice.is_automatic and not (defines_tools or prints_calls):
         format_ = next((other for other in plugins.formats.values() if other.fallback), None)

@@ -53,7 +53,7 @@ def test_the_list_shows_package_version_and_what_is_provided(install):
         ('call=Call("<a>", Name())', "needs one Object"),
         ('call=Call("<a>", Object())', "needs a Name"),
         ("call=Call(Name(), Object())", "must begin with a marker"),
-        ('call=Call("<a>", Name(), Envelope())', "names its tool twice"),
+        ('call=Call("<a>", Envelope()), answer="<b>"', "answer must be"),
         ('call=Call("<a>", Name, Object())', "not a word of the vocabulary"),
         ('call=Call("<a>", Object(), Name())', "only literals may follow"),
         ('call=Call("<a>", Name(), Maybe(Id()), Object())', "must begin with a literal"),

@@ -77,6 +77,6 @@ def test_a_name_that_no_package_can_have_is_refused(name):
 
 def test_nothing_is_written_when_there_is_no_draft(tmp_path):
     folder = model_folder(tmp_path, template=PLAIN)
-    assert "prints no past calls" in str(new_plugin("format", "mine", "--from-model", folder).exception)
+    assert "neither prints past calls" in str(new_plugin("format", "mine", "--from-model", folder).exception)
     assert "drafts only formats" in new_plugin("search", "mine", "--from-model", folder).stderr
     assert list(tmp_path.iterdir()) == [folder]

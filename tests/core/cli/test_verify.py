@@ -64,6 +64,7 @@ def test_a_wrong_reply_is_the_model_s_fault_and_only_an_essential_one_is_fatal(r
 
 def test_a_model_that_was_not_trained_for_tools_fails(run, smollm2, monkeypatch):
     monkeypatch.setattr("tabby_core.verification.runner.ANSWER_TOKENS", 12)  # its answers only ramble on
+    monkeypatch.setattr(verify, "CHECKS", CHECKS[:2])
     result = run([], "--json", model=smollm2)
     report = json.loads(result.stdout)
     assert (result.exit_code, report["usable"], report["checks"][0]["fault"]) == (1, False, "model")

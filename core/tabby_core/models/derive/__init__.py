@@ -43,7 +43,9 @@ class DerivationError(Exception):
 
 
 def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) -> Derivation:
-    printed = specimens.calls(PLAIN) if specimens.first_call else ""
+    printed = specimens.calls(PLAIN) if specimens.prints_calls else ""
+    if specimens.prints_messages_as_data:
+        raise DerivationError("a reply as the model writes it: the template prints whole messages as data", printed)
     failure = DerivationError("a call to go by: the template neither prints past calls nor gives an example")
     stated = list(_stated_formats(specimens, facts, name))
     if printed:

@@ -51,6 +51,17 @@ class Specimens:
             self._printed[key] = block.strip()
         return self._printed[key]
 
+    @property
+    def prints_calls(self) -> bool:
+        """Whether the template prints anything for a past call, even if it leaves out the values."""
+        turn = self.calls(PLAIN)
+        return bool(self.first_call) or (NAME in turn and sample.TOOLS[0]["function"]["description"] not in turn)
+
+    @property
+    def prints_messages_as_data(self) -> bool:
+        """Whether an answer stands inside an object. Such a template shows the request, and not what a model writes."""
+        return "}" in self._replies.of(ANSWER).partition(ANSWER["content"])[2]
+
     @cached_property
     def prints_two_calls(self) -> bool:
         return self.calls(PLAIN, PLAIN).count(PLAIN["Qa"]) == 2
