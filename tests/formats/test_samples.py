@@ -30,7 +30,7 @@ def corruptions(value):
 
 def fields_with_markers(value):
     if isinstance(value, ToolFormat):
-        return ["call", "wrapper", "messages", "separator", "reasoning"]
+        return ["call", "wrapper", "messages", "separator", "reasoning", "answer", "markup"]
     return [field.name for field in dataclasses.fields(value) if field.name != "pattern"]
 
 

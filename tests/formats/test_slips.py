@@ -2,12 +2,12 @@
 
 import pytest
 
-from tabby_core.api import CallStart, Content, Envelope, Keywords, Object, Parameters, Reasoning
+from tabby_core.api import CallStart, Content, Elements, Envelope, Keywords, Object, Parameters, Reasoning
 from tabby_core.syntax.literals import all_markers, block_opener, closers, markers_in
 from tabby_core.syntax.parser import ParseOptions, Parser
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_parts
 from tabby_core.testing.formats import reading
-from tabby_core.testing.formats.samples import tool_for
+from tabby_core.testing.formats.samples import is_ambiguous, tool_for
 from tests.formats.bundled import FORMATS
 
 ARGUMENTS = {"days": 2, "port": "Brest"}
@@ -27,8 +27,12 @@ def raw_quote(format_):
     return isinstance(format_.call.body, Object) and format_.call.body.values.raw_quote
 
 
+def has_elements(format_):
+    return isinstance(format_.call.body, Elements)
+
+
 def quoted(format_):
-    return not (tagged(format_) or raw_quote(format_))
+    return not (tagged(format_) or raw_quote(format_) or has_elements(format_))
 
 
 def has_own_marker(format_):
@@ -67,10 +71,12 @@ def test_a_marker_in_a_value_is_text(format_):
     for marker in (*all_markers(format_), *(format_.reasoning or ()), *format_.stop_strings):
         for value in (f"a {marker} b", f"{marker}b", f"a{marker}", f"a\n{marker}\nb"):
             arguments = {"first": value, "list": [value], "last": value}
+            if has_elements(format_) and is_ambiguous(format_, "list", [value]):
+                del arguments["list"]
             assert_reads(format_, written(format_, arguments), arguments)
 
 
-@every(lambda format_: not tagged(format_))
+@every(lambda format_: not (tagged(format_) or has_elements(format_)))
 def test_a_whole_call_in_a_string_is_text(format_):
     arguments = {"port": written(format_, {"days": 1})}
     assert_reads(format_, written(format_, arguments), arguments)
@@ -248,18 +254,20 @@ def test_a_doubled_channel(format_):
     ],
 )
 def test_other_envelopes(format_, envelope):
-    text = write_parts(format_.wrapper.open) + envelope + write_parts(format_.wrapper.close)
+    text = envelope.replace('"name"', f'"{format_.call.body.name}"')
+    if format_.wrapper:
+        text = write_parts(format_.wrapper.open) + text + write_parts(format_.wrapper.close)
     assert_reads(format_, text, {"days": 2})
 
 
-@every(lambda format_: not format_.messages)
+@every(lambda format_: not (format_.messages or format_.at_start))
 def test_a_call_inside_open_reasoning(format_):
     text = (format_.reasoning or ("<think>",))[0] + "\nLook it up.\n" + written(format_)
     assert_reads(format_, text)
     assert read(format_, text).reasoning == "Look it up."
 
 
-@every(lambda format_: not format_.messages)
+@every(lambda format_: not (format_.messages or format_.at_start))
 def test_text_between_and_after_calls_is_content(format_):
     result = read(format_, f"{written(format_)}\nAnd again.\n{written(format_)}\nDone.")
     assert len(result.whole_calls) == 2
@@ -273,7 +281,7 @@ def test_a_surplus_call_that_breaks_leaves_no_text(format_):
     assert [type(event) for event in events if isinstance(event, CallStart | Content)] == [CallStart]
 
 
-@every()
+@every(lambda format_: not format_.at_start)
 def test_an_undeclared_tool_is_passed_on(format_):
     result = read(format_, write_calls(format_, [WrittenCall("other", {})]))
     assert result.whole_calls == [reading.comparable("other", {})]
@@ -282,7 +290,7 @@ def test_an_undeclared_tool_is_passed_on(format_):
 @every()
 def test_a_call_that_breaks_is_passed_on_unclosed(format_):
     text = written(format_, {"days": 2, "port": 731})
-    if tagged(format_):
+    if not quoted(format_) and (not raw_quote(format_) or format_.call.body.values.quotes_all):
         text = changed(text, "731", "731 and so on").partition(" and so on")[0] + " and so on"
     else:
         text = changed(text, "731", "? and so on")
@@ -294,5 +302,6 @@ def test_a_call_that_breaks_is_passed_on_unclosed(format_):
 @every(lambda format_: isinstance(format_.call.body, Object | Keywords | Envelope))
 def test_arguments_closed_too_early_never_look_valid(format_):
     closer = ")" if isinstance(format_.call.body, Keywords) else "}"
-    text = changed(written(format_, {"days": 731, "port": "Brest"}), "731", "731" + closer)
+    number = "731" + raw_quote(format_) if format_.call.body.values.quotes_all else "731"
+    text = changed(written(format_, {"days": 731, "port": "Brest"}), number, number + closer)
     assert [call.status for call in read(format_, text).calls] == ["broken"]

@@ -16,7 +16,7 @@ from tabby_core.syntax.call_state import Attempt, CallState
 from tabby_core.syntax.cursor import Cursor, Reading
 from tabby_core.syntax.elements import ElementReader
 from tabby_core.syntax.envelope import FENCES, EnvelopeReader
-from tabby_core.syntax.literals import TOOL_NAME, arguments_opener, closers, lead_marker, markers_in
+from tabby_core.syntax.literals import CALL_NUMBER, TOOL_NAME, arguments_opener, closers, lead_marker, markers_in
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parameters import ParameterReader
 from tabby_core.syntax.raw_value import raw_value_for
@@ -25,7 +25,6 @@ from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.values import BrokenSyntaxError, ValueReader
 
 _ID = re.compile(r"[\w-]{1,64}")
-_NUMBER = re.compile(r"[0-9]{1,9}")
 _RUNS_ON = "'\"/\\.;:|&)"
 _KEY = re.compile(r'"|[\w.$ -]{1,64}')
 
@@ -154,7 +153,7 @@ class CallReader:
                 self._state.id = yield from cursor.run(_ID)
                 self._state.note(self._state.id, counts=False)
             elif isinstance(part, Index):
-                self._state.note((yield from cursor.run(_NUMBER)), counts=False)
+                self._state.note((yield from cursor.run(CALL_NUMBER)), counts=False)
             elif isinstance(part, Maybe):
                 if (yield from cursor.peek(*markers_in(part.parts[:1]))):
                     yield from self._head(part.parts)

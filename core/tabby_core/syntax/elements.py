@@ -39,12 +39,15 @@ class ElementReader:
 
     def members(self) -> Reading[None]:
         """Read up to the call's closer, and write all but the object's braces."""
-        lead = ""
+        lead, missing = "", set(self._types.required)
         while True:
             yield from self._cursor.whitespace()
             if (yield from self._cursor.peek(*self._closers)):
                 return
+            if (yield from self._cursor.at_end()) and not (self._cursor.cut_off or missing):
+                return  # only the closers were forgotten
             key = yield from self._opening_tag()
+            missing.discard(key)
             self._emit(f"{lead}{quoted(key)}: ")
             lead = ", "
             if self._types.of(key) == {"string"}:

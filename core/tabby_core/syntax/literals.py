@@ -8,6 +8,7 @@ from tabby_core.api.vocabulary import Part
 
 TOOL_NAME = re.compile(r"\w[\w.:/@+#$-]{0,255}")
 
+CALL_NUMBER = re.compile(r"[0-9]{1,9}")
 CDATA = ("<![CDATA[", "]]>")
 
 _JSON_TYPES = ("number", "integer", "boolean", "null", "array", "object")

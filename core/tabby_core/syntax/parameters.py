@@ -8,7 +8,7 @@ from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import Parameters, ToolFormat
 from tabby_core.syntax.cursor import Cursor, Reading, Sink
-from tabby_core.syntax.literals import CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
+from tabby_core.syntax.literals import CALL_NUMBER, CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.raw_value import RawValue, raw_value_for
 from tabby_core.syntax.schema import ANY, ParameterTypes
@@ -182,6 +182,7 @@ class ParameterReader:
         for marker in after:
             yield from cursor.whitespace()
             yield from cursor.take(marker)
+            yield from cursor.run(CALL_NUMBER)
         yield from cursor.whitespace()
         return bool((yield from cursor.peek(self._key_opener, self._call_closer)))
 

@@ -87,10 +87,27 @@ class ProseReader:
             self._transcript.begin_answer()
         elif calls and may_open and self._may_call() and (yield from calls.block()):
             self._transcript.trace_up_to(len(cursor.text) - cursor.position, "call")
-        elif marker in self._markup and not self._transcript.splitter.in_reasoning:
+        elif marker in self._markup and (yield from self._is_markup(marker)):
             self.skip(marker)
         else:
             self.keep(marker)
+
+    def _is_markup(self, marker: str) -> Reading[bool]:
+        """A marker with text on both sides is only mentioned."""
+        cursor, transcript = self._cursor, self._transcript
+        if transcript.splitter.in_reasoning:
+            return False
+        if not (transcript.answer_has_begun and transcript.follows_text):
+            return True
+        others = (*self._markup, *self._reasoning_tags, self._lead, *self._options.end_markers)
+        others += () if self._at_start else tuple(self._openers)
+        cursor.mark()
+        cursor.position += len(marker)
+        yield from cursor.whitespace()
+        is_last = (yield from cursor.at_end()) or bool((yield from cursor.peek(*others)))
+        is_last = is_last or (cursor.cut_off and any(map(cursor.ends_within, others)))
+        cursor.rewind()
+        return is_last
 
     def keep(self, marker: str) -> None:
         """The marker that comes next is only text."""

@@ -62,6 +62,7 @@ class Transcript:
     def __init__(self, options: ParseOptions, splitter: Splitter, ids: IdIssuer) -> None:
         self.splitter = splitter
         self.in_call = False
+        self.follows_text = False  # visible text has come since the last markup or call
         self.calls = 0  # begun so far
         self.untraced = ""  # raw output, kept only when tracing
         self._options = options
@@ -99,6 +100,7 @@ class Transcript:
 
     def add_prose(self, text: str) -> None:
         self._with_splitter += len(text)
+        self.follows_text = self.follows_text or not text.isspace()
         self._add_pieces(self.splitter.feed(text))
 
     def accepts(self, name: str) -> bool:
@@ -145,6 +147,7 @@ class Transcript:
         self._trace(kind, self.untraced[: len(self.untraced) - unread])
 
     def flush(self) -> None:
+        self.follows_text = False
         self._add_pieces(self.splitter.flush())
 
     def forget_text(self, unread: int) -> None:

@@ -145,7 +145,10 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
 def _arguments(call: WrittenCall, spelling: Spelling) -> JsonObject:
     if not spelling.quotes_all:
         return call.arguments
-    return {key: value if isinstance(value, str) else to_json(value) for key, value in call.arguments.items()}
+    return {
+        key: value if isinstance(value, str) or spelling.raw_quote in repr(value) else to_json(value)
+        for key, value in call.arguments.items()
+    }
 
 
 def _write_envelope(members: JsonObject, spelling: Spelling) -> str:

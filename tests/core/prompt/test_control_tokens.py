@@ -13,7 +13,6 @@ from tabby_core.generation.preparation import prepare
 from tabby_core.models.tokenizer import JsonTokenizer
 from tabby_core.plugins import Plugins
 from tabby_core.prompt.guard import GUARD, Guard
-from tabby_core.syntax.literals import tags
 from tests.support.conversations import agent_messages, agent_tools
 from tests.support.inspection import TIDE, calling, conversation_of, installed_plugins, read_model, result, user
 from tests.support.models import THINKING, model_folder
@@ -91,7 +90,7 @@ def test_markers_that_the_writer_produces_stay_tokens_and_those_in_values_do_not
         messages = [user(text), calling(("id", json.dumps({"port": text}))), result("id", text)]
         return added_in(model, ids_of(model, Conversation(messages=messages)))
 
-    has_own_tokens = bool(tags(installed_plugins().format(name), optional=False))
+    has_own_tokens = name not in ("llama3_json", "pythonic", "phi4_mini_json")
     assert bool(set(added("plain")) & set(markers)) == has_own_tokens
     assert added(" ".join(markers[:-2])) == added("plain")
 

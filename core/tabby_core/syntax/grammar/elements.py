@@ -64,7 +64,9 @@ class ElementRules:
         closer = f"{before} {self._free_key} {after}" if key is None else literal(key.join(tags.close))
         branches = values.flattener.branches(schema)
         strings = [scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string"]
-        options, rivals = [], [rf"/\s*/ {literal(tags.open[0])}"] if tags.item else []
+        # A string must give way where a child or a value of several lexemes begins.
+        child = rf"(/\s*/ {literal(tags.open[0])} /[^{in_class(tags.close[0][-1])}]/ {ANY_BYTES})"
+        options, rivals = [], [child] if tags.item else []
         for branch in branches:
             type_ = branch["type"]
             if type_ in ("array", "object") and tags.item:
@@ -76,13 +78,14 @@ class ElementRules:
             elif symbol := values.branch(branch):
                 options.append([symbol, rules.terminal(closer)])
                 is_number = type_ in ("integer", "number")
-                rivals.append(f"/[-0-9][-+0-9.eE]*/ {literal(tags.close[0][0])}" if is_number else r"/[\[{]/")
+                start = f"/[-0-9][-+0-9.eE]*/ {literal(tags.close[0][0])}" if is_number else r"/[\[{]/"
+                rivals.append(f"({start} {ANY_BYTES})")
         # The parser ends a declared key's value only at its own closing tag.
         ending = closer if key in self._declared else before
         for keywords in strings:
             if keywords is not None:
                 text = without(scalars.bare_text(keywords), [ending])
-                exclusion = f" & ~({either(rivals)} {ANY_BYTES})" if rivals else ""
+                exclusion = f" & ~{either(rivals)}" if rivals else ""
                 options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
         return rules.rule(*options) if options else None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tabby_core.api import Elements, JsonObject, Keywords, Object, Parameters, Tool, ToolFormat
+from tabby_core.api import Elements, JsonObject, Parameters, Tool, ToolFormat
 from tabby_core.syntax.literals import CDATA, all_markers, closers, lead_marker
 from tabby_core.syntax.schema import type_of
 from tabby_core.syntax.tags import THINK
@@ -122,8 +122,6 @@ def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
     tags = format_.call.body
     if isinstance(tags, Elements):
         return _is_ambiguous_element(tags, key, value)
-    if isinstance(tags, Object | Keywords) and tags.values.quotes_all and not isinstance(value, str):
-        return tags.values.raw_quote in repr(value)
     if not isinstance(tags, Parameters):
         return False
     if tags.cdata and isinstance(value, str) and CDATA[1] in value:
