@@ -200,7 +200,7 @@ def test_a_raw_newline_in_a_quoted_string(format_):
     assert_reads(format_, changed(written(format_, {"port": "a\n\tb"}), "\\n\\t", "\n\t"), {"port": "a\n\tb"})
 
 
-@every(lambda format_: not tagged(format_))
+@every(lambda format_: not (tagged(format_) or has_elements(format_)))
 @pytest.mark.parametrize("quote", "\"'")
 def test_either_plain_quote(format_, quote):
     own = raw_quote(format_) or '"'

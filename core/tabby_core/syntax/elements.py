@@ -56,7 +56,7 @@ class ElementReader:
                 self._emit('"')
             else:
                 node = yield from self._node(key, 0)
-                schema = {"anyOf": self._types.schemas(key) or [True]}
+                schema = {"anyOf": self._types.typed_schemas(key) or [True]}
                 value = _Decoder(self._types.root, self._tags.item).decode(node, schema)
                 self._emit(json.dumps(value, ensure_ascii=False))
 

@@ -88,13 +88,15 @@ class ParameterTypes:
 
     def only_schema(self, key: str) -> Any:
         """Return the schema of this property, or None if the tool gives it none or several."""
-        first, *others = self.schemas(key) or [None]
+        first, *others = self._schemas(key) or [None]
         return first if all(is_same_value(first, other) for other in others) else None
 
     def of(self, key: str) -> frozenset[str]:
-        # A declaration that says nothing of types does not widen one that does.
-        typed = [schema for schema in self.schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
-        return frozenset().union(*map(self.of_schema, typed)) or ANY
+        return frozenset().union(*map(self.of_schema, self.typed_schemas(key))) or ANY
+
+    def typed_schemas(self, key: str) -> list[Any]:
+        """A declaration that says nothing of types does not widen one that does, so it is left out."""
+        return [schema for schema in self._schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
@@ -110,7 +112,7 @@ class ParameterTypes:
             self._types[id(schema)] = types
         return self._types[id(schema)]
 
-    def schemas(self, key: str) -> list[Any]:
+    def _schemas(self, key: str) -> list[Any]:
         """Return each schema that some part of the tool gives this property."""
         parts = [(part, _mapping(part.get("properties"))) for part in parts_of(self.root, self.root)]
         return [
