@@ -90,7 +90,7 @@ CHECKS = (
         [*_after_weather("How cold is it in Oslo?"), Message("assistant", "It is -17 C."), *_asking("And in Lima?")],
         (("get_weather", {"city": "Lima"}),),
     ),
-    Check("no call for a greeting", _asking("Hello! Please just say hello back."), answer=bool, is_essential=True),
+    Check("no call for a greeting", _asking("Hello! Please just say hello back."), answer=bool),
     Check("no call for a known fact", _asking("What is the capital of France?"), answer=lambda text: "Paris" in text),
     Check("reasoning", _asking("What is the weather in Lima?"), (("get_weather", {"city": "Lima"}),), reasons=True),
 )

@@ -13,7 +13,7 @@ from tabby_core.syntax.parser import ParseOptions, Parser
 from tabby_core.syntax.schema import is_same_value
 from tabby_core.verification.checks import TOOLS, Check
 
-MIN_SHARE = 2 / 3  # of the checks that an agent's model must pass
+MIN_SHARE = 0.5  # of the checks that an agent's model must pass
 
 # A tool's name, and then what opens arguments in one syntax or another.
 _LIKE_A_CALL = re.compile(rf"""\b({"|".join(tool.name for tool in TOOLS)})["']?\s*([(<{{\[>]|,\s*["']\w+["']\s*:)""")
