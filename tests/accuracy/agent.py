@@ -29,7 +29,13 @@ def get_balance(customer_id: str) -> str:
 
 def run(options, *, thinking):
     model = OpenAIChatModel(options.model, provider=OpenAIProvider(base_url=options.url, api_key=options.api_key))
-    settings = {"temperature": 0, "timeout": 3600, "extra_body": {"enable_thinking": thinking}}
+    # With parallel calls, a small model guesses the id in place of waiting for it.
+    settings = {
+        "temperature": 0,
+        "timeout": 3600,
+        "parallel_tool_calls": False,
+        "extra_body": {"enable_thinking": thinking},
+    }
     result = Agent(model, tools=[find_customer_id, get_balance], model_settings=settings).run_sync(TASK)
     turns = [message for message in result.all_messages() if isinstance(message, ModelResponse)]
     print(f"Thinking {'on' if thinking else 'off'}:")
