@@ -25,11 +25,11 @@ REQUEST = {
 }
 
 
-def test_a_drafted_plugin_streams_calls_until_it_is_left_out(dist, environment):
+def test_a_drafted_plugin_streams_calls_and_is_derived_when_left_out(dist, environment):
     wheel, tabby_core = next(dist.glob("*.whl")), environment.tabby_core
     model, package = model_folder(environment.folder, template=TAGGED), environment.folder / "tabby-format-acme"
     environment.install(f"{wheel}[testing]")
-    assert "new-plugin format NAME --from-model" in environment.run(tabby_core, "inspect", model)
+    assert "derived from the template" in environment.run(tabby_core, "inspect", model)
 
     environment.run(tabby_core, "new-plugin", "format", "acme", "--from-model", model)
     environment.run(sys.executable, "-m", "build", "--no-isolation", cwd=package)
@@ -51,4 +51,5 @@ def test_a_drafted_plugin_streams_calls_until_it_is_left_out(dist, environment):
 
         with serve_process(config, "--plugins", "remote,hermes", program=[tabby_core]) as server:
             answer = httpx.post(f"{server.url}/v1/chat/completions", json=REQUEST).json()
-        assert answer["choices"][0]["message"] == {"role": "assistant", "content": OUTPUT}
+        (call,) = answer["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]) == arguments

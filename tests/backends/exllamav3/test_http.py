@@ -123,7 +123,7 @@ def test_real_weights_stream_what_transformers_generates(library, smollm2, tmp_p
 
 
 def test_every_format_is_covered():
-    assert len(FORMATS) == 15
+    assert len(FORMATS) == 26
 
 
 @pytest.mark.parametrize("tool_format", FORMATS)
