@@ -43,7 +43,12 @@ def run(options, *, thinking):
         usage, calls = turn.usage, [(call.tool_name, call.args) for call in turn.tool_calls]
         print(f"  prompt {usage.input_tokens} ({usage.cache_read_tokens} cached), output {usage.output_tokens} {calls}")
     print(f"  {result.output!r}", flush=True)
-    hits_cache = all(later.usage.cache_read_tokens >= turn.usage.input_tokens for turn, later in pairwise(turns))
+    # After a call, the cache must hold the reply too. A client may drop any other reply, and its header with it.
+    hits_cache = all(
+        later.usage.cache_read_tokens
+        >= turn.usage.input_tokens + (turn.usage.output_tokens - 2 if turn.tool_calls else -4)
+        for turn, later in pairwise(turns)
+    )
     return BALANCE in result.output and hits_cache and any(turn.thinking for turn in turns) == thinking
 
 

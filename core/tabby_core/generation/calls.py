@@ -26,14 +26,17 @@ class CallLedger:
             logger.warning("%s broke off a call to %s, which is passed on with its JSON unclosed", self._model, name)
 
     def remember(self, chat: Chat, begun: int) -> None:
-        """Let the next prompt repeat this reply to the letter. `begun` counts dropped calls too."""
+        """Store the exact text of this reply, so that the next prompt matches the engine's cache.
+
+        `begun` is the number of calls that the model started, including discarded ones.
+        """
         if not self.complete:
             return
-        reply, text = Reply.of(self.events), ""
+        reply, text, thought = Reply.of(self.events), "", ""
         if not chat.traits.prints_calls and begun == self.complete:
             text = "".join(self.texts)
             if reply.reasoning:
-                text = text.partition(chat.style.tags[1])[2] if chat.style.tags else ""
+                thought, _, text = text.partition(chat.style.tags[1]) if chat.style.tags else ("", "", "")
             if any(token in text for token in (*chat.hidden_tokens, *chat.stop_tokens)):
                 text = ""
-        chat.past_calls.remember(Generated(reply.calls, reply.content, text))
+        chat.past_calls.remember(Generated(reply.calls, reply.content, text, thought))

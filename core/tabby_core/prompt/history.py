@@ -109,7 +109,8 @@ class History:
                 return
             if turn.reasoning:
                 gap = "" if turn.content.startswith("\n") else "\n\n"
-                turn.content = f"{tags[0]}\n{turn.reasoning}\n{tags[1]}{gap}{turn.content}"
+                generated = self._dialect.past_calls.with_reasoning(turn.reasoning, turn.content, turn.calls, tags)
+                turn.content = generated or f"{tags[0]}\n{turn.reasoning}\n{tags[1]}{gap}{turn.content}"
 
     def _write_calls(self, turn: Turn) -> None:
         if not turn.calls:

@@ -29,10 +29,16 @@ class Generated(Struct, frozen=True):
     calls: tuple[ToolCall, ...]
     content: str
     text: str  # all that followed its reasoning; kept only for a template that leaves the writing of calls to us
+    thought: str = ""  # all that came before the closing tag of its reasoning, kept for the same templates
 
     @property
     def weight(self) -> int:
-        return len(self.text) + len(self.content) + sum(len(call.arguments) + _ENTRY_COST for call in self.calls)
+        return (
+            len(self.text)
+            + len(self.thought)
+            + len(self.content)
+            + sum(len(call.arguments) + _ENTRY_COST for call in self.calls)
+        )
 
 
 class PastCalls:
@@ -83,6 +89,14 @@ class PastCalls:
             for key, value in _as_object(generated.arguments).items()
         }
         return spelled_object(members, generated.arguments)
+
+    def with_reasoning(self, reasoning: str, text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
+        """Return a whole reply as it was generated, if this is its reasoning and its text, or else the empty string."""
+        reply = self._replies.get(calls[0].id) if calls else None
+        if reply is None or reply.text != text or not reply.thought.startswith(tags[0]):
+            return ""
+        is_same = reply.thought.removeprefix(tags[0]).strip() == reasoning.strip()
+        return reply.thought + tags[1] + text if is_same else ""
 
     def text(self, content: str, calls: Sequence[ToolCall]) -> str:
         """What was generated, if this is a reply of ours, unchanged, and with no control token in its values."""

@@ -176,3 +176,15 @@ def test_an_answer_or_a_call_that_the_client_began_is_not_begun_again(client, ba
 def test_a_pattern_does_not_count_the_framing_after_reasoning(client, backend):
     backend.play("Hm.</think>\n\nyes")
     assert client.chat(model="thinking", regex_pattern="yes|no")["message"]["content"] == "yes"
+
+
+@pytest.mark.parametrize("thought", ["<think>Hm.\n</think>\n", "<think>\n\nHm.</think>"])
+def test_reasoning_that_the_server_writes_into_a_past_turn_is_spelled_as_it_was(backend, tmp_path, thought):
+    output = thought + write_calls(FORMATS["hermes"], [WrittenCall(*TIDE)])
+    model = {"model_name": model_folder(tmp_path, template=PLAIN), "backend": "scripted", "reasoning": True}
+    with served({"model": model}, backend) as client:
+        backend.play(output, "Done.")
+        reply = client.chat(tools=TOOLS)["message"]
+        result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "High."}
+        client.chat(tools=TOOLS, messages=[{"role": "user", "content": "Hello."}, reply, result])
+    assert backend.jobs[-1].prompt.startswith(backend.jobs[-2].prompt + output)
