@@ -56,6 +56,7 @@ def test_the_model_has_the_engines_context_length(client):
 
 def test_an_answer_is_the_same_streamed(ask):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
+    ask(messages=messages, max_tokens=1)  # a cached prompt gives slightly different logits, so both answers use one
     whole = ask(messages=messages, logprobs=True, top_logprobs=2)
     choice = whole.choices[0]
     assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")

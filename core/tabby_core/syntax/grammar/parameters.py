@@ -41,10 +41,13 @@ class ParameterRules:
         values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
         values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
         self._tag_letters = in_class("".join(tag.strip()[0] for tag in (tags.value[1], *structure)))
-        key_stop = in_class((tags.key[1] + tags.value[0]).strip()[0])  # the lexer would not go back to it
+        after_key = (tags.key[1] + tags.value[0]).strip()[0]
+        key_stop = in_class(after_key)  # the lexer would not go back to it
         edge = rf"[^\s\x00-\x1f{key_stop}]"
         free_key = rf"/{edge}([^\x00-\x1f{key_stop}]*{edge})?/"
-        self._free_key = without(free_key, map(literal, key_endings(tags)))
+        # The letter after the key could complete a tag, so the key may not hold the part of a tag before that letter.
+        endings = (ending.partition(after_key)[0] or ending for ending in key_endings(tags))
+        self._free_key = without(free_key, map(literal, endings))
 
     def object(self, branch: JsonObject) -> str | None:
         types = ParameterTypes(self._values.flattener.root)
