@@ -13,14 +13,14 @@ from tests.support.process import free_port, healthy_process
 
 
 @contextmanager
-def llama_server(*flags, context=1024, slots=4, port=None):
+def llama_server(*flags, context=1024, slots=4, port=None, model=None):
     """Yield the running process, whose `url` serves as a `remote_url`. `context` is that of each slot."""
     program = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
     if not program:
         pytest.skip("llama-server is neither on PATH nor in $LLAMA_SERVER")
     port = port or free_port()
     # One thread, because several spin while they wait for each other, and tests share their cores.
-    command = [program, "--model", smollm2_gguf(), "--host", "127.0.0.1", "--port", port, "--threads", 1]
+    command = [program, "--model", model or smollm2_gguf(), "--host", "127.0.0.1", "--port", port, "--threads", 1]
     command += ["--ctx-size", context * slots, "--parallel", slots, "--no-warmup", *flags]
     with (
         tempfile.TemporaryDirectory() as scratch,

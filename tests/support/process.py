@@ -1,15 +1,18 @@
 """`tabby-core serve` in a process of its own."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 TABBY_CORE = [sys.executable, "-m", "tabby_core"]
 
@@ -30,13 +33,21 @@ class ServerProcess:
     def log(self):
         return (self.folder / "log").read_text()
 
+    def kill(self):
+        """Kill the process and all that it has started."""
+        if self.process.poll() is None:
+            for process in (self.process, *psutil.Process(self.process.pid).children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()
+
 
 @contextmanager
-def healthy_process(command, port, folder, timeout=300):
+def healthy_process(command, port, folder, timeout=300, environment=None):
     """Run a command until the block ends, which begins once its /health answers 200."""
     started = time.perf_counter()
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | (environment or {}))
     server = ServerProcess(process, f"http://127.0.0.1:{port}", folder)
     try:
         while not _is_healthy(server.url):
@@ -46,8 +57,7 @@ def healthy_process(command, port, folder, timeout=300):
         server.seconds_to_healthy = time.perf_counter() - started
         yield server
     finally:
-        process.kill()
-        process.wait()
+        server.kill()
 
 
 @contextmanager

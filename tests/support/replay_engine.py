@@ -69,6 +69,8 @@ class ReplayEngine:
         self.queue = deque()
         self.routes = {"/v1/models": {"object": "list", "data": [{"id": "replay", "object": "model"} | card]}}
         self.requests = deque(maxlen=100)  # the latest to /v1/completions
+        self.probes = deque(maxlen=100)  # those that ask for no stream, which `answer_probe` answers
+        self.answer_probe = lambda request: (200, completion(" 4", "length"))
         self.stats = {"requests": 0, "open": 0, "hung_up": 0}
         self.port = port
         self._tls = tls
@@ -139,7 +141,10 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self):
         engine, request = self.engine, self.request
         request.body = decode(b"".join(self.parts) or b"null")
-        if request.path == "/v1/completions":
+        if request.path == "/v1/completions" and not request.body.get("stream"):
+            engine.probes.append(request)
+            self.reply(*engine.answer_probe(request))
+        elif request.path == "/v1/completions":
             engine.requests.append(request)
             engine.stats["requests"] += 1
             engine.stats["open"] += 1

@@ -1,29 +1,30 @@
 """Where an engine is, and how to ask it something."""
 
-import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import TypeVar
 from urllib.parse import SplitResult, quote, urlsplit
 
+import aiohttp
 import msgspec
 
-from tabby_backends.remote.connection import Connection
 from tabby_backends.remote.failures import DisconnectedError, read_refusal
 from tabby_backends.remote.settings import RemoteSettings
 from tabby_core.api import ApiError, EngineError, JsonObject, SetupError
 
 T = TypeVar("T")
 
+MAX_BODY_BYTES = 64 * 2**20  # of a whole answer, or of one event in a stream
+
 _NO_SUCH_ROUTE = (404, 405, 501)
 
 
 class Client:
-    """Holds no connection, so any event loop may use it."""
+    """The HTTP client for one engine. Each request has a session of its own, so any event loop may use the client."""
 
     def __init__(self, settings: RemoteSettings) -> None:
         url = _parse_url(settings.remote_url)
@@ -31,31 +32,40 @@ class Client:
         self._key = (settings.remote_api_key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise SetupError("remote_api_key must be one line of ASCII characters")
-        self._tls = _tls_context() if url.scheme == "https" else None
-        self._host, self._port = url.hostname or "", url.port or (443 if self._tls else 80)
+        self._tls = _tls_context() if url.scheme == "https" else True
+        self._origin = f"{url.scheme}://{url.netloc}"
+        self._secrets = (self._key, url.netloc)
         self.api = quote(url.path, safe="/%:@").rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.root = self.api.removesuffix("/v1")  # where the routes are that OpenAI does not have
-        self.url = f"{url.scheme}://{url.netloc}{self.api}"
-        self._headers = f"Host: {url.netloc}\r\nUser-Agent: tabby-core\r\nConnection: close\r\n"
-        self._headers += "Accept-Encoding: identity\r\n"
+        self.url = self._origin + self.api
+        self._headers = {"User-Agent": "tabby-core", "Accept-Encoding": "identity", "Content-Type": "application/json"}
         if self._key:
-            self._headers += f"Authorization: Bearer {self._key}\r\n"
+            self._headers["Authorization"] = f"Bearer {self._key}"
 
     @asynccontextmanager
-    async def request(self, path: str, body: JsonObject | None = None) -> AsyncIterator[Connection]:
+    async def request(
+        self, path: str, body: JsonObject | None = None, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """POST the body, or GET without one. The block begins when the status is in, and its end disconnects."""
-        request = self._encode(path, body)
-        connection = await self._connect()
+        settings = self._settings
+        timeout = aiohttp.ClientTimeout(connect=settings.remote_connect_timeout, sock_read=settings.remote_read_timeout)
+        connector = aiohttp.TCPConnector(force_close=True, ssl=self._tls)
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
-            await connection.send(request)
-            yield connection
-        finally:
-            connection.close()
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers) as session,
+                session.request(
+                    method, self._origin + path, data=data, headers=headers, allow_redirects=False
+                ) as reply,
+            ):
+                yield reply
+        except aiohttp.ClientError as error:
+            raise _without_address(error, settings) from None
 
     async def fetch(self, path: str, shape: type[T], body: JsonObject | None = None) -> T | None:
         """A route's JSON answer, or None if the engine has no such route."""
         async with self.request(path, body) as response:
-            answer = await response.read()
+            answer = await read_body(response)
         if response.status in _NO_SUCH_ROUTE:
             return None
         if response.status != 200:
@@ -69,37 +79,43 @@ class Client:
 
     def refusal(self, body: bytes, status: int | None = None) -> ApiError:
         """The error that an answer or an event means. Engines may quote the request's headers in it."""
-        return read_refusal(body.decode(errors="replace"), status, self._key)
+        return read_refusal(body.decode(errors="replace"), status, *self._secrets)
 
-    def _encode(self, path: str, body: JsonObject | None) -> bytes:
-        if body is None:
-            return f"GET {path} HTTP/1.1\r\n{self._headers}\r\n".encode()
-        content = msgspec.json.encode(body)
-        framing = f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n"
-        return f"POST {path} HTTP/1.1\r\n{self._headers}{framing}\r\n".encode() + content
 
-    async def _connect(self) -> Connection:
-        loop, settings = asyncio.get_running_loop(), self._settings
-        try:
-            async with asyncio.timeout(settings.remote_connect_timeout):
-                _, connection = await loop.create_connection(
-                    lambda: Connection(settings.remote_read_timeout), self._host, self._port, ssl=self._tls
-                )
-        except TimeoutError:
+async def read_body(response: aiohttp.ClientResponse) -> bytes:
+    """Return as much of the body as arrives, up to a limit. The caller finds out whether it is whole."""
+    body = bytearray()
+    with suppress(aiohttp.ClientPayloadError):
+        while len(body) <= MAX_BODY_BYTES and (data := await response.content.readany()):
+            body += data
+    return bytes(body)
+
+
+def _without_address(error: aiohttp.ClientError, settings: RemoteSettings) -> EngineError:
+    """Return our own words for an error, since those of aiohttp hold the engine's address."""
+    match error:
+        case aiohttp.ConnectionTimeoutError():
             message = f"The remote engine took no connection in {settings.remote_connect_timeout:g} s."
-            raise EngineError(message, status=504) from None
-        except OSError as error:
-            raise DisconnectedError(f"The remote engine cannot be reached: {_cause(error)}.", 503) from None
-        return connection
+            return EngineError(message, status=504)
+        case aiohttp.SocketTimeoutError():
+            return EngineError(f"The remote engine sent nothing for {settings.remote_read_timeout:g} s.", status=504)
+        case aiohttp.ClientConnectorCertificateError():
+            cause = _cause(error.certificate_error)
+        case aiohttp.ClientConnectorError():
+            cause = _cause(error.os_error)
+        case aiohttp.ClientResponseError():
+            return EngineError("The remote engine's answer is not HTTP. Check remote_url.", status=502)
+        case _:
+            return DisconnectedError("The remote engine closed the connection before its answer ended.")
+    return DisconnectedError(f"The remote engine cannot be reached: {cause}.", 503)
 
 
-def _cause(error: OSError) -> str:
-    """Not the error's own text where that has the engine's address, which is not for clients."""
+def _cause(error: Exception) -> str:
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason})"
     if isinstance(error, socket.gaierror):
         return "its host name is not known"
-    return os.strerror(error.errno) if error.errno else "no connection"
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else "no connection"
 
 
 def _parse_url(text: str | None) -> SplitResult:

@@ -5,15 +5,21 @@ the model's generation_config.json. All three engines ignore fields that they do
 """
 
 import re
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from tabby_backends.remote.client import Client
+from tabby_backends.remote.llama_schema import fit_schema
 from tabby_core.api import ApiError, Constraint, Job, JsonObject, ModelFacts
 
 COMMON_SAMPLERS = frozenset(
     {"temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "banned_tokens"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 )
+GrammarSyntax = Literal["gbnf", "lark"]
+
+# Past these counts, vLLM's V2 model runner raises an error inside its worker, which stops the whole engine.
+_MAX_LISTED_TOKENS = 1024
+_MAX_STOP_TOKENS = 128
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
@@ -24,9 +30,15 @@ class Dialect:
     owner: ClassVar[str | None] = None  # its `owned_by` in /v1/models
     samplers: ClassVar[frozenset[str]] = COMMON_SAMPLERS | {"min_tokens", "ban_eos_token"}
     constraints: ClassVar[frozenset[str]] = frozenset({"json_schema", "regex", "grammar"})
+    may_be_vllm: ClassVar[bool] = False
 
     def __init__(self, facts: ModelFacts) -> None:
         self._facts = facts
+
+    @classmethod
+    def grammar_fields(cls, grammar: str) -> JsonObject:
+        """Return the fields of a request that hold the output to this grammar."""
+        return {"structured_outputs": {"grammar": grammar}}
 
     def tokenize_request(self, text: str) -> JsonObject | None:
         """The body for /tokenize, if the engine has that route."""
@@ -58,6 +70,10 @@ class Dialect:
         } | self._own_fields(job, prompt, max_tokens)
         if job.constraint:
             body |= self._constrain(job.constraint)
+        elif job.grammar:
+            body |= self.grammar_fields(job.grammar)
+        if self.may_be_vllm:
+            _check_counts(body)
         return {key: value for key, value in body.items() if value is not None}
 
     def stop_texts(self, job: Job) -> frozenset[str]:
@@ -77,8 +93,9 @@ class Dialect:
         return {}
 
     def _constrain(self, constraint: Constraint) -> JsonObject:
-        schema = {"name": "answer", "schema": constraint.value}
-        return {"response_format": {"type": "json_schema", "json_schema": schema}}
+        # An engine refuses a keyword that it lacks, so a schema that is not strict gets only the common ones.
+        schema = constraint.value if constraint.strict else fit_schema(constraint.value, strict=False)
+        return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
     def _lacks_bos(self, text: str) -> bool:
         """Whether the engine may start the text as its tokenizer likes, with no risk of a second BOS."""
@@ -90,6 +107,7 @@ class Vllm(Dialect):
     name = "vllm"
     owner = "vllm"
     samplers = Dialect.samplers | {"allowed_tokens"}
+    may_be_vllm = True
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
         return {"allowed_token_ids": job.sampling.allowed_tokens or None}
@@ -104,6 +122,10 @@ class Sglang(Dialect):
     name = "sglang"
     owner = "sglang"
 
+    @classmethod
+    def grammar_fields(cls, grammar: str) -> JsonObject:
+        return {"ebnf": grammar}
+
     def _constrain(self, constraint: Constraint) -> JsonObject:
         if constraint.kind == "json_schema":
             return super()._constrain(constraint)
@@ -113,15 +135,30 @@ class Sglang(Dialect):
 class Unknown(Dialect):
     """It may be any of the three behind a proxy, so it gets each one's spelling of what parsing depends on.
 
-    It gets no constraint: an engine that ignored one would answer as if it had obeyed.
+    It gets no constraint, and a grammar only if the config names its syntax.
     """
 
     name = "unknown kind"
     samplers = COMMON_SAMPLERS
     constraints = frozenset()
+    may_be_vllm = True
+
+    @classmethod
+    def grammar_fields(cls, grammar: str) -> JsonObject:
+        return Vllm.grammar_fields(grammar) | Sglang.grammar_fields(grammar) | {"grammar": grammar}
 
     def tokenize_request(self, text: str) -> JsonObject | None:
         return None
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
         return {"preserved_tokens": job.keep_tokens, "repeat_penalty": job.sampling.repetition_penalty or 1.0}
+
+
+def _check_counts(body: JsonObject) -> None:
+    for field, param, names, limit in (
+        ("logit_bias", "logit_bias", "logit_bias and banned_tokens together", _MAX_LISTED_TOKENS),
+        ("allowed_token_ids", "allowed_tokens", "allowed_tokens", _MAX_LISTED_TOKENS),
+        ("stop_token_ids", "stop", "stop", _MAX_STOP_TOKENS),
+    ):
+        if (count := len(body.get(field) or ())) > limit:
+            raise ApiError(f"This model's engine takes at most {limit} tokens in {names}, not {count}.", param=param)

@@ -2,14 +2,21 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from tabby_backends.remote.client import Client
+from tabby_backends.remote.client import Client, read_body
 from tabby_backends.remote.dialects import Dialect, Unknown
-from tabby_backends.remote.failures import DisconnectedError, TooManyTokensError
+from tabby_backends.remote.failures import (
+    DisconnectedError,
+    RefusedRequestError,
+    RemoteError,
+    TooManyTokensError,
+    describe_for_log,
+)
 from tabby_backends.remote.monitor import Identity, Monitor
 from tabby_backends.remote.relay import Relay
 from tabby_backends.remote.settings import RemoteSettings
@@ -80,6 +87,7 @@ class RemoteEngine(Engine):
         delivery = _Delivery(output)
         task = asyncio.create_task(self._run(job, delivery))
         self._tasks.add(task)
+        self._monitor.open_jobs += 1
         task.add_done_callback(partial(self._finish, delivery))
         output.on_cancel = task.cancel
         if output.cancelled:
@@ -104,18 +112,22 @@ class RemoteEngine(Engine):
         self._dialect = identity.dialect(self._facts)
         self.context_length = self._settings.max_seq_len or identity.context_length
         self.samplers = identity.dialect.samplers
-        self.constraints = identity.dialect.constraints
+        self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.dialect.constraints
+        self.grammar_syntax = identity.grammar_syntax
 
     def _finish(self, delivery: _Delivery, task: asyncio.Task[Done]) -> None:
         self._tasks.discard(task)
+        self._monitor.open_jobs -= 1
         if delivery.output.cancelled:
             delivery.accept()
         if task.cancelled():
             delivery.end(_unloaded())  # or else nobody listens
         elif (error := task.exception()) is None:
+            self._monitor.generated_at = time.monotonic()
             delivery.end(task.result())
         elif isinstance(error, ApiError):
             if isinstance(error, EngineError):
+                logger.warning("A request to %s failed: %s", self._client.url, describe_for_log(error))
                 self._monitor.look_soon()
             delivery.end(error)
         else:
@@ -137,7 +149,7 @@ class RemoteEngine(Engine):
                 body = self._dialect.request(job, prompt, max_tokens) | {"model": model}
                 stop_texts = self._dialect.stop_texts(job)
                 relay = Relay(job, stop_texts, output, self._client.refusal, delivery.accept)
-                await self._stream(body, relay.feed, delivery)
+                await self._stream(body, job.conversation_key, relay.feed, delivery)
                 return relay.done()
             except TooManyTokensError as error:
                 max_tokens = error.shrink(max_tokens or 0)
@@ -148,6 +160,13 @@ class RemoteEngine(Engine):
                     raise
                 await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries)
                 retries += 1
+            except (RefusedRequestError, RemoteError) as error:
+                if not (relay and job.grammar) or relay.tokens:
+                    raise
+                # The server checks the reply in any case, so a grammar that the engine refuses need not fail it.
+                logger.warning("A request is sent again without its grammar: %s", describe_for_log(error))
+                job = structs.replace(job, grammar=None)
+                self._monitor.doubt_grammar()
 
     async def _encode(self, prompt: list[int] | str, model: str) -> list[int] | str:
         """Have the engine encode text. SGLang and llama-server would put a BOS before text that has one already."""
@@ -165,13 +184,19 @@ class RemoteEngine(Engine):
             raise ContextOverflowError(prompt_tokens, self.context_length)
         return min(max_tokens or room, room)
 
-    async def _stream(self, body: JsonObject, feed: Callable[[bytes], bool], delivery: _Delivery) -> None:
-        async with self._client.request(f"{self._client.api}/completions", body) as response:
+    async def _stream(
+        self, body: JsonObject, conversation_key: str | None, feed: Callable[[bytes], bool], delivery: _Delivery
+    ) -> None:
+        headers = (
+            {"X-Session-ID": conversation_key} if conversation_key else None
+        )  # vllm-router chooses a replica by it
+        async with self._client.request(f"{self._client.api}/completions", body, headers) as response:
             if response.status != 200:
-                raise self._client.refusal(await response.read(), response.status)
+                raise self._client.refusal(await read_body(response), response.status)
             patience = asyncio.get_running_loop().call_later(_SECONDS_FOR_LATE_REFUSAL, delivery.accept)
             try:
-                await response.stream(feed, delivery.output.room)
+                while (data := await response.content.readany()) and not feed(data):
+                    await delivery.output.room()
             finally:
                 patience.cancel()
 

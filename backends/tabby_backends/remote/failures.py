@@ -15,14 +15,28 @@ _PROMPT = re.compile(
     r"(at least )?(\d+) (?:input tokens|tokens from the input|in the messages|in your prompt)"
     r"|(?:[Ii]nput|[Ii]nput length|request|prompt) \((?:length )?(\d+)"
 )
+_ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}\b(:\d+)?|\[[\da-fA-F:]+\]:\d+|\b[a-zA-Z][\w.-]*:\d{2,5}\b")
+_TOKEN_IDS_REFUSED = (
+    "The router in front of the remote engine does not take token ids. Use vllm-router instead. Or remove "
+    "tokenizer.json from the model's folder to send text, in which a user's control tokens are not escaped."
+)
 _BLAMES_OUTPUT = re.compile(r"max_tokens|output tokens|the completion")
 
 
-class DisconnectedError(EngineError):
+class RemoteError(EngineError):
+    """A failure of the engine. Its own words are for the log alone, since they may name hosts or quote other users."""
+
+    def __init__(self, message: str, status: int = 502, engines_words: str = "") -> None:
+        super().__init__(message, status=status)
+        self.engines_words = engines_words
+
+
+class DisconnectedError(RemoteError):
     """The engine is away for the moment. Before the first token, another try is safe."""
 
-    def __init__(self, message: str, status: int = 502) -> None:
-        super().__init__(message, status=status)
+
+class RefusedRequestError(ApiError):
+    """The engine says that the request is at fault."""
 
 
 class TooManyTokensError(ContextOverflowError):
@@ -34,11 +48,14 @@ class TooManyTokensError(ContextOverflowError):
         return room if room < max_tokens else max_tokens // 2
 
 
-def read_refusal(body: str, status: int | None, secret: str) -> ApiError:
-    """An event has no status, so its `code` stands in."""
+def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
+    """Return the error for our client, which shows none of the secrets. An event has no status, but a `code`."""
     fields = _error_fields(body)
     message = str(fields.get("message") or fields.get("detail") or body)
-    message = " ".join((message.replace(secret, "***") if secret else message)[:_MAX_QUOTED].split())
+    for secret in filter(None, secrets):
+        message = message.replace(secret, "***")
+    logged = " ".join(message[:_MAX_QUOTED].split())
+    message = _ADDRESS.sub("***", logged)
     code = str(fields.get("code"))
     status = status or (int(code) if re.fullmatch(r"[45]\d\d", code) else 500)
 
@@ -51,12 +68,21 @@ def read_refusal(body: str, status: int | None, secret: str) -> ApiError:
     if status in (400, 413, 422):
         if _OVERFLOW.search(message):
             return _overflow(message, fields)
-        return ApiError(f"The remote engine refused the request: {message}", status=413 if status == 413 else 400)
+        if "StringOrArray" in message:
+            return RemoteError(_TOKEN_IDS_REFUSED)
+        message = f"The remote engine refused the request: {message}"
+        return RefusedRequestError(message, status=413 if status == 413 else 400)
     if status in (502, 503):
-        return DisconnectedError(f"The remote engine is not available (HTTP {status}): {message}", status)
-    advice = " Check remote_url and remote_model." if status < 500 else ""
-    message = f"The remote engine failed (HTTP {status}): {message}{advice}"
-    return EngineError(message, status=504 if status in (408, 504) else 502)
+        return DisconnectedError(f"The remote engine is not available (HTTP {status}).", status, logged)
+    advice = "Check remote_url and remote_model." if status < 500 else "The server's log has its message."
+    return RemoteError(
+        f"The remote engine failed (HTTP {status}). {advice}", 504 if status in (408, 504) else 502, logged
+    )
+
+
+def describe_for_log(error: ApiError) -> str:
+    words = error.engines_words if isinstance(error, RemoteError) else ""
+    return f"{error.message} It said: {words}" if words else error.message
 
 
 def _error_fields(body: str) -> JsonObject:

@@ -3,8 +3,8 @@
 It takes no stop token ids. Each of its events is one token, so `Relay` stops at an added token by its text, and at
 any other by the id that comes with its logprobs.
 
-When it cannot compile a grammar, it answers without one and tells only its own log. So each new constraint is tried
-first, on one token.
+When it cannot compile a grammar, it answers without one and tells only its own log. So each new constraint that a
+client wrote is tried first, on one token.
 """
 
 import re
@@ -44,6 +44,11 @@ class LlamaServer(Dialect):
         super().__init__(facts)
         self._added = {token.id: text for text, token in facts.added_tokens.items()}
         self._enforced: deque[int] = deque(maxlen=_REMEMBERED_CONSTRAINTS)
+
+    @classmethod
+    def grammar_fields(cls, grammar: str) -> JsonObject:
+        """A grammar is in Lark only if the config says that this llama-server was built with llguidance."""
+        return {"grammar": f"%llguidance {{}}\n{grammar}" if grammar.startswith("start:") else grammar}
 
     def tokenize_request(self, text: str) -> JsonObject | None:
         return {"content": text, "add_special": self._lacks_bos(text), "parse_special": True}

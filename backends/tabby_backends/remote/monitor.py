@@ -6,12 +6,16 @@ It polls on a thread, because a model is loaded off the event loop and the truth
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
+from tabby_backends.remote import probes
 from tabby_backends.remote.client import Client
-from tabby_backends.remote.dialects import Dialect, Sglang, Unknown, Vllm
+from tabby_backends.remote.dialects import Dialect, GrammarSyntax, Sglang, Unknown, Vllm
+from tabby_backends.remote.failures import describe_for_log
 from tabby_backends.remote.llama_server import LlamaServer
 from tabby_backends.remote.settings import RemoteSettings
 from tabby_core.api import ApiError, EngineError
@@ -20,14 +24,18 @@ logger = logging.getLogger(__name__)
 
 SECONDS_WHILE_WELL = 5.0
 SECONDS_WHILE_FAULTY = 0.5
+SECONDS_OF_QUIET = 15.0  # after this long without a job, the engine must show that it still generates
 _SECONDS_FOR_FIRST_LOOK = 1.0
 _DIALECTS = (Vllm, Sglang, LlamaServer)
 
 
 class Identity(Struct, frozen=True):
+    """What was found at the engine's address."""
+
     dialect: type[Dialect]
     model: str
     context_length: int | None
+    grammar_syntax: GrammarSyntax | None = None
 
 
 class _Sizes(Struct):
@@ -49,23 +57,31 @@ class _Props(Struct):
 
 
 class Monitor:
+    """Polls one engine on a thread of its own. The `RemoteEngine` makes it, and reports its jobs to it."""
+
     def __init__(
         self, client: Client, name: str, settings: RemoteSettings, on_identity: Callable[[Identity], None]
     ) -> None:
         self.identity: Identity | None = None  # the last that was seen
         self.fault: str | None = "The remote engine has not answered yet."
+        self.open_jobs = 0
+        self.generated_at = time.monotonic()
         self._client = client
         self._name = name
         self._settings = settings
         self._on_identity = on_identity
+        self._knows_grammar = False
+        self._cannot_generate = False
+        self._answered = threading.Event()
         self._looked = threading.Event()
         self._wake = threading.Event()
         self._stopped = False
 
     def start(self) -> None:
-        """Wait only briefly for the first answer: an engine that is away must not hold up the server."""
+        """Wait only briefly for the first answer, since an engine that is away must not hold up the server."""
         threading.Thread(target=self._poll, name=f"remote monitor {self._name}", daemon=True).start()
-        self._looked.wait(_SECONDS_FOR_FIRST_LOOK)
+        if self._answered.wait(_SECONDS_FOR_FIRST_LOOK):
+            self._looked.wait()
 
     def stop(self) -> None:
         self._stopped = True
@@ -74,20 +90,31 @@ class Monitor:
     def look_soon(self) -> None:
         self._wake.set()
 
-    async def look(self) -> Identity:
+    def doubt_grammar(self) -> None:
+        """Find out again which grammars the engine takes. It may have been restarted with other flags."""
+        self._knows_grammar = False
+        self._wake.set()
+
+    async def look(self, *, check_generation: bool = False) -> Identity:
         """Ask the engine now, on the caller's event loop."""
         try:
-            identity = await self._identify_in_time()
+            async with self._in_time("list its models", self._settings.remote_connect_timeout):
+                identity = await self._identify()
+                is_router = await probes.check_replicas(self._client)
+            self._answered.set()
+            if check_generation and not is_router:
+                await self._check_generation(identity)
         except ApiError as error:
             if error.status == 429 and self.identity:  # busy, which is no fault
                 self.fault = None
                 return self.identity
             if error.message != self.fault and not self._stopped:
-                logger.warning("%s at %s: %s", self._name, self._client.url, error.message)
-            self.fault = error.message
+                logger.warning("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
+            self.fault, self._knows_grammar = error.message, False
             raise
+        identity = structs.replace(identity, grammar_syntax=await self._grammar_syntax(identity))
         if identity != self.identity or self.fault:
-            logger.info("%s at %s is %s (%s)", self._name, self._client.url, identity.model, identity.dialect.name)
+            self._report(identity)
             self._on_identity(identity)
         self.identity, self.fault = identity, None
         return identity
@@ -95,23 +122,59 @@ class Monitor:
     def _poll(self) -> None:
         while not self._stopped:
             self._wake.clear()
+            is_quiet = not self.open_jobs and time.monotonic() - self.generated_at > SECONDS_OF_QUIET
             try:
-                asyncio.run(self.look())
+                asyncio.run(self.look(check_generation=is_quiet or self._cannot_generate))
             except ApiError:
                 pass  # it is in `fault`
             except Exception:  # out of file descriptors, say: the polling must outlive that
                 logger.exception("Could not check on the remote engine of %s", self._name)
+            self._answered.set()
             self._looked.set()
             if not self._stopped:
                 self._wake.wait(SECONDS_WHILE_FAULTY if self.fault else SECONDS_WHILE_WELL)
 
-    async def _identify_in_time(self) -> Identity:
-        seconds = self._settings.remote_connect_timeout
+    async def _check_generation(self, identity: Identity) -> None:
+        self._cannot_generate = True
+        async with self._in_time("generate a token", 3 * self._settings.remote_connect_timeout):
+            await probes.check_generation(self._client, identity.dialect, identity.model)
+        self._cannot_generate, self.generated_at = False, time.monotonic()
+
+    async def _grammar_syntax(self, seen: Identity) -> GrammarSyntax | None:
+        setting, known = self._settings.remote_grammar, self.identity
+        if setting != "auto":
+            return None if setting == "none" else setting
+        if known and self._knows_grammar and known.dialect is seen.dialect:
+            return known.grammar_syntax
+        try:
+            async with self._in_time("try a grammar", 3 * self._settings.remote_connect_timeout):
+                syntax = await probes.find_grammar_syntax(self._client, seen.dialect, seen.model)
+        except ApiError as error:  # the engine may only be busy, so the next poll tries again
+            logger.debug("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
+            return known.grammar_syntax if known else None
+        self._knows_grammar = True
+        return syntax
+
+    def _report(self, identity: Identity) -> None:
+        syntax = {"gbnf": "GBNF", "lark": "Lark", None: ""}[identity.grammar_syntax]
+        grammars = f"Replies are held to grammars in {syntax}" if syntax else "Replies are checked, but get no grammar"
+        found = f"{self._name} at {self._client.url} is {identity.model} ({identity.dialect.name})"
+        logger.log(
+            logging.INFO if syntax else logging.WARNING,
+            "%s. %s (remote_grammar: %s).",
+            found,
+            grammars,
+            self._settings.remote_grammar,
+        )
+
+    @staticmethod
+    @asynccontextmanager
+    async def _in_time(task: str, seconds: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(seconds):
-                return await self._identify()
+                yield
         except TimeoutError:
-            raise EngineError(f"The remote engine did not list its models in {seconds:g} s.", status=504) from None
+            raise EngineError(f"The remote engine did not {task} in {seconds:g} s.", status=504) from None
 
     async def _identify(self) -> Identity:
         client, settings = self._client, self._settings

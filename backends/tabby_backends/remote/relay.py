@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from tabby_backends.remote.connection import MAX_BODY_BYTES
+from tabby_backends.remote.client import MAX_BODY_BYTES
 from tabby_backends.remote.failures import DisconnectedError
 from tabby_core.api import ApiError, Chunk, Done, EngineError, Job, Output, TokenLogprob
 

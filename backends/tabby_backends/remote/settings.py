@@ -18,6 +18,7 @@ class RemoteSettings(BackendSettings, frozen=True, kw_only=True):
     remote_read_timeout: Seconds = 300  # the longest silence, which the engine's queue and prefill must fit
     remote_retries: Annotated[int, Meta(ge=0, le=10)] = 2
     max_batch_size: Annotated[int, Meta(ge=1)] | None = None
+    remote_grammar: Literal["auto", "gbnf", "lark", "none"] = "auto"
 
     def __repr__(self) -> str:
         return "RemoteSettings(...)"  # the key stays out of logs

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -47,6 +47,12 @@ class Job(Struct, frozen=True, kw_only=True):
     # For an engine that takes no controller and answers in text:
     constraint: Constraint | None = None  # of a kind that it lists, and binding from the first token
     keep_tokens: tuple[str, ...] | None = None  # special tokens that must show; None hides them all
+    grammar: str | None = (
+        None  # of the whole output, in the engine's `grammar_syntax`; the server checks the output too
+    )
+    conversation_key: str | None = (
+        None  # equal for the jobs of one conversation, so that a router can keep them together
+    )
 
 
 class Engine(ABC):
@@ -60,6 +66,7 @@ class Engine(ABC):
     takes_controller: bool = False
     gives_logprobs: bool = False
     constraints: frozenset[str] = frozenset()  # the kinds of `Constraint` that it enforces by itself
+    grammar_syntax: Literal["gbnf", "lark"] | None = None  # of `Job.grammar`, if it takes one; Lark is llguidance's
 
     @abstractmethod
     async def submit(self, job: Job, output: Output) -> None:

@@ -120,6 +120,7 @@ class Pipeline:
             stop_token_ids=frozenset((*(chat or model.chat).stop_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
             keep_tokens=(chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens))) if shown else None,
+            conversation_key=prepared.conversation_key,
         )
         if self._logging.log_prompt:
             logger.info("Prompt for %s:\n%s", model.name, prompt.text)

@@ -1,11 +1,13 @@
 """Turns a request into its prompt, and chooses how its reply will be enforced. This blocks, so it runs on a worker."""
 
+import hashlib
 from dataclasses import dataclass
 from itertools import groupby
 
+import msgspec
 from msgspec import structs
 
-from tabby_core.api import ApiError, Constraint, GenerationRequest, Prompt, RawPrompt, SetupError
+from tabby_core.api import ApiError, Constraint, GenerationRequest, Message, Prompt, RawPrompt, SetupError
 from tabby_core.config.settings import Limits
 from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text, tools_to_show
 from tabby_core.generation.requirements import (
@@ -19,6 +21,7 @@ from tabby_core.models.chat import Chat
 from tabby_core.models.codec import Codec
 from tabby_core.models.model import Model
 from tabby_core.prompt.guard import unguarded
+from tabby_core.syntax.parser import ParseOptions, Parser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,7 @@ class PreparedRequest:
     enforcer: Enforcer
     chat: Chat | None  # None for a raw prompt
     codec: Codec | None  # None without a tokenizer
+    conversation_key: str | None = None
 
 
 def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fit: bool = True) -> PreparedRequest:
@@ -49,10 +53,17 @@ def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fi
         request, conversation, rendered, chat, model.settings, tokens_as_text=special_tokens_arrive_as_text(engine)
     )
     codec = model.codec(chat) if model.tokenizer else None
-    enforcer = choose_enforcer(needs, model, codec)
+    enforcer = choose_enforcer(needs, model, chat, codec)
     text = rendered.head + rendered.prefill + enforcer.opening
     prompt = Prompt(unguarded(text), codec.encode(text, context_length) if codec else None)
-    return PreparedRequest(prompt=prompt, needs=needs, enforcer=enforcer, chat=chat, codec=codec)
+    key = _conversation_key(conversation.messages)
+    return PreparedRequest(prompt=prompt, needs=needs, enforcer=enforcer, chat=chat, codec=codec, conversation_key=key)
+
+
+def _conversation_key(messages: list[Message]) -> str:
+    """Hash the messages up to the first user message, which every later turn of a conversation repeats."""
+    first_user = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
+    return hashlib.blake2b(msgspec.json.encode(messages[: first_user + 1]), digest_size=16).hexdigest()
 
 
 def _prepare_raw(
@@ -63,9 +74,11 @@ def _prepare_raw(
             f"suffix cannot be used, as no layout for filling in is known for '{model.name}'", param="suffix"
         )
     codec = model.codec() if model.tokenizer else None
-    needs = ReplyRequirements(constraint=constraint, is_raw=True)
+    needs = ReplyRequirements(
+        make_parser=lambda _start: Parser(None, ParseOptions(exact_content=True)), constraint=constraint, is_raw=True
+    )
     return PreparedRequest(
-        enforcer=choose_enforcer(needs, model, codec),
+        enforcer=choose_enforcer(needs, model, model.chat, codec),
         prompt=raw_prompt(prompt, model, context_length),
         needs=needs,
         chat=None,

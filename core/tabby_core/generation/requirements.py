@@ -30,6 +30,7 @@ class ReplyRequirements:
     restricted: bool = False  # some declared tools may not be called
     parallel: bool = True
     past_calls: int = 0
+    calls_in_reasoning: bool = True
 
     start: Start = "closed"  # whether the prompt leaves the model in its reasoning
     may_reason: bool = False  # the model may begin reasoning by itself
@@ -126,6 +127,7 @@ def chat_requirements(
         restricted=restricted,
         parallel=conversation.parallel_calls,
         past_calls=len(used_ids),
+        calls_in_reasoning=settings.tool_calls_in_reasoning,
         start=start,
         may_reason=style.template_reasons and not continues and (messages is not None or start == "undecided"),
         opener=extractor.opener if extractor else "",

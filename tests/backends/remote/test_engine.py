@@ -6,10 +6,10 @@ import shutil
 import ssl
 import subprocess
 
+import aiohttp
 import pytest
 
 from tabby_backends.remote import client
-from tabby_backends.remote.connection import Connection
 from tabby_core.api import ApiError, ContextOverflowError, Done, EngineError
 from tabby_core.testing.engines import collect
 from tests.backends.remote.jobs import run, start, until
@@ -116,7 +116,7 @@ async def test_cancelled_jobs_leave_nothing_behind(load, replay):
         output.cancel()
     await until(lambda: replay.stats["hung_up"] == 50 and asyncio.all_tasks() <= tasks)
     gc.collect()
-    assert sum(type(thing) is Connection for thing in gc.get_objects()) <= 1  # the monitor may have one
+    assert sum(type(thing) is aiohttp.ClientSession for thing in gc.get_objects()) <= 1  # the monitor may have one
 
 
 async def test_a_reader_that_stalls_holds_the_engine_back_and_loses_nothing(load, replay):

@@ -79,12 +79,9 @@ def test_a_named_function_ends_the_generation(client, backend):
     "output", ["I would rather not.", 'invented", "arguments": {}}', 'get_tide", "arguments": {"port": oops']
 )
 def test_a_forced_call_that_did_not_happen_is_an_error(client, backend, output):
-    backend.play(output, output)
-    assert "requires a call" in client.refusal(502, tools=TOOLS, tool_choice="required")["message"]
-    assert (
-        "requires a call"
-        in events_of(client.ask(tools=TOOLS, tool_choice="required", stream=True))[-1]["error"]["message"]
-    )
+    backend.play(*[output] * 4)
+    assert "tool" in client.refusal(502, tools=TOOLS, tool_choice="required")["message"]
+    assert "tool" in events_of(client.ask(tools=TOOLS, tool_choice="required", stream=True))[-1]["error"]["message"]
 
 
 def test_a_forced_call_that_is_cut_off_says_length(client, backend):
@@ -127,7 +124,7 @@ def test_with_tools_a_call_passes_a_constraint(client, backend):
 
 def test_a_miss_that_the_engine_cannot_mend_is_an_error(client, backend):
     backend.play("It is high.")
-    assert "cannot enforce" in client.refusal(502, model="unable", json_schema=SCHEMA)["message"]
+    assert "did not enforce" in client.refusal(502, model="unable", json_schema=SCHEMA)["message"]
     response = client.post("/v1/completions", json={"model": "unable", "prompt": "a", "regex_pattern": "b"})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "regex_pattern")
 

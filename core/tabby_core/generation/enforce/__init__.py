@@ -4,8 +4,9 @@
 
 - `Unenforced`, if nothing is required that the engine must be held to.
 - `TokenMasks`, if the engine lets the server restrict each token.
-- `EngineGrammar`, if a constraint of the engine's own can bind all that follows an opening in the prompt.
-- `CheckAndRetry` otherwise, which checks what comes back and generates a wrong part once more.
+- `CheckAndRetry`, if the client was promised a valid call or answer. It tells the engine what it can, checks what
+  comes back, and generates a wrong part once more.
+- `EngineGrammar` otherwise, which tells the engine the same and checks nothing.
 
 Nothing outside this package asks what kind of engine a model has.
 """
@@ -17,14 +18,16 @@ from tabby_core.generation.enforce.engine_grammar import EngineGrammar
 from tabby_core.generation.enforce.grammars import field_of
 from tabby_core.generation.enforce.masks import TokenMasks
 from tabby_core.generation.enforce.openings import plan_opening
+from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.models.chat import Chat
 from tabby_core.models.codec import Codec
 from tabby_core.models.model import Model
 
 __all__ = ["Enforcer", "Submit", "choose_enforcer", "special_tokens_arrive_as_text", "tools_to_show"]
 
 
-def choose_enforcer(needs: ReplyRequirements, model: Model, codec: Codec | None) -> Enforcer:
+def choose_enforcer(needs: ReplyRequirements, model: Model, chat: Chat, codec: Codec | None) -> Enforcer:
     """Return the first way that meets every requirement, or raise `ApiError` with the field that none can meet.
 
     This compiles grammars, so it blocks.
@@ -36,14 +39,18 @@ def choose_enforcer(needs: ReplyRequirements, model: Model, codec: Codec | None)
         assert codec
         masks = TokenMasks(needs, model, codec)
         return masks if masks.is_needed else Unenforced(engine)
-    if needs.is_raw and needs.constraint and needs.constraint.kind not in engine.constraints:
+    is_promised = needs.call_required or needs.constraint or any(tool.strict for tool in needs.tools)
+    wants_grammar = is_promised or (needs.tools and (needs.restricted or model.settings.constrain_tool_calls))
+    is_clients_grammar = needs.constraint and needs.constraint.kind == "grammar" and not needs.call_required
+    has_grammar = engine.grammar_syntax and wants_grammar and not is_clients_grammar
+    opening = plan_opening(needs, engine, WholeReplyGrammar(needs, model, chat) if has_grammar else None)
+    if needs.is_raw and needs.constraint and not (opening.grammar or opening.constraint):
         # A raw prompt does not tell the model of the constraint, so a free answer would hardly ever pass a check.
         field = field_of(needs.constraint)
         raise ApiError(f"the engine of '{model.name}' cannot enforce {field}", param=field)
-    opening = plan_opening(needs, engine.constraints)
-    if CheckAndRetry.is_needed(needs, opening):
+    if is_promised:
         return CheckAndRetry(needs, opening, engine, codec)
-    if opening.text or opening.constraint or needs.budget is not None:
+    if opening.text or opening.grammar or needs.budget is not None:
         return EngineGrammar(needs, opening, engine, codec)
     return Unenforced(engine)
 
@@ -52,10 +59,11 @@ def tools_to_show(conversation: Conversation, callable_tools: tuple[Tool, ...], 
     """Return the tools that the prompt lists.
 
     Listing all of them keeps the prompt in the cache when `tool_choice` changes. But a model that chooses a name
-    without a mask is shown only the tools that it may call.
+    without a mask or a grammar is shown only the tools that it may call.
     """
     chooses = conversation.tool_choice == "auto" or len(callable_tools) > 1
-    return callable_tools if callable_tools and chooses and not engine.takes_controller else conversation.tools
+    is_held = engine.takes_controller or engine.grammar_syntax
+    return callable_tools if callable_tools and chooses and not is_held else conversation.tools
 
 
 def special_tokens_arrive_as_text(engine: Engine) -> bool:

@@ -1,8 +1,8 @@
-"""Enforcement by checking, for output that the engine writes freely.
+"""Enforcement by checking what comes back, whatever the engine was told.
 
-An answer with a constraint, and a block of calls where a tool is strict, are held back until they have ended. A part
-that is valid goes out. One that is not is generated once more, under the engine's own constraint if it has a fitting
-one. After that the request fails with status 502, so an invalid part never reaches the client.
+A block of calls that is forced, or may hold a strict call, is held back until it has ended. So is a constrained answer
+that the engine writes freely. A part that is valid goes out. One that is not is generated once more, and after that the
+request fails with status 502. An answer that the engine was told to constrain streams for as long as it fits.
 """
 
 import json
@@ -22,9 +22,15 @@ from tabby_core.api import (
 )
 from tabby_core.generation.enforce.base import Submit
 from tabby_core.generation.enforce.engine_grammar import EngineGrammar
-from tabby_core.generation.enforce.grammars import answer_checker, field_of
+from tabby_core.generation.enforce.grammars import answer_checker, field_of, is_loosened
 from tabby_core.generation.enforce.job_chain import JobChain, NextJob
-from tabby_core.generation.enforce.openings import Opening, answer_opening, arguments_constraint, has_begun_answer
+from tabby_core.generation.enforce.openings import (
+    Opening,
+    answer_opening,
+    arguments_constraint,
+    forced_call,
+    has_begun_answer,
+)
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.codec import Codec
 from tabby_core.syntax.literals import lead_marker
@@ -34,12 +40,7 @@ from tabby_core.threads import run_in_worker
 
 
 class CheckAndRetry(EngineGrammar):
-    """Uses the same opening as `EngineGrammar`, and checks the output that the engine's constraints do not cover."""
-
-    @staticmethod
-    def is_needed(needs: ReplyRequirements, opening: Opening) -> bool:
-        has_promise = (needs.constraint and not needs.call_required) or any(tool.strict for tool in needs.tools)
-        return bool(has_promise) and not opening.binds_the_rest
+    """Tells the engine the same as `EngineGrammar` does, and checks its output."""
 
     def bind(self, job: Job) -> Submit:
         return _CheckedChain(self._needs, self._plan, self._engine, self._codec, job).submit
@@ -48,11 +49,12 @@ class CheckAndRetry(EngineGrammar):
 class _AnswerCheck:
     """Follows the answer's text through its constraint."""
 
-    def __init__(self, needs: ReplyRequirements) -> None:
+    def __init__(self, needs: ReplyRequirements, *, streams: bool) -> None:
         assert needs.constraint
+        self.streams = streams  # the engine was told the constraint
         self.constraint = needs.constraint
         self.fits = True  # so far
-        self.can_retry = not has_begun_answer(needs)
+        self.can_retry = not (streams or has_begun_answer(needs))
         self.matcher = answer_checker(needs.constraint).matcher()
 
     def add(self, text: str) -> None:
@@ -63,11 +65,12 @@ class _AnswerCheck:
 class _CallCheck:
     """Collects a block of calls, which is all the calls with no plain text between them."""
 
-    def __init__(self, tools: tuple[Tool, ...]) -> None:
+    def __init__(self, needs: ReplyRequirements) -> None:
         self.valid: list[WrittenCall] = []  # the block's calls that have passed
         self.length = 0  # how many characters the block has so far
         self.tool = Tool("")  # of the latest call
-        self._tools = {tool.name: tool for tool in tools}
+        self._needs = needs
+        self._tools = {tool.name: tool for tool in needs.tools}
         self._arguments: list[str] = []
 
     def add(self, event: Event) -> None:
@@ -78,10 +81,13 @@ class _CallCheck:
 
     def passes(self, end: CallEnd) -> bool:
         """Judge the call that has just ended. This may block. A call that was cut off passes, as it is dropped."""
+        tool, format_ = self.tool, self._needs.format
+        assert format_
+        is_promised = tool.strict or self._needs.call_required
         if end.status != "complete":
-            return end.status == "abandoned" or not self.tool.strict
+            return end.status == "abandoned" or not is_promised
         arguments = json.loads("".join(self._arguments))
-        if self.tool.strict and not fits_tool(arguments, self.tool):
+        if is_promised and not fits_tool(arguments, tool) and not is_loosened(format_, tool):
             return False
         self.valid.append(WrittenCall(self.tool.name, arguments))
         return True
@@ -90,13 +96,16 @@ class _CallCheck:
 class _CheckedChain(JobChain):
     def __init__(self, needs: ReplyRequirements, opening: Opening, engine: Engine, codec: Codec | None, job: Job):
         super().__init__(needs, opening, engine, codec, job)
-        self._answer = _AnswerCheck(needs) if needs.constraint and not needs.call_required else None
-        self._calls = _CallCheck(needs.tools) if any(tool.strict for tool in needs.tools) else None
+        is_told = bool(opening.grammar or opening.constraint)
+        self._answer = _AnswerCheck(needs, streams=is_told) if needs.constraint and not needs.call_required else None
+        self._calls = _CallCheck(needs) if needs.call_required or any(tool.strict for tool in needs.tools) else None
+        self._may_force_call = needs.call_required and opening.grammar is not None  # in case the engine ignores that
         self._block_began_in_prompt = bool(self.parser.attempt or self.parser.in_call or self.parser.header)
         self._opening = opening
         self._retried: set[int] = set()  # the number of each call that has been generated a second time
         self._passed = 0  # how many calls before the open block have passed
         self._resume_after_arguments = False
+        self._has_text = False  # the model has written some of an answer
         for event in self.first_events:
             self._add(event)
 
@@ -111,10 +120,13 @@ class _CheckedChain(JobChain):
             if calls and self.parser.in_plain_text:
                 self._passed += len(calls.valid)
                 calls.valid, calls.length, self._block_began_in_prompt = [], 0, False
-        if self._answer and not self._answer.fits and not self.needs.tools:  # with tools, text may precede a call
+        if self._has_text and self._owes_call():
+            return await self._force_call()
+        answer = self._answer
+        if answer and not answer.fits and not self.needs.tools:  # with tools, text may precede a call
             return await self._answer_again()
-        holds_answer = self._answer and not self.parser.in_reasoning
-        holds_block = calls and calls.length
+        holds_answer = answer and not self.parser.in_reasoning and not (answer.streams and answer.fits)
+        holds_block = calls and (calls.length or (self._owes_call() and not self.parser.in_reasoning))
         if not (holds_answer or holds_block or self.may_end_reasoning()):
             self.release()
         return None
@@ -124,19 +136,22 @@ class _CheckedChain(JobChain):
             # The engine stopped at the end of its constraint, and the model may have had more calls to make.
             self._resume_after_arguments = False
             return NextJob()
-        if self._opening.choices and not self.sent and self.held_text() in self._opening.choices:
+        if not self.sent and self.held_text() in self.choices:
             return await super().finish(done)
         is_cut_off = done.reason == "length"
         if not await self._check(self.parser.finish(cut_off=is_cut_off)):
             return await self._call_again(0)
+        if self._owes_call() and not is_cut_off:
+            return await self._force_call()
         if (answer := self._answer) and not (answer.fits and (is_cut_off or answer.matcher.is_complete)):
             return await self._answer_again()
         return await super().finish(done)
 
     async def _check(self, events: list[Event]) -> bool:
-        """Return False at the first strict call that is invalid."""
+        """Return False at the first strict or forced call that is invalid."""
         for event in events:
             self._add(event)
+            self._has_text = self._has_text or (isinstance(event, Content) and not event.text.isspace())
             calls = self._calls
             if calls and isinstance(event, CallEnd) and not await run_in_worker(partial(calls.passes, event)):
                 return False
@@ -150,6 +165,20 @@ class _CheckedChain(JobChain):
         if self._calls:
             self._calls.add(event)
 
+    def _owes_call(self) -> bool:
+        return self._may_force_call and not self.parser.calls
+
+    async def _force_call(self) -> NextJob:
+        """Drop what an engine that ignored its grammar wrote in place of a call, and write the call's opening."""
+        await self._keep_only_reasoning()
+        self._may_force_call = False
+        self._calls = _CallCheck(self.needs)
+        return NextJob(forced_call(self.needs, self.parser, frozenset()).text)
+
+    async def _keep_only_reasoning(self) -> None:
+        last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
+        await self.replace_held(last_thought if closer else "")
+
     async def _call_again(self, unread: int) -> NextJob:
         """Drop the held block, and write it anew up to the arguments of the call that failed."""
         needs, calls = self.needs, self._calls
@@ -157,13 +186,14 @@ class _CheckedChain(JobChain):
         assert needs.format
         number = self._passed + len(calls.valid)
         if number in self._retried:
-            message = f"the model's arguments for the strict tool '{calls.tool.name}' do not fit its schema"
-            raise EngineError(f"{message}, and this engine cannot enforce it", status=502)
+            kind = "strict tool" if calls.tool.strict else "tool"
+            message = f"the model's arguments for the {kind} '{calls.tool.name}' do not fit its schema"
+            raise EngineError(f"{message}, and the engine did not enforce it", status=502)
         held, tool = self.held_text(), calls.tool
         block = write_up_to_arguments(needs.format, calls.valid, tool.name)
         await self.replace_held(held[: max(len(held) - unread - calls.length, 0)])
         self._retried.add(number)
-        calls.valid, calls.length = [], 0
+        calls.valid, calls.length, self._may_force_call = [], 0, False
         if self._block_began_in_prompt:
             written = self.in_prompt + "".join(self.sent)
             overlap = next(size for size in range(len(block), -1, -1) if written.endswith(block[:size]))
@@ -177,7 +207,7 @@ class _CheckedChain(JobChain):
                 block = block.partition(messages.body)[2]  # the call's message is open already
         elif lead_marker(needs.format) and self.parser.has_answer:
             block = needs.format.lead + block
-        constraint = arguments_constraint(needs, tool, self.engine.constraints)
+        constraint = arguments_constraint(needs, tool, self._opening.enforceable)
         self._resume_after_arguments = constraint is not None and needs.parallel and needs.format.parallel
         return NextJob(block, constraint)
 
@@ -185,10 +215,9 @@ class _CheckedChain(JobChain):
         """Drop the held answer, and generate it under the engine's constraint."""
         answer = self._answer
         assert answer
-        if answer.constraint.kind not in self.engine.constraints or not answer.can_retry:
+        if answer.constraint.kind not in self._opening.enforceable or not answer.can_retry:
             field = field_of(answer.constraint)
-            raise EngineError(f"the answer does not fit {field}, which this engine cannot enforce", status=502)
-        last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
-        await self.replace_held(last_thought if closer else "")
-        self._answer = self._calls = self.budget = None
+            raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
+        await self._keep_only_reasoning()
+        self._answer, self._calls, self.budget = _AnswerCheck(self.needs, streams=True), None, None
         return NextJob(answer_opening(self.needs, self.parser), answer.constraint)

@@ -1,4 +1,4 @@
-"""Enforcement by an opening in the prompt, and by the constraints that the engine has of its own."""
+"""Enforcement by a grammar that the engine applies by itself, where the client was promised nothing."""
 
 from functools import partial
 
@@ -17,13 +17,13 @@ class EngineGrammar(Enforcer):
 
     def __init__(self, needs: ReplyRequirements, opening: Opening, engine: Engine, codec: Codec | None) -> None:
         self.opening = opening.text
-        self.stop_after_call = bool(opening.text) and needs.call_required and not needs.parallel
+        self.stop_after_call = needs.call_required and not needs.parallel
         self._needs = needs
         self._plan = opening
         self._engine = engine
         self._codec = codec
 
     def bind(self, job: Job) -> Submit:
-        if self._plan.choices or self._needs.budget is not None:
+        if self._needs.budget is not None:
             return JobChain(self._needs, self._plan, self._engine, self._codec, job).submit
-        return partial(self._engine.submit, structs.replace(job, constraint=self._plan.constraint))
+        return partial(self._engine.submit, structs.replace(job, grammar=self._plan.grammar))

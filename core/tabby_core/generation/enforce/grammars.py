@@ -1,13 +1,13 @@
 """Compiles the grammars that one request needs, and names the field that is at fault if one cannot be compiled."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
 import msgspec
 
-from tabby_core.api import ApiError, Constraint
+from tabby_core.api import ApiError, Constraint, Tool, ToolFormat
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.syntax.grammar import answers, calls
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
@@ -60,6 +60,17 @@ def answer_checker(constraint: Constraint) -> Grammar:
         return _answer_checker(msgspec.json.encode(constraint))
 
 
+def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
+    """Raise `GrammarError` if one of these tools has a schema that cannot be used."""
+    for tool in tools:
+        is_loosened(format_, tool)
+
+
+def is_loosened(format_: ToolFormat, tool: Tool) -> bool:
+    """Return whether the tool's schema has a mistake, for which the grammar allows more than the schema does."""
+    return _is_loosened(format_, msgspec.json.encode(tool))
+
+
 def field_of(constraint: Constraint) -> str:
     """Return the name of the request's field that holds this constraint."""
     return constraint.field or _USUAL_FIELDS[constraint.kind]
@@ -77,3 +88,8 @@ def blaming(field: str) -> Iterator[None]:
 @lru_cache(maxsize=64)
 def _answer_checker(constraint: bytes) -> Grammar:
     return Grammar(BYTES, answers.answer(msgspec.json.decode(constraint, type=Constraint), ordered=False))
+
+
+@lru_cache(maxsize=1024)
+def _is_loosened(format_: ToolFormat, tool: bytes) -> bool:
+    return calls.has_slips(format_, msgspec.json.decode(tool, type=Tool))

@@ -39,8 +39,9 @@ class JobChain:
         self.budget = needs.budget
         self.held: list[Chunk] = []  # output that is not yet passed on
         self.sent: list[str] = []
-        self._job = structs.replace(job, constraint=opening.constraint)
-        self._choices = opening.choices
+        self._job = structs.replace(job, constraint=opening.constraint, grammar=opening.grammar)
+        self._whole_reply_grammar = opening.whole_reply
+        self.choices = opening.choices
         self._codec = codec
         self._decoder = Decoder(codec.visible_pieces if codec else ())
         self._reasoning_tokens = 0
@@ -66,7 +67,7 @@ class JobChain:
     async def finish(self, done: Done) -> NextJob | None:
         """Decide whether the reply goes on after the present job has ended."""
         self.release()
-        choices, self._choices = self._choices, {}
+        choices, self.choices = self.choices, {}
         if done.reason == "stop" and (chosen := "".join(self.sent)) in choices:
             return NextJob(constraint=choices[chosen])
         return None
@@ -157,7 +158,9 @@ class JobChain:
         if left is not None and left < 1:
             return Done("length")
         prompt = job.prompt + so_far if isinstance(job.prompt, str) else job.prompt + ids
+        whole = self._whole_reply_grammar
+        grammar = await run_in_worker(lambda: whole.after(self.in_prompt + so_far)) if whole else None
         self._inner = Output()
-        job = structs.replace(job, prompt=prompt, max_tokens=left, constraint=next_job.constraint)
+        job = structs.replace(job, prompt=prompt, max_tokens=left, constraint=next_job.constraint, grammar=grammar)
         await self.engine.submit(job, self._inner)
         return None

@@ -1,17 +1,17 @@
 """Plans the first job on an engine that takes no masks.
 
-The server cannot restrict such an engine's tokens. It can write the start of the reply into the prompt, though, and
-most engines enforce a JSON schema or a grammar from their first token. A forced call, for example, becomes a prompt
-that ends with the call's opening, and the tool's schema as the engine's constraint.
+The server cannot restrict such an engine's tokens. If the engine takes a grammar, it gets one for the whole reply.
+Otherwise the server writes the start of the reply into the prompt, and uses what constraints the engine has from there.
+A forced call, for example, becomes a prompt that ends with the call's opening, and the tool's schema as the constraint.
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tabby_core.api import Constraint, Content, Tool
-from tabby_core.generation.enforce.grammars import answer_checker, blaming
+from tabby_core.api import Constraint, Content, Engine, Tool
+from tabby_core.generation.enforce.grammars import answer_checker, blaming, check_tools, is_loosened
+from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.grammar import calls
 from tabby_core.syntax.parser import Parser
 from tabby_core.syntax.writer import write_opening
 
@@ -24,34 +24,40 @@ class Opening:
     constraint: Constraint | None = None  # binds the first job
     # If the first job only chooses a tool: each text that it may write, and the constraint for the job after it.
     choices: dict[str, Constraint | None] = field(default_factory=dict)
-
-    @property
-    def binds_the_rest(self) -> bool:
-        """Whether the engine's own constraints hold all that follows the text."""
-        return self.constraint is not None and all(self.choices.values())
+    grammar: str | None = None  # of all that follows the text
+    whole_reply: WholeReplyGrammar | None = None  # gives the grammars of later jobs
+    enforceable: frozenset[str] = frozenset()  # the kinds of constraint that later jobs may have
 
 
-def plan_opening(needs: ReplyRequirements, enforceable: frozenset[str]) -> Opening:
-    """`enforceable` holds the kinds of constraint that the engine has. Raise `ApiError` for an unusable schema."""
+def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
+    """Raise `ApiError` for a schema that no backend could use."""
     if needs.format and (promised := [tool for tool in needs.tools if tool.strict or needs.call_required]):
         with blaming("tools"):
-            calls.begun_call(needs.format, promised, parallel=False)
+            check_tools(needs.format, promised)
+    if needs.constraint and not needs.call_required:
+        answer_checker(needs.constraint)
     parser = needs.new_parser()
     parser.feed(needs.reply_prefix)
-    if needs.call_required:
-        client_has_begun = parser.attempt or parser.calls
-        return Opening() if client_has_begun else _forced_call(needs, parser, enforceable)
     skipped_reasoning = ""
     if needs.budget == 0 and (parser.in_reasoning or (needs.may_reason and needs.opener)):
         skipped_reasoning = ("" if parser.in_reasoning else needs.opener) + needs.budget_message + needs.closer
         parser.feed(skipped_reasoning)
-    if needs.constraint is None:
-        return Opening(skipped_reasoning)
-    answer_checker(needs.constraint)  # raises if the constraint is invalid
-    reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
-    if needs.constraint.kind in enforceable and not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
-        return Opening(skipped_reasoning + answer_opening(needs, parser), needs.constraint)
-    return Opening(skipped_reasoning)
+    is_clients_call = bool(parser.attempt or parser.calls)
+    grammar = whole_reply and whole_reply.after(needs.reply_prefix + skipped_reasoning)
+    if whole_reply and not grammar and needs.call_required and not is_clients_call:
+        # The client began the reply with text, and the call follows that.
+        grammar = whole_reply.after("", skip_reasoning=True)
+        skipped_reasoning += _text_before_call(needs, parser) if grammar else ""
+    if grammar:
+        return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
+    opening = Opening()
+    if needs.call_required and not is_clients_call:
+        opening = forced_call(needs, parser, engine.constraints)
+    elif (constraint := needs.constraint) and constraint.kind in engine.constraints:
+        reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
+        if not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
+            opening = Opening(answer_opening(needs, parser), constraint)
+    return replace(opening, text=skipped_reasoning + opening.text, enforceable=engine.constraints)
 
 
 def has_begun_answer(needs: ReplyRequirements) -> bool:
@@ -80,17 +86,23 @@ def arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: froz
     if not (json_follows and "json_schema" in enforceable):
         return None
     # An engine would refuse a schema that has a mistake.
-    parameters = None if calls.has_slips(needs.format, tool) else tool.parameters
+    parameters = None if is_loosened(needs.format, tool) else tool.parameters
     return Constraint("json_schema", {"type": "object"} | (parameters or {}), tool.strict)
 
 
-def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
+def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
+    """Return the text that must follow what the parser has read, before a call can begin."""
     format_ = needs.format
     assert format_
-    in_message = format_.messages is not None and parser.header is None
-    closing = needs.end_of_reasoning(answer_next=False) if parser.in_reasoning or in_message else ""
-    if needs.reply_prefix and format_.answer and not parser.in_reasoning:
-        closing = format_.answer[1] + format_.lead
+    if parser.in_reasoning or (format_.messages and parser.header is None):
+        return needs.end_of_reasoning(answer_next=False)
+    return format_.answer[1] + format_.lead if needs.reply_prefix and format_.answer else ""
+
+
+def forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
+    """Return the opening of a call, which follows what the parser has read."""
+    format_, closing = needs.format, _text_before_call(needs, parser)
+    assert format_
     by_opening = {
         write_opening(format_, tool, needs.past_calls)[0]: arguments_constraint(needs, tool, enforceable)
         for tool in needs.tools

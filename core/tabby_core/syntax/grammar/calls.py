@@ -47,9 +47,9 @@ ANY_ID = "[A-Za-z0-9_-]{1,40}"  # a model copies the shape of the ids in its pro
 LEAD = r"/[ \n]{1,4}/?"  # between reasoning and what follows it
 
 
-def forced_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> str:
+def forced_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, portable: bool = False) -> str:
     """All the calls of a reply, and nothing else."""
-    builder = _CallRules(format_, tools, lenient=False)
+    builder = _CallRules(format_, tools, lenient=False, portable=portable)
     parallel = parallel and format_.parallel
     block = builder.block(parallel, headers=True)
     if messages := format_.messages:
@@ -59,9 +59,9 @@ def forced_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool) 
     return builder.rules.text(LEAD, builder.prelude(), block, more, builder.markup())
 
 
-def begun_call(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> str:
+def begun_call(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, portable: bool = False) -> str:
     """One block, from its first marker, or from its header if only that names the tool."""
-    builder = _CallRules(format_, tools, lenient=True)
+    builder = _CallRules(format_, tools, lenient=True, portable=portable)
     block = builder.block(parallel, headers=format_.named_by_header)
     if not calls_end_the_reply(format_):
         return builder.rules.text(block, LEAD)
@@ -87,8 +87,8 @@ def _report_once(tool_name: str, slip: str) -> None:
 
 
 class _CallRules:
-    def __init__(self, format_: ToolFormat, tools: Sequence[Tool], *, lenient: bool) -> None:
-        self.rules = Rules()
+    def __init__(self, format_: ToolFormat, tools: Sequence[Tool], *, lenient: bool, portable: bool = False) -> None:
+        self.rules = Rules(portable=portable)
         self.has_loosened = False
         self._format = format_
         self._tools = tools

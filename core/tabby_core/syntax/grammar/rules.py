@@ -9,6 +9,7 @@ MAX_RULES = 50_000
 
 _PARAMETER_BITS = 64  # llguidance lets a rule carry this much state
 _COUNTER_BITS = 16
+_TRACKED_MEMBERS = 4
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \t\r\n]{0,40}/"  # bounded, or a model can loop on it
@@ -49,7 +50,9 @@ def without(body: str, forbidden: Iterable[str]) -> str:
 class Rules:
     """The text of one Lark grammar, as it is being written."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, portable: bool = False) -> None:
+        """A portable grammar has no parametric rules, which only llguidance knows."""
+        self._portable = portable
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
         self._count = 0
@@ -95,6 +98,8 @@ class Rules:
             return self.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
         if ordered:
             return self._in_order(members, extra, separator)
+        if self._portable:
+            return self._by_subsets(members, extra, separator)
         return self._in_any_order(members, extra, separator, strict)
 
     @contextmanager
@@ -146,6 +151,33 @@ class Rules:
         name = self.rule(*first, *([] if required else [[]]))
         self._needs[name] = [required]
         return name
+
+    def _by_subsets(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
+        """There is one rule for each set of members that may have been written, so only a few can be tracked.
+
+        Required members are tracked first. If there are too many of them, they must come in their own order. An
+        optional member that is not tracked may be repeated, which is still valid.
+        """
+        required = [member for member, is_required in members if is_required]
+        optional = [member for member, is_required in members if not is_required]
+        in_order = len(required) > _TRACKED_MEMBERS
+        tracked = required if in_order else (required + optional)[:_TRACKED_MEMBERS]
+        untracked = [[symbol] for symbol in (*optional[len(tracked) - len(required) :], extra) if symbol]
+        any_untracked = self.rule(*untracked) if untracked else ""
+        more_untracked = any_untracked and f"({separator} {any_untracked})*"
+        rests: dict[int, str] = {}  # by the bits of the members that have been written
+
+        def options(written: int, lead: str) -> list[list[str]]:
+            due = range(written.bit_length(), len(tracked))[:1] if in_order else range(len(tracked))
+            more = [[lead, tracked[bit], rests[written | 1 << bit]] for bit in due if not written >> bit & 1]
+            return more if ~written & (1 << len(required)) - 1 else [*more, []]
+
+        subsets = [(1 << count) - 1 for count in range(len(tracked) + 1)] if in_order else range(1 << len(tracked))
+        for written in reversed(subsets):
+            if written or untracked:
+                rest = self.rule(*options(written, separator))
+                rests[written] = self.rule([more_untracked, rest]) if untracked else rest
+        return self.rule(*options(0, ""), *([[any_untracked, rests[0]]] if untracked else []))
 
     def _in_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
         later = self.rule([f"({separator} {extra})*" if extra else ""])

@@ -1,0 +1,79 @@
+"""Small requests that find out which grammars an engine takes, and whether it still generates."""
+
+from msgspec import Struct
+
+from tabby_backends.remote.client import Client
+from tabby_backends.remote.dialects import Dialect, GrammarSyntax, Sglang, Unknown
+from tabby_backends.remote.failures import DisconnectedError, RefusedRequestError, RemoteError
+from tabby_backends.remote.llama_server import LlamaServer
+from tabby_core.api import JsonObject
+
+_PROMPT = "1, 2, 3,"
+_ANSWER = "zq"  # no model continues the prompt in this way by itself
+
+# Only xgrammar reads the look-ahead in the first, and only llguidance reads the parameter in the second. The order
+# matters, because a vLLM that chooses its backend automatically may keep that of its first constrained request for all
+# clients. It prefers xgrammar, so the first grammar leaves it with what it would have chosen anyway.
+_GRAMMARS: dict[GrammarSyntax, str] = {
+    "gbnf": f'root ::= head "."\nhead ::= "{_ANSWER}" (=".")',
+    "lark": f'start: r::0x1\nr::_: "{_ANSWER}" %if bit_set(0)',
+}
+_SGLANG_BACKENDS: dict[str, GrammarSyntax] = {"xgrammar": "gbnf", "llguidance": "lark"}
+
+
+class _Choice(Struct):
+    text: str
+
+
+class _Completion(Struct):
+    choices: list[_Choice]
+
+
+class _ServerInfo(Struct):
+    grammar_backend: str | None = None
+
+
+async def find_grammar_syntax(client: Client, dialect: type[Dialect], model: str) -> GrammarSyntax | None:
+    """Return the syntax of the grammars that the engine enforces. Raise `ApiError` if it cannot tell just now."""
+    if dialect is LlamaServer:
+        return "gbnf"  # every build takes it, and a trial of Lark would abort some
+    if dialect is Unknown:
+        return None
+    if dialect is Sglang:
+        info = await client.fetch(f"{client.root}/server_info", _ServerInfo)
+        if info and info.grammar_backend:
+            return _SGLANG_BACKENDS.get(info.grammar_backend)
+    for syntax, grammar in _GRAMMARS.items():
+        try:
+            text = await _one_token(client, model, dialect.grammar_fields(grammar))
+        except DisconnectedError:
+            raise
+        except (RefusedRequestError, RemoteError):
+            continue
+        return syntax if text.strip() and _ANSWER.startswith(text.strip()) else None
+    return None
+
+
+async def check_replicas(client: Client) -> bool:
+    """Return whether the address is a router's. Raise `ApiError` if the router has no healthy replica."""
+    return await _is_served(client, "/readiness")
+
+
+async def check_generation(client: Client, dialect: type[Dialect], model: str) -> None:
+    """Wait until the engine shows that it can generate. Its /health and /v1/models answer even when it cannot."""
+    # llama-server answers /slots from the loop that generates. A token would evict the prompt of a slot.
+    if not await _is_served(client, "/slots" if dialect is LlamaServer else "/health_generate"):
+        await _one_token(client, model, {})
+
+
+async def _is_served(client: Client, path: str) -> bool:
+    async with client.request(client.root + path) as response:
+        if response.status in (500, 503):
+            raise DisconnectedError(f"The remote engine is not ready: {path} answers {response.status}.", 503)
+        return response.status == 200 and response.content_type != "text/html"
+
+
+async def _one_token(client: Client, model: str, fields: JsonObject) -> str:
+    request = {"model": model, "prompt": _PROMPT, "max_tokens": 1, "temperature": 0}
+    answer = await client.fetch(f"{client.api}/completions", _Completion, request | fields)
+    return "".join(choice.text for choice in answer.choices) if answer else ""

@@ -1,0 +1,84 @@
+"""Gives an engine that enforces grammars by itself the grammar of a reply, from any point in that reply."""
+
+import logging
+import threading
+from collections.abc import Hashable
+
+import msgspec
+from cachetools import LRUCache
+
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.models.chat import Chat
+from tabby_core.models.model import Model
+from tabby_core.syntax.grammar.export.expressions import NOTHING, Expression
+from tabby_core.syntax.grammar.export.gbnf import write_gbnf
+from tabby_core.syntax.grammar.export.lark_writer import write_lark
+from tabby_core.syntax.grammar.export.replies import ReplyGrammar
+from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.literals import all_markers, markers_in
+
+logger = logging.getLogger(__name__)
+
+MAX_CONTINUED_CHARACTERS = 500_000
+
+# An agent sends the same tools with every request, so both the grammars and their texts are cached.
+_grammars: LRUCache[Hashable, ReplyGrammar] = LRUCache(16)
+_texts: LRUCache[Hashable, str] = LRUCache(64)
+_cache_lock = threading.Lock()
+
+
+class WholeReplyGrammar:
+    """One request's grammar, in the syntax of its engine. It is made and used on worker threads, as it blocks."""
+
+    def __init__(self, needs: ReplyRequirements, model: Model, chat: Chat) -> None:
+        self._syntax = model.engine.grammar_syntax
+        format_, added = needs.format, model.facts.added_tokens
+        self._markers = (*(all_markers(format_) if format_ else ()), *markers_in((needs.opener, needs.closer)))
+        # llguidance takes an added token for a special one if it is marked as special or looks like a tag.
+        self._tokens = {
+            token: added[token].id
+            for token in sorted((*chat.marker_tokens, *chat.stop_tokens))
+            if added[token].special or (token.startswith("<") and token.endswith(">"))
+        }
+        eos_token = model.facts.named_tokens.get("eos_token")
+        # A model that is not known to reason must begin a required call or answer at once.
+        is_required = needs.call_required or needs.constraint
+        may_reason = needs.may_reason or needs.start == "open" or needs.reply_prefix or not is_required
+        grammar = ReplyGrammar(
+            format=format_,
+            tools=needs.tools,
+            call_required=needs.call_required,
+            parallel=needs.parallel,
+            answer=needs.constraint,
+            start=("undecided" if format_ and format_.messages else needs.start) if may_reason else "closed",
+            reasoning_tags=(needs.opener, needs.closer),
+            calls_in_reasoning=needs.calls_in_reasoning,
+            stop_tokens=tuple(token for token in chat.stop_tokens if token != eos_token),
+        )
+        key = (format_, msgspec.json.encode(vars(grammar) | {"format": None}))
+        with _cache_lock:
+            self._grammar = _grammars.setdefault(key, grammar)
+
+    def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
+        """Return the grammar of what may follow this start of the reply.
+
+        Return None if the grammar forbids that start, or is too large. The reply is then only checked.
+        """
+        if len(written) > MAX_CONTINUED_CHARACTERS:
+            return None
+        try:
+            rest = (self._grammar.after_reasoning if skip_reasoning else self._grammar.whole).after(written)
+            return None if rest is NOTHING else self._text(rest)
+        except (GrammarError, RecursionError) as error:
+            logger.warning("A reply is not held to a grammar, as the grammar cannot be written: %s", error)
+            return None
+
+    def _text(self, rest: Expression) -> str:
+        key = (rest, self._syntax, self._markers, *self._tokens.items())
+        with _cache_lock:
+            text = _texts.get(key)
+        if text is None:
+            text = write_gbnf(rest) if self._syntax == "gbnf" else write_lark(rest, self._tokens, self._markers)
+            with _cache_lock:
+                _texts[key] = text
+        return text

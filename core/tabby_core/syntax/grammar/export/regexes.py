@@ -1,0 +1,90 @@
+"""Reads a regular expression into an `Expression`, with the parser of Python's own `re`."""
+
+import re
+from functools import cache, lru_cache
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
+
+from tabby_core.syntax.grammar.export.expressions import (
+    ANY_LETTER,
+    ANY_TEXT,
+    LAST_CODE_POINT,
+    Expression,
+    Ranges,
+    Verbatim,
+    choice,
+    letters,
+    literal,
+    merge,
+    other_than,
+    repeat,
+    sequence,
+)
+
+_NESTED_CLASS = re.compile(r"\[\^?\[|:\]\]|&&|--|~~|\|\|")  # llguidance gives these a meaning that `re` does not
+_CATEGORIES = {"DIGIT": r"\d+", "WORD": r"\w+", "SPACE": r"[^\S\x1c-\x1f]+"}
+
+
+class _UnsupportedError(Exception):
+    pass
+
+
+@lru_cache(maxsize=1024)
+def regex(pattern: str) -> Expression:
+    """Return the texts that match the whole pattern, which is in llguidance's syntax.
+
+    If `re` cannot read the pattern, the result allows any text, except on an engine that runs llguidance.
+    """
+    try:
+        if _NESTED_CLASS.search(pattern):
+            raise _UnsupportedError
+        parsed = _parser.parse(pattern)
+        return _sequence(parsed, parsed.state.flags)
+    except (_UnsupportedError, re.error, OverflowError):
+        return Verbatim(f"/{pattern}/", ANY_TEXT)
+
+
+def _sequence(items: Any, flags: int) -> Expression:
+    if flags & re.IGNORECASE:
+        raise _UnsupportedError
+    return sequence(*(_item(str(kind), value, flags) for kind, value in items))
+
+
+def _item(kind: str, value: Any, flags: int) -> Expression:
+    match kind:
+        case "LITERAL":
+            return literal(chr(value))
+        case "NOT_LITERAL":
+            return letters(other_than([(value, value)]))
+        case "ANY":
+            return ANY_LETTER if flags & re.DOTALL else letters(other_than([(10, 10)]))
+        case "IN":
+            ranges = [pair for member_kind, member in value for pair in _ranges(str(member_kind), member)]
+            return letters(other_than(ranges) if str(value[0][0]) == "NEGATE" else ranges)
+        case "BRANCH":
+            return choice(*(_sequence(option, flags) for option in value[1]))
+        case "SUBPATTERN":
+            _group, added, removed, body = value
+            return _sequence(body, (flags | added) & ~removed)
+        case "MAX_REPEAT" | "MIN_REPEAT":
+            least, most, body = value
+            return repeat(_sequence(body, flags), least, None if most is _parser.MAXREPEAT else most)
+    raise _UnsupportedError
+
+
+def _ranges(kind: str, value: Any) -> Ranges:
+    match kind:
+        case "LITERAL":
+            return ((value, value),)
+        case "RANGE":
+            return (value,)
+        case "CATEGORY":
+            ranges = _category(str(value).rpartition("_")[2])
+            return other_than(ranges) if "_NOT_" in str(value) else ranges
+    return ()
+
+
+@cache
+def _category(name: str) -> Ranges:
+    everything = "".join(map(chr, range(LAST_CODE_POINT + 1)))
+    return merge((run.start(), run.end() - 1) for run in re.finditer(_CATEGORIES[name], everything))
