@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -51,18 +52,19 @@ def deployment(request, marked_model, tmp_path_factory):
         launch = llama_server(context=CONTEXT, model=scratch / "smol.gguf")
     else:
         launch = vllm(marked_model, *["--structured-outputs-config.backend=guidance"] * ("guidance" in request.param))
-    (scratch / "thinking.jinja").write_text(ALWAYS_THINKING)
+    thinking = shutil.copytree(marked_model, scratch / "thinking", symlinks=True)
+    (thinking / "chat_template.jinja").write_text(ALWAYS_THINKING)
     with ExitStack() as stack:
         engine = stack.enter_context(launch)
         proxy = stack.enter_context(CountingProxy(engine.url))
         models = [{"alias": name, "tool_format": name} for name in FORMATS]
-        models.append({"alias": "thinking", "prompt_template": scratch / "thinking.jinja"})
+        models.append({"model_name": thinking})
         config = {"models": [{"model_name": marked_model, "remote_url": proxy.url} | model for model in models]}
         yield Deployment(request.param, engine, proxy, stack.enter_context(serve_process(config)))
 
 
 def test_the_log_says_which_grammars_the_engine_takes(deployment):
-    assert " ".join(deployment.server.log().split()).count(f"grammars in {SYNTAXES[deployment.kind]}") > len(FORMATS)
+    assert deployment.server.log().count(f"grammars in {SYNTAXES[deployment.kind]}") > len(FORMATS)
 
 
 def test_forced_calls_are_valid_in_every_format_and_take_one_request_each(deployment):

@@ -95,11 +95,8 @@ def test_response_format_holds(ask):
     jsonschema.validate(json.loads(answer.choices[0].message.content), SCHEMA)
 
 
-def test_an_answer_that_misses_a_regex_is_an_error(ask):
-    with pytest.raises(openai.InternalServerError, match="regex_pattern"):
-        ask(
-            messages=[{"role": "user", "content": "What is the capital of France?"}], extra_body={"regex_pattern": "a+"}
-        )
+def test_a_regex_holds(ask):
+    assert ask(extra_body={"regex_pattern": "a{3}"}).choices[0].message.content == "aaa"
 
 
 @pytest.mark.parametrize("stream", [False, True])
