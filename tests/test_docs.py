@@ -34,7 +34,7 @@ def test_the_table_of_formats_is_that_of_the_installed_plugins():
 
 
 def test_the_core_s_keys_are_all_documented_with_their_defaults():
-    shapes = (settings.Network, settings.Logging, settings.Limits, settings.Fleet, settings.ModelSettings)
+    shapes = (settings.Network, settings.Logging, settings.Limits, settings.LoadingSettings, settings.ModelSettings)
     fields = {
         field.name: (field.type, getattr(shape(), field.name)) for shape in shapes for field in structs.fields(shape)
     }

@@ -27,7 +27,7 @@ from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
 from tabby_core.generation.sampling import check_token_ids
 from tabby_core.models import presets
-from tabby_core.models.registry import Registry
+from tabby_core.models.registry import ModelRegistry
 from tabby_core.models.templates import shared_templates
 from tabby_core.plugins import Plugins
 from tabby_core.syntax.logged import parse_events
@@ -37,7 +37,7 @@ _SHORT_TEXT = 2048  # is encoded sooner than a worker would wake
 
 
 class ServerModels:
-    def __init__(self, registry: Registry, config: Configuration, plugins: Plugins) -> None:
+    def __init__(self, registry: ModelRegistry, config: Configuration, plugins: Plugins) -> None:
         self._registry = registry
         self._config = config
         self._plugins = plugins
@@ -97,7 +97,7 @@ class ServerModels:
 class ServerServices:
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.config = config
-        self.registry = Registry(config, plugins)
+        self.registry = ModelRegistry(config, plugins)
         self.pipeline = Pipeline(config, self.registry)
         self.models = ServerModels(self.registry, config, plugins)
         self.search_providers: list[SearchProvider] = [
@@ -105,15 +105,15 @@ class ServerServices:
         ]
 
     async def generate(self, request: GenerationRequest) -> Generation:
-        (run,) = await self.pipeline.start(request)
-        return run
+        (generation,) = await self.pipeline.start(request)
+        return generation
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
         return await self.pipeline.prompt(request)
 
     async def tokenize(self, prompt: RawPrompt, model: str = "") -> list[int]:
         async with self.registry.using(model) as (loaded, _):
-            loaded.codec()  # says so if there is no tokenizer
+            loaded.token_tables()  # says so if there is no tokenizer
             is_short = sum(len(span.text) for span in prompt.spans) < _SHORT_TEXT
             encoded = (
                 raw_prompt(prompt, loaded) if is_short else await run_in_worker(lambda: raw_prompt(prompt, loaded))
@@ -122,8 +122,8 @@ class ServerServices:
 
     async def detokenize(self, token_ids: Sequence[int], model: str = "", *, special_tokens: bool = True) -> str:
         async with self.registry.using(model) as (loaded, _):
-            codec = loaded.codec()
-            pieces = codec.tokenizer.pieces if special_tokens else codec.visible_pieces
+            token_tables = loaded.token_tables()
+            pieces = token_tables.tokenizer.pieces if special_tokens else token_tables.visible_pieces
 
             def decode() -> str:
                 check_token_ids(token_ids, loaded, "tokens")

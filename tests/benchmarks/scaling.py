@@ -75,7 +75,7 @@ def tenfold(config):
 def further_turn(folder):
     model = read_model(folder)
     model.tokenizer = read_tokenizer(folder)
-    encode, whole, further = model.codec(model.chat).encode, [], []
+    encode, whole, further = model.token_tables(model.chat).encode, [], []
     for count in range(120, 142, 2):
         text = model.chat.render(conversation_of({"messages": agent_messages(count), "tools": agent_tools(30)})).head
         for times, function in ((whole, model.tokenizer.encode), (further, encode)):

@@ -7,7 +7,7 @@ import pytest
 from tabby_core.api import Call, Keywords, ModelText, Name, ToolFormat
 from tabby_core.syntax.tags import TagPair, TagSplitter
 from tabby_core.testing.formats import WORKLOADS, FormatConformance, seconds_per_chunk
-from tabby_core.testing.formats.samples import Sampler
+from tabby_core.testing.formats.samples import ExampleGenerator
 from tabby_core.testing.reasoning import ReasoningConformance
 from tests.formats.bundled import FORMATS
 
@@ -30,7 +30,7 @@ def test_a_copy_of_another_format_is_caught_stealing():
 def test_a_marker_that_runs_into_the_name_is_caught():
     format_ = ToolFormat("glued", call=Call("<call>", Name(), "with", Keywords()))
     with pytest.raises(AssertionError):
-        kit_for(format_).test_reads_back_what_it_writes(Sampler(format_, 0))
+        kit_for(format_).test_reads_back_what_it_writes(ExampleGenerator(format_, 0))
 
 
 def test_a_splitter_that_forgets_a_partial_tag_is_caught():

@@ -24,6 +24,13 @@ from tabby_core.api.hooks import Hooks
 
 _MODULE_PREFIX = re.compile(r"\b(?:[a-z_]\w*\.)+(?=[A-Za-z_])")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# A renamed class keeps its old name as an alias, and types are recorded under that name.
+_RELEASED_NAMES = {
+    "CacheSlot": "Slot",
+    "JobState": "Decoding",
+    "ScheduledJob": "Running",
+    "ExampleGenerator": "Sampler",
+}
 _PLAIN_VALUES = (str, bytes, int, float, tuple, list, dict, frozenset, type(None), msgspec.Struct)
 
 
@@ -138,4 +145,5 @@ def type_text(type_):
         return f"Annotated[{type_text(arguments[0])}, {_MODULE_PREFIX.sub('', repr(arguments[1]))}]"
     if origin:
         return f"{type_text(origin)}[{', '.join(map(type_text, arguments))}]"
-    return "None" if type_ is type(None) else getattr(type_, "__name__", None) or repr(type_)
+    name = "None" if type_ is type(None) else getattr(type_, "__name__", None) or repr(type_)
+    return _RELEASED_NAMES.get(name, name)

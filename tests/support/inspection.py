@@ -13,7 +13,7 @@ from tabby_core.http.openai.chat_request import ChatRequest
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
 from tabby_core.plugins import Plugins
-from tabby_core.prompt.guard import unguarded
+from tabby_core.prompt.escaping import unescaped
 from tests.support.files import SHARED
 
 installed_plugins = cache(Plugins)
@@ -49,7 +49,7 @@ def conversation_of(request):
 
 def prompt_of(model, *messages, **fields):
     rendered = model.chat.render(Conversation(messages=list(messages), **fields))
-    return unguarded(rendered.head + rendered.prefill)
+    return unescaped(rendered.head + rendered.prefill)
 
 
 def user(text):

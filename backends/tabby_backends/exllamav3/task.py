@@ -7,8 +7,8 @@ from typing import Any
 import exllamav3
 import torch
 
-from tabby_backends.exllamav3.guide import Guide, GuidedSampler
 from tabby_backends.exllamav3.loading import LoadedModel
+from tabby_backends.exllamav3.mask_filter import MaskedSampler, MaskFilter
 from tabby_backends.exllamav3.samplers import Chain
 from tabby_backends.exllamav3.settings import PAGE_SIZE
 from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, EngineError, IdLogprob, Job, Output
@@ -38,10 +38,10 @@ class Task:
             prompt = prompt[:-1]
 
         sampler: Any = Chain(job.sampling, len(prompt), model.tokenizer)
-        self._guide = None
-        if first_tokens or Guide.is_needed(job):
-            self._guide = Guide(job, model.tokenizer, model.vocab_size, first_tokens)
-            sampler = GuidedSampler(sampler, self._guide)
+        self._mask_filter = None
+        if first_tokens or MaskFilter.is_needed(job):
+            self._mask_filter = MaskFilter(job, model.tokenizer, model.vocab_size, first_tokens)
+            sampler = MaskedSampler(sampler, self._mask_filter)
 
         banned_strings = [text for text in job.sampling.banned_strings or () if text]
         window = _loop_window(job, self._tokens_left)
@@ -55,7 +55,7 @@ class Task:
             max_rq_tokens=chunk if chunked else None,
             sampler=sampler,
             seed=job.sampling.seed,
-            filters=[self._guide] if self._guide else [],
+            filters=[self._mask_filter] if self._mask_filter else [],
             stop_conditions=list(job.stop_token_ids),
             banned_strings=banned_strings,
             stop_on_loop=(window, LOOP_REPEATS) if window else None,
@@ -65,8 +65,8 @@ class Task:
 
     def relay(self, result: Result) -> bool:
         """Pass one of the library's results on. True if that ends the task."""
-        if self._guide is not None and self._guide.error is not None:
-            self.send(self._guide.error)
+        if self._mask_filter is not None and self._mask_filter.error is not None:
+            self.send(self._mask_filter.error)
             return True
         if result["stage"] == "error":
             self.send(EngineError(f"The engine failed this request: {result['error']}"))

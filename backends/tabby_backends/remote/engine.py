@@ -9,7 +9,7 @@ from functools import partial
 from msgspec import Struct, structs
 
 from tabby_backends.remote.client import Client, read_body
-from tabby_backends.remote.dialects import Dialect, Unknown
+from tabby_backends.remote.engine_apis import EngineApi, UnknownEngine
 from tabby_backends.remote.failures import (
     DisconnectedError,
     RefusedRequestError,
@@ -17,9 +17,9 @@ from tabby_backends.remote.failures import (
     TooManyTokensError,
     describe_for_log,
 )
-from tabby_backends.remote.monitor import Identity, Monitor
-from tabby_backends.remote.relay import Relay
+from tabby_backends.remote.monitor import EngineIdentity, EngineMonitor
 from tabby_backends.remote.settings import RemoteSettings
+from tabby_backends.remote.stream_reader import CompletionStreamReader
 from tabby_core.api import (
     ApiError,
     ContextOverflowError,
@@ -66,19 +66,19 @@ class RemoteEngine(Engine):
     device = "remote"
     gives_logprobs = True
     # Until the engine has been seen. A job that needs these then fails because the engine is away, as it should.
-    samplers = Dialect.samplers
-    constraints = Dialect.constraints
+    samplers = EngineApi.samplers
+    constraints = EngineApi.constraints
 
     def __init__(self, name: str, facts: ModelFacts, settings: RemoteSettings) -> None:
         self.context_length = settings.max_seq_len
         self.max_batch_size = settings.max_batch_size or 1
         self._facts = facts
         self._settings = settings
-        self._dialect: Dialect = Unknown(facts)
+        self._engine_api: EngineApi = UnknownEngine(facts)
         self._client = Client(settings)
         self._tasks: set[asyncio.Task[Done]] = set()
         self._closed = False
-        self._monitor = Monitor(self._client, name, settings, self._adopt)
+        self._monitor = EngineMonitor(self._client, name, settings, self._adopt)
         self._monitor.start()
 
     async def submit(self, job: Job, output: Output) -> None:
@@ -108,11 +108,11 @@ class RemoteEngine(Engine):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _adopt(self, identity: Identity) -> None:
-        self._dialect = identity.dialect(self._facts)
+    def _adopt(self, identity: EngineIdentity) -> None:
+        self._engine_api = identity.engine_api(self._facts)
         self.context_length = self._settings.max_seq_len or identity.context_length
-        self.samplers = identity.dialect.samplers
-        self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.dialect.constraints
+        self.samplers = identity.engine_api.samplers
+        self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.engine_api.constraints
         self.grammar_syntax = identity.grammar_syntax
 
     def _finish(self, delivery: _Delivery, task: asyncio.Task[Done]) -> None:
@@ -138,30 +138,30 @@ class RemoteEngine(Engine):
         """Try until the first token comes. After it, another try would repeat or contradict what the client has."""
         output, retries, max_tokens = delivery.output, 0, job.max_tokens
         while True:
-            relay = None
+            reader = None
             try:
                 model = (self._monitor.identity or await self._monitor.look()).model
                 prompt = await self._encode(job.prompt, model)
                 output.prompt_tokens = None if isinstance(prompt, str) else len(prompt)
                 max_tokens = self._clamp(max_tokens, output.prompt_tokens)
                 if job.constraint:
-                    await self._dialect.verify(job.constraint, self._client, model)
-                body = self._dialect.request(job, prompt, max_tokens) | {"model": model}
-                stop_texts = self._dialect.stop_texts(job)
-                relay = Relay(job, stop_texts, output, self._client.refusal, delivery.accept)
-                await self._stream(body, job.conversation_key, relay.feed, delivery)
-                return relay.done()
+                    await self._engine_api.verify(job.constraint, self._client, model)
+                body = self._engine_api.request(job, prompt, max_tokens) | {"model": model}
+                stop_texts = self._engine_api.stop_texts(job)
+                reader = CompletionStreamReader(job, stop_texts, output, self._client.refusal, delivery.accept)
+                await self._stream(body, job.conversation_key, reader.feed, delivery)
+                return reader.done()
             except TooManyTokensError as error:
                 max_tokens = error.shrink(max_tokens or 0)
-                if (relay and relay.tokens) or max_tokens < 1:
+                if (reader and reader.tokens) or max_tokens < 1:
                     raise
             except DisconnectedError:
-                if (relay and relay.tokens) or retries == self._settings.remote_retries:
+                if (reader and reader.tokens) or retries == self._settings.remote_retries:
                     raise
                 await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries)
                 retries += 1
             except (RefusedRequestError, RemoteError) as error:
-                if not (relay and job.grammar) or relay.tokens:
+                if not (reader and job.grammar) or reader.tokens:
                     raise
                 # The server checks the reply in any case, so a grammar that the engine refuses need not fail it.
                 logger.warning("A request is sent again without its grammar: %s", describe_for_log(error))
@@ -170,7 +170,7 @@ class RemoteEngine(Engine):
 
     async def _encode(self, prompt: list[int] | str, model: str) -> list[int] | str:
         """Have the engine encode text. SGLang and llama-server would put a BOS before text that has one already."""
-        body = self._dialect.tokenize_request(prompt) if isinstance(prompt, str) else None
+        body = self._engine_api.tokenize_request(prompt) if isinstance(prompt, str) else None
         if body is None:
             return prompt
         answer = await self._client.fetch(f"{self._client.root}/tokenize", _Tokens, body | {"model": model})

@@ -1,7 +1,7 @@
 """llama-server's dialect, which has two gaps to fill.
 
-It takes no stop token ids. Each of its events is one token, so `Relay` stops at an added token by its text, and at
-any other by the id that comes with its logprobs.
+It takes no stop token ids. Each of its events is one token, so `CompletionStreamReader` stops at an added token by its
+text, and at any other by the id that comes with its logprobs.
 
 When it cannot compile a grammar, it answers without one and tells only its own log. So each new constraint that a
 client wrote is tried first, on one token.
@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from tabby_backends.remote.client import Client
-from tabby_backends.remote.dialects import COMMON_SAMPLERS, Dialect
-from tabby_backends.remote.llama_schema import fit_schema
+from tabby_backends.remote.engine_apis import COMMON_SAMPLERS, EngineApi
+from tabby_backends.remote.schema_subset import fit_schema
 from tabby_core.api import ApiError, Constraint, Job, JsonObject, ModelFacts
 
 _BAIT = "@"  # no JSON begins with it
@@ -31,7 +31,7 @@ class _Completion(Struct):
     choices: list[_Choice]
 
 
-class LlamaServer(Dialect):
+class LlamaServer(EngineApi):
     name = "llama-server"
     owner = "llamacpp"
     samplers = COMMON_SAMPLERS | {

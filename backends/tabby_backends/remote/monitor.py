@@ -14,7 +14,7 @@ from msgspec import Struct, field, structs
 
 from tabby_backends.remote import probes
 from tabby_backends.remote.client import Client
-from tabby_backends.remote.dialects import Dialect, GrammarSyntax, Sglang, Unknown, Vllm
+from tabby_backends.remote.engine_apis import EngineApi, GrammarSyntax, Sglang, UnknownEngine, Vllm
 from tabby_backends.remote.failures import describe_for_log
 from tabby_backends.remote.llama_server import LlamaServer
 from tabby_backends.remote.settings import RemoteSettings
@@ -26,13 +26,13 @@ SECONDS_WHILE_WELL = 5.0
 SECONDS_WHILE_FAULTY = 0.5
 SECONDS_OF_QUIET = 15.0  # after this long without a job, the engine must show that it still generates
 _SECONDS_FOR_FIRST_LOOK = 1.0
-_DIALECTS = (Vllm, Sglang, LlamaServer)
+_ENGINE_APIS = (Vllm, Sglang, LlamaServer)
 
 
-class Identity(Struct, frozen=True):
+class EngineIdentity(Struct, frozen=True):
     """What was found at the engine's address."""
 
-    dialect: type[Dialect]
+    engine_api: type[EngineApi]
     model: str
     context_length: int | None
     grammar_syntax: GrammarSyntax | None = None
@@ -56,13 +56,13 @@ class _Props(Struct):
     default_generation_settings: _Sizes = field(default_factory=_Sizes)
 
 
-class Monitor:
+class EngineMonitor:
     """Polls one engine on a thread of its own. The `RemoteEngine` makes it, and reports its jobs to it."""
 
     def __init__(
-        self, client: Client, name: str, settings: RemoteSettings, on_identity: Callable[[Identity], None]
+        self, client: Client, name: str, settings: RemoteSettings, on_identity: Callable[[EngineIdentity], None]
     ) -> None:
-        self.identity: Identity | None = None  # the last that was seen
+        self.identity: EngineIdentity | None = None  # the last that was seen
         self.fault: str | None = "The remote engine has not answered yet."
         self.open_jobs = 0
         self.generated_at = time.monotonic()
@@ -95,7 +95,7 @@ class Monitor:
         self._knows_grammar = False
         self._wake.set()
 
-    async def look(self, *, check_generation: bool = False) -> Identity:
+    async def look(self, *, check_generation: bool = False) -> EngineIdentity:
         """Ask the engine now, on the caller's event loop."""
         try:
             async with self._in_time("list its models", self._settings.remote_connect_timeout):
@@ -134,31 +134,31 @@ class Monitor:
             if not self._stopped:
                 self._wake.wait(SECONDS_WHILE_FAULTY if self.fault else SECONDS_WHILE_WELL)
 
-    async def _check_generation(self, identity: Identity) -> None:
+    async def _check_generation(self, identity: EngineIdentity) -> None:
         self._cannot_generate = True
         async with self._in_time("generate a token", 3 * self._settings.remote_connect_timeout):
-            await probes.check_generation(self._client, identity.dialect, identity.model)
+            await probes.check_generation(self._client, identity.engine_api, identity.model)
         self._cannot_generate, self.generated_at = False, time.monotonic()
 
-    async def _grammar_syntax(self, seen: Identity) -> GrammarSyntax | None:
+    async def _grammar_syntax(self, seen: EngineIdentity) -> GrammarSyntax | None:
         setting, known = self._settings.remote_grammar, self.identity
         if setting != "auto":
             return None if setting == "none" else setting
-        if known and self._knows_grammar and known.dialect is seen.dialect:
+        if known and self._knows_grammar and known.engine_api is seen.engine_api:
             return known.grammar_syntax
         try:
             async with self._in_time("try a grammar", 3 * self._settings.remote_connect_timeout):
-                syntax = await probes.find_grammar_syntax(self._client, seen.dialect, seen.model)
+                syntax = await probes.find_grammar_syntax(self._client, seen.engine_api, seen.model)
         except ApiError as error:  # the engine may only be busy, so the next poll tries again
             logger.debug("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
             return known.grammar_syntax if known else None
         self._knows_grammar = True
         return syntax
 
-    def _report(self, identity: Identity) -> None:
+    def _report(self, identity: EngineIdentity) -> None:
         syntax = {"gbnf": "GBNF", "lark": "Lark", None: ""}[identity.grammar_syntax]
         grammars = f"Replies are held to grammars in {syntax}" if syntax else "Replies are checked, but get no grammar"
-        found = f"{self._name} at {self._client.url} is {identity.model} ({identity.dialect.name})"
+        found = f"{self._name} at {self._client.url} is {identity.model} ({identity.engine_api.name})"
         logger.log(
             logging.INFO if syntax else logging.WARNING,
             "%s. %s (remote_grammar: %s).",
@@ -176,25 +176,25 @@ class Monitor:
         except TimeoutError:
             raise EngineError(f"The remote engine did not {task} in {seconds:g} s.", status=504) from None
 
-    async def _identify(self) -> Identity:
+    async def _identify(self) -> EngineIdentity:
         client, settings = self._client, self._settings
         cards = await client.fetch(f"{client.api}/models", _Cards)
         if not (cards and cards.data):
             raise EngineError(f"The remote engine lists no model at {client.api}/models. Check remote_url.", status=502)
         card = self._choose(cards.data)
-        by_name = (kind for kind in _DIALECTS if kind.name == settings.remote_engine)
-        by_owner = (kind for kind in _DIALECTS if kind.owner == card.owned_by)
-        dialect: type[Dialect] = next(by_name, None) or next(by_owner, Unknown)
+        by_name = (kind for kind in _ENGINE_APIS if kind.name == settings.remote_engine)
+        by_owner = (kind for kind in _ENGINE_APIS if kind.owner == card.owned_by)
+        engine_api: type[EngineApi] = next(by_name, None) or next(by_owner, UnknownEngine)
         model = settings.remote_model or card.id
-        if dialect is Vllm and model != card.id:  # the other engines answer to any name
+        if engine_api is Vllm and model != card.id:  # the other engines answer to any name
             raise _no_such_model(cards.data)
 
         context_length = card.max_model_len
         # llama-server lists its models to anyone, so only this route shows that the key is right.
-        if dialect is LlamaServer and len(cards.data) == 1:
+        if engine_api is LlamaServer and len(cards.data) == 1:
             props = await client.fetch(f"{client.root}/props", _Props)
             context_length = props.default_generation_settings.n_ctx if props else context_length
-        return Identity(dialect, model, context_length or None)
+        return EngineIdentity(engine_api, model, context_length or None)
 
     def _choose(self, cards: list[_Card]) -> _Card:
         wanted = self._settings.remote_model

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tabby_backends.remote.client import Client
-from tabby_backends.remote.dialects import Dialect, GrammarSyntax, Sglang, Unknown
+from tabby_backends.remote.engine_apis import EngineApi, GrammarSyntax, Sglang, UnknownEngine
 from tabby_backends.remote.failures import DisconnectedError, RefusedRequestError, RemoteError
 from tabby_backends.remote.llama_server import LlamaServer
 from tabby_core.api import JsonObject
@@ -33,19 +33,19 @@ class _ServerInfo(Struct):
     grammar_backend: str | None = None
 
 
-async def find_grammar_syntax(client: Client, dialect: type[Dialect], model: str) -> GrammarSyntax | None:
+async def find_grammar_syntax(client: Client, engine_api: type[EngineApi], model: str) -> GrammarSyntax | None:
     """Return the syntax of the grammars that the engine enforces. Raise `ApiError` if it cannot tell just now."""
-    if dialect is LlamaServer:
+    if engine_api is LlamaServer:
         return "gbnf"  # every build takes it, and a trial of Lark would abort some
-    if dialect is Unknown:
+    if engine_api is UnknownEngine:
         return None
-    if dialect is Sglang:
+    if engine_api is Sglang:
         info = await client.fetch(f"{client.root}/server_info", _ServerInfo)
         if info and info.grammar_backend:
             return _SGLANG_BACKENDS.get(info.grammar_backend)
     for syntax, grammar in _GRAMMARS.items():
         try:
-            text = await _one_token(client, model, dialect.grammar_fields(grammar))
+            text = await _one_token(client, model, engine_api.grammar_fields(grammar))
         except DisconnectedError:
             raise
         except (RefusedRequestError, RemoteError):
@@ -59,10 +59,10 @@ async def check_replicas(client: Client) -> bool:
     return await _is_served(client, "/readiness")
 
 
-async def check_generation(client: Client, dialect: type[Dialect], model: str) -> None:
+async def check_generation(client: Client, engine_api: type[EngineApi], model: str) -> None:
     """Wait until the engine shows that it can generate. Its /health and /v1/models answer even when it cannot."""
     # llama-server answers /slots from the loop that generates. A token would evict the prompt of a slot.
-    if not await _is_served(client, "/slots" if dialect is LlamaServer else "/health_generate"):
+    if not await _is_served(client, "/slots" if engine_api is LlamaServer else "/health_generate"):
         await _one_token(client, model, {})
 
 

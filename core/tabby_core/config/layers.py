@@ -8,8 +8,8 @@ import platformdirs
 from msgspec import Struct
 
 from tabby_core.config.entries import Entries, build
-from tabby_core.config.keys import Keys
-from tabby_core.config.settings import Fleet, Limits, Logging, ModelSettings, Network
+from tabby_core.config.schema import ConfigSchema
+from tabby_core.config.settings import Limits, LoadingSettings, Logging, ModelSettings, Network
 from tabby_core.config.sources import Layer, read_config_file, read_environment, read_model_folder
 from tabby_core.plugins import Plugins
 
@@ -34,7 +34,7 @@ class Configuration:
         *,
         read_files: bool = True,
     ) -> None:
-        self.keys = keys = Keys(plugins)
+        self.keys = keys = ConfigSchema(plugins)
         file = file or (DEFAULT_FILE if read_files and DEFAULT_FILE.exists() else None)
         self._file = read_config_file(file, keys) if file else Layer()
         self._environment = read_environment(keys)
@@ -45,7 +45,7 @@ class Configuration:
         }
         self.network, self.logging, self.limits = self.section(Network), self.section(Logging), self.section(Limits)
         self.defaults = build(ModelSettings, self._given("model"))
-        self.fleet = build(Fleet, self._given("model"))
+        self.loading = build(LoadingSettings, self._given("model"))
         self._named_by_flag = self._flags.get("model", {}).get("model_name")
         self.lists_models = bool(self._file.models) and self._named_by_flag is None
 

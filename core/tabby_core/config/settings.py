@@ -39,7 +39,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_client_silence_seconds: Seconds = 60
 
 
-class Fleet(Struct, frozen=True, kw_only=True):
+class LoadingSettings(Struct, frozen=True, kw_only=True):
     """The keys of `model:` that concern all models together."""
 
     inline_model_loading: bool = False
@@ -48,7 +48,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     dummy_model_names: tuple[str, ...] = ("gpt-3.5-turbo",)
 
 
-class Parsing(Struct, frozen=True, kw_only=True):
+class FolderSettings(Struct, frozen=True, kw_only=True):
     """The keys of a model that its own folder may set too."""
 
     prompt_template: str | None = None
@@ -71,7 +71,7 @@ class Parsing(Struct, frozen=True, kw_only=True):
     sampling: JsonObject = {}  # TabbyAPI's second layer: another override_preset, and overrides beside it
 
 
-class ModelSettings(Parsing, frozen=True, kw_only=True):
+class ModelSettings(FolderSettings, frozen=True, kw_only=True):
     model_name: str | None = None
     model_dir: str = "models"
     alias: str | None = None

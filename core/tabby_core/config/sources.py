@@ -11,7 +11,7 @@ from ruamel.yaml.comments import CommentedSeq
 from tabby_core.api import SetupError
 from tabby_core.config import tabbyapi
 from tabby_core.config.entries import Entries, Entry, convert
-from tabby_core.config.keys import Keys
+from tabby_core.config.schema import ConfigSchema
 from tabby_core.config.yaml_file import entries_of, nodes_of, plain, read_variable, read_yaml
 
 logger = logging.getLogger(__name__)
@@ -25,11 +25,11 @@ class Layer:
     models: list[Entries] = field(default_factory=list)
     data_dir: str | None = None
 
-    def add(self, section: str, entries: Entries, keys: Keys) -> None:
+    def add(self, section: str, entries: Entries, keys: ConfigSchema) -> None:
         self.sections["model" if section in keys.model_sections else section] |= keys.known(section, entries)
 
 
-def read_config_file(file: Path, keys: Keys) -> Layer:
+def read_config_file(file: Path, keys: ConfigSchema) -> Layer:
     layer = Layer()
     for name, node in nodes_of(read_yaml(file), file, str(file)).items():
         if name == "data_dir":
@@ -46,7 +46,7 @@ def read_config_file(file: Path, keys: Keys) -> Layer:
     return layer
 
 
-def read_environment(keys: Keys) -> Layer:
+def read_environment(keys: ConfigSchema) -> Layer:
     layer = Layer(data_dir=os.environ.get("TABBY_DATA_DIR"))
     variables = {name: text for name, text in os.environ.items() if name.startswith("TABBY_") and text.strip()}
     for section in keys.by_section:
@@ -56,7 +56,7 @@ def read_environment(keys: Keys) -> Layer:
     return layer
 
 
-def read_model_folder(folder: Path, keys: Keys) -> Entries:
+def read_model_folder(folder: Path, keys: ConfigSchema) -> Entries:
     """Its keys may stand at the top, or in the sections that they have in config.yml."""
     file = folder / FOLDER_FILE
     if not file.is_file():

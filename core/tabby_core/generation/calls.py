@@ -3,13 +3,13 @@
 import logging
 
 from tabby_core.api import CallEnd, CallStart, Event, Reply
-from tabby_core.models.chat import Chat
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.past_calls import Generated
 
 logger = logging.getLogger(__name__)
 
 
-class CallLedger:
+class ReplyCalls:
     def __init__(self, model: str) -> None:
         self.complete = 0
         self.broken = 0
@@ -25,7 +25,7 @@ class CallLedger:
             name = next(event.name for event in reversed(self.events) if isinstance(event, CallStart))
             logger.warning("%s broke off a call to %s, which is passed on with its JSON unclosed", self._model, name)
 
-    def remember(self, chat: Chat, begun: int) -> None:
+    def remember(self, chat: ChatSetup, begun: int) -> None:
         """Store the exact text of this reply, so that the next prompt matches the engine's cache.
 
         `begun` is the number of calls that the model started, including discarded ones.

@@ -21,12 +21,12 @@ from tabby_core.config.layers import Configuration
 from tabby_core.generation.enforce import Submit
 from tabby_core.generation.ownership import TaskOwnership, current_http_request
 from tabby_core.generation.preparation import PreparedRequest, prepare
-from tabby_core.generation.run import PrimedParser, Run
+from tabby_core.generation.running import PrimedParser, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
-from tabby_core.models.activity import silence_error
+from tabby_core.models.loaded_models import ModelHandle
 from tabby_core.models.model import Model
-from tabby_core.models.registry import Registry
-from tabby_core.models.residence import Slot
+from tabby_core.models.open_jobs import silence_error
+from tabby_core.models.registry import ModelRegistry
 from tabby_core.threads import run_in_worker
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class Pipeline:
     """Starts every generation of the server. It is used on the event loop."""
 
-    def __init__(self, config: Configuration, registry: Registry) -> None:
+    def __init__(self, config: Configuration, registry: ModelRegistry) -> None:
         self.listeners: list[Callable[[FinishedRequest], None]] = [_log_request]
         self.filters: list[RequestFilter] = []
         self._limits = config.limits
@@ -47,23 +47,23 @@ class Pipeline:
         async with self._registry.using(request.model) as (model, _):
             return (await run_in_worker(lambda: prepare(request, model, self._limits, must_fit=False))).prompt
 
-    async def start(self, request: GenerationRequest, count: int = 1) -> list[Run]:
+    async def start(self, request: GenerationRequest, count: int = 1) -> list[RunningGeneration]:
         """Start `count` sequences from one prompt. They stop at the latest when the HTTP request ends."""
         request = await self._filtered(request)
-        async with self._registry.using(request.model) as (model, slot):
+        async with self._registry.using(request.model) as (model, handle):
             self._admit(model, count)
             stops = self._stops(request, model)
             prepared, sequences = await run_in_worker(lambda: self._prepare(request, model, count))
             self._admit(model, count)
-            runs = [self._open(request, prepared, parser, model, slot, stops) for parser, _ in sequences]
+            generations = [self._open(request, prepared, parser, model, handle, stops) for parser, _ in sequences]
             try:
-                for run, (_, submit) in zip(runs, sequences, strict=True):
-                    await self._submit(submit, model, run)
+                for generation, (_, submit) in zip(generations, sequences, strict=True):
+                    await self._submit(submit, model, generation)
             except BaseException as error:
-                for run in runs:
-                    run.close(failed=isinstance(error, Exception))
+                for generation in generations:
+                    generation.close(failed=isinstance(error, Exception))
                 raise
-            return runs
+            return generations
 
     async def _filtered(self, request: GenerationRequest) -> GenerationRequest:
         for request_filter in self.filters:
@@ -83,7 +83,7 @@ class Pipeline:
 
     def _admit(self, model: Model, count: int) -> None:
         limit = self._limits.max_waiting_requests
-        if model.activity.jobs + count > model.engine.max_batch_size + limit:
+        if model.open_jobs.jobs + count > model.engine.max_batch_size + limit:
             raise ApiError(
                 f"'{model.name}' has {limit} requests waiting already (limits.max_waiting_requests)",
                 status=429,
@@ -134,24 +134,24 @@ class Pipeline:
         prepared: PreparedRequest,
         parser: PrimedParser | None,
         model: Model,
-        slot: Slot,
+        handle: ModelHandle,
         stops: list[str],
-    ) -> Run:
+    ) -> RunningGeneration:
         def on_close(finished: FinishedRequest) -> None:
             ownership.release()
-            slot.release()
+            handle.release()
             self._announce(finished)
 
-        slot.acquire()
-        run = Run(request, prepared, parser, model, stops, on_close)
-        ownership = TaskOwnership(run.close)
-        return run
+        handle.acquire()
+        generation = RunningGeneration(request, prepared, parser, model, stops, on_close)
+        ownership = TaskOwnership(generation.close)
+        return generation
 
-    async def _submit(self, submit: Submit, model: Model, run: Run) -> None:
+    async def _submit(self, submit: Submit, model: Model, generation: RunningGeneration) -> None:
         seconds = self._limits.max_engine_silence_seconds
         try:
             async with asyncio.timeout(seconds):
-                await submit(run.output)
+                await submit(generation.output)
         except ApiError:
             raise
         except TimeoutError:

@@ -17,10 +17,10 @@ from tabby_core.generation.requirements import (
     validate_conversation,
 )
 from tabby_core.generation.sampling import check_token_ids
-from tabby_core.models.chat import Chat
-from tabby_core.models.codec import Codec
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
-from tabby_core.prompt.guard import unguarded
+from tabby_core.models.token_tables import TokenTables
+from tabby_core.prompt.escaping import unescaped
 from tabby_core.syntax.parser import ParseOptions, Parser
 
 
@@ -31,8 +31,8 @@ class PreparedRequest:
     prompt: Prompt
     needs: ReplyRequirements
     enforcer: Enforcer
-    chat: Chat | None  # None for a raw prompt
-    codec: Codec | None  # None without a tokenizer
+    chat: ChatSetup | None  # None for a raw prompt
+    token_tables: TokenTables | None  # None without a tokenizer
     conversation_key: str | None = None
 
 
@@ -52,12 +52,14 @@ def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fi
     needs = chat_requirements(
         request, conversation, rendered, chat, model.settings, tokens_as_text=special_tokens_arrive_as_text(engine)
     )
-    codec = model.codec(chat) if model.tokenizer else None
-    enforcer = choose_enforcer(needs, model, chat, codec)
-    text = rendered.head + rendered.prefill + enforcer.opening
-    prompt = Prompt(unguarded(text), codec.encode(text, context_length) if codec else None)
+    token_tables = model.token_tables(chat) if model.tokenizer else None
+    enforcer = choose_enforcer(needs, model, chat, token_tables)
+    text = rendered.head + rendered.reply_prefix + enforcer.opening
+    prompt = Prompt(unescaped(text), token_tables.encode(text, context_length) if token_tables else None)
     key = _conversation_key(conversation.messages)
-    return PreparedRequest(prompt=prompt, needs=needs, enforcer=enforcer, chat=chat, codec=codec, conversation_key=key)
+    return PreparedRequest(
+        prompt=prompt, needs=needs, enforcer=enforcer, chat=chat, token_tables=token_tables, conversation_key=key
+    )
 
 
 def _conversation_key(messages: list[Message]) -> str:
@@ -73,16 +75,16 @@ def _prepare_raw(
         raise ApiError(
             f"suffix cannot be used, as no layout for filling in is known for '{model.name}'", param="suffix"
         )
-    codec = model.codec() if model.tokenizer else None
+    token_tables = model.token_tables() if model.tokenizer else None
     needs = ReplyRequirements(
         make_parser=lambda _start: Parser(None, ParseOptions(exact_content=True)), constraint=constraint, is_raw=True
     )
     return PreparedRequest(
-        enforcer=choose_enforcer(needs, model, model.chat, codec),
+        enforcer=choose_enforcer(needs, model, model.chat, token_tables),
         prompt=raw_prompt(prompt, model, context_length),
         needs=needs,
         chat=None,
-        codec=codec,
+        token_tables=token_tables,
     )
 
 
@@ -90,7 +92,7 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
     tokenizer = model.tokenizer
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")
-        pieces = model.codec().tokenizer.pieces
+        pieces = model.token_tables().tokenizer.pieces
         return Prompt(
             b"".join(pieces[id_] for id_ in prompt.token_ids).decode(errors="replace"), list(prompt.token_ids)
         )
@@ -98,10 +100,12 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
     bos_token = model.facts.named_tokens.get("bos_token", "")
     if tokenizer is None:
         return Prompt(bos_token + text if prompt.add_bos and not text.startswith(bos_token) else text, None)
-    codec = model.codec()
+    token_tables = model.token_tables()
     runs = groupby(prompt.spans, lambda span: span.trusted)
     texts = [(trusted, "".join(span.text for span in spans)) for trusted, spans in runs]
-    ids = codec.encode("".join(text if trusted else codec.guard.text(text) for trusted, text in texts), context_length)
+    ids = token_tables.encode(
+        "".join(text if trusted else token_tables.escaper.text(text) for trusted, text in texts), context_length
+    )
     if prompt.add_bos is not False and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
         ids.insert(0, tokenizer.bos_id)
     return Prompt(text, ids)

@@ -7,9 +7,9 @@ from msgspec import structs
 
 from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Start, Tool, ToolFormat
 from tabby_core.config.settings import Limits, ModelSettings
-from tabby_core.models.chat import Chat
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.builder import Rendered
-from tabby_core.prompt.guard import unguarded
+from tabby_core.prompt.escaping import unescaped
 from tabby_core.syntax.ids import IdIssuer
 from tabby_core.syntax.literals import TOOL_NAME
 from tabby_core.syntax.parser import ParseOptions, Parser
@@ -70,7 +70,7 @@ def chat_requirements(
     request: GenerationRequest,
     conversation: Conversation,
     rendered: Rendered,
-    chat: Chat,
+    chat: ChatSetup,
     settings: ModelSettings,
     *,
     tokens_as_text: bool,
@@ -107,7 +107,7 @@ def chat_requirements(
         return Parser(format_, options, splitter, IdIssuer(format_.ids if format_ else None, used_ids))
 
     start = chat.start(rendered)
-    continues = rendered.answering or bool(rendered.prefill.strip())
+    continues = rendered.answering or bool(rendered.reply_prefix.strip())
     answer_header = (
         messages.content + messages.body if messages else format_.answer[0] if format_ and format_.answer else ""
     )
@@ -119,7 +119,7 @@ def chat_requirements(
         budget_message = settings.reasoning_budget_message
     return ReplyRequirements(
         make_parser=make_parser,
-        reply_prefix=(answer_header if rendered.answering else "") + unguarded(rendered.prefill),
+        reply_prefix=(answer_header if rendered.answering else "") + unescaped(rendered.reply_prefix),
         constraint=constraint,
         format=format_,
         tools=tools,
@@ -168,7 +168,7 @@ def validate_conversation(conversation: Conversation, limits: Limits) -> Convers
     return conversation
 
 
-def callable_tools(conversation: Conversation, chat: Chat) -> tuple[Tool, ...]:
+def callable_tools(conversation: Conversation, chat: ChatSetup) -> tuple[Tool, ...]:
     """Return the tools that the model may call in this reply."""
     if chat.style.format is None:
         if conversation.tool_choice == "required":

@@ -12,8 +12,8 @@ from litestar.handlers import ASGIRouteHandler, HTTPRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from tabby_core.api import ApiError, HttpRequest, Response, Route, SetupError, openai_error
+from tabby_core.http.access import AccessCheck
 from tabby_core.http.endpoint import Endpoint
-from tabby_core.http.gate import Gate
 from tabby_core.http.openai import openai_routes
 from tabby_core.http.openapi import describe_routes
 from tabby_core.plugins import Plugins
@@ -50,13 +50,13 @@ def all_routes(services: ServerServices, plugins: Plugins) -> list[Route]:
 
 def create_app(services: ServerServices, routes: list[Route]) -> Litestar:
     config = services.config
-    gate = Gate(config.network)
+    access_check = AccessCheck(config.network)
     by_path = defaultdict(list)
     for route in routes:
         by_path[path_pattern(route.path)].append(route)
     origins = list(config.network.allowed_origins)
     return Litestar(
-        [_mount(path, Endpoint(shared, gate, config)) for path, shared in by_path.items()],
+        [_mount(path, Endpoint(shared, access_check, config)) for path, shared in by_path.items()],
         cors_config=CORSConfig(allow_origins=origins) if origins else None,
         exception_handlers={HTTPException: _no_such_route},
         openapi_config=None,

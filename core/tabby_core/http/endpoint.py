@@ -13,8 +13,8 @@ from tabby_core.api import ApiError, EventStream, HttpRequest, Response, Route
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.ownership import current_http_request, http_request_task
 from tabby_core.http import body as bodies
+from tabby_core.http.access import AccessCheck
 from tabby_core.http.compression import decompressed
-from tabby_core.http.gate import Gate
 from tabby_core.http.sending import error_response, send_events, send_response
 from tabby_core.route_paths import parameter_names
 from tabby_core.syntax.surrogates import without_lone_surrogates
@@ -27,16 +27,16 @@ _LARGE_BODY = 2**19  # is checked on a worker
 
 
 class Endpoint:
-    def __init__(self, routes: Sequence[Route], gate: Gate, config: Configuration) -> None:
+    def __init__(self, routes: Sequence[Route], access_check: AccessCheck, config: Configuration) -> None:
         self._routes = routes
-        self._gate = gate
+        self._access_check = access_check
         self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         task = asyncio.current_task()
         assert task
         http_request_task.set(task)
-        exchange = _Exchange(self._routes, self._gate, self._config, scope)
+        exchange = _Exchange(self._routes, self._access_check, self._config, scope)
         watcher = None
         try:
             try:
@@ -64,9 +64,9 @@ class Endpoint:
 
 
 class _Exchange:
-    def __init__(self, routes: Sequence[Route], gate: Gate, config: Configuration, scope: Scope) -> None:
+    def __init__(self, routes: Sequence[Route], access_check: AccessCheck, config: Configuration, scope: Scope) -> None:
         self._scope = scope
-        self._gate = gate
+        self._access_check = access_check
         self._config = config
         self._method = scope.get("method")
         self._routes = [route for route in routes if route.method == self._method]
@@ -79,7 +79,7 @@ class _Exchange:
             raise ApiError(
                 f"{scope['path']} takes {self.route.method}, not {self._method}", status=405, code="method_not_allowed"
             )
-        access = self._gate.admit(headers, self.route.access)
+        access = self._access_check.admit(headers, self.route.access)
         raw = await bodies.read_body(receive, headers, limits.max_body_bytes)
         if encoding := headers.get("content-encoding"):
             raw = await run_in_worker(partial(decompressed, raw, encoding, limits.max_body_bytes))
@@ -89,7 +89,7 @@ class _Exchange:
         if any(route.body is not None for route in self._routes):
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
         if self.route.claims:
-            access = self._gate.admit(headers, self.route.access)
+            access = self._access_check.admit(headers, self.route.access)
         return HttpRequest(
             body,
             dict(parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)),

@@ -17,7 +17,7 @@ KEYS_FILE = Path("api_tokens.yml")
 _LEVELS: dict[str, Access] = {"api_key": "user", "admin_key": "admin"}
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, file: Path = KEYS_FILE) -> None:
         self._file = file.absolute()
         if not self._file.exists():

@@ -8,13 +8,13 @@ import msgspec
 from tabby_core.api import ApiError, Engine, ModelFacts, ModelInfo, Progress, SetupError, Tokenizer
 from tabby_core.config.entries import field_types
 from tabby_core.config.layers import Configuration
-from tabby_core.config.settings import Parsing
-from tabby_core.models.activity import Activity
-from tabby_core.models.chat import Chat
-from tabby_core.models.codec import Codec
+from tabby_core.config.settings import FolderSettings
+from tabby_core.models.chat_setup import ChatSetup
+from tabby_core.models.open_jobs import OpenJobs
 from tabby_core.models.plan import ModelPlan
 from tabby_core.models.presets import Preset, configured_preset, recommended_preset
 from tabby_core.models.templates import Templates
+from tabby_core.models.token_tables import TokenTables
 from tabby_core.models.tokenizer import read_tokenizer
 from tabby_core.plugins import Plugins
 
@@ -32,7 +32,7 @@ class Model:
         self.settings = plan.settings
         self.facts: ModelFacts = plan.facts()
         self.tokenizer: Tokenizer | None = None
-        self.activity = Activity()
+        self.open_jobs = OpenJobs()
         self.preset: Preset = configured_preset(plan.settings)
         self.recommended = recommended_preset(self.facts.sampling, self.name)  # below the preset
         self.template_name = plan.settings.prompt_template
@@ -41,8 +41,8 @@ class Model:
         self._plugins = plugins
         self._render_seconds = config.limits.max_render_seconds
         self._templates = Templates(plugins, plan.source.folder, self.facts)
-        self._chats: dict[tuple[str | None, str | None], Chat] = {}
-        self._codecs: dict[Chat | None, Codec] = {}
+        self._chats: dict[tuple[str | None, str | None], ChatSetup] = {}
+        self._tables_by_chat: dict[ChatSetup | None, TokenTables] = {}
         self._lock = threading.Lock()
         self.chat = self.chat_with(self.template_name)
 
@@ -62,38 +62,38 @@ class Model:
             raise SetupError(f"{plan.source.folder} has no tokenizer.json, which the {backend.name} backend needs")
         if self.engine.takes_controller and self.chat.stop_ids:
             # Building a grammar's token table holds Python's global lock, so no request should have to do it.
-            _ = self.codec(self.chat).compiler, self.codec().compiler
+            _ = self.token_tables(self.chat).compiler, self.token_tables().compiler
         self._report()
 
-    def chat_with(self, template_name: str | None) -> Chat:
+    def chat_with(self, template_name: str | None) -> ChatSetup:
         sources = self._templates.sources(template_name)
         with self._lock:
             if sources not in self._chats:
-                self._chats[sources] = Chat(
+                self._chats[sources] = ChatSetup(
                     self._plugins, self.facts, self.settings, self.plan.switches, sources, self._render_seconds
                 )
             return self._chats[sources]
 
-    def codec(self, chat: Chat | None = None) -> Codec:
+    def token_tables(self, chat: ChatSetup | None = None) -> TokenTables:
         """For a chat's prompts and replies, or with None for raw ones."""
         if self.tokenizer is None:
             raise ApiError(f"the model '{self.name}' has no tokenizer: put its tokenizer.json in its folder")
-        if chat not in self._codecs:
-            self._codecs[chat] = Codec(self.tokenizer, self.facts, chat or self.chat, raw=chat is None)
-        return self._codecs[chat]
+        if chat not in self._tables_by_chat:
+            self._tables_by_chat[chat] = TokenTables(self.tokenizer, self.facts, chat or self.chat, raw=chat is None)
+        return self._tables_by_chat[chat]
 
     def fault(self) -> str | None:
-        return "its engine has stopped answering" if self.activity.stalled else self.engine.fault()
+        return "its engine has stopped answering" if self.open_jobs.stalled else self.engine.fault()
 
     def info(self) -> ModelInfo:
         plan, style, engine = self.plan, self.chat.style, self.engine
         assert plan.backend
-        settings = {key: getattr(self.settings, key) for key in field_types(Parsing)} | plan.switches
+        settings = {key: getattr(self.settings, key) for key in field_types(FolderSettings)} | plan.switches
         settings |= {
             key: getattr(plan.backend_settings, key)
             for key in ("max_seq_len", *sorted(plan.backend.folder_keys | plan.backend.load_keys))
         }
-        running = min(self.activity.jobs, engine.max_batch_size)
+        running = min(self.open_jobs.jobs, engine.max_batch_size)
         return ModelInfo(
             name=self.name,
             folder=plan.source.folder,
@@ -110,7 +110,7 @@ class Model:
             template=self.chat.source,
             settings=msgspec.to_builtins(settings),
             running=running,
-            waiting=self.activity.jobs - running,
+            waiting=self.open_jobs.jobs - running,
         )
 
     def format_warning(self) -> str | None:
@@ -123,7 +123,7 @@ class Model:
             f"read, run: tabby-core inspect {self.plan.source.folder}"
         )
 
-    def warn_of_unparsed_calls(self, chat: Chat) -> None:
+    def warn_of_unparsed_calls(self, chat: ChatSetup) -> None:
         """Say once, at the first request with tools, that nothing reads this model's calls."""
         if chat is self.chat and not self._has_warned and (warning := self.format_warning()):
             self._has_warned = True

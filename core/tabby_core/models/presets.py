@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from tabby_core.api import JsonObject, Sampling, SetupError
 from tabby_core.config.entries import BOOLEANS, Entries, Entry, convert, field_types, suggestion
-from tabby_core.config.settings import Parsing
+from tabby_core.config.settings import FolderSettings
 from tabby_core.config.yaml_file import entries_of, read_yaml
 from tabby_core.models.samplers import ALIASES, as_sampler_value
 
@@ -65,7 +65,7 @@ def read_preset(name: str | None) -> Preset:
     return Preset(file.stem, _overrides(entries_of(read_yaml(file), file, str(file))))
 
 
-def configured_preset(settings: Parsing) -> Preset:
+def configured_preset(settings: FolderSettings) -> Preset:
     """Lowest first: `override_preset`, the overrides beside it, and the same two of the model's own `sampling`."""
     own = _entries(settings.sampling, "the model's sampling")
     own_name = convert("override_preset", own.pop("override_preset", Entry(None, "")), str | None)

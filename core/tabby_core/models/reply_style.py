@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tabby_core.api import ModelFacts, ModelText, ReasoningExtractor, ToolFormat
-from tabby_core.config.settings import Parsing
+from tabby_core.config.settings import FolderSettings
 from tabby_core.models.derive.atoms import TAG
 from tabby_core.models.derive.specimens import Specimens
 from tabby_core.models.detection import Candidate, is_native
@@ -46,7 +46,7 @@ class ReplyStyle:
 
 
 def find_style(
-    plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: Parsing, switches: Mapping[str, bool]
+    plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: FolderSettings, switches: Mapping[str, bool]
 ) -> ReplyStyle:
     specimens = Specimens(probe, facts) if probe else None
     choice = choose_format(plugins, facts, specimens, settings.tool_format, switches)
@@ -121,7 +121,7 @@ def _reasoning_evidence(extractor: ReasoningExtractor, text: ModelText) -> str:
     return f"{extractor.opener} {'is in the tokenizer' if extractor.opener in text.added_tokens else 'was set'}"
 
 
-def _choose_extractor(plugins: Plugins, text: ModelText, settings: Parsing) -> ReasoningExtractor | None:
+def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSettings) -> ReasoningExtractor | None:
     is_automatic = settings.reasoning_extractor.lower() == AUTO
     named = None if is_automatic else plugins.extractor(settings.reasoning_extractor)
     if settings.reasoning is False:

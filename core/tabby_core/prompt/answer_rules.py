@@ -1,7 +1,7 @@
 """Tells the model what shape its answer must have. A mask alone cannot convey what a schema's keys mean."""
 
 from tabby_core.api import Constraint
-from tabby_core.syntax.spelled import to_json
+from tabby_core.syntax.verbatim_json import to_json
 
 
 def describe_answer(constraint: Constraint) -> str:

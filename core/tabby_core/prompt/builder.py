@@ -8,9 +8,9 @@ from msgspec import Struct, structs
 
 from tabby_core.api import ApiError, Conversation, JsonObject, Message, SetupError
 from tabby_core.prompt import tools as tool_text
-from tabby_core.prompt.guard import Guard, unguarded
+from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.prompt.hidden_rules import HiddenRules
-from tabby_core.prompt.history import Dialect, History
+from tabby_core.prompt.history import History, HistoryStyle
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.sandbox import TemplateRefusalError, TemplateTimeoutError
 from tabby_core.prompt.template import ChatTemplate
@@ -24,7 +24,7 @@ class Rendered(Struct, frozen=True):
     """Both texts are guarded."""
 
     head: str
-    prefill: str = ""  # the start of the reply, as the client wrote it
+    reply_prefix: str = ""  # the start of the reply, as the client wrote it
     answering: bool = False  # the head ends inside the answer, past any reasoning
 
 
@@ -32,12 +32,17 @@ class PromptBuilder:
     """Builds the prompts of one template. It is made when the model loads, and used on worker threads."""
 
     def __init__(
-        self, probe: Probe, plain: ChatTemplate | None, dialect: Dialect, variables: Variables, prefill_guard: Guard
+        self,
+        probe: Probe,
+        plain: ChatTemplate | None,
+        style: HistoryStyle,
+        variables: Variables,
+        prefix_escaper: ControlTokenEscaper,
     ) -> None:
         """`plain` is the template for requests without tools, where a model has one of its own for those."""
-        self._dialect = dialect
+        self._style = style
         self._variables = variables
-        self._prefill_guard = prefill_guard
+        self._prefix_escaper = prefix_escaper
         self.traits = self._traits_of(probe)
         self._hidden_rules = HiddenRules(probe)
         self._with_tools = probe.template, self.traits
@@ -46,18 +51,27 @@ class PromptBuilder:
     def build(self, conversation: Conversation, instructions: str = "") -> Rendered:
         """`instructions` are the server's own, and follow the user's system message."""
         render = partial(self._render, conversation, instructions)
-        messages, tags = conversation.messages, self._dialect.tags
-        prefill = conversation.response_prefix
+        messages, tags = conversation.messages, self._style.tags
+        reply_prefix = conversation.response_prefix
         if not conversation.continue_final_message:
             head = render(messages, conversation.add_generation_prompt)
-            frames = self._dialect.format.messages if self._dialect.format else None
-            if frames and prefill and frames.body not in prefill and not prefill.lstrip().startswith(frames.recipient):
-                return Rendered(head + frames.content + frames.body, self._prefill_guard.text(prefill), answering=True)
-            opener = self._dialect.format.answer[0] if self._dialect.format and self._dialect.format.answer else ""
+            frames = self._style.format.messages if self._style.format else None
+            if (
+                frames
+                and reply_prefix
+                and frames.body not in reply_prefix
+                and not reply_prefix.lstrip().startswith(frames.recipient)
+            ):
+                return Rendered(
+                    head + frames.content + frames.body, self._prefix_escaper.text(reply_prefix), answering=True
+                )
+            opener = self._style.format.answer[0] if self._style.format and self._style.format.answer else ""
             in_reasoning = tags is not None and head.rstrip().endswith(tags[0].strip())
-            if opener and (head.endswith(opener) or (prefill[:1] not in "<[" and not in_reasoning)):
-                return Rendered(head.removesuffix(opener) + opener, self._prefill_guard.text(prefill), answering=True)
-            return Rendered(head, self._prefill_guard.text(prefill))
+            if opener and (head.endswith(opener) or (reply_prefix[:1] not in "<[" and not in_reasoning)):
+                return Rendered(
+                    head.removesuffix(opener) + opener, self._prefix_escaper.text(reply_prefix), answering=True
+                )
+            return Rendered(head, self._prefix_escaper.text(reply_prefix))
 
         final = messages[-1]
         if final.role != "assistant" or final.calls:
@@ -65,40 +79,42 @@ class PromptBuilder:
                 "continue_final_message needs a last message from the assistant, without calls",
                 param="continue_final_message",
             )
-        prefill = self._prefill_guard.text(final.content + prefill)
+        reply_prefix = self._prefix_escaper.text(final.content + reply_prefix)
         if tags and final.content.lstrip().startswith(tags[0]):
             head = render(messages[:-1], prompting=True)
-            return Rendered(head.rstrip().removesuffix(tags[0]) if head.rstrip().endswith(tags[0]) else head, prefill)
+            return Rendered(
+                head.rstrip().removesuffix(tags[0]) if head.rstrip().endswith(tags[0]) else head, reply_prefix
+            )
         whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
             raise ApiError(
                 "the chat template does not print a last message from the assistant", param="continue_final_message"
             )
-        return Rendered(whole.rpartition(_OPEN_END)[0], prefill, answering=True)
+        return Rendered(whole.rpartition(_OPEN_END)[0], reply_prefix, answering=True)
 
     def _traits_of(self, probe: Probe) -> Traits:
-        dialect = self._dialect
-        traits = find_traits(probe, dialect.format, dialect.tags, self._variables.thinking_on)
-        if dialect.format and not (traits.lists_tools or dialect.native):
+        style = self._style
+        traits = find_traits(probe, style.format, style.tags, self._variables.thinking_on)
+        if style.format and not (traits.lists_tools or style.native):
             # The model is taught our format, so it should see its past calls in that one.
             return structs.replace(traits, prints_calls=False, prints_results=False)
-        if dialect.misprints:
+        if style.misprints:
             return structs.replace(traits, prints_calls=False)
         return traits
 
     def _render(self, conversation: Conversation, instructions: str, messages: list[Message], prompting: bool) -> str:
-        guard = self._dialect.guard
-        tools = tool_text.declare(conversation.tools, guard)
+        escaper = self._style.escaper
+        tools = tool_text.declare(conversation.tools, escaper)
         template, traits = self._with_tools if tools else self._without_tools
-        variables = self._variables.of(conversation, guard)
+        variables = self._variables.of(conversation, escaper)
         schemas = {tool.name: tool.parameters or {} for tool in conversation.tools}
-        messages = [self._dialect.past_calls.as_generated(message, schemas) for message in messages]
+        messages = [self._style.past_calls.as_generated(message, schemas) for message in messages]
         failures = []
         for abilities, declared in _attempts(traits, tools):
             are_listed = bool(declared) and abilities.lists_tools
-            described = tool_text.describe(declared, self._dialect.format) if declared and not are_listed else ""
-            added = "\n\n".join(filter(None, (described, guard.text(instructions))))
-            history = History(self._dialect, abilities, messages, added, has_tools=are_listed)
+            described = tool_text.describe(declared, self._style.format) if declared and not are_listed else ""
+            added = "\n\n".join(filter(None, (described, escaper.text(instructions))))
+            history = History(self._style, abilities, messages, added, has_tools=are_listed)
             try:
                 listed = list(map(self._hidden_rules.shown, declared)) if are_listed else traits.no_tools
                 prompt = template.render(history.messages, listed, add_generation_prompt=prompting, variables=variables)
@@ -113,7 +129,7 @@ class PromptBuilder:
             else:
                 return history.restore(prompt)
         verb = "rejects" if isinstance(failures[0], TemplateRefusalError) else "fails on"
-        raise ApiError(f"the chat template {verb} this request: {unguarded(str(failures[0]))}", code="template_error")
+        raise ApiError(f"the chat template {verb} this request: {unescaped(str(failures[0]))}", code="template_error")
 
 
 def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits, list[JsonObject]]]:

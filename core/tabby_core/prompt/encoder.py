@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice, pairwise
 
 from tabby_core.api import AddedToken, ContextOverflowError, Tokenizer
-from tabby_core.prompt.guard import GUARD, unguarded
+from tabby_core.prompt.escaping import ESCAPE_MARK, unescaped
 from tabby_core.syntax.markers import any_of
 
 CACHED_CHARACTERS = 8_000_000
@@ -62,14 +62,14 @@ class Encoder:
 
     def _may_cut(self, text: str, place: int) -> bool:
         encode, before, after = self._tokenizer.encode, text[place - _CONTEXT : place], text[place : place + _CONTEXT]
-        return GUARD not in before + after and encode(before + after) == encode(before) + encode(after)
+        return ESCAPE_MARK not in before + after and encode(before + after) == encode(before) + encode(after)
 
     def _piece(self, text: str) -> "array[int]":
         with self._lock:
             if (ids := self._cache.get(text)) is not None:
                 self._cache.move_to_end(text)
                 return ids
-        ids = array("I", self._with_guards(text) if GUARD in text else self._tokenizer.encode(text))
+        ids = array("I", self._with_escapes(text) if ESCAPE_MARK in text else self._tokenizer.encode(text))
         with self._lock:
             if text not in self._cache:
                 self._cache[text] = ids
@@ -78,11 +78,11 @@ class Encoder:
                 self._cached -= len(self._cache.popitem(last=False)[0]) + _ENTRY_COST
         return ids
 
-    def _with_guards(self, text: str) -> list[int]:
+    def _with_escapes(self, text: str) -> list[int]:
         ids: list[int] = []
         clean = ""
         for stretch in self._control.split(text):
-            if GUARD in stretch:
+            if ESCAPE_MARK in stretch:
                 ids += self._tokenizer.encode(clean) + self._plain(stretch)
                 clean = ""
             else:
@@ -90,11 +90,11 @@ class Encoder:
         return ids + self._tokenizer.encode(clean)
 
     def _plain(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode_plain(unguarded(text))
+        ids = self._tokenizer.encode_plain(unescaped(text))
         if self._control_ids.isdisjoint(ids):
             return ids
         # Some vocabularies hold their control tokens as ordinary words too.
-        return [id_ for part in text.split(GUARD) for id_ in self._tokenizer.encode_plain(part)]
+        return [id_ for part in text.split(ESCAPE_MARK) for id_ in self._tokenizer.encode_plain(part)]
 
     def _separates(self, token: str, added: Mapping[str, AddedToken]) -> bool:
         """Not a token that swallows the whitespace before it, nor one that is part of a longer token."""

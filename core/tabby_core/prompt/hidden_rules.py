@@ -17,7 +17,7 @@ from tabby_core.api import JsonObject
 from tabby_core.prompt.probe import NAME, QUESTION, Probe
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
-from tabby_core.syntax.spelled import to_json
+from tabby_core.syntax.verbatim_json import to_json
 
 HEADING = "Rules for the parameters, as JSON Schema:"
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from tabby_core.api import JsonObject, Message, ToolCall, ToolFormat
 from tabby_core.prompt import turns as rearrange
-from tabby_core.prompt.guard import Guard
+from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.prompt.past_calls import PastCalls
 from tabby_core.prompt.traits import Traits, add_reasoning
 from tabby_core.prompt.turns import Turn
 from tabby_core.syntax.ids import IdIssuer
 from tabby_core.syntax.literals import block_opener
-from tabby_core.syntax.spelled import joinable, to_json
+from tabby_core.syntax.verbatim_json import joinable, to_json
 from tabby_core.syntax.writer import WrittenCall, write_preamble, write_reply
 
 _ANCHOR = "a" + secrets.token_hex(12)
@@ -21,13 +21,13 @@ _ANCHORED = re.compile(rf"{_ANCHOR}(\d+)_")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class HistoryStyle:
     """How one model's past turns are written."""
 
     format: ToolFormat | None
     native: bool  # whether the template prints calls in that format
     tags: tuple[str, str] | None
-    guard: Guard
+    escaper: ControlTokenEscaper
     past_calls: PastCalls
     misprints: bool = False  # the template prints calls otherwise than it asks the model to write them
 
@@ -35,7 +35,7 @@ class Dialect:
 class History:
     def __init__(
         self,
-        dialect: Dialect,
+        style: HistoryStyle,
         traits: Traits,
         messages: list[Message],
         instructions: str = "",
@@ -43,13 +43,13 @@ class History:
         has_tools: bool = False,
     ) -> None:
         """`instructions` are the server's own, and follow the user's."""
-        self._dialect = dialect
+        self._style = style
         self._traits = traits
-        self._ids = IdIssuer(dialect.format.ids, stable=True) if dialect.format and dialect.format.ids else None
+        self._ids = IdIssuer(style.format.ids, stable=True) if style.format and style.format.ids else None
         self._dropped_texts: list[str] = []
-        if dialect.format and dialect.format.history:
-            messages = dialect.format.history(messages)
-        turns = rearrange.pair_results(map(self._guarded, messages))
+        if style.format and style.format.history:
+            messages = style.format.history(messages)
+        turns = rearrange.pair_results(map(self._escaped, messages))
         if instructions and turns and turns[0].role in ("system", "developer"):
             turns[0].content += "\n\n" + instructions
         elif instructions:
@@ -62,7 +62,7 @@ class History:
         """Put the text that the template drops beside calls back in front of them."""
         if not self._dropped_texts:
             return prompt
-        format_ = self._dialect.format
+        format_ = self._style.format
         assert format_
         opener = block_opener(format_)
         pieces = _ANCHORED.split(prompt)  # text, number, text and so on
@@ -74,27 +74,27 @@ class History:
                 pieces[index - 1] = before + (marker + preamble if format_.messages else preamble + marker) + after
         return "".join(pieces[::2])
 
-    def _guarded(self, message: Message) -> Message:
-        content, reasoning, tags = message.content, message.reasoning, self._dialect.tags
+    def _escaped(self, message: Message) -> Message:
+        content, reasoning, tags = message.content, message.reasoning, self._style.tags
         if message.role == "assistant" and tags and not reasoning and content.lstrip().startswith(tags[0]):
             thought, closer, answer = content.lstrip().removeprefix(tags[0]).partition(tags[1])
             if closer:  # the client kept the reasoning in the text
                 reasoning, content = thought.strip(), answer.lstrip("\n")
-        guard = self._dialect.guard.text
-        return Message(message.role, guard(content), reasoning and guard(reasoning), message.calls, message.call_id)
+        escaper = self._style.escaper.text
+        return Message(message.role, escaper(content), reasoning and escaper(reasoning), message.calls, message.call_id)
 
     def _rearranged(self, turns: list[Turn]) -> list[Turn]:
-        traits, dialect = self._traits, self._dialect
+        traits, style = self._traits, self._style
         if not traits.prints_calls:
             for turn in turns:
                 self._write_calls(turn)
         elif not traits.prints_parallel_calls:
             turns = list(rearrange.one_call_each(turns))
-        if traits.reasoning_key is None and dialect.tags:
-            self._inline_reasoning(turns, dialect.tags)
+        if traits.reasoning_key is None and style.tags:
+            self._inline_reasoning(turns, style.tags)
         if not traits.prints_results:
             turns = list(rearrange.results_as_user(turns))
-        can_restore_text = dialect.native and dialect.format and not dialect.format.at_start
+        can_restore_text = style.native and style.format and not style.format.at_start
         if traits.prints_calls and not (traits.prints_text_beside_calls or can_restore_text):
             turns = [part for turn in turns for part in _text_before_calls(turn)]
         turns = rearrange.place_instructions(turns, traits)
@@ -109,26 +109,26 @@ class History:
                 return
             if turn.reasoning:
                 gap = "" if turn.content.startswith("\n") else "\n\n"
-                generated = self._dialect.past_calls.with_reasoning(turn.reasoning, turn.content, turn.calls, tags)
+                generated = self._style.past_calls.with_reasoning(turn.reasoning, turn.content, turn.calls, tags)
                 turn.content = generated or f"{tags[0]}\n{turn.reasoning}\n{tags[1]}{gap}{turn.content}"
 
     def _write_calls(self, turn: Turn) -> None:
         if not turn.calls:
             return
         calls = [self._written(call) for call in turn.calls]
-        if generated := self._dialect.past_calls.text(turn.content, turn.calls):
+        if generated := self._style.past_calls.text(turn.content, turn.calls):
             turn.content = generated
-        elif self._dialect.format:
-            turn.content = write_reply(self._dialect.format, turn.content, calls)
+        elif self._style.format:
+            turn.content = write_reply(self._style.format, turn.content, calls)
         else:
             lines = (to_json({"name": call.name, "arguments": call.arguments}) for call in calls)
             turn.content = "\n".join(filter(None, (turn.content, *lines)))
 
     def _written(self, call: ToolCall) -> WrittenCall:
-        guard = self._dialect.guard
-        name = guard.text(call.name)
-        id_ = self._ids.issue(name, call.id) if self._ids else guard.text(call.id)
-        return WrittenCall(name, joinable(self._dialect.past_calls.arguments(call)), id_)
+        escaper = self._style.escaper
+        name = escaper.text(call.name)
+        id_ = self._ids.issue(name, call.id) if self._ids else escaper.text(call.id)
+        return WrittenCall(name, joinable(self._style.past_calls.arguments(call)), id_)
 
     def _printed(self, turn: Turn) -> Iterator[JsonObject]:
         traits = self._traits

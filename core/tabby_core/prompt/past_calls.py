@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct, structs
 
 from tabby_core.api import JsonObject, Message, ToolCall
-from tabby_core.prompt.guard import Guard
+from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.syntax.defaults import differ_only_in_defaults
 from tabby_core.syntax.depth import nests_deeper
-from tabby_core.syntax.spelled import SpelledObject, read_number, spelled_object
 from tabby_core.syntax.surrogates import without_lone_surrogates
 from tabby_core.syntax.values import MAX_DEPTH
+from tabby_core.syntax.verbatim_json import VerbatimObject, read_number, verbatim_object
 
 REMEMBERED_CHARACTERS = 8_000_000
 UNPARSED_KEY = "unparsed_arguments"
@@ -44,8 +44,8 @@ class Generated(Struct, frozen=True):
 class PastCalls:
     """Remembers how recent replies were spelled. Clients encode arguments anew, which would miss the prefix cache."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, escaper: ControlTokenEscaper) -> None:
+        self._escaper = escaper
         self._replies: OrderedDict[str, Generated] = OrderedDict()  # by the id of each of their calls
         self._size = 0
         self._lock = threading.Lock()
@@ -78,17 +78,17 @@ class PastCalls:
 
     def arguments(self, call: ToolCall) -> JsonObject:
         arguments = _as_object(call.arguments)
-        if self._guard.suspects(call.arguments) and (guarded := self._guard.value(arguments)) != arguments:
-            return dict(guarded)
+        if self._escaper.suspects(call.arguments) and (escaped := self._escaper.value(arguments)) != arguments:
+            return dict(escaped)
         generated = self._generated(call)
         if generated is None or not _are_equal(generated, call):
             return arguments
         texts = _decode_members(generated.arguments)
         members = {
-            key: spelled_object(value, bytes(texts[key]).decode()) if isinstance(value, dict) else value
+            key: verbatim_object(value, bytes(texts[key]).decode()) if isinstance(value, dict) else value
             for key, value in _as_object(generated.arguments).items()
         }
-        return spelled_object(members, generated.arguments)
+        return verbatim_object(members, generated.arguments)
 
     def with_reasoning(self, reasoning: str, text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
         """Return a whole reply as it was generated, if this is its reasoning and its text, or else the empty string."""
@@ -104,7 +104,7 @@ class PastCalls:
         if reply is None or reply.content != content or len(reply.calls) != len(calls):
             return ""
         is_same = all(map(_are_equal, reply.calls, calls))
-        return reply.text if is_same and all(isinstance(self.arguments(call), SpelledObject) for call in calls) else ""
+        return reply.text if is_same and all(isinstance(self.arguments(call), VerbatimObject) for call in calls) else ""
 
 
 def _decode(text: str) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tabby_core.api import JsonObject, SetupError
 from tabby_core.prompt.sandbox import TemplateTimeoutError
 from tabby_core.prompt.template import ChatTemplate
-from tabby_core.syntax.spelled import joinable
+from tabby_core.syntax.verbatim_json import joinable
 
 NAME = "probe_lookup"
 ARGUMENTS: JsonObject = {"city": "Qvalue", "days": 3}

@@ -14,7 +14,7 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from tabby_core.syntax.spelled import to_json
+from tabby_core.syntax.verbatim_json import to_json
 
 deadline: ContextVar[float] = ContextVar("deadline")
 

@@ -8,7 +8,7 @@ from jinja2 import TemplateSyntaxError, nodes
 
 from tabby_core.api import JsonObject, SetupError
 from tabby_core.prompt import sandbox
-from tabby_core.syntax.spelled import to_json
+from tabby_core.syntax.verbatim_json import to_json
 
 BUNDLED = {file.stem: file for file in (Path(__file__).parent / "templates").glob("*.jinja")}
 

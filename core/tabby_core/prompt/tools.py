@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from tabby_core.api import JsonObject, Tool, ToolFormat
-from tabby_core.prompt.guard import Guard
+from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.syntax.schema import resolve
-from tabby_core.syntax.spelled import to_json
+from tabby_core.syntax.verbatim_json import to_json
 from tabby_core.syntax.writer import WrittenCall, write_calls
 
 _EXAMPLE = WrittenCall("tool_name", {"parameter": "value"})
@@ -17,7 +17,7 @@ _MAX_WRITTEN_OUT = 5_000  # JSON values of one schema
 _MAX_DEPTH = 32
 
 
-def declare(tools: Sequence[Tool], guard: Guard) -> list[JsonObject]:
+def declare(tools: Sequence[Tool], escaper: ControlTokenEscaper) -> list[JsonObject]:
     declared = [
         {
             "type": "function",
@@ -29,7 +29,7 @@ def declare(tools: Sequence[Tool], guard: Guard) -> list[JsonObject]:
         }
         for tool in tools
     ]
-    return list(map(guard.value, declared)) if guard.suspects(msgspec.json.encode(declared).decode()) else declared
+    return list(map(escaper.value, declared)) if escaper.suspects(msgspec.json.encode(declared).decode()) else declared
 
 
 def without_type_lists(value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tabby_core.api import Conversation, JsonObject
 from tabby_core.prompt.effort import OFF_LEVELS, EffortLevels
-from tabby_core.prompt.guard import Guard
+from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.prompt.probe import QUESTION, Probe
 
 _SWITCH_VALUES: tuple[tuple[object, object], ...] = ((True, False), ("thinking", "chat"), ("enabled", "disabled"))
@@ -26,10 +26,10 @@ class Variables:
         self._defaults = self._layer(defaults)
         self._forced = self._layer(forced)
 
-    def of(self, conversation: Conversation, guard: Guard) -> JsonObject:
+    def of(self, conversation: Conversation, escaper: ControlTokenEscaper) -> JsonObject:
         fields = {"enable_thinking": conversation.thinking, "reasoning_effort": conversation.reasoning_effort}
         given = {name: value for name, value in fields.items() if value is not None}
-        requested: JsonObject = guard.value(self._layer(given) | self._layer(conversation.template_vars))
+        requested: JsonObject = escaper.value(self._layer(given) | self._layer(conversation.template_vars))
         return self._defaults | requested | self._forced
 
     def _layer(self, given: Mapping[str, object]) -> JsonObject:

@@ -13,7 +13,7 @@ from tabby_core.stepping.sampler import Sampler, logprob_of
 CHUNK_SECONDS = 0.025
 
 
-class Decoding:
+class JobState:
     def __init__(self, job: Job, output: Output, *, vocab_size: int, context: int, fast_forward: bool) -> None:
         """Raises `ApiError` for a job that would make a forward pass fail."""
         if isinstance(job.prompt, str):
@@ -95,3 +95,6 @@ class Decoding:
         self.tokens.append(token)
         if len(self.tokens) >= self._limit:
             self.reason = "length"
+
+
+Decoding = JobState  # its name in the first release

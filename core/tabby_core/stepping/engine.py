@@ -10,7 +10,7 @@ from contextlib import closing
 from queue import SimpleQueue
 
 from tabby_core.api import Chunk, Engine, EngineError, Job, Output
-from tabby_core.stepping.decoding import Decoding
+from tabby_core.stepping.decoding import JobState
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
@@ -35,7 +35,7 @@ class SteppingEngine(Engine):
         OpenMP keeps a team of workers for each thread that has computed, and a second team slows the first.
         """
         self._fast_forward = fast_forward
-        self._inbox: SimpleQueue[Decoding | None] = SimpleQueue()
+        self._inbox: SimpleQueue[JobState | None] = SimpleQueue()
         self._door = threading.Lock()  # nothing enters the inbox once `_stopped` is set
         self._stopped: str | None = None
         self._step_began: float | None = None
@@ -53,7 +53,7 @@ class SteppingEngine(Engine):
         return self._scheduler.forward_passes
 
     async def submit(self, job: Job, output: Output) -> None:
-        decoding = Decoding(
+        decoding = JobState(
             job, output, vocab_size=self.vocab_size, context=self.context_length, fast_forward=self._fast_forward
         )
         with self._door:

@@ -18,7 +18,7 @@ LOOSE_END = 8
 EVICTION_STEP = 256
 
 
-class Slot:
+class CacheSlot:
     def __init__(self, number: int) -> None:
         self.number = number
         self.tokens = array("i")
@@ -27,7 +27,7 @@ class Slot:
 
 
 class Match(Struct, frozen=True):
-    slot: Slot | None = None
+    slot: CacheSlot | None = None
     length: int = 0  # how many tokens can be taken from it
     seen: int = 0  # the longest prefix in any slot, even one that cannot rewind to it
 
@@ -36,9 +36,9 @@ class PrefixCache:
     def __init__(self, runner: Runner) -> None:
         self.used = 0
         self._runner = runner
-        self._empty = [Slot(number) for number in reversed(range(runner.sizes.slots))]
-        self._idle: list[Slot] = []
-        self._busy: list[Slot] = []
+        self._empty = [CacheSlot(number) for number in reversed(range(runner.sizes.slots))]
+        self._idle: list[CacheSlot] = []
+        self._busy: list[CacheSlot] = []
         self._cell_names = count()
 
     def match(self, tokens: "array[int]") -> Match:
@@ -59,7 +59,7 @@ class PrefixCache:
             shared = max((common_prefix(match.slot.cells, slot.cells) for slot in self._busy), default=0)
         return _room(self._busy) + max(match.length - shared, 0)
 
-    def acquire(self, match: Match) -> Slot:
+    def acquire(self, match: Match) -> CacheSlot:
         """A busy slot that holds the matched tokens. `busy_room` must fit the cache."""
         source, length = match.slot, match.length
         if source is None:
@@ -72,27 +72,27 @@ class PrefixCache:
         self._busy.append(slot)
         return slot
 
-    def release(self, slot: Slot) -> None:
+    def release(self, slot: CacheSlot) -> None:
         self._busy.remove(slot)
         (self._idle if slot.tokens else self._empty).append(slot)
 
-    def checkpoint(self, slot: Slot) -> None:
+    def checkpoint(self, slot: CacheSlot) -> None:
         """Keep a busy slot's present state, if there is room, for a model that cannot rewind to it later."""
         if copy := self._copy(slot, len(slot.tokens)):
             copy.is_checkpoint = True
             self._idle.append(copy)
 
-    def extend(self, slot: Slot, tokens: Sequence[int]) -> None:
+    def extend(self, slot: CacheSlot, tokens: Sequence[int]) -> None:
         """Note tokens that a forward pass has added."""
         slot.tokens.extend(tokens)
         slot.cells.extend(islice(self._cell_names, len(tokens)))
         self.used += len(tokens)
 
-    def roll_back(self, slot: Slot) -> None:
+    def roll_back(self, slot: CacheSlot) -> None:
         """Drop whatever a failed forward pass may have left."""
         self._truncate(slot, len(slot.tokens) if self._runner.rewinds else 0)
 
-    def make_room(self, tokens: int, keep: Slot | None = None) -> bool:
+    def make_room(self, tokens: int, keep: CacheSlot | None = None) -> bool:
         """Evict until that many more tokens fit, and say whether they do."""
         while (lacking := self.used + tokens - self._runner.sizes.cache) > 0:
             oldest = self._oldest(keep)
@@ -101,7 +101,7 @@ class PrefixCache:
             self._evict(oldest, max(lacking, EVICTION_STEP) if self._runner.rewinds else len(oldest.tokens))
         return True
 
-    def _copy(self, source: Slot, length: int) -> Slot | None:
+    def _copy(self, source: CacheSlot, length: int) -> CacheSlot | None:
         needed = 0 if self._runner.shares_copies else length
         if _room({*self._busy, source}) + needed > self._runner.sizes.cache:
             return None
@@ -117,28 +117,28 @@ class PrefixCache:
             self._idle.append(source)
         return copy
 
-    def _take_over(self, slot: Slot, length: int) -> Slot:
+    def _take_over(self, slot: CacheSlot, length: int) -> CacheSlot:
         if length < len(slot.tokens):
             self._truncate(slot, length)
         self._idle.remove(slot)
         slot.is_checkpoint = False
         return slot
 
-    def _spare_a_slot(self, keep: Slot | None) -> None:
+    def _spare_a_slot(self, keep: CacheSlot | None) -> None:
         if not self._empty and (oldest := self._oldest(keep)):
             self._evict(oldest, len(oldest.tokens))
 
-    def _oldest(self, keep: Slot | None) -> Slot | None:
+    def _oldest(self, keep: CacheSlot | None) -> CacheSlot | None:
         return next((slot for slot in self._idle if slot is not keep), None)
 
-    def _evict(self, slot: Slot, tokens: int) -> None:
+    def _evict(self, slot: CacheSlot, tokens: int) -> None:
         self._truncate(slot, max(len(slot.tokens) - tokens, 0))
         if not slot.tokens:
             slot.is_checkpoint = False
             self._idle.remove(slot)
             self._empty.append(slot)
 
-    def _truncate(self, slot: Slot, length: int) -> None:
+    def _truncate(self, slot: CacheSlot, length: int) -> None:
         self._runner.truncate(slot.number, length)
         del slot.tokens[length:], slot.cells[length:]
         self.used = _room((*self._busy, *self._idle))
@@ -150,7 +150,10 @@ def common_prefix(first: "array[int]", second: "array[int]") -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _room(slots: Iterable[Slot]) -> int:
+def _room(slots: Iterable[CacheSlot]) -> int:
     """How many distinct cells there are. Once sorted, each slot shares the most with its neighbour."""
     runs = sorted(slot.cells for slot in slots)
     return sum(map(len, runs)) - sum(common_prefix(*pair) for pair in pairwise(runs))
+
+
+Slot = CacheSlot  # its name in the first release

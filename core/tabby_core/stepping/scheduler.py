@@ -8,8 +8,8 @@ import logging
 from collections import deque
 
 from tabby_core.api import ApiError, Chunk, EngineError
-from tabby_core.stepping.decoding import Decoding
-from tabby_core.stepping.prefix_cache import LOOSE_END, Match, PrefixCache, Slot, common_prefix
+from tabby_core.stepping.decoding import JobState
+from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache, common_prefix
 from tabby_core.stepping.runner import Feed, Logits, Runner
 
 log = logging.getLogger(__name__)
@@ -19,10 +19,10 @@ UNREAD_END = 4  # so few tokens at a reply's end are left for the next turn, and
 HEADROOM = 16  # tokens for each running sequence that a newcomer must leave free
 
 
-class Running:
+class ScheduledJob:
     """A job that has a slot."""
 
-    def __init__(self, decoding: Decoding, slot: Slot, checkpoints: list[int]) -> None:
+    def __init__(self, decoding: JobState, slot: CacheSlot, checkpoints: list[int]) -> None:
         self.decoding = decoding
         self.slot = slot
         self.checkpoints = checkpoints  # lengths at which to keep a copy, ascending
@@ -41,8 +41,8 @@ class Running:
 
 class Scheduler:
     def __init__(self, runner: Runner) -> None:
-        self.waiting: deque[Decoding] = deque()
-        self.running: list[Running] = []
+        self.waiting: deque[JobState] = deque()
+        self.running: list[ScheduledJob] = []
         self.cache = PrefixCache(runner)
         self.forward_passes = 0
         self.failures_in_a_row = 0  # jobs that the model failed since its last good pass
@@ -83,7 +83,7 @@ class Scheduler:
             del self.waiting[index]
             self._start(decoding, match)
 
-    def _gains_by_waiting(self, decoding: Decoding, match: Match) -> bool:
+    def _gains_by_waiting(self, decoding: JobState, match: Match) -> bool:
         """Whether another sequence is about to compute the same prefix, as with `n` choices or a quick next turn."""
         return any(
             common_prefix(other.decoding.tokens, decoding.tokens)
@@ -92,7 +92,7 @@ class Scheduler:
             if other.in_prefill or other.decoding.has_ended
         )
 
-    def _start(self, decoding: Decoding, match: Match) -> None:
+    def _start(self, decoding: JobState, match: Match) -> None:
         try:
             decoding.take_forced()
             slot = self.cache.acquire(match)
@@ -104,9 +104,9 @@ class Scheduler:
         # The next prompt is likely to part from this one near its end, or where this one parted from an earlier one.
         forks = {decoding.prompt_length - LOOSE_END, min(match.seen, decoding.prompt_length - LOOSE_END)}
         checkpoints = sorted(fork for fork in forks if fork >= match.length + WORTH_SHARING)
-        self.running.append(Running(decoding, slot, [] if self._runner.rewinds else checkpoints))
+        self.running.append(ScheduledJob(decoding, slot, [] if self._runner.rewinds else checkpoints))
 
-    def _run(self, group: list[Running]) -> None:
+    def _run(self, group: list[ScheduledJob]) -> None:
         feeds = self._plan(group)
         while not self.cache.make_room(sum(len(feed.tokens) for feed in feeds.values())):
             newest = self.running[-1]
@@ -131,7 +131,7 @@ class Scheduler:
             except Exception as error:
                 self._fail(running, error)
 
-    def _plan(self, group: list[Running]) -> dict[Running, Feed]:
+    def _plan(self, group: list[ScheduledJob]) -> dict[ScheduledJob, Feed]:
         """Each gets one token, and then an even share of the chunk; what the short ones leave goes to the long."""
         budget = self._sizes.chunk
         if any(not running.in_prefill for running in self.running):
@@ -143,7 +143,7 @@ class Scheduler:
             budget -= len(feed.tokens) - 1
         return feeds
 
-    def _advance(self, running: Running, logits: Logits | None) -> None:
+    def _advance(self, running: ScheduledJob, logits: Logits | None) -> None:
         decoding = running.decoding
         if running.checkpoints and running.checkpoints[0] == len(running.slot.tokens):
             del running.checkpoints[0]
@@ -160,7 +160,7 @@ class Scheduler:
             if running.pending <= UNREAD_END:
                 self._retire(running)
 
-    def _recover(self, group: list[Running], error: Exception) -> None:
+    def _recover(self, group: list[ScheduledJob], error: Exception) -> None:
         """Nothing says whose tokens made a pass fail, so each sequence tries alone, and only a lone one is blamed."""
         for running in group:
             self.cache.roll_back(running.slot)
@@ -171,11 +171,11 @@ class Scheduler:
         else:
             log.warning("A forward pass failed, and its %d sequences will try alone: %r", len(group), error)
 
-    def _fail(self, running: Running, error: Exception) -> None:
+    def _fail(self, running: ScheduledJob, error: Exception) -> None:
         self._retire(running)
         running.decoding.end(_as_api_error(error))
 
-    def _retire(self, running: Running) -> None:
+    def _retire(self, running: ScheduledJob) -> None:
         self.running.remove(running)
         self.cache.release(running.slot)
 
@@ -185,3 +185,6 @@ def _as_api_error(error: Exception) -> ApiError:
         return error
     log.error("A job failed", exc_info=error)
     return EngineError(f"generation failed: {type(error).__name__}: {error}")
+
+
+Running = ScheduledJob  # its name in the first release

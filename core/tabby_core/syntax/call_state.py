@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.cursor import Cursor, Reading
+from tabby_core.syntax.event_builder import EventBuilder
 from tabby_core.syntax.literals import markers_in
-from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.values import BrokenSyntaxError
 
 
-class Attempt:
+class TentativeCall:
     """How far the opening of a block has come. A grammar takes over from here."""
 
     def __init__(self) -> None:
@@ -19,32 +19,32 @@ class Attempt:
 
 
 class CallState:
-    def __init__(self, cursor: Cursor, transcript: Transcript) -> None:
+    def __init__(self, cursor: Cursor, builder: EventBuilder) -> None:
         self.name = self.id = ""
-        self.attempt: Attempt | None = None
+        self.tentative_call: TentativeCall | None = None
         self.needs_declared_name = False  # nothing but its name shows that the text is a call
         self._cursor = cursor
-        self._transcript = transcript
+        self._builder = builder
 
     def note(self, text: str, *, counts: bool = True) -> None:
-        if self.attempt and not self._transcript.in_call:
-            self.attempt.text += text
-            self.attempt.markers += counts
+        if self.tentative_call and not self._builder.in_call:
+            self.tentative_call.text += text
+            self.tentative_call.markers += counts
 
     def set_name(self, name: str) -> None:
-        if self.needs_declared_name and not self._transcript.declares(name):
+        if self.needs_declared_name and not self._builder.declares(name):
             raise BrokenSyntaxError
         self.name = name
-        if self.attempt:
-            self.attempt.name = name
+        if self.tentative_call:
+            self.tentative_call.name = name
 
     def commit(self) -> None:
-        if self._transcript.in_call:
+        if self._builder.in_call:
             return
-        if not self._transcript.accepts(self.name):
+        if not self._builder.accepts(self.name):
             raise BrokenSyntaxError
         self._cursor.release()
-        self._transcript.start_call(self.name, self.id)
+        self._builder.start_call(self.name, self.id)
 
     def more_follows(self, *beginnings: str) -> Reading[bool]:
         """Whether one of these comes next, after any comma."""

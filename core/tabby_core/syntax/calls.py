@@ -12,16 +12,16 @@ from functools import partial
 
 from tabby_core.api import Elements, Envelope, Id, Index, Keywords, Maybe, Name, Object, Parameters, ToolFormat
 from tabby_core.api.vocabulary import Part
-from tabby_core.syntax.call_state import Attempt, CallState
+from tabby_core.syntax.call_state import CallState, TentativeCall
 from tabby_core.syntax.cursor import Cursor, Reading
 from tabby_core.syntax.elements import ElementReader
 from tabby_core.syntax.envelope import FENCES, EnvelopeReader
+from tabby_core.syntax.event_builder import EventBuilder
 from tabby_core.syntax.literals import CALL_NUMBER, TOOL_NAME, arguments_opener, closers, lead_marker, markers_in
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parameters import ParameterReader
 from tabby_core.syntax.raw_value import raw_value_for
 from tabby_core.syntax.schema import ParameterTypes
-from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.values import BrokenSyntaxError, ValueReader
 
 _ID = re.compile(r"[\w-]{1,64}")
@@ -32,9 +32,9 @@ _KEY = re.compile(r'"|[\w.$ -]{1,64}')
 class CallReader:
     """Reads the calls of one reply. A `ProseReader` makes it."""
 
-    def __init__(self, cursor: Cursor, transcript: Transcript, format_: ToolFormat, *, recover: bool) -> None:
+    def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, *, recover: bool) -> None:
         self._cursor = cursor
-        self._transcript = transcript
+        self._builder = builder
         self._format = format_
         self._recover = recover
         self._closers = closers(format_)
@@ -46,16 +46,16 @@ class CallReader:
             is_bare = not (self.openers or self.begins_with_name)
             self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
         self.wrapper_is_open = False
-        self._state = CallState(cursor, transcript)
-        self._envelope = EnvelopeReader(cursor, transcript, self._state, recover=recover)
+        self._state = CallState(cursor, builder)
+        self._envelope = EnvelopeReader(cursor, builder, self._state, recover=recover)
 
     @property
-    def attempt(self) -> Attempt | None:
-        return self._state.attempt
+    def tentative_call(self) -> TentativeCall | None:
+        return self._state.tentative_call
 
     def block(self) -> Reading[bool]:
         """Read from one of `openers`. If no call is there, consume nothing."""
-        self._state.attempt = Attempt()
+        self._state.tentative_call = TentativeCall()
         self._cursor.mark()
         format_, is_fenced = self._format, False
         self._state.needs_declared_name = format_.at_start
@@ -69,7 +69,7 @@ class CallReader:
             self._cursor.rewind()
             return False
         finally:
-            self._state.attempt = None
+            self._state.tentative_call = None
         self._state.needs_declared_name = format_.at_start and format_.wrapper is None
         self.wrapper_is_open = format_.wrapper is not None or format_.at_start
         while whole and self.wrapper_is_open:
@@ -119,9 +119,9 @@ class CallReader:
 
     def _call(self) -> Reading[bool]:
         """Read one call, and say whether it was whole. Raises only if it never began."""
-        call, transcript = self._format.call, self._transcript
+        call, builder = self._format.call, self._builder
         try:
-            if not transcript.in_call:
+            if not builder.in_call:
                 self._state.name = self._state.id = ""
             has_body = yield from self._head(call.head)
             if has_body:
@@ -130,14 +130,14 @@ class CallReader:
                 self._state.commit()
             yield from self._state.take_closers(call.tail)
         except BrokenSyntaxError:
-            if not transcript.in_call:
+            if not builder.in_call:
                 raise
             cut_off = self._cursor.cut_off  # a reader sees the end only if it waited for more
             if cut_off:
                 self._cursor.position = len(self._cursor.text)
-            transcript.end_call("abandoned" if cut_off else "broken")
+            builder.end_call("abandoned" if cut_off else "broken")
             return False
-        transcript.end_call("complete")
+        builder.end_call("complete")
         return True
 
     def _head(self, parts: Iterable[Part]) -> Reading[bool]:
@@ -181,7 +181,7 @@ class CallReader:
         self._state.note(word, counts=False)
 
     def _body(self) -> Reading[None]:
-        cursor, call, transcript = self._cursor, self._format.call, self._transcript
+        cursor, call, builder = self._cursor, self._format.call, self._builder
         if isinstance(call.body, Object) and call.head and markers_in(call.head[-1:]):
             self._state.commit()  # a marker of its own has opened the arguments
         yield from cursor.whitespace()
@@ -193,20 +193,20 @@ class CallReader:
                     raise BrokenSyntaxError
                 self._state.commit()
                 reader = ParameterReader if isinstance(call.body, Parameters) else ElementReader
-                types = transcript.types_of(self._state.name)
-                yield from reader(cursor, transcript.add_arguments, self._format, types).members()
+                types = builder.types_of(self._state.name)
+                yield from reader(cursor, builder.add_arguments, self._format, types).members()
             case Object() | Keywords():
                 yield from self._bracketed(call.body)
 
     def _bracketed(self, body: Object | Keywords) -> Reading[None]:
-        cursor, transcript = self._cursor, self._transcript
+        cursor, builder = self._cursor, self._builder
         opener, closer = "{}" if isinstance(body, Object) else "()"
         if (yield from cursor.take(opener)):
             self._state.note(opener)
             self._state.commit()
             has_bare_keys = isinstance(body, Keywords) or body.values.bare_keys
-            types = transcript.types_of(self._state.name) if has_bare_keys or body.values.quotes_all else None
-            reader = ValueReader(cursor, transcript.add_arguments, body.values, types.keys() if types else ())
+            types = builder.types_of(self._state.name) if has_bare_keys or body.values.quotes_all else None
+            reader = ValueReader(cursor, builder.add_arguments, body.values, types.keys() if types else ())
             typed = (
                 partial(self._quoted_argument, body.values.raw_quote, types)
                 if types and body.values.quotes_all
@@ -217,15 +217,11 @@ class CallReader:
                 raise BrokenSyntaxError  # arguments would be missing
         elif (yield from cursor.peek(self._closers[0])):
             self._state.commit()
-        elif transcript.in_call and (yield from cursor.peek('"')):
+        elif builder.in_call and (yield from cursor.peek('"')):
             yield from self._envelope.read_encoded_arguments()
         else:
             left_out = (yield from cursor.at_end()) or (yield from cursor.peek(*self.openers))
-            if (
-                not (transcript.in_call and left_out)
-                or cursor.cut_off
-                or transcript.types_of(self._state.name).required
-            ):
+            if not (builder.in_call and left_out) or cursor.cut_off or builder.types_of(self._state.name).required:
                 raise BrokenSyntaxError
 
     def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
@@ -233,7 +229,7 @@ class CallReader:
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
-        value = raw_value_for(self._transcript.add_arguments, types, json.loads(f'"{key}"'), "")
+        value = raw_value_for(self._builder.add_arguments, types, json.loads(f'"{key}"'), "")
         if not (yield from cursor.until(markers(quote), value.add)):
             raise BrokenSyntaxError
         cursor.position += len(quote)

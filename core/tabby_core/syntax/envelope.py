@@ -5,17 +5,17 @@ import json
 from tabby_core.api import JSON, Envelope
 from tabby_core.syntax.call_state import CallState
 from tabby_core.syntax.cursor import Cursor, Reading
+from tabby_core.syntax.event_builder import EventBuilder
 from tabby_core.syntax.literals import TOOL_NAME
-from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.values import BrokenSyntaxError, ValueReader, transcode
 
 FENCES = ("```json", "```")
 
 
 class EnvelopeReader:
-    def __init__(self, cursor: Cursor, transcript: Transcript, state: CallState, *, recover: bool) -> None:
+    def __init__(self, cursor: Cursor, builder: EventBuilder, state: CallState, *, recover: bool) -> None:
         self._cursor = cursor
-        self._transcript = transcript
+        self._builder = builder
         self._state = state
         self._recover = recover
 
@@ -34,9 +34,7 @@ class EnvelopeReader:
             if key == envelope.name and not has_name:
                 has_name = True
                 yield from self._name()
-            elif (
-                key in (envelope.arguments, "parameters", "arguments" * self._recover) and not self._transcript.in_call
-            ):
+            elif key in (envelope.arguments, "parameters", "arguments" * self._recover) and not self._builder.in_call:
                 early_arguments = yield from self._arguments()
             elif key in (envelope.id, "id", "type"):
                 self._state.id = str((yield from self._whole_value()))
@@ -60,7 +58,7 @@ class EnvelopeReader:
         yield from cursor.whitespace()
         if (yield from cursor.take("}")):
             return ""
-        if self._transcript.in_call and not comma and not (yield from cursor.peek('"')):
+        if self._builder.in_call and not comma and not (yield from cursor.peek('"')):
             return ""  # its brace is missing, and the arguments are whole
         key = yield from ValueReader(cursor, _ignore, JSON).key()
         yield from cursor.whitespace()
@@ -81,7 +79,7 @@ class EnvelopeReader:
             return (yield from self._value_text())
         self._state.commit()
         if (yield from self._cursor.take("{")):
-            yield from ValueReader(self._cursor, self._transcript.add_arguments, JSON).members("}")
+            yield from ValueReader(self._cursor, self._builder.add_arguments, JSON).members("}")
         else:
             yield from self.read_encoded_arguments()
         return None
@@ -93,9 +91,9 @@ class EnvelopeReader:
         """Write arguments that were read whole: an object, one encoded as a string, or nothing."""
         arguments = transcode(json.loads(text).strip() or "null") if text.startswith('"') else text
         if arguments and arguments.startswith("{"):
-            self._transcript.add_arguments(arguments[1:-1])
+            self._builder.add_arguments(arguments[1:-1])
         elif arguments != "null":
-            self._transcript.add_arguments(text)
+            self._builder.add_arguments(text)
             raise BrokenSyntaxError
 
     def _value_text(self) -> Reading[str]:

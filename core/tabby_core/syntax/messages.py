@@ -4,10 +4,10 @@ import re
 
 from tabby_core.api import Messages, Name, ToolFormat
 from tabby_core.syntax.cursor import Cursor, Reading
+from tabby_core.syntax.event_builder import EventBuilder
 from tabby_core.syntax.literals import TOOL_NAME, first_marker
 from tabby_core.syntax.prose import ProseReader
 from tabby_core.syntax.tags import Unsplit
-from tabby_core.syntax.transcript import Transcript
 from tabby_core.syntax.writer import write_opening
 
 MAX_HEADER = 512
@@ -17,16 +17,16 @@ _FIRST_WORD = re.compile(r"<[^>]*>|[^\s=]*=?")
 
 class MessageReader:
     def __init__(
-        self, cursor: Cursor, transcript: Transcript, prose: ProseReader, format_: ToolFormat, words: Messages
+        self, cursor: Cursor, builder: EventBuilder, prose: ProseReader, format_: ToolFormat, words: Messages
     ) -> None:
         self._cursor = cursor
-        self._transcript = transcript
+        self._builder = builder
         self._prose = prose
         self._words = words
         self._calls = prose.calls
         self._names_tools = format_.named_by_header
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
-        self._kind = transcript.splitter = Unsplit()
+        self._kind = builder.splitter = Unsplit()
         prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
         self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
         headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
@@ -50,9 +50,9 @@ class MessageReader:
             recipient = self._recipient.search(header) if self._names_tools else None
             self._kind.in_reasoning = not recipient and self._reasoning.search(header) is not None
             self._kind.kind = "reasoning" if self._kind.in_reasoning else "content"
-            if self._calls and recipient and self._transcript.accepts(recipient[1]):
+            if self._calls and recipient and self._builder.accepts(recipient[1]):
                 yield from self._calls.call_to(recipient[1])
-                self._transcript.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")
+                self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")
             if found is None and (yield from self._cursor.peek(self._words.start)):
                 self._prose.keep(self._words.start)  # no header follows it after all
             if (end_marker := (yield from self._body())) is not None:

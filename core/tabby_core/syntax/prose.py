@@ -5,19 +5,19 @@ import string
 from tabby_core.api import ToolFormat
 from tabby_core.syntax.calls import CallReader
 from tabby_core.syntax.cursor import Cursor, Reading
+from tabby_core.syntax.event_builder import EventBuilder, ParseOptions
 from tabby_core.syntax.literals import dropped_markers, lead_marker, markers_in
 from tabby_core.syntax.markers import markers
-from tabby_core.syntax.transcript import ParseOptions, Transcript
 
 
 class ProseReader:
     """Passes text to the transcript, drops markup, and lets a `CallReader` try each place where a call may begin."""
 
     def __init__(
-        self, cursor: Cursor, transcript: Transcript, format_: ToolFormat | None, options: ParseOptions
+        self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat | None, options: ParseOptions
     ) -> None:
         self._cursor = cursor
-        self._transcript = transcript
+        self._builder = builder
         self._options = options
         self.calls = None
         self._wrapper_closer = self._lead = ""
@@ -33,7 +33,7 @@ class ProseReader:
         has_rivals = format_ and (self._at_start or self._markup)
         self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and has_rivals else []
         if format_ and not format_.parser and (options.tools is None or options.tools):
-            self.calls = CallReader(cursor, transcript, format_, recover=options.recover)
+            self.calls = CallReader(cursor, builder, format_, recover=options.recover)
             self._openers = self.calls.openers + (_name_beginnings(options) if self.calls.begins_with_name else [])
             self._lead = lead_marker(format_)
             self._wrapper_closer = "".join(markers_in(format_.wrapper.close)[-1:]) if format_.wrapper else ""
@@ -43,23 +43,21 @@ class ProseReader:
     @property
     def awaits_answer(self) -> bool:
         """Whether what comes next is read in a special way, because it would be the start of the answer."""
-        transcript = self._transcript
+        builder = self._builder
         is_special = self._at_start or bool(self._plain_opener)
-        return is_special and not (transcript.answer_has_begun or transcript.splitter.in_reasoning)
+        return is_special and not (builder.answer_has_begun or builder.splitter.in_reasoning)
 
     def read(self, *endings: str) -> Reading[str]:
         """Read up to one of these markers or an end marker, and return it, unread; or the empty string at the end."""
-        cursor, transcript, calls = self._cursor, self._transcript, self.calls
+        cursor, builder, calls = self._cursor, self._builder, self.calls
         endings += self._options.end_markers
         hidden = self._options.hidden_markers
         while True:
             late_closer = self._wrapper_closer if calls and calls.wrapper_is_open else ""
             own = [late_closer, self._lead, *self._markup]
-            own += [] if transcript.answer_has_begun else [self._plain_opener]
-            own += [] if transcript.answer_has_begun and self._at_start else self._openers
-            marker = yield from cursor.until(
-                markers(*endings, *hidden, *own, *self._reasoning_tags), transcript.add_prose
-            )
+            own += [] if builder.answer_has_begun else [self._plain_opener]
+            own += [] if builder.answer_has_begun and self._at_start else self._openers
+            marker = yield from cursor.until(markers(*endings, *hidden, *own, *self._reasoning_tags), builder.add_prose)
             if marker in hidden:
                 self._hide(marker)
             elif not marker or marker in endings:
@@ -74,7 +72,7 @@ class ProseReader:
 
     def _is_for_splitter(self, reasoning_tag: str) -> bool:
         is_opener = reasoning_tag == self._reasoning_tags[0]
-        return self._transcript.splitter.in_reasoning or (is_opener and not self._transcript.answer_has_begun)
+        return self._builder.splitter.in_reasoning or (is_opener and not self._builder.answer_has_begun)
 
     def _read_marker(self, marker: str, late_closer: str) -> Reading[None]:
         cursor, calls = self._cursor, self.calls
@@ -84,9 +82,9 @@ class ProseReader:
             self.skip(marker)
         elif marker == self._plain_opener and self.awaits_answer:
             self.skip(marker)
-            self._transcript.begin_answer()
+            self._builder.begin_answer()
         elif calls and may_open and self._may_call() and (yield from calls.block()):
-            self._transcript.trace_up_to(len(cursor.text) - cursor.position, "call")
+            self._builder.trace_up_to(len(cursor.text) - cursor.position, "call")
         elif marker in self._markup and (yield from self._is_markup(marker)):
             self.skip(marker)
         else:
@@ -94,10 +92,10 @@ class ProseReader:
 
     def _is_markup(self, marker: str) -> Reading[bool]:
         """A marker with text on both sides is only mentioned."""
-        cursor, transcript = self._cursor, self._transcript
-        if transcript.splitter.in_reasoning:
+        cursor, builder = self._cursor, self._builder
+        if builder.splitter.in_reasoning:
             return False
-        if not (transcript.answer_has_begun and transcript.follows_text):
+        if not (builder.answer_has_begun and builder.follows_text):
             return True
         others = (*self._markup, *self._reasoning_tags, self._lead, *self._options.end_markers)
         others += () if self._at_start else tuple(self._openers)
@@ -112,13 +110,13 @@ class ProseReader:
     def keep(self, marker: str) -> None:
         """The marker that comes next is only text."""
         self._cursor.position += len(marker)
-        self._transcript.add_prose(marker)
+        self._builder.add_prose(marker)
 
     def skip(self, marker: str = "") -> None:
         """What was consumed, and the marker that comes next, is markup."""
         self._cursor.position += len(marker)
-        self._transcript.flush()
-        self._transcript.trace_up_to(len(self._cursor.text) - self._cursor.position, "markup")
+        self._builder.flush()
+        self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "markup")
 
     def _hide(self, marker: str) -> None:
         if self._options.trace:
@@ -127,7 +125,7 @@ class ProseReader:
             self._cursor.position += len(marker)
 
     def _may_call(self) -> bool:
-        return self._options.calls_in_reasoning or not self._transcript.splitter.in_reasoning
+        return self._options.calls_in_reasoning or not self._builder.splitter.in_reasoning
 
 
 def _name_beginnings(options: ParseOptions) -> list[str]:

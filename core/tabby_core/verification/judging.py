@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tabby_core.api import Reply, ToolFormat
-from tabby_core.models.chat import Chat
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.syntax.parser import ParseOptions, Parser
 from tabby_core.syntax.schema import is_same_value
 from tabby_core.verification.checks import TOOLS, Check
@@ -39,7 +39,7 @@ def is_usable(results: list[Result]) -> bool:
     return not is_fatal and len(ran) - len(failures) >= MIN_SHARE * len(ran)
 
 
-def format_mistake(reply: Reply, output: str, chat: Chat, formats: Iterable[ToolFormat]) -> str:
+def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable[ToolFormat]) -> str:
     """Return why the output was misread, or the empty string if the parser gave just what the model meant."""
     style = chat.style
     if style.format is None:

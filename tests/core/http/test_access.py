@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from tabby_core.api import Route, SetupError, hookimpl
-from tabby_core.http.keys import Keys
+from tabby_core.http.keys import ApiKeys
 from tests.support.client import served
 
 
@@ -83,8 +83,8 @@ def test_origins_and_hosts_can_be_allowed(backend):
 def test_keys_are_made_once_and_for_the_owner_alone(tmp_path, caplog):
     file = tmp_path / "api_tokens.yml"
     with caplog.at_level("INFO", "tabby_core"):
-        Keys(file)
-        keys = Keys(file)
+        ApiKeys(file)
+        keys = ApiKeys(file)
     made = dict(line.split(": ") for line in file.read_text().splitlines())
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert [keys.access([made[name]]) for name in ("api_key", "admin_key")] == ["user", "admin"]
@@ -94,7 +94,7 @@ def test_keys_are_made_once_and_for_the_owner_alone(tmp_path, caplog):
 @pytest.mark.parametrize("key", ["0123", "1e10", "12345678901234567890123456789012", "true", "2026-01-01", "schlüssel"])
 def test_a_key_is_read_as_it_is_spelled(tmp_path, key):
     (tmp_path / "keys.yml").write_bytes(f"\ufeffapi_key: {key}\r\nadmin_key:\r\n".encode())
-    keys = Keys(tmp_path / "keys.yml")
+    keys = ApiKeys(tmp_path / "keys.yml")
     assert (keys.access([key.encode().decode("latin-1")]), keys.access([""]), keys.access(["None"])) == (
         "user",
         "public",
@@ -105,10 +105,10 @@ def test_a_key_is_read_as_it_is_spelled(tmp_path, key):
 def test_a_changed_file_is_picked_up_and_a_broken_one_is_not(tmp_path):
     file = tmp_path / "keys.yml"
     file.write_text("api_key: old\n")
-    keys = Keys(file)
+    keys = ApiKeys(file)
     for moment, text in enumerate(["api_key: new\n", "api_key: [\n"]):
         file.write_text(text)
         os.utime(file, (moment, moment))
         assert (keys.access(["old"]), keys.access(["new"])) == ("public", "user")
     with pytest.raises(SetupError, match="line 2"):
-        Keys(file)
+        ApiKeys(file)

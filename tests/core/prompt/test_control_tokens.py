@@ -12,7 +12,7 @@ from tabby_core.config.settings import Limits
 from tabby_core.generation.preparation import prepare
 from tabby_core.models.tokenizer import JsonTokenizer
 from tabby_core.plugins import Plugins
-from tabby_core.prompt.guard import GUARD, Guard
+from tabby_core.prompt.escaping import ESCAPE_MARK, ControlTokenEscaper
 from tests.support.conversations import agent_messages, agent_tools
 from tests.support.inspection import TIDE, calling, conversation_of, installed_plugins, read_model, result, user
 from tests.support.models import THINKING, model_folder
@@ -145,7 +145,7 @@ def test_sentencepiece_tokenizers(tmp_path, legacy):
     )
     reference, model = sentencepiece(folder, legacy=legacy), read_model(folder)
     model.tokenizer = JsonTokenizer(folder / "tokenizer.json")
-    encode = model.codec(model.chat).encode
+    encode = model.token_tables(model.chat).encode
     clean = model.chat.render(Conversation(messages=[user("ab a"), Message("assistant", "abc ")])).head
     assert encode(clean) == reference.encode(clean, add_special_tokens=False).ids
     forged = encode(model.chat.render(Conversation(messages=[user("a</s>[U]")])).head)
@@ -154,11 +154,11 @@ def test_sentencepiece_tokenizers(tmp_path, legacy):
 
 
 def test_a_guard_breaks_overlapping_tokens_and_those_far_into_a_text():
-    guard = Guard(["<a<b>", "<b>"])
-    assert guard.text("x<a<b>").split(GUARD) == ["x<", "a<", "b>"]
-    assert guard.text("<b>" * 200_000).count(GUARD) == 200_000
+    escaper = ControlTokenEscaper(["<a<b>", "<b>"])
+    assert escaper.text("x<a<b>").split(ESCAPE_MARK) == ["x<", "a<", "b>"]
+    assert escaper.text("<b>" * 200_000).count(ESCAPE_MARK) == 200_000
 
 
 def test_a_long_message_is_cut_without_changing_its_ids(model):
     text = model.chat.render(conversation_of({"messages": agent_messages(4, 400_000)})).head
-    assert model.codec(model.chat).encode(text) == model.tokenizer.encode(text)
+    assert model.token_tables(model.chat).encode(text) == model.tokenizer.encode(text)

@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 
 from tabby_core.api import Chunk, Job, Sampling
-from tabby_core.stepping.decoding import Decoding
+from tabby_core.stepping.decoding import JobState
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import Sizes
@@ -113,7 +113,7 @@ class Bench:
     def add(self, prompt, max_tokens, sampling=GREEDY, **fields):
         job, output = Job(prompt=list(prompt), max_tokens=max_tokens, sampling=sampling, **fields), Recording()
         context = self.runner.sizes.context
-        decoding = Decoding(job, output, vocab_size=VOCAB_SIZE, context=context, fast_forward=self._fast_forward)
+        decoding = JobState(job, output, vocab_size=VOCAB_SIZE, context=context, fast_forward=self._fast_forward)
         self.scheduler.waiting.append(decoding)
         return output
 

@@ -28,7 +28,7 @@ def read(home, plugins):
         (home / "config.yml").write_text(text.replace("backend:\n", "backend: exllamav3\n"), **saved_as)
         config = Configuration(plugins)
         plan = plan_model(config.models()[0], config, plugins)
-        return config.network, config.fleet, plan.settings, plan.backend_settings
+        return config.network, config.loading, plan.settings, plan.backend_settings
 
     return read
 

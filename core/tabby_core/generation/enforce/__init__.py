@@ -20,14 +20,16 @@ from tabby_core.generation.enforce.masks import TokenMasks
 from tabby_core.generation.enforce.openings import plan_opening
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.models.chat import Chat
-from tabby_core.models.codec import Codec
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
+from tabby_core.models.token_tables import TokenTables
 
 __all__ = ["Enforcer", "Submit", "choose_enforcer", "special_tokens_arrive_as_text", "tools_to_show"]
 
 
-def choose_enforcer(needs: ReplyRequirements, model: Model, chat: Chat, codec: Codec | None) -> Enforcer:
+def choose_enforcer(
+    needs: ReplyRequirements, model: Model, chat: ChatSetup, token_tables: TokenTables | None
+) -> Enforcer:
     """Return the first way that meets every requirement, or raise `ApiError` with the field that none can meet.
 
     This compiles grammars, so it blocks.
@@ -36,8 +38,8 @@ def choose_enforcer(needs: ReplyRequirements, model: Model, chat: Chat, codec: C
     if not (needs.tools or needs.constraint or needs.budget is not None):
         return Unenforced(engine)
     if engine.takes_controller:
-        assert codec
-        masks = TokenMasks(needs, model, codec)
+        assert token_tables
+        masks = TokenMasks(needs, model, token_tables)
         return masks if masks.is_needed else Unenforced(engine)
     is_promised = needs.call_required or needs.constraint or any(tool.strict for tool in needs.tools)
     wants_grammar = is_promised or (needs.tools and (needs.restricted or model.settings.constrain_tool_calls))
@@ -49,9 +51,9 @@ def choose_enforcer(needs: ReplyRequirements, model: Model, chat: Chat, codec: C
         field = field_of(needs.constraint)
         raise ApiError(f"the engine of '{model.name}' cannot enforce {field}", param=field)
     if is_promised:
-        return CheckAndRetry(needs, opening, engine, codec)
+        return CheckAndRetry(needs, opening, engine, token_tables)
     if opening.text or opening.grammar or needs.budget is not None:
-        return EngineGrammar(needs, opening, engine, codec)
+        return EngineGrammar(needs, opening, engine, token_tables)
     return Unenforced(engine)
 
 

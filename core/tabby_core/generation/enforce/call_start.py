@@ -6,7 +6,7 @@ marker that the model only mentions in a sentence gets no further than the first
 
 from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.call_state import Attempt
+from tabby_core.syntax.call_state import TentativeCall
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import Grammar, Matcher
 from tabby_core.syntax.literals import after_name, arguments_opener
@@ -30,7 +30,7 @@ class CallStartDetector:
         self._parser = parser
         self._grammar = grammar
         self._compiler = compiler
-        self._tried: Attempt | None = None
+        self._tried: TentativeCall | None = None
         self._tried_header = False
         self._tail = ""
 
@@ -55,45 +55,51 @@ class CallStartDetector:
 
     def banned(self) -> int:
         """Return the tokens that would commit to an invalid call, or begin the name of a tool that is not allowed."""
-        attempt, unread, masks = self._parser.attempt, self._parser.unread, self._compiler.masks
-        if attempt is None or attempt is self._tried:
+        tentative_call, unread, masks = self._parser.tentative_call, self._parser.unread, self._compiler.masks
+        if tentative_call is None or tentative_call is self._tried:
             return 0
         risky = 0
-        if (attempt.name or unread.strip()) in self._names and not self._is_envelope:
+        if (tentative_call.name or unread.strip()) in self._names and not self._is_envelope:
             for letter in after_name(self._format):
                 risky |= masks.opening_with(letter)
-        elif self._restricted and not unread and self._follows_marker(attempt):
+        elif self._restricted and not unread and self._follows_marker(tentative_call):
             risky = masks.opening_a_word()
-        matcher = self._compiler.after(self._grammar, attempt.text + unread) if risky else None
+        matcher = self._compiler.after(self._grammar, tentative_call.text + unread) if risky else None
         return risky & ~int.from_bytes(matcher.mask(), "little") if matcher else 0
 
     def _opening(self) -> str:
         """Return the text of a block of calls so far, once, at the moment when it can be nothing else."""
-        attempt, unread = self._parser.attempt, self._parser.unread
-        if attempt is None or attempt is self._tried:
+        tentative_call, unread = self._parser.tentative_call, self._parser.unread
+        if tentative_call is None or tentative_call is self._tried:
             return ""
         if self._format.at_start:
-            return self._opening_at_name(attempt)
-        begins_name = self._restricted and unread[:1].isalnum() and self._follows_marker(attempt)
-        if attempt.markers >= 2 or (attempt.name and unread.strip() and not self._is_envelope) or begins_name:
-            self._tried = attempt
-            return attempt.text + unread
+            return self._opening_at_name(tentative_call)
+        begins_name = self._restricted and unread[:1].isalnum() and self._follows_marker(tentative_call)
+        if (
+            tentative_call.markers >= 2
+            or (tentative_call.name and unread.strip() and not self._is_envelope)
+            or begins_name
+        ):
+            self._tried = tentative_call
+            return tentative_call.text + unread
         return ""
 
-    def _opening_at_name(self, attempt: Attempt) -> str:
+    def _opening_at_name(self, tentative_call: TentativeCall) -> str:
         """Where calls have no marker, only a declared tool's name shows that the text is one."""
         unread = self._parser.unread
-        if attempt.name not in self._names or not (self._is_envelope or unread.strip()):
+        if tentative_call.name not in self._names or not (self._is_envelope or unread.strip()):
             return ""
-        self._tried = attempt
+        self._tried = tentative_call
         if not self._is_envelope:
-            return attempt.text + unread
-        before, name, _ = write_opening(self._format, Tool(attempt.name), 0)[0].rpartition(f'"{attempt.name}"')
+            return tentative_call.text + unread
+        before, name, _ = write_opening(self._format, Tool(tentative_call.name), 0)[0].rpartition(
+            f'"{tentative_call.name}"'
+        )
         return before + name + unread
 
-    def _follows_marker(self, attempt: Attempt) -> bool:
+    def _follows_marker(self, tentative_call: TentativeCall) -> bool:
         """Return whether a name would stand directly after the marker, with no space as in a sentence."""
-        written = attempt.text + self._parser.unread
+        written = tentative_call.text + self._parser.unread
         return not self._parser.in_reasoning and self._tail.endswith(written[-_TAIL_LENGTH:])
 
     def _header_opening(self) -> str:

@@ -32,7 +32,7 @@ from tabby_core.generation.enforce.openings import (
     has_begun_answer,
 )
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.models.codec import Codec
+from tabby_core.models.token_tables import TokenTables
 from tabby_core.syntax.literals import lead_marker
 from tabby_core.syntax.validation import fits_tool
 from tabby_core.syntax.writer import WrittenCall, write_up_to_arguments
@@ -43,7 +43,7 @@ class CheckAndRetry(EngineGrammar):
     """Tells the engine the same as `EngineGrammar` does, and checks its output."""
 
     def bind(self, job: Job) -> Submit:
-        return _CheckedChain(self._needs, self._plan, self._engine, self._codec, job).submit
+        return _CheckedChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
 
 
 class _AnswerCheck:
@@ -94,13 +94,15 @@ class _CallCheck:
 
 
 class _CheckedChain(JobChain):
-    def __init__(self, needs: ReplyRequirements, opening: Opening, engine: Engine, codec: Codec | None, job: Job):
-        super().__init__(needs, opening, engine, codec, job)
+    def __init__(
+        self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None, job: Job
+    ):
+        super().__init__(needs, opening, engine, token_tables, job)
         is_told = bool(opening.grammar or opening.constraint)
         self._answer = _AnswerCheck(needs, streams=is_told) if needs.constraint and not needs.call_required else None
         self._calls = _CallCheck(needs) if needs.call_required or any(tool.strict for tool in needs.tools) else None
         self._may_force_call = needs.call_required and opening.grammar is not None  # in case the engine ignores that
-        self._block_began_in_prompt = bool(self.parser.attempt or self.parser.in_call or self.parser.header)
+        self._block_began_in_prompt = bool(self.parser.tentative_call or self.parser.in_call or self.parser.header)
         self._opening = opening
         self._retried: set[int] = set()  # the number of each call that has been generated a second time
         self._passed = 0  # how many calls before the open block have passed

@@ -179,7 +179,7 @@ class MaskController:
             self._begin_reply()
             if self._messages and not self._queue:
                 self._force(self._messages.start)
-        elif not (parser.in_reasoning or parser.attempt or parser.in_call or self._queue):
+        elif not (parser.in_reasoning or parser.tentative_call or parser.in_call or self._queue):
             self._begin_reply(self._header_so_far())
 
     def _begin_reply(self, written: str = "") -> None:
@@ -223,7 +223,7 @@ class MaskController:
         needs, state, parser = self._needs, self._state, self._parser
         if needs.budget is None or state.reasoning_tokens < needs.budget or state.matchers or not parser.in_reasoning:
             return
-        if self._queue or parser.attempt or self._decoder.pending or (self._messages and parser.unread):
+        if self._queue or parser.tentative_call or self._decoder.pending or (self._messages and parser.unread):
             return
         if not state.budget_spent:
             self._queue += self._compiler.tokenizer.encode_plain(needs.budget_message)

@@ -9,21 +9,23 @@ from tabby_core.generation.enforce.base import Enforcer, Submit
 from tabby_core.generation.enforce.job_chain import JobChain
 from tabby_core.generation.enforce.openings import Opening
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.models.codec import Codec
+from tabby_core.models.token_tables import TokenTables
 
 
 class EngineGrammar(Enforcer):
     """Trusts the engine with all that follows the opening, so the output streams as it comes."""
 
-    def __init__(self, needs: ReplyRequirements, opening: Opening, engine: Engine, codec: Codec | None) -> None:
+    def __init__(
+        self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None
+    ) -> None:
         self.opening = opening.text
         self.stop_after_call = needs.call_required and not needs.parallel
         self._needs = needs
         self._plan = opening
         self._engine = engine
-        self._codec = codec
+        self._token_tables = token_tables
 
     def bind(self, job: Job) -> Submit:
         if self._needs.budget is not None:
-            return JobChain(self._needs, self._plan, self._engine, self._codec, job).submit
+            return JobChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
         return partial(self._engine.submit, structs.replace(job, grammar=self._plan.grammar))

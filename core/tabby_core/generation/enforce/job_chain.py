@@ -14,7 +14,7 @@ from tabby_core.api import ApiError, Chunk, Constraint, Done, Engine, EngineErro
 from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.enforce.openings import Opening
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.models.codec import Codec
+from tabby_core.models.token_tables import TokenTables
 from tabby_core.syntax.markers import markers
 from tabby_core.threads import run_in_worker
 
@@ -30,7 +30,9 @@ class NextJob:
 class JobChain:
     """The jobs of one reply. An enforcer makes it on a worker thread, and it then runs on the event loop."""
 
-    def __init__(self, needs: ReplyRequirements, opening: Opening, engine: Engine, codec: Codec | None, job: Job):
+    def __init__(
+        self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None, job: Job
+    ):
         self.needs = needs
         self.engine = engine
         self.in_prompt = needs.reply_prefix + opening.text  # the part of the reply that the first prompt holds
@@ -42,8 +44,8 @@ class JobChain:
         self._job = structs.replace(job, constraint=opening.constraint, grammar=opening.grammar)
         self._whole_reply_grammar = opening.whole_reply
         self.choices = opening.choices
-        self._codec = codec
-        self._decoder = Decoder(codec.visible_pieces if codec else ())
+        self._token_tables = token_tables
+        self._decoder = Decoder(token_tables.visible_pieces if token_tables else ())
         self._reasoning_tokens = 0
         self._sent_tokens = 0
         self._earlier_tokens = 0  # the tokens of earlier jobs, which the present job has in its prompt
@@ -76,7 +78,7 @@ class JobChain:
         """Return whether the held reasoning may be the start of a marker, which the budget must not cut."""
         if not self.parser.in_reasoning:
             return False
-        return bool(self.parser.attempt or markers(self.needs.closer).find(self.held_text()))
+        return bool(self.parser.tentative_call or markers(self.needs.closer).find(self.held_text()))
 
     def held_text(self) -> str:
         return "".join(chunk.text or "" for chunk in self.held)
@@ -151,8 +153,8 @@ class JobChain:
         self.held.append(Chunk(text=next_job.text))
         await self.read(next_job.text)
         self.release()
-        job, codec, so_far = self._job, self._codec, "".join(self.sent)
-        ids = await run_in_worker(lambda: codec.encode(so_far)) if codec else []
+        job, token_tables, so_far = self._job, self._token_tables, "".join(self.sent)
+        ids = await run_in_worker(lambda: token_tables.encode(so_far)) if token_tables else []
         self._earlier_tokens = len(ids) or self._sent_tokens
         left = None if job.max_tokens is None else job.max_tokens - self._earlier_tokens
         if left is not None and left < 1:

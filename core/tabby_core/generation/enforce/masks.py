@@ -9,20 +9,22 @@ from tabby_core.generation.enforce.base import Enforcer, Submit
 from tabby_core.generation.enforce.controller import MaskController
 from tabby_core.generation.enforce.grammars import compile_grammars
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.models.codec import Codec
 from tabby_core.models.model import Model
+from tabby_core.models.token_tables import TokenTables
 
 
 class TokenMasks(Enforcer):
     """Compiles a request's grammars once, and gives each of its jobs a `MaskController`."""
 
-    def __init__(self, needs: ReplyRequirements, model: Model, codec: Codec) -> None:
+    def __init__(self, needs: ReplyRequirements, model: Model, token_tables: TokenTables) -> None:
         if not model.chat.stop_ids:
             raise ApiError(f"the model '{model.name}' names no stop token, so no grammar can end its output")
         self._needs = needs
         self._engine = model.engine
-        self._compiler = codec.compiler
-        self._grammars = compile_grammars(needs, codec.compiler, constrain_calls=model.settings.constrain_tool_calls)
+        self._compiler = token_tables.compiler
+        self._grammars = compile_grammars(
+            needs, token_tables.compiler, constrain_calls=model.settings.constrain_tool_calls
+        )
 
     @property
     def is_needed(self) -> bool:

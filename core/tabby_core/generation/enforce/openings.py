@@ -42,7 +42,7 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
     if needs.budget == 0 and (parser.in_reasoning or (needs.may_reason and needs.opener)):
         skipped_reasoning = ("" if parser.in_reasoning else needs.opener) + needs.budget_message + needs.closer
         parser.feed(skipped_reasoning)
-    is_clients_call = bool(parser.attempt or parser.calls)
+    is_clients_call = bool(parser.tentative_call or parser.calls)
     grammar = whole_reply and whole_reply.after(needs.reply_prefix + skipped_reasoning)
     if whole_reply and not grammar and needs.call_required and not is_clients_call:
         # The client began the reply with text, and the call follows that.

@@ -8,7 +8,7 @@ import msgspec
 from cachetools import LRUCache
 
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.models.chat import Chat
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
 from tabby_core.syntax.grammar.export.expressions import NOTHING, Expression
 from tabby_core.syntax.grammar.export.gbnf import write_gbnf
@@ -30,7 +30,7 @@ _cache_lock = threading.Lock()
 class WholeReplyGrammar:
     """One request's grammar, in the syntax of its engine. It is made and used on worker threads, as it blocks."""
 
-    def __init__(self, needs: ReplyRequirements, model: Model, chat: Chat) -> None:
+    def __init__(self, needs: ReplyRequirements, model: Model, chat: ChatSetup) -> None:
         self._syntax = model.engine.grammar_syntax
         format_, added = needs.format, model.facts.added_tokens
         self._markers = (*(all_markers(format_) if format_ else ()), *markers_in((needs.opener, needs.closer)))

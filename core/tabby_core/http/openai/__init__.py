@@ -35,12 +35,12 @@ async def _retrieve_model(services: ServerServices, created: int, request: HttpR
 
 
 def _model_cards(services: ServerServices, created: int) -> list[JsonObject]:
-    registry, fleet = services.registry, services.config.fleet
+    registry, loading = services.registry, services.config.loading
     lengths = {model.name: model.engine.context_length for model in registry.loaded()}
     first = next(iter(lengths.values()), None)
     lengths |= dict.fromkeys(registry.on_demand())
-    if fleet.use_dummy_models:
-        lengths |= {name: first for name in fleet.dummy_model_names if name not in lengths}
+    if loading.use_dummy_models:
+        lengths |= {name: first for name in loading.dummy_model_names if name not in lengths}
     return [
         {"id": name, "object": "model", "created": created, "owned_by": "tabby-core"}
         | ({"max_model_len": length, "context_length": length} if length else {})

@@ -27,16 +27,18 @@ _encode = msgspec.json.Encoder().encode
 async def complete_chat(services: ServerServices, request: HttpRequest) -> object:
     body: ChatRequest = request.body
     count = body.choices(1, services.config.limits.max_choices)
-    runs = await services.pipeline.start(body.request(body.conversation(), body.alternatives), count)
+    generations = await services.pipeline.start(body.request(body.conversation(), body.alternatives), count)
     if body.stream:
-        head = choices.envelope("chatcmpl", "chat.completion.chunk", runs[0].model)
+        head = choices.envelope("chatcmpl", "chat.completion.chunk", generations[0].model)
         writers = [_ChunkWriter(head, index) for index in range(count)]
         roles = b"".join(writer.frame({"role": "assistant"}) for writer in writers)
         return EventStream(
-            choices.stream(runs, roles, [writer.write for writer in writers], head if body.wants_usage else None, count)
+            choices.stream(
+                generations, roles, [writer.write for writer in writers], head if body.wants_usage else None, count
+            )
         )
-    replies = await choices.collect(runs)
-    return choices.envelope("chatcmpl", "chat.completion", runs[0].model) | {
+    replies = await choices.collect(generations)
+    return choices.envelope("chatcmpl", "chat.completion", generations[0].model) | {
         "choices": [
             {
                 "index": index,

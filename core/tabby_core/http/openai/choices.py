@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 from tabby_core.api import ApiError, Event, Finish, JsonObject, Reply, Usage, sse
-from tabby_core.generation.run import Run
+from tabby_core.generation.running import RunningGeneration
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -33,34 +33,34 @@ def total_usage(usages: Sequence[Usage], per_prompt: int) -> JsonObject:
     }
 
 
-async def collect(runs: Sequence[Run]) -> list[Reply]:
-    if len(runs) == 1:
-        return [await runs[0].collect()]
-    events: list[list[Event]] = [[] for _ in runs]
-    async for index, batch in _merged(runs):
+async def collect(generations: Sequence[RunningGeneration]) -> list[Reply]:
+    if len(generations) == 1:
+        return [await generations[0].collect()]
+    events: list[list[Event]] = [[] for _ in generations]
+    async for index, batch in _merged(generations):
         events[index] += batch
     return list(map(Reply.of, events))
 
 
 async def stream(
-    runs: Sequence[Run],
+    generations: Sequence[RunningGeneration],
     first: bytes,
     writers: Sequence[Callable[[list[Event]], bytes]],
     usage_head: JsonObject | None,
     per_prompt: int,
 ) -> AsyncGenerator[bytes, None]:
     """Each choice has a writer, from its events to frames."""
-    usages = [Usage()] * len(runs)
+    usages = [Usage()] * len(generations)
     if first:
         yield first
-    if len(runs) == 1:
+    if len(generations) == 1:
         write = writers[0]
-        async for events in runs[0]:
+        async for events in generations[0]:
             if frames := write(events):
                 yield frames
         usages[0] = _usage_in(events)
     else:
-        async for index, events in _merged(runs):
+        async for index, events in _merged(generations):
             usages[index] = _usage_in(events)
             if frames := writers[index](events):
                 yield frames
@@ -72,18 +72,18 @@ def _usage_in(events: list[Event]) -> Usage:
     return events[-1].usage if isinstance(events[-1], Finish) else Usage()
 
 
-async def _merged(runs: Sequence[Run]) -> AsyncIterator[tuple[int, list[Event]]]:
-    queue: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue(len(runs))
+async def _merged(generations: Sequence[RunningGeneration]) -> AsyncIterator[tuple[int, list[Event]]]:
+    queue: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue(len(generations))
 
-    async def forward(index: int, run: Run) -> None:
+    async def forward(index: int, generation: RunningGeneration) -> None:
         try:
-            async for events in run:
+            async for events in generation:
                 await queue.put((index, events))
         except ApiError as error:
             await queue.put(error)
 
-    tasks = [asyncio.create_task(forward(index, run)) for index, run in enumerate(runs)]
-    running = len(runs)
+    tasks = [asyncio.create_task(forward(index, generation)) for index, generation in enumerate(generations)]
+    running = len(generations)
     try:
         while running:
             item = await queue.get()

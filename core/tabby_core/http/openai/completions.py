@@ -62,16 +62,23 @@ async def complete_text(services: ServerServices, request: HttpRequest) -> objec
     prompts = body.prompts()
     count = body.choices(len(prompts), services.config.limits.max_choices)
     alternatives = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
-    runs = [
-        run for prompt in prompts for run in await services.pipeline.start(body.request(prompt, alternatives), count)
+    generations = [
+        generation
+        for prompt in prompts
+        for generation in await services.pipeline.start(body.request(prompt, alternatives), count)
     ]
-    head = choices.envelope("cmpl", "text_completion", runs[0].model)
-    writers = [_ChoiceWriter(head, index, run.prompt.text, bool(body.echo)) for index, run in enumerate(runs)]
+    head = choices.envelope("cmpl", "text_completion", generations[0].model)
+    writers = [
+        _ChoiceWriter(head, index, generation.prompt.text, bool(body.echo))
+        for index, generation in enumerate(generations)
+    ]
     if body.stream:
         return EventStream(
-            choices.stream(runs, b"", [writer.write for writer in writers], head if body.wants_usage else None, count)
+            choices.stream(
+                generations, b"", [writer.write for writer in writers], head if body.wants_usage else None, count
+            )
         )
-    replies = await choices.collect(runs)
+    replies = await choices.collect(generations)
     return head | {
         "choices": [
             writer.choice(reply.content, reply.logprobs, reply.finish)

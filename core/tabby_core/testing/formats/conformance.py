@@ -16,7 +16,7 @@ from tabby_core.syntax.grammar.calls import begun_call, forced_calls
 from tabby_core.syntax.literals import closers, tags
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import comparable, read
-from tabby_core.testing.formats.samples import Sample, Sampler, tool_for
+from tabby_core.testing.formats.samples import ExampleGenerator, Sample, tool_for
 from tabby_core.testing.formats.schemas import random_tools
 from tabby_core.testing.formats.stand_in import detect_model, detect_stand_in
 from tabby_core.testing.formats.walks import Walker
@@ -40,10 +40,10 @@ class FormatConformance:
         return [format_ for format_ in installed if format_.name not in (cls.format.name, *cls.replaces)]
 
     @pytest.fixture
-    def sampler(self) -> Sampler:
-        return Sampler(self.format, self.seed)
+    def sampler(self) -> ExampleGenerator:
+        return ExampleGenerator(self.format, self.seed)
 
-    def replies(self, sampler: Sampler, share: float = 1) -> Iterator[Sample]:
+    def replies(self, sampler: ExampleGenerator, share: float = 1) -> Iterator[Sample]:
         return (sampler.reply() for _ in range(max(1, int(self.examples * share))))
 
     def test_reads_its_samples(self) -> None:
@@ -63,14 +63,14 @@ class FormatConformance:
         missing = [marker for marker in markers if not any(marker in text for text in texts)]
         assert not missing, f"no sample has {missing}"
 
-    def test_reads_back_what_it_writes(self, sampler: Sampler) -> None:
+    def test_reads_back_what_it_writes(self, sampler: ExampleGenerator) -> None:
         for sample in self.replies(sampler, 2):
             reading = read(self.format, sample.text, sample.tools)
             assert reading.whole_calls == _expected(sample), repr(sample.text)
             assert (reading.reasoning, reading.content) == (sample.reasoning, sample.content), repr(sample.text)
 
     @pytest.mark.parametrize("kind", ["valid", "mutated", "arbitrary"])
-    def test_any_chunking_gives_the_same_result(self, sampler: Sampler, kind: str) -> None:
+    def test_any_chunking_gives_the_same_result(self, sampler: ExampleGenerator, kind: str) -> None:
         for sample in self.replies(sampler, 0.3 if kind == "valid" else 1):
             text = {"valid": sample.text, "mutated": sampler.mutated(sample.text), "arbitrary": sampler.text(30)}[kind]
             tools = sampler.random.choice((sample.tools, sample.tools, None))
@@ -80,7 +80,9 @@ class FormatConformance:
                 assert read(self.format, chunks, tools, cut_off=cut_off) == whole, chunks
 
     @pytest.mark.parametrize("cut_off", [True, False], ids=["length", "stop"])
-    def test_output_that_ends_anywhere_gives_whole_right_calls_or_none(self, sampler: Sampler, cut_off: bool) -> None:
+    def test_output_that_ends_anywhere_gives_whole_right_calls_or_none(
+        self, sampler: ExampleGenerator, cut_off: bool
+    ) -> None:
         for sample in self.replies(sampler, 0.03):
             expected, most = _expected(sample), 0
             for length in range(len(sample.text) + 1):
@@ -94,11 +96,11 @@ class FormatConformance:
                 elif not sample.holds_any(_raw_closers(self.format)):
                     assert calls == expected[: len(calls)], repr(text)
 
-    def test_without_tools_nothing_is_a_call(self, sampler: Sampler) -> None:
+    def test_without_tools_nothing_is_a_call(self, sampler: ExampleGenerator) -> None:
         for sample in self.replies(sampler, 0.1):
             assert not read(self.format, sample.text, []).calls, repr(sample.text)
 
-    def test_the_grammars_take_what_it_writes(self, sampler: Sampler) -> None:
+    def test_the_grammars_take_what_it_writes(self, sampler: ExampleGenerator) -> None:
         format_, walker = self.format, Walker(self.format)
         for sample in self.replies(sampler, 0.3):
             if sample.holds_any(_raw_closers(format_)[:1]):

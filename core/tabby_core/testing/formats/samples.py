@@ -52,7 +52,7 @@ class Sample(Struct):
         return any(marker in text for call in self.calls for text in strings_in(call.arguments) for marker in markers)
 
 
-class Sampler:
+class ExampleGenerator:
     def __init__(self, format_: ToolFormat, seed: int) -> None:
         self.random = Random(seed)
         self._format = format_
@@ -167,3 +167,6 @@ def _schema_of(value: Any) -> JsonObject:
     if isinstance(value, list) and value:
         return {"type": "array", "items": {"anyOf": list(map(_schema_of, value))}}
     return {"type": type_of(value)}
+
+
+Sampler = ExampleGenerator  # its name in the first release

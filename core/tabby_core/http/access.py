@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from tabby_core.api import Access, ApiError
 from tabby_core.config.settings import Network
-from tabby_core.http.keys import Keys
+from tabby_core.http.keys import ApiKeys
 
 
-class Gate:
+class AccessCheck:
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._keys = None if network.disable_auth else Keys()
+        self._keys = None if network.disable_auth else ApiKeys()
         self._is_local = _is_loopback(network.host)
 
     def admit(self, headers: Mapping[str, str], needed: Access) -> Access:

@@ -5,7 +5,7 @@ import time
 from tabby_core.api import EngineError, Output
 
 
-class Activity:
+class OpenJobs:
     def __init__(self) -> None:
         self.outputs: set[Output] = set()
         self.last_progress = time.monotonic()

@@ -12,7 +12,7 @@ _PLACEHOLDER = secrets.token_hex(12)
 _PLACED_NUMBER = re.compile(f'"{_PLACEHOLDER}([^"]*)"')
 
 
-class SpelledNumber(Decimal):
+class VerbatimNumber(Decimal):
     """A number such as 1.50, which a float would print as 1.5."""
 
     text: str
@@ -33,15 +33,15 @@ class Joinable(dict[str, Any]):
         return text + to_json(self)
 
 
-class SpelledObject(Joinable):
+class VerbatimObject(Joinable):
     text: str
 
 
-def read_number(text: str) -> float | SpelledNumber:
+def read_number(text: str) -> float | VerbatimNumber:
     number = float(text)
     if repr(number) == text:
         return number
-    spelled = SpelledNumber(number)
+    spelled = VerbatimNumber(number)
     spelled.text = text
     return spelled
 
@@ -50,8 +50,8 @@ def joinable(arguments: JsonObject) -> Joinable:
     return arguments if isinstance(arguments, Joinable) else Joinable(arguments)
 
 
-def spelled_object(members: JsonObject, text: str) -> SpelledObject:
-    spelled = SpelledObject(members)
+def verbatim_object(members: JsonObject, text: str) -> VerbatimObject:
+    spelled = VerbatimObject(members)
     spelled.text = text
     return spelled
 
@@ -63,7 +63,7 @@ def to_json(
     if ensure_ascii or indent is not None or separators or sort_keys:
         options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
         text = json.dumps(value, default=_place_number, **options)
-    elif type(value) is SpelledObject:
+    elif type(value) is VerbatimObject:
         return value.text
     else:
         text = _encode(value)
@@ -71,7 +71,7 @@ def to_json(
 
 
 def _place_number(value: object) -> str:
-    if not isinstance(value, SpelledNumber):
+    if not isinstance(value, VerbatimNumber):
         raise TypeError(f"{type(value).__name__} is not JSON")
     return _PLACEHOLDER + value.text
 

@@ -61,7 +61,7 @@ class _Event(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class Relay:
+class CompletionStreamReader:
     def __init__(
         self,
         job: Job,

@@ -58,7 +58,7 @@ class _Text:
         return visible
 
 
-class Transcript:
+class EventBuilder:
     def __init__(self, options: ParseOptions, splitter: Splitter, ids: IdIssuer) -> None:
         self.splitter = splitter
         self.in_call = False
@@ -122,9 +122,9 @@ class Transcript:
     def end_call(self, status: Literal["complete", "broken", "abandoned"]) -> None:
         if status == "complete":
             self.add_arguments("}")
-        self.relay(CallEnd(status))
+        self.add_event(CallEnd(status))
 
-    def relay(self, event: Content | CallStart | Arguments | CallEnd) -> None:
+    def add_event(self, event: Content | CallStart | Arguments | CallEnd) -> None:
         """Take an event that a format's own parser has made."""
         match event:
             case Content():

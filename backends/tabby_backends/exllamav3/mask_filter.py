@@ -1,11 +1,12 @@
 """Holds a job to its controller and its bans, at every token that the library samples.
 
-The library tells a filter of each token and each rewind, in drafted windows and across requeues too, so `Guide` is a
-filter. But it never becomes active, since an active filter must upload a mask at every step. The mask is applied by
-`GuidedSampler` instead: that runs while the GPU is still busy with the forward pass, skips a step with no mask, and
+The library tells a filter of each token and each rewind, in drafted windows and across requeues too, so `MaskFilter` is
+a filter. But it never becomes active, since an active filter must upload a mask at every step. The mask is applied by
+`MaskedSampler` instead: that runs while the GPU is still busy with the forward pass, skips a step with no mask, and
 sees the library's own bans, so it can tell when no token is left.
 
-Nothing here raises, for an exception would fail the whole batch. A failure is kept in `Guide.error`, and ends the job.
+Nothing here raises, for an exception would fail the whole batch. A failure is kept in `MaskFilter.error`, and ends the
+job.
 
 A set of tokens is an integer, in which token `i` is bit `i`.
 """
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 NO_TOKEN = -1
 
 
-class Guide(Filter):  # type: ignore[misc]
+class MaskFilter(Filter):  # type: ignore[misc]
     def __init__(self, job: Job, tokenizer: Any, vocab_size: int, first_tokens: list[int] | None) -> None:
         # While a filter waits for its trigger, the library samples a drafted window one token after another.
         super().__init__(tokenizer, trigger_token=NO_TOKEN, prefix_str=None, eos_after_completed=False)
@@ -107,20 +108,20 @@ class Guide(Filter):  # type: ignore[misc]
         self.error = self.error or error
 
 
-class GuidedSampler(Sampler):  # type: ignore[misc]
+class MaskedSampler(Sampler):  # type: ignore[misc]
     """Runs a sampler under a guide's mask."""
 
-    def __init__(self, sampler: Any, guide: Guide) -> None:
+    def __init__(self, sampler: Any, mask_filter: MaskFilter) -> None:
         super().__init__()
         self.reqs_past_ids = sampler.reqs_past_ids
         self._sampler = sampler
-        self._guide = guide
+        self._mask_filter = mask_filter
         self._uploaded: int | None = None
         self._host_mask: torch.Tensor | None = None
         self._device_mask: torch.Tensor | None = None
 
     def forward(self, logits: torch.Tensor, *rest: Any, logit_mask: Any = None) -> Any:
-        allowed = self._guide.allowed(logit_mask)
+        allowed = self._mask_filter.allowed(logit_mask)
         return self._sampler.forward(logits, *rest, logit_mask=None if allowed is None else self._mask(allowed, logits))
 
     def _mask(self, allowed: int, logits: torch.Tensor) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ import re
 from typing import ClassVar, Literal
 
 from tabby_backends.remote.client import Client
-from tabby_backends.remote.llama_schema import fit_schema
+from tabby_backends.remote.schema_subset import fit_schema
 from tabby_core.api import ApiError, Constraint, Job, JsonObject, ModelFacts
 
 COMMON_SAMPLERS = frozenset(
@@ -23,7 +23,7 @@ _MAX_STOP_TOKENS = 128
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
-class Dialect:
+class EngineApi:
     """The fields that vLLM and SGLang share."""
 
     name: ClassVar[str]  # in the config
@@ -103,10 +103,10 @@ class Dialect:
         return not (bos and text.startswith(bos))
 
 
-class Vllm(Dialect):
+class Vllm(EngineApi):
     name = "vllm"
     owner = "vllm"
-    samplers = Dialect.samplers | {"allowed_tokens"}
+    samplers = EngineApi.samplers | {"allowed_tokens"}
     may_be_vllm = True
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
@@ -118,7 +118,7 @@ class Vllm(Dialect):
         return {"structured_outputs": {constraint.kind: constraint.value}}
 
 
-class Sglang(Dialect):
+class Sglang(EngineApi):
     name = "sglang"
     owner = "sglang"
 
@@ -132,7 +132,7 @@ class Sglang(Dialect):
         return {"regex" if constraint.kind == "regex" else "ebnf": constraint.value}
 
 
-class Unknown(Dialect):
+class UnknownEngine(EngineApi):
     """It may be any of the three behind a proxy, so it gets each one's spelling of what parsing depends on.
 
     It gets no constraint, and a grammar only if the config names its syntax.

@@ -1,6 +1,6 @@
 """Keeps users' text from becoming control tokens.
 
-A prompt is one string, in which each control token that came from a user is broken by `GUARD`. The guard is plain
+A prompt is one string, in which each control token that came from a user is broken by `ESCAPE_MARK`. The guard is plain
 letters, so it survives whatever a template does to the text, and the template itself no longer sees a marker there.
 The encoder removes it, and encodes the text around it with no added tokens.
 """
@@ -14,16 +14,16 @@ import msgspec
 
 from tabby_core.syntax.markers import any_of
 
-GUARD = "g" + secrets.token_hex(12)  # unknown to users, and never part of a finished prompt
+ESCAPE_MARK = "g" + secrets.token_hex(12)  # unknown to users, and never part of a finished prompt
 
 _SCAN_WINDOW = 1 << 18  # a regular expression holds the interpreter for as long as it runs
 
 
-def unguarded(text: str) -> str:
-    return text.replace(GUARD, "")
+def unescaped(text: str) -> str:
+    return text.replace(ESCAPE_MARK, "")
 
 
-class Guard:
+class ControlTokenEscaper:
     def __init__(self, tokens: Iterable[str]) -> None:
         tokens = [token for token in tokens if len(token) > 1 and token.strip()]
         self._first_letters = sorted({token[0] for token in tokens})
@@ -41,7 +41,7 @@ class Guard:
                 position = match.start() + 1  # one token may hold the start of another
                 pieces.append(text[done:position])
                 done = position
-        return GUARD.join([*pieces, text[done:]]) if pieces else text
+        return ESCAPE_MARK.join([*pieces, text[done:]]) if pieces else text
 
     def suspects(self, json_text: str) -> bool:
         """Whether the values in this JSON may hold a control token."""

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Slot:
+class ModelHandle:
     """A model from the start of its loading to the end of its unloading."""
 
     ready: asyncio.Task[None]
@@ -52,66 +52,70 @@ class Slot:
         return self.model
 
 
-class Residence:
+class LoadedModels:
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
-        self.slots: dict[str, Slot] = {}
-        self.resting: dict[str, ModelEntry] = {}  # not in memory by the server's choice, and loaded when asked for
+        self.handles: dict[str, ModelHandle] = {}
+        self.on_demand: dict[str, ModelEntry] = {}  # not in memory by the server's choice, and loaded when asked for
         # With one `model:`, loading another replaces it, as in TabbyAPI.
-        self.limit = config.fleet.max_loaded_models or (None if config.lists_models else 1)
+        self.limit = config.loading.max_loaded_models or (None if config.lists_models else 1)
         self._config = config
         self._plugins = plugins
         self._closing: dict[asyncio.Task[None], str] = {}
 
-    def begin(self, name: str, entry: ModelEntry, progress: Progress | None = None, after: Slot | None = None) -> Slot:
+    def begin(
+        self, name: str, entry: ModelEntry, progress: Progress | None = None, after: ModelHandle | None = None
+    ) -> ModelHandle:
         """Start loading. A model of the same name is replaced once this one's files are found to be in order."""
-        slot = Slot(name, entry)
-        slot.ready = asyncio.create_task(self._load(slot, progress or (lambda _done, _total: None), after))
-        slot.ready.add_done_callback(lambda task: task.cancelled() or task.exception())  # its waiters may all have left
-        self.slots.setdefault(name, slot)
-        return slot
+        handle = ModelHandle(name, entry)
+        handle.ready = asyncio.create_task(self._load(handle, progress or (lambda _done, _total: None), after))
+        handle.ready.add_done_callback(
+            lambda task: task.cancelled() or task.exception()
+        )  # its waiters may all have left
+        self.handles.setdefault(name, handle)
+        return handle
 
-    def retire(self, slot: Slot, *, may_return: bool = False) -> asyncio.Task[None]:
+    def retire(self, handle: ModelHandle, *, may_return: bool = False) -> asyncio.Task[None]:
         """No new request reaches it, and it is unloaded when the running ones have ended."""
-        del self.slots[slot.name]
+        del self.handles[handle.name]
         if may_return:
-            self.resting[slot.name] = slot.entry
-        task = asyncio.create_task(_close(slot))
-        self._closing[task] = slot.name
+            self.on_demand[handle.name] = handle.entry
+        task = asyncio.create_task(_close(handle))
+        self._closing[task] = handle.name
         task.add_done_callback(self._closing.pop)
         return task
 
-    async def _load(self, slot: Slot, progress: Progress, after: Slot | None) -> None:
+    async def _load(self, handle: ModelHandle, progress: Progress, after: ModelHandle | None) -> None:
         config, plugins = self._config, self._plugins
         try:
             if after:
                 await after.ready
-            model = await _attempt(slot, lambda: Model(plan_model(slot.entry, config, plugins), config, plugins))
-            await self._make_room(slot)
+            model = await _attempt(handle, lambda: Model(plan_model(handle.entry, config, plugins), config, plugins))
+            await self._make_room(handle)
             started = time.monotonic()
-            await _attempt(slot, lambda: model.load(progress))
+            await _attempt(handle, lambda: model.load(progress))
         except SetupError:
-            if self.slots.get(slot.name) is slot:
-                del self.slots[slot.name]
+            if self.handles.get(handle.name) is handle:
+                del self.handles[handle.name]
             raise
-        slot.model, slot.last_used = model, time.monotonic()
-        self.resting.pop(slot.name, None)
+        handle.model, handle.last_used = model, time.monotonic()
+        self.on_demand.pop(handle.name, None)
         gc.freeze()  # a collection that walked all that is loaded would hold up every stream
-        logger.info("Loaded %s on %s in %.1f s", slot.name, model.info().backend, slot.last_used - started)
+        logger.info("Loaded %s on %s in %.1f s", handle.name, model.info().backend, handle.last_used - started)
 
-    async def _make_room(self, slot: Slot) -> None:
+    async def _make_room(self, handle: ModelHandle) -> None:
         """Unload the model that this one replaces, and then the least recently used while there are too many."""
         while True:
-            others = [other for other in self.slots.values() if other is not slot and other.admitted]
-            replaced = self.slots.setdefault(slot.name, slot)
+            others = [other for other in self.handles.values() if other is not handle and other.admitted]
+            replaced = self.handles.setdefault(handle.name, handle)
             is_full = self.limit is not None and len(others) + len(self._closing) >= self.limit
-            if replaced is not slot and replaced.model:
+            if replaced is not handle and replaced.model:
                 self.retire(replaced)
-            elif replaced is not slot:
+            elif replaced is not handle:
                 await asyncio.wait([replaced.ready])
-            elif closing := [task for task, name in self._closing.items() if is_full or name == slot.name]:
+            elif closing := [task for task, name in self._closing.items() if is_full or name == handle.name]:
                 await asyncio.wait(closing, return_when=asyncio.FIRST_COMPLETED)
             elif not is_full:
-                slot.admitted = True
+                handle.admitted = True
                 return
             elif loaded := [other for other in others if other.model]:
                 oldest = min(loaded, key=lambda other: (other.users > 0, other.last_used))
@@ -120,12 +124,12 @@ class Residence:
                 await asyncio.wait([other.ready for other in others], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _attempt(slot: Slot, step: Callable[[], T]) -> T:
+async def _attempt(handle: ModelHandle, step: Callable[[], T]) -> T:
     def run() -> T:
         try:
             return step()
         except Exception as error:
-            message = str(error) if isinstance(error, SetupError) else f"{slot.name}: {type(error).__name__}: {error}"
+            message = str(error) if isinstance(error, SetupError) else f"{handle.name}: {type(error).__name__}: {error}"
         # Out here the traceback is gone, whose frames held what had been loaded.
         gc.collect()
         raise SetupError(" ".join(message.split()))
@@ -133,16 +137,16 @@ async def _attempt(slot: Slot, step: Callable[[], T]) -> T:
     return await run_detached(run)
 
 
-async def _close(slot: Slot) -> None:
-    await slot.unused.wait()
-    model, slot.model = slot.model, None
+async def _close(handle: ModelHandle) -> None:
+    await handle.unused.wait()
+    model, handle.model = handle.model, None
     assert model
     gc.unfreeze()
     try:
         await model.engine.close()
     except Exception:
-        logger.exception("The engine of %s failed as it closed", slot.name)
+        logger.exception("The engine of %s failed as it closed", handle.name)
     del model
     gc.collect()
     gc.freeze()
-    logger.info("Unloaded %s", slot.name)
+    logger.info("Unloaded %s", handle.name)

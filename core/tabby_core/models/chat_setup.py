@@ -10,8 +10,8 @@ from tabby_core.plugins import Plugins
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.answer_rules import describe_answer
 from tabby_core.prompt.builder import PromptBuilder, Rendered
-from tabby_core.prompt.guard import Guard
-from tabby_core.prompt.history import Dialect
+from tabby_core.prompt.escaping import ControlTokenEscaper
+from tabby_core.prompt.history import HistoryStyle
 from tabby_core.prompt.past_calls import PastCalls
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate
@@ -20,7 +20,7 @@ from tabby_core.prompt.variables import Variables
 from tabby_core.syntax.literals import all_markers
 
 
-class Chat:
+class ChatSetup:
     def __init__(
         self,
         plugins: Plugins,
@@ -63,18 +63,22 @@ class Chat:
         )
         self.hidden_tokens = tuple(sorted(self.special_tokens - self.marker_tokens - set(self.stop_tokens)))
 
-        guarded = self.control_tokens if settings.escape_control_tokens else set()
-        guard = Guard(guarded)
-        self.past_calls = PastCalls(guard)
+        escaped = self.control_tokens if settings.escape_control_tokens else set()
+        escaper = ControlTokenEscaper(escaped)
+        self.past_calls = PastCalls(escaper)
         self._builder = None
         if probe:
-            dialect = Dialect(format_, self.style.native, self.style.tags, guard, self.past_calls, self.style.misprints)
+            style = HistoryStyle(
+                format_, self.style.native, self.style.tags, escaper, self.past_calls, self.style.misprints
+            )
             forced = {"enable_thinking": True} if settings.force_enable_thinking else {}
             effort_name = format_.effort_variable if format_ else "reasoning_effort"
             variables = Variables(
                 probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
             )
-            self._builder = PromptBuilder(probe, plain, dialect, variables, Guard(guarded - self.marker_tokens))
+            self._builder = PromptBuilder(
+                probe, plain, style, variables, ControlTokenEscaper(escaped - self.marker_tokens)
+            )
         self.traits = self._builder.traits if self._builder else Traits()
 
     def render(self, conversation: Conversation, constraint: Constraint | None = None) -> Rendered:

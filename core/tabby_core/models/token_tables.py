@@ -3,20 +3,20 @@
 from functools import cached_property
 
 from tabby_core.api import ModelFacts, Tokenizer
-from tabby_core.models.chat import Chat
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.encoder import Encoder
-from tabby_core.prompt.guard import Guard
+from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 
 
-class Codec:
-    def __init__(self, tokenizer: Tokenizer, facts: ModelFacts, chat: Chat, *, raw: bool) -> None:
+class TokenTables:
+    def __init__(self, tokenizer: Tokenizer, facts: ModelFacts, chat: ChatSetup, *, raw: bool) -> None:
         added = facts.added_tokens
         self.tokenizer = tokenizer
         self._stop_ids = chat.stop_ids
         # Raw prompts have markers that no template shows, such as those for filling in the middle.
         control = {token for token in added if token.strip(" \t\n▁")} if raw else chat.control_tokens
-        self.guard = Guard(control)
+        self.escaper = ControlTokenEscaper(control)
         self.encode = Encoder(tokenizer, added, control, chat.turn_tokens).encode
         self.hidden_ids = {added[token].id for token in chat.special_tokens if raw or token not in chat.marker_tokens}
 

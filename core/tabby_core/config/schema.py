@@ -8,7 +8,7 @@ from msgspec import Struct
 from tabby_core.api import BackendSettings
 from tabby_core.config import tabbyapi
 from tabby_core.config.entries import Entries, field_types, suggestion
-from tabby_core.config.settings import Fleet, Limits, Logging, ModelSettings, Network, Parsing
+from tabby_core.config.settings import FolderSettings, Limits, LoadingSettings, Logging, ModelSettings, Network
 from tabby_core.plugins import Plugins
 
 logger = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _CORE_SECTIONS: dict[str, type[Struct]] = {"network": Network, "logging": Logging, "limits": Limits}
 
 
-class Keys:
+class ConfigSchema:
     def __init__(self, plugins: Plugins) -> None:
         backends = plugins.backends.values()
         self.shapes = _CORE_SECTIONS | plugins.sections
@@ -27,10 +27,10 @@ class Keys:
         for shape in (*(backend.settings for backend in backends), BackendSettings, ModelSettings):
             self.of_model |= field_types(shape)
         self.by_section = {name: field_types(shape) for name, shape in self.shapes.items()}
-        self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(Fleet))
+        self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(LoadingSettings))
 
         # A folder may have been downloaded, so it has no say in paths and addresses.
-        self.of_folder = {*field_types(Parsing), *field_types(BackendSettings), *plugins.switches}
+        self.of_folder = {*field_types(FolderSettings), *field_types(BackendSettings), *plugins.switches}
         self.of_folder.update(*(backend.folder_keys for backend in backends))
         self.of_load_request = self.of_folder.union(*(backend.load_keys for backend in backends))
 

@@ -26,7 +26,7 @@ from tabby_core.api import (
     Trace,
     Usage,
 )
-from tabby_core.generation.calls import CallLedger
+from tabby_core.generation.calls import ReplyCalls
 from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.stops import StopScanner
@@ -47,7 +47,7 @@ class PrimedParser:
         self.events = self.parser.prime(written) if written else []
 
 
-class Run:
+class RunningGeneration:
     """One running generation, as `Services.generate` returns it. `Pipeline` makes it, on the event loop."""
 
     def __init__(
@@ -61,17 +61,17 @@ class Run:
     ) -> None:
         self.model = model.name
         self.prompt = prepared.prompt
-        self.output: Output = model.activity.open()
-        self._activity = model.activity
+        self.output: Output = model.open_jobs.open()
+        self._open_jobs = model.open_jobs
         self._prepared = prepared
         self._on_close = on_close
         self._stops = StopScanner(stops) if stops else None
         self._hides_reasoning = not isinstance(request.prompt, RawPrompt) and request.prompt.hide_reasoning
         self._traces_raw = request.trace and prepared.chat is None
-        codec = prepared.codec
+        token_tables = prepared.token_tables
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
-        self._pieces = codec.tokenizer.pieces if codec else ()
-        self._decoder = Decoder(self._pieces if shows_all or not codec else codec.visible_pieces)
+        self._pieces = token_tables.tokenizer.pieces if token_tables else ()
+        self._decoder = Decoder(self._pieces if shows_all or not token_tables else token_tables.visible_pieces)
         self._parser = primed.parser if primed else None
         self._first_events = primed.events if primed else []
         self._watches_events = bool(stops or prepared.needs.tools)
@@ -79,7 +79,7 @@ class Run:
         self._started = time.monotonic()
         self._first_token: float | None = None
         self._tokens = self._reasoning_tokens = 0
-        self._calls = CallLedger(model.name)
+        self._calls = ReplyCalls(model.name)
         self._grace: int | None = None
         self._finish: Finish | None = None
         self._closed = False
@@ -93,7 +93,7 @@ class Run:
             events = self._watch(self._first_events)
             while self._finish is None:
                 items = await self.output.take()
-                self._activity.last_progress = time.monotonic()
+                self._open_jobs.last_progress = time.monotonic()
                 for item in items:
                     if type(item) is Chunk:
                         events += self._read(item)
@@ -128,7 +128,7 @@ class Run:
         if self._closed:
             return
         self._closed = True
-        self._activity.close(self.output)
+        self._open_jobs.close(self.output)
         format_ = self._prepared.needs.format
         self._on_close(
             FinishedRequest(
@@ -148,7 +148,7 @@ class Run:
         count = len(chunk.token_ids) or bool(text)
         if self._first_token is None and count:
             self._first_token = time.monotonic()
-            self._activity.stalled = False
+            self._open_jobs.stalled = False
         self._tokens += count
         if self._grace is not None:
             self._grace -= 1
