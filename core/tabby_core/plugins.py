@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pluggy
 from msgspec import Struct
 
+from tabby_core import openai
 from tabby_core.api import (
     Backend,
     Config,
@@ -94,7 +95,8 @@ class Plugins:
             self._add(Plugin(point.name, package, version, required=only is not None), point)
         for module in extra:
             self._add(Plugin(getattr(module, "__name__", type(module).__name__), required=True), module)
-        self._add(Plugin("tags", "tabby-core", metadata.version("tabby-core"), required=True), tags)
+        for name, built_in in (("tags", tags), ("openai-api", openai)):
+            self._add(Plugin(name, "tabby-core", metadata.version("tabby-core"), required=True), built_in)
 
     def format(self, name: str) -> ToolFormat:
         return _named("tool format", name, self._aliases, self.formats)

@@ -49,6 +49,14 @@ class ServerModels:
     def loaded(self) -> list[ModelInfo]:
         return [model.info() for model in self._registry.loaded()]
 
+    def served(self) -> dict[str, int | None]:
+        lengths = {model.name: model.engine.context_length for model in self._registry.loaded()}
+        first, loading = next(iter(lengths.values()), None), self._config.loading
+        lengths |= dict.fromkeys(self._registry.on_demand())
+        if loading.use_dummy_models:
+            lengths |= {name: first for name in loading.dummy_model_names if name not in lengths}
+        return lengths
+
     def available(self) -> list[str]:
         return self._registry.available()
 
@@ -107,6 +115,12 @@ class ServerServices:
     async def generate(self, request: GenerationRequest) -> Generation:
         (generation,) = await self.pipeline.start(request)
         return generation
+
+    async def generate_many(self, requests: Sequence[GenerationRequest], count: int = 1) -> list[Generation]:
+        total, limit = len(requests) * count, self.config.limits.max_choices
+        if total > limit:
+            raise ApiError(f"n asks for {total} choices, and the limit is {limit} (limits.max_choices)", param="n")
+        return [generation for request in requests for generation in await self.pipeline.start(request, count)]
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
         return await self.pipeline.prompt(request)

@@ -93,18 +93,18 @@ class CountingProxy(socketserver.ThreadingTCPServer):
 
     def finish_request(self, client, _address):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as engine:
-            threading.Thread(target=self._copy, args=(client, engine), daemon=True).start()
-            self._copy(engine, client)
+            threading.Thread(target=self._copy, args=(client, engine, self.streams), daemon=True).start()
+            self._copy(engine, client, [])
 
     def server_close(self):
         self.shutdown()
         super().server_close()
 
-    def _copy(self, source, target):
+    def _copy(self, source, target, streams):
         with suppress(OSError):
             tail = b""
             while data := source.recv(2**16):
-                self.streams += [None] * (tail + data).count(b'"stream":true')
+                streams += [None] * (tail + data).count(b'"stream":true')
                 tail = (tail + data)[-12:]
                 target.sendall(data)
         with suppress(OSError):

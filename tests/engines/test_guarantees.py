@@ -148,6 +148,7 @@ def test_answers_are_held_to_a_schema_a_pattern_or_a_grammar(deployment):
     [
         {"logit_bias": dict.fromkeys(range(100, 1200), 1)},
         {"ban_eos_token": True},
+        {"banned_tokens": [2]},
         {"min_tokens": 50},
         {"allowed_tokens": [500]},
     ],

@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.generation.preparation import prepare
     from tabby_core.generation.sampling import resolve_sampling
     from tabby_core.http import body
-    from tabby_core.http.openai.chat_request import ChatRequest
+    from tabby_core.openai.chat_request import ChatRequest
     from tabby_core.plugins import Plugins
     from tabby_core.syntax.literals import all_markers
     from tabby_core.syntax.parser import ParseOptions, Parser

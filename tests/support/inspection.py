@@ -9,9 +9,9 @@ import msgspec
 from tabby_core.api import Conversation, Message, Tool, ToolCall
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
-from tabby_core.http.openai.chat_request import ChatRequest
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
+from tabby_core.openai.chat_request import ChatRequest
 from tabby_core.plugins import Plugins
 from tabby_core.prompt.escaping import unescaped
 from tests.support.files import SHARED
@@ -49,7 +49,7 @@ def conversation_of(request):
 
 def prompt_of(model, *messages, **fields):
     rendered = model.chat.render(Conversation(messages=list(messages), **fields))
-    return unescaped(rendered.head + rendered.prefill)
+    return unescaped(rendered.head + rendered.reply_prefix)
 
 
 def user(text):

@@ -19,6 +19,7 @@ from tabby_backends.remote.schema_subset import fit_schema
 from tabby_core.api import ApiError, Constraint, Job, JsonObject, ModelFacts
 
 _BAIT = "@"  # no JSON begins with it
+_LOWEST_BIAS = -1e4
 _REMEMBERED_CONSTRAINTS = 1024
 _ROOT = re.compile(r"(?<![\w-])root(?![\w-])")
 
@@ -77,6 +78,9 @@ class LlamaServer(EngineApi):
         truncation = ["top_k", "top_p", "min_p", "typ_p", "xtc"]
         order = [*truncation, "temperature"] if sampling.temperature_last else ["temperature", *truncation]
         banned = [*(sampling.banned_tokens or ()), *(job.stop_token_ids if sampling.ban_eos_token else ())]
+        # llama-server aborts if a grammar and the bans leave no token, so under a grammar a ban is only a strong bias.
+        is_held = bool(job.grammar or job.constraint)
+        biases = {token: max(bias, _LOWEST_BIAS) for token, bias in (sampling.logit_bias or {}).items()}
         stop_texts = self.stop_texts(job)
         needs_ids = len(stop_texts) < len(job.stop_token_ids)
         return {
@@ -89,8 +93,8 @@ class LlamaServer(EngineApi):
             "seed": None if sampling.seed is None else sampling.seed % (2**32 - 1),  # 2**32 - 1 means random
             "repeat_penalty": sampling.repetition_penalty or 1.0,
             "repeat_last_n": min(sampling.penalty_range or everything, everything),
-            "logit_bias": (sampling.logit_bias or {}) | dict.fromkeys(banned, False) or None,
-            "ignore_eos": bool(sampling.ban_eos_token),
+            "logit_bias": biases | dict.fromkeys(banned, _LOWEST_BIAS if is_held else False) or None,
+            "ignore_eos": bool(sampling.ban_eos_token) and not is_held,
             "dry_multiplier": sampling.dry_multiplier or 0.0,
             "dry_base": sampling.dry_base,
             "dry_allowed_length": sampling.dry_allowed_length,

@@ -2,7 +2,7 @@
 
 from tabby_core.api.backends import Backend, BackendSettings, Controller, Engine, Job, Progress
 from tabby_core.api.blocks import refuse_first_media, text_of_block
-from tabby_core.api.errors import ApiError, ContextOverflowError, EngineError, SetupError
+from tabby_core.api.errors import ApiError, ContextOverflowError, EngineError, SetupError, invalid_field
 from tabby_core.api.events import (
     Arguments,
     CallEnd,
@@ -36,6 +36,7 @@ from tabby_core.api.requests import (
     ToolCall,
 )
 from tabby_core.api.routes import Access, EventStream, HttpRequest, Response, Route, openai_error, sse
+from tabby_core.api.sampler_fields import SamplerFields
 from tabby_core.api.sampling import Sampling
 from tabby_core.api.search import SearchHit, SearchProvider, SearchResult
 from tabby_core.api.services import Config, FinishedRequest, Generation, ModelInfo, Models, Prompt, Services
@@ -121,6 +122,7 @@ __all__ = [
     "RequestFilter",
     "Response",
     "Route",
+    "SamplerFields",
     "Sampling",
     "SearchHit",
     "SearchProvider",
@@ -141,6 +143,7 @@ __all__ = [
     "Usage",
     "Wrapper",
     "hookimpl",
+    "invalid_field",
     "openai_error",
     "refuse_first_media",
     "sse",

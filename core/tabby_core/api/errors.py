@@ -1,5 +1,12 @@
 """The errors that cross a plugin's boundary."""
 
+import re
+
+import msgspec
+
+_PATH = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
 
 class SetupError(Exception):
     """A fault that the operator can fix. The command line prints it as one line."""
@@ -33,3 +40,11 @@ class EngineError(ApiError):
 
     def __init__(self, message: str, *, status: int = 500) -> None:
         super().__init__(message, status=status, code="engine_error")
+
+
+def invalid_field(error: msgspec.ValidationError) -> ApiError:
+    """Turn an error of msgspec into a 400 that names the request's field."""
+    reason, path = match.groups() if (match := _PATH.fullmatch(str(error))) else (str(error), "")
+    if missing := _MISSING.fullmatch(reason):
+        reason, path = "this field is required", f"{path}.{missing[1]}".lstrip(".")
+    return ApiError(f"{path or 'the body'}: {reason[:300]}", param=path or None, code="invalid_value")

@@ -89,6 +89,9 @@ class Models(Protocol):
 
     def loaded(self) -> list[ModelInfo]: ...
 
+    def served(self) -> dict[str, int | None]:
+        """Return each name that a request may ask for, with the model's context length if that is known."""
+
     def available(self) -> list[str]:
         """Names that `load` takes: those in the config and in `model_dir`."""
 
@@ -131,6 +134,12 @@ class Services(Protocol):
 
     async def generate(self, request: GenerationRequest) -> Generation:
         """Start generating. All that can be refused is refused here, before a stream starts."""
+
+    async def generate_many(self, requests: Sequence[GenerationRequest], count: int = 1) -> list[Generation]:
+        """Start `count` generations for each request, which share the work of preparing its prompt.
+
+        The result lists those of the first request first. `limits.max_choices` bounds how many there may be in all.
+        """
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
         """The prompt that `generate` would use, whether or not it fits."""

@@ -1,22 +1,24 @@
-"""Token ids to text, never splitting a character."""
+"""Turns token ids into text as they arrive, without splitting a character whose bytes lie in several tokens."""
 
 import codecs
 from collections.abc import Sequence
 
 
 class Decoder:
+    """Decodes the tokens of one sequence. Whoever follows that sequence makes one, and uses it on one thread."""
+
     def __init__(self, pieces: Sequence[bytes]) -> None:
-        self.pending = b""  # the first bytes of a character
         self._pieces = pieces
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @property
+    def pending(self) -> bytes:
+        """The first bytes of a character that is not yet complete."""
+        return self._utf8.getstate()[0]
 
     def piece(self, token_id: int) -> bytes:
-        """A model's output layer may be wider than its vocabulary."""
+        """Return a token's bytes. An id past the vocabulary has none; a model's output layer may be that wide."""
         return self._pieces[token_id] if token_id < len(self._pieces) else b""
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        data = self.pending + (
-            self.piece(token_ids[0]) if len(token_ids) == 1 else b"".join(map(self.piece, token_ids))
-        )
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self.pending = data[used:]
-        return text
+        return self._utf8.decode(b"".join(map(self.piece, token_ids)))

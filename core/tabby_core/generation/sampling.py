@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from tabby_core.api import ApiError, Sampling
+from tabby_core.api.sampler_names import NEUTRAL, TUNES
 from tabby_core.models.model import Model
-from tabby_core.models.samplers import NEUTRAL, TUNES
 
 logger = logging.getLogger(__name__)
 

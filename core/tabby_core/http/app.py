@@ -14,7 +14,6 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from tabby_core.api import ApiError, HttpRequest, Response, Route, SetupError, openai_error
 from tabby_core.http.access import AccessCheck
 from tabby_core.http.endpoint import Endpoint
-from tabby_core.http.openai import openai_routes
 from tabby_core.http.openapi import describe_routes
 from tabby_core.plugins import Plugins
 from tabby_core.route_paths import path_pattern
@@ -35,7 +34,6 @@ def all_routes(services: ServerServices, plugins: Plugins) -> list[Route]:
     routes = [
         Route("GET", "/health", health, "public"),
         Route("GET", "/openapi.json", document, "user"),
-        *openai_routes(services),
     ]
     services.pipeline.filters = plugins.request_filters(services)
     own = {(route.method, path_pattern(route.path)) for route in routes}

@@ -1,6 +1,5 @@
 """Reads and decodes a request's body, within the limits."""
 
-import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -8,11 +7,8 @@ from typing import Any
 import msgspec
 from litestar.types import Receive
 
-from tabby_core.api import ApiError
+from tabby_core.api import ApiError, invalid_field
 from tabby_core.syntax.depth import nests_deeper
-
-_PATH = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
-_MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
 class ClientLeftError(Exception):
@@ -46,17 +42,9 @@ def decode(body: bytes, shape: Any) -> Any:
     try:
         return _decoder(shape).decode(body)
     except msgspec.ValidationError as error:
-        raise invalid(error) from None
+        raise invalid_field(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(f"the body is not valid JSON: {error}", code="invalid_json") from None
-
-
-def invalid(error: msgspec.ValidationError) -> ApiError:
-    """An error that names the field."""
-    reason, path = match.groups() if (match := _PATH.fullmatch(str(error))) else (str(error), "")
-    if missing := _MISSING.fullmatch(reason):
-        reason, path = "this field is required", f"{path}.{missing[1]}".lstrip(".")
-    return ApiError(f"{path or 'the body'}: {reason[:300]}", param=path or None, code="invalid_value")
 
 
 @cache

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from tabby_core.api import ApiError, Conversation, JsonObject, Message, SetupError
 from tabby_core.prompt import tools as tool_text
-from tabby_core.prompt.escaping import ControlTokenEscaper
+from tabby_core.prompt.escaping import ControlTokenEscaper, unescaped
 from tabby_core.prompt.hidden_rules import HiddenRules
 from tabby_core.prompt.history import History, HistoryStyle
 from tabby_core.prompt.probe import Probe

@@ -7,9 +7,10 @@ agent that sends its whole conversation again pays only for the new turn.
 import re
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice, pairwise
+
+from cachetools import LRUCache
 
 from tabby_core.api import AddedToken, ContextOverflowError, Tokenizer
 from tabby_core.prompt.escaping import ESCAPE_MARK, unescaped
@@ -34,8 +35,8 @@ class Encoder:
 
         self._control_ids = frozenset(added[token].id for token in control)
         self._cuts = re.compile(any_of(token for token in frequent if self._separates(token, added)))
-        self._cache: OrderedDict[str, array[int]] = OrderedDict()
-        self._cached = 0
+        # Each entry holds a text's ids and its weight.
+        self._cache: LRUCache[str, tuple[array[int], int]] = LRUCache(CACHED_CHARACTERS, lambda entry: entry[1])
         self._lock = threading.Lock()
 
     def encode(self, text: str, context_length: int | None = None) -> list[int]:
@@ -66,16 +67,12 @@ class Encoder:
 
     def _piece(self, text: str) -> "array[int]":
         with self._lock:
-            if (ids := self._cache.get(text)) is not None:
-                self._cache.move_to_end(text)
-                return ids
+            if entry := self._cache.get(text):
+                return entry[0]
         ids = array("I", self._with_escapes(text) if ESCAPE_MARK in text else self._tokenizer.encode(text))
-        with self._lock:
-            if text not in self._cache:
-                self._cache[text] = ids
-                self._cached += len(text) + _ENTRY_COST
-            while self._cached > CACHED_CHARACTERS:
-                self._cached -= len(self._cache.popitem(last=False)[0]) + _ENTRY_COST
+        if (weight := len(text) + _ENTRY_COST) <= self._cache.maxsize:
+            with self._lock:
+                self._cache[text] = ids, weight
         return ids
 
     def _with_escapes(self, text: str) -> list[int]:

@@ -1,10 +1,10 @@
 """Past calls, as templates want them and as they were generated."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct, structs
 
 from tabby_core.api import JsonObject, Message, ToolCall
@@ -46,22 +46,22 @@ class PastCalls:
 
     def __init__(self, escaper: ControlTokenEscaper) -> None:
         self._escaper = escaper
-        self._replies: OrderedDict[str, Generated] = OrderedDict()  # by the id of each of their calls
-        self._size = 0
+        # A reply is stored under the id of each of its calls.
+        self._replies: LRUCache[str, Generated] = LRUCache(REMEMBERED_CHARACTERS, lambda reply: reply.weight)
         self._lock = threading.Lock()
 
     def remember(self, reply: Generated) -> None:
-        with self._lock:
-            for call in reply.calls:
-                replaced = self._replies.pop(call.id, None)
-                self._size += reply.weight - (replaced.weight if replaced else 0)
-                self._replies[call.id] = reply
-            while self._size > REMEMBERED_CHARACTERS:
-                self._size -= self._replies.popitem(last=False)[1].weight
+        if reply.weight <= self._replies.maxsize:
+            with self._lock:
+                self._replies.update(dict.fromkeys((call.id for call in reply.calls), reply))
+
+    def _reply_with(self, call: ToolCall) -> Generated | None:
+        with self._lock:  # a read reorders the cache
+            return self._replies.get(call.id)
 
     def as_generated(self, message: Message, schemas: Mapping[str, JsonObject]) -> Message:
         """Undo what a client did to our calls by filling in defaults, or by leaving them out."""
-        if not any(call.id in self._replies for call in message.calls):
+        if not any(map(self._reply_with, message.calls)):
             return message
         return structs.replace(message, calls=tuple(self._as_generated(call, schemas) for call in message.calls))
 
@@ -73,7 +73,7 @@ class PastCalls:
         return generated if differ_only_in_defaults(first, second, schemas.get(call.name, {})) else call
 
     def _generated(self, call: ToolCall) -> ToolCall | None:
-        reply = self._replies.get(call.id)
+        reply = self._reply_with(call)
         return next((own for own in reply.calls if own.id == call.id), None) if reply else None
 
     def arguments(self, call: ToolCall) -> JsonObject:
@@ -92,7 +92,7 @@ class PastCalls:
 
     def with_reasoning(self, reasoning: str, text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
         """Return a whole reply as it was generated, if this is its reasoning and its text, or else the empty string."""
-        reply = self._replies.get(calls[0].id) if calls else None
+        reply = self._reply_with(calls[0]) if calls else None
         if reply is None or reply.text != text or not reply.thought.startswith(tags[0]):
             return ""
         is_same = reply.thought.removeprefix(tags[0]).strip() == reasoning.strip()
@@ -100,7 +100,7 @@ class PastCalls:
 
     def text(self, content: str, calls: Sequence[ToolCall]) -> str:
         """What was generated, if this is a reply of ours, unchanged, and with no control token in its values."""
-        reply = self._replies.get(calls[0].id)
+        reply = self._reply_with(calls[0])
         if reply is None or reply.content != content or len(reply.calls) != len(calls):
             return ""
         is_same = all(map(_are_equal, reply.calls, calls))

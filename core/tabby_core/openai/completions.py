@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from tabby_core.api import (
     ApiError,
@@ -15,16 +15,16 @@ from tabby_core.api import (
     JsonObject,
     Logprobs,
     RawPrompt,
+    Services,
     Span,
     TokenLogprob,
     sse,
 )
-from tabby_core.http.openai import choices
-from tabby_core.http.openai.options import MAX_LOGPROBS, Options
-from tabby_core.services import ServerServices
+from tabby_core.openai import choices
+from tabby_core.openai.options import MAX_LOGPROBS, CompletionOptions
 
 
-class CompletionRequest(Options, kw_only=True):
+class CompletionRequest(CompletionOptions, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: bool | Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     echo: bool | None = None
@@ -57,16 +57,13 @@ class CompletionRequest(Options, kw_only=True):
         ]
 
 
-async def complete_text(services: ServerServices, request: HttpRequest) -> object:
+async def complete_text(services: Services, request: HttpRequest) -> object:
     body: CompletionRequest = request.body
     prompts = body.prompts()
-    count = body.choices(len(prompts), services.config.limits.max_choices)
+    count = body.n or 1
     alternatives = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
-    generations = [
-        generation
-        for prompt in prompts
-        for generation in await services.pipeline.start(body.request(prompt, alternatives), count)
-    ]
+    first = body.request(prompts[0], alternatives)
+    generations = await services.generate_many([structs.replace(first, prompt=prompt) for prompt in prompts], count)
     head = choices.envelope("cmpl", "text_completion", generations[0].model)
     writers = [
         _ChoiceWriter(head, index, generation.prompt.text, bool(body.echo))

@@ -15,19 +15,19 @@ from tabby_core.api import (
     JsonObject,
     Logprobs,
     Reasoning,
+    Services,
     TokenLogprob,
 )
-from tabby_core.http.openai import choices
-from tabby_core.http.openai.chat_request import ChatRequest
-from tabby_core.services import ServerServices
+from tabby_core.openai import choices
+from tabby_core.openai.chat_request import ChatRequest
 
 _encode = msgspec.json.Encoder().encode
 
 
-async def complete_chat(services: ServerServices, request: HttpRequest) -> object:
+async def complete_chat(services: Services, request: HttpRequest) -> object:
     body: ChatRequest = request.body
-    count = body.choices(1, services.config.limits.max_choices)
-    generations = await services.pipeline.start(body.request(body.conversation(), body.alternatives), count)
+    count = body.n or 1
+    generations = await services.generate_many([body.request(body.conversation(), body.alternatives)], count)
     if body.stream:
         head = choices.envelope("chatcmpl", "chat.completion.chunk", generations[0].model)
         writers = [_ChunkWriter(head, index) for index in range(count)]

@@ -5,8 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
-from tabby_core.api import ApiError, Event, Finish, JsonObject, Reply, Usage, sse
-from tabby_core.generation.running import RunningGeneration
+from tabby_core.api import ApiError, Event, Finish, Generation, JsonObject, Reply, Usage, sse
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -33,7 +32,7 @@ def total_usage(usages: Sequence[Usage], per_prompt: int) -> JsonObject:
     }
 
 
-async def collect(generations: Sequence[RunningGeneration]) -> list[Reply]:
+async def collect(generations: Sequence[Generation]) -> list[Reply]:
     if len(generations) == 1:
         return [await generations[0].collect()]
     events: list[list[Event]] = [[] for _ in generations]
@@ -43,7 +42,7 @@ async def collect(generations: Sequence[RunningGeneration]) -> list[Reply]:
 
 
 async def stream(
-    generations: Sequence[RunningGeneration],
+    generations: Sequence[Generation],
     first: bytes,
     writers: Sequence[Callable[[list[Event]], bytes]],
     usage_head: JsonObject | None,
@@ -72,10 +71,10 @@ def _usage_in(events: list[Event]) -> Usage:
     return events[-1].usage if isinstance(events[-1], Finish) else Usage()
 
 
-async def _merged(generations: Sequence[RunningGeneration]) -> AsyncIterator[tuple[int, list[Event]]]:
+async def _merged(generations: Sequence[Generation]) -> AsyncIterator[tuple[int, list[Event]]]:
     queue: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue(len(generations))
 
-    async def forward(index: int, generation: RunningGeneration) -> None:
+    async def forward(index: int, generation: Generation) -> None:
         try:
             async for events in generation:
                 await queue.put((index, events))

@@ -15,7 +15,7 @@ from tabby_core.api import (
     refuse_first_media,
     text_of_block,
 )
-from tabby_core.http.openai.options import MAX_LOGPROBS, Options
+from tabby_core.openai.options import MAX_LOGPROBS, CompletionOptions
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
 
@@ -71,7 +71,7 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
 
-class ChatRequest(Options, kw_only=True):
+class ChatRequest(CompletionOptions, kw_only=True):
     messages: list[ChatMessage]
     tools: list[FunctionTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None

@@ -1,0 +1,56 @@
+"""The fields of a request that say how to sample and when to stop, under all the names that clients give them."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tabby_core.api.errors import invalid_field
+from tabby_core.api.extra_fields import ExtraFields
+from tabby_core.api.requests import Conversation, GenerationRequest, JsonObject, RawPrompt
+from tabby_core.api.sampler_names import ALIASES, NEUTRAL, as_sampler_value
+from tabby_core.api.sampling import Sampling
+
+# A sampler's own name comes before its aliases, so its value wins unless that value means "off".
+_KEYS = {name: name for name in (*Sampling.__struct_fields__, "max_tokens", "stop")} | ALIASES
+
+if TYPE_CHECKING:
+
+    class _Samplers(ExtraFields, kw_only=True):
+        max_completion_tokens: Any = None
+
+else:
+    _Samplers = msgspec.defstruct("Samplers", [(name, Any, None) for name in _KEYS], bases=(ExtraFields,), kw_only=True)
+
+
+class _Ending(Struct):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: list[str | int] = []
+
+
+class SamplerFields(_Samplers, kw_only=True):
+    """A base for a route's body, which takes every sampler of TabbyAPI as well as the `ExtraFields`."""
+
+    stop_token_ids: list[int] | None = None
+
+    def generation_request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
+        """Return the request for this prompt, or raise an `ApiError` that names an invalid field."""
+        values: JsonObject = {}
+        for name, key in _KEYS.items():
+            given = getattr(self, name)
+            if given is not None and (key not in values or values[key] in (None, [], NEUTRAL.get(key, 0))):
+                values[key] = as_sampler_value(key, given)
+        if self.max_completion_tokens is not None:
+            values["max_tokens"] = as_sampler_value("max_tokens", self.max_completion_tokens)
+        try:
+            sampling, ending = msgspec.convert(values, Sampling, str_keys=True), msgspec.convert(values, _Ending)
+        except msgspec.ValidationError as error:
+            raise invalid_field(error) from None
+        return GenerationRequest(
+            prompt=prompt,
+            max_tokens=ending.max_tokens,
+            stop=tuple(stop for stop in ending.stop if isinstance(stop, str)),
+            stop_token_ids=(*(stop for stop in ending.stop if isinstance(stop, int)), *(self.stop_token_ids or ())),
+            sampling=sampling,
+            constraint=self.constraint(),
+        )
