@@ -1,4 +1,4 @@
-"""The parser as a library, for logged generations. It needs no server, no model and no torch."""
+"""Parses a model's raw output outside the server, such as a generation from a log. It needs no model and no torch."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -19,8 +19,9 @@ def parse(
 ) -> Reply:
     """Split a model's raw output into reasoning, content and calls.
 
-    `format` is a description, or the name of an installed one. `tools` may be in OpenAI's shape. Their schemas type
-    the values in formats that write no types, which are otherwise guessed.
+    `format` is a `ToolFormat`, or the name of an installed one. `tools` holds `Tool` objects or dicts in OpenAI's
+    shape. Some formats write `3` and `"3"` alike; the tools' schemas then decide each value's type, which is otherwise
+    guessed. Set `cut_off` if the output was ended from outside, such as by a token limit.
     """
     format_ = _installed().format(format) if isinstance(format, str) else format
     own = format_.reasoning or THINK

@@ -1,1 +1,1 @@
-"""The bundled tool formats: one module and one entry point each."""
+"""The bundled tool formats. Each module is a plugin with its own entry point, and shows what its models write."""

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1. The bars are U+FF5C, and the low lines U+2581.
+"""DeepSeek-V3 and R1. The markers use ｜ (U+FF5C) and ▁ (U+2581), not the ASCII | and _.
 
 <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_tide
 ```json

@@ -1,4 +1,4 @@
-"""DeepSeek-V3.1 and V3.2-Exp. The bars are U+FF5C, and the low lines U+2581.
+"""DeepSeek-V3.1 and V3.2-Exp. The markers use ｜ (U+FF5C) and ▁ (U+2581), not the ASCII | and _.
 
 <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_time<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>
 """

@@ -1,4 +1,4 @@
-"""DeepSeek-V4.1, which has a space in every tag. The bars are U+FF5C.
+"""DeepSeek-V4.1, which has a space in every tag. The markers use ｜ (U+FF5C), not the ASCII |.
 
 <｜DSML｜ calls>
 <｜DSML｜ invoke name="get_tide">
@@ -23,7 +23,7 @@ DEEPSEEK_V41 = ToolFormat(
             value=(' string="true">', "</｜DSML｜ parameter>\n"),
             json_opener=' string="false">',
         ),
-        Maybe("\n", written=False),  # in a call without arguments
+        Maybe("\n", written=False),  # a call without arguments may have an empty line here
         "</｜DSML｜ invoke>",
     ),
     separator="\n",

@@ -1,4 +1,4 @@
-"""FunctionGemma. Some of its templates put every value between the quotes, and others only strings.
+"""FunctionGemma. Some of its templates put every value between <escape> markers, and others only strings.
 
 <start_function_call>call:get_tide{port:<escape>Brest<escape>,days:<escape>2<escape>}<end_function_call>
 """

@@ -1,4 +1,4 @@
-"""Gemma 4. Keys are bare, and nothing in a string is escaped.
+"""Gemma 4. Keys have no quotes. A string stands between two <|"|> markers, with nothing escaped.
 
 <|tool_call>call:get_tide{days:2,port:<|"|>Brest<|"|>}<tool_call|>
 """

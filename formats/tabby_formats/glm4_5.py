@@ -16,13 +16,13 @@ GLM4_5 = ToolFormat(
         Name(),
         Maybe("\n"),
         Parameters(key=("<arg_key>", "</arg_key>"), value=("<arg_value>", "</arg_value>"), gap="\n"),
-        Maybe("\n", written=False),  # Ling, in a call without arguments
+        Maybe("\n", written=False),  # Ling writes an empty line in a call without arguments
         "</tool_call>",
     ),
     separator="\n",
     lead="\n",
     reasoning=("<think>", "</think>"),
-    # GLM has no end of turn, and stops by starting the next role.
+    # GLM has no end-of-turn token. It ends its turn by writing the next role's token.
     stop_tokens=("<|user|>", "<|observation|>", "<|endoftext|>", "<|role_end|>", "</assistant>"),
     stop_strings=("</assistant>",),
     architectures=("Glm", "Laguna", "Spark", "Bailing"),

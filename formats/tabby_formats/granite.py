@@ -1,4 +1,4 @@
-"""IBM's Granite 3.0 to 3.3. Granite 4 writes `hermes`.
+"""IBM's Granite 3.0 to 3.3. Granite 4 uses the `hermes` format.
 
 <|tool_call|>[{"name": "get_tide", "arguments": {"port": "Brest"}}]
 """

@@ -1,4 +1,4 @@
-"""OpenAI's gpt-oss. The reply is a series of messages, here one to a line:
+"""OpenAI's gpt-oss. The reply is a series of messages, shown here on separate lines:
 
 <|channel|>analysis<|message|>Look it up.<|end|>
 <|start|>assistant<|channel|>commentary to=functions.get_tide <|constrain|>json<|message|>{"port": "Brest"}
@@ -21,7 +21,7 @@ HARMONY = ToolFormat(
         preamble="<|channel|>commentary",
         calls=(
             ("<|channel|>commentary", " to=", _FUNCTION, _CONTENT_TYPE),  # as the model writes it
-            (" to=", _FUNCTION, "<|channel|>commentary", _CONTENT_TYPE),  # as its template does
+            (" to=", _FUNCTION, "<|channel|>commentary", _CONTENT_TYPE),  # as its template prints it
         ),
     ),
     call=Call(Object()),

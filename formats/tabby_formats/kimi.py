@@ -1,4 +1,4 @@
-"""Kimi K2 and Kimi Linear. The name exists only inside the call's id. The model writes all this on one line:
+"""Kimi K2 and Kimi Linear. The tool's name appears only inside the call's id. The model writes this on one line:
 
 <|tool_calls_section_begin|>
 <|tool_call_begin|>functions.get_tide:0<|tool_call_argument_begin|>{"port": "Brest"}<|tool_call_end|>
@@ -20,7 +20,7 @@ KIMI = ToolFormat(
         Object(),
         "<|tool_call_end|>",
     ),
-    # The model imitates the ids that it sees.
+    # The model imitates the ids in its prompt, so past calls must have ids of this shape.
     ids=CallIds(
         fits=lambda name, id_: re.sub(r":\d+$", ":", id_) == f"functions.{name}:" != id_,
         spell=lambda name, number: f"functions.{name}:{number}",

@@ -1,4 +1,4 @@
-"""Kimi K3. It writes no line breaks between its tags.
+"""Kimi K3. The line breaks in this example are only for reading; the model writes none.
 
 <|open|>response<|sep|>One moment.<|close|>response<|sep|>
 <|open|>tools<|sep|><|open|>call tool="get_tide" index="1"<|sep|>

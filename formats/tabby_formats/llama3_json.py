@@ -1,4 +1,4 @@
-"""Llama 3 and 4, when they call in JSON. A call has no marker, so it counts only where the answer begins.
+"""Llama 3 and 4, with calls in JSON. A call has no marker, so it is recognized only at the start of the answer.
 
 {"name": "get_tide", "parameters": {"port": "Brest"}}
 """

@@ -21,7 +21,7 @@ MINIMAX_M3 = ToolFormat(
     ),
     separator="\n",
     reasoning=("<mm:think>", "</mm:think>"),
-    markup=("</mm:think>",),  # a reply without reasoning begins with it
+    markup=("</mm:think>",),  # a reply without reasoning begins with this closing tag alone
     stop_tokens=("[e~[",),
     architectures=("MiniMaxM3",),
 )

@@ -1,4 +1,4 @@
-"""Mistral's models from tokenizer v11 on. Only v11 has the id.
+"""Mistral's models from tokenizer v11 on. Only models with v11 write [CALL_ID] and an id.
 
 [TOOL_CALLS]get_tide[ARGS]{"port": "Brest"}[TOOL_CALLS]get_time[CALL_ID]x7Kq20bTe[ARGS]{}
 """
@@ -10,7 +10,7 @@ from tabby_core.api import Call, CallIds, Id, Maybe, Name, Object, ToolFormat, h
 MISTRAL = ToolFormat(
     "mistral",
     call=Call("[TOOL_CALLS]", Name(), Maybe("[CALL_ID]", Id("[A-Za-z0-9]{9}"), written=False), "[ARGS]", Object()),
-    # Templates raise on any id but nine letters or digits.
+    # Mistral's templates reject any id that is not nine letters or digits.
     ids=CallIds(
         fits=lambda _name, id_: re.fullmatch("[A-Za-z0-9]{9}", id_),
         spell=lambda _name, number: f"{number:09x}"[-9:],

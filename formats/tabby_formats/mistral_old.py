@@ -1,4 +1,4 @@
-"""Mistral's models before tokenizer v11. Only the SentencePiece ones write the space.
+"""Mistral's models before tokenizer v11. Only those with a SentencePiece tokenizer write a space after the marker.
 
 [TOOL_CALLS] [{"name": "get_tide", "arguments": {"port": "Brest"}, "id": "x7Kq20bTe"}]
 """
@@ -12,7 +12,7 @@ MISTRAL_OLD = ToolFormat(
     wrapper=Wrapper(open=("[TOOL_CALLS]", Maybe(" "), "["), close=("]",)),
     call=Call(Envelope(id="id")),
     separator=", ",
-    # Templates raise on any id but nine letters or digits.
+    # Mistral's templates reject any id that is not nine letters or digits.
     ids=CallIds(
         fits=lambda _name, id_: re.fullmatch("[A-Za-z0-9]{9}", id_),
         spell=lambda _name, number: f"{number:09x}"[-9:],

@@ -1,4 +1,4 @@
-"""Llama 3.2 and 4, when they call in Python. The list has no marker, so it counts only where the answer begins.
+"""Llama 3.2 and 4, with calls in Python. The list has no marker, so it is recognized only at the answer's start.
 
 [get_tide(port="Brest", days=2), get_time()]
 """

@@ -1,4 +1,4 @@
-"""The bundled formats, by their entry points."""
+"""Loads the bundled formats through their entry points, without any third-party ones."""
 
 from importlib import metadata
 

@@ -1,4 +1,8 @@
-"""What the models of each bundled format write, typed out, with the calls in it. Nothing here comes from the writer."""
+"""Sample output for each bundled format, with the calls that it contains.
+
+The samples are literal text and do not come from the writer. A wrong marker in a format changes the writer and the
+parser alike, so only literal text can reveal it.
+"""
 
 TIDE = ("get_tide", {"port": "Brest", "days": 2})
 TIME = ("get_time", {})

@@ -1,4 +1,4 @@
-"""Each format's grammars take the calls that `jsonschema` calls valid, and no others."""
+"""Each format's grammars accept exactly the calls that the `jsonschema` library finds valid."""
 
 from random import Random
 
@@ -50,7 +50,7 @@ def writes_no_types(body):
 def test_on_generated_and_awkward_schemas(name):
     random, comparison = Random(name), Comparison(FORMATS[name])
     for tool in [tool for _ in range(12) for tool in random_tools(random)]:
-        # Where values carry no types, two sets of parameters can give one text two readings.
+        # If a format writes no types, one text can fit two options of a union with different values, so skip those.
         if not ("anyOf" in tool.parameters and writes_no_types(FORMATS[name].call.body)):
             comparison.add(tool, random, 6)
     for title, schema in AWKWARD.items():

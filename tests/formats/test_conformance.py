@@ -1,4 +1,4 @@
-"""The kit, on every bundled format. Set TABBY_TEST_SEED for other examples."""
+"""Runs `FormatConformance` on every bundled format. Set TABBY_TEST_SEED to get other random examples."""
 
 import os
 

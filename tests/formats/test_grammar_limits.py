@@ -1,4 +1,4 @@
-"""Values on which a grammar must neither fail nor part from the parser."""
+"""Unusual schemas and values, on which a grammar must not fail and must agree with the parser."""
 
 import pytest
 
@@ -98,7 +98,7 @@ def test_a_required_property_that_tags_cannot_hold_is_named(name):
 
 
 def assert_stays_free(name, parameters, text, arguments, grammar=begun_call):
-    """The grammar lets the model write this text, which is read as these arguments."""
+    """Assert that the grammar allows this text, and that the parser reads it as these arguments."""
     tool, walker = Tool("save", parameters=parameters), Walker(FORMATS[name])
     assert walker.refused(walker.compile(grammar(FORMATS[name], [tool], parallel=False)), text) is None
     assert read(FORMATS[name], list(text), [tool]).whole_calls == [comparable("save", arguments)]

@@ -1,4 +1,4 @@
-"""The reasoning kit on the built-in extractor, and proof that the kits can fail."""
+"""Runs `ReasoningConformance` on the built-in extractor, and checks that the conformance kits catch faulty plugins."""
 
 import dataclasses
 

@@ -11,7 +11,7 @@ from tests.formats.samples import SAMPLES
 
 
 def corruptions(value):
-    """Every copy of a part of a description in which exactly one string is wrong."""
+    """Yield copies of a format, or of a part of one, in each of which exactly one string is wrong."""
     if isinstance(value, str):
         if marker := value.strip():
             middle = (len(marker) + 1) // 2

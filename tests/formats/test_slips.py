@@ -1,4 +1,4 @@
-"""Each kind of slip, and of marker in a value, in every format in which it can occur."""
+"""The parser copes with a model's mistakes (slips) and with markers inside values, in every format."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Calls that have no marker, answers that have tags, and how soon other text comes out."""
+"""Formats whose calls have no marker: where a call is recognized, and how soon other text is streamed."""
 
 import pytest
 

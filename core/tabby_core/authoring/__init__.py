@@ -1,1 +1,1 @@
-"""Writes new plugins: a scaffold for each kind, and a format's description drafted from a chat template."""
+"""Implements `tabby-core new-plugin`: writes a plugin's package, and can draft a tool format from a chat template."""

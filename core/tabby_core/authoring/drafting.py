@@ -1,4 +1,4 @@
-"""Drafts a plugin's description from a chat template. It is the format that the server would derive."""
+"""Drafts a tool format for a new plugin from a chat template, by the same derivation that the server uses at load."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ EXAMPLE: JsonObject = {"days": 2, "port": "Brest"}
 
 
 class Draft(Struct, frozen=True):
-    """A description for `new-plugin` to write out."""
+    """A tool format for `new-plugin` to write out, with an example and any warnings."""
 
     format: ToolFormat
     example: str  # a call of `NAME` with `EXAMPLE`, as the template prints it
@@ -32,6 +32,7 @@ def draft_format(name: str, specimens: Specimens, facts: ModelFacts) -> Draft:
 
 
 def no_draft(missing: str, found: str = "") -> SetupError:
+    """Return the error that says why no format could be drafted. `found` is the call that the template printed."""
     shown = f"\nFound: the template prints a call of {NAME} as\n\n{found}\n" if found else ""
     return SetupError(
         f"no description could be drafted.{shown}\nMissing: {missing}.\n"
@@ -45,4 +46,4 @@ def _doubts(derivation: Derivation, specimens: Specimens) -> Iterator[str]:
     if not derivation.is_printed:
         yield "the template prints no usable calls, so the draft follows the example that the model's files give"
     if not derivation.format.parallel:
-        yield "the template prints only one call a turn, so the draft says parallel=False"
+        yield "the template prints only one call in each turn, so the draft says parallel=False"

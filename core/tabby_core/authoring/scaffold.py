@@ -25,6 +25,8 @@ _EXAMPLE_TOOL = "get_tide"
 
 
 class Scaffold:
+    """The package of one new plugin. The `new-plugin` command makes it, on the main thread."""
+
     def __init__(self, kind: str, name: str) -> None:
         if not _NAME.fullmatch(name):
             raise SetupError(f"{name!r} cannot name a plugin: use letters and digits, with _, - or . between them")
@@ -34,7 +36,10 @@ class Scaffold:
         self.module = re.sub("[.-]", "_", self.distribution).lower()
 
     def write(self, parent: Path, draft: Draft | None = None, replaces: Sequence[str] = ()) -> Path:
-        """`replaces` names the installed formats that read the drafted one's model too."""
+        """Write the package into a new folder under `parent`, and return that folder.
+
+        `replaces` names the installed formats that also match the model from which the draft was made.
+        """
         folder = parent / self.distribution
         files = self._files(draft, replaces)
         try:
@@ -70,7 +75,7 @@ class Scaffold:
 
 
 def _starter(name: str) -> Draft:
-    """Its markers hold its name, so that it takes no other format's models."""
+    """Return a placeholder format. Its markers contain its name, so that it is detected for no existing model."""
     call = Call(f"<{name}:call>", Name(), f"<{name}:arguments>", Object(), f"</{name}:call>")
     format_ = ToolFormat(name, call=call, separator="\n", lead="\n", reasoning=("<think>", "</think>"))
     return Draft(format_, write_calls(format_, [WrittenCall(NAME, EXAMPLE)]), [])

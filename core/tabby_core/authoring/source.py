@@ -1,4 +1,4 @@
-"""Writes a description as the Python source that a person would have written."""
+"""Writes a `ToolFormat` as readable Python source, leaving out the fields that have their defaults."""
 
 import dataclasses
 import json
@@ -11,13 +11,15 @@ _CONSTANTS = {JSON: "JSON", PYTHON: "PYTHON"}
 
 
 class Source:
+    """The source of one format: `text` is the expression, and `imports` lists the names in `tabby_core.api` it uses."""
+
     def __init__(self, format_: ToolFormat) -> None:
         self._names: set[str] = set()
         self.text = self._expression(format_, "", taken=0)
         self.imports = sorted(self._names, key=lambda name: (not name.isupper(), name))
 
     def _expression(self, value: Any, indent: str, taken: int) -> str:
-        """`taken` is the width of what stands before it on its line."""
+        """Return the source of a value. `taken` is the width of the text before it on its line."""
         if isinstance(value, str):
             return string_literal(value)
         if constant := next((name for known, name in _CONSTANTS.items() if known == value), ""):

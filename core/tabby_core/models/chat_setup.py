@@ -1,4 +1,4 @@
-"""A model with one chat template: how its prompts are built, and how its replies are read."""
+"""Combines all that depends on a model's chat template: how prompts are built, and how replies are parsed."""
 
 import re
 from collections.abc import Collection
@@ -21,6 +21,20 @@ from tabby_core.syntax.literals import all_markers
 
 
 class ChatSetup:
+    """A model with one chat template: its prompt builder, its reply style and its sets of tokens.
+
+    `Model.chat_with` makes one for each template, off the event loop, and all requests share it. These attributes
+    classify the tokenizer's added tokens:
+    - `marker_tokens` occur in the tool format's markers or in the reasoning tags.
+    - `turn_tokens` occur in a rendered sample conversation.
+    - `special_tokens` are those that the tokenizer marks as special.
+    - `control_tokens` are all of the above and any others in the template's source. They are escaped in a client's
+      text.
+    - `stop_tokens` end the model's turn.
+    - `kept_tokens` must not be removed from the text by a remote engine, because the parser needs them.
+    - `hidden_tokens` are the remaining special tokens, which are removed from replies.
+    """
+
     def __init__(
         self,
         plugins: Plugins,
@@ -90,7 +104,7 @@ class ChatSetup:
         return self._builder.build(conversation, describe_answer(shown) if shown else "")
 
     def start(self, rendered: Rendered) -> Start:
-        """Whether the reply begins in reasoning."""
+        """Return whether the reasoning is open, closed or still undecided where the reply to this prompt begins."""
         extractor, setting = self.style.extractor, self._settings.start_in_reasoning
         if extractor is None or rendered.answering:
             return "closed"
@@ -100,5 +114,5 @@ class ChatSetup:
 
 
 def _tokens_in(added: Collection[str], text: str) -> set[str]:
-    """Tokenizers also add plain words and runs of whitespace, which control nothing."""
+    """Return the added tokens in this text. Skip words, whitespace and very short tokens, which control nothing."""
     return {token for token in added if token in text and re.search(r"[^\w\s▁]", token) and len(token) > 2}

@@ -1,4 +1,13 @@
-"""Finds a model's tool format, from its template and its tokenizer. The folder's name plays no part."""
+"""Ranks the installed tool formats by the evidence that a model writes them.
+
+The evidence comes from the chat template and the tokenizer, and never from the folder's name. From strong to weak:
+- The format parses a call that the template has printed.
+- A prompt with tools contains the format's markers.
+- The tokenizer has the format's tags as tokens.
+- The template's source contains the format's markers.
+
+Ties are broken by the fewest misread samples, then the most markers, and then the model's architecture.
+"""
 
 import json
 from collections.abc import Iterable
@@ -19,9 +28,9 @@ class Candidate(Struct, frozen=True):
 
     format: ToolFormat
     strength: int
-    misreadings: int  # how many of the template's other probes it does not read back
-    markers: int
-    architecture: int  # the length of the matching prefix
+    misreadings: int  # a penalty for the samples that it misreads; see `count_misreadings`
+    markers: int  # how many markers the evidence rests on
+    architecture: int  # the length of its longest prefix that matches the model's architecture
     evidence: str
 
     @property
@@ -44,7 +53,11 @@ def rank_formats(formats: Iterable[ToolFormat], specimens: Specimens | None, fac
 
 
 def count_misreadings(format_: ToolFormat, specimens: Specimens) -> int:
-    """The probes cannot be cut out of a reply of messages, and have no name where only a call's id holds it."""
+    """Return the format's penalty for misreading the template's sample calls and its sample answer.
+
+    It is 0 where the samples cannot be checked: in a reply that is a series of messages, they cannot be cut out, and if
+    a template prints only a call's id, they have no tool name.
+    """
     if format_.messages or sample.NAME not in specimens.calls(sample.ARGUMENTS):
         return 0
     return 2 * len(list(specimens.unread_probes(format_))) + (not specimens.reads_answer(format_))
@@ -60,7 +73,7 @@ class _Clues:
         self._source = probe.template.source if probe else ""
 
     def about(self, format_: ToolFormat) -> tuple[int, list[str], str]:
-        """The strength of the best evidence, the markers that it rests on, and its wording."""
+        """Return the strength of the best evidence for the format, the markers that it rests on, and a description."""
         written, markers, tokens = self._written, _signature(format_), tags(format_, optional=False)
         framing = [token for token in tokens if not format_.messages or token in _framing(format_)]
         if self._specimens and written and is_native(format_, self._specimens):
@@ -70,7 +83,8 @@ class _Clues:
         if not written and all(marker in self._prompt for marker in markers):
             return IN_PROMPT, markers, f"the prompt shows {' '.join(markers)}"
         if framing and all(token in self._added_tokens for token in framing):
-            # A template that prints calls in another way outranks the tokenizer, unless the whole reply is framed.
+            # The tokenizer is no evidence if the template prints calls in another format. The exception is a format of
+            # messages, whose tokens frame the whole reply.
             strength = IN_TOKENIZER if format_.messages or not written else TOO_WEAK
             return strength, framing, f"the tokenizer has {' '.join(framing)}"
         if not written and all(marker in self._source for marker in markers):
@@ -80,7 +94,10 @@ class _Clues:
 
 
 def best(candidates: list[Candidate]) -> ToolFormat | None:
-    """Return the first, if its evidence counts and no format with other calls is as good."""
+    """Return the first candidate's format, or None if its evidence is too weak or another format ties with it.
+
+    Formats that share one `Call` and differ in their answer tags do not count as a tie.
+    """
     if not candidates or not candidates[0].strength:
         return None
     first = candidates[0]
@@ -90,7 +107,10 @@ def best(candidates: list[Candidate]) -> ToolFormat | None:
 
 
 def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
-    """Whether the template prints calls in this format. Some print the tool's name only as a part of the id."""
+    """Return whether the template prints calls in this format.
+
+    Some templates print the tool's name only within the call's id, so this also tries an id of the format's own shape.
+    """
     if reads_back(format_, specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call):
         return True
     own_id = format_.ids and format_.ids.spell(sample.NAME, 0)
@@ -98,7 +118,10 @@ def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
 
 
 def reads_back(format_: ToolFormat, written: str) -> bool:
-    """With no recovery from slips, under which one family's call passes for another's."""
+    """Return whether the format finds the sample call in this text.
+
+    Recovery from mistakes is off, because it would let one family's format accept another's calls.
+    """
     if format_.messages:
         _, start, rest = written.partition(format_.messages.start)
         written = start and rest

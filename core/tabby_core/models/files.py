@@ -1,4 +1,4 @@
-"""Reads a model folder in Hugging Face's layout. Only data is read: a model's own code never runs."""
+"""Reads a model folder in Hugging Face's layout. It reads only data, and never runs a model's own code."""
 
 import json
 from pathlib import Path
@@ -50,6 +50,7 @@ def local_source(path: Path, model_dir: Path = Path("models")) -> ModelSource:
 
 
 def read_facts(folder: Path) -> ModelFacts:
+    """Read a model's templates, tokens and limits from the small files in its folder."""
     config = read_json(folder / "config.json", JsonObject)
     text_config = config.get("text_config") or config
     tokenizer_config = read_json(folder / "tokenizer_config.json", _TokenizerConfig)
@@ -95,15 +96,16 @@ def read_text(file: Path) -> str:
 
 
 def read_json(file: Path, shape: type[T]) -> T:
-    """An absent file reads as an empty object."""
+    """Read a JSON file as the type `shape`. A missing file counts as an empty object."""
     try:
-        # Not msgspec's decoder: configs that transformers writes may hold Infinity.
+        # The standard decoder is used because transformers may write Infinity, which msgspec refuses.
         return msgspec.convert(json.loads(read_text(file)) if file.is_file() else {}, shape, str_keys=True)
     except (ValueError, msgspec.ValidationError) as error:
-        raise SetupError(f"{file} is not valid: {error}") from error
+        raise SetupError(f"{file} is not valid: {error}. Fix the file, or download it again.") from error
 
 
 def _named_tokens(folder: Path) -> dict[str, str]:
+    """Return the tokens that templates use by name, such as `eos_token`."""
     named: dict[str, Any] = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         entries = read_json(folder / file, JsonObject)
@@ -114,7 +116,7 @@ def _named_tokens(folder: Path) -> dict[str, str]:
 
 
 def _templates(folder: Path, tokenizer_config: _TokenizerConfig) -> dict[str, str]:
-    """Template files outrank the JSON, as they do in transformers."""
+    """Return the model's chat templates by name. As in transformers, .jinja files take precedence over JSON."""
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"

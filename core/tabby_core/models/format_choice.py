@@ -1,4 +1,4 @@
-"""Chooses a model's tool format: the operator's, an installed one that reads the template, or a derived one."""
+"""Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +7,14 @@ from tabby_core.api import ModelFacts, ToolFormat
 from tabby_core.models.derive import DerivationError, derive_format, reads_what_it_writes
 from tabby_core.models.derive.atoms import TAG
 from tabby_core.models.derive.specimens import Specimens
-from tabby_core.models.detection import IN_PROMPT, READS_BACK, Candidate, best, count_misreadings, rank_formats
+from tabby_core.models.detection import (
+    IN_PROMPT,
+    READS_BACK,
+    Candidate,
+    best,
+    count_misreadings,
+    rank_formats,
+)
 from tabby_core.plugins import Plugins
 
 AUTO = "auto"
@@ -16,20 +23,25 @@ NO_FORMAT = ("none", "off", "false")
 
 @dataclass(frozen=True)
 class FormatChoice:
-    """The format that a model writes, or None, and why."""
+    """The chosen format, or None, with the evidence for that choice."""
 
     format: ToolFormat | None
     evidence: str
     candidates: list[Candidate]
     is_derived: bool = False
-    is_automatic: bool = True
-    unread_probe: str = ""  # a call that the template printed, and that nothing could read
+    is_automatic: bool = True  # false if the config decided
+    unread_probe: str = ""  # a sample call from the template that no format could read
 
 
 def choose_format(
     plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, name: str, switches: Mapping[str, bool]
 ) -> FormatChoice:
-    """`name` is the value of `tool_format`."""
+    """Return the format to use, given the model's settings.
+
+    `name` is the value of `tool_format`. `switches` holds the config keys, such as `harmony`, that turn one format on
+    or off. The first of these wins: a format that is switched on; a detected format that has a switch, unless `name`
+    has one too; the named format; and the result of `detect_format`.
+    """
     allowed = [format_ for format_ in plugins.formats.values() if switches.get(format_.switch, True)]
     candidates, name = rank_formats(allowed, specimens, facts), name.lower()
     named = None if name in (AUTO, *NO_FORMAT) else plugins.format(name)
@@ -43,7 +55,7 @@ def choose_format(
         return FormatChoice(found, candidates[0].evidence, candidates)
     if name != AUTO:
         return FormatChoice(named, "set by tool_format", candidates, is_automatic=False)
-    # An operator who has switched off the format that reads the template does not want it derived instead.
+    # If the format that fits the template is switched off, derive none, because that would bring it back.
     switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
     may_derive = not best(rank_formats(switched_off, specimens, facts)) if switched_off else True
     return detect_format(allowed, candidates, specimens if may_derive else None, facts)
@@ -52,6 +64,7 @@ def choose_format(
 def detect_format(
     formats: list[ToolFormat], candidates: list[Candidate], specimens: Specimens | None, facts: ModelFacts
 ) -> FormatChoice:
+    """Return the best installed format. If its evidence is weak or it misreads a call, try to derive a better one."""
     found = best(candidates)
     if found:
         installed = FormatChoice(_with_answer_tags(found, specimens), candidates[0].evidence, candidates)
@@ -81,6 +94,6 @@ def detect_format(
 
 
 def _with_answer_tags(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
-    """A model may write a known family's calls, and yet put its answer in tags of its own."""
+    """Return the format with the template's answer tags, for a model that writes known calls but has its own tags."""
     answer = specimens.framing.answer if specimens and not (format_.messages or format_.answer) else None
     return replace(format_, answer=answer) if answer and all(map(TAG.fullmatch, answer)) else format_

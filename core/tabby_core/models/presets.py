@@ -1,4 +1,4 @@
-"""Sampler presets: the operator's values for what a request leaves unset, or in place of what it sets."""
+"""Reads sampler presets, which give default or forced values for the sampling fields of requests."""
 
 import logging
 from pathlib import Path
@@ -18,7 +18,8 @@ PRESETS_DIR = Path("sampler_overrides")
 _BUNDLED_DIR = Path(__file__).parent / "sampler_overrides"
 _TYPES: dict[str, Any] = field_types(Sampling) | {"max_tokens": Annotated[int, Meta(ge=0)], "stop": tuple[str, ...]}
 
-# TabbyAPI's presets may also hold these. Each has the value that changes nothing here.
+# TabbyAPI's presets may also contain these keys, which a preset here cannot override. Each maps to the value that
+# matches this server's behaviour; any other value gets a warning.
 _NOT_OVERRIDABLE = {
     "add_bos_token": True,
     "skip_special_tokens": True,
@@ -32,16 +33,21 @@ _NOT_OVERRIDABLE = {
 
 
 class Override(Struct, frozen=True):
+    """A preset's entry for one sampler. By default, its value applies only if the request gives none."""
+
     override: Any = None
-    force: bool = False  # also where the request has a value
-    additive: bool = False  # a list or a mapping that is added to the request's
+    force: bool = False  # use the value even if the request has its own
+    additive: bool = False  # add the value, a list or a mapping, to the request's own
 
 
 class Preset(Struct, frozen=True):
+    """A set of overrides, by sampler name. It never changes, so threads may share it."""
+
     name: str | None = None
     overrides: dict[str, Override] = {}
 
     def apply(self, key: str, requested: Any) -> Any:
+        """Return the value to use for the sampler `key`, given the request's value."""
         entry = self.overrides.get(key)
         if entry is None:
             return requested
@@ -66,7 +72,11 @@ def read_preset(name: str | None) -> Preset:
 
 
 def configured_preset(settings: FolderSettings) -> Preset:
-    """Lowest first: `override_preset`, the overrides beside it, and the same two of the model's own `sampling`."""
+    """Return the preset that a model's settings describe.
+
+    Each of these overrides those before it: the global `override_preset`, the global overrides, the `override_preset`
+    in the model's own `sampling`, and the overrides there.
+    """
     own = _entries(settings.sampling, "the model's sampling")
     own_name = convert("override_preset", own.pop("override_preset", Entry(None, "")), str | None)
     lower, upper = read_preset(settings.override_preset), read_preset(own_name or None)
@@ -86,15 +96,15 @@ def recommended_preset(sampling: JsonObject, model_name: str) -> Preset:
 
 
 def preset_of(overrides: JsonObject) -> Preset:
-    """Overrides from a request, whose sender cannot see a warning."""
+    """Return a preset of overrides from a request. An unknown key is an error, as the client cannot see the log."""
     entries = _entries(overrides, "overrides")
     for key in entries.keys() - {*_TYPES, *ALIASES, *_NOT_OVERRIDABLE}:
-        raise SetupError(f"{key!r:.80} is no sampler{suggestion(key[:80], _TYPES)}")
+        raise SetupError(f"{key!r:.80} is not a known sampler{suggestion(key[:80], _TYPES)}")
     return Preset(None, _overrides(entries))
 
 
 def _find(name: str) -> Path:
-    """A name is only ever looked up in a listing, so it cannot lead out of the folder."""
+    """Return a preset's file. The name is looked up in a listing and never used as a path, so `..` finds nothing."""
     files = preset_files()
     for key, file in files.items():
         if name.lower() in (key.lower(), file.name.lower()):
@@ -115,7 +125,9 @@ def _overrides(entries: Entries) -> dict[str, Override]:
             if BOOLEANS.get(str(value).lower(), value) not in (None, _NOT_OVERRIDABLE[key]):
                 logger.warning("%s: overriding %s is not supported, so it has no effect", entry.origin, given)
         elif key not in _TYPES:
-            logger.warning("%s: '%s' is no sampler, and has no effect%s", entry.origin, given, suggestion(key, _TYPES))
+            logger.warning(
+                "%s: '%s' is not a known sampler, so it has no effect%s", entry.origin, given, suggestion(key, _TYPES)
+            )
         elif (value := as_sampler_value(key, (read := _read(given, entry)).override)) is not None:
             if key == "stop" and isinstance(value, list) and any(type(stop) is int for stop in value):
                 logger.warning("%s: a preset's stop takes only text, so its token ids have no effect", entry.origin)
@@ -127,12 +139,12 @@ def _overrides(entries: Entries) -> dict[str, Override]:
 
 
 def _read(key: str, entry: Entry) -> Override:
-    """One sampler's entry, whose value is not converted yet. A bare value is an override without flags."""
+    """Return one sampler's entry, with its value not yet converted. A plain value is an override without flags."""
     if not isinstance(entry.value, dict):
         return Override(entry.value)
     fields = {str(name).lower(): value for name, value in entry.value.items()}
     for name in fields.keys() - field_types(Override):
-        raise SetupError(f"{entry.origin}: {key} takes override, force and additive, and not {name!r:.40}")
+        raise SetupError(f"{entry.origin}: {key} takes override, force and additive as keys, but not {name!r:.40}")
     force, additive = (
         convert(flag, Entry(fields.get(flag) or False, entry.origin), bool) for flag in ("force", "additive")
     )

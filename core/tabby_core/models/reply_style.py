@@ -1,4 +1,7 @@
-"""How a model's replies are parsed: what detection found, under what the operator has set."""
+"""Decides how a model's replies are parsed: its tool format and its reasoning extractor.
+
+Both are detected from the chat template and the tokenizer, unless the model's settings name them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,17 +22,17 @@ from tabby_core.syntax.tags import THINK, TagPair
 class ReplyStyle:
     """The tool format and the reasoning extractor of one chat template, with the evidence for them."""
 
-    detected: ToolFormat | None  # by detection or by the operator
-    format: ToolFormat | None  # in use, which may be the fallback
+    detected: ToolFormat | None  # the format that was detected, derived or configured
+    format: ToolFormat | None  # the format in use: `detected`, or the fallback that the server teaches the model
     native: bool  # the template prints calls in that format
-    defines_tools: bool
+    defines_tools: bool  # the template lists a request's tools in the prompt
     extractor: ReasoningExtractor | None
-    template_reasons: bool  # the template, and not only the tokenizer, knows of reasoning
+    template_reasons: bool  # the template supports reasoning; tags in the tokenizer alone do not count
     evidence: tuple[str, ...]
     runner_up: Candidate | None
-    unmatched: bool  # the template defines tools in a format that no plugin reads
+    unmatched: bool  # the template supports tools, but no format matches it and none could be derived
     is_derived: bool  # the format comes from the template, and from no plugin
-    misprints: bool  # the template prints calls otherwise than it asks for them
+    misprints: bool  # the template asks the model for one syntax, but prints past calls in another
     unread_probe: str  # with `unmatched`, a call that the template printed
 
     @property
@@ -92,7 +95,10 @@ def find_style(
 def _model_text(
     plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, detected: ToolFormat | None
 ) -> ModelText:
-    """Some templates build their tags from parts, so that only what they render shows them."""
+    """Collect the text in which reasoning extractors look for their tags.
+
+    It includes rendered prompts, because some templates build their tags from parts, so that the source lacks them.
+    """
     texts = []
     found = specimens.framing.reasoning if specimens else None
     if specimens:

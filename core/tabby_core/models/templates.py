@@ -1,4 +1,4 @@
-"""The chat templates that a model can be given by name."""
+"""Finds a model's chat template: its default one, or the one that `prompt_template` names."""
 
 from pathlib import Path
 
@@ -13,13 +13,16 @@ SUFFIX = ".jinja"
 
 
 def shared_templates(plugins: Plugins) -> dict[str, Path]:
-    """Those of the operator, which outrank those of the formats and of the core."""
+    """Return the templates that any model may use. Those in `TEMPLATES_DIR` override the formats' and the core's."""
     of_formats = {name: file for format_ in plugins.formats.values() for name, file in format_.templates.items()}
     return BUNDLED | of_formats | _files_in(TEMPLATES_DIR)
 
 
 class Templates:
-    """A name is only ever looked up in a listing, so it cannot lead out of these folders."""
+    """The templates that one model can use. Its `Model` makes it, and worker threads share it.
+
+    A name is looked up in a listing and never used as a path, so it cannot reach a file outside the template folders.
+    """
 
     def __init__(self, plugins: Plugins, folder: Path, facts: ModelFacts) -> None:
         self._plugins = plugins
@@ -27,7 +30,10 @@ class Templates:
         self._own = facts.chat_templates
 
     def sources(self, name: str | None) -> tuple[str | None, str | None]:
-        """The template to use; and another for requests without tools, if the model has one of each."""
+        """Return the source of the template to use, and of the model's separate one for requests without tools.
+
+        Either may be None. If `name` is None, the model's own templates are used.
+        """
         own = self._own
         if name is None and "tool_use" in own:
             return own["tool_use"], own.get("default")

@@ -1,4 +1,4 @@
-"""A tokenizer, with what one way of prompting needs of it."""
+"""Holds what a model needs to encode prompts, decode replies and compile grammars with its tokenizer."""
 
 from functools import cached_property
 
@@ -10,11 +10,17 @@ from tabby_core.syntax.grammar.compiler import GrammarCompiler
 
 
 class TokenTables:
+    """The encoder, the bytes of each token and the grammar compiler, for one chat template or for raw prompts.
+
+    `Model.token_tables` makes it on first use, on whichever thread asks, and all requests share it.
+    """
+
     def __init__(self, tokenizer: Tokenizer, facts: ModelFacts, chat: ChatSetup, *, raw: bool) -> None:
         added = facts.added_tokens
         self.tokenizer = tokenizer
         self._stop_ids = chat.stop_ids
-        # Raw prompts have markers that no template shows, such as those for filling in the middle.
+        # For raw prompts, every added token but whitespace is a control token. Such prompts use tokens that no chat
+        # template shows, such as those for filling in the middle.
         control = {token for token in added if token.strip(" \t\n▁")} if raw else chat.control_tokens
         self.escaper = ControlTokenEscaper(control)
         self.encode = Encoder(tokenizer, added, control, chat.turn_tokens).encode
@@ -22,7 +28,7 @@ class TokenTables:
 
     @cached_property
     def visible_pieces(self) -> list[bytes]:
-        """What each id shows in a reply."""
+        """The bytes that each token id adds to a reply. They are empty for a hidden token."""
         pieces = list(self.tokenizer.pieces)
         for id_ in self.hidden_ids:
             pieces[id_ : id_ + 1] = [b""] if id_ < len(pieces) else []

@@ -1,4 +1,4 @@
-"""The tokenizer in a tokenizer.json."""
+"""Implements `Tokenizer` for a model's tokenizer.json, with Hugging Face's tokenizers library."""
 
 import os
 from functools import cached_property
@@ -16,15 +16,17 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     file = folder / "tokenizer.json"
     try:
         return JsonTokenizer(file) if file.is_file() else None
-    except Exception as error:  # the library raises nothing more particular
+    except Exception as error:  # the library raises plain Exception
         raise SetupError(f"cannot read {file}: {error}") from error
 
 
-# Every batch here is one text, for which handing over to the library's thread pool is pure delay.
+# Every batch here holds one text, so the library's thread pool would only add delay.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 class JsonTokenizer(Tokenizer):
+    """The tokenizer of a tokenizer.json. `Model.load` makes it on its loading thread, and other threads share it."""
+
     def __init__(self, file: Path) -> None:
         self._full = tokenizers.Tokenizer.from_file(str(file))
         self._full.no_truncation()
@@ -40,7 +42,7 @@ class JsonTokenizer(Tokenizer):
         return _encode(self._plain, text)
 
     def _read_pieces(self) -> list[bytes]:
-        # llguidance knows how each kind of vocabulary spells its bytes.
+        # llguidance can find each token's bytes for every kind of vocabulary.
         table = llguidance.LLTokenizer(self._full.to_str(), eos_token=0, slices=[])
         pieces = [table.decode_bytes([token_id]) for token_id in range(table.vocab_size)]
         for token_id, token in self._full.get_added_tokens_decoder().items():
@@ -51,6 +53,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
+        """A copy of the tokenizer that has no added tokens, and puts no space before the text."""
         layout = msgspec.json.decode(self._full.to_str())
         layout |= {"added_tokens": [], "post_processor": None}
         layout["normalizer"] = _without_prefix(layout["normalizer"])
@@ -59,13 +62,13 @@ class JsonTokenizer(Tokenizer):
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    # Only the batch methods let other threads run.
+    # Only the library's batch methods release Python's global lock.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids
 
 
 def _without_prefix(step: Any) -> Any:
-    """Switch off whatever puts a space in front of the text."""
+    """Return a copy of a normalizer or pre-tokenizer that puts no space before the text."""
     match step:
         case {"type": "Prepend"}:
             return {"type": "Sequence", "normalizers": []}

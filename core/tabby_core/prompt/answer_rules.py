@@ -1,4 +1,7 @@
-"""Tells the model what shape its answer must have. A mask alone cannot convey what a schema's keys mean."""
+"""Describes a request's response format in the prompt.
+
+A grammar can force the shape of an answer, but it cannot tell the model what a schema's keys mean.
+"""
 
 from tabby_core.api import Constraint
 from tabby_core.syntax.verbatim_json import to_json

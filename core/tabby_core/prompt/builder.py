@@ -1,4 +1,8 @@
-"""Renders a conversation with one template."""
+"""Renders a conversation into the text of a prompt, with one chat template.
+
+If the template fails on a request, the builder tries again and relies on it for less each time: first with simpler
+schemas, then with the tools described in the system message, and last with only plain alternating turns.
+"""
 
 import secrets
 from collections.abc import Iterator
@@ -17,19 +21,19 @@ from tabby_core.prompt.template import ChatTemplate
 from tabby_core.prompt.traits import Traits, find_traits
 from tabby_core.prompt.variables import Variables
 
-_OPEN_END = "e" + secrets.token_hex(12)
+_OPEN_END = "e" + secrets.token_hex(12)  # stands in for the text of a message to continue; the prompt is cut there
 
 
 class Rendered(Struct, frozen=True):
-    """Both texts are guarded."""
+    """A rendered prompt, in two parts. In both, control tokens from the client's text are still escaped."""
 
-    head: str
+    head: str  # all that comes before the reply
     reply_prefix: str = ""  # the start of the reply, as the client wrote it
-    answering: bool = False  # the head ends inside the answer, past any reasoning
+    answering: bool = False  # `head` ends inside the answer, so the model can no longer begin to reason
 
 
 class PromptBuilder:
-    """Builds the prompts of one template. It is made when the model loads, and used on worker threads."""
+    """Builds the prompts of one template. A `ChatSetup` makes it, and worker threads share it."""
 
     def __init__(
         self,
@@ -39,7 +43,10 @@ class PromptBuilder:
         variables: Variables,
         prefix_escaper: ControlTokenEscaper,
     ) -> None:
-        """`plain` is the template for requests without tools, where a model has one of its own for those."""
+        """`plain` is the model's separate template for requests without tools, if it has one.
+
+        `prefix_escaper` escapes the client's reply prefix, in which the format's own markers must stay tokens.
+        """
         self._style = style
         self._variables = variables
         self._prefix_escaper = prefix_escaper
@@ -49,7 +56,7 @@ class PromptBuilder:
         self._without_tools = (plain, self._traits_of(Probe(plain))) if plain else self._with_tools
 
     def build(self, conversation: Conversation, instructions: str = "") -> Rendered:
-        """`instructions` are the server's own, and follow the user's system message."""
+        """Render the conversation. `instructions` come from the server, and are added to the system message."""
         render = partial(self._render, conversation, instructions)
         messages, tags = conversation.messages, self._style.tags
         reply_prefix = conversation.response_prefix
@@ -76,7 +83,8 @@ class PromptBuilder:
         final = messages[-1]
         if final.role != "assistant" or final.calls:
             raise ApiError(
-                "continue_final_message needs a last message from the assistant, without calls",
+                "continue_final_message needs a last message from the assistant, without calls. "
+                "End the conversation with such a message, or leave the field out.",
                 param="continue_final_message",
             )
         reply_prefix = self._prefix_escaper.text(final.content + reply_prefix)
@@ -88,7 +96,9 @@ class PromptBuilder:
         whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
             raise ApiError(
-                "the chat template does not print a last message from the assistant", param="continue_final_message"
+                "the chat template does not print a last message from the assistant, so it cannot be continued. "
+                "Send the text in response_prefix instead.",
+                param="continue_final_message",
             )
         return Rendered(whole.rpartition(_OPEN_END)[0], reply_prefix, answering=True)
 
@@ -96,7 +106,8 @@ class PromptBuilder:
         style = self._style
         traits = find_traits(probe, style.format, style.tags, self._variables.thinking_on)
         if style.format and not (traits.lists_tools or style.native):
-            # The model is taught our format, so it should see its past calls in that one.
+            # The server teaches this model a format in the system message, so it writes past calls in that format too,
+            # in place of the template's.
             return structs.replace(traits, prints_calls=False, prints_results=False)
         if style.misprints:
             return structs.replace(traits, prints_calls=False)
@@ -118,9 +129,10 @@ class PromptBuilder:
             try:
                 listed = list(map(self._hidden_rules.shown, declared)) if are_listed else traits.no_tools
                 prompt = template.render(history.messages, listed, add_generation_prompt=prompting, variables=variables)
-            except (TemplateTimeoutError, SetupError):  # a probe reports its timeout as the second
+            except (TemplateTimeoutError, SetupError):  # a probe raises SetupError when it times out
                 raise ApiError(
-                    "the chat template did not finish within limits.max_render_seconds",
+                    "the chat template did not finish within limits.max_render_seconds. "
+                    "Shorten the conversation, or raise that limit.",
                     status=500,
                     code="template_timeout",
                 ) from None
@@ -133,7 +145,10 @@ class PromptBuilder:
 
 
 def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits, list[JsonObject]]]:
-    """Probing cannot foresee every schema or conversation, so each attempt asks less of the template."""
+    """Yield the traits and tools to try in turn. Each pair asks less of the template than the one before.
+
+    Retries are needed because probing cannot foresee every schema or conversation.
+    """
     listed = [_with_definitions_shown(tool, traits) for tool in tools]
     yield traits, listed
     if tools:
@@ -143,6 +158,7 @@ def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits,
 
 
 def _with_definitions_shown(tool: JsonObject, traits: Traits) -> JsonObject:
+    """Return the tool with its `$ref`s expanded, if the template would not print what they refer to."""
     schema = tool["function"]["parameters"]
     if traits.prints_root_definition if "$ref" in schema else traits.prints_definitions:
         return tool

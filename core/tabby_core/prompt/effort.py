@@ -18,7 +18,7 @@ _VARIABLE = re.compile("(reasoning|thinking)_(effort|strength|level)")
 
 
 class EffortLevels:
-    """The levels of one template. `Variables` makes it when the model loads."""
+    """The levels of reasoning effort that one template knows. `Variables` makes it, and it never changes."""
 
     def __init__(self, probe: Probe, usual_variable: str, thinking_on: JsonObject) -> None:
         names = probe.template.variables
@@ -37,16 +37,17 @@ class EffortLevels:
             known = {level for level, prompt in prompts.items() if prompt and (prompt != made_up or level in named)}
         self._levels = [level for level in LEVELS if level in known]
         if self._levels and made_up and all(prompts[level] != made_up for level in self._levels):
-            # A default that has no name counts as the level below those that do.
+            # The template's default differs from every level that it names, so treat it as a level below them.
             lower = [level for level in ("medium", "low") if LEVELS.index(level) < LEVELS.index(self._levels[0])]
             self._levels = lower[:1] + self._levels
 
-        self.off = next((level for level in OFF_LEVELS if level in known), None)  # the template's word, if it has one
+        # The template's level for no reasoning.
+        self.off = next((level for level in OFF_LEVELS if level in known), None)
         unset = probe.render(QUESTION, tools=False, variables=thinking_on)
         self.is_off_by_default = self.off is not None and bool(self._levels) and prompts[self.off] == unset
 
     def nearest(self, level: object) -> object:
-        """Of two levels that are equally near, return the higher. What is no known word for a level stays as it is."""
+        """Return the template's nearest level, or the higher of two that tie. Return an unknown value unchanged."""
         word = level.lower() if isinstance(level, str) else None
         if word in OFF_LEVELS:
             return self.off or next(iter(self._levels), level)

@@ -1,8 +1,8 @@
-"""Keeps users' text from becoming control tokens.
+"""Keeps text from a client from becoming control tokens.
 
-A prompt is one string, in which each control token that came from a user is broken by `ESCAPE_MARK`. The guard is plain
-letters, so it survives whatever a template does to the text, and the template itself no longer sees a marker there.
-The encoder removes it, and encodes the text around it with no added tokens.
+If a user types a control token such as `</s>`, the escaper puts the random string `ESCAPE_MARK` inside it. The mark has
+only letters and digits, so it survives whatever the template does to the text, and the template no longer sees a token
+there. The encoder later removes the mark, and encodes the text around it as ordinary text.
 """
 
 import re
@@ -14,9 +14,9 @@ import msgspec
 
 from tabby_core.syntax.markers import any_of
 
-ESCAPE_MARK = "g" + secrets.token_hex(12)  # unknown to users, and never part of a finished prompt
+ESCAPE_MARK = "g" + secrets.token_hex(12)  # secret, and removed before a prompt reaches the model
 
-_SCAN_WINDOW = 1 << 18  # a regular expression holds the interpreter for as long as it runs
+_SCAN_WINDOW = 1 << 18  # text is searched in windows, because a search holds Python's global lock
 
 
 def unescaped(text: str) -> str:
@@ -24,6 +24,11 @@ def unescaped(text: str) -> str:
 
 
 class ControlTokenEscaper:
+    """Puts `ESCAPE_MARK` inside each occurrence of the given tokens.
+
+    `ChatSetup` and `TokenTables` make it. It never changes, so threads may share it.
+    """
+
     def __init__(self, tokens: Iterable[str]) -> None:
         tokens = [token for token in tokens if len(token) > 1 and token.strip()]
         self._first_letters = sorted({token[0] for token in tokens})
@@ -32,23 +37,24 @@ class ControlTokenEscaper:
         self._in_json = re.compile(any_of(msgspec.json.encode(token).decode()[1:-1] for token in tokens))
 
     def text(self, text: str) -> str:
+        """Return the text with every control token escaped."""
         if not any(map(text.__contains__, self._first_letters)):
             return text
         pieces, done = [], 0
         for start in range(0, len(text), _SCAN_WINDOW):
             end, position = start + _SCAN_WINDOW, start
             while (match := self._token.search(text, position, end + self._longest)) and match.start() < end:
-                position = match.start() + 1  # one token may hold the start of another
+                position = match.start() + 1  # tokens may overlap, so go on from the next character
                 pieces.append(text[done:position])
                 done = position
         return ESCAPE_MARK.join([*pieces, text[done:]]) if pieces else text
 
     def suspects(self, json_text: str) -> bool:
-        """Whether the values in this JSON may hold a control token."""
+        """Return whether this JSON may contain a control token. It is a quick test for whether `value` is needed."""
         return "\\u" in json_text or self._in_json.search(json_text) is not None
 
     def value(self, value: Any) -> Any:
-        """Guard every string in JSON data."""
+        """Return a copy of decoded JSON with every string and key escaped."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):

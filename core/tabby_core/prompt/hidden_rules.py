@@ -1,7 +1,8 @@
-"""Adds to a tool's description those rules of its schema that the template does not print.
+"""Adds to a tool's description those rules of its schema that the chat template does not print.
 
-Some templates turn a schema into a notation of their own, which leaves out bounds, nested keys or whole unions. The
-grammar would then hold the model to rules that it never saw. A rule is printed if changing it changes the prompt.
+Some templates rewrite a schema in their own notation, which leaves out bounds, nested keys or whole unions. The grammar
+would then force the model to follow rules that it never saw. To find out whether a rule is printed, this module changes
+the rule and checks whether the prompt changes.
 """
 
 import threading
@@ -24,7 +25,7 @@ HEADING = "Rules for the parameters, as JSON Schema:"
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 _ROOT_KEYWORDS = ("anyOf", "oneOf", "allOf", "additionalProperties", "required")
-_SAFE_INTEGER = 2**53 - 1  # JavaScript's libraries give every integer these bounds, which tell the model nothing
+_SAFE_INTEGER = 2**53 - 1  # JavaScript schema libraries give every integer this bound, so it is ignored
 _MAX_DEPTH = 16
 
 _LEAF = {"type": "string", "enum": ["Qchoice"], "pattern": "Q", "maxLength": 9}
@@ -41,13 +42,13 @@ _RICH_SCHEMA = {
 class _Rule:
     """One keyword at one place in a schema."""
 
-    shape: Hashable  # the keywords and types that lead to it, on which it depends whether a template prints it
+    shape: Hashable  # the keywords and types on its path; a template treats rules of one shape alike
     changed: Callable[[], JsonObject]  # returns the whole schema, with another value for this keyword
     words: tuple[str, ...] = ()  # what the prompt must hold if the rule is printed
 
 
 class HiddenRules:
-    """Finds what one template hides. It is made when the model loads, and used on worker threads."""
+    """Finds which schema rules one template leaves out. A `PromptBuilder` makes it, and worker threads share it."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
@@ -57,13 +58,14 @@ class HiddenRules:
         self._prints_all = not self._note_on(_RICH_SCHEMA)
 
     def shown(self, tool: JsonObject) -> JsonObject:
-        """Return the tool, with whatever the template would hide at the end of its description."""
+        """Return the tool, with the rules that the template would leave out added to its description."""
         function = tool["function"]
         note = "" if self._prints_all else self._notes(function["parameters"])
         description = "\n".join(filter(None, (function["description"], note)))
         return tool | {"function": function | {"description": description}} if note else tool
 
     def _note_on(self, schema: JsonObject) -> str:
+        """Return the text that states the schema's hidden rules, or the empty string if it has none."""
         properties = schema.get("properties")
         properties = properties if isinstance(properties, dict) else {}
         bare = {key: _without(part, "description", "title") for key, part in properties.items()}
@@ -95,7 +97,10 @@ class HiddenRules:
 
 
 def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonObject]) -> Iterator[_Rule]:
-    """Yield the rules that a grammar enforces. `whole` puts a changed copy of `schema` back in its place."""
+    """Yield each rule of the schema that a grammar enforces.
+
+    `schema` may be part of a larger one. `whole` takes a changed copy of it, and returns the larger one with that copy.
+    """
     if not isinstance(schema, dict) or len(path) > _MAX_DEPTH:
         return
     context = (str(schema.get("type")), *sorted(schema.keys() & {"enum", "anyOf", "oneOf"}))
@@ -128,7 +133,7 @@ def _in_list(whole: Callable[[Any], JsonObject], parts: list[Any], index: int, c
 
 
 def _other_value(keyword: str, value: Any) -> Any:
-    """Return another value for a keyword that is a rule by itself, or else None."""
+    """Return a different value for a keyword that is a rule by itself, or None for any other keyword."""
     match keyword, value:
         case "type", str():
             return "string" if value == "boolean" else "boolean"

@@ -1,4 +1,8 @@
-"""Turns messages into the dictionaries that a template prints."""
+"""Turns a conversation's messages into the dicts that a chat template expects.
+
+The template's `Traits` say what it can print. Whatever it cannot, such as calls, tool results or reasoning, is written
+into the text of the messages instead.
+"""
 
 import re
 import secrets
@@ -16,6 +20,8 @@ from tabby_core.syntax.literals import block_opener
 from tabby_core.syntax.verbatim_json import joinable, to_json
 from tabby_core.syntax.writer import WrittenCall, write_preamble, write_reply
 
+# Some templates drop the text that comes with a call. This mark is put before the call's name, so that `restore` can
+# find the call in the prompt and put the text back.
 _ANCHOR = "a" + secrets.token_hex(12)
 _ANCHORED = re.compile(rf"{_ANCHOR}(\d+)_")
 
@@ -26,13 +32,18 @@ class HistoryStyle:
 
     format: ToolFormat | None
     native: bool  # whether the template prints calls in that format
-    tags: tuple[str, str] | None
+    tags: tuple[str, str] | None  # the tags around reasoning
     escaper: ControlTokenEscaper
     past_calls: PastCalls
-    misprints: bool = False  # the template prints calls otherwise than it asks the model to write them
+    misprints: bool = False  # the template asks the model for one syntax, but prints past calls in another
 
 
 class History:
+    """One conversation, reshaped for one template. Render its `messages`, and pass the result to `restore`.
+
+    `PromptBuilder` makes one for each rendering, on a worker thread.
+    """
+
     def __init__(
         self,
         style: HistoryStyle,
@@ -42,7 +53,7 @@ class History:
         *,
         has_tools: bool = False,
     ) -> None:
-        """`instructions` are the server's own, and follow the user's."""
+        """`instructions` come from the server, and are added to the end of the first system message."""
         self._style = style
         self._traits = traits
         self._ids = IdIssuer(style.format.ids, stable=True) if style.format and style.format.ids else None
@@ -59,13 +70,13 @@ class History:
         self.messages = [message for turn in self._rearranged(turns) for message in self._printed(turn)]
 
     def restore(self, prompt: str) -> str:
-        """Put the text that the template drops beside calls back in front of them."""
+        """Return the prompt with the text that the template dropped put back before its calls."""
         if not self._dropped_texts:
             return prompt
         format_ = self._style.format
         assert format_
         opener = block_opener(format_)
-        pieces = _ANCHORED.split(prompt)  # text, number, text and so on
+        pieces = _ANCHORED.split(prompt)  # alternately a piece of the prompt and an anchor's number
         texts = dict(enumerate(self._dropped_texts))
         for index in range(1, len(pieces), 2):
             if text := texts.pop(int(pieces[index]), ""):
@@ -78,7 +89,7 @@ class History:
         content, reasoning, tags = message.content, message.reasoning, self._style.tags
         if message.role == "assistant" and tags and not reasoning and content.lstrip().startswith(tags[0]):
             thought, closer, answer = content.lstrip().removeprefix(tags[0]).partition(tags[1])
-            if closer:  # the client kept the reasoning in the text
+            if closer:  # the client sent the reasoning back inside the content
                 reasoning, content = thought.strip(), answer.lstrip("\n")
         escaper = self._style.escaper.text
         return Message(message.role, escaper(content), reasoning and escaper(reasoning), message.calls, message.call_id)
@@ -103,7 +114,7 @@ class History:
         return rearrange.alternate(turns, traits)
 
     def _inline_reasoning(self, turns: list[Turn], tags: tuple[str, str]) -> None:
-        """As templates do, keep only the reasoning since the user last spoke."""
+        """Write reasoning into the content. Like most templates, keep only what follows the last user message."""
         for turn in reversed(turns):
             if turn.role == "user":
                 return
@@ -113,6 +124,7 @@ class History:
                 turn.content = generated or f"{tags[0]}\n{turn.reasoning}\n{tags[1]}{gap}{turn.content}"
 
     def _write_calls(self, turn: Turn) -> None:
+        """Write a turn's calls into its content, for a template that does not print calls."""
         if not turn.calls:
             return
         calls = [self._written(call) for call in turn.calls]
@@ -155,7 +167,8 @@ class History:
             else message
         )
 
-        # Position is the only link in most templates, so a result that is missing before another stands empty.
+        # Most templates match results to calls only by position. So an empty result fills the place of a missing one,
+        # if a later call has its result.
         answered = max((index + 1 for index, result in enumerate(turn.results) if result is not None), default=0)
         for call, result in zip(calls[:answered], turn.results, strict=False):
             name = {"name": call.name} if traits.names_results else {}

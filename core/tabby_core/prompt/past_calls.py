@@ -1,4 +1,8 @@
-"""Past calls, as templates want them and as they were generated."""
+"""Remembers the exact text of recent replies with calls, so that the next prompt can repeat it.
+
+Clients decode a call's arguments and encode them again, which changes whitespace, key order and numbers. A prompt with
+the changed text would miss the engine's prefix cache from there on.
+"""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,18 +22,18 @@ from tabby_core.syntax.verbatim_json import VerbatimObject, read_number, verbati
 REMEMBERED_CHARACTERS = 8_000_000
 UNPARSED_KEY = "unparsed_arguments"
 
-_ENTRY_COST = 300  # what an entry weighs beside its text
+_ENTRY_COST = 300  # the overhead of one cached call, counted in characters
 _DECODER = msgspec.json.Decoder(float_hook=read_number)
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Generated(Struct, frozen=True):
-    """A reply with calls."""
+    """A reply with calls, as the model wrote it."""
 
     calls: tuple[ToolCall, ...]
     content: str
-    text: str  # all that followed its reasoning; kept only for a template that leaves the writing of calls to us
-    thought: str = ""  # all that came before the closing tag of its reasoning, kept for the same templates
+    text: str  # the raw text after the reasoning; kept only if the template does not print calls
+    thought: str = ""  # the raw text before the reasoning's closing tag; kept for the same templates
 
     @property
     def weight(self) -> int:
@@ -42,7 +46,10 @@ class Generated(Struct, frozen=True):
 
 
 class PastCalls:
-    """Remembers how recent replies were spelled. Clients encode arguments anew, which would miss the prefix cache."""
+    """A bounded cache of recent replies, by call id. Each `ChatSetup` makes one.
+
+    The event loop adds replies and worker threads read them, so a lock protects the cache.
+    """
 
     def __init__(self, escaper: ControlTokenEscaper) -> None:
         self._escaper = escaper
@@ -60,7 +67,7 @@ class PastCalls:
             return self._replies.get(call.id)
 
     def as_generated(self, message: Message, schemas: Mapping[str, JsonObject]) -> Message:
-        """Undo what a client did to our calls by filling in defaults, or by leaving them out."""
+        """Return the message with its calls as the model wrote them, if the client changed only default values."""
         if not any(map(self._reply_with, message.calls)):
             return message
         return structs.replace(message, calls=tuple(self._as_generated(call, schemas) for call in message.calls))
@@ -77,6 +84,7 @@ class PastCalls:
         return next((own for own in reply.calls if own.id == call.id), None) if reply else None
 
     def arguments(self, call: ToolCall) -> JsonObject:
+        """Return a call's arguments for the template: escaped, and with their original text if that is known."""
         arguments = _as_object(call.arguments)
         if self._escaper.suspects(call.arguments) and (escaped := self._escaper.value(arguments)) != arguments:
             return dict(escaped)
@@ -91,7 +99,7 @@ class PastCalls:
         return verbatim_object(members, generated.arguments)
 
     def with_reasoning(self, reasoning: str, text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
-        """Return a whole reply as it was generated, if this is its reasoning and its text, or else the empty string."""
+        """Return a reply's original text with its reasoning, or the empty string if it is unknown or was changed."""
         reply = self._reply_with(calls[0]) if calls else None
         if reply is None or reply.text != text or not reply.thought.startswith(tags[0]):
             return ""
@@ -99,7 +107,10 @@ class PastCalls:
         return reply.thought + tags[1] + text if is_same else ""
 
     def text(self, content: str, calls: Sequence[ToolCall]) -> str:
-        """What was generated, if this is a reply of ours, unchanged, and with no control token in its values."""
+        """Return the original text of the reply with this content and these calls.
+
+        Return the empty string if the reply is unknown or was changed, or if its arguments contain a control token.
+        """
         reply = self._reply_with(calls[0])
         if reply is None or reply.content != content or len(reply.calls) != len(calls):
             return ""
@@ -112,7 +123,7 @@ def _decode(text: str) -> object:
 
 
 def _as_object(text: str) -> JsonObject:
-    """What is no object, such as the fragment of a call that was cut off, is kept as text."""
+    """Decode arguments. Text that is not a JSON object, such as a call that was cut off, goes under `UNPARSED_KEY`."""
     try:
         value = _decode(text) if text.strip() else None
         if isinstance(value, str):
@@ -120,7 +131,7 @@ def _as_object(text: str) -> JsonObject:
     except (msgspec.DecodeError, RecursionError):
         value = text
     if len(text) > 2 * MAX_DEPTH and nests_deeper(msgspec.json.encode(value, enc_hook=float), MAX_DEPTH):
-        value = text  # templates recur into it
+        value = text  # a template would overflow the stack on so deep a value
     return value if isinstance(value, dict) else {} if value is None else {UNPARSED_KEY: text}
 
 

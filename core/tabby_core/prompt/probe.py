@@ -1,4 +1,8 @@
-"""Small conversations, whose rendering shows what a template does."""
+"""Renders small sample conversations, called probes, to find out what a chat template does.
+
+The samples' texts are made-up words that begin with Q, such as `Qquestion`, so that they are easy to find in the
+output.
+"""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +25,7 @@ PARAMETERS: JsonObject = {
 TOOLS: list[JsonObject] = [
     {"type": "function", "function": {"name": NAME, "description": "Qpurpose", "parameters": PARAMETERS}}
 ]
-CALL_ID = "probe0001"  # of the one shape that every template takes
+CALL_ID = "probe0001"  # nine letters and digits, which even the strictest templates accept
 
 
 def say(role: str, content: str) -> JsonObject:
@@ -40,7 +44,10 @@ RESULT = say("tool", "Qresult") | {"tool_call_id": CALL_ID}
 
 
 class Probe:
-    """Renders small conversations with one template, each in the shape that the template needs."""
+    """Renders sample conversations with one template, after adapting them to what that template needs.
+
+    A `ChatSetup` makes it, off the event loop. It does not change after that, so threads may share it.
+    """
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
@@ -74,7 +81,10 @@ class Probe:
         prompting: bool = True,
         variables: Mapping[str, object] | None = None,
     ) -> str:
-        """The empty string if the template fails."""
+        """Return the prompt for these messages, or the empty string if the template fails.
+
+        `tools` is a list, or True for the sample tool, or False for none. `prompting` is `add_generation_prompt`.
+        """
         listed = tools if isinstance(tools, list) else self._tools if tools else self.no_tools
         shaped = list(map(self._shaped, messages))
         if self.needs_system and listed and messages[0]["role"] not in ("system", "developer"):
@@ -82,7 +92,10 @@ class Probe:
         try:
             return self.template.render(shaped, listed, add_generation_prompt=prompting, variables=variables)
         except TemplateTimeoutError:
-            raise SetupError("the chat template does not finish, even on a conversation of a few words") from None
+            raise SetupError(
+                "the chat template does not finish, even on a conversation of a few words. "
+                "Look for an endless loop in it, or set prompt_template to another template."
+            ) from None
         except Exception:
             return ""
 
@@ -97,17 +110,17 @@ class Probe:
         return TOOLS[0]["function"]["description"] in self.render(QUESTION)
 
     def shows(self, parameters: JsonObject, word: str) -> bool:
-        """Whether this word of a tool's schema comes out."""
+        """Return whether `word` is in the prompt for a tool with these parameters."""
         tool = {"type": "function", "function": TOOLS[0]["function"] | {"parameters": parameters}}
         return word in self.render(QUESTION, tools=[tool])
 
     def keeps(self, *messages: JsonObject) -> bool:
-        """Whether the text of every message comes out."""
+        """Return whether the text of every message is in the prompt."""
         prompt = self.render(*messages)
         return bool(prompt) and all(message["content"].strip() in prompt for message in messages)
 
     def written_call(self, id_: str = CALL_ID) -> str:
-        """How the template prints a past call, with what surrounds it; or the empty string if it ignores calls."""
+        """Return a past call as the template prints it, with its turn's markup, or else the empty string."""
         calling, result = CALLING | {"tool_calls": [call(id_=id_)]}, RESULT | {"tool_call_id": id_}
         prompt = self.render(QUESTION, calling, result) or self.render(QUESTION, calling, prompting=False)
         turn = prompt.rpartition(QUESTION["content"])[2].partition(RESULT["content"])[0]

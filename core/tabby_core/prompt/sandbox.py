@@ -1,4 +1,7 @@
-"""Jinja's sandbox, set up as transformers sets it up, with a time limit and short cuts for plain data."""
+"""Runs chat templates in Jinja's sandbox, configured as transformers configures it.
+
+It adds a time limit, and fast paths for the dicts and strings that templates mostly work on.
+"""
 
 import json
 import time
@@ -29,11 +32,11 @@ class TemplateRefusalError(Exception):
 
 
 class TemplateTimeoutError(Exception):
-    pass
+    """The template ran past `deadline`."""
 
 
 class _GenerationTag(Extension):
-    """Marks the assistant's text for training, and changes nothing in a prompt."""
+    """Accepts `{% generation %}`, which marks the assistant's text for training and changes nothing in a prompt."""
 
     tags = {"generation"}
 
@@ -43,7 +46,7 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """The short cuts answer only what the sandbox would allow, without its checks for arbitrary objects."""
+    """Skips the sandbox's slow checks for common operations on plain data, which it would allow anyway."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -76,7 +79,10 @@ def parse(source: str) -> nodes.Template:
 
 
 def compile_template(tree: nodes.Template) -> Template:
-    """A thread cannot be stopped from outside, so every loop and macro looks at the clock as it starts."""
+    """Compile a template so that each loop checks the deadline as it starts; `_Sandbox` does so for macros.
+
+    The template must check the time itself, because a thread cannot be stopped from outside.
+    """
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "within_time", [], [], None, None, lineno=loop.lineno)
     return _SANDBOX.from_string(tree.set_environment(_SANDBOX))  # type: ignore[arg-type]

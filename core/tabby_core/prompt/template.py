@@ -1,4 +1,4 @@
-"""A chat template, which renders byte for byte as it does in transformers."""
+"""Compiles and renders a chat template, with exactly the output that transformers gives."""
 
 import time
 from collections.abc import Mapping
@@ -16,6 +16,11 @@ _GIVEN_NAMES = frozenset({"messages", "tools", "add_generation_prompt", "bos_tok
 
 
 class ChatTemplate:
+    """A compiled chat template. A `ChatSetup` makes it, and worker threads share it.
+
+    `variables` holds the names that the template uses, apart from the `reserved_names`, which a request cannot set.
+    """
+
     def __init__(self, source: str, named_tokens: Mapping[str, str], seconds: float = 10) -> None:
         self.source = source
         self._named_tokens = named_tokens
@@ -28,7 +33,10 @@ class ChatTemplate:
             self._takes_functions = "functions" in names and "tools" not in names
             self._compiled = sandbox.compile_template(tree)
         except TemplateSyntaxError as error:
-            raise SetupError(f"the chat template is not valid, at its line {error.lineno}: {error.message}") from error
+            raise SetupError(
+                "the chat template is not valid Jinja. Fix it, or set prompt_template to another template. "
+                f"The error is at line {error.lineno}: {error.message}"
+            ) from error
 
     def render(
         self,
@@ -38,9 +46,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, object] | None = None,
     ) -> str:
-        """A template is a program, so this may raise anything."""
+        """Return the prompt. A template is a program, so this may raise any exception."""
         sandbox.deadline.set(time.monotonic() + self._seconds)
-        # The oldest templates for tools take them as JSON text, and the time as a variable.
+        # Some early templates take the tools as JSON text in `functions`, and the date in `datetime`.
         older = (
             {"functions": to_json(tools or []), "datetime": time.strftime("%b %d %Y")} if self._takes_functions else {}
         )

@@ -1,4 +1,4 @@
-"""Tools as a template wants them, or as text for a template that knows none."""
+"""Prepares a request's tools for a chat template, or describes them as text if the template does not print tools."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +13,12 @@ from tabby_core.syntax.writer import WrittenCall, write_calls
 
 _EXAMPLE = WrittenCall("tool_name", {"parameter": "value"})
 _DEFINITIONS = ("$defs", "definitions")
-_MAX_WRITTEN_OUT = 5_000  # JSON values of one schema
+_MAX_WRITTEN_OUT = 5_000  # the most JSON values that expanding references may add to one schema
 _MAX_DEPTH = 32
 
 
 def declare(tools: Sequence[Tool], escaper: ControlTokenEscaper) -> list[JsonObject]:
+    """Return the tools in OpenAI's shape, which templates expect, with their control tokens escaped."""
     declared = [
         {
             "type": "function",
@@ -33,7 +34,7 @@ def declare(tools: Sequence[Tool], escaper: ControlTokenEscaper) -> list[JsonObj
 
 
 def without_type_lists(value: Any) -> Any:
-    """The same schemas with `anyOf` for each list of types, on which some templates fail."""
+    """Return a copy in which each list of types is an `anyOf`, because some templates fail on such lists."""
     if isinstance(value, list):
         return list(map(without_type_lists, value))
     if not isinstance(value, dict):
@@ -45,7 +46,7 @@ def without_type_lists(value: Any) -> Any:
 
 
 def without_references(root: JsonObject) -> JsonObject:
-    """The same schema with each `$ref` written out, but for those that recur or would make it too large."""
+    """Return the schema with each `$ref` replaced by its target, unless it is recursive or adds too much."""
     if b'"$ref"' not in msgspec.json.encode(root):
         return root
     room = _MAX_WRITTEN_OUT
@@ -69,6 +70,7 @@ def without_references(root: JsonObject) -> JsonObject:
 
 
 def describe(declared: list[JsonObject], format_: ToolFormat | None) -> str:
+    """Return text for the system message that lists the tools, and shows how to call one in this format."""
     listing = "\n".join(to_json(tool["function"]) for tool in declared)
     text = f"You have these tools, each with the JSON Schema of its parameters:\n{listing}"
     return f"{text}\n\nTo call a tool, write:\n{write_calls(format_, [_EXAMPLE])}" if format_ else text

@@ -1,4 +1,4 @@
-"""What a template needs of a conversation, found by probing it once."""
+"""Finds out what a chat template can print and what it requires, by rendering sample conversations with it."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from tabby_core.api import JsonObject, ToolFormat
 from tabby_core.prompt.probe import ANSWER, ARGUMENTS, CALLING, FOLLOW_UP, NAME, QUESTION, RESULT, Probe, call, say
 from tabby_core.syntax.literals import block_opener
 
-THINKING_PART = "part"  # in place of a key: reasoning goes in the content, as a part of type "thinking"
+THINKING_PART = "part"  # a `reasoning_key` that means: put the reasoning in a content part of type "thinking"
 
 _SYSTEM = say("system", "Qsystem")
 _LATE_SYSTEM = say("system", "Qreminder")
@@ -18,37 +18,42 @@ _REFERENCE = {"$ref": "#/$defs/Place"}
 
 
 class Traits(Struct, frozen=True, kw_only=True):
-    """The defaults are the least that a template can do: alternating turns of plain text."""
+    """What one template can print, and what it requires of a conversation.
 
-    no_tools: list[JsonObject] | None = None  # how to say that there are none
+    The defaults describe the simplest template, which takes only alternating turns of plain text.
+    """
+
+    no_tools: list[JsonObject] | None = None  # the value of `tools` for a request without tools
     lists_tools: bool = False
-    tools_need_system: bool = False  # it lists them only inside a system message
-    prints_definitions: bool = True  # that a property refers to
-    prints_root_definition: bool = True  # that the whole schema refers to
+    tools_need_system: bool = False  # it lists tools only if there is a system message
+    prints_definitions: bool = True  # it prints the target of a property's `$ref`
+    prints_root_definition: bool = True  # it prints the target of a `$ref` at the schema's root
     prints_calls: bool = False
     prints_parallel_calls: bool = False
     prints_text_beside_calls: bool = False
     prints_results: bool = False
-    names_results: bool = False
+    names_results: bool = False  # it prints the tool's name with a result
     wants_results_in_lists: bool = False
     blank_beside_calls: str | None = ""  # the content of a turn that has only calls
 
     takes_system: bool = False
-    takes_late_system: bool = False
-    # Where a system message goes that follows a tool's result, so that the prompt before it stays as it was.
+    takes_late_system: bool = False  # it prints a later system message where it stands
+    # How to pass a system message that follows a tool's result, so that the prompt before it does not change: as a
+    # system message, as a user message, or at the end of the result.
     note_after_result: Literal["system", "user", "result"] = "user"
     takes_developer: bool = False
     takes_repeated_roles: bool = False
     takes_user_after_calls: bool = False
-    takes_no_user_first: bool = False
-    blank_reply: str = "..."  # the least that it takes as an assistant's text
+    takes_no_user_first: bool = False  # the conversation need not begin with a user message
+    blank_reply: str = "..."  # the shortest text that it accepts from the assistant
 
-    reasoning_key: str | None = None
-    exact_reasoning: bool = False  # printed as given, with no whitespace added or trimmed
-    exact_content: bool = False
+    reasoning_key: str | None = None  # the key of a message under which it expects reasoning
+    exact_reasoning: bool = False  # it prints reasoning as given, with no whitespace added or trimmed
+    exact_content: bool = False  # the same, for content before a call
 
 
 def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] | None, thinking: JsonObject) -> Traits:
+    """Probe a template. `tags` are its reasoning tags, and `thinking` holds the variables that turn reasoning on."""
     keeps = probe.keeps
     lists_tools = probe.lists_tools()
     prints_calls = bool(probe.written_call())
@@ -71,6 +76,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     is_framed = tags is not None and before_text[-1:].isspace() and before_text.rstrip().endswith(tags[1])
 
     def only_grows(note: JsonObject) -> bool:
+        """Return whether adding this message after a result leaves the prompt before it unchanged."""
         loop = (_SYSTEM, QUESTION, thinking_aloud, named_result)
         before, result, _ = probe.render(*loop, variables=thinking).partition(RESULT["content"])
         noted = probe.render(*loop, note, variables=thinking)
@@ -138,5 +144,5 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", THINKING_PART)
 
 def _with_reasoning(probe: Probe, key: str, variables: JsonObject) -> str:
     prompt = probe.render(QUESTION, add_reasoning(CALLING, key, _PADDED), RESULT, variables=variables)
-    # A template that knows no parts may print the list as it is.
+    # A template that does not support content parts may print the list itself, which does not count.
     return "" if "'thinking'" in prompt or '"thinking"' in prompt else prompt

@@ -1,4 +1,4 @@
-"""Rearranges a conversation until a template can print it, and loses no text."""
+"""Rearranges a conversation into an order of roles that a chat template accepts, without losing any text."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +11,7 @@ _INSTRUCTIONS = ("system", "developer")
 
 
 class Turn(Struct):
-    """A message, which holds the results of its own calls, in their order."""
+    """A message with the results of its calls. `results` is in the calls' order, with None for a missing one."""
 
     role: str
     content: str = ""
@@ -21,7 +21,11 @@ class Turn(Struct):
 
 
 def pair_results(messages: Iterable[Message]) -> list[Turn]:
-    """A result goes to the call with its id, else to the first open call just before it, else to the user's side."""
+    """Return the messages as turns, with each tool result attached to its call.
+
+    A result goes to the call with its id. If no call has that id, it goes to the first unanswered call of the turn
+    before it. A result that fits no call becomes a user message.
+    """
     turns: list[Turn] = []
     open_calls: dict[str, list[tuple[Turn, int]]] = {}
     for message in messages:
@@ -44,6 +48,7 @@ def pair_results(messages: Iterable[Message]) -> list[Turn]:
 
 
 def one_call_each(turns: Iterable[Turn]) -> Iterator[Turn]:
+    """Split each turn that has several calls into one turn for each call."""
     for turn in turns:
         yield Turn(turn.role, turn.content, turn.reasoning, turn.calls[:1], turn.results[:1])
         for call, result in zip(turn.calls[1:], turn.results[1:], strict=True):
@@ -51,6 +56,7 @@ def one_call_each(turns: Iterable[Turn]) -> Iterator[Turn]:
 
 
 def results_as_user(turns: Iterable[Turn]) -> Iterator[Turn]:
+    """Move each turn's results into a user message after it."""
     for turn in turns:
         yield Turn(turn.role, turn.content, turn.reasoning, turn.calls)
         if results := [f"<tool_response>\n{result}\n</tool_response>" for result in turn.results if result is not None]:
@@ -58,7 +64,11 @@ def results_as_user(turns: Iterable[Turn]) -> Iterator[Turn]:
 
 
 def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """Instructions that the template cannot take where they stand join the first, or become the user's words."""
+    """Move the system and developer messages that the template cannot take where they stand.
+
+    Those at the start are joined into one, or into the first user message if the template has no system role. Later
+    ones become user messages, or are added to the tool result before them.
+    """
     leading = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTIONS), len(turns))
     head, rest = turns[:leading], _late_instructions_placed(turns[leading:], traits)
     if not head:
@@ -74,7 +84,11 @@ def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
 
 
 def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """Many templates drop a tool loop's reasoning once the user speaks. There a note joins the result before it."""
+    """Place the system and developer messages that come after the conversation has begun.
+
+    Many templates drop the reasoning of earlier calls once a user message follows. For those, an instruction after a
+    tool result is added to that result, and does not become a user message.
+    """
     placed: list[Turn] = []
     for turn in turns:
         results = placed[-1].results if placed else []
@@ -91,7 +105,7 @@ def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
 
 
 def alternate(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """Merge neighbours of one role, and add the empty turns that a strict template demands."""
+    """Merge neighbouring turns of one role, and add empty turns, as far as the template requires roles to alternate."""
     runs: list[list[Turn]] = []
     has_user = False
     for turn in turns:

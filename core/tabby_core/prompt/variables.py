@@ -1,4 +1,8 @@
-"""The variables of a template, and the several names of its thinking switch."""
+"""Chooses the variables that a chat template is rendered with.
+
+Templates differ in how they turn reasoning on and set its effort. A request or the config uses the usual names, such as
+`enable_thinking` and `reasoning_effort`, and this module translates them to the template's own names and values.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +18,10 @@ _MIGHT_SWITCH = re.compile("(think(ing)?+|reasoning)(?!_(effort|strength|level|c
 
 
 class Variables:
-    """Chooses a template's variables for each request: the operator's defaults, the request's, and the forced ones."""
+    """Chooses one template's variables for each request. A `ChatSetup` makes it, and worker threads share it.
+
+    A request's variables override the configured defaults, and the forced ones override both.
+    """
 
     def __init__(self, probe: Probe, effort_name: str, defaults: JsonObject, forced: JsonObject) -> None:
         self._reserved = probe.template.reserved_names
@@ -33,7 +40,7 @@ class Variables:
         return self._defaults | requested | self._forced
 
     def _layer(self, given: Mapping[str, object]) -> JsonObject:
-        """Add the template's own names for what is given under the usual ones."""
+        """Return the given variables, plus the template's own names and values for the switch and the effort."""
         effort, switch = self._effort, _switch_in(given)
         level = given.get(effort.variable, given.get("reasoning_effort"))
         if switch is None and level in OFF_LEVELS:
@@ -49,7 +56,11 @@ class Variables:
 
 
 def thinking_on(probe: Probe) -> JsonObject:
-    """Return the variables that turn this template's thinking on."""
+    """Return the variables that turn this template's thinking on, before its format is known.
+
+    Format detection needs them. The template's real `Variables` cannot be made yet, because the format names its effort
+    variable, so this uses a temporary one with the usual name.
+    """
     return Variables(probe, "reasoning_effort", {}, {}).thinking_on
 
 
@@ -63,7 +74,10 @@ def _switch_in(given: Mapping[str, object]) -> bool | None:
 
 
 def _find_switches(probe: Probe) -> dict[str, tuple[object, object]]:
-    """The variables that change a first prompt, each with its values for on and off."""
+    """Return the variables that turn reasoning on or off, each with its values for on and off.
+
+    A variable counts if its name suggests reasoning, and changing it changes the prompt for a first question.
+    """
     switches = {}
     for name in sorted(filter(_MIGHT_SWITCH.search, probe.template.variables)):
         for values in _SWITCH_VALUES:

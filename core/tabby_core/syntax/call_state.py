@@ -1,4 +1,4 @@
-"""What the readers of a call share: its name and id so far, and whether it is committed."""
+"""Holds what the readers of one call share: its name and id so far, and whether it has been reported."""
 
 from collections.abc import Iterable
 
@@ -10,23 +10,30 @@ from tabby_core.syntax.values import BrokenSyntaxError
 
 
 class TentativeCall:
-    """How far the opening of a block has come. A grammar takes over from here."""
+    """Text that may turn out to open a call, as far as it has been read.
+
+    `CallReader.block` makes one at each opener. Constrained decoding reads it to decide when to start a call's grammar,
+    and which text that grammar must be fed first.
+    """
 
     def __init__(self) -> None:
-        self.text = ""  # what was read, without layout
-        self.markers = 0  # how many literals of it
+        self.text = ""  # the opening so far, without the whitespace around its markers
+        self.markers = 0  # how many of the format's markers that text contains
         self.name = ""
 
 
 class CallState:
+    """The call that is being read. A `CallReader` makes it, and shares it with its `EnvelopeReader`."""
+
     def __init__(self, cursor: Cursor, builder: EventBuilder) -> None:
         self.name = self.id = ""
         self.tentative_call: TentativeCall | None = None
-        self.needs_declared_name = False  # nothing but its name shows that the text is a call
+        self.needs_declared_name = False  # set where no marker opens the call, so only a declared name proves it
         self._cursor = cursor
         self._builder = builder
 
     def note(self, text: str, *, counts: bool = True) -> None:
+        """Add text to the tentative call. With `counts`, the text counts as one of its markers."""
         if self.tentative_call and not self._builder.in_call:
             self.tentative_call.text += text
             self.tentative_call.markers += counts
@@ -39,6 +46,10 @@ class CallState:
             self.tentative_call.name = name
 
     def commit(self) -> None:
+        """Report the start of the call, unless that is done. From here on, the text cannot become content again.
+
+        Raise `BrokenSyntaxError` if the request does not allow this tool.
+        """
         if self._builder.in_call:
             return
         if not self._builder.accepts(self.name):
@@ -47,7 +58,7 @@ class CallState:
         self._builder.start_call(self.name, self.id)
 
     def more_follows(self, *beginnings: str) -> Reading[bool]:
-        """Whether one of these comes next, after any comma."""
+        """Return whether one of these strings comes next, after optional whitespace and a comma. Consume nothing."""
         cursor = self._cursor
         cursor.mark()
         yield from cursor.whitespace()
@@ -58,7 +69,7 @@ class CallState:
         return bool(found)
 
     def take_closers(self, parts: Iterable[Part]) -> Reading[bool]:
-        """Take those closing literals that are there, and say whether any was."""
+        """Consume those of the closing markers that are present, and return whether any was."""
         cursor, found = self._cursor, False
         for marker in markers_in(parts):
             yield from cursor.whitespace()

@@ -1,8 +1,10 @@
-"""Reads a block of calls.
+"""Reads a block of tool calls, and reports each call to the `EventBuilder`.
 
-A marker only starts an attempt. The attempt is committed once a name is followed by its arguments' opener or its own
-closer. Before that a mismatch rewinds and the marker is text; after it, the call is broken. The brace that closes the
-arguments is written last of all, so a call that breaks never looks valid.
+After an opener such as `<tool_call>`, the text is only a tentative call, and is held back. If a tool's name follows,
+and then the start of its arguments or the call's closer, the call is committed: its start is reported. A mismatch
+before that point rewinds the cursor, and the opener becomes ordinary text. A mismatch after it ends the call as broken.
+
+The brace that closes the JSON arguments is written last of all, so the arguments of a broken call are never valid JSON.
 """
 
 import json
@@ -30,7 +32,11 @@ _KEY = re.compile(r'"|[\w.$ -]{1,64}')
 
 
 class CallReader:
-    """Reads the calls of one reply. A `ProseReader` makes it."""
+    """Reads the calls of one reply. A `ProseReader` makes it, and it runs on its parser's thread.
+
+    `openers` lists the strings with which a block can begin. With `recover`, the reader also accepts a model's common
+    mistakes, such as a missing wrapper or a Markdown fence around the JSON.
+    """
 
     def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, *, recover: bool) -> None:
         self._cursor = cursor
@@ -54,7 +60,7 @@ class CallReader:
         return self._state.tentative_call
 
     def block(self) -> Reading[bool]:
-        """Read from one of `openers`. If no call is there, consume nothing."""
+        """Read a block that begins at one of `openers`. If no call is there, consume nothing and return False."""
         self._state.tentative_call = TentativeCall()
         self._cursor.mark()
         format_, is_fenced = self._format, False
@@ -79,7 +85,7 @@ class CallReader:
         return True
 
     def call_to(self, name: str) -> Reading[None]:
-        """Read the arguments of a call whose message's header has named the tool."""
+        """Read a call to the tool `name`, for a format that names the tool in a message's header."""
         self._state.name, self._state.id = name, ""
         self._state.commit()
         yield from self._call()
@@ -98,7 +104,7 @@ class CallReader:
                 return
 
     def _next_in_wrapper(self) -> Reading[bool]:
-        """Read the wrapper's closer or one more call, and say whether to go on."""
+        """Read the wrapper's closer or one more call, and return whether more calls may follow."""
         cursor, wrapper = self._cursor, self._format.wrapper
         cursor.mark()
         yield from cursor.whitespace()
@@ -118,7 +124,7 @@ class CallReader:
             return False
 
     def _call(self) -> Reading[bool]:
-        """Read one call, and say whether it was whole. Raises only if it never began."""
+        """Read one call, and return whether it was complete. Raise `BrokenSyntaxError` only if it never began."""
         call, builder = self._format.call, self._builder
         try:
             if not builder.in_call:
@@ -132,7 +138,8 @@ class CallReader:
         except BrokenSyntaxError:
             if not builder.in_call:
                 raise
-            cut_off = self._cursor.cut_off  # a reader sees the end only if it waited for more
+            # A reader sees `cut_off` only if it was waiting for more text, so the cut caused this error.
+            cut_off = self._cursor.cut_off
             if cut_off:
                 self._cursor.position = len(self._cursor.text)
             builder.end_call("abandoned" if cut_off else "broken")
@@ -141,7 +148,7 @@ class CallReader:
         return True
 
     def _head(self, parts: Iterable[Part]) -> Reading[bool]:
-        """Read up to the arguments, and say whether there are any."""
+        """Read the part of a call before its arguments. Return False if the call's closer comes first."""
         cursor = self._cursor
         for part in parts:
             if isinstance(part, str) and not part.strip():
@@ -176,14 +183,14 @@ class CallReader:
             name, _, number = name.rpartition(form.counter)
         if not name:
             raise BrokenSyntaxError
-        self._state.set_name(self._state.name or name)  # of a name that is written twice, the first counts
+        self._state.set_name(self._state.name or name)  # if the format names the tool twice, the first name counts
         self._state.id = f"{form.prefix}{name}{form.counter}{number}" if number else ""
         self._state.note(word, counts=False)
 
     def _body(self) -> Reading[None]:
         cursor, call, builder = self._cursor, self._format.call, self._builder
         if isinstance(call.body, Object) and call.head and markers_in(call.head[-1:]):
-            self._state.commit()  # a marker of its own has opened the arguments
+            self._state.commit()  # a marker such as [ARGS] has already announced the arguments
         yield from cursor.whitespace()
         match call.body:
             case Envelope():
@@ -199,6 +206,7 @@ class CallReader:
                 yield from self._bracketed(call.body)
 
     def _bracketed(self, body: Object | Keywords) -> Reading[None]:
+        """Read arguments that are written as `{...}` or `(...)`, or accept that a call has none."""
         cursor, builder = self._cursor, self._builder
         opener, closer = "{}" if isinstance(body, Object) else "()"
         if (yield from cursor.take(opener)):
@@ -214,7 +222,7 @@ class CallReader:
             )
             yield from reader.members(closer, read_first=typed)
             if (yield from self._was_closed_early(body)):
-                raise BrokenSyntaxError  # arguments would be missing
+                raise BrokenSyntaxError  # the call would look valid, but lack the arguments that follow
         elif (yield from cursor.peek(self._closers[0])):
             self._state.commit()
         elif builder.in_call and (yield from cursor.peek('"')):
@@ -225,7 +233,7 @@ class CallReader:
                 raise BrokenSyntaxError
 
     def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
-        """Read an argument in raw quotes as the type that its schema gives it. Return False if it has no quotes."""
+        """Read a value in raw quotes as the type that its schema gives. Return False if it has no such quotes."""
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
@@ -237,10 +245,14 @@ class CallReader:
         return True
 
     def _was_closed_early(self, body: Object | Keywords) -> Reading[bool]:
-        """Whether more arguments follow. Where nothing closes a call, a comma may also lead to a call or to prose."""
+        """Return whether more arguments follow the closing bracket, which shows that the bracket came too early.
+
+        In a format whose calls have no closer, a comma may also lead to another call or to prose, so a key must follow
+        the comma.
+        """
         cursor = self._cursor
         if isinstance(body, Keywords) and (yield from cursor.peek(*_RUNS_ON)):
-            return True  # a bracket in a string was taken for the end, after a quote that was not escaped
+            return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
         if self._closers[0] and (yield from self._state.more_follows('"')):
             return True
         cursor.mark()

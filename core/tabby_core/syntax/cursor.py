@@ -1,7 +1,8 @@
-"""Reading text that has not all arrived.
+"""Lets the parser read text that arrives in chunks as if it were all there.
 
-Readers are generators in which `yield` means "more text, please", so they read like recursive descent and cannot tell
-where chunks were cut. Consumed text is dropped unless a rewind is still possible, which keeps the cost linear.
+Each reader is a generator that yields when it needs more text, and is resumed when the next chunk arrives. A reader
+therefore looks like an ordinary recursive-descent parser, and cannot tell where the chunks were cut. Consumed text is
+dropped unless a rewind is still possible, which keeps the cost linear in the length of the reply.
 """
 
 import re
@@ -11,19 +12,26 @@ from typing import TypeVar
 from tabby_core.syntax.markers import Markers
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
-Sink = Callable[[str], object]
+Reading = Generator[None, None, T]  # a reader, which yields to wait for text and finally returns a T
+Sink = Callable[[str], object]  # a function that receives text piece by piece
 
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 
 
 class Cursor:
+    """A position in text that is still arriving. A `Parser` makes one, and all its readers share it.
+
+    `mark` remembers a position, `rewind` returns to it, and `release` forgets it. There is only one mark, so marks do
+    not nest.
+    """
+
     def __init__(self, text: str = "", *, ended: bool = False) -> None:
         self.text = text
         self.position = 0
-        self.ended = ended
-        self.cut_off = False
-        # While set, a chunk in which the search finds nothing may go straight to the sink.
+        self.ended = ended  # no more text will arrive
+        self.cut_off = False  # the text was ended from outside, such as by the token limit
+        # While `until` waits for a marker, this holds its search function and its sink. `Parser.feed` can then pass a
+        # chunk that has no marker straight to the sink, without resuming the readers.
         self.shortcut: tuple[Callable[..., re.Match[str] | None], Sink] | None = None
         self._mark: int | None = None
         self._marked: list[str] = []
@@ -38,7 +46,7 @@ class Cursor:
 
     @property
     def undecided(self) -> int:
-        """How many characters are unread, or would be read again after a rewind."""
+        """The number of characters that are unread, or that would be read again after a rewind."""
         start = self.position if self._mark is None else self._mark
         return sum(map(len, self._marked)) + len(self.text) - start
 
@@ -63,7 +71,7 @@ class Cursor:
         self.release()
 
     def look_ahead(self, read: Callable[["Cursor"], Reading[T]]) -> Reading[T]:
-        """Run a reader on what is to come, with a cursor of its own, and consume nothing."""
+        """Run a reader on the coming text with a separate cursor, and return its result. Consume nothing."""
         ahead = Cursor()
         reading = read(ahead)
         self.mark()
@@ -84,7 +92,7 @@ class Cursor:
         return self.position == len(self.text)
 
     def peek(self, *literals: str) -> Reading[str]:
-        """The first of these literals that comes next, or the empty string."""
+        """Return the first of these strings that comes next, or the empty string. Consume nothing."""
         for literal in filter(None, literals):
             while not self.text.startswith(literal, self.position):
                 if self.ended or not self.ends_within(literal):
@@ -95,16 +103,21 @@ class Cursor:
         return ""
 
     def take(self, *literals: str) -> Reading[str]:
+        """Like `peek`, but consume the string that is found."""
         literal = yield from self.peek(*literals)
         self.position += len(literal)
         return literal
 
     def ends_within(self, literal: str) -> bool:
-        """Whether all that is unread is a beginning of this literal."""
+        """Return whether the unread text is a proper prefix of `literal`."""
         return len(self.text) - self.position < len(literal) and literal.startswith(self.text[self.position :])
 
     def run(self, pattern: re.Pattern[str]) -> Reading[str]:
-        """Take the longest match. The pattern must match every beginning of its matches, and be bounded."""
+        """Consume and return the longest match of the pattern.
+
+        The pattern must also match every prefix of its matches, because a chunk may end anywhere. Its length must be
+        bounded, because the match is tried again for each chunk.
+        """
         while True:
             match = pattern.match(self.text, self.position)
             end = match.end() if match else self.position
@@ -125,7 +138,7 @@ class Cursor:
             yield
 
     def until(self, stops: Markers, sink: Sink) -> Reading[str]:
-        """Pass text to the sink up to a marker, and return the marker, unread; or the empty string at the end."""
+        """Pass text to the sink up to a marker. Return that marker unconsumed, or the empty string if the text ends."""
         shortcut = (stops.find, sink) if self._mark is None else None
         while True:
             text = self.text
@@ -145,7 +158,7 @@ class Cursor:
 
 
 def finish_reading(reading: Reading[T]) -> T:
-    """Run a reader over a cursor that has ended, and so never asks for more."""
+    """Run a reader to its end and return its result. Its cursor must already hold all the text."""
     try:
         next(reading)
     except StopIteration as stop:

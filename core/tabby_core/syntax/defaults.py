@@ -1,4 +1,4 @@
-"""Compares two sets of arguments, of which one may have had the schema's defaults filled in."""
+"""Compares two sets of arguments for a call, where a client may have added or removed the schema's defaults."""
 
 from typing import Any
 
@@ -7,7 +7,10 @@ from tabby_core.syntax.schema import is_same_value, parts_of
 
 
 def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonObject) -> bool:
-    """A key that only one of them has must hold its default, which is null if the schema gives none."""
+    """Return whether the two are equal, apart from keys that only one has and that hold their default value.
+
+    A property for which the schema gives no default counts as having the default null.
+    """
 
     def parts(schemas: list[Any]) -> list[JsonObject]:
         return [part for one in schemas for part in parts_of(one, schema)]

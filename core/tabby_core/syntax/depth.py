@@ -1,11 +1,15 @@
-"""How deeply JSON nests, found without decoding it."""
+"""Measures how deeply JSON text nests, without decoding it."""
 
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _ONE_KIND = bytes.maketrans(b"[]{}", b"()()")
 
 
 def nests_deeper(data: bytes, limit: int) -> bool:
-    """Keep only the brackets outside strings, and peel off the innermost pairs, all at the speed of C."""
+    """Return whether the JSON has more than `limit` levels of arrays and objects.
+
+    This keeps only the brackets outside strings, and then removes the innermost pairs once for each level. It uses only
+    methods of `bytes`, which are much faster than a Python loop over the text.
+    """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     outline = unescaped.translate(_ONE_KIND, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(outline.split(b'"')[::2])

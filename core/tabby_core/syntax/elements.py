@@ -1,7 +1,7 @@
-"""Reads arguments whose tags are named after their keys.
+"""Reads arguments whose tags are named after their keys, such as `<port>Brest</port>`, and writes them as JSON.
 
-A string streams as it comes. Any other argument is read whole, as a tree of texts, because only the schema can say
-whether a text such as `3` is a string, and in a union that may depend on the texts beside it.
+An argument that can only be a string is streamed. Any other is first read whole, as a tree of texts. Only the schema
+can say whether a text such as `3` is a string or a number, and in a union that may depend on the neighbouring texts.
 """
 
 import json
@@ -18,14 +18,14 @@ from tabby_core.syntax.schema import ParameterTypes
 from tabby_core.syntax.validation import Validator
 from tabby_core.syntax.values import JSON_NUMBER, BrokenSyntaxError, escaped, transcode
 
-Node = str | list[tuple[str, "Node"]]  # a text, or children with their keys
+Node = str | list[tuple[str, "Node"]]  # an element's text, or its child elements with their keys
 
 MAX_NESTING = 32
 _EXACT_WORDS = ("true", "false", "null", "True", "False", "None")
 
 
 class ElementReader:
-    """Reads the arguments of one call. A `CallReader` makes it."""
+    """Reads the arguments of one call in an `Elements` format. A `CallReader` makes it, on its parser's thread."""
 
     def __init__(self, cursor: Cursor, emit: Sink, format_: ToolFormat, types: ParameterTypes) -> None:
         tags = format_.call.body
@@ -38,14 +38,14 @@ class ElementReader:
         self._declared = set(types.keys())
 
     def members(self) -> Reading[None]:
-        """Read up to the call's closer, and write all but the object's braces."""
+        """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
         lead, missing = "", set(self._types.required)
         while True:
             yield from self._cursor.whitespace()
             if (yield from self._cursor.peek(*self._closers)):
                 return
             if (yield from self._cursor.at_end()) and not (self._cursor.cut_off or missing):
-                return  # only the closers were forgotten
+                return  # the model gave every required argument, and left out only the closers
             key = yield from self._opening_tag()
             missing.discard(key)
             self._emit(f"{lead}{quoted(key)}: ")
@@ -71,9 +71,10 @@ class ElementReader:
         return "".join(parts)
 
     def _text(self, key: str, sink: Sink) -> Reading[None]:
-        """Read up to and including the closing tag.
+        """Pass an element's text to the sink, and consume its closing tag.
 
-        A grammar cannot make a free key recur, so any closing tag ends the value of a key that is not declared.
+        For a key that the schema does not declare, any closing tag ends the text. A grammar cannot make the model
+        repeat a key of its own choice, and the parser must accept all that the grammar allows.
         """
         cursor, (before, after) = self._cursor, self._tags.close
         closer = before + key + after if key in self._declared else before
@@ -107,7 +108,7 @@ class ElementReader:
 
 
 class _Decoder:
-    """Gives a tree of texts the first reading that its schema allows, or else the likeliest one."""
+    """Turns a tree of texts into a JSON value: the first that fits the schema, or else the likeliest."""
 
     def __init__(self, root: JsonObject, item: str) -> None:
         self._validator = Validator(root)
@@ -136,6 +137,7 @@ class _Decoder:
 
 
 def _readings_of_text(text: str) -> Iterator[Any]:
+    """Yield each JSON value that the text could stand for, the likeliest first."""
     word = text.strip()
     literal = transcode(word) if word[:1] not in "\"'" else None
     is_exact = word in _EXACT_WORDS or JSON_NUMBER.fullmatch(word) or word.startswith(("[", "{"))

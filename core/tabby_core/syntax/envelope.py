@@ -1,4 +1,4 @@
-"""Reads a call whose name and arguments stand in one JSON object, in either order."""
+"""Reads an envelope: a call written as one JSON object, such as `{"name": "f", "arguments": {}}`, in any key order."""
 
 import json
 
@@ -9,10 +9,12 @@ from tabby_core.syntax.event_builder import EventBuilder
 from tabby_core.syntax.literals import TOOL_NAME
 from tabby_core.syntax.values import BrokenSyntaxError, ValueReader, transcode
 
-FENCES = ("```json", "```")
+FENCES = ("```json", "```")  # the Markdown fences that some models put around a call
 
 
 class EnvelopeReader:
+    """Reads the envelopes of one reply. A `CallReader` makes it, and it runs on its parser's thread."""
+
     def __init__(self, cursor: Cursor, builder: EventBuilder, state: CallState, *, recover: bool) -> None:
         self._cursor = cursor
         self._builder = builder
@@ -28,7 +30,7 @@ class EnvelopeReader:
         self._state.note("{", counts=False)
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
-            self._state.note('"')  # a brace alone also opens a placeholder in prose
+            self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
         early_arguments, has_name = None, False
         while key := (yield from self._key()):
             if key == envelope.name and not has_name:
@@ -46,12 +48,12 @@ class EnvelopeReader:
         if early_arguments is not None:
             self._write_arguments(early_arguments)
         if (yield from self._state.more_follows('"')):
-            raise BrokenSyntaxError  # it was closed too early, and arguments would be missing
+            raise BrokenSyntaxError  # the envelope was closed too early, so the call would lack arguments
         if fenced:
             yield from self._state.take_closers(FENCES[1:])
 
     def _key(self) -> Reading[str]:
-        """The next key with its colon, or the empty string where the envelope ends."""
+        """Consume the next key and its colon, and return the key. Return the empty string where the envelope ends."""
         cursor = self._cursor
         yield from cursor.whitespace()
         comma = yield from cursor.take(",")
@@ -59,7 +61,7 @@ class EnvelopeReader:
         if (yield from cursor.take("}")):
             return ""
         if self._builder.in_call and not comma and not (yield from cursor.peek('"')):
-            return ""  # its brace is missing, and the arguments are whole
+            return ""  # the arguments are complete, and only the envelope's closing brace is missing
         key = yield from ValueReader(cursor, _ignore, JSON).key()
         yield from cursor.whitespace()
         if not (key and (yield from cursor.take(":"))):
@@ -71,10 +73,10 @@ class EnvelopeReader:
         name = yield from self._whole_value()
         if not (isinstance(name, str) and TOOL_NAME.fullmatch(name)):
             raise BrokenSyntaxError
-        self._state.set_name(self._state.name or name)  # where the head has named the tool too, that name counts
+        self._state.set_name(self._state.name or name)  # a name that came before the envelope takes precedence
 
     def _arguments(self) -> Reading[str | None]:
-        """Stream the arguments; or return them, if they come before the name."""
+        """Stream the arguments. If the tool's name is not yet known, return them as JSON text instead."""
         if not self._state.name:
             return (yield from self._value_text())
         self._state.commit()
@@ -85,10 +87,11 @@ class EnvelopeReader:
         return None
 
     def read_encoded_arguments(self) -> Reading[None]:
+        """Read arguments that are not a plain object, such as a string that contains JSON."""
         self._write_arguments((yield from self._value_text()))
 
     def _write_arguments(self, text: str) -> None:
-        """Write arguments that were read whole: an object, one encoded as a string, or nothing."""
+        """Emit arguments that were read whole: an object, a string that contains one, or null for none."""
         arguments = transcode(json.loads(text).strip() or "null") if text.startswith('"') else text
         if arguments and arguments.startswith("{"):
             self._builder.add_arguments(arguments[1:-1])

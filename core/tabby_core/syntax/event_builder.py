@@ -1,4 +1,8 @@
-"""Turns what the readers find into events: it trims framing whitespace, issues ids and drops surplus calls."""
+"""Turns what the parser's readers find into events.
+
+It separates reasoning from content with a `Splitter`, trims the whitespace that only separates text from markup, gives
+each call an id, and drops every call after the first if the request forbids parallel calls.
+"""
 
 import re
 import sys
@@ -15,21 +19,28 @@ _FRAMING = re.compile(r"\s*\n| \Z")
 
 
 class ParseOptions(Struct, frozen=True, kw_only=True):
-    tools: Sequence[Tool] | None = None  # None: any call, with guessed types. Empty: nothing is a call.
+    """The settings of one `Parser`, which come from the request and from the model's chat template."""
+
+    # With None, calls are read and their types are guessed. With an empty list, no text is read as a call.
+    tools: Sequence[Tool] | None = None
     allowed_tools: Collection[str] | None = None  # a call to another tool stays text
     parallel_calls: bool = True
     calls_in_reasoning: bool = True
-    end_markers: tuple[str, ...] = ()  # end the output, outside calls
-    hidden_markers: tuple[str, ...] = ()  # are dropped, outside calls
-    # For a template that prints text as it is given, whitespace at the ends is text and not framing.
+    end_markers: tuple[str, ...] = ()  # outside a call, one of these ends the reply
+    hidden_markers: tuple[str, ...] = ()  # outside a call, these are removed from the text
+    # These keep the whitespace at the ends of the text. A template that adds none of its own needs that, in order to
+    # repeat the reply exactly in the next prompt.
     exact_reasoning: bool = False
     exact_content: bool = False
-    recover: bool = True  # from the model's slips
-    trace: bool = False
+    recover: bool = True  # accept a model's common mistakes, such as a missing wrapper
+    trace: bool = False  # also emit `Trace` events, which label each part of the raw output
 
 
 class _Text:
-    """Reasoning or content. Whitespace waits until real text follows, so it never stands alone before a call."""
+    """The reasoning or the content of a reply.
+
+    Whitespace is held back until other text follows, so that a reply with only calls has no blank content.
+    """
 
     def __init__(self, event: type[Reasoning] | type[Content], exact: bool) -> None:
         self.event = event
@@ -38,7 +49,7 @@ class _Text:
         self.space: list[str] = []
 
     def add(self, text: str) -> str:
-        """Return the text that can go out."""
+        """Add text, and return the part that can be sent."""
         visible = text if self.exact and self.started else text.rstrip()
         if not visible:
             self.space.append(text)
@@ -59,12 +70,14 @@ class _Text:
 
 
 class EventBuilder:
+    """Collects the events of one reply until `take` is called. A `Parser` makes it, and it runs on the same thread."""
+
     def __init__(self, options: ParseOptions, splitter: Splitter, ids: IdIssuer) -> None:
         self.splitter = splitter
         self.in_call = False
         self.follows_text = False  # visible text has come since the last markup or call
-        self.calls = 0  # begun so far
-        self.untraced = ""  # raw output, kept only when tracing
+        self.calls = 0  # the number of calls that have started, including dropped ones
+        self.untraced = ""  # raw output that no `Trace` event covers yet; kept only when tracing
         self._options = options
         self._ids = ids
         self._events: list[Event] = []
@@ -75,7 +88,7 @@ class EventBuilder:
         self._arguments: list[str] = []
         self.add_arguments = self._arguments.append
         self._muted = self._answer_was_opened = False
-        self._with_splitter = 0  # how many characters it holds back
+        self._with_splitter = 0  # how many characters the splitter is holding back
         self._unwanted = 0  # how many of the next characters of text to drop
 
     @property
@@ -90,20 +103,24 @@ class EventBuilder:
         self._answer_was_opened = True
 
     def declares(self, name: str) -> bool:
+        """Return whether the request declares this tool. Every name counts if the tools are unknown."""
         return self._options.tools is None or any(tool.name == name for tool in self._options.tools)
 
     def take(self) -> list[Event]:
+        """Return the events that were added since the last `take`."""
         if self._arguments:
             self._flush_arguments()
         events, self._events = self._events, []
         return events
 
     def add_prose(self, text: str) -> None:
+        """Add text from outside any call. The splitter decides whether it is reasoning or content."""
         self._with_splitter += len(text)
         self.follows_text = self.follows_text or not text.isspace()
         self._add_pieces(self.splitter.feed(text))
 
     def accepts(self, name: str) -> bool:
+        """Return whether the request allows a call to this tool."""
         return self._options.allowed_tools is None or name in self._options.allowed_tools
 
     def types_of(self, name: str) -> ParameterTypes:
@@ -125,7 +142,7 @@ class EventBuilder:
         self.add_event(CallEnd(status))
 
     def add_event(self, event: Content | CallStart | Arguments | CallEnd) -> None:
-        """Take an event that a format's own parser has made."""
+        """Add a ready-made event, such as one from a format's custom parser."""
         match event:
             case Content():
                 self.add_prose(event.text)
@@ -140,18 +157,23 @@ class EventBuilder:
                 if not self._muted:
                     self._events.append(event)
                 elif event.status == "broken":
-                    self._unwanted = sys.maxsize  # nothing shows where the rest of that surplus call ends
+                    self._unwanted = sys.maxsize  # the end of a broken call is unknown, so drop the text after it
 
     def trace_up_to(self, unread: int, kind: Literal["call", "markup"]) -> None:
-        """Label all raw output that has no label yet, but for its last `unread` characters."""
+        """Emit a `Trace` for the raw output that has none yet, except for its last `unread` characters."""
         self._trace(kind, self.untraced[: len(self.untraced) - unread])
 
     def flush(self) -> None:
+        """Emit the text that the splitter is holding back, because a call or markup follows."""
         self.follows_text = False
         self._add_pieces(self.splitter.flush())
 
     def forget_text(self, unread: int) -> None:
-        """Drop the text so far, which the client wrote itself. What follows continues it to the letter."""
+        """Drop the text so far, because it is the client's own reply prefix.
+
+        The next `unread` characters belong to the prefix too. The model's text continues the prefix, so it keeps its
+        leading whitespace.
+        """
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()

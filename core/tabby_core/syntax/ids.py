@@ -1,4 +1,4 @@
-"""Call ids: unique in a conversation, and in the family's own shape where it has one."""
+"""Makes ids for tool calls. They are unique in a conversation, and have the shape that the format requires."""
 
 import secrets
 from collections.abc import Iterable
@@ -7,14 +7,21 @@ from tabby_core.api import CallIds
 
 
 class IdIssuer:
+    """Issues the call ids of one reply or one prompt. Each `Parser` or `History` has its own, used on its thread."""
+
     def __init__(self, shape: CallIds | None = None, used: Iterable[str] = (), *, stable: bool = False) -> None:
-        """With `stable`, the same calls always get the same ids, as a prompt needs."""
+        """`used` holds the ids that the conversation already has.
+
+        With `stable`, ids of the given shape are counted and never random, so that the same conversation always gives
+        the same prompt.
+        """
         self._shape = shape
         self._used = set(used)
         self._stable = stable
         self._number = len(self._used)
 
     def issue(self, name: str, proposed: str = "") -> str:
+        """Return an id for a call to `name`. Keep `proposed` if the format has a shape, and it fits and is unused."""
         shape = self._shape
         if shape is None:
             return f"call_{secrets.token_hex(12)}"

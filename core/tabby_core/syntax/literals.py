@@ -1,4 +1,4 @@
-"""The literals of a format, as the parser, the grammar and detection need them."""
+"""Looks up the markers in a format's description, for the parser, the grammar and format detection."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def markers_in(parts: Iterable[Part]) -> list[str]:
-    """The literals that are always there, without their layout."""
+    """Return the required markers among these parts, without the whitespace around them."""
     return [part.strip() for part in parts if isinstance(part, str) and part.strip()]
 
 
@@ -25,29 +25,29 @@ def first_marker(parts: Iterable[Part]) -> str:
 
 
 def block_opener(format_: ToolFormat) -> str:
-    """The marker with which a block of calls begins. A format with `at_start` may have none."""
+    """Return the marker that begins a block of calls. For a format with `at_start`, it may be empty."""
     if format_.messages:
         return format_.messages.start
     return first_marker(format_.wrapper.open if format_.wrapper else format_.call.head)
 
 
 def lead_marker(format_: ToolFormat) -> str:
-    """The marker after which calls may also stand, in a format whose calls have none of their own."""
+    """Return the marker that lets calls follow text in an `at_start` format, or the empty string."""
     return format_.lead.strip() if format_.at_start else ""
 
 
 def dropped_markers(format_: ToolFormat) -> list[str]:
-    """The tags around the answer, and other markup that is no part of any call."""
+    """Return the markers that the parser removes from content: the tags around the answer, and `markup`."""
     return markers_in((*(format_.answer or ()), *format_.markup))
 
 
 def json_openers(tags: Parameters) -> dict[str, str]:
-    """What opens a value of each type other than string, in a format that says which values are strings."""
+    """Map each JSON type except string to the marker that opens such a value. Empty if the format marks no types."""
     return {type_: tags.json_opener.replace("{type}", type_) for type_ in _JSON_TYPES} if tags.json_opener else {}
 
 
 def arguments_opener(format_: ToolFormat) -> str:
-    """The literal with which a call's first argument, or the brackets around all, begin."""
+    """Return the marker that begins a call's arguments: the first key's opener, or an opening bracket."""
     match format_.call.body:
         case Parameters(key=(opener, _)) | Elements(open=(opener, _)):
             return opener.strip()
@@ -57,18 +57,18 @@ def arguments_opener(format_: ToolFormat) -> str:
 
 
 def closers(format_: ToolFormat) -> tuple[str, str]:
-    """What first closes a call, and what first closes its wrapper."""
+    """Return the first marker that closes a call, and the first that closes its wrapper. Either may be empty."""
     return first_marker(format_.call.tail), first_marker(format_.wrapper.close if format_.wrapper else ())
 
 
 def around_name(format_: ToolFormat) -> tuple[list[str], list[str]]:
-    """The literals of a call's head before its name, and those that can follow it."""
+    """Return the markers of a call's head that come before the tool's name, and those that may come after it."""
     before, rest = _split_at_name(format_.call.head)
     return markers_in(before), markers_in(_flatten(rest, optional=True))
 
 
 def after_name(format_: ToolFormat) -> set[str]:
-    """The letters that can make a call of a marker and a name."""
+    """Return the characters that can follow a tool's name in a call."""
     call = format_.call
     _, rest = _split_at_name(call.head)
     following = around_name(format_)[1][:1] + markers_in([*rest, arguments_opener(format_)])[:1]
@@ -76,7 +76,7 @@ def after_name(format_: ToolFormat) -> set[str]:
 
 
 def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
-    """Every literal that a call can hold, without its layout."""
+    """Return every marker of the format, without whitespace. Without `optional`, return only the required ones."""
     call, wrapper, messages = format_.call, format_.wrapper, format_.messages
     parts: list[Part] = [*call.head, call.body, *call.tail]
     if wrapper:
@@ -90,7 +90,7 @@ def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
 
 
 def tags(format_: ToolFormat, *, optional: bool = True) -> list[str]:
-    """The parts of those literals that could be tokens of their own."""
+    """Return the tags, such as `<tool_call>` or `[ARGS]`, within the format's markers. Each may be a single token."""
     return list(
         dict.fromkeys(tag for marker in all_markers(format_, optional=optional) for tag in _TAG.findall(marker))
     )

@@ -1,4 +1,4 @@
-"""Parses output that is complete, and whose prompt is not at hand."""
+"""Parses a model's complete output without its prompt, such as a generation from a log."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,7 @@ def parse_events(
     cut_off: bool = False,
     trace: bool = False,
 ) -> list[Event]:
+    """Return all the events of the output, ending with a `Finish`."""
     splitter = None
     if extractor:
         # A closer with no opener before it shows that the prompt had opened the reasoning.

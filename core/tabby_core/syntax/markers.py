@@ -1,4 +1,8 @@
-"""Finding any of many strings. The patterns are shaped as trees, because a tokenizer may have thousands of markers."""
+"""Searches text for any of many strings with one regular expression.
+
+The pattern is a prefix tree, because a tokenizer may have thousands of added tokens, and a flat list of alternatives
+would try each of them in turn.
+"""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +13,7 @@ _NOTHING = "(?!)"
 
 
 def any_of(strings: Iterable[str]) -> str:
-    """A pattern for the longest of these."""
+    """Return a regular expression that matches any of these strings, and prefers the longest."""
     strings = sorted(set(strings))
     branches = [re.escape(first) + any_of(tails) for first, tails in _by_first_letter(strings).items()]
     if "" in strings:
@@ -18,7 +22,11 @@ def any_of(strings: Iterable[str]) -> str:
 
 
 class Markers:
-    """`find` also finds the beginning of a marker at the end of the text."""
+    """Compiled searches for a set of markers. `markers` makes and caches them, and threads may share them.
+
+    `find_whole` finds a complete marker. `find` also finds the start of one at the very end of the text, where the next
+    chunk may complete it.
+    """
 
     def __init__(self, strings: tuple[str, ...]) -> None:
         self.beginnings = frozenset(string[:length] for string in strings for length in range(1, len(string)))

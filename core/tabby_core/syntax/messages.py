@@ -1,4 +1,7 @@
-"""Reads a reply that is a series of messages, each with a header that says what it is."""
+"""Reads a reply that is a series of messages, as in the Harmony format.
+
+Each message has a header, such as `<|channel|>analysis`, which says whether its text is reasoning, content or a call.
+"""
 
 import re
 
@@ -16,6 +19,8 @@ _FIRST_WORD = re.compile(r"<[^>]*>|[^\s=]*=?")
 
 
 class MessageReader:
+    """Reads one reply in a format that has `Messages`. A `Parser` makes it, and it runs on the same thread."""
+
     def __init__(
         self, cursor: Cursor, builder: EventBuilder, prose: ProseReader, format_: ToolFormat, words: Messages
     ) -> None:
@@ -36,14 +41,14 @@ class MessageReader:
             words.recipient,
             *(_FIRST_WORD.findall(h.strip())[0] for h in headers),
         )
-        # Headers that end reasoning even where the model forgets the markers before them.
+        # These headers end the reasoning even if the model leaves out the end and start markers before them.
         self._unannounced = tuple(header.strip() + words.body for header in (words.content, words.preamble))
         if format_.named_by_header:
             self._unannounced += (write_opening(format_, None, 0)[0].strip(),)
-        self.header: str | None = None  # as far as it is read, while it is being read
+        self.header: str | None = None  # the text of the header so far, or None outside a header
 
     def read(self) -> Reading[str]:
-        """Read up to an end marker, and return it; or the empty string at the end."""
+        """Read the whole reply. Return the end marker that stopped it, or the empty string if the text ended."""
         while True:
             found = yield from self._header()
             header = found or ""
@@ -54,13 +59,16 @@ class MessageReader:
                 yield from self._calls.call_to(recipient[1])
                 self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")
             if found is None and (yield from self._cursor.peek(self._words.start)):
-                self._prose.keep(self._words.start)  # no header follows it after all
+                self._prose.keep(self._words.start)  # no header follows the start marker, so it is ordinary text
             if (end_marker := (yield from self._body())) is not None:
                 return end_marker
             self._kind.in_reasoning = False
 
     def _header(self) -> Reading[str | None]:
-        """Consume a header and the marker after it. Without one, consume nothing: the message is content."""
+        """Consume a header and the marker after it, and return the header.
+
+        If there is no header, consume nothing and return None. The message then counts as content.
+        """
         cursor, words = self._cursor, self._words
         cursor.mark()
         self.header = ""
@@ -84,7 +92,7 @@ class MessageReader:
         return None
 
     def _body(self) -> Reading[str | None]:
-        """Read up to the next header, or else return what ended the output."""
+        """Read a message's text. Return None if another message follows, or else what `read` should return."""
         cursor, words = self._cursor, self._words
         unannounced = self._unannounced if self._kind.in_reasoning else ()
         endings = (words.end, words.start, *unannounced)
@@ -104,7 +112,11 @@ class MessageReader:
         return marker
 
     def _answer_follows(self) -> Reading[bool]:
-        """Without its header. After a mere mention of the marker comes a space or punctuation."""
+        """Return whether an answer without a header follows the marker that ends the reasoning.
+
+        A letter, digit or newline begins an answer. A space or punctuation shows that the model only mentioned the
+        marker.
+        """
         cursor = self._cursor
         if (yield from cursor.at_end()):
             return False

@@ -1,6 +1,7 @@
-"""Reads arguments that stand between tags.
+"""Reads arguments that stand between tags, such as `<parameter=port>Brest</parameter>`, and writes them as JSON.
 
-Nothing in a value is escaped, so a closing tag counts only where legal structure follows it.
+These formats escape nothing, so a value may itself contain a closing tag. A closing tag therefore ends a value only if
+something that the format allows comes after it, such as the next key or the end of the call.
 """
 
 from contextlib import suppress
@@ -18,17 +19,19 @@ _TEXT = frozenset({"string"})
 
 
 def key_endings(tags: Parameters) -> tuple[str, ...]:
-    """What no key can hold."""
+    """Return the strings that end a key, and that a key therefore cannot contain."""
     return (*(tag.strip() for tag in (*tags.key, *tags.value) if tag.strip()), "\n")
 
 
 class ParameterReader:
+    """Reads the arguments of one call in a `Parameters` format. A `CallReader` makes it, on its parser's thread."""
+
     def __init__(self, cursor: Cursor, emit: Sink, format_: ToolFormat, types: ParameterTypes) -> None:
         tags = format_.call.body
         assert isinstance(tags, Parameters)
         self._cursor = cursor
         self._sink = emit
-        self._written: list[str] = []  # kept only if a value's type may depend on the values before it
+        self._written: list[str] = []  # the JSON so far; kept only if earlier values can decide a value's type
         self._emit: Sink = self._emit_and_keep if types.has_options else emit
         self._format = format_
         self._tags = tags
@@ -38,10 +41,10 @@ class ParameterReader:
         self._value_opener, self._value_closer = (tag.strip() for tag in tags.value)
         self._missing = dict.fromkeys(types.required)
         self._keys: set[str] = set()
-        self._keys_ahead: set[str] | None = None  # found once, when first needed
+        self._keys_ahead: set[str] | None = None  # the keys in the rest of the call; looked up on first use
 
     def members(self) -> Reading[None]:
-        """Read up to the call's closer, and write all but the object's braces."""
+        """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
         cursor, lead = self._cursor, ""
         while True:
             yield from cursor.whitespace()
@@ -69,7 +72,7 @@ class ParameterReader:
         self._sink(text)
 
     def _key(self) -> Reading[str]:
-        """Read up to and including the key's closer, which may be missing before a value's opener."""
+        """Return the key, and consume its closer. The closer may be missing if the value's opener follows."""
         cursor = self._cursor
         parts: list[str] = []
         legal = (self._key_closer, self._value_opener)
@@ -92,7 +95,8 @@ class ParameterReader:
         else:
             value = raw_value_for(self._emit, self._types, key, earlier)
         if not opener:
-            # With the opener left out, only its layout and its last bracket are not part of the value.
+            # The value has no opener. Skip the opener's last bracket and the format's gap, and keep any other
+            # whitespace as part of the value.
             yield from cursor.take(tags.json_opener[-1:])
             if self._value_opener and (yield from cursor.peek(self._key_opener, self._call_closer)):
                 raise BrokenSyntaxError  # the value was left out too
@@ -118,7 +122,7 @@ class ParameterReader:
         raise BrokenSyntaxError
 
     def _cdata(self, value: RawValue) -> Reading[None]:
-        value.give_up()  # only strings are written in this way
+        value.give_up()  # CDATA holds only strings
         ending = yield from self._cursor.until(markers(CDATA[1] + self._tags.frame + self._value_closer), value.add)
         if not ending:
             raise BrokenSyntaxError
@@ -126,7 +130,7 @@ class ParameterReader:
         value.close()
 
     def _ends_value(self, tag: str) -> Reading[bool]:
-        """Judge the tag that comes next. Of one that ends the value, only a value's own closer is consumed."""
+        """Return whether the tag that comes next ends the value. If it does and is the value's closer, consume it."""
         cursor = self._cursor
         if tag == self._key_opener:
             return (yield from self._opens_lost_key())
@@ -140,7 +144,10 @@ class ParameterReader:
         return legal
 
     def _opens_lost_key(self) -> Reading[bool]:
-        """The closer was forgotten if a required key follows that the rest of the call does not give."""
+        """Return whether a key's opener inside a value is real, because the model left out the value's closer.
+
+        It is real if it opens a required key that is still missing, and that the rest of the call does not give.
+        """
         openings = {self._key_opener + key + self._key_closer: key for key in self._missing}
         opening = yield from self._cursor.peek(*openings)
         if not opening:
@@ -150,7 +157,7 @@ class ParameterReader:
         return openings[opening] not in self._keys_ahead
 
     def _later_keys(self, cursor: Cursor) -> Reading[set[str]]:
-        """The keys after this value, if no closer was forgotten."""
+        """Return the keys that follow this value, assuming that no closer was left out."""
         reader = ParameterReader(cursor, len, self._format, ParameterTypes(None))
         with suppress(BrokenSyntaxError):
             yield from reader._value(RawValue(len, _TEXT))
@@ -168,7 +175,7 @@ class ParameterReader:
         return (yield from cursor.at_end()) or (yield from self._next_call())
 
     def _next_call(self) -> Reading[bool]:
-        """Read the head of another call, which shows that this one's closer was forgotten."""
+        """Try to read the head of another call, and return whether it is there. If so, this call lacks its closer."""
         cursor = self._cursor
         before, after = around_name(self._format)
         if self._format.wrapper:

@@ -1,7 +1,12 @@
-"""The parser of a model's reply: text in, events out.
+"""Parses a model's reply as it streams, into events for reasoning, content and tool calls.
 
-It is incremental, linear in time and indifferent to where chunks are cut, and no text makes it raise. Most chunks hold
-no marker, and pass the stack of readers by.
+The parser takes linear time, gives the same result wherever the chunks are cut, and raises on no text. The work is done
+by readers, which are generators that wait for more text (see `cursor.py`):
+- `MessageReader` reads the headers, in a format whose reply is a series of messages.
+- `ProseReader` reads reasoning and content, and looks for the start of a call.
+- `CallReader` reads calls, with one further reader for each way of writing arguments.
+
+The readers report to an `EventBuilder`. Most chunks contain no marker, and go to it without resuming the readers.
 """
 
 from collections.abc import Iterator
@@ -21,6 +26,12 @@ __all__ = ["ParseOptions", "Parser"]
 
 
 class Parser:
+    """Parses one reply. Call `feed` with each chunk and then `finish`; each returns the new events.
+
+    It is not thread-safe, but it may pass from one thread to another. The server makes a reply's parser on a worker
+    thread and feeds it on the event loop. A `MaskController` has a separate one, which it feeds on the engine's thread.
+    """
+
     def __init__(
         self,
         format_: ToolFormat | None,
@@ -29,10 +40,11 @@ class Parser:
         ids: IdIssuer | None = None,
     ) -> None:
         options = options or ParseOptions()
-        self.stopped = False  # at an end marker, after which all text is ignored
+        self.stopped = False  # an end marker was read, and all further text is ignored
         self._tracing = options.trace
         if format_ and format_.parser:
-            options = structs.replace(options, trace=False)  # its events do not say which text they came from
+            # A custom parser's events do not say which text they came from, so they cannot be traced.
+            options = structs.replace(options, trace=False)
         self._cursor = Cursor()
         self._builder = EventBuilder(options, splitter or Unsplit(), ids or IdIssuer(format_.ids if format_ else None))
         self._prose = ProseReader(self._cursor, self._builder, format_, options)
@@ -59,9 +71,9 @@ class Parser:
         return builder.take()
 
     def pieces(self, text: str) -> Iterator[str]:
-        """Cut text for a caller that must look at the parser after every step. Feed each piece before taking the next.
+        """Split text for a caller that inspects the parser after each step. Feed each piece before taking the next.
 
-        A run of text in which no marker can begin is one piece, and all other text comes letter by letter.
+        A run of text in which no marker can begin is one piece. All other text comes one character at a time.
         """
         start = 0
         while start < len(text):
@@ -74,7 +86,7 @@ class Parser:
             start = end
 
     def prime(self, text: str) -> list[Event]:
-        """Read the start of the reply, which the prompt holds. Only the events of calls come out of it."""
+        """Read the start of the reply that is already in the prompt. Return the events of its calls, but no text."""
         if self._tracing:
             self._builder.untraced += text
         self._cursor.append(text)
@@ -83,6 +95,7 @@ class Parser:
         return self._builder.take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
+        """End the reply, and return the last events. Set `cut_off` if the model did not stop by itself."""
         self._cursor.ended, self._cursor.cut_off = True, cut_off
         next(self._reader, None)
         self._builder.finish()
@@ -104,12 +117,12 @@ class Parser:
 
     @property
     def in_plain_text(self) -> bool:
-        """Whether it is reading reasoning or content, and nothing that it has read may yet become a call."""
+        """Whether the parser is in reasoning or content, and nothing that it has read can still become a call."""
         return self._cursor.shortcut is not None and not self._builder.in_call
 
     @property
     def is_idle(self) -> bool:
-        """Whether it is in plain text and holds none of it back, so that a new parser could take its place."""
+        """Whether the parser is in plain text and holds nothing back, so that a new parser could take its place."""
         return self.in_plain_text and not (self._builder.splitter_holds_text or self._prose.awaits_answer)
 
     @property
@@ -119,17 +132,17 @@ class Parser:
 
     @property
     def calls(self) -> int:
-        """How many have begun."""
+        """The number of calls that have started."""
         return self._builder.calls
 
     @property
     def tentative_call(self) -> TentativeCall | None:
-        """The opening of a block of calls, from its first marker to the end of its first call."""
+        """The opening of the current block of calls, or None once its first call has ended."""
         return self._prose.calls.tentative_call if self._prose.calls else None
 
     @property
     def header(self) -> str | None:
-        """The header that is being read, in a reply of messages."""
+        """The text so far of the message header that is being read, or None outside a header."""
         return self._messages.header if self._messages else None
 
     @property

@@ -1,4 +1,4 @@
-"""Reads text in which calls may stand."""
+"""Reads the text outside tool calls, and finds where calls begin."""
 
 import string
 
@@ -11,7 +11,10 @@ from tabby_core.syntax.markers import markers
 
 
 class ProseReader:
-    """Passes text to the transcript, drops markup, and lets a `CallReader` try each place where a call may begin."""
+    """Passes text to the `EventBuilder`, drops markup, and lets a `CallReader` try each place where a call may begin.
+
+    A `Parser` makes it, and it runs on the same thread.
+    """
 
     def __init__(
         self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat | None, options: ParseOptions
@@ -24,12 +27,14 @@ class ProseReader:
         self._openers: list[str] = []
         self._at_start = bool(format_ and format_.at_start)
         self._markup = dropped_markers(format_) if format_ else []
-        # An opening tag in plain words, unlike one in brackets, is markup only where the answer begins.
+        # An answer's opener may be plain words and not a tag in brackets. Such an opener is markup only where the
+        # answer begins, because the same words may occur in the answer.
         opener = format_.answer[0] if format_ and format_.answer else ""
         self._plain_opener = "" if opener.strip().endswith((">", "]")) else opener
         if self._plain_opener:
             self._markup.remove(opener.strip())
-        # The splitter must get its tags whole, even if they begin with one of the markers above.
+        # A reasoning tag may begin with one of the other markers. It is then searched for too, so that the splitter
+        # receives it whole.
         has_rivals = format_ and (self._at_start or self._markup)
         self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and has_rivals else []
         if format_ and not format_.parser and (options.tools is None or options.tools):
@@ -38,17 +43,17 @@ class ProseReader:
             self._lead = lead_marker(format_)
             self._wrapper_closer = "".join(markers_in(format_.wrapper.close)[-1:]) if format_.wrapper else ""
             if len(self._wrapper_closer) == 1:
-                self._wrapper_closer = ""  # a bracket is too common in prose to be taken for a late closer
+                self._wrapper_closer = ""  # a lone bracket is too common in prose to count as the wrapper's closer
 
     @property
     def awaits_answer(self) -> bool:
-        """Whether what comes next is read in a special way, because it would be the start of the answer."""
+        """Whether the next text would start the answer, in a format that reads that position in a special way."""
         builder = self._builder
         is_special = self._at_start or bool(self._plain_opener)
         return is_special and not (builder.answer_has_begun or builder.splitter.in_reasoning)
 
     def read(self, *endings: str) -> Reading[str]:
-        """Read up to one of these markers or an end marker, and return it, unread; or the empty string at the end."""
+        """Read up to one of `endings` or an end marker. Return it unconsumed, or the empty string if the text ends."""
         cursor, builder, calls = self._cursor, self._builder, self.calls
         endings += self._options.end_markers
         hidden = self._options.hidden_markers
@@ -91,7 +96,7 @@ class ProseReader:
             self.keep(marker)
 
     def _is_markup(self, marker: str) -> Reading[bool]:
-        """A marker with text on both sides is only mentioned."""
+        """Return whether the next marker is real markup. With text on both sides, the model only mentions it."""
         cursor, builder = self._cursor, self._builder
         if builder.splitter.in_reasoning:
             return False
@@ -108,19 +113,19 @@ class ProseReader:
         return is_last
 
     def keep(self, marker: str) -> None:
-        """The marker that comes next is only text."""
+        """Consume the marker that comes next, and pass it on as ordinary text."""
         self._cursor.position += len(marker)
         self._builder.add_prose(marker)
 
     def skip(self, marker: str = "") -> None:
-        """What was consumed, and the marker that comes next, is markup."""
+        """Consume the marker that comes next, and drop it as markup, along with any header that was just consumed."""
         self._cursor.position += len(marker)
         self._builder.flush()
         self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "markup")
 
     def _hide(self, marker: str) -> None:
         if self._options.trace:
-            self.keep(marker)  # a trace is for seeing all that the model wrote
+            self.keep(marker)  # a trace must show all that the model wrote
         else:
             self._cursor.position += len(marker)
 
@@ -129,4 +134,5 @@ class ProseReader:
 
 
 def _name_beginnings(options: ParseOptions) -> list[str]:
+    """Return the strings that can begin a call, in a format whose calls begin with the tool's name."""
     return list(string.ascii_letters) if options.tools is None else [tool.name for tool in options.tools]

@@ -1,4 +1,8 @@
-"""A value written as raw text. It streams as a string from the moment that it can be nothing else."""
+"""Turns a value that is written as raw text, with no quotes or escapes, into JSON.
+
+The text is held back while it could still be a number, keyword, array or object. Once it can only be a string, it is
+streamed.
+"""
 
 import json
 import re
@@ -13,15 +17,15 @@ from tabby_core.syntax.values import JSON_NUMBER, KEYWORDS, MAX_WORD, scalar, tr
 _NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
 _CONTAINERS = {"[": "array", "(": "array", "{": "object"}
 _KEYWORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
-# Where a string is allowed too, only these spellings are taken for something else.
+# If the schema also allows a string, only these exact words are read as a boolean or as null.
 EXACT_KEYWORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
 
 def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> "RawValue":
-    """Return the reader for one parameter of a tool.
+    """Return the `RawValue` for one parameter of a tool.
 
-    `earlier` is the JSON of the call's members before it. Where a tool has several sets of parameters, they may show
-    which set is meant.
+    `earlier` is the JSON of the arguments before this one. If the tool's schema is a union of several sets of
+    parameters, those arguments may show which set is meant.
     """
 
     def is_better_as_string(text: str, literal: str) -> bool:
@@ -34,9 +38,10 @@ def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> 
 
 
 class RawValue:
-    """Turns the text of one value into JSON of one of the given types.
+    """Turns the text of one value into JSON of one of the given types. Call `add` with each piece, and then `close`.
 
-    Text such as `[1]` may be a string or an array. It is read as the array, unless `is_better_as_string` objects.
+    Text such as `[1]` may be a string or an array. It is read as the array, unless `is_better_as_string` returns true.
+    The reader of a call's arguments makes one for each value, on its parser's thread.
     """
 
     def __init__(
@@ -70,7 +75,7 @@ class RawValue:
             self.give_up()
 
     def give_up(self) -> None:
-        """Take the value for a string, and write what there is of it."""
+        """Decide that the value is a string, and emit the text that was held back."""
         if self._held is not None:
             self._emit(quoted("".join(self._held))[:-1])
             self._held = None

@@ -1,4 +1,7 @@
-"""What a JSON Schema says of types, for formats whose values carry none. Any JSON is taken as a schema."""
+"""Finds which types a JSON Schema allows, for formats that write `3` and `"3"` alike.
+
+Schemas come from clients, so any JSON is accepted as one. A malformed keyword is ignored.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,7 +30,7 @@ def type_of(value: Any) -> str:
 
 
 def is_same_value(first: Any, second: Any) -> bool:
-    """Compare as JSON does, where 1 equals 1.0 but does not equal true."""
+    """Return whether two JSON values are equal. As in JSON Schema, 1 equals 1.0 but does not equal true."""
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(is_same_value, first, second))
     if isinstance(first, dict) and isinstance(second, dict):
@@ -36,7 +39,7 @@ def is_same_value(first: Any, second: Any) -> bool:
 
 
 def resolve(reference: Any, root: Any) -> Any:
-    """The target of a local `$ref`, or None."""
+    """Return the target of a `$ref` within `root`, or None if it points elsewhere or to nothing."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target = root
@@ -49,7 +52,7 @@ def resolve(reference: Any, root: Any) -> Any:
 
 
 def declared_types(schema: JsonObject) -> frozenset[str]:
-    """The types that a schema allows by its own `type`, `enum` and `const`."""
+    """Return the types that a schema's own `type`, `enum` and `const` allow, without following references."""
     types = ANY
     declared = schema.get("type")
     given = declared if isinstance(declared, list) else [declared]
@@ -64,21 +67,26 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
 
 
 class ParameterTypes:
-    """The parameters of one tool."""
+    """Looks up the types that one tool's schema allows for each parameter.
+
+    The parser makes one for each call, and the grammar for each tool. Threads do not share it.
+    """
 
     def __init__(self, schema: JsonObject | None) -> None:
         self.root = schema or {}
-        self._types: dict[int, frozenset[str]] = {}  # by a schema's id(): references may loop or fan out
+        # Results are cached by the id() of each schema, because references may form a loop or lead to one schema many
+        # times.
+        self._types: dict[int, frozenset[str]] = {}
         required = self.root.get("required")
         self.required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
 
     @property
     def has_options(self) -> bool:
-        """Whether the tool has several sets of parameters to choose from."""
+        """Whether the schema is a union of several sets of parameters."""
         return any("anyOf" in part or "oneOf" in part for part in parts_of(self.root, self.root))
 
     def keys(self) -> Iterator[str]:
-        """The names of properties, at any depth."""
+        """Yield the name of every property, at any depth."""
         pending: list[Any] = [self.root]
         while pending:
             value = pending.pop()
@@ -92,10 +100,11 @@ class ParameterTypes:
         return first if all(is_same_value(first, other) for other in others) else None
 
     def of(self, key: str) -> frozenset[str]:
+        """Return the types that this parameter may have. An undeclared parameter may have any."""
         return frozenset().union(*map(self.of_schema, self.typed_schemas(key))) or ANY
 
     def typed_schemas(self, key: str) -> list[Any]:
-        """A declaration that says nothing of types does not widen one that does, so it is left out."""
+        """Return the schemas of this property that restrict its type. Any other would allow every type again."""
         return [schema for schema in self._schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:

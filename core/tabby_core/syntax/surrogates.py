@@ -1,4 +1,7 @@
-"""JavaScript clients may cut text in the middle of a surrogate pair. JSON allows the half, but msgspec refuses it."""
+"""Repairs JSON that contains half of a UTF-16 surrogate pair.
+
+JavaScript clients may cut a string in the middle of a pair. JSON allows the lone half, but msgspec refuses it.
+"""
 
 import re
 

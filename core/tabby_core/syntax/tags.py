@@ -1,4 +1,4 @@
-"""The built-in reasoning extractor: reasoning stands between two tags, at the start of the reply."""
+"""The built-in reasoning extractor, for reasoning that stands between two tags at the start of the reply."""
 
 from typing import Literal, Self
 
@@ -9,10 +9,18 @@ THINK = ("<think>", "</think>")
 
 
 class TagPair(ReasoningExtractor):
+    """The extractor for one pair of tags, by default `<think>` and `</think>`.
+
+    Each `ChatSetup` gets one with its model's tags. It never changes, so threads may share it.
+    """
+
     name = "tags"
 
     def __init__(self, opener: str = THINK[0], closer: str = THINK[1], *, closes_any_turn: bool = False) -> None:
-        """With `closes_any_turn`, the closer also ends a user's message, so it says nothing at a prompt's end."""
+        """Set `closes_any_turn` if the template also ends a user's message with the closer.
+
+        A prompt that ends with the closer then does not mean that the reasoning is over.
+        """
         self._closes_any_turn = closes_any_turn
         self.opener = opener
         self.closer = closer
@@ -36,7 +44,7 @@ class TagPair(ReasoningExtractor):
 
 
 class Unsplit(Splitter):
-    """Passes all text on as one kind."""
+    """A splitter for a reply without reasoning tags, which labels all text as `kind`. Each belongs to one parser."""
 
     kind: Literal["reasoning", "content"] = "content"
 
@@ -48,15 +56,18 @@ class Unsplit(Splitter):
 
 
 class TagSplitter(Splitter):
+    """Splits one reply at its reasoning tags. `TagPair` makes it, and it runs on its parser's thread."""
+
     def __init__(self, opener: str, closer: str, is_open: bool) -> None:
         self.in_reasoning = is_open
         self._opener = opener
         self._closer = closer
         self._find_closer = markers(closer).find
-        self._at_start = True  # only here is an opener a tag, even a repeated one
+        self._at_start = True  # the opener is a tag only at the start, where it may repeat the prompt's
         self._partial_tag = ""
         self._leading_space: list[str] = []
-        # After a call inside reasoning, only a closer shows that the text since was reasoning too.
+        # Text after a call inside the reasoning is held here. It is reasoning if the closer follows, and otherwise
+        # content.
         self._since_call: list[str] | None = None
 
     def feed(self, text: str) -> list[Piece]:
@@ -107,7 +118,10 @@ def _pieces(*pieces: Piece) -> list[Piece]:
 
 
 def _found_tags(model: ModelText) -> tuple[str, str] | None:
-    """The opener alone decides: some models have the closer in neither template nor tokenizer."""
+    """Return the first pair of tags whose opener is in the model's template or tokenizer.
+
+    The closer is not looked for, because some models have it in neither.
+    """
     candidates = (*model.likely_tags[:1], THINK, *model.likely_tags[1:])
     in_template = [tags for tags in candidates if tags[0] in model.template]
     in_tokenizer = [tags for tags in candidates[:2] if tags[0] in model.added_tokens]

@@ -1,7 +1,8 @@
-"""Checks a finished value against a schema, by the same reading of the schema that the grammar has.
+"""Validates a value against a JSON Schema, which it interprets in the same way as the grammar does.
 
-A keyword that the grammar cannot enforce is not checked either, so every valid value passes. Patterns are matched by
-llguidance in linear time, because a client's pattern could keep Python's `re` busy for ever.
+A keyword that the grammar cannot enforce is not checked either. So every valid value passes, and some invalid ones do
+too. Patterns are matched by llguidance in linear time, because a client's pattern could keep Python's `re` busy for
+ever.
 """
 
 from itertools import chain, repeat
@@ -27,11 +28,15 @@ def _fits(arguments: JsonObject, schema: JsonObject, *, is_finished: bool) -> bo
     try:
         return Validator(schema, None if is_finished else arguments).fits(arguments, schema)
     except RecursionError:
-        return True  # a schema that is too deep to read rules nothing out
+        return True  # a schema that nests too deeply to check accepts every value
 
 
 class Validator:
-    """Remembers each result, as the options of nested unions would otherwise take exponential time."""
+    """Checks values against the parts of one schema. Each is made for a single check, and stays on one thread.
+
+    Results are cached, because nested unions would otherwise take exponential time. The object `unfinished` may lack
+    required keys.
+    """
 
     def __init__(self, root: Any, unfinished: JsonObject | None = None) -> None:
         self._unfinished = unfinished
@@ -40,6 +45,7 @@ class Validator:
         self._results: dict[tuple[int, int], tuple[Any, bool]] = {}
 
     def branches(self, schema: Any) -> list[JsonObject]:
+        """Return the schema as a flat list of alternatives, each with a single type."""
         if id(schema) not in self._branches:
             self._branches[id(schema)] = self._flattener.branches(schema)
         return self._branches[id(schema)]
@@ -47,7 +53,7 @@ class Validator:
     def fits(self, value: Any, schema: Any) -> bool:
         key = (id(value), id(schema))
         if key not in self._results:
-            # The value is kept too, or a later one could get its id.
+            # The cache keeps the value alive, so that no later object can reuse its id().
             self._results[key] = value, any(self.fits_branch(value, branch) for branch in self.branches(schema))
         return self._results[key][1]
 

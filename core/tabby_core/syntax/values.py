@@ -1,4 +1,8 @@
-"""One lenient transcoder: it reads JSON, Python literals and raw-quoted values, and writes JSON as it goes."""
+"""Reads the values that models write, and converts them to JSON as they stream.
+
+One lenient reader accepts JSON, Python literals, keys without quotes ("bare" keys), and strings in raw quotes, which
+are a format's own quote markers with nothing escaped between them.
+"""
 
 import math
 import re
@@ -13,7 +17,7 @@ MAX_DEPTH = 128
 MAX_WORD = 400
 
 BARE_KEY = re.compile(rf"""[^\s:=,{{}}()\[\]<>"'][^:=,{{}}()<>"'\n]{{0,{MAX_WORD}}}""")
-# Templates print a key such as dc:title bare too. Only its declaration shows where it ends.
+# Templates also print keys such as dc:title without quotes. Only the schema shows where such a key ends.
 DECLARED_KEY = re.compile(r"""[^\s:=,{}()\[\]<>"'][^=,{}<\n]*(?<!\s)""")
 KEY_SEGMENT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}")  # a later part of a bare key such as og:image
 KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -34,16 +38,16 @@ _BRACKETS = {"[": "]", "(": ")"}
 
 
 class BrokenSyntaxError(Exception):
-    """The text has left the syntax, or has ended within it."""
+    """The text does not follow the format, or ends too early. Readers raise it, and it never leaves the parser."""
 
 
 def escaped(text: str) -> str:
-    """Text as it stands inside a JSON string."""
+    """Return the text escaped for a JSON string, without the quotes."""
     return quoted(text)[1:-1]
 
 
 def scalar(word: str) -> str | None:
-    """The JSON for a keyword or a finite number, in its own spelling if JSON allows that."""
+    """Return the JSON for a keyword or a finite number, or else None. A valid JSON number is kept as written."""
     if keyword := KEYWORDS.get(word.lower()):
         return keyword
     if _LOOSE_INTEGER.fullmatch(word):
@@ -54,7 +58,7 @@ def scalar(word: str) -> str | None:
 
 
 def transcode(text: str, spelling: Spelling = JSON) -> str | None:
-    """The JSON for a whole text, if it is one value."""
+    """Return the text as JSON, or None if it is not exactly one value."""
     cursor = Cursor(text.strip(), ended=True)
     parts: list[str] = []
     try:
@@ -65,14 +69,17 @@ def transcode(text: str, spelling: Spelling = JSON) -> str | None:
 
 
 class ValueReader:
+    """Reads values from a cursor, and passes their JSON to `emit`. Other readers make it, on their parser's thread."""
+
     def __init__(self, cursor: Cursor, emit: Sink, spelling: Spelling, declared: Iterable[str] = ()) -> None:
-        """`declared` are the keys that a schema names, where keys may be bare."""
+        """`declared` holds the schema's keys, so that one such as `dc:title` is recognized without quotes."""
         self._cursor = cursor
         odd_keys = {key for key in declared if DECLARED_KEY.fullmatch(key) and not BARE_KEY.fullmatch(key)}
         self._odd_keys = [key + mark for key in sorted(odd_keys, key=len, reverse=True) for mark in ":="]
         self._emit = emit
         self._spelling = spelling
-        self._keeps_layout = spelling == JSON  # so that a reply sent back renders as it was generated
+        # JSON keeps its whitespace, so that the next prompt can repeat the call exactly.
+        self._keeps_layout = spelling == JSON
         self._quotes = (spelling.raw_quote, *(('"""', "'''") if spelling.python else ()), '"', "'")
 
     def value(self, depth: int = 0) -> Reading[None]:
@@ -97,9 +104,9 @@ class ValueReader:
     def members(
         self, closer: str, depth: int = 1, read_first: Callable[[str], Reading[bool]] | None = None
     ) -> Reading[None]:
-        """Read up to and including an object's closer, and write all but its braces.
+        """Read the rest of an object, including its closer, and emit it without its braces.
 
-        `read_first` gets each key, and may read that key's value itself.
+        `read_first` is called with each key. It may read the value itself, and returns whether it did.
         """
         first = True
         while (lead := (yield from self._next_entry(closer, first))) is not None:
@@ -117,7 +124,7 @@ class ValueReader:
                 yield from self.value(depth)
 
     def key(self) -> Reading[str]:
-        """A key, escaped and without its quotes."""
+        """Read a key, and return it escaped for JSON, without quotes."""
         if quote := (yield from self._cursor.take(*self._quotes)):
             parts: list[str] = []
             yield from self._string(quote, parts.append)
@@ -130,7 +137,7 @@ class ValueReader:
         raise BrokenSyntaxError
 
     def _key_segment(self) -> Reading[str]:
-        """Read a word and the colon after it, which show that a bare key goes on. Otherwise read nothing."""
+        """Read the next part of a bare key such as `og:image`, with the colon after it. Otherwise consume nothing."""
         cursor = self._cursor
         segment = yield from cursor.run(KEY_SEGMENT)
         if cursor.text.startswith(":", cursor.position) and segment:
@@ -147,7 +154,7 @@ class ValueReader:
             yield from self.value(depth)
 
     def _next_entry(self, closer: str, first: bool) -> Reading[str | None]:
-        """What to write before the next entry, or None after the closer. A trailing comma is dropped."""
+        """Return the separator to emit before the next entry, or None after the closer. Drop a trailing comma."""
         cursor = self._cursor
         before = yield from cursor.whitespace()
         comma = "" if first else (yield from cursor.take(","))
@@ -184,7 +191,8 @@ class ValueReader:
             elif quote != "'":
                 return
             else:
-                # Some templates do not escape an apostrophe, and their models learn that.
+                # Some templates do not escape apostrophes, and their models copy that. So a single quote ends the
+                # string only if a delimiter follows it.
                 space = yield from cursor.whitespace()
                 if (yield from cursor.at_end()) or (yield from cursor.peek(*",:=)]}")):
                     return
@@ -197,7 +205,7 @@ class ValueReader:
             raise BrokenSyntaxError
         letter = cursor.text[cursor.position]
         cursor.position += 1
-        if python and letter in "01":  # any other digit is far more often a back-reference
+        if python and letter in "01":  # after a backslash, other digits are usually regex back-references
             digits = letter + (yield from cursor.run(_OCTAL_DIGITS))
             return escaped(chr(int(digits, 8)) if letter == "0" or len(digits) == 3 else "\\" + digits)
         if python and letter in _PYTHON_ESCAPES:
@@ -208,10 +216,10 @@ class ValueReader:
             return letter
         if letter == "u" or (python and letter in _HEX_DIGITS):
             return (yield from self._code_point(letter))
-        return escaped("\\" + letter)  # as in a regular expression or a Windows path
+        return escaped("\\" + letter)  # keep an unknown escape, as in a regular expression or a Windows path
 
     def _code_point(self, letter: str) -> Reading[str]:
-        """A surrogate pair goes out in one piece, and half of one as U+FFFD."""
+        """Read a hexadecimal escape, and return it for JSON. A surrogate pair stays whole; half of one is U+FFFD."""
         cursor = self._cursor
         digits = yield from cursor.run(_HEX_DIGITS[letter])
         if len(digits) < _HEX_LENGTH[letter] or int(digits, 16) > 0x10FFFF:

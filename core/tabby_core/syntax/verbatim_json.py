@@ -1,4 +1,8 @@
-"""JSON values that remember their spelling, so that a past call is printed as it was generated."""
+"""JSON values that keep their original text, and the `tojson` filter that prints it.
+
+A past call must appear in the next prompt exactly as the model wrote it, or the prompt misses the engine's cache.
+Ordinary decoding and encoding would change its whitespace and numbers.
+"""
 
 import json
 import re
@@ -13,7 +17,7 @@ _PLACED_NUMBER = re.compile(f'"{_PLACEHOLDER}([^"]*)"')
 
 
 class VerbatimNumber(Decimal):
-    """A number such as 1.50, which a float would print as 1.5."""
+    """A number that keeps its text, such as 1.50, which a float would print as 1.5."""
 
     text: str
 
@@ -24,7 +28,10 @@ class VerbatimNumber(Decimal):
 
 
 class Joinable(dict[str, Any]):
-    """A call's arguments. A template that expects JSON text, and joins them to a string, gets that text."""
+    """A call's arguments, as a dict that turns into JSON text when it is added to a string.
+
+    Most templates expect the arguments as a dict, but some expect text and write `'...' + arguments`.
+    """
 
     def __add__(self, text: str) -> str:
         return to_json(self) + text
@@ -34,6 +41,8 @@ class Joinable(dict[str, Any]):
 
 
 class VerbatimObject(Joinable):
+    """A JSON object that keeps its original text, which `to_json` prints in place of encoding it again."""
+
     text: str
 
 
@@ -59,7 +68,7 @@ def verbatim_object(members: JsonObject, text: str) -> VerbatimObject:
 def to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """The `tojson` filter of transformers: keys in their order, and nothing escaped for ASCII or HTML."""
+    """Encode a value like the `tojson` filter of transformers: keys keep their order, and HTML is not escaped."""
     if ensure_ascii or indent is not None or separators or sort_keys:
         options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
         text = json.dumps(value, default=_place_number, **options)
@@ -71,6 +80,7 @@ def to_json(
 
 
 def _place_number(value: object) -> str:
+    """Encode a `VerbatimNumber` as a marked string, which `to_json` then replaces with the number's text."""
     if not isinstance(value, VerbatimNumber):
         raise TypeError(f"{type(value).__name__} is not JSON")
     return _PLACEHOLDER + value.text

@@ -1,4 +1,8 @@
-"""Writes calls as the model would: for templates that ignore past calls, and to show a model the syntax."""
+"""Writes tool calls as text in a given format, as its model would.
+
+The server needs this to put past calls into a prompt whose template ignores them, to show a model the syntax, and to
+write the start of a forced call.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,12 +35,15 @@ _GAP = "GAP0GAP"  # stands for a name that the model will choose
 
 
 class WrittenCall(Struct, frozen=True):
+    """A call to write, with its arguments already decoded."""
+
     name: str
     arguments: JsonObject
     id: str = ""
 
 
 def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
+    """Return the text of these calls, with their wrapper and separators."""
     wrapper, messages = format_.wrapper, format_.messages
 
     def wrap(text: str) -> str:
@@ -55,12 +62,16 @@ def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
 
 
 def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> tuple[str, bool]:
-    """The start of a call, and whether the arguments follow it as JSON. With no tool, it ends before the name."""
+    """Return the text of a call up to its arguments, and whether the arguments are plain JSON.
+
+    If `tool` is None, the text ends before the tool's name. `index` numbers the call within the conversation.
+    """
     call, messages, body = format_.call, format_.messages, format_.call.body
     name = tool.name if tool else _GAP
     written = WrittenCall(name, {})
     text = write_parts(messages.calls[0], written) + messages.body if messages else ""
-    head = [str(part.start) if isinstance(part, Index) else part for part in call.head]  # it is its reply's first call
+    # An `Index` counts within a reply, and this call is the first of its reply.
+    head = [str(part.start) if isinstance(part, Index) else part for part in call.head]
     text += write_parts(format_.wrapper.open if format_.wrapper else ()) + write_parts(head, written, index)
     if isinstance(body, Envelope):
         text += _write_part(body, written, index).rpartition("{}")[0].rstrip()
@@ -82,7 +93,7 @@ def write_reply(format_: ToolFormat, content: str, calls: Sequence[WrittenCall])
 
 
 def write_preamble(format_: ToolFormat, content: str) -> str:
-    """Content, as it stands before a call."""
+    """Return content as the model writes it before a call, with the markup and whitespace that the format adds."""
     if content and (messages := format_.messages):
         return messages.preamble + messages.body + content + messages.end + messages.start
     if content and format_.answer:
@@ -143,6 +154,7 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
 
 
 def _arguments(call: WrittenCall, spelling: Spelling) -> JsonObject:
+    """Return the arguments to write. With `quotes_all`, values become strings, so that they get quotes."""
     if not spelling.quotes_all:
         return call.arguments
     return {
@@ -152,7 +164,7 @@ def _arguments(call: WrittenCall, spelling: Spelling) -> JsonObject:
 
 
 def _write_envelope(members: JsonObject, spelling: Spelling) -> str:
-    """Each value is written by itself, so that arguments keep the spelling in which they were generated."""
+    """Write each member separately, so that verbatim arguments keep their original text."""
     return "{" + _write_members(members, spelling, ":" if spelling.compact else ": ", bare=False) + "}"
 
 

@@ -1,4 +1,7 @@
-"""The conversations. All offer the same tools, so the engine computes the long start of their prompts only once."""
+"""The test conversations, and the reply that each must get.
+
+All offer the same tools, so their prompts begin alike and the engine computes that long prefix only once.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,14 +33,16 @@ TOOLS = (
 
 @dataclass(frozen=True)
 class Check:
-    """One conversation, and what a right reply to it holds."""
+    """One test conversation, and what a correct reply to it contains."""
 
     name: str
     messages: list[Message]
-    calls: tuple[tuple[str, JsonObject], ...] = ()  # in any order; an expected string may be part of a longer one
-    answer: Callable[[str], bool] | None = None  # judges the text of a reply that must have no calls
+    # The expected calls, in any order; a string may be part of a longer one.
+    calls: tuple[tuple[str, JsonObject], ...] = ()
+    # If set, the reply must have no calls, and its text must pass this test.
+    answer: Callable[[str], bool] | None = None
     is_essential: bool = False  # no agent can use a model that fails it
-    reasons: bool = False
+    reasons: bool = False  # thinking is turned on, and the reply must contain reasoning
 
 
 def _asking(text: str) -> list[Message]:

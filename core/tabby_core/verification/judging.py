@@ -1,4 +1,4 @@
-"""Judges a reply, and says whether a wrong one is the model's doing or the format's."""
+"""Judges a reply to a check, and says whether the model or the tool format is to blame for a wrong one."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from tabby_core.syntax.parser import ParseOptions, Parser
 from tabby_core.syntax.schema import is_same_value
 from tabby_core.verification.checks import TOOLS, Check
 
-MIN_SHARE = 0.5  # of the checks that an agent's model must pass
+MIN_SHARE = 0.5  # the share of checks that a model must pass to count as usable by an agent
 
-# A tool's name, and then what opens arguments in one syntax or another.
+# This matches text that looks like a call in any format: a tool's name, and then the start of its arguments.
 _LIKE_A_CALL = re.compile(rf"""\b({"|".join(tool.name for tool in TOOLS)})["']?\s*([(<{{\[>]|,\s*["']\w+["']\s*:)""")
 
 
@@ -40,22 +40,24 @@ def is_usable(results: list[Result]) -> bool:
 
 
 def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable[ToolFormat]) -> str:
-    """Return why the output was misread, or the empty string if the parser gave just what the model meant."""
+    """Return how the tool format misread the output, or the empty string if it read it correctly."""
     style = chat.style
     if style.format is None:
         return "no format reads this model's calls" if _LIKE_A_CALL.search(output) else ""
     if style.detected is None:
-        return ""  # the model was only told of this format, so it is the model that does not follow it
+        return ""  # the format is the fallback that the prompt teaches, so a mismatch is the model's mistake
     if not reply.calls and _LIKE_A_CALL.search(reply.content):
         readers = [other.name for other in formats if _reads_calls(other, reply.content)]
-        advice = f"set tool_format: {readers[0]}" if readers else "it needs a plugin"
+        advice = (
+            f"set tool_format: {readers[0]}" if readers else "write a plugin with: tabby-core new-plugin format NAME"
+        )
         return f"the model wrote a call that {style.format.name} does not read; {advice}"
     leaked = sorted(token for token in chat.control_tokens if token in reply.content)
     return f"the markup {leaked[0]} is left in the answer" if leaked else ""
 
 
 def model_mistake(check: Check, reply: Reply) -> str:
-    """Return what is wrong with a reply that was read rightly, or the empty string."""
+    """Return what is wrong with a correctly parsed reply, or the empty string if it passes the check."""
     try:
         calls = [(call.name, json.loads(call.arguments)) for call in reply.calls]
     except ValueError:
@@ -64,7 +66,7 @@ def model_mistake(check: Check, reply: Reply) -> str:
         return "it did not reason, with thinking on"
     if check.answer:
         if calls:
-            return f"it called {calls[0][0]} where an answer was due"
+            return f"it called {calls[0][0]} when it should have answered in text"
         return "" if check.answer(reply.content.strip()) else "its answer lacks what was asked for"
     if not calls:
         return "it ran out of tokens before any call" if reply.finish.reason == "length" else "it made no call"

@@ -9,7 +9,7 @@ from tabby_core.services import ServerServices
 from tabby_core.verification.checks import TOOLS, Check
 from tabby_core.verification.judging import Result, format_mistake, model_mistake
 
-REASONING_TOKENS = 400  # the budget, which also bounds a model that cannot stop thinking
+REASONING_TOKENS = 400  # the reasoning budget, which also stops a model that would think for ever
 ANSWER_TOKENS = 200
 
 
@@ -18,7 +18,7 @@ async def run_check(check: Check, services: ServerServices, chat: ChatSetup, for
     if check.reasons and not can_reason:
         return Result(check.name, "skipped", reason="the template has no reasoning")
     if len(check.calls) > 1 and format_ and not format_.parallel:
-        return Result(check.name, "skipped", reason="the format has one call a turn")
+        return Result(check.name, "skipped", reason="the format allows only one call in each turn")
     request = GenerationRequest(
         prompt=Conversation(
             messages=check.messages, tools=TOOLS, thinking=check.reasons, reasoning_budget=REASONING_TOKENS

@@ -1,4 +1,4 @@
-"""Chat templates of made-up families, one for each shape that can be drafted."""
+"""Chat templates of made-up model families, one for each way of writing arguments that `new-plugin` can draft."""
 
 _FRAME = """\
 {%- if tools %}{{ '<|im_start|>system\\nTools: ' ~ (tools | tojson) ~ '<|im_end|>\\n' }}{% endif %}

@@ -1,4 +1,4 @@
-"""The reference is complete, and its examples run. The tutorial is run in tests/packaging."""
+"""The plugin reference covers every hook and public name, and its examples run. tests/packaging runs the tutorial."""
 
 import dataclasses
 import inspect

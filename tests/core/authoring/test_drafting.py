@@ -1,3 +1,5 @@
+"""Drafting a tool format from a chat template, and writing it as Python source."""
+
 import json
 
 import httpx

@@ -1,4 +1,4 @@
-"""What an author is told when a plugin is wrong, through installed entry points."""
+"""The errors that a plugin's author sees when an installed plugin has a mistake or clashes with another."""
 
 import json
 import logging

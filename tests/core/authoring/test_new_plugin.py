@@ -1,4 +1,4 @@
-"""The command, and that what it writes passes its own tests as it stands."""
+"""The `new-plugin` command. Each package that it writes must load and pass its own tests without edits."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Formats that are derived from a template: of bundled families with their plugins left out, and of made-up ones."""
+"""Deriving a format from a chat template, for the bundled families without their plugins and for made-up families."""
 
 import json
 from random import Random

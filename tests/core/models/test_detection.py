@@ -1,3 +1,5 @@
+"""Detecting a model's tool format, reasoning tags and chat template, and overriding them with settings."""
+
 import json
 import shutil
 
@@ -15,7 +17,7 @@ from tests.support.puppet import PuppetBackend
 FORMATS = installed_plugins().formats
 UNKNOWN = """{{ tools | tojson }}{% for m in messages %}{{ m.content }}
 {%- for c in m.tool_calls %}CALL {{ c.function }}{% endfor %}{% endfor %}<think>"""
-# The index names only the first fifteen formats.
+# The index in ../shared names no format for these models, so their formats are given here.
 LATER_FORMATS = {
     "Llama-3.1-8B-Instruct": "llama3_json",
     "DeepSeek-V3.1": "deepseek_v31",
@@ -25,7 +27,7 @@ HARMONY_TOKENS = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|call|
 
 
 def with_tokens(folder, tokens, stop_ids=()):
-    """As real folders have them: in tokenizer.json and generation_config.json alone."""
+    """Add tokens only to tokenizer.json and generation_config.json, as real model folders have them."""
     added = [{"id": 10 + index, "content": token, "special": True} for index, token in enumerate(tokens)]
     (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(stop_ids)}))
@@ -158,7 +160,7 @@ def test_named_templates_and_prompt_template(tmp_path, monkeypatch):
 
 
 class FirstParagraph(ReasoningExtractor):
-    """No tags: all up to the first blank line is reasoning."""
+    """An extractor without tags, for which the text up to the first blank line is reasoning."""
 
     name = "first_paragraph"
     closer = "\n\n"

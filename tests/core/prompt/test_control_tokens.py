@@ -1,4 +1,4 @@
-"""Users' text stays text, and a prompt with no control token in it has exactly the ids that transformers gives."""
+"""Control tokens in a client's text stay ordinary text, and any other prompt has the ids that transformers gives."""
 
 import json
 
@@ -120,7 +120,7 @@ def test_a_clean_prompt_has_the_ids_of_transformers_on_every_turn(folder, model)
 
 
 def sentencepiece(folder, *, legacy):
-    """A tokenizer that puts a space in front, has its control tokens as words too, and strips around one of them."""
+    """Write a tokenizer that adds a leading space, has control tokens as words too, and strips spaces around [E]."""
     letters = ["<unk>", "<s>", "</s>", "▁", *"abc<>/s[]UE", "▁a", "ab"]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(letter, -1.0) for letter in letters], unk_id=0))
     if legacy:

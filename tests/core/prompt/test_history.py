@@ -1,4 +1,4 @@
-"""What templates of our own need, found by probing them."""
+"""Conversations are reshaped to suit small test templates, each of which has a particular demand."""
 
 import dataclasses
 import json

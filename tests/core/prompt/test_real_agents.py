@@ -1,4 +1,4 @@
-"""On every real template: levels of effort, the rules of a schema, and a prompt that only grows."""
+"""What agents need from every real template: effort levels, visible schema rules, and a stable prompt prefix."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Every template beside the checkout, against transformers and against every kind of conversation."""
+"""Every real template in ../shared renders as it does in transformers, and accepts every kind of conversation."""
 
 import random
 
@@ -59,7 +59,7 @@ def test_renders_as_transformers_does(name):
 
 
 def random_conversation(generator):
-    """Any order of roles. Every text is a word of its own."""
+    """Return messages with roles in any order, and the results of each turn's calls. Each text is a unique word."""
     words = (f"W{number}x" for number in range(1000))
     messages, results = [], []
     for _ in range(generator.randint(1, 7)):
@@ -121,7 +121,7 @@ def test_references_that_fan_out_are_written_out_within_bounds():
     assert len(prompt_of(shared_model("gpt-oss-20b"), Message("user", "Hi."), tools=(tool,))) < 500_000
 
 
-# What these templates print of a past reply is not what their models generate, whatever we give them.
+# These templates cannot print a past reply exactly as their model generated it, whatever they are given.
 CANNOT_REPEAT = {
     "gpt-oss-20b": "it puts the recipient before the channel",
     "LFM2.5-8B-A1B": "it escapes no strings",

@@ -1,8 +1,12 @@
-"""Derives a tool format from a chat template, for a model that no installed format reads.
+"""Derives a tool format from a chat template, for a model whose calls no installed format reads.
 
-The template prints calls whose every part is a known word, and what stands around those words is the format. A format
-is accepted only if it reads back every probe and its grammars compile, because a wrong format is worse than none.
-Where a template prints no usable calls, an example in its system text may still show the syntax.
+The template is made to print sample calls whose names, keys and values are known words. The text around those words
+gives the format's markers. A format is accepted only if it parses every sample back to its arguments and its grammars
+compile, because a wrong format is worse than none. If the template prints no usable calls, an example in its system
+text or in `tokenizer_config.json` may still show the syntax.
+
+`specimens.py` prints the samples, `bodies.py` and `structure.py` work out a call's syntax, `framing.py` finds the
+markup around reasoning and answers, and `stated.py` reads examples.
 """
 
 import re
@@ -21,9 +25,9 @@ from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening, write_parts
 
-DERIVED = "derived"  # the name of such a format
+DERIVED = "derived"  # the name that a derived format gets
 
-_SHORTEST_PLAIN_MARKER = 5  # letters; fewer are too likely to occur in prose
+_SHORTEST_PLAIN_MARKER = 5  # letters in a marker that is not a tag; a shorter one is too likely to occur in prose
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,14 @@ class Derivation:
     """A derived format, and the evidence for it."""
 
     format: ToolFormat
-    is_printed: bool  # the template prints calls in it, and does not only describe it
+    is_printed: bool  # it comes from calls that the template prints, and not from an example
 
 
 class DerivationError(Exception):
-    """No format fits. `probe` is the printed text that could not be read, if the template prints any."""
+    """No format could be derived. The message names what is missing.
+
+    `probe` is the sample call that could not be read, if the template prints any.
+    """
 
     def __init__(self, missing: str, probe: str = "") -> None:
         super().__init__(missing)
@@ -43,10 +50,11 @@ class DerivationError(Exception):
 
 
 def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) -> Derivation:
+    """Return a format for the calls that the template prints or describes, or raise `DerivationError`."""
     printed = specimens.calls(PLAIN) if specimens.prints_calls else ""
     if specimens.prints_messages_as_data:
         raise DerivationError("a reply as the model writes it: the template prints whole messages as data", printed)
-    failure = DerivationError("a call to go by: the template neither prints past calls nor gives an example")
+    failure = DerivationError("a sample call: the template neither prints past calls nor gives an example")
     stated = list(_stated_formats(specimens, facts, name))
     if printed:
         try:
@@ -54,11 +62,12 @@ def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) 
         except DerivationError as error:
             failure = error
         else:
-            # A template may ask for a marker, and yet leave it out of past calls. The model does as it is asked.
+            # A template may tell the model to write a marker, and yet leave it out of past calls. The model follows the
+            # instruction, so the stated format wins.
             marked = [other for other in stated if format_.at_start and not other.at_start]
             return Derivation(marked[0], is_printed=False) if marked else Derivation(format_, is_printed=True)
     for format_ in stated:
-        # Calls that are printed wrongly must still begin as the example does.
+        # If the template prints calls that could not be read, trust the example only if they begin as it does.
         if not printed or _squeezed(printed).startswith(_squeezed(write_opening(format_, Tool(NAME), 0)[0])):
             return Derivation(format_, is_printed=False)
     raise failure
@@ -71,6 +80,7 @@ def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Itera
 
 
 def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
+    """Return whether the format `reader` correctly parses sample calls that are written in the format `writer`."""
     replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN] * (1 + writer.parallel)]
     return all(
         reads(reader, write_calls(writer, [WrittenCall(NAME, call) for call in calls]), calls) for calls in replies
@@ -91,7 +101,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
     (call, wrapper, separator), framing, lead = syntax, specimens.framing, specimens.lead
     stop_tokens = framing.stop_tokens
     if wrapper and not wrapper.open and TAG.fullmatch(last := write_parts(wrapper.close).strip()):
-        wrapper, stop_tokens = None, (*stop_tokens, last)  # a tag that only follows calls ends their turn
+        wrapper, stop_tokens = None, (*stop_tokens, last)  # a closing tag with no opener is a stop token
     first_name = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
     opening = write_parts((*(wrapper.open if wrapper else ()), *call.head[:first_name]))
     letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))
@@ -100,7 +110,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
         lead = separator
     markup = [*framing.markup, *specimens.preamble_markup]
     markup += [piece for piece in ([lead] if at_start else literals(lead)) if TAG.search(piece)]
-    # Plain words before an answer are markup only if a tool's name could stand in their place.
+    # Plain words before an answer are markup only in a format where a tool's name can stand in that place.
     is_recipient = at_start and not opening and isinstance([*call.head, ""][0], Name)
     has_answer_tags = framing.answer and (TAG.search(framing.answer[0]) or is_recipient)
     return ToolFormat(
@@ -120,7 +130,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
 
 
 def _checked(format_: ToolFormat) -> ToolFormat:
-    """Make sure that the format's writer, parser and grammars agree with each other."""
+    """Return the format if its writer, parser and grammars agree with each other, or raise `DerivationError`."""
     tool, arguments = Tool(NAME, parameters=PARAMETERS), {"city": "Qvalue", "days": 3}
     text = write_calls(format_, [WrittenCall(NAME, arguments)])
     try:
@@ -129,7 +139,7 @@ def _checked(format_: ToolFormat) -> ToolFormat:
     except GrammarError:
         agree = False
     if not agree:
-        raise DerivationError("a description whose grammar takes its own calls", text)
+        raise DerivationError("a description whose grammar and parser accept the calls that it writes", text)
     return format_
 
 

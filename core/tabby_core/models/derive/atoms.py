@@ -1,4 +1,7 @@
-"""Splits and compares markup without ever cutting through a tag or a word."""
+"""Splits and compares markup in whole atoms: an atom is a tag, a word or any other single character.
+
+Comparing by character would find that `<call>` and `<cell>` share `<c`, which is no use as a marker.
+"""
 
 import re
 from itertools import takewhile
@@ -16,7 +19,10 @@ _BORDER = re.compile(
 
 
 def literals(text: str) -> list[str]:
-    """Cut text into literals, so that whitespace between them is layout. Each keeps the whitespace that follows it."""
+    """Split text into the literals of a format. Each keeps the whitespace that follows it.
+
+    The parser accepts any whitespace between two literals, but not inside one.
+    """
     pieces = [piece for piece in _BORDER.split(text) if piece]
     return [pieces[0] + pieces[1], *pieces[2:]] if len(pieces) > 1 and pieces[0].isspace() else pieces
 
@@ -34,7 +40,7 @@ def common_end(first: str, second: str) -> str:
 
 
 def common_first_literals(first: str, second: str) -> str:
-    """Return the whole literals with which both texts begin, as the first one spells them."""
+    """Return the literals with which both texts begin, with the whitespace that they have in the first."""
     return "".join(_shared(literals(first), literals(second), layout_counts=False)).rstrip()
 
 

@@ -1,4 +1,7 @@
-"""Finds how a printed call holds its arguments: in an envelope, in brackets, between tags, or in tags of their own."""
+"""Finds how a printed call holds its arguments: as an `Envelope`, `Object`, `Keywords`, `Elements` or `Parameters`.
+
+The patterns look for the keys and values of the sample `specimens.PLAIN`, and capture the markup between them.
+"""
 
 import json
 import re
@@ -23,6 +26,8 @@ _BRACKETED = re.compile(
 
 
 class FoundBody(Struct, frozen=True):
+    """The description of a call's arguments, and where they start and end in the printed text."""
+
     body: Body
     start: int
     end: int
@@ -105,6 +110,6 @@ def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
         json_opener=before_number.removeprefix(key_closer + gap) if is_typed else "",
         cdata=CDATA[0] in specimens.calls(AWKWARD),
     )
-    # Layout that stands only between two arguments does not follow the last.
+    # Whitespace that only separates two arguments does not follow the last one.
     last_closing = closing if text.startswith(closing, match.end()) else closing.rstrip()
     return FoundBody(body, len(before_key) - len(key_opener), match.end() + len(last_closing))

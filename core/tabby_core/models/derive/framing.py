@@ -18,7 +18,7 @@ _OPPOSITES = (("START", "END"), ("start", "end"), ("BEGIN", "END"), ("begin", "e
 
 @dataclass(frozen=True)
 class Framing:
-    """All of a reply's markup that is no part of a call."""
+    """The markup of a reply outside its calls. Each field goes into the `ToolFormat` field of the same name."""
 
     reasoning: tuple[str, str] | None = None
     answer: tuple[str, str] | None = None
@@ -27,7 +27,11 @@ class Framing:
 
 
 def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: tuple[str, str] | None) -> Framing:
-    """`stop_tokens` are those that the model's files name. `stated_reasoning` counts if the template prints none."""
+    """Return the framing of the template's replies.
+
+    `stop_tokens` are those that the model's files name. `stated_reasoning` holds the reasoning tags that its files
+    name, which are used if the template prints no reasoning.
+    """
     replies = Replies(probe, stop_tokens, {})
     before, _, after = replies.of(ANSWER).partition(ANSWER["content"])
     printed = _printed_reasoning(Replies(probe, stop_tokens, thinking_on(probe)))
@@ -40,7 +44,7 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
             markup.append(closer)  # a reply without reasoning begins with the closing tag alone
     opener = before.lstrip()
 
-    # Tags after the answer are the model's own only if one has opened it. Otherwise the first one ends the turn.
+    # Tags after the answer count as its closer only if a tag has opened it. Otherwise the first one is the stop token.
     following = replies.after_answer()
     first_tag = "".join(TAG.findall(first_literal(following))[:1])
     is_mid_reply = reasoning is not None and first_tag in reasoning[1]
@@ -53,14 +57,15 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
 
 
 def _printed_reasoning(replies: Replies) -> tuple[str, str] | None:
-    own_opener = replies.of(ANSWER).partition(ANSWER["content"])[0].strip()  # of an answer that has no reasoning
+    """Return the tags that the template prints around a past message's reasoning, or None."""
+    own_opener = replies.of(ANSWER).partition(ANSWER["content"])[0].strip()  # what opens an answer without reasoning
     for message, word in ((ANSWER, ANSWER["content"]), (CALLING, NAME)):
         for key in (*REASONING_KEYS, "thought", "tool_plan"):
             before, thought, after = replies.of(add_reasoning(message, key, _THOUGHT)).partition(_THOUGHT)
             between = after.partition(word)[0].strip()
             opener = before.strip() or "".join(literals(replies.prompt_end)[-1:]).strip()
             if not (thought and word in after and opener and between) or "{" in before:
-                continue  # a template that knows no parts may print them as data
+                continue  # a template that does not support content parts may print the list itself
             if THINK[0] in opener:
                 return THINK
             is_answers_tag = message is ANSWER and own_opener and between.endswith(own_opener) and between != own_opener
@@ -69,7 +74,7 @@ def _printed_reasoning(replies: Replies) -> tuple[str, str] | None:
 
 
 def _reasoning_in(source: str) -> tuple[str, str] | None:
-    """Return a pair of tags that the template names, of which the first speaks of thinking."""
+    """Return an opening tag such as `<think>` and its closer, if the template's source contains both."""
     for opener in _THINKING_TAG.findall(source):
         slashed = (f"{opener[:place]}/{opener[place:]}" for place in (1, 2))
         for closer in (*slashed, *(opener.replace(*pair) for pair in _OPPOSITES)):

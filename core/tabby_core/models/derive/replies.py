@@ -7,12 +7,15 @@ from tabby_core.api import JsonObject
 from tabby_core.models.derive.atoms import TAG, common_start
 from tabby_core.prompt.probe import ANSWER, FOLLOW_UP, NAME, QUESTION, RESULT, Probe
 
-# Every word that a probe's message can hold. The turn's own markup ends after the last of them.
+# This matches every word that a sample message can contain. The end of the turn is searched for after the last one.
 _PAYLOAD = re.compile(rf"Q[a-z]+|{NAME}")
 
 
 class Replies:
-    """The replies of one template, with its thinking switch as `variables` set it."""
+    """Cuts the model's part out of the turns that one template prints with the given `variables`.
+
+    `Specimens` and `find_framing` make it, and use it only on the thread that makes the `ChatSetup`.
+    """
 
     def __init__(self, probe: Probe, stop_tokens: Collection[str], variables: JsonObject) -> None:
         self._probe = probe
@@ -24,7 +27,7 @@ class Replies:
         self._next_turn = TAG.findall(header)[:1]
 
     def of(self, message: JsonObject) -> str:
-        """Return the empty string if the template does not print this message."""
+        """Return what the model would have written for this message, or the empty string if it is not printed."""
         turn = self._turn(message)
         words = list(_PAYLOAD.finditer(turn))
         if not words:
@@ -46,7 +49,7 @@ class Replies:
     def _turn(self, message: JsonObject) -> str:
         turn = self._after_question(message, prompting=False)
         calls = message.get("tool_calls")
-        if calls and NAME not in turn:  # it may print a call only if its result follows
+        if calls and NAME not in turn:  # some templates print a call only if its result follows
             turn = self._after_question(message, RESULT | {"tool_call_id": calls[0]["id"]})
             turn = turn.partition(RESULT["content"])[0]
         return turn

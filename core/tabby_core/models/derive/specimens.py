@@ -1,4 +1,4 @@
-"""Has a chat template print calls, and tests whether a format reads them back."""
+"""Has a chat template print sample calls, and tests whether a format parses them back to their arguments."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from tabby_core.syntax.parser import ParseOptions, Parser
 from tabby_core.syntax.schema import type_of
 
 IDS = ("probe0001", "probe0002")
-# The keys are in order, as some templates sort them. A string comes last, so that its end is plain to see.
+# The keys are in alphabetical order, because some templates sort them. A string comes last, so that the end of the
+# arguments is easy to find.
 PLAIN: JsonObject = {"Qa": "Qfirst", "Qb": 731, "Qc": True, "Qd": "Qlast"}
 NESTED: JsonObject = {"Qa": {"Qe": ["Qone", "Qtwo"], "Qf": {"Qg": 1.5}}, "Qb": [], "Qd": "Qlast"}
 AWKWARD: JsonObject = {"Qa": 'if a < b:\n    say("42")', "Qb": "007", "Qd": "Qlast"}
@@ -25,19 +26,22 @@ _REMARK = "Qremark"
 
 
 class Specimens:
-    """The calls that one template prints, cut out of their turns. It is made when the model loads."""
+    """Sample calls as one template prints them, with the rest of their turns removed.
+
+    `find_style` makes it for detection and derivation, and uses it only on the thread that makes the `ChatSetup`.
+    """
 
     def __init__(self, probe: Probe, facts: ModelFacts) -> None:
         stop_tokens = [token for token, entry in facts.added_tokens.items() if entry.id in facts.stop_token_ids]
         stop_tokens += filter(None, [facts.named_tokens.get("eos_token")])
         self.probe = probe
-        self.first_call = probe.written_call()  # with all that surrounds it; empty if the template prints no calls
+        self.first_call = probe.written_call()  # with the markup around it; empty if the template prints no calls
         self.framing = find_framing(probe, stop_tokens, stated_reasoning(facts.response_template))
         self._replies = Replies(probe, [*stop_tokens, *self.framing.stop_tokens], {})
         self.prompt_end = self._replies.prompt_end
         self._printed: dict[str, str] = {}
-        self.preamble_markup: tuple[str, ...] = ()  # what stands only around text that comes before calls
-        self.lead = ""
+        self.preamble_markup: tuple[str, ...] = ()  # markers that appear only around text before calls
+        self.lead = ""  # what stands between such text and the first call
         self._empty_preamble = ""
         self._find_preamble()
 
@@ -59,7 +63,7 @@ class Specimens:
 
     @property
     def prints_messages_as_data(self) -> bool:
-        """Whether an answer stands inside an object. Such a template shows the request, and not what a model writes."""
+        """Whether an answer is printed inside a JSON object. Such a template does not show what the model writes."""
         return "}" in self._replies.of(ANSWER).partition(ANSWER["content"])[2]
 
     @cached_property
@@ -68,11 +72,11 @@ class Specimens:
 
     @property
     def forgets_escapes(self) -> bool:
-        """Whether the template puts a string in quotes as it is, which no format could read back."""
+        """Whether the template puts strings in quotes without escaping them, which no format could read back."""
         return any(f"{quote}{AWKWARD['Qa']}{quote}" in self.calls(AWKWARD) for quote in "\"'")
 
     def unread_probes(self, format_: ToolFormat) -> Iterator[str]:
-        """Yield each text that the template has printed and that the format does not read back. It may omit a null."""
+        """Yield each printed sample that the format fails to parse back. A template may leave out null arguments."""
         probes: list[list[JsonObject]] = [[PLAIN], [{}], [_OTHER_TYPES], [NESTED], [AWKWARD]]
         probes += [[PLAIN, PLAIN]] if self.prints_two_calls else []
         for calls in probes:
@@ -84,7 +88,7 @@ class Specimens:
                 yield text
 
     def reads_answer(self, format_: ToolFormat) -> bool:
-        """Return whether the format leaves nothing of the markup around an answer in its content."""
+        """Return whether the format removes all the markup around a plain answer."""
         text = self._past_reasoning(self._replies.of(ANSWER))
         parser = Parser(format_, ParseOptions(tools=[Tool(NAME)]))
         return Reply.of(parser.feed(text) + parser.finish()).content.strip() == str(ANSWER["content"])
@@ -115,7 +119,10 @@ class Specimens:
 
 
 def reads(format_: ToolFormat, text: str, calls: list[JsonObject]) -> bool:
-    """Return whether the text is exactly these calls. No slips are recovered, or one family could pass for another."""
+    """Return whether the text parses to exactly these calls, and no content.
+
+    Recovery from mistakes is off, because it would let one family's format accept another's calls.
+    """
     tool = Tool(NAME, parameters=_schema_of(calls[0]))
     parser = Parser(format_, ParseOptions(tools=[tool], end_markers=format_.stop_tokens, recover=False))
     reply = Reply.of(parser.feed(text) + parser.finish())

@@ -1,6 +1,6 @@
-"""Reads what a model's makers state about its replies: in its system text, or in `tokenizer_config.json`.
+"""Finds the call syntax that a model's makers describe, in the template's system text or in `tokenizer_config.json`.
 
-This is the only evidence where a template prints no past calls, or prints them wrongly.
+This is the only evidence if a template prints no past calls, or prints them wrongly.
 """
 
 import re
@@ -43,6 +43,7 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
 
 
 def stated_reasoning(response_template: JsonObject) -> tuple[str, str] | None:
+    """Return the reasoning tags that `tokenizer_config.json` names, or None."""
     return next(filter(None, (_tags_of(response_template, name) for name in _REASONING_FIELDS)), None)
 
 
@@ -60,7 +61,10 @@ def _field(response_template: JsonObject, name: str) -> JsonObject:
 
 
 def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None:
-    """A `response_template` names the tags. In a `response_schema` they stand around a group in a pattern."""
+    """Return the tags around one field of a reply, or None.
+
+    A `response_template` names them directly. In a `response_schema`, they surround a group in a regular expression.
+    """
     field = _field(response_template, name)
     tags = [field.get(end) or _as_literal(field.get(f"{end}_pattern")) for end in ("open", "close")]
     if all(isinstance(tag, str) and tag.strip() for tag in tags):

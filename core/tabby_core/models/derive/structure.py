@@ -1,7 +1,8 @@
-"""Finds the literals around a call's name and arguments, by comparing two calls that a template has printed.
+"""Finds the markers around a call's name and arguments, by comparing two calls that a template has printed.
 
-What stands before both calls is a call's head, and what stands only before the first opens the wrapper. Their ends give
-the call's tail and the wrapper's close in the same way. What is left between the two calls is the separator.
+Text that comes before both calls is the call's head, and text that comes only before the first opens the wrapper. In
+the same way, text after both calls is the call's tail, and text only after the second closes the wrapper. What remains
+between the two calls is the separator.
 """
 
 import re
@@ -21,7 +22,7 @@ _VARYING = re.compile(
 
 
 def printed_syntax(specimens: Specimens) -> Syntax:
-    """Raise `ValueError` with what is missing, if the calls have no shape that the vocabulary can describe."""
+    """Return the syntax of the template's calls. If none fits, raise `ValueError` with what is missing."""
     if not specimens.prints_two_calls:
         head, parts, tail = _dissect(specimens.calls(PLAIN), specimens)
         opening, closing, separator = head, tail, ""
@@ -44,7 +45,8 @@ def printed_syntax(specimens: Specimens) -> Syntax:
     before, after = literals(opening.removesuffix(head)), literals(closing.removeprefix(tail))
     if before or after:
         return Call(*heads, *parts, *tails), Wrapper(tuple(before), tuple(after)), separator
-    # Tags around a call that is whole without them are a wrapper, which a model may forget.
+    # If a call is complete without its outer tags, they become a wrapper, so that the parser can recover when a model
+    # leaves them out.
     is_whole = isinstance(parts[0], Envelope) or (len(heads) > 1 and len(tails) > 1)
     if is_whole and heads and tails and TAG.fullmatch(heads[0].strip()):
         inner = "".join(tails[:-1]).rstrip()
@@ -54,7 +56,7 @@ def printed_syntax(specimens: Specimens) -> Syntax:
 
 
 def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:
-    """Return what stands before the first call's name, the parts from there to its arguments' end, and the rest."""
+    """Split the first call into the text before its name, its parts up to the end of its arguments, and the rest."""
     found = find_body(text, specimens)
     if found is None:
         raise ValueError("arguments in a known shape: one JSON object, keywords in brackets, or a tag for each")
@@ -74,7 +76,7 @@ def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:
 
 
 def _is_fixed_digit(word: re.Match[str], specimens: Specimens) -> bool:
-    """A digit is a call's number only if the two calls differ in it."""
+    """Return whether a digit is the same in both calls. It is then part of a marker, and not the call's number."""
     if not word["index"]:
         return False
     before = re.escape(word.string[max(word.start() - 6, 0) : word.start()])
