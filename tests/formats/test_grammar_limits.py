@@ -75,7 +75,7 @@ def test_keywords_mean_what_json_schema_says(name, schema, valid, invalid):
 def test_a_word_that_looks_like_a_number_is_read_as_whichever_is_valid():
     parameters = {"properties": {"text": {"enum": [1, "3", "three"]}}}
     for value in (1, "3", "three"):
-        assert_stays_free("glm4_5", parameters, saving("glm4_5", {"text": value}), {"text": value})
+        assert_allowed_and_read("glm4_5", parameters, saving("glm4_5", {"text": value}), {"text": value})
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -97,7 +97,7 @@ def test_a_required_property_that_tags_cannot_hold_is_named(name):
         forced_calls(FORMATS[name], [tool], parallel=False)
 
 
-def assert_stays_free(name, parameters, text, arguments, grammar=begun_call):
+def assert_allowed_and_read(name, parameters, text, arguments, grammar=begun_call):
     """Assert that the grammar allows this text, and that the parser reads it as these arguments."""
     tool, walker = Tool("save", parameters=parameters), Walker(FORMATS[name])
     assert walker.refused(walker.compile(grammar(FORMATS[name], [tool], parallel=False)), text) is None
@@ -131,7 +131,7 @@ def test_a_free_key_is_any_string(name):
 @pytest.mark.parametrize("key", ["dc:title", "user's name", "f(x)"])
 def test_a_declared_key_may_stand_bare_as_templates_print_it(name, key):
     parameters = {"properties": {key: {"type": "integer"}, "plain": {}}}
-    assert_stays_free(name, parameters, saving(name, {"KEY": 1}).replace("KEY", key), {key: 1})
+    assert_allowed_and_read(name, parameters, saving(name, {"KEY": 1}).replace("KEY", key), {key: 1})
 
 
 @pytest.mark.parametrize(
@@ -145,18 +145,18 @@ def test_a_declared_key_may_stand_bare_as_templates_print_it(name, key):
 )
 def test_a_begun_call_may_spell_a_string_as_the_parser_reads_it(name, spelled, value):
     text = saving(name, {"text": "VALUE"}).replace('"VALUE"', spelled)
-    assert_stays_free(name, {"properties": {"text": {"type": "string"}}}, text, {"text": value})
+    assert_allowed_and_read(name, {"properties": {"text": {"type": "string"}}}, text, {"text": value})
 
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_a_raw_string_may_name_a_required_key(name):
     arguments = {"text": "path".join(FORMATS[name].call.body.key), "path": "a"}
     parameters = {"properties": {key: {"type": "string"} for key in arguments}, "required": list(arguments)}
-    assert_stays_free(name, parameters, saving(name, arguments), arguments, forced_calls)
+    assert_allowed_and_read(name, parameters, saving(name, arguments), arguments, forced_calls)
 
 
 def test_a_required_key_needs_no_declaration():
-    assert_stays_free("hermes", {"properties": {}, "required": ["t"]}, saving("hermes", {"t": 1}), {"t": 1})
+    assert_allowed_and_read("hermes", {"properties": {}, "required": ["t"]}, saving("hermes", {"t": 1}), {"t": 1})
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -180,7 +180,7 @@ def test_more_properties_than_there_are_bits_are_each_still_required(name, stric
 def test_a_free_key_with_a_colon_may_stand_bare_as_gemma_prints_it(grammar, key):
     arguments = {"tags": {key: "x", "flag": True, "size": 10}}
     text = saving("gemma4", arguments).replace(f'<|"|>{key}<|"|>', key)
-    assert_stays_free("gemma4", {"properties": {"tags": {"type": "object"}}}, text, arguments, grammar)
+    assert_allowed_and_read("gemma4", {"properties": {"tags": {"type": "object"}}}, text, arguments, grammar)
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "lfm2"])
@@ -215,4 +215,4 @@ def test_an_earlier_value_shows_how_to_read_one_that_has_a_type_in_each_option(n
     types = {"text": "string", "count": "integer"}
     options = [{"properties": {"kind": {"const": key}, "value": {"type": type_}}} for key, type_ in types.items()]
     arguments = {"kind": kind, "value": value}
-    assert_stays_free(name, {"oneOf": options}, saving(name, arguments), arguments, forced_calls)
+    assert_allowed_and_read(name, {"oneOf": options}, saving(name, arguments), arguments, forced_calls)

@@ -86,12 +86,12 @@ def test_a_whole_call_in_a_string_is_text(format_):
 @pytest.mark.parametrize(
     "value", ["", "\n", "\n    x\n\n", " a ", "&amp; <b> \\n C:\\new", "2.10", "none", "null", '{"a": 1}', "[1]"]
 )
-def test_a_string_is_kept_to_the_letter(format_, value):
+def test_a_string_is_kept_exactly(format_, value):
     assert_reads(format_, written(format_, {"port": value}), {"port": value})
 
 
 @every()
-def test_a_mention_stays_where_it_was(format_):
+def test_a_marker_that_is_only_mentioned_stays_in_the_content(format_):
     for marker in all_markers(format_):
         text = f"Write `{marker}` first, or {marker} and then the rest."
         result = read(format_, as_answer(format_, text))

@@ -111,8 +111,8 @@ def _named_tokens(folder: Path) -> dict[str, str]:
         entries = read_json(folder / file, JsonObject)
         extra = entries.get("extra_special_tokens")
         named |= {key: value for key, value in (entries | (extra if isinstance(extra, dict) else {})).items() if value}
-    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    return {key: value for key, value in spelled.items() if key.endswith("_token") and isinstance(value, str)}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: value for key, value in texts.items() if key.endswith("_token") and isinstance(value, str)}
 
 
 def _templates(folder: Path, tokenizer_config: _TokenizerConfig) -> dict[str, str]:

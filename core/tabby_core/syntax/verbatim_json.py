@@ -50,9 +50,9 @@ def read_number(text: str) -> float | VerbatimNumber:
     number = float(text)
     if repr(number) == text:
         return number
-    spelled = VerbatimNumber(number)
-    spelled.text = text
-    return spelled
+    verbatim = VerbatimNumber(number)
+    verbatim.text = text
+    return verbatim
 
 
 def joinable(arguments: JsonObject) -> Joinable:
@@ -60,9 +60,9 @@ def joinable(arguments: JsonObject) -> Joinable:
 
 
 def verbatim_object(members: JsonObject, text: str) -> VerbatimObject:
-    spelled = VerbatimObject(members)
-    spelled.text = text
-    return spelled
+    verbatim = VerbatimObject(members)
+    verbatim.text = text
+    return verbatim
 
 
 def to_json(

@@ -153,7 +153,7 @@ def test_sentencepiece_tokenizers(tmp_path, legacy):
     assert model.tokenizer.bos_id == 1
 
 
-def test_a_guard_breaks_overlapping_tokens_and_those_far_into_a_text():
+def test_the_escaper_breaks_overlapping_tokens_and_those_far_into_a_text():
     escaper = ControlTokenEscaper(["<a<b>", "<b>"])
     assert escaper.text("x<a<b>").split(ESCAPE_MARK) == ["x<", "a<", "b>"]
     assert escaper.text("<b>" * 200_000).count(ESCAPE_MARK) == 200_000
