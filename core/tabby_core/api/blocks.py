@@ -1,6 +1,7 @@
-"""Text for the blocks of a history that a protocol does not know, or that the model cannot take.
+"""Turns content blocks that the model cannot read, such as images and blocks of unknown types, into text.
 
-A client sends its whole history with every request, so refusing one block would fail every later turn as well.
+A client sends its whole history with every request. If the server refused one block, every later turn of that
+conversation would fail too, so protocols put a short note in the block's place.
 """
 
 import re
@@ -24,9 +25,10 @@ def text_of_block(block: JsonObject) -> str:
 
 
 def refuse_first_media(messages: Sequence[Message], blocks: Iterable[tuple[JsonObject, str]]) -> None:
-    """Raise `ApiError` if a conversation's only user message has media, which the client can still take back.
+    """Raise `ApiError` if the conversation is a single user message and that message holds media.
 
-    `blocks` are those of the last message, each with its path in the request.
+    System and developer messages do not count. At that point there is no history to lose, so the user can send the
+    message again without the media. `blocks` are the blocks of the last message, each with its path in the request.
     """
     if [message.role for message in messages if message.role not in ("system", "developer")] != ["user"]:
         return
@@ -37,6 +39,7 @@ def refuse_first_media(messages: Sequence[Message], blocks: Iterable[tuple[JsonO
 
 
 def _medium(block: JsonObject) -> str:
+    """Return a phrase such as "an image" for a block of media, and "" for any other block."""
     words, source = str(block.get("type")).split("_"), block.get("source")
     if isinstance(source, dict) and source.get("type") in ("text", "content"):
         return ""
@@ -45,6 +48,7 @@ def _medium(block: JsonObject) -> str:
 
 
 def _texts_in(value: Any, label: str = "") -> Iterator[str]:
+    """Yield the readable text in a JSON value, without bookkeeping keys and base64 data."""
     if isinstance(value, dict):
         for key, item in value.items():
             if isinstance(item, dict) and _medium(item):

@@ -1,4 +1,4 @@
-"""The errors that cross a plugin's boundary."""
+"""The exceptions that plugins raise and catch: `SetupError` for the operator, and `ApiError` for a client."""
 
 import re
 
@@ -9,11 +9,14 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
 class SetupError(Exception):
-    """A fault that the operator can fix. The command line prints it as one line."""
+    """A problem that the operator can fix, such as a wrong setting. The command line prints it without a traceback."""
 
 
 class ApiError(Exception):
-    """Ends one request. Its route puts it into the shape of its own protocol."""
+    """An error that ends one request. The route sends it to the client in the shape of its own protocol.
+
+    `status` is the HTTP status, `code` is a name that programs can match, and `param` is the request's field at fault.
+    """
 
     def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
@@ -24,7 +27,7 @@ class ApiError(Exception):
 
 
 class ContextOverflowError(ApiError):
-    """The prompt does not fit. Agents recognise this error and compact their history."""
+    """The prompt is too long for the model's context. Agents recognise this error and shorten their history."""
 
     def __init__(self, prompt_tokens: int | None, limit: int | None, detail: str = "") -> None:
         size = f"{limit} tokens" if limit else "exceeded"
@@ -43,7 +46,7 @@ class EngineError(ApiError):
 
 
 def invalid_field(error: msgspec.ValidationError) -> ApiError:
-    """Turn an error of msgspec into a 400 that names the request's field."""
+    """Return an `ApiError` with status 400 that names the field which msgspec could not validate."""
     reason, path = match.groups() if (match := _PATH.fullmatch(str(error))) else (str(error), "")
     if missing := _MISSING.fullmatch(reason):
         reason, path = "this field is required", f"{path}.{missing[1]}".lstrip(".")

@@ -1,6 +1,7 @@
-"""What a generation says, as it says it.
+"""The events that a generation yields while the model writes, and `Reply`, which collects them.
 
-Text events are never empty. One call ends before any other event of text or call begins, and `Finish` comes last.
+The text of an event is never empty. A tool call is a `CallStart`, any number of `Arguments` and a `CallEnd`, with no
+reasoning, content or other call between them. `Finish` comes last.
 """
 
 from collections.abc import Iterable
@@ -12,67 +13,86 @@ from tabby_core.api.requests import JsonObject, ToolCall
 
 
 class Reasoning(Struct, gc=False):
+    """The next piece of the model's reasoning."""
+
     text: str
 
 
 class Content(Struct, gc=False):
+    """The next piece of the answer's text."""
+
     text: str
 
 
 class CallStart(Struct, gc=False):
+    """The start of a tool call, with the call's id and the tool's whole name."""
+
     id: str
     name: str
 
 
 class Arguments(Struct, gc=False):
-    """More of the open call's JSON."""
+    """The next piece of the current call's arguments, as JSON text."""
 
     text: str
 
 
 class CallEnd(Struct, gc=False):
-    """`broken`: the model left the syntax. `abandoned`: it was cut off. Either leaves the JSON unclosed."""
+    """The end of the current call.
+
+    The status is `broken` if the model departed from the format's syntax, and `abandoned` if the output was cut off. In
+    both cases the JSON of the arguments is left unclosed, so that no client can take it for a whole call.
+    """
 
     status: Literal["complete", "broken", "abandoned"] = "complete"
 
 
 class TokenLogprob(Struct):
+    """One generated token, as bytes, with its log probability."""
+
     token: bytes
     logprob: float
-    alternatives: tuple[tuple[bytes, float], ...] = ()
+    alternatives: tuple[tuple[bytes, float], ...] = ()  # the likeliest tokens at this position
 
 
 class Logprobs(Struct):
-    """The tokens behind the events that follow, markup included."""
+    """The log probabilities of the tokens from which the next events were parsed, including tokens of markup."""
 
     tokens: list[TokenLogprob]
 
 
 class Trace(Struct, gc=False):
-    """Raw output, and what the parser took it for. Joined, traces are the whole output."""
+    """A piece of raw output, and what the parser classified it as. Joined in order, traces give the whole output.
+
+    Traces are sent only if `GenerationRequest.trace` is set.
+    """
 
     kind: Literal["reasoning", "content", "call", "markup"]
     text: str
 
 
 class Usage(Struct, frozen=True):
-    prompt_tokens: int = 0  # includes the cached ones
-    completion_tokens: int = 0  # includes those of reasoning
-    cached_tokens: int = 0
+    """The token counts of one generation."""
+
+    prompt_tokens: int = 0  # includes `cached_tokens`
+    completion_tokens: int = 0  # includes `reasoning_tokens`
+    cached_tokens: int = 0  # prompt tokens that the engine found in its cache
     reasoning_tokens: int = 0
 
 
 class Finish(Struct, frozen=True):
+    """The last event of a generation: why it ended, and how many tokens it used."""
+
     reason: Literal["stop", "length", "tool_calls"]
     usage: Usage = Usage()
-    stop_string: str | None = None  # the client's, if one ended the answer
+    stop_string: str | None = None  # the request's stop string that ended the answer, if one did
 
 
 Event = Reasoning | Content | CallStart | Arguments | CallEnd | Logprobs | Trace | Finish
 
 
 class Reply(Struct, frozen=True):
-    """An event stream, collected."""
+    """The whole result of a generation. `Generation.collect` and `Reply.of` build it from the events."""
 
     reasoning: str
     content: str
@@ -81,7 +101,7 @@ class Reply(Struct, frozen=True):
     logprobs: tuple[TokenLogprob, ...] = ()
 
     def message(self) -> JsonObject:
-        """The reply as an assistant message of OpenAI's chat API."""
+        """Return the reply as an assistant message of OpenAI's chat API."""
         message: JsonObject = {"role": "assistant", "content": self.content or (None if self.calls else "")}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -94,7 +114,7 @@ class Reply(Struct, frozen=True):
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> "Reply":
-        """Collect events. A call that was cut off is dropped, and a broken one is passed on."""
+        """Build a reply from events. An abandoned call is dropped; a broken call is kept, with its JSON unclosed."""
         reasoning: list[str] = []
         content: list[str] = []
         arguments: list[str] = []

@@ -1,4 +1,7 @@
-"""The fields that clients of other servers add to a request, whichever protocol they speak."""
+"""Reads a request's constraint from the fields that other servers define for it, such as vLLM's `guided_json`.
+
+Clients add these fields to requests of any protocol, so each protocol's request struct inherits `ExtraFields`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -11,9 +14,9 @@ from tabby_core.api.errors import ApiError
 from tabby_core.api.requests import Constraint, JsonObject
 from tabby_core.api.thinking_fields import ThinkingFields
 
-Schema = JsonObject | str  # as JSON, or as its text
+Schema = JsonObject | str  # a JSON Schema, as an object or as JSON text
 
-# What each key of an object such as `structured_outputs` holds, with or without "guided_" before it.
+# The keys of `structured_outputs` and `nvext` that hold a constraint. Each may also have the prefix "guided_".
 _KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 
 
@@ -30,9 +33,10 @@ class ResponseFormat(Struct):
 
 
 class ExtraFields(ThinkingFields, kw_only=True):
-    """A base for a protocol's request struct. It reads every known spelling of thinking and of an answer's constraint.
+    """A base class for a protocol's request struct. It adds other servers' fields for thinking and for constraints.
 
-    Call `with_thinking` on the conversation, and `constraint` for the request's constraint.
+    A route's handler passes its `Conversation` through `with_thinking`, and calls `constraint` for the value of
+    `GenerationRequest.constraint`.
     """
 
     response_format: ResponseFormat | None = None
@@ -53,22 +57,31 @@ class ExtraFields(ThinkingFields, kw_only=True):
     format: Schema | None = None  # Ollama
 
     def constraint(self, own: Constraint | None = None) -> Constraint | None:
-        """Return the request's one constraint, which may be the protocol's `own`. Raise `ApiError` if there are two."""
+        """Return the constraint that the request asks for, or None. Raise `ApiError` if it asks for different ones.
+
+        `own` is the constraint that the protocol read from a field of its own, if there is one.
+        """
         if self.grammar_lazy:
-            raise ApiError("grammar_lazy cannot be enforced: a grammar binds the whole answer", param="grammar_lazy")
+            raise ApiError(
+                "grammar_lazy cannot be enforced: a grammar applies to the whole answer, so leave this field out",
+                param="grammar_lazy",
+            )
         given = [own] if own else []
         given += [_constraint(field, kind, value) for field, kind, value in self._given() if value not in (None, "")]
         given += filter(None, [_of_format("response_format", self.response_format)])
         given += filter(None, [_of_format("grammar", self.grammar)] if isinstance(self.grammar, ResponseFormat) else [])
-        # Clients ask for any JSON object beside a schema, or send one constraint in the spellings of several servers.
+        # Two kinds of repetition are not conflicts. Some clients ask for "any JSON object" as well as a schema, and the
+        # schema then wins. Others send the same constraint in the fields of several servers.
         if any(found.kind == "json_schema" and found.value != {"type": "object"} for found in given):
             given = [found for found in given if found.value != {"type": "object"}]
         if others := [found for found in given if (found.kind, found.value) != (given[0].kind, given[0].value)]:
-            raise ApiError(f"{given[0].field} and {others[0].field} cannot be used together", param=given[0].field)
+            raise ApiError(
+                f"{given[0].field} and {others[0].field} cannot be used together: send only one", param=given[0].field
+            )
         return next(iter(given), None)
 
     def _given(self) -> Iterator[tuple[str, str, Any]]:
-        """Yield the name, the kind and the value of each field that holds a bare constraint."""
+        """Yield the name, kind and value of each field whose value is the constraint itself, with no `type` key."""
         yield "json_schema", "json", self.json_schema or None
         yield "regex_pattern", "regex", self.regex_pattern
         yield "grammar_string", "grammar", self.grammar_string

@@ -1,4 +1,4 @@
-"""A plugin's chance to change or refuse each request, whichever protocol it came in."""
+"""Request filters, with which a plugin changes or refuses requests of every protocol."""
 
 from abc import ABC, abstractmethod
 
@@ -7,8 +7,15 @@ from tabby_core.api.routes import HttpRequest
 
 
 class RequestFilter(ABC):
-    """`tabby_request_filters` returns these. They run on the event loop, in the order of their plugins' names."""
+    """A step that sees each generation request before its prompt is built.
+
+    A plugin subclasses it and returns instances from `tabby_request_filters`. Filters run on the event loop, in the
+    order of their plugins' names.
+    """
 
     @abstractmethod
     async def apply(self, request: GenerationRequest, caller: HttpRequest | None) -> GenerationRequest:
-        """Return the request to serve, or raise `ApiError`. `caller` is None outside an HTTP request."""
+        """Return the request to serve, changed or not, or raise `ApiError` to refuse it.
+
+        `caller` is the HTTP request that led to this one, or None if there is none.
+        """

@@ -1,4 +1,8 @@
-"""A tool format is data. From it the core derives a parser, a grammar, a writer and detection."""
+"""`ToolFormat`, which describes how one family of models writes tool calls.
+
+A format is data, built from the classes in `vocabulary`. The core derives four things from it: a parser for the model's
+output, a grammar that keeps calls valid, a writer of calls, and the detection of models that use the format.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -24,49 +28,78 @@ from tabby_core.api.vocabulary import (
 
 @dataclass(frozen=True)
 class CallIds:
-    """The shape of ids, for a family that is particular about them."""
+    """The rules for call ids, for a family of models whose templates accept only ids of a certain shape."""
 
-    fits: Callable[[str, str], object]  # given a tool's name and an id
-    spell: Callable[[str, int], str]  # given a tool's name and a number
-    counted: bool = False  # the numbers count up through a conversation; otherwise they are random
+    fits: Callable[[str, str], object]  # fits(tool_name, id) is true if the id has that shape
+    spell: Callable[[str, int], str]  # spell(tool_name, number) returns an id of that shape
+    counted: bool = False  # if true, the numbers count up through a conversation; if false, they are random
 
 
 class CustomParser(Protocol):
-    """Reads what the vocabulary cannot say. Reasoning is split from its `Content` afterwards."""
+    """A hand-written parser, for a syntax that the vocabulary cannot describe.
 
-    def feed(self, text: str) -> Iterable[Content | CallStart | Arguments | CallEnd]: ...
+    The core makes a new one with `ToolFormat.parser` each time it reads an output, and afterwards separates the
+    reasoning from its `Content` events. It may run on the event loop, a worker or the engine's thread, so it must not
+    block.
+    """
 
-    def finish(self, cut_off: bool) -> Iterable[Content | CallStart | Arguments | CallEnd]: ...
+    def feed(self, text: str) -> Iterable[Content | CallStart | Arguments | CallEnd]:
+        """Read the next piece of output, and return the events that it completes."""
+
+    def finish(self, cut_off: bool) -> Iterable[Content | CallStart | Arguments | CallEnd]:
+        """Return the remaining events. `cut_off` is true if the output ended before the model chose to stop."""
 
 
 @dataclass(frozen=True, eq=False)
 class ToolFormat:
-    name: str
+    """A description of how one family of models writes tool calls.
+
+    A plugin makes it at import and returns it from `tabby_tool_formats`. It is immutable, and all threads share it. A
+    description that breaks a rule raises `ValueError`. This one describes `<call>{"name": "f", "arguments":
+    {}}</call>`:
+
+        ToolFormat("mine", call=Call("<call>", Envelope(), "</call>"))
+
+    A marker is a fixed text, such as `<call>`, by which the parser tells markup from the answer.
+    """
+
+    name: str  # the value of `tool_format` that selects it
     _: KW_ONLY
     call: Call
-    wrapper: Wrapper | None = None
-    messages: Messages | None = None
-    separator: str = ""  # between two calls
-    lead: str = ""  # between text and the first call: whitespace, or with `at_start` a marker that calls may follow
+    wrapper: Wrapper | None = None  # the text around the calls
+    messages: Messages | None = None  # set if the whole reply is a series of messages with headers
+    separator: str = ""  # the text between two calls
+    # The whitespace between the answer's text and the first call. With `at_start` it may be a marker instead, and calls
+    # may then follow that marker anywhere.
+    lead: str = ""
     parallel: bool = True  # false if the model stops after each call
 
-    aliases: tuple[str, ...] = ()
-    reasoning: tuple[str, str] | None = None  # the family's usual tags
-    stop_tokens: tuple[str, ...] = ()  # end the turn, where the tokenizer has them
-    stop_strings: tuple[str, ...] = ()  # end the turn outside a call, even when spelled out in ordinary tokens
+    aliases: tuple[str, ...] = ()  # other names that select it
+    reasoning: tuple[str, str] | None = None  # the tags that usually open and close the family's reasoning
+    stop_tokens: tuple[str, ...] = ()  # tokens that end the turn, if the model's tokenizer has them
+    stop_strings: tuple[str, ...] = ()  # texts that end the turn outside a call, even if made of ordinary tokens
     ids: CallIds | None = None
-    effort_variable: str = "reasoning_effort"  # what the family's templates call it
-    history: Callable[[list[Message]], list[Message]] | None = None  # a fix-up that probing cannot find
-    templates: Mapping[str, Path] = field(default_factory=dict)  # offered to `prompt_template`, by name
+    effort_variable: str = "reasoning_effort"  # the name of the reasoning effort in the family's chat templates
+    # Rewrites the messages before the template renders them. It is for needs of a template that the core cannot
+    # discover by rendering sample conversations.
+    history: Callable[[list[Message]], list[Message]] | None = None
+    # chat templates that `prompt_template` can select by name
+    templates: Mapping[str, Path] = field(default_factory=dict)
+    # Makes a hand-written parser from the request's tools. The grammar and the writer still come from `call`.
     parser: Callable[[Sequence[Tool]], CustomParser] | None = None
 
-    architectures: tuple[str, ...] = ()  # prefixes, which only break a tie in detection
-    switch: str = ""  # a config key that turns it on or off; a format with one outranks `tool_format` once detected
-    fallback: bool = False  # taught to models whose template knows no tools
+    # prefixes of the architecture in config.json; they only break ties in detection
+    architectures: tuple[str, ...] = ()
+    # The name of a config key that turns this format on or off. If a format with such a key is detected, it is used
+    # even where `tool_format` names a format without one.
+    switch: str = ""
+    fallback: bool = False  # if true, models whose template has no tools are prompted to use this format
 
-    at_start: bool = False  # calls have no marker, so they count only where the answer begins and with a declared name
-    answer: tuple[str, str] | None = None  # tags around the answer's own text; the second may be empty
-    markup: tuple[str, ...] = ()  # further markers that the model writes around its answer or calls, and are dropped
+    # If true, calls have no opening marker. Text then counts as a call only at the start of the answer, and only if it
+    # names a declared tool.
+    at_start: bool = False
+    answer: tuple[str, str] | None = None  # tags around the answer's text, which are dropped; the second may be empty
+    markup: tuple[str, ...] = ()  # other markers that the model writes around its answer or calls; they are dropped
 
     def __post_init__(self) -> None:
         mistake = next(self._mistakes(), None)
@@ -75,10 +108,11 @@ class ToolFormat:
 
     @property
     def named_by_header(self) -> bool:
-        """Whether only a message's header names the tool."""
+        """Whether the tool's name appears only in a message's header, and not in the call itself."""
         return not isinstance(self.call.body, Envelope) and not any(isinstance(part, Name) for part in self.call.head)
 
     def _mistakes(self) -> Iterator[str]:
+        """Yield a message for each rule that the description breaks."""
         call, wrapper = self.call, self.wrapper
         if not isinstance(call, Call):
             yield "call must be a Call"
@@ -91,7 +125,7 @@ class ToolFormat:
         opening = (*(wrapper.open if wrapper else ()), *call.head)
         for part in (*opening, *closing):
             if not isinstance(part, str | Name | Id | Index | Maybe):
-                yield f"{part!r} is not a word of the vocabulary"
+                yield f"{part!r} is not a word of the vocabulary: use a string, Name, Id, Index or Maybe"
             if isinstance(part, Maybe) and not (part.parts and isinstance(part.parts[0], str)):
                 yield "a Maybe must begin with a literal"
         if any(isinstance(part, Name | Id | Index) for part in closing):

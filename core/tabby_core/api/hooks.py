@@ -1,6 +1,7 @@
-"""The hooks. Each runs once, at start-up, and returns plain objects.
+"""The hooks through which a plugin adds backends, formats, routes and more to the server.
 
-A plugin is a module, named by an entry point in the group `tabby_core`, that marks its functions with `hookimpl`.
+A plugin is a module that an entry point in the group `tabby_core` names. It defines functions with the names below, and
+marks each with `hookimpl`. Each hook runs once, at start-up, and returns plain objects.
 """
 
 from __future__ import annotations
@@ -30,34 +31,36 @@ hookimpl = pluggy.HookimplMarker("tabby_core")
 
 
 class Hooks(Protocol):
+    """The signature of each hook. A plugin does not subclass this: it defines functions without `self`."""
+
     @hookspec
     def tabby_backends(self) -> Iterable[Backend[Any]]:
-        """Ways to run a model."""
+        """Return backends, which load and run models."""
 
     @hookspec
     def tabby_tool_formats(self) -> Iterable[ToolFormat]:
-        """Ways in which models write tool calls."""
+        """Return tool formats, which describe how models write tool calls."""
 
     @hookspec
     def tabby_reasoning_extractors(self) -> Iterable[ReasoningExtractor]:
-        """Ways to tell reasoning from the answer."""
+        """Return extractors, which separate a model's reasoning from its answer."""
 
     @hookspec
     def tabby_search_providers(self, config: Config) -> Iterable[SearchProvider]:
-        """Ways to search repositories."""
+        """Return providers, which search code repositories."""
 
     @hookspec
     def tabby_routes(self, services: Services) -> Iterable[Route]:
-        """HTTP routes. No model is loaded yet when this runs."""
+        """Return HTTP routes. No model is loaded yet when this hook runs."""
 
     @hookspec
     def tabby_request_filters(self, services: Services) -> Iterable[RequestFilter]:
-        """Steps that may change or refuse each request before its prompt is built."""
+        """Return filters, which may change or refuse each request before its prompt is built."""
 
     @hookspec
     def tabby_commands(self, load_config: Callable[[Path | None], Config]) -> Iterable[Command]:
-        """Subcommands of `tabby-core`. `load_config(None)` reads ./config.yml if there is one."""
+        """Return subcommands of `tabby-core`. `load_config(None)` reads ./config.yml if there is one."""
 
     @hookspec
     def tabby_config_sections(self) -> Mapping[str, type[Struct]]:
-        """Top-level sections of config.yml, each a struct whose fields all have defaults."""
+        """Return new top-level sections of config.yml by name. Each is a struct whose fields all have defaults."""

@@ -1,4 +1,4 @@
-"""A model before it is loaded: where it is, what its files say, and its tokenizer."""
+"""What is known of a model before its weights are loaded: its files, the facts in them, and its tokenizer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,43 +10,52 @@ from tabby_core.api.requests import JsonObject
 
 
 class ModelSource(Struct, frozen=True):
-    """A model's files. Of a hub model, only the small ones are on disk until a backend has chosen its weights."""
+    """The files of a model, which the core hands to a backend.
+
+    For a model on the Hugging Face hub, only the small files are on disk until `Backend.weights` has chosen the rest.
+    """
 
     folder: Path
-    files: tuple[str, ...]  # relative to the folder; just one if the operator named a file
-    config: JsonObject = {}  # config.json
-    variant: str | None = None  # the Q8_0 of owner/repository:Q8_0
-    model_dir: Path = Path("models")  # where the names of companions, such as draft models, are looked up
+    files: tuple[str, ...]  # relative to `folder`; if the operator named a single file, only that one
+    config: JsonObject = {}  # the contents of config.json
+    variant: str | None = None  # the "Q8_0" in a name such as owner/repository:Q8_0
+    model_dir: Path = Path("models")  # the folder in which to look up related models, such as a draft model
 
 
 class AddedToken(Struct, frozen=True):
+    """An entry of the tokenizer that is matched as a whole, such as `<|im_end|>` or `<tool_call>`."""
+
     id: int
-    special: bool
+    special: bool  # true for a control token, which is normally hidden in decoded text
 
 
 class ModelFacts(Struct, frozen=True, kw_only=True):
-    """What can be known of a model without loading its weights."""
+    """What a model's small files say about it. The core reads them, unless `Backend.read_facts` does."""
 
-    chat_templates: dict[str, str] = {}  # by name; a lone one is "default"
-    added_tokens: dict[str, AddedToken] = {}  # those that are matched whole, before ordinary text is split
-    named_tokens: dict[str, str] = {}  # bos_token, eos_token and the like, which templates print
+    chat_templates: dict[str, str] = {}  # Jinja source by name; a model's only template is named "default"
+    added_tokens: dict[str, AddedToken] = {}  # by the token's text
+    named_tokens: dict[str, str] = {}  # the text of bos_token, eos_token and the like, for templates
     stop_token_ids: tuple[int, ...] = ()
     architecture: str = ""
     context_length: int | None = None
-    sampling: JsonObject = {}  # the samplers that its makers recommend, under the names of `Sampling`
-    response_template: JsonObject = {}  # how its makers say a reply is parsed: `response_template` or `response_schema`
+    sampling: JsonObject = {}  # the sampler values that the model's makers recommend, by the names in `Sampling`
+    # the makers' rules for parsing a reply: `response_template` or `response_schema`
+    response_template: JsonObject = {}
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. Any thread may call it."""
+    """Converts between text and token ids.
 
-    pieces: Sequence[bytes]  # what each id spells, special tokens included
-    bos_id: int | None = None  # set if the tokenizer starts every prompt with it
+    The core makes one from tokenizer.json, unless `Backend.read_tokenizer` returns one. Any thread may call it.
+    """
+
+    pieces: Sequence[bytes]  # the bytes of each token, indexed by id, including special tokens
+    bos_id: int | None = None  # the beginning-of-sequence (BOS) token, if every prompt starts with it
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Encode as the model was trained to see text. Added tokens are recognised, and no BOS is added."""
+        """Return the ids of a text as the model saw them in training. Recognise added tokens, and add no BOS token."""
 
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:
-        """Encode to ordinary tokens that spell just this text: no added token, and no space in front."""
+        """Return ordinary tokens that decode to exactly this text. Use no added token, and add no leading space."""

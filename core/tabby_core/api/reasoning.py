@@ -1,4 +1,7 @@
-"""Telling a model's reasoning from its answer."""
+"""The interfaces with which a plugin separates a model's reasoning from its answer.
+
+A `ReasoningExtractor` recognises the models that reason in one way, and makes a `Splitter` for each reply.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -6,49 +9,62 @@ from typing import ClassVar, Literal, Self
 
 from msgspec import Struct
 
-Start = Literal["open", "closed", "undecided"]  # undecided: the model may begin with reasoning, or not
+# Where a reply starts: inside the reasoning ("open"), in the answer ("closed"), or at a point where the model may still
+# begin to reason ("undecided").
+Start = Literal["open", "closed", "undecided"]
 Piece = tuple[Literal["reasoning", "content", "markup"], str]
 
 
 class ModelText(Struct, frozen=True, kw_only=True):
-    """What detection has to go by."""
+    """The evidence from which `ReasoningExtractor.detect` recognises a model. The core collects it."""
 
-    template: str = ""  # the template's source, and prompts that it rendered
+    template: str = ""  # the chat template's source, followed by sample prompts that it rendered
     added_tokens: Collection[str] = ()
     architecture: str = ""
-    likely_tags: tuple[tuple[str, str], ...] = ()  # of the tool formats, the detected one's first
+    likely_tags: tuple[tuple[str, str], ...] = ()  # the tool formats' reasoning tags, the detected format's first
 
 
 class Splitter(ABC):
-    """Splits the text outside calls. Its pieces join to its input, wherever the chunks were cut."""
+    """Splits the text outside tool calls into reasoning, content and markup, as one reply streams.
 
-    in_reasoning: bool = False
+    Joined in order, the pieces must equal the input, however that was cut into chunks. `ReasoningExtractor.splitter`
+    makes it. It may run on the event loop, a worker or the engine's thread, so it must not block.
+    """
+
+    in_reasoning: bool = False  # whether the text so far ends inside the reasoning; `feed` keeps it up to date
 
     @abstractmethod
     def feed(self, text: str) -> list[Piece]:
-        """Hold back only what is still ambiguous."""
+        """Return the pieces of the next text. Hold back only what is still ambiguous, such as the start of a tag."""
 
     @abstractmethod
     def flush(self) -> list[Piece]:
-        """Give up what is held back, because a call begins or the output ends."""
+        """Return the text that was held back. The core calls this when a tool call begins or the output ends."""
 
 
 class ReasoningExtractor(ABC):
+    """One way in which models mark their reasoning, such as `<think>` and `</think>`.
+
+    A plugin subclasses it and returns an instance from `tabby_reasoning_extractors`. All requests and threads share
+    that instance, so the state of a reply belongs in its `Splitter`.
+    """
+
     name: ClassVar[str]
-    opener: str = ""  # with which a model begins reasoning, so that a grammar can allow it
-    closer: str  # ends reasoning; the server writes it when the budget is spent
+    opener: str = ""  # the text with which the model begins to reason; grammars need it to allow reasoning
+    closer: str  # the text that ends reasoning; the server writes it itself when the reasoning budget is spent
 
     @abstractmethod
     def detect(self, model: ModelText) -> bool:
-        """Whether a model reasons in this way. Not asked if the operator named this extractor."""
+        """Return whether the model reasons in this way. It is not called if the operator named this extractor."""
 
     def for_model(self, model: ModelText) -> Self:
-        """The extractor for one model, if models differ in their markers."""
+        """Return the extractor to use for one model. Override this if models differ in their markers."""
         return self
 
     @abstractmethod
     def start(self, prompt: str) -> Start:
-        """The state in which this prompt leaves the model."""
+        """Return where the reply to this rendered prompt starts."""
 
     @abstractmethod
-    def splitter(self, start: Start) -> Splitter: ...
+    def splitter(self, start: Start) -> Splitter:
+        """Return a new splitter for one reply."""

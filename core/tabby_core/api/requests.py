@@ -1,4 +1,4 @@
-"""What a wire protocol asks for, in terms that belong to none of them."""
+"""`GenerationRequest` and its parts. Each protocol translates its own request body into these types."""
 
 from typing import Any, Literal
 
@@ -10,84 +10,105 @@ JsonObject = dict[str, Any]
 
 
 class Tool(Struct, frozen=True):
+    """A function that the model may call."""
+
     name: str
     description: str = ""
-    parameters: JsonObject | None = None  # a JSON Schema
-    strict: bool = False  # refuse a schema that cannot be enforced in full
-    enforced_parameters: JsonObject | None = None  # a stricter schema that calls are held to, and the prompt omits
+    parameters: JsonObject | None = None  # the JSON Schema of the arguments
+    strict: bool = False  # if true, the request is refused unless the whole schema can be enforced
+    enforced_parameters: JsonObject | None = None  # a stricter schema to enforce; the prompt shows only `parameters`
 
 
 class ToolCall(Struct, frozen=True):
+    """One call of a tool, in a reply or in the history."""
+
     id: str
     name: str
-    arguments: str  # JSON text; that of a call which broke off is left unclosed
+    arguments: str  # JSON text; it is left unclosed if the model broke the call's syntax
 
 
 class Message(Struct, frozen=True):
+    """One message of a conversation. Only an assistant's message has `reasoning` and `calls`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # the call that a tool message answers
+    call_id: str = ""  # in a tool message, the id of the call whose result it holds
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
-    """A chat, which the model's template turns into a prompt. Its output is parsed."""
+    """A chat, which the model's chat template turns into a prompt.
+
+    The model's output is parsed into reasoning, content and tool calls.
+    """
 
     messages: list[Message]
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
-    # A named function is "required", one allowed tool, and no parallel calls.
+    # The names of the tools that may be called; None allows all. To force a call of one tool, name only that tool here,
+    # set `tool_choice` to "required", and turn `parallel_calls` off.
     allowed_tools: tuple[str, ...] | None = None
-    parallel_calls: bool = True
+    parallel_calls: bool = True  # whether a reply may hold more than one call
 
-    thinking: bool | None = None
-    reasoning_effort: str | None = None
-    reasoning_budget: int | None = None
-    reasoning_budget_message: str | None = None
+    thinking: bool | None = None  # turns reasoning on or off; None leaves the default
+    reasoning_effort: str | None = None  # a level such as "low" or "high"
+    reasoning_budget: int | None = None  # the most tokens of reasoning; -1 means no limit
+    reasoning_budget_message: str | None = None  # added to the reasoning when the budget cuts it short
 
-    template: str | None = None  # the name of a known template
-    template_vars: JsonObject = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    response_prefix: str = ""
-    hide_reasoning: bool = False  # the model may reason, but no `Reasoning` event comes out
+    template: str | None = None  # the name of a chat template to use in place of the model's
+    template_vars: JsonObject = {}  # more variables for the chat template
+    add_generation_prompt: bool = True  # whether the prompt ends with the header of the assistant's turn
+    continue_final_message: bool = False  # if true, the model continues the last message and starts no new one
+    response_prefix: str = ""  # text with which the reply must start, and which the model continues
+    hide_reasoning: bool = False  # if true, the model may still reason, but no `Reasoning` event is sent
 
 
 class Span(Struct, frozen=True):
-    """A part of a raw prompt. Only in a trusted one does a marker become its token."""
+    """One piece of a raw prompt.
+
+    In a trusted span, the text of a control token such as `</s>` is encoded as that token. In any other span it is
+    encoded as ordinary text, so put text from users in spans that are not trusted.
+    """
 
     text: str
     trusted: bool = False
 
 
 class RawPrompt(Struct, frozen=True):
-    """A prompt that meets no template. Its output is all `Content`."""
+    """A prompt that goes to the model without a chat template, given as pieces of text or as token ids.
+
+    The output is not parsed: all of it arrives as `Content`.
+    """
 
     spans: tuple[Span, ...] = ()
-    token_ids: tuple[int, ...] | None = None  # in place of spans
-    add_bos: bool | None = None  # None: as the tokenizer does by itself
-    show_special_tokens: bool = False
-    suffix: str = ""  # the text after the place to fill in; a request filter must lay it out for the model
+    token_ids: tuple[int, ...] | None = None  # if set, these are used in place of `spans`
+    add_bos: bool | None = None  # whether to start with the BOS token; None follows the tokenizer's own habit
+    show_special_tokens: bool = False  # whether special tokens appear in the output's text
+    # The text after the gap that the model should fill in. The core cannot place it: a request filter must move it into
+    # `spans`, in the model's fill-in-the-middle layout.
+    suffix: str = ""
 
 
 class Constraint(Struct, frozen=True):
-    """The shape of the answer. It binds neither reasoning nor calls."""
+    """A rule that the answer's text must follow. It does not apply to reasoning or to tool calls."""
 
     kind: Literal["json_schema", "regex", "grammar"]
-    value: JsonObject | str  # a schema, a pattern, or a grammar in Lark or GBNF
-    strict: bool = False
-    description: str = ""  # what the answer is for, which the prompt shows beside a schema
-    field: str = ""  # the request's field that held it, which an error names
+    value: JsonObject | str  # a JSON Schema, a regular expression, or a grammar in Lark or GBNF
+    strict: bool = False  # if true, the request is refused unless the whole schema can be enforced
+    description: str = ""  # what the answer is for; the prompt shows this beside a schema
+    field: str = ""  # the request's field that held the constraint, for error messages
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):
+    """Everything needed to generate one reply. A route's handler builds it and passes it to `Services.generate`."""
+
     prompt: Conversation | RawPrompt
-    model: str = ""
-    max_tokens: int | None = None  # None, or too many, means the rest of the context
-    stop: tuple[str, ...] = ()
+    model: str = ""  # the model's name; "" means the first model
+    max_tokens: int | None = None  # None, or more than fits, means all that is left of the context
+    stop: tuple[str, ...] = ()  # texts that end the answer
     stop_token_ids: tuple[int, ...] = ()
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    trace: bool = False  # also send `Trace` events
+    logprobs: int | None = None  # how many alternatives to report with each token; None reports no logprobs
+    trace: bool = False  # if true, `Trace` events are sent too

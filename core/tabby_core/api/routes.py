@@ -1,4 +1,7 @@
-"""HTTP routes. The core enforces access and limits, and cancels a handler whose client leaves."""
+"""The types with which a plugin adds HTTP routes.
+
+The core checks the caller's key, enforces the limits on requests, and cancels a handler whose client disconnects.
+"""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any, Literal
@@ -15,14 +18,18 @@ _encode = msgspec.json.Encoder().encode
 
 
 class HttpRequest(Struct, frozen=True):
+    """One HTTP request, which the core has authorised and decoded, as a route's handler receives it."""
+
     body: Any  # an instance of the route's `body` type, or None
     query: Mapping[str, str]
-    headers: Mapping[str, str]  # names in lower case
-    access: Access  # what the caller's key allows
+    headers: Mapping[str, str]  # the names are in lower case
+    access: Access  # the level of access that the caller's key gives
     path_params: Mapping[str, str] = {}  # the values of {id} and {id:path} in the route's path
 
 
 class Response(Struct, frozen=True):
+    """A whole HTTP response, for a handler that needs to set the status, the media type or headers."""
+
     body: bytes = b""
     status: int = 200
     media_type: str = "application/json"
@@ -30,30 +37,37 @@ class Response(Struct, frozen=True):
 
 
 class EventStream(Struct, frozen=True):
-    """Server-sent events, each framed by `sse`. The core adds keep-alive comments."""
+    """A response of server-sent events. Encode each event with `sse`. The core adds keep-alive comments."""
 
     events: AsyncGenerator[bytes, None]
 
 
 def sse(data: object, event: str | None = None) -> bytes:
-    """Frame one server-sent event whose data is JSON."""
+    """Return the bytes of one server-sent event, with `data` as JSON and `event` as its optional name."""
     frame = b"data: %b\n\n" % _encode(data)
     return b"event: %b\n%b" % (event.encode(), frame) if event else frame
 
 
 def openai_error(error: ApiError) -> JsonObject:
+    """Return the body of an error response in OpenAI's shape."""
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 class Route(Struct, frozen=True):
-    """A handler returns a `Response`, an `EventStream` or anything that is JSON, or raises `ApiError`."""
+    """One HTTP route. A plugin returns these from `tabby_routes`.
+
+    The handler runs on the event loop, so it must not block. It returns a `Response`, an `EventStream` or any value
+    that can be encoded as JSON, or it raises `ApiError`.
+    """
 
     method: Literal["GET", "POST", "PUT", "DELETE"]
-    path: str
+    path: str  # a segment may be {id}; the last may be {id:path}, which also matches slashes
     handler: Callable[[HttpRequest], Awaitable[object]]
-    access: Access = "admin"
-    body: Any = None  # the type that msgspec decodes the JSON body to; a mismatch is a 400 that names the field
-    error_shape: Callable[[ApiError], object] = openai_error
-    claims: frozenset[str] = frozenset()  # to share a path: take the bodies that have one of these keys, not null
+    access: Access = "admin"  # the level of access that the caller needs
+    body: Any = None  # the type to which msgspec decodes the JSON body; a mismatch is a 400 that names the field
+    error_shape: Callable[[ApiError], object] = openai_error  # returns the JSON body for an error
+    # Several routes may share a method and a path. This one gets the requests whose JSON body has a non-null value for
+    # one of these keys.
+    claims: frozenset[str] = frozenset()

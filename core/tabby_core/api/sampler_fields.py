@@ -1,4 +1,4 @@
-"""The fields of a request that say how to sample and when to stop, under all the names that clients give them."""
+"""Reads a request's sampler settings, token limit and stop strings, under all the names that clients use."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +11,8 @@ from tabby_core.api.requests import Conversation, GenerationRequest, JsonObject,
 from tabby_core.api.sampler_names import ALIASES, NEUTRAL, as_sampler_value
 from tabby_core.api.sampling import Sampling
 
-# A sampler's own name comes before its aliases, so its value wins unless that value means "off".
+# Maps each field of a request to the setting that it gives. A setting's own name comes before its aliases, so its value
+# wins unless that value means "off".
 _KEYS = {name: name for name in (*Sampling.__struct_fields__, "max_tokens", "stop")} | ALIASES
 
 if TYPE_CHECKING:
@@ -24,12 +25,14 @@ else:
 
 
 class _Ending(Struct):
+    """The settings that end a generation, which are validated apart from `Sampling`."""
+
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: list[str | int] = []
 
 
 class SamplerFields(_Samplers, kw_only=True):
-    """A base for a route's body, which takes every sampler of TabbyAPI as well as the `ExtraFields`."""
+    """A base class for a route's request struct. It adds every sampler field of TabbyAPI to `ExtraFields`."""
 
     stop_token_ids: list[int] | None = None
 

@@ -1,4 +1,4 @@
-"""The names and values under which clients send samplers, and the values that mean "off"."""
+"""Tables of the other names that clients use for samplers, and of the values that turn a sampler off."""
 
 import json
 from typing import Any
@@ -22,7 +22,7 @@ ALIASES = {
     "ignore_eos": "ban_eos_token",
 }
 
-# The value at which a sampler does nothing, where that is not zero or empty.
+# The value at which each sampler has no effect. For a sampler that is not listed, that value is zero or empty.
 NEUTRAL: dict[str, Any] = {
     "temperature": 1,
     "top_p": 1,
@@ -31,7 +31,7 @@ NEUTRAL: dict[str, Any] = {
     "repetition_penalty": 1,
     "adaptive_target": 1,
 }
-# Samplers that only tune another, and so do nothing while that one is off.
+# Maps a setting to the samplers that it adjusts. The setting has no effect while those are all off.
 TUNES = {
     **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"), ("dry_multiplier",)),
     **dict.fromkeys(("mirostat_tau", "mirostat_eta"), ("mirostat_mode",)),
@@ -49,11 +49,11 @@ _LISTS = ("banned_tokens", "allowed_tokens", "banned_strings", "dry_sequence_bre
 
 
 def as_sampler_value(key: str, value: Any) -> Any:
-    """Put a value, as front ends send it, into the type of its field in `Sampling`."""
+    """Convert a value, as clients send it, to the type that the setting `key` has. Validation comes later."""
     if key == "seed" and type(value) is int:
         return None if value == -1 else value % 2**63
     if key == "max_tokens" and type(value) is int and value == -1:
-        return None  # no limit, as llama.cpp and LM Studio have it
+        return None  # -1 means no limit, as in llama.cpp and LM Studio
     if key in _NEGATIVE_MEANS_OFF and type(value) in (int, float) and -1 <= value < 0:
         return 0
     if key == "logit_bias" and value == []:
@@ -64,6 +64,7 @@ def as_sampler_value(key: str, value: Any) -> Any:
 
 
 def _list_in(key: str, text: str) -> Any:
+    """Return the list that a client sent as one string, such as "1,2,3" for token ids."""
     if key.endswith("_tokens"):
         return [
             int(word) if word.strip().isdecimal() and len(word) < 20 else word

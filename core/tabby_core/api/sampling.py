@@ -1,4 +1,4 @@
-"""How the next token is chosen."""
+"""`Sampling`, the settings that control how each token is chosen."""
 
 from typing import Annotated
 
@@ -13,17 +13,17 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Sampler settings, under TabbyAPI's names.
 
-    In a request, `None` leaves the choice to the operator's preset. In a `Job`, `None` means off: the core has
-    applied the preset, cleared every value that does nothing, and checked every token id.
+    In a `GenerationRequest`, None means that the operator's preset decides. In a `Job`, None means that the sampler is
+    off: by then the core has applied the preset, cleared every value that has no effect, and checked every token id.
     """
 
-    temperature: Strength | None = None  # 0 is greedy
+    temperature: Strength | None = None  # 0 always picks the likeliest token
     temperature_last: bool | None = None
     top_k: Count | None = None
     top_p: Probability | None = None
     min_p: Probability | None = None
     typical: Probability | None = None
-    seed: int | None = None  # in a job, 0 to 2**63 - 1
+    seed: int | None = None  # in a `Job`, this is between 0 and 2**63 - 1
 
     frequency_penalty: Offset | None = None
     presence_penalty: Offset | None = None

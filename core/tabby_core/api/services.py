@@ -1,4 +1,7 @@
-"""What the server does for the plugins that add routes and commands."""
+"""The interfaces through which a plugin uses the server: to generate, to manage models and to read the config.
+
+The core implements them all, and passes them to the hooks.
+"""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,76 +19,90 @@ SectionT = TypeVar("SectionT", bound=Struct)
 
 
 class Config(Protocol):
+    """The operator's configuration, as far as a plugin may read it. The core makes it at start-up."""
+
     @property
     def data_dir(self) -> Path:
-        """Where to keep data. It may not exist yet."""
+        """The folder in which to keep data. It may not exist yet."""
 
     def section(self, declared: type[SectionT]) -> SectionT:
-        """The operator's values for a section that `tabby_config_sections` declared."""
+        """Return the operator's values for a section that the plugin declared in `tabby_config_sections`."""
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
-    """A loaded model."""
+    """A description of one loaded model, at the moment when `Models` returned it."""
 
     name: str
     folder: Path
     backend: str
-    device: str
+    device: str  # such as "cpu", "cuda" or "remote"
     context_length: int | None
     max_batch_size: int
     has_tokenizer: bool
     added_tokens: Mapping[str, AddedToken]
     tool_format: str | None
-    reasoning: tuple[str, str] | None
-    evidence: tuple[str, ...]  # why this format and these tags
-    template_name: str | None  # None for the model's own
-    template: str | None
-    settings: JsonObject  # its config keys in force, without those of secrets and addresses
-    running: int
-    waiting: int
+    reasoning: tuple[str, str] | None  # the tags that open and close its reasoning
+    evidence: tuple[str, ...]  # the reasons why this tool format and these tags were chosen
+    template_name: str | None  # None if the model uses its own chat template
+    template: str | None  # the source of the chat template in use
+    settings: JsonObject  # the config keys that apply to it, except those that hold secrets or addresses
+    running: int  # how many generations are in the engine's batch
+    waiting: int  # how many more are queued
 
 
 class Prompt(Struct, frozen=True):
-    """Exactly what the model is given."""
+    """The exact prompt that the model receives."""
 
     text: str
-    token_ids: list[int] | None  # None without a tokenizer
+    token_ids: list[int] | None  # None if the model has no tokenizer
 
 
 class Generation(Protocol):
-    """One running sequence. It stops when closed, or when its HTTP request or else the task that started it ends."""
+    """One reply that is being generated. `Services.generate` starts it. Use it only on the event loop.
+
+    Either iterate over it or call `collect`. It stops when it is closed, or when its HTTP request ends. Outside an HTTP
+    request, it stops when the task that started it ends. Reading a closed generation raises `ApiError`.
+    """
 
     @property
-    def model(self) -> str: ...
+    def model(self) -> str:
+        """The name of the model that generates it."""
 
     @property
     def prompt(self) -> Prompt: ...
 
     def __aiter__(self) -> AsyncIterator[list[Event]]:
-        """Yield the events of each step, to be sent in one write. Raises only `ApiError`."""
+        """Yield the events in batches, each of which should go to the client in one write. Raise only `ApiError`."""
 
-    async def collect(self) -> Reply: ...
+    async def collect(self) -> Reply:
+        """Read the generation to its end, and return the whole reply."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop generating, and free the engine for other requests."""
 
 
 class FinishedRequest(Struct, frozen=True, kw_only=True):
+    """The statistics of a generation that has ended. Listeners of `Services.subscribe` receive it."""
+
     model: str
     tool_format: str | None
     outcome: Literal["stop", "length", "tool_calls", "cancelled", "error"]
     usage: Usage
     seconds: float
     seconds_to_first_token: float | None
-    calls: int  # complete ones
+    calls: int  # how many complete tool calls the reply had
     malformed_calls: int
 
 
 class Models(Protocol):
-    """The set of models. An empty name means the first, and with one model any name reaches it."""
+    """Lists, loads and configures the server's models. It is `Services.models`, and is used on the event loop.
+
+    An empty `name` means the first model. On a server with only one model, any name means that model.
+    """
 
     @property
     def starting(self) -> bool:
-        """Whether the start-up models are still loading."""
+        """Whether the models that load at start-up are still loading."""
 
     def loaded(self) -> list[ModelInfo]: ...
 
@@ -93,34 +110,42 @@ class Models(Protocol):
         """Return each name that a request may ask for, with the model's context length if that is known."""
 
     def available(self) -> list[str]:
-        """Names that `load` takes: those in the config and in `model_dir`."""
+        """Return the names that `load` accepts: those in the config and those in `model_dir`."""
 
     async def get(self, name: str = "") -> ModelInfo:
-        """The model that a request of this name reaches, loaded on demand where the config allows."""
+        """Return the model that would serve a request with this name. Load it first if the config allows that."""
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
-        """Load an available model. `settings` may hold `folder_keys` and `load_keys`; others are ignored."""
+        """Load one of the `available` models.
+
+        `settings` may hold the keys in a backend's `folder_keys` and `load_keys`; other keys are ignored. `progress` is
+        called on a worker thread.
+        """
 
     async def unload(self, name: str = "") -> None:
         """Unload a model once its running requests have ended."""
 
-    def templates(self) -> list[str]: ...
+    def templates(self) -> list[str]:
+        """Return the names of the chat templates that `switch_template` accepts."""
 
     async def switch_template(self, template: str | None, name: str = "") -> None:
-        """Give a model one of `templates`, or with None its own."""
+        """Make a model use one of `templates`. None restores its own template."""
 
     def presets(self) -> list[str]:
-        """Names of the sampler presets."""
+        """Return the names of the sampler presets."""
 
     def preset(self, name: str = "") -> tuple[str | None, JsonObject]:
-        """The name and the overrides of a model's sampler preset."""
+        """Return the name of a model's sampler preset, and the values that the preset sets."""
 
     def switch_preset(self, preset: str | JsonObject | None, name: str = "") -> None:
-        """Give a model one of `presets`, overrides in a preset's shape, or none."""
+        """Set a model's sampler preset: a name from `presets`, an object in a preset's shape, or None for no preset."""
 
 
 class Services(Protocol):
-    """Every method raises `ApiError` for a request that cannot be served."""
+    """The server's functions for plugins. The core makes one, and passes it to the hooks that ask for it.
+
+    Use it on the event loop. Every method raises `ApiError` for a request that cannot be served.
+    """
 
     @property
     def config(self) -> Config: ...
@@ -130,10 +155,10 @@ class Services(Protocol):
 
     @property
     def search_providers(self) -> Sequence[SearchProvider]:
-        """Those that are enabled and available."""
+        """The search providers that are enabled and can run on this machine."""
 
     async def generate(self, request: GenerationRequest) -> Generation:
-        """Start generating. All that can be refused is refused here, before a stream starts."""
+        """Start a generation. An invalid request is refused here, while the route can still send an error status."""
 
     async def generate_many(self, requests: Sequence[GenerationRequest], count: int = 1) -> list[Generation]:
         """Start `count` generations for each request, which share the work of preparing its prompt.
@@ -142,14 +167,14 @@ class Services(Protocol):
         """
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
-        """The prompt that `generate` would use, whether or not it fits."""
+        """Return the prompt that `generate` would use, even if it is too long for the model's context."""
 
     async def tokenize(self, prompt: RawPrompt, model: str = "") -> list[int]: ...
 
     async def detokenize(self, token_ids: Sequence[int], model: str = "", *, special_tokens: bool = True) -> str: ...
 
     async def parse(self, output: str, tools: Sequence[Tool], model: str = "") -> list[Event]:
-        """Parse text as this model's output, with `Trace` events."""
+        """Return the events, including `Trace` events, that this text would give if the model had written it."""
 
     def subscribe(self, listener: Callable[[FinishedRequest], None]) -> None:
-        """Hear of every generation that ends. The listener runs on the event loop."""
+        """Call `listener` on the event loop each time a generation ends."""

@@ -1,4 +1,4 @@
-"""The many ways in which clients ask for thinking: its switch, its level and its budget."""
+"""Reads the many fields with which clients turn thinking on or off, and set its effort and its token budget."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -17,7 +17,7 @@ _NO_CHOICE = ("", "default", "auto")
 
 
 class ThinkingOptions(Struct, omit_defaults=True):
-    """The object that a request has under `thinking` or `reasoning`. Each hosted API uses a few of its fields."""
+    """The object in a request's `thinking` or `reasoning` field. Each hosted API uses a few of these keys."""
 
     type: Literal["enabled", "disabled", "adaptive", "auto", "between_tools"] | None = None
     enabled: bool | None = None
@@ -38,7 +38,7 @@ class _GeminiOptions(Struct):
 
 
 class ThinkingFields(Struct, kw_only=True):
-    """The top-level fields of a request that concern thinking. Where two disagree, the earlier one here wins."""
+    """The top-level fields of a request that control thinking. If two disagree, the one listed first here wins."""
 
     enable_thinking: bool | None = None
     thinking: bool | str | ThinkingOptions | None = None
@@ -60,7 +60,10 @@ class ThinkingFields(Struct, kw_only=True):
     extra_body: Any = None  # Gemini's clients put google.thinking_config in it
 
     def with_thinking(self, conversation: Conversation) -> Conversation:
-        """Return the conversation with what these fields ask for. What it already has counts where they are silent."""
+        """Return the conversation with these fields applied.
+
+        Its `thinking`, `reasoning_effort` and `reasoning_budget` keep their values if no field sets them.
+        """
         gemini = self._gemini_options()
         options = [
             _as_options(self.thinking),
@@ -78,7 +81,7 @@ class ThinkingFields(Struct, kw_only=True):
         )
         switch = _first(*map(_switch_of, options), leveled.enabled, True if leveled.effort else None)
         if switch is False and self.enable_thinking is not True:
-            budget = 0  # this also stops a model whose template has no switch
+            budget = 0  # a budget of 0 also stops a model whose template cannot turn thinking off
         shown = (self.include_reasoning, gemini.include_thoughts, *(not option.exclude for option in options))
         return structs.replace(
             conversation,

@@ -1,7 +1,7 @@
-"""The words in which a format says how its model writes a call.
+"""The building blocks with which a `ToolFormat` describes how a model writes a tool call.
 
-A plain string is a literal. Whitespace at its ends is layout: the writer writes it, a forced call has it, and the
-parser takes any amount there, or none.
+A plain string is a literal: text that the model writes as it stands. Whitespace at the ends of a literal is only
+layout. The server includes it when it writes or forces a call, but the parser accepts any amount there, or none.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from typing import TypeAlias
 
 @dataclass(frozen=True)
 class Spelling:
-    """How values are written. The parser also takes JSON and Python literals wherever it takes these."""
+    """How a model writes values. Whatever the spelling, the parser also accepts JSON and Python literals."""
 
-    python: bool = False  # True, False, None, either quote, and Python's escapes
-    raw_quote: str = ""  # strings stand between two of these, with nothing escaped
-    bare_keys: bool = False
-    compact: bool = False  # no space after a comma or colon
-    quotes_all: bool = False  # an argument of any type may stand in raw quotes, so the schema says which are strings
+    python: bool = False  # values are Python literals: True, False, None, either quote, and Python's escapes
+    raw_quote: str = ""  # if set, this text encloses each string, and nothing inside is escaped
+    bare_keys: bool = False  # keys have no quotes
+    compact: bool = False  # no space follows a comma or colon
+    quotes_all: bool = False  # `raw_quote` may enclose an argument of any type, so the schema decides the type
 
 
 JSON = Spelling()
@@ -27,29 +27,37 @@ PYTHON = Spelling(python=True)
 
 @dataclass(frozen=True)
 class Name:
-    """The tool's name. A prefix, and a number after `counter`, are written, and optional when read."""
+    """The place of the tool's name in a call.
 
-    prefix: str = ""
-    counter: str = ""
+    `Name(prefix="functions.", counter=":")` writes `functions.get_tide:0`. The parser also accepts the name without the
+    prefix or the number.
+    """
+
+    prefix: str = ""  # the text before the name
+    counter: str = ""  # if set, this text and the call's number follow the name
 
 
 @dataclass(frozen=True)
 class Id:
-    """A call id that the model makes up."""
+    """The place of a call id that the model makes up."""
 
-    pattern: str = "[A-Za-z0-9]{1,32}"
+    pattern: str = "[A-Za-z0-9]{1,32}"  # the regular expression that a grammar enforces for the id
 
 
 @dataclass(frozen=True)
 class Index:
-    """The call's number within its reply, counted from `start`. The parser takes any number."""
+    """The place of the call's number within its reply, counted from `start`. The parser accepts any number."""
 
     start: int = 0
 
 
 @dataclass(frozen=True, init=False)
 class Maybe:
-    """Parts that some models of a family leave out."""
+    """Optional parts, which some models of a family leave out. The first part must be a literal.
+
+    The parser and the grammar accept both forms. `written` says whether the server includes the parts when it writes a
+    call.
+    """
 
     parts: tuple[Part, ...]
     written: bool
@@ -61,52 +69,65 @@ class Maybe:
 
 @dataclass(frozen=True)
 class Object:
-    """Arguments as one object: `{"city": "Oslo"}`."""
+    """A call body that gives the arguments as one object: `{"city": "Oslo"}`."""
 
     values: Spelling = JSON
 
 
 @dataclass(frozen=True)
 class Keywords:
-    """Arguments as in a function call: `(city="Oslo")`."""
+    """A call body that gives the arguments as in a Python function call: `(city="Oslo")`."""
 
     values: Spelling = PYTHON
 
 
 @dataclass(frozen=True)
 class Envelope:
-    """Name and arguments in one JSON object, under these keys. With `id`, the model may add an id at the end."""
+    """A call body that is one JSON object with both name and arguments: `{"name": "f", "arguments": {}}`.
+
+    The fields `name`, `arguments` and `id` are the keys that the model uses in that object.
+    """
 
     name: str = "name"
     arguments: str = "arguments"
-    id: str = ""
-    id_first: bool = False  # the id comes before the name instead
+    id: str = ""  # if set, the model may add a call id under this key, at the end
+    id_first: bool = False  # if true, the id comes before the name instead
     values: Spelling = JSON
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """Each argument between tags. A string is raw text, so the request's schema says which values are strings."""
+    """A call body with each key and each value between fixed tags: `<key>city</key><value>Oslo</value>`.
 
-    key: tuple[str, str]
-    value: tuple[str, str]
+    Strings have no quotes, so the tool's schema decides whether a value such as 42 is a string or a number.
+    """
+
+    key: tuple[str, str]  # the tags before and after a key
+    value: tuple[str, str]  # the tags before and after a value; the first may be empty
     _: KW_ONLY
-    frame: str = ""  # stands once at each end of a value, and is no part of it
+    frame: str = ""  # text, such as a newline, that stands once at each end of a value and is not part of it
     gap: str = ""  # whitespace that some models put after a key and after a value
-    values: Spelling = JSON  # of those that are no strings
-    json_opener: str = ""  # opens a value that is JSON; `value` then opens only strings. {type} in it names the type
-    cdata: bool = False  # a string may stand in <![CDATA[ and ]]>
+    values: Spelling = JSON  # how values other than strings are written
+    # If set, this tag opens a value that is JSON, and the first tag of `value` opens only strings. "{type}" in it
+    # stands for the value's JSON type.
+    json_opener: str = ""
+    cdata: bool = False  # if true, a string may be enclosed in <![CDATA[ and ]]>
 
 
 @dataclass(frozen=True)
 class Elements:
-    """Each argument in tags that are named after its key: `<city>Oslo</city>`. The schema gives the types."""
+    """A call body with each argument in tags that are named after its key: `<city>Oslo</city>`.
 
-    open: tuple[str, str] = ("<", ">")  # what stands before and after the key
-    close: tuple[str, str] = ("</", ">")
+    The tool's schema decides the type of each value.
+    """
+
+    open: tuple[str, str] = ("<", ">")  # the text before and after the key in the opening tag
+    close: tuple[str, str] = ("</", ">")  # the same for the closing tag
     _: KW_ONLY
-    item: str = ""  # if set, objects and arrays are nested tags, and this names an array's items; if not, they are JSON
-    gap: str = ""  # whitespace after each argument
+    # If set, objects and arrays are written as nested tags, and this is the tag name of an array's items. If not, they
+    # are written as JSON.
+    item: str = ""
+    gap: str = ""  # the whitespace after each argument
 
 
 Body: TypeAlias = Object | Keywords | Envelope | Parameters | Elements
@@ -115,7 +136,11 @@ Part: TypeAlias = str | Name | Id | Index | Maybe | Body
 
 @dataclass(frozen=True, init=False)
 class Call:
-    """One call: its head, one body that holds the arguments, and the literals that close it."""
+    """The syntax of one call, as its parts in order: `Call("<call>", Name(), Object(), "</call>")`.
+
+    Exactly one part is the body, which holds the arguments. The parts before it are the `head`. The parts after it are
+    the `tail`, and must be literals.
+    """
 
     head: tuple[Part, ...]
     body: Body
@@ -135,7 +160,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Wrapper:
-    """What stands around all the calls of a reply or, if not `shared`, around each."""
+    """The text around all the calls of a reply. If `shared` is false, it stands around each call instead."""
 
     open: tuple[str | Maybe, ...]
     close: tuple[str | Maybe, ...]
@@ -144,17 +169,18 @@ class Wrapper:
 
 @dataclass(frozen=True, kw_only=True)
 class Messages:
-    """The whole reply is a series of messages: `start`, a header, `body`, text, `end`.
+    """The syntax of a model whose whole reply is a series of messages, as in OpenAI's Harmony format.
 
-    The prompt has written the first `start`. A header that holds `reasoning` marks reasoning. If the `Call` has no
-    name of its own, a header with a `recipient` marks a call to it. All else is content.
+    Each message is `start`, a header, `body`, the text, and `end`. The prompt already ends with the first `start`. A
+    message is reasoning if its header contains `reasoning`. If the format's `Call` has no name of its own, a message
+    whose header contains `recipient` is a call. Every other message is content.
     """
 
     start: str
     body: str
     end: str
-    recipient: str
-    reasoning: str  # a header, as are the next three
-    content: str
-    preamble: str  # of content that comes before a call
-    calls: tuple[tuple[Part, ...], ...]  # each form that a call's header takes; the first is written
+    recipient: str  # the text before a tool's name in a header, such as "to="
+    reasoning: str  # the header of reasoning
+    content: str  # the header of the answer
+    preamble: str  # the header of content that comes before a call
+    calls: tuple[tuple[Part, ...], ...]  # every form that a call's header may take; the server writes the first

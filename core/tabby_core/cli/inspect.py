@@ -1,4 +1,4 @@
-"""tabby-core inspect"""
+"""`tabby-core inspect`, which reports what the server detects in a model without loading its weights."""
 
 import json
 import sys
@@ -21,7 +21,10 @@ from tabby_core.plugins import Plugins
 @config_option
 @plugins_option
 def command(models: tuple[str, ...], as_json: bool, config_file: Path | None, only: list[str] | None) -> None:
-    """Show what is detected in models, and why. No weights are loaded."""
+    """Show each model's tool format and reasoning tags, and how they were detected.
+
+    MODEL is a folder, a file, a name in model_dir or a Hugging Face id. No weights are loaded.
+    """
     plugins = Plugins(only)
     config = Configuration(plugins, config_file)
     failed = False
@@ -40,10 +43,13 @@ def command(models: tuple[str, ...], as_json: bool, config_file: Path | None, on
 
 
 def read_model(name: str, config: Configuration, plugins: Plugins) -> Model:
+    """Return a model with its template and tokenizer files read, but without its weights."""
     path = str(Path(name).absolute()) if Path(name).exists() else name
     model = Model(plan_model(config.model({"model_name": Entry(path, name)}), config, plugins), config, plugins)
     if not (model.plan.backend or model.plan.source.config or model.facts.chat_templates or model.facts.added_tokens):
-        raise SetupError(f"{name} is no model: it has no config.json, tokenizer or chat template")
+        raise SetupError(
+            f"{name} is no model: it has no config.json, tokenizer or chat template; give a model's folder"
+        )
     return model
 
 

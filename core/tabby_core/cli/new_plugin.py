@@ -1,4 +1,4 @@
-"""tabby-core new-plugin"""
+"""`tabby-core new-plugin`, which writes the starting files of a plugin package."""
 
 from pathlib import Path
 
@@ -23,9 +23,9 @@ from tabby_core.prompt.template import ChatTemplate
 @click.option("--from-model", "model", metavar="FOLDER", help="Draft a format from this model's chat template.")
 @plugins_option
 def command(kind: str, name: str, model: str | None, only: list[str] | None) -> None:
-    """Write a plugin's package, with its tests, to ./tabby-KIND-NAME."""
+    """Create a plugin package with tests, in the new folder ./tabby-KIND-NAME."""
     if model is not None and kind != "format":
-        raise click.UsageError("--from-model drafts only formats")
+        raise click.UsageError("--from-model drafts only formats: use `new-plugin format`, or leave the option out")
     scaffold, plugins = Scaffold(kind, name), Plugins(only, allow_clashes=True)
     draft, replaces = (None, []) if model is None else _draft(name, model, plugins)
     folder = scaffold.write(Path(), draft, replaces)
@@ -44,7 +44,7 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
 
 
 def _draft(name: str, location: str, plugins: Plugins) -> tuple[Draft, list[str]]:
-    """A draft, and the installed formats that read the model already."""
+    """Return a format drafted from the model's template, and the names of installed formats that already fit it."""
     model = read_model(location, Configuration(plugins, read_files=False), plugins)
     if not model.chat.source:
         raise no_draft(f"a chat template in {location}")

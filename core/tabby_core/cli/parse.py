@@ -1,4 +1,4 @@
-"""tabby-core parse"""
+"""`tabby-core parse`, which runs the parser on saved model output, without a model or a server."""
 
 import json
 from pathlib import Path
@@ -21,18 +21,23 @@ class _Request(msgspec.Struct):
 
 
 @click.command("parse")
-@click.option("--format", "format_name", required=True, metavar="NAME", help="A tool format or one of its aliases.")
+@click.option(
+    "--format", "format_name", required=True, metavar="NAME", help="The tool format of the output, such as hermes."
+)
 @click.option(
     "--tools",
     type=click.Path(path_type=Path),
-    help="A JSON file of OpenAI tools, or a request, whose schemas type the values.",
+    help="A JSON file with a list of OpenAI tools, or a chat request. The schemas give arguments their types.",
 )
 @click.argument("file", type=click.File("rb"), default="-")
 def command(format_name: str, tools: Path | None, file: BinaryIO) -> None:
-    """Read a model's raw output from FILE or standard input, and print the assistant message."""
+    """Parse a model's raw output, and print it as an OpenAI assistant message.
+
+    The output is read from FILE, or from standard input if no FILE is given.
+    """
     declared = _read_tools(tools) if tools else None
     try:
-        text = file.read().decode("utf-8-sig")  # line ends are part of the output
+        text = file.read().decode("utf-8-sig")  # the file is read as bytes, so that its line endings stay unchanged
     except UnicodeDecodeError as error:
         raise SetupError(f"{file.name} is not UTF-8: {error}") from None
     click.echo(json.dumps(parse(text, format_name, declared).message(), indent=2, ensure_ascii=False).encode())
@@ -42,5 +47,7 @@ def _read_tools(file: Path) -> list[Tool]:
     try:
         given = msgspec.json.decode(read_text(file), type=list[_Declaration] | _Request)
     except msgspec.DecodeError as error:
-        raise SetupError(f"{file} holds no list of tools: {error}") from None
+        raise SetupError(
+            f"{file} holds no list of tools: {error}; give OpenAI's `tools` array or a whole chat request"
+        ) from None
     return [declaration.function for declaration in (given.tools if isinstance(given, _Request) else given)]

@@ -1,4 +1,4 @@
-"""tabby-core plugins"""
+"""`tabby-core plugins`, which loads the installed plugins and lists them."""
 
 import json
 import logging
@@ -15,8 +15,8 @@ from tabby_core.services import ServerServices
 @json_option
 @plugins_option
 def command(as_json: bool, only: list[str] | None) -> None:
-    """List the installed plugins: what each provides, and why one is unavailable."""
-    logging.disable(logging.WARNING)  # the list itself says what failed
+    """List the installed plugins, what each provides, and why any cannot be used."""
+    logging.disable(logging.WARNING)  # warnings would repeat the failures that the list shows
     plugins = Plugins(only, allow_clashes=True)
     config = Configuration(plugins, read_files=False)
     services = ServerServices(config, plugins)
@@ -47,6 +47,7 @@ def command(as_json: bool, only: list[str] | None) -> None:
 
 
 def _brief(provides: list[str]) -> str:
+    """Return what a plugin provides as one line. More than two routes are shown only as a count."""
     routes = [item for item in provides if item.startswith("route ")]
     if len(routes) <= 2:
         return ", ".join(provides)

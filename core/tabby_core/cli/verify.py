@@ -1,4 +1,4 @@
-"""tabby-core verify"""
+"""`tabby-core verify`, which loads a model, runs the checks in `tabby_core.verification` and reports the results."""
 
 import asyncio
 import logging
@@ -23,12 +23,17 @@ from tabby_core.verification.runner import run_check
 @click.argument("model")
 @json_option
 @config_option
-@click.option("--backend", metavar="NAME", help="Default: the one that suits the model best.")
-@click.option("--tool-format", metavar="NAME", help="Default: detected.")
-@click.option("--remote-url", metavar="URL", help="Run on this engine. MODEL then needs no weights.")
+@click.option(
+    "--backend", metavar="NAME", help="Load the model with this backend. Default: the one that suits it best."
+)
+@click.option("--tool-format", metavar="NAME", help="Parse calls in this format. Default: the one that is detected.")
+@click.option("--remote-url", metavar="URL", help="Generate on the engine at this URL. MODEL then needs no weights.")
 @plugins_option
 def command(model: str, as_json: bool, config_file: Path | None, only: list[str] | None, **keys: str | None) -> None:
-    """Test a model's tool calls on its real weights. Exit with 0 if an agent can use it."""
+    """Load a model, and test whether it makes correct tool calls.
+
+    The exit status is 0 if an agent can use the model, and 1 if not.
+    """
     logging.disable(logging.INFO)
     keys["backend"] = keys["backend"] or ("remote" if keys["remote_url"] else None)
     plugins = Plugins(only)
@@ -79,5 +84,5 @@ def _as_text(report: JsonObject, results: list[Result]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A model's output must not control the terminal."""
+    """Return the text with control characters escaped, so that a model's output cannot control the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)

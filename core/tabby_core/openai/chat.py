@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions"""
+"""Serves `POST /v1/chat/completions`, as one JSON response or as a stream of chunks."""
 
 from collections.abc import Iterable
 
@@ -53,7 +53,10 @@ async def complete_chat(services: Services, request: HttpRequest) -> object:
 
 
 class _ChunkWriter:
-    """The frames of text differ only in that text, so the rest is encoded once."""
+    """Encodes the events of one choice as server-sent chunks. The handler makes it, and it runs on the event loop.
+
+    Chunks of text differ only in that text, so the rest of the chunk is encoded once, as a template.
+    """
 
     def __init__(self, head: JsonObject, index: int) -> None:
         self._start = b'data: %b,"choices":[{"index":%d,"delta":' % (_encode(head)[:-1], index)
@@ -87,6 +90,7 @@ class _ChunkWriter:
         return b'%b%b,"finish_reason":%b}]}\n\n' % (self._start, _encode(delta), _encode(finish_reason))
 
     def _write_rare(self, event: Event) -> bytes:
+        """Return the chunk for an event that is not text, or no bytes if the event has no chunk of its own."""
         match event:
             case CallStart():
                 index, self._calls = self._calls, self._calls + 1

@@ -1,4 +1,4 @@
-"""A chat request as OpenAI and TabbyAPI spell it, and its translation to a conversation."""
+"""The body of a chat request, with OpenAI's and TabbyAPI's fields, and its translation to a `Conversation`."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,26 +17,35 @@ from tabby_core.api import (
 )
 from tabby_core.openai.options import MAX_LOGPROBS, CompletionOptions
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
+# Maps the type of a content part to the key that holds its text.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 class CalledFunction(Struct):
+    """The name and arguments of a function call in the history."""
+
     name: str
     arguments: str | JsonObject | None = None
 
 
 class CustomCall(Struct):
+    """A call in the history to a custom tool, whose input is free text."""
+
     name: str
     input: str = ""
 
 
 class PastCall(Struct):
+    """One entry of an assistant message's `tool_calls`."""
+
     function: CalledFunction | None = None
     custom: CustomCall | None = None
     id: str | None = None
 
 
 class ChatMessage(Struct):
+    """One entry of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[JsonObject] | None = None
     refusal: str | None = None
@@ -45,10 +54,12 @@ class ChatMessage(Struct):
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     audio: JsonObject | None = None
-    function_call: CalledFunction | None = None  # the older form of one call
+    function_call: CalledFunction | None = None  # OpenAI's older field for a single call
 
 
 class Function(Struct):
+    """The declaration of a function. In a `tool_choice`, only its name is read."""
+
     name: str
     description: str | None = None
     parameters: JsonObject | None = None
@@ -56,22 +67,30 @@ class Function(Struct):
 
 
 class FunctionTool(Struct):
+    """One entry of `tools`."""
+
     function: Function
     type: Literal["function"] = "function"
 
 
 class AllowedTools(Struct):
+    """The subset of the tools that a `tool_choice` allows, and whether the model must call one."""
+
     tools: list[FunctionTool]
     mode: Literal["auto", "required"] = "auto"
 
 
 class ToolChoice(Struct):
+    """A `tool_choice` that is an object. It names one function, or a subset of the tools."""
+
     type: Literal["function", "allowed_tools"] = "function"
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
 class ChatRequest(CompletionOptions, kw_only=True):
+    """The body of `POST /v1/chat/completions`."""
+
     messages: list[ChatMessage]
     tools: list[FunctionTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
@@ -84,14 +103,14 @@ class ChatRequest(CompletionOptions, kw_only=True):
     continue_final_message: bool | None = None
     response_prefix: str | None = None
 
-    # These would change the answer, and cannot be served.
+    # The server does not support these fields. It refuses them, because ignoring them would change the answer.
     functions: list[Any] | None = None
     modalities: list[Literal["text"]] | None = None
     audio: Any = None
 
     @property
     def alternatives(self) -> int | None:
-        """How many logprobs to give beside each token's own."""
+        """How many alternatives to report with each token, or None if the request wants no logprobs."""
         if not self.logprobs:
             return self.top_logprobs or None
         return self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
@@ -123,6 +142,7 @@ class ChatRequest(CompletionOptions, kw_only=True):
         return self.with_thinking(conversation)
 
     def _choice(self) -> tuple[Literal["auto", "none", "required"], tuple[str, ...] | None]:
+        """Return the mode of `tool_choice`, and the names of the tools that it allows."""
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice):
             return choice or "auto", None
@@ -148,12 +168,13 @@ def _message(message: ChatMessage, field: str) -> Message:
 
 
 def _parts(message: ChatMessage, field: str) -> list[tuple[JsonObject, str]]:
+    """Return each content part of a message with its path in the request."""
     parts = message.content if isinstance(message.content, list) else []
     return [(part, f"{field}.content[{index}]") for index, part in enumerate(parts)]
 
 
 def _thought(part: JsonObject) -> str:
-    """Mistral's clients send the thought as a list of text parts."""
+    """Return the text of a thinking part. Mistral's clients send it as a list of text parts."""
     thought = part.get("thinking")
     if isinstance(thought, list):
         return "".join(str(piece.get("text", "")) for piece in thought if isinstance(piece, dict))

@@ -1,4 +1,4 @@
-"""What both kinds of completion do with their choices: collect them, or merge their streams."""
+"""Collects or streams the choices of a chat or text completion. Each choice is one generation."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def envelope(prefix: str, kind: str, model: str) -> JsonObject:
+    """Return the top-level fields of a response, with a new id. Every chunk of a stream repeats them."""
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
@@ -19,7 +20,7 @@ def finite(logprob: float) -> float:
 
 
 def total_usage(usages: Sequence[Usage], per_prompt: int) -> JsonObject:
-    """A prompt counts once, however many choices it has."""
+    """Return the `usage` of a response. Each prompt has `per_prompt` choices, and its tokens count only once."""
     prompts = usages[::per_prompt]
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
     completion_tokens = sum(usage.completion_tokens for usage in usages)
@@ -48,7 +49,11 @@ async def stream(
     usage_head: JsonObject | None,
     per_prompt: int,
 ) -> AsyncGenerator[bytes, None]:
-    """Each choice has a writer, from its events to frames."""
+    """Yield the bytes of a streamed response: `first`, the chunks of all choices as they come, and `[DONE]`.
+
+    `writers` has one function for each choice, which encodes its events. If `usage_head` is given, a last chunk holds
+    those fields and the usage.
+    """
     usages = [Usage()] * len(generations)
     if first:
         yield first
@@ -72,6 +77,7 @@ def _usage_in(events: list[Event]) -> Usage:
 
 
 async def _merged(generations: Sequence[Generation]) -> AsyncIterator[tuple[int, list[Event]]]:
+    """Yield each batch of events as it arrives, with the index of its generation. Raise the first error."""
     queue: asyncio.Queue[tuple[int, list[Event]] | ApiError] = asyncio.Queue(len(generations))
 
     async def forward(index: int, generation: Generation) -> None:

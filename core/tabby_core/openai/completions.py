@@ -1,4 +1,4 @@
-"""POST /v1/completions"""
+"""Serves `POST /v1/completions`, which continues raw prompts without a chat template."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -25,6 +25,8 @@ from tabby_core.openai.options import MAX_LOGPROBS, CompletionOptions
 
 
 class CompletionRequest(CompletionOptions, kw_only=True):
+    """The body of `POST /v1/completions`. `prompt` is one prompt or a list of them, each as text or as token ids."""
+
     prompt: str | list[str | int | list[int]]
     logprobs: bool | Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     echo: bool | None = None
@@ -37,13 +39,18 @@ class CompletionRequest(CompletionOptions, kw_only=True):
         if self.suffix and self.echo:
             raise ApiError("echo cannot be used with suffix", param="echo")
         if (self.best_of or 0) > (self.n or 1):
-            raise ApiError("best_of above n is not supported", param="best_of")
+            raise ApiError("best_of above n is not supported: use n, and choose among the results", param="best_of")
         if self.echo and self.logprobs:
-            raise ApiError("echo cannot be used with logprobs, as the prompt has none", param="echo")
+            raise ApiError(
+                "echo cannot be used with logprobs, because the server computes none for the prompt", param="echo"
+            )
         given: Sequence[str | int | list[int]] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
         if ids := [item for item in given if isinstance(item, int)]:
             if len(ids) < len(given):
-                raise ApiError("prompt mixes token ids with whole prompts", param="prompt")
+                raise ApiError(
+                    "prompt mixes token ids with whole prompts: put each prompt's ids in a list of their own",
+                    param="prompt",
+                )
             given = [ids]
         if not given:
             raise ApiError("the prompt is empty", param="prompt")
@@ -86,6 +93,8 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
 
 
 class _ChoiceWriter:
+    """Encodes one choice, whole or in chunks. The handler makes it, and it runs on the event loop."""
+
     def __init__(self, head: JsonObject, index: int, prompt: str, echo: bool) -> None:
         self._head = head
         self._index = index

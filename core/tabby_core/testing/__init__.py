@@ -1,6 +1,7 @@
-"""For plugin authors: a scripted backend, a server on a thread, and a conformance kit for each kind of plugin.
+"""Test helpers for plugin authors: a scripted backend, a server on a thread, and conformance kits.
 
-The kits need pytest, so each is imported from its own module: `formats`, `backends`, `reasoning` and `search`.
+A conformance kit is a base class with the tests that every plugin of one kind must pass. The kits need pytest, so each
+is imported from its own module: `formats`, `backends`, `reasoning` and `search`.
 """
 
 from tabby_core.testing.scripted import ScriptedBackend

@@ -1,4 +1,4 @@
-"""The tests that every backend passes. Each skips where the engine does not claim the ability.
+"""The conformance kit for backends. A plugin's tests use it like this:
 
     class TestMine(BackendConformance):
         backend = MyBackend()
@@ -24,13 +24,19 @@ MOST_JOBS = 10
 
 
 class BackendConformance:
+    """The tests that every backend must pass. A test is skipped if the engine does not claim the ability it needs.
+
+    Subclass it under a name that starts with `Test`, so that pytest runs it, and set `backend` and `model`.
+    """
+
     backend: ClassVar[Backend[Any]]
     model: ClassVar[Path]
     settings: ClassVar[Mapping[str, object]] = {}
 
-    prompt = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"  # the model must go on from it for at least 12 tokens
-    batch_invariant = True  # False if rounding lets a job's neighbours change its greedy output
-    cache_slack: int | None = None  # with a prefix cache: how many tokens of a known prefix it may compute again
+    prompt = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,"  # the model must continue this for at least 12 tokens
+    batch_invariant = True  # set it to False if other jobs in the batch can change greedy output through rounding
+    # Set this if the engine has a prefix cache. It is the most tokens of a cached prefix that may be computed again.
+    cache_slack: int | None = None
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -49,7 +55,7 @@ class BackendConformance:
             yield driver
 
     def job(self, driver: EngineDriver, sampling: Mapping[str, Any] | None = None, **fields: Any) -> Job:
-        """A short job, greedy if the engine can be. Skips the test if the engine lacks what the job needs."""
+        """Return a short job, greedy if the engine allows. Skip the test if the engine lacks what the job needs."""
         engine = driver.engine
         if missing := set(sampling or ()) - engine.samplers:
             pytest.skip(f"the engine lacks {', '.join(sorted(missing))}")
@@ -87,7 +93,7 @@ class BackendConformance:
         assert not outcome.said
 
     def test_a_seed_decides_the_output(self, driver: EngineDriver) -> None:
-        driver.run(self.job(driver))  # so that every run finds the same cache
+        driver.run(self.job(driver))  # fills the cache, so that each run below starts from the same state
         jobs = [self.job(driver, {"temperature": 2.0, "seed": seed}) for seed in (7, 7, 8)]
         first, again, other = (driver.run(job).said for job in jobs)
         assert first == again != other
@@ -143,7 +149,8 @@ class BackendConformance:
         outcome = driver.run(self.job(driver, sampling, controller=controller))
         assert outcome.done.reason == "length"
         assert all(token in allowed for token, allowed in zip(outcome.token_ids, plan, strict=True))
-        assert controller.accepted[: LENGTH - 1] == outcome.token_ids[:-1]  # the last may go unreported
+        # an engine need not report the last token to the controller
+        assert controller.accepted[: LENGTH - 1] == outcome.token_ids[:-1]
 
     def test_neither_a_ban_nor_a_bias_breaks_a_mask(self, driver: EngineDriver) -> None:
         banned, allowed, favoured, *_ = _ordinary_ids(driver)
@@ -215,7 +222,7 @@ class _CountingOutput(Output):
 
 
 def _ordinary_ids(driver: EngineDriver) -> list[int]:
-    """Seven distinct tokens that each spell letters."""
+    """Return the ids of seven tokens that consist only of letters."""
     if driver.tokenizer is None:
         pytest.skip("the model has no tokenizer")
     return [token_id for token_id, piece in enumerate(driver.tokenizer.pieces) if piece.isalpha()][:7]

@@ -1,4 +1,4 @@
-"""Drives an engine from a test, with no server and no event loop of the test's own."""
+"""Runs jobs on an engine from an ordinary synchronous test, without a server."""
 
 import asyncio
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
@@ -30,13 +30,14 @@ TIMEOUT_SECONDS = 120
 
 
 class Outcome(Struct):
-    """All that an engine said of one job."""
+    """Everything that an engine sent for one job: its chunks, and then `Done` or an error."""
 
     chunks: list[Chunk]
     end: Done | ApiError
 
     @property
     def done(self) -> Done:
+        """The job's `Done`. If the job failed, this raises its error."""
         if isinstance(self.end, ApiError):
             raise self.end
         return self.end
@@ -56,13 +57,17 @@ class Outcome(Struct):
 
     @property
     def said(self) -> str | list[int]:
-        """The text of an engine that answers in text, else the ids."""
+        """The output as text if the engine sends text, and otherwise as token ids."""
         texts = [chunk.text for chunk in self.chunks if chunk.text is not None]
         return "".join(texts) if texts else self.token_ids
 
 
 class PlanController:
-    """Allows only the ids of `plan[i]` at step `i`, and any id once the plan has run out."""
+    """A `Controller` that allows only the ids in `plan[i]` at step `i`, and any id after the plan ends.
+
+    A test makes it, and the engine calls it on its own thread. With `forces`, a step that allows only one id is also
+    reported as a forced token.
+    """
 
     def __init__(self, plan: Sequence[Sequence[int]], *, forces: bool = False) -> None:
         self.accepted: list[int] = []
@@ -97,13 +102,13 @@ async def collect(output: Output) -> Outcome:
         items = await output.take()
         for index, item in enumerate(items):
             if not isinstance(item, Chunk):
-                assert index == len(items) - 1, f"the engine went on after {item!r}"
+                assert index == len(items) - 1, f"the engine sent more output after the job had ended with {item!r}"
                 return Outcome(chunks, item)
             chunks.append(item)
 
 
 class EngineDriver:
-    """A loaded engine, and the event loop that it lives on."""
+    """Holds a loaded engine and its event loop. `drive` makes it, and the loop runs on the test's own thread."""
 
     def __init__(self, runner: asyncio.Runner, engine: Engine, facts: ModelFacts, tokenizer: Tokenizer | None) -> None:
         self.engine = engine
@@ -113,7 +118,7 @@ class EngineDriver:
         self._runner = runner
 
     def prompt(self, text: str) -> list[int] | str:
-        """A prompt in the form that the core would send."""
+        """Return the prompt as the core would send it: as token ids if there is a tokenizer, and otherwise as text."""
         if self.tokenizer is None:
             return text
         bos = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
@@ -129,7 +134,7 @@ class EngineDriver:
         return self.wait(run_all())
 
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the engine's loop. An engine that hangs fails the test."""
+        """Run a coroutine on the engine's loop. A time-out fails the test if the engine hangs."""
         return self._runner.run(asyncio.wait_for(coroutine, TIMEOUT_SECONDS))
 
     async def outcome(self, job: Job) -> Outcome:

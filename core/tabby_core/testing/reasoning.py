@@ -1,4 +1,4 @@
-"""The tests that every reasoning extractor passes.
+"""The conformance kit for reasoning extractors. A plugin's tests use it like this:
 
 class TestMine(ReasoningConformance):
     extractor = MyExtractor()
@@ -22,10 +22,13 @@ _PROMPT = "user: Which is less?\nassistant: "
 
 
 class ReasoningConformance:
-    """Subclass it under a name that starts with `Test`, and set `extractor` and `model`."""
+    """The tests that every reasoning extractor must pass.
+
+    Subclass it under a name that starts with `Test`, so that pytest runs it, and set `extractor` and `model`.
+    """
 
     extractor: ClassVar[ReasoningExtractor]
-    model: ClassVar[ModelText]  # of a model that reasons in this way
+    model: ClassVar[ModelText]  # describes a model that the extractor should detect
     seed = 0
     examples = 300
 
@@ -55,7 +58,7 @@ class ReasoningConformance:
         splitter = fitted.splitter(start)
         pieces = splitter.feed((fitted.opener if start == "undecided" else "") + THOUGHT)
         assert splitter.in_reasoning
-        assert _text("reasoning", pieces) == THOUGHT, "it holds back what is not ambiguous"
+        assert _text("reasoning", pieces) == THOUGHT, "the splitter holds back text that is not ambiguous"
         pieces += splitter.feed(fitted.closer + ANSWER)
         assert not splitter.in_reasoning
         assert (_text("reasoning", pieces), _text("content", pieces)) == (THOUGHT, ANSWER)
@@ -82,13 +85,13 @@ class ReasoningConformance:
             assert "".join(piece for _, piece in whole) == text
             for chunks in (list(text), [text[:cut], text[cut:]]):
                 assert _split(fitted.splitter(start), chunks) == whole, chunks
-            interrupted = fitted.splitter(start)  # a call flushes the splitter, which then goes on
+            interrupted = fitted.splitter(start)  # a tool call flushes the splitter, which must still work afterwards
             pieces = _split(interrupted, [text[:cut]]) + _split(interrupted, [text[cut:]])
             assert "".join(piece for _, piece in pieces) == text
 
 
 def _split(splitter: Splitter, chunks: Iterable[str]) -> list[Piece]:
-    """With neighbours of one kind joined."""
+    """Return the pieces of these chunks, with neighbouring pieces of one kind joined."""
     pieces = [piece for chunk in chunks for piece in splitter.feed(chunk)] + splitter.flush()
     runs = groupby((piece for piece in pieces if piece[1]), lambda piece: piece[0])
     return [(kind, "".join(text for _, text in run)) for kind, run in runs]

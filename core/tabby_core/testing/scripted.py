@@ -1,4 +1,4 @@
-"""A backend that plays given text as any model's output."""
+"""A backend for tests. It runs no model, and sends text that the test supplies as the model's output."""
 
 import asyncio
 from collections import deque
@@ -24,11 +24,13 @@ Script = str | Iterable[str | float | Done | Exception]
 
 
 class ScriptedBackend(Backend[BackendSettings]):
-    """Pass it to `serve` as a plugin, and name it in a model's config: `backend: scripted`.
+    """A backend whose output comes from scripts. A test makes it, and its jobs run on the server's event loop.
 
-    A script is text, or a sequence of steps: text, seconds to wait, an exception to fail with, or `Done`. Text comes
-    `chunk_size` characters at a time, each chunk counted as one token. It takes no controller, so the server treats it
-    as it does a remote engine.
+    Pass it to `serve` as a plugin, and name it in a model's config: `backend: scripted`.
+
+    A script is a text, or a sequence of steps. A step is a text, a number of seconds to wait, an exception to fail
+    with, or `Done`. Text is sent `chunk_size` characters at a time, and each chunk counts as one token. The engine
+    takes no controller, so the server treats it like a remote engine.
     """
 
     name = "scripted"
@@ -36,15 +38,15 @@ class ScriptedBackend(Backend[BackendSettings]):
     def __init__(
         self, script: Script | Callable[[Job], Script] = "", *, chunk_size: int = 4, max_batch_size: int = 4096
     ) -> None:
-        self.script = script  # for when nothing is queued
+        self.script = script  # used when `play` has queued no script
         self.chunk_size = chunk_size
         self.max_batch_size = max_batch_size
-        self.jobs: deque[Job] = deque(maxlen=64)  # the latest
+        self.jobs: deque[Job] = deque(maxlen=64)  # the most recent jobs, for a test to inspect
         self.running: set[asyncio.Task[None]] = set()
         self._queue: deque[Script] = deque()
 
     def play(self, *scripts: Script) -> None:
-        """Queue the outputs of the next jobs, in place of any that are left."""
+        """Queue one script for each of the next jobs. Scripts that were still queued are discarded."""
         self._queue = deque(scripts)
 
     def next_script(self, job: Job) -> Script:

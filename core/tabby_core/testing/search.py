@@ -1,4 +1,4 @@
-"""Checks that a search provider keeps the promises of `SearchProvider`.
+"""The conformance kit for search providers. A plugin's tests use it like this:
 
 class TestMySearch(SearchConformance):
     def provider(self, repository, data_dir):
@@ -43,11 +43,14 @@ _AWKWARD_QUERIES = (
 
 
 class SearchConformance(ABC):
-    """Subclass it under a name that starts with `Test`, and write `provider`."""
+    """The tests that every search provider must pass.
+
+    Subclass it under a name that starts with `Test`, so that pytest runs it, and implement `provider`.
+    """
 
     @abstractmethod
     def provider(self, repository: Path, data_dir: Path) -> SearchProvider:
-        """A provider that searches this folder of Python and JavaScript. It may keep files in `data_dir`."""
+        """Return a provider that has indexed this folder of Python and JavaScript. It may keep files in `data_dir`."""
 
     @pytest.fixture
     def searched(self, tmp_path: Path) -> SearchProvider:

@@ -1,4 +1,4 @@
-"""The real server, on a thread of the test's own process."""
+"""Runs the real server on a thread of the test's own process."""
 
 import json
 import tempfile
@@ -17,8 +17,10 @@ from tabby_core.plugins import Plugins
 
 @dataclass(frozen=True)
 class RunningServer:
-    url: str  # without /v1
-    services: Services  # its coroutines belong to the server's thread
+    """The address, services and routes of a server that `serve` started."""
+
+    url: str  # the base URL, without /v1
+    services: Services  # its coroutines must run on the server's event loop, which is on another thread
     routes: Sequence[Route]
 
 
@@ -26,9 +28,10 @@ class RunningServer:
 def serve(
     config: JsonObject, plugins: Iterable[object] = (), only: Sequence[str] | None = None
 ) -> Iterator[RunningServer]:
-    """Serve what a config.yml would hold, on a free port and without keys, once its models are loaded.
+    """Start a server on a free port and without API keys, and yield it once its models are loaded.
 
-    `plugins` are modules or objects with hooks, beside the installed plugins or `only` those named.
+    `config` holds what a config.yml would. `plugins` are modules or objects with hooks, which load in addition to the
+    installed plugins. If `only` is given, just the installed plugins that it names are loaded.
     """
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "config.yml")

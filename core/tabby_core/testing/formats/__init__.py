@@ -1,4 +1,4 @@
-"""The tests that every tool format passes, and the benchmark of its cost.
+"""The conformance kit for tool formats, and a benchmark of their parsing. A plugin's tests use the kit like this:
 
 class TestMine(FormatConformance):
     format = MY_FORMAT

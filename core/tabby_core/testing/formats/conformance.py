@@ -1,4 +1,7 @@
-"""The properties of a format. All are seeded, so a failure repeats, and its message holds the text that failed."""
+"""The tests that every tool format must pass.
+
+Most run on random examples. These come from a fixed seed, so a failure repeats, and its message shows the text.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -23,15 +26,18 @@ from tabby_core.testing.formats.walks import Walker
 
 
 class FormatConformance:
-    """Subclass it under a name that starts with `Test`, and set `format`."""
+    """The tests that every tool format must pass.
+
+    Subclass it under a name that starts with `Test`, so that pytest runs it, and set `format`.
+    """
 
     format: ClassVar[ToolFormat]
     # Literal output of a real model, each with the calls in it as (name, arguments). Reasoning may precede the calls.
     samples: ClassVar[Sequence[tuple[str, Sequence[tuple[str, JsonObject]]]]] = ()
     models: ClassVar[Sequence[Path]] = ()  # folders of real models that must be detected; no weights are needed
-    replaces: ClassVar[Sequence[str]] = ()  # installed formats whose models it is meant to take
+    replaces: ClassVar[Sequence[str]] = ()  # names of installed formats whose models this format is meant to take over
     seed = 0
-    examples = 100  # of the quickest properties; the slower ones take a share of this
+    examples = 100  # how many random examples a quick test uses; slower tests use a fraction of this
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -55,13 +61,13 @@ class FormatConformance:
             assert not (calls and reading.content), f"{text!r} leaves {reading.content!r} beside its calls"
 
     def test_its_samples_show_every_marker(self) -> None:
-        """A wrong marker changes the writer and the parser alike, so only a sample can reveal it."""
+        """A misspelled marker affects the writer and the parser alike, so only real output can reveal it."""
         texts = [text for text, _ in self.samples or pytest.skip("no samples are listed")]
         format_ = self.format
         framing = (format_.messages, format_.reasoning, format_.answer, format_.markup)
         markers = _words_in((format_.call, format_.wrapper, format_.separator, format_.lead, framing))
         missing = [marker for marker in markers if not any(marker in text for text in texts)]
-        assert not missing, f"no sample has {missing}"
+        assert not missing, f"no sample has {missing}: add real output that shows these markers, or correct them"
 
     def test_reads_back_what_it_writes(self, sampler: ExampleGenerator) -> None:
         for sample in self.replies(sampler, 2):
@@ -104,7 +110,7 @@ class FormatConformance:
         format_, walker = self.format, Walker(self.format)
         for sample in self.replies(sampler, 0.3):
             if sample.holds_any(_raw_closers(format_)[:1]):
-                continue  # a grammar keeps a raw string from holding its closer at all
+                continue  # the grammar never allows an unescaped string to contain its closer
             text = write_calls(format_, sample.calls)
             assert walker.refused(walker.compile(forced_calls(format_, sample.tools, parallel=True)), text) is None, (
                 repr(text)
@@ -136,7 +142,7 @@ class FormatConformance:
                     )
                     errors = [(error.message, error.schema) for error in validator.iter_errors(call.decoded())]
                     assert not errors, f"{errors[0]} in {call.arguments}, read from {text!r}"
-        assert finished >= rounds, "most walks through the grammar never end"
+        assert finished >= rounds, "most random texts from the grammar never end"
 
     def test_is_detected_in_a_template_that_prints_its_calls(self, others: list[ToolFormat]) -> None:
         found = detect_stand_in(self.format, [*others, self.format], prints_calls=True)
@@ -146,10 +152,10 @@ class FormatConformance:
     def test_steals_no_other_formats_models(self, others: list[ToolFormat], prints_calls: bool) -> None:
         for other in others:
             if not prints_calls and set(tags(other)) == set(tags(self.format)):
-                continue  # no tokenizer can tell these two apart
+                continue  # the two formats have the same tags, so a tokenizer cannot tell them apart
             before = detect_stand_in(other, others, prints_calls=prints_calls)
             after = detect_stand_in(other, [*others, self.format], prints_calls=prints_calls)
-            assert before is not other or after is other, f"with it, the models of {other.name} are not detected"
+            assert before is not other or after is other, f"this format stops the detection of {other.name}"
 
     def test_is_detected_in_its_models(self, others: list[ToolFormat]) -> None:
         for folder in self.models or pytest.skip("no models are listed"):
@@ -157,7 +163,7 @@ class FormatConformance:
 
 
 def _words_in(part: object) -> Iterator[str]:
-    """Every string in a part of a description that the model writes."""
+    """Yield every literal in a part of a format's description."""
     if isinstance(part, str):
         yield part.strip().replace("{type}", "number")
     elif isinstance(part, tuple):
@@ -167,7 +173,7 @@ def _words_in(part: object) -> Iterator[str]:
 
 
 def _raw_closers(format_: ToolFormat) -> list[str]:
-    """What can end a string in which nothing is escaped: its own closer first."""
+    """Return the markers that can end a string in which nothing is escaped. The string's own closer comes first."""
     match format_.call.body:
         case Parameters(value=(_, closer)):
             return [closer.strip(), closers(format_)[0]]

@@ -1,4 +1,4 @@
-"""The benchmark of what a format costs the server for each chunk of output."""
+"""Measures the CPU time that the parser needs for each chunk of output in a format."""
 
 import time
 from collections.abc import Callable
@@ -38,6 +38,7 @@ def _as_answer(format_: ToolFormat, text: str) -> str:
 
 
 def _near_markers(format_: ToolFormat, size: int) -> str:
+    """Return text full of markers that lack their last character, which the parser must hold back and then release."""
     return _repeated("".join(f"{marker[:-1]}? " for marker in all_markers(format_)), size)
 
 
@@ -50,7 +51,10 @@ WORKLOADS: dict[str, Callable[[ToolFormat, int], str]] = {
 
 
 def seconds_per_chunk(format_: ToolFormat, workload: str = "source code in an argument", size: int = 10_000) -> float:
-    """The CPU time to parse four characters of one of `WORKLOADS`, of `size` characters: the best of a few runs."""
+    """Return the CPU time to parse one chunk of four characters, as the best of a few runs.
+
+    `workload` is a key of `WORKLOADS`, and `size` is the length of its text in characters.
+    """
     text = WORKLOADS[workload](format_, size)
     chunks = [text[start : start + CHUNK] for start in range(0, len(text), CHUNK)]
     _check_is_read(format_, text, size)
@@ -66,7 +70,7 @@ def seconds_per_chunk(format_: ToolFormat, workload: str = "source code in an ar
 
 
 def _check_is_read(format_: ToolFormat, text: str, size: int) -> None:
-    """A parser that gave up early would look fast."""
+    """Assert that the whole text comes out of the parser, because a parser that gave up early would look fast."""
     parser = new_parser(format_, [_TOOL])
     events: list[Event] = parser.feed(text) + parser.finish()
     reply = Reply.of(events)

@@ -1,4 +1,4 @@
-"""What the parser makes of a text, in a form that can be compared."""
+"""Runs the parser on a text, and returns the result in a form that tests can compare."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -13,20 +13,24 @@ from tabby_core.syntax.tags import THINK, TagPair
 
 
 class ReadCall(Struct):
+    """One call that the parser reported. Its status is "open" until its `CallEnd` arrives."""
+
     name: str
     arguments: str = ""
     status: str = "open"
 
     def decoded(self) -> Any:
-        """The arguments as a strict client reads them, or None if it would refuse them."""
+        """Return the arguments as a strict JSON client would decode them, or None if it would refuse them."""
         try:
             self.arguments.encode()
-            return json.loads(self.arguments, parse_constant=int)  # which refuses NaN and Infinity
+            return json.loads(self.arguments, parse_constant=int)  # `int` raises for NaN and Infinity
         except ValueError:
             return None
 
 
 class Reading(Struct):
+    """Everything that the parser found in one text. Neighbouring traces of one kind are joined."""
+
     reasoning: str
     content: str
     calls: list[ReadCall]
@@ -38,7 +42,7 @@ class Reading(Struct):
 
 
 def comparable(name: str, arguments: Any) -> tuple[str, str]:
-    """As text, in which true is not 1."""
+    """Return the call with its arguments as JSON text, because as Python values True would equal 1."""
     return name, json.dumps(arguments, ensure_ascii=False)
 
 
@@ -50,7 +54,7 @@ def new_parser(format_: ToolFormat, tools: Sequence[Tool] | None, *, trace: bool
 def read(
     format_: ToolFormat, chunks: str | Iterable[str], tools: Sequence[Tool] | None, *, cut_off: bool = False
 ) -> Reading:
-    """Parse, and check the promises that hold for any text."""
+    """Parse the chunks, and assert the guarantees that the parser gives for any text, such as the order of events."""
     chunks = [chunks] if isinstance(chunks, str) else list(chunks)
     text = "".join(chunks)
     parser = new_parser(format_, tools, trace=True)

@@ -1,4 +1,4 @@
-"""Awkward calls and texts, drawn from a seed and from a format's own markers."""
+"""Generates random replies that are hard to parse, from odd characters and pieces of a format's own markers."""
 
 import re
 from collections.abc import Sequence
@@ -42,17 +42,25 @@ _SCALARS = (0, 1, -7, 10**20, 0.5, -2.25, 3.0, 1e-07, 1e21, True, False, None)
 
 
 class Sample(Struct):
+    """One generated reply: its text, and the parts that the parser should find in it."""
+
     reasoning: str
     content: str
     calls: list[WrittenCall]
     tools: list[Tool]
-    text: str  # all of that, as the model writes it
+    text: str  # the reasoning, content and calls as the model would write them
 
     def holds_any(self, markers: Sequence[str]) -> bool:
+        """Return whether any string in the calls' arguments contains one of these markers."""
         return any(marker in text for call in self.calls for text in strings_in(call.arguments) for marker in markers)
 
 
 class ExampleGenerator:
+    """Makes random replies and texts for one format. The kit's `sampler` fixture makes one for each test.
+
+    The same seed gives the same examples.
+    """
+
     def __init__(self, format_: ToolFormat, seed: int) -> None:
         self.random = Random(seed)
         self._format = format_
@@ -62,18 +70,18 @@ class ExampleGenerator:
         return "".join(self._fragment() for _ in range(self.random.randint(0, most)))
 
     def reply(self) -> Sample:
-        """Reasoning, content and calls, of which only the calls are always there."""
+        """Return a reply with at least one call, and sometimes with reasoning and content."""
         format_, random = self._format, self.random
         names = random.sample(_NAMES, random.randint(1, 3) if format_.parallel else 1)
         calls = [WrittenCall(name, self._arguments()) for name in names]
         reasoning, content = random.choice(("", "Is 1 < 2?\nYes.")), random.choice(("", "I'll look: [1] {x}."))
         if format_.at_start and not lead_marker(format_):
-            content = ""  # after any text, these calls are text too
+            content = ""  # in such a format, a call that follows text is read as text
         text = self._reasoning(reasoning) + write_preamble(format_, content) + write_calls(format_, calls)
         return Sample(reasoning, content, calls, [tool_for(call) for call in calls], text)
 
     def mutated(self, text: str) -> str:
-        """With a few parts lost, doubled or replaced. Half of the cuts are at the edge of a marker."""
+        """Return the text with a few parts removed, doubled or replaced. About half of the edits hit a marker."""
         for _ in range(self.random.randint(1, 3)):
             found = [match.span() for marker in self._markers for match in re.finditer(re.escape(marker), text)]
             start = self.random.randint(0, len(text))
@@ -85,6 +93,7 @@ class ExampleGenerator:
         return text
 
     def chunkings(self, text: str) -> list[list[str]]:
+        """Return two ways to cut the text into chunks: letter by letter, and at random places."""
         cuts = sorted(self.random.choices(range(len(text) + 1), k=len(text) // 5))
         return [list(text), [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]]
 
@@ -118,7 +127,11 @@ class ExampleGenerator:
 
 
 def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
-    """Between tags nothing is escaped, so a key cannot hold its closer, nor a value a closer and what may follow."""
+    """Return whether the format cannot write this argument in a way that reads back unchanged.
+
+    Nothing between tags is escaped. So a key cannot contain its closing tag, and a value cannot contain a closing tag
+    followed by a tag that may come next.
+    """
     tags = format_.call.body
     if isinstance(tags, Elements):
         return _is_ambiguous_element(tags, key, value)
@@ -135,7 +148,10 @@ def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
 
 
 def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
-    """Nested values have no types either, so the items of an array must all be read in one way."""
+    """Do the work of `is_ambiguous` for `Elements`.
+
+    Nested values do not show their types, so all the items of an array must have the same schema.
+    """
     if any(stop in key for stop in (tags.open[1], "\n")) or key.join(tags.open).startswith(tags.close[0]):
         return True
     if isinstance(value, dict) and tags.item:
@@ -156,7 +172,7 @@ def strings_in(value: Any) -> list[str]:
 
 
 def tool_for(call: WrittenCall) -> Tool:
-    """A tool that requires just these arguments, of just these types."""
+    """Return a tool whose schema requires exactly this call's arguments, with their types."""
     return Tool(call.name, parameters=_schema_of(call.arguments))
 
 
@@ -169,4 +185,4 @@ def _schema_of(value: Any) -> JsonObject:
     return {"type": type_of(value)}
 
 
-Sampler = ExampleGenerator  # its name in the first release
+Sampler = ExampleGenerator  # a released name, which must stay importable

@@ -1,4 +1,4 @@
-"""Tools with varied schemas, as clients send them, drawn from a seed."""
+"""Generates random tools whose schemas use the JSON Schema features that real clients send."""
 
 from random import Random
 from typing import Any
@@ -46,7 +46,7 @@ _LEAVES: tuple[Any, ...] = (
 
 
 def random_tools(random: Random) -> list[Tool]:
-    """One name begins the other, so that a grammar must tell them apart."""
+    """Return two tools. One's name is a prefix of the other's, to test that a grammar tells them apart."""
     return [Tool(name, parameters=_top(random) | {"$defs": _DEFINITIONS}) for name in ("run", "run.all-2")]
 
 

@@ -1,4 +1,4 @@
-"""A model made up from a format's description, so that detection can be tested without anybody's template."""
+"""Builds a fake model from a format's description, so that detection can be tested without a real chat template."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,12 +20,16 @@ _TEMPLATE = """\
 
 
 def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints_calls: bool) -> ToolFormat | None:
-    """What is detected in a model whose tokenizer has the format's tags, and whose template may print its calls."""
+    """Return the one of `formats` that is detected in a fake model of the format `native`."""
     specimens, facts = stand_in(native, prints_calls=prints_calls)
     return best(rank_formats(formats, specimens, facts))
 
 
 def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimens, ModelFacts]:
+    """Return the rendered samples and the facts of a fake model of the format `native`.
+
+    Its tokenizer has the format's tags. With `prints_calls`, its chat template also writes past calls.
+    """
 
     def reply(message: JsonObject) -> str:
         content, given = str(message["content"] or ""), message.get("tool_calls", ()) if prints_calls else ()
@@ -40,11 +44,12 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
     facts = ModelFacts(
         added_tokens=added, named_tokens={"eos_token": "<turn:end>"}, architecture=next(iter(native.architectures), "")
     )
-    functions: Any = {"reply": reply}  # passed to the template as its special tokens are
+    functions: Any = {"reply": reply}  # the template receives this function in place of its named tokens
     return Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts), facts
 
 
 def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat | None:
+    """Return the one of `formats` that is detected in a real model, or None."""
     templates = facts.chat_templates
     source = templates.get("tool_use") or templates.get("default") or next(iter(templates.values()), "")
     specimens = Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts) if source else None

@@ -1,4 +1,4 @@
-"""Random walks through a grammar, as a model that writes whatever it is allowed to."""
+"""Generates random texts that a grammar allows, as a model would that picks any token which the mask permits."""
 
 from collections.abc import Iterable
 from random import Random
@@ -17,7 +17,7 @@ _PUNCTUATION = "\"'}])>,:=\n"
 
 
 class _Vocabulary(Tokenizer):
-    """Every byte, a stop token, and these words."""
+    """A small tokenizer for tests, with a token for each byte, a stop token, and a token for each given word."""
 
     def __init__(self, words: Iterable[str]) -> None:
         self.pieces = [*(bytes([byte]) for byte in range(256)), b"<stop>", *(word.encode() for word in words)]
@@ -30,6 +30,8 @@ class _Vocabulary(Tokenizer):
 
 
 class Walker:
+    """Compiles a format's grammars, checks texts against them, and generates texts from them. Each test makes one."""
+
     def __init__(self, format_: ToolFormat) -> None:
         markers = all_markers(format_)
         words = [word for word in dict.fromkeys((*markers, *FRAGMENTS)) if len(word.encode()) > 1]
@@ -44,13 +46,13 @@ class Walker:
         return self._compiler.compile(grammar, lambda: grammar).compiled()
 
     def refused(self, grammar: LLMatcher, text: str) -> str | None:
-        """The text from where the grammar refuses it, or None if it is all that the grammar asks for."""
+        """Return None if the grammar accepts the whole text, and otherwise the text from the first refused byte on."""
         matcher, data = grammar.deep_copy(), text.encode()
         taken = matcher.try_consume_tokens(list(data))
         return None if taken == len(data) and matcher.is_accepting() else data[taken:].decode(errors="replace")
 
     def walk(self, grammar: LLMatcher, random: Random) -> str | None:
-        """None if the walk did not come to an end."""
+        """Return a random text that the grammar accepts, or None if the text did not end within `MOST_STEPS`."""
         matcher, data = grammar.deep_copy(), b""
         for step in range(MOST_STEPS):
             if forced := matcher.compute_ff_bytes():
@@ -66,6 +68,7 @@ class Walker:
         return None
 
     def _choose(self, allowed: bytes, random: Random, haste: float) -> int:
+        """Pick an allowed token. `haste` is the chance of preferring markers and punctuation, which end the text."""
         draw = random.random()
         favoured = self._structure if draw < haste else self._awkward if draw < 0.9 else ()
         choices = [token_id for token_id in favoured if allowed[token_id]]
