@@ -1,1 +1,1 @@
-"""The bundled plugins for routes, commands and search: one package and one entry point each."""
+"""The bundled plugins for routes, commands and search. Each is a package with its own entry point."""

@@ -1,4 +1,4 @@
-"""With real weights, a tool loop's second turn finds the first prompt and its reply in the cache, in each protocol."""
+"""Tests, on real weights and in each protocol, that a tool loop's second turn finds the first turn in the cache."""
 
 from typing import NamedTuple
 
@@ -74,7 +74,8 @@ def messages_loop(url, system):
 
 @pytest.mark.parametrize("loop", [chat_loop, responses_loop, messages_loop])
 def test_the_second_turn_reuses_the_first_prompt_and_its_reply(url, loop):
-    first, second = loop(url, f"{loop.__name__} is your name.")  # so that no protocol warms the cache for another
+    # Each protocol gets its own prompt, so that none fills the cache for another.
+    first, second = loop(url, f"{loop.__name__} is your name.")
     print(loop.__name__, first, second)
     assert first.cached < 8 < first.reply
     assert first.prompt + first.reply - 8 <= second.cached < second.prompt

@@ -1,4 +1,4 @@
-"""What the Responses and Messages plugins must both do with a request."""
+"""Tests the handling of requests that the Responses and Messages plugins must have in common."""
 
 import pytest
 
@@ -61,7 +61,7 @@ def stage(tmp_path_factory):
 
 
 def spoiled(value):
-    """Copies of a JSON value, each with one part missing or of another kind."""
+    """Yield copies of a JSON value, each with one part missing or of another type."""
     yield from (None, -1, "é", [], {})
     if isinstance(value, dict):
         for key, member in value.items():

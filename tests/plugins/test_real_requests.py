@@ -1,4 +1,4 @@
-"""What real clients send, in each of the three protocols."""
+"""Tests the fields and histories that real clients send, in each of the three protocols."""
 
 import json
 

@@ -1,15 +1,20 @@
-"""What is loaded, and what could be. As in TabbyAPI, only the admin key sees models that are not loaded."""
+"""Routes that describe the loaded models and list those that can be loaded.
+
+As in TabbyAPI, only a caller with the admin key sees models that are not loaded.
+"""
 
 import time
 from collections.abc import Iterable
 
 from tabby_core.api import HttpRequest, JsonObject, ModelInfo, Models, Route
 
-# Front ends read these from every model, so they are there even for a backend that has no such key.
+# Front ends read these keys from every model, so they are sent even if the backend has no such setting.
 _USUAL_PARAMETERS = {"cache_size": None, "cache_mode": None, "rope_scale": 1.0, "rope_alpha": 1.0, "chunk_size": None}
 
 
 class Catalogue:
+    """The handlers that list and describe models. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
         self._created = int(time.time())
@@ -54,7 +59,7 @@ class Catalogue:
         return _list_of(map(self._card, dict.fromkeys(names)))
 
     async def props(self, request: HttpRequest) -> JsonObject:
-        """In llama-server's shape. The path is only the name, as a user has no business with the server's folders."""
+        """Describe a model in llama-server's shape. `model_path` is only its name, to hide the server's folders."""
         model = await self._models.get(request.query.get("model", ""))
         return {
             "total_slots": model.max_batch_size,

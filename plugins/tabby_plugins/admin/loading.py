@@ -1,4 +1,4 @@
-"""Loads a model, streaming its progress, and unloads one."""
+"""Routes that load and unload a model. A load streams its progress as server-sent events."""
 
 import asyncio
 import contextlib
@@ -11,23 +11,30 @@ from tabby_core.api import ApiError, EventStream, HttpRequest, JsonObject, Model
 
 logger = logging.getLogger(__name__)
 
-# A load that fails at once gets an HTTP status. One that is silent for longer gets a stream, with its keep-alives.
+# How long a load may be silent before its stream starts. A load that fails sooner gets an HTTP error status. A slower
+# one needs the stream, whose keep-alive comments hold the connection open.
 _SECONDS_BEFORE_STREAMING = 5
 _NAME_KEYS = ("model_name", "name")
 _DRAFT_KEYS = ("draft_model", "draft")
 
-Step = tuple[int, int] | list[str] | Exception  # progress; then the keys that had no effect, or the failure
+# What a load reports: (steps done, steps in all) while it runs, and at the end either the request's keys that had no
+# effect, or the exception.
+Step = tuple[int, int] | list[str] | Exception
 
 
 class UnloadRequest(Struct):
+    """The body of `POST /v1/model/unload`. Either field names the model."""
+
     model_name: str | None = None
     model: str | None = None
 
 
 class Loading:
+    """The handlers that load and unload models. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._loads: set[asyncio.Task[None]] = set()  # each goes on if its client leaves
+        self._loads: set[asyncio.Task[None]] = set()  # a load continues even if its client disconnects
 
     def routes(self) -> list[Route]:
         return [
@@ -74,7 +81,7 @@ async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[byte
     total = 1
     while isinstance(step, tuple):
         done, total = step
-        if done:  # TabbyAPI's clients open their progress bar at 1
+        if done:  # step 0 is not sent, because TabbyAPI's clients open their progress bar at step 1
             yield sse({"model_type": "model", "module": done, "modules": total, "status": "processing"})
         step = await steps.get()
     if isinstance(step, Exception):
@@ -83,7 +90,7 @@ async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[byte
 
 
 def _settings_in(body: JsonObject) -> JsonObject:
-    """TabbyAPI's nested body as the flat keys of a model's config."""
+    """Return the settings in TabbyAPI's nested request body as the flat keys of a model's config."""
     settings = {key: value for key, value in body.items() if key not in (*_NAME_KEYS, *_DRAFT_KEYS)}
     for key in _DRAFT_KEYS:
         if not isinstance(draft := body.get(key) or {}, dict):
@@ -93,13 +100,17 @@ def _settings_in(body: JsonObject) -> JsonObject:
         settings["tool_format"] = "none"
     settings = {key: value for key, value in settings.items() if value not in (None, "", [], {})}
     for key in settings:
-        if key.startswith("remote_") or key.endswith("_dir"):  # the core would drop them, and load something else
+        # The core would ignore these keys and load a different model than the client meant, so they are refused.
+        if key.startswith("remote_") or key.endswith("_dir"):
             raise ApiError(f"only config.yml may set {key:.80}", param=key[:80])
     return settings
 
 
 def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:
-    """Front ends send every key that they know, so one that is switched off is not worth a word."""
+    """Return the request's keys that the load ignored.
+
+    Front ends send every key that they know, so keys whose value is false or zero are not reported.
+    """
     return [
         key
         for key, value in settings.items()

@@ -1,14 +1,14 @@
-"""What this server is, what a key may do, and which of TabbyAPI's features it lacks."""
+"""Routes that identify the server, report a key's permissions, and answer for TabbyAPI features that it lacks."""
 
 from functools import partial
 from importlib import metadata
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, Route
 
-# Loader front ends ask for these lists as they connect, and give up on an error.
+# Front ends fetch these lists when they connect, and give up on an error, so the routes return empty lists.
 _ALWAYS_EMPTY = ("/v1/lora", "/v1/loras", "/v1/lora/list", "/v1/model/embedding/list")
 _REFUSED = {
-    "/v1/download": "no request can make this server download: put the model in model_dir, or its hub id in config.yml",
+    "/v1/download": "this server does not download on request: put the model in model_dir, or its hub id in config.yml",
     "/v1/lora/load": "LoRA is not supported: merge the adapter into the model",
     "/v1/model/embedding/load": "embedding models are not supported",
 }
@@ -25,7 +25,7 @@ def service_routes() -> list[Route]:
 
 async def _service_info(_request: HttpRequest) -> JsonObject:
     return {
-        "version": 0.1,  # of this document's shape
+        "version": 0.1,  # the version of this document's schema, not of the server
         "software": {"name": "tabby-core", "version": metadata.version("tabby-core")},
         "api": {"openai": {"name": "OpenAI API", "relative_url": "/v1", "version": 1}},
     }

@@ -1,4 +1,4 @@
-"""Lists and switches a loaded model's chat template and sampler preset."""
+"""Routes that list and switch a loaded model's chat template and sampler preset."""
 
 from msgspec import Struct
 
@@ -7,20 +7,28 @@ from tabby_plugins.admin.catalogue import template_name
 
 
 class ModelChoice(Struct, kw_only=True):
+    """A request body that may name the model to change."""
+
     model: str | None = None
 
 
 class TemplateChoice(ModelChoice, kw_only=True):
+    """The body of `POST /v1/template/switch`. Either name field names the template."""
+
     prompt_template_name: str | None = None
     name: str | None = None
 
 
 class PresetChoice(ModelChoice, kw_only=True):
+    """The body of `POST /v1/sampling/override/switch`: the name of a preset, or the values of one."""
+
     preset: str | None = None
     overrides: JsonObject | None = None
 
 
 class Switches:
+    """The handlers for templates and sampler presets. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
 
@@ -43,7 +51,9 @@ class Switches:
     async def switch_template(self, request: HttpRequest) -> None:
         choice: TemplateChoice = request.body
         if not (name := choice.prompt_template_name or choice.name):
-            raise ApiError("prompt_template_name must be one of /v1/templates", param="prompt_template_name")
+            raise ApiError(
+                "prompt_template_name must be one of the names in /v1/templates", param="prompt_template_name"
+            )
         await self._models.switch_template(name, _model_of(request))
 
     async def unload_template(self, request: HttpRequest) -> None:
@@ -57,7 +67,9 @@ class Switches:
     async def switch_preset(self, request: HttpRequest) -> None:
         choice: PresetChoice = request.body
         if not (preset := choice.preset or choice.overrides):
-            raise ApiError("give preset, one of /v1/sampling/overrides, or overrides", param="preset")
+            raise ApiError(
+                "give preset (a name from /v1/sampling/overrides) or overrides (sampler values)", param="preset"
+            )
         self._models.switch_preset(preset, _model_of(request))
 
     async def unload_preset(self, request: HttpRequest) -> None:

@@ -1,4 +1,4 @@
-"""Text or a chat to token ids, and ids to text. Front ends count their context with these."""
+"""Routes that encode text or a chat to token ids, and decode ids. Front ends use them to measure their prompts."""
 
 from typing import Literal
 
@@ -20,16 +20,22 @@ from tabby_core.api import (
 
 
 class TextPart(Struct):
+    """One part of a message's content. Only text can be encoded."""
+
     type: Literal["text"]
     text: str
 
 
 class CountedFunction(Struct):
+    """The name and arguments of a call in a chat that is to be encoded."""
+
     name: str
     arguments: str | JsonObject = ""
 
 
 class CountedCall(Struct):
+    """One entry of a message's `tool_calls`."""
+
     function: CountedFunction
     id: str = ""
 
@@ -40,6 +46,8 @@ class CountedCall(Struct):
 
 
 class CountedMessage(Struct):
+    """One message of a chat that is to be encoded, in OpenAI's shape."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"] = "user"
     content: str | list[TextPart] | None = None
     reasoning_content: str | None = None
@@ -53,6 +61,8 @@ class CountedMessage(Struct):
 
 
 class EncodeRequest(Struct):
+    """The body of `POST /v1/token/encode`. `text` is a text or a list of messages."""
+
     text: str | list[CountedMessage]
     model: str | None = None
     add_bos_token: bool = True
@@ -62,12 +72,16 @@ class EncodeRequest(Struct):
 
 
 class DecodeRequest(Struct):
+    """The body of `POST /v1/token/decode`."""
+
     tokens: list[int]
     model: str | None = None
     decode_special_tokens: bool = True
 
 
 class Tokens:
+    """The handlers that encode and decode tokens. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
 
@@ -92,9 +106,10 @@ class Tokens:
         return {"text": text}
 
     async def _encode_chat(self, messages: list[CountedMessage], body: EncodeRequest) -> list[int]:
-        """The ids that a chat request would begin with, before the header of the reply."""
+        """Return the token ids of these messages as a chat prompt, without the header that starts the reply."""
         model = body.model or ""
-        bos = await self._services.tokenize(RawPrompt(add_bos=True), model)  # fails for a model without a tokenizer
+        # This also raises the error for a model that has no tokenizer.
+        bos = await self._services.tokenize(RawPrompt(add_bos=True), model)
         conversation = Conversation(
             messages=[message.message() for message in messages],
             template_vars=(body.template_vars or {}) | (body.chat_template_kwargs or {}),

@@ -1,8 +1,8 @@
-"""Errors in Anthropic's shape, and in the words that its clients look for."""
+"""Converts errors to Anthropic's shape, with the exact phrases that its clients match."""
 
 from tabby_core.api import ApiError, ContextOverflowError, JsonObject
 
-THREAD_UNSUPPORTED = "thread_unsupported_request"  # on which the SDK sends the whole conversation again
+THREAD_UNSUPPORTED = "thread_unsupported_request"  # this code makes the SDK resend the whole conversation
 
 _KINDS = {
     401: "authentication_error",

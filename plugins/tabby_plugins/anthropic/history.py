@@ -1,4 +1,4 @@
-"""Turns messages of content blocks into the core's messages."""
+"""Converts Anthropic's messages, which are lists of content blocks, to the core's `Message` type."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -11,7 +11,8 @@ from tabby_core.api import ApiError, JsonObject, Message, ToolCall, refuse_first
 from tabby_plugins.anthropic.errors import unsupported
 from tabby_plugins.anthropic.signatures import hidden_in
 
-# Some agents open the system prompt with this line of accounting. It changes, which would defeat the prefix cache.
+# Some agents start the system prompt with a billing line that has this prefix. The line is removed, because it changes
+# between requests and would make every prompt miss the engine's cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 _KNOWN_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
@@ -21,13 +22,15 @@ Content = str | list[JsonObject] | None
 
 
 class Source(Struct):
+    """The `source` of a document block."""
+
     type: str
     data: str | None = None
     content: Content = None
 
 
 class Block(Struct):
-    """The fields of every type of block that has text for the model."""
+    """A content block of a known type. It has the fields of all those types, and `type` says which ones apply."""
 
     type: str
     text: str | None = None
@@ -46,15 +49,17 @@ class Block(Struct):
 
 
 class Turn(Struct):
+    """One entry of a request's `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[JsonObject]
 
 
-Placed = tuple[Block, str]  # with its path in the request
+Placed = tuple[Block, str]  # a block, and its path in the request for error messages
 
 
 def read_messages(system: Content, turns: list[Turn]) -> list[Message]:
-    """Neighbouring turns of one role count as one."""
+    """Return the system prompt and the turns as messages. Consecutive turns of one role are merged."""
     instructions = _joined(
         text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in _texts(system, "system")
     )
@@ -67,11 +72,12 @@ def read_messages(system: Content, turns: list[Turn]) -> list[Message]:
         refuse_first_media(messages, placed)
         for block, field in placed if len(turns) == 1 else ():
             if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
-                raise unsupported(f"{field}.citations", "this server cannot cite")
+                raise unsupported(f"{field}.citations", "this server cannot cite sources, so turn citations off")
     return messages
 
 
 def _reply(blocks: list[Placed]) -> list[Message]:
+    """Return the blocks of an assistant turn as one message, or as none if they are empty."""
     texts, thoughts, calls = [], [], []
     for block, field in blocks:
         if block.type == "thinking":
@@ -86,7 +92,10 @@ def _reply(blocks: list[Placed]) -> list[Message]:
 
 
 def _prompting(role: Literal["user", "system"], blocks: list[Placed]) -> list[Message]:
-    """Results come first, since templates want them right after their calls."""
+    """Return the messages of a user or system turn.
+
+    Tool results come before the turn's text, because chat templates expect them right after their calls.
+    """
     results = [_result(block, field) for block, field in blocks if block.type == "tool_result"]
     text = _joined(_text(block, field) for block, field in blocks if block.type != "tool_result")
     return [*results, Message(role, text)] if text or not results else results
@@ -94,7 +103,7 @@ def _prompting(role: Literal["user", "system"], blocks: list[Placed]) -> list[Me
 
 def _result(block: Block, field: str) -> Message:
     text = _joined(_texts(block.content, f"{field}.content"))
-    if block.is_error:  # no template has a place for the flag
+    if block.is_error:  # chat templates have no error flag, so the text must say it
         text = f"Error: {text or 'the tool failed'}"
     return Message("tool", text, call_id=_given(block.tool_use_id, field, "tool_use_id"))
 
@@ -120,7 +129,7 @@ def _placed(content: Content, field: str) -> list[Placed]:
 
 
 def _read(block: JsonObject, field: str) -> Block:
-    """A block of an unknown type becomes a text block."""
+    """Validate one block. A block of an unknown type becomes a text block."""
     kind = _given(block.get("type"), field, "type")
     if kind not in _KNOWN_TYPES:
         return Block("text", "" if kind == "redacted_thinking" else text_of_block(block))
@@ -141,6 +150,7 @@ def _joined(texts: Iterable[str | None]) -> str:
 
 
 def _given(value: T | None, field: str, key: str) -> T:
+    """Return the value of a required field, or raise `ApiError` if it is missing."""
     if value is None:
         raise ApiError(f"{field}.{key}: this field is required", param=f"{field}.{key}")
     return value

@@ -1,4 +1,4 @@
-"""A request as the Messages API spells it, and its translation to a conversation."""
+"""The body of a Messages API request, and its translation to a `GenerationRequest`."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -20,7 +20,7 @@ from tabby_core.api import (
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
 from tabby_plugins.anthropic.history import Turn, read_messages
 
-_NO_COMPACTION = "this server does not compact a history"
+_NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 _REFUSED = {
     "mcp_servers": "this server runs no tools, so connect to them in the client",
     "container": "this server runs no code",
@@ -37,6 +37,8 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 
 class DeclaredTool(Struct):
+    """One entry of `tools`."""
+
     type: str | None = None
     name: str | None = None
     description: str | None = None
@@ -46,30 +48,42 @@ class DeclaredTool(Struct):
 
 
 class ToolChoice(Struct):
+    """A request's `tool_choice`. "any" requires some call, and "tool" requires a call of the tool `name`."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class OutputFormat(Struct):
+    """The JSON Schema that the answer must match."""
+
     type: Literal["json_schema"]
     schema: JsonObject
 
 
 class OutputConfig(Struct):
+    """A request's `output_config`: the reasoning effort and the answer's format."""
+
     effort: str | None = None
     format: OutputFormat | None = None
 
 
 class ContextEdit(Struct):
+    """One entry of `context_management.edits`. Only its type is read."""
+
     type: str
 
 
 class ContextManagement(Struct):
+    """A request's `context_management`, which asks the server to shorten the history."""
+
     edits: list[ContextEdit] | None = None
 
 
 class MessagesRequest(ExtraFields, kw_only=True):
+    """The body of `POST /v1/messages` and of `POST /v1/messages/count_tokens`."""
+
     model: str | None = None
     messages: list[Turn]
     system: str | list[JsonObject] | None = None
@@ -79,13 +93,13 @@ class MessagesRequest(ExtraFields, kw_only=True):
     output_format: OutputFormat | None = None  # the older name of output_config.format
     stream: bool | None = None
 
-    max_tokens: Annotated[int, Meta(ge=-1)] | None = None  # 0 only fills the cache, and -1 means no limit
+    max_tokens: Annotated[int, Meta(ge=-1)] | None = None  # 0 only fills the cache with the prompt; -1 means no limit
     stop_sequences: list[str] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Count | None = None
 
-    # These would change the answer, and cannot be served.
+    # The server does not support these fields. It refuses them, because ignoring them would change the answer.
     thread: Any = None
     mcp_servers: Any = None
     container: Any = None
@@ -121,7 +135,8 @@ class MessagesRequest(ExtraFields, kw_only=True):
         for field, reason in _REFUSED.items():
             if getattr(self, field):
                 raise unsupported(field, reason)
-        # Edits that clear old blocks only save tokens: without them the model sees more, and the client nothing else.
+        # Edits that clear old blocks are accepted and ignored. They only save tokens, so without them the model sees
+        # more of the history, and nothing changes for the client.
         for index, edit in enumerate((self.context_management.edits if self.context_management else None) or ()):
             if not edit.type.startswith("clear_"):
                 raise unsupported(f"context_management.edits[{index}]", _NO_COMPACTION)
@@ -147,14 +162,15 @@ class MessagesRequest(ExtraFields, kw_only=True):
         conversation = self.with_thinking(conversation)
         if self._thinking_type == "between_tools" and last.role != "tool":
             return structs.replace(conversation, thinking=False, reasoning_budget=0)
-        # A model may write a few tokens of reasoning before it can be stopped.
+        # With thinking disabled, reasoning is also hidden, because a model may write a few tokens of it before it can
+        # be stopped.
         return structs.replace(conversation, hide_reasoning=True) if self._thinking_type == "disabled" else conversation
 
     def _tools(self) -> Iterator[Tool]:
         for index, tool in enumerate(self.tools or ()):
             kind = tool.type or "custom"
             if kind.startswith("tool_search_"):
-                continue  # every tool is in the prompt, so there is none to search for
+                continue  # a search tool is not needed, because the prompt already shows every tool
             if kind != "custom":
                 reason = f"{kind!r:.40} is defined by Anthropic; declare a tool with a name and an input_schema"
                 raise unsupported(f"tools[{index}]", reason)

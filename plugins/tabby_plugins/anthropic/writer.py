@@ -1,4 +1,4 @@
-"""Turns a generation's events into a message. The same pass makes the frames of a stream and the unstreamed whole."""
+"""Converts a generation's events to an Anthropic message, either whole or as a stream of server-sent events."""
 
 import secrets
 from collections.abc import AsyncGenerator
@@ -32,6 +32,11 @@ _encode = msgspec.json.Encoder().encode
 
 
 class MessageWriter:
+    """Writes one reply. The route's handler makes it, and it runs on the event loop.
+
+    A single pass over the events builds both the stream and the whole message, so the two always agree.
+    """
+
     def __init__(self, generation: Generation, request: MessagesRequest, context_length: int | None) -> None:
         self._generation = generation
         self._request = request
@@ -41,10 +46,10 @@ class MessageWriter:
         self._has_broken_call = False
 
         self._index = -1
-        self._kind = ""  # of the open block
+        self._kind = ""  # the type of the open content block, or "" if none is open
         self._block: JsonObject = {}
         self._pieces: list[str] = []
-        self._template = b""  # of its deltas; none if its text is hidden
+        self._template = b""  # the encoded delta event of that block, with %b for the text; empty if it is hidden
 
         self._message: JsonObject = {
             "id": f"msg_{secrets.token_hex(16)}",
@@ -91,12 +96,15 @@ class MessageWriter:
         return b"".join(frames)
 
     def _write_border(self, event: Event) -> None:
+        """Handle an event that opens or closes a block, or that ends the message."""
         match event:
             case CallStart():
                 self._open("tool_use", id=event.id, name=event.name, input={})
             case CallEnd(status="complete"):
                 self._stop(input=msgspec.Raw("".join(self._pieces)))
-            case CallEnd(status="broken"):  # input must be an object, and must not pass for the tool's arguments
+            # `input` must be an object. The broken text goes under its own key, so that no client takes it for the
+            # tool's arguments.
+            case CallEnd(status="broken"):
                 self._has_broken_call = True
                 self._stop(input={"unparsed_arguments": "".join(self._pieces)})
             case CallEnd():
@@ -142,7 +150,8 @@ class MessageWriter:
             usage, window = finish.usage, self._context_length
             is_full = window is not None and usage.prompt_tokens + usage.completion_tokens >= window
             return "model_context_window_exceeded" if is_full else "max_tokens"
-        if self._has_broken_call:  # the SDK closes streamed JSON by itself, so on "tool_use" it would run half a call
+        # The SDK completes unclosed JSON by itself, so with the reason "tool_use" a client would run half a call.
+        if self._has_broken_call:
             return "schema_enforcement_failed"
         if finish.reason == "tool_calls":
             return "tool_use"

@@ -1,4 +1,4 @@
-"""TabbyML's API, for its editor extensions, and `tabby-core events`, which reports how its completions fared."""
+"""TabbyML's code completion API, which its editor extensions use, and the command `tabby-core events`."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tabby-core events`: how often people took the completions that they saw."""
+"""`tabby-core events`, which reads the event log and reports how often users accepted the completions they saw."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from tabby_plugins.code_completion.records import VERSION
 
 
 class _Line(Struct):
-    """What the report needs of any record."""
+    """The fields of an event log record that the report needs."""
 
     version: int
     type: str
@@ -22,22 +22,24 @@ class _Line(Struct):
 
 
 class Acceptance(Struct, frozen=True):
-    """Each completion counts once, however many events it has."""
+    """One row of the report. Each completion counts at most once in a column, however many events it has."""
 
     language: str
     completions: int
     shown: int
     accepted: int
     dismissed: int
-    rate: float | None
+    rate: float | None  # accepted / shown, or None if none was shown
 
 
 def events_command(load_config: Callable[[Path | None], Config]) -> click.Command:
     @click.command()
-    @click.option("--config", "config_file", type=click.Path(path_type=Path), help="Default: ./config.yml.")
-    @click.option("--json", "as_json", is_flag=True, help="Print a list of objects, one a language.")
+    @click.option(
+        "--config", "config_file", type=click.Path(path_type=Path), help="Read this config file. Default: ./config.yml."
+    )
+    @click.option("--json", "as_json", is_flag=True, help="Print a JSON list with one object for each language.")
     def events(config_file: Path | None, as_json: bool) -> None:
-        """Print the acceptance rates of code completions, by language."""
+        """Print how often users accepted code completions, for each language."""
         folder = load_config(config_file).data_dir / "events"
         counts = _count(_read(folder))
         rows = [_row(language, counts[language]) for language in sorted(counts)]
@@ -103,7 +105,7 @@ def _print_table(rows: list[Acceptance]) -> None:
     table = [Acceptance.__struct_fields__]
     for row in rows:
         language, *numbers, rate = msgspec.structs.astuple(row)
-        name = repr(language)[1:-1]  # a client chose it, and it must not steer the terminal
+        name = repr(language)[1:-1]  # escaped, because a client's text must not control the terminal
         table.append((name, *map(str, numbers), "-" if rate is None else f"{rate:.1%}"))
     width = max(len(name) for name, *_ in table)
     for name, *cells in table:

@@ -1,4 +1,7 @@
-"""`POST /v1/completions`, for a body with `segments` or `debug_options`."""
+"""Serves TabbyML's `POST /v1/completions`: builds a prompt from the code around the cursor, and completes it.
+
+OpenAI's route has the same path. This one gets the requests whose body has `segments` or `debug_options`.
+"""
 
 import asyncio
 import time
@@ -38,10 +41,12 @@ from tabby_plugins.code_completion.wire import (
     Segments,
 )
 
-_MIN_ROOM = 32  # tokens
+_MIN_ROOM = 32  # the smallest prompt, in tokens, that is worth another try after a context overflow
 
 
 class _Task(Struct, frozen=True):
+    """One request, with the model and the prompt layout that serve it."""
+
     request: CompletionRequest
     debug: DebugOptions
     language: str
@@ -50,6 +55,8 @@ class _Task(Struct, frozen=True):
 
 
 class Completer:
+    """The handler of completion requests. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, services: Services, settings: CompletionSettings, search: Search, log: EventLog) -> None:
         self._services = services
         self._settings = settings
@@ -95,7 +102,7 @@ class Completer:
             return prompt, await self._generate(task, prompt)
         if (sent := task.request.segments) is None:
             raise ApiError("Send `segments`, or `debug_options.raw_prompt`.", param="segments")
-        # Models know LF far better than CRLF.
+        # The model gets LF line endings, which it knows far better than CRLF. The reply gets the file's own endings.
         segments = replace(sent, prefix=_with_lf(sent.prefix), suffix=_with_lf(sent.suffix or ""))
         prompt, reply = await self._fill_in(task, segments)
         text = _with_lf(reply.content.removeprefix(prompt.held_back))
@@ -113,13 +120,14 @@ class Completer:
             prompt = await builder.build(segments, retrieved, room, settings.snippet_tokens)
             try:
                 return prompt, await self._generate(task, prompt)
-            except ContextOverflowError:  # a remote model's context and token counts may be only guesses
+            # A remote model's context length and token counts may be estimates, so try again with half the prompt.
+            except ContextOverflowError:
                 room //= 2
                 if room < _MIN_ROOM:
                     raise
 
     async def _generate(self, task: _Task, prompt: CodePrompt) -> Reply:
-        if not any(span.text for span in prompt.spans):  # an empty file, and a model with no markers
+        if not any(span.text for span in prompt.spans):  # the file is empty, and the layout adds no markers
             return Reply("", "", (), Finish("stop"))
         tokens = stop_tokens(task.model, task.layout)
         seed = task.request.seed
@@ -128,7 +136,7 @@ class Completer:
                 prompt=RawPrompt(tuple(defused(task.model, prompt.spans))),
                 model=task.model.name,
                 max_tokens=self._settings.max_tokens,
-                # A remote engine answers in text, where SentencePiece's ▁ is a space.
+                # A remote engine sends text, in which SentencePiece's ▁ appears as a space.
                 stop=(*language_named(task.language).stops(), *(token.replace("▁<", " <") for token in tokens)),
                 stop_token_ids=tuple(task.model.added_tokens[token].id for token in tokens),
                 sampling=Sampling(temperature=task.request.temperature or 0, seed=seed and seed % 2**63),
@@ -145,6 +153,6 @@ def _with_lf(text: str) -> str:
 
 
 def _line_ending(segments: Segments) -> str:
-    """The one that most of the file's lines have."""
+    """Return the line ending that most of the file's lines have."""
     text = segments.prefix + (segments.suffix or "")
     return "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"

@@ -1,6 +1,7 @@
-"""Appends completions and `POST /v1/events` to data_dir/events, one file a day.
+"""Appends completions, and the events that editors send about them, to one file a day in data_dir/events.
 
-One thread writes, in order. An event is on disk before its 200, and so, being earlier, is its completion.
+One thread writes all records, in order. `POST /v1/events` answers only once its event is on disk. The record of the
+completion was queued earlier, so it has been written by then too.
 """
 
 import asyncio
@@ -22,6 +23,11 @@ _RECORDS = {"view": View, "select": Select, "dismiss": Dismiss}
 
 
 class EventLog:
+    """The event log, and the handler of `POST /v1/events`.
+
+    `tabby_routes` makes one. Its public methods run on the event loop, and pass the writing to the log's own thread.
+    """
+
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / "events"
         self._writer = ThreadPoolExecutor(1, "event-log")
@@ -43,7 +49,7 @@ class EventLog:
         return Response(media_type="text/plain")
 
     def append_soon(self, record: Record) -> None:
-        """For a completion, which must neither wait for the disk nor fail with it."""
+        """Queue a record and return at once. A completion must not wait for the disk, or fail if the disk does."""
         self._writer.submit(self._append, record, durably=False)
 
     def _append(self, record: Record, *, durably: bool) -> None:
@@ -59,12 +65,12 @@ class EventLog:
 
 
 def _append_line(file: Path, line: bytes, *, durably: bool) -> None:
-    # Opened each time, so that the operator may move or delete old files at any moment.
+    # The file is opened for each line, so that the operator may move or delete log files at any time.
     file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with file.open("a+b") as log:
         if log.tell():
             log.seek(-1, os.SEEK_END)
-            if log.read(1) != b"\n":  # a full disk cut the last line short, and that must not spoil this one
+            if log.read(1) != b"\n":  # a full disk cut the last line short, so start a new line
                 line = b"\n" + line
         log.write(line + b"\n")
         log.flush()

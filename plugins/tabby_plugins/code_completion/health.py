@@ -1,4 +1,4 @@
-"""`/v1/health` and `/v1beta/server_setting`, by which an editor decides whether to ask for completions."""
+"""Serves `/v1/health` and `/v1beta/server_setting`, which an editor reads before it asks for completions."""
 
 import asyncio
 import os
@@ -14,19 +14,22 @@ _MODEL_NAME = re.compile(r"^\s*model name\s*: *(.+)", re.IGNORECASE | re.MULTILI
 
 
 class Health:
+    """The handler of `/v1/health`. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, models: Models, model_name: str) -> None:
         self._models = models
         self._model_name = model_name
 
     async def answer(self, _: HttpRequest) -> JsonObject:
-        # An editor asks again after a 503. After a 200 with no model, it leaves completion off for good.
+        # Without a model the answer is 503, which an editor retries. After a 200 that names no model, it would turn
+        # completion off and not ask again.
         if self._models.starting:
             raise ApiError("The models are still loading.", status=503)
         try:
             model = await self._models.get(self._model_name)
         except ApiError as error:
             raise ApiError(error.message, status=503, code=error.code) from error
-        first = self._models.loaded()[0]  # inline edits name no model
+        first = self._models.loaded()[0]  # an editor's inline edits name no model, so they go to the first
         state = {"model": model.name, "chat_model": first.name if first.template else None, "device": model.device}
         return state | await asyncio.to_thread(_machine)
 
@@ -51,5 +54,5 @@ def _cpu_name() -> str:
         return output_of("sysctl", "-n", "machdep.cpu.brand_string")
     table = Path("/proc/cpuinfo")
     name = _MODEL_NAME.search(table.read_text() if table.exists() else "")
-    name = name or _MODEL_NAME.search(output_of("lscpu"))  # on Arm the table has only numbers
+    name = name or _MODEL_NAME.search(output_of("lscpu"))  # on Arm, /proc/cpuinfo has numeric ids and no name
     return name[1] if name else platform.processor() or platform.machine()

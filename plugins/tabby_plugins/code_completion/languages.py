@@ -4,16 +4,19 @@ from msgspec import Struct
 
 
 class Language(Struct, frozen=True):
-    comment: str = ""
-    keywords: str = ""  # those that begin something new when they start an unindented line
+    """The comment syntax of a programming language, and the keywords at which a completion stops."""
+
+    comment: str = ""  # the text that starts a comment
+    keywords: str = ""  # separated by spaces; each begins a new definition when it starts an unindented line
     comment_end: str = ""
 
     def stops(self) -> tuple[str, ...]:
-        """A blank line, and an unindented comment or keyword."""
+        """Return the stop strings of a completion: a blank line, or an unindented comment or keyword."""
         starts = [f"{keyword} " if keyword[-1].isalpha() else keyword for keyword in self.keywords.split()]
         return tuple(f"\n{start}" for start in ("\n", "\r\n", self.comment, *starts) if start)
 
     def commented(self, text: str) -> str:
+        """Return the text with each line turned into a comment."""
         if self.comment_end:
             text = text.replace(self.comment_end, " ".join(self.comment_end))
         lines = (f"{self.comment or '//'} {line} {self.comment_end}" for line in text.splitlines())
@@ -23,7 +26,7 @@ class Language(Struct, frozen=True):
 _SCRIPT = "async class const export function import let var"
 _C = "#define #include enum extern static struct typedef union void"
 
-# By the names that VS Code, Vim and IntelliJ give them.
+# Each key lists, separated by spaces, the names that VS Code, Vim and IntelliJ use for the languages.
 _LANGUAGES = {
     "python": Language("#", "async class def from import @"),
     "rust": Language("//", "async const enum extern fn impl mod pub static struct trait type use #["),

@@ -1,6 +1,7 @@
-"""How each family of models wants the code around the cursor, and other files before it.
+"""The fill-in-the-middle prompt layout of each family of code models, and its detection from a model's tokens.
 
-A template's own text is trusted, so its markers become tokens. What fills its `{fields}` never is.
+A layout is a template with fields such as `{prefix}` and `{suffix}`. The template's own text is trusted, so its markers
+are encoded as control tokens. The code that fills the fields is always encoded as ordinary text.
 """
 
 import re
@@ -16,14 +17,16 @@ _SPACED_MARKER = re.compile(r" ?(<[^<>\s]+>)")
 
 
 class MultiFile(Struct, frozen=True):
-    """A model's own way to show several files."""
+    """The templates of a model that was trained on several files of a repository in one prompt."""
 
     header: str
     other_file: str
-    this_file: str  # in place of the layout's template
+    this_file: str  # replaces `Layout.template` for the file that is being edited
 
 
 class Layout(Struct, frozen=True):
+    """How a model expects the code before and after the cursor, and optionally other files, in its prompt."""
+
     template: str
     multi_file: MultiFile | None = None
 
@@ -31,7 +34,7 @@ class Layout(Struct, frozen=True):
 _QWEN = "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>"
 _STARCODER = "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>"
 
-# The first whose markers are all in the vocabulary is the model's.
+# A model gets the first layout whose markers are all among its added tokens.
 _LAYOUTS = (
     # Qwen2.5-Coder and Qwen3-Coder
     Layout(
@@ -59,7 +62,7 @@ _LAYOUTS = (
 )
 _PREFIX_ONLY = Layout("{prefix}")
 
-# These end a completion even where the model's config, which may be written for chat, does not say so.
+# These tokens end a completion even if the model's config does not list them, as a config for chat may not.
 _ENDINGS = (
     *("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>", "<eos>"),
     *("<fim_pad>", "<file_sep>", "<repo_name>", "<｜end▁of▁sentence｜>", "<|EOT|>", "<EOT>", "[MIDDLE]"),
@@ -80,18 +83,20 @@ def check_template(template: str) -> None:
 
 
 def layout_of(model: ModelInfo, configured_template: str | None) -> Layout:
+    """Return a model's layout: the configured template, else the one in its tabby.json, else the detected one."""
     detected = next((layout for layout in _LAYOUTS if _knows_markers(model, layout)), _PREFIX_ONLY)
     template = configured_template or _folder_template(model) or detected.template
     return Layout(_respelled(model, template), detected.multi_file if template == detected.template else None)
 
 
 def stop_tokens(model: ModelInfo, layout: Layout) -> list[str]:
-    """The added tokens that end a completion."""
+    """Return the model's added tokens that end a completion."""
     spellings = (_spelling(model, marker) for marker in (*_MARKER.findall(layout.template), *_ENDINGS))
     return list(dict.fromkeys(filter(None, spellings)))
 
 
 def fill(template: str, **fields: str) -> list[Span]:
+    """Return the template with its fields filled in. Only the spans of the template's own text are trusted."""
     spans, done = [], 0
     for field in _FIELD.finditer(template):
         if field[1] in fields:
@@ -101,7 +106,10 @@ def fill(template: str, **fields: str) -> list[Span]:
 
 
 def defused(model: ModelInfo, spans: list[Span]) -> list[Span]:
-    """An engine that is sent text finds markers anywhere in it. A zero-width space keeps the user's from being ones."""
+    """Return the spans with a zero-width space inside each marker in the user's code, if the model has no tokenizer.
+
+    The engine then receives the prompt as text, and would take a marker anywhere in it for a control token.
+    """
     if model.has_tokenizer:
         return spans
 
@@ -117,11 +125,13 @@ def _knows_markers(model: ModelInfo, layout: Layout) -> bool:
 
 
 def _spelling(model: ModelInfo, marker: str) -> str | None:
-    """A SentencePiece vocabulary may make the space before a marker a part of its token."""
+    """Return the added token for a marker, or None. In SentencePiece, the token may include a leading space (▁)."""
     return next((token for token in (marker, "▁" + marker) if token in model.added_tokens), None)
 
 
 def _respelled(model: ModelInfo, template: str) -> str:
+    """Return the template with each marker, and any space before it, written as the model's token for it."""
+
     def respell(marker: re.Match[str]) -> str:
         spelling = _spelling(model, marker[1]) or marker[1]
         return marker[0] if spelling == marker[1] else spelling

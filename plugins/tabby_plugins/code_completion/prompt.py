@@ -1,4 +1,4 @@
-"""Puts snippets and the code around the cursor into a model's layout, within a number of tokens."""
+"""Builds a completion's prompt from the code around the cursor and snippets of other files, within a token limit."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -13,22 +13,27 @@ from tabby_plugins.code_completion.snippets import Selection, from_editor, one_l
 from tabby_plugins.code_completion.window import around_cursor
 from tabby_plugins.code_completion.wire import Segments, Snippet
 
-_SLACK = 8  # tokens, for BOS and for the joins between parts that were counted apart
+_SLACK = 8  # spare tokens, for BOS and for the joins between parts that were counted separately
 _REPOSITORY_NAME = re.compile(r"[^/][/:]([\w.-]+?)(?:\.git)?/*\Z")
 
 
 class CodePrompt(Struct, frozen=True):
+    """A finished prompt, and the snippets that it includes."""
+
     spans: list[Span]
     snippets: list[Snippet] = []
-    held_back: str = ""  # the end of the prefix, which the model will write again
+    held_back: str = ""  # the end of the prefix, which was left out of the prompt so that the model writes it again
 
 
 class PromptBuilder(Struct, frozen=True):
+    """Builds prompts in one layout. `Completer` makes one for each request, and it runs on the event loop."""
+
     layout: Layout
     language: Language
-    count: Callable[[Span], Awaitable[int]]
+    count: Callable[[Span], Awaitable[int]]  # returns the number of tokens in a span
 
     async def build(self, segments: Segments, retrieved: Retrieved | None, room: int, snippet_room: int) -> CodePrompt:
+        """Return a prompt of at most `room` tokens, of which snippets take at most `snippet_room`."""
         frame = await self._cost(self._arrange(segments, [], "", ""))
         snippet_room = min(snippet_room, room // 2 - frame)
         selection = Selection(segments, snippet_room, lambda snippet: self._cost(self._snippet(snippet)))
@@ -37,7 +42,8 @@ class PromptBuilder(Struct, frozen=True):
         if not (snippets := selection.snippets):
             frame = await self._cost(self._arrange(segments, None, "", ""))
 
-        # Models were trained on files that end in a newline, and write on and on before an empty suffix.
+        # An empty suffix becomes a newline. Models were trained on files that end in one, and without it they do not
+        # stop writing.
         suffix = (segments.suffix or "\n") if "{suffix}" in self.layout.template else ""
         code_room = max(1, room - frame - selection.used - _SLACK)
         prefix, suffix = await around_cursor(segments.prefix, suffix, code_room, lambda text: self.count(Span(text)))
@@ -46,15 +52,17 @@ class PromptBuilder(Struct, frozen=True):
         return CodePrompt(spans, snippets, held_back)
 
     async def _start_of_next_token(self, prefix: str) -> str:
-        """Where a space is a part of the next word's token, a prompt that ends in one tells the model that no word
-        follows. Only training to fill in the middle teaches it otherwise.
+        """Return the prefix's last space or tab if it should be left out of the prompt, and otherwise "".
+
+        Many tokenizers make a space part of the next word's token, so a prompt that ends in a space tells the model
+        that no word follows. Only models that were trained to fill in the middle have learned otherwise.
         """
         if "{suffix}" in self.layout.template or not prefix.endswith((" ", "\t")):
             return ""
         return prefix[-1] if await self.count(Span("for the")) == await self.count(Span("for")) + 1 else ""
 
     def _arrange(self, segments: Segments, snippets: list[Snippet] | None, prefix: str, suffix: str) -> list[Span]:
-        """`snippets=None` gives the layout for a single file."""
+        """Return the spans of the prompt. If `snippets` is None, use the layout for a single file."""
         others = [span for snippet in snippets or () for span in self._snippet(snippet)]
         syntax = self.layout.multi_file
         if syntax is None or snippets is None:

@@ -1,4 +1,7 @@
-"""The lines of the event log. Users' own tools read them: within a version, fields are added but never changed."""
+"""The records of the event log, one on each line.
+
+Users' own tools read the log. So within one `VERSION`, fields may be added but must never change.
+"""
 
 import time
 
@@ -8,17 +11,23 @@ VERSION = 1
 
 
 class Code(Struct, frozen=True):
+    """The text of a completion's prompt and of its result."""
+
     prompt: str
     completion: str
 
 
 class Record(Struct, frozen=True, kw_only=True, tag_field="type"):
+    """The fields that every record has. A subclass's tag is written as the field `type`."""
+
     version: int = VERSION
     time_ms: int = field(default_factory=lambda: time.time_ns() // 1_000_000)
     completion_id: str
 
 
 class CompletionRecord(Record, frozen=True, kw_only=True, tag="completion"):
+    """The server made a completion."""
+
     language: str
     model: str
     user: str | None
@@ -27,10 +36,12 @@ class CompletionRecord(Record, frozen=True, kw_only=True, tag="completion"):
     completion_tokens: int
     snippets: int
     elapsed_ms: int
-    code: Code | None  # only if the operator asks
+    code: Code | None  # None unless code_completion.log_code is set
 
 
 class EditorRecord(Record, frozen=True, kw_only=True):
+    """The fields of an event that an editor reported about a completion."""
+
     choice_index: int
     view_id: str | None
     elapsed_ms: int | None
@@ -38,12 +49,12 @@ class EditorRecord(Record, frozen=True, kw_only=True):
 
 
 class View(EditorRecord, frozen=True, tag="view"):
-    pass
+    """The editor showed a completion."""
 
 
 class Select(EditorRecord, frozen=True, tag="select"):
-    pass
+    """The user accepted a completion."""
 
 
 class Dismiss(EditorRecord, frozen=True, tag="dismiss"):
-    pass
+    """The user dismissed a completion."""

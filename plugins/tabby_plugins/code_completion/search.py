@@ -1,4 +1,7 @@
-"""Uses the search providers, for `GET /v1beta/search` and for retrieval. The first that has an answer gives it."""
+"""Queries the search providers, for `GET /v1beta/search` and for the snippets in a completion's prompt.
+
+The providers are asked in order, and the first that has a result is used.
+"""
 
 import asyncio
 import logging
@@ -17,11 +20,18 @@ _HITS_FOR_CALL = 3
 
 
 class Retrieved(Struct, frozen=True):
-    above: list[Snippet]  # for the lines above the cursor
-    call: list[Snippet]  # for the latest call on the cursor's line
+    """The snippets that a search found for one completion."""
+
+    above: list[Snippet]  # related to the lines above the cursor
+    call: list[Snippet]  # related to the last function call on the cursor's line
 
 
 class Search:
+    """The handler of the search route, and the source of a completion's snippets.
+
+    `tabby_routes` makes one. It runs on the event loop, and calls the providers on worker threads.
+    """
+
     def __init__(self, services: Services, max_limit: int, max_offset: int) -> None:
         self._services = services
         self._max_limit = max_limit
@@ -41,7 +51,10 @@ class Search:
         raise ApiError("Nothing is indexed yet. Run `tabby-core index`.", status=501)
 
     async def retrieve(self, prefix: str, language: str) -> Retrieved | None:
-        """None if there is nothing to search. A provider's fault costs the completion only its snippets."""
+        """Return the snippets that are related to the code before the cursor, or None if there are none.
+
+        A provider that fails is logged and skipped, so that the completion still succeeds.
+        """
         line_start = prefix.rfind("\n") + 1
         call_start = prefix.rfind("(", line_start) + 1
         above, call = (prefix[max(0, end - _RECENT_CHARACTERS) : end] for end in (line_start, call_start))
@@ -49,7 +62,8 @@ class Search:
             try:
                 found = await asyncio.to_thread(_retrieve, provider, above, call, language)
             except Exception as error:
-                if self._complaints.get(provider.name) != str(error):  # or it would be logged at every keystroke
+                # A repeated error is logged only once, because every keystroke may cause a request.
+                if self._complaints.get(provider.name) != str(error):
                     self._complaints[provider.name] = str(error)
                     logger.warning("Completing without snippets from %s: %r", provider.name, error)
                 continue
@@ -72,7 +86,7 @@ def _whole_number(query: Mapping[str, str], name: str, default: int, most: int) 
         return default
     if not (text.isascii() and text.isdigit()):
         raise ApiError(f"`{name}` must be a whole number, 0 or more.", param=name)
-    return int(min(float(text), most))  # int() refuses thousands of digits
+    return int(min(float(text), most))  # parsed as a float, because int() refuses a text of thousands of digits
 
 
 def _wire_hit(hit: SearchHit) -> JsonObject:

@@ -8,11 +8,13 @@ from tabby_plugins.code_completion.layouts import check_template
 
 
 class CompletionSettings(Struct, frozen=True, kw_only=True):
-    model: str = ""  # the first model
+    """The operator's settings for code completion."""
+
+    model: str = ""  # "" means the first model
     prompt_template: str | None = None
     max_prompt_tokens: Annotated[int, Meta(ge=64)] = 1536
     max_tokens: Annotated[int, Meta(ge=1)] = 128
-    snippet_tokens: Annotated[int, Meta(ge=0)] = 512  # a part of max_prompt_tokens
+    snippet_tokens: Annotated[int, Meta(ge=0)] = 512  # the most of max_prompt_tokens that snippets may take
     timeout: Annotated[float, Meta(gt=0)] = 60  # seconds
     log_code: bool = False
     max_search_limit: Annotated[int, Meta(ge=1)] = 1000

@@ -1,8 +1,8 @@
-"""Chooses the code from other files that goes before the prefix.
+"""Chooses the snippets of other files that go into the prompt, before the code at the cursor.
 
-The model's cache is good up to the first token that differs, so snippets are ordered by how often they change: the
-editor's own, then those for the lines above the cursor, which change with each line, and last those for a call on the
-cursor's line, which change with each opening parenthesis.
+The engine can reuse its cache only up to the first token that differs, so the snippets that change least come first.
+The order is: those that the editor sent; those found for the lines above the cursor, which change with each line; and
+those found for a call on the cursor's line, which change with each opening parenthesis.
 """
 
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,10 +14,10 @@ Cost = Callable[[Snippet], Awaitable[int]]
 _MAX_CANDIDATES = 32
 _CHARACTERS_PER_TOKEN = 4
 _MAX_PATH = 256
-_NEARBY = 20_000  # characters each way; the model sees no further
-_CALL_SHARE = 0.4  # of the room is kept for the call on the cursor's line
-_HIT_SHARE = 0.25  # is the most that one hit of a search may take
-_MIN_ROOM = 32  # tokens; less holds little more than a path
+_NEARBY = 20_000  # characters on each side of the cursor that are assumed to be in the prompt
+_CALL_SHARE = 0.4  # the share of the snippet tokens that is reserved for the call on the cursor's line
+_HIT_SHARE = 0.25  # the largest share that one search hit may take
+_MIN_ROOM = 32  # the fewest tokens for a snippet; a smaller one would hold little more than its path
 
 
 def one_line(path: str) -> str:
@@ -25,13 +25,17 @@ def one_line(path: str) -> str:
 
 
 def from_editor(segments: Segments) -> list[Snippet]:
+    """Return the snippets that the editor sent, the most useful first."""
     changed = segments.relevant_snippets_from_changed_files or []
     opened = segments.relevant_snippets_from_recently_opened_files or []
     return [*(segments.declarations or []), *_best_first(changed), *_best_first(opened)]
 
 
 class Selection:
-    """Snippets that fit a room together, and that show nothing twice."""
+    """Picks snippets that fit in `room` tokens together, and skips code that the prompt already shows.
+
+    `PromptBuilder` makes one for each prompt, and it runs on the event loop.
+    """
 
     def __init__(self, segments: Segments, room: int, cost: Cost) -> None:
         self.snippets: list[Snippet] = []
@@ -56,7 +60,8 @@ class Selection:
             body = candidate.body[: 2 * _CHARACTERS_PER_TOKEN * self._room].replace("\r\n", "\n").strip("\n")
             if self._is_shown(candidate.filepath, _lines(body)):
                 continue
-            # A long one gives its start, which has the signature. Counting is dear, so the first cut is a guess.
+            # A long snippet is cut to its first lines, which hold the signature. Counting tokens is slow, so the first
+            # cut is estimated from characters.
             body = _first_lines(body, _CHARACTERS_PER_TOKEN * allowed)
             while body:
                 snippet = Snippet(one_line(candidate.filepath), body, candidate.score)
@@ -68,9 +73,10 @@ class Selection:
                 body = _first_lines(body, int(0.9 * len(body) * allowed / tokens))
 
     def _is_shown(self, filepath: str, lines: list[str]) -> bool:
+        """Return whether a snippet with these lines would add too little to the prompt."""
         if not lines or lines[0] not in self._shown:
             return not lines
-        # Of the definition that is being edited, the index has an older version.
+        # A snippet of the current file whose first line is in the prompt is an older version of the code being edited.
         same_file = self._filepath and f"/{self._filepath}".replace("\\", "/").endswith(f"/{filepath}")
         return bool(same_file) or 3 * sum(line in self._shown for line in lines) >= 2 * len(lines)
 

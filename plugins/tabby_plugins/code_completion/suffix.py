@@ -1,4 +1,4 @@
-"""Serves OpenAI's `suffix`, with the same layouts that TabbyML's completions use."""
+"""Implements the `suffix` field of OpenAI's `/v1/completions`, with the layouts of TabbyML's completions."""
 
 from msgspec.structs import replace
 
@@ -8,7 +8,10 @@ from tabby_plugins.code_completion.settings import CompletionSettings
 
 
 class SuffixFilter(RequestFilter):
-    """Turns a prompt that has a suffix into the model's own prompt for filling in the middle."""
+    """Rewrites a raw prompt that has a suffix into the model's fill-in-the-middle layout.
+
+    `tabby_request_filters` makes one, and it runs on the event loop.
+    """
 
     def __init__(self, models: Models, settings: CompletionSettings) -> None:
         self._models = models
@@ -21,7 +24,7 @@ class SuffixFilter(RequestFilter):
         if prompt.token_ids is not None:
             raise ApiError("suffix needs a prompt that is text, and not token ids", param="suffix")
         model = await self._models.get(request.model)
-        # The configured template is that of the model which serves TabbyML's completions.
+        # code_completion.prompt_template applies only to the model that serves TabbyML's completions.
         completing = self._settings.model or next((loaded.name for loaded in self._models.loaded()), "")
         layout = layout_of(model, self._settings.prompt_template if completing == model.name else None)
         if "{suffix}" not in layout.template:
@@ -31,7 +34,7 @@ class SuffixFilter(RequestFilter):
         return replace(
             request,
             prompt=replace(prompt, spans=tuple(defused(model, spans)), suffix=""),
-            # A remote engine answers in text, where SentencePiece's ▁ is a space.
+            # A remote engine sends text, in which SentencePiece's ▁ appears as a space.
             stop=(*request.stop, *(token.replace("▁<", " <") for token in tokens)),
             stop_token_ids=(*request.stop_token_ids, *(model.added_tokens[token].id for token in tokens)),
         )

@@ -1,4 +1,4 @@
-"""Counts the tokens of short texts. From one keystroke to the next, nearly all of them are the same."""
+"""Counts the tokens of short texts. The counts are cached, since most texts recur from one keystroke to the next."""
 
 from pathlib import Path
 
@@ -7,10 +7,12 @@ from cachetools import LRUCache
 from tabby_core.api import ModelInfo, RawPrompt, Services, Span
 
 _REMEMBERED = 4096
-_BYTES_PER_TOKEN = 3  # fewer than code has, so that the guess errs on the safe side
+_BYTES_PER_TOKEN = 3  # real code has more, so an estimate errs towards too many tokens
 
 
 class TokenCounter:
+    """Counts tokens, or estimates them for a model without a tokenizer. `Completer` uses it on the event loop."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._counts: LRUCache[tuple[Path, str, Span], int] = LRUCache(_REMEMBERED)

@@ -1,4 +1,7 @@
-"""Which code is running. The build also runs this file, to write build.json: it needs only the standard library."""
+"""Reports the release, commit and build date of the running code, for `/v1/health`.
+
+The package's build also runs this file, to write build.json, so it must import only the standard library.
+"""
 
 import json
 import subprocess
@@ -14,13 +17,13 @@ def installed_version() -> dict[str, str]:
     if built.exists():
         return dict(json.loads(built.read_bytes()))
     release = version("tabby-core")
-    # Of a checkout that runs in place, the nearest thing to a build is its latest commit.
+    # A checkout that runs in place was never built, so the time of its latest commit stands for the build time.
     seconds = _git("log", "-1", "--format=%ct") or Path(__file__).stat().st_mtime
     return describe(release, float(seconds))
 
 
 def describe(release: str, built_at: float) -> dict[str, str]:
-    """The git fields are empty, or fall back to the release, where the source is not in git."""
+    """Return the version fields. Outside git, `git_sha` is empty and `git_describe` is made from the release."""
     moment = datetime.fromtimestamp(built_at, UTC)
     description = _git("describe", "--tags", "--always") or f"v{release}"
     return {
@@ -33,7 +36,7 @@ def describe(release: str, built_at: float) -> dict[str, str]:
 
 
 def output_of(*command: str) -> str:
-    """What a program prints, or nothing if it is absent or fails."""
+    """Return what a program prints, or "" if it is missing or fails."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
     except (OSError, subprocess.SubprocessError):
@@ -42,5 +45,6 @@ def output_of(*command: str) -> str:
 
 def _git(*arguments: str) -> str:
     git = ("git", "--no-optional-locks", "-C", str(_HERE))
-    # A virtual environment may lie inside the repository of some other project.
+    # Git is asked only if it tracks this file, because a virtual environment may be inside another project's
+    # repository.
     return output_of(*git, *arguments) if output_of(*git, "ls-files", Path(__file__).name) else ""

@@ -1,32 +1,35 @@
-"""Trims a file to the part around the cursor that fits.
+"""Trims a file to the part around the cursor that fits in a number of tokens, which is called the room.
 
-Text is taken in blocks, outward from the cursor, so the cost depends on the room and not on the file. The blocks'
-borders are measured from the start of the prefix and of the suffix, which typing does not move. The window therefore
-stays put for many keystrokes, and the model's cache of it stays good.
+Text is taken in blocks, outward from the cursor, so the work depends on the room and not on the file's size. Block
+borders are measured from the start of the prefix and of the suffix, so typing does not move them. The prompt therefore
+starts at the same place for many keystrokes, and the engine can reuse its cache.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain, pairwise
 
-Count = Callable[[str], Awaitable[int]]  # the tokens of a text
+Count = Callable[[str], Awaitable[int]]  # returns the number of tokens in a text
 
 _BLOCK = 256  # characters
-_SUFFIX_SHARE = 4  # when both sides are long, the suffix gets one part in this many
+_SUFFIX_SHARE = 4  # when both sides are long, the suffix gets a quarter of the room
 
 
 async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tuple[str, str]:
-    if len(prefix) + len(suffix) <= room and len((prefix + suffix).encode()) <= room:  # a token is at least a byte
+    """Return the end of the prefix and the start of the suffix that fit in `room` tokens together."""
+    # Every token has at least one byte, so a text this short fits without counting.
+    if len(prefix) + len(suffix) <= room and len((prefix + suffix).encode()) <= room:
         return prefix, suffix
     _, reserved = await _take(_blocks_forward(suffix), room // _SUFFIX_SHARE, count)
     before, used = await _take(_blocks_backward(prefix), room - reserved, count, backward=True)
-    # Room that a trimmed prefix leaves over changes with every key, and some layouts put the suffix first.
+    # If the prefix was trimmed, the suffix gets a fixed share. The room that is left over changes with every keystroke,
+    # which would spoil the cache in layouts that put the suffix first.
     suffix_room = room - used if before == len(prefix) else room // _SUFFIX_SHARE
     after, _ = await _take(_blocks_forward(suffix), suffix_room, count)
     return prefix[len(prefix) - before :], suffix[:after]
 
 
 async def _take(blocks: Iterable[str], room: int, count: Count, *, backward: bool = False) -> tuple[int, int]:
-    """How many characters fit, and their tokens."""
+    """Return how many characters of the blocks fit in `room`, and how many tokens those have."""
     characters = used = 0
     for block in blocks:
         if used + (tokens := await count(block)) > room:
@@ -37,7 +40,7 @@ async def _take(blocks: Iterable[str], room: int, count: Count, *, backward: boo
 
 
 async def _take_part(block: str, room: int, count: Count, *, backward: bool) -> tuple[int, int]:
-    """For a room too small for even the block at the cursor."""
+    """Do the work of `_take` when even the block next to the cursor is too large, by taking a part of it."""
     size = len(block)
     while size := size * 3 // 4:
         if (tokens := await count(block[-size:] if backward else block[:size])) <= room:
@@ -56,6 +59,6 @@ def _blocks_backward(text: str) -> Iterator[str]:
 
 
 def _borders(text: str, positions: range) -> Iterator[int]:
-    """Each position, moved back to the start of its line if that is near."""
+    """Yield each position, moved back to the start of its line if that is less than a block away."""
     for position in positions:
         yield text.rfind("\n", max(0, position - _BLOCK), position) + 1 or position

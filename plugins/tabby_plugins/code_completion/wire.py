@@ -1,19 +1,26 @@
-"""What editors send and get back. Unknown fields are ignored, as each release of the extensions adds some."""
+"""The request and response bodies of TabbyML's API.
+
+Unknown fields are ignored, because each release of the editor extensions adds some.
+"""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Label = Annotated[str, Meta(max_length=256)]  # it goes into the event log
+Label = Annotated[str, Meta(max_length=256)]  # limited in length because it is written to the event log
 
 
 class Snippet(Struct, frozen=True):
+    """A piece of code from another file, for the prompt."""
+
     filepath: str
     body: str
     score: float = 1.0
 
 
 class Segments(Struct, frozen=True):
+    """The code before and after the cursor, and the related code that the editor found."""
+
     prefix: str
     suffix: str | None = None
     filepath: str | None = None
@@ -24,6 +31,8 @@ class Segments(Struct, frozen=True):
 
 
 class DebugOptions(Struct, frozen=True):
+    """A request's options for seeing or replacing the prompt."""
+
     raw_prompt: str | None = None
     return_snippets: bool = False
     return_prompt: bool = False
@@ -31,37 +40,46 @@ class DebugOptions(Struct, frozen=True):
 
 
 class CompletionRequest(Struct, frozen=True):
+    """The body of TabbyML's `POST /v1/completions`."""
+
     language: Label | None = None
     segments: Segments | None = None
     user: Label | None = None
     debug_options: DebugOptions | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     seed: int | None = None
-    mode: Literal["standard"] | None = None  # a completion is no answer to a request for the next edit
+    mode: Literal["standard"] | None = None  # other modes, such as predicting the next edit, are refused
 
 
 class Choice(Struct, frozen=True):
+    """One completion in a response."""
+
     index: int
     text: str
 
 
 class DebugData(Struct, frozen=True, omit_defaults=True):
+    """The prompt and its snippets, if `DebugOptions` asked for them."""
+
     snippets: list[Snippet] | None = None
     prompt: str | None = None
 
 
 class CompletionResponse(Struct, frozen=True, omit_defaults=True):
+    """The response to a completion request. Editors quote its `id` in their events."""
+
     id: str
     choices: list[Choice]
     debug_data: DebugData | None = None
 
 
 class EditorEvent(Struct, frozen=True):
+    """The body of `POST /v1/events`: an editor reports that a completion was shown, accepted or dismissed."""
+
     type: Literal["view", "select", "dismiss"]
     completion_id: Label
     choice_index: Annotated[int, Meta(ge=0, le=2**31 - 1)]
     view_id: Label | None = None
-    elapsed: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = (
-        None  # milliseconds, by a clock that may have been set back
-    )
+    # In milliseconds. It may be negative, because the editor's clock may have been set back.
+    elapsed: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
     select_kind: Label | None = None

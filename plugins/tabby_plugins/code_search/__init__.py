@@ -1,4 +1,4 @@
-"""Search over the definitions in the operator's repositories, and `tabby-core index`, which reads them."""
+"""Search over the definitions in the operator's repositories, and `tabby-core index`, which builds the index."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Short names for the parts of a tantivy query. Queries are built, never parsed, so no text is a syntax error."""
+"""Helpers that build the parts of a tantivy query.
+
+The user's text never goes to tantivy's query parser, so no text can cause a syntax error.
+"""
 
 from collections.abc import Iterable
 
@@ -8,7 +11,7 @@ from tabby_plugins.code_search.store import SCHEMA
 
 
 def term(field: str, value: str) -> Query:
-    """Scored by BM25."""
+    """Match a value in a field, scored by BM25."""
     return Query.term_query(SCHEMA, field, value, "freq")
 
 
@@ -21,18 +24,20 @@ def all_of(queries: Iterable[Query]) -> Query:
 
 
 def worth(points: float, query: Query) -> Query:
+    """Give every match of the query the same score."""
     return Query.const_score_query(query, points)
 
 
 def times(factor: float, query: Query) -> Query:
+    """Multiply the query's scores by a factor."""
     return Query.boost_query(query, factor)
 
 
 def only(field: str, values: Iterable[str]) -> Query:
-    """A filter, which adds nothing to the score."""
+    """Match any of these values without adding to the score."""
     return worth(0, any_of(term(field, value) for value in values))
 
 
 def preferring(required: Query, bonuses: Iterable[Query]) -> Query:
-    """The matches of `required`, each with the points of the bonuses that it also matches."""
+    """Match `required`, and add the score of each bonus query that also matches."""
     return Query.boolean_query([(Occur.Must, required), *((Occur.Should, bonus) for bonus in bonuses)])

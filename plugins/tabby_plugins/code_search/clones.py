@@ -1,4 +1,7 @@
-"""Keeps a shallow copy of each remote repository. Git never asks a question, and never sees a secret in a URL."""
+"""Keeps a shallow clone of each remote repository in data_dir/repositories.
+
+Git runs without prompts. It gets credentials through its environment, and never in a URL.
+"""
 
 import hashlib
 import os
@@ -20,23 +23,27 @@ _ENVIRONMENT = {
     "GCM_INTERACTIVE": "never",
     "GIT_LFS_SKIP_SMUDGE": "1",
 }
-# A git hook that runs the indexer passes these on, and they point at the hook's own repository.
+# These variables are removed. If a git hook runs the indexer, they point at the hook's own repository.
 _LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _HELPER = r"""!answer() { printf 'username=%s\npassword=%s\n' "$TABBY_GIT_USER" "$TABBY_GIT_PASSWORD"; }; answer"""
 
 
 class Clones:
-    """Only the holder of the index's write lock may use it."""
+    """Creates, updates and removes the clones.
+
+    `Indexer` makes it and calls it on its own thread. It is safe to use only while the index's write lock is held.
+    """
 
     def __init__(self, data_dir: Path, timeout: float) -> None:
         self._folder = data_dir.resolve() / "repositories"
         self._timeout = timeout
 
     def update(self, repository: Repository) -> Path:
-        """Bring the copy up to the default branch's tip, and say where it is."""
+        """Fetch and check out the latest commit of the default branch, and return the clone's folder."""
         clone = self._place(repository.url)
         clone.mkdir(parents=True, exist_ok=True)
-        for stale in [*clone.glob(".git/*.lock"), *clone.glob(".git/refs/*.lock")]:  # left by an interrupted run
+        # An interrupted run leaves lock files behind.
+        for stale in [*clone.glob(".git/*.lock"), *clone.glob(".git/refs/*.lock")]:
             stale.unlink()
         self._git(repository, "init", "--quiet", "--template=")
         self._git(repository, "fetch", "--quiet", "--depth=1", "--no-tags", "--", repository.url, f"+HEAD:{_TIP}")
@@ -53,23 +60,24 @@ class Clones:
         environment = {name: value for name, value in os.environ.items() if name not in _LOCATIONS} | _ENVIRONMENT
         options = ["-c", f"core.hooksPath={os.devnull}", "-c", "gc.autoDetach=false"]
         if credentials := repository.credentials:
-            # The empty value drops the user's helpers, which might store the secret. Ours answers just this host.
+            # The empty value turns off the user's credential helpers, which might store the secret. `_HELPER` then
+            # gives the credentials to this host only.
             host = repository.url.split("/")[2]
             options += ["-c", "credential.helper=", "-c", f"credential.https://{host}.helper={_HELPER}"]
             environment |= {"TABBY_GIT_USER": credentials.user, "TABBY_GIT_PASSWORD": credentials.password}
         complaint = _run(["git", *options, *arguments], self._place(repository.url), environment, self._timeout)
         if complaint is None:
             return
-        if credentials:  # a server may echo it
+        if credentials:  # hide the secret, which the git server may have repeated in its error
             complaint = complaint.replace(credentials.password or credentials.user or "***", "***")
         raise SetupError(f"git {arguments[0]} failed: {' '.join(complaint.split())}")
 
 
 def _run(command: list[str], folder: Path, environment: dict[str, str], timeout: float) -> str | None:
-    """What went wrong, if anything."""
+    """Run a command. Return None if it succeeds, and otherwise the error's text."""
     if shutil.which(command[0]) is None:
         return "git is not installed"
-    # A session of its own has no terminal for ssh to prompt on, and can be ended as a whole.
+    # The command gets a session of its own. So ssh has no terminal to prompt on, and one signal ends all its processes.
     with subprocess.Popen(
         command,
         cwd=folder,

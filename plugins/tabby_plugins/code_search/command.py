@@ -1,4 +1,4 @@
-"""`tabby-core index`."""
+"""`tabby-core index`, which adds repositories to the search index, updates them and removes them."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ if TYPE_CHECKING:
 
 def index_command(load_config: Callable[[Path | None], Config]) -> click.Command:
     @click.command()
-    @click.option("--config", "config_file", type=click.Path(path_type=Path), help="Default: ./config.yml.")
+    @click.option(
+        "--config", "config_file", type=click.Path(path_type=Path), help="Read this config file. Default: ./config.yml."
+    )
     @click.option("--remove", is_flag=True, help="Take the named repositories out of the index.")
-    @click.option("--rebuild", is_flag=True, help="Replace the whole index, whatever its state or format.")
+    @click.option("--rebuild", is_flag=True, help="Build a new index, even if the old one is unreadable or outdated.")
     @click.argument("names", metavar="[REPO]...", nargs=-1)
     def index(config_file: Path | None, remove: bool, rebuild: bool, names: tuple[str, ...]) -> None:
-        """Index folders and git URLs for search and code completion.
+        """Index repositories for code search and code completion.
 
-        Without a REPO, index those of code_search.repositories, and drop any that it no longer lists.
+        Each REPO is a folder or a git URL. Without a REPO, index those that code_search.repositories lists in the
+        config, and remove those that it listed before but no longer does.
         """
         if remove and (rebuild or not names):
             raise click.UsageError("--remove takes at least one REPO, and no --rebuild.")
@@ -48,7 +51,9 @@ def index_command(load_config: Callable[[Path | None], Config]) -> click.Command
             if remove:
                 dropped = list(chosen)
                 if absent := [url for url in chosen if url not in indexer.manifests]:
-                    raise SetupError(f"{absent[0]} is not indexed; these are: {', '.join(indexer.manifests) or 'none'}")
+                    raise SetupError(
+                        f"{absent[0]} is not indexed; the index has: {', '.join(indexer.manifests) or 'none'}"
+                    )
             else:
                 failed = [url for url in chosen if not _update(indexer, chosen[url], configured=url in configured)]
             if not names:
@@ -56,7 +61,8 @@ def index_command(load_config: Callable[[Path | None], Config]) -> click.Command
             for url in dropped:
                 indexer.remove(url)
                 click.echo(f"{url}: removed")
-            if not (rebuild and failed):  # which would lose what the old index holds of them
+            # A rebuild with failures is not committed, because the failed repositories would vanish from the index.
+            if not (rebuild and failed):
                 indexer.commit()
         if failed:
             raise SetupError(f"{'nothing was rebuilt: ' if rebuild else ''}could not index {', '.join(failed)}")
@@ -69,6 +75,7 @@ def _by_url(names: tuple[str, ...]) -> dict[str, Repository]:
 
 
 def _update(indexer: Indexer, repository: Repository, *, configured: bool) -> bool:
+    """Index one repository, print the result, and return whether it succeeded."""
     from tabby_plugins.code_search.indexer import RepositoryError
 
     click.echo(f"{'Reading' if repository.folder else 'Fetching'} {repository.url}", err=True)

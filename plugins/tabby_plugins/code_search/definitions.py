@@ -1,4 +1,4 @@
-"""Finds the definitions in one file. A syntax error costs only the definitions that it touches."""
+"""Finds the definitions in one source file with tree-sitter. A syntax error loses only the definitions around it."""
 
 import re
 from collections.abc import Iterator
@@ -13,18 +13,20 @@ from tabby_plugins.code_search.languages import Language
 MAX_BODY_LINES = 40
 MAX_BODY_CHARACTERS = 2000
 _MAX_SEARCHED_BYTES = 16_000
-_MAX_LEAD_IN = 100  # bytes before a definition on its line, such as `export const`
+_MAX_LEAD_IN = 100  # the most bytes before a definition on its line, such as `export const`, that are included
 _MAX_REMARK_LINES = 20
 _CONTAINERS = ("class", "interface", "module")
 _REMARK = re.compile(rb"\s*(?://|/\*|\*|#[ \[]|@)")  # comments, attributes and decorators
 
 
 class Definition(Struct, frozen=True):
+    """One function, class or other definition in a file."""
+
     name: str
     kind: str
-    owner: str  # the name of the definition around it, if any
-    body: str  # its start, if it is long
-    searched: str  # the text by which it is found
+    owner: str  # the name of the enclosing definition, or ""
+    body: str  # its source code, cut to the first lines if it is long
+    searched: str  # the text that queries are matched against, including the comments above it
 
 
 def find_definitions(text: str, language: Language) -> Iterator[Definition]:
@@ -41,7 +43,7 @@ def find_definitions(text: str, language: Language) -> Iterator[Definition]:
         name = source[name_node.start_byte : name_node.end_byte].decode()
         whole = source[start : min(end, start + _MAX_SEARCHED_BYTES)].decode(errors="ignore")
         body = _head(whole)
-        # A container's members are found by themselves.
+        # A class or module is matched only by its first lines, because its members are indexed separately.
         searched = _remarks_above(lines, row) + (body if kind in _CONTAINERS else whole)
         yield Definition(name, kind, around[-1][1] if around else "", body, searched)
         around.append((end, name))
@@ -54,14 +56,14 @@ def _compiled(language: Language) -> tuple[tree_sitter.Language, tree_sitter.Que
 
 
 def _matches(source: bytes, language: Language) -> list[tuple[str, tree_sitter.Node, tree_sitter.Node]]:
-    """The kind, node and name of each definition, in the order of the file."""
+    """Return the kind, node and name node of each definition, in the order of the file."""
     grammar, query = _compiled(language)
     matches = tree_sitter.QueryCursor(query).matches(tree_sitter.Parser(grammar).parse(source).root_node)
     by_name: dict[int, tuple[str, tree_sitter.Node, tree_sitter.Node]] = {}
     for _, captures in sorted(matches, key=lambda match: match[0]):
         name = _innermost_name(captures.pop("name")[0])
         kind, nodes = captures.popitem()
-        if name.end_byte > name.start_byte:  # the parser makes up empty names to get past an error
+        if name.end_byte > name.start_byte:  # tree-sitter inserts empty names to recover from an error
             by_name.setdefault(name.start_byte, (kind, nodes[0], name))
     return sorted(by_name.values(), key=lambda match: match[1].start_byte)
 
@@ -78,6 +80,7 @@ def _innermost_name(node: tree_sitter.Node) -> tree_sitter.Node:
 
 
 def _head(text: str) -> str:
+    """Return the first lines of a definition, without their common indentation."""
     lines = text[:MAX_BODY_CHARACTERS].split("\n")
     if len(text) > MAX_BODY_CHARACTERS and len(lines) > 1:
         lines.pop()
@@ -86,6 +89,7 @@ def _head(text: str) -> str:
 
 
 def _remarks_above(lines: list[bytes], row: int) -> str:
+    """Return the comments, attributes and decorators directly above a line."""
     first = row
     while first > max(0, row - _MAX_REMARK_LINES) and _REMARK.match(lines[first - 1]):
         first -= 1

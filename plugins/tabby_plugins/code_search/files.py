@@ -1,4 +1,8 @@
-"""Lists and reads a repository's source files. No link is followed: one that stays inside shows nothing new."""
+"""Lists and reads a repository's source files, and honours its .gitignore files.
+
+Symbolic links are never followed. One that leaves the repository must not be read, and one that stays inside it leads
+to a file that is listed anyway.
+"""
 
 import os
 import re
@@ -11,19 +15,21 @@ from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from tabby_plugins.code_search.languages import BY_SUFFIX, suffix_of
 
-Stamp = tuple[int, int, int]  # size, and the times of modification and of change
+Stamp = tuple[int, int, int]  # a file's size, mtime and ctime, which show whether it has changed
 
 _NEVER_SOURCE = (".git", ".hg", ".svn", "node_modules")
 _MAX_MEAN_LINE = 500
 
 
 class SkippedFileError(Exception):
-    """The file is not source code that someone wrote."""
+    """A file is not indexed because it is binary, generated or minified. The message says which."""
 
 
 class SourceFile(Struct, frozen=True):
-    location: str  # on this machine
-    path: str  # within the repository, and valid Unicode
+    """One file of a repository that may be indexed."""
+
+    location: str  # the absolute path
+    path: str  # the path within the repository, with bytes that are not valid Unicode escaped
     stamp: Stamp
 
     def read(self) -> str:
@@ -38,14 +44,17 @@ class SourceFile(Struct, frozen=True):
 class _Rule(Struct, frozen=True):
     """One line of a .gitignore."""
 
-    folder_length: int  # of the absolute path that the pattern is relative to
+    folder_length: int  # the length of the absolute path of the folder that the pattern is relative to
     pattern: re.Pattern[str]
     only_folders: bool
     ignores: bool
 
 
 def source_files(root: Path, skip: Callable[[str, str], None]) -> Iterator[SourceFile]:
-    """The files of known languages that git would not ignore. `skip` hears what could not be listed, and why."""
+    """Yield the files in known languages that git would not ignore.
+
+    `skip` is called with the path and the reason for each entry that cannot be listed.
+    """
     base = _with_slash(root)
     pending = [(base, _inherited_rules(root))]
     while pending:
@@ -83,7 +92,7 @@ def _ignored(location: str, rules: list[_Rule], *, is_folder: bool) -> bool:
 
 
 def _read_rules(folder: str, name: str) -> list[_Rule]:
-    """A file's rules, the last and strongest first."""
+    """Return the rules of an ignore file in reverse order, because a later rule overrides an earlier one."""
     file = Path(folder, name)
     try:
         if not file.is_file() or file.is_symlink():
@@ -93,18 +102,22 @@ def _read_rules(folder: str, name: str) -> list[_Rule]:
         return []
     rules = []
     for line in reversed(lines):
-        with suppress(ValueError, re.error):  # git, too, passes over a malformed pattern
+        with suppress(ValueError, re.error):  # a malformed pattern is skipped, as git does
             only_folders = line.rstrip().endswith("/")
             pattern, ignores = GitIgnoreSpecPattern.pattern_to_regex(line.rstrip()[:-1] if only_folders else line)
             if pattern is not None:
-                # pathspec also matches all that is under a match. The walk sees to that, and negations must not.
+                # pathspec also matches everything under a matched folder, and this turns that off. The walk already
+                # skips ignored folders, and a negated rule must not apply to a folder's contents.
                 exact = pattern.replace("(?P<ps_d>/)", "(?!)")
                 rules.append(_Rule(len(folder), re.compile(exact), only_folders, bool(ignores)))
     return rules
 
 
 def _inherited_rules(root: Path) -> list[_Rule]:
-    """The rules of the work tree that the folder is part of, unless they ignore the very folder that was asked for."""
+    """Return the ignore rules of the folders above `root` in its git work tree.
+
+    If they ignore `root` itself, return none, because the operator asked for that folder.
+    """
     chain = [root, *root.parents]
     top = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), 0)
     rules: list[_Rule] = []

@@ -1,4 +1,7 @@
-"""Brings the index up to date. Nothing shows until `commit`, so an interrupted run changes nothing."""
+"""Updates the index from repositories. It reads only the files that have changed since the last run.
+
+No change is visible until `commit`, so an interrupted run leaves the index as it was.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,23 +18,28 @@ from tabby_plugins.code_search.reading import read_ahead
 from tabby_plugins.code_search.repositories import Repository
 from tabby_plugins.code_search.settings import SearchSettings
 
-Tracker = Callable[[Sequence[SourceFile]], Iterable[SourceFile]]  # shows progress as the files are taken
+Tracker = Callable[[Sequence[SourceFile]], Iterable[SourceFile]]  # wraps the list of files to show progress
 
 
 class RepositoryError(Exception):
-    """One repository cannot be read. What the index holds of it is untouched."""
+    """A repository cannot be read or fetched. Its entries in the index are left unchanged."""
 
 
 class Summary(Struct):
+    """The counts of files and definitions from updating one repository."""
+
     read: int = 0
     definitions: int = 0
     unchanged: int = 0
     deleted: int = 0
-    skipped: dict[str, str] = {}  # why, by path
+    skipped: dict[str, str] = {}  # the reason for each skipped path
 
 
 class Indexer:
-    """Holds the index's write lock until it is closed."""
+    """Changes the index, and holds its write lock until it is closed.
+
+    `tabby-core index` makes one and uses it on the main thread. Files are parsed on other threads, by `read_ahead`.
+    """
 
     def __init__(self, data_dir: Path, settings: SearchSettings, *, rebuild: bool = False) -> None:
         self._folder = data_dir / "index"
@@ -42,7 +50,7 @@ class Indexer:
         with self._writing():
             index = store.open_or_create(self._folder, replace_unreadable=rebuild)
             self._writer = index.writer(num_threads=1)
-            index.reload()  # another run may have ended since the index was opened
+            index.reload()  # another run may have committed between opening the index and taking the lock
             searcher = index.searcher()
             urls = [] if rebuild else store.indexed_urls(searcher)
             self.manifests = {url: store.read_manifest(searcher, url) for url in urls}
@@ -95,7 +103,7 @@ class Indexer:
             self._clones.remove(url)
 
     def close(self) -> None:
-        """Discard what was not committed."""
+        """Release the lock, and discard the changes that were not committed."""
         with self._writing():
             self._writer.wait_merging_threads()
 
@@ -119,8 +127,9 @@ class Indexer:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn the errors of tantivy and of the disk into `SetupError`."""
         try:
             yield
-        except (OSError, ValueError) as error:  # tantivy has only ValueError
-            reason = "another `tabby-core index` is running" if "LockBusy" in str(error) else error
+        except (OSError, ValueError) as error:  # tantivy raises ValueError for every failure
+            reason = "another `tabby-core index` is running; wait for it to end" if "LockBusy" in str(error) else error
             raise SetupError(f"cannot update the index in {self._folder}: {reason}") from error

@@ -1,8 +1,8 @@
-"""The languages that are indexed, and what counts as a definition in each.
+"""The languages that are indexed, each with tree-sitter query patterns that find its definitions.
 
-A pattern captures the name as `@name` and the whole definition as its kind. Where two patterns find the same name,
-the earlier one wins. The grammars' own tag queries will not do: most of their matches are references, C's leaves
-out a function's body, and TypeScript's misses ordinary functions.
+A pattern captures the name as `@name`, and the whole definition under its kind, such as `@function`. If two patterns
+find the same name, the earlier one wins. The tag queries that come with the grammars are not used: most of their
+matches are references, C's leaves out a function's body, and TypeScript's misses ordinary functions.
 """
 
 import re
@@ -11,8 +11,10 @@ from msgspec import Struct
 
 
 class Language(Struct, frozen=True):
-    name: str  # as editors call it
-    grammar: str  # the package, and its function that gives the grammar
+    """How to parse one programming language and find its definitions."""
+
+    name: str  # the name that editors use for it
+    grammar: str  # "package:function", where the function returns the tree-sitter grammar
     patterns: str
 
 
@@ -156,11 +158,11 @@ def suffix_of(path: str) -> str:
 
 
 def indexed_name(language: str) -> str:
-    """The index's name for what an editor or a person calls a language."""
+    """Return the name that the index uses for a language, such as "python" for "py"."""
     return _ALIASES.get(language.lower(), language.lower())
 
 
 def family(language: str) -> tuple[str, ...]:
-    """The languages whose definitions this one can use."""
+    """Return the languages whose definitions code in this language can use, including itself."""
     name = indexed_name(language)
     return next((names for names in _FAMILIES if name in names), (name,))

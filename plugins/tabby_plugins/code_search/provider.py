@@ -1,4 +1,4 @@
-"""The search provider. It looks for a newer index at each request, which costs one `stat`."""
+"""The search provider that answers from the index. It imports tantivy only once there is an index."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def missing_extra() -> str | None:
+    """Return an error message if a package of the `search` extra is not installed, and otherwise None."""
     grammars = {language.grammar.partition(":")[0] for language in BY_SUFFIX.values()}
     for package in ("tantivy", "tree_sitter", "pathspec", *sorted(grammars)):
         if find_spec(package) is None:
@@ -23,6 +24,11 @@ def missing_extra() -> str | None:
 
 
 class CodeSearch(SearchProvider):
+    """Searches the index. `tabby_search_providers` makes one, and several worker threads call it at once.
+
+    Each search checks whether the index has changed, which costs one `stat`, so a new index needs no restart.
+    """
+
     name = "code_search"
 
     def __init__(self, data_dir: Path) -> None:
@@ -49,7 +55,7 @@ class CodeSearch(SearchProvider):
         return related(searcher, code, language, limit)
 
     def _current(self) -> Searcher | None:
-        if not self._folder.is_dir():  # a server that has no index never loads tantivy
+        if not self._folder.is_dir():  # checked first, so that a server without an index never imports tantivy
             return None
         from tabby_plugins.code_search import store
 

@@ -1,4 +1,4 @@
-"""Reads the next few files on other threads, since tree-sitter parses without the interpreter's lock."""
+"""Reads and parses the next few files on other threads, since tree-sitter releases Python's global lock."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -8,12 +8,12 @@ from tabby_plugins.code_search.definitions import Definition, find_definitions
 from tabby_plugins.code_search.files import SourceFile
 from tabby_plugins.code_search.languages import language_of
 
-THREADS = 2  # parsing is half of the work, and the rest needs the lock
+THREADS = 2  # more would not help: parsing is half of the work, and the rest needs the global lock
 AHEAD = 8
 
 
 def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[tuple[str, list[Definition]]]]:
-    """Each file's language and definitions, in order."""
+    """Yield a future for each file's language and definitions, in the order of the files."""
     with ThreadPoolExecutor(THREADS) as pool:
         started: deque[Future[tuple[str, list[Definition]]]] = deque()
         for file in files:

@@ -1,8 +1,8 @@
-"""Finds the definitions that would help to continue some code.
+"""Finds the definitions that would help a model to continue some code.
 
-First come those of the calls that are still open, innermost first. Then come those of the names that the code has
-used, the latest first, and last, code that shares its rarer words. Among definitions of one name, the code's other
-words choose: `json.loads(` and `from json import loads` both point to the one in json.
+Definitions of the functions whose parentheses are still open rank first, innermost first. Next come those of the names
+that the code has used, latest first, and then definitions that share the code's rarer words. If several definitions
+have one name, the code's other words decide: both `json.loads(` and `from json import loads` favour the one in json.
 """
 
 import re
@@ -23,9 +23,9 @@ _MAX_NAMES = 16
 _MAX_SCOPES = 48
 _MAX_WORDS = 8
 _MAX_NAMESAKES = 3
-_COMMON = 50  # a name with more definitions than this, such as `__init__`, points to none of them
-_RARE = 0.02  # a word in a larger share of the definitions, such as a keyword, says nothing
-_OPEN_CALL = 200  # points, against a few dozen for any other match
+_COMMON = 50  # a name with more definitions than this, such as `__init__`, is too common to search for
+_RARE = 0.02  # a word in a larger share of the definitions than this, such as a keyword, is not searched for
+_OPEN_CALL = 200  # the score for an unclosed call; any other match scores a few dozen
 
 _PARENTHESIS = re.compile(r"[()]")
 _CALLEE = re.compile(r"(?:\b(\w+)(?:\.|::|->)|(\.))?\b(\w+[?!]?)(?:(?:::)?<[^<>()]*>)? ?\Z")
@@ -65,7 +65,8 @@ def _open_calls(code: str) -> Iterator[Query]:
         bonuses = [worth(30, term("scope", name_key(receiver)))] if receiver else []
         kinds = ("function", "method", "class") if receiver or dot else ("function", "class", "macro")
         bonuses.append(worth(15, only("kind", kinds)))
-        named = any_of(term("name", spelling) for spelling in {name, name.removesuffix("!")})  # Rust's macros
+        # A Rust macro is called as `name!` but defined as `name`.
+        named = any_of(term("name", spelling) for spelling in {name, name.removesuffix("!")})
         yield preferring(worth(_OPEN_CALL * (_MAX_OPEN_CALLS - depth), named), bonuses)
 
 

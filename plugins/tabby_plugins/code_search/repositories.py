@@ -1,4 +1,4 @@
-"""What the operator names: a folder, which is read in place, or a git URL, which is cloned."""
+"""Parses the name of a repository: a folder, which is read in place, or a git URL, which is cloned."""
 
 import re
 from pathlib import Path
@@ -14,6 +14,8 @@ _HOST_AND_PATH = re.compile(r"[\w\[][^?#\s]*")
 
 
 class Credentials(Struct, frozen=True):
+    """The user name and password from an https URL. `repr` hides them."""
+
     user: str
     password: str
 
@@ -22,7 +24,9 @@ class Credentials(Struct, frozen=True):
 
 
 class Repository(Struct, frozen=True):
-    url: str  # its identity: free of credentials, and safe to store or show
+    """One repository to index."""
+
+    url: str  # identifies the repository; it holds no credentials, so it is safe to store or show
     folder: Path | None = None  # None if it must be cloned
     credentials: Credentials | None = None
 
@@ -41,7 +45,7 @@ def parse_repository(text: str) -> Repository:
     if not folder.is_dir():
         if _SCP_STYLE.fullmatch(text):
             return Repository(text.rstrip("/"))
-        if "::" in text or re.search(":.*@", text):  # not echoed, as it may hold a password
+        if "::" in text or re.search(":.*@", text):  # the error omits the text, which may hold a password
             raise SetupError("a repository is neither a folder nor an https, ssh or file URL")
     return Repository(folder.as_uri(), folder)
 
@@ -55,7 +59,8 @@ def _remote(scheme: str, userinfo: str, address: str) -> Repository:
     if not _HOST_AND_PATH.fullmatch(address):
         raise SetupError(f"{shown}: a git URL must name a host, and have no spaces, query or fragment")
     user, _, password = userinfo.partition(":")
-    if scheme == "ssh":  # the user is part of the address, and ssh takes no password from a URL
+    # The user stays in the URL, as part of the address. A password is dropped, because ssh cannot use it.
+    if scheme == "ssh":
         return Repository(f"ssh://{user}@{address}" if user else shown)
     if not unquote(userinfo).isprintable():
         raise SetupError(f"{shown}: the credentials hold a control character")

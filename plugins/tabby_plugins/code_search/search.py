@@ -1,7 +1,7 @@
-"""Answers what a person typed.
+"""Turns a query that a person typed into a tantivy query, and runs it.
 
-Any one term is enough to match, unless AND is among them. The best hit is the name as it was typed, then its other
-spellings, then names and bodies by BM25.
+A definition matches if it has any of the terms, or all of them if the query contains AND. A name exactly as typed ranks
+first, then its other spellings (`parse_config` for `parseConfig`), then other names and bodies by BM25.
 """
 
 import re
@@ -18,7 +18,7 @@ from tabby_plugins.code_search.words import IDENTIFIER, name_key, words
 _MAX_QUERY_CHARACTERS = 1000
 _MAX_TERMS = 16
 _MIN_PREFIX = 3
-_EXACT_NAME = 10_000  # more than BM25 gives for any query
+_EXACT_NAME = 10_000  # the score for a matching name, which is more than BM25 gives for any query
 
 _FILTER = re.compile(r"""(?<![^\s(])(kind|language|name):\s?["']?([^\s:"'()]+)["']?""", re.IGNORECASE)
 _TERM = re.compile(rf'"[^"]*"|{IDENTIFIER.pattern}')
@@ -26,7 +26,8 @@ _KINDS = {"struct": "class", "trait": "interface", "enum": "type", "namespace": 
 
 
 def search(searcher: Searcher, typed: str, limit: int, offset: int) -> SearchResult:
-    # tantivy panics at a limit of 0, and allocates for limit + offset whatever the index holds.
+    # The limit and offset are clamped. tantivy panics at a limit of 0, and it allocates memory for limit + offset hits
+    # however small the index is.
     size = searcher.num_docs
     found = searcher.search(_query(typed[:_MAX_QUERY_CHARACTERS]), max(1, min(limit, size)), offset=min(offset, size))
     hits = [read_hit(searcher, score, address) for score, address in found.hits[:limit]]
@@ -53,7 +54,7 @@ def _query(typed: str) -> Query:
         required.append(any_of(any_of([_in_name(name), _named(name, _EXACT_NAME)]) for name in filters["name"]))
     if terms:
         whole = _named(" ".join(terms), _EXACT_NAME)
-        # Names such as `valid?` and `operator+` hold more than words.
+        # The whole text is also tried as a name, because names such as `valid?` and `operator+` hold punctuation.
         required.append(any_of([combine(map(_anywhere, terms)), whole, worth(2 * _EXACT_NAME, term("name", text))]))
     elif text and not required:
         required.append(term("name", text))
@@ -63,7 +64,7 @@ def _query(typed: str) -> Query:
 
 
 def _named(name: str, points: float) -> Query:
-    """The definitions of this name in any spelling, and for twice the points in this one."""
+    """Match the definitions of this name in any spelling. The exact spelling scores twice the points."""
     return any_of([worth(points, term("name_key", name_key(name))), worth(points, term("name", name))])
 
 

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 
 class SearchSettings(Struct, frozen=True, kw_only=True):
+    """The operator's settings for `tabby-core index`."""
+
     repositories: tuple[str, ...] = ()  # folders and git URLs
     max_file_bytes: Annotated[int, Meta(ge=1)] = 1024 * 1024
     git_timeout: Annotated[float, Meta(gt=0, le=86_400)] = 600  # seconds, for each git command

@@ -1,7 +1,7 @@
-"""The index on disk: a tantivy index in data_dir/index, and beside its files format.json, which holds the version.
+"""The layout of the index on disk: a tantivy index in data_dir/index, and its version in format.json there.
 
-There is one document for each definition, and one for each repository with the state of its files. Because both are
-in one index, one commit changes them together or not at all.
+Each definition is one document. Each repository also has one document, its manifest, which records the state of its
+files. Both kinds are in the same index, so a commit changes them together or not at all.
 """
 
 import os
@@ -18,7 +18,7 @@ from tabby_plugins.code_search.definitions import Definition
 from tabby_plugins.code_search.files import Stamp
 from tabby_plugins.code_search.words import ANALYZER, for_analyzer, name_key
 
-# Raise it with any change to the schema, the manifest, or what is taken from a file and how it is split into words.
+# Increase this with any change to the schema, the manifest, the text taken from a file, or its splitting into words.
 FORMAT_VERSION = 1
 
 _REMEDY = "run `tabby-core index --rebuild`"
@@ -29,10 +29,10 @@ class _Format(Struct):
 
 
 class Manifest(Struct):
-    """What the index holds of one repository."""
+    """The files of one repository that are in the index, and their state when they were read."""
 
     url: str
-    configured: bool  # it came from the config, and goes when the config no longer lists it
+    configured: bool  # true if the config listed it; it is then removed once the config no longer does
     files: dict[str, Stamp] = {}
 
 
@@ -51,7 +51,7 @@ SCHEMA = _schema()
 
 
 def revision(folder: Path) -> tuple[int, int] | None:
-    """Changes with every commit. None if there is no index."""
+    """Return a value that changes with every commit, or None if there is no index."""
     try:
         status = (folder / "meta.json").stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -102,7 +102,7 @@ def definition_document(url: str, path: str, language: str, ordinal: int, found:
         name=found.name,
         body=found.body,
     )
-    # What a caller writes before the name: a package, a module or a class.
+    # The scope holds the names that a caller may write before this one: its package, its module and its class.
     scope = [*path.rpartition(".")[0].split("/")[-2:], found.owner]
     document = tantivy.Document()
     document.add_text("repository", url)

@@ -1,4 +1,4 @@
-"""Splits code into words, so that `parseConfig`, `parse_config` and `parse config` are one thing."""
+"""Splits code into words, so that `parseConfig`, `parse_config` and `parse config` all match each other."""
 
 import re
 from functools import lru_cache
@@ -12,7 +12,10 @@ _CAPITAL_OF_INNER_WORD = re.compile(r"[A-Z](?:(?<=[^\WA-Z_].)|(?<=[A-Z].)(?=[a-z
 
 
 def for_analyzer(text: str) -> str:
-    """It splits at all but letters and digits, so it needs to be shown the borders in `parseHTTPConfig`."""
+    """Return the text with a space before each inner word of a name such as `parseHTTPConfig`.
+
+    `ANALYZER` splits only at characters that are not letters or digits, so it would miss those borders.
+    """
     return _CAPITAL_OF_INNER_WORD.sub(lambda capital: " " + capital[0], text)
 
 
@@ -22,5 +25,5 @@ def words(text: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
-    """What all the spellings of a name have in common."""
+    """Return the key that all spellings of a name share, such as "parseconfig"."""
     return "".join(words(name))

@@ -1,4 +1,7 @@
-"""GET /metrics, for Prometheus. Requests are counted in plain numbers, so its library loads at the first scrape."""
+"""Serves `GET /metrics` for Prometheus.
+
+Requests are counted in plain Python numbers, so prometheus_client need not be imported until the first scrape.
+"""
 
 import asyncio
 from importlib import import_module
@@ -14,7 +17,8 @@ def tabby_routes(services: Services) -> list[Route]:
 
     async def scrape(request: HttpRequest) -> Response:
         try:
-            await asyncio.to_thread(import_module, "prometheus_client")  # too slow for the event loop
+            # The import is too slow for the event loop, so it runs on a worker thread.
+            await asyncio.to_thread(import_module, "prometheus_client")
         except ImportError:
             message = "prometheus_client is not installed: pip install 'tabby-core[metrics]'"
             raise ApiError(message, status=501, code="missing_extra") from None

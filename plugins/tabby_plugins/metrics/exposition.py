@@ -1,4 +1,4 @@
-"""The totals and the loaded models as Prometheus's metrics."""
+"""Converts the request totals and the list of loaded models to Prometheus metrics."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -22,9 +22,11 @@ _TOKENS = {
 
 
 class Snapshot(Collector):
+    """The metrics for one scrape. The route's handler makes it, and encodes it on the event loop."""
+
     def __init__(self, tally: Tally, loaded: Sequence[ModelInfo]) -> None:
         self._loaded = loaded
-        # A series that starts at zero lets `rate` see its first request.
+        # Every loaded model gets series that start at zero, so that Prometheus's `rate` sees its first request.
         self._totals = {model.name: Totals() for model in loaded} | tally.by_model
 
     def response(self, accept: str) -> Response:

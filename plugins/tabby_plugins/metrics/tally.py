@@ -1,4 +1,4 @@
-"""Running totals of finished requests, by model. Only the event loop touches them."""
+"""Keeps running totals of the finished requests of each model."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 from tabby_core.api import FinishedRequest
 
-# From a cached prompt on a GPU to a long answer on a CPU.
+# The upper bounds of the histogram buckets, in seconds. They span a cached prompt on a GPU to a long answer on a CPU.
 BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 500.0, float("inf"))
 
 
 @dataclass
 class Durations:
-    counts: list[int] = field(default_factory=lambda: [0] * len(BOUNDS))  # above the bound before, and up to this one
+    """A histogram of durations, and their sum."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * len(BOUNDS))  # one count for each bucket; not cumulative
     seconds: float = 0
 
     def add(self, seconds: float) -> None:
@@ -22,6 +24,8 @@ class Durations:
 
 @dataclass
 class Totals:
+    """The totals of one model."""
+
     outcomes: Counter[str] = field(default_factory=Counter)
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -33,6 +37,8 @@ class Totals:
 
 
 class Tally:
+    """The totals of all models. `tabby_routes` makes one, and only the event loop uses it."""
+
     def __init__(self) -> None:
         self.by_model: defaultdict[str, Totals] = defaultdict(Totals)
 

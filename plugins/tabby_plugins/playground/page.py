@@ -1,4 +1,4 @@
-"""The page's static files. They hold nothing of this server, so they need no key."""
+"""Serves the playground's static files. They reveal nothing about this server, so they need no API key."""
 
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # with no policy allowed, no string can become HTML
+    "require-trusted-types-for 'script'",  # with the next line, this stops scripts from turning strings into HTML
     "trusted-types 'none'",
 )
 _HEADERS = {

@@ -1,4 +1,4 @@
-"""The routes behind the page. They pass on the pipeline's own events, which no wire protocol shows in full."""
+"""The routes that the playground page calls. They send the core's own events, which no other API shows in full."""
 
 from collections.abc import AsyncGenerator
 from typing import Annotated, Literal
@@ -25,7 +25,7 @@ from tabby_core.api import (
 
 
 class PastedTool(Struct):
-    """A tool as any of the chat protocols spells it, since users paste those of their own requests."""
+    """A tool in the shape of any of the chat protocols, because users paste tools from their own requests."""
 
     function: "PastedTool | None" = None
     name: str = ""
@@ -36,6 +36,8 @@ class PastedTool(Struct):
 
 
 class Turn(Struct, kw_only=True):
+    """The body of `POST /playground/chat`."""
+
     messages: list[Message]
     model: str = ""
     tools: list[PastedTool] = []
@@ -46,12 +48,16 @@ class Turn(Struct, kw_only=True):
 
 
 class PastedOutput(Struct, kw_only=True):
+    """The body of `POST /playground/parse`: model output that the user pasted, and the tools to parse it with."""
+
     output: str
     model: str = ""
     tools: list[PastedTool] = []
 
 
 class Workbench:
+    """The handlers of the playground's API. `tabby_routes` makes one, and it runs on the event loop."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
 

@@ -29,7 +29,7 @@ async def _respond(services: Services, request: HttpRequest) -> object:
 
 
 def _error(error: ApiError) -> JsonObject:
-    """The core names fields as chat completions do."""
+    """Return an error in OpenAI's shape. The core names fields as in chat completions, so `param` is translated."""
     if error.param not in _FIELD_NAMES:
         return openai_error(error)
     return openai_error(ApiError(error.message, status=error.status, code=error.code, param=_FIELD_NAMES[error.param]))

@@ -1,4 +1,4 @@
-"""Reads the parts of a request whose shape depends on their `type`."""
+"""Helpers that validate one part of a request, such as an item whose shape depends on its `type`."""
 
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 
 def read(value: JsonObject, shape: type[T], field: str) -> T:
+    """Return the value converted to `shape`, or raise an `ApiError` that names the invalid field under `field`."""
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:

@@ -1,4 +1,7 @@
-"""Takes a custom tool's text out of the JSON arguments in which the model writes it, as they stream."""
+"""Extracts the input of a custom tool from a call's arguments while they stream.
+
+A custom tool takes free text, but the model calls it as a function, so the arguments are `{"input": "the text"}`.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ _CHARACTERS = re.compile(
     r"""(?: [^"\\]+
           | \\[^u]
           | \\u (?!d[89ab]) \w{4}
-          # The first half of a surrogate pair waits for what follows it.
+          # The first half of a surrogate pair matches only once the text after it has arrived.
           | \\u \w{4} (?: \\ud[c-f]\w\w | (?= [^\\] | \\[^u] | \\u\w{4} ) )
         )*+""",
     re.VERBOSE | re.IGNORECASE,
@@ -20,6 +23,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class FreeText:
+    """Decodes the input of one call. `CustomCallItem` makes it, and it runs on the event loop."""
+
     def __init__(self) -> None:
         self._held: list[str] = []
         self._size = 0
@@ -27,7 +32,10 @@ class FreeText:
         self._closed = False
 
     def feed(self, arguments: str) -> str:
-        """The text that these arguments add. If they begin in another way, it all waits for `finish`."""
+        """Return the text that this piece of the arguments adds.
+
+        If the arguments do not start with the key "input", nothing is returned until `finish`.
+        """
         if self._closed:
             return ""
         self._held.append(arguments)
@@ -45,7 +53,11 @@ class FreeText:
         return _encodable(json.loads(f'"{whole[0]}"')) if "\\" in whole[0] else whole[0]
 
     def finish(self) -> str:
-        """The text of complete arguments that could not be streamed: a lone string under any key, else their JSON."""
+        """Return the text of complete arguments that `feed` could not stream.
+
+        That is the string under the only key, or under "input" if there are several. Failing that, it is the JSON
+        itself.
+        """
         if self._opened:
             return ""
         text = "".join(self._held)

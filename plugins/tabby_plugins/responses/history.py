@@ -1,4 +1,7 @@
-"""Turns `input` items into messages. One reply comes back as several items, which are joined into one turn."""
+"""Converts a request's `input` items to messages.
+
+A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message.
+"""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -53,7 +56,7 @@ class _MoreTools(Struct):
 
 
 def read_items(items: list[JsonObject], toolbox: Toolbox) -> list[Message]:
-    """Tools that the items declare are added to the toolbox."""
+    """Return the messages for these items. Tools that the items declare are added to `declared_tools`."""
     pieces = filter(None, (_read_item(item, f"input[{index}]", toolbox) for index, item in enumerate(items)))
     messages: list[Message] = []
     for role, run in groupby(pieces, lambda piece: piece.role):
@@ -87,11 +90,12 @@ def _read_item(item: JsonObject, field: str, toolbox: Toolbox) -> Message | None
         case "additional_tools" | "tool_search_output":
             toolbox.declare(read(item, _MoreTools, field).tools, f"{field}.tools")
         case "web_search_call" | "file_search_call" | "tool_search_call":
-            pass  # another server's record of a tool that is skipped here
+            pass  # these record another server's use of a hosted tool, which this server ignores
         case "item_reference":
             raise unsupported(field, "this server stores no items, so send the item itself in place of its id")
         case _:
-            # A call that another server ran was the assistant's doing. Anything else is news to the model.
+            # An unknown item is kept as text. A call that another server ran counts as the assistant's, and anything
+            # else as the user's.
             is_own = item.get("role") == "assistant" or str(kind).endswith("_call")
             return Message("assistant" if is_own else "user", text_of_block(item))
     return None

@@ -1,4 +1,4 @@
-"""The kinds of output item, and the events that open, extend and close each."""
+"""The kinds of item in a response's `output`, and the stream events that open, extend and close each."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -18,7 +18,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Frames:
-    """Numbers the events of one stream, and holds them until the next write."""
+    """Encodes and numbers the server-sent events of one stream, and holds them until the next write.
+
+    `ResponseWriter` makes one, and it runs on the event loop.
+    """
 
     def __init__(self) -> None:
         self._count = 0
@@ -38,11 +41,16 @@ class Frames:
 
     @staticmethod
     def delta_template(kind: str, **fields: object) -> bytes:
-        """An item's deltas differ only in their number and text, so the rest is encoded once."""
+        """Return a template for an item's delta events. They differ only in number and text, so it is encoded once."""
         return sse({"type": kind, **fields}, kind).removesuffix(b"}\n\n") + b',"sequence_number":%d,"delta":%b}\n\n'
 
 
 class Item(ABC):
+    """One output item while it is being written. `ResponseWriter` makes it, and it runs on the event loop.
+
+    `open`, `extend` and `close` add the item's events to the stream, and `close` returns the finished item.
+    """
+
     id_prefix: ClassVar[str]
     topic: ClassVar[str]  # its text comes in events named TOPIC.delta and TOPIC.done
     delta_fields: ClassVar[JsonObject] = {}
@@ -80,7 +88,7 @@ class Item(ABC):
 
 
 class _Prose(Item):
-    """An item whose text stands in one content part."""
+    """An item whose text is held in a single content part."""
 
     part_topic: ClassVar[str] = "response.content_part"
     part_index: ClassVar[str] = "content_index"
@@ -100,6 +108,8 @@ class _Prose(Item):
 
 
 class ReasoningItem(_Prose):
+    """The model's reasoning. With `sealed`, the item also carries it as `encrypted_content`."""
+
     id_prefix = "rs"
     topic = "response.reasoning_text"
     delta_fields = {"content_index": 0}
@@ -117,7 +127,7 @@ class ReasoningItem(_Prose):
 
 
 class SummarisedReasoningItem(ReasoningItem):
-    """Reasoning that is also its own summary, for clients that show only a summary. The deltas are the summary's."""
+    """Reasoning that is repeated as its own summary, for clients that show only summaries. It streams as a summary."""
 
     topic = "response.reasoning_summary_text"
     delta_fields = {"summary_index": 0}
@@ -133,16 +143,20 @@ class SummarisedReasoningItem(ReasoningItem):
 
 
 class MessageItem(_Prose):
+    """The text of the answer."""
+
     id_prefix = "msg"
     topic = "response.output_text"
     delta_fields = {"content_index": 0, "logprobs": []}
 
     def __init__(self, frames: Frames, index: int) -> None:
         super().__init__(frames, index)
-        self.precedes_call = False  # clients must not parse it as the structured answer
+        # if true, it is marked as commentary, so that clients do not parse it as the structured answer
+        self.precedes_call = False
         self._logprobs: list[JsonObject] = []
 
     def extend_scored(self, text: str, tokens: list[TokenLogprob]) -> None:
+        """Add text together with the log probabilities of its tokens."""
         logprobs = [
             _scored(token.token, token.logprob) | {"top_logprobs": [_scored(*other) for other in token.alternatives]}
             for token in tokens
@@ -160,6 +174,8 @@ class MessageItem(_Prose):
 
 
 class CallItem(Item):
+    """A call of a function tool. Its text is the JSON of the arguments."""
+
     id_prefix = "fc"
     topic = "response.function_call_arguments"
     kind: ClassVar[str] = "function_call"
@@ -179,6 +195,8 @@ class CallItem(Item):
 
 
 class CustomCallItem(CallItem):
+    """A call of a custom tool. Its text is the tool's free-text input."""
+
     id_prefix = "ctc"
     topic = "response.custom_tool_call_input"
     kind = "custom_tool_call"
@@ -194,7 +212,8 @@ class CustomCallItem(CallItem):
 
     def close(self, status: Status) -> JsonObject:
         if status != "completed":
-            self._pieces.clear()  # unlike unclosed JSON, half a patch or command would be run
+            # Partial input is dropped. A client rejects unclosed JSON, but it would run half a patch or command.
+            self._pieces.clear()
         elif rest := self._reader.finish():
             super().extend(rest)
         return super().close(status)

@@ -1,8 +1,8 @@
-"""Turns a custom tool's Lark grammar into a pattern for its input.
+"""Converts a custom tool's Lark grammar to a regular expression for the tool's input.
 
-The model writes that input as a string in its own call syntax, often with JSON's escapes, and only a pattern can be
-enforced there. A rule that begins or ends with itself becomes a repetition. Any other recursion is written out to the
-greatest depth that keeps the pattern small, so input that nests deeper cannot be generated.
+The model writes that input as a string inside a call, often with JSON's escapes, where only a regular expression can be
+enforced. A rule that begins or ends with itself becomes a repetition. Any other recursion is expanded to the greatest
+depth that keeps the expression small, so input that nests deeper cannot be generated.
 """
 
 from tabby_plugins.responses.lark_syntax import Item, LarkError, LarkGrammar, Options
@@ -17,7 +17,7 @@ class _TooLargeError(LarkError):
 
 
 def lark_to_pattern(source: str) -> str:
-    """Raise `LarkError` with the reason if there is no such pattern."""
+    """Return a regular expression for the grammar, or raise `LarkError` with the reason why there is none."""
     try:
         grammar = LarkGrammar(source)
         for nesting in range(MAX_NESTING, 0, -1):
@@ -31,7 +31,10 @@ def lark_to_pattern(source: str) -> str:
 
 
 class _PatternWriter:
-    """A method returns None where the nesting that is left allows no text."""
+    """Writes the regular expression, and expands each rule at most `nesting` times inside itself.
+
+    A method returns None if its part of the grammar can match no text within that limit.
+    """
 
     def __init__(self, grammar: LarkGrammar, nesting: int) -> None:
         self._grammar = grammar

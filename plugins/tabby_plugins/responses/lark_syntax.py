@@ -1,4 +1,4 @@
-"""Reads the part of Lark's syntax that a custom tool's grammar may use, into a tree for each rule."""
+"""Parses the subset of Lark's syntax that a custom tool's grammar may use, into a tree for each rule."""
 
 import json
 import re
@@ -49,19 +49,22 @@ class LarkError(Exception):
 
 @dataclass(frozen=True)
 class Item:
-    """One element of an option. It has exactly one of a regular expression, a rule's name, and options of its own."""
+    """One element in an alternative of a rule. Exactly one of `regex`, `name` (of a rule) and `group` is set."""
 
     regex: str = ""
     name: str = ""
     group: "Options" = ()
-    repeat: str = ""  # a quantifier of a regular expression
+    repeat: str = ""  # a regular expression's quantifier, such as "*" or "{2,3}"
 
 
 Options = tuple[tuple[Item, ...], ...]
 
 
 class LarkGrammar:
-    """A grammar's rules and terminals by name, and what `%ignore` allows between terminals."""
+    """A parsed grammar: its rules and terminals by name, and the text that `%ignore` allows between terminals.
+
+    `lark_to_pattern` makes it on the event loop, while a request is translated.
+    """
 
     def __init__(self, source: str) -> None:
         self.rules: dict[str, Options] = {}
@@ -156,7 +159,7 @@ class LarkGrammar:
 
     def _name(self) -> str:
         if not _NAME.fullmatch(self._tokens[0]):
-            raise LarkError(f"{self._tokens[0]!r:.40} stands where a name must")
+            raise LarkError(f"expected a name, but found {self._tokens[0]!r:.40}")
         return self._next()
 
     def _next(self) -> str:
@@ -169,7 +172,7 @@ class LarkGrammar:
 
     def _expect(self, token: str) -> None:
         if not self._take(token):
-            raise LarkError(f"{self._tokens[0]!r:.40} stands where {token!r} must")
+            raise LarkError(f"expected {token!r}, but found {self._tokens[0]!r:.40}")
 
 
 def _as_json_escape(escape: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""A request as the Responses API spells it, and its translation to a conversation."""
+"""The body of a Responses API request, and its translation to a `GenerationRequest`."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,8 +24,8 @@ _REFUSED = {
     "previous_response_id": _STATELESS,
     "conversation": _STATELESS,
     "prompt": "this server stores no prompts, so send the text in instructions",
-    "background": "this server stores no responses to fetch later",
-    "context_management": "this server does not compact a history",
+    "background": "this server stores no responses to fetch later, so wait for the response or stream it",
+    "context_management": "this server does not compact a history, so shorten it in the client",
     "moderation": "this server has no moderation model",
 }
 
@@ -34,17 +34,23 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class ToolReference(Struct, omit_defaults=True):
+    """A tool or a namespace, as a `tool_choice` names it."""
+
     type: str
     name: str | None = None
     namespace: str | None = None
 
 
 class ToolChoice(ToolReference):
+    """A `tool_choice` that is an object. It names one tool, or with the type "allowed_tools" a subset of them."""
+
     mode: Literal["auto", "required"] | None = None
     tools: list[ToolReference] | None = None
 
 
 class TextFormat(Struct):
+    """A request's `text.format`: plain text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
     schema: JsonObject | None = None
@@ -64,14 +70,20 @@ class TextFormat(Struct):
 
 
 class TextOptions(Struct):
+    """A request's `text` field."""
+
     format: TextFormat | None = None
 
 
 class CacheOptions(Struct):
+    """A request's `prompt_cache_options`. It is read only to refuse `prewarm`."""
+
     prewarm: bool | None = None
 
 
 class ResponsesRequest(ExtraFields, kw_only=True):
+    """The body of `POST /v1/responses`."""
+
     model: str | None = None
     input: str | list[JsonObject] | None = None
     instructions: str | None = None
@@ -90,7 +102,7 @@ class ResponsesRequest(ExtraFields, kw_only=True):
     presence_penalty: Penalty | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 
-    # These would change the answer, and cannot be served.
+    # The server does not support these fields. It refuses them, because ignoring them would change the answer.
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
@@ -112,7 +124,7 @@ class ResponsesRequest(ExtraFields, kw_only=True):
             if getattr(self, field):
                 raise unsupported(field, reason)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
-            raise unsupported("prompt_cache_options.prewarm", "ask for one token with max_output_tokens")
+            raise unsupported("prompt_cache_options.prewarm", "to fill the cache, set max_output_tokens to 1 instead")
         toolbox = Toolbox()
         toolbox.declare(self.tools or (), "tools")
         wants_logprobs = "message.output_text.logprobs" in (self.include or ())
@@ -132,7 +144,7 @@ class ResponsesRequest(ExtraFields, kw_only=True):
         return request, toolbox
 
     def echo(self, toolbox: Toolbox) -> JsonObject:
-        """The settings that a response repeats."""
+        """Return the request's settings that the response object repeats."""
         choice: object = self.tool_choice or "auto"
         if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
             choice = {"type": choice.type, "mode": choice.mode or "auto", "tools": choice.tools}
@@ -199,7 +211,7 @@ class ResponsesRequest(ExtraFields, kw_only=True):
 
 
 def _chosen(references: list[ToolReference], toolbox: Toolbox) -> tuple[str, ...]:
-    """References to hosted tools are skipped, as those tools are."""
+    """Return the function names for these references. Hosted tools are skipped, as they are in `tools`."""
     tools, namespaces = [], set()
     for reference in references:
         if reference.type not in ("function", "custom", "namespace"):

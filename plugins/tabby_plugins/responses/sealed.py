@@ -1,4 +1,7 @@
-"""Reasoning as `encrypted_content`, which is all that some clients send back. It is encoded, and no secret."""
+"""Encodes reasoning as `encrypted_content`, which is the only part of it that some clients send back.
+
+The text is only base64. It is not encrypted, and it is not secret.
+"""
 
 import base64
 
@@ -10,7 +13,7 @@ def seal(reasoning: str) -> str:
 
 
 def unseal(sealed: str) -> str:
-    """Another server's reasoning cannot be read, and counts as none."""
+    """Return the reasoning that `seal` encoded, or "" if the text came from another server."""
     try:
         return base64.b64decode(sealed.removeprefix(_PREFIX)).decode() if sealed.startswith(_PREFIX) else ""
     except ValueError:

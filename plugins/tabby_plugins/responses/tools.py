@@ -1,4 +1,8 @@
-"""Models know one flat list of functions, so namespaced and free-text tools are declared as such functions."""
+"""Converts a request's tools to the flat list of functions that models know, and maps calls back.
+
+A tool in a namespace becomes the function `namespace__name`. A custom tool, whose input is free text, becomes a
+function with one string parameter. Hosted tools, which OpenAI's own servers run, are skipped.
+"""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
@@ -11,11 +15,11 @@ from tabby_plugins.responses.lark_pattern import lark_to_pattern
 from tabby_plugins.responses.lark_syntax import LarkError
 
 INPUT_KEY = "input"  # the one parameter of a free-text tool
-_DEFAULT_NAMESPACE = "functions"  # where a tool stands that names none
+_DEFAULT_NAMESPACE = "functions"  # the namespace of a tool that names none
 
 
 class Target(Struct, frozen=True):
-    """A tool as the client knows it."""
+    """A tool's name, namespace and kind, as the client declared them."""
 
     name: str
     namespace: str | None = None
@@ -52,27 +56,31 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class Toolbox:
+    """The tools of one request. `ResponsesRequest.translate` makes it, and it is used on the event loop."""
+
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
-        self.served: list[JsonObject] = []  # the declarations that were not skipped
+        self.served: list[JsonObject] = []  # the declarations that were not skipped, which the response repeats
         self._targets: dict[str, Target] = {}
 
     def declare(self, declarations: Iterable[JsonObject], field: str) -> None:
-        """Add tools. One that an earlier list has declared is replaced."""
+        """Add a list of tools. A tool replaces one of the same name from an earlier list."""
         names = set()
         for index, declaration in enumerate(declarations):
             for tool in self._functions(declaration, f"{field}[{index}]"):
                 if tool.name in names:
-                    raise ApiError(f"{field}: two are named {tool.name!r:.80}", param=field)
+                    raise ApiError(
+                        f"{field}: two are named {tool.name!r:.80}; give each tool its own name", param=field
+                    )
                 names.add(tool.name)
                 self.tools[tool.name] = tool
 
     def target(self, called: str) -> Target:
-        """A call to an undeclared tool is passed on as it is."""
+        """Return the client's tool for a function that the model called. An undeclared name is returned unchanged."""
         return self._targets.get(called) or Target(called)
 
     def chosen(self, references: Iterable[Target], namespaces: Collection[str]) -> tuple[str, ...]:
-        """The functions that a `tool_choice` means, which need not give a tool's namespace."""
+        """Return the names of the functions that a `tool_choice` selects. A reference may omit its namespace."""
         names = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
         unplaced = names.keys() - self._targets.keys()
         for flat, target in self._targets.items():
@@ -83,7 +91,7 @@ class Toolbox:
         return tuple(names)
 
     def _functions(self, declaration: JsonObject, field: str) -> Iterator[Tool]:
-        """None, for a hosted tool."""
+        """Yield the functions for one declaration. A hosted tool has none."""
         match read(declaration, _Typed, field).type:
             case "function" | "custom":
                 self.served.append(declaration)
@@ -91,7 +99,8 @@ class Toolbox:
             case "namespace":
                 group = read(declaration, _Namespace, field)
                 self.served.append(declaration | {"description": group.description or ""})
-                for index, tool in enumerate(group.tools):  # what the group is for is said once, above its first tool
+                # The namespace's description is shown only once, before that of its first tool.
+                for index, tool in enumerate(group.tools):
                     yield self._function(tool, group.name, None if index else group.description)
 
     def _function(self, tool: _Tool, namespace: str | None = None, preface: str | None = None) -> Tool:
@@ -104,7 +113,7 @@ class Toolbox:
 
 
 def _free_text_tool(name: str, description: str, format_: _Format) -> Tool:
-    """A tool with a grammar is strict, so its grammar is either enforced or refused."""
+    """Return the function for a custom tool. One with a grammar is strict, so the grammar is enforced or refused."""
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     if format_.type == "text":
         return Tool(name, description, _with_input(text))

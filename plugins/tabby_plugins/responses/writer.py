@@ -1,4 +1,4 @@
-"""Turns a generation's events into a response. An unstreamed one is what its stream would have ended with."""
+"""Converts a generation's events to a response. An unstreamed response is the object that ends the stream."""
 
 import secrets
 import time
@@ -34,6 +34,8 @@ from tabby_plugins.responses.tools import Toolbox
 
 
 class ResponseWriter:
+    """Writes one response, whole or as a stream. The route's handler makes it, and it runs on the event loop."""
+
     def __init__(
         self, generation: Generation, echo: JsonObject, toolbox: Toolbox, *, seals_reasoning: bool, summarises: bool
     ) -> None:
@@ -104,6 +106,7 @@ class ResponseWriter:
         return self._frames.take()
 
     def _write_border(self, event: Event) -> None:
+        """Handle an event that opens or closes an item, or that ends the response."""
         match event:
             case CallStart():
                 if isinstance(self._item, MessageItem):
@@ -112,7 +115,8 @@ class ResponseWriter:
                 kind = CustomCallItem if target.free_text else CallItem
                 self._open(kind(self._frames, self._opened, event.id, target))
             case CallEnd(status="abandoned"):
-                self._item = None  # it gets no `output_item.done`, as agents run whatever that carries
+                # No `output_item.done` is sent, because agents run any call that arrives in that event.
+                self._item = None
             case CallEnd():
                 self._close("completed" if event.status == "complete" else "incomplete")
             case Finish(reason="length"):
@@ -135,7 +139,7 @@ class ResponseWriter:
             self._item = None
 
     def _fail(self, error: ApiError) -> None:
-        """The SDK raises on an event that has `error`, and Codex reads the `response.failed` that follows."""
+        """Report an error twice: the SDK raises on the `error` event, and Codex reads the `response.failed` after it."""
         self._frames.add("error", code=error.code, message=error.message, param=error.param, **openai_error(error))
         self._response.update(status="failed", error={"code": _failure_code(error), "message": error.message})
 

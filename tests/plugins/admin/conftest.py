@@ -10,7 +10,7 @@ from tests.support.models import PLAIN, model_folder
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    """A working folder as TabbyAPI leaves it, and beside its folders one file of each kind that is out of bounds."""
+    """A working folder in TabbyAPI's layout, plus one file of each kind that no request may be able to reach."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "api_tokens.yml").write_text("api_key: user-key\nadmin_key: admin-key\n")
     model_folder(tmp_path / "models", "Alpha")

@@ -9,7 +9,7 @@ USER = {"authorization": "Bearer user-key"}
 
 
 class SlowBackend(ScriptedBackend):
-    """Has every sampler, and loads in three steps. A test may hold it after the first, or make it fail there."""
+    """A backend that has every sampler and loads in three steps. A test may pause or fail it after the first step."""
 
     def __init__(self, script):
         super().__init__(script)
@@ -53,7 +53,7 @@ def job_for(client, backend, **fields):
 
 
 def warnings_in(caplog):
-    """All but the one that the weightless folders earn."""
+    """Return the logged warnings, except the one that model folders without weights always cause."""
     return [
         record.message
         for record in caplog.records

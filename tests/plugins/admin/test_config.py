@@ -1,4 +1,4 @@
-"""A TabbyAPI user's config.yml, as it is."""
+"""Tests that a TabbyAPI user's config.yml works without changes."""
 
 import re
 import signal
@@ -36,7 +36,8 @@ def read(home, plugins):
 def test_no_key_is_unknown_even_with_its_blank_filled_in(read, caplog):
     read(CONFIG)
     assert warnings_in(caplog) == []
-    with pytest.raises(SetupError):  # a 1 does not suit them all, which is found after the keys are checked
+    # 1 is not a valid value for every key, but values are checked only after the keys are.
+    with pytest.raises(SetupError):
         read(re.sub(r"(?m)^(  (?!top_k)\w+:)$", r"\1 1", CONFIG))
     assert "reasoning_suppress_header" in caplog.text
     assert "unknown" not in caplog.text

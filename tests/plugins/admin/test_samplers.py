@@ -5,7 +5,8 @@ import pytest
 from tabby_core.api import Sampling
 from tests.plugins.admin.support import events_of, job_for, warnings_in
 
-# Its fields with every slider at rest. Many are meant for other servers, and several name one setting.
+# SillyTavern's fields with every slider at its default. Many are meant for other servers, and several are names for the
+# same setting.
 AT_REST = {
     **dict.fromkeys(("max_tokens", "max_new_tokens", "n_predict", "num_predict"), 300),
     **dict.fromkeys(("truncation_length", "num_ctx"), 8192),

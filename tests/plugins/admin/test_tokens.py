@@ -12,7 +12,7 @@ TEXT = "Grüße, 世界 🐈<|im_end|>\n"
 
 @pytest.fixture
 def tokenizer(home):
-    """SmolLM2's, changed to begin each text with a BOS as Llama's does."""
+    """SmolLM2's tokenizer, changed to begin each text with a BOS token as Llama's does."""
     folder = model_folder(home / "models", "Counted", "{{ bos_token }}" + THINKING, tokenizer=True)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])

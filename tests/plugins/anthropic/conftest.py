@@ -25,7 +25,7 @@ def post(stage):
 
 @pytest.fixture
 def events(post):
-    """Stream a script, and hold each event to the SDK's types."""
+    """Return a function that streams a script and validates each event against the SDK's types."""
 
     def stream(script, **body):
         received = named_events(post(script, stream=True, **body))

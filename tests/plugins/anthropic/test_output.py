@@ -35,7 +35,7 @@ def streamed(resource, **request):
 
 @pytest.fixture
 def runner(stage):
-    """Run the SDK's own tool loop, and give its last message and the calls that it ran."""
+    """Return a function that runs the SDK's own tool loop, and returns its last message and the calls that it ran."""
 
     def run(*scripts, stream):
         ran = []

@@ -16,7 +16,7 @@ QWEN = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|
 
 
 class Editor:
-    """A client of a real server, whose model has a token for each byte and marker, and plays a script."""
+    """A client of a real server. The server's model has a token for each byte and each marker, and plays a script."""
 
     def __init__(self, folder, engine, markers, *, has_tokenizer):
         self.folder, self.engine, self.model = folder, engine, folder / "coder"
@@ -43,7 +43,7 @@ class Editor:
         return self.post(*arguments, **options).raise_for_status().json()["choices"][0]["text"]
 
     def prompt(self, *arguments, **options):
-        """What the engine is given, with «» around each added token."""
+        """Request a completion, and return the prompt that the engine got, with «» around each added token."""
         self.complete(*arguments, **options)
         runs = [[]]
         for id_ in self.sent["prompt"]:
@@ -82,7 +82,7 @@ def engine():
 
 @pytest.fixture
 def start(tmp_path, engine):
-    """Starts a server, once in a test. Keywords that it does not know go into `code_completion`."""
+    """Return a function that starts a server, once in a test. Its other keywords are `code_completion` settings."""
 
     def start(markers=QWEN, *, has_tokenizer=True, context=8192, server=serve, plugins=None, **settings):
         editor = Editor(tmp_path, engine, markers, has_tokenizer=has_tokenizer)

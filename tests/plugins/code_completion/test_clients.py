@@ -1,4 +1,4 @@
-"""Against TabbyML's own OpenAPI document and editor agent."""
+"""Tests the routes against TabbyML's own OpenAPI document and editor agent."""
 
 import os
 import subprocess

@@ -68,7 +68,7 @@ def test_a_full_disk_fails_only_the_events(start):
     resource = pytest.importorskip("resource")
     editor = start(server=serve_process)
     send(editor, "view", "before")
-    # The kernel then treats the file as a full disk would: one short write, and errors after it.
+    # With a limit on file size, the kernel acts as on a full disk: one write is cut short, and later ones fail.
     size = len(editor.server.log()) + 10_000
     with log_file(editor).open("a") as log:
         log.write("\n" * (size - log.tell() - 20))

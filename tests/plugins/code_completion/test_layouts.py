@@ -10,7 +10,8 @@ BARE = "<fim_prefix> <fim_suffix> <fim_middle>"
 PIPES_PROMPT = "«<|fim_prefix|>»P«<|fim_suffix|>»S«<|fim_middle|>»"
 BARE_PROMPT = "«<fim_prefix>»P«<fim_suffix>»S«<fim_middle>»"
 
-# The vocabulary, the prompt, and the prompt with another file where that is not comments before P.
+# For each family: its markers, its prompt, and its prompt with a snippet of another file. The last is given only if the
+# family does not show snippets as comments before the prefix.
 FAMILIES = {
     "qwen": (
         f"{PIPES} <|repo_name|> <|file_sep|> <|fim_pad|>",

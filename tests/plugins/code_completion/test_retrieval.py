@@ -42,7 +42,7 @@ def test_typing_keeps_the_front_of_the_prompt(editor):
     fronts = [prompt.partition("«<|fim_suffix|>»")[0] for prompt in prompts]
     changes = [typed for typed in range(len(line)) if not fronts[typed + 1].startswith(fronts[typed])]
     assert line.index("(") in changes
-    assert len(changes) <= 2  # the other is the window's moving on
+    assert len(changes) <= 2  # the second change comes when the trimmed window moves forward
     assert len({prompt[: prompt.index("THEMES")] for prompt in prompts}) == 1
     assert PARSE in prompts[-1]
 

@@ -11,7 +11,7 @@ from tabby_plugins.code_search.settings import SearchSettings
 
 
 class Workspace:
-    """A repository, its index, and a provider that stays open as a server's does."""
+    """A repository, its index, and a provider that stays open between searches, as in a server."""
 
     def __init__(self, folder):
         self.repository = folder / "repository"

@@ -16,7 +16,7 @@ SECRET = "hunter2"
 
 @pytest.fixture(autouse=True)
 def own_git_config(tmp_path, monkeypatch):
-    """A user who has git store every password that works."""
+    """Use a git config whose credential helper stores every password that works."""
     (tmp_path / "gitconfig").write_text(f"[credential]\nhelper = store --file {tmp_path / 'stored'}\n")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -24,7 +24,7 @@ def own_git_config(tmp_path, monkeypatch):
 
 @pytest.fixture
 def https_address(workspace, tmp_path, monkeypatch):
-    """Serves the workspace's repository on loopback, to ann with her password."""
+    """Serve the workspace's repository over https on loopback. Only the user ann, with her password, may read it."""
 
     class Git(BaseHTTPRequestHandler):
         def answer(self):
@@ -66,7 +66,7 @@ def test_a_clone_follows_its_origin_and_goes_with_it(workspace):
     workspace.git("rm", "b.py")
     workspace.commit({"draft.py": "def added(): ..."})
     [clone] = (workspace.data_dir / "repositories").iterdir()
-    (clone / ".git" / "shallow.lock").touch()  # as a killed fetch leaves it
+    (clone / ".git" / "shallow.lock").touch()  # a killed fetch leaves this file behind
     assert "1 files read (1 definitions), 1 unchanged, 1 deleted" in workspace.run(url).output
     assert sorted(workspace.names()) == ["added", "kept"]
 

@@ -63,6 +63,7 @@ def test_a_file_that_cannot_be_used_is_named_and_the_run_goes_on(workspace, monk
     real_read = Path.read_text
 
     def read_text(file, **options):  # permissions would not stop root
+        """The error is faked, because file permissions would not stop root."""
         if file.name == "locked.py":
             raise PermissionError(13, "Permission denied")
         return real_read(file, **options)

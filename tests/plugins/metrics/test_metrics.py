@@ -39,7 +39,7 @@ def client(backend, tmp_path, monkeypatch):
 
 
 def samples_in(text, parse=parse_text):
-    """By name and the values of the labels, but for the model's, in the order of their names."""
+    """Return each sample's value. The key is its name and its labels' values, sorted by label, without the model."""
     return {
         (sample.name, *(value for label, value in sorted(sample.labels.items()) if label != "model")): sample.value
         for family in parse(text)

@@ -11,7 +11,7 @@ def backend():
 
 @pytest.fixture(scope="module")
 def url(backend, tmp_path_factory):
-    """Two models behind the key `user-key`."""
+    """The URL of a server that has two models and accepts the key `user-key`."""
     home = tmp_path_factory.mktemp("playground")
     (home / "api_tokens.yml").write_text("api_key: [user-key, clé-秘]\nadmin_key: admin-key\n", encoding="utf-8")
     models = [

@@ -1,4 +1,4 @@
-"""The page in headless Chromium. With TABBY_TEST_SCREENSHOTS set to a folder, it leaves pictures there."""
+"""Tests the page in headless Chromium. Set TABBY_TEST_SCREENSHOTS to a folder to save screenshots there."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def browser(playwright_api):
 
 @pytest.fixture
 def locked_page(browser, url):
-    """Fails its test on a script's error, a breach of the page's policy, or a request to any other server."""
+    """A page that fails its test on a script error, a breach of its security policy, or a request to another server."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))

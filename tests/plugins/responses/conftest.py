@@ -15,7 +15,7 @@ def stage(tmp_path_factory):
 
 @pytest.fixture
 def events(stage):
-    """Stream a script, and hold each event to the SDK's types."""
+    """Return a function that streams a script and validates each event against the SDK's types."""
 
     def stream(script, **body):
         stage.backend.play(script)

@@ -1,4 +1,4 @@
-"""The grammar of a custom tool is enforced, or refused by name."""
+"""Tests that a custom tool's grammar is either enforced, or refused with an error that names the tool."""
 
 import pytest
 
