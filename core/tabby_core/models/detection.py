@@ -21,6 +21,7 @@ from tabby_core.syntax.literals import all_markers, tags
 from tabby_core.syntax.parser import ParseOptions, Parser
 
 TOO_WEAK, IN_SOURCE, IN_TOKENIZER, IN_PROMPT, READS_BACK = range(5)
+MISREAD_CALL = 2  # the penalty for each misread sample call; markup that is left in an answer costs only 1
 
 
 class Candidate(Struct, frozen=True):
@@ -60,7 +61,7 @@ def count_misreadings(format_: ToolFormat, specimens: Specimens) -> int:
     """
     if format_.messages or sample.NAME not in specimens.calls(sample.ARGUMENTS):
         return 0
-    return 2 * len(list(specimens.unread_probes(format_))) + (not specimens.reads_answer(format_))
+    return MISREAD_CALL * len(list(specimens.unread_probes(format_))) + (not specimens.reads_answer(format_))
 
 
 class _Clues:

@@ -9,6 +9,7 @@ from tabby_core.models.derive.atoms import TAG
 from tabby_core.models.derive.specimens import Specimens
 from tabby_core.models.detection import (
     IN_PROMPT,
+    MISREAD_CALL,
     READS_BACK,
     Candidate,
     best,
@@ -73,7 +74,9 @@ def detect_format(
         installed = FormatChoice(
             None, f"{' and '.join(tied)} match equally well" if tied else "no format matches", candidates
         )
-    is_sure = found and (found.messages or (candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < 2))
+    is_sure = found and (
+        found.messages or (candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL)
+    )
     if is_sure or specimens is None:
         return installed
     try:
