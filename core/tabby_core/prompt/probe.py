@@ -6,6 +6,7 @@ output.
 
 import math
 from collections.abc import Mapping
+from copy import copy
 
 from tabby_core.api import JsonObject, SetupError
 from tabby_core.prompt.sandbox import TemplateTimeoutError
@@ -58,21 +59,35 @@ class Probe:
         if not self.render(QUESTION, tools=False):
             self.no_tools = []
         if not self.render(QUESTION):
-            self._tools = self.no_tools  # it fails on tools, and may still print calls
-        # Each of these is adopted only if the template prints something with it that it does not print without.
-        if not self.lists_tools():
-            self.needs_system = True
-            self.needs_system = self.lists_tools()
-        # Some templates print calls only beside a null or only beside text, and some print "" as an empty message.
-        tag_counts = {}
-        for blank in ("", None, " "):
-            self.blank_beside_calls = blank
-            tag_counts[blank] = written.count("<") if (written := self.written_call()) else math.inf
-        self.blank_beside_calls = min(tag_counts, key=lambda blank: tag_counts[blank])
-        if not self.keeps(QUESTION, CALLING, RESULT):
-            self.wants_results_in_lists = True
-            prompt = self.render(QUESTION, CALLING, RESULT)
-            self.wants_results_in_lists = RESULT["content"] in prompt and "['Qresult']" not in prompt
+            self._tools = self.no_tools  # the template fails on tools, but it may still print calls
+        # Each test renders with the answers before it, and tries its own change on a copy.
+        self.needs_system = self._lists_tools_only_with_system()
+        self.blank_beside_calls = min(("", None, " "), key=self._tags_around_call)
+        self.wants_results_in_lists = self._prints_results_only_in_lists()
+
+    def _lists_tools_only_with_system(self) -> bool:
+        trial = copy(self)
+        trial.needs_system = True
+        return not self.lists_tools() and trial.lists_tools()
+
+    def _tags_around_call(self, blank: str | None) -> float:
+        """Return how many tags a call's turn has if its content is `blank`, or infinity if the call is not printed.
+
+        Some templates print calls only if the content is null, and others only if there is text. Some print "" as an
+        extra, empty message, so the blank that gives the fewest tags is the best.
+        """
+        trial = copy(self)
+        trial.blank_beside_calls = blank
+        written = trial.written_call()
+        return written.count("<") if written else math.inf
+
+    def _prints_results_only_in_lists(self) -> bool:
+        if self.keeps(QUESTION, CALLING, RESULT):
+            return False
+        trial = copy(self)
+        trial.wants_results_in_lists = True
+        prompt = trial.render(QUESTION, CALLING, RESULT)
+        return RESULT["content"] in prompt and "['Qresult']" not in prompt
 
     def render(
         self,
