@@ -5,7 +5,7 @@ enforced. A rule that begins or ends with itself becomes a repetition. Any other
 depth that keeps the expression small, so input that nests deeper cannot be generated.
 """
 
-from tabby_plugins.responses.lark_syntax import Item, LarkError, LarkGrammar, Options
+from tabby_plugins.responses.lark_syntax import LarkError, LarkGrammar, Options, RuleItem
 
 MAX_PATTERN = 50_000  # characters
 MAX_NESTING = 8
@@ -55,7 +55,7 @@ class _PatternWriter:
             raise LarkError(f"it does not define {name!r:.60}")
         if within.count(name) > self._nesting:
             return None
-        within, itself = (*within, name), (Item(name=name),)
+        within, itself = (*within, name), (RuleItem(name=name),)
         options = self._grammar.rules[name]
         after = tuple(option[1:] for option in options if option[:1] == itself)
         before = tuple(option[:-1] for option in options if option[-1:] == itself != option[:1])
@@ -71,7 +71,7 @@ class _PatternWriter:
             raise _TooLargeError
         return f"(?:{'|'.join(possible)})" if possible else None
 
-    def _item(self, item: Item, within: tuple[str, ...]) -> str | None:
+    def _item(self, item: RuleItem, within: tuple[str, ...]) -> str | None:
         if item.group:
             group = self._options(item.group, within)
             may_be_absent = item.repeat.startswith(("?", "*", "{0"))
