@@ -6,7 +6,7 @@ Importing the library may compile its extension for minutes, so only `load` impo
 import logging
 
 from tabby_backends.exllamav3 import installation
-from tabby_backends.exllamav3.settings import SIZE_KEYS, Settings
+from tabby_backends.exllamav3.settings import SIZE_KEYS, ExLlamaV3Settings
 from tabby_core.api import Backend, Engine, ModelFacts, ModelSource, Progress, SetupError, hookimpl
 
 log = logging.getLogger(__name__)
@@ -14,17 +14,17 @@ log = logging.getLogger(__name__)
 WIDTH_STEP = 128  # the library pads other widths, which not all of its architectures undo
 
 
-class ExLlamaV3Backend(Backend[Settings]):
+class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
     name = "exllamav3"
-    settings = Settings
+    settings = ExLlamaV3Settings
     sections = ("draft_model", "memory")
     folder_keys = SIZE_KEYS
-    load_keys = frozenset(Settings.__struct_fields__) - {"draft_model_dir"}
+    load_keys = frozenset(ExLlamaV3Settings.__struct_fields__) - {"draft_model_dir"}
 
     def unavailable(self) -> str | None:
         return installation.problem()
 
-    def score(self, source: ModelSource, settings: Settings) -> int:
+    def score(self, source: ModelSource, settings: ExLlamaV3Settings) -> int:
         if not source.config or not self.weights(source):
             return 0
         text_config = source.config.get("text_config") or source.config
@@ -40,7 +40,7 @@ class ExLlamaV3Backend(Backend[Settings]):
         # Some repositories hold the same weights a second time, in Mistral's own layout.
         return [name for name in files if not name.startswith("consolidated")]
 
-    def load(self, source: ModelSource, facts: ModelFacts, settings: Settings, progress: Progress) -> Engine:
+    def load(self, source: ModelSource, facts: ModelFacts, settings: ExLlamaV3Settings, progress: Progress) -> Engine:
         if not installation.is_compiled():
             log.warning("exllamav3 has no prebuilt extension. The first load compiles it, which takes many minutes.")
         try:

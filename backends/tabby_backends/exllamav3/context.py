@@ -3,14 +3,14 @@
 import logging
 from typing import Any
 
-from tabby_backends.exllamav3.settings import RopeAlpha, Settings, whole_pages
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings, RopeAlpha, whole_pages
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CACHE_SIZE = 4096
 
 
-def context_length(settings: Settings, trained_length: int) -> int:
+def context_length(settings: ExLlamaV3Settings, trained_length: int) -> int:
     asked = settings.max_seq_len
     cache_size = whole_pages(settings.cache_size or asked or DEFAULT_CACHE_SIZE)
     if asked and asked > cache_size:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from tabby_backends.exllamav3.job_adapter import JobAdapter
 from tabby_backends.exllamav3.loading import LoadedModel
+from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.samplers import SAMPLERS
-from tabby_backends.exllamav3.task import Task
-from tabby_backends.exllamav3.turns import TURNS
 from tabby_core.api import ApiError, Engine, EngineError, Job, Output, SetupError
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,13 @@ class ExLlamaV3Engine(Engine):
         self.vocab_size = model.vocab_size
         self.max_batch_size = model.max_batch_size
         self._model = model
-        self._inbox: SimpleQueue[Task | None] = SimpleQueue()  # None only wakes the thread
+        self._inbox: SimpleQueue[JobAdapter | None] = SimpleQueue()  # None only wakes the thread
         self._closed = False
         self._fault: str | None = None
         self._step_started: float | None = None
 
         # Once the thread runs, only it touches these.
-        self._tasks: dict[Any, Task] = {}  # by the library's job
+        self._adapters: dict[Any, JobAdapter] = {}  # by the library's job
         self._generator: Any = None
         self._start_generator()
         if self._fault is not None:
@@ -50,10 +50,10 @@ class ExLlamaV3Engine(Engine):
 
     async def submit(self, job: Job, output: Output) -> None:
         # Off both busy threads: this reads the whole prompt, and for some samplers the whole vocabulary.
-        task = await asyncio.to_thread(Task, job, output, self._model)
+        adapter = await asyncio.to_thread(JobAdapter, job, output, self._model)
         if self._closed:
             raise _unloaded()
-        self._inbox.put(task)
+        self._inbox.put(adapter)
 
     def fault(self) -> str | None:
         started = self._step_started
@@ -68,14 +68,14 @@ class ExLlamaV3Engine(Engine):
 
     def _run(self) -> None:
         while not self._closed:
-            arrivals = self._take_arrivals(wait=not self._tasks)
+            arrivals = self._take_arrivals(wait=not self._adapters)
             if self._generator is None:
                 self._start_generator()
             if self._generator is None:
                 _fail(arrivals, EngineError(f"The engine is down: {self._fault}", status=503))
                 continue
             try:
-                with TURNS:
+                with LIBRARY_LOCK:
                     self._step_started = time.monotonic()
                     self._step(arrivals)
             except Exception as error:
@@ -84,53 +84,53 @@ class ExLlamaV3Engine(Engine):
             finally:
                 self._step_started = None
 
-        _fail([*self._tasks.values(), *self._take_arrivals(wait=False)], _unloaded())
-        self._tasks.clear()
+        _fail([*self._adapters.values(), *self._take_arrivals(wait=False)], _unloaded())
+        self._adapters.clear()
         self._close_generator()
         self._model.unload()
 
-    def _take_arrivals(self, wait: bool) -> list[Task]:
+    def _take_arrivals(self, wait: bool) -> list[JobAdapter]:
         arrivals = []
         if wait:
             with suppress(Empty):
                 arrivals.append(self._inbox.get(timeout=None if self._generator else RETRY_SECONDS))
         arrivals += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        return [task for task in arrivals if task is not None]
+        return [adapter for adapter in arrivals if adapter is not None]
 
-    def _step(self, arrivals: list[Task]) -> None:
-        for task in arrivals:
-            self._enqueue(task)
-        for task in [task for task in self._tasks.values() if task.output.cancelled]:
-            self._drop(task)
-        if not self._tasks:
+    def _step(self, arrivals: list[JobAdapter]) -> None:
+        for adapter in arrivals:
+            self._enqueue(adapter)
+        for adapter in [adapter for adapter in self._adapters.values() if adapter.output.cancelled]:
+            self._drop(adapter)
+        if not self._adapters:
             return
         for result in self._generator.iterate():
-            owner = self._tasks.get(result["job"])
-            if owner is not None and owner.relay(result):
+            owner = self._adapters.get(result["job"])
+            if owner is not None and owner.send_result(result):
                 self._drop(owner)
 
-    def _enqueue(self, task: Task) -> None:
+    def _enqueue(self, adapter: JobAdapter) -> None:
         try:
-            self._generator.enqueue(task.native)
+            self._generator.enqueue(adapter.library_job)
         except AssertionError as error:  # how the library refuses a job
-            task.send(ApiError(str(error)))
+            adapter.send(ApiError(str(error)))
         except Exception as error:
             log.exception("A job could not be enqueued")
-            task.send(EngineError(f"The engine failed this request: {error}"))
+            adapter.send(EngineError(f"The engine failed this request: {error}"))
         else:
-            self._tasks[task.native] = task
+            self._adapters[adapter.library_job] = adapter
 
-    def _drop(self, task: Task) -> None:
-        del self._tasks[task.native]
-        self._generator.cancel(task.native)
+    def _drop(self, adapter: JobAdapter) -> None:
+        del self._adapters[adapter.library_job]
+        self._generator.cancel(adapter.library_job)
 
     def _recover(self, error: Exception) -> None:
         """A failed step leaves the cache in an unknown state, so only the jobs that had not begun can go on."""
         pending = [job for job in self._generator.pending_jobs if not job.is_requeued]
         # With no running job to blame, the next step could fail in the same way for ever.
-        spared = pending if len(pending) < len(self._tasks) else []
-        waiting = [self._tasks.pop(job) for job in spared]
-        failed, self._tasks = list(self._tasks.values()), {}
+        spared = pending if len(pending) < len(self._adapters) else []
+        waiting = [self._adapters.pop(job) for job in spared]
+        failed, self._adapters = list(self._adapters.values()), {}
 
         self._close_generator()
         self._start_generator()
@@ -138,12 +138,12 @@ class ExLlamaV3Engine(Engine):
         if self._generator is None:
             _fail(waiting, EngineError(f"The engine is down: {self._fault}", status=503))
             return
-        for task in waiting:
-            self._enqueue(task)
+        for adapter in waiting:
+            self._enqueue(adapter)
 
     def _start_generator(self) -> None:
         try:
-            with TURNS:
+            with LIBRARY_LOCK:
                 # After some errors CUDA refuses all further work, and only a new process helps.
                 torch.cuda.synchronize(self._model.model.output_device)
                 self._generator = self._model.new_generator()
@@ -156,7 +156,7 @@ class ExLlamaV3Engine(Engine):
         generator, self._generator = self._generator, None
         try:
             if generator is not None:
-                with TURNS:
+                with LIBRARY_LOCK:
                     generator.close()
         except Exception:
             log.exception("The generator did not close")
@@ -166,6 +166,6 @@ def _unloaded() -> EngineError:
     return EngineError("The model was unloaded.", status=503)
 
 
-def _fail(tasks: list[Task], error: ApiError) -> None:
-    for task in tasks:
-        task.send(error)
+def _fail(adapters: list[JobAdapter], error: ApiError) -> None:
+    for adapter in adapters:
+        adapter.send(error)

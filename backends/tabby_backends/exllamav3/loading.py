@@ -10,8 +10,8 @@ from exllamav3 import Cache, CacheLayer_quant, Config, Generator, Model, Tokeniz
 from exllamav3.util.memory import free_mem
 
 from tabby_backends.exllamav3.context import DEFAULT_CACHE_SIZE, context_length, stretch_rope
-from tabby_backends.exllamav3.settings import Settings, cache_bits, whole_pages
-from tabby_backends.exllamav3.turns import TURNS
+from tabby_backends.exllamav3.lock import LIBRARY_LOCK
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings, cache_bits, whole_pages
 from tabby_core.api import ModelSource, Progress, SetupError
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ MEGABYTE = 1024**2
 class LoadedModel:
     """Constructing one reads configs only; `load` also reads the weights."""
 
-    def __init__(self, source: ModelSource, settings: Settings) -> None:
+    def __init__(self, source: ModelSource, settings: ExLlamaV3Settings) -> None:
         self.settings = settings
         config = _read_config(source.folder)
         self.context_length = context_length(settings, config.max_position_embeddings)
@@ -44,13 +44,13 @@ class LoadedModel:
         self._draft_cache = self.draft and self._build_cache(self.draft, settings.draft_cache_mode)
 
     @classmethod
-    def load(cls, source: ModelSource, settings: Settings, progress: Progress) -> Self:
+    def load(cls, source: ModelSource, settings: ExLlamaV3Settings, progress: Progress) -> Self:
         if settings.cuda_malloc_async:
             log.warning("cuda_malloc_async has no effect: set PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync instead")
         loaded = None
         try:
             loaded = cls(source, settings)
-            with TURNS:
+            with LIBRARY_LOCK:
                 loaded._read_weights(progress)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # their variables would keep tensors on the GPU
@@ -84,7 +84,7 @@ class LoadedModel:
         )
 
     def unload(self) -> None:
-        with TURNS:
+        with LIBRARY_LOCK:
             for part in self._parts:
                 part.unload()
             free_mem()
@@ -132,7 +132,7 @@ class LoadedModel:
 
         def report(done: int, _: int) -> None:
             progress(earlier + done, total)
-            TURNS.give_way()
+            LIBRARY_LOCK.yield_to_waiter()
 
         sizes = {"max_chunk_size": self._chunk_size, "max_batch_size": self.max_batch_size}
         if self.draft is not None:  # first, so that the main model's split takes account of it
@@ -147,7 +147,7 @@ class LoadedModel:
             **_placement(settings.gpu_split, settings),
         )
         if settings.warmup:
-            self.model.warmup(self._cache, callback=lambda *_: TURNS.give_way(), **sizes)
+            self.model.warmup(self._cache, callback=lambda *_: LIBRARY_LOCK.yield_to_waiter(), **sizes)
         progress(total, total)
 
 
@@ -157,7 +157,7 @@ def _read_config(folder: Path) -> Any:
     return Config.from_directory(str(folder))
 
 
-def _set_offload(params: Any, settings: Settings) -> None:
+def _set_offload(params: Any, settings: ExLlamaV3Settings) -> None:
     """What is not set here keeps the value of the library's environment variables."""
     params.moe_cpu_offload = settings.cpu_moe_offload_layers or params.moe_cpu_offload
     params.moe_cpu_split = settings.cpu_moe_split_experts or params.moe_cpu_split
@@ -166,7 +166,7 @@ def _set_offload(params: Any, settings: Settings) -> None:
     params.embed_stream_from_disk |= settings.embed_stream_from_disk
 
 
-def _placement(split: tuple[float, ...], settings: Settings) -> dict[str, list[float] | None]:
+def _placement(split: tuple[float, ...], settings: ExLlamaV3Settings) -> dict[str, list[float] | None]:
     """The library takes gigabytes for each GPU, to use or to leave free. A negative reserve skips the GPU."""
     if split:
         return {"use_per_device": list(split)}

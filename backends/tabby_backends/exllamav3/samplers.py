@@ -1,4 +1,4 @@
-"""Turns `Sampling` into the library's chain of sampler steps."""
+"""FairLock `Sampling` into the library's chain of sampler steps."""
 
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ EVERYTHING = 10**8  # a range past any context, of which two still fit the kerne
 COLDEST = 1e-4  # dividing by less could overflow, and would pick the best token anyway
 
 
-class Chain(steps.CustomSampler):  # type: ignore[misc]
+class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
     """One job's sampler. The steps are in the order that the library fuses into a single kernel."""
 
     def __init__(self, sampling: Sampling, prompt_length: int, tokenizer: Any) -> None:

@@ -32,7 +32,7 @@ SIZE_KEYS = frozenset(
 )
 
 
-class Settings(BackendSettings, frozen=True, kw_only=True):
+class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
     cache_size: Positive | None = None
     cache_mode: str = "FP16"
     chunk_size: Positive = 2048
@@ -99,3 +99,6 @@ def cache_bits(mode: str, key: str = "cache_mode") -> tuple[int, int] | None:
 def whole_pages(tokens: int) -> int:
     """Round a number of tokens up to a page boundary."""
     return -(-tokens // PAGE_SIZE) * PAGE_SIZE
+
+
+Settings = ExLlamaV3Settings  # The benchmark imports it under this name.

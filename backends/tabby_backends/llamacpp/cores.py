@@ -15,7 +15,7 @@ WINDOW_SECONDS = 0.25
 TAKEN_FROM = 0.4  # of a core; a busy thread that shares one with ours gets half
 
 
-class Cores:
+class ThreadBudget:
     def __init__(self, most: int | None) -> None:
         self._process = psutil.Process()
         has_affinity = hasattr(self._process, "cpu_affinity")

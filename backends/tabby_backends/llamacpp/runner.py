@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tabby_backends.llamacpp import LlamaCppSettings
-from tabby_backends.llamacpp.cores import Cores
+from tabby_backends.llamacpp.cores import ThreadBudget
 from tabby_backends.llamacpp.library import llama_cpp, open_model, take_error
 from tabby_core.api import ModelFacts, Progress, SetupError
 from tabby_core.stepping.runner import Feed, Logits, Runner
@@ -31,7 +31,7 @@ class LlamaRunner(Runner):
             log.warning("gpu_layers is set, but this build of llama-cpp-python finds no GPU: running on the CPU")
         self.device = "gpu" if offloads else "cpu"
         self.sizes = Sizes.choose(settings, facts.context_length, on_cpu=not offloads)
-        self._cores = Cores(settings.threads)
+        self._thread_budget = ThreadBudget(settings.threads)
         parameters = _context_parameters(self.sizes, settings)
 
         with ExitStack() as resources:
@@ -64,7 +64,7 @@ class LlamaRunner(Runner):
                 batch.logits[index - 1] = True
                 wanted.append(index - 1)
         batch.n_tokens = index
-        with self._cores.step() as threads:
+        with self._thread_budget.step() as threads:
             llama_cpp.llama_set_n_threads(self._context, threads, threads)
             status = llama_cpp.llama_decode(self._context, batch)
         if status:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from tabby_backends.llamacpp.vocabulary import Vocabulary
 from tabby_core.api import Tokenizer
 
-_LONER = "\x02"  # no vocabulary merges it with what follows
+_SPACE_ABSORBER = "\x02"  # no vocabulary merges it with what follows
 _WINDOW = 2048
 _UNBROKEN = re.compile(r"\S+|[\W_]+")
 
@@ -25,23 +25,25 @@ class GgufTokenizer(Tokenizer):
 
         # SentencePiece puts a space in front of the text. A first character takes it, and is then dropped.
         starts_with_space = self.pieces[vocabulary.tokenize("a", parse_special=False)[0]].startswith(b" ")
-        self._lead = _LONER if starts_with_space else ""
+        self._lead = _SPACE_ABSORBER if starts_with_space else ""
         self._lead_length = len(vocabulary.tokenize(self._lead, parse_special=False))
 
     def encode(self, text: str) -> list[int]:
-        first, *others = _cut(text, self._inside_long_runs(text, parse_special=True))
-        return self._vocabulary.tokenize(first, parse_special=True) + self._continued(others, parse_special=True)
+        first, *others = _cut(text, self._cuts_in_long_runs(text, parse_special=True))
+        return self._vocabulary.tokenize(first, parse_special=True) + self._encode_without_space(
+            others, parse_special=True
+        )
 
     def encode_plain(self, text: str) -> list[int]:
         cuts = [match.start() + 1 for match in self._marker_start.finditer(text)] if self._marker_start else []
-        parts = _cut(text, sorted(cuts + self._inside_long_runs(text, parse_special=False)))
-        return self._continued(parts, parse_special=False)
+        parts = _cut(text, sorted(cuts + self._cuts_in_long_runs(text, parse_special=False)))
+        return self._encode_without_space(parts, parse_special=False)
 
-    def _continued(self, parts: list[str], *, parse_special: bool) -> list[int]:
+    def _encode_without_space(self, parts: list[str], *, parse_special: bool) -> list[int]:
         encoded = (self._vocabulary.tokenize(self._lead + part, parse_special=parse_special) for part in parts)
         return [token_id for ids in encoded for token_id in ids[self._lead_length :]]
 
-    def _inside_long_runs(self, text: str, *, parse_special: bool) -> list[int]:
+    def _cuts_in_long_runs(self, text: str, *, parse_special: bool) -> list[int]:
         """Some vocabularies split words with std::regex, which overflows the stack on a long one and ends the process.
 
         A window that holds an added token is left whole: the token ends the word, and must not be cut itself.

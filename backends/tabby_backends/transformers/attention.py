@@ -9,30 +9,30 @@ from torch.nn.functional import scaled_dot_product_attention
 BLOCK = 128  # buffers grow by this many tokens, so that a step seldom copies them
 
 # Arguments that a model may pass to its attention without changing what is computed.
-HARMLESS = frozenset({"dropout", "position_ids", "use_cache", "output_router_logits", "output_attentions"})
+IGNORABLE_OPTIONS = frozenset({"dropout", "position_ids", "use_cache", "output_router_logits", "output_attentions"})
 
 
 class NotPlainAttentionError(Exception):
     """The model asks for something that packed attention would silently leave out."""
 
 
-class LayerMemory:
+class LayerCache:
     """One sequence's keys and values in one layer, each [1, heads, room, width]."""
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self.keys = keys
         self.values = values
 
-    def resized(self, keep: int, needed: int) -> "LayerMemory":
+    def resized(self, keep: int, needed: int) -> "LayerCache":
         """A copy of the first `keep` tokens, with room for `needed`."""
         spare = (0, 0, 0, needed + -needed % BLOCK - keep)
-        return LayerMemory(*(torch.nn.functional.pad(held[:, :, :keep], spare) for held in (self.keys, self.values)))
+        return LayerCache(*(torch.nn.functional.pad(held[:, :, :keep], spare) for held in (self.keys, self.values)))
 
 
 class Segment:
     """One sequence's part of a pass."""
 
-    def __init__(self, layers: list[LayerMemory], position: int, length: int, device: torch.device) -> None:
+    def __init__(self, layers: list[LayerCache], position: int, length: int, device: torch.device) -> None:
         self.length = length
         self._layers = layers
         self._position = position
@@ -44,7 +44,7 @@ class Segment:
         """Store the new keys and values, and give [1, length, heads, width]."""
         start, end = self._position, self._position + self.length
         if depth == len(self._layers):
-            self._layers.append(LayerMemory(key, value).resized(0, end))
+            self._layers.append(LayerCache(key, value).resized(0, end))
         elif self._layers[depth].keys.shape[2] < end:
             self._layers[depth] = self._layers[depth].resized(start, end)
         memory = self._layers[depth]
@@ -92,7 +92,7 @@ def packed_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Has the signature of transformers' attention functions."""
-    unknown = [name for name, option in options.items() if name not in HARMLESS and option is not None]
+    unknown = [name for name, option in options.items() if name not in IGNORABLE_OPTIONS and option is not None]
     if unknown or attention_mask is not None:
         raise NotPlainAttentionError(", ".join(unknown) or "attention_mask")
     return packed_pass.attend(query, key, value, scaling), None

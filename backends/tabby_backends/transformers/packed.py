@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tabby_backends.transformers.attention import LayerMemory, PackedPass, Segment, packed_attention
+from tabby_backends.transformers.attention import LayerCache, PackedPass, Segment, packed_attention
 from tabby_backends.transformers.runner import TorchRunner
 from tabby_core.stepping.runner import Feed, Logits
 from tabby_core.stepping.settings import Sizes
@@ -19,7 +19,7 @@ ATTENTION = "tabby_packed"
 AttentionInterface.register(ATTENTION, packed_attention)
 
 
-class PackedRunner(TorchRunner[list[LayerMemory]]):
+class PackedRunner(TorchRunner[list[LayerCache]]):
     rewinds = True
 
     def __init__(self, model: Any, sizes: Sizes) -> None:

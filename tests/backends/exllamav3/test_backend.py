@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend, installation
-from tabby_backends.exllamav3.settings import Settings, cache_bits
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings, cache_bits
 from tabby_core.api import ModelSource
 from tests.support.files import ROOT
 
@@ -18,7 +18,7 @@ EXL3 = {"quantization_config": {"quant_method": "exl3"}}
 
 
 def score(config, files=("model.safetensors",)):
-    return BACKEND.score(ModelSource(Path(), files, config), Settings())
+    return BACKEND.score(ModelSource(Path(), files, config), ExLlamaV3Settings())
 
 
 @pytest.mark.parametrize(
@@ -96,12 +96,12 @@ def test_cache_modes(mode, bits):
 )
 def test_a_bad_value_names_its_key(keys):
     with pytest.raises(msgspec.ValidationError, match=next(iter(keys))):
-        msgspec.convert(keys, Settings, strict=False)
+        msgspec.convert(keys, ExLlamaV3Settings, strict=False)
 
 
 def test_the_manual_names_every_key_and_sampler(library):
     from tabby_backends.exllamav3.samplers import SAMPLERS
 
     manual = (ROOT / "docs/backends/exllamav3.md").read_text()
-    assert [name for name in (*Settings.__struct_fields__, *SAMPLERS) if f"`{name}`" not in manual] == []
-    assert BACKEND.folder_keys <= set(Settings.__struct_fields__)
+    assert [name for name in (*ExLlamaV3Settings.__struct_fields__, *SAMPLERS) if f"`{name}`" not in manual] == []
+    assert BACKEND.folder_keys <= set(ExLlamaV3Settings.__struct_fields__)

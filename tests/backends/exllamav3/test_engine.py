@@ -3,14 +3,14 @@ import threading
 
 import pytest
 
-from tabby_backends.exllamav3.turns import TURNS, Turns
+from tabby_backends.exllamav3.lock import LIBRARY_LOCK, FairLock
 from tabby_core.api import ContextOverflowError, EngineError, Output
 from tabby_core.testing.engines import collect
 from tests.backends.exllamav3.jobs import generator, job, load, run
 
 
 def wait_for_the_step():
-    with TURNS:
+    with LIBRARY_LOCK:
         pass
 
 
@@ -77,7 +77,7 @@ def test_jobs_with_no_limit_share_the_cache_and_free_it_when_cancelled(library, 
 def test_requeueing_does_not_change_the_output(driver, monkeypatch):
     prompt = list(range(2, 242))
     whole = run(driver, prompt, 40, min_tokens=30, frequency_penalty=0.5)
-    monkeypatch.setattr("tabby_backends.exllamav3.task.OUTPUT_CHUNK", 4)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 4)
     assert run(driver, prompt, 40, min_tokens=30, frequency_penalty=0.5) == whole
 
 
@@ -188,18 +188,18 @@ def test_two_models_take_turns(driver, tiny, monkeypatch):
 
 
 def test_a_thread_that_waits_gets_the_next_turn():
-    turns, order = Turns(), []
+    lock, order = FairLock(), []
 
     def take_one():
-        with turns:
+        with lock:
             order.append("waiter")
 
     waiter = threading.Thread(target=take_one)
-    with turns:
+    with lock:
         waiter.start()
-        while not turns._next.locked():
+        while not lock._next.locked():
             assert waiter.is_alive()
-        turns.give_way()
+        lock.yield_to_waiter()
         order.append("holder")
     waiter.join()
     assert order == ["waiter", "holder"]

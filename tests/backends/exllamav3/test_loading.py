@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend
-from tabby_backends.exllamav3.settings import Settings
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import ModelFacts, SetupError
 from tabby_core.models.files import local_source
 from tests.backends.exllamav3.jobs import generator, job, load, run
@@ -22,7 +22,7 @@ def describe(library, tiny):
     """Build the library's model and caches for some settings, and read no weights."""
     from tabby_backends.exllamav3.loading import LoadedModel
 
-    return lambda folder=tiny, **settings: LoadedModel(local_source(folder), Settings(**settings))
+    return lambda folder=tiny, **settings: LoadedModel(local_source(folder), ExLlamaV3Settings(**settings))
 
 
 def count_steps(driver, monkeypatch):
@@ -188,15 +188,15 @@ def test_a_draft_model_is_found_in_the_model_dir_unless_disabled(library, tiny):
     from tabby_backends.exllamav3.loading import LoadedModel
 
     source = local_source(tiny, model_dir=tiny.parent)
-    assert Path(LoadedModel(source, Settings(draft_model_name="tiny")).draft.config.directory) == tiny
-    assert LoadedModel(source, Settings(draft_model_name="tiny", draft_mode="disabled")).draft is None
+    assert Path(LoadedModel(source, ExLlamaV3Settings(draft_model_name="tiny")).draft.config.directory) == tiny
+    assert LoadedModel(source, ExLlamaV3Settings(draft_model_name="tiny", draft_mode="disabled")).draft is None
 
 
 def test_progress_runs_over_draft_model_and_warm_up(library, tiny, capsys):
     from tabby_backends.exllamav3.loading import LoadedModel
 
     reports = []
-    settings = Settings(max_seq_len=300, chunk_size=256, draft_model_name=str(tiny))
+    settings = ExLlamaV3Settings(max_seq_len=300, chunk_size=256, draft_model_name=str(tiny))
     LoadedModel.load(local_source(tiny), settings, lambda *report: reports.append(report)).unload()
 
     assert reports == sorted(reports)
@@ -234,5 +234,5 @@ def test_a_load_that_runs_out_of_memory_frees_what_it_took(library, tiny, monkey
 
     monkeypatch.setattr(library.Model, "from_config", lambda config: built.append(from_config(config)) or built[-1])
     with pytest.raises(SetupError, match="Lower cache_size"):
-        ExLlamaV3Backend().load(local_source(tiny), ModelFacts(), Settings(), overflow)
+        ExLlamaV3Backend().load(local_source(tiny), ModelFacts(), ExLlamaV3Settings(), overflow)
     assert all(module.device is None for module in built[0].modules)

@@ -18,14 +18,14 @@ def ab(driver):
 
 def draws(driver, probabilities, count=300, **sampling):
     """How often the job's sampler picks each token of a given distribution."""
-    from tabby_backends.exllamav3.samplers import Chain
+    from tabby_backends.exllamav3.samplers import SamplerChain
 
     loaded = driver.engine._model
     first = token(driver, "a")
     logits = torch.full((1, 1, loaded.vocab_size), -100.0)
     logits[0, 0, first : first + len(probabilities)] = torch.tensor(probabilities).log()
     logits = logits.half().to(loaded.model.output_device)
-    chain = Chain(job(driver, **{"temperature": 1.0} | sampling).sampling, 0, loaded.tokenizer)
+    chain = SamplerChain(job(driver, **{"temperature": 1.0} | sampling).sampling, 0, loaded.tokenizer)
     return Counter(int(chain.forward(logits.clone(), None, seed, loaded.tokenizer)) - first for seed in range(count))
 
 
@@ -118,7 +118,7 @@ def test_a_banned_string_is_not_completed_even_by_the_last_token(driver, ab, len
 
 
 def test_a_banned_string_is_caught_where_a_long_job_would_be_requeued(driver, ab, monkeypatch):
-    monkeypatch.setattr("tabby_backends.exllamav3.task.OUTPUT_CHUNK", 4)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 4)
     a, _, bias = ab
     assert "a" not in spell(driver, run(driver, [a] * 250, 20, logit_bias=bias, banned_strings=("a",)))
 

@@ -14,35 +14,35 @@ CPUS = len(psutil.Process().cpu_affinity())
 def machine(monkeypatch):
     machine = SimpleNamespace(now=0, used=0)
     monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: machine.now))
-    monkeypatch.setattr(cores.Cores, "_used_by_others", lambda _: machine.used)
+    monkeypatch.setattr(cores.ThreadBudget, "_used_by_others", lambda _: machine.used)
     return machine
 
 
-def threads(team):
-    with team.step() as count:
+def threads(budget):
+    with budget.step() as count:
         return count
 
 
 @pytest.mark.parametrize(("load", "taken"), [(0, 0), (0.3, 0), (0.5, 1), (1.1, 1), (1000, 1000)])
-def test_the_team_shrinks_by_the_cores_that_others_take_and_grows_back(machine, load, taken):
-    team = cores.Cores(CPUS)
-    with team.step():
+def test_the_budget_shrinks_by_the_cores_that_others_take_and_grows_back(machine, load, taken):
+    budget = cores.ThreadBudget(CPUS)
+    with budget.step():
         machine.now, machine.used = 1, load
-    assert threads(team) == max(1, CPUS - taken)
+    assert threads(budget) == max(1, CPUS - taken)
     machine.now = 2
-    assert threads(team) == CPUS
+    assert threads(budget) == CPUS
 
 
 @pytest.mark.parametrize("most", [1, CPUS])
 def test_work_while_the_model_was_idle_changes_nothing(machine, most):
-    team = cores.Cores(most)
+    budget = cores.ThreadBudget(most)
     machine.now, machine.used = 10, 10 * (most - 1)
-    assert threads(team) == most
+    assert threads(budget) == most
 
 
 @pytest.mark.skipif(CPUS < 2, reason="one thread is the least")
 def test_a_real_busy_program_is_noticed():
-    team = cores.Cores(CPUS)
-    with busy_program(), team.step():
+    budget = cores.ThreadBudget(CPUS)
+    with busy_program(), budget.step():
         time.sleep(4 * cores.WINDOW_SECONDS)
-    assert threads(team) < CPUS
+    assert threads(budget) < CPUS

@@ -3,7 +3,7 @@
 import threading
 
 
-class Turns:
+class FairLock:
     """A lock that a thread cannot take twice in a row while another is next in line."""
 
     def __init__(self) -> None:
@@ -17,10 +17,10 @@ class Turns:
     def __exit__(self, *_: object) -> None:
         self._current.release()
 
-    def give_way(self) -> None:
+    def yield_to_waiter(self) -> None:
         """In the middle of a long turn, let whoever waits have one."""
         self.__exit__()
         self.__enter__()
 
 
-TURNS = Turns()
+LIBRARY_LOCK = FairLock()

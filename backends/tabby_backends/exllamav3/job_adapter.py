@@ -9,7 +9,7 @@ import torch
 
 from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.mask_filter import MaskedSampler, MaskFilter
-from tabby_backends.exllamav3.samplers import Chain
+from tabby_backends.exllamav3.samplers import SamplerChain
 from tabby_backends.exllamav3.settings import PAGE_SIZE
 from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, EngineError, IdLogprob, Job, Output
 
@@ -20,7 +20,7 @@ IMPOSSIBLE = -9999.0  # the logprob that OpenAI's API gives for a probability of
 Result = dict[str, Any]
 
 
-class Task:
+class JobAdapter:
     def __init__(self, job: Job, output: Output, model: LoadedModel) -> None:
         """Raises `ApiError` for a job that the library would choke on."""
         self.output = output
@@ -37,7 +37,7 @@ class Task:
             first_tokens = [token for token in completions if _is_plain_text(token, model.tokenizer)]
             prompt = prompt[:-1]
 
-        sampler: Any = Chain(job.sampling, len(prompt), model.tokenizer)
+        sampler: Any = SamplerChain(job.sampling, len(prompt), model.tokenizer)
         self._mask_filter = None
         if first_tokens or MaskFilter.is_needed(job):
             self._mask_filter = MaskFilter(job, model.tokenizer, model.vocab_size, first_tokens)
@@ -48,7 +48,7 @@ class Task:
         # Requeueing for the next chunk forgets a half-matched banned string, and what the loop detector has seen.
         chunk = max(OUTPUT_CHUNK, 2 * window)
         chunked = model.settings.output_chunking and self._tokens_left > chunk and not banned_strings
-        self.native = exllamav3.Job(
+        self.library_job = exllamav3.Job(
             torch.tensor([prompt]),
             # The library does not look for banned strings in its last token, so that one is sampled and dropped.
             max_new_tokens=self._tokens_left + bool(banned_strings),
@@ -63,7 +63,7 @@ class Task:
             return_top_tokens=min(job.logprobs or 0, model.vocab_size),
         )
 
-    def relay(self, result: Result) -> bool:
+    def send_result(self, result: Result) -> bool:
         """Pass one of the library's results on. True if that ends the task."""
         if self._mask_filter is not None and self._mask_filter.error is not None:
             self.send(self._mask_filter.error)
@@ -74,7 +74,7 @@ class Task:
         if result["stage"] == "prefill":
             self.send(Chunk())
         if "token_ids" in result:
-            self.output.cached_tokens = _cached_tokens(self.native)
+            self.output.cached_tokens = _cached_tokens(self.library_job)
             self._send_tokens(result, result["token_ids"].tolist()[0])
         if not result["eos"]:
             return False
@@ -134,9 +134,13 @@ def _loop_window(job: Job, max_tokens: int) -> int:
     return window if window < max_tokens else 0  # a longer one could never fill, and would only take memory
 
 
-def _cached_tokens(native: Any) -> int:
+def _cached_tokens(library_job: Any) -> int:
     """The library reports this only in its last result, which a job that the core stops never gets."""
-    return int(native.rq_cached[1] if native.rq_cached else native.cached_pages * PAGE_SIZE + native.cached_tokens)
+    return int(
+        library_job.rq_cached[1]
+        if library_job.rq_cached
+        else library_job.cached_pages * PAGE_SIZE + library_job.cached_tokens
+    )
 
 
 def _logprobs(result: Result, token_ids: list[int]) -> list[IdLogprob]:

@@ -31,7 +31,7 @@ def letters(driver, text):
 
 
 def test_a_controller_that_comes_and_goes_holds_across_a_requeue(drafting, monkeypatch):
-    monkeypatch.setattr("tabby_backends.exllamav3.task.OUTPUT_CHUNK", 8)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 8)
     choices = letters(drafting, "ab")
 
     class Intermittent(PlanController):
