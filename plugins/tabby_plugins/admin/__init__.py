@@ -1,20 +1,20 @@
 """TabbyAPI's routes for front ends and operators: models, tokens, templates and sampler presets."""
 
 from tabby_core.api import Route, Services, hookimpl
-from tabby_plugins.admin.catalogue import Catalogue
-from tabby_plugins.admin.loading import Loading
+from tabby_plugins.admin.loading import LoadingRoutes
+from tabby_plugins.admin.model_list import ModelListRoutes
 from tabby_plugins.admin.service import service_routes
-from tabby_plugins.admin.switches import Switches
-from tabby_plugins.admin.tokens import Tokens
+from tabby_plugins.admin.templates_and_presets import TemplateAndPresetRoutes
+from tabby_plugins.admin.tokens import TokenRoutes
 
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
     models = services.models
     return [
-        *Catalogue(models).routes(),
-        *Loading(models).routes(),
-        *Switches(models).routes(),
-        *Tokens(services).routes(),
+        *ModelListRoutes(models).routes(),
+        *LoadingRoutes(models).routes(),
+        *TemplateAndPresetRoutes(models).routes(),
+        *TokenRoutes(services).routes(),
         *service_routes(),
     ]

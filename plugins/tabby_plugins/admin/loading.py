@@ -29,7 +29,7 @@ class UnloadRequest(Struct):
     model: str | None = None
 
 
-class Loading:
+class LoadingRoutes:
     """The handlers that load and unload models. `tabby_routes` makes one, and it runs on the event loop."""
 
     def __init__(self, models: Models) -> None:

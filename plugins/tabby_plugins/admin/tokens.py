@@ -79,7 +79,7 @@ class DecodeRequest(Struct):
     decode_special_tokens: bool = True
 
 
-class Tokens:
+class TokenRoutes:
     """The handlers that encode and decode tokens. `tabby_routes` makes one, and it runs on the event loop."""
 
     def __init__(self, services: Services) -> None:

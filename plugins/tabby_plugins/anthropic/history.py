@@ -18,18 +18,18 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 _KNOWN_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
 
 T = TypeVar("T")
-Content = str | list[JsonObject] | None
+BlockContent = str | list[JsonObject] | None
 
 
-class Source(Struct):
+class DocumentSource(Struct):
     """The `source` of a document block."""
 
     type: str
     data: str | None = None
-    content: Content = None
+    content: BlockContent = None
 
 
-class Block(Struct):
+class ContentBlock(Struct):
     """A content block of a known type. It has the fields of all those types, and `type` says which ones apply."""
 
     type: str
@@ -40,25 +40,25 @@ class Block(Struct):
     name: str | None = None
     input: JsonObject | None = None
     tool_use_id: str | None = None
-    content: Content = None
+    content: BlockContent = None
     is_error: bool | None = None
     tool_name: str | None = None
-    source: str | Source | None = None
+    source: str | DocumentSource | None = None
     title: str | None = None
     context: str | None = None
 
 
-class Turn(Struct):
+class InputMessage(Struct):
     """One entry of a request's `messages`."""
 
     role: Literal["user", "assistant", "system"]
     content: str | list[JsonObject]
 
 
-Placed = tuple[Block, str]  # a block, and its path in the request for error messages
+BlockWithPath = tuple[ContentBlock, str]  # a block, and its path in the request for error messages
 
 
-def read_messages(system: Content, turns: list[Turn]) -> list[Message]:
+def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Message]:
     """Return the system prompt and the turns as messages. Consecutive turns of one role are merged."""
     instructions = _joined(
         text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in _texts(system, "system")
@@ -76,7 +76,7 @@ def read_messages(system: Content, turns: list[Turn]) -> list[Message]:
     return messages
 
 
-def _reply(blocks: list[Placed]) -> list[Message]:
+def _reply(blocks: list[BlockWithPath]) -> list[Message]:
     """Return the blocks of an assistant turn as one message, or as none if they are empty."""
     texts, thoughts, calls = [], [], []
     for block, field in blocks:
@@ -91,7 +91,7 @@ def _reply(blocks: list[Placed]) -> list[Message]:
     return [reply] if reply.content or reply.reasoning or calls else []
 
 
-def _prompting(role: Literal["user", "system"], blocks: list[Placed]) -> list[Message]:
+def _prompting(role: Literal["user", "system"], blocks: list[BlockWithPath]) -> list[Message]:
     """Return the messages of a user or system turn.
 
     Tool results come before the turn's text, because chat templates expect them right after their calls.
@@ -101,14 +101,14 @@ def _prompting(role: Literal["user", "system"], blocks: list[Placed]) -> list[Me
     return [*results, Message(role, text)] if text or not results else results
 
 
-def _result(block: Block, field: str) -> Message:
+def _result(block: ContentBlock, field: str) -> Message:
     text = _joined(_texts(block.content, f"{field}.content"))
     if block.is_error:  # chat templates have no error flag, so the text must say it
         text = f"Error: {text or 'the tool failed'}"
     return Message("tool", text, call_id=_given(block.tool_use_id, field, "tool_use_id"))
 
 
-def _text(block: Block, field: str) -> str:
+def _text(block: ContentBlock, field: str) -> str:
     match block.type, block.source:
         case "text", _:
             return _given(block.text, field, "text")
@@ -116,32 +116,32 @@ def _text(block: Block, field: str) -> str:
             return _given(block.tool_name, field, "tool_name")
         case "search_result", str(source):
             return _joined((block.title, source, *_texts(block.content, f"{field}.content")))
-        case "document", Source(type="text" | "content") as source:
+        case "document", DocumentSource(type="text" | "content") as source:
             body = _texts(source.data or source.content, f"{field}.source.content")
             return _joined((block.title, block.context, *body))
     return text_of_block(msgspec.to_builtins(block))
 
 
-def _placed(content: Content, field: str) -> list[Placed]:
+def _placed(content: BlockContent, field: str) -> list[BlockWithPath]:
     if isinstance(content, str):
-        return [(Block("text", content), field)]
+        return [(ContentBlock("text", content), field)]
     return [(_read(block, f"{field}[{index}]"), f"{field}[{index}]") for index, block in enumerate(content or ())]
 
 
-def _read(block: JsonObject, field: str) -> Block:
+def _read(block: JsonObject, field: str) -> ContentBlock:
     """Validate one block. A block of an unknown type becomes a text block."""
     kind = _given(block.get("type"), field, "type")
     if kind not in _KNOWN_TYPES:
-        return Block("text", "" if kind == "redacted_thinking" else text_of_block(block))
+        return ContentBlock("text", "" if kind == "redacted_thinking" else text_of_block(block))
     try:
-        return msgspec.convert(block, Block)
+        return msgspec.convert(block, ContentBlock)
     except msgspec.ValidationError as error:
         reason, _, path = str(error).partition(" - at `$")
         field += path.removesuffix("`")
         raise ApiError(f"{field}: {reason[:300]}", param=field, code="invalid_value") from None
 
 
-def _texts(content: Content, field: str) -> Iterator[str]:
+def _texts(content: BlockContent, field: str) -> Iterator[str]:
     return (_text(*placed) for placed in _placed(content, field))
 
 

@@ -18,7 +18,7 @@ from tabby_core.api import (
     Tool,
 )
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
-from tabby_plugins.anthropic.history import Turn, read_messages
+from tabby_plugins.anthropic.history import InputMessage, read_messages
 
 _NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 _REFUSED = {
@@ -85,7 +85,7 @@ class MessagesRequest(ExtraFields, kw_only=True):
     """The body of `POST /v1/messages` and of `POST /v1/messages/count_tokens`."""
 
     model: str | None = None
-    messages: list[Turn]
+    messages: list[InputMessage]
     system: str | list[JsonObject] | None = None
     tools: list[DeclaredTool] | None = None
     tool_choice: ToolChoice | None = None

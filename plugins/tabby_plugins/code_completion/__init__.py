@@ -10,8 +10,8 @@ from tabby_core.api import Config, RequestFilter, Route, Services, hookimpl
 from tabby_plugins.code_completion.acceptance import events_command
 from tabby_plugins.code_completion.completer import Completer
 from tabby_plugins.code_completion.event_log import EventLog
-from tabby_plugins.code_completion.health import Health, server_setting
-from tabby_plugins.code_completion.search import Search
+from tabby_plugins.code_completion.health import HealthHandler, server_setting
+from tabby_plugins.code_completion.search import SearchClient
 from tabby_plugins.code_completion.settings import CompletionSettings
 from tabby_plugins.code_completion.suffix import SuffixFilter
 from tabby_plugins.code_completion.wire import CompletionRequest, EditorEvent
@@ -26,9 +26,9 @@ def tabby_config_sections() -> dict[str, type[Struct]]:
 def tabby_routes(services: Services) -> list[Route]:
     settings = services.config.section(CompletionSettings)
     log = EventLog(services.config.data_dir)
-    search = Search(services, settings.max_search_limit, settings.max_search_offset)
+    search = SearchClient(services, settings.max_search_limit, settings.max_search_offset)
     completer = Completer(services, settings, search, log)
-    health = Health(services.models, settings.model)
+    health = HealthHandler(services.models, settings.model)
     claims = frozenset({"segments", "debug_options"})
     return [
         Route("POST", "/v1/completions", completer.answer, "user", CompletionRequest, claims=claims),

@@ -21,7 +21,7 @@ class _Line(Struct):
     language: str = "unknown"
 
 
-class Acceptance(Struct, frozen=True):
+class AcceptanceRow(Struct, frozen=True):
     """One row of the report. Each completion counts at most once in a column, however many events it has."""
 
     language: str
@@ -95,14 +95,14 @@ def _count(lines: Iterator[_Line]) -> dict[str, Counter[str]]:
     return counts
 
 
-def _row(language: str, counts: Counter[str]) -> Acceptance:
+def _row(language: str, counts: Counter[str]) -> AcceptanceRow:
     shown, accepted = counts["shown"], counts["accepted"]
     rate = accepted / shown if shown else None
-    return Acceptance(language, counts["completions"], shown, accepted, counts["dismissed"], rate)
+    return AcceptanceRow(language, counts["completions"], shown, accepted, counts["dismissed"], rate)
 
 
-def _print_table(rows: list[Acceptance]) -> None:
-    table = [Acceptance.__struct_fields__]
+def _print_table(rows: list[AcceptanceRow]) -> None:
+    table = [AcceptanceRow.__struct_fields__]
     for row in rows:
         language, *numbers, rate = msgspec.structs.astuple(row)
         name = repr(language)[1:-1]  # escaped, because a client's text must not control the terminal

@@ -26,10 +26,10 @@ from tabby_core.api import (
 )
 from tabby_plugins.code_completion.event_log import EventLog
 from tabby_plugins.code_completion.languages import language_named
-from tabby_plugins.code_completion.layouts import Layout, defused, layout_of, stop_tokens
-from tabby_plugins.code_completion.prompt import CodePrompt, PromptBuilder
-from tabby_plugins.code_completion.records import Code, CompletionRecord
-from tabby_plugins.code_completion.search import Search
+from tabby_plugins.code_completion.layouts import PromptLayout, escape_markers, layout_of, stop_tokens
+from tabby_plugins.code_completion.prompt import CodePrompt, CodePromptBuilder
+from tabby_plugins.code_completion.records import CompletionRecord, LoggedCode
+from tabby_plugins.code_completion.search import SearchClient
 from tabby_plugins.code_completion.settings import CompletionSettings
 from tabby_plugins.code_completion.tokens import TokenCounter
 from tabby_plugins.code_completion.wire import (
@@ -44,20 +44,20 @@ from tabby_plugins.code_completion.wire import (
 _MIN_ROOM = 32  # the smallest prompt, in tokens, that is worth another try after a context overflow
 
 
-class _Task(Struct, frozen=True):
+class _CompletionContext(Struct, frozen=True):
     """One request, with the model and the prompt layout that serve it."""
 
     request: CompletionRequest
     debug: DebugOptions
     language: str
     model: ModelInfo
-    layout: Layout
+    layout: PromptLayout
 
 
 class Completer:
     """The handler of completion requests. `tabby_routes` makes one, and it runs on the event loop."""
 
-    def __init__(self, services: Services, settings: CompletionSettings, search: Search, log: EventLog) -> None:
+    def __init__(self, services: Services, settings: CompletionSettings, search: SearchClient, log: EventLog) -> None:
         self._services = services
         self._settings = settings
         self._search = search
@@ -70,7 +70,7 @@ class Completer:
         debug = request.debug_options or DebugOptions()
         model = await self._services.models.get(self._settings.model)
         language = (request.language or "unknown").lower()
-        task = _Task(request, debug, language, model, layout_of(model, self._settings.prompt_template))
+        task = _CompletionContext(request, debug, language, model, layout_of(model, self._settings.prompt_template))
         try:
             async with asyncio.timeout(self._settings.timeout):
                 prompt, reply = await self._complete(task)
@@ -89,14 +89,14 @@ class Completer:
             completion_tokens=reply.finish.usage.completion_tokens,
             snippets=len(prompt.snippets),
             elapsed_ms=round((time.monotonic() - started) * 1000),
-            code=Code(shown, reply.content) if self._settings.log_code else None,
+            code=LoggedCode(shown, reply.content) if self._settings.log_code else None,
         )
         self._log.append_soon(record)
         data = DebugData(prompt.snippets if debug.return_snippets else None, shown if debug.return_prompt else None)
         choices = [Choice(0, reply.content)]
         return CompletionResponse(record.completion_id, choices, data if request.debug_options else None)
 
-    async def _complete(self, task: _Task) -> tuple[CodePrompt, Reply]:
+    async def _complete(self, task: _CompletionContext) -> tuple[CodePrompt, Reply]:
         if task.debug.raw_prompt is not None:
             prompt = CodePrompt([Span(task.debug.raw_prompt, trusted=True)])
             return prompt, await self._generate(task, prompt)
@@ -108,14 +108,16 @@ class Completer:
         text = _with_lf(reply.content.removeprefix(prompt.held_back))
         return prompt, replace(reply, content=text.replace("\n", _line_ending(sent)))
 
-    async def _fill_in(self, task: _Task, segments: Segments) -> tuple[CodePrompt, Reply]:
+    async def _fill_in(self, task: _CompletionContext, segments: Segments) -> tuple[CodePrompt, Reply]:
         settings, retrieved = self._settings, None
         if settings.snippet_tokens and not task.debug.disable_retrieval_augmented_code_completion:
             retrieved = await self._search.retrieve(segments.prefix, task.language)
         room = settings.max_prompt_tokens
         if context := task.model.context_length:
             room = min(room, max(context - settings.max_tokens, context // 2))
-        builder = PromptBuilder(task.layout, language_named(task.language), partial(self._counter.count, task.model))
+        builder = CodePromptBuilder(
+            task.layout, language_named(task.language), partial(self._counter.count, task.model)
+        )
         while True:
             prompt = await builder.build(segments, retrieved, room, settings.snippet_tokens)
             try:
@@ -126,14 +128,14 @@ class Completer:
                 if room < _MIN_ROOM:
                     raise
 
-    async def _generate(self, task: _Task, prompt: CodePrompt) -> Reply:
+    async def _generate(self, task: _CompletionContext, prompt: CodePrompt) -> Reply:
         if not any(span.text for span in prompt.spans):  # the file is empty, and the layout adds no markers
             return Reply("", "", (), Finish("stop"))
         tokens = stop_tokens(task.model, task.layout)
         seed = task.request.seed
         generation = await self._services.generate(
             GenerationRequest(
-                prompt=RawPrompt(tuple(defused(task.model, prompt.spans))),
+                prompt=RawPrompt(tuple(escape_markers(task.model, prompt.spans))),
                 model=task.model.name,
                 max_tokens=self._settings.max_tokens,
                 # A remote engine sends text, in which SentencePiece's ▁ appears as a space.

@@ -14,12 +14,12 @@ from pathlib import Path
 import msgspec
 
 from tabby_core.api import ApiError, HttpRequest, Response
-from tabby_plugins.code_completion.records import Dismiss, Record, Select, View
+from tabby_plugins.code_completion.records import DismissRecord, Record, SelectRecord, ViewRecord
 from tabby_plugins.code_completion.wire import EditorEvent
 
 logger = logging.getLogger(__name__)
 
-_RECORDS = {"view": View, "select": Select, "dismiss": Dismiss}
+_RECORDS = {"view": ViewRecord, "select": SelectRecord, "dismiss": DismissRecord}
 
 
 class EventLog:

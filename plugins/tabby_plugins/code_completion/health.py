@@ -13,7 +13,7 @@ from tabby_plugins.code_completion.version import installed_version, output_of
 _MODEL_NAME = re.compile(r"^\s*model name\s*: *(.+)", re.IGNORECASE | re.MULTILINE)
 
 
-class Health:
+class HealthHandler:
     """The handler of `/v1/health`. `tabby_routes` makes one, and it runs on the event loop."""
 
     def __init__(self, models: Models, model_name: str) -> None:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Language(Struct, frozen=True):
+class LanguageSyntax(Struct, frozen=True):
     """The comment syntax of a programming language, and the keywords at which a completion stops."""
 
     comment: str = ""  # the text that starts a comment
@@ -28,41 +28,41 @@ _C = "#define #include enum extern static struct typedef union void"
 
 # Each key lists, separated by spaces, the names that VS Code, Vim and IntelliJ use for the languages.
 _LANGUAGES = {
-    "python": Language("#", "async class def from import @"),
-    "rust": Language("//", "async const enum extern fn impl mod pub static struct trait type use #["),
-    "javascript javascriptreact": Language("//", _SCRIPT),
-    "typescript typescriptreact": Language("//", f"{_SCRIPT} abstract declare enum interface namespace type"),
-    "go": Language("//", "const func import package type var"),
-    "java groovy": Language("//", "abstract class enum final import interface package public record @"),
-    "kotlin": Language("//", "class data enum fun import interface object package private sealed val var @"),
-    "scala": Language("//", "case class def import object package sealed trait val"),
-    "c objective-c objc": Language("//", _C),
-    "cpp cuda cuda-cpp objective-cpp": Language("//", f"{_C} class namespace template using"),
-    "csharp cs": Language("//", "class enum interface internal namespace public record struct using"),
-    "swift": Language("//", "class enum extension func import protocol public struct"),
-    "dart": Language("//", "abstract class enum extension import mixin typedef void"),
-    "php": Language("//", "abstract class final function interface namespace trait use"),
-    "zig": Language("//", "const fn pub test var"),
-    "solidity": Language("//", "contract import interface library pragma"),
-    "ruby": Language("#", "class def module require require_relative"),
-    "perl": Language("#", "package sub use"),
-    "elixir": Language("#", "defimpl defmodule defprotocol"),
-    "julia": Language("#", "function import macro module struct using"),
-    "shellscript sh bash zsh powershell": Language("#", "function"),
-    "terraform hcl": Language("#", "data module output provider resource variable"),
-    "r yaml toml dockerfile makefile make cmake nix graphql": Language("#"),
-    "lua": Language("--", "function"),
-    "haskell elm": Language("--", "class data import instance module newtype type"),
-    "sql": Language("--"),
-    "erlang latex tex matlab": Language("%"),
-    "clojure lisp scheme": Language(";", "(def"),
-    "vim": Language('"', "function function!"),
-    "ocaml": Language("(*", "let module open type", "*)"),
-    "css scss less": Language("/*", "", "*/"),
-    "html xml markdown vue svelte": Language("<!--", "", "-->"),
+    "python": LanguageSyntax("#", "async class def from import @"),
+    "rust": LanguageSyntax("//", "async const enum extern fn impl mod pub static struct trait type use #["),
+    "javascript javascriptreact": LanguageSyntax("//", _SCRIPT),
+    "typescript typescriptreact": LanguageSyntax("//", f"{_SCRIPT} abstract declare enum interface namespace type"),
+    "go": LanguageSyntax("//", "const func import package type var"),
+    "java groovy": LanguageSyntax("//", "abstract class enum final import interface package public record @"),
+    "kotlin": LanguageSyntax("//", "class data enum fun import interface object package private sealed val var @"),
+    "scala": LanguageSyntax("//", "case class def import object package sealed trait val"),
+    "c objective-c objc": LanguageSyntax("//", _C),
+    "cpp cuda cuda-cpp objective-cpp": LanguageSyntax("//", f"{_C} class namespace template using"),
+    "csharp cs": LanguageSyntax("//", "class enum interface internal namespace public record struct using"),
+    "swift": LanguageSyntax("//", "class enum extension func import protocol public struct"),
+    "dart": LanguageSyntax("//", "abstract class enum extension import mixin typedef void"),
+    "php": LanguageSyntax("//", "abstract class final function interface namespace trait use"),
+    "zig": LanguageSyntax("//", "const fn pub test var"),
+    "solidity": LanguageSyntax("//", "contract import interface library pragma"),
+    "ruby": LanguageSyntax("#", "class def module require require_relative"),
+    "perl": LanguageSyntax("#", "package sub use"),
+    "elixir": LanguageSyntax("#", "defimpl defmodule defprotocol"),
+    "julia": LanguageSyntax("#", "function import macro module struct using"),
+    "shellscript sh bash zsh powershell": LanguageSyntax("#", "function"),
+    "terraform hcl": LanguageSyntax("#", "data module output provider resource variable"),
+    "r yaml toml dockerfile makefile make cmake nix graphql": LanguageSyntax("#"),
+    "lua": LanguageSyntax("--", "function"),
+    "haskell elm": LanguageSyntax("--", "class data import instance module newtype type"),
+    "sql": LanguageSyntax("--"),
+    "erlang latex tex matlab": LanguageSyntax("%"),
+    "clojure lisp scheme": LanguageSyntax(";", "(def"),
+    "vim": LanguageSyntax('"', "function function!"),
+    "ocaml": LanguageSyntax("(*", "let module open type", "*)"),
+    "css scss less": LanguageSyntax("/*", "", "*/"),
+    "html xml markdown vue svelte": LanguageSyntax("<!--", "", "-->"),
 }
 _BY_NAME = {name: language for names, language in _LANGUAGES.items() for name in names.split()}
 
 
-def language_named(name: str) -> Language:
-    return _BY_NAME.get(name, Language())
+def language_named(name: str) -> LanguageSyntax:
+    return _BY_NAME.get(name, LanguageSyntax())

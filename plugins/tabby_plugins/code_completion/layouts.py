@@ -16,19 +16,19 @@ _MARKER = re.compile(r"▁?<[^<>\s]+>|\[[A-Z_]+\]")
 _SPACED_MARKER = re.compile(r" ?(<[^<>\s]+>)")
 
 
-class MultiFile(Struct, frozen=True):
+class MultiFileLayout(Struct, frozen=True):
     """The templates of a model that was trained on several files of a repository in one prompt."""
 
     header: str
     other_file: str
-    this_file: str  # replaces `Layout.template` for the file that is being edited
+    this_file: str  # replaces `PromptLayout.template` for the file that is being edited
 
 
-class Layout(Struct, frozen=True):
+class PromptLayout(Struct, frozen=True):
     """How a model expects the code before and after the cursor, and optionally other files, in its prompt."""
 
     template: str
-    multi_file: MultiFile | None = None
+    multi_file: MultiFileLayout | None = None
 
 
 _QWEN = "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>"
@@ -37,30 +37,30 @@ _STARCODER = "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>"
 # A model gets the first layout whose markers are all among its added tokens.
 _LAYOUTS = (
     # Qwen2.5-Coder and Qwen3-Coder
-    Layout(
+    PromptLayout(
         _QWEN,
-        MultiFile("<|repo_name|>{repository}\n", "<|file_sep|>{path}\n{body}\n", "<|file_sep|>{path}\n" + _QWEN),
+        MultiFileLayout("<|repo_name|>{repository}\n", "<|file_sep|>{path}\n{body}\n", "<|file_sep|>{path}\n" + _QWEN),
     ),
     # CodeGemma
-    Layout(_QWEN, MultiFile("", "{path}\n{body}\n<|file_separator|>", "{path}\n" + _QWEN)),
-    Layout(_QWEN),
+    PromptLayout(_QWEN, MultiFileLayout("", "{path}\n{body}\n<|file_separator|>", "{path}\n" + _QWEN)),
+    PromptLayout(_QWEN),
     # StarCoder2
-    Layout(
+    PromptLayout(
         _STARCODER,
-        MultiFile(
+        MultiFileLayout(
             "<repo_name>{repository}",
             "<file_sep>{path}\n{body}\n",
             "<file_sep><fim_prefix>{path}\n{prefix}<fim_suffix>{suffix}<fim_middle>",
         ),
     ),
-    Layout(_STARCODER),  # StarCoder, CodeQwen1.5 and Granite Code
-    Layout("<｜fim▁begin｜>{prefix}<｜fim▁hole｜>{suffix}<｜fim▁end｜>"),  # DeepSeek-Coder
-    Layout("<PRE> {prefix} <SUF>{suffix} <MID>"),  # CodeLlama
-    Layout("[SUFFIX]{suffix}[PREFIX]{prefix}"),  # Codestral
-    Layout("<|code_prefix|>{prefix}<|code_suffix|>{suffix}<|code_middle|>"),  # GLM-4.5
-    Layout("<[fim-suffix]>{suffix}<[fim-prefix]>{prefix}<[fim-middle]>"),  # Seed-Coder
+    PromptLayout(_STARCODER),  # StarCoder, CodeQwen1.5 and Granite Code
+    PromptLayout("<｜fim▁begin｜>{prefix}<｜fim▁hole｜>{suffix}<｜fim▁end｜>"),  # DeepSeek-Coder
+    PromptLayout("<PRE> {prefix} <SUF>{suffix} <MID>"),  # CodeLlama
+    PromptLayout("[SUFFIX]{suffix}[PREFIX]{prefix}"),  # Codestral
+    PromptLayout("<|code_prefix|>{prefix}<|code_suffix|>{suffix}<|code_middle|>"),  # GLM-4.5
+    PromptLayout("<[fim-suffix]>{suffix}<[fim-prefix]>{prefix}<[fim-middle]>"),  # Seed-Coder
 )
-_PREFIX_ONLY = Layout("{prefix}")
+_PREFIX_ONLY = PromptLayout("{prefix}")
 
 # These tokens end a completion even if the model's config does not list them, as a config for chat may not.
 _ENDINGS = (
@@ -82,14 +82,14 @@ def check_template(template: str) -> None:
         raise ValueError("prompt_template must hold {prefix} once, and {suffix} at most once")
 
 
-def layout_of(model: ModelInfo, configured_template: str | None) -> Layout:
+def layout_of(model: ModelInfo, configured_template: str | None) -> PromptLayout:
     """Return a model's layout: the configured template, else the one in its tabby.json, else the detected one."""
     detected = next((layout for layout in _LAYOUTS if _knows_markers(model, layout)), _PREFIX_ONLY)
     template = configured_template or _folder_template(model) or detected.template
-    return Layout(_respelled(model, template), detected.multi_file if template == detected.template else None)
+    return PromptLayout(_respelled(model, template), detected.multi_file if template == detected.template else None)
 
 
-def stop_tokens(model: ModelInfo, layout: Layout) -> list[str]:
+def stop_tokens(model: ModelInfo, layout: PromptLayout) -> list[str]:
     """Return the model's added tokens that end a completion."""
     spellings = (_spelling(model, marker) for marker in (*_MARKER.findall(layout.template), *_ENDINGS))
     return list(dict.fromkeys(filter(None, spellings)))
@@ -105,7 +105,7 @@ def fill(template: str, **fields: str) -> list[Span]:
     return [span for span in (*spans, Span(template[done:], trusted=True)) if span.text]
 
 
-def defused(model: ModelInfo, spans: list[Span]) -> list[Span]:
+def escape_markers(model: ModelInfo, spans: list[Span]) -> list[Span]:
     """Return the spans with a zero-width space inside each marker in the user's code, if the model has no tokenizer.
 
     The engine then receives the prompt as text, and would take a marker anywhere in it for a control token.
@@ -113,13 +113,13 @@ def defused(model: ModelInfo, spans: list[Span]) -> list[Span]:
     if model.has_tokenizer:
         return spans
 
-    def defuse(marker: re.Match[str]) -> str:
+    def escape(marker: re.Match[str]) -> str:
         return marker[0][:-1] + "\u200b" + marker[0][-1] if _spelling(model, marker[0]) else marker[0]
 
-    return [span if span.trusted else Span(_MARKER.sub(defuse, span.text)) for span in spans]
+    return [span if span.trusted else Span(_MARKER.sub(escape, span.text)) for span in spans]
 
 
-def _knows_markers(model: ModelInfo, layout: Layout) -> bool:
+def _knows_markers(model: ModelInfo, layout: PromptLayout) -> bool:
     templates = (layout.template, *(msgspec.structs.astuple(layout.multi_file) if layout.multi_file else ()))
     return all(_spelling(model, marker) for marker in _MARKER.findall("".join(templates)))
 

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from msgspec import Struct
 
 from tabby_core.api import Span
-from tabby_plugins.code_completion.languages import Language
-from tabby_plugins.code_completion.layouts import Layout, fill
-from tabby_plugins.code_completion.search import Retrieved
-from tabby_plugins.code_completion.snippets import Selection, from_editor, one_line
+from tabby_plugins.code_completion.languages import LanguageSyntax
+from tabby_plugins.code_completion.layouts import PromptLayout, fill
+from tabby_plugins.code_completion.search import RetrievedSnippets
+from tabby_plugins.code_completion.snippets import SnippetSelector, from_editor, one_line
 from tabby_plugins.code_completion.window import around_cursor
 from tabby_plugins.code_completion.wire import Segments, Snippet
 
@@ -25,27 +25,29 @@ class CodePrompt(Struct, frozen=True):
     held_back: str = ""  # the end of the prefix, which was left out of the prompt so that the model writes it again
 
 
-class PromptBuilder(Struct, frozen=True):
+class CodePromptBuilder(Struct, frozen=True):
     """Builds prompts in one layout. `Completer` makes one for each request, and it runs on the event loop."""
 
-    layout: Layout
-    language: Language
+    layout: PromptLayout
+    language: LanguageSyntax
     count: Callable[[Span], Awaitable[int]]  # returns the number of tokens in a span
 
-    async def build(self, segments: Segments, retrieved: Retrieved | None, room: int, snippet_room: int) -> CodePrompt:
+    async def build(
+        self, segments: Segments, retrieved: RetrievedSnippets | None, room: int, snippet_room: int
+    ) -> CodePrompt:
         """Return a prompt of at most `room` tokens, of which snippets take at most `snippet_room`."""
         frame = await self._cost(self._arrange(segments, [], "", ""))
         snippet_room = min(snippet_room, room // 2 - frame)
-        selection = Selection(segments, snippet_room, lambda snippet: self._cost(self._snippet(snippet)))
-        found = retrieved or Retrieved([], [])
-        await selection.choose(from_editor(segments), found.above, found.call, searched=retrieved is not None)
-        if not (snippets := selection.snippets):
+        selector = SnippetSelector(segments, snippet_room, lambda snippet: self._cost(self._snippet(snippet)))
+        found = retrieved or RetrievedSnippets([], [])
+        await selector.choose(from_editor(segments), found.above, found.call, searched=retrieved is not None)
+        if not (snippets := selector.snippets):
             frame = await self._cost(self._arrange(segments, None, "", ""))
 
         # An empty suffix becomes a newline. Models were trained on files that end in one, and without it they do not
         # stop writing.
         suffix = (segments.suffix or "\n") if "{suffix}" in self.layout.template else ""
-        code_room = max(1, room - frame - selection.used - _SLACK)
+        code_room = max(1, room - frame - selector.used - _SLACK)
         prefix, suffix = await around_cursor(segments.prefix, suffix, code_room, lambda text: self.count(Span(text)))
         held_back = await self._start_of_next_token(prefix)
         spans = self._arrange(segments, snippets or None, prefix.removesuffix(held_back), suffix)

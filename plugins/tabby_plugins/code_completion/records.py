@@ -10,7 +10,7 @@ from msgspec import Struct, field
 VERSION = 1
 
 
-class Code(Struct, frozen=True):
+class LoggedCode(Struct, frozen=True):
     """The text of a completion's prompt and of its result."""
 
     prompt: str
@@ -36,7 +36,7 @@ class CompletionRecord(Record, frozen=True, kw_only=True, tag="completion"):
     completion_tokens: int
     snippets: int
     elapsed_ms: int
-    code: Code | None  # None unless code_completion.log_code is set
+    code: LoggedCode | None  # None unless code_completion.log_code is set
 
 
 class EditorRecord(Record, frozen=True, kw_only=True):
@@ -48,13 +48,13 @@ class EditorRecord(Record, frozen=True, kw_only=True):
     select_kind: str | None
 
 
-class View(EditorRecord, frozen=True, tag="view"):
+class ViewRecord(EditorRecord, frozen=True, tag="view"):
     """The editor showed a completion."""
 
 
-class Select(EditorRecord, frozen=True, tag="select"):
+class SelectRecord(EditorRecord, frozen=True, tag="select"):
     """The user accepted a completion."""
 
 
-class Dismiss(EditorRecord, frozen=True, tag="dismiss"):
+class DismissRecord(EditorRecord, frozen=True, tag="dismiss"):
     """The user dismissed a completion."""

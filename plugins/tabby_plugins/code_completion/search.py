@@ -19,14 +19,14 @@ _HITS_FOR_LINES_ABOVE = 6
 _HITS_FOR_CALL = 3
 
 
-class Retrieved(Struct, frozen=True):
+class RetrievedSnippets(Struct, frozen=True):
     """The snippets that a search found for one completion."""
 
     above: list[Snippet]  # related to the lines above the cursor
     call: list[Snippet]  # related to the last function call on the cursor's line
 
 
-class Search:
+class SearchClient:
     """The handler of the search route, and the source of a completion's snippets.
 
     `tabby_routes` makes one. It runs on the event loop, and calls the providers on worker threads.
@@ -50,7 +50,7 @@ class Search:
                 return {"num_hits": result.total, "hits": [_wire_hit(hit) for hit in result.hits]}
         raise ApiError("Nothing is indexed yet. Run `tabby-core index`.", status=501)
 
-    async def retrieve(self, prefix: str, language: str) -> Retrieved | None:
+    async def retrieve(self, prefix: str, language: str) -> RetrievedSnippets | None:
         """Return the snippets that are related to the code before the cursor, or None if there are none.
 
         A provider that fails is logged and skipped, so that the completion still succeeds.
@@ -72,12 +72,12 @@ class Search:
         return None
 
 
-def _retrieve(provider: SearchProvider, above: str, call: str, language: str) -> Retrieved:
+def _retrieve(provider: SearchProvider, above: str, call: str, language: str) -> RetrievedSnippets:
     def snippets(code: str, limit: int) -> list[Snippet]:
         hits = provider.related(code, language, limit) if code else []
         return [Snippet(hit.filepath, hit.body, hit.score) for hit in hits]
 
-    return Retrieved(snippets(above, _HITS_FOR_LINES_ABOVE), snippets(call, _HITS_FOR_CALL))
+    return RetrievedSnippets(snippets(above, _HITS_FOR_LINES_ABOVE), snippets(call, _HITS_FOR_CALL))
 
 
 def _whole_number(query: Mapping[str, str], name: str, default: int, most: int) -> int:

@@ -31,10 +31,10 @@ def from_editor(segments: Segments) -> list[Snippet]:
     return [*(segments.declarations or []), *_best_first(changed), *_best_first(opened)]
 
 
-class Selection:
+class SnippetSelector:
     """Picks snippets that fit in `room` tokens together, and skips code that the prompt already shows.
 
-    `PromptBuilder` makes one for each prompt, and it runs on the event loop.
+    `CodePromptBuilder` makes one for each prompt, and it runs on the event loop.
     """
 
     def __init__(self, segments: Segments, room: int, cost: Cost) -> None:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tabby_core.api import ApiError, GenerationRequest, HttpRequest, Models, RawPrompt, RequestFilter
-from tabby_plugins.code_completion.layouts import defused, fill, layout_of, stop_tokens
+from tabby_plugins.code_completion.layouts import escape_markers, fill, layout_of, stop_tokens
 from tabby_plugins.code_completion.settings import CompletionSettings
 
 
@@ -33,7 +33,7 @@ class SuffixFilter(RequestFilter):
         tokens = stop_tokens(model, layout)
         return replace(
             request,
-            prompt=replace(prompt, spans=tuple(defused(model, spans)), suffix=""),
+            prompt=replace(prompt, spans=tuple(escape_markers(model, spans)), suffix=""),
             # A remote engine sends text, in which SentencePiece's ▁ appears as a space.
             stop=(*request.stop, *(token.replace("▁<", " <") for token in tokens)),
             stop_token_ids=(*request.stop_token_ids, *(model.added_tokens[token].id for token in tokens)),

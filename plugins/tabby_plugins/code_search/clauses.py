@@ -23,19 +23,19 @@ def all_of(queries: Iterable[Query]) -> Query:
     return Query.boolean_query([(Occur.Must, query) for query in queries])
 
 
-def worth(points: float, query: Query) -> Query:
+def fixed_score(points: float, query: Query) -> Query:
     """Give every match of the query the same score."""
     return Query.const_score_query(query, points)
 
 
-def times(factor: float, query: Query) -> Query:
+def boost(factor: float, query: Query) -> Query:
     """Multiply the query's scores by a factor."""
     return Query.boost_query(query, factor)
 
 
-def only(field: str, values: Iterable[str]) -> Query:
+def filter_by(field: str, values: Iterable[str]) -> Query:
     """Match any of these values without adding to the score."""
-    return worth(0, any_of(term(field, value) for value in values))
+    return fixed_score(0, any_of(term(field, value) for value in values))
 
 
 def preferring(required: Query, bonuses: Iterable[Query]) -> Query:

@@ -28,7 +28,7 @@ _LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTOR
 _HELPER = r"""!answer() { printf 'username=%s\npassword=%s\n' "$TABBY_GIT_USER" "$TABBY_GIT_PASSWORD"; }; answer"""
 
 
-class Clones:
+class CloneStore:
     """Creates, updates and removes the clones.
 
     `Indexer` makes it and calls it on its own thread. It is safe to use only while the index's write lock is held.

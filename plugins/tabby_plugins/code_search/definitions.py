@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 import tree_sitter
 from msgspec import Struct
 
-from tabby_plugins.code_search.languages import Language
+from tabby_plugins.code_search.languages import IndexedLanguage
 
 MAX_BODY_LINES = 40
 MAX_BODY_CHARACTERS = 2000
@@ -29,7 +29,7 @@ class Definition(Struct, frozen=True):
     searched: str  # the text that queries are matched against, including the comments above it
 
 
-def find_definitions(text: str, language: Language) -> Iterator[Definition]:
+def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definition]:
     source = text.encode()
     lines = source.split(b"\n")
     around: list[tuple[int, str]] = []
@@ -50,12 +50,12 @@ def find_definitions(text: str, language: Language) -> Iterator[Definition]:
 
 
 @cache
-def _compiled(language: Language) -> tuple[tree_sitter.Language, tree_sitter.Query]:
+def _compiled(language: IndexedLanguage) -> tuple[tree_sitter.Language, tree_sitter.Query]:
     grammar = tree_sitter.Language(resolve_name(language.grammar)())
     return grammar, tree_sitter.Query(grammar, language.patterns)
 
 
-def _matches(source: bytes, language: Language) -> list[tuple[str, tree_sitter.Node, tree_sitter.Node]]:
+def _matches(source: bytes, language: IndexedLanguage) -> list[tuple[str, tree_sitter.Node, tree_sitter.Node]]:
     """Return the kind, node and name node of each definition, in the order of the file."""
     grammar, query = _compiled(language)
     matches = tree_sitter.QueryCursor(query).matches(tree_sitter.Parser(grammar).parse(source).root_node)

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from tabby_core.api import SetupError
 from tabby_plugins.code_search import store
-from tabby_plugins.code_search.clones import Clones
+from tabby_plugins.code_search.clones import CloneStore
 from tabby_plugins.code_search.definitions import Definition
 from tabby_plugins.code_search.files import SkippedFileError, SourceFile, source_files
 from tabby_plugins.code_search.reading import read_ahead
@@ -25,7 +25,7 @@ class RepositoryError(Exception):
     """A repository cannot be read or fetched. Its entries in the index are left unchanged."""
 
 
-class Summary(Struct):
+class UpdateSummary(Struct):
     """The counts of files and definitions from updating one repository."""
 
     read: int = 0
@@ -44,7 +44,7 @@ class Indexer:
     def __init__(self, data_dir: Path, settings: SearchSettings, *, rebuild: bool = False) -> None:
         self._folder = data_dir / "index"
         self._max_file_bytes = settings.max_file_bytes
-        self._clones = Clones(data_dir, settings.git_timeout)
+        self._clones = CloneStore(data_dir, settings.git_timeout)
         self._removed: list[str] = []
         self._changed = rebuild
         with self._writing():
@@ -57,8 +57,8 @@ class Indexer:
             if rebuild:
                 self._writer.delete_all_documents()
 
-    def update(self, repository: Repository, *, configured: bool = False, track: Tracker = iter) -> Summary:
-        url, summary = repository.url, Summary()
+    def update(self, repository: Repository, *, configured: bool = False, track: Tracker = iter) -> UpdateSummary:
+        url, summary = repository.url, UpdateSummary()
         files = self._list(repository, summary)
         old = self.manifests.get(url)
         known = old.files if old else {}
@@ -107,7 +107,7 @@ class Indexer:
         with self._writing():
             self._writer.wait_merging_threads()
 
-    def _list(self, repository: Repository, summary: Summary) -> list[SourceFile]:
+    def _list(self, repository: Repository, summary: UpdateSummary) -> list[SourceFile]:
         try:
             root = repository.folder or self._clones.update(repository)
             files = list(source_files(root, summary.skipped.__setitem__))
@@ -119,7 +119,7 @@ class Indexer:
         summary.skipped |= dict.fromkeys(sorted(huge), "it is larger than code_search.max_file_bytes")
         return [file for file in files if file.path not in huge]
 
-    def _add(self, url: str, file: SourceFile, language: str, found: list[Definition], summary: Summary) -> None:
+    def _add(self, url: str, file: SourceFile, language: str, found: list[Definition], summary: UpdateSummary) -> None:
         for ordinal, definition in enumerate(found):
             self._writer.add_document(store.definition_document(url, file.path, language, ordinal, definition))
         summary.definitions += len(found)

@@ -10,7 +10,7 @@ import re
 from msgspec import Struct
 
 
-class Language(Struct, frozen=True):
+class IndexedLanguage(Struct, frozen=True):
     """How to parse one programming language and find its definitions."""
 
     name: str  # the name that editors use for it
@@ -113,19 +113,19 @@ _RUBY = """
 (assignment left: (constant) @name) @constant
 """
 
-CPP = Language("cpp", "tree_sitter_cpp:language", _CPP)
+CPP = IndexedLanguage("cpp", "tree_sitter_cpp:language", _CPP)
 
 _SUFFIXES = {
-    "py pyi": Language("python", "tree_sitter_python:language", _PYTHON),
-    "rs": Language("rust", "tree_sitter_rust:language", _RUST),
-    "js mjs cjs jsx": Language("javascript", "tree_sitter_javascript:language", _JAVASCRIPT),
-    "ts mts cts": Language("typescript", "tree_sitter_typescript:language_typescript", _TYPESCRIPT),
-    "tsx": Language("typescript", "tree_sitter_typescript:language_tsx", _TYPESCRIPT),
-    "go": Language("go", "tree_sitter_go:language", _GO),
-    "java": Language("java", "tree_sitter_java:language", _JAVA),
-    "c h": Language("c", "tree_sitter_c:language", _C),
+    "py pyi": IndexedLanguage("python", "tree_sitter_python:language", _PYTHON),
+    "rs": IndexedLanguage("rust", "tree_sitter_rust:language", _RUST),
+    "js mjs cjs jsx": IndexedLanguage("javascript", "tree_sitter_javascript:language", _JAVASCRIPT),
+    "ts mts cts": IndexedLanguage("typescript", "tree_sitter_typescript:language_typescript", _TYPESCRIPT),
+    "tsx": IndexedLanguage("typescript", "tree_sitter_typescript:language_tsx", _TYPESCRIPT),
+    "go": IndexedLanguage("go", "tree_sitter_go:language", _GO),
+    "java": IndexedLanguage("java", "tree_sitter_java:language", _JAVA),
+    "c h": IndexedLanguage("c", "tree_sitter_c:language", _C),
     "cc cpp cxx hh hpp hxx cu cuh": CPP,
-    "rb rake": Language("ruby", "tree_sitter_ruby:language", _RUBY),
+    "rb rake": IndexedLanguage("ruby", "tree_sitter_ruby:language", _RUBY),
 }
 BY_SUFFIX = {f".{suffix}": language for suffixes, language in _SUFFIXES.items() for suffix in suffixes.split()}
 
@@ -148,7 +148,7 @@ _FAMILIES = (("javascript", "typescript"), ("c", "cpp"))
 _ONLY_IN_CPP = re.compile(r"^[ \t]*(?:class \w|namespace \w|template ?<)", re.MULTILINE)
 
 
-def language_of(path: str, source: str) -> Language:
+def language_of(path: str, source: str) -> IndexedLanguage:
     suffix = suffix_of(path)
     return CPP if suffix == ".h" and _ONLY_IN_CPP.search(source) else BY_SUFFIX[suffix]
 

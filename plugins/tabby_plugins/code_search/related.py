@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from tantivy import Query, Searcher
 
 from tabby_core.api import SearchHit
-from tabby_plugins.code_search.clauses import all_of, any_of, only, preferring, term, times, worth
+from tabby_plugins.code_search.clauses import all_of, any_of, boost, filter_by, fixed_score, preferring, term
 from tabby_plugins.code_search.languages import family
 from tabby_plugins.code_search.store import read_hit
 from tabby_plugins.code_search.words import IDENTIFIER, name_key, words
@@ -37,8 +37,8 @@ def related(searcher: Searcher, code: str, language: str, limit: int) -> list[Se
     names = [*_open_calls(recent), *_used_names(searcher, recent)]
     identifiers = list(dict.fromkeys(reversed(IDENTIFIER.findall(recent))))
     scopes = [term("scope", name_key(identifier)) for identifier in identifiers[:_MAX_SCOPES]]
-    query = any_of([preferring(any_of(names), [times(0.5, any_of(scopes))]), *_rare_words(searcher, identifiers)])
-    query = all_of([query, only("language", family(language))])
+    query = any_of([preferring(any_of(names), [boost(0.5, any_of(scopes))]), *_rare_words(searcher, identifiers)])
+    query = all_of([query, filter_by("language", family(language))])
 
     hits: list[SearchHit] = []
     namesakes: Counter[str] = Counter()
@@ -62,19 +62,19 @@ def _open_calls(code: str) -> Iterator[Query]:
     callees = (_CALLEE.search(code[max(0, position - 120) : position]) for position in opened[::-1][:_MAX_OPEN_CALLS])
     for depth, callee in enumerate(filter(None, callees)):
         receiver, dot, name = callee.groups()
-        bonuses = [worth(30, term("scope", name_key(receiver)))] if receiver else []
+        bonuses = [fixed_score(30, term("scope", name_key(receiver)))] if receiver else []
         kinds = ("function", "method", "class") if receiver or dot else ("function", "class", "macro")
-        bonuses.append(worth(15, only("kind", kinds)))
+        bonuses.append(fixed_score(15, filter_by("kind", kinds)))
         # A Rust macro is called as `name!` but defined as `name`.
         named = any_of(term("name", spelling) for spelling in {name, name.removesuffix("!")})
-        yield preferring(worth(_OPEN_CALL * (_MAX_OPEN_CALLS - depth), named), bonuses)
+        yield preferring(fixed_score(_OPEN_CALL * (_MAX_OPEN_CALLS - depth), named), bonuses)
 
 
 def _used_names(searcher: Searcher, code: str) -> list[Query]:
     # A plain lower-case word that is not called is most likely a local variable.
     uses = [name for name, call in _USE.findall(code) if call or "_" in name or not name.islower()]
     defined = [name for name in dict.fromkeys(reversed(uses)) if 0 < searcher.doc_freq("name", name) <= _COMMON]
-    return [times(3 / (1 + age / 8), term("name", name)) for age, name in enumerate(defined[:_MAX_NAMES])]
+    return [boost(3 / (1 + age / 8), term("name", name)) for age, name in enumerate(defined[:_MAX_NAMES])]
 
 
 def _rare_words(searcher: Searcher, identifiers: list[str]) -> list[Query]:
@@ -82,4 +82,4 @@ def _rare_words(searcher: Searcher, identifiers: list[str]) -> list[Query]:
     most = max(2, searcher.num_docs * _RARE)
     rare = [word for word, count in counts.items() if 0 < count <= most and len(word) > 2]
     rarest = sorted(rare, key=counts.__getitem__)
-    return [times(0.3, term("text", word)) for word in rarest[:_MAX_WORDS]]
+    return [boost(0.3, term("text", word)) for word in rarest[:_MAX_WORDS]]

@@ -10,7 +10,7 @@ from collections import defaultdict
 from tantivy import Query, Searcher
 
 from tabby_core.api import SearchResult
-from tabby_plugins.code_search.clauses import all_of, any_of, only, preferring, term, times, worth
+from tabby_plugins.code_search.clauses import all_of, any_of, boost, filter_by, fixed_score, preferring, term
 from tabby_plugins.code_search.languages import indexed_name
 from tabby_plugins.code_search.store import SCHEMA, read_hit
 from tabby_plugins.code_search.words import IDENTIFIER, name_key, words
@@ -47,15 +47,17 @@ def _query(typed: str) -> Query:
 
     required = []
     if kinds := [kind.lower() for kind in filters["kind"]]:
-        required.append(only("kind", [_KINDS.get(kind, kind) for kind in kinds]))
+        required.append(filter_by("kind", [_KINDS.get(kind, kind) for kind in kinds]))
     if filters["language"]:
-        required.append(only("language", map(indexed_name, filters["language"])))
+        required.append(filter_by("language", map(indexed_name, filters["language"])))
     if filters["name"]:
         required.append(any_of(any_of([_in_name(name), _named(name, _EXACT_NAME)]) for name in filters["name"]))
     if terms:
         whole = _named(" ".join(terms), _EXACT_NAME)
         # The whole text is also tried as a name, because names such as `valid?` and `operator+` hold punctuation.
-        required.append(any_of([combine(map(_anywhere, terms)), whole, worth(2 * _EXACT_NAME, term("name", text))]))
+        required.append(
+            any_of([combine(map(_anywhere, terms)), whole, fixed_score(2 * _EXACT_NAME, term("name", text))])
+        )
     elif text and not required:
         required.append(term("name", text))
     # In `Shape::area`, each term may be the name or its scope.
@@ -65,14 +67,14 @@ def _query(typed: str) -> Query:
 
 def _named(name: str, points: float) -> Query:
     """Match the definitions of this name in any spelling. The exact spelling scores twice the points."""
-    return any_of([worth(points, term("name_key", name_key(name))), worth(points, term("name", name))])
+    return any_of([fixed_score(points, term("name_key", name_key(name))), fixed_score(points, term("name", name))])
 
 
 def _in_name(typed: str) -> Query:
     key = name_key(typed)
-    ways = [times(2, all_of(term("name_words", word) for word in words(typed)))]
+    ways = [boost(2, all_of(term("name_words", word) for word in words(typed)))]
     if len(key) >= _MIN_PREFIX:
-        ways.append(worth(2, Query.fuzzy_term_query(SCHEMA, "name_key", key, distance=0, prefix=True)))
+        ways.append(fixed_score(2, Query.fuzzy_term_query(SCHEMA, "name_key", key, distance=0, prefix=True)))
     return any_of(ways)
 
 

@@ -7,13 +7,13 @@ import asyncio
 from importlib import import_module
 
 from tabby_core.api import ApiError, HttpRequest, Response, Route, Services, hookimpl
-from tabby_plugins.metrics.tally import Tally
+from tabby_plugins.metrics.totals import RequestTotals
 
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
-    tally = Tally()
-    services.subscribe(tally.add)
+    request_totals = RequestTotals()
+    services.subscribe(request_totals.add)
 
     async def scrape(request: HttpRequest) -> Response:
         try:
@@ -22,8 +22,8 @@ def tabby_routes(services: Services) -> list[Route]:
         except ImportError:
             message = "prometheus_client is not installed: pip install 'tabby-core[metrics]'"
             raise ApiError(message, status=501, code="missing_extra") from None
-        from tabby_plugins.metrics.exposition import Snapshot
+        from tabby_plugins.metrics.exposition import MetricsCollector
 
-        return Snapshot(tally, services.models.loaded()).response(request.headers.get("accept", ""))
+        return MetricsCollector(request_totals, services.models.loaded()).response(request.headers.get("accept", ""))
 
     return [Route("GET", "/metrics", scrape, "user")]

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from tabby_core.api import ModelInfo, Response
-from tabby_plugins.metrics.tally import BOUNDS, Tally, Totals
+from tabby_plugins.metrics.totals import BOUNDS, ModelTotals, RequestTotals
 
 _OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error")
 _TOKENS = {
@@ -21,13 +21,13 @@ _TOKENS = {
 }
 
 
-class Snapshot(Collector):
+class MetricsCollector(Collector):
     """The metrics for one scrape. The route's handler makes it, and encodes it on the event loop."""
 
-    def __init__(self, tally: Tally, loaded: Sequence[ModelInfo]) -> None:
+    def __init__(self, request_totals: RequestTotals, loaded: Sequence[ModelInfo]) -> None:
         self._loaded = loaded
         # Every loaded model gets series that start at zero, so that Prometheus's `rate` sees its first request.
-        self._totals = {model.name: Totals() for model in loaded} | tally.by_model
+        self._totals = {model.name: ModelTotals() for model in loaded} | request_totals.by_model
 
     def response(self, accept: str) -> Response:
         encode, media_type = choose_encoder(accept)

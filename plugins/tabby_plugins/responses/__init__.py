@@ -16,12 +16,12 @@ def tabby_routes(services: Services) -> list[Route]:
 
 async def _respond(services: Services, request: HttpRequest) -> object:
     body: ResponsesRequest = request.body
-    wanted, toolbox = body.translate()
+    wanted, declared_tools = body.translate()
     generation = await services.generate(wanted)
     writer = ResponseWriter(
         generation,
-        body.echo(toolbox),
-        toolbox,
+        body.echo(declared_tools),
+        declared_tools,
         seals_reasoning=body.wants_sealed_reasoning,
         summarises=body.wants_summary,
     )

@@ -22,7 +22,7 @@ _CHARACTERS = re.compile(
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class FreeText:
+class CustomInputDecoder:
     """Decodes the input of one call. `CustomCallItem` makes it, and it runs on the event loop."""
 
     def __init__(self) -> None:

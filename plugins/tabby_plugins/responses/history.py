@@ -13,7 +13,7 @@ from msgspec import Struct
 from tabby_core.api import ApiError, JsonObject, Message, ToolCall, refuse_first_media, text_of_block
 from tabby_plugins.responses.fields import read, unsupported
 from tabby_plugins.responses.sealed import unseal
-from tabby_plugins.responses.tools import INPUT_KEY, Toolbox, flat_name
+from tabby_plugins.responses.tools import INPUT_KEY, DeclaredTools, flat_name
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
@@ -55,9 +55,9 @@ class _MoreTools(Struct):
     tools: list[JsonObject]
 
 
-def read_items(items: list[JsonObject], toolbox: Toolbox) -> list[Message]:
+def read_items(items: list[JsonObject], declared_tools: DeclaredTools) -> list[Message]:
     """Return the messages for these items. Tools that the items declare are added to `declared_tools`."""
-    pieces = filter(None, (_read_item(item, f"input[{index}]", toolbox) for index, item in enumerate(items)))
+    pieces = filter(None, (_read_item(item, f"input[{index}]", declared_tools) for index, item in enumerate(items)))
     messages: list[Message] = []
     for role, run in groupby(pieces, lambda piece: piece.role):
         neighbours = list(run)
@@ -69,7 +69,7 @@ def read_items(items: list[JsonObject], toolbox: Toolbox) -> list[Message]:
     return messages
 
 
-def _read_item(item: JsonObject, field: str, toolbox: Toolbox) -> Message | None:
+def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> Message | None:
     match kind := item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message"):
         case "message":
             message = read(item, _Message, field)
@@ -88,7 +88,7 @@ def _read_item(item: JsonObject, field: str, toolbox: Toolbox) -> Message | None
             result = read(item, _Output, field)
             return Message("tool", _text(result.output, f"{field}.output"), call_id=result.call_id or "")
         case "additional_tools" | "tool_search_output":
-            toolbox.declare(read(item, _MoreTools, field).tools, f"{field}.tools")
+            declared_tools.declare(read(item, _MoreTools, field).tools, f"{field}.tools")
         case "web_search_call" | "file_search_call" | "tool_search_call":
             pass  # these record another server's use of a hosted tool, which this server ignores
         case "item_reference":

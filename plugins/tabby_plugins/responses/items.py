@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 import msgspec
 
 from tabby_core.api import JsonObject, TokenLogprob, sse
-from tabby_plugins.responses.free_text import FreeText
+from tabby_plugins.responses.free_text import CustomInputDecoder
 from tabby_plugins.responses.sealed import seal
-from tabby_plugins.responses.tools import Target
+from tabby_plugins.responses.tools import ClientTool
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -17,7 +17,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _encode = msgspec.json.Encoder().encode
 
 
-class Frames:
+class EventBuffer:
     """Encodes and numbers the server-sent events of one stream, and holds them until the next write.
 
     `ResponseWriter` makes one, and it runs on the event loop.
@@ -45,7 +45,7 @@ class Frames:
         return sse({"type": kind, **fields}, kind).removesuffix(b"}\n\n") + b',"sequence_number":%d,"delta":%b}\n\n'
 
 
-class Item(ABC):
+class OutputItem(ABC):
     """One output item while it is being written. `ResponseWriter` makes it, and it runs on the event loop.
 
     `open`, `extend` and `close` add the item's events to the stream, and `close` returns the finished item.
@@ -55,7 +55,7 @@ class Item(ABC):
     topic: ClassVar[str]  # its text comes in events named TOPIC.delta and TOPIC.done
     delta_fields: ClassVar[JsonObject] = {}
 
-    def __init__(self, frames: Frames, index: int) -> None:
+    def __init__(self, frames: EventBuffer, index: int) -> None:
         self._frames = frames
         self._index = index
         self._id = f"{self.id_prefix}_{secrets.token_hex(16)}"
@@ -87,7 +87,7 @@ class Item(ABC):
     def _end_text(self, text: str) -> None: ...
 
 
-class _Prose(Item):
+class _Prose(OutputItem):
     """An item whose text is held in a single content part."""
 
     part_topic: ClassVar[str] = "response.content_part"
@@ -114,7 +114,7 @@ class ReasoningItem(_Prose):
     topic = "response.reasoning_text"
     delta_fields = {"content_index": 0}
 
-    def __init__(self, frames: Frames, index: int, *, sealed: bool) -> None:
+    def __init__(self, frames: EventBuffer, index: int, *, sealed: bool) -> None:
         super().__init__(frames, index)
         self._sealed = sealed
 
@@ -149,7 +149,7 @@ class MessageItem(_Prose):
     topic = "response.output_text"
     delta_fields = {"content_index": 0, "logprobs": []}
 
-    def __init__(self, frames: Frames, index: int) -> None:
+    def __init__(self, frames: EventBuffer, index: int) -> None:
         super().__init__(frames, index)
         # if true, it is marked as commentary, so that clients do not parse it as the structured answer
         self.precedes_call = False
@@ -173,7 +173,7 @@ class MessageItem(_Prose):
         return fields | ({"phase": "commentary"} if self.precedes_call else {})
 
 
-class CallItem(Item):
+class CallItem(OutputItem):
     """A call of a function tool. Its text is the JSON of the arguments."""
 
     id_prefix = "fc"
@@ -181,11 +181,11 @@ class CallItem(Item):
     kind: ClassVar[str] = "function_call"
     text_key: ClassVar[str] = "arguments"
 
-    def __init__(self, frames: Frames, index: int, call_id: str, target: Target) -> None:
+    def __init__(self, frames: EventBuffer, index: int, call_id: str, client_tool: ClientTool) -> None:
         super().__init__(frames, index)
-        self._call = {"type": self.kind, "call_id": call_id, "name": target.name}
-        if target.namespace:
-            self._call["namespace"] = target.namespace
+        self._call = {"type": self.kind, "call_id": call_id, "name": client_tool.name}
+        if client_tool.namespace:
+            self._call["namespace"] = client_tool.namespace
 
     def _fields(self, text: str) -> JsonObject:
         return self._call | {self.text_key: text}
@@ -202,9 +202,9 @@ class CustomCallItem(CallItem):
     kind = "custom_tool_call"
     text_key = "input"
 
-    def __init__(self, frames: Frames, index: int, call_id: str, target: Target) -> None:
-        super().__init__(frames, index, call_id, target)
-        self._reader = FreeText()
+    def __init__(self, frames: EventBuffer, index: int, call_id: str, client_tool: ClientTool) -> None:
+        super().__init__(frames, index, call_id, client_tool)
+        self._reader = CustomInputDecoder()
 
     def extend(self, text: str) -> None:
         if more := self._reader.feed(text):

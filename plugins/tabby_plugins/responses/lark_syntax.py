@@ -48,7 +48,7 @@ class LarkError(Exception):
 
 
 @dataclass(frozen=True)
-class Item:
+class RuleItem:
     """One element in an alternative of a rule. Exactly one of `regex`, `name` (of a rule) and `group` is set."""
 
     regex: str = ""
@@ -57,7 +57,7 @@ class Item:
     repeat: str = ""  # a regular expression's quantifier, such as "*" or "{2,3}"
 
 
-Options = tuple[tuple[Item, ...], ...]
+Options = tuple[tuple[RuleItem, ...], ...]
 
 
 class LarkGrammar:
@@ -98,14 +98,14 @@ class LarkGrammar:
             name = self._name()
             if name not in _COMMON:
                 raise LarkError(f"common.{name} is not known")
-            self.rules[self._name() if self._take("->") else name] = ((Item(_COMMON[name]),),)
+            self.rules[self._name() if self._take("->") else name] = ((RuleItem(_COMMON[name]),),)
             if not (is_list and self._take(",")):
                 break
         if is_list:
             self._expect(")")
 
     def _options(self) -> Options:
-        options: list[list[Item]] = [[]]
+        options: list[list[RuleItem]] = [[]]
         while self._tokens[0] not in ("\n", ")", "]"):
             if self._take("|"):
                 options.append([])
@@ -114,24 +114,24 @@ class LarkGrammar:
             else:
                 atom = self._atom()
                 repeat = self._repeat()
-                options[-1].append(Item(group=((atom,),), repeat=repeat) if repeat else atom)
+                options[-1].append(RuleItem(group=((atom,),), repeat=repeat) if repeat else atom)
         return tuple(map(tuple, options))
 
-    def _atom(self) -> Item:
+    def _atom(self) -> RuleItem:
         if opener := self._take("(", "["):
             group = self._options()
             self._expect(")" if opener == "(" else "]")
-            return Item(group=group, repeat="?" if opener == "[" else "")
+            return RuleItem(group=group, repeat="?" if opener == "[" else "")
         token = self._tokens[0]
         if len(token) > 2 and token.startswith("/"):
             pattern, _, flags = self._next()[1:].rpartition("/")
-            return Item(f"(?{flags.replace('l', '').replace('u', '')}:{pattern})")
+            return RuleItem(f"(?{flags.replace('l', '').replace('u', '')}:{pattern})")
         if len(token) > 1 and token.startswith('"'):
             text = self._string()
             if self._take(".."):
-                return Item(f"[{text}-{self._string()}]")
-            return Item(f"(?{'i' * token.endswith('i')}:{text})")
-        return Item(name=self._name())
+                return RuleItem(f"[{text}-{self._string()}]")
+            return RuleItem(f"(?{'i' * token.endswith('i')}:{text})")
+        return RuleItem(name=self._name())
 
     def _repeat(self) -> str:
         if self._take("~"):

@@ -17,7 +17,7 @@ from tabby_core.api import (
 )
 from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.history import read_items
-from tabby_plugins.responses.tools import Target, Toolbox
+from tabby_plugins.responses.tools import ClientTool, DeclaredTools
 
 _STATELESS = "this server stores no conversations, so send the whole history in input"
 _REFUSED = {
@@ -119,17 +119,17 @@ class ResponsesRequest(ExtraFields, kw_only=True):
     def wants_summary(self) -> bool:
         return (self._reasoning.summary or self._reasoning.generate_summary or "none") != "none"
 
-    def translate(self) -> tuple[GenerationRequest, Toolbox]:
+    def translate(self) -> tuple[GenerationRequest, DeclaredTools]:
         for field, reason in _REFUSED.items():
             if getattr(self, field):
                 raise unsupported(field, reason)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
             raise unsupported("prompt_cache_options.prewarm", "to fill the cache, set max_output_tokens to 1 instead")
-        toolbox = Toolbox()
-        toolbox.declare(self.tools or (), "tools")
+        declared_tools = DeclaredTools()
+        declared_tools.declare(self.tools or (), "tools")
         wants_logprobs = "message.output_text.logprobs" in (self.include or ())
         request = GenerationRequest(
-            prompt=self._conversation(toolbox),
+            prompt=self._conversation(declared_tools),
             model=self.model or "",
             max_tokens=self._max_tokens,
             sampling=Sampling(
@@ -141,16 +141,16 @@ class ResponsesRequest(ExtraFields, kw_only=True):
             constraint=self.constraint(self._format.constraint()),
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
         )
-        return request, toolbox
+        return request, declared_tools
 
-    def echo(self, toolbox: Toolbox) -> JsonObject:
+    def echo(self, declared_tools: DeclaredTools) -> JsonObject:
         """Return the request's settings that the response object repeats."""
         choice: object = self.tool_choice or "auto"
         if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
             choice = {"type": choice.type, "mode": choice.mode or "auto", "tools": choice.tools}
         return {
             "instructions": self.instructions,
-            "tools": toolbox.served,
+            "tools": declared_tools.served,
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": {"effort": self._reasoning.effort, "summary": self._reasoning.summary},
@@ -178,39 +178,39 @@ class ResponsesRequest(ExtraFields, kw_only=True):
     def _format(self) -> TextFormat:
         return (self.text.format if self.text else None) or TextFormat("text")
 
-    def _conversation(self, toolbox: Toolbox) -> Conversation:
+    def _conversation(self, declared_tools: DeclaredTools) -> Conversation:
         messages = [Message("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
             messages.append(Message("user", self.input))
         else:
-            messages += read_items(self.input or [], toolbox)
+            messages += read_items(self.input or [], declared_tools)
         if not messages:
             raise ApiError("input must hold at least one message", param="input")
-        mode, allowed = self._choice(toolbox)
+        mode, allowed = self._choice(declared_tools)
         is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
         conversation = Conversation(
             messages=messages,
-            tools=tuple(toolbox.tools.values()),
+            tools=tuple(declared_tools.tools.values()),
             tool_choice=mode,
             allowed_tools=allowed,
             parallel_calls=self.parallel_tool_calls is not False and not is_named,
         )
         return self.with_thinking(conversation)
 
-    def _choice(self, toolbox: Toolbox) -> tuple[Mode, tuple[str, ...] | None]:
+    def _choice(self, declared_tools: DeclaredTools) -> tuple[Mode, tuple[str, ...] | None]:
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice):
             return choice or "auto", None
         if choice.type in ("function", "custom"):
-            return "required", _chosen([choice], toolbox)
+            return "required", _chosen([choice], declared_tools)
         if choice.type != "allowed_tools":
             raise unsupported("tool_choice", f"this server has no hosted tools, such as {choice.type!r:.40}")
         if choice.tools is None:
             raise ApiError("tool_choice.tools: this field is required", param="tool_choice.tools")
-        return choice.mode or "auto", _chosen(choice.tools, toolbox)
+        return choice.mode or "auto", _chosen(choice.tools, declared_tools)
 
 
-def _chosen(references: list[ToolReference], toolbox: Toolbox) -> tuple[str, ...]:
+def _chosen(references: list[ToolReference], declared_tools: DeclaredTools) -> tuple[str, ...]:
     """Return the function names for these references. Hosted tools are skipped, as they are in `tools`."""
     tools, namespaces = [], set()
     for reference in references:
@@ -221,5 +221,5 @@ def _chosen(references: list[ToolReference], toolbox: Toolbox) -> tuple[str, ...
         if reference.type == "namespace":
             namespaces.add(reference.name)
         else:
-            tools.append(Target(reference.name, reference.namespace))
-    return toolbox.chosen(tools, namespaces)
+            tools.append(ClientTool(reference.name, reference.namespace))
+    return declared_tools.chosen(tools, namespaces)

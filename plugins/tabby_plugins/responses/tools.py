@@ -18,7 +18,7 @@ INPUT_KEY = "input"  # the one parameter of a free-text tool
 _DEFAULT_NAMESPACE = "functions"  # the namespace of a tool that names none
 
 
-class Target(Struct, frozen=True):
+class ClientTool(Struct, frozen=True):
     """A tool's name, namespace and kind, as the client declared them."""
 
     name: str
@@ -55,13 +55,13 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace and namespace != _DEFAULT_NAMESPACE else name
 
 
-class Toolbox:
+class DeclaredTools:
     """The tools of one request. `ResponsesRequest.translate` makes it, and it is used on the event loop."""
 
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
         self.served: list[JsonObject] = []  # the declarations that were not skipped, which the response repeats
-        self._targets: dict[str, Target] = {}
+        self._client_tools: dict[str, ClientTool] = {}
 
     def declare(self, declarations: Iterable[JsonObject], field: str) -> None:
         """Add a list of tools. A tool replaces one of the same name from an earlier list."""
@@ -75,18 +75,18 @@ class Toolbox:
                 names.add(tool.name)
                 self.tools[tool.name] = tool
 
-    def target(self, called: str) -> Target:
+    def client_tool(self, called: str) -> ClientTool:
         """Return the client's tool for a function that the model called. An undeclared name is returned unchanged."""
-        return self._targets.get(called) or Target(called)
+        return self._client_tools.get(called) or ClientTool(called)
 
-    def chosen(self, references: Iterable[Target], namespaces: Collection[str]) -> tuple[str, ...]:
+    def chosen(self, references: Iterable[ClientTool], namespaces: Collection[str]) -> tuple[str, ...]:
         """Return the names of the functions that a `tool_choice` selects. A reference may omit its namespace."""
         names = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
-        unplaced = names.keys() - self._targets.keys()
-        for flat, target in self._targets.items():
-            if target.name in unplaced:
-                names.pop(target.name, None)
-            if target.name in unplaced or target.namespace in namespaces:
+        unplaced = names.keys() - self._client_tools.keys()
+        for flat, client_tool in self._client_tools.items():
+            if client_tool.name in unplaced:
+                names.pop(client_tool.name, None)
+            if client_tool.name in unplaced or client_tool.namespace in namespaces:
                 names[flat] = None
         return tuple(names)
 
@@ -105,7 +105,7 @@ class Toolbox:
 
     def _function(self, tool: _Tool, namespace: str | None = None, preface: str | None = None) -> Tool:
         name = flat_name(tool.name, namespace)
-        self._targets[name] = Target(tool.name, namespace, tool.type == "custom")
+        self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
         description = "\n\n".join(filter(None, (preface, tool.description)))
         if tool.type == "custom":
             return _free_text_tool(name, description, tool.format or _Format())

@@ -23,28 +23,34 @@ from tabby_core.api import (
 from tabby_plugins.responses.items import (
     CallItem,
     CustomCallItem,
-    Frames,
-    Item,
+    EventBuffer,
     MessageItem,
+    OutputItem,
     ReasoningItem,
     Status,
     SummarisedReasoningItem,
 )
-from tabby_plugins.responses.tools import Toolbox
+from tabby_plugins.responses.tools import DeclaredTools
 
 
 class ResponseWriter:
     """Writes one response, whole or as a stream. The route's handler makes it, and it runs on the event loop."""
 
     def __init__(
-        self, generation: Generation, echo: JsonObject, toolbox: Toolbox, *, seals_reasoning: bool, summarises: bool
+        self,
+        generation: Generation,
+        echo: JsonObject,
+        declared_tools: DeclaredTools,
+        *,
+        seals_reasoning: bool,
+        summarises: bool,
     ) -> None:
         self._generation = generation
-        self._toolbox = toolbox
+        self._declared_tools = declared_tools
         self._seals_reasoning = seals_reasoning
         self._reasoning_item = SummarisedReasoningItem if summarises else ReasoningItem
-        self._frames = Frames()
-        self._item: Item | None = None
+        self._frames = EventBuffer()
+        self._item: OutputItem | None = None
         self._output: list[JsonObject] = []
         self._opened = 0
         self._logprobs: list[TokenLogprob] = []
@@ -111,9 +117,9 @@ class ResponseWriter:
             case CallStart():
                 if isinstance(self._item, MessageItem):
                     self._item.precedes_call = True
-                target = self._toolbox.target(event.name)
-                kind = CustomCallItem if target.free_text else CallItem
-                self._open(kind(self._frames, self._opened, event.id, target))
+                client_tool = self._declared_tools.client_tool(event.name)
+                kind = CustomCallItem if client_tool.free_text else CallItem
+                self._open(kind(self._frames, self._opened, event.id, client_tool))
             case CallEnd(status="abandoned"):
                 # No `output_item.done` is sent, because agents run any call that arrives in that event.
                 self._item = None
@@ -127,7 +133,7 @@ class ResponseWriter:
                 self._close("completed")
                 self._response.update(status="completed", completed_at=int(time.time()), usage=_usage(event.usage))
 
-    def _open(self, item: Item) -> None:
+    def _open(self, item: OutputItem) -> None:
         self._close("completed")
         self._item = item
         self._opened += 1

@@ -10,8 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families as parse_tex
 
 from tabby_core.api import Done, EngineError, FinishedRequest, Usage
 from tabby_core.testing import ScriptedBackend, serve
-from tabby_plugins.metrics.exposition import Snapshot
-from tabby_plugins.metrics.tally import Tally
+from tabby_plugins.metrics.exposition import MetricsCollector
+from tabby_plugins.metrics.totals import RequestTotals
 from tests.support.files import ROOT
 from tests.support.models import model_folder
 
@@ -89,11 +89,11 @@ def test_the_queue_shows_while_it_lasts_and_clients_that_leave_are_counted(clien
 
 
 def test_a_bucket_holds_all_up_to_its_bound_even_of_a_model_that_is_gone():
-    tally = Tally()
+    request_totals = RequestTotals()
     fields = {"model": NAME, "tool_format": None, "outcome": "stop", "usage": Usage(), "calls": 0, "malformed_calls": 0}
     for seconds in (0.5, 0.75, 9000):
-        tally.add(FinishedRequest(**fields, seconds=seconds, seconds_to_first_token=None))
-    samples = samples_in(Snapshot(tally, []).response("").body.decode())
+        request_totals.add(FinishedRequest(**fields, seconds=seconds, seconds_to_first_token=None))
+    samples = samples_in(MetricsCollector(request_totals, []).response("").body.decode())
     assert [samples["tabby_request_seconds_bucket", bound] for bound in ("0.25", "0.5", "500.0", "+Inf")] == [
         0,
         1,

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tabby_core.api import Done
-from tabby_plugins.responses.free_text import FreeText
+from tabby_plugins.responses.free_text import CustomInputDecoder
 from tests.support.sdks import call
 
 READ = {"type": "function", "name": "read", "parameters": {"type": "object", "properties": {}}, "strict": False}
@@ -75,13 +75,13 @@ def test_half_a_custom_call_is_never_given_to_run(respond):
 @given(st.text(), st.booleans(), st.integers(1, 9))
 @example('😀\\u12"\\', True, 1)
 def test_free_text_is_the_same_however_it_is_cut(text, escaped, size):
-    arguments, reader = json.dumps({"input": text}, ensure_ascii=escaped), FreeText()
+    arguments, reader = json.dumps({"input": text}, ensure_ascii=escaped), CustomInputDecoder()
     assert "".join(reader.feed(arguments[start : start + size]) for start in range(0, len(arguments), size)) == text
     assert reader.finish() == ""
 
 
 def test_half_a_surrogate_pair_is_replaced():
-    assert "".join(map(FreeText().feed, r'{"input": "\ud83d\u0041\ude00\ud83d"}')) == "\ufffdA\ufffd\ufffd"
+    assert "".join(map(CustomInputDecoder().feed, r'{"input": "\ud83d\u0041\ude00\ud83d"}')) == "\ufffdA\ufffd\ufffd"
 
 
 @pytest.mark.parametrize(

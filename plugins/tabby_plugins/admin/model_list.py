@@ -12,7 +12,7 @@ from tabby_core.api import HttpRequest, JsonObject, ModelInfo, Models, Route
 _USUAL_PARAMETERS = {"cache_size": None, "cache_mode": None, "rope_scale": 1.0, "rope_alpha": 1.0, "chunk_size": None}
 
 
-class Catalogue:
+class ModelListRoutes:
     """The handlers that list and describe models. `tabby_routes` makes one, and it runs on the event loop."""
 
     def __init__(self, models: Models) -> None:

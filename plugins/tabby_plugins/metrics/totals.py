@@ -11,7 +11,7 @@ BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 10
 
 
 @dataclass
-class Durations:
+class DurationHistogram:
     """A histogram of durations, and their sum."""
 
     counts: list[int] = field(default_factory=lambda: [0] * len(BOUNDS))  # one count for each bucket; not cumulative
@@ -23,7 +23,7 @@ class Durations:
 
 
 @dataclass
-class Totals:
+class ModelTotals:
     """The totals of one model."""
 
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -32,15 +32,15 @@ class Totals:
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by format and result
-    whole: Durations = field(default_factory=Durations)
-    to_first_token: Durations = field(default_factory=Durations)
+    whole: DurationHistogram = field(default_factory=DurationHistogram)
+    to_first_token: DurationHistogram = field(default_factory=DurationHistogram)
 
 
-class Tally:
+class RequestTotals:
     """The totals of all models. `tabby_routes` makes one, and only the event loop uses it."""
 
     def __init__(self) -> None:
-        self.by_model: defaultdict[str, Totals] = defaultdict(Totals)
+        self.by_model: defaultdict[str, ModelTotals] = defaultdict(ModelTotals)
 
     def add(self, request: FinishedRequest) -> None:
         totals, usage = self.by_model[request.model], request.usage

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, Models, Route
-from tabby_plugins.admin.catalogue import template_name
+from tabby_plugins.admin.model_list import template_name
 
 
 class ModelChoice(Struct, kw_only=True):
@@ -26,7 +26,7 @@ class PresetChoice(ModelChoice, kw_only=True):
     overrides: JsonObject | None = None
 
 
-class Switches:
+class TemplateAndPresetRoutes:
     """The handlers for templates and sampler presets. `tabby_routes` makes one, and it runs on the event loop."""
 
     def __init__(self, models: Models) -> None:

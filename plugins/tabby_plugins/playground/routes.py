@@ -35,7 +35,7 @@ class PastedTool(Struct):
     strict: bool | None = None
 
 
-class Turn(Struct, kw_only=True):
+class PlaygroundChatRequest(Struct, kw_only=True):
     """The body of `POST /playground/chat`."""
 
     messages: list[Message]
@@ -55,7 +55,7 @@ class PastedOutput(Struct, kw_only=True):
     tools: list[PastedTool] = []
 
 
-class Workbench:
+class PlaygroundRoutes:
     """The handlers of the playground's API. `tabby_routes` makes one, and it runs on the event loop."""
 
     def __init__(self, services: Services) -> None:
@@ -64,7 +64,7 @@ class Workbench:
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/playground/models", self.models, "user"),
-            Route("POST", "/playground/chat", self.chat, "user", Turn),
+            Route("POST", "/playground/chat", self.chat, "user", PlaygroundChatRequest),
             Route("POST", "/playground/parse", self.parse, "user", PastedOutput),
         ]
 
@@ -73,7 +73,7 @@ class Workbench:
         return {"starting": models.starting, "models": list(map(_findings, models.loaded()))}
 
     async def chat(self, request: HttpRequest) -> EventStream:
-        turn: Turn = request.body
+        turn: PlaygroundChatRequest = request.body
         conversation = Conversation(
             messages=turn.messages, tools=_tools(turn.tools), tool_choice=turn.tool_choice, thinking=turn.thinking
         )
