@@ -159,7 +159,7 @@ class LarkGrammar:
 
     def _name(self) -> str:
         if not _NAME.fullmatch(self._tokens[0]):
-            raise LarkError(f"expected a name, but found {self._tokens[0]!r:.40}")
+            raise LarkError(f"found {self._tokens[0]!r:.40} where a name was expected")
         return self._next()
 
     def _next(self) -> str:
@@ -172,7 +172,7 @@ class LarkGrammar:
 
     def _expect(self, token: str) -> None:
         if not self._take(token):
-            raise LarkError(f"expected {token!r}, but found {self._tokens[0]!r:.40}")
+            raise LarkError(f"found {self._tokens[0]!r:.40} where {token!r} was expected")
 
 
 def _as_json_escape(escape: re.Match[str]) -> str:

@@ -145,7 +145,7 @@ class ResponseWriter:
             self._item = None
 
     def _fail(self, error: ApiError) -> None:
-        """Report an error twice: the SDK raises on the `error` event, and Codex reads the `response.failed` after it."""
+        """Report an error twice: the SDK raises on the `error` event, and Codex reads the later `response.failed`."""
         self._frames.add("error", code=error.code, message=error.message, param=error.param, **openai_error(error))
         self._response.update(status="failed", error={"code": _failure_code(error), "message": error.message})
 
