@@ -1,4 +1,4 @@
-"""The docs' tables and links, against the code."""
+"""Checks the docs' tables and links against the code. tests/test_doc_examples.py runs their examples."""
 
 import re
 
@@ -8,11 +8,10 @@ from ruamel.yaml import YAML
 
 from tabby_core.config import settings
 from tabby_core.config.entries import Entry, convert
-from tabby_core.config.layers import Configuration
 from tests.support.files import ROOT
 from tests.support.inspection import installed_plugins
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def read(page):
@@ -26,7 +25,7 @@ def rows(text):
 
 
 def test_the_table_of_formats_is_that_of_the_installed_plugins():
-    _header, *table = rows(read("tool-calling.md").partition("## Formats")[2].partition("\n## ")[0])
+    _header, *table = rows(read("formats.md").partition("## Bundled formats")[2].partition("\n## ")[0])
     documented = {name: (tuple(aliases), tuple(tags) or None) for (name,), aliases, tags, _ in table}
     assert documented == {
         name: (format_.aliases, format_.reasoning) for name, format_ in installed_plugins().formats.items()
@@ -54,12 +53,6 @@ def test_the_keys_of_backends_and_plugins_are_all_documented():
         assert [key for key in shape.__struct_fields__ if not re.search(rf"[`.]{key}`", text)] == [], page
 
 
-def test_the_example_config_has_only_known_keys(tmp_path, caplog):
-    (tmp_path / "config.yml").write_text(re.search("```yaml\n(.*?)```", read("configuration.md"), re.DOTALL)[1])
-    assert len(Configuration(installed_plugins(), tmp_path / "config.yml").models()) == 3
-    assert not caplog.text
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(
@@ -74,9 +67,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_architecture_page_names_real_files():
-    names = re.findall(r"`([\w/]+\.py)`", read("architecture.md"))
+    names = re.findall(r"([\w/]+\.py)\b", read("architecture.md"))
     assert len(names) > 15
     assert [name for name in names if not (ROOT / "core/tabby_core" / name).exists()] == []
+
+
+def test_each_page_is_listed_in_a_table_of_contents():
+    contents = [ROOT / "README.md", ROOT / "docs/plugins/README.md"]
+    listed = {page.parent / path for page in contents for path in re.findall(r"\]\(([^)#]+)\)", page.read_text())}
+    assert set(PAGES) - listed == {ROOT / "README.md"}
 
 
 def test_ci_runs_the_readme_s_test_command():
