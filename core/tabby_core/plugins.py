@@ -39,6 +39,8 @@ GROUP = "tabby_core"
 
 @dataclass
 class Plugin:
+    """One entry point or object with hooks: what it provides, or why it failed to load."""
+
     name: str
     package: str = ""
     version: str = ""
@@ -58,7 +60,7 @@ class Plugin:
         logger.warning("Plugin '%s' failed to load and is skipped: %s", self, self.error)
 
     def call(self, hook: str, kind: type[T], **arguments: object) -> list[T]:
-        """What a hook returns, checked to be of this kind. Nothing, if the plugin has failed."""
+        """Call a hook and return its items, which must be of this kind. A plugin that has failed returns none."""
         try:
             results = [] if self.error else getattr(self.manager.hook, hook)(**arguments)
             items: list[Any] = [
@@ -76,6 +78,8 @@ class Plugin:
 
 
 class Plugins:
+    """All plugins, and what they provide, by name. A command makes it at start-up, on the main thread."""
+
     def __init__(
         self, only: Sequence[str] | None = None, extra: Iterable[object] = (), *, allow_clashes: bool = False
     ) -> None:

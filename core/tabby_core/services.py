@@ -33,10 +33,12 @@ from tabby_core.plugins import Plugins
 from tabby_core.syntax.logged import parse_events
 from tabby_core.threads import run_in_worker
 
-_SHORT_TEXT = 2048  # is encoded sooner than a worker would wake
+_SHORT_TEXT = 2048  # a text of fewer characters is encoded in less time than a worker takes to wake
 
 
 class ServerModels:
+    """The server's implementation of `api.Models`. It is used on the event loop."""
+
     def __init__(self, registry: ModelRegistry, config: Configuration, plugins: Plugins) -> None:
         self._registry = registry
         self._config = config
@@ -103,6 +105,8 @@ class ServerModels:
 
 
 class ServerServices:
+    """The server's implementation of `api.Services`. `Server` makes it, and it is used on the event loop."""
+
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.config = config
         self.registry = ModelRegistry(config, plugins)
@@ -127,7 +131,7 @@ class ServerServices:
 
     async def tokenize(self, prompt: RawPrompt, model: str = "") -> list[int]:
         async with self.registry.using(model) as (loaded, _):
-            loaded.token_tables()  # says so if there is no tokenizer
+            loaded.token_tables()  # raises if the model has no tokenizer
             is_short = sum(len(span.text) for span in prompt.spans) < _SHORT_TEXT
             encoded = (
                 raw_prompt(prompt, loaded) if is_short else await run_in_worker(lambda: raw_prompt(prompt, loaded))

@@ -1,4 +1,4 @@
-"""Work that must not run on the event loop."""
+"""Runs blocking work away from the event loop."""
 
 import asyncio
 import threading
@@ -6,18 +6,38 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from tabby_core.worker_task import WorkerTask, current_task
+
 T = TypeVar("T")
 
-# More than there are cores: a few slow templates or grammars must not make short requests wait.
+# Requests that may compile grammars have a pool of their own, so that a plain request never waits behind them. Both
+# pools have more threads than there are cores, because a few slow requests must not make short ones wait.
 _WORKERS = ThreadPoolExecutor(16, thread_name_prefix="prepare")
+_GRAMMAR_WORKERS = ThreadPoolExecutor(96, thread_name_prefix="grammar")
 
 
-def run_in_worker(function: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(_WORKERS, function)
+async def run_in_worker(function: Callable[[], T], *, compiles_grammars: bool = False) -> T:
+    """Return the function's result. If the caller is cancelled, the function stops at its next `checkpoint`."""
+    task = WorkerTask()
+
+    def run() -> T:
+        token = current_task.set(task)
+        try:
+            return function()
+        finally:
+            current_task.reset(token)
+
+    try:
+        return await asyncio.get_running_loop().run_in_executor(
+            _GRAMMAR_WORKERS if compiles_grammars else _WORKERS, run
+        )
+    except asyncio.CancelledError:
+        task.cancel()
+        raise
 
 
 def run_detached(function: Callable[[], T]) -> asyncio.Future[T]:
-    """Run on a thread that does not keep the process from exiting, as a download or a load would."""
+    """Run the function on a thread of its own, which does not keep the process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -27,5 +47,5 @@ def run_detached(function: Callable[[], T]) -> asyncio.Future[T]:
             except Exception as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, name="load", daemon=True).start()
+    threading.Thread(target=run, name="detached", daemon=True).start()
     return asyncio.wrap_future(future)

@@ -23,8 +23,10 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.syntax.writer import WrittenCall, write_calls
 
 from tabby_core.testing import ScriptedBackend
+from tabby_core.worker_task import WorkerTask, current_task
 from tests.support.conversations import agent_messages
 from tests.support.forced_calls import TASKS
+from tests.support.heavy_schemas import HEAVY, placements
 from tests.support.inspection import read_model
 from tests.support.models import model_folder
 from tests.support.puppet import PuppetBackend
@@ -133,15 +135,19 @@ def fuzz_requests(data, models):
             place.insert(source.ConsumeIntInRange(0, len(place)), value)
         else:
             place[source.PickValueInList([*place, *KEYS] if source.ConsumeBool() or not place else list(place))] = value
+    if source.ConsumeIntInRange(0, 30) == 1:
+        heavy = source.PickValueInList(list(HEAVY.values()))(source.PickValueInList([30, 300, 3000, 30_000, 10**6]))
+        request = {"messages": REQUEST["messages"]} | source.PickValueInList(placements(heavy))
     raw = json.dumps(request).encode()
     try:
         body.check_depth(raw, 128)
         decoded = body.decode(raw, ChatRequest)
         generation = decoded.request(decoded.conversation(), None)
         resolve_sampling(generation.sampling, model)
-        prepared = prepare(generation, model, Limits())
+        current_task.set(WorkerTask())
+        prepared = prepare(generation, model, Limits(max_grammar_seconds=5))
         submit = prepared.enforcer.bind(Job(prompt=[0], max_tokens=1))
-        if controller := submit.args[0].controller:
+        if isinstance(submit, partial) and (controller := submit.args[0].controller):
             controller.mask()
     except Exception as error:
         if not isinstance(error, ApiError) or error.status >= 500 or "panic" in error.message:
@@ -163,6 +169,10 @@ def load_models(scratch):
     models = [read_model(folder, PLUGINS, backend=backend, tool_format=name, alias=name) for backend, name in kinds]
     for model in models:
         model.load(lambda done, total: None)
+    for syntax, name in (("gbnf", "qwen3_coder"), ("lark", "hermes")):
+        models.append(read_model(folder, PLUGINS, backend="scripted", tool_format=name, alias=syntax))
+        models[-1].load(lambda done, total: None)
+        models[-1].engine.grammar_syntax = syntax
     return models
 
 

@@ -20,7 +20,8 @@ def test_fuzzing_the_parser_and_requests_finds_nothing(tmp_path):
         "-seed=1",
         "-max_len=64",
         "-len_control=0",
-        "-timeout=60",
+        "-timeout=120",
+        "-rss_limit_mb=4096",
         f"-artifact_prefix={tmp_path}/",
     ]
     runs = {}

@@ -5,6 +5,8 @@ from tabby_core.api import Backend, Engine, ModelFacts, ModelSource, Progress, h
 
 
 class RemoteBackend(Backend[RemoteSettings]):
+    """Serves every model whose config has a `remote_url`. It loads no weights."""
+
     name = "remote"
     settings = RemoteSettings
 

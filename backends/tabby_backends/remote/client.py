@@ -1,4 +1,4 @@
-"""Where an engine is, and how to ask it something."""
+"""Sends HTTP requests to a remote engine, and turns failures into errors that show neither its address nor its key."""
 
 import os
 import socket
@@ -63,7 +63,7 @@ class Client:
             raise _without_address(error, settings) from None
 
     async def fetch(self, path: str, shape: type[T], body: JsonObject | None = None) -> T | None:
-        """A route's JSON answer, or None if the engine has no such route."""
+        """Return a route's JSON answer, or None if the engine has no such route."""
         async with self.request(path, body) as response:
             answer = await read_body(response)
         if response.status in _NO_SUCH_ROUTE:
@@ -78,7 +78,7 @@ class Client:
             raise EngineError(f"The remote engine's answer to {path} is not valid: {error}", status=502) from None
 
     def refusal(self, body: bytes, status: int | None = None) -> ApiError:
-        """The error that an answer or an event means. Engines may quote the request's headers in it."""
+        """Return the error that a response or an event stands for, without the secrets that it may quote."""
         return read_refusal(body.decode(errors="replace"), status, *self._secrets)
 
 
@@ -119,7 +119,7 @@ def _cause(error: Exception) -> str:
 
 
 def _parse_url(text: str | None) -> SplitResult:
-    """No message quotes the URL, since it may hold a password."""
+    """Return the checked URL. No error quotes it, since it may hold a password."""
     advice = "remote_url must be the engine's address, such as http://127.0.0.1:8000/v1"
     try:
         url = urlsplit((text or "").strip())

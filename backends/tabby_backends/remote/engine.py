@@ -1,4 +1,4 @@
-"""A job's life on a remote engine: one task, and one connection at a time."""
+"""Runs jobs on a remote engine. Each job is one task, which has one connection open at a time."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ from tabby_core.api import (
 
 logger = logging.getLogger(__name__)
 
-_GUESSED_CONTEXT_LENGTH = 131_072  # an engine that has less clamps it, or says so and is asked for less
+_GUESSED_CONTEXT_LENGTH = 131_072  # an engine with less room either cuts this down or says how much it has
 _SECONDS_FOR_LATE_REFUSAL = 0.5  # vLLM sends 200 first, and some refusals as the first event
 _SECONDS_BEFORE_RETRY = 0.1
 
@@ -63,9 +63,11 @@ class _Delivery:
 
 
 class RemoteEngine(Engine):
+    """Sends each job to the engine as one streamed request. The backend makes it, and it runs on the event loop."""
+
     device = "remote"
     gives_logprobs = True
-    # Until the engine has been seen. A job that needs these then fails because the engine is away, as it should.
+    # These hold until the engine has first answered. A job that needs one then gets the 503 of an absent engine.
     samplers = EngineApi.samplers
     constraints = EngineApi.constraints
 
@@ -121,7 +123,7 @@ class RemoteEngine(Engine):
         if delivery.output.cancelled:
             delivery.accept()
         if task.cancelled():
-            delivery.end(_unloaded())  # or else nobody listens
+            delivery.end(_unloaded())  # if the job's reader cancelled it, this goes nowhere
         elif (error := task.exception()) is None:
             self._monitor.generated_at = time.monotonic()
             delivery.end(task.result())
@@ -135,7 +137,7 @@ class RemoteEngine(Engine):
             delivery.end(EngineError("The remote backend failed. The server's log has the cause."))
 
     async def _run(self, job: Job, delivery: _Delivery) -> Done:
-        """Try until the first token comes. After it, another try would repeat or contradict what the client has."""
+        """Send the job, and retry only before its first token. A later try would contradict what the client has."""
         output, retries, max_tokens = delivery.output, 0, job.max_tokens
         while True:
             reader = None

@@ -1,4 +1,4 @@
-"""How each kind of engine spells a job.
+"""Turns a job into the request fields that each kind of engine takes.
 
 Samplers that are off are sent at their neutral values: llama-server's defaults truncate, and vLLM takes its own from
 the model's generation_config.json. All three engines ignore fields that they do not know.
@@ -24,7 +24,7 @@ _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
 class EngineApi:
-    """The fields that vLLM and SGLang share."""
+    """The fields that vLLM and SGLang share. `RemoteEngine` makes the subclass for the engine that it finds."""
 
     name: ClassVar[str]  # in the config
     owner: ClassVar[str | None] = None  # its `owned_by` in /v1/models
@@ -41,7 +41,7 @@ class EngineApi:
         return {"structured_outputs": {"grammar": grammar}}
 
     def tokenize_request(self, text: str) -> JsonObject | None:
-        """The body for /tokenize, if the engine has that route."""
+        """Return the body for /tokenize, or None if the engine has no such route."""
         return {"prompt": text, "add_special_tokens": self._lacks_bos(text)}
 
     def request(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
@@ -77,7 +77,7 @@ class EngineApi:
         return {key: value for key, value in body.items() if value is not None}
 
     def stop_texts(self, job: Job) -> frozenset[str]:
-        """Stop tokens that the engine will write out and may not stop at."""
+        """Return the stop tokens that the engine writes as text, and may not stop at by itself."""
         return frozenset()
 
     async def verify(self, constraint: Constraint, client: Client, model: str) -> None:
@@ -98,12 +98,14 @@ class EngineApi:
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
     def _lacks_bos(self, text: str) -> bool:
-        """Whether the engine may start the text as its tokenizer likes, with no risk of a second BOS."""
+        """Return whether the text has no BOS token yet, so that the engine may add one."""
         bos = self._facts.named_tokens.get("bos_token")
         return not (bos and text.startswith(bos))
 
 
 class Vllm(EngineApi):
+    """vLLM's fields, which hold a grammar or a pattern in `structured_outputs`."""
+
     name = "vllm"
     owner = "vllm"
     samplers = EngineApi.samplers | {"allowed_tokens"}
@@ -119,6 +121,8 @@ class Vllm(EngineApi):
 
 
 class Sglang(EngineApi):
+    """SGLang's fields, which hold a grammar in `ebnf` and a pattern in `regex`."""
+
     name = "sglang"
     owner = "sglang"
 
@@ -133,7 +137,7 @@ class Sglang(EngineApi):
 
 
 class UnknownEngine(EngineApi):
-    """It may be any of the three behind a proxy, so it gets each one's spelling of what parsing depends on.
+    """An engine whose kind a proxy hides. It gets all three engines' names for the fields that parsing needs.
 
     It gets no constraint, and a grammar only if the config names its syntax.
     """

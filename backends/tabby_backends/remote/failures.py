@@ -1,4 +1,4 @@
-"""What an engine's error means for our client, whether it came as a status or as an event.
+"""Translates an engine's error, which comes as a status or as an event, into the error that our client gets.
 
 Only llama-server gives an overflow's sizes as fields. The others put them in a sentence that changes with the release.
 """
@@ -43,7 +43,7 @@ class TooManyTokensError(ContextOverflowError):
     """The prompt may fit, but not with as many tokens after it as were asked for."""
 
     def shrink(self, max_tokens: int) -> int:
-        """What to ask for next. It is always less, and 0 if nothing is left."""
+        """Return the `max_tokens` to ask for next. It is always smaller, and is 0 if there is no room."""
         room = self.limit - (self.prompt_tokens or 0) if self.limit else max_tokens
         return room if room < max_tokens else max_tokens // 2
 

@@ -1,4 +1,4 @@
-"""llama-server's dialect, which has two gaps to fill.
+"""The request fields of llama-server, which differs from the other engines in two ways.
 
 It takes no stop token ids. Each of its events is one token, so `CompletionStreamReader` stops at an added token by its
 text, and at any other by the id that comes with its logprobs.
@@ -33,6 +33,8 @@ class _Completion(Struct):
 
 
 class LlamaServer(EngineApi):
+    """llama-server's fields, with its own names for the samplers."""
+
     name = "llama-server"
     owner = "llamacpp"
     samplers = COMMON_SAMPLERS | {

@@ -1,6 +1,7 @@
 """Keeps track of what is at an engine's address, and whether it is well.
 
-It polls on a thread, because a model is loaded off the event loop and the truth must not wait for a request.
+It polls on a thread of its own, because a model loads away from the event loop, and `/health` must be right even when
+no request comes.
 """
 
 import asyncio

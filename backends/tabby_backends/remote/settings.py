@@ -10,6 +10,8 @@ Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
 class RemoteSettings(BackendSettings, frozen=True, kw_only=True):
+    """The keys of the `remote` backend, which docs/backends/remote.md explains."""
+
     remote_url: str | None = None
     remote_model: str | None = None
     remote_api_key: str | None = None

@@ -62,6 +62,8 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class CompletionStreamReader:
+    """Reads the stream of one request. `RemoteEngine` makes one for each try, and feeds it on the event loop."""
+
     def __init__(
         self,
         job: Job,
@@ -92,7 +94,7 @@ class CompletionStreamReader:
         return False
 
     def done(self) -> Done:
-        """How the job ended, once the stream has. The engine's own counts come first."""
+        """Return how the job ended, once the stream is over. The engine's own token counts are preferred."""
         if self._reason is None:
             raise DisconnectedError("The remote engine's stream ended before its answer did.")
         usage, output = self._usage, self._output
@@ -170,6 +172,6 @@ class CompletionStreamReader:
 
 
 def _best(logprobs: dict[str, float], count: int) -> tuple[tuple[bytes, float], ...]:
-    """vLLM lists the sampled token too, and first."""
+    """Return the likeliest alternatives. They must be sorted, because vLLM puts the sampled token first."""
     ranked = sorted(logprobs.items(), key=lambda item: item[1], reverse=True)
     return tuple((token.encode(), logprob) for token, logprob in ranked[:count])

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -15,6 +16,8 @@ MAX_BACKLOG = 256
 
 
 class IdLogprob(Struct):
+    """The log probability of a chosen token, and those of the likeliest tokens in its place, by id."""
+
     token_id: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()
@@ -38,7 +41,10 @@ class Done(Struct, frozen=True):
 
 
 class Output:
-    """An engine calls `put` with chunks, and at last with `Done` or an `ApiError`."""
+    """The queue of one job's output. The core makes it and reads it on the event loop.
+
+    The engine calls `put`, on any thread, with chunks and at last with `Done` or an `ApiError`.
+    """
 
     def __init__(self) -> None:
         self.cancelled = False  # nobody listens any more: stop the job and free its memory
@@ -46,15 +52,23 @@ class Output:
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
         self.on_cancel: Callable[[], object] | None = None  # called on the event loop
+        self.last_put = time.monotonic()  # when the engine last put an item, or was last allowed to
+        self._has_ended = False
         self._items: deque[Chunk | Done | ApiError] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
 
+    @property
+    def awaits_engine(self) -> bool:
+        """Whether the engine owes more output. It does not after the job's end, or while it waits in `room`."""
+        return not (self._has_ended or self.cancelled or self._writer)
+
     def put(self, item: Chunk | Done | ApiError) -> None:
         if self.cancelled:
             return
+        self.last_put, self._has_ended = time.monotonic(), self._has_ended or type(item) is not Chunk
         self._items.append(item)
         reader = self._reader
         if reader is None:
@@ -83,7 +97,7 @@ class Output:
         taken = [items.popleft() for _ in range(len(items))]
         if self._writer is not None:
             _wake(self._writer)
-            self._writer = None
+            self._writer, self.last_put = None, time.monotonic()
         return taken
 
     def cancel(self) -> None:

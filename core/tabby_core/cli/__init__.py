@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from tabby_core.api import SetupError
+from tabby_core.cli.log_format import LogFormatter
 
 _OWN_COMMANDS = {
     "serve": "serve",
@@ -16,6 +17,7 @@ _OWN_COMMANDS = {
     "verify": "verify",
     "parse": "parse",
     "plugins": "plugins",
+    "doctor": "doctor",
     "new-plugin": "new_plugin",
 }
 
@@ -50,7 +52,9 @@ def commands() -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler])
     for package in ("tabby_core", "tabby_backends", "tabby_plugins"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:

@@ -16,6 +16,8 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 
 
 class Entry(Struct, frozen=True):
+    """The value of one key, with the place where it was set, so that an error can name that place."""
+
     value: Any
     origin: str  # a file and a line, a variable or a flag
 

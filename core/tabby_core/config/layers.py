@@ -1,4 +1,7 @@
-"""Combines, lowest first: defaults, config.yml, TABBY_<SECTION>_<KEY> variables, tabby_config.yml and flags."""
+"""Combines the sources of config keys, of which a later one overrides an earlier one.
+
+The order is: defaults, config.yml, TABBY_<SECTION>_<KEY> variables, a model's tabby_config.yml, and flags.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,13 +22,15 @@ DEFAULT_FILE = Path("config.yml")
 
 
 class ModelEntry(Struct, frozen=True):
-    """One model's keys, on either side of those that its folder will add."""
+    """One model's keys. Those of its folder override the keys `below`, and are overridden by the keys `above`."""
 
     below: Entries
     above: Entries
 
 
 class Configuration:
+    """The checked config of one run. A command makes it at start-up, and any thread may then read it."""
+
     def __init__(
         self,
         plugins: Plugins,
@@ -60,7 +65,7 @@ class Configuration:
         return section
 
     def models(self) -> list[ModelEntry]:
-        """The models that the operator has named. A flag that names a listed one keeps that one's keys."""
+        """Return the models that the operator has named. If --model names a listed one, it keeps its keys."""
         listed = self._file.models
         if flag := self._named_by_flag:
             own = (entries for entries in listed if flag.value in _names_of(entries))
@@ -70,7 +75,7 @@ class Configuration:
         return [self.model(self._given("model"))] if self.defaults.model_name else []
 
     def model(self, own: Entries) -> ModelEntry:
-        """A model with its own keys, and the defaults for the rest."""
+        """Return a model with its own keys, and the defaults for the rest."""
         layers = (self._file.sections["model"], self._environment.sections["model"], self._flags.get("model", {}))
         defaults, environment, flags = map(_without_identity, layers)
         return ModelEntry(defaults | own | environment, flags)

@@ -17,6 +17,8 @@ _CORE_SECTIONS: dict[str, type[Struct]] = {"network": Network, "logging": Loggin
 
 
 class ConfigSchema:
+    """The known keys of each section, and which of them a model's folder or an admin's request may set."""
+
     def __init__(self, plugins: Plugins) -> None:
         backends = plugins.backends.values()
         self.shapes = _CORE_SECTIONS | plugins.sections
@@ -29,13 +31,13 @@ class ConfigSchema:
         self.by_section = {name: field_types(shape) for name, shape in self.shapes.items()}
         self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(LoadingSettings))
 
-        # A folder may have been downloaded, so it has no say in paths and addresses.
+        # A folder may have been downloaded, so it may not set paths or addresses.
         self.of_folder = {*field_types(FolderSettings), *field_types(BackendSettings), *plugins.switches}
         self.of_folder.update(*(backend.folder_keys for backend in backends))
         self.of_load_request = self.of_folder.union(*(backend.load_keys for backend in backends))
 
     def known(self, section: str, entries: Entries, *, of_one_model: bool = False) -> Entries:
-        """The entries that have an effect. The others get a warning, unless they are TabbyAPI's and switched off."""
+        """Return the entries that have an effect. Warn of the others, except TabbyAPI's that are switched off."""
         keys = self.of_model if of_one_model else self.by_section.get(section, {})
         if section in self.model_sections:
             entries = tabbyapi.with_samplers_gathered(entries, keys)

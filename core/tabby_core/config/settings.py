@@ -1,4 +1,4 @@
-"""The core's own keys. Backends and plugins declare theirs."""
+"""The config keys of the core, as one struct for each section. Backends and plugins declare their own keys."""
 
 from typing import Annotated, Literal
 
@@ -11,6 +11,8 @@ Seconds = Annotated[float, Meta(gt=0)]
 
 
 class Network(Struct, frozen=True, kw_only=True):
+    """The `network:` section: where the server listens, and who may connect."""
+
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 5000
     disable_auth: bool = False
@@ -21,12 +23,16 @@ class Network(Struct, frozen=True, kw_only=True):
 
 
 class Logging(Struct, frozen=True, kw_only=True):
+    """The `logging:` section: what is logged about each request, beyond its outcome."""
+
     log_prompt: bool = False
     log_generation_params: bool = False
     log_requests: bool = False
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """The `limits:` section, which bounds what one request or client may cost. docs/limits.md explains each key."""
+
     max_body_bytes: Positive = 32 * 2**20
     max_json_depth: Positive = 128
     max_messages: Positive = 20_000
@@ -37,6 +43,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_render_seconds: Seconds = 10
     max_engine_silence_seconds: Seconds = 300
     max_client_silence_seconds: Seconds = 60
+    max_header_bytes: Positive = 64 * 2**10
+    max_request_seconds: Seconds = 30
+    max_grammar_seconds: Seconds = 10
 
 
 class LoadingSettings(Struct, frozen=True, kw_only=True):
@@ -49,7 +58,7 @@ class LoadingSettings(Struct, frozen=True, kw_only=True):
 
 
 class FolderSettings(Struct, frozen=True, kw_only=True):
-    """The keys of a model that its own folder may set too."""
+    """The keys of a model that the tabby_config.yml in its own folder may set too."""
 
     prompt_template: str | None = None
     template_vars_default: JsonObject = {}
@@ -72,6 +81,8 @@ class FolderSettings(Struct, frozen=True, kw_only=True):
 
 
 class ModelSettings(FolderSettings, frozen=True, kw_only=True):
+    """All the core's keys for one model. Those added here can be set only by the operator."""
+
     model_name: str | None = None
     model_dir: str = "models"
     alias: str | None = None

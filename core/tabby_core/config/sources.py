@@ -21,6 +21,8 @@ FOLDER_FILE = "tabby_config.yml"
 
 @dataclass
 class Layer:
+    """The keys from one source, which is config.yml or the environment."""
+
     sections: defaultdict[str, Entries] = field(default_factory=lambda: defaultdict(dict))
     models: list[Entries] = field(default_factory=list)
     data_dir: str | None = None
@@ -57,7 +59,7 @@ def read_environment(keys: ConfigSchema) -> Layer:
 
 
 def read_model_folder(folder: Path, keys: ConfigSchema) -> Entries:
-    """Its keys may stand at the top, or in the sections that they have in config.yml."""
+    """Return the keys in a folder's tabby_config.yml. They may stand at the top, or in config.yml's sections."""
     file = folder / FOLDER_FILE
     if not file.is_file():
         return {}

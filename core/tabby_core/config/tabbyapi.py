@@ -5,7 +5,7 @@ from typing import Any
 
 from tabby_core.config.entries import BOOLEANS, Entries, Entry
 
-# A key with a feature gives a warning when it is switched on. One without only tunes something that is absent.
+# Each key has the name of the missing feature that it switches on, for a warning. A key with None only tunes one.
 _KEYS: dict[str, dict[str, str | None]] = {
     "network": {
         "api_servers": "The KoboldAI API",

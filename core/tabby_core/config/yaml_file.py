@@ -1,5 +1,7 @@
 """Reads YAML, keeping the line of each key."""
 
+import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,14 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from tabby_core.api import SetupError
 from tabby_core.config.entries import Entries, Entry
 
+_ODD = r"[\u00a0\u2000-\u200b\u202f\u205f\u3000]"
+_ODD_SPACE = re.compile(_ODD)
+# Such a space counts as layout in the indentation, after a list's dash, around a key's colon, and before a comment.
+_ODD_SPACES_IN_LAYOUT = re.compile(rf"^(?:[ -]|{_ODD})*{_ODD}|{_ODD}+(?=[:#])|(?<=:) *{_ODD}+", re.MULTILINE)
+
 
 class _TextConstructor(RoundTripConstructor):
-    """Reads numbers as they are spelled: 0123 and 1e10 are good keys."""
+    """Reads numbers as text, because an API key may look like one, as 0123 and 1e10 do."""
 
 
 for _tag in ("int", "float", "bool", "timestamp"):
@@ -22,22 +29,58 @@ for _tag in ("int", "float", "bool", "timestamp"):
 
 
 def read_yaml(file: Path, *, as_text: bool = False) -> Any:
+    """Return the file's document, or raise a `SetupError` that names the line. With `as_text`, numbers stay text."""
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from None
+    try:
+        document = _parse(data, as_text)
+    except (YAMLError, ValueError) as error:
+        _refuse_odd_spaces(file, data, None)
+        if isinstance(error, MarkedYAMLError):
+            line = (error.problem_mark or error.context_mark).line + 1
+            raise SetupError(f"{file}, line {line}: this is not valid YAML: {error.problem or error.context}") from None
+        raise SetupError(f"{file}: this is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    _refuse_odd_spaces(file, data, document)
+    return document
+
+
+def _parse(data: bytes | str, as_text: bool = False) -> Any:
     yaml = YAML()
     if as_text:
         yaml.Constructor = _TextConstructor
-    try:
-        return yaml.load(file.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}") from None
-    except MarkedYAMLError as error:
-        line = (error.problem_mark or error.context_mark).line + 1
-        raise SetupError(f"{file}, line {line}: this is not valid YAML: {error.problem or error.context}") from None
-    except (YAMLError, ValueError) as error:
-        raise SetupError(f"{file}: this is not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    return yaml.load(data)
+
+
+def _refuse_odd_spaces(file: Path, data: bytes, document: Any) -> None:
+    """Raise if the file has other keys than it would have with ordinary spaces in place of look-alikes.
+
+    Text that is copied from a web page often has no-break spaces. YAML takes them for letters, and would blame another
+    line or ignore the key.
+    """
+    text = data.decode("utf-8-sig", errors="replace")
+    for number, match in enumerate(_ODD_SPACES_IN_LAYOUT.finditer(text)):
+        up_to_here = _ODD_SPACES_IN_LAYOUT.sub(lambda odd: _ODD_SPACE.sub(" ", odd[0]), text, count=number + 1)
+        try:
+            matters = document is None or _keys_in(_parse(up_to_here)) != _keys_in(document)
+        except (YAMLError, ValueError):
+            matters = True
+        if matters and (odd := _ODD_SPACE.search(match[0])):
+            line, name = text.count("\n", 0, match.start()) + 1, unicodedata.name(odd[0]).lower()
+            raise SetupError(
+                f"{file}, line {line}: YAML does not take a {name} (U+{ord(odd[0]):04X}) for a space: retype it"
+            )
+
+
+def _keys_in(node: Any) -> Any:
+    if isinstance(node, dict):
+        return [(str(key), _keys_in(value)) for key, value in node.items()]
+    return list(map(_keys_in, node)) if isinstance(node, list) else None
 
 
 def nodes_of(mapping: Any, file: Path, origin: str) -> Entries:
-    """The keys of a mapping, in lower case, with their values still as YAML nodes."""
+    """Return the keys of a mapping, in lower case, with their values still as YAML nodes."""
     if mapping is None:
         return {}
     if not isinstance(mapping, CommentedMap):
@@ -52,7 +95,7 @@ def nodes_of(mapping: Any, file: Path, origin: str) -> Entries:
 
 
 def entries_of(mapping: Any, file: Path, origin: str) -> Entries:
-    """The same with plain values. A blank value means the default, so it is left out."""
+    """Return the keys of a mapping with plain values. A blank value means the default, so it is left out."""
     nodes = nodes_of(mapping, file, origin).items()
     return {key: Entry(plain(node.value), node.origin) for key, node in nodes if node.value not in (None, "")}
 
@@ -71,7 +114,7 @@ def plain(value: Any) -> Any:
 
 
 def read_variable(text: str) -> Any:
-    """The value of an environment variable, which may spell a list or a mapping."""
+    """Return the value of an environment variable, which may spell a list or a mapping."""
     try:
         return plain(YAML().load(text)) if text.lstrip().startswith(("[", "{")) else text
     except YAMLError:

@@ -1,4 +1,4 @@
-"""Keeps account of a reply's calls."""
+"""Counts a reply's calls, and remembers their exact text for the next prompt."""
 
 import logging
 
@@ -10,6 +10,8 @@ logger = logging.getLogger(__name__)
 
 
 class ReplyCalls:
+    """The calls of one reply so far. A `RunningGeneration` makes it and feeds it, on the event loop."""
+
     def __init__(self, model: str) -> None:
         self.complete = 0
         self.broken = 0

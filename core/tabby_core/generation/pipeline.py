@@ -1,8 +1,9 @@
-"""The one path that every protocol's requests take."""
+"""The one path that every protocol's requests take. `Pipeline.start` has its steps in order."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import structs
 
@@ -23,6 +24,7 @@ from tabby_core.generation.ownership import TaskOwnership, current_http_request
 from tabby_core.generation.preparation import PreparedRequest, prepare
 from tabby_core.generation.running import PrimedParser, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
+from tabby_core.generation.stops import StopStrings
 from tabby_core.models.loaded_models import ModelHandle
 from tabby_core.models.model import Model
 from tabby_core.models.open_jobs import silence_error
@@ -45,16 +47,17 @@ class Pipeline:
     async def prompt(self, request: GenerationRequest) -> Prompt:
         request = await self._filtered(request)
         async with self._registry.using(request.model) as (model, _):
-            return (await run_in_worker(lambda: prepare(request, model, self._limits, must_fit=False))).prompt
+            work = partial(prepare, request, model, self._limits, must_fit=False)
+            return (await run_in_worker(work, compiles_grammars=_has_schemas(request))).prompt
 
     async def start(self, request: GenerationRequest, count: int = 1) -> list[RunningGeneration]:
         """Start `count` sequences from one prompt. They stop at the latest when the HTTP request ends."""
         request = await self._filtered(request)
         async with self._registry.using(request.model) as (model, handle):
             self._admit(model, count)
-            stops = self._stops(request, model)
-            prepared, sequences = await run_in_worker(lambda: self._prepare(request, model, count))
-            self._admit(model, count)
+            work = partial(self._prepare, request, model, count)
+            prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
+            self._admit(model, count)  # again, as other requests may have been admitted meanwhile
             generations = [self._open(request, prepared, parser, model, handle, stops) for parser, _ in sequences]
             try:
                 for generation, (_, submit) in zip(generations, sequences, strict=True):
@@ -72,14 +75,19 @@ class Pipeline:
 
     def _prepare(
         self, request: GenerationRequest, model: Model, count: int
-    ) -> tuple[PreparedRequest, list[tuple[PrimedParser | None, Submit]]]:
+    ) -> tuple[PreparedRequest, StopStrings | None, list[tuple[PrimedParser | None, Submit]]]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
+        stops = self._stops(request, model)
         prepared = prepare(request, model, self._limits)
         job = self._job(request, prepared, model)
-        return prepared, [
-            (PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(_with_own_seed(job, index)))
-            for index in range(count)
-        ]
+        return (
+            prepared,
+            stops,
+            [
+                (PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(_with_own_seed(job, index)))
+                for index in range(count)
+            ],
+        )
 
     def _admit(self, model: Model, count: int) -> None:
         limit = self._limits.max_waiting_requests
@@ -90,12 +98,12 @@ class Pipeline:
                 code="queue_full",
             )
 
-    def _stops(self, request: GenerationRequest, model: Model) -> list[str]:
+    def _stops(self, request: GenerationRequest, model: Model) -> StopStrings | None:
         stops = list(filter(None, model.preset.apply("stop", request.stop)))
         limit = self._limits.max_stop_characters
         if sum(map(len, stops)) > limit:
             raise ApiError(f"stop has more than {limit} characters in all (limits.max_stop_characters)", param="stop")
-        return stops
+        return StopStrings(stops) if stops else None
 
     def _job(self, request: GenerationRequest, prepared: PreparedRequest, model: Model) -> Job:
         engine, prompt, chat = model.engine, prepared.prompt, prepared.chat
@@ -135,7 +143,7 @@ class Pipeline:
         parser: PrimedParser | None,
         model: Model,
         handle: ModelHandle,
-        stops: list[str],
+        stops: StopStrings | None,
     ) -> RunningGeneration:
         def on_close(finished: FinishedRequest) -> None:
             ownership.release()
@@ -165,7 +173,11 @@ class Pipeline:
             try:
                 listener(finished)
             except Exception:
-                logger.exception("A plugin failed on hearing of a finished request")
+                logger.exception("A plugin's listener for finished requests failed")
+
+
+def _has_schemas(request: GenerationRequest) -> bool:
+    return bool(request.constraint or (not isinstance(request.prompt, RawPrompt) and request.prompt.tools))
 
 
 def _with_own_seed(job: Job, index: int) -> Job:

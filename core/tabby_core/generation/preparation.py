@@ -1,4 +1,8 @@
-"""Turns a request into its prompt, and chooses how its reply will be enforced. This blocks, so it runs on a worker."""
+"""Turns a request into its prompt, and chooses how its reply will be enforced. This blocks, so it runs on a worker.
+
+`prepare` has the steps in order: validate the conversation, render the template, collect the reply's requirements,
+choose an enforcer, and encode the prompt.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -22,6 +26,7 @@ from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.prompt.escaping import unescaped
 from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.worker_task import grammar_time_limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +42,10 @@ class PreparedRequest:
 
 
 def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fit: bool = True) -> PreparedRequest:
+    """Without `must_fit`, a prompt that is longer than the model's context is not refused."""
     context_length = model.engine.context_length if must_fit else None
     if isinstance(request.prompt, RawPrompt):
-        return _prepare_raw(request.prompt, request.constraint, model, context_length)
+        return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
     conversation, engine = validate_conversation(request.prompt, limits), model.engine
     try:
         chat = model.chat_with(conversation.template) if conversation.template else model.chat
@@ -53,7 +59,8 @@ def prepare(request: GenerationRequest, model: Model, limits: Limits, *, must_fi
         request, conversation, rendered, chat, model.settings, tokens_as_text=special_tokens_arrive_as_text(engine)
     )
     token_tables = model.token_tables(chat) if model.tokenizer else None
-    enforcer = choose_enforcer(needs, model, chat, token_tables)
+    with grammar_time_limit(limits.max_grammar_seconds):
+        enforcer = choose_enforcer(needs, model, chat, token_tables)
     text = rendered.head + rendered.reply_prefix + enforcer.opening
     prompt = Prompt(unescaped(text), token_tables.encode(text, context_length) if token_tables else None)
     key = _conversation_key(conversation.messages)
@@ -69,7 +76,7 @@ def _conversation_key(messages: list[Message]) -> str:
 
 
 def _prepare_raw(
-    prompt: RawPrompt, constraint: Constraint | None, model: Model, context_length: int | None
+    prompt: RawPrompt, constraint: Constraint | None, model: Model, limits: Limits, context_length: int | None
 ) -> PreparedRequest:
     if prompt.suffix:
         raise ApiError(
@@ -79,8 +86,10 @@ def _prepare_raw(
     needs = ReplyRequirements(
         make_parser=lambda _start: Parser(None, ParseOptions(exact_content=True)), constraint=constraint, is_raw=True
     )
+    with grammar_time_limit(limits.max_grammar_seconds):
+        enforcer = choose_enforcer(needs, model, model.chat, token_tables)
     return PreparedRequest(
-        enforcer=choose_enforcer(needs, model, model.chat, token_tables),
+        enforcer=enforcer,
         prompt=raw_prompt(prompt, model, context_length),
         needs=needs,
         chat=None,
@@ -89,6 +98,7 @@ def _prepare_raw(
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:
+    """Return the text and the ids of a prompt that has no chat template."""
     tokenizer = model.tokenizer
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")

@@ -1,8 +1,11 @@
-"""One running sequence: the engine's chunks in, events out."""
+"""Turns the chunks that an engine puts out for one sequence into events.
+
+Each chunk is decoded to text, parsed, and checked for stop strings. Usage is counted on the way.
+"""
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Literal
 
 from tabby_core.api import (
@@ -29,7 +32,7 @@ from tabby_core.api import (
 from tabby_core.generation.calls import ReplyCalls
 from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.preparation import PreparedRequest
-from tabby_core.generation.stops import StopScanner
+from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -56,7 +59,7 @@ class RunningGeneration:
         prepared: PreparedRequest,
         primed: PrimedParser | None,
         model: Model,
-        stops: Sequence[str],
+        stops: StopStrings | None,
         on_close: Callable[[FinishedRequest], None],
     ) -> None:
         self.model = model.name
@@ -93,7 +96,6 @@ class RunningGeneration:
             events = self._watch(self._first_events)
             while self._finish is None:
                 items = await self.output.take()
-                self._open_jobs.last_progress = time.monotonic()
                 for item in items:
                     if type(item) is Chunk:
                         events += self._read(item)
@@ -148,7 +150,6 @@ class RunningGeneration:
         count = len(chunk.token_ids) or bool(text)
         if self._first_token is None and count:
             self._first_token = time.monotonic()
-            self._open_jobs.stalled = False
         self._tokens += count
         if self._grace is not None:
             self._grace -= 1

@@ -1,4 +1,4 @@
-"""From the samplers that a request asks for to those that its engine gets."""
+"""Works out the sampler settings that an engine gets, from those of the request and the model's presets."""
 
 import logging
 import math
@@ -12,10 +12,13 @@ from tabby_core.models.model import Model
 
 logger = logging.getLogger(__name__)
 
+MAX_BIAS = 1e4  # more would decide nothing further, and could overflow a half-precision logit
+
 _UNSET = Sampling()
 
 
 def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
+    """Apply the presets, check the values, and clear each sampler that is off or that the engine lacks."""
     if requested == _UNSET and not (model.preset.overrides or model.recommended.overrides):
         return requested
     given = {
@@ -34,6 +37,8 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
         values["seed"] %= 2**63
     if not all(map(math.isfinite, values.get("logit_bias", {}).values())):
         raise ApiError("logit_bias must hold finite numbers", param="logit_bias")
+    if "logit_bias" in values:
+        values["logit_bias"] = {id_: min(max(bias, -MAX_BIAS), MAX_BIAS) for id_, bias in values["logit_bias"].items()}
     for key in ("logit_bias", "banned_tokens", "allowed_tokens"):
         check_token_ids(values.get(key, ()), model, key)
 

@@ -1,21 +1,63 @@
-"""The client's stop strings."""
+"""Finds the client's stop strings in an answer as it streams.
 
+The strings form an Aho-Corasick automaton, so the cost of a character does not depend on how many there are.
+"""
+
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from tabby_core.api import CallStart, Content, Event
 
 
-class StopScanner:
-    """Holds back text only while it may be the beginning of a stop string."""
+class _Prefix:
+    """The beginning of one or more stop strings."""
+
+    __slots__ = ("fallback", "length", "longer", "stop")
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.longer: dict[str, _Prefix] = {}
+        self.fallback = self  # the longest shorter prefix with which this one ends
+        self.stop: str | None = None  # the longest stop string with which this prefix ends
+
+    def after(self, letter: str) -> "_Prefix":
+        prefix = self
+        while prefix.length and letter not in prefix.longer:
+            prefix = prefix.fallback
+        return prefix.longer.get(letter, prefix)
+
+
+class StopStrings:
+    """The stop strings of one request. A worker thread makes it, and the request's scanners then only read it."""
 
     def __init__(self, stops: Sequence[str]) -> None:
+        self.empty_prefix = root = _Prefix(0)
+        for stop in stops:
+            prefix = root
+            for letter in stop:
+                prefix = prefix.longer.get(letter) or prefix.longer.setdefault(letter, _Prefix(prefix.length + 1))
+            prefix.stop = stop
+        self.first_letters = frozenset(root.longer)
+        waiting = deque([root])
+        while waiting:
+            prefix = waiting.popleft()
+            for letter, longer in prefix.longer.items():
+                longer.fallback = prefix.fallback.after(letter) if prefix.length else root
+                longer.stop = longer.stop or longer.fallback.stop
+                waiting.append(longer)
+
+
+class StopScanner:
+    """Follows one answer on the event loop, and holds back text only while it may be the start of a stop string."""
+
+    def __init__(self, stops: StopStrings) -> None:
         self.found: str | None = None
         self._stops = stops
-        self._first_letters = frozenset(stop[0] for stop in stops)
+        self._prefix = stops.empty_prefix
         self._held = ""
 
     def apply(self, events: Iterable[Event]) -> Iterator[Event]:
-        """Stop strings bind the answer, and neither reasoning nor calls."""
+        """Pass on the events up to a stop string. Stop strings apply to the answer, and not to reasoning or calls."""
         for event in events:
             if type(event) is CallStart and self._held:
                 yield Content(self.flush())
@@ -27,26 +69,21 @@ class StopScanner:
                 return
 
     def feed(self, text: str) -> str:
-        if not self._held and self._first_letters.isdisjoint(text):
+        """Return the text that may go out. The stop string that is complete first wins, however the text is cut."""
+        if not self._held and self._stops.first_letters.isdisjoint(text):
             return text
-        text = self._held + text
-        # The stop that is complete first wins, so that the cutting of chunks does not matter.
-        matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
-            _, start, self.found = min(matches)
-            self._held = ""
-            return text[:start]
-        start = min(_beginning_at_end(text, stop) for stop in self._stops)
-        self._held = text[start:]
-        return text[:start]
+        whole, prefix = self._held + text, self._prefix
+        for end, letter in enumerate(text, len(self._held) + 1):
+            prefix = prefix.after(letter)
+            if prefix.stop:
+                self.found = prefix.stop
+                self.flush()
+                return whole[: end - len(prefix.stop)]
+        start = len(whole) - prefix.length
+        self._prefix, self._held = prefix, whole[start:]
+        return whole[:start]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        """Return the text that is held back, and start afresh."""
+        held, self._held, self._prefix = self._held, "", self._stops.empty_prefix
         return held
-
-
-def _beginning_at_end(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(len(text) - len(stop), 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

@@ -9,12 +9,15 @@ from tabby_core.http.keys import ApiKeys
 
 
 class AccessCheck:
+    """Checks each request's key or, if keys are off, its host and origin. It runs on the event loop."""
+
     def __init__(self, network: Network) -> None:
         self._network = network
         self._keys = None if network.disable_auth else ApiKeys()
         self._is_local = _is_loopback(network.host)
 
     def admit(self, headers: Mapping[str, str], needed: Access) -> Access:
+        """Return what the caller may do, or raise a 401 or 403 if that is less than is needed."""
         if self._keys is None:
             self._refuse_web_pages(headers)
             return "admin"
@@ -34,7 +37,10 @@ class AccessCheck:
         return access
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
-        """With no key to stop it, any page in the user's browser could call us, or rebind its own name to us."""
+        """Refuse a foreign origin or host name.
+
+        Without keys, any page in the user's browser could call the server, or rebind its own name to this address.
+        """
         host, origin, network = headers.get("host", ""), headers.get("origin"), self._network
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if self._is_local and host and not _is_loopback(name) and {"*", name.lower()}.isdisjoint(network.allowed_hosts):

@@ -1,4 +1,4 @@
-"""The Litestar app: the core's routes and the plugins', all behind the same gate."""
+"""The Litestar app: the routes of the core and of the plugins, all behind the same access check."""
 
 from collections import defaultdict
 from typing import Any

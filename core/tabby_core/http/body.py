@@ -12,7 +12,7 @@ from tabby_core.syntax.depth import nests_deeper
 
 
 class ClientLeftError(Exception):
-    pass
+    """The client disconnected before its body had arrived."""
 
 
 async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from urllib.parse import parse_qsl
 
@@ -15,7 +16,7 @@ from tabby_core.generation.ownership import current_http_request, http_request_t
 from tabby_core.http import body as bodies
 from tabby_core.http.access import AccessCheck
 from tabby_core.http.compression import decompressed
-from tabby_core.http.sending import error_response, send_events, send_response
+from tabby_core.http.sending import error_response, send_events, send_response, send_shutdown_error
 from tabby_core.route_paths import parameter_names
 from tabby_core.syntax.surrogates import without_lone_surrogates
 from tabby_core.threads import run_in_worker
@@ -23,10 +24,12 @@ from tabby_core.threads import run_in_worker
 logger = logging.getLogger(__name__)
 
 _NULL = msgspec.Raw(b"null")
-_LARGE_BODY = 2**19  # is checked on a worker
+_LARGE_BODY = 2**19  # a body of more bytes is decoded on a worker thread
 
 
 class Endpoint:
+    """The ASGI app for all the routes that share one path. `create_app` makes it, and it runs on the event loop."""
+
     def __init__(self, routes: Sequence[Route], access_check: AccessCheck, config: Configuration) -> None:
         self._routes = routes
         self._access_check = access_check
@@ -37,7 +40,7 @@ class Endpoint:
         assert task
         http_request_task.set(task)
         exchange = _Exchange(self._routes, self._access_check, self._config, scope)
-        watcher = None
+        watcher, result = None, None
         try:
             try:
                 request = await exchange.request(receive)
@@ -51,19 +54,23 @@ class Endpoint:
             except Exception as error:
                 result = error_response(error, exchange.route)
             if isinstance(result, EventStream):
-                await send_events(send, result, exchange.route, self._config)
+                await send_events(send, result, exchange.route, self._config.network.sse_ping_interval)
             else:
                 await send_response(send, result)
         except asyncio.CancelledError:
-            if watcher is None or not watcher.done():
-                raise
             task.uncancel()
+            # Unless the client has left, only a shutdown cancels a request.
+            if (watcher is None or not watcher.done()) and not isinstance(result, Response):
+                with suppress(asyncio.CancelledError):
+                    await send_shutdown_error(send, exchange.route, in_stream=isinstance(result, EventStream))
         finally:
             if watcher:
                 watcher.cancel()
 
 
 class _Exchange:
+    """Reads one request, and finds which of the path's routes it is for."""
+
     def __init__(self, routes: Sequence[Route], access_check: AccessCheck, config: Configuration, scope: Scope) -> None:
         self._scope = scope
         self._access_check = access_check

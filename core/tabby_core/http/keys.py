@@ -4,6 +4,7 @@ import hmac
 import logging
 import os
 import secrets
+import tempfile
 from pathlib import Path
 
 from tabby_core.api import Access, SetupError
@@ -18,6 +19,8 @@ _LEVELS: dict[str, Access] = {"api_key": "user", "admin_key": "admin"}
 
 
 class ApiKeys:
+    """The keys in the file, which is created if it is missing. `AccessCheck` makes it, and uses it on the loop."""
+
     def __init__(self, file: Path = KEYS_FILE) -> None:
         self._file = file.absolute()
         if not self._file.exists():
@@ -37,9 +40,14 @@ class ApiKeys:
 
     def _create(self) -> None:
         keys = {name: "k" + secrets.token_hex(16) for name in _LEVELS}  # the letter keeps YAML from reading a number
+        # The file appears whole or not at all, because half a key would be a weak key.
         try:
-            with open(self._file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
-                stream.writelines(f"{name}: {key}\n" for name, key in keys.items())
+            with tempfile.TemporaryDirectory(dir=self._file.parent, prefix=".keys-") as folder:
+                with open(f"{folder}/new", "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+                    stream.writelines(f"{name}: {key}\n" for name, key in keys.items())
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                Path(stream.name).replace(self._file)
         except OSError as error:
             raise SetupError(f"cannot create {self._file}: {error.strerror}") from None
         logger.info(

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Mapping
 from contextlib import aclosing
 
@@ -10,7 +9,6 @@ import msgspec
 from litestar.types import Send
 
 from tabby_core.api import ApiError, EventStream, Response, Route, sse
-from tabby_core.config.layers import Configuration
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +21,7 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 
 
 def as_api_error(error: Exception, route: Route) -> ApiError:
+    """Return the error that the client gets. Any other exception is logged, and becomes a 500."""
     if isinstance(error, ApiError):
         return error
     logger.error("%s %s failed", route.method, route.path, exc_info=error)
@@ -45,42 +44,43 @@ async def send_response(send: Send, response: Response) -> None:
     await send({"type": "http.response.body", "body": response.body, "more_body": False})
 
 
-async def send_events(send: Send, stream: EventStream, route: Route, config: Configuration) -> None:
-    """Send until the stream ends. A client that has stopped reading is dropped, which frees its generation."""
-    written = 0  # odd while a write is under way
+async def send_events(send: Send, stream: EventStream, route: Route, ping_interval: float) -> None:
+    """Send the stream, with a comment whenever it has been silent for a while. An error is its last event."""
+    written = 0  # this is odd while a write is under way
 
-    async def keep_alive(patience: asyncio.Timeout) -> None:
-        interval, limit = config.network.sse_ping_interval, config.limits.max_client_silence_seconds
-        seen, since = written, time.monotonic()
-        while True:
-            await asyncio.sleep(min(interval or limit, limit) / 2)
-            now = time.monotonic()
-            if written != seen:
-                seen, since = written, now
-            elif written % 2 and now - since > limit:
-                patience.reschedule(0)
-                return
-            elif not written % 2 and interval and now - since > interval / 4:
+    async def keep_alive() -> None:
+        while ping_interval:
+            seen = written
+            await asyncio.sleep(ping_interval / 2)
+            if written == seen and not written % 2:
                 await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     await _start(send, 200, _STREAM_HEADERS)
     last = b""
-    patience = asyncio.timeout(None)
-    keeper = asyncio.create_task(keep_alive(patience))
+    keeper = asyncio.create_task(keep_alive())
     try:
-        async with patience, aclosing(stream.events) as events:
+        async with aclosing(stream.events) as events:
             async for frame in events:
                 written += 1
                 await send({"type": "http.response.body", "body": frame, "more_body": True})
                 written += 1
     except Exception as error:
-        if patience.expired():
-            logger.warning("Dropped a client that has stopped reading (limits.max_client_silence_seconds)")
-            return
         last = sse(route.error_shape(as_api_error(error, route)))
     finally:
         keeper.cancel()
     await send({"type": "http.response.body", "body": last, "more_body": False})
+
+
+async def send_shutdown_error(send: Send, route: Route, *, in_stream: bool) -> None:
+    """Tell a client whose request was cancelled that the server is stopping."""
+    if in_stream:
+        await send({"type": "http.response.body", "body": sse(route.error_shape(shutdown_error())), "more_body": False})
+    else:
+        await send_response(send, error_response(shutdown_error(), route))
+
+
+def shutdown_error() -> ApiError:
+    return ApiError("the server is shutting down: send the request again later", status=503, code="shutting_down")
 
 
 async def _start(send: Send, status: int, headers: Mapping[str, str]) -> None:

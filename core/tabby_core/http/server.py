@@ -3,31 +3,66 @@
 import asyncio
 import contextlib
 import gc
+import logging
+import math
+import os
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 import uvicorn
 
 from tabby_core.api import Progress, SetupError
 from tabby_core.config.layers import Configuration
 from tabby_core.http.app import all_routes, create_app
+from tabby_core.http.connection import connection_class
+from tabby_core.http.sending import shutdown_error
 from tabby_core.plugins import Plugins
 from tabby_core.services import ServerServices
 
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_SEND_ERRORS = 1
+_SECONDS_BEFORE_FORCED_EXIT = 8  # past `shutdown_seconds`
+_THREAD_STACK_BYTES = 32 * 2**20  # llguidance recurs deeply, and a grammar is tried with a quarter of this
+
 
 class _Uvicorn(uvicorn.Server):
+    """Ends on time: open requests get `shutdown_seconds` to finish, and then an error."""
+
+    def __init__(self, config: uvicorn.Config, shutdown_seconds: float, fail_generations: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._shutdown_seconds = shutdown_seconds
+        self._fail_generations = fail_generations
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn's own raises the signal again after draining, which would make a clean exit look like a kill."""
+        """Uvicorn's own method raises the signal again after draining, so a clean exit would look like a kill."""
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, self.handle_exit)
         yield
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        # A backend or a plugin may hang in a thread that Python would wait for.
+        timer = threading.Timer(self._shutdown_seconds + _SECONDS_BEFORE_FORCED_EXIT, _force_exit)
+        timer.daemon = True
+        timer.start()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A generation that fails gives its protocol's own error events, which a cancelled request cannot.
+        asyncio.get_running_loop().call_later(self._shutdown_seconds, self._fail_generations)
+        await super().shutdown(sockets)
+        if cancelled := self.server_state.tasks:
+            await asyncio.wait(cancelled, timeout=_SECONDS_TO_SEND_ERRORS)
+
 
 class Server:
+    """The whole server. Making it opens its socket, and `run` serves on the calling thread's own event loop."""
+
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         network = config.network
         self.services = ServerServices(config, plugins)
@@ -37,7 +72,7 @@ class Server:
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
         settings = uvicorn.Config(
             create_app(self.services, self.routes),
-            http="httptools",
+            http=connection_class(config.limits),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -46,13 +81,16 @@ class Server:
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=75,  # longer than clients keep an idle connection
-            timeout_graceful_shutdown=round(network.shutdown_seconds),
+            timeout_graceful_shutdown=math.ceil(network.shutdown_seconds) + _SECONDS_TO_SEND_ERRORS,
         )
-        self._uvicorn = _Uvicorn(settings)
+        self._uvicorn = _Uvicorn(
+            settings, network.shutdown_seconds, lambda: self.services.registry.fail_generations(shutdown_error())
+        )
 
     def run(self, show_progress: Callable[[str], Progress], on_ready: Callable[[], object]) -> None:
         """Block until `stop` or a signal. Raises `SetupError` if a start-up model fails to load."""
         gc.set_threshold(20_000)  # a large request makes many objects, and hardly a cycle
+        threading.stack_size(_THREAD_STACK_BYTES)
         with self._socket, asyncio.Runner(loop_factory=self._uvicorn.config.get_loop_factory()) as runner:
             runner.run(self._serve(show_progress, on_ready))
 
@@ -76,6 +114,11 @@ class Server:
             await registry.close()
         with contextlib.suppress(asyncio.CancelledError):
             await keeper
+
+
+def _force_exit() -> None:
+    logger.error("A backend or a plugin has not stopped in time, so the server exits without it")
+    os._exit(1)
 
 
 def _listen(host: str, port: int) -> socket.socket:

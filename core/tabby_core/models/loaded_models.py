@@ -5,12 +5,15 @@ import gc
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from tabby_core.api import Progress, SetupError
 from tabby_core.config.layers import Configuration, ModelEntry
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
+from tabby_core.models.presets import Preset
 from tabby_core.plugins import Plugins
 from tabby_core.threads import run_detached
 
@@ -20,7 +23,10 @@ T = TypeVar("T")
 
 
 class ModelHandle:
-    """A model from the start of its loading to the end of its unloading."""
+    """A model's load state and its count of users, from the start of its loading to the end of its unloading.
+
+    `LoadedModels` makes it, and it is used on the event loop.
+    """
 
     ready: asyncio.Task[None]
 
@@ -33,6 +39,7 @@ class ModelHandle:
         self.users = 0
         self.unused = asyncio.Event()
         self.unused.set()
+        self.probe: asyncio.Task[None] | None = None  # asks a stalled engine whether it is back
 
     def acquire(self) -> None:
         self.users += 1
@@ -45,14 +52,24 @@ class ModelHandle:
             self.unused.set()
 
     async def loaded(self) -> Model:
-        """Acquire the slot first. A waiter that leaves does not stop the load."""
+        """Wait for the model. Acquire the handle first. A waiter that is cancelled does not stop the load."""
         if self.model is None:
             await asyncio.shield(self.ready)
         assert self.model
         return self.model
 
 
+@dataclass(frozen=True)
+class _Choices:
+    """What an admin chose for a model while it was loaded."""
+
+    template_name: str | None
+    preset: Preset
+
+
 class LoadedModels:
+    """The models that are in memory or on their way. `ModelRegistry` makes it, and uses it on the event loop."""
+
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.handles: dict[str, ModelHandle] = {}
         self.on_demand: dict[str, ModelEntry] = {}  # not in memory by the server's choice, and loaded when asked for
@@ -61,6 +78,20 @@ class LoadedModels:
         self._config = config
         self._plugins = plugins
         self._closing: dict[asyncio.Task[None], str] = {}
+        self._kept_choices: dict[str, _Choices] = {}  # of models that the server unloaded by itself
+        self._has_garbage = False  # an unloaded model may have left reference cycles
+
+    def forget_choices(self, name: str) -> None:
+        """Let the model's next load take its template and its preset from the config."""
+        self._kept_choices.pop(name, None)
+
+    def collect_garbage(self) -> None:
+        """Free what unloaded models have left. This holds Python's global lock, so every stream waits for it."""
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
 
     def begin(
         self, name: str, entry: ModelEntry, progress: Progress | None = None, after: ModelHandle | None = None
@@ -75,32 +106,60 @@ class LoadedModels:
         return handle
 
     def retire(self, handle: ModelHandle, *, may_return: bool = False) -> asyncio.Task[None]:
-        """No new request reaches it, and it is unloaded when the running ones have ended."""
+        """Keep new requests from a model, and unload it when the running ones have ended.
+
+        With `may_return`, a later request loads it again as it is now.
+        """
         del self.handles[handle.name]
-        if may_return:
+        if may_return and handle.model:
             self.on_demand[handle.name] = handle.entry
-        task = asyncio.create_task(_close(handle))
+            self._kept_choices[handle.name] = _Choices(handle.model.template_name, handle.model.preset)
+        task = asyncio.create_task(self._close(handle))
         self._closing[task] = handle.name
         task.add_done_callback(self._closing.pop)
         return task
 
     async def _load(self, handle: ModelHandle, progress: Progress, after: ModelHandle | None) -> None:
-        config, plugins = self._config, self._plugins
+        model = None
         try:
             if after:
                 await after.ready
-            model = await _attempt(handle, lambda: Model(plan_model(handle.entry, config, plugins), config, plugins))
+            model = await _attempt(handle, lambda: self._read_model(handle))
             await self._make_room(handle)
+            self.collect_garbage()  # the load may need that memory
             started = time.monotonic()
-            await _attempt(handle, lambda: model.load(progress))
+            await _attempt(handle, partial(model.load, progress))
         except SetupError:
+            if model and hasattr(model, "engine"):
+                await _close_engine(model)
             if self.handles.get(handle.name) is handle:
                 del self.handles[handle.name]
             raise
         handle.model, handle.last_used = model, time.monotonic()
         self.on_demand.pop(handle.name, None)
+        self.forget_choices(handle.name)
         gc.freeze()  # a collection that walked all that is loaded would hold up every stream
         logger.info("Loaded %s on %s in %.1f s", handle.name, model.info().backend, handle.last_used - started)
+
+    def _read_model(self, handle: ModelHandle) -> Model:
+        model = Model(plan_model(handle.entry, self._config, self._plugins), self._config, self._plugins)
+        if choices := self._kept_choices.get(handle.name):
+            model.preset = choices.preset
+            try:
+                model.chat, model.template_name = model.chat_with(choices.template_name), choices.template_name
+            except SetupError as error:
+                logger.warning("%s goes back to the template in its config: %s", model.name, error)
+        return model
+
+    async def _close(self, handle: ModelHandle) -> None:
+        await handle.unused.wait()
+        model, handle.model = handle.model, None
+        assert model
+        if handle.probe:
+            handle.probe.cancel()
+        await _close_engine(model)
+        self._has_garbage = True
+        logger.info("Unloaded %s", handle.name)
 
     async def _make_room(self, handle: ModelHandle) -> None:
         """Unload the model that this one replaces, and then the least recently used while there are too many."""
@@ -125,28 +184,22 @@ class LoadedModels:
 
 
 async def _attempt(handle: ModelHandle, step: Callable[[], T]) -> T:
+    """Run one step of a load on a thread of its own, and turn any failure into a `SetupError` of one line."""
+
     def run() -> T:
         try:
             return step()
         except Exception as error:
             message = str(error) if isinstance(error, SetupError) else f"{handle.name}: {type(error).__name__}: {error}"
-        # Out here the traceback is gone, whose frames held what had been loaded.
+        # Garbage is collected after the `except` block. Inside it, the traceback still refers to the loaded weights.
         gc.collect()
         raise SetupError(" ".join(message.split()))
 
     return await run_detached(run)
 
 
-async def _close(handle: ModelHandle) -> None:
-    await handle.unused.wait()
-    model, handle.model = handle.model, None
-    assert model
-    gc.unfreeze()
+async def _close_engine(model: Model) -> None:
     try:
         await model.engine.close()
     except Exception:
-        logger.exception("The engine of %s failed as it closed", handle.name)
-    del model
-    gc.collect()
-    gc.freeze()
-    logger.info("Unloaded %s", handle.name)
+        logger.exception("The engine of %s failed as it closed", model.name)

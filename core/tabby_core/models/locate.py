@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+from functools import cache
 from pathlib import Path
 
 from msgspec import structs
@@ -20,21 +21,32 @@ _SMALL_FILES = ["*.json", "*.jinja", FOLDER_FILE]
 
 
 def served_name(model_name: str) -> str:
-    """What requests call a model: the last part of its name."""
+    """Return the name that requests use for a model, which is the last part of its path or hub id."""
     return Path(model_name).name if Path(model_name).name not in ("", "..") else Path(model_name).resolve().name
 
 
 def names_in(model_dir: Path) -> list[str]:
-    """The folders and files that could be models."""
-    paths = sorted(model_dir.iterdir()) if model_dir.is_dir() else []
-    return [
-        path.name for path in paths if not path.name.startswith(".") and (path.is_dir() or path.stat().st_size > 2**20)
-    ]
+    """Return the names of the folders and files that could be models."""
+    names = []
+    for path in sorted(model_dir.iterdir()) if model_dir.is_dir() else []:
+        try:
+            if not path.name.startswith(".") and (path.is_dir() or path.stat().st_size > 2**20):
+                names.append(path.name)
+        except OSError as error:
+            _warn_once(path, error.strerror)
+    return names
+
+
+@cache
+def _warn_once(path: Path, reason: str | None) -> None:
+    logger.warning("%s is skipped, as it cannot be read: %s", path, reason)
 
 
 class Location:
+    """Where one model's files are. Its methods block, and download what is on the hub."""
+
     def __init__(self, model_name: str, model_dir: Path) -> None:
-        """Fails at once for a name that is neither on disk nor in the shape of a hub id."""
+        """Raise `SetupError` for a name that is neither on disk nor in the shape of a hub id."""
         self._name = model_name
         self._model_dir = model_dir
         path = Path(model_name).expanduser()
@@ -50,7 +62,7 @@ class Location:
             self._path = model_dir / twins[0]
 
     def source(self) -> ModelSource:
-        """The model without its weights."""
+        """Return the model's folder and its list of files. Of a model on the hub, only the small files are fetched."""
         if self._path:
             return local_source(self._path, self._model_dir)
         assert self._hub
@@ -63,7 +75,7 @@ class Location:
             self._download(list(map(glob.escape, files)))
 
     def _listing(self) -> tuple[str, ...]:
-        """Nothing if the hub cannot be reached, when what is in the cache must do."""
+        """Return the repository's files, or none if the hub cannot be reached. The cached files are then used."""
         import huggingface_hub
 
         assert self._hub

@@ -1,11 +1,12 @@
-"""A loaded model."""
+"""One model: its facts, tokenizer, templates, presets and engine."""
 
 import logging
 import threading
+from contextlib import suppress
 
 import msgspec
 
-from tabby_core.api import ApiError, Engine, ModelFacts, ModelInfo, Progress, SetupError, Tokenizer
+from tabby_core.api import ApiError, Engine, Job, ModelFacts, ModelInfo, Progress, SetupError, Tokenizer
 from tabby_core.config.entries import field_types
 from tabby_core.config.layers import Configuration
 from tabby_core.config.settings import FolderSettings
@@ -22,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 class Model:
-    """Construction reads the small files and finds their mistakes; `load` then loads the weights. Both block."""
+    """A model that `LoadedModels` makes and then loads, each on a thread of its own. Requests share it afterwards.
+
+    Making it reads the small files and finds their mistakes. `load` then loads the weights.
+    """
 
     engine: Engine
 
@@ -34,7 +38,7 @@ class Model:
         self.tokenizer: Tokenizer | None = None
         self.open_jobs = OpenJobs()
         self.preset: Preset = configured_preset(plan.settings)
-        self.recommended = recommended_preset(self.facts.sampling, self.name)  # below the preset
+        self.recommended = recommended_preset(self.facts.sampling, self.name)  # applies where the preset is silent
         self.template_name = plan.settings.prompt_template
         self.reported_samplers: set[str] = set()  # those that the log has said the engine lacks
         self._has_warned = False
@@ -75,7 +79,7 @@ class Model:
             return self._chats[sources]
 
     def token_tables(self, chat: ChatSetup | None = None) -> TokenTables:
-        """For a chat's prompts and replies, or with None for raw ones."""
+        """Return the token tables for prompts of this template, or with None for raw prompts."""
         if self.tokenizer is None:
             raise ApiError(f"the model '{self.name}' has no tokenizer: put its tokenizer.json in its folder")
         if chat not in self._tables_by_chat:
@@ -84,6 +88,17 @@ class Model:
 
     def fault(self) -> str | None:
         return "its engine has stopped answering" if self.open_jobs.stalled else self.engine.fault()
+
+    async def probe(self) -> None:
+        """Ask a stalled engine for one token. If it comes, `open_jobs` sees that the engine is back."""
+        output = self.open_jobs.open()
+        try:
+            with suppress(ApiError):
+                prompt = self.tokenizer.encode_plain("Hello") if self.tokenizer else "Hello"
+                await self.engine.submit(Job(prompt=prompt, max_tokens=1), output)
+                await output.take()
+        finally:
+            self.open_jobs.close(output)
 
     def info(self) -> ModelInfo:
         plan, style, engine = self.plan, self.chat.style, self.engine

@@ -5,7 +5,7 @@ import logging
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from tabby_core.api import ApiError, ModelInfo, Progress, SetupError
@@ -21,10 +21,14 @@ from tabby_core.plugins import Plugins
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.25
+_SECONDS_BETWEEN_PROBES = 1
+_SECONDS_TO_CLOSE = 3
 _SUFFIX = re.compile(r"\.[a-z]+$")
 
 
 class ModelRegistry:
+    """Finds the model for each request, and loads it if need be. The server has one, used on the event loop."""
+
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.starting = True
         self._config = config
@@ -57,13 +61,13 @@ class ModelRegistry:
         return list(dict.fromkeys([*self._configured, *names_in(Path(self._config.defaults.model_dir).expanduser())]))
 
     def on_demand(self) -> list[str]:
-        """Names that a request can reach, though they are not loaded."""
+        """Return the names that a request can reach although they are not loaded."""
         names = self.available() if self._config.loading.inline_model_loading else self._on_demand
         return [name for name in names if name not in self._handles]
 
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[tuple[Model, ModelHandle]]:
-        """The model that a request reaches. It stays loaded while the block runs, or the slot is acquired."""
+        """Give the model that a request reaches. It stays loaded while the block runs, or the handle is acquired."""
         handle = self._route(name)
         handle.acquire()
         try:
@@ -78,7 +82,7 @@ class ModelRegistry:
             handle.release()
 
     def find(self, name: str) -> Model:
-        """A model that is loaded now. Only a name of its own, or none, reaches it."""
+        """Return a model that is loaded now, by its own name. The empty name means the first."""
         models = {model.name: model for model in self.loaded()}
         match = _match(name, models) if name else next(iter(models), None)
         if match is None:
@@ -89,6 +93,7 @@ class ModelRegistry:
         match = _match(name, self.available())
         if match is None:
             raise _unknown(name, self.available())
+        self._loaded.forget_choices(match)
         entry = self._entry(match)
         entry = ModelEntry(entry.below, entry.above | overrides)
         handle = self._handles.get(match)
@@ -109,25 +114,41 @@ class ModelRegistry:
     def faults(self) -> list[str]:
         return [f"{model.name}: {fault}" for model in self.loaded() if (fault := model.fault())]
 
+    def fail_generations(self, error: ApiError) -> None:
+        for model in self.loaded():
+            model.open_jobs.fail_all(error)
+
     async def watch(self) -> None:
-        """Unload idle models, and fail the requests of an engine that hangs."""
+        """Run for ever: unload idle models, fail the requests of an engine that hangs, and see when it is back."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            for handle in list(self._handles.values()):
-                if handle.model is None:
-                    continue
-                handle.model.open_jobs.fail_if_silent(self._config.limits.max_engine_silence_seconds)
-                patience = handle.model.settings.idle_unload_seconds
-                if patience and not handle.users and time.monotonic() - handle.last_used > patience:
-                    self._loaded.retire(handle, may_return=True)
+            self._check_models()
+            if not any(handle.users for handle in self._handles.values()):
+                self._loaded.collect_garbage()
 
     async def close(self) -> None:
+        """Close every engine, without waiting long for one that hangs."""
         for handle in self._handles.values():
             handle.ready.cancel()
-        await asyncio.gather(*(model.engine.close() for model in self.loaded()), return_exceptions=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                await asyncio.gather(*(model.engine.close() for model in self.loaded()), return_exceptions=True)
+
+    def _check_models(self) -> None:
+        silence = self._config.limits.max_engine_silence_seconds
+        for handle in list(self._handles.values()):
+            if (model := handle.model) is None:
+                continue
+            if model.open_jobs.fail_if_silent(silence):
+                asyncio.get_running_loop().call_soon(model.engine.recover)  # the loop logs it if that raises
+            if model.open_jobs.stalled and (handle.probe is None or handle.probe.done()):
+                handle.probe = asyncio.create_task(_probe(model, silence))
+            patience = model.settings.idle_unload_seconds
+            if patience and not handle.users and time.monotonic() - handle.last_used > patience:
+                self._loaded.retire(handle, may_return=True)
 
     def _in_order(self) -> list[str]:
-        """The models that are loaded or resting, those of the config first."""
+        """Return the names of the models that are loaded or load on demand, with those of the config first."""
         names = dict.fromkeys([*self._configured, *self._handles, *self._on_demand])
         return [name for name in names if name in self._handles or name in self._on_demand]
 
@@ -139,15 +160,25 @@ class ModelRegistry:
             return self._handles[name]
         known = [*self._handles, *self.on_demand()]
         match, names, loading = _match(name, known), self._in_order(), self._config.loading
-        means_first = len(names) == 1 or not name or (loading.use_dummy_models and name in loading.dummy_model_names)
+        # While a server of one model swaps it, both the old and the new one are listed.
+        has_one_model = len(names) == 1 or (self._loaded.limit == 1 and not self._config.lists_models)
+        means_first = has_one_model or not name or (loading.use_dummy_models and name in loading.dummy_model_names)
         if match is None and not (names and means_first):
             raise _unknown(name, known)
+        if match is None and has_one_model and (loaded := self.loaded()):
+            match = loaded[0].name
         match = match or names[0]
         return self._handles.get(match) or self._loaded.begin(match, self._on_demand.get(match) or self._entry(match))
 
 
+async def _probe(model: Model, seconds: float) -> None:
+    await asyncio.sleep(_SECONDS_BETWEEN_PROBES)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(model.probe(), seconds)
+
+
 def _match(name: str, known: Iterable[str]) -> str | None:
-    """A name as given, or its last part, in any letter case and with or without a file's suffix."""
+    """Return the known name that is meant. Letter case, a path before the name and a file's suffix do not count."""
     known = list(known)
     if name in known:
         return name

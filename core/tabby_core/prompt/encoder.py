@@ -1,7 +1,7 @@
-"""Encodes guarded text, and remembers the ids of what it has seen.
+"""Encodes a prompt in which users' control tokens are escaped, and caches the ids of its parts.
 
-A tokenizer treats the text on either side of an added token apart. So a prompt is cut in front of such tokens, and an
-agent that sends its whole conversation again pays only for the new turn.
+A tokenizer encodes the text on either side of an added token separately. So a prompt is cut in front of such tokens,
+and an agent that sends its whole conversation again pays only for the new turn.
 """
 
 import re
@@ -15,21 +15,25 @@ from cachetools import LRUCache
 from tabby_core.api import AddedToken, ContextOverflowError, Tokenizer
 from tabby_core.prompt.escaping import ESCAPE_MARK, unescaped
 from tabby_core.syntax.markers import any_of
+from tabby_core.worker_task import checkpoint
 
 CACHED_CHARACTERS = 8_000_000
 
-_COUNTED_EXCESS = 200_000
-_WINDOW = 1 << 16
-_CONTEXT = 256  # around a cut, to see that it changes no id
-_WORD_END = re.compile(r"\w(?= \w)")
-_ENTRY_COST = 100  # what an entry weighs beside its text
+_COUNTED_EXCESS = 200_000  # up to this many tokens past the context, the error gives the prompt's exact length
+_WINDOW = 1 << 16  # a longer text is cut about this often, since a tokenizer takes 300 bytes for each character
+_LONGEST_PIECE = 4 * _WINDOW  # here a text is cut even if that changes an id
+_CONTEXT = 256  # the characters on each side of a cut that are encoded to see whether it changes an id
+_PLACES = (re.compile(r"\w(?= \w)"), re.compile(r"\w(?=\W)|\W(?=\w)"))  # where a cut is likely to change none
+_ENTRY_COST = 100  # what a cache entry weighs beside its text
 
 
 class Encoder:
+    """Encodes the prompts of one model and template. `TokenTables` makes it, and any worker thread may use it."""
+
     def __init__(
         self, tokenizer: Tokenizer, added: Mapping[str, AddedToken], control: Collection[str], frequent: Collection[str]
     ) -> None:
-        """`control` tokens are those that a guard breaks; `frequent` ones are the candidates for cuts."""
+        """`control` tokens are those that are escaped in users' text. `frequent` ones are the candidates for cuts."""
         self._tokenizer = tokenizer
         self._control = re.compile(f"({any_of(control)})")
 
@@ -43,13 +47,14 @@ class Encoder:
         """A text that is far past `context_length` is refused without counting the rest."""
         ids: list[int] = []
         for start, end in pairwise(chain([0], self._cut_points(text), [len(text)])):
+            checkpoint()
             if context_length and len(ids) > context_length + _COUNTED_EXCESS:
                 raise ContextOverflowError(None, context_length, f"The prompt has more than {len(ids)} tokens.")
             ids += self._piece(text[start:end])
         return ids
 
     def _cut_points(self, text: str) -> Iterator[int]:
-        """A long stretch is cut too: turning millions of ids into objects would hold up every other thread."""
+        """Yield the places in front of frequent tokens, and further ones in a long text that has none."""
         last = 0
         for start in range(0, len(text), _WINDOW):
             end = start + _WINDOW
@@ -57,9 +62,19 @@ class Encoder:
                 if match.start() < end:
                     yield (last := match.start())
             if last < start and end < len(text):
-                places = (match.end() for match in islice(_WORD_END.finditer(text, start + _CONTEXT, end), 8))
+                found = (islice(pattern.finditer(text, start + _CONTEXT, end), 8) for pattern in _PLACES)
+                places = (match.end() for match in chain.from_iterable(found))
                 if place := next((place for place in places if self._may_cut(text, place)), 0):
                     yield (last := place)
+                elif end - last >= _LONGEST_PIECE:
+                    yield (last := self._outside_tokens(text, end - _CONTEXT))
+
+    def _outside_tokens(self, text: str, place: int) -> int:
+        """Return this place, or else the start of a control token or an escape mark that lies close to it."""
+        if match := self._control.search(text, place - _CONTEXT, place + _CONTEXT):
+            return match.start()
+        mark = text.find(ESCAPE_MARK, place - _CONTEXT, place + _CONTEXT)
+        return place if mark < 0 else mark
 
     def _may_cut(self, text: str, place: int) -> bool:
         encode, before, after = self._tokenizer.encode, text[place - _CONTEXT : place], text[place : place + _CONTEXT]
@@ -94,7 +109,7 @@ class Encoder:
         return [id_ for part in text.split(ESCAPE_MARK) for id_ in self._tokenizer.encode_plain(part)]
 
     def _separates(self, token: str, added: Mapping[str, AddedToken]) -> bool:
-        """Not a token that swallows the whitespace before it, nor one that is part of a longer token."""
+        """Return whether a cut before the token changes no id. It may, if the token strips spaces or is in another."""
         encode = self._tokenizer.encode
         if any(token in other[1:] for other in added):
             return False

@@ -9,13 +9,16 @@ from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, EngineEr
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampler import Sampler, logprob_of
 
-# Each chunk wakes the server and the client, which take a core from the model. No reader sees a gap this short.
+# Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
+# model. No reader notices so short a gap.
 CHUNK_SECONDS = 0.025
 
 
 class JobState:
+    """One job's tokens and sampler. It is made on the event loop, and then used only on the engine's thread."""
+
     def __init__(self, job: Job, output: Output, *, vocab_size: int, context: int, fast_forward: bool) -> None:
-        """Raises `ApiError` for a job that would make a forward pass fail."""
+        """Raise `ApiError` for a job that would make a forward pass fail."""
         if isinstance(job.prompt, str):
             raise EngineError("this model has no tokenizer, and its backend takes only token ids")
         if not job.prompt:
@@ -75,7 +78,7 @@ class JobState:
             self._flush()
 
     def end(self, error: ApiError | None = None) -> None:
-        """Send the job's last word, unless that is sent already."""
+        """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""
         if not self.has_ended:
             self.has_ended = True
             self._flush()

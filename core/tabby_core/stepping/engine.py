@@ -1,28 +1,39 @@
-"""The thread that owns a runner and steps its scheduler, and the `Engine` that the event loop sees of it."""
+"""An `Engine` for any `Runner`: a thread that owns the runner and steps its scheduler.
+
+If the runner is lost, as when its process crashes, the jobs that were running fail and the thread loads it again.
+"""
 
 import asyncio
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from tabby_core.api import Chunk, Engine, EngineError, Job, Output
 from tabby_core.stepping.decoding import JobState
-from tabby_core.stepping.runner import Runner
+from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
+from tabby_core.threads import run_detached
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
 STUCK_SECONDS = 300.0
 BROKEN_AFTER_FAILURES = 3
+RESTART_DELAYS = (0, 1, 2, 4, 8, 15, 30, 60)  # the seconds before each restart in a row
+STABLE_SECONDS = 60  # after a runner has lasted this long, the delays begin again
+
+_SECONDS_BEFORE_ABORT = 1
 
 
 class SteppingEngine(Engine):
+    """Runs a backend's `Runner` with continuous batching and a prefix cache. A backend makes it in `load`."""
+
     samplers = SAMPLERS
     takes_controller = True
     gives_logprobs = True
@@ -30,89 +41,143 @@ class SteppingEngine(Engine):
     vocab_size: int
 
     def __init__(self, load: Callable[[], Runner], *, fast_forward: bool = True) -> None:
-        """Blocks while `load` runs on the engine's own thread.
+        """Block while `load` runs on the engine's own thread.
 
-        OpenMP keeps a team of workers for each thread that has computed, and a second team slows the first.
+        It runs there because OpenMP keeps a team of workers for each thread that has computed, and a second team slows
+        the first.
         """
+        self._load = load
         self._fast_forward = fast_forward
         self._inbox: SimpleQueue[JobState | None] = SimpleQueue()
-        self._door = threading.Lock()  # nothing enters the inbox once `_stopped` is set
+        self._waiting: deque[JobState] = deque()  # these outlive a restart
+        self._inbox_lock = threading.Lock()  # nothing enters the inbox once `_stopped` is set
         self._stopped: str | None = None
+        self._has_stopped = threading.Event()
+        self._restarting: str | None = None
+        self._restart_failed = False
         self._step_began: float | None = None
-        loaded: Future[Runner] = Future()
-        self._thread = threading.Thread(target=self._live, args=(load, loaded), name="tabby-stepping", daemon=True)
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._live, args=(loaded,), name="tabby-stepping", daemon=True)
         self._thread.start()
-        runner = loaded.result()
-        self.context_length = runner.sizes.context
-        self.max_batch_size = runner.sizes.batch
-        self.vocab_size = runner.vocab_size
-        self.device = runner.device
+        loaded.result()
 
     @property
     def forward_passes(self) -> int:
         return self._scheduler.forward_passes
 
     async def submit(self, job: Job, output: Output) -> None:
-        decoding = JobState(
+        state = JobState(
             job, output, vocab_size=self.vocab_size, context=self.context_length, fast_forward=self._fast_forward
         )
-        with self._door:
-            if self._stopped is not None:
-                raise EngineError(self._stopped, status=503)
-            self._inbox.put(decoding)
+        with self._inbox_lock:
+            if reason := self._stopped or (self._restart_failed and self._restarting):
+                raise EngineError(reason, status=503)
+            self._inbox.put(state)
 
     def fault(self) -> str | None:
-        if self._stopped is not None:
-            return self._stopped
+        if reason := self._stopped or self._restarting:
+            return reason
         if (began := self._step_began) is not None and time.monotonic() - began > STUCK_SECONDS:
             return f"a forward pass has run for over {STUCK_SECONDS:g} seconds"
         if (failures := self._scheduler.failures_in_a_row) >= BROKEN_AFTER_FAILURES:
             return f"the model failed its last {failures} jobs"
         return None
 
+    def recover(self) -> None:
+        self._runner.abort()
+
     async def close(self) -> None:
         self._stop("the model was unloaded")
-        await asyncio.to_thread(self._thread.join)
+        abort = asyncio.get_running_loop().call_later(_SECONDS_BEFORE_ABORT, self.recover)
+        try:
+            await run_detached(self._thread.join)
+        finally:
+            abort.cancel()
 
     def _stop(self, reason: str) -> None:
-        with self._door:
+        with self._inbox_lock:
             self._stopped = self._stopped or reason
             self._inbox.put(None)
+        self._has_stopped.set()
 
-    def _live(self, load: Callable[[], Runner], loaded: Future[Runner]) -> None:
+    def _live(self, loaded: Future[None]) -> None:
         try:
-            runner = load()
-            self._scheduler = Scheduler(runner)
+            self._start_runner()
         except BaseException as error:
             loaded.set_exception(error)
             return
-        loaded.set_result(runner)
-        with closing(runner):
+        loaded.set_result(None)
+        restarts = 0
+        while self._stopped is None:
+            started = time.monotonic()
+            self._run_until_lost_or_stopped()
+            restarts = self._restart(0 if time.monotonic() - started > STABLE_SECONDS else restarts)
+        self._runner.close()
+        self._fail_waiting(self._stopped)
+
+    def _start_runner(self) -> None:
+        self._runner = runner = self._load()
+        self._scheduler = Scheduler(runner)
+        self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
+        self.vocab_size, self.device = runner.vocab_size, runner.device
+
+    def _run_until_lost_or_stopped(self) -> None:
+        scheduler = self._scheduler
+        scheduler.waiting, self._waiting = self._waiting, deque()
+        try:
+            self._step_until_stopped()
+        except RunnerLostError as error:
+            self._restarting = f"{error}, and the model is loading again"
+            if self._stopped is None:
+                log.error("The model is loaded again, because %s", error)
+            self._waiting, scheduler.waiting = scheduler.waiting, deque()
+        except Exception as error:
+            log.exception("The engine has stopped")
+            self._stop(f"the engine has stopped: {type(error).__name__}: {error}")
+        self._step_began = None
+        scheduler.fail_all(self._stopped or str(self._restarting), 503)
+
+    def _restart(self, restarts: int) -> int:
+        """Load the runner until that works or the engine is stopped. Return how many tries there have been in a row."""
+        while not self._has_stopped.wait(RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]):
+            restarts += 1
             try:
-                self._step_until_stopped()
+                self._runner.close()
+                self._start_runner()
             except Exception as error:
-                log.exception("The engine has stopped")
-                self._stop(f"the engine has stopped: {type(error).__name__}: {error}")
-            self._read_inbox()
-            self._scheduler.fail_all(str(self._stopped), 503)
+                log.error("The model could not be loaded again, and will be tried later: %s", error)
+                with self._inbox_lock:
+                    self._restarting, self._restart_failed = f"the model could not be loaded again: {error}", True
+                self._fail_waiting(str(self._restarting))
+            else:
+                self._restarting, self._restart_failed = None, False
+                break
+        return restarts
+
+    def _fail_waiting(self, reason: str) -> None:
+        self._read_inbox(self._waiting)
+        while self._waiting:
+            self._waiting.popleft().end(EngineError(reason, status=503))
 
     def _step_until_stopped(self) -> None:
         scheduler, last_heartbeat = self._scheduler, 0.0
-        while True:
+        while self._stopped is None:
             self._step_began = None
-            if not scheduler.running and not scheduler.waiting and (first := self._inbox.get()):
-                scheduler.waiting.append(first)
-            self._read_inbox()
+            if not scheduler.running and not scheduler.waiting:
+                with suppress(Empty):
+                    scheduler.waiting += filter(None, [self._inbox.get(timeout=HEARTBEAT_SECONDS)])
+                self._runner.check()  # so a job is not lost to a crash that happened before it came
+            self._read_inbox(scheduler.waiting)
             if self._stopped is not None:
                 return
             self._step_began = now = time.monotonic()
             scheduler.step()
             if now - last_heartbeat >= HEARTBEAT_SECONDS:  # a queue that moves must not look like a hang
                 last_heartbeat = now
-                for decoding in scheduler.waiting:
-                    decoding.output.put(Chunk())
+                for state in scheduler.waiting:
+                    state.output.put(Chunk())
 
-    def _read_inbox(self) -> None:
+    def _read_inbox(self, waiting: deque[JobState]) -> None:
         while not self._inbox.empty():
-            if decoding := self._inbox.get():
-                self._scheduler.waiting.append(decoding)
+            if state := self._inbox.get():
+                waiting.append(state)

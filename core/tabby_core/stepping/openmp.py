@@ -1,4 +1,4 @@
-"""torch computes on OpenMP's threads."""
+"""Tunes OpenMP, on whose threads torch computes."""
 
 import os
 

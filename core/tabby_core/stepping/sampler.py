@@ -1,4 +1,4 @@
-"""From logits to a token.
+"""Chooses a token from a row of logits.
 
 The order is: bias and penalties, the mask and bans, temperature, top-k, top-p, min-p, typical. Each stage after the
 first only narrows the candidates and leaves at least one, so no setting can lead outside the mask.
@@ -25,7 +25,7 @@ SAMPLERS = frozenset(
 
 
 class Sampler:
-    """The sampler of one job."""
+    """The sampler of one job. `JobState` makes it, and uses it on the engine's thread."""
 
     def __init__(self, sampling: Sampling, stop_token_ids: Iterable[int], vocab_size: int) -> None:
         self._sampling = sampling
@@ -50,12 +50,12 @@ class Sampler:
     def sample(self, logits: Logits, history: Sequence[int], generated: int, mask: bytes | None) -> int:
         """Choose what follows `history`, whose last `generated` tokens are output."""
         logits = self._adjusted(logits, history, generated)
-        wishes = self._wishes(generated)
-        if mask is None and not self._temperature:  # a ban seldom concerns the favourite
+        restrictions = self._restrictions(generated)
+        if mask is None and not self._temperature:  # the likeliest token is seldom banned, so try it first
             best = int(logits.argmax())
-            if math.isfinite(logits[best]) and all(wish[best] for wish in wishes):
+            if math.isfinite(logits[best]) and all(restriction[best] for restriction in restrictions):
                 return best
-        ids = self._candidates(mask, wishes)
+        ids = self._candidates(mask, restrictions)
         if ids is not None:
             logits = logits[ids]
         best = int(logits.argmax())  # a NaN counts as the largest
@@ -79,20 +79,24 @@ class Sampler:
             logits[seen] -= counts * (sampling.frequency_penalty or 0) + (sampling.presence_penalty or 0)
         return logits
 
-    def _wishes(self, generated: int) -> list[Flags]:
+    def _restrictions(self, generated: int) -> list[Flags]:
         may_stop = not self._sampling.ban_eos_token and generated >= (self._sampling.min_tokens or 0)
-        return [wish for wish in (self._permitted, None if may_stop else self._not_stops) if wish is not None]
+        return [
+            restriction
+            for restriction in (self._permitted, None if may_stop else self._not_stops)
+            if restriction is not None
+        ]
 
-    def _candidates(self, mask: bytes | None, wishes: list[Flags]) -> Ids | None:
-        """The mask is a guarantee and a ban is a wish, so a ban that would leave nothing is passed over."""
+    def _candidates(self, mask: bytes | None, restrictions: list[Flags]) -> Ids | None:
+        """Return the ids that may be chosen, or None for all. A ban that would leave nothing of the mask is ignored."""
         allowed: Flags | None = None
         if mask is not None:
             bits = np.frombuffer(mask or b"\0", np.uint8)  # numpy pads with zeros only where there is a first byte
             allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
             if not allowed.any():
                 raise EngineError("the constraint allows no token that the model can write")
-        for wish in wishes:
-            narrowed = wish if allowed is None else wish & allowed
+        for restriction in restrictions:
+            narrowed = restriction if allowed is None else restriction & allowed
             allowed = narrowed if narrowed.any() else allowed
         return None if allowed is None else np.flatnonzero(allowed)
 
@@ -109,7 +113,7 @@ class Sampler:
         return int(indices[cumulative.searchsorted((1 - self._random.random()) * cumulative[-1])])
 
     def _known(self, token_ids: Iterable[int]) -> Ids:
-        """A tokenizer can have ids for which the model has no logit."""
+        """Return those of the ids that the model has a logit for. A tokenizer may have more."""
         return np.array([token_id for token_id in token_ids if 0 <= token_id < self._vocab_size], np.intp)
 
     def _flags(self, token_ids: Iterable[int]) -> Flags:
@@ -119,7 +123,7 @@ class Sampler:
 
 
 def logprob_of(logits: Logits, token_id: int, alternatives: int) -> IdLogprob:
-    """What the model itself thought, before any sampler or mask."""
+    """Return the model's own log probabilities, before any sampler or mask."""
     scores = logits - logits.max()
     logprobs = np.maximum(scores - np.log(np.exp(scores).sum()), -9999.0)  # JSON has no infinity
     top = _largest(logprobs, alternatives).tolist() if alternatives else []
@@ -128,7 +132,7 @@ def logprob_of(logits: Logits, token_id: int, alternatives: int) -> IdLogprob:
 
 
 def _largest(values: Logits, count: int) -> Ids:
-    """In order of index, so that a seed does not depend on how numpy partitions."""
+    """Return the indexes of the largest values. They are sorted, so that a seed does not depend on numpy's order."""
     count = min(count, len(values))
     return np.sort(values.argpartition(-count)[-count:])
 
@@ -163,5 +167,5 @@ def _typical(scores: Scores, mass: float) -> Ids:
 
 
 def _first_holding(order: Ids, probabilities: Scores, mass: float) -> Ids:
-    """The shortest start of `order` whose probabilities reach `mass`."""
+    """Return the shortest start of `order` whose probabilities reach `mass`."""
     return np.sort(order[: probabilities[order].cumsum().searchsorted(mass) + 1])

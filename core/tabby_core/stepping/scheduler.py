@@ -1,7 +1,7 @@
-"""Decides what each forward pass holds. No threads and no model: `step` is all that happens.
+"""Decides what each forward pass holds. This module has no threads and no model, and `step` is all that happens.
 
-Every pass has a token of each sequence that is decoding, and a bounded chunk of the prompts, shared evenly. Room is
-not reserved for output that may never come: when the cache fills, the newest sequence waits and is computed again.
+Every pass has one token of each sequence that is decoding, and a bounded chunk of the prompts, shared evenly. No room
+is reserved for output that may never come. When the cache fills, the newest sequence waits, and is computed again.
 """
 
 import logging
@@ -10,17 +10,17 @@ from collections import deque
 from tabby_core.api import ApiError, Chunk, EngineError
 from tabby_core.stepping.decoding import JobState
 from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache, common_prefix
-from tabby_core.stepping.runner import Feed, Logits, Runner
+from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
 
 log = logging.getLogger(__name__)
 
-WORTH_SHARING = 16  # tokens of common prefix that repay a wait or a checkpoint
-UNREAD_END = 4  # so few tokens at a reply's end are left for the next turn, and save a pass
+WORTH_SHARING = 16  # a common prefix of this many tokens is worth a wait or a checkpoint
+UNREAD_END = 4  # up to this many tokens at a reply's end are left for the next turn, which saves a pass
 HEADROOM = 16  # tokens for each running sequence that a newcomer must leave free
 
 
 class ScheduledJob:
-    """A job that has a slot."""
+    """A job that has a slot, and so takes part in forward passes."""
 
     def __init__(self, decoding: JobState, slot: CacheSlot, checkpoints: list[int]) -> None:
         self.decoding = decoding
@@ -40,6 +40,8 @@ class ScheduledJob:
 
 
 class Scheduler:
+    """Runs jobs on one runner, in shared passes. `SteppingEngine` makes it, and calls it on the engine's thread."""
+
     def __init__(self, runner: Runner) -> None:
         self.waiting: deque[JobState] = deque()
         self.running: list[ScheduledJob] = []
@@ -84,7 +86,7 @@ class Scheduler:
             self._start(decoding, match)
 
     def _gains_by_waiting(self, decoding: JobState, match: Match) -> bool:
-        """Whether another sequence is about to compute the same prefix, as with `n` choices or a quick next turn."""
+        """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn."""
         return any(
             common_prefix(other.decoding.tokens, decoding.tokens)
             >= max(match.length, len(other.slot.tokens)) + (WORTH_SHARING if other.in_prefill else 1)
@@ -96,6 +98,9 @@ class Scheduler:
         try:
             decoding.take_forced()
             slot = self.cache.acquire(match)
+        except RunnerLostError:
+            self.waiting.appendleft(decoding)
+            raise
         except Exception as error:
             decoding.end(_as_api_error(error))
             return
@@ -119,6 +124,8 @@ class Scheduler:
         self.forward_passes += 1
         try:
             rows = iter(self._runner.forward(list(feeds.values())))
+        except RunnerLostError:
+            raise
         except Exception as error:
             self._recover(list(feeds), error)
             return
@@ -128,14 +135,16 @@ class Scheduler:
         for running, feed in feeds.items():
             try:
                 self._advance(running, next(rows) if feed.wants_logits else None)
+            except RunnerLostError:
+                raise
             except Exception as error:
                 self._fail(running, error)
 
     def _plan(self, group: list[ScheduledJob]) -> dict[ScheduledJob, Feed]:
-        """Each gets one token, and then an even share of the chunk; what the short ones leave goes to the long."""
+        """Give each job one token and an even share of the chunk. What short prompts leave goes to the long ones."""
         budget = self._sizes.chunk
         if any(not running.in_prefill for running in self.running):
-            budget //= 4  # somebody is reading a stream
+            budget //= 4  # a long pass would stall the jobs that are streaming
         feeds = {}
         ordered = sorted((running for running in group if running in self.running), key=lambda one: one.pending)
         for index, running in enumerate(ordered):
@@ -161,7 +170,7 @@ class Scheduler:
                 self._retire(running)
 
     def _recover(self, group: list[ScheduledJob], error: Exception) -> None:
-        """Nothing says whose tokens made a pass fail, so each sequence tries alone, and only a lone one is blamed."""
+        """Let each job of a failed pass try alone, since the error does not say which is at fault. Fail a lone one."""
         for running in group:
             self.cache.roll_back(running.slot)
             running.suspect = True

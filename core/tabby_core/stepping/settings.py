@@ -1,41 +1,58 @@
-"""The config keys of the step loop, and the sizes that follow from them."""
+"""The config keys of the step loop, and the sizes that follow from them and from this machine's memory and CPUs."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from tabby_core.api import BackendSettings, SetupError
+from tabby_core.api import BackendSettings, Check, SetupError
+
+_log = logging.getLogger(__name__)
 
 Positive = Annotated[int, Meta(ge=1)]
 
-# A model's own context can be a million tokens, whose cache few machines hold.
+# The default context stops here, because few machines can hold the cache for a model's own million tokens.
 DEFAULT_TOKEN_LIMIT = 32768
+SMALLEST_DEFAULT_CONTEXT = 2048  # A default context that does not fit in memory is halved down to this.
+
+_ROOT = Path("/")
+_GIB = 2**30
 
 
 class SteppingSettings(BackendSettings, frozen=True, kw_only=True):
+    """The config keys that every backend on the step loop has."""
+
     cache_size: Positive | None = None
     chunk_size: Positive | None = None
     max_batch_size: Positive = 8
     fast_forward: bool = True
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    isolate: bool = True  # run the model in a child process
 
 
 FOLDER_KEYS = frozenset({"max_seq_len", "cache_size", "chunk_size", "max_batch_size"})
 
 
 class Sizes(Struct, frozen=True, kw_only=True):
+    """The limits within which the step loop keeps a runner."""
+
     context: int  # tokens in one sequence
     cache: int  # tokens in all slots together
     chunk: int  # prompt tokens in one forward pass
     batch: int  # sequences that run at once
+    spare_slots: int | None = None  # slots beyond `batch`, at least 1; None means `batch + 2`
 
     @property
     def slots(self) -> int:
-        """One for each running sequence, and the rest for what is kept to be reused."""
-        return 2 * self.batch + 2
+        """The number of slots: one for each running sequence, and spare ones that keep prefixes for reuse."""
+        return self.batch + (self.spare_slots or self.batch + 2)
 
     @classmethod
     def choose(cls, settings: SteppingSettings, trained_context: int | None, *, on_cpu: bool) -> "Sizes":
+        """Return the sizes that the settings ask for, with defaults that assume there is enough memory."""
         limit = settings.cache_size or DEFAULT_TOKEN_LIMIT
         context = settings.max_seq_len or min(trained_context or limit, limit)
         cache = settings.cache_size or max(context, min(2 * context, DEFAULT_TOKEN_LIMIT))
@@ -43,3 +60,86 @@ class Sizes(Struct, frozen=True, kw_only=True):
             raise SetupError(f"cache_size ({cache}) must be at least max_seq_len ({context})")
         chunk = min(settings.chunk_size or (256 if on_cpu else 2048), cache)
         return cls(context=context, cache=cache, chunk=chunk, batch=settings.max_batch_size)
+
+    def fallbacks(self, settings: SteppingSettings) -> list["Sizes"]:
+        """Return these sizes, and then ever smaller ones to use if memory is short. A configured size never shrinks."""
+        if settings.cache_size:
+            return [self]
+        lengths = [self.context] if self.cache > self.context else []
+        length = self.context
+        while not settings.max_seq_len and length > SMALLEST_DEFAULT_CONTEXT:
+            length = max(length // 2, SMALLEST_DEFAULT_CONTEXT)
+            lengths.append(length)
+        return [self, *(structs.replace(self, context=n, cache=n, chunk=min(self.chunk, n)) for n in lengths)]
+
+    def log_choice(self, model_name: str, wanted: "Sizes") -> None:
+        """Log these sizes, as a warning if a lack of memory has made the context shorter than `wanted`."""
+        chosen = f"{model_name} has a context of {self.context} tokens and a cache of {self.cache} tokens"
+        if self.context < wanted.context:
+            _log.warning(
+                "%s, because a context of %d does not fit in the free memory. Set max_seq_len to choose it yourself.",
+                chosen,
+                wanted.context,
+            )
+        else:
+            _log.info("%s", chosen)
+
+
+def free_memory() -> int | None:
+    """Return the bytes of RAM that this process can still take, or None if psutil is not installed.
+
+    A container's limit counts too. Cached files count as free, because the kernel drops them when memory is needed.
+    """
+    try:
+        import psutil
+    except ImportError:
+        return None
+    free = int(psutil.virtual_memory().available)
+    for folder in _cgroup_folders("memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with suppress(OSError, ValueError):  # The files are of the other cgroup version, or the limit is "max".
+                unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                free = min(free, max(0, unused + cached))
+    return free
+
+
+def check_free_memory(least_gib: float, purpose: str) -> Check:
+    """Return an optional check, for `Backend.checks`, that at least this much RAM is free for `purpose`."""
+    free = free_memory()
+    if free is None:
+        return Check("free memory", False, "psutil is needed to measure it", "pip install psutil", optional=True)
+    passed = free >= least_gib * _GIB
+    detail = f"{free / _GIB:.1f} GiB of RAM" + ("" if passed else f", and {purpose} needs about {least_gib:g} GiB")
+    return Check("free memory", passed, detail, "close other programs, or raise the container's limit", optional=True)
+
+
+def cpu_quota() -> int | None:
+    """Return how many whole CPUs (at least 1) a container's quota allows this process, or None if it has no quota."""
+    quotas = []
+    for folder in _cgroup_folders("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # The files are of the other cgroup version, or the quota is "max".
+                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                if quota > 0:
+                    quotas.append(max(1, quota // period))
+    return min(quotas, default=None)
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's cgroup and of its ancestors, whose limits all apply. Some may not exist."""
+    try:
+        lines = (_ROOT / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        # Version 2 names no controllers and has one tree. Version 1 has a tree for each controller.
+        if not controllers or controller in controllers.split(","):
+            tree = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (tree / folder for folder in (group, *group.parents))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabby_core.api import Done
-from tabby_core.generation.stops import StopScanner
+from tabby_core.generation.stops import StopScanner, StopStrings
 from tests.support.client import calls_in, events_of, function_tool
 
 TOOLS = [function_tool("write", {"text": {"type": "string"}})]
@@ -80,7 +80,7 @@ def test_stop_strings_bind_the_answer_alone(client, backend):
 )
 def test_a_stop_string_cuts_at_the_same_place_however_the_text_is_chunked(text, stops, size):
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    scanner, kept = StopScanner(stops), ""
+    scanner, kept = StopScanner(StopStrings(stops)), ""
     for start in range(0, len(text), size):
         kept += "" if scanner.found else scanner.feed(text[start : start + size])
     assert kept + scanner.flush() == (text[: min(ends)[1]] if ends else text)

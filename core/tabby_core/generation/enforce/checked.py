@@ -155,7 +155,11 @@ class _CheckedChain(JobChain):
             self._add(event)
             self._has_text = self._has_text or (isinstance(event, Content) and not event.text.isspace())
             calls = self._calls
-            if calls and isinstance(event, CallEnd) and not await run_in_worker(partial(calls.passes, event)):
+            if (
+                calls
+                and isinstance(event, CallEnd)
+                and not await run_in_worker(partial(calls.passes, event), compiles_grammars=True)
+            ):
                 return False
         return True
 

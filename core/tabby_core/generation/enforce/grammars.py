@@ -1,20 +1,24 @@
 """Compiles the grammars that one request needs, and names the field that is at fault if one cannot be compiled."""
 
+import hashlib
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 import msgspec
+from cachetools import LRUCache, cached
 
 from tabby_core.api import ApiError, Constraint, Tool, ToolFormat
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.syntax.grammar import answers, calls
+from tabby_core.syntax.grammar.cache import GrammarCache
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import GrammarError
 
 _USUAL_FIELDS = {"json_schema": "response_format", "regex": "regex_pattern", "grammar": "grammar_string"}
+_answer_checkers = GrammarCache(BYTES)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
 
     replies, opener, begun_call = [], None, None
     if format_ and tools:
-        key = (msgspec.json.encode(tools), parallel)
+        key = (digest(tools), parallel)
         if needs.call_required or constraint:
             replies.append(
                 compile_("tools", ("forced", key), lambda: calls.forced_calls(format_, tools, parallel=parallel))
@@ -47,7 +51,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
         if has_free_text and is_promised:
             begun_call = compile_("tools", ("begun", key), lambda: calls.begun_call(format_, tools, parallel=parallel))
     if constraint and not needs.call_required:
-        answer_key = msgspec.json.encode(constraint)
+        answer_key = digest(constraint)
         replies.append(compile_(field_of(constraint), answer_key, lambda: answers.answer(constraint, format_)))
     if replies and needs.may_reason:
         opener = compile_("reasoning", "opener", lambda: answers.reasoning_opener(needs.opener, messages))
@@ -57,7 +61,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
 def answer_checker(constraint: Constraint) -> Grammar:
     """Return a grammar over bytes for checking an answer that was generated without masks."""
     with blaming(field_of(constraint)):
-        return _answer_checker(msgspec.json.encode(constraint))
+        return _answer_checkers.get(digest(constraint), lambda: answers.answer(constraint, ordered=False))
 
 
 def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
@@ -66,9 +70,15 @@ def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
         is_loosened(format_, tool)
 
 
+@cached(LRUCache(4096), key=lambda format_, tool: (format_, digest(tool)), lock=threading.Lock())
 def is_loosened(format_: ToolFormat, tool: Tool) -> bool:
     """Return whether the tool's schema has a mistake, for which the grammar allows more than the schema does."""
-    return _is_loosened(format_, msgspec.json.encode(tool))
+    return calls.has_slips(format_, tool)
+
+
+def digest(value: object) -> bytes:
+    """Return a short cache key for schemas, which may be megabytes long."""
+    return hashlib.blake2b(msgspec.json.encode(value)).digest()
 
 
 def field_of(constraint: Constraint) -> str:
@@ -83,13 +93,3 @@ def blaming(field: str) -> Iterator[None]:
         yield
     except GrammarError as error:
         raise ApiError(f"{field}: {error}", param=field, code="invalid_schema") from None
-
-
-@lru_cache(maxsize=64)
-def _answer_checker(constraint: bytes) -> Grammar:
-    return Grammar(BYTES, answers.answer(msgspec.json.decode(constraint, type=Constraint), ordered=False))
-
-
-@lru_cache(maxsize=1024)
-def _is_loosened(format_: ToolFormat, tool: bytes) -> bool:
-    return calls.has_slips(format_, msgspec.json.decode(tool, type=Tool))

@@ -7,6 +7,7 @@ reasoning passes its budget, and when a subclass finds that a part of the reply 
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec import structs
 
@@ -129,7 +130,7 @@ class JobChain:
         return None
 
     def _note_prompt(self, prompt_tokens: int | None, cached_tokens: int) -> None:
-        """The reply's usage reports the prompt of its first job."""
+        """Record the counts of the first job's prompt, which are those that the reply's usage reports."""
         if not self._earlier_tokens:
             self.output.prompt_tokens = prompt_tokens or self.output.prompt_tokens
             self.output.cached_tokens = cached_tokens or self.output.cached_tokens
@@ -161,7 +162,8 @@ class JobChain:
             return Done("length")
         prompt = job.prompt + so_far if isinstance(job.prompt, str) else job.prompt + ids
         whole = self._whole_reply_grammar
-        grammar = await run_in_worker(lambda: whole.after(self.in_prompt + so_far)) if whole else None
+        written = self.in_prompt + so_far
+        grammar = await run_in_worker(partial(whole.after, written), compiles_grammars=True) if whole else None
         self._inner = Output()
         job = structs.replace(job, prompt=prompt, max_tokens=left, constraint=next_job.constraint, grammar=grammar)
         await self.engine.submit(job, self._inner)

@@ -15,6 +15,7 @@ from tabby_core.syntax.grammar.export.gbnf import write_gbnf
 from tabby_core.syntax.grammar.export.lark_writer import write_lark
 from tabby_core.syntax.grammar.export.replies import ReplyGrammar
 from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.grammar.trial import try_in_child
 from tabby_core.syntax.literals import all_markers, markers_in
 
 logger = logging.getLogger(__name__)
@@ -22,8 +23,11 @@ logger = logging.getLogger(__name__)
 MAX_CONTINUED_CHARACTERS = 500_000
 
 # An agent sends the same tools with every request, so both the grammars and their texts are cached.
-_grammars: LRUCache[Hashable, ReplyGrammar] = LRUCache(16)
-_texts: LRUCache[Hashable, str] = LRUCache(64)
+# Each is bounded by the characters of its schemas or its text, which its memory follows.
+_CACHED_CHARACTERS = 1_000_000
+_ENTRY_COST = 20_000
+_grammars: LRUCache[Hashable, tuple[ReplyGrammar, int]] = LRUCache(_CACHED_CHARACTERS, lambda entry: _weight(entry[1]))
+_texts: LRUCache[Hashable, str] = LRUCache(_CACHED_CHARACTERS, lambda text: _weight(len(text)))
 _cache_lock = threading.Lock()
 
 
@@ -55,9 +59,9 @@ class WholeReplyGrammar:
             calls_in_reasoning=needs.calls_in_reasoning,
             stop_tokens=tuple(token for token in chat.stop_tokens if token != eos_token),
         )
-        key = (format_, msgspec.json.encode(vars(grammar) | {"format": None}))
+        fields = msgspec.json.encode(vars(grammar) | {"format": None})
         with _cache_lock:
-            self._grammar = _grammars.setdefault(key, grammar)
+            self._grammar, _ = _grammars.setdefault((format_, fields), (grammar, len(fields)))
 
     def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
         """Return the grammar of what may follow this start of the reply.
@@ -79,6 +83,12 @@ class WholeReplyGrammar:
             text = _texts.get(key)
         if text is None:
             text = write_gbnf(rest) if self._syntax == "gbnf" else write_lark(rest, self._tokens, self._markers)
+            if self._syntax == "lark":
+                try_in_child(text)  # the engine's llguidance would overflow its stack where ours does
             with _cache_lock:
                 _texts[key] = text
         return text
+
+
+def _weight(characters: int) -> int:
+    return min(characters + _ENTRY_COST, _CACHED_CHARACTERS)

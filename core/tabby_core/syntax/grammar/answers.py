@@ -1,19 +1,27 @@
-"""The grammars of what is no call: a constrained answer, and the opening of reasoning."""
+"""The grammars of the parts of a reply other than calls: a constrained answer, and the opening of reasoning."""
 
 import json
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
 
 from tabby_core.api import JSON, Constraint, Messages, ToolFormat
 from tabby_core.syntax.grammar.branches import Flattener
 from tabby_core.syntax.grammar.calls import LEAD
+from tabby_core.syntax.grammar.patterns import why_too_large
 from tabby_core.syntax.grammar.rules import GrammarError, Rules, literal
+from tabby_core.syntax.grammar.trial import to_lark
 from tabby_core.syntax.grammar.values import ValueRules
+
+MAX_GRAMMAR_CHARACTERS = 200_000
+
+# A short grammar can force a run of any length, which llguidance would work out in one step. The option comes last,
+# so that it overrides the client's own.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
 def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered: bool = True) -> str:
+    """Return the grammar of an answer, with the markup that the format puts around it."""
     header = trailer = ""
     if format_ and format_.messages:
         header = literal(format_.messages.content + format_.messages.body)
@@ -25,18 +33,22 @@ def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered
     if constraint.kind == "json_schema":
         return _json_answer(constraint.value, constraint.strict, header or f"{trailer} {LEAD}", trailer, ordered)
     if constraint.kind == "regex":
+        if reason := why_too_large(str(constraint.value)):
+            raise GrammarError(reason)
         pattern = str(constraint.value).removeprefix("^")
         pattern = pattern if pattern.endswith("\\$") else pattern.removesuffix("$")
         return f"start: {header} /{llguidance.regex_to_lark(pattern, 'd')}/ {trailer if header else ''}"
-    try:
-        lark = any_to_lark(str(constraint.value))
-    except Exception as error:  # the converter has no error type of its own
-        raise GrammarError(f"it is not valid GBNF: {error}") from None
+    lark = _as_lark(str(constraint.value))
     if not header:
-        return json.dumps({"grammars": [{"lark_grammar": lark}]})
-    return json.dumps(
-        {"grammars": [{"lark_grammar": f"start: {header} @answer {trailer}"}, {"name": "answer", "lark_grammar": lark}]}
-    )
+        return json.dumps({"grammars": [{"lark_grammar": lark + _NO_FORCING}]})
+    outer = f"start: {header} @answer {trailer}{_NO_FORCING}"
+    return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": lark}]})
+
+
+def _as_lark(grammar: str) -> str:
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise GrammarError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+    return to_lark(grammar)
 
 
 def reasoning_opener(opener: str, messages: Messages | None) -> str:

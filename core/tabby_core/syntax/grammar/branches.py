@@ -14,6 +14,7 @@ from tabby_core.api import JsonObject
 from tabby_core.syntax.grammar.patterns import may_match
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.schema import ANY, is_same_value, resolve, type_of
+from tabby_core.worker_task import checkpoint
 
 MAX_BRANCHES = 2048
 
@@ -53,13 +54,18 @@ def _both(first: Any, second: Any) -> JsonObject:
     return {"allOf": [first, second]}
 
 
+def _is_among(value: Any, values: list[Any]) -> bool:
+    checkpoint()
+    return any(is_same_value(value, other) for other in values)
+
+
 _MERGE: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max),
     **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min),
     **dict.fromkeys(("items", "additionalProperties"), _both),
     "type": operator.and_,
     "required": operator.add,
-    "enum": lambda first, second: [value for value in first if any(is_same_value(value, other) for other in second)],
+    "enum": lambda first, second: [value for value in first if _is_among(value, second)],
     SIBLINGS: operator.or_,
 }
 
@@ -95,7 +101,7 @@ class Flattener:
         )
 
     def branches(self, schema: Any) -> list[JsonObject]:
-        """Each has a `type` that is one name, or an `enum`. No branch means that no value is valid."""
+        """Return the schema's branches, each with one `type` or an `enum`. If there are none, no value is valid."""
         branches = []
         for merged in self._flatten(schema, ()):
             flat = _with_open_parts(merged) if OPEN in merged else merged
@@ -111,6 +117,7 @@ class Flattener:
         return branches
 
     def _flatten(self, schema: Any, references: tuple[str, ...]) -> list[JsonObject]:
+        checkpoint()
         if isinstance(schema, bool):
             return [{"type": ANY}] if schema else []
         schema = self._checked(schema)
@@ -256,6 +263,7 @@ def is_within(number: float, bounds: JsonObject) -> bool:
 
 def meets_own_keywords(value: Any, flat: JsonObject) -> bool:
     """Return whether a value has one of the set of types in `flat`, and keeps to its bounds, lengths and pattern."""
+    checkpoint()
     type_ = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
     if type_ not in flat["type"]:
         return False
@@ -267,18 +275,37 @@ def meets_own_keywords(value: Any, flat: JsonObject) -> bool:
 
 
 def _are_disjoint(options: list[list[JsonObject]]) -> bool:
+    if _have_distinct_tags([flat for option in options for flat in option]):
+        return True
     return all(_differ(a, b) for first, second in combinations(options, 2) for a in first for b in second)
 
 
+def _have_distinct_tags(flats: list[JsonObject]) -> bool:
+    """Return whether one constant tells all these apart. That is the usual case, and needs no comparing of pairs."""
+    shared = set.intersection(*(set(flat.get("required", ())) for flat in flats)) if flats else set()
+    candidates = [[flat.get("enum", []) for flat in flats]]
+    candidates += ([_constants(flat.get("properties", {}).get(key)) for flat in flats] for key in shared)
+    for tags in candidates:
+        values = [value for tag in tags for value in tag]
+        if (
+            all(tags)
+            and not any(isinstance(value, list | dict) for value in values)
+            and len(set(values)) == len(values)
+        ):
+            return True
+    return False
+
+
 def _differ(first: JsonObject, second: JsonObject) -> bool:
-    """By type, by enum, or by a required property that is a constant."""
+    """Return whether two branches differ by type, by enum, or by a required property that is a constant."""
+    checkpoint()
     if not first["type"] & second["type"]:
         return True
     if "enum" in first and "enum" in second:
-        return not any(value in second["enum"] for value in first["enum"])
+        return not any(_is_among(value, second["enum"]) for value in first["enum"])
     shared = set(first.get("required", ())) & set(second.get("required", ()))
     pairs = [[_constants(flat.get("properties", {}).get(key)) for flat in (first, second)] for key in shared]
-    return any(a and b and not any(value in b for value in a) for a, b in pairs)
+    return any(a and b and not any(_is_among(value, b) for value in a) for a, b in pairs)
 
 
 def _constants(schema: Any) -> list[Any]:

@@ -48,7 +48,7 @@ LEAD = r"/[ \n]{1,4}/?"  # between reasoning and what follows it
 
 
 def forced_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, portable: bool = False) -> str:
-    """All the calls of a reply, and nothing else."""
+    """Return the grammar of a reply that has calls and nothing else."""
     builder = _CallRules(format_, tools, lenient=False, portable=portable)
     parallel = parallel and format_.parallel
     block = builder.block(parallel, headers=True)
@@ -60,7 +60,7 @@ def forced_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, 
 
 
 def begun_call(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, portable: bool = False) -> str:
-    """One block, from its first marker, or from its header if only that names the tool."""
+    """Return the grammar of one block of calls, from its first marker, or its header if only that names the tool."""
     builder = _CallRules(format_, tools, lenient=True, portable=portable)
     block = builder.block(parallel, headers=format_.named_by_header)
     if not calls_end_the_reply(format_):
@@ -135,7 +135,7 @@ class _CallRules:
         return " ".join(filter(None, (self.markup(), empty_answer, lead)))
 
     def markup(self) -> str:
-        """Each marker may come once, in the format's order."""
+        """Return the symbols for the format's markup, in which each marker may come once, in the format's order."""
         return " ".join(f"({self._marker(text)})?" for text in self._format.markup)
 
     def _call(self, tool: Tool) -> str:
@@ -146,7 +146,7 @@ class _CallRules:
         return self.rules.rule([self._parts(call.head, tool), arguments, self._parts(call.tail)])
 
     def _arguments(self, tool: Tool) -> str:
-        """Unless the tool is strict, each attempt that fails is followed by a looser one."""
+        """Return the rule for a tool's arguments. Unless the tool is strict, a schema that fails is loosened."""
         schema = tool.parameters or {"properties": {}}
         slips: list[str] = []
         for attempted, rescues in ((schema, False), (schema, True), ({"type": "object"}, False)):
@@ -235,7 +235,7 @@ class _CallRules:
         return " ".join(filter(None, symbols))
 
     def _marker(self, text: str) -> str:
-        """Layout is a lexeme of its own: the lexer is greedy, and never goes back."""
+        """Return the symbols for a literal. Its whitespace is a lexeme of its own, as the lexer never goes back."""
         core = text.strip()
         if self._lenient:
             return core and self.rules.terminal(SPACE, literal(core))
@@ -244,7 +244,7 @@ class _CallRules:
 
 
 def _variants(parts: Iterable[Part]) -> list[list[Part]]:
-    """The parts with each `Maybe` taken and left out."""
+    """Return each way to write the parts, with every `Maybe` either written or left out."""
     variants: list[list[Part]] = [[]]
     for part in parts:
         endings = [[], *_variants(part.parts)] if isinstance(part, Maybe) else [[part]]

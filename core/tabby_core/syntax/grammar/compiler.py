@@ -1,16 +1,13 @@
 """Compiles grammars for one model's vocabulary."""
 
-import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
 
-from cachetools import LRUCache, cached
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tabby_core.api import Tokenizer
+from tabby_core.syntax.grammar.cache import GrammarCache
 from tabby_core.syntax.grammar.masks import Masks
 from tabby_core.syntax.grammar.matcher import Grammar, Matcher
-
-CACHED_GRAMMARS = 64
 
 
 class _Table:
@@ -44,18 +41,11 @@ class GrammarCompiler:
         table = _Table(tokenizer, {*banned_ids, *stop_ids}, stop_ids[0])
         self.masks = Masks(tokenizer.pieces, stop_ids)
         self.encode = table.__call__
-        vocabulary = LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids))
-
-        # The condition makes simultaneous requests for one key wait for a single compilation.
-        @cached(LRUCache(CACHED_GRAMMARS), key=lambda key, _source: key, condition=threading.Condition())
-        def compile_once(_key: Hashable, source: Callable[[], str]) -> Grammar:
-            return Grammar(vocabulary, source())
-
-        self._compile_once = compile_once
+        self._cache = GrammarCache(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids)))
 
     def compile(self, key: Hashable, source: Callable[[], str]) -> Grammar:
         """Return the grammar that is cached under this key, or compile what `source` returns, which blocks."""
-        return self._compile_once(key, source)
+        return self._cache.get(key, source)
 
     def after(self, grammar: Grammar, text: str) -> Matcher | None:
         """Return a matcher that has read this text, or None if the grammar forbids the text."""

@@ -16,7 +16,7 @@ _EXPONENTS = [
 
 
 def scientific_numbers(bounds: JsonObject) -> str:
-    """A terminal, or the empty string if there is no such number."""
+    """Return the terminal for such numbers within the bounds, or the empty string if there are none."""
     return "" if "multipleOf" in bounds else _terminal(tuple(bounds.items()))
 
 

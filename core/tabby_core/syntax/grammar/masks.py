@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 
 class Masks:
+    """Makes and caches the masks for one vocabulary. `GrammarCompiler` makes it, and the engine's thread uses it."""
+
     def __init__(self, pieces: Sequence[bytes], stop_ids: Iterable[int]) -> None:
         self._pieces = pieces
         self.size = (len(self._pieces) + 31) // 32 * 4  # in bytes

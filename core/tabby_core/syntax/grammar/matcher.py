@@ -8,20 +8,12 @@ cases apart, and replace a broken lexer, so that one request's failure never cha
 import threading
 from collections.abc import Sequence
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.grammar.trial_child import LIMITS
 
 BYTES = LLTokenizer("byte")  # a vocabulary in which each byte is a token
-
-# With llguidance's default fuel for one step, the lexer fails at the first tool name among 175 tools.
-LIMITS = LLParserLimits(
-    max_items_in_row=20_000,
-    initial_lexer_fuel=10_000_000,
-    step_lexer_fuel=10_000_000,
-    step_max_items=200_000,
-    verbose_errors=False,
-)
 
 
 class Grammar:
@@ -29,6 +21,7 @@ class Grammar:
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
         """Compile the Lark source, which blocks. Raise `GrammarError` if no text can begin under it."""
+        self.size = 0  # about how many bytes it takes, if a cache has had that measured
         self._vocabulary = vocabulary
         self._source = source
         self._lock = threading.Lock()

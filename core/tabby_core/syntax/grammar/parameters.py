@@ -70,7 +70,7 @@ class ParameterRules:
         return self._values.members(branch, member, lambda key: [key], self._free_key, "")
 
     def _value(self, schema: Any, types: ParameterTypes, key: str) -> str | None:
-        """A value from its opener to its closer."""
+        """Return the rule for a value, from its opening tag to its closing tag."""
         tags, rules, values = self._tags, self._rules, self._values
         branches = values.flattener.branches(schema)
         strings = [
@@ -116,7 +116,7 @@ class ParameterRules:
         )
 
     def _split(self, branch: JsonObject) -> tuple[list[str], list[str]]:
-        """The members of an enum that are raw text, and the spellings of the others."""
+        """Return the members of an enum that are raw text, and the spellings of the others."""
         if branch["type"] != "enum":
             return [], self._values.spellings(branch)
         others = [value for value in branch["enum"] if not isinstance(value, str)]

@@ -1,4 +1,4 @@
-"""A schema's pattern may match anywhere unless it is anchored; a lexer's matches the whole text."""
+"""Turns a schema's pattern, which may match anywhere in a string, into a lexer's, which must match all of it."""
 
 import re
 from functools import lru_cache
@@ -6,14 +6,45 @@ from functools import lru_cache
 import llguidance
 
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
-from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.grammar.rules import MAX_FORCED_CHARACTERS, GrammarError
 
+MAX_PATTERN_CHARACTERS = 60_000
+MAX_PATTERN_ATOMS_IN_A_ROW = 2000  # llguidance recurs over them
+
+_COUNTED_ATOM = re.compile(r"\\[a-zA-Z]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{[\d\s]+(?:,[\d\s]*)?\}|.", re.DOTALL)
 _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _ANYTHING = "(?s:.*)"
 
 
+def why_too_large(pattern: str) -> str:
+    """Return why llguidance must not be given this pattern, or the empty string if it may."""
+    if len(pattern) > MAX_PATTERN_CHARACTERS:
+        return f"it has more than {MAX_PATTERN_CHARACTERS} characters"
+    # Each open group has the characters that its past alternatives require, and those of each part of the present one.
+    groups: list[tuple[list[int], list[int]]] = [([], [])]
+    for atom in _COUNTED_ATOM.findall(f"({pattern})"):
+        alternatives, parts = groups[-1]
+        if atom == "(":
+            groups.append(([], []))
+        elif atom == "|":
+            alternatives.append(sum(parts))
+            parts.clear()
+        elif atom == ")" and len(groups) > 1:
+            groups.pop()
+            groups[-1][1].append(max([*alternatives, sum(parts)]))
+        elif len(atom) > 1 and atom[0] == "{" and parts:
+            parts[-1] *= max(int("0" + "".join(atom.partition(",")[0].strip("{}").split())[:12]), 1)
+        elif atom not in "?*+^$:":
+            parts.append(1)
+        if len(groups[-1][1]) > MAX_PATTERN_ATOMS_IN_A_ROW:
+            return f"it has more than {MAX_PATTERN_ATOMS_IN_A_ROW} parts in a row"
+        if groups[-1][1] and groups[-1][1][-1] > MAX_FORCED_CHARACTERS:
+            return f"it requires more than {MAX_FORCED_CHARACTERS} characters"
+    return ""
+
+
 def search_pattern(pattern: str) -> str:
-    """The terminal for the texts in which the pattern is found. An anchor binds only its own alternative."""
+    """Return the terminal for the texts in which the pattern is found. An anchor binds only its own alternative."""
     alternatives: list[list[str]] = [[]]
     depth = 0
     for atom in _ATOM.findall(pattern):
@@ -39,7 +70,10 @@ def pattern_without(tag: str) -> str:
 
 
 def may_match(pattern: str, text: str) -> bool:
-    """True also if the pattern cannot be compiled. Not by `re`, which a client's pattern could keep busy for ever."""
+    """Return whether the pattern is found in the text, or cannot be compiled.
+
+    llguidance matches it, because a client's pattern could keep Python's `re` busy for ever.
+    """
     try:
         return _grammar(pattern).accepts(text)
     except GrammarError:
@@ -54,4 +88,6 @@ def _whole(atoms: list[str]) -> str:
 
 @lru_cache(maxsize=64)
 def _grammar(pattern: str) -> Grammar:
+    if reason := why_too_large(pattern):
+        raise GrammarError(reason)
     return Grammar(BYTES, f"start: {search_pattern(pattern)}")

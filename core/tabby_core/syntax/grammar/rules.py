@@ -5,7 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
+from tabby_core.worker_task import checkpoint
+
 MAX_RULES = 50_000
+# llguidance works out a run of forced characters all at once, on the engine's thread and with no limit of its own.
+MAX_FORCED_CHARACTERS = 10_000
 
 _PARAMETER_BITS = 64  # llguidance lets a rule carry this much state
 _COUNTER_BITS = 16
@@ -16,8 +20,8 @@ SPACE = r"/[ \t\r\n]{0,40}/"  # bounded, or a model can loop on it
 SOME_SPACE = r"/[ \t\r\n]{1,40}/"
 NOTHING = '""'
 
-# Ends what is forbidden, as its complement is plainly empty. That of ANY_TEXT is all invalid UTF-8, and the lexer runs
-# out of fuel in proving that no text of a bounded length is among it.
+# A forbidden pattern ends with ANY_BYTES, and not with ANY_TEXT. The complement of ANY_TEXT is all invalid UTF-8, and
+# the lexer runs out of fuel in proving that no text of a bounded length is among it.
 ANY_BYTES = r"(~/[^\s\S]/)"
 
 
@@ -30,6 +34,8 @@ class GrammarTooLargeError(GrammarError):
 
 
 def literal(text: str) -> str:
+    if len(text) > MAX_FORCED_CHARACTERS:
+        raise GrammarError(f"it has a key or constant of more than {MAX_FORCED_CHARACTERS} characters")
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -43,7 +49,7 @@ def either(options: Iterable[str]) -> str:
 
 
 def without(body: str, forbidden: Iterable[str]) -> str:
-    """Text that matches `body` and holds none of these."""
+    """Return the terminal for text that matches `body` and holds none of these."""
     return f"({body} & ~({ANY_TEXT} {either(forbidden)} {ANY_BYTES}))"
 
 
@@ -74,13 +80,17 @@ class Rules:
         return self._names[leaf]
 
     def reserve(self) -> str:
+        checkpoint()
         self._count += 1
         if self._count > MAX_RULES:
             raise GrammarTooLargeError(f"it needs more than {MAX_RULES} rules")
         return f"r{self._count}"
 
     def rule(self, *options: Sequence[str], name: str = "") -> str:
-        """Each option is a sequence of symbols, in which a rule that must occur stands as an item of its own."""
+        """Add a rule and return its name. Each option is a list of symbols.
+
+        A rule that must occur has to be an item of its own in that list, so that endless rules can be found.
+        """
         body = " | ".join(" ".join(filter(None, option)) or NOTHING for option in options)
         # llguidance takes 65,000 symbols, and many tools have parameters in common.
         if not name and f": {body}" in self._names:
@@ -93,7 +103,10 @@ class Rules:
     def members(
         self, members: Sequence[tuple[str, bool]], extra: str, separator: str, *, ordered: bool, strict: bool
     ) -> str:
-        """Each member at most once, and each required one (True) once, among any number of `extra`."""
+        """Return the rule for an object's members, each of which comes with whether it is required.
+
+        A member may occur once, and any number of `extra` members may stand among them.
+        """
         if not members:
             return self.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
         if ordered:
@@ -193,6 +206,7 @@ def _check_finite(endless: dict[str, list[Sequence[str]]]) -> None:
     while endless:
         before = len(endless)
         for name, options in list(endless.items()):
+            checkpoint()
             if any(all(symbol not in endless for symbol in option) for option in options):
                 del endless[name]
         if len(endless) == before:

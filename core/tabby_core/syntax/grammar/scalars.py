@@ -7,8 +7,11 @@ import llguidance
 
 from tabby_core.api import JsonObject
 from tabby_core.syntax.grammar.branches import BOUNDS, Flattener
-from tabby_core.syntax.grammar.patterns import search_pattern
-from tabby_core.syntax.grammar.rules import ANY_TEXT
+from tabby_core.syntax.grammar.patterns import search_pattern, why_too_large
+from tabby_core.syntax.grammar.rules import ANY_TEXT, MAX_FORCED_CHARACTERS
+from tabby_core.worker_task import checkpoint
+
+MAX_COUNTED_CHARACTERS = 1_000_000  # schemas use a `maxLength` from here up to mean no limit
 
 INTEGER = "/-?(0|[1-9][0-9]{0,39})/"
 # Only a number with one digit before its point may have a large exponent, or it could overflow to infinity.
@@ -48,7 +51,7 @@ _OPTIONS = {"x-guidance": {"whitespace_flexible": False, "json_allowed_escapes":
 
 
 def quoted_string(quote: str, lengths: JsonObject, *, raw_newlines: bool = False) -> str:
-    """A string in quotes, with backslash escapes."""
+    """Return the terminal for a string in quotes, with backslash escapes."""
     count = f"{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}" if lengths else "*"
     plain = rf"[^{quote}\\\x00-\x1f]" + (r"|[\n\t]" if raw_newlines else "")
     slash = "" if lengths else r"\/"  # one character in JSON, and two in Python
@@ -57,13 +60,21 @@ def quoted_string(quote: str, lengths: JsonObject, *, raw_newlines: bool = False
 
 
 def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | None:
-    """The constraints on a string that can be enforced, or None if no string meets them."""
+    """Return the constraints on a string that can be enforced, or None if no string meets them."""
     keywords: JsonObject = {key: branch[key] for key in ("minLength", "maxLength", "pattern") if key in branch}
     if "pattern" not in keywords and branch.get("format") in FORMAT_PATTERNS:
         keywords["pattern"] = f"^({FORMAT_PATTERNS[branch['format']]})$"
     if keywords.get("minLength", 0) > keywords.get("maxLength", float("inf")):
         return None
+    if keywords.get("maxLength", 0) >= MAX_COUNTED_CHARACTERS:
+        del keywords["maxLength"]
+    if keywords.get("minLength", 0) > MAX_FORCED_CHARACTERS:
+        flattener.slip(f"'minLength' is over {MAX_FORCED_CHARACTERS}")
+        del keywords["minLength"]
+    if reason := why_too_large(keywords.get("pattern", "")):
+        flattener.unsupported("pattern", f" as {keywords.pop('pattern')!r:.80}, because {reason}")
     if "pattern" in keywords:
+        checkpoint(now=True)
         # A pattern and a length together may be too much for llguidance's own strings. A terminal still holds them.
         pattern = keywords["pattern"]
         if "nsatisfiable" in _error_in(f"%json {leaf('string', keywords)}"):
@@ -99,7 +110,7 @@ def leaf(type_: str, keywords: JsonObject) -> str:
 
 
 def bare_text(keywords: JsonObject) -> str:
-    """A constrained string, with no quotes or escapes."""
+    """Return the terminal for a constrained string, with no quotes or escapes."""
     parts = [ANY_TEXT]
     if "minLength" in keywords or "maxLength" in keywords:
         parts = [f"/(?s:.){{{keywords.get('minLength', 0)},{keywords.get('maxLength', '')}}}/"]
@@ -108,7 +119,7 @@ def bare_text(keywords: JsonObject) -> str:
     return "(" + " & ".join(parts) + ")"
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _error_in(symbol: str) -> str:
     is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {symbol}")
     return messages[0] if is_error else ""

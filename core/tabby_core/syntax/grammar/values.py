@@ -70,7 +70,7 @@ class ValueRules:
         return self.rules.terminal(either(map(literal, self.spellings(branch))))
 
     def spellings(self, branch: JsonObject) -> list[str]:
-        """Each way to write each value of an enum, a boolean or null."""
+        """Return each way to write each value of an enum, a boolean or null."""
         values = _ALL_VALUES.get(branch["type"]) or branch["enum"]
         texts = []
         for value in values:
@@ -83,7 +83,7 @@ class ValueRules:
         return texts
 
     def punctuation(self, mark: str, *, spaced: bool = False) -> str:
-        """Layout belongs to the marks, so that no two lexemes compete for a space."""
+        """Return the terminal for a mark and the whitespace around it, so that no two lexemes compete for a space."""
         if self.lenient:
             return self.rules.terminal(SPACE, literal(mark), "" if mark in ")]}" else SPACE)
         return self.rules.terminal(literal(mark), '" "?' if spaced and not self.spelling.compact else "")
@@ -160,7 +160,7 @@ class ValueRules:
         )
 
     def _quoted_keys(self, *, any_escape: bool) -> list[str]:
-        """With an escape such as \\u0061, a free key could spell a declared one."""
+        """Return the terminals for undeclared keys. With `any_escape`, such a key could spell a declared one."""
         if quote := self.spelling.raw_quote and literal(self.spelling.raw_quote):
             return [f"({quote} {without(ANY_TEXT, [quote])} {quote})"]
         if any_escape:

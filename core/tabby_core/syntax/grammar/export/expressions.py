@@ -15,6 +15,8 @@ from functools import cached_property
 from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
+from tabby_core.worker_task import checkpoint
+
 LAST_CODE_POINT = 0x10FFFF
 
 Ranges = tuple[tuple[int, int], ...]  # sorted and disjoint, with both ends included
@@ -40,6 +42,7 @@ class Expression(ABC):
         for letter in text:
             known = expression._derivatives
             if letter not in known:
+                checkpoint()
                 known[letter] = expression._derive(letter)
             expression = known[letter]
         return expression

@@ -4,10 +4,12 @@ Both match a special token by its text. GBNF has no intersection or complement, 
 for each state. Where a count is too large for that or for llama-server, the bound is left out.
 """
 
+import threading
 from collections import deque
-from functools import lru_cache
 
-from tabby_core.syntax.grammar.export.automata import Automaton, automaton
+from cachetools import LRUCache, cached
+
+from tabby_core.syntax.grammar.export.automata import MAX_STATES, Automaton, automaton
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_TEXT,
     LAST_CODE_POINT,
@@ -99,7 +101,7 @@ class _Writer:
         return self._states[next(iter(states))] if states else _NO_MATCH
 
 
-@lru_cache(maxsize=256)
+@cached(LRUCache(10 * MAX_STATES, getsizeof=lambda states: len(states) + 20), lock=threading.Lock())
 def _bounded_automaton(expression: Expression) -> Automaton:
     try:
         return automaton(expression)

@@ -32,6 +32,7 @@ from tabby_core.syntax.grammar.export.expressions import (
     repeat,
     sequence,
 )
+from tabby_core.worker_task import checkpoint
 
 _NO_MATCH = r"/[^\s\S]/"
 
@@ -116,6 +117,7 @@ class _Writer:
 
         A literal always has its tokens. Text of any length, such as a string's content, may hold the markers in `free`.
         """
+        checkpoint()
         plain, cuts = body, []
         match body:
             case Text(text) if found := [token for token in self._tokens if token in text]:

@@ -29,7 +29,7 @@ class _UnsupportedError(Exception):
     pass
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def regex(pattern: str) -> Expression:
     """Return the texts that match the whole pattern, which is in llguidance's syntax.
 

@@ -1,0 +1,114 @@
+"""Runs a function in a child process that exchanges messages with its parent, so that a crash there spares the server.
+
+`multiprocessing` is not used, because its children import the parent's main module again, and a program that embeds
+the server may not allow for that. Messages are pickled, and go through the child's standard input and output.
+"""
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as m; m.run_as_child()"
+_PR_SET_PDEATHSIG = 1
+
+
+class ChildLostError(Exception):
+    """The process at the other end has exited."""
+
+
+class Channel:
+    """One end of the connection. Any thread may send, and one thread at a time may receive."""
+
+    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._send_lock = threading.Lock()
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        try:
+            with self._send_lock:
+                self._writer.write(data)
+                self._writer.flush()
+        except OSError:
+            raise ChildLostError from None
+
+    def receive(self) -> Any:
+        try:
+            return pickle.load(self._reader)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise ChildLostError from None
+
+    def close(self) -> None:
+        for stream in (self._reader, self._writer):
+            with suppress(OSError):
+                stream.close()
+
+
+class ChildProcess(Channel):
+    """The parent's end. `main` must be a function at the top of a module, and gets the child's end."""
+
+    def __init__(self, main: Callable[[Channel], None], shared_files: Sequence[int] = ()) -> None:
+        # The child has a session of its own, so that Ctrl+C in a terminal reaches only the server.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=shared_files,
+            start_new_session=True,
+        )
+        assert self._process.stdin
+        assert self._process.stdout
+        super().__init__(self._process.stdout, self._process.stdin)
+        self.pid = self._process.pid
+        self.send(sys.path)
+        self.send((main, os.getpid()))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        """End the child at once. Any thread may call this, and a `receive` that is waiting then fails."""
+        self._process.kill()
+
+    def end(self) -> str:
+        """Kill the child if it still runs, wait for it, and return how it ended, in words."""
+        self.kill()
+        status = self._process.wait()
+        self.close()
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+
+
+def die_with_parent_thread() -> None:
+    """On Linux, have the kernel kill this child when the thread that started it ends, even if the child is stuck."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def run_as_child() -> None:
+    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # native libraries print to standard output, which must not reach the channel
+    # A service manager signals every process of the service, but the server still needs this one while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(ChildLostError):
+        main, parent = channel.receive()
+        threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
+        main(channel)
+    os._exit(0)
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    while sys.platform == "win32" or os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

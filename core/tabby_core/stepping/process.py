@@ -1,0 +1,171 @@
+"""Runs a `Runner` in a child process, so that a crash in native code ends only that model's open requests.
+
+The calls go through a pipe, and the logits come back through shared memory. Scheduling, sampling and grammars stay in
+the server. The child's log records and its progress in loading are passed on to the server.
+"""
+
+import logging
+import mmap
+import os
+import pkgutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tabby_core.api import EngineError, Progress, SetupError
+from tabby_core.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
+from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
+
+_ATTRIBUTES = ("sizes", "vocab_size", "device", "rewinds", "shares_copies")
+
+
+class ProcessRunner(Runner):
+    """Stands in for the runner that `load(*arguments, progress)` makes in a new process. The engine's thread makes it.
+
+    `load` is a function or class at the top of a module, or its name as "module:name". With a name, the server never
+    imports that module. The arguments must be picklable.
+    """
+
+    def __init__(self, load: str | Callable[..., Runner], *arguments: object, progress: Progress) -> None:
+        self._progress = progress
+        self._child: ChildProcess | None = None
+        self._ending = "was closed"
+        with (
+            os.fdopen(os.memfd_create("logits"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file
+        ):
+            self._child = ChildProcess(_serve, [file.fileno()])
+            try:
+                vars(self).update(self._call(load, arguments, file.fileno(), _log_levels()))
+                self._logits = _rows(file.fileno(), self)
+            except BaseException as error:
+                self.close()
+                if isinstance(error, RunnerLostError):
+                    raise SetupError(f"the engine's process {self._ending} while it loaded the model") from None
+                raise
+        self.pid = self._child.pid
+        logging.getLogger(__name__).info("The model runs in process %d", self.pid)
+
+    def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+        return list(self._logits[: self._call("forward", feeds)])
+
+    def truncate(self, slot: int, length: int) -> None:
+        self._call("truncate", slot, length)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._call("copy", source, target, length)
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        return bool(self._call("can_rewind", slot, length))
+
+    def check(self) -> None:
+        self._call("check")
+
+    def abort(self) -> None:
+        if child := self._child:
+            child.kill()
+
+    def close(self) -> None:
+        """The child is simply killed, since it holds nothing that must be saved."""
+        child, self._child = self._child, None
+        if child:
+            self._ending = child.end()
+
+    def _call(self, *message: object) -> Any:
+        try:
+            if self._child is None:
+                raise ChildLostError
+            self._child.send(message)
+            while True:
+                match self._child.receive():
+                    case ("result", result):
+                        return result
+                    case ("error", error):
+                        raise error
+                    case ("progress", done, total):
+                        self._progress(done, total)
+                    case ("log", name, level, text):
+                        logging.getLogger(name).log(level, "%s", text)
+        except ChildLostError:
+            self.close()
+            raise RunnerLostError(f"the engine's process {self._ending}") from None
+
+
+class _LogForwarder(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._channel.send(("log", record.name, record.levelno, self.format(record)))
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
+    return {logger.name: logger.level for logger in loggers if isinstance(logger, logging.Logger) and logger.level}
+
+
+def _rows(file: int, runner: Runner) -> Logits:
+    """Map the shared file as one row of logits for each slot, which is more than a pass can want."""
+    size = runner.sizes.slots * runner.vocab_size * np.float32().itemsize
+    os.ftruncate(file, size)
+    return np.frombuffer(mmap.mmap(file, size), np.float32).reshape(-1, runner.vocab_size)
+
+
+def _serve(channel: Channel) -> None:
+    """Run in the child: load the runner, and then answer calls until the server goes."""
+    die_with_parent_thread()
+    load, arguments, file, levels = channel.receive()
+    logging.root.addHandler(_LogForwarder(channel))
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    try:
+        runner = load_runner(load, *arguments, progress=lambda done, total: channel.send(("progress", done, total)))
+        logits = _rows(file, runner)
+    except Exception as error:
+        channel.send(("error", SetupError(str(error) if isinstance(error, SetupError) else _describe(error))))
+        return
+    _prefer_for_oom_killer()
+    channel.send(("result", {name: getattr(runner, name) for name in _ATTRIBUTES}))
+    while True:
+        method, *arguments = channel.receive()
+        try:
+            result = getattr(runner, method)(*arguments)
+            if method == "forward":
+                for index, row in enumerate(result):
+                    logits[index] = row
+                result = len(result)
+        except Exception as error:
+            logging.getLogger(__name__).exception("The model failed in %s", method)
+            channel.send(("error", EngineError(f"generation failed: {_describe(error)}")))
+        else:
+            channel.send(("result", result))
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _prefer_for_oom_killer() -> None:
+    """When memory runs out, Linux is to end this process and not the server."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("500")
+
+
+def load_runner(load: str | Callable[..., Runner], *arguments: object, progress: Progress) -> Runner:
+    """Make the runner in this process, from the same arguments that `ProcessRunner` takes."""
+    runner: Runner = (pkgutil.resolve_name(load) if isinstance(load, str) else load)(*arguments, progress)
+    return runner
+
+
+def runner_loader(
+    load: str | Callable[..., Runner], *arguments: object, progress: Progress, isolate: bool
+) -> Callable[[], Runner]:
+    """Return what `SteppingEngine` takes. Windows cannot share the logits in this way, so it never isolates."""
+    make = ProcessRunner if isolate and sys.platform != "win32" else load_runner
+    return partial(make, load, *arguments, progress=progress)

@@ -1,0 +1,37 @@
+"""Keeps compiled grammars, up to a bound on their memory. An agent sends the same tools with every request."""
+
+import threading
+from collections.abc import Callable, Hashable
+
+from cachetools import LRUCache, cached
+from llguidance import LLTokenizer
+
+from tabby_core.syntax.grammar.matcher import Grammar
+from tabby_core.syntax.grammar.trial import try_in_child
+
+CACHED_BYTES = 128 * 2**20
+
+_BYTES_FOR_MASKS = 2 * 2**20  # a grammar grows as its lexer meets new text
+_BYTES_PER_CHARACTER = 50  # of the source, where the child cannot measure its memory
+
+
+class GrammarCache:
+    """The grammars that are compiled for one vocabulary. Any worker thread may use it."""
+
+    def __init__(self, vocabulary: LLTokenizer) -> None:
+        self._grammars: LRUCache[Hashable, Grammar] = LRUCache(CACHED_BYTES, lambda grammar: grammar.size)
+
+        # The condition makes simultaneous requests for one key wait for a single compilation.
+        @cached(self._grammars, key=lambda key, _write: key, condition=threading.Condition())
+        def compile_once(_key: Hashable, write_source: Callable[[], str]) -> Grammar:
+            source = write_source()
+            size = max(try_in_child(source), len(source) * _BYTES_PER_CHARACTER)
+            grammar = Grammar(vocabulary, source)
+            grammar.size = min(size + _BYTES_FOR_MASKS, CACHED_BYTES)
+            return grammar
+
+        self._compile_once = compile_once
+
+    def get(self, key: Hashable, write_source: Callable[[], str]) -> Grammar:
+        """Return the grammar that is cached under this key, or else compile the source, which blocks."""
+        return self._compile_once(key, write_source)
