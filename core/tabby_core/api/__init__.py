@@ -1,6 +1,6 @@
 """All that a plugin may import. Names here keep their meaning and signature in every later release."""
 
-from tabby_core.api.backends import Backend, BackendSettings, Controller, Engine, Job, Progress
+from tabby_core.api.backends import Backend, BackendSettings, Check, Controller, Engine, Job, Progress
 from tabby_core.api.blocks import refuse_first_media, text_of_block
 from tabby_core.api.errors import ApiError, ContextOverflowError, EngineError, SetupError, invalid_field
 from tabby_core.api.events import (
@@ -72,6 +72,7 @@ __all__ = [
     "CallEnd",
     "CallIds",
     "CallStart",
+    "Check",
     "Chunk",
     "Config",
     "Constraint",

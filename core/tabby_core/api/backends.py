@@ -1,7 +1,12 @@
-"""A backend loads a model into an engine, which turns jobs into tokens. Neither knows of chat or tools."""
+"""The interfaces that a backend plugin implements.
 
+A `Backend` loads a model and returns an `Engine`, which turns each `Job` into tokens. Neither knows about chat messages
+or tools: the server renders the prompt before it submits a job, and parses the tokens afterwards.
+"""
+
+import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from msgspec import Meta, Struct
@@ -11,31 +16,38 @@ from tabby_core.api.output import Output
 from tabby_core.api.requests import Constraint
 from tabby_core.api.sampling import Sampling
 
-Progress = Callable[[int, int], None]  # steps done, steps in all
+Progress = Callable[[int, int], None]  # A load calls it with the steps that are done and the steps in all.
 
 
 class Controller(Protocol):
-    """Decides between steps which tokens may come next. The engine calls it on its own thread.
+    """Decides, between the steps of one job, which tokens may come next.
 
-    Obeying `mask` and reporting to `accept` is enough for every guarantee. Any method may raise `ApiError`, which
-    must end that job alone.
+    The server makes one for each job that needs it, and the engine calls it on the engine's own thread. An engine that
+    obeys `mask` and reports every token to `accept` keeps all of the server's guarantees. Any method may raise
+    `ApiError`, which must end that job and no other.
     """
 
     def mask(self) -> bytes | None:
-        """Allowed ids, or None for all. Id `i` is bit `i % 8` of byte `i // 8`; ids past the end are banned."""
+        """Return the allowed ids as bits, or None if all are allowed.
+
+        Id `i` is bit `i % 8` of byte `i // 8`. Ids past the end of the bytes are banned.
+        """
 
     def forced(self) -> list[int]:
-        """Tokens that must come next, which the engine may `accept` without sampling. The last may be a stop token."""
+        """Return the tokens that must come next, of which the last may be a stop token.
+
+        The engine may `accept` them without sampling.
+        """
 
     def accept(self, token_id: int) -> None:
-        """Take note of the next token, sampled or forced."""
+        """Record the next token, whether it was sampled or forced."""
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens."""
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """One sequence to generate. Where the context length is known, prompt and `max_tokens` fit it."""
+    """One sequence to generate. If the context length is known, the prompt and `max_tokens` fit within it."""
 
     prompt: list[int] | str  # text only if the model has no tokenizer
     max_tokens: int | None  # None only if the context length or the prompt's is unknown
@@ -44,19 +56,23 @@ class Job(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many alternatives to report beside each token
     controller: Controller | None = None
 
-    # For an engine that takes no controller and answers in text:
-    constraint: Constraint | None = None  # of a kind that it lists, and binding from the first token
-    keep_tokens: tuple[str, ...] | None = None  # special tokens that must show; None hides them all
-    grammar: str | None = (
-        None  # of the whole output, in the engine's `grammar_syntax`; the server checks the output too
-    )
-    conversation_key: str | None = (
-        None  # equal for the jobs of one conversation, so that a router can keep them together
-    )
+    # The remaining fields are for an engine that takes no controller and answers in text.
+    # A constraint is of a kind that `Engine.constraints` lists, and applies from the first token.
+    constraint: Constraint | None = None
+    # These special tokens must appear in the text. None hides all special tokens.
+    keep_tokens: tuple[str, ...] | None = None
+    # A grammar describes the whole output, in `Engine.grammar_syntax`. The server checks the output too.
+    grammar: str | None = None
+    # The jobs of one conversation have the same key, so that a router can send them to the same worker.
+    conversation_key: str | None = None
 
 
 class Engine(ABC):
-    """A loaded model. It never blocks the event loop, and fails one job without failing its neighbours."""
+    """A loaded model, which generates the tokens of jobs.
+
+    `Backend.load` makes it on a worker thread, and the server then calls it on the event loop, which it must never
+    block. When one job fails, the other jobs must go on.
+    """
 
     context_length: int | None = None
     vocab_size: int | None = None  # how many logits there are, if that differs from the tokenizer's size
@@ -73,8 +89,11 @@ class Engine(ABC):
         """Start a job, and return once it is accepted. An `ApiError` raised here becomes the HTTP status."""
 
     def fault(self) -> str | None:
-        """Why jobs cannot be served now, if they cannot. `/health` reports it."""
+        """Return the reason why the engine cannot serve jobs, or None if it can. `/health` reports the reason."""
         return None
+
+    def recover(self) -> None:  # noqa: B027
+        """Try to get going again. The core calls this, on the event loop, when the engine has stopped answering."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -87,38 +106,85 @@ class BackendSettings(Struct, frozen=True, kw_only=True):
     max_seq_len: Annotated[int, Meta(ge=1)] | None = None
 
 
+class Check(Struct, frozen=True):
+    """The result of looking for one thing that a backend needs. `tabby-core doctor` prints it."""
+
+    name: str  # what was looked for, such as "C++ compiler"
+    passed: bool
+    detail: str = ""  # what was found, or what is wrong
+    fix: str = ""  # the command that supplies it, which is shown only if the check did not pass
+    optional: bool = False  # whether the backend can run without it
+
+    @classmethod
+    def run(
+        cls, name: str, command: Sequence[str], fix: str = "", *, optional: bool = False, timeout: float = 40.0
+    ) -> "Check":
+        """Run a program, and return a check that passes if the program succeeds within `timeout` seconds.
+
+        The detail is the first line of the program's output, or after a failure the last line of its errors.
+        """
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            return cls(name, False, f"{command[0]} did not finish in {timeout:g} seconds", fix, optional)
+        except OSError as error:
+            return cls(name, False, f"{command[0]} cannot be run: {error.strerror}", fix, optional)
+        if done.returncode == 0:
+            return cls(name, True, done.stdout.strip().partition("\n")[0], fix, optional)
+        last_line = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+        return cls(name, False, last_line or f"{command[0]} ended with status {done.returncode}", fix, optional)
+
+
 SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 
 
 class Backend(ABC, Generic[SettingsT]):
-    """Makes engines. Its module imports nothing heavy: libraries load in `load`."""
+    """Recognises the models that one library can run, and loads them into engines.
+
+    A plugin returns one instance from its `tabby_backends` hook, and the server may call it on any thread. Every
+    command imports the plugin's module, so heavy libraries must be imported only in `load`.
+    """
 
     name: ClassVar[str]
     settings: ClassVar[type[Any]] = BackendSettings
     sections: ClassVar[tuple[str, ...]] = ()  # top-level config sections that also hold its keys
     folder_keys: ClassVar[frozenset[str]] = frozenset()  # its keys that a downloaded tabby_config.yml may set
-    load_keys: ClassVar[frozenset[str]] = frozenset()  # more that an admin's request may set; text only to a bare name
+    # An admin's load request may also set these keys. A text value must then be a bare name, without a path.
+    load_keys: ClassVar[frozenset[str]] = frozenset()
+    # Set this if `read_facts` opens the weights, so that those of a hub model are downloaded before it is called.
+    facts_need_weights: ClassVar[bool] = False
 
     def unavailable(self) -> str | None:
-        """Why it cannot run on this machine, with the command that mends it."""
+        """Return the reason why it cannot run on this machine, with the command that fixes it, or None if it can."""
         return None
+
+    def checks(self) -> Iterable[Check]:
+        """Look for each thing that the backend needs on this machine, for `tabby-core doctor`.
+
+        It must not compile, download or change anything. Use `Check.run` for whatever could crash or hang, such as
+        importing a native library. The default reports the result of `unavailable`.
+        """
+        reason = self.unavailable()
+        return [Check("requirements", reason is None, reason or "nothing is missing")]
 
     @abstractmethod
     def score(self, source: ModelSource, settings: SettingsT) -> int:
-        """How well it suits a model, from 0 (cannot load it) to 100. The best available backend is chosen."""
+        """Return how well it suits a model, from 0 (it cannot load it) to 100. The best available backend wins."""
 
     def weights(self, source: ModelSource) -> list[str]:
-        """Which of `source.files` to download from the hub."""
+        """Return those of `source.files` that must be downloaded from the hub before `load`."""
         return []
 
     def read_facts(self, source: ModelSource) -> ModelFacts | None:
-        """Read a model that keeps its facts elsewhere than in Hugging Face's JSON files."""
+        """Return the model's facts, or None to have the server read them from Hugging Face's JSON files."""
         return None
 
     def read_tokenizer(self, source: ModelSource) -> Tokenizer | None:
-        """Read a tokenizer that is kept elsewhere than in tokenizer.json."""
+        """Return the model's tokenizer, or None to have the server read tokenizer.json."""
         return None
 
     @abstractmethod
     def load(self, source: ModelSource, facts: ModelFacts, settings: SettingsT, progress: Progress) -> Engine:
-        """Load the model, on a worker thread. Raise `SetupError` for what the operator can fix."""
+        """Load the model. This runs on a worker thread. Raise `SetupError` for a problem that the operator can fix."""

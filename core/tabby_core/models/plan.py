@@ -1,4 +1,7 @@
-"""All that is decided about a model before its weights are touched."""
+"""Turns a model's config entry into a plan: where its files are, which backend loads it, and with which settings.
+
+Planning reads only the model's small files, so most mistakes show before any weights are downloaded or loaded.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +19,21 @@ from tabby_core.plugins import Plugins
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """All that is decided about a model before it loads. `plan_model` makes it."""
+
     name: str
     location: Location
     source: ModelSource
     settings: ModelSettings
     switches: dict[str, bool]
-    backend: Backend[Any] | None  # None only if none can load it, which `inspect` does not mind
+    backend: Backend[Any] | None  # None if no backend can load the model; `inspect` still works then
     backend_settings: BackendSettings
 
     def facts(self) -> ModelFacts:
+        """Read the model's facts. This blocks, and downloads the weights if the facts are stored in them."""
         if self.backend is None:
             return read_facts(self.source.folder)
-        if not self.source.config:  # all is in the weights' own file
+        if self.backend.facts_need_weights or not self.source.config:
             self.location.fetch(self.backend.weights(self.source))
         return self.backend.read_facts(self.source) or read_facts(self.source.folder)
 
@@ -38,7 +44,7 @@ def name_of(entry: ModelEntry) -> str:
 
 
 def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
-    """Find the mistakes that show without reading the model."""
+    """Return the model's location, or raise `SetupError` for a mistake that shows without reading the model."""
     entries = entry.below | entry.above
     settings = _checked(entries, plugins)
     if settings.backend.lower() != AUTO:
@@ -93,7 +99,10 @@ def _switches(entries: Entries, plugins: Plugins) -> dict[str, bool]:
 
 
 def _choose_backend(plugins: Plugins, source: ModelSource, entries: Entries) -> Backend[Any] | None:
-    """The best that is available, or else the best, whose loading will say what is missing."""
+    """Return the available backend with the best score.
+
+    If none is available, return the one with the best score anyway, so that loading reports what it lacks.
+    """
     scores = {backend: backend.score(source, _settings_of(backend, entries)) for backend in plugins.backends.values()}
     suited = sorted((backend for backend, score in scores.items() if score > 0), key=scores.__getitem__, reverse=True)
     if len(suited) == 1:
@@ -102,7 +111,7 @@ def _choose_backend(plugins: Plugins, source: ModelSource, entries: Entries) -> 
 
 
 def _settings_of(backend: Backend[Any], entries: Entries) -> BackendSettings:
-    """TabbyAPI's -1 asks for the model's own length."""
+    """Build the backend's settings. `max_seq_len: -1`, which TabbyAPI's configs contain, counts as not set."""
     given = {key: entry for key, entry in entries.items() if (key, str(entry.value)) != ("max_seq_len", "-1")}
     settings: BackendSettings = build(backend.settings, given)
     return settings

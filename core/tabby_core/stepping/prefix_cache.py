@@ -1,7 +1,7 @@
-"""Knows which tokens each of the runner's slots holds, and finds the best start for a prompt.
+"""Tracks which tokens each of the runner's slots holds, and finds the longest reusable prefix for a prompt.
 
-A slot is busy while a sequence runs in it, and afterwards idle until its room is needed. The least recently used go
-first. All slots together never hold more than `sizes.cache` tokens.
+A slot is busy while a job runs in it. Afterwards it is idle, and keeps its tokens until their room is needed; the least
+recently used slot is evicted first. All slots together never hold more than `sizes.cache` tokens.
 """
 
 from array import array
@@ -19,20 +19,27 @@ EVICTION_STEP = 256
 
 
 class CacheSlot:
+    """The record of what one of the runner's slots holds. `PrefixCache` makes it, on the engine's thread."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.tokens = array("i")
-        self.cells = array("q")  # names the memory behind each token; slots that share a prefix have the same names
+        # Each token has the id of the memory cell that stores it. Slots that share a prefix's memory have equal ids.
+        self.cells = array("q")
         self.is_checkpoint = False
 
 
 class Match(Struct, frozen=True):
+    """The slot from which a prompt can take the most tokens."""
+
     slot: CacheSlot | None = None
     length: int = 0  # how many tokens can be taken from it
     seen: int = 0  # the longest prefix in any slot, even one that cannot rewind to it
 
 
 class PrefixCache:
+    """Assigns the runner's slots to jobs. The scheduler makes it, and uses it only on the engine's thread."""
+
     def __init__(self, runner: Runner) -> None:
         self.used = 0
         self._runner = runner
@@ -42,25 +49,25 @@ class PrefixCache:
         self._cell_names = count()
 
     def match(self, tokens: "array[int]") -> Match:
-        """The last token is always left to compute, since its logits are needed."""
+        """Return the best match. It never includes the last token, because the job needs that token's logits."""
         best, length, seen = None, 0, 0
-        # Of equal matches the first wins: a short idle slot can be taken over, where others must be copied.
+        # The first of equal matches wins. Short idle slots come first, because they can be taken over without a copy.
         for slot in (*sorted(self._idle, key=lambda slot: len(slot.tokens)), *self._busy):
             common = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
             seen = max(seen, common)
-            if common > length and (self._runner.rewinds or common == len(slot.tokens)):
+            if common > length and self._can_keep(slot, common):
                 best, length = slot, common
         return Match(best, length, seen)
 
     def busy_room(self, match: Match) -> int:
-        """The room that busy slots would take, once this match is acquired."""
+        """Return how many tokens of the cache the busy slots would take after acquiring this match."""
         shared = 0
         if match.slot is not None and self._runner.shares_copies:
             shared = max((common_prefix(match.slot.cells, slot.cells) for slot in self._busy), default=0)
         return _room(self._busy) + max(match.length - shared, 0)
 
     def acquire(self, match: Match) -> CacheSlot:
-        """A busy slot that holds the matched tokens. `busy_room` must fit the cache."""
+        """Return a busy slot that holds the matched tokens. The caller must check that `busy_room` fits the cache."""
         source, length = match.slot, match.length
         if source is None:
             self._spare_a_slot(None)
@@ -77,29 +84,32 @@ class PrefixCache:
         (self._idle if slot.tokens else self._empty).append(slot)
 
     def checkpoint(self, slot: CacheSlot) -> None:
-        """Keep a busy slot's present state, if there is room, for a model that cannot rewind to it later."""
+        """Keep a copy of a busy slot if there is room, for a model that may be unable to rewind to this point."""
         if copy := self._copy(slot, len(slot.tokens)):
             copy.is_checkpoint = True
             self._idle.append(copy)
 
     def extend(self, slot: CacheSlot, tokens: Sequence[int]) -> None:
-        """Note tokens that a forward pass has added."""
+        """Record the tokens that a forward pass has added."""
         slot.tokens.extend(tokens)
         slot.cells.extend(islice(self._cell_names, len(tokens)))
         self.used += len(tokens)
 
     def roll_back(self, slot: CacheSlot) -> None:
-        """Drop whatever a failed forward pass may have left."""
+        """Drop whatever a failed forward pass may have added to the slot."""
         self._truncate(slot, len(slot.tokens) if self._runner.rewinds else 0)
 
     def make_room(self, tokens: int, keep: CacheSlot | None = None) -> bool:
-        """Evict until that many more tokens fit, and say whether they do."""
+        """Evict idle slots other than `keep` until `tokens` more tokens fit, and return whether they do."""
         while (lacking := self.used + tokens - self._runner.sizes.cache) > 0:
             oldest = self._oldest(keep)
             if oldest is None:
                 return False
             self._evict(oldest, max(lacking, EVICTION_STEP) if self._runner.rewinds else len(oldest.tokens))
         return True
+
+    def _can_keep(self, slot: CacheSlot, length: int) -> bool:
+        return self._runner.rewinds or length == len(slot.tokens) or self._runner.can_rewind(slot.number, length)
 
     def _copy(self, source: CacheSlot, length: int) -> CacheSlot | None:
         needed = 0 if self._runner.shares_copies else length
@@ -112,7 +122,8 @@ class PrefixCache:
         copy.tokens = source.tokens[:length]
         copy.cells = array("q", islice(self._cell_names, length)) if needed else source.cells[:length]
         self.used += needed
-        if source in self._idle and 2 * length > len(source.tokens):  # a shared BOS alone is no sign of use
+        # The source counts as recently used only if most of it was reused, because every prompt shares a BOS token.
+        if source in self._idle and 2 * length > len(source.tokens):
             self._idle.remove(source)
             self._idle.append(source)
         return copy
@@ -151,7 +162,7 @@ def common_prefix(first: "array[int]", second: "array[int]") -> int:
 
 
 def _room(slots: Iterable[CacheSlot]) -> int:
-    """How many distinct cells there are. Once sorted, each slot shares the most with its neighbour."""
+    """Count the distinct cells. In sorted order, a slot shares its longest prefix with a neighbour."""
     runs = sorted(slot.cells for slot in slots)
     return sum(map(len, runs)) - sum(common_prefix(*pair) for pair in pairwise(runs))
 

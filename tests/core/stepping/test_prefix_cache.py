@@ -1,6 +1,10 @@
-import pytest
+"""Tests how much of a prompt the prefix cache finds, and what it evicts."""
 
-from tests.core.stepping.toy import Bench, text
+import pytest
+from msgspec import structs
+
+from tabby_core.stepping.scheduler import Scheduler
+from tests.core.stepping.toy import Bench, greedy, text
 
 any_model = pytest.mark.parametrize("rewinds", [True, False])
 
@@ -26,6 +30,39 @@ def test_conversations_come_to_share_a_system_prompt(rewinds):
     bench = Bench(rewinds=rewinds)
     cached = [bench.run(text(0, 60) + text(seed, 40), 5).end.cached_tokens for seed in (1, 2, 3)]
     assert cached == [0, 60 if rewinds else 0, 60]
+
+
+@pytest.mark.parametrize(("edit", "cached"), [(30, 0), (60, 60), (97, 97)])
+def test_a_runner_that_can_sometimes_rewind_is_asked(edit, cached):
+    bench = Bench()  # Its runner accepts any cut, so that this test decides which ones to allow.
+    runner, truncate, copy = bench.runner, bench.runner.truncate, bench.runner.copy
+
+    def allowing(method):
+        def call(*arguments):
+            runner.rewinds = arguments[-1] >= 50
+            method(*arguments)
+            runner.rewinds = False
+
+        return call
+
+    runner.rewinds, runner.can_rewind = False, lambda _slot, length: length >= 50
+    runner.truncate, runner.copy = allowing(truncate), allowing(copy)
+    bench.run(text(0, 100), 1)
+    prompt = text(0, edit) + text(1, 9)
+    output = bench.run(prompt, 5)
+    assert (output.end.cached_tokens, output.token_ids) == (cached, greedy(prompt, 5))
+
+
+@any_model
+def test_one_spare_slot_is_enough_for_a_full_batch(rewinds):
+    bench = Bench(rewinds=rewinds)
+    bench.runner.sizes = structs.replace(bench.runner.sizes, spare_slots=1)
+    bench.scheduler = Scheduler(bench.runner)
+    prompts = [text(0, 40) + text(seed % 5, 20 + seed) for seed in range(12)]
+    outputs = [bench.add(prompt, 6) for prompt in prompts]
+    bench.finish()
+    assert [output.token_ids for output in outputs] == [greedy(prompt, 6) for prompt in prompts]
+    assert max(feed.slot for feeds in bench.runner.passes for feed in feeds) == 4
 
 
 def test_a_branch_leaves_the_conversation_that_it_came_from():

@@ -1,0 +1,85 @@
+"""`tabby-core doctor` lists what each backend needs on this machine, and how to supply what is missing.
+
+The checks come from `Backend.checks`. Each backend's checks run on a thread of their own, with a time limit, so a
+backend that raises or hangs cannot keep the others from being reported.
+"""
+
+import json
+import logging
+import threading
+import time
+from typing import Any
+
+import click
+import msgspec
+
+from tabby_core.api import Backend, Check
+from tabby_core.cli.options import json_option, plugins_option
+from tabby_core.plugins import Plugins
+
+TIME_LIMIT_SECONDS = 60.0
+
+
+@click.command("doctor")
+@click.argument("names", metavar="[BACKEND]...", nargs=-1)
+@json_option
+@plugins_option
+def command(names: tuple[str, ...], as_json: bool, only: list[str] | None) -> None:
+    """Check what each backend needs, and print the commands that supply what is missing.
+
+    Name backends to check only those. The exit status is then 1 if one of them cannot run.
+    """
+    plugins = Plugins(only, allow_clashes=True)
+    backends = [plugins.backend(name) for name in names] or list(plugins.backends.values())
+    results = run_checks(backends)
+    if as_json:
+        rows = [{"backend": name, "ready": _is_ready(checks), "checks": checks} for name, checks in results.items()]
+        click.echo(json.dumps(msgspec.to_builtins(rows), indent=2))
+    else:
+        click.echo("\n\n".join(_report(name, checks) for name, checks in results.items()) or "No backend is installed.")
+    if names and not all(map(_is_ready, results.values())):
+        raise SystemExit(1)
+
+
+def run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
+    """Return each backend's checks by its name. An exception or a timeout adds a failed check to those that ran."""
+    found: dict[str, list[Check]] = {backend.name: [] for backend in backends}
+    # Daemon threads do not keep the command from exiting while a check hangs.
+    threads = {
+        backend.name: threading.Thread(target=_collect, args=(backend, found[backend.name]), daemon=True)
+        for backend in dict.fromkeys(backends)
+    }
+    for thread in threads.values():
+        thread.start()
+    deadline = time.monotonic() + TIME_LIMIT_SECONDS
+    timed_out = Check("checks", False, f"they did not finish in {TIME_LIMIT_SECONDS:g} seconds")
+    results = {}
+    for name, thread in threads.items():
+        thread.join(max(0.0, deadline - time.monotonic()))
+        results[name] = [*found[name], timed_out] if thread.is_alive() else found[name]
+    return results
+
+
+def _collect(backend: Backend[Any], checks: list[Check]) -> None:
+    try:
+        for check in backend.checks():
+            if not isinstance(check, Check):
+                raise TypeError(f"Backend.checks must give instances of Check, and gave {check!r:.80}")
+            checks.append(check)
+    except (Exception, SystemExit) as error:
+        logging.getLogger(__name__).debug("The checks of %s failed", backend.name, exc_info=True)
+        checks.append(Check("checks", False, f"they stopped with {type(error).__name__}: {error}"))
+
+
+def _is_ready(checks: list[Check]) -> bool:
+    return all(check.passed or check.optional for check in checks)
+
+
+def _report(name: str, checks: list[Check]) -> str:
+    lines = [f"{name}: {'ready' if _is_ready(checks) else 'not ready'}"]
+    for check in checks:
+        status = "ok" if check.passed else "note" if check.optional else "missing"
+        lines.append(f"  {status:<8} {check.name}" + (f": {check.detail}" if check.detail else ""))
+        if check.fix and not check.passed:
+            lines.append(f"  {'':<8} fix: {check.fix}")
+    return "\n".join(lines)
