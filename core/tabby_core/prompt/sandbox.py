@@ -18,6 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tabby_core.syntax.verbatim_json import to_json
+from tabby_core.worker_task import checkpoint
 
 deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -89,6 +90,7 @@ def compile_template(tree: nodes.Template) -> Template:
 
 
 def _within_time(value: Any) -> Any:
+    checkpoint()
     if time.monotonic() > deadline.get():
         raise TemplateTimeoutError
     return value

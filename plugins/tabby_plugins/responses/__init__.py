@@ -1,5 +1,6 @@
 """OpenAI's Responses API, without stored state: POST /v1/responses."""
 
+import asyncio
 from functools import partial
 
 from tabby_core.api import ApiError, EventStream, HttpRequest, JsonObject, Route, Services, hookimpl, openai_error
@@ -16,7 +17,7 @@ def tabby_routes(services: Services) -> list[Route]:
 
 async def _respond(services: Services, request: HttpRequest) -> object:
     body: ResponsesRequest = request.body
-    wanted, declared_tools = body.translate()
+    wanted, declared_tools = await asyncio.to_thread(body.translate)  # a custom tool's grammar may take a while
     generation = await services.generate(wanted)
     writer = ResponseWriter(
         generation,

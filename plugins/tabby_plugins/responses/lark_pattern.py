@@ -5,8 +5,12 @@ enforced. A rule that begins or ends with itself becomes a repetition. Any other
 depth that keeps the expression small, so input that nests deeper cannot be generated.
 """
 
+import math
+import time
+
 from tabby_plugins.responses.lark_syntax import LarkError, LarkGrammar, Options, RuleItem
 
+MAX_GRAMMAR = 200_000  # characters
 MAX_PATTERN = 50_000  # characters
 MAX_NESTING = 8
 _MAX_STEPS = 50_000
@@ -16,11 +20,18 @@ class _TooLargeError(LarkError):
     pass
 
 
-def lark_to_pattern(source: str) -> str:
-    """Return a regular expression for the grammar, or raise `LarkError` with the reason why there is none."""
+def lark_to_pattern(source: str, deadline: float = math.inf) -> str:
+    """Return a regular expression for the grammar, or raise `LarkError` with the reason why there is none.
+
+    `deadline` is a value of `time.thread_time`.
+    """
+    if len(source) > MAX_GRAMMAR:
+        raise LarkError(f"it has over {MAX_GRAMMAR} characters")
     try:
         grammar = LarkGrammar(source)
         for nesting in range(MAX_NESTING, 0, -1):
+            if time.thread_time() > deadline:
+                raise LarkError("the request's grammars take too long to convert: send fewer or simpler ones")
             try:
                 return _PatternWriter(grammar, nesting).pattern()
             except _TooLargeError:

@@ -63,7 +63,7 @@ Options = tuple[tuple[RuleItem, ...], ...]
 class LarkGrammar:
     """A parsed grammar: its rules and terminals by name, and the text that `%ignore` allows between terminals.
 
-    `lark_to_pattern` makes it on the event loop, while a request is translated.
+    `lark_to_pattern` makes it on a worker thread, while a request is translated.
     """
 
     def __init__(self, source: str) -> None:

@@ -4,6 +4,7 @@ A tool in a namespace becomes the function `namespace__name`. A custom tool, who
 function with one string parameter. Hosted tools, which OpenAI's own servers run, are skipped.
 """
 
+import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
@@ -16,6 +17,7 @@ from tabby_plugins.responses.lark_syntax import LarkError
 
 INPUT_KEY = "input"  # the one parameter of a free-text tool
 _DEFAULT_NAMESPACE = "functions"  # the namespace of a tool that names none
+_SECONDS_FOR_GRAMMARS = 2  # for all the custom tools of a request
 
 
 class ClientTool(Struct, frozen=True):
@@ -56,9 +58,10 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class DeclaredTools:
-    """The tools of one request. `ResponsesRequest.translate` makes it, and it is used on the event loop."""
+    """The tools of one request. `ResponsesRequest.translate` makes it on a worker, and the event loop reads it."""
 
     def __init__(self) -> None:
+        self._deadline = time.thread_time() + _SECONDS_FOR_GRAMMARS
         self.tools: dict[str, Tool] = {}
         self.served: list[JsonObject] = []  # the declarations that were not skipped, which the response repeats
         self._client_tools: dict[str, ClientTool] = {}
@@ -108,11 +111,11 @@ class DeclaredTools:
         self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
         description = "\n\n".join(filter(None, (preface, tool.description)))
         if tool.type == "custom":
-            return _free_text_tool(name, description, tool.format or _Format())
+            return _free_text_tool(name, description, tool.format or _Format(), self._deadline)
         return Tool(name, description, tool.parameters, bool(tool.strict))
 
 
-def _free_text_tool(name: str, description: str, format_: _Format) -> Tool:
+def _free_text_tool(name: str, description: str, format_: _Format, deadline: float) -> Tool:
     """Return the function for a custom tool. One with a grammar is strict, so the grammar is enforced or refused."""
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     if format_.type == "text":
@@ -122,7 +125,7 @@ def _free_text_tool(name: str, description: str, format_: _Format) -> Tool:
         pattern = pattern if pattern.endswith("\\$") else pattern.removesuffix("$")
         return Tool(name, description, _with_input(text | {"pattern": f"^(?:{pattern})$"}), strict=True)
     try:
-        enforced = _with_input({"type": "string", "pattern": lark_to_pattern(format_.definition)})
+        enforced = _with_input({"type": "string", "pattern": lark_to_pattern(format_.definition, deadline)})
     except LarkError as error:
         message = f"tools: the Lark grammar of {name!r:.80} cannot be enforced: {error}"
         raise ApiError(message, param="tools", code="invalid_schema") from None
