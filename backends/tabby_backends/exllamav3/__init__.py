@@ -1,20 +1,21 @@
-"""The `exllamav3` backend: EXL3 and unquantised safetensors models on a GPU.
+"""The `exllamav3` backend, which runs EXL3 and unquantised safetensors models on a GPU.
 
 Importing the library may compile its extension for minutes, so only `load` imports the modules that use it.
 """
 
-import logging
+from collections.abc import Iterable
 
 from tabby_backends.exllamav3 import installation
 from tabby_backends.exllamav3.settings import SIZE_KEYS, ExLlamaV3Settings
-from tabby_core.api import Backend, Engine, ModelFacts, ModelSource, Progress, SetupError, hookimpl
+from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, SetupError, hookimpl
 
-log = logging.getLogger(__name__)
-
-WIDTH_STEP = 128  # the library pads other widths, which not all of its architectures undo
+# The library pads a hidden size to a multiple of this, and some of its architectures then fail on the padding.
+WIDTH_STEP = 128
 
 
 class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
+    """Chooses and loads models for ExLlamaV3. The `tabby_backends` hook below makes the one instance."""
+
     name = "exllamav3"
     settings = ExLlamaV3Settings
     sections = ("draft_model", "memory")
@@ -24,6 +25,9 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
     def unavailable(self) -> str | None:
         return installation.problem()
 
+    def checks(self) -> Iterable[Check]:
+        return installation.checks()
+
     def score(self, source: ModelSource, settings: ExLlamaV3Settings) -> int:
         if not source.config or not self.weights(source):
             return 0
@@ -32,8 +36,10 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         if quantisation and quantisation.get("quant_method") == "exl3":
             return 90
         known = not installation.architectures().isdisjoint(source.config.get("architectures") or ())
-        # A model that the library may fail on comes here only by name, or as the last resort.
-        return 60 if known and not quantisation and text_config.get("hidden_size", 0) % WIDTH_STEP == 0 else 10
+        # The library refuses embeddings that feed each layer separately, although it knows their architecture.
+        supported = known and not quantisation and not text_config.get("hidden_size_per_layer_input")
+        # With a score of 10, this backend gets the model only if the config names it or no other backend can run.
+        return 60 if supported and text_config.get("hidden_size", 0) % WIDTH_STEP == 0 else 10
 
     def weights(self, source: ModelSource) -> list[str]:
         files = [name for name in source.files if name.endswith(".safetensors") and "/" not in name]
@@ -41,15 +47,18 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         return [name for name in files if not name.startswith("consolidated")]
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: ExLlamaV3Settings, progress: Progress) -> Engine:
-        if not installation.is_compiled():
-            log.warning("exllamav3 has no prebuilt extension. The first load compiles it, which takes many minutes.")
         try:
+            if not installation.is_compiled():
+                from tabby_backends.exllamav3.build import prepare_build
+
+                prepare_build()
             from tabby_backends.exllamav3.engine import ExLlamaV3Engine
             from tabby_backends.exllamav3.loading import LoadedModel
         except (ImportError, OSError, RuntimeError) as error:
-            raise SetupError(f"exllamav3 cannot be imported: {error}. {installation.WHEEL_ADVICE}") from error
+            advice = f"{installation.DOCTOR_ADVICE} {installation.WHEEL_ADVICE}"
+            raise SetupError(f"exllamav3 cannot be imported: {error}. {advice}") from error
 
-        return ExLlamaV3Engine(LoadedModel.load(source, settings, progress))
+        return ExLlamaV3Engine(lambda: LoadedModel.load(source, settings, progress))
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""How long a sequence may be, and the rotary embedding that lets a model reach that far."""
+"""Chooses the context length and the cache size, and stretches the rotary embedding (RoPE) to reach that length."""
 
 import logging
 from typing import Any
@@ -7,22 +7,22 @@ from tabby_backends.exllamav3.settings import ExLlamaV3Settings, RopeAlpha, whol
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CACHE_SIZE = 4096
 
-
-def context_length(settings: ExLlamaV3Settings, trained_length: int) -> int:
+def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit: int) -> tuple[int, int]:
+    """Return the context length and the cache size. `default_limit` bounds both if the settings name neither."""
     asked = settings.max_seq_len
-    cache_size = whole_pages(settings.cache_size or asked or DEFAULT_CACHE_SIZE)
+    own_length = int(trained_length * settings.rope_scale)
+    cache_size = whole_pages(settings.cache_size or asked or min(2 * own_length, default_limit))
     if asked and asked > cache_size:
-        log.warning("max_seq_len is lowered from %d to %d, the cache_size", asked, cache_size)
-    return min(asked or int(trained_length * settings.rope_scale), cache_size)
+        log.warning("max_seq_len is lowered from %d to %d, because cache_size is no larger", asked, cache_size)
+    return min(asked or own_length, cache_size), cache_size
 
 
 def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> None:
     """Apply linear scaling and NTK alpha to the library's config, before a model is built from it."""
     config.override_dynamic_seq_len(length)
     if not isinstance(alpha, float | int):
-        # Dynamic NTK scaling with a factor of 2, fixed at the longest sequence.
+        # The automatic alpha is what dynamic NTK scaling with a factor of 2 gives at the longest sequence.
         alpha = max(1.0, 2 * length / (config.max_position_embeddings * scale) - 1)
     if scale == alpha == 1:
         return

@@ -1,14 +1,18 @@
-"""Drives the library's synchronous generator on a thread of its own, and replaces it when it fails."""
+"""Runs the library's synchronous generator on a thread of its own, and replaces the generator when it fails.
+
+The event loop puts jobs in a queue. The engine's thread enqueues them with the generator, runs one step at a time, and
+sends each result to its job's `Output`.
+"""
 
 import asyncio
 import logging
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
-
-import torch
 
 from tabby_backends.exllamav3.job_adapter import JobAdapter
 from tabby_backends.exllamav3.loading import LoadedModel
@@ -19,37 +23,42 @@ from tabby_core.api import ApiError, Engine, EngineError, Job, Output, SetupErro
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0
-STALL_SECONDS = 120.0  # a step may have to compile kernels
+STALL_SECONDS = 120.0  # This is long because a step may have to compile kernels.
 
 
 class ExLlamaV3Engine(Engine):
+    """A model on ExLlamaV3. The backend makes it on the loading thread, and the server calls it on the event loop."""
+
     device = "cuda"
     samplers = SAMPLERS
     takes_controller = True
     gives_logprobs = True
 
-    def __init__(self, model: LoadedModel) -> None:
-        self.context_length = model.context_length
-        self.vocab_size = model.vocab_size
-        self.max_batch_size = model.max_batch_size
-        self._model = model
-        self._inbox: SimpleQueue[JobAdapter | None] = SimpleQueue()  # None only wakes the thread
+    def __init__(self, load: Callable[[], LoadedModel]) -> None:
+        """Block while `load` runs on the engine's own thread.
+
+        The library's worker processes ask Linux to end them when their parent dies, and Linux takes that to mean the
+        thread that started them. So the thread that loads must live as long as the model does.
+        """
+        self._inbox: SimpleQueue[JobAdapter | None] = SimpleQueue()  # None only wakes the thread.
         self._closed = False
         self._fault: str | None = None
         self._step_started: float | None = None
 
-        # Once the thread runs, only it touches these.
-        self._adapters: dict[Any, JobAdapter] = {}  # by the library's job
+        # Only the engine's thread touches these two.
+        self._adapters: dict[Any, JobAdapter] = {}  # The keys are the library's jobs.
         self._generator: Any = None
-        self._start_generator()
-        if self._fault is not None:
-            model.unload()
-            raise SetupError(self._fault)
-        self._thread = threading.Thread(target=self._run, name="exllamav3", daemon=True)
+
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._load_and_run, args=(load, loaded), name="exllamav3", daemon=True)
         self._thread.start()
+        loaded.result()
+        self.context_length = self._model.context_length
+        self.vocab_size = self._model.vocab_size
+        self.max_batch_size = self._model.max_batch_size
 
     async def submit(self, job: Job, output: Output) -> None:
-        # Off both busy threads: this reads the whole prompt, and for some samplers the whole vocabulary.
+        # A worker builds the adapter, because that reads the whole prompt, and for some samplers the whole vocabulary.
         adapter = await asyncio.to_thread(JobAdapter, job, output, self._model)
         if self._closed:
             raise _unloaded()
@@ -65,6 +74,19 @@ class ExLlamaV3Engine(Engine):
         self._closed = True
         self._inbox.put(None)
         await asyncio.to_thread(self._thread.join)
+
+    def _load_and_run(self, load: Callable[[], LoadedModel], loaded: Future[None]) -> None:
+        try:
+            self._model = load()
+            self._start_generator()
+            if self._fault is not None:
+                self._model.unload()
+                raise SetupError(self._fault)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        self._run()
 
     def _run(self) -> None:
         while not self._closed:
@@ -104,7 +126,11 @@ class ExLlamaV3Engine(Engine):
             self._drop(adapter)
         if not self._adapters:
             return
-        for result in self._generator.iterate():
+        results = self._generator.iterate()
+        # The library blames an error in reading a prompt on that job alone, even if the cause is a dead GPU.
+        if any(result["stage"] == "error" for result in results):
+            self._model.check_devices()
+        for result in results:
             owner = self._adapters.get(result["job"])
             if owner is not None and owner.send_result(result):
                 self._drop(owner)
@@ -112,7 +138,7 @@ class ExLlamaV3Engine(Engine):
     def _enqueue(self, adapter: JobAdapter) -> None:
         try:
             self._generator.enqueue(adapter.library_job)
-        except AssertionError as error:  # how the library refuses a job
+        except AssertionError as error:  # The library refuses a job with an assertion.
             adapter.send(ApiError(str(error)))
         except Exception as error:
             log.exception("A job could not be enqueued")
@@ -125,9 +151,9 @@ class ExLlamaV3Engine(Engine):
         self._generator.cancel(adapter.library_job)
 
     def _recover(self, error: Exception) -> None:
-        """A failed step leaves the cache in an unknown state, so only the jobs that had not begun can go on."""
+        """Replace the generator. The cache is in an unknown state, so only jobs that had not begun can go on."""
         pending = [job for job in self._generator.pending_jobs if not job.is_requeued]
-        # With no running job to blame, the next step could fail in the same way for ever.
+        # If no job was running, the waiting ones fail too, because they could make every later step fail.
         spared = pending if len(pending) < len(self._adapters) else []
         waiting = [self._adapters.pop(job) for job in spared]
         failed, self._adapters = list(self._adapters.values()), {}
@@ -144,8 +170,7 @@ class ExLlamaV3Engine(Engine):
     def _start_generator(self) -> None:
         try:
             with LIBRARY_LOCK:
-                # After some errors CUDA refuses all further work, and only a new process helps.
-                torch.cuda.synchronize(self._model.model.output_device)
+                self._model.check_devices()
                 self._generator = self._model.new_generator()
         except Exception as error:
             self._fault = f"exllamav3 cannot start a generator: {error}"

@@ -1,4 +1,4 @@
-"""One job on its way through the library: what to enqueue for it, and what its results mean."""
+"""Translates one of the server's jobs into a job of the library, and the library's results into output."""
 
 import math
 from contextlib import suppress
@@ -13,23 +13,29 @@ from tabby_backends.exllamav3.samplers import SamplerChain
 from tabby_backends.exllamav3.settings import PAGE_SIZE
 from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, EngineError, IdLogprob, Job, Output
 
-OUTPUT_CHUNK = 512  # a long job reserves cache for this many tokens at a time
+OUTPUT_CHUNK = 512  # A long job reserves cache for this many tokens at a time.
 LOOP_REPEATS = 2
-IMPOSSIBLE = -9999.0  # the logprob that OpenAI's API gives for a probability of zero
+IMPOSSIBLE = -9999.0  # OpenAI's API gives this logprob for a probability of zero.
 
 Result = dict[str, Any]
 
 
 class JobAdapter:
+    """Holds the library's job for one `Job`, and sends its results to the `Output`.
+
+    `ExLlamaV3Engine.submit` makes it on a worker thread. After that, only the engine's thread uses it.
+    """
+
     def __init__(self, job: Job, output: Output, model: LoadedModel) -> None:
-        """Raises `ApiError` for a job that the library would choke on."""
+        """Raise `ApiError` for a job that would make the library fail its whole batch."""
         self.output = output
         self._job = job
         prompt = _checked_prompt(job, model)
         self._tokens_left = min(job.max_tokens or model.context_length, model.context_length - len(prompt))
         self._pieces: list[str] = model.tokenizer.get_id_to_piece_list()
 
-        self._stem = ""  # the end of the prompt, which the first token spells again
+        # Token healing removes the prompt's last token. The stem is its text, which the first new token must repeat.
+        self._stem = ""
         first_tokens = None
         if _can_heal(job, prompt, model.tokenizer):
             self._stem = self._pieces[prompt[-1]]
@@ -45,7 +51,8 @@ class JobAdapter:
 
         banned_strings = [text for text in job.sampling.banned_strings or () if text]
         window = _loop_window(job, self._tokens_left)
-        # Requeueing for the next chunk forgets a half-matched banned string, and what the loop detector has seen.
+        # The library requeues a job after each chunk of output, and then forgets a half-matched banned string and the
+        # loop detector's history. So a chunk spans two loop windows, and a job with banned strings is not chunked.
         chunk = max(OUTPUT_CHUNK, 2 * window)
         chunked = model.settings.output_chunking and self._tokens_left > chunk and not banned_strings
         self.library_job = exllamav3.Job(
@@ -64,7 +71,7 @@ class JobAdapter:
         )
 
     def send_result(self, result: Result) -> bool:
-        """Pass one of the library's results on. True if that ends the task."""
+        """Send one of the library's results to the output, and return whether the job has ended."""
         if self._mask_filter is not None and self._mask_filter.error is not None:
             self.send(self._mask_filter.error)
             return True
@@ -80,13 +87,13 @@ class JobAdapter:
             return False
 
         stopped = result["eos_reason"] == "stop_token"
-        if stopped:  # what the library was holding back comes with the stop token
+        if stopped:  # The tokens that the library was holding back arrive together with the stop token.
             self._send_tokens(result["held"], result["held"]["token_ids"].tolist()[0][:-1])
         self.send(Done("stop" if stopped and self._tokens_left else "length", result["cached_tokens"]))
         return True
 
     def send(self, item: Chunk | Done | ApiError) -> None:
-        with suppress(RuntimeError):  # the event loop has closed, and nobody listens
+        with suppress(RuntimeError):  # The event loop has closed, so nobody is reading.
             self.output.put(item)
 
     def _send_tokens(self, result: Result, token_ids: list[int]) -> None:
@@ -114,13 +121,13 @@ def _checked_prompt(job: Job, model: LoadedModel) -> list[int]:
 
 
 def _can_heal(job: Job, prompt: list[int], tokenizer: Any) -> bool:
-    """A controller's grammar starts after the prompt, so it could not judge a token that starts inside it."""
+    """Return whether to heal the last token. A grammar starts after the prompt, so it rules healing out."""
     wanted = bool(job.sampling.token_healing) and job.controller is None
     return wanted and len(prompt) > 1 and _is_plain_text(prompt[-1], tokenizer)
 
 
 def _is_plain_text(token_id: int, tokenizer: Any) -> bool:
-    """Whether a token is no added token, and spells whole characters."""
+    """Return whether a token spells whole characters and is not an added token."""
     pieces = tokenizer.get_id_to_piece_list()
     if token_id >= len(pieces) or token_id in tokenizer.extended_id_to_piece:
         return False
@@ -131,11 +138,11 @@ def _loop_window(job: Job, max_tokens: int) -> int:
     window = job.sampling.loop_detect_window or 0
     if 0 < window <= LOOP_REPEATS:
         raise ApiError(f"loop_detect_window must be 0, or more than {LOOP_REPEATS}.", param="loop_detect_window")
-    return window if window < max_tokens else 0  # a longer one could never fill, and would only take memory
+    return window if window < max_tokens else 0  # A longer window could never fill, and would waste memory.
 
 
 def _cached_tokens(library_job: Any) -> int:
-    """The library reports this only in its last result, which a job that the core stops never gets."""
+    """Return the prompt tokens taken from the cache. The library reports them only for a job that it ends itself."""
     return int(
         library_job.rq_cached[1]
         if library_job.rq_cached

@@ -1,4 +1,7 @@
-"""Puts a model, its draft model and their caches on the GPU, and makes generators over them."""
+"""Puts a model, its draft model and their caches on the GPU, and makes generators over them.
+
+If the settings name no size and the default cache does not fit, the load starts again with half the cache.
+"""
 
 import logging
 import traceback
@@ -6,29 +9,38 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from exllamav3 import Cache, CacheLayer_quant, Config, Generator, Model, Tokenizer
+from exllamav3 import Cache, CacheLayer_quant, Config, Model, Tokenizer
 from exllamav3.util.memory import free_mem
 
-from tabby_backends.exllamav3.context import DEFAULT_CACHE_SIZE, context_length, stretch_rope
+from tabby_backends.exllamav3.context import choose_sizes, stretch_rope
+from tabby_backends.exllamav3.devices import check_devices, lift_memory_caps, memory_caps_lifted, stop_workers
+from tabby_backends.exllamav3.generator import FORCED_DRAFT_LENGTH, FastForwardGenerator
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings, cache_bits, whole_pages
+from tabby_backends.exllamav3.warmup import warm_up
 from tabby_core.api import ModelSource, Progress, SetupError
+from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT, SMALLEST_DEFAULT_CONTEXT
 
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 32
-RECURRENT_BATCH_SIZE = 4  # each place in such a model's batch holds a state of its own
+RECURRENT_BATCH_SIZE = 4  # A recurrent model allocates a whole state for each place in its batch.
 DRAFT_LENGTH = 4
 MEGABYTE = 1024**2
 
 
 class LoadedModel:
-    """Constructing one reads configs only; `load` also reads the weights."""
+    """The library's model, draft model, caches and tokenizer.
 
-    def __init__(self, source: ModelSource, settings: ExLlamaV3Settings) -> None:
+    The constructor reads only configs, and `load` also reads the weights. The engine calls `load` on its own thread.
+    """
+
+    def __init__(
+        self, source: ModelSource, settings: ExLlamaV3Settings, default_limit: int = DEFAULT_TOKEN_LIMIT
+    ) -> None:
         self.settings = settings
         config = _read_config(source.folder)
-        self.context_length = context_length(settings, config.max_position_embeddings)
+        self.context_length, self.cache_size = choose_sizes(settings, config.max_position_embeddings, default_limit)
         stretch_rope(config, self.context_length, settings.rope_scale, settings.rope_alpha)
         _set_offload(config.infer_params, settings)
         self.tokenizer = Tokenizer.from_config(config)
@@ -39,37 +51,63 @@ class LoadedModel:
         self._parts = [part for part in (self.draft, self.model) if part is not None]
         recurrent = any(part.caps.get("recurrent_states") for part in self._parts)
         self.max_batch_size = settings.max_batch_size or (RECURRENT_BATCH_SIZE if recurrent else BATCH_SIZE)
-        self._chunk_size = whole_pages(settings.chunk_size)
+
+        draft_width = max(self._draft_length(), settings.hybrid_draft_tokens)
+        # A recurrent model stores a state for each drafted token, so forced tokens never widen its drafts.
+        forced_width = min(draft_width, FORCED_DRAFT_LENGTH) if recurrent else FORCED_DRAFT_LENGTH
+        self._forced_draft_length = forced_width if settings.fast_forward else 0
+        self._lookahead = max(draft_width, self._forced_draft_length)
+        # The generator needs room past the end of a sequence, or it would stop short of the context length.
+        self._cache_tokens = whole_pages(max(self.cache_size, self.context_length + self._lookahead + 2))
+        # The library measures memory by passing one whole chunk through the cache, so a chunk must fit in it.
+        self._chunk_size = min(whole_pages(settings.chunk_size), self._cache_tokens)
         self._cache = self._build_cache(self.model, settings.cache_mode)
         self._draft_cache = self.draft and self._build_cache(self.draft, settings.draft_cache_mode)
 
     @classmethod
     def load(cls, source: ModelSource, settings: ExLlamaV3Settings, progress: Progress) -> Self:
+        """Return the model with its weights on the GPU, or free what was taken and raise `SetupError`."""
         if settings.cuda_malloc_async:
             log.warning("cuda_malloc_async has no effect: set PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync instead")
-        loaded = None
-        try:
-            loaded = cls(source, settings)
-            with LIBRARY_LOCK:
-                loaded._read_weights(progress)
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # their variables would keep tensors on the GPU
-            if loaded is not None:
-                loaded.unload()
-            if isinstance(error, SetupError):
-                raise
-            raise SetupError(f"exllamav3 cannot load {source.folder}: {_explain(error)}") from error
-        return loaded
+        limit = DEFAULT_TOKEN_LIMIT
+        while True:
+            loaded = None
+            try:
+                loaded = cls(source, settings, limit)
+                with LIBRARY_LOCK:
+                    loaded._read_weights(progress)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # The frames' variables would keep tensors on the GPU.
+                if loaded is not None:
+                    loaded.unload()
+                    with LIBRARY_LOCK:
+                        free_mem()  # The interrupted load may have left tensors in reference cycles.
+                if isinstance(error, SetupError):
+                    raise
+                if loaded is None or not _is_out_of_memory(error) or not loaded._can_shrink():
+                    raise SetupError(f"exllamav3 cannot load {source.folder}: {_explain(error)}") from error
+                limit = max(loaded.cache_size // 2, SMALLEST_DEFAULT_CONTEXT)
+                log.warning(
+                    "A cache of %d tokens does not fit in the GPU's memory, so %d is tried next. "
+                    "Set cache_mode to Q8 or Q4 to fit more tokens, or set max_seq_len to skip these attempts.",
+                    loaded.cache_size,
+                    limit,
+                )
+            else:
+                sizes = (loaded.context_length, loaded.cache_size)
+                log.info("%s has a context of %d tokens and a cache of %d tokens", source.folder, *sizes)
+                return loaded
 
     def new_generator(self) -> Any:
-        """The generator takes over the caches from any earlier one, and starts with them empty."""
+        """Return a generator that takes over the caches from any earlier one, and starts with them empty."""
         settings = self.settings
-        return Generator(
+        return FastForwardGenerator(
             self.model,
             self._cache,
             self.tokenizer,
             max_batch_size=self.max_batch_size,
             max_chunk_size=self._chunk_size,
+            forced_draft_length=self._forced_draft_length,
             draft_model=self.draft,
             draft_cache=self._draft_cache,
             num_draft_tokens=self._draft_length(),
@@ -83,11 +121,22 @@ class LoadedModel:
             recurrent_checkpoint_interval_pp=settings.recurrent_checkpoint_interval_pp,
         )
 
+    def check_devices(self) -> None:
+        """Raise if a GPU or a worker process that the model needs has failed."""
+        for part in self._parts:
+            check_devices(part)
+
     def unload(self) -> None:
+        """Free the weights and the caches. It runs no garbage collection, which would stall every other stream."""
         with LIBRARY_LOCK:
             for part in self._parts:
                 part.unload()
-            free_mem()
+                stop_workers(part)
+            torch.cuda.empty_cache()
+
+    def _can_shrink(self) -> bool:
+        is_default = not self.settings.cache_size and not self.settings.max_seq_len
+        return is_default and self.cache_size > SMALLEST_DEFAULT_CONTEXT
 
     def _build_draft(self, source: ModelSource) -> Any:
         settings = self.settings
@@ -101,7 +150,7 @@ class LoadedModel:
         config = _read_config(Path(settings.draft_model_dir or source.model_dir, settings.draft_model_name))
         stretch_rope(config, self.context_length, settings.draft_rope_scale, settings.draft_rope_alpha)
         draft = Model.from_config(config)
-        if not draft.caps.get("attach_target"):  # such a draft borrows the main model's vocabulary
+        if not draft.caps.get("attach_target"):  # An attached draft uses the main model's vocabulary.
             if config.vocab_size < min(self.tokenizer.actual_vocab_size, self.vocab_size):
                 raise SetupError(
                     f"the draft model {settings.draft_model_name} knows {config.vocab_size} tokens, and the model "
@@ -116,38 +165,39 @@ class LoadedModel:
         return (self.settings.draft_num_tokens or DRAFT_LENGTH) if self.settings.draft_mode == "ngram" else 0
 
     def _build_cache(self, model: Any, mode: str) -> Any:
-        lookahead = max(self._draft_length(), self.settings.hybrid_draft_tokens)
-        # The generator needs room past the end of a sequence, or it would stop short of the context length.
-        longest = self.context_length + lookahead + 2
-        asked = self.settings.cache_size or self.settings.max_seq_len or DEFAULT_CACHE_SIZE
         bits = cache_bits(mode)
         layout = {"layer_type": CacheLayer_quant, "k_bits": bits[0], "v_bits": bits[1]} if bits else {}
-        size = whole_pages(max(asked, longest))
-        return Cache(model, size, max_batch_size=self.max_batch_size, max_history=lookahead, **layout)
+        return Cache(
+            model, self._cache_tokens, max_batch_size=self.max_batch_size, max_history=self._lookahead, **layout
+        )
 
     def _read_weights(self, progress: Progress) -> None:
         settings = self.settings
-        total = sum(len(part.modules) for part in self._parts) + 1  # the last step is the warm-up
+        total = sum(len(part.modules) for part in self._parts) + 1  # The last step is the warm-up.
         earlier = 0
 
         def report(done: int, _: int) -> None:
             progress(earlier + done, total)
-            LIBRARY_LOCK.yield_to_waiter()
+            with memory_caps_lifted():
+                LIBRARY_LOCK.yield_to_waiter()
 
         sizes = {"max_chunk_size": self._chunk_size, "max_batch_size": self.max_batch_size}
-        if self.draft is not None:  # first, so that the main model's split takes account of it
-            self.draft.load(callback=report, **sizes, **_placement(settings.draft_gpu_split, settings))
-            earlier = len(self.draft.modules)
-        self.model.load(
-            callback=report,
-            tensor_p=settings.tensor_parallel,
-            tp_backend=settings.tensor_parallel_backend,
-            draft_model=self.draft,
-            **sizes,
-            **_placement(settings.gpu_split, settings),
-        )
+        try:
+            if self.draft is not None:  # The draft loads first, so that the main model's split allows for its memory.
+                self.draft.load(callback=report, **sizes, **_placement(settings.draft_gpu_split, settings))
+                earlier = len(self.draft.modules)
+            self.model.load(
+                callback=report,
+                tensor_p=settings.tensor_parallel,
+                tp_backend=settings.tensor_parallel_backend,
+                draft_model=self.draft,
+                **sizes,
+                **_placement(settings.gpu_split, settings),
+            )
+        finally:
+            lift_memory_caps()  # The library lifts them itself only after a load that succeeds.
         if settings.warmup:
-            self.model.warmup(self._cache, callback=lambda *_: LIBRARY_LOCK.yield_to_waiter(), **sizes)
+            warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)
         progress(total, total)
 
 
@@ -158,7 +208,7 @@ def _read_config(folder: Path) -> Any:
 
 
 def _set_offload(params: Any, settings: ExLlamaV3Settings) -> None:
-    """What is not set here keeps the value of the library's environment variables."""
+    """Apply the offload settings. One that is not set keeps the value from the library's environment variables."""
     params.moe_cpu_offload = settings.cpu_moe_offload_layers or params.moe_cpu_offload
     params.moe_cpu_split = settings.cpu_moe_split_experts or params.moe_cpu_split
     params.moe_cpu_threads = params.draft_moe_cpu_threads = settings.cpu_moe_threads
@@ -167,7 +217,7 @@ def _set_offload(params: Any, settings: ExLlamaV3Settings) -> None:
 
 
 def _placement(split: tuple[float, ...], settings: ExLlamaV3Settings) -> dict[str, list[float] | None]:
-    """The library takes gigabytes for each GPU, to use or to leave free. A negative reserve skips the GPU."""
+    """Return the gigabytes to use or to leave free on each GPU, as `Model.load` takes them. A negative skips a GPU."""
     if split:
         return {"use_per_device": list(split)}
     reserve = [megabytes / 1024 for megabytes in settings.autosplit_reserve]
@@ -176,7 +226,13 @@ def _placement(split: tuple[float, ...], settings: ExLlamaV3Settings) -> dict[st
     return {"reserve_per_device": reserve or None}
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """The message counts too, because the library's split and `warm_up` report the cause in a `RuntimeError`."""
+    phrases = ("Insufficient VRAM", "OutOfMemoryError", "out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
 def _explain(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError) or "Insufficient VRAM" in str(error):
+    if _is_out_of_memory(error):
         return "it does not fit the GPU's memory. Lower cache_size or chunk_size, or set cache_mode to Q8 or Q4."
     return str(error) or repr(error)

@@ -1,10 +1,14 @@
-"""The library keeps scratch buffers for the whole process, so the models in it take turns, a step at a time."""
+"""The lock that lets only one thread use ExLlamaV3 at a time.
+
+The library shares its scratch buffers across the process, so a model holds the lock for each step, and
+for the load of each layer.
+"""
 
 import threading
 
 
 class FairLock:
-    """A lock that a thread cannot take twice in a row while another is next in line."""
+    """A lock that a thread cannot take twice in a row while another waits. Every engine's thread shares one."""
 
     def __init__(self) -> None:
         self._next = threading.Lock()
@@ -18,7 +22,7 @@ class FairLock:
         self._current.release()
 
     def yield_to_waiter(self) -> None:
-        """In the middle of a long turn, let whoever waits have one."""
+        """Release the lock, let a waiting thread have it, and take it again."""
         self.__exit__()
         self.__enter__()
 

@@ -1,18 +1,19 @@
-"""Holds a job to its controller and its bans, at every token that the library samples.
+"""Restricts each token that the library samples for a job to those that its controller and its bans allow.
 
-The library tells a filter of each token and each rewind, in drafted windows and across requeues too, so `MaskFilter` is
-a filter. But it never becomes active, since an active filter must upload a mask at every step. The mask is applied by
-`MaskedSampler` instead: that runs while the GPU is still busy with the forward pass, skips a step with no mask, and
-sees the library's own bans, so it can tell when no token is left.
+`MaskFilter` is one of the library's filters, because the library tells a filter about every token and every rewind,
+even within a draft and after a requeue. It never becomes an active filter, because an active one must upload a mask at
+every step. `MaskedSampler` applies the mask instead. It runs while the GPU is still busy with the forward pass, uploads
+nothing for a step without a mask, and sees the library's own bans, so it can tell when no token is left.
 
-Nothing here raises, for an exception would fail the whole batch. A failure is kept in `MaskFilter.error`, and ends the
-job.
+Nothing here raises, because an exception would fail the whole batch. A failure is stored in `MaskFilter.error`, and
+ends only that job.
 
-A set of tokens is an integer, in which token `i` is bit `i`.
+A set of tokens is stored as an integer in which bit `i` stands for token `i`.
 """
 
 import logging
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,10 @@ NO_TOKEN = -1
 
 
 class MaskFilter(Filter):  # type: ignore[misc]
+    """Works out which tokens one job may sample next. `JobAdapter` makes it, and it runs on the engine's thread."""
+
     def __init__(self, job: Job, tokenizer: Any, vocab_size: int, first_tokens: list[int] | None) -> None:
-        # While a filter waits for its trigger, the library samples a drafted window one token after another.
+        # This trigger never comes. While a filter waits for one, the library samples a draft one token at a time.
         super().__init__(tokenizer, trigger_token=NO_TOKEN, prefix_str=None, eos_after_completed=False)
         self.error: ApiError | None = None
         self._controller = job.controller
@@ -37,7 +40,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
         self._allowed: int | None = None
 
         sampling = job.sampling
-        size = min(vocab_size, tokenizer.actual_vocab_size)
+        self._size = size = min(vocab_size, tokenizer.actual_vocab_size)
         self._every = (1 << size) - 1
         self._stops = _token_set(job.stop_token_ids, size)
         self._first = self._every if first_tokens is None else _token_set(first_tokens, size)
@@ -53,7 +56,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
         return bool(job.controller is not None or bans or sampling.min_tokens or sampling.ban_eos_token)
 
     def allowed(self, library_mask: Any) -> int | None:
-        """The tokens that may come next, or None for all. After a failure any will do: it is never shown."""
+        """Return the tokens that may come next, or None for all. After a failure it is None: the token is dropped."""
         try:
             self._allowed = self._intersect(library_mask)
         except Exception as error:
@@ -61,8 +64,18 @@ class MaskFilter(Filter):  # type: ignore[misc]
             self._allowed = None
         return self._allowed
 
+    def forced(self) -> list[int]:
+        """Return the tokens that the controller forces next, up to the first that the model cannot read."""
+        if self._controller is None or self.error is not None:
+            return []
+        try:
+            return list(takewhile(lambda token: 0 <= token < self._size, self._controller.forced()))
+        except Exception as error:
+            self._fail(error)
+            return []
+
     def feed(self, token: int) -> bool:
-        """Take note of a sampled token. True ends the job."""
+        """Record a sampled token, and return whether the job must end."""
         self._count += 1
         try:
             if self._allowed is not None and not self._allowed >> token & 1:
@@ -83,7 +96,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
             self._fail(error)
 
     def reset(self) -> None:
-        """The library calls this once, before the first token."""
+        """Do nothing. The library calls this only once, before the first token."""
 
     def _intersect(self, library_mask: Any) -> int | None:
         allowed = self._permitted
@@ -91,10 +104,10 @@ class MaskFilter(Filter):  # type: ignore[misc]
             allowed &= int.from_bytes(mask, "little")
         if self._count == 0:
             allowed &= self._first
-        if library_mask is not None:  # only after a rewind, where it bans the tokens that led to a banned string
+        if library_mask is not None:  # After a rewind, the library bans the tokens that led to a banned string.
             allowed &= _pack(library_mask.isfinite().cpu().numpy())
         if self._count < self._min_tokens:
-            allowed = allowed & ~self._stops or allowed  # a finished grammar has nothing else to offer
+            allowed = allowed & ~self._stops or allowed  # A finished grammar allows only stop tokens.
         if not allowed:
             raise ApiError(
                 "No token can come next: banned_tokens, allowed_tokens or banned_strings rule out all that is left."
@@ -109,7 +122,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
 
 
 class MaskedSampler(Sampler):  # type: ignore[misc]
-    """Runs a sampler under a guide's mask."""
+    """Runs a sampler under a `MaskFilter`'s mask. `JobAdapter` makes it, and it runs on the engine's thread."""
 
     def __init__(self, sampler: Any, mask_filter: MaskFilter) -> None:
         super().__init__()
@@ -129,7 +142,7 @@ class MaskedSampler(Sampler):  # type: ignore[misc]
             words = -(-logits.shape[-1] // 32)
             if self._host_mask is None:
                 self._host_mask = torch.empty((1, words), dtype=torch.int32, pin_memory=logits.is_cuda)
-            # The last copy from this buffer is over, since the token that it decided has been read back.
+            # The buffer is safe to overwrite: its last upload has finished, because that step's token was read back.
             self._host_mask.numpy()[0] = np.frombuffer(allowed.to_bytes(words * 4, "little"), np.int32)
             self._device_mask = self._host_mask.to(logits.device, non_blocking=True)
             self._uploaded = allowed

@@ -14,18 +14,22 @@ SAMPLERS = frozenset(
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "penalty_range", "repetition_decay"),
         *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
         *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"),
-        # These are no steps of the chain: see guide.py and task.py.
+        # These fields are not steps of the chain. mask_filter.py and job_adapter.py implement them.
         *("banned_tokens", "allowed_tokens", "min_tokens", "ban_eos_token"),
         *("banned_strings", "token_healing", "loop_detect_window"),
     }
 )
 
-EVERYTHING = 10**8  # a range past any context, of which two still fit the kernels' 32-bit integers
-COLDEST = 1e-4  # dividing by less could overflow, and would pick the best token anyway
+# This range is longer than any context, and the sum of two such ranges still fits the kernels' 32-bit integers.
+EVERYTHING = 10**8
+COLDEST = 1e-4  # A lower temperature is treated as 0, because dividing by it could overflow.
 
 
 class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
-    """One job's sampler. The steps are in the order that the library fuses into a single kernel."""
+    """One job's sampler. `JobAdapter` makes it, and it runs on the engine's thread.
+
+    The steps are in the order that the library can fuse into a single kernel.
+    """
 
     def __init__(self, sampling: Sampling, prompt_length: int, tokenizer: Any) -> None:
         self._prompt_length = prompt_length
@@ -56,7 +60,7 @@ def _dry(sampling: Sampling, tokenizer: Any) -> list[Any]:
         return []
     breakers = None
     if sampling.dry_sequence_breakers is not None:
-        spelled = tuple(filter(None, sampling.dry_sequence_breakers))  # every token contains the empty string
+        spelled = tuple(filter(None, sampling.dry_sequence_breakers))  # An empty string would match every token.
         breakers = steps.dry_sequence_breaker_tokens(tokenizer, spelled)
     base = _given(sampling.dry_base, 1.75)
     allowed_length = min(_given(sampling.dry_allowed_length, 2), EVERYTHING)

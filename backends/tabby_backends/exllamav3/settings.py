@@ -1,4 +1,4 @@
-"""The backend's config keys, under TabbyAPI's names."""
+"""The backend's config keys, which have the same names as in TabbyAPI. docs/backends/exllamav3.md explains each."""
 
 import re
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from tabby_core.api import BackendSettings
 
-PAGE_SIZE = 256  # the library's cache is made of pages of this many tokens
+PAGE_SIZE = 256  # The library's cache is made of pages of this many tokens.
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -16,6 +16,7 @@ Factor = Annotated[float, Meta(gt=0)]
 Gigabytes = Annotated[float, Meta(ge=0)]
 RopeAlpha = Factor | Literal["auto"] | None
 
+# A model folder's tabby_config.yml may set these keys.
 SIZE_KEYS = frozenset(
     {
         "max_seq_len",
@@ -33,6 +34,8 @@ SIZE_KEYS = frozenset(
 
 
 class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
+    """The keys of one model on the `exllamav3` backend."""
+
     cache_size: Positive | None = None
     cache_mode: str = "FP16"
     chunk_size: Positive = 2048
@@ -43,6 +46,7 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
     rope_scale: Factor = 1.0
     rope_alpha: RopeAlpha = None
     warmup: bool = True
+    fast_forward: bool = True
 
     gpu_split: tuple[Gigabytes, ...] = ()
     gpu_split_auto: bool = True
@@ -55,7 +59,7 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
     ngram_ram: bool = False
     embed_stream_from_disk: bool = False
 
-    # The `draft_model` section.
+    # These keys may also be in the `draft_model` section.
     draft_mode: Literal["model", "disabled", "mtp", "ngram"] = "model"
     draft_model_dir: str | None = None
     draft_model_name: str | None = None
@@ -69,7 +73,7 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
     ngram_match_min: Positive = 2
     hybrid_draft_tokens: Count = 0
 
-    # The `memory` section, in megabytes.
+    # These keys may also be in the `memory` section. The sizes are in megabytes.
     sysmem_recurrent_cache: Count = 4096
     sysmem_kv_cache: Count = 0
     cuda_malloc_async: bool = False
@@ -87,7 +91,7 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
 
 
 def cache_bits(mode: str, key: str = "cache_mode") -> tuple[int, int] | None:
-    """The bits of a cached key and of a cached value, or None if they are not quantised."""
+    """Return the bits of a cached key and of a cached value, or None if the cache is not quantised."""
     spelled = mode.replace(" ", "").upper()
     if spelled == "FP16":
         return None

@@ -1,3 +1,5 @@
+"""Fixtures for the exllamav3 tests: the library with its stand-in kernels, a tiny model, and an engine."""
+
 import gc
 
 import pytest
@@ -12,7 +14,7 @@ def library():
     with standing_in():
         import exllamav3
 
-        gc.freeze()  # every unload collects garbage, which is slow with all of torch to walk
+        gc.freeze()  # Every load collects garbage, which is slow if it must scan all of torch.
         yield exllamav3
         gc.unfreeze()
 

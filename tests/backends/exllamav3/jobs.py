@@ -14,14 +14,14 @@ def load(folder, **settings):
 
 
 def job(driver, prompt=PROMPT, max_tokens=12, **options):
-    """A greedy job, unless the options say otherwise. They may be fields of `Job` or of `Sampling`."""
+    """Return a job, which is greedy by default. The options may be fields of `Job` or of `Sampling`."""
     fields = {name: options.pop(name) for name in JOB_FIELDS & set(options)}
     ids = driver.prompt(prompt) if isinstance(prompt, str) else prompt
     return Job(prompt=ids, max_tokens=max_tokens, sampling=Sampling(**{"temperature": 0.0} | options), **fields)
 
 
 def run(driver, *arguments, **options):
-    """The ids of a job that must not fail."""
+    """Run a job that must not fail, and return its token ids."""
     outcome = driver.run(job(driver, *arguments, **options))
     assert outcome.done
     return outcome.token_ids

@@ -1,6 +1,6 @@
-"""ExLlamaV3's compiled functions in plain torch: enough for unquantised attention models, samplers and the generator.
+"""Implements ExLlamaV3's compiled functions in plain torch, enough for unquantised attention models and samplers.
 
-Each has the name and the arguments of its original, and like it writes into a tensor that it is given.
+Each function has the name and the arguments of its original, and writes its result into a given tensor as that does.
 """
 
 import math
@@ -11,18 +11,18 @@ import torch
 from torch.nn import functional
 
 PAGE = 256
-FUSED_SAMPLER_MAX_BLOCKS = FUSED_SAMPLER_HIST_STRIDE = 1  # sizes of workspaces that nothing here uses
+FUSED_SAMPLER_MAX_BLOCKS = FUSED_SAMPLER_HIST_STRIDE = 1  # These size workspaces that nothing here uses.
 
 
 # The model
 
 
 def BC_LinearFP16(*_):  # noqa: N802
-    """With no bound C++ class, a linear layer falls back on `hgemm`."""
+    """Return None, so that the library's linear layer falls back on `hgemm`."""
 
 
 def hgemm(x, weight, out):
-    if not hasattr(weight, "widened"):  # a CPU multiplies halves very slowly
+    if not hasattr(weight, "widened"):  # A CPU multiplies float16 very slowly.
         weight.widened = weight.float()
     out.copy_(x.float() @ weight.widened)
 
@@ -65,7 +65,7 @@ def mul_sigmoid_(x, gates):
 
 
 def paged_attention(call):
-    """Stands in for the Triton kernels: store the new keys and values in their pages, and attend to all."""
+    """Store the new keys and values in their pages and attend to the whole sequence, as the Triton kernels do."""
     rows = []
     for row, past in enumerate(call.cache_seqlens.tolist()):
         places = torch.arange(past + call.q_len)
@@ -96,7 +96,7 @@ def generator_stage_decode(arena, width, tables, positions, rope_offsets, batch_
 
 
 def cache_rotate(cache, order, spare):
-    slots = [*cache, spare]  # the order calls the spare page -1
+    slots = [*cache, spare]  # The order gives the spare page the index -1.
     for target, origin in order.view(-1, 2).tolist():
         slots[target].copy_(slots[origin])
 
@@ -106,7 +106,7 @@ def count_match_tensor(first, second, limit):
 
 
 def partial_strings_match(text, offsets, strings):
-    """Where the first whole match starts; -2 if one that runs off the end starts earlier; -1 if neither."""
+    """Return where the first whole match starts, -2 if a partial match at the end starts earlier, or else -1."""
     text, strings = bytes(text).decode("utf-32-le"), bytes(strings)
     needles = [strings[start:end].decode("utf-32-le") for start, end in pairwise(offsets.view(np.int32))]
     for start in range(len(text)):
@@ -119,13 +119,13 @@ def partial_strings_match(text, offsets, strings):
 
 class BC_SAM:  # noqa: N801
     def accept_tensor(self, tokens):
-        """The span of the earliest, longest earlier occurrence of the sequence's end."""
+        """Return the span of the longest earlier occurrence of the sequence's end. The earliest wins a tie."""
         end, length = max(_repeats(tokens.flatten().tolist()), key=lambda repeat: repeat[1], default=(0, 0))
         return (end - length, end) if length else (-1, -1)
 
 
 def _repeats(tokens):
-    """For each earlier place at which the end of a sequence occurs: where that stops, and its length."""
+    """Give the end and the length of each earlier occurrence of the sequence's end."""
     backwards = tokens[::-1]
     ends = [end for end in range(1, len(tokens)) if tokens[end - 1] == tokens[-1]]
     return [(end, _common_length(backwards, backwards[-end:])) for end in ends]
@@ -205,7 +205,7 @@ def adaptivep_gumbel_noise_f32(probabilities, out, seed, target, inv_width, peak
 
 
 def _recency(logits, past, sustain, decay, how):
-    """For each token, the weights of its past uses: 1 within `sustain`, then fading over `decay`."""
+    """Return the weights of each token's past uses, which are 1 within `sustain` and then fade over `decay`."""
     assert sustain >= 0
     assert 0 <= decay < 2**31 - sustain
     beyond = torch.arange(past.shape[1], 0, -1) - sustain

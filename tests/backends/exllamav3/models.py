@@ -1,4 +1,4 @@
-"""Model folders that the library can run: a tiny random one, and SmolLM2 at a width that it accepts."""
+"""Writes model folders that the library can run: tiny random ones, and SmolLM2 at a width that the library accepts."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.nn import functional
 
-VOCAB_SIZE = 512  # more than the tokenizer has, as in many real models
+VOCAB_SIZE = 512  # This is more than the tokenizer has, as in many real models.
 END = "<|im_end|>"
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -71,14 +71,14 @@ def write_random_llama(folder, *, seed=0, vocab_size=VOCAB_SIZE, shape=TINY, add
 
 
 def write_random_with_mtp(folder):
-    """A Qwen3.5 with a prediction head. The library treats it as recurrent, though here every layer attends."""
+    """Write a Qwen3.5 with a prediction head. The library treats it as recurrent, though every layer attends."""
     layers = ["full_attention"] * TINY["num_hidden_layers"]
     write_random_llama(folder, layer_types=layers, mtp_num_hidden_layers=1)
     weights = load_file(folder / "model.safetensors")
     for name in [name for name in weights if "q_proj" in name]:
-        weights[name] = torch.cat([weights[name], weights[name].flip(0)])  # each query has a gate beside it
+        weights[name] = torch.cat([weights[name], weights[name].flip(0)])  # Each query has a gate beside it.
         weights |= {name.replace("q_proj", norm): torch.ones(64).half() for norm in ("q_norm", "k_norm")}
-    weights |= {name: tensor - 1 for name, tensor in weights.items() if "norm" in name}  # stored without their 1
+    weights |= {name: tensor - 1 for name, tensor in weights.items() if "norm" in name}  # Norms are stored minus 1.
 
     # The head is the first layer again, fed with the newest token alone, so its drafts are often right.
     head = {name.replace("model.", "mtp."): tensor.clone() for name, tensor in weights.items() if ".0." in name}
@@ -133,7 +133,7 @@ def write_widened(original, folder):
     shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile)
     config = json.loads((original / "config.json").read_text())
     narrow, wide, head = config["hidden_size"], 640, 64
-    heads, kv_heads = 12, 4  # still three to one, so each query keeps its keys
+    heads, kv_heads = 12, 4  # The ratio stays three to one, so each query keeps its keys.
     shapes = {
         "q_proj": (heads * head, wide),
         "k_proj": (kv_heads * head, wide),

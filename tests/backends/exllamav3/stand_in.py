@@ -1,6 +1,6 @@
-"""Runs the real exllamav3 package without a GPU, by standing in for its compiled code.
+"""Runs the real exllamav3 package without a GPU, with test code in place of its compiled kernels.
 
-With TABBY_TEST_GPU=1 nothing is stood in for.
+With TABBY_TEST_GPU=1 nothing is replaced.
 """
 
 import os
@@ -14,7 +14,7 @@ from unittest.mock import MagicMock, patch
 from tests.support.files import ROOT
 
 ON_GPU = os.environ.get("TABBY_TEST_GPU") == "1"
-# The command line of `tabby-core` under the stand-in.
+# This command runs `tabby-core` with the stand-in.
 PROGRAM = [sys.executable, "-c", f"import sys; sys.path.append({str(ROOT)!r}); import {__name__} as m; m.tabby_core()"]
 TRITON_MODULES = ("triton", "triton.language")
 
@@ -38,7 +38,7 @@ class Extension(ModuleType):
 
 @contextmanager
 def standing_in():
-    """Outside the block, torch is as it was and the backend finds no GPU."""
+    """Replace the kernels for the length of the block. Afterwards torch is unchanged and the backend finds no GPU."""
     if ON_GPU:
         yield
         return
@@ -50,7 +50,7 @@ def standing_in():
         sys.modules["exllamav3_ext"] = Extension()
         stack.callback(sys.modules.pop, "exllamav3_ext")
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # tiny tensors only lose time to a pool
+        torch.set_num_threads(1)  # A thread pool only slows tiny tensors down.
         for name in ("empty", "zeros", "empty_like"):
             stack.enter_context(patch.object(torch, name, _unpinned(getattr(torch, name))))
         with _no_triton():
@@ -74,7 +74,7 @@ def standing_in():
 
 @contextmanager
 def _no_triton():
-    """The library defines Triton kernels as it is imported. No other package must see the dummies."""
+    """Provide dummy Triton modules while the library is imported, and remove them so no other package sees them."""
     dummies = {} if "triton" in sys.modules else {name: MagicMock(__version__="3.6.0") for name in TRITON_MODULES}
     sys.modules.update(dummies)
     try:
@@ -92,8 +92,10 @@ def _unpinned(make_tensor):
     return make
 
 
-def _load_on_cpu(model, _bar, _reserve, _use, _devices, _chunk, _outputs, _factor, callback, _generator, config, *_):
-    """In place of the split over GPUs, which measures their memory."""
+def _load_on_cpu(model, _bar, _reserve, _use, _devices, chunk, _outputs, _factor, callback, _generator, config, *_):
+    """Replace the library's split over GPUs, which measures their memory by passing one chunk through the cache."""
+    caches = [reference() for reference in model.cache_weakrefs.values()]
+    assert all(chunk <= cache.max_num_tokens for cache in caches if cache), "Cache too small for batch shape"
     for index, module in enumerate(model.modules):
         if callback:
             callback(index, len(model.modules))

@@ -1,4 +1,4 @@
-"""What the backend does before it imports the library."""
+"""Tests what the backend does before it imports the library: scoring, settings and checking the installation."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import pytest
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend, installation
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings, cache_bits
-from tabby_core.api import ModelSource
+from tabby_core.api import Check, ModelSource
 from tests.support.files import ROOT
 
 BACKEND = ExLlamaV3Backend()
@@ -30,6 +30,8 @@ def score(config, files=("model.safetensors",)):
         (LLAMA | {"hidden_size": 576}, 10),
         (LLAMA | {"architectures": ["GPT2LMHeadModel"]}, 10),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, 10),
+        (LLAMA | {"text_config": LLAMA | {"hidden_size_per_layer_input": 256}}, 10),
+        (LLAMA | {"text_config": LLAMA | {"hidden_size_per_layer_input": 0}}, 60),
         ({}, 0),
     ],
     ids=str,
@@ -63,13 +65,14 @@ def test_without_the_library_an_exl3_model_still_gets_advice(monkeypatch):
 def test_says_what_is_missing(monkeypatch, gpu, compiled, compiler, problem):
     monkeypatch.setattr(installation, "has_gpu", lambda: gpu)
     monkeypatch.setattr(installation, "is_compiled", lambda: compiled)
-    monkeypatch.setattr(installation, "_has_compiler", lambda: compiler)
+    monkeypatch.setattr(installation, "build_tools", lambda: [Check("CUDA toolkit", compiler)])
     assert problem in BACKEND.unavailable() if problem else BACKEND.unavailable() is None
 
 
-def test_scoring_imports_nothing_heavy():
+def test_scoring_and_checking_import_nothing_heavy():
     program = (
         "import sys, tabby_backends.exllamav3 as plugin; assert plugin.installation.architectures();"
+        "list(plugin.ExLlamaV3Backend().checks());"
         "print({'torch', 'numpy', 'exllamav3'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

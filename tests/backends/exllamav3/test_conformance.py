@@ -1,3 +1,5 @@
+"""Runs the backend conformance kit on exllamav3, with and without a draft model."""
+
 import pytest
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend
@@ -8,7 +10,7 @@ from tests.backends.exllamav3.stand_in import ON_GPU
 class TestPlain(BackendConformance):
     backend = ExLlamaV3Backend()
     settings = {"max_batch_size": 4, "warmup": False}
-    batch_invariant = not ON_GPU  # there, the batch size chooses the kernel
+    batch_invariant = not ON_GPU  # On a GPU, the batch size decides which kernel runs.
     cache_slack = 2
 
     @pytest.fixture(scope="class")
@@ -18,7 +20,7 @@ class TestPlain(BackendConformance):
 
 
 class TestDrafting(TestPlain):
-    settings = TestPlain.settings | {"draft_model_name": "."}  # its own draft, so that most tokens are accepted
+    settings = TestPlain.settings | {"draft_model_name": "."}  # The model drafts for itself, so drafts match.
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -1,7 +1,11 @@
+"""Tests the engine's thread: sharing the cache, surviving failures, and taking turns with other models."""
+
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK, FairLock
 from tabby_core.api import ContextOverflowError, EngineError, Output
@@ -66,7 +70,7 @@ def test_jobs_with_no_limit_share_the_cache_and_free_it_when_cancelled(library, 
         for output in outputs:
             output.cancel()
 
-    with load(tiny, output_chunking=chunking) as driver:
+    with load(tiny, output_chunking=chunking, cache_size=4096) as driver:
         driver.wait(scenario(driver))
         run(driver)
         wait_for_the_step()
@@ -94,6 +98,26 @@ def test_a_failed_prefill_ends_one_job(driver, monkeypatch):
     assert "the device fell over" in failed.end.message
     assert other.completion_tokens == 12
     assert generator(driver) is before
+
+
+@pytest.mark.parametrize("broken_part", ["second GPU", "tensor-parallel worker", "expert worker"])
+def test_a_prefill_that_fails_on_dead_hardware_is_a_fault(driver, library, monkeypatch, broken_part):
+    model, dead = driver.engine._model.model, SimpleNamespace(is_alive=lambda: False)
+    with monkeypatch.context() as broken:
+        broken.setattr(library.Job, "prefill", refuse)
+        if broken_part == "second GPU":
+            broken.setattr(model, "active_devices", [0, 1])
+            broken.setattr(torch.cuda, "synchronize", lambda device=None: device == 1 and refuse())
+        elif broken_part == "tensor-parallel worker":
+            broken.setattr(model, "mp_children", [None, dead])
+        else:
+            broken.setattr(model.config, "moe_cpu_hosts", {"text": SimpleNamespace(proc=dead)}, raising=False)
+        assert driver.run(job(driver)).end.status == 500
+        assert ("fell over" if broken_part == "second GPU" else "worker process") in driver.engine.fault()
+        assert driver.run(job(driver)).end.status == 503
+
+    assert len(run(driver)) == 12
+    assert driver.engine.fault() is None
 
 
 def test_a_failed_step_ends_the_running_jobs_and_spares_the_waiting(library, tiny, monkeypatch):
@@ -184,7 +208,7 @@ def test_two_models_take_turns(driver, tiny, monkeypatch):
         wait_for_the_step()
 
     assert set(events) == {"busy", "other"}
-    assert events[::2] == events[1::2]  # each pass ends before the next begins
+    assert events[::2] == events[1::2]  # Each pass ends before the next begins.
 
 
 def test_a_thread_that_waits_gets_the_next_turn():

@@ -1,4 +1,4 @@
-"""The whole server over the real library, seen through the `openai` SDK."""
+"""Tests the whole server on the real library, through the `openai` SDK."""
 
 import json
 import re
@@ -18,7 +18,8 @@ from tests.backends.exllamav3.stand_in import PROGRAM
 from tests.benchmarks.exllamav3 import compare
 from tests.support.process import free_port, healthy_process
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK, of /v1/completions
+# The SDK warns that /v1/completions is deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 FORMATS = sorted(point.name for point in entry_points(group="tabby_core") if point.module.startswith("tabby_formats."))
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
@@ -95,7 +96,7 @@ def eventually(condition):
 
 @pytest.fixture
 def generators(library, monkeypatch):
-    """Every generator that the server makes."""
+    """Return a list that gets every generator that the server makes."""
     made, init = [], library.Generator.__init__
     monkeypatch.setattr(library.Generator, "__init__", lambda self, *a, **k: made.append(self) or init(self, *a, **k))
     return made
@@ -115,7 +116,7 @@ def test_real_weights_stream_what_transformers_generates(library, smollm2, tmp_p
 
     choices = [chunk.choices[0] for chunk in chunks]
     tokens = [entry.token for choice in choices if choice.logprobs for entry in choice.logprobs.content]
-    assert generators  # so this backend was chosen, unasked
+    assert generators  # The server chose this backend, although the config does not name it.
     assert tokens == [tokenizer.decode(token_id) for token_id in expected if token_id != tokenizer.eos_token_id]
     assert "".join(choice.delta.content or "" for choice in choices) == "".join(tokens)
     assert "Paris" in "".join(tokens)

@@ -1,12 +1,19 @@
+"""Tests how settings reach the library, how sizes are chosen, and what happens when a load fails."""
+
+import asyncio
 import inspect
 import json
 import shutil
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend
+from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import ModelFacts, SetupError
 from tabby_core.models.files import local_source
@@ -40,7 +47,8 @@ def with_config(original, folder, **changes):
 @pytest.mark.parametrize(
     ("settings", "context", "cache"),
     [
-        ({}, 4096, 4352),
+        ({}, 8192, 16384),
+        ({"rope_scale": 16.0}, 32768, 33024),
         ({"max_seq_len": 1000}, 1000, 1024),
         ({"cache_size": 32768}, 8192, 32768),
         ({"cache_size": 32768, "rope_scale": 2.0}, 16384, 32768),
@@ -52,6 +60,135 @@ def with_config(original, folder, **changes):
 def test_context_length_and_cache_size(describe, settings, context, cache):
     loaded = describe(**settings)
     assert (loaded.context_length, loaded._cache.max_num_tokens) == (context, cache)
+
+
+@pytest.fixture
+def long_model(tiny, tmp_path):
+    return with_config(tiny, tmp_path / "long", max_position_embeddings=131072)
+
+
+def limit_the_cache(library, monkeypatch, most_tokens):
+    """Make a load fail as the library's does when its cache is too large. Return the list of the sizes tried."""
+    tried, original = [], library.Model.load
+
+    def load_if_it_fits(model, **options):
+        (cache,) = (reference() for reference in model.cache_weakrefs.values())
+        tried.append(cache.max_num_tokens - 256)
+        if tried[-1] > most_tokens:
+            raise RuntimeError("Insufficient VRAM in split for model and cache")
+        original(model, **options)
+
+    monkeypatch.setattr(library.Model, "load", load_if_it_fits)
+    return tried
+
+
+@pytest.mark.parametrize(("room", "expected"), [(10**6, [32768]), (10_000, [32768, 16384, 8192])])
+def test_the_default_context_is_halved_until_it_fits(library, long_model, monkeypatch, caplog, room, expected):
+    caplog.set_level("INFO")
+    tried = limit_the_cache(library, monkeypatch, room)
+    with load(long_model) as driver:
+        assert (tried, driver.engine.context_length) == (expected, expected[-1])
+        assert len(run(driver)) == 12
+    assert f"has a context of {expected[-1]} tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [32768, 16384, 8192, 4096, 2048]), ({"max_seq_len": 8192}, [8192]), ({"cache_size": 8192}, [8192])],
+    ids=str,
+)
+def test_a_configured_or_smallest_size_is_not_halved(library, long_model, monkeypatch, settings, expected):
+    tried = limit_the_cache(library, monkeypatch, 1000)
+    with pytest.raises(SetupError, match="does not fit"), load(long_model, **settings):
+        pass
+    assert tried == expected
+
+
+def test_a_cache_that_is_smaller_than_a_chunk_loads(library, tiny):
+    with load(tiny, max_seq_len=1024) as driver:
+        assert len(run(driver, [7] * 1000)) == 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")
+def test_a_worker_process_outlives_the_thread_that_asked_for_the_load(library, tiny, monkeypatch):
+    program = (
+        "import runpy, sys; assert runpy.run_path(sys.argv[1])['install_parent_death_signal']();"
+        "print('ready', flush=True); print(input())"
+    )
+    command = [sys.executable, "-c", program, inspect.getfile(library.util.misc)]
+    workers, engines, original = [], [], library.Model.load
+
+    def load_with_a_worker(model, **options):
+        workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        assert workers[0].stdout.readline() == "ready\n"
+        original(model, **options)
+
+    monkeypatch.setattr(library.Model, "load", load_with_a_worker)
+    arguments = (local_source(tiny), ModelFacts(), ExLlamaV3Settings(warmup=False), lambda *_: None)
+    loading = threading.Thread(target=lambda: engines.append(ExLlamaV3Backend().load(*arguments)))
+    loading.start()
+    loading.join()
+    try:
+        with pytest.raises(subprocess.TimeoutExpired):
+            workers[0].wait(0.5)
+    finally:
+        answer, _ = workers[0].communicate("alive\n", timeout=60)
+        asyncio.run(engines[0].close())
+    assert answer == "alive\n"
+
+
+def fail_passes(library, monkeypatch, when, error):
+    original = library.Model.forward
+
+    def forward(model, input_ids, params):
+        if when(input_ids, params):
+            raise error
+        return original(model, input_ids, params)
+
+    monkeypatch.setattr(library.Model, "forward", forward)
+
+
+@pytest.mark.parametrize(
+    "when",
+    [lambda ids, params: ids.numel() == 1 and not params["past_len"], lambda ids, _: len(ids) > 1],
+    ids=["one row", "batched decoding"],
+)
+def test_a_failed_warm_up_pass_that_every_request_needs_fails_the_load(library, tiny, monkeypatch, when):
+    fail_passes(library, monkeypatch, when, RuntimeError("no kernel image"))
+    with pytest.raises(SetupError, match=r"warm-up pass .* no kernel image"), load(tiny, warmup=True, max_seq_len=300):
+        pass
+
+
+def test_another_failed_warm_up_pass_is_logged(library, tiny, monkeypatch, caplog):
+    fail_passes(library, monkeypatch, lambda ids, _: ids.shape == (1, 48), RuntimeError("no kernel image"))
+    with load(tiny, warmup=True, max_seq_len=300):
+        assert "'rows 48, 48 token(s) at 0' failed: RuntimeError: no kernel image" in caplog.text
+
+
+def test_a_warm_up_that_runs_out_of_memory_halves_the_default_cache(library, tiny, monkeypatch):
+    fail_passes(library, monkeypatch, lambda _, params: params["cache"].max_num_tokens > 9000, torch.OutOfMemoryError())
+    with load(tiny, warmup=True, chunk_size=256, max_batch_size=2) as driver:
+        assert driver.engine._model.cache_size == 8192
+
+
+def test_a_loads_memory_cap_never_applies_to_other_models(describe, library, monkeypatch):
+    fractions, seen_by_others = {0: 1.0, 1: 1.0}, []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", fractions.get)
+    monkeypatch.setattr(
+        torch.cuda, "set_per_process_memory_fraction", lambda fraction, device: fractions.update({device: fraction})
+    )
+    monkeypatch.setattr(LIBRARY_LOCK, "yield_to_waiter", lambda: seen_by_others.append(dict(fractions)))
+
+    def capped_load(_model, callback, **_):
+        fractions[1] = 0.25
+        callback(1, 5)
+        raise RuntimeError(f"the load went on under {fractions[1]}")
+
+    monkeypatch.setattr(library.Model, "load", capped_load)
+    with pytest.raises(RuntimeError, match=r"under 0\.25"):
+        describe()._read_weights(lambda *_: None)
+    assert seen_by_others == [fractions] == [{0: 1.0, 1: 1.0}]
 
 
 def test_each_cache_has_its_own_mode(describe, tiny):
@@ -101,6 +238,7 @@ def test_placement_reaches_the_library(describe, library, monkeypatch, settings,
 
     monkeypatch.setattr(library.Model, "load_gen", record)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
     describe(warmup=False, **settings)._read_weights(lambda *_: None)
     assert {key: calls[0][key] for key in expected} == expected
 
@@ -166,7 +304,7 @@ def test_a_models_own_rope_scaling_is_kept(describe, tiny, tmp_path, caplog):
     ids=str,
 )
 def test_drafting_keeps_the_output_and_saves_steps(driver, tiny, monkeypatch, settings):
-    options = {"allowed_tokens": (70, 71, 72)}  # so few that the output repeats itself
+    options = {"allowed_tokens": (70, 71, 72)}  # With so few tokens, the output repeats itself.
     if "draft_model_name" in settings:
         options = {}
     with load(tiny, draft_model_dir=str(tiny.parent), **settings) as drafting:
@@ -202,7 +340,7 @@ def test_progress_runs_over_draft_model_and_warm_up(library, tiny, capsys):
     assert reports == sorted(reports)
     assert {total for _, total in reports} == {11}
     assert {done for done, _ in reports} >= {*range(10), 11}
-    assert "!!" not in capsys.readouterr().out  # how the library reports a failed warm-up pass
+    assert "!!" not in capsys.readouterr().out  # The library marks a failed warm-up pass in this way.
 
 
 @pytest.mark.parametrize(
@@ -229,10 +367,10 @@ def test_a_load_that_runs_out_of_memory_frees_what_it_took(library, tiny, monkey
 
     def overflow(done, _total):
         if done == 3:
-            assert built[0].modules[1].device is not None
+            assert built[-1].modules[1].device is not None
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(library.Model, "from_config", lambda config: built.append(from_config(config)) or built[-1])
     with pytest.raises(SetupError, match="Lower cache_size"):
         ExLlamaV3Backend().load(local_source(tiny), ModelFacts(), ExLlamaV3Settings(), overflow)
-    assert all(module.device is None for module in built[0].modules)
+    assert all(module.device is None for model in built for module in model.modules)

@@ -1,4 +1,4 @@
-"""A controller must hold whatever the library does between two tokens: drafting, requeueing, rewinding."""
+"""Tests that a mask holds while the library drafts, requeues and rewinds, and that forced tokens share passes."""
 
 import random
 from math import inf
@@ -46,7 +46,7 @@ def test_a_controller_that_comes_and_goes_holds_across_a_requeue(drafting, monke
     assert len(said) == 60
     assert {token_id for step, token_id in enumerate(said) if step % 10 < 7} <= set(choices)
     assert set(said) - set(choices)
-    assert generator(drafting).pagetable.metrics["alloc_pages"] - started >= 3  # one page, and later two
+    assert generator(drafting).pagetable.metrics["alloc_pages"] - started >= 3  # It took one page, and then two.
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -95,7 +95,7 @@ def test_a_ban_on_all_that_a_grammar_allows_ends_that_job_alone(drafting, ban):
     assert generator(drafting) is before
 
 
-@pytest.mark.parametrize("method", ["mask", "accept", "rewind"])
+@pytest.mark.parametrize("method", ["mask", "forced", "accept", "rewind"])
 def test_a_bug_in_a_controller_ends_its_job_alone(driver, method):
     a, b = letters(driver, "ab")
     controller = PlanController([[a, b]] * 12)
@@ -107,6 +107,65 @@ def test_a_bug_in_a_controller_ends_its_job_alone(driver, method):
     assert isinstance(failed.end, EngineError)
     assert "division by zero" in failed.end.message
     assert other.completion_tokens == 12
+
+
+def count_passes(driver, monkeypatch):
+    """Return a list that gets the shape of the input of each decoding pass."""
+    shapes, model = [], driver.engine._model.model
+    forward = model.forward
+    monkeypatch.setattr(
+        model, "forward", lambda input_ids, params: shapes.append(input_ids.shape) or forward(input_ids, params)
+    )
+    return shapes
+
+
+def test_forced_tokens_share_passes_and_leave_the_same_state(drafting, monkeypatch):
+    forced = letters(drafting, "Forced tokens come in rather few passes")
+    plan, prompt = [[token_id] for token_id in forced], list(range(2, 240))  # The reply crosses a page boundary.
+    expected = drafting.run(job(drafting, prompt, len(forced) + 4, controller=PlanController(plan), logprobs=0))
+    passes, controller = count_passes(drafting, monkeypatch), PlanController(plan, forces=True)
+
+    outcome = drafting.run(job(drafting, prompt, len(forced) + 4, controller=controller, logprobs=0))
+
+    assert outcome.token_ids == controller.accepted == expected.token_ids
+    logprobs = [[entry.logprob for entry in each.logprobs] for each in (outcome, expected)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=0.05)
+    assert len(passes) <= len(forced) // 3
+
+
+def test_forced_tokens_leave_the_other_jobs_in_the_batch_unchanged(drafting, monkeypatch):
+    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 8)
+    forced = letters(drafting, "Forced tokens come in rather few passes")
+    free = job(drafting, max_tokens=30, temperature=0.7, seed=3)
+    controller = PlanController([[token_id] for token_id in forced], forces=True)
+    expected = drafting.run(free).token_ids
+
+    first, held, last = drafting.run_together(
+        [free, job(drafting, [7] * 240, len(forced), controller=controller), free]
+    )
+
+    assert (first.token_ids, held.token_ids, last.token_ids) == (expected, forced, expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"output_chunking": False}, {"fast_forward": False}], ids=str)
+def test_forced_tokens_can_fill_the_context(library, tiny, monkeypatch, settings):
+    with load(tiny, max_seq_len=254, **settings) as driver:
+        passes = count_passes(driver, monkeypatch)
+        assert run(driver, [7] * 244, 10, controller=PlanController([[9]] * 99, forces=True)) == [9] * 10
+    assert len(passes) == (2 if settings.get("fast_forward", True) else 10)
+
+
+def test_a_large_batch_gets_shorter_forced_drafts(driver, monkeypatch):
+    passes = count_passes(driver, monkeypatch)
+    outcomes = driver.run_together([job(driver, controller=PlanController([[9]] * 12, forces=True)) for _ in range(12)])
+    assert [outcome.token_ids for outcome in outcomes] == [[9] * 12] * 12
+    assert max(jobs * width for jobs, width in passes) <= 32
+
+
+def test_a_forced_token_outside_the_vocabulary_ends_its_job_alone(driver):
+    broken = job(driver, controller=PlanController([[9], [10_000]], forces=True))
+    failed, other = driver.run_together([broken, job(driver)])
+    assert (failed.end.status, other.completion_tokens) == (400, 12)
 
 
 def test_a_step_without_a_mask_uploads_none(driver, library, monkeypatch):

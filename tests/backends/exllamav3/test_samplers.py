@@ -1,3 +1,5 @@
+"""Tests that each sampler field has its documented effect on the library's sampling."""
+
 from collections import Counter
 
 import pytest
@@ -11,13 +13,13 @@ HOT = {"temperature": 3.0, "seed": 5}
 
 @pytest.fixture(scope="module")
 def ab(driver):
-    """A bias under which `a` is far likelier than `b`, and `b` than all else."""
+    """Return two tokens, and a bias that makes the first far likelier than the second, and that than any other."""
     a, b = token(driver, "a"), token(driver, "b")
     return a, b, {a: 100.0, b: 60.0}
 
 
 def draws(driver, probabilities, count=300, **sampling):
-    """How often the job's sampler picks each token of a given distribution."""
+    """Return how often a job's sampler picks each token of a given distribution."""
     from tabby_backends.exllamav3.samplers import SamplerChain
 
     loaded = driver.engine._model
@@ -64,7 +66,7 @@ def test_adaptive_p_favours_tokens_near_its_target(driver):
         ({"frequency_penalty": 27.0}, "aaba"),
         ({"presence_penalty": 55.0, "penalty_range": 1}, "abab"),
         ({"presence_penalty": 55.0, "penalty_range": 2**31 - 1, "repetition_decay": 2**31 - 1}, "abaa"),
-        ({"repetition_penalty": 2.5}, "baaa"),  # unlike the other two, it sees the prompt
+        ({"repetition_penalty": 2.5}, "baaa"),  # Unlike the other two penalties, it counts the prompt.
         ({"repetition_penalty": 2.5, "penalty_range": 1}, "baba"),
         ({"repetition_penalty": 2.5, "penalty_range": 1, "repetition_decay": 1000}, "baaa"),
     ],

@@ -1,0 +1,52 @@
+"""Looks after the GPUs and the worker processes that the library uses for a loaded model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from exllamav3.util.memory import unset_memory_fraction
+
+
+def check_devices(model: Any) -> None:
+    """Raise if one of the model's GPUs has failed, or one of its worker processes has ended."""
+    workers = [*model.mp_children, *(host.proc for host in _expert_hosts(model))]
+    if not all(worker.is_alive() for worker in workers if worker is not None):
+        raise RuntimeError("a worker process of the model has ended; load the model again")
+    # With tensor parallelism the other GPUs belong to the workers, and touching them here would take memory on each.
+    devices = [] if model.loaded_tp else model.active_devices
+    for device in (model.output_device, *devices):
+        torch.cuda.synchronize(device)  # After some errors, CUDA refuses all further work from the process.
+
+
+def stop_workers(model: Any) -> None:
+    """Stop the worker processes that are left. After a load that failed halfway, `Model.unload` misses them."""
+    if model.mp_children:
+        model.loaded_tp = True  # The library sets this only at the end of a load, and `unload_tp` requires it.
+        model.unload_tp()
+    for host in _expert_hosts(model):
+        host.shutdown()
+
+
+def lift_memory_caps() -> dict[int, float]:
+    """Remove the caps that the library puts on the whole process's GPU memory during a load, and return them."""
+    fractions = {index: torch.cuda.get_per_process_memory_fraction(index) for index in range(torch.cuda.device_count())}
+    caps = {index: fraction for index, fraction in fractions.items() if fraction < 1}
+    unset_memory_fraction(list(caps))
+    return caps
+
+
+@contextmanager
+def memory_caps_lifted() -> Iterator[None]:
+    """Lift the caps for the length of the block, so that other models can use the free memory while a load pauses."""
+    caps = lift_memory_caps()
+    try:
+        yield
+    finally:
+        for index, fraction in caps.items():
+            torch.cuda.set_per_process_memory_fraction(fraction, device=index)
+
+
+def _expert_hosts(model: Any) -> list[Any]:
+    """Return the library's handles for the processes that run mixture-of-experts layers on the CPU."""
+    return list(getattr(model.config, "moe_cpu_hosts", {}).values())
