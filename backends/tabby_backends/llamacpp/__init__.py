@@ -1,31 +1,63 @@
-"""GGUF models on llama.cpp, in process: the fast path without CUDA."""
+"""The `llamacpp` backend, which runs GGUF models on llama.cpp. It is the fastest choice on a CPU.
 
+The server's step loop does the batching and the sampling, and llama.cpp computes only the forward passes.
+"""
+
+import os
+import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
 from tabby_backends.llamacpp.files import choose_shards, model_files
-from tabby_core.api import Backend, Engine, ModelFacts, ModelSource, Progress, Tokenizer, hookimpl
-from tabby_core.stepping.settings import FOLDER_KEYS, SteppingSettings
+from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, Tokenizer, hookimpl
+from tabby_core.stepping.settings import FOLDER_KEYS, SteppingSettings, check_free_memory
+
+if TYPE_CHECKING:
+    from tabby_core.stepping.runner import Runner
+
+_INSTALL_COMMAND = "pip install 'tabby-core[llamacpp]'"
+_REBUILD_COMMAND = "pip install --force-reinstall --no-deps --no-cache-dir 'llama-cpp-python<0.4'"
+_PRINT_VERSION = "import llama_cpp; print('llama-cpp-python', llama_cpp.__version__)"
+_FIND_GPU = "import sys, llama_cpp; sys.exit(0 if llama_cpp.llama_supports_gpu_offload() else 'this build finds none')"
 
 
 class LlamaCppSettings(SteppingSettings, frozen=True, kw_only=True):
-    gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # all that the build can offload
+    """The keys of one model on the `llamacpp` backend."""
+
+    gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 means as many as fit.
     cache_type: Literal["f16", "q8_0", "q4_0"] = "f16"
 
 
 class LlamaCppBackend(Backend[LlamaCppSettings]):
+    """Chooses and loads GGUF models. The `tabby_backends` hook below makes the one instance."""
+
     name = "llamacpp"
     settings = LlamaCppSettings
     folder_keys = FOLDER_KEYS
     load_keys = frozenset(LlamaCppSettings.__struct_fields__)
+    facts_need_weights = True
 
     def unavailable(self) -> str | None:
         missing = [package for package in ("llama_cpp", "numpy", "psutil") if find_spec(package) is None]
-        return f"{missing[0]} is not installed: pip install 'tabby-core[llamacpp]'" if missing else None
+        return f"{missing[0]} is not installed: {_INSTALL_COMMAND}" if missing else None
+
+    def checks(self) -> Iterable[Check]:
+        installed = self.unavailable() is None
+        yield Check("Python packages", installed, "installed" if installed else "not installed", _INSTALL_COMMAND)
+        if installed:
+            library = Check.run("llama.cpp", [sys.executable, "-c", _PRINT_VERSION], _REBUILD_COMMAND, timeout=25)
+            yield library
+            if library.passed:
+                fix = f"for an NVIDIA GPU: CMAKE_ARGS=-DGGML_CUDA=ON {_REBUILD_COMMAND}"
+                yield Check.run("GPU", [sys.executable, "-c", _FIND_GPU], fix, optional=True, timeout=25)
+        elif os.name != "nt":  # Installing the package compiles llama.cpp.
+            compiler = os.environ.get("CXX", "").split() or ["c++"]
+            yield Check.run("C++ compiler", [*compiler, "--version"], "sudo apt install build-essential", timeout=10)
+        yield check_free_memory(2, "even a small model")
 
     def score(self, source: ModelSource, settings: LlamaCppSettings) -> int:
         return 80 if model_files(source) else 0
@@ -45,15 +77,21 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
         return GgufTokenizer(Vocabulary(_first_shard(source)))
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> Engine:
-        from tabby_backends.llamacpp.runner import LlamaRunner
         from tabby_core.stepping.engine import SteppingEngine
 
         file = _first_shard(source)
-        return SteppingEngine(lambda: LlamaRunner(file, facts, settings, progress), fast_forward=settings.fast_forward)
+        return SteppingEngine(lambda: load_runner(file, facts, settings, progress), fast_forward=settings.fast_forward)
+
+
+def load_runner(file: Path, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> "Runner":
+    """Import llama.cpp and load the model. All arguments but `progress` can be pickled for another process."""
+    from tabby_backends.llamacpp.loading import load_to_fit
+
+    return load_to_fit(file, facts, settings, progress)
 
 
 def _first_shard(source: ModelSource) -> Path:
-    """llama.cpp finds the others from its name."""
+    """Return the model's first file. llama.cpp finds any further shards from its name."""
     return source.folder / choose_shards(source)[0]
 
 

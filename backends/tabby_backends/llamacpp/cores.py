@@ -1,7 +1,7 @@
-"""How many threads to compute on.
+"""Chooses the number of threads for each forward pass.
 
-llama.cpp's threads spin while they wait for each other. That is fastest while each has a core, and a hundred times
-slower once two share one, so the team shrinks while other work takes cores.
+llama.cpp's threads spin while they wait for each other. That is fastest while each has a core to itself, and a hundred
+times slower once two share a core. So the number of threads drops while other work is using cores.
 """
 
 import threading
@@ -11,22 +11,29 @@ from contextlib import contextmanager
 
 import psutil
 
+from tabby_core.stepping.settings import cpu_quota
+
 WINDOW_SECONDS = 0.25
-TAKEN_FROM = 0.4  # of a core; a busy thread that shares one with ours gets half
+# A core counts as taken once other work uses this much of it. A busy thread that shares a core with ours gets half.
+TAKEN_FROM = 0.4
 
 
 class ThreadBudget:
+    """Measures how many cores are free. `LlamaRunner` makes it, and uses it on the thread that computes."""
+
     def __init__(self, most: int | None) -> None:
         self._process = psutil.Process()
         has_affinity = hasattr(self._process, "cpu_affinity")
         self._cpus = self._process.cpu_affinity() if has_affinity else range(psutil.cpu_count() or 1)
-        self._most = self._threads = most or min(psutil.cpu_count(logical=False) or 1, len(self._cpus))
+        most = most or min(psutil.cpu_count(logical=False) or 1, len(self._cpus))
+        # Spinning counts against a container's quota, and the kernel stops all threads once the quota is used up.
+        self._most = self._threads = min(most, cpu_quota() or most)
         self._measured_at = self._stepped_at = time.monotonic()
         self._used = self._used_by_others()
 
     @contextmanager
     def step(self) -> Iterator[int]:
-        """The threads for one forward pass. Enter it on the thread that computes."""
+        """Give the number of threads for the forward pass that runs inside the block."""
         now = time.monotonic()
         if (elapsed := now - self._measured_at) >= WINDOW_SECONDS:
             used = self._used_by_others()
@@ -39,7 +46,7 @@ class ThreadBudget:
         self._stepped_at = time.monotonic()
 
     def _used_by_others(self) -> float:
-        """CPU seconds of other programs, and of this one's other Python threads."""
+        """Return the CPU seconds used so far by other programs, and by this program's other Python threads."""
         cpus = [times for index, times in enumerate(psutil.cpu_times(percpu=True)) if index in self._cpus]
         everyone = sum(times.user + times.system + getattr(times, "nice", 0) for times in cpus)
         others = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}

@@ -5,27 +5,38 @@ from pathlib import PurePosixPath
 
 from tabby_core.api import ModelSource, SetupError
 
-DEFAULT_VARIANT = "Q4_K_M"  # as in llama.cpp's own tools
+DEFAULT_VARIANT = "Q4_K_M"  # llama.cpp's own tools have the same default.
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _COMPANION = re.compile(r"(^|[-_.])mmproj[-_.]|imatrix\.gguf$", re.IGNORECASE)
+# These are llama.cpp's own markers. Letter case matters, because a whole model may have "-MTP-" in its name.
+_DRAFT = re.compile(r"mtp-|dflash-|eagle3-|dspark-")
 
 
 def model_files(source: ModelSource) -> list[str]:
-    """Vision projectors and importance matrices are GGUF files too, but no models."""
+    """Return the GGUF files that are models, and not vision projectors, importance matrices or draft heads.
+
+    A file counts whatever its name looks like if it is the source's only file, or if the variant names it in full.
+    """
     files = [file for file in source.files if file.lower().endswith(".gguf")]
-    return [file for file in files if not _COMPANION.search(PurePosixPath(file).name)] or files
+    return [file for file in files if len(source.files) == 1 or file == source.variant or not _is_companion(file)]
+
+
+def _is_companion(file: str) -> bool:
+    name = PurePosixPath(file).name
+    return bool(_COMPANION.search(name) or _DRAFT.search(name))
 
 
 def choose_shards(source: ModelSource) -> list[str]:
+    """Return the files of the one model that the source stands for, or raise `SetupError` with the choices."""
     models = {shards[0]: shards for shards in map(_shards_of, model_files(source))}
     if not models:
-        raise SetupError(f"{source.folder} holds no .gguf file")
+        raise SetupError(f"{source.folder} holds no .gguf file that is a model")
     if len(models) == 1 and source.variant is None:
         return next(iter(models.values()))
 
     variant = source.variant or DEFAULT_VARIANT
-    # Q4_K is not Q4_K_M, and F16 is not BF16.
+    # The variant must match a whole word, because Q4_K is not Q4_K_M, and F16 is not BF16.
     word = re.compile(rf"(?<![a-z0-9]){re.escape(variant)}(?![a-z0-9_])", re.IGNORECASE)
     matches = [first for first in models if first == variant] or [first for first in models if word.search(first)]
     if len(matches) == 1:

@@ -1,57 +1,67 @@
-"""A llama.cpp context whose sequences are the step loop's slots, all in one cache so that they can share a prefix."""
+"""Implements the step loop's `Runner` on a llama.cpp context.
+
+Each slot is one of the context's sequences. All sequences are in one cache, so that they can share a prefix's memory.
+"""
 
 import ctypes
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.cores import ThreadBudget
-from tabby_backends.llamacpp.library import llama_cpp, open_model, take_error
-from tabby_core.api import ModelFacts, Progress, SetupError
+from tabby_backends.llamacpp.library import llama_cpp, load_error, take_error
+from tabby_core.api import SetupError
 from tabby_core.stepping.runner import Feed, Logits, Runner
 from tabby_core.stepping.settings import Sizes
-
-log = logging.getLogger(__name__)
 
 _CACHE_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0, "q4_0": llama_cpp.GGML_TYPE_Q4_0}
 _LARGEST_MICRO_BATCH = 512
 
 
 class LlamaRunner(Runner):
+    """A context over an open model. `load_to_fit` makes it, on the thread that then computes with it."""
+
     shares_copies = True
 
-    def __init__(self, file: Path, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> None:
-        offloads = settings.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
-        if settings.gpu_layers > 0 and not offloads:
-            log.warning("gpu_layers is set, but this build of llama-cpp-python finds no GPU: running on the CPU")
-        self.device = "gpu" if offloads else "cpu"
-        self.sizes = Sizes.choose(settings, facts.context_length, on_cpu=not offloads)
+    def __init__(self, model: Any, sizes: Sizes, settings: LlamaCppSettings, *, on_gpu: bool) -> None:
+        """Raise `DoesNotFitError` if the cache cannot be allocated. The caller still owns `model`."""
+        self.device = "gpu" if on_gpu else "cpu"
+        self.sizes = sizes
+        self._model = model
+        self._owns_model = False
         self._thread_budget = ThreadBudget(settings.threads)
-        parameters = _context_parameters(self.sizes, settings)
+        parameters = _context_parameters(sizes, settings)
 
         with ExitStack() as resources:
-            model = open_model(file, gpu_layers=settings.gpu_layers, progress=progress)
-            resources.callback(llama_cpp.llama_model_free, model)
+            take_error()
             self._context = llama_cpp.llama_init_from_model(model, parameters)
             if not self._context:
-                raise SetupError(f"cannot make a cache of {self.sizes.cache} tokens for {file.name}: {take_error()}")
+                raise load_error(f"make a cache of {sizes.cache} tokens")
             resources.callback(llama_cpp.llama_free, self._context)
             self._memory = llama_cpp.llama_get_memory(self._context)
             if not self._memory or llama_cpp.llama_model_has_encoder(model):
-                raise SetupError(f"{file.name} is not a decoder-only language model")
+                raise SetupError("the GGUF file is not a decoder-only language model, so it cannot generate text")
             self._batch = llama_cpp.llama_batch_init(parameters.n_batch, 0, 1)
             resources.callback(llama_cpp.llama_batch_free, self._batch)
 
             self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
             self._row = ctypes.POINTER(ctypes.c_float * self.vocab_size)
-            # A sliding window's cache may overwrite the tokens that a rewind would bring back into view.
-            self.rewinds = self._can_remove_a_token() and not llama_cpp.llama_model_n_swa(model)
+            self._window: int = llama_cpp.llama_model_n_swa(model)
+            self._removes_tokens = self._can_remove_a_token()
+            # llama.cpp may overwrite the tokens behind a sliding window, so `can_rewind` decides for such a model.
+            self.rewinds = self._removes_tokens and not self._window
             self._resources = resources.pop_all()
+
+    def take_ownership_of_model(self) -> None:
+        """Make `close` free the model too."""
+        self._owns_model = True
+
+    def state_size(self, slot: int) -> int:
+        """Return the bytes of cache and recurrent state that a slot holds."""
+        return int(llama_cpp.llama_state_seq_get_size(self._context, slot))
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
         batch, index, wanted = self._batch, 0, []
@@ -72,18 +82,28 @@ class LlamaRunner(Runner):
         rows = (llama_cpp.llama_get_logits_ith(self._context, index) for index in wanted)
         return [np.asarray(ctypes.cast(row, self._row).contents) for row in rows]
 
+    def can_rewind(self, slot: int, length: int) -> bool:
+        if self.rewinds or not self._removes_tokens:
+            return self.rewinds
+        # The cache holds every position from this one on, and the next token attends to one window before `length`.
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        return 0 <= oldest <= max(0, length - self._window)
+
     def truncate(self, slot: int, length: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise RuntimeError(f"llama.cpp cannot cut a sequence to {length} tokens")
 
     def copy(self, source: int, target: int, length: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length if self.rewinds else -1)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length if self._removes_tokens else -1)
 
     def close(self) -> None:
         self._resources.close()
+        if self._owns_model:
+            self._owns_model = False
+            llama_cpp.llama_model_free(self._model)
 
     def _can_remove_a_token(self) -> bool:
-        """Asks the cache itself, of which there are many kinds. The pass also warms the model up."""
+        """Try it, because llama.cpp has many kinds of cache. The forward pass also warms the model up."""
         self.forward([Feed(0, 0, [0, 0], True)])
         removed = llama_cpp.llama_memory_seq_rm(self._memory, 0, 1, -1)
         self.truncate(0, 0)

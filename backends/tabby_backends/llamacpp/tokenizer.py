@@ -1,4 +1,4 @@
-"""The tokenizer in a GGUF file."""
+"""Implements the server's `Tokenizer` on the vocabulary in a GGUF file."""
 
 import re
 from itertools import pairwise
@@ -6,12 +6,14 @@ from itertools import pairwise
 from tabby_backends.llamacpp.vocabulary import Vocabulary
 from tabby_core.api import Tokenizer
 
-_SPACE_ABSORBER = "\x02"  # no vocabulary merges it with what follows
+_SPACE_ABSORBER = "\x02"  # No vocabulary merges this character with the text after it.
 _WINDOW = 2048
 _UNBROKEN = re.compile(r"\S+|[\W_]+")
 
 
 class GgufTokenizer(Tokenizer):
+    """Encodes text with llama.cpp. `LlamaCppBackend.read_tokenizer` makes it, and any thread may call it."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.pieces = [vocabulary.piece(token_id) for token_id in range(vocabulary.size)]
@@ -19,11 +21,11 @@ class GgufTokenizer(Tokenizer):
         self._added_ids = frozenset(token.id for token in vocabulary.added_tokens.values())
 
         # llama.cpp matches added tokens that are not special even when told not to, so plain text is cut inside them.
-        # Single characters and runs of blanks are ordinary text.
+        # Added tokens that are a single character or only blanks are left alone, because they are ordinary text too.
         markers = [text for text, token in vocabulary.added_tokens.items() if not token.special and text.strip()[1:]]
         self._marker_start = re.compile(f"(?={'|'.join(map(re.escape, markers))})") if markers else None
 
-        # SentencePiece puts a space in front of the text. A first character takes it, and is then dropped.
+        # SentencePiece puts a space before the text. A dummy first character takes that space, and its ids are dropped.
         starts_with_space = self.pieces[vocabulary.tokenize("a", parse_special=False)[0]].startswith(b" ")
         self._lead = _SPACE_ABSORBER if starts_with_space else ""
         self._lead_length = len(vocabulary.tokenize(self._lead, parse_special=False))
@@ -44,9 +46,10 @@ class GgufTokenizer(Tokenizer):
         return [token_id for ids in encoded for token_id in ids[self._lead_length :]]
 
     def _cuts_in_long_runs(self, text: str, *, parse_special: bool) -> list[int]:
-        """Some vocabularies split words with std::regex, which overflows the stack on a long one and ends the process.
+        """Return the positions at which to cut very long words.
 
-        A window that holds an added token is left whole: the token ends the word, and must not be cut itself.
+        Some vocabularies split words with std::regex, which overflows the stack on a long one and ends the process.
+        A window that holds an added token is left whole, because the token ends the word and must not be cut itself.
         """
         return [
             start + _WINDOW // 2

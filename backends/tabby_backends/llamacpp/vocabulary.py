@@ -1,11 +1,10 @@
-"""A GGUF file's metadata and vocabulary, read without its weights."""
+"""Reads a GGUF file's metadata and vocabulary, without its weights."""
 
 import ctypes
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 
-from tabby_backends.llamacpp.library import llama_cpp, open_model
+from tabby_backends.llamacpp.library import llama_cpp, open_model, read_metadata, read_text
 from tabby_core.api import AddedToken, ModelFacts, SetupError
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -21,6 +20,8 @@ _SAMPLER_KEYS = {
 
 
 class Vocabulary:
+    """A GGUF file that is open without its weights. The backend makes it while loading, and any thread may use it."""
+
     def __init__(self, file: Path) -> None:
         self._model = open_model(file, vocab_only=True)
         weakref.finalize(self, llama_cpp.llama_model_free, self._model).atexit = False
@@ -36,7 +37,7 @@ class Vocabulary:
         }
 
     def facts(self) -> ModelFacts:
-        vocab, metadata = self._vocab, self._metadata()
+        vocab, metadata = self._vocab, read_metadata(self._model)
         architecture = metadata.get("general.architecture", "")
         named = {
             "bos_token": llama_cpp.llama_vocab_bos(vocab),
@@ -60,7 +61,9 @@ class Vocabulary:
         )
 
     def piece(self, token_id: int) -> bytes:
-        return _read(lambda buffer, size: llama_cpp.llama_token_to_piece(self._vocab, token_id, buffer, size, 0, True))
+        return read_text(
+            lambda buffer, size: llama_cpp.llama_token_to_piece(self._vocab, token_id, buffer, size, 0, True)
+        )
 
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
         data = text.encode()
@@ -74,19 +77,3 @@ class Vocabulary:
 
     def _text(self, token_id: int) -> str:
         return self.piece(token_id).decode(errors="replace")
-
-    def _metadata(self) -> dict[str, str]:
-        def field(reader: Callable[..., int], index: int) -> str:
-            return _read(lambda buffer, size: reader(self._model, index, buffer, size)).decode(errors="replace")
-
-        key, value = llama_cpp.llama_model_meta_key_by_index, llama_cpp.llama_model_meta_val_str_by_index
-        return {
-            field(key, index): field(value, index) for index in range(llama_cpp.llama_model_meta_count(self._model))
-        }
-
-
-def _read(fill: Callable[[object, int], int], size: int = 64) -> bytes:
-    """Call a C function that fills a buffer, or else gives the size that it needs (some negate it)."""
-    buffer = ctypes.create_string_buffer(size)
-    needed = abs(fill(buffer, size))
-    return buffer.raw[:needed] if needed < size else _read(fill, needed + 1)

@@ -1,3 +1,5 @@
+"""Runs the backend conformance kit on llama.cpp, with SmolLM2."""
+
 import pytest
 
 from tabby_backends.llamacpp import LlamaCppBackend

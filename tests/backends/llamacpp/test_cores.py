@@ -1,3 +1,5 @@
+"""Tests how the number of threads follows the load on the machine and a container's quota."""
+
 import time
 from types import SimpleNamespace
 
@@ -8,6 +10,11 @@ from tabby_backends.llamacpp import cores
 from tests.support.process import busy_program
 
 CPUS = len(psutil.Process().cpu_affinity())
+
+
+@pytest.fixture(autouse=True)
+def no_quota(monkeypatch):
+    monkeypatch.setattr(cores, "cpu_quota", lambda: None)
 
 
 @pytest.fixture
@@ -38,6 +45,15 @@ def test_work_while_the_model_was_idle_changes_nothing(machine, most):
     budget = cores.ThreadBudget(most)
     machine.now, machine.used = 10, 10 * (most - 1)
     assert threads(budget) == most
+
+
+@pytest.mark.parametrize("most", [None, 64])
+def test_a_containers_quota_caps_the_threads(machine, monkeypatch, most):
+    monkeypatch.setattr(cores, "cpu_quota", lambda: 1)
+    budget = cores.ThreadBudget(most)
+    assert threads(budget) == 1
+    machine.now = 10
+    assert threads(budget) == 1
 
 
 @pytest.mark.skipif(CPUS < 2, reason="one thread is the least")

@@ -1,3 +1,5 @@
+"""Tests which files of a folder or repository make up the model. These tests do not need llama.cpp."""
+
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +45,24 @@ def test_a_quantisation_name_picks_its_files(variant, files):
 
 def test_a_lone_model_needs_no_name():
     assert BACKEND.weights(source("mmproj-F16.gguf", "imatrix.gguf", "m.gguf")) == ["m.gguf"]
+
+
+@pytest.mark.parametrize("prefix", ["mtp-", "dflash-", "eagle3-", "dspark-"])
+def test_a_draft_head_is_not_a_model(prefix):
+    draft = f"{prefix}m-Q8_0.gguf"
+    assert BACKEND.weights(source(draft, "m-Q8_0.gguf", variant="Q8_0")) == ["m-Q8_0.gguf"]
+    with pytest.raises(SetupError, match="no GGUF file has the quantisation Q8_0"):
+        BACKEND.weights(source(draft, "m-Q4_0.gguf", variant="Q8_0"))
+
+
+def test_a_model_may_have_a_draft_heads_marker_in_capitals_or_be_named_in_full():
+    assert BACKEND.weights(source("README.md", "M-MTP-Q8_0.gguf")) == ["M-MTP-Q8_0.gguf"]
+    assert BACKEND.weights(source("m-mtp-Q8_0.gguf")) == ["m-mtp-Q8_0.gguf"]
+    assert BACKEND.weights(source("m.gguf", "m-mtp-Q8_0.gguf", variant="m-mtp-Q8_0.gguf")) == ["m-mtp-Q8_0.gguf"]
+
+
+def test_a_projector_beside_safetensors_does_not_attract_this_backend():
+    assert BACKEND.score(source("model.safetensors", "mmproj-F16.gguf"), LlamaCppSettings()) == 0
 
 
 def test_any_shard_stands_for_all():

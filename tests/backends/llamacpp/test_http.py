@@ -1,3 +1,5 @@
+"""Tests a GGUF model through the server and the command line."""
+
 import json
 import subprocess
 

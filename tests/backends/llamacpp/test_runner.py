@@ -1,13 +1,17 @@
+"""Tests the runner's logits against those of llama-cpp-python's own class, and what a load takes and frees."""
+
 import asyncio
 import random
+from contextlib import closing
 
 import numpy as np
 import psutil
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings
+from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
 from tabby_core.api import Job, Sampling, SetupError
 from tabby_core.models.files import local_source
+from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny
 from tests.support.gguf import smollm2_gguf
@@ -22,8 +26,13 @@ def job(prompt, max_tokens=8):
     return Job(prompt=prompt, max_tokens=max_tokens, sampling=Sampling(temperature=0), logprobs=0)
 
 
+def open_runner(file, **settings):
+    facts = BACKEND.read_facts(local_source(file))
+    return closing(load_runner(file, facts, LlamaCppSettings(threads=1, **settings), lambda *_: None))
+
+
 def library_logprobs(file, prompt, reply):
-    """What the library's own class makes of the text, in one pass with nothing cached."""
+    """Return the reply's logprobs from the library's own class, computed in one pass with nothing cached."""
     from llama_cpp import Llama
 
     llama = Llama(str(file), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
@@ -48,6 +57,46 @@ def test_batches_reuse_and_a_full_cache_leave_the_librarys_logprobs(architecture
         assert outcome.completion_tokens == 60
         expected = library_logprobs(file, prompt, outcome.token_ids)
         assert [entry.logprob for entry in outcome.logprobs] == pytest.approx(expected, abs=0.02)
+
+
+def test_a_sliding_window_model_reuses_an_edited_prompt_up_to_the_edit(tmp_path):
+    file = write_tiny("gemma3", tmp_path / "tiny.gguf")
+    tokens = random.Random(0).choices(range(3, len(TOKENS)), k=100)
+    with drive(BACKEND, file, ONE_THREAD) as driver:
+        driver.run(job(tokens))
+        for edited in ([*tokens[:50], 1, 1], [*tokens[:5], 1], [*tokens[:97], 1]):
+            outcome = driver.run(job(edited))
+            assert outcome.done.cached_tokens == edited.index(1)
+            expected = library_logprobs(file, edited, outcome.token_ids)
+            assert [entry.logprob for entry in outcome.logprobs] == pytest.approx(expected, abs=0.02)
+
+
+def test_a_sliding_window_rewinds_only_to_tokens_that_were_not_overwritten(tmp_path):
+    tokens = random.Random(0).choices(range(len(TOKENS)), k=200)
+    with open_runner(write_tiny("gemma3", tmp_path / "tiny.gguf"), cache_size=256) as runner:
+        runner.forward([Feed(1, 0, tokens[:50], False)])
+        fresh = [runner.forward([Feed(0, index, [token], True)])[0].copy() for index, token in enumerate(tokens)]
+        assert all(runner.can_rewind(0, length) for length in range(1, 200))
+        # Slot 1 fills its earlier cells again, and then takes the next ones, which lie behind slot 0's window.
+        runner.truncate(1, 0)
+        runner.forward([Feed(1, 0, tokens[:55], False)])
+        allowed = [length for length in range(1, 200) if runner.can_rewind(0, length)]
+        assert 8 < allowed[0] < 199
+
+        runner.truncate(1, 0)
+        runner.copy(0, 1, allowed[0])
+        (logits,) = runner.forward([Feed(1, allowed[0], [tokens[allowed[0]]], True)])
+        assert logits == pytest.approx(fresh[allowed[0]], abs=0.02)
+
+
+@pytest.mark.parametrize(("architecture", "slots"), [("llama", 18), ("gemma3", 18), ("lfm2", 10)])
+def test_a_model_with_recurrent_states_allocates_fewer_slots(tmp_path, architecture, slots):
+    from llama_cpp import llama_n_seq_max
+
+    with open_runner(write_tiny(architecture, tmp_path / "tiny.gguf")) as runner:
+        assert runner.sizes.slots == llama_n_seq_max(runner._context) == slots
+        runner.forward([Feed(0, 0, [5] * 20, False)])
+        assert runner.can_rewind(0, 10) == (architecture != "lfm2")
 
 
 @pytest.mark.parametrize("settings", [{}, {"cache_type": "q8_0"}], ids=str)
@@ -88,20 +137,20 @@ def test_reports_progress(tmp_path):
 
 
 def test_gpu_layers_without_a_gpu_is_a_warning(tmp_path, caplog):
-    with drive(BACKEND, write_tiny("llama", tmp_path / "tiny.gguf"), {"gpu_layers": 1}) as driver:
-        assert ("finds no GPU" in caplog.text) == (driver.engine.device == "cpu")
+    with open_runner(write_tiny("llama", tmp_path / "tiny.gguf"), gpu_layers=1) as runner:
+        assert ("finds no GPU" in caplog.text) == (runner.device == "cpu")
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory maps")
-def test_a_failed_load_and_a_closed_engine_let_go_of_the_file(tmp_path):
+def test_a_failed_load_and_a_closed_runner_let_go_of_the_file(tmp_path):
     file = write_tiny("llama", tmp_path / "tiny.gguf")
 
     def is_mapped():
         return any(region.path == str(file) for region in psutil.Process().memory_maps())
 
-    with pytest.raises(SetupError, match="n_seq_max"), drive(BACKEND, file, {"max_batch_size": 1000}):
+    with pytest.raises(SetupError, match="n_seq_max"), open_runner(file, max_batch_size=1000):
         pass
     assert not is_mapped()
-    with drive(BACKEND, file):
+    with open_runner(file):
         assert is_mapped()
     assert not is_mapped()

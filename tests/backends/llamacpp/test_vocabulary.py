@@ -1,3 +1,5 @@
+"""Tests the facts and the tokenizer that are read from a GGUF file."""
+
 import gguf
 import pytest
 from hypothesis import given
@@ -18,7 +20,7 @@ ADDED = {"<unk>": Kind.UNKNOWN, "<s>": Kind.CONTROL, "</s>": Kind.CONTROL, "<too
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    """A file with no weights at all."""
+    """Return the source of a file that has a SentencePiece vocabulary and no weights."""
     kinds = ADDED | {f"<0x{byte:02X}>": Kind.BYTE for byte in range(256)} | dict.fromkeys(("▁", "a", "▁a"), Kind.NORMAL)
     file = tmp_path_factory.mktemp("gguf") / "vocabulary.gguf"
     writer = gguf.GGUFWriter(file, "llama")

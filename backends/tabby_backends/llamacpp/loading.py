@@ -1,0 +1,130 @@
+"""Loads a GGUF model with the largest default sizes and the most GPU layers that fit in memory.
+
+A long context comes first: if the GPU is too small, layers move to RAM. The default context shrinks only when RAM is
+short too, or when `gpu_layers` fixes the placement. A GPU that is too full makes an allocation fail, so GPU memory is
+tested by trying. RAM is estimated beforehand, because Linux grants too large an allocation and then kills the process.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from tabby_backends.llamacpp import LlamaCppSettings
+from tabby_backends.llamacpp.library import DoesNotFitError, free_gpu_memory, llama_cpp, open_model, read_metadata
+from tabby_backends.llamacpp.placement import Placement, smaller_placements
+from tabby_backends.llamacpp.runner import LlamaRunner
+from tabby_core.api import ModelFacts, Progress, SetupError
+from tabby_core.stepping.runner import Feed
+from tabby_core.stepping.settings import Sizes, free_memory
+
+log = logging.getLogger(__name__)
+
+GPU_HEADROOM = 2**29  # llama.cpp allocates more while it runs, and ends the process if that fails.
+RAM_HEADROOM = 2**30  # This is left for llama.cpp's working buffers and for the server.
+RECURRENT_SPARE_SLOTS = 2
+
+_PROBE_SIZES = Sizes(context=256, cache=256, chunk=2, batch=1, spare_slots=1)
+
+
+def load_to_fit(file: Path, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> LlamaRunner:
+    """Return a runner and log what was chosen, or raise `SetupError`."""
+    has_gpu = llama_cpp.llama_supports_gpu_offload()
+    if settings.gpu_layers > 0 and not has_gpu:
+        log.warning("gpu_layers is set, but this build of llama-cpp-python finds no GPU: running on the CPU")
+    cause = None
+    for placement in _placements(file, settings.gpu_layers if has_gpu else 0):
+        if cause is not None:
+            log.warning("%s does not fit (%s). Trying with %s.", file.name, cause, placement)
+        try:
+            return _load(file, facts, settings, placement, progress)
+        except DoesNotFitError as error:
+            cause = str(error)
+    raise SetupError(
+        f"{cause}. Lower gpu_layers, cache_size or max_seq_len, set cache_type to q8_0, or use a smaller quantisation."
+    )
+
+
+def _placements(file: Path, gpu_layers: int) -> Iterator[Placement]:
+    yield Placement(gpu_layers)
+    if gpu_layers < 0:
+        model = open_model(file, vocab_only=True)
+        metadata = read_metadata(model)
+        llama_cpp.llama_model_free(model)
+        architecture = metadata.get("general.architecture")
+        layers, experts = (int(metadata.get(f"{architecture}.{key}", 0)) for key in ("block_count", "expert_count"))
+        yield from smaller_placements(layers, has_experts=experts > 0)
+
+
+def _load(
+    file: Path, facts: ModelFacts, settings: LlamaCppSettings, placement: Placement, progress: Progress
+) -> LlamaRunner:
+    """Load with one placement, or free everything and raise."""
+    on_gpu = placement.gpu_layers != 0
+    wanted = Sizes.choose(settings, facts.context_length, on_cpu=not on_gpu)
+    free_ram, free_vram = free_memory(), free_gpu_memory() if on_gpu else []
+    model = open_model(
+        file, gpu_layers=placement.gpu_layers, tensors_in_ram=placement.tensors_in_ram, progress=progress
+    )
+    try:
+        if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
+            # Such a model allocates a whole state for every slot at load, whether or not the slot is ever used.
+            wanted = structs.replace(wanted, spare_slots=RECURRENT_SPARE_SLOTS)
+        choices = wanted.fallbacks(settings)
+        if free_ram is not None and len(choices) > 1:
+            weights_on_gpu = sum(free_vram) - sum(free_gpu_memory()) if on_gpu else 0
+            weights_in_ram = max(0, llama_cpp.llama_model_size(model) - weights_on_gpu)
+            # Weights that are larger than RAM are read from disk on demand, and the cache still gets a share.
+            room = max(free_ram - weights_in_ram - RAM_HEADROOM, free_ram // 8)
+            choices = _those_that_fit_ram(model, settings, placement, choices, room)
+        is_automatic = on_gpu and settings.gpu_layers < 0
+        if is_automatic:
+            choices = [sizes for sizes in choices if sizes.context == choices[0].context]
+        runner = _first_that_fits(model, settings, choices, free_vram if is_automatic else [], on_gpu=on_gpu)
+    except BaseException:
+        llama_cpp.llama_model_free(model)
+        raise
+    runner.take_ownership_of_model()
+    runner.sizes.log_choice(file.name, wanted)
+    log.info("%s runs with %s", file.name, placement)
+    return runner
+
+
+def _those_that_fit_ram(
+    model: Any, settings: LlamaCppSettings, placement: Placement, choices: list[Sizes], room: int
+) -> list[Sizes]:
+    """Return the choices whose cache needs at most `room` bytes of RAM, or else the smallest."""
+    share = placement.share_in_ram(llama_cpp.llama_model_n_layer(model))
+    if not share:
+        return choices
+    # Architectures differ too much for a formula, so this measures a sequence's state after one token and after two.
+    with closing(LlamaRunner(model, _PROBE_SIZES, settings, on_gpu=False)) as probe:
+        probe.forward([Feed(0, 0, [0], True)])
+        first = probe.state_size(0)
+        probe.forward([Feed(0, 1, [0], True)])
+        per_token = probe.state_size(0) - first
+    per_slot = first - per_token
+    fitting = [sizes for sizes in choices if share * (sizes.cache * per_token + sizes.slots * per_slot) <= room]
+    return fitting or choices[-1:]
+
+
+def _first_that_fits(
+    model: Any, settings: LlamaCppSettings, choices: list[Sizes], free_vram: list[int], *, on_gpu: bool
+) -> LlamaRunner:
+    """Return a runner with the first sizes that can be allocated, and leave headroom on each GPU in `free_vram`."""
+    for sizes in choices:
+        try:
+            runner = LlamaRunner(model, sizes, settings, on_gpu=on_gpu)
+        except DoesNotFitError as error:
+            cause = str(error)
+            continue
+        # A GPU that other programs had nearly filled need only keep half of what was free.
+        pairs = zip(free_vram, free_gpu_memory(), strict=True) if free_vram else ()
+        if all(after >= min(GPU_HEADROOM, before // 2) for before, after in pairs):
+            return runner
+        runner.close()
+        cause = f"a cache of {sizes.cache} tokens leaves too little of the GPU's memory free"
+    raise DoesNotFitError(cause)
