@@ -1,20 +1,42 @@
-"""Safetensors models on torch and transformers: the backend that runs anywhere."""
+"""The `transformers` backend, which runs safetensors models on torch, on a CPU or a GPU.
 
+The server's step loop does the batching and the sampling, and the model computes only the forward passes. Only
+`load_runner` imports torch and transformers.
+"""
+
+import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from tabby_core.api import Backend, Engine, ModelFacts, ModelSource, Progress, SetupError, hookimpl
+from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, SetupError, hookimpl
 from tabby_core.stepping.openmp import limit_spinning
-from tabby_core.stepping.settings import FOLDER_KEYS, SteppingSettings
+from tabby_core.stepping.settings import FOLDER_KEYS, SteppingSettings, check_free_memory
+
+if TYPE_CHECKING:
+    from tabby_core.stepping.runner import Runner
+
+_INSTALL_COMMAND = "pip install 'tabby-core[transformers]'"
+_DESCRIBE_DEVICE = """
+import torch, transformers
+if torch.cuda.is_available():
+    device = f"{torch.cuda.get_device_name()} with {torch.cuda.mem_get_info()[0] / 2**30:.1f} GiB free"
+else:
+    device = "Apple's GPU" if torch.backends.mps.is_available() else "the CPU, as it finds no GPU"
+print(f"torch {torch.__version__} with transformers {transformers.__version__} will use {device}")
+"""
 
 
 class TransformersSettings(SteppingSettings, frozen=True, kw_only=True):
+    """The keys of one model on the `transformers` backend."""
+
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
 
 class TransformersBackend(Backend[TransformersSettings]):
+    """Chooses and loads safetensors models. The `tabby_backends` hook below makes the one instance."""
+
     name = "transformers"
     settings = TransformersSettings
     folder_keys = FOLDER_KEYS
@@ -22,13 +44,24 @@ class TransformersBackend(Backend[TransformersSettings]):
 
     def unavailable(self) -> str | None:
         missing = [package for package in ("torch", "transformers", "numpy") if find_spec(package) is None]
-        return f"{missing[0]} is not installed: pip install 'tabby-core[transformers]'" if missing else None
+        return f"{missing[0]} is not installed: {_INSTALL_COMMAND}" if missing else None
+
+    def checks(self) -> Iterable[Check]:
+        installed = self.unavailable() is None
+        yield Check("Python packages", installed, "installed" if installed else "not installed", _INSTALL_COMMAND)
+        if installed:
+            reinstall = "pip install --force-reinstall torch transformers"
+            yield Check.run("libraries", [sys.executable, "-c", _DESCRIBE_DEVICE], reinstall)
+            found = find_spec("accelerate") is not None
+            detail = "installed" if found else "without it, a model passes through RAM on its way to a GPU"
+            yield Check("accelerate", found, detail, "pip install accelerate", optional=True)
+        yield check_free_memory(2, "even a small model")
 
     def score(self, source: ModelSource, settings: TransformersSettings) -> int:
         return 0 if self._refusal(source) else 50
 
     def weights(self, source: ModelSource) -> list[str]:
-        """A repository may hold the same weights twice, as Mistral's `consolidated.safetensors` does."""
+        """Return only `model*` files, because a repository may repeat its weights in `consolidated.safetensors`."""
         return [
             file
             for file in source.files
@@ -42,8 +75,6 @@ class TransformersBackend(Backend[TransformersSettings]):
     ) -> Engine:
         if refusal := self._refusal(source):
             raise SetupError(f"the transformers backend cannot load {source.folder}: {refusal}")
-        limit_spinning()
-        from tabby_backends.transformers.loading import load_runner
         from tabby_core.stepping.engine import SteppingEngine
 
         return SteppingEngine(
@@ -51,6 +82,7 @@ class TransformersBackend(Backend[TransformersSettings]):
         )
 
     def _refusal(self, source: ModelSource) -> str | None:
+        """Return the reason why this backend cannot load the model, or None."""
         quantisation = source.config.get("quantization_config")
         if isinstance(quantisation, dict) and str(quantisation.get("quant_method")).lower() in {"exl2", "exl3"}:
             return f"its weights are {quantisation['quant_method'].upper()}; the exllamav3 backend runs EXL3 on CUDA"
@@ -61,6 +93,14 @@ class TransformersBackend(Backend[TransformersSettings]):
         if "tokenizer.json" not in source.files:
             return "it has no tokenizer.json"
         return None
+
+
+def load_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> "Runner":
+    """Import torch and load the model. All arguments but `progress` can be pickled for another process."""
+    limit_spinning()
+    from tabby_backends.transformers.loading import build_runner
+
+    return build_runner(source, facts, settings, progress)
 
 
 @hookimpl

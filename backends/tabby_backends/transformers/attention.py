@@ -1,4 +1,8 @@
-"""Causal attention over sequences that lie end to end in one row, each against its own stored keys and values."""
+"""Computes causal attention for several sequences that lie end to end in one row.
+
+`packed_attention` replaces the model's attention function. It cuts the row into one segment for each sequence, and lets
+each segment attend only to the keys and values that its own slot has stored.
+"""
 
 from typing import Any
 
@@ -6,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-BLOCK = 128  # buffers grow by this many tokens, so that a step seldom copies them
+BLOCK = 128  # A cache grows by this many tokens at a time, so that a step seldom has to copy it.
 
-# Arguments that a model may pass to its attention without changing what is computed.
+# A model may pass these arguments to its attention function, and they do not change the result.
 IGNORABLE_OPTIONS = frozenset({"dropout", "position_ids", "use_cache", "output_router_logits", "output_attentions"})
 
 
@@ -24,13 +28,13 @@ class LayerCache:
         self.values = values
 
     def resized(self, keep: int, needed: int) -> "LayerCache":
-        """A copy of the first `keep` tokens, with room for `needed`."""
+        """Return a copy of the first `keep` tokens, with room for `needed` tokens in all."""
         spare = (0, 0, 0, needed + -needed % BLOCK - keep)
         return LayerCache(*(torch.nn.functional.pad(held[:, :, :keep], spare) for held in (self.keys, self.values)))
 
 
 class Segment:
-    """One sequence's part of a pass."""
+    """One sequence's part of a forward pass. `PackedRunner.forward` makes one for each feed."""
 
     def __init__(self, layers: list[LayerCache], position: int, length: int, device: torch.device) -> None:
         self.length = length
@@ -41,7 +45,7 @@ class Segment:
             self._mask = torch.ones(length, position + length, dtype=torch.bool, device=device).tril(position)
 
     def attend(self, depth: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Store the new keys and values, and give [1, length, heads, width]."""
+        """Store the new keys and values, and return the attention's output, of shape [1, length, heads, width]."""
         start, end = self._position, self._position + self.length
         if depth == len(self._layers):
             self._layers.append(LayerCache(key, value).resized(0, end))
@@ -52,7 +56,7 @@ class Segment:
         memory.values.narrow(2, start, self.length).copy_(value)
         keys, values = memory.keys.narrow(2, 0, end), memory.values.narrow(2, 0, end)
         if self.length == 1:
-            # The heads that share keys pose as positions of one head, so that the keys are read once.
+            # Heads that share keys are treated as positions of one head, so that the keys are read only once.
             _, heads, _, width = query.shape
             grouped = query.reshape(1, key.shape[1], -1, width)
             return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(1, 1, heads, -1)
@@ -62,12 +66,12 @@ class Segment:
 
 
 class PackedPass:
-    """Travels to each attention layer as a keyword argument of the model."""
+    """The segments of one forward pass. The model hands it to each attention layer as a keyword argument."""
 
     def __init__(self, segments: list[Segment]) -> None:
         self._segments = segments
         self._lengths = [segment.length for segment in segments]
-        self._depth = -1  # counts calls, not layers: a layer may attend twice
+        self._depth = -1  # This counts calls and not layers, because a layer may attend twice.
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         self._depth += 1
@@ -91,7 +95,7 @@ def packed_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Has the signature of transformers' attention functions."""
+    """Attend within each segment. The signature is the one that transformers gives its attention functions."""
     unknown = [name for name, option in options.items() if name not in IGNORABLE_OPTIONS and option is not None]
     if unknown or attention_mask is not None:
         raise NotPlainAttentionError(", ".join(unknown) or "attention_mask")

@@ -1,4 +1,4 @@
-"""Runs one sequence at a time, each with the cache that its model makes. That is right for every architecture."""
+"""A runner that computes one sequence at a time, each with the model's own cache. It suits every architecture."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,6 +12,11 @@ from tabby_core.stepping.settings import Sizes
 
 
 class InterleavedRunner(TorchRunner[Any]):
+    """Runs a forward pass for each feed in turn. `build_runner` makes it on the thread that computes.
+
+    With `token_by_token`, it reads all but a sequence's first feed one token at a time.
+    """
+
     rewinds = False
 
     def __init__(self, model: Any, sizes: Sizes, *, token_by_token: bool = False) -> None:

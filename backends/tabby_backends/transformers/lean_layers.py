@@ -1,7 +1,7 @@
-"""Llama's decoder layer in half the operations.
+"""Replaces Llama's decoder layer with one that computes the same result in half as many torch operations.
 
 When a CPU decodes one stream, starting each small operation costs about as much as the matrix products do. Other
-architectures differ from Llama in ways that no short probe shows, so they keep their own layers.
+architectures keep their own layers, because they can differ from Llama in ways that a short probe does not show.
 """
 
 from typing import Any
@@ -15,6 +15,8 @@ from tabby_backends.transformers.linear import FusedLinear
 
 
 class LeanLayer(nn.Module):
+    """Stands in for one `LlamaDecoderLayer`, and uses its weights. `use_lean_layers` makes it during the load."""
+
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
@@ -22,7 +24,7 @@ class LeanLayer(nn.Module):
         self._heads = [width // self._width for width in attention.q_proj.product.widths]
         self._signs = layer.input_layernorm.weight.new_tensor([-1, 1]).repeat_interleave(self._width // 2)
         norms = (layer.input_layernorm, layer.post_attention_layernorm)
-        # In tuples, since a module finds its own submodules and parameters slowly.
+        # These are kept in tuples, because a module is slow to look up its own submodules and parameters.
         self._norms = tuple((norm.weight.shape, norm.weight.detach(), norm.variance_epsilon) for norm in norms)
         self._steps = (
             attention.q_proj.product.stacked,
@@ -39,7 +41,7 @@ class LeanLayer(nn.Module):
         cos, sin = position_embeddings
         length = hidden.shape[1]
         heads = project_in(torch.rms_norm(hidden, *self._norms[0])).view(1, length, -1, self._width).transpose(1, 2)
-        # Queries and keys turn together; the values are taken from before the turn.
+        # RoPE rotates all heads in one operation. The values must not be rotated, so they come from `heads`.
         turned = torch.addcmul(heads * cos, heads.roll(self._width // 2, -1), sin * self._signs)
         query, key, _values = turned.split_with_sizes(self._heads, 1)
         attended = packed_pass.attend(query, key, heads[:, -self._heads[2] :], self._scale)
@@ -52,7 +54,7 @@ class LeanLayer(nn.Module):
 
 
 def use_lean_layers(model: Any) -> None:
-    """For a model that runs packed, and whose linear layers `tune_for_cpu` has fused."""
+    """Replace the Llama layers that `tune_for_cpu` has fused. The model can then run only on `PackedRunner`."""
     for layers in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
         for index, layer in enumerate(layers):
             if type(layer) is LlamaDecoderLayer and _is_fused(layer):

@@ -1,6 +1,7 @@
-"""Linear layers whose weights are laid out once for the CPU's kernels. torch's own does that again at every call.
+"""Replaces a model's linear layers with ones whose weights are laid out once for the CPU's kernels.
 
-A few architectures read a layer's `weight` themselves, so it is unpacked for those that ask.
+torch's own linear layer repeats that work at every call. A few architectures read a layer's `weight` directly, so each
+class here unpacks it on demand. `tune_for_cpu` makes them all during the load, on the thread that then computes.
 """
 
 from functools import cached_property
@@ -11,18 +12,18 @@ from torch import Tensor, nn
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
-# Siblings that usually get the same input. One wide product is faster than several narrow ones.
+# The layers of each group usually get the same input, and one wide product is faster than several narrow ones.
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class HalfLinear(nn.Module):
-    """Stores float16 and computes in float32. Decoding is bound by reading the weights, so they must stay small."""
+    """A linear layer that stores float16 and computes in float32, because reading weights limits decoding speed."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.bias = bias
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        self._multiply = torch.ops.quantized.linear_dynamic_fp16.op  # skips a search for tracing stand-ins
+        self._multiply = torch.ops.quantized.linear_dynamic_fp16.op  # `.op` skips torch's check for tracing objects.
 
     @cached_property
     def weight(self) -> Any:
@@ -31,11 +32,11 @@ class HalfLinear(nn.Module):
     def forward(self, hidden: Tensor) -> Any:
         return self._multiply(hidden, self._packed)
 
-    __call__ = forward  # it has no hooks, and looking for them takes as long as a small product
+    __call__ = forward  # The layer has no hooks, and looking for them takes as long as a small product.
 
 
 class BlockedLinear(nn.Module):
-    """Keeps the dtype, in oneDNN's layout."""
+    """A linear layer that keeps its dtype, and stores its weight in oneDNN's blocked layout."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -73,7 +74,7 @@ class SharedProduct:
 
 
 class FusedLinear(nn.Module):
-    """One matrix of a `SharedProduct`."""
+    """A linear layer whose output is one part of a `SharedProduct`."""
 
     def __init__(self, product: SharedProduct, index: int, bias: Tensor | None) -> None:
         super().__init__()
@@ -108,13 +109,13 @@ def _has_arithmetic_for(dtype: torch.dtype) -> bool:
 
 
 def _is_dense(model: Any) -> bool:
-    """Stacked experts and quantised tensors are no linear layers, and widening them would multiply their memory."""
+    """Return False for stacked experts and quantised weights, whose memory would multiply in float32."""
     stacked = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 2)
     return not getattr(model, "is_quantized", False) and stacked < 0.1 * model.num_parameters()
 
 
 def _replace_linear_layers(model: nn.Module, kind: type[HalfLinear | BlockedLinear]) -> None:
-    """A few at a time, so that the model is never in memory twice."""
+    """Replace the layers a few at a time, so that the model is never in memory twice."""
     for parent in [module for module in model.modules() if type(module) is not nn.Linear]:
         for names in FUSED:
             group = [getattr(parent, name, None) for name in names]

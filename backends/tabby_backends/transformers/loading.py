@@ -1,7 +1,11 @@
-"""From a folder to a runner. Only architectures that transformers itself has are loaded, and only from safetensors."""
+"""Reads a model folder, tunes the model for its device, and chooses the runner that suits it.
+
+No code from the folder ever runs: the architecture must be one that transformers has, and the weights safetensors.
+"""
 
 import json
 import logging
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,30 +17,35 @@ from tabby_backends.transformers import TransformersSettings
 from tabby_backends.transformers.interleaved import InterleavedRunner
 from tabby_backends.transformers.lean_layers import use_lean_layers
 from tabby_backends.transformers.linear import tune_for_cpu
+from tabby_backends.transformers.memory import fit_sizes
 from tabby_backends.transformers.packed import PackedRunner
 from tabby_backends.transformers.probes import can_pack, forgets_between_chunks
 from tabby_core.api import JsonObject, ModelFacts, ModelSource, Progress, SetupError
 from tabby_core.stepping.runner import Runner
-from tabby_core.stepping.settings import Sizes
+from tabby_core.stepping.settings import Sizes, cpu_quota
 
 log = logging.getLogger(__name__)
 
 STEPS = 3
 
 
-def load_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> Runner:
+def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> Runner:
     progress(0, STEPS)
     device = _device(settings.device)
     on_cpu = device.type == "cpu"
-    sizes = Sizes.choose(settings, facts.context_length, on_cpu=on_cpu)
+    wanted = Sizes.choose(settings, facts.context_length, on_cpu=on_cpu)
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    elif quota := cpu_quota():  # torch counts the host's cores, and does not see a container's quota.
+        torch.set_num_threads(min(quota, torch.get_num_threads()))
 
     model = _read_model(source, settings.dtype, device)
     progress(1, STEPS)
     if on_cpu:
         tune_for_cpu(model, may_widen=settings.dtype == "auto")
     progress(2, STEPS)
+    sizes = fit_sizes(model, wanted.fallbacks(settings))
+    sizes.log_choice(str(source.folder), wanted)
     packs = can_pack(model)
     if packs:
         use_lean_layers(model)
@@ -48,7 +57,7 @@ def load_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSe
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         return torch.zeros(1, device=name.lower()).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -68,17 +77,21 @@ def _read_model(source: ModelSource, dtype: str, device: torch.device) -> Any:
             folder,
             config=config,
             dtype=dtype,
+            # A device map sends each tensor straight to the device. Without one, the whole model passes through RAM.
+            device_map=device if find_spec("accelerate") else None,
             trust_remote_code=False,
             use_safetensors=True,
             local_files_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-        # transformers has filled these with noise.
+        # transformers fills such tensors with random numbers, and the model would then write nonsense.
         if unfit := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
             raise ValueError(f"{len(unfit)} tensors are missing or not of the config's shape, such as {unfit[0]}")
-        return model.to(device).eval().requires_grad_(False)
-    except Exception as error:  # four libraries read these files, each with errors of its own
+        if model.device != device:
+            model.to(device)
+        return model.eval().requires_grad_(False)
+    except Exception as error:  # Several libraries read these files, and each has its own exceptions.
         log.debug("Loading failed", exc_info=True)
         raise SetupError(f"cannot load {folder}: {_first_line(error)}") from error
 
@@ -91,7 +104,8 @@ def _read_config(source: ModelSource) -> Any:
             "and a model's own code is never run: upgrade transformers, or use another backend"
         )
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    config._attn_implementation = config._experts_implementation = None  # they can name a hub repository to import
+    # These two keys are cleared because they can name a hub repository, whose code transformers would import.
+    config._attn_implementation = config._experts_implementation = None
     generators = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     if config.is_encoder_decoder or not any(type(config) in mapping for mapping in generators):
         raise ValueError(f"{model_type!r} is not a decoder-only language model")
@@ -99,7 +113,7 @@ def _read_config(source: ModelSource) -> Any:
 
 
 def _check_weight_files(folder: Path, config: JsonObject) -> None:
-    """`use_safetensors` does not cover the files that an index or the config names."""
+    """Refuse other formats named in an index or in the config, which `use_safetensors` does not rule out."""
     indexes = [json.loads(index.read_bytes()) for index in folder.glob("*.safetensors.index.json")]
     shards = chain.from_iterable(index["weight_map"].values() for index in indexes)
     for name in {*shards, config.get("transformers_weights") or "model.safetensors"}:

@@ -1,6 +1,6 @@
-"""Runs all sequences in one pass, laid end to end, so that the weights are read once and nothing is padded.
+"""A runner that lays all sequences end to end in one pass, so that the weights are read once and nothing is padded.
 
-That is right only if attention is the one place where tokens meet, and is plain. See `probes.can_pack`.
+That is correct only if tokens affect each other through plain causal attention alone. `probes.can_pack` tests for it.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ AttentionInterface.register(ATTENTION, packed_attention)
 
 
 class PackedRunner(TorchRunner[list[LayerCache]]):
+    """Runs all feeds in one forward pass. `build_runner` makes it on the thread that computes."""
+
     rewinds = True
 
     def __init__(self, model: Any, sizes: Sizes) -> None:

@@ -1,4 +1,7 @@
-"""Which shortcuts a model allows. One that it does not allow is wrong in silence, so real logits are compared."""
+"""Finds out which shortcuts are safe for a model.
+
+An unsafe shortcut gives wrong logits and no error, so each probe runs a few tokens both ways and compares the logits.
+"""
 
 import logging
 from typing import Any
@@ -16,11 +19,12 @@ log = logging.getLogger(__name__)
 
 SIZES = Sizes(context=8, cache=16, chunk=8, batch=2)
 
-# These choose their frequencies by the longest sequence in a pass, which no short probe shows.
+# These kinds of RoPE choose their frequencies by the longest sequence in a pass, which a short probe cannot show.
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 
 
 def can_pack(model: Any) -> bool:
+    """Return whether `PackedRunner` gives this model's own logits."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     ropes = [rope, *(nested for nested in rope.values() if isinstance(nested, dict))]
     return (
@@ -32,7 +36,7 @@ def can_pack(model: Any) -> bool:
 
 
 def forgets_between_chunks(model: Any) -> bool:
-    """Some recurrent layers, such as Mamba's, start afresh whenever they are given more than one token."""
+    """Return whether the model loses its state when it is given several tokens at once, as Mamba's layers do."""
     one_by_one = _probe(InterleavedRunner(model, SIZES, token_by_token=True))
     return not _agree(model, _probe(InterleavedRunner(model, SIZES)), one_by_one)
 
@@ -51,7 +55,7 @@ def _packed_logits_agree(model: Any) -> bool:
 
 
 def _probe(runner: Runner) -> Logits:
-    """Two sequences of unequal length, started and then continued."""
+    """Start two sequences of unequal length, continue both, and return their logits."""
     tokens = [runner.vocab_size * step // 11 for step in range(1, 9)]
     runner.forward([Feed(0, 0, tokens[:2], False), Feed(1, 0, tokens[2:5], False)])
     return np.stack(runner.forward([Feed(0, 2, tokens[5:6], True), Feed(1, 3, tokens[6:], True)]))

@@ -1,6 +1,5 @@
-"""What the packed and the interleaved runner have in common."""
+"""The base class of the packed and the interleaved runner."""
 
-import gc
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +12,8 @@ Memory = TypeVar("Memory")
 
 
 class TorchRunner(Runner, Generic[Memory]):
+    """Holds a model, and a `Memory` for each slot in use. `build_runner` makes it on the thread that computes."""
+
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self.model = model
         self.sizes = sizes
@@ -22,14 +23,19 @@ class TorchRunner(Runner, Generic[Memory]):
         self.device = model.device.type
 
     def inputs(self, feeds: Sequence[Feed]) -> dict[str, torch.Tensor]:
-        """The feeds end to end, as a batch of one."""
+        """Return the model's inputs for the feeds laid end to end, as a batch of one row."""
         tokens = [token for feed in feeds for token in feed.tokens]
         positions = [feed.position + offset for feed in feeds for offset in range(len(feed.tokens))]
         both = torch.tensor([[tokens], [positions]], device=self.torch_device)
         return {"input_ids": both[0], "position_ids": both[1]}
 
     def close(self) -> None:
-        self.model = None
+        """Free the tensors at once. A garbage collection would free them too, but would stall every stream."""
+        model, self.model = self.model, None
+        # A model can be part of a reference cycle, so each module is emptied of its weights and its submodules.
+        for module in [] if model is None else list(model.modules()):
+            vars(module).clear()
         self.slots.clear()
-        gc.collect()  # a model holds reference cycles
+        if self.device == "mps":
+            torch.mps.empty_cache()
         torch.cuda.empty_cache()

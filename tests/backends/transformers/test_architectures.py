@@ -1,3 +1,5 @@
+"""Tests that every runner and every tuned layer gives the same output as transformers' own code."""
+
 import random
 
 import pytest
@@ -65,8 +67,8 @@ def test_prompts_are_read_in_chunks(model_type, dtype):
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
     [
-        ("gpt_oss", {"layer_types": ["full_attention"] * 2}),  # attention sinks
-        ("gemma2", {"layer_types": ["full_attention"] * 2}),  # capped scores
+        ("gpt_oss", {"layer_types": ["full_attention"] * 2}),  # It has attention sinks.
+        ("gemma2", {"layer_types": ["full_attention"] * 2}),  # It caps the attention scores.
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     ],
 )

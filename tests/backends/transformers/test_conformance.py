@@ -1,3 +1,5 @@
+"""Runs the backend conformance kit on the packed and the interleaved runner."""
+
 import pytest
 
 from tabby_backends.transformers import TransformersBackend

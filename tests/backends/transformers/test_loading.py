@@ -1,17 +1,23 @@
+"""Tests what the backend loads and refuses, where it puts a model, how it sizes the cache, and what it frees."""
+
 import gc
 import json
 import subprocess
 import sys
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from tabby_backends.transformers import TransformersBackend, TransformersSettings
+from tabby_backends.transformers import TransformersBackend, TransformersSettings, load_runner, loading, memory
 from tabby_core.api import Job, ModelFacts, ModelSource, SetupError
 from tabby_core.models.files import local_source
+from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
-from tests.backends.transformers.tiny import save, tiny_model
+from tests.backends.transformers.tiny import ARCHITECTURES, save, tiny_model
 
 BACKEND = TransformersBackend()
 
@@ -38,8 +44,24 @@ def tokens_from(folder):
         return driver.run(Job(prompt=[5], max_tokens=2)).completion_tokens
 
 
-def test_the_entry_module_imports_nothing_heavy():
-    code = "import sys, tabby_backends.transformers; assert not {'numpy', 'torch', 'transformers'} & set(sys.modules)"
+def runner_for(folder, **settings):
+    facts = ModelFacts(context_length=131072)
+    return load_runner(local_source(folder), facts, TransformersSettings(**settings), lambda *_: None)
+
+
+def test_choosing_and_checking_the_backend_import_nothing_heavy():
+    code = """
+import pathlib, sys
+from tabby_backends.transformers import TransformersBackend, TransformersSettings
+from tabby_core.api import ModelSource
+
+backend = TransformersBackend()
+assert backend.unavailable() is None
+source = ModelSource(pathlib.Path(), ("model.safetensors", "tokenizer.json"), {"model_type": "llama"})
+assert backend.score(source, TransformersSettings())
+assert all(check.passed or check.optional for check in backend.checks())
+assert not {"numpy", "torch", "transformers"} & set(sys.modules)
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -114,12 +136,75 @@ def test_an_absent_device_is_named(folder, device):
     assert f"device '{device}' cannot be used" in refusal(folder, device=device)
 
 
-def test_closing_frees_the_model(folder):
-    def models():
-        return sum(type(thing).__name__ == "LlamaForCausalLM" for thing in gc.get_objects())
+@pytest.mark.parametrize("has_accelerate", [True, False])
+def test_a_model_goes_straight_to_its_device_if_accelerate_is_installed(folder, monkeypatch, has_accelerate):
+    device, device_maps = torch.device("meta"), []
 
+    def from_pretrained(_folder, *, device_map, **_):
+        device_maps.append(device_map)
+        return tiny_model("llama").to(device_map or "cpu"), {"missing_keys": [], "mismatched_keys": []}
+
+    monkeypatch.setattr(loading, "find_spec", lambda _: has_accelerate)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
+    assert loading._read_model(local_source(folder), "auto", device).device == device
+    assert device_maps == [device if has_accelerate else None]
+
+
+@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
+def test_the_automatic_device_is_the_best_that_is_there(monkeypatch, cuda, mps, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.setattr(torch, "zeros", lambda _size, device: SimpleNamespace(device=torch.device(device)))
+    assert loading._device("auto").type == chosen
+
+
+LAYER_BYTES = 2 * 2 * 8 * 4  # A token has a key and a value in each of 2 heads, of 8 float32 numbers each.
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("llama", 2), ("gemma3_text", 1), ("lfm2", 1), ("mamba", 0)])
+def test_only_full_attention_makes_the_cache_grow(model_type, layers):
+    assert memory.cache_bytes_per_token(tiny_model(model_type)) == layers * LAYER_BYTES
+
+
+@pytest.mark.parametrize(
+    ("room", "settings", "context"),
+    [(50_000, {}, 32768), (12_000, {}, 8192), (10, {}, 2048), (10, {"max_seq_len": 20_000}, 20_000)],
+)
+def test_the_default_context_shrinks_to_fit_the_free_memory(folder, monkeypatch, caplog, room, settings, context):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(memory, "free_memory", lambda: room * 2 * LAYER_BYTES)
+    assert runner_for(folder, device="cpu", **settings).sizes.context == context
+    assert f"has a context of {context} tokens" in caplog.text
+    assert ("does not fit" in caplog.text) == (context < 20_000)
+
+
+def test_a_containers_quota_caps_the_default_threads(folder, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(loading, "cpu_quota", lambda: 3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    runner_for(folder)
+    assert chosen == [3]
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_closing_frees_every_tensor_without_a_garbage_collection(tmp_path, monkeypatch, model_type):
+    def tensors():
+        return [thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)]
+
+    save(tiny_model(model_type), tmp_path)
+    runner_for(tmp_path).close()  # The first load may fill caches of the libraries' own.
     gc.collect()
-    before = models()
-    with drive(BACKEND, folder):
-        assert models() == before + 1
-    assert models() == before
+    earlier = {id(tensor): tensor for tensor in tensors()}
+    gc.disable()
+    try:
+        runner = runner_for(tmp_path)
+        runner.model.itself = [runner.model]  # Hooks and wrapped methods make such cycles in real models.
+        runner.forward([Feed(0, 0, [5, 6], True)])
+        held = [weakref.ref(tensor) for tensor in tensors() if id(tensor) not in earlier]
+        monkeypatch.setattr(gc, "collect", lambda: pytest.fail("close ran a garbage collection"))
+        runner.close()
+        assert held
+        assert [reference().shape for reference in held if reference() is not None] == []
+    finally:
+        gc.enable()

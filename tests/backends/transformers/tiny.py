@@ -1,4 +1,4 @@
-"""Tiny random models of real architectures. Windows are shorter than the tests' prompts."""
+"""Makes tiny random models of real architectures. Their sliding windows are shorter than the tests' prompts."""
 
 import shutil
 
@@ -15,7 +15,7 @@ SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 8,
     "max_position_embeddings": 512,
-    "initializer_range": 0.3,  # large enough for the context to decide the next token
+    "initializer_range": 0.3,  # The weights must be large enough for the context to decide the next token.
     "tie_word_embeddings": False,
     "bos_token_id": 1,
     "eos_token_id": 2,
