@@ -41,6 +41,7 @@ BENCHMARKS = (
     "llamacpp",
     "exllamav3",
     "code_search",
+    "race",
 )
 
 nox.needs_version = ">=2025.5"
@@ -182,7 +183,9 @@ def soak(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Every benchmark, or those named after `--`, each beside its baseline."""
     names = session.posargs or BENCHMARKS
-    install(session, "test", llamacpp="llamacpp" in names)
+    install(session, "test", llamacpp=not {"llamacpp", "race"}.isdisjoint(names))
+    if "race" in names:
+        session.run("python", "-m", "pip", "install", "-q", "cmake", "ninja", "sentencepiece", "protobuf")
     for name in names:
         session.run("python", "-m", f"tests.benchmarks.{name}")
 

@@ -2,6 +2,7 @@
 
 from tabby_core.api.backends import Backend, BackendSettings, Check, Controller, Engine, Job, Progress
 from tabby_core.api.blocks import refuse_first_media, text_of_block
+from tabby_core.api.drafts import Draft, Drafter
 from tabby_core.api.errors import ApiError, ContextOverflowError, EngineError, SetupError, invalid_field
 from tabby_core.api.events import (
     Arguments,
@@ -82,6 +83,8 @@ __all__ = [
     "Conversation",
     "CustomParser",
     "Done",
+    "Draft",
+    "Drafter",
     "Elements",
     "Engine",
     "EngineError",

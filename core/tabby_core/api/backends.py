@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from msgspec import Meta, Struct
 
+from tabby_core.api.drafts import Drafter
 from tabby_core.api.models import ModelFacts, ModelSource, Tokenizer
 from tabby_core.api.output import Output
 from tabby_core.api.requests import Constraint
@@ -66,6 +67,9 @@ class Job(Struct, frozen=True, kw_only=True):
     # The jobs of one conversation have the same key, so that a router can send them to the same worker.
     conversation_key: str | None = None
 
+    # For an engine that has `takes_drafter`. It is None if the operator has turned speculation off.
+    drafter: Drafter | None = None
+
 
 class Engine(ABC):
     """A loaded model, which generates the tokens of jobs.
@@ -80,6 +84,7 @@ class Engine(ABC):
     device: str = "cpu"  # "cpu", "cuda", "remote" or the like
     samplers: frozenset[str] = frozenset()  # the fields of `Sampling` that it honours
     takes_controller: bool = False
+    takes_drafter: bool = False  # whether it verifies the drafts of `Job.drafter`
     gives_logprobs: bool = False
     constraints: frozenset[str] = frozenset()  # the kinds of `Constraint` that it enforces by itself
     grammar_syntax: Literal["gbnf", "lark"] | None = None  # of `Job.grammar`, if it takes one; Lark is llguidance's

@@ -78,6 +78,8 @@ class Usage(Struct, frozen=True):
     completion_tokens: int = 0  # includes `reasoning_tokens`
     cached_tokens: int = 0  # prompt tokens that the engine found in its cache
     reasoning_tokens: int = 0
+    drafted_tokens: int = 0  # tokens that speculative decoding guessed and the model then verified
+    accepted_tokens: int = 0  # those of them that were right
 
 
 class Finish(Struct, frozen=True):

@@ -51,6 +51,7 @@ class Output:
         # What an engine knows before `Done`, which a job that the core stops early never gets:
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0  # of speculative decoding
         self.on_cancel: Callable[[], object] | None = None  # called on the event loop
         self.last_put = time.monotonic()  # when the engine last put an item, or was last allowed to
         self._has_ended = False

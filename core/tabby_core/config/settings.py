@@ -75,6 +75,7 @@ class FolderSettings(Struct, frozen=True, kw_only=True):
     reasoning_budget_message: str = ""
     constrain_tool_calls: bool = True
     show_response_format: bool = True
+    speculation: bool = True
     override_preset: str | None = None
     sampler_overrides: JsonObject = {}  # on top of that preset
     sampling: JsonObject = {}  # TabbyAPI's second layer: another override_preset, and overrides beside it

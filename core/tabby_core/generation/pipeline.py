@@ -1,6 +1,7 @@
 """The one path that every protocol's requests take. `Pipeline.start` has its steps in order."""
 
 import asyncio
+import hashlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +56,7 @@ class Pipeline:
         request = await self._filtered(request)
         async with self._registry.using(request.model) as (model, handle):
             self._admit(model, count)
-            work = partial(self._prepare, request, model, count)
+            work = partial(self._prepare, request, model, count, _caller())
             prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
             self._admit(model, count)  # again, as other requests may have been admitted meanwhile
             generations = [self._open(request, prepared, parser, model, handle, stops) for parser, _ in sequences]
@@ -74,20 +75,19 @@ class Pipeline:
         return request
 
     def _prepare(
-        self, request: GenerationRequest, model: Model, count: int
+        self, request: GenerationRequest, model: Model, count: int, caller: str
     ) -> tuple[PreparedRequest, StopStrings | None, list[tuple[PrimedParser | None, Submit]]]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
         prepared = prepare(request, model, self._limits)
         job = self._job(request, prepared, model)
-        return (
-            prepared,
-            stops,
-            [
-                (PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(_with_own_seed(job, index)))
-                for index in range(count)
-            ],
-        )
+        jobs = [_with_own_seed(job, index) for index in range(count)]
+        if model.drafting:
+            needs = prepared.needs
+            drafters = model.drafting.drafters(prepared.prompt.text, needs.format, needs.tools, caller, count)
+            jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
+        sequences = [(PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(job)) for job in jobs]
+        return prepared, stops, sequences
 
     def _admit(self, model: Model, count: int) -> None:
         limit = self._limits.max_waiting_requests
@@ -174,6 +174,14 @@ class Pipeline:
                 listener(finished)
             except Exception:
                 logger.exception("A plugin's listener for finished requests failed")
+
+
+def _caller() -> str:
+    """Return a text that is the same for all the requests that carry the same API key."""
+    request = current_http_request.get()
+    headers = request.headers if request else {}
+    keys = "\n".join(headers.get(name, "") for name in ("authorization", "x-api-key", "x-admin-key"))
+    return hashlib.sha256(keys.encode()).hexdigest()
 
 
 def _has_schemas(request: GenerationRequest) -> bool:

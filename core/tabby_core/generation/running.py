@@ -214,7 +214,8 @@ class RunningGeneration:
         ids = self.prompt.token_ids
         prompt_tokens = len(ids) if ids is not None else done.prompt_tokens or self.output.prompt_tokens or 0
         tokens = self._tokens if done.completion_tokens is None else done.completion_tokens
-        return Usage(prompt_tokens, tokens, min(done.cached_tokens, prompt_tokens), min(self._reasoning_tokens, tokens))
+        cached, reasoning = min(done.cached_tokens, prompt_tokens), min(self._reasoning_tokens, tokens)
+        return Usage(prompt_tokens, tokens, cached, reasoning, self.output.drafted_tokens, self.output.accepted_tokens)
 
     def _logprob(self, entry: IdLogprob | TokenLogprob) -> TokenLogprob:
         if isinstance(entry, TokenLogprob):

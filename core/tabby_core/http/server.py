@@ -25,7 +25,7 @@ from tabby_core.services import ServerServices
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_SEND_ERRORS = 1
-_SECONDS_BEFORE_FORCED_EXIT = 8  # past `shutdown_seconds`
+_SECONDS_BEFORE_FORCED_EXIT = 10  # past `shutdown_seconds`
 _THREAD_STACK_BYTES = 32 * 2**20  # llguidance recurs deeply, and a grammar is tried with a quarter of this
 
 

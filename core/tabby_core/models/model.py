@@ -10,6 +10,7 @@ from tabby_core.api import ApiError, Engine, Job, ModelFacts, ModelInfo, Progres
 from tabby_core.config.entries import field_types
 from tabby_core.config.layers import Configuration
 from tabby_core.config.settings import FolderSettings
+from tabby_core.drafting import ModelDrafting
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.open_jobs import OpenJobs
 from tabby_core.models.plan import ModelPlan
@@ -36,6 +37,7 @@ class Model:
         self.settings = plan.settings
         self.facts: ModelFacts = plan.facts()
         self.tokenizer: Tokenizer | None = None
+        self.drafting: ModelDrafting | None = None  # if the engine speculates
         self.open_jobs = OpenJobs()
         self.preset: Preset = configured_preset(plan.settings)
         self.recommended = recommended_preset(self.facts.sampling, self.name)  # applies where the preset is silent
@@ -67,6 +69,8 @@ class Model:
         if self.engine.takes_controller and self.chat.stop_ids:
             # Building a grammar's token table holds Python's global lock, so no request should have to do it.
             _ = self.token_tables(self.chat).compiler, self.token_tables().compiler
+        if self.tokenizer and self.engine.takes_drafter and self.settings.speculation:
+            self.drafting = ModelDrafting(self.tokenizer)
         self._report()
 
     def chat_with(self, template_name: str | None) -> ChatSetup:

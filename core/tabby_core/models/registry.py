@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.25
 _SECONDS_BETWEEN_PROBES = 1
-_SECONDS_TO_CLOSE = 3
+_SECONDS_TO_CLOSE = 6
 _SUFFIX = re.compile(r"\.[a-z]+$")
 
 

@@ -24,12 +24,16 @@ def total_usage(usages: Sequence[Usage], per_prompt: int) -> JsonObject:
     prompts = usages[::per_prompt]
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
     completion_tokens = sum(usage.completion_tokens for usage in usages)
+    details = {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)}
+    if drafted := sum(usage.drafted_tokens for usage in usages):
+        accepted = sum(usage.accepted_tokens for usage in usages)
+        details |= {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
-        "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
+        "completion_tokens_details": details,
     }
 
 

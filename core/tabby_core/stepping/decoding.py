@@ -3,11 +3,13 @@
 import time
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from typing import Literal
 
-from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, EngineError, Job, Output
+from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, Draft, EngineError, Job, Output
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampler import Sampler, logprob_of
+from tabby_core.stepping.tokens import common_prefix
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
 # model. No reader notices so short a gap.
@@ -33,6 +35,7 @@ class JobState:
         self.prompt_length = len(job.prompt)
         self.reason: Literal["stop", "length"] | None = "length" if job.max_tokens == 0 else None
         self.has_started = False
+        self.has_searched_disk = False
         self.has_ended = False
         self._job = job
         self._vocab_size = vocab_size
@@ -77,11 +80,40 @@ class JobState:
             self._next_chunk_at = now + CHUNK_SECONDS
             self._flush()
 
+    @property
+    def room_for_draft(self) -> int:
+        """How many drafted tokens the job could use. There are none if it does not speculate."""
+        may_draft = self._job.drafter is not None and self.reason is None and not self._forced
+        return self._limit - len(self.tokens) - 1 if may_draft else 0
+
+    def propose(self, most: int) -> Draft:
+        most, drafter = min(most, self.room_for_draft), self._job.drafter
+        if drafter is None or most < 1:
+            return Draft()
+        draft = drafter.propose(self.tokens[self.prompt_length :], most)
+        return draft if all(token < self._vocab_size for token in draft.tokens) else Draft()
+
+    def verify(self, rows: Sequence[Logits], draft: Sequence[int]) -> int:
+        """Sample from row after row, for as long as the output agrees with the draft. Return how far it does.
+
+        Row `i` follows the first `i` drafted tokens. Each token is sampled just as it would be with no draft, so the
+        output is the same, and the controller never sees a token that is rejected.
+        """
+        start, accepted = len(self.tokens), 0
+        while self.reason is None and len(self.tokens) == start + accepted:
+            self.advance(rows[accepted])
+            accepted = common_prefix(self.tokens[start:], array("i", draft))
+        self.output.drafted_tokens += len(draft)
+        self.output.accepted_tokens += accepted
+        return accepted
+
     def end(self, error: ApiError | None = None) -> None:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""
         if not self.has_ended:
             self.has_ended = True
             self._flush()
+            if self._job.drafter is not None and error is None:
+                self._job.drafter.finish(self.tokens[self.prompt_length :])
             self.output.put(error or Done(self.reason or "stop", self.output.cached_tokens))
 
     def _flush(self) -> None:

@@ -11,10 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from tabby_core.api import Chunk, Engine, EngineError, Job, Output
 from tabby_core.stepping.decoding import JobState
+from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
@@ -29,6 +31,9 @@ RESTART_DELAYS = (0, 1, 2, 4, 8, 15, 30, 60)  # the seconds before each restart 
 STABLE_SECONDS = 60  # after a runner has lasted this long, the delays begin again
 
 _SECONDS_BEFORE_ABORT = 1
+# A state is written whole, and the next job may have to wait for that. So between an agent's turns it is written only
+# once this share of it is new, and it is always written before it is evicted or unloaded.
+_SHARE_WORTH_SAVING = 0.08
 
 
 class SteppingEngine(Engine):
@@ -40,13 +45,22 @@ class SteppingEngine(Engine):
     context_length: int
     vocab_size: int
 
-    def __init__(self, load: Callable[[], Runner], *, fast_forward: bool = True) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Runner],
+        *,
+        fast_forward: bool = True,
+        disk_cache_dir: str | None = None,
+        disk_cache_size: float = 50,
+    ) -> None:
         """Block while `load` runs on the engine's own thread.
 
         It runs there because OpenMP keeps a team of workers for each thread that has computed, and a second team slows
-        the first.
+        the first. The other arguments are the config keys of the same names.
         """
         self._load = load
+        self._disk_cache_dir = Path(disk_cache_dir).expanduser().absolute() if disk_cache_dir else None
+        self._disk_cache_bytes = int(disk_cache_size * 1e9)
         self._fast_forward = fast_forward
         self._inbox: SimpleQueue[JobState | None] = SimpleQueue()
         self._waiting: deque[JobState] = deque()  # these outlive a restart
@@ -88,11 +102,15 @@ class SteppingEngine(Engine):
 
     async def close(self) -> None:
         self._stop("the model was unloaded")
-        abort = asyncio.get_running_loop().call_later(_SECONDS_BEFORE_ABORT, self.recover)
+        abort = asyncio.get_running_loop().call_later(_SECONDS_BEFORE_ABORT, self._abort_step)
         try:
             await run_detached(self._thread.join)
         finally:
             abort.cancel()
+
+    def _abort_step(self) -> None:
+        if self._step_began is not None:
+            self._runner.abort()
 
     def _stop(self, reason: str) -> None:
         with self._inbox_lock:
@@ -117,15 +135,30 @@ class SteppingEngine(Engine):
 
     def _start_runner(self) -> None:
         self._runner = runner = self._load()
-        self._scheduler = Scheduler(runner)
+        try:
+            self._scheduler = Scheduler(runner, self._disk_cache(runner))
+        except BaseException:
+            runner.close()
+            raise
+        self.takes_drafter = runner.max_logit_rows > 1
         self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
         self.vocab_size, self.device = runner.vocab_size, runner.device
+
+    def _disk_cache(self, runner: Runner) -> DiskCache | None:
+        if self._disk_cache_dir and not runner.can_save:
+            log.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
+        elif self._disk_cache_dir:
+            return DiskCache(runner, self._disk_cache_dir, self._disk_cache_bytes)
+        return None
 
     def _run_until_lost_or_stopped(self) -> None:
         scheduler = self._scheduler
         scheduler.waiting, self._waiting = self._waiting, deque()
         try:
             self._step_until_stopped()
+            self._step_began = None
+            scheduler.fail_all(str(self._stopped), 503)
+            scheduler.cache.save_idle()
         except RunnerLostError as error:
             self._restarting = f"{error}, and the model is loading again"
             if self._stopped is None:
@@ -171,7 +204,11 @@ class SteppingEngine(Engine):
             if self._stopped is not None:
                 return
             self._step_began = now = time.monotonic()
+            was_busy = bool(scheduler.running or scheduler.waiting)
             scheduler.step()
+            if was_busy and not (scheduler.running or scheduler.waiting) and self._inbox.empty():
+                self._step_began = None
+                scheduler.cache.save_idle(_SHARE_WORTH_SAVING)
             if now - last_heartbeat >= HEARTBEAT_SECONDS:  # a queue that moves must not look like a hang
                 last_heartbeat = now
                 for state in scheduler.waiting:

@@ -8,14 +8,16 @@ from array import array
 from collections.abc import Iterable, Sequence
 from itertools import count, islice, pairwise
 
-import numpy as np
 from msgspec import Struct
 
+from tabby_core.stepping import tokens as _tokens
+from tabby_core.stepping.disk_cache import WORTH_STORING, DiskCache
 from tabby_core.stepping.runner import Runner
 
 # A later turn often rewrites the last few tokens of a prompt or a reply, so these are not worth keeping.
 LOOSE_END = 8
 EVICTION_STEP = 256
+_TOKENS_READ_FOR_ONE_COMPUTED = 20  # a long stored state is not worth reading for a small part of it
 
 
 class CacheSlot:
@@ -40,8 +42,9 @@ class Match(Struct, frozen=True):
 class PrefixCache:
     """Assigns the runner's slots to jobs. The scheduler makes it, and uses it only on the engine's thread."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, disk: DiskCache | None = None) -> None:
         self.used = 0
+        self._disk = disk
         self._runner = runner
         self._empty = [CacheSlot(number) for number in reversed(range(runner.sizes.slots))]
         self._idle: list[CacheSlot] = []
@@ -58,6 +61,29 @@ class PrefixCache:
             if common > length and self._can_keep(slot, common):
                 best, length = slot, common
         return Match(best, length, seen)
+
+    def restore_for(self, tokens: "array[int]") -> None:
+        """Bring a state from the disk into an idle slot, if it covers more of these tokens than memory does."""
+        if self._disk is None:
+            return
+        path, stored, common = self._disk.best_for(tokens[:-1])
+        gain = common - self.match(tokens).length
+        if path is None or gain < max(WORTH_STORING, len(stored) // _TOKENS_READ_FOR_ONE_COMPUTED):
+            return
+        if _room(self._busy) + len(stored) > self._runner.sizes.cache:
+            return
+        self.make_room(len(stored))
+        self._spare_a_slot(None)
+        if self._empty and self._disk.restore(path, self._empty[-1].number):
+            self._idle.append(self._empty.pop())
+            self.extend(self._idle[-1], stored)
+
+    def save_idle(self, share: float = 0) -> None:
+        """Store each idle slot of which the disk lacks more than this share."""
+        if self._disk:
+            # A state serves its own prefixes only if the runner rewinds, and then the longest is stored first.
+            for slot in sorted(self._idle, key=lambda slot: len(slot.tokens), reverse=self._runner.rewinds):
+                self._disk.save(slot.number, slot.tokens, share=share)
 
     def busy_room(self, match: Match) -> int:
         """Return how many tokens of the cache the busy slots would take after acquiring this match."""
@@ -129,6 +155,8 @@ class PrefixCache:
         return copy
 
     def _take_over(self, slot: CacheSlot, length: int) -> CacheSlot:
+        if self._disk and len(slot.tokens) - length >= WORTH_STORING:
+            self._disk.save(slot.number, slot.tokens)
         if length < len(slot.tokens):
             self._truncate(slot, length)
         self._idle.remove(slot)
@@ -143,6 +171,8 @@ class PrefixCache:
         return next((slot for slot in self._idle if slot is not keep), None)
 
     def _evict(self, slot: CacheSlot, tokens: int) -> None:
+        if self._disk:
+            self._disk.save(slot.number, slot.tokens)
         self._truncate(slot, max(len(slot.tokens) - tokens, 0))
         if not slot.tokens:
             slot.is_checkpoint = False
@@ -155,10 +185,7 @@ class PrefixCache:
         self.used = _room((*self._busy, *self._idle))
 
 
-def common_prefix(first: "array[int]", second: "array[int]") -> int:
-    length = min(len(first), len(second))
-    differs = np.asarray(first)[:length] != np.asarray(second)[:length]
-    return int(differs.argmax()) if differs.any() else length
+common_prefix = _tokens.common_prefix  # it was released in this module
 
 
 def _room(slots: Iterable[CacheSlot]) -> int:

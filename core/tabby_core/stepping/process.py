@@ -14,15 +14,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from tabby_core.api import EngineError, Progress, SetupError
+from tabby_core.api import Draft, EngineError, Progress, SetupError
 from tabby_core.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
 from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
 
-_ATTRIBUTES = ("sizes", "vocab_size", "device", "rewinds", "shares_copies")
+_ATTRIBUTES = tuple(Runner.__annotations__)
 
 
 class ProcessRunner(Runner):
@@ -62,6 +62,21 @@ class ProcessRunner(Runner):
 
     def can_rewind(self, slot: int, length: int) -> bool:
         return bool(self._call("can_rewind", slot, length))
+
+    def draft(self, tokens: Sequence[int], most: int) -> Draft:
+        return cast("Draft", self._call("draft", tokens, most))
+
+    def save(self, slot: int) -> bytes:
+        return bytes(self._call("save", slot))
+
+    def restore(self, slot: int, state: bytes) -> None:
+        self._call("restore", slot, state)
+
+    def save_to(self, slot: int, tokens: Sequence[int], path: Path) -> None:
+        self._call("save_to", slot, tokens, path)
+
+    def restore_from(self, slot: int, path: Path) -> None:
+        self._call("restore_from", slot, path)
 
     def check(self) -> None:
         self._call("check")
@@ -111,8 +126,8 @@ def _log_levels() -> dict[str, int]:
 
 
 def _rows(file: int, runner: Runner) -> Logits:
-    """Map the shared file as one row of logits for each slot, which is more than a pass can want."""
-    size = runner.sizes.slots * runner.vocab_size * np.float32().itemsize
+    """Map the shared file as the most rows of logits that one pass can want."""
+    size = (runner.sizes.slots + runner.max_logit_rows) * runner.vocab_size * np.float32().itemsize
     os.ftruncate(file, size)
     return np.frombuffer(mmap.mmap(file, size), np.float32).reshape(-1, runner.vocab_size)
 
@@ -141,8 +156,9 @@ def _serve(channel: Channel) -> None:
                     logits[index] = row
                 result = len(result)
         except Exception as error:
-            logging.getLogger(__name__).exception("The model failed in %s", method)
-            channel.send(("error", EngineError(f"generation failed: {_describe(error)}")))
+            if method == "forward":
+                logging.getLogger(__name__).exception("A forward pass failed")
+            channel.send(("error", EngineError(f"the model failed: {_describe(error)}")))
         else:
             channel.send(("result", result))
 

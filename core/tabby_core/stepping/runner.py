@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tabby_core.api import Draft
 from tabby_core.stepping.settings import Sizes
+from tabby_core.stepping.state_files import read_state, write_state
 
 Logits = NDArray[np.float32]
 
@@ -23,6 +26,7 @@ class Feed(Struct, frozen=True):
     position: int  # how many tokens the slot holds already
     tokens: Sequence[int]
     wants_logits: bool  # those that follow its last token
+    logit_rows: int = 1  # with `wants_logits`, a row follows each of this many last tokens
 
 
 class Runner(ABC):
@@ -36,10 +40,19 @@ class Runner(ABC):
     device: str
     rewinds: bool  # whether part of a slot can be kept; recurrent and sliding-window state is all or nothing
     shares_copies: bool = False  # whether a copy takes no further room
+    # Above 1, this turns speculation on. A pass then has fewer than this many drafted tokens, in all its feeds, and
+    # `truncate` must be able to remove a feed's drafted tokens directly after the pass, even without `rewinds`.
+    max_logit_rows: int = 1
+    has_draft_model: bool = False  # whether `draft` gives anything
+    can_save: bool = False  # whether it has `save` and `restore`, which the disk cache needs
+    state_key: str = ""  # names all that a saved state depends on: weights, adapters, cache type, library version
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
-        """Give a row for each feed that wants one, valid until the next call. If it raises, the slots get truncated."""
+        """Return the rows of logits that the feeds want, in order. They must stay valid until the next `forward`.
+
+        If this raises, the step loop truncates the slots to what they held before.
+        """
 
     def can_rewind(self, slot: int, length: int) -> bool:
         """Return whether `truncate` and `copy` can keep just the first `length` tokens of this slot.
@@ -62,6 +75,25 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the model."""
+
+    def draft(self, tokens: Sequence[int], most: int) -> Draft:
+        """Return how the draft model continues these tokens. `draft_model.DraftModel` can do the work."""
+        return Draft()
+
+    def save(self, slot: int) -> bytes:
+        """Return all that the slot holds."""
+        raise NotImplementedError
+
+    def restore(self, slot: int, state: bytes) -> None:
+        """Fill an empty slot with what `save` returned, perhaps in another process. Raise if that fails."""
+        raise NotImplementedError
+
+    def save_to(self, slot: int, tokens: Sequence[int], path: Path) -> None:
+        """Write a file of the disk cache. It is done here so that a large state need not leave the runner's process."""
+        write_state(path, tokens, self.save(slot))
+
+    def restore_from(self, slot: int, path: Path) -> None:
+        self.restore(slot, read_state(path))
 
     def check(self) -> None:  # noqa: B027
         """Raise `RunnerLostError` if the model is gone. The engine calls this while it is idle."""

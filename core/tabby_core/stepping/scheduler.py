@@ -2,15 +2,23 @@
 
 Every pass has one token of each sequence that is decoding, and a bounded chunk of the prompts, shared evenly. No room
 is reserved for output that may never come. When the cache fills, the newest sequence waits, and is computed again.
+A pass without prompts may also verify drafted tokens, which `speculation` chooses.
 """
 
 import logging
+import time
 from collections import deque
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec import structs
 
 from tabby_core.api import ApiError, Chunk, EngineError
 from tabby_core.stepping.decoding import JobState
+from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache, common_prefix
 from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
+from tabby_core.stepping.speculation import Speculation
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +50,15 @@ class ScheduledJob:
 class Scheduler:
     """Runs jobs on one runner, in shared passes. `SteppingEngine` makes it, and calls it on the engine's thread."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, disk: DiskCache | None = None) -> None:
         self.waiting: deque[JobState] = deque()
         self.running: list[ScheduledJob] = []
-        self.cache = PrefixCache(runner)
+        self.cache = PrefixCache(runner, disk)
         self.forward_passes = 0
         self.failures_in_a_row = 0  # jobs that the model failed since its last good pass
         self._runner = runner
         self._sizes = runner.sizes
+        self._speculation = Speculation(runner) if runner.max_logit_rows > 1 else None
 
     def step(self) -> None:
         self._drop_cancelled()
@@ -75,6 +84,9 @@ class Scheduler:
         index = 0
         while index < min(len(self.waiting), self._sizes.batch) and len(self.running) < self._sizes.batch:
             decoding = self.waiting[index]
+            if not decoding.has_searched_disk:
+                decoding.has_searched_disk = True
+                self.cache.restore_for(decoding.tokens)
             match = self.cache.match(decoding.tokens)
             if self._gains_by_waiting(decoding, match):
                 index += 1
@@ -121,24 +133,48 @@ class Scheduler:
             feeds.pop(newest, None)
         if not feeds:
             return
+        drafts = self._drafts(feeds)
+        sent = [_with_draft(feed, drafts.get(running, ())) for running, feed in feeds.items()]
+        is_timed = not any(running.in_prefill or len(feed.tokens) > 1 for running, feed in feeds.items())
         self.forward_passes += 1
+        started = time.perf_counter()
         try:
-            rows = iter(self._runner.forward(list(feeds.values())))
+            rows = iter(self._runner.forward(sent))
         except RunnerLostError:
             raise
         except Exception as error:
             self._recover(list(feeds), error)
             return
+        seconds, accepted = time.perf_counter() - started, 0
         self.failures_in_a_row = 0
         for running, feed in feeds.items():
             self.cache.extend(running.slot, feed.tokens)
-        for running, feed in feeds.items():
+        for running, feed in zip(feeds, sent, strict=True):
+            own_rows = list(islice(rows, feed.logit_rows * feed.wants_logits))
             try:
-                self._advance(running, next(rows) if feed.wants_logits else None)
+                accepted += self._advance(running, own_rows, drafts.get(running, ()))
             except RunnerLostError:
                 raise
             except Exception as error:
                 self._fail(running, error)
+        if self._speculation and is_timed:
+            self._speculation.record(len(sent), sum(len(feed.tokens) for feed in sent), seconds, accepted)
+
+    def _drafts(self, feeds: dict[ScheduledJob, Feed]) -> dict[ScheduledJob, Sequence[int]]:
+        """Return the tokens to verify after each feed. A pass that reads a prompt has none, as it is long already."""
+        if self._speculation is None or any(job.in_prefill or not feed.wants_logits for job, feed in feeds.items()):
+            return {}
+        rows = sum(len(feed.tokens) for feed in feeds.values())
+        try:
+            drafts = self._speculation.drafts([running.decoding for running in feeds], rows, self._sizes.chunk - rows)
+        except RunnerLostError:
+            raise
+        except Exception:
+            log.exception("Drafting failed, so speculation is off until the model is loaded again")
+            self._speculation = None
+            return {}
+        has_room = self.cache.make_room(rows + sum(map(len, drafts)))
+        return dict(zip(feeds, drafts, strict=True)) if has_room else {}
 
     def _plan(self, group: list[ScheduledJob]) -> dict[ScheduledJob, Feed]:
         """Give each job one token and an even share of the chunk. What short prompts leave goes to the long ones."""
@@ -152,15 +188,23 @@ class Scheduler:
             budget -= len(feed.tokens) - 1
         return feeds
 
-    def _advance(self, running: ScheduledJob, logits: Logits | None) -> None:
-        decoding = running.decoding
+    def _advance(self, running: ScheduledJob, rows: list[Logits], draft: Sequence[int]) -> int:
+        """Let a job go on after a pass, and return how many of its drafted tokens were right."""
+        decoding, accepted = running.decoding, 0
         if running.checkpoints and running.checkpoints[0] == len(running.slot.tokens):
             del running.checkpoints[0]
             self.cache.checkpoint(running.slot)
         if not running.pending:
             running.in_prefill = running.suspect = False
-        if logits is not None:
-            decoding.advance(logits)
+        if draft:
+            try:
+                accepted = decoding.verify(rows, draft)
+            finally:
+                self.cache.extend(running.slot, draft[:accepted])
+                if accepted < len(draft):
+                    self._runner.truncate(running.slot.number, len(running.slot.tokens))
+        elif rows:
+            decoding.advance(rows[0])
         elif not decoding.has_ended:
             decoding.output.put(Chunk())
         if decoding.reason is not None and not running.in_prefill:
@@ -168,6 +212,7 @@ class Scheduler:
             # A forced run at the end is read after the client has its answer: the next turn will start with it.
             if running.pending <= UNREAD_END:
                 self._retire(running)
+        return accepted
 
     def _recover(self, group: list[ScheduledJob], error: Exception) -> None:
         """Let each job of a failed pass try alone, since the error does not say which is at fault. Fail a lone one."""
@@ -187,6 +232,10 @@ class Scheduler:
     def _retire(self, running: ScheduledJob) -> None:
         self.running.remove(running)
         self.cache.release(running.slot)
+
+
+def _with_draft(feed: Feed, draft: Sequence[int]) -> Feed:
+    return structs.replace(feed, tokens=[*feed.tokens, *draft], logit_rows=1 + len(draft)) if draft else feed
 
 
 def _as_api_error(error: Exception) -> ApiError:

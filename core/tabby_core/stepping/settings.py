@@ -31,6 +31,8 @@ class SteppingSettings(BackendSettings, frozen=True, kw_only=True):
     fast_forward: bool = True
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     isolate: bool = True  # run the model in a child process
+    disk_cache_dir: str | None = None
+    disk_cache_size: Annotated[float, Meta(gt=0, le=1e9)] = 50  # in GB
 
 
 FOLDER_KEYS = frozenset({"max_seq_len", "cache_size", "chunk_size", "max_batch_size"})

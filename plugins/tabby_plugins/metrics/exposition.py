@@ -18,6 +18,8 @@ _TOKENS = {
     "cached_tokens": "Tokens in prompts that were found in the cache.",
     "completion_tokens": "Tokens generated, reasoning included.",
     "reasoning_tokens": "Tokens of reasoning generated.",
+    "drafted_tokens": "Tokens that speculative decoding drafted and the model verified.",
+    "accepted_tokens": "Drafted tokens that were right.",
 }
 
 

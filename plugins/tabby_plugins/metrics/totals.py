@@ -31,6 +31,8 @@ class ModelTotals:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by format and result
     whole: DurationHistogram = field(default_factory=DurationHistogram)
     to_first_token: DurationHistogram = field(default_factory=DurationHistogram)
@@ -49,6 +51,8 @@ class RequestTotals:
         totals.cached_tokens += usage.cached_tokens
         totals.completion_tokens += usage.completion_tokens
         totals.reasoning_tokens += usage.reasoning_tokens
+        totals.drafted_tokens += usage.drafted_tokens
+        totals.accepted_tokens += usage.accepted_tokens
         totals.whole.add(request.seconds)
         if request.seconds_to_first_token is not None:
             totals.to_first_token.add(request.seconds_to_first_token)

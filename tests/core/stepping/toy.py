@@ -7,6 +7,7 @@ import numpy as np
 
 from tabby_core.api import Chunk, Job, Sampling
 from tabby_core.stepping.decoding import JobState
+from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import Sizes
@@ -34,8 +35,11 @@ class ToyRunner(Runner):
 
     vocab_size = VOCAB_SIZE
     device = "cpu"
+    can_save, state_key = True, "toy"
 
-    def __init__(self, *, rewinds=True, shares_copies=False, context=400, cache=1000, chunk=32, batch=4):
+    def __init__(self, *, rewinds=True, shares_copies=False, context=400, cache=1000, chunk=32, batch=4, rows=1):
+        self.max_logit_rows = rows
+        self._drafted = {}  # where each slot's draft began in the last pass
         self.sizes = Sizes(context=context, cache=cache, chunk=chunk, batch=batch)
         self.rewinds = rewinds
         self.shares_copies = shares_copies
@@ -62,10 +66,25 @@ class ToyRunner(Runner):
         self._expect(self.held <= self.sizes.cache, "cache overflows")
         if any(POISON in feed.tokens for feed in feeds):
             raise MemoryError("poisoned")
-        return [logits_after(token for (token,) in self.slots[feed.slot]) for feed in feeds if feed.wants_logits]
+        self._expect(sum(feed.logit_rows - 1 for feed in feeds) < self.max_logit_rows, "too many rows")
+        self._drafted = {feed.slot: len(self.slots[feed.slot]) - feed.logit_rows + 1 for feed in feeds}
+        return [
+            logits_after(token for (token,) in self.slots[feed.slot][:end])
+            for feed in feeds
+            if feed.wants_logits
+            for end in range(self._drafted[feed.slot], len(self.slots[feed.slot]) + 1)
+        ]
+
+    def save(self, slot):
+        return bytes(token for (token,) in self.slots[slot])
+
+    def restore(self, slot, state):
+        self._expect(not self.slots[slot], "restored over a slot")
+        self.slots[slot] = [[token] for token in state]
+        self._expect(self.held <= self.sizes.cache, "restore overflows")
 
     def truncate(self, slot, length):
-        self._expect(self.rewinds or length == 0, "rewound")
+        self._expect(self.rewinds or length == 0 or length >= self._drafted.get(slot, 10**9), "rewound")
         del self.slots[slot][length:]
 
     def copy(self, source, target, length):
@@ -87,6 +106,7 @@ class Recording:
 
     def __init__(self):
         self.cancelled = False
+        self.drafted_tokens = self.accepted_tokens = self.cached_tokens = 0
         self.chunks = []
         self.end = None
 
@@ -105,9 +125,9 @@ class Recording:
 class Bench:
     """A scheduler that the test steps."""
 
-    def __init__(self, *, fast_forward=True, **runner_options):
+    def __init__(self, *, fast_forward=True, disk=None, disk_bytes=10**6, **runner_options):
         self.runner = ToyRunner(**runner_options)
-        self.scheduler = Scheduler(self.runner)
+        self.scheduler = Scheduler(self.runner, disk and DiskCache(self.runner, disk, disk_bytes))
         self._fast_forward = fast_forward
 
     def add(self, prompt, max_tokens, sampling=GREEDY, **fields):

@@ -1,0 +1,64 @@
+"""The texts that a reply may copy from, in each form that the copy may take. A zero byte ends what can be copied."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from tabby_core.api import Tool, ToolFormat
+from tabby_core.syntax.writer import WrittenCall, write_calls
+
+MAX_PROMPT_CHARACTERS = 200_000  # only the end of a longer prompt is searched, since a search may follow each token
+MAX_TOOLS = 128
+
+Kind = Literal["prompt", "reply", "syntax"]
+
+# As `cat -n` and the file tools of agents print them.
+_LINE_NUMBER = re.compile(r"^ {0,8}\d{1,7}(?:\t|→|: ?|\| ?| \| ?)".encode(), re.MULTILINE)
+_ESCAPES = {b"\\": b"\\\\", b'"': b'\\"', b"\n": b"\\n", b"\t": b"\\t", b"\r": b"\\r"}
+_UNESCAPES = {escape: plain for plain, escape in _ESCAPES.items()}
+_ESCAPE = re.compile(b"|".join(map(re.escape, _UNESCAPES)))
+_GAP_TEXT, _GAP_NUMBER = "GAP0GAP", 907090709  # these stand for values, which a skeleton leaves open
+_GAP = re.compile(f"{_GAP_TEXT}|{_GAP_NUMBER}")
+
+
+class Source(NamedTuple):
+    """One text to search."""
+
+    kind: Kind
+    text: bytes | bytearray
+    is_escaped: bool = False  # it is in the form that a copy has inside a JSON string
+
+
+def escaped(text: bytes) -> bytes:
+    """Return the text as it stands in a JSON string."""
+    for plain, escape in _ESCAPES.items():
+        text = text.replace(plain, escape)
+    return text
+
+
+def prompt_sources(prompt: str) -> list[Source]:
+    """Return the prompt without line numbers, the same with JSON's escapes added and removed, and the prompt itself."""
+    raw = prompt[-MAX_PROMPT_CHARACTERS:].encode()
+    plain_forms = [raw]
+    if raw.count(b"\\n") > 2:  # an earlier call or a tool's result holds a file in JSON
+        plain_forms.append(_ESCAPE.sub(lambda match: _UNESCAPES[match[0]], raw))
+    plain_forms = [_LINE_NUMBER.sub(b"", form) for form in plain_forms]
+    forms = {escaped(form): True for form in plain_forms} | dict.fromkeys((*plain_forms, raw), False)
+    return [Source("prompt", form, is_escaped) for form, is_escaped in forms.items()]
+
+
+def call_skeletons(format_: ToolFormat, tools: Sequence[Tool]) -> bytes:
+    """Return a call to each tool as the format usually spells it, with all its keys and with only the required ones."""
+    calls = []
+    for tool in tools[:MAX_TOOLS]:
+        schema = tool.parameters or {}
+        properties, required = schema.get("properties"), schema.get("required")
+        arguments = {key: _gap(part) for key, part in properties.items()} if isinstance(properties, dict) else {}
+        calls.append(WrittenCall(tool.name, arguments))
+        if isinstance(required, list):
+            calls.append(WrittenCall(tool.name, {key: gap for key, gap in arguments.items() if key in required}))
+    return _GAP.sub("\0", "\0".join(write_calls(format_, [call]) for call in calls)).encode()
+
+
+def _gap(schema: object) -> str | int:
+    return _GAP_TEXT if not isinstance(schema, dict) or schema.get("type", "string") == "string" else _GAP_NUMBER

@@ -1,0 +1,130 @@
+"""Keeps computed prompts on disk, so that they outlive eviction, an unload and a restart.
+
+Each kind of state has a folder, named by a hash of the runner's `state_key`. The bound on size covers all the folders,
+and the files that were used longest ago go first. No fault of the disk fails a request: the prompt is computed again.
+"""
+
+import hashlib
+import logging
+import secrets
+import time
+from array import array
+from contextlib import suppress
+from pathlib import Path
+
+from tabby_core.api import SetupError
+from tabby_core.stepping.runner import Runner, RunnerLostError
+from tabby_core.stepping.state_files import DamagedFileError, read_tokens
+from tabby_core.stepping.tokens import common_prefix
+
+log = logging.getLogger(__name__)
+
+WORTH_STORING = 64  # fewer new tokens than this are computed about as fast as they are read
+
+_FOLDER_PREFIX = "prompts-"
+_SECONDS_AFTER_FAILURE = 60
+_ABANDONED_AFTER_SECONDS = 3600  # a file that is still unfinished then was left by a crash
+
+
+class DiskCache:
+    """The stored states of one runner. `SteppingEngine` makes it, and it is used on the engine's thread."""
+
+    def __init__(self, runner: Runner, root: Path, max_bytes: int) -> None:
+        self._runner = runner
+        self._root = root
+        self._max_bytes = max_bytes
+        self._folder = root / (_FOLDER_PREFIX + hashlib.sha256(runner.state_key.encode()).hexdigest()[:24])
+        self._entries: dict[Path, array[int]] = {}
+        self._paused_until = 0.0
+        self._too_many_tokens = float("inf")  # a state of this length was larger than the whole cache
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
+        self._keep_within_bound()
+        for path in self._folder.glob("*.state"):
+            try:
+                self._entries[path] = read_tokens(path)
+            except (OSError, DamagedFileError) as error:
+                self._discard(path, error)
+
+    def best_for(self, tokens: "array[int]") -> tuple[Path | None, "array[int]", int]:
+        """Return the file that covers most of these tokens, its own tokens, and how many it covers."""
+        best: tuple[Path | None, array[int], int] = None, array("i"), 0
+        for path, stored in self._entries.items():
+            common = common_prefix(stored, tokens)
+            # A runner that cannot rewind can use a state only whole.
+            is_usable = self._runner.rewinds or common == len(stored)
+            if is_usable and (common, -len(stored)) > (best[2], -len(best[1])):
+                best = path, stored, common
+        return best
+
+    def save(self, slot: int, tokens: "array[int]", *, share: float = 0) -> None:
+        """Store a slot if enough of its tokens are new: `WORTH_STORING`, and this share of them."""
+        new = len(tokens) - self.best_for(tokens)[2]
+        is_possible = len(tokens) < self._too_many_tokens and time.monotonic() >= self._paused_until
+        if new < max(WORTH_STORING, share * len(tokens)) or not is_possible:
+            return
+        unfinished = self._folder / f"{secrets.token_hex(12)}.part"
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the operator may have emptied the cache
+            self._runner.save_to(slot, tokens, unfinished)
+            if unfinished.stat().st_size > self._max_bytes:
+                self._too_many_tokens = len(tokens)
+                log.warning("A prompt of %d tokens is larger than disk_cache_size, and is not stored", len(tokens))
+                return
+            path = unfinished.replace(unfinished.with_suffix(".state"))
+        except RunnerLostError:
+            raise
+        except Exception as error:
+            self._paused_until = time.monotonic() + _SECONDS_AFTER_FAILURE
+            log.warning("A prompt could not be stored in %s: %s", self._root, error)
+            return
+        finally:
+            _remove(unfinished)
+        for older, stored in list(self._entries.items()):
+            if self._runner.rewinds and len(stored) - common_prefix(stored, tokens) < WORTH_STORING:
+                self._discard(older)
+        self._entries[path] = tokens[:]
+        self._keep_within_bound()
+
+    def restore(self, path: Path, slot: int) -> bool:
+        """Fill an empty slot from the file, and return whether that worked."""
+        try:
+            self._runner.restore_from(slot, path)
+        except RunnerLostError:
+            self._discard(path, "the engine crashed on it")
+            raise
+        except Exception as error:
+            self._runner.truncate(slot, 0)
+            self._discard(path, error)
+            return False
+        with suppress(OSError):
+            path.touch()
+        return True
+
+    def _discard(self, path: Path, reason: object = None) -> None:
+        if reason:
+            log.warning("The stored prompt %s is dropped, and will be computed again: %s", path.name, reason)
+        self._entries.pop(path, None)
+        _remove(path)
+
+    def _keep_within_bound(self) -> None:
+        files = []
+        for path in self._root.glob(f"{_FOLDER_PREFIX}*/*"):
+            with suppress(OSError):  # another server may share the folder
+                status = path.stat()
+                if path.suffix == ".state":
+                    files.append((status.st_mtime_ns, status.st_size, path))
+                elif path.suffix == ".part" and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                    path.unlink()
+        total = 0
+        for _, size, path in sorted(files, reverse=True):
+            if (total := total + size) > self._max_bytes:
+                self._discard(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

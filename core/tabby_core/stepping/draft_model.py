@@ -1,0 +1,55 @@
+"""Drafts with a second, smaller model that has the same vocabulary."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from tabby_core.api import Draft
+from tabby_core.stepping.prefix_cache import CacheSlot, PrefixCache
+from tabby_core.stepping.runner import Feed, Logits, Runner
+
+_LOWEST_CHANCE = 0.35  # a further token costs a pass of the draft model, so an unlikely one is not drafted
+
+
+class DraftModel:
+    """Continues tokens greedily on the small model. A backend's `Runner` makes it, and calls it from its `draft`."""
+
+    def __init__(self, runner: Runner, vocab_size: int, most_tokens: int) -> None:
+        """`runner` runs the small model and must rewind. `vocab_size` is that of the large model."""
+        self._runner = runner
+        self._cache = PrefixCache(runner)
+        self._vocab_size = vocab_size
+        self._most_tokens = most_tokens
+
+    def draft(self, tokens: Sequence[int], most: int) -> Draft:
+        runner, most = self._runner, min(most, self._most_tokens)
+        known = array("i", tokens)
+        if len(known) + most > runner.sizes.context or np.asarray(known).max() >= runner.vocab_size:
+            return Draft()
+        slot = self._cache.acquire(self._cache.match(known))
+        drafted: list[int] = []
+        chances = [1.0]
+        try:
+            unread: Sequence[int] = known[len(slot.tokens) :]
+            while len(drafted) < most and chances[-1] >= _LOWEST_CHANCE:
+                logits = self._read(slot, unread)[: self._vocab_size]
+                unread = [int(logits.argmax())]
+                drafted += unread
+                chances.append(chances[-1] / float(np.exp(logits - logits.max()).sum()))
+        except Exception:
+            self._cache.roll_back(slot)
+            raise
+        finally:
+            self._cache.release(slot)
+        return Draft(drafted, chances[1:])
+
+    def _read(self, slot: CacheSlot, tokens: Sequence[int]) -> Logits:
+        size = self._runner.sizes.chunk
+        rows: Sequence[Logits] = ()
+        for start in range(0, len(tokens), size):
+            chunk = tokens[start : start + size]
+            self._cache.make_room(len(chunk))
+            rows = self._runner.forward([Feed(slot.number, len(slot.tokens), chunk, start + size >= len(tokens))])
+            self._cache.extend(slot, chunk)
+        return rows[0]

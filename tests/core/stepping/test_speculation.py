@@ -1,0 +1,110 @@
+"""Speculation in the step loop changes how many passes a job takes, and nothing else."""
+
+from random import Random
+
+import pytest
+
+from tabby_core.api import Draft, Sampling
+from tabby_core.stepping.draft_model import DraftModel
+from tabby_core.stepping.speculation import PassTimes, choose_lengths
+from tabby_core.testing.engines import PlanController
+from tests.core.stepping.toy import POISON, VOCAB_SIZE, Bench, ToyRunner, greedy, text
+
+SAMPLINGS = [
+    Sampling(temperature=0),
+    Sampling(seed=1),
+    Sampling(seed=2, top_p=0.5, repetition_penalty=1.5, frequency_penalty=1, min_tokens=20),
+]
+# The cost of a pass by its rows, as a quantised model has it on a CPU.
+SECONDS = {1: 1, 2: 1.5, 3: 2.1, 4: 1.5, 8: 3.4, 12: 4.4, 16: 5.3, 20: 6.6, 24: 7.9, 28: 9.2, 32: 10.4}
+
+
+@pytest.fixture(autouse=True)
+def rows_are_free(monkeypatch):
+    monkeypatch.setattr(PassTimes, "measured", lambda self, jobs: dict.fromkeys(range(1, 99), 1.0))
+
+
+class Oracle:
+    """Drafts the right tokens, of which it spoils some."""
+
+    def __init__(self, truth, errors=0.2):
+        self.truth, self.errors, self.random, self.finished = truth, errors, Random(0), None
+
+    def propose(self, output, most):
+        right = self.truth[len(output) : len(output) + most]
+        tokens = [self.random.randrange(POISON) if self.random.random() < self.errors else token for token in right]
+        return Draft(tokens, [0.9**count for count in range(1, len(tokens) + 1)])
+
+    def finish(self, output):
+        self.finished = list(output)
+
+
+@pytest.mark.parametrize(
+    "runner", [{}, {"rewinds": False}, {"cache": 200, "context": 150, "shares_copies": True}], ids=str
+)
+@pytest.mark.parametrize("sampling", SAMPLINGS, ids=["greedy", "sampled", "penalised"])
+def test_the_output_is_the_same_token_for_token(runner, sampling):
+    """With one seed the tokens are equal, so their distribution is too."""
+    plain, fast = Bench(**runner), Bench(rows=16, **runner)
+    fields = {"sampling": sampling, "stop_token_ids": frozenset({7}), "logprobs": 2}
+    expected = [plain.run(text(seed, 30), 80, **fields) for seed in range(4)]
+    outputs = [fast.add(text(seed, 30), 80, drafter=Oracle(expected[seed].token_ids), **fields) for seed in range(4)]
+    fast.finish()
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert [chunk for chunk in output.chunks if chunk.token_ids] == [one for one in wanted.chunks if one.token_ids]
+        assert output.end.reason == wanted.end.reason
+    assert 0 < sum(output.accepted_tokens for output in outputs) < sum(output.drafted_tokens for output in outputs)
+
+
+@pytest.mark.parametrize("logprobs", [None, 1])
+def test_masks_and_forced_tokens_hold_and_the_controller_sees_no_rejected_token(logprobs):
+    random = Random(0)
+    plan = [random.sample(range(POISON), random.choice((1, 1, 3, 50))) for _ in range(60)]
+    expected = Bench().run(text(1, 9), 70, controller=PlanController(plan, forces=True), logprobs=logprobs).token_ids
+    controller, drafter = PlanController(plan, forces=True), Oracle(expected)
+    output = Bench(rows=16).run(text(1, 9), 70, controller=controller, drafter=drafter, logprobs=logprobs)
+    assert output.token_ids == controller.accepted == drafter.finished == expected
+    assert output.accepted_tokens
+
+
+def test_right_drafts_save_passes_and_the_next_turn_finds_them_cached():
+    bench, prompt = Bench(rows=16), text(1, 20)
+    reply = bench.run(prompt, 97, drafter=Oracle(greedy(prompt, 97), errors=0)).token_ids
+    assert (reply, len(bench.runner.passes)) == (greedy(prompt, 97), 7)
+    turn = bench.run([*prompt, *reply, 1], 5)
+    assert (turn.token_ids, turn.cached_tokens) == (greedy([*prompt, *reply, 1], 5), 116)
+
+
+def test_a_drafter_that_raises_costs_only_speed():
+    assert Bench(rows=16).run(text(1, 9), 9, drafter=Oracle(None)).token_ids == greedy(text(1, 9), 9)
+
+
+def test_a_draft_model_drafts_where_nothing_can_be_copied(monkeypatch):
+    monkeypatch.setattr("tabby_core.stepping.draft_model._LOWEST_CHANCE", 0)
+    bench, small = Bench(rows=16), ToyRunner()
+    model = DraftModel(small, VOCAB_SIZE, 3)
+    bench.runner.has_draft_model = True
+    bench.runner.draft = lambda tokens, most: Draft(drafted := model.draft(tokens, most).tokens, [1] * len(drafted))
+    output = bench.run(text(1, 70), 41, drafter=Oracle([]))
+    assert (output.token_ids, output.accepted_tokens, small.breaches) == (greedy(text(1, 70), 41), 30, [])
+    assert small.tokens_computed < 70 + 2 * 41
+
+
+def draft(rate, length=31):
+    return Draft([0] * length, [rate**count for count in range(1, length + 1)])
+
+
+@pytest.mark.parametrize(("rate", "length"), [(0.2, 0), (0.5, 3), (0.9, 3), (0.99, 15), (1, 31)])
+def test_a_drafts_length_follows_its_chance_and_the_cost_of_a_pass(rate, length):
+    assert choose_lengths([draft(rate)], 1, 31, SECONDS) == [length]
+
+
+def test_a_full_batch_drafts_only_what_is_nearly_sure():
+    assert choose_lengths([draft(0.3)] * 8, 8, 24, SECONDS) == [0] * 8
+    assert choose_lengths([draft(1), *[draft(0.3)] * 7], 8, 31, SECONDS) == [24, *[0] * 7]
+
+
+def test_nothing_is_drafted_before_a_plain_pass_is_timed_and_other_sizes_then_get_tried():
+    assert choose_lengths([draft(1)], 1, 31, {}) == [0]
+    assert choose_lengths([draft(1)], 1, 31, {1: 1}) == [31]
+    assert choose_lengths([draft(1)], 1, 31, {rows: rows for rows in SECONDS}) == [0]

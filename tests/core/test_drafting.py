@@ -1,0 +1,90 @@
+"""The drafter, replayed over replies of the kinds that agents write, with a real tokenizer."""
+
+import inspect
+import json
+import textwrap
+from functools import cache
+
+import pytest
+
+from tabby_core.api import Tool
+from tabby_core.drafting import ModelDrafting
+from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.syntax.writer import WrittenCall, write_calls
+from tests.formats.bundled import FORMATS
+from tests.support.files import smollm2_folder
+
+CODE = inspect.getsource(textwrap.TextWrapper)[2500:7000]
+PROSE = "The tide came in slowly that evening, and nobody on the pier seemed to mind how cold it had become."
+FORMS = {
+    "plain": lambda text: text,
+    "in JSON": lambda text: json.dumps({"path": "a.py", "content": text}),
+    "cat -n": lambda text: "".join(f"{number:6}\t{line}" for number, line in enumerate(text.splitlines(True), 1)),
+    "arrows": lambda text: "".join(f"{number:4}→{line}" for number, line in enumerate(text.splitlines(True), 98)),
+    "bars": lambda text: "".join(f"{number:05}| {line}" for number, line in enumerate(text.splitlines(True), 1)),
+    "numbered in JSON": lambda text: json.dumps({"output": FORMS["cat -n"](text)}),
+}
+
+
+@cache
+def tokenizer():
+    return JsonTokenizer(smollm2_folder() / "tokenizer.json")
+
+
+def tokens_per_pass(prompt, reply, format_=None, tools=(), drafting=None, caller=""):
+    (drafter,) = (drafting or ModelDrafting(tokenizer())).drafters(prompt, format_, tools, caller, 1)
+    tokens, length, passes = tokenizer().encode(reply), 0, 0
+    while length < len(tokens):
+        draft = drafter.propose(tokens[:length], 15)
+        assert len(draft.tokens) == len(draft.chances) <= 15
+        assert list(draft.chances) == sorted(draft.chances, reverse=True)
+        pairs = [*zip(draft.tokens, tokens[length:], strict=False), (0, 1)]
+        length, passes = length + 1 + next(index for index, (a, b) in enumerate(pairs) if a != b), passes + 1
+    drafter.finish(tokens)
+    return len(tokens) / passes
+
+
+@pytest.mark.parametrize("written", ["plain", "in JSON"])
+@pytest.mark.parametrize("shown", FORMS)
+def test_a_copy_with_a_small_change_is_followed_through_escapes_and_line_numbers(shown, written):
+    reply = FORMS[written](CODE.replace("max_lines", "most_rows", 2))
+    assert tokens_per_pass(f"Read this:\n{FORMS[shown](CODE)}\nNow change it.\n", reply) > 10
+
+
+def test_code_from_the_reasoning_is_followed_into_a_call():
+    alone = tokens_per_pass("Write it.", CODE)
+    assert tokens_per_pass("Write it.", CODE + FORMS["in JSON"](CODE)) > 1.7 * alone
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_syntax_of_a_first_call_is_drafted(name):
+    properties = {"departure_station": {"type": "string"}, "passenger_count": {"type": "integer"}}
+    tool = Tool("book_train_ticket", parameters={"properties": properties, "required": list(properties)})
+    reply = write_calls(FORMATS[name], [WrittenCall(tool.name, {"departure_station": "Oslo", "passenger_count": 2})])
+    assert tokens_per_pass("Book it.", reply, FORMATS[name], [tool]) > 1.5 * tokens_per_pass("Book it.", reply)
+
+
+def test_recent_replies_serve_only_their_own_caller():
+    drafting = ModelDrafting(tokenizer())
+    first, other, again = (tokens_per_pass("Go.", PROSE, drafting=drafting, caller=caller) for caller in "aba")
+    assert first == other < 1.1 < 3 < again
+
+
+def test_chances_are_learned():
+    drafting, prompt = ModelDrafting(tokenizer()), "one two three four"
+
+    def chance():
+        (drafter,) = drafting.drafters(prompt, None, (), "", 1)
+        draft = drafter.propose(tokenizer().encode("So, one two three"), 4)
+        drafter.propose(tokenizer().encode("So, one two three five"), 4)
+        return draft.chances[0]
+
+    chances = [chance() for _ in range(12)]
+    assert chances[-1] < 0.6 * chances[0]
+
+
+def test_an_engine_may_take_tokens_back():
+    (drafter,) = ModelDrafting(tokenizer()).drafters(PROSE, None, (), "", 1)
+    tokens = tokenizer().encode(PROSE)
+    drafter.propose(tokens[:15], 3)
+    assert list(drafter.propose(tokens[:8], 3).tokens) == tokens[8:11]
