@@ -48,6 +48,7 @@ class Plugin:
     needing_extras: list[Backend[Any] | SearchProvider] = field(default_factory=list)
     error: str | None = None  # why it failed to load
     required: bool = False
+    gives_way: bool = False  # another plugin may have its name, or the names of its formats
     manager: pluggy.PluginManager = field(default_factory=lambda: pluggy.PluginManager(GROUP))
 
     def __str__(self) -> str:
@@ -94,11 +95,18 @@ class Plugins:
         self._owners: dict[tuple[str, str], Plugin] = {}
         self._allow_clashes = allow_clashes
 
+        giving_way = []
         for point in _entry_points(only):
             package, version = (point.dist.name, point.dist.version) if point.dist else ("", "")
-            self._add(Plugin(point.name, package, version, required=only is not None), point)
+            plugin = Plugin(point.name, package, version, required=only is not None, gives_way=_gives_way(point))
+            if plugin.gives_way:
+                giving_way.append((plugin, point))
+            else:
+                self._add(plugin, point)
         for module in extra:
             self._add(Plugin(getattr(module, "__name__", type(module).__name__), required=True), module)
+        for plugin, point in giving_way:
+            self._add(plugin, point)
         for name, built_in in (("tags", tags), ("openai-api", openai)):
             self._add(Plugin(name, "tabby-core", metadata.version("tabby-core"), required=True), built_in)
 
@@ -157,7 +165,8 @@ class Plugins:
 
     def _add(self, plugin: Plugin, module: object) -> None:
         self.all.append(plugin)
-        self._claim(plugin, "plugin name", plugin.name, listed=False)
+        if not plugin.gives_way:
+            self._claim(plugin, "plugin name", plugin.name, listed=False)
         plugin.manager.add_hookspecs(Hooks)
         try:
             plugin.manager.register(module.load() if isinstance(module, metadata.EntryPoint) else module)
@@ -175,7 +184,11 @@ class Plugins:
         if plugin.error:
             return
         for format_ in formats:
-            for name in (format_.name, *format_.aliases):
+            names = [format_.name, *format_.aliases]
+            free = [name for name in names if not (plugin.gives_way and ("format", name.lower()) in self._owners)]
+            if format_.name not in free:
+                continue
+            for name in free:
                 self._claim(plugin, "format", name, listed=name == format_.name)
                 self._aliases[name] = format_
             self.formats[format_.name] = format_
@@ -219,6 +232,14 @@ def _entry_points(only: Sequence[str] | None) -> list[metadata.EntryPoint]:
             )
         chosen += matches
     return chosen
+
+
+def _gives_way(point: metadata.EntryPoint) -> bool:
+    """Return whether the plugin sets `tabby_gives_way`, as a newly bundled format does so that no install breaks."""
+    try:
+        return getattr(point.load(), "tabby_gives_way", False) is True
+    except Exception:
+        return False  # `_add` loads it again, and reports the failure
 
 
 def _normal(package: str) -> str:

@@ -28,6 +28,8 @@ COHERE_COMMAND4 = replace(
     architectures=("Cohere2Moe",),
 )
 
+tabby_gives_way = True
+
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -21,6 +21,8 @@ DEEPSEEK_V3 = ToolFormat(
     architectures=("DeepseekV3",),
 )
 
+tabby_gives_way = True
+
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

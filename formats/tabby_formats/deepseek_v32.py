@@ -32,6 +32,8 @@ DEEPSEEK_V32 = ToolFormat(
     architectures=("DeepseekV32",),
 )
 
+tabby_gives_way = True
+
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -16,6 +16,8 @@ GRANITE = ToolFormat(
     architectures=("Granite",),
 )
 
+tabby_gives_way = True
+
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

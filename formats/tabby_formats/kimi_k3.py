@@ -32,6 +32,8 @@ KIMI_K3 = ToolFormat(
     architectures=("KimiK3",),
 )
 
+tabby_gives_way = True
+
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

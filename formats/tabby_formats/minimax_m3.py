@@ -26,6 +26,8 @@ MINIMAX_M3 = ToolFormat(
     architectures=("MiniMaxM3",),
 )
 
+tabby_gives_way = True
+
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

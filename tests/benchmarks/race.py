@@ -20,11 +20,12 @@ from pathlib import Path
 import psutil
 from huggingface_hub import snapshot_download
 
+from tabby_core.prompt.escaping import unescaped
 from tests.benchmarks import race_work as work
 from tests.benchmarks.race_setup import native_llama_server, smollm3_gguf
 from tests.benchmarks.report import report
 from tests.benchmarks.streams import post
-from tests.support.inspection import prompt_of, read_model
+from tests.support.inspection import conversation_of, read_model
 from tests.support.process import free_port, healthy_process, serve_process
 
 THREADS = psutil.cpu_count(logical=False)
@@ -62,8 +63,8 @@ class Peer:
         self.name, self.url = name, server.url
 
     def ask(self, request):
-        fields = {key: value for key, value in request.items() if key != "messages"}
-        prompt = prompt_of(template_model(), *request["messages"], **fields | GREEDY)
+        rendered = template_model().chat.render(conversation_of(request | GREEDY))
+        prompt = unescaped(rendered.head)
         body = {"prompt": prompt, "max_tokens": request["max_tokens"], "temperature": 0}
         answer = json.loads(post(self.url + "/v1/completions", body))
         return answer["usage"]["completion_tokens"] - (answer["choices"][0]["finish_reason"] == "stop")

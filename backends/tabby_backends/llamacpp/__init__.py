@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
-from tabby_backends.llamacpp.files import choose_shards, model_files
-from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, Tokenizer, hookimpl
+from tabby_backends.llamacpp.files import choose_shards, model_files, shards_of
+from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, SetupError, Tokenizer, hookimpl
 from tabby_core.stepping.settings import FOLDER_KEYS, SteppingSettings, check_free_memory
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ class LlamaCppSettings(SteppingSettings, frozen=True, kw_only=True):
     gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 means as many as fit.
     cache_type: Literal["f16", "q8_0", "q4_0"] = "f16"
 
+    # These keys may also be in the `draft_model` section.
+    draft_mode: Literal["model", "disabled", "mtp", "ngram"] = "model"
+    draft_model_dir: str | None = None
+    draft_model_name: str | None = None
+    draft_num_tokens: Annotated[int, Meta(ge=1)] | None = None
+
 
 class LlamaCppBackend(Backend[LlamaCppSettings]):
     """Chooses and loads GGUF models. The `tabby_backends` hook below makes the one instance."""
@@ -38,7 +44,8 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
     name = "llamacpp"
     settings = LlamaCppSettings
     folder_keys = FOLDER_KEYS
-    load_keys = frozenset(LlamaCppSettings.__struct_fields__)
+    load_keys = frozenset(LlamaCppSettings.__struct_fields__) - {"draft_model_dir", "disk_cache_dir"}
+    sections = ("draft_model",)
     facts_need_weights = True
 
     def unavailable(self) -> str | None:
@@ -78,16 +85,52 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> Engine:
         from tabby_core.stepping.engine import SteppingEngine
+        from tabby_core.stepping.process import runner_loader
 
-        file = _first_shard(source)
-        return SteppingEngine(lambda: load_runner(file, facts, settings, progress), fast_forward=settings.fast_forward)
+        if settings.draft_mode == "mtp":
+            raise SetupError("the llamacpp backend has no draft_mode mtp: use model, with a draft_model_name, or ngram")
+        if settings.draft_model_name and settings.draft_mode == "model" and settings.speculation:
+            settings = structs.replace(settings, draft_model_name=str(_draft_file(source, settings)))
+        else:
+            settings = structs.replace(settings, draft_model_name=None)
+        loader = runner_loader(
+            load_runner, _first_shard(source), facts, settings, progress=progress, isolate=settings.isolate
+        )
+        return SteppingEngine.configured(loader, settings)
 
 
 def load_runner(file: Path, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> "Runner":
-    """Import llama.cpp and load the model. All arguments but `progress` can be pickled for another process."""
+    """Import llama.cpp and load the model, in the process that will run it. `draft_model_name` is a file's path."""
+    from tabby_backends.llamacpp.draft import add_draft_model
+    from tabby_backends.llamacpp.library import llama_cpp
     from tabby_backends.llamacpp.loading import load_to_fit
+    from tabby_core.stepping.state_files import weights_identity
 
-    return load_to_fit(file, facts, settings, progress)
+    runner = load_to_fit(file, facts, settings, progress)
+    weights = weights_identity(file.with_name(name) for name in shards_of(file.name))
+    runner.state_key = f"llama-cpp-python {llama_cpp.__version__}, {settings.cache_type}, {runner.device}, {weights}"
+    if settings.draft_model_name:
+        try:
+            add_draft_model(runner, file, Path(settings.draft_model_name), settings)
+        except BaseException:
+            runner.close()
+            raise
+    return runner
+
+
+def _draft_file(source: ModelSource, settings: LlamaCppSettings) -> Path:
+    """Return the draft model's first file. It is looked for in `draft_model_dir`, or else beside the model."""
+    name = Path(settings.draft_model_name or "").expanduser()
+    folders = (
+        [Path(settings.draft_model_dir).expanduser()] if settings.draft_model_dir else [source.model_dir, source.folder]
+    )
+    for path in (folder / name for folder in folders if folder):
+        if path.is_dir():
+            files = tuple(file.name for file in path.iterdir())
+            return _first_shard(structs.replace(source, folder=path, files=files, variant=None))
+        if path.is_file():
+            return path
+    raise SetupError(f"there is no draft model '{name}' in {folders[-1]}: check draft_model_name and draft_model_dir")
 
 
 def _first_shard(source: ModelSource) -> Path:

@@ -29,7 +29,7 @@ def _is_companion(file: str) -> bool:
 
 def choose_shards(source: ModelSource) -> list[str]:
     """Return the files of the one model that the source stands for, or raise `SetupError` with the choices."""
-    models = {shards[0]: shards for shards in map(_shards_of, model_files(source))}
+    models = {shards[0]: shards for shards in map(shards_of, model_files(source))}
     if not models:
         raise SetupError(f"{source.folder} holds no .gguf file that is a model")
     if len(models) == 1 and source.variant is None:
@@ -47,7 +47,7 @@ def choose_shards(source: ModelSource) -> list[str]:
     raise SetupError(f"name one GGUF file, or a quantisation as in owner/repository:Q8_0; there are: {choices}")
 
 
-def _shards_of(file: str) -> list[str]:
+def shards_of(file: str) -> list[str]:
     shard = _SHARD.fullmatch(file)
     if shard is None or not int(shard["count"]):
         return [file]

@@ -16,7 +16,7 @@ from msgspec import structs
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.library import DoesNotFitError, free_gpu_memory, llama_cpp, open_model, read_metadata
 from tabby_backends.llamacpp.placement import Placement, smaller_placements
-from tabby_backends.llamacpp.runner import LlamaRunner
+from tabby_backends.llamacpp.runner import RECURRENT_SNAPSHOTS, LlamaRunner
 from tabby_core.api import ModelFacts, Progress, SetupError
 from tabby_core.stepping.runner import Feed
 from tabby_core.stepping.settings import Sizes, free_memory
@@ -106,7 +106,7 @@ def _those_that_fit_ram(
         first = probe.state_size(0)
         probe.forward([Feed(0, 1, [0], True)])
         per_token = probe.state_size(0) - first
-    per_slot = first - per_token
+    per_slot = (first - per_token) * (1 + RECURRENT_SNAPSHOTS * settings.speculation)
     fitting = [sizes for sizes in choices if share * (sizes.cache * per_token + sizes.slots * per_slot) <= room]
     return fitting or choices[-1:]
 

@@ -11,9 +11,9 @@ from tabby_core.api import JsonObject
 _PROMPT = "1, 2, 3,"
 _ANSWER = "zq"  # no model continues the prompt in this way by itself
 
-# Only xgrammar reads the look-ahead in the first, and only llguidance reads the parameter in the second. The order
-# matters, because a vLLM that chooses its backend automatically may keep that of its first constrained request for all
-# clients. It prefers xgrammar, so the first grammar leaves it with what it would have chosen anyway.
+# Only xgrammar reads the look-ahead in the GBNF grammar, and only llguidance reads the parameter in the Lark grammar.
+# The order matters, because a vLLM that chooses its backend automatically may keep that of its first constrained
+# request for all clients. It prefers xgrammar, so the GBNF grammar leaves it with what it would have chosen anyway.
 _GRAMMARS: dict[GrammarSyntax, str] = {
     "gbnf": f'root ::= head "."\nhead ::= "{_ANSWER}" (=".")',
     "lark": f'start: r::0x1\nr::_: "{_ANSWER}" %if bit_set(0)',

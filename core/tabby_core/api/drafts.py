@@ -14,7 +14,7 @@ class Draft(Struct, frozen=True):
 
 
 class Drafter(Protocol):
-    """Guesses how one job goes on. The core makes it, and the engine calls it on its own thread.
+    """Guesses how one job goes on. The core makes it, and the engine's thread calls it.
 
     A draft must not change the output. The engine samples each token as it always does, and keeps the draft only as
     far as it agrees. In both methods, `output` is all that the job has generated so far.

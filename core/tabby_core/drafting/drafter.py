@@ -26,7 +26,7 @@ class _Match(NamedTuple):
 
 
 class CopyingDrafter:
-    """The `Drafter` of one job. `ModelDrafting` makes it on a worker, and the engine calls it on its own thread."""
+    """The `Drafter` of one job. `ModelDrafting` makes it on a worker, and the engine's thread calls it."""
 
     def __init__(
         self,

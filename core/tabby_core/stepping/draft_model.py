@@ -16,7 +16,7 @@ class DraftModel:
     """Continues tokens greedily on the small model. A backend's `Runner` makes it, and calls it from its `draft`."""
 
     def __init__(self, runner: Runner, vocab_size: int, most_tokens: int) -> None:
-        """`runner` runs the small model and must rewind. `vocab_size` is that of the large model."""
+        """`runner` runs the small model. `vocab_size` is that of the large model."""
         self._runner = runner
         self._cache = PrefixCache(runner)
         self._vocab_size = vocab_size

@@ -20,6 +20,7 @@ from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
+from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.threads import run_detached
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,16 @@ class SteppingEngine(Engine):
         self._thread = threading.Thread(target=self._live, args=(loaded,), name="tabby-stepping", daemon=True)
         self._thread.start()
         loaded.result()
+
+    @classmethod
+    def configured(cls, load: Callable[[], Runner], settings: SteppingSettings) -> "SteppingEngine":
+        """Return an engine that has a model's own values for the keys."""
+        return cls(
+            load,
+            fast_forward=settings.fast_forward,
+            disk_cache_dir=settings.disk_cache_dir,
+            disk_cache_size=settings.disk_cache_size,
+        )
 
     @property
     def forward_passes(self) -> int:
@@ -173,7 +184,7 @@ class SteppingEngine(Engine):
     def _restart(self, restarts: int) -> int:
         """Load the runner until that works or the engine is stopped. Return how many tries there have been in a row."""
         while not self._has_stopped.wait(RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]):
-            restarts += 1
+            restarts, context_before = restarts + 1, self.context_length
             try:
                 self._runner.close()
                 self._start_runner()
@@ -183,6 +194,8 @@ class SteppingEngine(Engine):
                     self._restarting, self._restart_failed = f"the model could not be loaded again: {error}", True
                 self._fail_waiting(str(self._restarting))
             else:
+                if self.context_length < context_before:  # the waiting jobs were checked against the longer context
+                    self._fail_waiting("the model was loaded again with a shorter context: send the request again")
                 self._restarting, self._restart_failed = None, False
                 break
         return restarts

@@ -9,7 +9,7 @@ import os
 import struct
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +21,12 @@ _HEADER = struct.Struct("<8sII")
 
 class DamagedFileError(Exception):
     """The file is cut short, altered, or of another version."""
+
+
+def weights_identity(paths: Iterable[Path]) -> str:
+    """Return a text for `Runner.state_key` that changes when one of these files does, without reading them."""
+    files = ((path.resolve(), path.stat()) for path in sorted(paths))
+    return repr([(str(path), status.st_size, status.st_mtime_ns) for path, status in files])
 
 
 def write_state(path: Path, tokens: Sequence[int], state: bytes) -> None:

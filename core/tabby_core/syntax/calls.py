@@ -19,7 +19,7 @@ from tabby_core.syntax.cursor import Cursor, Reading
 from tabby_core.syntax.elements import ElementReader
 from tabby_core.syntax.envelope import FENCES, EnvelopeReader
 from tabby_core.syntax.event_builder import EventBuilder
-from tabby_core.syntax.literals import CALL_NUMBER, TOOL_NAME, arguments_opener, closers, lead_marker, markers_in
+from tabby_core.syntax.literals import CALL_NUMBER, arguments_opener, closers, lead_marker, markers_in, name_pattern
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parameters import ParameterReader
 from tabby_core.syntax.raw_value import raw_value_for
@@ -44,6 +44,7 @@ class CallReader:
         self._format = format_
         self._recover = recover
         self._closers = closers(format_)
+        self._name_pattern = name_pattern(format_)
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
         own_marker = [] if format_.named_by_header else markers_in(format_.call.head[:1])
         self.openers = self._wrapper_opener[:1] + (own_marker if recover or not format_.wrapper else [])
@@ -177,7 +178,7 @@ class CallReader:
         return True
 
     def _read_name(self, form: Name) -> Reading[None]:
-        word = yield from self._cursor.run(TOOL_NAME)
+        word = yield from self._cursor.run(self._name_pattern)
         name, number = word.removeprefix(form.prefix), ""
         if form.counter and form.counter in name and name.rpartition(form.counter)[2].isdigit():
             name, _, number = name.rpartition(form.counter)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from tabby_core.api import Elements, Keywords, Maybe, Name, Object, Parameters, ToolFormat
 from tabby_core.api.vocabulary import Part
 
-TOOL_NAME = re.compile(r"\w[\w.:/@+#$-]{0,255}")
+_NAME_MARKS = ".:/@+#$-"
+TOOL_NAME = re.compile(rf"\w[\w{_NAME_MARKS}]{{0,255}}")
 
 CALL_NUMBER = re.compile(r"[0-9]{1,9}")
 CDATA = ("<![CDATA[", "]]>")
@@ -65,6 +66,15 @@ def around_name(format_: ToolFormat) -> tuple[list[str], list[str]]:
     """Return the markers of a call's head that come before the tool's name, and those that may come after it."""
     before, rest = _split_at_name(format_.call.head)
     return markers_in(before), markers_in(_flatten(rest, optional=True))
+
+
+def name_pattern(format_: ToolFormat) -> re.Pattern[str]:
+    """Return what a tool's name looks like in a call. It ends at a mark such as ":" if that begins the next literal."""
+    _, rest = _split_at_name(format_.call.head)
+    mark = rest[1][:1] if len(rest) > 1 and isinstance(rest[1], str) else ""
+    if not mark or mark not in _NAME_MARKS:
+        return TOOL_NAME
+    return re.compile(rf"\w[\w{re.escape(_NAME_MARKS.replace(mark, ''))}]{{0,255}}")
 
 
 def after_name(format_: ToolFormat) -> set[str]:

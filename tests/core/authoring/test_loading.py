@@ -3,11 +3,12 @@
 import json
 import logging
 import sys
+import types
 
 import pytest
 from click.testing import CliRunner
 
-from tabby_core.api import SetupError
+from tabby_core.api import Call, Envelope, SetupError, ToolFormat, hookimpl
 from tabby_core.cli import commands
 from tabby_core.plugins import Plugins
 
@@ -91,3 +92,11 @@ def test_a_clash_names_both_and_can_be_settled(install, entry_point, format_name
     assert all(owner in str(clash.value) for owner in ("tabby-core:hermes", f"acme-pack:{entry_point}"))
     assert Plugins([f"acme-pack:{entry_point}"]).format(format_name).call.head[0] == "<acme>"
     assert any("both claim" in (row["unavailable"] or "") for row in listed()[1])
+
+
+def test_a_third_partys_format_keeps_a_name_that_was_bundled_later():
+    theirs = ToolFormat("granite", call=Call("<theirs>", Envelope()))
+    module = types.ModuleType("granite")
+    module.tabby_tool_formats = hookimpl(lambda: [theirs])
+    assert Plugins().format("granite") is not theirs
+    assert Plugins(extra=[module]).format("granite") is theirs

@@ -1,7 +1,8 @@
-"""Finds the moment at which free text can only be a call, and starts the call's grammar there.
+"""Detects that the model has begun a call in free text, and starts the call's grammar there.
 
-That moment is after a second marker, or after a declared tool's name and the first letter of what makes it a call. A
-marker that the model only mentions in a sentence gets no further than the first marker, so it stays text.
+A call has begun at its second marker, at the first character after the tool's name (such as `{`), or when a message's
+header begins to name a tool. If only some tools are allowed, it begins at the name's first character. In a format
+without markers, the name must be a declared tool's. One marker alone may be a mention in a sentence, so it stays text.
 """
 
 from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool
@@ -60,8 +61,8 @@ class CallStartDetector:
             return 0
         risky = 0
         if (tentative_call.name or unread.strip()) in self._names and not self._is_envelope:
-            for letter in after_name(self._format):
-                risky |= masks.opening_with(letter)
+            for character in after_name(self._format):
+                risky |= masks.opening_with(character)
         elif self._restricted and not unread and self._follows_marker(tentative_call):
             risky = masks.opening_a_word()
         matcher = self._compiler.after(self._grammar, tentative_call.text + unread) if risky else None
@@ -110,7 +111,7 @@ class CallStartDetector:
         was_tried, self._tried_header = self._tried_header, header is not None and messages.recipient + prefix in header
         return f"{header}{self._parser.unread}" if self._tried_header and not was_tried else ""
 
-    def _corrected_opening(self, events: list[Event], letter: str) -> str:
+    def _corrected_opening(self, events: list[Event], character: str) -> str:
         """Return the correct opening for a call that has just started, so the grammar can take over at the arguments.
 
         The parser accepts some misspelled openings that the grammar rejects.
@@ -124,4 +125,4 @@ class CallStartDetector:
             opening = opening.partition(format_.messages.body)[2]
         if isinstance(body, Parameters | Elements):
             return opening + arguments_opener(format_)
-        return opening + (letter if letter in "{(" else "")
+        return opening + (character if character in "{(" else "")

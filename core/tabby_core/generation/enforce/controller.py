@@ -49,7 +49,7 @@ class _RestartPoint:
 
 
 class MaskController:
-    """The `Controller` of one job. `TokenMasks` makes it on a worker, and the engine calls it on its own thread."""
+    """The `Controller` of one job. `TokenMasks` makes it on a worker, and the engine's thread calls it."""
 
     def __init__(self, needs: ReplyRequirements, grammars: Grammars, compiler: GrammarCompiler) -> None:
         self._needs = needs
