@@ -41,6 +41,7 @@ BENCHMARKS = (
     "llamacpp",
     "exllamav3",
     "code_search",
+    "isolation",
     "race",
 )
 
@@ -183,7 +184,7 @@ def soak(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Every benchmark, or those named after `--`, each beside its baseline."""
     names = session.posargs or BENCHMARKS
-    install(session, "test", llamacpp=not {"llamacpp", "race"}.isdisjoint(names))
+    install(session, "test", llamacpp=not {"llamacpp", "isolation", "race"}.isdisjoint(names))
     if "race" in names:
         session.run("python", "-m", "pip", "install", "-q", "cmake", "ninja", "sentencepiece", "protobuf")
     for name in names:

@@ -65,7 +65,7 @@ def seconds_for_calls(server, model):
 
 def main():
     file = smollm2_gguf()
-    model = {"model_name": file, "threads": THREADS}
+    model = {"model_name": file, "threads": THREADS, "speculation": False}  # the race measures that
     with serve_process({"model": model}) as server:
         bare = bare_loop(file)
         for streams, target in ((1, 0.95), (8, 1.8)):
