@@ -1,7 +1,7 @@
 """The `transformers` backend, which runs safetensors models on torch, on a CPU or a GPU.
 
 The server's step loop does the batching and the sampling, and the model computes only the forward passes. Only
-`load_runner` imports torch and transformers.
+`load_runner` imports torch and transformers, and by default it runs in a child process.
 """
 
 import sys
@@ -40,7 +40,7 @@ class TransformersBackend(Backend[TransformersSettings]):
     name = "transformers"
     settings = TransformersSettings
     folder_keys = FOLDER_KEYS
-    load_keys = frozenset(TransformersSettings.__struct_fields__)
+    load_keys = frozenset(TransformersSettings.__struct_fields__) - {"disk_cache_dir", "disk_cache_size"}
 
     def unavailable(self) -> str | None:
         missing = [package for package in ("torch", "transformers", "numpy") if find_spec(package) is None]
@@ -76,10 +76,17 @@ class TransformersBackend(Backend[TransformersSettings]):
         if refusal := self._refusal(source):
             raise SetupError(f"the transformers backend cannot load {source.folder}: {refusal}")
         from tabby_core.stepping.engine import SteppingEngine
+        from tabby_core.stepping.process import runner_loader
 
-        return SteppingEngine(
-            lambda: load_runner(source, facts, settings, progress), fast_forward=settings.fast_forward
+        load = runner_loader(
+            "tabby_backends.transformers:load_runner",
+            source,
+            facts,
+            settings,
+            progress=progress,
+            isolate=settings.isolate,
         )
+        return SteppingEngine.configured(load, settings)
 
     def _refusal(self, source: ModelSource) -> str | None:
         """Return the reason why this backend cannot load the model, or None."""

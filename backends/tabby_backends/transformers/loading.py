@@ -19,10 +19,16 @@ from tabby_backends.transformers.lean_layers import use_lean_layers
 from tabby_backends.transformers.linear import tune_for_cpu
 from tabby_backends.transformers.memory import fit_sizes
 from tabby_backends.transformers.packed import PackedRunner
-from tabby_backends.transformers.probes import can_pack, forgets_between_chunks
+from tabby_backends.transformers.probes import (
+    can_pack,
+    can_save_interleaved,
+    forgets_between_chunks,
+    interleaved_logit_rows,
+)
 from tabby_core.api import JsonObject, ModelFacts, ModelSource, Progress, SetupError
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.settings import Sizes, cpu_quota
+from tabby_core.stepping.state_files import weights_identity
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +55,21 @@ def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersS
     packs = can_pack(model)
     if packs:
         use_lean_layers(model)
-    forgets = not packs and forgets_between_chunks(model)
+    runner = PackedRunner(model, sizes) if packs else _interleaved_runner(model, sizes, settings)
+    weights = weights_identity([source.folder / "config.json", *source.folder.glob("*.safetensors")])
+    arithmetic = (device.type, settings.dtype, str(model.dtype))
+    runner.state_key = repr((type(runner).__name__, weights, arithmetic, transformers.__version__, torch.__version__))
     progress(STEPS, STEPS)
     log.info("%s on %s in %s, %s", type(model).__name__, device, model.dtype, "batched" if packs else "interleaved")
-    return PackedRunner(model, sizes) if packs else InterleavedRunner(model, sizes, token_by_token=forgets)
+    return runner
+
+
+def _interleaved_runner(model: Any, sizes: Sizes, settings: TransformersSettings) -> Runner:
+    forgets = forgets_between_chunks(model)
+    runner = InterleavedRunner(model, sizes, token_by_token=forgets)
+    runner.max_logit_rows = 1 if forgets else interleaved_logit_rows(model)
+    runner.can_save = bool(settings.disk_cache_dir) and can_save_interleaved(model)
+    return runner
 
 
 def _device(name: str) -> torch.device:

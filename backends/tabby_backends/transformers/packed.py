@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tabby_backends.transformers.attention import LayerCache, PackedPass, Segment, packed_attention
-from tabby_backends.transformers.runner import TorchRunner
+from tabby_backends.transformers.attention import BLOCK, LayerCache, PackedPass, Segment, packed_attention
+from tabby_backends.transformers.runner import LOGIT_ROWS, TorchRunner
+from tabby_backends.transformers.states import dump_state, load_state
 from tabby_core.stepping.runner import Feed, Logits
 from tabby_core.stepping.settings import Sizes
 
@@ -23,10 +24,13 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
     """Runs all feeds in one forward pass. `build_runner` makes it on the thread that computes."""
 
     rewinds = True
+    max_logit_rows = LOGIT_ROWS
+    can_save = True
 
     def __init__(self, model: Any, sizes: Sizes) -> None:
         super().__init__(model, sizes)
         model.config.get_text_config()._attn_implementation = ATTENTION
+        self._lengths: dict[int, int] = {}  # A slot's tensors have spare room past its tokens.
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
@@ -35,21 +39,40 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
             for feed in feeds
         ]
         ends = accumulate(segment.length for segment in segments)
-        wanted = [end - 1 for feed, end in zip(feeds, ends, strict=True) if feed.wants_logits]
+        wanted = [
+            row
+            for feed, end in zip(feeds, ends, strict=True)
+            if feed.wants_logits
+            for row in range(end - feed.logit_rows, end)
+        ]
         result = self.model(
             **self.inputs(feeds),
             use_cache=False,
             logits_to_keep=torch.tensor(wanted or [0], device=self.torch_device),
             packed_pass=PackedPass(segments),
         )
+        self._lengths |= {feed.slot: feed.position + len(feed.tokens) for feed in feeds}
         return list(result.logits[0, : len(wanted)].float().cpu().numpy())
 
     def truncate(self, slot: int, length: int) -> None:
+        self._lengths[slot] = length
         if length == 0:
             self.slots.pop(slot, None)
-        else:
+        # Freeing room takes a copy of the whole slot, which is too slow to follow every rejected draft.
+        elif any(layer.keys.shape[2] >= length + 2 * BLOCK for layer in self.slots[slot]):
             self.copy(slot, slot, length)
 
     @torch.inference_mode()
     def copy(self, source: int, target: int, length: int) -> None:
         self.slots[target] = [layer.resized(length, length) for layer in self.slots[source]]
+        self._lengths[target] = length
+
+    @torch.inference_mode()
+    def save(self, slot: int) -> bytes:
+        length = self._lengths[slot]
+        return dump_state([(layer.keys[:, :, :length], layer.values[:, :, :length]) for layer in self.slots[slot]])
+
+    @torch.inference_mode()
+    def restore(self, slot: int, state: bytes) -> None:
+        self.slots[slot] = [LayerCache(keys, values) for keys, values in load_state(state, self.torch_device)]
+        self._lengths[slot] = self.slots[slot][0].keys.shape[2]

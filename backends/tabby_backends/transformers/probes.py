@@ -12,6 +12,7 @@ from transformers import DynamicCache, DynamicLayer
 
 from tabby_backends.transformers.interleaved import InterleavedRunner
 from tabby_backends.transformers.packed import PackedRunner
+from tabby_backends.transformers.runner import LOGIT_ROWS
 from tabby_core.stepping.runner import Feed, Logits, Runner
 from tabby_core.stepping.settings import Sizes
 
@@ -22,15 +23,16 @@ SIZES = Sizes(context=8, cache=16, chunk=8, batch=2)
 # These kinds of RoPE choose their frequencies by the longest sequence in a pass, which a short probe cannot show.
 LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}
 
+# A recurrent layer keeps a copy of its whole state for each drafted token, so its drafts are shorter.
+RECURRENT_LOGIT_ROWS = 8
+
 
 def can_pack(model: Any) -> bool:
     """Return whether `PackedRunner` gives this model's own logits."""
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    ropes = [rope, *(nested for nested in rope.values() if isinstance(nested, dict))]
     return (
         model.is_backend_compatible()
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
-        and not any(entry.get("rope_type") in LENGTH_DEPENDENT_ROPE for entry in ropes)
+        and not _has_length_dependent_rope(model)
         and _packed_logits_agree(model)
     )
 
@@ -39,6 +41,48 @@ def forgets_between_chunks(model: Any) -> bool:
     """Return whether the model loses its state when it is given several tokens at once, as Mamba's layers do."""
     one_by_one = _probe(InterleavedRunner(model, SIZES, token_by_token=True))
     return not _agree(model, _probe(InterleavedRunner(model, SIZES)), one_by_one)
+
+
+def interleaved_logit_rows(model: Any) -> int:
+    """Return `max_logit_rows` for an `InterleavedRunner`. It is 1 unless the model's cache can take a draft back."""
+    if _has_length_dependent_rope(model):  # A draft would lengthen the pass, and so change the logits before it.
+        return 1
+    runner = InterleavedRunner(model, SIZES)
+    tokens = _tokens(runner)
+    try:
+        runner.forward([Feed(slot, 0, tokens[:3], False) for slot in (0, 1)])
+        expected = [runner.forward([Feed(0, index, [tokens[index]], True)])[0] for index in (3, 4, 5)]
+        actual = runner.forward([Feed(1, 3, [*tokens[3:5], *tokens[6:]], True, logit_rows=4)])[:2]
+        runner.truncate(1, 5)
+        actual = [*actual, *runner.forward([Feed(1, 5, tokens[5:6], True)])]
+        cache = runner.slots[1]
+        if not (cache.is_croppable and all(_agree(model, *pair) for pair in zip(actual, expected, strict=True))):
+            return 1
+    except Exception as error:
+        log.debug("This model's cache cannot take a draft back: %r", error)
+        return 1
+    is_recurrent = any(any(getattr(layer, "is_recurrent_states_initialized", {}).values()) for layer in cache.layers)
+    return RECURRENT_LOGIT_ROWS if is_recurrent else LOGIT_ROWS
+
+
+def can_save_interleaved(model: Any) -> bool:
+    """Return whether a slot of an `InterleavedRunner` gives the same logits after it is saved and restored."""
+    runner = InterleavedRunner(model, SIZES)
+    tokens = _tokens(runner)
+    try:
+        runner.forward([Feed(0, 0, tokens[:-1], False)])
+        runner.restore(1, runner.save(0))
+        expected, actual = runner.forward([Feed(slot, len(tokens) - 1, tokens[-1:], True) for slot in (0, 1)])
+    except Exception as error:
+        log.debug("This model's cache cannot be saved: %r", error)
+        return False
+    return _agree(model, actual, expected)
+
+
+def _has_length_dependent_rope(model: Any) -> bool:
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    ropes = [rope, *(nested for nested in rope.values() if isinstance(nested, dict))]
+    return any(entry.get("rope_type") in LENGTH_DEPENDENT_ROPE for entry in ropes)
 
 
 def _packed_logits_agree(model: Any) -> bool:
@@ -56,9 +100,13 @@ def _packed_logits_agree(model: Any) -> bool:
 
 def _probe(runner: Runner) -> Logits:
     """Start two sequences of unequal length, continue both, and return their logits."""
-    tokens = [runner.vocab_size * step // 11 for step in range(1, 9)]
+    tokens = _tokens(runner)
     runner.forward([Feed(0, 0, tokens[:2], False), Feed(1, 0, tokens[2:5], False)])
     return np.stack(runner.forward([Feed(0, 2, tokens[5:6], True), Feed(1, 3, tokens[6:], True)]))
+
+
+def _tokens(runner: Runner) -> list[int]:
+    return [runner.vocab_size * step // 11 for step in range(1, 9)]
 
 
 def _agree(model: Any, actual: Logits, expected: Logits) -> bool:

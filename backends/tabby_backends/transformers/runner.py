@@ -10,6 +10,8 @@ from tabby_core.stepping.settings import Sizes
 
 Memory = TypeVar("Memory")
 
+LOGIT_ROWS = 32  # the `max_logit_rows` of a runner that speculates
+
 
 class TorchRunner(Runner, Generic[Memory]):
     """Holds a model, and a `Memory` for each slot in use. `build_runner` makes it on the thread that computes."""

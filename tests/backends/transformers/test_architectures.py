@@ -14,7 +14,7 @@ from tabby_core.testing.engines import drive
 from tests.backends.transformers.tiny import ARCHITECTURES, SHAPE, generate, save, tiny_model
 
 LENGTH = 10
-SETTINGS = {"dtype": "float32", "chunk_size": 24, "threads": 1}
+SETTINGS = {"dtype": "float32", "chunk_size": 24, "threads": 1, "isolate": False}
 on_x86 = pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="weights are packed only on x86")
 
 

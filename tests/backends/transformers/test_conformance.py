@@ -9,7 +9,7 @@ from tests.backends.transformers.tiny import save, tiny_model
 
 class TestPacked(BackendConformance):
     backend = TransformersBackend()
-    settings = {"max_batch_size": 3, "chunk_size": 16, "threads": 1}
+    settings = {"max_batch_size": 3, "chunk_size": 16, "threads": 1, "isolate": False}
     cache_slack = 8
     model_type = "llama"
 

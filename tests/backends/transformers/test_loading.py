@@ -12,12 +12,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tabby_backends.transformers import TransformersBackend, TransformersSettings, load_runner, loading, memory
+from tabby_backends.transformers import TransformersBackend, TransformersSettings, loading, memory
 from tabby_core.api import Job, ModelFacts, ModelSource, SetupError
 from tabby_core.models.files import local_source
 from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
-from tests.backends.transformers.tiny import ARCHITECTURES, save, tiny_model
+from tests.backends.transformers.tiny import ARCHITECTURES, runner_for, save, tiny_model
 
 BACKEND = TransformersBackend()
 
@@ -34,19 +34,16 @@ def edit_config(folder, **entries):
 
 def refusal(folder, **settings):
     with pytest.raises(SetupError) as raised:
-        BACKEND.load(local_source(folder), ModelFacts(), TransformersSettings(**settings), lambda *_: None)
+        BACKEND.load(
+            local_source(folder), ModelFacts(), TransformersSettings(isolate=False, **settings), lambda *_: None
+        )
     assert "\n" not in str(raised.value)
     return str(raised.value)
 
 
 def tokens_from(folder):
-    with drive(BACKEND, folder) as driver:
+    with drive(BACKEND, folder, {"isolate": False}) as driver:
         return driver.run(Job(prompt=[5], max_tokens=2)).completion_tokens
-
-
-def runner_for(folder, **settings):
-    facts = ModelFacts(context_length=131072)
-    return load_runner(local_source(folder), facts, TransformersSettings(**settings), lambda *_: None)
 
 
 def test_choosing_and_checking_the_backend_import_nothing_heavy():
@@ -63,6 +60,22 @@ assert all(check.passed or check.optional for check in backend.checks())
 assert not {"numpy", "torch", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="models are not isolated on Windows")
+def test_by_default_the_model_runs_in_another_process_and_the_server_imports_no_torch(folder):
+    code = """
+import sys
+from tabby_backends.transformers import TransformersBackend
+from tabby_core.api import Job
+from tabby_core.testing.engines import drive
+
+with drive(TransformersBackend(), sys.argv[1], {"threads": 1}) as driver:
+    assert driver.run(Job(prompt=[5], max_tokens=2)).completion_tokens == 2
+    assert driver.engine.takes_drafter
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code, folder], check=True)
 
 
 def test_downloads_one_copy_of_the_weights(tmp_path):

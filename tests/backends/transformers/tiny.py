@@ -5,6 +5,9 @@ import shutil
 import torch
 import transformers
 
+from tabby_backends.transformers import TransformersSettings, load_runner
+from tabby_core.api import ModelFacts
+from tabby_core.models.files import local_source
 from tests.support.files import smollm2_folder
 
 SHAPE = {
@@ -49,6 +52,18 @@ def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     shutil.copyfile(smollm2_folder() / "tokenizer.json", folder / "tokenizer.json")
     return folder
+
+
+def runner_for(folder, **settings):
+    facts = ModelFacts(context_length=131072)
+    return load_runner(local_source(folder), facts, TransformersSettings(**settings), lambda *_: None)
+
+
+def assert_fresh(rows, model, tokens):
+    """Assert that these are the last rows of logits that the model gives the tokens, without any cache."""
+    with torch.inference_mode():
+        expected = model(torch.tensor([tokens])).logits[0, -len(rows) :]
+    torch.testing.assert_close(torch.stack([torch.tensor(row) for row in rows]), expected, atol=2e-3, rtol=0)
 
 
 def generate(model, prompt, count):
