@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend
-from tabby_backends.exllamav3.settings import Settings
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.models.files import local_source
 from tests.benchmarks.report import report
 from tests.support.process import TABBY_CORE, serve_process
@@ -45,7 +45,7 @@ def bare_rates(folder, settings, stream_counts, tokens, rounds):
 
     from tabby_backends.exllamav3.loading import LoadedModel
 
-    loaded = LoadedModel.load(local_source(folder), Settings(**settings), lambda *_: None)
+    loaded = LoadedModel.load(local_source(folder), ExLlamaV3Settings(**settings), lambda *_: None)
     generator = loaded.new_generator()
 
     def generate(texts, tokens):

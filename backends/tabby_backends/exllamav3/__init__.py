@@ -20,7 +20,11 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
     settings = ExLlamaV3Settings
     sections = ("draft_model", "memory")
     folder_keys = SIZE_KEYS
-    load_keys = frozenset(ExLlamaV3Settings.__struct_fields__) - {"draft_model_dir"}
+    load_keys = frozenset(ExLlamaV3Settings.__struct_fields__) - {
+        "draft_model_dir",
+        "disk_cache_dir",
+        "disk_cache_size",
+    }
 
     def unavailable(self) -> str | None:
         return installation.problem()

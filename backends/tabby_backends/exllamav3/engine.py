@@ -23,6 +23,7 @@ from tabby_core.api import ApiError, Engine, EngineError, Job, Output, SetupErro
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0
+IDLE_STEP_SECONDS = 0.02  # the pause between the steps in which an idle generator writes its pages to disk
 STALL_SECONDS = 120.0  # This is long because a step may have to compile kernels.
 
 
@@ -56,6 +57,7 @@ class ExLlamaV3Engine(Engine):
         self.context_length = self._model.context_length
         self.vocab_size = self._model.vocab_size
         self.max_batch_size = self._model.max_batch_size
+        self.takes_drafter = self._model.proposed_draft_length > 0
 
     async def submit(self, job: Job, output: Output) -> None:
         # A worker builds the adapter, because that reads the whole prompt, and for some samplers the whole vocabulary.
@@ -115,9 +117,15 @@ class ExLlamaV3Engine(Engine):
         arrivals = []
         if wait:
             with suppress(Empty):
-                arrivals.append(self._inbox.get(timeout=None if self._generator else RETRY_SECONDS))
+                arrivals.append(self._inbox.get(timeout=self._idle_seconds()))
         arrivals += [self._inbox.get() for _ in range(self._inbox.qsize())]
         return [adapter for adapter in arrivals if adapter is not None]
+
+    def _idle_seconds(self) -> float | None:
+        """Return how long to wait for a job before there is something else to do."""
+        if self._generator is None:
+            return RETRY_SECONDS
+        return IDLE_STEP_SECONDS if self._generator.has_idle_work() else None
 
     def _step(self, arrivals: list[JobAdapter]) -> None:
         for adapter in arrivals:
@@ -125,6 +133,7 @@ class ExLlamaV3Engine(Engine):
         for adapter in [adapter for adapter in self._adapters.values() if adapter.output.cancelled]:
             self._drop(adapter)
         if not self._adapters:
+            self._generator.idle_work()
             return
         results = self._generator.iterate()
         # The library blames an error in reading a prompt on that job alone, even if the cause is a dead GPU.
@@ -158,6 +167,8 @@ class ExLlamaV3Engine(Engine):
         waiting = [self._adapters.pop(job) for job in spared]
         failed, self._adapters = list(self._adapters.values()), {}
 
+        if self._generator.disk_page_cache is not None:
+            self._generator.disk_page_cache.abort()  # Closing would write the cache's doubtful pages to disk.
         self._close_generator()
         self._start_generator()
         _fail(failed, EngineError(f"The engine failed: {error}"))

@@ -7,6 +7,7 @@ from typing import Any
 import exllamav3
 import torch
 
+from tabby_backends.exllamav3.drafts import JobDrafts
 from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.mask_filter import MaskedSampler, MaskFilter
 from tabby_backends.exllamav3.samplers import SamplerChain
@@ -50,6 +51,9 @@ class JobAdapter:
             sampler = MaskedSampler(sampler, self._mask_filter)
 
         banned_strings = [text for text in job.sampling.banned_strings or () if text]
+        # A banned string takes tokens back out of the output, which a drafter does not expect.
+        self._drafts = JobDrafts(None if banned_strings else job.drafter, output, len(prompt), model.vocab_size)
+        self._sent: list[int] = []
         window = _loop_window(job, self._tokens_left)
         # The library requeues a job after each chunk of output, and then forgets a half-matched banned string and the
         # loop detector's history. So a chunk spans two loop windows, and a job with banned strings is not chunked.
@@ -68,6 +72,7 @@ class JobAdapter:
             stop_on_loop=(window, LOOP_REPEATS) if window else None,
             return_probs=job.logprobs is not None,
             return_top_tokens=min(job.logprobs or 0, model.vocab_size),
+            identifier=self._drafts,
         )
 
     def send_result(self, result: Result) -> bool:
@@ -89,6 +94,7 @@ class JobAdapter:
         stopped = result["eos_reason"] == "stop_token"
         if stopped:  # The tokens that the library was holding back arrive together with the stop token.
             self._send_tokens(result["held"], result["held"]["token_ids"].tolist()[0][:-1])
+        self._drafts.finish(self._sent)
         self.send(Done("stop" if stopped and self._tokens_left else "length", result["cached_tokens"]))
         return True
 
@@ -99,6 +105,7 @@ class JobAdapter:
     def _send_tokens(self, result: Result, token_ids: list[int]) -> None:
         token_ids = token_ids[: self._tokens_left]
         self._tokens_left -= len(token_ids)
+        self._sent += token_ids
         logprobs = [] if self._job.logprobs is None else _logprobs(result, token_ids)
         if token_ids and self._stem:
             self.send(Chunk(token_ids[:1], self._pieces[token_ids[0]].removeprefix(self._stem), logprobs[:1]))

@@ -14,7 +14,8 @@ from exllamav3.util.memory import free_mem
 
 from tabby_backends.exllamav3.context import choose_sizes, stretch_rope
 from tabby_backends.exllamav3.devices import check_devices, lift_memory_caps, memory_caps_lifted, stop_workers
-from tabby_backends.exllamav3.generator import FORCED_DRAFT_LENGTH, FastForwardGenerator
+from tabby_backends.exllamav3.disk_cache import disk_tier_options, extend_fingerprint
+from tabby_backends.exllamav3.generator import FORCED_DRAFT_LENGTH, PROPOSED_DRAFT_LENGTH, FastForwardGenerator
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings, cache_bits, whole_pages
 from tabby_backends.exllamav3.warmup import warm_up
@@ -39,9 +40,11 @@ class LoadedModel:
         self, source: ModelSource, settings: ExLlamaV3Settings, default_limit: int = DEFAULT_TOKEN_LIMIT
     ) -> None:
         self.settings = settings
+        self._tiers = {"cpu_cache_size": settings.sysmem_kv_cache * MEGABYTE} | disk_tier_options(settings)
         config = _read_config(source.folder)
         self.context_length, self.cache_size = choose_sizes(settings, config.max_position_embeddings, default_limit)
         stretch_rope(config, self.context_length, settings.rope_scale, settings.rope_alpha)
+        extend_fingerprint(config, self.context_length, settings.rope_scale, settings.rope_alpha)
         _set_offload(config.infer_params, settings)
         self.tokenizer = Tokenizer.from_config(config)
         self.model = Model.from_config(config)
@@ -53,10 +56,10 @@ class LoadedModel:
         self.max_batch_size = settings.max_batch_size or (RECURRENT_BATCH_SIZE if recurrent else BATCH_SIZE)
 
         draft_width = max(self._draft_length(), settings.hybrid_draft_tokens)
-        # A recurrent model stores a state for each drafted token, so forced tokens never widen its drafts.
-        forced_width = min(draft_width, FORCED_DRAFT_LENGTH) if recurrent else FORCED_DRAFT_LENGTH
-        self._forced_draft_length = forced_width if settings.fast_forward else 0
-        self._lookahead = max(draft_width, self._forced_draft_length)
+        # A recurrent model stores a state for each drafted token, so no other draft is wider than the library's own.
+        self.proposed_draft_length = min(draft_width, PROPOSED_DRAFT_LENGTH) if recurrent else PROPOSED_DRAFT_LENGTH
+        self._forced_draft_length = min(self.proposed_draft_length, FORCED_DRAFT_LENGTH) if settings.fast_forward else 0
+        self._lookahead = max(draft_width, self.proposed_draft_length)
         # The generator needs room past the end of a sequence, or it would stop short of the context length.
         self._cache_tokens = whole_pages(max(self.cache_size, self.context_length + self._lookahead + 2))
         # The library measures memory by passing one whole chunk through the cache, so a chunk must fit in it.
@@ -108,6 +111,7 @@ class LoadedModel:
             max_batch_size=self.max_batch_size,
             max_chunk_size=self._chunk_size,
             forced_draft_length=self._forced_draft_length,
+            proposed_draft_length=self.proposed_draft_length,
             draft_model=self.draft,
             draft_cache=self._draft_cache,
             num_draft_tokens=self._draft_length(),
@@ -115,10 +119,10 @@ class LoadedModel:
             dynamic_draft_tokens=settings.dynamic_draft,
             draft_confidence=settings.draft_confidence,
             hybrid_draft_tokens=settings.hybrid_draft_tokens,
-            cpu_cache_size=settings.sysmem_kv_cache * MEGABYTE,
             recurrent_cache_size=settings.sysmem_recurrent_cache * MEGABYTE,
             recurrent_checkpoint_interval=settings.recurrent_checkpoint_interval,
             recurrent_checkpoint_interval_pp=settings.recurrent_checkpoint_interval_pp,
+            **self._tiers,
         )
 
     def check_devices(self) -> None:
@@ -149,6 +153,7 @@ class LoadedModel:
 
         config = _read_config(Path(settings.draft_model_dir or source.model_dir, settings.draft_model_name))
         stretch_rope(config, self.context_length, settings.draft_rope_scale, settings.draft_rope_alpha)
+        extend_fingerprint(config, self.context_length, settings.draft_rope_scale, settings.draft_rope_alpha)
         draft = Model.from_config(config)
         if not draft.caps.get("attach_target"):  # An attached draft uses the main model's vocabulary.
             if config.vocab_size < min(self.tokenizer.actual_vocab_size, self.vocab_size):

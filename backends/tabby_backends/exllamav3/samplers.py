@@ -1,4 +1,4 @@
-"""FairLock `Sampling` into the library's chain of sampler steps."""
+"""Turns `Sampling` into the library's chain of sampler steps."""
 
 from typing import Any, TypeVar
 

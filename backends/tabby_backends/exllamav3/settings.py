@@ -1,4 +1,4 @@
-"""The backend's config keys, which have the same names as in TabbyAPI. docs/backends/exllamav3.md explains each."""
+"""The backend's config keys, most of which are named as in TabbyAPI. docs/backends/exllamav3.md explains each."""
 
 import re
 from typing import Annotated, Literal
@@ -47,6 +47,8 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
     rope_alpha: RopeAlpha = None
     warmup: bool = True
     fast_forward: bool = True
+    disk_cache_dir: str | None = None
+    disk_cache_size: Annotated[float, Meta(gt=0, le=1e9)] = 50  # in GB
 
     gpu_split: tuple[Gigabytes, ...] = ()
     gpu_split_auto: bool = True
@@ -103,6 +105,3 @@ def cache_bits(mode: str, key: str = "cache_mode") -> tuple[int, int] | None:
 def whole_pages(tokens: int) -> int:
     """Round a number of tokens up to a page boundary."""
     return -(-tokens // PAGE_SIZE) * PAGE_SIZE
-
-
-Settings = ExLlamaV3Settings  # The benchmark imports it under this name.

@@ -5,8 +5,16 @@ import gc
 import pytest
 
 from tests.backends.exllamav3.jobs import load
-from tests.backends.exllamav3.models import write_random_llama
+from tests.backends.exllamav3.models import write_random_llama, write_random_with_mtp
 from tests.backends.exllamav3.stand_in import standing_in
+
+DRAFTING = {
+    "plain": {},
+    "ngram": {"draft_mode": "ngram", "ngram_match_min": 1},
+    "hybrid": {"hybrid_draft_tokens": 3},
+    "model": {"draft_model_name": "tiny"},
+    "mtp": {"draft_mode": "mtp", "recurrent_checkpoint_interval": 256},
+}
 
 
 @pytest.fixture(scope="module")
@@ -27,4 +35,11 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def driver(library, tiny):
     with load(tiny) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module", params=DRAFTING)
+def drafting(request, library, tiny, tmp_path_factory):
+    folder = write_random_with_mtp(tmp_path_factory.mktemp("drafting") / "mtp") if request.param == "mtp" else tiny
+    with load(folder, draft_model_dir=str(tiny.parent), **DRAFTING[request.param]) as driver:
         yield driver

@@ -35,5 +35,15 @@ def spell(driver, token_ids):
     return b"".join(driver.tokenizer.pieces[token_id] for token_id in token_ids).decode(errors="replace")
 
 
+def count_passes(driver, monkeypatch):
+    """Return a list that gets the shape of the input of each decoding pass."""
+    shapes, model = [], driver.engine._model.model
+    forward = model.forward
+    monkeypatch.setattr(
+        model, "forward", lambda input_ids, params: shapes.append(input_ids.shape) or forward(input_ids, params)
+    )
+    return shapes
+
+
 def generator(driver):
     return driver.engine._generator

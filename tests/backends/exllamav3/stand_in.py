@@ -3,6 +3,7 @@
 With TABBY_TEST_GPU=1 nothing is replaced.
 """
 
+import inspect
 import os
 import sys
 from contextlib import ExitStack, contextmanager
@@ -69,6 +70,22 @@ def standing_in():
             ),
         ):
             stack.enter_context(replacement)
+        yield
+
+
+@contextmanager
+def ram_tier_on_cpu():
+    """Let the library's RAM tier, and so its disk tier, work on a cache that is not on a GPU."""
+    if ON_GPU:
+        yield
+        return
+    from exllamav3.generator import cpu_cache, generator
+
+    # The tier asserts that the cache is on a GPU, so it is compiled again without its assertions.
+    names = dict(vars(cpu_cache))
+    exec(compile(inspect.getsource(cpu_cache), cpu_cache.__file__, "exec", optimize=1), names)
+    names["CPUPageCache"]._copy_events = lambda _: []
+    with patch.object(generator, "CPUPageCache", names["CPUPageCache"]):
         yield
 
 

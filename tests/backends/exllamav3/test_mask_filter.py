@@ -7,23 +7,7 @@ import pytest
 
 from tabby_core.api import ApiError, EngineError
 from tabby_core.testing.engines import PlanController
-from tests.backends.exllamav3.jobs import STOP, generator, job, load, run, spell, token
-from tests.backends.exllamav3.models import write_random_with_mtp
-
-DRAFTING = {
-    "plain": {},
-    "ngram": {"draft_mode": "ngram", "ngram_match_min": 1},
-    "hybrid": {"hybrid_draft_tokens": 3},
-    "model": {"draft_model_name": "tiny"},
-    "mtp": {"draft_mode": "mtp", "recurrent_checkpoint_interval": 256},
-}
-
-
-@pytest.fixture(scope="module", params=DRAFTING)
-def drafting(request, library, tiny):
-    folder = write_random_with_mtp(tiny.parent / "mtp") if request.param == "mtp" else tiny
-    with load(folder, draft_model_dir=str(tiny.parent), **DRAFTING[request.param]) as driver:
-        yield driver
+from tests.backends.exllamav3.jobs import STOP, count_passes, generator, job, load, run, spell, token
 
 
 def letters(driver, text):
@@ -107,16 +91,6 @@ def test_a_bug_in_a_controller_ends_its_job_alone(driver, method):
     assert isinstance(failed.end, EngineError)
     assert "division by zero" in failed.end.message
     assert other.completion_tokens == 12
-
-
-def count_passes(driver, monkeypatch):
-    """Return a list that gets the shape of the input of each decoding pass."""
-    shapes, model = [], driver.engine._model.model
-    forward = model.forward
-    monkeypatch.setattr(
-        model, "forward", lambda input_ids, params: shapes.append(input_ids.shape) or forward(input_ids, params)
-    )
-    return shapes
 
 
 def test_forced_tokens_share_passes_and_leave_the_same_state(drafting, monkeypatch):

@@ -1,0 +1,59 @@
+"""Sets up the library's own disk tier, which keeps cache pages across eviction, an unload and a restart.
+
+The library names each model's folder by a fingerprint of its config, samples of its weights, the cache mode and the
+library's version. It writes pages through its RAM tier, checks each page that it reads, and keeps to the size.
+"""
+
+import logging
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings
+from tabby_core.api import SetupError
+from tabby_core.stepping.state_files import weights_identity
+
+log = logging.getLogger(__name__)
+
+RAM_TIER_MEGABYTES = 1024  # The disk tier needs a RAM tier, and gets this one if `sysmem_kv_cache` is 0.
+
+
+def extend_fingerprint(config: Any, *rope: object) -> None:
+    """Make the fingerprint cover what the library leaves out: stretched RoPE, and weights between its samples."""
+    weights = weights_identity(Path(config.directory).glob("*.safetensors"))
+    config.config_dict["tabby_core"] = repr((weights, rope))
+
+
+def disk_tier_options(settings: ExLlamaV3Settings) -> dict[str, Any]:
+    """Prepare the folder, and return the generator's arguments for the disk tier. Without one, there are none."""
+    if not settings.disk_cache_dir:
+        return {}
+    root = Path(settings.disk_cache_dir).expanduser().absolute()
+    # The library deletes folders that look like its own, and makes files that anyone can read. So it gets a folder to
+    # itself, which only the owner can enter.
+    folder = root / "exllamav3"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
+    for index in folder.glob("*/index.sqlite"):
+        if _is_damaged(index):  # The library would fail on it, but rebuilds a missing index from the pages.
+            log.warning("The disk cache's index %s is damaged, and will be built again", index)
+            for file in index.parent.glob("index.sqlite*"):
+                file.unlink(missing_ok=True)
+    return {
+        "disk_cache_dir": str(folder),
+        "disk_cache_size": int(settings.disk_cache_size * 1e9),
+        "cpu_cache_size": (settings.sysmem_kv_cache or RAM_TIER_MEGABYTES) * 1024**2,
+    }
+
+
+def _is_damaged(index: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(index)) as connection:
+            return bool(connection.execute("PRAGMA quick_check").fetchone() != ("ok",))
+    except sqlite3.DatabaseError as error:
+        return error.sqlite_errorcode in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}

@@ -1,0 +1,93 @@
+"""Tests that a drafter's drafts save passes, change no output, and are counted."""
+
+import pytest
+
+from tabby_core.api import Draft, Output
+from tabby_core.testing.engines import PlanController, collect
+from tests.backends.exllamav3.jobs import count_passes, job, load, run
+
+
+class Knowing:
+    """A drafter that knows the reply, but gets every eleventh token wrong."""
+
+    def __init__(self, reply):
+        self.reply = [5 if index % 11 == 10 else token for index, token in enumerate(reply)]
+        self.seen, self.finished = [], None
+
+    def propose(self, output, most):
+        self.seen.append(list(output))
+        tokens = self.reply[len(output) :][:most]
+        return Draft(tokens, [0.99] * len(tokens))
+
+    def finish(self, output):
+        self.finished = list(output)
+
+
+@pytest.fixture(autouse=True)
+def equal_times(library, monkeypatch):
+    """Give every pass the same time, so that the length of a draft does not depend on this machine's load."""
+    monkeypatch.setattr(
+        "tabby_backends.exllamav3.generator.PassTimes.measured", lambda *_: dict.fromkeys(range(1, 17), 1.0)
+    )
+
+
+def run_counted(driver, request):
+    """Return a job's token ids, and its counts of drafted and accepted tokens."""
+
+    async def submit():
+        output = Output()
+        await driver.engine.submit(request, output)
+        return (await collect(output)).token_ids, output.drafted_tokens, output.accepted_tokens
+
+    return driver.wait(submit())
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.8])
+def test_drafts_give_the_same_output_in_fewer_passes_across_a_requeue(drafting, monkeypatch, temperature):
+    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 8)
+    request = {"prompt": list(range(2, 230)), "max_tokens": 40, "temperature": temperature, "seed": 1}
+    expected = run(drafting, **request)
+    passes, drafter = count_passes(drafting, monkeypatch), Knowing(expected)
+
+    token_ids, drafted, accepted = run_counted(drafting, job(drafting, **request, drafter=drafter))
+
+    assert drafting.engine.takes_drafter
+    assert token_ids == drafter.finished == expected
+    assert all(output == expected[: len(output)] for output in drafter.seen)
+    assert len(passes) <= 20
+    assert drafted > accepted >= len(expected) - len(passes)  # With MTP, reading a prompt is a pass too.
+
+
+def test_drafts_shrink_as_the_batch_fills(driver, monkeypatch):
+    expected = run(driver, max_tokens=20)
+    passes = count_passes(driver, monkeypatch)
+    outcomes = driver.run_together([job(driver, max_tokens=20, drafter=Knowing(expected)) for _ in range(6)])
+    assert [outcome.token_ids for outcome in outcomes] == [expected] * 6
+    assert any(jobs > 2 and width > 1 for jobs, width in passes)
+    assert max(jobs * width for jobs, width in passes) <= 32
+
+
+def test_drafts_that_cost_more_than_they_save_are_not_verified(driver, monkeypatch):
+    times = {rows: float(rows) for rows in range(1, 17)}
+    monkeypatch.setattr("tabby_backends.exllamav3.generator.PassTimes.measured", lambda *_: times)
+    expected = run(driver)
+    assert run_counted(driver, job(driver, drafter=Knowing(expected))) == (expected, 0, 0)
+
+
+def test_a_mask_holds_against_a_draft(driver):
+    assert run(driver, controller=PlanController([[9]] * 12), drafter=Knowing([7] * 12)) == [9] * 12
+
+
+@pytest.mark.parametrize("propose", [lambda *_: Draft([10**6], [1.0]), lambda *_: 1 / 0], ids=["unknown id", "raises"])
+def test_a_broken_drafter_fails_no_job(driver, propose):
+    drafter = Knowing([])
+    drafter.propose = propose
+    assert run(driver, drafter=drafter) == run(driver)
+
+
+def test_the_librarys_drafts_are_counted_and_forced_tokens_are_not(driver, tiny):
+    forced = job(driver, controller=PlanController([[9]] * 12, forces=True))
+    assert run_counted(driver, forced) == ([9] * 12, 0, 0)
+    with load(tiny, draft_model_dir=str(tiny.parent), draft_model_name="tiny") as drafting:
+        _, drafted, accepted = run_counted(drafting, job(drafting))
+    assert drafted >= accepted > 0
