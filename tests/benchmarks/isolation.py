@@ -8,8 +8,8 @@ from tests.support.process import serve_process
 
 def main():
     for backend, model, tokens, rounds in (
-        ("llamacpp", smollm2_gguf(), 96, 21),
-        ("transformers", smollm2_folder(), 48, 15),
+        ("llamacpp", smollm2_gguf(), 24, 40),
+        ("transformers", smollm2_folder(), 12, 30),
     ):
         keys = {"model_name": model, "speculation": False}
         with serve_process({"model": keys}) as isolated, serve_process({"model": keys | {"isolate": False}}) as shared:

@@ -45,12 +45,12 @@ def per_token(folder):
                 2,
             )
         with serve_process({"model": {"model_name": folder, "remote_url": engine.url}}) as server:
-            compare("CPU per token through remote", cpu_per_request(server, streaming(prose)) / TOKENS, base, 4)
+            compare("CPU per token through remote", cpu_per_request(server, streaming(prose)) / TOKENS, base, 2)
             # At a real model's pace each token has a wake-up and a write of its own, on the floor too.
             paced = streaming(Script(text=PROSE, repeat=PACED_TOKENS * 4 // len(PROSE), delay=0.002))
             paced |= {"max_tokens": PACED_TOKENS, "pause": 0.002}
             base, ours = (cpu_per_request(process, paced, rounds=3) / PACED_TOKENS for process in (floor, server))
-            compare("The same with 2 ms between tokens", ours, base, 4)
+            compare("The same with 2 ms between tokens", ours, base, 2)
 
 
 def json_text(text):

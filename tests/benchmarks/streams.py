@@ -43,13 +43,13 @@ def rates(generators, tokens, rounds):
     """Tokens a second of each generator in each round. A generator makes `tokens` a stream, and returns the total."""
     for generate in generators:
         generate(4)
-    table = []
-    for _ in range(rounds):
-        table.append(row := [])
-        for generate in generators:
+    table = [[] for _ in generators]
+    for number in range(rounds):
+        # The order alternates, because a run may be slowed by the threads of the one before it.
+        for generate, row in list(zip(generators, table, strict=True))[:: -1 if number % 2 else 1]:
             started = time.perf_counter()
             row.append(generate(tokens) / (time.perf_counter() - started))
-    return list(zip(*table, strict=True))
+    return table
 
 
 def compare(measure, ours, baseline, at_least=None):

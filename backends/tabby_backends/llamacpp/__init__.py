@@ -44,7 +44,7 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
     name = "llamacpp"
     settings = LlamaCppSettings
     folder_keys = FOLDER_KEYS
-    load_keys = frozenset(LlamaCppSettings.__struct_fields__) - {"draft_model_dir", "disk_cache_dir"}
+    load_keys = frozenset(LlamaCppSettings.__struct_fields__) - {"draft_model_dir", "disk_cache_dir", "disk_cache_size"}
     sections = ("draft_model",)
     facts_need_weights = True
 

@@ -107,13 +107,18 @@ class JobState:
         self.output.accepted_tokens += accepted
         return accepted
 
+    def remember_output(self) -> None:
+        """Let later jobs draft from what this one has written."""
+        if self._job.drafter is not None:
+            self._job.drafter.finish(self.tokens[self.prompt_length :])
+
     def end(self, error: ApiError | None = None) -> None:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""
         if not self.has_ended:
             self.has_ended = True
             self._flush()
-            if self._job.drafter is not None and error is None:
-                self._job.drafter.finish(self.tokens[self.prompt_length :])
+            if error is None:
+                self.remember_output()
             self.output.put(error or Done(self.reason or "stop", self.output.cached_tokens))
 
     def _flush(self) -> None:

@@ -52,7 +52,9 @@ class ProcessRunner(Runner):
         logging.getLogger(__name__).info("The model runs in process %d", self.pid)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
-        return list(self._logits[: self._call("forward", feeds)])
+        # Tuples of plain values are much quicker to pickle than structs and arrays, and this is on every step's path.
+        plain = [(feed.slot, feed.position, list(feed.tokens), feed.wants_logits, feed.logit_rows) for feed in feeds]
+        return list(self._logits[: self._call("forward", plain)])
 
     def truncate(self, slot: int, length: int) -> None:
         self._call("truncate", slot, length)
@@ -150,17 +152,23 @@ def _serve(channel: Channel) -> None:
     while True:
         method, *arguments = channel.receive()
         try:
-            result = getattr(runner, method)(*arguments)
-            if method == "forward":
-                for index, row in enumerate(result):
-                    logits[index] = row
-                result = len(result)
+            result = (
+                _forward(runner, logits, *arguments) if method == "forward" else getattr(runner, method)(*arguments)
+            )
         except Exception as error:
             if method == "forward":
                 logging.getLogger(__name__).exception("A forward pass failed")
             channel.send(("error", EngineError(f"the model failed: {_describe(error)}")))
         else:
             channel.send(("result", result))
+
+
+def _forward(runner: Runner, shared: Logits, feeds: list[tuple[Any, ...]]) -> int:
+    """Put the logits into the shared memory, and return how many rows there are."""
+    rows = runner.forward([Feed(*fields) for fields in feeds])
+    for index, row in enumerate(rows):
+        shared[index] = row
+    return len(rows)
 
 
 def _describe(error: Exception) -> str:

@@ -77,6 +77,7 @@ class Scheduler:
         for running in [running for running in self.running if running.decoding.output.cancelled]:
             if not running.decoding.has_ended:
                 self._retire(running)
+                running.decoding.remember_output()  # a stop string ends a reply in this way too
         if self.waiting:
             self.waiting = deque(decoding for decoding in self.waiting if not decoding.output.cancelled)
 

@@ -54,7 +54,7 @@ def test_a_fitted_pattern_allows_no_more_and_nothing_that_breaks_json(pattern, t
     assert not re.search(r"\\[^xU]|\(\?|[*+}]\?", fitted)
     assert re.fullmatch(fitted, text)
 
-    @given(st.from_regex(fitted, fullmatch=True, alphabet=st.characters(token_tables="ascii") | st.just("é")))
+    @given(st.from_regex(fitted, fullmatch=True, alphabet=st.characters(codec="ascii") | st.just("é")))
     def check(example):
         assert re.fullmatch(pattern, example)
         assert json.loads(f'"{example}"') == example

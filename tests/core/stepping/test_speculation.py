@@ -101,7 +101,7 @@ def test_a_drafts_length_follows_its_chance_and_the_cost_of_a_pass(rate, length)
 
 def test_a_full_batch_drafts_only_what_is_nearly_sure():
     assert choose_lengths([draft(0.3)] * 8, 8, 24, SECONDS) == [0] * 8
-    assert choose_lengths([draft(1), *[draft(0.3)] * 7], 8, 31, SECONDS) == [24, *[0] * 7]
+    assert choose_lengths([draft(1), *[draft(0.3)] * 7], 8, 24, SECONDS) == [24, *[0] * 7]
 
 
 def test_nothing_is_drafted_before_a_plain_pass_is_timed_and_other_sizes_then_get_tried():
