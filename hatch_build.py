@@ -13,6 +13,8 @@ PACKAGE = "tabby_plugins/code_completion"
 
 
 class RecordBuild(BuildHookInterface):
+    """The build hook, which hatchling makes and runs when it builds a wheel."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         if version != "editable":

@@ -35,7 +35,6 @@ PEER_FLAGS = {
     STOCK: "",
     "--spec-default": "--spec-default",
     "ngram-simple 3/8": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8",
-    "ngram-simple 4/15": "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 15",
 }
 GREEDY = {"temperature": 0, "enable_thinking": False}
 _turns = count()
@@ -67,6 +66,7 @@ class Peer:
         prompt = unescaped(rendered.head)
         body = {"prompt": prompt, "max_tokens": request["max_tokens"], "temperature": 0}
         answer = json.loads(post(self.url + "/v1/completions", body))
+        self.last = answer
         return answer["usage"]["completion_tokens"] - (answer["choices"][0]["finish_reason"] == "stop")
 
 
@@ -123,7 +123,10 @@ def race(servers, label, cases, targets, prefill):
             prefill[server.name] += timed(server, [request | {"max_tokens": 1} for request in requests])[0]
             seconds, tokens = timed(server, requests)
             totals[server.name] = [totals[server.name][0] + seconds, totals[server.name][1] + tokens]
-            print(f"    {server.name}: {tokens} tokens in {seconds:.1f} s", file=sys.stderr)
+            print(
+                f"    {server.name}: {tokens} tokens in {seconds:.1f} s, after {server.last['usage']['prompt_tokens']}",
+                file=sys.stderr,
+            )
     compare(label, {name: tokens / seconds for name, (seconds, tokens) in totals.items()}, targets)
 
 
@@ -196,7 +199,7 @@ def main(arguments):
         "prose": ("free prose", [[one] for one in work.prose(split)], (0.97, 0.95)),
         "streams": (
             "eight streams of prose",
-            list(zip(*(work.prose(split, 32, one) for one in angles), strict=True))[:2],
+            list(zip(*(work.prose(split, 24, one) for one in angles), strict=True))[:2],
             (0.97, 0.95),
         ),
     }

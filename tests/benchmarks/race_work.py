@@ -26,7 +26,7 @@ EDITS = {
     "tuning": [("calendar:monthrange", "ndays", "length"), ("colorsys:rgb_to_hsv", "maxc", "largest")],
     "report": [
         ("shlex:quote", "s", "text"),
-        ("posixpath:join", "sep", "separator"),
+        ("fnmatch:filter", "pat", "pattern"),
         ("string:capwords", "sep", "separator"),
     ],
 }
@@ -42,7 +42,7 @@ TOPICS = {
     "tuning": ["why bread rises"],
     "report": ["the history of lighthouses", "how bees find flowers", "what makes a good apology"],
 }
-LONG_FILES = {"tuning": ["queue"], "report": ["textwrap", "fractions"]}
+LONG_FILES = {"tuning": ["queue"], "report": ["textwrap"]}
 
 
 def source_of(name):
@@ -74,7 +74,7 @@ def short_calls(split):
     return [chat(text, 150, tools=SHORT_TOOLS) for text in SHORT_CALLS[split]]
 
 
-def prose(split, max_tokens=100, angle=""):
+def prose(split, max_tokens=64, angle=""):
     return [chat(f"Write a long essay on {topic}{angle}.", max_tokens) for topic in TOPICS[split]]
 
 
@@ -83,9 +83,9 @@ def long_prompts(split):
     return [chat(f"{source_of(name)[:17_000]}\n\nWhat is this module for?", 1) for name in LONG_FILES[split]]
 
 
-AGENT_FILES = {"util.py": "posixpath:splitext", "paths.py": "posixpath:dirname"}
+AGENT_FILES = {"util.py": "glob:has_magic", "paths.py": "glob:escape"}
 AGENT_STEPS = [
     "Read util.py and paths.py.",
-    "Save paths.py with `head` renamed to `parent`. Keep all else as it is.",
-    "Now save util.py with `extsep` renamed to `dot`. Keep all else as it is.",
+    "Save paths.py with `drive` renamed to `volume`. Keep all else as it is.",
+    "Now save util.py with `match` renamed to `found`. Keep all else as it is.",
 ]

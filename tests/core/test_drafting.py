@@ -51,6 +51,14 @@ def test_a_copy_with_a_small_change_is_followed_through_escapes_and_line_numbers
     assert tokens_per_pass(f"Read this:\n{FORMS[shown](CODE)}\nNow change it.\n", reply) > 10
 
 
+@pytest.mark.parametrize("written", ["plain", "in JSON"])
+def test_a_name_that_is_replaced_once_is_drafted_in_its_new_form_from_then_on(written):
+    original = "".join(
+        f"total_{name} = width * {number} + min(width, {name})\n" for number, name in enumerate("abcdefghij")
+    )
+    assert tokens_per_pass(f"Change it:\n{original}\n", FORMS[written](original.replace("width", "breadth"))) > 5
+
+
 def test_code_from_the_reasoning_is_followed_into_a_call():
     alone = tokens_per_pass("Write it.", CODE)
     assert tokens_per_pass("Write it.", CODE + FORMS["in JSON"](CODE)) > 1.7 * alone

@@ -10,7 +10,10 @@ from tabby_core.drafting.sources import Kind
 _LENGTHS = (6, 10, 16, 32, 64, 160)
 _FIRST_GUESSES = (0.12, 0.25, 0.45, 0.65, 0.8, 0.92, 0.97)
 _WEIGHT_OF_FIRST_GUESS = 10
-_MEMORY = 300  # older observations fade once there are this many
+_HIGHEST_CHANCE = 0.98  # a copy that has been perfect so far is usually on its way to a change
+# Older observations fade once there are this many.
+_MEMORY_OF_MODEL = 300
+_MEMORY_OF_JOB = 60
 
 
 class Situation(NamedTuple):
@@ -26,22 +29,32 @@ class Situation(NamedTuple):
 
 
 class AcceptanceRates:
-    """The share of drafted tokens that were right, in each situation. The drafters of one model share it."""
+    """The share of drafted tokens that were right, in each situation. The engine's thread uses it.
 
-    def __init__(self) -> None:
+    A model has one for all its jobs. Each job has another, which starts from the model's and soon follows the job,
+    because one reply copies faithfully where another changes every line.
+    """
+
+    def __init__(self, of_model: "AcceptanceRates | None" = None) -> None:
+        self._of_model = of_model
         self._rates: dict[Situation, tuple[float, int]] = {}  # with the weight of what they rest on
 
     def chance(self, situation: Situation) -> float:
         """Return the probability that a token is right, if those before it in the draft are."""
-        return self._rate(situation)[0]
+        return min(self._rate(situation)[0], _HIGHEST_CHANCE)
 
     def record(self, situation: Situation, was_right: bool) -> None:
         rate, weight = self._rate(situation)
-        self._rates[situation] = rate + (was_right - rate) / (weight + 1), min(weight + 1, _MEMORY)
+        memory = _MEMORY_OF_JOB if self._of_model else _MEMORY_OF_MODEL
+        self._rates[situation] = rate + (was_right - rate) / (weight + 1), min(weight + 1, memory)
+        if self._of_model:
+            self._of_model.record(situation, was_right)
 
     def _rate(self, situation: Situation) -> tuple[float, int]:
         if known := self._rates.get(situation):
             return known
+        if self._of_model:
+            return self._of_model.chance(situation), _WEIGHT_OF_FIRST_GUESS
         guess = _FIRST_GUESSES[situation.length_class]
         if situation.kind == "syntax":
             guess = max(guess, 0.85 if situation.length_class else 0.6)

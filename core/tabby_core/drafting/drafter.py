@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from tabby_core.api import Draft, Tokenizer
 from tabby_core.drafting.chances import AcceptanceRates, Situation
+from tabby_core.drafting.renames import Departure
 from tabby_core.drafting.sources import Source, escaped
 
 _SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)
+_LENGTH_OF_A_COPY = 13  # a shorter match may be chance
 _LOWEST_CHANCE = 0.05
 _BYTES_PER_TOKEN = 6  # more than most tokens have
 _OPENS_STRING = re.compile(rb'(?:"\s?:|\w=)\s?"')
@@ -37,7 +39,7 @@ class CopyingDrafter:
         on_finish: Callable[[bytes], None],
     ) -> None:
         self._tokenizer = tokenizer
-        self._rates = rates
+        self._rates = AcceptanceRates(rates)
         self._on_finish = on_finish
         self._prompt_end = prompt[-_SUFFIX_LENGTHS[-1] :].encode()
         self._reply, self._escaped_reply = bytearray(), bytearray()
@@ -51,6 +53,8 @@ class CopyingDrafter:
         self._tokens_read = 0
         self._match: _Match | None = None
         self._last_long_match: _Match | None = None
+        self._departure: Departure | None = None
+        self._renamed: Source | None = None  # the text being copied, with the words that the reply has replaced
         self._proposed: list[tuple[int, Situation]] = []
 
     def propose(self, output: Sequence[int], most: int) -> Draft:
@@ -82,7 +86,7 @@ class CopyingDrafter:
         """Add the new tokens to the reply, and see how far the last proposal was right."""
         if len(output) < self._tokens_read:  # the engine has taken tokens back
             del self._reply[:], self._escaped_reply[:]
-            self._tokens_read, self._match, self._proposed = 0, None, []
+            self._tokens_read, self._match, self._departure, self._proposed = 0, None, None, []
         new, self._tokens_read, pieces = output[self._tokens_read :], len(output), self._tokenizer.pieces
         for token, (proposed, situation) in zip(new, self._proposed, strict=False):
             self._rates.record(situation, token == proposed)
@@ -99,6 +103,10 @@ class CopyingDrafter:
             self._match = _Match(match.source, match.end + len(text), match.length + len(text)) if goes_on else None
             if match.length >= _SUFFIX_LENGTHS[-1]:
                 self._last_long_match = match
+            if not goes_on and match.length >= _LENGTH_OF_A_COPY and match.source.kind == "prompt":
+                self._departure = Departure.find(match.source, match.end, self._reply, len(text))
+        if self._departure and self._departure.is_decided(self._reply):
+            self._renamed, self._departure = self._departure.renamed_source(self._reply) or self._renamed, None
 
     def _ending(self, length: int) -> bytes:
         return (self._prompt_end + self._reply[-length:])[-length:]
@@ -106,6 +114,8 @@ class CopyingDrafter:
     def _search(self) -> _Match | None:
         ending = self._ending(_SUFFIX_LENGTHS[-1])
         best = self._match if self._match and _goes_on(self._match.source, self._match.end) else None
+        if self._renamed:
+            best = _longer_match(self._renamed, ending, best)
         # After a small change, a copy usually resumes close to where it broke off.
         if last := self._last_long_match:
             best = _longer_match(last.source, ending, best, resume_at=last.end)

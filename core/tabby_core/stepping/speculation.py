@@ -18,7 +18,9 @@ MAX_DRAFT = 31
 _REQUIRED_GAIN = 1.04  # the estimates are rough, and speculation must never lose
 _TIMES_KEPT = 5
 _PASSES_UNTIL_STALE = 2000  # an old time may date from when another program was busy
-_GUESSED_GROWTH = 0.4  # a size that has no time yet is guessed to be cheap, so that it gets tried
+# A size that has no time yet is guessed to be rather cheap, so that it gets tried. Time grows by these powers of size.
+_GUESSED_GROWTH = 0.25
+_GUESSED_LATER_GROWTH = 0.6
 _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
 
 
@@ -50,11 +52,12 @@ def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[
         return [0] * len(drafts)  # a plain pass must be timed first
 
     def cost(size: int) -> float:
-        return seconds.get(size) or min(
-            time * (size / known) ** _GUESSED_GROWTH for known, time in seconds.items() if known <= size
-        )
+        known = max(known for known in seconds if known <= size)
+        return seconds[known] * (size / known) ** (_GUESSED_GROWTH if known < 4 else _GUESSED_LATER_GROWTH)
 
-    likeliest = sorted((-chance, job) for job, draft in enumerate(drafts) for chance in draft.chances)[:most]
+    # Sizes are tried in small steps, because a wrong guess at the cost of a large one would waste much time.
+    most = min(most, max(seconds) + max(4, max(seconds) // 2) - rows)
+    likeliest = sorted((-chance, job) for job, draft in enumerate(drafts) for chance in draft.chances)[: max(most, 0)]
     expected = float(len(drafts))
     best, best_rate = 0, expected / cost(rows) * _REQUIRED_GAIN
     for count, (negated_chance, _) in enumerate(likeliest, 1):

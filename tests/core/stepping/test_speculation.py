@@ -106,5 +106,6 @@ def test_a_full_batch_drafts_only_what_is_nearly_sure():
 
 def test_nothing_is_drafted_before_a_plain_pass_is_timed_and_other_sizes_then_get_tried():
     assert choose_lengths([draft(1)], 1, 31, {}) == [0]
-    assert choose_lengths([draft(1)], 1, 31, {1: 1}) == [31]
+    assert choose_lengths([draft(1)], 1, 31, {1: 1}) == [3]
+    assert choose_lengths([draft(1)], 1, 31, {1: 1, 4: 1.5}) == [7]
     assert choose_lengths([draft(1)], 1, 31, {rows: rows for rows in SECONDS}) == [0]
