@@ -16,6 +16,7 @@ SLOW_AFTER_SECONDS = 0.3
 MAX_SLOW_TASKS = 64  # that run or wait
 
 _CALLS_BETWEEN_CLOCK_READS = 64
+_SECONDS_TO_WAIT_FOR_A_PLACE = 60
 _running_slow_tasks = threading.Semaphore(2)
 _admitted_slow_tasks = threading.Semaphore(MAX_SLOW_TASKS)
 
@@ -102,7 +103,11 @@ class _GrammarClock:
             message = f"{MAX_SLOW_TASKS} requests with large schemas are waiting already: try again later"
             raise ApiError(message, status=429, code="queue_full")
         self.held.append(_admitted_slow_tasks)
+        # The wait has an end, because a task that has a place may itself be waiting for this task's grammar.
+        give_up_at = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_PLACE
         while not _running_slow_tasks.acquire(timeout=0.1):
             if task.cancelled:
                 raise WorkCancelledError
+            if time.monotonic() > give_up_at:
+                return
         self.held.append(_running_slow_tasks)

@@ -21,9 +21,8 @@ class Departure(NamedTuple):
     def find(cls, source: Source, copied_up_to: int, reply: bytearray, new_bytes: int) -> "Departure":
         """The reply agreed with the source up to its last `new_bytes`, and differs somewhere in those."""
         start = len(reply) - new_bytes
-        same = len(
-            os.path.commonprefix([bytes(reply[start:]), bytes(source.text[copied_up_to : copied_up_to + new_bytes])])
-        )
+        pairs = zip(reply[start:], source.text[copied_up_to : copied_up_to + new_bytes], strict=False)
+        same = next((index for index, (written, copied) in enumerate(pairs) if written != copied), 0)
         word = _WORD_AT_END.search(reply[max(start + same - 60, 0) : start + same])
         back = same - len(word[0] if word else b"")
         return cls(source, max(copied_up_to + back, 0), start + back)

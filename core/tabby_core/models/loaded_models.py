@@ -77,9 +77,13 @@ class LoadedModels:
         self.limit = config.loading.max_loaded_models or (None if config.lists_models else 1)
         self._config = config
         self._plugins = plugins
-        self._closing: dict[asyncio.Task[None], str] = {}
+        self._closing: dict[asyncio.Task[None], ModelHandle] = {}
         self._kept_choices: dict[str, _Choices] = {}  # of models that the server unloaded by itself
         self._has_garbage = False  # an unloaded model may have left reference cycles
+
+    def draining(self) -> list[Model]:
+        """Return the models that are being unloaded, and still have requests to finish."""
+        return [handle.model for handle in self._closing.values() if handle.model]
 
     def forget_choices(self, name: str) -> None:
         """Let the model's next load take its template and its preset from the config."""
@@ -115,7 +119,7 @@ class LoadedModels:
             self.on_demand[handle.name] = handle.entry
             self._kept_choices[handle.name] = _Choices(handle.model.template_name, handle.model.preset)
         task = asyncio.create_task(self._close(handle))
-        self._closing[task] = handle.name
+        self._closing[task] = handle
         task.add_done_callback(self._closing.pop)
         return task
 
@@ -171,7 +175,7 @@ class LoadedModels:
                 self.retire(replaced)
             elif replaced is not handle:
                 await asyncio.wait([replaced.ready])
-            elif closing := [task for task, name in self._closing.items() if is_full or name == handle.name]:
+            elif closing := [task for task, old in self._closing.items() if is_full or old.name == handle.name]:
                 await asyncio.wait(closing, return_when=asyncio.FIRST_COMPLETED)
             elif not is_full:
                 handle.admitted = True

@@ -115,7 +115,7 @@ class ModelRegistry:
         return [f"{model.name}: {fault}" for model in self.loaded() if (fault := model.fault())]
 
     def fail_generations(self, error: ApiError) -> None:
-        for model in self.loaded():
+        for model in (*self.loaded(), *self._loaded.draining()):
             model.open_jobs.fail_all(error)
 
     async def watch(self) -> None:
@@ -136,11 +136,12 @@ class ModelRegistry:
 
     def _check_models(self) -> None:
         silence = self._config.limits.max_engine_silence_seconds
+        for busy in (*self.loaded(), *self._loaded.draining()):
+            if busy.open_jobs.fail_if_silent(silence):
+                asyncio.get_running_loop().call_soon(busy.engine.recover)  # the loop logs it if that raises
         for handle in list(self._handles.values()):
             if (model := handle.model) is None:
                 continue
-            if model.open_jobs.fail_if_silent(silence):
-                asyncio.get_running_loop().call_soon(model.engine.recover)  # the loop logs it if that raises
             if model.open_jobs.stalled and (handle.probe is None or handle.probe.done()):
                 handle.probe = asyncio.create_task(_probe(model, silence))
             patience = model.settings.idle_unload_seconds

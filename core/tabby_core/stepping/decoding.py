@@ -1,5 +1,6 @@
 """One job's side of the loop: given logits, it chooses tokens, consults the controller and reports output."""
 
+import logging
 import time
 from array import array
 from collections import deque
@@ -10,6 +11,8 @@ from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, Draft, E
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampler import Sampler, logprob_of
 from tabby_core.stepping.tokens import common_prefix
+
+log = logging.getLogger(__name__)
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
 # model. No reader notices so short a gap.
@@ -109,8 +112,11 @@ class JobState:
 
     def remember_output(self) -> None:
         """Let later jobs draft from what this one has written."""
-        if self._job.drafter is not None:
-            self._job.drafter.finish(self.tokens[self.prompt_length :])
+        try:
+            if self._job.drafter is not None:
+                self._job.drafter.finish(self.tokens[self.prompt_length :])
+        except Exception:  # a drafter only adds speed, so its failure must not cost the job its end
+            log.exception("A drafter failed")
 
     def end(self, error: ApiError | None = None) -> None:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""

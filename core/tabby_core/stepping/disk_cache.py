@@ -6,6 +6,7 @@ and the files that were used longest ago go first. No fault of the disk fails a 
 
 import hashlib
 import logging
+import os
 import secrets
 import time
 from array import array
@@ -58,6 +59,9 @@ class DiskCache:
             is_usable = self._runner.rewinds or common == len(stored)
             if is_usable and (common, -len(stored)) > (best[2], -len(best[1])):
                 best = path, stored, common
+        if best[0] and not os.access(best[0], os.R_OK):  # another model or the operator has removed it
+            del self._entries[best[0]]
+            return self.best_for(tokens)
         return best
 
     def save(self, slot: int, tokens: "array[int]", *, share: float = 0) -> None:

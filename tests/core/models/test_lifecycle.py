@@ -101,3 +101,13 @@ async def test_output_that_nobody_reads_is_not_the_engines_silence(items, is_sil
     assert (jobs.fail_if_silent(0.01), jobs.stalled) == (is_silent, is_silent)
     jobs.close(output)
     await writer
+
+
+def test_an_engine_that_hangs_while_it_is_unloaded_still_fails_its_requests(tmp_path):
+    backend = ScriptedBackend([600.0])
+    model = {"model_name": model_folder(tmp_path), "backend": "scripted"}
+    config = {"model": model, "limits": {"max_engine_silence_seconds": 1}}
+    with served(config, backend) as client, ThreadPoolExecutor(1) as pool:
+        stuck = pool.submit(client.ask)
+        wait_until(lambda: backend.jobs)
+        assert (client.post("/v1/model/unload").status_code, stuck.result().status_code) == (200, 504)

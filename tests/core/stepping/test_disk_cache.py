@@ -112,3 +112,12 @@ def test_a_folder_that_cannot_be_made_is_an_error_at_load(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match="disk_cache_dir"):
         SteppingEngine(ToyRunner, disk_cache_dir=str(tmp_path / "file"))
+
+
+def test_a_file_that_someone_removed_is_written_again(tmp_path):
+    bench = Bench(disk=tmp_path)
+    bench.run(text(1, 300), 5)
+    for _ in range(2):
+        bench.scheduler.cache.save_idle()
+        (file,) = files(tmp_path)
+        file.unlink()

@@ -76,7 +76,8 @@ def test_right_drafts_save_passes_and_the_next_turn_finds_them_cached():
 
 
 def test_a_drafter_that_raises_costs_only_speed():
-    assert Bench(rows=16).run(text(1, 9), 9, drafter=Oracle(None)).token_ids == greedy(text(1, 9), 9)
+    output = Bench(rows=16).run(text(1, 9), 9, drafter=object())
+    assert (output.token_ids, output.end.reason) == (greedy(text(1, 9), 9), "length")
 
 
 def test_a_draft_model_drafts_where_nothing_can_be_copied(monkeypatch):
