@@ -10,7 +10,6 @@ import nox
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TOOLS, TEMPLATES = ROOT.parent / "shared/tools", ROOT.parent / "shared/templates"
-CASES = TOOLS / "check_cases.py"
 
 # Users get a range of each. The stand-in for ExLlamaV3's kernels follows private signatures, so tests need this one.
 TORCH = "torch==2.13.0"
@@ -89,14 +88,18 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The default tests, and the recorded cases if they lie beside the checkout."""
+    """The default tests."""
     install(session, "test")
     session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *session.posargs)
-    if CASES.exists() and not session.posargs:
-        session.run("python", str(CASES))
-        session.run(
-            "python", str(TOOLS / "check_templates.py"), str(TEMPLATES / "models"), str(TEMPLATES / "cases.jsonl")
-        )
+
+
+@nox.session
+def cases(session: nox.Session) -> None:
+    """The recorded outputs, templates and stress cases that lie beside the checkout, through the real server."""
+    install(session, "test")
+    session.run("python", str(TOOLS / "check_cases.py"))
+    session.run("python", str(TOOLS / "check_templates.py"), str(TEMPLATES / "models"), str(TEMPLATES / "cases.jsonl"))
+    session.run("python", str(TOOLS / "check_stress.py"))
 
 
 def run_with_llamacpp(session: nox.Session, *arguments: str) -> None:

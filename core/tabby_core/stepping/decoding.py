@@ -12,7 +12,7 @@ from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampler import Sampler, logprob_of
 from tabby_core.stepping.tokens import common_prefix
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
 # model. No reader notices so short a gap.
@@ -116,7 +116,7 @@ class JobState:
             if self._job.drafter is not None:
                 self._job.drafter.finish(self.tokens[self.prompt_length :])
         except Exception:  # a drafter only adds speed, so its failure must not cost the job its end
-            log.exception("A drafter failed")
+            logger.exception("A drafter failed")
 
     def end(self, error: ApiError | None = None) -> None:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""

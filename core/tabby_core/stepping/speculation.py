@@ -5,6 +5,7 @@ tokens per second is chosen, by the times that passes of each size have taken on
 little to gain, so its drafts get short or vanish without any rule for that.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[
 
     def cost(size: int) -> float:
         known = max(known for known in seconds if known <= size)
-        return seconds[known] * (size / known) ** (_GUESSED_GROWTH if known < 4 else _GUESSED_LATER_GROWTH)
+        return seconds[known] * math.pow(size / known, _GUESSED_GROWTH if known < 4 else _GUESSED_LATER_GROWTH)
 
     # Sizes are tried in small steps, because a wrong guess at the cost of a large one would waste much time.
     most = min(most, max(seconds) + max(4, max(seconds) // 2) - rows)
