@@ -62,7 +62,9 @@ async def check_replicas(client: Client) -> bool:
 async def check_generation(client: Client, engine_api: type[EngineApi], model: str) -> None:
     """Wait until the engine shows that it can generate. Its /health and /v1/models answer even when it cannot."""
     # llama-server answers /slots from the loop that generates. A token would evict the prompt of a slot.
-    if not await _is_served(client, "/slots" if engine_api is LlamaServer else "/health_generate"):
+    has_route = await _is_served(client, "/slots" if engine_api is LlamaServer else "/health_generate")
+    # An engine of unknown kind gets no request that no client made, as it may charge for it or load a model for it.
+    if not has_route and engine_api is not UnknownEngine:
         await _one_token(client, model, {})
 
 

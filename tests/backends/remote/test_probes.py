@@ -153,3 +153,12 @@ async def test_an_engine_that_lists_models_and_cannot_generate_has_a_fault(load,
     assert "10.0" not in engine.fault()
     answer_with(200)
     await until(lambda: engine.fault() is None)
+
+
+async def test_an_engine_of_unknown_kind_is_never_asked_for_a_token(load, replay, monkeypatch):
+    monkeypatch.setattr(monitor, "SECONDS_OF_QUIET", 0)
+    polls = []
+    replay.routes["/health_generate"] = lambda request: polls.append(request) or (404, "")
+    engine = await load()
+    await until(lambda: len(polls) > 2)
+    assert (engine.fault(), len(replay.probes)) == (None, 0)
