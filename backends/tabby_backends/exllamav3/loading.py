@@ -33,7 +33,8 @@ MEGABYTE = 1024**2
 class LoadedModel:
     """The library's model, draft model, caches and tokenizer.
 
-    The constructor reads only configs, and `load` also reads the weights. The engine calls `load` on its own thread.
+    Make one with `LoadedModel.load`, which runs on the engine's thread. It builds the parts, reads the weights, and
+    tries a smaller cache if the default does not fit.
     """
 
     def __init__(
