@@ -23,6 +23,14 @@ MAX_BODY_BYTES = 64 * 2**20  # of a whole answer, or of one event in a stream
 _NO_SUCH_ROUTE = (404, 405, 501)
 
 
+class _Choice(msgspec.Struct):
+    text: str
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
 class Client:
     """The HTTP client for one engine. Each request has a session of its own, so any event loop may use the client."""
 
@@ -76,6 +84,11 @@ class Client:
             return msgspec.json.decode(answer, type=shape)
         except ValueError as error:
             raise EngineError(f"The remote engine's answer to {path} is not valid: {error}", status=502) from None
+
+    async def complete(self, body: JsonObject) -> str:
+        """Return the text of a completion that is not streamed, which is empty if the engine has no such route."""
+        answer = await self.fetch(f"{self.api}/completions", _Completion, body)
+        return "".join(choice.text for choice in answer.choices) if answer else ""
 
     def refusal(self, body: bytes, status: int | None = None) -> ApiError:
         """Return the error that a response or an event stands for, without the secrets that it may quote."""

@@ -11,7 +11,6 @@ import re
 from collections import deque
 
 import msgspec
-from msgspec import Struct
 
 from tabby_backends.remote.client import Client
 from tabby_backends.remote.engine_apis import COMMON_SAMPLERS, EngineApi
@@ -22,14 +21,6 @@ _BAIT = "@"  # no JSON begins with it
 _LOWEST_BIAS = -1e4
 _REMEMBERED_CONSTRAINTS = 1024
 _ROOT = re.compile(r"(?<![\w-])root(?![\w-])")
-
-
-class _Choice(Struct):
-    text: str
-
-
-class _Completion(Struct):
-    choices: list[_Choice]
 
 
 class LlamaServer(EngineApi):
@@ -69,8 +60,7 @@ class LlamaServer(EngineApi):
         if constraint.kind == "grammar":  # it might allow the bait, so it gets a new first rule
             fields = {"grammar": 'root ::= "a" root0\n' + _ROOT.sub("root0", str(constraint.value))}
         trial = {"model": model, "prompt": "a", "max_tokens": 1, "temperature": 0, "logit_bias": [[_BAIT, 1000]]}
-        answer = await client.fetch(f"{client.api}/completions", _Completion, trial | fields)
-        if answer and any(choice.text.strip() == _BAIT for choice in answer.choices):
+        if (await client.complete(trial | fields)).strip() == _BAIT:
             raise ApiError(f"This model's remote engine ({self.name}) cannot compile the {constraint.kind}.")
         self._enforced.append(digest)
 

@@ -21,14 +21,6 @@ _GRAMMARS: dict[GrammarSyntax, str] = {
 _SGLANG_BACKENDS: dict[str, GrammarSyntax] = {"xgrammar": "gbnf", "llguidance": "lark"}
 
 
-class _Choice(Struct):
-    text: str
-
-
-class _Completion(Struct):
-    choices: list[_Choice]
-
-
 class _ServerInfo(Struct):
     grammar_backend: str | None = None
 
@@ -77,5 +69,4 @@ async def _is_served(client: Client, path: str) -> bool:
 
 async def _one_token(client: Client, model: str, fields: JsonObject) -> str:
     request = {"model": model, "prompt": _PROMPT, "max_tokens": 1, "temperature": 0}
-    answer = await client.fetch(f"{client.api}/completions", _Completion, request | fields)
-    return "".join(choice.text for choice in answer.choices) if answer else ""
+    return await client.complete(request | fields)
