@@ -121,6 +121,10 @@ class FinishedRequest(Struct, frozen=True, kw_only=True):
     task: Task = "generate"
     request_id: str = ""  # the x-request-id of the HTTP request that led to it
     key_name: str = ""  # the name of that request's key
+    seconds_waiting: float = 0  # how long it stood in the model's queue
+    seconds_loading: float = 0  # how long it waited for the model to load
+    tries: int = 1  # how often the model wrote the reply
+    masked_calls: int = 0  # how many of its calls have a value that the schema's mask chose
 
 
 class Models(Protocol):
