@@ -27,7 +27,8 @@ class RequestContext:
         own = headers.get("x-request-id", "").strip()
         is_usable = _USABLE_ID.fullmatch(own) and self.without_keys(own) == own
         self.id = own if is_usable else f"req_{secrets.token_hex(8)}"
-        self.key_name = ""
+        self.key_id = self.key_name = ""
+        self.cache_scope = ""  # see `cache_scope.py`
         self.error: ApiError | None = None  # why the request was refused, or why its reply broke off
         self.started = time.monotonic()
         self.is_open = True  # a task that the request started may outlive it, and then logs without its id

@@ -105,3 +105,15 @@ def test_an_engine_may_take_tokens_back():
     tokens = tokenizer().encode(PROSE)
     drafter.propose(tokens[:15], 3)
     assert list(drafter.propose(tokens[:8], 3).tokens) == tokens[8:11]
+
+
+def test_chances_are_learned_for_each_caller_alone():
+    drafting = ModelDrafting(tokenizer())
+
+    def chance(caller):
+        (drafter,) = drafting.drafters("one two three four", None, (), caller, 1)
+        draft = drafter.propose(tokenizer().encode("So, one two three"), 4)
+        drafter.propose(tokenizer().encode("So, one two three five"), 4)
+        return draft.chances[0]
+
+    assert chance("ann") == chance("bob") > chance("ann")

@@ -4,13 +4,13 @@ import math
 from contextlib import suppress
 from typing import Any
 
-import exllamav3
 import torch
 
 from tabby_backends.exllamav3.drafts import JobDrafts
 from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.mask_filter import MaskedSampler, MaskFilter
 from tabby_backends.exllamav3.samplers import SamplerChain
+from tabby_backends.exllamav3.scoped_job import ScopedJob
 from tabby_backends.exllamav3.settings import PAGE_SIZE
 from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, EngineError, IdLogprob, Job, Output
 
@@ -63,7 +63,7 @@ class JobAdapter:
         # loop detector's history. So a chunk spans two loop windows, and a job with banned strings is not chunked.
         chunk = max(OUTPUT_CHUNK, 2 * window)
         chunked = model.settings.output_chunking and self._tokens_left > chunk and not banned_strings
-        self.library_job = exllamav3.Job(
+        self.library_job = ScopedJob(
             torch.tensor([prompt]),
             # The library does not look for banned strings in its last token, so that one is sampled and dropped.
             max_new_tokens=self._tokens_left + bool(banned_strings),
@@ -79,6 +79,7 @@ class JobAdapter:
             identifier=self._drafts,
             embeddings=embeddings,
         )
+        self.library_job.cache_scope = job.cache_scope
 
     def send_result(self, result: Result) -> bool:
         """Send one of the library's results to the output, and return whether the job has ended."""

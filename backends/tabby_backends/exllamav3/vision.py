@@ -4,7 +4,6 @@ The library gives each embedding fresh token ids, and its prefix cache compares 
 the cache only while its embedding is kept here.
 """
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +29,7 @@ class VisionTower:
 
     def length_of(self, attachment: Attachment) -> int:
         """Return the most tokens that the image can take in a prompt."""
-        return len(self._embedding(attachment, hashlib.sha256(attachment.data).digest()).token_list)
+        return len(self._embedding(attachment, attachment.digest()).token_list)
 
     def insert(self, prompt: list[int], images: Sequence[Media]) -> tuple[list[int], list[Any]]:
         """Return the prompt with the library's own ids in the images' places, and the embeddings that they refer to."""

@@ -92,8 +92,8 @@ class LlamaRunner(Runner):
         self._resources.callback(runner.close)
         self._draft_model, self.has_draft_model = DraftModel(runner, self.vocab_size, most_tokens), True
 
-    def draft(self, tokens: Sequence[int], most: int) -> Draft:
-        return self._draft_model.draft(tokens, most) if self._draft_model else Draft()
+    def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
+        return self._draft_model.draft(tokens, most, scope) if self._draft_model else Draft()
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         return self._projector.ids(attachment) if self._projector else super().media_ids(attachment)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from tabby_backends.remote.failures import (
     describe_for_log,
 )
 from tabby_backends.remote.image_routes import Call, ImageRoute
+from tabby_backends.remote.llama_server import LlamaServer
+from tabby_backends.remote.llama_slots import Lease, LlamaSlots
 from tabby_backends.remote.monitor import EngineIdentity, EngineMonitor
 from tabby_backends.remote.prompt_text import PromptWriter
 from tabby_backends.remote.settings import RemoteSettings
@@ -82,6 +85,7 @@ class RemoteEngine(Engine):
         self._client = Client(settings)
         self._writer = PromptWriter(folder, facts)
         self._image_route: ImageRoute | None = None
+        self._slots: LlamaSlots | None = None
         self.media_types = IMAGE_TYPES if facts.image_placeholder else frozenset()
         self._tasks: set[asyncio.Task[Done]] = set()
         self._closed = False
@@ -130,6 +134,10 @@ class RemoteEngine(Engine):
         self.samplers = identity.engine_api.samplers
         self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.engine_api.constraints
         self.grammar_syntax = identity.grammar_syntax
+        if identity.engine_api is not LlamaServer:
+            self._slots = None
+        elif self._slots is None or self._slots.size != identity.slots:
+            self._slots = LlamaSlots(self._client, identity.slots)
         route, self.why_no_vision = identity.vision.route, identity.vision.why_not
         self._image_route = route(self._client, self._facts, self._writer) if route else None
         self.media_types = frozenset() if self.why_no_vision else IMAGE_TYPES
@@ -169,13 +177,18 @@ class RemoteEngine(Engine):
                 output.prompt_tokens = None if isinstance(prompt, str) else len(prompt)
                 max_tokens = self._clamp(max_tokens, output.prompt_tokens)
                 if job.constraint:
-                    await self._engine_api.verify(job.constraint, self._client, model)
+                    await self._engine_api.verify(job.constraint, partial(self._trial, job, model), job.cache_scope)
                 call = await self._call(job, self._engine_api.request(job, prompt, max_tokens) | {"model": model})
                 stop_texts = self._engine_api.stop_texts(job)
                 reader = CompletionStreamReader(
                     job, stop_texts, output, self._client.refusal, delivery.accept, call.decode
                 )
-                await self._stream(call, job.conversation_key, reader.feed, delivery)
+                async with self._lease(job, prompt) as lease:
+                    call = call._replace(body=call.body | lease.fields)
+                    try:
+                        await self._stream(call, job.conversation_key, reader.feed, delivery)
+                    finally:
+                        lease.generated = reader.tokens
                 return reader.done()
             except TooManyTokensError as error:
                 max_tokens = error.shrink(max_tokens or 0)
@@ -193,6 +206,14 @@ class RemoteEngine(Engine):
                 logger.warning("A request is sent again without its grammar: %s", describe_for_log(error))
                 job = structs.replace(job, grammar=None)
                 self._monitor.doubt_grammar()
+
+    def _lease(self, job: Job, prompt: list[int] | str) -> AbstractAsyncContextManager[Lease]:
+        return self._slots.lease(job, prompt) if self._slots else nullcontext(Lease())
+
+    async def _trial(self, job: Job, model: str, body: JsonObject) -> str:
+        """Return the answer to a small request on this job's behalf. It replaces a slot's prompt like any other."""
+        async with self._lease(job, "") as lease:
+            return await self._client.complete(body | lease.fields | {"model": model})
 
     async def _call(self, job: Job, body: JsonObject) -> Call:
         route = self._route_for_images() if job.media else self._image_route

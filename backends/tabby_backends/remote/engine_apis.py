@@ -5,9 +5,9 @@ the model's generation_config.json. All three engines ignore fields that they do
 """
 
 import re
+from collections.abc import Awaitable, Callable
 from typing import ClassVar, Literal
 
-from tabby_backends.remote.client import Client
 from tabby_backends.remote.schema_subset import fit_schema
 from tabby_core.api import ApiError, Constraint, Job, JsonObject, ModelFacts
 
@@ -16,6 +16,7 @@ COMMON_SAMPLERS = frozenset(
     | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 )
 GrammarSyntax = Literal["gbnf", "lark"]
+Complete = Callable[[JsonObject], Awaitable[str]]
 
 # Past these counts, vLLM's V2 model runner raises an error inside its worker, which stops the whole engine.
 _MAX_LISTED_TOKENS = 1024
@@ -56,6 +57,7 @@ class EngineApi:
             "spaces_between_special_tokens": False,
             "stop_token_ids": sorted(job.stop_token_ids),
             "logprobs": job.logprobs,
+            "cache_salt": job.cache_scope or None,
             "temperature": 1.0 if sampling.temperature is None else sampling.temperature,
             "top_k": sampling.top_k or -1,
             "top_p": 1.0 if sampling.top_p is None else max(sampling.top_p, 1e-6),  # they refuse 0
@@ -80,8 +82,8 @@ class EngineApi:
         """Return the stop tokens that the engine writes as text, and may not stop at by itself."""
         return frozenset()
 
-    async def verify(self, constraint: Constraint, client: Client, model: str) -> None:
-        """Refuse a constraint that the engine would not enforce."""
+    async def verify(self, constraint: Constraint, complete: Complete, scope: str) -> None:
+        """Refuse a constraint that the engine would not enforce. `complete` gives the engine's answer to a request."""
         if constraint.kind not in self.constraints:
             raise ApiError(f"This model's remote engine ({self.name}) cannot enforce a {constraint.kind}.")
         # An llguidance grammar aborts a llama-server that was built without that library.
@@ -155,7 +157,11 @@ class UnknownEngine(EngineApi):
         return None
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
-        return {"preserved_tokens": job.keep_tokens, "repeat_penalty": job.sampling.repetition_penalty or 1.0}
+        return {
+            "preserved_tokens": job.keep_tokens,
+            "repeat_penalty": job.sampling.repetition_penalty or 1.0,
+            "cache_prompt": False if job.cache_scope else None,  # it may be a llama-server, which has no salt
+        }
 
 
 def _check_counts(body: JsonObject) -> None:

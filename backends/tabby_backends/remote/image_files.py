@@ -5,7 +5,6 @@ image that is a mere line. So any file but a plain PNG or JPEG of an ordinary sh
 """
 
 import base64
-import hashlib
 import io
 import threading
 from typing import NamedTuple
@@ -33,7 +32,7 @@ class ImageFile(NamedTuple):
 
 @cached(
     LRUCache(_CACHED_BYTES, lambda file: len(file.data)),
-    key=lambda attachment: hashlib.sha256(attachment.data).digest(),
+    key=Attachment.digest,
     lock=threading.Lock(),
 )
 def image_file(attachment: Attachment) -> ImageFile:

@@ -22,7 +22,9 @@ from tabby_backends.remote.stream_events import (
 from tabby_core.api import ApiError, Attachment, EngineError, Job, JsonObject, ModelFacts
 
 # These are for /v1/completions itself, and the other fields are about sampling.
-_NOT_SAMPLING = frozenset({"model", "prompt", "stream", "stream_options", "add_special_tokens", "response_format"})
+_NOT_SAMPLING = frozenset(
+    {"model", "prompt", "stream", "stream_options", "add_special_tokens", "response_format", "cache_salt"}
+)
 _NO_PLACEHOLDER = "its chat template prints nothing for an image"
 
 
@@ -140,9 +142,8 @@ class VllmImages(ImageRoute):
             "sampling_params": sampling,
             "output_mode": "text",
         }
-        return Call(
-            self._client.root + self._PATH, {key: body[key] for key in ("model", "stream", "stream_options")} | own
-        )
+        kept = {key: body[key] for key in ("model", "stream", "stream_options", "cache_salt") if key in body}
+        return Call(self._client.root + self._PATH, kept | own)
 
     async def _ids(self, job: Job, body: JsonObject) -> list[int]:
         if isinstance(job.prompt, str):
@@ -188,6 +189,8 @@ class SglangImages(ImageRoute):
             "sampling_params": sampling,
             "stream": True,
         }
+        if job.cache_scope:  # older releases know only the second name on this route
+            own |= {"cache_salt": job.cache_scope, "extra_key": job.cache_scope}
         if job.logprobs is not None:
             own |= {"return_logprob": True, "return_text_in_logprobs": True, "top_logprobs_num": job.logprobs}
         decode = SglangEventDecoder(repeats=not info.incremental_streaming_output)

@@ -1,10 +1,12 @@
-"""The request fields of llama-server, which differs from the other engines in two ways.
+"""The request fields of llama-server, which differs from the other engines in three ways.
 
 It takes no stop token ids. Each of its events is one token, so `CompletionStreamReader` stops at an added token by its
 text, and at any other by the id that comes with its logprobs.
 
 When it cannot compile a grammar, it answers without one and tells only its own log. So each new constraint that a
 client wrote is tried first, on one token.
+
+It has no salt for its cache. `llama_slots.py` makes up for that.
 """
 
 import re
@@ -12,8 +14,7 @@ from collections import deque
 
 import msgspec
 
-from tabby_backends.remote.client import Client
-from tabby_backends.remote.engine_apis import COMMON_SAMPLERS, EngineApi
+from tabby_backends.remote.engine_apis import COMMON_SAMPLERS, Complete, EngineApi
 from tabby_backends.remote.schema_subset import fit_schema
 from tabby_core.api import ApiError, Constraint, Job, JsonObject, ModelFacts
 
@@ -50,17 +51,17 @@ class LlamaServer(EngineApi):
     def stop_texts(self, job: Job) -> frozenset[str]:
         return frozenset(self._added[token_id] for token_id in job.stop_token_ids if token_id in self._added)
 
-    async def verify(self, constraint: Constraint, client: Client, model: str) -> None:
+    async def verify(self, constraint: Constraint, complete: Complete, scope: str) -> None:
         """Push the model towards a first token that the constraint forbids, and see whether it comes out."""
-        await super().verify(constraint, client, model)
+        await super().verify(constraint, complete, scope)
         fields = self._constrain(constraint)
-        digest = hash(msgspec.json.encode(fields))
+        digest = hash((scope, msgspec.json.encode(fields)))
         if digest in self._enforced:
             return
         if constraint.kind == "grammar":  # it might allow the bait, so it gets a new first rule
             fields = {"grammar": 'root ::= "a" root0\n' + _ROOT.sub("root0", str(constraint.value))}
-        trial = {"model": model, "prompt": "a", "max_tokens": 1, "temperature": 0, "logit_bias": [[_BAIT, 1000]]}
-        if (await client.complete(trial | fields)).strip() == _BAIT:
+        trial = {"prompt": "a", "max_tokens": 1, "temperature": 0, "logit_bias": [[_BAIT, 1000]]}
+        if (await complete(trial | fields)).strip() == _BAIT:
             raise ApiError(f"This model's remote engine ({self.name}) cannot compile the {constraint.kind}.")
         self._enforced.append(digest)
 
@@ -78,6 +79,7 @@ class LlamaServer(EngineApi):
         return {
             "preserved_tokens": sorted(stop_texts.union(job.keep_tokens or ())),
             "logprobs": None if job.logprobs is None and not needs_ids else job.logprobs or 1,  # 0 would mean none
+            "cache_salt": None,  # it has none, so `LlamaSlots` keeps scopes apart
             "return_progress": True,  # events during prefill, which keep the read timeout away
             "samplers": ["penalties", "dry", *order],
             "top_k": sampling.top_k or 0,

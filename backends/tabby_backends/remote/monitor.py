@@ -43,6 +43,7 @@ class EngineIdentity(Struct, frozen=True):
     context_length: int | None
     grammar_syntax: GrammarSyntax | None = None
     vision: Vision = _UNKNOWN_VISION
+    slots: int | None = None  # how many requests it runs at once, if it says so
 
 
 class _Sizes(Struct):
@@ -61,6 +62,7 @@ class _Cards(Struct):
 
 class _Props(Struct):
     default_generation_settings: _Sizes = field(default_factory=_Sizes)
+    total_slots: int | None = None
 
 
 class EngineMonitor:
@@ -208,12 +210,13 @@ class EngineMonitor:
         if engine_api is Vllm and model != card.id:  # the other engines answer to any name
             raise _no_such_model(cards.data)
 
-        context_length = card.max_model_len
+        context_length, slots = card.max_model_len, None
         # llama-server lists its models to anyone, so only this route shows that the key is right.
-        if engine_api is LlamaServer and len(cards.data) == 1:
-            props = await client.fetch(f"{client.root}/props", _Props)
-            context_length = props.default_generation_settings.n_ctx if props else context_length
-        return EngineIdentity(engine_api, model, context_length or None, vision=await self._vision(engine_api, cards))
+        asks_props = engine_api is LlamaServer and len(cards.data) == 1
+        if asks_props and (props := await client.fetch(f"{client.root}/props", _Props)):
+            context_length, slots = props.default_generation_settings.n_ctx, props.total_slots
+        vision = await self._vision(engine_api, cards)
+        return EngineIdentity(engine_api, model, context_length or None, vision=vision, slots=slots)
 
     async def _vision(self, engine_api: type[EngineApi], cards: _Cards) -> Vision:
         route = IMAGE_ROUTES.get(engine_api.name)

@@ -4,7 +4,6 @@ An image has a forward pass to itself. The model gets the image's ids together w
 transformers' `generate`, so each architecture places the features and masks its attention in its own way.
 """
 
-import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,7 +62,7 @@ class Vision:
         """Return the ids that stand for an image, with its markers. The tower does not run yet."""
         inputs = self._process(attachment)
         with suppress(ValueError):  # It is larger than the whole cache.
-            self._processed[hashlib.sha256(attachment.data).digest()] = inputs
+            self._processed[attachment.digest()] = inputs
         return ids_of(inputs)
 
     def encoded(self, media: Media) -> EncodedImage:

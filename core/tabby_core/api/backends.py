@@ -59,6 +59,9 @@ class Job(Struct, frozen=True, kw_only=True):
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
     controller: Controller | None = None
+    # A job may reuse only the cached work of jobs with the same scope, which follows from the API key and `cache_salt`.
+    # Otherwise `cached_tokens` or the time would show whether it had guessed another user's prompt.
+    cache_scope: str = ""
 
     # The remaining fields are for an engine that takes no controller and answers in text.
     # A constraint is of a kind that `Engine.constraints` lists, and applies from the first token.

@@ -1,5 +1,6 @@
 """Images on their way from a client's message to an engine."""
 
+import hashlib
 import io
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,13 @@ class Attachment(Struct, frozen=True):
     offset: int = 0  # its place in the message's text, in characters
     url: str = ""  # a data: URL or a web address
     field: str = ""  # the request's field that held it, for error messages
+    cache_scope: str = ""  # that of the request's jobs; the core sets it
+
+    def digest(self) -> bytes:
+        """Return the key under which to cache the image: the SHA-256 of its scope and its data. This blocks."""
+        digest = hashlib.sha256(self.cache_scope.encode())
+        digest.update(self.data)
+        return digest.digest()
 
     def image(self) -> "Image":
         """Decode the data to an upright RGB image, with white behind any transparent part. This blocks."""
@@ -43,4 +51,4 @@ class Media(Struct, frozen=True):
     attachment: Attachment
     start: int
     length: int
-    digest: bytes  # the SHA-256 of its data; two images may have the same ids, so a cache must compare this
+    digest: bytes  # that of the attachment; two images may have the same ids, so a cache must compare this

@@ -58,6 +58,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_images: Positive = 256
     max_image_pixels: Positive = 50_000_000
     max_fetch_seconds: Seconds = 10
+    share_prompt_cache: bool = False
 
 
 class LoadingSettings(Struct, frozen=True, kw_only=True):

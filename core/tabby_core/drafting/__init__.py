@@ -15,32 +15,37 @@ from tabby_core.drafting.chances import AcceptanceRates
 from tabby_core.drafting.drafter import CopyingDrafter
 from tabby_core.drafting.sources import Source, call_skeletons, prompt_sources
 
-REMEMBERED_BYTES = 2**16  # of each caller's latest replies
-REMEMBERED_CALLERS = 256
+REMEMBERED_BYTES = 2**16  # of each scope's latest replies
+REMEMBERED_SCOPES = 256
+
+
+class _Experience:
+    """What the earlier jobs of one cache scope have taught. The engine's thread adds to it."""
+
+    def __init__(self) -> None:
+        self.rates = AcceptanceRates()
+        self.replies = b""
+
+    def remember(self, reply: bytes) -> None:
+        self.replies = (self.replies + b"\0" + reply)[-REMEMBERED_BYTES:]
 
 
 class ModelDrafting:
-    """What the drafters of one model share. `Model` makes it, and any thread may use it."""
+    """Makes the drafters of one model. `Model` makes it, and any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._rates = AcceptanceRates()
-        # Callers do not share replies, because the speed of a reply would show what another caller had been told.
-        self._replies: LRUCache[str, bytes] = LRUCache(REMEMBERED_CALLERS)
+        # Scopes share nothing, because a reply's speed and its counts of drafts would show what another had been told.
+        self._experience: LRUCache[str, _Experience] = LRUCache(REMEMBERED_SCOPES)
         self._lock = threading.Lock()
 
     def drafters(
-        self, prompt: str, format_: ToolFormat | None, tools: Sequence[Tool], caller: str, count: int
+        self, prompt: str, format_: ToolFormat | None, tools: Sequence[Tool], scope: str, count: int
     ) -> list[Drafter]:
         """Return a drafter for each of a request's jobs. This blocks for a time that follows the prompt's length."""
-
-        def remember(reply: bytes) -> None:
-            with self._lock:
-                self._replies[caller] = (self._replies.get(caller, b"") + b"\0" + reply)[-REMEMBERED_BYTES:]
-
         with self._lock:
-            replies = self._replies.get(caller, b"")
-        sources = [*prompt_sources(prompt), Source("reply", replies)]
+            own = self._experience.setdefault(scope, _Experience())
+        sources = [*prompt_sources(prompt), Source("reply", own.replies)]
         if format_ and tools:
             sources.append(Source("syntax", call_skeletons(format_, tools)))
-        return [CopyingDrafter(prompt, sources, self._tokenizer, self._rates, remember) for _ in range(count)]
+        return [CopyingDrafter(prompt, sources, self._tokenizer, own.rates, own.remember) for _ in range(count)]

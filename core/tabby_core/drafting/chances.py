@@ -12,7 +12,7 @@ _FIRST_GUESSES = (0.12, 0.25, 0.45, 0.65, 0.8, 0.92, 0.97)
 _WEIGHT_OF_FIRST_GUESS = 10
 _HIGHEST_CHANCE = 0.98  # a copy that has been perfect so far is usually on its way to a change
 # Older observations fade once there are this many.
-_MEMORY_OF_MODEL = 300
+_MEMORY_OF_SCOPE = 300
 _MEMORY_OF_JOB = 60
 
 
@@ -31,12 +31,12 @@ class Situation(NamedTuple):
 class AcceptanceRates:
     """The share of drafted tokens that were right, in each situation. The engine's thread uses it.
 
-    A model has one for all its jobs. Each job has another, which starts from the model's and soon follows the job,
+    The jobs of one cache scope share one. Each job has another, which starts from that one and soon follows the job,
     because one reply copies faithfully where another changes every line.
     """
 
-    def __init__(self, of_model: "AcceptanceRates | None" = None) -> None:
-        self._of_model = of_model
+    def __init__(self, of_scope: "AcceptanceRates | None" = None) -> None:
+        self._of_scope = of_scope
         self._rates: dict[Situation, tuple[float, int]] = {}  # with the weight of what they rest on
 
     def chance(self, situation: Situation) -> float:
@@ -45,16 +45,16 @@ class AcceptanceRates:
 
     def record(self, situation: Situation, was_right: bool) -> None:
         rate, weight = self._rate(situation)
-        memory = _MEMORY_OF_JOB if self._of_model else _MEMORY_OF_MODEL
+        memory = _MEMORY_OF_JOB if self._of_scope else _MEMORY_OF_SCOPE
         self._rates[situation] = rate + (was_right - rate) / (weight + 1), min(weight + 1, memory)
-        if self._of_model:
-            self._of_model.record(situation, was_right)
+        if self._of_scope:
+            self._of_scope.record(situation, was_right)
 
     def _rate(self, situation: Situation) -> tuple[float, int]:
         if known := self._rates.get(situation):
             return known
-        if self._of_model:
-            return self._of_model.chance(situation), _WEIGHT_OF_FIRST_GUESS
+        if self._of_scope:
+            return self._of_scope.chance(situation), _WEIGHT_OF_FIRST_GUESS
         guess = _FIRST_GUESSES[situation.length_class]
         if situation.kind == "syntax":
             guess = max(guess, 0.85 if situation.length_class else 0.6)

@@ -1,11 +1,13 @@
 """Checks the images of a rendered prompt, and encodes the prompt with their token ids. This runs on a worker."""
 
 import base64
-import hashlib
 import io
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, Media, Prompt
+from tabby_core.cache_scope import current_scope
 from tabby_core.config.settings import Limits
 from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
@@ -50,10 +52,11 @@ def encode_prompt(
 def _read(given: Attachment, model: Model, limits: Limits) -> tuple[Attachment, bytes, Sequence[int]]:
     """Return the decoded attachment, its digest and its ids. An image that was seen before is not decoded again."""
     data = _decode_url(given) if given.url else given.data
-    digest = hashlib.sha256(data).digest()
+    attachment = Attachment(data=data, field=given.field, cache_scope=current_scope())
+    digest = attachment.digest()
     if known := model.known_images.get(digest):
-        return Attachment(known.media_type, data, field=given.field), digest, known.ids
-    attachment = Attachment(_media_type(data, given, limits.max_image_pixels), data, field=given.field)
+        return structs.replace(attachment, media_type=known.media_type), digest, known.ids
+    attachment = structs.replace(attachment, media_type=_media_type(data, given, limits.max_image_pixels))
     if attachment.media_type not in model.media_types:
         raise _invalid(given, f"this model cannot read {attachment.media_type}")
     ids = model.engine.media_ids(attachment) if model.tokenizer else []

@@ -19,6 +19,7 @@ from tabby_core.api import (
     RawPrompt,
     RequestFilter,
 )
+from tabby_core.cache_scope import current_scope
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attachments import take_attachments
 from tabby_core.generation.enforce import Submit
@@ -70,7 +71,7 @@ class Pipeline:
         async with self._registry.using(request.model, "generate") as (model, handle):
             self.admit(model, count)
             request, attachments = await take_attachments(request, model, self._config)
-            work = partial(self._prepare, request, attachments, model, count, _caller())
+            work = partial(self._prepare, request, attachments, model, count)
             prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
             self.admit(model, count)  # again, as other requests may have been admitted meanwhile
             generations = [
@@ -93,7 +94,7 @@ class Pipeline:
         return request
 
     def _prepare(
-        self, request: GenerationRequest, attachments: list[Attachment], model: Model, count: int, caller: str
+        self, request: GenerationRequest, attachments: list[Attachment], model: Model, count: int
     ) -> tuple[PreparedRequest, StopStrings | None, list[tuple[PrimedParser | None, Submit]]]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
@@ -102,7 +103,7 @@ class Pipeline:
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:
             needs = prepared.needs
-            drafters = model.drafting.drafters(prepared.prompt.text, needs.format, needs.tools, caller, count)
+            drafters = model.drafting.drafters(prepared.prompt.text, needs.format, needs.tools, job.cache_scope, count)
             jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
         sequences = [(PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(job)) for job in jobs]
         return prepared, stops, sequences
@@ -149,6 +150,7 @@ class Pipeline:
             keep_tokens=(chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens))) if shown else None,
             conversation_key=prepared.conversation_key,
             media=prepared.media,
+            cache_scope=current_scope(),
         )
         if self._config.logging.log_prompt:
             logger.info("Prompt for %s:\n%s", model.name, without_keys(prompt.text))
@@ -204,12 +206,6 @@ class Pipeline:
             except Exception:
                 logger.exception("A plugin's listener for finished requests failed")
         return finished
-
-
-def _caller() -> str:
-    """Return the id of the present request's key, which is empty if there is none."""
-    request = current_http_request.get()
-    return request.key_id if request else ""
 
 
 def _stop_texts(request: GenerationRequest, model: Model) -> list[str]:

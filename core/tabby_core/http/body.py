@@ -15,6 +15,10 @@ class ClientLeftError(Exception):
     """The client disconnected before its body had arrived."""
 
 
+class _Salted(msgspec.Struct):
+    cache_salt: str | None = None
+
+
 async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) -> bytes:
     parts, size = [], 0
     declared = headers.get("content-length", "")
@@ -36,6 +40,13 @@ def too_large(limit: int) -> ApiError:
 def check_depth(body: bytes, limit: int) -> None:
     if nests_deeper(body, limit):
         raise ApiError(f"the JSON nests deeper than {limit} levels (limits.max_json_depth)", code="json_too_deep")
+
+
+def cache_salt_in(body: bytes) -> str:
+    """Return the `cache_salt` of a JSON object. It is read here so that it works on every route of every plugin."""
+    if b"cache_salt" not in body or not body.lstrip().startswith(b"{"):
+        return ""
+    return str(decode(body, _Salted).cache_salt or "")
 
 
 def decode(body: bytes, shape: Any) -> Any:

@@ -11,6 +11,7 @@ import msgspec
 from litestar.types import Receive, Scope, Send
 
 from tabby_core.api import ApiError, EventStream, HttpRequest, Response, Route
+from tabby_core.cache_scope import scope_of
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.ownership import current_http_request, http_request_task
 from tabby_core.http import body as bodies
@@ -79,6 +80,7 @@ class _Exchange:
         self._access_check = access_check
         self._config = config
         self._method = scope.get("method")
+        self._cache_salt = ""
         wanted = "GET" if self._method == "HEAD" else self._method  # uvicorn leaves out the body
         self._routes = [route for route in routes if route.method == wanted]
         self.route = min(self._routes or routes, key=lambda route: len(route.claims))  # until the body says otherwise
@@ -102,6 +104,7 @@ class _Exchange:
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
         if self.route.claims:
             access, key_id = self._access_check.admit(context, self.route.access)
+        context.cache_scope = scope_of("" if limits.share_prompt_cache else key_id, self._cache_salt)
         return HttpRequest(
             body,
             dict(parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)),
@@ -114,11 +117,13 @@ class _Exchange:
             request_id=context.id,
             key_id=key_id,
             key_name=context.key_name,
+            cache_scope=context.cache_scope,
         )
 
     def _decode(self, raw: bytes) -> object:
         raw = without_lone_surrogates(raw.removeprefix(b"\xef\xbb\xbf") or b"{}")
         bodies.check_depth(raw, self._config.limits.max_json_depth)
+        self._cache_salt = bodies.cache_salt_in(raw)
         if len(self._routes) > 1:
             keys = {key for key, value in bodies.decode(raw, dict[str, msgspec.Raw]).items() if value != _NULL}
             self.route = next((route for route in self._routes if route.claims & keys), self.route)

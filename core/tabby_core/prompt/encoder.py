@@ -7,12 +7,13 @@ and an agent that sends its whole conversation again pays only for the new turn.
 import re
 import threading
 from array import array
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from itertools import chain, islice, pairwise
 
 from cachetools import LRUCache
 
 from tabby_core.api import AddedToken, ContextOverflowError, Tokenizer
+from tabby_core.cache_scope import current_scope
 from tabby_core.prompt.escaping import ESCAPE_MARK, unescaped
 from tabby_core.syntax.markers import any_of
 from tabby_core.worker_task import checkpoint
@@ -39,8 +40,8 @@ class Encoder:
 
         self._control_ids = frozenset(added[token].id for token in control)
         self._cuts = re.compile(any_of(token for token in frequent if self._separates(token, added)))
-        # Each entry holds a text's ids and its weight.
-        self._cache: LRUCache[str, tuple[array[int], int]] = LRUCache(CACHED_CHARACTERS, lambda entry: entry[1])
+        # The key is a scope and a text, and the entry holds that text's ids and its weight.
+        self._cache: LRUCache[Hashable, tuple[array[int], int]] = LRUCache(CACHED_CHARACTERS, lambda entry: entry[1])
         self._lock = threading.Lock()
 
     def encode(self, text: str, context_length: int | None = None) -> list[int]:
@@ -81,13 +82,14 @@ class Encoder:
         return ESCAPE_MARK not in before + after and encode(before + after) == encode(before) + encode(after)
 
     def _piece(self, text: str) -> "array[int]":
+        key = current_scope(), text
         with self._lock:
-            if entry := self._cache.get(text):
+            if entry := self._cache.get(key):
                 return entry[0]
         ids = array("I", self._with_escapes(text) if ESCAPE_MARK in text else self._tokenizer.encode(text))
         if (weight := len(text) + _ENTRY_COST) <= self._cache.maxsize:
             with self._lock:
-                self._cache[text] = ids, weight
+                self._cache[key] = ids, weight
         return ids
 
     def _with_escapes(self, text: str) -> list[int]:

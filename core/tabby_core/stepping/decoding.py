@@ -37,6 +37,7 @@ class JobState:
         self.output = output
         self.tokens = array("i", job.prompt)  # the prompt, then the output
         self.prompt_length = len(job.prompt)
+        self.scope = job.cache_scope
         self.media = job.media
         self._image_keys = [_cache_keys_of(media) for media in job.media]
         self.reason: Literal["stop", "length"] | None = "length" if job.max_tokens == 0 else None

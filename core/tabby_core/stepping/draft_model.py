@@ -22,12 +22,12 @@ class DraftModel:
         self._vocab_size = vocab_size
         self._most_tokens = most_tokens
 
-    def draft(self, tokens: Sequence[int], most: int) -> Draft:
+    def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
         runner, most = self._runner, min(most, self._most_tokens)
         known = array("i", tokens)
         if len(known) + most > runner.sizes.context or np.asarray(known).max() >= runner.vocab_size:
             return Draft()
-        slot = self._cache.acquire(self._cache.match(known))
+        slot = self._cache.acquire(self._cache.match(known, scope))
         drafted: list[int] = []
         chances = [1.0]
         try:

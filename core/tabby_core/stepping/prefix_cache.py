@@ -1,7 +1,8 @@
 """Tracks which tokens each of the runner's slots holds, and finds the longest reusable prefix for a prompt.
 
 A slot is busy while a job runs in it. Afterwards it is idle, and keeps its tokens until their room is needed; the least
-recently used slot is evicted first. All slots together never hold more than `sizes.cache` tokens.
+recently used slot is evicted first. All slots together never hold more than `sizes.cache` tokens. A slot
+serves only prompts of the cache scope that filled it.
 """
 
 from array import array
@@ -25,6 +26,7 @@ class CacheSlot:
 
     def __init__(self, number: int) -> None:
         self.number = number
+        self.scope = ""
         self.tokens = array("i")
         # Each token has the id of the memory cell that stores it. Slots that share a prefix's memory have equal ids.
         self.cells = array("q")
@@ -37,6 +39,7 @@ class Match(Struct, frozen=True):
     slot: CacheSlot | None = None
     length: int = 0  # how many tokens can be taken from it
     seen: int = 0  # the longest prefix in any slot, even one that cannot rewind to it
+    scope: str = ""  # that of the prompt
 
 
 class PrefixCache:
@@ -51,23 +54,25 @@ class PrefixCache:
         self._busy: list[CacheSlot] = []
         self._cell_names = count()
 
-    def match(self, tokens: "array[int]") -> Match:
+    def match(self, tokens: "array[int]", scope: str = "") -> Match:
         """Return the best match. It never includes the last token, because the job needs that token's logits."""
         best, length, seen = None, 0, 0
         # The first of equal matches wins. Short idle slots come first, because they can be taken over without a copy.
         for slot in (*sorted(self._idle, key=lambda slot: len(slot.tokens)), *self._busy):
+            if slot.scope != scope:
+                continue
             common = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
             seen = max(seen, common)
             if common > length and self._can_keep(slot, common):
                 best, length = slot, common
-        return Match(best, length, seen)
+        return Match(best, length, seen, scope)
 
-    def restore_for(self, tokens: "array[int]") -> None:
+    def restore_for(self, tokens: "array[int]", scope: str = "") -> None:
         """Bring a state from the disk into an idle slot, if it covers more of these tokens than memory does."""
         if self._disk is None:
             return
-        path, stored, common = self._disk.best_for(tokens[:-1])
-        gain = common - self.match(tokens).length
+        path, stored, common = self._disk.best_for(tokens[:-1], scope)
+        gain = common - self.match(tokens, scope).length
         if path is None or gain < max(WORTH_STORING, len(stored) // _TOKENS_READ_FOR_ONE_COMPUTED):
             return
         if _room(self._busy) + len(stored) > self._runner.sizes.cache:
@@ -76,6 +81,7 @@ class PrefixCache:
         self._spare_a_slot(None)
         if self._empty and self._disk.restore(path, self._empty[-1].number):
             self._idle.append(self._empty.pop())
+            self._idle[-1].scope = scope
             self.extend(self._idle[-1], stored)
 
     def save_idle(self, share: float = 0) -> None:
@@ -83,7 +89,7 @@ class PrefixCache:
         if self._disk:
             # A state serves its own prefixes only if the runner rewinds, and then the longest is stored first.
             for slot in sorted(self._idle, key=lambda slot: len(slot.tokens), reverse=self._runner.rewinds):
-                self._disk.save(slot.number, slot.tokens, share=share)
+                self._disk.save(slot.number, slot.tokens, scope=slot.scope, share=share)
 
     def busy_room(self, match: Match) -> int:
         """Return how many tokens of the cache the busy slots would take after acquiring this match."""
@@ -102,6 +108,7 @@ class PrefixCache:
             continues = len(source.tokens) - length <= LOOSE_END and not source.is_checkpoint
             copy = None if continues and source in self._idle else self._copy(source, length)
             slot = copy or self._take_over(source, length)
+        slot.scope = match.scope
         self._busy.append(slot)
         return slot
 
@@ -145,7 +152,7 @@ class PrefixCache:
         self._spare_a_slot(source)
         self._runner.copy(source.number, self._empty[-1].number, length)
         copy = self._empty.pop()
-        copy.tokens = source.tokens[:length]
+        copy.scope, copy.tokens = source.scope, source.tokens[:length]
         copy.cells = array("q", islice(self._cell_names, length)) if needed else source.cells[:length]
         self.used += needed
         # The source counts as recently used only if most of it was reused, because every prompt shares a BOS token.
@@ -156,7 +163,7 @@ class PrefixCache:
 
     def _take_over(self, slot: CacheSlot, length: int) -> CacheSlot:
         if self._disk and len(slot.tokens) - length >= WORTH_STORING:
-            self._disk.save(slot.number, slot.tokens)
+            self._disk.save(slot.number, slot.tokens, scope=slot.scope)
         if length < len(slot.tokens):
             self._truncate(slot, length)
         self._idle.remove(slot)
@@ -172,7 +179,7 @@ class PrefixCache:
 
     def _evict(self, slot: CacheSlot, tokens: int) -> None:
         if self._disk:
-            self._disk.save(slot.number, slot.tokens)
+            self._disk.save(slot.number, slot.tokens, scope=slot.scope)
         length = max(len(slot.tokens) - tokens, 0)
         while length and slot.tokens[length - 1] < 0:  # an image's keys are negative, and it is never cut in two
             length -= 1

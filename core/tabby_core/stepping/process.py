@@ -60,8 +60,8 @@ class ProcessRunner(Runner):
     def can_rewind(self, slot: int, length: int) -> bool:
         return bool(self._call("can_rewind", slot, length))
 
-    def draft(self, tokens: Sequence[int], most: int) -> Draft:
-        return cast("Draft", self._call("draft", tokens, most))
+    def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
+        return cast("Draft", self._call("draft", tokens, most, scope))
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         return list(self._call("media_ids", attachment))

@@ -87,8 +87,8 @@ class Runner(ABC):
         """
         raise NotImplementedError
 
-    def draft(self, tokens: Sequence[int], most: int) -> Draft:
-        """Return how the draft model continues these tokens. `draft_model.DraftModel` can do the work."""
+    def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
+        """Return how the draft model continues a job of this cache scope. `draft_model.DraftModel` can do the work."""
         return Draft()
 
     def save(self, slot: int) -> bytes:

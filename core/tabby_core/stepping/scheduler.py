@@ -100,10 +100,10 @@ class Scheduler:
             keys = decoding.cache_keys()
             if not decoding.has_searched_disk:
                 decoding.has_searched_disk = True
-                self.cache.restore_for(keys)
-            match = self.cache.match(keys)
+                self.cache.restore_for(keys, decoding.scope)
+            match = self.cache.match(keys, decoding.scope)
             if (whole := decoding.outside_images(match.length)) < match.length:
-                match = self.cache.match(keys[: whole + 1])
+                match = self.cache.match(keys[: whole + 1], decoding.scope)
             if self._gains_by_waiting(decoding, match):
                 index += 1
                 continue
@@ -119,7 +119,7 @@ class Scheduler:
             common_prefix(other.decoding.cache_keys(), decoding.cache_keys())
             >= max(match.length, len(other.slot.tokens)) + (WORTH_SHARING if other.in_prefill else 1)
             for other in self.running
-            if other.in_prefill or other.decoding.has_ended
+            if other.decoding.scope == decoding.scope and (other.in_prefill or other.decoding.has_ended)
         )
 
     def _start(self, decoding: JobState, match: Match) -> None:

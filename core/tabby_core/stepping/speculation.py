@@ -99,7 +99,7 @@ class Speculation:
         self._draft_model_seconds = 0
         if len(jobs) == 1 and sum(drafts[0].chances) < 1 and self._may_use_draft_model(jobs[0], most):
             started = time.perf_counter()
-            drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft))]
+            drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft), jobs[0].scope)]
             self._draft_model_seconds = time.perf_counter() - started
         drafts[0] = _with_filler(drafts[0], min(most, jobs[0].room_for_draft))
         lengths = choose_lengths(drafts, rows, most, self._times.measured(len(jobs)))

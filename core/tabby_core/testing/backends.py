@@ -239,6 +239,13 @@ class BackendConformance:
         if self.cache_slack is not None and isinstance(known, list):
             assert cached >= len(known) - self.cache_slack
 
+    def test_a_prompt_is_reused_only_within_its_cache_scope(self, driver: EngineDriver) -> None:
+        def cached(scope: str) -> int:
+            job = self.job(driver, prompt=driver.prompt("A secret. " + self.prompt * 2), cache_scope=scope)
+            return driver.run(job).done.cached_tokens
+
+        assert [cached("ann"), cached("bob"), cached("cy")] == [0, 0, 0]
+
     def test_closing_ends_every_job(self, model_path: Path, model_settings: Mapping[str, object]) -> None:
         async def scenario(driver: EngineDriver) -> list[Outcome]:
             outputs = [Output() for _ in range(3)]

@@ -24,6 +24,8 @@ def tabby_routes(services: Services) -> list[Route]:
             raise ApiError(message, status=501, code="missing_extra") from None
         from tabby_plugins.metrics.exposition import MetricsCollector
 
-        return MetricsCollector(request_totals, services.models.loaded()).response(request.headers.get("accept", ""))
+        only_key = request.key_name if request.access != "admin" else ""
+        collector = MetricsCollector(request_totals, services.models.loaded(), only_key)
+        return collector.response(request.headers.get("accept", ""))
 
     return [Route("GET", "/metrics", scrape, "user")]

@@ -31,7 +31,9 @@ _OF_KEYS = {
 class MetricsCollector(Collector):
     """The metrics for one scrape. The route's handler makes it, and encodes it on the event loop."""
 
-    def __init__(self, request_totals: RequestTotals, loaded: Sequence[ModelInfo]) -> None:
+    def __init__(self, request_totals: RequestTotals, loaded: Sequence[ModelInfo], only_key: str = "") -> None:
+        """With `only_key`, it has just that key's counters. A total would give away the others' by subtraction."""
+        self._only_key = only_key
         self._loaded = loaded
         # Every loaded model gets series that start at zero, so that Prometheus's `rate` sees its first request.
         generating = (model.name for model in loaded if "generate" in model.capabilities)
@@ -45,10 +47,12 @@ class MetricsCollector(Collector):
         return Response(encode(self), media_type=media_type)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_keys()
+        if self._only_key:
+            return
         yield from self._counters()
         yield from self._histograms()
         yield from self._of_embeddings()
-        yield from self._of_keys()
         yield from self._gauges()
         yield from PROCESS_COLLECTOR.collect()
 
@@ -92,8 +96,9 @@ class MetricsCollector(Collector):
     def _of_keys(self) -> Iterator[Metric]:
         for name, meaning in _OF_KEYS.items():
             family = CounterMetricFamily(f"tabby_key_{name}", meaning, labels=["model", "key"])
-            for values, totals in self._by_key.items():
-                family.add_metric(values, getattr(totals, name))
+            for (model, key), totals in self._by_key.items():
+                if self._only_key in ("", key):
+                    family.add_metric([model, key], getattr(totals, name))
             yield family
 
     def _gauges(self) -> Iterator[Metric]:

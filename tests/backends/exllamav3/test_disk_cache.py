@@ -34,6 +34,14 @@ def test_a_prompt_outlives_a_restart_in_a_folder_of_the_owners(start, tmp_path):
     assert sys.platform == "win32" or (tmp_path / "exllamav3").stat().st_mode & 0o777 == 0o700
 
 
+def test_a_stored_page_serves_only_its_cache_scope(start):
+    def cached(scope):
+        with start() as driver:
+            return driver.run(job(driver, PROMPT, 1, cache_scope=scope)).done.cached_tokens
+
+    assert [cached("ann"), cached("bob"), cached("ann")] == [0, 0, 256]
+
+
 def test_a_prompt_outlives_eviction_from_the_cache_and_from_ram(start):
     with start() as driver:
         generator(driver).cpu_page_cache.max_slots = 2

@@ -94,6 +94,7 @@ async def test_vllm_gets_ids_with_the_models_placeholder(replay, load, smollm2, 
     bodies = serve_stream(replay, "/inference/v1/generate", {"choices": [choice]}, usage)
     engine = await load({"owned_by": "vllm"}, FACTS)
     fields = {"constraint": Constraint("json_schema", SCHEMA), "logprobs": 0, "sampling": Sampling(seed=3)}
+    fields["cache_scope"] = "ann"
     outcome = await run(engine, [1, 9, 77, 9, 9, 2], media=(media(RED, 1, 1), media(BLUE, 3, 2)), **fields)
     assert (outcome.said, outcome.done.prompt_tokens, [one.token for one in outcome.logprobs]) == ("{}", 130, [b"{}"])
     (body,) = bodies
@@ -101,6 +102,7 @@ async def test_vllm_gets_ids_with_the_models_placeholder(replay, load, smollm2, 
     assert body["content_parts"] == [{"type": "image_url", "url": data_url(colour)} for colour in ("red", "blue")]
     assert body["sampling_params"]["structured_outputs"]["json"]["properties"] == SCHEMA["properties"]
     assert (body["sampling_params"]["seed"], body["sampling_params"]["max_tokens"]) == (3, 100)
+    assert (body["cache_salt"], "cache_salt" in body["sampling_params"]) == ("ann", False)
 
     replay.routes["/tokenize"] = lambda request: (200, {"tokens": list(request.body["prompt"].encode())})
     await run(engine, "ab", media=(media(RED, 1, 0),))
@@ -121,7 +123,12 @@ async def test_sglang_gets_text_and_its_events_become_deltas(replay, load, is_in
     replay.routes["/model_info"] = {"has_image_understanding": True}
     replay.routes["/server_info"] = {"grammar_backend": "xgrammar", "incremental_streaming_output": is_incremental}
     engine = await load({"owned_by": "sglang"}, FACTS)
-    fields = {"grammar": 'root ::= "x"', "logprobs": 1, "sampling": Sampling(seed=3, min_tokens=2)}
+    fields = {
+        "grammar": 'root ::= "x"',
+        "logprobs": 1,
+        "sampling": Sampling(seed=3, min_tokens=2),
+        "cache_scope": "ann",
+    }
     outcome = await run(engine, "a<|endoftext|>", media=(media(RED, 1, 0),), **fields)
     assert (outcome.said, outcome.done.prompt_tokens, outcome.done.cached_tokens) == ("Red car", 70, 4)
     assert [(one.token, len(one.alternatives)) for one in outcome.logprobs] == [(b"Red", 1), (b" car", 1)]
@@ -129,7 +136,8 @@ async def test_sglang_gets_text_and_its_events_become_deltas(replay, load, is_in
     assert (body["text"], body["image_data"]) == (f"a<|endoftext|><{BREAK}|endoftext|>", [data_url("red")])
     own = {"max_new_tokens": 100, "min_new_tokens": 2, "sampling_seed": 3, "ebnf": 'root ::= "x"'}
     assert own.items() <= body["sampling_params"].items()
-    assert not {"max_tokens", "seed", "logprobs", "prompt"} & body["sampling_params"].keys()
+    assert not {"max_tokens", "seed", "logprobs", "prompt", "cache_salt"} & body["sampling_params"].keys()
+    assert body["cache_salt"] == body["extra_key"] == "ann"
 
     abort = {"type": "abort", "status_code": 400, "message": "no image at http://10.0.0.1/x"}
     serve_stream(replay, "/generate", event(finish_reason=abort))

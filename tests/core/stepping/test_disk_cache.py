@@ -98,6 +98,15 @@ def test_the_store_is_bounded_private_and_leaves_other_files_alone(tmp_path):
     assert (tmp_path / "notes").exists()
 
 
+def test_a_start_drops_what_a_kill_left_and_makes_the_folder_private_again(tmp_path):
+    stored(tmp_path, text(1, 300))
+    (file,) = files(tmp_path)
+    file.with_name("killed.part").write_bytes(b"half")
+    file.parent.chmod(0o755)
+    Bench(disk=tmp_path)
+    assert (files(tmp_path), file.parent.stat().st_mode & 0o777) == ([file], 0o700)
+
+
 def test_a_disk_that_fails_fails_no_request(tmp_path, monkeypatch, caplog):
     def save_to(self, slot, tokens, path):
         path.write_bytes(b"half")

@@ -99,7 +99,7 @@ def test_a_draft_model_drafts_where_nothing_can_be_copied(monkeypatch):
     bench, small = Bench(rows=16), ToyRunner()
     model = DraftModel(small, VOCAB_SIZE, 3)
     bench.runner.has_draft_model = True
-    bench.runner.draft = lambda tokens, most: Draft(drafted := model.draft(tokens, most).tokens, [1] * len(drafted))
+    bench.runner.draft = lambda *asked: Draft(drafted := model.draft(*asked).tokens, [1] * len(drafted))
     output = bench.run(text(1, 70), 41, drafter=Oracle([]))
     assert (output.token_ids, output.accepted_tokens, small.breaches) == (greedy(text(1, 70), 41), 30, [])
     assert small.tokens_computed < 70 + 2 * 41

@@ -14,6 +14,7 @@ from tabby_plugins.metrics.exposition import MetricsCollector
 from tabby_plugins.metrics.totals import RequestTotals
 from tests.support.files import ROOT
 from tests.support.models import model_folder
+from tests.support.team import KEYS, key_of
 
 NAME = 'a "quoted" \\ name'
 CALL = '<tool_call>\n{"name": "look", "arguments": {"far": true}}\n</tool_call>'
@@ -29,11 +30,11 @@ def backend():
 @pytest.fixture
 def client(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "api_tokens.yml").write_text("api_key: user-key\nadmin_key: admin-key\nkey_names: {ann: user-key}")
+    (tmp_path / "api_tokens.yml").write_text(KEYS)
     model = {"model_name": model_folder(tmp_path), "alias": NAME, "backend": "scripted"}
     with (
         serve({"network": {"disable_auth": False}, "model": model}, [backend], only=["metrics", "hermes"]) as server,
-        httpx.Client(base_url=server.url, headers={"authorization": "Bearer user-key"}, timeout=60) as client,
+        httpx.Client(base_url=server.url, headers={"authorization": "Bearer key-of-nobody"}, timeout=60) as client,
     ):
         yield client
 
@@ -105,13 +106,25 @@ def test_a_bucket_holds_all_up_to_its_bound_even_of_a_model_that_is_gone():
 
 def test_a_named_key_has_totals_of_its_own(client, backend):
     backend.script = "Hello there."
-    usage = client.post("/v1/chat/completions", json=CHAT).json()["usage"]
-    client.post("/v1/chat/completions", json=CHAT, headers={"x-admin-key": "admin-key"})
+    usage = client.post("/v1/chat/completions", json=CHAT, headers=key_of("ann")).json()["usage"]
+    client.post("/v1/chat/completions", json=CHAT, headers=key_of("admin"))
     assert {key: value for key, value in scrape(client).items() if key[0].startswith("tabby_key_")} == {
         ("tabby_key_requests_total", "ann"): 1,
         ("tabby_key_prompt_tokens_total", "ann"): usage["prompt_tokens"],
         ("tabby_key_completion_tokens_total", "ann"): usage["completion_tokens"],
     }
+
+
+def test_a_named_user_key_sees_nothing_that_other_keys_change(client):
+    def seen_by(who):
+        return client.get("/metrics", headers=key_of(who)).text
+
+    client.post("/v1/chat/completions", json=CHAT, headers=key_of("bob"))
+    before = seen_by("bob")
+    client.post("/v1/chat/completions", json=CHAT, headers=key_of("ann"))
+    assert seen_by("bob") == before
+    assert samples_in(before)["tabby_key_requests_total", "bob"] == 1
+    assert samples_in(seen_by("admin"))["tabby_key_requests_total", "ann"] == 1
 
 
 def test_embeddings_are_counted_apart_from_generations():
