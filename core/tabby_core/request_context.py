@@ -1,4 +1,4 @@
-"""What the log knows about the HTTP request that the running code serves.
+"""What the log, the caches and the queues know about the HTTP request that the running code serves.
 
 The context is in a context variable, so the request's tasks and its work on worker threads share it.
 """
@@ -8,11 +8,21 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from tabby_core.api import ApiError
 
 _USABLE_ID = re.compile(r"[!-~]{1,128}")  # printable ASCII without spaces
 _SHORTEST_SECRET = 8  # clients send words such as "none" where no key is needed, and hiding those would garble the log
+
+
+class KeyLimits(Struct, frozen=True, omit_defaults=True):
+    """What the operator allows one key. None means no limit."""
+
+    max_requests: Annotated[int, Meta(ge=1)] | None = None  # at once
+    models: tuple[str, ...] | None = None  # names or aliases
 
 
 class RequestContext:
@@ -28,6 +38,8 @@ class RequestContext:
         is_usable = _USABLE_ID.fullmatch(own) and self.without_keys(own) == own
         self.id = own if is_usable else f"req_{secrets.token_hex(8)}"
         self.key_id = self.key_name = ""
+        self.key_limits = KeyLimits()
+        self.seconds_loading = 0.0  # how long it has waited for models to load
         self.cache_scope = ""  # see `cache_scope.py`
         self.error: ApiError | None = None  # why the request was refused, or why its reply broke off
         self.started = time.monotonic()
@@ -46,6 +58,18 @@ class RequestContext:
 
 
 current_request: ContextVar[RequestContext | None] = ContextVar("current_request", default=None)
+
+
+def open_request() -> RequestContext | None:
+    """Return the present request, unless the running code has outlived it."""
+    context = current_request.get()
+    return context if context and context.is_open else None
+
+
+def current_caller() -> str:
+    """Return the id of the present request's key, which is empty if there is none."""
+    context = current_request.get()
+    return context.key_id if context else ""
 
 
 def note_error(error: ApiError | None) -> None:

@@ -25,9 +25,8 @@ from tabby_core.generation.embedding import EmbeddingPipeline
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
 from tabby_core.generation.sampling import check_token_ids
+from tabby_core.key_limits import LimitedModels, LimitedRegistry
 from tabby_core.lifespans import running_lifespans
-from tabby_core.model_services import ServerModels
-from tabby_core.models.registry import ModelRegistry
 from tabby_core.plugins import Plugins
 from tabby_core.syntax.logged import parse_events
 from tabby_core.threads import run_in_worker
@@ -41,9 +40,9 @@ class ServerServices:
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.config = config
         self._plugins = plugins
-        self.registry = ModelRegistry(config, plugins)
+        self.registry = LimitedRegistry(config, plugins)
         self.pipeline = Pipeline(config, self.registry)
-        self.models = ServerModels(self.registry, self.pipeline, config, plugins)
+        self.models = LimitedModels(self.registry, self.pipeline, config, plugins)
         self._formats = list(plugins.formats.values())
         self._embedding = EmbeddingPipeline(self.registry, self.pipeline)
         self.search_providers: list[SearchProvider] = [

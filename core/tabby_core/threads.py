@@ -6,29 +6,50 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
+from tabby_core.request_context import current_caller
 from tabby_core.worker_task import WorkerTask, current_task
 
 T = TypeVar("T")
 
+
+class WorkerPool:
+    """Threads that all requests share. One API key gets at most half of them, so its backlog delays no other key."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self._executor = ThreadPoolExecutor(size, thread_name_prefix=name)
+        self._share = size // 2
+        # A process may run several servers, each on a loop of its own.
+        self._shares: WeakValueDictionary[tuple[object, str], asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, function: Callable[[], T]) -> T:
+        """Return the function's result. If the caller is cancelled, the function stops at its next `checkpoint`."""
+        if not (caller := current_caller()):
+            return await self._run(function)
+        async with self._shares.setdefault((asyncio.get_running_loop(), caller), asyncio.Semaphore(self._share)):
+            return await self._run(function)
+
+    async def _run(self, function: Callable[[], T]) -> T:
+        task = WorkerTask()
+        context = contextvars.copy_context()  # so that the function knows its request's id and cache scope
+        context.run(current_task.set, task)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, context.run, function)
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+
+
 # Requests that may compile grammars have a pool of their own, so that a plain request never waits behind them. Both
 # pools have more threads than there are cores, because a few slow requests must not make short ones wait.
-_WORKERS = ThreadPoolExecutor(16, thread_name_prefix="prepare")
-_GRAMMAR_WORKERS = ThreadPoolExecutor(96, thread_name_prefix="grammar")
+_WORKERS = WorkerPool(16, "prepare")
+_GRAMMAR_WORKERS = WorkerPool(96, "grammar")
 
 
 async def run_in_worker(function: Callable[[], T], *, compiles_grammars: bool = False) -> T:
-    """Return the function's result. If the caller is cancelled, the function stops at its next `checkpoint`."""
-    task = WorkerTask()
-    context = contextvars.copy_context()  # so that what the function logs has the request's id
-    context.run(current_task.set, task)
-    try:
-        return await asyncio.get_running_loop().run_in_executor(
-            _GRAMMAR_WORKERS if compiles_grammars else _WORKERS, context.run, function
-        )
-    except asyncio.CancelledError:
-        task.cancel()
-        raise
+    """Run the function on one of the pools for work that takes only processor time. It must wait for no engine."""
+    return await (_GRAMMAR_WORKERS if compiles_grammars else _WORKERS).run(function)
 
 
 def run_detached(function: Callable[[], T]) -> asyncio.Future[T]:

@@ -1,7 +1,9 @@
 """A server that several named keys share, and a model without weights on the real step loop."""
 
+import socket
 import threading
 from contextlib import chdir, contextmanager
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from tabby_core.stepping.engine import SteppingEngine
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.settings import Sizes, SteppingSettings
 from tests.support.client import served
+from tests.support.raw_http import request_bytes
 
 KEYS = """
 api_key: [key-of-nobody, key-of-ann, key-of-bob, key-of-cy]
@@ -20,6 +23,14 @@ key_names: {ann: key-of-ann, bob: key-of-bob, cy: key-of-cy}
 
 def key_of(who):
     return {"authorization": f"Bearer key-of-{who}"}
+
+
+def send_as(who, url, body, path="/v1/chat/completions"):
+    """Send a request on a bare socket, and return the socket without reading from it."""
+    address = urlsplit(url)
+    connection = socket.create_connection((address.hostname, address.port))
+    connection.sendall(request_bytes(body, path).replace(b"\r\n", b"\r\nx-api-key: key-of-%b\r\n" % who.encode(), 1))
+    return connection
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.samplers import SAMPLERS
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, Engine, EngineError, Job, Output, SetupError
+from tabby_core.stepping.turns import TurnOrder
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class ExLlamaV3Engine(Engine):
     samplers = SAMPLERS
     takes_controller = True
     gives_logprobs = True
+    takes_turns = True
 
     def __init__(self, load: Callable[[], LoadedModel]) -> None:
         """Block while `load` runs on the engine's own thread.
@@ -46,9 +48,10 @@ class ExLlamaV3Engine(Engine):
         self._fault: str | None = None
         self._step_started: float | None = None
 
-        # Only the engine's thread touches these two.
+        # Only the engine's thread touches these three.
         self._adapters: dict[Any, JobAdapter] = {}  # The keys are the library's jobs.
         self._generator: Any = None
+        self._turns = TurnOrder()
 
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._load_and_run, args=(load, loaded), name="exllamav3", daemon=True)
@@ -142,14 +145,23 @@ class ExLlamaV3Engine(Engine):
         if not self._adapters:
             self._generator.idle_work()
             return
+        self._order_queue()
         results = self._generator.iterate()
         # The library blames an error in reading a prompt on that job alone, even if the cause is a dead GPU.
         if any(result["stage"] == "error" for result in results):
             self._model.check_devices()
         for result in results:
             owner = self._adapters.get(result["job"])
+            if owner is not None and result["stage"] == "started":
+                self._turns.note_start(owner.caller)
             if owner is not None and owner.send_result(result):
                 self._drop(owner)
+
+    def _order_queue(self) -> None:
+        """Have callers take turns. A long reply joins the queue again after each chunk, and so lets others in."""
+        pending, active = self._generator.pending_jobs, self._generator.active_jobs
+        if len(pending) > 1 and len(active) < self.max_batch_size:
+            pending[:] = self._turns.first(len(pending), pending, active)
 
     def _enqueue(self, adapter: JobAdapter) -> None:
         try:

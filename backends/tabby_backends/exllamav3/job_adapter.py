@@ -30,6 +30,7 @@ class JobAdapter:
     def __init__(self, job: Job, output: Output, model: LoadedModel) -> None:
         """Raise `ApiError` for a job that would make the library fail its whole batch."""
         self.output = output
+        self.caller = job.caller
         self._job = job
         prompt = _checked_prompt(job, model)
         embeddings: list[Any] = []
@@ -79,7 +80,7 @@ class JobAdapter:
             identifier=self._drafts,
             embeddings=embeddings,
         )
-        self.library_job.cache_scope = job.cache_scope
+        self.library_job.cache_scope, self.library_job.caller = job.cache_scope, job.caller
 
     def send_result(self, result: Result) -> bool:
         """Send one of the library's results to the output, and return whether the job has ended."""
@@ -89,6 +90,8 @@ class JobAdapter:
         if result["stage"] == "error":
             self.send(EngineError(f"The engine failed this request: {result['error']}"))
             return True
+        if result["stage"] == "started" and self._job.on_start:
+            self._job.on_start()
         if result["stage"] == "prefill":
             self.send(Chunk())
         if "token_ids" in result:

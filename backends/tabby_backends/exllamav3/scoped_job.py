@@ -29,7 +29,7 @@ library_job.tensor_hash_checksum = pagetable.tensor_hash_checksum = _scoped_chec
 class ScopedJob(exllamav3.Job):  # type: ignore[misc]
     """A job of the library that reuses only the pages of its own scope. The engine's thread runs it."""
 
-    cache_scope = ""  # It is no argument, because the library calls `__init__` again when it requeues a job.
+    cache_scope = caller = ""  # These are no arguments, because the library calls `__init__` again to requeue a job.
 
     def prepare_for_queue(self, *arguments: Any, **options: Any) -> None:
         with self._hashing():

@@ -78,7 +78,7 @@ class RemoteEngine(Engine):
     def __init__(self, name: str, facts: ModelFacts, settings: RemoteSettings, folder: Path = Path()) -> None:
         """`folder` holds the model's tokenizer.json, if it has one."""
         self.context_length = settings.max_seq_len
-        self.max_batch_size = settings.max_batch_size or 1
+        self._set_batch_size(settings.max_batch_size)
         self._facts = facts
         self._settings = settings
         self._engine_api: EngineApi = UnknownEngine(facts)
@@ -131,6 +131,7 @@ class RemoteEngine(Engine):
     def _adopt(self, identity: EngineIdentity) -> None:
         self._engine_api = identity.engine_api(self._facts)
         self.context_length = self._settings.max_seq_len or identity.context_length
+        self._set_batch_size(self._settings.max_batch_size or identity.slots)
         self.samplers = identity.engine_api.samplers
         self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.engine_api.constraints
         self.grammar_syntax = identity.grammar_syntax
@@ -141,6 +142,9 @@ class RemoteEngine(Engine):
         route, self.why_no_vision = identity.vision.route, identity.vision.why_not
         self._image_route = route(self._client, self._facts, self._writer) if route else None
         self.media_types = frozenset() if self.why_no_vision else IMAGE_TYPES
+
+    def _set_batch_size(self, size: int | None) -> None:
+        self.max_batch_size, self.has_fixed_batch = size or 1, bool(size)
 
     def _route_for_images(self) -> ImageRoute:
         if self._image_route is None or self.why_no_vision:

@@ -63,6 +63,10 @@ class Job(Struct, frozen=True, kw_only=True):
     # Otherwise `cached_tokens` or the time would show whether it had guessed another user's prompt.
     cache_scope: str = ""
 
+    # For an engine that has `takes_turns`. The jobs of one API key have the same caller.
+    caller: str = ""
+    on_start: Callable[[], None] | None = None  # call it, on any thread, when the job leaves the engine's queue
+
     # The remaining fields are for an engine that takes no controller and answers in text.
     # A constraint is of a kind that `Engine.constraints` lists, and applies from the first token.
     constraint: Constraint | None = None
@@ -90,6 +94,12 @@ class Engine(ABC):
     context_length: int | None = None
     vocab_size: int | None = None  # how many logits there are, if that differs from the tokenizer's size
     max_batch_size: int = 1  # jobs past this many count as waiting
+    # The core makes API keys take turns, by holding back the jobs that would only wait in the engine. It does that best
+    # if `has_fixed_batch` says that the engine runs exactly `max_batch_size` jobs at once. An engine that has
+    # `takes_turns` gets all jobs at once, and orders its own queue by `Job.caller`.
+    has_fixed_batch: bool = False
+    takes_turns: bool = False
+    process_id: int | None = None  # of the child process that runs the model, if one does
     device: str = "cpu"  # "cpu", "cuda", "remote" or the like
     samplers: frozenset[str] = frozenset()  # the fields of `Sampling` that it honours
     takes_controller: bool = False

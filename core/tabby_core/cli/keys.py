@@ -1,14 +1,16 @@
-"""`tabby-core keys`, which adds, lists and revokes API keys. A running server sees a change at its next request."""
+"""`tabby-core keys`, which adds, lists, limits and revokes API keys. A server sees a change at its next request."""
 
 import json
 from pathlib import Path
 
 import click
+import msgspec
 
 from tabby_core.api import SetupError
 from tabby_core.cli.options import json_option
-from tabby_core.http.key_editing import add_key, create_keys_file, revoke_key
+from tabby_core.http.key_editing import add_key, create_keys_file, limit_key, revoke_key
 from tabby_core.http.key_file import KEYS_FILE, Key, read_keys
+from tabby_core.request_context import KeyLimits
 
 _SHORTEST_TO_HINT_AT = 24  # the first characters of a shorter key would give away too much of it
 
@@ -18,39 +20,60 @@ _file_option = click.option(
     default=KEYS_FILE,
     help="The file with the keys. Default: ./api_tokens.yml, which a server reads in its own working folder.",
 )
+_max_requests_option = click.option(
+    "--max-requests", type=click.IntRange(min=1), help="The most requests that the key may have at once."
+)
+_models_option = click.option(
+    "--model", "models", multiple=True, help="A model that the key may use. Repeat it for several. Default: all."
+)
 
 
 @click.group("keys")
 def command() -> None:
-    """Add, list and revoke API keys."""
+    """Add, list, limit and revoke API keys."""
 
 
 @command.command("add")
 @click.argument("name")
 @click.option("--admin", is_flag=True, help="Let the key use the admin routes too.")
+@_max_requests_option
+@_models_option
 @_file_option
-def add(name: str, admin: bool, file: Path) -> None:
+def add(name: str, admin: bool, max_requests: int | None, models: tuple[str, ...], file: Path) -> None:
     """Make a key, and print it. NAME appears in the log and the metrics."""
     if create_keys_file(file):
         click.echo(f"Created {file.absolute()}, which also has the server's own api_key and admin_key.", err=True)
-    key = add_key(file, name.strip(), is_admin=admin)
+    key = add_key(file, name.strip(), is_admin=admin, limits=KeyLimits(max_requests, models or None))
     click.echo(f"Added the {key.access} key '{key.name}' to {file}.", err=True)
     click.echo(key.secret)
+
+
+@command.command("limit")
+@click.argument("name")
+@_max_requests_option
+@_models_option
+@_file_option
+def limit(name: str, max_requests: int | None, models: tuple[str, ...], file: Path) -> None:
+    """Replace a key's limits. Without options, it has none."""
+    limit_key(_existing(file), name.strip(), limits := KeyLimits(max_requests, models or None))
+    click.echo(f"The key '{name.strip()}' has {_in_words(limits) or 'no limits'}.")
 
 
 @command.command("list")
 @_file_option
 @json_option
 def list_keys(file: Path, as_json: bool) -> None:
-    """Show each key's name, access and id, and never the whole key."""
-    rows = list(map(_row, read_keys(_existing(file))))
+    """Show each key's name, access, id and limits, and never the whole key."""
+    keys = read_keys(_existing(file))
     if as_json:
+        rows = [_row(key) | msgspec.to_builtins(key.limits) for key in keys]
         click.echo(json.dumps(rows, indent=2))
         return
-    table = [["NAME", "ACCESS", "ID", "KEY"], *([value or "-" for value in row.values()] for row in rows)]
+    table = [["NAME", "ACCESS", "ID", "KEY", "LIMITS" if any(_in_words(key.limits) for key in keys) else ""]]
+    table += ([*(value or "-" for value in _row(key).values()), _in_words(key.limits)] for key in keys)
     width = max(len(name) for name, *_ in table)
-    for name, access, id_, start in table:
-        click.echo(f"{name:{width}}  {access:6}  {id_:12}  {start}")
+    for name, access, id_, start, limits in table:
+        click.echo(f"{name:{width}}  {access:6}  {id_:12}  {start:8}  {limits}".rstrip())
 
 
 @command.command("revoke")
@@ -73,3 +96,9 @@ def _existing(file: Path) -> Path:
 def _row(key: Key) -> dict[str, str]:
     start = key.secret[:5] if len(key.secret) >= _SHORTEST_TO_HINT_AT else ""
     return {"name": key.name, "access": key.access, "id": key.short_id, "key": start + "..."}
+
+
+def _in_words(limits: KeyLimits) -> str:
+    requests = f"at most {limits.max_requests} requests at once" if limits.max_requests else ""
+    models = "" if limits.models is None else f"only the models: {', '.join(limits.models) or 'none'}"
+    return "; ".join(filter(None, (requests, models)))

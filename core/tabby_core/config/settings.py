@@ -49,6 +49,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_choices: Positive = 16
     max_stop_characters: Positive = 16_384
     max_waiting_requests: Annotated[int, Meta(ge=0)] = 1024
+    max_requests_per_key: Positive | None = None
     max_render_seconds: Seconds = 10
     max_engine_silence_seconds: Seconds = 300
     max_client_silence_seconds: Seconds = 60

@@ -1,9 +1,10 @@
 """The one path that every protocol's requests take. `Pipeline.start` has its steps in order."""
 
-import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -11,7 +12,6 @@ from tabby_core.api import (
     ApiError,
     Attachment,
     ContextOverflowError,
-    EngineError,
     FinishedRequest,
     GenerationRequest,
     Job,
@@ -29,15 +29,24 @@ from tabby_core.generation.reporting import entry_maker, log_finished
 from tabby_core.generation.running import PrimedParser, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
 from tabby_core.generation.stops import StopStrings
+from tabby_core.generation.submitting import Submission
 from tabby_core.generation_log.files import GenerationLog
 from tabby_core.models.handle import ModelHandle
 from tabby_core.models.model import Model
-from tabby_core.models.open_jobs import silence_error
 from tabby_core.models.registry import ModelRegistry
-from tabby_core.request_context import RequestContext, current_request, note_error, without_keys
+from tabby_core.request_context import RequestContext, current_caller, current_request, note_error, without_keys
 from tabby_core.threads import run_in_worker
 
 logger = logging.getLogger(__name__)
+
+
+class _Sequence(NamedTuple):
+    """One of a request's choices, ready to be submitted."""
+
+    number: int
+    parser: PrimedParser | None
+    submit: Submit
+    submission: Submission
 
 
 class Pipeline:
@@ -70,17 +79,14 @@ class Pipeline:
         request = await self.filtered(request)
         async with self._registry.using(request.model, "generate") as (model, handle):
             self.admit(model, count)
-            request, attachments = await take_attachments(request, model, self._config)
-            work = partial(self._prepare, request, attachments, model, count)
-            prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
-            self.admit(model, count)  # again, as other requests may have been admitted meanwhile
-            generations = [
-                self._open(request, prepared, parser, model, handle, stops, index)
-                for index, (parser, _) in enumerate(sequences)
-            ]
+            with model.open_jobs.reserving(count):
+                request, attachments = await take_attachments(request, model, self._config)
+                work = partial(self._prepare, request, attachments, model, count)
+                prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
+            generations = [self._open(request, prepared, sequence, model, handle, stops) for sequence in sequences]
             try:
-                for generation, (_, submit) in zip(generations, sequences, strict=True):
-                    await self._submit(submit, model, generation)
+                for generation, sequence in zip(generations, sequences, strict=True):
+                    await sequence.submission.begin(sequence.submit, generation.output)
             except BaseException as error:
                 for generation in generations:
                     generation.error = error.message if isinstance(error, ApiError) else None
@@ -95,7 +101,7 @@ class Pipeline:
 
     def _prepare(
         self, request: GenerationRequest, attachments: list[Attachment], model: Model, count: int
-    ) -> tuple[PreparedRequest, StopStrings | None, list[tuple[PrimedParser | None, Submit]]]:
+    ) -> tuple[PreparedRequest, StopStrings | None, list[_Sequence]]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
         prepared = prepare(request, model, self._config.limits, attachments)
@@ -105,13 +111,17 @@ class Pipeline:
             needs = prepared.needs
             drafters = model.drafting.drafters(prepared.prompt.text, needs.format, needs.tools, job.cache_scope, count)
             jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
-        sequences = [(PrimedParser(prepared) if prepared.chat else None, prepared.enforcer.bind(job)) for job in jobs]
+        sequences = []
+        for number, job in enumerate(jobs):
+            submission = Submission(model, self._config.limits.max_engine_silence_seconds)
+            submit = prepared.enforcer.bind(structs.replace(job, on_start=submission.note_start))
+            sequences.append(_Sequence(number, PrimedParser(prepared) if prepared.chat else None, submit, submission))
         return prepared, stops, sequences
 
     def admit(self, model: Model, count: int) -> None:
-        """Raise a 429 if the model's queue has no room for this many more jobs."""
+        """Raise a 429 if the model's queue has no room for this many more jobs of the present caller."""
         limit = self._config.limits.max_waiting_requests
-        if model.open_jobs.jobs + count > model.engine.max_batch_size + limit:
+        if not model.open_jobs.has_room(count, model.engine.max_batch_size + limit):
             raise ApiError(
                 f"'{model.name}' has {limit} requests waiting already (limits.max_waiting_requests)",
                 status=429,
@@ -151,6 +161,7 @@ class Pipeline:
             conversation_key=prepared.conversation_key,
             media=prepared.media,
             cache_scope=current_scope(),
+            caller=current_caller(),
         )
         if self._config.logging.log_prompt:
             logger.info("Prompt for %s:\n%s", model.name, without_keys(prompt.text))
@@ -162,44 +173,39 @@ class Pipeline:
         self,
         request: GenerationRequest,
         prepared: PreparedRequest,
-        parser: PrimedParser | None,
+        sequence: _Sequence,
         model: Model,
         handle: ModelHandle,
         stops: StopStrings | None,
-        index: int,
     ) -> RunningGeneration:
-        context, is_logged = current_request.get(), self.generation_log.is_on
+        context, is_logged, opened_at = current_request.get(), self.generation_log.is_on, time.monotonic()
         stop_texts = _stop_texts(request, model) if is_logged else []
 
         def on_close(finished: FinishedRequest) -> None:
             ownership.release()
             handle.release()
-            finished = self.announce(finished, context)
+            sequence.submission.close()
+            waited = min(
+                sequence.submission.started_at - opened_at, finished.seconds_to_first_token or finished.seconds
+            )
+            finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
             if is_logged:
-                self.generation_log.add(entry_maker(generation, prepared, finished, stop_texts, index, context))
+                entry = entry_maker(generation, prepared, finished, stop_texts, sequence.number, context)
+                self.generation_log.add(entry)
 
         handle.acquire()
-        generation = RunningGeneration(request, prepared, parser, model, stops, on_close, keeps_output=is_logged)
+        generation = RunningGeneration(
+            request, prepared, sequence.parser, model, stops, on_close, keeps_output=is_logged
+        )
         ownership = TaskOwnership(generation.close)
         return generation
-
-    async def _submit(self, submit: Submit, model: Model, generation: RunningGeneration) -> None:
-        seconds = self._config.limits.max_engine_silence_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                await submit(generation.output)
-        except ApiError:
-            raise
-        except TimeoutError:
-            raise silence_error(seconds) from None
-        except Exception as error:
-            logger.exception("The engine of %s failed to take a job", model.name)
-            raise EngineError(f"the engine failed: {type(error).__name__}: {error}") from error
 
     def announce(self, finished: FinishedRequest, context: RequestContext | None) -> FinishedRequest:
         """Tell the listeners, and return what they were told. `context` is the HTTP request that led to the work."""
         if context:
-            finished = structs.replace(finished, request_id=context.id, key_name=context.key_name)
+            finished = structs.replace(
+                finished, request_id=context.id, key_name=context.key_name, seconds_loading=context.seconds_loading
+            )
         for listener in self.listeners:
             try:
                 listener(finished)

@@ -1,7 +1,7 @@
 """Reports each generation, embedding or ranking that ends: to the log, to plugins, and to the generation log."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
 import msgspec
@@ -16,25 +16,40 @@ from tabby_core.request_context import RequestContext
 logger = logging.getLogger(__name__)
 
 _DOING = {"embed": "embedding", "rank": "ranking"}
+_SHORTEST_SHOWN = 0.01  # in seconds
 
 
 def log_finished(request: FinishedRequest) -> None:
     """Log the one line that each generation, embedding or ranking gets."""
-    usage, first = request.usage, request.seconds_to_first_token
-    fields = structs.asdict(request) | structs.asdict(usage) | {"event": "finished"}
+    fields = structs.asdict(request) | structs.asdict(request.usage) | {"event": "finished"}
     del fields["usage"]
+    logger.info("%s: %s", request.model, "; ".join(_summary(request)), extra=fields)
+
+
+def _summary(request: FinishedRequest) -> Iterator[str]:
+    usage, first, waited = request.usage, request.seconds_to_first_token, request.seconds_waiting
     if request.task != "generate":
         outcome = "done" if request.outcome == "stop" else request.outcome
-        summary = f"{_DOING[request.task]} {outcome} in {request.seconds:.2f} s; input {usage.prompt_tokens} tokens"
+        yield f"{_DOING[request.task]} {outcome} in {request.seconds:.2f} s"
+        yield f"input {usage.prompt_tokens} tokens"
+        if waited >= _SHORTEST_SHOWN:
+            yield f"{waited:.2f} s waiting"
     else:
         decoding = request.seconds - (first or 0)
-        summary = (
-            f"{request.outcome} in {request.seconds:.2f} s; "
+        reading = (request.seconds if first is None else first) - waited
+        yield f"{request.outcome} in {request.seconds:.2f} s"
+        yield (
             f"prompt {usage.prompt_tokens} tokens ({usage.cached_tokens} cached), "
-            f"first token {'never' if first is None else f'after {first:.2f} s'}, "
+            f"first token {'never' if first is None else f'after {first:.2f} s'} "
+            f"({waited:.2f} s waiting, {reading:.2f} s reading), "
             f"output {usage.completion_tokens} tokens at {usage.completion_tokens / decoding if decoding else 0:.1f}/s"
         )
-    logger.info("%s: %s", request.model, summary, extra=fields)
+    if request.tries > 1:
+        yield f"{request.tries} tries"
+    if request.masked_calls:
+        yield f"the mask chose a value in {request.masked_calls} of {request.calls} calls"
+    if request.seconds_loading >= _SHORTEST_SHOWN:
+        yield f"before that, {request.seconds_loading:.2f} s loading the model"
 
 
 def entry_maker(

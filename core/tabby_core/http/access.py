@@ -37,7 +37,7 @@ class AccessCheck:
                 return "public", ""
             message = "the API key is wrong" if presented else "an API key is needed, as a Bearer token or in x-api-key"
             raise ApiError(message, status=401, code="invalid_api_key")
-        context.key_id, context.key_name = key.id, key.name
+        context.key_id, context.key_name, context.key_limits = key.id, key.name, key.limits
         if needed not in ("public", "user") and key.access != "admin":
             raise ApiError("this route needs the admin key", status=403, code="admin_key_required")
         return key.access, key.id

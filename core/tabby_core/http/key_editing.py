@@ -1,4 +1,4 @@
-"""Creates api_tokens.yml, and adds and revokes its keys. The file keeps its comments, and is never half written."""
+"""Creates api_tokens.yml, and adds, limits and revokes its keys. The file keeps its comments, and is written whole."""
 
 import io
 import os
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+import msgspec
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import CommentMark
@@ -17,7 +18,8 @@ from ruamel.yaml.tokens import CommentToken
 
 from tabby_core.api import SetupError
 from tabby_core.config.yaml_file import read_yaml
-from tabby_core.http.key_file import FORMAT_VERSION, LEVELS, Key, read_keys
+from tabby_core.http.key_file import FORMAT_VERSION, LEVELS, VERSION_WITHOUT_LIMITS, Key, read_keys
+from tabby_core.request_context import KeyLimits
 
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
 _SECONDS_FOR_LOCK = 5
@@ -39,11 +41,11 @@ def create_keys_file(file: Path) -> list[Key]:
     return list(keys.values())
 
 
-def add_key(file: Path, name: str, *, is_admin: bool = False) -> Key:
+def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits | None = None) -> Key:
     if not _NAME.fullmatch(name):
         raise SetupError(f"{name!r:.80} cannot be a key's name: use up to 64 letters, digits and . _ @ -")
     level = "admin_key" if is_admin else "api_key"
-    key = Key(_new_secret(), LEVELS[level], name)
+    key = Key(_new_secret(), LEVELS[level], name, limits or KeyLimits())
     with _editing(file) as (document, keys):
         if any(other.name.lower() == name.lower() for other in keys):
             raise SetupError(f"{file} has a key named '{name}' already; revoke it first, or choose another name")
@@ -53,11 +55,20 @@ def add_key(file: Path, name: str, *, is_admin: bool = False) -> Key:
             _append(listed, key.secret)
         else:
             document[level] = _in_one_line([listed, key.secret]) if listed else key.secret
-        document[_spelling(document, "format_version")] = FORMAT_VERSION
+        document.setdefault(_spelling(document, "format_version"), VERSION_WITHOUT_LIMITS)
         if not document.get(names):
             document[names] = CommentedMap()
         document[names][name] = key.secret
+        _set_limits(document, name, key.limits)
     return key
+
+
+def limit_key(file: Path, name: str, limits: KeyLimits) -> None:
+    """Replace the limits of a named key."""
+    with _editing(file) as (document, keys):
+        if not (found := [key.name for key in keys if key.name and key.name.lower() == name.lower()]):
+            raise SetupError(f"{file} has no key with that name; `tabby-core keys list` shows them")
+        _set_limits(document, found[0], limits)
 
 
 def revoke_key(file: Path, wanted: str) -> Key:
@@ -70,7 +81,24 @@ def revoke_key(file: Path, wanted: str) -> Key:
             raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
         for level in (*LEVELS, "key_names"):
             _remove(document, _spelling(document, level), found[0].secret)
+        if sum(key.name.lower() == found[0].name.lower() for key in keys) == 1:
+            _set_limits(document, found[0].name, KeyLimits())
     return found[0]
+
+
+def _set_limits(document: CommentedMap, name: str, limits: KeyLimits) -> None:
+    section = _spelling(document, "key_limits")
+    given = CommentedMap(msgspec.to_builtins(limits))
+    given.fa.set_flow_style()
+    if given and not document.get(section):
+        document[section] = CommentedMap()
+    listed = document[section] if given else document.get(section) or CommentedMap()
+    spelled = _spelling(listed, name.lower())
+    if given:
+        listed[spelled if spelled in listed else name] = given
+        document[_spelling(document, "format_version")] = FORMAT_VERSION
+    elif spelled in listed:
+        _drop(listed, spelled)
 
 
 def _new_secret() -> str:
@@ -104,14 +132,18 @@ def _remove(document: CommentedMap, level: str, secret: str) -> None:
     if isinstance(node, CommentedSeq | CommentedMap):
         places = list(node.items() if isinstance(node, CommentedMap) else enumerate(node))
         for place in reversed([place for place, text in places if str(text).strip() == secret]):
-            if node.fa.flow_style():
-                del node[place]
-            else:
-                node[place] = _REVOKED
+            _drop(node, place)
         if level.lower() == "admin_key" and len(node) == 1 and node.fa.flow_style():
             document[level] = node[0]  # TabbyAPI takes no list here
     elif node and node.strip() == secret:
         document[level] = _in_one_line([])
+
+
+def _drop(node: CommentedSeq | CommentedMap, place: Any) -> None:
+    if node.fa.flow_style():
+        del node[place]
+    else:
+        node[place] = _REVOKED
 
 
 @contextmanager
@@ -120,7 +152,8 @@ def _editing(file: Path) -> Iterator[tuple[CommentedMap, list[Key]]]:
     with _replacing(file) as stream:
         keys, document = read_keys(file), read_yaml(file, as_text=True)
         if (version := _spelling(document, "format_version")) in document:
-            document[version] = FORMAT_VERSION
+            has_limits = document.get(_spelling(document, "key_limits"))
+            document[version] = FORMAT_VERSION if has_limits else VERSION_WITHOUT_LIMITS
         yield document, keys
         lines = _dump(document).splitlines(keepends=True)
         text = "".join(line for line in lines if _REVOKED not in line)

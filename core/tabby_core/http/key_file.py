@@ -2,20 +2,26 @@
 
 Version 1 is TabbyAPI's file, in which `api_key` and `admin_key` are each one key or a list. Version 2 adds
 `format_version` and `key_names`, which maps a name to one of those keys. A name grants nothing, so a program that knows
-only version 1 admits the same keys.
+only version 1 admits the same keys. Version 3 adds `key_limits`, which maps a name to its limits. A file gets that
+version only with its first limit, and an older tabby-core then refuses it instead of ignoring the limits.
 """
 
 import hashlib
+import logging
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from tabby_core.api import Access, SetupError
-from tabby_core.config.entries import convert
+from tabby_core.config.entries import Entry, convert, field_types
 from tabby_core.config.yaml_file import entries_of, read_yaml
+from tabby_core.request_context import KeyLimits
+
+logger = logging.getLogger(__name__)
 
 KEYS_FILE = Path("api_tokens.yml")
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+VERSION_WITHOUT_LIMITS = 2
 LEVELS: dict[str, Access] = {"api_key": "user", "admin_key": "admin"}
 
 
@@ -26,6 +32,7 @@ class Key:
     secret: str = field(repr=False)
     access: Access
     name: str = ""
+    limits: KeyLimits = field(default_factory=KeyLimits)
 
     @cached_property
     def id(self) -> str:
@@ -50,8 +57,9 @@ def read_keys(file: Path) -> list[Key]:
             raise SetupError(f"{named.origin}: key_names takes lines of the form 'NAME: KEY'")
         names = {key.strip(): str(name) for name, key in named.value.items() if key}
     listed = {level: convert(level, entries[level], tuple[str, ...]) for level in LEVELS if level in entries}
+    limits = _limits_by_name(entries["key_limits"], set(names.values())) if "key_limits" in entries else {}
     keys = [
-        Key(secret, LEVELS[level], names.get(secret, ""))
+        Key(secret, LEVELS[level], name := names.get(secret, ""), limits.get(name.lower(), KeyLimits()))
         for level, texts in listed.items()
         for secret in filter(None, map(str.strip, texts))
     ]
@@ -59,3 +67,20 @@ def read_keys(file: Path) -> list[Key]:
     if not keys and () not in listed.values():
         raise SetupError(f"{file} has neither api_key nor admin_key; delete it to get new ones")
     return keys
+
+
+def _limits_by_name(entry: Entry, names: set[str]) -> dict[str, KeyLimits]:
+    """Return the limits by the key's name in lower case."""
+    types, limits = field_types(KeyLimits), {}
+    advice = f"{entry.origin}: key_limits takes lines of the form 'NAME: {{max_requests: 4, models: [MODEL]}}'"
+    if not isinstance(entry.value, dict):
+        raise SetupError(advice)
+    for name, given in entry.value.items():
+        if not name or not isinstance(given or {}, dict) or set(given or ()) - types.keys():
+            raise SetupError(advice)
+        values = {key: Entry(value, entry.origin) for key, value in (given or {}).items() if value not in (None, "")}
+        limits[str(name).lower()] = KeyLimits(**{key: convert(key, one, types[key]) for key, one in values.items()})
+    # This is no error, because the server would then keep a key that someone has just deleted from the file.
+    if unknown := limits.keys() - {name.lower() for name in names}:
+        logger.warning("%s: %d of the names in key_limits are not in key_names", entry.origin, len(unknown))
+    return limits

@@ -1,8 +1,14 @@
-"""Keeps track of a model's open jobs, and notices when its engine has stopped answering."""
+"""Keeps track of a model's open jobs: whether there is room for more, and whether its engine still answers."""
 
+import math
 import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tabby_core.api import ApiError, EngineError, Output
+from tabby_core.models.engine_queue import EngineQueue, WatchedOutput
+from tabby_core.request_context import current_caller
 
 
 class OpenJobs:
@@ -12,24 +18,51 @@ class OpenJobs:
         self.outputs: set[Output] = set()
         self.calls = 0  # requests to embed or to rank, which have no output to watch
         self.stalled = False  # the engine fell silent, and has given nothing since
+        self.queue = EngineQueue()
         self._last_progress = time.monotonic()
         self._opened_at: dict[Output, float] = {}
+        self._places: Counter[str] = Counter()  # by caller, of the jobs that are open or are being prepared
 
     @property
     def jobs(self) -> int:
         return len(self.outputs) + self.calls
 
+    def has_room(self, count: int, capacity: int) -> bool:
+        """Return whether the present caller may add this many jobs.
+
+        A full queue still takes a caller's even share of it, if another caller has more. The busy one is then refused
+        until there is room again, and no job that was accepted is lost.
+        """
+        if self._places.total() + self.calls + count <= capacity:
+            return True
+        places = +self._places
+        own = places.pop(current_caller(), 0) + count
+        return own <= math.ceil(capacity / (len(places) + 1)) and own < max(places.values(), default=0)
+
+    @contextmanager
+    def reserving(self, count: int) -> Iterator[None]:
+        """Keep places for jobs of the present caller that have no output."""
+        caller = current_caller()
+        self._places[caller] += count
+        try:
+            yield
+        finally:
+            self._places[caller] -= count
+
     def open(self) -> Output:
         if not any(output.awaits_engine for output in self.outputs):
             self._last_progress = time.monotonic()
-        output = Output()
+        output = WatchedOutput(current_caller())
+        self._places[output.caller] += 1
         self.outputs.add(output)
         self._opened_at[output] = output.last_put
         return output
 
     def close(self, output: Output) -> None:
         self._note_progress(output)
-        self.outputs.discard(output)
+        if isinstance(output, WatchedOutput) and output in self.outputs:
+            self.outputs.remove(output)
+            self._places[output.caller] -= 1
         self._opened_at.pop(output, None)
         output.cancel()
 

@@ -37,7 +37,7 @@ class JobState:
         self.output = output
         self.tokens = array("i", job.prompt)  # the prompt, then the output
         self.prompt_length = len(job.prompt)
-        self.scope = job.cache_scope
+        self.scope, self.caller = job.cache_scope, job.caller
         self.media = job.media
         self._image_keys = [_cache_keys_of(media) for media in job.media]
         self.reason: Literal["stop", "length"] | None = "length" if job.max_tokens == 0 else None
@@ -52,6 +52,13 @@ class JobState:
         self._forced: deque[int] = deque()
         self._sent = self.prompt_length
         self._next_chunk_at = 0.0
+
+    def start(self, cached_tokens: int) -> None:
+        """Take note that the job has a slot. One that had to give up a slot before would find its own output cached."""
+        if not self.has_started:
+            self.has_started, self.output.cached_tokens = True, cached_tokens
+            if self._job.on_start:
+                self._job.on_start()
 
     def cache_keys(self, start: int = 0, end: int | None = None) -> "array[int]":
         """Return a run of the tokens as the caches know them. An image's ids are replaced by keys of its own."""

@@ -43,6 +43,7 @@ class SteppingEngine(Engine):
     samplers = SAMPLERS
     takes_controller = True
     gives_logprobs = True
+    takes_turns = True
     context_length: int
     vocab_size: int
 
@@ -175,6 +176,7 @@ class SteppingEngine(Engine):
         except BaseException:
             runner.close()
             raise
+        self.process_id = getattr(runner, "pid", None)
         self.takes_drafter = runner.max_logit_rows > 1
         self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
         self.vocab_size, self.device, self.media_types = runner.vocab_size, runner.device, runner.media_types

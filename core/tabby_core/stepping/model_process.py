@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tabby_core.api import ApiError, EngineError, Progress, SetupError
+from tabby_core.api import ApiError, EngineError, ModelSource, Progress, SetupError
 from tabby_core.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
 from tabby_core.stepping.runner import RunnerLostError
 
@@ -25,10 +25,16 @@ class ModelProcess:
     """The process of the model that `load(*arguments, progress)` makes. The arguments must be picklable.
 
     The thread that makes it also calls it, and must outlive it. `shared_files` are descriptors that the child inherits.
+    `name` is what `ps` and `top` show, and is taken from the model's path by default.
     """
 
     def __init__(
-        self, load: Loader, arguments: Sequence[object], progress: Progress, shared_files: Sequence[int] = ()
+        self,
+        load: Loader,
+        arguments: Sequence[object],
+        progress: Progress,
+        shared_files: Sequence[int] = (),
+        name: str = "",
     ) -> None:
         self._progress = progress
         self._ending = "was closed"
@@ -36,7 +42,7 @@ class ModelProcess:
         self._child: ChildProcess | None = child
         self.pid = child.pid
         try:
-            self.call(load, arguments, _log_levels())
+            self.call(load, arguments, _log_levels(), name or process_name(arguments))
         except BaseException as error:
             self.close()
             if isinstance(error, RunnerLostError):
@@ -99,6 +105,16 @@ def call_loader(load: Loader, arguments: Sequence[object], progress: Progress) -
     return (pkgutil.resolve_name(load) if isinstance(load, str) else load)(*arguments, progress)
 
 
+def process_name(arguments: Sequence[object]) -> str:
+    """Return a name for the model that a loader's arguments point to."""
+    for argument in arguments:
+        if isinstance(path := argument.folder if isinstance(argument, ModelSource) else argument, Path):
+            # In the hub's cache, a model's files are in models--OWNER--NAME/snapshots/COMMIT.
+            is_snapshot = path.parent.name == "snapshots"
+            return path.parent.parent.name.rpartition("--")[2] if is_snapshot else path.name
+    return "tabby-model"
+
+
 class _LogForwarder(logging.Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -116,7 +132,9 @@ def _log_levels() -> dict[str, int]:
 def _serve(channel: Channel) -> None:
     """Run in the child: load the model, and then answer calls until the server goes."""
     die_with_parent_thread()
-    load, arguments, levels = channel.receive()
+    load, arguments, levels, process = channel.receive()
+    with suppress(OSError):  # only Linux has this file, which keeps 15 bytes
+        Path("/proc/self/comm").write_text(process)
     logging.root.addHandler(_LogForwarder(channel))
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)

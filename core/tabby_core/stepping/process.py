@@ -16,7 +16,7 @@ from typing import Any, cast
 import numpy as np
 
 from tabby_core.api import Attachment, Draft, Progress
-from tabby_core.stepping.model_process import ModelProcess, call_loader
+from tabby_core.stepping.model_process import ModelProcess, call_loader, process_name
 from tabby_core.stepping.runner import Feed, Logits, Runner
 
 _ATTRIBUTES = tuple(Runner.__annotations__)
@@ -33,7 +33,8 @@ class ProcessRunner(Runner):
         with (
             os.fdopen(os.memfd_create("logits"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file
         ):
-            self._process = ModelProcess(_SharingRunner, (load, arguments, file.fileno()), progress, [file.fileno()])
+            shared, name = file.fileno(), process_name(arguments)
+            self._process = ModelProcess(_SharingRunner, (load, arguments, shared), progress, [shared], name)
             self._call = self._process.call
             try:
                 vars(self).update(self._call("attributes"))

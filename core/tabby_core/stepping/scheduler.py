@@ -1,8 +1,9 @@
 """Decides what each forward pass holds. This module has no threads and no model, and `step` is all that happens.
 
 Every pass has one token of each sequence that is decoding, and a bounded chunk of the prompts, shared evenly. No room
-is reserved for output that may never come. When the cache fills, the newest sequence waits, and is computed again.
-A pass without prompts may also verify drafted tokens, which `speculation` chooses.
+is reserved for output that may never come. When the cache fills, the newest sequence of the busiest caller pauses, and
+is computed again. It also pauses to let in a caller who has two fewer running, since callers take turns. A pass without
+prompts may also verify drafted tokens, which `speculation` chooses.
 """
 
 import logging
@@ -19,6 +20,7 @@ from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache, common_prefix
 from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
 from tabby_core.stepping.speculation import Speculation
+from tabby_core.stepping.turns import TurnOrder, newest_of_busiest
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class ScheduledJob:
 
     def __init__(self, decoding: JobState, slot: CacheSlot, checkpoints: list[int]) -> None:
         self.decoding = decoding
+        self.caller = decoding.caller
         self.slot = slot
         self.checkpoints = checkpoints  # lengths at which to keep a copy, ascending
         self.in_prefill = True
@@ -70,6 +73,7 @@ class Scheduler:
         self.failures_in_a_row = 0  # jobs that the model failed since its last good pass
         self._runner = runner
         self._sizes = runner.sizes
+        self._turns = TurnOrder()
         self._speculation = Speculation(runner) if runner.max_logit_rows > 1 else None
 
     def step(self) -> None:
@@ -94,24 +98,33 @@ class Scheduler:
             self.waiting = deque(decoding for decoding in self.waiting if not decoding.output.cancelled)
 
     def _admit(self) -> None:
-        index = 0
-        while index < min(len(self.waiting), self._sizes.batch) and len(self.running) < self._sizes.batch:
-            decoding = self.waiting[index]
-            keys = decoding.cache_keys()
-            if not decoding.has_searched_disk:
-                decoding.has_searched_disk = True
-                self.cache.restore_for(keys, decoding.scope)
-            match = self.cache.match(keys, decoding.scope)
-            if (whole := decoding.outside_images(match.length)) < match.length:
-                match = self.cache.match(keys[: whole + 1], decoding.scope)
-            if self._gains_by_waiting(decoding, match):
-                index += 1
-                continue
-            promised = sum(running.pending + HEADROOM for running in self.running)
-            if self.cache.busy_room(match) + promised + len(decoding.tokens) - match.length > self._sizes.cache:
+        for decoding in self._turns.first(self._sizes.batch, self.waiting, self.running) if self.waiting else ():
+            is_full = len(self.running) >= self._sizes.batch
+            if is_full and not newest_of_busiest(self.running, in_favour_of=decoding.caller):
                 return
-            del self.waiting[index]
+            match = self._match(decoding)
+            if self._gains_by_waiting(decoding, match):
+                continue
+            while not self._fits(decoding, match):
+                if not (other := newest_of_busiest(self.running, in_favour_of=decoding.caller)):
+                    return
+                self._pause(other)
+            self.waiting.remove(decoding)
             self._start(decoding, match)
+
+    def _match(self, decoding: JobState) -> Match:
+        keys = decoding.cache_keys()
+        if not decoding.has_searched_disk:
+            decoding.has_searched_disk = True
+            self.cache.restore_for(keys, decoding.scope)
+        match = self.cache.match(keys, decoding.scope)
+        whole = decoding.outside_images(match.length)
+        return self.cache.match(keys[: whole + 1], decoding.scope) if whole < match.length else match
+
+    def _fits(self, decoding: JobState, match: Match) -> bool:
+        promised = sum(running.pending + HEADROOM for running in self.running)
+        needed = self.cache.busy_room(match) + promised + len(decoding.tokens) - match.length
+        return len(self.running) < self._sizes.batch and needed <= self._sizes.cache
 
     def _gains_by_waiting(self, decoding: JobState, match: Match) -> bool:
         """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn."""
@@ -132,8 +145,8 @@ class Scheduler:
         except Exception as error:
             decoding.end(_as_api_error(error))
             return
-        if not decoding.has_started:  # one that had to give up its slot would find its own output cached
-            decoding.has_started, decoding.output.cached_tokens = True, match.length
+        decoding.start(match.length)
+        self._turns.note_start(decoding.caller)
         # The next prompt is likely to part from this one near its end, or where this one parted from an earlier one.
         forks = {decoding.prompt_length - LOOSE_END, min(match.seen, decoding.prompt_length - LOOSE_END)}
         checkpoints = sorted(
@@ -144,10 +157,9 @@ class Scheduler:
     def _run(self, group: list[ScheduledJob]) -> None:
         feeds = self._plan(group)
         while not self.cache.make_room(sum(len(feed.tokens) for feed in feeds.values())):
-            newest = self.running[-1]
-            self._retire(newest)
-            if not newest.decoding.has_ended:
-                self.waiting.appendleft(newest.decoding)
+            newest = newest_of_busiest(self.running)
+            assert newest
+            self._pause(newest)
             feeds.pop(newest, None)
         if not feeds:
             return
@@ -250,6 +262,12 @@ class Scheduler:
     def _fail(self, running: ScheduledJob, error: Exception) -> None:
         self._retire(running)
         running.decoding.end(_as_api_error(error))
+
+    def _pause(self, running: ScheduledJob) -> None:
+        """Send a job back to the head of the queue. It will go on from whatever is left of its slot by then."""
+        self._retire(running)
+        if not running.decoding.has_ended:
+            self.waiting.appendleft(running.decoding)
 
     def _retire(self, running: ScheduledJob) -> None:
         self.running.remove(running)

@@ -13,13 +13,22 @@ from tabby_core.api import ModelInfo, Response
 from tabby_plugins.metrics.totals import BOUNDS, DurationHistogram, InputTotals, ModelTotals, RequestTotals
 
 _OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error")
-_TOKENS = {
+_COUNTS = {
     "prompt_tokens": "Tokens in prompts, cached ones included.",
     "cached_tokens": "Tokens in prompts that were found in the cache.",
     "completion_tokens": "Tokens generated, reasoning included.",
     "reasoning_tokens": "Tokens of reasoning generated.",
     "drafted_tokens": "Tokens that speculative decoding drafted and the model verified.",
     "accepted_tokens": "Drafted tokens that were right.",
+    "further_tries": "Times that a reply was written again, because a call in it was wrong.",
+    "masked_calls": "Tool calls in which the schema's mask chose a value.",
+}
+_DURATIONS = {
+    "request": ("whole", "From queueing to the end."),
+    "first_token": ("to_first_token", "From queueing to a token."),
+    "loading": ("loading", "Waiting for the model to load, before queueing."),
+    "waiting": ("waiting", "From queueing to the start of work."),
+    "reading": ("reading", "From the start of work to a token, which is the reading of the prompt."),
 }
 _OF_KEYS = {
     "requests": "Generations, embeddings and rankings that a named key asked for.",
@@ -65,19 +74,18 @@ class MetricsCollector(Collector):
             for (format_, result), count in totals.calls.items():
                 calls.add_metric([model, format_, result], count)
         yield from (requests, calls)
-        for name, meaning in _TOKENS.items():
-            tokens = CounterMetricFamily(f"tabby_{name}", meaning, labels=["model"])
+        for name, meaning in _COUNTS.items():
+            family = CounterMetricFamily(f"tabby_{name}", meaning, labels=["model"])
             for model, totals in self._totals.items():
-                tokens.add_metric([model], getattr(totals, name))
-            yield tokens
+                family.add_metric([model], getattr(totals, name))
+            yield family
 
     def _histograms(self) -> Iterator[Metric]:
-        whole = HistogramMetricFamily("tabby_request_seconds", "From queueing to the end.", labels=["model"])
-        first = HistogramMetricFamily("tabby_first_token_seconds", "From queueing to a token.", labels=["model"])
-        for model, totals in self._totals.items():
-            for family, durations in ((whole, totals.whole), (first, totals.to_first_token)):
-                _add_histogram(family, [model], durations)
-        yield from (whole, first)
+        for name, (field, meaning) in _DURATIONS.items():
+            family = HistogramMetricFamily(f"tabby_{name}_seconds", meaning, labels=["model"])
+            for model, totals in self._totals.items():
+                _add_histogram(family, [model], getattr(totals, field))
+            yield family
 
     def _of_embeddings(self) -> Iterator[Metric]:
         labels = ["model", "task"]

@@ -33,9 +33,14 @@ class ModelTotals:
     reasoning_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    further_tries: int = 0
+    masked_calls: int = 0
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # by format and result
     whole: DurationHistogram = field(default_factory=DurationHistogram)
     to_first_token: DurationHistogram = field(default_factory=DurationHistogram)
+    loading: DurationHistogram = field(default_factory=DurationHistogram)
+    waiting: DurationHistogram = field(default_factory=DurationHistogram)
+    reading: DurationHistogram = field(default_factory=DurationHistogram)
 
 
 @dataclass
@@ -87,9 +92,14 @@ class RequestTotals:
         totals.reasoning_tokens += usage.reasoning_tokens
         totals.drafted_tokens += usage.drafted_tokens
         totals.accepted_tokens += usage.accepted_tokens
+        totals.further_tries += request.tries - 1
+        totals.masked_calls += request.masked_calls
         totals.whole.add(request.seconds)
+        totals.loading.add(request.seconds_loading)
+        totals.waiting.add(request.seconds_waiting)
         if request.seconds_to_first_token is not None:
             totals.to_first_token.add(request.seconds_to_first_token)
+            totals.reading.add(request.seconds_to_first_token - request.seconds_waiting)
         if request.tool_format:
             totals.calls[request.tool_format, "parsed"] += request.calls
             totals.calls[request.tool_format, "malformed"] += request.malformed_calls

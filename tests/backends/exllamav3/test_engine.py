@@ -234,3 +234,18 @@ def test_closing_frees_the_weights_and_refuses_more_jobs(library, tiny):
         driver.wait(driver.close())
         assert all(module.device is None for module in driver.engine._model.model.modules)
         assert driver.run(job(driver)).end.status == 503
+
+
+def test_callers_take_turns(library, tiny):
+    async def scenario():
+        outputs = [Output() for _ in names]
+        with LIBRARY_LOCK:  # so that all are queued before the second step
+            for name, output in zip(names, outputs, strict=True):
+                asked = job(driver, max_tokens=4, caller=name[0], on_start=lambda name=name: started.append(name))
+                await driver.engine.submit(asked, output)
+        await asyncio.gather(*map(collect, outputs))
+
+    names, started = ["a1", "a2", "a3", "a4", "b1", "b2"], []
+    with load(tiny, max_batch_size=1) as driver:
+        driver.wait(scenario())
+    assert started == ["a1", "b1", "a2", "b2", "a3", "a4"]

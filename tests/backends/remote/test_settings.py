@@ -53,3 +53,12 @@ def test_a_key_that_is_no_header_is_refused(key):
 def test_the_entry_module_leaves_the_client_unloaded():
     code = "import sys, tabby_backends.remote; sys.exit('tabby_backends.remote.connection' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("owner", "configured", "expected"), [("vllm", None, None), ("vllm", 64, 64), ("llamacpp", None, 3)]
+)
+async def test_the_core_learns_how_many_jobs_the_engine_runs_at_once(replay, load, owner, configured, expected):
+    replay.routes["/props"] = {"total_slots": 3}
+    engine = await load({"owned_by": owner}, max_batch_size=configured)
+    assert (engine.max_batch_size if engine.has_fixed_batch else None) == expected

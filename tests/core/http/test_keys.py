@@ -13,6 +13,7 @@ from tabby_core.api import SetupError
 from tabby_core.cli import commands
 from tabby_core.http import key_editing
 from tabby_core.http.key_file import read_keys
+from tabby_core.request_context import KeyLimits
 from tests.support.client import served
 
 FILE = Path("api_tokens.yml")
@@ -74,6 +75,43 @@ def test_a_reader_of_the_first_version_finds_the_same_keys():
     assert (document["api_key"][1], type(document["admin_key"]), document["format_version"]) == (ann, str, 2)
 
 
+def limits():
+    return {key.name: key.limits for key in read_keys(FILE) if key.limits != KeyLimits()}
+
+
+def test_the_second_version_of_the_file_opens_whole():
+    FILE.write_text("api_key: [ka, kb]\nadmin_key: kc\nformat_version: 2\nkey_names:\n  ann: kb\n")
+    assert (held(), limits()) == ({("ka", "user", ""), ("kb", "user", "ann"), ("kc", "admin", "")}, {})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_limits_are_set_replaced_and_revoked_with_their_key(layout):
+    FILE.write_bytes(LAYOUTS[layout].encode())
+    keys("add", "Ann", "--max-requests", "2", "--model", "small", "--model", "1.5")
+    keys("add", "007")
+    keys("limit", "007", "--max-requests", "9")
+    assert limits() == {"Ann": KeyLimits(2, ("small", "1.5")), "007": KeyLimits(9)}
+    assert YAML(typ="safe").load(FILE)["format_version"] == 3
+    assert "at most 2 requests at once; only the models: small, 1.5" in keys("list")
+    assert {"max_requests": 9}.items() <= json.loads(keys("list", "--json"))[-2].items()
+    keys("limit", "ann", "--model", "large")
+    keys("revoke", "007")
+    keys("add", "007")
+    assert limits() == {"Ann": KeyLimits(None, ("large",))}
+    keys("limit", "ANN")
+    assert limits() == {}
+    assert [word for word in ("head", "laptop", "between", "foot") if f"# {word}" not in FILE.read_text()] == []
+
+
+def test_limits_in_block_style_can_be_edited_and_those_of_no_key_are_reported(caplog):
+    own = "  ann:\n    max_requests: 3\n    models:\n      - small\n  bob:\n    models: large\n"
+    FILE.write_text(f"api_key: ka\nkey_names: {{ann: ka}}\nkey_limits:\n{own}")
+    assert limits() == {"ann": KeyLimits(3, ("small",))}
+    assert "1 of the names in key_limits are not in key_names" in caplog.text
+    keys("limit", "ann")
+    assert (limits(), "bob" in FILE.read_text()) == ({}, True)
+
+
 def test_the_list_shows_no_whole_key():
     FILE.write_text("api_key: short\nadmin_key: also-quite-short\n")
     ann = keys("add", "ann")
@@ -106,8 +144,12 @@ def test_a_running_server_follows_even_when_the_last_key_goes():
         ("api_key: a\nkey_names: {ann: a}", ["add", "ANN"], "named 'ANN' already"),
         ("api_key: a", ["add", "two\nlines"], "cannot be a key's name"),
         ("api_key: a", ["revoke", "secret"], "no key with that name or id"),
-        ("api_key: a\nformat_version: 3", ["add", "ann"], "line 2: this file is from a newer"),
+        ("api_key: a\nformat_version: 4", ["add", "ann"], "line 2: this file is from a newer"),
         ("api_key: a\nkey_names: [secret]", ["list"], "line 2: key_names takes"),
+        ("api_key: a\nkey_limits: [secret]", ["list"], "line 2: key_limits takes"),
+        ("api_key: a\nkey_limits: {ann: {model: [b]}}", ["list"], "line 2: key_limits takes"),
+        ("api_key: a\nkey_limits: {ann: {max_requests: 0}}", ["list"], "line 2: max_requests cannot be"),
+        ("api_key: a", ["limit", "secret"], "no key with that name"),
         ("api_key: [", ["add", "ann"], "not valid YAML"),
     ],
 )

@@ -36,6 +36,11 @@ def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process name itself")
+def test_each_child_has_its_model_s_name(client):
+    assert [psutil.Process(client.pid(name)).name() for name in "ab"] == ["a", "b"]
+
+
 def test_a_kill_in_mid_stream_fails_only_that_models_requests_and_the_next_is_served(client, caplog):
     with (
         client.stream("POST", "/v1/completions", json=ENDLESS | {"model": "a"}) as doomed,

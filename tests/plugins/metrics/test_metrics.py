@@ -104,6 +104,17 @@ def test_a_bucket_holds_all_up_to_its_bound_even_of_a_model_that_is_gone():
     assert samples[("tabby_request_seconds_sum",)] == 9001.25
 
 
+def test_waits_tries_and_masked_calls_have_series_of_their_own():
+    request_totals = RequestTotals()
+    fields = {"model": NAME, "tool_format": None, "outcome": "stop", "usage": Usage(), "calls": 2, "malformed_calls": 0}
+    times = {"seconds": 9, "seconds_to_first_token": 7, "seconds_waiting": 5, "seconds_loading": 30}
+    request_totals.add(FinishedRequest(**fields, **times, tries=2, masked_calls=2))
+    request_totals.add(FinishedRequest(**fields, seconds=1, seconds_to_first_token=1))
+    samples = samples_in(MetricsCollector(request_totals, []).response("").body.decode())
+    assert [samples[(f"tabby_{name}_seconds_sum",)] for name in ("loading", "waiting", "reading")] == [30, 5, 3]
+    assert (samples[("tabby_further_tries_total",)], samples[("tabby_masked_calls_total",)]) == (1, 2)
+
+
 def test_a_named_key_has_totals_of_its_own(client, backend):
     backend.script = "Hello there."
     usage = client.post("/v1/chat/completions", json=CHAT, headers=key_of("ann")).json()["usage"]

@@ -1,0 +1,72 @@
+"""Gives one sequence to its engine when its turn has come, and notes when the work on it began."""
+
+import asyncio
+import logging
+import math
+import time
+from functools import partial
+
+from tabby_core.api import ApiError, EngineError, Output
+from tabby_core.generation.enforce import Submit
+from tabby_core.models.engine_queue import Ticket, WatchedOutput
+from tabby_core.models.model import Model
+from tabby_core.models.open_jobs import silence_error
+
+logger = logging.getLogger(__name__)
+
+
+class Submission:
+    """The way of one sequence into its engine. It is made on a worker thread, and then used on the event loop."""
+
+    def __init__(self, model: Model, silence_seconds: float) -> None:
+        self.started_at = math.inf  # when the engine began to work on it
+        self._model = model
+        self._silence_seconds = silence_seconds
+        self._ticket: Ticket | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def note_start(self) -> None:
+        """This is `Job.on_start`, so any thread may call it. The later jobs of a reply change nothing."""
+        self.started_at = min(self.started_at, time.monotonic())
+
+    async def begin(self, submit: Submit, output: Output) -> None:
+        """Submit now, and raise the engine's refusal. Or, if the job must wait, return and send a refusal to `output`.
+
+        It must not wait here, because the earlier choices of the request could then not be read, and would never end.
+        """
+        engine, queue = self._model.engine, self._model.open_jobs.queue
+        if not engine.takes_turns:
+            assert isinstance(output, WatchedOutput)
+            self._ticket = ticket = queue.join(output.caller, engine)
+            output.on_first, output.on_last = partial(queue.note_start, ticket), partial(queue.leave, ticket)
+            if not ticket.turn.done():
+                self._task = asyncio.create_task(self._submit_in_turn(ticket, submit, output))
+                return
+            self.note_start()
+        await self._submit(submit, output)
+
+    def close(self) -> None:
+        if self._ticket:
+            self._model.open_jobs.queue.leave(self._ticket)
+        if self._task:
+            self._task.cancel()
+
+    async def _submit_in_turn(self, ticket: Ticket, submit: Submit, output: Output) -> None:
+        await ticket.turn
+        self.note_start()
+        try:
+            await self._submit(submit, output)
+        except ApiError as error:
+            output.put(error)
+
+    async def _submit(self, submit: Submit, output: Output) -> None:
+        try:
+            async with asyncio.timeout(self._silence_seconds):
+                await submit(output)
+        except ApiError:
+            raise
+        except TimeoutError:
+            raise silence_error(self._silence_seconds) from None
+        except Exception as error:
+            logger.exception("The engine of %s failed to take a job", self._model.name)
+            raise EngineError(f"the engine failed: {type(error).__name__}: {error}") from error

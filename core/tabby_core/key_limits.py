@@ -1,0 +1,92 @@
+"""Holds each request to the limits of its key: the models that it may use, and how many requests it may have at once.
+
+Every service reaches a model through `ModelRegistry`, so the limits are checked there, before anything is loaded.
+"""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from tabby_core.api import ApiError, ModelInfo, Task
+from tabby_core.config.layers import Configuration
+from tabby_core.generation.pipeline import Pipeline
+from tabby_core.model_services import ServerModels
+from tabby_core.models.handle import ModelHandle
+from tabby_core.models.model import Model
+from tabby_core.models.registry import ModelRegistry
+from tabby_core.plugins import Plugins
+from tabby_core.request_context import KeyLimits, RequestContext, open_request
+
+
+class LimitedRegistry(ModelRegistry):
+    """A registry that follows the limits of the present request's key, and notes how long it waits for a load."""
+
+    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+        super().__init__(config, plugins)
+        self._users: dict[str, set[RequestContext]] = {}  # by the id of each key that has a limit
+
+    def may_use(self, model: str) -> bool:
+        allowed = _limits().models
+        return allowed is None or model in map(self.router.match, allowed)
+
+    async def describe(self, name: str, task: Task | None = None) -> ModelInfo:
+        return await super().describe(await self._allowed_name(name, task), task)
+
+    async def describe_all(self) -> list[ModelInfo]:
+        return [model for model in await super().describe_all() if self.may_use(model.name)]
+
+    @asynccontextmanager
+    async def using(self, name: str, task: Task | None = None) -> AsyncIterator[tuple[Model, ModelHandle]]:
+        name, context = await self._allowed_name(name, task), open_request()
+        if context:
+            self._count(context)
+        asked_at = time.monotonic()
+        async with super().using(name, task) as (model, handle):
+            if context:
+                context.seconds_loading += time.monotonic() - asked_at
+            yield model, handle
+
+    async def _allowed_name(self, name: str, task: Task | None) -> str:
+        """Return the name to ask for. For a key with a list of models, the empty name means the first of those."""
+        if (allowed := _limits().models) is None:
+            return name
+        if not name:
+            for model in await self.describe_all():
+                if (task or "generate") in model.capabilities:
+                    return model.name
+        reached = await self.router.resolve(name, task)
+        if not self.may_use(reached):
+            message = f"this key may not use '{reached}'; its models are: {', '.join(allowed) or 'none'}"
+            raise ApiError(message, status=403, code="model_not_allowed", param="model")
+        return reached
+
+    def _count(self, context: RequestContext) -> None:
+        """Count an HTTP request from its first use of a model until its response has ended."""
+        limit = context.key_limits.max_requests or self._config.limits.max_requests_per_key
+        if limit is None or not context.key_id:
+            return
+        users = self._users[context.key_id] = {user for user in self._users.get(context.key_id, ()) if user.is_open}
+        if context not in users and len(users) >= limit:
+            origin = "its max_requests" if context.key_limits.max_requests else "limits.max_requests_per_key"
+            message = f"this key may have {limit} requests at once ({origin}): wait for one to end"
+            raise ApiError(message, status=429, code="too_many_requests")
+        users.add(context)
+
+
+class LimitedModels(ServerModels):
+    """The services for models, whose lists leave out the models that the present request's key may not use."""
+
+    def __init__(self, registry: LimitedRegistry, pipeline: Pipeline, config: Configuration, plugins: Plugins) -> None:
+        super().__init__(registry, pipeline, config, plugins)
+        self._may_use = registry.may_use
+
+    def loaded(self) -> list[ModelInfo]:
+        return [model for model in super().loaded() if self._may_use(model.name)]
+
+    def served(self) -> dict[str, int | None]:
+        return {name: length for name, length in super().served().items() if self._may_use(name)}
+
+
+def _limits() -> KeyLimits:
+    context = open_request()
+    return context.key_limits if context else KeyLimits()
