@@ -12,26 +12,28 @@ import pytest
 
 from tests.backends.exllamav3.models import write_random_llama
 from tests.backends.exllamav3.stand_in import standing_in
-from tests.support.client import function_tool, served
+from tests.support.client import function_tool
 from tests.support.conversations import agent_tools
 from tests.support.models import model_folder
 from tests.support.process import serve_process
 from tests.support.raw_http import exchange
 from tests.support.replay_engine import Script, replay_process
 from tests.support.scripted_server import SCRIPTED_SERVER
+from tests.support.team import KEYS, key_of, team_server
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.soak
 
 
 async def with_leavers(url, count, body_of, longest, at_once=50):
-    """A third of the clients leave at a random moment. Returns the others' answers, by number."""
+    """The clients have three keys, and a third of them leave at a random moment. Returns the others' answers."""
     generator, slots, answers = random.Random(count), asyncio.Semaphore(at_once), {}
 
     async def one(number):
         async with slots:
             leave_after = generator.uniform(0, longest) if number % 3 == 0 else None
-            answers[number] = await exchange(url, body_of(number), leave_after)
+            key = f"key-of-{generator.choice(['ann', 'ann', 'ann', 'bob', 'cy'])}"
+            answers[number] = await exchange(url, body_of(number), leave_after, key)
 
     await asyncio.gather(*map(one, range(count)))
     assert sum(answer is None for answer in answers.values()) > count / 10
@@ -53,17 +55,20 @@ async def test_after_ten_thousand_requests_all_is_as_it_was(tmp_path):
     folder = model_folder(tmp_path)
     with replay_process() as engine:
         models = [
-            {"model_name": folder, "alias": "remote", "remote_url": engine.url},
+            {"model_name": folder, "alias": "remote", "remote_url": engine.url, "max_batch_size": 16},
             {"model_name": folder, "alias": "scripted", "backend": "scripted"},
         ]
-        with serve_process({"models": models}, program=SCRIPTED_SERVER) as server:
+        config = {"models": models, "network": {"disable_auth": False}, "limits": {"max_requests_per_key": 200}}
+        with serve_process(config, program=SCRIPTED_SERVER) as server:
+            (server.folder / "api_tokens.yml").write_text(KEYS)
             process = psutil.Process(server.process.pid)
 
             def census():
                 time.sleep(2)
                 # The least of a few, since the remote backend opens a connection to ask for its engine's health.
                 counts = [
-                    httpx.get(server.url + "/census").json() | {"sockets": len(process.net_connections())}
+                    httpx.get(server.url + "/census", headers=key_of("admin")).json()
+                    | {"sockets": len(process.net_connections())}
                     for _ in range(5)
                 ]
                 return {key: min(count[key] for count in counts) for key in counts[0]} | {
@@ -92,7 +97,7 @@ async def test_exllamav3_gets_all_its_cache_pages_back(tmp_path, monkeypatch):
             exllamav3.Generator, "__init__", lambda self, *a, **k: generators.append(self) or init(self, *a, **k)
         )
         model = {"model_name": write_random_llama(tmp_path / "tiny"), "backend": "exllamav3", "warmup": False}
-        with served({"model": model}) as client:
+        with team_server(tmp_path, {"model": model}) as client:
             answers = await with_leavers(
                 client.server.url, 600, lambda number: chat(f"Number {number}.", max_tokens=8), 0.5, at_once=12
             )

@@ -1,9 +1,7 @@
 """A server that several named keys share, and a model without weights on the real step loop."""
 
-import socket
 import threading
 from contextlib import chdir, contextmanager
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from tabby_core.stepping.engine import SteppingEngine
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.settings import Sizes, SteppingSettings
 from tests.support.client import served
-from tests.support.raw_http import request_bytes
+from tests.support.raw_http import send_request
 
 KEYS = """
 api_key: [key-of-nobody, key-of-ann, key-of-bob, key-of-cy]
@@ -27,10 +25,7 @@ def key_of(who):
 
 def send_as(who, url, body, path="/v1/chat/completions"):
     """Send a request on a bare socket, and return the socket without reading from it."""
-    address = urlsplit(url)
-    connection = socket.create_connection((address.hostname, address.port))
-    connection.sendall(request_bytes(body, path).replace(b"\r\n", b"\r\nx-api-key: key-of-%b\r\n" % who.encode(), 1))
-    return connection
+    return send_request(url, body, path, key=f"key-of-{who}")
 
 
 @contextmanager
@@ -47,6 +42,7 @@ class CountingRunner(Runner):
     """It always writes one token, counts what it reads, and waits in a pass while `may_run` is clear."""
 
     vocab_size, device, rewinds, media_types = 49152, "cpu", True, IMAGE_TYPES
+    can_save = True
 
     def __init__(self, batch):
         self.sizes = Sizes(context=4096, cache=16384, chunk=256, batch=batch)
@@ -67,6 +63,12 @@ class CountingRunner(Runner):
         self.images_measured += 1
         return [1] * 64
 
+    def save(self, slot):
+        return b"state"
+
+    def restore(self, slot, state):
+        pass
+
     def truncate(self, slot, length):
         pass
 
@@ -85,7 +87,7 @@ class CountingBackend(Backend):
 
     def load(self, source, facts, settings, progress):
         self.runner = CountingRunner(settings.max_batch_size)
-        return SteppingEngine(lambda: self.runner)
+        return SteppingEngine.configured(lambda: self.runner, settings)
 
     @hookimpl
     def tabby_backends(self):

@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -44,6 +44,8 @@ class ExLlamaV3Engine(Engine):
         thread that started them. So the thread that loads must live as long as the model does.
         """
         self._inbox: SimpleQueue[JobAdapter | None] = SimpleQueue()  # None only wakes the thread.
+        # A job with images waits for the library's lock, so it must not take a thread that other models need.
+        self._image_threads = ThreadPoolExecutor(2, thread_name_prefix="exllamav3 images")
         self._closed = False
         self._fault: str | None = None
         self._step_started: float | None = None
@@ -65,7 +67,8 @@ class ExLlamaV3Engine(Engine):
 
     async def submit(self, job: Job, output: Output) -> None:
         # A worker builds the adapter, because that reads the whole prompt, and for some samplers the whole vocabulary.
-        adapter = await asyncio.to_thread(JobAdapter, job, output, self._model)
+        threads = self._image_threads if job.media else None
+        adapter = await asyncio.get_running_loop().run_in_executor(threads, JobAdapter, job, output, self._model)
         if self._closed:
             raise _unloaded()
         self._inbox.put(adapter)

@@ -18,7 +18,7 @@ _PROMPT = re.compile(
 _ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}\b(:\d+)?|\[[\da-fA-F:]+\]:\d+|\b[a-zA-Z][\w.-]*:\d{2,5}\b")
 _TOKEN_IDS_REFUSED = (
     "The router in front of the remote engine does not take token ids. Use vllm-router instead. Or remove "
-    "tokenizer.json from the model's folder to send text, in which a user's control tokens are not escaped."
+    "tokenizer.json from the model's folder to send text, in which a user's control tokens get a zero-width space."
 )
 _BLAMES_OUTPUT = re.compile(r"max_tokens|output tokens|the completion")
 

@@ -4,9 +4,11 @@ llama-server reads no WebP, ignores a photo's orientation, shows what lies under
 image that is a mere line. So any file but a plain PNG or JPEG of an ordinary shape is written anew.
 """
 
+import asyncio
 import base64
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from cachetools import LRUCache, cached
@@ -16,6 +18,7 @@ from tabby_core.api import Attachment
 
 _CACHED_BYTES = 64 * 2**20  # a client sends all its images again with each turn
 _LONGEST_SIDE, _WIDEST_RATIO = 8192, 50
+_DECODERS = ThreadPoolExecutor(2, thread_name_prefix="convert")  # few, because a decoded image is large
 
 
 class ImageFile(NamedTuple):
@@ -30,6 +33,10 @@ class ImageFile(NamedTuple):
         return f"data:{self.media_type};base64,{self.data}"
 
 
+async def read_image_file(attachment: Attachment) -> ImageFile:
+    return await asyncio.get_running_loop().run_in_executor(_DECODERS, image_file, attachment)
+
+
 @cached(
     LRUCache(_CACHED_BYTES, lambda file: len(file.data)),
     key=Attachment.digest,
@@ -39,11 +46,17 @@ def image_file(attachment: Attachment) -> ImageFile:
     """This blocks."""
     with Image.open(io.BytesIO(attachment.data)) as given:
         is_plain = given.format in ("PNG", "JPEG") and given.mode == "RGB" and "transparency" not in given.info
-        is_upright = given.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        if is_plain and is_upright and min(given.size) * _WIDEST_RATIO >= max(given.size):
+        if is_plain and _is_upright(given) and min(given.size) * _WIDEST_RATIO >= max(given.size):
             return ImageFile(f"image/{given.format}".lower(), base64.b64encode(attachment.data).decode())
     image, file = attachment.image(), io.BytesIO()
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     least = max(image.size) // _WIDEST_RATIO
     image.resize((max(image.width, least), max(image.height, least))).save(file, "PNG", compress_level=1)
     return ImageFile("image/png", base64.b64encode(file.getvalue()).decode())
+
+
+def _is_upright(image: Image.Image) -> bool:
+    try:
+        return bool(image.getexif().get(ExifTags.Base.Orientation, 1) == 1)
+    except Exception:  # The EXIF is broken, and the engine might fail on it too.
+        return False

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 from msgspec import Struct
 
 from tabby_backends.remote.client import Client
-from tabby_backends.remote.image_files import ImageFile, image_file
+from tabby_backends.remote.image_files import ImageFile, read_image_file
 from tabby_backends.remote.prompt_text import PromptWriter, between_images
 from tabby_backends.remote.stream_events import (
     EventDecoder,
@@ -105,7 +105,7 @@ class LlamaServerImages(ImageRoute):
 
     async def count(self, attachment: Attachment, model: str) -> int:
         """Have a message counted with and without the image. That does not encode the image. Older builds cannot."""
-        file = await asyncio.to_thread(image_file, attachment)
+        file = await read_image_file(attachment)
         image = {"type": "image_url", "image_url": {"url": file.url}}
         words, counts = {"type": "text", "text": "a"}, []
         for content in ([words, image], [words]):
@@ -205,7 +205,7 @@ IMAGE_ROUTES: dict[str, type[ImageRoute]] = {
 
 
 async def _files(job: Job) -> list[ImageFile]:
-    return await asyncio.to_thread(lambda: [image_file(media.attachment) for media in job.media])
+    return [await read_image_file(media.attachment) for media in job.media]
 
 
 def _schema(body: JsonObject) -> object:

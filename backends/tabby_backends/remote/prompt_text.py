@@ -31,7 +31,7 @@ class PromptWriter:
 
     def text(self, job: Job, marker: str) -> str:
         """Return the prompt with `marker` in each image's place, and nowhere else."""
-        if isinstance(job.prompt, str):  # Nothing tells the user's tokens from the template's, except the marker's.
+        if isinstance(job.prompt, str):  # The core has broken the user's control tokens, but does not know the marker.
             typed = _starts_of([marker.strip(), *(token for token in self._control if token in marker)])
             return marker.join(typed.sub(_break, part) for part in between_images(job.prompt, job.media))
         typed = _starts_of([marker.strip(), *self._control])

@@ -9,6 +9,7 @@ from typing import Any
 from tabby_core.api import ApiError, JsonObject
 
 _ANY_VALUE = {"type": ["object", "array", "string", "number", "boolean", "null"]}  # it reads {} as an object
+_LONGEST_PATTERN = 60_000
 _MAX_REPEATS = 1000  # its grammars repeat nothing 2,000 times
 _COUNTS = frozenset({"minLength", "maxLength", "minItems", "maxItems"})
 _BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
@@ -20,7 +21,7 @@ _NOTES = frozenset({"title", "description", "default", "examples", "deprecated",
 _HOLD_NAMED_SCHEMAS = frozenset({"properties", "$defs", "definitions"})
 _HOLD_SCHEMAS = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf"})
 
-_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])+\]|\(\?:?|[*+?]\??|\{\d+,?\d*\}\??|.", re.DOTALL)
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])+\]|\(\?:?|[*+?]\??|\{\d+(?:,\d*)?\}\??|.", re.DOTALL)
 _CLASS_MEMBER = re.compile(r"(\\.|.)(?:-(\\.|.))?", re.DOTALL)
 _SHORTHANDS = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": " "}
 _NEED_JSON_ESCAPES = r"\x00-\x1F\x22\x5C"  # it writes what a pattern matches between quotes, as it is
@@ -62,12 +63,16 @@ def _is_enforced(keyword: str, value: Any, schema: JsonObject) -> bool:
 
 def _fit_pattern(pattern: str) -> str | None:
     """A pattern that it reads rightly and that matches no more than the given one, if there is one."""
-    if not (pattern.startswith("^") and pattern.endswith("$")):
+    if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > _LONGEST_PATTERN:
         return None
     try:
-        return re.compile(f"^{''.join(map(_fit_part, _PATTERN_PART.findall(pattern[1:-1])))}$").pattern
+        # An unclosed bracket makes the scan read to the end, so the scan stops at the first, which is refused.
+        parts = [_fit_part(found[0]) for found in _PATTERN_PART.finditer(pattern[1:-1])]
+        # Only the structure is checked here, because compiling a wide class takes milliseconds.
+        re.compile("^" + "".join("a" if part[0] == "[" else part for part in parts))
     except (ValueError, re.error, RecursionError):
         return None
+    return f"^{''.join(parts)}$"
 
 
 def _fit_part(part: str) -> str:
@@ -98,6 +103,8 @@ def _members(text: str, *, negated: bool) -> str:
         if any(len(end) == 2 and end[1].isalnum() for end in (first, last)):
             raise ValueError(text)
         low, high = ord(first[-1]), ord((last or first)[-1])
+        if low > high:
+            raise ValueError(text)
         if not negated and (low < 0x20 or low <= ord('"') <= high or low <= ord("\\") <= high):
             raise ValueError(text)
         members.append(f"\\U{low:08X}-\\U{high:08X}")

@@ -59,6 +59,7 @@ class Job(Struct, frozen=True, kw_only=True):
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
     controller: Controller | None = None
+    token_bytes: Sequence[bytes] = ()  # with `banned_strings`, the bytes that each token id adds to the reply
     # A job may reuse only the cached work of jobs with the same scope, which follows from the API key and `cache_salt`.
     # Otherwise `cached_tokens` or the time would show whether it had guessed another user's prompt.
     cache_scope: str = ""

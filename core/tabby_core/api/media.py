@@ -11,6 +11,13 @@ if TYPE_CHECKING:
 
 IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp"})
 
+_ORIENTATION = 0x112  # EXIF's tag, whose values follow
+_TURNS: dict[object, str] = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
+
 
 class Attachment(Struct, frozen=True):
     """An image in a message.
@@ -34,12 +41,28 @@ class Attachment(Struct, frozen=True):
 
     def image(self) -> "Image":
         """Decode the data to an upright RGB image, with white behind any transparent part. This blocks."""
-        from PIL import Image, ImageOps
+        from PIL import Image
 
-        layer = ImageOps.exif_transpose(Image.open(io.BytesIO(self.data)))
+        layer: Image.Image = Image.open(io.BytesIO(self.data))
+        layer.load()
+        turn = _turn_of(layer)
         if layer.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-            layer = layer.point(lambda value: value / 256)
-        return Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer.convert("RGBA")).convert("RGB")
+            clear = layer.info.get("transparency")
+            layer = layer.convert("I").point([255 if value == clear else value >> 8 for value in range(2**16)], "L")
+            layer.info.clear()
+        if layer.has_transparency_data:
+            layer = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer.convert("RGBA"))
+        layer = layer.convert("RGB")
+        layer.info.clear()  # a model's processor would read the EXIF again
+        return layer.transpose(Image.Transpose[turn]) if turn else layer
+
+
+def _turn_of(image: "Image") -> str | None:
+    """Return the name of the transposition that makes the image upright. Like a viewer, it ignores broken EXIF."""
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION))
+    except Exception:  # Pillow raises many kinds
+        return None
 
 
 class Media(Struct, frozen=True):

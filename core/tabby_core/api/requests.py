@@ -60,6 +60,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
 
     template: str | None = None  # the name of a chat template to use in place of the model's
     template_vars: JsonObject = {}  # more variables for the chat template
+    documents: tuple[JsonObject, ...] = ()  # texts to answer from; the request is refused if the template prints none
     add_generation_prompt: bool = True  # whether the prompt ends with the header of the assistant's turn
     continue_final_message: bool = False  # if true, the model continues the last message and starts no new one
     response_prefix: str = ""  # text with which the reply must start, and which the model continues

@@ -1,15 +1,17 @@
 """Reads a request's sampler settings, token limit and stop strings, under all the names that clients use."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tabby_core.api.errors import invalid_field
+from tabby_core.api.errors import ApiError, invalid_field
 from tabby_core.api.extra_fields import ExtraFields
 from tabby_core.api.requests import Conversation, GenerationRequest, JsonObject, RawPrompt
-from tabby_core.api.sampler_names import ALIASES, NEUTRAL, as_sampler_value
+from tabby_core.api.sampler_names import ALIASES, NEUTRAL, UNSUPPORTED, as_sampler_value
 from tabby_core.api.sampling import Sampling
+
+T = TypeVar("T")
 
 # Maps each field of a request to the setting that it gives. A setting's own name comes before its aliases, so its value
 # wins unless that value means "off".
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
         max_completion_tokens: Any = None
 
 else:
-    _Samplers = msgspec.defstruct("Samplers", [(name, Any, None) for name in _KEYS], bases=(ExtraFields,), kw_only=True)
+    _FIELDS = [(name, Any, None) for name in (*_KEYS, *UNSUPPORTED)]
+    _Samplers = msgspec.defstruct("Samplers", _FIELDS, bases=(ExtraFields,), kw_only=True)
 
 
 class _Ending(Struct):
@@ -38,17 +41,10 @@ class SamplerFields(_Samplers, kw_only=True):
 
     def generation_request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
         """Return the request for this prompt, or raise an `ApiError` that names an invalid field."""
-        values: JsonObject = {}
-        for name, key in _KEYS.items():
-            given = getattr(self, name)
-            if given is not None and (key not in values or values[key] in (None, [], NEUTRAL.get(key, 0))):
-                values[key] = as_sampler_value(key, given)
+        values = self._values()
         if self.max_completion_tokens is not None:
             values["max_tokens"] = as_sampler_value("max_tokens", self.max_completion_tokens)
-        try:
-            sampling, ending = msgspec.convert(values, Sampling, str_keys=True), msgspec.convert(values, _Ending)
-        except msgspec.ValidationError as error:
-            raise invalid_field(error) from None
+        sampling, ending = self._sampling_of(values), _converted(values, _Ending)
         return GenerationRequest(
             prompt=prompt,
             max_tokens=ending.max_tokens,
@@ -57,3 +53,29 @@ class SamplerFields(_Samplers, kw_only=True):
             sampling=sampling,
             constraint=self.constraint(),
         )
+
+    def sampler_settings(self) -> Sampling:
+        """Return only the samplers, for a protocol that has fields of its own for the token limit and stop strings."""
+        return self._sampling_of(self._values())
+
+    def _sampling_of(self, values: JsonObject) -> Sampling:
+        for name, off in UNSUPPORTED.items():
+            if (given := getattr(self, name)) and given not in off:
+                message = f"{name} is not supported by this server: leave it out"
+                raise ApiError(message, param=name, code="unsupported_parameter")
+        return _converted(values, Sampling)
+
+    def _values(self) -> JsonObject:
+        values: JsonObject = {}
+        for name, key in _KEYS.items():
+            given = getattr(self, name)
+            if given is not None and (key not in values or values[key] in (None, [], NEUTRAL.get(key, 0))):
+                values[key] = as_sampler_value(key, given)
+        return values
+
+
+def _converted(values: JsonObject, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(values, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error) from None

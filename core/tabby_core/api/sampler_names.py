@@ -6,11 +6,15 @@ from typing import Any
 ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
     "stop_sequence": "stop",
     "min_length": "min_tokens",
+    "min_new_tokens": "min_tokens",
+    "bad_words": "banned_strings",
     "custom_token_bans": "banned_tokens",
     "allowed_token_ids": "allowed_tokens",
     "typical_p": "typical",
+    "tfs_z": "tfs",
     "rep_pen": "repetition_penalty",
     "rep_pen_range": "penalty_range",
     "repetition_range": "penalty_range",
@@ -42,6 +46,16 @@ TUNES = {
     "xtc_threshold": ("xtc_probability",),
     "adaptive_decay": ("adaptive_target",),
     "temperature_last": ("temperature",),
+}
+
+# Other servers' fields that change the answer, and that no engine here applies. Each maps to the values that mean
+# "off", beside zero, false and an empty value.
+UNSUPPORTED: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("cfg_scale", "guidance_scale", "num_beams", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "nsigma"), (-1,)),
+    **dict.fromkeys(("use_beam_search", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), ()),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "truncate_prompt_tokens", "prompt_embeds"), ()),
+    **dict.fromkeys(("logits_processors", "custom_logit_processor", "lora", "lora_path", "chat_template"), ()),
 }
 
 _NEGATIVE_MEANS_OFF = ("top_k", "penalty_range", "dry_range", "adaptive_target")

@@ -57,6 +57,7 @@ class ThinkingFields(Struct, kw_only=True):
 
     template_vars: JsonObject | None = None
     chat_template_kwargs: JsonObject | None = None
+    documents: list[JsonObject] | None = None  # vLLM's and Cohere's
     extra_body: Any = None  # Gemini's clients put google.thinking_config in it
 
     def with_thinking(self, conversation: Conversation) -> Conversation:
@@ -91,6 +92,7 @@ class ThinkingFields(Struct, kw_only=True):
             reasoning_budget_message=self.reasoning_budget_message,
             hide_reasoning=False in shown,
             template_vars=(self.template_vars or {}) | (self.chat_template_kwargs or {}),
+            documents=tuple(self.documents or conversation.documents),
         )
 
     def _gemini_options(self) -> _GeminiOptions:

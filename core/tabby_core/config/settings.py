@@ -43,6 +43,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The `limits:` section, which bounds what one request or client may cost. docs/limits.md explains each key."""
 
     max_body_bytes: Positive = 32 * 2**20
+    max_keyless_body_bytes: Positive = 64 * 2**10
     max_json_depth: Positive = 128
     max_messages: Positive = 20_000
     max_tools: Positive = 1024

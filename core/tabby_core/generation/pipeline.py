@@ -22,6 +22,7 @@ from tabby_core.api import (
 from tabby_core.cache_scope import current_scope
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attachments import take_attachments
+from tabby_core.generation.documents import with_documents
 from tabby_core.generation.enforce import Submit
 from tabby_core.generation.ownership import TaskOwnership, current_http_request
 from tabby_core.generation.preparation import PreparedRequest, prepare
@@ -63,7 +64,10 @@ class Pipeline:
         request = await self.filtered(request)
         async with self._registry.using(request.model, "generate") as (model, _):
             request, attachments = await take_attachments(request, model, self._config)
-            work = partial(prepare, request, model, self._config.limits, attachments, must_fit=False)
+
+            def work() -> PreparedRequest:
+                return prepare(with_documents(request, model), model, self._config.limits, attachments, must_fit=False)
+
             return (await run_in_worker(work, compiles_grammars=_has_schemas(request))).prompt
 
     async def start(self, request: GenerationRequest, count: int = 1) -> list[RunningGeneration]:
@@ -104,7 +108,7 @@ class Pipeline:
     ) -> tuple[PreparedRequest, StopStrings | None, list[_Sequence]]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
-        prepared = prepare(request, model, self._config.limits, attachments)
+        prepared = prepare(with_documents(request, model), model, self._config.limits, attachments)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:
@@ -151,10 +155,17 @@ class Pipeline:
                 )
             max_tokens = min(max_tokens or room, room)
         shown = chat or (isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens)
+        needs, tables = prepared.needs, prepared.token_tables
+        sampling = resolve_sampling(request.sampling, model)
+        is_held = needs.tools or needs.constraint or needs.budget is not None
+        if request.sampling.token_healing and sampling.token_healing and is_held:  # a grammar starts after the prompt
+            message = "token_healing cannot be used with tools, a constraint or a reasoning budget"
+            raise ApiError(message, param="token_healing", code="unsupported_parameter")
         job = Job(
             prompt=prompt.text if prompt.token_ids is None else prompt.token_ids,
             max_tokens=max_tokens,
-            sampling=resolve_sampling(request.sampling, model),
+            sampling=sampling,
+            token_bytes=tables.visible_pieces if tables and sampling.banned_strings else (),
             stop_token_ids=frozenset((*(chat or model.chat).stop_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
             keep_tokens=(chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens))) if shown else None,

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 
 from msgspec import structs
 
@@ -15,10 +15,12 @@ logger = logging.getLogger(__name__)
 MAX_BIAS = 1e4  # more would decide nothing further, and could overflow a half-precision logit
 
 _UNSET = Sampling()
+_CUTS = frozenset({"top_k", "top_p", "min_p", "top_a", "tfs"})  # they always keep the likeliest token
+_MOST_CHARACTERS = {"banned_strings": 100_000, "dry_sequence_breakers": 1_000}  # an engine's work grows with these
 
 
 def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
-    """Apply the presets, check the values, and clear each sampler that is off or that the engine lacks."""
+    """Apply the presets, check the values, clear each sampler that is off, and refuse one that the engine lacks."""
     if requested == _UNSET and not (model.preset.overrides or model.recommended.overrides):
         return requested
     given = {
@@ -42,11 +44,36 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
     for key in ("logit_bias", "banned_tokens", "allowed_tokens"):
         check_token_ids(values.get(key, ()), model, key)
 
+    for key, most in _MOST_CHARACTERS.items():
+        if sum(map(len, values.get(key, ()))) > most:
+            raise ApiError(f"{key} has more than {most} characters in all", param=key)
+
     lacking = values.keys() - model.engine.samplers
+    _refuse_if_asked_for(lacking - _without_effect(values), requested, model)
     for key in sorted(lacking - model.reported_samplers):
         logger.warning("The backend of %s has no sampler '%s', which is ignored", model.name, key)
     model.reported_samplers |= lacking
     return Sampling(**{key: value for key, value in values.items() if key not in lacking})
+
+
+def _refuse_if_asked_for(lacking: Set[str], requested: Sampling, model: Model) -> None:
+    """Refuse a sampler that the request itself turns on. A client could do nothing about one from a preset.
+
+    An engine that lists no sampler at all, such as a scripted one, does not sample, so no such field would change it.
+    """
+    forced = {key for key, override in model.preset.overrides.items() if override.force}
+    asked = [key for key in sorted(lacking - forced) if not _is_off(key, getattr(requested, key))]
+    if asked and model.engine.samplers:
+        named = min(asked, key=TUNES.__contains__)  # a sampler comes before the settings that adjust it
+        message = f"{named} cannot be applied by the engine of '{model.name}': leave it out, or turn it off"
+        raise ApiError(message, param=named, code="unsupported_parameter")
+
+
+def _without_effect(values: Mapping[str, object]) -> Set[str]:
+    """Return the samplers that could not change the output beside these values."""
+    if values.get("temperature") == 0:
+        return _CUTS | {"seed", "temperature_last"}
+    return {"temperature_last"} if values.keys().isdisjoint(_CUTS | {"typical", "xtc_probability"}) else set()
 
 
 def check_token_ids(ids: Iterable[int], model: Model, field: str) -> None:

@@ -19,7 +19,8 @@ class _Salted(msgspec.Struct):
     cache_salt: str | None = None
 
 
-async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) -> bytes:
+async def read_body(receive: Receive, headers: Mapping[str, str], limit: int, setting: str) -> bytes:
+    """`setting` is the key in `limits:` that gave the limit."""
     parts, size = [], 0
     declared = headers.get("content-length", "")
     while size <= limit and not (declared.isdecimal() and int(declared) > limit):
@@ -30,11 +31,11 @@ async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) ->
         size += len(message["body"])
         if not message.get("more_body") and size <= limit:
             return b"".join(parts)
-    raise too_large(limit)
+    raise too_large(limit, setting)
 
 
-def too_large(limit: int) -> ApiError:
-    return ApiError(f"the body is over {limit} bytes (limits.max_body_bytes)", status=413, code="body_too_large")
+def too_large(limit: int, setting: str) -> ApiError:
+    return ApiError(f"the body is over {limit} bytes (limits.{setting})", status=413, code="body_too_large")
 
 
 def check_depth(body: bytes, limit: int) -> None:

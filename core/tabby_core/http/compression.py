@@ -31,7 +31,7 @@ _DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
 }
 
 
-def decompressed(body: bytes, content_encoding: str, limit: int) -> bytes:
+def decompressed(body: bytes, content_encoding: str, limit: int, setting: str) -> bytes:
     """This blocks for as long as it takes to write `limit` bytes."""
     encoding = content_encoding.strip().lower().removeprefix("x-")
     if encoding == "identity":
@@ -45,7 +45,7 @@ def decompressed(body: bytes, content_encoding: str, limit: int) -> bytes:
     except (zlib.error, zstd.ZstdError) as error:
         raise _broken(encoding, str(error)) from None
     if len(plain) > limit:
-        raise too_large(limit)
+        raise too_large(limit, setting)
     if body and (not decompressor.eof or decompressor.unused_data):
         raise _broken(encoding, "it must be exactly one compressed stream")
     return plain

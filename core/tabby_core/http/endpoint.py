@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from urllib.parse import parse_qsl
@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from litestar.types import Receive, Scope, Send
 
-from tabby_core.api import ApiError, EventStream, HttpRequest, Response, Route
+from tabby_core.api import Access, ApiError, EventStream, HttpRequest, Response, Route
 from tabby_core.cache_scope import scope_of
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.ownership import current_http_request, http_request_task
@@ -94,13 +94,12 @@ class _Exchange:
                 f"{scope['path']} takes {self.route.method}, not {self._method}", status=405, code="method_not_allowed"
             )
         access, key_id = self._access_check.admit(context, self.route.access)
-        raw = await bodies.read_body(receive, headers, limits.max_body_bytes)
-        if encoding := headers.get("content-encoding"):
-            raw = await run_in_worker(partial(decompressed, raw, encoding, limits.max_body_bytes))
+        takes_body = any(route.body is not None for route in self._routes)
+        raw = await self._read_body(receive, headers, access) if takes_body else b""
         if self._config.logging.log_requests:
             logger.info("%s %s", self._method, context.without_keys(f"{scope['path']} {raw.decode(errors='replace')}"))
         body = None
-        if any(route.body is not None for route in self._routes):
+        if takes_body:
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
         if self.route.claims:
             access, key_id = self._access_check.admit(context, self.route.access)
@@ -119,6 +118,14 @@ class _Exchange:
             key_name=context.key_name,
             cache_scope=context.cache_scope,
         )
+
+    async def _read_body(self, receive: Receive, headers: Mapping[str, str], access: Access) -> bytes:
+        """Read the body of a route that takes one. Any other body is dropped as it arrives."""
+        setting = "max_keyless_body_bytes" if access == "public" else "max_body_bytes"
+        limit = getattr(self._config.limits, setting)
+        raw = await bodies.read_body(receive, headers, limit, setting)
+        encoding = headers.get("content-encoding")
+        return await run_in_worker(partial(decompressed, raw, encoding, limit, setting)) if encoding else raw
 
     def _decode(self, raw: bytes) -> object:
         raw = without_lone_surrogates(raw.removeprefix(b"\xef\xbb\xbf") or b"{}")

@@ -57,6 +57,8 @@ class RequestLog:
             self._status = message["status"]
             others = (header for header in message.get("headers", ()) if header[0].lower() != _ID_HEADER)
             message["headers"] = [*others, (_ID_HEADER, self._context.id.encode())]
+            if omitted := self._context.omitted_images:
+                message["headers"] = [*message["headers"], (b"x-omitted-images", b"%d" % omitted)]
         elif message["type"] == "http.response.body" and self._status >= 400:
             self._error_body = self._error_body or message["body"][: 4 * _LONGEST_REASON]
         return self._send(message)

@@ -1,11 +1,12 @@
 """Remembers the images that a model has been sent, because a client sends its whole history with every turn."""
 
-import threading
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
+
+from tabby_core.threads import WorkerPool
 
 _IMAGES_KEPT = 1024
 
@@ -18,16 +19,14 @@ class KnownImage(NamedTuple):
 
 
 class KnownImages:
-    """The latest images of one model, by their digests. `Model` makes it, and worker threads share it."""
+    """The latest images of one model, by their digests. `Model` makes it, and it is used on the event loop."""
 
     def __init__(self) -> None:
+        self.threads = WorkerPool(2, "measure")  # these wait for the engine to give a new image's ids
         self._images: LRUCache[bytes, KnownImage] = LRUCache(_IMAGES_KEPT)
-        self._lock = threading.Lock()
 
     def get(self, digest: bytes) -> KnownImage | None:
-        with self._lock:
-            return self._images.get(digest)
+        return self._images.get(digest)
 
     def add(self, digest: bytes, media_type: str, ids: Sequence[int]) -> None:
-        with self._lock:
-            self._images[digest] = KnownImage(media_type, array("q", ids))
+        self._images[digest] = KnownImage(media_type, array("q", ids))

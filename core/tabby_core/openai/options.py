@@ -1,12 +1,15 @@
 """The fields that chat completions and text completions share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from tabby_core.api import Conversation, GenerationRequest, RawPrompt, SamplerFields
+from tabby_core.api import ApiError, Conversation, GenerationRequest, RawPrompt, SamplerFields
 
 MAX_LOGPROBS = 20
+
+# These names of llama-server's are not among the aliases of `SamplerFields`, because /infill reads them its own way.
+_LLAMA_NAMES = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "repeat_last_n": "penalty_range"}
 
 
 class StreamOptions(Struct):
@@ -23,9 +26,24 @@ class CompletionOptions(SamplerFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
+    n_predict: Any = None
+    repeat_penalty: Any = None
+    repeat_last_n: Any = None
+    mirostat: Any = None
+    dynatemp_range: Any = None
+
     @property
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
     def request(self, prompt: Conversation | RawPrompt, logprobs: int | None) -> GenerationRequest:
-        return structs.replace(self.generation_request(prompt), model=self.model or "", logprobs=logprobs)
+        for name in ("mirostat", "dynatemp_range"):
+            if getattr(self, name):
+                message = f"{name} is not supported by this server: leave it out"
+                raise ApiError(message, param=name, code="unsupported_parameter")
+        renamed = {own: getattr(self, other) for other, own in _LLAMA_NAMES.items() if getattr(self, own) is None}
+        if self.repeat_last_n == 0:  # llama-server then applies no penalty
+            renamed.pop("repetition_penalty", None)
+        return structs.replace(
+            structs.replace(self, **renamed).generation_request(prompt), model=self.model or "", logprobs=logprobs
+        )

@@ -2,7 +2,8 @@
 
 If a user types a control token such as `</s>`, the escaper puts the random string `ESCAPE_MARK` inside it. The mark has
 only letters and digits, so it survives whatever the template does to the text, and the template no longer sees a token
-there. The encoder later removes the mark, and encodes the text around it as ordinary text.
+there. The encoder later removes the mark, and encodes the text around it as ordinary text. Without a tokenizer, the
+prompt stays text, and the mark becomes a zero-width space.
 """
 
 import re
@@ -21,6 +22,11 @@ _SCAN_WINDOW = 1 << 18  # text is searched in windows, because a search holds Py
 
 def unescaped(text: str) -> str:
     return text.replace(ESCAPE_MARK, "")
+
+
+def with_broken_tokens(text: str) -> str:
+    """Return the text for an engine that encodes it itself, and would take any whole control token for one."""
+    return text.replace(ESCAPE_MARK, "\N{ZERO WIDTH SPACE}")
 
 
 class ControlTokenEscaper:

@@ -6,9 +6,22 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Literal
 
-from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, Draft, EngineError, Job, Media, Output
+from tabby_core.api import (
+    ApiError,
+    Chunk,
+    ContextOverflowError,
+    Done,
+    Draft,
+    EngineError,
+    IdLogprob,
+    Job,
+    Media,
+    Output,
+)
+from tabby_core.stepping.banned_strings import BannedStrings
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampler import Sampler, logprob_of
 from tabby_core.stepping.tokens import common_prefix
@@ -33,6 +46,8 @@ class JobState:
             raise ContextOverflowError(len(job.prompt), context)
         if not 0 <= min(job.prompt) <= max(job.prompt) < vocab_size:
             raise ApiError(f"the prompt has a token id outside the model's 0 to {vocab_size - 1}", param="prompt")
+        if job.sampling.banned_strings and not job.token_bytes:
+            raise EngineError("a job with banned_strings needs token_bytes")
 
         self.output = output
         self.tokens = array("i", job.prompt)  # the prompt, then the output
@@ -48,7 +63,9 @@ class JobState:
         self._vocab_size = vocab_size
         self._limit = min(self.prompt_length + (job.max_tokens or context), context)
         self._sampler = Sampler(job.sampling, job.stop_token_ids, vocab_size)
-        self._fast_forward = fast_forward
+        self._bans = BannedStrings(phrases, job.token_bytes) if (phrases := job.sampling.banned_strings) else None
+        self._fast_forward = fast_forward and self._bans is None  # any token may have to be chosen again
+        self._logprobs: list[IdLogprob] = []  # of the unsent tokens
         self._forced: deque[int] = deque()
         self._sent = self.prompt_length
         self._next_chunk_at = 0.0
@@ -83,34 +100,46 @@ class JobState:
             return
         while self.reason is None:
             if not self._forced:
-                self._forced.extend(controller.forced())
-                if not all(0 <= token < self._vocab_size for token in self._forced):
+                forced = controller.forced()
+                if not all(0 <= token < self._vocab_size for token in forced):
                     raise EngineError("the constraint forces a token that the model cannot write")
+                self._forced.extend(takewhile(self._sampler.permits, forced))
             if not self._forced or self._job.logprobs is not None:
                 return
             self._append(self._forced.popleft())
 
     def advance(self, logits: Logits) -> None:
-        """Choose the next token and all that it forces, and send them soon."""
+        """Choose the next token and all that it forces, and send them soon. A banned string shortens `tokens`."""
         job, length = self._job, len(self.tokens)
-        if self._forced:
-            token = self._forced.popleft()
-        else:
-            mask = job.controller.mask() if job.controller is not None else None
-            token = self._sampler.sample(logits, self.tokens, length - self.prompt_length, mask)
+        token = self._forced.popleft() if self._forced else self._choose(logits)
+        if token is None:
+            return
         self._append(token)
         if job.logprobs is not None and len(self.tokens) > length:
-            self.output.put(Chunk([token], logprobs=[logprob_of(logits, token, job.logprobs)]))
-            self._sent += 1
+            self._logprobs.append(logprob_of(logits, token, job.logprobs))
         self.take_forced()
-        if (now := time.monotonic()) >= self._next_chunk_at:
+        if (now := time.monotonic()) >= self._next_chunk_at or self._logprobs:
             self._next_chunk_at = now + CHUNK_SECONDS
-            self._flush()
+            self._flush(self.prompt_length + self._bans.final if self._bans else len(self.tokens))
+
+    def _choose(self, logits: Logits) -> int | None:
+        """Return the next token, or None after going back to the start of a banned string."""
+        controller, bans, generated = self._job.controller, self._bans, len(self.tokens) - self.prompt_length
+        mask = controller.mask() if controller is not None else None
+        while True:
+            token = self._sampler.sample(logits, self.tokens, generated, mask, bans.refused if bans else ())
+            if bans is None or token in self._job.stop_token_ids or (kept := bans.add(token)) is None:
+                return token
+            if kept < generated:
+                if controller is not None:
+                    controller.rewind(generated - kept)
+                del self.tokens[self.prompt_length + kept :], self._logprobs[self.prompt_length + kept - self._sent :]
+                return None
 
     @property
     def room_for_draft(self) -> int:
         """How many drafted tokens the job could use. There are none if it does not speculate."""
-        may_draft = self._job.drafter is not None and self.reason is None and not self._forced
+        may_draft = self._job.drafter is not None and self.reason is None and not (self._forced or self._bans)
         return self._limit - len(self.tokens) - 1 if may_draft else 0
 
     def propose(self, most: int) -> Draft:
@@ -146,15 +175,16 @@ class JobState:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""
         if not self.has_ended:
             self.has_ended = True
-            self._flush()
+            self._flush(len(self.tokens))
             if error is None:
                 self.remember_output()
             self.output.put(error or Done(self.reason or "stop", self.output.cached_tokens))
 
-    def _flush(self) -> None:
-        if self._sent < len(self.tokens):
-            self.output.put(Chunk(self.tokens[self._sent :].tolist()))
-            self._sent = len(self.tokens)
+    def _flush(self, end: int) -> None:
+        if (count := end - self._sent) > 0:
+            self.output.put(Chunk(self.tokens[self._sent : end].tolist(), logprobs=self._logprobs[:count] or ()))
+            self._sent = end
+            del self._logprobs[:count]
 
     def _append(self, token: int) -> None:
         if self._job.controller is not None:

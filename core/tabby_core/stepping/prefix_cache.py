@@ -132,6 +132,12 @@ class PrefixCache:
         """Drop whatever a failed forward pass may have added to the slot."""
         self._truncate(slot, len(slot.tokens) if self._runner.rewinds else 0)
 
+    def shorten(self, slot: CacheSlot, length: int) -> bool:
+        """Keep a busy slot's first tokens. If the runner cannot go back to there, empty the slot and return False."""
+        can_keep = self._can_keep(slot, length)
+        self._truncate(slot, length if can_keep else 0)
+        return can_keep
+
     def make_room(self, tokens: int, keep: CacheSlot | None = None) -> bool:
         """Evict idle slots other than `keep` until `tokens` more tokens fit, and return whether they do."""
         while (lacking := self.used + tokens - self._runner.sizes.cache) > 0:

@@ -5,7 +5,7 @@ first only narrows the candidates and leaves at least one, so no setting can lea
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ Scores = NDArray[np.float64]
 SAMPLERS = frozenset(
     {"temperature", "temperature_last", "top_k", "top_p", "min_p", "typical", "seed"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty", "penalty_range"}
-    | {"logit_bias", "banned_tokens", "allowed_tokens", "min_tokens", "ban_eos_token"}
+    | {"logit_bias", "banned_tokens", "allowed_tokens", "banned_strings", "min_tokens", "ban_eos_token"}
 )
 
 
@@ -45,12 +45,19 @@ class Sampler:
                 self._permitted &= self._flags(sampling.allowed_tokens)
             if not self._permitted.any():
                 raise ApiError("allowed_tokens and banned_tokens leave no token to choose", param="banned_tokens")
-        self._not_stops = ~self._flags(stop_token_ids) if sampling.ban_eos_token or sampling.min_tokens else None
+        self._stop_token_ids = frozenset(stop_token_ids)
+        self._not_stops = ~self._flags(self._stop_token_ids) if sampling.ban_eos_token or sampling.min_tokens else None
 
-    def sample(self, logits: Logits, history: Sequence[int], generated: int, mask: bytes | None) -> int:
-        """Choose what follows `history`, whose last `generated` tokens are output."""
+    def permits(self, token_id: int) -> bool:
+        """Return whether a grammar may force this token. It may always end the reply."""
+        return self._permitted is None or bool(self._permitted[token_id]) or token_id in self._stop_token_ids
+
+    def sample(
+        self, logits: Logits, history: Sequence[int], generated: int, mask: bytes | None, refused: Collection[int] = ()
+    ) -> int:
+        """Choose what follows `history`, whose last `generated` tokens are output. `refused` are the last resort."""
         logits = self._adjusted(logits, history, generated)
-        restrictions = self._restrictions(generated)
+        restrictions = self._restrictions(generated, refused)
         if not self._temperature:
             # The likeliest token is usually allowed, and testing one bit costs much less than applying the whole mask.
             best = int(logits.argmax())
@@ -64,7 +71,10 @@ class Sampler:
         if not math.isfinite(logits[best]):
             raise EngineError(f"the model gave {logits[best]} as the best logit: its weights or its dtype are at fault")
         index = self._draw(logits, best) if self._temperature else best
-        return index if ids is None else int(ids[index])
+        token = index if ids is None else int(ids[index])
+        if not self.permits(token):
+            raise ApiError("allowed_tokens and banned_tokens leave the grammar no token", param="banned_tokens")
+        return token
 
     def _adjusted(self, logits: Logits, history: Sequence[int], generated: int) -> Logits:
         if not self._penalises and not len(self._biased):
@@ -81,16 +91,13 @@ class Sampler:
             logits[seen] -= counts * (sampling.frequency_penalty or 0) + (sampling.presence_penalty or 0)
         return logits
 
-    def _restrictions(self, generated: int) -> list[Flags]:
+    def _restrictions(self, generated: int, refused: Collection[int]) -> list[Flags]:
         may_stop = not self._sampling.ban_eos_token and generated >= (self._sampling.min_tokens or 0)
-        return [
-            restriction
-            for restriction in (self._permitted, None if may_stop else self._not_stops)
-            if restriction is not None
-        ]
+        given = self._permitted, None if may_stop else self._not_stops, ~self._flags(refused) if refused else None
+        return [restriction for restriction in given if restriction is not None]
 
     def _candidates(self, mask: bytes | None, restrictions: list[Flags]) -> Ids | None:
-        """Return the ids that may be chosen, or None for all. A ban that would leave nothing of the mask is ignored."""
+        """Return the ids that may be chosen, or None for all. A restriction that would leave none is passed over."""
         allowed: Flags | None = None
         if mask is not None:
             bits = np.frombuffer(mask or b"\0", np.uint8)  # numpy pads with zeros only where there is a first byte
@@ -99,6 +106,8 @@ class Sampler:
                 raise EngineError("the constraint allows no token that the model can write")
         for restriction in restrictions:
             narrowed = restriction if allowed is None else restriction & allowed
+            if allowed is not None and restriction is self._permitted and not narrowed.any():
+                narrowed = allowed & self._flags(self._stop_token_ids)
             allowed = narrowed if narrowed.any() else allowed
         return None if allowed is None else np.flatnonzero(allowed)
 

@@ -239,6 +239,9 @@ class Scheduler:
                     self._runner.truncate(running.slot.number, len(running.slot.tokens))
         elif rows:
             decoding.advance(rows[0])
+            # A banned string has taken tokens back. The last that is left must be read again, for its logits.
+            if running.pending < 0 and not self.cache.shorten(running.slot, len(decoding.tokens) - 1):
+                self._pause(running)
         elif not decoding.has_ended:
             decoding.output.put(Chunk())
         if decoding.reason is not None and not running.in_prefill:

@@ -168,6 +168,20 @@ class BackendConformance:
         assert driver.tokenizer is not None
         assert outcome.said in ([token] * 3, driver.tokenizer.pieces[token].decode() * 3)
 
+    def test_a_banned_string_does_not_appear(self, driver: EngineDriver) -> None:
+        if driver.tokenizer is None or "banned_strings" not in driver.engine.samplers:
+            pytest.skip("the model has no tokenizer, or the engine lacks banned_strings")
+        pieces = driver.tokenizer.pieces
+
+        def text_of(outcome: Outcome) -> str:
+            said = outcome.said
+            return said if isinstance(said, str) else b"".join(pieces[id_] for id_ in said).decode(errors="ignore")
+
+        phrase = text_of(driver.run(self.job(driver)))[2:7]
+        outcome = driver.run(self.job(driver, {"banned_strings": (phrase,)}, token_bytes=pieces))
+        assert outcome.completion_tokens == LENGTH
+        assert phrase not in text_of(outcome)
+
     def test_reports_logprobs(self, driver: EngineDriver) -> None:
         if not driver.engine.gives_logprobs:
             pytest.skip("the engine gives no logprobs")

@@ -1,10 +1,12 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tabby_backends.remote import schema_subset
 from tabby_backends.remote.schema_subset import fit_schema
 from tabby_core.api import ApiError
 
@@ -20,6 +22,8 @@ from tabby_core.api import ApiError
         ("string", "pattern", "^[ -~]+$"),
         ("string", "pattern", "^a{5000}$"),
         ("string", "pattern", "^*$"),
+        ("string", "pattern", "^[z-a]$"),
+        ("string", "pattern", "^(a$"),
         ("object", "$ref", "#"),
         ("number", "minimum", 0),
         ("array", "uniqueItems", True),
@@ -33,6 +37,15 @@ def test_a_keyword_that_cannot_hold_loosens_its_value_or_is_named(kind, keyword,
     assert fit_schema(schema, strict=False) == around({"type": kind})
     with pytest.raises(ApiError, match=re.escape(keyword)):
         fit_schema(schema, strict=True)
+
+
+def test_a_pattern_is_not_scanned_past_its_first_unclosed_bracket(monkeypatch):
+    """Each such bracket costs a scan of all that follows it."""
+    found, scan = [], schema_subset._PATTERN_PART.finditer
+    counting = SimpleNamespace(finditer=lambda text: (found.append(part) or part for part in scan(text)))
+    monkeypatch.setattr(schema_subset, "_PATTERN_PART", counting)
+    assert fit_schema({"type": "string", "pattern": f"^a{'[' * 50_000}$"}, strict=False) == {"type": "string"}
+    assert len(found) == 2
 
 
 def test_data_is_not_taken_for_a_schema():

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -89,9 +90,13 @@ def test_penalties_after_the_prompt_0_and_the_output_1_1(logits, settings, best)
 @pytest.mark.filterwarnings("error")
 def test_no_setting_leads_outside_the_mask(logits, mask, stops, sampling):
     bits = sum(1 << token for token in mask).to_bytes(max(mask) // 8 + 1, "little")
-    token = Sampler(sampling, stops, SIZE).sample(np.array(logits, np.float32), [0, 1, 1], 2, bits)
+    sample = partial(Sampler(sampling, stops, SIZE).sample, np.array(logits, np.float32), [0, 1, 1], 2, bits)
     permitted = (mask & set(sampling.allowed_tokens or mask)) - set(sampling.banned_tokens)
-    assert token in (permitted or mask)
+    if possible := permitted or mask & stops:
+        assert sample() in possible
+    else:
+        with pytest.raises(ApiError, match="leave the grammar no token"):
+            sample()
 
 
 @pytest.mark.parametrize("mask", [b"", b"\0", b"\x20"])

@@ -79,13 +79,14 @@ def test_sequence_breakers_may_be_a_list_or_its_json_with_or_without_brackets(ad
         assert sampling.dry_sequence_breakers == ("\n", ":")
 
 
-def test_a_sampler_that_the_backend_lacks_is_logged_once(start, backend, caplog):
+def test_a_sampler_that_the_backend_lacks_is_refused_or_if_a_preset_sets_it_logged_once(start, backend, caplog):
     backend.samplers = frozenset({"top_k"})
     admin = start()
+    assert admin.post("/v1/completions", json={"prompt": "Hi", "tfs": 0.9}).json()["error"]["param"] == "tfs"
+    admin.post("/v1/sampling/override/switch", json={"overrides": {"tfs": 0.9}}).raise_for_status()
     for _ in range(2):
-        assert job_for(admin, backend, **AT_REST | {"tfs": 0.9, "top_k": 5}).sampling == Sampling(top_k=5)
-    (warning,) = warnings_in(caplog)
-    assert "'tfs'" in warning
+        assert job_for(admin, backend, top_k=5).sampling == Sampling(top_k=5)
+    assert sum("no sampler 'tfs'" in warning for warning in warnings_in(caplog)) == 1
 
 
 @pytest.mark.parametrize("fields", [{"top_p": 1.5}, {"custom_token_bans": "5,cat"}])

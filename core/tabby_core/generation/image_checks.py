@@ -1,0 +1,84 @@
+"""Checks one image and asks the engine for its token ids, unless the request's cache scope has sent it before.
+
+A decoded image takes up to hundreds of megabytes, however small its file is, so only two are decoded at a time. An
+engine may give the ids only between two passes, so that wait takes one of the model's own threads.
+"""
+
+import base64
+import io
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec import structs
+
+from tabby_core.api import IMAGE_TYPES, ApiError, Attachment
+from tabby_core.cache_scope import current_scope
+from tabby_core.models.known_images import KnownImage
+from tabby_core.models.model import Model
+from tabby_core.threads import WorkerPool, run_in_worker
+
+_FORMATS = [media_type.removeprefix("image/") for media_type in sorted(IMAGE_TYPES)]
+_IN_BASE64_URLS = bytes.maketrans(b"-_", b"+/")
+_DECODERS = WorkerPool(2, "decode")
+
+
+class CheckedImage(Attachment, frozen=True):
+    """An attachment that the model can read."""
+
+    known_as: bytes = b""  # its digest
+    ids: Sequence[int] = ()
+
+
+async def check_image(given: Attachment, model: Model, max_pixels: int) -> CheckedImage:
+    """Raise a 400 that names the attachment's field if the model cannot read it."""
+    attachment, digest = await run_in_worker(partial(_with_data, given))
+    if (known := model.known_images.get(digest)) is None:
+        media_type = await _DECODERS.run(partial(_media_type, attachment, max_pixels))
+        if media_type not in model.media_types:
+            raise _invalid(given, f"this model cannot read {media_type}")
+        measure = partial(model.engine.media_ids, structs.replace(attachment, media_type=media_type))
+        known = KnownImage(media_type, await model.known_images.threads.run(measure) if model.tokenizer else [])
+        model.known_images.add(digest, *known)
+    scope = attachment.cache_scope
+    return CheckedImage(
+        known.media_type, attachment.data, field=given.field, cache_scope=scope, known_as=digest, ids=known.ids
+    )
+
+
+def _with_data(given: Attachment) -> tuple[Attachment, bytes]:
+    data = _decode_url(given) if given.url else given.data
+    attachment = Attachment(data=data, field=given.field, cache_scope=current_scope())
+    return attachment, attachment.digest()
+
+
+def _decode_url(attachment: Attachment) -> bytes:
+    header, _, payload = attachment.url.partition(",")
+    if not header.lower().endswith(";base64"):
+        raise _invalid(attachment, "a data: URL must be in base64, as in data:image/png;base64,...")
+    try:
+        return base64.b64decode(payload.encode().translate(_IN_BASE64_URLS) + b"==")  # some clients drop the padding
+    except ValueError:
+        raise _invalid(attachment, "the image's base64 is broken") from None
+
+
+def _media_type(attachment: Attachment, max_pixels: int) -> str:
+    """Decode the whole image, so that a broken one never reaches an engine. Its size is checked first."""
+    from PIL import Image, UnidentifiedImageError
+
+    too_large = f"the image has more than {max_pixels} pixels (limits.max_image_pixels)"
+    try:
+        with Image.open(io.BytesIO(attachment.data), formats=_FORMATS) as image:
+            if image.width * image.height <= max_pixels:
+                image.load()
+                return f"image/{image.format}".lower().replace("mpo", "jpeg")  # MPO is a JPEG with further frames
+    except Image.DecompressionBombError:
+        pass
+    except UnidentifiedImageError:
+        raise _invalid(attachment, f"the data is no image of the types {', '.join(_FORMATS)}") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise _invalid(attachment, f"the image is broken: {error}") from None
+    raise _invalid(attachment, too_large)
+
+
+def _invalid(attachment: Attachment, reason: str) -> ApiError:
+    return ApiError(f"{attachment.field or 'an image'}: {reason}", param=attachment.field or None, code="invalid_image")
