@@ -1,4 +1,4 @@
-"""Runs the app: it listens at once, loads the models, reloads on SIGHUP, and drains on SIGTERM."""
+"""Runs the app: it listens at once, loads the models, reloads on SIGHUP, and drains when it is stopped."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,7 @@ from tabby_core.http.app import App
 from tabby_core.http.connection import connection_class
 from tabby_core.http.reloading import Reloader
 from tabby_core.http.sending import shutdown_error
+from tabby_core.http.terminal import Terminal
 from tabby_core.logs import configure_log
 from tabby_core.plugins import Plugins
 from tabby_core.services import ServerServices
@@ -119,10 +120,19 @@ class Server:
         assert self._loop, "the server is not running"
         self._loop.call_soon_threadsafe(self._reloader.request)
 
+    def _on_hangup(self, terminal: Terminal) -> None:
+        if terminal.has_just_closed():
+            logger.info("The terminal has closed, so the server stops")
+            self._uvicorn.handle_exit(signal.SIGTERM, None)
+        else:
+            self._reloader.request()
+
     async def _serve(self, show_progress: Callable[[str], Progress], on_ready: Callable[[], object]) -> None:
         registry, self._loop = self.services.registry, asyncio.get_running_loop()
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():  # Windows has none
-            self._loop.add_signal_handler(signal.SIGHUP, self._reloader.request)
+            terminal = Terminal()
+            self._terminal_watch = asyncio.create_task(terminal.watch())
+            self._loop.add_signal_handler(signal.SIGHUP, self._on_hangup, terminal)
 
         async def keep_models() -> None:
             await registry.start(show_progress)
