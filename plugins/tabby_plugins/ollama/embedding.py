@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tabby_core.api import ContextOverflowError, HttpRequest, JsonObject, ModelInfo, Response, Services
-from tabby_plugins.ollama.wire import nanoseconds
+from tabby_plugins.ollama.wire import answering_name, nanoseconds
 
 # LangChain sends a whole collection in one request. The engine gets it in parts, so that other requests get a turn.
 _INPUTS_AT_ONCE = 256
@@ -50,7 +50,7 @@ async def embed(services: Services, http: HttpRequest) -> Response:
         vectors += await asyncio.to_thread(_encoded, result.vectors, body.dimensions or None)
         tokens += result.prompt_tokens
     reply = {
-        "model": body.model or model.name,
+        "model": answering_name(body.model, model.name),
         "embeddings": vectors,
         "total_duration": nanoseconds(time.monotonic() - started),
         "load_duration": nanoseconds(loaded - started),

@@ -4,9 +4,9 @@ import time
 
 from msgspec import structs
 
-from tabby_core.api import Conversation, EventStream, HttpRequest, ModelInfo, Models, Services
+from tabby_core.api import ApiError, Conversation, EventStream, HttpRequest, ModelInfo, Models, Services
 from tabby_plugins.ollama.request import ChatRequest, GenerateRequest
-from tabby_plugins.ollama.wire import single_reply
+from tabby_plugins.ollama.wire import answering_name, single_reply
 from tabby_plugins.ollama.writer import ReplyWriter, envelope
 
 
@@ -36,10 +36,12 @@ def _thinks_unasked(model: ModelInfo) -> bool:
 async def _load_or_unload(models: Models, body: ChatRequest | GenerateRequest, *, is_admin: bool) -> object:
     if body.asks_to_unload:
         model = await models.describe(body.model or "")
-        # Other people may be using the model. Apps do not expect a refusal here, so any other key gets the same reply.
-        if is_admin and model.loaded:
+        if model.loaded and not is_admin:  # other people may be using the model
+            message = f"'{model.name}' stays loaded, because only the admin key may unload a model"
+            raise ApiError(message, status=403, code="admin_key_required", param="keep_alive")
+        if model.loaded:
             await models.unload(model.name, may_return=True)
     else:
         model = await models.get(body.model or "")
-    reply = envelope(body.model or model.name, done=True) | body.output_fields("", "", [])
+    reply = envelope(answering_name(body.model, model.name), done=True) | body.output_fields("", "", [])
     return single_reply(reply | {"done_reason": "unload" if body.asks_to_unload else "load"}, body.stream)

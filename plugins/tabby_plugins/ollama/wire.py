@@ -10,6 +10,11 @@ def ollama_error(error: ApiError) -> JsonObject:
     return {"error": error.message}
 
 
+def answering_name(asked: str | None, own: str) -> str:
+    """Return the name of the model that answered, with the tag that /api/tags gives it if the client used that."""
+    return asked if asked == f"{own}:latest" else own
+
+
 def timestamp(seconds: float) -> str:
     """Return a Unix time in the format of RFC 3339."""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

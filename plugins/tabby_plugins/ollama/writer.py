@@ -21,7 +21,7 @@ from tabby_core.api import (
     json_line,
 )
 from tabby_plugins.ollama.request import ChatRequest, GenerateRequest
-from tabby_plugins.ollama.wire import nanoseconds, timestamp
+from tabby_plugins.ollama.wire import answering_name, nanoseconds, timestamp
 
 _LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _QUOTED_CHARACTERS = 2000  # how much of a broken call its error shows
@@ -116,7 +116,7 @@ class ReplyWriter:
 
     def _line(self, *, done: bool) -> JsonObject:
         unsent, self._unsent = self._unsent, _Unsent()
-        line = envelope(self._request.model or self._generation.model, done=done)
+        line = envelope(answering_name(self._request.model, self._generation.model), done=done)
         line |= self._request.output_fields("".join(unsent.content), "".join(unsent.thinking), unsent.calls)
         return line | {"logprobs": unsent.logprobs} if unsent.logprobs else line
 

@@ -128,7 +128,8 @@ def test_keys_and_who_may_unload(tmp_path):
         stage.http.headers["authorization"] = "Bearer key-of-ann"
         [line] = stage.lines("chat", messages=[])
         assert (line["done"], line["done_reason"], line["message"]["content"]) == (True, "load", "")
-        assert stage.post("generate", keep_alive=0).json()["done_reason"] == "unload"
+        refused = stage.post("generate", keep_alive=0)
+        assert (refused.status_code, "only the admin key may unload" in refused.json()["error"]) == (403, True)
         assert running(stage) == ["model"]
 
         stage.http.headers["authorization"] = "Bearer key-of-admin"
@@ -139,3 +140,10 @@ def test_keys_and_who_may_unload(tmp_path):
             assert running(stage) == []
         assert not stage.backend.jobs
         assert stage.post("chat", messages=HI).json()["message"]["content"] == "Done.", "the next request loads it"
+
+
+def test_a_reply_names_the_model_that_answered(tmp_path):
+    with open_stage({"model_name": model_folder(tmp_path)}) as stage:
+        for asked, named in (("llama3:70b", "model"), ("model:latest", "model:latest")):
+            lines = [*stage.lines("chat", model=asked, messages=HI), *stage.lines("generate", model=asked)]
+            assert {line["model"] for line in lines} == {named}
