@@ -10,6 +10,7 @@ from typing import TypeVar
 import platformdirs
 from msgspec import Struct, structs
 
+from tabby_core.api import SetupError
 from tabby_core.config.entries import Entries, Entry, build, overlay
 from tabby_core.config.schema import ConfigSchema
 from tabby_core.config.settings import EmbeddingSettings, Limits, LoadingSettings, Logging, ModelSettings, Network
@@ -66,7 +67,10 @@ class Configuration:
 
     def reread(self) -> "Configuration":
         """Return the config as its file says now, under the same flags. This blocks, and may raise `SetupError`."""
-        return Configuration(self._plugins, self._path, self._flags, read_files=self._reads_files)
+        new = Configuration(self._plugins, self._path, self._flags, read_files=self._reads_files)
+        if new._file.is_empty and not self._file.is_empty:
+            raise SetupError(f"{self._path} is empty, as after a save that failed")
+        return new
 
     def adopt(self, new: "Configuration") -> list[str]:
         """Take the values of a newer reading. Return the keys that keep their old values, as they need a restart."""

@@ -27,6 +27,10 @@ class Layer:
     models: list[Entries] = field(default_factory=list)
     data_dir: str | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.models or self.data_dir or any(self.sections.values()))
+
     def add(self, section: str, entries: Entries, keys: ConfigSchema) -> None:
         self.sections["model" if section in keys.model_sections else section] |= keys.known(section, entries)
 

@@ -34,7 +34,7 @@ class Reloader:
         """Serve the requests to reload, for ever."""
         await asyncio.gather(
             _each_time(self._config_is_due, self._reload_config, "The config stays as it was"),
-            _each_time(self._models_are_due, self._reload_models, "The models stay as they were"),
+            _each_time(self._models_are_due, self._registry.follow_config, "The models stay as they were"),
         )
 
     async def _reload_config(self) -> None:
@@ -55,9 +55,6 @@ class Reloader:
         if config.limits.max_render_seconds != before[1]:
             logger.warning("The new limits.max_render_seconds applies to each model from its next load")
         self._models_are_due.set()
-
-    async def _reload_models(self) -> None:
-        await self._registry.apply_changes(await self._registry.find_changes(self._config))
 
 
 async def _each_time(due: asyncio.Event, step: Callable[[], Awaitable[None]], on_failure: str) -> None:

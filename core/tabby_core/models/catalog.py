@@ -15,15 +15,22 @@ class ModelCatalog:
         self.aliases: dict[str, str] = {}  # each alias and glob, with its model's name
         for entry in config.models():
             check_entry(entry, plugins)
-            self._add(entry)
+            name, origin = name_of(entry), (entry.below | entry.above)["model_name"].origin
+            for alias in (name, *aliases_of(entry)):
+                if alias in self.aliases and not is_glob(alias):
+                    raise SetupError(f"{origin}: two models are named '{alias}'; give one of them an alias")
+            self._add(name, entry)
         if wanted := config.embeddings.embedding_model_name:
             entry = config.embedding_model(wanted, "embeddings.embedding_model_name")
             self.entries.setdefault(name_of(entry), entry)
 
-    def _add(self, entry: ModelEntry) -> None:
-        name, origin = name_of(entry), (entry.below | entry.above)["model_name"].origin
-        for alias in dict.fromkeys((name, *aliases_of(entry))):
-            if alias in self.aliases and not is_glob(alias):
-                raise SetupError(f"{origin}: two models are named '{alias}'; give one of them an alias")
-            self.aliases.setdefault(alias, name)
+    def replace(self, entries: dict[str, ModelEntry]) -> None:
+        """Take these entries in place of the config's. Of two that have the same alias, the first keeps it."""
+        self.entries, self.aliases = {}, {}
+        for name, entry in entries.items():
+            self._add(name, entry)
+
+    def _add(self, name: str, entry: ModelEntry) -> None:
         self.entries[name] = entry
+        for alias in (name, *aliases_of(entry)):
+            self.aliases.setdefault(alias, name)

@@ -2,9 +2,35 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 from tabby_core.config.layers import ModelEntry
 from tabby_core.models.model import Model
+from tabby_core.models.plan import ModelPlan
+from tabby_core.models.presets import Preset
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What an admin chose for a model while it was loaded."""
+
+    template_name: str | None
+    preset: Preset
+
+    @classmethod
+    def of(cls, model: Model) -> "Choices":
+        return cls(model.template_name, model.preset)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to load a model from. It refers to no weights, so it can outlive the model."""
+
+    name: str
+    entry: ModelEntry
+    choices: Choices | None = None  # None takes the template and the preset from the config
+    plan: ModelPlan | None = None  # that of an earlier load, so that files which have changed since do not count
+    replaces: frozenset[str] = frozenset()  # the names of further models that leave when this one comes
 
 
 class ModelHandle:
@@ -20,6 +46,8 @@ class ModelHandle:
         self.entry = entry
         self.model: Model | None = None
         self.admitted = False  # it counts towards max_loaded_models
+        self.is_for_a_request = False  # a request began the load, and would only begin the same one after a failure
+        self.returning: list[ModelHandle] = []  # after a failed load, the models that were unloaded for it
         self.last_used = time.monotonic()
         self.users = 0
         self.unused = asyncio.Event()
@@ -42,3 +70,8 @@ class ModelHandle:
             await asyncio.shield(self.ready)
         assert self.model
         return self.model
+
+    def recipe(self) -> Recipe:
+        """Return what would load this model again, exactly as it is now."""
+        assert self.model
+        return Recipe(self.name, self.entry, Choices.of(self.model), self.model.plan)

@@ -1,12 +1,14 @@
 """One model: its facts, tokenizer, templates, presets and engine."""
 
+import dataclasses
 import logging
 import threading
 from contextlib import suppress
+from typing import Any
 
 from msgspec import structs
 
-from tabby_core.api import ApiError, Engine, Job, ModelFacts, Progress, SetupError, Tokenizer
+from tabby_core.api import ApiError, Backend, Engine, Job, ModelFacts, Progress, SetupError, Tokenizer
 from tabby_core.config.layers import Configuration
 from tabby_core.drafting import ModelDrafting
 from tabby_core.models.chat_setup import ChatSetup
@@ -53,7 +55,11 @@ class Model:
         self._lock = threading.Lock()
         self.chat = self.chat_with(self.template_name)
 
-    def load(self, progress: Progress) -> None:
+    def rename(self, name: str) -> None:
+        self.name, self.plan = name, dataclasses.replace(self.plan, name=name)
+
+    def fetch(self) -> Backend[Any]:
+        """Return the backend once it is known to be able to run, and all the files that it needs are on disk."""
         plan, backend = self.plan, self.plan.backend
         if backend is None:
             found = ", ".join(plan.source.files[:8]) or "no files"
@@ -62,7 +68,11 @@ class Model:
             )
         if reason := backend.unavailable():
             raise SetupError(f"the {backend.name} backend is unavailable: {reason}")
-        plan.location.fetch(backend.weights(plan.source) + backend.extra_files(plan.source, plan.backend_settings))
+        plan.location.fetch(plan.needed_files())
+        return backend
+
+    def load(self, progress: Progress) -> None:
+        plan, backend = self.plan, self.fetch()
         # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
         with suppress(*() if plan.task == "generate" else (SetupError,)):
             self.tokenizer = backend.read_tokenizer(plan.source) or read_tokenizer(plan.source.folder)

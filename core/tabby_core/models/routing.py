@@ -21,6 +21,7 @@ class ModelRouter:
 
     def __init__(self, config: Configuration, catalog: ModelCatalog, loaded: LoadedModels) -> None:
         self.catalog = catalog  # a reload of the config replaces it
+        self.former_aliases: dict[str, str] = {}  # of the models that a reload has removed
         self._config = config
         self._loaded = loaded
         self._handles = loaded.handles
@@ -47,15 +48,18 @@ class ModelRouter:
 
     def match(self, name: str) -> str | None:
         """Return the reachable model whose name, alias or glob this is."""
-        return match_name(name, [*self._handles, *self.on_demand()], self.catalog.aliases)
+        reachable = [*self._handles, *self.on_demand()]
+        # Configured models that are away count too, so that their names do not fall to another model's glob.
+        match = match_name(name, [*reachable, *self.catalog.entries], self.catalog.aliases)
+        return match if match in reachable else None
 
     def find(self, name: str) -> Model:
         """Return a model that is loaded now. The empty name means the first, and a language model if there is one."""
         models = {model.name: model for model in self.loaded()}
         first = min(models, key=lambda name: "generate" not in models[name].engine.tasks, default=None)
-        match = match_name(name, models, self.catalog.aliases) if name else first
-        if match is None:
-            raise unknown_model(name, models)
+        match = self.match(name) if name else first
+        if match is None or match not in models:
+            raise self._not_served(name, list(models))
         return models[match]
 
     async def resolve(self, name: str, task: Task | None) -> str:
@@ -65,14 +69,16 @@ class ModelRouter:
         if match := self.match(name):
             return match
         names, loading = self.in_order(), self._config.loading
-        # While a server of one model swaps it, both the old and the new one are listed.
-        has_one_model = len(names) == 1 or (self._loaded.limit == 1 and not self._config.lists_models)
-        means_first = has_one_model or not name or (loading.use_dummy_models and name in loading.dummy_model_names)
-        if not (names and means_first):
-            raise unknown_model(name, [*self._handles, *self.on_demand()])
-        if has_one_model:
-            names = list(dict.fromkeys([*(model.name for model in self.loaded()), *names]))
-        return names[0] if len(names) == 1 else await self._first_with(task or "generate", names)
+        if self._loaded.swaps_one_model:  # during a swap both models are listed, and the one that can answer is first
+            names = list(dict.fromkeys([*(model.name for model in self.loaded()), *self._handles, *names]))
+        means_first = not name or (loading.use_dummy_models and name in loading.dummy_model_names)
+        if not (names and (means_first or await self._has_one_model(name, task or "generate"))):
+            raise self._not_served(name, [*self._handles, *self.on_demand()])
+        if len(names) == 1:
+            return names[0]
+        first = await self._first_with(task or "generate", names)
+        # A swap may have ended while the models were being read.
+        return first if first in self.in_order() else await self.resolve(name, task)
 
     def entry(self, name: str) -> ModelEntry:
         """Return the entry with which a model is loaded now, or would be loaded next."""
@@ -88,9 +94,32 @@ class ModelRouter:
             return handle.model.engine.tasks
         with suppress(SetupError):
             info = await self._loaded.describe(name, self.entry(name))
-            if not self._loaded.is_guessed(name):
+            if not self._loaded.reader.is_guessed(name):
                 return info.capabilities
         return frozenset()
+
+    async def _has_one_model(self, name: str, task: Task) -> bool:
+        """Return whether there is only one model that a request with this unknown name can mean."""
+        if self._config.loading.inline_model_loading:
+            return False
+        names = self.in_order()
+        if not self._loaded.swaps_one_model:
+            return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
+        if len({self.entry(name).is_extra for name in names}) == 1:
+            return True
+        # TabbyAPI's embedding model has a place of its own, so it is a second choice only for a task that both have.
+        return len({self.entry(name).is_extra for name in names if task in await self.tasks_of(name)}) < 2
+
+    def _absent_match(self, name: str) -> str | None:
+        """Return the model of this name that the server has in its config, or has served before."""
+        known = [*self.catalog.entries, *self._loaded.ever_loaded, *self.former_aliases.values()]
+        return match_name(name, known, self.former_aliases | self.catalog.aliases)
+
+    def _not_served(self, name: str, served: list[str]) -> ApiError:
+        if served and (absent := self._absent_match(name)):
+            message = f"the model '{absent}' is not loaded; the models are: {', '.join(served)}"
+            return ApiError(message, status=404, code="model_not_found", param="model")
+        return unknown_model(name, served)
 
     async def _first_with(self, task: Task, names: list[str]) -> str:
         """Return the first model with this task. One of unknown kind counts as a language model, or as a last hope."""

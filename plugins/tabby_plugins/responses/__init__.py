@@ -2,7 +2,7 @@
 
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -16,7 +16,9 @@ from tabby_plugins.responses.store import ResponseStore
 tabby_gives_way = True  # another plugin may already have the config section or the routes of the store
 
 _FIELD_NAMES = {"messages": "input", "logprobs": "top_logprobs"}
-_stores: WeakKeyDictionary[Services, ResponseStore] = WeakKeyDictionary()  # a process may run several servers
+# A process may run several servers. Each store is kept alive only by its server's routes and lifespan, and is found by
+# the id of that server's config, which the store refers to. A key that was a reference would keep the server in memory.
+_stores: WeakValueDictionary[int, ResponseStore] = WeakValueDictionary()
 
 
 @hookimpl
@@ -42,9 +44,8 @@ def tabby_lifespans(services: Services) -> list[AbstractAsyncContextManager[obje
 
 def _store_of(services: Services) -> ResponseStore:
     """Return the one store that a server's routes and its lifespan share."""
-    if services not in _stores:
-        _stores[services] = ResponseStore(services.config)
-    return _stores[services]
+    config = services.config
+    return _stores.get(id(config)) or _stores.setdefault(id(config), ResponseStore(config))
 
 
 def _error(error: ApiError) -> JsonObject:

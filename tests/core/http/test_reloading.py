@@ -34,9 +34,12 @@ class Backend(ScriptedBackend):
     def __init__(self):
         super().__init__("Fine.")
         self.loads = []
+        self.may_load = threading.Event()
+        self.may_load.set()
 
     def load(self, source, facts, settings, progress):
         self.loads.append(source.folder.name)
+        self.may_load.wait(30)
         if settings.max_seq_len == 666:
             raise MemoryError("it does not fit")
         return super().load(source, facts, settings, progress)
@@ -135,17 +138,17 @@ def test_models_are_added_removed_reloaded_or_left_alone(running):
     with running(models=["a", "b", "c"]) as client:
         with client.open_stream("b"), client.open_stream("c"):
             models = ["d", {"model_name": "c", "max_seq_len": 500}, {"model_name": "a", "alias": ["a", "gpt-*"]}]
-            client.reload(models=models)
-            wait_until(lambda: list(client.loaded()) == ["a"])
+            client.reload(models=models, model={"max_loaded_models": 3})
+            wait_until(lambda: list(client.loaded()) == ["c", "a"])
             assert client.refusal(404, model="b")["code"] == "model_not_found"
             assert client.ask(model="gpt-4").json()["model"] == "a"
-            # The reload of c waits for its stream, and that holds up no other change.
-            client.reload(models=models, limits={"max_choices": 1})
+            # d waits for the place of b, whose stream still runs, and that holds up no other change.
+            client.reload(models=models, model={"max_loaded_models": 3}, limits={"max_choices": 1})
             assert client.refusal(model="a", n=2)["param"] == "n"
             assert not client.log.having("Unloaded")
         wait_until(lambda: client.loaded() == {"d": 1000, "c": 500, "a": 1000})
         assert client.log.wait_for("Unloaded b")
-        assert client.backend.loads == ["a", "b", "c", "c", "d"]
+        assert client.backend.loads == ["a", "b", "c", "d", "c"]
 
 
 def test_the_only_model_is_swapped_and_its_folder_s_keys_count(running):
@@ -169,13 +172,80 @@ def test_models_on_demand_stay_so_and_a_lower_limit_unloads(running):
         assert [client.ask(model=name).json()["model"] for name in "bd"] == ["b", "d"]
 
 
-def test_a_model_that_fails_with_its_new_keys_gets_its_old_ones_back(running):
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_model_that_fails_with_its_new_keys_keeps_its_old_ones(running, limit):
     with running(models=["a"]) as client:
         for attempts in (1, 2):
-            client.reload(models=[{"model_name": "a", "max_seq_len": 666}])
-            client.log.wait_for("Could not load a", "it does not fit", count=attempts)
-            client.log.wait_for("Loaded a", count=attempts + 1)
+            client.reload(models=[{"model_name": "a", "max_seq_len": 666}], model={"max_loaded_models": limit})
+            client.log.wait_for("a keeps its former keys", count=attempts)
             assert client.loaded() == {"a": 1000}
+        assert len(client.backend.loads) == (5 if limit else 3)
+
+
+def test_a_model_comes_back_although_its_folder_still_has_the_keys_that_failed(running):
+    with running(models=["a"], model={"max_loaded_models": 1}) as client:
+        Path("models/a/tabby_config.yml").write_text("max_seq_len: 666\n")
+        client.signal()
+        client.log.wait_for("a keeps its former keys")
+        assert client.loaded() == {"a": 1000}
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_model_stays_with_its_aliases_if_its_successor_fails(running, limit, is_listed):
+    def config(**keys):
+        shared = {"max_loaded_models": limit}
+        return {"model": shared, "models": [keys]} if is_listed else {"model": shared | keys}
+
+    with running(**config(model_name="a", alias=["a", "old"])) as client:
+        client.reload(**config(model_name="b", max_seq_len=666))
+        client.log.wait_for("a stays in place of b")
+        assert [client.ask(model=name).json()["model"] for name in ("", "old")] == ["a", "a"]
+        assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["a"]
+        client.reload(**config(model_name="b"))
+        wait_until(lambda: client.loaded() == {"b": 1000})
+
+
+def test_the_former_model_answers_until_its_successor_has_loaded(running):
+    with running(model={"model_name": "a"}) as client:
+        client.backend.may_load.clear()
+        client.reload(model={"model_name": "b"})
+        wait_until(lambda: "b" in client.backend.loads)
+        answered_by = client.ask(model="gpt-4").json()["model"]
+        client.backend.may_load.set()
+        assert answered_by == "a"
+        wait_until(lambda: client.loaded() == {"b": 1000})
+
+
+def test_a_new_name_loads_no_weights_even_if_two_models_exchange_theirs(running):
+    def named(first, second):
+        return [{"model_name": "a", "alias": first, "max_seq_len": 500}, {"model_name": "b", "alias": second}]
+
+    with running(models=named("x", "y")) as client, client.open_stream("x"):
+        client.reload(models=named("y", "x"))
+        wait_until(lambda: client.loaded() == {"y": 500, "x": 1000})
+        client.reload(models=named("y", "z"))
+        wait_until(lambda: client.loaded() == {"y": 500, "z": 1000})
+        assert (client.ask(model="z").json()["model"], client.ask(model="x").status_code) == ("z", 404)
+        assert client.backend.loads == ["a", "b"]
+        client.reload(models=[*named("y", "z")[:1], {"model_name": "b", "alias": "z", "max_seq_len": 700}])
+        wait_until(lambda: client.loaded() == {"y": 500, "z": 700})
+
+
+def test_the_model_that_is_left_does_not_answer_for_one_that_was_removed(running):
+    with running(models=["a", {"model_name": "b", "alias": ["large", "gpt-*"]}]) as client:
+        client.reload(models=["a"])
+        client.log.wait_for("Unloaded large")
+        assert [client.ask(model=name).status_code for name in ("large", "gpt-4", "any")] == [404, 404, 200]
+
+
+def test_a_file_that_is_empty_or_has_lost_its_models_changes_nothing(running):
+    with running(models=["a"], limits={"max_choices": 1}) as client:
+        assert "names no model any more" in client.reload()
+        for text in ("", "# only a comment\n", "network:\n"):
+            Path("config.yml").write_text(text)
+            assert "The config stays as it was: config.yml is empty" in client.signal()
+        assert (client.ask().status_code, client.ask(n=2).status_code) == (200, 400)
 
 
 def test_a_bad_file_is_named_with_its_key_and_changes_nothing(running):

@@ -154,3 +154,48 @@ def test_listing_leaves_out_an_unreadable_model_and_collects_no_garbage(serving,
         assert client.get("/all").json() == {"chat": True, "embed": False, "rank": False, "remote-embed": False}
         assert client.get("/describe?model=other").json()["error"]["code"] == "model_load_failed"
         assert not collections
+
+
+def unload(client, name):
+    client.post("/v1/model/unload", json={"model": name}).raise_for_status()
+
+
+@pytest.fixture
+def with_admin(tmp_path, serving, backend):
+    def serve(models, **keys):
+        return served({"model": {"model_dir": tmp_path, "backend": "scripted"} | keys, "models": models}, backend)
+
+    return serve
+
+
+def test_no_other_model_answers_for_one_that_the_admin_has_unloaded(with_admin):
+    small = {"model_name": "other", "alias": ["small", "claude-*haiku*"]}
+    with with_admin([small, {"model_name": "chat", "alias": ["large", "claude-*"]}]) as client:
+        unload(client, "small")
+        for name in ("small", "claude-haiku-4"):
+            message = client.refusal(404, model=name)["message"]
+            assert message == "the model 'small' is not loaded; the models are: large"
+            assert client.post("/v1/model/unload", json={"model": name}).status_code == 404
+        assert client.refusal(404, model="nope")["code"] == "model_not_found"
+        assert [client.ask(model=name).json()["model"] for name in ("", "claude-opus")] == ["large", "large"]
+
+
+@pytest.mark.parametrize(("models", "keys"), [(["chat"], {}), ([], {"model_name": "chat", "max_loaded_models": 2})])
+def test_nor_for_one_that_the_admin_had_loaded_beside_it(with_admin, models, keys):
+    with with_admin(models, **keys) as client:
+        client.post("/v1/model/load", json={"model_name": "other"}).raise_for_status()
+        unload(client, "other")
+        assert [client.ask(model=name).status_code for name in ("other", "gpt-4")] == [404, 200]
+
+
+def test_with_inline_loading_only_a_dummy_name_or_none_reaches_the_loaded_model(serving):
+    with serving([], model_name="chat", inline_model_loading=True, use_dummy_models=True) as client:
+        assert client.ask(model="other").json()["model"] == "other"
+        assert client.refusal(404, model="gpt-4")["code"] == "model_not_found"
+        assert [client.ask(model=name).json()["model"] for name in ("", "gpt-3.5-turbo")] == ["other", "other"]
+
+
+def test_a_wrong_name_reaches_neither_of_two_embedding_models(serving):
+    with serving([], "embed", model_name="embed", alias="first") as client:
+        assert client.get("/use?embed&model=nope").status_code == 404
+        assert [client.get(f"/use?embed&model={name}").json() for name in ("", "embed")] == ["first", "embed"]

@@ -88,7 +88,8 @@ def test_progress_arrives_while_others_are_served_and_the_load_outlives_its_clie
     assert (loaded(admin), len(backend.loads)) == (["Alpha", "Beta"], 2)
 
 
-def test_a_load_that_waits_for_a_running_request_opens_its_stream_meanwhile(admin, backend, monkeypatch):
+def test_a_load_that_waits_for_a_running_request_opens_its_stream_meanwhile(start, backend, monkeypatch):
+    admin = start(max_loaded_models=1)
     monkeypatch.setattr(loading, "_SECONDS_BEFORE_STREAMING", 0.01)
     backend.play(["Once", 600])
     with admin.stream("POST", "/v1/completions", json={"prompt": "Hi", "stream": True}) as running:  # noqa: SIM117

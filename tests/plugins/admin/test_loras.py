@@ -2,6 +2,7 @@
 
 import pytest
 
+from tabby_core.api import SetupError
 from tests.plugins.admin.support import USER, job_for, names_in, refusal, warnings_in
 
 
@@ -21,12 +22,23 @@ def load(client, *loras):
 
 
 def test_the_config_s_adapters_load_with_the_model(start, backend, caplog):
-    loras = [{"name": "style", "scaling": "0.5"}, {"name": "facts", "scaling": None}, {"name": None}, {"name": "stile"}]
+    loras = [{"name": "style", "scaling": "0.5"}, {"name": "facts", "scaling": None}, {"name": None}]
     admin = start({"lora": {"lora_dir": "loras", "loras": loras}})
     assert backend.adapters == scalings(admin, headers=USER) == {"style": 0.5, "facts": 1}
-    (warning,) = warnings_in(caplog)
-    assert "'stile' in loras is skipped" in warning
-    assert "did you mean 'style'" in warning
+    assert not warnings_in(caplog)
+
+
+def test_an_adapter_in_the_config_that_does_not_exist_stops_the_server(start, backend):
+    with pytest.raises(SetupError, match=r"line \d+: there is no adapter 'stile' in loras; did you mean 'style'"):
+        start(loras=["stile"])
+    assert not backend.loads
+
+
+def test_an_adapter_in_a_subfolder_stays_when_another_is_added(start, home):
+    (home / "loras/team/x").mkdir(parents=True)
+    admin = start(loras=["team/x"])
+    assert load(admin, {"name": "style"}).json()["success"] == ["style"]
+    assert scalings(admin) == {"team/x": 1, "style": 1}
 
 
 def test_adapters_are_added_rescaled_and_dropped(admin, backend):
@@ -62,17 +74,20 @@ def test_a_change_keeps_the_load_s_settings_and_the_preset(admin, backend):
     assert (backend.loads[-1].max_seq_len, job_for(admin, backend).sampling.top_k) == (512, 7)
 
 
-def test_an_adapter_that_fails_leaves_the_model_as_it_was(admin, backend):
+@pytest.mark.parametrize("limit", [None, 1])
+def test_an_adapter_that_fails_leaves_the_model_as_it_was(start, backend, limit):
+    admin = start(max_loaded_models=limit)
     load(admin, {"name": "style"})
     assert refusal(load(admin, {"name": "broken"})) == (400, "the adapter 'broken' fits no layer")
-    assert backend.adapters == scalings(admin) == {"style": 1}
+    assert scalings(admin) == {"style": 1}
     assert job_for(admin, backend)
 
 
-def test_a_backend_without_adapters_says_so(start, backend, caplog):
+def test_a_backend_without_adapters_says_so(start, backend):
     backend.takes_adapters = False
-    admin = start(loras=["style"])
-    assert "the scripted backend has no LoRA" in warnings_in(caplog)[0]
+    with pytest.raises(SetupError, match="the scripted backend has no LoRA, so it cannot apply 'style'"):
+        start(loras=["style"])
+    admin = start({"models": [{"model_name": "Alpha", "loras": []}]}, loras=["style"])
     assert refusal(load(admin, {"name": "style"})) == (400, "the scripted backend takes no LoRA adapters")
 
 

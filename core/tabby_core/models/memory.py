@@ -1,0 +1,48 @@
+"""Judges whether a model can load while the models that it replaces are still in memory.
+
+A backend fits its cache and its placement to the memory that it finds free. A model that only just fits beside the old
+one would thus stay smaller or slower for good. So the estimate is generous, and any doubt is a no.
+"""
+
+import subprocess
+from collections.abc import Collection
+
+from tabby_core.models.model import Model
+from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT, free_memory
+
+_COPIES_OF_WEIGHTS = 2  # a backend may widen 16-bit weights to 32 bits, and it needs room to compute
+# One token of cache takes less than this share of the weights in a small model, and less than the limit in a large one.
+_TOKEN_SHARE = 1 / 2000
+_MOST_BYTES_PER_TOKEN = 2**19
+
+
+def fits_beside(model: Model, devices: Collection[str]) -> bool:
+    """Return whether there is ample room for a model without unloading those on these devices. This blocks."""
+    local = {device.partition(":")[0] for device in devices} - {"remote"}
+    if not local:  # unloading them would free nothing
+        return True
+    if not local <= {"cpu", "cuda"}:
+        return False
+    rooms = [free_memory(), *([_least_free_on_a_gpu()] if "cuda" in local else [])]
+    needed = _bytes_needed(model)
+    return all(room is not None and needed <= room for room in rooms)
+
+
+def _bytes_needed(model: Model) -> float:
+    plan, settings = model.plan, model.plan.backend_settings
+    assert plan.backend
+    paths = (plan.source.folder / file for file in plan.needed_files() or plan.source.files)
+    weights = sum(path.stat().st_size for path in paths if path.is_file())
+    context = plan.backend.expected_context_length(model.facts, settings) or DEFAULT_TOKEN_LIMIT
+    tokens = getattr(settings, "cache_size", None) or context
+    return _COPIES_OF_WEIGHTS * weights + tokens * min(weights * _TOKEN_SHARE, _MOST_BYTES_PER_TOKEN)
+
+
+def _least_free_on_a_gpu() -> int | None:
+    """Return the free bytes of the fullest GPU, since a backend may choose any. None means that they are unknown."""
+    command = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    try:
+        mebibytes = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.split()
+        return min(map(int, mebibytes)) * 2**20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
