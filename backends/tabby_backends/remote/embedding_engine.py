@@ -85,26 +85,28 @@ class RemoteEmbeddingEngine(Engine):
 
     async def embed_with_prompt(self, inputs: Sequence[list[int] | str], prompt_name: str) -> list[Sequence[float]]:
         prefix, vectors, tokens = self._prefixes[prompt_name], list[Sequence[float]](), 0
+        truncated: list[int] = []
         for start in range(0, len(inputs), INPUTS_PER_REQUEST):
-            batch = inputs[start : start + INPUTS_PER_REQUEST]
-            batch = await asyncio.to_thread(
-                list, (self._fit(prefix + one) if isinstance(one, str) else one for one in batch)
-            )
+            whole = [
+                prefix + one if isinstance(one, str) else one for one in inputs[start : start + INPUTS_PER_REQUEST]
+            ]
+            batch = await asyncio.to_thread(list, map(self._fit, whole))
+            truncated += (start + index for index, one in enumerate(batch) if len(one) < len(whole[index]))
             answer = await self._ask("embeddings", _Vectors, {"input": batch, "encoding_format": "float"})
             vectors += _in_order([(item.index, item.embedding) for item in answer.data], len(batch))
             tokens += answer.usage.prompt_tokens or answer.usage.total_tokens
-        return CountedList(vectors, tokens) if tokens else vectors
+        return CountedList(vectors, tokens, truncated)
 
     async def rank(self, query: str, documents: Sequence[str]) -> list[float]:
         fitted = await asyncio.to_thread(self._fit_pairs, query, documents)
+        truncated = (index for index, kept in enumerate(fitted[1]) if (fitted[0], kept) != (query, documents[index]))
         body = {"query": fitted[0], "documents": fitted[1], "top_n": len(documents), "return_documents": False}
         answer: _Scores | list[_SglangScore] = await self._ask("rerank", _Scores | list[_SglangScore], body)  # type: ignore[arg-type]
         if isinstance(answer, list):
             usage = _Usage(sum(item.meta_info.prompt_tokens for item in answer if item.meta_info))
             answer = _Scores([_Score(item.index, item.score) for item in answer], usage)
         scores = _in_order([(item.index, item.relevance_score) for item in answer.results], len(documents))
-        tokens = answer.usage.prompt_tokens or answer.usage.total_tokens
-        return CountedList(scores, tokens) if tokens else scores
+        return CountedList(scores, answer.usage.prompt_tokens or answer.usage.total_tokens, truncated)
 
     def fault(self) -> str | None:
         return self._monitor.fault
@@ -115,9 +117,9 @@ class RemoteEmbeddingEngine(Engine):
     def _adopt(self, identity: EngineIdentity) -> None:
         self.context_length = min(filter(None, (self._own_length, identity.context_length)), default=None)
 
-    def _fit(self, text: str) -> str:
-        """Cut a text that is too long, as sentence-transformers does. An engine would refuse it."""
-        return self._cut(text, self._room(is_pair=False))[0]
+    def _fit(self, given: list[int] | str) -> list[int] | str:
+        """Cut a text that is too long, as sentence-transformers does. An engine would refuse it, as it does ids."""
+        return self._cut(given, self._room(is_pair=False))[0] if isinstance(given, str) else given
 
     def _fit_pairs(self, query: str, documents: Sequence[str]) -> tuple[str, list[str]]:
         """Cut the documents to the room beside the query. A query may take half of the room, or more if it is free."""

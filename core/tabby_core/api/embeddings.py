@@ -13,30 +13,36 @@ T = TypeVar("T")
 
 
 class CountedList(list[T]):
-    """A result of `Engine.embed` or `Engine.rank` that also says how many tokens the model read.
+    """A result of `Engine.embed` or `Engine.rank` that also says how many tokens the model read, and what it left out.
 
-    For a plain list, the core counts the inputs with the model's tokenizer.
+    `truncated` has the index of each input or document that was too long and lost its end. The core works out what an
+    engine does not say, with the model's tokenizer.
     """
 
-    def __init__(self, items: Iterable[T], prompt_tokens: int) -> None:
+    def __init__(self, items: Iterable[T], prompt_tokens: int, truncated: Iterable[int] | None = None) -> None:
         super().__init__(items)
         self.prompt_tokens = prompt_tokens
+        self.truncated = None if truncated is None else tuple(sorted(truncated))
 
 
 class Embeddings(Struct, frozen=True):
-    """The result of `Services.embed`."""
+    """The result of `Services.embed`. Refuse a result with `truncated` inputs, or tell your client of them."""
 
     model: str
     vectors: Sequence[Sequence[float]]  # one for each input, in order
     prompt_tokens: int
+    truncated: tuple[int, ...] = ()  # the indexes of the inputs of which the model read only the start
+    context_length: int | None = None  # the most tokens that it reads of one input
 
 
 class Ranking(Struct, frozen=True):
-    """The result of `Services.rank`."""
+    """The result of `Services.rank`. Refuse a result with `truncated` documents, or tell your client of them."""
 
     model: str
     scores: Sequence[float]  # one for each document, in order; higher is more relevant
     prompt_tokens: int
+    truncated: tuple[int, ...] = ()  # the indexes of the documents that did not fit whole beside the whole query
+    context_length: int | None = None  # the most tokens that the model reads of a query and a document together
 
 
 def task_of_folder(source: ModelSource) -> Task:

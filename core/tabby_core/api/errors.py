@@ -29,11 +29,13 @@ class ApiError(Exception):
 class ContextOverflowError(ApiError):
     """The prompt is too long for the model's context. Agents recognise this error and shorten their history."""
 
-    def __init__(self, prompt_tokens: int | None, limit: int | None, detail: str = "") -> None:
+    def __init__(
+        self, prompt_tokens: int | None, limit: int | None, detail: str = "", *, param: str | None = None
+    ) -> None:
         size = f"{limit} tokens" if limit else "exceeded"
         count = f", and the prompt has {prompt_tokens} tokens" if prompt_tokens else ""
         message = f"This model's maximum context length is {size}{count}. {detail}"
-        super().__init__(message.strip(), code="context_length_exceeded")
+        super().__init__(message.strip(), code="context_length_exceeded", param=param)
         self.prompt_tokens = prompt_tokens
         self.limit = limit
 

@@ -230,6 +230,7 @@ class Services(Protocol):
         """Return a vector for each text or list of token ids. An empty `model` means the first that can embed.
 
         `prompt_name` is one of `ModelInfo.prompt_names`. Without it, the model's default prefix is used, if it has one.
+        An input that is too long loses its end, and the result's `truncated` lists it.
         """
 
     async def rank(self, query: str, documents: Sequence[str], model: str = "") -> Ranking:

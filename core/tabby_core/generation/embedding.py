@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
 from typing import Literal, TypeVar
 
 from tabby_core.api import ApiError, CountedList, Embeddings, EngineError, FinishedRequest, Ranking, Task, Usage
@@ -16,6 +17,7 @@ from tabby_core.threads import run_in_worker
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Parts = tuple[list[int] | str, ...]  # what the model reads for one result: an input, or a query and a document
 
 
 class EmbeddingPipeline:
@@ -35,19 +37,23 @@ class EmbeddingPipeline:
             vectors = await self._run(
                 model,
                 "embed",
-                inputs,
+                [(one,) for one in inputs],
                 lambda: engine.embed_with_prompt(inputs, prompt_name) if prompt_name else engine.embed(inputs),
             )
-            return Embeddings(model.name, vectors, vectors.prompt_tokens)
+            return Embeddings(
+                model.name, vectors, vectors.prompt_tokens, vectors.truncated or (), engine.context_length
+            )
 
     async def rank(self, query: str, documents: Sequence[str], name: str) -> Ranking:
         async with self._registry.using(name, "rank") as (model, _):
-            read = [query] * len(documents) + list(documents)
+            read = [(query, document) for document in documents]
             scores = await self._run(model, "rank", read, lambda: model.engine.rank(query, documents))
-            return Ranking(model.name, scores, scores.prompt_tokens)
+            return Ranking(
+                model.name, scores, scores.prompt_tokens, scores.truncated or (), model.engine.context_length
+            )
 
     async def _run(
-        self, model: Model, task: Task, read: Sequence[list[int] | str], call: Callable[[], Awaitable[list[T]]]
+        self, model: Model, task: Task, read: Sequence[Parts], call: Callable[[], Awaitable[list[T]]]
     ) -> CountedList[T]:
         """Call the engine. `read` is all that the model reads, which is counted if the engine does not count it."""
         self._pipeline.admit(model, 1)
@@ -56,8 +62,8 @@ class EmbeddingPipeline:
         model.open_jobs.calls += 1
         try:
             results = await call() if read else []
-            if not isinstance(results, CountedList):
-                results = CountedList(results, await run_in_worker(lambda: _count(read, model)))
+            if not isinstance(results, CountedList) or results.truncated is None or not results.prompt_tokens:
+                results = await run_in_worker(partial(_counted, results, read, model))
             outcome, tokens = "stop", results.prompt_tokens
             return results
         except asyncio.CancelledError:
@@ -86,6 +92,12 @@ class EmbeddingPipeline:
             )
 
 
-def _count(inputs: Sequence[list[int] | str], model: Model) -> int:
-    encode = model.tokenizer.encode if model.tokenizer else lambda _text: []
-    return sum(len(encode(one) if isinstance(one, str) else one) for one in inputs)
+def _counted(results: list[T], read: Sequence[Parts], model: Model) -> CountedList[T]:
+    """Add what the engine has not said. An input that is longer than the context cannot have been read whole."""
+    encode = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
+    lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in read]
+    limit = model.engine.context_length or max(lengths, default=0)
+    tokens, truncated = (results.prompt_tokens, results.truncated) if isinstance(results, CountedList) else (0, None)
+    if truncated is None:
+        truncated = tuple(index for index, length in enumerate(lengths) if length > limit)
+    return CountedList(results, tokens or sum(min(length, limit) for length in lengths), truncated)

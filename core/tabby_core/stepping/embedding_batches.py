@@ -40,6 +40,7 @@ class Request:
         self._unread = sorted(range(len(inputs)), key=lambda position: _size(inputs[position]))
         self._rows: dict[int, list[float]] = {}
         self._tokens = 0
+        self._truncated: list[int] = []
 
     def next_slice(self) -> dict[int, Input]:
         """Return the longest inputs that are not tokenized yet, by their positions."""
@@ -63,10 +64,12 @@ class Request:
     def add_row(self, entry: Entry, row: list[float]) -> None:
         self._rows[entry.position] = row
         self._tokens += entry.length
+        if entry.item.is_truncated:
+            self._truncated.append(entry.position)
         if len(self._rows) == len(self._inputs):
             rows = (self._rows[position] for position in range(len(self._inputs)))
             with suppress(InvalidStateError):  # It was cancelled, or another of its inputs has failed.
-                self.result.set_result(CountedList(rows, self._tokens))
+                self.result.set_result(CountedList(rows, self._tokens, self._truncated))
 
     def fail(self, error: Exception) -> None:
         with suppress(InvalidStateError):

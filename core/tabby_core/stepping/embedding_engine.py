@@ -66,12 +66,14 @@ class EmbeddingEngine(Engine):
 
     async def embed_with_prompt(self, inputs: Sequence[list[int] | str], prompt_name: str) -> list[Sequence[float]]:
         rows = await self._run([(self._cut(one),) if isinstance(one, str) else one for one in inputs], prompt_name)
-        return CountedList(rows, rows.prompt_tokens)
+        shortened = (index for index, one in enumerate(inputs) if isinstance(one, str) and self._loses_text(one))
+        return CountedList(rows, rows.prompt_tokens, {*(rows.truncated or ()), *shortened})
 
     async def rank(self, query: str, documents: Sequence[str]) -> list[float]:
-        query = self._cut(query)
+        query, is_query_cut = self._cut(query), self._loses_text(query)
         rows = await self._run([(query, self._cut(document)) for document in documents], "")
-        return CountedList((row[0] for row in rows), rows.prompt_tokens)
+        shortened = (index for index, document in enumerate(documents) if is_query_cut or self._loses_text(document))
+        return CountedList((row[0] for row in rows), rows.prompt_tokens, {*(rows.truncated or ()), *shortened})
 
     def fault(self) -> str | None:
         stuck = f"a forward pass has run for over {engine.STUCK_SECONDS:g} seconds" if self._is_stuck() else None
@@ -102,6 +104,9 @@ class EmbeddingEngine(Engine):
 
     def _cut(self, text: str) -> str:
         return text[: self._most_characters]
+
+    def _loses_text(self, text: str) -> bool:
+        return len(text) > self._most_characters
 
     def _is_stuck(self) -> bool:
         return time.monotonic() - self._call_began > engine.STUCK_SECONDS

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from itertools import chain
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tabby_core.api import ApiError, SetupError
 
@@ -30,6 +30,7 @@ class Item(Struct, frozen=True):
     ids: list[int]
     pooled_from: int = 0  # the tokens before this are a prompt that pooling must leave out
     second_from: int | None = None  # the tokens from here on have type 1, which marks a cross-encoder's document
+    is_truncated: bool = False
 
 
 class Layout(Struct, frozen=True):
@@ -117,7 +118,7 @@ class InputBuilder:
         item = self._framed([self._leading_ids(text, encode) for text in texts], layout)
         if layout.prefix and not layout.pools_prefix:
             prompt_length = len(layout.markers[0]) + len(encode(self._cased(layout.prefix)))
-            return Item(item.ids, pooled_from=min(prompt_length, len(item.ids) - 1))
+            return structs.replace(item, pooled_from=min(prompt_length, len(item.ids) - 1))
         return item
 
     def _cased(self, text: str) -> str:
@@ -132,11 +133,13 @@ class InputBuilder:
         return ids
 
     def _framed(self, texts: list[list[int]], layout: Layout) -> Item:
-        texts = _cut(texts, self.length - sum(map(len, layout.markers)))
-        ids = list(chain.from_iterable(chain(*zip(layout.markers, [*texts, []], strict=True))))
+        kept = _cut(texts, self.length - sum(map(len, layout.markers)))
+        ids = list(chain.from_iterable(chain(*zip(layout.markers, [*kept, []], strict=True))))
         if layout.second_from is None:
-            return Item(ids)
-        return Item(ids, second_from=len(layout.markers[0]) + len(texts[0]) + layout.second_from)
+            return Item(ids, is_truncated=kept != texts)
+        return Item(
+            ids, second_from=len(layout.markers[0]) + len(kept[0]) + layout.second_from, is_truncated=kept != texts
+        )
 
 
 def _cut(texts: list[list[int]], room: int) -> list[list[int]]:

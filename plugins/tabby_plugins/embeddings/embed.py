@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from tabby_core.api import ApiError, Embeddings, HttpRequest, Response, Route, Services
+from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Route, Services
+from tabby_plugins.embeddings.truncation import TruncationFields
 
 MOST_INPUTS = 2048  # OpenAI's limit
 
@@ -23,7 +24,7 @@ _PROMPTS_OF_TYPE: dict[str, tuple[str, ...]] = dict.fromkeys(_QUERY, _QUERY) | d
 _PROMPTS_OF_TYPE |= {"classification": ("classification",), "clustering": ("clustering",)}
 
 
-class EmbeddingRequest(Struct):
+class EmbeddingRequest(TruncationFields, kw_only=True):
     """The body of a request. `prompt_name` and `input_type` are additions to OpenAI's fields."""
 
     input: str | list[str | int | list[int]]
@@ -51,9 +52,11 @@ class EmbeddingRoute:
         width = len(result.vectors[0])
         if body.dimensions and body.dimensions > width:
             raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
+        is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
+        report = body.truncation_report(result, "input" if is_single else "input[{}]")
         if width * len(inputs) <= _FEW_NUMBERS:
-            return _reply(result, body)
-        return await asyncio.to_thread(_reply, result, body)
+            return _reply(result, body, report)
+        return await asyncio.to_thread(_reply, result, body, report)
 
     async def _prompt_for(self, body: EmbeddingRequest) -> str:
         """Return the model's prompt for `input_type`. Clients send that to any model, so having none is no error."""
@@ -87,7 +90,7 @@ def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:
     return inputs
 
 
-def _reply(result: Embeddings, body: EmbeddingRequest) -> Response:
+def _reply(result: Embeddings, body: EmbeddingRequest, report: JsonObject) -> Response:
     """Each vector is encoded by itself, so that Python's global lock is never held for long."""
     data = []
     for index, vector in enumerate(result.vectors):
@@ -97,7 +100,9 @@ def _reply(result: Embeddings, body: EmbeddingRequest) -> Response:
         numbers = struct.pack(f"<{len(vector)}f", *vector) if body.encoding_format == "base64" else list(vector)
         data.append(msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": index, "embedding": numbers})))
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
-    return Response(msgspec.json.encode({"object": "list", "model": result.model, "data": data, "usage": usage}))
+    return Response(
+        msgspec.json.encode({"object": "list", "model": result.model, "data": data, "usage": usage} | report)
+    )
 
 
 def _normalised(vector: Sequence[float]) -> list[float]:

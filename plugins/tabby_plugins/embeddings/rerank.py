@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, Route, Services
 from tabby_plugins.embeddings.embed import MOST_INPUTS
+from tabby_plugins.embeddings.truncation import TruncationFields
 
 
 class Document(Struct):
@@ -14,7 +15,7 @@ class Document(Struct):
     text: str
 
 
-class RerankRequest(Struct):
+class RerankRequest(TruncationFields, kw_only=True):
     """The body of a request."""
 
     query: Annotated[str, Meta(min_length=1)]
@@ -40,6 +41,7 @@ class RerankRoute:
         if len(texts) > MOST_INPUTS:
             raise ApiError(f"documents has {len(texts)} items, and the limit is {MOST_INPUTS}", param="documents")
         ranking = await self._services.rank(body.query, texts, body.model or "")
+        report = body.truncation_report(ranking, "documents[{}]")
         best = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])[: body.top_n or None]
         results = [
             {"index": index, "relevance_score": ranking.scores[index]}
@@ -47,4 +49,5 @@ class RerankRoute:
             for index in best
         ]
         usage = {"prompt_tokens": ranking.prompt_tokens, "total_tokens": ranking.prompt_tokens}
-        return {"id": request.request_id, "object": "list", "model": ranking.model, "results": results, "usage": usage}
+        reply = {"id": request.request_id, "object": "list", "model": ranking.model, "results": results, "usage": usage}
+        return reply | report

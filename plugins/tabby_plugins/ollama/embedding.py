@@ -9,11 +9,16 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from tabby_core.api import ContextOverflowError, HttpRequest, JsonObject, ModelInfo, Response, Services
+from tabby_core.api import ApiError, ContextOverflowError, Embeddings, HttpRequest, JsonObject, Response, Services
 from tabby_plugins.ollama.wire import answering_name, nanoseconds
 
 # LangChain sends a whole collection in one request. The engine gets it in parts, so that other requests get a turn.
 _INPUTS_AT_ONCE = 256
+# The whole reply is held in memory. A request may have as many inputs as OpenAI's route takes, and more of them while
+# their vectors are short.
+_INPUTS_OF_ANY_WIDTH = 2048
+_MOST_INPUTS = 16_384
+_MOST_NUMBERS = 2**22
 
 
 class EmbedRequest(Struct):
@@ -21,7 +26,7 @@ class EmbedRequest(Struct):
 
     model: str | None = None
     input: str | list[str] | None = None  # without it, the request only loads the model
-    truncate: bool | None = None  # false refuses an input that is too long, which is otherwise cut
+    truncate: bool | None = None  # false refuses an input that is too long, which otherwise loses its end
     dimensions: Annotated[int, Meta(ge=0)] | None = None  # 0 means all
 
 
@@ -37,16 +42,22 @@ async def embed(services: Services, http: HttpRequest) -> Response:
     body: EmbedRequest = http.body
     given = body.input or []
     texts = [given] if isinstance(given, str) else given
+    _refuse_more_than(_MOST_INPUTS, texts)
     described = await services.models.describe(body.model or "", "embed")
     model = await services.models.get(described.name)
     loaded = time.monotonic()
-    if body.truncate is False:
-        await _refuse_long_inputs(services, model, texts)
 
     vectors: list[msgspec.Raw] = []
+    truncated: list[int] = []
     tokens = 0
     for start in range(0, len(texts), _INPUTS_AT_ONCE):
         result = await services.embed(texts[start : start + _INPUTS_AT_ONCE], model.name)
+        if result.model != model.name:  # the vectors of two models cannot be compared
+            raise ApiError(f"'{model.name}' was replaced during the request", status=503, code="model_replaced")
+        _check_size(result, body.dimensions, texts)
+        truncated += (start + index for index in result.truncated)
+        if truncated and body.truncate is False:
+            raise _too_long(result, f"input[{truncated[0]}]", "allow truncate")
         vectors += await asyncio.to_thread(_encoded, result.vectors, body.dimensions or None)
         tokens += result.prompt_tokens
     reply = {
@@ -56,28 +67,33 @@ async def embed(services: Services, http: HttpRequest) -> Response:
         "load_duration": nanoseconds(loaded - started),
         "prompt_eval_count": tokens,
     }
-    return Response(msgspec.json.encode(reply))
+    return Response(msgspec.json.encode(reply | ({"truncated": truncated} if truncated else {})))
 
 
 async def embed_prompt(services: Services, http: HttpRequest) -> JsonObject:
     """Answer with one vector as the model gives it. As in Ollama, this route does not normalise it."""
     body: PromptRequest = http.body
     result = await services.embed([body.prompt] if body.prompt else [], body.model or "")
+    if result.truncated:
+        raise _too_long(result, "prompt", "send it to /api/embed, which can leave out its end")
     return {"embedding": [float(value) for vector in result.vectors for value in vector]}
 
 
-async def _refuse_long_inputs(services: Services, model: ModelInfo, texts: list[str]) -> None:
-    """Refuse an input that fills the model's context, which is the only sign that an engine has cut it.
+def _check_size(result: Embeddings, dimensions: int | None, texts: list[str]) -> None:
+    width = len(result.vectors[0])
+    if dimensions and dimensions > width:
+        raise ApiError(f"dimensions is {dimensions}, and '{result.model}' gives {width}", param="dimensions")
+    _refuse_more_than(max(_INPUTS_OF_ANY_WIDTH, _MOST_NUMBERS // (dimensions or width)), texts)
 
-    Only the engine knows which tokens it adds to an input, so it reads each long one alone and reports the count.
-    """
-    limit = model.context_length
-    for index, text in enumerate(texts):
-        # Every token has at least one byte, so a text this short fits with room to spare for the model's prefix.
-        if not limit or 2 * len(text.encode()) < limit:
-            continue
-        if (await services.embed([text], model.name)).prompt_tokens >= limit:
-            raise ContextOverflowError(None, limit, f"Shorten input[{index}], or allow truncate.")
+
+def _refuse_more_than(limit: int, texts: list[str]) -> None:
+    if len(texts) > limit:
+        advice = f"send them in parts of {_INPUTS_OF_ANY_WIDTH}"
+        raise ApiError(f"input has {len(texts)} items, and the limit is {limit}: {advice}", param="input")
+
+
+def _too_long(result: Embeddings, field: str, remedy: str) -> ApiError:
+    return ContextOverflowError(None, result.context_length, f"{field} is longer. Split it, or {remedy}.", param=field)
 
 
 def _encoded(vectors: Sequence[Sequence[float]], dimensions: int | None) -> list[msgspec.Raw]:

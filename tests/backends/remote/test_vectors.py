@@ -71,8 +71,8 @@ async def test_the_models_prefixes_and_length_apply(load, inputs, smollm2):
         sentence_bert_config={"max_seq_length": 4},
         tokenizer=json.loads((smollm2 / "tokenizer.json").read_bytes()),
     )
-    await engine.embed([" one two three", [5]])
-    await engine.embed_with_prompt([" one"], "query")
+    assert (await engine.embed([" one two three", [5]])).truncated == (0,)
+    assert (await engine.embed_with_prompt([" one"], "query")).truncated == ()
     assert (inputs, engine.prompt_names) == ([["d: one two", [5]], ["q: one"]], {"query", "document"})
 
 
@@ -91,6 +91,14 @@ async def test_scores_are_in_the_documents_order(replay, load, answer):
     replay.routes["/v1/rerank"] = answer
     scores = await (await load("rank")).rank("q", ["a", "b"])
     assert (scores, scores.prompt_tokens) == ([0.1, 0.9], 8)
+
+
+async def test_a_pair_that_is_cut_is_reported(replay, load, smollm2):
+    replay.routes["/v1/rerank"] = {"results": [{"index": index, "relevance_score": 0.5} for index in range(2)]}
+    tokenizer = json.loads((smollm2 / "tokenizer.json").read_bytes())
+    engine = await load("rank", sentence_bert_config={"max_seq_length": 4}, tokenizer=tokenizer)
+    assert (await engine.rank(" one", [" two three four", " two three four five"])).truncated == (1,)
+    assert (await engine.rank(" one two three four", [" five", " six"])).truncated == (0, 1)
 
 
 async def test_the_engine_is_never_asked_to_generate(replay, load, monkeypatch):

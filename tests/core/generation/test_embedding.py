@@ -53,6 +53,13 @@ async def test_the_core_finds_the_model_and_counts_the_tokens(services):
     assert [model.name for model in services.models.loaded()] == ["embed", "rank"]
 
 
+async def test_the_core_finds_what_an_engine_must_have_cut_without_saying_so(services):
+    await services.embed(["a"])
+    services.registry.find("embed").engine.context_length = 3
+    embedded = await services.embed(["one two three", "one two three four", [5] * 4])
+    assert (embedded.truncated, embedded.prompt_tokens, embedded.context_length) == ((1, 2), 9, 3)
+
+
 async def test_a_full_queue_a_failure_and_a_cancellation_leave_the_model_usable(services):
     with pytest.raises(ApiError, match="ZeroDivisionError"):
         await services.embed([""])

@@ -23,12 +23,12 @@ def build(given, layout=SINGLE, length=8):
 
 @pytest.mark.parametrize("given", [("ab",), [A, B], [START, A, B], [A, B, END], [START, A, B, END]])
 def test_special_tokens_are_added_once(given):
-    assert build(given).ids == [START, A, B, END]
+    assert build(given, length=4) == Item([START, A, B, END])
 
 
 @pytest.mark.parametrize("given", [("a" * 99,), [A] * 99, (" " * 9999 + "a" * 99,)])
 def test_a_long_input_keeps_its_start_and_its_closing_token(given):
-    assert build(given).ids == [START, *[A] * 6, END]
+    assert build(given) == Item([START, *[A] * 6, END], is_truncated=True)
 
 
 def test_a_huge_text_is_not_tokenized_whole():

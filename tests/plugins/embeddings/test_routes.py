@@ -17,6 +17,7 @@ from tests.support.embedding_models import DOCUMENTS, QUERY, write_files
 from tests.support.models import model_folder
 
 IN_PROCESS = {"isolate": False, "threads": 1}
+LONG = "word " * 600
 TEXTS = ["This is an example sentence", "Each sentence is converted"]
 
 
@@ -116,6 +117,18 @@ def test_a_request_chooses_the_models_prompt(embed, model, field, prefix):
         ("embeddings", {"input": "a", "input_type": "poem"}, "input_type", "must be one of"),
         ("embeddings", {"input": "a", "model": "chat"}, "model", "is a language model"),
         ("embeddings", {"input": "a", "model": "ranker"}, "model", "is a reranking model"),
+        ("embeddings", {"input": LONG}, "input", "256 tokens. input is longer"),
+        ("embeddings", {"input": [5] * 255}, "input", "is longer"),
+        ("embeddings", {"input": ["a", LONG, LONG]}, "input[1]", "and so are 1 more"),
+        ("embeddings", {"input": "a" + " " * 10**5 + "b"}, "input", "is longer"),
+        ("embeddings", {"input": LONG, "truncate": False}, "input", "truncate: true"),
+        ("embeddings", {"input": LONG, "truncate": "NONE"}, "input", "truncate: true"),
+        ("embeddings", {"input": LONG, "truncation": False}, "input", "truncate: true"),
+        ("embeddings", {"input": LONG, "truncate": "START"}, "input", "only the end"),
+        ("embeddings", {"input": LONG, "truncate": True, "truncation_direction": "Left"}, "input", "only the end"),
+        ("embeddings", {"input": "a", "truncate_prompt_tokens": 9}, "truncate_prompt_tokens", "model's own length"),
+        ("rerank", {"query": "a", "documents": ["a", LONG], "top_n": 1}, "documents[1]", "with the query is longer"),
+        ("rerank", {"query": LONG, "documents": ["a"]}, "documents[0]", "with the query is longer"),
         ("rerank", {"query": "", "documents": ["a"]}, "query", "length"),
         ("rerank", {"query": "a", "documents": [{}]}, "documents[0].text", "required"),
         ("rerank", {"query": "a", "documents": ["a"] * 2049}, "documents", "limit is 2048"),
@@ -127,6 +140,24 @@ def test_a_bad_request_is_a_400_that_names_the_cause(client, path, body, param, 
     response = client.post(f"/v1/{path}", json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "allows",
+    [
+        {"truncate": True},
+        {"truncate": "END"},
+        {"truncation": True},
+        {"truncate_prompt_tokens": -1},
+        {"max_tokens_per_doc": 4096},
+    ],
+)
+def test_a_request_may_allow_truncation_and_the_reply_lists_what_was_cut(client, embed, allows):
+    filling = "word " * 254  # with its two special tokens, this is just the model's length
+    vectors = embed([filling, LONG], extra_body=allows)
+    assert (embed.reply.truncated, vectors[0]) == ([1], pytest.approx(vectors[1], abs=1e-5))
+    assert "truncated" not in client.post("/v1/embeddings", json={"input": filling}).json()
+    assert client.post("/v1/rerank", json={"query": "a", "documents": [LONG, "a"]} | allows).json()["truncated"] == [0]
 
 
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])

@@ -46,7 +46,9 @@ class _CountingEngine(Engine):
 
     async def embed(self, inputs):
         read = [text[: self.context_length] for text in inputs]
-        return CountedList(([float(text.count(letter)) for letter in "abc"] for text in read), sum(map(len, read)))
+        vectors = ([float(text.count(letter)) for letter in "abc"] for text in read)
+        truncated = (index for index, text in enumerate(inputs) if text != read[index])
+        return CountedList(vectors, sum(map(len, read)), truncated)
 
     async def submit(self, job, output):
         raise AssertionError("an embedding model got a job")

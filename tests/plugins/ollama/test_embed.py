@@ -1,5 +1,7 @@
 import pytest
 
+from tabby_plugins.ollama import embedding
+
 
 def test_vectors_have_a_length_of_one_also_when_they_are_cut(stage):
     text = "aaa bbbb cccccccccccc"
@@ -23,9 +25,22 @@ def test_no_input_gives_no_vectors(stage):
     assert stage.client.embeddings("embedder").embedding == []
 
 
+def test_an_input_that_is_cut_is_listed_or_refused(stage):
+    inputs = ["a" * 32] * 300 + ["a" * 33]
+    assert stage.post("embed", model="embedder", input=inputs).json()["truncated"] == [300]
+    assert "truncated" not in stage.post("embed", model="embedder", input=inputs[:300], truncate=False).json()
+    assert "input[300] is longer" in stage.refusal("embed", model="embedder", input=inputs, truncate=False)
+    assert "prompt is longer" in stage.refusal("embeddings", model="embedder", prompt=inputs[300])
+
+
+def test_the_size_of_a_reply_is_bounded(stage, monkeypatch):
+    assert "the limit is 16384" in stage.refusal("embed", model="embedder", input=["a"] * 16_385)
+    monkeypatch.setattr(embedding, "_MOST_NUMBERS", 3 * 2100)
+    assert "the limit is 2100" in stage.refusal("embed", model="embedder", input=["a"] * 2101)
+    assert len(stage.client.embed("embedder", ["a"] * 2101, dimensions=2).embeddings) == 2101
+
+
 def test_refusals(stage):
-    inputs = ["a" * 31, "a" * 50]
-    assert len(stage.client.embed("embedder", inputs).embeddings) == 2
-    assert "input[1]" in stage.refusal("embed", model="embedder", input=inputs, truncate=False)
+    assert "'embedder' gives 3" in stage.refusal("embed", model="embedder", input="a", dimensions=4)
     assert "a language model" in stage.refusal("embed", input="a")
     assert "input[0]" in stage.refusal("embed", model="embedder", input=[1])
