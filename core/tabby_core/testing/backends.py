@@ -11,6 +11,7 @@ Where the model or the settings come from other fixtures, override `model_path` 
 import asyncio
 import hashlib
 import io
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -175,9 +176,10 @@ class BackendConformance:
 
         def text_of(outcome: Outcome) -> str:
             said = outcome.said
-            return said if isinstance(said, str) else b"".join(pieces[id_] for id_ in said).decode(errors="ignore")
+            return said if isinstance(said, str) else b"".join(pieces[id_] for id_ in said).decode(errors="replace")
 
-        phrase = text_of(driver.run(self.job(driver)))[2:7]
+        found = re.search("[ -~]{3}", text_of(driver.run(self.job(driver))))
+        phrase = found[0] if found else pytest.skip("the model writes no readable text")
         outcome = driver.run(self.job(driver, {"banned_strings": (phrase,)}, token_bytes=pieces))
         assert outcome.completion_tokens == LENGTH
         assert phrase not in text_of(outcome)
