@@ -7,6 +7,7 @@ from tabby_core.api import (
     ApiError,
     Content,
     EventStream,
+    Finish,
     Generation,
     GenerationRequest,
     HttpRequest,
@@ -22,6 +23,7 @@ class _Run:
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
+        self.finish_reason: str | None = None
         self._generation: Generation | None = None
         self._is_aborted = False
 
@@ -36,19 +38,29 @@ class _Run:
             self._generation.close()
 
     async def read(self) -> AsyncGenerator[str, None]:
-        """Yield the text as it comes. An abort ends it as if the model had finished."""
+        """Yield the text as it comes. An abort ends it without an error."""
         assert self._generation
         try:
             async for events in self._generation:
+                self.finish_reason = next(
+                    (event.reason for event in events if type(event) is Finish), self.finish_reason
+                )
                 if text := "".join(event.text for event in events if type(event) is Content):
                     self.pieces.append(text)
                     yield text
         except ApiError:
             if not self._is_aborted:
                 raise
+        self.finish_reason = self.finish_reason or "abort"
 
     def results(self) -> JsonObject:
-        return {"results": [{"text": "".join(self.pieces)}]}
+        ending = {"finish_reason": self.finish_reason} if self.finish_reason else {}
+        return {"results": [{"text": "".join(self.pieces)} | ending]}
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        async for text in self.read():
+            yield sse({"token": text}, "message")
+        yield sse({"token": "", "finish_reason": self.finish_reason}, "message")
 
 
 class GenerationHandlers:
@@ -70,7 +82,7 @@ class GenerationHandlers:
 
     async def stream(self, http: HttpRequest) -> EventStream:
         run = await self._start(http)
-        return EventStream(sse({"token": text}, "message") async for text in run.read())
+        return EventStream(run.events())
 
     async def check(self, http: HttpRequest) -> JsonObject:
         runs = self._runs.get(_identity(http))

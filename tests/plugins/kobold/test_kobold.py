@@ -37,8 +37,8 @@ def check(client, genkey):
     return client.post("/extra/generate/check", json={"genkey": genkey}).json()
 
 
-def results(text):
-    return {"results": [{"text": text}]}
+def results(text, **ending):
+    return {"results": [{"text": text} | ending]}
 
 
 def test_it_is_off_unless_the_config_names_it(tmp_path):
@@ -69,7 +69,7 @@ def test_the_prompt_is_the_memory_and_the_text_with_its_markers(kobold):
     assert (counted["value"], counted["ids"][-1]) == (len(counted["ids"]), 2)
     kobold.backend.play("It rained.\nYou: Hi")
     body = {"memory": "A story.", "prompt": "<|im_end|>", "max_length": 20, "stop_sequence": ["\nYou:"]}
-    assert kobold.ann.post("/latest/generate", json=body).json() == results("It rained.")
+    assert kobold.ann.post("/latest/generate", json=body).json() == results("It rained.", finish_reason="stop")
     assert (kobold.backend.jobs[-1].prompt, kobold.backend.jobs[-1].max_tokens) == (counted["ids"], 20)
 
 
@@ -108,7 +108,7 @@ def test_only_its_owner_can_check_and_abort_a_generation(kobold):
         assert kobold.ann.post("/extra/abort").json() == {"success": True}
         assert kobold.ann.get("/extra/generate/check?genkey=K1").json() == results("Once upon")
         kobold.ann.post("/extra/abort", json={"genkey": "K1"})
-        assert waiting.result().json() == results("Once upon")
+        assert waiting.result().json() == results("Once upon", finish_reason="abort")
     wait_until(lambda: not kobold.backend.running and check(kobold.ann, "K1") == NO_RESULTS)
 
 
@@ -138,3 +138,11 @@ def test_a_mistake_anywhere_is_served_or_refused_with_a_400(kobold):
         assert kobold.ann.post("/v1/generate", json=changed).status_code in (200, 400), changed
     for field, value in (("genkey", "k" * 257), ("images", ["AA=="])):
         assert field in kobold.ann.post("/v1/generate", json=body | {field: value}).json()["detail"]["msg"]
+
+
+def test_a_reply_that_was_cut_off_says_so(kobold):
+    body = {"prompt": "Once", "max_length": 1}
+    kobold.backend.play("It rained.", "It rained.")
+    assert kobold.ann.post("/v1/generate", json=body).json() == results("It r", finish_reason="length")
+    last = kobold.ann.post("/extra/generate/stream", json=body).text.rstrip().rpartition("data: ")[2]
+    assert json.loads(last) == {"token": "", "finish_reason": "length"}
