@@ -6,7 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from tabby_core.api import (
+    ApiError,
     Conversation,
+    ExtraFields,
     GenerationRequest,
     HttpRequest,
     JsonObject,
@@ -15,6 +17,7 @@ from tabby_core.api import (
     Route,
     Services,
     Span,
+    Tool,
     ToolCall,
     text_or_image,
     with_attachments,
@@ -64,15 +67,34 @@ def _text(part: JsonObject, field: str) -> str:
     return text if part.get("type") == "text" and isinstance(text, str) else text_or_image(part, field)
 
 
-class EncodeRequest(Struct):
-    """The body of `POST /v1/token/encode`. `text` is a text or a list of messages."""
+class DeclaredFunction(Struct):
+    """The `function` of a tool."""
+
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class CountedTool(Struct):
+    """One entry of `tools`, in OpenAI's shape."""
+
+    function: DeclaredFunction
+    type: Literal["function"] = "function"
+
+    def tool(self) -> Tool:
+        function = self.function
+        return Tool(function.name, function.description or "", function.parameters, bool(function.strict))
+
+
+class EncodeRequest(ExtraFields, kw_only=True):
+    """The body of `POST /v1/token/encode`. `text` is a text, or a list of messages with the other fields of a chat."""
 
     text: str | list[CountedMessage]
     model: str | None = None
     add_bos_token: bool = True
     encode_special_tokens: bool = True
-    template_vars: JsonObject | None = None
-    chat_template_kwargs: JsonObject | None = None
+    tools: list[CountedTool] | None = None
 
 
 class DecodeRequest(Struct):
@@ -98,6 +120,8 @@ class TokenRoutes:
     async def encode(self, request: HttpRequest) -> JsonObject:
         body: EncodeRequest = request.body
         if isinstance(body.text, str):
+            if field := "tools" if body.tools else "documents" if body.documents else None:
+                raise ApiError(f"{field} need a chat template: send text as a list of messages", param=field)
             prompt = RawPrompt((Span(body.text, trusted=body.encode_special_tokens),), add_bos=body.add_bos_token)
             tokens = await self._services.tokenize(prompt, body.model or "")
         else:
@@ -116,8 +140,9 @@ class TokenRoutes:
         bos = await self._services.tokenize(RawPrompt(add_bos=True), model)
         conversation = Conversation(
             messages=[message.message(f"text[{index}]") for index, message in enumerate(messages)],
-            template_vars=(body.template_vars or {}) | (body.chat_template_kwargs or {}),
+            tools=tuple(tool.tool() for tool in body.tools or ()),
             add_generation_prompt=False,
         )
-        tokens = (await self._services.prompt(GenerationRequest(prompt=conversation, model=model))).token_ids or []
+        request = GenerationRequest(prompt=body.with_thinking(conversation), model=model, constraint=body.constraint())
+        tokens = (await self._services.prompt(request)).token_ids or []
         return tokens[len(bos) :] if not body.add_bos_token and tokens[:1] == bos else tokens

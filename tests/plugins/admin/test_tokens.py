@@ -65,6 +65,16 @@ def test_messages_are_encoded_as_a_chat_request_would_be(client, backend):
     assert [0, *encode(client, messages, add_bos_token=False)] == backend.jobs[-1].prompt
 
 
+def test_tools_count_as_they_do_in_a_chat(client, backend):
+    messages, tools = [{"role": "user", "content": "Hi"}], [{"type": "function", "function": {"name": "look"}}]
+    client.post("/v1/chat/completions", json={"messages": messages, "tools": tools, "add_generation_prompt": False})
+    assert encode(client, messages) != encode(client, messages, tools=tools) == backend.jobs[-1].prompt
+    status, message = refusal(client.post("/v1/token/encode", json={"text": "Hi", "tools": tools}))
+    assert (status, "a list of messages" in message) == (400, True)
+    with_documents = client.post("/v1/token/encode", json={"text": messages, "documents": [{"text": "A cat."}]})
+    assert with_documents.json()["error"]["param"] == "documents"  # this template prints none
+
+
 def test_a_model_without_a_tokenizer_says_what_it_needs(admin):
     for text in ("Hi", [{"role": "user", "content": "Hi"}]):
         status, message = refusal(admin.post("/v1/token/encode", json={"text": text}))
