@@ -24,6 +24,7 @@ from tabby_plugins.anthropic.signatures import hidden_in
 # between requests and would make every prompt miss the engine's cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
+TOOL_CHANGES = ("tool_addition", "tool_removal")  # these blocks change the list of tools, and have no text
 _KNOWN_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
 
 T = TypeVar("T")
@@ -57,11 +58,19 @@ class ContentBlock(Struct):
     context: str | None = None
 
 
+class TurnConfig(Struct):
+    """The `output_config` of a system message."""
+
+    effort: str | None = None
+
+
 class InputMessage(Struct):
-    """One entry of a request's `messages`."""
+    """One entry of a request's `messages`. Only a system message has the last two fields, and may lack `content`."""
 
     role: Literal["user", "assistant", "system"]
-    content: str | list[JsonObject]
+    content: str | list[JsonObject] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
 
 
 BlockWithPath = tuple[ContentBlock, str]  # a block, and its path in the request for error messages
@@ -73,7 +82,7 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
         text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in _texts(system, "system")
     )
     messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(enumerate(turns), lambda numbered: numbered[1].role):
+    for role, run in groupby(_shown(turns), lambda numbered: numbered[1].role):
         blocks = [placed for index, turn in run for placed in _placed(turn.content, f"messages[{index}].content")]
         messages += _reply(blocks) if role == "assistant" else _prompting(role, blocks)
     messages = list(map(with_attachments, messages))
@@ -84,6 +93,26 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
             if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
                 raise unsupported(f"{field}.citations", "this server cannot cite sources, so turn citations off")
     return messages
+
+
+def effort_of_turn(turns: list[InputMessage]) -> str | None:
+    """Return the effort of the last system message that sets one, or None."""
+    efforts = (turn.output_config.effort for turn in reversed(turns) if turn.role == "system" and turn.output_config)
+    return next(filter(None, efforts), None)
+
+
+def _shown(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessage]]:
+    """Yield the turns that the model sees, with their indexes."""
+    last_of_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for index, turn in enumerate(turns):
+        if turn.role != "system" or turn.output_config is None:
+            _given(turn.content, f"messages[{index}]", "content")
+        only_changes_tools = isinstance(turn.content, list) and all(
+            block.get("type") in TOOL_CHANGES for block in turn.content
+        )
+        is_cleared = turn.clear_at == "next_user_message" and index < last_of_user
+        if turn.role != "system" or not (turn.content is None or only_changes_tools or is_cleared):
+            yield index, turn
 
 
 def _reply(blocks: list[BlockWithPath]) -> list[Message]:
@@ -142,9 +171,14 @@ def _read(block: JsonObject, field: str) -> ContentBlock:
     """Validate one block. A block of an unknown type becomes a text block."""
     kind = _given(block.get("type"), field, "type")
     if kind not in _KNOWN_TYPES:
-        return ContentBlock("text", "" if kind == "redacted_thinking" else text_or_image(block, field))
+        return ContentBlock("text", "" if kind in ("redacted_thinking", *TOOL_CHANGES) else text_or_image(block, field))
+    return converted(block, ContentBlock, field)
+
+
+def converted(block: JsonObject, shape: type[T], field: str) -> T:
+    """Return a block in the given shape, or raise an `ApiError` that names the invalid field under `field`."""
     try:
-        return msgspec.convert(block, ContentBlock)
+        return msgspec.convert(block, shape)
     except msgspec.ValidationError as error:
         reason, _, path = str(error).partition(" - at `$")
         field += path.removesuffix("`")

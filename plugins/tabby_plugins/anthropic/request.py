@@ -1,9 +1,7 @@
 """The body of a Messages API request, and its translation to a `GenerationRequest`."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct, structs
 
 from tabby_core.api import (
@@ -15,10 +13,10 @@ from tabby_core.api import (
     JsonObject,
     Sampling,
     ThinkingOptions,
-    Tool,
 )
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
-from tabby_plugins.anthropic.history import InputMessage, read_messages
+from tabby_plugins.anthropic.history import InputMessage, effort_of_turn, read_messages
+from tabby_plugins.anthropic.tools import DeclaredTool, read_tools
 
 _NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 _REFUSED = {
@@ -34,17 +32,6 @@ _MODES: dict[str, Literal["auto", "none", "required"]] = {
 }
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-
-
-class DeclaredTool(Struct):
-    """One entry of `tools`."""
-
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: JsonObject | None = None
-    input_examples: list[JsonObject] | None = None
-    strict: bool | None = None
 
 
 class ToolChoice(Struct):
@@ -120,7 +107,7 @@ class MessagesRequest(ExtraFields, kw_only=True):
         format_ = output.format or self.output_format
         own = Constraint("json_schema", format_.schema, strict=True, field="output_config.format") if format_ else None
         return GenerationRequest(
-            prompt=self._conversation(output.effort),
+            prompt=self._conversation(effort_of_turn(self.messages) or output.effort),
             model=self.model or "",
             max_tokens=1 if self.max_tokens == 0 else None if self.max_tokens == -1 else self.max_tokens,
             stop=tuple(self.stop_sequences or ()),
@@ -152,7 +139,7 @@ class MessagesRequest(ExtraFields, kw_only=True):
         last = messages[-1]
         conversation = Conversation(
             messages=messages,
-            tools=tuple(self._tools()),
+            tools=read_tools(self.tools or [], self.messages),
             tool_choice=_MODES[choice.type],
             allowed_tools=(named,) if named else None,
             parallel_calls=not (choice.disable_parallel_tool_use or named),
@@ -165,17 +152,3 @@ class MessagesRequest(ExtraFields, kw_only=True):
         # With thinking disabled, reasoning is also hidden, because a model may write a few tokens of it before it can
         # be stopped.
         return structs.replace(conversation, hide_reasoning=True) if self._thinking_type == "disabled" else conversation
-
-    def _tools(self) -> Iterator[Tool]:
-        for index, tool in enumerate(self.tools or ()):
-            kind = tool.type or "custom"
-            if kind.startswith("tool_search_"):
-                continue  # a search tool is not needed, because the prompt already shows every tool
-            if kind != "custom":
-                reason = f"{kind!r:.40} is defined by Anthropic; declare a tool with a name and an input_schema"
-                raise unsupported(f"tools[{index}]", reason)
-            if tool.name is None:
-                raise ApiError(f"tools[{index}].name: this field is required", param=f"tools[{index}].name")
-            examples = (f"Example input: {msgspec.json.encode(given).decode()}" for given in tool.input_examples or ())
-            description = "\n".join(filter(None, (tool.description, *examples)))
-            yield Tool(tool.name, description, tool.input_schema, bool(tool.strict))

@@ -1,0 +1,84 @@
+"""Reads a request's tools, and applies the blocks with which its messages add and remove tools."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from tabby_core.api import ApiError, JsonObject, Tool
+from tabby_plugins.anthropic.errors import unsupported
+from tabby_plugins.anthropic.history import TOOL_CHANGES, InputMessage, converted
+
+
+class DeclaredTool(Struct):
+    """One entry of `tools`."""
+
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    input_examples: list[JsonObject] | None = None
+    strict: bool | None = None
+
+    def translate(self, field: str) -> Tool | None:
+        kind = self.type or "custom"
+        if kind.startswith("tool_search_"):
+            return None  # a search tool is not needed, because the prompt already shows every tool
+        if kind != "custom":
+            reason = f"{kind!r:.40} is defined by Anthropic; declare a tool with a name and an input_schema"
+            raise unsupported(field, reason)
+        if self.name is None:
+            raise ApiError(f"{field}.name: this field is required", param=f"{field}.name")
+        examples = (f"Example input: {msgspec.json.encode(given).decode()}" for given in self.input_examples or ())
+        description = "\n".join(filter(None, (self.description, *examples)))
+        return Tool(self.name, description, self.input_schema, bool(self.strict))
+
+
+class _ChangedTool(Struct):
+    type: str
+    name: str | None = None
+    definition: DeclaredTool | None = None
+
+
+class _ToolChange(Struct):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _ChangedTool
+
+
+class _Compaction(Struct):
+    tool_changes: list[JsonObject] | None = None
+
+
+def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple[Tool, ...]:
+    """Return the tools that are on offer at the end of the conversation, in the order of their declaration."""
+    listed = [tool.translate(f"tools[{index}]") for index, tool in enumerate(declared)]
+    tools = list(filter(None, listed))
+    known = {tool.name for tool in declared}
+    redefined: dict[str, Tool] = {}
+    removed: set[str | None] = set()
+    for block, field in _changes_in(turns):
+        change, field = converted(block, _ToolChange, field), f"{field}.tool"
+        name = change.tool.name
+        if change.type == "tool_addition" and change.tool.type == "tool_definition" and change.tool.definition:
+            known.add(name := change.tool.definition.name)
+            if tool := change.tool.definition.translate(f"{field}.definition"):
+                redefined[tool.name] = tool
+        elif change.tool.type != "tool_reference":
+            raise unsupported(field, "this server takes only a tool_reference or a tool_definition, and no MCP tools")
+        elif name is None or name not in known:
+            raise ApiError(f"{field}.name: no tool {name!r:.80} is declared", param=f"{field}.name")
+        (removed.add if change.type == "tool_removal" else removed.discard)(name)
+    tools = [redefined.pop(tool.name, tool) for tool in tools] + list(redefined.values())
+    return tuple(tool for tool in tools if tool.name not in removed)
+
+
+def _changes_in(turns: list[InputMessage]) -> Iterator[tuple[JsonObject, str]]:
+    for number, turn in enumerate(turns):
+        for index, block in enumerate(turn.content if isinstance(turn.content, list) else ()):
+            field = f"messages[{number}].content[{index}]"
+            if block.get("type") in TOOL_CHANGES:
+                yield block, field
+            elif block.get("type") == "compaction":  # it carries the changes of the turns that it stands for
+                changes = converted(block, _Compaction, field).tool_changes or ()
+                yield from ((change, f"{field}.tool_changes[{at}]") for at, change in enumerate(changes))
