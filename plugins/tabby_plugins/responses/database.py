@@ -2,17 +2,17 @@
 
 Conversations repeat themselves: each turn has the history, the tools and the instructions of the turn before it. So
 each JSON value is kept once, in `documents`, and the histories form a tree in `steps`, in which they share their
-beginnings. A response points to the last step of its history.
+beginnings. A response points to the last step of its history. `owners` has the space that each API key takes.
 """
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_TABLES = f"""
-BEGIN IMMEDIATE;
-
+_TABLES = """
 CREATE TABLE IF NOT EXISTS documents (
     id INTEGER PRIMARY KEY,
     digest BLOB NOT NULL UNIQUE,  -- of the owner and the JSON, so that two owners share nothing
@@ -49,10 +49,38 @@ CREATE TABLE IF NOT EXISTS shared_fields (
     PRIMARY KEY (response, name)
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS shared_fields_by_document ON shared_fields (document);
-
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+
+# For each table, the owner of a row and about how many bytes the row takes, with its entries in the indexes.
+_ROW_SIZES = {
+    "documents": ("{row}.owner", "length({row}.json) + 2 * coalesce(length({row}.item_id), 0) + 180"),
+    "steps": ("(SELECT owner FROM documents WHERE id = {row}.document)", "50"),
+    "responses": ("{row}.owner", "length({row}.json) + 700"),
+}
+
+
+def _counting(table: str, owner: str, size: str) -> str:
+    """Return the statements that add a table's rows to `owners`, and keep that sum up to date."""
+    add = "ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes"
+    return f"""
+INSERT INTO owners SELECT {owner.format(row=table)}, sum({size.format(row=table)}) FROM {table} GROUP BY 1 {add};
+CREATE TRIGGER IF NOT EXISTS {table}_added AFTER INSERT ON {table} BEGIN
+    INSERT INTO owners VALUES ({owner.format(row="new")}, {size.format(row="new")}) {add};
+END;
+CREATE TRIGGER IF NOT EXISTS {table}_deleted AFTER DELETE ON {table} BEGIN
+    UPDATE owners SET bytes = bytes - ({size.format(row="old")}) WHERE owner = {owner.format(row="old")};
+END;
+"""
+
+
+# Format 2 adds this to the tables of format 1. It counts anew, so it does no harm if two servers both run it.
+_SPACE_OF_OWNERS = """
+CREATE TABLE IF NOT EXISTS owners (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS responses_by_owner ON responses (owner, stored_at);
+DELETE FROM owners;
+""" + "".join(_counting(table, *sizes) for table, sizes in _ROW_SIZES.items())
+
+_UPGRADE = f"BEGIN IMMEDIATE; {_TABLES} {_SPACE_OF_OWNERS} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
 
 _SETTINGS = """
 PRAGMA auto_vacuum = FULL;  -- the file shrinks when rows are deleted
@@ -65,7 +93,7 @@ PRAGMA journal_size_limit = 262144;
 
 
 def connect(file: Path) -> sqlite3.Connection:
-    """Open the database, and create it if there is none. Raise `OSError` or `sqlite3.Error` if it cannot be used."""
+    """Open the database, which is created or upgraded if need be. This may raise `OSError` or `sqlite3.Error`."""
     file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     # SQLite gives its -wal and -shm files the mode of this file.
     if file.exists():
@@ -74,13 +102,28 @@ def connect(file: Path) -> sqlite3.Connection:
         file.touch(0o600)
     connection = sqlite3.connect(file, isolation_level=None)
     try:
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise sqlite3.NotSupportedError(
-                f"a newer tabby-core wrote it in format {version}, and this one reads only format {FORMAT_VERSION}"
-            )
-        connection.executescript(_SETTINGS if version else _SETTINGS + _TABLES)
+        connection.executescript(_SETTINGS if _format_of(connection) == FORMAT_VERSION else _SETTINGS + _UPGRADE)
     except sqlite3.Error:
         connection.close()
         raise
     return connection
+
+
+@contextmanager
+def opened_to_read(file: Path) -> Iterator[sqlite3.Connection]:
+    """Open the database in a way that needs no space on the disk. It may be of an older format."""
+    # Even a reader makes the files -wal and -shm. If there is a log to read, an exclusive lock does without the second.
+    has_log = file.with_name(f"{file.name}-wal").exists()
+    with closing(sqlite3.connect(f"{file.as_uri()}?{'mode=rw' if has_log else 'immutable=1'}", uri=True)) as connection:
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+        _format_of(connection)
+        yield connection
+
+
+def _format_of(connection: sqlite3.Connection) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise sqlite3.NotSupportedError(
+            f"a newer tabby-core wrote it in format {version}, and this one reads up to format {FORMAT_VERSION}"
+        )
+    return version

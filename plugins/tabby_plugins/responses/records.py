@@ -92,15 +92,16 @@ class Records:
         for (response_id,) in self._execute(query, (time.time() - seconds,)).fetchall():
             self._delete(response_id)
 
-    def shrink_to(self, max_bytes: float) -> None:
-        """Delete the oldest responses until the database is no larger than this."""
-        while self._size() > max_bytes and (oldest := self._value("SELECT id FROM responses ORDER BY stored_at")):
-            self._delete(oldest)
+    def owners(self) -> list[str]:
+        return [owner for (owner,) in self._execute("SELECT owner FROM owners")]
 
-    def _size(self) -> int:
-        pages: int = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
-        page_size: int = self._value("PRAGMA page_size")
-        return pages * page_size
+    def shrink_to(self, owner: str, max_bytes: float) -> None:
+        """Delete an owner's oldest responses until the rest take no more than this. No other owner loses any."""
+        query = """
+        SELECT id FROM responses JOIN owners USING (owner) WHERE owner = ? AND bytes > ? ORDER BY stored_at LIMIT 1
+        """
+        while oldest := self._value(query, (owner, max_bytes)):
+            self._delete(oldest)
 
     def _delete(self, response_id: str) -> None:
         """Delete a response with all that only it uses. So the history of every other response stays whole."""
@@ -118,6 +119,7 @@ class Records:
             step = parent
         for document in documents:
             self._execute(_DELETE_UNUSED_DOCUMENT, {"document": document})
+        self._execute("DELETE FROM owners WHERE bytes = 0")
 
     def _document(self, owner: str, value: object, item_id: str | None = None, *, is_output: bool = False) -> int:
         """Return the row that holds this value, and add one if there is none."""

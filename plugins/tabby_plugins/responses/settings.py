@@ -10,7 +10,7 @@ class StoreSettings(Struct, frozen=True, kw_only=True):
 
     enabled: bool = True
     max_age_days: Annotated[float, Meta(gt=0)] = 30
-    max_megabytes: Annotated[float, Meta(ge=0.1)] = 1024  # an empty database takes half of this minimum
+    max_megabytes: Annotated[float, Meta(ge=0.1)] = 1024  # for each API key
 
     @property
     def max_age_seconds(self) -> float:

@@ -1,4 +1,4 @@
-"""Keeps responses in data_dir/responses, within the operator's limits on age and size."""
+"""Keeps responses in data_dir/responses, within the operator's limits on age and on each key's space."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from tabby_core.api import ApiError, Config, JsonObject
-from tabby_plugins.responses.database import connect
+from tabby_plugins.responses.database import connect, opened_to_read
 from tabby_plugins.responses.input_items import with_ids
 from tabby_plugins.responses.records import Records, StoredResponse
 from tabby_plugins.responses.settings import StoreSettings
@@ -19,6 +19,7 @@ from tabby_plugins.responses.settings import StoreSettings
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Work = Callable[[Records], T]
 
 _SECONDS_BETWEEN_SWEEPS = 60
 
@@ -46,15 +47,15 @@ class ResponseStore:
         return self._thread.submit(self._save, owner, input_items, response)
 
     async def response(self, owner: str, response_id: str) -> StoredResponse | None:
-        return await self._run(lambda records: records.response(owner, response_id))
+        return await self._run(self._read, lambda records: records.response(owner, response_id))
 
     async def items(self, owner: str, item_ids: Sequence[str]) -> list[JsonObject | None]:
         """Return the item for each id, or None where there is none."""
-        found = await self._run(lambda records: [records.item(owner, item_id) for item_id in item_ids])
+        found = await self._run(self._read, lambda records: [records.item(owner, item_id) for item_id in item_ids])
         return found or [None] * len(item_ids)
 
     async def delete(self, owner: str, response_id: str) -> bool:
-        return bool(await self._run(lambda records: records.delete(owner, response_id)))
+        return bool(await self._run(self._transact, lambda records: records.delete(owner, response_id)))
 
     def not_found(self, name: str, *, status: int, code: str, param: str | None = None) -> ApiError:
         """Return the error for a response or an item that is not stored. It does not say if another key has it."""
@@ -76,35 +77,51 @@ class ResponseStore:
     async def _sweep(self) -> None:
         while True:
             with suppress(ApiError):  # the failure has been logged
-                await self._run(lambda records: records.shrink_to(self.settings.max_bytes))
+                await self._run(self._transact, self._shrink_all)
             await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
 
-    async def _run(self, work: Callable[[Records], T]) -> T | None:
+    def _shrink_all(self, records: Records) -> None:
+        for owner in records.owners():
+            records.shrink_to(owner, self.settings.max_bytes)
+
+    async def _run(self, way: Callable[[Work[T]], T | None], work: Work[T]) -> T | None:
         """Return the result of the work, or None if the store is off or has no file yet."""
         if not self.settings.enabled:
             return None
-        return await asyncio.wrap_future(self._thread.submit(self._transact, work, creates=False))
+        return await asyncio.wrap_future(self._thread.submit(way, work))
 
     def _save(self, owner: str, input_items: list[JsonObject], response: JsonObject) -> bool:
         stored, max_bytes = StoredResponse(response, with_ids(input_items)), self.settings.max_bytes
-        # Without this check, all other responses would be deleted to make room for one that can never fit.
-        if len(msgspec.json.encode(stored)) > max_bytes / 2:
-            logger.warning("%s is not stored: it takes over half of response_store.max_megabytes", response["id"])
-            return False
+        too_large = ApiError("it takes too much of response_store.max_megabytes", status=413)
 
-        def add(records: Records) -> bool:
+        def add(records: Records) -> None:
             records.add(owner, stored)
-            records.shrink_to(max_bytes)
-            return records.has(owner, response["id"])
+            records.shrink_to(owner, max_bytes)
+            if not records.has(owner, response["id"]):
+                raise too_large  # this rolls back, so nothing is deleted for a response that does not fit
 
         try:
-            is_stored = self._transact(add, creates=True)
-        except ApiError:
+            if len(msgspec.json.encode(stored)) > max_bytes / 2:
+                raise too_large
+            self._transact(add, creates=True)
+        except ApiError as error:
+            if error is too_large:
+                logger.warning("%s is not stored: %s", response["id"], error.message)
             return False
         self._logged_failure = ""
-        return bool(is_stored)
+        return True
 
-    def _transact(self, work: Callable[[Records], T], *, creates: bool) -> T | None:
+    def _read(self, work: Work[T]) -> T | None:
+        """Do work that only reads, even if the file cannot be written, as on a full disk."""
+        with suppress(ApiError):  # the failure has been logged
+            return self._transact(work)
+        try:
+            with opened_to_read(self._file) as connection:
+                return work(Records(connection))
+        except (OSError, sqlite3.Error) as error:
+            raise self._failure(error) from error
+
+    def _transact(self, work: Work[T], *, creates: bool = False) -> T | None:
         """Do the work in one transaction, in which no expired response is left. This runs on the store's thread."""
         try:
             if not self._file.exists():
@@ -118,7 +135,8 @@ class ResponseStore:
                 records.delete_older_than(self.settings.max_age_seconds)
                 result = work(records)
             if records.has_deleted:  # the write-ahead log still holds the deleted text
-                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                with suppress(sqlite3.OperationalError):  # the work is committed, even if the disk has no room for this
+                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except (OSError, sqlite3.Error) as error:
             self._close()
             raise self._failure(error) from error

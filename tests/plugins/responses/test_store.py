@@ -128,7 +128,44 @@ async def test_the_oldest_responses_make_room(tmp_path):
         kept = [bool(await store.response("ann", response["id"])) for response in responses]
         assert kept == sorted(kept)
         assert 5 < sum(kept) < 13
-        assert len(contents(tmp_path)) < 2**19 + 2**15 + 1  # the -shm file has 32 KB
+        assert len(contents(tmp_path)) < 2**19 + 2**17  # the empty tables and the -shm file take the rest
+
+
+async def test_a_key_makes_room_only_among_its_own_responses(tmp_path):
+    store = open_store(tmp_path, max_megabytes=0.5)
+    async with store.lifespan():
+        anns = [save(store, [said(secrets.token_hex(20_000))]) for _ in range(8)]
+        bobs = [save(store, [said(secrets.token_hex(100_000))], "bob") for _ in range(8)]
+        assert all([await store.response("ann", response["id"]) for response in anns])
+        assert [bool(await store.response("bob", response["id"])) for response in bobs] == [False] * 6 + [True] * 2
+
+
+async def test_a_history_of_tiny_items_that_cannot_fit_deletes_nothing(tmp_path):
+    store = open_store(tmp_path, max_megabytes=0.5)
+    async with store.lifespan():
+        before = save(store, [said("Hi")])
+        assert not store.save("ann", [said(str(n)) for n in range(2000)], before | {"id": "resp_many"}).result()
+        assert await store.response("ann", before["id"])
+
+
+async def test_the_count_of_a_key_s_space_survives_an_upgrade_and_returns_to_nothing(tmp_path):
+    def counts(script=""):
+        with closing(sqlite3.connect(tmp_path / "responses/responses.sqlite")) as connection:
+            found = connection.execute("SELECT * FROM owners").fetchall()
+            connection.executescript(script)
+            return found
+
+    store, history = open_store(tmp_path), [said("Hi")]
+    async with store.lifespan():
+        first, bobs = save(store, history), save(store, history, "bob")
+        second = save(store, [*history, *first["output"], said("More")])
+    counted = counts("DELETE FROM owners; PRAGMA user_version = 1")
+    async with store.lifespan():
+        assert await store.response("ann", first["id"])
+        assert (len(counted), counts()) == (2, counted)
+        for owner, response in (("ann", first), ("ann", second), ("bob", bobs)):
+            assert await store.delete(owner, response["id"])
+    assert counts() == []
 
 
 async def test_only_the_owner_can_read_the_files_and_they_may_be_deleted_at_any_time(tmp_path):
@@ -148,6 +185,7 @@ async def test_a_file_of_format_1_opens(tmp_path):
         connection.executescript((ROOT / "tests/plugins/responses/format_1.sql").read_text())
     store = open_store(tmp_path, max_age_days=1e6)
     async with store.lifespan():
+        save(store, [said("A later one")])
         stored = await store.response("ann", "resp_1")
     assert ([item["content"] for item in stored.input], stored.response["instructions"]) == (["Hi"], "Be brief.")
     assert stored.response["output"] == [{"id": "msg_1", "role": "assistant", "content": "Yes."}]
@@ -159,7 +197,7 @@ async def test_a_file_that_cannot_be_read_is_refused_and_left_alone(tmp_path, ca
     file.parent.mkdir()
     if fault == "newer":
         with closing(sqlite3.connect(file)) as connection:
-            connection.execute("PRAGMA user_version = 2")
+            connection.execute("PRAGMA user_version = 3")
     else:
         file.write_text("Not what it seems. " * 100)
     before, store = file.read_bytes(), open_store(tmp_path)
@@ -213,3 +251,27 @@ def test_a_key_s_responses_survive_a_full_disk_and_a_kill(tmp_path, monkeypatch)
         for response in (before, after):
             assert stage.http.get(f"/v1/responses/{response['id']}", headers=mine).json() == response
             assert stage.http.get(f"/v1/responses/{response['id']}", headers=other).status_code == 404
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_on_a_full_disk_a_response_can_be_read_and_continued(tmp_path, is_open):
+    config = {"model": {"model_name": model_folder(tmp_path), "backend": "scripted"}, "data_dir": tmp_path / "data"}
+    with serve_process(config, program=SCRIPTED_SERVER) as server, httpx.Client(base_url=server.url) as http:
+        stored = http.post("/v1/responses", json={"input": "Hi"}).json()
+        if not is_open:  # after a clean stop there is no log, and making one needs space
+            (tmp_path / "copy").mkdir()
+            with closing(sqlite3.connect(tmp_path / "data/responses/responses.sqlite")) as connection:
+                connection.execute("VACUUM INTO ?", (str(tmp_path / "copy/responses.sqlite"),))
+            shutil.rmtree(tmp_path / "data/responses")
+            assert http.get(f"/v1/responses/{stored['id']}").status_code == 404
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+        if not is_open:
+            (tmp_path / "copy").rename(tmp_path / "data/responses")
+        assert http.post("/v1/responses", json={"input": "More"}).json()["store"] is False
+        assert http.get(f"/v1/responses/{stored['id']}").json() == stored
+        reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
+        for body in ({"input": "More", "previous_response_id": stored["id"]}, {"input": [reference, said("More")]}):
+            assert http.post("/v1/responses", json=body).json()["status"] == "completed"
+        assert http.delete(f"/v1/responses/{stored['id']}").status_code == 503
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        assert http.delete(f"/v1/responses/{stored['id']}").status_code == 200
