@@ -43,22 +43,30 @@ class CodexCompaction:
             return limit is not None and response["usage"]["total_tokens"] >= limit
         return bool(response["error"] and response["error"]["code"] == "context_length_exceeded")
 
-    def ask_to_compact(
-        self, request: HttpRequest, history: list[JsonObject], response: JsonObject, reason: str
-    ) -> bool:
-        """Change the response into one that makes Codex compact. Return False, and change nothing, if that cannot help.
+    def should_compact(self, request: HttpRequest, history: list[JsonObject], reason: str) -> bool:
+        """Return whether Codex is to be asked now, and note that it has been.
 
-        It cannot help if Codex was asked before and has not compacted, or if the history has only the messages that a
-        compaction keeps. Codex then gets the real error, so that it does not ask again without end.
+        Asking cannot help if Codex was asked before and has not compacted, or if the history has only the messages that
+        a compaction keeps. Codex then gets the real error, so that it does not ask again without end.
         """
         window_id = _window_id(request)
         if not window_id or window_id in self._asked or all(item.get("role") in _PROMPTING_ROLES for item in history):
             return False
         self._asked.append(window_id)
         logger.info("Codex is asked to compact its history. %s", reason)
-        usage = (response["usage"] or usage_object(Usage())) | {"total_tokens": _MORE_THAN_ANY_CONTEXT}
-        response.update(status="completed", end_turn=False, usage=usage, error=None, incomplete_details=None)
         return True
+
+
+def as_request_to_compact(response: JsonObject) -> JsonObject:
+    """Return a copy of the response that makes Codex compact. It is only for that client, and is never stored."""
+    usage = (response["usage"] or usage_object(Usage())) | {"total_tokens": _MORE_THAN_ANY_CONTEXT}
+    return response | {
+        "status": "completed",
+        "end_turn": False,
+        "usage": usage,
+        "error": None,
+        "incomplete_details": None,
+    }
 
 
 def _window_id(request: HttpRequest) -> str:

@@ -3,7 +3,7 @@
 A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Literal
 
@@ -23,6 +23,7 @@ from tabby_core.api import (
 from tabby_plugins.responses.fields import read, unsupported
 from tabby_plugins.responses.sealed import unseal
 from tabby_plugins.responses.tools import INPUT_KEY, DeclaredTools, flat_name
+from tabby_plugins.responses.updates import ConfigurationUpdate
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
@@ -69,16 +70,20 @@ def kind_of(item: JsonObject) -> object:
     return item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
 
 
+def with_fields(items: list[JsonObject], earlier: Sequence[JsonObject]) -> Iterator[tuple[JsonObject, str]]:
+    """Yield the items of the whole history in order, each with the name that an error gives it."""
+    yield from ((item, f"previous_response_id.items[{index}]") for index, item in enumerate(earlier))
+    yield from ((item, f"input[{index}]") for index, item in enumerate(items))
+
+
 def read_items(
     items: list[JsonObject], declared_tools: DeclaredTools, earlier: Sequence[JsonObject] = ()
 ) -> list[Message]:
     """Return the messages for a request's items, after those for the `earlier` items of the response that it continues.
 
-    Tools that the items declare are added to `declared_tools`.
+    The items that declare or withdraw tools change `declared_tools`.
     """
-    fields = [(item, f"previous_response_id.items[{index}]") for index, item in enumerate(earlier)]
-    fields += [(item, f"input[{index}]") for index, item in enumerate(items)]
-    pieces = filter(None, (_read_item(item, field, declared_tools) for item, field in fields))
+    pieces = filter(None, (_read_item(item, field, declared_tools) for item, field in with_fields(items, earlier)))
     messages: list[Message] = []
     for role, run in groupby(pieces, lambda piece: piece.role):
         neighbours = list(run)
@@ -113,6 +118,10 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             )
         case "additional_tools" | "tool_search_output":
             declared_tools.declare(read(item, _MoreTools, field).tools, f"{field}.tools")
+        case "configuration_update":
+            ConfigurationUpdate.of(item, field).change_tools(declared_tools, f"{field}.tools")
+        case "compaction_trigger" if field.startswith("input"):
+            raise unsupported(field, "this server does not compact a history, so shorten it in the client")
         case "web_search_call" | "file_search_call" | "tool_search_call":
             pass  # these record another server's use of a hosted tool, which this server ignores
         case "item_reference":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, structs
 
 from tabby_core.api import (
     ApiError,
@@ -16,9 +16,10 @@ from tabby_core.api import (
     Sampling,
     ThinkingOptions,
 )
-from tabby_plugins.responses.fields import unsupported
-from tabby_plugins.responses.history import read_items
-from tabby_plugins.responses.tools import ClientTool, DeclaredTools
+from tabby_plugins.responses.fields import read, unsupported
+from tabby_plugins.responses.history import read_items, with_fields
+from tabby_plugins.responses.tools import ClientTool, DeclaredTools, ToolReference
+from tabby_plugins.responses.updates import ConfigurationUpdate
 
 _REFUSED = {
     "conversation": "this server has no conversation objects, so send previous_response_id or the whole history",
@@ -30,14 +31,6 @@ _REFUSED = {
 
 Mode = Literal["auto", "none", "required"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-
-
-class ToolReference(Struct, omit_defaults=True):
-    """A tool or a namespace, as a `tool_choice` names it."""
-
-    type: str
-    name: str | None = None
-    namespace: str | None = None
 
 
 class ToolChoice(ToolReference):
@@ -123,6 +116,20 @@ class ResponsesRequest(ExtraFields, kw_only=True):
     def input_items(self) -> list[JsonObject]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
 
+    def updated(self, earlier: Sequence[JsonObject]) -> "ResponsesRequest":
+        """Return the request with the effort and the format that its `configuration_update` items set."""
+        changes: dict[str, object] = {}
+        for item, field in with_fields(self.input_items, earlier):
+            if item.get("type") != "configuration_update":
+                continue
+            update = ConfigurationUpdate.of(item, field)
+            if update.reasoning and update.reasoning.effort is not UNSET:
+                changes["reasoning"] = structs.replace(self._reasoning, effort=update.reasoning.effort)
+                changes["reasoning_effort"] = None
+            if update.text is not None and (text := read(update.text, TextOptions, f"{field}.text")).format:
+                changes["text"] = text
+        return structs.replace(self, **changes)
+
     def translate(self, earlier: Sequence[JsonObject] = ()) -> tuple[GenerationRequest, DeclaredTools]:
         """Return the request for the core, and its tools. `earlier` is the history of `previous_response_id`."""
         for field, reason in _REFUSED.items():
@@ -192,7 +199,7 @@ class ResponsesRequest(ExtraFields, kw_only=True):
         is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
         conversation = Conversation(
             messages=messages,
-            tools=tuple(declared_tools.tools.values()),
+            tools=declared_tools.offered,
             tool_choice=mode,
             allowed_tools=allowed,
             parallel_calls=self.parallel_tool_calls is not False and not is_named,

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from msgspec import structs
 
 from tabby_core.api import ContextOverflowError, EventStream, HttpRequest, JsonObject, Services
-from tabby_plugins.responses.codex import CodexCompaction
+from tabby_plugins.responses.codex import CodexCompaction, as_request_to_compact
 from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.store import ResponseStore
 from tabby_plugins.responses.stored import earlier_items, without_references
@@ -26,6 +26,7 @@ class Responder:
         body: ResponsesRequest = request.body
         earlier = await earlier_items(self._store, request.key_id, body.previous_response_id)
         body = structs.replace(body, input=await without_references(self._store, request.key_id, body.input_items))
+        body = body.updated(earlier)
         history = [*earlier, *body.input_items]
         # This runs on a thread, because a custom tool's grammar may take a while.
         wanted, declared_tools = await asyncio.to_thread(body.translate, earlier)
@@ -33,10 +34,10 @@ class Responder:
         try:
             generation = await self._services.generate(wanted)
         except ContextOverflowError as error:
-            response = new_response(wanted.model, echo)
-            if body.stream and self._codex.ask_to_compact(request, history, response, error.message):
-                return EventStream(empty_stream(response))
-            raise
+            if not (body.stream and self._codex.should_compact(request, history, error.message)):
+                raise
+            model = await self._services.models.describe(wanted.model, "generate")
+            return EventStream(empty_stream(as_request_to_compact(new_response(model.name, echo))))
         writer = ResponseWriter(
             generation,
             echo | {"store": body.store is not False and self._store.settings.enabled},
@@ -55,12 +56,14 @@ class Responder:
     ) -> AsyncGenerator[bytes, None]:
         has_ended = False
 
-        async def before_last_event(response: JsonObject) -> None:
+        async def before_last_event(response: JsonObject) -> JsonObject:
             nonlocal has_ended
-            if await self._codex.has_filled_context(request, response):
-                self._codex.ask_to_compact(request, history, response, "The context filled up during the reply.")
+            is_full = await self._codex.has_filled_context(request, response)
             has_ended = True
             await self._save(request, history, response)  # the client's next request follows that event at once
+            if is_full and self._codex.should_compact(request, history, "The context filled up during the reply."):
+                return as_request_to_compact(response)
+            return response
 
         try:
             async with aclosing(writer.stream(before_last_event)) as stream:

@@ -5,7 +5,8 @@ function with one string parameter. Hosted tools, which OpenAI's own servers run
 """
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -26,6 +27,14 @@ class ClientTool(Struct, frozen=True):
     name: str
     namespace: str | None = None
     free_text: bool = False
+
+
+class ToolReference(Struct, omit_defaults=True):
+    """A tool or a namespace, as a `tool_choice` or a `configuration_update` names it."""
+
+    type: str
+    name: str | None = None
+    namespace: str | None = None
 
 
 class _Format(Struct):
@@ -62,21 +71,63 @@ class DeclaredTools:
 
     def __init__(self) -> None:
         self._deadline = time.thread_time() + _SECONDS_FOR_GRAMMARS
-        self.tools: dict[str, Tool] = {}
-        self.served: list[JsonObject] = []  # the declarations that were not skipped, which the response repeats
+        self._tools: dict[str, Tool] = {}
+        self._withdrawn: set[str] = set()
+        self._declarations: list[tuple[JsonObject, set[str]]] = []  # each with the names of its functions
         self._client_tools: dict[str, ClientTool] = {}
+        self._by_namespace: defaultdict[str, set[str]] = defaultdict(set)
+
+    @property
+    def offered(self) -> tuple[Tool, ...]:
+        return tuple(tool for name, tool in self._tools.items() if name not in self._withdrawn)
+
+    @property
+    def served(self) -> list[JsonObject]:
+        """The declarations that were neither skipped nor withdrawn, which the response repeats."""
+        return [declaration for declaration, names in self._declarations if not (names and names <= self._withdrawn)]
 
     def declare(self, declarations: Iterable[JsonObject], field: str) -> None:
         """Add a list of tools. A tool replaces one of the same name from an earlier list."""
-        names = set()
+        names: set[str] = set()
         for index, declaration in enumerate(declarations):
-            for tool in self._functions(declaration, f"{field}[{index}]"):
-                if tool.name in names:
-                    raise ApiError(
-                        f"{field}: two are named {tool.name!r:.80}; give each tool its own name", param=field
-                    )
-                names.add(tool.name)
-                self.tools[tool.name] = tool
+            for name in self.declare_one(declaration, f"{field}[{index}]"):
+                if name in names:
+                    raise ApiError(f"{field}: two are named {name!r:.80}; give each tool its own name", param=field)
+                names.add(name)
+
+    def declare_one(self, declaration: JsonObject, field: str) -> list[str]:
+        """Add a tool or a namespace, and return the names of its functions. A hosted tool has none."""
+        match read(declaration, _Typed, field).type:
+            case "function" | "custom":
+                tools = [self._function(read(declaration, _Tool, field))]
+            case "namespace":
+                group = read(declaration, _Namespace, field)
+                declaration = declaration | {"description": group.description or ""}
+                # The namespace's description is shown only once, before that of its first tool.
+                tools = [
+                    self._function(tool, group.name, None if index else group.description)
+                    for index, tool in enumerate(group.tools)
+                ]
+            case _:
+                return []
+        names = [tool.name for tool in tools]
+        self._tools |= zip(names, tools, strict=True)
+        self._withdrawn.difference_update(names)
+        self._declarations.append((declaration, set(names)))
+        return names
+
+    def withdraw(self, reference: ToolReference) -> None:
+        self._withdrawn |= self._named_by(reference)
+
+    def withdraw_all(self) -> None:
+        self._withdrawn = set(self._tools)
+
+    def restore(self, reference: ToolReference, field: str) -> None:
+        """Offer a tool or a namespace again. A hosted tool is skipped, as it is in `tools`."""
+        names = self._named_by(reference)
+        if not names and reference.type in ("function", "custom", "namespace"):
+            raise ApiError(f"{field}: no {reference.type} {reference.name!r:.80} is declared", param=field)
+        self._withdrawn -= names
 
     def client_tool(self, called: str) -> ClientTool:
         """Return the client's tool for a function that the model called. An undeclared name is returned unchanged."""
@@ -87,28 +138,24 @@ class DeclaredTools:
         names = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
         unplaced = names.keys() - self._client_tools.keys()
         for flat, client_tool in self._client_tools.items():
+            if flat in self._withdrawn:
+                continue
             if client_tool.name in unplaced:
                 names.pop(client_tool.name, None)
             if client_tool.name in unplaced or client_tool.namespace in namespaces:
                 names[flat] = None
         return tuple(names)
 
-    def _functions(self, declaration: JsonObject, field: str) -> Iterator[Tool]:
-        """Yield the functions for one declaration. A hosted tool has none."""
-        match read(declaration, _Typed, field).type:
-            case "function" | "custom":
-                self.served.append(declaration)
-                yield self._function(read(declaration, _Tool, field))
-            case "namespace":
-                group = read(declaration, _Namespace, field)
-                self.served.append(declaration | {"description": group.description or ""})
-                # The namespace's description is shown only once, before that of its first tool.
-                for index, tool in enumerate(group.tools):
-                    yield self._function(tool, group.name, None if index else group.description)
+    def _named_by(self, reference: ToolReference) -> set[str]:
+        if reference.type == "namespace":
+            return self._by_namespace.get(reference.name or "", set())
+        name = flat_name(reference.name or "", reference.namespace)
+        return {name} if reference.type in ("function", "custom") and name in self._tools else set()
 
     def _function(self, tool: _Tool, namespace: str | None = None, preface: str | None = None) -> Tool:
         name = flat_name(tool.name, namespace)
         self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
+        self._by_namespace[namespace or _DEFAULT_NAMESPACE].add(name)
         description = "\n\n".join(filter(None, (preface, tool.description)))
         if tool.type == "custom":
             return _free_text_tool(name, description, tool.format or _Format(), self._deadline)

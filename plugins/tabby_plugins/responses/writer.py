@@ -62,9 +62,9 @@ class ResponseWriter:
         return self._response
 
     async def stream(
-        self, before_last_event: Callable[[JsonObject], Awaitable[None]] | None = None
+        self, before_last_event: Callable[[JsonObject], Awaitable[JsonObject]] | None = None
     ) -> AsyncGenerator[bytes, None]:
-        """Yield the stream's events. `before_last_event` gets the finished response, and may change it."""
+        """Yield the stream's events. `before_last_event` gets the finished response, and returns what to send."""
         frames, failure = self._frames, None
         frames.add("response.created", response=self._response)
         frames.add("response.in_progress", response=self._response)
@@ -76,14 +76,13 @@ class ResponseWriter:
         except ApiError as error:
             failure = error
             self._break_off(status="failed", error={"code": _failure_code(error), "message": error.message})
-        if before_last_event:
-            await before_last_event(self._response)
+        response = await before_last_event(self._response) if before_last_event else self._response
         # An error is reported twice: the SDK raises on the `error` event, and Codex reads the later `response.failed`.
-        if failure and self._response["status"] == "failed":
+        if failure and response["status"] == "failed":
             frames.add(
                 "error", code=failure.code, message=failure.message, param=failure.param, **openai_error(failure)
             )
-        frames.add(f"response.{self._response['status']}", response=self._response)
+        frames.add(f"response.{response['status']}", response=response)
         yield frames.take()
 
     def cancel(self) -> JsonObject:

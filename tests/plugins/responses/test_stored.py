@@ -168,12 +168,22 @@ def test_codex_is_asked_to_compact_once_and_only_where_that_can_help(stage):
     def overflow(history, window, kind="turn"):
         headers = {"x-codex-turn-metadata": json.dumps({"window_id": window, "request_kind": kind})}
         return stage.http.post(
-            "/v1/responses", json={"model": "small", "input": history, "stream": True}, headers=headers
+            "/v1/responses", json={"model": "SMALL", "input": history, "stream": True}, headers=headers
         )
 
     history = [HI, {"role": "assistant", "content": "word " * 99}, HI]
     asked = named_events(overflow(history, "a:0"))[-1]["response"]
     assert (asked["status"], asked["end_turn"], asked["output"]) == ("completed", False, [])
-    assert asked["usage"]["total_tokens"] > 10**7
+    assert (asked["usage"]["total_tokens"] > 10**7, asked["model"], asked["store"]) == (True, "small", False)
     for refused in (overflow(history, "a:0"), overflow(history, "b:0", "compaction"), overflow([HI] * 40, "c:0")):
         assert (refused.status_code, refused.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_what_is_stored_of_a_reply_that_filled_codex_s_context_is_the_truth(stage):
+    stage.backend.play("word " * 99)
+    headers = {"x-codex-turn-metadata": json.dumps({"window_id": "d:0", "request_kind": "turn"})}
+    body = {"model": "SMALL", "input": [HI, {"role": "assistant", "content": "Yes."}, HI], "stream": True}
+    sent = named_events(stage.http.post("/v1/responses", json=body, headers=headers))[-1]["response"]
+    stored = stage.http.get(f"/v1/responses/{sent['id']}").json()
+    assert (sent["status"], sent["end_turn"], sent["store"]) == ("completed", False, True)
+    assert (stored["status"], stored["usage"]["total_tokens"], "end_turn" in stored) == ("incomplete", 64, False)
