@@ -67,7 +67,7 @@ class EventLog:
 def _append_line(file: Path, line: bytes, *, durably: bool) -> None:
     # The file is opened for each line, so that the operator may move or delete log files at any time.
     file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with file.open("a+b") as log:
+    with open(file, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
         if log.tell():
             log.seek(-1, os.SEEK_END)
             if log.read(1) != b"\n":  # a full disk cut the last line short, so start a new line

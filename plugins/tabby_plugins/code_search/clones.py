@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tabby_core.api import SetupError
 from tabby_plugins.code_search.repositories import Repository
+from tabby_plugins.code_search.store import make_private
 
 _TIP = "refs/indexed"
 _ENVIRONMENT = {
@@ -37,11 +38,13 @@ class CloneStore:
     def __init__(self, data_dir: Path, timeout: float) -> None:
         self._folder = data_dir.resolve() / "repositories"
         self._timeout = timeout
+        make_private(self._folder)
 
     def update(self, repository: Repository) -> Path:
         """Fetch and check out the latest commit of the default branch, and return the clone's folder."""
         clone = self._place(repository.url)
-        clone.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        clone.mkdir(exist_ok=True)
         # An interrupted run leaves lock files behind.
         for stale in [*clone.glob(".git/*.lock"), *clone.glob(".git/refs/*.lock")]:
             stale.unlink()

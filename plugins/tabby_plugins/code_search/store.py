@@ -9,6 +9,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -82,7 +83,14 @@ def open_index(folder: Path) -> tantivy.Index:
     return index
 
 
+def make_private(folder: Path) -> None:
+    """Hide a folder that exists already from other users. Tantivy and git make files that anyone can read."""
+    with suppress(OSError):
+        folder.chmod(0o700)
+
+
 def open_or_create(folder: Path, *, replace_unreadable: bool) -> tantivy.Index:
+    make_private(folder)
     if revision(folder) is not None:
         try:
             return open_index(folder)

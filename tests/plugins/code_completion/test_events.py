@@ -110,3 +110,9 @@ def test_acceptance_rates(editor):
         ["rust", "1", "1", "1", "0", "100.0%"],
         ["all", "5", "3", "2", "1", "66.7%"],
     ]
+
+
+def test_other_users_cannot_read_the_log(start):
+    editor = start(())
+    send(editor, "view").raise_for_status()
+    assert [path.stat().st_mode & 0o777 for path in (log_file(editor), log_file(editor).parent)] == [0o600, 0o700]

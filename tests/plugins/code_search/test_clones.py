@@ -136,3 +136,13 @@ def test_other_urls_are_refused_without_their_secrets(text, cause):
 
 def test_what_looks_like_an_option_is_a_folder():
     assert parse_repository("--upload-pack=a:b").folder is not None
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_other_users_can_read_neither_the_clones_nor_the_index(workspace, existed):
+    folders = [workspace.data_dir / name for name in ("repositories", "index")]
+    for folder in folders if existed else ():
+        folder.mkdir(0o755, parents=True)
+    workspace.commit({"a.py": "def secret(): ..."})
+    assert workspace.run(workspace.repository.as_uri()).ok
+    assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o700, 0o700]
