@@ -64,6 +64,7 @@ class Header(Struct, frozen=True):
     pooling: int  # one of llama.cpp's LLAMA_POOLING_TYPE values
     is_causal: bool
     has_classifier: bool
+    lacks_pooler: bool  # BERT's classifier reads the output of a dense layer, which llama.cpp's converter may leave out
     token_table: Table | None
     type_table: Table | None  # BERT's vectors for the first and the second text of a pair
 
@@ -82,10 +83,12 @@ def read_header(file: Path) -> Header:
         raise load_error(f"read {file}")
     try:
         architecture = _value(header, b"general.architecture", _STRING) or b""
+        dense, output = (_table(header, file, name) for name in (b"cls.weight", b"cls.output.weight"))
         return Header(
             pooling=_value(header, architecture + b".pooling_type", _UINT32) or llama_cpp.LLAMA_POOLING_TYPE_NONE,
             is_causal=_value(header, architecture + b".attention.causal", _BOOL) is not False,
-            has_classifier=any(_table(header, file, name) for name in (b"cls.weight", b"cls.output.weight")),
+            has_classifier=bool(dense or output),
+            lacks_pooler=architecture == b"bert" and output is not None and dense is None,
             token_table=_table(header, file, b"token_embd.weight"),
             type_table=_table(header, file, b"token_types.weight"),
         )

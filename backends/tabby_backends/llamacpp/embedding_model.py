@@ -43,6 +43,11 @@ class LlamaEmbeddingModel(EmbeddingModel):
             raise SetupError(
                 f"{file} has no classifier, so it cannot rank: use a file that was converted as a reranker"
             )
+        if self._ranks and header.lacks_pooler:
+            raise SetupError(
+                f"{file} was converted without BERT's pooler, so its scores would be wrong: "
+                "serve the model's safetensors, which run on the transformers backend"
+            )
         on_gpu = llama_cpp.llama_supports_gpu_offload() and settings.gpu_layers != 0
         self.device = "gpu" if on_gpu else "cpu"
         self._thread_budget = ThreadBudget(settings.threads)

@@ -1,9 +1,11 @@
 """GGUF models that embed and rank, against the same weights on sentence-transformers and transformers."""
 
+import shutil
+
 import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, embedding
 from tabby_core.api import ModelSource, SetupError
@@ -137,3 +139,12 @@ def test_the_core_can_read_a_bert_vocabulary():
 def test_a_model_without_a_classifier_cannot_rank():
     with pytest.raises(SetupError, match="has no classifier"):
         load(minilm_gguf(), task="rank")
+
+
+def test_a_bert_reranker_without_its_pooler_is_refused(tmp_path):
+    folder = shutil.copytree(hub_folder(CROSS_ENCODER), tmp_path / "folder")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: one for name, one in tensors.items() if "pooler" not in name}, folder / "model.safetensors")
+    write_bert_gguf(folder, tmp_path / "model.gguf", None)
+    with pytest.raises(SetupError, match="without BERT's pooler"):
+        load(tmp_path / "model.gguf")
