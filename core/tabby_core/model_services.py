@@ -1,9 +1,8 @@
 """The services with which plugins list, load and configure models."""
 
-import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import PureWindowsPath  # knows the separators of every system
+from pathlib import Path, PureWindowsPath  # the second knows the separators of every system
 
 import msgspec
 
@@ -21,6 +20,7 @@ from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models import presets
 from tabby_core.models.adapters import adapter_names
 from tabby_core.models.description import describe_loaded
+from tabby_core.models.hub_download import Download, Downloads
 from tabby_core.models.registry import ModelRegistry
 from tabby_core.models.templates import shared_templates
 from tabby_core.plugins import Plugins
@@ -35,6 +35,7 @@ class ServerModels:
         self._pipeline = pipeline
         self._config = config
         self._plugins = plugins
+        self._downloads = Downloads()
 
     @property
     def starting(self) -> bool:
@@ -94,12 +95,26 @@ class ServerModels:
             return adapter_names(self._config.defaults)
 
     async def switch_adapters(self, adapters: Mapping[str, float], name: str = "") -> ModelInfo:
-        # The switch goes on if its client leaves, so that a failed one can restore the model.
         with _as_bad_request():
-            return await asyncio.shield(self._registry.switch_adapters(adapters, name))
+            return await self._registry.switch_adapters(adapters, name)
 
     async def unload(self, name: str = "", *, may_return: bool = False) -> None:
         await self._registry.unload(name, may_return=may_return)
+
+    async def download(
+        self,
+        repository: str,
+        parent: Path,
+        *,
+        folder_name: str = "",
+        revision: str | None = None,
+        token: str | None = None,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        chunk_bytes: int = 0,
+    ) -> Path:
+        wanted = Download(repository, folder_name, revision, token, tuple(include), tuple(exclude), chunk_bytes)
+        return await self._downloads.run(wanted, parent)
 
     def templates(self) -> list[str]:
         return sorted(shared_templates(self._plugins))

@@ -185,6 +185,24 @@ class Models(Protocol):
     async def unload(self, name: str = "", *, may_return: bool = False) -> None:
         """Unload a model once its running requests have ended. With `may_return`, the next request loads it again."""
 
+    async def download(
+        self,
+        repository: str,
+        parent: Path,
+        *,
+        folder_name: str = "",
+        revision: str | None = None,
+        token: str | None = None,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        chunk_bytes: int = 0,
+    ) -> Path:
+        """Copy a repository of the Hugging Face hub into a new folder in `parent`, and return that folder.
+
+        `include` and `exclude` are patterns for the files' names, and `chunk_bytes` is the most to hold in memory.
+        After a failure or a cancellation, the same call continues the download.
+        """
+
     def templates(self) -> list[str]:
         """Return the names of the chat templates that `switch_template` accepts."""
 

@@ -14,6 +14,7 @@ from tabby_core.models.plan import plan_model
 from tabby_core.plugins import Plugins
 
 INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
+_ROUTES = {"embed": "/v1/embeddings", "rank": "/v1/rerank"}
 
 
 @click.command("pull")
@@ -51,9 +52,17 @@ def command(
         click.echo("\nStopped. Run the same command to continue.", err=True)
         sys.exit(INTERRUPTED)
 
+    plan.location.mark_whole()
+
     size = decimal(sum((folder / file).stat().st_size for file in weights))
     state = "is now" if missing else "was already"
     click.echo(f"{model} {state} on disk, with {size} of weights for the {plan.backend.name} backend.", err=True)
     reason = plan.backend.unavailable()
-    click.echo(f"To run it: {reason}" if reason else f"Try it: tabby-core chat {shlex.quote(model)}", err=True)
+    if reason:
+        click.echo(f"To run it: {reason}", err=True)
+    # A backend may read the task from the weights, which the first plan could not do before they had arrived.
+    elif (task := plan_model(config.models()[0], config, plugins).task) == "generate":
+        click.echo(f"Try it: tabby-core chat {shlex.quote(model)}", err=True)
+    else:
+        click.echo(f"Serve it at {_ROUTES[task]}: tabby-core serve {shlex.quote(model)}", err=True)
     click.echo(folder)

@@ -3,18 +3,23 @@
 The cache keeps each file's content in `blobs/HASH`, and a link to it in `snapshots/COMMIT/`. The hub's library deletes
 a download that was interrupted. So a resumable one is written to `blobs/HASH.partial` here, checked against its hash
 and renamed, and the library then only makes the link. The library is imported late, because that is slow.
+
+`refs/REVISION` names the commit that is used without the hub. So it moves to a newer commit only once that commit's
+weights have arrived.
 """
 
 import hashlib
+import os
 import re
 import shutil
-from collections.abc import Collection
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tabby_core.api import SetupError
 
 _PARTIAL = ".partial"
+_COMMIT = re.compile("[0-9a-f]{40}")
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
@@ -34,27 +39,52 @@ class Snapshot:
 
     def download(self, file: str) -> None:
         """Download one file, from where the last attempt stopped. This blocks, and shows its progress on a terminal."""
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-        from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+        from huggingface_hub import hf_hub_download
 
-        url = hf_hub_url(self.repository, file, revision=self.folder.name)
-        metadata = get_hf_file_metadata(url)
-        size, blob = metadata.size or 0, self._blobs / (metadata.etag or "")
-        # Only large files are named by their SHA-256, and the hub gives the very largest only through its library.
-        if _SHA256.fullmatch(metadata.etag or "") and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-            home = self._blobs.parent
-            lock = home.parent / ".locks" / home.name / f"{blob.name}.lock"  # the one that the library takes
-            for folder in (lock.parent, self._blobs):
-                folder.mkdir(parents=True, exist_ok=True)
-            with WeakFileLock(lock):
-                if not blob.exists():
-                    _complete(blob, url, size, file)
+        home = self._blobs.parent
+        locks = home.parent / ".locks" / home.name  # those that the library takes
+        blob = resumable_blob(self.repository, self.folder.name, file, self._blobs, locks=locks)
         link = Path(hf_hub_download(self.repository, file, revision=self.folder.name))
-        if not link.is_symlink() and _SHA256.fullmatch(blob.name):
+        if blob and not link.is_symlink():
             blob.unlink(missing_ok=True)  # where there are no links, as on Windows, the library has copied it
 
+    def make_current(self, revision: str | None, *, only_if_first: bool = False) -> None:
+        """Let a revision mean this commit when the hub is not asked."""
+        ref = self.folder.parent.parent / "refs" / (revision or "main")
+        if ref.name == self.folder.name or not _COMMIT.fullmatch(self.folder.name):
+            return
+        with suppress(OSError):  # a cache may be read-only
+            if not ref.exists() or not (only_if_first or _commit_in(ref) == self.folder.name):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                unfinished = (
+                    self.folder.parent.parent / f".ref-{os.getpid()}"
+                )  # a full disk must not leave the ref empty
+                unfinished.write_text(self.folder.name)
+                unfinished.replace(ref)
 
-def _complete(blob: Path, url: str, size: int, file: str) -> None:
+
+def resumable_blob(
+    repository: str, commit: str | None, file: str, blobs: Path, token: str | None = None, locks: Path | None = None
+) -> Path | None:
+    """Download a file into `blobs` from where the last attempt stopped. Return None if only the library can get it."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+    url = hf_hub_url(repository, file, revision=commit)
+    metadata = get_hf_file_metadata(url, token=token, retry_on_errors=True)
+    size, blob = metadata.size or 0, blobs / (metadata.etag or "")
+    # Only large files are named by their SHA-256, and the hub gives the very largest only through its library.
+    if not (_SHA256.fullmatch(metadata.etag or "") and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
+        return None
+    for folder in filter(None, (locks, blobs)):
+        folder.mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(locks / f"{blob.name}.lock") if locks else nullcontext():
+        if not blob.exists():
+            _complete(blob, url, size, file, token)
+    return blob
+
+
+def _complete(blob: Path, url: str, size: int, file: str, token: str | None = None) -> None:
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -64,10 +94,10 @@ def _complete(blob: Path, url: str, size: int, file: str) -> None:
         if size - done > free:
             raise SetupError(
                 f"{file} needs {(size - done) / 1e9:.1f} GB more, and {blob.parent} has {free / 1e9:.1f} GB free; "
-                "make room, or set HF_HOME to a folder on another disk"
+                "make room, or use a folder on another disk, as with HF_HOME"
             )
         if done < size:
-            headers = build_hf_headers()
+            headers = build_hf_headers(token=token)
             http_get(url, stream, resume_size=done, headers=headers, expected_size=size, displayed_filename=file)
         stream.seek(0)
         is_intact = hashlib.file_digest(stream, "sha256").hexdigest() == blob.name
@@ -77,15 +107,23 @@ def _complete(blob: Path, url: str, size: int, file: str) -> None:
     partial.replace(blob)
 
 
-def served_commit(repository: str, revision: str | None, files: Collection[str]) -> str | None:
-    """Return the commit from which the hub serves a revision's files, or the revision if no small file can tell.
+def snapshots_of(repository: str, revision: str | None) -> list[Snapshot]:
+    """Return the commits in the cache that a revision has stood for, with the present one first and then the newest."""
+    from huggingface_hub import constants
 
-    The answer comes with a file, and not from the hub's API, because a mirror may name a newer commit than it holds.
-    """
-    from huggingface_hub import hf_hub_download
+    home = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+    own = home / "refs" / (revision or "main")
+    present = home / "snapshots" / (_commit_in(own) if own.is_file() else own.name)
+    folders = [present] if _COMMIT.fullmatch(present.name) and present.is_dir() else []
+    # The cache does not say of which branch an earlier commit was, so that is known only if there is no other.
+    if [ref for ref in home.glob("refs/**/*") if ref.is_file()] == [own]:
+        earlier = (folder for folder in home.glob("snapshots/*") if folder != present and folder.is_dir())
+        folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    return [Snapshot(repository, folder) for folder in folders]
 
-    file = next((name for name in ("config.json", "README.md", ".gitattributes") if name in files), None)
-    return Path(hf_hub_download(repository, file, revision=revision)).parent.name if file else revision
+
+def _commit_in(ref: Path) -> str:
+    return ref.read_text(encoding="utf-8", errors="replace").strip()
 
 
 def cached_snapshots() -> dict[str, Snapshot]:
@@ -97,7 +135,7 @@ def cached_snapshots() -> dict[str, Snapshot]:
     for home in sorted(Path(constants.HF_HUB_CACHE).expanduser().glob("models--*")):
         repository = home.name.removeprefix("models--").replace("--", "/")
         refs = (ref for ref in sorted(home.glob("refs/*"), key=lambda ref: ref.name == "main") if ref.is_file())
-        revisions = {ref.read_text(encoding="utf-8", errors="replace").strip(): ref.name for ref in refs}
+        revisions = {_commit_in(ref): ref.name for ref in refs}
         for folder in sorted(home.glob("snapshots/*")):
             revision = revisions.get(folder.name, folder.name)
             found[repository if revision == "main" else f"{repository}@{revision}"] = Snapshot(repository, folder)

@@ -68,7 +68,9 @@ class Model:
             )
         if reason := backend.unavailable():
             raise SetupError(f"the {backend.name} backend is unavailable: {reason}")
-        plan.location.fetch(plan.needed_files())
+        if files := plan.needed_files():
+            plan.location.fetch(files)
+            plan.location.mark_whole()
         return backend
 
     def load(self, progress: Progress) -> None:

@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from tabby_core.api import Backend, BackendSettings, ModelFacts, ModelSource, SetupError, Task
 from tabby_core.config.entries import Entries, build, convert, means_default
 from tabby_core.config.layers import Configuration, ModelEntry
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.adapters import configured_adapters
-from tabby_core.models.files import read_facts
+from tabby_core.models.files import read_facts, read_json
 from tabby_core.models.format_choice import AUTO, NO_FORMAT
 from tabby_core.models.locate import Location
 from tabby_core.models.names import name_of
 from tabby_core.plugins import Plugins
+
+
+class _ShardIndex(Struct):
+    weight_map: dict[str, str] = {}  # the file of each tensor
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,10 @@ def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
 def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, may_download: bool = False) -> ModelPlan:
     """Return the plan. A hub model's task is a guess if it is stored in weights that `may_download` keeps away."""
     location = check_entry(entry, plugins)
-    source = location.source()
+    source = location.source(lambda cached: _is_whole(cached, entry, config, plugins))
     entries = config.with_folder(entry, source.folder)
     settings = _checked(entries, plugins)
-    backend = (
-        _choose_backend(plugins, source, entries)
-        if settings.backend.lower() == AUTO
-        else plugins.backend(settings.backend)
-    )
+    backend = _backend_for(plugins, source, entries)
     backend_settings = _settings_of(backend, entries) if backend else BackendSettings()
     task: Task = "generate"
     if backend and backend_settings.task == "auto":
@@ -99,6 +99,25 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
         task,
         entries,
     )
+
+
+def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plugins: Plugins) -> bool:
+    """Return whether a download, of which only the files on disk are known, has all that its backend needs."""
+    entries = config.with_folder(entry, source.folder)
+    backend = _backend_for(plugins, source, entries)
+    if backend is None or not backend.score(source, _settings_of(backend, entries)):
+        return False
+    weights = set(backend.weights(source))
+    for index in (file for file in source.files if file.endswith(".safetensors.index.json")):
+        shards = set(read_json(source.folder / index, _ShardIndex).weight_map.values())
+        if index in weights or shards & weights:
+            weights |= shards
+    return all((source.folder / file).is_file() for file in weights)
+
+
+def _backend_for(plugins: Plugins, source: ModelSource, entries: Entries) -> Backend[Any] | None:
+    name = _checked(entries, plugins).backend
+    return _choose_backend(plugins, source, entries) if name.lower() == AUTO else plugins.backend(name)
 
 
 def _checked(entries: Entries, plugins: Plugins) -> ModelSettings:

@@ -17,7 +17,7 @@ def tabby_routes(services: Services) -> list[Route]:
         *ModelListRoutes(models).routes(),
         *LoadingRoutes(models).routes(),
         *LoraRoutes(services).routes(),
-        *DownloadRoute(services.config).routes(),
+        *DownloadRoute(services).routes(),
         *TemplateAndPresetRoutes(models).routes(),
         *TokenRoutes(services).routes(),
         *service_routes(),

@@ -39,12 +39,11 @@ def hub():
 @pytest.fixture
 def start(hub, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf")}
-    environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+    environment |= hub.environment(tmp_path / "hf")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     # A test runner in the background ignores SIGINT, and its children would too.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda *arguments: subprocess.Popen([*TABBY_CORE, *arguments], cwd=tmp_path, env=environment, **pipes)
+    yield lambda *words, **more: subprocess.Popen([*TABBY_CORE, *words], cwd=tmp_path, env=environment | more, **pipes)
     signal.signal(signal.SIGINT, before)
 
 
@@ -88,9 +87,59 @@ def test_a_mirror_that_names_a_newer_commit_than_it_holds_gives_the_model_and_it
     assert finish(start("pull", REPOSITORY))[0] == folder
 
 
-def test_a_repository_that_does_not_exist_is_an_error(start):
-    out, errors = finish(start("pull", "acme/absent"), 1)
-    assert (out, errors.splitlines()[-1].startswith("Error: 'acme/absent' is not on disk")) == ("", True)
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("acme/absent", "check the spelling, and for a private one set HF_TOKEN or run `hf auth login`"),
+        (f"{REPOSITORY}@no-such-branch", "no branch, tag or commit 'no-such-branch'"),
+        (REPOSITORY, f"/{REPOSITORY}, and then set HF_TOKEN or run `hf auth login`"),
+    ],
+)
+def test_a_mistyped_or_gated_model_is_an_error_that_says_what_to_do(hub, start, name, advice):
+    hub.is_gated = True
+    out, errors = finish(start("pull", name), 1)
+    assert (out, errors.splitlines()[-1].startswith(f"Error: '{name}' is not on disk")) == ("", True)
+    assert advice in errors.splitlines()[-1]
+
+
+def test_so_is_a_gated_model_whose_small_files_are_open(hub, start):
+    hub.files, hub.is_gated = {"README.md": b"Ask first.", "tiny-Q4_K_M.gguf": b"weights"}, True
+    assert "it is gated: accept its licence" in finish(start("pull", REPOSITORY), 1)[1]
+
+
+def test_a_model_that_is_on_disk_does_not_wait_for_a_silent_hub(hub, start):
+    folder = finish(start("pull", REPOSITORY))[0]
+    hub.is_silent = True  # it stays so for the whole test, so a command that waited for it would never end
+    out, errors = finish(start("pull", REPOSITORY))
+    assert (out, errors.count("has not answered in 3 s")) == (folder, 1)
+
+
+@pytest.mark.parametrize("branches", [[], ["other"]])
+def test_a_new_commit_replaces_a_download_only_once_its_own_weights_are_there(hub, start, branches):
+    for branch in branches:
+        finish(start("pull", f"{REPOSITORY}@{branch}"))
+        hub.push({"model.safetensors": b"of the main branch"})
+    before = finish(start("pull", REPOSITORY))[0]
+    hub.push({"README.md": b"A better title."})
+    finish(start("inspect", REPOSITORY))
+    assert finish(start("pull", REPOSITORY, HF_HUB_OFFLINE="1"))[0] == before
+    after = finish(start("pull", REPOSITORY))[0]
+    assert before != after == finish(start("pull", REPOSITORY, HF_HUB_OFFLINE="1"))[0]
+
+
+def test_the_newest_whole_download_is_used_if_another_program_has_moved_the_revision(hub, start, tmp_path):
+    before = Path(finish(start("pull", REPOSITORY))[0].strip())
+    newer = shutil.copytree(before, before.with_name("e" * 40), symlinks=True)
+    (newer / "model.safetensors").rename(newer / "model-00001-of-00002.safetensors")
+    shards = {name: f"model-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", 1)}
+    (newer / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (before.parents[1] / "refs/main").write_text(newer.name)
+    assert Path(finish(start("pull", REPOSITORY, HF_HUB_OFFLINE="1"))[0].strip()) == before
+
+
+def test_a_reranker_is_to_be_served_and_not_chatted_with(hub, start):
+    hub.files = SAFETENSORS | {"config.json": b'{"architectures": ["BertForSequenceClassification"]}'}
+    assert finish(start("pull", REPOSITORY))[1].endswith(f"Serve it at /v1/rerank: tabby-core serve {REPOSITORY}\n")
 
 
 def test_a_damaged_download_never_enters_the_cache(hub, tmp_path, monkeypatch):

@@ -1,52 +1,33 @@
-"""Tests `/v1/download` against a small stand-in for the hub."""
+"""Tests `/v1/download`, with the hub's real library against a mock hub."""
 
+import os
+import random
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http import HTTPStatus
 
-import huggingface_hub
 import pytest
 
+from tests.core.cli.mock_hub import REPOSITORY, MockHub
 from tests.plugins.admin.support import refusal
 from tests.support.waiting import wait_until
 
-FILES = {"config.json": b"{}", "model.safetensors": b"w" * 300_000, "onnx/model.onnx": b"other"}
+CHUNK = 2**16
+WEIGHTS = random.Random(0).randbytes(5 * CHUNK)
+FILES = {"config.json": b"{}", "model.safetensors": WEIGHTS, "onnx/model.onnx": b"other"}
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    class Hub(BaseHTTPRequestHandler):
-        files, requests = dict(FILES), []
-        is_stalled, may_end = threading.Event(), threading.Event()
-
-        def do_GET(self):
-            self.requests.append((self.path, self.headers["authorization"]))
-            name = self.path.split("/", 5)[5]
-            body = self.files[name]
-            self.send_response(403 if body is None else 200)
-            self.send_header("content-length", str(len(body or b"") + 10 * (name in ("cut", "endless"))))
-            self.end_headers()
-            self.wfile.write(body or b"")
-            if name == "endless":
-                self.is_stalled.set()
-                self.may_end.wait(30)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        template = f"http://127.0.0.1:{server.server_port}" + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(Hub.files))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield Hub
-        Hub.may_end.set()
-        server.shutdown()
+def hub(monkeypatch, tmp_path_factory):
+    with MockHub(FILES) as hub:
+        for name in [name for name in os.environ if name.startswith("HF_")]:
+            monkeypatch.delenv(name)
+        for name, value in hub.environment(tmp_path_factory.mktemp("hf")).items():
+            monkeypatch.setenv(name, value)
+        yield hub
 
 
 def download(client, **fields):
-    return client.post("/v1/download", json={"repo_id": "owner/Gamma"} | fields)
+    return client.post("/v1/download", json={"repo_id": REPOSITORY, "chunk_limit": CHUNK / 2**20} | fields)
 
 
 def contents(folder):
@@ -54,15 +35,15 @@ def contents(folder):
 
 
 def test_a_model_arrives_whole_and_can_be_listed(admin, hub, home):
-    assert download(admin, revision="4bpw", token="secret").json() == {"download_path": str(home / "models/Gamma")}
-    assert contents(home / "models/Gamma") == FILES
-    assert hub.requests[0] == ("/owner/Gamma/resolve/4bpw/config.json", "Bearer secret")
-    assert "Gamma" in admin.get("/v1/model/list").text
+    assert download(admin, revision="4bpw", token="secret").json() == {"download_path": str(home / "models/tiny")}
+    assert (contents(home / "models/tiny"), hub.tokens) == (FILES, {"Bearer secret"})
+    assert sorted(path.name for path in (home / "models").iterdir()) == ["Alpha", "Beta", "tiny"]
+    assert "tiny" in admin.get("/v1/model/list").text
     assert "exists already" in refusal(download(admin))[1]
 
 
 def test_an_adapter_goes_to_its_own_folder_with_the_chosen_files(admin, hub, home):
-    download(admin, repo_type="lora", folder_name="mine", include=["*model*"], exclude=["onnx/*"], chunk_limit=0.01)
+    download(admin, repo_type="lora", folder_name="mine", include=["*model*"], exclude=["onnx/*"])
     assert list(contents(home / "loras/mine")) == ["model.safetensors"]
 
 
@@ -72,29 +53,56 @@ def test_an_adapter_goes_to_its_own_folder_with_the_chosen_files(admin, hub, hom
 def test_a_folder_s_name_is_no_path(admin, hub, home, name):
     before = contents(home)
     assert refusal(download(admin, folder_name=name.replace("HOME", str(home / "escaped"))))[0] == 400
-    assert (contents(home), hub.requests) == (before, [])
+    assert (contents(home), hub.tokens) == (before, set())
 
 
 @pytest.mark.parametrize(
-    ("name", "body", "reason"),
-    [("../escaped", b"x", "outside its folder"), ("gated", None, "status 403"), ("cut", b"x", "did not arrive")],
+    ("fields", "reason"),
+    [
+        ({"include": ["*escaped"]}, "outside its folder"),
+        ({"include": ["*.safetensors"]}, "it is gated: accept its licence"),
+        ({"include": ["absent"]}, "no file of the repository matches"),
+        ({"repo_id": "acme/absent"}, "check the spelling"),
+        ({"revision": "no-such-branch"}, "no branch, tag or commit"),
+    ],
 )
-def test_a_failure_leaves_nothing(admin, hub, home, name, body, reason):
+def test_a_refusal_says_why_and_leaves_nothing(admin, hub, home, fields, reason):
     before = sorted(home.rglob("*"))
-    hub.files[name] = body
-    status, message = refusal(download(admin))
-    assert (status, reason in message) == (400, True)
+    hub.files, hub.is_gated = {"../escaped": b"x", "model.safetensors": WEIGHTS}, True
+    status, message = refusal(download(admin, **fields))
+    assert (status, reason in message) == (400, True), message
     assert sorted(home.rglob("*")) == before
 
 
-def test_a_client_that_leaves_and_a_timeout_leave_nothing(admin, hub, home):
-    before = sorted(home.rglob("*"))
-    hub.files["endless"] = b"x"
-    body = b'{"repo_id": "owner/Gamma"}'
+def test_a_busy_hub_and_a_broken_connection_cost_nothing(admin, hub, home):
+    hub.hiccups = [HTTPStatus.TOO_MANY_REQUESTS, 2 * CHUNK]
+    download(admin).raise_for_status()
+    assert contents(home / "models/tiny") == FILES
+    assert [start for name, start in hub.downloads if name == "model.safetensors"] == [0, 0, 2 * CHUNK]
+
+
+def test_after_a_failure_the_same_request_gets_only_what_is_missing_or_has_changed(admin, hub, home):
+    hub.files = {"README.md": b"Old.", "unwanted.json": b"{}"} | FILES
+    hub.hiccups = [2 * CHUNK, HTTPStatus.BAD_GATEWAY]
+    assert refusal(download(admin))[0] == 400
+    assert "tiny" not in admin.get("/v1/model/list").text
+    hub.push({"README.md": b"New."})
+    hub.downloads.clear()
+    download(admin, exclude=["unwanted*"]).raise_for_status()
+    assert contents(home / "models/tiny") == FILES | {"README.md": b"New."}
+    assert hub.downloads == [("README.md", 0), ("model.safetensors", 2 * CHUNK), ("onnx/model.onnx", 0)]
+
+
+def test_a_client_that_leaves_and_a_timeout_stop_the_download_and_keep_what_has_arrived(admin, hub, home):
+    hub.stall_after = 2 * CHUNK
+    body = b'{"repo_id": "%s", "chunk_limit": 0.0625}' % REPOSITORY.encode()
     head = b"POST /v1/download HTTP/1.1\r\nhost: localhost\r\nx-admin-key: admin-key\r\ncontent-length: %d\r\n\r\n"
     with socket.create_connection((admin.base_url.host, admin.base_url.port)) as connection:
         connection.sendall(head % len(body) + body)
-        assert hub.is_stalled.wait(30)
-    wait_until(lambda: sorted(home.rglob("*")) == before)
-    assert "timed out" in refusal(download(admin, timeout=0.3))[1]
-    wait_until(lambda: sorted(home.rglob("*")) == before)
+        wait_until(lambda: [file.stat().st_size for file in home.rglob("*.partial")] == [2 * CHUNK], 120)
+        assert "being downloaded already" in refusal(download(admin))[1]
+    hub.is_silent = True
+    wait_until(lambda: "timed out" in refusal(download(admin, timeout=0.01))[1])
+    hub.is_silent, hub.stall_after = False, None
+    download(admin).raise_for_status()
+    assert (contents(home / "models/tiny"), hub.downloads[-2]) == (FILES, ("model.safetensors", 2 * CHUNK))
