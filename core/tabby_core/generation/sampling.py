@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 
 from msgspec import structs
 
-from tabby_core.api import ApiError, Sampling
+from tabby_core.api import ApiError, EngineError, Sampling
 from tabby_core.api.sampler_names import NEUTRAL, TUNES
 from tabby_core.models.model import Model
 
@@ -64,6 +64,8 @@ def _refuse_if_asked_for(lacking: Set[str], requested: Sampling, model: Model) -
     forced = {key for key, override in model.preset.overrides.items() if override.force}
     asked = [key for key in sorted(lacking - forced) if not _is_off(key, getattr(requested, key))]
     if asked and model.engine.samplers:
+        if fault := model.engine.fault():  # a remote engine that is away has not said which samplers it has
+            raise EngineError(fault, status=503)
         named = min(asked, key=TUNES.__contains__)  # a sampler comes before the settings that adjust it
         message = f"{named} cannot be applied by the engine of '{model.name}': leave it out, or turn it off"
         raise ApiError(message, param=named, code="unsupported_parameter")

@@ -84,6 +84,13 @@ def test_a_field_that_is_off_or_changes_nothing_or_is_the_operator_s_is_no_400(c
     assert client.ask(model=model, max_tokens=1, **fields).status_code == 200
 
 
+def test_a_sampler_is_not_blamed_while_a_remote_engine_is_away(tmp_path):
+    with replay_process() as engine:
+        engine.kill()
+        with served({"model": {"model_name": model_folder(tmp_path), "remote_url": engine.url}}) as client:
+            assert client.refusal(503, typical=0.5)["code"] == "engine_error"
+
+
 def test_llama_server_s_names_work(client):
     assert client.chat(n_predict=3)["usage"]["completion_tokens"] == 3
     assert text_of(client, repeat_penalty=9) == text_of(client, repetition_penalty=9) != text_of(client)

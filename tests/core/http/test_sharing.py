@@ -105,11 +105,11 @@ def test_the_key_that_filled_the_queue_gets_the_429(tmp_path):
 def test_one_key_s_slow_prompts_leave_threads_for_another(tmp_path, monkeypatch):
     prepare, release, held = pipeline.prepare, threading.Event(), []
 
-    def slow_prepare(request, *arguments):
+    def slow_prepare(request, *arguments, **options):
         if request.prompt.messages[0].content == "Slow":
             held.append(request)
             release.wait(60)
-        return prepare(request, *arguments)
+        return prepare(request, *arguments, **options)
 
     monkeypatch.setattr(pipeline, "prepare", slow_prepare)
     with team_server(tmp_path, scripted(tmp_path), ScriptedBackend("Hello.")) as client, ExitStack() as stack:
