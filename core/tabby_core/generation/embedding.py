@@ -94,7 +94,7 @@ class EmbeddingPipeline:
 
 def _counted(results: list[T], read: Sequence[Parts], model: Model) -> CountedList[T]:
     """Add what the engine has not said. An input that is longer than the context cannot have been read whole."""
-    encode = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
+    encode: Callable[[str], list[int]] = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
     lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in read]
     limit = model.engine.context_length or max(lengths, default=0)
     tokens, truncated = (results.prompt_tokens, results.truncated) if isinstance(results, CountedList) else (0, None)

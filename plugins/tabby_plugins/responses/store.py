@@ -47,15 +47,15 @@ class ResponseStore:
         return self._thread.submit(self._save, owner, input_items, response)
 
     async def response(self, owner: str, response_id: str) -> StoredResponse | None:
-        return await self._run(self._read, lambda records: records.response(owner, response_id))
+        return await self._run(lambda records: records.response(owner, response_id), only_reads=True)
 
     async def items(self, owner: str, item_ids: Sequence[str]) -> list[JsonObject | None]:
         """Return the item for each id, or None where there is none."""
-        found = await self._run(self._read, lambda records: [records.item(owner, item_id) for item_id in item_ids])
+        found = await self._run(lambda records: [records.item(owner, item_id) for item_id in item_ids], only_reads=True)
         return found or [None] * len(item_ids)
 
     async def delete(self, owner: str, response_id: str) -> bool:
-        return bool(await self._run(self._transact, lambda records: records.delete(owner, response_id)))
+        return bool(await self._run(lambda records: records.delete(owner, response_id)))
 
     def not_found(self, name: str, *, status: int, code: str, param: str | None = None) -> ApiError:
         """Return the error for a response or an item that is not stored. It does not say if another key has it."""
@@ -77,18 +77,20 @@ class ResponseStore:
     async def _sweep(self) -> None:
         while True:
             with suppress(ApiError):  # the failure has been logged
-                await self._run(self._transact, self._shrink_all)
+                await self._run(self._shrink_all)
             await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
 
     def _shrink_all(self, records: Records) -> None:
         for owner in records.owners():
             records.shrink_to(owner, self.settings.max_bytes)
 
-    async def _run(self, way: Callable[[Work[T]], T | None], work: Work[T]) -> T | None:
+    async def _run(self, work: Work[T], *, only_reads: bool = False) -> T | None:
         """Return the result of the work, or None if the store is off or has no file yet."""
         if not self.settings.enabled:
             return None
-        return await asyncio.wrap_future(self._thread.submit(way, work))
+        return await asyncio.wrap_future(
+            self._thread.submit(lambda: self._read(work) if only_reads else self._transact(work))
+        )
 
     def _save(self, owner: str, input_items: list[JsonObject], response: JsonObject) -> bool:
         stored, max_bytes = StoredResponse(response, with_ids(input_items)), self.settings.max_bytes
