@@ -56,8 +56,10 @@ def test_both_kinds_are_detected_and_served_with_the_reference_results(sentence_
         {"model_name": cross_encoder_gguf(), "isolate": False},
     ]
     with served({"model": {"threads": 1}, "models": models}) as client:
-        data = client.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
-        results = client.post("/v1/rerank", json={"query": QUERY, "documents": DOCUMENTS}).json()["results"]
+        data = client.post("/v1/embeddings", json={"input": TEXTS, "truncate": True}).json()["data"]
+        results = client.post("/v1/rerank", json={"query": QUERY, "documents": DOCUMENTS, "truncate": True}).json()[
+            "results"
+        ]
         assert "is an embedding model" in client.refusal(model=minilm_gguf().name)["message"]
     theirs = sentence_transformers.SentenceTransformer(str(hub_folder(MINILM))).encode(TEXTS, batch_size=1)
     assert (np.array([item["embedding"] for item in data]) * theirs).sum(axis=1).min() > 0.9999

@@ -151,11 +151,14 @@ def test_a_real_llama_server_embeds_and_ranks():
             answer = sdk.embeddings.create(model="embedder", input=[query, *DOCUMENTS])
             first, *others = np.array([item.embedding for item in answer.data])
             assert (np.argmax(others @ first), np.linalg.norm(first)) == (1, pytest.approx(1, abs=1e-3))
-            assert sdk.embeddings.create(model="embedder", input=long).usage.prompt_tokens == 256
+            with pytest.raises(openai.BadRequestError, match="input is longer"):
+                sdk.embeddings.create(model="embedder", input=long)
+            cut = sdk.embeddings.create(model="embedder", input=long, extra_body={"truncate": True})
+            assert (cut.usage.prompt_tokens, cut.truncated) == (256, [0])
 
             for asked in (query, query + long):
                 body = {"model": "ranker", "query": asked, "documents": [*DOCUMENTS, long]}
-                results = client.post("/v1/rerank", json=body).raise_for_status().json()["results"]
+                results = client.post("/v1/rerank", json=body | {"truncate": True}).raise_for_status().json()["results"]
                 assert len(results) == 4
                 assert asked != query or results[0]["index"] == 1
             assert "embed" in client.refusal(model="embedder")["message"]
