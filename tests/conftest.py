@@ -3,7 +3,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.files import smollm2_folder
+from tests.support.files import granite_folder, smollm2_folder
 
 pytest.register_assert_rewrite("tabby_core.testing")
 
@@ -21,7 +21,13 @@ def smollm2():
     return smollm2_folder()
 
 
+@pytest.fixture(scope="session")
+def granite():
+    return granite_folder()
+
+
 def pytest_sessionstart(session):
     """Download before xdist starts its workers, which would each report a failure as a crash."""
     if session.config.getoption("numprocesses", None):
         smollm2_folder()
+        granite_folder()

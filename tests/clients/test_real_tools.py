@@ -67,5 +67,6 @@ def test_as_many_tools_as_the_limit_allows_can_be_called(tools, name, tmp_path):
                 wished = WrittenCall(last["name"], {"tag_1023": tag} | arguments | {"tag_1023": tag})
                 puppet.wish = write_calls(FORMATS[name], [wished])
                 answer = client.chat(tools=declared, tool_choice=choice, parallel_tool_calls=False, max_tokens=2000)
-                assert puppet.fought == (tag == "seven")
-                assert puppet.fought or [called for called, _ in calls_in(answer)] == [last["name"]]
+                is_masked = (choice, tag) == ("required", "seven")
+                assert puppet.fought == ("call_retries" in answer) == is_masked
+                assert is_masked or [called for called, _ in calls_in(answer)] == [last["name"]]

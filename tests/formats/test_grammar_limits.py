@@ -4,8 +4,9 @@ import pytest
 
 from tabby_core.api import Parameters, Tool
 from tabby_core.models.tokenizer import JsonTokenizer
-from tabby_core.syntax.grammar.calls import begun_call, forced_calls
+from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
+from tabby_core.syntax.grammar.free_calls import begun_call
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import comparable, read
@@ -19,7 +20,7 @@ LONG = {"type": "string", "minLength": 1, "maxLength": 50_000}
 def grammar_and_text(name, schema, value):
     tool = Tool("save", parameters={"properties": {"text": schema}, "required": ["text"]})
     text = write_calls(FORMATS[name], [WrittenCall("save", {"text": value})])
-    return forced_calls(FORMATS[name], [tool], parallel=False), text
+    return masked_calls(FORMATS[name], [tool], parallel=False), text
 
 
 def is_taken(name, schema, value):
@@ -83,7 +84,7 @@ def test_a_property_is_offered_just_when_the_parser_reads_its_name_back(name):
     format_, walker = FORMATS[name], Walker(FORMATS[name])
     keys = [" a", "a\t", "a b", "a\nb", 'a">b', "a=b", "a[0]", "-n", "é", "</arg_key>", "<arg_value>", '<|"|>']
     tool = Tool("save", parameters={"properties": {key: {"type": "integer"} for key in keys}})
-    grammar = walker.compile(forced_calls(format_, [tool], parallel=False))
+    grammar = walker.compile(masked_calls(format_, [tool], parallel=False))
     for key in keys:
         text = write_calls(format_, [WrittenCall("save", {key: 1})])
         is_read_back = read(format_, text, [tool]).whole_calls == [comparable("save", {key: 1})]
@@ -94,13 +95,13 @@ def test_a_property_is_offered_just_when_the_parser_reads_its_name_back(name):
 def test_a_required_property_that_tags_cannot_hold_is_named(name):
     tool = Tool("save", parameters={"properties": {"city ": {}}, "required": ["city "]}, strict=True)
     with pytest.raises(GrammarError, match="'city ' cannot stand between"):
-        forced_calls(FORMATS[name], [tool], parallel=False)
+        masked_calls(FORMATS[name], [tool], parallel=False)
 
 
-def assert_allowed_and_read(name, parameters, text, arguments, grammar=begun_call):
+def assert_allowed_and_read(name, parameters, text, arguments):
     """Assert that the grammar allows this text, and that the parser reads it as these arguments."""
     tool, walker = Tool("save", parameters=parameters), Walker(FORMATS[name])
-    assert walker.refused(walker.compile(grammar(FORMATS[name], [tool], parallel=False)), text) is None
+    assert walker.refused(walker.compile(masked_calls(FORMATS[name], [tool], parallel=False)), text) is None
     assert read(FORMATS[name], list(text), [tool]).whole_calls == [comparable("save", arguments)]
 
 
@@ -145,14 +146,16 @@ def test_a_declared_key_may_stand_bare_as_templates_print_it(name, key):
 )
 def test_a_begun_call_may_spell_a_string_as_the_parser_reads_it(name, spelled, value):
     text = saving(name, {"text": "VALUE"}).replace('"VALUE"', spelled)
-    assert_allowed_and_read(name, {"properties": {"text": {"type": "string"}}}, text, {"text": value})
+    walker = Walker(FORMATS[name])
+    assert walker.refused(walker.compile(begun_call(FORMATS[name], parallel=False)), text) is None
+    assert read(FORMATS[name], list(text), None).whole_calls == [comparable("save", {"text": value})]
 
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_a_raw_string_may_name_a_required_key(name):
     arguments = {"text": "path".join(FORMATS[name].call.body.key), "path": "a"}
     parameters = {"properties": {key: {"type": "string"} for key in arguments}, "required": list(arguments)}
-    assert_allowed_and_read(name, parameters, saving(name, arguments), arguments, forced_calls)
+    assert_allowed_and_read(name, parameters, saving(name, arguments), arguments)
 
 
 def test_a_required_key_needs_no_declaration():
@@ -165,7 +168,7 @@ def test_more_properties_than_there_are_bits_are_each_still_required(name, stric
     keys = [f"p{number}" for number in range(70)]
     tool = Tool("save", "", {"properties": {key: {"type": "integer"} for key in keys}, "required": keys}, strict)
     walker = Walker(FORMATS[name])
-    grammar = walker.compile(forced_calls(FORMATS[name], [tool], parallel=False))
+    grammar = walker.compile(masked_calls(FORMATS[name], [tool], parallel=False))
 
     def takes(order):
         return walker.refused(grammar, saving(name, dict.fromkeys(order, 1))) is None
@@ -175,12 +178,11 @@ def test_more_properties_than_there_are_bits_are_each_still_required(name, stric
     assert not any(takes(keys[:gap] + keys[gap + 1 :]) for gap in (0, 47, 48, 69))
 
 
-@pytest.mark.parametrize("grammar", [begun_call, forced_calls])
 @pytest.mark.parametrize("key", ["og:image", "a:b:true", "10:30"])
-def test_a_free_key_with_a_colon_may_stand_bare_as_gemma_prints_it(grammar, key):
+def test_a_free_key_with_a_colon_may_stand_bare_as_gemma_prints_it(key):
     arguments = {"tags": {key: "x", "flag": True, "size": 10}}
     text = saving("gemma4", arguments).replace(f'<|"|>{key}<|"|>', key)
-    assert_allowed_and_read("gemma4", {"properties": {"tags": {"type": "object"}}}, text, arguments, grammar)
+    assert_allowed_and_read("gemma4", {"properties": {"tags": {"type": "object"}}}, text, arguments)
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "lfm2"])
@@ -194,7 +196,7 @@ def test_a_free_key_with_a_colon_may_stand_bare_as_gemma_prints_it(grammar, key)
         ),
         (
             {"format": "date-time"},
-            ["0001-01-01T00:00:00Z", "2400-02-29t23:59:60.123456789012z"],
+            ["0001-01-01T00:00:00Z", "2027-03-01T07:30:00", "2400-02-29t23:59:60.123456789012z"],
             ["2100-02-29T00:00:00Z", "2026-01-01"],
         ),
         (
@@ -202,8 +204,9 @@ def test_a_free_key_with_a_colon_may_stand_bare_as_gemma_prints_it(grammar, key)
             ["example.org", "a.b-c.de"],
             ["!", "example", "abcdefghi." * 26 + "org"],
         ),
+        ({"format": "time"}, ["07:30:00", "07:30:00+01:00"], ["24:00:00", "07:30:00+"]),
     ],
-    ids=["email", "date-time", "pattern with a length"],
+    ids=["email", "date-time", "pattern with a length", "time"],
 )
 def test_a_constrained_string_takes_all_that_is_valid(name, schema, valid, invalid):
     assert [value for value in valid + invalid if is_taken(name, {"type": "string"} | schema, value)] == valid
@@ -215,4 +218,22 @@ def test_an_earlier_value_shows_how_to_read_one_that_has_a_type_in_each_option(n
     types = {"text": "string", "count": "integer"}
     options = [{"properties": {"kind": {"const": key}, "value": {"type": type_}}} for key, type_ in types.items()]
     arguments = {"kind": kind, "value": value}
-    assert_allowed_and_read(name, {"oneOf": options}, saving(name, arguments), arguments, forced_calls)
+    assert_allowed_and_read(name, {"oneOf": options}, saving(name, arguments), arguments)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("schema", "equal", "other"),
+    [
+        ({"enum": [0.5, 1, 1.5]}, ["1", "1.0", "1.00", "1.50", "0.5"], ["1.", "1.05", "2"]),
+        ({"enum": [1.0, 10.0, -2, 1e-05]}, ["1", "10", "-2.0", "0.00001", "1e-05"], ["100", "2"]),
+        ({"const": 20}, ["20", "20.0"], ["2", "200"]),
+        ({"type": "number", "minimum": 0.5, "maximum": 1}, ["1", "1.0", "1.00", "0.50"], ["1.5"]),
+        ({"type": "number", "multipleOf": 0.5}, ["1", "1.0", "1.5"], ["1.2"]),
+    ],
+    ids=str,
+)
+def test_equal_numbers_are_the_same_value(name, schema, equal, other):
+    walker, (grammar, text) = Walker(FORMATS[name]), grammar_and_text(name, schema, 731)
+    matcher = walker.compile(grammar)
+    assert [number for number in equal + other if walker.refused(matcher, text.replace("731", number)) is None] == equal

@@ -1,4 +1,4 @@
-"""Compares a format's grammars, and the server's validator, with `jsonschema`."""
+"""Compares a format's masked grammar, and the server's validator, with `jsonschema`."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,9 +6,9 @@ from dataclasses import replace
 from msgspec import structs
 
 from tabby_core.api import Call, Object
-from tabby_core.syntax.grammar.calls import begun_call, forced_calls
+from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.validation import fits_tool
+from tabby_core.syntax.violations import violations
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import read
 from tabby_core.testing.formats.walks import Walker
@@ -16,7 +16,7 @@ from tests.support.schema_values import ValueDrawer
 
 
 class Comparison:
-    """Collects each call on which one format's grammars disagree with `jsonschema`."""
+    """Collects each call on which one format's grammar disagrees with `jsonschema`."""
 
     def __init__(self, format_):
         self.format = format_
@@ -32,26 +32,25 @@ class Comparison:
     def add(self, tool, random, count):
         """No valid call may be refused. No invalid one may pass, if the schema is one that `strict` takes."""
         drawer = ValueDrawer(tool.parameters, random)
-        sources = [write(self.format, [tool], parallel=False) for write in (forced_calls, begun_call)]
-        grammars = list(map(self._walker.compile, sources))
+        grammar = self._walker.compile(masked_calls(self.format, [tool], parallel=False))
         is_exact = self._is_exact(tool)
         for arguments in drawer.valid_values(count):
             text, read_back = self._written(tool, arguments)
             self.counts["valid"] += 1
-            if not (drawer.validator.is_valid(read_back) and fits_tool(arguments, tool)):
+            if not (drawer.validator.is_valid(read_back) and not violations(arguments, tool.parameters)):
                 self.faults.append(f"{tool.name}: {text!r} is valid, but was read as {read_back} or failed validation")
-            refusals = [rest for grammar in grammars if (rest := self._refused(grammar, text)) is not None]
-            self.faults += [f"{tool.name}: {text!r} is valid, but was refused at {rest!r:.60}" for rest in refusals]
+            if (rest := self._walker.refused(grammar, text)) is not None:
+                self.faults.append(f"{tool.name}: {text!r} is valid, but was refused at {rest!r:.60}")
 
             text, read_back = self._written(tool, drawer.spoiled(arguments))
             if is_exact and not drawer.validator.is_valid(read_back):
                 self.counts["invalid"] += 1
-                if fits_tool(read_back, tool) or any(self._refused(grammar, text) is None for grammar in grammars):
+                if not violations(read_back, tool.parameters) or self._walker.refused(grammar, text) is None:
                     self.faults.append(f"{tool.name}: {text!r} is invalid, but passed")
 
     def _is_exact(self, tool):
         try:
-            forced_calls(self.format, [structs.replace(tool, strict=True)], parallel=False)
+            masked_calls(self.format, [structs.replace(tool, strict=True)], parallel=False)
         except GrammarError:
             return False
         return True
@@ -60,10 +59,3 @@ class Comparison:
         """Where values carry no types, a call may be read back as another, such as 3 for "3"."""
         text = write_calls(self._writer, [WrittenCall(tool.name, arguments, "a1b2c3d4e")])
         return text, read(self.format, text, [tool]).calls[0].decoded()
-
-    def _refused(self, grammar, text):
-        rest, messages = self._walker.refused(grammar, text), self.format.messages
-        if rest is not None and messages and not self.format.named_by_header:
-            # The grammar of a call that the model has begun starts after the message's header.
-            return rest if self._walker.refused(grammar, text.partition(messages.body)[2]) is not None else None
-        return rest

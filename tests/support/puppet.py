@@ -31,6 +31,7 @@ class PuppetBackend(Backend):
 
     def __init__(self):
         self.wish = ""
+        self.later_wishes = []  # for the jobs after the next one; the last one stays
         self.fought = False  # whether the last job had to leave its text
         self.written = ""
         self.job = None
@@ -72,6 +73,8 @@ class _Puppet(Engine):
         except ApiError as error:
             output.put(error)
         self.backend.written = b"".join(self.tokenizer.pieces[id_] for id_ in written).decode(errors="replace")
+        if self.backend.later_wishes:
+            self.backend.wish = self.backend.later_wishes.pop(0)
 
     def write(self, job, written, output):
         rest, generator = self.backend.wish.encode(), random.Random(0)

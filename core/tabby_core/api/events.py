@@ -5,9 +5,9 @@ reasoning, content or other call between them. `Finish` comes last.
 """
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from tabby_core.api.requests import JsonObject, ToolCall
 
@@ -82,15 +82,51 @@ class Usage(Struct, frozen=True):
     accepted_tokens: int = 0  # those of them that were right
 
 
+class NewTry(Struct, frozen=True):
+    """The start of another try, after a strict or forced call was invalid. It is sent only beside `Trace` events."""
+
+    problems: tuple[str, ...]  # what the model is told; empty if it made no call at all
+    masked: bool  # whether this try is held to the schema
+
+
+class RejectedCall(Struct, frozen=True):
+    """A strict or forced call that was invalid, and that the client therefore does not get."""
+
+    name: str
+    arguments: str  # as in `ToolCall`
+    problems: tuple[str, ...]
+
+
+class MaskedValue(Struct, frozen=True):
+    """A value that the schema's mask chose, after the model had got it wrong."""
+
+    call_id: str
+    argument: str  # its place, such as "items[0].state"; empty for all of the arguments
+    value: Any
+
+
+class Retries(Struct, frozen=True):
+    """What it took to make a reply's strict or forced calls valid. Each protocol sends it as `call_retries`."""
+
+    tries: int
+    rejected: tuple[RejectedCall, ...] = ()
+    masked: tuple[MaskedValue, ...] = ()
+
+
 class Finish(Struct, frozen=True):
     """The last event of a generation: why it ended, and how many tokens it used."""
 
     reason: Literal["stop", "length", "tool_calls"]
     usage: Usage = Usage()
     stop_string: str | None = None  # the request's stop string that ended the answer, if one did
+    retries: Retries | None = None  # set if a strict or forced call was invalid at first; `usage` counts every try
+
+    def extra_fields(self) -> JsonObject:
+        """Return the fields that every protocol adds to its reply. Most replies have none."""
+        return {"call_retries": to_builtins(self.retries)} if self.retries else {}
 
 
-Event = Reasoning | Content | CallStart | Arguments | CallEnd | Logprobs | Trace | Finish
+Event = Reasoning | Content | CallStart | Arguments | CallEnd | Logprobs | Trace | NewTry | Finish
 
 
 class Reply(Struct, frozen=True):

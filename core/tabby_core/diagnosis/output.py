@@ -25,11 +25,8 @@ from tabby_core.api import (
 from tabby_core.config.settings import Limits
 from tabby_core.diagnosis.marks import mark_text
 from tabby_core.diagnosis.other_readings import better_formats, undeclared_calls
-from tabby_core.diagnosis.violations import violations
-from tabby_core.generation.enforce import tools_to_show
 from tabby_core.generation.requirements import (
     ReplyRequirements,
-    callable_tools,
     chat_requirements,
     validate_conversation,
 )
@@ -37,6 +34,7 @@ from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
 from tabby_core.syntax.markers import any_of
 from tabby_core.syntax.parser import Parser
+from tabby_core.syntax.violations import violations
 
 
 def diagnose(
@@ -83,8 +81,7 @@ def _requirements(
         chat = model.chat_with(valid.template) if valid.template else model.chat
     except SetupError as error:
         raise ApiError(str(error), param="prompt_template") from None
-    shown = tools_to_show(valid, callable_tools(valid, chat), model.engine)
-    rendered = chat.render(structs.replace(valid, tools=shown), request.constraint)
+    rendered = chat.render(valid, request.constraint)
     traced = structs.replace(request, trace=True)
     return chat, chat_requirements(traced, valid, rendered, chat, model.settings, tokens_as_text=True)
 
@@ -139,7 +136,7 @@ def _argument_faults(events: list[Event], reply: Reply, tools: Sequence[Tool]) -
         if call.name not in schemas:
             yield Fault("choice", f"The request has no tool named {call.name}.", call=index)
         elif status == "complete":
-            for path, message in violations(json.loads(call.arguments), schemas[call.name]):
+            for path, _, _, message in violations(json.loads(call.arguments), schemas[call.name]):
                 yield Fault("violation", message, call=index, path=path)
 
 

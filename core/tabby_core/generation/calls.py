@@ -16,7 +16,6 @@ class ReplyCalls:
         self.complete = 0
         self.broken = 0
         self.events: list[Event] = []
-        self.texts: list[str] = []  # the raw output
         self._model = model
 
     def count(self, end: CallEnd) -> None:
@@ -27,16 +26,16 @@ class ReplyCalls:
             name = next(event.name for event in reversed(self.events) if isinstance(event, CallStart))
             logger.warning("%s broke off a call to %s, which is passed on with its JSON unclosed", self._model, name)
 
-    def remember(self, chat: ChatSetup, begun: int) -> None:
+    def remember(self, chat: ChatSetup, output: str) -> None:
         """Store the exact text of this reply, so that the next prompt matches the engine's cache.
 
-        `begun` is the number of calls that the model started, including discarded ones.
+        `output` is the raw output, or empty if that has more in it than the client got.
         """
         if not self.complete:
             return
         reply, text, thought = Reply.of(self.events), "", ""
-        if not chat.traits.prints_calls and begun == self.complete:
-            text = "".join(self.texts)
+        if not chat.traits.prints_calls and output:
+            text = output
             if reply.reasoning:
                 thought, _, text = text.partition(chat.style.tags[1]) if chat.style.tags else ("", "", "")
             if any(token in text for token in (*chat.hidden_tokens, *chat.stop_tokens)):

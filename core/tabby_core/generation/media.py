@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from tabby_core.api import ApiError, Attachment, Media, Prompt
-from tabby_core.config.settings import Limits
 from tabby_core.generation.image_checks import CheckedImage
-from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.prompt.escaping import unescaped, with_broken_tokens
 from tabby_core.prompt.images import IMAGE_MARK
@@ -17,9 +15,7 @@ _SHOWN_IMAGE = "[image]"  # stands for an image in `Prompt.text`, which people r
 def encode_prompt(
     text: str,
     attachments: Sequence[Attachment],
-    model: Model,
     token_tables: TokenTables | None,
-    limits: Limits,
     context_length: int | None,
 ) -> tuple[Prompt, tuple[Media, ...]]:
     """Return the prompt for a rendered text, and the places of the images from `take_attachments` that it marks."""

@@ -1,5 +1,7 @@
 """The one path that every protocol's requests take. `Pipeline.start` has its steps in order."""
 
+import asyncio
+import contextvars
 import logging
 import time
 from collections.abc import Callable
@@ -22,12 +24,14 @@ from tabby_core.api import (
 from tabby_core.cache_scope import current_scope
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attachments import take_attachments
+from tabby_core.generation.attempt import PrimedParser
 from tabby_core.generation.documents import with_documents
 from tabby_core.generation.enforce import Submit
 from tabby_core.generation.ownership import TaskOwnership, current_http_request
 from tabby_core.generation.preparation import PreparedRequest, prepare
 from tabby_core.generation.reporting import entry_maker, log_finished
-from tabby_core.generation.running import PrimedParser, RunningGeneration
+from tabby_core.generation.requirements import NextTry
+from tabby_core.generation.running import ReadyTry, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
 from tabby_core.generation.stops import StopStrings
 from tabby_core.generation.submitting import Submission
@@ -87,7 +91,9 @@ class Pipeline:
                 request, attachments = await take_attachments(request, model, self._config)
                 work = partial(self._prepare, request, attachments, model, count)
                 prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
-            generations = [self._open(request, prepared, sequence, model, handle, stops) for sequence in sequences]
+            generations = [
+                self._open(request, attachments, prepared, sequence, model, handle, stops) for sequence in sequences
+            ]
             try:
                 for generation, sequence in zip(generations, sequences, strict=True):
                     await sequence.submission.begin(sequence.submit, generation.output)
@@ -104,11 +110,16 @@ class Pipeline:
         return request
 
     def _prepare(
-        self, request: GenerationRequest, attachments: list[Attachment], model: Model, count: int
+        self,
+        request: GenerationRequest,
+        attachments: list[Attachment],
+        model: Model,
+        count: int,
+        next_try: NextTry | None = None,
     ) -> tuple[PreparedRequest, StopStrings | None, list[_Sequence]]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
-        prepared = prepare(with_documents(request, model), model, self._config.limits, attachments)
+        prepared = prepare(with_documents(request, model), model, self._config.limits, attachments, next_try=next_try)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:
@@ -121,6 +132,29 @@ class Pipeline:
             submit = prepared.enforcer.bind(structs.replace(job, on_start=submission.note_start))
             sequences.append(_Sequence(number, PrimedParser(prepared) if prepared.chat else None, submit, submission))
         return prepared, stops, sequences
+
+    async def _prepare_try(
+        self,
+        request: GenerationRequest,
+        attachments: list[Attachment],
+        model: Model,
+        submission: Submission,
+        context: contextvars.Context,
+        next_try: NextTry,
+        tokens_used: int,
+    ) -> ReadyTry | None:
+        """`context` is that of the request, whose key applies whichever task reads the generation."""
+        max_tokens = model.preset.apply("max_tokens", request.max_tokens)
+        if max_tokens and tokens_used >= max_tokens:
+            return None
+        submission.close()  # the try before has ended, so its place in the engine is free
+        request = structs.replace(
+            request, prompt=next_try.conversation, max_tokens=max_tokens and max_tokens - tokens_used
+        )
+        work = partial(self._prepare, request, attachments, model, 1, next_try)
+        preparing = asyncio.create_task(run_in_worker(work, compiles_grammars=True), context=context.copy())
+        prepared, _, (sequence,) = await preparing
+        return ReadyTry(prepared, sequence.parser, partial(submission.begin, sequence.submit))
 
     def admit(self, model: Model, count: int) -> None:
         """Raise a 429 if the model's queue has no room for this many more jobs of the present caller."""
@@ -183,6 +217,7 @@ class Pipeline:
     def _open(
         self,
         request: GenerationRequest,
+        attachments: list[Attachment],
         prepared: PreparedRequest,
         sequence: _Sequence,
         model: Model,
@@ -201,12 +236,16 @@ class Pipeline:
             )
             finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
             if is_logged:
-                entry = entry_maker(generation, prepared, finished, stop_texts, sequence.number, context)
-                self.generation_log.add(entry)
+                for number in range(len(generation.attempts)):
+                    entry = entry_maker(generation, number, finished, stop_texts, sequence.number, context)
+                    self.generation_log.add(entry)
 
+        prepare_try = partial(
+            self._prepare_try, request, attachments, model, sequence.submission, contextvars.copy_context()
+        )
         handle.acquire()
         generation = RunningGeneration(
-            request, prepared, sequence.parser, model, stops, on_close, keeps_output=is_logged
+            request, prepared, sequence.parser, model, stops, on_close, prepare_try, keeps_output=is_logged
         )
         ownership = TaskOwnership(generation.close)
         return generation

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import msgspec
-from msgspec import structs
 
 from tabby_core.api import (
     ApiError,
@@ -24,11 +23,11 @@ from tabby_core.api import (
     SetupError,
 )
 from tabby_core.config.settings import Limits
-from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text, tools_to_show
+from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
 from tabby_core.generation.media import encode_prompt
 from tabby_core.generation.requirements import (
+    NextTry,
     ReplyRequirements,
-    callable_tools,
     chat_requirements,
     validate_conversation,
 )
@@ -60,6 +59,7 @@ def prepare(
     attachments: Sequence[Attachment] = (),
     *,
     must_fit: bool = True,
+    next_try: NextTry | None = None,
 ) -> PreparedRequest:
     """`attachments` are the images that the messages mark. Without `must_fit`, a prompt may exceed the context."""
     context_length = model.engine.context_length if must_fit else None
@@ -72,16 +72,22 @@ def prepare(
         raise ApiError(str(error), param="prompt_template") from None
     if conversation.tools:
         model.warn_of_unparsed_calls(chat)
-    shown_tools = tools_to_show(conversation, callable_tools(conversation, chat), engine)
-    rendered = chat.render(structs.replace(conversation, tools=shown_tools), request.constraint)
+    # The prompt lists even the tools that may not be called, so that it stays in the cache when `tool_choice` changes.
+    rendered = chat.render(conversation, request.constraint)
     needs = chat_requirements(
-        request, conversation, rendered, chat, model.settings, tokens_as_text=special_tokens_arrive_as_text(engine)
+        request,
+        conversation,
+        rendered,
+        chat,
+        model.settings,
+        tokens_as_text=special_tokens_arrive_as_text(engine),
+        next_try=next_try,
     )
     token_tables = model.token_tables(chat) if model.tokenizer else None
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, chat, token_tables)
     text = rendered.head + rendered.reply_prefix + enforcer.opening
-    prompt, media = encode_prompt(text, attachments, model, token_tables, limits, context_length)
+    prompt, media = encode_prompt(text, attachments, token_tables, context_length)
     key = _conversation_key(conversation.messages)
     return PreparedRequest(
         prompt=prompt,

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import structs
 
-from tabby_core.api import CallStart, FinishedRequest
-from tabby_core.generation.preparation import PreparedRequest
+from tabby_core.api import FinishedRequest, Parameters
+from tabby_core.generation.attempt import Attempt
 from tabby_core.generation.running import RunningGeneration
 from tabby_core.generation_log.entries import VERSION, LoggedGeneration, Parsing, Reasoning, format_as_data
 from tabby_core.request_context import RequestContext
@@ -54,27 +54,30 @@ def _summary(request: FinishedRequest) -> Iterator[str]:
 
 def entry_maker(
     generation: RunningGeneration,
-    prepared: PreparedRequest,
+    number: int,
     finished: FinishedRequest,
     stops: Sequence[str],
     index: int,
     context: RequestContext | None,
 ) -> Callable[[], LoggedGeneration]:
-    """Return a function that makes a closed generation's entry. It refers to no model, and may run on any thread."""
+    """Return a function that makes the entry of one try. It refers to no model, and may run on any thread."""
     time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    error, cut_off, pieces = generation.error, generation.was_cut_off, generation.raw_output
-    prompt, parsing = prepared.prompt.text, _parsing(generation, prepared)
+    attempt, is_last = generation.attempts[number], number == len(generation.attempts) - 1
+    error, pieces, usage = generation.error if is_last else None, attempt.texts, attempt.usage
+    cut_off = attempt.done is None or attempt.done.reason == "length"
+    prompt, parsing = attempt.prepared.prompt.text, _parsing(attempt, hides_reasoning=generation.hides_reasoning)
     without_keys = context.without_keys if context else str
     return lambda: LoggedGeneration(
         version=VERSION,
         request_id=finished.request_id,
         index=index,
+        attempt=number + 1,
         time=time,
         key_name=finished.key_name,
         model=finished.model,
-        outcome=finished.outcome,
+        outcome=finished.outcome if is_last else "rejected",
         error=error and without_keys(error),
-        usage=finished.usage,
+        usage=usage,
         cut_off=cut_off,
         stop=tuple(stops),
         prompt=without_keys(prompt),
@@ -83,7 +86,8 @@ def entry_maker(
     )
 
 
-def _parsing(generation: RunningGeneration, prepared: PreparedRequest) -> Parsing | None:
+def _parsing(attempt: Attempt, *, hides_reasoning: bool) -> Parsing | None:
+    prepared = attempt.prepared
     needs, chat = prepared.needs, prepared.chat
     if chat is None or needs.parse_options is None:
         return None
@@ -92,14 +96,15 @@ def _parsing(generation: RunningGeneration, prepared: PreparedRequest) -> Parsin
     return Parsing(
         format=format_.name if format_ else None,
         format_answer=format_.answer if format_ else None,
+        lacks_frame=bool(format_ and isinstance(format_.call.body, Parameters) and not format_.call.body.frame),
         derived_format=format_as_data(format_) if format_ and chat.style.is_derived else None,
         reasoning=Reasoning(extractor.name, extractor.opener, extractor.closer) if extractor else None,
         start=needs.start,
-        hide_reasoning=generation.hides_reasoning,
+        hide_reasoning=hides_reasoning,
         reply_prefix=needs.reply_prefix + prepared.enforcer.opening,
         tools=needs.tools,
         options={name: value for name, value in msgspec.to_builtins(options).items() if name not in ("tools", "trace")},
         call_required=needs.call_required,
         stop_after_call=prepared.enforcer.stop_after_call,
-        call_ids=tuple(event.id for event in generation.events if type(event) is CallStart),
+        call_ids=tuple(attempt.call_ids),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec import structs
 
@@ -13,6 +14,15 @@ from tabby_core.prompt.escaping import unescaped
 from tabby_core.syntax.ids import IdIssuer
 from tabby_core.syntax.literals import TOOL_NAME
 from tabby_core.syntax.parser import ParseOptions, Parser
+
+
+@dataclass(frozen=True)
+class NextTry:
+    """A further try of a reply, after a strict or forced call was invalid."""
+
+    conversation: Conversation
+    masks_calls: bool = False
+    writes_opening: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +38,9 @@ class ReplyRequirements:
     format: ToolFormat | None = None
     tools: tuple[Tool, ...] = ()  # those that may be called
     call_required: bool = False
-    restricted: bool = False  # some declared tools may not be called
+    only_name: str | None = None  # the tool that the client has named for its forced call
+    masks_calls: bool = False  # calls are held to their schemas as they are written, which is the last resort
+    writes_opening: bool = False  # the server begins a forced call itself, as the engine has ignored its grammar
     parallel: bool = True
     past_calls: int = 0
     calls_in_reasoning: bool = True
@@ -43,6 +55,21 @@ class ReplyRequirements:
     @property
     def answer_tags(self) -> tuple[str, str]:
         return (self.format.answer if self.format else None) or ("", "")
+
+    @cached_property
+    def checks_calls(self) -> bool:
+        return bool(self.promised_tools)
+
+    @cached_property
+    def promised_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if tool.strict or self.call_required]
+
+    def tool_named(self, name: str) -> Tool | None:
+        return next((tool for tool in self.tools if tool.name == name), None)
+
+    def promises(self, name: str) -> bool:
+        """Return whether a call with this name must be valid."""
+        return self.call_required or any(tool.name == name for tool in self.promised_tools)
 
     def new_parser(self) -> Parser:
         """Return a parser that stands at the start of the reply."""
@@ -75,6 +102,7 @@ def chat_requirements(
     settings: ModelSettings,
     *,
     tokens_as_text: bool,
+    next_try: NextTry | None = None,
 ) -> ReplyRequirements:
     """Collect the requirements of a chat request. With `tokens_as_text`, special tokens show in the engine's output."""
     style, constraint = chat.style, request.constraint
@@ -92,7 +120,8 @@ def chat_requirements(
         exact_content = constraint.kind != "json_schema" and not (tokens_as_text and extractor)
     options = ParseOptions(
         tools=tools,
-        allowed_tools={tool.name for tool in tools} if required or restricted else None,
+        # A forced call to another tool is read as a call, so that the model can be told of its mistake.
+        allowed_tools={tool.name for tool in tools} if restricted and not required else None,
         parallel_calls=conversation.parallel_calls,
         calls_in_reasoning=settings.tool_calls_in_reasoning,
         end_markers=(*(format_.stop_strings if format_ else ()), *(chat.stop_tokens if tokens_as_text else ())),
@@ -126,7 +155,9 @@ def chat_requirements(
         format=format_,
         tools=tools,
         call_required=required,
-        restricted=restricted,
+        only_name=tools[0].name if required and conversation.allowed_tools and len(tools) == 1 else None,
+        masks_calls=bool(next_try and next_try.masks_calls),
+        writes_opening=bool(next_try and next_try.writes_opening),
         parallel=conversation.parallel_calls,
         past_calls=len(used_ids),
         calls_in_reasoning=settings.tool_calls_in_reasoning,

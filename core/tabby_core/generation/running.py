@@ -1,54 +1,56 @@
-"""Turns the chunks that an engine puts out for one sequence into events.
+"""Yields the events of one sequence, from its first try to its last.
 
-Each chunk is decoded to text, parsed, and checked for stop strings. Usage is counted on the way.
+An `Attempt` parses each try. The events then pass the check of strict and forced calls, and the stop strings.
 """
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Literal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Literal, NamedTuple
+
+from msgspec import structs
 
 from tabby_core.api import (
     ApiError,
     CallEnd,
     Chunk,
     Content,
+    ContextOverflowError,
+    Conversation,
     Done,
-    EngineError,
     Event,
     Finish,
     FinishedRequest,
     GenerationRequest,
-    IdLogprob,
-    Logprobs,
+    NewTry,
     Output,
-    RawPrompt,
     Reasoning,
     Reply,
-    TokenLogprob,
-    Trace,
     Usage,
 )
+from tabby_core.generation.attempt import Attempt, PrimedParser
 from tabby_core.generation.calls import ReplyCalls
-from tabby_core.generation.decoder import Decoder
+from tabby_core.generation.enforce import Submit
 from tabby_core.generation.preparation import PreparedRequest
+from tabby_core.generation.requirements import NextTry
+from tabby_core.generation.retries.policy import RetryPolicy
 from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.models.model import Model
 from tabby_core.request_context import note_error
 
 logger = logging.getLogger(__name__)
 
-# After its one forced call, an engine without masks gets this long to stop by itself and report its usage.
-_CHUNKS_OF_GRACE = 16
+
+class ReadyTry(NamedTuple):
+    """A further try that is ready to submit."""
+
+    prepared: PreparedRequest
+    primed: PrimedParser | None
+    submit: Submit
 
 
-class PrimedParser:
-    """A parser that has read the part of the reply that the prompt holds. It is made on a worker thread."""
-
-    def __init__(self, prepared: PreparedRequest) -> None:
-        self.parser = prepared.needs.new_parser()
-        written = prepared.needs.reply_prefix + prepared.enforcer.opening
-        self.events = self.parser.prime(written) if written else []
+# Prepares a further try, given how many tokens of the earlier ones went out. It gives None if no more are allowed.
+PrepareTry = Callable[[NextTry, int], Awaitable[ReadyTry | None]]
 
 
 class RunningGeneration:
@@ -62,87 +64,76 @@ class RunningGeneration:
         model: Model,
         stops: StopStrings | None,
         on_close: Callable[[FinishedRequest], None],
+        prepare_try: PrepareTry,
         *,
         keeps_output: bool = False,
     ) -> None:
-        """With `keeps_output`, `raw_output` and `events` are kept for every reply, and not only for one with tools."""
+        """With `keeps_output`, the raw output is kept for every reply, and not only for one with tools."""
+        conversation = request.prompt if isinstance(request.prompt, Conversation) else None
         self.model = model.name
         self.prompt = prepared.prompt
-        self.output: Output = model.open_jobs.open()
         self.error: str | None = None  # why it failed
-        self.was_cut_off = True  # until the model or a stop string ends the output
+        self.hides_reasoning = bool(conversation and conversation.hide_reasoning)
+        self._request = request
         self._open_jobs = model.open_jobs
-        self._prepared = prepared
         self._on_close = on_close
+        self._prepare_try = prepare_try
         self._stops = StopScanner(stops) if stops else None
-        self.hides_reasoning = not isinstance(request.prompt, RawPrompt) and request.prompt.hide_reasoning
-        self._traces_raw = request.trace and prepared.chat is None
-        token_tables = prepared.token_tables
-        shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
-        self._pieces = token_tables.tokenizer.pieces if token_tables else ()
-        self._decoder = Decoder(self._pieces if shows_all or not token_tables else token_tables.visible_pieces)
-        self._parser = primed.parser if primed else None
-        self._first_events = primed.events if primed else []
         self._watches_events = bool(stops or prepared.needs.tools or keeps_output)
-
+        self._policy = (
+            RetryPolicy(conversation, prepared.needs) if conversation and prepared.needs.checks_calls else None
+        )
         self._started = time.monotonic()
-        self._first_token: float | None = None
-        self._tokens = self._reasoning_tokens = 0
+        self._tokens_sent = self._tokens_sent_earlier = 0  # in all tries, and in those that have ended
         self._calls = ReplyCalls(model.name)
-        self._calls.texts.append(prepared.enforcer.opening)
-        self._grace: int | None = None
         self._finish: Finish | None = None
         self._closed = False
+        self.attempts: list[Attempt] = []
+        self._open_attempt(prepared, primed)
+
+    @property
+    def output(self) -> Output:
+        """The queue of the present try."""
+        return self.attempts[-1].output
+
+    @property
+    def usage(self) -> Usage:
+        """The sum over all the tries."""
+        return Usage(*map(sum, zip(*(structs.astuple(attempt.usage) for attempt in self.attempts), strict=True)))
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         if self._closed:
             raise ApiError("this generation is closed, so it cannot be read", status=500, code="closed")
         events: list[Event] = []
         try:
-            events = self._watch(self._first_events)
+            events = await self._sift(self.attempts[0].first_events)
             while self._finish is None:
-                items = await self.output.take()
-                for item in items:
+                attempt = self.attempts[-1]
+                for item in await attempt.output.take():
                     if type(item) is Chunk:
-                        events += self._read(item)
-                    elif isinstance(item, Done):
-                        self._end(events, item)
+                        read = attempt.read(item)
+                        events += await self._sift(read) if self._watches_events else read
                     elif isinstance(item, ApiError):
                         raise item
-                    if self._finish is None and self._must_stop():
-                        self._end(events, Done("stop", self.output.cached_tokens))
-                    if self._finish:
+                    if isinstance(item, Done) or attempt.is_over or self._wants_no_more():
+                        done = item if isinstance(item, Done) else Done("stop", attempt.output.cached_tokens)
+                        await self._end_attempt(events, done)
                         break
-                if self.hides_reasoning:
-                    events = [event for event in events if type(event) is not Reasoning]
-                if events:
-                    yield events
-                    events = []
+                if shown := self._shown(events):
+                    yield shown
+                events = []
         except Exception as error:
             failure = self._as_api_error(error)
             self.error = failure.message
             note_error(failure)  # a protocol may send it as an event, which the HTTP layer does not see
             self.close(failed=True)
-            if events:
-                yield events
+            if shown := self._shown(events):
+                yield shown
             if failure is error:
                 raise
             raise failure from error
         finally:
             self.close()
-
-    @property
-    def usage(self) -> Usage:
-        return self._finish.usage if self._finish else self._usage(Done("stop", self.output.cached_tokens))
-
-    @property
-    def raw_output(self) -> list[str]:
-        """The pieces of text that the engine gave. The forced opening of a call is not among them."""
-        return self._calls.texts[1:]
-
-    @property
-    def events(self) -> list[Event]:
-        return self._calls.events
 
     async def collect(self) -> Reply:
         return Reply.of([event async for events in self for event in events])
@@ -152,7 +143,8 @@ class RunningGeneration:
             return
         self._closed = True
         self._open_jobs.close(self.output)
-        format_ = self._prepared.needs.format
+        first, policy = self.attempts[0], self._policy
+        format_ = first.prepared.needs.format
         self._on_close(
             FinishedRequest(
                 model=self.model,
@@ -160,11 +152,23 @@ class RunningGeneration:
                 outcome="error" if failed else self._finish.reason if self._finish else "cancelled",
                 usage=self.usage,
                 seconds=time.monotonic() - self._started,
-                seconds_to_first_token=self._first_token and self._first_token - self._started,
+                seconds_to_first_token=first.first_token and first.first_token - self._started,
                 calls=self._calls.complete,
                 malformed_calls=self._calls.broken,
+                tries=len(self.attempts),
+                masked_calls=len({value.call_id for value in policy.masked}) if policy else 0,
             )
         )
+
+    def _open_attempt(self, prepared: PreparedRequest, primed: PrimedParser | None) -> Attempt:
+        if self.attempts:
+            self._open_jobs.close(self.output)
+        attempt = Attempt(self._request, prepared, primed, self._open_jobs.open(), keeps_output=self._watches_events)
+        self.attempts.append(attempt)
+        return attempt
+
+    def _shown(self, events: list[Event]) -> list[Event]:
+        return [event for event in events if type(event) is not Reasoning] if self.hides_reasoning else events
 
     def _as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):
@@ -172,85 +176,75 @@ class RunningGeneration:
         logger.error("A reply of %s could not be read", self.model, exc_info=error)
         return ApiError(f"the reply could not be read: {type(error).__name__}: {error}", status=500)
 
-    def _read(self, chunk: Chunk) -> list[Event]:
-        text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
-        count = len(chunk.token_ids) or bool(text)
-        if self._first_token is None and count:
-            self._first_token = time.monotonic()
-        self._tokens += count
-        if self._grace is not None:
-            self._grace -= 1
-            self._calls.texts.append(text)
-            return []
-        events: list[Event]
-        if (parser := self._parser) is None:
-            events = ([Content(text), Trace("content", text)] if self._traces_raw else [Content(text)]) if text else []
-        else:
-            if parser.in_reasoning:
-                self._reasoning_tokens += count
-            events = parser.feed(text)
-        if self._watches_events:
-            self._calls.texts.append(text)
-            events = self._watch(events)
-        return [Logprobs(list(map(self._logprob, chunk.logprobs))), *events] if chunk.logprobs else events
+    def _wants_no_more(self) -> bool:
+        stops, policy = self._stops, self._policy
+        return (stops is not None and stops.found is not None) or (policy is not None and policy.holder.is_futile)
 
-    def _must_stop(self) -> bool:
-        stops, parser = self._stops, self._parser
-        return (
-            (stops is not None and stops.found is not None)
-            or (parser is not None and parser.stopped)
-            or self._grace == 0
-        )
+    async def _sift(self, events: list[Event]) -> list[Event]:
+        if self._policy:
+            events = await self._policy.holder.sift(events)
+            if any(isinstance(event, Content | Reasoning | CallEnd) for event in events):
+                self._tokens_sent = self._tokens_sent_earlier + self.attempts[-1].usage.completion_tokens
+        return self._watch(events)
 
     def _watch(self, events: list[Event]) -> list[Event]:
         if self._stops:
             events = list(self._stops.apply(events))
-        for index, event in enumerate(events):
+        for event in events:
             self._calls.events.append(event)
             if type(event) is CallEnd:
                 self._calls.count(event)
-                if self._prepared.enforcer.stop_after_call:
-                    self._grace = _CHUNKS_OF_GRACE
-                    return events[: index + 1]
         return events
 
-    def _end(self, events: list[Event], done: Done) -> None:
-        stops, self.was_cut_off = self._stops, done.reason == "length"
-        ended_early = self._must_stop() or self._grace is not None
-        if self._parser and self._grace is None and not (stops and stops.found is not None):
-            last = self._parser.finish(cut_off=done.reason == "length")
-            if self._prepared.needs.call_required and done.reason == "length":
-                last = [event for event in last if type(event) is not Content]  # the head of a call, and no answer
-            events += self._watch(last)
+    async def _end_attempt(self, events: list[Event], done: Done) -> None:
+        """Add the try's last events, and then begin another try or finish the reply."""
+        attempt, policy = self.attempts[-1], self._policy
+        events += await self._sift(attempt.end(done, was_stopped=self._wants_no_more()))
+        assert attempt.done
+        is_cut_off = attempt.done.reason == "length"
+        if policy and not is_cut_off and (plans := policy.plan()):
+            if await self._try_again(events, policy, plans):
+                return
+            is_cut_off = True
+        if policy:
+            events += self._watch(await policy.last_events())
+        self._finish_reply(events, is_cut_off=is_cut_off)
+
+    async def _try_again(self, events: list[Event], policy: RetryPolicy, plans: list[NextTry]) -> bool:
+        """Submit the first of these tries whose prompt fits. Return False if the reply has used up its tokens."""
+        self.output.cancel()
+        next_try, shorter = plans
+        used = self._tokens_sent_earlier = self._tokens_sent
+        try:
+            ready = await self._prepare_try(next_try, used)
+        except ContextOverflowError:
+            next_try, ready = shorter, await self._prepare_try(shorter, used)
+        if self._closed:
+            raise ApiError("the generation was closed before it was read to its end", status=500, code="closed")
+        if ready is None:
+            return False
+        problems = tuple(problem for rejection in policy.holder.rejections for problem in rejection.problems)
+        if self._request.trace:
+            events.append(NewTry(problems, next_try.masks_calls))
+        policy.begin(next_try, ready.prepared.needs)
+        attempt = self._open_attempt(ready.prepared, ready.primed)
+        events += await self._sift(attempt.first_events)
+        await ready.submit(attempt.output)
+        return True
+
+    def _finish_reply(self, events: list[Event], *, is_cut_off: bool) -> None:
+        stops, calls, attempt = self._stops, self._calls, self.attempts[-1]
         if stops and (held := stops.flush()):
             events.append(Content(held))
-        reason: Literal["stop", "length", "tool_calls"] = (
-            "tool_calls" if self._calls.complete or self._calls.broken else "stop"
-        )
-        if done.reason == "length" and not ended_early and not (stops and stops.found is not None):
+        stop_string = stops.found if stops else None
+        reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if calls.complete or calls.broken else "stop"
+        if is_cut_off and stop_string is None:
             reason = "length"
-        elif self._prepared.needs.call_required and not self._calls.complete:
-            events.clear()  # what the model wrote in its place is no answer
-            raise EngineError("tool_choice requires a call, and the model did not make a valid one", status=502)
-        if self._parser and self._prepared.chat and self._grace is None:
-            self._calls.remember(self._prepared.chat, self._parser.calls)
-        self._finish = Finish(reason, self._usage(done), stops.found if stops else None)
+        if attempt.parser and attempt.prepared.chat and not attempt.has_its_call:
+            # The next prompt can repeat the raw text only if the client got all of it and nothing else.
+            is_all = len(self.attempts) == 1 and attempt.parser.calls == calls.complete
+            text = attempt.prepared.enforcer.opening + "".join(attempt.texts) if is_all else ""
+            calls.remember(attempt.prepared.chat, text)
+        self._finish = Finish(reason, self.usage, stop_string, self._policy.report() if self._policy else None)
         events.append(self._finish)
         self.close()
-
-    def _usage(self, done: Done) -> Usage:
-        ids = self.prompt.token_ids
-        reported = done.prompt_tokens or self.output.prompt_tokens or 0
-        # A remote engine may be the only one that knows how many tokens an image takes.
-        prompt_tokens = reported if ids is None or (self._prepared.media and reported) else len(ids)
-        tokens = self._tokens if done.completion_tokens is None else done.completion_tokens
-        cached, reasoning = min(done.cached_tokens, prompt_tokens), min(self._reasoning_tokens, tokens)
-        return Usage(prompt_tokens, tokens, cached, reasoning, self.output.drafted_tokens, self.output.accepted_tokens)
-
-    def _logprob(self, entry: IdLogprob | TokenLogprob) -> TokenLogprob:
-        if isinstance(entry, TokenLogprob):
-            return entry
-        piece = Decoder(self._pieces).piece
-        return TokenLogprob(
-            piece(entry.token_id), entry.logprob, tuple((piece(id_), value) for id_, value in entry.alternatives)
-        )

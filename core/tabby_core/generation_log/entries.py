@@ -26,6 +26,7 @@ class Parsing(Struct, frozen=True, kw_only=True):
 
     format: str | None
     format_answer: tuple[str, str] | None = None  # the answer's tags, which a model may add to an installed format
+    lacks_frame: bool = False  # nothing stood around values, even if the installed format has newlines there
     derived_format: JsonObject | None = None  # the whole format, if it came from the template and from no plugin
     reasoning: Reasoning | None = None
     start: Start = "closed"  # whether the prompt left the model in its reasoning
@@ -39,11 +40,12 @@ class Parsing(Struct, frozen=True, kw_only=True):
 
 
 class LoggedGeneration(Struct, frozen=True, kw_only=True):
-    """One generation. A request with several choices has one entry for each."""
+    """One generation. A request has an entry for each of its choices, and for each try of a choice."""
 
     version: int
     request_id: str
     index: int = 0  # which of its request's choices it is
+    attempt: int = 1  # which try of that choice it is; each but the last has the outcome "rejected"
     time: str  # when it ended
     key_name: str = ""
     model: str

@@ -22,6 +22,7 @@ from tabby_core.api import (
 from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.generation_log.entries import LoggedGeneration, Parsing, format_from_data
 from tabby_core.plugins import Plugins
+from tabby_core.syntax.literals import without_frame
 from tabby_core.syntax.parser import ParseOptions, Parser
 
 
@@ -70,7 +71,10 @@ def _frozen(value: Any) -> Any:
 def _format_of(parsing: Parsing, plugins: Plugins) -> ToolFormat | None:
     if parsing.derived_format:
         return format_from_data(parsing.derived_format)
-    return dataclasses.replace(plugins.format(parsing.format), answer=parsing.format_answer) if parsing.format else None
+    if parsing.format is None:
+        return None
+    format_ = dataclasses.replace(plugins.format(parsing.format), answer=parsing.format_answer)
+    return without_frame(format_) if parsing.lacks_frame else format_
 
 
 def _splitter_of(parsing: Parsing, plugins: Plugins) -> Splitter | None:

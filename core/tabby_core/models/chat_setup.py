@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection
 
-from tabby_core.api import ApiError, Constraint, Conversation, ModelFacts, Start
+from tabby_core.api import ApiError, Constraint, Conversation, Message, ModelFacts, Start
 from tabby_core.config.settings import ModelSettings
+from tabby_core.models.format_choice import AUTO
 from tabby_core.models.reply_style import find_style
 from tabby_core.plugins import Plugins
 from tabby_core.prompt import probe as sample
@@ -15,7 +16,7 @@ from tabby_core.prompt.history import HistoryStyle
 from tabby_core.prompt.past_calls import PastCalls
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate
-from tabby_core.prompt.traits import Traits
+from tabby_core.prompt.traits import REASONING_KEYS, Traits, add_reasoning
 from tabby_core.prompt.variables import Variables
 from tabby_core.syntax.literals import all_markers
 
@@ -70,7 +71,13 @@ class ChatSetup:
         usual_stops = format_.stop_tokens if format_ else ()
         by_id = {entry.id: token for token, entry in added.items()}
         stop_ids = dict.fromkeys([*(added[token].id for token in usual_stops if token in added), *facts.stop_token_ids])
+        if end_of_turn := probe and _end_of_turn(probe, self.turn_tokens - self.marker_tokens):
+            stop_ids[added[end_of_turn].id] = None  # the files of a tuned model may list only its base model's token
         self.stop_ids = tuple(id_ for id_ in stop_ids if by_id.get(id_) not in self.marker_tokens)
+        if stop_ids and not self.stop_ids:
+            # The only stop token also begins a call. A grammar needs one to end with, so any unused token serves.
+            unused = sorted(self.special_tokens - self.marker_tokens - self.turn_tokens)
+            self.stop_ids = tuple(added[token].id for token in unused[:1])
         self.stop_tokens = tuple(by_id[id_] for id_ in self.stop_ids if id_ in by_id)
         self.kept_tokens = tuple(
             sorted((self.marker_tokens | set(self.stop_tokens)) - {facts.named_tokens.get("eos_token")})
@@ -95,6 +102,23 @@ class ChatSetup:
             )
         self.traits = self._builder.traits if self._builder else Traits()
 
+    @property
+    def ignores_messages(self) -> bool:
+        """Whether the template gives a prompt without the user's text. One that refuses says why at each request."""
+        question = Message("user", sample.QUESTION["content"])
+        try:
+            return question.content not in self.render(Conversation(messages=[question])).head
+        except ApiError:
+            return False
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the template or the config says that the model reasons. Tags in its vocabulary alone do not."""
+        settings = self._settings
+        named = (settings.reasoning_extractor, settings.reasoning_start_token, settings.reasoning_end_token)
+        is_set = settings.reasoning is True or any(value.lower() != AUTO for value in named)
+        return self.style.template_reasons or (is_set and self.style.extractor is not None)
+
     def render(self, conversation: Conversation, constraint: Constraint | None = None) -> Rendered:
         if self._builder is None:
             raise ApiError(
@@ -111,6 +135,21 @@ class ChatSetup:
         if setting == "auto":
             return extractor.start(rendered.head)
         return "open" if setting in (True, "always") else "undecided"
+
+
+def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
+    """Return the first of these tokens that the template prints after an answer, unless it also ends reasoning."""
+    answer, follow_up = sample.ANSWER["content"], sample.FOLLOW_UP["content"]
+    prompt = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
+    after = prompt.partition(answer)[2].partition(follow_up)[0]
+    first = min(
+        (token for token in tokens if token in after), key=lambda one: (after.index(one), -len(one)), default=""
+    )
+    for key in REASONING_KEYS:
+        turn = probe.render(sample.QUESTION, add_reasoning(sample.ANSWER, key, "Qthought"), prompting=False)
+        if first in turn.partition("Qthought")[2].partition(answer)[0]:
+            return ""
+    return first
 
 
 def _tokens_in(added: Collection[str], text: str) -> set[str]:

@@ -41,8 +41,7 @@ def describe_unloaded(model: Model) -> ModelInfo:
 
 
 def _capabilities(model: Model, tasks: frozenset[str], *, has_vision: bool) -> frozenset[str]:
-    style = model.chat.style
-    features = {"tools": style.format, "reasoning": style.extractor, "vision": has_vision}
+    features = {"tools": model.chat.style.format, "reasoning": model.chat.reasons, "vision": has_vision}
     return tasks | {name for name, feature in features.items() if feature and "generate" in tasks}
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tabby_core.api import ModelFacts, ToolFormat
+from tabby_core.api import ModelFacts, Parameters, ToolFormat
 from tabby_core.models.derive import DerivationError, derive_format, reads_what_it_writes
 from tabby_core.models.derive.atoms import TAG
-from tabby_core.models.derive.specimens import Specimens
+from tabby_core.models.derive.specimens import PLAIN, Specimens
 from tabby_core.models.detection import (
     IN_PROMPT,
     MISREAD_CALL,
@@ -17,6 +17,7 @@ from tabby_core.models.detection import (
     rank_formats,
 )
 from tabby_core.plugins import Plugins
+from tabby_core.syntax.literals import without_frame
 
 AUTO = "auto"
 NO_FORMAT = ("none", "off", "false")
@@ -55,7 +56,9 @@ def choose_format(
     if found and found.switch and not (named and named.switch):
         return FormatChoice(found, candidates[0].evidence, candidates)
     if name != AUTO:
-        return FormatChoice(named, "set by tool_format", candidates, is_automatic=False)
+        return FormatChoice(
+            named and _framed_as_printed(named, specimens), "set by tool_format", candidates, is_automatic=False
+        )
     # If the format that fits the template is switched off, derive none, because that would bring it back.
     switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
     may_derive = not best(rank_formats(switched_off, specimens, facts)) if switched_off else True
@@ -68,7 +71,8 @@ def detect_format(
     """Return the best installed format. If its evidence is weak or it misreads a call, try to derive a better one."""
     found = best(candidates)
     if found:
-        installed = FormatChoice(_with_answer_tags(found, specimens), candidates[0].evidence, candidates)
+        adapted = _framed_as_printed(_with_answer_tags(found, specimens), specimens)
+        installed = FormatChoice(adapted, candidates[0].evidence, candidates)
     else:
         tied = [other.format.name for other in candidates if other.strength and other.rank == candidates[0].rank]
         installed = FormatChoice(
@@ -100,3 +104,15 @@ def _with_answer_tags(format_: ToolFormat, specimens: Specimens | None) -> ToolF
     """Return the format with the template's answer tags, for a model that writes known calls but has its own tags."""
     answer = specimens.framing.answer if specimens and not (format_.messages or format_.answer) else None
     return replace(format_, answer=answer) if answer and all(map(TAG.fullmatch, answer)) else format_
+
+
+def _framed_as_printed(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
+    """Return the format without the newlines around its values, if the template prints none.
+
+    Such a model writes none either, so a newline at the end of a value is part of it.
+    """
+    tags = format_.call.body
+    if not (specimens and isinstance(tags, Parameters) and tags.frame):
+        return format_
+    bare_value = (tags.value[0] or tags.key[1]) + PLAIN["Qa"] + tags.value[1].strip()
+    return without_frame(format_) if bare_value in specimens.calls(PLAIN) else format_

@@ -98,9 +98,15 @@ class Model:
         sources = self._templates.sources(template_name)
         with self._lock:
             if sources not in self._chats:
-                self._chats[sources] = ChatSetup(
+                chat = ChatSetup(
                     self._plugins, self.facts, self.settings, self.plan.switches, sources, self._render_seconds
                 )
+                if self.plan.task == "generate" and chat.ignores_messages:
+                    raise SetupError(
+                        f"the chat template of {self.name} never prints the user's text, so the model could not see "
+                        f"it. The template begins {chat.source!r:.60}. Set prompt_template to another, such as chatml."
+                    )
+                self._chats[sources] = chat
             return self._chats[sources]
 
     def token_tables(self, chat: ChatSetup | None = None) -> TokenTables:

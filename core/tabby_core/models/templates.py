@@ -15,7 +15,7 @@ SUFFIX = ".jinja"
 def shared_templates(plugins: Plugins) -> dict[str, Path]:
     """Return the templates that any model may use. Those in `TEMPLATES_DIR` override the formats' and the core's."""
     of_formats = {name: file for format_ in plugins.formats.values() for name, file in format_.templates.items()}
-    return BUNDLED | of_formats | _files_in(TEMPLATES_DIR)
+    return BUNDLED | of_formats | _files_in(TEMPLATES_DIR, with_subfolders=True)
 
 
 class Templates:
@@ -38,15 +38,19 @@ class Templates:
         if name is None and "tool_use" in own:
             return own["tool_use"], own.get("default")
         if name is None:
-            return own.get("default") or next(iter(own.values()), None), None
+            source = own.get("default") or next(iter(own.values()), None)
+            # Some GGUF files have only the name of a template in place of its text.
+            named = shared_templates(self._plugins).get(source.strip()) if source else None
+            return read_text(named) if named else source, None
         known: dict[str, Path | str] = {**shared_templates(self._plugins), **_files_in(self._folder), **own}
         wanted = name.lower().removeprefix(f"{TEMPLATES_DIR}/").removesuffix(SUFFIX)
-        for key, source in known.items():
+        for key, template in known.items():
             if key.lower() == wanted:
-                return read_text(source) if isinstance(source, Path) else source, None
+                return read_text(template) if isinstance(template, Path) else template, None
         listed = ", ".join(sorted(known))
         raise SetupError(f"prompt_template {name!r:.80} is not one of {listed}{suggestion(wanted[:80], known)}")
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
-    return {file.stem: file for file in sorted(folder.glob(f"*{SUFFIX}"))}
+def _files_in(folder: Path, *, with_subfolders: bool = False) -> dict[str, Path]:
+    files = sorted((folder.rglob if with_subfolders else folder.glob)(f"*{SUFFIX}"))
+    return {file.relative_to(folder).as_posix().removesuffix(SUFFIX): file for file in files}

@@ -50,6 +50,7 @@ async def complete_chat(services: Services, request: HttpRequest, opencode: Open
                 "message": reply.message(),
                 "logprobs": None if body.alternatives is None else _logprobs(reply.logprobs),
                 "finish_reason": reply.finish.reason,
+                **reply.finish.extra_fields(),
             }
             for index, reply in enumerate(replies)
         ],
@@ -91,8 +92,8 @@ class _ChunkWriter:
             frames.append(frame)
         return b"".join(frames)
 
-    def frame(self, delta: JsonObject, finish_reason: str | None = None) -> bytes:
-        return b'%b%b,"finish_reason":%b}]}\n\n' % (self._start, _encode(delta), _encode(finish_reason))
+    def frame(self, delta: JsonObject, finish_reason: str | None = None, extra: bytes = b"") -> bytes:
+        return b'%b%b,"finish_reason":%b%b}]}\n\n' % (self._start, _encode(delta), _encode(finish_reason), extra)
 
     def _write_rare(self, event: Event) -> bytes:
         """Return the chunk for an event that is not text, or no bytes if the event has no chunk of its own."""
@@ -108,7 +109,8 @@ class _ChunkWriter:
                 }
                 return self.frame({"tool_calls": [call]})
             case Finish():
-                return self.frame({}, event.reason)
+                extra = _encode(event.extra_fields())[1:-1]
+                return self.frame({}, event.reason, extra and b"," + extra)
             case Logprobs():
                 self._logprobs += event.tokens
         return b""

@@ -154,7 +154,7 @@ def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits,
     if tools:
         yield traits, tool_text.without_type_lists(listed)
         yield structs.replace(traits, lists_tools=False), tools
-    yield Traits(), tools
+    yield Traits(blank_reasoning=traits.blank_reasoning), tools
 
 
 def _with_definitions_shown(tool: JsonObject, traits: Traits) -> JsonObject:

@@ -15,6 +15,7 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from tabby_core.api import JsonObject
+from tabby_core.cache_scope import current_scope
 from tabby_core.prompt.probe import NAME, QUESTION, Probe
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
@@ -53,8 +54,12 @@ class HiddenRules:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         cache: LRUCache[Hashable, bool] = LRUCache(4096)
-        self._is_printed = cached(cache, lambda _prompt, rule: rule.shape, threading.Lock())(self._changes_prompt)
-        self._notes = cached(LRUCache(4096), msgspec.json.encode, threading.Lock())(self._note_on)
+        self._is_printed = cached(cache, lambda _prompt, rule: (current_scope(), rule.shape), threading.Lock())(
+            self._changes_prompt
+        )
+        self._notes = cached(
+            LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), threading.Lock()
+        )(self._note_on)
         self._prints_all = not self._note_on(_RICH_SCHEMA)
 
     def shown(self, tool: JsonObject) -> JsonObject:

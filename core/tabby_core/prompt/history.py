@@ -164,7 +164,7 @@ class History:
         yield (
             add_reasoning(message, traits.reasoning_key, turn.reasoning)
             if turn.reasoning and traits.reasoning_key
-            else message
+            else message | traits.blank_reasoning
         )
 
         # Most templates match results to calls only by position. So an empty result fills the place of a missing one,

@@ -5,13 +5,14 @@ the changed text would miss the engine's prefix cache from there on.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import msgspec
 from cachetools import LRUCache
 from msgspec import Struct, structs
 
 from tabby_core.api import JsonObject, Message, ToolCall
+from tabby_core.cache_scope import current_scope
 from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.syntax.defaults import differ_only_in_defaults
 from tabby_core.syntax.depth import nests_deeper
@@ -53,18 +54,18 @@ class PastCalls:
 
     def __init__(self, escaper: ControlTokenEscaper) -> None:
         self._escaper = escaper
-        # A reply is stored under the id of each of its calls.
-        self._replies: LRUCache[str, Generated] = LRUCache(REMEMBERED_CHARACTERS, lambda reply: reply.weight)
+        # A reply is stored under its cache scope and each of its calls' ids, since some formats' ids can be guessed.
+        self._replies: LRUCache[Hashable, Generated] = LRUCache(REMEMBERED_CHARACTERS, lambda reply: reply.weight)
         self._lock = threading.Lock()
 
     def remember(self, reply: Generated) -> None:
         if reply.weight <= self._replies.maxsize:
             with self._lock:
-                self._replies.update(dict.fromkeys((call.id for call in reply.calls), reply))
+                self._replies.update(dict.fromkeys(((current_scope(), call.id) for call in reply.calls), reply))
 
     def _reply_with(self, call: ToolCall) -> Generated | None:
         with self._lock:  # a read reorders the cache
-            return self._replies.get(call.id)
+            return self._replies.get((current_scope(), call.id))
 
     def as_generated(self, message: Message, schemas: Mapping[str, JsonObject]) -> Message:
         """Return the message with its calls as the model wrote them, if the client changed only default values."""

@@ -28,6 +28,10 @@ TOOLS: list[JsonObject] = [
 ]
 CALL_ID = "probe0001"  # nine letters and digits, which even the strictest templates accept
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "think")
+
+_BLANK_REASONING: list[JsonObject] = [{}, *({field: ""} for field in REASONING_FIELDS)]
+
 
 def say(role: str, content: str) -> JsonObject:
     return {"role": role, "content": content}
@@ -54,6 +58,7 @@ class Probe:
         self.template = template
         self.no_tools: list[JsonObject] | None = None
         self.blank_beside_calls: str | None = ""
+        self.blank_reasoning: JsonObject = {}  # what a past turn needs if it has no reasoning
         self.needs_system = self.wants_results_in_lists = False
         self._tools: list[JsonObject] | None = TOOLS
         if not self.render(QUESTION, tools=False):
@@ -61,9 +66,16 @@ class Probe:
         if not self.render(QUESTION):
             self._tools = self.no_tools  # the template fails on tools, but it may still print calls
         # Each test renders with the answers before it, and tries its own change on a copy.
+        self.blank_reasoning = max(_BLANK_REASONING, key=self._takes_past_turns)
         self.needs_system = self._lists_tools_only_with_system()
         self.blank_beside_calls = min(("", None, " "), key=self._tags_around_call)
         self.wants_results_in_lists = self._prints_results_only_in_lists()
+
+    def _takes_past_turns(self, blank_reasoning: JsonObject) -> int:
+        """Return how many kinds of past turn the template takes. Some refuse one that has no field for reasoning."""
+        trial = copy(self)
+        trial.blank_reasoning = blank_reasoning
+        return bool(trial.render(QUESTION, ANSWER, FOLLOW_UP)) + bool(trial.render(QUESTION, CALLING, RESULT))
 
     def _lists_tools_only_with_system(self) -> bool:
         trial = copy(self)
@@ -117,6 +129,8 @@ class Probe:
     def _shaped(self, message: JsonObject) -> JsonObject:
         if message["role"] == "tool" and self.wants_results_in_lists:
             return message | {"content": [message["content"]]}
+        if message["role"] == "assistant" and message.keys().isdisjoint(REASONING_FIELDS):
+            message = message | self.blank_reasoning
         return (
             message | {"content": message["content"] or self.blank_beside_calls} if "tool_calls" in message else message
         )

@@ -5,7 +5,19 @@ from typing import Literal
 from msgspec import Struct
 
 from tabby_core.api import JsonObject, ToolFormat
-from tabby_core.prompt.probe import ANSWER, ARGUMENTS, CALLING, FOLLOW_UP, NAME, QUESTION, RESULT, Probe, call, say
+from tabby_core.prompt.probe import (
+    ANSWER,
+    ARGUMENTS,
+    CALLING,
+    FOLLOW_UP,
+    NAME,
+    QUESTION,
+    REASONING_FIELDS,
+    RESULT,
+    Probe,
+    call,
+    say,
+)
 from tabby_core.syntax.literals import block_opener
 
 THINKING_PART = "part"  # a `reasoning_key` that means: put the reasoning in a content part of type "thinking"
@@ -48,6 +60,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     blank_reply: str = "..."  # the shortest text that it accepts from the assistant
 
     reasoning_key: str | None = None  # the key of a message under which it expects reasoning
+    blank_reasoning: JsonObject = {}  # the field that it requires of a turn without reasoning
     exact_reasoning: bool = False  # it prints reasoning as given, with no whitespace added or trimmed
     exact_content: bool = False  # the same, for content before a call
 
@@ -124,6 +137,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         takes_no_user_first=keeps(ANSWER, QUESTION) and keeps(_SYSTEM, ANSWER, QUESTION) and keeps(_SYSTEM),
         blank_reply=next((text for text in ("", " ") if keeps(QUESTION, say("assistant", text), FOLLOW_UP)), "..."),
         reasoning_key=reasoning_key,
+        blank_reasoning=probe.blank_reasoning,
         exact_reasoning=around is not None and _PADDED.join(around) in reasoning,
         exact_content=format_ is not None
         and not format_.at_start
@@ -139,7 +153,7 @@ def add_reasoning(message: JsonObject, key: str, reasoning: str) -> JsonObject:
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
 
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", THINKING_PART)
+REASONING_KEYS = (*REASONING_FIELDS, THINKING_PART)
 
 
 def _with_reasoning(probe: Probe, key: str, variables: JsonObject) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.cursor import Cursor, Reading
+from tabby_core.syntax.errors import BrokenSyntaxError
 from tabby_core.syntax.event_builder import EventBuilder
 from tabby_core.syntax.literals import markers_in
-from tabby_core.syntax.values import BrokenSyntaxError
+from tabby_core.syntax.quotes import CallEnding, QuoteJudge
 
 
 class TentativeCall:
@@ -25,10 +26,11 @@ class TentativeCall:
 class CallState:
     """The call that is being read. A `CallReader` makes it, and shares it with its `EnvelopeReader`."""
 
-    def __init__(self, cursor: Cursor, builder: EventBuilder) -> None:
+    def __init__(self, cursor: Cursor, builder: EventBuilder, ending: CallEnding) -> None:
         self.name = self.id = ""
         self.tentative_call: TentativeCall | None = None
         self.needs_declared_name = False  # set where no marker opens the call, so only a declared name proves it
+        self.judge = QuoteJudge(ending)  # of the present call
         self._cursor = cursor
         self._builder = builder
 

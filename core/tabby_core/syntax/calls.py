@@ -7,7 +7,6 @@ before that point rewinds the cursor, and the opener becomes ordinary text. A mi
 The brace that closes the JSON arguments is written last of all, so the arguments of a broken call are never valid JSON.
 """
 
-import json
 import re
 from collections.abc import Iterable
 from functools import partial
@@ -17,14 +16,24 @@ from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.call_state import CallState, TentativeCall
 from tabby_core.syntax.cursor import Cursor, Reading
 from tabby_core.syntax.elements import ElementReader
-from tabby_core.syntax.envelope import FENCES, EnvelopeReader
-from tabby_core.syntax.event_builder import EventBuilder
-from tabby_core.syntax.literals import CALL_NUMBER, arguments_opener, closers, lead_marker, markers_in, name_pattern
+from tabby_core.syntax.envelope import EnvelopeReader
+from tabby_core.syntax.errors import AmbiguousTextError, BrokenSyntaxError
+from tabby_core.syntax.event_builder import EventBuilder, ParseOptions
+from tabby_core.syntax.literals import (
+    CALL_NUMBER,
+    FENCES,
+    arguments_opener,
+    closers,
+    lead_marker,
+    markers_in,
+    name_pattern,
+)
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parameters import ParameterReader
+from tabby_core.syntax.quotes import CallEnding, QuoteJudge
 from tabby_core.syntax.raw_value import raw_value_for
 from tabby_core.syntax.schema import ParameterTypes
-from tabby_core.syntax.values import BrokenSyntaxError, ValueReader
+from tabby_core.syntax.values import ValueReader
 
 _ID = re.compile(r"[\w-]{1,64}")
 _RUNS_ON = "'\"/\\.;:|&)"
@@ -34,15 +43,15 @@ _KEY = re.compile(r'"|[\w.$ -]{1,64}')
 class CallReader:
     """Reads the calls of one reply. A `ProseReader` makes it, and it runs on its parser's thread.
 
-    `openers` lists the strings with which a block can begin. With `recover`, the reader also accepts a model's common
-    mistakes, such as a missing wrapper or a Markdown fence around the JSON.
+    `openers` lists the strings with which a block can begin. With `options.recover`, the reader also accepts a model's
+    common mistakes, such as a missing wrapper or a Markdown fence around the JSON.
     """
 
-    def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, *, recover: bool) -> None:
+    def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, options: ParseOptions) -> None:
         self._cursor = cursor
         self._builder = builder
         self._format = format_
-        self._recover = recover
+        self._recover = recover = options.recover
         self._closers = closers(format_)
         self._name_pattern = name_pattern(format_)
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
@@ -53,7 +62,8 @@ class CallReader:
             is_bare = not (self.openers or self.begins_with_name)
             self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
         self.wrapper_is_open = False
-        self._state = CallState(cursor, builder)
+        self._ending = CallEnding(format_, self.openers, options)
+        self._state = CallState(cursor, builder, self._ending)
         self._envelope = EnvelopeReader(cursor, builder, self._state, recover=recover)
 
     @property
@@ -132,6 +142,7 @@ class CallReader:
     def _call(self) -> Reading[bool]:
         """Read one call, and return whether it was complete. Raise `BrokenSyntaxError` only if it never began."""
         call, builder = self._format.call, self._builder
+        judge = self._state.judge = QuoteJudge(self._ending)
         try:
             if not builder.in_call:
                 self._state.name = self._state.id = ""
@@ -149,6 +160,10 @@ class CallReader:
             cut_off = self._cursor.cut_off
             if cut_off:
                 self._cursor.position = len(self._cursor.text)
+            elif judge.has_met_bare_quote or isinstance(error, AmbiguousTextError):
+                # What is left is the rest of a value, which would otherwise show as content.
+                yield from self._cursor.until(markers(*self._ending.markers), len)
+                yield from self._state.take_closers(call.tail)
             builder.end_call("abandoned" if cut_off else "broken")
             return False
         builder.end_call("complete")
@@ -222,14 +237,9 @@ class CallReader:
         if (yield from cursor.take(opener)):
             self._state.note(opener)
             self._state.commit()
-            has_bare_keys = isinstance(body, Keywords) or body.values.bare_keys
-            types = builder.types_of(self._state.name) if has_bare_keys or body.values.quotes_all else None
-            reader = ValueReader(cursor, builder.add_arguments, body.values, types.keys() if types else ())
-            typed = (
-                partial(self._quoted_argument, body.values.raw_quote, types)
-                if types and body.values.quotes_all
-                else None
-            )
+            types = builder.types_of(self._state.name)
+            reader = ValueReader(cursor, builder.add_arguments, body.values, types, self._state.judge)
+            typed = partial(self._quoted_argument, body.values.raw_quote, types) if body.values.quotes_all else None
             yield from reader.members(closer, read_first=typed)
             if (yield from self._was_closed_early(body)):
                 raise BrokenSyntaxError(f"the arguments go on after their closing {closer}")
@@ -247,7 +257,7 @@ class CallReader:
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
-        value = raw_value_for(self._builder.add_arguments, types, json.loads(f'"{key}"'), "")
+        value = raw_value_for(self._builder.add_arguments, types, key, "")
         if not (yield from cursor.until(markers(quote), value.add)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing {quote}")
         cursor.position += len(quote)

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]  # a reader, which yields to wait for text and finally returns a T
 Sink = Callable[[str], object]  # a function that receives text piece by piece
 
+_LOOK_AHEAD_STEP = 256
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -35,6 +36,7 @@ class Cursor:
         self.shortcut: tuple[Callable[..., re.Match[str] | None], Sink] | None = None
         self._mark: int | None = None
         self._marked: list[str] = []
+        self._set_aside = 0  # how many unread characters `look_ahead` has taken out of `text`
 
     @property
     def unread(self) -> str:
@@ -42,13 +44,13 @@ class Cursor:
 
     @property
     def may_rewind(self) -> bool:
-        return self._mark is not None
+        return self._mark is not None or self._set_aside > 0
 
     @property
     def undecided(self) -> int:
         """The number of characters that are unread, or that would be read again after a rewind."""
         start = self.position if self._mark is None else self._mark
-        return sum(map(len, self._marked)) + len(self.text) - start
+        return sum(map(len, self._marked)) + self._set_aside + len(self.text) - start
 
     def append(self, text: str) -> None:
         if self._mark is not None:
@@ -72,19 +74,29 @@ class Cursor:
 
     def look_ahead(self, read: Callable[["Cursor"], Reading[T]]) -> Reading[T]:
         """Run a reader on the coming text with a separate cursor, and return its result. Consume nothing."""
-        ahead = Cursor()
+        ahead, passed = Cursor(), 0
         reading = read(ahead)
-        self.mark()
+        waiting: list[str] = []  # unread text, kept aside so that each new chunk is not appended to all of it
         while True:
-            ahead.append(self.unread)
-            ahead.ended, ahead.cut_off, self.position = self.ended, self.cut_off, len(self.text)
+            # The reader gets the text in pieces, as it seldom needs more than a few characters of a long chunk.
+            piece = self.text[self.position + passed : self.position + passed + _LOOK_AHEAD_STEP]
+            passed += len(piece)
+            ahead.append(piece)
+            has_all = self.position + passed == len(self.text)
+            ahead.ended, ahead.cut_off = self.ended and has_all, self.cut_off and has_all
             try:
                 next(reading)
             except StopIteration as stop:
-                self.rewind()
+                if waiting:
+                    self.text = self.text[: self.position] + "".join(waiting) + self.unread
+                    self._set_aside = 0
                 result: T = stop.value
                 return result
-            yield
+            if has_all:
+                waiting.append(self.unread)
+                self.text, passed = self.text[: self.position], 0
+                self._set_aside += len(waiting[-1])
+                yield
 
     def at_end(self) -> Reading[bool]:
         while self.position == len(self.text) and not self.ended:

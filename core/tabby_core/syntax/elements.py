@@ -12,11 +12,13 @@ from typing import Any
 
 from tabby_core.api import Elements, JsonObject, ToolFormat
 from tabby_core.syntax.cursor import Cursor, Reading, Sink
+from tabby_core.syntax.errors import BrokenSyntaxError
 from tabby_core.syntax.literals import closers
 from tabby_core.syntax.markers import markers
+from tabby_core.syntax.scalars import JSON_NUMBER, escaped
 from tabby_core.syntax.schema import ParameterTypes
 from tabby_core.syntax.validation import Validator
-from tabby_core.syntax.values import JSON_NUMBER, BrokenSyntaxError, escaped, transcode
+from tabby_core.syntax.values import transcode
 
 Node = str | list[tuple[str, "Node"]]  # an element's text, or its child elements with their keys
 
@@ -35,7 +37,7 @@ class ElementReader:
         self._tags = tags
         self._types = types
         self._closers = closers(format_)
-        self._declared = set(types.keys())
+        self._declared = types.all_keys
 
     def members(self) -> Reading[None]:
         """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
@@ -58,7 +60,8 @@ class ElementReader:
                 node = yield from self._node(key, 0)
                 schema = {"anyOf": self._types.typed_schemas(key) or [True]}
                 value = _Decoder(self._types.root, self._tags.item).decode(node, schema)
-                self._emit(json.dumps(value, ensure_ascii=False))
+                text = json.dumps(value, ensure_ascii=False)
+                self._emit(transcode(text, self._types, (key,)) or text)
 
     def _opening_tag(self) -> Reading[str]:
         cursor, (before, after) = self._cursor, self._tags.open

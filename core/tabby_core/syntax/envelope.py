@@ -5,11 +5,11 @@ import json
 from tabby_core.api import JSON, Envelope
 from tabby_core.syntax.call_state import CallState
 from tabby_core.syntax.cursor import Cursor, Reading
+from tabby_core.syntax.errors import AmbiguousTextError, BrokenSyntaxError
 from tabby_core.syntax.event_builder import EventBuilder
-from tabby_core.syntax.literals import TOOL_NAME
-from tabby_core.syntax.values import BrokenSyntaxError, ValueReader, transcode
-
-FENCES = ("```json", "```")  # the Markdown fences that some models put around a call
+from tabby_core.syntax.literals import FENCES, TOOL_NAME
+from tabby_core.syntax.quotes import Container, QuoteJudge
+from tabby_core.syntax.values import ValueReader, transcode
 
 
 class EnvelopeReader:
@@ -32,7 +32,10 @@ class EnvelopeReader:
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
         early_arguments, has_name = None, False
+        container = Container("}", lambda: (envelope.name, envelope.arguments, envelope.id))
+        self._state.judge.open.append(container)
         while key := (yield from self._key()):
+            container.given.add(key)
             if key == envelope.name and not has_name:
                 has_name = True
                 yield from self._name()
@@ -64,7 +67,7 @@ class EnvelopeReader:
             return ""
         if self._builder.in_call and not comma and not (yield from cursor.peek('"')):
             return ""  # the arguments are complete, and only the envelope's closing brace is missing
-        key = yield from ValueReader(cursor, _ignore, JSON).key()
+        key = yield from ValueReader(cursor, _ignore, JSON).key(cursor)
         yield from cursor.whitespace()
         if not (key and (yield from cursor.take(":"))):
             raise BrokenSyntaxError("expected a key and a colon")
@@ -80,30 +83,64 @@ class EnvelopeReader:
     def _arguments(self) -> Reading[str | None]:
         """Stream the arguments. If the tool's name is not yet known, return them as JSON text instead."""
         if not self._state.name:
-            return (yield from self._value_text())
+            return (yield from self._value_text(self._state.judge))
         self._state.commit()
         if (yield from self._cursor.take("{")):
-            yield from ValueReader(self._cursor, self._builder.add_arguments, JSON).members("}")
+            types = self._builder.types_of(self._state.name)
+            yield from ValueReader(self._cursor, self._builder.add_arguments, JSON, types, self._state.judge).members(
+                "}"
+            )
         else:
             yield from self.read_encoded_arguments()
         return None
 
     def read_encoded_arguments(self) -> Reading[None]:
-        """Read arguments that are not a plain object, such as a string that contains JSON."""
-        self._write_arguments((yield from self._value_text()))
+        """Read arguments that are not a plain object. If they are a string that contains one, they still stream."""
+        judge = self._state.judge if self._state.judge.open else None
+        if not (yield from self._cursor.take('"')):
+            self._write_arguments((yield from self._value_text(judge)))
+            return
+        decoded = Cursor()
+        reading = self._read_decoded(decoded)
+        faults: list[BrokenSyntaxError] = []  # the parser may call `add` from outside the readers, so it must not raise
+
+        def add(json_text: str) -> None:
+            if not faults:
+                decoded.append(json.loads(f'"{json_text}"'))
+                try:
+                    next(reading, None)
+                except BrokenSyntaxError as error:
+                    faults.append(error)
+
+        yield from ValueReader(self._cursor, add, JSON, judge=judge).rest_of_string('"')
+        decoded.ended = True
+        add("")
+        if faults:
+            raise AmbiguousTextError(f"in the string that holds the arguments, {faults[0].cause}")
+
+    def _read_decoded(self, decoded: Cursor) -> Reading[None]:
+        """Read the text of a string that holds the arguments."""
+        yield from decoded.whitespace()
+        if (yield from decoded.take("{", "null")) == "{":
+            types, judge = self._builder.types_of(self._state.name), QuoteJudge(self._state.judge.ending)
+            yield from ValueReader(decoded, self._builder.add_arguments, JSON, types, judge).members("}")
+        yield from decoded.whitespace()
+        if not (yield from decoded.at_end()):
+            raise BrokenSyntaxError("expected one object and nothing else")
 
     def _write_arguments(self, text: str) -> None:
         """Emit arguments that were read whole: an object, a string that contains one, or null for none."""
-        arguments = transcode(json.loads(text).strip() or "null") if text.startswith('"') else text
+        decoded = (json.loads(text).strip() or "null") if text.startswith('"') else text
+        arguments = transcode(decoded, self._builder.types_of(self._state.name))
         if arguments and arguments.startswith("{"):
             self._builder.add_arguments(arguments[1:-1])
         elif arguments != "null":
             self._builder.add_arguments(text)
             raise BrokenSyntaxError("the arguments are not an object")
 
-    def _value_text(self) -> Reading[str]:
+    def _value_text(self, judge: QuoteJudge | None = None) -> Reading[str]:
         parts: list[str] = []
-        yield from ValueReader(self._cursor, parts.append, JSON).value()
+        yield from ValueReader(self._cursor, parts.append, JSON, judge=judge).value()
         return "".join(parts)
 
     def _whole_value(self) -> Reading[object]:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from tabby_core.api import Elements, Keywords, Maybe, Name, Object, Parameters, ToolFormat
+from tabby_core.api import Call, Elements, Keywords, Maybe, Name, Object, Parameters, ToolFormat
 from tabby_core.api.vocabulary import Part
 
 _NAME_MARKS = ".:/@+#$-"
@@ -11,6 +12,7 @@ TOOL_NAME = re.compile(rf"\w[\w{_NAME_MARKS}]{{0,255}}")
 
 CALL_NUMBER = re.compile(r"[0-9]{1,9}")
 CDATA = ("<![CDATA[", "]]>")
+FENCES = ("```json", "```")  # the Markdown fences that some models put around a call
 
 _JSON_TYPES = ("number", "integer", "boolean", "null", "array", "object")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -104,6 +106,14 @@ def tags(format_: ToolFormat, *, optional: bool = True) -> list[str]:
     return list(
         dict.fromkeys(tag for marker in all_markers(format_, optional=optional) for tag in _TAG.findall(marker))
     )
+
+
+def without_frame(format_: ToolFormat) -> ToolFormat:
+    """Return the format with nothing between a value and its tags."""
+    call = format_.call
+    if not (isinstance(call.body, Parameters) and call.body.frame):
+        return format_
+    return replace(format_, call=Call(*call.head, replace(call.body, frame=""), *call.tail))
 
 
 def _split_at_name(head: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:

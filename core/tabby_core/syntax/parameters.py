@@ -5,15 +5,17 @@ something that the format allows comes after it, such as the next key or the end
 """
 
 from contextlib import suppress
+from functools import partial
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import Parameters, ToolFormat
 from tabby_core.syntax.cursor import Cursor, Reading, Sink
+from tabby_core.syntax.errors import BrokenSyntaxError
 from tabby_core.syntax.literals import CALL_NUMBER, CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.raw_value import RawValue, raw_value_for
 from tabby_core.syntax.schema import ANY, ParameterTypes
-from tabby_core.syntax.values import BrokenSyntaxError
+from tabby_core.syntax.values import transcode
 
 _TEXT = frozenset({"string"})
 
@@ -89,9 +91,10 @@ class ParameterReader:
         if self._value_opener:
             space = yield from cursor.whitespace()
             opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
-        if tags.json_opener and opener:
-            is_json = opener != self._value_opener
-            value = RawValue(self._emit, ANY if is_json else _TEXT, is_json=is_json)
+        if tags.json_opener and opener and opener != self._value_opener:
+            value = RawValue(self._emit, ANY, partial(transcode, types=self._types, path=(key,)), is_json=True)
+        elif tags.json_opener and opener and "string" in self._types.at((key,)):
+            value = RawValue(self._emit, _TEXT)
         else:
             value = raw_value_for(self._emit, self._types, key, earlier)
         if not opener:

@@ -38,7 +38,7 @@ class ProseReader:
         has_rivals = format_ and (self._at_start or self._markup)
         self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and has_rivals else []
         if format_ and not format_.parser and (options.tools is None or options.tools):
-            self.calls = CallReader(cursor, builder, format_, recover=options.recover)
+            self.calls = CallReader(cursor, builder, format_, options)
             self._openers = self.calls.openers + (_name_beginnings(options) if self.calls.begins_with_name else [])
             self._lead = lead_marker(format_)
             self._wrapper_closer = "".join(markers_in(format_.wrapper.close)[-1:]) if format_.wrapper else ""

@@ -7,12 +7,14 @@ streamed.
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.syntax.cursor import Sink
+from tabby_core.syntax.scalars import JSON_NUMBER, KEYWORDS, as_one_of, scalar
 from tabby_core.syntax.schema import ParameterTypes
 from tabby_core.syntax.validation import fits_so_far
-from tabby_core.syntax.values import JSON_NUMBER, KEYWORDS, MAX_WORD, scalar, transcode
+from tabby_core.syntax.values import MAX_WORD, transcode
 
 _NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
 _CONTAINERS = {"[": "array", "(": "array", "{": "object"}
@@ -34,7 +36,8 @@ def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> 
         return not fits_so_far(as_literal, types.root) and fits_so_far(as_string, types.root)
 
     allowed = types.of(key)
-    return RawValue(emit, allowed, is_better_as_string=is_better_as_string if "string" in allowed else None)
+    to_json = partial(transcode, types=types, path=(key,))
+    return RawValue(emit, allowed, to_json, is_better_as_string=is_better_as_string if "string" in allowed else None)
 
 
 class RawValue:
@@ -48,12 +51,14 @@ class RawValue:
         self,
         emit: Sink,
         types: frozenset[str],
+        to_json: Callable[[str], str | None] = transcode,
         *,
         is_json: bool = False,
         is_better_as_string: Callable[[str, str], bool] | None = None,
     ) -> None:
         self._emit = emit
         self._types = types
+        self._to_json = to_json
         self._is_better_as_string = is_better_as_string
         self._held: list[str] | None = []
         self._waits_for_end = is_json
@@ -91,6 +96,8 @@ class RawValue:
 
     def _opens_container(self, text: str) -> bool:
         opener = text[:MAX_WORD].lstrip()[:1]
+        if opener == '"':
+            return "string" not in self._types  # it may be a value in quotes, such as "12"
         return _CONTAINERS.get(opener) in self._types and not (opener == "(" and "string" in self._types)
 
     def _begins_scalar(self, text: str) -> bool:
@@ -99,14 +106,11 @@ class RawValue:
 
     def _literal(self, text: str) -> str | None:
         if self._waits_for_end:
-            return transcode(text)
+            literal = self._to_json(text)
+            return literal and (as_one_of(literal, self._types) if text.startswith('"') else literal)
         literal = scalar(text)
         if literal is None:
             return None
-        if type_ := _KEYWORD_TYPES.get(literal):
-            exact = text in EXACT_KEYWORDS[type_]
-        else:
-            whole = literal.lstrip("-").isdigit() or float(literal).is_integer()
-            type_ = "integer" if whole and "integer" in self._types else "number"
-            exact = JSON_NUMBER.fullmatch(text) is not None
-        return literal if type_ in self._types and (exact or "string" not in self._types) else None
+        type_ = _KEYWORD_TYPES.get(literal)
+        is_exact = text in EXACT_KEYWORDS[type_] if type_ else JSON_NUMBER.fullmatch(text)
+        return as_one_of(literal, self._types) if is_exact or "string" not in self._types else None

@@ -3,11 +3,14 @@
 Schemas come from clients, so any JSON is accepted as one. A malformed keyword is ignored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 from tabby_core.api import JsonObject
+
+Path = tuple[str | int, ...]  # the keys and indexes that lead to a value within a call's arguments
 
 ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
@@ -23,6 +26,7 @@ _TYPE_ALIASES = {
 }
 _TYPING_KEYWORDS = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _MAX_DEPTH = 32
+_TYPED_ITEMS = 64  # items past this index are taken to have one type
 
 
 def type_of(value: Any) -> str:
@@ -77,6 +81,7 @@ class ParameterTypes:
         # Results are cached by the id() of each schema, because references may form a loop or lead to one schema many
         # times.
         self._types: dict[int, frozenset[str]] = {}
+        self._types_by_path: dict[Path, frozenset[str]] = {}
         required = self.root.get("required")
         self.required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
 
@@ -85,14 +90,34 @@ class ParameterTypes:
         """Whether the schema is a union of several sets of parameters."""
         return any("anyOf" in part or "oneOf" in part for part in parts_of(self.root, self.root))
 
-    def keys(self) -> Iterator[str]:
-        """Yield the name of every property, at any depth."""
+    @cached_property
+    def all_keys(self) -> set[str]:
+        """The name of every property, at any depth."""
+        keys: set[str] = set()
         pending: list[Any] = [self.root]
         while pending:
             value = pending.pop()
             if isinstance(value, dict):
-                yield from _mapping(value.get("properties"))
+                keys.update(_mapping(value.get("properties")))
             pending += value.values() if isinstance(value, dict) else _sequence(value)
+        return keys
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        return {key for part in parts_of(self.root, self.root) for key in _mapping(part.get("properties"))}
+
+    def keys_at(self, path: Path) -> set[str]:
+        """Return the keys that an object at this place may declare. Below the top, that is any key of the schema."""
+        return self.all_keys if path else self._parameters
+
+    def at(self, path: Path) -> frozenset[str]:
+        """Return the types of the valid values at this place, or more where that is hard to tell."""
+        if not self.root or len(path) > _MAX_DEPTH:
+            return ANY
+        path = tuple(step if isinstance(step, str) else min(step, _TYPED_ITEMS) for step in path)
+        if path not in self._types_by_path:
+            self._types_by_path[path] = self._within(self.root, path, {}, 0) or ANY
+        return self._types_by_path[path]
 
     def only_schema(self, key: str) -> Any:
         """Return the schema of this property, or None if the tool gives it none or several."""
@@ -112,14 +137,32 @@ class ParameterTypes:
             return ANY
         if id(schema) not in self._types:
             self._types[id(schema)] = ANY
-            types = declared_types(schema)
-            for part in [resolve(schema.get("$ref"), self.root), *_sequence(schema.get("allOf"))]:
-                types &= self.of_schema(part, depth + 1)
-            for keyword in ("anyOf", "oneOf"):
-                if options := _sequence(schema.get(keyword)):
-                    types &= frozenset().union(*(self.of_schema(option, depth + 1) for option in options))
-            self._types[id(schema)] = types
+            combined = self._combined(schema, lambda part: self.of_schema(part, depth + 1))
+            self._types[id(schema)] = declared_types(schema) & combined
         return self._types[id(schema)]
+
+    def _within(
+        self, schema: Any, path: Path, known: dict[tuple[int, int], frozenset[str]], depth: int
+    ) -> frozenset[str]:
+        """Return the types that a value of this schema may have at the path inside it."""
+        if not path or not isinstance(schema, dict) or depth > 2 * _MAX_DEPTH:
+            return frozenset() if schema is False else ANY if path else self.of_schema(schema)
+        if (key := (id(schema), len(path))) not in known:
+            known[key] = ANY
+            is_container = ("object" if isinstance(path[0], str) else "array") in declared_types(schema)
+            own = self._within(_child(schema, path[0]) if is_container else False, path[1:], known, depth + 1)
+            known[key] = own & self._combined(schema, lambda part: self._within(part, path, known, depth + 1))
+        return known[key]
+
+    def _combined(self, schema: JsonObject, types_of: Callable[[Any], frozenset[str]]) -> frozenset[str]:
+        """Return the types that a schema's reference, its `allOf` and its unions all allow."""
+        types = ANY.intersection(
+            *map(types_of, [resolve(schema.get("$ref"), self.root), *_sequence(schema.get("allOf"))])
+        )
+        for keyword in ("anyOf", "oneOf"):
+            if options := _sequence(schema.get(keyword)):
+                types &= frozenset().union(*map(types_of, options))
+        return types
 
     def _schemas(self, key: str) -> list[Any]:
         """Return each schema that some part of the tool gives this property."""
@@ -143,6 +186,16 @@ def parts_of(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
         pending += [resolve(part.get("$ref"), root), part.get("then"), part.get("else")]
         pending += [option for keyword in ("allOf", "anyOf", "oneOf") for option in _sequence(part.get(keyword))]
         pending += [*_mapping(part.get("dependentSchemas")).values(), *_mapping(part.get("dependencies")).values()]
+
+
+def _child(schema: JsonObject, step: str | int) -> Any:
+    """Return the schema that this one's own keywords give a property or an item."""
+    if isinstance(step, str):
+        others = True if "patternProperties" in schema else schema.get("additionalProperties", True)
+        return _mapping(schema.get("properties")).get(step, others)
+    items = schema.get("items", True)
+    fixed = items if isinstance(items, list) else _sequence(schema.get("prefixItems"))
+    return True if len(fixed) > step == _TYPED_ITEMS else fixed[step] if step < len(fixed) else items
 
 
 def _mapping(value: Any) -> JsonObject:

@@ -8,25 +8,16 @@ ever.
 from itertools import chain, repeat
 from typing import Any
 
-from tabby_core.api import JsonObject, Tool
+from tabby_core.api import JsonObject
 from tabby_core.syntax.grammar.branches import Flattener, meets_own_keywords
-from tabby_core.syntax.grammar.scalars import string_keywords
+from tabby_core.syntax.grammar.scalars import number_keywords, string_keywords
 from tabby_core.syntax.schema import is_same_value
-
-
-def fits_tool(arguments: JsonObject, tool: Tool) -> bool:
-    """Return whether these arguments are valid for the tool."""
-    return _fits(arguments, tool.parameters or {}, is_finished=True)
 
 
 def fits_so_far(arguments: JsonObject, schema: JsonObject) -> bool:
     """Return whether these arguments are valid, apart from required ones that may be still to come."""
-    return _fits(arguments, schema, is_finished=False)
-
-
-def _fits(arguments: JsonObject, schema: JsonObject, *, is_finished: bool) -> bool:
     try:
-        return Validator(schema, None if is_finished else arguments).fits(arguments, schema)
+        return Validator(schema, arguments).fits(arguments, schema)
     except RecursionError:
         return True  # a schema that nests too deeply to check accepts every value
 
@@ -56,6 +47,11 @@ class Validator:
             # The cache keeps the value alive, so that no later object can reuse its id().
             self._results[key] = value, any(self.fits_branch(value, branch) for branch in self.branches(schema))
         return self._results[key][1]
+
+    def is_satisfiable(self, branch: JsonObject) -> bool:
+        """Return False for a string or a number whose own keywords contradict each other."""
+        keywords_of = {"string": string_keywords, "integer": number_keywords, "number": number_keywords}
+        return branch["type"] not in keywords_of or keywords_of[branch["type"]](branch, self._flattener) is not None
 
     def fits_branch(self, value: Any, branch: JsonObject) -> bool:
         type_ = branch["type"]

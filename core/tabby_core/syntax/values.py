@@ -1,17 +1,24 @@
 """Reads the values that models write, and converts them to JSON as they stream.
 
 One lenient reader accepts JSON, Python literals, keys without quotes ("bare" keys), and strings in raw quotes, which
-are a format's own quote markers with nothing escaped between them.
+are a format's own quote markers with nothing escaped between them. It mends only what has one reading. That includes a
+value of the wrong type, such as "12" where the schema allows only an integer.
 """
 
-import math
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import cached_property, partial
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import JSON, Spelling
 from tabby_core.syntax.cursor import Cursor, Reading, Sink, finish_reading
+from tabby_core.syntax.errors import BrokenSyntaxError
 from tabby_core.syntax.markers import markers
+from tabby_core.syntax.quotes import Container, QuoteJudge
+from tabby_core.syntax.scalars import as_one_of, escaped, is_beyond_json, scalar, typed_word
+from tabby_core.syntax.schema import ANY, ParameterTypes, Path
+from tabby_core.syntax.strings import StringText
 
 MAX_DEPTH = 128
 MAX_WORD = 400
@@ -20,105 +27,83 @@ BARE_KEY = re.compile(rf"""[^\s:=,{{}}()\[\]<>"'][^:=,{{}}()<>"'\n]{{0,{MAX_WORD
 # Templates also print keys such as dc:title without quotes. Only the schema shows where such a key ends.
 DECLARED_KEY = re.compile(r"""[^\s:=,{}()\[\]<>"'][^=,{}<\n]*(?<!\s)""")
 KEY_SEGMENT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}")  # a later part of a bare key such as og:image
-KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 _WORD = re.compile(rf"""[^\s,:=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
-_LOOSE_INTEGER = re.compile(r"[+-]?[0-9]+(_[0-9]+)*")
-_LOOSE_FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_HEX_DIGITS = {
-    "x": re.compile("[0-9a-fA-F]{1,2}"),
-    "u": re.compile("[0-9a-fA-F]{1,4}"),
-    "U": re.compile("[0-9a-fA-F]{1,8}"),
-}
-_HEX_LENGTH = {"x": 2, "u": 4, "U": 8}
-_OCTAL_DIGITS = re.compile("[0-7]{1,2}")
-_PYTHON_ESCAPES = {"a": "\a", "v": "\v", "\n": "", "/": "\\/"}
+_REST_OF_PHRASE = re.compile(rf"""[^\n,=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
+# Text without quotes is a string, unless it is a placeholder such as "...", or has a comment or another key in it.
+_PHRASE = re.compile(r"(?!undefined$|.*(?: #| //|: ))[-+.~/]{0,3}\w.*")
+_CLOSING_BRACKETS = re.compile(r"[\]})\s]{1,200}")
 _BRACKETS = {"[": "]", "(": ")"}
 
 
-class BrokenSyntaxError(Exception):
-    """The text does not follow the format, or ends too early. Readers raise it, and it never leaves the parser.
-
-    `cause` is a phrase for a person. `consumed` is how many characters the cursor has moved past the fault.
-    """
-
-    def __init__(self, cause: str, consumed: int = 0) -> None:
-        self.cause = cause
-        self.consumed = consumed
-
-
-def escaped(text: str) -> str:
-    """Return the text escaped for a JSON string, without the quotes."""
-    return quoted(text)[1:-1]
-
-
-def scalar(word: str) -> str | None:
-    """Return the JSON for a keyword or a finite number, or else None. A valid JSON number is kept as written."""
-    if keyword := KEYWORDS.get(word.lower()):
-        return keyword
-    if _LOOSE_INTEGER.fullmatch(word):
-        return word if JSON_NUMBER.fullmatch(word) else str(int(word))
-    if _LOOSE_FLOAT.fullmatch(word) and math.isfinite(float(word)):
-        return word if JSON_NUMBER.fullmatch(word) else repr(float(word))
-    return None
-
-
-def transcode(text: str, spelling: Spelling = JSON) -> str | None:
-    """Return the text as JSON, or None if it is not exactly one value."""
+def transcode(text: str, types: ParameterTypes | None = None, path: Path = ()) -> str | None:
+    """Return the text as JSON, or None if it is not exactly one value. `path` is its place in the schema of `types`."""
     cursor = Cursor(text.strip(), ended=True)
     parts: list[str] = []
     try:
-        finish_reading(ValueReader(cursor, parts.append, spelling).value())
+        finish_reading(ValueReader(cursor, parts.append, JSON, types).value(path))
     except BrokenSyntaxError:
         return None
     return None if cursor.unread else "".join(parts)
 
 
 class ValueReader:
-    """Reads values from a cursor, and passes their JSON to `emit`. Other readers make it, on their parser's thread."""
+    """Reads values from a cursor, and passes their JSON to `emit`. Other readers make it, on their parser's thread.
 
-    def __init__(self, cursor: Cursor, emit: Sink, spelling: Spelling, declared: Iterable[str] = ()) -> None:
-        """`declared` holds the schema's keys, so that one such as `dc:title` is recognized without quotes."""
+    With `types`, values get the schema's types. With `judge`, which only a call's own reader has, it also mends bare
+    quotes, missing quotes, missing commas, and the brackets at the call's end.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        emit: Sink,
+        spelling: Spelling,
+        types: ParameterTypes | None = None,
+        judge: QuoteJudge | None = None,
+    ) -> None:
         self._cursor = cursor
-        odd_keys = {key for key in declared if DECLARED_KEY.fullmatch(key) and not BARE_KEY.fullmatch(key)}
-        self._odd_keys = [key + mark for key in sorted(odd_keys, key=len, reverse=True) for mark in ":="]
         self._emit = emit
         self._spelling = spelling
+        self._types = types or ParameterTypes(None)
+        self._judge = judge
+        self._open = judge.open if judge else []
         # JSON keeps its whitespace, so that the next prompt can repeat the call exactly.
         self._keeps_layout = spelling == JSON
         self._quotes = (spelling.raw_quote, *(('"""', "'''") if spelling.python else ()), '"', "'")
 
-    def value(self, depth: int = 0) -> Reading[None]:
-        if depth > MAX_DEPTH:
+    def value(self, path: Path = ()) -> Reading[None]:
+        if len(path) > MAX_DEPTH:
             raise BrokenSyntaxError(f"values nest more than {MAX_DEPTH} deep")
         opener = yield from self._cursor.take(*self._quotes, "{", *_BRACKETS)
         if opener == "{":
             self._emit("{")
-            yield from self.members("}", depth + 1)
+            yield from self.members("}", path)
             self._emit("}")
         elif opener in _BRACKETS:
             self._emit("[")
-            yield from self._items(_BRACKETS[opener], depth + 1)
+            yield from self._items(_BRACKETS[opener], path)
             self._emit("]")
-        elif opener:
+        elif not opener:
+            self._emit((yield from self._bare_value(self._types.at(path))))
+        elif "string" in self._types.at(path):
             self._emit('"')
-            yield from self._string(opener, self._emit)
+            yield from self.rest_of_string(opener)
             self._emit('"')
         else:
-            self._emit(self._bare_value((yield from self._cursor.run(_WORD))))
+            self._emit((yield from self._quoted_value(opener, path)))
 
     def members(
-        self, closer: str, depth: int = 1, read_first: Callable[[str], Reading[bool]] | None = None
+        self, closer: str, path: Path = (), read_first: Callable[[str], Reading[bool]] | None = None
     ) -> Reading[None]:
         """Read the rest of an object, including its closer, and emit it without its braces.
 
         `read_first` is called with each key. It may read the value itself, and returns whether it did.
         """
-        first = True
-        while (lead := (yield from self._next_entry(closer, first))) is not None:
-            first = False
-            key = yield from self.key()
+        container = Container(closer, partial(self._types.keys_at, path))
+        self._open.append(container)
+        while (lead := (yield from self._next_entry(container, first=not container.given))) is not None:
+            key = yield from self.key(self._cursor)
             before = yield from self._cursor.whitespace()
             if not (yield from self._cursor.take(":", "=")):
                 raise BrokenSyntaxError("expected a colon or an equals sign after the key")
@@ -126,22 +111,35 @@ class ValueReader:
             while self._spelling.raw_quote and (segment := (yield from self._key_segment())):
                 key += ":" + segment
                 after = yield from self._cursor.whitespace()
+            container.given.add(key)
             self._emit(f'{lead}"{key}"' + (f"{before}:{after}" if self._keeps_layout else ": "))
-            if not (read_first and (yield from read_first(key))):
-                yield from self.value(depth)
+            name = json.loads(f'"{key}"') if "\\" in key else key
+            if not (read_first and (yield from read_first(name))):
+                yield from self.value((*path, name))
+        self._open.pop()
 
-    def key(self) -> Reading[str]:
+    def rest_of_string(self, quote: str) -> Reading[None]:
+        """Read a string whose opening quote has been consumed, and emit it without quotes."""
+        return self._string(self._cursor, quote, self._emit, self._judge)
+
+    def key(self, cursor: Cursor) -> Reading[str]:
         """Read a key, and return it escaped for JSON, without quotes."""
-        if quote := (yield from self._cursor.take(*self._quotes)):
+        if quote := (yield from cursor.take(*self._quotes)):
             parts: list[str] = []
-            yield from self._string(quote, parts.append)
+            yield from self._string(cursor, quote, parts.append, None)
             return "".join(parts)
-        if assigned := self._odd_keys and (yield from self._cursor.peek(*self._odd_keys)):
-            self._cursor.position += len(assigned) - 1
+        if assigned := self._odd_keys and (yield from cursor.peek(*self._odd_keys)):
+            cursor.position += len(assigned) - 1
             return escaped(assigned[:-1])
-        if key := (yield from self._cursor.run(BARE_KEY)):
+        if key := (yield from cursor.run(BARE_KEY)):
             return escaped(key.strip())
         raise BrokenSyntaxError("expected a key")
+
+    @cached_property
+    def _odd_keys(self) -> list[str]:
+        """The schema's keys that only the schema shows the end of, such as `dc:title`, each with its : or =."""
+        odd = {key for key in self._types.all_keys if DECLARED_KEY.fullmatch(key) and not BARE_KEY.fullmatch(key)}
+        return [key + mark for key in sorted(odd, key=len, reverse=True) for mark in ":="]
 
     def _key_segment(self) -> Reading[str]:
         """Read the next part of a bare key such as `og:image`, with the colon after it. Otherwise consume nothing."""
@@ -153,92 +151,95 @@ class ValueReader:
         cursor.position -= len(segment)
         return ""
 
-    def _items(self, closer: str, depth: int) -> Reading[None]:
-        first = True
-        while (lead := (yield from self._next_entry(closer, first))) is not None:
-            first = False
+    def _items(self, closer: str, path: Path) -> Reading[None]:
+        container, index = Container(closer), 0
+        self._open.append(container)
+        while (lead := (yield from self._next_entry(container, first=not index))) is not None:
             self._emit(lead)
-            yield from self.value(depth)
+            yield from self.value((*path, index))
+            index += 1
+        self._open.pop()
 
-    def _next_entry(self, closer: str, first: bool) -> Reading[str | None]:
+    def _next_entry(self, container: Container, *, first: bool) -> Reading[str | None]:
         """Return the separator to emit before the next entry, or None after the closer. Drop a trailing comma."""
-        cursor = self._cursor
+        cursor, judge = self._cursor, self._judge
         before = yield from cursor.whitespace()
         comma = "" if first else (yield from cursor.take(","))
         after = yield from cursor.whitespace()
-        if (yield from cursor.take(closer)):
+        if (yield from cursor.take(container.closer)):
             if self._keeps_layout:
                 self._emit(before + after)
             return None
-        if not (first or comma):
-            raise BrokenSyntaxError(f"expected a comma or {closer}")
-        return before + comma + after if self._keeps_layout else comma and ", "
+        if first or comma:
+            return before + comma + after if self._keeps_layout else comma and ", "
+        if judge and (yield from cursor.look_ahead(judge.ending.follows_brackets)):
+            yield from cursor.run(_CLOSING_BRACKETS)
+        if judge and (yield from cursor.peek(*judge.ending.closers)):
+            return None  # the model has closed the call, so only brackets are missing or wrong
+        if judge and container.declared and (yield from cursor.look_ahead(self._declared_key)):
+            return ", "
+        raise BrokenSyntaxError(f"expected a comma or {container.closer}")
 
-    def _bare_value(self, word: str) -> str:
-        if literal := scalar(word):
-            return literal
-        unquoted_string = word and self._spelling.raw_quote
-        no_json_number = word.lstrip("+-").lower() in ("nan", "inf", "infinity") or _LOOSE_FLOAT.fullmatch(word)
-        if unquoted_string or no_json_number:
-            return quoted(word)
-        raise BrokenSyntaxError(
-            f"{word} is no value, as a string needs quotes" if word else "expected a value", len(word)
-        )
+    def _declared_key(self, cursor: Cursor) -> Reading[bool]:
+        try:
+            return (yield from self.key(cursor)) in self._types.all_keys and bool((yield from cursor.peek(":", "=")))
+        except BrokenSyntaxError:
+            return False
 
-    def _string(self, quote: str, emit: Sink) -> Reading[None]:
+    def _bare_value(self, types: frozenset[str]) -> Reading[str]:
         cursor = self._cursor
+        word = yield from cursor.run(_WORD)
+        if word and self._judge:
+            rest = yield from cursor.run(_REST_OF_PHRASE)
+            phrase = (word + rest).rstrip()
+            if not scalar(phrase) and _PHRASE.fullmatch(phrase) and (yield from cursor.peek(*",]})\n")):
+                return quoted(phrase)
+            cursor.position -= len(rest)
+        if literal := scalar(word):
+            return literal if types is ANY else typed_word(word, literal, types)
+        if word and (self._spelling.raw_quote or is_beyond_json(word)):
+            return quoted(word)
+        cause = f"{word} is no value, as a string needs quotes" if word else "expected a value"
+        raise BrokenSyntaxError(cause, len(word))
+
+    def _quoted_value(self, quote: str, path: Path) -> Reading[str]:
+        """Read a string where the schema allows none. If its text is a value that the schema allows, return that."""
+        parts = ['"']
+        yield from self._string(self._cursor, quote, parts.append, self._judge)
+        string = "".join(parts) + '"'
+        text = json.loads(string)
+        inner = transcode(text, self._types, path) if text.lstrip()[:1] not in "\"'" else None
+        return (inner and as_one_of(inner, self._types.at(path))) or string
+
+    def _string(self, cursor: Cursor, quote: str, emit: Sink, judge: QuoteJudge | None) -> Reading[None]:
+        """Read the rest of a string, including its closing quote."""
         stops = markers(quote) if quote == self._spelling.raw_quote else markers(quote, "\\")
-        python = self._spelling.python or quote == "'"
+        text = StringText(cursor, emit, python=self._spelling.python or quote == "'")
+        written: list[str] = []
 
-        def emit_text(text: str) -> None:
-            emit(quoted(text)[1:-1])
+        def add(piece: str) -> None:
+            written.append(piece)
+            text.add(piece)
 
-        while stop := (yield from cursor.until(stops, emit_text)):
+        while stop := (yield from cursor.until(stops, add)):
             cursor.position += len(stop)
             if stop == "\\":
-                emit((yield from self._escape(python)))
-            elif quote != "'":
+                written.append(stop)
+                yield from text.read_escape()
+            elif (yield from self._ends_string(cursor, quote, written, judge)):
+                text.close()
                 return
             else:
-                # Some templates do not escape apostrophes, and their models copy that. So a single quote ends the
-                # string only if a delimiter follows it.
-                space = yield from cursor.whitespace()
-                if (yield from cursor.at_end()) or (yield from cursor.peek(*",:=)]}")):
-                    return
-                emit_text(stop + space)
+                add(quote)
         raise BrokenSyntaxError(f"a string lacks its closing {quote}")
 
-    def _escape(self, python: bool) -> Reading[str]:
-        cursor = self._cursor
-        if (yield from cursor.at_end()):
-            raise BrokenSyntaxError("the text ends after a backslash")
-        letter = cursor.text[cursor.position]
-        cursor.position += 1
-        if python and letter in "01":  # after a backslash, other digits are usually regex back-references
-            digits = letter + (yield from cursor.run(_OCTAL_DIGITS))
-            return escaped(chr(int(digits, 8)) if letter == "0" or len(digits) == 3 else "\\" + digits)
-        if python and letter in _PYTHON_ESCAPES:
-            return escaped(_PYTHON_ESCAPES[letter])
-        if letter in '"\\/bfnrt':
-            return "\\" + letter
-        if letter == "'":
-            return letter
-        if letter == "u" or (python and letter in _HEX_DIGITS):
-            return (yield from self._code_point(letter))
-        return escaped("\\" + letter)  # keep an unknown escape, as in a regular expression or a Windows path
+    def _ends_string(self, cursor: Cursor, quote: str, written: list[str], judge: QuoteJudge | None) -> Reading[bool]:
+        if judge and len(quote) == 1:
+            return (yield from judge.ends_string(cursor, quote, written, self.key))
+        # Some templates do not escape apostrophes, and their models copy that.
+        return quote != "'" or (yield from cursor.look_ahead(_delimiter_follows))
 
-    def _code_point(self, letter: str) -> Reading[str]:
-        """Read a hexadecimal escape, and return it for JSON. A surrogate pair stays whole; half of one is U+FFFD."""
-        cursor = self._cursor
-        digits = yield from cursor.run(_HEX_DIGITS[letter])
-        if len(digits) < _HEX_LENGTH[letter] or int(digits, 16) > 0x10FFFF:
-            return escaped(f"\\{letter}{digits}")
-        code = int(digits, 16)
-        if letter == "u" and 0xD800 <= code < 0xDC00:
-            low_halves = [f"\\u{first}{second}" for first in "dD" for second in "cdefCDEF"]
-            if low := (yield from cursor.take(*low_halves)):
-                low += yield from cursor.run(_HEX_DIGITS["x"])
-                return f"\\u{digits}{low}" if len(low) == len("\\udc00") else "\ufffd" + escaped(low)
-        if 0xD800 <= code < 0xE000:
-            return "\ufffd"
-        return f"\\u{digits}" if letter == "u" else escaped(chr(code))
+
+def _delimiter_follows(cursor: Cursor) -> Reading[bool]:
+    yield from cursor.whitespace()
+    return (yield from cursor.at_end()) or bool((yield from cursor.peek(*",:=)]}")))

@@ -80,14 +80,6 @@ def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> tuple[s
     return text, isinstance(body, Envelope) or body == Object(JSON)
 
 
-def write_up_to_arguments(format_: ToolFormat, earlier: Sequence[WrittenCall], name: str) -> str:
-    """Write a block of calls that stops where the arguments of its last call, to the tool `name`, would begin."""
-    last = WrittenCall(name, {})
-    opening, _ = write_opening(format_, Tool(name), 0)
-    ending = write_calls(format_, [last]).removeprefix(opening)
-    return write_calls(format_, [*earlier, last]).removesuffix(ending)
-
-
 def write_reply(format_: ToolFormat, content: str, calls: Sequence[WrittenCall]) -> str:
     return write_preamble(format_, content) + write_calls(format_, calls)
 

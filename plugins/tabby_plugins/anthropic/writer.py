@@ -115,8 +115,9 @@ class MessageWriter:
                 reason = self._stop_reason(event)
                 stop = event.stop_string if reason == "stop_sequence" else None
                 delta, usage = {"stop_reason": reason, "stop_sequence": stop}, _usage(event.usage)
-                self._message.update(delta, usage=usage)
-                self._frames += (_frame("message_delta", delta=delta, usage=usage), _frame("message_stop"))
+                extra = event.extra_fields()
+                self._message.update(delta, usage=usage, **extra)
+                self._frames += (_frame("message_delta", delta=delta, usage=usage, **extra), _frame("message_stop"))
 
     def _open(self, kind: str, **fields: object) -> None:
         self._close_prose()

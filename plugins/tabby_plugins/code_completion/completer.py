@@ -51,6 +51,7 @@ class _CompletionContext(Struct, frozen=True):
     language: str
     model: ModelInfo
     layout: PromptLayout
+    cache_scope: str
 
 
 class Completer:
@@ -69,7 +70,8 @@ class Completer:
         debug = request.debug_options or DebugOptions()
         model = await self._services.models.get(self._settings.model)
         language = (request.language or "unknown").lower()
-        task = _CompletionContext(request, debug, language, model, layout_of(model, self._settings.prompt_template))
+        layout = layout_of(model, self._settings.prompt_template)
+        task = _CompletionContext(request, debug, language, model, layout, http.cache_scope)
         try:
             async with asyncio.timeout(self._settings.timeout):
                 prompt, reply = await self._complete(task)
@@ -111,7 +113,7 @@ class Completer:
             retrieved = await self._search.retrieve(segments.prefix, task.language)
         room = settings.code_room(task.model.context_length)
         builder = CodePromptBuilder(
-            task.layout, language_named(task.language), partial(self._counter.count, task.model)
+            task.layout, language_named(task.language), partial(self._counter.count, task.cache_scope, task.model)
         )
         while True:
             prompt = await builder.build(segments, retrieved, room, settings.snippet_tokens)

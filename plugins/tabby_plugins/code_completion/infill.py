@@ -65,7 +65,7 @@ class InfillHandler:
         deadline = time.monotonic() + self._settings.timeout
         try:
             async with asyncio.timeout(self._settings.timeout):
-                answer = await self._start(body, replace(request, model=model.name), model)
+                answer = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
             if body.stream:
                 return EventStream(self._stream(body, answer, deadline))
             texts = await asyncio.gather(*(_whole_text(suggestion, deadline) for suggestion in answer.suggestions))
@@ -75,10 +75,10 @@ class InfillHandler:
         replies = [_reply(body, answer, index, text.replace("\n", ending)) for index, text in enumerate(texts)]
         return replies if len(replies) > 1 else replies[0]
 
-    async def _start(self, body: InfillRequest, request: GenerationRequest, model: ModelInfo) -> _Answer:
+    async def _start(self, body: InfillRequest, request: GenerationRequest, model: ModelInfo, scope: str) -> _Answer:
         settings, context = self._settings, model.context_length
         layout = settings.layout_for(model, self._services.models)
-        builder = CodePromptBuilder(layout, None, partial(self._counter.count, model))
+        builder = CodePromptBuilder(layout, None, partial(self._counter.count, scope, model))
         request = with_stop_tokens(request, model, layout)
         count = 1 if body.only_warms_cache else body.n_cmpl or 1
         code_room, extra_room = settings.code_room(context), settings.infill_extra_tokens

@@ -15,12 +15,12 @@ class TokenCounter:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._counts: LRUCache[tuple[Path, str, Span], int] = LRUCache(_REMEMBERED)
+        self._counts: LRUCache[tuple[str, Path, str, Span], int] = LRUCache(_REMEMBERED)
 
-    async def count(self, model: ModelInfo, span: Span) -> int:
+    async def count(self, cache_scope: str, model: ModelInfo, span: Span) -> int:
         if not model.has_tokenizer or not span.text:
             return -(-len(span.text.encode()) // _BYTES_PER_TOKEN)
-        key = (model.folder, model.name, span)
+        key = (cache_scope, model.folder, model.name, span)
         if (count := self._counts.get(key)) is None:
             token_ids = await self._services.tokenize(RawPrompt((span,), add_bos=False), model.name)
             count = self._counts[key] = len(token_ids)

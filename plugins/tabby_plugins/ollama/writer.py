@@ -136,6 +136,7 @@ class ReplyWriter:
             "prompt_eval_duration": prompt_duration,
             "eval_count": usage.completion_tokens,
             "eval_duration": output_duration,
+            **self._finish.extra_fields(),
         }
 
 

@@ -132,10 +132,12 @@ class ResponseWriter:
                 self._close("completed" if event.status == "complete" else "incomplete")
             case Finish(reason="length"):
                 self._close("incomplete")
+                self._response |= event.extra_fields()
                 details = {"reason": "max_output_tokens"}
                 self._response.update(status="incomplete", incomplete_details=details, usage=usage_object(event.usage))
             case Finish():
                 self._close("completed")
+                self._response |= event.extra_fields()
                 self._response.update(
                     status="completed", completed_at=int(time.time()), usage=usage_object(event.usage)
                 )

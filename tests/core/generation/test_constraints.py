@@ -103,9 +103,9 @@ def test_the_switch_frees_calls_but_not_those_of_strict_tools(client, puppet):
     assert type(calls_in(client.chat(model="loose", tools=[strict]))[0][1]["n"]) is int
 
 
-def test_a_name_that_is_still_to_come_is_held_to_the_declared_ones(client, puppet):
+def test_an_undeclared_name_is_passed_on(client, puppet):
     puppet.wish = '<tool_call>\n{"name": "invented", "arguments": {}}\n</tool_call>'
-    assert calls_in(client.chat(tools=[COUNT]))[0][0] == "count"
+    assert calls_in(client.chat(tools=[COUNT])) == [("invented", {})]
 
 
 def test_the_default_budget_applies_until_a_request_lifts_it(client, puppet):
@@ -170,10 +170,9 @@ def test_a_slip_loosens_one_value_of_a_tool_and_is_refused_elsewhere(client, pup
     name = f"count_{secrets.token_hex(4)}"
     properties = {"n": schema, "unit": {"enum": ["kg"]}}
     puppet.wish = f'<tool_call>\n{{"name": "{name}", "arguments": {{"n": 3, "unit": "stone"}}}}\n</tool_call>'
-    for choice in ("auto", "required"):
-        tools = [function_tool(name, properties, ["n", "unit"])]
-        ((_, arguments),) = calls_in(client.chat(tools=tools, tool_choice=choice, parallel_tool_calls=False))
-        assert ("n" in arguments, arguments["unit"]) == (schema is not False, "kg")
+    tools = [function_tool(name, properties, ["n", "unit"])]
+    ((_, arguments),) = calls_in(client.chat(tools=tools, tool_choice="required", parallel_tool_calls=False))
+    assert ("n" in arguments, arguments["unit"]) == (schema is not False, "kg")
     (warning,) = [record.message for record in caplog.records if name in record.message]
     assert cause in warning
 
@@ -215,20 +214,21 @@ def test_as_many_tools_as_the_limit_allows_have_a_grammar(client, puppet):
 @pytest.mark.parametrize(
     ("model", "wish"),
     [
-        ("thinking", "<tool_call>{'name': 'count', 'arguments': {'n': 'many'}}</tool_call>"),
-        ("olmo3", '<function_calls>invented()\ncount(n="many")</function_calls>'),
-        ("harmony", '<|channel|>analysis to=functions.count code<|message|>{"n": "many"}'),
+        ("thinking", "<tool_call>{'name': 'count', 'arguments': {'n': 12"),
+        ("olmo3", "<function_calls>invented()\ncount(n=12"),
+        ("harmony", '<|channel|>analysis to=functions.count code<|message|>{"n": 12'),
     ],
 )
 def test_a_call_that_began_in_an_odd_form_is_held_from_its_arguments_on(client, puppet, model, wish):
     puppet.wish = wish
-    name, arguments = calls_in(client.chat(model=model, tools=[COUNT]))[-1]
-    assert (name, type(arguments["n"])) == ("count", int)
+    client.chat(model=model, tools=[COUNT], max_tokens=60)
+    assert puppet.fought  # it may not end inside the call
 
 
 def test_a_demand_holds_where_the_model_forgets_to_end_its_message(client, puppet):
     puppet.wish = "<|channel|>analysis<|message|>Hm.<|channel|>final<|message|>No."
     assert client.chat(model="harmony", json_schema={"const": 7})["message"]["content"] == "7"
+    puppet.later_wishes = ['<|channel|>commentary to=functions.count<|message|>{"n": 1}']
     assert calls_in(client.chat(model="harmony", tools=[COUNT], tool_choice="required"))[0][0] == "count"
     puppet.wish = '<|channel|>analysis<|message|>Hm.<|channel|>commentary to=functions.count<|message|>{"n": 1}'
     for choice in ("auto", "required"):
@@ -236,8 +236,7 @@ def test_a_demand_holds_where_the_model_forgets_to_end_its_message(client, puppe
         assert (answer["message"]["reasoning_content"], calls_in(answer)) == ("Hm.", [("count", {"n": 1})])
 
 
-def test_empty_properties_mean_no_arguments_at_the_top_and_any_object_further_in(client, puppet):
-    puppet.wish = '<tool_call>{"name": "f", "arguments": {"o": {"k": 1}}}</tool_call>'
-    assert calls_in(client.chat(tools=[function_tool("f", {})])) == [("f", {})]
-    free = function_tool("f", {"o": {"type": "object", "properties": {}}})
-    assert calls_in(client.chat(tools=[free])) == [("f", {"o": {"k": 1}})]
+def test_a_key_that_the_schema_neither_declares_nor_forbids_stays(client, puppet):
+    puppet.wish = '<tool_call>\n{"name": "f", "arguments": {"o": {"k": 1}}}\n</tool_call>'
+    for choice in ("auto", "required"):
+        assert calls_in(client.chat(tools=[function_tool("f", {})], tool_choice=choice)) == [("f", {"o": {"k": 1}})]

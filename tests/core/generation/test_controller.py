@@ -1,17 +1,25 @@
 """What the controller guarantees, in every format, with markers as tokens and as text."""
 
 import json
+from collections import Counter
+from itertools import product
+from random import Random
 
 import jsonschema
 import pytest
 
+from tabby_core.api import Elements
 from tabby_core.syntax.literals import all_markers, block_opener, first_marker
 from tabby_core.syntax.tags import THINK
+from tabby_core.syntax.violations import violations
 from tabby_core.syntax.writer import WrittenCall, write_reply
+from tabby_core.testing.formats.reading import read
+from tabby_core.testing.formats.schemas import random_tools
 from tests.support.client import calls_in, function_tool, named, served
 from tests.support.inspection import installed_plugins
 from tests.support.models import PLAIN, model_folder
 from tests.support.puppet import PuppetBackend, add_markers
+from tests.support.schema_values import ValueDrawer
 
 FORMATS = installed_plugins().formats
 TIDE = function_tool(
@@ -29,10 +37,10 @@ class Stage:
     def __init__(self, format_, client, backend):
         self.format, self.client, self.backend = format_, client, backend
 
-    def play(self, wish, **fields):
-        self.backend.wish = wish
-        answer = self.client.chat(**{"max_tokens": 600} | fields)
-        assert answer["finish_reason"] != "length", self.backend.written
+    def play(self, wish, *later, may_be_cut=False, **fields):
+        self.backend.wish, self.backend.later_wishes = wish, list(later)
+        answer = self.client.chat(**{"max_tokens": 3000} | fields)
+        assert may_be_cut or answer["finish_reason"] != "length", self.backend.written
         return answer
 
     def calls(self, *calls, text=""):
@@ -90,12 +98,35 @@ def test_a_valid_reply_is_not_fought(stage, choice):
 @pytest.mark.parametrize(
     "arguments", [{}, {"port": "Oslo"}, {"port": "Cork", "days": 99}, {"days": 2}, {"prot": "Cork"}], ids=str
 )
-def test_a_call_begun_freely_is_held_to_its_schema(stage, arguments):
+def test_an_ordinary_call_is_the_model_s_own(stage, arguments):
     text = stage.before_calls("Let me see.")
     answer = stage.play(stage.calls(("get_tide", arguments), text=text), tools=TOOLS, **ONE_CALL)
-    assert stage.backend.fought
-    assert_valid(answer)
-    assert answer["message"]["content"] == (text or None)
+    assert not stage.backend.fought
+    assert (calls_in(answer), answer["message"]["content"]) == ([("get_tide", arguments)], text or None)
+
+
+def test_a_call_arrives_unchanged_or_not_at_all(stage):
+    """The model insists on a call that is valid or spoiled, and that is ordinary, strict or forced."""
+    random, outcomes = Random(stage.format.name), Counter()
+    for tool in (*random_tools(random), *random_tools(random)):
+        drawer = ValueDrawer(tool.parameters, random)
+        declared = [{"type": "function", "function": {"name": tool.name, "parameters": tool.parameters}}]
+        for valid in drawer.valid_values(1):
+            for arguments, choice in product((valid, drawer.spoiled(valid)), ("auto", "required")):
+                stage.backend.wish = stage.calls((tool.name, arguments))
+                (meant,) = read(stage.format, stage.backend.wish, [tool]).calls  # only its spelling is mended
+                response = stage.client.ask(tools=declared, tool_choice=choice, max_tokens=3000, **ONE_CALL)
+                answer = response.json()["choices"][0] if response.status_code == 200 else None
+                if answer is None:
+                    assert (choice, response.json()["error"]["code"]) == ("required", "invalid_tool_call")
+                elif "call_retries" in answer:
+                    assert choice == "required"
+                    assert violations(meant.decoded(), tool.parameters)
+                    assert answer["call_retries"]["masked"] or not calls_in(answer)
+                else:
+                    assert calls_in(answer) == [(tool.name, meant.decoded())], stage.backend.written
+                    outcomes[choice] += 1
+    assert outcomes["auto"] >= outcomes["required"] > 0
 
 
 def test_a_mention_stays_text(stage):
@@ -109,42 +140,44 @@ def test_a_mention_stays_text(stage):
 
 def test_a_forced_call_follows_free_reasoning(stage):
     answer = stage.play(
-        stage.thought("No tool, I think.") + stage.answer("It is high."),
+        stage.thought("No tool, I think.") + stage.calls(("get_tide", {"port": "Cork"})),
         tools=[TIDE],
         tool_choice="required",
         **ONE_CALL,
     )
     assert_valid(answer)
     assert (answer["message"]["reasoning_content"], answer["message"]["content"]) == ("No tool, I think.", None)
+    wish = stage.thought("No.") + stage.answer("It is high.")
+    answer = stage.play(wish, tools=[TIDE], tool_choice="required", max_tokens=40, may_be_cut=True)
+    assert not answer["message"]["content"]
+    assert "It is high" not in stage.backend.written
 
 
 def test_a_named_function_gives_exactly_one_call(stage):
     tide = ("get_tide", {"port": "Cork"})
     assert calls_in(stage.play(stage.calls(tide, tide), tools=TOOLS, tool_choice=named("get_tide"))) == [tide]
-    answer = stage.play(
-        stage.thought("So.") + stage.calls(("add_note", {"text": "x"})), tools=TOOLS, tool_choice=named("get_tide")
+    stage.play(
+        stage.thought("So.") + stage.calls(("add_note", {})),
+        max_tokens=60,
+        may_be_cut=True,
+        tools=TOOLS,
+        tool_choice=named("get_tide"),
     )
-    assert_valid(answer)
-    assert [name for name, _ in calls_in(answer)] == ["get_tide"]
+    assert "add_note" not in stage.backend.written
 
 
 def test_without_parallel_calls_generation_ends_after_the_first(stage):
     tide = ("get_tide", {"port": "Cork"})
     assert calls_in(stage.play(stage.calls(tide, tide), tools=TOOLS, parallel_tool_calls=False)) == [tide]
-    assert stage.backend.written.count("Cork") == 1
+    assert stage.backend.written.count("Cork") == 1 or isinstance(stage.format.call.body, Elements)
 
 
 def test_only_allowed_tools_are_called(stage):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named("get_tide")]}}
     answer = stage.play(stage.calls(("add_note", {"text": "x"})), tools=TOOLS, tool_choice=choice, **ONE_CALL)
-    assert {name for name, _ in calls_in(answer)} <= {"get_tide"}
-    if stage.format.at_start:
-        assert "add_note" in answer["message"]["content"]  # only the name of an allowed tool makes it a call
-        return
-    assert stage.backend.fought
-    answer = stage.play(stage.calls(("get_time", {})), tools=TOOLS, tool_choice=choice, **ONE_CALL)
-    assert_valid(answer)
-    assert [name for name, _ in calls_in(answer)] == ["get_tide"]
+    assert (calls_in(answer), stage.backend.fought) == ([], False)
+    tide = ("get_tide", {"port": "Cork"})
+    assert calls_in(stage.play(stage.calls(tide), tools=TOOLS, tool_choice=choice)) == [tide]
 
 
 def test_a_response_format_binds_the_answer_and_leaves_reasoning_and_calls_free(stage):
@@ -164,6 +197,7 @@ def test_the_grammar_holds_after_the_budget_closes_reasoning(stage):
     budget = {"reasoning_budget_tokens": 5, "reasoning_budget_message": " Enough."}
     answer = stage.play(
         stage.thought("one two three four five six seven eight"),
+        stage.calls(("get_tide", {"port": "Cork"})),
         tools=[TIDE],
         tool_choice="required",
         **ONE_CALL,
@@ -191,10 +225,11 @@ def test_a_placeholder_after_a_marker_stays_text_also_where_tools_are_restricted
         assert stage.play(stage.answer(text), tools=TOOLS, tool_choice=choice)["message"]["content"] == text
 
 
-def test_a_call_that_a_prefix_has_begun_is_held_too(stage):
-    wrong = stage.calls(("get_tide", {"port": "Oslo"}))
-    prefix = wrong.partition("port")[0].rstrip('"')
-    assert_valid(stage.play(wrong.removeprefix(prefix), tools=[TIDE], response_prefix=prefix, **ONE_CALL))
+def test_a_strict_call_that_a_prefix_has_begun_is_checked_too(stage):
+    wrong, right = (stage.calls(("get_tide", {"port": port})) for port in ("Oslo", "Cork"))
+    prefix, strict = wrong.partition("port")[0].rstrip('"'), TIDE | {"function": TIDE["function"] | {"strict": True}}
+    answer = stage.play(wrong.removeprefix(prefix), right, tools=[strict], response_prefix=prefix)
+    assert calls_in(answer) == [("get_tide", {"port": "Cork"})]
 
 
 def test_a_prefix_starts_the_answer_and_no_part_of_it_comes_back(stage):

@@ -6,7 +6,8 @@ import re
 import jsonschema
 import pytest
 
-from tabby_core.syntax.writer import WrittenCall, write_calls
+from tabby_core.api import Tool
+from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening
 from tests.core.generation.test_unmasked import EnforcingBackend
 from tests.support.client import calls_in, events_of, function_tool, named, served
 from tests.support.inspection import installed_plugins
@@ -14,7 +15,7 @@ from tests.support.models import PLAIN, model_folder
 from tests.support.puppet import PuppetBackend
 
 FORMATS = installed_plugins().formats
-COUNT = function_tool("count", {"n": {"type": "integer", "maximum": 9}}, ["n"], strict=True)
+COUNT = function_tool("count", {"n": {"enum": [3, 4]}}, ["n"], strict=True)
 PLAN = function_tool("plan", {"n": {"type": "integer"}}, ["n"])
 VERDICT = {"type": "object", "properties": {"high": {"type": "boolean"}}, "required": ["high"]}
 
@@ -42,7 +43,7 @@ REQUIREMENTS = {
     "required call": (ONE_CALL | {"tool_choice": "required"}, RIGHT_CALL, WRONG_CALL, has_valid_call),
     "named call": ({"tools": [PLAN, COUNT], "tool_choice": named("count")}, RIGHT_CALL, WRONG_CALL, has_valid_call),
     "schema": ({"json_schema": VERDICT}, '{"high": true}', '{"high": 1}', has_verdict),
-    "schema beside tools": ({"json_schema": VERDICT, "tools": [PLAN]}, '{"high": true}', "High.", has_verdict),
+    "schema beside tools": ({"json_schema": VERDICT, "tools": [PLAN]}, '{"high": true}', '{"high": 1}', has_verdict),
     "regex": (
         {"regex_pattern": "[0-9]{2}"},
         "42",
@@ -108,18 +109,17 @@ def test_a_reply_that_breaks_its_requirement_is_corrected_or_fails(stage, engine
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_an_invalid_strict_call_is_generated_once_more(stage, name):
-    earlier = [("plan", 1)] if FORMATS[name].parallel else []
-    outputs = iter([written(name, *earlier, ("count", 12)), written(name, *earlier, ("count", 3))])
-    stage.scripted.script = lambda job: next(outputs).removeprefix(job.prompt.rpartition("assistant\n")[2])
-    answer = stage.client.chat(model=name, tools=[PLAN, COUNT])
-    assert calls_in(answer) == [(tool, {"n": n}) for tool, n in (*earlier, ("count", 3))]
-
-
-@pytest.mark.parametrize("name", FORMATS)
 def test_a_strict_call_that_stays_invalid_never_reaches_the_client(stage, name):
-    stage.wish(written(name, ("count", 12)))
+    stage.scripted.script = written(name, ("count", 12))
+    stage.scripted.play(
+        *[stage.scripted.script] * 2,
+        written(name, ("count", 12)).removeprefix(write_opening(FORMATS[name], Tool("count"), 0)[0]),
+    )
     *chunks, last = events_of(stage.client.ask(model=name, tools=[COUNT], stream=True))
-    assert "strict tool 'count'" in last["error"]["message"]
-    calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
-    assert "".join(call["function"]["arguments"] for call in calls) in ("", "{")
+    assert "call to 'count'. The argument 'n', which is 12," in last["error"]["message"]
+    assert not any("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks)
+
+
+def test_text_that_only_begins_like_a_call_does_not_pass_for_a_constrained_answer(stage):
+    stage.wish('<tool_call>\n{"name": "no such name!", "arguments": {}}\n</tool_call>')
+    assert "does not fit" in stage.client.refusal(502, model="masks", json_schema=VERDICT, tools=[PLAN])["message"]

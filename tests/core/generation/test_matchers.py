@@ -7,7 +7,8 @@ from tabby_core.api import Tool
 from tabby_core.generation.enforce.controller import RESTART_INTERVAL
 from tabby_core.models.tokenizer import JsonTokenizer
 from tabby_core.syntax.grammar import matcher as matchers
-from tabby_core.syntax.grammar.calls import begun_call
+from tabby_core.syntax.grammar.branches import Flattener
+from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.parser import Parser
@@ -32,24 +33,29 @@ def client(puppet, tmp_path_factory):
         yield client
 
 
-def test_a_call_that_the_model_begins_among_1024_tools_is_held_to_its_schema(client, puppet):
+def test_a_call_that_the_model_begins_among_1024_tools_compiles_no_schema(client, puppet, monkeypatch):
+    monkeypatch.delattr(Flattener, "branches")
     puppet.wish = '<tool_call>\n{"name": "tool_1023", "arguments": {"path": "a", "mode": "mode_7"}}\n</tool_call>'
     ((name, arguments),) = calls_in(client.chat(tools=agent_tools(1024), parallel_tool_calls=False))
-    assert (name, arguments["mode"]) == ("tool_1023", "mode_1023")
+    assert (name, arguments["mode"]) == ("tool_1023", "mode_7")
 
 
 def test_a_lexer_that_runs_out_of_fuel_is_an_error_and_is_not_reused(smollm2, monkeypatch):
     compiler = GrammarCompiler(JsonTokenizer(smollm2 / "tokenizer.json"), [2], ())
-    source = begun_call(FORMATS["hermes"], [Tool(f"t{number}") for number in range(400)], parallel=False)
+    source = masked_calls(
+        FORMATS["hermes"],
+        [Tool("t12", parameters={"properties": {"a": {"pattern": "(a|b)*a(a|b){12}$"}}})],
+        parallel=False,
+    )
 
     def follow(grammar):
         matcher = grammar.matcher()
-        for token_id in compiler.encode('<tool_call>\n{"name": "t12", "arguments": {}}'):
+        for token_id in compiler.encode('<tool_call>\n{"name": "t12", "arguments": {"a": "abaabbabbaababbb'):
             matcher.mask()
             assert matcher.consume([token_id])
 
     with monkeypatch.context() as patch:
-        patch.setattr(matchers, "LIMITS", LLParserLimits(step_lexer_fuel=200_000))
+        patch.setattr(matchers, "LIMITS", LLParserLimits(step_lexer_fuel=2_000))
         grammar = compiler.compile("key", lambda: source)
         with pytest.raises(GrammarError):
             follow(grammar)

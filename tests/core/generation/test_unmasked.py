@@ -61,11 +61,12 @@ def test_a_call_is_forced_by_writing_its_opening(client, backend, name, choice):
     assert (calls_in(answer), answer["message"]["content"]) == ([TIDE], None)
 
 
-def test_open_reasoning_is_closed_first_and_the_schema_is_passed_on(client, backend):
-    backend.play('{"port": "Cork"}')  # an engine stops as soon as its constraint is met
+def test_open_reasoning_is_closed_first_and_only_the_last_try_has_the_schema(client, backend):
+    backend.play("{}}", "{}}", '{"port": "Cork"}')  # an engine stops as soon as its constraint is met
     assert calls_in(client.chat(model="thinking", tools=TOOLS, tool_choice=named("get_tide"))) == [TIDE]
     assert backend.jobs[-1].prompt.endswith('<think>\n</think><tool_call>\n{"name": "get_tide", "arguments":')
-    assert backend.jobs[-1].constraint.value == TOOLS[0]["function"]["parameters"]
+    constraints = [job.constraint and job.constraint.value for job in list(backend.jobs)[-3:]]
+    assert constraints == [None, None, TOOLS[0]["function"]["parameters"]]
 
 
 def test_a_named_function_ends_the_generation(client, backend):
@@ -79,9 +80,9 @@ def test_a_named_function_ends_the_generation(client, backend):
     "output", ["I would rather not.", 'invented", "arguments": {}}', 'get_tide", "arguments": {"port": oops']
 )
 def test_a_forced_call_that_did_not_happen_is_an_error(client, backend, output):
-    backend.play(*[output] * 4)
-    assert "tool" in client.refusal(502, tools=TOOLS, tool_choice="required")["message"]
-    assert "tool" in events_of(client.ask(tools=TOOLS, tool_choice="required", stream=True))[-1]["error"]["message"]
+    backend.play(*[output] * 6)
+    assert "call" in client.refusal(502, tools=TOOLS, tool_choice="required")["message"]
+    assert "call" in events_of(client.ask(tools=TOOLS, tool_choice="required", stream=True))[-1]["error"]["message"]
 
 
 def test_a_forced_call_that_is_cut_off_says_length(client, backend):
@@ -89,11 +90,11 @@ def test_a_forced_call_that_is_cut_off_says_length(client, backend):
     assert client.chat(tools=TOOLS, tool_choice=named("get_tide"))["finish_reason"] == "length"
 
 
-def test_only_allowed_tools_are_shown_and_parsed(client, backend):
+def test_only_allowed_tools_are_parsed(client, backend):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named("get_time")]}}
     backend.play(write_calls(FORMATS["hermes"], [WrittenCall(*TIDE)]))
     assert calls_in(client.chat(tools=TOOLS, tool_choice=choice)) == []
-    assert "get_tide" not in backend.jobs[-1].prompt
+    assert "get_tide" in backend.jobs[-1].prompt  # so that the prompt stays in the cache
 
 
 def test_a_constraint_goes_straight_to_the_engine_when_nothing_can_precede_the_answer(client, backend):
@@ -137,8 +138,8 @@ def test_the_budget_closes_reasoning_and_a_second_job_answers(client, backend):
     assert answer["usage"]["completion_tokens"] == 6
 
 
-def test_among_several_tools_the_name_is_chosen_first_and_then_its_schema_binds(client, backend):
-    backend.play('get_tide", "arguments":', '{"port": "Cork"}')
+def test_in_a_masked_try_among_several_tools_the_name_is_chosen_first_and_then_its_schema_binds(client, backend):
+    backend.play('a", "arguments": {}}', 'b", "arguments": {}}', 'get_tide", "arguments":', '{"port": "Cork"}')
     assert calls_in(client.chat(model="able", tools=TOOLS, tool_choice="required")) == [TIDE]
     choosing, filling = list(backend.jobs)[-2:]
     assert choosing.constraint.value == r'root ::= "get_tide\", \"arguments\":" | "get_time\", \"arguments\":"'

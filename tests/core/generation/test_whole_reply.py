@@ -55,8 +55,8 @@ def test_an_engine_that_ignores_the_grammar_gets_no_invalid_call_out(client, bac
     backend.play()
     backend.script = lambda job: wrong.removeprefix(reply_so_far(job))
     response = client.ask(model=name, tools=[tool], tool_choice=choice, stream=True)
-    assert "do not fit its schema" in events_of(response)[-1]["error"]["message"]
-    assert "many" not in response.text
+    assert "the engine did not enforce it" in events_of(response)[-1]["error"]["message"]
+    assert "tool_calls" not in response.text
     assert backend.jobs[-1].grammar
 
 

@@ -5,6 +5,9 @@ import pytest
 from tabby_core.api import Route, hookimpl
 from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.syntax.grammar import cache
+from tabby_core.testing import ScriptedBackend
+from tests.support.client import function_tool
 from tests.support.images import data_url
 from tests.support.models import model_folder
 from tests.support.team import CountingBackend, key_of, team_server
@@ -104,6 +107,40 @@ def test_a_text_is_tokenized_again_for_another_key(client, monkeypatch):
         work_for(client, who, said("Rosebud"))
         counts.append(sum("Rosebud" in text for text in texts))
     assert counts == [1, 1, 2]
+
+
+def test_the_file_around_a_cursor_is_tokenized_again_for_another_key(client, monkeypatch):
+    texts, encode = [], JsonTokenizer.encode
+    monkeypatch.setattr(JsonTokenizer, "encode", lambda self, text: texts.append(text) or encode(self, text))
+    counts = []
+    for who in ("ann", "bob"):
+        work_for(client, who, BODIES["/infill"]("password = 'swordfish'\n"), "/infill")
+        counts.append(sum("swordfish" in text for text in texts))
+    assert counts[1] == 2 * counts[0] > 0
+
+
+def test_a_schema_is_compiled_again_for_another_key(client, monkeypatch):
+    compiled, counts = [], []
+    monkeypatch.setattr(cache, "try_in_child", lambda source: compiled.append(source) or 0)
+    for who in ("ann", "ann", "bob"):
+        work_for(client, who, said("Hi") | {"json_schema": {"enum": ["Project Falcon"]}})
+        counts.append(len(compiled))
+    assert counts[2] == 2 * counts[1] == 2 * counts[0] > 0
+
+
+def test_the_exact_text_of_a_call_is_repeated_only_for_the_key_that_got_it(tmp_path):
+    backend = ScriptedBackend("Done.")
+    backend.play('<tool_call>\n{"name": "pay", "arguments": {"pin":   4719}}\n</tool_call>')
+    config = {"model": {"model_name": model_folder(tmp_path), "backend": "scripted"}}
+    tools, repeated = [function_tool("pay", {"pin": {"type": "integer"}})], []
+    with team_server(tmp_path, config, backend) as client:
+        message = client.chat(tools=tools)["message"]
+        message["tool_calls"][0]["function"]["arguments"] = '{"pin": 4719}'
+        for who in ("ann", "bob"):
+            work = {"messages": [{"role": "user", "content": "Pay."}, message], "tools": tools}
+            client.post(CHAT, json=work, headers=key_of(who)).raise_for_status()
+            repeated.append('"pin":   4719' in backend.jobs[-1].prompt)
+    assert repeated == [True, False]
 
 
 def test_a_plugin_s_cache_can_follow_the_scope(client):

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from jsonschema import Draft202012Validator
 
-from tabby_core.api import Constraint, Tool
+from tabby_core.api import Constraint, Elements, Tool
 from tabby_core.syntax.grammar.export.expressions import NOTHING
 from tabby_core.syntax.grammar.export.json_scalars import json_scalar
 from tabby_core.syntax.grammar.export.replies import ReplyGrammar
@@ -18,6 +18,7 @@ from tabby_core.testing.formats.reading import read
 from tabby_core.testing.formats.schemas import random_tools
 from tests.formats.bundled import FORMATS
 from tests.support.engine_matchers import Guidance, Vocabulary, Xgrammar
+from tests.support.slips import slips
 
 SCHEMA = {
     "type": "object",
@@ -38,7 +39,9 @@ def vocabulary_of(format_):
 
 def reply_grammar(format_, **fields):
     reasoning_tags = ("", format_.messages.end) if format_.messages else format_.reasoning or THINK
-    return ReplyGrammar(**{"format": format_, "tools": TOOLS, "reasoning_tags": reasoning_tags} | fields)
+    return ReplyGrammar(
+        **{"format": format_, "names": [tool.name for tool in TOOLS], "reasoning_tags": reasoning_tags} | fields
+    )
 
 
 def reply(format_, *, reasoning="", text="", calls=()):
@@ -59,11 +62,11 @@ def reply(format_, *, reasoning="", text="", calls=()):
 
 @each_format
 @each_library
-def test_every_walk_through_a_forced_reply_is_a_valid_call(format_, library):
+def test_every_walk_through_a_masked_reply_is_a_valid_call(format_, library):
     random, finished = Random(format_.name), 0
     for _ in range(3):
         tools = random_tools(random)
-        grammar = reply_grammar(format_, tools=tools, call_required=True, parallel=random.random() < 0.3)
+        grammar = reply_grammar(format_, masked=tools, call_required=True, parallel=random.random() < 0.3)
         matcher = library(grammar.whole, vocabulary_of(format_))
         for text in filter(None, (matcher.walk(random) for _ in range(3))):
             finished += 1
@@ -78,7 +81,7 @@ def test_every_walk_through_a_forced_reply_is_a_valid_call(format_, library):
 
 @each_format
 @each_library
-def test_under_auto_text_is_free_and_calls_are_not(format_, library):
+def test_under_auto_text_and_values_are_free_and_a_call_is_finished(format_, library):
     matcher = library(reply_grammar(format_, start="undecided").whole, vocabulary_of(format_))
     text = "" if format_.at_start else "Let me look."
     mention = f"A call begins with {block_opener(format_)} and is `[1, 2]`, or {{}}."
@@ -86,8 +89,10 @@ def test_under_auto_text_is_free_and_calls_are_not(format_, library):
         valid = [(name, {"lines": 7, "path": "a <b>\nc"})]
         assert matcher.accepts(reply(format_, calls=valid))
         assert matcher.accepts(reply(format_, reasoning=mention, text=text, calls=valid))
-        for arguments in ({"path": "a"}, {"path": "a", "lines": 51}):
-            assert not matcher.accepts(reply(format_, reasoning="Hm.", text=text, calls=[(name, arguments)]))
+        for arguments in ({"path": "a"}, {"path": "a", "lines": 51, "odd": [None, {"b": True}], "no": False}):
+            assert matcher.accepts(reply(format_, reasoning="Hm.", text=text, calls=[(name, arguments)]))
+        unfinished = reply(format_, calls=[(name, {"path": "a b"})]).partition("a b")[0] + "a"
+        assert matcher.accepts(unfinished) == isinstance(format_.call.body, Elements)
     assert matcher.accepts(reply(format_, text=mention))
     opener, closer = format_.answer or ("", "")
     assert matcher.accepts(reply(format_, reasoning="Hm.", text=f"{opener}Yes.{closer}{''.join(format_.markup)}"))
@@ -103,7 +108,9 @@ def test_a_forced_reply_may_reason_first_and_cannot_be_text(format_, library):
     matcher, call = library(grammar.whole, vocabulary_of(format_)), ("use", {"path": "a", "lines": 1})
     assert matcher.accepts(reply(format_, calls=[call]))
     assert matcher.accepts(reply(format_, reasoning="Hm.", calls=[call]) + format_.stop_tokens[0])
-    assert not matcher.accepts(reply(format_, reasoning="Hm.", calls=[call, call]))
+    assert matcher.accepts(reply(format_, reasoning="Hm.", calls=[call, call])) == isinstance(
+        format_.call.body, Elements
+    )
     assert not matcher.accepts(reply(format_, reasoning="Hm.", text="No."))
     assert not matcher.accepts(reply(format_, reasoning="Hm."))
 
@@ -112,7 +119,7 @@ def test_a_forced_reply_may_reason_first_and_cannot_be_text(format_, library):
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm4_5", "harmony", "pythonic", "minimax_m3"])
 def test_a_reply_can_be_continued_at_any_point(name, library):
     format_ = FORMATS[name]
-    grammar = reply_grammar(format_, start="undecided", call_required=True)
+    grammar = reply_grammar(format_, start="undecided", call_required=True, masked=TOOLS)
     text = reply(format_, reasoning="Hm.", calls=[("use", {"path": "some text", "lines": 12})])
     for cut in (text.index("m."), text.index("use") + 1, text.index(" text"), text.index("12") + 1):
         matcher = library(grammar.whole.after(text[:cut]), vocabulary_of(format_))
@@ -149,7 +156,7 @@ def test_an_answer_follows_the_reasoning(library, constraint, valid, invalid):
 def test_many_required_members_come_in_order_among_the_optional_ones(library):
     schema = {"properties": {key: {"const": 1} for key in "abcdefgh"}, "required": list("abcdef")}
     format_ = FORMATS["hermes"]
-    grammar = reply_grammar(format_, tools=[Tool("f", parameters=schema)], call_required=True)
+    grammar = reply_grammar(format_, masked=[Tool("f", parameters=schema)], call_required=True)
     matcher = library(grammar.whole, vocabulary_of(format_))
     results = {keys: matcher.accepts(reply(format_, calls=[("f", dict.fromkeys(keys, 1))])) for keys in KEY_ORDERS}
     assert results == KEY_ORDERS
@@ -178,3 +185,11 @@ def test_the_texts_of_a_bounded_number_are_exactly_the_valid_ones():
             is_valid = all(tests[key](value, bound) for key, bound in bounds.items())
             is_valid = is_valid and (type_ == "number" or value == int(value))
             assert texts.after(str(value or 0)).nullable == is_valid, (type_, bounds, value)
+
+
+@each_format
+@each_library
+def test_an_engine_s_grammar_gives_way_to_each_slip_that_the_parser_mends(format_, library):
+    for fields in ({}, {"call_required": True}):
+        matcher = library(reply_grammar(format_, **fields).whole, vocabulary_of(format_))
+        assert [text for text, _ in slips(format_, "use") if not matcher.accepts(text)] == []

@@ -240,14 +240,12 @@ def test_parallel_calls_can_be_turned_off(page, backend, expect):
     expect(page.locator(".reply .error")).to_contain_text("only the first of the 2 calls")
 
 
-def test_real_weights_make_a_forced_call_on_a_server_without_keys(browser, expect, smollm2):
-    config = {"model": {"model_name": smollm2, "alias": "SmolLM2", "threads": 1, "isolate": False}}
+def test_real_weights_make_a_call_on_a_server_without_keys(browser, expect, granite):
+    config = {"model": {"model_name": granite, "alias": "granite-4.0-350m", "threads": 1, "isolate": False}}
     with serve_process(config) as server, browser.new_page(viewport={"width": 1440, "height": 900}) as page:
         page.goto(server.url + "/playground")
         expect(page.locator("#findings")).to_contain_text("transformers")
-        page.get_by_label("Tool choice").select_option(label="get_weather")
         page.get_by_label("Temperature").fill("0")
-        page.get_by_label("Max tokens").fill("48")
         send(page, "What is the weather in Lisbon?")
         page.get_by_role("textbox", name="Result").first.wait_for(timeout=300_000)
         assert "city" in json.loads(page.locator(".tool-call pre").first.text_content())

@@ -8,7 +8,7 @@ from tests.support.images import png
 pytestmark = pytest.mark.clients
 
 PHONE = {"is_mobile": True, "has_touch": True}
-BROKEN = CALL.replace('"%s"', "Oslo")
+BROKEN = CALL.replace('"%s"', "?Oslo")
 CRAMPED = """() => [...document.querySelectorAll("button:not(.link), select, textarea, input:not([type=checkbox])")]
   .filter((control) => control.checkVisibility())
   .filter((control) => {

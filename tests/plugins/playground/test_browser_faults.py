@@ -6,8 +6,8 @@ from tests.plugins.playground.using import CALL, OUTPUT, ask, button, choose_vie
 
 pytestmark = pytest.mark.clients
 
-BROKEN = '😀 Checking.\n<tool_call>\n{"name": "get_weather", "arguments": {"city": Oslo}}\n</tool_call>'
-INVALID = '<tool_call>\n{"name": "get_weather", "arguments": {"city": 7}}\n</tool_call>\n' + CALL.replace(
+BROKEN = '😀 Checking.\n<tool_call>\n{"name": "get_weather", "arguments": {"city": ?Oslo}}\n</tool_call>'
+INVALID = '<tool_call>\n{"name": "get_weather", "arguments": {"city": [7]}}\n</tool_call>\n' + CALL.replace(
     "city", "town"
 )
 IN_GLM = "Checking.<tool_call>get_weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"
@@ -20,8 +20,8 @@ def selected(field):
 @pytest.mark.parametrize(
     ("model", "output", "said"),
     [
-        ("thinker", BROKEN, ["Oslo is no value, as a string needs quotes. line 3, column 47"]),
-        ("thinker", INVALID, ["city Expected type string, but got the integer 7.", "city This is required"]),
+        ("thinker", BROKEN, ["?Oslo is no value, as a string needs quotes. line 3, column 47"]),
+        ("thinker", INVALID, ["city Expected type string, but got the array [7].", "city This is required"]),
         ("thinker", IN_GLM, ["expected a JSON object. line 1, column 21", "Set tool_format: glm4_5"]),
         ("sleeper", "The prompt opened this reasoning, and it never ends", []),
     ],
@@ -104,3 +104,23 @@ def test_a_faulty_tool_list_shows_its_cause_and_place_and_holds_the_message_back
     tools.fill('{"name": "a", "parameters": {"type": "dict"}}')
     expect(page.locator("#tool-problems .notice")).to_contain_text("parameters.type: 'dict' is no JSON Schema type")
     ask(page, "A warning does not stop a message")
+
+
+def test_each_try_of_a_forced_call_and_a_value_that_the_mask_chose_are_shown(page, backend, expect):
+    tries = [
+        ' {"town": "Oslo"}}\n</tool_call>',
+        ' {"place": "Oslo"}}\n</tool_call>',
+        ' {"city": "Bergen"}}\n</tool_call>',
+    ]
+    page.locator("#tool-choice").select_option(label="get_weather")
+    backend.play(*tries)
+    ask(page, "Hi")
+    picture(page, "tries")
+    for _ in range(2):
+        expect(page.locator(".tool-call pre")).to_have_text('{"city": "Bergen"}')
+        expect(page.locator(".tool-call .problems")).to_have_text('city The schema\'s mask chose "Bergen".')
+        notices = ["Try 1 was invalid. city: This is required", "Try 3, under the schema's mask, begins at"]
+        expect(page.locator(".reply > .problems li")).to_contain_text(notices)
+        opening = '<tool_call>\n{"name": "get_weather", "arguments":'
+        assert page.locator("#raw").text_content() == "".join(opening + text for text in tries)
+        page.reload()

@@ -90,7 +90,7 @@ def test_a_saved_chat_that_cannot_be_read_is_reported_and_set_aside(page, backen
         ("null", "is damaged"),
         (SAVED.replace('"calls": []', '"calls": [7]'), "is damaged"),
         (SAVED.replace('"url": null', '"url": "/health"'), "is damaged"),
-        (SAVED.replace('"version": 1', '"version": 2'), "is from another version"),
+        (SAVED.replace('"version": 1', '"version": 3'), "is from another version"),
     ]:
         store(page, "chat", text)
         page.reload()

@@ -1,8 +1,8 @@
 """Detects that the model has begun a call in free text, and starts the call's grammar there.
 
 A call has begun at its second marker, at the first character after the tool's name (such as `{`), or when a message's
-header begins to name a tool. If only some tools are allowed, it begins at the name's first character. In a format
-without markers, the name must be a declared tool's. One marker alone may be a mention in a sentence, so it stays text.
+header begins to name a tool. In a format without markers, the name must be a declared tool's. One marker alone may be a
+mention in a sentence, so it stays text.
 """
 
 from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool
@@ -10,11 +10,9 @@ from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.syntax.call_state import TentativeCall
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import Grammar, Matcher
-from tabby_core.syntax.literals import after_name, arguments_opener
+from tabby_core.syntax.literals import arguments_opener
 from tabby_core.syntax.parser import Parser
 from tabby_core.syntax.writer import write_opening
-
-_TAIL_LENGTH = 64
 
 
 class CallStartDetector:
@@ -26,14 +24,12 @@ class CallStartDetector:
         self._is_envelope = isinstance(needs.format.call.body, Envelope) and not any(
             isinstance(part, Name) for part in needs.format.call.head
         )
-        self._restricted = needs.restricted and not needs.format.at_start
         self._names = {tool.name for tool in needs.tools}
         self._parser = parser
         self._grammar = grammar
         self._compiler = compiler
         self._tried: TentativeCall | None = None
         self._tried_header = False
-        self._tail = ""
 
     def feed(self, text: str) -> Matcher | None:
         """Give the parser this text. If a call is open at its end, return a matcher that has read that call so far."""
@@ -42,7 +38,6 @@ class CallStartDetector:
         for piece in parser.pieces(text):
             events = parser.feed(piece)
             position += len(piece)
-            self._tail = self._tail[-_TAIL_LENGTH:] + piece
             opening = self._header_opening() if self._format.named_by_header else self._opening()
             if opening:
                 openings.clear()  # the grammar covers one block of calls, and a new block has begun
@@ -54,20 +49,6 @@ class CallStartDetector:
         matchers = (self._compiler.after(self._grammar, opening + text[end:]) for opening, end in openings)
         return next(filter(None, matchers), None)
 
-    def banned(self) -> int:
-        """Return the tokens that would commit to an invalid call, or begin the name of a tool that is not allowed."""
-        tentative_call, unread, masks = self._parser.tentative_call, self._parser.unread, self._compiler.masks
-        if tentative_call is None or tentative_call is self._tried:
-            return 0
-        risky = 0
-        if (tentative_call.name or unread.strip()) in self._names and not self._is_envelope:
-            for character in after_name(self._format):
-                risky |= masks.opening_with(character)
-        elif self._restricted and not unread and self._follows_marker(tentative_call):
-            risky = masks.opening_a_word()
-        matcher = self._compiler.after(self._grammar, tentative_call.text + unread) if risky else None
-        return risky & ~int.from_bytes(matcher.mask(), "little") if matcher else 0
-
     def _opening(self) -> str:
         """Return the text of a block of calls so far, once, at the moment when it can be nothing else."""
         tentative_call, unread = self._parser.tentative_call, self._parser.unread
@@ -75,12 +56,7 @@ class CallStartDetector:
             return ""
         if self._format.at_start:
             return self._opening_at_name(tentative_call)
-        begins_name = self._restricted and unread[:1].isalnum() and self._follows_marker(tentative_call)
-        if (
-            tentative_call.markers >= 2
-            or (tentative_call.name and unread.strip() and not self._is_envelope)
-            or begins_name
-        ):
+        if tentative_call.markers >= 2 or (tentative_call.name and unread.strip() and not self._is_envelope):
             self._tried = tentative_call
             return tentative_call.text + unread
         return ""
@@ -97,11 +73,6 @@ class CallStartDetector:
             f'"{tentative_call.name}"'
         )
         return before + name + unread
-
-    def _follows_marker(self, tentative_call: TentativeCall) -> bool:
-        """Return whether a name would stand directly after the marker, with no space as in a sentence."""
-        written = tentative_call.text + self._parser.unread
-        return not self._parser.in_reasoning and self._tail.endswith(written[-_TAIL_LENGTH:])
 
     def _header_opening(self) -> str:
         """Return a message's header so far, once, at the moment when it begins to name a tool."""

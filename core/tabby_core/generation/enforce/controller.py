@@ -18,8 +18,8 @@ from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.enforce.call_start import CallStartDetector
 from tabby_core.generation.enforce.grammars import Grammars
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.grammar.calls import calls_end_the_reply
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
+from tabby_core.syntax.grammar.frame import calls_end_the_reply
 from tabby_core.syntax.grammar.matcher import Matcher
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.parser import Parser
@@ -144,20 +144,17 @@ class MaskController:
             allowed = 0
             for matcher in matchers:
                 allowed |= int.from_bytes(matcher.mask(), "little")
-        elif banned := self._banned_in_free_text():
-            allowed = masks.everything & ~banned
+        elif self._state.owes_reply:
+            allowed = masks.everything & ~self._banned_in_reasoning()
         else:
             return None
         return allowed.to_bytes(masks.size, "little")
 
-    def _banned_in_free_text(self) -> int:
-        banned = self._detector.banned() if self._detector else 0
-        if self._state.owes_reply:
-            # The output may not end in reasoning. Nor may one token close the reasoning and begin the reply.
-            closer, tail = self._needs.closer, self._state.tail
-            written = next(length for length in reversed(range(len(closer) or 1)) if tail.endswith(closer[:length]))
-            banned |= self._masks.stops | (self._masks.running_past(closer[written:]) if closer else 0)
-        return banned
+    def _banned_in_reasoning(self) -> int:
+        """A reply that is owed may not end in reasoning. Nor may one token close the reasoning and begin the reply."""
+        closer, tail = self._needs.closer, self._state.tail
+        written = next(length for length in reversed(range(len(closer) or 1)) if tail.endswith(closer[:length]))
+        return self._masks.stops | (self._masks.running_past(closer[written:]) if closer else 0)
 
     def _read_free_text(self, text: str) -> None:
         """Follow free text, and hand over to a grammar where one must begin."""
@@ -167,9 +164,11 @@ class MaskController:
         elif matcher := self._detector.feed(text):
             state.matchers, state.in_begun_call, state.in_reasoning = (matcher,), True, parser.reasoning_is_open
             self._queue.clear()
-            if self._needs.format and calls_end_the_reply(self._needs.format):
-                state.in_begun_call = state.owes_reply = False
-            elif matcher.is_complete:
+            format_ = self._needs.format
+            assert format_
+            if calls_end_the_reply(format_) or not (self._needs.parallel and format_.parallel):
+                state.in_begun_call = state.owes_reply = False  # the grammar holds up to the reply's end
+            elif self._is_at_end(matcher):
                 self._end_call()
             return
         if not state.owes_reply:
@@ -204,19 +203,20 @@ class MaskController:
         if not state.matchers:
             raise EngineError("the engine chose a token that the grammar forbids")
         if state.in_begun_call:
-            if state.matchers[0].is_complete:
+            if self._is_at_end(state.matchers[0]):
                 self._end_call()
         elif state.reasoning_opener in state.matchers and state.reasoning_opener.is_complete:
             state.matchers, state.reasoning_opener, state.owes_reply = (), None, True
             self._use_parser(self._needs.parser_within(reasoning=True))
 
+    def _is_at_end(self, matcher: Matcher) -> bool:
+        """Return whether a block of calls has ended. Its grammar may also end inside a value, where text can go on."""
+        return matcher.is_complete and not matcher.allows(self._compiler.letter_id)
+
     def _end_call(self) -> None:
         needs, state = self._needs, self._state
-        assert needs.format
         state.matchers, state.in_begun_call, state.owes_reply = (), False, False
         self._use_parser(needs.parser_within(reasoning=state.in_reasoning))
-        if not (needs.parallel and needs.format.parallel):
-            self._queue.append(self._compiler.stop_ids[0])
 
     def _keep_budget(self) -> None:
         """Queue the end of the reasoning, if it is over its budget and no character or marker is half written."""

@@ -1,4 +1,4 @@
-"""Enforcement by a grammar that the engine applies by itself, where the client was promised nothing."""
+"""Enforcement by a grammar that the engine applies by itself."""
 
 from functools import partial
 
@@ -26,6 +26,8 @@ class EngineGrammar(Enforcer):
         self._token_tables = token_tables
 
     def bind(self, job: Job) -> Submit:
-        if self._needs.budget is not None:
+        if self._needs.budget is not None or self._plan.choices:
             return JobChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
-        return partial(self._engine.submit, structs.replace(job, grammar=self._plan.grammar))
+        return partial(
+            self._engine.submit, structs.replace(job, grammar=self._plan.grammar, constraint=self._plan.constraint)
+        )

@@ -5,20 +5,23 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 from cachetools import LRUCache, cached
 
-from tabby_core.api import ApiError, Constraint, Tool, ToolFormat
+from tabby_core.api import ApiError, Constraint, JsonObject, Tool, ToolFormat
+from tabby_core.cache_scope import current_scope
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.grammar import answers, calls
+from tabby_core.syntax.grammar import answers, calls, free_calls
 from tabby_core.syntax.grammar.cache import GrammarCache
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.writer import WrittenCall, write_calls
 
 _USUAL_FIELDS = {"json_schema": "response_format", "regex": "regex_pattern", "grammar": "grammar_string"}
-_answer_checkers = GrammarCache(BYTES)
+_checkers = GrammarCache(BYTES)
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,16 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
 
     replies, opener, begun_call = [], None, None
     if format_ and tools:
-        key = (digest(tools), parallel)
-        if needs.call_required or constraint:
-            replies.append(
-                compile_("tools", ("forced", key), lambda: calls.forced_calls(format_, tools, parallel=parallel))
-            )
+        if needs.masks_calls:
+            masked = partial(calls.masked_calls, format_, tools, parallel=parallel)
+            replies.append(compile_("tools", ("masked", digest(tools), parallel), masked))
+        elif needs.call_required or constraint:
+            forced = partial(free_calls.forced_calls, format_, needs.only_name, parallel=parallel)
+            replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
         has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
-        is_promised = constrain_calls or replies or needs.restricted or any(tool.strict for tool in tools)
-        if has_free_text and is_promised:
-            begun_call = compile_("tools", ("begun", key), lambda: calls.begun_call(format_, tools, parallel=parallel))
+        if has_free_text and (constrain_calls or replies or needs.checks_calls):
+            begun = partial(free_calls.begun_call, format_, parallel=parallel)
+            begun_call = compile_("tools", ("begun", parallel), begun)
     if constraint and not needs.call_required:
         answer_key = digest(constraint)
         replies.append(compile_(field_of(constraint), answer_key, lambda: answers.answer(constraint, format_)))
@@ -61,7 +65,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
 def answer_checker(constraint: Constraint) -> Grammar:
     """Return a grammar over bytes for checking an answer that was generated without masks."""
     with blaming(field_of(constraint)):
-        return _answer_checkers.get(digest(constraint), lambda: answers.answer(constraint, ordered=False))
+        return _checkers.get(digest(constraint), lambda: answers.answer(constraint, ordered=False))
 
 
 def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
@@ -70,10 +74,19 @@ def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
         is_loosened(format_, tool)
 
 
-@cached(LRUCache(4096), key=lambda format_, tool: (format_, digest(tool)), lock=threading.Lock())
+@cached(LRUCache(4096), key=lambda format_, tool: (current_scope(), format_, digest(tool)), lock=threading.Lock())
 def is_loosened(format_: ToolFormat, tool: Tool) -> bool:
     """Return whether the tool's schema has a mistake, for which the grammar allows more than the schema does."""
     return calls.has_slips(format_, tool)
+
+
+def passes_loosened_schema(format_: ToolFormat, tool: Tool, arguments: JsonObject) -> bool:
+    """Return whether the tool's schema has a mistake, and these arguments meet all the rest of it."""
+    if not is_loosened(format_, tool):
+        return False
+    source = partial(calls.masked_calls, format_, [tool], parallel=False)
+    grammar = _checkers.get((format_, digest(tool)), source)
+    return grammar.accepts(write_calls(format_, [WrittenCall(tool.name, arguments)]))
 
 
 def digest(value: object) -> bytes:

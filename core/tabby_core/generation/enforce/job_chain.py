@@ -2,7 +2,7 @@
 
 Such an engine cannot change its constraint in the middle of a job. So where the reply must change course, the chain
 stops the job and submits another, whose prompt ends with the reply so far. That happens once a tool is chosen, when the
-reasoning passes its budget, and when a subclass finds that a part of the reply is wrong.
+reasoning passes its budget, and when a subclass finds that the answer is wrong.
 """
 
 import asyncio

@@ -1,13 +1,16 @@
 """Enforcement on an engine that asks the server, at each step, which tokens may come next."""
 
+from dataclasses import replace
 from functools import partial
 
 from msgspec import structs
 
 from tabby_core.api import ApiError, Job
 from tabby_core.generation.enforce.base import Enforcer, Submit
+from tabby_core.generation.enforce.checked_answer import CheckedChain
 from tabby_core.generation.enforce.controller import MaskController
 from tabby_core.generation.enforce.grammars import compile_grammars
+from tabby_core.generation.enforce.openings import Opening
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
@@ -21,6 +24,7 @@ class TokenMasks(Enforcer):
             raise ApiError(f"the model '{model.name}' names no stop token, so no grammar can end its output")
         self._needs = needs
         self._engine = model.engine
+        self._token_tables = token_tables
         self._compiler = token_tables.compiler
         self._grammars = compile_grammars(
             needs, token_tables.compiler, constrain_calls=model.settings.constrain_tool_calls
@@ -32,5 +36,10 @@ class TokenMasks(Enforcer):
         return bool(self._grammars.replies or self._grammars.begun_call or self._needs.budget is not None)
 
     def bind(self, job: Job) -> Submit:
-        controller = MaskController(self._needs, self._grammars, self._compiler)
-        return partial(self._engine.submit, structs.replace(job, controller=controller))
+        needs = self._needs
+        job = structs.replace(job, controller=MaskController(needs, self._grammars, self._compiler))
+        if needs.constraint and needs.tools and not needs.call_required:
+            # The grammar of a free call may give way to text that is no call, which must not pass for the answer.
+            needs = replace(needs, budget=None)  # the controller keeps it
+            return CheckedChain(needs, Opening(), self._engine, self._token_tables, job, is_told=True).submit
+        return partial(self._engine.submit, job)

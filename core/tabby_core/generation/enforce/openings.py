@@ -2,14 +2,15 @@
 
 The server cannot restrict such an engine's tokens. If the engine takes a grammar, it gets one for the whole reply.
 Otherwise the server writes the start of the reply into the prompt, and uses what constraints the engine has from there.
-A forced call, for example, becomes a prompt that ends with the call's opening, and the tool's schema as the constraint.
+A forced call, for example, becomes a prompt that ends with the call's opening. In a masked try, the tool's schema is
+then the constraint.
 """
 
 import json
 from dataclasses import dataclass, field, replace
 
 from tabby_core.api import Constraint, Content, Engine, Tool
-from tabby_core.generation.enforce.grammars import answer_checker, blaming, check_tools, is_loosened
+from tabby_core.generation.enforce.grammars import answer_checker, is_loosened
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.syntax.parser import Parser
@@ -30,10 +31,7 @@ class Opening:
 
 
 def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
-    """Raise `ApiError` for a schema that no backend could use."""
-    if needs.format and (promised := [tool for tool in needs.tools if tool.strict or needs.call_required]):
-        with blaming("tools"):
-            check_tools(needs.format, promised)
+    """Raise `ApiError` for an answer's schema that no backend could use."""
     if needs.constraint and not needs.call_required:
         answer_checker(needs.constraint)
     parser = needs.new_parser()
@@ -52,7 +50,7 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
         return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
     opening = Opening()
     if needs.call_required and not is_clients_call:
-        opening = forced_call(needs, parser, engine.constraints)
+        opening = _forced_call(needs, parser, engine.constraints if needs.masks_calls else frozenset())
     elif (constraint := needs.constraint) and constraint.kind in engine.constraints:
         reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
         if not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
@@ -79,7 +77,7 @@ def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
     return "" if needs.answer_tags[0] in needs.reply_prefix else needs.answer_tags[0]
 
 
-def arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
+def _arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
     assert needs.format
     _, json_follows = write_opening(needs.format, tool, 0)
@@ -99,12 +97,12 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
     return format_.answer[1] + format_.lead if needs.reply_prefix and format_.answer else ""
 
 
-def forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
+def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
     """Return the opening of a call, which follows what the parser has read."""
     format_, closing = needs.format, _text_before_call(needs, parser)
     assert format_
     by_opening = {
-        write_opening(format_, tool, needs.past_calls)[0]: arguments_constraint(needs, tool, enforceable)
+        write_opening(format_, tool, needs.past_calls)[0]: _arguments_constraint(needs, tool, enforceable)
         for tool in needs.tools
     }
     if len(by_opening) == 1:

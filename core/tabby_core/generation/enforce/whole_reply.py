@@ -7,6 +7,7 @@ from collections.abc import Hashable
 import msgspec
 from cachetools import LRUCache
 
+from tabby_core.cache_scope import current_scope
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
@@ -50,7 +51,9 @@ class WholeReplyGrammar:
         may_reason = needs.may_reason or needs.start == "open" or needs.reply_prefix or not is_required
         grammar = ReplyGrammar(
             format=format_,
-            tools=needs.tools,
+            names=[tool.name for tool in needs.tools],
+            only_name=needs.only_name,
+            masked=needs.tools if needs.masks_calls else (),
             call_required=needs.call_required,
             parallel=needs.parallel,
             answer=needs.constraint,
@@ -61,7 +64,7 @@ class WholeReplyGrammar:
         )
         fields = msgspec.json.encode(vars(grammar) | {"format": None})
         with _cache_lock:
-            self._grammar, _ = _grammars.setdefault((format_, fields), (grammar, len(fields)))
+            self._grammar, _ = _grammars.setdefault((current_scope(), format_, fields), (grammar, len(fields)))
 
     def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
         """Return the grammar of what may follow this start of the reply.
@@ -78,7 +81,7 @@ class WholeReplyGrammar:
             return None
 
     def _text(self, rest: Expression) -> str:
-        key = (rest, self._syntax, self._markers, *self._tokens.items())
+        key = (current_scope(), rest, self._syntax, self._markers, *self._tokens.items())
         with _cache_lock:
             text = _texts.get(key)
         if text is None:

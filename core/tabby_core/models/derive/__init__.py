@@ -12,15 +12,16 @@ markup around reasoning and answers, and `stated.py` reads examples.
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tabby_core.api import JsonObject, ModelFacts, Name, Tool, ToolFormat
+from tabby_core.api import Call, JsonObject, ModelFacts, Name, Tool, ToolFormat
 from tabby_core.models.derive.atoms import TAG, literals
 from tabby_core.models.derive.specimens import NESTED, PLAIN, Specimens, reads
 from tabby_core.models.derive.stated import Syntax, stated_syntaxes
 from tabby_core.models.derive.structure import printed_syntax
 from tabby_core.prompt.probe import NAME, PARAMETERS, QUESTION
-from tabby_core.syntax.grammar.calls import begun_call, forced_calls
+from tabby_core.syntax.grammar.calls import masked_calls
+from tabby_core.syntax.grammar.free_calls import begun_call, forced_calls
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening, write_parts
@@ -104,6 +105,13 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
         wrapper, stop_tokens = None, (*stop_tokens, last)  # a closing tag with no opener is a stop token
     first_name = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
     opening = write_parts((*(wrapper.open if wrapper else ()), *call.head[:first_name]))
+    # A call that is a message with a role of its own begins with the token that otherwise ends the turn. Its whole
+    # header is then one marker, and the token alone ends the reply only where the rest does not follow.
+    stop_strings = tuple(token for token in stop_tokens if opening.lstrip().startswith(token))
+    if stop_strings and wrapper:
+        wrapper = replace(wrapper, open=(write_parts(wrapper.open),))
+    elif stop_strings:
+        call = Call(opening, *call.head[first_name:], call.body, *call.tail)
     letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))
     at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
     if at_start and not lead.strip() and len(separator.strip()) > 2:
@@ -121,7 +129,8 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
         lead=lead if at_start or not lead.strip() else "",
         parallel=parallel,
         reasoning=framing.reasoning,
-        stop_tokens=tuple(dict.fromkeys(stop_tokens)),
+        stop_tokens=tuple(dict.fromkeys(token for token in stop_tokens if token not in stop_strings)),
+        stop_strings=stop_strings[:1],
         architectures=(re.sub("For[A-Z].*", "", facts.architecture),) if facts.architecture else (),
         at_start=at_start,
         answer=framing.answer if has_answer_tags else None,
@@ -134,7 +143,8 @@ def _checked(format_: ToolFormat) -> ToolFormat:
     tool, arguments = Tool(NAME, parameters=PARAMETERS), {"city": "Qvalue", "days": 3}
     text = write_calls(format_, [WrittenCall(NAME, arguments)])
     try:
-        grammars = [Grammar(BYTES, write(format_, [tool], parallel=True)) for write in (forced_calls, begun_call)]
+        free = (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
+        grammars = [Grammar(BYTES, source) for source in (*free, masked_calls(format_, [tool], parallel=True))]
         agree = all(grammar.accepts(text) for grammar in grammars) and reads_what_it_writes(format_, format_)
     except GrammarError:
         agree = False

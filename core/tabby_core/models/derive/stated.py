@@ -13,10 +13,15 @@ from tabby_core.prompt.probe import NAME
 
 Syntax = tuple[Call, Wrapper | None, str]  # a call, its wrapper, and the separator
 
+_NAME_KEY = r"\w*name|tool|function"
+_ARGUMENTS_KEY = "arguments|parameters|args|input"
+# The two keys may come in either order, and in either kind of quotes. The sample tool's own schema is no example.
 _ENVELOPE_EXAMPLE = re.compile(
-    rf"""(?:(?P<marker>{TAG.pattern}|```\w*|[A-Za-z_]+(?=\[))(?P<gap>\s*))? (?P<list>\[\s*)?
-         \{{\s*"(?P<name>\w*name|tool|function)"\s*:(?!\s*"{NAME}") [^{{}}]{{1,60}}?
-         ,\s*"(?P<arguments>arguments|parameters|args|input)"\s*:""".replace("[A-Z_ ]", r"[A-Z_\ ]"),
+    rf"""(?:(?P<marker>{TAG.pattern}|```\w*|[A-Za-z_]+(?=\[))(?P<gap>\s*))? (?P<list>\[\s*)? \{{\s*(?P<quote>["'])
+         (?: (?P<name>{_NAME_KEY})(?P=quote)\s*:(?!\s*["']{NAME}) [^{{}}]{{1,60}}?
+             ,\s*(?P=quote)(?P<arguments>{_ARGUMENTS_KEY})
+           | (?P<arguments_first>{_ARGUMENTS_KEY})(?P=quote)\s*: [^{{}}]{{1,60}}?
+             ,\s*(?P=quote)(?P<name_last>{_NAME_KEY}) ) (?P=quote)\s*:""".replace("[A-Z_ ]", r"[A-Z_\ ]"),
     re.VERBOSE,
 )
 _PYTHON_EXAMPLE = re.compile(r"\[\w+\(\w+=[^()\n]*\)[^\n]*\]")
@@ -31,9 +36,8 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
         marker, gap = example["marker"] or "", example["gap"] or ""
         closers = ("```",) if marker.startswith("```") else (f"{marker[:1]}/{marker[1:]}", f"{marker[:2]}/{marker[2:]}")
         closer = next((gap + closer for closer in closers if marker and closer in prompt[example.end() :]), "")
-        yield _envelope_syntax(
-            Envelope(example["name"], example["arguments"]), marker + gap, closer, bool(example["list"])
-        )
+        envelope = Envelope(example["name"] or example["name_last"], example["arguments"] or example["arguments_first"])
+        yield _envelope_syntax(envelope, marker + gap, closer, bool(example["list"]))
     if _PYTHON_EXAMPLE.search(prompt):
         yield Call(Name(), Keywords()), Wrapper(("[",), ("]",)), ", "
     field = _field(response_template, "tool_calls")

@@ -14,7 +14,7 @@ from tabby_core.models.derive.bodies import find_body
 from tabby_core.models.derive.specimens import IDS, PLAIN, Specimens
 from tabby_core.models.derive.stated import Syntax
 from tabby_core.prompt.probe import NAME
-from tabby_core.syntax.grammar.calls import ANY_ID
+from tabby_core.syntax.grammar.frame import ANY_ID
 
 _VARYING = re.compile(
     rf"(?P<prefix>\w+\.)?(?P<name>{NAME})(?:(?P<counter>[:#])\d+)?|(?P<id>{'|'.join(IDS)})|(?<![\w.])(?P<index>[012])(?![\w.])"

@@ -7,7 +7,7 @@ import llguidance
 
 from tabby_core.api import JSON, Constraint, Messages, ToolFormat
 from tabby_core.syntax.grammar.branches import Flattener
-from tabby_core.syntax.grammar.calls import LEAD
+from tabby_core.syntax.grammar.frame import LEAD
 from tabby_core.syntax.grammar.patterns import why_too_large
 from tabby_core.syntax.grammar.rules import GrammarError, Rules, literal
 from tabby_core.syntax.grammar.trial import to_lark
@@ -57,7 +57,7 @@ def reasoning_opener(opener: str, messages: Messages | None) -> str:
 
 def _json_answer(schema: Any, strict: bool, lead: str, trailer: str, ordered: bool) -> str:
     rules = Rules()
-    values = ValueRules(rules, JSON, lenient=True, ordered=ordered)
+    values = ValueRules(rules, JSON, is_answer=True, ordered=ordered)
     values.flattener = Flattener(schema, strict)
     try:
         value = values.value(schema)

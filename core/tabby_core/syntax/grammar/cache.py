@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from cachetools import LRUCache, cached
 from llguidance import LLTokenizer
 
+from tabby_core.cache_scope import current_scope
 from tabby_core.syntax.grammar.matcher import Grammar
 from tabby_core.syntax.grammar.trial import try_in_child
 
@@ -34,4 +35,4 @@ class GrammarCache:
 
     def get(self, key: Hashable, write_source: Callable[[], str]) -> Grammar:
         """Return the grammar that is cached under this key, or else compile the source, which blocks."""
-        return self._compile_once(key, write_source)
+        return self._compile_once((current_scope(), key), write_source)

@@ -40,6 +40,7 @@ class GrammarCompiler:
         self.stop_ids = stop_ids
         table = _Table(tokenizer, {*banned_ids, *stop_ids}, stop_ids[0])
         self.masks = Masks(tokenizer.pieces, stop_ids)
+        self.letter_id = tokenizer.encode_plain("x")[-1]  # stands for any ordinary text
         self.encode = table.__call__
         self._cache = GrammarCache(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids)))
 

@@ -6,7 +6,7 @@ import msgspec
 
 from tabby_core.api import Elements, JsonObject
 from tabby_core.syntax.grammar import scalars
-from tabby_core.syntax.grammar.rules import ANY_BYTES, SOME_SPACE, GrammarError, either, in_class, literal, without
+from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.schema import ParameterTypes
 
@@ -29,11 +29,7 @@ class ElementRules:
 
     def object(self, branch: JsonObject) -> str | None:
         """Return the rule for a call's arguments."""
-        self._declared = set(ParameterTypes(self._values.flattener.root).keys())
-        if self._values.lenient:
-            gap = self._rules.rule([self._rules.terminal(SOME_SPACE)], [])
-            members = self._members(branch, gap)
-            return members and self._rules.rule([gap, members])
+        self._declared = ParameterTypes(self._values.flattener.root).all_keys
         return self._members(branch, literal(self._tags.gap) if self._tags.gap else "")
 
     def _members(self, branch: JsonObject, gap: str) -> str | None:
@@ -74,7 +70,7 @@ class ElementRules:
             elif type_ == "string" or {} in strings:
                 continue  # any text is a valid string, so it may also spell the other values
             elif type_ in ("enum", "boolean", "null"):
-                options.append([rules.terminal(either(map(literal, self._words(branch))), closer)])
+                options.append([rules.terminal(either(self._members_of(branch)), closer)])
             elif symbol := values.branch(branch):
                 options.append([symbol, rules.terminal(closer)])
                 is_number = type_ in ("integer", "number")
@@ -89,10 +85,13 @@ class ElementRules:
                 options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
         return rules.rule(*options) if options else None
 
-    def _words(self, branch: JsonObject) -> list[str]:
+    def _members_of(self, branch: JsonObject) -> list[str]:
+        """Return a terminal for each value of an enum, a boolean or null. A string has no quotes here."""
         if branch["type"] != "enum":
-            return self._values.spellings(branch)
-        return [value if isinstance(value, str) else msgspec.json.encode(value).decode() for value in branch["enum"]]
+            return self._values.members_of(branch)
+        others = [value for value in branch["enum"] if not isinstance(value, str)]
+        words = [literal(value) for value in branch["enum"] if isinstance(value, str)]
+        return words + self._values.members_of(branch | {"enum": others})
 
     def _children(self, branch: JsonObject) -> str | None:
         flattener, item_tag = self._values.flattener, literal(self._tags.item.join(self._tags.open))

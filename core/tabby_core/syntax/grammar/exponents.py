@@ -1,9 +1,9 @@
 """Numbers such as 3e-05 within bounds. llguidance leaves them out, and a model would be cut short at the 3."""
 
 from collections import defaultdict
-from functools import lru_cache
 
 from tabby_core.api import JsonObject
+from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.branches import is_within
 
 # Each entry is a range of exponents that is allowed or forbidden as one: its ends, and its spelling.
@@ -20,7 +20,7 @@ def scientific_numbers(bounds: JsonObject) -> str:
     return "" if "multipleOf" in bounds else _terminal(tuple(bounds.items()))
 
 
-@lru_cache(maxsize=1024)
+@scoped_lru_cache(1024)
 def _terminal(bounds: tuple[tuple[str, float], ...]) -> str:
     exponents_by_mantissa = defaultdict(list)
     for sign in ("", "-"):

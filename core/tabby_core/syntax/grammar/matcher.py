@@ -76,6 +76,9 @@ class Matcher:
         """Whether the text must end here."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
+    def allows(self, token_id: int) -> bool:
+        return self._matcher.validate_tokens([token_id]) == 1
+
     def consume(self, token_ids: Sequence[int]) -> bool:
         """Advance by these tokens, up to the first that the grammar forbids. Return whether it allowed them all."""
         taken = self._matcher.try_consume_tokens(list(token_ids))

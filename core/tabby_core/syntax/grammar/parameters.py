@@ -6,7 +6,7 @@ from typing import Any
 from tabby_core.api import JsonObject, Parameters, ToolFormat
 from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.branches import BOUNDS
-from tabby_core.syntax.grammar.rules import ANY_BYTES, SPACE, GrammarError, either, in_class, literal, without
+from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers
 from tabby_core.syntax.parameters import key_endings
@@ -40,7 +40,6 @@ class ParameterRules:
         structure = list(filter(None, (*map(first_marker, openers), call_closer, wrapper_closer)))
         values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
         values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
-        self._tag_letters = in_class("".join(tag.strip()[0] for tag in (tags.value[1], *structure)))
         after_key = (tags.key[1] + tags.value[0]).strip()[0]
         key_stop = in_class(after_key)  # the lexer would not go back to it
         edge = rf"[^\s\x00-\x1f{key_stop}]"
@@ -52,7 +51,7 @@ class ParameterRules:
     def object(self, branch: JsonObject) -> str | None:
         types = ParameterTypes(self._values.flattener.root)
         tags, marker = self._tags, self._marker
-        gap = self._rules.rule([literal(tags.gap)], []) if tags.gap and not self._values.lenient else ""
+        gap = self._rules.rule([literal(tags.gap)], []) if tags.gap else ""
         layout = tags.value[1][len(tags.value[1].rstrip()) :]
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
@@ -94,13 +93,13 @@ class ParameterRules:
         literals: list[tuple[JsonObject, list[str]]] = []
         for branch in others:
             if branch["type"] in ("enum", "boolean", "null"):
-                words, spellings = self._split(branch)
+                words, terminals = self._split(branch)
                 words = [word for word in words if tags.json_opener or _stays_text(word, types, key)]
-                texts += [self._closed(words), *self._in_cdata(either(map(literal, words)))] if words else []
-                literals += [(branch, [self._closed(spellings)])] if spellings else []
+                any_word = either(map(literal, words))
+                texts += [self._framed(any_word), *self._in_cdata(any_word)] if words else []
+                literals += [(branch, [self._framed(either(terminals))])] if terminals else []
             elif symbol := values.branch(branch):
-                closer = rules.terminal(SPACE, self._closer) if values.lenient else rules.terminal(self._framed_closer)
-                literals.append((branch, [self._frame, symbol, closer]))
+                literals.append((branch, [self._frame, symbol, rules.terminal(self._framed_closer)]))
         options = [[self._marker(tags.value[0]), text] for text in texts]
         options += [[self._opener_of(branch), *symbols] for branch, symbols in literals]
         return rules.rule(*options) if options else None
@@ -116,15 +115,12 @@ class ParameterRules:
         )
 
     def _split(self, branch: JsonObject) -> tuple[list[str], list[str]]:
-        """Return the members of an enum that are raw text, and the spellings of the others."""
+        """Return the members of an enum that are raw text, and the terminals for the others."""
         if branch["type"] != "enum":
-            return [], self._values.spellings(branch)
+            return [], self._values.members_of(branch)
         others = [value for value in branch["enum"] if not isinstance(value, str)]
         words = [value for value in branch["enum"] if isinstance(value, str)]
-        return words, self._values.spellings(branch | {"enum": others}) if others else []
-
-    def _closed(self, texts: list[str]) -> str:
-        return self._framed(either(map(literal, texts)))
+        return words, self._values.members_of(branch | {"enum": others}) if others else []
 
     def _framed(self, body: str) -> str:
         return f"{self._frame} {self._rules.terminal(body, self._framed_closer)}"
@@ -163,10 +159,6 @@ class ParameterRules:
         ]
         if mistakable:
             return self._framed(f"({body} & ~({_BLANK} {either(mistakable)}))")
-        if self._values.lenient and not keywords:
-            # A closer is part of the string if text follows on its line. The second frame may be left out.
-            mention = rf"{self._closer} / {{0,40}}[^ \t\r\n{self._tag_letters}]/"
-            return f"{self._frame} {self._rules.terminal(body, f'({mention} {body})*', self._closer)}"
         return self._framed(body)
 
 

@@ -1,18 +1,20 @@
 """Turns a schema's pattern, which may match anywhere in a string, into a lexer's, which must match all of it."""
 
 import re
-from functools import lru_cache
 
 import llguidance
 
+from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import MAX_FORCED_CHARACTERS, GrammarError
 
 MAX_PATTERN_CHARACTERS = 60_000
 MAX_PATTERN_ATOMS_IN_A_ROW = 2000  # llguidance recurs over them
 
-_COUNTED_ATOM = re.compile(r"\\[a-zA-Z]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{[\d\s]+(?:,[\d\s]*)?\}|.", re.DOTALL)
-_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+# A bracket that is never closed takes the rest of the pattern, or each of many would be scanned to the end.
+_CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*+\]?"
+_COUNTED_ATOM = re.compile(rf"\\[a-zA-Z]\{{[^}}]*+\}}?|\\.|{_CLASS}|\{{[\d\s]++(?:,[\d\s]*+)?\}}|.", re.DOTALL)
+_ATOM = re.compile(rf"\\.|{_CLASS}|.", re.DOTALL)
 _ANYTHING = "(?s:.*)"
 
 
@@ -86,7 +88,7 @@ def _whole(atoms: list[str]) -> str:
     return f"{'' if starts else _ANYTHING}({core}){'' if ends else _ANYTHING}"
 
 
-@lru_cache(maxsize=64)
+@scoped_lru_cache(64)
 def _grammar(pattern: str) -> Grammar:
     if reason := why_too_large(pattern):
         raise GrammarError(reason)

@@ -1,14 +1,15 @@
 """Strings and numbers that a schema constrains. What llguidance can compile by itself is left to it."""
 
 import json
-from functools import lru_cache
+from decimal import Decimal
 
 import llguidance
 
 from tabby_core.api import JsonObject
+from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.branches import BOUNDS, Flattener
 from tabby_core.syntax.grammar.patterns import search_pattern, why_too_large
-from tabby_core.syntax.grammar.rules import ANY_TEXT, MAX_FORCED_CHARACTERS
+from tabby_core.syntax.grammar.rules import ANY_TEXT, MAX_FORCED_CHARACTERS, either, literal
 from tabby_core.worker_task import checkpoint
 
 MAX_COUNTED_CHARACTERS = 1_000_000  # schemas use a `maxLength` from here up to mean no limit
@@ -19,11 +20,6 @@ NUMBER = (
     r"/-?((0|[1-9][0-9]{0,39})(\.[0-9]{1,40})?([eE](\+?[0-9]{1,2}|-[0-9]{1,3}))?"
     r"|[0-9](\.[0-9]{1,40})?[eE]\+?([0-2][0-9]{2}|30[0-7]))/"
 )
-# All that the parser reads as one string: any escape, and an apostrophe that a word follows.
-LOOSE_STRINGS = (
-    r'/"([^"\\\x00-\x1f]|[\n\t]|\\[^\x00-\x1f])*"/',
-    r"/'([^'\\\x00-\x1f]|[\n\t]|\\[^\x00-\x1f]|' ?[^\x00-\x2f:=\]}\\])*' ?/",
-)
 _CODE_POINT = (
     r"u(([0-9a-cA-CeEfF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
@@ -33,7 +29,8 @@ _DATE = (
     "-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8]))"
     "|([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29"
 )
-_TIME = r"(([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]|23:59:60)(\.[0-9]{1,20})?([Zz]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+# RFC 3339 requires a zone. It is optional here, because a model that means a local time would have to invent one.
+_TIME = r"(([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]|23:59:60)(\.[0-9]{1,20})?([Zz]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])?"
 _EMAIL_WORD = r'[^\x00-\x20\x7f"(),.:;<>@\[\]\\]+'
 _HOST_LABEL = r"[^\x00-\x2c./:-@\[-^`{-\x7f]+"
 _EMAIL = rf'({_EMAIL_WORD}(\.{_EMAIL_WORD})*|"[^"\x00-\x1f]*")@({_HOST_LABEL}(\.{_HOST_LABEL})*|\[[0-9A-Za-z:.]+\])'
@@ -50,13 +47,21 @@ FORMAT_PATTERNS = {
 _OPTIONS = {"x-guidance": {"whitespace_flexible": False, "json_allowed_escapes": 'bfnrtu"\\'}}
 
 
-def quoted_string(quote: str, lengths: JsonObject, *, raw_newlines: bool = False) -> str:
+def quoted_string(quote: str, lengths: JsonObject) -> str:
     """Return the terminal for a string in quotes, with backslash escapes."""
     count = f"{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}" if lengths else "*"
-    plain = rf"[^{quote}\\\x00-\x1f]" + (r"|[\n\t]" if raw_newlines else "")
+    plain = rf"[^{quote}\\\x00-\x1f]"
     slash = "" if lengths else r"\/"  # one character in JSON, and two in Python
     escapes = rf'\\([{quote}"\\bfnrt{slash}]|{_CODE_POINT})'
     return f"/{quote}({plain}|{escapes}){count}{quote}/"
+
+
+def equal_numbers(number: float) -> str:
+    """Return the terminal for the ways to write this number, such as 1, 1.0 and 1.00."""
+    whole, _, fraction = f"{Decimal(repr(number)):f}".partition(".")
+    fraction = fraction.rstrip("0")
+    plain = rf"{whole}\.{fraction}0{{0,20}}" if fraction else rf"{whole}(\.0{{1,20}})?"
+    return either((f"/{plain}/", *[literal(repr(number))] * ("e" in repr(number))))
 
 
 def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | None:
@@ -119,7 +124,7 @@ def bare_text(keywords: JsonObject) -> str:
     return "(" + " & ".join(parts) + ")"
 
 
-@lru_cache(maxsize=1024)
+@scoped_lru_cache(1024)
 def _error_in(symbol: str) -> str:
     is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(f"start: {symbol}")
     return messages[0] if is_error else ""

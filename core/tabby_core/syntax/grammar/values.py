@@ -25,11 +25,11 @@ _BARE_KEY = rf"(/{_KEY_LETTER}(( |{_KEY_LETTER}){{0,200}}{_KEY_LETTER})?/ & /[^\
 class ValueRules:
     """Writes the rules for values into one grammar. Equal schemas share one rule."""
 
-    def __init__(self, rules: Rules, spelling: Spelling, *, lenient: bool, ordered: bool = False) -> None:
-        """When lenient, whitespace is free within bounds. When ordered, properties come as the schema lists them."""
+    def __init__(self, rules: Rules, spelling: Spelling, *, is_answer: bool = False, ordered: bool = False) -> None:
+        """In an answer, whitespace is free within bounds. When ordered, properties come as the schema lists them."""
         self.rules = rules
         self.spelling = spelling
-        self.lenient = lenient
+        self._is_answer = is_answer
         self.flattener = Flattener({}, strict=False)
         self.forbidden: list[str] = []  # what no quoted text may hold, where values stand between tags
         self.closing_tags: list[str] = []  # all that is forbidden begins with one of these
@@ -67,24 +67,29 @@ class ValueRules:
                 return self._array(branch)
             case "object":
                 return self.object(branch, BRACES, bare_keys=self.spelling.bare_keys)
-        return self.rules.terminal(either(map(literal, self.spellings(branch))))
+        return self.rules.terminal(either(self.members_of(branch)))
 
-    def spellings(self, branch: JsonObject) -> list[str]:
-        """Return each way to write each value of an enum, a boolean or null."""
-        values = _ALL_VALUES.get(branch["type"]) or branch["enum"]
-        texts = []
-        for value in values:
-            texts.append(write_value(value, self.spelling))
-            if self.spelling.python or (self.lenient and self.spelling != JSON):
-                if value is None or isinstance(value, bool):
-                    texts += [str(value), write_value(value, JSON)]
-                elif isinstance(value, str) and self.spelling.python and repr(value) == f"'{value}'":
-                    texts.append(repr(value))
+    def members_of(self, branch: JsonObject) -> list[str]:
+        """Return a terminal for each value of an enum, a boolean or null, which takes every way to write it."""
+        return [
+            scalars.equal_numbers(value)
+            if type(value) in (int, float)
+            else either(map(literal, self._spellings(value)))
+            for value in _ALL_VALUES.get(branch["type"]) or branch["enum"]
+        ]
+
+    def _spellings(self, value: str | bool | None) -> list[str]:
+        texts = [write_value(value, self.spelling)]
+        if self.spelling.python:
+            if not isinstance(value, str):
+                texts += [str(value), write_value(value, JSON)]
+            elif repr(value) == f"'{value}'":
+                texts.append(repr(value))
         return texts
 
     def punctuation(self, mark: str, *, spaced: bool = False) -> str:
         """Return the terminal for a mark and the whitespace around it, so that no two lexemes compete for a space."""
-        if self.lenient:
+        if self._is_answer:
             return self.rules.terminal(SPACE, literal(mark), "" if mark in ")]}" else SPACE)
         return self.rules.terminal(literal(mark), '" "?' if spaced and not self.spelling.compact else "")
 
@@ -108,7 +113,7 @@ class ValueRules:
             hides_another = ":" in key and key.partition(":")[0] in declared  # the lexer would not go back to it
             if bare_keys and key in declared and DECLARED_KEY.fullmatch(key) and not hides_another:
                 texts.append(key)
-            return texts + self.spellings({"type": "enum", "enum": [key]})
+            return texts + self._spellings(key)
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             value = self.value(schema)
@@ -174,11 +179,8 @@ class ValueRules:
         rules, python = self.rules, self.spelling.python
         if quote := self.spelling.raw_quote and literal(self.spelling.raw_quote):
             return rules.terminal(quote, without(scalars.bare_text(keywords), [quote]), quote)
-        is_loose = python and self.lenient
-        if is_loose and not keywords:
-            return rules.terminal(self._safe(either(scalars.LOOSE_STRINGS)))
         if not keywords or (self.forbidden and "pattern" not in keywords):
-            strings = (scalars.quoted_string(mark, keywords, raw_newlines=is_loose) for mark in self._quotes)
+            strings = (scalars.quoted_string(mark, keywords) for mark in self._quotes)
             return rules.terminal(self._safe(either(strings)))
         # A string with escapes is left to llguidance, which can keep it from a tag only by another pattern.
         tagless = {"allOf": [{"pattern": pattern_without(tag)} for tag in self.closing_tags]} if self.forbidden else {}

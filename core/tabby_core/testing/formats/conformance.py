@@ -10,12 +10,13 @@ from random import Random
 from typing import ClassVar
 
 import pytest
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, FormatChecker
 
 from tabby_core.api import Elements, Id, JsonObject, Keywords, Object, Parameters, ToolFormat
 from tabby_core.models.files import read_facts
 from tabby_core.plugins import Plugins
-from tabby_core.syntax.grammar.calls import begun_call, forced_calls
+from tabby_core.syntax.grammar.calls import masked_calls
+from tabby_core.syntax.grammar.free_calls import begun_call, forced_calls
 from tabby_core.syntax.literals import closers, tags
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import comparable, read
@@ -23,6 +24,9 @@ from tabby_core.testing.formats.samples import ExampleGenerator, Sample, tool_fo
 from tabby_core.testing.formats.schemas import random_tools
 from tabby_core.testing.formats.stand_in import detect_model, detect_stand_in
 from tabby_core.testing.formats.walks import Walker
+
+# A time needs no zone here, which the library would require.
+_FORMATS = FormatChecker(FormatChecker.checkers.keys() - {"time", "date-time"})
 
 
 class FormatConformance:
@@ -108,27 +112,26 @@ class FormatConformance:
 
     def test_the_grammars_take_what_it_writes(self, sampler: ExampleGenerator) -> None:
         format_, walker = self.format, Walker(self.format)
+        forced, begun = map(
+            walker.compile, (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
+        )
         for sample in self.replies(sampler, 0.3):
-            if sample.holds_any(_raw_closers(format_)[:1]):
-                continue  # the grammar never allows an unescaped string to contain its closer
-            text = write_calls(format_, sample.calls)
-            assert walker.refused(walker.compile(forced_calls(format_, sample.tools, parallel=True)), text) is None, (
-                repr(text)
-            )
-            text = write_calls(format_, sample.calls[:1])
+            text, first = write_calls(format_, sample.calls), write_calls(format_, sample.calls[:1])
+            named = walker.compile(forced_calls(format_, sample.calls[0].name, parallel=False))
+            assert (walker.refused(forced, text), walker.refused(named, first)) == (None, None), repr(text)
             if format_.messages and not format_.named_by_header:
-                text = text.partition(format_.messages.body)[2]
-            assert walker.refused(walker.compile(begun_call(format_, sample.tools, parallel=True)), text) is None, repr(
-                text
-            )
+                first = first.partition(format_.messages.body)[2]
+            assert walker.refused(begun, first) is None, repr(first)
+            if not sample.holds_any(_raw_closers(format_)[:1]):  # a mask allows no unescaped string to hold its closer
+                masked = walker.compile(masked_calls(format_, sample.tools, parallel=True))
+                assert walker.refused(masked, text) is None, repr(text)
 
-    @pytest.mark.parametrize("forced", [True, False], ids=["forced", "begun"])
-    def test_every_walk_through_the_grammar_is_a_valid_call(self, forced: bool) -> None:
-        format_, walker, random = self.format, Walker(self.format), Random(f"{self.format.name} {self.seed} {forced}")
+    def test_every_walk_through_the_grammar_is_a_valid_call(self) -> None:
+        format_, walker, random = self.format, Walker(self.format), Random(f"{self.format.name} {self.seed}")
         rounds, finished = max(1, self.examples // 5), 0
         for _ in range(rounds):
             tools, parallel = random_tools(random), random.random() < 0.3
-            grammar = walker.compile((forced_calls if forced else begun_call)(format_, tools, parallel=parallel))
+            grammar = walker.compile(masked_calls(format_, tools, parallel=parallel))
             schemas = {tool.name: tool.parameters or {} for tool in tools}
             for text in filter(None, (walker.walk(grammar, random) for _ in range(3))):
                 finished += 1
@@ -137,9 +140,7 @@ class FormatConformance:
                 assert (reading.reasoning, reading.content) == ("", ""), repr(text)
                 assert parallel or len(reading.calls) == 1, repr(text)
                 for call in reading.calls:
-                    validator = Draft202012Validator(
-                        schemas[call.name], format_checker=Draft202012Validator.FORMAT_CHECKER
-                    )
+                    validator = Draft202012Validator(schemas[call.name], format_checker=_FORMATS)
                     errors = [(error.message, error.schema) for error in validator.iter_errors(call.decoded())]
                     assert not errors, f"{errors[0]} in {call.arguments}, read from {text!r}"
         assert finished >= rounds, "most random texts from the grammar never end"

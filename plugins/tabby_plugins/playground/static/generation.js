@@ -1,6 +1,6 @@
 // Streams one reply from the server, and then asks what is wrong with it.
 
-import { rawOutput, takeDiagnosis, takeEvent } from "./reply.js";
+import { lastTryStart, rawOutput, takeDiagnosis, takeEvent } from "./reply.js";
 import { requestBody } from "./request.js";
 import { call, callForJson, eventsOf } from "./server.js";
 
@@ -37,7 +37,8 @@ async function diagnose(reply, setup, messages, isCutOff) {
   if (!reply.traces.length) return;
   // Images do not change how output is read, so they are not sent again.
   const texts = messages.map((message) => ({ ...message, images: [] }));
-  const body = requestBody(setup, texts, { model: reply.model, output: rawOutput(reply), cut_off: isCutOff });
+  const output = [...rawOutput(reply)].slice(lastTryStart(reply)).join("");
+  const body = requestBody(setup, texts, { model: reply.model, output, cut_off: isCutOff });
   try {
     takeDiagnosis(reply, await callForJson("diagnose", body, AbortSignal.timeout(MILLISECONDS_FOR_DIAGNOSIS)));
   } catch (error) {

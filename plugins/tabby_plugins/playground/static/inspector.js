@@ -28,10 +28,10 @@ export function inspect(reply, previousPrompt = null) {
 export function revealOutput(offset) {
   show("inspector");
   byId("raw").focus();
-  byId("raw").querySelector(`.fault[data-start="${offset}"]`)?.scrollIntoView({ block: "center" });
+  byId("raw").querySelector(`[data-start="${offset}"]`)?.scrollIntoView({ block: "center" });
 }
 
-function rangesOf({ traces, marks, faults }) {
+function rangesOf({ traces, marks, faults, laterTries }) {
   let end = 0;
   const kinds = traces.map(({ kind, text }) => {
     const start = end;
@@ -39,7 +39,8 @@ function rangesOf({ traces, marks, faults }) {
     return { kind, start, end };
   });
   const offsets = faults.map(({ offset }) => offset).filter((offset) => offset !== null);
-  return [...kinds, ...marks, ...offsets.map((offset) => ({ kind: "fault", start: offset, end: offset + 1 }))];
+  const tries = laterTries.map(({ start }) => ({ kind: "new-try", start, end: start + 1 }));
+  return [...kinds, ...marks, ...tries, ...offsets.map((offset) => ({ kind: "fault", start: offset, end: offset + 1 }))];
 }
 
 /** What the previous prompt began with is dimmed, so a template that rewrites the history gives itself away. */

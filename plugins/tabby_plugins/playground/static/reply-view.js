@@ -53,8 +53,14 @@ export class ReplyView {
   }
 
   #showFaults() {
-    const { faults, otherFormats, isEdited } = this.#reply;
+    const { faults, otherFormats, isEdited, laterTries, maskedValues, calls } = this.#reply;
     if (isEdited) return; // the faults are those of what the model wrote
+    this.#problems.append(...laterTries.map((laterTry, index) => this.#tryItem(laterTry, index + 2)));
+    for (const { callId, argument, value } of maskedValues) {
+      const list = this.callNodes[calls.findIndex(({ id }) => id === callId)]?.querySelector(".problems");
+      const name = element("code", {}, argument || "arguments");
+      list?.append(element("li", { className: "notice" }, name, ` The schema's mask chose ${value}.`));
+    }
     for (const fault of faults) {
       const list = this.callNodes[fault.call]?.querySelector(".problems") ?? this.#problems;
       list.append(this.#faultItem(fault));
@@ -65,12 +71,19 @@ export class ReplyView {
   #faultItem({ kind, message, offset, path }) {
     const item = element("li", { className: "error" }, message);
     if (kind === "violation") item.prepend(element("code", {}, spelled(path)), " ");
-    if (offset !== null) {
-      const place = lineAndColumn(rawOutput(this.#reply), offset);
-      const onclick = () => this.#onPlace(offset);
-      item.append(" ", element("button", { type: "button", className: "link", onclick }, place));
-    }
+    if (offset !== null) item.append(" ", this.#placeButton(offset));
     return item;
+  }
+
+  #tryItem({ start, problems, isMasked }, number) {
+    const cause = problems.length ? `was invalid. ${problems.join(" ")}` : "made no call.";
+    const text = `Try ${number - 1} ${cause} Try ${number}${isMasked ? ", under the schema's mask," : ""} begins at `;
+    return element("li", { className: "notice" }, text, this.#placeButton(start));
+  }
+
+  #placeButton(offset) {
+    const place = lineAndColumn(rawOutput(this.#reply), offset);
+    return element("button", { type: "button", className: "link", onclick: () => this.#onPlace(offset) }, place);
   }
 }
 

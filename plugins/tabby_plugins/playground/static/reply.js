@@ -19,10 +19,15 @@ export function newReply(model) {
     marks: [],
     faults: [],
     otherFormats: [],
+    laterTries: [],
+    maskedValues: [],
   };
 }
 
 export const rawOutput = (reply) => reply.traces.map(({ text }) => text).join("");
+
+/** Where the last try begins in the raw output, in code points. */
+export const lastTryStart = (reply) => reply.laterTries.at(-1)?.start ?? 0;
 
 /** Whether a client is given this call. One that was cut off is dropped. */
 export const isMade = ({ status }) => status === "complete" || status === "broken";
@@ -37,6 +42,9 @@ export function takeEvent(reply, event) {
     case "Trace":
       if (reply.traces.at(-1)?.kind === event.kind) reply.traces.at(-1).text += event.text;
       else reply.traces.push({ kind: event.kind, text: event.text });
+      break;
+    case "NewTry":
+      reply.laterTries.push({ start: [...rawOutput(reply)].length, problems: event.problems, isMasked: event.masked });
       break;
     case "Reasoning":
       reply.reasoning += event.text;
@@ -56,12 +64,20 @@ export function takeEvent(reply, event) {
       break;
     case "Finish":
       reply.status = [ENDINGS[event.reason], ...usageOf(event.usage)].join(" · ");
+      reply.maskedValues = (event.retries?.masked ?? []).map(({ call_id: callId, argument, value }) => {
+        return { callId, argument, value: JSON.stringify(value) };
+      });
   }
 }
 
-/** Add what `/playground/diagnose` has found in the reply's raw output. */
+/** Add what `/playground/diagnose` has found in the raw output of the reply's last try. */
 export function takeDiagnosis(reply, { marks, faults, other_formats: otherFormats }) {
-  Object.assign(reply, { marks, faults, otherFormats });
+  const start = lastTryStart(reply);
+  Object.assign(reply, {
+    marks: marks.map((mark) => ({ ...mark, start: start + mark.start, end: start + mark.end })),
+    faults: faults.map((fault) => ({ ...fault, offset: fault.offset === null ? null : start + fault.offset })),
+    otherFormats,
+  });
 }
 
 function usageOf({ prompt_tokens: prompt, cached_tokens: cached, completion_tokens: completion }) {

@@ -3,7 +3,7 @@
 import { byId, say } from "./dom.js";
 import { recall, remember } from "./storage.js";
 
-const VERSION = 1;
+const VERSION = 2;
 
 const isText = (value) => typeof value === "string";
 const isPlace = (value) => Number.isInteger(value) && value >= 0;
@@ -37,6 +37,8 @@ const REPLY = having({
   marks: MARKS,
   faults: listOf(FAULT),
   otherFormats: listOf(isText),
+  laterTries: listOf(having({ start: isPlace, problems: listOf(isText), isMasked: isBoolean })),
+  maskedValues: listOf(having({ callId: isText, argument: isText, value: isText })),
 });
 const SHAPE = having({ version: exactly(VERSION), messages: listOf(either(QUESTION, REPLY)), attached: IMAGES });
 
@@ -51,7 +53,7 @@ const ATTEMPTS = [
 /** The chat's messages, and the images that are attached to the next one. */
 export function loadChat() {
   const text = recall("chat");
-  const saved = parsed(text);
+  const saved = migrated(parsed(text));
   if (SHAPE(saved)) return saved;
   if (text !== null) {
     const cause = isPlace(saved?.version) && saved.version !== VERSION ? "is from another version" : "is damaged";
@@ -74,6 +76,13 @@ export function saveChat({ messages, attached }) {
 
 export function reportLoss(loss) {
   say(byId("storage-notice"), loss && `The browser's storage is full or turned off. A reload will lose ${loss}.`);
+}
+
+/** Version 1 has no record of a reply's tries. */
+function migrated(saved) {
+  if (saved?.version !== 1 || !Array.isArray(saved.messages)) return saved;
+  const withTries = (message) => (message?.role === "assistant" ? { laterTries: [], maskedValues: [], ...message } : message);
+  return { ...saved, version: 2, messages: saved.messages.map(withTries) };
 }
 
 function parsed(text) {

@@ -9,6 +9,7 @@ from collections import deque
 
 from cachetools import LRUCache, cached
 
+from tabby_core.cache_scope import current_scope
 from tabby_core.syntax.grammar.export.automata import MAX_STATES, Automaton, automaton
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_TEXT,
@@ -101,7 +102,11 @@ class _Writer:
         return self._states[next(iter(states))] if states else _NO_MATCH
 
 
-@cached(LRUCache(10 * MAX_STATES, getsizeof=lambda states: len(states) + 20), lock=threading.Lock())
+@cached(
+    LRUCache(10 * MAX_STATES, getsizeof=lambda states: len(states) + 20),
+    key=lambda expression: (current_scope(), expression),
+    lock=threading.Lock(),
+)
 def _bounded_automaton(expression: Expression) -> Automaton:
     try:
         return automaton(expression)

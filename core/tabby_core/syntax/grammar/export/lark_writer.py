@@ -6,9 +6,9 @@ a rule but not in a lexeme. So each lexeme that can hold a special token is cut 
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
+from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar import rules
 from tabby_core.syntax.grammar.export.automata import automaton
 from tabby_core.syntax.grammar.export.expressions import (
@@ -161,7 +161,7 @@ def _excluding(cut: _Cut, excluded: Expression) -> _Cut:
     return _Cut(before, cut.token, intersection(cut.after, excluded=excluded.after(known + cut.token)))
 
 
-@lru_cache(maxsize=256)
+@scoped_lru_cache(256)
 def _resetting(markers: frozenset[str], excluded: Expression) -> frozenset[str]:
     """Return the markers after which the exclusion is in the same state, whatever text came before them.
 

@@ -1,10 +1,11 @@
 """Reads a regular expression into an `Expression`, with the parser of Python's own `re`."""
 
 import re
-from functools import cache, lru_cache
+from functools import cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_LETTER,
     ANY_TEXT,
@@ -29,7 +30,7 @@ class _UnsupportedError(Exception):
     pass
 
 
-@lru_cache(maxsize=128)
+@scoped_lru_cache(128)
 def regex(pattern: str) -> Expression:
     """Return the texts that match the whole pattern, which is in llguidance's syntax.
 

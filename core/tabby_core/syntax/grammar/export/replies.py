@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tabby_core.api import Constraint, Envelope, Messages, Name, Start, Tool, ToolFormat
-from tabby_core.syntax.grammar import answers, calls
+from tabby_core.syntax.grammar import answers, calls, free_calls
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_TEXT,
     EMPTY,
@@ -48,7 +48,11 @@ class ReplyGrammar:
     """Describes one reply, and builds its grammar on demand. Building blocks, and may raise `GrammarError`."""
 
     format: ToolFormat | None = None
-    tools: Sequence[Tool] = ()
+    names: Sequence[str] = ()  # of the tools
+    only_name: str | None = None  # the tool that a forced call must go to
+    masked: Sequence[
+        Tool
+    ] = ()  # if there are any, forced calls are held to these tools' schemas; otherwise they are free
     call_required: bool = False
     parallel: bool = True
     answer: Constraint | None = None  # a JSON schema or a regular expression
@@ -74,7 +78,7 @@ class ReplyGrammar:
     @cached_property
     def _required(self) -> Expression:
         """This is `NOTHING` if the model may also answer in free text."""
-        options = [self._forced_calls] if self.tools and (self.call_required or self.answer) else []
+        options = [self._forced_calls] if self.names and (self.call_required or self.answer) else []
         if self.answer and not self.call_required:
             options.append(read_lark(answers.answer(self.answer, self.format)))
         return choice(*options)
@@ -82,12 +86,14 @@ class ReplyGrammar:
     @cached_property
     def _forced_calls(self) -> Expression:
         assert self.format
-        return read_lark(calls.forced_calls(self.format, self.tools, parallel=self.parallel, portable=True))
+        if self.masked:
+            return read_lark(calls.masked_calls(self.format, self.masked, parallel=self.parallel, portable=True))
+        return read_lark(free_calls.forced_calls(self.format, self.only_name, parallel=self.parallel))
 
     @cached_property
     def _begun_call(self) -> Expression:
         assert self.format
-        return read_lark(calls.begun_call(self.format, self.tools, parallel=self.parallel, portable=True))
+        return read_lark(free_calls.begun_call(self.format, parallel=self.parallel))
 
     def _reasoning_and_answer(self) -> Expression:
         opener, closer = (literal(tag.strip()) for tag in self.reasoning_tags)
@@ -123,7 +129,7 @@ class ReplyGrammar:
     def _calls_in_text(self, then: Expression) -> list[_Exit]:
         """Return the exit into a block of calls, which `then` follows if the model may make more."""
         format_ = self.format
-        if not (format_ and self.tools) or format_.at_start:
+        if not (format_ and self.names) or format_.at_start:
             return []
         markers, name_follows = _opening_markers(format_)
         decisive = [index for index, marker in enumerate(markers) if len(marker) > 1][1:]
@@ -139,11 +145,11 @@ class ReplyGrammar:
         markers, name_follows = _opening_markers(format_)
         body, exits = format_.call.body, []
         markup = optional(sequence(choice(*map(literal, markers_in(format_.markup))), _BLANK))
-        for tool in self.tools:
+        for name in self.names:
             if isinstance(body, Envelope) and not name_follows:
-                opening = [*markers, f'"{body.name}"', ":", f'"{tool.name}"']
+                opening = [*markers, f'"{body.name}"', ":", f'"{name}"']
             else:
-                opening = [*markers, tool.name, [*around_name(format_)[1], arguments_opener(format_)][0]]
+                opening = [*markers, name, [*around_name(format_)[1], arguments_opener(format_)][0]]
             if (rest := self._begun_call.after("".join(opening))) is not NOTHING:
                 exits.append(_Exit(sequence(_BLANK, markup, _spaced(opening)), rest))
         return exits

@@ -1,0 +1,141 @@
+"""Turns the chunks that an engine puts out for one try of a reply into events, and counts their tokens."""
+
+import time
+
+from tabby_core.api import (
+    CallEnd,
+    CallStart,
+    Chunk,
+    Content,
+    Done,
+    Event,
+    GenerationRequest,
+    IdLogprob,
+    Logprobs,
+    Output,
+    RawPrompt,
+    TokenLogprob,
+    Trace,
+    Usage,
+)
+from tabby_core.generation.decoder import Decoder
+from tabby_core.generation.preparation import PreparedRequest
+
+# After its one forced call, an engine without masks gets this long to stop by itself and report its usage.
+_CHUNKS_OF_GRACE = 16
+
+
+class PrimedParser:
+    """A parser that has read the part of the reply that the prompt holds. It is made on a worker thread."""
+
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self.parser = prepared.needs.new_parser()
+        written = prepared.needs.reply_prefix + prepared.enforcer.opening
+        self.events = self.parser.prime(written) if written else []
+
+
+class Attempt:
+    """One prompt and what the model writes for it. A `RunningGeneration` makes it, on the event loop.
+
+    A reply has just one, unless a strict or forced call is invalid.
+    """
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        prepared: PreparedRequest,
+        primed: PrimedParser | None,
+        output: Output,
+        *,
+        keeps_output: bool,
+    ) -> None:
+        self.prepared = prepared
+        self.output = output
+        self.parser = primed.parser if primed else None
+        self.first_token: float | None = None  # when it came
+        self.done: Done | None = None
+        self.texts: list[str] = []  # the raw output, if it is kept. The forced opening of a call is not in it.
+        self.call_ids: list[str] = []
+        self._keeps_output = keeps_output
+        self._traces = request.trace
+        token_tables = prepared.token_tables
+        shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
+        self._pieces = token_tables.tokenizer.pieces if token_tables else ()
+        self._decoder = Decoder(self._pieces if shows_all or not token_tables else token_tables.visible_pieces)
+        self._tokens = self._reasoning_tokens = 0
+        self._grace: int | None = None
+        self.first_events = self._note_calls(primed.events) if primed else []
+
+    @property
+    def is_over(self) -> bool:
+        """Whether nothing more is wanted from the engine."""
+        return self._grace == 0 or (self.parser is not None and self.parser.stopped)
+
+    @property
+    def has_its_call(self) -> bool:
+        """Whether its one forced call has ended, so that further text is not parsed."""
+        return self._grace is not None
+
+    @property
+    def usage(self) -> Usage:
+        output, ids = self.output, self.prepared.prompt.token_ids
+        done = self.done or Done("stop", output.cached_tokens)
+        reported = done.prompt_tokens or output.prompt_tokens or 0
+        # A remote engine may be the only one that knows how many tokens an image takes.
+        prompt_tokens = reported if ids is None or (self.prepared.media and reported) else len(ids)
+        tokens = self._tokens if done.completion_tokens is None else done.completion_tokens
+        cached, reasoning = min(done.cached_tokens, prompt_tokens), min(self._reasoning_tokens, tokens)
+        return Usage(prompt_tokens, tokens, cached, reasoning, output.drafted_tokens, output.accepted_tokens)
+
+    def read(self, chunk: Chunk) -> list[Event]:
+        text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
+        count = len(chunk.token_ids) or bool(text)
+        if self.first_token is None and count:
+            self.first_token = time.monotonic()
+        self._tokens += count
+        events: list[Event]
+        if self._grace is not None:
+            self._grace -= 1
+            self.texts.append(text)
+            return self._traces_of(self.parser.feed(text)) if self._traces and self.parser else []
+        if (parser := self.parser) is None:
+            events = ([Content(text), Trace("content", text)] if self._traces else [Content(text)]) if text else []
+        else:
+            if parser.in_reasoning:
+                self._reasoning_tokens += count
+            events = parser.feed(text)
+        if self._keeps_output:
+            self.texts.append(text)
+            events = self._note_calls(events)
+        return [Logprobs(list(map(self._logprob, chunk.logprobs))), *events] if chunk.logprobs else events
+
+    def end(self, done: Done, *, was_stopped: bool) -> list[Event]:
+        """Return the last events. With `was_stopped`, the server has ended the try, and wants no more of its text."""
+        if self.is_over or self.has_its_call or was_stopped:
+            done = Done("stop", done.cached_tokens, done.prompt_tokens, done.completion_tokens)
+        self.done = done
+        if self.parser is None:
+            return []
+        last = self.parser.finish(cut_off=done.reason == "length" or was_stopped)
+        return self._traces_of(last) if self.has_its_call or was_stopped else self._note_calls(last)
+
+    def _note_calls(self, events: list[Event]) -> list[Event]:
+        for index, event in enumerate(events):
+            if type(event) is CallStart:
+                self.call_ids.append(event.id)
+            elif type(event) is CallEnd and event.status != "abandoned" and self.prepared.enforcer.stop_after_call:
+                self._grace = _CHUNKS_OF_GRACE
+                return events[: index + 1] + self._traces_of(events[index + 1 :])
+        return events
+
+    @staticmethod
+    def _traces_of(events: list[Event]) -> list[Event]:
+        return [event for event in events if type(event) is Trace]
+
+    def _logprob(self, entry: IdLogprob | TokenLogprob) -> TokenLogprob:
+        if isinstance(entry, TokenLogprob):
+            return entry
+        piece = Decoder(self._pieces).piece
+        return TokenLogprob(
+            piece(entry.token_id), entry.logprob, tuple((piece(id_), value) for id_, value in entry.alternatives)
+        )

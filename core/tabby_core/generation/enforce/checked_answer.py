@@ -1,0 +1,92 @@
+"""Enforcement of an answer's constraint by checking what comes back, whatever the engine was told.
+
+An answer that the engine writes freely is held back until it has ended. If it does not fit, it is generated once more,
+and after that the request fails with status 502. An answer that the engine was told to constrain streams for as long as
+it fits.
+"""
+
+from tabby_core.api import CallStart, Content, Done, Engine, EngineError, Event, Job
+from tabby_core.generation.enforce.base import Submit
+from tabby_core.generation.enforce.engine_grammar import EngineGrammar
+from tabby_core.generation.enforce.grammars import answer_checker, field_of
+from tabby_core.generation.enforce.job_chain import JobChain, NextJob
+from tabby_core.generation.enforce.openings import Opening, answer_opening, has_begun_answer
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.models.token_tables import TokenTables
+
+
+class CheckedAnswer(EngineGrammar):
+    """Tells the engine the same as `EngineGrammar` does, and checks its answer."""
+
+    def bind(self, job: Job) -> Submit:
+        is_told = bool(self._plan.grammar or self._plan.constraint)
+        return CheckedChain(self._needs, self._plan, self._engine, self._token_tables, job, is_told=is_told).submit
+
+
+class _AnswerCheck:
+    """Follows the answer's text through its constraint."""
+
+    def __init__(self, needs: ReplyRequirements, *, streams: bool) -> None:
+        assert needs.constraint
+        self.streams = streams  # the engine was told the constraint
+        self.constraint = needs.constraint
+        self.fits = True  # so far
+        self.can_retry = not (streams or has_begun_answer(needs))
+        self.matcher = answer_checker(needs.constraint).matcher()
+
+    def add(self, text: str) -> None:
+        is_trailing_space = text.isspace() and self.matcher.is_complete and self.constraint.kind == "json_schema"
+        self.fits = self.fits and (is_trailing_space or self.matcher.consume(text.encode()))
+
+
+class CheckedChain(JobChain):
+    """The jobs of a reply whose answer is checked. With `is_told`, the engine already holds it to its constraint."""
+
+    def __init__(
+        self,
+        needs: ReplyRequirements,
+        opening: Opening,
+        engine: Engine,
+        token_tables: TokenTables | None,
+        job: Job,
+        *,
+        is_told: bool,
+    ):
+        super().__init__(needs, opening, engine, token_tables, job)
+        self._answer: _AnswerCheck | None = _AnswerCheck(needs, streams=is_told)
+        self._enforceable = opening.enforceable
+        self._check(self.first_events)
+
+    async def read(self, text: str) -> NextJob | None:
+        self._check(self.parser.feed(text))
+        answer = self._answer
+        if answer and not answer.fits and not self.needs.tools:  # with tools, text may precede a call
+            return await self._answer_again(answer)
+        holds_answer = answer and not self.parser.in_reasoning and not (answer.streams and answer.fits)
+        if not (holds_answer or self.may_end_reasoning()):
+            self.release()
+        return None
+
+    async def finish(self, done: Done) -> NextJob | None:
+        is_cut_off = done.reason == "length"
+        self._check(self.parser.finish(cut_off=is_cut_off))
+        if (answer := self._answer) and not (answer.fits and (is_cut_off or answer.matcher.is_complete)):
+            return await self._answer_again(answer)
+        return await super().finish(done)
+
+    def _check(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, CallStart):
+                self._answer = None  # a reply that makes a call needs no answer
+            elif isinstance(event, Content) and self._answer:
+                self._answer.add(event.text)
+
+    async def _answer_again(self, answer: _AnswerCheck) -> NextJob:
+        """Drop the held answer, and generate it under the engine's constraint."""
+        if answer.constraint.kind not in self._enforceable or not answer.can_retry:
+            field = field_of(answer.constraint)
+            raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
+        last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
+        await self.replace_held(last_thought if closer else "")
+        self._answer, self.budget = _AnswerCheck(self.needs, streams=True), None
+        return NextJob(answer_opening(self.needs, self.parser), answer.constraint)

@@ -1,0 +1,37 @@
+"""Adds a try with invalid calls to its conversation, with the results that a client's validator would have sent."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from tabby_core.api import Conversation, Message, ToolCall
+from tabby_core.generation.retries.judging import Rejection
+
+_ACCEPTED = "This call is valid, and will be run. Do not make it again."
+
+
+def with_feedback(
+    conversation: Conversation, text: str, calls: Sequence[ToolCall], rejections: Sequence[Rejection]
+) -> Conversation:
+    messages = list(conversation.messages)
+    if conversation.continue_final_message:
+        text = messages.pop().content + text
+    by_id = {rejection.call.id: rejection for rejection in rejections}
+    # The start of an unfinished value is left out, or the model would copy it as if it were all.
+    shown = (call if call.id not in by_id or by_id[call.id].is_whole else _without_arguments(call) for call in calls)
+    messages.append(Message("assistant", text, calls=tuple(shown)))
+    messages += [Message("tool", _result(by_id.get(call.id)), call_id=call.id) for call in calls]
+    return structs.replace(
+        conversation, messages=messages, add_generation_prompt=True, continue_final_message=False, response_prefix=""
+    )
+
+
+def _without_arguments(call: ToolCall) -> ToolCall:
+    return structs.replace(call, arguments="{}")
+
+
+def _result(rejection: Rejection | None) -> str:
+    if rejection is None:
+        return _ACCEPTED
+    problems = "".join(f"- {problem}\n" for problem in rejection.problems)
+    return f"Error: the call is invalid, and was not run.\n{problems}Correct the call, or say why you cannot."

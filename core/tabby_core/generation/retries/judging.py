@@ -1,0 +1,77 @@
+"""Says what is wrong with a strict or forced call. This may compile a grammar, so it runs on a worker thread."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tabby_core.api import JsonObject, RejectedCall, ToolCall
+from tabby_core.generation.enforce.grammars import passes_loosened_schema
+from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.syntax.unfinished_json import Unfinished, read_unfinished
+from tabby_core.syntax.violations import Violation, violations
+
+MOST_PROBLEMS = 10  # that are reported of one call
+
+_GROWS_WORSE = ("maxLength", "maxItems", "false")  # more text cannot mend a value that breaks one of these
+_LONGER_THAN_A_MEMBER = 200
+_BROKEN = "The call's syntax is broken. In a quoted string, each quote and each backslash must be escaped."
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """An invalid call, and what is wrong with it."""
+
+    call: ToolCall
+    arguments: JsonObject  # as far as the model wrote them
+    violations: list[Violation]
+    is_whole: bool = True  # False if the call broke, or was stopped
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return tuple(map(str, self.violations[:MOST_PROBLEMS]))
+
+    def report(self) -> RejectedCall:
+        return RejectedCall(self.call.name, self.call.arguments, self.problems)
+
+
+def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejection | None:
+    """Return None if this call, which has ended, is valid."""
+    tool = needs.tool_named(call.name)
+    if tool is None:
+        names = ", ".join(tool.name for tool in needs.tools[:50])
+        problem = f"The tool {call.name} is not available. These are: {names}."
+        return Rejection(call, {}, [Violation((), "name", call.name, problem)], not is_broken)
+    if is_broken:
+        so_far = read_unfinished(call.arguments)
+        place, value = (so_far.last_path, so_far.last_value) if so_far.ends_in_string else ((), None)
+        return Rejection(call, so_far.members, [Violation(place, "syntax", value, _BROKEN)], is_whole=False)
+    arguments = json.loads(call.arguments)
+    found = violations(arguments, tool.parameters or {})
+    assert needs.format
+    return (
+        Rejection(call, arguments, found)
+        if found and not passes_loosened_schema(needs.format, tool, arguments)
+        else None
+    )
+
+
+def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | None:
+    """Reject a call that is still being written, if its present value is invalid however it goes on.
+
+    Without this, a model that has fallen into a loop would write until its context is full.
+    """
+    tool, so_far = needs.tool_named(call.name), read_unfinished(call.arguments)
+    if tool is None:
+        return judge(call, needs, is_broken=True)
+    found = [one for one in violations(so_far.members, tool.parameters or {}) if _is_hopeless(one, so_far)]
+    if so_far.repeated_key is not None:
+        found.append(Violation((), "syntax", None, f"The key {so_far.repeated_key!r:.80} is given several times."))
+    return Rejection(call, so_far.members, found, is_whole=False) if found else None
+
+
+def _is_hopeless(violation: Violation, so_far: Unfinished) -> bool:
+    if violation.path != so_far.last_path[: len(violation.path)]:
+        return False
+    value: Any = violation.value
+    is_overlong = violation.keyword == "type" and len(str(value)) > _LONGER_THAN_A_MEMBER
+    return is_overlong or violation.keyword in _GROWS_WORSE

@@ -1,0 +1,233 @@
+"""The grammar of free calls, whose names, keys and values are the model's own. It knows no schema.
+
+It holds the syntax: the markers around a call, and that the reply does not end inside one. But a grammar that forbids a
+token makes the model write another, and next to a value that would change the value. `3 + 4` would become 3, and a
+quote that the model forgot to escape would end a file. So there the grammar gives way: the rest of the reply is free,
+and the parser mends the call or breaks it, just as it does where no grammar applies.
+
+Each part therefore has two forms: whole, and up to a place where the grammar gives way. The way out always begins with
+a letter that no other lexeme at that place begins with, because the lexer is greedy and would follow it for ever.
+"""
+
+from typing import NamedTuple
+
+from tabby_core.api import Elements, Envelope, Keywords, Name, Object, Parameters, ToolFormat
+from tabby_core.syntax.grammar.frame import LEAD, Frame, calls_end_the_reply
+from tabby_core.syntax.grammar.rules import ANY_TEXT, SOME_SPACE, SPACE, Rules, either, in_class, literal, without
+from tabby_core.syntax.literals import CDATA, after_name, arguments_opener, closers, first_marker
+
+_BLANKS = " \t\r\n"
+_CLOSING_BRACKETS = ")]}"
+_NO_VALUE = ",:=<" + _CLOSING_BRACKETS
+_PUNCTUATION = "([{" + _NO_VALUE  # no bare key and no bare value begins with one of these
+_KEY_ENDS = ":=,{}()<>\"'"
+_VALUE_ENDS = ",[]{}()<\"'"
+
+
+class _Forms(NamedTuple):
+    """The symbols for the two forms of one part."""
+
+    whole: str
+    given_way: str
+
+
+def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> str:
+    """Return the grammar of a reply that must begin with a call, to the tool `name` or to any."""
+    grammar = _FreeCalls(format_, name, parallel=parallel, hands_back=False)
+    rules, exact, messages = grammar.rules, Frame(grammar.rules, format_, lenient=False), format_.messages
+    blocks = grammar.block(exact, headers=True)
+    if grammar.parallel and (messages or not (format_.wrapper and format_.wrapper.shared)):
+        separator = literal(messages.end + messages.start) if messages else grammar.lenient.separator()
+        blocks = grammar.series(blocks, separator, grammar.block(grammar.lenient, headers=True))
+    reply = rules.rule([blocks.whole, grammar.lenient.markup(), LEAD], [blocks.given_way])
+    return rules.text(reply) if messages else rules.text(LEAD, exact.prelude(), reply)
+
+
+def begun_call(format_: ToolFormat, *, parallel: bool) -> str:
+    """Return the grammar of one block of calls, from its first marker, or its header if only that names the tool."""
+    is_all = calls_end_the_reply(format_)
+    grammar = _FreeCalls(format_, None, parallel=parallel, hands_back=parallel and format_.parallel and not is_all)
+    rules, frame = grammar.rules, grammar.lenient
+    blocks = grammar.block(frame, headers=format_.named_by_header)
+    if is_all and grammar.parallel:
+        blocks = grammar.series(blocks, frame.separator(), blocks)
+    return rules.text(rules.rule([blocks.whole, frame.markup() if is_all else "", LEAD], [blocks.given_way]))
+
+
+class _FreeCalls:
+    def __init__(self, format_: ToolFormat, name: str | None, *, parallel: bool, hands_back: bool) -> None:
+        """With `hands_back`, free text follows the grammar's end."""
+        self.rules = Rules(portable=True)
+        self.lenient = Frame(self.rules, format_, lenient=True)
+        self.parallel = parallel and format_.parallel
+        self._format = format_
+        self._name = name
+        self._hands_back = hands_back
+        body = format_.call.body
+        self._raw_quote = "" if isinstance(body, Elements) else body.values.raw_quote
+        self._arguments = self._tagged(body) if isinstance(body, Parameters | Elements) else self._bracketed(body)
+
+    def block(self, frame: Frame, *, headers: bool) -> _Forms:
+        """`frame` writes the block's opening, up to its first name. All that follows the name is lenient."""
+        wrapper = self._format.wrapper
+        header = frame.header(self._name) if headers and self._format.messages else ""
+        opener, closer = (frame.parts(wrapper.open), self.lenient.parts(wrapper.close)) if wrapper else ("", "")
+        calls = self._call(frame)
+        if self.parallel and wrapper and wrapper.shared and not header:
+            calls = self.series(calls, self.lenient.separator(), self._call(self.lenient))
+        rule = self.rules.rule
+        return _Forms(rule([header, opener, calls.whole, closer]), rule([header, opener, calls.given_way]))
+
+    def series(self, first: _Forms, separator: str, later: _Forms) -> _Forms:
+        whole = self.rules.rule([first.whole, f"({separator} {later.whole})*"])
+        return _Forms(whole, self.rules.rule([first.given_way], [whole, separator, later.given_way]))
+
+    def _call(self, frame: Frame) -> _Forms:
+        call, name, rule = self._format.call, self._name, self.rules.rule
+        named_at = next((index + 1 for index, part in enumerate(call.head) if isinstance(part, Name)), 0)
+        ways_out = []
+        if named_at and name is None:
+            up_to_name = frame.parts(call.head[:named_at])
+            head = rule([up_to_name, self.lenient.parts(call.head[named_at:])])
+            ways_out.append([up_to_name, self._unless("".join(after_name(self._format)), lead=SOME_SPACE)])
+        else:
+            head = rule([frame.parts(call.head, name)])
+        body = self._envelope(frame, call.body) if isinstance(call.body, Envelope) else self._arguments
+        ways_out.append([head, body.given_way])
+        if after_body := self._after_body():
+            ways_out.append([head, body.whole, after_body])
+        return _Forms(rule([head, body.whole, self.lenient.parts(call.tail)]), rule(*ways_out))
+
+    def _after_body(self) -> str:
+        """Return the way out after the last bracket, which may have stood inside a string, after a bare quote."""
+        format_, body = self._format, self._format.call.body
+        if isinstance(body, Parameters | Elements) or (self._hands_back and not any(closers(format_))):
+            return ""
+        wrapper, messages = format_.wrapper, format_.messages
+        markers = (*closers(format_), format_.separator.strip(), messages.end if messages else "", *format_.markup)
+        markers += (first_marker(format_.call.head), first_marker(wrapper.open if wrapper else ()))
+        expected = "".join(marker[:1] for marker in markers) + ",;" * calls_end_the_reply(format_)
+        next_name_may_follow = isinstance([*format_.call.head, ""][0], Name) and not format_.separator.strip()
+        if isinstance(body, Envelope) and wrapper and wrapper.shared and not self.parallel:
+            return ""  # a model that is kept from a second call must close the list, and not take a way out
+        if isinstance(body, Envelope) or next_name_may_follow:
+            return self._at("".join(set("\"'\\,;.|&/") - set(expected)))
+        return self._unless(expected + _CLOSING_BRACKETS)
+
+    def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
+        rules, lenient, (colon, comma) = self.rules, self.lenient, frame.envelope_marks(envelope)
+        opening = rules.rule([frame.marker("{"), frame.envelope_id(envelope)[0]])
+        name_key = frame.markers(f'"{envelope.name}"', colon)
+        keys = dict.fromkeys(f'"{key}"' for key in (envelope.arguments, "arguments", "parameters"))
+        if self._name is None:
+            space = SPACE if frame is lenient else ""
+            name = rules.rule([opening, name_key, rules.terminal(space, r'/"[^"\x00-\x1f]{1,256}"/')])
+            arguments_key = [lenient.marker(","), either(map(lenient.marker, keys)), lenient.marker(":")]
+        else:
+            name = rules.rule([opening, name_key, frame.marker(f'"{self._name}"')])
+            arguments_key = [frame.markers(comma, f'"{envelope.arguments}"', colon.strip())]
+        head = rules.rule([name, *arguments_key])
+        encoded = rules.rule([self._string()], [lenient.marker("null")])
+        body = rules.rule([head, either((self._arguments.whole, encoded))])
+        whole = [[body, lenient.envelope_id(envelope)[1], lenient.marker("}")]]
+        ways_out = [
+            [head, either((self._arguments.given_way, self._open_string()))],
+            [body, self._unless("}," if envelope.id and not envelope.id_first else "}")],
+        ]
+        if frame is lenient:
+            # The parser also takes a call without arguments, the keys in another order, and single quotes.
+            whole.append([name, lenient.marker("}")])
+            others = ("'", *keys, '"type"', *['"id"'] * (envelope.id != "id" or not envelope.id_first))
+            ways_out.append([lenient.marker("{"), rules.terminal(SPACE, either(map(literal, others)), ANY_TEXT)])
+        return _Forms(rules.rule(*whole), rules.rule(*ways_out))
+
+    def _bracketed(self, body: Object | Keywords | Envelope) -> _Forms:
+        """Return the arguments as `{...}` or `(...)`, with any value that the parser reads."""
+        rules, mark = self.rules, self.lenient.marker
+        value, closed_value, begun_value = rules.reserve(), rules.reserve(), rules.reserve()
+        first = "[^" + in_class(_BLANKS + "\"'" + _PUNCTUATION + self._raw_quote[:1]) + "]"
+        bare_key, bare_value = (
+            rules.terminal(SPACE, rf"/{first}[^\n{in_class(ends)}]*/") for ends in (_KEY_ENDS, _VALUE_ENDS)
+        )
+        keyed = rules.rule([either((self._string(), bare_key)), rules.terminal(SPACE, "/[:=]/")])
+
+        def value_given_way(closer: str) -> str:
+            runs_on = [bare_value, self._after_word(_VALUE_ENDS, "," + closer)]
+            return rules.rule([begun_value], [closed_value, self._unless("," + closer)], runs_on)
+
+        def container(opener: str, closer: str, entry: str, entry_given_way: str, no_entry: str) -> _Forms:
+            start = rules.rule([mark(opener), f"({entry} {mark(',')})*"])
+            given_way = rules.rule([start, entry_given_way], [start, entry, mark(","), self._at(no_entry)])
+            return _Forms(rules.rule([start, f"{entry}?", mark(closer)]), given_way)
+
+        def members(opener: str, closer: str) -> _Forms:
+            given_way = rules.rule(
+                [self._string(), self._unless(":=")],
+                [bare_key, self._after_word(_KEY_ENDS, ":=")],
+                [keyed, either((value_given_way(closer), self._at(_NO_VALUE)))],
+            )
+            return container(opener, closer, rules.rule([keyed, value]), given_way, _PUNCTUATION.replace(closer, ""))
+
+        def items(opener: str, closer: str) -> _Forms:
+            return container(opener, closer, value, value_given_way(closer), _NO_VALUE.replace(closer, ""))
+
+        nested = (members("{", "}"), items("[", "]"), items("(", ")"))
+        rules.rule([self._string()], *([forms.whole] for forms in nested), name=closed_value)
+        rules.rule([closed_value], [bare_value], name=value)
+        rules.rule([self._open_string()], *([forms.given_way] for forms in nested), name=begun_value)
+        return members("(", ")") if isinstance(body, Keywords) else nested[0]
+
+    def _string(self) -> str:
+        strings = [rf"/{quote}([^{quote}\\]|\\(?s:.))*{quote}/" for quote in "\"'"]
+        if raw := self._raw_quote and literal(self._raw_quote):
+            strings.append(f"{raw} {without(ANY_TEXT, [raw])} {raw}")
+        return self.rules.terminal(SPACE, either(strings))
+
+    def _open_string(self) -> str:
+        """Return a string without its end. The reply may end in it after a bracket, where the model means it to."""
+        brackets = in_class(_CLOSING_BRACKETS)
+        strings = [
+            rf"/{quote}([^{quote}\\{brackets}]|\\(?s:.))*[{brackets}]([^{quote}\\]|\\(?s:.))*/" for quote in "\"'"
+        ]
+        if raw := self._raw_quote and literal(self._raw_quote):
+            strings.append(f"{raw} {without(f'/[^{brackets}]*/', [raw])} /[{brackets}]/ {without(ANY_TEXT, [raw])}")
+        return self.rules.terminal(SPACE, either(strings))
+
+    def _tagged(self, body: Parameters | Elements) -> _Forms:
+        """Return arguments between tags. Any text may be a value, so only their end matters."""
+        rules, opener = self.rules, literal(arguments_opener(self._format))
+        if isinstance(body, Elements):
+            return _Forms("", rules.terminal(SPACE, opener, ANY_TEXT))  # no grammar can match a free key's two tags
+        value_closer, (call_closer, wrapper_closer) = body.value[1].strip(), closers(self._format)
+        # The parser may take one of these for the end of a value that lacks its closer. In CDATA, no closer counts.
+        early = [literal(marker) for marker in (call_closer, wrapper_closer, CDATA[0] * body.cdata) if marker]
+        text = without(ANY_TEXT, [literal(value_closer), *early])
+        closed = rules.rule(
+            [
+                rules.terminal(SPACE, opener, text, literal(value_closer)),
+                f"{rules.terminal(text, literal(value_closer))}*",
+            ]
+        )
+        unclosed = rules.terminal(SPACE, opener, text, either(early), ANY_TEXT)
+        after_mention = rules.terminal(
+            SPACE, f"/[^{in_class(_BLANKS + call_closer[0])}]/", text, either(early), ANY_TEXT
+        )
+        ends = [unclosed, after_mention, rules.terminal(SOME_SPACE)]
+        ends += [rules.terminal(SPACE, marker, ANY_TEXT) for marker in early[1:]]
+        return _Forms(f"{closed}?", rules.rule([unclosed], [closed, f"{either(ends)}?"]))
+
+    def _at(self, letters: str) -> str:
+        """Return the way out that begins with one of these letters."""
+        return self.rules.terminal(SPACE, f"/[{in_class(letters.replace(self._raw_quote[:1], ''))}]/", ANY_TEXT)
+
+    def _after_word(self, ends: str, expected: str) -> str:
+        """Return the way out after a bare word, which only a newline or one of `ends` can end.
+
+        Some engines have no greedy lexer, and would otherwise find a way out in the middle of every word.
+        """
+        same_line = self.rules.terminal(SPACE, f"/[{in_class(''.join(set(ends) - set(expected)))}]/", ANY_TEXT)
+        return either((same_line, self._unless(expected, lead=f'"\\n" {SPACE}')))
+
+    def _unless(self, expected: str, *, lead: str = SPACE) -> str:
+        """Return the way out that begins with any other letter than these."""
+        return self.rules.terminal(lead, f"/[^{in_class(_BLANKS + expected)}]/", ANY_TEXT)
