@@ -91,6 +91,14 @@ def find_llama_server(session: nox.Session) -> str | None:
     return str(prefix / "bin/llama-server") if prefix.exists() else None
 
 
+def install_npm_packages(session: nox.Session) -> dict[str, str]:
+    """Return the variables through which tests find them."""
+    prefix = session.cache_dir.absolute() / "npm"
+    packages = (*NPM_CLIENTS, *NPM_TOOL_SERVERS)
+    session.run("npm", "install", "--ignore-scripts", "--prefix", str(prefix), *packages, external=True)
+    return {"TABBY_TEST_NODE_MODULES": str(prefix / "node_modules")}
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy and the import rules on the source."""
@@ -114,7 +122,7 @@ def cases(session: nox.Session) -> None:
     install(session, "test")
     session.run("python", str(TOOLS / "check_cases.py"))
     session.run("python", str(TOOLS / "check_templates.py"), str(TEMPLATES / "models"), str(TEMPLATES / "cases.jsonl"))
-    for script in ("check_requests.py", "check_clients.py", "check_stress.py"):
+    for script in ("check_requests.py", "check_clients.py", "check_stress.py", "check_meaning.py", "check_defaults.py"):
         session.run("python", str(TOOLS / script))
 
 
@@ -166,12 +174,14 @@ def packaging(session: nox.Session) -> None:
 def clients(session: nox.Session) -> None:
     """Real agents, the tools of real MCP servers, Tabby's editor agent and the playground. Needs npm and chromium."""
     install(session, "test", "clients")
-    prefix = session.cache_dir.absolute() / "npm"
-    packages = (*NPM_CLIENTS, *NPM_TOOL_SERVERS)
-    session.run("npm", "install", "--ignore-scripts", "--prefix", str(prefix), *packages, external=True)
-    session.run(
-        "pytest", "-q", "-m", "clients", *session.posargs, env={"TABBY_TEST_NODE_MODULES": str(prefix / "node_modules")}
-    )
+    session.run("pytest", "-q", "-m", "clients", *session.posargs, env=install_npm_packages(session))
+
+
+@nox.session
+def forced(session: nox.Session) -> None:
+    """Force a call to each tool of real MCP servers, on the server whose address follows `--`. Needs npm."""
+    install(session, "test")
+    session.run("python", "-m", "tests.accuracy.forced", *session.posargs, env=install_npm_packages(session))
 
 
 @nox.session
@@ -188,7 +198,7 @@ def accuracy(session: nox.Session) -> None:
 @nox.session
 def agent(session: nox.Session) -> None:
     """Run a real agent on the server whose address follows `--`. Its model must be trained for tools and reasoning."""
-    install(session, "test", "clients")
+    install(session, "test")
     session.run("python", "-m", "tests.accuracy.agent", *session.posargs)
 
 

@@ -1,4 +1,4 @@
-"""Runs the examples in the docs, as a reader would, against one server with SmolLM2's real weights.
+"""Runs the examples in the docs, as a reader would, against one server with Granite's real weights.
 
 Each page's blocks run in order, in a folder of their own that has the server's api_tokens.yml. A block is one of these:
 
@@ -23,7 +23,7 @@ from tabby_core.config.layers import Configuration
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.presets import configured_preset
 from tests.support.doc_examples import Example, examples_in, is_shown_by
-from tests.support.files import ROOT, SMOLLM2
+from tests.support.files import GRANITE, ROOT
 from tests.support.inspection import installed_plugins
 from tests.support.process import TABBY_CORE, free_port, healthy_process
 
@@ -53,14 +53,14 @@ class Reader:
 
 
 @pytest.fixture(scope="module")
-def reader(tmp_path_factory, smollm2):
+def reader(tmp_path_factory, granite):
     folder, port = tmp_path_factory.mktemp("server"), free_port()
     environment = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "HF_HUB_OFFLINE": "1",  # the smollm2 fixture has downloaded the model
+        "HF_HUB_OFFLINE": "1",  # the granite fixture has downloaded the model
         "TABBY_DATA_DIR": str(folder / "data"),
     }
-    command = [*TABBY_CORE, "serve", SMOLLM2, "--port", str(port)]  # the README's, on a free port
+    command = [*TABBY_CORE, "serve", GRANITE, "--port", str(port)]  # the README's, on a free port
     with healthy_process(command, port, folder, environment=environment) as server:
         yield Reader(server, environment)
 

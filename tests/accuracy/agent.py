@@ -8,6 +8,7 @@ It fails unless the agent finishes, with thinking off and on, and each later tur
 import argparse
 import sys
 from itertools import pairwise
+from typing import NamedTuple
 
 from pydantic_ai import Agent, ModelResponse
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -25,6 +26,13 @@ def find_customer_id(name: str) -> str:
 def get_balance(customer_id: str) -> str:
     """Get the account balance for a customer id."""
     return f"{BALANCE} euros" if customer_id == CUSTOMER_ID else "There is no such id. Use find_customer_id."
+
+
+class Run(NamedTuple):
+    calls: list[str]
+    is_right: bool
+    hits_cache: bool
+    has_reasoning: bool
 
 
 def run(options, *, thinking):
@@ -49,7 +57,8 @@ def run(options, *, thinking):
         >= turn.usage.input_tokens + (turn.usage.output_tokens - 2 if turn.tool_calls else -4)
         for turn, later in pairwise(turns)
     )
-    return BALANCE in result.output and hits_cache and any(turn.thinking for turn in turns) == thinking
+    calls = [call.tool_name for turn in turns for call in turn.tool_calls]
+    return Run(calls, BALANCE in result.output, hits_cache, any(turn.thinking for turn in turns))
 
 
 def main():
@@ -58,7 +67,8 @@ def main():
     parser.add_argument("--model", default="local")
     parser.add_argument("--api-key", default="none")
     options = parser.parse_args()
-    passed = [run(options, thinking=thinking) for thinking in (False, True)]
+    runs = {thinking: run(options, thinking=thinking) for thinking in (False, True)}
+    passed = [one.is_right and one.hits_cache and one.has_reasoning == thinking for thinking, one in runs.items()]
     sys.exit(0 if all(passed) else "The agent did not finish, missed the cache, or ignored the thinking switch.")
 
 

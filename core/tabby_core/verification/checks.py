@@ -43,6 +43,7 @@ class Check:
     answer: Callable[[str], bool] | None = None
     is_essential: bool = False  # no agent can use a model that fails it
     reasons: bool = False  # thinking is turned on, and the reply must contain reasoning
+    copied: str = ""  # if set, the argument `text` must be exactly this, apart from a last newline
 
 
 def _asking(text: str) -> list[Message]:
@@ -52,6 +53,11 @@ def _asking(text: str) -> list[Message]:
 def _after_weather(question: str) -> list[Message]:
     call = ToolCall("call00001", "get_weather", '{"city": "Oslo"}')
     return [*_asking(question), Message("assistant", calls=(call,)), Message("tool", "Snow, -17 C", call_id=call.id)]
+
+
+def _copying(name: str, text: str) -> Check:
+    question = _asking(f"Write exactly this line to the file a.txt: {text}")
+    return Check(name, question, (("write_file", {"path": "a.txt", "text": text}),), copied=text)
 
 
 CHECKS = (
@@ -74,11 +80,9 @@ CHECKS = (
         _asking("Send a parcel with a book and a lamp to Boston, zip 02134."),
         (("send_parcel", {"address": {"city": "Boston", "zip": "02134"}, "items": ["book", "lamp"]}),),
     ),
-    Check(
-        "quotes in a string",
-        _asking('Write exactly this line to the file a.py: print("1 < 2")'),
-        (("write_file", {"path": "a.py", "text": 'print("1 < 2")'}),),
-    ),
+    _copying("copies quotes", 'print("1 < 2", d["it\'s"])'),
+    _copying("copies backslashes", r"C:\new\tools\w.txt matches \b\w+\.txt"),
+    _copying("copies other scripts", "Zürich, Київ, 東京, القاهرة"),
     Check(
         "parallel calls",
         _asking("What is the weather in Oslo, and what is it in Lima? Check both at once."),

@@ -70,6 +70,8 @@ def model_mistake(check: Check, reply: Reply) -> str:
         return "" if check.answer(reply.content.strip()) else "its answer lacks what was asked for"
     if not calls:
         return "it ran out of tokens before any call" if reply.finish.reason == "length" else "it made no call"
+    if check.copied and isinstance(text := calls[0][1].get("text"), str) and text.removesuffix("\n") != check.copied:
+        return f"it did not copy the text exactly: a client would get {text!r} in place of {check.copied!r}"
     has_all = all(any(_matches(list(wanted), list(call)) for call in calls) for wanted in check.calls)
     wanted_text = ", ".join(f"{name}({json.dumps(arguments)})" for name, arguments in check.calls)
     return "" if has_all and len(calls) == len(check.calls) else f"the right call is {wanted_text}"
