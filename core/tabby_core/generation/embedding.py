@@ -58,10 +58,11 @@ class EmbeddingPipeline:
         """Call the engine. `read` is all that the model reads, which is counted if the engine does not count it."""
         self._pipeline.admit(model, 1)
         outcome: Literal["stop", "cancelled", "error"] = "error"
-        started, tokens = time.monotonic(), 0
-        model.open_jobs.calls += 1
+        started, tokens, waited = time.monotonic(), 0, None
         try:
-            results = await call() if read else []
+            async with model.open_jobs.calling(model.engine):
+                waited = time.monotonic() - started
+                results = await call() if read else []
             if not isinstance(results, CountedList) or results.truncated is None or not results.prompt_tokens:
                 results = await run_in_worker(partial(_counted, results, read, model))
             outcome, tokens = "stop", results.prompt_tokens
@@ -75,14 +76,15 @@ class EmbeddingPipeline:
             logger.exception("The engine of %s failed to %s", model.name, task)
             raise EngineError(f"the engine failed: {type(error).__name__}: {error}") from error
         finally:
-            model.open_jobs.calls -= 1
+            seconds = time.monotonic() - started
             self._pipeline.announce(
                 FinishedRequest(
                     model=model.name,
                     tool_format=None,
                     outcome=outcome,
                     usage=Usage(tokens),
-                    seconds=time.monotonic() - started,
+                    seconds=seconds,
+                    seconds_waiting=seconds if waited is None else waited,
                     seconds_to_first_token=None,
                     calls=0,
                     malformed_calls=0,

@@ -3,10 +3,10 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from tabby_core.api import ApiError, EngineError, Output
+from tabby_core.api import ApiError, Engine, EngineError, Output
 from tabby_core.models.engine_queue import EngineQueue, WatchedOutput
 from tabby_core.request_context import current_caller
 
@@ -33,7 +33,7 @@ class OpenJobs:
         A full queue still takes a caller's even share of it, if another caller has more. The busy one is then refused
         until there is room again, and no job that was accepted is lost.
         """
-        if self._places.total() + self.calls + count <= capacity:
+        if self._places.total() + count <= capacity:
             return True
         places = +self._places
         own = places.pop(current_caller(), 0) + count
@@ -48,6 +48,19 @@ class OpenJobs:
             yield
         finally:
             self._places[caller] -= count
+
+    @asynccontextmanager
+    async def calling(self, engine: Engine) -> AsyncIterator[None]:
+        """Count a request to embed or to rank, and begin the block when its caller's turn has come."""
+        ticket = self.queue.join(current_caller(), engine)
+        self.calls += 1
+        try:
+            with self.reserving(1):
+                await ticket.turn
+                yield
+        finally:
+            self.calls -= 1
+            self.queue.leave(ticket)
 
     def open(self) -> Output:
         if not any(output.awaits_engine for output in self.outputs):

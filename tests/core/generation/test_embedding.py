@@ -7,6 +7,7 @@ import pytest
 from tabby_core.api import ApiError, ModelSource, task_of_folder
 from tabby_core.config.layers import Configuration
 from tabby_core.plugins import Plugins
+from tabby_core.request_context import RequestContext, current_request
 from tabby_core.services import open_services
 from tabby_core.testing import ScriptedBackend
 from tests.support.models import model_folder
@@ -58,6 +59,29 @@ async def test_the_core_finds_what_an_engine_must_have_cut_without_saying_so(ser
     services.registry.find("embed").engine.context_length = 3
     embedded = await services.embed(["one two three", "one two three four", [5] * 4])
     assert (embedded.truncated, embedded.prompt_tokens, embedded.context_length) == ((1, 2), 9, 3)
+
+
+async def test_keys_take_turns_and_the_busy_one_is_refused(services):
+    async def embed_as(key):
+        current_request.set(context := RequestContext({}))
+        context.key_id = key
+        return await services.embed([key])
+
+    async def embed(inputs):
+        entered.extend(inputs)
+        await services.may_answer.wait()
+        return [[1.0]]
+
+    await services.embed(["a"])
+    engine, entered = services.registry.find("embed").engine, []
+    engine.embed, engine.max_batch_size = embed, 20
+    services.may_answer.clear()
+    tasks = [asyncio.create_task(embed_as(key)) for key in ["ann"] * 21 + ["bob"]]
+    await asyncio.sleep(0)
+    assert entered == ["ann"] * 8 + ["bob"]
+    services.may_answer.set()
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [index for index, result in enumerate(results) if isinstance(result, ApiError)] == [20]
 
 
 async def test_a_full_queue_a_failure_and_a_cancellation_leave_the_model_usable(services):
