@@ -56,13 +56,13 @@ class Channel:
 class ChildProcess(Channel):
     """The parent's end. `main` must be a function at the top of a module, and gets the child's end.
 
-    Windows cannot pass `shared_files`.
+    Windows cannot pass `shared_files`. `name` ends the child's command line, for people who read a list of processes.
     """
 
-    def __init__(self, main: Callable[[Channel], None], shared_files: Sequence[int] = ()) -> None:
+    def __init__(self, main: Callable[[Channel], None], shared_files: Sequence[int] = (), name: str = "") -> None:
         # The child has a session of its own, or on Windows a process group, so that Ctrl+C reaches only the server.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
+            [sys.executable, "-P", "-c", _START, *filter(None, [name])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=shared_files,

@@ -22,6 +22,7 @@ def describe_loaded(model: Model) -> ModelInfo:
         has_tokenizer=model.tokenizer is not None,
         capabilities=_capabilities(model, engine.tasks, has_vision=bool(model.media_types)),
         prompt_names=engine.prompt_names,
+        process_id=engine.process_id,
         running=running,
         waiting=jobs - running,
     )

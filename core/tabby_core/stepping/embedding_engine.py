@@ -138,6 +138,7 @@ class EmbeddingEngine(Engine):
 
     def _start_model(self) -> None:
         self._model = self._load()
+        self.process_id = getattr(self._model, "pid", None)
         described: Description = self._model.call("describe")
         self._limits, self.max_batch_size = described.limits, described.limits.inputs
         self.device, self.context_length = described.device, described.context_length

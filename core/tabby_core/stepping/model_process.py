@@ -38,11 +38,12 @@ class ModelProcess:
     ) -> None:
         self._progress = progress
         self._ending = "was closed"
-        child = ChildProcess(_serve, shared_files)
+        name = name or process_name(arguments)
+        child = ChildProcess(_serve, shared_files, name)
         self._child: ChildProcess | None = child
         self.pid = child.pid
         try:
-            self.call(load, arguments, _log_levels(), name or process_name(arguments))
+            self.call(load, arguments, _log_levels(), name)
         except BaseException as error:
             self.close()
             if isinstance(error, RunnerLostError):

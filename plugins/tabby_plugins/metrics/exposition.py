@@ -1,9 +1,10 @@
 """Converts the request totals and the list of loaded models to Prometheus metrics."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
-from prometheus_client import PROCESS_COLLECTOR
+from prometheus_client import PROCESS_COLLECTOR, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -63,6 +64,7 @@ class MetricsCollector(Collector):
         yield from self._histograms()
         yield from self._of_embeddings()
         yield from self._gauges()
+        yield from self._of_processes()
         yield from PROCESS_COLLECTOR.collect()
 
     def _counters(self) -> Iterator[Metric]:
@@ -118,6 +120,21 @@ class MetricsCollector(Collector):
             waiting.add_metric([model.name], model.waiting)
             loaded.add_metric([model.name, model.backend, model.tool_format or ""], 1)
         yield from (running, waiting, loaded)
+
+    def _of_processes(self) -> Iterator[Metric]:
+        """Give the figures of the models' child processes, which the server's own `process_*` metrics leave out."""
+        memory = GaugeMetricFamily("tabby_model_memory_bytes", "RAM that a model's process takes.", labels=["model"])
+        cpu = CounterMetricFamily("tabby_model_cpu_seconds", "Processor time of a model's process.", labels=["model"])
+        wanted: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
+            "process_resident_memory_bytes": memory,
+            "process_cpu_seconds": cpu,
+        }
+        for model in self._loaded:
+            if model.process_id:
+                for found in ProcessCollector(pid=partial(int, model.process_id), registry=None).collect():
+                    if family := wanted.get(found.name):
+                        family.add_metric([model.name], found.samples[0].value)
+        yield from (memory, cpu)
 
 
 def _add_histogram(family: HistogramMetricFamily, labels: Sequence[str], durations: DurationHistogram) -> None:

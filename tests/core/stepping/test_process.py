@@ -39,6 +39,13 @@ def is_gone(pid):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process name itself")
 def test_each_child_has_its_model_s_name(client):
     assert [psutil.Process(client.pid(name)).name() for name in "ab"] == ["a", "b"]
+    assert psutil.Process(client.pid("b")).cmdline()[-1] == "b"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the figures come from /proc")
+def test_the_metrics_have_the_memory_of_each_model_s_process(client):
+    (line,) = (line for line in client.get("/metrics").text.splitlines() if 'memory_bytes{model="b"}' in line)
+    assert float(line.split()[1]) == pytest.approx(psutil.Process(client.pid("b")).memory_info().rss, rel=0.05)
 
 
 def test_a_kill_in_mid_stream_fails_only_that_models_requests_and_the_next_is_served(client, caplog):
