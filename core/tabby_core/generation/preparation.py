@@ -35,6 +35,7 @@ from tabby_core.generation.sampling import check_token_ids
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
+from tabby_core.prompt.escaping import ControlTokenEscaper, with_broken_tokens
 from tabby_core.syntax.parser import ParseOptions, Parser
 from tabby_core.worker_task import grammar_time_limit
 
@@ -139,11 +140,13 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
         )
     text = "".join(span.text for span in prompt.spans)
     bos_token = model.facts.named_tokens.get("bos_token", "")
-    if tokenizer is None:
-        return Prompt(bos_token + text if prompt.add_bos and not text.startswith(bos_token) else text, None)
-    token_tables = model.token_tables()
     runs = groupby(prompt.spans, lambda span: span.trusted)
     texts = [(trusted, "".join(span.text for span in spans)) for trusted, spans in runs]
+    if tokenizer is None:
+        escape = ControlTokenEscaper(model.chat.control_tokens).text
+        text = "".join(text if trusted else with_broken_tokens(escape(text)) for trusted, text in texts)
+        return Prompt(bos_token + text if prompt.add_bos and not text.startswith(bos_token) else text, None)
+    token_tables = model.token_tables()
     ids = token_tables.encode(
         "".join(text if trusted else token_tables.escaper.text(text) for trusted, text in texts), context_length
     )

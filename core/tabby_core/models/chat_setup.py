@@ -20,6 +20,8 @@ from tabby_core.prompt.traits import REASONING_KEYS, Traits, add_reasoning
 from tabby_core.prompt.variables import Variables
 from tabby_core.syntax.literals import all_markers
 
+_LOOKS_LIKE_TOKEN = re.compile(r"<[^\s<>\0]{1,40}>|\[/?[A-Z_]{2,30}\]")
+
 
 class ChatSetup:
     """A model with one chat template: its prompt builder, its reply style and its sets of tokens.
@@ -84,6 +86,10 @@ class ChatSetup:
         )
         self.hidden_tokens = tuple(sorted(self.special_tokens - self.marker_tokens - set(self.stop_tokens)))
 
+        if not added:  # the model's files list no tokens, so whatever looks like one in the template's output counts
+            with_system = probe.render(sample.say("system", "Qrules"), sample.QUESTION, tools=False) if probe else ""
+            found = _LOOKS_LIKE_TOKEN.findall("\0".join([printed, with_system, *markers]))
+            self.control_tokens = {*found, *facts.named_tokens.values()}
         escaped = self.control_tokens if settings.escape_control_tokens else set()
         escaper = ControlTokenEscaper(escaped)
         self.past_calls = PastCalls(escaper)
@@ -98,7 +104,7 @@ class ChatSetup:
                 probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
             )
             self._builder = PromptBuilder(
-                probe, plain, style, variables, ControlTokenEscaper(escaped - self.marker_tokens)
+                probe, plain, style, variables, ControlTokenEscaper(escaped - _tokens_in(escaped, "\0".join(markers)))
             )
         self.traits = self._builder.traits if self._builder else Traits()
 

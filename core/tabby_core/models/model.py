@@ -164,7 +164,3 @@ class Model:
             logger.warning("%s", warning)
         for notice in overridden_detections(self.plan, self.facts, self.chat, self._plugins):
             logger.info("For %s, %s. Remove the key to have that detected.", self.name, notice)
-        if self.tokenizer is None and self.settings.escape_control_tokens:
-            logger.warning(
-                "%s has no tokenizer.json, so control tokens in users' text cannot be kept as text", self.name
-            )
