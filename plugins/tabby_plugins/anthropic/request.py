@@ -8,10 +8,9 @@ from tabby_core.api import (
     ApiError,
     Constraint,
     Conversation,
-    ExtraFields,
     GenerationRequest,
     JsonObject,
-    Sampling,
+    SamplerFields,
     ThinkingOptions,
 )
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
@@ -68,7 +67,7 @@ class ContextManagement(Struct):
     edits: list[ContextEdit] | None = None
 
 
-class MessagesRequest(ExtraFields, kw_only=True):
+class MessagesRequest(SamplerFields, kw_only=True):
     """The body of `POST /v1/messages` and of `POST /v1/messages/count_tokens`."""
 
     model: str | None = None
@@ -111,7 +110,7 @@ class MessagesRequest(ExtraFields, kw_only=True):
             model=self.model or "",
             max_tokens=1 if self.max_tokens == 0 else None if self.max_tokens == -1 else self.max_tokens,
             stop=tuple(self.stop_sequences or ()),
-            sampling=Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
+            sampling=self.sampler_settings(),
             constraint=self.constraint(own),
         )
 

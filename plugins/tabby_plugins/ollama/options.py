@@ -27,6 +27,8 @@ class Options(Struct):
     repeat_last_n: Count | None = None  # -1 means the whole context, and 0 turns the penalties off
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    mirostat: Annotated[int, Meta(ge=0, le=2)] | None = None
+    tfs_z: Annotated[float, Meta(ge=0)] | None = None  # 1 or more turns it off
 
     def request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
         return GenerationRequest(
@@ -49,6 +51,8 @@ class Options(Struct):
             penalty_range=_not_negative(self.repeat_last_n),
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
+            mirostat_mode=self.mirostat,
+            tfs=None if self.tfs_z is None else min(self.tfs_z, 1),
         )
         if self.repeat_last_n == 0:
             return structs.replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)

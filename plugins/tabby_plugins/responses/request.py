@@ -9,11 +9,10 @@ from tabby_core.api import (
     ApiError,
     Constraint,
     Conversation,
-    ExtraFields,
     GenerationRequest,
     JsonObject,
     Message,
-    Sampling,
+    SamplerFields,
     ThinkingOptions,
 )
 from tabby_plugins.responses.fields import read, unsupported
@@ -73,7 +72,7 @@ class CacheOptions(Struct):
     prewarm: bool | None = None
 
 
-class ResponsesRequest(ExtraFields, kw_only=True):
+class ResponsesRequest(SamplerFields, kw_only=True):
     """The body of `POST /v1/responses`."""
 
     model: str | None = None
@@ -144,12 +143,7 @@ class ResponsesRequest(ExtraFields, kw_only=True):
             prompt=self._conversation(declared_tools, earlier),
             model=self.model or "",
             max_tokens=self._max_tokens,
-            sampling=Sampling(
-                temperature=self.temperature,
-                top_p=self.top_p,
-                frequency_penalty=self.frequency_penalty,
-                presence_penalty=self.presence_penalty,
-            ),
+            sampling=self.sampler_settings(),
             constraint=self.constraint(self._format.constraint()),
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
         )

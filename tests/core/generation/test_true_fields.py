@@ -116,3 +116,27 @@ def test_token_healing_is_refused_where_a_grammar_would_rule_it_out(client, monk
     monkeypatch.setattr(engine, "samplers", engine.samplers | {"token_healing"})
     assert client.ask(max_tokens=1, token_healing=True).status_code == 200
     assert client.refusal(token_healing=True, tools=[function_tool("look", {})])["param"] == "token_healing"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 6}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 6}),
+    ],
+)
+def test_the_other_protocols_apply_or_refuse_the_same_samplers(client, path, body):
+    phrase, body = text_of(client)[:3], body | {"temperature": 0}
+    assert phrase in client.post(path, json=body).text
+    assert phrase not in client.post(path, json=body | {"banned_strings": [phrase]}).raise_for_status().text
+    assert [client.post(path, json=body | {name: 2}).status_code for name in ("mirostat_mode", "cfg_scale")] == [
+        400
+    ] * 2
+
+
+def test_an_ollama_option_that_the_engine_lacks_is_refused(client):
+    def status(**options):
+        body = {"model": "loop", "prompt": "Hi", "options": {"num_predict": 1} | options}
+        return client.post("/api/generate", json=body).status_code
+
+    assert [status(mirostat=2), status(tfs_z=0.5), status(mirostat=0, tfs_z=2)] == [400, 400, 200]
