@@ -129,7 +129,7 @@ class Pipeline:
         sequences = []
         for number, job in enumerate(jobs):
             submission = Submission(model, self._config.limits.max_engine_silence_seconds)
-            submit = prepared.enforcer.bind(structs.replace(job, on_start=submission.note_start))
+            submit = prepared.enforcer.bind(structs.replace(job, on_start=submission.start.note))
             sequences.append(_Sequence(number, PrimedParser(prepared) if prepared.chat else None, submit, submission))
         return prepared, stops, sequences
 
@@ -231,9 +231,7 @@ class Pipeline:
             ownership.release()
             handle.release()
             sequence.submission.close()
-            waited = min(
-                sequence.submission.started_at - opened_at, finished.seconds_to_first_token or finished.seconds
-            )
+            waited = min(sequence.submission.start.at - opened_at, finished.seconds_to_first_token or finished.seconds)
             finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
             if is_logged:
                 for number in range(len(generation.attempts)):

@@ -15,19 +15,26 @@ from tabby_core.models.open_jobs import silence_error
 logger = logging.getLogger(__name__)
 
 
+class StartTime:
+    """When the engine began to work on a sequence. It refers to no model, because a backend may keep its jobs."""
+
+    def __init__(self) -> None:
+        self.at = math.inf
+
+    def note(self) -> None:
+        """This is `Job.on_start`, so any thread may call it. The later jobs of a reply change nothing."""
+        self.at = min(self.at, time.monotonic())
+
+
 class Submission:
     """The way of one sequence into its engine. It is made on a worker thread, and then used on the event loop."""
 
     def __init__(self, model: Model, silence_seconds: float) -> None:
-        self.started_at = math.inf  # when the engine began to work on it
+        self.start = StartTime()
         self._model = model
         self._silence_seconds = silence_seconds
         self._ticket: Ticket | None = None
         self._task: asyncio.Task[None] | None = None
-
-    def note_start(self) -> None:
-        """This is `Job.on_start`, so any thread may call it. The later jobs of a reply change nothing."""
-        self.started_at = min(self.started_at, time.monotonic())
 
     async def begin(self, submit: Submit, output: Output) -> None:
         """Submit now, and raise the engine's refusal. Or, if the job must wait, return and send a refusal to `output`.
@@ -42,7 +49,7 @@ class Submission:
             if not ticket.turn.done():
                 self._task = asyncio.create_task(self._submit_in_turn(ticket, submit, output))
                 return
-            self.note_start()
+            self.start.note()
         await self._submit(submit, output)
 
     def close(self) -> None:
@@ -53,7 +60,7 @@ class Submission:
 
     async def _submit_in_turn(self, ticket: Ticket, submit: Submit, output: Output) -> None:
         await ticket.turn
-        self.note_start()
+        self.start.note()
         try:
             await self._submit(submit, output)
         except ApiError as error:

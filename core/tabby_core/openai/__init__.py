@@ -18,7 +18,7 @@ from tabby_core.openai.opencode import OpencodeCompaction
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
     created = int(time.time())
-    chat = partial(complete_chat, services, opencode=OpencodeCompaction())
+    chat = partial(complete_chat, services, opencode=OpencodeCompaction(services.models))
     return [
         Route("POST", "/v1/chat/completions", chat, "user", ChatRequest),
         Route("POST", "/v1/completions", partial(complete_text, services), "user", CompletionRequest),

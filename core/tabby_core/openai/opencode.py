@@ -12,7 +12,7 @@ from contextlib import aclosing
 
 import msgspec
 
-from tabby_core.api import ApiError, ContextOverflowError, HttpRequest, Usage, openai_error, sse
+from tabby_core.api import ApiError, ContextOverflowError, HttpRequest, Models, Usage, openai_error, sse
 from tabby_core.openai import choices
 from tabby_core.openai.chat_request import ChatRequest
 
@@ -24,7 +24,8 @@ _SESSION_HEADER = "x-opencode-session-id"
 class OpencodeCompaction:
     """Asks opencode to compact, once for each history. `tabby_routes` makes one, and it runs on the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._asked: deque[tuple[str, int, int]] = deque(maxlen=1024)
 
     def reply(self, request: HttpRequest, error: ContextOverflowError) -> AsyncGenerator[bytes, None] | None:
@@ -43,7 +44,7 @@ class OpencodeCompaction:
             return None
         self._asked.append(history)
         logger.info("opencode is asked to compact its history. %s", error.message)
-        return _empty_reply(body.model or "", tokens)
+        return _empty_reply(self._models, body.model or "", tokens)
 
 
 def with_readable_overflow(request: HttpRequest, stream: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
@@ -62,7 +63,8 @@ async def _with_error_as_json(stream: AsyncGenerator[bytes, None]) -> AsyncGener
         raise ApiError(message, code=error.code) from error
 
 
-async def _empty_reply(model: str, prompt_tokens: int) -> AsyncGenerator[bytes, None]:
+async def _empty_reply(models: Models, asked_for: str, prompt_tokens: int) -> AsyncGenerator[bytes, None]:
+    model = (await models.describe(asked_for, "generate")).name
     # With any other finish_reason, opencode would take the empty reply for the end of its turn.
     choice = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": "tool_calls"}
     usage = choices.total_usage([Usage(prompt_tokens)], 1)

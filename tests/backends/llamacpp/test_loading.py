@@ -10,6 +10,7 @@ import pytest
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
 from tabby_backends.llamacpp.placement import Placement, smaller_placements
 from tabby_core.api import ModelFacts, SetupError
+from tabby_core.models import hub
 from tabby_core.models.locate import Location
 from tabby_core.models.plan import ModelPlan
 from tabby_core.stepping.runner import Feed
@@ -156,7 +157,7 @@ def test_a_hub_repository_with_a_config_has_its_file_fetched_before_the_facts(fi
         return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _repository, name, **_: snapshot / name)
+    monkeypatch.setattr(hub, "served_commit", lambda *_: snapshot.name)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["config.json", file.name])
     location = Location("owner/repository", tmp_path)
     plan = ModelPlan("m", location, location.source(), None, {}, LlamaCppBackend(), LlamaCppSettings())
