@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 _NAMES = [
     point.name for point in metadata.entry_points(group="tabby_core") if point.module.startswith("tabby_formats.")

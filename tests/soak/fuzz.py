@@ -16,14 +16,14 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.generation.sampling import resolve_sampling
     from tabby_core.http import body
     from tabby_core.openai.chat_request import ChatRequest
-    from tabby_core.plugins import Plugins
+    from tabby_core.plugins.loading import Plugins
     from tabby_core.syntax.literals import all_markers
     from tabby_core.syntax.parser import ParseOptions, Parser
     from tabby_core.syntax.tags import TagPair
     from tabby_core.syntax.writer import WrittenCall, write_calls
 
+from tabby_core.runtime.worker_task import WorkerTask, current_task
 from tabby_core.testing import ScriptedBackend
-from tabby_core.worker_task import WorkerTask, current_task
 from tests.support.conversations import agent_messages
 from tests.support.forced_calls import TASKS
 from tests.support.heavy_schemas import HEAVY, placements

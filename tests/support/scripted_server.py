@@ -16,7 +16,7 @@ import msgspec
 from tabby_core.api import Route, hookimpl
 from tabby_core.config.layers import Configuration
 from tabby_core.http.server import Server
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.testing import ScriptedBackend
 from tests.support.replay_engine import Script
 

@@ -54,8 +54,8 @@ class _Commands(click.Group):
     @cached_property
     def _of_plugins(self) -> dict[str, click.Command]:
         from tabby_core.config.layers import Configuration
-        from tabby_core.plugins import Plugins
-        from tabby_core.services import open_services
+        from tabby_core.plugins.loading import Plugins
+        from tabby_core.services.server import open_services
 
         plugins = Plugins(allow_clashes=True)
 

@@ -15,7 +15,7 @@ import msgspec
 
 from tabby_core.api import Backend, Check
 from tabby_core.cli.options import json_option, plugins_option
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 TIME_LIMIT_SECONDS = 60.0
 

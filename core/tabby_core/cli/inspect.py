@@ -13,7 +13,7 @@ from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 @click.command("inspect")

@@ -12,7 +12,7 @@ from tabby_core.config.entries import Entries, Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.models.format_choice import AUTO
 from tabby_core.models.presets import preset_of
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 

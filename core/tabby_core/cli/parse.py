@@ -13,7 +13,7 @@ from tabby_core.generation_log.files import FOLDER, find_entries
 from tabby_core.generation_log.replay import replay
 from tabby_core.models.files import read_text
 from tabby_core.parsing import parse
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 class _Declaration(msgspec.Struct):

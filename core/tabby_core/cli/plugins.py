@@ -8,8 +8,8 @@ import click
 
 from tabby_core.cli.options import json_option, plugins_option
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.services import ServerServices, open_services
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import ServerServices, open_services
 
 
 @click.command("plugins")

@@ -11,7 +11,7 @@ from tabby_core.api import SetupError
 from tabby_core.cli.options import backend_option, config_option, model_flags, plugins_option, read_config, set_option
 from tabby_core.cli.terminal import printable
 from tabby_core.models.plan import plan_model
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 _ROUTES = {"embed": "/v1/embeddings", "rank": "/v1/rerank"}

@@ -9,7 +9,7 @@ import click
 
 from tabby_core.api import Progress
 from tabby_core.cli.options import config_option, flag_entries, model_flags, model_options, plugins_option, read_config
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 

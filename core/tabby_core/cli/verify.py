@@ -12,8 +12,8 @@ import msgspec
 from tabby_core.api import JsonObject, Progress
 from tabby_core.cli.options import config_option, json_option, model_flags, model_options, plugins_option, read_config
 from tabby_core.cli.terminal import printable
-from tabby_core.plugins import Plugins
-from tabby_core.services import ServerServices
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import ServerServices
 from tabby_core.verification.checks import CHECKS
 from tabby_core.verification.judging import Result, is_usable
 from tabby_core.verification.runner import run_check

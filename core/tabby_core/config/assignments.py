@@ -27,7 +27,7 @@ from tabby_core.config.entries import (
 )
 from tabby_core.config.schema import ConfigSchema
 from tabby_core.config.yaml_file import read_inline
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 TOP = ""  # the section of the keys that stand at the top of config.yml
 

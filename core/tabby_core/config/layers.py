@@ -15,7 +15,7 @@ from tabby_core.config.entries import Entries, Entry, build, overlay
 from tabby_core.config.schema import ConfigSchema
 from tabby_core.config.settings import EmbeddingSettings, Limits, LoadingSettings, Logging, ModelSettings, Network
 from tabby_core.config.sources import Layer, read_config_file, read_environment, read_model_folder
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 SectionT = TypeVar("SectionT", bound=Struct)
 

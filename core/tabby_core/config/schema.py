@@ -17,7 +17,7 @@ from tabby_core.config.settings import (
     ModelSettings,
     Network,
 )
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from tabby_core.generation.fetching import fetch
 from tabby_core.generation.image_checks import check_image
 from tabby_core.models.model import Model
 from tabby_core.prompt.images import image_mark
-from tabby_core.request_context import current_request
+from tabby_core.runtime.request_context import current_request
 
 _NOTE = text_of_block({"type": "image"})
 _ROLES_WITH_IMAGES = ("user", "tool")

@@ -11,8 +11,8 @@ from tabby_core.api import ApiError, CountedList, Embeddings, EngineError, Finis
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models.model import Model
 from tabby_core.models.registry import ModelRegistry
-from tabby_core.request_context import current_request
-from tabby_core.threads import run_in_worker
+from tabby_core.runtime.request_context import current_request
+from tabby_core.runtime.threads import run_in_worker
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from functools import partial
 from msgspec import structs
 
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment
-from tabby_core.cache_scope import current_scope
 from tabby_core.models.known_images import KnownImage
 from tabby_core.models.model import Model
-from tabby_core.threads import WorkerPool, run_in_worker
+from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.threads import WorkerPool, run_in_worker
 
 _FORMATS = [media_type.removeprefix("image/") for media_type in sorted(IMAGE_TYPES)]
 _IN_BASE64_URLS = bytes.maketrans(b"-_", b"+/")

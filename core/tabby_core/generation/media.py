@@ -7,7 +7,7 @@ from tabby_core.generation.image_checks import CheckedImage
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.prompt.escaping import unescaped, with_broken_tokens
 from tabby_core.prompt.images import IMAGE_MARK
-from tabby_core.worker_task import checkpoint
+from tabby_core.runtime.worker_task import checkpoint
 
 _SHOWN_IMAGE = "[image]"  # stands for an image in `Prompt.text`, which people read
 

@@ -21,7 +21,6 @@ from tabby_core.api import (
     RawPrompt,
     RequestFilter,
 )
-from tabby_core.cache_scope import current_scope
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attachments import take_attachments
 from tabby_core.generation.attempt import PrimedParser
@@ -39,8 +38,9 @@ from tabby_core.generation_log.files import GenerationLog
 from tabby_core.models.handle import ModelHandle
 from tabby_core.models.model import Model
 from tabby_core.models.registry import ModelRegistry
-from tabby_core.request_context import RequestContext, current_caller, current_request, note_error, without_keys
-from tabby_core.threads import run_in_worker
+from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.request_context import RequestContext, current_caller, current_request, note_error, without_keys
+from tabby_core.runtime.threads import run_in_worker
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tabby_core.api import FinishedRequest, Parameters
 from tabby_core.generation.attempt import Attempt
 from tabby_core.generation.running import RunningGeneration
 from tabby_core.generation_log.entries import VERSION, LoggedGeneration, Parsing, Reasoning, format_as_data
-from tabby_core.request_context import RequestContext
+from tabby_core.runtime.request_context import RequestContext
 
 logger = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.retries.policy import RetryPolicy
 from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.models.model import Model
-from tabby_core.request_context import note_error
+from tabby_core.runtime.request_context import note_error
 
 logger = logging.getLogger(__name__)
 

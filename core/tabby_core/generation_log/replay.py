@@ -21,7 +21,7 @@ from tabby_core.api import (
 )
 from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.generation_log.entries import LoggedGeneration, Parsing, format_from_data
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.literals import without_frame
 from tabby_core.syntax.parser import ParseOptions, Parser
 

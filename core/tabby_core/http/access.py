@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tabby_core.api import Access, ApiError
 from tabby_core.config.layers import Configuration
 from tabby_core.http.keys import ApiKeys
-from tabby_core.request_context import RequestContext
+from tabby_core.runtime.request_context import RequestContext
 
 
 class AccessCheck:

@@ -17,10 +17,10 @@ from tabby_core.http.access import AccessCheck
 from tabby_core.http.endpoint import Endpoint
 from tabby_core.http.openapi import describe_routes
 from tabby_core.http.request_log import RequestLog
-from tabby_core.plugins import Plugins
-from tabby_core.request_context import note_error
-from tabby_core.route_paths import path_pattern
-from tabby_core.services import ServerServices
+from tabby_core.plugins.loading import Plugins
+from tabby_core.plugins.route_paths import path_pattern
+from tabby_core.runtime.request_context import note_error
+from tabby_core.services.server import ServerServices
 
 
 class App:

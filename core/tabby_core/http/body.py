@@ -8,7 +8,7 @@ import msgspec
 from litestar.types import Receive
 
 from tabby_core.api import ApiError, invalid_field
-from tabby_core.syntax.depth import nests_deeper
+from tabby_core.runtime.json_depth import nests_deeper
 
 
 class ClientLeftError(Exception):

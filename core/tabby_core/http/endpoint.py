@@ -11,7 +11,6 @@ import msgspec
 from litestar.types import Receive, Scope, Send
 
 from tabby_core.api import Access, ApiError, EventStream, HttpRequest, Response, Route
-from tabby_core.cache_scope import scope_of
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.ownership import current_http_request, http_request_task
 from tabby_core.http import body as bodies
@@ -19,9 +18,10 @@ from tabby_core.http.access import AccessCheck
 from tabby_core.http.compression import decompressed
 from tabby_core.http.request_log import context_of
 from tabby_core.http.sending import error_response, send_events, send_response, send_shutdown_error, send_stream_head
-from tabby_core.route_paths import parameter_names
-from tabby_core.syntax.surrogates import without_lone_surrogates
-from tabby_core.threads import run_in_worker
+from tabby_core.plugins.route_paths import parameter_names
+from tabby_core.runtime.cache_scope import scope_of
+from tabby_core.runtime.surrogates import without_lone_surrogates
+from tabby_core.runtime.threads import run_in_worker
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from ruamel.yaml.tokens import CommentToken
 from tabby_core.api import SetupError
 from tabby_core.config.yaml_file import read_yaml
 from tabby_core.http.key_file import FORMAT_VERSION, LEVELS, VERSION_WITHOUT_LIMITS, Key, read_keys
-from tabby_core.request_context import KeyLimits
+from tabby_core.runtime.request_context import KeyLimits
 
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
 _SECONDS_FOR_LOCK = 5

@@ -15,7 +15,7 @@ from pathlib import Path
 from tabby_core.api import Access, SetupError
 from tabby_core.config.entries import Entry, convert, field_types
 from tabby_core.config.yaml_file import entries_of, read_yaml
-from tabby_core.request_context import KeyLimits
+from tabby_core.runtime.request_context import KeyLimits
 
 logger = logging.getLogger(__name__)
 

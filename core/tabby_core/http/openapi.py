@@ -6,7 +6,7 @@ from importlib import metadata
 import msgspec
 
 from tabby_core.api import JsonObject, Route
-from tabby_core.route_paths import openapi_path, parameter_names
+from tabby_core.plugins.route_paths import openapi_path, parameter_names
 
 
 def describe_routes(routes: Sequence[Route]) -> JsonObject:

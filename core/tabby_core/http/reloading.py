@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 
 from tabby_core.api import SetupError
 from tabby_core.http.app import App
-from tabby_core.logs import configure_log
-from tabby_core.services import ServerServices
-from tabby_core.threads import run_in_worker
+from tabby_core.runtime.logs import configure_log
+from tabby_core.runtime.threads import run_in_worker
+from tabby_core.services.server import ServerServices
 
 logger = logging.getLogger(__name__)
 

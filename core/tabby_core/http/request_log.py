@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from litestar.types import Message, Scope, Send
 
-from tabby_core.request_context import RequestContext, current_request
+from tabby_core.runtime.request_context import RequestContext, current_request
 
 logger = logging.getLogger(__name__)
 

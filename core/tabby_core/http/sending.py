@@ -9,7 +9,7 @@ import msgspec
 from litestar.types import Send
 
 from tabby_core.api import ApiError, EventStream, Response, Route, json_line, sse
-from tabby_core.request_context import note_error
+from tabby_core.runtime.request_context import note_error
 
 logger = logging.getLogger(__name__)
 

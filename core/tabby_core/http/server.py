@@ -21,9 +21,9 @@ from tabby_core.http.connection import connection_class
 from tabby_core.http.reloading import Reloader
 from tabby_core.http.sending import shutdown_error
 from tabby_core.http.terminal import Terminal
-from tabby_core.logs import configure_log
-from tabby_core.plugins import Plugins
-from tabby_core.services import ServerServices
+from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.logs import configure_log
+from tabby_core.services.server import ServerServices
 
 logger = logging.getLogger(__name__)
 

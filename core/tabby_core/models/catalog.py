@@ -4,7 +4,7 @@ from tabby_core.api import SetupError
 from tabby_core.config.layers import Configuration, ModelEntry
 from tabby_core.models.names import aliases_of, is_glob, name_of
 from tabby_core.models.plan import check_entry
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 class ModelCatalog:

@@ -7,7 +7,7 @@ from tabby_core.api import ApiError, Constraint, Conversation, Message, ModelFac
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.format_choice import AUTO
 from tabby_core.models.reply_style import find_style
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.answer_rules import describe_answer
 from tabby_core.prompt.builder import PromptBuilder, Rendered

@@ -16,7 +16,7 @@ from tabby_core.models.detection import (
     count_misreadings,
     rank_formats,
 )
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.literals import without_frame
 
 AUTO = "auto"

@@ -14,10 +14,10 @@ from pathlib import Path, PureWindowsPath  # which knows the separators of every
 from msgspec import Struct
 
 from tabby_core.api import ApiError
-from tabby_core.child_process import Channel, ChildLostError, ChildProcess
 from tabby_core.models import hub
 from tabby_core.models.hub_cache import resumable_blob
-from tabby_core.threads import run_detached
+from tabby_core.runtime.child_process import Channel, ChildLostError, ChildProcess
+from tabby_core.runtime.threads import run_detached
 
 _LAYOUT = "v1"  # of the hidden folder, in which `files` has the whole files and `blobs` the unfinished ones
 

@@ -15,7 +15,7 @@ from tabby_core.models.hub_cache import cached_snapshots
 from tabby_core.models.locate import names_in
 from tabby_core.models.model import Model
 from tabby_core.models.plan import ModelPlan, plan_model
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from tabby_core.threads import WorkerPool
+from tabby_core.runtime.threads import WorkerPool
 
 _IMAGES_KEPT = 1024
 

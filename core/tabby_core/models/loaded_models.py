@@ -21,7 +21,7 @@ from tabby_core.models.handle import Choices, ModelHandle, Recipe
 from tabby_core.models.memory import fits_beside
 from tabby_core.models.model import Model
 from tabby_core.models.reading import ModelReader, attempt
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from tabby_core.models.presets import Preset, configured_preset, recommended_pre
 from tabby_core.models.templates import Templates
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.models.tokenizer import read_tokenizer
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 

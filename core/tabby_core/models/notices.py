@@ -15,7 +15,7 @@ from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.format_choice import AUTO
 from tabby_core.models.plan import ModelPlan
 from tabby_core.models.reply_style import find_style
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 _DETECTED_KEYS = ("tool_format", "reasoning", "reasoning_start_token", "reasoning_end_token")
 

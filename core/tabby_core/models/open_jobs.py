@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from tabby_core.api import ApiError, Engine, EngineError, Output
 from tabby_core.models.engine_queue import EngineQueue, WatchedOutput
-from tabby_core.request_context import current_caller
+from tabby_core.runtime.request_context import current_caller
 
 
 class OpenJobs:

@@ -18,7 +18,7 @@ from tabby_core.models.files import read_facts, read_json
 from tabby_core.models.format_choice import AUTO, NO_FORMAT
 from tabby_core.models.locate import Location
 from tabby_core.models.names import name_of
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 class _ShardIndex(Struct):

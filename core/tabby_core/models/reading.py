@@ -13,8 +13,8 @@ from tabby_core.models.description import describe_loaded, describe_unloaded
 from tabby_core.models.handle import Recipe
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
-from tabby_core.plugins import Plugins
-from tabby_core.threads import run_detached
+from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.threads import run_detached
 
 logger = logging.getLogger(__name__)
 

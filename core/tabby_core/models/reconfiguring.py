@@ -24,7 +24,7 @@ from tabby_core.models.loaded_models import LoadedModels
 from tabby_core.models.model import Model
 from tabby_core.models.plan import ModelPlan, plan_model
 from tabby_core.models.routing import ModelRouter
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from tabby_core.models.reading import attempt
 from tabby_core.models.reconfiguring import ModelChanges, apply_changes, find_changes, loads_on_start
 from tabby_core.models.routing import ModelRouter, require_task, unknown_model
 from tabby_core.models.watchdog import watch_models
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 class ModelRegistry:

@@ -12,7 +12,7 @@ from tabby_core.models.derive.atoms import TAG
 from tabby_core.models.derive.specimens import Specimens
 from tabby_core.models.detection import Candidate, is_native
 from tabby_core.models.format_choice import AUTO, choose_format
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.probe import Probe
 from tabby_core.syntax.tags import THINK, TagPair

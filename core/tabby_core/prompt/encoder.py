@@ -13,10 +13,10 @@ from itertools import chain, islice, pairwise
 from cachetools import LRUCache
 
 from tabby_core.api import AddedToken, ContextOverflowError, Tokenizer
-from tabby_core.cache_scope import current_scope
 from tabby_core.prompt.escaping import ESCAPE_MARK, unescaped
+from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.markers import any_of
-from tabby_core.worker_task import checkpoint
 
 CACHED_CHARACTERS = 8_000_000
 

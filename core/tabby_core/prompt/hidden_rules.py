@@ -15,8 +15,8 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from tabby_core.api import JsonObject
-from tabby_core.cache_scope import current_scope
 from tabby_core.prompt.probe import NAME, QUESTION, Probe
+from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
 from tabby_core.syntax.verbatim_json import to_json

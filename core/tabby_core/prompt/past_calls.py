@@ -12,11 +12,11 @@ from cachetools import LRUCache
 from msgspec import Struct, structs
 
 from tabby_core.api import JsonObject, Message, ToolCall
-from tabby_core.cache_scope import current_scope
 from tabby_core.prompt.escaping import ControlTokenEscaper
+from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.json_depth import nests_deeper
+from tabby_core.runtime.surrogates import without_lone_surrogates
 from tabby_core.syntax.defaults import differ_only_in_defaults
-from tabby_core.syntax.depth import nests_deeper
-from tabby_core.syntax.surrogates import without_lone_surrogates
 from tabby_core.syntax.values import MAX_DEPTH
 from tabby_core.syntax.verbatim_json import VerbatimObject, read_number, verbatim_object
 

@@ -17,8 +17,8 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.verbatim_json import to_json
-from tabby_core.worker_task import checkpoint
 
 deadline: ContextVar[float] = ContextVar("deadline")
 

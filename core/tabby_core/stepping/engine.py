@@ -15,13 +15,13 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from tabby_core.api import Attachment, Chunk, Engine, EngineError, Job, Output
+from tabby_core.runtime.threads import run_detached
 from tabby_core.stepping.decoding import JobState
 from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import SteppingSettings
-from tabby_core.threads import run_detached
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tabby_core.api import ApiError, EngineError, ModelSource, Progress, SetupError
-from tabby_core.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
+from tabby_core.runtime.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
 from tabby_core.stepping.runner import RunnerLostError
 
 log = logging.getLogger(__name__)

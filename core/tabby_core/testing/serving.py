@@ -12,7 +12,7 @@ from pathlib import Path
 from tabby_core.api import JsonObject, Route, Services
 from tabby_core.config.layers import Configuration
 from tabby_core.http.server import Server
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 @dataclass(frozen=True)

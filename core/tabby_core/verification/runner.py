@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tabby_core.api import ApiError, Conversation, GenerationRequest, Reply, Sampling, ToolFormat, Trace
 from tabby_core.models.chat_setup import ChatSetup
-from tabby_core.services import ServerServices
+from tabby_core.services.server import ServerServices
 from tabby_core.verification.checks import TOOLS, Check
 from tabby_core.verification.judging import Result, format_mistake, model_mistake
 

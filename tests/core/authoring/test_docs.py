@@ -16,8 +16,8 @@ from tabby_core import api
 from tabby_core.api import vocabulary
 from tabby_core.api.hooks import Hooks
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.services import open_services
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import open_services
 from tabby_core.testing import ScriptedBackend, serve
 from tests.support.files import ROOT
 from tests.support.models import model_folder

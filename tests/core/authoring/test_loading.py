@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from tabby_core.api import Call, Envelope, SetupError, ToolFormat, hookimpl
 from tabby_core.cli import commands
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 PLUGIN = """
 from tabby_core.api import *

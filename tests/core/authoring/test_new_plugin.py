@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from tabby_core.authoring.scaffold import KINDS
 from tabby_core.cli import commands
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.services import ServerServices
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import ServerServices
 from tests.core.authoring import templates
 from tests.support.models import PLAIN, THINKING, model_folder
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from tabby_core.api import Backend, Check, hookimpl
 from tabby_core.cli import commands, doctor
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tests.support.process import TABBY_CORE
 
 

@@ -10,7 +10,7 @@ from tabby_core.api import SetupError, hookimpl
 from tabby_core.cli.options import model_flags, read_config
 from tabby_core.config.schema import ConfigSchema
 from tabby_core.models.plan import plan_model
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tests.support.inspection import installed_plugins
 from tests.support.models import model_folder
 

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from tabby_core.cli import commands, verify
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing import ScriptedBackend
 from tabby_core.verification.checks import CHECKS

@@ -6,9 +6,9 @@ import pytest
 
 from tabby_core.api import ApiError, ModelSource, task_of_folder
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.request_context import RequestContext, current_request
-from tabby_core.services import open_services
+from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.request_context import RequestContext, current_request
+from tabby_core.services.server import open_services
 from tabby_core.testing import ScriptedBackend
 from tests.support.models import model_folder
 

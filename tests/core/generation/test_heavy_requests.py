@@ -5,16 +5,16 @@ import time
 
 import pytest
 
-from tabby_core import worker_task
 from tabby_core.api import ApiError, ContextOverflowError
 from tabby_core.models.tokenizer import JsonTokenizer
 from tabby_core.prompt.encoder import Encoder
+from tabby_core.runtime import worker_task
+from tabby_core.runtime.threads import run_in_worker
+from tabby_core.runtime.worker_task import checkpoint, grammar_time_limit
 from tabby_core.syntax.grammar import cache
 from tabby_core.syntax.grammar.matcher import BYTES
 from tabby_core.syntax.grammar.rules import GrammarTooLargeError
 from tabby_core.syntax.grammar.trial import try_in_child
-from tabby_core.threads import run_in_worker
-from tabby_core.worker_task import checkpoint, grammar_time_limit
 from tests.support.client import served
 from tests.support.flat_backend import FlatBackend
 from tests.support.heavy_schemas import HEAVY, placements

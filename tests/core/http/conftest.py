@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from tabby_core.logs import LogFormatter
+from tabby_core.runtime.logs import LogFormatter
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.models import model_folder

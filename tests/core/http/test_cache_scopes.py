@@ -3,8 +3,8 @@
 import pytest
 
 from tabby_core.api import Route, hookimpl
-from tabby_core.cache_scope import scoped_lru_cache
 from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.runtime.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar import cache
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import function_tool

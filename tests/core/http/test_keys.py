@@ -13,7 +13,7 @@ from tabby_core.api import SetupError
 from tabby_core.cli import commands
 from tabby_core.http import key_editing
 from tabby_core.http.key_file import read_keys
-from tabby_core.request_context import KeyLimits
+from tabby_core.runtime.request_context import KeyLimits
 from tests.support.client import served
 
 FILE = Path("api_tokens.yml")

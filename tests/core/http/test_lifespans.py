@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from tabby_core import lifespans, testing
+from tabby_core import testing
 from tabby_core.api import ApiError, RequestFilter, Route, SetupError, hookimpl
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.services import open_services
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services import lifespans
+from tabby_core.services.server import open_services
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.waiting import wait_until

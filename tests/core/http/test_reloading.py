@@ -15,7 +15,7 @@ from tabby_core.api import hookimpl
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.http.server import Server
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import Client
 from tests.support.models import model_folder

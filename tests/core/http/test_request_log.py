@@ -9,7 +9,7 @@ import pytest
 
 from tabby_core.api import ApiError, EngineError, EventStream, Response, Route, hookimpl, sse
 from tabby_core.config.settings import Logging
-from tabby_core.logs import configure_log
+from tabby_core.runtime.logs import configure_log
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.models import model_folder

@@ -23,7 +23,7 @@ from tabby_core.api import (
 )
 from tabby_core.models.derive import derive_format
 from tabby_core.models.derive.stated import stated_reasoning
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.writer import WrittenCall, write_reply
 from tabby_core.testing import ScriptedBackend
 from tabby_core.testing.formats.reading import comparable, read

@@ -11,7 +11,7 @@ from tabby_core.api import Conversation, GenerationRequest, Message, RawPrompt, 
 from tabby_core.config.settings import Limits
 from tabby_core.generation.preparation import prepare
 from tabby_core.models.tokenizer import JsonTokenizer
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.escaping import ESCAPE_MARK, ControlTokenEscaper
 from tests.support.conversations import agent_messages, agent_tools
 from tests.support.inspection import TIDE, calling, conversation_of, installed_plugins, read_model, result, user

@@ -7,7 +7,7 @@ import pytest
 
 from tabby_core.api import ApiError, Message, hookimpl
 from tabby_core.parsing import parse
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tests.support.inspection import TIDE, calling, installed_plugins, prompt_of, read_model, result, user
 from tests.support.models import PLAIN, THINKING, model_folder
 

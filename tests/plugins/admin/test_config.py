@@ -11,7 +11,7 @@ from tabby_core.api import SetupError
 from tabby_core.config import tabbyapi
 from tabby_core.config.layers import Configuration
 from tabby_core.models.plan import plan_model
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 from tabby_core.testing import serve
 from tests.plugins.admin.support import ADMIN, events_of, warnings_in
 from tests.support.process import TABBY_CORE, free_port, healthy_process

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 from tabby_core.api import ApiError, SetupError
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.services import open_services
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import open_services
 from tabby_plugins.code_search import meaning, vector_indexer
 from tabby_plugins.code_search.command import index_command
 from tabby_plugins.code_search.embedder import Embedder

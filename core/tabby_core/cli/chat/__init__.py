@@ -13,7 +13,7 @@ from tabby_core.cli.chat.repl import Repl
 from tabby_core.cli.chat.running import running_services
 from tabby_core.cli.options import config_option, model_flags, model_options, plugins_option, read_config
 from tabby_core.cli.terminal import quiet_log
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
 
 
 @click.command("chat")

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from tabby_core.api import Services
 from tabby_core.config.layers import Configuration
-from tabby_core.plugins import Plugins
-from tabby_core.services import open_services
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import open_services
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from tabby_core.api import ApiError, Constraint, JsonObject, Tool, ToolFormat
-from tabby_core.cache_scope import current_scope
 from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar import answers, calls, free_calls
 from tabby_core.syntax.grammar.cache import GrammarCache
 from tabby_core.syntax.grammar.compiler import GrammarCompiler

@@ -16,8 +16,8 @@ from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.enforce.openings import Opening
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.token_tables import TokenTables
+from tabby_core.runtime.threads import run_in_worker
 from tabby_core.syntax.markers import markers
-from tabby_core.threads import run_in_worker
 
 
 @dataclass(frozen=True)

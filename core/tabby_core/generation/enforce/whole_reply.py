@@ -7,10 +7,10 @@ from collections.abc import Hashable
 import msgspec
 from cachetools import LRUCache
 
-from tabby_core.cache_scope import current_scope
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
+from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar.export.expressions import NOTHING, Expression
 from tabby_core.syntax.grammar.export.gbnf import write_gbnf
 from tabby_core.syntax.grammar.export.lark_writer import write_lark

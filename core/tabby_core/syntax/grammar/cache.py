@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from cachetools import LRUCache, cached
 from llguidance import LLTokenizer
 
-from tabby_core.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar.matcher import Grammar
 from tabby_core.syntax.grammar.trial import try_in_child
 

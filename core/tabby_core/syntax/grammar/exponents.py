@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tabby_core.api import JsonObject
-from tabby_core.cache_scope import scoped_lru_cache
+from tabby_core.runtime.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.branches import is_within
 
 # Each entry is a range of exponents that is allowed or forbidden as one: its ends, and its spelling.

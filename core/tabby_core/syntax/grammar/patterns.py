@@ -4,7 +4,7 @@ import re
 
 import llguidance
 
-from tabby_core.cache_scope import scoped_lru_cache
+from tabby_core.runtime.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import MAX_FORCED_CHARACTERS, GrammarError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
-from tabby_core.worker_task import checkpoint
+from tabby_core.runtime.worker_task import checkpoint
 
 MAX_RULES = 50_000
 # llguidance works out a run of forced characters all at once, on the engine's thread and with no limit of its own.

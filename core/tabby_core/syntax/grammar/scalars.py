@@ -6,11 +6,11 @@ from decimal import Decimal
 import llguidance
 
 from tabby_core.api import JsonObject
-from tabby_core.cache_scope import scoped_lru_cache
+from tabby_core.runtime.cache_scope import scoped_lru_cache
+from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.grammar.branches import BOUNDS, Flattener
 from tabby_core.syntax.grammar.patterns import search_pattern, why_too_large
 from tabby_core.syntax.grammar.rules import ANY_TEXT, MAX_FORCED_CHARACTERS, either, literal
-from tabby_core.worker_task import checkpoint
 
 MAX_COUNTED_CHARACTERS = 1_000_000  # schemas use a `maxLength` from here up to mean no limit
 

@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from tabby_core.child_process import ChildLostError, ChildProcess
+from tabby_core.runtime.child_process import ChildLostError, ChildProcess
+from tabby_core.runtime.worker_task import checkpoint, on_cancel
 from tabby_core.syntax.grammar.rules import GrammarError, GrammarTooLargeError
 from tabby_core.syntax.grammar.trial_child import MAX_BYTES, MAX_SECONDS, compile_grammar, convert_to_lark, serve
-from tabby_core.worker_task import checkpoint, on_cancel
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from tabby_core.child_process import Channel
+from tabby_core.runtime.child_process import Channel
 
 MAX_SECONDS = 5  # of processor time
 MAX_BYTES = 256 * 2**20

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
-from tabby_core.worker_task import checkpoint
+from tabby_core.runtime.worker_task import checkpoint
 
 LAST_CODE_POINT = 0x10FFFF
 

@@ -9,7 +9,7 @@ from collections import deque
 
 from cachetools import LRUCache, cached
 
-from tabby_core.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar.export.automata import MAX_STATES, Automaton, automaton
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_TEXT,

@@ -8,7 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tabby_core.cache_scope import scoped_lru_cache
+from tabby_core.runtime.cache_scope import scoped_lru_cache
+from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.grammar import rules
 from tabby_core.syntax.grammar.export.automata import automaton
 from tabby_core.syntax.grammar.export.expressions import (
@@ -32,7 +33,6 @@ from tabby_core.syntax.grammar.export.expressions import (
     repeat,
     sequence,
 )
-from tabby_core.worker_task import checkpoint
 
 _NO_MATCH = r"/[^\s\S]/"
 

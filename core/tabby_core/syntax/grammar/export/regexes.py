@@ -5,7 +5,7 @@ from functools import cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from tabby_core.cache_scope import scoped_lru_cache
+from tabby_core.runtime.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_LETTER,
     ANY_TEXT,

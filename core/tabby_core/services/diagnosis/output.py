@@ -23,8 +23,6 @@ from tabby_core.api import (
     Trace,
 )
 from tabby_core.config.settings import Limits
-from tabby_core.diagnosis.marks import mark_text
-from tabby_core.diagnosis.other_readings import better_formats, undeclared_calls
 from tabby_core.generation.requirements import (
     ReplyRequirements,
     chat_requirements,
@@ -32,6 +30,8 @@ from tabby_core.generation.requirements import (
 )
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
+from tabby_core.services.diagnosis.marks import mark_text
+from tabby_core.services.diagnosis.other_readings import better_formats, undeclared_calls
 from tabby_core.syntax.markers import any_of
 from tabby_core.syntax.parser import Parser
 from tabby_core.syntax.violations import violations

@@ -41,7 +41,7 @@ class RequestContext:
         self.key_limits = KeyLimits()
         self.seconds_loading = 0.0  # how long it has waited for models to load
         self.omitted_images = 0  # how many of its images became notes
-        self.cache_scope = ""  # see `cache_scope.py`
+        self.cache_scope = ""  # see `runtime/cache_scope.py`
         self.error: ApiError | None = None  # why the request was refused, or why its reply broke off
         self.started = time.monotonic()
         self.is_open = True  # a task that the request started may outlive it, and then logs without its id

@@ -6,7 +6,7 @@ import re
 from datetime import UTC, datetime
 
 from tabby_core.config.settings import Logging
-from tabby_core.request_context import current_request
+from tabby_core.runtime.request_context import current_request
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 # Any other attribute of a record came from the `extra` of the call that logged it.

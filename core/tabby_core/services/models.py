@@ -23,8 +23,8 @@ from tabby_core.models.description import describe_loaded
 from tabby_core.models.hub_download import Download, Downloads
 from tabby_core.models.registry import ModelRegistry
 from tabby_core.models.templates import shared_templates
-from tabby_core.plugins import Plugins
-from tabby_core.threads import run_in_worker
+from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.threads import run_in_worker
 
 
 class ServerModels:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from tabby_core.request_context import current_request
+from tabby_core.runtime.request_context import current_request
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -25,7 +25,7 @@ from tabby_core.api import (
 )
 from tabby_core.api.hooks import Hooks
 from tabby_core.config.entries import suggestion
-from tabby_core.route_paths import is_valid_path, path_pattern
+from tabby_core.plugins.route_paths import is_valid_path, path_pattern
 from tabby_core.syntax import tags
 
 if TYPE_CHECKING:

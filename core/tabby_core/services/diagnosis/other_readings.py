@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from tabby_core.api import CallEnd, CallStart, Event, Reply, Tool, ToolFormat, Trace
+from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.logged import parse_events
-from tabby_core.worker_task import checkpoint
 
 
 def better_formats(

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from tabby_core.request_context import current_caller
-from tabby_core.worker_task import WorkerTask, current_task
+from tabby_core.runtime.request_context import current_caller
+from tabby_core.runtime.worker_task import WorkerTask, current_task
 
 T = TypeVar("T")
 

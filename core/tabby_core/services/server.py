@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
-from tabby_core import diagnosis
 from tabby_core.api import (
     ApiError,
     Diagnosis,
@@ -25,11 +24,12 @@ from tabby_core.generation.embedding import EmbeddingPipeline
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
 from tabby_core.generation.sampling import check_token_ids
-from tabby_core.key_limits import LimitedModels, LimitedRegistry
-from tabby_core.lifespans import running_lifespans
-from tabby_core.plugins import Plugins
+from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.threads import run_in_worker
+from tabby_core.services import diagnosis
+from tabby_core.services.key_limits import LimitedModels, LimitedRegistry
+from tabby_core.services.lifespans import running_lifespans
 from tabby_core.syntax.logged import parse_events
-from tabby_core.threads import run_in_worker
 
 _SHORT_TEXT = 2048  # a text of fewer characters is encoded in less time than a worker takes to wake
 

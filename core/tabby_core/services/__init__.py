@@ -1,0 +1,1 @@
+"""Implements `Services`, through which plugins and commands reach the server. Start with `server.py`."""
