@@ -14,7 +14,7 @@ import aiohttp
 
 from tabby_backends.exllamav3 import ExLlamaV3Backend
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tests.benchmarks.report import report
 from tests.support.process import TABBY_CORE, serve_process
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tabby_core.api import Tool
-from tabby_core.models.tokenizer import read_tokenizer
+from tabby_core.models.files.tokenizer import read_tokenizer
 from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.free_calls import begun_call

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from tabby_core.models.tokenizer import read_tokenizer
+from tabby_core.models.files.tokenizer import read_tokenizer
 from tests.benchmarks.floor import connect, cpu_seconds, post
 from tests.benchmarks.report import report
 from tests.support.conversations import agent_messages, agent_tools

@@ -3,7 +3,7 @@
 import pytest
 
 from tabby_core.api import Parameters, Tool
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.free_calls import begun_call

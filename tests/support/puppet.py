@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 
 from tabby_core.api import ApiError, Backend, Chunk, Done, Engine, hookimpl
-from tabby_core.models.tokenizer import read_tokenizer
+from tabby_core.models.files.tokenizer import read_tokenizer
 from tabby_core.syntax.literals import tags
 
 _TOKENIZERS = {}  # most tests have the same one

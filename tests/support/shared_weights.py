@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from tabby_backends.transformers import TransformersBackend
 from tabby_core.api import hookimpl
-from tabby_core.models.tokenizer import read_tokenizer
+from tabby_core.models.files.tokenizer import read_tokenizer
 from tests.support.client import served
 from tests.support.files import smollm2_folder
 from tests.support.inspection import installed_plugins

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from tabby_core.api import JsonObject, ModelFacts, SetupError, ToolFormat
-from tabby_core.models.derive import Derivation, DerivationError, derive_format
-from tabby_core.models.derive.specimens import Specimens
+from tabby_core.detection.derive import Derivation, DerivationError, derive_format
+from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.prompt.probe import NAME
 from tabby_core.syntax.writer import WrittenCall, write_calls
 

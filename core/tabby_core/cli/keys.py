@@ -8,8 +8,8 @@ import msgspec
 
 from tabby_core.api import SetupError
 from tabby_core.cli.options import json_option
-from tabby_core.http.key_editing import add_key, create_keys_file, limit_key, revoke_key
-from tabby_core.http.key_file import KEYS_FILE, Key, read_keys
+from tabby_core.http.keys.editing import add_key, create_keys_file, limit_key, revoke_key
+from tabby_core.http.keys.file import KEYS_FILE, Key, read_keys
 from tabby_core.runtime.request_context import KeyLimits
 
 _SHORTEST_TO_HINT_AT = 24  # the first characters of a shorter key would give away too much of it

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from tabby_core.cli.options import config_option, json_option, plugins_option, read_config, set_option
 from tabby_core.cli.terminal import printable, quiet_log
-from tabby_core.models.inventory import Inventory, StoredModel
+from tabby_core.models.registry.inventory import Inventory, StoredModel
 from tabby_core.plugins.loading import Plugins
 
 _HEADINGS = ("NAME", "SIZE", "BACKEND", "FORMAT", "CONTEXT")

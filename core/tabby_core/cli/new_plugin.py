@@ -10,8 +10,8 @@ from tabby_core.authoring.source import Source
 from tabby_core.cli.inspect import read_model
 from tabby_core.cli.options import plugins_option
 from tabby_core.config.layers import Configuration
-from tabby_core.models.derive.specimens import Specimens
-from tabby_core.models.detection import is_native
+from tabby_core.detection.derive.specimens import Specimens
+from tabby_core.detection.ranking import is_native
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate

@@ -10,7 +10,7 @@ from tabby_core.api import SetupError
 from tabby_core.config.assignments import read_assignments
 from tabby_core.config.entries import Entries, Entry
 from tabby_core.config.layers import Configuration
-from tabby_core.models.format_choice import AUTO
+from tabby_core.detection.format_choice import AUTO
 from tabby_core.models.presets import preset_of
 from tabby_core.plugins.loading import Plugins
 

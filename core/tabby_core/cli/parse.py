@@ -9,9 +9,9 @@ import msgspec
 from tabby_core.api import Reply, SetupError, Tool
 from tabby_core.cli.options import config_option
 from tabby_core.config.layers import Configuration
-from tabby_core.generation_log.files import FOLDER, find_entries
-from tabby_core.generation_log.replay import replay
-from tabby_core.models.files import read_text
+from tabby_core.generation.log.files import FOLDER, find_entries
+from tabby_core.generation.log.replay import replay
+from tabby_core.models.files.folder import read_text
 from tabby_core.parsing import parse
 from tabby_core.plugins.loading import Plugins
 

@@ -41,7 +41,7 @@ def command(
     MODEL is a folder, a file, a name in model_dir or a Hugging Face id. Default: the models in the config.
     """
     from tabby_core.cli.welcome import welcome
-    from tabby_core.http.key_file import KEYS_FILE
+    from tabby_core.http.keys.file import KEYS_FILE
     from tabby_core.http.server import Server
 
     if named and model and named != model:

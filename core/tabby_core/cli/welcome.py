@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from tabby_core.api import ModelInfo, Route, SetupError
-from tabby_core.http.key_file import read_keys
+from tabby_core.http.keys.file import read_keys
 
 _PLAYGROUND = "/playground"
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}  # where to reach a server that listens on every address

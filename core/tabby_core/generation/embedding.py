@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from tabby_core.api import ApiError, CountedList, Embeddings, EngineError, FinishedRequest, Ranking, Task, Usage
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models.model import Model
-from tabby_core.models.registry import ModelRegistry
+from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.runtime.request_context import current_request
 from tabby_core.runtime.threads import run_in_worker
 

@@ -22,10 +22,11 @@ from tabby_core.api import (
     RequestFilter,
 )
 from tabby_core.config.layers import Configuration
-from tabby_core.generation.attachments import take_attachments
 from tabby_core.generation.attempt import PrimedParser
 from tabby_core.generation.documents import with_documents
 from tabby_core.generation.enforce import Submit
+from tabby_core.generation.images.attachments import take_attachments
+from tabby_core.generation.log.files import GenerationLog
 from tabby_core.generation.ownership import TaskOwnership, current_http_request
 from tabby_core.generation.preparation import PreparedRequest, prepare
 from tabby_core.generation.reporting import entry_maker, log_finished
@@ -34,10 +35,9 @@ from tabby_core.generation.running import ReadyTry, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
 from tabby_core.generation.stops import StopStrings
 from tabby_core.generation.submitting import Submission
-from tabby_core.generation_log.files import GenerationLog
-from tabby_core.models.handle import ModelHandle
 from tabby_core.models.model import Model
-from tabby_core.models.registry import ModelRegistry
+from tabby_core.models.registry.handle import ModelHandle
+from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.runtime.request_context import RequestContext, current_caller, current_request, note_error, without_keys
 from tabby_core.runtime.threads import run_in_worker

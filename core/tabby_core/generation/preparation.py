@@ -24,7 +24,7 @@ from tabby_core.api import (
 )
 from tabby_core.config.settings import Limits
 from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
-from tabby_core.generation.media import encode_prompt
+from tabby_core.generation.images.encoding import encode_prompt
 from tabby_core.generation.requirements import (
     NextTry,
     ReplyRequirements,

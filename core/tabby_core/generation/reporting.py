@@ -9,8 +9,8 @@ from msgspec import structs
 
 from tabby_core.api import FinishedRequest, Parameters
 from tabby_core.generation.attempt import Attempt
+from tabby_core.generation.log.entries import VERSION, LoggedGeneration, Parsing, Reasoning, format_as_data
 from tabby_core.generation.running import RunningGeneration
-from tabby_core.generation_log.entries import VERSION, LoggedGeneration, Parsing, Reasoning, format_as_data
 from tabby_core.runtime.request_context import RequestContext
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 
 from tabby_core.api import ApiError, HttpRequest, Response, Route, SetupError, openai_error
 from tabby_core.config.layers import Configuration
-from tabby_core.http.access import AccessCheck
 from tabby_core.http.endpoint import Endpoint
+from tabby_core.http.keys.access import AccessCheck
 from tabby_core.http.openapi import describe_routes
 from tabby_core.http.request_log import RequestLog
 from tabby_core.plugins.loading import Plugins

@@ -14,8 +14,8 @@ from tabby_core.api import Access, ApiError, EventStream, HttpRequest, Response,
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.ownership import current_http_request, http_request_task
 from tabby_core.http import body as bodies
-from tabby_core.http.access import AccessCheck
 from tabby_core.http.compression import decompressed
+from tabby_core.http.keys.access import AccessCheck
 from tabby_core.http.request_log import context_of
 from tabby_core.http.sending import error_response, send_events, send_response, send_shutdown_error, send_stream_head
 from tabby_core.plugins.route_paths import parameter_names

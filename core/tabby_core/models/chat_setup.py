@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from tabby_core.api import ApiError, Constraint, Conversation, Message, ModelFacts, Start
 from tabby_core.config.settings import ModelSettings
-from tabby_core.models.format_choice import AUTO
-from tabby_core.models.reply_style import find_style
+from tabby_core.detection.format_choice import AUTO
+from tabby_core.detection.reply_style import find_style
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.answer_rules import describe_answer

@@ -12,6 +12,7 @@ from tabby_core.api import ApiError, Backend, Engine, Job, ModelFacts, Progress,
 from tabby_core.config.layers import Configuration
 from tabby_core.drafting import ModelDrafting
 from tabby_core.models.chat_setup import ChatSetup
+from tabby_core.models.files.tokenizer import read_tokenizer
 from tabby_core.models.known_images import KnownImages
 from tabby_core.models.notices import keys_of_other_backends, overridden_detections
 from tabby_core.models.open_jobs import OpenJobs
@@ -19,7 +20,6 @@ from tabby_core.models.plan import ModelPlan
 from tabby_core.models.presets import Preset, configured_preset, recommended_preset
 from tabby_core.models.templates import Templates
 from tabby_core.models.token_tables import TokenTables
-from tabby_core.models.tokenizer import read_tokenizer
 from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)

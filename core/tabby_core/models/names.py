@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from tabby_core.config.entries import build
 from tabby_core.config.layers import ModelEntry
 from tabby_core.config.settings import ModelSettings
-from tabby_core.models.locate import served_name
+from tabby_core.models.files.locate import served_name
 
 _SUFFIX = re.compile(r"\.[a-z]+$")
 _LONGEST_NAME = 1000  # a longer name is not tried against globs, which could take long

@@ -11,10 +11,10 @@ from msgspec import structs
 from tabby_core.api import ModelFacts, SetupError
 from tabby_core.config.entries import Entry, build
 from tabby_core.config.settings import ModelSettings
+from tabby_core.detection.format_choice import AUTO
+from tabby_core.detection.reply_style import find_style
 from tabby_core.models.chat_setup import ChatSetup
-from tabby_core.models.format_choice import AUTO
 from tabby_core.models.plan import ModelPlan
-from tabby_core.models.reply_style import find_style
 from tabby_core.plugins.loading import Plugins
 
 _DETECTED_KEYS = ("tool_format", "reasoning", "reasoning_start_token", "reasoning_end_token")

@@ -13,10 +13,10 @@ from tabby_core.api import Backend, BackendSettings, ModelFacts, ModelSource, Se
 from tabby_core.config.entries import Entries, build, convert, means_default
 from tabby_core.config.layers import Configuration, ModelEntry
 from tabby_core.config.settings import ModelSettings
-from tabby_core.models.adapters import configured_adapters
-from tabby_core.models.files import read_facts, read_json
-from tabby_core.models.format_choice import AUTO, NO_FORMAT
-from tabby_core.models.locate import Location
+from tabby_core.detection.format_choice import AUTO, NO_FORMAT
+from tabby_core.models.files.adapters import configured_adapters
+from tabby_core.models.files.folder import read_facts, read_json
+from tabby_core.models.files.locate import Location
 from tabby_core.models.names import name_of
 from tabby_core.plugins.loading import Plugins
 

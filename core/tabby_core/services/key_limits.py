@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager
 from tabby_core.api import ApiError, ModelInfo, Task
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.pipeline import Pipeline
-from tabby_core.models.handle import ModelHandle
 from tabby_core.models.model import Model
-from tabby_core.models.registry import ModelRegistry
+from tabby_core.models.registry.handle import ModelHandle
+from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.request_context import KeyLimits, RequestContext, open_request
 from tabby_core.services.models import ServerModels

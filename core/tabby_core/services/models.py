@@ -18,10 +18,10 @@ from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models import presets
-from tabby_core.models.adapters import adapter_names
 from tabby_core.models.description import describe_loaded
-from tabby_core.models.hub_download import Download, Downloads
-from tabby_core.models.registry import ModelRegistry
+from tabby_core.models.files.adapters import adapter_names
+from tabby_core.models.files.hub_download import Download, Downloads
+from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.models.templates import shared_templates
 from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.threads import run_in_worker

@@ -22,8 +22,8 @@ from tabby_core.api import (
     Tokenizer,
     TokenLogprob,
 )
-from tabby_core.models.files import local_source, read_facts
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.folder import local_source, read_facts
+from tabby_core.models.files.tokenizer import JsonTokenizer
 
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120

@@ -16,7 +16,7 @@ from tabby_backends.exllamav3 import ExLlamaV3Backend
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import ModelFacts, SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tests.backends.exllamav3.jobs import generator, job, load, run
 from tests.backends.exllamav3.models import write_random_llama, write_random_with_mtp
 from tests.backends.exllamav3.stand_in import ON_GPU

@@ -5,7 +5,7 @@ import pytest
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.companions import adapter_file, choose_projector
 from tabby_core.api import Adapter, SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tests.backends.llamacpp.test_files import BACKEND, source
 
 SHARED_FOLDER = {

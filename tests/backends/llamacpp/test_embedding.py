@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, embedding
 from tabby_core.api import ModelSource, SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.embedding_files import SentenceFiles
 from tests.support.client import served
 from tests.support.embedding_gguf import (

@@ -10,8 +10,8 @@ import pytest
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
 from tabby_backends.llamacpp.placement import Placement, smaller_placements
 from tabby_core.api import ModelFacts, SetupError
-from tabby_core.models import hub
-from tabby_core.models.locate import Location
+from tabby_core.models.files import hub
+from tabby_core.models.files.locate import Location
 from tabby_core.models.plan import ModelPlan
 from tabby_core.stepping.runner import Feed
 from tests.backends.llamacpp.tiny import WIDTH, write_tiny

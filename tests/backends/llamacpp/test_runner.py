@@ -10,7 +10,7 @@ import pytest
 
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
 from tabby_core.api import Job, Sampling, SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny

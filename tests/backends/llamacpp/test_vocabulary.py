@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tabby_backends.llamacpp import LlamaCppBackend
 from tabby_core.api import AddedToken, SetupError
-from tabby_core.models.files import local_source, read_facts
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.folder import local_source, read_facts
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tests.support.gguf import add_vocabulary, finish, smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp

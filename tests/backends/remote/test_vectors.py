@@ -9,7 +9,7 @@ import pytest
 
 from tabby_backends.remote import RemoteBackend, RemoteSettings, monitor
 from tabby_core.api import ApiError, ModelFacts
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tests.backends.remote.jobs import until
 from tests.support.client import served
 from tests.support.embedding_gguf import CROSS_ENCODER, MINILM, cross_encoder_gguf, hub_folder, minilm_gguf

@@ -10,7 +10,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from tabby_backends.transformers import TransformersBackend, TransformersSettings, embedding
 from tabby_core.api import SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tests.support.embedding_gguf import CROSS_ENCODER, E5, MINILM, hub_folder
 from tests.support.embedding_models import DOCUMENTS, QUERY, TEXTS, cosines, outputs, tiny_model, write_files
 

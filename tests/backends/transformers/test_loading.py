@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tabby_backends.transformers import TransformersBackend, TransformersSettings, loading, memory
 from tabby_core.api import Job, ModelFacts, ModelSource, SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
 from tests.backends.transformers.tiny import ARCHITECTURES, runner_for, save, tiny_model

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tabby_backends.transformers import TransformersBackend, TransformersSettings
 from tabby_core.api import ApiError, SetupError
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.runner import Feed
 from tests.backends.transformers.tiny import assert_fresh, runner_for, save, tiny_model
 from tests.backends.transformers.tiny_vision import END, IMAGE, START, noise, save_vision_model

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tabby_backends.transformers import TransformersSettings, load_runner
 from tabby_core.api import ModelFacts
-from tabby_core.models.files import local_source
+from tabby_core.models.files.folder import local_source
 from tests.support.files import smollm2_folder
 
 SHAPE = {

@@ -8,8 +8,8 @@ import pytest
 from tabby_core import api
 from tabby_core.authoring.drafting import draft_format
 from tabby_core.authoring.source import Source
-from tabby_core.models.derive.specimens import Specimens
-from tabby_core.models.files import read_facts
+from tabby_core.detection.derive.specimens import Specimens
+from tabby_core.models.files.folder import read_facts
 from tabby_core.models.templates import Templates
 from tabby_core.parsing import parse
 from tabby_core.prompt.probe import Probe

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import constants
 
 from tabby_core.api import SetupError
-from tabby_core.models import hub_cache
+from tabby_core.models.files import hub_cache
 from tests.core.cli.mock_hub import REPOSITORY, MockHub
 from tests.support.process import TABBY_CORE
 from tests.support.waiting import wait_until

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from tabby_core.api import Done, EngineError, SetupError
 from tabby_core.cli import commands
-from tabby_core.generation_log.entries import format_as_data, format_from_data
-from tabby_core.generation_log.files import find_entries
+from tabby_core.generation.log.entries import format_as_data, format_from_data
+from tabby_core.generation.log.files import find_entries
 from tabby_core.plugins.loading import Plugins
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import function_tool, named, served

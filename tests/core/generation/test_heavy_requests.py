@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tabby_core.api import ApiError, ContextOverflowError
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tabby_core.prompt.encoder import Encoder
 from tabby_core.runtime import worker_task
 from tabby_core.runtime.threads import run_in_worker

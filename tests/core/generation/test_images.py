@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tabby_backends.remote.image_files import image_file
 from tabby_core.api import IMAGE_TYPES, Attachment
-from tabby_core.generation.fetching import is_public
+from tabby_core.generation.images.fetching import is_public
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import function_tool, served
 from tests.support.images import data_url, png, png_base64

@@ -5,7 +5,7 @@ from llguidance import LLParserLimits
 
 from tabby_core.api import Tool
 from tabby_core.generation.enforce.controller import RESTART_INTERVAL
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tabby_core.syntax.grammar import matcher as matchers
 from tabby_core.syntax.grammar.branches import Flattener
 from tabby_core.syntax.grammar.calls import masked_calls

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from tabby_core.api import Route, SetupError, hookimpl
-from tabby_core.http.keys import ApiKeys
+from tabby_core.http.keys.api_keys import ApiKeys
 from tests.support.client import served
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tabby_core.api import Route, hookimpl
-from tabby_core.generation import image_checks
+from tabby_core.generation.images import checks as image_checks
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.images import data_url

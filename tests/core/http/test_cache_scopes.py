@@ -3,7 +3,7 @@
 import pytest
 
 from tabby_core.api import Route, hookimpl
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tabby_core.runtime.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar import cache
 from tabby_core.testing import ScriptedBackend

@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 
 from tabby_core.api import SetupError
 from tabby_core.cli import commands
-from tabby_core.http import key_editing
-from tabby_core.http.key_file import read_keys
+from tabby_core.http.keys import editing as key_editing
+from tabby_core.http.keys.file import read_keys
 from tabby_core.runtime.request_context import KeyLimits
 from tests.support.client import served
 

@@ -21,8 +21,8 @@ from tabby_core.api import (
     ToolFormat,
     Wrapper,
 )
-from tabby_core.models.derive import derive_format
-from tabby_core.models.derive.stated import stated_reasoning
+from tabby_core.detection.derive import derive_format
+from tabby_core.detection.derive.stated import stated_reasoning
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.writer import WrittenCall, write_reply
 from tabby_core.testing import ScriptedBackend

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tabby_core.api import SetupError
-from tabby_core.models import memory
-from tabby_core.models.registry import ModelRegistry
+from tabby_core.models.registry import memory
+from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.models import model_folder

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tabby_core.api import Conversation, GenerationRequest, Message, RawPrompt, Span, Tool
 from tabby_core.config.settings import Limits
 from tabby_core.generation.preparation import prepare
-from tabby_core.models.tokenizer import JsonTokenizer
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.escaping import ESCAPE_MARK, ControlTokenEscaper
 from tests.support.conversations import agent_messages, agent_tools

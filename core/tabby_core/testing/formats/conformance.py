@@ -13,7 +13,7 @@ import pytest
 from jsonschema import Draft202012Validator, FormatChecker
 
 from tabby_core.api import Elements, Id, JsonObject, Keywords, Object, Parameters, ToolFormat
-from tabby_core.models.files import read_facts
+from tabby_core.models.files.folder import read_facts
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.free_calls import begun_call, forced_calls

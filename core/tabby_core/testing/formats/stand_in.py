@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tabby_core.api import AddedToken, JsonObject, ModelFacts, ToolFormat
-from tabby_core.models.derive.specimens import Specimens
-from tabby_core.models.detection import best, rank_formats
-from tabby_core.models.format_choice import detect_format
+from tabby_core.detection.derive.specimens import Specimens
+from tabby_core.detection.format_choice import detect_format
+from tabby_core.detection.ranking import best, rank_formats
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate
 from tabby_core.syntax.literals import tags

@@ -1,0 +1,157 @@
+"""Derives a tool format from a chat template, for a model whose calls no installed format reads.
+
+The template is made to print sample calls whose names, keys and values are known words. The text around those words
+gives the format's markers. A format is accepted only if it parses every sample back to its arguments and its grammars
+compile, because a wrong format is worse than none. If the template prints no usable calls, an example in its system
+text or in `tokenizer_config.json` may still show the syntax.
+
+`specimens.py` prints the samples, `bodies.py` and `structure.py` work out a call's syntax, `framing.py` finds the
+markup around reasoning and answers, and `stated.py` reads examples.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tabby_core.api import Call, JsonObject, ModelFacts, Name, Tool, ToolFormat
+from tabby_core.detection.derive.atoms import TAG, literals
+from tabby_core.detection.derive.specimens import NESTED, PLAIN, Specimens, reads
+from tabby_core.detection.derive.stated import Syntax, stated_syntaxes
+from tabby_core.detection.derive.structure import printed_syntax
+from tabby_core.prompt.probe import NAME, PARAMETERS, QUESTION
+from tabby_core.syntax.grammar.calls import masked_calls
+from tabby_core.syntax.grammar.free_calls import begun_call, forced_calls
+from tabby_core.syntax.grammar.matcher import BYTES, Grammar
+from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening, write_parts
+
+DERIVED = "derived"  # the name that a derived format gets
+
+_SHORTEST_PLAIN_MARKER = 5  # letters in a marker that is not a tag; a shorter one is too likely to occur in prose
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A derived format, and the evidence for it."""
+
+    format: ToolFormat
+    is_printed: bool  # it comes from calls that the template prints, and not from an example
+
+
+class DerivationError(Exception):
+    """No format could be derived. The message names what is missing.
+
+    `probe` is the sample call that could not be read, if the template prints any.
+    """
+
+    def __init__(self, missing: str, probe: str = "") -> None:
+        super().__init__(missing)
+        self.probe = probe
+
+
+def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) -> Derivation:
+    """Return a format for the calls that the template prints or describes, or raise `DerivationError`."""
+    printed = specimens.calls(PLAIN) if specimens.prints_calls else ""
+    if specimens.prints_messages_as_data:
+        raise DerivationError("a reply as the model writes it: the template prints whole messages as data", printed)
+    failure = DerivationError("a sample call: the template neither prints past calls nor gives an example")
+    stated = list(_stated_formats(specimens, facts, name))
+    if printed:
+        try:
+            format_ = _printed_format(specimens, facts, name)
+        except DerivationError as error:
+            failure = error
+        else:
+            # A template may tell the model to write a marker, and yet leave it out of past calls. The model follows the
+            # instruction, so the stated format wins.
+            marked = [other for other in stated if format_.at_start and not other.at_start]
+            return Derivation(marked[0], is_printed=False) if marked else Derivation(format_, is_printed=True)
+    for format_ in stated:
+        # If the template prints calls that could not be read, trust the example only if they begin as it does.
+        if not printed or _squeezed(printed).startswith(_squeezed(write_opening(format_, Tool(NAME), 0)[0])):
+            return Derivation(format_, is_printed=False)
+    raise failure
+
+
+def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Iterator[ToolFormat]:
+    for syntax in stated_syntaxes(specimens.probe.render(QUESTION), facts.response_template):
+        with suppress(ValueError, DerivationError):
+            yield _checked(_format_of(syntax, specimens, facts, name, parallel=True))
+
+
+def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
+    """Return whether the format `reader` correctly parses sample calls that are written in the format `writer`."""
+    replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN] * (1 + writer.parallel)]
+    return all(
+        reads(reader, write_calls(writer, [WrittenCall(NAME, call) for call in calls]), calls) for calls in replies
+    )
+
+
+def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolFormat:
+    try:
+        format_ = _format_of(printed_syntax(specimens), specimens, facts, name, parallel=specimens.prints_two_calls)
+    except ValueError as error:
+        raise DerivationError(str(error).removeprefix(f"format {name!r}: "), specimens.calls(PLAIN)) from None
+    for text in specimens.unread_probes(format_):
+        raise DerivationError("a description that reads back every call that the template prints", text)
+    return _checked(format_)
+
+
+def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: str, *, parallel: bool) -> ToolFormat:
+    (call, wrapper, separator), framing, lead = syntax, specimens.framing, specimens.lead
+    stop_tokens = framing.stop_tokens
+    if wrapper and not wrapper.open and TAG.fullmatch(last := write_parts(wrapper.close).strip()):
+        wrapper, stop_tokens = None, (*stop_tokens, last)  # a closing tag with no opener is a stop token
+    first_name = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
+    opening = write_parts((*(wrapper.open if wrapper else ()), *call.head[:first_name]))
+    # A call that is a message with a role of its own begins with the token that otherwise ends the turn. Its whole
+    # header is then one marker, and the token alone ends the reply only where the rest does not follow.
+    stop_strings = tuple(token for token in stop_tokens if opening.lstrip().startswith(token))
+    if stop_strings and wrapper:
+        wrapper = replace(wrapper, open=(write_parts(wrapper.open),))
+    elif stop_strings:
+        call = Call(opening, *call.head[first_name:], call.body, *call.tail)
+    letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))
+    at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
+    if at_start and not lead.strip() and len(separator.strip()) > 2:
+        lead = separator
+    markup = [*framing.markup, *specimens.preamble_markup]
+    markup += [piece for piece in ([lead] if at_start else literals(lead)) if TAG.search(piece)]
+    # Plain words before an answer are markup only in a format where a tool's name can stand in that place.
+    is_recipient = at_start and not opening and isinstance([*call.head, ""][0], Name)
+    has_answer_tags = framing.answer and (TAG.search(framing.answer[0]) or is_recipient)
+    return ToolFormat(
+        name,
+        call=call,
+        wrapper=wrapper,
+        separator=separator,
+        lead=lead if at_start or not lead.strip() else "",
+        parallel=parallel,
+        reasoning=framing.reasoning,
+        stop_tokens=tuple(dict.fromkeys(token for token in stop_tokens if token not in stop_strings)),
+        stop_strings=stop_strings[:1],
+        architectures=(re.sub("For[A-Z].*", "", facts.architecture),) if facts.architecture else (),
+        at_start=at_start,
+        answer=framing.answer if has_answer_tags else None,
+        markup=tuple(dict.fromkeys(marker.strip() for marker in markup)),
+    )
+
+
+def _checked(format_: ToolFormat) -> ToolFormat:
+    """Return the format if its writer, parser and grammars agree with each other, or raise `DerivationError`."""
+    tool, arguments = Tool(NAME, parameters=PARAMETERS), {"city": "Qvalue", "days": 3}
+    text = write_calls(format_, [WrittenCall(NAME, arguments)])
+    try:
+        free = (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
+        grammars = [Grammar(BYTES, source) for source in (*free, masked_calls(format_, [tool], parallel=True))]
+        agree = all(grammar.accepts(text) for grammar in grammars) and reads_what_it_writes(format_, format_)
+    except GrammarError:
+        agree = False
+    if not agree:
+        raise DerivationError("a description whose grammar and parser accept the calls that it writes", text)
+    return format_
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,115 @@
+"""Finds how a printed call holds its arguments: as an `Envelope`, `Object`, `Keywords`, `Elements` or `Parameters`.
+
+The patterns look for the keys and values of the sample `specimens.PLAIN`, and capture the markup between them.
+"""
+
+import json
+import re
+from contextlib import suppress
+
+from msgspec import Struct
+
+from tabby_core.api import Elements, Envelope, Keywords, Object, Parameters, Spelling
+from tabby_core.api.vocabulary import Body
+from tabby_core.detection.derive.atoms import TAG, common_end, common_last_literals, common_start, leading_space
+from tabby_core.detection.derive.specimens import AWKWARD, NESTED, PLAIN, Specimens
+from tabby_core.prompt.probe import NAME
+from tabby_core.syntax.literals import CDATA
+
+_TAGGED = re.compile("(.*?)Qa(.*?)Qfirst(.*?)Qb(.*?)731.*?Qc(.*?)([Tt]rue).*?Qd.*?Qlast", re.DOTALL)
+_ELEMENTS = re.compile(r"(.*?)Qa(\S+?)Qfirst(\S+?)Qa(.+?)Qb.*?Qlast\3Qd", re.DOTALL)
+_BRACKETED = re.compile(
+    r"""[{(]\s*(?P<key_quote>["']?)Qa(?P=key_quote)\s*[:=](?P<space>\s*)(?P<quote>\S+?)Qfirst(?P=quote)\s*,"""
+    r""".*?(?P<quoted>(?P=quote))?731.*?(?P<true>[Tt]rue).*?Qlast(?P=quote)[\s,]*[})]""",
+    re.DOTALL,
+)
+
+
+class FoundBody(Struct, frozen=True):
+    """The description of a call's arguments, and where they start and end in the printed text."""
+
+    body: Body
+    start: int
+    end: int
+
+
+def find_body(text: str, specimens: Specimens) -> FoundBody | None:
+    """Return the first body in a text that has calls with the `PLAIN` arguments."""
+    return _envelope(text) or _bracketed(text, specimens) or _elements(text, specimens) or _tagged(text, specimens)
+
+
+def _envelope(text: str) -> FoundBody | None:
+    for brace in re.finditer("{", text):
+        with suppress(ValueError):
+            members, end = json.JSONDecoder().raw_decode(text, brace.start())
+            name, arguments = (
+                next((key for key, value in members.items() if value in wanted), "")
+                for wanted in ([NAME], [PLAIN, json.dumps(PLAIN)])
+            )
+            if name and arguments:
+                id_ = next((key for key in members if key not in (name, arguments, "type")), "")
+                spelling = Spelling(compact='"Qb":7' in text[brace.start() : end])
+                envelope = Envelope(name, arguments, id_, id_ == next(iter(members)), spelling)
+                return FoundBody(envelope, brace.start(), end)
+    return None
+
+
+def _bracketed(text: str, specimens: Specimens) -> FoundBody | None:
+    match = _BRACKETED.search(text)
+    if match is None:
+        return None
+    raw_quote = "" if match["quote"] in "\"'" else match["quote"]
+    quotes_all = bool(raw_quote and match["quoted"])
+    python = match["true"] == "True" and not quotes_all
+    if match.group().startswith("("):
+        return FoundBody(Keywords(Spelling(python, raw_quote, quotes_all=quotes_all)), *match.span())
+    is_compact = not match["space"] and (quotes_all or ", " not in specimens.calls(NESTED))
+    return FoundBody(Object(Spelling(python, raw_quote, not match["key_quote"], is_compact, quotes_all)), *match.span())
+
+
+def _elements(text: str, specimens: Specimens) -> FoundBody | None:
+    match = _ELEMENTS.match(text)
+    if match is None:
+        return None
+    before_key, after_key, before_closing_key, between = match.groups()
+    after_closing_key = common_start(between, after_key)
+    key_opener = between.removeprefix(after_closing_key).lstrip()
+    gap = leading_space(between.removeprefix(after_closing_key))
+    item = re.search(rf"{re.escape(key_opener)}(\w+){re.escape(after_key)}Qone", specimens.calls(NESTED))
+    body = Elements(
+        (key_opener, after_key), (before_closing_key, after_closing_key), item=item[1] if item else "", gap=gap
+    )
+    end = match.end() + len(after_closing_key)
+    return FoundBody(body, len(before_key) - len(key_opener), end + len(gap) * text.startswith(gap, end))
+
+
+def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
+    match = _TAGGED.match(text)
+    if match is None:
+        return None
+    before_key, before_string, between, before_number, before_boolean, true = match.groups()
+    after_name = before_key.rpartition(NAME)[2]
+    key_opener = common_last_literals(after_name, between) or common_end(after_name, between).lstrip()
+    closing = between.removesuffix(key_opener)
+    frame = leading_space(closing) if before_string.endswith(leading_space(closing)) else ""
+    before_string, before_number = before_string.removesuffix(frame), before_number.removesuffix(frame)
+
+    is_typed = before_string != before_number
+    if before_boolean.removesuffix(frame) != before_number:
+        before_number = before_boolean.removesuffix(frame).replace("boolean", "{type}")
+    tag = TAG.match(before_string)
+    key_closer = tag.group() if tag else before_string[:1] if is_typed else before_string
+    opener, closer = before_string.removeprefix(key_closer), closing.removeprefix(frame)
+    gap = leading_space(opener) if tag and closer.endswith(leading_space(opener)) else ""
+    body = Parameters(
+        key=(key_opener, key_closer),
+        value=(opener.removeprefix(gap), closer.removesuffix(gap)),
+        frame=frame,
+        gap=gap,
+        values=Spelling(python=true == "True"),
+        json_opener=before_number.removeprefix(key_closer + gap) if is_typed else "",
+        cdata=CDATA[0] in specimens.calls(AWKWARD),
+    )
+    # Whitespace that only separates two arguments does not follow the last one.
+    last_closing = closing if text.startswith(closing, match.end()) else closing.rstrip()
+    return FoundBody(body, len(before_key) - len(key_opener), match.end() + len(last_closing))

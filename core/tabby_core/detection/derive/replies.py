@@ -1,0 +1,63 @@
+"""Has a chat template print an assistant's turn, and cuts out the part that the model itself would have written."""
+
+import re
+from collections.abc import Collection
+
+from tabby_core.api import JsonObject
+from tabby_core.detection.derive.atoms import TAG, common_start
+from tabby_core.prompt.probe import ANSWER, FOLLOW_UP, NAME, QUESTION, RESULT, Probe
+
+# This matches every word that a sample message can contain. The end of the turn is searched for after the last one.
+_PAYLOAD = re.compile(rf"Q[a-z]+|{NAME}")
+
+
+class Replies:
+    """Cuts the model's part out of the turns that one template prints with the given `variables`.
+
+    `Specimens` and `find_framing` make it, and use it only on the thread that makes the `ChatSetup`.
+    """
+
+    def __init__(self, probe: Probe, stop_tokens: Collection[str], variables: JsonObject) -> None:
+        self._probe = probe
+        self._variables = variables
+        self.prompt_end = self._after_question()  # from the user's last word to where the model begins
+        self.stop_tokens = list(stop_tokens)
+        without_header = self._after_question(prompting=False)
+        header = self.prompt_end.removeprefix(common_start(self.prompt_end, without_header))
+        self._next_turn = TAG.findall(header)[:1]
+
+    def of(self, message: JsonObject) -> str:
+        """Return what the model would have written for this message, or the empty string if it is not printed."""
+        turn = self._turn(message)
+        words = list(_PAYLOAD.finditer(turn))
+        if not words:
+            return ""
+        markup = turn[: words[0].start()]
+        header = common_start(self.prompt_end, markup)
+        last_tag = "".join(TAG.findall(self.prompt_end.rstrip())[-1:])
+        if header != self.prompt_end and self.prompt_end.rstrip().endswith(last_tag):
+            # Some templates put an instruction before the generation prompt, which a past turn lacks.
+            before, found, _ = markup.removeprefix(header).partition(last_tag or "\0")
+            header += before + found if found else ""
+        return turn[len(header) : self._end(turn, words[-1].end())]
+
+    def after_answer(self) -> str:
+        """Return all that stands between an answer and the user's next words."""
+        prompt = self._after_question(ANSWER, FOLLOW_UP)
+        return prompt.partition(ANSWER["content"])[2].partition(FOLLOW_UP["content"])[0]
+
+    def _turn(self, message: JsonObject) -> str:
+        turn = self._after_question(message, prompting=False)
+        calls = message.get("tool_calls")
+        if calls and NAME not in turn:  # some templates print a call only if its result follows
+            turn = self._after_question(message, RESULT | {"tool_call_id": calls[0]["id"]})
+            turn = turn.partition(RESULT["content"])[0]
+        return turn
+
+    def _end(self, turn: str, start: int) -> int:
+        ends = [turn.find(token, start) for token in (*self.stop_tokens, *self._next_turn)]
+        return min((end for end in ends if end >= 0), default=len(turn))
+
+    def _after_question(self, *messages: JsonObject, prompting: bool = True) -> str:
+        prompt = self._probe.render(QUESTION, *messages, prompting=prompting, variables=self._variables)
+        return prompt.rpartition(QUESTION["content"])[2]

@@ -1,0 +1,90 @@
+"""Finds the call syntax that a model's makers describe, in the template's system text or in `tokenizer_config.json`.
+
+This is the only evidence if a template prints no past calls, or prints them wrongly.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tabby_core.api import Call, Envelope, JsonObject, Keywords, Name, Wrapper
+from tabby_core.detection.derive.atoms import TAG
+from tabby_core.prompt.probe import NAME
+
+Syntax = tuple[Call, Wrapper | None, str]  # a call, its wrapper, and the separator
+
+_NAME_KEY = r"\w*name|tool|function"
+_ARGUMENTS_KEY = "arguments|parameters|args|input"
+# The two keys may come in either order, and in either kind of quotes. The sample tool's own schema is no example.
+_ENVELOPE_EXAMPLE = re.compile(
+    rf"""(?:(?P<marker>{TAG.pattern}|```\w*|[A-Za-z_]+(?=\[))(?P<gap>\s*))? (?P<list>\[\s*)? \{{\s*(?P<quote>["'])
+         (?: (?P<name>{_NAME_KEY})(?P=quote)\s*:(?!\s*["']{NAME}) [^{{}}]{{1,60}}?
+             ,\s*(?P=quote)(?P<arguments>{_ARGUMENTS_KEY})
+           | (?P<arguments_first>{_ARGUMENTS_KEY})(?P=quote)\s*: [^{{}}]{{1,60}}?
+             ,\s*(?P=quote)(?P<name_last>{_NAME_KEY}) ) (?P=quote)\s*:""".replace("[A-Z_ ]", r"[A-Z_\ ]"),
+    re.VERBOSE,
+)
+_PYTHON_EXAMPLE = re.compile(r"\[\w+\(\w+=[^()\n]*\)[^\n]*\]")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_LITERAL = r"(?:\\[^A-Za-z0-9]|[^\\()\[\]{}.*+?^$|])+"  # a part of a regular expression that matches only itself
+_SPACE = r"(?:\\[sn][*+?]?)*"
+
+
+def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Syntax]:
+    """Yield each way of writing calls for which there is evidence, the likeliest first."""
+    for example in _ENVELOPE_EXAMPLE.finditer(prompt):
+        marker, gap = example["marker"] or "", example["gap"] or ""
+        closers = ("```",) if marker.startswith("```") else (f"{marker[:1]}/{marker[1:]}", f"{marker[:2]}/{marker[2:]}")
+        closer = next((gap + closer for closer in closers if marker and closer in prompt[example.end() :]), "")
+        envelope = Envelope(example["name"] or example["name_last"], example["arguments"] or example["arguments_first"])
+        yield _envelope_syntax(envelope, marker + gap, closer, bool(example["list"]))
+    if _PYTHON_EXAMPLE.search(prompt):
+        yield Call(Name(), Keywords()), Wrapper(("[",), ("]",)), ", "
+    field = _field(response_template, "tool_calls")
+    is_json = "json" in (field.get("content"), _mapping(field.get("items")).get("x-parser"), field.get("x-parser"))
+    if is_json and (tags := _tags_of(response_template, "tool_calls")):
+        yield _envelope_syntax(Envelope(), *tags, is_list=not (field.get("repeats") or "x-regex-iterator" in field))
+
+
+def stated_reasoning(response_template: JsonObject) -> tuple[str, str] | None:
+    """Return the reasoning tags that `tokenizer_config.json` names, or None."""
+    return next(filter(None, (_tags_of(response_template, name) for name in _REASONING_FIELDS)), None)
+
+
+def _envelope_syntax(envelope: Envelope, opener: str, closer: str, is_list: bool) -> Syntax:
+    opening, closing = tuple(filter(None, [opener])), tuple(filter(None, [closer]))
+    if is_list:
+        return Call(envelope), Wrapper((*opening, "["), ("]", *closing)), ", "
+    if closer:
+        return Call(envelope), Wrapper(opening, closing, shared=False), "\n"
+    return Call(*opening, envelope), None, "\n"
+
+
+def _field(response_template: JsonObject, name: str) -> JsonObject:
+    return _mapping(_mapping(response_template.get("fields") or response_template.get("properties")).get(name))
+
+
+def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None:
+    """Return the tags around one field of a reply, or None.
+
+    A `response_template` names them directly. In a `response_schema`, they surround a group in a regular expression.
+    """
+    field = _field(response_template, name)
+    tags = [field.get(end) or _as_literal(field.get(f"{end}_pattern")) for end in ("open", "close")]
+    if all(isinstance(tag, str) and tag.strip() for tag in tags):
+        return tags[0].strip(), tags[1].strip()
+    patterns = [(field.get(key), r"\((?!\?)") for key in ("x-regex-iterator", "x-regex")]
+    for pattern, group in (*patterns, (response_template.get("x-regex"), rf"\(\?P<{name}>")):
+        around = rf"(?:\(\?:)?({_LITERAL}){_SPACE}{group}[^()]*\){_SPACE}({_LITERAL})"
+        if isinstance(pattern, str) and (found := re.search(around, pattern)):
+            return _as_literal(found[1].lstrip(":")), _as_literal(found[2])
+    return None
+
+
+def _as_literal(pattern: Any) -> str:
+    found = re.fullmatch(f"{_SPACE}({_LITERAL}){_SPACE}", pattern) if isinstance(pattern, str) else None
+    return re.sub(r"\\(.)", r"\1", found[1]).strip() if found else ""
+
+
+def _mapping(value: Any) -> JsonObject:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,83 @@
+"""Finds the markers around a call's name and arguments, by comparing two calls that a template has printed.
+
+Text that comes before both calls is the call's head, and text that comes only before the first opens the wrapper. In
+the same way, text after both calls is the call's tail, and text only after the second closes the wrapper. What remains
+between the two calls is the separator.
+"""
+
+import re
+
+from tabby_core.api import Call, Envelope, Id, Index, Name, Wrapper
+from tabby_core.api.vocabulary import Part
+from tabby_core.detection.derive.atoms import TAG, common_first_literals, common_last_literals, literals
+from tabby_core.detection.derive.bodies import find_body
+from tabby_core.detection.derive.specimens import IDS, PLAIN, Specimens
+from tabby_core.detection.derive.stated import Syntax
+from tabby_core.prompt.probe import NAME
+from tabby_core.syntax.grammar.frame import ANY_ID
+
+_VARYING = re.compile(
+    rf"(?P<prefix>\w+\.)?(?P<name>{NAME})(?:(?P<counter>[:#])\d+)?|(?P<id>{'|'.join(IDS)})|(?<![\w.])(?P<index>[012])(?![\w.])"
+)
+
+
+def printed_syntax(specimens: Specimens) -> Syntax:
+    """Return the syntax of the template's calls. If none fits, raise `ValueError` with what is missing."""
+    if not specimens.prints_two_calls:
+        head, parts, tail = _dissect(specimens.calls(PLAIN), specimens)
+        opening, closing, separator = head, tail, ""
+        if head.rstrip().endswith("[") and tail.lstrip().startswith("]"):
+            head, tail, separator = "", "", ", "
+    else:
+        opening, parts, rest = _dissect(specimens.calls(PLAIN, PLAIN), specimens)
+        between, _, closing = _dissect(rest, specimens)
+        if opening and between.endswith(opening):
+            head, between = opening, between.removesuffix(opening)
+        else:
+            head = common_last_literals(opening, between)
+            between = between.removesuffix(common_last_literals(between, opening))
+        if closing and between.startswith(closing):
+            tail, separator = closing, between.removeprefix(closing)
+        else:
+            tail = common_first_literals(closing, between)
+            separator = between.removeprefix(common_first_literals(between, closing))
+    heads, tails = literals(head), literals(tail)
+    before, after = literals(opening.removesuffix(head)), literals(closing.removeprefix(tail))
+    if before or after:
+        return Call(*heads, *parts, *tails), Wrapper(tuple(before), tuple(after)), separator
+    # If a call is complete without its outer tags, they become a wrapper, so that the parser can recover when a model
+    # leaves them out.
+    is_whole = isinstance(parts[0], Envelope) or (len(heads) > 1 and len(tails) > 1)
+    if is_whole and heads and tails and TAG.fullmatch(heads[0].strip()):
+        inner = "".join(tails[:-1]).rstrip()
+        wrapper = Wrapper((heads[0],), (tail.removeprefix(inner),), shared=False)
+        return Call(*heads[1:], *parts, *literals(inner)), wrapper, separator
+    return Call(*heads, *parts, *tails), None, separator
+
+
+def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:
+    """Split the first call into the text before its name, its parts up to the end of its arguments, and the rest."""
+    found = find_body(text, specimens)
+    if found is None:
+        raise ValueError("arguments in a known shape: one JSON object, keywords in brackets, or a tag for each")
+    before = text[: found.start]
+    words = [word for word in _VARYING.finditer(before) if not _is_fixed_digit(word, specimens)]
+    if not isinstance(found.body, Envelope) and not any(word["name"] for word in words):
+        raise ValueError("the tool's name before its arguments")
+    ends = [*(word.start() for word in words), len(before)]
+    parts: list[Part] = []
+    for word, end in zip(words, ends[1:], strict=True):
+        if word["name"]:
+            parts.append(Name(word["prefix"] or "", word["counter"] or ""))
+        else:
+            parts.append(Id(ANY_ID) if word["id"] else Index(int(word["index"])))
+        parts += literals(before[word.end() : end])
+    return before[: ends[0]], [*parts, found.body], text[found.end :]
+
+
+def _is_fixed_digit(word: re.Match[str], specimens: Specimens) -> bool:
+    """Return whether a digit is the same in both calls. It is then part of a marker, and not the call's number."""
+    if not word["index"]:
+        return False
+    before = re.escape(word.string[max(word.start() - 6, 0) : word.start()])
+    return len(set(re.findall(rf"{before}(\d)", specimens.calls(PLAIN, PLAIN)))) < 2

@@ -1,0 +1,118 @@
+"""Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tabby_core.api import ModelFacts, Parameters, ToolFormat
+from tabby_core.detection.derive import DerivationError, derive_format, reads_what_it_writes
+from tabby_core.detection.derive.atoms import TAG
+from tabby_core.detection.derive.specimens import PLAIN, Specimens
+from tabby_core.detection.ranking import (
+    IN_PROMPT,
+    MISREAD_CALL,
+    READS_BACK,
+    Candidate,
+    best,
+    count_misreadings,
+    rank_formats,
+)
+from tabby_core.plugins.loading import Plugins
+from tabby_core.syntax.literals import without_frame
+
+AUTO = "auto"
+NO_FORMAT = ("none", "off", "false")
+
+
+@dataclass(frozen=True)
+class FormatChoice:
+    """The chosen format, or None, with the evidence for that choice."""
+
+    format: ToolFormat | None
+    evidence: str
+    candidates: list[Candidate]
+    is_derived: bool = False
+    is_automatic: bool = True  # false if the config decided
+    unread_probe: str = ""  # a sample call from the template that no format could read
+
+
+def choose_format(
+    plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, name: str, switches: Mapping[str, bool]
+) -> FormatChoice:
+    """Return the format to use, given the model's settings.
+
+    `name` is the value of `tool_format`. `switches` holds the config keys, such as `harmony`, that turn one format on
+    or off. The first of these wins: a format that is switched on; a detected format that has a switch, unless `name`
+    has one too; the named format; and the result of `detect_format`.
+    """
+    allowed = [format_ for format_ in plugins.formats.values() if switches.get(format_.switch, True)]
+    candidates, name = rank_formats(allowed, specimens, facts), name.lower()
+    named = None if name in (AUTO, *NO_FORMAT) else plugins.format(name)
+    for switch, is_on in switches.items():
+        if is_on:
+            return FormatChoice(plugins.switches[switch], f"set by {switch}", candidates, is_automatic=False)
+    found = best(candidates)
+    if named and not switches.get(named.switch, True):
+        named, name = None, AUTO
+    if found and found.switch and not (named and named.switch):
+        return FormatChoice(found, candidates[0].evidence, candidates)
+    if name != AUTO:
+        return FormatChoice(
+            named and _framed_as_printed(named, specimens), "set by tool_format", candidates, is_automatic=False
+        )
+    # If the format that fits the template is switched off, derive none, because that would bring it back.
+    switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
+    may_derive = not best(rank_formats(switched_off, specimens, facts)) if switched_off else True
+    return detect_format(allowed, candidates, specimens if may_derive else None, facts)
+
+
+def detect_format(
+    formats: list[ToolFormat], candidates: list[Candidate], specimens: Specimens | None, facts: ModelFacts
+) -> FormatChoice:
+    """Return the best installed format. If its evidence is weak or it misreads a call, try to derive a better one."""
+    found = best(candidates)
+    if found:
+        adapted = _framed_as_printed(_with_answer_tags(found, specimens), specimens)
+        installed = FormatChoice(adapted, candidates[0].evidence, candidates)
+    else:
+        tied = [other.format.name for other in candidates if other.strength and other.rank == candidates[0].rank]
+        installed = FormatChoice(
+            None, f"{' and '.join(tied)} match equally well" if tied else "no format matches", candidates
+        )
+    is_sure = found and (
+        found.messages or (candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL)
+    )
+    if is_sure or specimens is None:
+        return installed
+    try:
+        derivation = derive_format(specimens, facts)
+    except DerivationError as error:
+        return installed if found else replace(installed, unread_probe=error.probe)
+    derived = derivation.format
+    if derivation.is_printed:
+        if found and count_misreadings(derived, specimens) >= candidates[0].misreadings:
+            return installed
+        return FormatChoice(derived, "it reads back every call that the template printed", candidates, is_derived=True)
+    if found and candidates[0].strength == READS_BACK:
+        return installed
+    for format_ in formats:
+        if not format_.messages and reads_what_it_writes(format_, derived):
+            return FormatChoice(format_, "it reads calls as the model's files describe them", candidates)
+    return FormatChoice(derived, "the model's files describe such calls", candidates, is_derived=True)
+
+
+def _with_answer_tags(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
+    """Return the format with the template's answer tags, for a model that writes known calls but has its own tags."""
+    answer = specimens.framing.answer if specimens and not (format_.messages or format_.answer) else None
+    return replace(format_, answer=answer) if answer and all(map(TAG.fullmatch, answer)) else format_
+
+
+def _framed_as_printed(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
+    """Return the format without the newlines around its values, if the template prints none.
+
+    Such a model writes none either, so a newline at the end of a value is part of it.
+    """
+    tags = format_.call.body
+    if not (specimens and isinstance(tags, Parameters) and tags.frame):
+        return format_
+    bare_value = (tags.value[0] or tags.key[1]) + PLAIN["Qa"] + tags.value[1].strip()
+    return without_frame(format_) if bare_value in specimens.calls(PLAIN) else format_

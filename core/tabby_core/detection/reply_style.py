@@ -1,0 +1,150 @@
+"""Decides how a model's replies are parsed: its tool format and its reasoning extractor.
+
+Both are detected from the chat template and the tokenizer, unless the model's settings name them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tabby_core.api import ModelFacts, ModelText, ReasoningExtractor, ToolFormat
+from tabby_core.config.settings import FolderSettings
+from tabby_core.detection.derive.atoms import TAG
+from tabby_core.detection.derive.specimens import Specimens
+from tabby_core.detection.format_choice import AUTO, choose_format
+from tabby_core.detection.ranking import Candidate, is_native
+from tabby_core.plugins.loading import Plugins
+from tabby_core.prompt import probe as sample
+from tabby_core.prompt.probe import Probe
+from tabby_core.syntax.tags import THINK, TagPair
+
+
+@dataclass(frozen=True)
+class ReplyStyle:
+    """The tool format and the reasoning extractor of one chat template, with the evidence for them."""
+
+    detected: ToolFormat | None  # the format that was detected, derived or configured
+    format: ToolFormat | None  # the format in use: `detected`, or the fallback that the server teaches the model
+    native: bool  # the template prints calls in that format
+    defines_tools: bool  # the template lists a request's tools in the prompt
+    extractor: ReasoningExtractor | None
+    template_reasons: bool  # the template supports reasoning; tags in the tokenizer alone do not count
+    evidence: tuple[str, ...]
+    runner_up: Candidate | None
+    unmatched: bool  # the template supports tools, but no format matches it and none could be derived
+    is_derived: bool  # the format comes from the template, and from no plugin
+    misprints: bool  # the template asks the model for one syntax, but prints past calls in another
+    unread_probe: str  # with `unmatched`, a call that the template printed
+
+    @property
+    def tags(self) -> tuple[str, str] | None:
+        return (self.extractor.opener, self.extractor.closer) if self.extractor else None
+
+    def summary(self) -> str:
+        calls = "derived from the template" if self.is_derived else self.format.name if self.format else "none"
+        taught = " (the fallback, taught in the system prompt)" if self.format and not self.detected else ""
+        reasoning = " ".join(self.tags).strip() if self.tags else "none"
+        if self.format and self.format.messages:
+            reasoning = "in messages"
+        return f"tool format {calls}{taught}, reasoning {reasoning}"
+
+
+def find_style(
+    plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: FolderSettings, switches: Mapping[str, bool]
+) -> ReplyStyle:
+    specimens = Specimens(probe, facts) if probe else None
+    choice = choose_format(plugins, facts, specimens, settings.tool_format, switches)
+    detected, why, candidates = choice.format, choice.evidence, choice.candidates
+    defines_tools = probe is not None and probe.lists_tools()
+    prints_calls = bool(specimens and specimens.prints_calls)
+    format_ = detected
+    if detected is None and choice.is_automatic and not (defines_tools or prints_calls):
+        format_ = next((other for other in plugins.formats.values() if other.fallback), None)
+    is_native_format = bool(format_ and specimens and is_native(format_, specimens))
+
+    text = _model_text(plugins, facts, specimens, detected)
+    messages = format_.messages if format_ else None
+    extractor = None if messages else _choose_extractor(plugins, text, settings)
+    if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
+        extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
+    opener = messages.reasoning.strip() if messages else extractor.opener if extractor else ""
+    is_own = extractor is not None and not isinstance(extractor, TagPair)
+
+    evidence = [f"{detected.name}: {why}" if detected else why]
+    if format_ and not detected:
+        evidence.append(f"{format_.name}: the fallback for a template that defines no tools")
+    if extractor:
+        evidence.append(f"reasoning: {_reasoning_evidence(extractor, text)}")
+    return ReplyStyle(
+        detected=detected,
+        format=format_,
+        native=is_native_format,
+        defines_tools=defines_tools,
+        extractor=extractor,
+        template_reasons=bool(opener) and (is_own or opener in text.template),
+        evidence=tuple(evidence),
+        runner_up=next(
+            (candidate for candidate in candidates if not detected or candidate.format.name != detected.name), None
+        ),
+        unmatched=format_ is None and choice.is_automatic and (defines_tools or prints_calls),
+        is_derived=choice.is_derived,
+        misprints=bool(detected) and choice.is_automatic and prints_calls and not is_native_format,
+        unread_probe=choice.unread_probe,
+    )
+
+
+def _model_text(
+    plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, detected: ToolFormat | None
+) -> ModelText:
+    """Collect the text in which reasoning extractors look for their tags.
+
+    It includes rendered prompts, because some templates build their tags from parts, so that the source lacks them.
+    """
+    texts = []
+    found = specimens.framing.reasoning if specimens else None
+    if specimens:
+        probe = specimens.probe
+        past_turn = (sample.QUESTION, sample.ANSWER | {"reasoning_content": "Qthought"})
+        texts = [probe.template.source, probe.render(sample.QUESTION), probe.render(*past_turn, prompting=False)]
+    others = (format_.reasoning for format_ in plugins.formats.values() if format_.reasoning)
+    own = detected.reasoning if detected else None
+    # A template may name only the first token of an opening tag, such as Gemma's <|channel>thought.
+    if own and texts and own[1] in texts[0] and any(tag in texts[0] for tag in TAG.findall(own[0])[:1]):
+        texts.append(own[0])
+    texts += found or ()
+    return ModelText(
+        template="".join(texts),
+        added_tokens=facts.added_tokens,
+        architecture=facts.architecture,
+        likely_tags=tuple(dict.fromkeys([own or found or THINK, *filter(None, [found]), *others])),
+    )
+
+
+def _reasoning_evidence(extractor: ReasoningExtractor, text: ModelText) -> str:
+    if not isinstance(extractor, TagPair):
+        return f"the extractor '{extractor.name}'"
+    if extractor.opener in text.template:
+        return f"{extractor.opener} is in the template"
+    return f"{extractor.opener} {'is in the tokenizer' if extractor.opener in text.added_tokens else 'was set'}"
+
+
+def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSettings) -> ReasoningExtractor | None:
+    is_automatic = settings.reasoning_extractor.lower() == AUTO
+    named = None if is_automatic else plugins.extractor(settings.reasoning_extractor)
+    if settings.reasoning is False:
+        return None
+    if named and not isinstance(named, TagPair):
+        return named.for_model(text)
+    start, end = (
+        None if tag.lower() == AUTO else tag for tag in (settings.reasoning_start_token, settings.reasoning_end_token)
+    )
+    usual = TagPair().for_model(text)
+    if start or end:
+        return TagPair(
+            start or usual.opener, end or dict(text.likely_tags).get(start or "") or _closer_of(start or usual.opener)
+        )
+    found = named or next((extractor for extractor in plugins.extractors.values() if extractor.detect(text)), None)
+    return found.for_model(text) if found else usual if settings.reasoning is True else None
+
+
+def _closer_of(opener: str) -> str:
+    return f"{opener[0]}/{opener[1:]}"

@@ -1,0 +1,1 @@
+"""The images of a request, from their addresses to their token ids."""

@@ -1,0 +1,120 @@
+"""Decides what becomes of each image in a conversation: the model reads it, it becomes a note, or it is refused.
+
+An image that the model cannot read is refused if the user has just sent it, and so can send the message without it.
+Anywhere else it becomes a note, because a client sends its whole history again, and every later turn would fail too.
+This runs on the event loop, before the template is rendered. `media.py` then puts the images into the prompt.
+"""
+
+import asyncio
+
+from msgspec import structs
+
+from tabby_core.api import ApiError, Attachment, Conversation, GenerationRequest, Message, text_of_block
+from tabby_core.config.layers import Configuration
+from tabby_core.generation.images.checks import check_image
+from tabby_core.generation.images.fetching import fetch
+from tabby_core.models.model import Model
+from tabby_core.prompt.images import image_mark
+from tabby_core.runtime.request_context import current_request
+
+_NOTE = text_of_block({"type": "image"})
+_ROLES_WITH_IMAGES = ("user", "tool")
+
+
+async def take_attachments(
+    request: GenerationRequest, model: Model, config: Configuration
+) -> tuple[GenerationRequest, list[Attachment]]:
+    """Return the request with a mark or a note in each image's place, and the marked images by their numbers."""
+    conversation = request.prompt
+    if not isinstance(conversation, Conversation) or not any(one.attachments for one in conversation.messages):
+        return request, []
+    messages, just_sent = list(conversation.messages), _just_sent(conversation.messages)
+    if not model.media_types and just_sent is not None and messages[just_sent].attachments:
+        raise _no_vision(messages[just_sent].attachments[0], model)
+    readable = [bool(model.media_types) and message.role in _ROLES_WITH_IMAGES for message in messages]
+    count = sum(len(message.attachments) for message, is_read in zip(messages, readable, strict=True) if is_read)
+    if count > (limit := config.limits.max_images):
+        raise ApiError(f"there are {count} images, and the limit is {limit} (limits.max_images)", param="messages")
+    reader = _ImageReader(model, config)
+    for index, message in reversed(list(enumerate(messages))):  # the newest get the time for fetching first
+        texts = [
+            await reader.mark(attachment, may_fail=index == just_sent) if readable[index] else _NOTE
+            for attachment in message.attachments
+        ]
+        messages[index] = _filled(message, texts, tight=_NOTE not in texts)
+    if context := current_request.get():
+        context.omitted_images = sum(len(one.attachments) for one in conversation.messages) - len(reader.images)
+    return structs.replace(request, prompt=structs.replace(conversation, messages=messages)), reader.images
+
+
+class _ImageReader:
+    """Reads the images of one request. Together they get the time and the bytes that one request may fetch."""
+
+    def __init__(self, model: Model, config: Configuration) -> None:
+        self.images: list[Attachment] = []
+        self._model = model
+        self._config = config
+        self._fetched: dict[str, bytes] = {}
+        self._bytes_left = config.limits.max_body_bytes
+        self._seconds_left = config.limits.max_fetch_seconds
+
+    async def mark(self, attachment: Attachment, *, may_fail: bool) -> str:
+        """Return the text that takes the image's place."""
+        try:
+            if attachment.url and attachment.url[:5].lower() != "data:":
+                attachment = structs.replace(attachment, data=await self._fetch(attachment), url="")
+            self.images.append(await check_image(attachment, self._model, self._config.limits.max_image_pixels))
+        except ApiError as error:
+            if may_fail or error.status != 400:
+                raise
+            return _NOTE
+        return image_mark(len(self.images) - 1)
+
+    async def _fetch(self, attachment: Attachment) -> bytes:
+        url, clock = attachment.url, asyncio.get_running_loop().time
+        if url not in self._fetched:
+            began = clock()
+            try:
+                async with asyncio.timeout(self._seconds_left):
+                    self._fetched[url] = await fetch(url, attachment.field, self._config.network, self._bytes_left)
+            except TimeoutError:
+                seconds = self._config.limits.max_fetch_seconds
+                message = f"the images did not arrive within {seconds:g} seconds (limits.max_fetch_seconds)"
+                raise ApiError(message, param="messages", code="invalid_image_url") from None
+            finally:
+                self._seconds_left -= clock() - began
+            self._bytes_left -= len(self._fetched[url])
+        return self._fetched[url]
+
+
+def _just_sent(messages: list[Message]) -> int | None:
+    """Return the index of the last turn if the user has written it.
+
+    A user's turn directly after a tool's result does not count, because many agents put that tool's images there.
+    """
+    turns = [index for index, message in enumerate(messages) if message.role not in ("system", "developer")]
+    roles = [messages[index].role for index in turns[-2:]]
+    return turns[-1] if roles[-1:] == ["user"] and roles[0] != "tool" else None
+
+
+def _no_vision(attachment: Attachment, model: Model) -> ApiError:
+    field = attachment.field or "messages"
+    reason = f"an image is not supported, only text: the model '{model.name}' has no vision on this backend"
+    reason += f" ({model.engine.why_no_vision})" if model.engine.why_no_vision else ""
+    return ApiError(f"{field}: {reason}", param=field, code="unsupported_content")
+
+
+def _filled(message: Message, texts: list[str], *, tight: bool) -> Message:
+    """Put these texts in the places of the attachments.
+
+    With `tight`, the line breaks that joined the client's parts are dropped, as templates print none around an image.
+    """
+    if not texts:
+        return message
+    content, done = "", 0
+    for attachment, text in zip(message.attachments, texts, strict=True):
+        before = message.content[done : attachment.offset]
+        content += (before.strip("\n") if tight else before) + text
+        done = attachment.offset
+    after = message.content[done:]
+    return structs.replace(message, content=content + (after.lstrip("\n") if tight else after), attachments=())

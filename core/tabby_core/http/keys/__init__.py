@@ -1,0 +1,1 @@
+"""API keys: their file, and which requests each may make."""

@@ -1,0 +1,68 @@
+"""Decides who may use a route."""
+
+import ipaddress
+from collections.abc import Mapping
+
+from tabby_core.api import Access, ApiError
+from tabby_core.config.layers import Configuration
+from tabby_core.http.keys.api_keys import ApiKeys
+from tabby_core.runtime.request_context import RequestContext
+
+
+class AccessCheck:
+    """Checks each request's key or, if keys are off, its host and origin. It runs on the event loop."""
+
+    def __init__(self, config: Configuration) -> None:
+        self._config = config
+        self._keys = None if config.network.disable_auth else ApiKeys()
+        self._is_local = _is_loopback(config.network.host)
+
+    def require_keys(self) -> None:
+        """Turn keys on, if they are off. Nothing turns them off again. Raises `SetupError` for a bad file."""
+        self._keys = self._keys or ApiKeys()
+
+    def reread_keys(self) -> None:
+        if self._keys:
+            self._keys.reread()
+
+    def admit(self, context: RequestContext, needed: Access) -> tuple[Access, str]:
+        """Return what the caller may do and the id of its key, or raise a 401 or 403 if that is less than is needed."""
+        if self._keys is None:
+            self._refuse_web_pages(context.headers)
+            return "admin", ""
+        presented = context.presented_keys
+        key = self._keys.match(presented)
+        if key is None:
+            if needed == "public":
+                return "public", ""
+            message = "the API key is wrong" if presented else "an API key is needed, as a Bearer token or in x-api-key"
+            raise ApiError(message, status=401, code="invalid_api_key")
+        context.key_id, context.key_name, context.key_limits = key.id, key.name, key.limits
+        if needed not in ("public", "user") and key.access != "admin":
+            raise ApiError("this route needs the admin key", status=403, code="admin_key_required")
+        return key.access, key.id
+
+    def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
+        """Refuse a foreign origin or host name.
+
+        Without keys, any page in the user's browser could call the server, or rebind its own name to this address.
+        """
+        host, origin, network = headers.get("host", ""), headers.get("origin"), self._config.network
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        if self._is_local and host and not _is_loopback(name) and {"*", name.lower()}.isdisjoint(network.allowed_hosts):
+            raise ApiError(f"the host {name!r:.100} is not in network.allowed_hosts", status=403, code="foreign_host")
+        if (
+            origin is not None
+            and origin.partition("://")[2] != host
+            and {"*", origin}.isdisjoint(network.allowed_origins)
+        ):
+            raise ApiError(
+                f"the origin {origin!r:.100} is not in network.allowed_origins", status=403, code="foreign_origin"
+            )
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

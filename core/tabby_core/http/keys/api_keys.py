@@ -1,0 +1,53 @@
+"""The API keys that the server accepts. Changes to their file are picked up while it runs."""
+
+import hmac
+import logging
+from pathlib import Path
+
+from tabby_core.api import Access, SetupError
+from tabby_core.http.keys.editing import create_keys_file
+from tabby_core.http.keys.file import KEYS_FILE, Key, read_keys
+
+logger = logging.getLogger(__name__)
+
+
+class ApiKeys:
+    """The keys in the file, which is created if it is missing. `AccessCheck` makes it, and uses it on the loop."""
+
+    def __init__(self, file: Path = KEYS_FILE) -> None:
+        self._file = file.absolute()
+        if made := create_keys_file(self._file):
+            message = "New keys are in %s, and are shown only now.\nAPI key: %s\nAdmin key: %s"
+            logger.info(message, self._file.name, *(key.secret for key in made))
+        self._version = self._current_version()
+        self._keys = read_keys(self._file)
+
+    def match(self, presented: list[str]) -> Key | None:
+        """Return the presented key that allows the most, or None if the file has none of them."""
+        if self._current_version() not in (self._version, None):
+            self.reread()
+        matches = [
+            key
+            for given in presented
+            for key in self._keys
+            if hmac.compare_digest(key.secret.encode(), given.encode("latin-1"))
+        ]
+        return max(matches, key=lambda key: key.access == "admin", default=None)
+
+    def access(self, presented: list[str]) -> Access:
+        key = self.match(presented)
+        return key.access if key else "public"
+
+    def reread(self) -> None:
+        self._version = self._current_version()
+        try:
+            self._keys = read_keys(self._file)
+        except SetupError as error:
+            logger.warning("The keys stay as they were: %s", error)
+
+    def _current_version(self) -> tuple[int, int, int] | None:
+        try:
+            status = self._file.stat()
+        except OSError:
+            return None
+        return status.st_mtime_ns, status.st_size, status.st_ino

@@ -1,0 +1,208 @@
+"""Creates api_tokens.yml, and adds, limits and revokes its keys. The file keeps its comments, and is written whole."""
+
+import io
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+import msgspec
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import CommentMark
+from ruamel.yaml.tokens import CommentToken
+
+from tabby_core.api import SetupError
+from tabby_core.config.yaml_file import read_yaml
+from tabby_core.http.keys.file import FORMAT_VERSION, LEVELS, VERSION_WITHOUT_LIMITS, Key, read_keys
+from tabby_core.runtime.request_context import KeyLimits
+
+_NAME = re.compile(r"\w[\w.@-]{0,63}")
+_SECONDS_FOR_LOCK = 5
+# YAML attaches the comments that follow an item to that item, so deleting the item would delete them. A revoked item
+# gets this value instead, and its line is dropped from the text.
+_REVOKED = "revoked-" + secrets.token_hex(8)
+
+
+def create_keys_file(file: Path) -> list[Key]:
+    """Write a file with one key of each level, and return those keys. If the file exists, do nothing."""
+    if file.exists():
+        return []
+    with _replacing(file) as stream:
+        if file.exists():  # another process was quicker
+            stream.write(file.read_text())
+            return []
+        keys = {level: Key(_new_secret(), access) for level, access in LEVELS.items()}
+        stream.writelines(f"{level}: {key.secret}\n" for level, key in keys.items())
+    return list(keys.values())
+
+
+def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits | None = None) -> Key:
+    if not _NAME.fullmatch(name):
+        raise SetupError(f"{name!r:.80} cannot be a key's name: use up to 64 letters, digits and . _ @ -")
+    level = "admin_key" if is_admin else "api_key"
+    key = Key(_new_secret(), LEVELS[level], name, limits or KeyLimits())
+    with _editing(file) as (document, keys):
+        if any(other.name.lower() == name.lower() for other in keys):
+            raise SetupError(f"{file} has a key named '{name}' already; revoke it first, or choose another name")
+        level, names = _spelling(document, level), _spelling(document, "key_names")
+        listed = document.get(level)
+        if isinstance(listed, CommentedSeq):
+            _append(listed, key.secret)
+        else:
+            document[level] = _in_one_line([listed, key.secret]) if listed else key.secret
+        document.setdefault(_spelling(document, "format_version"), VERSION_WITHOUT_LIMITS)
+        if not document.get(names):
+            document[names] = CommentedMap()
+        document[names][name] = key.secret
+        _set_limits(document, name, key.limits)
+    return key
+
+
+def limit_key(file: Path, name: str, limits: KeyLimits) -> None:
+    """Replace the limits of a named key."""
+    with _editing(file) as (document, keys):
+        if not (found := [key.name for key in keys if key.name and key.name.lower() == name.lower()]):
+            raise SetupError(f"{file} has no key with that name; `tabby-core keys list` shows them")
+        _set_limits(document, found[0], limits)
+
+
+def revoke_key(file: Path, wanted: str) -> Key:
+    """Remove the key that has this name, this id as `Key.short_id` gives it, or this text."""
+    with _editing(file) as (document, keys):
+        found = [key for key in keys if key.name and key.name.lower() == wanted.lower()]
+        found = [key for key in found if key.name == wanted] or found
+        found = found or [key for key in keys if wanted in (key.short_id, key.secret)]
+        if not found:  # `wanted` is not shown, since it may be a mistyped key
+            raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
+        for level in (*LEVELS, "key_names"):
+            _remove(document, _spelling(document, level), found[0].secret)
+        if sum(key.name.lower() == found[0].name.lower() for key in keys) == 1:
+            _set_limits(document, found[0].name, KeyLimits())
+    return found[0]
+
+
+def _set_limits(document: CommentedMap, name: str, limits: KeyLimits) -> None:
+    section = _spelling(document, "key_limits")
+    given = CommentedMap(msgspec.to_builtins(limits))
+    given.fa.set_flow_style()
+    if given and not document.get(section):
+        document[section] = CommentedMap()
+    listed = document[section] if given else document.get(section) or CommentedMap()
+    spelled = _spelling(listed, name.lower())
+    if given:
+        listed[spelled if spelled in listed else name] = given
+        document[_spelling(document, "format_version")] = FORMAT_VERSION
+    elif spelled in listed:
+        _drop(listed, spelled)
+
+
+def _new_secret() -> str:
+    return "k" + secrets.token_hex(16)  # the letter keeps YAML from reading a number
+
+
+def _spelling(document: CommentedMap, name: str) -> str:
+    """Return a top-level key as the file spells it, since letter case does not count."""
+    return next((key for key in document if str(key).strip().lower() == name), name)
+
+
+def _in_one_line(items: list[str]) -> CommentedSeq:
+    """Return a list that is written in brackets, so that a comment at the end of the line stays where it is."""
+    listed = CommentedSeq(items)
+    listed.fa.set_flow_style()
+    return listed
+
+
+def _append(listed: CommentedSeq, secret: str) -> None:
+    """Append a key. Comment lines after the list's last item are about what follows, so they go after the new one."""
+    comments = listed.ca.items.get(len(listed) - 1)
+    listed.append(secret)
+    if comments and comments[0] and not listed.fa.flow_style():
+        own, _, following = comments[0].value.partition("\n")
+        comments[0].value = own + "\n"
+        listed.ca.items[len(listed) - 1] = [CommentToken("\n" + following, CommentMark(0)), None, None, None]
+
+
+def _remove(document: CommentedMap, level: str, secret: str) -> None:
+    node = document.get(level)
+    if isinstance(node, CommentedSeq | CommentedMap):
+        places = list(node.items() if isinstance(node, CommentedMap) else enumerate(node))
+        for place in reversed([place for place, text in places if str(text).strip() == secret]):
+            _drop(node, place)
+        if level.lower() == "admin_key" and len(node) == 1 and node.fa.flow_style():
+            document[level] = node[0]  # TabbyAPI takes no list here
+    elif node and node.strip() == secret:
+        document[level] = _in_one_line([])
+
+
+def _drop(node: CommentedSeq | CommentedMap, place: Any) -> None:
+    if node.fa.flow_style():
+        del node[place]
+    else:
+        node[place] = _REVOKED
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[tuple[CommentedMap, list[Key]]]:
+    """Give the file's document and its keys, and write the document back when the block ends."""
+    with _replacing(file) as stream:
+        keys, document = read_keys(file), read_yaml(file, as_text=True)
+        if (version := _spelling(document, "format_version")) in document:
+            has_limits = document.get(_spelling(document, "key_limits"))
+            document[version] = FORMAT_VERSION if has_limits else VERSION_WITHOUT_LIMITS
+        yield document, keys
+        lines = _dump(document).splitlines(keepends=True)
+        text = "".join(line for line in lines if _REVOKED not in line)
+        # A list that has lost its last line must still read as a list.
+        for level in LEVELS:
+            listed = document.get(_spelling(document, level))
+            if isinstance(listed, CommentedSeq) and set(listed) == {_REVOKED}:
+                text = re.sub(rf"(?im)^([\"']?{level}[\"']? *:)", r"\1 []", text, count=1)
+        stream.write(text)
+
+
+def _dump(document: Any) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 2**20
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(document, text)
+    return text.getvalue()
+
+
+@contextmanager
+def _replacing(file: Path) -> Iterator[TextIO]:
+    """Give a new file that only its owner can read, and put it in the place of `file` when the block ends.
+
+    The new file is also the lock, as in Git. Without one, an edit could bring back a key that another had revoked.
+    """
+    file = file.resolve()  # a link to the file stays a link
+    new = file.with_name(file.name + ".lock")
+    try:
+        stream = _open_when_free(new)
+        try:
+            with stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            if file.exists() and hasattr(os, "chown"):
+                with suppress(PermissionError):  # after an edit by root, the server's user must still read the file
+                    os.chown(new, file.stat().st_uid, file.stat().st_gid)
+            new.replace(file)
+        except BaseException:
+            new.unlink()
+            raise
+    except OSError as error:
+        raise SetupError(f"cannot {'write' if file.exists() else 'create'} {file}: {error.strerror}") from None
+
+
+def _open_when_free(lock: Path) -> TextIO:
+    deadline = time.monotonic() + _SECONDS_FOR_LOCK
+    while time.monotonic() < deadline:
+        with suppress(FileExistsError):
+            return open(lock, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600))
+        time.sleep(0.02)
+    raise SetupError(f"{lock} exists, so another command is changing the keys; if none is, delete that file")

@@ -1,0 +1,1 @@
+"""Finds a model's files on disk or on the Hugging Face hub, and reads the small ones."""

@@ -1,0 +1,34 @@
+"""Finds the LoRA adapters that a model's config names."""
+
+from pathlib import Path
+from typing import Any
+
+from tabby_core.api import Adapter, Backend, SetupError
+from tabby_core.config.entries import Entries, suggestion
+from tabby_core.config.settings import AdapterSettings, ModelSettings
+from tabby_core.models.files.locate import names_in
+
+
+def adapter_names(settings: ModelSettings) -> list[str]:
+    """Return the names of the folders and files in `lora_dir` that could be adapters."""
+    return names_in(Path(settings.lora_dir).expanduser(), least_bytes=0)
+
+
+def configured_adapters(settings: ModelSettings, entries: Entries, backend: Backend[Any]) -> tuple[Adapter, ...]:
+    """Return the adapters to apply. One that cannot be used is an error, since the base model would answer for it."""
+    folder, adapters = Path(settings.lora_dir).expanduser(), []
+    for item in (AdapterSettings(item) if isinstance(item, str) else item for item in settings.loras):
+        if item.name in (None, ""):
+            continue
+        name, origin = str(item.name), entries["loras"].origin
+        path = (folder / Path(name).expanduser()).absolute()
+        if not backend.takes_adapters:
+            raise SetupError(
+                f"{origin}: the {backend.name} backend has no LoRA, so it cannot apply '{name}'; "
+                "give this model `loras: []`"
+            )
+        if not path.exists():
+            hint = suggestion(name, adapter_names(settings))
+            raise SetupError(f"{origin}: there is no adapter '{name}' in {folder}{hint}")
+        adapters.append(Adapter(name, path, 1.0 if item.scaling is None else item.scaling))
+    return tuple(adapters)

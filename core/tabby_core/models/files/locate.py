@@ -1,0 +1,179 @@
+"""Finds a model by its name: on disk, or on the Hugging Face hub as owner/repository[@revision][:variant]."""
+
+import glob
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from msgspec import structs
+
+from tabby_core.api import ModelSource, SetupError
+from tabby_core.config.entries import suggestion
+from tabby_core.config.sources import FOLDER_FILE
+from tabby_core.models.files import hub
+from tabby_core.models.files.folder import local_source
+from tabby_core.models.files.hub_cache import Snapshot, snapshots_of
+
+logger = logging.getLogger(__name__)
+
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(:(?P<variant>[\w.-]+))?")
+_SMALL_FILES = ["*.json", "*.jinja", FOLDER_FILE]
+_SECONDS_IF_ON_DISK = 3  # how long each question to the hub may take, if the model could start without it
+_SECONDS_BEFORE_ASKING_AGAIN = 60  # so that a silent hub costs that time once, and not for each model and each step
+
+
+def served_name(model_name: str) -> str:
+    """Return the name that requests use for a model, which is the last part of its path or hub id."""
+    return Path(model_name).name if Path(model_name).name not in ("", "..") else Path(model_name).resolve().name
+
+
+def names_in(model_dir: Path, least_bytes: int = 2**20) -> list[str]:
+    """Return the names of the folders and files that could be models."""
+    names = []
+    for path in sorted(model_dir.iterdir()) if model_dir.is_dir() else []:
+        try:
+            if not path.name.startswith(".") and (path.is_dir() or path.stat().st_size > least_bytes):
+                names.append(path.name)
+        except OSError as error:
+            _warn_once(path, error.strerror)
+    return names
+
+
+@cache
+def _warn_once(path: Path, reason: str | None) -> None:
+    logger.warning("%s is skipped, as it cannot be read: %s", path, reason)
+
+
+class Location:
+    """Where one model's files are. Its methods block, and download what is on the hub."""
+
+    _hub_is_silent_until = 0.0
+
+    def __init__(self, model_name: str, model_dir: Path) -> None:
+        """Raise `SetupError` for a name that is neither on disk nor in the shape of a hub id."""
+        self._name = model_name
+        self._model_dir = model_dir
+        self._snapshot: Snapshot | None = None  # in the hub's cache, once `source` has found it
+        self._is_newest = False  # the hub has said that the revision is at that snapshot
+        path = Path(model_name).expanduser()
+        self._path = next((place for place in (model_dir / path, path) if place.exists()), None)
+        self._hub = None if self._path or path.parent.is_dir() else _HUB_ID.fullmatch(model_name)
+        if self._path is None and self._hub is None:
+            twins = [name for name in names_in(model_dir) if name.lower() == model_name.lower()]
+            if len(twins) != 1:
+                where = "" if path.is_absolute() else f" in {model_dir} or the working folder"
+                raise SetupError(
+                    f"there is no model '{model_name}'{where}{suggestion(model_name, names_in(model_dir))}"
+                )
+            self._path = model_dir / twins[0]
+
+    def source(self, is_whole: Callable[[ModelSource], bool] = lambda _source: False) -> ModelSource:
+        """Return the model's folder and its list of files. Of a model on the hub, only the small files are fetched.
+
+        If the hub does not answer, this is the newest download that `is_whole`.
+        """
+        if self._path:
+            return local_source(self._path, self._model_dir)
+        assert self._hub
+        repository, revision = self._hub["repository"], self._hub["revision"]
+        cached = snapshots_of(repository, revision)
+        whole = next((snapshot for snapshot in cached if self._holds_model(snapshot, is_whole)), None)
+        if whole and time.monotonic() < Location._hub_is_silent_until:
+            return self._adopt(whole)
+        try:
+            with _no_progress_bars():
+                return self._ask_the_hub(_SECONDS_IF_ON_DISK if whole else None)
+        except Exception as error:  # the hub's errors share no base with those of its HTTP client
+            if not (whole or (cached and hub.refusal(error, repository, revision) is None)):
+                raise self._not_given(error) from error
+            if isinstance(error, hub.HubSilenceError):
+                Location._hub_is_silent_until = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
+            reason = hub.reason_for(error, repository, revision)
+            logger.warning("Using the cached files of %s, as the hub did not give it: %s", self._name, reason)
+            return self._adopt(whole or cached[0])
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self._hub is not None
+
+    def fetch(self, files: list[str], *, resumable: bool = False) -> None:
+        """Download those of a hub model's files that are missing. Call `source` first.
+
+        The hub's library is faster, but it cannot continue a download that was interrupted. So the slower, resumable
+        way is taken only if it is asked for, or if it has been begun.
+        """
+        if not (self._hub and files):
+            return
+        snapshot = self._snapshot
+        assert snapshot
+        missing = [file for file in files if not (snapshot.folder / file).exists()]
+        try:
+            if resumable or snapshot.unfinished_downloads():
+                for file in missing:
+                    snapshot.download(file)
+            if missing := [file for file in missing if not (snapshot.folder / file).exists()]:
+                self._download(list(map(glob.escape, missing)), snapshot.folder.name)
+        except SetupError:
+            raise
+        except Exception as error:
+            raise self._not_given(error) from error
+
+    def mark_whole(self) -> None:
+        """Note that all the files which a load needs have arrived, so that these are used without the hub."""
+        if self._hub and self._snapshot and self._is_newest:
+            self._snapshot.make_current(self._hub["revision"])
+
+    def _ask_the_hub(self, seconds: float | None) -> ModelSource:
+        assert self._hub
+        repository, revision = self._hub["repository"], self._hub["revision"]
+        commit, files = hub.within(seconds or hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, revision))
+        snapshot = Snapshot(repository, hub.within(seconds, lambda: self._download(_SMALL_FILES, commit)))
+        snapshot.make_current(revision, only_if_first=True)
+        source, self._is_newest = self._adopt(snapshot), True
+        return structs.replace(source, files=tuple(files) or source.files)
+
+    def _adopt(self, snapshot: Snapshot) -> ModelSource:
+        self._snapshot = snapshot
+        return self._source_in(snapshot)
+
+    def _source_in(self, snapshot: Snapshot) -> ModelSource:
+        assert self._hub
+        return structs.replace(local_source(snapshot.folder, self._model_dir), variant=self._hub["variant"])
+
+    def _holds_model(self, snapshot: Snapshot, is_whole: Callable[[ModelSource], bool]) -> bool:
+        try:
+            return is_whole(self._source_in(snapshot))
+        except SetupError:  # such as another quantisation than the one that is named
+            return False
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        import huggingface_hub
+
+        assert self._hub
+        return Path(
+            huggingface_hub.snapshot_download(self._hub["repository"], revision=revision, allow_patterns=patterns)
+        )
+
+    def _not_given(self, error: Exception) -> SetupError:
+        assert self._hub
+        reason = hub.reason_for(error, self._hub["repository"], self._hub["revision"])
+        return SetupError(f"'{self._name}' is not on disk, and the Hugging Face hub did not give it: {reason}")
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Hide the bars that the hub's library draws even for small files that it has already."""
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            enable_progress_bars()

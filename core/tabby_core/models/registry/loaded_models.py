@@ -1,0 +1,295 @@
+"""The models that are in memory: loading them, making room, and unloading what no request is using.
+
+A load that fails leaves the served models as they were. Where memory allows, the new model loads beside those that it
+replaces, which answer until it is ready. Otherwise they are unloaded first, and are loaded again if it fails.
+"""
+
+import asyncio
+import gc
+import logging
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+
+from msgspec import structs
+
+from tabby_core.api import ModelInfo, Progress, SetupError
+from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.models.description import describe_loaded
+from tabby_core.models.model import Model
+from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
+from tabby_core.models.registry.memory import fits_beside
+from tabby_core.models.registry.reading import ModelReader, attempt
+from tabby_core.plugins.loading import Plugins
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_CLOSE = 6
+
+
+class LoadedModels:
+    """The models that are in memory or on their way. `ModelRegistry` makes it, and uses it on the event loop."""
+
+    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+        self.starting = True
+        self.handles: dict[str, ModelHandle] = {}
+        self.on_demand: dict[str, ModelEntry] = {}  # not in memory by the server's choice, and loaded when asked for
+        self.kept_choices: dict[str, Choices] = {}  # of models that the server unloaded by itself
+        self.loads: set[asyncio.Task[None]] = set()  # those that are under way
+        self.failed: set[str] = set()  # the models whose last load failed
+        self.ever_loaded: set[str] = set()
+        self.reader = ModelReader(config, plugins)
+        self._config = config
+        self._closing: dict[asyncio.Task[None], ModelHandle] = {}
+        self._newcomer: ModelHandle | None = None  # it is loading beside the models that it will replace
+        self._has_settled = asyncio.Event()
+        self._has_garbage = False  # an unloaded model may have left reference cycles
+
+    @property
+    def limit(self) -> int | None:
+        """How many models may be served from memory at once."""
+        return self._config.loading.max_loaded_models or (None if self._config.lists_models else 1)
+
+    @property
+    def swaps_one_model(self) -> bool:
+        """Whether the config has one `model:`, which loading another replaces, as in TabbyAPI."""
+        return self.limit == 1 and not self._config.lists_models
+
+    def has_room_for(self, entry: ModelEntry, leaving: Collection[str] = ()) -> bool:
+        """Return whether a model could load without evicting any of a `models:` list but those `leaving`."""
+        others = sum(not handle.entry.is_extra and name not in leaving for name, handle in self.handles.items())
+        return entry.is_extra or not self._config.lists_models or self.limit is None or others < self.limit
+
+    def keep_within_limit(self) -> None:
+        """Unload the least recently used models while there are too many, as there are after the limit is lowered."""
+        counted = [handle for handle in self.handles.values() if handle.model and not handle.entry.is_extra]
+        for handle in sorted(counted, key=_recency, reverse=True)[self.limit or len(counted) :]:
+            self.retire(handle, may_return=self._config.lists_models)
+
+    def in_memory(self) -> list[Model]:
+        """Return the loaded models, and those that are being unloaded and still have requests to finish."""
+        return [handle.model for handle in (*self.handles.values(), *self._closing.values()) if handle.model]
+
+    async def describe(self, name: str, entry: ModelEntry) -> ModelInfo:
+        """Describe a model without loading it, and without counting as a use of it."""
+        if (handle := self.handles.get(name)) and (model := handle.model):
+            patience, idle = model.settings.idle_unload_seconds, time.monotonic() - handle.last_used
+            left = patience and max(patience - (0 if handle.users else idle), 0)
+            return structs.replace(describe_loaded(model), seconds_until_unload=left)
+        return await self.reader.describe(Recipe(name, entry, self.kept_choices.get(name)))
+
+    def collect_garbage(self) -> None:
+        """Free what unloaded models have left. This holds Python's global lock, so every stream waits for it."""
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+
+    async def settle(self) -> None:
+        """Wait until no model is loading beside one that it replaces."""
+        while self._newcomer:
+            await self._has_settled.wait()
+
+    async def load(self, recipe: Recipe, progress: Progress | None = None, *, again: bool = False) -> ModelInfo:
+        """Load a model. If it is loaded with this entry already, load it only `again`.
+
+        A failure is raised once the models that it would have replaced are back.
+        """
+        handle = self.handles.get(recipe.name)
+        if again or handle is None or handle.entry != recipe.entry:
+            handle = self.begin(recipe, progress)
+        handle.acquire()
+        try:
+            return describe_loaded(await handle.loaded())
+        except SetupError:
+            if handle.returning:
+                await asyncio.wait([former.ready for former in handle.returning])
+            raise
+        finally:
+            handle.release()
+
+    def begin(self, recipe: Recipe, progress: Progress | None = None, after: ModelHandle | None = None) -> ModelHandle:
+        """Start loading, at once or `after` another load has ended."""
+        handle = ModelHandle(recipe.name, recipe.entry)
+        handle.ready = asyncio.create_task(self._load(handle, recipe, progress or (lambda _done, _total: None), after))
+        self.loads.add(handle.ready)
+        handle.ready.add_done_callback(self.loads.discard)
+        handle.ready.add_done_callback(lambda task: task.cancelled() or task.exception())  # its waiters may have left
+        self.handles.setdefault(recipe.name, handle)
+        return handle
+
+    def retire(self, handle: ModelHandle, *, may_return: bool = False) -> asyncio.Task[None]:
+        """Keep new requests from a model, and unload it when the running ones have ended.
+
+        With `may_return`, a later request loads it again as it is now.
+        """
+        del self.handles[handle.name]
+        if self._newcomer and self._newcomer.name == handle.name:
+            self.handles[handle.name] = self._newcomer
+        if may_return and handle.model:
+            self.on_demand[handle.name] = handle.entry
+            self.kept_choices[handle.name] = Choices.of(handle.model)
+            self.reader.remember(handle.model, handle.entry)
+        task = asyncio.create_task(self._close(handle))
+        self._closing[task] = handle
+        task.add_done_callback(self._closing.pop)
+        return task
+
+    async def close(self) -> None:
+        """Stop the loads and close every engine, without waiting long for one that hangs."""
+        for task in self.loads:
+            task.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                await asyncio.gather(*map(_close_engine, self.in_memory()))
+        gc.unfreeze()  # frozen objects are never collected, so a stopped server would stay in memory
+
+    async def _load(self, handle: ModelHandle, recipe: Recipe, progress: Progress, after: ModelHandle | None) -> None:
+        model, unloaded = None, []
+        try:
+            if after:
+                await asyncio.wait([after.ready])
+            model = await self.reader.ready_to_load(recipe)
+            if not (handle.admitted or await self._admit_beside(handle, recipe, model)):
+                unloaded = await self._make_room(handle, recipe)
+            self.collect_garbage()  # the load may need that memory
+            started = time.monotonic()
+            await attempt(handle.name, partial(model.load, progress), holds_weights=True)
+        except SetupError as error:
+            if not self.starting or handle.entry.is_extra:  # any other failure at start-up is the server's last word
+                logger.error("Could not load %s: %s", handle.name, error)
+            if model and hasattr(model, "engine"):
+                await _close_engine(model)
+            self._undo(handle, unloaded)
+            raise
+        finally:
+            self._end_overlap(handle)
+        self._serve(handle, recipe, model)
+        logger.info(
+            "Loaded %s on %s in %.1f s", handle.name, describe_loaded(model).backend, time.monotonic() - started
+        )
+
+    def _serve(self, handle: ModelHandle, recipe: Recipe, model: Model) -> None:
+        """Let requests reach a model that has loaded, in place of those that it replaces."""
+        for old in self._replaced_by(handle, recipe):
+            if old.model:
+                self.retire(old)
+        handle.model, handle.last_used = model, time.monotonic()
+        self.handles[handle.name] = handle
+        for name, entry in list(self.on_demand.items()):
+            if name == handle.name or self._share_one_place(entry, handle.entry):
+                del self.on_demand[name]
+        self.kept_choices.pop(handle.name, None)
+        self.reader.forget(handle.name)
+        self.failed.discard(handle.name)
+        self.ever_loaded.add(handle.name)
+        gc.freeze()  # a collection that walked all that is loaded would hold up every stream
+
+    def _undo(self, handle: ModelHandle, unloaded: list[Recipe]) -> None:
+        """Take a failed load away, and begin to load the models that were `unloaded` for it."""
+        if self.handles.get(handle.name) is handle:
+            del self.handles[handle.name]
+        if handle.name not in self.handles and self.on_demand.get(handle.name, handle.entry) == handle.entry:
+            self.failed.add(handle.name)
+        previous = None
+        for former in unloaded:
+            waiting = self.handles.get(former.name)
+            if waiting and waiting.admitted:
+                continue
+            assert former.choices
+            # If the next load fails too, a later request for the model tries again.
+            self.on_demand[former.name], self.kept_choices[former.name] = former.entry, former.choices
+            if not (waiting and waiting.is_for_a_request):
+                logger.warning("%s is loaded again as it was", former.name)
+                self.handles[former.name] = previous = self.begin(former, after=previous)
+                previous.admitted = True  # it takes its own place back, before any load that is waiting for room
+                handle.returning.append(previous)
+
+    def _share_one_place(self, entry: ModelEntry, other: ModelEntry) -> bool:
+        """Return whether loading either of two models replaces the other, whatever their names."""
+        return entry.is_extra == other.is_extra and (entry.is_extra or self.swaps_one_model)
+
+    def _replaced_by(self, handle: ModelHandle, recipe: Recipe) -> list[ModelHandle]:
+        names = {handle.name, *recipe.replaces}
+        others = (other for other in self.handles.values() if other is not handle and other.admitted)
+        return [other for other in others if other.name in names or self._share_one_place(other.entry, handle.entry)]
+
+    def _places_taken(self, handle: ModelHandle) -> int:
+        """Return how many other models that count towards the same limit are in memory, or on their way in or out."""
+        others = (other for other in (*self.handles.values(), *self._closing.values()) if other is not handle)
+        return sum(other.admitted and other.entry.is_extra == handle.entry.is_extra for other in others)
+
+    async def _admit_beside(self, handle: ModelHandle, recipe: Recipe, model: Model) -> bool:
+        """Admit a model while those that it replaces go on answering, if the memory and the config allow that."""
+        while self._newcomer and self._replaced_by(handle, recipe):
+            await self.settle()
+        devices = [old.model.engine.device if old.model else None for old in self._replaced_by(handle, recipe)]
+        most = None if handle.entry.is_extra else self._config.loading.max_loaded_models
+        if not devices or None in devices or (most and self._places_taken(handle) >= most):
+            return False
+        self._newcomer = handle  # only one model at a time may count on the memory that is free
+        self._has_settled.clear()
+        handle.admitted = await attempt(handle.name, partial(fits_beside, model, list(filter(None, devices))))
+        if not handle.admitted:
+            self._end_overlap(handle)
+        return handle.admitted
+
+    def _end_overlap(self, handle: ModelHandle) -> None:
+        if self._newcomer is handle:
+            self._newcomer = None
+            self._has_settled.set()
+
+    async def _make_room(self, handle: ModelHandle, recipe: Recipe) -> list[Recipe]:
+        """Unload the models that this one replaces, and then the least recently used while there are too many.
+
+        Return what would load them again.
+        """
+        is_extra, unloaded = handle.entry.is_extra, []
+        while True:
+            limit = 1 if is_extra else self.limit
+            rivals = (other for other in self.handles.values() if other.entry.is_extra == is_extra)
+            others = [other for other in rivals if other is not handle and other.admitted]
+            namesake = self.handles.setdefault(handle.name, handle)
+            is_full = limit is not None and self._places_taken(handle) >= limit
+            names = {handle.name, *recipe.replaces}
+            if self._newcomer and (is_full or namesake is not handle):
+                await self.settle()
+            elif replaced := next((old for old in self._replaced_by(handle, recipe) if old.model), None):
+                unloaded.append(replaced.recipe())
+                self.retire(replaced)
+            elif namesake is not handle:
+                await asyncio.wait([namesake.ready])
+            elif closing := [task for task, old in self._closing.items() if is_full or old.name in names]:
+                await asyncio.wait(closing, return_when=asyncio.FIRST_COMPLETED)
+            elif not is_full:
+                handle.admitted = True
+                return unloaded
+            elif loaded := [other for other in others if other.model]:
+                oldest = min(loaded, key=_recency)
+                unloaded.append(oldest.recipe())
+                self.retire(oldest, may_return=self._config.lists_models)
+            else:
+                await asyncio.wait([other.ready for other in others], return_when=asyncio.FIRST_COMPLETED)
+
+    async def _close(self, handle: ModelHandle) -> None:
+        await handle.unused.wait()
+        model, handle.model = handle.model, None
+        assert model
+        if handle.probe:
+            handle.probe.cancel()
+        await _close_engine(model)
+        self._has_garbage = True
+        logger.info("Unloaded %s", handle.name)
+
+
+def _recency(handle: ModelHandle) -> tuple[bool, float]:
+    return handle.users > 0, handle.last_used
+
+
+async def _close_engine(model: Model) -> None:
+    try:
+        await model.engine.close()
+    except Exception:
+        logger.exception("The engine of %s failed as it closed", model.name)

@@ -1,0 +1,89 @@
+"""Makes a `Model` from its small files, and remembers what they say of the models that are not in memory."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec import structs
+
+from tabby_core.api import ModelInfo, SetupError
+from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.models.description import describe_loaded, describe_unloaded
+from tabby_core.models.model import Model
+from tabby_core.models.plan import plan_model
+from tabby_core.models.registry.handle import Recipe
+from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.threads import run_detached
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class ModelReader:
+    """Reads models without loading their weights. `LoadedModels` makes it, and it is used on the event loop."""
+
+    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+        self._config = config
+        self._plugins = plugins
+        self._descriptions: dict[str, tuple[ModelEntry, ModelInfo]] = {}
+
+    async def ready_to_load(self, recipe: Recipe) -> Model:
+        """Return the model once all its files are on disk, and every mistake that shows without a load is ruled out."""
+
+        def read() -> Model:
+            model = self._read(recipe, may_download=True)
+            model.fetch()
+            return model
+
+        return await attempt(recipe.name, read)
+
+    async def describe(self, recipe: Recipe) -> ModelInfo:
+        described, info = self._descriptions.get(recipe.name, (None, None))
+        if info is None or described != recipe.entry:
+            info = await attempt(recipe.name, lambda: describe_unloaded(self._read(recipe, may_download=False)))
+            self._descriptions[recipe.name] = recipe.entry, info
+        return info
+
+    def is_guessed(self, name: str) -> bool:
+        """Return whether a model's last description is a guess, as its facts are in weights that are not downloaded."""
+        _, info = self._descriptions.get(name, (None, None))
+        if info is None or not (info.backend and self._plugins.backends[info.backend].facts_need_weights):
+            return False
+        return not all((info.folder / file).exists() for file in info.weight_files)
+
+    def remember(self, model: Model, entry: ModelEntry) -> None:
+        """Keep the description of a model that is about to leave memory, since its engine knows more than its files."""
+        resting = structs.replace(describe_loaded(model), loaded=False, running=0, waiting=0)
+        self._descriptions[model.name] = entry, resting
+
+    def forget(self, name: str) -> None:
+        self._descriptions.pop(name, None)
+
+    def _read(self, recipe: Recipe, *, may_download: bool) -> Model:
+        plan = recipe.plan or plan_model(recipe.entry, self._config, self._plugins, may_download=may_download)
+        model = Model(plan, self._config, self._plugins, may_download=may_download)
+        if choices := recipe.choices:
+            model.preset = choices.preset
+            try:
+                model.chat, model.template_name = model.chat_with(choices.template_name), choices.template_name
+            except SetupError as error:
+                logger.warning("%s goes back to the template in its config: %s", model.name, error)
+        return model
+
+
+async def attempt(name: str, step: Callable[[], T], *, holds_weights: bool = False) -> T:
+    """Run one step of a load on a thread of its own, and turn any failure into a `SetupError` of one line."""
+
+    def run() -> T:
+        try:
+            return step()
+        except Exception as error:
+            message = str(error) if isinstance(error, SetupError) else f"{name}: {type(error).__name__}: {error}"
+        # Garbage is collected after the `except` block. Inside it, the traceback still refers to the loaded weights.
+        if holds_weights:
+            gc.collect()
+        raise SetupError(" ".join(message.split()))
+
+    return await run_detached(run)

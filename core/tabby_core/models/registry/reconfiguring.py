@@ -1,0 +1,196 @@
+"""Brings the running models into line with a config that was read again.
+
+`find_changes` checks the new entries and changes nothing, so a mistake in any of them can still refuse the whole file.
+`apply_changes` then renames, swaps, reloads and loads. Running requests always finish on the model on which they began.
+"""
+
+import asyncio
+import logging
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec import structs
+
+from tabby_core.api import SetupError
+from tabby_core.config.entries import Entries, build, field_types
+from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.config.settings import LoadingSettings, ModelSettings
+from tabby_core.config.sources import FOLDER_FILE
+from tabby_core.models.model import Model
+from tabby_core.models.plan import ModelPlan, plan_model
+from tabby_core.models.registry.catalog import ModelCatalog
+from tabby_core.models.registry.handle import Recipe
+from tabby_core.models.registry.loaded_models import LoadedModels
+from tabby_core.models.registry.routing import ModelRouter
+from tabby_core.plugins.loading import Plugins
+
+logger = logging.getLogger(__name__)
+
+# These keys say how a model is reached and when it loads, so a loaded model need not be reloaded for them.
+_KEYS_OF_NO_ENGINE = {"alias", "load_on_start", *field_types(LoadingSettings)}
+
+
+@dataclass
+class ModelChanges:
+    """How a new config's models differ from those in force. The lists hold the models' own names."""
+
+    catalog: ModelCatalog
+    renamed: dict[str, str] = field(default_factory=dict)  # the new name of each loaded model that only has a new name
+    removed: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    wanted: list[str] = field(default_factory=list)  # these are new, or `load_on_start` was turned on for them
+
+
+def find_changes(
+    config: Configuration, plugins: Plugins, old: ModelCatalog, running: dict[str, tuple[ModelEntry, ModelPlan]]
+) -> ModelChanges:
+    """Compare a new config with the old catalog and with the models that are `running`. This blocks."""
+    catalog = ModelCatalog(config, plugins)
+    if any(not entry.is_extra for entry in old.entries.values()) and not config.models():
+        raise SetupError("it names no model any more; to unload the last one, use /v1/model/unload")
+    stale = {name for name, (entry, plan) in running.items() if _is_stale(entry, plan, config)}
+    renamed = _find_renames(old, catalog, running.keys() - stale, running.keys())
+    former = _with_new_names(old.entries, renamed)
+    changes = ModelChanges(catalog, renamed, removed=[name for name in former if name not in catalog.entries])
+    for name, entry in catalog.entries.items():
+        before = former.get(name)
+        if before and (_values(before) != _values(entry) or name in stale):
+            changes.changed.append(name)
+        # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
+        is_retried = entry.is_extra and name in changes.changed
+        if before is None or is_retried or (loads_on_start(entry) and not loads_on_start(before)):
+            changes.wanted.append(name)
+        if before is None or name in changes.changed:
+            Model(plan_model(entry, config, plugins), config, plugins, may_download=False)  # this finds its mistakes
+    return changes
+
+
+async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: LoadedModels) -> None:
+    """Make the changes one after another, since each model takes the memory that it finds free."""
+    catalog, entries = changes.catalog, dict(changes.catalog.entries)
+    former = _with_new_names(router.catalog.entries, changes.renamed)
+    router.former_aliases |= {alias: name for alias, name in router.catalog.aliases.items() if name in changes.removed}
+    router.catalog = catalog
+    _rename(changes.renamed, entries, loaded)
+    for name in changes.changed:
+        loaded.kept_choices.pop(name, None)
+        loaded.failed.discard(name)
+    for name, entry in entries.items():
+        is_resting = name in changes.changed and name in loaded.on_demand
+        if is_resting or (name in changes.wanted and name not in loaded.handles):
+            loaded.on_demand[name] = entry
+    coming = [name for name in changes.wanted if name not in loaded.handles and loads_on_start(entries[name])]
+    for is_extra in (False, True):
+        leaving = {name: former[name] for name in changes.removed if former[name].is_extra == is_extra}
+        successor = next((name for name in coming if entries[name].is_extra == is_extra), None)
+        if successor and leaving.keys() & loaded.handles.keys() and loaded.has_room_for(entries[successor], leaving):
+            coming.remove(successor)
+            if not await _swap(successor, leaving, catalog, loaded):
+                continue
+        for name in leaving:
+            await _unload(name, loaded)
+    loaded.keep_within_limit()
+    for name in changes.changed:
+        if name in loaded.handles:
+            await _reload(name, former[name], catalog, loaded)
+    for name in coming:
+        if name not in loaded.handles and loaded.has_room_for(entries[name]):
+            with suppress(SetupError):  # it is logged, and a request for the model tries again
+                await loaded.load(Recipe(name, entries[name]))
+
+
+def loads_on_start(entry: ModelEntry) -> bool:
+    return build(ModelSettings, entry.below | entry.above).load_on_start
+
+
+def _find_renames(old: ModelCatalog, new: ModelCatalog, current: Set[str], running: Set[str]) -> dict[str, str]:
+    """Pair each loaded model whose keys are `current` with the entry that has the same keys under another name."""
+
+    def is_same(name: str, new_name: str) -> bool:
+        entry, other = old.entries.get(name), new.entries.get(new_name)
+        return bool(entry and other and not entry.is_extra and _values(entry) == _values(other))
+
+    renamed: dict[str, str] = {}
+    for name in old.entries:
+        free = (other for other in new.entries if not is_same(other, other) and other not in renamed.values())
+        if name in current and not is_same(name, name) and (twin := next(filter(partial(is_same, name), free), None)):
+            renamed[name] = twin
+    # A name that another loaded model keeps is not free. Dropping one pair may keep a further name in use.
+    while blocked := [name for name, twin in renamed.items() if twin in running and twin not in renamed]:
+        del renamed[blocked[0]]
+    return renamed
+
+
+def _with_new_names(entries: dict[str, ModelEntry], renamed: dict[str, str]) -> dict[str, ModelEntry]:
+    kept = {name: entry for name, entry in entries.items() if name not in renamed}
+    return kept | {new_name: entries[name] for name, new_name in renamed.items()}
+
+
+def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: LoadedModels) -> None:
+    """Give models their new names all at once, since two may exchange theirs. They keep what an admin has set."""
+    handles = {name: loaded.handles.pop(name) for name in renamed}
+    for name in {*renamed, *renamed.values()}:
+        loaded.on_demand.pop(name, None)
+        loaded.kept_choices.pop(name, None)
+        loaded.ever_loaded.discard(name)
+    for name, handle in handles.items():
+        new_name = renamed[name]
+        assert handle.model
+        handle.name, handle.entry = new_name, structs.replace(handle.entry, below=entries[new_name].below)
+        handle.model.rename(new_name)
+        loaded.handles[new_name] = handle
+        loaded.ever_loaded.add(new_name)
+        logger.info("%s is now named %s", name, new_name)
+
+
+async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog, loaded: LoadedModels) -> bool:
+    """Load a new model in place of those that the config has lost. If it fails, keep those, and return False."""
+    entries = catalog.entries
+    catalog.replace(entries | leaving)  # their aliases work for as long as they answer
+    try:
+        await loaded.load(Recipe(name, entries[name], replaces=frozenset(leaving)))
+    except SetupError:
+        logger.warning("%s stays in place of %s", " and ".join(leaving), name)
+        loaded.on_demand.pop(name, None)
+        # The catalog says what is served, so the next reload finds the difference again.
+        catalog.replace(leaving | {other: entry for other, entry in entries.items() if other != name})
+        return False
+    catalog.replace(entries)
+    return True
+
+
+async def _unload(name: str, loaded: LoadedModels) -> None:
+    await loaded.settle()
+    while (handle := loaded.handles.get(name)) and handle.model is None:
+        await asyncio.wait([handle.ready])
+    loaded.on_demand.pop(name, None)
+    loaded.kept_choices.pop(name, None)
+    if handle:
+        loaded.retire(handle)
+
+
+async def _reload(name: str, before: ModelEntry, catalog: ModelCatalog, loaded: LoadedModels) -> None:
+    try:
+        await loaded.load(Recipe(name, catalog.entries[name]), again=True)
+    except SetupError:
+        logger.warning("%s keeps its former keys", name)
+        catalog.entries[name] = before  # so the next reload finds the difference again
+
+
+def _is_stale(entry: ModelEntry, plan: ModelPlan, config: Configuration) -> bool:
+    """Return whether a model's tabby_config.yml now says something else than when the model was loaded."""
+    return _from_folder(config.with_folder(entry, plan.source.folder)) != _from_folder(plan.entries)
+
+
+def _from_folder(entries: Entries) -> dict[str, object]:
+    return {key: entry.value for key, entry in entries.items() if FOLDER_FILE in entry.origin}
+
+
+def _values(entry: ModelEntry) -> list[dict[str, object]]:
+    """Return an entry's values without their origins, which change whenever a line moves."""
+    return [
+        {key: given.value for key, given in entries.items() if key not in _KEYS_OF_NO_ENGINE}
+        for entries in (entry.below, entry.above)
+    ]

@@ -1,0 +1,223 @@
+"""The server's models: the one place that requests and admins ask for a model, and that loads it if need be."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from msgspec import structs
+
+from tabby_core.api import ApiError, ModelInfo, Progress, SetupError, Task
+from tabby_core.config.entries import Entries, Entry
+from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.models.description import describe_loaded
+from tabby_core.models.files.adapters import adapter_names
+from tabby_core.models.model import Model
+from tabby_core.models.names import match_name
+from tabby_core.models.registry.catalog import ModelCatalog
+from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
+from tabby_core.models.registry.loaded_models import LoadedModels
+from tabby_core.models.registry.reading import attempt
+from tabby_core.models.registry.reconfiguring import ModelChanges, apply_changes, find_changes, loads_on_start
+from tabby_core.models.registry.routing import ModelRouter, require_task, unknown_model
+from tabby_core.models.registry.watchdog import watch_models
+from tabby_core.plugins.loading import Plugins
+
+
+class ModelRegistry:
+    """Gives each request its model. The server has one, used on the event loop.
+
+    `ModelRouter` says which model a name means, and `LoadedModels` keeps the ones that are in memory.
+    """
+
+    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+        self._config = config
+        self._plugins = plugins
+        self._loaded = LoadedModels(config, plugins)
+        self._handles = self._loaded.handles
+        self.router = ModelRouter(config, ModelCatalog(config, plugins), self._loaded)
+
+    @property
+    def starting(self) -> bool:
+        return self._loaded.starting
+
+    async def start(self, show_progress: Callable[[str], Progress]) -> None:
+        """Load the start-up models one after another, since each takes the memory that it finds free."""
+        handles: list[ModelHandle] = []
+        entries = self.router.catalog.entries
+        for name, entry in entries.items():
+            if entry.is_extra:
+                continue
+            if loads_on_start(entry) and len(handles) != self._loaded.limit:
+                previous = handles[-1] if handles else None
+                handles.append(self._loaded.begin(Recipe(name, entry), show_progress(name), after=previous))
+            else:
+                self._loaded.on_demand[name] = entry
+        try:
+            for handle in handles:
+                await handle.ready
+        finally:
+            for handle in handles:  # after a failure the server stops, so the other weights need not load
+                handle.ready.cancel()
+        for name, entry in entries.items():
+            if entry.is_extra:
+                with suppress(SetupError):  # it is logged, and as in TabbyAPI the other models are still served
+                    await self._loaded.load(Recipe(name, entry), show_progress(name))
+        self._loaded.starting = False
+
+    def start_on_demand(self) -> None:
+        """Do in place of `start` for a command that may need only some of the models."""
+        self._loaded.on_demand.update(self.router.catalog.entries)
+        self._loaded.starting = False
+
+    def loaded(self) -> list[Model]:
+        return self.router.loaded()
+
+    def find(self, name: str) -> Model:
+        return self.router.find(name)
+
+    async def describe(self, name: str, task: Task | None = None) -> ModelInfo:
+        """Describe the model that a request reaches, without loading it."""
+        name = await self.router.resolve(name, task)
+        try:
+            info = await self._loaded.describe(name, self.router.entry(name))
+        except SetupError as error:
+            raise ApiError(
+                f"the model '{name}' cannot be read: {error}", status=503, code="model_load_failed"
+            ) from None
+        if not self._loaded.reader.is_guessed(name):
+            require_task(task, name, info.capabilities)
+        return info
+
+    async def describe_all(self) -> list[ModelInfo]:
+        """Describe each model that a request can reach. One whose files cannot be read is left out."""
+        infos = []
+        for name in dict.fromkeys([*self.router.in_order(), *self.router.on_demand()]):
+            with suppress(SetupError):
+                infos.append(await self._loaded.describe(name, self.router.entry(name)))
+        return infos
+
+    @asynccontextmanager
+    async def using(self, name: str, task: Task | None = None) -> AsyncIterator[tuple[Model, ModelHandle]]:
+        """Give the model that a request reaches. It stays loaded while the block runs, or the handle is acquired."""
+        model, handle = await self._acquire(name, task)
+        try:
+            require_task(task, model.name, model.engine.tasks)
+            yield model, handle
+        finally:
+            handle.release()
+
+    async def load(self, name: str, overrides: Entries, progress: Progress | None) -> ModelInfo:
+        match = match_name(name, self.router.available(), self.router.catalog.aliases)
+        if match is None:
+            raise unknown_model(name, self.router.available())
+        await self._loaded.settle()
+        entry = self.router.configured_entry(match)
+        handle = self._handles.get(match)
+        entry = handle.entry if handle and not overrides else ModelEntry(entry.below, entry.above | overrides)
+        return await self._loaded.load(Recipe(match, entry), progress)
+
+    async def load_embedding_model(self, name: str, device: str | None) -> ModelInfo:
+        match = match_name(name, self.router.available("embed"), {})
+        if match is None:
+            raise ApiError(f"there is no model {name!r:.100} in embedding_model_dir", param="embedding_model_name")
+        entry = self._config.embedding_model(match, "the request", device)
+        capabilities = (await self._loaded.describe(match, entry)).capabilities
+        require_task("rank" if "rank" in capabilities else "embed", match, capabilities)
+        return await self._loaded.load(Recipe(match, entry))
+
+    async def switch_adapters(self, adapters: Mapping[str, float], name: str) -> ModelInfo:
+        await self._loaded.settle()  # the change must build on the model that stays
+        async with self.using(name, "generate") as (model, handle):
+            backend, before = model.plan.backend, handle.entry
+        assert backend
+        if adapters and not backend.takes_adapters:
+            raise ApiError(f"the {backend.name} backend takes no LoRA adapters", code="not_supported")
+        present = {adapter.name: adapter.scaling for adapter in model.plan.source.adapters}
+        # The config may name an adapter by a path, which the listing of lora_dir does not have.
+        if unknown := adapters.keys() - {*adapter_names(model.settings), *present}:
+            raise ApiError(f"there is no adapter {min(unknown)!r:.100} in lora_dir", param="loras")
+        if adapters == present:
+            return describe_loaded(model)
+        listed = [{"name": name, "scaling": scaling} for name, scaling in adapters.items()]
+        entry = structs.replace(before, above=before.above | {"loras": Entry(listed, "the request")})
+        recipe = Recipe(handle.name, entry, Choices.of(model))
+        del model  # the weights must be free to go
+        return await self._loaded.load(recipe)
+
+    async def unload(self, name: str, *, may_return: bool = False) -> None:
+        await asyncio.shield(self._loaded.retire(self._handles[self.find(name).name], may_return=may_return))
+
+    async def find_changes(self, config: Configuration) -> ModelChanges:
+        """Return how the models of a new config differ, or raise `SetupError` for a mistake in them."""
+        old = self.router.catalog
+        running = {name: (handle.entry, handle.model.plan) for name, handle in self._handles.items() if handle.model}
+        return await attempt("the models", lambda: find_changes(config, self._plugins, old, running))
+
+    async def follow_config(self) -> None:
+        """Bring the models into line with the config that is now in force."""
+        while True:
+            before = self._load_states()
+            changes = await self.find_changes(self._config)
+            # A model is renamed only if none has come or gone meanwhile, and none is on its way under an old name.
+            if not changes.renamed or (before == self._load_states() and not self._loaded.loads):
+                return await apply_changes(changes, self.router, self._loaded)
+            if self._loaded.loads:
+                await asyncio.wait(self._loaded.loads)
+
+    def _load_states(self) -> dict[ModelHandle, bool]:
+        return {handle: handle.model is not None for handle in self._handles.values()}
+
+    def faults(self) -> list[str]:
+        """Return the reasons why the server is not healthy. One that is configured without models needs none."""
+        faults = [f"{model.name}: {fault}" for model in self.loaded() if (fault := model.fault())]
+        configured = self.router.catalog.entries.values()
+        # TabbyAPI's embedding model stands beside the others, so it cannot answer in their place.
+        is_extra = all(entry.is_extra for entry in configured)
+        names = [*self._handles, *(name for name in self.router.on_demand() if name not in self._loaded.failed)]
+        if configured and not any(is_extra or not self.router.entry(name).is_extra for name in names):
+            faults.append("no model is loaded, and none can be loaded on demand")
+        return faults
+
+    def fail_generations(self, error: ApiError) -> None:
+        for model in self._loaded.in_memory():
+            model.open_jobs.fail_all(error)
+
+    async def watch(self) -> None:
+        await watch_models(self._loaded, self._config)
+
+    async def close(self) -> None:
+        await self._loaded.close()
+
+    async def _acquire(self, name: str, task: Task | None) -> tuple[Model, ModelHandle]:
+        """Wait for the model that a request reaches, and return it with its handle acquired."""
+        while True:
+            handle = await self._handle_for(name, task)
+            handle.acquire()
+            try:
+                return await handle.loaded(), handle
+            except BaseException as error:
+                handle.release()
+                if not isinstance(error, SetupError):
+                    raise
+                message = f"the model '{handle.name}' failed to load: {error}"
+            if not await self._has_other_way(name, task, handle):
+                raise ApiError(message, status=503, code="model_load_failed")
+
+    async def _has_other_way(self, name: str, task: Task | None, failed: ModelHandle) -> bool:
+        """Return whether a request that waited for a failed load can go to the models as they were before it."""
+        try:
+            reached = await self.router.resolve(name, task)
+        except ApiError:
+            return False
+        return reached != failed.name or not failed.is_for_a_request
+
+    async def _handle_for(self, wanted: str, task: Task | None) -> ModelHandle:
+        """Return the handle of the model that a request reaches, and begin to load that model if need be."""
+        while (name := await self.router.resolve(wanted, task)) not in self._handles:
+            if task:  # a wrong request must not evict another model
+                require_task(task, name, await self.router.tasks_of(name) or {task})
+            if name in self.router.on_demand():  # a reload of the config may have removed it meanwhile
+                handle = self._loaded.begin(Recipe(name, self.router.entry(name), self._loaded.kept_choices.get(name)))
+                handle.is_for_a_request = True
+                return handle
+        return self._handles[name]

@@ -1,0 +1,148 @@
+"""Decides which model a request reaches, from the name that it gives and the task that it needs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tabby_core.api import ApiError, SetupError, Task
+from tabby_core.config.entries import Entry
+from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.models.files.locate import names_in
+from tabby_core.models.model import Model
+from tabby_core.models.names import match_name
+from tabby_core.models.registry.catalog import ModelCatalog
+from tabby_core.models.registry.loaded_models import LoadedModels
+
+_KINDS = {"generate": "a language model", "embed": "an embedding model", "rank": "a reranking model"}
+
+
+class ModelRouter:
+    """Maps names to models, and loads none. `ModelRegistry` makes it, and it is used on the event loop."""
+
+    def __init__(self, config: Configuration, catalog: ModelCatalog, loaded: LoadedModels) -> None:
+        self.catalog = catalog  # a reload of the config replaces it
+        self.former_aliases: dict[str, str] = {}  # of the models that a reload has removed
+        self._config = config
+        self._loaded = loaded
+        self._handles = loaded.handles
+
+    def in_order(self) -> list[str]:
+        """Return the names of the models that are loaded or load on demand, with those of the config first."""
+        present = dict.fromkeys([*self._handles, *self._loaded.on_demand])
+        return [name for name in dict.fromkeys([*self.catalog.entries, *present]) if name in present]
+
+    def loaded(self) -> list[Model]:
+        return [handle.model for name in self.in_order() if (handle := self._handles.get(name)) and handle.model]
+
+    def available(self, task: Task = "generate") -> list[str]:
+        """Return the names that an admin may load."""
+        if task != "generate":
+            return names_in(Path(self._config.embeddings.embedding_model_dir).expanduser())
+        configured = (name for name, entry in self.catalog.entries.items() if not entry.is_extra)
+        return list(dict.fromkeys([*configured, *names_in(self._config.model_dir)]))
+
+    def on_demand(self) -> list[str]:
+        """Return the names that a request can reach although they are not loaded."""
+        inline = self.available() if self._config.loading.inline_model_loading else []
+        return [name for name in dict.fromkeys([*inline, *self._loaded.on_demand]) if name not in self._handles]
+
+    def match(self, name: str) -> str | None:
+        """Return the reachable model whose name, alias or glob this is."""
+        reachable = [*self._handles, *self.on_demand()]
+        # Configured models that are away count too, so that their names do not fall to another model's glob.
+        match = match_name(name, [*reachable, *self.catalog.entries], self.catalog.aliases)
+        return match if match in reachable else None
+
+    def find(self, name: str) -> Model:
+        """Return a model that is loaded now. The empty name means the first, and a language model if there is one."""
+        models = {model.name: model for model in self.loaded()}
+        first = min(models, key=lambda name: "generate" not in models[name].engine.tasks, default=None)
+        match = self.match(name) if name else first
+        if match is None or match not in models:
+            raise self._not_served(name, list(models))
+        return models[match]
+
+    async def resolve(self, name: str, task: Task | None) -> str:
+        """Return the name of the model that a request means."""
+        if name in self._handles:
+            return name
+        if match := self.match(name):
+            return match
+        names, loading = self.in_order(), self._config.loading
+        if self._loaded.swaps_one_model:  # during a swap both models are listed, and the one that can answer is first
+            names = list(dict.fromkeys([*(model.name for model in self.loaded()), *self._handles, *names]))
+        means_first = not name or (loading.use_dummy_models and name in loading.dummy_model_names)
+        if not (names and (means_first or await self._has_one_model(name, task or "generate"))):
+            raise self._not_served(name, [*self._handles, *self.on_demand()])
+        if len(names) == 1:
+            return names[0]
+        first = await self._first_with(task or "generate", names)
+        # A swap may have ended while the models were being read.
+        return first if first in self.in_order() else await self.resolve(name, task)
+
+    def entry(self, name: str) -> ModelEntry:
+        """Return the entry with which a model is loaded now, or would be loaded next."""
+        handle = self._handles.get(name)
+        return handle.entry if handle else self._loaded.on_demand.get(name) or self.configured_entry(name)
+
+    def configured_entry(self, name: str) -> ModelEntry:
+        return self.catalog.entries.get(name) or self._config.model({"model_name": Entry(name, "the request")})
+
+    async def tasks_of(self, name: str) -> frozenset[str]:
+        """Return a model's tasks, or none if its files do not tell. Loading it then finds out, or reports the fault."""
+        if (handle := self._handles.get(name)) and handle.model:
+            return handle.model.engine.tasks
+        with suppress(SetupError):
+            info = await self._loaded.describe(name, self.entry(name))
+            if not self._loaded.reader.is_guessed(name):
+                return info.capabilities
+        return frozenset()
+
+    async def _has_one_model(self, name: str, task: Task) -> bool:
+        """Return whether there is only one model that a request with this unknown name can mean."""
+        if self._config.loading.inline_model_loading:
+            return False
+        names = self.in_order()
+        if not self._loaded.swaps_one_model:
+            return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
+        if len({self.entry(name).is_extra for name in names}) == 1:
+            return True
+        # TabbyAPI's embedding model has a place of its own, so it is a second choice only for a task that both have.
+        return len({self.entry(name).is_extra for name in names if task in await self.tasks_of(name)}) < 2
+
+    def _absent_match(self, name: str) -> str | None:
+        """Return the model of this name that the server has in its config, or has served before."""
+        known = [*self.catalog.entries, *self._loaded.ever_loaded, *self.former_aliases.values()]
+        return match_name(name, known, self.former_aliases | self.catalog.aliases)
+
+    def _not_served(self, name: str, served: list[str]) -> ApiError:
+        if served and (absent := self._absent_match(name)):
+            message = f"the model '{absent}' is not loaded; the models are: {', '.join(served)}"
+            return ApiError(message, status=404, code="model_not_found", param="model")
+        return unknown_model(name, served)
+
+    async def _first_with(self, task: Task, names: list[str]) -> str:
+        """Return the first model with this task. One of unknown kind counts as a language model, or as a last hope."""
+        unknown = []
+        for name in names:
+            tasks = await self.tasks_of(name)
+            if task in (tasks or {"generate"}):
+                return name
+            if not tasks:
+                unknown.append(name)
+        return (unknown or names)[0]
+
+
+def require_task(task: Task | None, name: str, capabilities: Iterable[str]) -> None:
+    """Refuse a request to a model of another kind, and say what kind it is."""
+    if task and task not in capabilities:
+        kinds = " and ".join(kind for its_task, kind in _KINDS.items() if its_task in capabilities)
+        message = f"'{name}' is {kinds}, and this request needs {_KINDS[task]}"
+        raise ApiError(message, param="model", code="wrong_model_kind")
+
+
+def unknown_model(name: str, known: Iterable[str]) -> ApiError:
+    if not (listed := ", ".join(known)):
+        return ApiError("no model is loaded", status=503, code="no_model_loaded")
+    message = f"there is no model {name!r:.100}; the models are: {listed}"
+    return ApiError(message, status=404, code="model_not_found", param="model")

@@ -1,0 +1,44 @@
+"""Unloads idle models, fails the requests of an engine that hangs, and sees when that engine is back."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from tabby_core.config.layers import Configuration
+from tabby_core.models.model import Model
+from tabby_core.models.registry.loaded_models import LoadedModels
+
+_SECONDS_BETWEEN_CHECKS = 0.25
+_SECONDS_BETWEEN_PROBES = 1
+
+
+async def watch_models(loaded: LoadedModels, config: Configuration) -> None:
+    """Run for ever, on the event loop."""
+    while True:
+        await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+        _check_engines(loaded, config.limits.max_engine_silence_seconds)
+        _unload_idle(loaded)
+        if not any(handle.users for handle in loaded.handles.values()):
+            loaded.collect_garbage()
+
+
+def _check_engines(loaded: LoadedModels, silence: float) -> None:
+    for busy in loaded.in_memory():
+        if busy.open_jobs.fail_if_silent(silence):
+            asyncio.get_running_loop().call_soon(busy.engine.recover)  # the loop logs it if that raises
+    for handle in loaded.handles.values():
+        if handle.model and handle.model.open_jobs.stalled and (handle.probe is None or handle.probe.done()):
+            handle.probe = asyncio.create_task(_probe(handle.model, silence))
+
+
+def _unload_idle(loaded: LoadedModels) -> None:
+    for handle in list(loaded.handles.values()):
+        patience = handle.model and handle.model.settings.idle_unload_seconds
+        if patience and not handle.users and time.monotonic() - handle.last_used > patience:
+            loaded.retire(handle, may_return=True)
+
+
+async def _probe(model: Model, seconds: float) -> None:
+    await asyncio.sleep(_SECONDS_BETWEEN_PROBES)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(model.probe(), seconds)
