@@ -6,7 +6,7 @@ from typing import Any
 
 from tabby_core.api import Reply, Tool, ToolFormat
 from tabby_core.plugins.loading import Plugins
-from tabby_core.syntax.logged import parse_events
+from tabby_core.syntax.parser.logged import parse_events
 from tabby_core.syntax.tags import THINK, TagPair
 
 

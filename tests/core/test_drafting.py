@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 
 from tabby_core.api import Tool
-from tabby_core.drafting import ModelDrafting
 from tabby_core.models.files.tokenizer import JsonTokenizer
+from tabby_core.speculation import ModelDrafting
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tests.formats.bundled import FORMATS
 from tests.support.files import smollm2_folder

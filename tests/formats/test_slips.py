@@ -4,7 +4,7 @@ import pytest
 
 from tabby_core.api import CallStart, Content, Elements, Envelope, Keywords, Object, Parameters, Reasoning
 from tabby_core.syntax.literals import all_markers, block_opener, closers, markers_in
-from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_parts
 from tabby_core.testing.formats import reading
 from tabby_core.testing.formats.samples import is_ambiguous, tool_for

@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.openai.chat_request import ChatRequest
     from tabby_core.plugins.loading import Plugins
     from tabby_core.syntax.literals import all_markers
-    from tabby_core.syntax.parser import ParseOptions, Parser
+    from tabby_core.syntax.parser.reply import ParseOptions, Parser
     from tabby_core.syntax.tags import TagPair
     from tabby_core.syntax.writer import WrittenCall, write_calls
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from tabby_core.api import Call, Object
 from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.violations import violations
+from tabby_core.syntax.schema.violations import violations
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import read
 from tabby_core.testing.formats.walks import Walker

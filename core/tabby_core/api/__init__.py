@@ -1,7 +1,10 @@
 """All that a plugin may import. Names here keep their meaning and signature in every later release."""
 
 from tabby_core.api.backends import Backend, BackendSettings, Check, Controller, Engine, Job, Progress
-from tabby_core.api.blocks import refuse_first_media, text_of_block, text_or_image, with_attachments
+from tabby_core.api.clients.blocks import refuse_first_media, text_of_block, text_or_image, with_attachments
+from tabby_core.api.clients.extra_fields import ExtraFields
+from tabby_core.api.clients.sampler_fields import SamplerFields
+from tabby_core.api.clients.thinking_fields import ThinkingOptions
 from tabby_core.api.diagnosis import Diagnosis, Fault, Mark
 from tabby_core.api.drafts import Draft, Drafter
 from tabby_core.api.embeddings import CountedList, Embeddings, Ranking, Task, task_of_folder
@@ -24,7 +27,6 @@ from tabby_core.api.events import (
     Trace,
     Usage,
 )
-from tabby_core.api.extra_fields import ExtraFields
 from tabby_core.api.filters import RequestFilter
 from tabby_core.api.formats import CallIds, CustomParser, ToolFormat
 from tabby_core.api.hooks import hookimpl
@@ -44,11 +46,9 @@ from tabby_core.api.requests import (
     ToolCall,
 )
 from tabby_core.api.routes import Access, EventStream, HttpRequest, Response, Route, json_line, openai_error, sse
-from tabby_core.api.sampler_fields import SamplerFields
 from tabby_core.api.sampling import Sampling
 from tabby_core.api.search import SearchHit, SearchProvider, SearchResult
 from tabby_core.api.services import Config, FinishedRequest, Generation, ModelInfo, Models, Prompt, Services
-from tabby_core.api.thinking_fields import ThinkingOptions
 from tabby_core.api.vocabulary import (
     JSON,
     PYTHON,

@@ -18,7 +18,7 @@ from tabby_core.api import Envelope, ModelFacts, Reply, Tool, ToolFormat
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.prompt import probe as sample
 from tabby_core.syntax.literals import all_markers, tags
-from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
 TOO_WEAK, IN_SOURCE, IN_TOKENIZER, IN_PROMPT, READS_BACK = range(5)
 MISREAD_CALL = 2  # the penalty for each misread sample call; markup that is left in an answer costs only 1

@@ -37,7 +37,7 @@ from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.prompt.escaping import ControlTokenEscaper, with_broken_tokens
 from tabby_core.runtime.worker_task import grammar_time_limit
-from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
 
 @dataclass(frozen=True, kw_only=True)

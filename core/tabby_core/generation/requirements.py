@@ -13,7 +13,7 @@ from tabby_core.prompt.builder import Rendered
 from tabby_core.prompt.escaping import unescaped
 from tabby_core.syntax.ids import IdIssuer
 from tabby_core.syntax.literals import TOOL_NAME
-from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
 
 @dataclass(frozen=True)

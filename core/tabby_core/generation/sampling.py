@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from msgspec import structs
 
 from tabby_core.api import ApiError, EngineError, Sampling
-from tabby_core.api.sampler_names import NEUTRAL, TUNES
+from tabby_core.api.clients.sampler_names import NEUTRAL, TUNES
 from tabby_core.models.model import Model
 
 logger = logging.getLogger(__name__)

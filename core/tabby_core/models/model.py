@@ -10,7 +10,6 @@ from msgspec import structs
 
 from tabby_core.api import ApiError, Backend, Engine, Job, ModelFacts, Progress, SetupError, Tokenizer
 from tabby_core.config.layers import Configuration
-from tabby_core.drafting import ModelDrafting
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.files.tokenizer import read_tokenizer
 from tabby_core.models.known_images import KnownImages
@@ -21,6 +20,7 @@ from tabby_core.models.presets import Preset, configured_preset, recommended_pre
 from tabby_core.models.templates import Templates
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.plugins.loading import Plugins
+from tabby_core.speculation import ModelDrafting
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from tabby_core.api import JsonObject, Sampling, SetupError
-from tabby_core.api.sampler_names import ALIASES, as_sampler_value
+from tabby_core.api.clients.sampler_names import ALIASES, as_sampler_value
 from tabby_core.config.entries import BOOLEANS, Entries, Entry, convert, field_types, suggestion
 from tabby_core.config.settings import FolderSettings
 from tabby_core.config.yaml_file import entries_of, read_yaml

@@ -16,8 +16,8 @@ from tabby_core.prompt.escaping import ControlTokenEscaper
 from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.runtime.json_depth import nests_deeper
 from tabby_core.runtime.surrogates import without_lone_surrogates
-from tabby_core.syntax.defaults import differ_only_in_defaults
-from tabby_core.syntax.values import MAX_DEPTH
+from tabby_core.syntax.parser.values import MAX_DEPTH
+from tabby_core.syntax.schema.defaults import differ_only_in_defaults
 from tabby_core.syntax.verbatim_json import VerbatimObject, read_number, verbatim_object
 
 REMEMBERED_CHARACTERS = 8_000_000

@@ -7,7 +7,7 @@ import msgspec
 
 from tabby_core.api import JsonObject, Tool, ToolFormat
 from tabby_core.prompt.escaping import ControlTokenEscaper
-from tabby_core.syntax.schema import resolve
+from tabby_core.syntax.schema.types import resolve
 from tabby_core.syntax.verbatim_json import to_json
 from tabby_core.syntax.writer import WrittenCall, write_calls
 

@@ -29,7 +29,7 @@ from tabby_core.runtime.threads import run_in_worker
 from tabby_core.services import diagnosis
 from tabby_core.services.key_limits import LimitedModels, LimitedRegistry
 from tabby_core.services.lifespans import running_lifespans
-from tabby_core.syntax.logged import parse_events
+from tabby_core.syntax.parser.logged import parse_events
 
 _SHORT_TEXT = 2048  # a text of fewer characters is encoded in less time than a worker takes to wake
 

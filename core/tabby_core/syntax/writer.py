@@ -27,8 +27,8 @@ from tabby_core.api import (
 )
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.literals import CDATA, json_openers, lead_marker
-from tabby_core.syntax.schema import type_of
-from tabby_core.syntax.values import BARE_KEY
+from tabby_core.syntax.parser.values import BARE_KEY
+from tabby_core.syntax.schema.types import type_of
 from tabby_core.syntax.verbatim_json import to_json
 
 _GAP = "GAP0GAP"  # stands for a name that the model will choose

@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from tabby_core import api
-from tabby_core.authoring.drafting import draft_format
-from tabby_core.authoring.source import Source
+from tabby_core.cli.new_plugin.from_model import draft_format
+from tabby_core.cli.new_plugin.source import Source
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.models.files.folder import read_facts
 from tabby_core.models.templates import Templates

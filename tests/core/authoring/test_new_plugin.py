@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tabby_core.authoring.scaffold import KINDS
 from tabby_core.cli import commands
+from tabby_core.cli.new_plugin.scaffold import KINDS
 from tabby_core.config.layers import Configuration
 from tabby_core.plugins.loading import Plugins
 from tabby_core.services.server import ServerServices

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from tabby_core.cli import commands, verify
+from tabby_core.cli.verify.checks import CHECKS
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing import ScriptedBackend
-from tabby_core.verification.checks import CHECKS
 from tests.formats.bundled import FORMATS
 from tests.support.models import model_folder
 
@@ -63,7 +63,7 @@ def test_a_wrong_reply_is_the_model_s_fault_and_only_an_essential_one_is_fatal(r
 
 
 def test_a_model_that_was_not_trained_for_tools_fails(run, smollm2, monkeypatch):
-    monkeypatch.setattr("tabby_core.verification.runner.ANSWER_TOKENS", 12)  # its answers only ramble on
+    monkeypatch.setattr("tabby_core.cli.verify.runner.ANSWER_TOKENS", 12)  # its answers only ramble on
     monkeypatch.setattr(verify, "CHECKS", CHECKS[:2])
     result = run([], "--json", model=smollm2)
     report = json.loads(result.stdout)

@@ -10,8 +10,8 @@ import pytest
 
 from tabby_core.api import Elements
 from tabby_core.syntax.literals import all_markers, block_opener, first_marker
+from tabby_core.syntax.schema.violations import violations
 from tabby_core.syntax.tags import THINK
-from tabby_core.syntax.violations import violations
 from tabby_core.syntax.writer import WrittenCall, write_reply
 from tabby_core.testing.formats.reading import read
 from tabby_core.testing.formats.schemas import random_tools

@@ -11,7 +11,7 @@ from tabby_core.syntax.grammar.branches import Flattener
 from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.parser import Parser
+from tabby_core.syntax.parser.reply import Parser
 from tests.formats.bundled import FORMATS
 from tests.support.client import calls_in, function_tool, served
 from tests.support.conversations import agent_tools

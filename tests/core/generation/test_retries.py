@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tabby_core.api import hookimpl
-from tabby_core.syntax.unfinished_json import read_unfinished
+from tabby_core.syntax.schema.unfinished_json import read_unfinished
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing import ScriptedBackend
 from tests.formats.bundled import FORMATS

@@ -12,8 +12,8 @@ from tabby_core.detection.derive.replies import Replies
 from tabby_core.detection.derive.stated import stated_reasoning
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.probe import ANSWER, CALLING, NAME, Probe
-from tabby_core.syntax.parser import ParseOptions, Parser
-from tabby_core.syntax.schema import type_of
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
+from tabby_core.syntax.schema.types import type_of
 
 IDS = ("probe0001", "probe0002")
 # The keys are in alphabetical order, because some templates sort them. A string comes last, so that the end of the

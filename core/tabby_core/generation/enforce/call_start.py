@@ -7,11 +7,11 @@ mention in a sentence, so it stays text.
 
 from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.call_state import TentativeCall
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import Grammar, Matcher
 from tabby_core.syntax.literals import arguments_opener
-from tabby_core.syntax.parser import Parser
+from tabby_core.syntax.parser.call_state import TentativeCall
+from tabby_core.syntax.parser.reply import Parser
 from tabby_core.syntax.writer import write_opening
 
 

@@ -22,7 +22,7 @@ from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.frame import calls_end_the_reply
 from tabby_core.syntax.grammar.matcher import Matcher
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.parser import Parser
+from tabby_core.syntax.parser.reply import Parser
 
 RESTART_INTERVAL = 16  # the fewest tokens between two restart points
 

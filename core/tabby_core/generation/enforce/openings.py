@@ -13,7 +13,7 @@ from tabby_core.api import Constraint, Content, Engine, Tool
 from tabby_core.generation.enforce.grammars import answer_checker, is_loosened
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.parser import Parser
+from tabby_core.syntax.parser.reply import Parser
 from tabby_core.syntax.writer import write_opening
 
 

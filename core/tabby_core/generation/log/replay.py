@@ -23,7 +23,7 @@ from tabby_core.generation.log.entries import LoggedGeneration, Parsing, format_
 from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.literals import without_frame
-from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
 
 def replay(

@@ -11,8 +11,8 @@ from typing import Any
 from tabby_core.api import MaskedValue, Tool, ToolCall
 from tabby_core.generation.retries.judging import Rejection
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
-from tabby_core.syntax.schema import Path
-from tabby_core.syntax.violations import Violation, path_text, violations
+from tabby_core.syntax.schema.types import Path
+from tabby_core.syntax.schema.violations import Violation, path_text, violations
 
 _MISSING = object()
 

@@ -10,7 +10,7 @@ from tabby_core.api import Arguments, CallEnd, CallStart, Content, Event, ToolCa
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.generation.retries.judging import Rejection, judge, judge_unfinished
 from tabby_core.runtime.threads import run_in_worker
-from tabby_core.syntax.schema import is_same_value
+from tabby_core.syntax.schema.types import is_same_value
 
 _FIRST_LOOK = 256  # characters of arguments. An unfinished call is judged at this length, and at each double of it.
 _MOST_STRAY_TEXT = 200  # characters that a reply may have in place of a forced call, before it is stopped

@@ -7,8 +7,8 @@ from typing import Any
 from tabby_core.api import JsonObject, RejectedCall, ToolCall
 from tabby_core.generation.enforce.grammars import passes_loosened_schema
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.syntax.unfinished_json import Unfinished, read_unfinished
-from tabby_core.syntax.violations import Violation, violations
+from tabby_core.syntax.schema.unfinished_json import Unfinished, read_unfinished
+from tabby_core.syntax.schema.violations import Violation, violations
 
 MOST_PROBLEMS = 10  # that are reported of one call
 

@@ -12,7 +12,7 @@ from tabby_core.generation.retries.feedback import with_feedback
 from tabby_core.generation.retries.holding import CallHolder
 from tabby_core.generation.retries.judging import Rejection
 from tabby_core.runtime.threads import run_in_worker
-from tabby_core.syntax.violations import Violation, path_text
+from tabby_core.syntax.schema.violations import Violation, path_text
 
 OWN_TRIES = 2
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tabby_core.api import CallEnd, CallStart, Event, Reply, Tool, ToolFormat, Trace
 from tabby_core.runtime.worker_task import checkpoint
-from tabby_core.syntax.logged import parse_events
+from tabby_core.syntax.parser.logged import parse_events
 
 
 def better_formats(

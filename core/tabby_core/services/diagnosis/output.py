@@ -33,8 +33,8 @@ from tabby_core.models.model import Model
 from tabby_core.services.diagnosis.marks import mark_text
 from tabby_core.services.diagnosis.other_readings import better_formats, undeclared_calls
 from tabby_core.syntax.markers import any_of
-from tabby_core.syntax.parser import Parser
-from tabby_core.syntax.violations import violations
+from tabby_core.syntax.parser.reply import Parser
+from tabby_core.syntax.schema.violations import violations
 
 
 def diagnose(

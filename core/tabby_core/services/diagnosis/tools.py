@@ -7,7 +7,7 @@ from typing import Any
 from tabby_core.api import Fault, JsonObject, Tool
 from tabby_core.syntax.grammar.branches import Flattener
 from tabby_core.syntax.literals import TOOL_NAME
-from tabby_core.syntax.schema import Path, resolve
+from tabby_core.syntax.schema.types import Path, resolve
 
 _HOLD_ONE_SCHEMA = ("items", "additionalProperties")
 _HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")

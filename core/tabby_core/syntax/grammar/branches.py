@@ -14,7 +14,7 @@ from tabby_core.api import JsonObject
 from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.grammar.patterns import may_match
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.schema import ANY, is_same_value, resolve, type_of
+from tabby_core.syntax.schema.types import ANY, is_same_value, resolve, type_of
 
 MAX_BRANCHES = 2048
 

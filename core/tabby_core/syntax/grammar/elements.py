@@ -8,7 +8,7 @@ from tabby_core.api import Elements, JsonObject
 from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
-from tabby_core.syntax.schema import ParameterTypes
+from tabby_core.syntax.schema.types import ParameterTypes
 
 
 class ElementRules:

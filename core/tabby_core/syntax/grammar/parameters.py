@@ -9,9 +9,9 @@ from tabby_core.syntax.grammar.branches import BOUNDS
 from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers
-from tabby_core.syntax.parameters import key_endings
-from tabby_core.syntax.raw_value import EXACT_KEYWORDS, raw_value_for
-from tabby_core.syntax.schema import ParameterTypes, type_of
+from tabby_core.syntax.parser.parameters import key_endings
+from tabby_core.syntax.parser.raw_value import EXACT_KEYWORDS, raw_value_for
+from tabby_core.syntax.schema.types import ParameterTypes, type_of
 
 _BLANK = r"/\s*/"
 _LAYOUT = r"/[ \t\r\n]*/"

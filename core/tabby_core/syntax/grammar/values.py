@@ -11,7 +11,7 @@ from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
 from tabby_core.syntax.grammar.exponents import scientific_numbers
 from tabby_core.syntax.grammar.patterns import pattern_without
 from tabby_core.syntax.grammar.rules import ANY_TEXT, SPACE, Rules, either, literal, without
-from tabby_core.syntax.values import DECLARED_KEY, KEY_SEGMENT
+from tabby_core.syntax.parser.values import DECLARED_KEY, KEY_SEGMENT
 from tabby_core.syntax.writer import write_key, write_value
 
 MAX_COUNTED_ITEMS = 10_000

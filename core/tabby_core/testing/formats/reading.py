@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from tabby_core.api import Arguments, CallEnd, CallStart, Content, Event, Reasoning, Tool, ToolFormat, Trace
-from tabby_core.syntax.parser import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
 from tabby_core.syntax.tags import THINK, TagPair
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tabby_core.api import Elements, JsonObject, Parameters, Tool, ToolFormat
 from tabby_core.syntax.literals import CDATA, all_markers, closers, lead_marker
-from tabby_core.syntax.schema import type_of
+from tabby_core.syntax.schema.types import type_of
 from tabby_core.syntax.tags import THINK
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_preamble
 

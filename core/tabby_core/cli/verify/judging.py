@@ -1,0 +1,92 @@
+"""Judges a reply to a check, and says whether the model or the tool format is to blame for a wrong one."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tabby_core.api import Reply, ToolFormat
+from tabby_core.cli.verify.checks import TOOLS, Check
+from tabby_core.models.chat_setup import ChatSetup
+from tabby_core.syntax.parser.reply import ParseOptions, Parser
+from tabby_core.syntax.schema.types import is_same_value
+
+MIN_SHARE = 0.5  # the share of checks that a model must pass to count as usable by an agent
+
+# This matches text that looks like a call in any format: a tool's name, and then the start of its arguments.
+_LIKE_A_CALL = re.compile(rf"""\b({"|".join(tool.name for tool in TOOLS)})["']?\s*([(<{{\[>]|,\s*["']\w+["']\s*:)""")
+
+
+class Result(Struct, frozen=True):
+    """The outcome of one check."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    is_essential: bool = False
+    fault: Literal["model", "format", "server"] | None = None
+    reason: str = ""
+    output: str = ""  # exactly what the model wrote
+    seconds: float = 0
+
+
+def is_usable(results: list[Result]) -> bool:
+    """Return whether an agent can use the model."""
+    ran = [result for result in results if result.status != "skipped"]
+    failures = [result for result in ran if result.status == "failed"]
+    is_fatal = any(result.is_essential or result.fault != "model" for result in failures)
+    return not is_fatal and len(ran) - len(failures) >= MIN_SHARE * len(ran)
+
+
+def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable[ToolFormat]) -> str:
+    """Return how the tool format misread the output, or the empty string if it read it correctly."""
+    style = chat.style
+    if style.format is None:
+        return "no format reads this model's calls" if _LIKE_A_CALL.search(output) else ""
+    if style.detected is None:
+        return ""  # the format is the fallback that the prompt teaches, so a mismatch is the model's mistake
+    if not reply.calls and _LIKE_A_CALL.search(reply.content):
+        readers = [other.name for other in formats if _reads_calls(other, reply.content)]
+        advice = (
+            f"set tool_format: {readers[0]}" if readers else "write a plugin with: tabby-core new-plugin format NAME"
+        )
+        return f"the model wrote a call that {style.format.name} does not read; {advice}"
+    leaked = sorted(token for token in chat.control_tokens if token in reply.content)
+    return f"the markup {leaked[0]} is left in the answer" if leaked else ""
+
+
+def model_mistake(check: Check, reply: Reply) -> str:
+    """Return what is wrong with a correctly parsed reply, or the empty string if it passes the check."""
+    try:
+        calls = [(call.name, json.loads(call.arguments)) for call in reply.calls]
+    except ValueError:
+        return "it broke the syntax of its call"
+    if check.reasons and not reply.reasoning.strip():
+        return "it did not reason, with thinking on"
+    if check.answer:
+        if calls:
+            return f"it called {calls[0][0]} when it should have answered in text"
+        return "" if check.answer(reply.content.strip()) else "its answer lacks what was asked for"
+    if not calls:
+        return "it ran out of tokens before any call" if reply.finish.reason == "length" else "it made no call"
+    if check.copied and isinstance(text := calls[0][1].get("text"), str) and text.removesuffix("\n") != check.copied:
+        return f"it did not copy the text exactly: a client would get {text!r} in place of {check.copied!r}"
+    has_all = all(any(_matches(list(wanted), list(call)) for call in calls) for wanted in check.calls)
+    wanted_text = ", ".join(f"{name}({json.dumps(arguments)})" for name, arguments in check.calls)
+    return "" if has_all and len(calls) == len(check.calls) else f"the right call is {wanted_text}"
+
+
+def _matches(wanted: Any, got: Any) -> bool:
+    if isinstance(wanted, str):
+        return isinstance(got, str) and wanted.lower() in got.lower()
+    if isinstance(wanted, dict):
+        return isinstance(got, dict) and all(_matches(value, got.get(key)) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        return isinstance(got, list) and len(got) == len(wanted) and all(map(_matches, wanted, got))
+    return is_same_value(wanted, got)
+
+
+def _reads_calls(format_: ToolFormat, text: str) -> bool:
+    parser = Parser(format_, ParseOptions(tools=TOOLS, recover=False))
+    return bool(Reply.of(parser.feed(text) + parser.finish()).calls)

@@ -1,0 +1,41 @@
+"""Runs the checks through the same pipeline that serves requests."""
+
+import time
+from collections.abc import Iterable
+
+from tabby_core.api import ApiError, Conversation, GenerationRequest, Reply, Sampling, ToolFormat, Trace
+from tabby_core.cli.verify.checks import TOOLS, Check
+from tabby_core.cli.verify.judging import Result, format_mistake, model_mistake
+from tabby_core.models.chat_setup import ChatSetup
+from tabby_core.services.server import ServerServices
+
+REASONING_TOKENS = 400  # the reasoning budget, which also stops a model that would think for ever
+ANSWER_TOKENS = 200
+
+
+async def run_check(check: Check, services: ServerServices, chat: ChatSetup, formats: Iterable[ToolFormat]) -> Result:
+    format_, can_reason = chat.style.format, chat.style.template_reasons
+    if check.reasons and not can_reason:
+        return Result(check.name, "skipped", reason="the template has no reasoning")
+    if len(check.calls) > 1 and format_ and not format_.parallel:
+        return Result(check.name, "skipped", reason="the format allows only one call in each turn")
+    request = GenerationRequest(
+        prompt=Conversation(
+            messages=check.messages, tools=TOOLS, thinking=check.reasons, reasoning_budget=REASONING_TOKENS
+        ),
+        max_tokens=ANSWER_TOKENS + REASONING_TOKENS * can_reason,
+        sampling=Sampling(temperature=0),
+        trace=True,
+    )
+    started = time.monotonic()
+    try:
+        events = [event async for step in await services.generate(request) for event in step]
+    except ApiError as error:
+        return Result(check.name, "failed", check.is_essential, "server", error.message)
+    seconds, reply = round(time.monotonic() - started, 2), Reply.of(events)
+    output = "".join(event.text for event in events if isinstance(event, Trace))
+    if reason := format_mistake(reply, output, chat, formats):
+        return Result(check.name, "failed", check.is_essential, "format", reason, output, seconds)
+    if reason := model_mistake(check, reply):
+        return Result(check.name, "failed", check.is_essential, "model", reason, output, seconds)
+    return Result(check.name, "passed", check.is_essential, output=output, seconds=seconds)

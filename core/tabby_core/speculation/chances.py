@@ -1,0 +1,63 @@
+"""Learns how often a copied token is right, from every proposal, whether or not an engine verified it."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from tabby_core.speculation.sources import Kind
+
+# A copy goes on more surely the longer it has been right. These are the bounds between classes of that length, in
+# bytes, and a first guess for each class.
+_LENGTHS = (6, 10, 16, 32, 64, 160)
+_FIRST_GUESSES = (0.12, 0.25, 0.45, 0.65, 0.8, 0.92, 0.97)
+_WEIGHT_OF_FIRST_GUESS = 10
+_HIGHEST_CHANCE = 0.98  # a copy that has been perfect so far is usually on its way to a change
+# Older observations fade once there are this many.
+_MEMORY_OF_SCOPE = 300
+_MEMORY_OF_JOB = 60
+
+
+class Situation(NamedTuple):
+    """All that is known of a drafted token that bears on its chance."""
+
+    kind: Kind
+    length_class: int
+    begins_value: bool  # calls and records that are alike up to here usually differ in their values
+
+    @classmethod
+    def of(cls, kind: Kind, matched_bytes: int, begins_value: bool) -> "Situation":
+        return cls(kind, bisect_right(_LENGTHS, matched_bytes), begins_value)
+
+
+class AcceptanceRates:
+    """The share of drafted tokens that were right, in each situation. The engine's thread uses it.
+
+    The jobs of one cache scope share one. Each job has another, which starts from that one and soon follows the job,
+    because one reply copies faithfully where another changes every line.
+    """
+
+    def __init__(self, of_scope: "AcceptanceRates | None" = None) -> None:
+        self._of_scope = of_scope
+        self._rates: dict[Situation, tuple[float, int]] = {}  # with the weight of what they rest on
+
+    def chance(self, situation: Situation) -> float:
+        """Return the probability that a token is right, if those before it in the draft are."""
+        return min(self._rate(situation)[0], _HIGHEST_CHANCE)
+
+    def record(self, situation: Situation, was_right: bool) -> None:
+        rate, weight = self._rate(situation)
+        memory = _MEMORY_OF_JOB if self._of_scope else _MEMORY_OF_SCOPE
+        self._rates[situation] = rate + (was_right - rate) / (weight + 1), min(weight + 1, memory)
+        if self._of_scope:
+            self._of_scope.record(situation, was_right)
+
+    def _rate(self, situation: Situation) -> tuple[float, int]:
+        if known := self._rates.get(situation):
+            return known
+        if self._of_scope:
+            return self._of_scope.chance(situation), _WEIGHT_OF_FIRST_GUESS
+        guess = _FIRST_GUESSES[situation.length_class]
+        if situation.kind == "syntax":
+            guess = max(guess, 0.85 if situation.length_class else 0.6)
+        elif situation.begins_value and situation.length_class < len(_LENGTHS):
+            guess /= 2
+        return guess, _WEIGHT_OF_FIRST_GUESS

@@ -1,0 +1,151 @@
+"""Finds the longest suffix of a reply in its sources, and proposes the text that follows it there.
+
+The search is over bytes and not tokens, because the same text has other tokens once it is escaped or indented. It uses
+`bytes.rfind`, which needs no index to be built for each request. While a long copy goes on, there is no search at all.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tabby_core.api import Draft, Tokenizer
+from tabby_core.speculation.chances import AcceptanceRates, Situation
+from tabby_core.speculation.renames import Departure
+from tabby_core.speculation.sources import Source, escaped
+
+_SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)
+_LENGTH_OF_A_COPY = 13  # a shorter match may be chance
+_LOWEST_CHANCE = 0.05
+_BYTES_PER_TOKEN = 6  # more than most tokens have
+_OPENS_STRING = re.compile(rb'(?:"\s?:|\w=)\s?"')
+_BEFORE_VALUE = re.compile(rb"""(?:"\s?:\s?"?|\w=["']|\w"?>\n?)$""")
+
+
+class _Match(NamedTuple):
+    source: Source
+    end: int  # where the copy goes on
+    length: int  # how many bytes before that agree with the reply
+
+
+class CopyingDrafter:
+    """The `Drafter` of one job. `ModelDrafting` makes it on a worker, and the engine's thread calls it."""
+
+    def __init__(
+        self,
+        prompt: str,
+        sources: Sequence[Source],
+        tokenizer: Tokenizer,
+        rates: AcceptanceRates,
+        on_finish: Callable[[bytes], None],
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._rates = AcceptanceRates(rates)
+        self._on_finish = on_finish
+        self._prompt_end = prompt[-_SUFFIX_LENGTHS[-1] :].encode()
+        self._reply, self._escaped_reply = bytearray(), bytearray()
+        sources = [Source("reply", self._reply), Source("reply", self._escaped_reply, True), *sources]
+        # Of equally long matches the first wins, so there is one order for inside a JSON string and one for outside.
+        self._sources = {
+            in_string: sorted(sources, key=lambda source: (source.kind != "syntax", source.is_escaped != in_string))
+            for in_string in (False, True)
+        }
+        self._in_string = False
+        self._tokens_read = 0
+        self._match: _Match | None = None
+        self._last_long_match: _Match | None = None
+        self._departure: Departure | None = None
+        self._renamed: Source | None = None  # the text being copied, with the words that the reply has replaced
+        self._proposed: list[tuple[int, Situation]] = []
+
+    def propose(self, output: Sequence[int], most: int) -> Draft:
+        self._read(output)
+        if self._match is None or self._match.length < _SUFFIX_LENGTHS[-1]:
+            self._match = self._search()
+        if self._match is None:
+            return Draft()
+        source, end, length = self._match
+        size = _BYTES_PER_TOKEN * (most + 1 if length >= 10 or source.kind == "syntax" else 5)
+        text, is_whole, _ = bytes(source.text[end : end + size]).partition(b"\0")
+        tokens = self._encode(text)
+        chance, chances, before = 1.0, [], self._ending(8)
+        for token in (tokens if is_whole or len(text) < size else tokens[:-1])[:most]:  # the last may be cut short
+            situation = Situation.of(source.kind, length, bool(_BEFORE_VALUE.search(before)))
+            self._proposed.append((token, situation))
+            if (chance := chance * self._rates.chance(situation)) < _LOWEST_CHANCE:
+                break
+            chances.append(chance)
+            piece = self._tokenizer.pieces[token]
+            length, before = length + len(piece), (before + piece)[-8:]
+        return Draft(tokens[: len(chances)], chances)
+
+    def finish(self, output: Sequence[int]) -> None:
+        self._read(output)
+        self._on_finish(bytes(self._reply))
+
+    def _read(self, output: Sequence[int]) -> None:
+        """Add the new tokens to the reply, and see how far the last proposal was right."""
+        if len(output) < self._tokens_read:  # the engine has taken tokens back
+            del self._reply[:], self._escaped_reply[:]
+            self._tokens_read, self._match, self._departure, self._proposed = 0, None, None, []
+        new, self._tokens_read, pieces = output[self._tokens_read :], len(output), self._tokenizer.pieces
+        for token, (proposed, situation) in zip(new, self._proposed, strict=False):
+            self._rates.record(situation, token == proposed)
+            if token != proposed:
+                break
+        self._proposed = []
+        text = b"".join(pieces[token] for token in new if token < len(pieces))
+        self._reply += text
+        self._escaped_reply += escaped(text)
+        _, newline, line = self._ending(len(text) + 4).rpartition(b"\n")
+        self._in_string = bool(_OPENS_STRING.search(line)) or (self._in_string and not newline)
+        if match := self._match:
+            goes_on = match.source.text.startswith(text, match.end)
+            self._match = _Match(match.source, match.end + len(text), match.length + len(text)) if goes_on else None
+            if match.length >= _SUFFIX_LENGTHS[-1]:
+                self._last_long_match = match
+            if not goes_on and match.length >= _LENGTH_OF_A_COPY and match.source.kind == "prompt":
+                self._departure = Departure.find(match.source, match.end, self._reply, len(text))
+        if self._departure and self._departure.is_decided(self._reply):
+            self._renamed, self._departure = self._departure.renamed_source(self._reply) or self._renamed, None
+
+    def _ending(self, length: int) -> bytes:
+        return (self._prompt_end + self._reply[-length:])[-length:]
+
+    def _search(self) -> _Match | None:
+        ending = self._ending(_SUFFIX_LENGTHS[-1])
+        best = self._match if self._match and _goes_on(self._match.source, self._match.end) else None
+        if self._renamed:
+            best = _longer_match(self._renamed, ending, best)
+        # After a small change, a copy usually resumes close to where it broke off.
+        if last := self._last_long_match:
+            best = _longer_match(last.source, ending, best, resume_at=last.end)
+        for source in self._sources[self._in_string]:
+            best = _longer_match(source, ending, best)
+        return best
+
+    def _encode(self, data: bytes) -> list[int]:
+        tokenizer, text = self._tokenizer, data.decode(errors="ignore")
+        for encode in (tokenizer.encode, tokenizer.encode_plain):  # the first knows markers, but may add a space
+            tokens = encode(text)
+            if data.startswith(b"".join(tokenizer.pieces[token] for token in tokens)):
+                return tokens
+        return []
+
+
+def _longer_match(source: Source, ending: bytes, best: _Match | None, resume_at: int | None = None) -> _Match | None:
+    """Return a match in this source that is longer than the best so far, or else that one."""
+    text, stop = source.text, len(source.text) - 1
+    for length in _SUFFIX_LENGTHS:
+        if best and length <= best.length:
+            continue
+        suffix = ending[-length:]
+        start = text.rfind(suffix, 0, stop) if resume_at is None else text.find(suffix, resume_at, resume_at + 2000)
+        if start < 0 or len(suffix) < length:
+            break
+        if _goes_on(source, start + length):
+            best = _Match(source, start + length, length)
+    return best
+
+
+def _goes_on(source: Source, position: int) -> bool:
+    return source.text[position : position + 1] not in (b"", b"\0")

@@ -1,0 +1,81 @@
+"""Holds what the readers of one call share: its name and id so far, and whether it has been reported."""
+
+from collections.abc import Iterable
+
+from tabby_core.api.vocabulary import Part
+from tabby_core.syntax.literals import markers_in
+from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.errors import BrokenSyntaxError
+from tabby_core.syntax.parser.event_builder import EventBuilder
+from tabby_core.syntax.parser.quotes import CallEnding, QuoteJudge
+
+
+class TentativeCall:
+    """Text that may turn out to open a call, as far as it has been read.
+
+    `CallReader.block` makes one at each opener. Constrained decoding reads it to decide when to start a call's grammar,
+    and which text that grammar must be fed first.
+    """
+
+    def __init__(self) -> None:
+        self.text = ""  # the opening so far, without the whitespace around its markers
+        self.markers = 0  # how many of the format's markers that text contains
+        self.name = ""
+
+
+class CallState:
+    """The call that is being read. A `CallReader` makes it, and shares it with its `EnvelopeReader`."""
+
+    def __init__(self, cursor: Cursor, builder: EventBuilder, ending: CallEnding) -> None:
+        self.name = self.id = ""
+        self.tentative_call: TentativeCall | None = None
+        self.needs_declared_name = False  # set where no marker opens the call, so only a declared name proves it
+        self.judge = QuoteJudge(ending)  # of the present call
+        self._cursor = cursor
+        self._builder = builder
+
+    def note(self, text: str, *, counts: bool = True) -> None:
+        """Add text to the tentative call. With `counts`, the text counts as one of its markers."""
+        if self.tentative_call and not self._builder.in_call:
+            self.tentative_call.text += text
+            self.tentative_call.markers += counts
+
+    def set_name(self, name: str) -> None:
+        if self.needs_declared_name and not self._builder.declares(name):
+            raise BrokenSyntaxError(f"the request has no tool named {name}")
+        self.name = name
+        if self.tentative_call:
+            self.tentative_call.name = name
+
+    def commit(self) -> None:
+        """Report the start of the call, unless that is done. From here on, the text cannot become content again.
+
+        Raise `BrokenSyntaxError` if the request does not allow this tool.
+        """
+        if self._builder.in_call:
+            return
+        if not self._builder.accepts(self.name):
+            raise BrokenSyntaxError(f"the request does not allow a call to {self.name}")
+        self._cursor.release()
+        self._builder.start_call(self.name, self.id)
+
+    def more_follows(self, *beginnings: str) -> Reading[bool]:
+        """Return whether one of these strings comes next, after optional whitespace and a comma. Consume nothing."""
+        cursor = self._cursor
+        cursor.mark()
+        yield from cursor.whitespace()
+        yield from cursor.take(",")
+        yield from cursor.whitespace()
+        found = yield from cursor.peek(*beginnings)
+        cursor.rewind()
+        return bool(found)
+
+    def take_closers(self, parts: Iterable[Part]) -> Reading[bool]:
+        """Consume those of the closing markers that are present, and return whether any was."""
+        cursor, found = self._cursor, False
+        for marker in markers_in(parts):
+            yield from cursor.whitespace()
+            found |= bool((yield from cursor.take(marker)))
+            if cursor.cut_off and cursor.ends_within(marker):
+                cursor.position = len(cursor.text)
+        return found

@@ -1,0 +1,286 @@
+"""Reads a block of tool calls, and reports each call to the `EventBuilder`.
+
+After an opener such as `<tool_call>`, the text is only a tentative call, and is held back. If a tool's name follows,
+and then the start of its arguments or the call's closer, the call is committed: its start is reported. A mismatch
+before that point rewinds the cursor, and the opener becomes ordinary text. A mismatch after it ends the call as broken.
+
+The brace that closes the JSON arguments is written last of all, so the arguments of a broken call are never valid JSON.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import partial
+
+from tabby_core.api import Elements, Envelope, Id, Index, Keywords, Maybe, Name, Object, Parameters, ToolFormat
+from tabby_core.api.vocabulary import Part
+from tabby_core.syntax.literals import (
+    CALL_NUMBER,
+    FENCES,
+    arguments_opener,
+    closers,
+    lead_marker,
+    markers_in,
+    name_pattern,
+)
+from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.call_state import CallState, TentativeCall
+from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.elements import ElementReader
+from tabby_core.syntax.parser.envelope import EnvelopeReader
+from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxError
+from tabby_core.syntax.parser.event_builder import EventBuilder, ParseOptions
+from tabby_core.syntax.parser.parameters import ParameterReader
+from tabby_core.syntax.parser.quotes import CallEnding, QuoteJudge
+from tabby_core.syntax.parser.raw_value import raw_value_for
+from tabby_core.syntax.parser.values import ValueReader
+from tabby_core.syntax.schema.types import ParameterTypes
+
+_ID = re.compile(r"[\w-]{1,64}")
+_RUNS_ON = "'\"/\\.;:|&)"
+_KEY = re.compile(r'"|[\w.$ -]{1,64}')
+
+
+class CallReader:
+    """Reads the calls of one reply. A `ProseReader` makes it, and it runs on its parser's thread.
+
+    `openers` lists the strings with which a block can begin. With `options.recover`, the reader also accepts a model's
+    common mistakes, such as a missing wrapper or a Markdown fence around the JSON.
+    """
+
+    def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, options: ParseOptions) -> None:
+        self._cursor = cursor
+        self._builder = builder
+        self._format = format_
+        self._recover = recover = options.recover
+        self._closers = closers(format_)
+        self._name_pattern = name_pattern(format_)
+        self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
+        own_marker = [] if format_.named_by_header else markers_in(format_.call.head[:1])
+        self.openers = self._wrapper_opener[:1] + (own_marker if recover or not format_.wrapper else [])
+        self.begins_with_name = format_.at_start and not self.openers and isinstance([*format_.call.head, ""][0], Name)
+        if format_.at_start and isinstance(format_.call.body, Envelope) and not markers_in(format_.call.head):
+            is_bare = not (self.openers or self.begins_with_name)
+            self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
+        self.wrapper_is_open = False
+        self._ending = CallEnding(format_, self.openers, options)
+        self._state = CallState(cursor, builder, self._ending)
+        self._envelope = EnvelopeReader(cursor, builder, self._state, recover=recover)
+
+    @property
+    def tentative_call(self) -> TentativeCall | None:
+        return self._state.tentative_call
+
+    def block(self) -> Reading[bool]:
+        """Read a block that begins at one of `openers`. If no call is there, consume nothing and return False."""
+        tentative_call = self._state.tentative_call = TentativeCall()
+        self._cursor.mark()
+        format_, is_fenced = self._format, False
+        self._state.needs_declared_name = format_.at_start
+        try:
+            if format_.at_start:
+                yield from self._cursor.take(lead_marker(format_))
+                is_fenced = self._recover and bool((yield from self._cursor.take(*FENCES)))
+            yield from self._open_wrapper()
+            whole = yield from self._call()
+        except BrokenSyntaxError as error:
+            # A bracket alone is common in prose, and so is a marker that the reasoning only mentions.
+            if tentative_call.name or (tentative_call.markers and not self._builder.splitter.in_reasoning):
+                self._report(error)
+            self._cursor.rewind()
+            return False
+        finally:
+            self._state.tentative_call = None
+        self._state.needs_declared_name = format_.at_start and format_.wrapper is None
+        self.wrapper_is_open = format_.wrapper is not None or format_.at_start
+        while whole and self.wrapper_is_open:
+            whole = yield from self._next_in_wrapper()
+        if is_fenced:
+            yield from self._state.take_closers(FENCES[1:])
+        return True
+
+    def call_to(self, name: str) -> Reading[None]:
+        """Read a call to the tool `name`, for a format that names the tool in a message's header."""
+        self._state.name, self._state.id = name, ""
+        self._state.commit()
+        yield from self._call()
+
+    def _open_wrapper(self) -> Reading[None]:
+        if self._format.wrapper is None:
+            return
+        for index, marker in enumerate(self._wrapper_opener):
+            yield from self._cursor.whitespace()
+            present = yield from self._cursor.take(marker)
+            if not (present or self._recover):
+                raise BrokenSyntaxError(f"expected {marker}")
+            self._state.note(marker, counts=len(present) > 1)
+            if not present and index == 0 and not self._format.at_start:
+                self._state.note("".join(self._wrapper_opener[1:]), counts=False)
+                return
+
+    def _next_in_wrapper(self) -> Reading[bool]:
+        """Read the wrapper's closer or one more call, and return whether more calls may follow."""
+        cursor, wrapper = self._cursor, self._format.wrapper
+        cursor.mark()
+        yield from cursor.whitespace()
+        separator = yield from cursor.take(self._format.separator.strip() or ",", ";" * self._format.at_start)
+        if wrapper and (yield from self._state.take_closers(wrapper.close)):
+            cursor.release()
+            self.wrapper_is_open = False
+            return False
+        try:
+            return (yield from self._call())
+        except BrokenSyntaxError as error:
+            if self._state.name or (separator and cursor.unread):
+                self._report(error)
+            if cursor.cut_off:
+                cursor.position = len(cursor.text)
+                cursor.release()
+            else:
+                cursor.rewind()
+            return False
+
+    def _call(self) -> Reading[bool]:
+        """Read one call, and return whether it was complete. Raise `BrokenSyntaxError` only if it never began."""
+        call, builder = self._format.call, self._builder
+        judge = self._state.judge = QuoteJudge(self._ending)
+        try:
+            if not builder.in_call:
+                self._state.name = self._state.id = ""
+            has_body = yield from self._head(call.head)
+            if has_body:
+                yield from self._body()
+            else:
+                self._state.commit()
+            yield from self._state.take_closers(call.tail)
+        except BrokenSyntaxError as error:
+            if not builder.in_call:
+                raise
+            self._report(error)
+            # A reader sees `cut_off` only if it was waiting for more text, so the cut caused this error.
+            cut_off = self._cursor.cut_off
+            if cut_off:
+                self._cursor.position = len(self._cursor.text)
+            elif judge.has_met_bare_quote or isinstance(error, AmbiguousTextError):
+                # What is left is the rest of a value, which would otherwise show as content.
+                yield from self._cursor.until(markers(*self._ending.markers), len)
+                yield from self._state.take_closers(call.tail)
+            builder.end_call("abandoned" if cut_off else "broken")
+            return False
+        builder.end_call("complete")
+        return True
+
+    def _report(self, error: BrokenSyntaxError) -> None:
+        self._builder.add_mismatch(error.cause, len(self._cursor.text) - self._cursor.position + error.consumed)
+
+    def _head(self, parts: Iterable[Part]) -> Reading[bool]:
+        """Read the part of a call before its arguments. Return False if the call's closer comes first."""
+        cursor = self._cursor
+        for part in parts:
+            if isinstance(part, str) and not part.strip():
+                continue
+            yield from cursor.whitespace()
+            if isinstance(part, Name):
+                yield from self._read_name(part)
+            elif isinstance(part, Id):
+                self._state.id = yield from cursor.run(_ID)
+                self._state.note(self._state.id, counts=False)
+            elif isinstance(part, Index):
+                self._state.note((yield from cursor.run(CALL_NUMBER)), counts=False)
+            elif isinstance(part, Maybe):
+                if (yield from cursor.peek(*markers_in(part.parts[:1]))):
+                    yield from self._head(part.parts)
+            elif isinstance(part, str) and (yield from cursor.take(part.strip())):
+                self._state.note(part.strip())
+            elif (
+                self._state.name
+                and not str(part).strip().startswith(self._closers[0])
+                and (yield from cursor.peek(self._closers[0]))
+            ):
+                return False
+            else:
+                raise BrokenSyntaxError(f"expected {str(part).strip()}")
+        return True
+
+    def _read_name(self, form: Name) -> Reading[None]:
+        word = yield from self._cursor.run(self._name_pattern)
+        name, number = word.removeprefix(form.prefix), ""
+        if form.counter and form.counter in name and name.rpartition(form.counter)[2].isdigit():
+            name, _, number = name.rpartition(form.counter)
+        if not name:
+            raise BrokenSyntaxError("expected the tool's name")
+        self._state.set_name(self._state.name or name)  # if the format names the tool twice, the first name counts
+        self._state.id = f"{form.prefix}{name}{form.counter}{number}" if number else ""
+        self._state.note(word, counts=False)
+
+    def _body(self) -> Reading[None]:
+        cursor, call, builder = self._cursor, self._format.call, self._builder
+        if isinstance(call.body, Object) and call.head and markers_in(call.head[-1:]):
+            self._state.commit()  # a marker such as [ARGS] has already announced the arguments
+        yield from cursor.whitespace()
+        match call.body:
+            case Envelope():
+                yield from self._envelope.read(call.body)
+            case Parameters() | Elements():
+                if not (yield from cursor.peek(arguments_opener(self._format), self._closers[0])):
+                    raise BrokenSyntaxError(f"expected {arguments_opener(self._format)} or {self._closers[0]}")
+                self._state.commit()
+                reader = ParameterReader if isinstance(call.body, Parameters) else ElementReader
+                types = builder.types_of(self._state.name)
+                yield from reader(cursor, builder.add_arguments, self._format, types).members()
+            case Object() | Keywords():
+                yield from self._bracketed(call.body)
+
+    def _bracketed(self, body: Object | Keywords) -> Reading[None]:
+        """Read arguments that are written as `{...}` or `(...)`, or accept that a call has none."""
+        cursor, builder = self._cursor, self._builder
+        opener, closer = "{}" if isinstance(body, Object) else "()"
+        if (yield from cursor.take(opener)):
+            self._state.note(opener)
+            self._state.commit()
+            types = builder.types_of(self._state.name)
+            reader = ValueReader(cursor, builder.add_arguments, body.values, types, self._state.judge)
+            typed = partial(self._quoted_argument, body.values.raw_quote, types) if body.values.quotes_all else None
+            yield from reader.members(closer, read_first=typed)
+            if (yield from self._was_closed_early(body)):
+                raise BrokenSyntaxError(f"the arguments go on after their closing {closer}")
+        elif (yield from cursor.peek(self._closers[0])):
+            self._state.commit()
+        elif builder.in_call and (yield from cursor.peek('"')):
+            yield from self._envelope.read_encoded_arguments()
+        else:
+            left_out = (yield from cursor.at_end()) or (yield from cursor.peek(*self.openers))
+            if not (builder.in_call and left_out) or cursor.cut_off or builder.types_of(self._state.name).required:
+                raise BrokenSyntaxError(f"expected {opener}, which opens the arguments")
+
+    def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
+        """Read a value in raw quotes as the type that its schema gives. Return False if it has no such quotes."""
+        cursor = self._cursor
+        if not (yield from cursor.take(quote)):
+            return False
+        value = raw_value_for(self._builder.add_arguments, types, key, "")
+        if not (yield from cursor.until(markers(quote), value.add)):
+            raise BrokenSyntaxError(f"the value of {key} lacks its closing {quote}")
+        cursor.position += len(quote)
+        value.close()
+        return True
+
+    def _was_closed_early(self, body: Object | Keywords) -> Reading[bool]:
+        """Return whether more arguments follow the closing bracket, which shows that the bracket came too early.
+
+        In a format whose calls have no closer, a comma may also lead to another call or to prose, so a key must follow
+        the comma.
+        """
+        cursor = self._cursor
+        if isinstance(body, Keywords) and (yield from cursor.peek(*_RUNS_ON)):
+            return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
+        if self._closers[0] and (yield from self._state.more_follows('"')):
+            return True
+        cursor.mark()
+        yield from cursor.whitespace()
+        follows = bool((yield from cursor.take(",")))
+        if follows and not self._closers[0]:
+            yield from cursor.whitespace()
+            key = yield from cursor.run(_KEY)
+            follows = bool((yield from cursor.peek("="))) if isinstance(body, Keywords) else key.startswith('"')
+        cursor.rewind()
+        return follows

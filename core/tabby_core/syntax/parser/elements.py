@@ -1,0 +1,153 @@
+"""Reads arguments whose tags are named after their keys, such as `<port>Brest</port>`, and writes them as JSON.
+
+An argument that can only be a string is streamed. Any other is first read whole, as a tree of texts. Only the schema
+can say whether a text such as `3` is a string or a number, and in a union that may depend on the neighbouring texts.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import chain, repeat
+from json.encoder import encode_basestring as quoted
+from typing import Any
+
+from tabby_core.api import Elements, JsonObject, ToolFormat
+from tabby_core.syntax.literals import closers
+from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink
+from tabby_core.syntax.parser.errors import BrokenSyntaxError
+from tabby_core.syntax.parser.scalars import JSON_NUMBER, escaped
+from tabby_core.syntax.parser.values import transcode
+from tabby_core.syntax.schema.types import ParameterTypes
+from tabby_core.syntax.schema.validation import Validator
+
+Node = str | list[tuple[str, "Node"]]  # an element's text, or its child elements with their keys
+
+MAX_NESTING = 32
+_EXACT_WORDS = ("true", "false", "null", "True", "False", "None")
+
+
+class ElementReader:
+    """Reads the arguments of one call in an `Elements` format. A `CallReader` makes it, on its parser's thread."""
+
+    def __init__(self, cursor: Cursor, emit: Sink, format_: ToolFormat, types: ParameterTypes) -> None:
+        tags = format_.call.body
+        assert isinstance(tags, Elements)
+        self._cursor = cursor
+        self._emit = emit
+        self._tags = tags
+        self._types = types
+        self._closers = closers(format_)
+        self._declared = types.all_keys
+
+    def members(self) -> Reading[None]:
+        """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
+        lead, missing = "", set(self._types.required)
+        while True:
+            yield from self._cursor.whitespace()
+            if (yield from self._cursor.peek(*self._closers)):
+                return
+            if (yield from self._cursor.at_end()) and not (self._cursor.cut_off or missing):
+                return  # the model gave every required argument, and left out only the closers
+            key = yield from self._opening_tag()
+            missing.discard(key)
+            self._emit(f"{lead}{quoted(key)}: ")
+            lead = ", "
+            if self._types.of(key) == {"string"}:
+                self._emit('"')
+                yield from self._text(key, lambda text: self._emit(escaped(text)))
+                self._emit('"')
+            else:
+                node = yield from self._node(key, 0)
+                schema = {"anyOf": self._types.typed_schemas(key) or [True]}
+                value = _Decoder(self._types.root, self._tags.item).decode(node, schema)
+                text = json.dumps(value, ensure_ascii=False)
+                self._emit(transcode(text, self._types, (key,)) or text)
+
+    def _opening_tag(self) -> Reading[str]:
+        cursor, (before, after) = self._cursor, self._tags.open
+        parts: list[str] = []
+        if (yield from cursor.peek(self._tags.close[0])) or not (yield from cursor.take(before)):
+            raise BrokenSyntaxError(f"expected {before}, which opens an argument")
+        if (yield from cursor.until(markers(after, "\n"), parts.append)) != after:
+            raise BrokenSyntaxError(f"the tag lacks its closing {after}")
+        cursor.position += len(after)
+        return "".join(parts)
+
+    def _text(self, key: str, sink: Sink) -> Reading[None]:
+        """Pass an element's text to the sink, and consume its closing tag.
+
+        For a key that the schema does not declare, any closing tag ends the text. A grammar cannot make the model
+        repeat a key of its own choice, and the parser must accept all that the grammar allows.
+        """
+        cursor, (before, after) = self._cursor, self._tags.close
+        closer = before + key + after if key in self._declared else before
+        if not (yield from cursor.until(markers(closer), sink)):
+            raise BrokenSyntaxError(f"the value of {key} lacks its closing tag")
+        cursor.position += len(closer)
+        if closer == before and not (yield from cursor.until(markers(after), len)):
+            raise BrokenSyntaxError(f"the closing tag of {key} lacks its {after}")
+        cursor.position += len(after) if closer == before else 0
+
+    def _node(self, key: str, depth: int) -> Reading[Node]:
+        cursor = self._cursor
+        if depth > MAX_NESTING:
+            raise BrokenSyntaxError(f"elements nest more than {MAX_NESTING} deep")
+        children: list[tuple[str, Node]] = []
+        while self._tags.item and (yield from self._child_follows()):
+            yield from cursor.whitespace()
+            child = yield from self._opening_tag()
+            children.append((child, (yield from self._node(child, depth + 1))))
+        parts: list[str] = []
+        yield from self._text(key, parts.append)
+        return children or "".join(parts)
+
+    def _child_follows(self) -> Reading[bool]:
+        cursor = self._cursor
+        cursor.mark()
+        yield from cursor.whitespace()
+        found = yield from cursor.peek(self._tags.close[0], self._tags.open[0])
+        cursor.rewind()
+        return found == self._tags.open[0]
+
+
+class _Decoder:
+    """Turns a tree of texts into a JSON value: the first that fits the schema, or else the likeliest."""
+
+    def __init__(self, root: JsonObject, item: str) -> None:
+        self._validator = Validator(root)
+        self._item = item
+        self._decoded: dict[tuple[int, int], Any] = {}
+
+    def decode(self, node: Node, schema: Any) -> Any:
+        key = (id(node), id(schema))
+        if key not in self._decoded:
+            readings = list(self._readings(node, self._validator.branches(schema)))
+            valid = (reading for reading in readings if self._validator.fits(reading, schema))
+            self._decoded[key] = next(valid, readings[0])
+        return self._decoded[key]
+
+    def _readings(self, node: Node, branches: list[JsonObject]) -> Iterator[Any]:
+        if isinstance(node, str):
+            yield from _readings_of_text(node)
+            return
+        for branch in (*branches, {"type": "array"}, {"type": "object"}):
+            if branch["type"] == "array" and all(key == self._item for key, _ in node):
+                schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
+                yield list(map(self.decode, (child for _, child in node), schemas))
+            elif branch["type"] == "object":
+                properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
+                yield {key: self.decode(child, properties.get(key, others)) for key, child in node}
+
+
+def _readings_of_text(text: str) -> Iterator[Any]:
+    """Yield each JSON value that the text could stand for, the likeliest first."""
+    word = text.strip()
+    literal = transcode(word) if word[:1] not in "\"'" else None
+    is_exact = word in _EXACT_WORDS or JSON_NUMBER.fullmatch(word) or word.startswith(("[", "{"))
+    if literal and is_exact:
+        yield json.loads(literal)
+    yield text
+    if literal:
+        yield json.loads(literal)
+    if not word:
+        yield from ([], {}, None)

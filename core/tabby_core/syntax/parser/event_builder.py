@@ -1,0 +1,222 @@
+"""Turns what the parser's readers find into events.
+
+It separates reasoning from content with a `Splitter`, trims the whitespace that only separates text from markup, gives
+each call an id, and drops every call after the first if the request forbids parallel calls.
+"""
+
+import re
+import sys
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from tabby_core.api import Arguments, CallEnd, CallStart, Content, Event, Piece, Reasoning, Splitter, Tool, Trace
+from tabby_core.syntax.ids import IdIssuer
+from tabby_core.syntax.schema.types import ParameterTypes
+
+_FRAMING = re.compile(r"\s*\n| \Z")
+
+
+class ParseOptions(Struct, frozen=True, kw_only=True):
+    """The settings of one `Parser`, which come from the request and from the model's chat template."""
+
+    # With None, calls are read and their types are guessed. With an empty list, no text is read as a call.
+    tools: Sequence[Tool] | None = None
+    allowed_tools: Collection[str] | None = None  # a call to another tool stays text
+    parallel_calls: bool = True
+    calls_in_reasoning: bool = True
+    end_markers: tuple[str, ...] = ()  # outside a call, one of these ends the reply
+    hidden_markers: tuple[str, ...] = ()  # outside a call, these are removed from the text
+    # These keep the whitespace at the ends of the text. A template that adds none of its own needs that, in order to
+    # repeat the reply exactly in the next prompt.
+    exact_reasoning: bool = False
+    exact_content: bool = False
+    recover: bool = True  # accept a model's common mistakes, such as a missing wrapper
+    trace: bool = False  # also emit `Trace` events, which label each part of the raw output
+
+
+class Mismatch(Struct, frozen=True):
+    """A place where the text of a call leaves its format. A parser records these only when it traces."""
+
+    cause: str
+    unread: int  # how many characters of the text fed so far come after the place
+    call: int | None  # the call's index, or None if it never began and its text counts as prose
+
+
+class _Text:
+    """The reasoning or the content of a reply.
+
+    Whitespace is held back until other text follows, so that a reply with only calls has no blank content.
+    """
+
+    def __init__(self, event: type[Reasoning] | type[Content], exact: bool) -> None:
+        self.event = event
+        self.exact = exact
+        self.started = False
+        self.space: list[str] = []
+
+    def add(self, text: str) -> str:
+        """Add text, and return the part that can be sent."""
+        visible = text if self.exact and self.started else text.rstrip()
+        if not visible:
+            self.space.append(text)
+            return ""
+        if self.exact:
+            visible = text
+        rest = text[len(visible) :]
+        if self.space:
+            visible = "".join(self.space) + visible
+            self.space.clear()
+        if rest:
+            self.space.append(rest)
+        if not (self.started or self.exact):
+            framing = _FRAMING.match(visible, 0, len(visible) - len(visible.lstrip()))
+            visible = visible[framing.end() :] if framing else visible
+        self.started = True
+        return visible
+
+
+class EventBuilder:
+    """Collects the events of one reply until `take` is called. A `Parser` makes it, and it runs on the same thread."""
+
+    def __init__(self, options: ParseOptions, splitter: Splitter, ids: IdIssuer) -> None:
+        self.splitter = splitter
+        self.in_call = False
+        self.follows_text = False  # visible text has come since the last markup or call
+        self.calls = 0  # the number of calls that have started, including dropped ones
+        self.untraced = ""  # raw output that no `Trace` event covers yet; kept only when tracing
+        self.mismatches: list[Mismatch] = []
+        self._options = options
+        self._ids = ids
+        self._events: list[Event] = []
+        self._texts = {
+            "reasoning": _Text(Reasoning, options.exact_reasoning),
+            "content": _Text(Content, options.exact_content),
+        }
+        self._arguments: list[str] = []
+        self.add_arguments = self._arguments.append
+        self._muted = self._answer_was_opened = False
+        self._with_splitter = 0  # how many characters the splitter is holding back
+        self._unwanted = 0  # how many of the next characters of text to drop
+
+    @property
+    def splitter_holds_text(self) -> bool:
+        return self._with_splitter > 0
+
+    @property
+    def answer_has_begun(self) -> bool:
+        return self._answer_was_opened or self._texts["content"].started or self.calls > 0
+
+    def begin_answer(self) -> None:
+        self._answer_was_opened = True
+
+    def declares(self, name: str) -> bool:
+        """Return whether the request declares this tool. Every name counts if the tools are unknown."""
+        return self._options.tools is None or any(tool.name == name for tool in self._options.tools)
+
+    def take(self) -> list[Event]:
+        """Return the events that were added since the last `take`."""
+        if self._arguments:
+            self._flush_arguments()
+        events, self._events = self._events, []
+        return events
+
+    def add_prose(self, text: str) -> None:
+        """Add text from outside any call. The splitter decides whether it is reasoning or content."""
+        self._with_splitter += len(text)
+        self.follows_text = self.follows_text or not text.isspace()
+        self._add_pieces(self.splitter.feed(text))
+
+    def accepts(self, name: str) -> bool:
+        """Return whether the request allows a call to this tool."""
+        return self._options.allowed_tools is None or name in self._options.allowed_tools
+
+    def types_of(self, name: str) -> ParameterTypes:
+        return ParameterTypes(next((tool.parameters for tool in self._options.tools or () if tool.name == name), None))
+
+    def start_call(self, name: str, proposed_id: str = "") -> None:
+        self.flush()
+        self._unwanted = 0
+        self._muted = self.calls > 0 and not self._options.parallel_calls
+        self.in_call = True
+        self.calls += 1
+        if not self._muted:
+            self._events.append(CallStart(self._ids.issue(name, proposed_id), name))
+        self.add_arguments("{")
+
+    def end_call(self, status: Literal["complete", "broken", "abandoned"]) -> None:
+        if status == "complete":
+            self.add_arguments("}")
+        self.add_event(CallEnd(status))
+
+    def add_event(self, event: Content | CallStart | Arguments | CallEnd) -> None:
+        """Add a ready-made event, such as one from a format's custom parser."""
+        match event:
+            case Content():
+                self.add_prose(event.text)
+            case CallStart():
+                self.start_call(event.name, event.id)
+                self._arguments.clear()
+            case Arguments():
+                self.add_arguments(event.text)
+            case CallEnd():
+                self._flush_arguments()
+                self.in_call = False
+                if not self._muted:
+                    self._events.append(event)
+                elif event.status == "broken":
+                    self._unwanted = sys.maxsize  # the end of a broken call is unknown, so drop the text after it
+
+    def add_mismatch(self, cause: str, unread: int) -> None:
+        if self._options.trace:
+            self.mismatches.append(Mismatch(cause, unread, self.calls - 1 if self.in_call else None))
+
+    def trace_up_to(self, unread: int, kind: Literal["call", "markup"]) -> None:
+        """Emit a `Trace` for the raw output that has none yet, except for its last `unread` characters."""
+        self._trace(kind, self.untraced[: len(self.untraced) - unread])
+
+    def flush(self) -> None:
+        """Emit the text that the splitter is holding back, because a call or markup follows."""
+        self.follows_text = False
+        self._add_pieces(self.splitter.flush())
+
+    def forget_text(self, unread: int) -> None:
+        """Drop the text so far, because it is the client's own reply prefix.
+
+        The next `unread` characters belong to the prefix too. The model's text continues the prefix, so it keeps its
+        leading whitespace.
+        """
+        self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
+        for text in self._texts.values():
+            text.space.clear()
+            text.started |= text.event is Content and bool(self._with_splitter + unread)
+        self._unwanted = self._with_splitter + unread
+
+    def finish(self) -> None:
+        self.flush()
+        content = self._texts["content"]
+        if content.space and not self.calls and (content.started or not self._texts["reasoning"].started):
+            self._events.append(Content("".join(content.space)))
+
+    def _add_pieces(self, pieces: list[Piece]) -> None:
+        for kind, piece in pieces:
+            self._with_splitter -= len(piece)
+            wanted = piece
+            if self._unwanted:
+                wanted, self._unwanted = piece[self._unwanted :], max(self._unwanted - len(piece), 0)
+            if kind != "markup" and (visible := (text := self._texts[kind]).add(wanted)):
+                self._events.append(text.event(visible))
+            if self._options.trace:
+                self._trace(kind, piece)
+
+    def _trace(self, kind: Literal["reasoning", "content", "call", "markup"], text: str) -> None:
+        if text:
+            self._events.append(Trace(kind, text))
+            self.untraced = self.untraced[len(text) :]
+
+    def _flush_arguments(self) -> None:
+        text = "".join(self._arguments)
+        self._arguments.clear()
+        if text and not self._muted:
+            self._events.append(Arguments(text))

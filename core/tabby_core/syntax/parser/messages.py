@@ -1,0 +1,130 @@
+"""Reads a reply that is a series of messages, as in the Harmony format.
+
+Each message has a header, such as `<|channel|>analysis`, which says whether its text is reasoning, content or a call.
+"""
+
+import re
+
+from tabby_core.api import Messages, Name, ToolFormat
+from tabby_core.syntax.literals import TOOL_NAME, first_marker
+from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.event_builder import EventBuilder
+from tabby_core.syntax.parser.prose import ProseReader
+from tabby_core.syntax.tags import Unsplit
+from tabby_core.syntax.writer import write_opening
+
+MAX_HEADER = 512
+
+_FIRST_WORD = re.compile(r"<[^>]*>|[^\s=]*=?")
+
+
+class MessageReader:
+    """Reads one reply in a format that has `Messages`. A `Parser` makes it, and it runs on the same thread."""
+
+    def __init__(
+        self, cursor: Cursor, builder: EventBuilder, prose: ProseReader, format_: ToolFormat, words: Messages
+    ) -> None:
+        self._cursor = cursor
+        self._builder = builder
+        self._prose = prose
+        self._words = words
+        self._calls = prose.calls
+        self._names_tools = format_.named_by_header
+        self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
+        self._kind = builder.splitter = Unsplit()
+        prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
+        self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
+        headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
+        self._beginnings = (
+            words.start,
+            words.body,
+            words.recipient,
+            *(_FIRST_WORD.findall(h.strip())[0] for h in headers),
+        )
+        # These headers end the reasoning even if the model leaves out the end and start markers before them.
+        self._unannounced = tuple(header.strip() + words.body for header in (words.content, words.preamble))
+        if format_.named_by_header:
+            self._unannounced += (write_opening(format_, None, 0)[0].strip(),)
+        self.header: str | None = None  # the text of the header so far, or None outside a header
+
+    def read(self) -> Reading[str]:
+        """Read the whole reply. Return the end marker that stopped it, or the empty string if the text ended."""
+        while True:
+            found = yield from self._header()
+            header = found or ""
+            recipient = self._recipient.search(header) if self._names_tools else None
+            self._kind.in_reasoning = not recipient and self._reasoning.search(header) is not None
+            self._kind.kind = "reasoning" if self._kind.in_reasoning else "content"
+            if self._calls and recipient and self._builder.accepts(recipient[1]):
+                yield from self._calls.call_to(recipient[1])
+                self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")
+            if found is None and (yield from self._cursor.peek(self._words.start)):
+                self._prose.keep(self._words.start)  # no header follows the start marker, so it is ordinary text
+            if (end_marker := (yield from self._body())) is not None:
+                return end_marker
+            self._kind.in_reasoning = False
+
+    def _header(self) -> Reading[str | None]:
+        """Consume a header and the marker after it, and return the header.
+
+        If there is no header, consume nothing and return None. The message then counts as content.
+        """
+        cursor, words = self._cursor, self._words
+        cursor.mark()
+        self.header = ""
+        yield from cursor.whitespace()
+        if (yield from cursor.peek(*self._beginnings)):
+            yield from cursor.take(words.start)
+            while len(self.header) < MAX_HEADER and not (yield from cursor.peek(words.body)):
+                if (yield from cursor.at_end()):
+                    break
+                self.header += cursor.text[cursor.position]
+                cursor.position += 1
+        if self._is_cut_in_header():
+            cursor.position = len(cursor.text)
+        header, self.header = self.header, None
+        ran_out = cursor.ended and not cursor.unread and (cursor.cut_off or not header)
+        if ran_out or (yield from cursor.take(words.body)):
+            cursor.release()
+            self._prose.skip()
+            return "" if ran_out else header
+        cursor.rewind()
+        return None
+
+    def _body(self) -> Reading[str | None]:
+        """Read a message's text. Return None if another message follows, or else what `read` should return."""
+        cursor, words = self._cursor, self._words
+        unannounced = self._unannounced if self._kind.in_reasoning else ()
+        endings = (words.end, words.start, *unannounced)
+        while (marker := (yield from self._prose.read(*endings))) in endings:
+            if marker in unannounced:
+                return None
+            cursor.mark()
+            cursor.position += len(marker)
+            is_real = marker == words.end and self._kind.in_reasoning and (yield from self._answer_follows())
+            yield from cursor.whitespace()
+            is_real = is_real or bool((yield from cursor.peek(*self._beginnings))) or (yield from self._is_last())
+            cursor.rewind()
+            if is_real:
+                self._prose.skip(marker if marker == words.end else "")
+                return None
+            self._prose.keep(marker)
+        return marker
+
+    def _answer_follows(self) -> Reading[bool]:
+        """Return whether an answer without a header follows the marker that ends the reasoning.
+
+        A letter, digit or newline begins an answer. A space or punctuation shows that the model only mentioned the
+        marker.
+        """
+        cursor = self._cursor
+        if (yield from cursor.at_end()):
+            return False
+        letter = cursor.text[cursor.position]
+        return letter.isalnum() or letter == "\n"
+
+    def _is_last(self) -> Reading[bool]:
+        return (yield from self._cursor.at_end()) or self._is_cut_in_header()
+
+    def _is_cut_in_header(self) -> bool:
+        return self._cursor.cut_off and any(map(self._cursor.ends_within, self._beginnings))

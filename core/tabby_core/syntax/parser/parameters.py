@@ -1,0 +1,203 @@
+"""Reads arguments that stand between tags, such as `<parameter=port>Brest</parameter>`, and writes them as JSON.
+
+These formats escape nothing, so a value may itself contain a closing tag. A closing tag therefore ends a value only if
+something that the format allows comes after it, such as the next key or the end of the call.
+"""
+
+from contextlib import suppress
+from functools import partial
+from json.encoder import encode_basestring as quoted
+
+from tabby_core.api import Parameters, ToolFormat
+from tabby_core.syntax.literals import CALL_NUMBER, CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
+from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink
+from tabby_core.syntax.parser.errors import BrokenSyntaxError
+from tabby_core.syntax.parser.raw_value import RawValue, raw_value_for
+from tabby_core.syntax.parser.values import transcode
+from tabby_core.syntax.schema.types import ANY, ParameterTypes
+
+_TEXT = frozenset({"string"})
+
+
+def key_endings(tags: Parameters) -> tuple[str, ...]:
+    """Return the strings that end a key, and that a key therefore cannot contain."""
+    return (*(tag.strip() for tag in (*tags.key, *tags.value) if tag.strip()), "\n")
+
+
+class ParameterReader:
+    """Reads the arguments of one call in a `Parameters` format. A `CallReader` makes it, on its parser's thread."""
+
+    def __init__(self, cursor: Cursor, emit: Sink, format_: ToolFormat, types: ParameterTypes) -> None:
+        tags = format_.call.body
+        assert isinstance(tags, Parameters)
+        self._cursor = cursor
+        self._sink = emit
+        self._written: list[str] = []  # the JSON so far; kept only if earlier values can decide a value's type
+        self._emit: Sink = self._emit_and_keep if types.has_options else emit
+        self._format = format_
+        self._tags = tags
+        self._types = types
+        self._call_closer, self._wrapper_closer = closers(format_)
+        self._key_opener, self._key_closer = (tag.strip() for tag in tags.key)
+        self._value_opener, self._value_closer = (tag.strip() for tag in tags.value)
+        self._missing = dict.fromkeys(types.required)
+        self._keys: set[str] = set()
+        self._keys_ahead: set[str] | None = None  # the keys in the rest of the call; looked up on first use
+
+    def members(self) -> Reading[None]:
+        """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
+        cursor, lead = self._cursor, ""
+        while True:
+            yield from cursor.whitespace()
+            if (yield from cursor.peek(self._call_closer, self._wrapper_closer)):
+                return
+            if not (yield from cursor.take(self._key_opener)):
+                cursor.mark()
+                is_over = ((yield from cursor.at_end()) and not cursor.cut_off) or (yield from self._next_call())
+                cursor.rewind()
+                if is_over and not self._missing:
+                    return
+                raise BrokenSyntaxError(f"expected {self._key_opener} or {self._call_closer}")
+            key = yield from self._key()
+            self._keys.add(key)
+            self._missing.pop(key, None)
+            earlier = "".join(self._written)
+            self._emit(f"{lead}{quoted(key)}: ")
+            lead = ", "
+            value = yield from self._open_value(key, earlier)
+            is_cdata = self._tags.cdata and (yield from cursor.take(CDATA[0]))
+            yield from self._cdata(value) if is_cdata else self._value(value)
+
+    def _emit_and_keep(self, text: str) -> None:
+        self._written.append(text)
+        self._sink(text)
+
+    def _key(self) -> Reading[str]:
+        """Return the key, and consume its closer. The closer may be missing if the value's opener follows."""
+        cursor = self._cursor
+        parts: list[str] = []
+        legal = (self._key_closer, self._value_opener)
+        stop = yield from cursor.until(markers(*key_endings(self._tags)), parts.append)
+        yield from cursor.whitespace()
+        if not (stop and (yield from cursor.peek(*legal))):
+            raise BrokenSyntaxError(f"expected {self._key_closer} after the key")
+        yield from cursor.take(self._key_closer)
+        return "".join(parts).strip()
+
+    def _open_value(self, key: str, earlier: str) -> Reading[RawValue]:
+        cursor, tags = self._cursor, self._tags
+        space = opener = ""
+        if self._value_opener:
+            space = yield from cursor.whitespace()
+            opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
+        if tags.json_opener and opener and opener != self._value_opener:
+            value = RawValue(self._emit, ANY, partial(transcode, types=self._types, path=(key,)), is_json=True)
+        elif tags.json_opener and opener and "string" in self._types.at((key,)):
+            value = RawValue(self._emit, _TEXT)
+        else:
+            value = raw_value_for(self._emit, self._types, key, earlier)
+        if not opener:
+            # The value has no opener. Skip the opener's last bracket and the format's gap, and keep any other
+            # whitespace as part of the value.
+            yield from cursor.take(tags.json_opener[-1:])
+            if self._value_opener and (yield from cursor.peek(self._key_opener, self._call_closer)):
+                raise BrokenSyntaxError(f"the value of {key} is missing")
+            if space := space.removeprefix(tags.gap):
+                value.add(space)
+        yield from cursor.take(tags.frame)
+        return value
+
+    def _value(self, value: RawValue) -> Reading[None]:
+        cursor, frame = self._cursor, self._tags.frame
+        endings = (self._value_closer, self._call_closer, self._key_opener)
+        stops = markers(*endings, *(frame + ending for ending in endings))
+        while stop := (yield from cursor.until(stops, value.add)):
+            tag = stop.removeprefix(frame)
+            cursor.position += len(stop) - len(tag)
+            if (yield from self._ends_value(tag)):
+                value.close()
+                return
+            cursor.position += len(tag)
+            value.add(stop)
+        if not cursor.cut_off:
+            value.give_up()
+        raise BrokenSyntaxError(f"a value lacks its closing {self._value_closer}")
+
+    def _cdata(self, value: RawValue) -> Reading[None]:
+        value.give_up()  # CDATA holds only strings
+        ending = yield from self._cursor.until(markers(CDATA[1] + self._tags.frame + self._value_closer), value.add)
+        if not ending:
+            raise BrokenSyntaxError(f"a value lacks its closing {CDATA[1]}{self._value_closer}")
+        self._cursor.position += len(ending)
+        value.close()
+
+    def _ends_value(self, tag: str) -> Reading[bool]:
+        """Return whether the tag that comes next ends the value. If it does and is the value's closer, consume it."""
+        cursor = self._cursor
+        if tag == self._key_opener:
+            return (yield from self._opens_lost_key())
+        cursor.mark()
+        cursor.position += len(tag)
+        yield from cursor.whitespace()
+        legal = yield from (self._may_follow_value() if tag == self._value_closer else self._may_follow_call())
+        cursor.rewind()
+        if legal and tag == self._value_closer:
+            cursor.position += len(tag)
+        return legal
+
+    def _opens_lost_key(self) -> Reading[bool]:
+        """Return whether a key's opener inside a value is real, because the model left out the value's closer.
+
+        It is real if it opens a required key that is still missing, and that the rest of the call does not give.
+        """
+        openings = {self._key_opener + key + self._key_closer: key for key in self._missing}
+        opening = yield from self._cursor.peek(*openings)
+        if not opening:
+            return False
+        if self._keys_ahead is None:
+            self._keys_ahead = yield from self._cursor.look_ahead(self._later_keys)
+        return openings[opening] not in self._keys_ahead
+
+    def _later_keys(self, cursor: Cursor) -> Reading[set[str]]:
+        """Return the keys that follow this value, assuming that no closer was left out."""
+        reader = ParameterReader(cursor, len, self._format, ParameterTypes(None))
+        with suppress(BrokenSyntaxError):
+            yield from reader._value(RawValue(len, _TEXT))
+            yield from reader.members()
+        return reader._keys
+
+    def _may_follow_value(self) -> Reading[bool]:
+        cursor = self._cursor
+        if (yield from cursor.peek(self._key_opener, self._call_closer)):
+            return True
+        is_unwrapped = yield from cursor.take(self._wrapper_closer)
+        yield from cursor.whitespace()
+        if is_unwrapped and (messages := self._format.messages) and (yield from cursor.peek(messages.end)):
+            return True
+        return (yield from cursor.at_end()) or (yield from self._next_call())
+
+    def _next_call(self) -> Reading[bool]:
+        """Try to read the head of another call, and return whether it is there. If so, this call lacks its closer."""
+        cursor = self._cursor
+        before, after = around_name(self._format)
+        if self._format.wrapper:
+            yield from cursor.take(first_marker(self._format.wrapper.open))
+        for marker in before:
+            yield from cursor.whitespace()
+            if not (yield from cursor.take(marker)):
+                return False
+        if not (before and (yield from cursor.run(TOOL_NAME))):
+            return False
+        for marker in after:
+            yield from cursor.whitespace()
+            yield from cursor.take(marker)
+            yield from cursor.run(CALL_NUMBER)
+        yield from cursor.whitespace()
+        return bool((yield from cursor.peek(self._key_opener, self._call_closer)))
+
+    def _may_follow_call(self) -> Reading[bool]:
+        cursor = self._cursor
+        if (yield from cursor.peek(self._wrapper_closer)):
+            return True
+        return (yield from cursor.at_end()) and not cursor.cut_off

@@ -1,0 +1,138 @@
+"""Reads the text outside tool calls, and finds where calls begin."""
+
+import string
+
+from tabby_core.api import ToolFormat
+from tabby_core.syntax.literals import dropped_markers, lead_marker, markers_in
+from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.calls import CallReader
+from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.event_builder import EventBuilder, ParseOptions
+
+
+class ProseReader:
+    """Passes text to the `EventBuilder`, drops markup, and lets a `CallReader` try each place where a call may begin.
+
+    A `Parser` makes it, and it runs on the same thread.
+    """
+
+    def __init__(
+        self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat | None, options: ParseOptions
+    ) -> None:
+        self._cursor = cursor
+        self._builder = builder
+        self._options = options
+        self.calls = None
+        self._wrapper_closer = self._lead = ""
+        self._openers: list[str] = []
+        self._at_start = bool(format_ and format_.at_start)
+        self._markup = dropped_markers(format_) if format_ else []
+        # An answer's opener may be plain words and not a tag in brackets. Such an opener is markup only where the
+        # answer begins, because the same words may occur in the answer.
+        opener = format_.answer[0] if format_ and format_.answer else ""
+        self._plain_opener = "" if opener.strip().endswith((">", "]")) else opener
+        if self._plain_opener:
+            self._markup.remove(opener.strip())
+        # A reasoning tag may begin with one of the other markers. It is then searched for too, so that the splitter
+        # receives it whole.
+        has_rivals = format_ and (self._at_start or self._markup)
+        self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and has_rivals else []
+        if format_ and not format_.parser and (options.tools is None or options.tools):
+            self.calls = CallReader(cursor, builder, format_, options)
+            self._openers = self.calls.openers + (_name_beginnings(options) if self.calls.begins_with_name else [])
+            self._lead = lead_marker(format_)
+            self._wrapper_closer = "".join(markers_in(format_.wrapper.close)[-1:]) if format_.wrapper else ""
+            if len(self._wrapper_closer) == 1:
+                self._wrapper_closer = ""  # a lone bracket is too common in prose to count as the wrapper's closer
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether the next text would start the answer, in a format that reads that position in a special way."""
+        builder = self._builder
+        is_special = self._at_start or bool(self._plain_opener)
+        return is_special and not (builder.answer_has_begun or builder.splitter.in_reasoning)
+
+    def read(self, *endings: str) -> Reading[str]:
+        """Read up to one of `endings` or an end marker. Return it unconsumed, or the empty string if the text ends."""
+        cursor, builder, calls = self._cursor, self._builder, self.calls
+        endings += self._options.end_markers
+        hidden = self._options.hidden_markers
+        while True:
+            late_closer = self._wrapper_closer if calls and calls.wrapper_is_open else ""
+            own = [late_closer, self._lead, *self._markup]
+            own += [] if builder.answer_has_begun else [self._plain_opener]
+            own += [] if builder.answer_has_begun and self._at_start else self._openers
+            marker = yield from cursor.until(markers(*endings, *hidden, *own, *self._reasoning_tags), builder.add_prose)
+            if marker in hidden:
+                self._hide(marker)
+            elif not marker or marker in endings:
+                return marker
+            elif marker not in self._reasoning_tags:
+                yield from self._read_marker(marker, late_closer)
+            elif self._is_for_splitter(marker):
+                self.keep(marker)
+            else:
+                beginning = max(filter(marker.startswith, own), key=len)
+                yield from self._read_marker(beginning or marker, late_closer)
+
+    def _is_for_splitter(self, reasoning_tag: str) -> bool:
+        is_opener = reasoning_tag == self._reasoning_tags[0]
+        return self._builder.splitter.in_reasoning or (is_opener and not self._builder.answer_has_begun)
+
+    def _read_marker(self, marker: str, late_closer: str) -> Reading[None]:
+        cursor, calls = self._cursor, self.calls
+        may_open = marker == self._lead or (marker in self._openers and (self.awaits_answer or not self._at_start))
+        if calls and marker == late_closer:
+            calls.wrapper_is_open = False
+            self.skip(marker)
+        elif marker == self._plain_opener and self.awaits_answer:
+            self.skip(marker)
+            self._builder.begin_answer()
+        elif calls and may_open and self._may_call() and (yield from calls.block()):
+            self._builder.trace_up_to(len(cursor.text) - cursor.position, "call")
+        elif marker in self._markup and (yield from self._is_markup(marker)):
+            self.skip(marker)
+        else:
+            self.keep(marker)
+
+    def _is_markup(self, marker: str) -> Reading[bool]:
+        """Return whether the next marker is real markup. With text on both sides, the model only mentions it."""
+        cursor, builder = self._cursor, self._builder
+        if builder.splitter.in_reasoning:
+            return False
+        if not (builder.answer_has_begun and builder.follows_text):
+            return True
+        others = (*self._markup, *self._reasoning_tags, self._lead, *self._options.end_markers)
+        others += () if self._at_start else tuple(self._openers)
+        cursor.mark()
+        cursor.position += len(marker)
+        yield from cursor.whitespace()
+        is_last = (yield from cursor.at_end()) or bool((yield from cursor.peek(*others)))
+        is_last = is_last or (cursor.cut_off and any(map(cursor.ends_within, others)))
+        cursor.rewind()
+        return is_last
+
+    def keep(self, marker: str) -> None:
+        """Consume the marker that comes next, and pass it on as ordinary text."""
+        self._cursor.position += len(marker)
+        self._builder.add_prose(marker)
+
+    def skip(self, marker: str = "") -> None:
+        """Consume the marker that comes next, and drop it as markup, along with any header that was just consumed."""
+        self._cursor.position += len(marker)
+        self._builder.flush()
+        self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "markup")
+
+    def _hide(self, marker: str) -> None:
+        if self._options.trace:
+            self.keep(marker)  # a trace must show all that the model wrote
+        else:
+            self._cursor.position += len(marker)
+
+    def _may_call(self) -> bool:
+        return self._options.calls_in_reasoning or not self._builder.splitter.in_reasoning
+
+
+def _name_beginnings(options: ParseOptions) -> list[str]:
+    """Return the strings that can begin a call, in a format whose calls begin with the tool's name."""
+    return list(string.ascii_letters) if options.tools is None else [tool.name for tool in options.tools]

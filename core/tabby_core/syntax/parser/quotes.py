@@ -1,0 +1,177 @@
+"""Decides whether a quote ends its string, or is a bare quote: one that the model forgot to escape.
+
+A quote can end a string only if the call can go on after it, so the judge looks ahead. Bare quotes nearly always come
+in pairs. After an even number of them, a quote that can end the string does so, which is how valid JSON reads. After an
+odd number, it more likely closes a pair, as in `"print("hi")"`. Where two readings remain, the call is broken.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from tabby_core.api import Keywords, ToolFormat
+from tabby_core.syntax.literals import FENCES, TOOL_NAME, markers_in
+from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxError
+from tabby_core.syntax.parser.event_builder import ParseOptions
+
+KeyReader = Callable[[Cursor], Reading[str]]
+
+_BRACKETS = re.compile(r"[\]})\s]{1,200}")
+_USUAL_KEY = re.compile(r"[\w$@][\w$@.: -]*")
+_NEXT_KEY = re.compile(rf'\s*,\s*"{_USUAL_KEY.pattern}"\s*:')
+# A closing bracket, and then a name where a call without markers has it: at once, or as an envelope's first value.
+_NEXT_CALL = re.compile(r"""[)}][\s,;{]{0,40}(?:"\w+":\s?")?([\w.-]+)["(]""")
+_ANOTHER_END = re.compile(r"""["']\s*(?:[})]|,\s*["']?\w+["']?\s*[:=])""")
+_TWO_READINGS = "a quote inside a string has no backslash before it, so the string's end is unclear"
+
+
+@dataclass
+class Container:
+    """An object or an array that is being read."""
+
+    closer: str
+    declared: Callable[[], Collection[str]] | None = None  # gives the keys that the schema names; None for an array
+    given: set[str] = field(default_factory=set)  # the keys so far
+
+
+class _Next(Enum):
+    """What follows a quote, if it is taken for the end of its string."""
+
+    TEXT = auto()  # nothing that the syntax allows
+    END = auto()  # the end of the call, and then a marker or the end of the output
+    ENTRY = auto()  # an item of an array, or a key that may well come here
+    GUESS = auto()  # a key that the schema does not expect, or what may be another call
+    ODD_KEY = auto()  # the same, but the key looks more like code than like a name
+    UNCLEAR = auto()  # text that reads as well inside the string as outside it
+
+
+class CallEnding:
+    """What may follow the arguments of a call, in one reply. A `CallReader` makes it."""
+
+    def __init__(self, format_: ToolFormat, openers: Collection[str], options: ParseOptions) -> None:
+        closers = markers_in((*format_.call.tail, *(format_.wrapper.close if format_.wrapper else ())))
+        self.closers = [marker for marker in closers if len(marker) > 1]  # a lone bracket proves nothing
+        others = (*openers, *format_.markup, *options.end_markers, format_.messages.end if format_.messages else "")
+        self.markers = [marker for marker in (*self.closers, *others) if len(marker) > 1 and marker not in FENCES]
+        self.tool_names = {tool.name for tool in options.tools or ()}
+        self.separators = (*markers_in([format_.separator]), *openers, *";," * format_.at_start)
+        self.begins_with_name = isinstance(format_.call.body, Keywords)
+
+    def follows_brackets(self, cursor: Cursor) -> Reading[bool]:
+        """Return whether the call's closer comes next, after any closing brackets. This consumes them."""
+        return bool((yield from cursor.run(_BRACKETS)) and (yield from cursor.peek(*self.closers)))
+
+
+class QuoteJudge:
+    """Judges the quotes of one call. Its `ValueReader` keeps `open` up to date, on the parser's thread."""
+
+    def __init__(self, ending: CallEnding) -> None:
+        self.ending = ending
+        self.open: list[Container] = []  # from the outermost in
+        self.has_met_bare_quote = False
+        self._is_in_doubt = False  # a string may have ended early, so a later bare quote may be its real end
+        self._bare_quotes = 0  # in the present string
+        self._has_passed_an_end = False  # one of those could have ended it
+
+    def ends_string(self, cursor: Cursor, quote: str, text: list[str], read_key: KeyReader) -> Reading[bool]:
+        """Judge the quote that was just consumed, which follows `text` in its string."""
+        if not self._bare_quotes and self.open[-1].declared and _NEXT_KEY.match(cursor.text, cursor.position):
+            return True
+        if quote == "'" and text and text[-1][-1].isalpha() and (yield from _letter_follows(cursor)):
+            return False  # an apostrophe, which has no partner
+        if not text and (yield from cursor.peek(quote * 2, quote)) == quote:
+            raise AmbiguousTextError("a string begins with three quotes, which JSON does not have")
+        following = yield from cursor.look_ahead(lambda ahead: self._next(ahead, quote, read_key))
+        is_odd = self._bare_quotes % 2
+        if cursor.cut_off and self._bare_quotes:
+            raise BrokenSyntaxError("the text ends where a string may go on")
+        if following is _Next.UNCLEAR and not is_odd:
+            raise AmbiguousTextError(_TWO_READINGS)
+        is_likely = (following is _Next.GUESS and not is_odd) or (following is _Next.ODD_KEY and not self._bare_quotes)
+        if following in (_Next.END, _Next.ENTRY) or is_likely:
+            if self._bare_quotes and ((is_odd and self._has_passed_an_end) or self._has_swallowed("".join(text))):
+                raise AmbiguousTextError(_TWO_READINGS)
+            self._is_in_doubt |= bool(is_odd) or following is _Next.ODD_KEY
+            self._bare_quotes, self._has_passed_an_end = 0, False
+            return True
+        if self._is_in_doubt:
+            raise AmbiguousTextError(_TWO_READINGS)
+        self._bare_quotes += 1
+        self._has_passed_an_end |= following in (_Next.GUESS, _Next.ODD_KEY)
+        self.has_met_bare_quote = True
+        return False
+
+    def _has_swallowed(self, text: str) -> bool:
+        """Return whether a string holds a marker, a call or a missing argument, so has run past its end."""
+        if any(marker in text for marker in self.ending.markers):
+            return True
+        if not self.ending.tool_names.isdisjoint(_NEXT_CALL.findall(text)):
+            return True
+        missing = {key for one in self.open if one.declared for key in one.declared() if key not in one.given}
+        assigned = r"""["'](\w+)["']\s*:""" + r"""|["'][\s,;]+(\w+)\s*=""" * self.ending.begins_with_name
+        return any(not missing.isdisjoint(match.groups()) for match in re.finditer(assigned, text))
+
+    def _next(self, cursor: Cursor, quote: str, read_key: KeyReader) -> Reading[_Next]:
+        """Read on as if the quote ended its string, for as far as it takes to tell whether it can."""
+        for container in reversed(self.open):
+            if (yield from cursor.look_ahead(self.ending.follows_brackets)):
+                return _Next.END
+            space = yield from cursor.whitespace()
+            comma = yield from cursor.take(",")
+            yield from cursor.whitespace()
+            if (yield from cursor.at_end()):
+                return _Next.END
+            if (yield from cursor.take(container.closer)):
+                continue
+            if not comma and (yield from cursor.take("+")):
+                yield from cursor.whitespace()
+                return _Next.UNCLEAR if (yield from cursor.peek(quote)) else _Next.TEXT
+            if container.declared:
+                return (yield from _member(cursor, container, read_key, has_comma=bool(comma)))
+            return _Next.ENTRY if comma else _Next.UNCLEAR if space and (yield from cursor.peek(quote)) else _Next.TEXT
+        return (yield from self._after_call(cursor))
+
+    def _after_call(self, cursor: Cursor) -> Reading[_Next]:
+        ending = self.ending
+        if (yield from cursor.peek('"', "'", "\\")):
+            return _Next.TEXT
+        yield from cursor.whitespace()
+        if (yield from cursor.take("]", FENCES[1])):
+            yield from cursor.whitespace()
+        if (yield from cursor.at_end()) or (yield from cursor.peek(*ending.markers)):
+            return _Next.END
+        if (yield from cursor.peek(*ending.separators)):
+            return _Next.GUESS
+        if ending.begins_with_name and (yield from cursor.run(TOOL_NAME)) and (yield from cursor.peek("(")):
+            return _Next.GUESS
+        if len(self.open) > 1:
+            return _Next.GUESS  # text in quotes hardly ever begins with several closing brackets
+        prose: list[str] = []
+        yield from cursor.until(markers(*ending.markers), prose.append)
+        return _Next.UNCLEAR if _ANOTHER_END.search("".join(prose)) else _Next.GUESS
+
+
+def _letter_follows(cursor: Cursor) -> Reading[bool]:
+    return not (yield from cursor.at_end()) and cursor.text[cursor.position].isalpha()
+
+
+def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_comma: bool) -> Reading[_Next]:
+    assert container.declared
+    is_quoted = yield from cursor.peek('"', "'")
+    try:
+        key = yield from read_key(cursor)
+    except BrokenSyntaxError:
+        return _Next.END if cursor.cut_off else _Next.TEXT
+    yield from cursor.whitespace()
+    if not (yield from cursor.peek(":", "=")):
+        return _Next.END if cursor.cut_off else _Next.TEXT
+    declared = container.declared()
+    is_expected = key in declared and key not in container.given
+    if not (is_expected or _USUAL_KEY.fullmatch(key)):
+        return _Next.ODD_KEY if has_comma else _Next.TEXT
+    if has_comma:
+        return _Next.ENTRY if is_expected or not declared else _Next.GUESS
+    return _Next.GUESS if is_expected else _Next.UNCLEAR if is_quoted else _Next.TEXT

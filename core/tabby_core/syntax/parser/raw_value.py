@@ -1,0 +1,116 @@
+"""Turns a value that is written as raw text, with no quotes or escapes, into JSON.
+
+The text is held back while it could still be a number, keyword, array or object. Once it can only be a string, it is
+streamed.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from json.encoder import encode_basestring as quoted
+
+from tabby_core.syntax.parser.cursor import Sink
+from tabby_core.syntax.parser.scalars import JSON_NUMBER, KEYWORDS, as_one_of, scalar
+from tabby_core.syntax.parser.values import MAX_WORD, transcode
+from tabby_core.syntax.schema.types import ParameterTypes
+from tabby_core.syntax.schema.validation import fits_so_far
+
+_NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
+_CONTAINERS = {"[": "array", "(": "array", "{": "object"}
+_KEYWORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
+# If the schema also allows a string, only these exact words are read as a boolean or as null.
+EXACT_KEYWORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+
+
+def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> "RawValue":
+    """Return the `RawValue` for one parameter of a tool.
+
+    `earlier` is the JSON of the arguments before this one. If the tool's schema is a union of several sets of
+    parameters, those arguments may show which set is meant.
+    """
+
+    def is_better_as_string(text: str, literal: str) -> bool:
+        before = json.loads(f"{{{earlier}}}")
+        as_literal, as_string = (before | {key: value} for value in (json.loads(literal), text))
+        return not fits_so_far(as_literal, types.root) and fits_so_far(as_string, types.root)
+
+    allowed = types.of(key)
+    to_json = partial(transcode, types=types, path=(key,))
+    return RawValue(emit, allowed, to_json, is_better_as_string=is_better_as_string if "string" in allowed else None)
+
+
+class RawValue:
+    """Turns the text of one value into JSON of one of the given types. Call `add` with each piece, and then `close`.
+
+    Text such as `[1]` may be a string or an array. It is read as the array, unless `is_better_as_string` returns true.
+    The reader of a call's arguments makes one for each value, on its parser's thread.
+    """
+
+    def __init__(
+        self,
+        emit: Sink,
+        types: frozenset[str],
+        to_json: Callable[[str], str | None] = transcode,
+        *,
+        is_json: bool = False,
+        is_better_as_string: Callable[[str, str], bool] | None = None,
+    ) -> None:
+        self._emit = emit
+        self._types = types
+        self._to_json = to_json
+        self._is_better_as_string = is_better_as_string
+        self._held: list[str] | None = []
+        self._waits_for_end = is_json
+        if types == {"string"}:
+            self.give_up()
+
+    def add(self, text: str) -> None:
+        held = self._held
+        if held is None:
+            self._emit(quoted(text)[1:-1])
+            return
+        held.append(text)
+        if self._waits_for_end:
+            return
+        so_far = "".join(held)
+        if self._opens_container(so_far):
+            self._waits_for_end = True
+        elif len(so_far) > MAX_WORD or not self._begins_scalar(so_far.lstrip()):
+            self.give_up()
+
+    def give_up(self) -> None:
+        """Decide that the value is a string, and emit the text that was held back."""
+        if self._held is not None:
+            self._emit(quoted("".join(self._held))[:-1])
+            self._held = None
+
+    def close(self) -> None:
+        text = "".join(self._held or ())
+        literal = None if self._held is None else self._literal(text.strip())
+        if literal and self._is_better_as_string and self._is_better_as_string(text, literal):
+            literal = None
+        if literal is None:
+            self.give_up()
+        self._emit(literal or '"')
+
+    def _opens_container(self, text: str) -> bool:
+        opener = text[:MAX_WORD].lstrip()[:1]
+        if opener == '"':
+            return "string" not in self._types  # it may be a value in quotes, such as "12"
+        return _CONTAINERS.get(opener) in self._types and not (opener == "(" and "string" in self._types)
+
+    def _begins_scalar(self, text: str) -> bool:
+        word = text.rstrip().lower()
+        return any(keyword.startswith(word) for keyword in KEYWORDS) or bool(_NUMBER_BEGINNING.fullmatch(text))
+
+    def _literal(self, text: str) -> str | None:
+        if self._waits_for_end:
+            literal = self._to_json(text)
+            return literal and (as_one_of(literal, self._types) if text.startswith('"') else literal)
+        literal = scalar(text)
+        if literal is None:
+            return None
+        type_ = _KEYWORD_TYPES.get(literal)
+        is_exact = text in EXACT_KEYWORDS[type_] if type_ else JSON_NUMBER.fullmatch(text)
+        return as_one_of(literal, self._types) if is_exact or "string" not in self._types else None

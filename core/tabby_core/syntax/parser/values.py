@@ -1,0 +1,245 @@
+"""Reads the values that models write, and converts them to JSON as they stream.
+
+One lenient reader accepts JSON, Python literals, keys without quotes ("bare" keys), and strings in raw quotes, which
+are a format's own quote markers with nothing escaped between them. It mends only what has one reading. That includes a
+value of the wrong type, such as "12" where the schema allows only an integer.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property, partial
+from json.encoder import encode_basestring as quoted
+
+from tabby_core.api import JSON, Spelling
+from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, finish_reading
+from tabby_core.syntax.parser.errors import BrokenSyntaxError
+from tabby_core.syntax.parser.quotes import Container, QuoteJudge
+from tabby_core.syntax.parser.scalars import as_one_of, escaped, is_beyond_json, scalar, typed_word
+from tabby_core.syntax.parser.strings import StringText
+from tabby_core.syntax.schema.types import ANY, ParameterTypes, Path
+
+MAX_DEPTH = 128
+MAX_WORD = 400
+
+BARE_KEY = re.compile(rf"""[^\s:=,{{}}()\[\]<>"'][^:=,{{}}()<>"'\n]{{0,{MAX_WORD}}}""")
+# Templates also print keys such as dc:title without quotes. Only the schema shows where such a key ends.
+DECLARED_KEY = re.compile(r"""[^\s:=,{}()\[\]<>"'][^=,{}<\n]*(?<!\s)""")
+KEY_SEGMENT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,100}")  # a later part of a bare key such as og:image
+
+_WORD = re.compile(rf"""[^\s,:=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
+_REST_OF_PHRASE = re.compile(rf"""[^\n,=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
+# Text without quotes is a string, unless it is a placeholder such as "...", or has a comment or another key in it.
+_PHRASE = re.compile(r"(?!undefined$|.*(?: #| //|: ))[-+.~/]{0,3}\w.*")
+_CLOSING_BRACKETS = re.compile(r"[\]})\s]{1,200}")
+_BRACKETS = {"[": "]", "(": ")"}
+
+
+def transcode(text: str, types: ParameterTypes | None = None, path: Path = ()) -> str | None:
+    """Return the text as JSON, or None if it is not exactly one value. `path` is its place in the schema of `types`."""
+    cursor = Cursor(text.strip(), ended=True)
+    parts: list[str] = []
+    try:
+        finish_reading(ValueReader(cursor, parts.append, JSON, types).value(path))
+    except BrokenSyntaxError:
+        return None
+    return None if cursor.unread else "".join(parts)
+
+
+class ValueReader:
+    """Reads values from a cursor, and passes their JSON to `emit`. Other readers make it, on their parser's thread.
+
+    With `types`, values get the schema's types. With `judge`, which only a call's own reader has, it also mends bare
+    quotes, missing quotes, missing commas, and the brackets at the call's end.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        emit: Sink,
+        spelling: Spelling,
+        types: ParameterTypes | None = None,
+        judge: QuoteJudge | None = None,
+    ) -> None:
+        self._cursor = cursor
+        self._emit = emit
+        self._spelling = spelling
+        self._types = types or ParameterTypes(None)
+        self._judge = judge
+        self._open = judge.open if judge else []
+        # JSON keeps its whitespace, so that the next prompt can repeat the call exactly.
+        self._keeps_layout = spelling == JSON
+        self._quotes = (spelling.raw_quote, *(('"""', "'''") if spelling.python else ()), '"', "'")
+
+    def value(self, path: Path = ()) -> Reading[None]:
+        if len(path) > MAX_DEPTH:
+            raise BrokenSyntaxError(f"values nest more than {MAX_DEPTH} deep")
+        opener = yield from self._cursor.take(*self._quotes, "{", *_BRACKETS)
+        if opener == "{":
+            self._emit("{")
+            yield from self.members("}", path)
+            self._emit("}")
+        elif opener in _BRACKETS:
+            self._emit("[")
+            yield from self._items(_BRACKETS[opener], path)
+            self._emit("]")
+        elif not opener:
+            self._emit((yield from self._bare_value(self._types.at(path))))
+        elif "string" in self._types.at(path):
+            self._emit('"')
+            yield from self.rest_of_string(opener)
+            self._emit('"')
+        else:
+            self._emit((yield from self._quoted_value(opener, path)))
+
+    def members(
+        self, closer: str, path: Path = (), read_first: Callable[[str], Reading[bool]] | None = None
+    ) -> Reading[None]:
+        """Read the rest of an object, including its closer, and emit it without its braces.
+
+        `read_first` is called with each key. It may read the value itself, and returns whether it did.
+        """
+        container = Container(closer, partial(self._types.keys_at, path))
+        self._open.append(container)
+        while (lead := (yield from self._next_entry(container, first=not container.given))) is not None:
+            key = yield from self.key(self._cursor)
+            before = yield from self._cursor.whitespace()
+            if not (yield from self._cursor.take(":", "=")):
+                raise BrokenSyntaxError("expected a colon or an equals sign after the key")
+            after = yield from self._cursor.whitespace()
+            while self._spelling.raw_quote and (segment := (yield from self._key_segment())):
+                key += ":" + segment
+                after = yield from self._cursor.whitespace()
+            container.given.add(key)
+            self._emit(f'{lead}"{key}"' + (f"{before}:{after}" if self._keeps_layout else ": "))
+            name = json.loads(f'"{key}"') if "\\" in key else key
+            if not (read_first and (yield from read_first(name))):
+                yield from self.value((*path, name))
+        self._open.pop()
+
+    def rest_of_string(self, quote: str) -> Reading[None]:
+        """Read a string whose opening quote has been consumed, and emit it without quotes."""
+        return self._string(self._cursor, quote, self._emit, self._judge)
+
+    def key(self, cursor: Cursor) -> Reading[str]:
+        """Read a key, and return it escaped for JSON, without quotes."""
+        if quote := (yield from cursor.take(*self._quotes)):
+            parts: list[str] = []
+            yield from self._string(cursor, quote, parts.append, None)
+            return "".join(parts)
+        if assigned := self._odd_keys and (yield from cursor.peek(*self._odd_keys)):
+            cursor.position += len(assigned) - 1
+            return escaped(assigned[:-1])
+        if key := (yield from cursor.run(BARE_KEY)):
+            return escaped(key.strip())
+        raise BrokenSyntaxError("expected a key")
+
+    @cached_property
+    def _odd_keys(self) -> list[str]:
+        """The schema's keys that only the schema shows the end of, such as `dc:title`, each with its : or =."""
+        odd = {key for key in self._types.all_keys if DECLARED_KEY.fullmatch(key) and not BARE_KEY.fullmatch(key)}
+        return [key + mark for key in sorted(odd, key=len, reverse=True) for mark in ":="]
+
+    def _key_segment(self) -> Reading[str]:
+        """Read the next part of a bare key such as `og:image`, with the colon after it. Otherwise consume nothing."""
+        cursor = self._cursor
+        segment = yield from cursor.run(KEY_SEGMENT)
+        if cursor.text.startswith(":", cursor.position) and segment:
+            cursor.position += 1
+            return segment
+        cursor.position -= len(segment)
+        return ""
+
+    def _items(self, closer: str, path: Path) -> Reading[None]:
+        container, index = Container(closer), 0
+        self._open.append(container)
+        while (lead := (yield from self._next_entry(container, first=not index))) is not None:
+            self._emit(lead)
+            yield from self.value((*path, index))
+            index += 1
+        self._open.pop()
+
+    def _next_entry(self, container: Container, *, first: bool) -> Reading[str | None]:
+        """Return the separator to emit before the next entry, or None after the closer. Drop a trailing comma."""
+        cursor, judge = self._cursor, self._judge
+        before = yield from cursor.whitespace()
+        comma = "" if first else (yield from cursor.take(","))
+        after = yield from cursor.whitespace()
+        if (yield from cursor.take(container.closer)):
+            if self._keeps_layout:
+                self._emit(before + after)
+            return None
+        if first or comma:
+            return before + comma + after if self._keeps_layout else comma and ", "
+        if judge and (yield from cursor.look_ahead(judge.ending.follows_brackets)):
+            yield from cursor.run(_CLOSING_BRACKETS)
+        if judge and (yield from cursor.peek(*judge.ending.closers)):
+            return None  # the model has closed the call, so only brackets are missing or wrong
+        if judge and container.declared and (yield from cursor.look_ahead(self._declared_key)):
+            return ", "
+        raise BrokenSyntaxError(f"expected a comma or {container.closer}")
+
+    def _declared_key(self, cursor: Cursor) -> Reading[bool]:
+        try:
+            return (yield from self.key(cursor)) in self._types.all_keys and bool((yield from cursor.peek(":", "=")))
+        except BrokenSyntaxError:
+            return False
+
+    def _bare_value(self, types: frozenset[str]) -> Reading[str]:
+        cursor = self._cursor
+        word = yield from cursor.run(_WORD)
+        if word and self._judge:
+            rest = yield from cursor.run(_REST_OF_PHRASE)
+            phrase = (word + rest).rstrip()
+            if not scalar(phrase) and _PHRASE.fullmatch(phrase) and (yield from cursor.peek(*",]})\n")):
+                return quoted(phrase)
+            cursor.position -= len(rest)
+        if literal := scalar(word):
+            return literal if types is ANY else typed_word(word, literal, types)
+        if word and (self._spelling.raw_quote or is_beyond_json(word)):
+            return quoted(word)
+        cause = f"{word} is no value, as a string needs quotes" if word else "expected a value"
+        raise BrokenSyntaxError(cause, len(word))
+
+    def _quoted_value(self, quote: str, path: Path) -> Reading[str]:
+        """Read a string where the schema allows none. If its text is a value that the schema allows, return that."""
+        parts = ['"']
+        yield from self._string(self._cursor, quote, parts.append, self._judge)
+        string = "".join(parts) + '"'
+        text = json.loads(string)
+        inner = transcode(text, self._types, path) if text.lstrip()[:1] not in "\"'" else None
+        return (inner and as_one_of(inner, self._types.at(path))) or string
+
+    def _string(self, cursor: Cursor, quote: str, emit: Sink, judge: QuoteJudge | None) -> Reading[None]:
+        """Read the rest of a string, including its closing quote."""
+        stops = markers(quote) if quote == self._spelling.raw_quote else markers(quote, "\\")
+        text = StringText(cursor, emit, python=self._spelling.python or quote == "'")
+        written: list[str] = []
+
+        def add(piece: str) -> None:
+            written.append(piece)
+            text.add(piece)
+
+        while stop := (yield from cursor.until(stops, add)):
+            cursor.position += len(stop)
+            if stop == "\\":
+                written.append(stop)
+                yield from text.read_escape()
+            elif (yield from self._ends_string(cursor, quote, written, judge)):
+                text.close()
+                return
+            else:
+                add(quote)
+        raise BrokenSyntaxError(f"a string lacks its closing {quote}")
+
+    def _ends_string(self, cursor: Cursor, quote: str, written: list[str], judge: QuoteJudge | None) -> Reading[bool]:
+        if judge and len(quote) == 1:
+            return (yield from judge.ends_string(cursor, quote, written, self.key))
+        # Some templates do not escape apostrophes, and their models copy that.
+        return quote != "'" or (yield from cursor.look_ahead(_delimiter_follows))
+
+
+def _delimiter_follows(cursor: Cursor) -> Reading[bool]:
+    yield from cursor.whitespace()
+    return (yield from cursor.at_end()) or bool((yield from cursor.peek(*",:=)]}")))

@@ -1,0 +1,40 @@
+"""Compares two sets of arguments for a call, where a client may have added or removed the schema's defaults."""
+
+from typing import Any
+
+from tabby_core.api import JsonObject
+from tabby_core.syntax.schema.types import is_same_value, parts_of
+
+
+def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonObject) -> bool:
+    """Return whether the two are equal, apart from keys that only one has and that hold their default value.
+
+    A property for which the schema gives no default counts as having the default null.
+    """
+
+    def parts(schemas: list[Any]) -> list[JsonObject]:
+        return [part for one in schemas for part in parts_of(one, schema)]
+
+    def of_property(schemas: list[Any], key: str) -> list[Any]:
+        return [part["properties"].get(key) for part in parts(schemas) if isinstance(part.get("properties"), dict)]
+
+    def is_default(value: Any, schemas: list[Any]) -> bool:
+        defaults = [part["default"] for part in parts(schemas) if "default" in part] or [None]
+        return any(is_same_value(value, default) for default in defaults)
+
+    def agree(one: Any, other: Any, schemas: list[Any]) -> bool:
+        if is_same_value(one, other):
+            return True
+        if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+            items = [part.get("items") for part in parts(schemas)]
+            return all(agree(*pair, items) for pair in zip(one, other, strict=True))
+        if not (isinstance(one, dict) and isinstance(other, dict)):
+            return False
+        return all(
+            agree(one[key], other[key], of_property(schemas, key))
+            if key in one and key in other
+            else is_default(value, of_property(schemas, key))
+            for key, value in (one | other).items()
+        )
+
+    return agree(first, second, [schema])

@@ -1,0 +1,72 @@
+"""Validates a value against a JSON Schema, which it interprets in the same way as the grammar does.
+
+A keyword that the grammar cannot enforce is not checked either. So every valid value passes, and some invalid ones do
+too. Patterns are matched by llguidance in linear time, because a client's pattern could keep Python's `re` busy for
+ever.
+"""
+
+from itertools import chain, repeat
+from typing import Any
+
+from tabby_core.api import JsonObject
+from tabby_core.syntax.grammar.branches import Flattener, meets_own_keywords
+from tabby_core.syntax.grammar.scalars import number_keywords, string_keywords
+from tabby_core.syntax.schema.types import is_same_value
+
+
+def fits_so_far(arguments: JsonObject, schema: JsonObject) -> bool:
+    """Return whether these arguments are valid, apart from required ones that may be still to come."""
+    try:
+        return Validator(schema, arguments).fits(arguments, schema)
+    except RecursionError:
+        return True  # a schema that nests too deeply to check accepts every value
+
+
+class Validator:
+    """Checks values against the parts of one schema. Each is made for a single check, and stays on one thread.
+
+    Results are cached, because nested unions would otherwise take exponential time. The object `unfinished` may lack
+    required keys.
+    """
+
+    def __init__(self, root: Any, unfinished: JsonObject | None = None) -> None:
+        self._unfinished = unfinished
+        self._flattener = Flattener(root, strict=False, forgiving=True)
+        self._branches: dict[int, list[JsonObject]] = {}  # by the schema's id()
+        self._results: dict[tuple[int, int], tuple[Any, bool]] = {}
+
+    def branches(self, schema: Any) -> list[JsonObject]:
+        """Return the schema as a flat list of alternatives, each with a single type."""
+        if id(schema) not in self._branches:
+            self._branches[id(schema)] = self._flattener.branches(schema)
+        return self._branches[id(schema)]
+
+    def fits(self, value: Any, schema: Any) -> bool:
+        key = (id(value), id(schema))
+        if key not in self._results:
+            # The cache keeps the value alive, so that no later object can reuse its id().
+            self._results[key] = value, any(self.fits_branch(value, branch) for branch in self.branches(schema))
+        return self._results[key][1]
+
+    def is_satisfiable(self, branch: JsonObject) -> bool:
+        """Return False for a string or a number whose own keywords contradict each other."""
+        keywords_of = {"string": string_keywords, "integer": number_keywords, "number": number_keywords}
+        return branch["type"] not in keywords_of or keywords_of[branch["type"]](branch, self._flattener) is not None
+
+    def fits_branch(self, value: Any, branch: JsonObject) -> bool:
+        type_ = branch["type"]
+        if type_ == "enum":
+            return any(is_same_value(value, member) for member in branch["enum"])
+        if type_ == "string" and isinstance(value, str):
+            keywords = string_keywords(branch, self._flattener)
+            return keywords is not None and meets_own_keywords(value, keywords | {"type": {"string"}})
+        if not meets_own_keywords(value, branch | {"type": {type_, "integer"} if type_ == "number" else {type_}}):
+            return False
+        if isinstance(value, list):
+            schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
+            return all(map(self.fits, value, schemas))
+        if isinstance(value, dict):
+            properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
+            has_required = value is self._unfinished or all(key in value for key in branch.get("required", ()))
+            return has_required and all(self.fits(item, properties.get(key, others)) for key, item in value.items())
+        return True
