@@ -15,12 +15,12 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.generation.preparation import prepare
     from tabby_core.generation.sampling import resolve_sampling
     from tabby_core.http import body
-    from tabby_core.openai.chat_request import ChatRequest
     from tabby_core.plugins.loading import Plugins
     from tabby_core.syntax.literals import all_markers
     from tabby_core.syntax.parser.reply import ParseOptions, Parser
     from tabby_core.syntax.tags import TagPair
     from tabby_core.syntax.writer import WrittenCall, write_calls
+    from tabby_plugins.openai.chat_request import ChatRequest
 
 from tabby_core.runtime.worker_task import WorkerTask, current_task
 from tabby_core.testing import ScriptedBackend

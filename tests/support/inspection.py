@@ -11,9 +11,9 @@ from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
-from tabby_core.openai.chat_request import ChatRequest
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.escaping import unescaped
+from tabby_plugins.openai.chat_request import ChatRequest
 from tests.support.files import SHARED
 
 installed_plugins = cache(Plugins)

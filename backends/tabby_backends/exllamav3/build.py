@@ -9,7 +9,7 @@ import psutil
 from torch.utils import cpp_extension
 
 from tabby_backends.exllamav3.installation import EXTENSION, GIB_PER_COMPILER, search_path
-from tabby_core.stepping.settings import cpu_quota, free_memory
+from tabby_core.stepping.machine import cpu_quota, free_memory
 
 log = logging.getLogger(__name__)
 

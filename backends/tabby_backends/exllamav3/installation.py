@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tabby_core.api import Check
-from tabby_core.stepping.settings import check_free_memory
+from tabby_core.stepping.machine import check_free_memory
 
 EXTENSION = "exllamav3_ext"
 GIB_PER_COMPILER = 3  # This is an estimate of the RAM that one run of nvcc takes on torch's headers.

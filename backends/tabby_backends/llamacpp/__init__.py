@@ -31,7 +31,8 @@ from tabby_core.api import (
     Tokenizer,
     hookimpl,
 )
-from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings, check_free_memory
+from tabby_core.stepping.machine import check_free_memory
+from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings
 
 if TYPE_CHECKING:
     from tabby_core.stepping.runner import Runner

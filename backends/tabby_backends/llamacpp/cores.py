@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from tabby_core.stepping.settings import cpu_quota
+from tabby_core.stepping.machine import cpu_quota
 
 WINDOW_SECONDS = 0.25
 IDLE_SECONDS = 0.02  # a longer gap between passes means that the model had nothing to do

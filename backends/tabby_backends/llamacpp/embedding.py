@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
 from tabby_backends.llamacpp.files import choose_shards
 from tabby_core.api import Engine, ModelFacts, ModelSource, Progress, SetupError, Task
-from tabby_core.stepping.embedding_files import SentenceFiles, task_of_files
 
 if TYPE_CHECKING:
+    from tabby_backends.common.embedding.model import EmbeddingModel
     from tabby_backends.llamacpp import LlamaCppSettings
-    from tabby_core.stepping.embedding_model import EmbeddingModel
 
 
 def task_of(source: ModelSource) -> Task:
@@ -26,7 +26,7 @@ def task_of(source: ModelSource) -> Task:
 
 
 def load_engine(source: ModelSource, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> Engine:
-    from tabby_core.stepping.embedding_engine import EmbeddingEngine
+    from tabby_backends.common.embedding.engine import EmbeddingEngine
 
     arguments = source.folder / choose_shards(source)[0], SentenceFiles.read(source), facts, settings
     return EmbeddingEngine(load_model, *arguments, settings=settings, progress=progress)

@@ -12,6 +12,9 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
+from tabby_backends.common.embedding.files import SentenceFiles
+from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Vocabulary, placeholders
+from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.cores import ThreadBudget
 from tabby_backends.llamacpp.embedding_header import Header, read_header
@@ -19,9 +22,6 @@ from tabby_backends.llamacpp.library import llama_cpp, load_error, open_model, t
 from tabby_backends.llamacpp.tokenizer import GgufTokenizer
 from tabby_backends.llamacpp.vocabulary import Vocabulary as GgufVocabulary
 from tabby_core.api import ModelFacts, Progress, SetupError
-from tabby_core.stepping.embedding_files import SentenceFiles
-from tabby_core.stepping.embedding_inputs import InputBuilder, Item, Layout, Vocabulary, placeholders
-from tabby_core.stepping.embedding_model import BatchLimits, EmbeddingModel, Rows
 
 log = logging.getLogger(__name__)
 

@@ -27,8 +27,9 @@ from tabby_backends.llamacpp.library import (
 from tabby_backends.llamacpp.placement import Placement, smaller_placements
 from tabby_backends.llamacpp.runner import RECURRENT_SNAPSHOTS, LlamaRunner
 from tabby_core.api import Adapter, ApiError, ModelFacts, Progress, SetupError
+from tabby_core.stepping.machine import free_memory
 from tabby_core.stepping.runner import Feed
-from tabby_core.stepping.settings import Sizes, free_memory
+from tabby_core.stepping.settings import Sizes
 
 if TYPE_CHECKING:
     from tabby_backends.llamacpp.projector import Projector

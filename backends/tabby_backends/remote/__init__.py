@@ -1,8 +1,8 @@
 """Runs a model on vLLM, SGLang or llama-server, through the engine's routes for raw prompts and embeddings."""
 
+from tabby_backends.common.embedding.files import task_of_files
 from tabby_backends.remote.settings import RemoteSettings
 from tabby_core.api import Backend, Engine, ModelFacts, ModelSource, Progress, Task, hookimpl
-from tabby_core.stepping.embedding_files import task_of_files
 
 
 class RemoteBackend(Backend[RemoteSettings]):

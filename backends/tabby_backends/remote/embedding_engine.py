@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
+from tabby_backends.common.embedding.files import SentenceFiles
 from tabby_backends.remote.client import Client
 from tabby_backends.remote.failures import DisconnectedError, describe_for_log
 from tabby_backends.remote.monitor import EngineIdentity, EngineMonitor
 from tabby_backends.remote.prompt_text import read_tokenizer
 from tabby_backends.remote.settings import RemoteSettings
 from tabby_core.api import ApiError, CountedList, Engine, EngineError, Job, JsonObject, ModelSource, Output
-from tabby_core.stepping.embedding_files import SentenceFiles
 
 logger = logging.getLogger(__name__)
 

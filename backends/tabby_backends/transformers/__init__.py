@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
+from tabby_backends.common.openmp import limit_spinning
 from tabby_backends.transformers import embedding
 from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, SetupError, Task, hookimpl
-from tabby_core.stepping.openmp import limit_spinning
-from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings, check_free_memory
+from tabby_core.stepping.machine import check_free_memory
+from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings
 
 if TYPE_CHECKING:
     from tabby_core.stepping.runner import Runner

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
+from tabby_backends.common.openmp import limit_spinning
 from tabby_core.api import Engine, ModelFacts, ModelSource, Progress, Task
-from tabby_core.stepping.embedding_files import SentenceFiles, task_of_files
-from tabby_core.stepping.openmp import limit_spinning
 
 if TYPE_CHECKING:
+    from tabby_backends.common.embedding.model import EmbeddingModel
     from tabby_backends.transformers import TransformersSettings
-    from tabby_core.stepping.embedding_model import EmbeddingModel
 
 
 def task_of(source: ModelSource) -> Task:
@@ -24,7 +24,7 @@ def further_weights(source: ModelSource) -> list[str]:
 
 
 def load_engine(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> Engine:
-    from tabby_core.stepping.embedding_engine import EmbeddingEngine
+    from tabby_backends.common.embedding.engine import EmbeddingEngine
 
     return EmbeddingEngine(load_model, source, settings, settings=settings, progress=progress)
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from tabby_backends.common.embedding.files import Module, read_file
 from tabby_core.api import JsonObject, ModelSource, SetupError
-from tabby_core.stepping.embedding_files import Module, read_file
 
 Layer = Callable[[Tensor], Tensor]
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]

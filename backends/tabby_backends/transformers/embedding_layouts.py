@@ -8,9 +8,9 @@ import tokenizers
 from jinja2 import TemplateError
 from msgspec import structs
 
+from tabby_backends.common.embedding.files import SentenceFiles
+from tabby_backends.common.embedding.inputs import InputBuilder, Layout, Vocabulary, placeholders
 from tabby_core.api import SetupError
-from tabby_core.stepping.embedding_files import SentenceFiles
-from tabby_core.stepping.embedding_inputs import InputBuilder, Layout, Vocabulary, placeholders
 
 # A causal reranker whose chat template has no place for a query gets the prompt on which Qwen's rerankers were trained.
 _JUDGE = (

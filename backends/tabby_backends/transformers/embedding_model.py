@@ -14,6 +14,9 @@ import transformers
 from msgspec import Struct
 from torch import Tensor
 
+from tabby_backends.common.embedding.files import SentenceFiles, read_file
+from tabby_backends.common.embedding.inputs import Item
+from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.transformers import TransformersSettings
 from tabby_backends.transformers.embedding_head import Layer, Pooling, activation_named, read_layers
 from tabby_backends.transformers.embedding_layouts import input_builder
@@ -21,10 +24,8 @@ from tabby_backends.transformers.errors import first_line
 from tabby_backends.transformers.linear import tune_for_cpu
 from tabby_backends.transformers.loading import _check_weight_files, _device
 from tabby_core.api import ModelSource, Progress, SetupError
-from tabby_core.stepping.embedding_files import SentenceFiles, read_file
-from tabby_core.stepping.embedding_inputs import Item
-from tabby_core.stepping.embedding_model import BatchLimits, EmbeddingModel, Rows
-from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT, cpu_quota
+from tabby_core.stepping.machine import cpu_quota
+from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT
 
 log = logging.getLogger(__name__)
 

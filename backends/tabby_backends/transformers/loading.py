@@ -33,8 +33,9 @@ from tabby_backends.transformers.runner import TorchRunner, free_model
 from tabby_backends.transformers.vision import Vision, remove_vision_tower
 from tabby_backends.transformers.vision_check import VisionCheck
 from tabby_core.api import JsonObject, ModelFacts, ModelSource, Progress, SetupError
+from tabby_core.stepping.machine import cpu_quota
 from tabby_core.stepping.runner import Runner
-from tabby_core.stepping.settings import Sizes, cpu_quota
+from tabby_core.stepping.settings import Sizes
 from tabby_core.stepping.state_files import weights_identity
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tabby_core.stepping.settings import Sizes, free_memory
+from tabby_core.stepping.machine import free_memory
+from tabby_core.stepping.settings import Sizes
 
 CACHE_SHARE = 0.75  # The rest of the free memory is for activations, and for the copy made when a cache grows.
 

@@ -1,1 +1,1 @@
-"""The Litestar app: keys, errors, server-sent events, and OpenAI's routes."""
+"""The HTTP server, which serves the plugins' routes: keys, bodies, errors and server-sent events."""

@@ -1,1 +1,1 @@
-"""Models: their files, what is detected in them, and the set that is loaded."""
+"""One model, from its config entry (`plan.py`) to its engine (`model.py`). `registry/` has the set of all models."""

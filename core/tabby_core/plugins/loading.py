@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pluggy
 from msgspec import Struct
 
-from tabby_core import openai
 from tabby_core.api import (
     Backend,
     Config,
@@ -36,6 +35,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 GROUP = "tabby_core"
+DEFAULT_PLUGINS = ("openai",)
 
 
 @dataclass(eq=False)
@@ -111,8 +111,7 @@ class Plugins:
             self._add(Plugin(getattr(module, "__name__", type(module).__name__), required=True), module)
         for plugin, point in giving_way:
             self._add(plugin, point)
-        for name, built_in in (("tags", tags), ("openai-api", openai)):
-            self._add(Plugin(name, "tabby-core", metadata.version("tabby-core"), required=True), built_in)
+        self._add(Plugin("tags", "tabby-core", metadata.version("tabby-core"), required=True), tags)
 
     def format(self, name: str) -> ToolFormat:
         return _named("tool format", name, self._aliases, self.formats)
@@ -262,7 +261,7 @@ def _entry_points(only: Sequence[str] | None) -> list[metadata.EntryPoint]:
     if only is None:
         return installed
     chosen = []
-    for wanted in dict.fromkeys(only):
+    for wanted in dict.fromkeys([*only, *DEFAULT_PLUGINS]):
         package, _, name = wanted.rpartition(":")
         matches = [
             point

@@ -1,6 +1,6 @@
-"""Parses, writes and constrains tool calls, for any format that a `ToolFormat` describes. No I/O happens here.
+"""Parses, writes and constrains tool calls, for any format that a `ToolFormat` describes.
 
-Start with `parser.py` (text to events), `writer.py` (calls to text) and `grammar/` (tools to a grammar). These terms
+Start with `parser/` (text to events), `writer.py` (calls to text) and `grammar/` (tools to a grammar). These terms
 are used throughout:
 - A marker is a fixed string of a format, such as `<tool_call>`. An opener begins something, and a closer ends it.
 - A wrapper is the pair of markers around calls, and a block is one wrapper with its calls, or one unwrapped call.

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tabby_backends.common.embedding.files import SentenceFiles
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, embedding
 from tabby_core.api import ModelSource, SetupError
 from tabby_core.models.files.folder import local_source
-from tabby_core.stepping.embedding_files import SentenceFiles
 from tests.support.client import served
 from tests.support.embedding_gguf import (
     CROSS_ENCODER,

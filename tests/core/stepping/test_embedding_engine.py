@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tabby_backends.common.embedding import batches as embedding_batches
+from tabby_backends.common.embedding.batches import MOST_PADDING, Request, next_batch
+from tabby_backends.common.embedding.engine import EmbeddingEngine
+from tabby_backends.common.embedding.inputs import Item
+from tabby_backends.common.embedding.model import BatchLimits
 from tabby_core.api import ApiError
-from tabby_core.stepping import embedding_batches
 from tabby_core.stepping import engine as stepping
-from tabby_core.stepping.embedding_batches import MOST_PADDING, Request, next_batch
-from tabby_core.stepping.embedding_engine import EmbeddingEngine
-from tabby_core.stepping.embedding_inputs import Item
-from tabby_core.stepping.embedding_model import BatchLimits
 from tabby_core.stepping.settings import SteppingSettings
 from tests.core.stepping.toy_embedder import CRASH, HANG, NAN, PID, RAISE, ToyEmbedder, vector_of
 from tests.support.waiting import wait_until

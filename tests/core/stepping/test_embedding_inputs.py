@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
+from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
+from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Vocabulary, placeholders
 from tabby_core.api import ApiError, SetupError
 from tabby_core.models.files.folder import local_source
-from tabby_core.stepping.embedding_files import SentenceFiles, task_of_files
-from tabby_core.stepping.embedding_inputs import InputBuilder, Item, Layout, Vocabulary, placeholders
 from tests.core.stepping.toy_embedder import END, SEPARATOR, START, VOCABULARY, letters, plain_letters
 
 SINGLE = Layout([[START], [END]])

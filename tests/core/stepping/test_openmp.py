@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tabby_core.stepping.openmp import limit_spinning
+from tabby_backends.common.openmp import limit_spinning
 
 
 @pytest.mark.parametrize(

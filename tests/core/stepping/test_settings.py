@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tabby_core.stepping import settings
-from tabby_core.stepping.settings import Sizes, SteppingSettings, check_free_memory, cpu_quota, free_memory
+from tabby_core.stepping import machine
+from tabby_core.stepping.machine import check_free_memory, cpu_quota, free_memory
+from tabby_core.stepping.settings import Sizes, SteppingSettings
 
 GIB = 2**30
 
@@ -31,7 +32,7 @@ def test_only_default_sizes_have_fallbacks(keys, trained, expected):
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
     """Return a function that writes a cgroup tree, on a machine with 64 GiB of free RAM."""
-    monkeypatch.setattr(settings, "_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
 
     def write(membership, files):

@@ -5,9 +5,9 @@ import threading
 
 import numpy as np
 
+from tabby_backends.common.embedding.inputs import InputBuilder, Layout, Vocabulary
+from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel
 from tabby_core.api import SetupError
-from tabby_core.stepping.embedding_inputs import InputBuilder, Layout, Vocabulary
-from tabby_core.stepping.embedding_model import BatchLimits, EmbeddingModel
 
 START, END, SEPARATOR = 1, 2, 3
 RAISE, CRASH, NAN, HANG, PID = "!", "#", "?", "~", "@"

@@ -8,7 +8,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from tabby_core.stepping import embedding_engine
+from tabby_backends.common.embedding import engine as embedding_engine
 from tabby_core.stepping.model_process import LocalModel
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served

@@ -1,1 +1,85 @@
-"""Finds out whether a model's tool calls work, by holding short conversations with it."""
+"""`tabby-core verify`, which loads a model, holds short conversations with it, and reports whether its calls work."""
+
+import asyncio
+import logging
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+import msgspec
+
+from tabby_core.api import JsonObject, Progress
+from tabby_core.cli.options import config_option, json_option, model_flags, model_options, plugins_option, read_config
+from tabby_core.cli.terminal import printable
+from tabby_core.cli.verify.checks import CHECKS
+from tabby_core.cli.verify.judging import Result, is_usable
+from tabby_core.cli.verify.runner import run_check
+from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import ServerServices
+
+
+@click.command("verify")
+@click.argument("model")
+@json_option
+@config_option
+@model_options
+@plugins_option
+def command(
+    model: str,
+    as_json: bool,
+    config_file: Path | None,
+    only: list[str] | None,
+    assignments: tuple[str, ...],
+    **keys: str | None,
+) -> None:
+    """Load a model, and test whether it makes correct tool calls.
+
+    The exit status is 0 if an agent can use the model, and 1 if not.
+    """
+    logging.disable(logging.INFO)
+    plugins = Plugins(only)
+    config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
+    report, results = asyncio.run(_verify(ServerServices(config, plugins), plugins))
+    click.echo(msgspec.json.encode(report | {"checks": results}) if as_json else _as_text(report, results))
+    sys.exit(0 if report["usable"] else 1)
+
+
+async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObject, list[Result]]:
+    def loading(name: str) -> Progress:
+        click.echo(f"Loading {name}", err=True)
+        return lambda _done, _total: None
+
+    results = []
+    try:
+        await services.registry.start(loading)
+        async with services.registry.using("") as (model, _):
+            for number, check in enumerate(CHECKS, 1):
+                click.echo(f"[{number}/{len(CHECKS)}] {check.name}: ", nl=False, err=True)
+                results.append(await run_check(check, services, model.chat, plugins.formats.values()))
+                click.echo(results[-1].status, err=True)
+    finally:
+        await services.registry.close()
+    style = model.chat.style
+    return {
+        "model": model.name,
+        "usable": is_usable(results),
+        "tool_format": style.format and style.format.name,
+        "parsing": style.summary(),
+        "warning": model.format_warning(),
+    }, results
+
+
+def _as_text(report: JsonObject, results: list[Result]) -> str:
+    lines = [f"{report['model']}: {report['parsing']}", "", f"  {'Check':<28}{'Result':<9}{'At fault':<10}Seconds"]
+    for result in results:
+        name = result.name + " *" * result.is_essential
+        lines.append(f"  {name:<28}{result.status:<9}{result.fault or '':<10}{result.seconds:7.1f}")
+    lines.append("  * An agent cannot do without this.")
+    for result in results:
+        if result.fault:
+            output = textwrap.indent(printable(result.output) or "(no output)", "    | ")
+            lines += ["", f"{result.name}: the {result.fault} is at fault: {result.reason}", output]
+    passed, ran = (sum(result.status in wanted for result in results) for wanted in (["passed"], ["passed", "failed"]))
+    verdict = f"{passed} of {ran} checks passed. An agent {'can' if report['usable'] else 'cannot'} use this model."
+    return "\n".join([*lines, "", *filter(None, [report["warning"]]), verdict])

@@ -8,7 +8,8 @@ import subprocess
 from collections.abc import Collection
 
 from tabby_core.models.model import Model
-from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT, free_memory
+from tabby_core.stepping.machine import free_memory
+from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT
 
 _COPIES_OF_WEIGHTS = 2  # a backend may widen 16-bit weights to 32 bits, and it needs room to compute
 # One token of cache takes less than this share of the weights in a small model, and less than the limit in a large one.

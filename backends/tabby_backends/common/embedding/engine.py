@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
+from tabby_backends.common.embedding.batches import Entry, Request, next_batch
+from tabby_backends.common.embedding.inputs import Input
+from tabby_backends.common.embedding.model import Description, Rows
 from tabby_core.api import ApiError, CountedList, Engine, EngineError, Job, Output, Progress
 from tabby_core.runtime.threads import run_detached
 from tabby_core.stepping import engine
-from tabby_core.stepping.embedding_batches import Entry, Request, next_batch
-from tabby_core.stepping.embedding_inputs import Input
-from tabby_core.stepping.embedding_model import Description, Rows
 from tabby_core.stepping.model_process import Loader, LocalModel, ModelProcess
 from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.stepping.settings import SteppingSettings

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tabby_core.stepping.embedding_inputs import Input, InputBuilder, Item
+from tabby_backends.common.embedding.inputs import Input, InputBuilder, Item
 
 Rows = NDArray[np.float32]
 

@@ -1,18 +1,14 @@
-"""OpenAI's routes, with TabbyAPI's additions.
-
-This package is a plugin like the other protocols, and imports only `tabby_core.api`. It lives in the core because it
-always loads, whatever `--plugins` names.
-"""
+"""OpenAI's routes, with TabbyAPI's additions."""
 
 import time
 from functools import partial
 
 from tabby_core.api import Route, Services, hookimpl
-from tabby_core.openai.chat import complete_chat
-from tabby_core.openai.chat_request import ChatRequest
-from tabby_core.openai.completions import CompletionRequest, complete_text
-from tabby_core.openai.model_list import list_models, retrieve_model
-from tabby_core.openai.opencode import OpencodeCompaction
+from tabby_plugins.openai.chat import complete_chat
+from tabby_plugins.openai.chat_request import ChatRequest
+from tabby_plugins.openai.completions import CompletionRequest, complete_text
+from tabby_plugins.openai.model_list import list_models, retrieve_model
+from tabby_plugins.openai.opencode import OpencodeCompaction
 
 
 @hookimpl

@@ -10,9 +10,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import NamedTuple
 
+from tabby_backends.common.embedding.inputs import Input, Item
+from tabby_backends.common.embedding.model import BatchLimits
 from tabby_core.api import CountedList
-from tabby_core.stepping.embedding_inputs import Input, Item
-from tabby_core.stepping.embedding_model import BatchLimits
 
 # A request is tokenized in slices of about this size, so that tokenizing a huge one does not hold up the others.
 CHARACTERS_PER_SLICE = 2**17

@@ -20,8 +20,8 @@ from tabby_core.api import (
     TokenLogprob,
     sse,
 )
-from tabby_core.openai import choices
-from tabby_core.openai.options import MAX_LOGPROBS, CompletionOptions
+from tabby_plugins.openai import choices
+from tabby_plugins.openai.options import MAX_LOGPROBS, CompletionOptions
 
 
 class CompletionRequest(CompletionOptions, kw_only=True):

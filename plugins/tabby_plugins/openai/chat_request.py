@@ -17,7 +17,7 @@ from tabby_core.api import (
     text_or_image,
     with_attachments,
 )
-from tabby_core.openai.options import MAX_LOGPROBS, CompletionOptions
+from tabby_plugins.openai.options import MAX_LOGPROBS, CompletionOptions
 
 # Maps the type of a content part to the key that holds its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}

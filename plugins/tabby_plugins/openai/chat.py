@@ -19,9 +19,9 @@ from tabby_core.api import (
     Services,
     TokenLogprob,
 )
-from tabby_core.openai import choices
-from tabby_core.openai.chat_request import ChatRequest
-from tabby_core.openai.opencode import OpencodeCompaction, with_readable_overflow
+from tabby_plugins.openai import choices
+from tabby_plugins.openai.chat_request import ChatRequest
+from tabby_plugins.openai.opencode import OpencodeCompaction, with_readable_overflow
 
 _encode = msgspec.json.Encoder().encode
 

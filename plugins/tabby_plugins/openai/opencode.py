@@ -13,8 +13,8 @@ from contextlib import aclosing
 import msgspec
 
 from tabby_core.api import ApiError, ContextOverflowError, HttpRequest, Models, Usage, openai_error, sse
-from tabby_core.openai import choices
-from tabby_core.openai.chat_request import ChatRequest
+from tabby_plugins.openai import choices
+from tabby_plugins.openai.chat_request import ChatRequest
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Runs a model that embeds or ranks. Start with `engine.py`."""
