@@ -28,8 +28,6 @@ COHERE_COMMAND4 = replace(
     architectures=("Cohere2Moe",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

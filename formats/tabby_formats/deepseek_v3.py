@@ -21,8 +21,6 @@ DEEPSEEK_V3 = ToolFormat(
     architectures=("DeepseekV3",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -14,8 +14,6 @@ DEEPSEEK_V31 = ToolFormat(
     architectures=("DeepseekV3",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -32,8 +32,6 @@ DEEPSEEK_V32 = ToolFormat(
     architectures=("DeepseekV32",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -18,8 +18,6 @@ FUNCTIONGEMMA = ToolFormat(
     architectures=("Gemma3",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -16,8 +16,6 @@ GRANITE = ToolFormat(
     architectures=("Granite",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

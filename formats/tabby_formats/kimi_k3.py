@@ -32,8 +32,6 @@ KIMI_K3 = ToolFormat(
     architectures=("KimiK3",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -15,8 +15,6 @@ LLAMA3_JSON = ToolFormat(
     architectures=("Llama", "Mllama"),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -26,8 +26,6 @@ MINIMAX_M3 = ToolFormat(
     architectures=("MiniMaxM3",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

@@ -15,8 +15,6 @@ PHI4_MINI_JSON = ToolFormat(
     architectures=("Phi3",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

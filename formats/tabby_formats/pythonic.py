@@ -17,8 +17,6 @@ PYTHONIC = ToolFormat(
     architectures=("Llama",),
 )
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_tool_formats() -> list[ToolFormat]:

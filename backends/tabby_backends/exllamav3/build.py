@@ -11,7 +11,7 @@ from torch.utils import cpp_extension
 from tabby_backends.exllamav3.installation import EXTENSION, GIB_PER_COMPILER, search_path
 from tabby_core.stepping.machine import cpu_quota, free_memory
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 
@@ -30,7 +30,7 @@ def prepare_build() -> None:
     folder = Path(cpp_extension._get_build_directory(EXTENSION, verbose=False)).resolve()
     _clear_dead_lock(folder / "lock")
     if not any((folder / EXTENSION).with_suffix(suffix).exists() for suffix in (".so", ".pyd")):
-        log.warning(
+        logger.warning(
             "exllamav3 is compiling its extension in %s with MAX_JOBS=%s. This happens once, and takes many minutes.",
             folder,
             jobs,
@@ -40,12 +40,14 @@ def prepare_build() -> None:
 def _clear_dead_lock(lock: Path) -> None:
     """torch waits for as long as this file exists, and a build that is killed never removes it."""
     if lock.exists() and _is_building(lock):
-        log.warning("Another process is compiling exllamav3's extension in %s. Waiting for it to finish.", lock.parent)
+        logger.warning(
+            "Another process is compiling exllamav3's extension in %s. Waiting for it to finish.", lock.parent
+        )
     while lock.exists():
         if _is_building(lock):
             time.sleep(POLL_SECONDS)
         else:
-            log.warning("Removing %s, which an interrupted build left behind", lock)
+            logger.warning("Removing %s, which an interrupted build left behind", lock)
             lock.unlink(missing_ok=True)
 
 

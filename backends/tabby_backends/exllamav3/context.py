@@ -5,7 +5,7 @@ from typing import Any
 
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings, RopeAlpha, whole_pages
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit: int) -> tuple[int, int]:
@@ -14,7 +14,7 @@ def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit
     own_length = int(trained_length * settings.rope_scale)
     cache_size = whole_pages(settings.cache_size or asked or min(2 * own_length, default_limit))
     if asked and asked > cache_size:
-        log.warning("max_seq_len is lowered from %d to %d, because cache_size is no larger", asked, cache_size)
+        logger.warning("max_seq_len is lowered from %d to %d, because cache_size is no larger", asked, cache_size)
     return min(asked or own_length, cache_size), cache_size
 
 
@@ -30,7 +30,7 @@ def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> No
     rope = getattr(config, "rope_settings", None)
     scaling = (rope and rope.rope_scaling) or {}
     if rope is None or (rope.override_type or scaling.get("rope_type", scaling.get("type"))) not in (None, "default"):
-        log.warning(
+        logger.warning(
             "%s has a rope scaling of its own, made for %d tokens: rope_scale and rope_alpha do not apply",
             config.directory,
             config.max_position_embeddings,
@@ -39,4 +39,4 @@ def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> No
     width = rope.rotary_dim or int(rope.head_dim * rope.partial_rotary_factor)
     rope.rope_theta *= alpha ** (width / (width - 2))
     rope.rope_scaling = scaling | {"rope_type": "linear", "factor": scale}
-    log.info("%s runs with rope_scale %g and rope_alpha %g", config.directory, scale, alpha)
+    logger.info("%s runs with rope_scale %g and rope_alpha %g", config.directory, scale, alpha)

@@ -15,7 +15,7 @@ from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import Adapter, SetupError
 from tabby_core.stepping.state_files import weights_identity
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 RAM_TIER_MEGABYTES = 1024  # The disk tier needs a RAM tier, and gets this one if `sysmem_kv_cache` is 0.
 
@@ -43,7 +43,7 @@ def disk_tier_options(settings: ExLlamaV3Settings) -> dict[str, Any]:
         raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
     for index in folder.glob("*/index.sqlite"):
         if _is_damaged(index):  # The library would fail on it, but rebuilds a missing index from the pages.
-            log.warning("The disk cache's index %s is damaged, and will be built again", index)
+            logger.warning("The disk cache's index %s is damaged, and will be built again", index)
             for file in index.parent.glob("index.sqlite*"):
                 file.unlink(missing_ok=True)
     return {

@@ -9,7 +9,7 @@ import torch
 
 from tabby_core.api import Draft, Drafter, Output
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class JobDrafts:
@@ -32,7 +32,7 @@ class JobDrafts:
         try:
             draft = self._drafter.propose(array("i", generated.to(torch.int32).numpy().tobytes()), most)
         except Exception:
-            log.exception("Drafting failed, so this request goes on without it")
+            logger.exception("Drafting failed, so this request goes on without it")
             self._drafter = None
             return Draft()
         return draft if all(0 <= token < self._vocab_size for token in draft.tokens) else Draft()
@@ -46,4 +46,4 @@ class JobDrafts:
             if self._drafter is not None:
                 self._drafter.finish(generated)
         except Exception:
-            log.exception("A reply could not be kept for later drafts")
+            logger.exception("A reply could not be kept for later drafts")

@@ -21,7 +21,7 @@ from tabby_backends.exllamav3.samplers import SAMPLERS
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, Engine, EngineError, Job, Output, SetupError
 from tabby_core.stepping.turns import TurnOrder
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0
 IDLE_STEP_SECONDS = 0.02  # the pause between the steps in which an idle generator writes its pages to disk
@@ -116,7 +116,7 @@ class ExLlamaV3Engine(Engine):
                     self._step_started = time.monotonic()
                     self._step(arrivals)
             except Exception as error:
-                log.exception("The generator failed, and is being replaced")
+                logger.exception("The generator failed, and is being replaced")
                 self._recover(error)
             finally:
                 self._step_started = None
@@ -172,7 +172,7 @@ class ExLlamaV3Engine(Engine):
         except AssertionError as error:  # The library refuses a job with an assertion.
             adapter.send(ApiError(str(error)))
         except Exception as error:
-            log.exception("A job could not be enqueued")
+            logger.exception("A job could not be enqueued")
             adapter.send(EngineError(f"The engine failed this request: {error}"))
         else:
             self._adapters[adapter.library_job] = adapter
@@ -217,7 +217,7 @@ class ExLlamaV3Engine(Engine):
                 with LIBRARY_LOCK:
                     generator.close()
         except Exception:
-            log.exception("The generator did not close")
+            logger.exception("The generator did not close")
 
 
 def _unloaded() -> EngineError:

@@ -25,7 +25,7 @@ from tabby_backends.exllamav3.warmup import warm_up
 from tabby_core.api import ModelSource, Progress, SetupError
 from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT, SMALLEST_DEFAULT_CONTEXT
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 32
 RECURRENT_BATCH_SIZE = 4  # A recurrent model allocates a whole state for each place in its batch.
@@ -83,7 +83,9 @@ class LoadedModel:
     def load(cls, source: ModelSource, settings: ExLlamaV3Settings, progress: Progress) -> Self:
         """Return the model with its weights on the GPU, or free what was taken and raise `SetupError`."""
         if settings.cuda_malloc_async:
-            log.warning("cuda_malloc_async has no effect: set PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync instead")
+            logger.warning(
+                "cuda_malloc_async has no effect: set PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync instead"
+            )
         limit = DEFAULT_TOKEN_LIMIT
         while True:
             loaded = None
@@ -102,7 +104,7 @@ class LoadedModel:
                 if loaded is None or not _is_out_of_memory(error) or not loaded._can_shrink():
                     raise SetupError(f"exllamav3 cannot load {source.folder}: {_explain(error)}") from error
                 limit = max(loaded.cache_size // 2, SMALLEST_DEFAULT_CONTEXT)
-                log.warning(
+                logger.warning(
                     "A cache of %d tokens does not fit in the GPU's memory, so %d is tried next. "
                     "Set cache_mode to Q8 or Q4 to fit more tokens, or set max_seq_len to skip these attempts.",
                     loaded.cache_size,
@@ -110,7 +112,7 @@ class LoadedModel:
                 )
             else:
                 sizes = (loaded.context_length, loaded.cache_size)
-                log.info("%s has a context of %d tokens and a cache of %d tokens", source.folder, *sizes)
+                logger.info("%s has a context of %d tokens and a cache of %d tokens", source.folder, *sizes)
                 return loaded
 
     def new_generator(self) -> Any:
@@ -232,7 +234,9 @@ class LoadedModel:
         if "vision" not in config.model_classes:
             return
         if self.draft is not None and settings.draft_mode == "model":
-            log.warning("%s serves text only, because exllamav3 takes no images with a draft model", config.directory)
+            logger.warning(
+                "%s serves text only, because exllamav3 takes no images with a draft model", config.directory
+            )
             return
         config.infer_params.vision_pinned |= settings.vision_offload
         tower = None
@@ -240,7 +244,7 @@ class LoadedModel:
             tower = VisionTower(config, self.tokenizer, settings.sysmem_multimodal_cache * MEGABYTE)
             tower.model.load(**_placement(settings.gpu_split, settings))
         except Exception as error:
-            log.warning("%s serves text only, as its vision did not load: %s", config.directory, _explain(error))
+            logger.warning("%s serves text only, as its vision did not load: %s", config.directory, _explain(error))
             if tower:
                 tower.unload()
         else:

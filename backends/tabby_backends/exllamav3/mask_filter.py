@@ -23,7 +23,7 @@ from exllamav3.generator.sampler import Sampler
 
 from tabby_core.api import ApiError, EngineError, Job
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 NO_TOKEN = -1
 
@@ -116,7 +116,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, ApiError):
-            log.error("A job's controller failed", exc_info=error)
+            logger.error("A job's controller failed", exc_info=error)
             error = EngineError(f"The grammar failed: {error}")
         self.error = self.error or error
 

@@ -15,7 +15,7 @@ from exllamav3 import Model
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_core.api import ApiError, Attachment, EngineError, Media
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class VisionTower:
@@ -63,7 +63,7 @@ class VisionTower:
             except (ValueError, AssertionError) as error:  # the library refuses some shapes, such as a thin line
                 raise ApiError(f"The model cannot read this image: {error}", param=attachment.field or None) from None
             except Exception as error:
-                log.exception("An image could not be encoded")
+                logger.exception("An image could not be encoded")
                 raise EngineError(f"The engine failed to encode an image: {error}") from None
             if _size_of(embedding) <= self._embeddings.maxsize:
                 self._embeddings[digest] = embedding

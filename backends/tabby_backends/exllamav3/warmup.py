@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes: int) -> None:
@@ -28,7 +28,7 @@ def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes
 
     failures = dict(zip(labels, causes, strict=False))
     for label, cause in failures.items():
-        log.warning("The warm-up pass '%s' failed: %s", label, cause)
+        logger.warning("The warm-up pass '%s' failed: %s", label, cause)
     for label, cause in failures.items():
         if label.startswith("rows 1,") or " decode," in label:
             raise RuntimeError(f"the warm-up pass '{label}' failed, so requests would fail too: {cause}")

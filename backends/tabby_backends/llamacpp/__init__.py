@@ -37,7 +37,7 @@ from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings
 if TYPE_CHECKING:
     from tabby_core.stepping.runner import Runner
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _INSTALL_COMMAND = "pip install 'tabby-core[llamacpp]'"
 _REBUILD_COMMAND = "pip install --force-reinstall --no-deps --no-cache-dir 'llama-cpp-python<0.4'"
@@ -184,7 +184,7 @@ def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | No
             raise SetupError(f"there is no projector '{name}' in {source.folder} or {source.model_dir}: check mmproj")
     if settings.vision is not False and (others := projectors(source)):
         model = _first_shard(source).name
-        log.info("%s has no projector of its own. To use one of these, set mmproj: %s", model, ", ".join(others))
+        logger.info("%s has no projector of its own. To use one of these, set mmproj: %s", model, ", ".join(others))
     return None
 
 

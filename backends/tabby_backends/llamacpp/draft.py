@@ -12,7 +12,7 @@ from tabby_backends.llamacpp.tokenizer import GgufTokenizer
 from tabby_backends.llamacpp.vocabulary import Vocabulary
 from tabby_core.api import SetupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 DEFAULT_DRAFT_TOKENS = 7
 
@@ -26,7 +26,7 @@ def add_draft_model(runner: LlamaRunner, file: Path, draft_file: Path, settings:
     if sum(a == b for a, b in zip(ours, theirs, strict=False)) < _SHARE_OF_EQUAL_TOKENS * len(ours):
         raise SetupError(f"{draft_file.name} has another vocabulary than {file.name}: use a model of the same family")
     if runner.max_logit_rows == 1:
-        log.warning("The draft model is not loaded, because the cache of %s cannot undo a drafted token", file.name)
+        logger.warning("The draft model is not loaded, because the cache of %s cannot undo a drafted token", file.name)
         return
     # It gets no projector and no adapters, and reads an image's ids as text. That costs only wrong drafts.
     context = runner.sizes.context

@@ -23,7 +23,7 @@ from tabby_backends.llamacpp.tokenizer import GgufTokenizer
 from tabby_backends.llamacpp.vocabulary import Vocabulary as GgufVocabulary
 from tabby_core.api import ModelFacts, Progress, SetupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # llama.cpp computes attention over the whole batch and masks the other inputs, so a large batch is slow on a CPU.
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 256, 2048
@@ -70,7 +70,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
             self._open_context(model, length, resources, on_gpu=on_gpu)
             self.forward(self.prepare([("a", "b") if self._ranks else ("a",)], ""))
             self._resources = resources.pop_all()
-        log.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
+        logger.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
 
     def forward(self, items: Sequence[Item]) -> Rows:
         lengths = [len(item.ids) for item in items]

@@ -33,7 +33,7 @@ __all__ = [
     "take_error",
 ]
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
 _GPU_DEVICE_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
@@ -53,7 +53,7 @@ class _BufferOverride(ctypes.Structure):
 
 def _on_log(level: int, text: bytes, _user_data: object) -> None:
     message = text.decode(errors="replace").strip()
-    log.debug("%s", message)
+    logger.debug("%s", message)
     if level == _ERROR_LEVEL:
         vars(_this_thread).setdefault("error", message)  # The first error is the cause of the later ones.
 

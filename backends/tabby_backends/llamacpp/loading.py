@@ -34,7 +34,7 @@ from tabby_core.stepping.settings import Sizes
 if TYPE_CHECKING:
     from tabby_backends.llamacpp.projector import Projector
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 GPU_HEADROOM = 2**29  # llama.cpp allocates more while it runs, and ends the process if that fails.
 RAM_HEADROOM = 2**30  # This is left for llama.cpp's working buffers and for the server.
@@ -49,11 +49,11 @@ def load_to_fit(
     """Return a runner and log what was chosen, or raise `SetupError`. `settings.mmproj` is a file's path, if any."""
     has_gpu = llama_cpp.llama_supports_gpu_offload()
     if settings.gpu_layers > 0 and not has_gpu:
-        log.warning("gpu_layers is set, but this build of llama-cpp-python finds no GPU: running on the CPU")
+        logger.warning("gpu_layers is set, but this build of llama-cpp-python finds no GPU: running on the CPU")
     cause = None
     for placement in _placements(file, settings.gpu_layers if has_gpu else 0):
         if cause is not None:
-            log.warning("%s does not fit (%s). Trying with %s.", file.name, cause, placement)
+            logger.warning("%s does not fit (%s). Trying with %s.", file.name, cause, placement)
         try:
             return _load(file, facts, settings, placement, progress, adapters)
         except DoesNotFitError as error:
@@ -115,7 +115,7 @@ def _load(
         on_failure.pop_all()
     runner.take_ownership_of_model()
     runner.sizes.log_choice(file.name, wanted)
-    log.info("%s runs with %s", file.name, placement)
+    logger.info("%s runs with %s", file.name, placement)
     return runner
 
 
@@ -128,7 +128,7 @@ def _open_projector(
     try:
         from tabby_backends.llamacpp.projector import Projector
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        log.warning("%s reads only text, because llama-cpp-python was built without mtmd: %s", file.name, error)
+        logger.warning("%s reads only text, because llama-cpp-python was built without mtmd: %s", file.name, error)
         return None
     threads = ThreadBudget(settings.threads).most
     try:
@@ -138,9 +138,9 @@ def _open_projector(
     except (SetupError, ApiError) as error:
         if may_retry and isinstance(error, DoesNotFitError):
             raise
-        log.warning("%s reads only text: %s. Set mmproj to its own projector, or vision to false.", file.name, error)
+        logger.warning("%s reads only text: %s. Set mmproj to its own projector, or vision to false.", file.name, error)
         return None
-    log.info("%s has the projector %s", file.name, projector.file.name)
+    logger.info("%s has the projector %s", file.name, projector.file.name)
     return projector
 
 

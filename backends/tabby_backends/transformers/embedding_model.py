@@ -27,7 +27,7 @@ from tabby_core.api import ModelSource, Progress, SetupError
 from tabby_core.stepping.machine import cpu_quota
 from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 STEPS = 2
 # A CPU is fastest while a layer's activations fit in its caches. A GPU needs far more to keep it busy.
@@ -61,11 +61,11 @@ class TorchEmbeddingModel(EmbeddingModel):
                 tune_for_cpu(self._model, may_widen=settings.dtype == "auto")
             self.forward(self.prepare([("a", "b") if settings.task == "rank" else ("a",)], ""))
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
-            log.debug("Loading failed", exc_info=True)
+            logger.debug("Loading failed", exc_info=True)
             raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error
         progress(STEPS, STEPS)
         name, dtype = type(self._model).__name__, self._model.dtype
-        log.info("%s on %s in %s, for inputs of up to %d tokens", name, self._device, dtype, self.inputs.length)
+        logger.info("%s on %s in %s, for inputs of up to %d tokens", name, self._device, dtype, self.inputs.length)
 
     @torch.inference_mode()
     def forward(self, items: Sequence[Item]) -> Rows:

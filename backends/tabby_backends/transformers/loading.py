@@ -38,7 +38,7 @@ from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.settings import Sizes
 from tabby_core.stepping.state_files import weights_identity
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 STEPS = 3
 STATE_VERSION = 2  # of the bytes that the runners save; the disk cache ignores those of another version
@@ -54,8 +54,8 @@ def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersS
         try:
             return _build(source, facts, settings, progress, ImageProcessor(source, settings.max_image_edge))
         except NoVisionError as error:
-            log.debug("Vision failed", exc_info=True)
-            log.warning(
+            logger.debug("Vision failed", exc_info=True)
+            logger.warning(
                 "%s is served for text only, because %s. Set vision: false to load it so without this warning.",
                 source.folder,
                 str(error).rstrip("."),
@@ -100,7 +100,7 @@ def _build(
     )
     progress(STEPS, STEPS)
     sharing = "batched" if isinstance(runner, PackedRunner) else "interleaved"
-    log.info("%s on %s in %s, %s", type(model).__name__, device, model.dtype, sharing)
+    logger.info("%s on %s in %s, %s", type(model).__name__, device, model.dtype, sharing)
     return runner
 
 
@@ -166,7 +166,7 @@ def _read_model(source: ModelSource, dtype: str, device: torch.device, *, with_v
             model.to(device)
         return model.eval().requires_grad_(False)
     except Exception as error:  # Several libraries read these files, and each has its own exceptions.
-        log.debug("Loading failed", exc_info=True)
+        logger.debug("Loading failed", exc_info=True)
         if with_vision:  # A checkpoint may lack just its vision weights. If it lacks more, the next load says so.
             raise NoVisionError(f"it cannot be loaded with vision: {first_line(error)}") from error
         raise SetupError(f"cannot load {folder}: {first_line(error)}") from error

@@ -18,7 +18,7 @@ from tabby_backends.transformers.runner import LOGIT_ROWS
 from tabby_core.stepping.runner import Feed, Logits, Runner
 from tabby_core.stepping.settings import Sizes
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SIZES = Sizes(context=8, cache=16, chunk=8, batch=2)
 
@@ -61,7 +61,7 @@ def interleaved_logit_rows(model: Any) -> int:
         if not (cache.is_croppable and all(agree(model, *pair) for pair in zip(actual, expected, strict=True))):
             return 1
     except Exception as error:
-        log.debug("This model's cache cannot take a draft back: %r", error)
+        logger.debug("This model's cache cannot take a draft back: %r", error)
         return 1
     is_recurrent = any(any(getattr(layer, "is_recurrent_states_initialized", {}).values()) for layer in cache.layers)
     return RECURRENT_LOGIT_ROWS if is_recurrent else LOGIT_ROWS
@@ -76,7 +76,7 @@ def can_save_interleaved(model: Any) -> bool:
         runner.restore(1, runner.save(0))
         expected, actual = runner.forward([Feed(slot, len(tokens) - 1, tokens[-1:], True) for slot in (0, 1)])
     except Exception as error:
-        log.debug("This model's cache cannot be saved: %r", error)
+        logger.debug("This model's cache cannot be saved: %r", error)
         return False
     return agree(model, actual, expected)
 
@@ -104,7 +104,7 @@ def _packed_logits_agree(model: Any) -> bool:
         with own_attention_restored(model):
             return agree(model, _probe(PackedRunner(model, SIZES)), expected)
     except Exception as error:
-        log.debug("Packed attention does not suit this model: %r", error)
+        logger.debug("Packed attention does not suit this model: %r", error)
         return False
 
 

@@ -102,7 +102,13 @@ class Plugins:
         giving_way = []
         for point in _entry_points(only):
             package, version = (point.dist.name, point.dist.version) if point.dist else ("", "")
-            plugin = Plugin(point.name, package, version, required=only is not None, gives_way=_gives_way(point))
+            plugin = Plugin(
+                point.name,
+                package,
+                version,
+                required=only is not None,
+                gives_way=package == "tabby-core" or _gives_way(point),
+            )
             if plugin.gives_way:
                 giving_way.append((plugin, point))
             else:

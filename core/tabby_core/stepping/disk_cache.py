@@ -19,7 +19,7 @@ from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.state_files import DamagedFileError, read_tokens
 from tabby_core.stepping.tokens import common_prefix
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 WORTH_STORING = 64  # fewer new tokens than this are computed about as fast as they are read
 
@@ -80,14 +80,14 @@ class DiskCache:
             self._runner.save_to(slot, tokens, unfinished)
             if unfinished.stat().st_size > self._max_bytes:
                 self._too_many_tokens = len(tokens)
-                log.warning("A prompt of %d tokens is larger than disk_cache_size, and is not stored", len(tokens))
+                logger.warning("A prompt of %d tokens is larger than disk_cache_size, and is not stored", len(tokens))
                 return
             path = unfinished.replace(unfinished.with_suffix(".state"))
         except RunnerLostError:
             raise
         except Exception as error:
             self._paused_until = time.monotonic() + _SECONDS_AFTER_FAILURE
-            log.warning("A prompt could not be stored in %s: %s", self._root, error)
+            logger.warning("A prompt could not be stored in %s: %s", self._root, error)
             return
         finally:
             _remove(unfinished)
@@ -114,7 +114,7 @@ class DiskCache:
 
     def _discard(self, path: Path, reason: object = None) -> None:
         if reason:
-            log.warning("The stored prompt %s is dropped, and will be computed again: %s", path.name, reason)
+            logger.warning("The stored prompt %s is dropped, and will be computed again: %s", path.name, reason)
         if (own := self._entries.get(tag := _tag_in(path))) is not None:
             own.pop(path, None)
             if not own:

@@ -23,7 +23,7 @@ from tabby_core.stepping.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import SteppingSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
 STUCK_SECONDS = 300.0
@@ -183,7 +183,7 @@ class SteppingEngine(Engine):
 
     def _disk_cache(self, runner: Runner) -> DiskCache | None:
         if self._disk_cache_dir and not runner.can_save:
-            log.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
+            logger.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
         elif self._disk_cache_dir:
             return DiskCache(runner, self._disk_cache_dir, self._disk_cache_bytes)
         return None
@@ -199,10 +199,10 @@ class SteppingEngine(Engine):
         except RunnerLostError as error:
             self._restarting = f"{error}, and the model is loading again"
             if self._stopped is None:
-                log.error("The model is loaded again, because %s", error)
+                logger.error("The model is loaded again, because %s", error)
             self._waiting, scheduler.waiting = scheduler.waiting, deque()
         except Exception as error:
-            log.exception("The engine has stopped")
+            logger.exception("The engine has stopped")
             self._stop(f"the engine has stopped: {type(error).__name__}: {error}")
         self._step_began = None
         scheduler.fail_all(self._stopped or str(self._restarting), 503)
@@ -215,7 +215,7 @@ class SteppingEngine(Engine):
                 self._runner.close()
                 self._start_runner()
             except Exception as error:
-                log.error("The model could not be loaded again, and will be tried later: %s", error)
+                logger.error("The model could not be loaded again, and will be tried later: %s", error)
                 with self._inbox_lock:
                     self._restarting, self._restart_failed = f"the model could not be loaded again: {error}", True
                 self._fail_waiting(str(self._restarting))

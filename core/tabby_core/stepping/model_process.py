@@ -14,7 +14,7 @@ from tabby_core.api import ApiError, EngineError, ModelSource, Progress, SetupEr
 from tabby_core.runtime.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
 from tabby_core.stepping.runner import RunnerLostError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A function or class at the top of a module, or its name as "module:name". With a name, only the process that runs the
 # model imports that module.
@@ -49,7 +49,7 @@ class ModelProcess:
             if isinstance(error, RunnerLostError):
                 raise SetupError(f"the engine's process {self._ending} while it loaded the model") from None
             raise
-        log.info("The model runs in process %d", self.pid)
+        logger.info("The model runs in process %d", self.pid)
 
     def call(self, *message: object) -> Any:
         """Return the result of a method, given its name and its arguments.
@@ -164,7 +164,7 @@ def _call_method(model: object, method: str, arguments: Sequence[object]) -> Any
         raise
     except Exception as error:
         if method == "forward":
-            log.exception("A forward pass failed")
+            logger.exception("A forward pass failed")
         raise EngineError(f"the model failed: {_describe(error)}") from error
 
 

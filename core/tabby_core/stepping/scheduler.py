@@ -22,7 +22,7 @@ from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
 from tabby_core.stepping.speculation import Speculation
 from tabby_core.stepping.turns import TurnOrder, newest_of_busiest
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 WORTH_SHARING = 16  # a common prefix of this many tokens is worth a wait or a checkpoint
 UNREAD_END = 4  # up to this many tokens at a reply's end are left for the next turn, which saves a pass
@@ -202,7 +202,7 @@ class Scheduler:
         except RunnerLostError:
             raise
         except Exception:
-            log.exception("Drafting failed, so speculation is off until the model is loaded again")
+            logger.exception("Drafting failed, so speculation is off until the model is loaded again")
             self._speculation = None
             return {}
         has_room = self.cache.make_room(rows + sum(map(len, drafts)))
@@ -260,7 +260,7 @@ class Scheduler:
             self.failures_in_a_row += 1
             self._fail(group[0], error)
         else:
-            log.warning("A forward pass failed, and its %d sequences will try alone: %r", len(group), error)
+            logger.warning("A forward pass failed, and its %d sequences will try alone: %r", len(group), error)
 
     def _fail(self, running: ScheduledJob, error: Exception) -> None:
         self._retire(running)
@@ -284,7 +284,7 @@ def _with_draft(feed: Feed, draft: Sequence[int]) -> Feed:
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    log.error("A job failed", exc_info=error)
+    logger.error("A job failed", exc_info=error)
     return EngineError(f"generation failed: {type(error).__name__}: {error}")
 
 

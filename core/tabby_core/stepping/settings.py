@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, structs
 
 from tabby_core.api import BackendSettings, SetupError
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -73,10 +73,10 @@ class Sizes(Struct, frozen=True, kw_only=True):
         """Log these sizes, as a warning if a lack of memory has made the context shorter than `wanted`."""
         chosen = f"{model_name} has a context of {self.context} tokens and a cache of {self.cache} tokens"
         if self.context < wanted.context:
-            _log.warning(
+            logger.warning(
                 "%s, because a context of %d does not fit in the free memory. Set max_seq_len to choose it yourself.",
                 chosen,
                 wanted.context,
             )
         else:
-            _log.info("%s", chosen)
+            logger.info("%s", chosen)

@@ -38,7 +38,7 @@ class LoraRoutes:
             Route("GET", "/v1/loras", self.listing, "user"),
             Route("GET", "/v1/lora/list", self.listing, "user"),
             Route("POST", "/v1/lora/load", self.load, "admin", LoraLoadRequest),
-            Route("POST", "/v1/lora/unload", self.unload, "admin", ModelChoice, gives_way=True),
+            Route("POST", "/v1/lora/unload", self.unload, "admin", ModelChoice),
         ]
 
     async def current(self, request: HttpRequest) -> JsonObject:

@@ -34,7 +34,7 @@ def tabby_routes(services: Services) -> list[Route]:
     claims = frozenset({"segments", "debug_options"})
     return [
         Route("POST", "/v1/completions", completer.answer, "user", CompletionRequest, claims=claims),
-        Route("POST", "/infill", InfillHandler(services, settings).answer, "user", InfillRequest, gives_way=True),
+        Route("POST", "/infill", InfillHandler(services, settings).answer, "user", InfillRequest),
         Route("POST", "/v1/events", log.answer, "user", EditorEvent),
         Route("GET", "/v1/health", health.answer, "user"),
         Route("POST", "/v1/health", health.answer, "user"),

@@ -5,8 +5,6 @@ from tabby_plugins.embeddings.embed import EmbeddingRoute
 from tabby_plugins.embeddings.management import ManagementRoutes
 from tabby_plugins.embeddings.rerank import RerankRoute
 
-tabby_gives_way = True
-
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:

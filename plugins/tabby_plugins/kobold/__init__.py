@@ -7,8 +7,6 @@ from tabby_core.api import ApiError, HttpRequest, JsonObject, Models, Route, Ser
 from tabby_plugins.kobold.generating import GenerationHandlers
 from tabby_plugins.kobold.request import GenerateRequest, GenkeyRequest, TokenCountRequest
 
-tabby_gives_way = True
-
 # Front ends choose the features that they use by these versions, which are the ones that TabbyAPI reports.
 _FIXED_REPLIES: dict[tuple[Literal["GET", "PUT"], str], JsonObject] = {
     ("GET", "v1/info/version"): {"result": "1.2.5"},

@@ -8,8 +8,6 @@ from tabby_plugins.ollama import catalog, embedding, generating
 from tabby_plugins.ollama.request import ChatRequest, GenerateRequest
 from tabby_plugins.ollama.wire import ollama_error
 
-tabby_gives_way = True
-
 Handler = Callable[[Services, HttpRequest], Awaitable[object]]
 
 

@@ -30,7 +30,7 @@ _HEADERS = {
 
 def page_routes() -> list[Route]:
     return [
-        Route("GET", _path_of(file), partial(_send, file), "public", gives_way=True)
+        Route("GET", _path_of(file), partial(_send, file), "public")
         for file in sorted(_STATIC.iterdir())
         if file.suffix in _MEDIA_TYPES
     ]

@@ -86,8 +86,8 @@ class PlaygroundRoutes:
             Route("GET", "/playground/models", self.models, "user"),
             Route("POST", "/playground/chat", self.chat, "user", PlaygroundChatRequest),
             Route("POST", "/playground/parse", self.parse, "user", PastedOutput),
-            Route("POST", "/playground/diagnose", self.diagnose, "user", DiagnosisRequest, gives_way=True),
-            Route("POST", "/playground/tools", self.tools, "user", TypedTools, gives_way=True),
+            Route("POST", "/playground/diagnose", self.diagnose, "user", DiagnosisRequest),
+            Route("POST", "/playground/tools", self.tools, "user", TypedTools),
         ]
 
     async def models(self, _request: HttpRequest) -> JsonObject:

@@ -13,8 +13,6 @@ from tabby_plugins.responses.responder import Responder
 from tabby_plugins.responses.settings import StoreSettings
 from tabby_plugins.responses.store import ResponseStore
 
-tabby_gives_way = True  # another plugin may already have the config section or the routes of the store
-
 _FIELD_NAMES = {"messages": "input", "logprobs": "top_logprobs"}
 # A process may run several servers. Each store is kept alive only by its server's routes and lifespan, and is found by
 # the id of that server's config, which the store refers to. A key that was a reference would keep the server in memory.

@@ -28,7 +28,7 @@ from tabby_core.stepping.model_process import Loader, LocalModel, ModelProcess
 from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.stepping.settings import SteppingSettings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Text beyond this many characters for each token of the context is never looked at. Without a bound, a huge query of
 # blanks would be tokenized whole for each of its documents.
@@ -131,7 +131,7 @@ class EmbeddingEngine(Engine):
             except RunnerLostError as error:
                 restarts = self._restart(error, 0 if time.monotonic() - started > engine.STABLE_SECONDS else restarts)
             except Exception as error:
-                log.exception("The engine has stopped")
+                logger.exception("The engine has stopped")
                 self._stop(f"the engine has stopped: {type(error).__name__}: {error}")
         self._model.close()
         self._fail_all()
@@ -149,7 +149,7 @@ class EmbeddingEngine(Engine):
         """Load the model until that works or the engine is stopped. Return how many tries there have been in a row."""
         self._restarting = f"{cause}, and the model is loading again"
         if not self._stopped:
-            log.error("The model is loaded again, because %s", cause)
+            logger.error("The model is loaded again, because %s", cause)
         while self._restarting:
             delay = engine.RESTART_DELAYS[min(restarts, len(engine.RESTART_DELAYS) - 1)]
             with self._changed:
@@ -160,7 +160,7 @@ class EmbeddingEngine(Engine):
                 self._start_model()
                 self._restarting = None
             except Exception as error:
-                log.error("The model could not be loaded again, and will be tried later: %s", error)
+                logger.error("The model could not be loaded again, and will be tried later: %s", error)
                 refusal = f"the model could not be loaded again: {error}"
             with self._changed:
                 self._refusal = self._refusal if self._stopped else refusal
