@@ -2,15 +2,18 @@
 
 import logging
 import sys
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
 import click
 
 from tabby_core.api import SetupError
-from tabby_core.cli.log_format import LogFormatter
 from tabby_core.cli.terminal import printable, quiet_log
+from tabby_core.plugins.plugin import Plugin, installed_plugins
+from tabby_core.runtime.logs import LogFormatter
+
+logger = logging.getLogger(__name__)
 
 _OWN_COMMANDS = {
     "serve": "serve",
@@ -25,8 +28,8 @@ _OWN_COMMANDS = {
     "doctor": "doctor",
     "new-plugin": "new_plugin",
 }
-# These came after the first release, so a plugin may already have a command of the same name, and it keeps the name.
-_GIVING_WAY = frozenset({"chat", "pull", "list", "keys"})
+# No plugin may override these, because an operator needs them to find a harmful plugin and to run without it.
+_RESERVED = frozenset({"serve", "plugins", "doctor"})
 _LONGEST_SUMMARY = 160
 
 
@@ -37,10 +40,12 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _OWN_COMMANDS:
             return self._of_plugins.get(cmd_name)
-        if cmd_name in _GIVING_WAY:
+        if cmd_name not in _RESERVED and not all(plugin.is_bundled for plugin in installed_plugins()):
             with quiet_log(logging.WARNING):  # the command loads the plugins again, and reports those that fail
-                if cmd_name in self._of_plugins:
-                    return self._of_plugins[cmd_name]
+                overriding = self._of_plugins.get(cmd_name)
+            if overriding:
+                logger.info("A plugin's command '%s' overrides the bundled one", cmd_name)
+                return overriding
         command: click.Command = import_module(f"{__name__}.{_OWN_COMMANDS[cmd_name]}").command
         return command
 
@@ -53,16 +58,17 @@ class _Commands(click.Group):
 
     @cached_property
     def _of_plugins(self) -> dict[str, click.Command]:
+        from tabby_core.cli.options import load_plugins
         from tabby_core.config.layers import Configuration
         from tabby_core.plugins.loading import Plugins
         from tabby_core.services.server import open_services
 
-        plugins = Plugins(allow_clashes=True)
+        def load_config(owner: Plugin, file: Path | None) -> Configuration:
+            return Configuration(load_plugins([f"+{owner}"], file, allow_clashes=True), file)
 
-        def load_config(file: Path | None) -> Configuration:
-            return Configuration(plugins, file)
-
-        commands = plugins.commands(load_config, partial(open_services, plugins=plugins))
+        commands = Plugins(allow_clashes=True).commands(
+            load_config, lambda config: open_services(config, config._plugins)
+        )
         return {command.name or "": command for command in commands}
 
 
@@ -73,7 +79,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="tabby-core")
 def commands() -> None:
-    """Serve local language models, with tool calls that work."""
+    """Serve local language models, with tool calls that say what the model meant."""
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from tabby_core.api import JsonObject, SetupError
-from tabby_core.cli.options import config_option, json_option, plugins_option, read_config, set_option
+from tabby_core.cli.options import config_option, json_option, load_plugins, plugins_option, read_config, set_option
 from tabby_core.cli.terminal import printable
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
@@ -33,7 +33,7 @@ def command(
 
     MODEL is a folder, a file, a name in model_dir or a Hugging Face id. No weights are loaded.
     """
-    plugins = Plugins(only)
+    plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments)
     failed = False
     for name in models:

@@ -7,10 +7,9 @@ import click
 import msgspec
 from rich.filesize import decimal
 
-from tabby_core.cli.options import config_option, json_option, plugins_option, read_config, set_option
+from tabby_core.cli.options import config_option, json_option, load_plugins, plugins_option, read_config, set_option
 from tabby_core.cli.terminal import printable, quiet_log
 from tabby_core.models.registry.inventory import Inventory, StoredModel
-from tabby_core.plugins.loading import Plugins
 
 _HEADINGS = ("NAME", "SIZE", "BACKEND", "FORMAT", "CONTEXT")
 
@@ -25,7 +24,7 @@ def command(as_json: bool, config_file: Path | None, assignments: tuple[str, ...
 
     It needs no network, and loads no weights.
     """
-    plugins = Plugins(only)
+    plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments)
     with quiet_log(logging.INFO):
         models = list(Inventory(config, plugins))

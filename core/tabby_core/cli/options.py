@@ -10,6 +10,7 @@ from tabby_core.api import SetupError
 from tabby_core.config.assignments import read_assignments
 from tabby_core.config.entries import Entries, Entry
 from tabby_core.config.layers import Configuration
+from tabby_core.config.plugin_section import with_configured_plugins
 from tabby_core.detection.format_choice import AUTO
 from tabby_core.models.presets import preset_of
 from tabby_core.plugins.loading import Plugins
@@ -38,6 +39,13 @@ def model_flags(model: str | None, keys: Mapping[str, str | None], *, origin: st
     return flag_entries(keys) | {
         "model_name": Entry(str(Path(model).absolute()) if Path(model).exists() else model, origin)
     }
+
+
+def load_plugins(
+    only: Sequence[str] | None, file: Path | None, assignments: Sequence[str] = (), *, allow_clashes: bool = False
+) -> Plugins:
+    """Load the plugins that `--plugins` and the config choose."""
+    return Plugins(with_configured_plugins(only, file, assignments), allow_clashes=allow_clashes)
 
 
 def read_config(plugins: Plugins, file: Path | None, assignments: Sequence[str], **flags: Entries) -> Configuration:
@@ -75,9 +83,9 @@ config_option = click.option(
 plugins_option = click.option(
     "--plugins",
     "only",
-    metavar="A,B,C",
+    metavar="A,+B,-C",
     callback=_names,
-    help="Load only these plugins. Give each as NAME, or as DISTRIBUTION:NAME if two packages use that name.",
+    help="Load only plugin A. Or load all, but require B and leave out C. A package's or a format's name works too.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 set_option = click.option(

@@ -7,13 +7,12 @@ import click
 import msgspec
 
 from tabby_core.api import Reply, SetupError, Tool
-from tabby_core.cli.options import config_option
+from tabby_core.cli.options import config_option, load_plugins
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.log.files import FOLDER, find_entries
 from tabby_core.generation.log.replay import replay
 from tabby_core.models.files.folder import read_text
 from tabby_core.parsing import parse
-from tabby_core.plugins.loading import Plugins
 
 
 class _Declaration(msgspec.Struct):
@@ -56,7 +55,7 @@ def command(
 def _replay(
     request_id: str, file: Path | None, config_file: Path | None, format_name: str | None, tools: list[Tool] | None
 ) -> None:
-    plugins = Plugins()
+    plugins = load_plugins(None, config_file)
     entries = find_entries(file or Configuration(plugins, config_file).data_dir / FOLDER, request_id)
     format_ = plugins.format(format_name) if format_name else None
     for entry in entries:

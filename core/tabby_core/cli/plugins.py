@@ -16,13 +16,13 @@ from tabby_core.services.server import ServerServices, open_services
 @json_option
 @plugins_option
 def command(as_json: bool, only: list[str] | None) -> None:
-    """List the installed plugins, what each provides, and why any cannot be used."""
+    """List the installed plugins, how long each takes to import, what it provides, and why any cannot be used."""
     logging.disable(logging.WARNING)  # warnings would repeat the failures that the list shows
     plugins = Plugins(only, allow_clashes=True)
     config = Configuration(plugins, read_files=False)
     services = ServerServices(config, plugins)
     plugins.routes(services)
-    plugins.commands(lambda _file: config, partial(open_services, plugins=plugins))
+    plugins.commands(lambda _plugin, _file: config, partial(open_services, plugins=plugins))
 
     rows = []
     for plugin in plugins.all:
@@ -35,12 +35,12 @@ def command(as_json: bool, only: list[str] | None) -> None:
                 "version": plugin.version,
                 "provides": plugin.provides,
                 "unavailable": unavailable,
+                "import_seconds": round(plugin.import_seconds, 3),
             }
         )
         if not as_json:
-            click.echo(
-                f"{plugin.name:<17} {plugin.package + ' ' + plugin.version:<20} {_brief(plugin.provides)}".rstrip()
-            )
+            origin, milliseconds = f"{plugin.package} {plugin.version}", plugin.import_seconds * 1000
+            click.echo(f"{plugin.name:<17} {origin:<20} {milliseconds:5.0f} ms  {_brief(plugin.provides)}".rstrip())
             if unavailable:
                 click.echo(f"{'':<17} unavailable: {unavailable}")
     if as_json:

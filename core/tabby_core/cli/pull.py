@@ -8,10 +8,17 @@ import click
 from rich.filesize import decimal
 
 from tabby_core.api import SetupError
-from tabby_core.cli.options import backend_option, config_option, model_flags, plugins_option, read_config, set_option
+from tabby_core.cli.options import (
+    backend_option,
+    config_option,
+    load_plugins,
+    model_flags,
+    plugins_option,
+    read_config,
+    set_option,
+)
 from tabby_core.cli.terminal import printable
 from tabby_core.models.plan import plan_model
-from tabby_core.plugins.loading import Plugins
 
 INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 _ROUTES = {"embed": "/v1/embeddings", "rank": "/v1/rerank"}
@@ -31,7 +38,7 @@ def command(
     MODEL is OWNER/REPOSITORY[@REVISION][:VARIANT]. Only the files that its backend needs are downloaded. If the
     download is interrupted, the same command continues it. The model's folder is printed at the end.
     """
-    plugins = Plugins(only)
+    plugins = load_plugins(only, config_file, assignments)
     flags = model_flags(model, {"backend": backend}, origin="MODEL")
     config = read_config(plugins, config_file, assignments, model=flags)
     plan = plan_model(config.models()[0], config, plugins)

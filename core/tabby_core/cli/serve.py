@@ -8,8 +8,15 @@ from pathlib import Path
 import click
 
 from tabby_core.api import Progress
-from tabby_core.cli.options import config_option, flag_entries, model_flags, model_options, plugins_option, read_config
-from tabby_core.plugins.loading import Plugins
+from tabby_core.cli.options import (
+    config_option,
+    flag_entries,
+    load_plugins,
+    model_flags,
+    model_options,
+    plugins_option,
+    read_config,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +54,7 @@ def command(
     if named and model and named != model:
         raise click.UsageError("Give one model, as MODEL or with --model. To serve several, list them in config.yml.")
     _allow_many_connections()
-    plugins = Plugins(only)
+    plugins = load_plugins(only, config_file, assignments)
     config = read_config(
         plugins,
         config_file,

@@ -23,11 +23,11 @@ from tabby_core.config.entries import (
     means_default,
     options_of,
     overlay,
-    suggestion,
 )
 from tabby_core.config.schema import ConfigSchema
 from tabby_core.config.yaml_file import read_inline
 from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.spelling import suggestion
 
 TOP = ""  # the section of the keys that stand at the top of config.yml
 

@@ -1,7 +1,6 @@
 """Values that know where they were written, and their conversion to a struct's fields."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import msgspec
 from msgspec import UNSET, Struct, inspect, structs
 
 from tabby_core.api import SetupError
+from tabby_core.runtime.spelling import suggestion
 
 StructT = TypeVar("StructT", bound=Struct)
 
@@ -72,11 +72,6 @@ def convert(key: str, entry: Entry, type_: Any) -> Any:
 @cache
 def field_types(shape: type[Struct]) -> dict[str, Any]:
     return {field.name: field.type for field in structs.fields(shape)}
-
-
-def suggestion(name: str, known: Iterable[str], *, cutoff: float = 0.4) -> str:
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=cutoff)
-    return f"; did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def describe(info: inspect.Type) -> str:

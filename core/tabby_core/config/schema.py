@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tabby_core.api import BackendSettings
 from tabby_core.config import tabbyapi
-from tabby_core.config.entries import Entries, field_types, suggestion
+from tabby_core.config.entries import Entries, field_types
 from tabby_core.config.settings import (
     EmbeddingSettings,
     FolderSettings,
@@ -16,8 +16,10 @@ from tabby_core.config.settings import (
     Logging,
     ModelSettings,
     Network,
+    PluginSettings,
 )
 from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.spelling import suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ _CORE_SECTIONS: dict[str, type[Struct]] = {
     "logging": Logging,
     "limits": Limits,
     "embeddings": EmbeddingSettings,
+    "plugins": PluginSettings,
 }
 
 
@@ -33,6 +36,7 @@ class ConfigSchema:
     """The known keys of each section, and which of them a model's folder or an admin's request may set."""
 
     def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
         backends = plugins.backends.values()
         self.shapes = _CORE_SECTIONS | plugins.sections
         # TabbyAPI spreads a model's keys over several sections.
@@ -59,7 +63,8 @@ class ConfigSchema:
             if key in keys:
                 continue
             if not tabbyapi.is_known(section, key):
-                logger.warning("%s: unknown key '%s'%s", entry.origin, key, suggestion(key, keys))
+                note = self._plugins.left_out_note("tabby_backends") if section in self.model_sections else ""
+                logger.warning("%s: unknown key '%s'%s", entry.origin, key, note or suggestion(key, keys))
             elif reason := tabbyapi.why_ignored(section, key, entry.value):
                 logger.warning("%s: %s has no effect, because %s", entry.origin, key, reason)
         return {key: entry for key, entry in entries.items() if key in keys}
@@ -67,4 +72,5 @@ class ConfigSchema:
     def warn_of_section(self, name: str, origin: str) -> None:
         home = next((section for section, keys in self.by_section.items() if name in keys), None)
         hint = f"; it belongs under '{home}:'" if home else suggestion(name, [*self.by_section, "models", "data_dir"])
-        logger.warning("%s: unknown section '%s'%s", origin, name, hint)
+        note = "" if home else self._plugins.left_out_note("tabby_config_sections")
+        logger.warning("%s: unknown section '%s'%s", origin, name, note or hint)

@@ -63,6 +63,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     share_prompt_cache: bool = False
 
 
+class PluginSettings(Struct, frozen=True, kw_only=True):
+    """The `plugins:` section: which plugins must load, and which must not."""
+
+    require: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+
+
 class LoadingSettings(Struct, frozen=True, kw_only=True):
     """The keys of `model:` that concern all models together."""
 

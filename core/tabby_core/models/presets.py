@@ -8,9 +8,10 @@ from msgspec import Meta, Struct
 
 from tabby_core.api import JsonObject, Sampling, SetupError
 from tabby_core.api.clients.sampler_names import ALIASES, as_sampler_value
-from tabby_core.config.entries import BOOLEANS, Entries, Entry, convert, field_types, suggestion
+from tabby_core.config.entries import BOOLEANS, Entries, Entry, convert, field_types
 from tabby_core.config.settings import FolderSettings
 from tabby_core.config.yaml_file import entries_of, read_yaml
+from tabby_core.runtime.spelling import suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from tabby_core.api import ModelFacts, SetupError
-from tabby_core.config.entries import suggestion
 from tabby_core.models.files.folder import read_text
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.template import BUNDLED
+from tabby_core.runtime.spelling import suggestion
 
 TEMPLATES_DIR = Path("templates")
 SUFFIX = ".jinja"

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from tabby_core.api import SetupError
-from tabby_core.plugins.loading import Plugin
+from tabby_core.plugins.plugin import Plugin
 
 logger = logging.getLogger(__name__)
 

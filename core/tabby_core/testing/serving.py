@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tabby_core.api import JsonObject, Route, Services
 from tabby_core.config.layers import Configuration
+from tabby_core.config.plugin_section import with_configured_plugins
 from tabby_core.http.server import Server
 from tabby_core.plugins.loading import Plugins
 
@@ -39,7 +40,7 @@ def serve(
         file.write_text(
             json.dumps({"data_dir": Path(scratch, "data")} | config | {"network": network}, default=str, indent=1)
         )
-        loaded = Plugins(only, plugins)
+        loaded = Plugins(with_configured_plugins(only, file), plugins)
         server = Server(Configuration(loaded, file), loaded)
         ready: Future[None] = Future()
 

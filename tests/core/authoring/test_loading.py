@@ -10,7 +10,9 @@ from click.testing import CliRunner
 
 from tabby_core.api import Call, Envelope, SetupError, ToolFormat, hookimpl
 from tabby_core.cli import commands
+from tabby_core.plugins import plugin
 from tabby_core.plugins.loading import Plugins
+from tabby_core.testing import ScriptedBackend
 
 PLUGIN = """
 from tabby_core.api import *
@@ -24,12 +26,14 @@ SOUND = '"acme", call=Call("<acme>", Name(), Object())'
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    def install(name="acme", description=SOUND, hook="tabby_tool_formats", returned="[FORMAT]"):
+    def install(name="acme", description=SOUND, hook="tabby_tool_formats", returned="[FORMAT]", first=""):
         info = tmp_path / "acme_pack-1.2.dist-info"
         info.mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-pack\nVersion: 1.2\n")
         (info / "entry_points.txt").write_text(f"[tabby_core]\n{name} = acme_pack\n")
-        (tmp_path / "acme_pack.py").write_text(PLUGIN.format(description=description, hook=hook, returned=returned))
+        (tmp_path / "acme_pack.py").write_text(
+            first + PLUGIN.format(description=description, hook=hook, returned=returned)
+        )
         monkeypatch.syspath_prepend(tmp_path)
 
     yield install
@@ -45,7 +49,9 @@ def listed():
 def test_the_list_shows_package_version_and_what_is_provided(install):
     install()
     expected = {"name": "acme", "package": "acme-pack", "version": "1.2", "provides": ["format acme"]}
-    assert listed()[0] == expected | {"unavailable": None}
+    row = listed()[0]
+    assert row.pop("import_seconds") > 0
+    assert row == expected | {"unavailable": None}
 
 
 @pytest.mark.parametrize(
@@ -84,19 +90,63 @@ def test_the_list_says_why_a_plugin_is_unavailable(install, mistake, reason):
     assert reason in listed()[0]["unavailable"]
 
 
-@pytest.mark.parametrize(("entry_point", "format_name"), [("hermes", "hermes"), ("acme", "hermes"), ("acme", "qwen3")])
-def test_a_clash_names_both_and_can_be_settled(install, entry_point, format_name):
+def other_plugin(format_name, **attributes):
+    module = types.ModuleType("other")
+    module.tabby_tool_formats = hookimpl(lambda: [ToolFormat(format_name, call=Call("<other>", Envelope()))])
+    vars(module).update(attributes)
+    return module
+
+
+@pytest.mark.parametrize(("entry_point", "format_name"), [("hermes", "hermes"), ("acme", "granite"), ("acme", "qwen3")])
+def test_another_distribution_overrides_a_bundled_format_and_the_log_says_so(install, caplog, entry_point, format_name):
     install(entry_point, SOUND.replace('"acme"', f'"{format_name}"'))
-    with pytest.raises(SetupError) as clash:
-        Plugins()
-    assert all(owner in str(clash.value) for owner in ("tabby-core:hermes", f"acme-pack:{entry_point}"))
-    assert Plugins([f"acme-pack:{entry_point}"]).format(format_name).call.head[0] == "<acme>"
-    assert any("both claim" in (row["unavailable"] or "") for row in listed()[1])
+    with caplog.at_level("INFO", "tabby_core"):
+        assert Plugins().format(format_name).call.head[0] == "<acme>"
+    assert f"The format '{format_name}' of 'acme-pack:{entry_point}' overrides that of 'tabby-core:" in caplog.text
+    assert Plugins(["-acme-pack"]).format(format_name).call.head[:1] != ("<acme>",)
 
 
-def test_a_third_partys_format_keeps_a_name_that_was_bundled_later():
-    theirs = ToolFormat("granite", call=Call("<theirs>", Envelope()))
-    module = types.ModuleType("granite")
-    module.tabby_tool_formats = hookimpl(lambda: [theirs])
-    assert Plugins().format("granite") is not theirs
-    assert Plugins(extra=[module]).format("granite") is theirs
+def test_another_distribution_overrides_a_bundled_backend():
+    theirs = type("Theirs", (ScriptedBackend,), {"name": "remote"})()
+    assert Plugins(extra=[theirs]).backend("remote") is theirs
+
+
+def test_a_plugin_that_gives_way_does_so_to_a_bundled_one_too():
+    plugins = Plugins(extra=[other_plugin("hermes", tabby_gives_way=True)])
+    assert plugins.format("hermes") is Plugins().format("hermes")
+
+
+def test_a_clash_of_two_other_distributions_names_both_and_can_be_settled(install):
+    install()
+    with pytest.raises(SetupError, match="'acme-pack:acme' and 'other' both claim the format 'acme'"):
+        Plugins(extra=[other_plugin("acme")])
+    assert Plugins(["-acme-pack:acme"], [other_plugin("acme")]).format("acme").call.head[0] == "<other>"
+
+
+@pytest.mark.parametrize(
+    ("first", "reason"),
+    [
+        ("import sys; sys.exit('set ACME_KEY')", "it called sys.exit('set ACME_KEY')"),
+        ("from tabby_core.api import Telepathy", "upgrade tabby-core"),
+        ("import tabby_core.telepathy", "upgrade tabby-core"),
+    ],
+)
+def test_a_plugin_that_exits_or_needs_another_release_is_named_and_skipped(install, caplog, first, reason):
+    install(first=first)
+    assert "hermes" in Plugins().formats
+    assert "'acme-pack:acme' failed to load" in caplog.text
+    assert reason in caplog.text
+
+
+def test_a_slow_import_is_named(install, caplog, monkeypatch):
+    monkeypatch.setattr(plugin, "SLOW_IMPORT_SECONDS", 0.01)
+    install(first="import time; time.sleep(0.02)")
+    CliRunner().invoke(commands, ["--help"])
+    assert "Plugin 'acme-pack:acme' took" in caplog.text
+
+
+def test_a_plugin_that_is_left_out_is_never_imported(install):
+    install()
+    with pytest.raises(SetupError, match=r"unknown backend 'nothing'.*leaves out: acme$"):
+        Plugins(["-acme"]).backend("nothing")
+    assert "acme_pack" not in sys.modules

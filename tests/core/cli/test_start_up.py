@@ -1,4 +1,4 @@
-"""The help, commands that give way to a plugin's, and the lines with which start-up ends."""
+"""The help, commands that a plugin overrides, and the lines with which start-up ends."""
 
 import json
 import re
@@ -23,7 +23,7 @@ plugin = sys.modules[__name__]
 
 @hookimpl
 def tabby_commands():
-    names = ("chat", "pull", "list", "keys", "serve")
+    names = ("chat", "pull", "list", "keys", "verify", "serve")
     return [click.command(name, help="A third party's.")(lambda: print("third party")) for name in names]
 """
 
@@ -40,7 +40,7 @@ def test_every_command_has_short_help_and_a_whole_summary(invoke):
     assert "..." not in invoke("-h").stdout.partition("Commands:")[2]
 
 
-def test_the_new_commands_give_way_to_a_plugin_s(tmp_path, monkeypatch):
+def test_a_plugin_overrides_any_command_but_those_that_find_and_avoid_it(tmp_path, monkeypatch):
     install_plugin(tmp_path, "more_commands", THIRD_PARTY)
     monkeypatch.syspath_prepend(tmp_path)
     group = type(commands)()
@@ -48,7 +48,7 @@ def test_the_new_commands_give_way_to_a_plugin_s(tmp_path, monkeypatch):
     names = group.list_commands(context)
     assert len(names) == len(set(names))
     theirs = [name for name in names if group.get_command(context, name).help == "A third party's."]
-    assert theirs == ["chat", "pull", "list", "keys"]
+    assert theirs == ["chat", "pull", "list", "keys", "verify"]
 
 
 def test_the_help_imports_nothing_heavy():

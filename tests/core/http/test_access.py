@@ -87,15 +87,20 @@ def test_keys_are_made_once_and_for_the_owner_alone(tmp_path, caplog):
         keys = ApiKeys(file)
     made = dict(line.split(": ") for line in file.read_text().splitlines())
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
-    assert [keys.access([made[name]]) for name in ("api_key", "admin_key")] == ["user", "admin"]
+    assert [access_of(keys, [made[name]]) for name in ("api_key", "admin_key")] == ["user", "admin"]
     assert caplog.text.count(made["api_key"]) == 1
+
+
+def access_of(keys, presented):
+    key = keys.match(presented)
+    return key.access if key else "public"
 
 
 @pytest.mark.parametrize("key", ["0123", "1e10", "12345678901234567890123456789012", "true", "2026-01-01", "schlüssel"])
 def test_a_key_is_read_as_it_is_spelled(tmp_path, key):
     (tmp_path / "keys.yml").write_bytes(f"\ufeffapi_key: {key}\r\nadmin_key:\r\n".encode())
     keys = ApiKeys(tmp_path / "keys.yml")
-    assert (keys.access([key.encode().decode("latin-1")]), keys.access([""]), keys.access(["None"])) == (
+    assert (access_of(keys, [key.encode().decode("latin-1")]), access_of(keys, [""]), access_of(keys, ["None"])) == (
         "user",
         "public",
         "public",
@@ -109,6 +114,6 @@ def test_a_changed_file_is_picked_up_and_a_broken_one_is_not(tmp_path):
     for moment, text in enumerate(["api_key: new\n", "api_key: [\n"]):
         file.write_text(text)
         os.utime(file, (moment, moment))
-        assert (keys.access(["old"]), keys.access(["new"])) == ("public", "user")
+        assert (access_of(keys, ["old"]), access_of(keys, ["new"])) == ("public", "user")
     with pytest.raises(SetupError, match="line 2"):
         ApiKeys(file)

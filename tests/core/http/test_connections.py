@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from tabby_core.cli.log_format import LogFormatter
 from tabby_core.http import connection
+from tabby_core.runtime.logs import LogFormatter
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.models import model_folder

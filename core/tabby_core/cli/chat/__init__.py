@@ -11,9 +11,8 @@ from tabby_core.cli.chat.dialogue import Dialogue
 from tabby_core.cli.chat.display import Display
 from tabby_core.cli.chat.repl import Repl
 from tabby_core.cli.chat.running import running_services
-from tabby_core.cli.options import config_option, model_flags, model_options, plugins_option, read_config
+from tabby_core.cli.options import config_option, load_plugins, model_flags, model_options, plugins_option, read_config
 from tabby_core.cli.terminal import quiet_log
-from tabby_core.plugins.loading import Plugins
 
 
 @click.command("chat")
@@ -36,7 +35,7 @@ def command(
 
     If the input is piped, all of it is one message, and only the answer goes to standard output.
     """
-    plugins = Plugins(only)
+    plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
     if not config.models():
         raise click.UsageError("Name a MODEL. `tabby-core list` shows those that are on this machine.")

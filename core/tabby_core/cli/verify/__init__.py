@@ -10,7 +10,15 @@ import click
 import msgspec
 
 from tabby_core.api import JsonObject, Progress
-from tabby_core.cli.options import config_option, json_option, model_flags, model_options, plugins_option, read_config
+from tabby_core.cli.options import (
+    config_option,
+    json_option,
+    load_plugins,
+    model_flags,
+    model_options,
+    plugins_option,
+    read_config,
+)
 from tabby_core.cli.terminal import printable
 from tabby_core.cli.verify.checks import CHECKS
 from tabby_core.cli.verify.judging import Result, is_usable
@@ -38,7 +46,7 @@ def command(
     The exit status is 0 if an agent can use the model, and 1 if not.
     """
     logging.disable(logging.INFO)
-    plugins = Plugins(only)
+    plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
     report, results = asyncio.run(_verify(ServerServices(config, plugins), plugins))
     click.echo(msgspec.json.encode(report | {"checks": results}) if as_json else _as_text(report, results))

@@ -4,7 +4,7 @@ import hmac
 import logging
 from pathlib import Path
 
-from tabby_core.api import Access, SetupError
+from tabby_core.api import SetupError
 from tabby_core.http.keys.editing import create_keys_file
 from tabby_core.http.keys.file import KEYS_FILE, Key, read_keys
 
@@ -33,10 +33,6 @@ class ApiKeys:
             if hmac.compare_digest(key.secret.encode(), given.encode("latin-1"))
         ]
         return max(matches, key=lambda key: key.access == "admin", default=None)
-
-    def access(self, presented: list[str]) -> Access:
-        key = self.match(presented)
-        return key.access if key else "public"
 
     def reread(self) -> None:
         self._version = self._current_version()

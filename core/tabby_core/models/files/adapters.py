@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from tabby_core.api import Adapter, Backend, SetupError
-from tabby_core.config.entries import Entries, suggestion
+from tabby_core.config.entries import Entries
 from tabby_core.config.settings import AdapterSettings, ModelSettings
 from tabby_core.models.files.locate import names_in
+from tabby_core.runtime.spelling import suggestion
 
 
 def adapter_names(settings: ModelSettings) -> list[str]:

@@ -12,11 +12,11 @@ from pathlib import Path
 from msgspec import structs
 
 from tabby_core.api import ModelSource, SetupError
-from tabby_core.config.entries import suggestion
 from tabby_core.config.sources import FOLDER_FILE
 from tabby_core.models.files import hub
 from tabby_core.models.files.folder import local_source
 from tabby_core.models.files.hub_cache import Snapshot, snapshots_of
+from tabby_core.runtime.spelling import suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,48 @@
+"""Reads the `plugins:` section ahead of the rest of the config, whose keys depend on the plugins that load."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tabby_core.config.assignments import read_assignments
+from tabby_core.config.entries import Entries, Entry, build
+from tabby_core.config.layers import DEFAULT_FILE
+from tabby_core.config.settings import PluginSettings
+from tabby_core.config.yaml_file import entries_of, nodes_of, read_variable, read_yaml
+from tabby_core.plugins.choice import DEFAULT_PLUGINS
+from tabby_core.plugins.loading import Plugins
+
+
+def with_configured_plugins(
+    only: Sequence[str] | None, file: Path | None, assignments: Sequence[str] = ()
+) -> Sequence[str] | None:
+    """Return the words of `--plugins` after those that the config stands for, so that the flag wins."""
+    settings = build(PluginSettings, _from_file(file) | _from_environment() | _from_assignments(assignments))
+    words = [
+        sign + name.strip()
+        for sign, items in (("+", settings.require), ("-", settings.disable))
+        for item in items
+        for name in item.split(",")
+        if name.strip()
+    ]
+    if only is None or not words:
+        return words or only
+    return [*words, *(only or DEFAULT_PLUGINS)]
+
+
+def _from_file(file: Path | None) -> Entries:
+    if file is None and not DEFAULT_FILE.exists():
+        return {}
+    file = file or DEFAULT_FILE
+    node = nodes_of(read_yaml(file), file, str(file)).get("plugins")
+    return entries_of(node.value, file, node.origin) if node else {}
+
+
+def _from_environment() -> Entries:
+    names = {key: f"TABBY_PLUGINS_{key.upper()}" for key in PluginSettings.__struct_fields__}
+    return {key: Entry(read_variable(os.environ[name]), name) for key, name in names.items() if os.environ.get(name)}
+
+
+def _from_assignments(assignments: Sequence[str]) -> Entries:
+    own = [assignment for assignment in assignments if assignment.strip().lower().startswith("plugins.")]
+    return read_assignments(own, Plugins([]))["plugins"] if own else {}

@@ -1,0 +1,49 @@
+"""Settles which plugin has a name that several claim."""
+
+import logging
+
+from tabby_core.api import SetupError
+from tabby_core.plugins.plugin import Plugin
+
+logger = logging.getLogger(__name__)
+
+
+def precedence(plugin: Plugin, gives_way: bool = False) -> int:
+    """Return a key that sorts claims, strongest first: other distributions, the bundled one, and what gives way."""
+    return 2 if gives_way or plugin.gives_way else 1 if plugin.is_bundled else 0
+
+
+class Claims:
+    """The owner of each name of each kind. Plugins must claim in the order of `precedence`."""
+
+    def __init__(self, allow_clashes: bool) -> None:
+        self._allow_clashes = allow_clashes  # a clash then marks the later plugin as failed, and raises nothing
+        self._owners: dict[tuple[str, str], Plugin] = {}
+        self._reported: set[str] = set()
+
+    def claim(self, plugin: Plugin, kind: str, name: str, *, listed: bool = True, gives_way: bool = False) -> bool:
+        """Return whether the plugin gets the name. If it does and the name is `listed`, add it to what it provides."""
+        owner = self._owners.setdefault((kind, name.lower()), plugin)
+        if owner is not plugin:
+            if precedence(plugin, gives_way):
+                self._report(f"The {kind} '{name}' of '{owner}' overrides that of '{plugin}'")
+                return False
+            clash = f"'{owner}' and '{plugin}' both claim the {kind} '{name}'; leave one out: --plugins -{plugin}"
+            if not self._allow_clashes:
+                raise SetupError(clash)
+            plugin.error = plugin.error or clash
+        if listed:
+            plugin.provides.append(f"{kind} {name}")
+        return True
+
+    def release(self, kind: str) -> None:
+        """Free all names of one kind."""
+        for key, owner in list(self._owners.items()):
+            if key[0] == kind:
+                owner.provides = [item for item in owner.provides if not item.startswith(f"{kind} ")]
+                del self._owners[key]
+
+    def _report(self, sentence: str) -> None:
+        if sentence not in self._reported:
+            self._reported.add(sentence)
+            logger.info("%s", sentence)
