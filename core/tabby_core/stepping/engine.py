@@ -172,11 +172,13 @@ class SteppingEngine(Engine):
     def _start_runner(self) -> None:
         self._runner = runner = self._load()
         try:
-            self._scheduler = Scheduler(runner, self._disk_cache(runner))
+            disk = self._disk_cache(runner)
+            self._scheduler = Scheduler(runner, disk)
         except BaseException:
             runner.close()
             raise
         self.process_id = getattr(runner, "pid", None)
+        self.has_disk_cache = disk is not None
         self.takes_drafter = runner.max_logit_rows > 1
         self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
         self.vocab_size, self.device, self.media_types = runner.vocab_size, runner.device, runner.media_types

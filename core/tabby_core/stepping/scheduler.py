@@ -169,7 +169,7 @@ class Scheduler:
         self.forward_passes += 1
         started = time.perf_counter()
         try:
-            rows = iter(self._runner.forward(sent))
+            rows = iter(self._forward(sent))
         except RunnerLostError:
             raise
         except Exception as error:
@@ -191,6 +191,13 @@ class Scheduler:
                 self._fail(running, error)
         if self._speculation and is_timed:
             self._speculation.record(len(sent), sum(len(feed.tokens) for feed in sent), seconds, accepted)
+
+    def _forward(self, feeds: list[Feed]) -> Sequence[Logits]:
+        """Run the pass. A wrong number of rows fails it, because jobs would sample from each other's logits."""
+        rows = self._runner.forward(feeds)
+        if len(rows) != (wanted := sum(feed.logit_rows for feed in feeds if feed.wants_logits)):
+            raise EngineError(f"the runner returned {len(rows)} rows of logits, and its feeds want {wanted}")
+        return rows
 
     def _drafts(self, feeds: dict[ScheduledJob, Feed]) -> dict[ScheduledJob, Sequence[int]]:
         """Return the tokens to verify after each feed. A pass that reads a prompt has none, as it is long already."""

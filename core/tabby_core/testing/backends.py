@@ -12,18 +12,22 @@ import asyncio
 import hashlib
 import io
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import pytest
 
-from tabby_core.api import ApiError, Attachment, Backend, Chunk, Done, IdLogprob, Job, Media, Output, Sampling
+from tabby_core.api import ApiError, Attachment, Backend, Chunk, Done, Draft, IdLogprob, Job, Media, Output, Sampling
+from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.testing.engines import EngineDriver, Outcome, PlanController, collect, drive
 
 LENGTH = 12
 LONG = 200
 MOST_JOBS = 10
+STORED_LENGTH = 100  # the tokens of a prompt that the disk cache finds worth storing
+ROUNDING = 0.25  # how far a logprob may move when the same tokens are computed in other passes
 
 
 class BackendConformance:
@@ -238,9 +242,7 @@ class BackendConformance:
         assert driver.engine.fault() is None
 
     def test_a_second_turn_reports_its_cached_tokens(self, driver: EngineDriver) -> None:
-        text = "Take turns. " + self.prompt
-        while len(driver.prompt(text)) < (self.cache_slack or 0) + 32:
-            text += "\n" + self.prompt
+        text = self._long_text(driver, "Take turns. ", (self.cache_slack or 0) + 32)
         prompt = driver.prompt(text)
         reply = driver.run(self.job(driver, prompt=prompt)).said
         known: list[int] | str
@@ -262,6 +264,41 @@ class BackendConformance:
 
         assert [cached("ann"), cached("bob"), cached("cy")] == [0, 0, 0]
 
+    @pytest.mark.parametrize("right", [LENGTH, 2, 0], ids=["right", "partly right", "wrong"])
+    def test_a_draft_changes_no_output(self, driver: EngineDriver, monkeypatch: pytest.MonkeyPatch, right: int) -> None:
+        if not driver.engine.takes_drafter:
+            pytest.skip("the engine takes no drafter")
+        # The step loop verifies a draft only if its timings promise a gain, so here every pass seems to cost the same.
+        if speculation := sys.modules.get("tabby_core.stepping.speculation"):
+            monkeypatch.setattr(speculation.PassTimes, "measured", lambda *_: dict.fromkeys(range(1, 99), 1.0))
+        logprobs = 0 if driver.engine.gives_logprobs else None
+        plain = driver.run(self.job(driver, logprobs=logprobs))
+        job = self.job(driver, logprobs=logprobs, drafter=_KnowingDrafter(plain.token_ids, right))
+
+        async def scenario() -> None:
+            await driver.engine.submit(job, output := Output())
+            self._assert_alike(await collect(output), plain, "with a draft")
+            assert output.drafted_tokens, "the engine takes a drafter, and verified none of its drafts"
+
+        driver.wait(scenario())
+
+    def test_a_prompt_from_the_disk_cache_gives_the_same_output(
+        self, model_path: Path, model_settings: Mapping[str, object], tmp_path: Path
+    ) -> None:
+        if not issubclass(self.backend.settings, SteppingSettings):
+            pytest.skip("the backend is not on the step loop")
+
+        def after_a_load() -> Outcome:
+            with drive(self.backend, model_path, {**model_settings, "disk_cache_dir": str(tmp_path)}) as driver:
+                if not getattr(driver.engine, "has_disk_cache", False):
+                    pytest.skip("the runner cannot save")
+                prompt = driver.prompt(self._long_text(driver, "Keep this. ", STORED_LENGTH))
+                return driver.run(self.job(driver, prompt=prompt, logprobs=0))
+
+        computed, restored = after_a_load(), after_a_load()
+        assert restored.done.cached_tokens, "nothing was restored: check save, restore and state_key, and see the log"
+        self._assert_alike(restored, computed, "after a restore")
+
     def test_closing_ends_every_job(self, model_path: Path, model_settings: Mapping[str, object]) -> None:
         async def scenario(driver: EngineDriver) -> list[Outcome]:
             outputs = [Output() for _ in range(3)]
@@ -274,6 +311,38 @@ class BackendConformance:
             for outcome in driver.wait(scenario(driver)):
                 failed = isinstance(outcome.end, ApiError)
                 assert failed or outcome.done.reason == "stop" or outcome.completion_tokens == LONG
+
+    def _long_text(self, driver: EngineDriver, start: str, tokens: int) -> str:
+        text = start + self.prompt
+        while len(driver.prompt(text)) < tokens:
+            text += "\n" + self.prompt
+        return text
+
+    def _assert_alike(self, outcome: Outcome, expected: Outcome, when: str) -> None:
+        """Compare the logprobs too, because a model may choose the same tokens from a wrong state."""
+        assert outcome.done.reason == expected.done.reason, f"the job ends differently {when}"
+        if self.batch_invariant:
+            assert outcome.said == expected.said, f"the output differs {when}"
+        for index, (own, other) in enumerate(zip(outcome.logprobs, expected.logprobs, strict=True)):
+            assert own.logprob == pytest.approx(other.logprob, abs=ROUNDING), f"logprob {index} differs {when}"
+            if outcome.token_ids[: index + 1] != expected.token_ids[: index + 1]:
+                break  # rounding has tipped a close choice, so what follows cannot be compared
+
+
+class _KnowingDrafter:
+    """Drafts from the known output. The first `right` tokens of each draft are right, and the others are wrong."""
+
+    def __init__(self, known: list[int], right: int) -> None:
+        self._known = known
+        self._right = right
+
+    def propose(self, output: Sequence[int], most: int) -> Draft:
+        coming = self._known[len(output) :][:most]
+        tokens = coming[: self._right] + [abs(token - 1) for token in coming[self._right :]]
+        return Draft(tokens, [1.0] * len(tokens))
+
+    def finish(self, output: Sequence[int]) -> None:
+        pass
 
 
 class _CountingOutput(Output):
