@@ -50,14 +50,14 @@ def test_a_scaffold_loads_and_passes_its_tests(kind, monkeypatch):
     assert_passes_its_tests(folder)
 
 
-def test_a_draft_of_a_known_format_says_so_and_passes_its_tests(tmp_path):
+def test_a_proposal_of_a_known_format_says_so_and_passes_its_tests(tmp_path):
     result = new_plugin("format", "mine", "--from-model", model_folder(tmp_path, template=THINKING))
     assert "Envelope()" in result.stdout
     assert "the installed format 'hermes' reads this model too" in result.stderr
     assert_passes_its_tests("tabby-format-mine", "-k", "detected or steals or writes")
 
 
-def test_a_draft_of_a_new_format_needs_no_note(tmp_path):
+def test_a_proposal_of_a_new_format_needs_no_note(tmp_path):
     result = new_plugin("format", "mine", "--from-model", model_folder(tmp_path, template=templates.TAGGED))
     assert (result.exit_code, result.stderr) == (0, "")
 
@@ -79,8 +79,8 @@ def test_a_name_that_no_package_can_have_is_refused(name):
     assert not list(Path().iterdir())
 
 
-def test_nothing_is_written_when_there_is_no_draft(tmp_path):
+def test_nothing_is_written_when_there_is_no_proposal(tmp_path):
     folder = model_folder(tmp_path, template=PLAIN)
     assert "neither prints past calls" in str(new_plugin("format", "mine", "--from-model", folder).exception)
-    assert "drafts only formats" in new_plugin("search", "mine", "--from-model", folder).stderr
+    assert "derives only formats" in new_plugin("search", "mine", "--from-model", folder).stderr
     assert list(tmp_path.iterdir()) == [folder]

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tabby_core.cli.inspect import read_model
-from tabby_core.cli.new_plugin.from_model import Draft, draft_format, no_draft
+from tabby_core.cli.new_plugin.from_model import Proposal, no_proposal, propose_format
 from tabby_core.cli.new_plugin.scaffold import KINDS, Scaffold
 from tabby_core.cli.new_plugin.source import Source
 from tabby_core.cli.options import plugins_option
@@ -20,7 +20,7 @@ from tabby_core.prompt.template import ChatTemplate
 @click.command("new-plugin")
 @click.argument("kind", type=click.Choice(list(KINDS)))
 @click.argument("name")
-@click.option("--from-model", "model", metavar="FOLDER", help="Draft a format from this model's chat template.")
+@click.option("--from-model", "model", metavar="FOLDER", help="Derive a format from this model's chat template.")
 @plugins_option
 def command(kind: str, name: str, model: str | None, only: list[str] | None) -> None:
     """Create a plugin package with tests.
@@ -28,14 +28,14 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
     It is written to the new folder ./tabby-KIND-NAME.
     """
     if model is not None and kind != "format":
-        raise click.UsageError("--from-model drafts only formats: use `new-plugin format`, or leave the option out")
+        raise click.UsageError("--from-model derives only formats: use `new-plugin format`, or leave the option out")
     scaffold, plugins = Scaffold(kind, name), Plugins(only, allow_clashes=True)
-    draft, replaces = (None, []) if model is None else _draft(name, model, plugins)
-    folder = scaffold.write(Path(), draft, replaces)
+    proposal, replaces = (None, []) if model is None else _proposal(name, model, plugins)
+    folder = scaffold.write(Path(), proposal, replaces)
 
-    notes = list(draft.doubts) if draft else []
-    if draft:
-        click.echo(f"This is the description that fits the template:\n\n{Source(draft.format).text}\n")
+    notes = list(proposal.doubts) if proposal else []
+    if proposal:
+        click.echo(f"This is the description that fits the template:\n\n{Source(proposal.format).text}\n")
     notes += [
         f"the installed format '{other}' reads this model too; leave one out with --plugins" for other in replaces
     ]
@@ -46,14 +46,14 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
     click.echo(f"Wrote {folder}. Next:\n\n    cd {folder}\n    pip install -e '.[test]'\n    pytest")
 
 
-def _draft(name: str, location: str, plugins: Plugins) -> tuple[Draft, list[str]]:
-    """Return a format drafted from the model's template, and the names of installed formats that already fit it."""
+def _proposal(name: str, location: str, plugins: Plugins) -> tuple[Proposal, list[str]]:
+    """Return a format derived from the model's template, and the names of installed formats that already fit it."""
     model = read_model(location, Configuration(plugins, read_files=False), plugins)
     if not model.chat.source:
-        raise no_draft(f"a chat template in {location}")
+        raise no_proposal(f"a chat template in {location}")
     specimens = Specimens(Probe(ChatTemplate(model.chat.source, model.facts.named_tokens)), model.facts)
-    draft = draft_format(name, specimens, model.facts)
-    return draft, [other.name for other in plugins.formats.values() if is_native(other, specimens)]
+    proposal = propose_format(name, specimens, model.facts)
+    return proposal, [other.name for other in plugins.formats.values() if is_native(other, specimens)]
 
 
 def _taken_names(plugins: Plugins) -> set[str]:

@@ -1,4 +1,4 @@
-"""Drafts a tool format for a new plugin from a chat template, by the same derivation that the server uses at load."""
+"""Proposes a tool format for a new plugin from a chat template, by the same derivation that the server uses at load."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from tabby_core.syntax.writer import WrittenCall, write_calls
 EXAMPLE: JsonObject = {"days": 2, "port": "Brest"}
 
 
-class Draft(Struct, frozen=True):
+class Proposal(Struct, frozen=True):
     """A tool format for `new-plugin` to write out, with an example and any warnings."""
 
     format: ToolFormat
@@ -21,21 +21,21 @@ class Draft(Struct, frozen=True):
     doubts: list[str]  # what its author should check against the model
 
 
-def draft_format(name: str, specimens: Specimens, facts: ModelFacts) -> Draft:
+def propose_format(name: str, specimens: Specimens, facts: ModelFacts) -> Proposal:
     try:
         derivation = derive_format(specimens, facts, name)
     except DerivationError as error:
-        raise no_draft(str(error), error.probe) from None
+        raise no_proposal(str(error), error.probe) from None
     format_ = derivation.format
     example = specimens.calls(EXAMPLE) if derivation.is_printed else write_calls(format_, [WrittenCall(NAME, EXAMPLE)])
-    return Draft(format_, example, list(_doubts(derivation, specimens)))
+    return Proposal(format_, example, list(_doubts(derivation, specimens)))
 
 
-def no_draft(missing: str, found: str = "") -> SetupError:
-    """Return the error that says why no format could be drafted. `found` is the call that the template printed."""
+def no_proposal(missing: str, found: str = "") -> SetupError:
+    """Return the error that says why no format could be derived. `found` is the call that the template printed."""
     shown = f"\nFound: the template prints a call of {NAME} as\n\n{found}\n" if found else ""
     return SetupError(
-        f"no description could be drafted.{shown}\nMissing: {missing}.\n"
+        f"no description could be derived.{shown}\nMissing: {missing}.\n"
         "Run the command without --from-model, and edit the description that it writes."
     )
 
@@ -44,6 +44,6 @@ def _doubts(derivation: Derivation, specimens: Specimens) -> Iterator[str]:
     if specimens.forgets_escapes:
         yield "the template puts strings in quotes and escapes nothing, so the model may not escape them either"
     if not derivation.is_printed:
-        yield "the template prints no usable calls, so the draft follows the example that the model's files give"
+        yield "the template prints no usable calls, so the description follows the example that the model's files give"
     if not derivation.format.parallel:
-        yield "the template prints only one call in each turn, so the draft says parallel=False"
+        yield "the template prints only one call in each turn, so the description says parallel=False"

@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tabby_core.api import Call, JsonObject, Name, Object, SetupError, ToolFormat
-from tabby_core.cli.new_plugin.from_model import EXAMPLE, Draft
+from tabby_core.cli.new_plugin.from_model import EXAMPLE, Proposal
 from tabby_core.cli.new_plugin.source import Source, string_literal
 from tabby_core.prompt.probe import NAME
 from tabby_core.syntax.writer import WrittenCall, write_calls
@@ -16,6 +16,7 @@ from tabby_core.syntax.writer import WrittenCall, write_calls
 KINDS = {
     "format": "tool format",
     "backend": "backend",
+    "runner": "backend",
     "reasoning": "reasoning extractor",
     "search": "search provider",
     "route": "route",
@@ -36,13 +37,13 @@ class Scaffold:
         self.distribution = f"tabby-{kind}-{name}"
         self.module = re.sub("[.-]", "_", self.distribution).lower()
 
-    def write(self, parent: Path, draft: Draft | None = None, replaces: Sequence[str] = ()) -> Path:
+    def write(self, parent: Path, proposal: Proposal | None = None, replaces: Sequence[str] = ()) -> Path:
         """Write the package into a new folder under `parent`, and return that folder.
 
-        `replaces` names the installed formats that also match the model from which the draft was made.
+        `replaces` names the installed formats that also match the model from which the proposal was made.
         """
         folder = parent / self.distribution
-        files = self._files(draft, replaces)
+        files = self._files(proposal, replaces)
         try:
             folder.mkdir()
             for path, text in files.items():
@@ -54,7 +55,7 @@ class Scaffold:
             raise SetupError(f"cannot write {folder}: {error}") from None
         return folder
 
-    def _files(self, draft: Draft | None, replaces: Sequence[str]) -> dict[str, str]:
+    def _files(self, proposal: Proposal | None, replaces: Sequence[str]) -> dict[str, str]:
         environment = Environment(
             loader=FileSystemLoader(Path(__file__).parent / "scaffolds"),
             undefined=StrictUndefined,
@@ -64,7 +65,8 @@ class Scaffold:
         environment.filters["literal"] = string_literal
         variables = vars(self) | {"title": KINDS[self.kind], "core_version": metadata.version("tabby-core")}
         if self.kind == "format":
-            variables |= _format_variables(draft or _starter(self.name)) | {"replaces": replaces}
+            variables |= _format_variables(proposal or _starter(self.name))
+            variables |= {"replaces": replaces, "is_placeholder": proposal is None}
         templates = {
             "pyproject.toml": "common/pyproject.toml",
             ".gitignore": "common/gitignore",
@@ -72,15 +74,17 @@ class Scaffold:
             f"{self.module}/__init__.py": f"{self.kind}/plugin.py",
             f"tests/test_{self.module}.py": f"{self.kind}/test.py",
         }
+        if self.kind == "runner":
+            templates[f"{self.module}/runner.py"] = "runner/runner.py"
         return {path: environment.get_template(f"{name}.jinja").render(variables) for path, name in templates.items()}
 
 
-def _starter(name: str) -> Draft:
+def _starter(name: str) -> Proposal:
     """Return a placeholder format. Its markers contain its name, so that it is detected for no existing model."""
     call = Call(f"<{name}:call>", Name(), f"<{name}:arguments>", Object(), f"</{name}:call>")
     format_ = ToolFormat(name, call=call, separator="\n", lead="\n", reasoning=("<think>", "</think>"))
-    return Draft(format_, write_calls(format_, [WrittenCall(NAME, EXAMPLE)]), [])
+    return Proposal(format_, write_calls(format_, [WrittenCall(NAME, EXAMPLE)]), [])
 
 
-def _format_variables(draft: Draft) -> JsonObject:
-    return {"source": Source(draft.format), "example": draft.example.replace(NAME, _EXAMPLE_TOOL)}
+def _format_variables(proposal: Proposal) -> JsonObject:
+    return {"source": Source(proposal.format), "example": proposal.example.replace(NAME, _EXAMPLE_TOOL)}

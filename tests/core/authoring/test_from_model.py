@@ -1,4 +1,4 @@
-"""Drafting a tool format from a chat template, and writing it as Python source."""
+"""Proposing a tool format from a chat template, and writing it as Python source."""
 
 import json
 
@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tabby_core import api
-from tabby_core.cli.new_plugin.from_model import draft_format
+from tabby_core.cli.new_plugin.from_model import propose_format
 from tabby_core.cli.new_plugin.source import Source
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.models.files.folder import read_facts
@@ -30,9 +30,9 @@ MODELS = [
 ]
 
 
-def draft(source, named_tokens=None):
+def proposal(source, named_tokens=None):
     facts = api.ModelFacts(named_tokens=named_tokens or {})
-    return draft_format("drafted", Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts), facts)
+    return propose_format("drafted", Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts), facts)
 
 
 def calls_in(text, format_, tools=None):
@@ -51,7 +51,7 @@ def calls_in(text, format_, tools=None):
     ids=["json", "joined", "envelope", "tagged", "keywords"],
 )
 def test_each_shape_is_drafted(source, output):
-    drafted = draft(source)
+    drafted = proposal(source)
     assert calls_in(output * 2, drafted.format) == [("tide", {"port": "Ayr", "days": 2})] * 2
     assert (drafted.format.stop_tokens, drafted.doubts) == (("<|im_end|>",), [])
 
@@ -67,7 +67,7 @@ def test_each_shape_is_drafted(source, output):
 )
 def test_a_failure_says_what_was_found_and_what_is_missing(source, said):
     with pytest.raises(api.SetupError) as failure:
-        draft(source)
+        proposal(source)
     assert all(words in str(failure.value) for words in said), failure.value
 
 
@@ -75,7 +75,7 @@ def test_a_template_that_escapes_nothing_is_doubted():
     unescaped = templates.KEYWORDS.replace(
         "value | tojson", "'\"' ~ value ~ '\"' if value is string else value | tojson"
     )
-    (doubt,) = draft(unescaped).doubts
+    (doubt,) = proposal(unescaped).doubts
     assert "escapes nothing" in doubt
 
 
@@ -90,7 +90,7 @@ def test_a_template_that_joins_arguments_to_text_gets_past_calls(tmp_path):
     class Plugin:
         @api.hookimpl
         def tabby_tool_formats(self):
-            return [draft(templates.JOINED_TEXT).format]
+            return [proposal(templates.JOINED_TEXT).format]
 
     backend = ScriptedBackend("At six.")
     call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Ayr"}'}}
@@ -107,10 +107,10 @@ def test_a_template_that_joins_arguments_to_text_gets_past_calls(tmp_path):
 
 @needs_shared
 @pytest.mark.parametrize("model", MODELS)
-def test_a_real_models_draft_is_detected_and_reads_its_output(model):
+def test_a_real_models_proposal_is_detected_and_reads_its_output(model):
     folder = SHARED / "models" / model
     facts = read_facts(folder)
-    drafted = draft(Templates(None, folder, facts).sources(None)[0], facts.named_tokens)
+    drafted = proposal(Templates(None, folder, facts).sources(None)[0], facts.named_tokens)
     assert not drafted.doubts
     own = detect_model(facts, FORMATS.values())
     assert (
