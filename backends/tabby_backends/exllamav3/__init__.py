@@ -5,6 +5,7 @@ Importing the library may compile its extension for minutes, so only `load` impo
 
 from collections.abc import Iterable
 
+from tabby_backends.common.backend import load_keys_of
 from tabby_backends.exllamav3 import installation
 from tabby_backends.exllamav3.settings import SIZE_KEYS, ExLlamaV3Settings
 from tabby_core.api import (
@@ -32,11 +33,7 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
     sections = ("draft_model", "memory")
     folder_keys = SIZE_KEYS
     takes_adapters = True
-    load_keys = frozenset(ExLlamaV3Settings.__struct_fields__) - {
-        "draft_model_dir",
-        "disk_cache_dir",
-        "disk_cache_size",
-    }
+    load_keys = load_keys_of(ExLlamaV3Settings)
 
     def unavailable(self) -> str | None:
         return installation.problem()

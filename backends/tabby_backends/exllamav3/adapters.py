@@ -5,7 +5,6 @@ kernels that decode several layers at once ignore it. So they are switched off w
 then checks that every adapted layer runs in every kind of pass.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,10 +13,10 @@ from exllamav3.model.lora import LoRA
 from exllamav3.modules import MLP, Attention, GatedMLP, SlidingAttention
 from safetensors import safe_open
 
+from tabby_backends.common.adapters import WEIGHTS, read_config, refusal
 from tabby_core.api import Adapter, SetupError
 
-_WEIGHTS = "adapter_model.safetensors"
-_UNSUPPORTED_OPTIONS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "fan_in_fan_out")
+_UNSUPPORTED_KEYS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "fan_in_fan_out", "lora_bias")
 
 
 class _NoFusedAttention(dict[int, bool]):
@@ -29,14 +28,7 @@ class _NoFusedAttention(dict[int, bool]):
 
 def check_adapter(adapter: Adapter) -> None:
     """Refuse an adapter that the library would apply wrongly. This needs no weights, so it comes before the load."""
-    if not (adapter.path / _WEIGHTS).is_file():
-        raise _refusal(adapter, f"it has no {_WEIGHTS}, and pickled weights are never read because they can hold code")
-    try:
-        options = json.loads((adapter.path / "adapter_config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise _refusal(adapter, f"its adapter_config.json cannot be read: {error}") from None
-    if used := [name for name in _UNSUPPORTED_OPTIONS if options.get(name)]:
-        raise _refusal(adapter, f"exllamav3 does not support its option {used[0]}")
+    read_config(adapter, _UNSUPPORTED_KEYS)
 
 
 def apply_adapters(model: Any, adapters: Sequence[Adapter], run_passes: Callable[[], None]) -> None:
@@ -61,17 +53,17 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
     """Load one adapter, and return the linear layers that it changes, by their names."""
     lora = LoRA.from_directory(model, str(adapter.path), adapter.scaling)
     layers: dict[str, Any] = lora.target_modules
-    with safe_open(adapter.path / _WEIGHTS, "pt") as file:
+    with safe_open(adapter.path / WEIGHTS, "pt") as file:
         names = list(file.keys())
     unused = [
         name for name in names if not any(f".{name}".rpartition(".lora_")[0].endswith(f".{key}") for key in layers)
     ]
     if unused or not names:
-        raise _refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
+        raise refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
     for key, layer in layers.items():
         down, up = layer.lora_a_tensors.get(lora), layer.lora_b_tensors.get(lora)
         if down is None or up is None or (len(down), up.shape[1]) != (layer.in_features, layer.out_features):
-            raise _refusal(adapter, f"its tensors for {key} do not fit, so it was trained for another model")
+            raise refusal(adapter, f"its tensors for {key} do not fit, so it was trained for another model")
     return layers
 
 
@@ -115,7 +107,3 @@ def _watching(model: Any, layers: dict[str, Any]) -> Iterator[set[str]]:
         vars(model).pop("forward", None)
         for layer in layers.values():
             del layer.apply_lora
-
-
-def _refusal(adapter: Adapter, reason: str) -> SetupError:
-    return SetupError(f"the LoRA adapter '{adapter.name}' cannot be used: {reason}")

@@ -14,7 +14,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from tabby_backends.exllamav3.job_adapter import JobAdapter
+from tabby_backends.exllamav3.job_bridge import JobBridge
 from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.samplers import SAMPLERS
@@ -43,7 +43,7 @@ class ExLlamaV3Engine(Engine):
         The library's worker processes ask Linux to end them when their parent dies, and Linux takes that to mean the
         thread that started them. So the thread that loads must live as long as the model does.
         """
-        self._inbox: SimpleQueue[JobAdapter | None] = SimpleQueue()  # None only wakes the thread.
+        self._inbox: SimpleQueue[JobBridge | None] = SimpleQueue()  # None only wakes the thread.
         # A job with images waits for the library's lock, so it must not take a thread that other models need.
         self._image_threads = ThreadPoolExecutor(2, thread_name_prefix="exllamav3 images")
         self._closed = False
@@ -51,7 +51,7 @@ class ExLlamaV3Engine(Engine):
         self._step_started: float | None = None
 
         # Only the engine's thread touches these three.
-        self._adapters: dict[Any, JobAdapter] = {}  # The keys are the library's jobs.
+        self._jobs: dict[Any, JobBridge] = {}  # The keys are the library's jobs.
         self._generator: Any = None
         self._turns = TurnOrder()
 
@@ -66,12 +66,12 @@ class ExLlamaV3Engine(Engine):
         self.media_types = IMAGE_TYPES if self._model.vision else frozenset()
 
     async def submit(self, job: Job, output: Output) -> None:
-        # A worker builds the adapter, because that reads the whole prompt, and for some samplers the whole vocabulary.
+        # A worker builds the bridge, because that reads the whole prompt, and for some samplers the whole vocabulary.
         threads = self._image_threads if job.media else None
-        adapter = await asyncio.get_running_loop().run_in_executor(threads, JobAdapter, job, output, self._model)
+        bridge = await asyncio.get_running_loop().run_in_executor(threads, JobBridge, job, output, self._model)
         if self._closed:
             raise _unloaded()
-        self._inbox.put(adapter)
+        self._inbox.put(bridge)
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         """Return ids that only keep the image's room. The real ones change if the image has to be encoded again."""
@@ -105,7 +105,7 @@ class ExLlamaV3Engine(Engine):
 
     def _run(self) -> None:
         while not self._closed:
-            arrivals = self._take_arrivals(wait=not self._adapters)
+            arrivals = self._take_arrivals(wait=not self._jobs)
             if self._generator is None:
                 self._start_generator()
             if self._generator is None:
@@ -121,18 +121,18 @@ class ExLlamaV3Engine(Engine):
             finally:
                 self._step_started = None
 
-        _fail([*self._adapters.values(), *self._take_arrivals(wait=False)], _unloaded())
-        self._adapters.clear()
+        _fail([*self._jobs.values(), *self._take_arrivals(wait=False)], _unloaded())
+        self._jobs.clear()
         self._close_generator()
         self._model.unload()
 
-    def _take_arrivals(self, wait: bool) -> list[JobAdapter]:
+    def _take_arrivals(self, wait: bool) -> list[JobBridge]:
         arrivals = []
         if wait:
             with suppress(Empty):
                 arrivals.append(self._inbox.get(timeout=self._idle_seconds()))
         arrivals += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        return [adapter for adapter in arrivals if adapter is not None]
+        return [bridge for bridge in arrivals if bridge is not None]
 
     def _idle_seconds(self) -> float | None:
         """Return how long to wait for a job before there is something else to do."""
@@ -140,12 +140,12 @@ class ExLlamaV3Engine(Engine):
             return RETRY_SECONDS
         return IDLE_STEP_SECONDS if self._generator.has_idle_work() else None
 
-    def _step(self, arrivals: list[JobAdapter]) -> None:
-        for adapter in arrivals:
-            self._enqueue(adapter)
-        for adapter in [adapter for adapter in self._adapters.values() if adapter.output.cancelled]:
-            self._drop(adapter)
-        if not self._adapters:
+    def _step(self, arrivals: list[JobBridge]) -> None:
+        for bridge in arrivals:
+            self._enqueue(bridge)
+        for bridge in [bridge for bridge in self._jobs.values() if bridge.output.cancelled]:
+            self._drop(bridge)
+        if not self._jobs:
             self._generator.idle_work()
             return
         self._order_queue()
@@ -154,7 +154,7 @@ class ExLlamaV3Engine(Engine):
         if any(result["stage"] == "error" for result in results):
             self._model.check_devices()
         for result in results:
-            owner = self._adapters.get(result["job"])
+            owner = self._jobs.get(result["job"])
             if owner is not None and result["stage"] == "started":
                 self._turns.note_start(owner.caller)
             if owner is not None and owner.send_result(result):
@@ -166,28 +166,28 @@ class ExLlamaV3Engine(Engine):
         if len(pending) > 1 and len(active) < self.max_batch_size:
             pending[:] = self._turns.first(len(pending), pending, active)
 
-    def _enqueue(self, adapter: JobAdapter) -> None:
+    def _enqueue(self, bridge: JobBridge) -> None:
         try:
-            self._generator.enqueue(adapter.library_job)
+            self._generator.enqueue(bridge.library_job)
         except AssertionError as error:  # The library refuses a job with an assertion.
-            adapter.send(ApiError(str(error)))
+            bridge.send(ApiError(str(error)))
         except Exception as error:
             logger.exception("A job could not be enqueued")
-            adapter.send(EngineError(f"The engine failed this request: {error}"))
+            bridge.send(EngineError(f"The engine failed this request: {error}"))
         else:
-            self._adapters[adapter.library_job] = adapter
+            self._jobs[bridge.library_job] = bridge
 
-    def _drop(self, adapter: JobAdapter) -> None:
-        del self._adapters[adapter.library_job]
-        self._generator.cancel(adapter.library_job)
+    def _drop(self, bridge: JobBridge) -> None:
+        del self._jobs[bridge.library_job]
+        self._generator.cancel(bridge.library_job)
 
     def _recover(self, error: Exception) -> None:
         """Replace the generator. The cache is in an unknown state, so only jobs that had not begun can go on."""
         pending = [job for job in self._generator.pending_jobs if not job.is_requeued]
         # If no job was running, the waiting ones fail too, because they could make every later step fail.
-        spared = pending if len(pending) < len(self._adapters) else []
-        waiting = [self._adapters.pop(job) for job in spared]
-        failed, self._adapters = list(self._adapters.values()), {}
+        spared = pending if len(pending) < len(self._jobs) else []
+        waiting = [self._jobs.pop(job) for job in spared]
+        failed, self._jobs = list(self._jobs.values()), {}
 
         if self._generator.disk_page_cache is not None:
             self._generator.disk_page_cache.abort()  # Closing would write the cache's doubtful pages to disk.
@@ -197,8 +197,8 @@ class ExLlamaV3Engine(Engine):
         if self._generator is None:
             _fail(waiting, EngineError(f"The engine is down: {self._fault}", status=503))
             return
-        for adapter in waiting:
-            self._enqueue(adapter)
+        for bridge in waiting:
+            self._enqueue(bridge)
 
     def _start_generator(self) -> None:
         try:
@@ -224,6 +224,6 @@ def _unloaded() -> EngineError:
     return EngineError("The model was unloaded.", status=503)
 
 
-def _fail(adapters: list[JobAdapter], error: ApiError) -> None:
-    for adapter in adapters:
-        adapter.send(error)
+def _fail(jobs: list[JobBridge], error: ApiError) -> None:
+    for bridge in jobs:
+        bridge.send(error)

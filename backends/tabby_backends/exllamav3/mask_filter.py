@@ -29,7 +29,7 @@ NO_TOKEN = -1
 
 
 class MaskFilter(Filter):  # type: ignore[misc]
-    """Works out which tokens one job may sample next. `JobAdapter` makes it, and it runs on the engine's thread."""
+    """Works out which tokens one job may sample next. `JobBridge` makes it, and it runs on the engine's thread."""
 
     def __init__(self, job: Job, tokenizer: Any, vocab_size: int, first_tokens: list[int] | None) -> None:
         # This trigger never comes. While a filter waits for one, the library samples a draft one token at a time.
@@ -122,7 +122,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
 
 
 class MaskedSampler(Sampler):  # type: ignore[misc]
-    """Runs a sampler under a `MaskFilter`'s mask. `JobAdapter` makes it, and it runs on the engine's thread."""
+    """Runs a sampler under a `MaskFilter`'s mask. `JobBridge` makes it, and it runs on the engine's thread."""
 
     def __init__(self, sampler: Any, mask_filter: MaskFilter) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ SAMPLERS = frozenset(
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "penalty_range", "repetition_decay"),
         *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
         *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"),
-        # These fields are not steps of the chain. mask_filter.py and job_adapter.py implement them.
+        # These fields are not steps of the chain. mask_filter.py and job_bridge.py implement them.
         *("banned_tokens", "allowed_tokens", "min_tokens", "ban_eos_token"),
         *("banned_strings", "token_healing", "loop_detect_window"),
     }
@@ -26,7 +26,7 @@ COLDEST = 1e-4  # A lower temperature is treated as 0, because dividing by it co
 
 
 class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
-    """One job's sampler. `JobAdapter` makes it, and it runs on the engine's thread.
+    """One job's sampler. `JobBridge` makes it, and it runs on the engine's thread.
 
     The steps are in the order that the library can fuse into a single kernel.
     """

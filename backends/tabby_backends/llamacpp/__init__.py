@@ -9,15 +9,15 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
+from tabby_backends.common.backend import SteppingBackend, load_keys_of
 from tabby_backends.llamacpp import embedding
 from tabby_backends.llamacpp.companions import adapter_file, choose_projector, projectors
-from tabby_backends.llamacpp.files import choose_shards, model_files, shards_of
+from tabby_backends.llamacpp.files import choose_shards, model_files, shards_of, variants_of
 from tabby_core.api import (
     Adapter,
     Backend,
@@ -31,15 +31,13 @@ from tabby_core.api import (
     Tokenizer,
     hookimpl,
 )
-from tabby_core.stepping.machine import check_free_memory
-from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings
+from tabby_core.stepping.settings import SteppingSettings
 
 if TYPE_CHECKING:
     from tabby_core.stepping.runner import Runner
 
 logger = logging.getLogger(__name__)
 
-_INSTALL_COMMAND = "pip install 'tabby-core[llamacpp]'"
 _REBUILD_COMMAND = "pip install --force-reinstall --no-deps --no-cache-dir 'llama-cpp-python<0.4'"
 _PRINT_VERSION = "import llama_cpp; print('llama-cpp-python', llama_cpp.__version__)"
 _FIND_GPU = "import sys, llama_cpp; sys.exit(0 if llama_cpp.llama_supports_gpu_offload() else 'this build finds none')"
@@ -48,6 +46,7 @@ _FIND_GPU = "import sys, llama_cpp; sys.exit(0 if llama_cpp.llama_supports_gpu_o
 class LlamaCppSettings(SteppingSettings, frozen=True, kw_only=True):
     """The keys of one model on the `llamacpp` backend."""
 
+    device: str = "auto"  # "cpu" stands for `gpu_layers: 0`. Any other value leaves the choice to that key.
     gpu_layers: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = -1  # -1 means as many as fit.
     cache_type: Literal["f16", "q8_0", "q4_0"] = "f16"
     mmproj: str | None = None  # the vision projector's file, if it is not the one that the file names point to
@@ -60,24 +59,17 @@ class LlamaCppSettings(SteppingSettings, frozen=True, kw_only=True):
     draft_num_tokens: Annotated[int, Meta(ge=1)] | None = None
 
 
-class LlamaCppBackend(Backend[LlamaCppSettings]):
+class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
     """Chooses and loads GGUF models. The `tabby_backends` hook below makes the one instance."""
 
     name = "llamacpp"
     settings = LlamaCppSettings
-    folder_keys = FOLDER_KEYS
-    load_keys = frozenset(LlamaCppSettings.__struct_fields__) - {"draft_model_dir", "disk_cache_dir", "disk_cache_size"}
+    packages = ("llama_cpp", "numpy", "psutil")
+    load_keys = load_keys_of(LlamaCppSettings)
     sections = ("draft_model",)
     facts_need_weights = True
-    takes_adapters = True
 
-    def unavailable(self) -> str | None:
-        missing = [package for package in ("llama_cpp", "numpy", "psutil") if find_spec(package) is None]
-        return f"{missing[0]} is not installed: {_INSTALL_COMMAND}" if missing else None
-
-    def checks(self) -> Iterable[Check]:
-        installed = self.unavailable() is None
-        yield Check("Python packages", installed, "installed" if installed else "not installed", _INSTALL_COMMAND)
+    def _library_checks(self, installed: bool) -> Iterable[Check]:
         if installed:
             library = Check.run("llama.cpp", [sys.executable, "-c", _PRINT_VERSION], _REBUILD_COMMAND, timeout=25)
             yield library
@@ -87,7 +79,6 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
         elif os.name != "nt":  # Installing the package compiles llama.cpp.
             compiler = os.environ.get("CXX", "").split() or ["c++"]
             yield Check.run("C++ compiler", [*compiler, "--version"], "sudo apt install build-essential", timeout=10)
-        yield check_free_memory(2, "even a small model")
 
     def score(self, source: ModelSource, settings: LlamaCppSettings) -> int:
         return 80 if model_files(source) else 0
@@ -95,11 +86,11 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
     def task_of(self, source: ModelSource, settings: LlamaCppSettings) -> Task:
         return embedding.task_of(source)
 
-    def expected_context_length(self, facts: ModelFacts, settings: LlamaCppSettings) -> int:
-        return Sizes.choose(settings, facts.context_length, on_cpu=True).context
-
     def weights(self, source: ModelSource) -> list[str]:
         return choose_shards(source)
+
+    def variants(self, source: ModelSource) -> dict[str, str]:
+        return variants_of(source)
 
     def extra_files(self, source: ModelSource, settings: LlamaCppSettings) -> list[str]:
         return [name] if (name := _projector_name(source, settings)) and name in source.files else []
@@ -121,6 +112,8 @@ class LlamaCppBackend(Backend[LlamaCppSettings]):
         return GgufTokenizer(Vocabulary(_first_shard(source)))
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> Engine:
+        if settings.device.strip().lower() == "cpu":
+            settings = structs.replace(settings, gpu_layers=0)
         if settings.task in ("embed", "rank"):
             return embedding.load_engine(source, facts, settings, progress)
         from tabby_core.stepping.engine import SteppingEngine

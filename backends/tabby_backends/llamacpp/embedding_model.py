@@ -13,14 +13,14 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from tabby_backends.common.embedding.files import SentenceFiles
-from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Vocabulary, placeholders
+from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Pair, TextEncoder, placeholders
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.cores import ThreadBudget
 from tabby_backends.llamacpp.embedding_header import Header, read_header
 from tabby_backends.llamacpp.library import llama_cpp, load_error, open_model, take_error
 from tabby_backends.llamacpp.tokenizer import GgufTokenizer
-from tabby_backends.llamacpp.vocabulary import Vocabulary as GgufVocabulary
+from tabby_backends.llamacpp.vocabulary import Vocabulary
 from tabby_core.api import ModelFacts, Progress, SetupError
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
             self._width = 1 if self._ranks else llama_cpp.llama_model_n_embd_out(model)
             self.inputs = self._input_builder(file, model, files, facts, length)
             self._open_context(model, length, resources, on_gpu=on_gpu)
-            self.forward(self.prepare([("a", "b") if self._ranks else ("a",)], ""))
+            self.forward(self.prepare([Pair("a", "b") if self._ranks else "a"], ""))
             self._resources = resources.pop_all()
         logger.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
 
@@ -142,9 +142,9 @@ class LlamaEmbeddingModel(EmbeddingModel):
     def _input_builder(
         self, file: Path, model: Any, files: SentenceFiles, facts: ModelFacts, length: int
     ) -> InputBuilder:
-        tokenizer = GgufTokenizer(GgufVocabulary(file))
+        tokenizer = GgufTokenizer(Vocabulary(file))
         special = [text for text, token in facts.added_tokens.items() if token.special]
-        vocabulary = Vocabulary(tokenizer.encode, tokenizer.encode_plain, special, len(tokenizer.pieces))
+        vocabulary = TextEncoder(tokenizer.encode, tokenizer.encode_plain, special, len(tokenizer.pieces))
         if self._ranks and (template := facts.chat_templates.get("rerank")):
             query, document = placeholders()
             rendered = template.replace("{query}", query).replace("{document}", document)

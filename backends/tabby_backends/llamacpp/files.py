@@ -1,7 +1,10 @@
 """Picks one model, with all its shards, from a folder or repository that may hold many quantisations."""
 
 import re
+from contextlib import suppress
 from pathlib import PurePosixPath
+
+from msgspec import structs
 
 from tabby_core.api import ModelSource, SetupError
 
@@ -45,6 +48,19 @@ def choose_shards(source: ModelSource) -> list[str]:
     if source.variant and not matches:
         raise SetupError(f"no GGUF file has the quantisation {variant}; there are: {choices}")
     raise SetupError(f"name one GGUF file, or a quantisation as in owner/repository:Q8_0; there are: {choices}")
+
+
+def variants_of(source: ModelSource) -> dict[str, str]:
+    """Return the first file of each model by the shortest name that chooses it, such as Q8_0."""
+    variants = {}
+    for file in source.files:
+        stem = PurePosixPath(shard["stem"]).name if (shard := _SHARD.fullmatch(file)) else PurePosixPath(file).stem
+        for name in (re.split("[-.]", stem)[-1], stem):
+            with suppress(SetupError):
+                if choose_shards(structs.replace(source, variant=name))[0] == file:
+                    variants[name] = file
+                    break
+    return variants
 
 
 def shards_of(file: str) -> list[str]:

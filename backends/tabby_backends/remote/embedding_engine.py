@@ -17,7 +17,7 @@ from tabby_backends.remote.failures import DisconnectedError, describe_for_log
 from tabby_backends.remote.monitor import EngineIdentity, EngineMonitor
 from tabby_backends.remote.prompt_text import read_tokenizer
 from tabby_backends.remote.settings import RemoteSettings
-from tabby_core.api import ApiError, CountedList, Engine, EngineError, Job, JsonObject, ModelSource, Output
+from tabby_core.api import CountedList, Engine, EngineError, JsonObject, ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -77,13 +77,7 @@ class RemoteEmbeddingEngine(Engine):
         self._monitor = EngineMonitor(self._client, source.folder.name, settings, self._adopt)
         self._monitor.start()
 
-    async def submit(self, job: Job, output: Output) -> None:
-        raise ApiError("this model cannot generate text", param="model")
-
-    async def embed(self, inputs: Sequence[list[int] | str]) -> list[Sequence[float]]:
-        return await self.embed_with_prompt(inputs, "")
-
-    async def embed_with_prompt(self, inputs: Sequence[list[int] | str], prompt_name: str) -> list[Sequence[float]]:
+    async def embed(self, inputs: Sequence[list[int] | str], prompt_name: str = "") -> list[Sequence[float]]:
         prefix, vectors, tokens = self._prefixes[prompt_name], list[Sequence[float]](), 0
         truncated: list[int] = []
         for start in range(0, len(inputs), INPUTS_PER_REQUEST):

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
+from tabby_backends.common.backend import SteppingBackend, load_keys_of
 from tabby_backends.common.openmp import limit_spinning
 from tabby_backends.transformers import embedding
 from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, SetupError, Task, hookimpl
-from tabby_core.stepping.machine import check_free_memory
-from tabby_core.stepping.settings import FOLDER_KEYS, Sizes, SteppingSettings
+from tabby_core.stepping.settings import SteppingSettings
 
 if TYPE_CHECKING:
     from tabby_core.stepping.runner import Runner
 
-_INSTALL_COMMAND = "pip install 'tabby-core[transformers]'"
 _PROCESSOR_FILES = frozenset({"preprocessor_config.json", "processor_config.json"})
 _DESCRIBE_DEVICE = """
 import torch, transformers
@@ -40,29 +39,21 @@ class TransformersSettings(SteppingSettings, frozen=True, kw_only=True):
     max_image_edge: Annotated[int, Meta(ge=64)] | None = None  # the most pixels on an image's longer side
 
 
-class TransformersBackend(Backend[TransformersSettings]):
+class TransformersBackend(SteppingBackend[TransformersSettings]):
     """Chooses and loads safetensors models. The `tabby_backends` hook below makes the one instance."""
 
     name = "transformers"
     settings = TransformersSettings
-    folder_keys = FOLDER_KEYS
-    load_keys = frozenset(TransformersSettings.__struct_fields__) - {"disk_cache_dir", "disk_cache_size"}
-    takes_adapters = True
+    packages = ("torch", "transformers", "numpy")
+    load_keys = load_keys_of(TransformersSettings)
 
-    def unavailable(self) -> str | None:
-        missing = [package for package in ("torch", "transformers", "numpy") if find_spec(package) is None]
-        return f"{missing[0]} is not installed: {_INSTALL_COMMAND}" if missing else None
-
-    def checks(self) -> Iterable[Check]:
-        installed = self.unavailable() is None
-        yield Check("Python packages", installed, "installed" if installed else "not installed", _INSTALL_COMMAND)
+    def _library_checks(self, installed: bool) -> Iterable[Check]:
         if installed:
             reinstall = "pip install --force-reinstall torch transformers"
             yield Check.run("libraries", [sys.executable, "-c", _DESCRIBE_DEVICE], reinstall)
             found = find_spec("accelerate") is not None
             detail = "installed" if found else "without it, a model passes through RAM on its way to a GPU"
             yield Check("accelerate", found, detail, "pip install accelerate", optional=True)
-        yield check_free_memory(2, "even a small model")
 
     def score(self, source: ModelSource, settings: TransformersSettings) -> int:
         return 0 if self._refusal(source) else 50
@@ -72,9 +63,6 @@ class TransformersBackend(Backend[TransformersSettings]):
 
     def has_vision(self, source: ModelSource, settings: TransformersSettings) -> bool:
         return is_multimodal(source) and not _PROCESSOR_FILES.isdisjoint(source.files)
-
-    def expected_context_length(self, facts: ModelFacts, settings: TransformersSettings) -> int:
-        return Sizes.choose(settings, facts.context_length, on_cpu=True).context
 
     def weights(self, source: ModelSource) -> list[str]:
         """Return only `model*` files, because a repository may repeat its weights in `consolidated.safetensors`."""

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tabby_backends.transformers.adapter_files import AdapterFiles, refusal
+from tabby_backends.common.adapters import refusal
+from tabby_backends.transformers.adapter_files import AdapterFiles
 
 # The end of a tensor's name, and the parameter of the layer that it changes and its role in that change.
 _ROLES = {

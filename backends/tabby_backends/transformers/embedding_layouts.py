@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from msgspec import structs
 
 from tabby_backends.common.embedding.files import SentenceFiles
-from tabby_backends.common.embedding.inputs import InputBuilder, Layout, Vocabulary, placeholders
+from tabby_backends.common.embedding.inputs import InputBuilder, Layout, TextEncoder, placeholders
 from tabby_core.api import SetupError
 
 # A causal reranker whose chat template has no place for a query gets the prompt on which Qwen's rerankers were trained.
@@ -26,7 +26,7 @@ def input_builder(
     """`size` is the number of token ids that the model has weights for."""
     full, plain = _copy(tokenizer), _copy(tokenizer)
     plain.encode_special_tokens = True
-    vocabulary = Vocabulary(
+    vocabulary = TextEncoder(
         encode=lambda text: full.encode_batch_fast([text], add_special_tokens=False)[0].ids,
         encode_plain=lambda text: plain.encode_batch_fast([text], add_special_tokens=False)[0].ids,
         special_tokens=[token.content for token in full.get_added_tokens_decoder().values() if token.special],

@@ -1,7 +1,4 @@
-"""An embedding model or a reranker on torch, with the results that sentence-transformers gives for it.
-
-No code from the folder ever runs: the architecture must be one that transformers has, and the weights safetensors.
-"""
+"""An embedding model or a reranker on torch, with the results that sentence-transformers gives for it."""
 
 import inspect
 import logging
@@ -15,16 +12,15 @@ from msgspec import Struct
 from torch import Tensor
 
 from tabby_backends.common.embedding.files import SentenceFiles, read_file
-from tabby_backends.common.embedding.inputs import Item
+from tabby_backends.common.embedding.inputs import Item, Pair
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.transformers import TransformersSettings
 from tabby_backends.transformers.embedding_head import Layer, Pooling, activation_named, read_layers
 from tabby_backends.transformers.embedding_layouts import input_builder
 from tabby_backends.transformers.errors import first_line
 from tabby_backends.transformers.linear import tune_for_cpu
-from tabby_backends.transformers.loading import _check_weight_files, _device
+from tabby_backends.transformers.reading import choose_device, read_config, read_weights, set_threads
 from tabby_core.api import ModelSource, Progress, SetupError
-from tabby_core.stepping.machine import cpu_quota
 from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT
 
 logger = logging.getLogger(__name__)
@@ -47,19 +43,18 @@ class TorchEmbeddingModel(EmbeddingModel):
 
     def __init__(self, source: ModelSource, settings: TransformersSettings, progress: Progress) -> None:
         progress(0, STEPS)
-        self._device = _device(settings.device)
+        self._device = choose_device(settings.device)
         self.device = self._device.type
         on_cpu = self.device == "cpu"
         self.limits = BatchLimits(
             settings.chunk_size or (CPU_BATCH_TOKENS if on_cpu else GPU_BATCH_TOKENS), MOST_INPUTS, pads=True
         )
-        if threads := settings.threads or cpu_quota():  # torch does not see a container's quota.
-            torch.set_num_threads(settings.threads or min(threads, torch.get_num_threads()))
+        set_threads(settings.threads)
         try:
             self._read(source, settings, progress)
             if on_cpu:
                 tune_for_cpu(self._model, may_widen=settings.dtype == "auto")
-            self.forward(self.prepare([("a", "b") if settings.task == "rank" else ("a",)], ""))
+            self.forward(self.prepare([Pair("a", "b") if settings.task == "rank" else "a"], ""))
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
             logger.debug("Loading failed", exc_info=True)
             raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error
@@ -126,7 +121,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         else:
             auto = transformers.AutoModelForSequenceClassification
         self._layers = read_layers(source, steps, self._device)
-        self._model = model = _read_model(auto, source, settings.dtype).to(self._device)
+        self._model = model = _read_model(auto, source, settings.dtype, self._device)
         progress(1, STEPS)
 
         config = model.config.get_text_config()
@@ -155,30 +150,12 @@ def _architecture(source: ModelSource) -> str:
     return str(next(iter(source.config.get("architectures") or ()), ""))
 
 
-def _read_model(auto: Any, source: ModelSource, dtype: str) -> Any:
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    _check_weight_files(source.folder, source.config)
-    if (model_type := str(source.config.get("model_type"))) not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"transformers has no architecture {model_type!r}, and a model's own code is never run")
-    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    # These two keys are cleared because they can name a hub repository, whose code transformers would import.
-    config._attn_implementation = config._experts_implementation = None
+def _read_model(auto: Any, source: ModelSource, dtype: str, device: torch.device) -> Any:
+    config = read_config(source)
     has_decoder = config.is_encoder_decoder or _architecture(source).endswith("EncoderModel")
     if auto is transformers.AutoModel and has_decoder:
         auto = transformers.AutoModelForTextEncoding
-    model, report = auto.from_pretrained(
-        source.folder,
-        config=config,
-        dtype=dtype,
-        trust_remote_code=False,
-        use_safetensors=True,
-        local_files_only=True,
-        output_loading_info=True,
-    )
-    # transformers fills missing tensors with random numbers. Only a bare encoder's pooler is never used.
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-        raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}; check the model's `task`")
-    return model.eval().requires_grad_(False)
+    return read_weights(auto, source, config, dtype, device, unused=("pooler.",))  # a bare encoder's is never run
 
 
 def _positions(model: Any) -> int | None:

@@ -1,13 +1,6 @@
-"""Reads a model folder, tunes the model for its device, and chooses the runner that suits it.
+"""Loads a model that generates, tunes it for its device, and chooses the runner that suits it."""
 
-No code from the folder ever runs: the architecture must be one that transformers has, and the weights safetensors.
-"""
-
-import json
 import logging
-from importlib.util import find_spec
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,11 +22,11 @@ from tabby_backends.transformers.probes import (
     interleaved_logit_rows,
 )
 from tabby_backends.transformers.processor import ImageProcessor
+from tabby_backends.transformers.reading import choose_device, read_config, read_weights, set_threads
 from tabby_backends.transformers.runner import TorchRunner, free_model
 from tabby_backends.transformers.vision import Vision, remove_vision_tower
 from tabby_backends.transformers.vision_check import VisionCheck
-from tabby_core.api import JsonObject, ModelFacts, ModelSource, Progress, SetupError
-from tabby_core.stepping.machine import cpu_quota
+from tabby_core.api import ModelFacts, ModelSource, Progress, SetupError
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.settings import Sizes
 from tabby_core.stepping.state_files import weights_identity
@@ -46,10 +39,7 @@ STATE_VERSION = 2  # of the bytes that the runners save; the disk cache ignores 
 
 def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> Runner:
     """Load the model, with vision if it has that and it works, and otherwise for text only."""
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
-    elif quota := cpu_quota():  # torch counts the host's cores, and does not see a container's quota.
-        torch.set_num_threads(min(quota, torch.get_num_threads()))
+    set_threads(settings.threads)
     if settings.vision is not False and is_multimodal(source):
         try:
             return _build(source, facts, settings, progress, ImageProcessor(source, settings.max_image_edge))
@@ -71,7 +61,7 @@ def _build(
     processor: ImageProcessor | None,
 ) -> Runner:
     progress(0, STEPS)
-    device = _device(settings.device)
+    device = choose_device(settings.device)
     wanted = Sizes.choose(settings, facts.context_length, on_cpu=device.type == "cpu")
     adapters = [read_adapter(adapter) for adapter in source.adapters]
     model = _read_model(source, settings.dtype, device, with_vision=processor is not None)
@@ -129,69 +119,18 @@ def _interleaved_runner(model: Any, sizes: Sizes, settings: TransformersSettings
     return runner
 
 
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name.lower()).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise SetupError(f"device {name!r} cannot be used: {first_line(error)}") from error
-
-
 def _read_model(source: ModelSource, dtype: str, device: torch.device, *, with_vision: bool = False) -> Any:
-    folder = source.folder
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
-        _check_weight_files(folder, source.config)
-        config = _read_config(source)
-        auto: Any = transformers.AutoModelForCausalLM
-        if with_vision or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            auto = transformers.AutoModelForImageTextToText
-        model, report = auto.from_pretrained(
-            folder,
-            config=config,
-            dtype=dtype,
-            # A device map sends each tensor straight to the device. Without one, the whole model passes through RAM.
-            device_map=device if find_spec("accelerate") else None,
-            trust_remote_code=False,
-            use_safetensors=True,
-            local_files_only=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-        # transformers fills such tensors with random numbers, and the model would then write nonsense.
-        if unfit := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
-            raise ValueError(f"{len(unfit)} tensors are missing or not of the config's shape, such as {unfit[0]}")
-        if model.device != device:
-            model.to(device)
-        return model.eval().requires_grad_(False)
+        config = read_config(source)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if config.is_encoder_decoder or not (is_causal or reads_images):
+            raise ValueError(f"{source.config['model_type']!r} is not a decoder-only language model")
+        is_for_text = is_causal and not with_vision
+        auto = transformers.AutoModelForCausalLM if is_for_text else transformers.AutoModelForImageTextToText
+        return read_weights(auto, source, config, dtype, device)
     except Exception as error:  # Several libraries read these files, and each has its own exceptions.
         logger.debug("Loading failed", exc_info=True)
         if with_vision:  # A checkpoint may lack just its vision weights. If it lacks more, the next load says so.
             raise NoVisionError(f"it cannot be loaded with vision: {first_line(error)}") from error
-        raise SetupError(f"cannot load {folder}: {first_line(error)}") from error
-
-
-def _read_config(source: ModelSource) -> Any:
-    model_type = str(source.config.get("model_type"))
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"transformers {transformers.__version__} has no architecture {model_type!r}, "
-            "and a model's own code is never run: upgrade transformers, or use another backend"
-        )
-    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    # These two keys are cleared because they can name a hub repository, whose code transformers would import.
-    config._attn_implementation = config._experts_implementation = None
-    generators = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    if config.is_encoder_decoder or not any(type(config) in mapping for mapping in generators):
-        raise ValueError(f"{model_type!r} is not a decoder-only language model")
-    return config
-
-
-def _check_weight_files(folder: Path, config: JsonObject) -> None:
-    """Refuse other formats named in an index or in the config, which `use_safetensors` does not rule out."""
-    indexes = [json.loads(index.read_bytes()) for index in folder.glob("*.safetensors.index.json")]
-    shards = chain.from_iterable(index["weight_map"].values() for index in indexes)
-    for name in {*shards, config.get("transformers_weights") or "model.safetensors"}:
-        if not name.endswith((".safetensors", ".safetensors.index.json")):
-            raise ValueError(f"it keeps weights in {name}, and only safetensors are read")
+        raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error

@@ -113,9 +113,9 @@ class Engine(ABC):
     tasks: frozenset[str] = frozenset({"generate"})  # it may hold "embed" and "rank", for the methods of those names
     prompt_names: frozenset[str] = frozenset()  # the model's own prefixes for `embed`, such as "query"
 
-    @abstractmethod
     async def submit(self, job: Job, output: Output) -> None:
         """Start a job, and return once it is accepted. An `ApiError` raised here becomes the HTTP status."""
+        raise ApiError("this model cannot generate text", param="model")
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         """Return all the token ids that stand for an image in a prompt, including the model's markers around it.
@@ -124,13 +124,12 @@ class Engine(ABC):
         """
         raise ApiError("this model cannot read images", param=attachment.field or None, code="unsupported_content")
 
-    async def embed(self, inputs: Sequence[list[int] | str]) -> list[Sequence[float]]:
-        """Return a vector for each text or list of token ids, with the model's own pooling and normalisation."""
-        raise ApiError("this model gives no embeddings", param="model")
+    async def embed(self, inputs: Sequence[list[int] | str], prompt_name: str = "") -> list[Sequence[float]]:
+        """Return a vector for each text or list of token ids, with the model's own pooling and normalisation.
 
-    async def embed_with_prompt(self, inputs: Sequence[list[int] | str], prompt_name: str) -> list[Sequence[float]]:
-        """Do what `embed` does, with one of `prompt_names` in place of the model's default prefix."""
-        return await self.embed(inputs)
+        `prompt_name` is passed only if a request names one of `prompt_names`, in place of the model's default prefix.
+        """
+        raise ApiError("this model gives no embeddings", param="model")
 
     async def rank(self, query: str, documents: Sequence[str]) -> list[float]:
         """Return how relevant each document is to the query, in the documents' order. Higher is better."""
@@ -227,6 +226,10 @@ class Backend(ABC, Generic[SettingsT]):
     def weights(self, source: ModelSource) -> list[str]:
         """Return those of `source.files` that must be downloaded from the hub before `load`."""
         return []
+
+    def variants(self, source: ModelSource) -> dict[str, str]:
+        """Return the first file of each model that `ModelSource.variant` can choose, by that variant's name."""
+        return {}
 
     def extra_files(self, source: ModelSource, settings: SettingsT) -> list[str]:
         """Return further `source.files` that `load` needs with these settings, such as a vision projector."""

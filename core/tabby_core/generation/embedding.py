@@ -38,7 +38,7 @@ class EmbeddingPipeline:
                 model,
                 "embed",
                 [(one,) for one in inputs],
-                lambda: engine.embed_with_prompt(inputs, prompt_name) if prompt_name else engine.embed(inputs),
+                lambda: engine.embed(inputs, prompt_name) if prompt_name else engine.embed(inputs),
             )
             return Embeddings(
                 model.name, vectors, vectors.prompt_tokens, vectors.truncated or (), engine.context_length

@@ -13,6 +13,7 @@ import time
 from array import array
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tabby_core.api import SetupError
 from tabby_core.stepping.runner import Runner, RunnerLostError
@@ -25,6 +26,14 @@ WORTH_STORING = 64  # fewer new tokens than this are computed about as fast as t
 
 _FOLDER_PREFIX = "prompts-"
 _SECONDS_AFTER_FAILURE = 60
+
+
+class StoredPrefix(NamedTuple):
+    """The file from which a prompt can take the most tokens."""
+
+    path: Path | None
+    tokens: "array[int]"  # all that the file holds
+    common: int  # how many of them the prompt shares
 
 
 class DiskCache:
@@ -54,23 +63,22 @@ class DiskCache:
             except (OSError, DamagedFileError) as error:
                 self._discard(path, error)
 
-    def best_for(self, tokens: "array[int]", scope: str = "") -> tuple[Path | None, "array[int]", int]:
-        """Return the scope's file that covers most of these tokens, its own tokens, and how many it covers."""
-        best: tuple[Path | None, array[int], int] = None, array("i"), 0
+    def best_for(self, tokens: "array[int]", scope: str = "") -> StoredPrefix:
+        best = StoredPrefix(None, array("i"), 0)
         for path, stored in self._entries.get(_tag_of(scope), {}).items():
             common = common_prefix(stored, tokens)
             # A runner that cannot rewind can use a state only whole.
             is_usable = self._runner.rewinds or common == len(stored)
-            if is_usable and (common, -len(stored)) > (best[2], -len(best[1])):
-                best = path, stored, common
-        if best[0] and not os.access(best[0], os.R_OK):  # another model or the operator has removed it
-            self._discard(best[0])
+            if is_usable and (common, -len(stored)) > (best.common, -len(best.tokens)):
+                best = StoredPrefix(path, stored, common)
+        if best.path and not os.access(best.path, os.R_OK):  # another model or the operator has removed it
+            self._discard(best.path)
             return self.best_for(tokens, scope)
         return best
 
     def save(self, slot: int, tokens: "array[int]", *, scope: str = "", share: float = 0) -> None:
         """Store a slot if enough of its tokens are new: `WORTH_STORING`, and this share of them."""
-        new, tag = len(tokens) - self.best_for(tokens, scope)[2], _tag_of(scope)
+        new, tag = len(tokens) - self.best_for(tokens, scope).common, _tag_of(scope)
         is_possible = len(tokens) < self._too_many_tokens and time.monotonic() >= self._paused_until
         if new < max(WORTH_STORING, share * len(tokens)) or not is_possible:
             return

@@ -11,9 +11,9 @@ from itertools import count, islice, pairwise
 
 from msgspec import Struct
 
-from tabby_core.stepping import tokens as _tokens
 from tabby_core.stepping.disk_cache import WORTH_STORING, DiskCache
 from tabby_core.stepping.runner import Runner
+from tabby_core.stepping.tokens import common_prefix
 
 # A later turn often rewrites the last few tokens of a prompt or a reply, so these are not worth keeping.
 LOOSE_END = 8
@@ -201,13 +201,7 @@ class PrefixCache:
         self.used = _room((*self._busy, *self._idle))
 
 
-common_prefix = _tokens.common_prefix  # it was released in this module
-
-
 def _room(slots: Iterable[CacheSlot]) -> int:
     """Count the distinct cells. In sorted order, a slot shares its longest prefix with a neighbour."""
     runs = sorted(slot.cells for slot in slots)
     return sum(map(len, runs)) - sum(common_prefix(*pair) for pair in pairwise(runs))
-
-
-Slot = CacheSlot  # its name in the first release

@@ -15,11 +15,12 @@ from itertools import islice
 from msgspec import structs
 
 from tabby_core.api import ApiError, Chunk, EngineError, Media
-from tabby_core.stepping.decoding import JobState
 from tabby_core.stepping.disk_cache import DiskCache
-from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache, common_prefix
+from tabby_core.stepping.job_state import JobState
+from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache
 from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
 from tabby_core.stepping.speculation import Speculation
+from tabby_core.stepping.tokens import common_prefix
 from tabby_core.stepping.turns import TurnOrder, newest_of_busiest
 
 logger = logging.getLogger(__name__)
@@ -32,9 +33,9 @@ HEADROOM = 16  # tokens for each running sequence that a newcomer must leave fre
 class ScheduledJob:
     """A job that has a slot, and so takes part in forward passes."""
 
-    def __init__(self, decoding: JobState, slot: CacheSlot, checkpoints: list[int]) -> None:
-        self.decoding = decoding
-        self.caller = decoding.caller
+    def __init__(self, state: JobState, slot: CacheSlot, checkpoints: list[int]) -> None:
+        self.state = state
+        self.caller = state.caller
         self.slot = slot
         self.checkpoints = checkpoints  # lengths at which to keep a copy, ascending
         self.in_prefill = True
@@ -42,11 +43,11 @@ class ScheduledJob:
 
     @property
     def pending(self) -> int:
-        return len(self.decoding.tokens) - len(self.slot.tokens)
+        return len(self.state.tokens) - len(self.slot.tokens)
 
     @property
     def next_image(self) -> Media | None:
-        return next((media for media in self.decoding.media if media.start >= len(self.slot.tokens)), None)
+        return next((media for media in self.state.media if media.start >= len(self.slot.tokens)), None)
 
     @property
     def runs_alone(self) -> bool:
@@ -54,12 +55,12 @@ class ScheduledJob:
         return self.suspect or ((image := self.next_image) is not None and image.start == len(self.slot.tokens))
 
     def feed(self, most: int) -> Feed:
-        start, tokens = len(self.slot.tokens), self.decoding.tokens
+        start, tokens = len(self.slot.tokens), self.state.tokens
         image = self.next_image
         if image and image.start == start:
             return Feed(self.slot.number, start, tokens[start : start + image.length], False, media=(image,))
         end = min(start + most, image.start if image else len(tokens), *self.checkpoints[:1])
-        return Feed(self.slot.number, start, tokens[start:end], end == len(tokens) and self.decoding.reason is None)
+        return Feed(self.slot.number, start, tokens[start:end], end == len(tokens) and self.state.reason is None)
 
 
 class Scheduler:
@@ -84,75 +85,75 @@ class Scheduler:
         self._run([running for running in self.running if not running.runs_alone])
 
     def fail_all(self, message: str, status: int) -> None:
-        for decoding in (*(running.decoding for running in self.running), *self.waiting):
-            decoding.end(EngineError(message, status=status))
+        for state in (*(running.state for running in self.running), *self.waiting):
+            state.end(EngineError(message, status=status))
         self.running.clear()
         self.waiting.clear()
 
     def _drop_cancelled(self) -> None:
-        for running in [running for running in self.running if running.decoding.output.cancelled]:
-            if not running.decoding.has_ended:
+        for running in [running for running in self.running if running.state.output.cancelled]:
+            if not running.state.has_ended:
                 self._retire(running)
-                running.decoding.remember_output()  # a stop string ends a reply in this way too
+                running.state.remember_output()  # a stop string ends a reply in this way too
         if self.waiting:
-            self.waiting = deque(decoding for decoding in self.waiting if not decoding.output.cancelled)
+            self.waiting = deque(state for state in self.waiting if not state.output.cancelled)
 
     def _admit(self) -> None:
-        for decoding in self._turns.first(self._sizes.batch, self.waiting, self.running) if self.waiting else ():
+        for state in self._turns.first(self._sizes.batch, self.waiting, self.running) if self.waiting else ():
             is_full = len(self.running) >= self._sizes.batch
-            if is_full and not newest_of_busiest(self.running, in_favour_of=decoding.caller):
+            if is_full and not newest_of_busiest(self.running, in_favour_of=state.caller):
                 return
-            match = self._match(decoding)
-            if self._gains_by_waiting(decoding, match):
+            match = self._match(state)
+            if self._gains_by_waiting(state, match):
                 continue
-            while not self._fits(decoding, match):
-                if not (other := newest_of_busiest(self.running, in_favour_of=decoding.caller)):
+            while not self._fits(state, match):
+                if not (other := newest_of_busiest(self.running, in_favour_of=state.caller)):
                     return
                 self._pause(other)
-            self.waiting.remove(decoding)
-            self._start(decoding, match)
+            self.waiting.remove(state)
+            self._start(state, match)
 
-    def _match(self, decoding: JobState) -> Match:
-        keys = decoding.cache_keys()
-        if not decoding.has_searched_disk:
-            decoding.has_searched_disk = True
-            self.cache.restore_for(keys, decoding.scope)
-        match = self.cache.match(keys, decoding.scope)
-        whole = decoding.outside_images(match.length)
-        return self.cache.match(keys[: whole + 1], decoding.scope) if whole < match.length else match
+    def _match(self, state: JobState) -> Match:
+        keys = state.cache_keys()
+        if not state.has_searched_disk:
+            state.has_searched_disk = True
+            self.cache.restore_for(keys, state.scope)
+        match = self.cache.match(keys, state.scope)
+        whole = state.outside_images(match.length)
+        return self.cache.match(keys[: whole + 1], state.scope) if whole < match.length else match
 
-    def _fits(self, decoding: JobState, match: Match) -> bool:
+    def _fits(self, state: JobState, match: Match) -> bool:
         promised = sum(running.pending + HEADROOM for running in self.running)
-        needed = self.cache.busy_room(match) + promised + len(decoding.tokens) - match.length
+        needed = self.cache.busy_room(match) + promised + len(state.tokens) - match.length
         return len(self.running) < self._sizes.batch and needed <= self._sizes.cache
 
-    def _gains_by_waiting(self, decoding: JobState, match: Match) -> bool:
+    def _gains_by_waiting(self, state: JobState, match: Match) -> bool:
         """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn."""
         return any(
-            common_prefix(other.decoding.cache_keys(), decoding.cache_keys())
+            common_prefix(other.state.cache_keys(), state.cache_keys())
             >= max(match.length, len(other.slot.tokens)) + (WORTH_SHARING if other.in_prefill else 1)
             for other in self.running
-            if other.decoding.scope == decoding.scope and (other.in_prefill or other.decoding.has_ended)
+            if other.state.scope == state.scope and (other.in_prefill or other.state.has_ended)
         )
 
-    def _start(self, decoding: JobState, match: Match) -> None:
+    def _start(self, state: JobState, match: Match) -> None:
         try:
-            decoding.take_forced()
+            state.take_forced()
             slot = self.cache.acquire(match)
         except RunnerLostError:
-            self.waiting.appendleft(decoding)
+            self.waiting.appendleft(state)
             raise
         except Exception as error:
-            decoding.end(_as_api_error(error))
+            state.end(_as_api_error(error))
             return
-        decoding.start(match.length)
-        self._turns.note_start(decoding.caller)
+        state.start(match.length)
+        self._turns.note_start(state.caller)
         # The next prompt is likely to part from this one near its end, or where this one parted from an earlier one.
-        forks = {decoding.prompt_length - LOOSE_END, min(match.seen, decoding.prompt_length - LOOSE_END)}
+        forks = {state.prompt_length - LOOSE_END, min(match.seen, state.prompt_length - LOOSE_END)}
         checkpoints = sorted(
-            fork for fork in set(map(decoding.outside_images, forks)) if fork >= match.length + WORTH_SHARING
+            fork for fork in set(map(state.outside_images, forks)) if fork >= match.length + WORTH_SHARING
         )
-        self.running.append(ScheduledJob(decoding, slot, [] if self._runner.rewinds else checkpoints))
+        self.running.append(ScheduledJob(state, slot, [] if self._runner.rewinds else checkpoints))
 
     def _run(self, group: list[ScheduledJob]) -> None:
         feeds = self._plan(group)
@@ -178,9 +179,7 @@ class Scheduler:
         seconds, accepted = time.perf_counter() - started, 0
         self.failures_in_a_row = 0
         for running, feed in feeds.items():
-            self.cache.extend(
-                running.slot, running.decoding.cache_keys(feed.position, feed.position + len(feed.tokens))
-            )
+            self.cache.extend(running.slot, running.state.cache_keys(feed.position, feed.position + len(feed.tokens)))
         for running, feed in zip(feeds, sent, strict=True):
             own_rows = list(islice(rows, feed.logit_rows * feed.wants_logits))
             try:
@@ -205,11 +204,11 @@ class Scheduler:
             return {}
         rows = sum(len(feed.tokens) for feed in feeds.values())
         try:
-            drafts = self._speculation.drafts([running.decoding for running in feeds], rows, self._sizes.chunk - rows)
+            drafts = self._speculation.drafts([running.state for running in feeds], rows, self._sizes.chunk - rows)
         except RunnerLostError:
             raise
         except Exception:
-            logger.exception("Drafting failed, so speculation is off until the model is loaded again")
+            logger.exception("The draft model failed, so speculation is off until the model is loaded again")
             self._speculation = None
             return {}
         has_room = self.cache.make_room(rows + sum(map(len, drafts)))
@@ -231,7 +230,7 @@ class Scheduler:
 
     def _advance(self, running: ScheduledJob, rows: list[Logits], draft: Sequence[int]) -> int:
         """Let a job go on after a pass, and return how many of its drafted tokens were right."""
-        decoding, accepted = running.decoding, 0
+        state, accepted = running.state, 0
         if running.checkpoints and running.checkpoints[0] == len(running.slot.tokens):
             del running.checkpoints[0]
             self.cache.checkpoint(running.slot)
@@ -239,20 +238,20 @@ class Scheduler:
             running.in_prefill = running.suspect = False
         if draft:
             try:
-                accepted = decoding.verify(rows, draft)
+                accepted = state.verify(rows, draft)
             finally:
                 self.cache.extend(running.slot, draft[:accepted])
                 if accepted < len(draft):
                     self._runner.truncate(running.slot.number, len(running.slot.tokens))
         elif rows:
-            decoding.advance(rows[0])
+            state.advance(rows[0])
             # A banned string has taken tokens back. The last that is left must be read again, for its logits.
-            if running.pending < 0 and not self.cache.shorten(running.slot, len(decoding.tokens) - 1):
+            if running.pending < 0 and not self.cache.shorten(running.slot, len(state.tokens) - 1):
                 self._pause(running)
-        elif not decoding.has_ended:
-            decoding.output.put(Chunk())
-        if decoding.reason is not None and not running.in_prefill:
-            decoding.end()
+        elif not state.has_ended:
+            state.output.put(Chunk())
+        if state.reason is not None and not running.in_prefill:
+            state.end()
             # A forced run at the end is read after the client has its answer: the next turn will start with it.
             if running.pending <= UNREAD_END:
                 self._retire(running)
@@ -271,13 +270,13 @@ class Scheduler:
 
     def _fail(self, running: ScheduledJob, error: Exception) -> None:
         self._retire(running)
-        running.decoding.end(_as_api_error(error))
+        running.state.end(_as_api_error(error))
 
     def _pause(self, running: ScheduledJob) -> None:
         """Send a job back to the head of the queue. It will go on from whatever is left of its slot by then."""
         self._retire(running)
-        if not running.decoding.has_ended:
-            self.waiting.appendleft(running.decoding)
+        if not running.state.has_ended:
+            self.waiting.appendleft(running.state)
 
     def _retire(self, running: ScheduledJob) -> None:
         self.running.remove(running)
@@ -293,6 +292,3 @@ def _as_api_error(error: Exception) -> ApiError:
         return error
     logger.error("A job failed", exc_info=error)
     return EngineError(f"generation failed: {type(error).__name__}: {error}")
-
-
-Running = ScheduledJob  # its name in the first release

@@ -30,9 +30,6 @@ class SteppingSettings(BackendSettings, frozen=True, kw_only=True):
     disk_cache_size: Annotated[float, Meta(gt=0, le=1e9)] = 50  # in GB
 
 
-FOLDER_KEYS = frozenset({"max_seq_len", "cache_size", "chunk_size", "max_batch_size"})
-
-
 class Sizes(Struct, frozen=True, kw_only=True):
     """The limits within which the step loop keeps a runner."""
 

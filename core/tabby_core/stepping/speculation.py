@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from tabby_core.api import Draft
-from tabby_core.stepping.decoding import JobState
+from tabby_core.stepping.job_state import JobState
 from tabby_core.stepping.runner import Runner
 
 MAX_DRAFT = 31

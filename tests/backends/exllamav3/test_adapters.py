@@ -54,11 +54,14 @@ def test_an_adapter_equals_merged_weights_and_never_meets_another_cache(library,
 
 def test_an_adapter_that_would_be_applied_wrongly_is_refused(library, tiny, tmp_path):
     write_adapter(tiny, tmp_path / "dora", use_dora=True)
+    write_adapter(tiny, tmp_path / "alora", alora_invocation_tokens=[5])
+    write_adapter(tiny, tmp_path / "pissa", init_lora_weights="pissa")
     write_adapter(tiny, tmp_path / "embedding", targets=("embed_tokens",))
     write_adapter(write_random_llama(tmp_path / "big", shape=TINY | {"hidden_size": 256}), tmp_path / "wide")
     pickled = write_adapter(tiny, tmp_path / "pickled")
     (pickled / "adapter_model.safetensors").rename(pickled / "adapter_model.bin")
     reasons = {"dora": "use_dora", "embedding": "no linear layer", "wide": "another model", "pickled": "never read"}
+    reasons |= {"alora": "alora_invocation_tokens", "pissa": "init_lora_weights is pissa"}
     with serving(tiny, tmp_path) as client:
         for name, reason in reasons.items():
             assert reason in load_adapter(client, name).json()["error"]["message"]

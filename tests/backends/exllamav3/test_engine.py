@@ -81,7 +81,7 @@ def test_jobs_with_no_limit_share_the_cache_and_free_it_when_cancelled(library, 
 def test_requeueing_does_not_change_the_output(driver, monkeypatch):
     prompt = list(range(2, 242))
     whole = run(driver, prompt, 40, min_tokens=30, frequency_penalty=0.5)
-    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 4)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_bridge.OUTPUT_CHUNK", 4)
     assert run(driver, prompt, 40, min_tokens=30, frequency_penalty=0.5) == whole
 
 

@@ -15,7 +15,7 @@ def letters(driver, text):
 
 
 def test_a_controller_that_comes_and_goes_holds_across_a_requeue(drafting, monkeypatch):
-    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 8)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_bridge.OUTPUT_CHUNK", 8)
     choices = letters(drafting, "ab")
 
     class Intermittent(PlanController):
@@ -108,7 +108,7 @@ def test_forced_tokens_share_passes_and_leave_the_same_state(drafting, monkeypat
 
 
 def test_forced_tokens_leave_the_other_jobs_in_the_batch_unchanged(drafting, monkeypatch):
-    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 8)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_bridge.OUTPUT_CHUNK", 8)
     forced = letters(drafting, "Forced tokens come in rather few passes")
     free = job(drafting, max_tokens=30, temperature=0.7, seed=3)
     controller = PlanController([[token_id] for token_id in forced], forces=True)

@@ -120,7 +120,7 @@ def test_a_banned_string_is_not_completed_even_by_the_last_token(driver, ab, len
 
 
 def test_a_banned_string_is_caught_where_a_long_job_would_be_requeued(driver, ab, monkeypatch):
-    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 4)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_bridge.OUTPUT_CHUNK", 4)
     a, _, bias = ab
     assert "a" not in spell(driver, run(driver, [a] * 250, 20, logit_bias=bias, banned_strings=("a",)))
 

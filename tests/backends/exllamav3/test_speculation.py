@@ -54,7 +54,7 @@ def prompt_with_clear_choices(driver, length, max_tokens):
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
 def test_drafts_give_the_same_output_in_fewer_passes_across_a_requeue(drafting, monkeypatch, temperature):
-    monkeypatch.setattr("tabby_backends.exllamav3.job_adapter.OUTPUT_CHUNK", 8)
+    monkeypatch.setattr("tabby_backends.exllamav3.job_bridge.OUTPUT_CHUNK", 8)
     prompt = prompt_with_clear_choices(drafting, length=228, max_tokens=40)
     request = {"prompt": prompt, "max_tokens": 40, "temperature": temperature, "seed": 1}
     expected = run(drafting, **request)

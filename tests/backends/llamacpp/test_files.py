@@ -23,6 +23,17 @@ def test_the_entry_module_imports_nothing_heavy():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_each_variant_is_listed_under_the_shortest_name_that_chooses_it():
+    assert BACKEND.variants(source(*REPOSITORY, "other-Q4_K.gguf")) == {
+        "M-Q4_K": "M-Q4_K.gguf",
+        "other-Q4_K": "other-Q4_K.gguf",
+        "Q4_K_M": "M-Q4_K_M.gguf",
+        "q8_0": "m.q8_0.gguf",
+        "F16": "M-F16.gguf",
+        "BF16": SHARDS[0],
+    }
+
+
 @pytest.mark.parametrize(("file", "score"), [("m.gguf", 80), ("M.GGUF", 80), ("model.safetensors", 0)])
 def test_score(file, score):
     assert BACKEND.score(source(file), LlamaCppSettings()) == score

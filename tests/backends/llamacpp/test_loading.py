@@ -14,6 +14,7 @@ from tabby_core.models.files import hub
 from tabby_core.models.files.locate import Location
 from tabby_core.models.plan import ModelPlan
 from tabby_core.stepping.runner import Feed
+from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.tiny import WIDTH, write_tiny
 
 pytestmark = pytest.mark.llamacpp
@@ -119,6 +120,12 @@ def test_configured_layers_stay_and_the_default_context_shrinks(gpu, file):
     assert (load(file, gpu_layers=3).sizes.context, gpu.tried) == (8192, [3])
     with pytest.raises(SetupError, match=r"out of memory\. Lower gpu_layers"):
         load(file, gpu_layers=3, max_seq_len=16384)
+
+
+@pytest.mark.parametrize(("device", "layers"), [("CPU", 0), ("cuda", -1)])
+def test_the_device_cpu_keeps_every_layer_off_the_gpu(gpu, file, device, layers):
+    with drive(LlamaCppBackend(), file, {"device": device, "isolate": False, "max_seq_len": 256, "threads": 1}):
+        assert gpu.tried == [layers]
 
 
 def test_a_damaged_file_is_not_tried_again(gpu, file):

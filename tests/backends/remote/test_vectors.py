@@ -72,7 +72,7 @@ async def test_the_models_prefixes_and_length_apply(load, inputs, smollm2):
         tokenizer=json.loads((smollm2 / "tokenizer.json").read_bytes()),
     )
     assert (await engine.embed([" one two three", [5]])).truncated == (0,)
-    assert (await engine.embed_with_prompt([" one"], "query")).truncated == ()
+    assert (await engine.embed([" one"], "query")).truncated == ()
     assert (inputs, engine.prompt_names) == ([["d: one two", [5]], ["q: one"]], {"query", "document"})
 
 

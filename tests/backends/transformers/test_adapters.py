@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tabby_backends.transformers.adapter_files import CONFIG, WEIGHTS, read_adapter
+from tabby_backends.common.adapters import CONFIG, WEIGHTS
+from tabby_backends.transformers.adapter_files import read_adapter
 from tabby_backends.transformers.adapters import merge_adapters
 from tabby_core.api import Adapter, SetupError
 from tabby_core.stepping.runner import Feed
@@ -157,6 +158,7 @@ def test_tensors_that_do_not_fit_are_named(lora, change, cause):
     [
         ({"peft_type": "IA3"}, "peft_type is IA3"),
         ({"alora_invocation_tokens": [5]}, "uses alora_invocation_tokens"),
+        ({"use_an_unset_variant": None, "use_a_new_variant": True}, "uses use_a_new_variant"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is pissa"),
         ({"use_dora": True}, "DoRA's magnitudes"),
         ({"lora_alpha": "high"}, "lora_alpha"),

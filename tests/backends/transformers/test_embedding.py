@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tabby_backends.transformers import TransformersBackend, TransformersSettings, embedding
+from tabby_backends.transformers import TransformersBackend, TransformersSettings, embedding, reading
 from tabby_core.api import SetupError
 from tabby_core.models.files.folder import local_source
 from tests.support.embedding_gguf import CROSS_ENCODER, E5, MINILM, hub_folder
@@ -153,8 +154,21 @@ def test_a_causal_reranker_scores_yes_against_no(tmp_path):
     assert reference.tokenizer.decode(item.ids).endswith("<Query>: Who?\n<Document>: Me. Answer:")
 
 
+def test_the_weights_go_straight_to_their_device(bert, monkeypatch):
+    from_pretrained, device_maps = transformers.AutoModel.from_pretrained, []
+
+    def noting(*arguments, device_map=None, **options):
+        device_maps.append(device_map)
+        return from_pretrained(*arguments, **options)
+
+    monkeypatch.setattr(reading, "find_spec", lambda _: True)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", noting)
+    load(bert, device="cpu")
+    assert list(map(str, device_maps)) == ["cpu"]
+
+
 def test_models_that_cannot_do_the_task_are_refused(bert, tmp_path):
-    with pytest.raises(SetupError, match=r"tensors are missing, such as classifier\.bias"):
+    with pytest.raises(SetupError, match=r"tensors are missing .* such as classifier\.bias"):
         load(bert, task="rank")
     with pytest.raises(SetupError, match="gives 3 numbers"):
         load(tiny_model(tmp_path / "three", "BertForSequenceClassification", num_labels=3))

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tabby_backends.transformers import TransformersBackend, TransformersSettings, loading, memory
+from tabby_backends.transformers import TransformersBackend, TransformersSettings, loading, memory, reading
 from tabby_core.api import Job, ModelFacts, ModelSource, SetupError
 from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.runner import Feed
@@ -157,7 +157,7 @@ def test_a_model_goes_straight_to_its_device_if_accelerate_is_installed(folder, 
         device_maps.append(device_map)
         return tiny_model("llama").to(device_map or "cpu"), {"missing_keys": [], "mismatched_keys": []}
 
-    monkeypatch.setattr(loading, "find_spec", lambda _: has_accelerate)
+    monkeypatch.setattr(reading, "find_spec", lambda _: has_accelerate)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
     assert loading._read_model(local_source(folder), "auto", device).device == device
     assert device_maps == [device if has_accelerate else None]
@@ -168,7 +168,7 @@ def test_the_automatic_device_is_the_best_that_is_there(monkeypatch, cuda, mps, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     monkeypatch.setattr(torch, "zeros", lambda _size, device: SimpleNamespace(device=torch.device(device)))
-    assert loading._device("auto").type == chosen
+    assert reading.choose_device("auto").type == chosen
 
 
 LAYER_BYTES = 2 * 2 * 8 * 4  # A token has a key and a value in each of 2 heads, of 8 float32 numbers each.
@@ -193,7 +193,7 @@ def test_the_default_context_shrinks_to_fit_the_free_memory(folder, monkeypatch,
 
 def test_a_containers_quota_caps_the_default_threads(folder, monkeypatch):
     chosen = []
-    monkeypatch.setattr(loading, "cpu_quota", lambda: 3)
+    monkeypatch.setattr(reading, "cpu_quota", lambda: 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     runner_for(folder)

@@ -16,7 +16,7 @@ from tabby_backends.common.embedding.engine import EmbeddingEngine
 from tabby_backends.common.embedding.inputs import Item
 from tabby_backends.common.embedding.model import BatchLimits
 from tabby_core.api import ApiError
-from tabby_core.stepping import engine as stepping
+from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.settings import SteppingSettings
 from tests.core.stepping.toy_embedder import CRASH, HANG, NAN, PID, RAISE, ToyEmbedder, vector_of
 from tests.support.waiting import wait_until
@@ -122,8 +122,8 @@ async def test_closing_fails_the_waiting_requests_and_refuses_new_ones(held):
 
 
 async def test_an_isolated_model_is_loaded_again_and_only_the_cause_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(stepping, "RESTART_DELAYS", (0.05,))
-    monkeypatch.setattr(stepping, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(threaded_engine, "RESTART_DELAYS", (0.05,))
+    monkeypatch.setattr(threaded_engine, "HEARTBEAT_SECONDS", 0.05)
     engine = toy_engine(None, tmp_path / "refuse", isolate=True)
 
     async def pid():
@@ -144,7 +144,7 @@ async def test_an_isolated_model_is_loaded_again_and_only_the_cause_fails(tmp_pa
         assert "exited with status 7" in error.message
 
         with monkeypatch.context() as impatient:
-            impatient.setattr(stepping, "STUCK_SECONDS", 0.2)
+            impatient.setattr(threaded_engine, "STUCK_SECONDS", 0.2)
             (tmp_path / "refuse").touch()
             with pytest.raises(ApiError, match="signal 9"):
                 await engine.embed([HANG])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
-from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Vocabulary, placeholders
+from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, TextEncoder, placeholders
 from tabby_core.api import ApiError, SetupError
 from tabby_core.models.files.folder import local_source
 from tests.core.stepping.toy_embedder import END, SEPARATOR, START, VOCABULARY, letters, plain_letters
@@ -21,20 +21,20 @@ def build(given, layout=SINGLE, length=8):
     return InputBuilder(VOCABULARY, {"": layout}, length).build(given)
 
 
-@pytest.mark.parametrize("given", [("ab",), [A, B], [START, A, B], [A, B, END], [START, A, B, END]])
+@pytest.mark.parametrize("given", ["ab", [A, B], [START, A, B], [A, B, END], [START, A, B, END]])
 def test_special_tokens_are_added_once(given):
     assert build(given, length=4) == Item([START, A, B, END])
 
 
-@pytest.mark.parametrize("given", [("a" * 99,), [A] * 99, (" " * 9999 + "a" * 99,)])
+@pytest.mark.parametrize("given", ["a" * 99, [A] * 99, " " * 9999 + "a" * 99])
 def test_a_long_input_keeps_its_start_and_its_closing_token(given):
     assert build(given) == Item([START, *[A] * 6, END], is_truncated=True)
 
 
 def test_a_huge_text_is_not_tokenized_whole():
     read = []
-    vocabulary = Vocabulary(lambda text: read.append(len(text)) or letters(text), plain_letters, [], 128)
-    InputBuilder(vocabulary, {"": SINGLE}, 8).build(("a" * 10**6,))
+    vocabulary = TextEncoder(lambda text: read.append(len(text)) or letters(text), plain_letters, [], 128)
+    InputBuilder(vocabulary, {"": SINGLE}, 8).build("a" * 10**6)
     assert 0 < sum(read) < 1000
 
 
@@ -46,7 +46,7 @@ def test_ids_outside_the_vocabulary_are_refused(bad):
 
 def test_an_input_without_tokens_is_refused():
     with pytest.raises(ApiError, match="no tokens"):
-        build((" ",), Layout([[], []]))
+        build(" ", Layout([[], []]))
 
 
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(2, 12))
@@ -58,7 +58,7 @@ def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it(first, second, length):
 
 
 def test_a_document_cannot_write_a_special_token_and_a_lone_text_can():
-    assert build(("<s>",)).ids == [START, SEPARATOR, END]
+    assert build("<s>").ids == [START, SEPARATOR, END]
     template = VOCABULARY.template_layout(f"<s>{placeholders()[0]}<s>{placeholders()[1]}<s>a")
     assert build(("a", "<s>"), template, 20).ids == [SEPARATOR, A, SEPARATOR, *plain_letters("<s>"), SEPARATOR, A]
     assert build(("a", "b" * 99), template).ids == [SEPARATOR, A, SEPARATOR, B, B, B, SEPARATOR, A]
@@ -70,7 +70,7 @@ def test_settings_that_cannot_work_are_refused():
     with pytest.raises(SetupError, match="each text once"):
         VOCABULARY.template_layout(placeholders()[1] + placeholders()[0])
     with pytest.raises(SetupError, match="max_seq_len is 2"):
-        build(("a",), length=2)
+        build("a", length=2)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tabby_core.api import Done, EngineError, Job, Output, SetupError
-from tabby_core.stepping import engine as engine_module
+from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.engine import SteppingEngine
 from tabby_core.stepping.settings import Sizes, SteppingSettings
 from tabby_core.testing.engines import collect
@@ -70,7 +70,7 @@ async def test_a_model_that_keeps_failing_is_a_fault_until_it_works(engine):
 
 
 async def test_a_pass_that_hangs_is_a_fault(engine, runner, monkeypatch):
-    monkeypatch.setattr(engine_module, "STUCK_SECONDS", -1)
+    monkeypatch.setattr(threaded_engine, "STUCK_SECONDS", -1)
     entered, released = hold(runner)
     assert engine.fault() is None
     output = await start(engine, [1])
@@ -92,7 +92,7 @@ async def test_an_engine_that_cannot_recover_fails_every_job_and_says_why(engine
 
 
 async def test_a_job_in_the_queue_gets_signs_of_life(engine, runner, monkeypatch):
-    monkeypatch.setattr(engine_module, "HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(threaded_engine, "HEARTBEAT_SECONDS", 0)
     _, released = hold(runner)
     await start(engine, [1], 10)
     queued = await start(engine, [2])

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tabby_core.api import SetupError
-from tabby_core.stepping import engine
+from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.process import ProcessRunner
 from tests.support.client import events_of, served
 from tests.support.files import ROOT
@@ -22,7 +22,7 @@ ENDLESS = {"prompt": "Hi", "stream": True, "ban_eos_token": True}
 
 @pytest.fixture
 def client(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "RESTART_DELAYS", (0, 0.1))
+    monkeypatch.setattr(threaded_engine, "RESTART_DELAYS", (0, 0.1))
     models = [{"model_name": model_folder(tmp_path, name, tokenizer=True), "backend": "flat"} for name in "ab"]
     with served({"models": models, "limits": {"max_engine_silence_seconds": 3}}, FlatBackend()) as client:
         client.pid = lambda name="a": int((tmp_path / name / "pid").read_text())

@@ -59,7 +59,7 @@ def test_sequences_decode_in_one_pass():
 
 
 def test_a_long_prompt_neither_starves_decoding_nor_goes_silent(monkeypatch):
-    monkeypatch.setattr("tabby_core.stepping.decoding.CHUNK_SECONDS", 0)
+    monkeypatch.setattr("tabby_core.stepping.job_state.CHUNK_SECONDS", 0)
     bench = Bench(chunk=32)
     talker = bench.add(text(0, 5), 100)
     bench.step()

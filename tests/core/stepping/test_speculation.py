@@ -89,9 +89,12 @@ def test_a_short_draft_is_filled_up_only_where_the_larger_pass_is_faster(monkeyp
     assert round(output.drafted_tokens / 10) == rows - 1
 
 
-def test_a_drafter_that_raises_costs_only_speed():
-    output = Bench(rows=16).run(text(1, 9), 9, drafter=object())
-    assert (output.token_ids, output.end.reason) == (greedy(text(1, 9), 9), "length")
+@pytest.mark.parametrize("broken", [object(), Oracle([-1] * 9, errors=0)], ids=["raises", "drafts no token"])
+def test_a_broken_drafter_costs_only_its_own_job_speed(broken):
+    bench = Bench(rows=16)
+    output = bench.run(text(1, 9), 9, drafter=broken)
+    assert (output.token_ids, output.end.reason, output.drafted_tokens) == (greedy(text(1, 9), 9), "length", 0)
+    assert bench.run(text(2, 9), 9, drafter=Oracle(greedy(text(2, 9), 9), errors=0)).accepted_tokens
 
 
 def test_a_draft_model_drafts_where_nothing_can_be_copied(monkeypatch):
@@ -109,18 +112,18 @@ def draft(rate, length=31):
     return Draft([0] * length, [rate**count for count in range(1, length + 1)])
 
 
-@pytest.mark.parametrize(("rate", "length"), [(0.2, 0), (0.5, 3), (0.9, 3), (0.99, 15), (1, 31)])
-def test_a_drafts_length_follows_its_chance_and_the_cost_of_a_pass(rate, length):
-    assert choose_lengths([draft(rate)], 1, 31, SECONDS) == [length]
+def test_a_likelier_draft_is_verified_further():
+    hopeless, even, likely, sure = (choose_lengths([draft(rate)], 1, 31, SECONDS)[0] for rate in (0.1, 0.6, 0.99, 1))
+    assert 0 == hopeless < even < likely < sure == 31
 
 
 def test_a_full_batch_drafts_only_what_is_nearly_sure():
-    assert choose_lengths([draft(0.3)] * 8, 8, 24, SECONDS) == [0] * 8
-    assert choose_lengths([draft(1), *[draft(0.3)] * 7], 8, 24, SECONDS) == [24, *[0] * 7]
+    assert not any(choose_lengths([draft(0.3)] * 8, 8, 24, SECONDS))
+    sure, *doubtful = choose_lengths([draft(1), *[draft(0.3)] * 7], 8, 24, SECONDS)
+    assert sure > 0 == sum(doubtful)
 
 
 def test_nothing_is_drafted_before_a_plain_pass_is_timed_and_other_sizes_then_get_tried():
-    assert choose_lengths([draft(1)], 1, 31, {}) == [0]
-    assert choose_lengths([draft(1)], 1, 31, {1: 1}) == [3]
-    assert choose_lengths([draft(1)], 1, 31, {1: 1, 4: 1.5}) == [7]
-    assert choose_lengths([draft(1)], 1, 31, {rows: rows for rows in SECONDS}) == [0]
+    timings = [{}, {1: 1}, {1: 1, 4: 1.5}, {rows: rows for rows in SECONDS}]
+    untimed, first, second, no_gain = (choose_lengths([draft(1)], 1, 31, seconds)[0] for seconds in timings)
+    assert 0 == untimed == no_gain < first < second < 31

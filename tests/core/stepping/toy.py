@@ -6,8 +6,8 @@ from array import array
 import numpy as np
 
 from tabby_core.api import Chunk, Job, Sampling
-from tabby_core.stepping.decoding import JobState
 from tabby_core.stepping.disk_cache import DiskCache
+from tabby_core.stepping.job_state import JobState
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import Sizes
@@ -133,8 +133,8 @@ class Bench:
     def add(self, prompt, max_tokens, sampling=GREEDY, **fields):
         job, output = Job(prompt=list(prompt), max_tokens=max_tokens, sampling=sampling, **fields), Recording()
         context = self.runner.sizes.context
-        decoding = JobState(job, output, vocab_size=VOCAB_SIZE, context=context, fast_forward=self._fast_forward)
-        self.scheduler.waiting.append(decoding)
+        state = JobState(job, output, vocab_size=VOCAB_SIZE, context=context, fast_forward=self._fast_forward)
+        self.scheduler.waiting.append(state)
         return output
 
     def step(self, count=1):

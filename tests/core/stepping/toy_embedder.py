@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from tabby_backends.common.embedding.inputs import InputBuilder, Layout, Vocabulary
+from tabby_backends.common.embedding.inputs import InputBuilder, Layout, TextEncoder
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel
 from tabby_core.api import SetupError
 
@@ -22,7 +22,7 @@ def plain_letters(text):
     return [ord(letter) for letter in text if letter != " "]
 
 
-VOCABULARY = Vocabulary(letters, plain_letters, ["<s>"], 128)
+VOCABULARY = TextEncoder(letters, plain_letters, ["<s>"], 128)
 
 
 class ToyEmbedder(EmbeddingModel):

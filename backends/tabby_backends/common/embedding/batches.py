@@ -10,7 +10,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import NamedTuple
 
-from tabby_backends.common.embedding.inputs import Input, Item
+from tabby_backends.common.embedding.inputs import Input, Item, Pair
 from tabby_backends.common.embedding.model import BatchLimits
 from tabby_core.api import CountedList
 
@@ -19,8 +19,8 @@ CHARACTERS_PER_SLICE = 2**17
 MOST_PADDING = 1 / 16  # as a share of a full batch
 
 
-class Entry(NamedTuple):
-    """One input of a request, ready for a batch. Entries sort by their length."""
+class ReadyInput(NamedTuple):
+    """One input of a request, ready for a batch. These sort by their length."""
 
     length: int
     position: int  # in its request
@@ -34,7 +34,7 @@ class Request:
     def __init__(self, inputs: Sequence[Input], prompt_name: str = "") -> None:
         self.result: Future[CountedList[list[float]]] = Future()
         self.prompt_name = prompt_name
-        self.ready: list[Entry] = []  # sorted
+        self.ready: list[ReadyInput] = []  # sorted
         self.runs_alone = False  # it was in a batch that failed, and may be the cause
         self._inputs = inputs
         self._unread = sorted(range(len(inputs)), key=lambda position: _size(inputs[position]))
@@ -56,16 +56,16 @@ class Request:
         """Take the items for what `next_slice` returned."""
         del self._unread[-len(items) :]
         pairs = zip(positions, items, strict=True)
-        self.ready = sorted(Entry(len(item.ids), position, item, self) for position, item in pairs)
+        self.ready = sorted(ReadyInput(len(item.ids), position, item, self) for position, item in pairs)
 
-    def put_back(self, entry: Entry) -> None:
-        insort(self.ready, entry)
+    def put_back(self, ready: ReadyInput) -> None:
+        insort(self.ready, ready)
 
-    def add_row(self, entry: Entry, row: list[float]) -> None:
-        self._rows[entry.position] = row
-        self._tokens += entry.length
-        if entry.item.is_truncated:
-            self._truncated.append(entry.position)
+    def add_row(self, ready: ReadyInput, row: list[float]) -> None:
+        self._rows[ready.position] = row
+        self._tokens += ready.length
+        if ready.item.is_truncated:
+            self._truncated.append(ready.position)
         if len(self._rows) == len(self._inputs):
             rows = (self._rows[position] for position in range(len(self._inputs)))
             with suppress(InvalidStateError):  # It was cancelled, or another of its inputs has failed.
@@ -76,16 +76,16 @@ class Request:
             self.result.set_exception(error)
 
 
-def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[Entry]:
-    """Take the entries of one pass out of the requests. The first request leads, and must have one ready."""
+def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[ReadyInput]:
+    """Take the inputs of one pass out of the requests. The first request leads, and must have one ready."""
     leader, *others = requests
     batch = [leader.ready.pop()]
     width = tokens = batch[0].length
     for request in [leader, *(other for other in others if not (other.runs_alone or leader.runs_alone))]:
         while request.ready and len(batch) < limits.inputs:
-            # This is the longest entry that does not widen the batch, or else the one that widens it least.
+            # This is the longest input that does not widen the batch, or else the one that widens it least.
             longest = width if limits.pads else limits.tokens - tokens
-            index = max(0, bisect_right(request.ready, longest, key=lambda entry: entry.length) - 1)
+            index = max(0, bisect_right(request.ready, longest, key=lambda ready: ready.length) - 1)
             length = request.ready[index].length
             cost = (len(batch) + 1) * max(width, length) if limits.pads else tokens + length
             if cost > limits.tokens or cost - tokens - length > MOST_PADDING * limits.tokens:
@@ -96,4 +96,4 @@ def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[Entry]:
 
 
 def _size(given: Input) -> int:
-    return sum(map(len, given)) if isinstance(given, tuple) else len(given)
+    return sum(map(len, given)) if isinstance(given, Pair) else len(given)

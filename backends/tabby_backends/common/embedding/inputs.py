@@ -8,12 +8,21 @@ import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from itertools import chain
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
 from tabby_core.api import ApiError, SetupError
 
-Input = tuple[str, ...] | list[int]  # one text, a query and a document, or token ids
+
+class Pair(NamedTuple):
+    """What a reranker reads for one score."""
+
+    query: str
+    document: str
+
+
+Input = str | Pair | list[int]
 
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more, so the first attempt of `_leading_ids` is nearly always enough.
 
@@ -43,7 +52,7 @@ class Layout(Struct, frozen=True):
     template: Sequence[str] = ()  # the markers as text, if they come from a chat template
 
 
-class Vocabulary(Struct, frozen=True):
+class TextEncoder(Struct, frozen=True):
     """A model's tokenizer. Neither function adds special tokens."""
 
     encode: Callable[[str], list[int]]
@@ -64,22 +73,22 @@ class InputBuilder:
     """Makes items for one model. `layouts` has one for each prompt's name, and the default under the empty name."""
 
     def __init__(
-        self, vocabulary: Vocabulary, layouts: Mapping[str, Layout], length: int, *, lower_case: bool = False
+        self, encoder: TextEncoder, layouts: Mapping[str, Layout], length: int, *, lower_case: bool = False
     ) -> None:
         needed = max(sum(map(len, layout.markers)) + len(layout.markers) - 1 for layout in layouts.values())
         if length < needed:
             raise SetupError(f"max_seq_len is {length}, and this model's special tokens need at least {needed}")
         self.length = length
         self.prompt_names = frozenset(layouts) - {""}
-        self._vocabulary = vocabulary
+        self._encoder = encoder
         self._layouts = layouts
         self._lower_case = lower_case
-        self._special = re.compile("|".join(map(re.escape, filter(None, vocabulary.special_tokens))) or "(?!)")
+        self._special = re.compile("|".join(map(re.escape, filter(None, encoder.special_tokens))) or "(?!)")
 
     def build(self, given: Input, prompt_name: str = "") -> Item:
         layout = self._layouts[prompt_name]
-        if isinstance(given, tuple):
-            item = self._from_texts(given, layout)
+        if not isinstance(given, list):
+            item = self._from_texts([given] if isinstance(given, str) else given, layout)
         elif prompt_name:
             raise ApiError("a prompt can be put before text only, and not before token ids", param="prompt_name")
         else:
@@ -90,7 +99,7 @@ class InputBuilder:
 
     def _from_ids(self, ids: list[int], layout: Layout) -> Item:
         """Add the special tokens, unless the client has done so."""
-        size = self._vocabulary.size
+        size = self._encoder.size
         if ids and not 0 <= min(ids) <= max(ids) < size:
             raise ApiError(
                 f"the token id {min(ids) if min(ids) < 0 else max(ids)} is not in this model's vocabulary, which has "
@@ -103,13 +112,13 @@ class InputBuilder:
         end = len(ids) - len(after) if ids[len(ids) - len(after) :] == after else len(ids)
         return self._framed([ids[start:end]], layout)
 
-    def _from_texts(self, given: tuple[str, ...], layout: Layout) -> Item:
+    def _from_texts(self, given: Sequence[str], layout: Layout) -> Item:
         texts = [self._cased(text) for text in (layout.prefix + given[0], *given[1:])]
         # A lone text may spell a special token, as in sentence-transformers. In a pair or a template it stays text,
         # because a document could otherwise close its own part and write the verdict.
         is_framed = len(texts) > 1 or bool(layout.template)
         escapes = is_framed and any(map(self._special.search, texts))
-        encode = self._vocabulary.encode_plain if escapes else self._vocabulary.encode
+        encode = self._encoder.encode_plain if escapes else self._encoder.encode
         if layout.template and not escapes and sum(map(len, texts)) < self.length * _CHARACTERS_PER_TOKEN:
             # The whole is tried first, because a token may span the border between the template and a text.
             whole = encode("".join(chain(*zip(layout.template, [*texts, ""], strict=True))))

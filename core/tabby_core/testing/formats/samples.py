@@ -183,6 +183,3 @@ def _schema_of(value: Any) -> JsonObject:
     if isinstance(value, list) and value:
         return {"type": "array", "items": {"anyOf": list(map(_schema_of, value))}}
     return {"type": type_of(value)}
-
-
-Sampler = ExampleGenerator  # a released name, which must stay importable

@@ -25,7 +25,7 @@ def test_fast_forward_gives_the_same_tokens_in_a_pass_for_each_choice():
 
 
 def test_the_first_token_goes_at_once_and_quick_ones_go_together(monkeypatch):
-    monkeypatch.setattr("tabby_core.stepping.decoding.CHUNK_SECONDS", 1e6)
+    monkeypatch.setattr("tabby_core.stepping.job_state.CHUNK_SECONDS", 1e6)
     assert [len(chunk.token_ids) for chunk in Bench().run(PROMPT, 5).chunks] == [1, 4]
 
 

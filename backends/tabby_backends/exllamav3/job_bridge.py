@@ -21,7 +21,7 @@ IMPOSSIBLE = -9999.0  # OpenAI's API gives this logprob for a probability of zer
 Result = dict[str, Any]
 
 
-class JobAdapter:
+class JobBridge:
     """Holds the library's job for one `Job`, and sends its results to the `Output`.
 
     `ExLlamaV3Engine.submit` makes it on a worker thread. After that, only the engine's thread uses it.

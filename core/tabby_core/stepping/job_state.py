@@ -1,7 +1,6 @@
 """One job's side of the loop: given logits, it chooses tokens, consults the controller and reports output."""
 
 import hashlib
-import logging
 import time
 from array import array
 from collections import deque
@@ -22,11 +21,10 @@ from tabby_core.api import (
     Output,
 )
 from tabby_core.stepping.banned_strings import BannedStrings
+from tabby_core.stepping.guarded_drafter import GuardedDrafter
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampler import Sampler, logprob_of
 from tabby_core.stepping.tokens import common_prefix
-
-logger = logging.getLogger(__name__)
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
 # model. No reader notices so short a gap.
@@ -62,6 +60,7 @@ class JobState:
         self._job = job
         self._vocab_size = vocab_size
         self._limit = min(self.prompt_length + (job.max_tokens or context), context)
+        self._drafter = GuardedDrafter(job.drafter, vocab_size)
         self._sampler = Sampler(job.sampling, job.stop_token_ids, vocab_size)
         self._bans = BannedStrings(phrases, job.token_bytes) if (phrases := job.sampling.banned_strings) else None
         self._fast_forward = fast_forward and self._bans is None  # any token may have to be chosen again
@@ -139,15 +138,12 @@ class JobState:
     @property
     def room_for_draft(self) -> int:
         """How many drafted tokens the job could use. There are none if it does not speculate."""
-        may_draft = self._job.drafter is not None and self.reason is None and not (self._forced or self._bans)
+        may_draft = self._drafter.is_working and self.reason is None and not (self._forced or self._bans)
         return self._limit - len(self.tokens) - 1 if may_draft else 0
 
     def propose(self, most: int) -> Draft:
-        most, drafter = min(most, self.room_for_draft), self._job.drafter
-        if drafter is None or most < 1:
-            return Draft()
-        draft = drafter.propose(self.tokens[self.prompt_length :], most)
-        return draft if all(token < self._vocab_size for token in draft.tokens) else Draft()
+        most = min(most, self.room_for_draft)
+        return self._drafter.propose(self.tokens[self.prompt_length :], most) if most > 0 else Draft()
 
     def verify(self, rows: Sequence[Logits], draft: Sequence[int]) -> int:
         """Sample from row after row, for as long as the output agrees with the draft. Return how far it does.
@@ -165,11 +161,7 @@ class JobState:
 
     def remember_output(self) -> None:
         """Let later jobs draft from what this one has written."""
-        try:
-            if self._job.drafter is not None:
-                self._job.drafter.finish(self.tokens[self.prompt_length :])
-        except Exception:  # a drafter only adds speed, so its failure must not cost the job its end
-            logger.exception("A drafter failed")
+        self._drafter.finish(self.tokens[self.prompt_length :])
 
     def end(self, error: ApiError | None = None) -> None:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""
@@ -201,6 +193,3 @@ def _cache_keys_of(media: Media) -> "array[int]":
     """Return numbers that follow from the image's digest. They are negative, so that none equals a token's id."""
     numbers = array("i", hashlib.shake_128(media.digest).digest(4 * media.length))
     return array("i", [number if number < 0 else ~number for number in numbers])
-
-
-Decoding = JobState  # its name in the first release

@@ -1,0 +1,143 @@
+"""The life of an engine whose model belongs to one thread: it loads, serves, loads again after a crash, and closes."""
+
+import logging
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
+
+from tabby_core.api import Engine, EngineError
+from tabby_core.runtime.threads import run_detached
+from tabby_core.stepping.runner import RunnerLostError
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+STUCK_SECONDS = 300.0
+RESTART_DELAYS = (0, 1, 2, 4, 8, 15, 30, 60)  # the seconds before each restart in a row
+STABLE_SECONDS = 60  # after a model has lasted this long, the delays begin again
+
+WorkT = TypeVar("WorkT")
+
+
+class ThreadedEngine(Engine, Generic[WorkT]):
+    """An engine that passes work to its thread through an inbox. The abstract methods run on that thread."""
+
+    def __init__(self, thread_name: str) -> None:
+        """Block while the model loads on the engine's own thread.
+
+        It loads there because OpenMP keeps a team of workers for each thread that has computed, and a second team slows
+        the first.
+        """
+        self._inbox: SimpleQueue[WorkT | None] = SimpleQueue()  # None only wakes the thread
+        self._inbox_lock = threading.Lock()  # no work enters the inbox once the engine refuses work
+        self._stopped: str | None = None  # why the engine has stopped for good
+        self._has_stopped = threading.Event()
+        self._restarting: str | None = None  # why there is no model just now
+        self._restart_failed = False
+        self._pass_began: float | None = None
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._live, args=(loaded,), name=thread_name, daemon=True)
+        self._thread.start()
+        loaded.result()
+
+    @abstractmethod
+    def _load_model(self) -> None: ...
+
+    @abstractmethod
+    def _serve(self) -> None:
+        """Work until `_stopped` is set. Raise `RunnerLostError` to have the model loaded again."""
+
+    @abstractmethod
+    def _close_model(self) -> None: ...
+
+    @abstractmethod
+    def _fail_waiting(self, reason: str) -> None:
+        """Fail all work that has not begun, including that in the inbox."""
+
+    def _fail_running(self, reason: str) -> None:
+        """Fail the work that cannot outlive the model. This follows every `_serve`."""
+
+    def fault(self) -> str | None:
+        stuck = f"a forward pass has run for over {STUCK_SECONDS:g} seconds" if self._is_stuck() else None
+        return self._stopped or self._restarting or stuck
+
+    async def close(self) -> None:
+        self._stop("the model was unloaded")
+        await run_detached(self._thread.join)
+
+    def _is_stuck(self) -> bool:
+        return (began := self._pass_began) is not None and time.monotonic() - began > STUCK_SECONDS
+
+    @contextmanager
+    def _accepting(self) -> Iterator[None]:
+        """Raise a 503, or else make sure that the thread sees the work that the block queues."""
+        with self._inbox_lock:
+            if reason := self._stopped or (self._restart_failed and self._restarting):
+                raise EngineError(reason, status=503)
+            yield
+
+    def _arrivals(self, *, wait: bool = False) -> list[WorkT]:
+        """Empty the inbox. With `wait`, wait up to a heartbeat for something to arrive."""
+        arrived = []
+        if wait:
+            with suppress(Empty):
+                arrived.append(self._inbox.get(timeout=HEARTBEAT_SECONDS))
+        while not self._inbox.empty():
+            arrived.append(self._inbox.get())
+        return [work for work in arrived if work is not None]
+
+    def _stop(self, reason: str) -> None:
+        with self._inbox_lock:
+            self._stopped = self._stopped or reason
+            self._has_stopped.set()
+            self._inbox.put(None)
+
+    def _live(self, loaded: Future[None]) -> None:
+        try:
+            self._load_model()
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        restarts = 0
+        while self._stopped is None:
+            started = time.monotonic()
+            self._serve_until_lost_or_stopped()
+            restarts = self._restart(0 if time.monotonic() - started > STABLE_SECONDS else restarts)
+        self._close_model()
+        self._fail_waiting(self._stopped)
+
+    def _serve_until_lost_or_stopped(self) -> None:
+        try:
+            self._serve()
+        except RunnerLostError as error:
+            self._restarting = f"{error}, and the model is loading again"
+            if self._stopped is None:
+                logger.error("The model is loaded again, because %s", error)
+        except Exception as error:
+            logger.exception("The engine has stopped")
+            self._stop(f"the engine has stopped: {type(error).__name__}: {error}")
+        self._pass_began = None
+        self._fail_running(self._stopped or str(self._restarting))
+
+    def _restart(self, restarts: int) -> int:
+        """Load the model until that works or the engine is stopped. Return how many tries there have been in a row."""
+        while not self._has_stopped.wait(RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]):
+            restarts += 1
+            try:
+                self._close_model()
+                self._load_model()
+            except Exception as error:
+                logger.error("The model could not be loaded again, and will be tried later: %s", error)
+                with self._inbox_lock:
+                    self._restarting, self._restart_failed = f"the model could not be loaded again: {error}", True
+                self._fail_waiting(str(self._restarting))
+            else:
+                self._restarting, self._restart_failed = None, False
+                break
+        return restarts
