@@ -5,37 +5,10 @@ import json
 import pytest
 
 from tabby_core.api import ContextOverflowError, Done
-from tests.clients.desk import CONTEXT, SUMMARY, TASK, THOUGHT, node_modules
+from tests.clients.codex import codex
+from tests.clients.desk import SUMMARY, THOUGHT
 
 pytestmark = pytest.mark.clients
-
-QUIET = """\
-check_for_update_on_startup = false
-analytics.enabled = false
-feedback.enabled = false
-otel.metrics_exporter = "none"
-"""
-OFFLINE = """
-[features]
-plugins = false
-remote_plugin = false
-apps = false
-daemon_auto_start = false
-daemon_updates = false
-in_app_updates = false
-"""
-
-
-def codex(desk, *flags, model="local", status=0, knows_context=True):
-    config = desk.recipe("[model_providers.tabby]").replace('"local"', f'"{model}"')
-    if not knows_context:
-        config = config.replace(f"model_context_window = {CONTEXT}", "")
-    (desk.home / ".codex").mkdir()
-    (desk.home / ".codex" / "config.toml").write_text(QUIET + config + OFFLINE)
-    program = node_modules() / ".bin" / "codex"
-    return desk.run(
-        [program, "exec", "--strict-config", "--skip-git-repo-check", "--ephemeral", *flags, TASK], status, KEY=desk.key
-    )
 
 
 def test_it_reads_the_note(any_desk):

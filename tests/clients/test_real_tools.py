@@ -8,9 +8,9 @@ import pytest
 
 from tabby_core.api import Tool
 from tabby_core.syntax.writer import WrittenCall, write_calls
+from tests.clients.codex import codex
 from tests.clients.conftest import open_desk
-from tests.clients.test_codex import codex
-from tests.clients.test_opencode import opencode
+from tests.clients.opencode import opencode
 from tests.clients.tool_lists import MCP_SERVERS, mcp_tools
 from tests.formats.bundled import FORMATS
 from tests.support.client import calls_in, served

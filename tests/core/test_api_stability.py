@@ -65,8 +65,8 @@ def test_nothing_public_has_gone_or_changed():
     assert faults(json.loads(SNAPSHOT.read_text()), surface()) == []
 
 
-def test_the_snapshot_has_every_public_name():
-    assert surface().keys() - json.loads(SNAPSHOT.read_text()).keys() == set()
+def test_the_snapshot_has_the_documented_names_and_no_others():
+    assert surface().keys() == json.loads(SNAPSHOT.read_text()).keys()
 
 
 def test_the_snapshot_covers_the_step_loop_and_the_test_kits():

@@ -50,4 +50,4 @@ def test_a_splitter_that_forgets_a_partial_tag_is_caught():
 def test_every_format_reads_the_whole_of_each_workload(workload, monkeypatch):
     monkeypatch.setattr("tabby_core.testing.formats.cost.MOST_RUNS", 1)
     for format_ in FORMATS.values():
-        assert seconds_per_chunk(format_, workload, 1000) >= 0
+        seconds_per_chunk(format_, workload, 1000)  # it raises if the parser loses any of the workload

@@ -1,6 +1,7 @@
 """Describes the public API as JSON data, so that two releases can be compared.
 
-Each public name gets one entry, which may have these keys:
+The public names are those of `tabby_core.api`, and any other that the docs or the scaffolds show. Each gets one entry,
+which may have these keys:
 
 - `parameters`: for each, its name, its type and, if it has one, its default. A `*` marks a keyword-only parameter.
 - `returns` and `async`: a function's result type, and whether it must be awaited.
@@ -8,9 +9,7 @@ Each public name gets one entry, which may have these keys:
 - `abstract`: the members that a subclass must write.
 """
 
-import ast
 import dataclasses
-import importlib
 import inspect
 import pkgutil
 import re
@@ -19,43 +18,36 @@ import typing
 
 import msgspec
 
-from tabby_core import api, parsing, stepping, testing
+from tabby_core import api
 from tabby_core.api.hooks import Hooks
+from tests.support.files import ROOT
 
 _MODULE_PREFIX = re.compile(r"\b(?:[a-z_]\w*\.)+(?=[A-Za-z_])")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-# A renamed class keeps its old name as an alias, and types are recorded under that name.
-_RELEASED_NAMES = {
-    "CacheSlot": "Slot",
-    "JobState": "Decoding",
-    "ScheduledJob": "Running",
-    "ExampleGenerator": "Sampler",
-}
 _PLAIN_VALUES = (str, bytes, int, float, tuple, list, dict, frozenset, type(None), msgspec.Struct)
 
 
+_IMPORT = re.compile(r"^ *from (tabby_(?:core|formats|backends|plugins)[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_DOTTED_NAME = re.compile(r"`(tabby_(?:core|formats|backends|plugins)\.[\w.]+)")
+
+
+def documented_names():
+    """The dotted names that the user docs and the scaffolds import or mention."""
+    scaffolds = ROOT.glob("core/tabby_core/cli/new_plugin/scaffolds/**/*.jinja")
+    text = "\n".join(file.read_text() for file in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *scaffolds))
+    imports = (line for line in _IMPORT.findall(text) if "{" not in line[1])  # a scaffold fills those in from the API
+    imported = (f"{module}.{name}" for module, names in imports for name in re.findall(r"\w+", names.partition("#")[0]))
+    return sorted({*imported, *_DOTTED_NAME.findall(text)})
+
+
 def surface():
-    named = {name: getattr(api, name) for name in api.__all__} | {"Hooks": Hooks, "parsing.parse": parsing.parse}
-    for package in (stepping, testing):
-        submodules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-        for module in (package, *(importlib.import_module(found.name) for found in submodules)):
-            prefix = module.__name__.removeprefix("tabby_core.")
-            named |= {f"{prefix}.{name}": getattr(module, name) for name in _public_names(module)}
+    named = {name: getattr(api, name) for name in api.__all__} | {"Hooks": Hooks}
+    for name in documented_names():
+        value = pkgutil.resolve_name(name)
+        if not inspect.ismodule(value) and not name.startswith("tabby_core.api."):
+            # A bundled format must keep its name, but its description may be corrected.
+            named[name.removeprefix("tabby_core.")] = value if name.startswith("tabby_core.") else object()
     return {name: entry for public, value in named.items() for name, entry in _entries(public, value)}
-
-
-def _public_names(module):
-    """The names that a module lists in `__all__`, or else those that it defines and does not only import."""
-    if hasattr(module, "__all__"):
-        return module.__all__
-    names = []
-    for statement in ast.parse(inspect.getsource(module)).body:
-        match statement:
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                names.append(name)
-            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-                names.append(name)
-    return [name for name in names if not name.startswith("_") and name != "logger"]
 
 
 def _entries(name, value):
@@ -78,7 +70,7 @@ def _class_entries(name, class_):
     bases = [base for base in reversed(class_.__mro__) if base.__module__.startswith("tabby_core")]
     annotations = {key: type_ for base in bases for key, type_ in inspect.get_annotations(base).items()}
     for member in sorted({*annotations, *(key for base in bases for key in vars(base))}):
-        if not member.startswith("_") and member != "pytestmark":
+        if not member.startswith("_") and not member.startswith(("test_", "pytestmark")):
             yield f"{name}.{member}", _member(getattr(class_, member, inspect.Parameter.empty), annotations.get(member))
 
 
@@ -145,5 +137,4 @@ def type_text(type_):
         return f"Annotated[{type_text(arguments[0])}, {_MODULE_PREFIX.sub('', repr(arguments[1]))}]"
     if origin:
         return f"{type_text(origin)}[{', '.join(map(type_text, arguments))}]"
-    name = "None" if type_ is type(None) else getattr(type_, "__name__", None) or repr(type_)
-    return _RELEASED_NAMES.get(name, name)
+    return "None" if type_ is type(None) else getattr(type_, "__name__", None) or repr(type_)

@@ -50,7 +50,8 @@ _MAY_DECLARE = ("then", "else", "dependencies", "dependentRequired", "dependentS
 _TYPE_ORDER = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 
-def _both(first: Any, second: Any) -> JsonObject:
+def _all_of(first: Any, second: Any) -> JsonObject:
+    """Return the intersection of two schemas, which allows only the values that both allow."""
     return {"allOf": [first, second]}
 
 
@@ -59,10 +60,11 @@ def _is_among(value: Any, values: list[Any]) -> bool:
     return any(is_same_value(value, other) for other in values)
 
 
-_MERGE: dict[str, Callable[[Any, Any], Any]] = {
+# For a keyword that two schemas both have, this gives its value in their intersection.
+_INTERSECTIONS: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max),
     **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min),
-    **dict.fromkeys(("items", "additionalProperties"), _both),
+    **dict.fromkeys(("items", "additionalProperties"), _all_of),
     "type": operator.and_,
     "required": operator.add,
     "enum": lambda first, second: [value for value in first if _is_among(value, second)],
@@ -137,7 +139,7 @@ class Flattener:
             if len(flats) * len(group) > MAX_BRANCHES or self._steps > MAX_BRANCHES * 50:
                 self.slip(f"it has more than {MAX_BRANCHES} alternatives")
                 return [self._own_keywords(schema) | {OPEN: True}]
-            flats = [self._merge(first, second) for first in flats for second in group]
+            flats = [self._intersect(first, second) for first in flats for second in group]
         return flats
 
     def _follow(self, reference: str, references: tuple[str, ...]) -> list[JsonObject]:
@@ -191,14 +193,17 @@ class Flattener:
             flat["additionalProperties"] = True
         if any(schema.get(keyword, False) is not False for keyword in _MAY_DECLARE):
             flat[OPEN] = True
-        return self._merge(flat, {"enum": [schema["const"]]}) if "const" in schema else flat
+        return self._intersect(flat, {"enum": [schema["const"]]}) if "const" in schema else flat
 
-    def _merge(self, first: JsonObject, second: JsonObject) -> JsonObject:
+    def _intersect(self, first: JsonObject, second: JsonObject) -> JsonObject:
+        """Return the intersection of two flat schemas."""
         merged = first | second
         for keyword in (first.keys() & second.keys()) - {"properties"}:
-            if keyword in _MERGE:
+            if keyword in _INTERSECTIONS:
                 is_same = is_same_value(first[keyword], second[keyword])
-                merged[keyword] = first[keyword] if is_same else _MERGE[keyword](first[keyword], second[keyword])
+                merged[keyword] = (
+                    first[keyword] if is_same else _INTERSECTIONS[keyword](first[keyword], second[keyword])
+                )
             elif first[keyword] != second[keyword]:
                 self.unsupported(keyword, " twice on one value")
                 if keyword == "prefixItems":
@@ -227,7 +232,7 @@ def _property_of_both(key: str, first: JsonObject, second: JsonObject) -> Any:
     )
     if one is True or other is True:
         return other if one is True else one
-    return one if is_same_value(one, other) else _both(one, other)
+    return one if is_same_value(one, other) else _all_of(one, other)
 
 
 def _with_open_parts(flat: JsonObject) -> JsonObject:

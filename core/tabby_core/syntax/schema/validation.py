@@ -5,6 +5,7 @@ too. Patterns are matched by llguidance in linear time, because a client's patte
 ever.
 """
 
+from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Any
 
@@ -62,11 +63,22 @@ class Validator:
             return keywords is not None and meets_own_keywords(value, keywords | {"type": {"string"}})
         if not meets_own_keywords(value, branch | {"type": {type_, "integer"} if type_ == "number" else {type_}}):
             return False
-        if isinstance(value, list):
-            schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
-            return all(map(self.fits, value, schemas))
-        if isinstance(value, dict):
-            properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
-            has_required = value is self._unfinished or all(key in value for key in branch.get("required", ()))
-            return has_required and all(self.fits(item, properties.get(key, others)) for key, item in value.items())
-        return True
+        if value is not self._unfinished and missing_keys(value, branch):
+            return False
+        return all(self.fits(child, schema) for _, child, schema in children(value, branch))
+
+
+def children(value: Any, branch: JsonObject) -> Iterator[tuple[int | str, Any, Any]]:
+    """Yield the index or key, the value and the schema of each item of an array, or each property of an object."""
+    if isinstance(value, list):
+        schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
+        yield from zip(range(len(value)), value, schemas, strict=False)
+    elif isinstance(value, dict):
+        properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
+        yield from ((key, child, properties.get(key, others)) for key, child in value.items())
+
+
+def missing_keys(value: Any, branch: JsonObject) -> list[str]:
+    """Return the required keys that an object lacks."""
+    required = dict.fromkeys(branch.get("required", ())) if isinstance(value, dict) else {}
+    return [key for key in required if key not in value]

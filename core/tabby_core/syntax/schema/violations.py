@@ -5,13 +5,12 @@
 
 import json
 from collections.abc import Iterator
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from tabby_core.api import JsonObject
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.schema.types import Path, type_of
-from tabby_core.syntax.schema.validation import Validator
+from tabby_core.syntax.schema.validation import Validator, children, missing_keys
 
 _OWN_KEYWORDS = (*BOUNDS, *COUNTS, "pattern", "format")
 _LONGEST_SHOWN = 120
@@ -79,17 +78,10 @@ class _Explainer:
                 yield Violation(
                     path, keyword, value, f"{_shown(value)} does not meet {keyword}: {_shown(branch[keyword])}."
                 )
-        if isinstance(value, list):
-            schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
-            for index, (item, schema) in enumerate(zip(value, schemas, strict=False)):
-                yield from self.explain(item, schema, (*path, index))
-        elif isinstance(value, dict):
-            properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
-            for key in dict.fromkeys(branch.get("required", ())):
-                if key not in value:
-                    yield Violation((*path, key), "required", None, "This is required, but it is missing.")
-            for key, item in value.items():
-                yield from self.explain(item, properties.get(key, others), (*path, key))
+        for key in missing_keys(value, branch):
+            yield Violation((*path, key), "required", None, "This is required, but it is missing.")
+        for step, child, schema in children(value, branch):
+            yield from self.explain(child, schema, (*path, step))
 
 
 def _only(keyword: str, branch: JsonObject) -> JsonObject:
