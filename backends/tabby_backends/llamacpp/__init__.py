@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta, structs
 
 from tabby_backends.common.backend import SteppingBackend, load_keys_of
-from tabby_backends.llamacpp import embedding
+from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
 from tabby_backends.llamacpp.companions import adapter_file, choose_projector, projectors
 from tabby_backends.llamacpp.files import choose_shards, model_files, shards_of, variants_of
 from tabby_core.api import (
@@ -84,7 +84,13 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         return 80 if model_files(source) else 0
 
     def task_of(self, source: ModelSource, settings: LlamaCppSettings) -> Task:
-        return embedding.task_of(source)
+        """Judge by the file's header. If it is not downloaded or cannot be read, judge by the JSON files beside it."""
+        with suppress(SetupError):  # The load reports what is wrong with the file or with the library.
+            if (file := _first_shard(source)).is_file():
+                from tabby_backends.llamacpp.embedding_header import read_header
+
+                return read_header(file).task
+        return task_of_files(source)
 
     def weights(self, source: ModelSource) -> list[str]:
         return choose_shards(source)
@@ -115,7 +121,11 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         if settings.device.strip().lower() == "cpu":
             settings = structs.replace(settings, gpu_layers=0)
         if settings.task in ("embed", "rank"):
-            return embedding.load_engine(source, facts, settings, progress)
+            from tabby_backends.common.embedding.engine import EmbeddingEngine
+
+            model = "tabby_backends.llamacpp.embedding_model:LlamaEmbeddingModel"
+            arguments = _first_shard(source), SentenceFiles.read(source), facts, settings
+            return EmbeddingEngine(model, *arguments, settings=settings, progress=progress)
         from tabby_core.stepping.engine import SteppingEngine
         from tabby_core.stepping.process import runner_loader
 

@@ -1,9 +1,10 @@
 """The `transformers` backend, which runs safetensors models on torch, on a CPU or a GPU.
 
 The server's step loop does the batching and the sampling, and the model computes only the forward passes. Only
-`load_runner` imports torch and transformers, and by default it runs in a child process.
+`load_runner` and `load_embedding_model` import torch and transformers, by default in a child process.
 """
 
+import re
 import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -12,14 +13,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta
 
 from tabby_backends.common.backend import SteppingBackend, load_keys_of
+from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
 from tabby_backends.common.openmp import limit_spinning
-from tabby_backends.transformers import embedding
 from tabby_core.api import Backend, Check, Engine, ModelFacts, ModelSource, Progress, SetupError, Task, hookimpl
 from tabby_core.stepping.settings import SteppingSettings
 
 if TYPE_CHECKING:
+    from tabby_backends.common.embedding.model import EmbeddingModel
     from tabby_core.stepping.runner import Runner
 
+_WEIGHTS = re.compile(r"model[^/]*\.safetensors(\.index\.json)?")
 _PROCESSOR_FILES = frozenset({"preprocessor_config.json", "processor_config.json"})
 _DESCRIBE_DEVICE = """
 import torch, transformers
@@ -59,20 +62,17 @@ class TransformersBackend(SteppingBackend[TransformersSettings]):
         return 0 if self._refusal(source) else 50
 
     def task_of(self, source: ModelSource, settings: TransformersSettings) -> Task:
-        return embedding.task_of(source)
+        return task_of_files(source)
 
     def has_vision(self, source: ModelSource, settings: TransformersSettings) -> bool:
         return is_multimodal(source) and not _PROCESSOR_FILES.isdisjoint(source.files)
 
     def weights(self, source: ModelSource) -> list[str]:
         """Return only `model*` files, because a repository may repeat its weights in `consolidated.safetensors`."""
-        return [
-            file
-            for file in source.files
-            if file.startswith("model")
-            and "/" not in file
-            and file.endswith((".safetensors", ".safetensors.index.json"))
-        ] + embedding.further_weights(source)
+        own = [file for file in source.files if _WEIGHTS.fullmatch(file)]
+        # The layers that follow an embedding model's pooling have their weights in subfolders.
+        further = (module.file("model.safetensors") for module in SentenceFiles.read(source).modules)
+        return own + [file for file in further if "/" in file and file in source.files]
 
     def load(
         self, source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress
@@ -80,18 +80,13 @@ class TransformersBackend(SteppingBackend[TransformersSettings]):
         if refusal := self._refusal(source):
             raise SetupError(f"the transformers backend cannot load {source.folder}: {refusal}")
         if settings.task in ("embed", "rank"):
-            return embedding.load_engine(source, facts, settings, progress)
+            from tabby_backends.common.embedding.engine import EmbeddingEngine
+
+            return EmbeddingEngine(load_embedding_model, source, settings, settings=settings, progress=progress)
         from tabby_core.stepping.engine import SteppingEngine
         from tabby_core.stepping.process import runner_loader
 
-        load = runner_loader(
-            "tabby_backends.transformers:load_runner",
-            source,
-            facts,
-            settings,
-            progress=progress,
-            isolate=settings.isolate,
-        )
+        load = runner_loader(load_runner, source, facts, settings, progress=progress, isolate=settings.isolate)
         return SteppingEngine.configured(load, settings)
 
     def _refusal(self, source: ModelSource) -> str | None:
@@ -119,6 +114,13 @@ def load_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSe
     from tabby_backends.transformers.loading import build_runner
 
     return build_runner(source, facts, settings, progress)
+
+
+def load_embedding_model(source: ModelSource, settings: TransformersSettings, progress: Progress) -> "EmbeddingModel":
+    limit_spinning()
+    from tabby_backends.transformers.embedding_model import TorchEmbeddingModel
+
+    return TorchEmbeddingModel(source, settings, progress)
 
 
 @hookimpl

@@ -42,19 +42,10 @@ class SteppingEngine(ThreadedEngine[JobState]):
     context_length: int = 0
     vocab_size: int
 
-    def __init__(
-        self,
-        load: Callable[[], Runner],
-        *,
-        fast_forward: bool = True,
-        disk_cache_dir: str | None = None,
-        disk_cache_size: float = 50,
-    ) -> None:
-        """Block while `load` runs on the engine's own thread. The other arguments are the config keys."""
+    def __init__(self, load: Callable[[], Runner], settings: SteppingSettings | None = None) -> None:
+        """Block while `load` runs on the engine's own thread."""
         self._load = load
-        self._disk_cache_dir = Path(disk_cache_dir).expanduser().absolute() if disk_cache_dir else None
-        self._disk_cache_bytes = int(disk_cache_size * 1e9)
-        self._fast_forward = fast_forward
+        self._settings = settings or SteppingSettings()
         self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
         self._waiting: deque[JobState] = deque()  # these outlive a restart
         super().__init__("tabby-stepping")
@@ -62,21 +53,15 @@ class SteppingEngine(ThreadedEngine[JobState]):
     @classmethod
     def configured(cls, load: Callable[[], Runner], settings: SteppingSettings) -> "SteppingEngine":
         """Return an engine that has a model's own values for the keys."""
-        return cls(
-            load,
-            fast_forward=settings.fast_forward,
-            disk_cache_dir=settings.disk_cache_dir,
-            disk_cache_size=settings.disk_cache_size,
-        )
+        return cls(load, settings)
 
     @property
     def forward_passes(self) -> int:
         return self._scheduler.forward_passes
 
     async def submit(self, job: Job, output: Output) -> None:
-        state = JobState(
-            job, output, vocab_size=self.vocab_size, context=self.context_length, fast_forward=self._fast_forward
-        )
+        vocab_size, fast_forward = self.vocab_size, self._settings.fast_forward
+        state = JobState(job, output, vocab_size=vocab_size, context=self.context_length, fast_forward=fast_forward)
         with self._accepting():
             self._inbox.put(state)
 
@@ -141,10 +126,11 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._runner.close()
 
     def _disk_cache(self, runner: Runner) -> DiskCache | None:
-        if self._disk_cache_dir and not runner.can_save:
+        folder, gigabytes = self._settings.disk_cache_dir, self._settings.disk_cache_size
+        if folder and not runner.can_save:
             logger.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
-        elif self._disk_cache_dir:
-            return DiskCache(runner, self._disk_cache_dir, self._disk_cache_bytes)
+        elif folder:
+            return DiskCache(runner, Path(folder).expanduser().absolute(), int(gigabytes * 1e9))
         return None
 
     def _serve(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, cast
 import numpy as np
 
 from tabby_core.api import Attachment, Draft, Progress
-from tabby_core.stepping.model_process import ModelProcess, call_loader, process_name
+from tabby_core.stepping.model_process import Loader, ModelProcess, call_loader, process_name
 from tabby_core.stepping.runner import Feed, Logits, Runner
 
 _ATTRIBUTES = tuple(Runner.__annotations__)
@@ -29,7 +29,7 @@ class ProcessRunner(Runner):
     imports that module. The arguments must be picklable.
     """
 
-    def __init__(self, load: str | Callable[..., Runner], *arguments: object, progress: Progress) -> None:
+    def __init__(self, load: Loader, *arguments: object, progress: Progress) -> None:
         with (
             os.fdopen(os.memfd_create("logits"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file
         ):
@@ -67,12 +67,6 @@ class ProcessRunner(Runner):
     def media_ids(self, attachment: Attachment) -> list[int]:
         return list(self._call("media_ids", attachment))
 
-    def save(self, slot: int) -> bytes:
-        return bytes(self._call("save", slot))
-
-    def restore(self, slot: int, state: bytes) -> None:
-        self._call("restore", slot, state)
-
     def save_to(self, slot: int, tokens: Sequence[int], path: Path) -> None:
         self._call("save_to", slot, tokens, path)
 
@@ -92,10 +86,8 @@ class ProcessRunner(Runner):
 class _SharingRunner:
     """The child's side: a runner whose `forward` puts the logits into the shared memory."""
 
-    def __init__(
-        self, load: str | Callable[..., Runner], arguments: Sequence[object], file: int, progress: Progress
-    ) -> None:
-        self._runner = load_runner(load, *arguments, progress=progress)
+    def __init__(self, load: Loader, arguments: Sequence[object], file: int, progress: Progress) -> None:
+        self._runner: Runner = call_loader(load, arguments, progress)
         self._logits = _rows(file, self._runner)
 
     def __getattr__(self, name: str) -> Any:
@@ -119,15 +111,8 @@ def _rows(file: int, runner: Runner) -> Logits:
     return np.frombuffer(mmap.mmap(file, size), np.float32).reshape(-1, runner.vocab_size)
 
 
-def load_runner(load: str | Callable[..., Runner], *arguments: object, progress: Progress) -> Runner:
-    """Make the runner in this process, from the same arguments that `ProcessRunner` takes."""
-    runner: Runner = call_loader(load, arguments, progress)
-    return runner
-
-
-def runner_loader(
-    load: str | Callable[..., Runner], *arguments: object, progress: Progress, isolate: bool
-) -> Callable[[], Runner]:
+def runner_loader(load: Loader, *arguments: object, progress: Progress, isolate: bool) -> Callable[[], Runner]:
     """Return what `SteppingEngine` takes. Windows cannot share the logits in this way, so it never isolates."""
-    make = ProcessRunner if isolate and sys.platform != "win32" else load_runner
-    return partial(make, load, *arguments, progress=progress)
+    if isolate and sys.platform != "win32":
+        return partial(ProcessRunner, load, *arguments, progress=progress)
+    return partial(call_loader, load, arguments, progress)

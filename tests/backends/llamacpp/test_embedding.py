@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tabby_backends.common.embedding.files import SentenceFiles
-from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, embedding
+from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings
 from tabby_core.api import ModelSource, SetupError
 from tabby_core.models.files.folder import local_source
 from tests.support.client import served
@@ -31,11 +31,17 @@ PAIRS = [(QUERY, document) for document in DOCUMENTS]
 TEMPLATE = "<|im_start|>Query: {query}\nDocument: {document}<|im_end|>\n"
 
 
+def task_of(source):
+    return LlamaCppBackend().task_of(source, LlamaCppSettings())
+
+
 def load(path, **keys):
+    from tabby_backends.llamacpp.embedding_model import LlamaEmbeddingModel
+
     source = local_source(path)
-    settings = LlamaCppSettings(**{"task": embedding.task_of(source), "threads": 1} | keys)
+    settings = LlamaCppSettings(**{"task": task_of(source), "threads": 1} | keys)
     file, facts = source.folder / BACKEND.weights(source)[0], BACKEND.read_facts(source)
-    return embedding.load_model(file, SentenceFiles.read(source), facts, settings, lambda *_: None)
+    return LlamaEmbeddingModel(file, SentenceFiles.read(source), facts, settings, lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -126,10 +132,10 @@ def write_qwen3(folder, target, verdicts=None):
 
 
 def test_a_file_that_is_a_language_model_absent_or_damaged_does_not_fail_detection(tmp_path):
-    assert embedding.task_of(local_source(smollm2_gguf())) == "generate"
-    assert embedding.task_of(ModelSource(tmp_path, ("absent.gguf",), {"architectures": ["BertModel"]})) == "embed"
+    assert task_of(local_source(smollm2_gguf())) == "generate"
+    assert task_of(ModelSource(tmp_path, ("absent.gguf",), {"architectures": ["BertModel"]})) == "embed"
     (tmp_path / "cut.gguf").write_bytes(minilm_gguf().read_bytes()[:1000])
-    assert embedding.task_of(local_source(tmp_path)) == "generate"
+    assert task_of(local_source(tmp_path)) == "generate"
 
 
 def test_the_core_can_read_a_bert_vocabulary():

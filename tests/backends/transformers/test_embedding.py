@@ -9,7 +9,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tabby_backends.transformers import TransformersBackend, TransformersSettings, embedding, reading
+from tabby_backends.transformers import TransformersBackend, TransformersSettings, load_embedding_model, reading
 from tabby_core.api import SetupError
 from tabby_core.models.files.folder import local_source
 from tests.support.embedding_gguf import CROSS_ENCODER, E5, MINILM, hub_folder
@@ -28,8 +28,10 @@ USER_TEMPLATE = """\
 
 def load(folder, **keys):
     source = local_source(folder)
-    settings = TransformersSettings(**{"task": embedding.task_of(source), "threads": 1} | keys)
-    return embedding.load_model(source, settings, lambda *_: None)
+    settings = TransformersSettings(
+        **{"task": TransformersBackend().task_of(source, TransformersSettings()), "threads": 1} | keys
+    )
+    return load_embedding_model(source, settings, lambda *_: None)
 
 
 def assert_close(ours, theirs):

@@ -4,6 +4,7 @@ import pytest
 
 from tabby_core.api import Job, Output, SetupError
 from tabby_core.stepping.engine import SteppingEngine
+from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.stepping.state_files import read_state, read_tokens
 from tabby_core.testing.engines import collect
 from tests.core.stepping.toy import GREEDY, Bench, ToyRunner, greedy, text
@@ -47,7 +48,9 @@ async def test_the_engine_stores_a_prompt_when_it_is_idle_and_the_rest_when_it_c
         return (await collect(output)).done.cached_tokens
 
     def start():
-        return SteppingEngine(lambda: ToyRunner(context=2000, cache=4000), disk_cache_dir=str(tmp_path))
+        return SteppingEngine(
+            lambda: ToyRunner(context=2000, cache=4000), SteppingSettings(disk_cache_dir=str(tmp_path))
+        )
 
     first = start()
     await ask(first, text(1, 1500))
@@ -120,7 +123,7 @@ def test_a_disk_that_fails_fails_no_request(tmp_path, monkeypatch, caplog):
 def test_a_folder_that_cannot_be_made_is_an_error_at_load(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SetupError, match="disk_cache_dir"):
-        SteppingEngine(ToyRunner, disk_cache_dir=str(tmp_path / "file"))
+        SteppingEngine(ToyRunner, SteppingSettings(disk_cache_dir=str(tmp_path / "file")))
 
 
 def test_a_file_that_someone_removed_is_written_again(tmp_path):
