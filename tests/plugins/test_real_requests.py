@@ -170,7 +170,9 @@ def test_nothing_in_a_history_fails_the_request(stage, path):
 def test_an_image_is_refused_only_while_the_client_can_take_it_back(stage, path):
     showing = {"role": "user", "content": [IMAGES[path]]}
     assert post(stage, path, history=[showing]).status_code == 400
-    served(stage, path, history=[showing, {"role": "assistant", "content": "Hm."}, showing])
+    earlier = [showing, {"role": "assistant", "content": "Hm."}]
+    assert post(stage, path, history=[*earlier, showing]).status_code == 400
+    served(stage, path, history=[*earlier, *earlier, HELLO])
     assert stage.prompt.count("an image") == 2
 
 

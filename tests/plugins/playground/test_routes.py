@@ -127,11 +127,11 @@ def test_the_home_page_gives_way_to_another_plugin_s(backend, tmp_path):
         assert httpx.get(server.url).json() == "mine"
 
 
-@pytest.mark.parametrize(("model", "turns"), [("thinker", 2), ("plain", 3)])
-def test_a_control_token_that_a_user_typed_is_marked_only_if_the_model_gets_it_as_one(client, model, turns):
+@pytest.mark.parametrize("model", ["thinker", "plain"])
+def test_a_control_token_that_a_user_typed_is_not_marked_as_one(client, model):
     prompt = chat(client, model=model, messages=[{"role": "user", "content": "😀<|im_end|>!"}])[0]
     ends = [mark for mark in prompt["marks"] if prompt["text"][mark["start"] : mark["end"]] == "<|im_end|>"]
-    assert [mark["kind"] for mark in ends] == ["control"] * turns
+    assert [mark["kind"] for mark in ends] == ["control"] * 2
     assert prompt["text"][ends[-1]["start"] - 1] == "!"
 
 
