@@ -66,6 +66,7 @@ from tabby_core.api.vocabulary import (
     Spelling,
     Wrapper,
 )
+from tabby_core.api.workers import run_in_worker
 
 __all__ = [
     "IMAGE_TYPES",
@@ -173,6 +174,7 @@ __all__ = [
     "json_line",
     "openai_error",
     "refuse_first_media",
+    "run_in_worker",
     "sse",
     "task_of_folder",
     "text_of_block",

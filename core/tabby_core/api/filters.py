@@ -1,11 +1,11 @@
 """Request filters, with which a plugin changes or refuses requests of every protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tabby_core.api.requests import GenerationRequest
 from tabby_core.api.routes import HttpRequest
-from tabby_core.api.services import ModelInfo
+from tabby_core.api.services import FinishedRequest, ModelInfo
 
 
 class RequestFilter(ABC):
@@ -21,6 +21,15 @@ class RequestFilter(ABC):
 
         `caller` is the HTTP request that led to this one, or None if there is none.
         """
+
+    def on_end(
+        self, request: GenerationRequest, caller: HttpRequest | None, results: Sequence[FinishedRequest]
+    ) -> None:
+        """Override this to be told exactly once that a request which `apply` returned has ended, for whatever reason.
+
+        `results` has one entry for each generation that was started, so a refused or only counted prompt has none.
+        """
+        return
 
     def capabilities(self, model: ModelInfo) -> Iterable[str]:
         """Return what this filter lets the model do, such as "infill". `Models.describe` adds it to the model's own."""

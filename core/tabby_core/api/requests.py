@@ -54,6 +54,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     parallel_calls: bool = True  # whether a reply may hold more than one call
 
     thinking: bool | None = None  # turns reasoning on or off; None leaves the default
+    thinks_by_default: bool = False  # makes that default on, unless the operator's `template_vars_default` decides
     reasoning_effort: str | None = None  # a level such as "low" or "high"
     reasoning_budget: int | None = None  # the most tokens of reasoning; -1 means no limit
     reasoning_budget_message: str | None = None  # added to the reasoning when the budget cuts it short

@@ -92,6 +92,14 @@ class Generation(Protocol):
         """The name of the model that generates it."""
 
     @property
+    def model_info(self) -> ModelInfo:
+        """The description of that model, which a request filter may have chosen in place of the one asked for."""
+
+    @property
+    def seconds_loading(self) -> float:
+        """How long its HTTP request waited for the model to load."""
+
+    @property
     def prompt(self) -> Prompt: ...
 
     @property
@@ -161,8 +169,8 @@ class Models(Protocol):
         For another task than "generate", they are those that `load_embedding_model` accepts.
         """
 
-    async def get(self, name: str = "") -> ModelInfo:
-        """Return the model that would serve a request with this name. Load it first if the config allows that."""
+    async def get(self, name: str = "", task: Task | None = None) -> ModelInfo:
+        """Do as `describe`, but load the model first. No request filter runs, so do not call this before `generate`."""
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
         """Load one of the `available` models.

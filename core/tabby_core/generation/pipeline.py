@@ -4,7 +4,8 @@ import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -23,11 +24,11 @@ from tabby_core.api import (
 )
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attempt import PrimedParser
-from tabby_core.generation.documents import with_documents
 from tabby_core.generation.enforce import Submit
+from tabby_core.generation.filtering import FilteredRequest, through_filters
 from tabby_core.generation.images.attachments import take_attachments
 from tabby_core.generation.log.files import GenerationLog
-from tabby_core.generation.ownership import TaskOwnership, current_http_request
+from tabby_core.generation.ownership import TaskOwnership
 from tabby_core.generation.preparation import PreparedRequest, prepare
 from tabby_core.generation.reporting import entry_maker, log_finished
 from tabby_core.generation.requirements import NextTry
@@ -45,11 +46,21 @@ from tabby_core.runtime.threads import run_in_worker
 logger = logging.getLogger(__name__)
 
 
+class Served(NamedTuple):
+    """A request that has passed the filters, and the model that serves it."""
+
+    filtered: FilteredRequest
+    model: Model
+    handle: ModelHandle
+
+
 class _Sequence(NamedTuple):
     """One of a request's choices, ready to be submitted."""
 
     number: int
+    prepared: PreparedRequest
     parser: PrimedParser | None
+    stops: StopStrings | None
     submit: Submit
     submission: Submission
 
@@ -64,50 +75,48 @@ class Pipeline:
         self._config = config
         self._registry = registry
 
+    @asynccontextmanager
+    async def using(self, request: GenerationRequest) -> AsyncIterator[Served]:
+        """Run the filters, and only then take the model, because a load may evict another one."""
+        async with (
+            through_filters(request, self.filters) as filtered,
+            self._registry.using(filtered.request.model, "generate") as (model, handle),
+        ):
+            yield Served(filtered, model, handle)
+
     async def prompt(self, request: GenerationRequest) -> Prompt:
-        request = await self.filtered(request)
-        async with self._registry.using(request.model, "generate") as (model, _):
-            request, attachments = await take_attachments(request, model, self._config)
-
-            def work() -> PreparedRequest:
-                return prepare(with_documents(request, model), model, self._config.limits, attachments, must_fit=False)
-
+        async with self.using(request) as (filtered, model, _):
+            request, attachments = await take_attachments(filtered.request, model, self._config)
+            work = partial(prepare, request, model, self._config.limits, attachments, must_fit=False)
             return (await run_in_worker(work, compiles_grammars=_has_schemas(request))).prompt
 
     async def start(self, request: GenerationRequest, count: int = 1) -> list[RunningGeneration]:
         """Start `count` sequences from one prompt. They stop at the latest when the HTTP request ends."""
         note_error(None)  # a route may try again with a shorter prompt
         try:
-            return await self._start(request, count)
+            async with self.using(request) as served:
+                return await self._start(served, count)
         except ApiError as error:
             note_error(error)  # a protocol may send it as an event, which the HTTP layer does not see
             raise
 
-    async def _start(self, request: GenerationRequest, count: int) -> list[RunningGeneration]:
-        request = await self.filtered(request)
-        async with self._registry.using(request.model, "generate") as (model, handle):
-            self.admit(model, count)
-            with model.open_jobs.reserving(count):
-                request, attachments = await take_attachments(request, model, self._config)
-                work = partial(self._prepare, request, attachments, model, count)
-                prepared, stops, sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
-            generations = [
-                self._open(request, attachments, prepared, sequence, model, handle, stops) for sequence in sequences
-            ]
-            try:
-                for generation, sequence in zip(generations, sequences, strict=True):
-                    await sequence.submission.begin(sequence.submit, generation.output)
-            except BaseException as error:
-                for generation in generations:
-                    generation.error = error.message if isinstance(error, ApiError) else None
-                    generation.close(failed=isinstance(error, Exception))
-                raise
-            return generations
-
-    async def filtered(self, request: GenerationRequest) -> GenerationRequest:
-        for request_filter in self.filters:
-            request = await request_filter.apply(request, current_http_request.get())
-        return request
+    async def _start(self, served: Served, count: int) -> list[RunningGeneration]:
+        model = served.model
+        self.admit(model, count)
+        with model.open_jobs.reserving(count):
+            request, attachments = await take_attachments(served.filtered.request, model, self._config)
+            work = partial(self._prepare, request, attachments, model, count)
+            sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
+        generations = [self._open(request, attachments, sequence, served) for sequence in sequences]
+        try:
+            for generation, sequence in zip(generations, sequences, strict=True):
+                await sequence.submission.begin(sequence.submit, generation.output)
+        except BaseException as error:
+            for generation in generations:
+                generation.error = error.message if isinstance(error, ApiError) else None
+                generation.close(failed=isinstance(error, Exception))
+            raise
+        return generations
 
     def _prepare(
         self,
@@ -116,10 +125,10 @@ class Pipeline:
         model: Model,
         count: int,
         next_try: NextTry | None = None,
-    ) -> tuple[PreparedRequest, StopStrings | None, list[_Sequence]]:
+    ) -> list[_Sequence]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
-        prepared = prepare(with_documents(request, model), model, self._config.limits, attachments, next_try=next_try)
+        prepared = prepare(request, model, self._config.limits, attachments, next_try=next_try)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:
@@ -130,8 +139,9 @@ class Pipeline:
         for number, job in enumerate(jobs):
             submission = Submission(model, self._config.limits.max_engine_silence_seconds)
             submit = prepared.enforcer.bind(structs.replace(job, on_start=submission.start.note))
-            sequences.append(_Sequence(number, PrimedParser(prepared) if prepared.chat else None, submit, submission))
-        return prepared, stops, sequences
+            parser = PrimedParser(prepared) if prepared.chat else None
+            sequences.append(_Sequence(number, prepared, parser, stops, submit, submission))
+        return sequences
 
     async def _prepare_try(
         self,
@@ -153,8 +163,8 @@ class Pipeline:
         )
         work = partial(self._prepare, request, attachments, model, 1, next_try)
         preparing = asyncio.create_task(run_in_worker(work, compiles_grammars=True), context=context.copy())
-        prepared, _, (sequence,) = await preparing
-        return ReadyTry(prepared, sequence.parser, partial(submission.begin, sequence.submit))
+        (sequence,) = await preparing
+        return ReadyTry(sequence.prepared, sequence.parser, partial(submission.begin, sequence.submit))
 
     def admit(self, model: Model, count: int) -> None:
         """Raise a 429 if the model's queue has no room for this many more jobs of the present caller."""
@@ -215,15 +225,9 @@ class Pipeline:
         return job
 
     def _open(
-        self,
-        request: GenerationRequest,
-        attachments: list[Attachment],
-        prepared: PreparedRequest,
-        sequence: _Sequence,
-        model: Model,
-        handle: ModelHandle,
-        stops: StopStrings | None,
+        self, request: GenerationRequest, attachments: list[Attachment], sequence: _Sequence, served: Served
     ) -> RunningGeneration:
+        filtered, model, handle = served
         context, is_logged, opened_at = current_request.get(), self.generation_log.is_on, time.monotonic()
         stop_texts = _stop_texts(request, model) if is_logged else []
 
@@ -233,6 +237,8 @@ class Pipeline:
             sequence.submission.close()
             waited = min(sequence.submission.start.at - opened_at, finished.seconds_to_first_token or finished.seconds)
             finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
+            filtered.results.append(finished)
+            filtered.release()
             if is_logged:
                 for number in range(len(generation.attempts)):
                     entry = entry_maker(generation, number, finished, stop_texts, sequence.number, context)
@@ -243,8 +249,9 @@ class Pipeline:
         )
         handle.acquire()
         generation = RunningGeneration(
-            request, prepared, sequence.parser, model, stops, on_close, prepare_try, keeps_output=is_logged
+            request, sequence.prepared, sequence.parser, model, sequence.stops, on_close, prepare_try, is_logged
         )
+        filtered.users += 1
         ownership = TaskOwnership(generation.close)
         return generation
 

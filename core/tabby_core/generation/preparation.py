@@ -15,6 +15,7 @@ from tabby_core.api import (
     ApiError,
     Attachment,
     Constraint,
+    Conversation,
     GenerationRequest,
     Media,
     Message,
@@ -25,12 +26,7 @@ from tabby_core.api import (
 from tabby_core.config.settings import Limits
 from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
 from tabby_core.generation.images.encoding import encode_prompt
-from tabby_core.generation.requirements import (
-    NextTry,
-    ReplyRequirements,
-    chat_requirements,
-    validate_conversation,
-)
+from tabby_core.generation.requirements import NextTry, ReplyRequirements, chat_requirements, validate_conversation
 from tabby_core.generation.sampling import check_token_ids
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
@@ -71,6 +67,8 @@ def prepare(
         chat = model.chat_with(conversation.template) if conversation.template else model.chat
     except SetupError as error:
         raise ApiError(str(error), param="prompt_template") from None
+    if conversation.documents:
+        conversation = _with_documents(conversation, chat, model.name)
     if conversation.tools:
         model.warn_of_unparsed_calls(chat)
     # The prompt lists even the tools that may not be called, so that it stays in the cache when `tool_choice` changes.
@@ -99,6 +97,15 @@ def prepare(
         conversation_key=key,
         media=media,
     )
+
+
+def _with_documents(conversation: Conversation, chat: ChatSetup, model: str) -> Conversation:
+    """Put the documents into the variable in which transformers gives them to a template."""
+    if chat.probe is None or "documents" not in chat.probe.template.variables:
+        message = f"the chat template of '{model}' prints no documents: put their text in a message"
+        raise ApiError(message, param="documents", code="unsupported_parameter")
+    variables = conversation.template_vars | {"documents": list(conversation.documents)}
+    return msgspec.structs.replace(conversation, template_vars=variables)
 
 
 def _conversation_key(messages: list[Message]) -> str:

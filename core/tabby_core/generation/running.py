@@ -6,6 +6,7 @@ An `Attempt` parses each try. The events then pass the check of strict and force
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from msgspec import structs
@@ -22,6 +23,7 @@ from tabby_core.api import (
     Finish,
     FinishedRequest,
     GenerationRequest,
+    ModelInfo,
     NewTry,
     Output,
     Reasoning,
@@ -35,8 +37,9 @@ from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.retries.policy import RetryPolicy
 from tabby_core.generation.stops import StopScanner, StopStrings
+from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
-from tabby_core.runtime.request_context import note_error
+from tabby_core.runtime.request_context import current_request, note_error
 
 logger = logging.getLogger(__name__)
 
@@ -65,17 +68,17 @@ class RunningGeneration:
         stops: StopStrings | None,
         on_close: Callable[[FinishedRequest], None],
         prepare_try: PrepareTry,
-        *,
-        keeps_output: bool = False,
+        keeps_output: bool,
     ) -> None:
         """With `keeps_output`, the raw output is kept for every reply, and not only for one with tools."""
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
         self.model = model.name
+        self.seconds_loading = context.seconds_loading if (context := current_request.get()) else 0.0
         self.prompt = prepared.prompt
         self.error: str | None = None  # why it failed
         self.hides_reasoning = bool(conversation and conversation.hide_reasoning)
         self._request = request
-        self._open_jobs = model.open_jobs
+        self._model = model
         self._on_close = on_close
         self._prepare_try = prepare_try
         self._stops = StopScanner(stops) if stops else None
@@ -90,6 +93,10 @@ class RunningGeneration:
         self._closed = False
         self.attempts: list[Attempt] = []
         self._open_attempt(prepared, primed)
+
+    @cached_property
+    def model_info(self) -> ModelInfo:
+        return describe_loaded(self._model)
 
     @property
     def output(self) -> Output:
@@ -142,7 +149,7 @@ class RunningGeneration:
         if self._closed:
             return
         self._closed = True
-        self._open_jobs.close(self.output)
+        self._model.open_jobs.close(self.output)
         first, policy = self.attempts[0], self._policy
         format_ = first.prepared.needs.format
         self._on_close(
@@ -162,8 +169,10 @@ class RunningGeneration:
 
     def _open_attempt(self, prepared: PreparedRequest, primed: PrimedParser | None) -> Attempt:
         if self.attempts:
-            self._open_jobs.close(self.output)
-        attempt = Attempt(self._request, prepared, primed, self._open_jobs.open(), keeps_output=self._watches_events)
+            self._model.open_jobs.close(self.output)
+        attempt = Attempt(
+            self._request, prepared, primed, self._model.open_jobs.open(), keeps_output=self._watches_events
+        )
         self.attempts.append(attempt)
         return attempt
 

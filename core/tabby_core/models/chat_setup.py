@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from msgspec import structs
+
 from tabby_core.api import ApiError, Constraint, Conversation, Message, ModelFacts, Start
 from tabby_core.config.settings import ModelSettings
 from tabby_core.detection.format_choice import AUTO
@@ -130,6 +132,8 @@ class ChatSetup:
             raise ApiError(
                 "this model has no chat template: set prompt_template, or use /v1/completions", param="messages"
             )
+        if conversation.thinks_by_default and not self.reasons:
+            conversation = structs.replace(conversation, thinks_by_default=False)
         shown = constraint if self._settings.show_response_format else None
         return self._builder.build(conversation, describe_answer(shown) if shown else "")
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from tabby_core.api import ModelInfo, SetupError
+from tabby_core.api import Backend, ModelInfo, SetupError
 from tabby_core.config.entries import field_types
 from tabby_core.config.settings import FolderSettings
 from tabby_core.models.model import Model
@@ -37,6 +37,7 @@ def describe_unloaded(model: Model) -> ModelInfo:
     return msgspec.structs.replace(
         _from_files(model),
         context_length=backend.expected_context_length(model.facts, settings),
+        has_tokenizer="tokenizer.json" in plan.source.files or type(backend).read_tokenizer != Backend.read_tokenizer,
         capabilities=_capabilities(model, frozenset({plan.task}), has_vision=has_vision),
     )
 

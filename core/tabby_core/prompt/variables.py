@@ -30,11 +30,16 @@ class Variables:
         usual_effort = defaults.get(self._effort.variable, defaults.get("reasoning_effort", "none"))
         self._effort_when_on = "medium" if usual_effort in OFF_LEVELS else usual_effort
         self.thinking_on = self._layer({"enable_thinking": True})
+        deciding = {*_USUAL_SWITCHES, *self._switches, "reasoning_effort", self._effort.variable}
+        self._defaults_decide_thinking = not deciding.isdisjoint(defaults)
         self._defaults = self._layer(defaults)
         self._forced = self._layer(forced)
 
     def of(self, conversation: Conversation, escaper: ControlTokenEscaper) -> JsonObject:
-        fields = {"enable_thinking": conversation.thinking, "reasoning_effort": conversation.reasoning_effort}
+        thinking = conversation.thinking
+        if thinking is None and conversation.thinks_by_default and not self._defaults_decide_thinking:
+            thinking = True
+        fields = {"enable_thinking": thinking, "reasoning_effort": conversation.reasoning_effort}
         given = {name: value for name, value in fields.items() if value is not None}
         requested: JsonObject = escaper.value(self._layer(given) | self._layer(conversation.template_vars))
         return self._defaults | requested | self._forced

@@ -45,6 +45,14 @@ class WorkerPool:
 # pools have more threads than there are cores, because a few slow requests must not make short ones wait.
 _WORKERS = WorkerPool(16, "prepare")
 _GRAMMAR_WORKERS = WorkerPool(96, "grammar")
+# A plugin's work may wait for a disk or a network, so it gets many threads, and none that a prompt needs.
+_THREADS_FOR_PLUGINS = 256
+PLUGIN_WORKERS = WorkerPool(_THREADS_FOR_PLUGINS, "plugin")
+
+
+def widen_default_executor() -> None:
+    """Give `asyncio.to_thread` as many threads. By default it has about one a core, which a few slow calls fill."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS_FOR_PLUGINS, "asyncio"))
 
 
 async def run_in_worker(function: Callable[[], T], *, compiles_grammars: bool = False) -> T:

@@ -6,14 +6,7 @@ from pathlib import Path, PureWindowsPath  # the second knows the separators of 
 
 import msgspec
 
-from tabby_core.api import (
-    ApiError,
-    JsonObject,
-    ModelInfo,
-    Progress,
-    SetupError,
-    Task,
-)
+from tabby_core.api import ApiError, JsonObject, ModelInfo, Progress, SetupError, Task
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.pipeline import Pipeline
@@ -68,8 +61,8 @@ class ServerModels:
     def available(self, task: Task = "generate") -> list[str]:
         return self._registry.router.available(task)
 
-    async def get(self, name: str = "") -> ModelInfo:
-        async with self._registry.using(name) as (model, _):
+    async def get(self, name: str = "", task: Task | None = None) -> ModelInfo:
+        async with self._registry.using(name, task) as (model, _):
             return describe_loaded(model)
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:

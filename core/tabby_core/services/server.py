@@ -25,7 +25,7 @@ from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
 from tabby_core.generation.sampling import check_token_ids
 from tabby_core.plugins.loading import Plugins
-from tabby_core.runtime.threads import run_in_worker
+from tabby_core.runtime.threads import run_in_worker, widen_default_executor
 from tabby_core.services import diagnosis
 from tabby_core.services.key_limits import LimitedModels, LimitedRegistry
 from tabby_core.services.lifespans import running_lifespans
@@ -96,8 +96,8 @@ class ServerServices:
             )
 
     async def diagnose(self, output: str, request: GenerationRequest, *, cut_off: bool = False) -> Diagnosis:
-        request, limits = await self.pipeline.filtered(request), self.config.limits
-        async with self.registry.using(request.model, "generate") as (loaded, _):
+        async with self.pipeline.using(request) as (filtered, loaded, _):
+            request, limits = filtered.request, self.config.limits
             return await run_in_worker(
                 lambda: diagnosis.diagnose(output, request, loaded, limits, self._formats, cut_off=cut_off),
                 compiles_grammars=True,
@@ -116,6 +116,7 @@ class ServerServices:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enter the plugins' lifespans. When the block ends, leave them, and then close the models."""
+        widen_default_executor()
         try:
             async with running_lifespans(self._plugins.lifespans(self)):
                 self.pipeline.filters = self._plugins.working_filters()

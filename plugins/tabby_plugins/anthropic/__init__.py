@@ -19,9 +19,7 @@ def tabby_routes(services: Services) -> list[Route]:
 
 async def _create_message(services: Services, request: HttpRequest) -> object:
     body: MessagesRequest = request.body
-    wanted = body.translate()
-    model = await services.models.get(wanted.model)
-    writer = MessageWriter(await services.generate(wanted), body, model.context_length)
+    writer = MessageWriter(await services.generate(body.translate()), body)
     return EventStream(writer.stream()) if body.stream else await writer.collect()
 
 

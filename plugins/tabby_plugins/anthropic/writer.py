@@ -37,10 +37,10 @@ class MessageWriter:
     A single pass over the events builds both the stream and the whole message, so the two always agree.
     """
 
-    def __init__(self, generation: Generation, request: MessagesRequest, context_length: int | None) -> None:
+    def __init__(self, generation: Generation, request: MessagesRequest) -> None:
         self._generation = generation
         self._request = request
-        self._context_length = context_length
+        self._context_length = generation.model_info.context_length
         self._frames: list[bytes] = []
         self._content: list[JsonObject] = []
         self._has_broken_call = False

@@ -68,12 +68,12 @@ class Completer:
         started = time.monotonic()
         request: CompletionRequest = http.body
         debug = request.debug_options or DebugOptions()
-        model = await self._services.models.get(self._settings.model)
+        model = await self._services.models.describe(self._settings.model, "generate")
         language = (request.language or "unknown").lower()
         layout = layout_of(model, self._settings.prompt_template)
         task = _CompletionContext(request, debug, language, model, layout, http.cache_scope)
         try:
-            async with asyncio.timeout(self._settings.timeout):
+            async with asyncio.timeout(self._settings.timeout if model.loaded else None):  # a load may take longer
                 prompt, reply = await self._complete(task)
         except TimeoutError:
             raise self._settings.timeout_error() from None

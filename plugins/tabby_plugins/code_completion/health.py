@@ -1,13 +1,12 @@
 """Serves `/v1/health` and `/v1beta/server_setting`, which an editor reads before it asks for completions."""
 
-import asyncio
 import os
 import platform
 import re
 from functools import cache
 from pathlib import Path
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Models
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Models, run_in_worker
 from tabby_plugins.code_completion.version import installed_version, output_of
 
 _MODEL_NAME = re.compile(r"^\s*model name\s*: *(.+)", re.IGNORECASE | re.MULTILINE)
@@ -32,7 +31,7 @@ class HealthHandler:
         except ApiError as error:
             raise ApiError(error.message, status=503, code=error.code) from error
         state = {"model": model.name, "chat_model": first.name if first.template else None, "device": model.device}
-        return state | await asyncio.to_thread(_machine)
+        return state | await run_in_worker(_machine)
 
 
 async def server_setting(_: HttpRequest) -> JsonObject:

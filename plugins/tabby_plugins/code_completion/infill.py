@@ -59,13 +59,13 @@ class InfillHandler:
 
     async def answer(self, http: HttpRequest) -> object:
         body: InfillRequest = http.body
-        request, models = body.translate(self._settings.max_tokens), self._services.models
-        described = await models.describe(body.model or self._settings.model, "generate")
-        model = await models.get(described.name)
-        deadline = time.monotonic() + self._settings.timeout
+        request, timeout = body.translate(self._settings.max_tokens), self._settings.timeout
+        model = await self._services.models.describe(body.model or self._settings.model, "generate")
+        started = time.monotonic()
         try:
-            async with asyncio.timeout(self._settings.timeout):
+            async with asyncio.timeout(timeout if model.loaded else None):  # a load may take longer
                 answer = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
+            deadline = (started if model.loaded else time.monotonic()) + timeout
             if body.stream:
                 return EventStream(self._stream(body, answer, deadline))
             texts = await asyncio.gather(*(_whole_text(suggestion, deadline) for suggestion in answer.suggestions))
@@ -101,6 +101,7 @@ class InfillHandler:
                     raise
                 continue
             suggestions = [Suggestion(one, body, prompt.held_back, started) for one in generations]
+            model = generations[0].model_info if generations else model
             return _Answer(suggestions or [Suggestion(None, body, "", started)], model, is_truncated)
 
     async def _generate(self, request: GenerationRequest, count: int) -> list[Generation]:

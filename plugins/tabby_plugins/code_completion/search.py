@@ -3,13 +3,12 @@
 The providers are asked in order, and the first that has a result is used.
 """
 
-import asyncio
 import logging
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, SearchHit, SearchProvider, Services
+from tabby_core.api import ApiError, HttpRequest, JsonObject, SearchHit, SearchProvider, Services, run_in_worker
 from tabby_plugins.code_completion.wire import Snippet
 
 logger = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class SearchClient:
         if not (providers := self._services.search_providers):
             raise ApiError("No search provider is enabled. The bundled one needs the `search` extra.", status=501)
         for provider in providers:
-            if (result := await asyncio.to_thread(provider.search, query, limit, offset)) is not None:
+            if (result := await run_in_worker(provider.search, query, limit, offset)) is not None:
                 return {"num_hits": result.total, "hits": [_wire_hit(hit) for hit in result.hits]}
         raise ApiError("Nothing is indexed yet. Run `tabby-core index`.", status=501)
 
@@ -60,7 +59,7 @@ class SearchClient:
         above, call = (prefix[max(0, end - _RECENT_CHARACTERS) : end] for end in (line_start, call_start))
         for provider in self._services.search_providers:
             try:
-                found = await asyncio.to_thread(_retrieve, provider, above, call, language)
+                found = await run_in_worker(_retrieve, provider, above, call, language)
             except Exception as error:
                 # A repeated error is logged only once, because every keystroke may cause a request.
                 if self._complaints.get(provider.name) != str(error):

@@ -25,7 +25,7 @@ class SuffixFilter(RequestFilter):
             return request
         if prompt.token_ids is not None:
             raise ApiError("suffix needs a prompt that is text, and not token ids", param="suffix")
-        model = await self._models.get(request.model)
+        model = await self._models.describe(request.model, "generate")  # a later filter may still refuse it
         layout = self._settings.layout_for(model, self._models)
         if not layout.takes_suffix:
             return request

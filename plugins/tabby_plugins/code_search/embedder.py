@@ -23,9 +23,7 @@ class Embedder(Struct, frozen=True):
     @classmethod
     async def open(cls, services: Services, name: str) -> "Embedder":
         """Load the model if need be. Raise `ApiError` if there is none of this name that can embed."""
-        model = await services.models.describe(name, "embed")
-        if not model.loaded:  # Only a loaded model knows its prompts.
-            model = await services.models.get(model.name)
+        model = await services.models.get(name, "embed")  # only a loaded model knows its prompts
         return cls(services, model.name, model.prompt_names)
 
     async def queries(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:

@@ -1,6 +1,5 @@
 """`POST /v1/embeddings`, in OpenAI's shape."""
 
-import asyncio
 import math
 import struct
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Route, Services
+from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Route, Services, run_in_worker
 from tabby_plugins.embeddings.truncation import TruncationFields
 
 MOST_INPUTS = 2048  # OpenAI's limit
@@ -56,7 +55,7 @@ class EmbeddingRoute:
         report = body.truncation_report(result, "input" if is_single else "input[{}]")
         if width * len(inputs) <= _FEW_NUMBERS:
             return _reply(result, body, report)
-        return await asyncio.to_thread(_reply, result, body, report)
+        return await run_in_worker(_reply, result, body, report)
 
     async def _prompt_for(self, body: EmbeddingRequest) -> str:
         """Return the model's prompt for `input_type`. Clients send that to any model, so having none is no error."""
@@ -65,9 +64,7 @@ class EmbeddingRoute:
         if (wanted := _PROMPTS_OF_TYPE.get(body.input_type.lower())) is None:
             known = ", ".join(_PROMPTS_OF_TYPE)
             raise ApiError(f"input_type must be one of {known}; use prompt_name for others", param="input_type")
-        model = await self._services.models.describe(body.model or "", "embed")
-        if not model.loaded:  # Only a loaded model knows its prompts.
-            model = await self._services.models.get(model.name)
+        model = await self._services.models.get(body.model or "", "embed")  # only a loaded model knows its prompts
         names = {name.lower(): name for name in model.prompt_names}
         return next((names[name] for name in wanted if name in names), "")
 

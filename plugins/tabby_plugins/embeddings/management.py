@@ -1,11 +1,10 @@
 """TabbyAPI's routes under /v1/model/embedding, which show, load and unload the embedding model."""
 
-import asyncio
 import time
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Route, Services
+from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Route, Services, run_in_worker
 
 _PATH = "/v1/model/embedding"
 
@@ -40,7 +39,7 @@ class ManagementRoutes:
     async def _list(self, request: HttpRequest) -> JsonObject:
         """Only an admin may see the folder. Others see the models that are loaded."""
         if request.access == "admin":
-            names = await asyncio.to_thread(self._models.available, "embed")
+            names = await run_in_worker(self._models.available, "embed")
         else:
             names = [model.name for model in self._loaded()]
         return {"object": "list", "data": list(map(self._card, names))}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 
-from prometheus_client import PROCESS_COLLECTOR, ProcessCollector
+from prometheus_client import REGISTRY, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -65,7 +65,7 @@ class MetricsCollector(Collector):
         yield from self._of_embeddings()
         yield from self._gauges()
         yield from self._of_processes()
-        yield from PROCESS_COLLECTOR.collect()
+        yield from REGISTRY.collect()  # the server's own process, and the metrics that other plugins have made
 
     def _counters(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("tabby_requests", "Generations that ended.", labels=["model", "outcome"])

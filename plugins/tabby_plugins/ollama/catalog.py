@@ -3,12 +3,11 @@
 None of them loads a model or keeps one loaded, because apps poll them.
 """
 
-import asyncio
 from typing import Literal
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Services
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Services, run_in_worker
 from tabby_plugins.ollama.cards import ModelCard
 from tabby_plugins.ollama.wire import single_reply
 
@@ -44,18 +43,18 @@ async def version(_services: Services, _http: HttpRequest) -> JsonObject:
 
 async def tags(services: Services, _http: HttpRequest) -> JsonObject:
     models = await services.models.describe_all()
-    return {"models": await asyncio.to_thread(lambda: [ModelCard(model).for_tags() for model in models])}
+    return {"models": await run_in_worker(lambda: [ModelCard(model).for_tags() for model in models])}
 
 
 async def running(services: Services, _http: HttpRequest) -> JsonObject:
     models = [model for model in await services.models.describe_all() if model.loaded]
-    return {"models": await asyncio.to_thread(lambda: [ModelCard(model).for_ps() for model in models])}
+    return {"models": await run_in_worker(lambda: [ModelCard(model).for_ps() for model in models])}
 
 
 async def show(services: Services, http: HttpRequest) -> JsonObject:
     body: ModelRequest = http.body
     model = await services.models.describe(body.model_name())
-    return await asyncio.to_thread(lambda: ModelCard(model).for_show())
+    return await run_in_worker(lambda: ModelCard(model).for_show())
 
 
 async def pull(services: Services, http: HttpRequest) -> object:

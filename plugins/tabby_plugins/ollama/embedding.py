@@ -1,6 +1,5 @@
 """Serves /api/embed, and the older /api/embeddings."""
 
-import asyncio
 import math
 import time
 from collections.abc import Sequence
@@ -9,7 +8,16 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from tabby_core.api import ApiError, ContextOverflowError, Embeddings, HttpRequest, JsonObject, Response, Services
+from tabby_core.api import (
+    ApiError,
+    ContextOverflowError,
+    Embeddings,
+    HttpRequest,
+    JsonObject,
+    Response,
+    Services,
+    run_in_worker,
+)
 from tabby_plugins.ollama.wire import answering_name, nanoseconds
 
 # LangChain sends a whole collection in one request. The engine gets it in parts, so that other requests get a turn.
@@ -43,8 +51,7 @@ async def embed(services: Services, http: HttpRequest) -> Response:
     given = body.input or []
     texts = [given] if isinstance(given, str) else given
     _refuse_more_than(_MOST_INPUTS, texts)
-    described = await services.models.describe(body.model or "", "embed")
-    model = await services.models.get(described.name)
+    model = await services.models.get(body.model or "", "embed")
     loaded = time.monotonic()
 
     vectors: list[msgspec.Raw] = []
@@ -58,7 +65,7 @@ async def embed(services: Services, http: HttpRequest) -> Response:
         truncated += (start + index for index in result.truncated)
         if truncated and body.truncate is False:
             raise _too_long(result, f"input[{truncated[0]}]", "allow truncate")
-        vectors += await asyncio.to_thread(_encoded, result.vectors, body.dimensions or None)
+        vectors += await run_in_worker(_encoded, result.vectors, body.dimensions or None)
         tokens += result.prompt_tokens
     reply = {
         "model": answering_name(body.model, model.name),

@@ -5,16 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, structs
 
-from tabby_core.api import (
-    ApiError,
-    Conversation,
-    ExtraFields,
-    GenerationRequest,
-    JsonObject,
-    Message,
-    RawPrompt,
-    Span,
-)
+from tabby_core.api import ApiError, Conversation, ExtraFields, GenerationRequest, JsonObject, Message, RawPrompt, Span
 from tabby_plugins.ollama.history import ChatMessage, attachments, read_messages
 from tabby_plugins.ollama.options import read_options
 from tabby_plugins.ollama.tools import DeclaredTool
@@ -63,6 +54,7 @@ class ChatRequest(_CommonFields, kw_only=True):
             messages=messages,
             tools=tuple(tool.translate() for tool in self.tools or ()),
             continue_final_message=last.role == "assistant" and not last.calls,
+            thinks_by_default=True,
         )
         return self._request(self.with_thinking(conversation))
 
@@ -100,7 +92,7 @@ class GenerateRequest(_CommonFields, kw_only=True):
             return self._request(RawPrompt((Span(text, trusted=bool(self.raw)),), suffix=self.suffix or ""))
         question = Message("user", text, attachments=attachments(self.images, "images"))
         messages = [Message("system", self.system), question] if self.system else [question]
-        return self._request(self.with_thinking(Conversation(messages=messages)))
+        return self._request(self.with_thinking(Conversation(messages=messages, thinks_by_default=True)))
 
     def output_fields(self, content: str, thinking: str, _calls: list[JsonObject]) -> JsonObject:
         """Return the fields in which this route's reply holds the model's output. It declares no tools to call."""

@@ -44,16 +44,13 @@ def envelope(model: str, *, done: bool) -> JsonObject:
 class ReplyWriter:
     """Writes one reply. The route's handler makes it, and it runs on the event loop.
 
-    `started` and `loaded` are the times, from `time.monotonic`, at which the request came and its model was ready.
+    `started` is the time, from `time.monotonic`, at which the request came.
     """
 
-    def __init__(
-        self, generation: Generation, request: ChatRequest | GenerateRequest, started: float, loaded: float
-    ) -> None:
+    def __init__(self, generation: Generation, request: ChatRequest | GenerateRequest, started: float) -> None:
         self._generation = generation
         self._request = request
         self._started = started
-        self._loaded = loaded
         self._first_output: float | None = None
         self._unsent = _Unsent()
         self._call = CallStart("", "")
@@ -123,15 +120,15 @@ class ReplyWriter:
     def _last_line(self) -> JsonObject:
         if self._broken_call:
             raise self._broken_call
-        now, usage = time.monotonic(), self._finish.usage
+        now, usage, loading = time.monotonic(), self._finish.usage, self._generation.seconds_loading
         first_output = self._first_output or now
         # Clients divide the counts by these two durations, so neither is ever zero.
-        prompt_duration = max(nanoseconds(first_output - self._loaded), 1)
+        prompt_duration = max(nanoseconds(first_output - self._started - loading), 1)
         output_duration = max(nanoseconds(now - first_output), 1)
         return self._line(done=True) | {
             "done_reason": "length" if self._finish.reason == "length" else "stop",
             "total_duration": nanoseconds(now - self._started),
-            "load_duration": nanoseconds(self._loaded - self._started),
+            "load_duration": nanoseconds(loading),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_duration": prompt_duration,
             "eval_count": usage.completion_tokens,

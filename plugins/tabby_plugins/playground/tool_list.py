@@ -1,6 +1,5 @@
 """Reads the list of tools that a user has typed or pasted, and gives each of its mistakes a place in the text."""
 
-import asyncio
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import Fault, JsonObject, Services, Tool, invalid_field
+from tabby_core.api import Fault, JsonObject, Services, Tool, invalid_field, run_in_worker
 from tabby_plugins.playground.json_places import offset_of, syntax_error
 
 Path = tuple[str | int, ...]
@@ -56,12 +55,12 @@ async def read_tool_list(text: str, services: Services) -> ToolList:
     if not text.strip():
         return ToolList([])
     try:
-        entries = await asyncio.to_thread(_Entries, text)
+        entries = await run_in_worker(_Entries, text)
     except json.JSONDecodeError as error:
         return ToolList([Problem(*syntax_error(error))])
     except (RecursionError, ValueError):
         return ToolList([Problem("The JSON nests too deeply, or has a number or a character that is not valid.", 0)])
-    return await asyncio.to_thread(entries.report, await services.check_tools(entries.tools))
+    return await run_in_worker(entries.report, await services.check_tools(entries.tools))
 
 
 class _Entries:

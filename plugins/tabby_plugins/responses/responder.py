@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from msgspec import structs
 
-from tabby_core.api import ContextOverflowError, EventStream, HttpRequest, JsonObject, Services
+from tabby_core.api import ContextOverflowError, EventStream, HttpRequest, JsonObject, Services, run_in_worker
 from tabby_plugins.responses.codex import CodexCompaction, as_request_to_compact
 from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.store import ResponseStore
@@ -29,7 +29,7 @@ class Responder:
         body = body.updated(earlier)
         history = [*earlier, *body.input_items]
         # This runs on a thread, because a custom tool's grammar may take a while.
-        wanted, declared_tools = await asyncio.to_thread(body.translate, earlier)
+        wanted, declared_tools = await run_in_worker(body.translate, earlier)
         echo = body.echo(declared_tools)
         try:
             generation = await self._services.generate(wanted)

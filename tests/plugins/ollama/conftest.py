@@ -80,7 +80,7 @@ def stage(tmp_path_factory):
     reluctant = model_folder(parent, "reluctant", RELUCTANT)
     with open_stage(
         {"model_name": model_folder(parent)},
-        {"model_name": reluctant},
+        {"model_name": reluctant, "template_vars_default": {"preserve_thinking": True}},  # this is no switch
         {"model_name": reluctant, "alias": "quiet", "template_vars_default": {"enable_thinking": False}},
         {"model_name": coder_folder(parent), "tool_format": "none"},
         {"model_name": model_folder(parent, "seeing", SEEING), "vision": True},
