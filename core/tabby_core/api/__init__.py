@@ -4,11 +4,20 @@ from tabby_core.api.backends import Backend, BackendSettings, Check, Controller,
 from tabby_core.api.clients.blocks import refuse_first_media, text_of_block, text_or_image, with_attachments
 from tabby_core.api.clients.extra_fields import ExtraFields
 from tabby_core.api.clients.sampler_fields import SamplerFields
+from tabby_core.api.clients.sealed import seal_reasoning, unseal_reasoning
 from tabby_core.api.clients.thinking_fields import ThinkingOptions
 from tabby_core.api.diagnosis import Diagnosis, Fault, Mark
 from tabby_core.api.drafts import Draft, Drafter
 from tabby_core.api.embeddings import CountedList, Embeddings, Ranking, Task, task_of_folder
-from tabby_core.api.errors import ApiError, ContextOverflowError, EngineError, SetupError, invalid_field
+from tabby_core.api.errors import (
+    ApiError,
+    ContextOverflowError,
+    EngineError,
+    SetupError,
+    invalid_field,
+    missing_field,
+    read_field,
+)
 from tabby_core.api.events import (
     Arguments,
     CallEnd,
@@ -172,12 +181,16 @@ __all__ = [
     "hookimpl",
     "invalid_field",
     "json_line",
+    "missing_field",
     "openai_error",
+    "read_field",
     "refuse_first_media",
     "run_in_worker",
+    "seal_reasoning",
     "sse",
     "task_of_folder",
     "text_of_block",
     "text_or_image",
+    "unseal_reasoning",
     "with_attachments",
 ]

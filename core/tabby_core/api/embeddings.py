@@ -1,6 +1,7 @@
 """The types for models that embed texts or rank documents, and the rule that recognises such a model's folder."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 from msgspec import Struct
@@ -33,6 +34,12 @@ class Embeddings(Struct, frozen=True):
     prompt_tokens: int
     truncated: tuple[int, ...] = ()  # the indexes of the inputs of which the model read only the start
     context_length: int | None = None  # the most tokens that it reads of one input
+
+    def unit_vectors(self, dimensions: int | None = None) -> Iterator[list[float]]:
+        """Yield each vector, cut to `dimensions` and then scaled to a length of 1."""
+        for vector in self.vectors:
+            length = math.hypot(*(kept := vector[:dimensions])) or 1
+            yield [float(number) / length for number in kept]
 
 
 class Ranking(Struct, frozen=True):

@@ -1,10 +1,13 @@
 """The exceptions that plugins raise and catch: `SetupError` for the operator, and `ApiError` for a client."""
 
 import re
+from typing import TypeVar
 
 import msgspec
 
-_PATH = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
+T = TypeVar("T")
+
+_PATH = re.compile(r"(.*) - at (?:`key` in )?`\$(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
@@ -47,9 +50,23 @@ class EngineError(ApiError):
         super().__init__(message, status=status, code="engine_error")
 
 
-def invalid_field(error: msgspec.ValidationError) -> ApiError:
-    """Return an `ApiError` with status 400 that names the field which msgspec could not validate."""
+def invalid_field(error: msgspec.ValidationError, field: str = "") -> ApiError:
+    """Return a 400 that names the field which msgspec could not validate. `field` is the path of what it was given."""
     reason, path = match.groups() if (match := _PATH.fullmatch(str(error))) else (str(error), "")
     if missing := _MISSING.fullmatch(reason):
-        reason, path = "this field is required", f"{path}.{missing[1]}".lstrip(".")
+        return missing_field(f"{field}{path}.{missing[1]}".lstrip("."))
+    path = (field + path).lstrip(".")
     return ApiError(f"{path or 'the body'}: {reason[:300]}", param=path or None, code="invalid_value")
+
+
+def missing_field(field: str) -> ApiError:
+    """Return the 400 for a request that lacks the field at this path."""
+    return ApiError(f"{field}: this field is required", param=field, code="invalid_value")
+
+
+def read_field(value: object, shape: type[T], field: str = "", *, strict: bool = True) -> T:
+    """Convert the part of a request at this path, or raise `invalid_field`. Unless `strict`, "4" and 4.0 pass for 4."""
+    try:
+        return msgspec.convert(value, shape, strict=strict, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error, field) from None

@@ -48,11 +48,19 @@ class CallEnd(Struct, gc=False):
 
 
 class TokenLogprob(Struct):
-    """One generated token, as bytes, with its log probability."""
+    """One generated token, as bytes, with its log probability. In an event, that is never below -9999."""
 
     token: bytes
     logprob: float
     alternatives: tuple[tuple[bytes, float], ...] = ()  # the likeliest tokens at this position
+
+    def as_json(self) -> JsonObject:
+        """Return it in the shape that OpenAI's chat API gives each token, which other protocols have adopted."""
+        own, *others = (
+            {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
+            for token, logprob in ((self.token, self.logprob), *self.alternatives)
+        )
+        return own | {"top_logprobs": others}
 
 
 class Logprobs(Struct):

@@ -23,6 +23,7 @@ from tabby_core.generation.preparation import PreparedRequest
 
 # After its one forced call, an engine without masks gets this long to stop by itself and report its usage.
 _CHUNKS_OF_GRACE = 16
+_LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class PrimedParser:
@@ -133,9 +134,10 @@ class Attempt:
         return [event for event in events if type(event) is Trace]
 
     def _logprob(self, entry: IdLogprob | TokenLogprob) -> TokenLogprob:
-        if isinstance(entry, TokenLogprob):
-            return entry
         piece = Decoder(self._pieces).piece
-        return TokenLogprob(
-            piece(entry.token_id), entry.logprob, tuple((piece(id_), value) for id_, value in entry.alternatives)
-        )
+
+        def scored(token: int | bytes, logprob: float) -> tuple[bytes, float]:
+            return token if isinstance(token, bytes) else piece(token), max(_LOWEST_LOGPROB, logprob)
+
+        own = scored(entry.token if isinstance(entry, TokenLogprob) else entry.token_id, entry.logprob)
+        return TokenLogprob(*own, tuple(scored(*other) for other in entry.alternatives))

@@ -34,7 +34,6 @@ from tabby_core.generation.reporting import entry_maker, log_finished
 from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.running import ReadyTry, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
-from tabby_core.generation.stops import StopStrings
 from tabby_core.generation.submitting import Submission
 from tabby_core.models.model import Model
 from tabby_core.models.registry.handle import ModelHandle
@@ -42,6 +41,7 @@ from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.runtime.request_context import RequestContext, current_caller, current_request, note_error, without_keys
 from tabby_core.runtime.threads import run_in_worker
+from tabby_core.syntax.stops import StopStrings
 
 logger = logging.getLogger(__name__)
 

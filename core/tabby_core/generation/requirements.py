@@ -12,7 +12,7 @@ from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.builder import Rendered
 from tabby_core.prompt.escaping import unescaped
 from tabby_core.syntax.ids import IdIssuer
-from tabby_core.syntax.literals import TOOL_NAME
+from tabby_core.syntax.literals import answer_opener, name_faults
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
 
@@ -52,10 +52,6 @@ class ReplyRequirements:
     budget: int | None = None  # the most tokens of reasoning
     budget_message: str = ""
 
-    @property
-    def answer_tags(self) -> tuple[str, str]:
-        return (self.format.answer if self.format else None) or ("", "")
-
     @cached_property
     def checks_calls(self) -> bool:
         return bool(self.promised_tools)
@@ -89,9 +85,8 @@ class ReplyRequirements:
     def end_of_reasoning(self, *, answer_next: bool) -> str:
         """Return the text with which the server ends reasoning. In a reply of messages, it begins the next one."""
         messages = self.format.messages if self.format else None
-        if messages is None:
-            return self.closer + (self.answer_tags[0] if answer_next else "")
-        return messages.end + messages.start + (messages.content + messages.body if answer_next else "")
+        end = messages.end + messages.start if messages else self.closer
+        return end + (answer_opener(self.format) if answer_next else "")
 
 
 def chat_requirements(
@@ -138,9 +133,6 @@ def chat_requirements(
 
     start = chat.start(rendered)
     continues = rendered.answering or bool(rendered.reply_prefix.strip())
-    answer_header = (
-        messages.content + messages.body if messages else format_.answer[0] if format_ and format_.answer else ""
-    )
     closer = messages.end if messages else extractor.closer if extractor else ""
     budget, budget_message = conversation.reasoning_budget, conversation.reasoning_budget_message
     if budget is None:
@@ -150,7 +142,7 @@ def chat_requirements(
     return ReplyRequirements(
         make_parser=make_parser,
         parse_options=options,
-        reply_prefix=(answer_header if rendered.answering else "") + unescaped(rendered.reply_prefix),
+        reply_prefix=(answer_opener(format_) if rendered.answering else "") + unescaped(rendered.reply_prefix),
         constraint=constraint,
         format=format_,
         tools=tools,
@@ -180,16 +172,9 @@ def validate_conversation(conversation: Conversation, limits: Limits) -> Convers
     ):
         if count > limit:
             raise ApiError(f"there are {count} {field}, and the limit is {limit} (limits.max_{field})", param=field)
-    names = set()
-    for tool in conversation.tools:
-        if not TOOL_NAME.fullmatch(tool.name):
-            raise ApiError(
-                f"tools: {tool.name!r:.80} is not one word, such as get_weather or fs.read-file",
-                param="tools",
-            )
-        if tool.name in names:
-            raise ApiError(f"tools: two are named '{tool.name}'", param="tools")
-        names.add(tool.name)
+    if fault := next(name_faults(conversation.tools), None):
+        raise ApiError(f"tools: {fault.message}", param="tools")
+    names = {tool.name for tool in conversation.tools}
     for name in conversation.allowed_tools or ():
         if name not in names:
             raise ApiError(f"tool_choice names {name!r:.80}, which is not in tools", param="tool_choice")

@@ -36,10 +36,10 @@ from tabby_core.generation.enforce import Submit
 from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.retries.policy import RetryPolicy
-from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
 from tabby_core.runtime.request_context import current_request, note_error
+from tabby_core.syntax.stops import StopScanner, StopStrings
 
 logger = logging.getLogger(__name__)
 

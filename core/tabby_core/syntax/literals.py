@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tabby_core.api import Call, Elements, Keywords, Maybe, Name, Object, Parameters, ToolFormat
+from tabby_core.api import Call, Elements, Fault, Keywords, Maybe, Name, Object, Parameters, Tool, ToolFormat
 from tabby_core.api.vocabulary import Part
 
 _NAME_MARKS = ".:/@+#$-"
@@ -134,3 +134,22 @@ def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
             yield part.values.raw_quote
         else:
             yield part
+
+
+def answer_opener(format_: ToolFormat | None) -> str:
+    """Return the markup with which an answer begins: its message's header, its opening tag, or nothing."""
+    if format_ and format_.messages:
+        return format_.messages.content + format_.messages.body
+    return format_.answer[0] if format_ and format_.answer else ""
+
+
+def name_faults(tools: Iterable[Tool]) -> Iterator[Fault]:
+    """Yield a fault for each tool whose name no parser could read, or that an earlier tool has too."""
+    names = set()
+    for index, tool in enumerate(tools):
+        if not TOOL_NAME.fullmatch(tool.name):
+            message = f"The name {tool.name!r:.80} is not one word, such as get_weather or fs.read-file."
+            yield Fault("tool", message, path=(index, "name"))
+        elif tool.name in names:
+            yield Fault("tool", f"An earlier tool is also named {tool.name}.", path=(index, "name"))
+        names.add(tool.name)

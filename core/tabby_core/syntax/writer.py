@@ -5,7 +5,7 @@ write the start of a forced call.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -61,8 +61,15 @@ def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
     return format_.separator.join(map(wrap, texts))
 
 
-def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> tuple[str, bool]:
-    """Return the text of a call up to its arguments, and whether the arguments are plain JSON.
+class CallOpening(NamedTuple):
+    """The text of a call up to its arguments."""
+
+    text: str
+    json_follows: bool  # whether the arguments are plain JSON
+
+
+def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> CallOpening:
+    """Return the text of a call up to its arguments.
 
     If `tool` is None, the text ends before the tool's name. `index` numbers the call within the conversation.
     """
@@ -76,8 +83,8 @@ def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> tuple[s
     if isinstance(body, Envelope):
         text += _write_part(body, written, index).rpartition("{}")[0].rstrip()
     if tool is None:
-        return text.partition(_GAP)[0], False
-    return text, isinstance(body, Envelope) or body == Object(JSON)
+        return CallOpening(text.partition(_GAP)[0], False)
+    return CallOpening(text, isinstance(body, Envelope) or body == Object(JSON))
 
 
 def write_reply(format_: ToolFormat, content: str, calls: Sequence[WrittenCall]) -> str:

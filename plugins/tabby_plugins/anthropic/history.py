@@ -8,17 +8,18 @@ import msgspec
 from msgspec import Struct
 
 from tabby_core.api import (
-    ApiError,
     JsonObject,
     Message,
     ToolCall,
+    missing_field,
+    read_field,
     refuse_first_media,
     text_of_block,
     text_or_image,
+    unseal_reasoning,
     with_attachments,
 )
 from tabby_plugins.anthropic.errors import unsupported
-from tabby_plugins.anthropic.signatures import hidden_in
 
 # Some agents start the system prompt with a billing line that has this prefix. The line is removed, because it changes
 # between requests and would make every prompt miss the engine's cache.
@@ -120,7 +121,7 @@ def _reply(blocks: list[BlockWithPath]) -> list[Message]:
     texts, thoughts, calls = [], [], []
     for block, field in blocks:
         if block.type == "thinking":
-            thoughts.append(block.thinking or hidden_in(block.signature or ""))
+            thoughts.append(block.thinking or unseal_reasoning(block.signature or ""))
         elif block.type == "tool_use":
             arguments = msgspec.json.encode(block.input or {}).decode()
             calls.append(ToolCall(_given(block.id, field, "id"), _given(block.name, field, "name"), arguments))
@@ -172,17 +173,7 @@ def _read(block: JsonObject, field: str) -> ContentBlock:
     kind = _given(block.get("type"), field, "type")
     if kind not in _KNOWN_TYPES:
         return ContentBlock("text", "" if kind in ("redacted_thinking", *TOOL_CHANGES) else text_or_image(block, field))
-    return converted(block, ContentBlock, field)
-
-
-def converted(block: JsonObject, shape: type[T], field: str) -> T:
-    """Return a block in the given shape, or raise an `ApiError` that names the invalid field under `field`."""
-    try:
-        return msgspec.convert(block, shape)
-    except msgspec.ValidationError as error:
-        reason, _, path = str(error).partition(" - at `$")
-        field += path.removesuffix("`")
-        raise ApiError(f"{field}: {reason[:300]}", param=field, code="invalid_value") from None
+    return read_field(block, ContentBlock, field)
 
 
 def _texts(content: BlockContent, field: str) -> Iterator[str]:
@@ -196,5 +187,5 @@ def _joined(texts: Iterable[str | None]) -> str:
 def _given(value: T | None, field: str, key: str) -> T:
     """Return the value of a required field, or raise `ApiError` if it is missing."""
     if value is None:
-        raise ApiError(f"{field}.{key}: this field is required", param=f"{field}.{key}")
+        raise missing_field(f"{field}.{key}")
     return value

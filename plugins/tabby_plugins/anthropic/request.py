@@ -12,6 +12,7 @@ from tabby_core.api import (
     JsonObject,
     SamplerFields,
     ThinkingOptions,
+    missing_field,
 )
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
 from tabby_plugins.anthropic.history import InputMessage, effort_of_turn, read_messages
@@ -22,12 +23,6 @@ _REFUSED = {
     "mcp_servers": "this server runs no tools, so connect to them in the client",
     "container": "this server runs no code",
     "compaction": _NO_COMPACTION,
-}
-_MODES: dict[str, Literal["auto", "none", "required"]] = {
-    "auto": "auto",
-    "none": "none",
-    "any": "required",
-    "tool": "required",
 }
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -134,12 +129,12 @@ class MessagesRequest(SamplerFields, kw_only=True):
         choice = self.tool_choice or ToolChoice("auto")
         named = choice.name if choice.type == "tool" else None
         if choice.type == "tool" and not named:
-            raise ApiError("tool_choice.name: this field is required", param="tool_choice.name")
+            raise missing_field("tool_choice.name")
         last = messages[-1]
         conversation = Conversation(
             messages=messages,
             tools=read_tools(self.tools or [], self.messages),
-            tool_choice=_MODES[choice.type],
+            tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
             allowed_tools=(named,) if named else None,
             parallel_calls=not (choice.disable_parallel_tool_use or named),
             reasoning_effort=effort,

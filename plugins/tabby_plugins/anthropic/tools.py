@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import ApiError, JsonObject, Tool
+from tabby_core.api import ApiError, JsonObject, Tool, missing_field, read_field
 from tabby_plugins.anthropic.errors import unsupported
-from tabby_plugins.anthropic.history import TOOL_CHANGES, InputMessage, converted
+from tabby_plugins.anthropic.history import TOOL_CHANGES, InputMessage
 
 
 class DeclaredTool(Struct):
@@ -29,7 +29,7 @@ class DeclaredTool(Struct):
             reason = f"{kind!r:.40} is defined by Anthropic; declare a tool with a name and an input_schema"
             raise unsupported(field, reason)
         if self.name is None:
-            raise ApiError(f"{field}.name: this field is required", param=f"{field}.name")
+            raise missing_field(f"{field}.name")
         examples = (f"Example input: {msgspec.json.encode(given).decode()}" for given in self.input_examples or ())
         description = "\n".join(filter(None, (self.description, *examples)))
         return Tool(self.name, description, self.input_schema, bool(self.strict))
@@ -58,7 +58,7 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
     redefined: dict[str, Tool] = {}
     removed: set[str | None] = set()
     for block, field in _changes_in(turns):
-        change, field = converted(block, _ToolChange, field), f"{field}.tool"
+        change, field = read_field(block, _ToolChange, field), f"{field}.tool"
         name = change.tool.name
         if change.type == "tool_addition" and change.tool.type == "tool_definition" and change.tool.definition:
             known.add(name := change.tool.definition.name)
@@ -80,5 +80,5 @@ def _changes_in(turns: list[InputMessage]) -> Iterator[tuple[JsonObject, str]]:
             if block.get("type") in TOOL_CHANGES:
                 yield block, field
             elif block.get("type") == "compaction":  # it carries the changes of the turns that it stands for
-                changes = converted(block, _Compaction, field).tool_changes or ()
+                changes = read_field(block, _Compaction, field).tool_changes or ()
                 yield from ((change, f"{field}.tool_changes[{at}]") for at, change in enumerate(changes))

@@ -17,11 +17,11 @@ from tabby_core.api import (
     JsonObject,
     Reasoning,
     Usage,
+    seal_reasoning,
     sse,
 )
 from tabby_plugins.anthropic.errors import anthropic_error
 from tabby_plugins.anthropic.request import MessagesRequest
-from tabby_plugins.anthropic.signatures import signature_of
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -134,7 +134,7 @@ class MessageWriter:
         elif self._kind == "thinking":
             text = "".join(self._pieces)
             shown, hidden = ("", text) if self._request.hides_thinking else (text, "")
-            signature = signature_of(hidden)
+            signature = seal_reasoning(hidden)
             self._frames.append(self._delta({"type": "signature_delta", "signature": signature}))
             self._stop(thinking=shown, signature=signature)
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,6 +48,11 @@ class _Answer(Struct, frozen=True):
     suggestions: list[Suggestion]
     model: ModelInfo
     is_truncated: bool  # whether some of `input_extra` did not fit
+
+
+class _OtherFiles(NamedTuple):
+    snippets: list[Snippet]
+    is_truncated: bool
 
 
 class InfillHandler:
@@ -127,9 +133,7 @@ class InfillHandler:
             raise self._settings.timeout_error() from None
 
 
-async def _newest_that_fit(
-    chunks: list[ExtraChunk], room: int, builder: CodePromptBuilder
-) -> tuple[list[Snippet], bool]:
+async def _newest_that_fit(chunks: list[ExtraChunk], room: int, builder: CodePromptBuilder) -> _OtherFiles:
     """Return the newest chunks that fit in `room` tokens, in the client's order, and whether any were left out.
 
     A text that was sent twice keeps only its first place, so that the start of the prompt stays in the cache.
@@ -145,7 +149,7 @@ async def _newest_that_fit(
         if (tokens := await builder.snippet_cost(snippet)) <= room:
             kept.append(snippet)
             room -= tokens
-    return kept[::-1], len(kept) < len(distinct) or len(chunks) > _MAX_CHUNKS
+    return _OtherFiles(kept[::-1], len(kept) < len(distinct) or len(chunks) > _MAX_CHUNKS)
 
 
 async def _whole_text(suggestion: Suggestion, deadline: float) -> str:

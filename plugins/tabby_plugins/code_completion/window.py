@@ -7,11 +7,17 @@ starts at the same place for many keystrokes, and the engine can reuse its cache
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 Count = Callable[[str], Awaitable[int]]  # returns the number of tokens in a text
 
 _BLOCK = 256  # characters
 _SUFFIX_SHARE = 4  # when both sides are long, the suffix gets a quarter of the room
+
+
+class _Taken(NamedTuple):
+    characters: int
+    tokens: int
 
 
 async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tuple[str, str]:
@@ -28,24 +34,24 @@ async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tu
     return prefix[len(prefix) - before :], suffix[:after]
 
 
-async def _take(blocks: Iterable[str], room: int, count: Count, *, backward: bool = False) -> tuple[int, int]:
-    """Return how many characters of the blocks fit in `room`, and how many tokens those have."""
+async def _take(blocks: Iterable[str], room: int, count: Count, *, backward: bool = False) -> _Taken:
+    """Return how much of the blocks fits in `room`."""
     characters = used = 0
     for block in blocks:
         if used + (tokens := await count(block)) > room:
-            return (characters, used) if characters else await _take_part(block, room, count, backward=backward)
+            return _Taken(characters, used) if characters else await _take_part(block, room, count, backward=backward)
         characters += len(block)
         used += tokens
-    return characters, used
+    return _Taken(characters, used)
 
 
-async def _take_part(block: str, room: int, count: Count, *, backward: bool) -> tuple[int, int]:
+async def _take_part(block: str, room: int, count: Count, *, backward: bool) -> _Taken:
     """Do the work of `_take` when even the block next to the cursor is too large, by taking a part of it."""
     size = len(block)
     while size := size * 3 // 4:
         if (tokens := await count(block[-size:] if backward else block[:size])) <= room:
-            return size, tokens
-    return 0, 0
+            return _Taken(size, tokens)
+    return _Taken(0, 0)
 
 
 def _blocks_forward(text: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from pkgutil import resolve_name
+from typing import NamedTuple
 
 import tree_sitter
 from msgspec import Struct
@@ -28,6 +29,12 @@ class Definition(Struct, frozen=True):
     body: str  # its source code, cut to the first lines if it is long
     searched: str  # the text that queries are matched against, including the comments above it
     remarks: str = ""  # those comments
+
+
+class _Match(NamedTuple):
+    kind: str
+    node: tree_sitter.Node
+    name_node: tree_sitter.Node
 
 
 def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definition]:
@@ -57,17 +64,17 @@ def _compiled(language: IndexedLanguage) -> tuple[tree_sitter.Language, tree_sit
     return grammar, tree_sitter.Query(grammar, language.patterns)
 
 
-def _matches(source: bytes, language: IndexedLanguage) -> list[tuple[str, tree_sitter.Node, tree_sitter.Node]]:
-    """Return the kind, node and name node of each definition, in the order of the file."""
+def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
+    """Return the definitions in the order of the file."""
     grammar, query = _compiled(language)
     matches = tree_sitter.QueryCursor(query).matches(tree_sitter.Parser(grammar).parse(source).root_node)
-    by_name: dict[int, tuple[str, tree_sitter.Node, tree_sitter.Node]] = {}
+    by_name: dict[int, _Match] = {}
     for _, captures in sorted(matches, key=lambda match: match[0]):
         name = _innermost_name(captures.pop("name")[0])
         kind, nodes = captures.popitem()
         if name.end_byte > name.start_byte:  # tree-sitter inserts empty names to recover from an error
-            by_name.setdefault(name.start_byte, (kind, nodes[0], name))
-    return sorted(by_name.values(), key=lambda match: match[1].start_byte)
+            by_name.setdefault(name.start_byte, _Match(kind, nodes[0], name))
+    return sorted(by_name.values(), key=lambda match: match.node.start_byte)
 
 
 def _innermost_name(node: tree_sitter.Node) -> tree_sitter.Node:

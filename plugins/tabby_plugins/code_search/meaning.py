@@ -1,47 +1,21 @@
-"""Finds the definitions that are nearest in meaning to a query. It imports numpy only at the first search."""
-
-from __future__ import annotations
+"""Finds the definitions that are nearest in meaning to a query."""
 
 import asyncio
 import logging
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+
+from tantivy import Searcher
 
 from tabby_core.api import ApiError, Services
 from tabby_plugins.code_search.embedder import PROBE, Embedder
-
-if TYPE_CHECKING:
-    from tantivy import Searcher
-
-    from tabby_plugins.code_search.vectors import Vectors
+from tabby_plugins.code_search.store import content_digest, revision
+from tabby_plugins.code_search.vectors import FILE_NAME, Neighbour, UnusableVectorsError, Vectors
 
 logger = logging.getLogger(__name__)
 
-FILE_NAME = "vectors.npz"
 SECONDS_TO_WAIT = 10  # for the model, which may have to load first
-
-
-class UnusableVectorsError(Exception):
-    """The vectors are missing, damaged, out of date or from another model. The message says which."""
-
-
-class Place(NamedTuple):
-    """The fields by which the keyword index finds a vector's definition."""
-
-    file: str  # a `file_key`
-    owner: str
-    name: str
-    kind: str
-    language: str
-
-
-class Neighbour(NamedTuple):
-    """A definition that is near a query."""
-
-    place: Place
-    nearness: float  # 1 for the nearest, and 0 for the last that was found
 
 
 class MeaningSearch:
@@ -86,9 +60,6 @@ class MeaningSearch:
 
     def _current(self, searcher: Searcher) -> Vectors:
         """Return the vectors of this state of the index. The file is read again only if it or the index has changed."""
-        from tabby_plugins.code_search.store import content_digest, revision
-        from tabby_plugins.code_search.vectors import Vectors
-
         with self._lock:
             if (state := (searcher, revision(self._folder, FILE_NAME))) != self._read_for:
                 try:

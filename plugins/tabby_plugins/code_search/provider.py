@@ -1,4 +1,4 @@
-"""The search provider that answers from the index. It imports tantivy only once there is an index."""
+"""The search provider that answers from the index. It imports tantivy only once there is an index or a model."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from tabby_core.api import ApiError, SearchHit, SearchProvider, SearchResult, Services, SetupError
 from tabby_plugins.code_search.languages import BY_SUFFIX
-from tabby_plugins.code_search.meaning import MeaningSearch
 
 if TYPE_CHECKING:
     from tantivy import Searcher
+
+    from tabby_plugins.code_search.meaning import MeaningSearch
 
 
 def missing_extra() -> str | None:
@@ -44,6 +45,8 @@ class CodeSearch(SearchProvider):
 
     def use_embedding_model(self, services: Services, model: str) -> None:
         """Match by meaning too, from now on. Call this on the event loop. `related` never waits for the model."""
+        from tabby_plugins.code_search.meaning import MeaningSearch
+
         self._meaning = MeaningSearch(self._folder, services, model)
 
     def search(self, query: str, limit: int, offset: int) -> SearchResult | None:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from tabby_plugins.code_search.definitions import Definition, find_definitions
 from tabby_plugins.code_search.files import SourceFile
@@ -12,10 +13,17 @@ THREADS = 2  # more would not help: parsing is half of the work, and the rest ne
 AHEAD = 8
 
 
-def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[tuple[str, list[Definition]]]]:
+class ParsedFile(NamedTuple):
+    """What the index keeps of a file."""
+
+    language: str
+    definitions: list[Definition]
+
+
+def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[ParsedFile]]:
     """Yield a future for each file's language and definitions, in the order of the files."""
     with ThreadPoolExecutor(THREADS) as pool:
-        started: deque[Future[tuple[str, list[Definition]]]] = deque()
+        started: deque[Future[ParsedFile]] = deque()
         for file in files:
             started.append(pool.submit(_read, file))
             if len(started) > AHEAD:
@@ -23,7 +31,7 @@ def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[tuple[str, list[D
         yield from started
 
 
-def _read(file: SourceFile) -> tuple[str, list[Definition]]:
+def _read(file: SourceFile) -> ParsedFile:
     text = file.read()
     language = language_of(file.path, text)
-    return language.name, list(find_definitions(text, language))
+    return ParsedFile(language.name, list(find_definitions(text, language)))

@@ -16,8 +16,9 @@ from tantivy import Query, Searcher
 from tabby_core.api import SearchResult
 from tabby_plugins.code_search.clauses import all_of, any_of, boost, filter_by, fixed_score, preferring, term
 from tabby_plugins.code_search.languages import indexed_name
-from tabby_plugins.code_search.meaning import MeaningSearch, Neighbour
+from tabby_plugins.code_search.meaning import MeaningSearch
 from tabby_plugins.code_search.store import SCHEMA, read_hit
+from tabby_plugins.code_search.vectors import Neighbour
 from tabby_plugins.code_search.words import IDENTIFIER, name_key, words
 
 _MAX_QUERY_CHARACTERS = 1000

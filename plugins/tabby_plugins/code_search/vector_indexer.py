@@ -5,20 +5,27 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tabby_core.api import Services
 from tabby_plugins.code_search import store
 from tabby_plugins.code_search.embedder import PROBE, Embedder
-from tabby_plugins.code_search.meaning import Place, UnusableVectorsError
-from tabby_plugins.code_search.vectors import Header, Matrix, Vectors, normalised
+from tabby_plugins.code_search.vectors import Header, Matrix, Place, UnusableVectorsError, Vectors, normalised
 from tabby_plugins.code_search.words import words
 
 TEXTS_PER_REQUEST = 128
 
 _MAX_CHARACTERS = 600  # A definition's start says what it is for, and the rest would only add to the time.
 _BLANKS = re.compile(r"\s+")
+
+
+class VectorCounts(NamedTuple):
+    """How many definitions got a new vector, and how many kept theirs."""
+
+    embedded: int
+    kept: int
 
 
 async def update_vectors(
@@ -28,8 +35,8 @@ async def update_vectors(
     *,
     rebuild: bool = False,
     track: Callable[[Sequence[list[int]]], Iterable[list[int]]] = iter,
-) -> tuple[int, int]:
-    """Return how many definitions were embedded, and how many kept their vectors. Hold the index's write lock.
+) -> VectorCounts:
+    """The caller must hold the index's write lock.
 
     A run that fails or is interrupted saves what it has, so that the next one goes on from there.
     """
@@ -59,7 +66,7 @@ async def update_vectors(
         header = Header(embedder.model, covered, [places[index][1] for index in done])
         rows = np.array([known[digest] for digest in done.values()], np.float32).reshape(-1, probes.shape[1])
         Vectors(header, probes, np.array(list(done.values()), np.uint64), rows).write(folder)
-    return len(places) - kept, kept
+    return VectorCounts(len(places) - kept, kept)
 
 
 def _stored_rows(folder: Path, probes: Matrix) -> dict[int, Matrix]:

@@ -7,20 +7,41 @@ import zipfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
-from tabby_plugins.code_search.meaning import FILE_NAME, Neighbour, Place, UnusableVectorsError
-
+FILE_NAME = "vectors.npz"
 FORMAT_VERSION = 1
 
 _NEIGHBOURS = 100
 _SAME_MODEL = 0.98  # Another backend or an 8-bit copy gives a cosine above this, and another model does not.
 
 Matrix = NDArray[np.float32]
+
+
+class UnusableVectorsError(Exception):
+    """The vectors are missing, damaged, out of date or from another model. The message says which."""
+
+
+class Place(NamedTuple):
+    """The fields by which the keyword index finds a vector's definition."""
+
+    file: str  # a `file_key`
+    owner: str
+    name: str
+    kind: str
+    language: str
+
+
+class Neighbour(NamedTuple):
+    """A definition that is near a query."""
+
+    place: Place
+    nearness: float  # 1 for the nearest, and 0 for the last that was found
 
 
 class Header(Struct):

@@ -1,14 +1,12 @@
 """`POST /v1/embeddings`, in OpenAI's shape."""
 
-import math
 import struct
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Route, Services, run_in_worker
+from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Services, run_in_worker
 from tabby_plugins.embeddings.truncation import TruncationFields
 
 MOST_INPUTS = 2048  # OpenAI's limit
@@ -34,39 +32,31 @@ class EmbeddingRequest(TruncationFields, kw_only=True):
     input_type: str | None = None
 
 
-class EmbeddingRoute:
-    """The route's handler. `tabby_routes` makes one, which runs on the event loop."""
+async def embed(services: Services, request: HttpRequest) -> Response:
+    body: EmbeddingRequest = request.body
+    inputs = _inputs(body.input)
+    prompt_name = body.prompt_name or await _prompt_for(services, body)
+    result = await services.embed(inputs, body.model or "", prompt_name=prompt_name)
+    width = len(result.vectors[0])
+    if body.dimensions and body.dimensions > width:
+        raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
+    is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
+    report = body.truncation_report(result, "input" if is_single else "input[{}]")
+    if width * len(inputs) <= _FEW_NUMBERS:
+        return _reply(result, body, report)
+    return await run_in_worker(_reply, result, body, report)
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
 
-    def routes(self) -> list[Route]:
-        return [Route("POST", "/v1/embeddings", self._embed, "user", EmbeddingRequest)]
-
-    async def _embed(self, request: HttpRequest) -> Response:
-        body: EmbeddingRequest = request.body
-        inputs = _inputs(body.input)
-        prompt_name = body.prompt_name or await self._prompt_for(body)
-        result = await self._services.embed(inputs, body.model or "", prompt_name=prompt_name)
-        width = len(result.vectors[0])
-        if body.dimensions and body.dimensions > width:
-            raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
-        is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
-        report = body.truncation_report(result, "input" if is_single else "input[{}]")
-        if width * len(inputs) <= _FEW_NUMBERS:
-            return _reply(result, body, report)
-        return await run_in_worker(_reply, result, body, report)
-
-    async def _prompt_for(self, body: EmbeddingRequest) -> str:
-        """Return the model's prompt for `input_type`. Clients send that to any model, so having none is no error."""
-        if not body.input_type:
-            return ""
-        if (wanted := _PROMPTS_OF_TYPE.get(body.input_type.lower())) is None:
-            known = ", ".join(_PROMPTS_OF_TYPE)
-            raise ApiError(f"input_type must be one of {known}; use prompt_name for others", param="input_type")
-        model = await self._services.models.get(body.model or "", "embed")  # only a loaded model knows its prompts
-        names = {name.lower(): name for name in model.prompt_names}
-        return next((names[name] for name in wanted if name in names), "")
+async def _prompt_for(services: Services, body: EmbeddingRequest) -> str:
+    """Return the model's prompt for `input_type`. Clients send that to any model, so having none is no error."""
+    if not body.input_type:
+        return ""
+    if (wanted := _PROMPTS_OF_TYPE.get(body.input_type.lower())) is None:
+        known = ", ".join(_PROMPTS_OF_TYPE)
+        raise ApiError(f"input_type must be one of {known}; use prompt_name for others", param="input_type")
+    model = await services.models.get(body.model or "", "embed")  # only a loaded model knows its prompts
+    names = {name.lower(): name for name in model.prompt_names}
+    return next((names[name] for name in wanted if name in names), "")
 
 
 def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:
@@ -90,9 +80,8 @@ def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:
 def _reply(result: Embeddings, body: EmbeddingRequest, report: JsonObject) -> Response:
     """Each vector is encoded by itself, so that Python's global lock is never held for long."""
     data = []
-    for index, vector in enumerate(result.vectors):
-        if body.dimensions and body.dimensions < len(vector):
-            vector = _normalised(vector[: body.dimensions])
+    is_cut = body.dimensions and body.dimensions < len(result.vectors[0])
+    for index, vector in enumerate(result.unit_vectors(body.dimensions) if is_cut else result.vectors):
         # msgspec writes bytes as base64.
         numbers = struct.pack(f"<{len(vector)}f", *vector) if body.encoding_format == "base64" else list(vector)
         data.append(msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": index, "embedding": numbers})))
@@ -100,8 +89,3 @@ def _reply(result: Embeddings, body: EmbeddingRequest, report: JsonObject) -> Re
     return Response(
         msgspec.json.encode({"object": "list", "model": result.model, "data": data, "usage": usage} | report)
     )
-
-
-def _normalised(vector: Sequence[float]) -> list[float]:
-    length = math.hypot(*vector) or 1
-    return [number / length for number in vector]

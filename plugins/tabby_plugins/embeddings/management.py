@@ -4,7 +4,7 @@ import time
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Route, Services, run_in_worker
+from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Route, Services, missing_field, run_in_worker
 
 _PATH = "/v1/model/embedding"
 
@@ -47,7 +47,7 @@ class ManagementRoutes:
     async def _load(self, request: HttpRequest) -> JsonObject:
         body: LoadRequest = request.body
         if not (name := body.embedding_model_name or body.name):
-            raise ApiError("embedding_model_name: this field is required", param="embedding_model_name")
+            raise missing_field("embedding_model_name")
         self._last_loaded = (await self._models.load_embedding_model(name, body.embeddings_device)).name
         return {"model_type": "embedding_model", "module": 1, "modules": 1, "status": "finished"}
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Route, Services
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Services
 from tabby_plugins.embeddings.embed import MOST_INPUTS
 from tabby_plugins.embeddings.truncation import TruncationFields
 
@@ -25,29 +25,19 @@ class RerankRequest(TruncationFields, kw_only=True):
     return_documents: bool | None = None
 
 
-class RerankRoute:
-    """The route's handler. `tabby_routes` makes one, which runs on the event loop."""
-
-    def __init__(self, services: Services) -> None:
-        self._services = services
-
-    def routes(self) -> list[Route]:
-        paths = ("/v1/rerank", "/v2/rerank", "/rerank")
-        return [Route("POST", path, self._rerank, "user", RerankRequest) for path in paths]
-
-    async def _rerank(self, request: HttpRequest) -> JsonObject:
-        body: RerankRequest = request.body
-        texts = [document if isinstance(document, str) else document.text for document in body.documents]
-        if len(texts) > MOST_INPUTS:
-            raise ApiError(f"documents has {len(texts)} items, and the limit is {MOST_INPUTS}", param="documents")
-        ranking = await self._services.rank(body.query, texts, body.model or "")
-        report = body.truncation_report(ranking, "documents[{}]")
-        best = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])[: body.top_n or None]
-        results = [
-            {"index": index, "relevance_score": ranking.scores[index]}
-            | ({"document": {"text": texts[index]}} if body.return_documents else {})
-            for index in best
-        ]
-        usage = {"prompt_tokens": ranking.prompt_tokens, "total_tokens": ranking.prompt_tokens}
-        reply = {"id": request.request_id, "object": "list", "model": ranking.model, "results": results, "usage": usage}
-        return reply | report
+async def rerank(services: Services, request: HttpRequest) -> JsonObject:
+    body: RerankRequest = request.body
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    if len(texts) > MOST_INPUTS:
+        raise ApiError(f"documents has {len(texts)} items, and the limit is {MOST_INPUTS}", param="documents")
+    ranking = await services.rank(body.query, texts, body.model or "")
+    report = body.truncation_report(ranking, "documents[{}]")
+    best = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])[: body.top_n or None]
+    results = [
+        {"index": index, "relevance_score": ranking.scores[index]}
+        | ({"document": {"text": texts[index]}} if body.return_documents else {})
+        for index in best
+    ]
+    usage = {"prompt_tokens": ranking.prompt_tokens, "total_tokens": ranking.prompt_tokens}
+    reply = {"id": request.request_id, "object": "list", "model": ranking.model, "results": results, "usage": usage}
+    return reply | report

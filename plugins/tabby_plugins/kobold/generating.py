@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from typing import NamedTuple
 
 from tabby_core.api import (
     ApiError,
@@ -16,6 +17,11 @@ from tabby_core.api import (
     sse,
 )
 from tabby_plugins.kobold.request import GenerateRequest, GenkeyRequest
+
+
+class _Identity(NamedTuple):
+    key_id: str
+    genkey: str  # empty for a front end that sends none
 
 
 class _Run:
@@ -72,7 +78,7 @@ class GenerationHandlers:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._runs: dict[tuple[str, str], list[_Run]] = {}  # by key id and genkey, oldest first
+        self._runs: dict[_Identity, list[_Run]] = {}  # oldest first
 
     async def generate(self, http: HttpRequest) -> JsonObject:
         run = await self._start(http)
@@ -104,13 +110,12 @@ class GenerationHandlers:
         await run.start(self._services, request)
         return run
 
-    def _forget(self, identity: tuple[str, str], run: _Run) -> None:
+    def _forget(self, identity: _Identity, run: _Run) -> None:
         self._runs[identity].remove(run)
         if not self._runs[identity]:
             del self._runs[identity]
 
 
-def _identity(http: HttpRequest) -> tuple[str, str]:
-    """Return the caller's key id and the genkey. Some front ends send no genkey, which counts as the empty one."""
+def _identity(http: HttpRequest) -> _Identity:
     body: GenerateRequest | GenkeyRequest = http.body
-    return http.key_id, body.genkey or http.query.get("genkey", "")
+    return _Identity(http.key_id, body.genkey or http.query.get("genkey", ""))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import REGISTRY, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -10,8 +11,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from tabby_core.api import ModelInfo, Response
-from tabby_plugins.metrics.totals import BOUNDS, DurationHistogram, InputTotals, ModelTotals, RequestTotals
+from tabby_core.api import ModelInfo, Response, Task
+from tabby_plugins.metrics.totals import BOUNDS, DurationHistogram, RequestTotals, Totals
 
 _OUTCOMES = ("stop", "length", "tool_calls", "cancelled", "error")
 _COUNTS = {
@@ -25,11 +26,11 @@ _COUNTS = {
     "masked_calls": "Tool calls in which the schema's mask chose a value.",
 }
 _DURATIONS = {
-    "request": ("whole", "From queueing to the end."),
-    "first_token": ("to_first_token", "From queueing to a token."),
-    "loading": ("loading", "Waiting for the model to load, before queueing."),
-    "waiting": ("waiting", "From queueing to the start of work."),
-    "reading": ("reading", "From the start of work to a token, which is the reading of the prompt."),
+    "request": "From queueing to the end.",
+    "first_token": "From queueing to a token.",
+    "loading": "Waiting for the model to load, before queueing.",
+    "waiting": "From queueing to the start of work.",
+    "reading": "From the start of work to a token, which is the reading of the prompt.",
 }
 _OF_KEYS = {
     "requests": "Generations, embeddings and rankings that a named key asked for.",
@@ -46,10 +47,10 @@ class MetricsCollector(Collector):
         self._only_key = only_key
         self._loaded = loaded
         # Every loaded model gets series that start at zero, so that Prometheus's `rate` sees its first request.
-        generating = (model.name for model in loaded if "generate" in model.capabilities)
-        self._totals = {name: ModelTotals() for name in generating} | request_totals.by_model
-        tasks = ((model.name, task) for model in loaded for task in ("embed", "rank") if task in model.capabilities)
-        self._by_task = {labels: InputTotals() for labels in tasks} | request_totals.by_task
+        tasks = ((model.name, task) for model in loaded for task in get_args(Task) if task in model.capabilities)
+        by_task = {labels: Totals() for labels in tasks} | request_totals.by_task
+        self._totals = {model: totals for (model, task), totals in by_task.items() if task == "generate"}
+        self._by_task = {labels: totals for labels, totals in by_task.items() if labels[1] != "generate"}
         self._by_key = request_totals.by_key
 
     def response(self, accept: str) -> Response:
@@ -79,14 +80,14 @@ class MetricsCollector(Collector):
         for name, meaning in _COUNTS.items():
             family = CounterMetricFamily(f"tabby_{name}", meaning, labels=["model"])
             for model, totals in self._totals.items():
-                family.add_metric([model], getattr(totals, name))
+                family.add_metric([model], totals.counts[name])
             yield family
 
     def _histograms(self) -> Iterator[Metric]:
-        for name, (field, meaning) in _DURATIONS.items():
+        for name, meaning in _DURATIONS.items():
             family = HistogramMetricFamily(f"tabby_{name}_seconds", meaning, labels=["model"])
             for model, totals in self._totals.items():
-                _add_histogram(family, [model], getattr(totals, field))
+                _add_histogram(family, [model], totals.durations[name])
             yield family
 
     def _of_embeddings(self) -> Iterator[Metric]:
@@ -99,8 +100,8 @@ class MetricsCollector(Collector):
         for values, totals in self._by_task.items():
             for outcome in ("stop", "cancelled", "error"):
                 requests.add_metric([*values, outcome], totals.outcomes[outcome])
-            tokens.add_metric(values, totals.tokens)
-            _add_histogram(seconds, values, totals.whole)
+            tokens.add_metric(values, totals.counts["prompt_tokens"])
+            _add_histogram(seconds, values, totals.durations["request"])
         yield from (requests, tokens, seconds)
 
     def _of_keys(self) -> Iterator[Metric]:
@@ -108,7 +109,7 @@ class MetricsCollector(Collector):
             family = CounterMetricFamily(f"tabby_key_{name}", meaning, labels=["model", "key"])
             for (model, key), totals in self._by_key.items():
                 if self._only_key in ("", key):
-                    family.add_metric([model, key], getattr(totals, name))
+                    family.add_metric([model, key], totals[name])
             yield family
 
     def _gauges(self) -> Iterator[Metric]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Services, run_in_worker
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Services, missing_field, run_in_worker
 from tabby_plugins.ollama.cards import ModelCard
 from tabby_plugins.ollama.wire import single_reply
 
@@ -34,7 +34,7 @@ class ModelRequest(Struct):
     def model_name(self) -> str:
         if name := self.model or self.name:
             return name
-        raise ApiError("model: this field is required", param="model", code="invalid_value")
+        raise missing_field("model")
 
 
 async def version(_services: Services, _http: HttpRequest) -> JsonObject:

@@ -1,8 +1,6 @@
 """Serves /api/embed, and the older /api/embeddings."""
 
-import math
 import time
-from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -65,7 +63,7 @@ async def embed(services: Services, http: HttpRequest) -> Response:
         truncated += (start + index for index in result.truncated)
         if truncated and body.truncate is False:
             raise _too_long(result, f"input[{truncated[0]}]", "allow truncate")
-        vectors += await run_in_worker(_encoded, result.vectors, body.dimensions or None)
+        vectors += await run_in_worker(_encoded, result, body.dimensions or None)
         tokens += result.prompt_tokens
     reply = {
         "model": answering_name(body.model, model.name),
@@ -103,11 +101,5 @@ def _too_long(result: Embeddings, field: str, remedy: str) -> ApiError:
     return ContextOverflowError(None, result.context_length, f"{field} is longer. Split it, or {remedy}.", param=field)
 
 
-def _encoded(vectors: Sequence[Sequence[float]], dimensions: int | None) -> list[msgspec.Raw]:
-    """Return each vector as JSON, cut to `dimensions` and scaled to a length of 1. This runs on a worker thread."""
-    encoded = []
-    for vector in vectors:
-        kept = [float(value) for value in vector[:dimensions]]
-        length = math.hypot(*kept) or 1
-        encoded.append(msgspec.Raw(msgspec.json.encode([value / length for value in kept])))
-    return encoded
+def _encoded(result: Embeddings, dimensions: int | None) -> list[msgspec.Raw]:
+    return [msgspec.Raw(msgspec.json.encode(vector)) for vector in result.unit_vectors(dimensions)]

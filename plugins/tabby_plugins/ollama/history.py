@@ -1,20 +1,14 @@
 """Converts Ollama's messages to the core's `Message` type, and gives ids to the tool calls that lack one."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Final
 
 import msgspec
 from msgspec import Struct
 
 from tabby_core.api import ApiError, Attachment, JsonObject, Message, ToolCall
 
-_ROLES: dict[str, Literal["system", "developer", "user", "assistant", "tool"]] = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES: Final = ("system", "developer", "user", "assistant", "tool")
 
 
 class PastFunction(Struct):
@@ -47,7 +41,7 @@ def read_messages(given: list[ChatMessage]) -> Iterator[Message]:
     unanswered: dict[str, list[str]] = {}  # the ids of the latest reply's calls, by the name of their tool
     for index, message in enumerate(given):
         field = f"messages[{index}]"
-        role = _ROLES.get(message.role.lower())
+        role = next((known for known in _ROLES if known == message.role.lower()), None)
         if role is None:
             reason = f"{message.role!r:.40} is not one of {', '.join(_ROLES)}"
             raise ApiError(f"{field}.role: {reason}", param=f"{field}.role", code="invalid_value")

@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct, structs
 
-from tabby_core.api import Conversation, GenerationRequest, JsonObject, RawPrompt, Sampling, invalid_field
+from tabby_core.api import Conversation, GenerationRequest, RawPrompt, Sampling
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-1e6, le=1e6)]
@@ -57,20 +56,6 @@ class Options(Struct):
         if self.repeat_last_n == 0:
             return structs.replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
         return sampling
-
-
-class _Body(Struct):
-    """Puts the options at their place in the request, so that an error names the field as `options.NAME`."""
-
-    options: Options
-
-
-def read_options(given: JsonObject | None) -> Options:
-    """Validate a request's options. A count may be written as 40.0, since some clients keep all numbers as floats."""
-    try:
-        return msgspec.convert({"options": given or {}}, _Body, strict=False).options
-    except msgspec.ValidationError as error:
-        raise invalid_field(error) from None
 
 
 def _not_negative(count: int | None) -> int | None:

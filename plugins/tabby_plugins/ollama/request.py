@@ -5,9 +5,19 @@ from typing import Annotated
 
 from msgspec import Meta, structs
 
-from tabby_core.api import ApiError, Conversation, ExtraFields, GenerationRequest, JsonObject, Message, RawPrompt, Span
+from tabby_core.api import (
+    ApiError,
+    Conversation,
+    ExtraFields,
+    GenerationRequest,
+    JsonObject,
+    Message,
+    RawPrompt,
+    Span,
+    read_field,
+)
 from tabby_plugins.ollama.history import ChatMessage, attachments, read_messages
-from tabby_plugins.ollama.options import read_options
+from tabby_plugins.ollama.options import Options
 from tabby_plugins.ollama.tools import DeclaredTool
 
 _ZERO_DURATION = re.compile(r"[+-]?(?:[0.]++[nuµmsh]*+)++")  # such as "0", "0s" or "0h0m0s"
@@ -29,8 +39,9 @@ class _CommonFields(ExtraFields, kw_only=True):
         return bool(_ZERO_DURATION.fullmatch(duration)) if isinstance(duration, str) else duration == 0
 
     def _request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
+        # A count may be written as 40.0, since some clients keep all numbers as floats.
         return structs.replace(
-            read_options(self.options).request(prompt),
+            read_field(self.options or {}, Options, "options", strict=False).request(prompt),
             model=self.model or "",
             constraint=self.constraint(),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,

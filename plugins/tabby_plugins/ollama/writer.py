@@ -23,7 +23,6 @@ from tabby_core.api import (
 from tabby_plugins.ollama.request import ChatRequest, GenerateRequest
 from tabby_plugins.ollama.wire import answering_name, nanoseconds, timestamp
 
-_LEAST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _QUOTED_CHARACTERS = 2000  # how much of a broken call its error shows
 
 
@@ -90,11 +89,7 @@ class ReplyWriter:
                 case CallEnd(status="broken"):
                     self._broken_call = self._broken_call or self._broken_call_error()
                 case Logprobs():
-                    unsent.logprobs += (
-                        _logprob(token.token, token.logprob)
-                        | {"top_logprobs": [_logprob(*other) for other in token.alternatives]}
-                        for token in event.tokens
-                    )
+                    unsent.logprobs += (token.as_json() for token in event.tokens)
                 case Finish():
                     self._finish = event
 
@@ -135,7 +130,3 @@ class ReplyWriter:
             "eval_duration": output_duration,
             **self._finish.extra_fields(),
         }
-
-
-def _logprob(token: bytes, logprob: float) -> JsonObject:
-    return {"token": token.decode(errors="replace"), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(token)}

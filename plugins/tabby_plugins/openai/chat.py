@@ -120,12 +120,4 @@ class _ChunkWriter:
 
 
 def _logprobs(tokens: Iterable[TokenLogprob]) -> JsonObject:
-    def entry(token: bytes, logprob: float) -> JsonObject:
-        return {"token": token.decode(errors="replace"), "logprob": choices.finite(logprob), "bytes": list(token)}
-
-    return {
-        "content": [
-            entry(token.token, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
-            for token in tokens
-        ]
-    }
+    return {"content": [token.as_json() for token in tokens]}

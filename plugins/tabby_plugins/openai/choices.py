@@ -7,16 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 from tabby_core.api import ApiError, Event, Finish, Generation, JsonObject, Reply, Usage, sse
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
 
 def envelope(prefix: str, kind: str, model: str) -> JsonObject:
     """Return the top-level fields of a response, with a new id. Every chunk of a stream repeats them."""
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
 def total_usage(usages: Sequence[Usage], per_prompt: int) -> JsonObject:

@@ -123,10 +123,9 @@ class _ChoiceWriter:
             self._offset += len(text)
         return {
             "tokens": texts,
-            "token_logprobs": [choices.finite(token.logprob) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                {other.decode(errors="replace"): choices.finite(logprob) for other, logprob in token.alternatives}
-                for token in tokens
+                {other.decode(errors="replace"): logprob for other, logprob in token.alternatives} for token in tokens
             ],
             "text_offset": offsets,
         }

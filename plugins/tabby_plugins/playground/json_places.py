@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
+
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[,:]?[ \t\r\n]*")
 _skip_value = json.JSONDecoder().raw_decode
@@ -17,22 +19,29 @@ _SLIPS = (
 )
 
 
-def syntax_error(error: json.JSONDecodeError) -> tuple[str, int]:
-    """Return the cause of the error and its offset."""
+class Problem(Struct):
+    """A mistake in the text. Its offset counts code points."""
+
+    message: str
+    offset: int
+    is_fatal: bool = True  # if false, a request can still be sent
+
+
+def syntax_error(error: json.JSONDecodeError) -> Problem:
     text, offset = error.doc, error.pos
     before, found = text[:offset].rstrip(), text[offset : offset + 1]
     if found in ("]", "}") and before.endswith(","):
-        return "JSON allows no comma before a closing bracket.", len(before) - 1
+        return Problem("JSON allows no comma before a closing bracket.", len(before) - 1)
     for pattern, cause in _SLIPS:
         if re.match(pattern, text[offset:]):
-            return cause, offset
+            return Problem(cause, offset)
     if error.msg == "Extra data":
-        return "More text follows the end. Several tools need one pair of square brackets around them.", offset
+        return Problem("More text follows the end. Several tools need one pair of square brackets around them.", offset)
     if found in ("]", "}") and "','" in error.msg:
-        return f"This {found} does not match the bracket that is open.", offset
+        return Problem(f"This {found} does not match the bracket that is open.", offset)
     if found == "\n" and "control character" in error.msg:
-        return "A string is still open at the end of the line.", offset
-    return re.sub("( starting)? at$", "", error.msg) + ".", offset
+        return Problem("A string is still open at the end of the line.", offset)
+    return Problem(re.sub("( starting)? at$", "", error.msg) + ".", offset)
 
 
 def offset_of(text: str, path: Sequence[str | int]) -> int:

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
-from tabby_core.api import Fault, JsonObject, Services, Tool, invalid_field, run_in_worker
-from tabby_plugins.playground.json_places import offset_of, syntax_error
+from tabby_core.api import ApiError, Fault, JsonObject, Services, Tool, read_field, run_in_worker
+from tabby_plugins.playground.json_places import Problem, offset_of, syntax_error
 
 Path = tuple[str | int, ...]
 
@@ -31,14 +30,6 @@ class PastedTool(Struct):
         return Tool(own.name, own.description or "", own.parameters or own.input_schema, bool(own.strict))
 
 
-class Problem(Struct):
-    """A mistake in the text. Its offset counts code points."""
-
-    message: str
-    offset: int
-    is_fatal: bool = True  # if false, a request can still be sent
-
-
 class ToolList(Struct):
     """The answer of `POST /playground/tools`."""
 
@@ -57,10 +48,16 @@ async def read_tool_list(text: str, services: Services) -> ToolList:
     try:
         entries = await run_in_worker(_Entries, text)
     except json.JSONDecodeError as error:
-        return ToolList([Problem(*syntax_error(error))])
+        return ToolList([syntax_error(error)])
     except (RecursionError, ValueError):
         return ToolList([Problem("The JSON nests too deeply, or has a number or a character that is not valid.", 0)])
     return await run_in_worker(entries.report, await services.check_tools(entries.tools))
+
+
+class _Mistake(NamedTuple):
+    path: Path
+    message: str
+    is_fatal: bool = True
 
 
 class _Entries:
@@ -70,7 +67,7 @@ class _Entries:
         self.tools: list[Tool] = []
         self._text = text
         self._places: list[dict[str | int, Path]] = []  # for each tool, the paths of its name and its parameters
-        self._mistakes: list[tuple[Path, str, bool]] = []
+        self._mistakes: list[_Mistake] = []
         value = json.loads(text)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python accepts NaN and lone surrogates
         for path, entry in _entries_in(value):
@@ -81,8 +78,8 @@ class _Entries:
         mistakes = list(self._mistakes)
         for fault in faults:
             index, key, *rest = fault.path
-            mistakes.append(((*self._places[int(index)][key], *rest), fault.message, fault.kind == "tool"))
-        mistakes.sort(key=lambda mistake: not mistake[2])  # the fatal ones must not be left out
+            mistakes.append(_Mistake((*self._places[int(index)][key], *rest), fault.message, fault.kind == "tool"))
+        mistakes.sort(key=lambda mistake: not mistake.is_fatal)  # the fatal ones must not be left out
         problems = [
             Problem(f"{_spelled(path)}: {message}" if path else message, offset_of(self._text, path), is_fatal)
             for path, message, is_fatal in mistakes[:_MOST_PROBLEMS]
@@ -92,19 +89,20 @@ class _Entries:
 
     def _add(self, path: Path, entry: Any) -> None:
         try:
-            tool = msgspec.convert(entry, PastedTool).tool()
-        except msgspec.ValidationError as error:
-            refusal = invalid_field(error)
+            tool = read_field(entry, PastedTool).tool()
+        except ApiError as refusal:
             keys = refusal.param.split(".") if refusal.param else []
-            self._mistakes.append(((*path, *keys), refusal.message.partition(": ")[2] + ".", True))
+            self._mistakes.append(_Mistake((*path, *keys), refusal.message.partition(": ")[2] + "."))
             return
         if entry.get("function"):
             path, entry = (*path, "function"), entry["function"]
         if not tool.name:
-            self._mistakes.append((path, 'This tool has no "name".', True))
+            self._mistakes.append(_Mistake(path, 'This tool has no "name".'))
             return
         for key in entry.keys() - _KNOWN_KEYS:
-            self._mistakes.append(((*path, key), 'This key is ignored. A schema belongs in "parameters".', False))
+            self._mistakes.append(
+                _Mistake((*path, key), 'This key is ignored. A schema belongs in "parameters".', False)
+            )
         schema_key = "parameters" if entry.get("parameters") else "input_schema"
         self.tools.append(tool)
         self._places.append({"name": (*path, "name"), "parameters": (*path, schema_key)})

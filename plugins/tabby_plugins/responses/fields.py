@@ -1,22 +1,6 @@
-"""Helpers that validate one part of a request, such as an item whose shape depends on its `type`."""
+"""The error for a field that this server refuses."""
 
-from typing import TypeVar
-
-import msgspec
-
-from tabby_core.api import ApiError, JsonObject
-
-T = TypeVar("T")
-
-
-def read(value: JsonObject, shape: type[T], field: str) -> T:
-    """Return the value converted to `shape`, or raise an `ApiError` that names the invalid field under `field`."""
-    try:
-        return msgspec.convert(value, shape)
-    except msgspec.ValidationError as error:
-        reason, _, path = str(error).partition(" - at `$")
-        field += path.removesuffix("`")
-        raise ApiError(f"{field}: {reason[:300]}", param=field, code="invalid_value") from None
+from tabby_core.api import ApiError
 
 
 def unsupported(field: str, reason: str) -> ApiError:

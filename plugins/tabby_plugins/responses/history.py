@@ -15,13 +15,14 @@ from tabby_core.api import (
     JsonObject,
     Message,
     ToolCall,
+    read_field,
     refuse_first_media,
     text_of_block,
     text_or_image,
+    unseal_reasoning,
     with_attachments,
 )
-from tabby_plugins.responses.fields import read, unsupported
-from tabby_plugins.responses.sealed import unseal
+from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.tools import INPUT_KEY, DeclaredTools, flat_name
 from tabby_plugins.responses.updates import ConfigurationUpdate
 
@@ -99,25 +100,25 @@ def read_items(
 def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> Message | None:
     match kind := kind_of(item):
         case "message":
-            message = read(item, _Message, field)
+            message = read_field(item, _Message, field)
             return Message(message.role, _text(message.content, f"{field}.content", may_hold_images=True))
         case "reasoning":
-            thought = read(item, _Reasoning, field)
-            text = _text(thought.content, f"{field}.content") or unseal(thought.encrypted_content or "")
+            thought = read_field(item, _Reasoning, field)
+            text = _text(thought.content, f"{field}.content") or unseal_reasoning(thought.encrypted_content or "")
             return Message("assistant", reasoning=text or _text(thought.summary, f"{field}.summary"))
         case "function_call":
-            call = read(item, _FunctionCall, field)
+            call = read_field(item, _FunctionCall, field)
             return call.message(call.arguments)
         case "custom_tool_call":
-            custom = read(item, _CustomCall, field)
+            custom = read_field(item, _CustomCall, field)
             return custom.message(msgspec.json.encode({INPUT_KEY: custom.input}).decode())
         case "function_call_output" | "custom_tool_call_output":
-            result = read(item, _Output, field)
+            result = read_field(item, _Output, field)
             return Message(
                 "tool", _text(result.output, f"{field}.output", may_hold_images=True), call_id=result.call_id or ""
             )
         case "additional_tools" | "tool_search_output":
-            declared_tools.declare(read(item, _MoreTools, field).tools, f"{field}.tools")
+            declared_tools.declare(read_field(item, _MoreTools, field).tools, f"{field}.tools")
         case "configuration_update":
             ConfigurationUpdate.of(item, field).change_tools(declared_tools, f"{field}.tools")
         case "compaction_trigger" if field.startswith("input"):

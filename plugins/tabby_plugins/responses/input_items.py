@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tabby_core.api import ApiError, JsonObject, invalid_field
+from tabby_core.api import ApiError, JsonObject, read_field
 from tabby_plugins.responses.history import kind_of
 
 _ID_PREFIXES = {
@@ -53,10 +53,7 @@ def with_ids(items: list[JsonObject]) -> list[JsonObject]:
 
 def page_of(items: list[JsonObject], query: Mapping[str, str]) -> JsonObject:
     """Return the list object for the page that a query string asks for."""
-    try:
-        wanted = msgspec.convert(query, PageQuery, strict=False)
-    except msgspec.ValidationError as error:
-        raise invalid_field(error) from None
+    wanted = read_field(query, PageQuery, strict=False)
     ordered = items if wanted.order == "asc" else items[::-1]
     ids = [item["id"] for item in ordered]
     if wanted.after and wanted.after not in ids:

@@ -6,14 +6,12 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from tabby_core.api import JsonObject, TokenLogprob, sse
+from tabby_core.api import JsonObject, TokenLogprob, seal_reasoning, sse
 from tabby_plugins.responses.free_text import CustomInputDecoder
-from tabby_plugins.responses.sealed import seal
 from tabby_plugins.responses.tools import ClientTool
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _encode = msgspec.json.Encoder().encode
 
 
@@ -127,7 +125,7 @@ class ReasoningItem(_Prose):
 
     def _fields(self, text: str) -> JsonObject:
         fields = {"type": "reasoning", "summary": [], "content": [self._part(text)] if text else []}
-        return fields | ({"encrypted_content": seal(text)} if text and self._sealed else {})
+        return fields | ({"encrypted_content": seal_reasoning(text)} if text and self._sealed else {})
 
 
 class SummarisedReasoningItem(ReasoningItem):
@@ -161,10 +159,7 @@ class MessageItem(_Prose):
 
     def extend_scored(self, text: str, tokens: list[TokenLogprob]) -> None:
         """Add text together with the log probabilities of its tokens."""
-        logprobs = [
-            _scored(token.token, token.logprob) | {"top_logprobs": [_scored(*other) for other in token.alternatives]}
-            for token in tokens
-        ]
+        logprobs = [token.as_json() for token in tokens]
         self._pieces.append(text)
         self._logprobs += logprobs
         self._frames.add(f"{self.topic}.delta", **self._place, content_index=0, delta=text, logprobs=logprobs)
@@ -221,7 +216,3 @@ class CustomCallItem(CallItem):
         elif rest := self._reader.finish():
             super().extend(rest)
         return super().close(status)
-
-
-def _scored(token: bytes, logprob: float) -> JsonObject:
-    return {"token": token.decode(errors="replace"), "bytes": list(token), "logprob": max(_LOWEST_LOGPROB, logprob)}

@@ -14,8 +14,10 @@ from tabby_core.api import (
     Message,
     SamplerFields,
     ThinkingOptions,
+    missing_field,
+    read_field,
 )
-from tabby_plugins.responses.fields import read, unsupported
+from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.history import read_items, with_fields
 from tabby_plugins.responses.tools import ClientTool, DeclaredTools, ToolReference
 from tabby_plugins.responses.updates import ConfigurationUpdate
@@ -28,7 +30,6 @@ _REFUSED = {
     "moderation": "this server has no moderation model",
 }
 
-Mode = Literal["auto", "none", "required"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -49,14 +50,12 @@ class TextFormat(Struct):
     description: str | None = None
 
     def constraint(self) -> Constraint | None:
-        if self.type != "json_schema":
-            return (
-                Constraint("json_schema", {"type": "object"}, field="text.format")
-                if self.type == "json_object"
-                else None
-            )
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return Constraint("json_schema", {"type": "object"}, field="text.format")
         if self.schema is None:
-            raise ApiError("text.format.schema: this field is required", param="text.format.schema")
+            raise missing_field("text.format.schema")
         return Constraint("json_schema", self.schema, bool(self.strict), self.description or "", "text.format")
 
 
@@ -79,7 +78,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
     input: str | list[JsonObject] | None = None
     instructions: str | None = None
     tools: list[JsonObject] | None = None
-    tool_choice: Mode | ToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     stream: bool | None = None
@@ -125,7 +124,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             if update.reasoning and update.reasoning.effort is not UNSET:
                 changes["reasoning"] = structs.replace(self._reasoning, effort=update.reasoning.effort)
                 changes["reasoning_effort"] = None
-            if update.text is not None and (text := read(update.text, TextOptions, f"{field}.text")).format:
+            if update.text is not None and (text := read_field(update.text, TextOptions, f"{field}.text")).format:
                 changes["text"] = text
         return structs.replace(self, **changes)
 
@@ -189,28 +188,23 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         messages += read_items(self.input_items, declared_tools, earlier)
         if not messages:
             raise ApiError("input must hold at least one message", param="input")
-        mode, allowed = self._choice(declared_tools)
-        is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
-        conversation = Conversation(
-            messages=messages,
-            tools=declared_tools.offered,
-            tool_choice=mode,
-            allowed_tools=allowed,
-            parallel_calls=self.parallel_tool_calls is not False and not is_named,
-        )
-        return self.with_thinking(conversation)
+        parallel = self.parallel_tool_calls is not False
+        conversation = Conversation(messages=messages, tools=declared_tools.offered, parallel_calls=parallel)
+        return self.with_thinking(self._with_tool_choice(conversation, declared_tools))
 
-    def _choice(self, declared_tools: DeclaredTools) -> tuple[Mode, tuple[str, ...] | None]:
+    def _with_tool_choice(self, conversation: Conversation, declared_tools: DeclaredTools) -> Conversation:
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice):
-            return choice or "auto", None
+            return structs.replace(conversation, tool_choice=choice or "auto")
         if choice.type in ("function", "custom"):
-            return "required", _chosen([choice], declared_tools)
+            names = _chosen([choice], declared_tools)
+            return structs.replace(conversation, tool_choice="required", allowed_tools=names, parallel_calls=False)
         if choice.type != "allowed_tools":
             raise unsupported("tool_choice", f"this server has no hosted tools, such as {choice.type!r:.40}")
         if choice.tools is None:
-            raise ApiError("tool_choice.tools: this field is required", param="tool_choice.tools")
-        return choice.mode or "auto", _chosen(choice.tools, declared_tools)
+            raise missing_field("tool_choice.tools")
+        names = _chosen(choice.tools, declared_tools)
+        return structs.replace(conversation, tool_choice=choice.mode or "auto", allowed_tools=names)
 
 
 def _chosen(references: list[ToolReference], declared_tools: DeclaredTools) -> tuple[str, ...]:

@@ -11,8 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, JsonObject, Tool
-from tabby_plugins.responses.fields import read
+from tabby_core.api import ApiError, JsonObject, Tool, read_field
 from tabby_plugins.responses.lark_pattern import lark_to_pattern
 from tabby_plugins.responses.lark_syntax import LarkError
 
@@ -97,11 +96,11 @@ class DeclaredTools:
 
     def declare_one(self, declaration: JsonObject, field: str) -> list[str]:
         """Add a tool or a namespace, and return the names of its functions. A hosted tool has none."""
-        match read(declaration, _Typed, field).type:
+        match read_field(declaration, _Typed, field).type:
             case "function" | "custom":
-                tools = [self._function(read(declaration, _Tool, field))]
+                tools = [self._function(read_field(declaration, _Tool, field))]
             case "namespace":
-                group = read(declaration, _Namespace, field)
+                group = read_field(declaration, _Namespace, field)
                 declaration = declaration | {"description": group.description or ""}
                 # The namespace's description is shown only once, before that of its first tool.
                 tools = [

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tabby_core.api import ApiError, JsonObject
-from tabby_plugins.responses.fields import read, unsupported
+from tabby_core.api import ApiError, JsonObject, read_field
+from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.tools import DeclaredTools, ToolReference
 
 
@@ -37,7 +37,7 @@ class ConfigurationUpdate(Struct):
 
     @classmethod
     def of(cls, item: JsonObject, field: str) -> "ConfigurationUpdate":
-        update = read(item, cls, field)
+        update = read_field(item, cls, field)
         if update.reasoning and update.reasoning.experimental:
             raise unsupported(f"{field}.reasoning.experimental", "this server ends a turn with its reply")
         return update

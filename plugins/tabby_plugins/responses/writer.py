@@ -130,17 +130,14 @@ class ResponseWriter:
                 self._item = None
             case CallEnd():
                 self._close("completed" if event.status == "complete" else "incomplete")
-            case Finish(reason="length"):
-                self._close("incomplete")
-                self._response |= event.extra_fields()
-                details = {"reason": "max_output_tokens"}
-                self._response.update(status="incomplete", incomplete_details=details, usage=usage_object(event.usage))
             case Finish():
-                self._close("completed")
-                self._response |= event.extra_fields()
-                self._response.update(
-                    status="completed", completed_at=int(time.time()), usage=usage_object(event.usage)
-                )
+                status: Status = "incomplete" if event.reason == "length" else "completed"
+                self._close(status)
+                self._response.update(event.extra_fields(), status=status, usage=usage_object(event.usage))
+                if status == "completed":
+                    self._response["completed_at"] = int(time.time())
+                else:
+                    self._response["incomplete_details"] = {"reason": "max_output_tokens"}
 
     def _open(self, item: OutputItem) -> None:
         self._close("completed")

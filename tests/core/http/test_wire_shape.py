@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabby_core.api import Done
-from tabby_core.generation.stops import StopScanner, StopStrings
+from tabby_core.syntax.stops import StopScanner, StopStrings
 from tests.support.client import calls_in, events_of, function_tool
 
 TOOLS = [function_tool("write", {"text": {"type": "string"}})]

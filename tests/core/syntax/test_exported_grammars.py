@@ -141,6 +141,7 @@ def test_a_string_may_hold_special_tokens_that_do_not_end_it(library):
     [
         (Constraint("json_schema", SCHEMA), '{"path": "a", "lines": 3}', '{"path": "a"}'),
         (Constraint("regex", r"^(yes|no), \d{2}\w*$"), "no, 42größe", "no, 4"),
+        (Constraint("regex", r"^yes$|^no\\$"), "no\\", "maybe"),
         (Constraint("regex", r"(a*)*b"), "aab", "ba"),
     ],
 )

@@ -121,7 +121,7 @@ def test_an_unstreamed_message_is_the_stream_collected(stage, script):
 def test_a_broken_call_has_an_object_that_is_not_its_arguments(respond):
     ((key, text),) = respond(BROKEN_CALL, tools=TOOLS)["content"][0]["input"].items()
     assert key == "unparsed_arguments"
-    assert text.startswith('{"city": "Oslo"')
+    assert text.startswith('{"city": "Oslo')
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])

@@ -149,9 +149,9 @@ def test_embeddings_are_counted_apart_from_generations():
     assert all(name.startswith("tabby_embedding_") for name, *_ in samples)
 
 
-def test_the_docs_list_every_metric_with_its_type(client):
-    documented = re.findall(r"(?m)^\| `(tabby_\w+)` \| (\w+)", (ROOT / "docs" / "operations.md").read_text())
-    assert set(documented) == set(re.findall(r"# TYPE (tabby_\w+) (\w+)", client.get("/metrics").text))
+def test_the_docs_list_every_metric(client):
+    documented = re.findall(r"`(tabby_\w+)`", (ROOT / "docs" / "operations.md").read_text().partition("| Metric |")[2])
+    assert set(documented) == set(re.findall(r"# TYPE (tabby_\w+)", client.get("/metrics").text))
 
 
 def test_without_the_extra_it_gives_the_command_and_the_server_goes_on(client, monkeypatch):

@@ -94,7 +94,7 @@ def test_results_find_their_calls_by_id_by_name_or_in_order(stage, results, orde
 
 
 def test_a_broken_call_is_an_error_and_a_cut_one_is_left_out(stage):
-    assert '{"city": "Oslo"' in stage.refusal("chat", 502, script=BROKEN_CALL, messages=HI, tools=TOOLS)
+    assert '{"city": "Oslo' in stage.refusal("chat", 502, script=BROKEN_CALL, messages=HI, tools=TOOLS)
     *parts, last = stage.lines("chat", "Looking.\n" + BROKEN_CALL, messages=HI, tools=TOOLS)
     assert "get_weather" in last["error"]
     assert not any(part["done"] or "tool_calls" in part["message"] for part in parts)

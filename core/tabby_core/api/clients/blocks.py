@@ -19,7 +19,9 @@ _MEDIA = {"image": "an image", "screenshot": "an image", "audio": "audio", "vide
 _FILES = {"file": "a file", "document": "a document"}
 _BOOKKEEPING = re.compile("type|role|status|signature|cache_control|(.*_)?id")
 _ENCODED = re.compile(r"data:[^,\s]{0,200};base64,.*|[A-Za-z0-9+/_-]{80,}={0,2}", re.DOTALL)
-_MARK = "i" + secrets.token_hex(12)  # it is secret, so no client can write it
+# While a protocol joins a message's blocks as texts, an image is the stand-in _IMAGE + field + _END + URL + _END. Both
+# marks are secret, so no client can write them.
+_IMAGE, _END = f"image{secrets.token_hex(12)}", f"end{secrets.token_hex(12)}"
 
 
 def text_or_image(block: JsonObject, field: str) -> str:
@@ -28,18 +30,19 @@ def text_or_image(block: JsonObject, field: str) -> str:
     A protocol joins the stand-in with the texts around it, and passes the finished message to `with_attachments`.
     """
     url = _image_url(block)
-    return f"{_MARK}{field}{_MARK}{url}{_MARK}" if url else text_of_block(block)
+    return f"{_IMAGE}{field}{_END}{url}{_END}" if url else text_of_block(block)
 
 
 def with_attachments(message: Message) -> Message:
     """Return the message with an attachment in place of each stand-in that `text_or_image` gave."""
-    if _MARK not in message.content:
+    if _IMAGE not in message.content:
         return message
-    text, *rest = message.content.split(_MARK)
+    text, *images = message.content.split(_IMAGE)
     attachments = []
-    for field, url, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+    for image in images:
+        field, url, text_after = image.split(_END)
         attachments.append(Attachment(offset=len(text), url=url, field=field))
-        text += after
+        text += text_after
     return structs.replace(message, content=text, attachments=tuple(attachments))
 
 

@@ -1,17 +1,15 @@
 """Reads a request's sampler settings, token limit and stop strings, under all the names that clients use."""
 
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from tabby_core.api.clients.extra_fields import ExtraFields
 from tabby_core.api.clients.sampler_names import ALIASES, NEUTRAL, UNSUPPORTED, as_sampler_value
-from tabby_core.api.errors import ApiError, invalid_field
+from tabby_core.api.errors import ApiError, read_field
 from tabby_core.api.requests import Conversation, GenerationRequest, JsonObject, RawPrompt
 from tabby_core.api.sampling import Sampling
-
-T = TypeVar("T")
 
 # Maps each field of a request to the setting that it gives. A setting's own name comes before its aliases, so its value
 # wins unless that value means "off".
@@ -44,7 +42,7 @@ class SamplerFields(_Samplers, kw_only=True):
         values = self._values()
         if self.max_completion_tokens is not None:
             values["max_tokens"] = as_sampler_value("max_tokens", self.max_completion_tokens)
-        sampling, ending = self._sampling_of(values), _converted(values, _Ending)
+        sampling, ending = self._sampling_of(values), read_field(values, _Ending)
         return GenerationRequest(
             prompt=prompt,
             max_tokens=ending.max_tokens,
@@ -63,7 +61,7 @@ class SamplerFields(_Samplers, kw_only=True):
             if (given := getattr(self, name)) and given not in off:
                 message = f"{name} is not supported by this server: leave it out"
                 raise ApiError(message, param=name, code="unsupported_parameter")
-        return _converted(values, Sampling)
+        return read_field(values, Sampling)
 
     def _values(self) -> JsonObject:
         values: JsonObject = {}
@@ -72,10 +70,3 @@ class SamplerFields(_Samplers, kw_only=True):
             if given is not None and (key not in values or values[key] in (None, [], NEUTRAL.get(key, 0))):
                 values[key] = as_sampler_value(key, given)
         return values
-
-
-def _converted(values: JsonObject, shape: type[T]) -> T:
-    try:
-        return msgspec.convert(values, shape, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise invalid_field(error) from None

@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct, structs
 
-from tabby_core.api.errors import ApiError
+from tabby_core.api.errors import read_field
 from tabby_core.api.requests import Conversation, JsonObject
 
 Budget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 means no limit
@@ -99,10 +98,7 @@ class ThinkingFields(Struct, kw_only=True):
         given = self.extra_body
         for key in ("google", "thinking_config"):
             given = given.get(key) if isinstance(given, dict) else None
-        try:
-            return msgspec.convert(given or {}, _GeminiOptions)
-        except msgspec.ValidationError as error:
-            raise ApiError(f"extra_body.google.thinking_config: {error}", param="extra_body") from None
+        return read_field(given or {}, _GeminiOptions, "extra_body.google.thinking_config")
 
 
 def _as_options(given: bool | str | ThinkingOptions | None) -> ThinkingOptions:

@@ -32,7 +32,7 @@ TOOLS = (
 
 
 @dataclass(frozen=True)
-class Check:
+class Scenario:
     """One test conversation, and what a correct reply to it contains."""
 
     name: str
@@ -55,27 +55,29 @@ def _after_weather(question: str) -> list[Message]:
     return [*_asking(question), Message("assistant", calls=(call,)), Message("tool", "Snow, -17 C", call_id=call.id)]
 
 
-def _copying(name: str, text: str) -> Check:
+def _copying(name: str, text: str) -> Scenario:
     question = _asking(f"Write exactly this line to the file a.txt: {text}")
-    return Check(name, question, (("write_file", {"path": "a.txt", "text": text}),), copied=text)
+    return Scenario(name, question, (("write_file", {"path": "a.txt", "text": text}),), copied=text)
 
 
 CHECKS = (
-    Check("a call", _asking("What is the weather in Oslo?"), (("get_weather", {"city": "Oslo"}),), is_essential=True),
-    Check(
+    Scenario(
+        "a call", _asking("What is the weather in Oslo?"), (("get_weather", {"city": "Oslo"}),), is_essential=True
+    ),
+    Scenario(
         "the choice among tools",
         _asking("Write the word hello to the file a.txt."),
         (("write_file", {"path": "a.txt", "text": "hello"}),),
         is_essential=True,
     ),
-    Check("no arguments", _asking("What time is it now?"), (("get_time", {}),)),
-    Check(
+    Scenario("no arguments", _asking("What time is it now?"), (("get_time", {}),)),
+    Scenario(
         "typed values",
         _asking("Book a table outdoors for 4 guests, with a budget of 62.5."),
         (("book_table", {"guests": 4, "outdoors": True, "budget": 62.5}),),
         is_essential=True,
     ),
-    Check(
+    Scenario(
         "nested values",
         _asking("Send a parcel with a book and a lamp to Boston, zip 02134."),
         (("send_parcel", {"address": {"city": "Boston", "zip": "02134"}, "items": ["book", "lamp"]}),),
@@ -83,23 +85,25 @@ CHECKS = (
     _copying("copies quotes", 'print("1 < 2", d["it\'s"])'),
     _copying("copies backslashes", r"C:\new\tools\w.txt matches \b\w+\.txt"),
     _copying("copies other scripts", "Zürich, Київ, 東京, القاهرة"),
-    Check(
+    Scenario(
         "parallel calls",
         _asking("What is the weather in Oslo, and what is it in Lima? Check both at once."),
         (("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Lima"})),
     ),
-    Check(
+    Scenario(
         "use of a result",
         _after_weather("How cold is it in Oslo?"),
         answer=lambda text: "17" in text,
         is_essential=True,
     ),
-    Check(
+    Scenario(
         "a call after a result",
         [*_after_weather("How cold is it in Oslo?"), Message("assistant", "It is -17 C."), *_asking("And in Lima?")],
         (("get_weather", {"city": "Lima"}),),
     ),
-    Check("no call for a greeting", _asking("Hello! Please just say hello back."), answer=bool),
-    Check("no call for a known fact", _asking("What is the capital of France?"), answer=lambda text: "Paris" in text),
-    Check("reasoning", _asking("What is the weather in Lima?"), (("get_weather", {"city": "Lima"}),), reasons=True),
+    Scenario("no call for a greeting", _asking("Hello! Please just say hello back."), answer=bool),
+    Scenario(
+        "no call for a known fact", _asking("What is the capital of France?"), answer=lambda text: "Paris" in text
+    ),
+    Scenario("reasoning", _asking("What is the weather in Lima?"), (("get_weather", {"city": "Lima"}),), reasons=True),
 )

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tabby_core.api import Reply, ToolFormat
-from tabby_core.cli.verify.checks import TOOLS, Check
+from tabby_core.cli.verify.checks import TOOLS, Scenario
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
 from tabby_core.syntax.schema.types import is_same_value
@@ -56,7 +56,7 @@ def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable
     return f"the markup {leaked[0]} is left in the answer" if leaked else ""
 
 
-def model_mistake(check: Check, reply: Reply) -> str:
+def model_mistake(check: Scenario, reply: Reply) -> str:
     """Return what is wrong with a correctly parsed reply, or the empty string if it passes the check."""
     try:
         calls = [(call.name, json.loads(call.arguments)) for call in reply.calls]

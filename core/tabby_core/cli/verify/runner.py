@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from tabby_core.api import ApiError, Conversation, GenerationRequest, Reply, Sampling, ToolFormat, Trace
-from tabby_core.cli.verify.checks import TOOLS, Check
+from tabby_core.cli.verify.checks import TOOLS, Scenario
 from tabby_core.cli.verify.judging import Result, format_mistake, model_mistake
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.services.server import ServerServices
@@ -13,7 +13,9 @@ REASONING_TOKENS = 400  # the reasoning budget, which also stops a model that wo
 ANSWER_TOKENS = 200
 
 
-async def run_check(check: Check, services: ServerServices, chat: ChatSetup, formats: Iterable[ToolFormat]) -> Result:
+async def run_check(
+    check: Scenario, services: ServerServices, chat: ChatSetup, formats: Iterable[ToolFormat]
+) -> Result:
     format_, can_reason = chat.style.format, chat.style.template_reasons
     if check.reasons and not can_reason:
         return Result(check.name, "skipped", reason="the template has no reasoning")

@@ -69,7 +69,7 @@ def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) 
             return Derivation(marked[0], is_printed=False) if marked else Derivation(format_, is_printed=True)
     for format_ in stated:
         # If the template prints calls that could not be read, trust the example only if they begin as it does.
-        if not printed or _squeezed(printed).startswith(_squeezed(write_opening(format_, Tool(NAME), 0)[0])):
+        if not printed or _squeezed(printed).startswith(_squeezed(write_opening(format_, Tool(NAME), 0).text)):
             return Derivation(format_, is_printed=False)
     raise failure
 

@@ -5,13 +5,11 @@ This is the only evidence if a template prints no past calls, or prints them wro
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tabby_core.api import Call, Envelope, JsonObject, Keywords, Name, Wrapper
 from tabby_core.detection.derive.atoms import TAG
 from tabby_core.prompt.probe import NAME
-
-Syntax = tuple[Call, Wrapper | None, str]  # a call, its wrapper, and the separator
 
 _NAME_KEY = r"\w*name|tool|function"
 _ARGUMENTS_KEY = "arguments|parameters|args|input"
@@ -30,6 +28,14 @@ _LITERAL = r"(?:\\[^A-Za-z0-9]|[^\\()\[\]{}.*+?^$|])+"  # a part of a regular ex
 _SPACE = r"(?:\\[sn][*+?]?)*"
 
 
+class Syntax(NamedTuple):
+    """How calls are written. Each field goes into the `ToolFormat` field of the same name."""
+
+    call: Call
+    wrapper: Wrapper | None
+    separator: str
+
+
 def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Syntax]:
     """Yield each way of writing calls for which there is evidence, the likeliest first."""
     for example in _ENVELOPE_EXAMPLE.finditer(prompt):
@@ -37,9 +43,9 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
         closers = ("```",) if marker.startswith("```") else (f"{marker[:1]}/{marker[1:]}", f"{marker[:2]}/{marker[2:]}")
         closer = next((gap + closer for closer in closers if marker and closer in prompt[example.end() :]), "")
         envelope = Envelope(example["name"] or example["name_last"], example["arguments"] or example["arguments_first"])
-        yield _envelope_syntax(envelope, marker + gap, closer, bool(example["list"]))
+        yield _envelope_syntax(envelope, marker + gap, closer, is_list=bool(example["list"]))
     if _PYTHON_EXAMPLE.search(prompt):
-        yield Call(Name(), Keywords()), Wrapper(("[",), ("]",)), ", "
+        yield Syntax(Call(Name(), Keywords()), Wrapper(("[",), ("]",)), separator=", ")
     field = _field(response_template, "tool_calls")
     is_json = "json" in (field.get("content"), _mapping(field.get("items")).get("x-parser"), field.get("x-parser"))
     if is_json and (tags := _tags_of(response_template, "tool_calls")):
@@ -51,13 +57,14 @@ def stated_reasoning(response_template: JsonObject) -> tuple[str, str] | None:
     return next(filter(None, (_tags_of(response_template, name) for name in _REASONING_FIELDS)), None)
 
 
-def _envelope_syntax(envelope: Envelope, opener: str, closer: str, is_list: bool) -> Syntax:
-    opening, closing = tuple(filter(None, [opener])), tuple(filter(None, [closer]))
-    if is_list:
-        return Call(envelope), Wrapper((*opening, "["), ("]", *closing)), ", "
-    if closer:
-        return Call(envelope), Wrapper(opening, closing, shared=False), "\n"
-    return Call(*opening, envelope), None, "\n"
+def _envelope_syntax(envelope: Envelope, opener: str, closer: str, *, is_list: bool) -> Syntax:
+    """Return the syntax of calls that are JSON objects. Either marker may be empty."""
+    opening, closing = (opener,) if opener else (), (closer,) if closer else ()
+    if is_list:  # <calls>[{...}, {...}]</calls>
+        return Syntax(Call(envelope), Wrapper((*opening, "["), ("]", *closing)), separator=", ")
+    if closer:  # <call>{...}</call> for each call
+        return Syntax(Call(envelope), Wrapper(opening, closing, shared=False), separator="\n")
+    return Syntax(Call(*opening, envelope), wrapper=None, separator="\n")  # <call>{...} for each call
 
 
 def _field(response_template: JsonObject, name: str) -> JsonObject:

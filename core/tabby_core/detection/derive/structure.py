@@ -44,15 +44,15 @@ def printed_syntax(specimens: Specimens) -> Syntax:
     heads, tails = literals(head), literals(tail)
     before, after = literals(opening.removesuffix(head)), literals(closing.removeprefix(tail))
     if before or after:
-        return Call(*heads, *parts, *tails), Wrapper(tuple(before), tuple(after)), separator
+        return Syntax(Call(*heads, *parts, *tails), Wrapper(tuple(before), tuple(after)), separator)
     # If a call is complete without its outer tags, they become a wrapper, so that the parser can recover when a model
     # leaves them out.
     is_whole = isinstance(parts[0], Envelope) or (len(heads) > 1 and len(tails) > 1)
     if is_whole and heads and tails and TAG.fullmatch(heads[0].strip()):
         inner = "".join(tails[:-1]).rstrip()
         wrapper = Wrapper((heads[0],), (tail.removeprefix(inner),), shared=False)
-        return Call(*heads[1:], *parts, *literals(inner)), wrapper, separator
-    return Call(*heads, *parts, *tails), None, separator
+        return Syntax(Call(*heads[1:], *parts, *literals(inner)), wrapper, separator)
+    return Syntax(Call(*heads, *parts, *tails), None, separator)
 
 
 def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:

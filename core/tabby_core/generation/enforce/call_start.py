@@ -69,9 +69,8 @@ class CallStartDetector:
         self._tried = tentative_call
         if not self._is_envelope:
             return tentative_call.text + unread
-        before, name, _ = write_opening(self._format, Tool(tentative_call.name), 0)[0].rpartition(
-            f'"{tentative_call.name}"'
-        )
+        opening = write_opening(self._format, Tool(tentative_call.name), 0).text
+        before, name, _ = opening.rpartition(f'"{tentative_call.name}"')
         return before + name + unread
 
     def _header_opening(self) -> str:
@@ -91,7 +90,7 @@ class CallStartDetector:
         if not names:
             return ""
         format_, body = self._format, self._format.call.body
-        opening, _ = write_opening(format_, Tool(names[-1]), 0)
+        opening = write_opening(format_, Tool(names[-1]), 0).text
         if format_.messages and not format_.named_by_header:
             opening = opening.partition(format_.messages.body)[2]
         if isinstance(body, Parameters | Elements):

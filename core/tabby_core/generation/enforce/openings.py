@@ -13,6 +13,7 @@ from tabby_core.api import Constraint, Content, Engine, Tool
 from tabby_core.generation.enforce.grammars import answer_checker, is_loosened
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
+from tabby_core.syntax.literals import answer_opener
 from tabby_core.syntax.parser.reply import Parser
 from tabby_core.syntax.writer import write_opening
 
@@ -31,31 +32,35 @@ class Opening:
 
 
 def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
-    """Raise `ApiError` for an answer's schema that no backend could use."""
+    """Return how the reply begins. Raise `ApiError` for an answer's schema that no backend could use."""
     if needs.constraint and not needs.call_required:
         answer_checker(needs.constraint)
     parser = needs.new_parser()
     parser.feed(needs.reply_prefix)
-    skipped_reasoning = ""
-    if needs.budget == 0 and (parser.in_reasoning or (needs.may_reason and needs.opener)):
-        skipped_reasoning = ("" if parser.in_reasoning else needs.opener) + needs.budget_message + needs.closer
-        parser.feed(skipped_reasoning)
-    is_clients_call = bool(parser.tentative_call or parser.calls)
-    grammar = whole_reply and whole_reply.after(needs.reply_prefix + skipped_reasoning)
-    if whole_reply and not grammar and needs.call_required and not is_clients_call:
-        # The client began the reply with text, and the call follows that.
-        grammar = whole_reply.after("", skip_reasoning=True)
-        skipped_reasoning += _text_before_call(needs, parser) if grammar else ""
-    if grammar:
+    skipped_reasoning = _skip_reasoning(needs, parser) if needs.budget == 0 else ""
+    lacks_call = needs.call_required and not (parser.tentative_call or parser.calls)  # the client may have begun one
+    if whole_reply and (grammar := whole_reply.after(needs.reply_prefix + skipped_reasoning)):
         return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
+    # If the client began the reply with text, which the grammar forbids, a forced call follows that text.
+    if whole_reply and lacks_call and (grammar := whole_reply.after("", skip_reasoning=True)):
+        return Opening(skipped_reasoning + _text_before_call(needs, parser), grammar=grammar, whole_reply=whole_reply)
     opening = Opening()
-    if needs.call_required and not is_clients_call:
+    if lacks_call:
         opening = _forced_call(needs, parser, engine.constraints if needs.masks_calls else frozenset())
     elif (constraint := needs.constraint) and constraint.kind in engine.constraints:
         reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
         if not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
             opening = Opening(answer_opening(needs, parser), constraint)
     return replace(opening, text=skipped_reasoning + opening.text, enforceable=engine.constraints)
+
+
+def _skip_reasoning(needs: ReplyRequirements, parser: Parser) -> str:
+    """Return the text that ends the reasoning before the model has written any, and let the parser read it."""
+    if not (parser.in_reasoning or (needs.may_reason and needs.opener)):
+        return ""
+    text = ("" if parser.in_reasoning else needs.opener) + needs.budget_message + needs.closer
+    parser.feed(text)
+    return text
 
 
 def has_begun_answer(needs: ReplyRequirements) -> bool:
@@ -69,19 +74,19 @@ def has_begun_answer(needs: ReplyRequirements) -> bool:
 
 def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
     """Return the text that must follow what the parser has read, before the answer can begin."""
-    messages = needs.format.messages if needs.format else None
     if parser.in_reasoning:
         return needs.end_of_reasoning(answer_next=True)
-    if messages:
-        return messages.content + messages.body if parser.header == "" else ""
-    return "" if needs.answer_tags[0] in needs.reply_prefix else needs.answer_tags[0]
+    opener = answer_opener(needs.format)
+    if needs.format and needs.format.messages:
+        awaits_header = parser.header == ""  # it is None inside a message, and has text inside a header
+        return opener if awaits_header else ""
+    return "" if opener in needs.reply_prefix else opener
 
 
 def _arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
     assert needs.format
-    _, json_follows = write_opening(needs.format, tool, 0)
-    if not (json_follows and "json_schema" in enforceable):
+    if not (write_opening(needs.format, tool, 0).json_follows and "json_schema" in enforceable):
         return None
     # An engine would refuse a schema that has a mistake.
     parameters = None if is_loosened(needs.format, tool) else tool.parameters
@@ -92,9 +97,11 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
     """Return the text that must follow what the parser has read, before a call can begin."""
     format_ = needs.format
     assert format_
-    if parser.in_reasoning or (format_.messages and parser.header is None):
+    is_inside_message = format_.messages and parser.header is None
+    if parser.in_reasoning or is_inside_message:
         return needs.end_of_reasoning(answer_next=False)
-    return format_.answer[1] + format_.lead if needs.reply_prefix and format_.answer else ""
+    _, answer_closer = format_.answer or ("", "")
+    return answer_closer + format_.lead if needs.reply_prefix and format_.answer else ""
 
 
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
@@ -102,13 +109,13 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     format_, closing = needs.format, _text_before_call(needs, parser)
     assert format_
     by_opening = {
-        write_opening(format_, tool, needs.past_calls)[0]: _arguments_constraint(needs, tool, enforceable)
+        write_opening(format_, tool, needs.past_calls).text: _arguments_constraint(needs, tool, enforceable)
         for tool in needs.tools
     }
-    if len(by_opening) == 1:
+    if len(by_opening) == 1:  # there is no tool to choose
         ((opening, arguments),) = by_opening.items()
         return Opening(closing + opening, arguments)
-    up_to_name, _ = write_opening(format_, None, needs.past_calls)
+    up_to_name = write_opening(format_, None, needs.past_calls).text
     if "grammar" not in enforceable:
         return Opening(closing + up_to_name)
     choices = {opening.removeprefix(up_to_name): arguments for opening, arguments in by_opening.items()}

@@ -2,7 +2,7 @@
 
 An image that the model cannot read is refused if the user has just sent it, and so can send the message without it.
 Anywhere else it becomes a note, because a client sends its whole history again, and every later turn would fail too.
-This runs on the event loop, before the template is rendered. `media.py` then puts the images into the prompt.
+This runs on the event loop, before the template is rendered. `encoding.py` then puts the images into the prompt.
 """
 
 import asyncio

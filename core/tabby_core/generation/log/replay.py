@@ -20,10 +20,10 @@ from tabby_core.api import (
     ToolFormat,
 )
 from tabby_core.generation.log.entries import LoggedGeneration, Parsing, format_from_data
-from tabby_core.generation.stops import StopScanner, StopStrings
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.literals import without_frame
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
+from tabby_core.syntax.stops import StopScanner, StopStrings
 
 
 def replay(

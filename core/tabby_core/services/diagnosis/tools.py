@@ -6,7 +6,7 @@ from typing import Any
 
 from tabby_core.api import Fault, JsonObject, Tool
 from tabby_core.syntax.grammar.branches import Flattener
-from tabby_core.syntax.literals import TOOL_NAME
+from tabby_core.syntax.literals import name_faults
 from tabby_core.syntax.schema.types import Path, resolve
 
 _HOLD_ONE_SCHEMA = ("items", "additionalProperties")
@@ -16,14 +16,8 @@ _HOLD_A_MAP = ("properties", "$defs", "definitions")
 
 def check_tools(tools: Sequence[Tool]) -> list[Fault]:
     """Return the faults for which a request would be refused, and the mistakes that the grammar would pass over."""
-    faults, names = [], set()
+    faults = list(name_faults(tools))
     for index, tool in enumerate(tools):
-        if not TOOL_NAME.fullmatch(tool.name):
-            message = f"The name {tool.name!r:.80} is not one word, such as get_weather or fs.read-file."
-            faults.append(Fault("tool", message, path=(index, "name")))
-        elif tool.name in names:
-            faults.append(Fault("tool", f"An earlier tool is also named {tool.name}.", path=(index, "name")))
-        names.add(tool.name)
         if root := tool.parameters:
             with suppress(RecursionError):  # a schema may nest too deeply to check
                 faults += _mistakes(root, root, (index, "parameters"))

@@ -8,7 +8,7 @@ import llguidance
 from tabby_core.api import JSON, Constraint, Messages, ToolFormat
 from tabby_core.syntax.grammar.branches import Flattener
 from tabby_core.syntax.grammar.frame import LEAD
-from tabby_core.syntax.grammar.patterns import why_too_large
+from tabby_core.syntax.grammar.patterns import why_too_large, without_anchors
 from tabby_core.syntax.grammar.rules import GrammarError, Rules, literal
 from tabby_core.syntax.grammar.trial import to_lark
 from tabby_core.syntax.grammar.values import ValueRules
@@ -35,8 +35,7 @@ def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered
     if constraint.kind == "regex":
         if reason := why_too_large(str(constraint.value)):
             raise GrammarError(reason)
-        pattern = str(constraint.value).removeprefix("^")
-        pattern = pattern if pattern.endswith("\\$") else pattern.removesuffix("$")
+        pattern = without_anchors(str(constraint.value))
         return f"start: {header} /{llguidance.regex_to_lark(pattern, 'd')}/ {trailer if header else ''}"
     lark = _as_lark(str(constraint.value))
     if not header:

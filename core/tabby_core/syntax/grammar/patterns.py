@@ -13,8 +13,7 @@ MAX_PATTERN_ATOMS_IN_A_ROW = 2000  # llguidance recurs over them
 
 # A bracket that is never closed takes the rest of the pattern, or each of many would be scanned to the end.
 _CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*+\]?"
-_COUNTED_ATOM = re.compile(rf"\\[a-zA-Z]\{{[^}}]*+\}}?|\\.|{_CLASS}|\{{[\d\s]++(?:,[\d\s]*+)?\}}|.", re.DOTALL)
-_ATOM = re.compile(rf"\\.|{_CLASS}|.", re.DOTALL)
+_ATOM = re.compile(rf"\\[a-zA-Z]\{{[^}}]*+\}}?|\\.|{_CLASS}|\{{[\d\s]++(?:,[\d\s]*+)?\}}|.", re.DOTALL)
 _ANYTHING = "(?s:.*)"
 
 
@@ -24,7 +23,7 @@ def why_too_large(pattern: str) -> str:
         return f"it has more than {MAX_PATTERN_CHARACTERS} characters"
     # Each open group has the characters that its past alternatives require, and those of each part of the present one.
     groups: list[tuple[list[int], list[int]]] = [([], [])]
-    for atom in _COUNTED_ATOM.findall(f"({pattern})"):
+    for atom in _ATOM.findall(f"({pattern})"):
         alternatives, parts = groups[-1]
         if atom == "(":
             groups.append(([], []))
@@ -47,15 +46,12 @@ def why_too_large(pattern: str) -> str:
 
 def search_pattern(pattern: str) -> str:
     """Return the terminal for the texts in which the pattern is found. An anchor binds only its own alternative."""
-    alternatives: list[list[str]] = [[]]
-    depth = 0
-    for atom in _ATOM.findall(pattern):
-        depth += (atom == "(") - (atom == ")")
-        if atom == "|" and depth == 0:
-            alternatives.append([])
-        else:
-            alternatives[-1].append(atom)
-    return f"/{'|'.join(map(_whole, alternatives))}/"
+    return f"/{'|'.join(map(_whole, _alternatives(pattern)))}/"
+
+
+def without_anchors(pattern: str) -> str:
+    """Return a pattern that must match a whole text without the ^ and $ around its alternatives, which add nothing."""
+    return "|".join(map(_unanchored, _alternatives(pattern)))
 
 
 def pattern_without(tag: str) -> str:
@@ -82,10 +78,26 @@ def may_match(pattern: str, text: str) -> bool:
         return True
 
 
+def _alternatives(pattern: str) -> list[list[str]]:
+    """Return the atoms of each alternative that is in no group."""
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for atom in _ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and depth == 0:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(atom)
+    return alternatives
+
+
+def _unanchored(atoms: list[str]) -> str:
+    return "".join(atoms[atoms[:1] == ["^"] : -1 if atoms[-1:] == ["$"] else None])
+
+
 def _whole(atoms: list[str]) -> str:
-    starts, ends = atoms[:1] == ["^"], atoms[-1:] == ["$"]
-    core = llguidance.regex_to_lark("".join(atoms[starts : len(atoms) - ends]), "dw")
-    return f"{'' if starts else _ANYTHING}({core}){'' if ends else _ANYTHING}"
+    core = llguidance.regex_to_lark(_unanchored(atoms), "dw")
+    return f"{'' if atoms[:1] == ['^'] else _ANYTHING}({core}){'' if atoms[-1:] == ['$'] else _ANYTHING}"
 
 
 @scoped_lru_cache(64)
