@@ -74,7 +74,7 @@ def test_harmless_fields_are_ignored(respond):
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_text"}]}]}, "input[0].content[0]"),
         ({"input": [{"type": "function_call", "name": "read"}]}, "input[0].arguments"),
-        ({"tools": [{"type": "function", "function": {"name": "read"}}]}, "tools[0]"),
+        ({"tools": [{"type": "function", "function": {"name": "read"}}]}, "tools[0].name"),
         ({"tools": [READ, READ]}, "tools"),
         ({"tools": [READ], "tool_choice": {"type": "web_search_preview"}}, "tool_choice"),
         ({"tools": [READ], "tool_choice": {"type": "function", "name": "write"}}, "tool_choice"),
