@@ -9,8 +9,8 @@ import msgspec
 from tabby_core.api import Conversation, Message, Tool, ToolCall
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
-from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.escaping import unescaped
 from tabby_plugins.openai.chat_request import ChatRequest
@@ -29,7 +29,7 @@ def read_model(folder, plugins=None, **settings):
     plugins = plugins or installed_plugins()
     config = Configuration(plugins, read_files=False)
     entries = {key: Entry(value, "the test") for key, value in (settings | {"model_name": str(folder)}).items()}
-    return Model(plan_model(config.model(entries), config, plugins), config, plugins)
+    return ModelSpec.read(plan_model(config.model(entries), config, plugins), config, plugins)
 
 
 @cache

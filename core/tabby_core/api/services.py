@@ -175,8 +175,8 @@ class Models(Protocol):
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
         """Load one of the `available` models.
 
-        `settings` may hold the keys in a backend's `folder_keys` and `load_keys`; other keys are ignored. `progress` is
-        called on a worker thread.
+        `settings` may hold the keys in a backend's `folder_keys` and `load_keys`; one that only config.yml may set is a
+        400, and unknown ones are ignored. `progress` is called on a worker thread.
         """
 
     async def load_embedding_model(self, name: str, device: str | None = None) -> ModelInfo:

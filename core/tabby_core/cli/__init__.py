@@ -67,7 +67,7 @@ class _Commands(click.Group):
             return Configuration(load_plugins([f"+{owner}"], file, allow_clashes=True), file)
 
         commands = Plugins(allow_clashes=True).commands(
-            load_config, lambda config: open_services(config, config._plugins)
+            load_config, lambda config: open_services(config, config.plugins)
         )
         return {command.name or "": command for command in commands}
 

@@ -11,8 +11,9 @@ from tabby_core.cli.options import config_option, json_option, load_plugins, plu
 from tabby_core.cli.terminal import printable
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
-from tabby_core.models.model import Model
+from tabby_core.models.notices import format_warning
 from tabby_core.models.plan import plan_model
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
 
 
@@ -50,11 +51,11 @@ def command(
     sys.exit(int(failed))
 
 
-def read_model(name: str, config: Configuration, plugins: Plugins) -> Model:
+def read_model(name: str, config: Configuration, plugins: Plugins) -> ModelSpec:
     """Return a model with its template and tokenizer files read, but without its weights."""
     path = str(Path(name).absolute()) if Path(name).exists() else name
     plan = plan_model(config.model({"model_name": Entry(path, name)}), config, plugins, may_download=True)
-    model = Model(plan, config, plugins)
+    model = ModelSpec.read(plan, config, plugins)
     if not (model.plan.backend or model.plan.source.config or model.facts.chat_templates or model.facts.added_tokens):
         raise SetupError(
             f"{name} is no model: it has no config.json, tokenizer or chat template; give a model's folder"
@@ -62,11 +63,11 @@ def read_model(name: str, config: Configuration, plugins: Plugins) -> Model:
     return model
 
 
-def _report(model: Model) -> JsonObject:
+def _report(model: ModelSpec) -> JsonObject:
     style, plan = model.chat.style, model.plan
     runner_up = style.runner_up
     return {
-        "model": model.name,
+        "model": plan.name,
         "tool_format": style.detected and style.detected.name,
         "reasoning": style.tags,
         "derived": style.is_derived,
@@ -74,7 +75,7 @@ def _report(model: Model) -> JsonObject:
         "evidence": style.evidence,
         "runner_up": runner_up and {"tool_format": runner_up.format.name, "evidence": runner_up.evidence},
         "defines_tools": style.defines_tools,
-        "warning": model.format_warning(),
+        "warning": format_warning(model),
         "unread_probe": style.unread_probe or None,
         "stop_tokens": model.chat.stop_tokens,
         "architecture": model.facts.architecture,

@@ -61,7 +61,8 @@ def _replay(
     for entry in entries:
         if len(entries) > 1 or entry.outcome in ("error", "cancelled"):
             reason = f": {entry.error!r}" if entry.error else ""
-            click.echo(f"Choice {entry.index} ended at {entry.time} with {entry.outcome}{reason}", err=True)
+            try_ = f", try {entry.attempt}," if entry.attempt > 1 or entry.outcome == "rejected" else ""
+            click.echo(f"Choice {entry.index}{try_} ended at {entry.time} with {entry.outcome}{reason}", err=True)
         _show(replay(entry, plugins, format_, tools))
 
 

@@ -4,6 +4,7 @@ The order is: defaults, config.yml, TABBY_<SECTION>_<KEY> variables, a model's t
 """
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +14,14 @@ from msgspec import Struct, structs
 from tabby_core.api import SetupError
 from tabby_core.config.entries import Entries, Entry, build, overlay
 from tabby_core.config.schema import ConfigSchema
-from tabby_core.config.settings import EmbeddingSettings, Limits, LoadingSettings, Logging, ModelSettings, Network
+from tabby_core.config.settings import (
+    EmbeddingSettings,
+    Limits,
+    LoadingSettings,
+    Logging,
+    ModelSettings,
+    Network,
+)
 from tabby_core.config.sources import Layer, read_config_file, read_environment, read_model_folder
 from tabby_core.plugins.loading import Plugins
 
@@ -24,13 +32,19 @@ DEFAULT_FILE = Path("config.yml")
 _FIXED_AT_START = ("host", "port", "api_servers")  # the keys of `network:` that a running server cannot change
 
 
+class Pool(Enum):
+    """The models that share a limit. A model replaces or evicts only those of its own pool."""
+
+    MAIN = auto()
+    EMBEDDING = auto()  # TabbyAPI's one embedding model, from the `embeddings:` section or its route
+
+
 class ModelEntry(Struct, frozen=True):
     """One model's keys. Those of its folder override the keys `below`, and are overridden by the keys `above`."""
 
     below: Entries
     above: Entries
-    # It comes from TabbyAPI's `embeddings:` section or its route, so it neither replaces nor evicts the other models.
-    is_extra: bool = False
+    pool: Pool = Pool.MAIN
 
 
 class Configuration:
@@ -49,7 +63,7 @@ class Configuration:
     ) -> None:
         self.keys = keys = ConfigSchema(plugins)
         file = file or (DEFAULT_FILE if read_files and DEFAULT_FILE.exists() else None)
-        self._plugins, self._path, self._reads_files = plugins, file, read_files
+        self.plugins, self._path, self._reads_files = plugins, file, read_files
         self._file = read_config_file(file, keys) if file else Layer()
         self._environment = read_environment(keys)
         self._flags = flags or {}
@@ -67,7 +81,7 @@ class Configuration:
 
     def reread(self) -> "Configuration":
         """Return the config as its file says now, under the same flags. This blocks, and may raise `SetupError`."""
-        new = Configuration(self._plugins, self._path, self._flags, read_files=self._reads_files)
+        new = Configuration(self.plugins, self._path, self._flags, read_files=self._reads_files)
         if new._file.is_empty and not self._file.is_empty:
             raise SetupError(f"{self._path} is empty, as after a save that failed")
         return new
@@ -81,7 +95,8 @@ class Configuration:
         new._sections[Network] = new.network
         unapplied = [f"network.{key}" for key in kept] + ["data_dir"] * (new.data_dir != self.data_dir)
         new._data_dir = self._data_dir
-        for name, shape in self._plugins.sections.items():  # plugins read their sections once, at start-up
+        # Plugins are chosen once, at start-up, and read their sections then.
+        for name, shape in ({"plugins": self.keys.shapes["plugins"]} | self.plugins.sections).items():
             before, after = structs.asdict(self.section(shape)), structs.asdict(new.section(shape))
             unapplied += [f"{name}.{key}" for key in before if before[key] != after[key]]
             new._sections[shape] = self._sections[shape]
@@ -131,9 +146,7 @@ class Configuration:
         settings = self.embeddings
         device = device or settings.embeddings_device or "auto"
         keys: dict[str, object] = {"model_name": name, "model_dir": settings.embedding_model_dir, "device": device}
-        if device.strip().lower() == "cpu":
-            keys["gpu_layers"] = 0  # llama.cpp has no key for a device
-        return ModelEntry({key: Entry(value, origin) for key, value in keys.items()}, {}, is_extra=True)
+        return ModelEntry({key: Entry(value, origin) for key, value in keys.items()}, {}, Pool.EMBEDDING)
 
     def with_folder(self, entry: ModelEntry, folder: Path) -> Entries:
         return overlay(entry.below, read_model_folder(folder, self.keys), entry.above)

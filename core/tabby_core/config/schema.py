@@ -53,6 +53,8 @@ class ConfigSchema:
         self.of_folder = {*field_types(FolderSettings), *field_types(BackendSettings), *plugins.switches}
         self.of_folder.update(*(backend.folder_keys for backend in backends))
         self.of_load_request = self.of_folder.union(*(backend.load_keys for backend in backends))
+        # TabbyAPI's front ends always send `backend`, so a load request may have it although it has no effect.
+        self.of_config_only = self.of_model.keys() - self.of_load_request - {"backend"}
 
     def known(self, section: str, entries: Entries, *, of_one_model: bool = False) -> Entries:
         """Return the entries that have an effect. Warn of the others, except TabbyAPI's that are switched off."""

@@ -1,6 +1,5 @@
 """Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tabby_core.api import ModelFacts, Parameters, ToolFormat
@@ -36,23 +35,12 @@ class FormatChoice:
 
 
 def choose_format(
-    plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, name: str, switches: Mapping[str, bool]
+    plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, name: str, allowed: list[ToolFormat]
 ) -> FormatChoice:
-    """Return the format to use, given the model's settings.
-
-    `name` is the value of `tool_format`. `switches` holds the config keys, such as `harmony`, that turn one format on
-    or off. The first of these wins: a format that is switched on; a detected format that has a switch, unless `name`
-    has one too; the named format; and the result of `detect_format`.
-    """
-    allowed = [format_ for format_ in plugins.formats.values() if switches.get(format_.switch, True)]
+    """Return the format that `name`, the value of `tool_format`, stands for. Detection chooses among `allowed`."""
     candidates, name = rank_formats(allowed, specimens, facts), name.lower()
-    named = None if name in (AUTO, *NO_FORMAT) else plugins.format(name)
-    for switch, is_on in switches.items():
-        if is_on:
-            return FormatChoice(plugins.switches[switch], f"set by {switch}", candidates, is_automatic=False)
-    found = best(candidates)
-    if named and not switches.get(named.switch, True):
-        named, name = None, AUTO
+    named, found = None if name in (AUTO, *NO_FORMAT) else plugins.format(name), best(candidates)
+    # A format with a switch structures the whole reply, so no ordinary format could read that model's replies.
     if found and found.switch and not (named and named.switch):
         return FormatChoice(found, candidates[0].evidence, candidates)
     if name != AUTO:

@@ -3,7 +3,6 @@
 Both are detected from the chat template and the tokenizer, unless the model's settings name them.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tabby_core.api import ModelFacts, ModelText, ReasoningExtractor, ToolFormat
@@ -34,6 +33,7 @@ class ReplyStyle:
     is_derived: bool  # the format comes from the template, and from no plugin
     misprints: bool  # the template asks the model for one syntax, but prints past calls in another
     unread_probe: str  # with `unmatched`, a call that the template printed
+    left_out: str  # with `unmatched`, the end of a message that names the formats' plugins which are not loaded
 
     @property
     def tags(self) -> tuple[str, str] | None:
@@ -49,10 +49,10 @@ class ReplyStyle:
 
 
 def find_style(
-    plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: FolderSettings, switches: Mapping[str, bool]
+    plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: FolderSettings, formats: list[ToolFormat]
 ) -> ReplyStyle:
     specimens = Specimens(probe, facts) if probe else None
-    choice = choose_format(plugins, facts, specimens, settings.tool_format, switches)
+    choice = choose_format(plugins, facts, specimens, settings.tool_format, formats)
     detected, why, candidates = choice.format, choice.evidence, choice.candidates
     defines_tools = probe is not None and probe.lists_tools()
     prints_calls = bool(specimens and specimens.prints_calls)
@@ -74,6 +74,7 @@ def find_style(
         evidence.append(f"{format_.name}: the fallback for a template that defines no tools")
     if extractor:
         evidence.append(f"reasoning: {_reasoning_evidence(extractor, text)}")
+    unmatched = format_ is None and choice.is_automatic and (defines_tools or prints_calls)
     return ReplyStyle(
         detected=detected,
         format=format_,
@@ -85,10 +86,11 @@ def find_style(
         runner_up=next(
             (candidate for candidate in candidates if not detected or candidate.format.name != detected.name), None
         ),
-        unmatched=format_ is None and choice.is_automatic and (defines_tools or prints_calls),
+        unmatched=unmatched,
         is_derived=choice.is_derived,
         misprints=bool(detected) and choice.is_automatic and prints_calls and not is_native_format,
         unread_probe=choice.unread_probe,
+        left_out=plugins.left_out_note("tabby_tool_formats") if unmatched else "",
     )
 
 

@@ -154,7 +154,7 @@ class Pipeline:
         tokens_used: int,
     ) -> ReadyTry | None:
         """`context` is that of the request, whose key applies whichever task reads the generation."""
-        max_tokens = model.preset.apply("max_tokens", request.max_tokens)
+        max_tokens = model.spec.preset.apply("max_tokens", request.max_tokens)
         if max_tokens and tokens_used >= max_tokens:
             return None
         submission.close()  # the try before has ended, so its place in the engine is free
@@ -190,7 +190,7 @@ class Pipeline:
         if not (prompt.token_ids or prompt.text):
             raise ApiError("the prompt is empty", param="prompt")
         check_token_ids(request.stop_token_ids, model, "stop")
-        max_tokens = model.preset.apply("max_tokens", request.max_tokens)
+        max_tokens = model.spec.preset.apply("max_tokens", request.max_tokens)
         if prompt.token_ids is not None and engine.context_length:
             room = engine.context_length - len(prompt.token_ids)
             if room < 1:
@@ -270,7 +270,7 @@ class Pipeline:
 
 
 def _stop_texts(request: GenerationRequest, model: Model) -> list[str]:
-    return list(filter(None, model.preset.apply("stop", request.stop)))
+    return list(filter(None, model.spec.preset.apply("stop", request.stop)))
 
 
 def _has_schemas(request: GenerationRequest) -> bool:

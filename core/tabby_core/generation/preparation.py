@@ -64,7 +64,7 @@ def prepare(
         return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
     conversation, engine = validate_conversation(request.prompt, limits), model.engine
     try:
-        chat = model.chat_with(conversation.template) if conversation.template else model.chat
+        chat = model.chat_for(conversation.template)
     except SetupError as error:
         raise ApiError(str(error), param="prompt_template") from None
     if conversation.documents:

@@ -21,10 +21,10 @@ _MOST_CHARACTERS = {"banned_strings": 100_000, "dry_sequence_breakers": 1_000}  
 
 def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
     """Apply the presets, check the values, clear each sampler that is off, and refuse one that the engine lacks."""
-    if requested == _UNSET and not (model.preset.overrides or model.recommended.overrides):
+    if requested == _UNSET and not (model.spec.preset.overrides or model.spec.recommended.overrides):
         return requested
     given = {
-        key: model.recommended.apply(key, model.preset.apply(key, value))
+        key: model.spec.recommended.apply(key, model.spec.preset.apply(key, value))
         for key, value in structs.asdict(requested).items()
     }
     if given["top_p"] == 0:
@@ -61,7 +61,7 @@ def _refuse_if_asked_for(lacking: Set[str], requested: Sampling, model: Model) -
 
     An engine that lists no sampler at all, such as a scripted one, does not sample, so no such field would change it.
     """
-    forced = {key for key, override in model.preset.overrides.items() if override.force}
+    forced = {key for key, override in model.spec.preset.overrides.items() if override.force}
     asked = [key for key in sorted(lacking - forced) if not _is_off(key, getattr(requested, key))]
     if asked and model.engine.samplers:
         if fault := model.engine.fault():  # a remote engine that is away has not said which samplers it has

@@ -1,6 +1,7 @@
 """The Litestar app: the routes of the core and of the plugins, all behind the same access check."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -80,7 +81,7 @@ def _create_litestar(routes: list[Route], access_check: AccessCheck, config: Con
     return Litestar(
         [_mount(path, Endpoint(shared, access_check, config)) for path, shared in by_path.items()],
         cors_config=CORSConfig(allow_origins=origins, expose_headers=["x-request-id"]) if origins else None,
-        exception_handlers={HTTPException: _no_such_route},
+        exception_handlers={HTTPException: partial(_no_such_route, config.plugins)},
         openapi_config=None,
         logging_config=None,
     )
@@ -101,8 +102,9 @@ def _mount(path: str, endpoint: Endpoint) -> ASGIRouteHandler | HTTPRouteHandler
     return delegate
 
 
-def _no_such_route(request: Request[Any, Any, Any], error: HTTPException) -> LitestarResponse[object]:
-    message = f"there is no route {request.scope['path']!r:.200}" if error.status_code == 404 else error.detail
+def _no_such_route(plugins: Plugins, request: Request[Any, Any, Any], error: HTTPException) -> LitestarResponse[object]:
+    missing = f"there is no route {request.scope['path']!r:.200}{plugins.left_out_note('tabby_routes')}"
+    message = missing if error.status_code == 404 else error.detail
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
     refusal = ApiError(message, status=error.status_code, code=code)
     note_error(refusal)

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from msgspec import structs
 
 from tabby_core.api import ApiError, Constraint, Conversation, Message, ModelFacts, Start
-from tabby_core.config.settings import ModelSettings
 from tabby_core.detection.format_choice import AUTO
 from tabby_core.detection.reply_style import find_style
+from tabby_core.models.plan import ModelPlan
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt import probe as sample
 from tabby_core.prompt.answer_rules import describe_answer
@@ -28,7 +28,7 @@ _LOOKS_LIKE_TOKEN = re.compile(r"<[^\s<>\0]{1,40}>|\[/?[A-Z_]{2,30}\]")
 class ChatSetup:
     """A model with one chat template: its prompt builder, its reply style and its sets of tokens.
 
-    `Model.chat_with` makes one for each template, off the event loop, and all requests share it. These attributes
+    `Templates.chat` makes one for each template, off the event loop, and all requests share it. These attributes
     classify the tokenizer's added tokens:
     - `marker_tokens` occur in the tool format's markers or in the reasoning tags.
     - `turn_tokens` occur in a rendered sample conversation.
@@ -43,19 +43,18 @@ class ChatSetup:
     def __init__(
         self,
         plugins: Plugins,
+        plan: ModelPlan,
         facts: ModelFacts,
-        settings: ModelSettings,
-        switches: dict[str, bool],
         sources: tuple[str | None, str | None],
         render_seconds: float,
     ) -> None:
         self.source = sources[0]
-        self._settings = settings
+        self._settings = settings = plan.settings
         template, plain = (
             ChatTemplate(source, facts.named_tokens, render_seconds) if source else None for source in sources
         )
         self.probe = probe = Probe(template) if template else None
-        self.style = find_style(plugins, facts, probe, settings, switches)
+        self.style = find_style(plugins, facts, probe, settings, plan.formats)
         format_, added = self.style.format, facts.added_tokens
 
         markers = [*(all_markers(format_) if format_ else ()), *(self.style.tags or ())]

@@ -8,19 +8,20 @@ from tabby_core.api import Backend, ModelInfo, SetupError
 from tabby_core.config.entries import field_types
 from tabby_core.config.settings import FolderSettings
 from tabby_core.models.model import Model
+from tabby_core.models.spec import ModelSpec
 
 
 def describe_loaded(model: Model) -> ModelInfo:
     engine, jobs = model.engine, model.open_jobs.jobs
     running = min(jobs, engine.max_batch_size)
     return msgspec.structs.replace(
-        _from_files(model),
+        _from_files(model.spec),
         loaded=True,
         device=engine.device,
         context_length=engine.context_length,
         max_batch_size=engine.max_batch_size,
         has_tokenizer=model.tokenizer is not None,
-        capabilities=_capabilities(model, engine.tasks, has_vision=bool(model.media_types)),
+        capabilities=_capabilities(model.spec, engine.tasks, has_vision=bool(model.media_types)),
         prompt_names=engine.prompt_names,
         process_id=engine.process_id,
         running=running,
@@ -28,52 +29,53 @@ def describe_loaded(model: Model) -> ModelInfo:
     )
 
 
-def describe_unloaded(model: Model) -> ModelInfo:
+def describe_unloaded(spec: ModelSpec) -> ModelInfo:
     """This asks the backend what it would make of the model, which may read files."""
-    plan, backend, settings = model.plan, model.plan.backend, model.plan.backend_settings
+    plan, backend, settings = spec.plan, spec.plan.backend, spec.plan.backend_settings
     if backend is None:
-        return _from_files(model)
+        return _from_files(spec)
     has_vision = backend.has_vision(plan.source, settings) if settings.vision == "auto" else settings.vision is True
     return msgspec.structs.replace(
-        _from_files(model),
-        context_length=backend.expected_context_length(model.facts, settings),
+        _from_files(spec),
+        context_length=backend.expected_context_length(spec.facts, settings),
         has_tokenizer="tokenizer.json" in plan.source.files or type(backend).read_tokenizer != Backend.read_tokenizer,
-        capabilities=_capabilities(model, frozenset({plan.task}), has_vision=has_vision),
+        capabilities=_capabilities(spec, frozenset({plan.task}), has_vision=has_vision),
     )
 
 
-def _capabilities(model: Model, tasks: frozenset[str], *, has_vision: bool) -> frozenset[str]:
-    features = {"tools": model.chat.style.format, "reasoning": model.chat.reasons, "vision": has_vision}
+def _capabilities(spec: ModelSpec, tasks: frozenset[str], *, has_vision: bool) -> frozenset[str]:
+    features = {"tools": spec.chat.style.format, "reasoning": spec.chat.reasons, "vision": has_vision}
     return tasks | {name for name, feature in features.items() if feature and "generate" in tasks}
 
 
-def _from_files(model: Model) -> ModelInfo:
-    plan, style, backend = model.plan, model.chat.style, model.plan.backend
-    settings = {key: getattr(model.settings, key) for key in field_types(FolderSettings)} | plan.switches
+def _from_files(spec: ModelSpec) -> ModelInfo:
+    plan, style, backend = spec.plan, spec.chat.style, spec.plan.backend
+    settings = {key: getattr(plan.settings, key) for key in field_types(FolderSettings)}
+    settings |= {format_.switch: style.format == format_ for format_ in plan.formats if format_.switch in plan.entries}
     own_keys = sorted(backend.folder_keys | backend.load_keys) if backend else []
     settings |= {key: getattr(plan.backend_settings, key) for key in ("max_seq_len", "vision", *own_keys)}
     weight_files = []
     with suppress(SetupError):  # such as several quantisations and no choice, which a load reports
         weight_files = backend.weights(plan.source) if backend else []
     return ModelInfo(
-        name=model.name,
+        name=plan.name,
         folder=plan.source.folder,
         backend=backend.name if backend else "",
         device="",
         context_length=None,
         max_batch_size=1,
         has_tokenizer="tokenizer.json" in plan.source.files,
-        added_tokens=model.facts.added_tokens,
+        added_tokens=spec.facts.added_tokens,
         tool_format=style.format.name if style.format else None,
         reasoning=style.tags,
         evidence=style.evidence,
-        template_name=model.template_name,
-        template=model.chat.source,
+        template_name=spec.template_name,
+        template=spec.chat.source,
         settings=msgspec.to_builtins(settings),
         running=0,
         waiting=0,
         loaded=False,
-        architecture=model.facts.architecture,
+        architecture=spec.facts.architecture,
         weight_files=tuple(weight_files),
         adapters=plan.source.adapters,
     )

@@ -1,34 +1,69 @@
-"""Finds the settings of a model that the operator may not have meant, for its lines in the log.
+"""What the log says of a model as it loads, above all of settings that the operator may not have meant.
 
 TabbyAPI's sample config sets keys that are detected here, so a copied config can hide what a model is able to do.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import structs
 
-from tabby_core.api import ModelFacts, SetupError
+from tabby_core.api import SetupError
 from tabby_core.config.entries import Entry, build
 from tabby_core.config.settings import ModelSettings
 from tabby_core.detection.format_choice import AUTO
 from tabby_core.detection.reply_style import find_style
-from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.plan import ModelPlan
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
+
+logger = logging.getLogger(__name__)
 
 _DETECTED_KEYS = ("tool_format", "reasoning", "reasoning_start_token", "reasoning_end_token")
 
 
-def overridden_detections(plan: ModelPlan, facts: ModelFacts, chat: ChatSetup, plugins: Plugins) -> Iterator[str]:
+def log_notices(spec: ModelSpec, tasks: frozenset[str], plugins: Plugins, *, reads_images: bool) -> None:
+    plan, name = spec.plan, spec.plan.name
+    if "generate" not in tasks:
+        logger.info("%s is a model to %s with", name, " and ".join(sorted(tasks)))
+        return
+    for notice in _keys_of_other_backends(plan, plugins):
+        logger.warning("%s", notice)
+    if reads_images:
+        logger.info("%s reads images", name)
+    elif plan.backend_settings.vision is True:
+        logger.warning("vision is true, but %s has no vision on this backend", name)
+    for adapter in plan.source.adapters:
+        logger.info("%s has the LoRA adapter %s, scaled by %g", name, adapter.name, adapter.scaling)
+    logger.info("Response parsing: %s for %s", spec.chat.style.summary(), name)
+    if warning := format_warning(spec):
+        logger.warning("%s", warning)
+    for notice in _overridden_detections(spec, plugins):
+        logger.info("For %s, %s. Remove the key to have that detected.", name, notice)
+
+
+def format_warning(spec: ModelSpec) -> str | None:
+    """Return what to do if nothing reads the model's calls."""
+    if not spec.chat.style.unmatched:
+        return None
+    return (
+        f"The template of {spec.plan.name} defines tools, but no format matches it and none could be derived, so its "
+        f"calls are not parsed{spec.chat.style.left_out}. Set tool_format, reasoning_start_token and "
+        "reasoning_end_token in config.yml or its tabby_config.yml, or write a plugin with: tabby-core new-plugin "
+        f"format NAME. To see what could not be read, run: tabby-core inspect {spec.plan.source.folder}"
+    )
+
+
+def _overridden_detections(spec: ModelSpec, plugins: Plugins) -> Iterator[str]:
     """Yield a sentence for each key that turns off or replaces something that the server would have detected."""
-    settings, backend = plan.settings, plan.backend
+    plan, settings, backend = spec.plan, spec.plan.settings, spec.plan.backend
     if plan.backend_settings.vision is False and backend and backend.has_vision(plan.source, plan.backend_settings):
         yield "vision is false, but the model can read images"
     if all(getattr(settings, key) == AUTO for key in _DETECTED_KEYS):
         return
     automatic = structs.replace(settings, **dict.fromkeys(_DETECTED_KEYS, AUTO))
-    detected, style = find_style(plugins, facts, chat.probe, automatic, plan.switches), chat.style
+    detected, style = find_style(plugins, spec.facts, spec.chat.probe, automatic, plan.formats), spec.chat.style
     if detected.format and not style.format:
         yield f"tool_format is {settings.tool_format}, but the model writes its calls as {detected.format.name}"
     if detected.tags and style.tags != detected.tags:
@@ -40,7 +75,7 @@ def overridden_detections(plan: ModelPlan, facts: ModelFacts, chat: ChatSetup, p
         yield f"{key}, but the model reasons between {' and '.join(tag.strip() for tag in detected.tags)}"
 
 
-def keys_of_other_backends(plan: ModelPlan, plugins: Plugins) -> Iterator[str]:
+def _keys_of_other_backends(plan: ModelPlan, plugins: Plugins) -> Iterator[str]:
     """Yield a sentence for each key that only other backends than the model's have, unless its value is the default."""
     own = {*plan.backend_settings.__struct_fields__, *ModelSettings.__struct_fields__}
     for key, entry in plan.entries.items():

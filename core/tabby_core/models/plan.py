@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from tabby_core.api import Backend, BackendSettings, ModelFacts, ModelSource, SetupError, Task
+from tabby_core.api import Backend, BackendSettings, ModelFacts, ModelSource, SetupError, Task, ToolFormat
 from tabby_core.config.entries import Entries, build, convert, means_default
 from tabby_core.config.layers import Configuration, ModelEntry
 from tabby_core.config.settings import ModelSettings
@@ -33,7 +33,7 @@ class ModelPlan:
     location: Location
     source: ModelSource
     settings: ModelSettings
-    switches: dict[str, bool]
+    formats: list[ToolFormat]  # the installed ones that no switch turns off
     backend: Backend[Any] | None  # None if no backend can load the model; `inspect` still works then
     backend_settings: BackendSettings
     task: Task = "generate"
@@ -88,17 +88,8 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
         task = backend_settings.task
     if backend and task == "generate":
         source = structs.replace(source, adapters=configured_adapters(settings, entries, backend))
-    return ModelPlan(
-        name_of(entry),
-        location,
-        source,
-        settings,
-        _switches(entries, plugins),
-        backend,
-        backend_settings,
-        task,
-        entries,
-    )
+    settings, formats = _with_switches(settings, entries, plugins)
+    return ModelPlan(name_of(entry), location, source, settings, formats, backend, backend_settings, task, entries)
 
 
 def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plugins: Plugins) -> bool:
@@ -136,11 +127,17 @@ def _checked(entries: Entries, plugins: Plugins) -> ModelSettings:
     return settings
 
 
-def _switches(entries: Entries, plugins: Plugins) -> dict[str, bool]:
-    given = {
-        name: entries[name] for name in plugins.switches if name in entries and not means_default(name, entries[name])
-    }
-    return {name: convert(name, entry, bool) for name, entry in given.items() if str(entry.value).lower() != AUTO}
+def _with_switches(
+    settings: ModelSettings, entries: Entries, plugins: Plugins
+) -> tuple[ModelSettings, list[ToolFormat]]:
+    """Return the settings and the formats under the switches: keys such as `harmony` that turn a format on or off."""
+    given = {key: entries[key] for key in plugins.switches if key in entries and not means_default(key, entries[key])}
+    is_on = {key: convert(key, entry, bool) for key, entry in given.items() if str(entry.value).lower() != AUTO}
+    formats = [format_ for format_ in plugins.formats.values() if is_on.get(format_.switch, True)]
+    name = next((plugins.switches[key].name for key in is_on if is_on[key]), settings.tool_format)
+    if name.lower() not in (AUTO, *NO_FORMAT) and plugins.format(name) not in formats:
+        name = AUTO
+    return structs.replace(settings, tool_format=name), formats
 
 
 def _choose_backend(plugins: Plugins, source: ModelSource, entries: Entries) -> Backend[Any] | None:

@@ -1,9 +1,12 @@
 """Finds a model's chat template: its default one, or the one that `prompt_template` names."""
 
+import threading
 from pathlib import Path
 
 from tabby_core.api import ModelFacts, SetupError
+from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.files.folder import read_text
+from tabby_core.models.plan import ModelPlan
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.template import BUNDLED
 from tabby_core.runtime.spelling import suggestion
@@ -19,22 +22,37 @@ def shared_templates(plugins: Plugins) -> dict[str, Path]:
 
 
 class Templates:
-    """The templates that one model can use. Its `Model` makes it, and worker threads share it.
+    """The templates that one model can use. `ModelSpec.read` makes it, and worker threads share it.
 
     A name is looked up in a listing and never used as a path, so it cannot reach a file outside the template folders.
     """
 
-    def __init__(self, plugins: Plugins, folder: Path, facts: ModelFacts) -> None:
-        self._plugins = plugins
-        self._folder = folder
-        self._own = facts.chat_templates
+    def __init__(self, plugins: Plugins, plan: ModelPlan, facts: ModelFacts, render_seconds: float) -> None:
+        self._plugins, self._plan, self._facts, self._render_seconds = plugins, plan, facts, render_seconds
+        self._chats: dict[tuple[str | None, str | None], ChatSetup] = {}
+        self._lock = threading.Lock()
 
-    def sources(self, name: str | None) -> tuple[str | None, str | None]:
+    def chat(self, name: str | None) -> ChatSetup:
+        """Return the model's setup with the named template, or with its own for None."""
+        sources = self._sources(name)
+        with self._lock:
+            if sources not in self._chats:
+                chat = ChatSetup(self._plugins, self._plan, self._facts, sources, self._render_seconds)
+                if self._plan.task == "generate" and chat.ignores_messages:
+                    raise SetupError(
+                        f"the chat template of {self._plan.name} never prints the user's text, so the model could not "
+                        f"see it. The template begins {chat.source!r:.60}. Set prompt_template to another, such as "
+                        "chatml."
+                    )
+                self._chats[sources] = chat
+            return self._chats[sources]
+
+    def _sources(self, name: str | None) -> tuple[str | None, str | None]:
         """Return the source of the template to use, and of the model's separate one for requests without tools.
 
         Either may be None. If `name` is None, the model's own templates are used.
         """
-        own = self._own
+        own = self._facts.chat_templates
         if name is None and "tool_use" in own:
             return own["tool_use"], own.get("default")
         if name is None:
@@ -42,7 +60,8 @@ class Templates:
             # Some GGUF files have only the name of a template in place of its text.
             named = shared_templates(self._plugins).get(source.strip()) if source else None
             return read_text(named) if named else source, None
-        known: dict[str, Path | str] = {**shared_templates(self._plugins), **_files_in(self._folder), **own}
+        in_folder = _files_in(self._plan.source.folder)
+        known: dict[str, Path | str] = {**shared_templates(self._plugins), **in_folder, **own}
         wanted = name.lower().removeprefix(f"{TEMPLATES_DIR}/").removesuffix(SUFFIX)
         for key, template in known.items():
             if key.lower() == wanted:

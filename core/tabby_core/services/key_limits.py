@@ -76,8 +76,8 @@ class LimitedRegistry(ModelRegistry):
 class LimitedModels(ServerModels):
     """The services for models, whose lists leave out the models that the present request's key may not use."""
 
-    def __init__(self, registry: LimitedRegistry, pipeline: Pipeline, config: Configuration, plugins: Plugins) -> None:
-        super().__init__(registry, pipeline, config, plugins)
+    def __init__(self, registry: LimitedRegistry, pipeline: Pipeline, config: Configuration) -> None:
+        super().__init__(registry, pipeline, config)
         self._may_use = registry.may_use
 
     def loaded(self) -> list[ModelInfo]:

@@ -42,7 +42,7 @@ class ServerServices:
         self._plugins = plugins
         self.registry = LimitedRegistry(config, plugins)
         self.pipeline = Pipeline(config, self.registry)
-        self.models = LimitedModels(self.registry, self.pipeline, config, plugins)
+        self.models = LimitedModels(self.registry, self.pipeline, config)
         self._formats = list(plugins.formats.values())
         self._embedding = EmbeddingPipeline(self.registry, self.pipeline)
         self.search_providers: list[SearchProvider] = [

@@ -98,12 +98,7 @@ def _settings_in(body: JsonObject) -> JsonObject:
         settings |= draft
     if settings.get("tool_format") == "":
         settings["tool_format"] = "none"
-    settings = {key: value for key, value in settings.items() if value not in (None, "", [], {})}
-    for key in settings:
-        # The core would ignore these keys and load a different model than the client meant, so they are refused.
-        if key.startswith("remote_") or key.endswith("_dir"):
-            raise ApiError(f"only config.yml may set {key:.80}", param=key[:80])
-    return settings
+    return {key: value for key, value in settings.items() if value not in (None, "", [], {})}
 
 
 def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:

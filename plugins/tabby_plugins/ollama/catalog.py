@@ -14,7 +14,7 @@ from tabby_plugins.ollama.wire import single_reply
 # This is the release of Ollama whose API the routes follow. Apps refuse a server whose number is too low.
 API_VERSION = "0.13.0"
 
-_ADD_A_MODEL = "add the model under `models:` in the server's config.yml, and restart the server"
+_ADD_A_MODEL = "add the model under `models:` in the server's config.yml, and send the server SIGHUP or restart it"
 UNSUPPORTED: tuple[tuple[Literal["POST", "DELETE"], str, str], ...] = (
     ("POST", "/api/create", f"this server does not create models: {_ADD_A_MODEL}"),
     ("POST", "/api/blobs/{digest}", f"this server takes no uploads: {_ADD_A_MODEL}"),

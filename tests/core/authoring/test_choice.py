@@ -1,11 +1,14 @@
 """Which plugins load, by `--plugins` and the config's `plugins:` section."""
 
+import httpx
 import pytest
 
 from tabby_core.api import SetupError
 from tabby_core.cli.options import load_plugins, read_config
 from tabby_core.plugins.loading import Plugins
 from tabby_core.plugins.plugin import installed_plugins
+from tabby_core.testing import serve
+from tests.support.models import model_folder
 
 ALL = {plugin.name for plugin in installed_plugins()}
 
@@ -78,3 +81,18 @@ def test_a_key_of_a_backend_that_is_left_out_names_it(tmp_path, caplog):
     (tmp_path / "config.yml").write_text("model:\n  remote_url: http://localhost:1\n")
     read_config(Plugins(["-remote", "-ollama"]), None, [])
     assert caplog.messages[0].endswith("leaves out: remote")
+
+
+def test_a_model_without_a_backend_names_the_backends_that_are_left_out(tmp_path):
+    config = {"model": {"model_name": model_folder(tmp_path)}}
+    with (
+        pytest.raises(SetupError, match=r"no backend can load .* leaves out: remote$"),
+        serve(config, only=["-remote"]),
+    ):
+        pass
+
+
+def test_a_route_that_is_missing_names_the_plugins_with_routes_that_are_left_out():
+    with serve({}, only=["-anthropic", "-hermes"]) as server:
+        reply = httpx.post(f"{server.url}/v1/messages", json={})
+    assert (reply.status_code, reply.json()["error"]["message"].rpartition(": ")[2]) == (404, "anthropic")

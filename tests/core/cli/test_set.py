@@ -82,7 +82,7 @@ def test_every_known_key_is_accepted_and_a_blank_value_is_its_default():
     file = "network: {port: 8}\nmodel: {tool_format: kimi, harmony: true}"
     assert config_with(*(f"{name}=" for name in names), file=file).network.port == 5000
     plan = plan_with(*(f"{name}=" for name in names), file=file)
-    assert (plan.settings.tool_format, plan.switches) == ("auto", {})
+    assert plan.settings.tool_format == "auto"
 
 
 def test_a_dotted_key_merges_with_the_files_and_a_whole_value_replaces_them(folder):

@@ -270,8 +270,9 @@ def test_a_bad_file_is_named_with_its_key_and_changes_nothing(running):
 def test_flags_keep_their_priority_and_what_needs_a_restart_is_named(running):
     flags = {"limits": {"max_choices": Entry("2", "--set")}, "model": {"model_name": Entry("a", "--model")}}
     with running(flags) as client:
-        client.reload(models=["b"], limits={"max_choices": 9}, network={"port": 1}, colours={"sky": "red"})
-        assert client.log.wait_for("need a restart")[0].endswith(": network.port, colours.sky")
+        fixed = {"network": {"port": 1}, "plugins": {"disable": ["ollama"]}, "colours": {"sky": "red"}}
+        client.reload(models=["b"], limits={"max_choices": 9}, **fixed)
+        assert client.log.wait_for("need a restart")[0].endswith(": network.port, plugins.disable, colours.sky")
         assert client.server.services.config.section(Colours).sky == "blue"
         assert (client.ask(n=3).status_code, list(client.loaded())) == (400, ["a"])
 

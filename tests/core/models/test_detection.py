@@ -51,7 +51,8 @@ def test_real_models_are_detected_whatever_their_folders_are_called(tmp_path, ro
         row["reasoning"],
     )
     assert not style.unmatched
-    assert not {"<|end|>", "<|eom|>"} & set(read_model(folder).chat.stop_tokens)
+    if style.format and style.format.messages:  # these end one message of a reply, and not the reply
+        assert not {"<|end|>", "<|eom|>"} & set(read_model(folder).chat.stop_tokens)
 
 
 @pytest.mark.parametrize("name", FORMATS)

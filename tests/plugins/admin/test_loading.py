@@ -151,6 +151,7 @@ def test_a_request_sets_no_address_and_no_folder(admin, home, backend):
             {"backend": "remote", "remote_url": url},
             {"draft_model": {"remote_url": url}},
             {"model_dir": str(home)},
+            {"loras": [{"name": "pirate"}]},
             {"draft_model": {"draft_model_dir": str(home)}},
         ):
             status, message = refusal(load(admin, "Beta", **fields))

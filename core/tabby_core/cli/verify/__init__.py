@@ -23,6 +23,7 @@ from tabby_core.cli.terminal import printable
 from tabby_core.cli.verify.checks import CHECKS
 from tabby_core.cli.verify.judging import Result, is_usable
 from tabby_core.cli.verify.runner import run_check
+from tabby_core.models.notices import format_warning
 from tabby_core.plugins.loading import Plugins
 from tabby_core.services.server import ServerServices
 
@@ -74,7 +75,7 @@ async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObjec
         "usable": is_usable(results),
         "tool_format": style.format and style.format.name,
         "parsing": style.summary(),
-        "warning": model.format_warning(),
+        "warning": format_warning(model.spec),
     }, results
 
 

@@ -25,7 +25,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 class JsonTokenizer(Tokenizer):
-    """The tokenizer of a tokenizer.json. `Model.load` makes it on its loading thread, and other threads share it."""
+    """The tokenizer of a tokenizer.json. `Model` makes it on its loading thread, and other threads share it."""
 
     def __init__(self, file: Path) -> None:
         self._full = tokenizers.Tokenizer.from_file(str(file))

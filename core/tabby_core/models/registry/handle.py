@@ -19,7 +19,7 @@ class Choices:
 
     @classmethod
     def of(cls, model: Model) -> "Choices":
-        return cls(model.template_name, model.preset)
+        return cls(model.spec.template_name, model.spec.preset)
 
 
 @dataclass(frozen=True)
@@ -74,4 +74,4 @@ class ModelHandle:
     def recipe(self) -> Recipe:
         """Return what would load this model again, exactly as it is now."""
         assert self.model
-        return Recipe(self.name, self.entry, Choices.of(self.model), self.model.plan)
+        return Recipe(self.name, self.entry, Choices.of(self.model), self.model.spec.plan)

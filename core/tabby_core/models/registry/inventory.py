@@ -1,9 +1,7 @@
 """Describes the models that are on this machine, in `model_dir` and in the hub's cache, without loading any."""
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -13,11 +11,9 @@ from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.models.files.hub_cache import cached_snapshots
 from tabby_core.models.files.locate import names_in
-from tabby_core.models.model import Model
 from tabby_core.models.plan import ModelPlan, plan_model
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
-
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
 
 class StoredModel(Struct, frozen=True, kw_only=True):
@@ -57,7 +53,7 @@ class Inventory:
         try:
             entry = self._config.model({"model_name": Entry(row.path, row.name)})
             plan = plan_model(entry, self._config, self._plugins)
-            variants = _variants(plan) if split and Path(row.path).is_dir() else {}
+            variants = plan.backend.variants(plan.source) if plan.backend and split and Path(row.path).is_dir() else {}
             if not variants or (len(variants) == 1 and row.source == "model_dir"):
                 yield self._read(row, plan)
                 return
@@ -77,14 +73,14 @@ class Inventory:
         try:
             if missing:
                 raise SetupError(f"{missing[0]} is missing")
-            model = Model(plan, self._config, self._plugins, may_download=False)
+            spec = ModelSpec.read(plan, self._config, self._plugins, may_download=False)
         except Exception as error:
             return _failed(row, error)
-        detected = model.chat.style.detected if plan.task == "generate" else None
+        detected = spec.chat.style.detected if plan.task == "generate" else None
         return structs.replace(
             row,
             tool_format=detected.name if detected else None,
-            context_length=model.facts.context_length,
+            context_length=spec.facts.context_length,
             error=backend.unavailable() if backend else "it has no weights that a backend can load",
         )
 
@@ -92,23 +88,3 @@ class Inventory:
 def _failed(row: StoredModel, error: Exception) -> StoredModel:
     reason = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
     return structs.replace(row, error=" ".join(reason.split()))
-
-
-def _variants(plan: ModelPlan) -> dict[str, str]:
-    """Return the first file of each variant by the variant's shortest name, or nothing if the backend has none."""
-    backend = plan.backend
-
-    def first_file(variant: str) -> str | None:
-        with suppress(SetupError):
-            return next(iter(backend.weights(structs.replace(plan.source, variant=variant))), None) if backend else None
-        return None
-
-    if first_file("no such variant"):
-        return {}
-    variants = {}
-    for file in plan.source.files:
-        stem = _SHARD_NUMBER.sub("", PurePosixPath(file).stem)
-        names = (re.split("[-.]", stem)[-1], stem)
-        if name := next((name for name in names if first_file(name) == file), None):
-            variants[name] = file
-    return variants

@@ -15,12 +15,14 @@ from functools import partial
 from msgspec import structs
 
 from tabby_core.api import ModelInfo, Progress, SetupError
-from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
+from tabby_core.models.notices import log_notices
 from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
 from tabby_core.models.registry.memory import fits_beside
 from tabby_core.models.registry.reading import ModelReader, attempt
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
@@ -40,31 +42,31 @@ class LoadedModels:
         self.failed: set[str] = set()  # the models whose last load failed
         self.ever_loaded: set[str] = set()
         self.reader = ModelReader(config, plugins)
-        self._config = config
+        self._config, self._plugins = config, plugins
         self._closing: dict[asyncio.Task[None], ModelHandle] = {}
         self._newcomer: ModelHandle | None = None  # it is loading beside the models that it will replace
         self._has_settled = asyncio.Event()
         self._has_garbage = False  # an unloaded model may have left reference cycles
 
-    @property
-    def limit(self) -> int | None:
-        """How many models may be served from memory at once."""
+    def limit(self, pool: Pool) -> int | None:
+        """Return how many of a pool's models may be served from memory at once."""
+        if pool is Pool.EMBEDDING:
+            return 1
         return self._config.loading.max_loaded_models or (None if self._config.lists_models else 1)
 
-    @property
-    def swaps_one_model(self) -> bool:
-        """Whether the config has one `model:`, which loading another replaces, as in TabbyAPI."""
-        return self.limit == 1 and not self._config.lists_models
+    def swaps(self, pool: Pool) -> bool:
+        """Return whether a pool has one model, which loading another replaces, as in TabbyAPI."""
+        return self.limit(pool) == 1 and (pool is Pool.EMBEDDING or not self._config.lists_models)
 
     def has_room_for(self, entry: ModelEntry, leaving: Collection[str] = ()) -> bool:
         """Return whether a model could load without evicting any of a `models:` list but those `leaving`."""
-        others = sum(not handle.entry.is_extra and name not in leaving for name, handle in self.handles.items())
-        return entry.is_extra or not self._config.lists_models or self.limit is None or others < self.limit
+        others, limit = sum(handle.name not in leaving for handle in self._in(entry.pool)), self.limit(entry.pool)
+        return self.swaps(entry.pool) or not self._config.lists_models or limit is None or others < limit
 
     def keep_within_limit(self) -> None:
         """Unload the least recently used models while there are too many, as there are after the limit is lowered."""
-        counted = [handle for handle in self.handles.values() if handle.model and not handle.entry.is_extra]
-        for handle in sorted(counted, key=_recency, reverse=True)[self.limit or len(counted) :]:
+        counted = [handle for handle in self._in(Pool.MAIN) if handle.model]
+        for handle in sorted(counted, key=_recency, reverse=True)[self.limit(Pool.MAIN) or len(counted) :]:
             self.retire(handle, may_return=self._config.lists_models)
 
     def in_memory(self) -> list[Model]:
@@ -151,16 +153,17 @@ class LoadedModels:
         try:
             if after:
                 await asyncio.wait([after.ready])
-            model = await self.reader.ready_to_load(recipe)
-            if not (handle.admitted or await self._admit_beside(handle, recipe, model)):
+            spec = await self.reader.ready_to_load(recipe)
+            if not (handle.admitted or await self._admit_beside(handle, recipe, spec)):
                 unloaded = await self._make_room(handle, recipe)
             self.collect_garbage()  # the load may need that memory
             started = time.monotonic()
-            await attempt(handle.name, partial(model.load, progress), holds_weights=True)
+            model = await attempt(handle.name, partial(Model, spec, progress), holds_weights=True)
+            await attempt(handle.name, partial(self._prepare, model))
         except SetupError as error:
-            if not self.starting or handle.entry.is_extra:  # any other failure at start-up is the server's last word
+            if not self.starting or handle.entry.pool is Pool.EMBEDDING:  # any other failure stops the server
                 logger.error("Could not load %s: %s", handle.name, error)
-            if model and hasattr(model, "engine"):
+            if model:
                 await _close_engine(model)
             self._undo(handle, unloaded)
             raise
@@ -170,6 +173,10 @@ class LoadedModels:
         logger.info(
             "Loaded %s on %s in %.1f s", handle.name, describe_loaded(model).backend, time.monotonic() - started
         )
+
+    def _prepare(self, model: Model) -> None:
+        model.prepare()
+        log_notices(model.spec, model.engine.tasks, self._plugins, reads_images=bool(model.media_types))
 
     def _serve(self, handle: ModelHandle, recipe: Recipe, model: Model) -> None:
         """Let requests reach a model that has loaded, in place of those that it replaces."""
@@ -209,7 +216,10 @@ class LoadedModels:
 
     def _share_one_place(self, entry: ModelEntry, other: ModelEntry) -> bool:
         """Return whether loading either of two models replaces the other, whatever their names."""
-        return entry.is_extra == other.is_extra and (entry.is_extra or self.swaps_one_model)
+        return entry.pool is other.pool and self.swaps(entry.pool)
+
+    def _in(self, pool: Pool) -> list[ModelHandle]:
+        return [handle for handle in self.handles.values() if handle.entry.pool is pool]
 
     def _replaced_by(self, handle: ModelHandle, recipe: Recipe) -> list[ModelHandle]:
         names = {handle.name, *recipe.replaces}
@@ -217,21 +227,21 @@ class LoadedModels:
         return [other for other in others if other.name in names or self._share_one_place(other.entry, handle.entry)]
 
     def _places_taken(self, handle: ModelHandle) -> int:
-        """Return how many other models that count towards the same limit are in memory, or on their way in or out."""
+        """Return how many other models of its pool are in memory, or on their way in or out."""
         others = (other for other in (*self.handles.values(), *self._closing.values()) if other is not handle)
-        return sum(other.admitted and other.entry.is_extra == handle.entry.is_extra for other in others)
+        return sum(other.admitted and other.entry.pool is handle.entry.pool for other in others)
 
-    async def _admit_beside(self, handle: ModelHandle, recipe: Recipe, model: Model) -> bool:
+    async def _admit_beside(self, handle: ModelHandle, recipe: Recipe, spec: ModelSpec) -> bool:
         """Admit a model while those that it replaces go on answering, if the memory and the config allow that."""
         while self._newcomer and self._replaced_by(handle, recipe):
             await self.settle()
         devices = [old.model.engine.device if old.model else None for old in self._replaced_by(handle, recipe)]
-        most = None if handle.entry.is_extra else self._config.loading.max_loaded_models
+        most = self._config.loading.max_loaded_models if handle.entry.pool is Pool.MAIN else None
         if not devices or None in devices or (most and self._places_taken(handle) >= most):
             return False
         self._newcomer = handle  # only one model at a time may count on the memory that is free
         self._has_settled.clear()
-        handle.admitted = await attempt(handle.name, partial(fits_beside, model, list(filter(None, devices))))
+        handle.admitted = await attempt(handle.name, partial(fits_beside, spec, list(filter(None, devices))))
         if not handle.admitted:
             self._end_overlap(handle)
         return handle.admitted
@@ -246,11 +256,10 @@ class LoadedModels:
 
         Return what would load them again.
         """
-        is_extra, unloaded = handle.entry.is_extra, []
+        unloaded: list[Recipe] = []
         while True:
-            limit = 1 if is_extra else self.limit
-            rivals = (other for other in self.handles.values() if other.entry.is_extra == is_extra)
-            others = [other for other in rivals if other is not handle and other.admitted]
+            limit = self.limit(handle.entry.pool)
+            others = [other for other in self._in(handle.entry.pool) if other is not handle and other.admitted]
             namesake = self.handles.setdefault(handle.name, handle)
             is_full = limit is not None and self._places_taken(handle) >= limit
             names = {handle.name, *recipe.replaces}

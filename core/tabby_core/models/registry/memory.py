@@ -7,7 +7,7 @@ one would thus stay smaller or slower for good. So the estimate is generous, and
 import subprocess
 from collections.abc import Collection
 
-from tabby_core.models.model import Model
+from tabby_core.models.spec import ModelSpec
 from tabby_core.stepping.machine import free_memory
 from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT
 
@@ -17,7 +17,7 @@ _TOKEN_SHARE = 1 / 2000
 _MOST_BYTES_PER_TOKEN = 2**19
 
 
-def fits_beside(model: Model, devices: Collection[str]) -> bool:
+def fits_beside(spec: ModelSpec, devices: Collection[str]) -> bool:
     """Return whether there is ample room for a model without unloading those on these devices. This blocks."""
     local = {device.partition(":")[0] for device in devices} - {"remote"}
     if not local:  # unloading them would free nothing
@@ -25,16 +25,16 @@ def fits_beside(model: Model, devices: Collection[str]) -> bool:
     if not local <= {"cpu", "cuda"}:
         return False
     rooms = [free_memory(), *([_least_free_on_a_gpu()] if "cuda" in local else [])]
-    needed = _bytes_needed(model)
+    needed = _bytes_needed(spec)
     return all(room is not None and needed <= room for room in rooms)
 
 
-def _bytes_needed(model: Model) -> float:
-    plan, settings = model.plan, model.plan.backend_settings
+def _bytes_needed(spec: ModelSpec) -> float:
+    plan, settings = spec.plan, spec.plan.backend_settings
     assert plan.backend
     paths = (plan.source.folder / file for file in plan.needed_files() or plan.source.files)
     weights = sum(path.stat().st_size for path in paths if path.is_file())
-    context = plan.backend.expected_context_length(model.facts, settings) or DEFAULT_TOKEN_LIMIT
+    context = plan.backend.expected_context_length(spec.facts, settings) or DEFAULT_TOKEN_LIMIT
     tokens = getattr(settings, "cache_size", None) or context
     return _COPIES_OF_WEIGHTS * weights + tokens * min(weights * _TOKEN_SHARE, _MOST_BYTES_PER_TOKEN)
 

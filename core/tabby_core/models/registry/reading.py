@@ -1,8 +1,9 @@
-"""Makes a `Model` from its small files, and remembers what they say of the models that are not in memory."""
+"""Reads a `ModelSpec` from its small files, and remembers what they say of the models that are not in memory."""
 
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from msgspec import structs
@@ -13,6 +14,7 @@ from tabby_core.models.description import describe_loaded, describe_unloaded
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
 from tabby_core.models.registry.handle import Recipe
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.threads import run_detached
 
@@ -29,13 +31,13 @@ class ModelReader:
         self._plugins = plugins
         self._descriptions: dict[str, tuple[ModelEntry, ModelInfo]] = {}
 
-    async def ready_to_load(self, recipe: Recipe) -> Model:
-        """Return the model once all its files are on disk, and every mistake that shows without a load is ruled out."""
+    async def ready_to_load(self, recipe: Recipe) -> ModelSpec:
+        """Return the spec once all its files are on disk, and every mistake that shows without a load is ruled out."""
 
-        def read() -> Model:
-            model = self._read(recipe, may_download=True)
-            model.fetch()
-            return model
+        def read() -> ModelSpec:
+            spec = self._read(recipe, may_download=True)
+            spec.fetch(self._plugins)
+            return spec
 
         return await attempt(recipe.name, read)
 
@@ -61,16 +63,18 @@ class ModelReader:
     def forget(self, name: str) -> None:
         self._descriptions.pop(name, None)
 
-    def _read(self, recipe: Recipe, *, may_download: bool) -> Model:
+    def _read(self, recipe: Recipe, *, may_download: bool) -> ModelSpec:
         plan = recipe.plan or plan_model(recipe.entry, self._config, self._plugins, may_download=may_download)
-        model = Model(plan, self._config, self._plugins, may_download=may_download)
+        spec = ModelSpec.read(plan, self._config, self._plugins, may_download=may_download)
         if choices := recipe.choices:
-            model.preset = choices.preset
+            spec = replace(spec, preset=choices.preset)
             try:
-                model.chat, model.template_name = model.chat_with(choices.template_name), choices.template_name
+                return replace(
+                    spec, template_name=choices.template_name, chat=spec.templates.chat(choices.template_name)
+                )
             except SetupError as error:
-                logger.warning("%s goes back to the template in its config: %s", model.name, error)
-        return model
+                logger.warning("%s goes back to the template in its config: %s", plan.name, error)
+        return spec
 
 
 async def attempt(name: str, step: Callable[[], T], *, holds_weights: bool = False) -> T:

@@ -8,22 +8,22 @@ import asyncio
 import logging
 from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from msgspec import structs
 
 from tabby_core.api import SetupError
 from tabby_core.config.entries import Entries, build, field_types
-from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.config.settings import LoadingSettings, ModelSettings
 from tabby_core.config.sources import FOLDER_FILE
-from tabby_core.models.model import Model
 from tabby_core.models.plan import ModelPlan, plan_model
 from tabby_core.models.registry.catalog import ModelCatalog
 from tabby_core.models.registry.handle import Recipe
 from tabby_core.models.registry.loaded_models import LoadedModels
 from tabby_core.models.registry.routing import ModelRouter
+from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def find_changes(
 ) -> ModelChanges:
     """Compare a new config with the old catalog and with the models that are `running`. This blocks."""
     catalog = ModelCatalog(config, plugins)
-    if any(not entry.is_extra for entry in old.entries.values()) and not config.models():
+    if any(entry.pool is Pool.MAIN for entry in old.entries.values()) and not config.models():
         raise SetupError("it names no model any more; to unload the last one, use /v1/model/unload")
     stale = {name for name, (entry, plan) in running.items() if _is_stale(entry, plan, config)}
     renamed = _find_renames(old, catalog, running.keys() - stale, running.keys())
@@ -59,11 +59,11 @@ def find_changes(
         if before and (_values(before) != _values(entry) or name in stale):
             changes.changed.append(name)
         # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
-        is_retried = entry.is_extra and name in changes.changed
+        is_retried = entry.pool is Pool.EMBEDDING and name in changes.changed
         if before is None or is_retried or (loads_on_start(entry) and not loads_on_start(before)):
             changes.wanted.append(name)
         if before is None or name in changes.changed:
-            Model(plan_model(entry, config, plugins), config, plugins, may_download=False)  # this finds its mistakes
+            ModelSpec.read(plan_model(entry, config, plugins), config, plugins, may_download=False)  # for its mistakes
     return changes
 
 
@@ -82,9 +82,9 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
         if is_resting or (name in changes.wanted and name not in loaded.handles):
             loaded.on_demand[name] = entry
     coming = [name for name in changes.wanted if name not in loaded.handles and loads_on_start(entries[name])]
-    for is_extra in (False, True):
-        leaving = {name: former[name] for name in changes.removed if former[name].is_extra == is_extra}
-        successor = next((name for name in coming if entries[name].is_extra == is_extra), None)
+    for pool in Pool:
+        leaving = {name: former[name] for name in changes.removed if former[name].pool is pool}
+        successor = next((name for name in coming if entries[name].pool is pool), None)
         if successor and leaving.keys() & loaded.handles.keys() and loaded.has_room_for(entries[successor], leaving):
             coming.remove(successor)
             if not await _swap(successor, leaving, catalog, loaded):
@@ -110,7 +110,7 @@ def _find_renames(old: ModelCatalog, new: ModelCatalog, current: Set[str], runni
 
     def is_same(name: str, new_name: str) -> bool:
         entry, other = old.entries.get(name), new.entries.get(new_name)
-        return bool(entry and other and not entry.is_extra and _values(entry) == _values(other))
+        return bool(entry and other and entry.pool is Pool.MAIN and _values(entry) == _values(other))
 
     renamed: dict[str, str] = {}
     for name in old.entries:
@@ -139,7 +139,7 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: Loa
         new_name = renamed[name]
         assert handle.model
         handle.name, handle.entry = new_name, structs.replace(handle.entry, below=entries[new_name].below)
-        handle.model.rename(new_name)
+        handle.model.spec = replace(handle.model.spec, plan=replace(handle.model.spec.plan, name=new_name))
         loaded.handles[new_name] = handle
         loaded.ever_loaded.add(new_name)
         logger.info("%s is now named %s", name, new_name)

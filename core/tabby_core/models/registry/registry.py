@@ -1,16 +1,15 @@
 """The server's models: the one place that requests and admins ask for a model, and that loads it if need be."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from msgspec import structs
 
 from tabby_core.api import ApiError, ModelInfo, Progress, SetupError, Task
-from tabby_core.config.entries import Entries, Entry
-from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.config.entries import Entries
+from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.models.description import describe_loaded
-from tabby_core.models.files.adapters import adapter_names
 from tabby_core.models.model import Model
 from tabby_core.models.names import match_name
 from tabby_core.models.registry.catalog import ModelCatalog
@@ -45,9 +44,9 @@ class ModelRegistry:
         handles: list[ModelHandle] = []
         entries = self.router.catalog.entries
         for name, entry in entries.items():
-            if entry.is_extra:
+            if entry.pool is Pool.EMBEDDING:
                 continue
-            if loads_on_start(entry) and len(handles) != self._loaded.limit:
+            if loads_on_start(entry) and len(handles) != self._loaded.limit(Pool.MAIN):
                 previous = handles[-1] if handles else None
                 handles.append(self._loaded.begin(Recipe(name, entry), show_progress(name), after=previous))
             else:
@@ -59,7 +58,7 @@ class ModelRegistry:
             for handle in handles:  # after a failure the server stops, so the other weights need not load
                 handle.ready.cancel()
         for name, entry in entries.items():
-            if entry.is_extra:
+            if entry.pool is Pool.EMBEDDING:
                 with suppress(SetupError):  # it is logged, and as in TabbyAPI the other models are still served
                     await self._loaded.load(Recipe(name, entry), show_progress(name))
         self._loaded.starting = False
@@ -125,22 +124,15 @@ class ModelRegistry:
         require_task("rank" if "rank" in capabilities else "embed", match, capabilities)
         return await self._loaded.load(Recipe(match, entry))
 
-    async def switch_adapters(self, adapters: Mapping[str, float], name: str) -> ModelInfo:
+    async def reload(self, name: str, change: Callable[[Model], Entries]) -> ModelInfo:
+        """Load a language model again, with the keys that `change` gives for it as it is now, unless there are none."""
         await self._loaded.settle()  # the change must build on the model that stays
         async with self.using(name, "generate") as (model, handle):
-            backend, before = model.plan.backend, handle.entry
-        assert backend
-        if adapters and not backend.takes_adapters:
-            raise ApiError(f"the {backend.name} backend takes no LoRA adapters", code="not_supported")
-        present = {adapter.name: adapter.scaling for adapter in model.plan.source.adapters}
-        # The config may name an adapter by a path, which the listing of lora_dir does not have.
-        if unknown := adapters.keys() - {*adapter_names(model.settings), *present}:
-            raise ApiError(f"there is no adapter {min(unknown)!r:.100} in lora_dir", param="loras")
-        if adapters == present:
-            return describe_loaded(model)
-        listed = [{"name": name, "scaling": scaling} for name, scaling in adapters.items()]
-        entry = structs.replace(before, above=before.above | {"loras": Entry(listed, "the request")})
-        recipe = Recipe(handle.name, entry, Choices.of(model))
+            if not (keys := change(model)):
+                return describe_loaded(model)
+            recipe = Recipe(
+                handle.name, structs.replace(handle.entry, above=handle.entry.above | keys), Choices.of(model)
+            )
         del model  # the weights must be free to go
         return await self._loaded.load(recipe)
 
@@ -150,7 +142,9 @@ class ModelRegistry:
     async def find_changes(self, config: Configuration) -> ModelChanges:
         """Return how the models of a new config differ, or raise `SetupError` for a mistake in them."""
         old = self.router.catalog
-        running = {name: (handle.entry, handle.model.plan) for name, handle in self._handles.items() if handle.model}
+        running = {
+            name: (handle.entry, handle.model.spec.plan) for name, handle in self._handles.items() if handle.model
+        }
         return await attempt("the models", lambda: find_changes(config, self._plugins, old, running))
 
     async def follow_config(self) -> None:
@@ -170,11 +164,11 @@ class ModelRegistry:
     def faults(self) -> list[str]:
         """Return the reasons why the server is not healthy. One that is configured without models needs none."""
         faults = [f"{model.name}: {fault}" for model in self.loaded() if (fault := model.fault())]
-        configured = self.router.catalog.entries.values()
-        # TabbyAPI's embedding model stands beside the others, so it cannot answer in their place.
-        is_extra = all(entry.is_extra for entry in configured)
+        pools = {entry.pool for entry in self.router.catalog.entries.values()}
         names = [*self._handles, *(name for name in self.router.on_demand() if name not in self._loaded.failed)]
-        if configured and not any(is_extra or not self.router.entry(name).is_extra for name in names):
+        # TabbyAPI's embedding model stands beside the others, so it cannot answer in their place.
+        able = [name for name in names if Pool.MAIN not in pools or self.router.entry(name).pool is Pool.MAIN]
+        if pools and not able:
             faults.append("no model is loaded, and none can be loaded on demand")
         return faults
 

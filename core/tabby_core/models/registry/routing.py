@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabby_core.api import ApiError, SetupError, Task
 from tabby_core.config.entries import Entry
-from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.models.files.locate import names_in
 from tabby_core.models.model import Model
 from tabby_core.models.names import match_name
@@ -38,7 +38,7 @@ class ModelRouter:
         """Return the names that an admin may load."""
         if task != "generate":
             return names_in(Path(self._config.embeddings.embedding_model_dir).expanduser())
-        configured = (name for name, entry in self.catalog.entries.items() if not entry.is_extra)
+        configured = (name for name, entry in self.catalog.entries.items() if entry.pool is Pool.MAIN)
         return list(dict.fromkeys([*configured, *names_in(self._config.model_dir)]))
 
     def on_demand(self) -> list[str]:
@@ -69,7 +69,7 @@ class ModelRouter:
         if match := self.match(name):
             return match
         names, loading = self.in_order(), self._config.loading
-        if self._loaded.swaps_one_model:  # during a swap both models are listed, and the one that can answer is first
+        if self._loaded.swaps(Pool.MAIN):  # during a swap both models are listed, and the one that can answer is first
             names = list(dict.fromkeys([*(model.name for model in self.loaded()), *self._handles, *names]))
         means_first = not name or (loading.use_dummy_models and name in loading.dummy_model_names)
         if not (names and (means_first or await self._has_one_model(name, task or "generate"))):
@@ -103,12 +103,12 @@ class ModelRouter:
         if self._config.loading.inline_model_loading:
             return False
         names = self.in_order()
-        if not self._loaded.swaps_one_model:
+        if not self._loaded.swaps(Pool.MAIN):
             return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
-        if len({self.entry(name).is_extra for name in names}) == 1:
+        if len({self.entry(name).pool for name in names}) == 1:
             return True
-        # TabbyAPI's embedding model has a place of its own, so it is a second choice only for a task that both have.
-        return len({self.entry(name).is_extra for name in names if task in await self.tasks_of(name)}) < 2
+        # TabbyAPI's embedding model has a pool of its own, so it is a second choice only for a task that both have.
+        return len({self.entry(name).pool for name in names if task in await self.tasks_of(name)}) < 2
 
     def _absent_match(self, name: str) -> str | None:
         """Return the model of this name that the server has in its config, or has served before."""

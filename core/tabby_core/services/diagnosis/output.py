@@ -78,7 +78,7 @@ def _requirements(
     """The prompt is rendered, because its end decides whether the reply starts inside the reasoning."""
     valid = validate_conversation(conversation, limits)
     try:
-        chat = model.chat_with(valid.template) if valid.template else model.chat
+        chat = model.chat_for(valid.template)
     except SetupError as error:
         raise ApiError(str(error), param="prompt_template") from None
     rendered = chat.render(valid, request.constraint)

@@ -1,0 +1,47 @@
+"""A model as its small files and its config describe it, without its weights."""
+
+from dataclasses import dataclass
+
+from tabby_core.api import ModelFacts, SetupError
+from tabby_core.config.layers import Configuration
+from tabby_core.models.chat_setup import ChatSetup
+from tabby_core.models.plan import ModelPlan
+from tabby_core.models.presets import Preset, configured_preset, recommended_preset
+from tabby_core.models.templates import Templates
+from tabby_core.plugins.loading import Plugins
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that listing, inspecting and loading a model need. An admin's switch makes a new one."""
+
+    plan: ModelPlan
+    facts: ModelFacts
+    templates: Templates
+    template_name: str | None
+    chat: ChatSetup  # with that template
+    preset: Preset
+    recommended: Preset  # the model's own samplers, which apply where the preset is silent
+
+    @classmethod
+    def read(
+        cls, plan: ModelPlan, config: Configuration, plugins: Plugins, *, may_download: bool = True
+    ) -> "ModelSpec":
+        """Read the model's small files, and raise `SetupError` for a mistake in them. This blocks."""
+        facts, name = plan.facts(may_download=may_download), plan.settings.prompt_template
+        preset, recommended = configured_preset(plan.settings), recommended_preset(facts.sampling, plan.name)
+        templates = Templates(plugins, plan, facts, config.limits.max_render_seconds)
+        return cls(plan, facts, templates, name, templates.chat(name), preset, recommended)
+
+    def fetch(self, plugins: Plugins) -> None:
+        """Raise `SetupError` unless a backend can run the model. Then download the files that it needs."""
+        plan, backend = self.plan, self.plan.backend
+        if backend is None:
+            found = ", ".join(plan.source.files[:8]) or "no files"
+            hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
+            raise SetupError(f"no backend can load {plan.source.folder} (it has {found}){hint}")
+        if reason := backend.unavailable():
+            raise SetupError(f"the {backend.name} backend is unavailable: {reason}")
+        if files := plan.needed_files():
+            plan.location.fetch(files)
+            plan.location.mark_whole()

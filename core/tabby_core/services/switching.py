@@ -1,0 +1,78 @@
+"""The services with which an admin switches a loaded model's template, preset and adapters."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import msgspec
+
+from tabby_core.api import ApiError, JsonObject, ModelInfo, SetupError
+from tabby_core.config.entries import Entries, Entry
+from tabby_core.config.layers import Configuration
+from tabby_core.models.files.adapters import adapter_names
+from tabby_core.models.model import Model
+from tabby_core.models.presets import preset_files, preset_of, read_preset
+from tabby_core.models.registry.registry import ModelRegistry
+from tabby_core.models.templates import shared_templates
+from tabby_core.runtime.threads import run_in_worker
+
+
+class Switching:
+    """A part of `api.Models`. It is used on the event loop."""
+
+    def __init__(self, registry: ModelRegistry, config: Configuration) -> None:
+        self._registry = registry
+        self._config = config
+
+    def templates(self) -> list[str]:
+        return sorted(shared_templates(self._config.plugins))
+
+    async def switch_template(self, template: str | None, name: str = "") -> None:
+        model = self._registry.find(name)
+        with as_bad_request():
+            chat = await run_in_worker(lambda: model.spec.templates.chat(template))
+        model.spec = replace(model.spec, template_name=template, chat=chat)
+
+    def presets(self) -> list[str]:
+        return sorted(preset_files())
+
+    def preset(self, name: str = "") -> tuple[str | None, JsonObject]:
+        preset = self._registry.find(name).spec.preset
+        return preset.name, msgspec.to_builtins(preset.overrides)
+
+    def switch_preset(self, preset: str | JsonObject | None, name: str = "") -> None:
+        with as_bad_request():
+            chosen = preset_of(preset) if isinstance(preset, dict) else read_preset(preset)
+        model = self._registry.find(name)
+        model.spec = replace(model.spec, preset=chosen)
+
+    def adapters(self, name: str = "") -> list[str]:
+        try:
+            return adapter_names(self._registry.find(name).settings)
+        except ApiError:  # front ends ask for this list before they load a model
+            return adapter_names(self._config.defaults)
+
+    async def switch_adapters(self, adapters: Mapping[str, float], name: str = "") -> ModelInfo:
+        with as_bad_request():
+            return await self._registry.reload(name, lambda model: _keys_for(adapters, model))
+
+
+def _keys_for(adapters: Mapping[str, float], model: Model) -> Entries:
+    """Return the config keys that give a model these adapters, or none if it has them already."""
+    plan = model.spec.plan
+    if adapters and plan.backend and not plan.backend.takes_adapters:
+        raise ApiError(f"the {plan.backend.name} backend takes no LoRA adapters", code="not_supported")
+    present = {adapter.name: adapter.scaling for adapter in plan.source.adapters}
+    # The config may name an adapter by a path, which the listing of lora_dir does not have.
+    if unknown := adapters.keys() - {*adapter_names(plan.settings), *present}:
+        raise ApiError(f"there is no adapter {min(unknown)!r:.100} in lora_dir", param="loras")
+    listed = [{"name": name, "scaling": scaling} for name, scaling in adapters.items()]
+    return {} if adapters == present else {"loras": Entry(listed, "the request")}
+
+
+@contextmanager
+def as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise ApiError(str(error)) from error
