@@ -34,6 +34,7 @@ def test_the_table_of_formats_is_that_of_the_installed_plugins():
 
 def test_the_core_s_keys_are_all_documented_with_their_defaults():
     shapes = (settings.Network, settings.Logging, settings.Limits, settings.LoadingSettings, settings.ModelSettings)
+    shapes += (settings.PluginSettings,)
     fields = {
         field.name: (field.type, getattr(shape(), field.name)) for shape in shapes for field in structs.fields(shape)
     }
@@ -51,7 +52,7 @@ def test_the_keys_of_backends_and_plugins_are_all_documented():
     homes |= {"response_store": "responses-api.md"}
     pages |= {shape: homes[name] for name, shape in plugins.sections.items()}
     for shape, page in pages.items():
-        text = read(page) + (read("backends/transformers.md") if "#the-step-loop" in read(page) else "")
+        text = read(page) + (read("backends/step-loop.md") if "(step-loop.md" in read(page) else "")
         text += "".join(re.findall("Every backend also takes.*?\n\n", read("configuration.md"), re.DOTALL))
         assert [key for key in shape.__struct_fields__ if not re.search(rf"[`.]{key}`", text)] == [], page
 
@@ -72,7 +73,13 @@ def test_links_lead_somewhere(page):
 def test_the_architecture_page_names_real_files():
     names = re.findall(r"([\w/]+\.py)\b", read("architecture.md"))
     assert len(names) > 15
-    assert [name for name in names if not (ROOT / "core/tabby_core" / name).exists()] == []
+    homes = (ROOT / "core/tabby_core", ROOT / "plugins/tabby_plugins")
+    assert [name for name in names if not any((home / name).exists() for home in homes)] == []
+
+
+def test_the_architecture_page_has_every_folder_of_the_core():
+    listed = {row[0][0] for row in rows(read("architecture.md").partition("## One request")[0])}
+    assert listed == {file.parent.name for file in ROOT.glob("core/tabby_core/*/__init__.py")}
 
 
 def test_each_page_is_listed_in_a_table_of_contents():

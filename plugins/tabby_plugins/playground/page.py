@@ -31,13 +31,13 @@ _HEADERS = {
 def page_routes() -> list[Route]:
     return [
         Route("GET", _path_of(file), partial(_send, file), "public")
-        for file in sorted(_STATIC.iterdir())
+        for file in sorted(_STATIC.rglob("*"))
         if file.suffix in _MEDIA_TYPES
     ]
 
 
 def _path_of(file: Path) -> str:
-    return _PAGES.get(file.name, f"/playground/static/{file.name}")
+    return _PAGES.get(file.name, f"/playground/static/{file.relative_to(_STATIC).as_posix()}")
 
 
 async def _send(file: Path, _request: HttpRequest) -> Response:

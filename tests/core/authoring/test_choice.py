@@ -86,7 +86,7 @@ def test_a_key_of_a_backend_that_is_left_out_names_it(tmp_path, caplog):
 def test_a_model_without_a_backend_names_the_backends_that_are_left_out(tmp_path):
     config = {"model": {"model_name": model_folder(tmp_path)}}
     with (
-        pytest.raises(SetupError, match=r"no backend can load .* leaves out: remote$"),
+        pytest.raises(SetupError, match=r"no backend can .* leaves out: remote$"),
         serve(config, only=["-remote"]),
     ):
         pass

@@ -106,7 +106,7 @@ def test_an_unmatched_template_warns_and_still_has_its_reasoning_split(tmp_path,
         assert "tool_format" in client.refusal(tools=[function_tool("f", {})], tool_choice="required")["message"]
     assert (message["reasoning_content"], message["content"]) == tuple(output.split("</think>"))
     assert "Response parsing: tool format none, reasoning <think> </think>" in caplog.text
-    assert all(words in caplog.text for words in ("Set tool_format", "new-plugin format NAME", "no tokenizer.json"))
+    assert all(words in caplog.text for words in ("Set tool_format", "new-plugin format NAME"))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from tabby_core.testing import serve
 from tests.plugins.admin.support import ADMIN, SlowBackend
 from tests.support.models import PLAIN, model_folder
 
+PLUGINS = ["admin", "exllamav3", "remote", "hermes", "glm4_5", "harmony"]
+
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
@@ -36,7 +38,7 @@ def start(home, backend):
         def start(sections=None, **model):
             model = {"model_name": "Alpha", "backend": "scripted"} | model
             config = {"network": {"disable_auth": False}, "model": model} | (sections or {})
-            server = stack.enter_context(serve(config, [backend], only=["admin", "hermes", "glm4_5", "harmony"]))
+            server = stack.enter_context(serve(config, [backend], only=PLUGINS))
             stack.callback(backend.may_finish.set)
             client = stack.enter_context(httpx.Client(base_url=server.url, headers=ADMIN, timeout=60, verify=False))
             client.routes = server.routes

@@ -96,7 +96,8 @@ def test_huge_limits_are_safe(provider):
 
 @given(st.lists(st.sampled_from(['"', "(", ")", ":", " ", "_", "AND", "name:", "kind:", "load", "."]) | st.text()))
 def test_no_text_is_an_error(provider, parts):
-    assert provider.search("".join(parts), 5, 0).total >= 0
+    found = provider.search("".join(parts), 5, 0)
+    assert len(found.hits) == min(found.total, 5)
     assert len(provider.related("".join(parts), "python", 2)) <= 2
 
 

@@ -43,7 +43,7 @@ def test_the_page_and_all_that_it_loads_come_from_this_server_without_a_key(url)
         assert "unsafe" not in policy
         imports = [f"/playground/static/{name}" for name in re.findall(r'from "\./(.+?)"', response.text)]
         pending |= {*re.findall(r'(?:src|href)="(.+?)"', response.text), *imports} - seen
-    assert {"/playground/static/reply.js", "/playground/static/theme.css"} < seen
+    assert {"/playground/static/reply.js", "/playground/static/styles/theme.css"} < seen
 
 
 @pytest.mark.parametrize(
