@@ -1,6 +1,7 @@
 """What a plugin can rely on in every protocol: its filter runs first and sees each end, and its work stalls nobody."""
 
 import asyncio
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import httpx
 import pytest
 from msgspec import structs
 
-from tabby_core.api import ApiError, EngineError, RequestFilter, Route, hookimpl, run_in_worker
+from tabby_core.api import ApiError, EngineError, Reply, RequestFilter, Route, Tool, hookimpl, run_in_worker
 from tabby_core.testing import ScriptedBackend, serve
 from tests.support.models import model_folder
 from tests.support.sdks import OSLO, WEATHER_SCHEMA, call
@@ -73,7 +74,7 @@ class Watcher:
         return [self.guard, Clumsy()]
 
     @hookimpl
-    def tabby_routes(self):
+    def tabby_routes(self, services):
         def block(number):
             self.blocked.append(number)
             self.may_go_on.wait(30)
@@ -82,7 +83,10 @@ class Watcher:
             run = asyncio.to_thread if request.path_params["way"] == "asyncio" else run_in_worker
             await asyncio.gather(*(run(block, number) for number in range(40)))
 
-        return [Route("GET", "/slow/{way}", slow, "user")]
+        async def parse(request):
+            return Reply.of(await services.parse(request.body, [Tool("weather")])).calls
+
+        return [Route("GET", "/slow/{way}", slow, "user"), Route("POST", "/parse", parse, "user", str)]
 
     def loaded(self):
         return [model.name for model in self.services.models.loaded()]
@@ -181,6 +185,11 @@ def test_slow_work_of_a_plugin_keeps_nothing_else_waiting(watcher, way):
         finally:
             watcher.may_go_on.set()
         assert slow.result().status_code == 200
+
+
+def test_a_plugin_can_parse_output_whose_request_is_unknown(watcher):
+    [parsed] = watcher.http.post("/parse", json=call("weather", OSLO)).json()
+    assert (parsed["name"], json.loads(parsed["arguments"])) == ("weather", OSLO)
 
 
 def test_a_plugin_s_metric_is_served_with_the_others(watcher):

@@ -17,6 +17,7 @@ from tabby_core.api.errors import (
     invalid_field,
     missing_field,
     read_field,
+    unsupported_field,
 )
 from tabby_core.api.events import (
     Arguments,
@@ -192,5 +193,6 @@ __all__ = [
     "text_of_block",
     "text_or_image",
     "unseal_reasoning",
+    "unsupported_field",
     "with_attachments",
 ]

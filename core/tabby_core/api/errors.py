@@ -64,6 +64,11 @@ def missing_field(field: str) -> ApiError:
     return ApiError(f"{field}: this field is required", param=field, code="invalid_value")
 
 
+def unsupported_field(field: str, reason: str, code: str = "unsupported_parameter") -> ApiError:
+    """Return the 400 for a field that the server cannot honour. `reason` should say what to do instead."""
+    return ApiError(f"{field} is not supported: {reason}", param=field, code=code)
+
+
 def read_field(value: object, shape: type[T], field: str = "", *, strict: bool = True) -> T:
     """Convert the part of a request at this path, or raise `invalid_field`. Unless `strict`, "4" and 4.0 pass for 4."""
     try:

@@ -1,8 +1,7 @@
 """Takes a request through the plugins' filters, and tells each filter once when that request has ended."""
 
 import logging
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
 
 from tabby_core.api import FinishedRequest, GenerationRequest, RequestFilter
 from tabby_core.generation.ownership import current_http_request
@@ -15,14 +14,15 @@ class FilteredRequest:
 
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
-        self.users = 1  # the block of `through_filters`, and each open generation
+        self.users = 1  # whoever made it, and each open generation
         self.results: list[FinishedRequest] = []
         self._caller = current_http_request.get()
         self._applied: list[tuple[RequestFilter, GenerationRequest]] = []
 
-    async def apply(self, request_filter: RequestFilter) -> None:
-        self.request = await request_filter.apply(self.request, self._caller)
-        self._applied.append((request_filter, self.request))
+    async def apply(self, filters: Iterable[RequestFilter]) -> None:
+        for request_filter in filters:
+            self.request = await request_filter.apply(self.request, self._caller)
+            self._applied.append((request_filter, self.request))
 
     def release(self) -> None:
         self.users -= 1
@@ -32,16 +32,3 @@ class FilteredRequest:
                 request_filter.on_end(request, self._caller, self.results)
             except Exception:
                 logger.exception("%s.on_end failed", type(request_filter).__name__)
-
-
-@asynccontextmanager
-async def through_filters(
-    request: GenerationRequest, filters: Iterable[RequestFilter]
-) -> AsyncIterator[FilteredRequest]:
-    filtered = FilteredRequest(request)
-    try:
-        for request_filter in filters:
-            await filtered.apply(request_filter)
-        yield filtered
-    finally:
-        filtered.release()

@@ -13,7 +13,6 @@ from msgspec import structs
 
 from tabby_core.api import (
     ApiError,
-    Attachment,
     ContextOverflowError,
     FinishedRequest,
     GenerationRequest,
@@ -25,8 +24,9 @@ from tabby_core.api import (
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attempt import PrimedParser
 from tabby_core.generation.enforce import Submit
-from tabby_core.generation.filtering import FilteredRequest, through_filters
+from tabby_core.generation.filtering import FilteredRequest
 from tabby_core.generation.images.attachments import take_attachments
+from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.generation.log.files import GenerationLog
 from tabby_core.generation.ownership import TaskOwnership
 from tabby_core.generation.preparation import PreparedRequest, prepare
@@ -78,16 +78,18 @@ class Pipeline:
     @asynccontextmanager
     async def using(self, request: GenerationRequest) -> AsyncIterator[Served]:
         """Run the filters, and only then take the model, because a load may evict another one."""
-        async with (
-            through_filters(request, self.filters) as filtered,
-            self._registry.using(filtered.request.model, "generate") as (model, handle),
-        ):
-            yield Served(filtered, model, handle)
+        filtered = FilteredRequest(request)
+        try:
+            await filtered.apply(self.filters)
+            async with self._registry.using(filtered.request.model, "generate") as (model, handle):
+                yield Served(filtered, model, handle)
+        finally:
+            filtered.release()
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
         async with self.using(request) as (filtered, model, _):
-            request, attachments = await take_attachments(filtered.request, model, self._config)
-            work = partial(prepare, request, model, self._config.limits, attachments, must_fit=False)
+            request, images = await take_attachments(filtered.request, model, self._config)
+            work = partial(prepare, request, model, self._config.limits, images, must_fit=False)
             return (await run_in_worker(work, compiles_grammars=_has_schemas(request))).prompt
 
     async def start(self, request: GenerationRequest, count: int = 1) -> list[RunningGeneration]:
@@ -104,10 +106,10 @@ class Pipeline:
         model = served.model
         self.admit(model, count)
         with model.open_jobs.reserving(count):
-            request, attachments = await take_attachments(served.filtered.request, model, self._config)
-            work = partial(self._prepare, request, attachments, model, count)
+            request, images = await take_attachments(served.filtered.request, model, self._config)
+            work = partial(self._prepare, request, images, model, count)
             sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
-        generations = [self._open(request, attachments, sequence, served) for sequence in sequences]
+        generations = [self._open(request, images, sequence, served) for sequence in sequences]
         try:
             for generation, sequence in zip(generations, sequences, strict=True):
                 await sequence.submission.begin(sequence.submit, generation.output)
@@ -121,14 +123,14 @@ class Pipeline:
     def _prepare(
         self,
         request: GenerationRequest,
-        attachments: list[Attachment],
+        images: list[CheckedImage],
         model: Model,
         count: int,
         next_try: NextTry | None = None,
     ) -> list[_Sequence]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
-        prepared = prepare(request, model, self._config.limits, attachments, next_try=next_try)
+        prepared = prepare(request, model, self._config.limits, images, next_try=next_try)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:
@@ -146,7 +148,7 @@ class Pipeline:
     async def _prepare_try(
         self,
         request: GenerationRequest,
-        attachments: list[Attachment],
+        images: list[CheckedImage],
         model: Model,
         submission: Submission,
         context: contextvars.Context,
@@ -161,7 +163,7 @@ class Pipeline:
         request = structs.replace(
             request, prompt=next_try.conversation, max_tokens=max_tokens and max_tokens - tokens_used
         )
-        work = partial(self._prepare, request, attachments, model, 1, next_try)
+        work = partial(self._prepare, request, images, model, 1, next_try)
         preparing = asyncio.create_task(run_in_worker(work, compiles_grammars=True), context=context.copy())
         (sequence,) = await preparing
         return ReadyTry(sequence.prepared, sequence.parser, partial(submission.begin, sequence.submit))
@@ -177,7 +179,7 @@ class Pipeline:
             )
 
     def _stops(self, request: GenerationRequest, model: Model) -> StopStrings | None:
-        stops = _stop_texts(request, model)
+        stops = list(filter(None, model.spec.preset.apply("stop", request.stop)))
         limit = self._config.limits.max_stop_characters
         if sum(map(len, stops)) > limit:
             raise ApiError(f"stop has more than {limit} characters in all (limits.max_stop_characters)", param="stop")
@@ -225,11 +227,10 @@ class Pipeline:
         return job
 
     def _open(
-        self, request: GenerationRequest, attachments: list[Attachment], sequence: _Sequence, served: Served
+        self, request: GenerationRequest, images: list[CheckedImage], sequence: _Sequence, served: Served
     ) -> RunningGeneration:
         filtered, model, handle = served
         context, is_logged, opened_at = current_request.get(), self.generation_log.is_on, time.monotonic()
-        stop_texts = _stop_texts(request, model) if is_logged else []
 
         def on_close(finished: FinishedRequest) -> None:
             ownership.release()
@@ -241,11 +242,11 @@ class Pipeline:
             filtered.release()
             if is_logged:
                 for number in range(len(generation.attempts)):
-                    entry = entry_maker(generation, number, finished, stop_texts, sequence.number, context)
+                    entry = entry_maker(generation, number, finished, sequence.stops, sequence.number, context)
                     self.generation_log.add(entry)
 
         prepare_try = partial(
-            self._prepare_try, request, attachments, model, sequence.submission, contextvars.copy_context()
+            self._prepare_try, request, images, model, sequence.submission, contextvars.copy_context()
         )
         handle.acquire()
         generation = RunningGeneration(
@@ -267,10 +268,6 @@ class Pipeline:
             except Exception:
                 logger.exception("A plugin's listener for finished requests failed")
         return finished
-
-
-def _stop_texts(request: GenerationRequest, model: Model) -> list[str]:
-    return list(filter(None, model.spec.preset.apply("stop", request.stop)))
 
 
 def _has_schemas(request: GenerationRequest) -> bool:

@@ -13,7 +13,6 @@ import msgspec
 
 from tabby_core.api import (
     ApiError,
-    Attachment,
     Constraint,
     Conversation,
     GenerationRequest,
@@ -25,6 +24,7 @@ from tabby_core.api import (
 )
 from tabby_core.config.settings import Limits
 from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
+from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.generation.images.encoding import encode_prompt
 from tabby_core.generation.requirements import NextTry, ReplyRequirements, chat_requirements, validate_conversation
 from tabby_core.generation.sampling import check_token_ids
@@ -36,7 +36,7 @@ from tabby_core.runtime.worker_task import grammar_time_limit
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PreparedRequest:
     """A request that is ready to submit. All the sequences of the request share it."""
 
@@ -53,20 +53,17 @@ def prepare(
     request: GenerationRequest,
     model: Model,
     limits: Limits,
-    attachments: Sequence[Attachment] = (),
+    images: Sequence[CheckedImage] = (),
     *,
     must_fit: bool = True,
     next_try: NextTry | None = None,
 ) -> PreparedRequest:
-    """`attachments` are the images that the messages mark. Without `must_fit`, a prompt may exceed the context."""
+    """`images` are those that the messages mark. Without `must_fit`, a prompt may exceed the context."""
     context_length = model.engine.context_length if must_fit else None
     if isinstance(request.prompt, RawPrompt):
         return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
     conversation, engine = validate_conversation(request.prompt, limits), model.engine
-    try:
-        chat = model.chat_for(conversation.template)
-    except SetupError as error:
-        raise ApiError(str(error), param="prompt_template") from None
+    chat = requested_chat(conversation, model)
     if conversation.documents:
         conversation = _with_documents(conversation, chat, model.name)
     if conversation.tools:
@@ -86,17 +83,17 @@ def prepare(
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, chat, token_tables)
     text = rendered.head + rendered.reply_prefix + enforcer.opening
-    prompt, media = encode_prompt(text, attachments, token_tables, context_length)
+    prompt, media = encode_prompt(text, images, token_tables, context_length)
     key = _conversation_key(conversation.messages)
-    return PreparedRequest(
-        prompt=prompt,
-        needs=needs,
-        enforcer=enforcer,
-        chat=chat,
-        token_tables=token_tables,
-        conversation_key=key,
-        media=media,
-    )
+    return PreparedRequest(prompt, needs, enforcer, chat, token_tables, key, media)
+
+
+def requested_chat(conversation: Conversation, model: Model) -> ChatSetup:
+    """Return the model's setup for the template that the conversation names, or raise `ApiError`."""
+    try:
+        return model.chat_for(conversation.template)
+    except SetupError as error:
+        raise ApiError(str(error), param="prompt_template") from None
 
 
 def _with_documents(conversation: Conversation, chat: ChatSetup, model: str) -> Conversation:
@@ -127,13 +124,7 @@ def _prepare_raw(
     )
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, model.chat, token_tables)
-    return PreparedRequest(
-        enforcer=enforcer,
-        prompt=raw_prompt(prompt, model, context_length),
-        needs=needs,
-        chat=None,
-        token_tables=token_tables,
-    )
+    return PreparedRequest(raw_prompt(prompt, model, context_length), needs, enforcer, None, token_tables)
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:

@@ -1,7 +1,7 @@
 """Reports each generation, embedding or ranking that ends: to the log, to plugins, and to the generation log."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 import msgspec
@@ -12,6 +12,7 @@ from tabby_core.generation.attempt import Attempt
 from tabby_core.generation.log.entries import VERSION, LoggedGeneration, Parsing, Reasoning, format_as_data
 from tabby_core.generation.running import RunningGeneration
 from tabby_core.runtime.request_context import RequestContext
+from tabby_core.syntax.stops import StopStrings
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def entry_maker(
     generation: RunningGeneration,
     number: int,
     finished: FinishedRequest,
-    stops: Sequence[str],
+    stops: StopStrings | None,
     index: int,
     context: RequestContext | None,
 ) -> Callable[[], LoggedGeneration]:
@@ -79,7 +80,7 @@ def entry_maker(
         error=error and without_keys(error),
         usage=usage,
         cut_off=cut_off,
-        stop=tuple(stops),
+        stop=stops.texts if stops else (),
         prompt=without_keys(prompt),
         output=without_keys("".join(pieces)),
         parsing=parsing,

@@ -31,6 +31,7 @@ class StopStrings:
     """The stop strings of one request. A worker thread makes it, and the request's scanners then only read it."""
 
     def __init__(self, stops: Sequence[str]) -> None:
+        self.texts = tuple(stops)
         self.empty_prefix = root = _Prefix(0)
         for stop in stops:
             prefix = root

@@ -145,7 +145,8 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
                 members = {part.id: call.id or str(index)} | members
             elif part.id and call.id:
                 members[part.id] = call.id
-            return _write_envelope(members, part.values)
+            # Each member is written by itself, so that verbatim arguments keep their original text.
+            return "{" + _write_members(members, part.values, ":" if part.values.compact else ": ", bare=False) + "}"
         case Elements():
             return "".join(_write_element(part, key, value) + part.gap for key, value in call.arguments.items())
         case Parameters():
@@ -160,11 +161,6 @@ def _arguments(call: WrittenCall, spelling: Spelling) -> JsonObject:
         key: value if isinstance(value, str) or spelling.raw_quote in repr(value) else to_json(value)
         for key, value in call.arguments.items()
     }
-
-
-def _write_envelope(members: JsonObject, spelling: Spelling) -> str:
-    """Write each member separately, so that verbatim arguments keep their original text."""
-    return "{" + _write_members(members, spelling, ":" if spelling.compact else ": ", bare=False) + "}"
 
 
 def _write_element(tags: Elements, key: str, value: Any) -> str:

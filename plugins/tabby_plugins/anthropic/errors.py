@@ -15,10 +15,6 @@ _KINDS = {
 }
 
 
-def unsupported(field: str, reason: str, code: str | None = None) -> ApiError:
-    return ApiError(f"{field} is not supported: {reason}", param=field, code=code)
-
-
 def anthropic_error(error: ApiError) -> JsonObject:
     kind = _KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     details = {"details": {"error_code": error.code}} if error.code == THREAD_UNSUPPORTED else {}

@@ -17,9 +17,9 @@ from tabby_core.api import (
     text_of_block,
     text_or_image,
     unseal_reasoning,
+    unsupported_field,
     with_attachments,
 )
-from tabby_plugins.anthropic.errors import unsupported
 
 # Some agents start the system prompt with a billing line that has this prefix. The line is removed, because it changes
 # between requests and would make every prompt miss the engine's cache.
@@ -92,7 +92,7 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
         refuse_first_media(messages, placed)
         for block, field in placed if len(turns) == 1 else ():
             if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
-                raise unsupported(f"{field}.citations", "this server cannot cite sources, so turn citations off")
+                raise unsupported_field(f"{field}.citations", "this server cannot cite sources, so turn citations off")
     return messages
 
 

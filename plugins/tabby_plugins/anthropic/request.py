@@ -13,8 +13,9 @@ from tabby_core.api import (
     SamplerFields,
     ThinkingOptions,
     missing_field,
+    unsupported_field,
 )
-from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED, unsupported
+from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED
 from tabby_plugins.anthropic.history import InputMessage, effort_of_turn, read_messages
 from tabby_plugins.anthropic.tools import DeclaredTool, read_tools
 
@@ -112,15 +113,15 @@ class MessagesRequest(SamplerFields, kw_only=True):
     def _refuse_unsupported(self) -> None:
         if self.thread is not None:
             reason = "this server stores no conversations, so send the whole history in messages"
-            raise unsupported("thread", reason, THREAD_UNSUPPORTED)
+            raise unsupported_field("thread", reason, THREAD_UNSUPPORTED)
         for field, reason in _REFUSED.items():
             if getattr(self, field):
-                raise unsupported(field, reason)
+                raise unsupported_field(field, reason)
         # Edits that clear old blocks are accepted and ignored. They only save tokens, so without them the model sees
         # more of the history, and nothing changes for the client.
         for index, edit in enumerate((self.context_management.edits if self.context_management else None) or ()):
             if not edit.type.startswith("clear_"):
-                raise unsupported(f"context_management.edits[{index}]", _NO_COMPACTION)
+                raise unsupported_field(f"context_management.edits[{index}]", _NO_COMPACTION)
 
     def _conversation(self, effort: str | None) -> Conversation:
         messages = read_messages(self.system, self.messages)

@@ -6,8 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import ApiError, JsonObject, Tool, missing_field, read_field
-from tabby_plugins.anthropic.errors import unsupported
+from tabby_core.api import ApiError, JsonObject, Tool, missing_field, read_field, unsupported_field
 from tabby_plugins.anthropic.history import TOOL_CHANGES, InputMessage
 
 
@@ -27,7 +26,7 @@ class DeclaredTool(Struct):
             return None  # a search tool is not needed, because the prompt already shows every tool
         if kind != "custom":
             reason = f"{kind!r:.40} is defined by Anthropic; declare a tool with a name and an input_schema"
-            raise unsupported(field, reason)
+            raise unsupported_field(field, reason)
         if self.name is None:
             raise missing_field(f"{field}.name")
         examples = (f"Example input: {msgspec.json.encode(given).decode()}" for given in self.input_examples or ())
@@ -65,7 +64,9 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
             if tool := change.tool.definition.translate(f"{field}.definition"):
                 redefined[tool.name] = tool
         elif change.tool.type != "tool_reference":
-            raise unsupported(field, "this server takes only a tool_reference or a tool_definition, and no MCP tools")
+            raise unsupported_field(
+                field, "this server takes only a tool_reference or a tool_definition, and no MCP tools"
+            )
         elif name is None or name not in known:
             raise ApiError(f"{field}.name: no tool {name!r:.80} is declared", param=f"{field}.name")
         (removed.add if change.type == "tool_removal" else removed.discard)(name)

@@ -1,6 +1,7 @@
 """Code completion for editors: TabbyML's API, llama-server's /infill, and the command `tabby-core events`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from click import Command
@@ -10,7 +11,7 @@ from tabby_core.api import Config, RequestFilter, Route, Services, hookimpl
 from tabby_plugins.code_completion.acceptance import events_command
 from tabby_plugins.code_completion.completer import Completer
 from tabby_plugins.code_completion.event_log import EventLog
-from tabby_plugins.code_completion.health import HealthHandler, server_setting
+from tabby_plugins.code_completion.health import health, server_setting
 from tabby_plugins.code_completion.infill import InfillHandler
 from tabby_plugins.code_completion.infill_request import InfillRequest
 from tabby_plugins.code_completion.search import SearchClient
@@ -30,14 +31,14 @@ def tabby_routes(services: Services) -> list[Route]:
     log = EventLog(services.config.data_dir)
     search = SearchClient(services, settings.max_search_limit, settings.max_search_offset)
     completer = Completer(services, settings, search, log)
-    health = HealthHandler(services.models, settings.model)
+    report = partial(health, services.models, settings.model)
     claims = frozenset({"segments", "debug_options"})
     return [
         Route("POST", "/v1/completions", completer.answer, "user", CompletionRequest, claims=claims),
         Route("POST", "/infill", InfillHandler(services, settings).answer, "user", InfillRequest),
         Route("POST", "/v1/events", log.answer, "user", EditorEvent),
-        Route("GET", "/v1/health", health.answer, "user"),
-        Route("POST", "/v1/health", health.answer, "user"),
+        Route("GET", "/v1/health", report, "user"),
+        Route("POST", "/v1/health", report, "user"),
         Route("GET", "/v1beta/server_setting", server_setting, "user"),
         Route("GET", "/v1beta/search", search.answer, "user"),
     ]

@@ -137,7 +137,4 @@ class Completer:
             sampling=Sampling(temperature=task.request.temperature or 0, seed=seed and seed % 2**63),
         )
         generation = await self._services.generate(with_stop_tokens(request, task.model, task.layout))
-        try:
-            return await generation.collect()
-        finally:
-            generation.close()
+        return await generation.collect()

@@ -12,26 +12,19 @@ from tabby_plugins.code_completion.version import installed_version, output_of
 _MODEL_NAME = re.compile(r"^\s*model name\s*: *(.+)", re.IGNORECASE | re.MULTILINE)
 
 
-class HealthHandler:
-    """The handler of `/v1/health`. `tabby_routes` makes one, and it runs on the event loop."""
-
-    def __init__(self, models: Models, model_name: str) -> None:
-        self._models = models
-        self._model_name = model_name
-
-    async def answer(self, _: HttpRequest) -> JsonObject:
-        # Without a model the answer is 503, which an editor retries. After a 200 that names no model, it would turn
-        # completion off and not ask again.
-        if self._models.starting:
-            raise ApiError("The models are still loading.", status=503)
-        try:
-            # Editors poll this route, so it neither loads a model nor counts as a use of one.
-            model = await self._models.describe(self._model_name, "generate")
-            first = await self._models.describe("", "generate")  # an editor's inline edits name no model
-        except ApiError as error:
-            raise ApiError(error.message, status=503, code=error.code) from error
-        state = {"model": model.name, "chat_model": first.name if first.template else None, "device": model.device}
-        return state | await run_in_worker(_machine)
+async def health(models: Models, model_name: str, _: HttpRequest) -> JsonObject:
+    # Without a model the answer is 503, which an editor retries. After a 200 that names no model, it would turn
+    # completion off and not ask again.
+    if models.starting:
+        raise ApiError("The models are still loading.", status=503)
+    try:
+        # Editors poll this route, so it neither loads a model nor counts as a use of one.
+        model = await models.describe(model_name, "generate")
+        first = await models.describe("", "generate")  # an editor's inline edits name no model
+    except ApiError as error:
+        raise ApiError(error.message, status=503, code=error.code) from error
+    state = {"model": model.name, "chat_model": first.name if first.template else None, "device": model.device}
+    return state | await run_in_worker(_machine)
 
 
 async def server_setting(_: HttpRequest) -> JsonObject:

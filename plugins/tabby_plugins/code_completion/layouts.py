@@ -77,12 +77,11 @@ class _TabbyJson(Struct):
     prompt_template: str | None = None
 
     def __post_init__(self) -> None:
-        if self.prompt_template is not None:
-            check_template(self.prompt_template)
+        check_template(self.prompt_template)
 
 
-def check_template(template: str) -> None:
-    if template.count("{prefix}") != 1 or template.count("{suffix}") > 1:
+def check_template(template: str | None) -> None:
+    if template is not None and (template.count("{prefix}") != 1 or template.count("{suffix}") > 1):
         raise ValueError("prompt_template must hold {prefix} once, and {suffix} at most once")
 
 
@@ -93,15 +92,10 @@ def layout_of(model: ModelInfo, configured_template: str | None) -> PromptLayout
     return PromptLayout(_respelled(model, template), detected.multi_file if template == detected.template else None)
 
 
-def stop_tokens(model: ModelInfo, layout: PromptLayout) -> list[str]:
-    """Return the model's added tokens that end a completion."""
-    spellings = (_spelling(model, marker) for marker in (*_MARKER.findall(layout.template), *_ENDINGS))
-    return list(dict.fromkeys(filter(None, spellings)))
-
-
 def with_stop_tokens(request: GenerationRequest, model: ModelInfo, layout: PromptLayout) -> GenerationRequest:
-    """Return the request with the layout's `stop_tokens` added to its own stops."""
-    tokens = stop_tokens(model, layout)
+    """Return the request with the model's added tokens that end a completion among its stops."""
+    spellings = (_spelling(model, marker) for marker in (*_MARKER.findall(layout.template), *_ENDINGS))
+    tokens = list(dict.fromkeys(filter(None, spellings)))
     return msgspec.structs.replace(
         request,
         # A remote engine sends text, in which SentencePiece's ▁ appears as a space.

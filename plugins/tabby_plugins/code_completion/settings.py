@@ -23,8 +23,7 @@ class CompletionSettings(Struct, frozen=True, kw_only=True):
     max_search_offset: Annotated[int, Meta(ge=0)] = 100_000
 
     def __post_init__(self) -> None:
-        if self.prompt_template is not None:
-            check_template(self.prompt_template)
+        check_template(self.prompt_template)
 
     def layout_for(self, model: ModelInfo, models: Models) -> PromptLayout:
         """Return any model's layout. `prompt_template` applies only to the model that these settings name."""

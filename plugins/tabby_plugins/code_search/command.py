@@ -22,11 +22,7 @@ T = TypeVar("T")
 OpenServices = Callable[[Config], AbstractAsyncContextManager[Services]]
 
 
-def index_command(
-    load_config: Callable[[Path | None], Config], open_services: OpenServices | None = None
-) -> click.Command:
-    """Return the command. Without `open_services`, it stores no vectors."""
-
+def index_command(load_config: Callable[[Path | None], Config], open_services: OpenServices) -> click.Command:
     @click.command()
     @click.option(
         "--config", "config_file", type=click.Path(path_type=Path), help="Read this config file. Default: ./config.yml."
@@ -71,7 +67,7 @@ def index_command(
             # A rebuild with failures is not committed, because the failed repositories would vanish from the index.
             if not (rebuild and failed):
                 indexer.commit()
-                if settings.embedding_model and open_services:  # The indexer's lock covers the vectors too.
+                if settings.embedding_model:  # The indexer's lock covers the vectors too.
                     asyncio.run(_update_vectors(config, open_services, settings.embedding_model, rebuild=rebuild))
         if failed:
             raise SetupError(f"{'nothing was rebuilt: ' if rebuild else ''}could not index {', '.join(failed)}")

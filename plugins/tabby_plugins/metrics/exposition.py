@@ -61,14 +61,13 @@ class MetricsCollector(Collector):
         yield from self._of_keys()
         if self._only_key:
             return
-        yield from self._counters()
-        yield from self._histograms()
+        yield from self._of_generations()
         yield from self._of_embeddings()
         yield from self._gauges()
         yield from self._of_processes()
         yield from REGISTRY.collect()  # the server's own process, and the metrics that other plugins have made
 
-    def _counters(self) -> Iterator[Metric]:
+    def _of_generations(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("tabby_requests", "Generations that ended.", labels=["model", "outcome"])
         calls = CounterMetricFamily("tabby_tool_calls", "Tool calls written.", labels=["model", "format", "result"])
         for model, totals in self._totals.items():
@@ -82,13 +81,11 @@ class MetricsCollector(Collector):
             for model, totals in self._totals.items():
                 family.add_metric([model], totals.counts[name])
             yield family
-
-    def _histograms(self) -> Iterator[Metric]:
         for name, meaning in _DURATIONS.items():
-            family = HistogramMetricFamily(f"tabby_{name}_seconds", meaning, labels=["model"])
+            seconds = HistogramMetricFamily(f"tabby_{name}_seconds", meaning, labels=["model"])
             for model, totals in self._totals.items():
-                _add_histogram(family, [model], totals.durations[name])
-            yield family
+                _add_histogram(seconds, [model], totals.durations[name])
+            yield seconds
 
     def _of_embeddings(self) -> Iterator[Metric]:
         labels = ["model", "task"]

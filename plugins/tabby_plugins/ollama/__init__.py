@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Literal
 
 from tabby_core.api import HttpRequest, Route, Services, hookimpl
 from tabby_plugins.ollama import catalog, embedding, generating
@@ -13,22 +14,19 @@ Handler = Callable[[Services, HttpRequest], Awaitable[object]]
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
-    def get(name: str, handler: Handler) -> Route:
-        return Route("GET", f"/api/{name}", partial(handler, services), "user", None, ollama_error)
-
-    def post(name: str, handler: Handler, body: type | None = None) -> Route:
-        return Route("POST", f"/api/{name}", partial(handler, services), "user", body, ollama_error)
+    def route(method: Literal["GET", "POST"], name: str, handler: Handler, body: type | None = None) -> Route:
+        return Route(method, f"/api/{name}", partial(handler, services), "user", body, ollama_error)
 
     return [
-        post("chat", generating.answer, ChatRequest),
-        post("generate", generating.answer, GenerateRequest),
-        post("embed", embedding.embed, embedding.EmbedRequest),
-        post("embeddings", embedding.embed_prompt, embedding.PromptRequest),
-        get("version", catalog.version),
-        get("tags", catalog.tags),
-        get("ps", catalog.running),
-        post("show", catalog.show, catalog.ModelRequest),
-        post("pull", catalog.pull, catalog.ModelRequest),
+        route("POST", "chat", generating.answer, ChatRequest),
+        route("POST", "generate", generating.answer, GenerateRequest),
+        route("POST", "embed", embedding.embed, embedding.EmbedRequest),
+        route("POST", "embeddings", embedding.embed_prompt, embedding.PromptRequest),
+        route("GET", "version", catalog.version),
+        route("GET", "tags", catalog.tags),
+        route("GET", "ps", catalog.running),
+        route("POST", "show", catalog.show, catalog.ModelRequest),
+        route("POST", "pull", catalog.pull, catalog.ModelRequest),
         *(
             Route(method, path, partial(catalog.refuse, reason), "user", None, ollama_error)
             for method, path, reason in catalog.UNSUPPORTED

@@ -15,6 +15,7 @@ from tabby_core.api import (
     RawPrompt,
     Span,
     read_field,
+    unsupported_field,
 )
 from tabby_plugins.ollama.history import ChatMessage, attachments, read_messages
 from tabby_plugins.ollama.options import Options
@@ -112,9 +113,9 @@ class GenerateRequest(_CommonFields, kw_only=True):
     def _refuse_unsupported(self) -> None:
         if self.template:
             reason = "this server does not run Go templates; send the finished prompt with raw: true"
-            raise ApiError(f"template is not supported: {reason}", param="template")
+            raise unsupported_field("template", reason)
         if self.context:
-            raise ApiError("context is not supported: send the history as messages to /api/chat", param="context")
+            raise unsupported_field("context", "send the history as messages to /api/chat")
         if self.raw and self.system:
             raise ApiError("system cannot be used with raw: write it into the prompt", param="system")
         if self.images and (self.raw or self.suffix):

@@ -4,7 +4,6 @@ import time
 from collections.abc import AsyncGenerator
 
 import msgspec
-from msgspec import Struct
 
 from tabby_core.api import (
     ApiError,
@@ -18,21 +17,13 @@ from tabby_core.api import (
     JsonObject,
     Logprobs,
     Reasoning,
+    Reply,
     json_line,
 )
 from tabby_plugins.ollama.request import ChatRequest, GenerateRequest
 from tabby_plugins.ollama.wire import answering_name, nanoseconds, timestamp
 
 _QUOTED_CHARACTERS = 2000  # how much of a broken call its error shows
-
-
-class _Unsent(Struct):
-    """The output that has come since the last line was written."""
-
-    content: list[str] = []
-    thinking: list[str] = []
-    calls: list[JsonObject] = []
-    logprobs: list[JsonObject] = []
 
 
 def envelope(model: str, *, done: bool) -> JsonObject:
@@ -51,7 +42,8 @@ class ReplyWriter:
         self._request = request
         self._started = started
         self._first_output: float | None = None
-        self._unsent = _Unsent()
+        self._unsent: list[Event] = []  # the text and logprobs that have come since the last line
+        self._unsent_calls: list[JsonObject] = []
         self._call = CallStart("", "")
         self._arguments: list[str] = []
         self._call_count = 0
@@ -67,29 +59,24 @@ class ReplyWriter:
         """Yield the lines. The last has no output, since some clients stop reading when they see `done`."""
         async for events in self._generation:
             self._read(events)
-            if any(msgspec.structs.astuple(self._unsent)):
+            if self._unsent or self._unsent_calls:
                 yield json_line(self._line(done=False))
         yield json_line(self._last_line())
 
     def _read(self, events: list[Event]) -> None:
         self._first_output = self._first_output or time.monotonic()
-        unsent = self._unsent
         for event in events:
             match event:
-                case Content():
-                    unsent.content.append(event.text)
-                case Reasoning():
-                    unsent.thinking.append(event.text)
+                case Content() | Reasoning() | Logprobs():
+                    self._unsent.append(event)
                 case Arguments():
                     self._arguments.append(event.text)
                 case CallStart():
                     self._call, self._arguments = event, []
                 case CallEnd(status="complete"):
-                    unsent.calls.append(self._finished_call())
+                    self._unsent_calls.append(self._finished_call())
                 case CallEnd(status="broken"):
                     self._broken_call = self._broken_call or self._broken_call_error()
-                case Logprobs():
-                    unsent.logprobs += (token.as_json() for token in event.tokens)
                 case Finish():
                     self._finish = event
 
@@ -107,10 +94,11 @@ class ReplyWriter:
         return ApiError(message, status=502, code="malformed_tool_call")
 
     def _line(self, *, done: bool) -> JsonObject:
-        unsent, self._unsent = self._unsent, _Unsent()
+        unsent, calls = Reply.of(self._unsent), self._unsent_calls
+        self._unsent, self._unsent_calls = [], []
         line = envelope(answering_name(self._request.model, self._generation.model), done=done)
-        line |= self._request.output_fields("".join(unsent.content), "".join(unsent.thinking), unsent.calls)
-        return line | {"logprobs": unsent.logprobs} if unsent.logprobs else line
+        line |= self._request.output_fields(unsent.content, unsent.reasoning, calls)
+        return line | {"logprobs": [token.as_json() for token in unsent.logprobs]} if unsent.logprobs else line
 
     def _last_line(self) -> JsonObject:
         if self._broken_call:

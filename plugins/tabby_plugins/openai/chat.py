@@ -26,13 +26,13 @@ from tabby_plugins.openai.opencode import OpencodeCompaction, with_readable_over
 _encode = msgspec.json.Encoder().encode
 
 
-async def complete_chat(services: Services, request: HttpRequest, opencode: OpencodeCompaction | None = None) -> object:
+async def complete_chat(services: Services, request: HttpRequest, opencode: OpencodeCompaction) -> object:
     body: ChatRequest = request.body
     count = body.n or 1
     try:
         generations = await services.generate_many([body.request(body.conversation(), body.alternatives)], count)
     except ContextOverflowError as error:
-        if opencode and (stream := opencode.reply(request, error)):
+        if stream := opencode.reply(request, error):
             return EventStream(stream)
         raise
     if body.stream:

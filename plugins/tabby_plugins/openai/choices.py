@@ -52,7 +52,6 @@ async def stream(
     `writers` has one function for each choice, which encodes its events. If `usage_head` is given, a last chunk holds
     those fields and the usage.
     """
-    usages = [Usage()] * len(generations)
     if first:
         yield first
     if len(generations) == 1:
@@ -60,18 +59,13 @@ async def stream(
         async for events in generations[0]:
             if frames := write(events):
                 yield frames
-        usages[0] = _usage_in(events)
     else:
         async for index, events in _merged(generations):
-            usages[index] = _usage_in(events)
             if frames := writers[index](events):
                 yield frames
+    usages = [generation.usage for generation in generations]
     usage = sse(usage_head | {"choices": [], "usage": total_usage(usages, per_prompt)}) if usage_head else b""
     yield usage + b"data: [DONE]\n\n"
-
-
-def _usage_in(events: list[Event]) -> Usage:
-    return events[-1].usage if isinstance(events[-1], Finish) else Usage()
 
 
 async def _merged(generations: Sequence[Generation]) -> AsyncIterator[tuple[int, list[Event]]]:

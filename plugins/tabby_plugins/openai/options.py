@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from tabby_core.api import ApiError, Conversation, GenerationRequest, RawPrompt, SamplerFields
+from tabby_core.api import Conversation, GenerationRequest, RawPrompt, SamplerFields, unsupported_field
 
 MAX_LOGPROBS = 20
 
@@ -39,8 +39,7 @@ class CompletionOptions(SamplerFields, kw_only=True):
     def request(self, prompt: Conversation | RawPrompt, logprobs: int | None) -> GenerationRequest:
         for name in ("mirostat", "dynatemp_range"):
             if getattr(self, name):
-                message = f"{name} is not supported by this server: leave it out"
-                raise ApiError(message, param=name, code="unsupported_parameter")
+                raise unsupported_field(name, "leave it out")
         renamed = {own: getattr(self, other) for other, own in _LLAMA_NAMES.items() if getattr(self, own) is None}
         if self.repeat_last_n == 0:  # llama-server then applies no penalty
             renamed.pop("repetition_penalty", None)

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from tabby_core.api import (
-    ApiError,
     Conversation,
     Event,
     EventStream,
@@ -20,7 +19,7 @@ from tabby_core.api import (
     Route,
     Sampling,
     Services,
-    Tool,
+    missing_field,
     sse,
 )
 from tabby_plugins.playground.tool_list import PastedTool, ToolList, read_tool_list
@@ -40,9 +39,13 @@ class PlaygroundChatRequest(Struct, kw_only=True):
     parallel_calls: bool = True
 
     def generation_request(self) -> GenerationRequest:
+        tools = tuple(entry.tool() for entry in self.tools)
+        for index, tool in enumerate(tools):
+            if not tool.name:
+                raise missing_field(f"tools[{index}].name")
         conversation = Conversation(
             messages=self.messages,
-            tools=_tools(self.tools),
+            tools=tools,
             tool_choice="required" if self.forced_tool else self.tool_choice,
             allowed_tools=(self.forced_tool,) if self.forced_tool else None,
             parallel_calls=self.parallel_calls and not self.forced_tool,
@@ -67,14 +70,6 @@ class TypedTools(Struct):
     text: str
 
 
-class PastedOutput(Struct, kw_only=True):
-    """The body of `POST /playground/parse`: model output that the user pasted, and the tools to parse it with."""
-
-    output: str
-    model: str = ""
-    tools: list[PastedTool] = []
-
-
 class PlaygroundRoutes:
     """The handlers of the playground's API. `tabby_routes` makes one, and it runs on the event loop."""
 
@@ -85,7 +80,6 @@ class PlaygroundRoutes:
         return [
             Route("GET", "/playground/models", self.models, "user"),
             Route("POST", "/playground/chat", self.chat, "user", PlaygroundChatRequest),
-            Route("POST", "/playground/parse", self.parse, "user", PastedOutput),
             Route("POST", "/playground/diagnose", self.diagnose, "user", DiagnosisRequest),
             Route("POST", "/playground/tools", self.tools, "user", TypedTools),
         ]
@@ -110,10 +104,6 @@ class PlaygroundRoutes:
         typed: TypedTools = request.body
         return await read_tool_list(typed.text, self._services)
 
-    async def parse(self, request: HttpRequest) -> list[JsonObject]:
-        pasted: PastedOutput = request.body
-        return list(map(_tagged, await self._services.parse(pasted.output, _tools(pasted.tools), pasted.model)))
-
 
 async def _frames(generation: Generation, marks: list[Mark]) -> AsyncGenerator[bytes, None]:
     text, ids = generation.prompt.text, generation.prompt.token_ids
@@ -125,14 +115,6 @@ async def _frames(generation: Generation, marks: list[Mark]) -> AsyncGenerator[b
 
 def _tagged(event: Event) -> JsonObject:
     return {"type": type(event).__name__, **structs.asdict(event)}
-
-
-def _tools(pasted: list[PastedTool]) -> tuple[Tool, ...]:
-    tools = tuple(entry.tool() for entry in pasted)
-    for index, tool in enumerate(tools):
-        if not tool.name:
-            raise ApiError(f"tools[{index}] has no name", param=f"tools[{index}].name")
-    return tools
 
 
 def _findings(model: ModelInfo) -> JsonObject:

@@ -11,7 +11,7 @@ from collections import deque
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import HttpRequest, JsonObject, Models, Usage
+from tabby_core.api import Generation, HttpRequest, JsonObject, Usage
 from tabby_plugins.responses.writer import usage_object
 
 logger = logging.getLogger(__name__)
@@ -30,18 +30,8 @@ class _TurnMetadata(Struct):
 class CodexCompaction:
     """Asks Codex to compact, at most once for each history. `Responder` makes one, and it runs on the event loop."""
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
+    def __init__(self) -> None:
         self._asked: deque[str] = deque(maxlen=1024)  # window ids
-
-    async def has_filled_context(self, request: HttpRequest, response: JsonObject) -> bool:
-        """Return whether a full context has ended this response to Codex."""
-        if not _window_id(request):
-            return False
-        if response["status"] == "incomplete":
-            limit = (await self._models.describe(response["model"])).context_length
-            return limit is not None and response["usage"]["total_tokens"] >= limit
-        return bool(response["error"] and response["error"]["code"] == "context_length_exceeded")
 
     def should_compact(self, request: HttpRequest, history: list[JsonObject], reason: str) -> bool:
         """Return whether Codex is to be asked now, and note that it has been.
@@ -55,6 +45,14 @@ class CodexCompaction:
         self._asked.append(window_id)
         logger.info("Codex is asked to compact its history. %s", reason)
         return True
+
+
+def has_filled_context(response: JsonObject, generation: Generation) -> bool:
+    """Return whether a full context has ended this response."""
+    if response["status"] == "incomplete":
+        limit = generation.model_info.context_length
+        return limit is not None and response["usage"]["total_tokens"] >= limit
+    return bool(response["error"] and response["error"]["code"] == "context_length_exceeded")
 
 
 def as_request_to_compact(response: JsonObject) -> JsonObject:

@@ -20,9 +20,9 @@ from tabby_core.api import (
     text_of_block,
     text_or_image,
     unseal_reasoning,
+    unsupported_field,
     with_attachments,
 )
-from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.tools import INPUT_KEY, DeclaredTools, flat_name
 from tabby_plugins.responses.updates import ConfigurationUpdate
 
@@ -122,11 +122,11 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
         case "configuration_update":
             ConfigurationUpdate.of(item, field).change_tools(declared_tools, f"{field}.tools")
         case "compaction_trigger" if field.startswith("input"):
-            raise unsupported(field, "this server does not compact a history, so shorten it in the client")
+            raise unsupported_field(field, "this server does not compact a history, so shorten it in the client")
         case "web_search_call" | "file_search_call" | "tool_search_call":
             pass  # these record another server's use of a hosted tool, which this server ignores
         case "item_reference":
-            raise unsupported(field, "a reference must be replaced by its item before the history is read")
+            raise unsupported_field(field, "a reference must be replaced by its item before the history is read")
         case _:
             # An unknown item is kept as text. A call that another server ran counts as the assistant's, and anything
             # else as the user's.

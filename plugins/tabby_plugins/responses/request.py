@@ -16,8 +16,8 @@ from tabby_core.api import (
     ThinkingOptions,
     missing_field,
     read_field,
+    unsupported_field,
 )
-from tabby_plugins.responses.fields import unsupported
 from tabby_plugins.responses.history import read_items, with_fields
 from tabby_plugins.responses.tools import ClientTool, DeclaredTools, ToolReference
 from tabby_plugins.responses.updates import ConfigurationUpdate
@@ -132,9 +132,11 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         """Return the request for the core, and its tools. `earlier` is the history of `previous_response_id`."""
         for field, reason in _REFUSED.items():
             if getattr(self, field):
-                raise unsupported(field, reason)
+                raise unsupported_field(field, reason)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
-            raise unsupported("prompt_cache_options.prewarm", "to fill the cache, set max_output_tokens to 1 instead")
+            raise unsupported_field(
+                "prompt_cache_options.prewarm", "to fill the cache, set max_output_tokens to 1 instead"
+            )
         declared_tools = DeclaredTools()
         declared_tools.declare(self.tools or (), "tools")
         wants_logprobs = "message.output_text.logprobs" in (self.include or ())
@@ -200,7 +202,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             names = _chosen([choice], declared_tools)
             return structs.replace(conversation, tool_choice="required", allowed_tools=names, parallel_calls=False)
         if choice.type != "allowed_tools":
-            raise unsupported("tool_choice", f"this server has no hosted tools, such as {choice.type!r:.40}")
+            raise unsupported_field("tool_choice", f"this server has no hosted tools, such as {choice.type!r:.40}")
         if choice.tools is None:
             raise missing_field("tool_choice.tools")
         names = _chosen(choice.tools, declared_tools)

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from msgspec import structs
 
 from tabby_core.api import ContextOverflowError, EventStream, HttpRequest, JsonObject, Services, run_in_worker
-from tabby_plugins.responses.codex import CodexCompaction, as_request_to_compact
+from tabby_plugins.responses.codex import CodexCompaction, as_request_to_compact, has_filled_context
 from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.store import ResponseStore
 from tabby_plugins.responses.stored import earlier_items, without_references
@@ -20,7 +20,7 @@ class Responder:
     def __init__(self, services: Services, store: ResponseStore) -> None:
         self._services = services
         self._store = store
-        self._codex = CodexCompaction(services.models)
+        self._codex = CodexCompaction()
 
     async def respond(self, request: HttpRequest) -> object:
         body: ResponsesRequest = request.body
@@ -58,7 +58,7 @@ class Responder:
 
         async def before_last_event(response: JsonObject) -> JsonObject:
             nonlocal has_ended
-            is_full = await self._codex.has_filled_context(request, response)
+            is_full = has_filled_context(response, writer.generation)
             has_ended = True
             await self._save(request, history, response)  # the client's next request follows that event at once
             if is_full and self._codex.should_compact(request, history, "The context filled up during the reply."):

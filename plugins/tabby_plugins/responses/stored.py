@@ -1,7 +1,6 @@
 """Reads stored responses: for the routes that fetch and delete them, and for a request that continues one."""
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject
-from tabby_plugins.responses.fields import unsupported
+from tabby_core.api import ApiError, HttpRequest, JsonObject, unsupported_field
 from tabby_plugins.responses.history import kind_of
 from tabby_plugins.responses.input_items import page_of
 from tabby_plugins.responses.records import StoredResponse
@@ -10,7 +9,7 @@ from tabby_plugins.responses.store import ResponseStore
 
 async def retrieve(store: ResponseStore, request: HttpRequest) -> JsonObject:
     if request.query.get("stream", "").lower() == "true":
-        raise unsupported("stream", "this server stores no events, so fetch the response whole")
+        raise unsupported_field("stream", "this server stores no events, so fetch the response whole")
     return (await _named_in_path(store, request)).response
 
 

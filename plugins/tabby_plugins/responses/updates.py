@@ -7,8 +7,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tabby_core.api import ApiError, JsonObject, read_field
-from tabby_plugins.responses.fields import unsupported
+from tabby_core.api import ApiError, JsonObject, read_field, unsupported_field
 from tabby_plugins.responses.tools import DeclaredTools, ToolReference
 
 
@@ -39,7 +38,7 @@ class ConfigurationUpdate(Struct):
     def of(cls, item: JsonObject, field: str) -> "ConfigurationUpdate":
         update = read_field(item, cls, field)
         if update.reasoning and update.reasoning.experimental:
-            raise unsupported(f"{field}.reasoning.experimental", "this server ends a turn with its reply")
+            raise unsupported_field(f"{field}.reasoning.experimental", "this server ends a turn with its reply")
         return update
 
     def change_tools(self, declared_tools: DeclaredTools, field: str) -> None:

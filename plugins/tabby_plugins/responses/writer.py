@@ -45,7 +45,7 @@ class ResponseWriter:
         seals_reasoning: bool,
         summarises: bool,
     ) -> None:
-        self._generation = generation
+        self.generation = generation
         self._declared_tools = declared_tools
         self._seals_reasoning = seals_reasoning
         self._reasoning_item = SummarisedReasoningItem if summarises else ReasoningItem
@@ -57,12 +57,12 @@ class ResponseWriter:
         self._output: list[JsonObject] = self._response["output"]
 
     async def collect(self) -> JsonObject:
-        async for events in self._generation:
+        async for events in self.generation:
             self._write(events)
         return self._response
 
     async def stream(
-        self, before_last_event: Callable[[JsonObject], Awaitable[JsonObject]] | None = None
+        self, before_last_event: Callable[[JsonObject], Awaitable[JsonObject]]
     ) -> AsyncGenerator[bytes, None]:
         """Yield the stream's events. `before_last_event` gets the finished response, and returns what to send."""
         frames, failure = self._frames, None
@@ -70,13 +70,13 @@ class ResponseWriter:
         frames.add("response.in_progress", response=self._response)
         yield frames.take()
         try:
-            async for events in self._generation:
+            async for events in self.generation:
                 if written := self._write(events):
                     yield written
         except ApiError as error:
             failure = error
             self._break_off(status="failed", error={"code": _failure_code(error), "message": error.message})
-        response = await before_last_event(self._response) if before_last_event else self._response
+        response = await before_last_event(self._response)
         # An error is reported twice: the SDK raises on the `error` event, and Codex reads the later `response.failed`.
         if failure and response["status"] == "failed":
             frames.add(

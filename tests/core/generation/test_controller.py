@@ -148,7 +148,8 @@ def test_a_forced_call_follows_free_reasoning(stage):
     assert_valid(answer)
     assert (answer["message"]["reasoning_content"], answer["message"]["content"]) == ("No tool, I think.", None)
     wish = stage.thought("No.") + stage.answer("It is high.")
-    answer = stage.play(wish, tools=[TIDE], tool_choice="required", max_tokens=40, may_be_cut=True)
+    corrected = stage.calls(("get_tide", {"port": "Cork"}))  # for a second try, if the random call ends in time
+    answer = stage.play(wish, corrected, tools=[TIDE], tool_choice="required", max_tokens=40, may_be_cut=True)
     assert not answer["message"]["content"]
     assert "It is high" not in stage.backend.written
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tabby_core.api import ApiError
-from tabby_plugins.code_completion.health import HealthHandler
+from tabby_plugins.code_completion.health import health as report_health
 from tabby_plugins.code_completion.version import output_of
 from tests.support.files import ROOT
 from tests.support.process import serve_process
@@ -55,5 +55,5 @@ async def test_without_its_model_health_is_503_so_that_editors_ask_again(startin
         raise ApiError("No such model.", status=404)
 
     with pytest.raises(ApiError, match=cause) as refusal:
-        await HealthHandler(SimpleNamespace(starting=starting, describe=describe), "coder").answer(None)
+        await report_health(SimpleNamespace(starting=starting, describe=describe), "coder", None)
     assert refusal.value.status == 503

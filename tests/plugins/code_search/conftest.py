@@ -29,7 +29,7 @@ class Workspace:
     def run(self, *arguments, **settings):
         """Run `tabby-core index`. A SetupError's line is added to the output, as the core would print it."""
         config = SimpleNamespace(data_dir=self.data_dir, section=lambda _: SearchSettings(**settings))
-        result = CliRunner().invoke(index_command(lambda _: config), arguments)
+        result = CliRunner().invoke(index_command(lambda _: config, None), arguments)
         if not isinstance(result.exception, SetupError | SystemExit | None):
             raise result.exception
         return SimpleNamespace(ok=result.exit_code == 0, output=f"{result.output}{result.exception or ''}")

@@ -81,8 +81,7 @@ def test_output_is_read_as_a_chat_with_the_same_request_reads_it(client, backend
 @pytest.mark.parametrize(
     ("model", "output", "kind", "cause"),
     [
-        ("hermes", "😀" + CALL % '{"port": ^Brest}', "broken", "Brest is no value, as a string needs quotes"),
-        ("hermes", CALL % '{"port": "Brest" ^"days": 2}', "broken", "expected a comma or }"),
+        ("hermes", "😀" + CALL % '{"stops": [] ^"x": 2}', "broken", "expected a comma or }"),
         ("hermes", WHOLE + CALL % '{"port" ^2}', "broken", "expected a colon"),
         ("hermes", '<tool_call>{"name": "get_tide", "arguments": {"port": "Br^', "broken", 'lacks its closing "'),
         ("hermes", '<tool_call>{"name": "get_tide", "args": ^{}}</tool_call>', "unread", 'the key "args"'),
@@ -90,7 +89,6 @@ def test_output_is_read_as_a_chat_with_the_same_request_reads_it(client, backend
         ("hermes", 'Sure: {"name": "^get_tide", "arguments": {}}', "unread", "not a call in the format hermes"),
         ("qwen3_coder", "<tool_call>\n<function=get_tide>\n<parameter=port>\nBrest^", "broken", "</parameter>"),
         ("pythonic", "[get_time(), ^}et_time()]", "unread", "expected the tool's name"),
-        ("pythonic", "[get_tide(port=^Brest)]", "broken", "needs quotes"),
     ],
 )
 def test_a_fault_in_the_syntax_has_its_place_and_its_cause(client, model, output, kind, cause):
@@ -136,7 +134,7 @@ def test_sound_output_has_no_fault(client, model, output):
     [
         ({}, [(["port"], "required")]),
         ({"port": "b"}, [(["port"], "minLength: 2"), (["port"], 'pattern: "^[A-Z]"')]),
-        ({"port": 3, "days": 8}, [(["port"], "Expected type string, but got the integer 3"), (["days"], "maximum: 7")]),
+        ({"port": [], "days": 8}, [(["port"], "Expected type string, but got the array []"), (["days"], "maximum: 7")]),
         ({"port": "Brest", "unit": "km", "x": 1}, [(["unit"], 'one of ["m", "ft"]'), (["x"], "does not allow")]),
         (
             {"port": "Brest", "stops": [None, {}, "x"]},

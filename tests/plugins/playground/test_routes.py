@@ -48,7 +48,7 @@ def test_the_page_and_all_that_it_loads_come_from_this_server_without_a_key(url)
 
 @pytest.mark.parametrize(
     ("method", "route"),
-    [("GET", "models"), ("POST", "chat"), ("POST", "parse"), ("POST", "diagnose"), ("POST", "tools")],
+    [("GET", "models"), ("POST", "chat"), ("POST", "diagnose"), ("POST", "tools")],
 )
 def test_what_tells_of_the_server_needs_a_key(url, method, route):
     assert httpx.request(method, f"{url}/playground/{route}").status_code == 401
@@ -107,8 +107,7 @@ def test_an_engine_that_fails_ends_the_stream_with_its_error(client, backend):
 
 def test_pasted_output_is_parsed_in_the_format_of_the_chosen_model(client):
     output = "<tool_call>weather<arg_key>city</arg_key><arg_value>123</arg_value></tool_call>"
-    body = {"output": output, "model": "plain", "tools": TURN["tools"]}
-    events = client.post("/playground/parse", json=body).json()
+    events = client.post("/playground/diagnose", json=TURN | {"output": output, "model": "plain"}).json()["events"]
     assert joined(events, "Trace") == output
     assert json.loads(joined(events, "Arguments")) == {"city": "123"}
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from tabby_core.api.clients.extra_fields import ExtraFields
 from tabby_core.api.clients.sampler_names import ALIASES, NEUTRAL, UNSUPPORTED, as_sampler_value
-from tabby_core.api.errors import ApiError, read_field
+from tabby_core.api.errors import read_field, unsupported_field
 from tabby_core.api.requests import Conversation, GenerationRequest, JsonObject, RawPrompt
 from tabby_core.api.sampling import Sampling
 
@@ -59,8 +59,7 @@ class SamplerFields(_Samplers, kw_only=True):
     def _sampling_of(self, values: JsonObject) -> Sampling:
         for name, off in UNSUPPORTED.items():
             if (given := getattr(self, name)) and given not in off:
-                message = f"{name} is not supported by this server: leave it out"
-                raise ApiError(message, param=name, code="unsupported_parameter")
+                raise unsupported_field(name, "leave it out")
         return read_field(values, Sampling)
 
     def _values(self) -> JsonObject:

@@ -19,8 +19,7 @@ class CheckedAnswer(EngineGrammar):
     """Tells the engine the same as `EngineGrammar` does, and checks its answer."""
 
     def bind(self, job: Job) -> Submit:
-        is_told = bool(self._plan.grammar or self._plan.constraint)
-        return CheckedChain(self._needs, self._plan, self._engine, self._token_tables, job, is_told=is_told).submit
+        return CheckedChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
 
 
 class _AnswerCheck:
@@ -40,19 +39,13 @@ class _AnswerCheck:
 
 
 class CheckedChain(JobChain):
-    """The jobs of a reply whose answer is checked. With `is_told`, the engine already holds it to its constraint."""
+    """The jobs of a reply whose answer is checked."""
 
     def __init__(
-        self,
-        needs: ReplyRequirements,
-        opening: Opening,
-        engine: Engine,
-        token_tables: TokenTables | None,
-        job: Job,
-        *,
-        is_told: bool,
-    ):
+        self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None, job: Job
+    ) -> None:
         super().__init__(needs, opening, engine, token_tables, job)
+        is_told = bool(opening.grammar or opening.constraint or job.controller)
         self._answer: _AnswerCheck | None = _AnswerCheck(needs, streams=is_told)
         self._enforceable = opening.enforceable
         self._check(self.first_events)

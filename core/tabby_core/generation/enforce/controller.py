@@ -10,6 +10,8 @@ points where a new parser could take its place, and replays only the tokens sinc
 """
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 
@@ -48,6 +50,14 @@ class _RestartPoint:
     matcher_lengths: tuple[int, ...]
 
 
+@contextmanager
+def _reporting_failures() -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise ApiError(f"the grammar failed during generation: {error}", code="grammar_error") from None
+
+
 class MaskController:
     """The `Controller` of one job. `TokenMasks` makes it on a worker, and the engine's thread calls it."""
 
@@ -60,16 +70,24 @@ class MaskController:
         self._accepted: list[int] = []
         self._queue: deque[int] = deque()
         self._restart_points: list[_RestartPoint] = []
-        try:
-            self._start()
-        except GrammarError as error:
-            raise _failure(error) from None
+        self._start()
 
+    @_reporting_failures()
     def mask(self) -> bytes | None:
-        try:
-            return self._mask()
-        except GrammarError as error:
-            raise _failure(error) from None
+        masks, matchers = self._masks, self._state.matchers
+        if self._queue:
+            allowed = masks.only([self._queue[0]])
+        elif len(matchers) == 1:
+            return matchers[0].mask()
+        elif matchers:
+            allowed = 0
+            for matcher in matchers:
+                allowed |= int.from_bytes(matcher.mask(), "little")
+        elif self._state.owes_reply:
+            allowed = masks.everything & ~self._banned_in_reasoning()
+        else:
+            return None
+        return allowed.to_bytes(masks.size, "little")
 
     def forced(self) -> list[int]:
         if self._queue:
@@ -79,6 +97,7 @@ class MaskController:
         matcher = self._state.matchers[0]
         return [self._compiler.stop_ids[0]] if matcher.is_finished else matcher.forced()
 
+    @_reporting_failures()
     def accept(self, token_id: int) -> None:
         self._accepted.append(token_id)
         was_queued = bool(self._queue)
@@ -87,14 +106,11 @@ class MaskController:
         if token_id in self._compiler.stop_ids:
             return
         text = self._decoder.decode((token_id,))
-        try:
-            if not self._state.matchers:
-                self._state.reasoning_tokens += self._parser.in_reasoning
-                self._read_free_text(text)
-            elif not was_queued:
-                self._step_grammar(token_id)
-        except GrammarError as error:
-            raise _failure(error) from None
+        if not self._state.matchers:
+            self._state.reasoning_tokens += self._parser.in_reasoning
+            self._read_free_text(text)
+        elif not was_queued:
+            self._step_grammar(token_id)
         self._keep_budget()
         self._record_restart_point()
 
@@ -113,6 +129,7 @@ class MaskController:
         for token_id in replayed:
             self.accept(token_id)
 
+    @_reporting_failures()
     def _start(self) -> None:
         needs, grammars, prefix = self._needs, self._grammars, self._needs.reply_prefix
         state = self._state = _State(owes_reply=bool(grammars.replies))
@@ -133,22 +150,6 @@ class MaskController:
         grammar = self._grammars.begun_call
         self._parser = parser
         self._detector = CallStartDetector(self._needs, parser, grammar, self._compiler) if grammar else None
-
-    def _mask(self) -> bytes | None:
-        masks, matchers = self._masks, self._state.matchers
-        if self._queue:
-            allowed = masks.only([self._queue[0]])
-        elif len(matchers) == 1:
-            return matchers[0].mask()
-        elif matchers:
-            allowed = 0
-            for matcher in matchers:
-                allowed |= int.from_bytes(matcher.mask(), "little")
-        elif self._state.owes_reply:
-            allowed = masks.everything & ~self._banned_in_reasoning()
-        else:
-            return None
-        return allowed.to_bytes(masks.size, "little")
 
     def _banned_in_reasoning(self) -> int:
         """A reply that is owed may not end in reasoning. Nor may one token close the reasoning and begin the reply."""
@@ -250,7 +251,3 @@ class MaskController:
         self._use_parser(self._needs.parser_within(reasoning=point.state.in_reasoning))
         for matcher, length in zip(point.state.matchers, point.matcher_lengths, strict=True):
             matcher.rewind_to(length)
-
-
-def _failure(error: GrammarError) -> ApiError:
-    return ApiError(f"the grammar failed during generation: {error}", code="grammar_error")

@@ -41,5 +41,5 @@ class TokenMasks(Enforcer):
         if needs.constraint and needs.tools and not needs.call_required:
             # The grammar of a free call may give way to text that is no call, which must not pass for the answer.
             needs = replace(needs, budget=None)  # the controller keeps it
-            return CheckedChain(needs, Opening(), self._engine, self._token_tables, job, is_told=True).submit
+            return CheckedChain(needs, Opening(), self._engine, self._token_tables, job).submit
         return partial(self._engine.submit, job)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.chat_setup import ChatSetup
@@ -29,7 +29,7 @@ _CACHED_CHARACTERS = 1_000_000
 _ENTRY_COST = 20_000
 _grammars: LRUCache[Hashable, tuple[ReplyGrammar, int]] = LRUCache(_CACHED_CHARACTERS, lambda entry: _weight(entry[1]))
 _texts: LRUCache[Hashable, str] = LRUCache(_CACHED_CHARACTERS, lambda text: _weight(len(text)))
-_cache_lock = threading.Lock()
+_lock = threading.Lock()
 
 
 class WholeReplyGrammar:
@@ -63,7 +63,7 @@ class WholeReplyGrammar:
             stop_tokens=tuple(token for token in chat.stop_tokens if token != eos_token),
         )
         fields = msgspec.json.encode(vars(grammar) | {"format": None})
-        with _cache_lock:
+        with _lock:
             self._grammar, _ = _grammars.setdefault((current_scope(), format_, fields), (grammar, len(fields)))
 
     def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
@@ -80,16 +80,14 @@ class WholeReplyGrammar:
             logger.warning("A reply is not held to a grammar, as the grammar cannot be written: %s", error)
             return None
 
+    @cached(
+        _texts, lambda self, rest: (current_scope(), rest, self._syntax, self._markers, *self._tokens.items()), _lock
+    )
     def _text(self, rest: Expression) -> str:
-        key = (current_scope(), rest, self._syntax, self._markers, *self._tokens.items())
-        with _cache_lock:
-            text = _texts.get(key)
-        if text is None:
-            text = write_gbnf(rest) if self._syntax == "gbnf" else write_lark(rest, self._tokens, self._markers)
-            if self._syntax == "lark":
-                try_in_child(text)  # the engine's llguidance would overflow its stack where ours does
-            with _cache_lock:
-                _texts[key] = text
+        if self._syntax == "gbnf":
+            return write_gbnf(rest)
+        text = write_lark(rest, self._tokens, self._markers)
+        try_in_child(text)  # the engine's llguidance would overflow its stack where ours does
         return text
 
 

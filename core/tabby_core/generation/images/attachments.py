@@ -11,7 +11,7 @@ from msgspec import structs
 
 from tabby_core.api import ApiError, Attachment, Conversation, GenerationRequest, Message, text_of_block
 from tabby_core.config.layers import Configuration
-from tabby_core.generation.images.checks import check_image
+from tabby_core.generation.images.checks import CheckedImage, check_image
 from tabby_core.generation.images.fetching import fetch
 from tabby_core.models.model import Model
 from tabby_core.prompt.images import image_mark
@@ -23,7 +23,7 @@ _ROLES_WITH_IMAGES = ("user", "tool")
 
 async def take_attachments(
     request: GenerationRequest, model: Model, config: Configuration
-) -> tuple[GenerationRequest, list[Attachment]]:
+) -> tuple[GenerationRequest, list[CheckedImage]]:
     """Return the request with a mark or a note in each image's place, and the marked images by their numbers."""
     conversation = request.prompt
     if not isinstance(conversation, Conversation) or not any(one.attachments for one in conversation.messages):
@@ -51,7 +51,7 @@ class _ImageReader:
     """Reads the images of one request. Together they get the time and the bytes that one request may fetch."""
 
     def __init__(self, model: Model, config: Configuration) -> None:
-        self.images: list[Attachment] = []
+        self.images: list[CheckedImage] = []
         self._model = model
         self._config = config
         self._fetched: dict[str, bytes] = {}

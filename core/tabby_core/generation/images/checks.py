@@ -8,6 +8,7 @@ import base64
 import io
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -22,16 +23,17 @@ _IN_BASE64_URLS = bytes.maketrans(b"-_", b"+/")
 _DECODERS = WorkerPool(2, "decode")
 
 
-class CheckedImage(Attachment, frozen=True):
-    """An attachment that the model can read."""
+class CheckedImage(NamedTuple):
+    """An image that the model can read."""
 
-    known_as: bytes = b""  # its digest
+    attachment: Attachment  # with its bytes and its media type
+    digest: bytes
     ids: Sequence[int] = ()
 
 
 async def check_image(given: Attachment, model: Model, max_pixels: int) -> CheckedImage:
     """Raise a 400 that names the attachment's field if the model cannot read it."""
-    attachment, digest = await run_in_worker(partial(_with_data, given))
+    attachment, digest, _ = await run_in_worker(partial(_with_data, given))
     if (known := model.known_images.get(digest)) is None:
         media_type = await _DECODERS.run(partial(_media_type, attachment, max_pixels))
         if media_type not in model.media_types:
@@ -39,16 +41,13 @@ async def check_image(given: Attachment, model: Model, max_pixels: int) -> Check
         measure = partial(model.engine.media_ids, structs.replace(attachment, media_type=media_type))
         known = KnownImage(media_type, await model.known_images.threads.run(measure) if model.tokenizer else [])
         model.known_images.add(digest, *known)
-    scope = attachment.cache_scope
-    return CheckedImage(
-        known.media_type, attachment.data, field=given.field, cache_scope=scope, known_as=digest, ids=known.ids
-    )
+    return CheckedImage(structs.replace(attachment, media_type=known.media_type), digest, known.ids)
 
 
-def _with_data(given: Attachment) -> tuple[Attachment, bytes]:
+def _with_data(given: Attachment) -> CheckedImage:
     data = _decode_url(given) if given.url else given.data
     attachment = Attachment(data=data, field=given.field, cache_scope=current_scope())
-    return attachment, attachment.digest()
+    return CheckedImage(attachment, attachment.digest())
 
 
 def _decode_url(attachment: Attachment) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tabby_core.api import ApiError, Attachment, Media, Prompt
+from tabby_core.api import ApiError, Media, Prompt
 from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.prompt.escaping import unescaped, with_broken_tokens
@@ -13,14 +13,11 @@ _SHOWN_IMAGE = "[image]"  # stands for an image in `Prompt.text`, which people r
 
 
 def encode_prompt(
-    text: str,
-    attachments: Sequence[Attachment],
-    token_tables: TokenTables | None,
-    context_length: int | None,
+    text: str, images: Sequence[CheckedImage], token_tables: TokenTables | None, context_length: int | None
 ) -> tuple[Prompt, tuple[Media, ...]]:
     """Return the prompt for a rendered text, and the places of the images from `take_attachments` that it marks."""
-    first, *rest = IMAGE_MARK.split(text) if attachments else [text]
-    if len(set(rest[::2])) < len(attachments):
+    first, *rest = IMAGE_MARK.split(text) if images else [text]
+    if len(set(rest[::2])) < len(images):
         raise ApiError("the chat template drops a message that has an image", param="messages", code="template_error")
     if rest and not rest[-1]:
         raise ApiError("the prompt may not end with an image: add some text after it", param="messages")
@@ -29,13 +26,11 @@ def encode_prompt(
     ids = token_tables.encode(first, context_length) if token_tables else None
     for number, after in zip(rest[::2], rest[1::2], strict=True):
         checkpoint()
-        image = attachments[int(number)]
-        assert isinstance(image, CheckedImage)
-        attachment = Attachment(image.media_type, image.data, field=image.field, cache_scope=image.cache_scope)
+        image = images[int(number)]
         if token_tables is None or ids is None:
-            media.append(Media(attachment, len(shown), 0, image.known_as))
+            media.append(Media(image.attachment, len(shown), 0, image.digest))
         else:
-            media.append(Media(attachment, len(ids), len(image.ids), image.known_as))
+            media.append(Media(image.attachment, len(ids), len(image.ids), image.digest))
             ids += [*image.ids, *token_tables.encode(after, context_length)]
             shown += _SHOWN_IMAGE
         shown += as_text(after)

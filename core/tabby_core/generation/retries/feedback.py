@@ -18,16 +18,13 @@ def with_feedback(
         text = messages.pop().content + text
     by_id = {rejection.call.id: rejection for rejection in rejections}
     # The start of an unfinished value is left out, or the model would copy it as if it were all.
-    shown = (call if call.id not in by_id or by_id[call.id].is_whole else _without_arguments(call) for call in calls)
+    unfinished = {rejection.call.id for rejection in rejections if not rejection.is_whole}
+    shown = (structs.replace(call, arguments="{}") if call.id in unfinished else call for call in calls)
     messages.append(Message("assistant", text, calls=tuple(shown)))
     messages += [Message("tool", _result(by_id.get(call.id)), call_id=call.id) for call in calls]
     return structs.replace(
         conversation, messages=messages, add_generation_prompt=True, continue_final_message=False, response_prefix=""
     )
-
-
-def _without_arguments(call: ToolCall) -> ToolCall:
-    return structs.replace(call, arguments="{}")
 
 
 def _result(rejection: Rejection | None) -> str:

@@ -48,11 +48,8 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
     arguments = json.loads(call.arguments)
     found = violations(arguments, tool.parameters or {})
     assert needs.format
-    return (
-        Rejection(call, arguments, found)
-        if found and not passes_loosened_schema(needs.format, tool, arguments)
-        else None
-    )
+    is_valid = not found or passes_loosened_schema(needs.format, tool, arguments)
+    return None if is_valid else Rejection(call, arguments, found)
 
 
 def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | None:

@@ -17,17 +17,13 @@ from tabby_core.api import (
     GenerationRequest,
     RawPrompt,
     Reply,
-    SetupError,
     Tool,
     ToolFormat,
     Trace,
 )
 from tabby_core.config.settings import Limits
-from tabby_core.generation.requirements import (
-    ReplyRequirements,
-    chat_requirements,
-    validate_conversation,
-)
+from tabby_core.generation.preparation import requested_chat
+from tabby_core.generation.requirements import ReplyRequirements, chat_requirements, validate_conversation
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
 from tabby_core.services.diagnosis.marks import mark_text
@@ -63,7 +59,7 @@ def diagnose(
         for name in undeclared_calls(events, needs.format, conversation.tools):
             faults.append(Fault("unread", f"A call is read as text: the request has no tool named {name}."))
     faults += _choice_faults(parser, events, needs, cut_off=cut_off)
-    faults += _argument_faults(events, reply, needs.tools)
+    faults += _argument_faults(events, reply, needs.tools, conversation.tools)
     return Diagnosis(
         events=[*events, Finish("length" if cut_off else "tool_calls" if reply.calls else "stop")],
         marks=mark_text(output, chat),
@@ -77,10 +73,7 @@ def _requirements(
 ) -> tuple[ChatSetup, ReplyRequirements]:
     """The prompt is rendered, because its end decides whether the reply starts inside the reasoning."""
     valid = validate_conversation(conversation, limits)
-    try:
-        chat = model.chat_for(valid.template)
-    except SetupError as error:
-        raise ApiError(str(error), param="prompt_template") from None
+    chat = requested_chat(valid, model)
     rendered = chat.render(valid, request.constraint)
     traced = structs.replace(request, trace=True)
     return chat, chat_requirements(traced, valid, rendered, chat, model.settings, tokens_as_text=True)
@@ -129,12 +122,16 @@ def _choice_faults(parser: Parser, events: list[Event], needs: ReplyRequirements
         yield Fault("choice", "tool_choice requires a call, and there is no whole one.")
 
 
-def _argument_faults(events: list[Event], reply: Reply, tools: Sequence[Tool]) -> Iterator[Fault]:
-    schemas = {tool.name: tool.parameters or {} for tool in tools}
+def _argument_faults(
+    events: list[Event], reply: Reply, allowed: Sequence[Tool], declared: Sequence[Tool]
+) -> Iterator[Fault]:
+    schemas = {tool.name: tool.parameters or {} for tool in allowed}
     # A reply lacks an abandoned call, which can only be the last.
     for index, (call, status) in enumerate(zip(reply.calls, _statuses(events), strict=False)):
         if call.name not in schemas:
-            yield Fault("choice", f"The request has no tool named {call.name}.", call=index)
+            is_declared = any(tool.name == call.name for tool in declared)
+            reason = "tool_choice does not allow a call to" if is_declared else "The request has no tool named"
+            yield Fault("choice", f"{reason} {call.name}.", call=index)
         elif status == "complete":
             for path, _, _, message in violations(json.loads(call.arguments), schemas[call.name]):
                 yield Fault("violation", message, call=index, path=path)

@@ -12,6 +12,7 @@ from tabby_core.syntax.grammar.patterns import why_too_large, without_anchors
 from tabby_core.syntax.grammar.rules import GrammarError, Rules, literal
 from tabby_core.syntax.grammar.trial import to_lark
 from tabby_core.syntax.grammar.values import ValueRules
+from tabby_core.syntax.literals import answer_opener
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 
@@ -23,10 +24,8 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered: bool = True) -> str:
     """Return the grammar of an answer, with the markup that the format puts around it."""
     header = trailer = ""
-    if format_ and format_.messages:
-        header = literal(format_.messages.content + format_.messages.body)
-    elif format_ and format_.answer:
-        header = f"{LEAD} {literal(format_.answer[0])}"
+    if opener := answer_opener(format_):
+        header = literal(opener) if format_ and format_.messages else f"{LEAD} {literal(opener)}"
     if format_:
         closers = filter(None, (*(format_.answer or ())[1:], *format_.markup))
         trailer = " ".join(f"{literal(closer)}?" for closer in closers)

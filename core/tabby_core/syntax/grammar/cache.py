@@ -23,16 +23,13 @@ class GrammarCache:
         self._grammars: LRUCache[Hashable, Grammar] = LRUCache(CACHED_BYTES, lambda grammar: grammar.size)
 
         # The condition makes simultaneous requests for one key wait for a single compilation.
-        @cached(self._grammars, key=lambda key, _write: key, condition=threading.Condition())
-        def compile_once(_key: Hashable, write_source: Callable[[], str]) -> Grammar:
+        @cached(self._grammars, key=lambda key, _write: (current_scope(), key), condition=threading.Condition())
+        def get(_key: Hashable, write_source: Callable[[], str]) -> Grammar:
+            """Return the grammar that is cached under this key, or else compile the source, which blocks."""
             source = write_source()
             size = max(try_in_child(source), len(source) * _BYTES_PER_CHARACTER)
             grammar = Grammar(vocabulary, source)
             grammar.size = min(size + _BYTES_FOR_MASKS, CACHED_BYTES)
             return grammar
 
-        self._compile_once = compile_once
-
-    def get(self, key: Hashable, write_source: Callable[[], str]) -> Grammar:
-        """Return the grammar that is cached under this key, or else compile the source, which blocks."""
-        return self._compile_once((current_scope(), key), write_source)
+        self.get = get

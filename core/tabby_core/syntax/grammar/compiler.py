@@ -1,6 +1,6 @@
 """Compiles grammars for one model's vocabulary."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -42,11 +42,7 @@ class GrammarCompiler:
         self.masks = Masks(tokenizer.pieces, stop_ids)
         self.letter_id = tokenizer.encode_plain("x")[-1]  # stands for any ordinary text
         self.encode = table.__call__
-        self._cache = GrammarCache(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids)))
-
-    def compile(self, key: Hashable, source: Callable[[], str]) -> Grammar:
-        """Return the grammar that is cached under this key, or compile what `source` returns, which blocks."""
-        return self._cache.get(key, source)
+        self.compile = GrammarCache(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids))).get
 
     def after(self, grammar: Grammar, text: str) -> Matcher | None:
         """Return a matcher that has read this text, or None if the grammar forbids the text."""

@@ -50,9 +50,7 @@ class ReplyGrammar:
     format: ToolFormat | None = None
     names: Sequence[str] = ()  # of the tools
     only_name: str | None = None  # the tool that a forced call must go to
-    masked: Sequence[
-        Tool
-    ] = ()  # if there are any, forced calls are held to these tools' schemas; otherwise they are free
+    masked: Sequence[Tool] = ()  # forced calls are held to these tools' schemas, and are free if there are none
     call_required: bool = False
     parallel: bool = True
     answer: Constraint | None = None  # a JSON schema or a regular expression
