@@ -11,17 +11,7 @@ from itertools import groupby
 
 import msgspec
 
-from tabby_core.api import (
-    ApiError,
-    Constraint,
-    Conversation,
-    GenerationRequest,
-    Media,
-    Message,
-    Prompt,
-    RawPrompt,
-    SetupError,
-)
+from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Media, Message, Prompt, RawPrompt
 from tabby_core.config.settings import Limits
 from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
 from tabby_core.generation.images.checks import CheckedImage
@@ -63,7 +53,7 @@ def prepare(
     if isinstance(request.prompt, RawPrompt):
         return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
     conversation, engine = validate_conversation(request.prompt, limits), model.engine
-    chat = requested_chat(conversation, model)
+    chat = model.chat_for(conversation.template)
     if conversation.documents:
         conversation = _with_documents(conversation, chat, model.name)
     if conversation.tools:
@@ -86,14 +76,6 @@ def prepare(
     prompt, media = encode_prompt(text, images, token_tables, context_length)
     key = _conversation_key(conversation.messages)
     return PreparedRequest(prompt, needs, enforcer, chat, token_tables, key, media)
-
-
-def requested_chat(conversation: Conversation, model: Model) -> ChatSetup:
-    """Return the model's setup for the template that the conversation names, or raise `ApiError`."""
-    try:
-        return model.chat_for(conversation.template)
-    except SetupError as error:
-        raise ApiError(str(error), param="prompt_template") from None
 
 
 def _with_documents(conversation: Conversation, chat: ChatSetup, model: str) -> Conversation:

@@ -72,7 +72,10 @@ class Model:
 
     def chat_for(self, template_name: str | None) -> ChatSetup:
         """Return the setup for a request, which may name a template. This blocks if that is new to the model."""
-        return self.spec.templates.chat(template_name) if template_name else self.chat
+        try:
+            return self.spec.templates.chat(template_name) if template_name else self.chat
+        except SetupError as error:
+            raise ApiError(str(error), param="prompt_template") from None
 
     def token_tables(self, chat: ChatSetup | None = None) -> TokenTables:
         """Return the token tables for prompts of this template, or with None for raw prompts."""

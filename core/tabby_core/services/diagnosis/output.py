@@ -22,7 +22,6 @@ from tabby_core.api import (
     Trace,
 )
 from tabby_core.config.settings import Limits
-from tabby_core.generation.preparation import requested_chat
 from tabby_core.generation.requirements import ReplyRequirements, chat_requirements, validate_conversation
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
@@ -73,7 +72,7 @@ def _requirements(
 ) -> tuple[ChatSetup, ReplyRequirements]:
     """The prompt is rendered, because its end decides whether the reply starts inside the reasoning."""
     valid = validate_conversation(conversation, limits)
-    chat = requested_chat(valid, model)
+    chat = model.chat_for(valid.template)
     rendered = chat.render(valid, request.constraint)
     traced = structs.replace(request, trace=True)
     return chat, chat_requirements(traced, valid, rendered, chat, model.settings, tokens_as_text=True)
