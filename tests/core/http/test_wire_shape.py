@@ -51,11 +51,11 @@ def test_a_message_with_only_calls_has_null_content(client, backend):
 
 
 def test_a_cut_off_call_is_dropped_and_a_broken_one_passed_on_unclosed(client, backend):
-    backend.play([CALL + CALL[:60], Done("length")], '<tool_call>\n{"name": "write", "arguments": {"text": "a" oops')
+    backend.play([CALL + CALL[:60], Done("length")], '<tool_call>\n{"name": "write", "arguments": {"text": [] oops')
     cut = client.chat(tools=TOOLS)
     assert (len(calls_in(cut)), cut["finish_reason"], cut["message"]["content"]) == (1, "length", None)
     broken = client.chat(tools=TOOLS)["message"]
-    assert (broken["tool_calls"][0]["function"]["arguments"], broken["content"]) == ('{"text": "a"', "oops")
+    assert (broken["tool_calls"][0]["function"]["arguments"], broken["content"]) == ('{"text": []', "oops")
 
 
 def test_tool_choice_none_keeps_tools_out_of_the_prompt_and_the_reply(client, backend):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tabby_core.api import Call, Envelope, JsonObject, Keywords, Name, Wrapper
 from tabby_core.detection.derive.atoms import TAG
 from tabby_core.prompt.probe import NAME
+from tabby_core.syntax.schema.types import as_dict
 
 _NAME_KEY = r"\w*name|tool|function"
 _ARGUMENTS_KEY = "arguments|parameters|args|input"
@@ -47,7 +48,7 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
     if _PYTHON_EXAMPLE.search(prompt):
         yield Syntax(Call(Name(), Keywords()), Wrapper(("[",), ("]",)), separator=", ")
     field = _field(response_template, "tool_calls")
-    is_json = "json" in (field.get("content"), _mapping(field.get("items")).get("x-parser"), field.get("x-parser"))
+    is_json = "json" in (field.get("content"), as_dict(field.get("items")).get("x-parser"), field.get("x-parser"))
     if is_json and (tags := _tags_of(response_template, "tool_calls")):
         yield _envelope_syntax(Envelope(), *tags, is_list=not (field.get("repeats") or "x-regex-iterator" in field))
 
@@ -68,7 +69,7 @@ def _envelope_syntax(envelope: Envelope, opener: str, closer: str, *, is_list: b
 
 
 def _field(response_template: JsonObject, name: str) -> JsonObject:
-    return _mapping(_mapping(response_template.get("fields") or response_template.get("properties")).get(name))
+    return as_dict(as_dict(response_template.get("fields") or response_template.get("properties")).get(name))
 
 
 def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None:
@@ -91,7 +92,3 @@ def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None
 def _as_literal(pattern: Any) -> str:
     found = re.fullmatch(f"{_SPACE}({_LITERAL}){_SPACE}", pattern) if isinstance(pattern, str) else None
     return re.sub(r"\\(.)", r"\1", found[1]).strip() if found else ""
-
-
-def _mapping(value: Any) -> JsonObject:
-    return value if isinstance(value, dict) else {}

@@ -98,13 +98,13 @@ class ParameterTypes:
         while pending:
             value = pending.pop()
             if isinstance(value, dict):
-                keys.update(_mapping(value.get("properties")))
+                keys.update(as_dict(value.get("properties")))
             pending += value.values() if isinstance(value, dict) else _sequence(value)
         return keys
 
     @cached_property
     def _parameters(self) -> set[str]:
-        return {key for part in parts_of(self.root, self.root) for key in _mapping(part.get("properties"))}
+        return {key for part in parts_of(self.root, self.root) for key in as_dict(part.get("properties"))}
 
     def keys_at(self, path: Path) -> set[str]:
         """Return the keys that an object at this place may declare. Below the top, that is any key of the schema."""
@@ -130,7 +130,7 @@ class ParameterTypes:
 
     def typed_schemas(self, key: str) -> list[Any]:
         """Return the schemas of this property that restrict its type. Any other would allow every type again."""
-        return [schema for schema in self._schemas(key) if _mapping(schema).keys() & _TYPING_KEYWORDS]
+        return [schema for schema in self._schemas(key) if as_dict(schema).keys() & _TYPING_KEYWORDS]
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
@@ -166,11 +166,11 @@ class ParameterTypes:
 
     def _schemas(self, key: str) -> list[Any]:
         """Return each schema that some part of the tool gives this property."""
-        parts = [(part, _mapping(part.get("properties"))) for part in parts_of(self.root, self.root)]
+        parts = [(part, as_dict(part.get("properties"))) for part in parts_of(self.root, self.root)]
         return [
             properties[key] if key in properties else part["additionalProperties"]
             for part, properties in parts
-            if key in properties or _mapping(part.get("additionalProperties"))
+            if key in properties or as_dict(part.get("additionalProperties"))
         ]
 
 
@@ -185,20 +185,20 @@ def parts_of(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
         yield part
         pending += [resolve(part.get("$ref"), root), part.get("then"), part.get("else")]
         pending += [option for keyword in ("allOf", "anyOf", "oneOf") for option in _sequence(part.get(keyword))]
-        pending += [*_mapping(part.get("dependentSchemas")).values(), *_mapping(part.get("dependencies")).values()]
+        pending += [*as_dict(part.get("dependentSchemas")).values(), *as_dict(part.get("dependencies")).values()]
 
 
 def _child(schema: JsonObject, step: str | int) -> Any:
     """Return the schema that this one's own keywords give a property or an item."""
     if isinstance(step, str):
         others = True if "patternProperties" in schema else schema.get("additionalProperties", True)
-        return _mapping(schema.get("properties")).get(step, others)
+        return as_dict(schema.get("properties")).get(step, others)
     items = schema.get("items", True)
     fixed = items if isinstance(items, list) else _sequence(schema.get("prefixItems"))
     return True if len(fixed) > step == _TYPED_ITEMS else fixed[step] if step < len(fixed) else items
 
 
-def _mapping(value: Any) -> JsonObject:
+def as_dict(value: Any) -> JsonObject:
     return value if isinstance(value, dict) else {}
 
 
