@@ -3,7 +3,7 @@
 import pytest
 
 from tabby_core.testing import ScriptedBackend
-from tests.support.sdks import WEATHER_SCHEMA, scripted_stage
+from tests.support.sdks import WEATHER_SCHEMA, scripted_stage, spoiled
 
 TEXT = {"type": "text", "text": "Hi"}
 FUNCTION = {"type": "function", "name": "read", "description": "Reads.", "parameters": {"type": "object"}}
@@ -58,18 +58,6 @@ class Sampled(ScriptedBackend):
 def stage(tmp_path_factory):
     with scripted_stage(tmp_path_factory.mktemp("models"), Sampled("Done.")) as stage:
         yield stage
-
-
-def spoiled(value):
-    """Yield copies of a JSON value, each with one part missing or of another type."""
-    yield from (None, -1, "é", [], {})
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield {other: value[other] for other in value if other != key}
-            yield from (value | {key: changed} for changed in spoiled(member))
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from ([*value[:index], changed, *value[index + 1 :]] for changed in spoiled(item))
 
 
 @pytest.mark.parametrize("path", FULL_REQUESTS)

@@ -81,3 +81,15 @@ def named_events(response):
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
     return events
+
+
+def spoiled(value):
+    """Yield copies of a JSON value, each with one part missing or of another type."""
+    yield from (None, -1, "é", [], {})
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield {other: value[other] for other in value if other != key}
+            yield from (value | {key: changed} for changed in spoiled(member))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from ([*value[:index], changed, *value[index + 1 :]] for changed in spoiled(item))

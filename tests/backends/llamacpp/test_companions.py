@@ -6,7 +6,7 @@ from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.companions import adapter_file, choose_projector
 from tabby_core.api import Adapter, SetupError
 from tabby_core.models.files.folder import local_source
-from tests.backends.llamacpp.test_files import BACKEND, source
+from tests.backends.llamacpp.support import BACKEND, source
 
 SHARED_FOLDER = {
     "gemma-3-4b-it-Q4_K_M.gguf": "mmproj-gemma-3-4b-it-f16.gguf",

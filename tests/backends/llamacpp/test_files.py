@@ -2,20 +2,15 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings
-from tabby_core.api import ModelSource, SetupError
+from tabby_backends.llamacpp import LlamaCppSettings
+from tabby_core.api import SetupError
+from tests.backends.llamacpp.support import BACKEND, source
 
-BACKEND = LlamaCppBackend()
 SHARDS = ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf"]
 REPOSITORY = ("README.md", "M-Q4_K.gguf", "M-Q4_K_M.gguf", "m.q8_0.gguf", "M-F16.gguf", "mmproj-M-F16.gguf", *SHARDS)
-
-
-def source(*files, variant=None):
-    return ModelSource(Path("M"), files, variant=variant)
 
 
 def test_the_entry_module_imports_nothing_heavy():

@@ -17,8 +17,7 @@ from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, SetupError
 from tabby_core.stepping.runner import Feed
 from tabby_core.stepping.speculation import PassTimes
 from tabby_core.testing.engines import drive
-from tests.backends.llamacpp.test_runner import BACKEND, job, open_runner
-from tests.backends.llamacpp.test_speculation import SpoiltCopy
+from tests.backends.llamacpp.support import BACKEND, SpoiltCopy, job, open_runner
 from tests.backends.llamacpp.tiny import TOKENS, write_tiny, write_tiny_projector
 from tests.support.client import served
 from tests.support.images import attachment, media

@@ -2,44 +2,20 @@
 
 import asyncio
 import random
-from contextlib import closing
 
-import numpy as np
 import psutil
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
-from tabby_core.api import Job, Sampling, SetupError
+from tabby_backends.llamacpp import LlamaCppSettings
+from tabby_core.api import SetupError
 from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
+from tests.backends.llamacpp.support import BACKEND, ONE_THREAD, job, library_logprobs, open_runner
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny
 from tests.support.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
-
-BACKEND = LlamaCppBackend()
-ONE_THREAD = {"threads": 1}
-
-
-def job(prompt, max_tokens=8):
-    return Job(prompt=prompt, max_tokens=max_tokens, sampling=Sampling(temperature=0), logprobs=0)
-
-
-def open_runner(file, **settings):
-    facts = BACKEND.read_facts(local_source(file))
-    return closing(load_runner(file, facts, LlamaCppSettings(threads=1, **settings), lambda *_: None))
-
-
-def library_logprobs(file, prompt, reply):
-    """Return the reply's logprobs from the library's own class, computed in one pass with nothing cached."""
-    from llama_cpp import Llama
-
-    llama = Llama(str(file), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
-    llama.eval(prompt + reply)
-    logprobs = Llama.logits_to_logprobs(llama.scores[len(prompt) - 1 : len(prompt) + len(reply) - 1])
-    llama.close()
-    return logprobs[np.arange(len(reply)), reply]
 
 
 @pytest.mark.parametrize("architecture", LAYERS)

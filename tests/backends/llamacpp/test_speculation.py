@@ -6,38 +6,22 @@ import signal
 
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppBackend
-from tabby_core.api import Draft, Job, Sampling, SetupError
+from tabby_core.api import Job, Sampling, SetupError
 from tabby_core.stepping.speculation import PassTimes
 from tabby_core.testing.engines import drive
-from tests.backends.llamacpp.test_runner import job, library_logprobs
+from tests.backends.llamacpp.support import BACKEND, SpoiltCopy, job, library_logprobs
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny
 from tests.support.client import events_of, served
 from tests.support.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 
-BACKEND = LlamaCppBackend()
 COPY = "Repeat this exactly: The ferry to Stavanger leaves from pier nineteen at a quarter past six on Tuesdays."
 
 
 @pytest.fixture(autouse=True)
 def rows_are_free(monkeypatch):
     monkeypatch.setattr(PassTimes, "measured", lambda self, jobs: dict.fromkeys(range(1, 99), 1.0))
-
-
-class SpoiltCopy:
-    """Drafts a known reply, with every fifth token wrong."""
-
-    def __init__(self, reply):
-        self.reply = [token if index % 5 < 4 else 3 for index, token in enumerate(reply)]
-
-    def propose(self, output, most):
-        tokens = self.reply[len(output) : len(output) + min(most, 7)]
-        return Draft(tokens, [0.9**index for index in range(len(tokens))])
-
-    def finish(self, output):
-        pass
 
 
 def assert_right(file, prompt, outcome):

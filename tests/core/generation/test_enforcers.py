@@ -7,21 +7,11 @@ import jsonschema
 import pytest
 
 from tabby_core.api import Tool
-from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening
-from tests.core.generation.test_unmasked import EnforcingBackend
-from tests.support.client import calls_in, events_of, function_tool, named, served
-from tests.support.inspection import installed_plugins
+from tabby_core.syntax.writer import write_opening
+from tests.core.generation.support import COUNT, FORMATS, PLAN, VERDICT, EnforcingBackend, written
+from tests.support.client import calls_in, events_of, named, served
 from tests.support.models import PLAIN, model_folder
 from tests.support.puppet import PuppetBackend
-
-FORMATS = installed_plugins().formats
-COUNT = function_tool("count", {"n": {"enum": [3, 4]}}, ["n"], strict=True)
-PLAN = function_tool("plan", {"n": {"type": "integer"}}, ["n"])
-VERDICT = {"type": "object", "properties": {"high": {"type": "boolean"}}, "required": ["high"]}
-
-
-def written(format_name, *calls):
-    return write_calls(FORMATS[format_name], [WrittenCall(name, {"n": n}) for name, n in calls])
 
 
 def has_valid_call(answer):

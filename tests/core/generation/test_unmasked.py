@@ -4,7 +4,7 @@ import pytest
 
 from tabby_core.api import Done
 from tabby_core.syntax.writer import WrittenCall, write_calls
-from tabby_core.testing import ScriptedBackend
+from tests.core.generation.support import EnforcingBackend
 from tests.support.client import calls_in, events_of, function_tool, named, served
 from tests.support.inspection import installed_plugins
 from tests.support.models import ALWAYS_THINKING, PLAIN, model_folder
@@ -13,15 +13,6 @@ FORMATS = installed_plugins().formats
 TOOLS = [function_tool("get_tide", {"port": {"type": "string"}}, ["port"]), function_tool("get_time", {})]
 TIDE = ("get_tide", {"port": "Cork"})
 SCHEMA = {"type": "object", "properties": {"high": {"type": "boolean"}}, "required": ["high"]}
-
-
-class EnforcingBackend(ScriptedBackend):
-    """Its engines say what they enforce by their length: 1 is nothing, 2 JSON schemas, 3 also grammars."""
-
-    def load(self, source, facts, settings, progress):
-        engine = super().load(source, facts, settings, progress)
-        engine.constraints = frozenset(["json_schema", "grammar"][: (settings.max_seq_len or 2) - 1])
-        return engine
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from tabby_core.testing import ScriptedBackend
-from tests.core.generation.test_enforcers import COUNT, FORMATS, PLAN, VERDICT, written
+from tests.core.generation.support import COUNT, FORMATS, PLAN, VERDICT, written
 from tests.support.client import calls_in, events_of, function_tool, named, served
 from tests.support.models import ALWAYS_THINKING, PLAIN, model_folder
 

@@ -9,8 +9,8 @@ import pytest
 from tabby_core.api import EngineError, Sampling
 from tabby_core.testing import serve
 from tests.plugins.ollama.engines import Versatile
-from tests.plugins.test_protocol_requests import spoiled
 from tests.support.models import model_folder
+from tests.support.sdks import spoiled
 from tests.support.waiting import wait_until
 
 STALLING = ["Once upon", 600.0, " a time"]

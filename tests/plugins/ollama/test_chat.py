@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 from tabby_core.api import Done, EngineError, Sampling
-from tests.plugins.test_protocol_requests import spoiled
 from tests.support.sdks import (
     ANSWERING,
     ASKING,
@@ -19,6 +18,7 @@ from tests.support.sdks import (
     UNFINISHED_CALL,
     WEATHER_SCHEMA,
     call,
+    spoiled,
     thought,
 )
 
