@@ -48,8 +48,8 @@ def test_the_core_s_keys_are_all_documented_with_their_defaults():
 def test_the_keys_of_backends_and_plugins_are_all_documented():
     plugins = installed_plugins()
     pages = {backend.settings: f"backends/{name}.md" for name, backend in plugins.backends.items()}
-    homes = {"code_completion": "code-completion.md", "code_search": "code-search.md"}
-    homes |= {"response_store": "responses-api.md"}
+    homes = {"code_completion": "apis/code-completion.md", "code_search": "code-search.md"}
+    homes |= {"response_store": "apis/responses.md"}
     pages |= {shape: homes[name] for name, shape in plugins.sections.items()}
     for shape, page in pages.items():
         text = read(page) + (read("backends/step-loop.md") if "(step-loop.md" in read(page) else "")

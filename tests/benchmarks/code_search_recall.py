@@ -14,8 +14,8 @@ import httpx
 
 from tests.benchmarks.code_search import copy, seconds
 from tests.benchmarks.report import report
-from tests.support.embedding_gguf import MINILM, hub_folder
 from tests.support.process import TABBY_CORE, serve_process
+from tests.support.weights.embedding_gguf import MINILM, hub_folder
 
 PACKAGES = ("collections", "html", "json", "logging", "urllib")
 

@@ -17,8 +17,8 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 from tests.benchmarks.report import report
-from tests.support.embedding_gguf import MINILM, hub_folder, minilm_gguf
 from tests.support.process import serve_process
+from tests.support.weights.embedding_gguf import MINILM, hub_folder, minilm_gguf
 
 SENTENCES = 1000
 ROUNDS = 15

@@ -15,9 +15,9 @@ from tests.benchmarks.report import report
 from tests.support.client import named
 from tests.support.conversations import agent_tools
 from tests.support.files import smollm2_folder
-from tests.support.forced_calls import TASKS, is_valid
 from tests.support.inspection import installed_plugins
-from tests.support.shared_weights import FORMATS, smollm2_in_every_format
+from tests.support.schemas.forced_calls import TASKS, is_valid
+from tests.support.weights.shared_weights import FORMATS, smollm2_in_every_format
 
 MAX_TOKENS = 300  # room for a call in the wordiest format
 

@@ -2,8 +2,8 @@
 
 from tests.benchmarks.streams import compare, rates, served
 from tests.support.files import smollm2_folder
-from tests.support.gguf import smollm2_gguf
 from tests.support.process import serve_process
+from tests.support.weights.gguf import smollm2_gguf
 
 # Many short rounds, because the machine's speed drifts by more than the cost that is measured.
 TOKENS = {"llamacpp": 16, "transformers": 8}

@@ -10,8 +10,8 @@ import psutil
 
 from tests.benchmarks.report import report
 from tests.benchmarks.streams import compare, fresh_prompts, post, rates, served
-from tests.support.gguf import smollm2_gguf
 from tests.support.process import busy_program, serve_process
+from tests.support.weights.gguf import smollm2_gguf
 
 TOKENS = 128
 ROUNDS = 21  # on a shared host, one round can be a fifth off

@@ -24,9 +24,9 @@ from tests.benchmarks import race_work as work
 from tests.benchmarks.race_setup import native_llama_server, smollm3_gguf
 from tests.benchmarks.report import report
 from tests.benchmarks.streams import post
-from tests.support.hub import hub_model
 from tests.support.inspection import conversation_of, read_model
 from tests.support.process import free_port, healthy_process, serve_process
+from tests.support.weights.hub import hub_model
 
 THREADS = psutil.cpu_count(logical=False)
 CONTEXT = 8192

@@ -12,7 +12,7 @@ from importlib import metadata
 
 from platformdirs import user_cache_path
 
-from tests.support.hub import hub_model
+from tests.support.weights.hub import hub_model
 
 VERSION = metadata.version("llama-cpp-python")
 CACHE = user_cache_path("tabby-core-tests", ensure_exists=True)

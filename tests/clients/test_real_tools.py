@@ -14,10 +14,10 @@ from tests.clients.opencode import opencode
 from tests.clients.tool_lists import MCP_SERVERS, mcp_tools
 from tests.formats.bundled import FORMATS
 from tests.support.client import calls_in, served
-from tests.support.differential import Comparison
 from tests.support.models import PLAIN, model_folder
 from tests.support.puppet import PuppetBackend
-from tests.support.schema_values import ValueDrawer
+from tests.support.schemas.differential import Comparison
+from tests.support.schemas.values import ValueDrawer
 
 pytestmark = pytest.mark.clients
 

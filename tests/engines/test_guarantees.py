@@ -17,12 +17,12 @@ from tabby_core.syntax.writer import WrittenCall, write_calls
 from tests.engines.launch import CONTEXT, CountingProxy, sglang, vllm
 from tests.formats.bundled import FORMATS
 from tests.support.client import function_tool, named
-from tests.support.forced_calls import TASKS, is_valid
-from tests.support.gguf import write_llama_gguf
 from tests.support.inspection import installed_plugins
 from tests.support.llama_server import llama_server
 from tests.support.models import ALWAYS_THINKING
 from tests.support.process import ServerProcess, serve_process
+from tests.support.schemas.forced_calls import TASKS, is_valid
+from tests.support.weights.gguf import write_llama_gguf
 
 pytestmark = pytest.mark.engines
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.engines.launch import CountingProxy, router, vllm
 from tests.support.client import named
-from tests.support.forced_calls import TASKS, is_valid
 from tests.support.process import serve_process
+from tests.support.schemas.forced_calls import TASKS, is_valid
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.engines

@@ -7,7 +7,7 @@ import pytest
 from tabby_core.api import Elements, Parameters, Tool
 from tabby_core.testing.formats.schemas import random_tools
 from tests.formats.bundled import FORMATS
-from tests.support.differential import Comparison
+from tests.support.schemas.differential import Comparison
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 WORDS = {"type": "array", "items": STRING}

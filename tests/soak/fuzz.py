@@ -25,11 +25,11 @@ with atheris.instrument_imports(include=["tabby_core"]):
 from tabby_core.runtime.worker_task import WorkerTask, current_task
 from tabby_core.testing import ScriptedBackend
 from tests.support.conversations import agent_messages
-from tests.support.forced_calls import TASKS
-from tests.support.heavy_schemas import HEAVY, placements
 from tests.support.inspection import read_model
 from tests.support.models import model_folder
 from tests.support.puppet import PuppetBackend
+from tests.support.schemas.forced_calls import TASKS
+from tests.support.schemas.heavy import HEAVY, placements
 
 PLUGINS = Plugins(extra=[PuppetBackend(), ScriptedBackend()])
 FORMATS = list(PLUGINS.formats.values())

@@ -8,7 +8,7 @@ from functools import cache
 from PIL import Image
 
 from tabby_core.api import Attachment, Media
-from tests.support.hub import hub_model
+from tests.support.weights.hub import hub_model
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.gguf import smollm2_gguf
 from tests.support.process import free_port, healthy_process
+from tests.support.weights.gguf import smollm2_gguf
 
 
 @contextmanager

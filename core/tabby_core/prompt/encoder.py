@@ -38,7 +38,7 @@ class Encoder:
         self._tokenizer = tokenizer
         self._control = re.compile(f"({any_of(control)})")
 
-        self._control_ids = frozenset(added[token].id for token in control)
+        self._control_ids = frozenset(added[token].id for token in control if token in added)
         self._cuts = re.compile(any_of(token for token in frequent if self._separates(token, added)))
         # The key is a scope and a text, and the entry holds that text's ids and its weight.
         self._cache: LRUCache[Hashable, tuple[array[int], int]] = LRUCache(CACHED_CHARACTERS, lambda entry: entry[1])

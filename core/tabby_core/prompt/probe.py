@@ -4,7 +4,6 @@ The samples' texts are made-up words that begin with Q, such as `Qquestion`, so 
 output.
 """
 
-import math
 from collections.abc import Mapping
 from copy import copy
 
@@ -68,7 +67,7 @@ class Probe:
         # Each test renders with the answers before it, and tries its own change on a copy.
         self.blank_reasoning = max(_BLANK_REASONING, key=self._takes_past_turns)
         self.needs_system = self._lists_tools_only_with_system()
-        self.blank_beside_calls = min(("", None, " "), key=self._tags_around_call)
+        self.blank_beside_calls = min(("", None, " "), key=self._faults_of_blank)
         self.wants_results_in_lists = self._prints_results_only_in_lists()
 
     def _takes_past_turns(self, blank_reasoning: JsonObject) -> int:
@@ -82,16 +81,16 @@ class Probe:
         trial.needs_system = True
         return not self.lists_tools() and trial.lists_tools()
 
-    def _tags_around_call(self, blank: str | None) -> float:
-        """Return how many tags a call's turn has if its content is `blank`, or infinity if the call is not printed.
+    def _faults_of_blank(self, blank: str | None) -> tuple[bool, bool, int]:
+        """Return, for a turn with this content beside its call: no call is printed, no result may follow, and its tags.
 
-        Some templates print calls only if the content is null, and others only if there is text. Some print "" as an
-        extra, empty message, so the blank that gives the fewest tags is the best.
+        Some templates print calls only if the content is null, and others only if there is text, or fail on null in an
+        earlier turn. Some print "" as an extra, empty message, so the blank that gives the fewest tags is the best.
         """
         trial = copy(self)
         trial.blank_beside_calls = blank
         written = trial.written_call()
-        return written.count("<") if written else math.inf
+        return not written, not trial.render(QUESTION, CALLING, RESULT), written.count("<")
 
     def _prints_results_only_in_lists(self) -> bool:
         if self.keeps(QUESTION, CALLING, RESULT):

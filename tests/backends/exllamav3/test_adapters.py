@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.backends.exllamav3.models import TINY, write_random_llama
 from tests.backends.exllamav3.stand_in import ram_tier_on_cpu
-from tests.support.adapters import write_adapter
 from tests.support.client import served
+from tests.support.weights.adapters import write_adapter
 
 PROMPT = "The weather in the city is sunny. " * 40
 TARGETS = ("q_proj", "v_proj", "gate_proj", "down_proj")

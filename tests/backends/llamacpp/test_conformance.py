@@ -4,7 +4,7 @@ import pytest
 
 from tabby_backends.llamacpp import LlamaCppBackend
 from tabby_core.testing.backends import BackendConformance
-from tests.support.gguf import smollm2_gguf
+from tests.support.weights.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

@@ -12,7 +12,8 @@ from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings
 from tabby_core.api import ModelSource, SetupError
 from tabby_core.models.files.folder import local_source
 from tests.support.client import served
-from tests.support.embedding_gguf import (
+from tests.support.files import smollm2_folder
+from tests.support.weights.embedding_gguf import (
     CROSS_ENCODER,
     MINILM,
     cross_encoder_gguf,
@@ -20,9 +21,8 @@ from tests.support.embedding_gguf import (
     minilm_gguf,
     write_bert_gguf,
 )
-from tests.support.embedding_models import DOCUMENTS, QUERY, TEXTS, cosines, outputs, tiny_model, write_files
-from tests.support.files import smollm2_folder
-from tests.support.gguf import add_vocabulary, finish, smollm2_gguf
+from tests.support.weights.embedding_models import DOCUMENTS, QUERY, TEXTS, cosines, outputs, tiny_model, write_files
+from tests.support.weights.gguf import add_vocabulary, finish, smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

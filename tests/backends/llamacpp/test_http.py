@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from tabby_core.testing import serve
-from tests.support.gguf import smollm2_gguf
 from tests.support.process import TABBY_CORE
+from tests.support.weights.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

@@ -13,7 +13,7 @@ from tabby_core.stepping.runner import Feed
 from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.support import BACKEND, ONE_THREAD, job, library_logprobs, open_runner
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny
-from tests.support.gguf import smollm2_gguf
+from tests.support.weights.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

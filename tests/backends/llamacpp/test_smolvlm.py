@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.client import calls_in, function_tool, named, served
-from tests.support.gguf import smolvlm_gguf
 from tests.support.images import data_url
+from tests.support.weights.gguf import smolvlm_gguf
 
 pytestmark = pytest.mark.llamacpp
 

@@ -12,7 +12,7 @@ from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.support import BACKEND, SpoiltCopy, job, library_logprobs
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny
 from tests.support.client import events_of, served
-from tests.support.gguf import smollm2_gguf
+from tests.support.weights.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

@@ -9,7 +9,7 @@ from tabby_backends.llamacpp import LlamaCppBackend
 from tabby_core.api import AddedToken, SetupError
 from tabby_core.models.files.folder import local_source, read_facts
 from tabby_core.models.files.tokenizer import JsonTokenizer
-from tests.support.gguf import add_vocabulary, finish, smollm2_gguf
+from tests.support.weights.gguf import add_vocabulary, finish, smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

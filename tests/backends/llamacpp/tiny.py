@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from tests.support.gguf import finish, projector_writer
+from tests.support.weights.gguf import finish, projector_writer
 
 WIDTH, HEADS, WIDE = 64, 2, 96
 SPECIAL = ["<unk>", "<s>", "</s>"]

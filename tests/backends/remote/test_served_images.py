@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from tests.support.client import calls_in, function_tool, named, served
-from tests.support.gguf import smolvlm_gguf
 from tests.support.images import data_url, smolvlm_folder
 from tests.support.llama_server import llama_server
+from tests.support.weights.gguf import smolvlm_gguf
 
 pytestmark = pytest.mark.llamacpp
 

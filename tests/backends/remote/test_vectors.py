@@ -12,8 +12,8 @@ from tabby_core.api import ApiError, ModelFacts
 from tabby_core.models.files.folder import local_source
 from tests.backends.remote.jobs import until
 from tests.support.client import served
-from tests.support.embedding_gguf import CROSS_ENCODER, MINILM, cross_encoder_gguf, hub_folder, minilm_gguf
 from tests.support.llama_server import llama_server
+from tests.support.weights.embedding_gguf import CROSS_ENCODER, MINILM, cross_encoder_gguf, hub_folder, minilm_gguf
 
 DOCUMENTS = ["Bananas are yellow.", "Paris is the capital of France.", "A cat sat on the mat."]
 

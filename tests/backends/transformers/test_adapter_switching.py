@@ -4,8 +4,8 @@ import pytest
 
 from tests.backends.transformers.tiny import save, tiny_model
 from tests.backends.transformers.tiny_vision import byte_tokenizer
-from tests.support.adapters import write_adapter
 from tests.support.client import served
+from tests.support.weights.adapters import write_adapter
 
 PROMPT = list(range(3, 203))
 

@@ -15,7 +15,7 @@ from tabby_core.api import Adapter, SetupError
 from tabby_core.stepping.runner import Feed
 from tests.backends.transformers.tiny import assert_fresh, runner_for, save, tiny_model
 from tests.backends.transformers.tiny_vision import save_vision_model
-from tests.support.adapters import write_adapter
+from tests.support.weights.adapters import write_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

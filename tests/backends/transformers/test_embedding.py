@@ -12,8 +12,8 @@ from sentence_transformers.sentence_transformer import modules
 from tabby_backends.transformers import TransformersBackend, TransformersSettings, load_embedding_model, reading
 from tabby_core.api import SetupError
 from tabby_core.models.files.folder import local_source
-from tests.support.embedding_gguf import CROSS_ENCODER, E5, MINILM, hub_folder
-from tests.support.embedding_models import DOCUMENTS, QUERY, TEXTS, cosines, outputs, tiny_model, write_files
+from tests.support.weights.embedding_gguf import CROSS_ENCODER, E5, MINILM, hub_folder
+from tests.support.weights.embedding_models import DOCUMENTS, QUERY, TEXTS, cosines, outputs, tiny_model, write_files
 
 PAIRS = [(QUERY, document) for document in DOCUMENTS]
 SHORT_PAIRS = [pair for pair in PAIRS if len(pair[1]) < 100]

@@ -6,8 +6,8 @@ import socket
 import pytest
 from huggingface_hub import constants
 
-from tests.support.gguf import smollm2_gguf
 from tests.support.models import model_folder
+from tests.support.weights.gguf import smollm2_gguf
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from tests.support.client import calls_in, function_tool, named, served
 from tests.support.inspection import installed_plugins
 from tests.support.models import PLAIN, model_folder
 from tests.support.puppet import PuppetBackend, add_markers
-from tests.support.schema_values import ValueDrawer
+from tests.support.schemas.values import ValueDrawer
 
 FORMATS = installed_plugins().formats
 TIDE = function_tool(

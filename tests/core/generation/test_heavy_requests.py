@@ -17,8 +17,8 @@ from tabby_core.syntax.grammar.rules import GrammarTooLargeError
 from tabby_core.syntax.grammar.trial import try_in_child
 from tests.support.client import served
 from tests.support.flat_backend import FlatBackend
-from tests.support.heavy_schemas import HEAVY, placements
 from tests.support.models import PLAIN, model_folder
+from tests.support.schemas.heavy import HEAVY, placements
 from tests.support.waiting import wait_until
 
 

@@ -7,8 +7,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.client import named
-from tests.support.forced_calls import TASKS, is_valid
-from tests.support.shared_weights import FORMATS, smollm2_in_every_format
+from tests.support.schemas.forced_calls import TASKS, is_valid
+from tests.support.weights.shared_weights import FORMATS, smollm2_in_every_format
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.client import Client, named
-from tests.support.forced_calls import TASKS, is_valid
-from tests.support.gguf import smollm2_gguf
 from tests.support.llama_server import llama_server
 from tests.support.process import serve_process
+from tests.support.schemas.forced_calls import TASKS, is_valid
+from tests.support.weights.gguf import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 

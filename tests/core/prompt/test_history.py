@@ -188,3 +188,10 @@ def test_the_bundled_lfm2_template_shows_the_syntax_and_prints_calls_that_read_b
         "tool_name",
         arguments,
     )
+
+
+def test_a_template_that_fails_on_an_earlier_turns_null_content_keeps_its_own_layout_after_a_call(model_with):
+    strict = "{% for m in messages[:-1] %}{% set _ = m.content.split() %}{% endfor %}"
+    model = model_with(strict + IDS.replace("{{ m.content }}", "<{{ m.role }}>{{ m.content or '' }}"))
+    prompt = prompt_of(model, user("Go."), calling(("a", '{"port": "Oslo"}')), result("a", "ok"), tools=(TIDE,))
+    assert "<tool>ok(for a)" in prompt

@@ -18,7 +18,7 @@ from tabby_plugins.code_search.command import index_command
 from tabby_plugins.code_search.embedder import Embedder
 from tabby_plugins.code_search.provider import CodeSearch
 from tests.support.client import served
-from tests.support.embedding_gguf import E5, MINILM, hub_folder
+from tests.support.weights.embedding_gguf import E5, MINILM, hub_folder
 
 MODELS = [
     {"model_name": repository, "alias": alias, "isolate": False, "threads": 1}

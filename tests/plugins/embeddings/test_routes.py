@@ -12,9 +12,9 @@ from tabby_backends.common.embedding import engine as embedding_engine
 from tabby_core.stepping.model_process import LocalModel
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
-from tests.support.embedding_gguf import CROSS_ENCODER, MINILM, hub_folder
-from tests.support.embedding_models import DOCUMENTS, QUERY, write_files
 from tests.support.models import model_folder
+from tests.support.weights.embedding_gguf import CROSS_ENCODER, MINILM, hub_folder
+from tests.support.weights.embedding_models import DOCUMENTS, QUERY, write_files
 
 IN_PROCESS = {"isolate": False, "threads": 1}
 LONG = "word " * 600

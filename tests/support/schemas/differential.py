@@ -12,7 +12,7 @@ from tabby_core.syntax.schema.violations import violations
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import read
 from tabby_core.testing.formats.walks import Walker
-from tests.support.schema_values import ValueDrawer
+from tests.support.schemas.values import ValueDrawer
 
 
 class Comparison:

@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 
-from tests.support.embedding_gguf import MINILM, hub_folder
 from tests.support.files import smollm2_folder
+from tests.support.weights.embedding_gguf import MINILM, hub_folder
 
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = [

@@ -9,8 +9,8 @@ import numpy as np
 from platformdirs import user_cache_path
 from safetensors.numpy import load_file
 
-from tests.support.gguf import finish
-from tests.support.hub import hub_model
+from tests.support.weights.gguf import finish
+from tests.support.weights.hub import hub_model
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
