@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tabby_core.models.files.tokenizer import read_tokenizer
+from tabby_core.models.token_tables import TokenTables
 from tests.benchmarks.floor import connect, cpu_seconds, post
 from tests.benchmarks.report import report
 from tests.support.conversations import agent_messages, agent_tools
@@ -73,16 +74,15 @@ def tenfold(config):
 
 
 def further_turn(folder):
-    model = read_model(folder)
-    model.tokenizer = read_tokenizer(folder)
-    encode, whole, further = model.token_tables(model.chat).encode, [], []
+    model, tokenizer = read_model(folder), read_tokenizer(folder)
+    encode, whole, further = TokenTables(tokenizer, model.facts, model.chat, raw=False).encode, [], []
     for count in range(120, 142, 2):
         text = model.chat.render(conversation_of({"messages": agent_messages(count), "tools": agent_tools(30)})).head
-        for times, function in ((whole, model.tokenizer.encode), (further, encode)):
+        for times, function in ((whole, tokenizer.encode), (further, encode)):
             started = time.perf_counter()
             ids = function(text)
             times.append(time.perf_counter() - started)
-        assert ids == model.tokenizer.encode(text)
+        assert ids == tokenizer.encode(text)
     all_of_it, a_turn = (sorted(times[1:])[5] for times in (whole, further))
     detail = f"{a_turn * 1000:.1f} ms; all {len(text) // 1000} kB {all_of_it * 1000:.1f} ms"
     report("Encoding a further turn, against encoding it all", a_turn / all_of_it, detail, at_most=0.2)

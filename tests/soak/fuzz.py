@@ -15,7 +15,8 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.generation.preparation import prepare
     from tabby_core.generation.sampling import resolve_sampling
     from tabby_core.http import body
-    from tabby_core.plugins.loading import Plugins
+    from tabby_core.models.model import Model
+from tabby_core.plugins.loading import Plugins
     from tabby_core.syntax.literals import all_markers
     from tabby_core.syntax.parser.reply import ParseOptions, Parser
     from tabby_core.syntax.tags import TagPair
@@ -166,12 +167,13 @@ def load_models(scratch):
     kinds = [("puppet", name) for name in ("hermes", "qwen3_coder", "gemma4", "lfm2", "harmony")] + [
         ("scripted", "kimi")
     ]
-    models = [read_model(folder, PLUGINS, backend=backend, tool_format=name, alias=name) for backend, name in kinds]
-    for model in models:
-        model.load(lambda done, total: None)
+
+    def load(backend, name, alias):
+        return Model(read_model(folder, PLUGINS, backend=backend, tool_format=name, alias=alias), lambda *_: None)
+
+    models = [load(backend, name, name) for backend, name in kinds]
     for syntax, name in (("gbnf", "qwen3_coder"), ("lark", "hermes")):
-        models.append(read_model(folder, PLUGINS, backend="scripted", tool_format=name, alias=syntax))
-        models[-1].load(lambda done, total: None)
+        models.append(load("scripted", name, syntax))
         models[-1].engine.grammar_syntax = syntax
     return models
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tabby_core.api import Conversation, GenerationRequest, Message, RawPrompt, Span, Tool
 from tabby_core.config.settings import Limits
 from tabby_core.generation.preparation import prepare
-from tabby_core.models.files.tokenizer import JsonTokenizer
 from tabby_core.models.model import Model
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.escaping import ESCAPE_MARK, ControlTokenEscaper
@@ -142,8 +141,7 @@ def test_sentencepiece_tokenizers(tmp_path, legacy):
     folder = model_folder(
         tmp_path, template="{{ bos_token }}{% for m in messages %}[U]{{ m.content }} [E] {% endfor %}"
     )
-    reference, model = sentencepiece(folder, legacy=legacy), read_model(folder)
-    model.tokenizer = JsonTokenizer(folder / "tokenizer.json")
+    reference, model = sentencepiece(folder, legacy=legacy), loaded(folder)
     encode = model.token_tables(model.chat).encode
     clean = model.chat.render(Conversation(messages=[user("ab a"), Message("assistant", "abc ")])).head
     assert encode(clean) == reference.encode(clean, add_special_tokens=False).ids

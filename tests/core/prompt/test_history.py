@@ -110,7 +110,7 @@ def test_a_format_can_fix_up_history(tmp_path):
     class Plugin:
         @hookimpl
         def tabby_tool_formats(self):
-            return [dataclasses.replace(installed_plugins().format("hermes"), history=lambda messages: messages[1:])]
+            return [dataclasses.replace(installed_plugins().format("hermes"), history=lambda messages: messages[-1:])]
 
     model = read_model(model_folder(tmp_path, template=TURNS), Plugins([], [Plugin()]))
     assert prompt_of(model, user("one"), user("two")) == "[user:two]"
