@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["tabby_core"]):
     from tabby_core.generation.sampling import resolve_sampling
     from tabby_core.http import body
     from tabby_core.models.model import Model
-from tabby_core.plugins.loading import Plugins
+    from tabby_core.plugins.loading import Plugins
     from tabby_core.syntax.literals import all_markers
     from tabby_core.syntax.parser.reply import ParseOptions, Parser
     from tabby_core.syntax.tags import TagPair
