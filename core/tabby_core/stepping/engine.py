@@ -17,7 +17,7 @@ from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.job_state import JobState
 from tabby_core.stepping.runner import Runner, RunnerLostError
-from tabby_core.stepping.sampler import SAMPLERS
+from tabby_core.stepping.sampling.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.stepping.threaded_engine import ThreadedEngine

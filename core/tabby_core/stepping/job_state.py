@@ -23,7 +23,9 @@ from tabby_core.api import (
 from tabby_core.stepping.banned_strings import BannedStrings
 from tabby_core.stepping.guarded_drafter import GuardedDrafter
 from tabby_core.stepping.runner import Logits
-from tabby_core.stepping.sampler import Sampler, logprob_of
+from tabby_core.stepping.sampling.logprobs import logprob_of
+from tabby_core.stepping.sampling.restrictions import NextMask
+from tabby_core.stepping.sampling.sampler import Sampler
 from tabby_core.stepping.tokens import common_prefix
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
@@ -124,7 +126,7 @@ class JobState:
     def _choose(self, logits: Logits) -> int | None:
         """Return the next token, or None after going back to the start of a banned string."""
         controller, bans, generated = self._job.controller, self._bans, len(self.tokens) - self.prompt_length
-        mask = controller.mask() if controller is not None else None
+        mask = NextMask(controller)
         while True:
             token = self._sampler.sample(logits, self.tokens, generated, mask, bans.refused if bans else ())
             if bans is None or token in self._job.stop_token_ids or (kept := bans.add(token)) is None:

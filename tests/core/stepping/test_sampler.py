@@ -1,5 +1,6 @@
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tabby_core.api import ApiError, EngineError, Sampling
-from tabby_core.stepping.sampler import Sampler, logprob_of
+from tabby_core.stepping.sampling.logprobs import logprob_of
+from tabby_core.stepping.sampling.restrictions import NextMask
+from tabby_core.stepping.sampling.sampler import Sampler
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32))
 SIZE = 20
@@ -15,9 +18,13 @@ ids = st.integers(0, SIZE - 1)
 shares = st.none() | st.floats(0, 1)
 
 
+def mask_of(bits):
+    return NextMask(SimpleNamespace(mask=lambda: bits))
+
+
 def shares_drawn(logits, draws, **settings):
     sampler = Sampler(Sampling(seed=0, **settings), (), len(logits))
-    counts = Counter(sampler.sample(logits, [0], 0, None) for _ in range(draws))
+    counts = Counter(sampler.sample(logits, [0], 0, NextMask(None)) for _ in range(draws))
     return np.array([counts[token] for token in range(len(logits))]) / draws
 
 
@@ -62,12 +69,12 @@ def test_draws_follow_the_distribution(settings, weights):
 def test_penalties_after_the_prompt_0_and_the_output_1_1(logits, settings, best):
     logits = np.array(logits, np.float32)
     before = logits.copy()
-    assert Sampler(Sampling(temperature=0, **settings), (), 4).sample(logits, [0, 1, 1], 2, None) == best
+    assert Sampler(Sampling(temperature=0, **settings), (), 4).sample(logits, [0, 1, 1], 2, NextMask(None)) == best
     assert list(logits) == list(before)
 
 
 @given(
-    logits=st.lists(st.floats(-1e4, 1e4), min_size=SIZE, max_size=SIZE),
+    logits=st.lists(st.floats(-1e4, 1e4) | st.sampled_from([-1e30, 0, 1e30]), min_size=SIZE, max_size=SIZE),
     mask=st.sets(ids, min_size=1, max_size=4),
     stops=st.sets(ids),
     sampling=st.builds(
@@ -90,7 +97,7 @@ def test_penalties_after_the_prompt_0_and_the_output_1_1(logits, settings, best)
 @pytest.mark.filterwarnings("error")
 def test_no_setting_leads_outside_the_mask(logits, mask, stops, sampling):
     bits = sum(1 << token for token in mask).to_bytes(max(mask) // 8 + 1, "little")
-    sample = partial(Sampler(sampling, stops, SIZE).sample, np.array(logits, np.float32), [0, 1, 1], 2, bits)
+    sample = partial(Sampler(sampling, stops, SIZE).sample, np.array(logits, np.float32), [0, 1, 1], 2, mask_of(bits))
     permitted = (mask & set(sampling.allowed_tokens or mask)) - set(sampling.banned_tokens)
     if possible := permitted or mask & stops:
         assert sample() in possible
@@ -102,7 +109,7 @@ def test_no_setting_leads_outside_the_mask(logits, mask, stops, sampling):
 @pytest.mark.parametrize("mask", [b"", b"\0", b"\x20"])
 def test_a_mask_that_allows_no_logit_is_an_error(mask):
     with pytest.raises(EngineError, match="allows no token"):
-        Sampler(Sampling(), (), 5).sample(LOGITS, [0], 0, mask)
+        Sampler(Sampling(), (), 5).sample(LOGITS, [0], 0, mask_of(mask))
 
 
 def test_banning_every_token_is_the_clients_error():
@@ -111,9 +118,28 @@ def test_banning_every_token_is_the_clients_error():
     assert raised.value.status == 400
 
 
-def test_logits_that_are_not_numbers_are_an_error():
-    with pytest.raises(EngineError, match="nan"):
-        Sampler(Sampling(temperature=0), (), 2).sample(np.array([1, np.nan], np.float32), [0], 0, None)
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 1}, {"top_p": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    ("logits", "mask", "named"),
+    [
+        ([1, np.nan], None, "nan"),
+        ([np.nan, *[1] * 4999], None, "nan"),
+        ([*[1] * 4999, np.nan], None, "nan"),
+        ([1, np.nan, 2], b"\3", "nan"),
+        ([1, np.inf], None, "inf"),
+        ([-np.inf, -np.inf], None, "-inf"),
+        ([1, -np.inf], b"\2", "-inf"),
+    ],
+)
+def test_logits_that_are_not_numbers_are_an_error(settings, logits, mask, named):
+    with pytest.raises(EngineError, match=f"gave {named} as"):
+        Sampler(Sampling(**settings), (), len(logits)).sample(np.array(logits, np.float32), [0], 0, mask_of(mask))
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 5, "top_p": 0.8, "min_p": 0.1}], ids=str)
+def test_a_token_that_the_controller_vouches_for_needs_no_mask(settings):
+    mask = NextMask(SimpleNamespace(surely_allows=lambda token: True, mask=lambda: pytest.fail("it was computed")))
+    assert Sampler(Sampling(seed=0, **settings), (), 5).sample(LOGITS * 99, [0], 0, mask) == 1
 
 
 def test_logprobs_are_finite():
