@@ -43,6 +43,7 @@ ROWS = {
         "mostly impossible": np.where(normal(1) > 2, normal(3), -np.inf),
         "the likeliest share a column": raised(normal(1), slice(3, None, COLUMNS), [6, 6.5, 5, 7, 6.2, 5.5]),
         "the last is the best": raised(normal(1), -1, 5),
+        "a peak over a heavy tail": raised(normal(0.1), 9, 5.4),
         "whole lines": normal(3, 3 * COLUMNS),
         "one over a line": normal(1, COLUMNS + 1),
         "three tokens": normal(1, 3),

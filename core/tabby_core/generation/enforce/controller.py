@@ -89,6 +89,14 @@ class MaskController:
             return None
         return allowed.to_bytes(masks.size, "little")
 
+    def surely_allows(self, token_id: int) -> bool:
+        """Return True only if `mask` has this token. The step loop asks this first, as it can be far quicker."""
+        pieces = self._compiler.tokenizer.pieces
+        if self._queue or token_id >= len(pieces) or not pieces[token_id]:  # an unknown id would break a matcher
+            return False
+        # A matcher takes any spelling of the text that it forces, while its mask has only the usual one.
+        return any(not matcher.forced() and matcher.allows(token_id) for matcher in self._state.matchers)
+
     def forced(self) -> list[int]:
         if self._queue:
             return list(self._queue)
