@@ -1,6 +1,7 @@
 """Learns how often a copied token is right, from every proposal, whether or not an engine verified it."""
 
 from bisect import bisect_right
+from functools import cache
 from typing import NamedTuple
 
 from tabby_core.speculation.sources import Kind
@@ -9,11 +10,13 @@ from tabby_core.speculation.sources import Kind
 # bytes, and a first guess for each class.
 _LENGTHS = (6, 10, 16, 32, 64, 160)
 _FIRST_GUESSES = (0.12, 0.25, 0.45, 0.65, 0.8, 0.92, 0.97)
+_FIRST_GUESSES_FOR_PROMPT = (0.15, 0.35, 0.6, 0.82, 0.92, 0.97, 0.985)  # a model copies that more faithfully
+_HIGHEST_CHANCE = 0.99  # a copy that has been perfect so far is usually on its way to a change
+# A guess weighs as much as this many observations. Where misses are rare it weighs more, or one would overturn it.
 _WEIGHT_OF_FIRST_GUESS = 10
-_HIGHEST_CHANCE = 0.98  # a copy that has been perfect so far is usually on its way to a change
-# Older observations fade once there are this many.
-_MEMORY_OF_SCOPE = 300
-_MEMORY_OF_JOB = 60
+# Older observations fade once there are this many times that weight.
+_MEMORY_OF_SCOPE = 30
+_MEMORY_OF_JOB = 6
 
 
 class Situation(NamedTuple):
@@ -45,7 +48,7 @@ class AcceptanceRates:
 
     def record(self, situation: Situation, was_right: bool) -> None:
         rate, weight = self._rate(situation)
-        memory = _MEMORY_OF_JOB if self._of_scope else _MEMORY_OF_SCOPE
+        memory = (_MEMORY_OF_JOB if self._of_scope else _MEMORY_OF_SCOPE) * _first_guess(situation)[1]
         self._rates[situation] = rate + (was_right - rate) / (weight + 1), min(weight + 1, memory)
         if self._of_scope:
             self._of_scope.record(situation, was_right)
@@ -53,11 +56,16 @@ class AcceptanceRates:
     def _rate(self, situation: Situation) -> tuple[float, int]:
         if known := self._rates.get(situation):
             return known
-        if self._of_scope:
-            return self._of_scope.chance(situation), _WEIGHT_OF_FIRST_GUESS
-        guess = _FIRST_GUESSES[situation.length_class]
-        if situation.kind == "syntax":
-            guess = max(guess, 0.85 if situation.length_class else 0.6)
-        elif situation.begins_value and situation.length_class < len(_LENGTHS):
-            guess /= 2
-        return guess, _WEIGHT_OF_FIRST_GUESS
+        guess, weight = _first_guess(situation)
+        return self._of_scope.chance(situation) if self._of_scope else guess, weight
+
+
+@cache
+def _first_guess(situation: Situation) -> tuple[float, int]:
+    """Return a token's chance before anything has been learned, and the weight of that guess."""
+    guess = (_FIRST_GUESSES_FOR_PROMPT if situation.kind == "prompt" else _FIRST_GUESSES)[situation.length_class]
+    if situation.kind == "syntax":
+        guess = max(guess, 0.9 if situation.length_class else 0.6)
+    elif situation.begins_value and situation.length_class < len(_LENGTHS):
+        guess /= 2
+    return guess, max(_WEIGHT_OF_FIRST_GUESS, round(1 / (1 - guess)))

@@ -5,80 +5,54 @@ tokens per second is chosen, by the times that passes of each size have taken on
 little to gain, so its drafts get short or vanish without any rule for that.
 """
 
-import math
 import time
-from collections import deque
 from collections.abc import Sequence
 
 from tabby_core.api import Draft
 from tabby_core.stepping.job_state import JobState
+from tabby_core.stepping.pass_times import PassTimes, expected_seconds
 from tabby_core.stepping.runner import Runner
 
 MAX_DRAFT = 31
 
 _REQUIRED_GAIN = 1.04  # the estimates are rough, and speculation must never lose
 _ROWS_AT_A_TIME = 4  # in the fastest kernels for quantised weights
-_TIMES_KEPT = 5
-_PASSES_UNTIL_STALE = 2000  # an old time may date from when another program was busy
-# A size that has no time yet is guessed to be rather cheap, so that it gets tried. Time grows by these powers of size.
-_GUESSED_GROWTH = 0.25
-_GUESSED_LATER_GROWTH = 0.6
+_LONGEST_LEAP = 4  # times the largest known size, because a wrong guess at the cost of a large pass wastes much time
 _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
-
-
-class PassTimes:
-    """How long the latest passes took, by their number of jobs and rows. It is used on the engine's thread."""
-
-    def __init__(self) -> None:
-        self._times: dict[tuple[int, int], deque[float]] = {}
-        self._measured_at: dict[tuple[int, int], int] = {}
-        self._passes = 0
-
-    def record(self, jobs: int, rows: int, seconds: float) -> None:
-        self._passes += 1
-        self._times.setdefault((jobs, rows), deque(maxlen=_TIMES_KEPT)).append(seconds)
-        self._measured_at[jobs, rows] = self._passes
-
-    def measured(self, jobs: int) -> dict[int, float]:
-        """Return the seconds by number of rows. Each is the least of a few, since interference only ever adds time."""
-        return {
-            rows: min(times)
-            for (count, rows), times in self._times.items()
-            if count == jobs and self._passes - self._measured_at[count, rows] < _PASSES_UNTIL_STALE
-        }
 
 
 def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[int, float]) -> list[int]:
     """Return how much of each job's draft to verify in a pass that has `rows` without them, adding at most `most`."""
+    lengths = [0] * len(drafts)
     if len(drafts) not in seconds:
-        return [0] * len(drafts)  # a plain pass must be timed first
-
-    def cost(size: int) -> float:
-        known = max(known for known in seconds if known <= size)
-        return seconds[known] * math.pow(size / known, _GUESSED_GROWTH if known < 4 else _GUESSED_LATER_GROWTH)
-
-    # Sizes are tried in small steps, because a wrong guess at the cost of a large one would waste much time.
-    most = min(most, max(seconds) + max(4, max(seconds) // 2) - rows)
+        return lengths  # a plain pass must be timed first
+    most = min(most, _LONGEST_LEAP * max(seconds) - rows)
     likeliest = sorted((-chance, job) for job, draft in enumerate(drafts) for chance in draft.chances)[: max(most, 0)]
     expected = float(len(drafts))
-    best, best_rate = 0, expected / cost(rows) * _REQUIRED_GAIN
+    best, best_rate = 0, expected / expected_seconds(rows, seconds) * _REQUIRED_GAIN
     for count, (negated_chance, _) in enumerate(likeliest, 1):
         expected -= negated_chance
-        size = rows + count
-        is_worth_timing = size < _ROWS_AT_A_TIME or size % _ROWS_AT_A_TIME == 0
-        if is_worth_timing and (rate := expected / cost(size)) > best_rate:
+        if _is_worth_timing(rows + count) and (rate := expected / expected_seconds(rows + count, seconds)) > best_rate:
             best, best_rate = count, rate
-    return [sum(job == index for _, job in likeliest[:best]) for index in range(len(drafts))]
+    for _, job in likeliest[:best]:
+        lengths[job] += 1
+    return lengths
 
 
-def _with_filler(draft: Draft, most: int) -> Draft:
-    """Add tokens that have no chance, which are sent only where a larger pass has been measured to be faster.
+def _is_worth_timing(rows: int) -> bool:
+    """Return whether to try this size. Each size takes passes to time, and a GPU may compile kernels for it."""
+    return rows < _ROWS_AT_A_TIME or rows % (_ROWS_AT_A_TIME if rows < 16 else 2 * _ROWS_AT_A_TIME) == 0
 
-    That is so for kernels that take rows four at a time: three rows can take 40% longer than four.
+
+def _with_filler(draft: Draft, rows: int, most: int) -> Draft:
+    """Add tokens that have no chance, so that a pass of `rows` can reach the next size and hold the whole draft.
+
+    They are sent only where that pays. With kernels that take rows four at a time, three can take 40% longer than four.
     """
-    if not draft.tokens:
-        return draft
-    count = min(_ROWS_AT_A_TIME - 1, most - len(draft.tokens))
+    size = max(rows, _ROWS_AT_A_TIME)
+    while not _is_worth_timing(size):
+        size += 1
+    count = min(size - rows, most - len(draft.tokens))
     return Draft([*draft.tokens, *[draft.tokens[-1]] * count], [*draft.chances, *[0.0] * count])
 
 
@@ -101,7 +75,10 @@ class Speculation:
             started = time.perf_counter()
             drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft), jobs[0].scope)]
             self._draft_model_seconds = time.perf_counter() - started
-        drafts[0] = _with_filler(drafts[0], min(most, jobs[0].room_for_draft))
+        if not (drafted := sum(len(draft.tokens) for draft in drafts)):
+            return [()] * len(jobs)
+        longest = max(range(len(jobs)), key=lambda job: len(drafts[job].tokens))
+        drafts[longest] = _with_filler(drafts[longest], rows + drafted, min(most, jobs[longest].room_for_draft))
         lengths = choose_lengths(drafts, rows, most, self._times.measured(len(jobs)))
         return [draft.tokens[:length] for draft, length in zip(drafts, lengths, strict=True)]
 

@@ -1,0 +1,115 @@
+"""Learns what a forward pass costs on this machine, by its number of rows.
+
+Three things make a single time misleading. The first passes of a size may compile kernels. Any pass may be disturbed by
+another program. And all passes slow down together, as the context grows or the machine gets busy. So a size's cost is
+kept as a multiple of a plain pass at the same moment, and is the median of several. A size that looks too costly is not
+run, and could never clear its name, so each cost also expires, and the sooner the fewer times it rests on.
+"""
+
+import math
+from collections import defaultdict, deque
+from statistics import median_low
+
+# A size begins with the best of its first passes. A GPU library may use two of them to compile and to record a graph,
+# and the third may be disturbed, so there are more unless two times agree.
+_FEWEST_FIRST_PASSES, _MOST_FIRST_PASSES = 3, 5
+_AGREEMENT = 1.4
+_COSTS_KEPT = 21
+_PASSES_THAT_SET_THE_PACE = 9
+_FEWEST_PASSES_TO_COMPARE_WITH = 4
+_LIFETIMES = (16, 64, 250, 1000, 3000)  # in passes, for a cost that rests on one time, on two, and so on
+
+# A size that has no time is guessed to be rather cheap, so that it gets tried.
+_FIRST_GROWTH = 0.45  # time grows by this power of the size, until a second size shows how it does
+_STEEPENING = 0.15  # the power rises by this beyond the known sizes
+_STEEPEST_GROWTH = 0.7
+_DISCOUNT_BETWEEN_SIZES = 0.8
+
+
+class PassTimes:
+    """How long passes take, by their number of jobs and rows. It is used on the engine's thread."""
+
+    def __init__(self) -> None:
+        self._curves: defaultdict[int, _Curve] = defaultdict(_Curve)
+
+    def record(self, jobs: int, rows: int, seconds: float) -> None:
+        self._curves[jobs].record(rows, seconds)
+
+    def measured(self, jobs: int) -> dict[int, float]:
+        """Return the seconds that a pass would take now, for each number of rows of which that is known."""
+        return self._curves[jobs].seconds()
+
+
+def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
+    """Return the time of a pass, or a hopeful guess at it. `seconds` must have a size that is not larger."""
+    if rows in seconds:
+        return seconds[rows]
+    below = max(size for size in seconds if size < rows)
+    if above := min((size for size in seconds if size > rows), default=None):
+        on_line = seconds[below] + (seconds[above] - seconds[below]) * (rows - below) / (above - below)
+        return max(on_line * _DISCOUNT_BETWEEN_SIZES, min(seconds[below], seconds[above]))
+    first, growth = min(seconds), _FIRST_GROWTH
+    if below > first:
+        growth = max(math.log(seconds[below] / seconds[first], below / first), 0) + _STEEPENING
+    return seconds[below] * math.pow(rows / below, min(growth, _STEEPEST_GROWTH))
+
+
+class _Size:
+    """The record of the passes that have one number of rows."""
+
+    def __init__(self) -> None:
+        self.first_seconds: list[float] = []
+        self.costs: deque[float] = deque(maxlen=_COSTS_KEPT)
+        self.cost = 0.0  # in plain passes, once it has any `costs`
+        self.last_pass = 0
+
+    @property
+    def is_warm(self) -> bool:
+        times = sorted(self.first_seconds)
+        return len(times) >= _MOST_FIRST_PASSES or (
+            len(times) >= _FEWEST_FIRST_PASSES and times[1] < times[0] * _AGREEMENT
+        )
+
+
+class _Curve:
+    """The costs of the passes that have one number of jobs. The first size that is known counts as the plain one."""
+
+    def __init__(self) -> None:
+        self._sizes: defaultdict[int, _Size] = defaultdict(_Size)
+        self._plain = 0
+        self._passes = 0
+        # The rows of the latest passes, each with the time of a plain pass that follows from it.
+        self._paces: deque[tuple[int, float]] = deque(maxlen=_PASSES_THAT_SET_THE_PACE)
+
+    def record(self, rows: int, seconds: float) -> None:
+        size, seconds = self._sizes[rows], max(seconds, 1e-9)
+        self._passes = size.last_pass = self._passes + 1
+        if not size.costs:
+            size.first_seconds.append(seconds)
+            if not size.is_warm:
+                return
+            seconds = min(size.first_seconds)
+        self._plain = self._plain or rows
+        # A run of passes of one size says nothing about its cost against the others, and only sets the pace.
+        paces = [pace for other, pace in self._paces if other != rows]
+        if rows == self._plain or not size.costs or len(paces) >= _FEWEST_PASSES_TO_COMPARE_WITH:
+            size.costs.append(1 if rows == self._plain else seconds / median_low(paces))
+            size.cost = median_low(size.costs)
+        self._paces.append((rows, seconds / size.cost))
+
+    def seconds(self) -> dict[int, float]:
+        if not self._paces:
+            return {}
+        pace = median_low(pace for _, pace in self._paces)
+        known, doubtful = {}, {}
+        for rows, size in self._sizes.items():
+            if not size.costs:
+                doubtful[rows] = min(size.first_seconds)
+            elif rows == self._plain or self._passes - size.last_pass < _LIFETIMES[: len(size.costs)][-1]:
+                known[rows] = size.cost * pace
+            else:
+                doubtful[rows] = size.cost * pace
+        # A disturbance only ever adds time, so a doubtful time is believed if it is good news.
+        return known | {
+            rows: time for rows, time in doubtful.items() if rows < self._plain or time < expected_seconds(rows, known)
+        }
