@@ -56,6 +56,7 @@ BENCHMARKS = (
     "code_search_recall",
     "embeddings",
     "isolation",
+    "samplers",
     "race",
 )
 
@@ -214,8 +215,8 @@ def soak(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Every benchmark, or those named after `--`, each beside its baseline."""
     names = session.posargs or BENCHMARKS
-    install(session, "test", llamacpp=not {"llamacpp", "isolation", "race"}.isdisjoint(names))
-    if "race" in names:
+    install(session, "test", llamacpp=not {"llamacpp", "isolation", "samplers", "race"}.isdisjoint(names))
+    if "race" in names or "samplers" in names:
         session.run("python", "-m", "pip", "install", "-q", "cmake", "ninja", "sentencepiece", "protobuf")
     for name in names:
         session.run("python", "-m", f"tests.benchmarks.{name}")
