@@ -17,6 +17,7 @@ _SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)
 _LENGTH_OF_A_COPY = 13  # a shorter match may be chance
 _LOWEST_CHANCE = 0.05
 _BYTES_PER_TOKEN = 6  # more than most tokens have
+_DIFFERS_BY_FORM = re.compile(rb'[\\"\n\t\r\d]')
 _OPENS_STRING = re.compile(rb'(?:"\s?:|\w=)\s?"')
 _BEFORE_VALUE = re.compile(rb"""(?:"\s?:\s?"?|\w=["']|\w"?>\n?)$""")
 
@@ -119,7 +120,13 @@ class CopyingDrafter:
         # After a small change, a copy usually resumes close to where it broke off.
         if last := self._last_long_match:
             best = _longer_match(last.source, ending, best, resume_at=last.end)
+        has_searched_prompt = False
         for source in self._sources[self._in_string]:
+            if source.kind == "prompt":
+                # A search that fails reads the whole text, and would fail in the prompt's other forms too.
+                if has_searched_prompt and _is_alike_in_all_forms(ending, best):
+                    continue
+                has_searched_prompt = True
             best = _longer_match(source, ending, best)
         return best
 
@@ -145,6 +152,12 @@ def _longer_match(source: Source, ending: bytes, best: _Match | None, resume_at:
         if _goes_on(source, start + length):
             best = _Match(source, start + length, length)
     return best
+
+
+def _is_alike_in_all_forms(ending: bytes, best: _Match | None) -> bool:
+    """Return whether the shortest suffix that could beat the best match is free of escapes and line numbers."""
+    length = next((length for length in _SUFFIX_LENGTHS if not best or length > best.length), _SUFFIX_LENGTHS[-1])
+    return not _DIFFERS_BY_FORM.search(ending[-length:])
 
 
 def _goes_on(source: Source, position: int) -> bool:

@@ -21,12 +21,11 @@ from tabby_core.api import (
     Output,
 )
 from tabby_core.stepping.banned_strings import BannedStrings
-from tabby_core.stepping.guarded_drafter import GuardedDrafter
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampling.logprobs import logprob_of
 from tabby_core.stepping.sampling.restrictions import NextMask
 from tabby_core.stepping.sampling.sampler import Sampler
-from tabby_core.stepping.tokens import common_prefix
+from tabby_core.stepping.thrifty_drafter import ThriftyDrafter
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
 # model. No reader notices so short a gap.
@@ -62,7 +61,7 @@ class JobState:
         self._job = job
         self._vocab_size = vocab_size
         self._limit = min(self.prompt_length + (job.max_tokens or context), context)
-        self._drafter = GuardedDrafter(job.drafter, vocab_size)
+        self._drafter = ThriftyDrafter(job.drafter, vocab_size)
         self._sampler = Sampler(job.sampling, job.stop_token_ids, vocab_size)
         self._bans = BannedStrings(phrases, job.token_bytes) if (phrases := job.sampling.banned_strings) else None
         self._fast_forward = fast_forward and self._bans is None  # any token may have to be chosen again
@@ -143,9 +142,10 @@ class JobState:
         may_draft = self._drafter.is_working and self.reason is None and not (self._forced or self._bans)
         return self._limit - len(self.tokens) - 1 if may_draft else 0
 
-    def propose(self, most: int) -> Draft:
+    def propose(self, most: int, allowance: float) -> Draft:
+        """Return a draft. `allowance` is the seconds that fruitless searches for one may take for each pass."""
         most = min(most, self.room_for_draft)
-        return self._drafter.propose(self.tokens[self.prompt_length :], most) if most > 0 else Draft()
+        return self._drafter.propose_within(allowance, self.tokens[self.prompt_length :], most) if most > 0 else Draft()
 
     def verify(self, rows: Sequence[Logits], draft: Sequence[int]) -> int:
         """Sample from row after row, for as long as the output agrees with the draft. Return how far it does.
@@ -156,7 +156,10 @@ class JobState:
         start, accepted = len(self.tokens), 0
         while self.reason is None and len(self.tokens) == start + accepted:
             self.advance(rows[accepted])
-            accepted = common_prefix(self.tokens[start:], array("i", draft))
+            for written, drafted in zip(self.tokens[start + accepted :], draft[accepted:], strict=False):
+                if written != drafted:
+                    break
+                accepted += 1
         self.output.drafted_tokens += len(draft)
         self.output.accepted_tokens += accepted
         return accepted

@@ -18,6 +18,7 @@ MAX_DRAFT = 31
 _REQUIRED_GAIN = 1.04  # the estimates are rough, and speculation must never lose
 _ROWS_AT_A_TIME = 4  # in the fastest kernels for quantised weights
 _LONGEST_LEAP = 4  # times the largest known size, because a wrong guess at the cost of a large pass wastes much time
+_SHARE_FOR_SEARCHES = 0.02  # of a pass's time, while they find nothing
 _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
 
 
@@ -62,6 +63,7 @@ class Speculation:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._times = PassTimes()
+        self._seconds_a_job = 0.0  # in the last pass
         self._draft_model_seconds = 0.0  # for the present pass
         self._draft_model_gain = 2.0  # the recent speed with the draft model, against that without
         self._passes_without_draft_model = 0
@@ -69,7 +71,7 @@ class Speculation:
     def drafts(self, jobs: Sequence[JobState], rows: int, room: int) -> list[Sequence[int]]:
         """Return the tokens to verify for each job, in a pass that has `rows` so far and may grow by `room`."""
         most = min(room, self._runner.max_logit_rows - 1, MAX_DRAFT)
-        drafts = [job.propose(most) for job in jobs]
+        drafts = [job.propose(most, _SHARE_FOR_SEARCHES * self._seconds_a_job) for job in jobs]
         self._draft_model_seconds = 0
         if len(jobs) == 1 and sum(drafts[0].chances) < 1 and self._may_use_draft_model(jobs[0], most):
             started = time.perf_counter()
@@ -85,6 +87,7 @@ class Speculation:
     def record(self, jobs: int, rows: int, seconds: float, accepted: int) -> None:
         """Take note of a pass in which every token had its row of logits."""
         self._times.record(jobs, rows, seconds)
+        self._seconds_a_job = seconds / jobs
         if self._draft_model_seconds and (plain := self._times.measured(1).get(1)):
             gain = (1 + accepted) * plain / (seconds + self._draft_model_seconds)
             self._draft_model_gain += (gain - self._draft_model_gain) / 8

@@ -9,6 +9,7 @@ import pytest
 
 from tabby_core.api import Draft, Sampling
 from tabby_core.stepping.pass_times import PassTimes
+from tabby_core.stepping.thrifty_drafter import ThriftyDrafter
 from tests.core.stepping.toy import POISON, Bench, text
 
 # Milliseconds for SmolLM3-3B in Q4_0 on two cores, whose kernels take four rows at a time.
@@ -126,3 +127,18 @@ def test_a_first_time_is_believed_only_if_it_is_good_news():
     for rows, seconds in [(1, 70), (1, 60), (1, 1), (1, 1), (2, 50), (2, 50), (4, 1.1)]:
         times.record(1, rows, seconds)
     assert (times.measured(1), times.measured(2)) == ({1: 1, 4: 1.1}, {})
+
+
+@pytest.mark.parametrize(("allowance", "searches"), [(1, 60), (0.4, 20), (0.001, 10)])
+def test_fruitless_searches_keep_to_their_allowance_until_one_finds_a_copy(monkeypatch, allowance, searches):
+    clock, found = [], Draft([1], [0.1])
+    monkeypatch.setattr("tabby_core.stepping.thrifty_drafter.time", SimpleNamespace(perf_counter=lambda: len(clock)))
+    drafter = ThriftyDrafter(SimpleNamespace(propose=lambda *_: clock.append(1) or found), 9)
+
+    def drafts_in(passes):
+        return sum(bool(drafter.propose_within(allowance, [], 1).tokens) for _ in range(passes))
+
+    assert (drafts_in(16), drafts_in(60)) == (16, searches)
+    found = Draft([1], [0.9])
+    drafts_in(6)
+    assert drafts_in(60) == 60

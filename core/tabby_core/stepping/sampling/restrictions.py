@@ -24,10 +24,15 @@ class NextMask:
 
     def __init__(self, controller: Controller | None) -> None:
         self._controller = controller
+        self._bits: bytes | None = None
+        self._is_computed = False
 
-    @cached_property
+    @property
     def bits(self) -> bytes | None:
-        return None if self._controller is None else self._controller.mask()
+        # In Python 3.11 a `cached_property` holds one lock for all objects, so a slow mask would stall other models.
+        if self._controller is not None and not self._is_computed:
+            self._bits, self._is_computed = self._controller.mask(), True
+        return self._bits
 
     def surely_allows(self, token: int) -> bool:
         """Return True only if the mask has this token. A controller may have a method that tells without the mask."""

@@ -39,6 +39,8 @@ class Truncation:
         """
         if self._is_typical:  # that may cut even the best token
             return False
+        if is_masked and self._top_k:  # `kept` is then as quick
+            return False
         logit = float(row.logits[token])
         score = (logit - row.best) / row.temperature
         if self._min_p and score < math.log(self._min_p):
@@ -54,7 +56,7 @@ class Truncation:
             return True
         held = float(row.weights(row.logits[leaders]).sum())
         ahead = held - math.exp(score)
-        if is_masked and not self._top_k:
+        if is_masked:
             return ahead < self._top_p * row.least_total or ahead < self._top_p * row.total
         return ahead < self._top_p * held
 

@@ -1,0 +1,38 @@
+"""Bounds the time spent on looking for drafts where there are none.
+
+A search of a long prompt takes a tenth of a millisecond or more, and in free prose it follows every token and finds
+nothing. That is nothing beside a CPU's pass, but it shows beside a fast one. So after many poor drafts in a row, a job
+searches only as often as its allowance pays for.
+"""
+
+import time
+from collections.abc import Sequence
+
+from tabby_core.api import Draft, Drafter
+from tabby_core.stepping.guarded_drafter import GuardedDrafter
+
+_POOR_BELOW = 0.5  # expected tokens
+_POOR_DRAFTS_BEFORE_SAVING = 16
+_LONGEST_WAIT = 6  # in passes, which is how late a copy may be noticed
+
+
+class ThriftyDrafter(GuardedDrafter):
+    """A job's drafter in the step loop. `JobState` makes it, and uses it on the engine's thread."""
+
+    def __init__(self, drafter: Drafter | None, vocab_size: int) -> None:
+        super().__init__(drafter, vocab_size)
+        self._poor_drafts = 0
+        self._passes_waited = 0
+        self._seconds = 0.0  # what the last search took
+
+    def propose_within(self, allowance: float, output: Sequence[int], most: int) -> Draft:
+        """`allowance` is the seconds that fruitless searches may take for each pass."""
+        self._passes_waited += 1
+        is_paid_for = self._passes_waited * allowance >= self._seconds or self._passes_waited >= _LONGEST_WAIT
+        if self._poor_drafts >= _POOR_DRAFTS_BEFORE_SAVING and not is_paid_for:
+            return Draft()
+        started = time.perf_counter()
+        draft = self.propose(output, most)
+        self._seconds, self._passes_waited = time.perf_counter() - started, 0
+        self._poor_drafts = self._poor_drafts + 1 if sum(draft.chances) < _POOR_BELOW else 0
+        return draft
