@@ -17,7 +17,8 @@ from exllamav3 import Generator
 from tabby_backends.exllamav3.drafts import JobDrafts
 from tabby_backends.exllamav3.mask_filter import MaskFilter
 from tabby_core.api import Draft
-from tabby_core.stepping.speculation import PassTimes, choose_lengths
+from tabby_core.stepping.pass_times import PassTimes
+from tabby_core.stepping.speculation import choose_lengths
 
 FORCED_DRAFT_LENGTH = 7
 PROPOSED_DRAFT_LENGTH = 15  # the most tokens that are taken from a `Drafter`

@@ -269,8 +269,8 @@ class BackendConformance:
         if not driver.engine.takes_drafter:
             pytest.skip("the engine takes no drafter")
         # The step loop verifies a draft only if its timings promise a gain, so here every pass seems to cost the same.
-        if speculation := sys.modules.get("tabby_core.stepping.speculation"):
-            monkeypatch.setattr(speculation.PassTimes, "measured", lambda *_: dict.fromkeys(range(1, 99), 1.0))
+        if pass_times := sys.modules.get("tabby_core.stepping.pass_times"):
+            monkeypatch.setattr(pass_times.PassTimes, "measured", lambda *_: dict.fromkeys(range(1, 99), 1.0))
         logprobs = 0 if driver.engine.gives_logprobs else None
         plain = driver.run(self.job(driver, logprobs=logprobs))
         job = self.job(driver, logprobs=logprobs, drafter=_KnowingDrafter(plain.token_ids, right))

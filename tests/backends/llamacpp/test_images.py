@@ -14,8 +14,8 @@ from msgspec import structs
 from PIL import Image
 
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, SetupError
+from tabby_core.stepping.pass_times import PassTimes
 from tabby_core.stepping.runner import Feed
-from tabby_core.stepping.speculation import PassTimes
 from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.support import BACKEND, SpoiltCopy, job, open_runner
 from tests.backends.llamacpp.tiny import TOKENS, write_tiny, write_tiny_projector

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tabby_core.api import Job, Sampling, SetupError
-from tabby_core.stepping.speculation import PassTimes
+from tabby_core.stepping.pass_times import PassTimes
 from tabby_core.testing.engines import drive
 from tests.backends.llamacpp.support import BACKEND, SpoiltCopy, job, library_logprobs
 from tests.backends.llamacpp.tiny import LAYERS, TOKENS, write_tiny

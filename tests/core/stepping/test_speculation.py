@@ -7,7 +7,8 @@ import pytest
 
 from tabby_core.api import Draft, Sampling
 from tabby_core.stepping.draft_model import DraftModel
-from tabby_core.stepping.speculation import PassTimes, choose_lengths
+from tabby_core.stepping.pass_times import PassTimes
+from tabby_core.stepping.speculation import choose_lengths
 from tabby_core.testing.engines import PlanController
 from tests.core.stepping.toy import POISON, VOCAB_SIZE, Bench, ToyRunner, greedy, text
 

@@ -50,7 +50,9 @@ class _TokenCounts:
     """How often each token occurs in a window at the end of a history. The two arrays have no order and no zeros."""
 
     def __init__(self) -> None:
-        self._count_anew((), 0)
+        self.tokens, self.counts = array("q"), array("q")
+        self._places: dict[int, int] = {}  # in the arrays, by token
+        self._start = self._end = 0
 
     def move_to(self, history: Sequence[int], start: int) -> None:
         """Let the window be `history[start:]`, counting only the tokens that enter it or leave it."""

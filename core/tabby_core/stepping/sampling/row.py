@@ -74,7 +74,7 @@ class Row:
             return columns
         if len(columns) > self._width // 16:  # it is then quicker to read the row from end to end
             return (self.logits >= logit).nonzero()[0]
-        ids = (np.arange(0, len(self.logits), self._width)[:, None] + columns).ravel()
+        ids: Ids = (np.arange(0, len(self.logits), self._width)[:, None] + columns).ravel()
         ids = ids[: ids.searchsorted(len(self.logits))]
         return ids[self.logits[ids] >= logit]
 

@@ -25,7 +25,7 @@ class Truncation:
                 self._stages.append(partial(stage, share=share))
 
     def kept(self, row: Row) -> Ids:
-        """Return the tokens that are left. There must be a sampler, which there is if `surely_keeps` has refused."""
+        """Return the tokens that are left. Call it only after `surely_keeps` has said False."""
         ids = self._stages[0](row)
         for stage in self._stages[1:]:
             ids = ids[stage(Row(row.logits[ids], row.temperature))]
