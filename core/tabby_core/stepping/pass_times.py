@@ -63,6 +63,14 @@ class _Size:
         self.cost = 0.0  # in plain passes, once it has any `costs`
         self.last_pass = 0
 
+    def add_cost(self, cost: float) -> None:
+        self.costs.append(cost)
+        self.cost = median_low(self.costs)
+
+    @property
+    def lifetime(self) -> int:
+        return _LIFETIMES[min(len(self.costs), len(_LIFETIMES)) - 1]
+
     @property
     def is_warm(self) -> bool:
         times = sorted(self.first_seconds)
@@ -89,12 +97,14 @@ class _Curve:
             if not size.is_warm:
                 return
             seconds = min(size.first_seconds)
-        self._plain = self._plain or rows
-        # A run of passes of one size says nothing about its cost against the others, and only sets the pace.
-        paces = [pace for other, pace in self._paces if other != rows]
-        if rows == self._plain or not size.costs or len(paces) >= _FEWEST_PASSES_TO_COMPARE_WITH:
-            size.costs.append(1 if rows == self._plain else seconds / median_low(paces))
-            size.cost = median_low(size.costs)
+        if not self._plain:
+            self._plain = rows
+            size.add_cost(1)
+        elif rows != self._plain:
+            # A run of passes of one size says nothing about its cost against the others, and only sets the pace.
+            paces = [pace for other, pace in self._paces if other != rows]
+            if not size.costs or len(paces) >= _FEWEST_PASSES_TO_COMPARE_WITH:
+                size.add_cost(seconds / median_low(paces))
         self._paces.append((rows, seconds / size.cost))
 
     def seconds(self) -> dict[int, float]:
@@ -105,7 +115,7 @@ class _Curve:
         for rows, size in self._sizes.items():
             if not size.costs:
                 doubtful[rows] = min(size.first_seconds)
-            elif rows == self._plain or self._passes - size.last_pass < _LIFETIMES[: len(size.costs)][-1]:
+            elif rows == self._plain or self._passes - size.last_pass < size.lifetime:
                 known[rows] = size.cost * pace
             else:
                 doubtful[rows] = size.cost * pace
