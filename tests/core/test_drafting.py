@@ -59,6 +59,15 @@ def test_a_name_that_is_replaced_once_is_drafted_in_its_new_form_from_then_on(wr
     assert tokens_per_pass(f"Change it:\n{original}\n", FORMS[written](original.replace("width", "breadth"))) > 5
 
 
+def test_a_new_name_is_noticed_also_at_the_end_of_a_long_first_draft():
+    original = "def area_of_the_whole_table(width):\n    return 2 * width + 1\n"
+    reply = original.replace("width", "breadth")
+    (drafter,) = ModelDrafting(tokenizer()).drafters(f"Change it:\n{original}", None, (), "", 1)
+    for known in ("def area", "def area_of_the_whole_table(breadth):\n"):
+        draft = drafter.propose(tokenizer().encode(reply)[: len(tokenizer().encode(known))], 15)
+    assert b"* breadth" in b"".join(tokenizer().pieces[token] for token in draft.tokens)
+
+
 def test_code_from_the_reasoning_is_followed_into_a_call():
     alone = tokens_per_pass("Write it.", CODE)
     assert tokens_per_pass("Write it.", CODE + FORMS["in JSON"](CODE)) > 1.7 * alone

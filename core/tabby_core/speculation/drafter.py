@@ -6,6 +6,7 @@ The search is over bytes and not tokens, because the same text has other tokens 
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tabby_core.api import Draft, Tokenizer
@@ -99,15 +100,22 @@ class CopyingDrafter:
         self._escaped_reply += escaped(text)
         _, newline, line = self._ending(len(text) + 4).rpartition(b"\n")
         self._in_string = bool(_OPENS_STRING.search(line)) or (self._in_string and not newline)
-        if match := self._match:
-            goes_on = match.source.text.startswith(text, match.end)
-            self._match = _Match(match.source, match.end + len(text), match.length + len(text)) if goes_on else None
-            if match.length >= _SUFFIX_LENGTHS[-1]:
-                self._last_long_match = match
-            if not goes_on and match.length >= _LENGTH_OF_A_COPY and match.source.kind == "prompt":
-                self._departure = Departure.find(match.source, match.end, self._reply, len(text))
+        if self._match:
+            self._follow(self._match, text)
         if self._departure and self._departure.is_decided(self._reply):
             self._renamed, self._departure = self._departure.renamed_source(self._reply) or self._renamed, None
+
+    def _follow(self, match: _Match, text: bytes) -> None:
+        """Extend the match over the reply's new text, or take note of where the reply left it."""
+        source, end, length = match
+        pairs = zip_longest(text, source.text[end : end + len(text)])
+        same = next((index for index, (written, copied) in enumerate(pairs) if written != copied), len(text))
+        match = _Match(source, end + same, length + same)
+        self._match = match if same == len(text) else None
+        if match.length >= _SUFFIX_LENGTHS[-1]:
+            self._last_long_match = match
+        if self._match is None and match.length >= _LENGTH_OF_A_COPY and source.kind == "prompt":
+            self._departure = Departure.find(source, match.end, self._reply, len(self._reply) - len(text) + same)
 
     def _ending(self, length: int) -> bytes:
         return (self._prompt_end + self._reply[-length:])[-length:]

@@ -18,14 +18,11 @@ class Departure(NamedTuple):
     in_reply: int
 
     @classmethod
-    def find(cls, source: Source, copied_up_to: int, reply: bytearray, new_bytes: int) -> "Departure":
-        """The reply agreed with the source up to its last `new_bytes`, and differs somewhere in those."""
-        start = len(reply) - new_bytes
-        pairs = zip(reply[start:], source.text[copied_up_to : copied_up_to + new_bytes], strict=False)
-        same = next((index for index, (written, copied) in enumerate(pairs) if written != copied), 0)
-        word = _WORD_AT_END.search(reply[max(start + same - 60, 0) : start + same])
-        back = same - len(word[0] if word else b"")
-        return cls(source, max(copied_up_to + back, 0), start + back)
+    def find(cls, source: Source, in_source: int, reply: bytearray, in_reply: int) -> "Departure":
+        """The two places are those of the first byte in which the reply differs from the source."""
+        word = _WORD_AT_END.search(reply[max(in_reply - 60, 0) : in_reply])
+        back = len(word[0] if word else b"")
+        return cls(source, max(in_source - back, 0), in_reply - back)
 
     def is_decided(self, reply: bytearray) -> bool:
         """Return whether the reply has finished the word."""
