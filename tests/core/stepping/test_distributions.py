@@ -223,3 +223,17 @@ def test_logprobs(name, alternatives):
     assert entry.logprob == pytest.approx(expected[len(logits) // 2], abs=1e-5)
     assert [token for token, _ in entry.alternatives] == list(top)
     assert [logprob for _, logprob in entry.alternatives] == pytest.approx(expected[top], abs=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 20}, {"top_p": 0.9}], ids=str)
+def test_rounding_seldom_changes_a_seeded_token(monkeypatch, settings):
+    """A pass with drafts rounds differently from one without."""
+    monkeypatch.undo()
+    logits = normal(3, 20_000).astype(np.float32)
+    rounded = logits + np.random.default_rng(0).standard_normal(len(logits), np.float32) * 0.002
+
+    def reply(row, seed):
+        sampler = Sampler(Sampling(seed=seed, **settings), (), len(row))
+        return [sampler.sample(row, [0], 0, NextMask(None)) for _ in range(10)]
+
+    assert sum(reply(logits, seed) != reply(rounded, seed) for seed in range(60)) <= (12 if "top_p" in settings else 4)

@@ -33,7 +33,8 @@ class Row:
         self.logits = logits
         self.temperature = temperature
         self._width = min(COLUMNS, len(logits))
-        self._depth = -(-len(logits) // self._width)  # the table's last line may be short
+        self._line_starts = np.arange(0, len(logits), self._width)[:, None]  # the last line may be short
+        self._depth = len(self._line_starts)
         self._maxima = _column_maxima(logits, self._width)
         self.best = float(self._maxima[self._maxima.argmax()])  # a NaN counts as the largest
 
@@ -74,7 +75,7 @@ class Row:
             return columns
         if len(columns) > self._width // 16:  # it is then quicker to read the row from end to end
             return (self.logits >= logit).nonzero()[0]
-        ids: Ids = (np.arange(0, len(self.logits), self._width)[:, None] + columns).ravel()
+        ids = self._ids_in(columns).ravel()
         ids = ids[: ids.searchsorted(len(self.logits))]
         return ids[self.logits[ids] >= logit]
 
@@ -90,22 +91,33 @@ class Row:
     def draw(self, random: np.random.Generator, temperature: float) -> int:
         """Return a token with a probability that follows its weight at this temperature.
 
-        This is rejection sampling. A try picks a column by the weight of its maximum, and any token in that column. It
-        succeeds with the ratio of that token's weight to the maximum's. One try in `depth` picks the maximum itself, so
-        a batch of a few times that many nearly always has a success, however peaked or flat the row is.
+        The columns run a race. Each gets a speed, which is its weight over an exponential random number, and so is the
+        fastest in proportion to its weight. That weight is between 1 and `depth` times its maximum's, which leaves only
+        a few columns that can win and must be summed. The token is then drawn within the winner.
+
+        A race also keeps a seed's reply steady. Logits round differently in a pass with drafts, and that changes the
+        winner only in a close finish, while it would shift every boundary of a cumulative sum over the whole row.
         """
-        ceilings = self.weights(self._maxima, temperature)
-        ends = ceilings.astype(np.float64).cumsum()
+        peaks = self.weights(self._maxima, temperature)
         if self._depth == 1:
-            return int(ends.searchsorted(random.random() * ends[-1], "right"))
-        while True:
-            across, down, luck = random.random((3, 3 * self._depth))
-            columns = ends.searchsorted(across * ends[-1], "right")
-            ids = (down * self._depth).astype(np.intp) * self._width + columns
-            succeeds = luck * ceilings[columns] < self.weights(self.logits.take(ids, mode="clip"), temperature)
-            for token in ids[succeeds].tolist():
-                if token < len(self.logits):
-                    return int(token)
+            return _draw_place(peaks, random)
+        handicaps = random.standard_exponential(self._width)
+        least_speeds = peaks / handicaps
+        columns = (least_speeds >= least_speeds[least_speeds.argmax()] / self._depth).nonzero()[0]
+        ids = self._ids_in(columns)
+        weights = self.weights(self.logits.take(ids, mode="clip"), temperature)
+        weights[-1, columns.searchsorted(len(self.logits) - self._line_starts[-1, 0]) :] = 0  # past the row's end
+        winner = (np.add.reduce(weights) / handicaps[columns]).argmax()
+        return int(ids[_draw_place(weights[:, winner], random), winner])
+
+    def _ids_in(self, columns: Ids) -> Ids:
+        """Return these columns of the table of ids. The last line may have ids past the row's end."""
+        return self._line_starts + columns
+
+
+def _draw_place(weights: Weights, random: np.random.Generator) -> int:
+    ends = weights.astype(np.float64).cumsum()
+    return int(ends.searchsorted(random.random() * ends[-1], "right"))
 
 
 def places_of_largest(values: Logits, count: int) -> Ids:
