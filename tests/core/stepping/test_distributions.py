@@ -176,6 +176,10 @@ def test_a_real_size_of_vocabulary(monkeypatch, settings):
     assert_follows_reference(normal(3, 50_257).astype(np.float32), settings, 2000)
 
 
+def test_a_first_draw_stands_if_it_is_kept_although_a_glance_did_not_show_so():
+    assert_follows_reference(np.log(np.array([0.4, 0.33, 0.27], np.float32)), {"top_k": 3, "top_p": 0.5})
+
+
 def test_a_tail_of_unlikely_tokens_gets_its_share():
     logits = raised(np.zeros(SIZE, np.float32), 7, np.log(50 * (SIZE - 1)))
     row, random = Row(logits), np.random.default_rng(0)
