@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tabby_core.stepping.tokens import common_prefix
+from tabby_core.runtime.prefixes import common_prefix
 from tests.backends.exllamav3.models import write_random_llama
 from tests.backends.exllamav3.stand_in import standing_in
 from tests.support.models import model_folder

@@ -42,7 +42,7 @@ class CountingRunner(Runner):
     """It always writes one token, counts what it reads, and waits in a pass while `may_run` is clear."""
 
     vocab_size, device, rewinds, media_types = 49152, "cpu", True, IMAGE_TYPES
-    can_save = True
+    can_save, state_key = True, "counting"
 
     def __init__(self, batch):
         self.sizes = Sizes(context=4096, cache=16384, chunk=256, batch=batch)

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tabby_backends.transformers.states import dump_state, load_state
-from tabby_backends.transformers.vision import Vision
+from tabby_backends.transformers.vision import Vision, bytes_in
 from tabby_core.api import IMAGE_TYPES, Attachment
 from tabby_core.stepping.runner import Feed, Runner
 from tabby_core.stepping.settings import Sizes
@@ -53,6 +53,10 @@ class TorchRunner(Runner, Generic[Memory]):
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._keep_images(source, target, length)
+
+    def state_size(self, slot: int) -> int:
+        memory: Any = self.slots[slot]
+        return bytes_in([vars(layer) for layer in getattr(memory, "layers", memory)])
 
     def dump(self, slot: int, memory: object) -> bytes:
         """Return the bytes for `save`, given the slot's memory as plain data and tensors."""

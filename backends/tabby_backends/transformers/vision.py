@@ -55,8 +55,8 @@ class Vision:
     def __init__(self, model: Any, processor: ImageProcessor) -> None:
         self._model = model
         self._processor = processor
-        self._processed: LRUCache[bytes, dict[str, Any]] = LRUCache(PIXEL_BYTES, _bytes_in)
-        self._encoded: LRUCache[bytes, EncodedImage] = LRUCache(FEATURE_BYTES, lambda image: _bytes_in(vars(image)))
+        self._processed: LRUCache[bytes, dict[str, Any]] = LRUCache(PIXEL_BYTES, bytes_in)
+        self._encoded: LRUCache[bytes, EncodedImage] = LRUCache(FEATURE_BYTES, lambda image: bytes_in(vars(image)))
 
     def ids(self, attachment: Attachment) -> list[int]:
         """Return the ids that stand for an image, with its markers. The tower does not run yet."""
@@ -115,5 +115,5 @@ def _arguments_of(function: Callable[..., Any], inputs: dict[str, Any]) -> dict[
     return {name: inputs[name] for name in inspect.signature(function).parameters if name in inputs}
 
 
-def _bytes_in(nested: object) -> int:
+def bytes_in(nested: object) -> int:
     return sum(leaf.nbytes for leaf in tree_leaves(nested) if isinstance(leaf, Tensor))

@@ -7,6 +7,7 @@ or tools: the server renders the prompt before it submits a job, and parses the 
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from msgspec import Meta, Struct
@@ -64,6 +65,11 @@ class Job(Struct, frozen=True, kw_only=True):
     # Otherwise `cached_tokens` or the time would show whether it had guessed another user's prompt.
     cache_scope: str = ""
 
+    # The preamble is the start of a prompt that has only the instructions and the tools, and none of the conversation.
+    preamble_length: int = 0  # in tokens; 0 if it is short or unknown
+    # For an engine that has `takes_turn_edges`: about where in the prompt the user's last message starts and ends.
+    turn_edges: tuple[int, ...] = ()
+
     # For an engine that has `takes_turns`. The jobs of one API key have the same caller.
     caller: str = ""
     on_start: Callable[[], None] | None = None  # call it, on any thread, when the job leaves the engine's queue
@@ -105,6 +111,7 @@ class Engine(ABC):
     samplers: frozenset[str] = frozenset()  # the fields of `Sampling` that it honours
     takes_controller: bool = False
     takes_drafter: bool = False  # whether it verifies the drafts of `Job.drafter`
+    takes_turn_edges: bool = False  # whether it keeps checkpoints at `Job.turn_edges`, as it cannot rewind
     gives_logprobs: bool = False
     constraints: frozenset[str] = frozenset()  # the kinds of `Constraint` that it enforces by itself
     grammar_syntax: Literal["gbnf", "lark"] | None = None  # of `Job.grammar`, if it takes one; Lark is llguidance's
@@ -116,6 +123,12 @@ class Engine(ABC):
     async def submit(self, job: Job, output: Output) -> None:
         """Start a job, and return once it is accepted. An `ApiError` raised here becomes the HTTP status."""
         raise ApiError("this model cannot generate text", param="model")
+
+    def keep_preambles(self, folder: Path, max_bytes: int) -> None:  # noqa: B027
+        """Store the state after each `Job.preamble_length` in this folder, for later loads, if the engine can.
+
+        The core calls this once, on the loading thread and before any job, unless the operator has turned that off.
+        """
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         """Return all the token ids that stand for an image in a prompt, including the model's markers around it.

@@ -127,6 +127,7 @@ class ModelSettings(FolderSettings, frozen=True, kw_only=True):
     backend: str = "auto"
     load_on_start: bool = True
     idle_unload_seconds: Seconds | None = None
+    preamble_cache_size: Annotated[float, Meta(ge=0, le=1e9)] = 4  # in GB
     escape_control_tokens: bool = True
     lora_dir: str = "loras"
     loras: tuple[AdapterSettings | str, ...] = ()

@@ -23,6 +23,7 @@ from tabby_core.api import (
 )
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.attempt import PrimedParser
+from tabby_core.generation.cache_misses import log_cache_miss
 from tabby_core.generation.enforce import Submit
 from tabby_core.generation.filtering import FilteredRequest
 from tabby_core.generation.images.attachments import take_attachments
@@ -217,6 +218,8 @@ class Pipeline:
             keep_tokens=(chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens))) if shown else None,
             conversation_key=prepared.conversation_key,
             media=prepared.media,
+            preamble_length=prepared.preamble_length,
+            turn_edges=prepared.turn_edges,
             cache_scope=current_scope(),
             caller=current_caller(),
         )
@@ -238,6 +241,7 @@ class Pipeline:
             sequence.submission.close()
             waited = min(sequence.submission.start.at - opened_at, finished.seconds_to_first_token or finished.seconds)
             finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
+            log_cache_miss(generation.attempts[0], model, context, shows_text=self._config.logging.log_prompt)
             filtered.results.append(finished)
             filtered.release()
             if is_logged:

@@ -37,6 +37,8 @@ class PreparedRequest:
     token_tables: TokenTables | None  # None without a tokenizer
     conversation_key: str | None = None
     media: tuple[Media, ...] = ()
+    preamble_length: int = 0
+    turn_edges: tuple[int, ...] = ()
 
 
 def prepare(
@@ -74,8 +76,15 @@ def prepare(
         enforcer = choose_enforcer(needs, model, chat, token_tables)
     text = rendered.head + rendered.reply_prefix + enforcer.opening
     prompt, media = encode_prompt(text, images, token_tables, context_length)
+    preamble_length, turn_edges = 0, tuple[int, ...]()
+    if token_tables and (ids := prompt.token_ids) and must_fit:
+        preamble_length = token_tables.landmarks.preamble_length(
+            conversation, lambda bare: chat.render(bare, request.constraint).head, text, ids
+        )
+        if engine.takes_turn_edges:
+            turn_edges = token_tables.landmarks.turn_edges(conversation, text, len(ids))
     key = _conversation_key(conversation.messages)
-    return PreparedRequest(prompt, needs, enforcer, chat, token_tables, key, media)
+    return PreparedRequest(prompt, needs, enforcer, chat, token_tables, key, media, preamble_length, turn_edges)
 
 
 def _with_documents(conversation: Conversation, chat: ChatSetup, model: str) -> Conversation:

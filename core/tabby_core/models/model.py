@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import structs
 
@@ -12,6 +13,7 @@ from tabby_core.models.files.tokenizer import read_tokenizer
 from tabby_core.models.known_images import KnownImages
 from tabby_core.models.notices import format_warning
 from tabby_core.models.open_jobs import OpenJobs
+from tabby_core.models.recent_prompts import RecentPrompts
 from tabby_core.models.spec import ModelSpec
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.speculation import ModelDrafting
@@ -36,11 +38,12 @@ class Model:
         self.drafting: ModelDrafting | None = None  # if the engine speculates
         self.open_jobs = OpenJobs()
         self.known_images = KnownImages()
+        self.recent_prompts = RecentPrompts()
         self.reported_samplers: set[str] = set()  # those that the log has said the engine lacks
         self._has_warned = False
         self._tables_by_chat: dict[ChatSetup | None, TokenTables] = {}
 
-    def prepare(self) -> None:
+    def prepare(self, data_dir: Path) -> None:
         """Build the tables that requests need. That holds Python's global lock, so no request should have to do it."""
         if self.engine.takes_controller:
             if self.tokenizer is None:
@@ -49,6 +52,8 @@ class Model:
                 _ = self.token_tables(self.chat).compiler, self.token_tables().compiler
         if self.tokenizer and self.engine.takes_drafter and self.settings.speculation:
             self.drafting = ModelDrafting(self.tokenizer)
+        if gigabytes := self.settings.preamble_cache_size:
+            self.engine.keep_preambles(data_dir / "preambles", int(gigabytes * 1e9))
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ from tabby_core.api import ModelFacts, Tokenizer
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.encoder import Encoder
 from tabby_core.prompt.escaping import ControlTokenEscaper
+from tabby_core.prompt.landmarks import Landmarks
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 
 
@@ -24,6 +25,7 @@ class TokenTables:
         control = {token for token in added if token.strip(" \t\n▁")} if raw else chat.control_tokens
         self.escaper = ControlTokenEscaper(control)
         self.encode = Encoder(tokenizer, added, control, chat.turn_tokens).encode
+        self.landmarks = Landmarks(self.encode)
         self.hidden_ids = {added[token].id for token in chat.special_tokens if raw or token not in chat.marker_tokens}
 
     @cached_property

@@ -12,14 +12,16 @@ from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
 
-from tabby_core.api import Attachment, Chunk, EngineError, Job, Output
+from tabby_core.api import Attachment, Chunk, EngineError, Job, Output, SetupError
 from tabby_core.stepping import threaded_engine
-from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.job_state import JobState
+from tabby_core.stepping.prefix_cache import SHARE_WORTH_SAVING
 from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampling.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import SteppingSettings
+from tabby_core.stepping.stores.disk import DiskCache
+from tabby_core.stepping.stores.ram import RamCache
 from tabby_core.stepping.threaded_engine import ThreadedEngine
 
 logger = logging.getLogger(__name__)
@@ -27,9 +29,6 @@ logger = logging.getLogger(__name__)
 BROKEN_AFTER_FAILURES = 3
 
 _SECONDS_BEFORE_ABORT = 1
-# A state is written whole, and the next job may have to wait for that. So between an agent's turns it is written only
-# once this share of it is new, and it is always written before it is evicted or unloaded.
-_SHARE_WORTH_SAVING = 0.08
 
 
 class SteppingEngine(ThreadedEngine[JobState]):
@@ -48,6 +47,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._settings = settings or SteppingSettings()
         self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
         self._waiting: deque[JobState] = deque()  # these outlive a restart
+        self._preambles: tuple[Path, int] | None = None  # their folder and its most bytes
         super().__init__("tabby-stepping")
 
     @classmethod
@@ -64,6 +64,11 @@ class SteppingEngine(ThreadedEngine[JobState]):
         state = JobState(job, output, vocab_size=vocab_size, context=self.context_length, fast_forward=fast_forward)
         with self._accepting():
             self._inbox.put(state)
+
+    def keep_preambles(self, folder: Path, max_bytes: int) -> None:
+        self._preambles = folder, max_bytes
+        if not self._settings.disk_cache_dir:
+            self._scheduler.cache.disk = self._disk_cache(self._runner)
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         """Ask the runner between two steps, since only the engine's thread may call it."""
@@ -109,12 +114,14 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._runner = runner = self._load()
         try:
             disk = self._disk_cache(runner)
-            self._scheduler = Scheduler(runner, disk)
+            gigabytes = self._settings.ram_cache_size if runner.can_save else 0
+            self._scheduler = Scheduler(runner, disk, RamCache(runner, int(gigabytes * 1e9)) if gigabytes else None)
         except BaseException:
             runner.close()
             raise
         self.process_id = getattr(runner, "pid", None)
-        self.has_disk_cache = disk is not None
+        self.has_disk_cache = disk is not None and disk.keeps_conversations
+        self.takes_turn_edges = not runner.rewinds
         self.takes_drafter = runner.max_logit_rows > 1
         context_before = self.context_length
         self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
@@ -130,7 +137,15 @@ class SteppingEngine(ThreadedEngine[JobState]):
         if folder and not runner.can_save:
             logger.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
         elif folder:
-            return DiskCache(runner, Path(folder).expanduser().absolute(), int(gigabytes * 1e9))
+            try:
+                return DiskCache(runner, root := Path(folder).expanduser().absolute(), int(gigabytes * 1e9))
+            except OSError as error:
+                raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
+        elif self._preambles and runner.can_save and runner.state_key:
+            try:
+                return DiskCache(runner, *self._preambles, keeps_conversations=False)
+            except OSError as error:
+                logger.warning("Instructions and tools will be read again after a restart: %s", error)
         return None
 
     def _serve(self) -> None:
@@ -167,7 +182,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             scheduler.step()
             if was_busy and not (scheduler.running or scheduler.waiting) and self._inbox.empty():
                 self._pass_began = None
-                scheduler.cache.save_idle(_SHARE_WORTH_SAVING)
+                scheduler.cache.save_idle(SHARE_WORTH_SAVING)
             if now - last_heartbeat >= threaded_engine.HEARTBEAT_SECONDS:  # a moving queue must not look like a hang
                 last_heartbeat = now
                 for state in scheduler.waiting:

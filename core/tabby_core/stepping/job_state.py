@@ -53,10 +53,12 @@ class JobState:
         self.prompt_length = len(job.prompt)
         self.scope, self.caller = job.cache_scope, job.caller
         self.media = job.media
+        self.preamble_length = self.outside_images(min(job.preamble_length, self.prompt_length - 1))
+        self.turn_edges = job.turn_edges
         self._image_keys = [_cache_keys_of(media) for media in job.media]
         self.reason: Literal["stop", "length"] | None = "length" if job.max_tokens == 0 else None
         self.has_started = False
-        self.has_searched_disk = False
+        self.has_searched_stores = False
         self.has_ended = False
         self._job = job
         self._vocab_size = vocab_size

@@ -2,22 +2,28 @@
 
 A slot is busy while a job runs in it. Afterwards it is idle, and keeps its tokens until their room is needed; the least
 recently used slot is evicted first. All slots together never hold more than `sizes.cache` tokens. A slot
-serves only prompts of the cache scope that filled it.
+serves only prompts of the cache scope that filled it. What is evicted goes to the `stores`, from which it can return.
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import count, islice, pairwise
 
 from msgspec import Struct
 
-from tabby_core.stepping.disk_cache import WORTH_STORING, DiskCache
+from tabby_core.runtime.prefixes import common_prefix
 from tabby_core.stepping.runner import Runner
-from tabby_core.stepping.tokens import common_prefix
+from tabby_core.stepping.stores.base import WORTH_STORING
+from tabby_core.stepping.stores.disk import DiskCache
+from tabby_core.stepping.stores.ram import RamCache
 
 # A later turn often rewrites the last few tokens of a prompt or a reply, so these are not worth keeping.
 LOOSE_END = 8
+WORTH_SHARING = 16  # a common prefix of this many tokens is worth a wait or a checkpoint
 EVICTION_STEP = 256
+WORTH_HOLDING = 256  # an evicted slot with fewer tokens of its own is not copied to RAM
+# A state is written whole, and jobs wait for that. So it is written again only once this share of it is new.
+SHARE_WORTH_SAVING = 0.08
 _TOKENS_READ_FOR_ONE_COMPUTED = 20  # a long stored state is not worth reading for a small part of it
 
 
@@ -31,6 +37,7 @@ class CacheSlot:
         # Each token has the id of the memory cell that stores it. Slots that share a prefix's memory have equal ids.
         self.cells = array("q")
         self.is_checkpoint = False
+        self.is_lasting = False  # it is a checkpoint that later turns may still need after they have passed it
 
 
 class Match(Struct, frozen=True):
@@ -45,9 +52,10 @@ class Match(Struct, frozen=True):
 class PrefixCache:
     """Assigns the runner's slots to jobs. The scheduler makes it, and uses it only on the engine's thread."""
 
-    def __init__(self, runner: Runner, disk: DiskCache | None = None) -> None:
+    def __init__(self, runner: Runner, disk: DiskCache | None = None, ram: RamCache | None = None) -> None:
         self.used = 0
-        self._disk = disk
+        self.disk = disk
+        self._ram = ram
         self._runner = runner
         self._empty = [CacheSlot(number) for number in reversed(range(runner.sizes.slots))]
         self._idle: list[CacheSlot] = []
@@ -68,28 +76,39 @@ class PrefixCache:
         return Match(best, length, seen, scope)
 
     def restore_for(self, tokens: "array[int]", scope: str = "") -> None:
-        """Bring a state from the disk into an idle slot, if it covers more of these tokens than memory does."""
-        if self._disk is None:
+        """Bring a stored state into an idle slot, if it covers more of these tokens than the slots do."""
+        found = [(store, store.best_for(tokens[:-1], scope)) for store in (self._ram, self.disk) if store]
+        if not any(best.name for _, best in found):
             return
-        path, stored, common = self._disk.best_for(tokens[:-1], scope)
+        store, (name, stored, common) = max(found, key=lambda pair: pair[1].common)
         gain = common - self.match(tokens, scope).length
-        if path is None or gain < max(WORTH_STORING, len(stored) // _TOKENS_READ_FOR_ONE_COMPUTED):
+        if gain < max(WORTH_STORING, len(stored) // _TOKENS_READ_FOR_ONE_COMPUTED):
             return
         if _room(self._busy) + len(stored) > self._runner.sizes.cache:
             return
         self.make_room(len(stored))
         self._spare_a_slot(None)
-        if self._empty and self._disk.restore(path, self._empty[-1].number):
+        name, stored, _ = store.best_for(tokens[:-1], scope)  # what was just evicted may have taken its place
+        fits = self.used + len(stored) <= self._runner.sizes.cache
+        if name and fits and self._empty and store.restore(name, self._empty[-1].number):
             self._idle.append(self._empty.pop())
             self._idle[-1].scope = scope
+            # The state stays in its store, but reading it again for each turn that returns to it would be slower.
+            self._idle[-1].is_checkpoint = self._idle[-1].is_lasting = not self._runner.rewinds
             self.extend(self._idle[-1], stored)
 
     def save_idle(self, share: float = 0) -> None:
         """Store each idle slot of which the disk lacks more than this share."""
-        if self._disk:
+        if self.disk and self.disk.keeps_conversations:
             # A state serves its own prefixes only if the runner rewinds, and then the longest is stored first.
             for slot in sorted(self._idle, key=lambda slot: len(slot.tokens), reverse=self._runner.rewinds):
-                self._disk.save(slot.number, slot.tokens, scope=slot.scope, share=share)
+                self.disk.save(slot.number, slot.tokens, scope=slot.scope, share=share)
+
+    def save_preamble(self, slot: CacheSlot) -> None:
+        """Store a busy slot that holds a prompt's instructions and tools, and nothing after them."""
+        if self.disk:
+            share = SHARE_WORTH_SAVING if self._runner.rewinds else 0
+            self.disk.save(slot.number, slot.tokens, scope=slot.scope, share=share)
 
     def busy_room(self, match: Match) -> int:
         """Return how many tokens of the cache the busy slots would take after acquiring this match."""
@@ -116,11 +135,20 @@ class PrefixCache:
         self._busy.remove(slot)
         (self._idle if slot.tokens else self._empty).append(slot)
 
-    def checkpoint(self, slot: CacheSlot) -> None:
+    def checkpoint(self, slot: CacheSlot, *, is_lasting: bool) -> None:
         """Keep a copy of a busy slot if there is room, for a model that may be unable to rewind to this point."""
         if copy := self._copy(slot, len(slot.tokens)):
-            copy.is_checkpoint = True
+            copy.is_checkpoint, copy.is_lasting = True, is_lasting
             self._idle.append(copy)
+
+    def review_checkpoints(self, tokens: "array[int]", scope: str, wanted: Collection[int]) -> None:
+        """Renew a prompt's checkpoints that are at or just before a `wanted` length. Those it outdates go first."""
+        for slot in [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]:
+            is_wanted = any(0 <= length - len(slot.tokens) < WORTH_SHARING for length in wanted)
+            if (is_wanted or not slot.is_lasting) and tokens[: len(slot.tokens)] == slot.tokens:
+                slot.is_checkpoint = is_wanted
+                self._idle.remove(slot)
+                self._idle.insert(len(self._idle) if is_wanted else 0, slot)
 
     def extend(self, slot: CacheSlot, tokens: Sequence[int]) -> None:
         """Record the tokens that a forward pass has added."""
@@ -168,8 +196,8 @@ class PrefixCache:
         return copy
 
     def _take_over(self, slot: CacheSlot, length: int) -> CacheSlot:
-        if self._disk and len(slot.tokens) - length >= WORTH_STORING:
-            self._disk.save(slot.number, slot.tokens, scope=slot.scope)
+        if len(slot.tokens) - length >= WORTH_STORING:
+            self._store(slot, kept=length)
         if length < len(slot.tokens):
             self._truncate(slot, length)
         self._idle.remove(slot)
@@ -184,8 +212,7 @@ class PrefixCache:
         return next((slot for slot in self._idle if slot is not keep), None)
 
     def _evict(self, slot: CacheSlot, tokens: int) -> None:
-        if self._disk:
-            self._disk.save(slot.number, slot.tokens, scope=slot.scope)
+        self._store(slot)
         length = max(len(slot.tokens) - tokens, 0)
         while length and slot.tokens[length - 1] < 0:  # an image's keys are negative, and it is never cut in two
             length -= 1
@@ -194,6 +221,17 @@ class PrefixCache:
             slot.is_checkpoint = False
             self._idle.remove(slot)
             self._empty.append(slot)
+
+    def _store(self, slot: CacheSlot, kept: int = 0) -> None:
+        """Save an idle slot that is about to lose its tokens, or all but the first `kept`."""
+        if self.disk and self.disk.keeps_conversations:
+            self.disk.save(slot.number, slot.tokens, scope=slot.scope)
+        if self._ram and len(slot.tokens) - kept >= WORTH_HOLDING:
+            # An earlier turn differs little from a later one. But only a checkpoint can serve in place of itself.
+            others = (other for other in (*self._idle, *self._busy) if other is not slot and other.scope == slot.scope)
+            shared = 0 if slot.is_checkpoint else max((common_prefix(slot.tokens, o.tokens) for o in others), default=0)
+            if len(slot.tokens) - shared >= WORTH_HOLDING:
+                self._ram.save(slot.number, slot.tokens, scope=slot.scope)
 
     def _truncate(self, slot: CacheSlot, length: int) -> None:
         self._runner.truncate(slot.number, length)

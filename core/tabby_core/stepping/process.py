@@ -73,6 +73,18 @@ class ProcessRunner(Runner):
     def restore_from(self, slot: int, path: Path) -> None:
         self._call("restore_from", slot, path)
 
+    def state_size(self, slot: int) -> int:
+        return int(self._call("state_size", slot))
+
+    def hold(self, slot: int, name: str) -> int:
+        return int(self._call("hold", slot, name))
+
+    def restore_held(self, slot: int, name: str) -> None:
+        self._call("restore_held", slot, name)
+
+    def drop_held(self, name: str) -> None:
+        self._call("drop_held", name)
+
     def check(self) -> None:
         self._call("check")
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ class Runner(ABC):
     # `truncate` must be able to remove a feed's drafted tokens directly after the pass, even without `rewinds`.
     max_logit_rows: int = 1
     has_draft_model: bool = False  # whether `draft` gives anything
-    can_save: bool = False  # whether it has `save` and `restore`, which the disk cache needs
+    can_save: bool = False  # whether it has `save` and `restore`, which the caches in RAM and on disk need
     media_types: frozenset[str] = frozenset()  # the attachments that `media_ids` and `forward` can read
     state_key: str = ""  # names all that a saved state depends on: weights, adapters, cache type, library version
 
@@ -99,12 +100,31 @@ class Runner(ABC):
         """Fill an empty slot with what `save` returned, perhaps in another process. Raise if that fails."""
         raise NotImplementedError
 
+    def state_size(self, slot: int) -> int:
+        """Return about how many bytes `save` would return, or 0 if that is unknown."""
+        return 0
+
     def save_to(self, slot: int, tokens: Sequence[int], path: Path) -> None:
         """Write a file of the disk cache. It is done here so that a large state need not leave the runner's process."""
         write_state(path, tokens, self.save(slot))
 
     def restore_from(self, slot: int, path: Path) -> None:
         self.restore(slot, read_state(path))
+
+    def hold(self, slot: int, name: str) -> int:
+        """Keep a slot's state in RAM, again within the runner's process, and return its size in bytes."""
+        self._held[name] = self.save(slot)
+        return len(self._held[name])
+
+    def restore_held(self, slot: int, name: str) -> None:
+        self.restore(slot, self._held[name])
+
+    def drop_held(self, name: str) -> None:
+        del self._held[name]
+
+    @cached_property
+    def _held(self) -> dict[str, bytes]:
+        return {}
 
     def check(self) -> None:  # noqa: B027
         """Raise `RunnerLostError` if the model is gone. The engine calls this while it is idle."""

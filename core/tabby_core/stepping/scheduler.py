@@ -15,17 +15,18 @@ from itertools import islice
 from msgspec import structs
 
 from tabby_core.api import ApiError, Chunk, EngineError, Media
-from tabby_core.stepping.disk_cache import DiskCache
+from tabby_core.runtime.prefixes import common_prefix
 from tabby_core.stepping.job_state import JobState
-from tabby_core.stepping.prefix_cache import LOOSE_END, CacheSlot, Match, PrefixCache
+from tabby_core.stepping.prefix_cache import WORTH_SHARING, CacheSlot, Match, PrefixCache
 from tabby_core.stepping.runner import Feed, Logits, Runner, RunnerLostError
 from tabby_core.stepping.speculation import Speculation
-from tabby_core.stepping.tokens import common_prefix
+from tabby_core.stepping.stops import Stop, likely_forks
+from tabby_core.stepping.stores.disk import DiskCache
+from tabby_core.stepping.stores.ram import RamCache
 from tabby_core.stepping.turns import TurnOrder, newest_of_busiest
 
 logger = logging.getLogger(__name__)
 
-WORTH_SHARING = 16  # a common prefix of this many tokens is worth a wait or a checkpoint
 UNREAD_END = 4  # up to this many tokens at a reply's end are left for the next turn, which saves a pass
 HEADROOM = 16  # tokens for each running sequence that a newcomer must leave free
 
@@ -33,11 +34,11 @@ HEADROOM = 16  # tokens for each running sequence that a newcomer must leave fre
 class ScheduledJob:
     """A job that has a slot, and so takes part in forward passes."""
 
-    def __init__(self, state: JobState, slot: CacheSlot, checkpoints: list[int]) -> None:
+    def __init__(self, state: JobState, slot: CacheSlot, stops: list[Stop]) -> None:
         self.state = state
         self.caller = state.caller
         self.slot = slot
-        self.checkpoints = checkpoints  # lengths at which to keep a copy, ascending
+        self.stops = stops  # those that are still to come, in order
         self.in_prefill = True
         self.suspect = False  # it was in a pass that failed, and runs alone until it has caught up
 
@@ -59,17 +60,17 @@ class ScheduledJob:
         image = self.next_image
         if image and image.start == start:
             return Feed(self.slot.number, start, tokens[start : start + image.length], False, media=(image,))
-        end = min(start + most, image.start if image else len(tokens), *self.checkpoints[:1])
+        end = min(start + most, image.start if image else len(tokens), *(stop.length for stop in self.stops[:1]))
         return Feed(self.slot.number, start, tokens[start:end], end == len(tokens) and self.state.reason is None)
 
 
 class Scheduler:
     """Runs jobs on one runner, in shared passes. `SteppingEngine` makes it, and calls it on the engine's thread."""
 
-    def __init__(self, runner: Runner, disk: DiskCache | None = None) -> None:
+    def __init__(self, runner: Runner, disk: DiskCache | None = None, ram: RamCache | None = None) -> None:
         self.waiting: deque[JobState] = deque()
         self.running: list[ScheduledJob] = []
-        self.cache = PrefixCache(runner, disk)
+        self.cache = PrefixCache(runner, disk, ram)
         self.forward_passes = 0
         self.failures_in_a_row = 0  # jobs that the model failed since its last good pass
         self._runner = runner
@@ -115,8 +116,8 @@ class Scheduler:
 
     def _match(self, state: JobState) -> Match:
         keys = state.cache_keys()
-        if not state.has_searched_disk:
-            state.has_searched_disk = True
+        if not state.has_searched_stores:
+            state.has_searched_stores = True
             self.cache.restore_for(keys, state.scope)
         match = self.cache.match(keys, state.scope)
         whole = state.outside_images(match.length)
@@ -148,12 +149,13 @@ class Scheduler:
             return
         state.start(match.length)
         self._turns.note_start(state.caller)
-        # The next prompt is likely to part from this one near its end, or where this one parted from an earlier one.
-        forks = {state.prompt_length - LOOSE_END, min(match.seen, state.prompt_length - LOOSE_END)}
-        checkpoints = sorted(
-            fork for fork in set(map(state.outside_images, forks)) if fork >= match.length + WORTH_SHARING
-        )
-        self.running.append(ScheduledJob(state, slot, [] if self._runner.rewinds else checkpoints))
+        is_new = state.preamble_length > match.length
+        stops = [Stop(state.preamble_length, True)] if self.cache.disk and is_new else []
+        if not self._runner.rewinds:
+            forks = likely_forks(state, match.seen)
+            self.cache.review_checkpoints(state.cache_keys(), state.scope, [fork.length for fork in forks])
+            stops = sorted({*stops, *(fork for fork in forks if fork.length >= match.length + WORTH_SHARING)})
+        self.running.append(ScheduledJob(state, slot, stops))
 
     def _run(self, group: list[ScheduledJob]) -> None:
         feeds = self._plan(group)
@@ -231,9 +233,12 @@ class Scheduler:
     def _advance(self, running: ScheduledJob, rows: list[Logits], draft: Sequence[int]) -> int:
         """Let a job go on after a pass, and return how many of its drafted tokens were right."""
         state, accepted = running.state, 0
-        if running.checkpoints and running.checkpoints[0] == len(running.slot.tokens):
-            del running.checkpoints[0]
-            self.cache.checkpoint(running.slot)
+        if running.stops and running.stops[0].length == len(running.slot.tokens):
+            stop = running.stops.pop(0)
+            if stop.length == state.preamble_length:
+                self.cache.save_preamble(running.slot)
+            if not self._runner.rewinds:
+                self.cache.checkpoint(running.slot, is_lasting=stop.is_lasting)
         if not running.pending:
             running.in_prefill = running.suspect = False
         if draft:

@@ -26,6 +26,7 @@ class SteppingSettings(BackendSettings, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     isolate: bool = True  # run the model in a child process
     speculation: bool = True  # the core has this key too; a runner may need memory for it
+    ram_cache_size: Annotated[float, Meta(ge=0, le=1e9)] = 8  # in GB
     disk_cache_dir: str | None = None
     disk_cache_size: Annotated[float, Meta(gt=0, le=1e9)] = 50  # in GB
 

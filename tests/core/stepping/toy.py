@@ -6,11 +6,12 @@ from array import array
 import numpy as np
 
 from tabby_core.api import Chunk, Job, Sampling
-from tabby_core.stepping.disk_cache import DiskCache
 from tabby_core.stepping.job_state import JobState
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import Sizes
+from tabby_core.stepping.stores.disk import DiskCache
+from tabby_core.stepping.stores.ram import RamCache
 
 VOCAB_SIZE = 100
 POISON = VOCAB_SIZE - 1  # a pass that holds it raises; the model never writes it
@@ -125,9 +126,10 @@ class Recording:
 class Bench:
     """A scheduler that the test steps."""
 
-    def __init__(self, *, fast_forward=True, disk=None, disk_bytes=10**6, **runner_options):
-        self.runner = ToyRunner(**runner_options)
-        self.scheduler = Scheduler(self.runner, disk and DiskCache(self.runner, disk, disk_bytes))
+    def __init__(self, *, fast_forward=True, disk=None, disk_bytes=10**6, ram_bytes=0, keeps_all=True, **options):
+        self.runner = ToyRunner(**options)
+        disk = disk and DiskCache(self.runner, disk, disk_bytes, keeps_conversations=keeps_all)
+        self.scheduler = Scheduler(self.runner, disk, RamCache(self.runner, ram_bytes) if ram_bytes else None)
         self._fast_forward = fast_forward
 
     def add(self, prompt, max_tokens, sampling=GREEDY, **fields):

@@ -175,7 +175,7 @@ class LoadedModels:
         )
 
     def _prepare(self, model: Model) -> None:
-        model.prepare()
+        model.prepare(self._config.data_dir)
         log_notices(model.spec, model.engine.tasks, self._plugins, reads_images=bool(model.media_types))
 
     def _serve(self, handle: ModelHandle, recipe: Recipe, model: Model) -> None:

@@ -1,0 +1,43 @@
+"""Says in the log why much of a long prompt was read again."""
+
+import logging
+from collections.abc import Sequence
+
+from tabby_core.api import Tokenizer
+from tabby_core.generation.attempt import Attempt
+from tabby_core.models.model import Model
+from tabby_core.models.recent_prompts import LONG_MISS
+from tabby_core.runtime.request_context import RequestContext
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_SHOWN = 16  # of each of two prompts, from where they part
+
+
+def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | None, *, shows_text: bool) -> None:
+    """Compare a prompt that has been read with the nearest earlier one. Only `shows_text` quotes the two."""
+    prepared, cached, tokenizer = attempt.prepared, attempt.usage.cached_tokens, model.tokenizer
+    ids = prepared.prompt.token_ids
+    if not (ids and context and tokenizer and attempt.first_token) or prepared.media:  # all images have the same ids
+        return
+    parting = model.recent_prompts.add(ids, context.cache_scope, context.id)
+    if parting is None or len(ids) - cached < LONG_MISS:
+        return
+    request_id, earlier, common = parting
+    if common - cached >= LONG_MISS and model.engine.takes_controller:  # a remote engine may not say what it reused
+        reason = f"it shares {common} tokens with that of request {request_id}, of which the cache still had {cached}"
+    elif min(len(earlier), len(ids)) - common >= LONG_MISS:
+        line = _text_of(ids[:common], tokenizer).count("\n") + 1
+        reason = f"it parts from that of request {request_id} after {common} of its {len(ids)} tokens, in line {line}"
+        if common < prepared.preamble_length:
+            reason += ", within the instructions or the tools"
+        if shows_text:
+            new, old = (_text_of(tokens[common : common + _TOKENS_SHOWN], tokenizer) for tokens in (ids, earlier))
+            reason += context.without_keys(f", where it has {new!r} in place of {old!r}")
+    else:
+        return
+    logger.info("%s: the prompt missed the cache: %s", model.name, reason)
+
+
+def _text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    return b"".join(map(tokenizer.pieces.__getitem__, ids)).decode(errors="replace")

@@ -1,0 +1,70 @@
+"""Finds the places in a prompt from which later prompts are likely to go on, so that an engine can keep them."""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import takewhile
+from typing import NamedTuple
+
+from msgspec import structs
+
+from tabby_core.api import ApiError, Conversation, Message
+from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.prefixes import common_prefix
+
+SHORTEST_PREAMBLE = 256  # fewer tokens are not worth a file or a checkpoint
+
+_STAND_IN = "Qconversation"
+_REMEMBERED = 16
+
+
+class _Preamble(NamedTuple):
+    scope: str
+    text: str
+    ids: list[int]
+
+
+class Landmarks:
+    """Those of one chat template's prompts. `TokenTables` makes it, and any worker thread may use it."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+        self._latest: deque[_Preamble] = deque(maxlen=_REMEMBERED)
+
+    def preamble_length(
+        self, conversation: Conversation, render: Callable[[Conversation], str], text: str, ids: list[int]
+    ) -> int:
+        """Return how many of a prompt's tokens have only its instructions and tools, or 0 if those are few.
+
+        They are what the prompt shares with one that is rendered without the conversation. So whatever the template
+        does, they hold nothing that a user or the model has written.
+        """
+        instructions = list(takewhile(lambda message: message.role in ("system", "developer"), conversation.messages))
+        if len(ids) <= SHORTEST_PREAMBLE or not (instructions or conversation.tools):
+            return 0
+        scope = current_scope()
+        known = next((one for one in tuple(self._latest) if one.scope == scope and text.startswith(one.text)), None)
+        if known is None:
+            messages = [*instructions, Message("user", _STAND_IN)]
+            try:
+                bare = render(structs.replace(conversation, messages=messages, continue_final_message=False))
+            except ApiError:
+                return 0
+            preamble = bare.partition(_STAND_IN)[0]
+            known = _Preamble(scope, preamble, self._encode(preamble)[:-1])  # the last token may join the user's text
+            if len(known.ids) >= SHORTEST_PREAMBLE and text.startswith(preamble):
+                self._latest.appendleft(known)
+        length = common_prefix(known.ids, ids)
+        return length if length >= SHORTEST_PREAMBLE else 0
+
+    def turn_edges(self, conversation: Conversation, text: str, length: int) -> tuple[int, ...]:
+        """Return about where the user's last message starts and ends, in a prompt of `length` tokens.
+
+        A user who edits that message goes back to its start. Many templates drop the reasoning of the turns after it
+        once the user writes again, which goes back to its end.
+        """
+        said = next((one.content.strip() for one in reversed(conversation.messages) if one.role == "user"), "")
+        if not said or (start := text.rfind(said)) < 0:
+            return ()
+        # Counting from the end passes over the images in earlier messages.
+        edges = (length - len(self._encode(text[place:])) - 1 for place in (start, start + len(said)))
+        return tuple(edge for edge in edges if edge > 0)

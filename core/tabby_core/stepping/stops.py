@@ -1,0 +1,30 @@
+"""Chooses where to pause in a prompt, to store its preamble or to keep a checkpoint.
+
+A model that cannot rewind can reuse a slot only whole. So it gets a checkpoint wherever a later prompt is likely to
+part from this one: after the preamble, around the user's last message, where this prompt parted from an earlier one,
+and near its end.
+"""
+
+from typing import NamedTuple
+
+from tabby_core.stepping.job_state import JobState
+from tabby_core.stepping.prefix_cache import LOOSE_END, WORTH_SHARING
+
+
+class Stop(NamedTuple):
+    """A length of the prompt at which a pass must end."""
+
+    length: int
+    is_lasting: bool  # later turns may still need its checkpoint after they have passed it
+
+
+def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
+    """Return the places for checkpoints, in order. Of two that are close, the earlier serves for both."""
+    end = state.outside_images(state.prompt_length - LOOSE_END)
+    edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}
+    lasting = {state.preamble_length, *edges, *([state.outside_images(parted_at)] if parted_at < end else [])}
+    forks = [Stop(0, True)]
+    for length in sorted({*lasting, end}):
+        if length - forks[-1].length >= WORTH_SHARING or (length and length == state.preamble_length):
+            forks.append(Stop(length, length in lasting))
+    return forks[1:]
