@@ -6,9 +6,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from tests.support.gguf import Q8_0, _add_shape, _cached, add_vocabulary, finish
 
 from tests.support.files import granite_folder
+from tests.support.weights.gguf import Q8_0, _add_shape, _cached, add_vocabulary, finish
 
 GRANITE_VOCAB_SIZE = 100_352
 WIDTH = 64

@@ -83,7 +83,7 @@ def test_under_any_template_the_preamble_has_no_conversation_and_the_edges_are_t
     length = landmarks.preamble_length(conversation, lambda bare: chat.render(bare).head, text, list(map(ord, text)))
     first = min(text.index(word) for word in ("Zfirst", "Zreply", "Zsecond", "Zport", "Zresult") if word in text)
     assert length <= first
-    if text.index(RULES) < first:
+    if not name.startswith("Mistral"):  # these print the tools before the user's last message
         assert RULES in text[: length + 1]
     start, end = landmarks.turn_edges(conversation, text, len(text))
     assert text[start + 1 : end + 1] == "Zsecond"
