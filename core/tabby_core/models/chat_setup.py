@@ -48,6 +48,7 @@ class ChatSetup:
         sources: tuple[str | None, str | None],
         render_seconds: float,
     ) -> None:
+        """`sources` are the template's text, and that of a separate template for requests without tools."""
         self.source = sources[0]
         self._settings = settings = plan.settings
         template, plain = (
@@ -60,11 +61,8 @@ class ChatSetup:
         markers = [*(all_markers(format_) if format_ else ()), *(self.style.tags or ())]
         self.marker_tokens = _tokens_in(added, "\0".join(markers))
         exchange = (sample.QUESTION, sample.CALLING, sample.RESULT, sample.ANSWER, sample.FOLLOW_UP)
-        printed = (
-            probe.render(*exchange) + probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
-            if probe
-            else ""
-        )
+        without_calls = (sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP)
+        printed = probe.render(*exchange) + probe.render(*without_calls, tools=False) if probe else ""
         self.turn_tokens = _tokens_in(added, printed)
         self.special_tokens = {token for token, entry in added.items() if entry.special}
         self.control_tokens = (
@@ -82,10 +80,9 @@ class ChatSetup:
             unused = sorted(self.special_tokens - self.marker_tokens - self.turn_tokens)
             self.stop_ids = tuple(added[token].id for token in unused[:1])
         self.stop_tokens = tuple(by_id[id_] for id_ in self.stop_ids if id_ in by_id)
-        self.kept_tokens = tuple(
-            sorted((self.marker_tokens | set(self.stop_tokens)) - {facts.named_tokens.get("eos_token")})
-        )
-        self.hidden_tokens = tuple(sorted(self.special_tokens - self.marker_tokens - set(self.stop_tokens)))
+        parsed_tokens = self.marker_tokens | set(self.stop_tokens)
+        self.kept_tokens = tuple(sorted(parsed_tokens - {facts.named_tokens.get("eos_token")}))
+        self.hidden_tokens = tuple(sorted(self.special_tokens - parsed_tokens))
 
         if not added:  # the model's files list no tokens, so whatever looks like one in the template's output counts
             with_system = probe.render(sample.say("system", "Qrules"), sample.QUESTION, tools=False) if probe else ""
@@ -104,9 +101,8 @@ class ChatSetup:
             variables = Variables(
                 probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
             )
-            self._builder = PromptBuilder(
-                probe, plain, style, variables, ControlTokenEscaper(escaped - _tokens_in(escaped, "\0".join(markers)))
-            )
+            prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, "\0".join(markers)))
+            self._builder = PromptBuilder(probe, plain, style, variables, prefix_escaper)
         self.traits = self._builder.traits if self._builder else Traits()
 
     @property
@@ -151,9 +147,8 @@ def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
     answer, follow_up = sample.ANSWER["content"], sample.FOLLOW_UP["content"]
     prompt = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
     after = prompt.partition(answer)[2].partition(follow_up)[0]
-    first = min(
-        (token for token in tokens if token in after), key=lambda one: (after.index(one), -len(one)), default=""
-    )
+    printed = [token for token in tokens if token in after]
+    first = min(printed, key=lambda token: (after.index(token), -len(token)), default="")  # the longest wins a tie
     for key in REASONING_KEYS:
         turn = probe.render(sample.QUESTION, add_reasoning(sample.ANSWER, key, "Qthought"), prompting=False)
         if first in turn.partition("Qthought")[2].partition(answer)[0]:

@@ -40,7 +40,7 @@ def match_name(name: str, known: Iterable[str], aliases: Mapping[str, str]) -> s
     if name in exact:
         return exact[name]
     whole = name.lower().removesuffix(":latest")
-    wanted = {whole, whole.rpartition("/")[2]} - {""} if ".." not in name else set()
+    wanted = {whole, whole.rpartition("/")[2]} - {""} if ".." not in name else set()  # such as org/qwen and qwen
     for key, model in exact.items():
         if not wanted.isdisjoint((key.lower().removesuffix(":latest"), _SUFFIX.sub("", key.lower()))):
             return model

@@ -67,11 +67,8 @@ def _overridden_detections(spec: ModelSpec, plugins: Plugins) -> Iterator[str]:
     if detected.format and not style.format:
         yield f"tool_format is {settings.tool_format}, but the model writes its calls as {detected.format.name}"
     if detected.tags and style.tags != detected.tags:
-        key = (
-            "reasoning is false"
-            if settings.reasoning is False
-            else "reasoning_start_token or reasoning_end_token is set"
-        )
+        is_turned_off = settings.reasoning is False
+        key = "reasoning is false" if is_turned_off else "reasoning_start_token or reasoning_end_token is set"
         yield f"{key}, but the model reasons between {' and '.join(tag.strip() for tag in detected.tags)}"
 
 

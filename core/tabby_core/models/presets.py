@@ -118,6 +118,7 @@ def _entries(overrides: JsonObject, origin: str) -> Entries:
 
 
 def _overrides(entries: Entries) -> dict[str, Override]:
+    """Read a preset file's entries, and warn of each that can have no effect."""
     overrides = {}
     for given, entry in entries.items():
         key = ALIASES.get(given, given)
@@ -133,9 +134,8 @@ def _overrides(entries: Entries) -> dict[str, Override]:
             if key == "stop" and isinstance(value, list) and any(type(stop) is int for stop in value):
                 logger.warning("%s: a preset's stop takes only text, so its token ids have no effect", entry.origin)
                 value = [stop for stop in value if type(stop) is not int]
-            overrides[key] = Override(
-                convert(given, Entry(value, entry.origin), _TYPES[key]), read.force, read.additive
-            )
+            converted = convert(given, Entry(value, entry.origin), _TYPES[key])
+            overrides[key] = Override(converted, read.force, read.additive)
     return overrides
 
 

@@ -7,10 +7,12 @@ from tabby_core.plugins.plugin import Plugin
 
 logger = logging.getLogger(__name__)
 
+THIRD_PARTY, BUILT_IN, GIVING_WAY = range(3)
+
 
 def precedence(plugin: Plugin, gives_way: bool = False) -> int:
-    """Return a key that sorts claims, strongest first: other distributions, the bundled one, and what gives way."""
-    return 2 if gives_way or plugin.gives_way else 1 if plugin.is_bundled else 0
+    """Return a key that sorts claims, strongest first."""
+    return GIVING_WAY if gives_way or plugin.gives_way else BUILT_IN if plugin.is_bundled else THIRD_PARTY
 
 
 class Claims:
@@ -22,10 +24,13 @@ class Claims:
         self._reported: set[str] = set()
 
     def claim(self, plugin: Plugin, kind: str, name: str, *, listed: bool = True, gives_way: bool = False) -> bool:
-        """Return whether the plugin gets the name. If it does and the name is `listed`, add it to what it provides."""
+        """Return False if an earlier claim overrides this one. Otherwise add a `listed` name to `plugin.provides`.
+
+        Two third-party claims clash. If clashes are allowed, the first stays the owner, but both count as providers.
+        """
         owner = self._owners.setdefault((kind, name.lower()), plugin)
         if owner is not plugin:
-            if precedence(plugin, gives_way):
+            if precedence(plugin, gives_way) != THIRD_PARTY:
                 self._report(f"The {kind} '{name}' of '{owner}' overrides that of '{plugin}'")
                 return False
             clash = f"'{owner}' and '{plugin}' both claim the {kind} '{name}'; leave one out: --plugins -{plugin}"
@@ -37,7 +42,6 @@ class Claims:
         return True
 
     def release(self, kind: str) -> None:
-        """Free all names of one kind."""
         for key, owner in list(self._owners.items()):
             if key[0] == kind:
                 owner.provides = [item for item in owner.provides if not item.startswith(f"{kind} ")]

@@ -21,7 +21,7 @@ from tabby_core.api import (
     ToolFormat,
 )
 from tabby_core.plugins.choice import choose, inspected, providers_of_format
-from tabby_core.plugins.claims import Claims, precedence
+from tabby_core.plugins.claims import THIRD_PARTY, Claims, precedence
 from tabby_core.plugins.plugin import BUNDLED, Plugin, installed_plugins
 from tabby_core.plugins.route_paths import is_valid_path, path_pattern
 from tabby_core.runtime.spelling import suggestion
@@ -74,9 +74,8 @@ class Plugins:
 
     def left_out_note(self, *hooks: str) -> str:
         """Return the end of an error message, which names the plugins that are left out and may have such a hook."""
-        return _note(
-            [plugin for plugin in self._left_out_known if not plugin.is_bundled or any(map(plugin.has_hook, hooks))]
-        )
+        left_out = self._left_out_known
+        return _note([plugin for plugin in left_out if not plugin.is_bundled or any(map(plugin.has_hook, hooks))])
 
     def search_providers(self, config: Config) -> list[tuple[Plugin, SearchProvider]]:
         found = [
@@ -148,8 +147,9 @@ class Plugins:
         ]
 
     def _add(self, plugin: Plugin) -> None:
+        """Call the hooks that need no config, and keep their items only if none of them has failed."""
         claim = partial(self._claims.claim, plugin)
-        if not precedence(plugin):
+        if precedence(plugin) == THIRD_PARTY:
             claim("plugin name", plugin.name, listed=False)
         formats = plugin.call("tabby_tool_formats", ToolFormat)
         backends = plugin.call("tabby_backends", Backend)
@@ -172,7 +172,7 @@ class Plugins:
             else:
                 self.unused_sections.append(shape)
 
-    def _named(self, kind: str, name: str, items: Mapping[str, T], listed: Iterable[str]) -> T:
+    def _named(self, kind: str, name: str, items: Mapping[str, T], shown_names: Iterable[str]) -> T:
         wanted = name.strip().lower()
         for key, item in items.items():
             if key.lower() == wanted:
@@ -181,7 +181,7 @@ class Plugins:
         if kind == "tool format" and not owners:
             owners = providers_of_format(wanted, [plugin for plugin in self._left_out if plugin.is_bundled])
         hint = _note(owners) or suggestion(name, items) + self.left_out_note()
-        raise SetupError(f"unknown {kind} '{name}' (known: {', '.join(listed) or 'none'}){hint}")
+        raise SetupError(f"unknown {kind} '{name}' (known: {', '.join(shown_names) or 'none'}){hint}")
 
     @cached_property
     def _left_out_known(self) -> list[Plugin]:

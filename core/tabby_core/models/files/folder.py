@@ -43,9 +43,8 @@ def local_source(path: Path, model_dir: Path = Path("models")) -> ModelSource:
     """Describe a folder or a single file on disk."""
     if path.is_file():
         return ModelSource(path.parent, (path.name,), model_dir=model_dir)
-    files = sorted(
-        file.relative_to(path).as_posix() for pattern in ("*", "*/*") for file in path.glob(pattern) if file.is_file()
-    )
+    two_levels = (*path.glob("*"), *path.glob("*/*"))
+    files = sorted(file.relative_to(path).as_posix() for file in two_levels if file.is_file())
     return ModelSource(path, tuple(files), read_json(path / "config.json", JsonObject), model_dir=model_dir)
 
 

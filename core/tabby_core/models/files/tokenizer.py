@@ -46,9 +46,8 @@ class JsonTokenizer(Tokenizer):
         table = llguidance.LLTokenizer(self._full.to_str(), eos_token=0, slices=[])
         pieces = [table.decode_bytes([token_id]) for token_id in range(table.vocab_size)]
         for token_id, token in self._full.get_added_tokens_decoder().items():
-            pieces[token_id] = (
-                token.content.replace("▁", " ").encode() if token.content.strip("▁") == "" else token.content.encode()
-            )
+            is_only_spaces = token.content.strip("▁") == ""
+            pieces[token_id] = (token.content.replace("▁", " ") if is_only_spaces else token.content).encode()
         return pieces
 
     @cached_property

@@ -65,8 +65,8 @@ class LoadedModels:
 
     def keep_within_limit(self) -> None:
         """Unload the least recently used models while there are too many, as there are after the limit is lowered."""
-        counted = [handle for handle in self._in(Pool.MAIN) if handle.model]
-        for handle in sorted(counted, key=_recency, reverse=True)[self.limit(Pool.MAIN) or len(counted) :]:
+        newest_first = sorted((handle for handle in self._in(Pool.MAIN) if handle.model), key=_recency, reverse=True)
+        for handle in newest_first[self.limit(Pool.MAIN) or len(newest_first) :]:
             self.retire(handle, may_return=self._config.lists_models)
 
     def in_memory(self) -> list[Model]:
@@ -76,8 +76,8 @@ class LoadedModels:
     async def describe(self, name: str, entry: ModelEntry) -> ModelInfo:
         """Describe a model without loading it, and without counting as a use of it."""
         if (handle := self.handles.get(name)) and (model := handle.model):
-            patience, idle = model.settings.idle_unload_seconds, time.monotonic() - handle.last_used
-            left = patience and max(patience - (0 if handle.users else idle), 0)
+            idle_limit, idle = model.settings.idle_unload_seconds, time.monotonic() - handle.last_used
+            left = idle_limit and max(idle_limit - (0 if handle.users else idle), 0)
             return structs.replace(describe_loaded(model), seconds_until_unload=left)
         return await self.reader.describe(Recipe(name, entry, self.kept_choices.get(name)))
 
@@ -118,8 +118,9 @@ class LoadedModels:
         handle.ready = asyncio.create_task(self._load(handle, recipe, progress or (lambda _done, _total: None), after))
         self.loads.add(handle.ready)
         handle.ready.add_done_callback(self.loads.discard)
-        handle.ready.add_done_callback(lambda task: task.cancelled() or task.exception())  # its waiters may have left
-        self.handles.setdefault(recipe.name, handle)
+        # Fetch the exception, or asyncio would log it as never retrieved if all the waiters have left.
+        handle.ready.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self.handles.setdefault(recipe.name, handle)  # a model that has this name keeps it until it is replaced
         return handle
 
     def retire(self, handle: ModelHandle, *, may_return: bool = False) -> asyncio.Task[None]:
@@ -128,7 +129,7 @@ class LoadedModels:
         With `may_return`, a later request loads it again as it is now.
         """
         del self.handles[handle.name]
-        if self._newcomer and self._newcomer.name == handle.name:
+        if self._newcomer and self._newcomer.name == handle.name:  # requests now wait for its replacement
             self.handles[handle.name] = self._newcomer
         if may_return and handle.model:
             self.on_demand[handle.name] = handle.entry
@@ -149,6 +150,7 @@ class LoadedModels:
         gc.unfreeze()  # frozen objects are never collected, so a stopped server would stay in memory
 
     async def _load(self, handle: ModelHandle, recipe: Recipe, progress: Progress, after: ModelHandle | None) -> None:
+        """Read the model's files, find room for it, load its weights and serve it. Undo all that if a step fails."""
         model, unloaded = None, []
         try:
             if after:
@@ -170,9 +172,8 @@ class LoadedModels:
         finally:
             self._end_overlap(handle)
         self._serve(handle, recipe, model)
-        logger.info(
-            "Loaded %s on %s in %.1f s", handle.name, describe_loaded(model).backend, time.monotonic() - started
-        )
+        seconds = time.monotonic() - started
+        logger.info("Loaded %s on %s in %.1f s", handle.name, describe_loaded(model).backend, seconds)
 
     def _prepare(self, model: Model) -> None:
         model.prepare(self._config.data_dir)
@@ -196,19 +197,20 @@ class LoadedModels:
 
     def _undo(self, handle: ModelHandle, unloaded: list[Recipe]) -> None:
         """Take a failed load away, and begin to load the models that were `unloaded` for it."""
-        if self.handles.get(handle.name) is handle:
+        if self.handles.get(handle.name) is handle:  # otherwise the name belongs to an older model or another load
             del self.handles[handle.name]
-        if handle.name not in self.handles and self.on_demand.get(handle.name, handle.entry) == handle.entry:
+        loads_from_other_keys = self.on_demand.get(handle.name, handle.entry) != handle.entry
+        if handle.name not in self.handles and not loads_from_other_keys:  # nothing else can answer to this name
             self.failed.add(handle.name)
         previous = None
         for former in unloaded:
-            waiting = self.handles.get(former.name)
-            if waiting and waiting.admitted:
+            newer_load = self.handles.get(former.name)  # one that began after this model was unloaded
+            if newer_load and newer_load.admitted:  # it has taken the model's place already
                 continue
             assert former.choices
             # If the next load fails too, a later request for the model tries again.
             self.on_demand[former.name], self.kept_choices[former.name] = former.entry, former.choices
-            if not (waiting and waiting.is_for_a_request):
+            if not (newer_load and newer_load.is_for_a_request):  # a request's load brings the model back by itself
                 logger.warning("%s is loaded again as it was", former.name)
                 self.handles[former.name] = previous = self.begin(former, after=previous)
                 previous.admitted = True  # it takes its own place back, before any load that is waiting for room
@@ -237,7 +239,8 @@ class LoadedModels:
             await self.settle()
         devices = [old.model.engine.device if old.model else None for old in self._replaced_by(handle, recipe)]
         most = self._config.loading.max_loaded_models if handle.entry.pool is Pool.MAIN else None
-        if not devices or None in devices or (most and self._places_taken(handle) >= most):
+        replaces_loaded_models = devices and None not in devices  # None stands for one that is still loading
+        if not replaces_loaded_models or (most and self._places_taken(handle) >= most):
             return False
         self._newcomer = handle  # only one model at a time may count on the memory that is free
         self._has_settled.clear()
@@ -254,22 +257,22 @@ class LoadedModels:
     async def _make_room(self, handle: ModelHandle, recipe: Recipe) -> list[Recipe]:
         """Unload the models that this one replaces, and then the least recently used while there are too many.
 
-        Return what would load them again.
+        Return what would load them again. Each round takes one step, as other loads may change things during a wait.
         """
         unloaded: list[Recipe] = []
         while True:
             limit = self.limit(handle.entry.pool)
             others = [other for other in self._in(handle.entry.pool) if other is not handle and other.admitted]
-            namesake = self.handles.setdefault(handle.name, handle)
+            name_holder = self.handles.setdefault(handle.name, handle)  # this takes the name as soon as it is free
             is_full = limit is not None and self._places_taken(handle) >= limit
             names = {handle.name, *recipe.replaces}
-            if self._newcomer and (is_full or namesake is not handle):
+            if self._newcomer and (is_full or name_holder is not handle):
                 await self.settle()
             elif replaced := next((old for old in self._replaced_by(handle, recipe) if old.model), None):
                 unloaded.append(replaced.recipe())
                 self.retire(replaced)
-            elif namesake is not handle:
-                await asyncio.wait([namesake.ready])
+            elif name_holder is not handle:  # an earlier load of the same name is under way
+                await asyncio.wait([name_holder.ready])
             elif closing := [task for task, old in self._closing.items() if is_full or old.name in names]:
                 await asyncio.wait(closing, return_when=asyncio.FIRST_COMPLETED)
             elif not is_full:
@@ -279,7 +282,7 @@ class LoadedModels:
                 oldest = min(loaded, key=_recency)
                 unloaded.append(oldest.recipe())
                 self.retire(oldest, may_return=self._config.lists_models)
-            else:
+            else:  # every place belongs to a model that is still loading
                 await asyncio.wait([other.ready for other in others], return_when=asyncio.FIRST_COMPLETED)
 
     async def _close(self, handle: ModelHandle) -> None:
@@ -294,7 +297,7 @@ class LoadedModels:
 
 
 def _recency(handle: ModelHandle) -> tuple[bool, float]:
-    return handle.users > 0, handle.last_used
+    return handle.users > 0, handle.last_used  # a model that is in use counts as the most recent
 
 
 async def _close_engine(model: Model) -> None:

@@ -69,9 +69,8 @@ class ModelReader:
         if choices := recipe.choices:
             spec = replace(spec, preset=choices.preset)
             try:
-                return replace(
-                    spec, template_name=choices.template_name, chat=spec.templates.chat(choices.template_name)
-                )
+                chat = spec.templates.chat(choices.template_name)
+                return replace(spec, template_name=choices.template_name, chat=chat)
             except SetupError as error:
                 logger.warning("%s goes back to the template in its config: %s", plan.name, error)
         return spec

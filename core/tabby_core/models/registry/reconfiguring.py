@@ -9,7 +9,6 @@ import logging
 from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from msgspec import structs
 
@@ -29,7 +28,7 @@ from tabby_core.plugins.loading import Plugins
 logger = logging.getLogger(__name__)
 
 # These keys say how a model is reached and when it loads, so a loaded model need not be reloaded for them.
-_KEYS_OF_NO_ENGINE = {"alias", "load_on_start", *field_types(LoadingSettings)}
+_KEYS_WITHOUT_RELOAD = {"alias", "load_on_start", *field_types(LoadingSettings)}
 
 
 @dataclass
@@ -56,14 +55,14 @@ def find_changes(
     changes = ModelChanges(catalog, renamed, removed=[name for name in former if name not in catalog.entries])
     for name, entry in catalog.entries.items():
         before = former.get(name)
-        if before and (_values(before) != _values(entry) or name in stale):
+        if before and (_bare_values(before) != _bare_values(entry) or name in stale):
             changes.changed.append(name)
         # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
         is_retried = entry.pool is Pool.EMBEDDING and name in changes.changed
         if before is None or is_retried or (loads_on_start(entry) and not loads_on_start(before)):
             changes.wanted.append(name)
         if before is None or name in changes.changed:
-            ModelSpec.read(plan_model(entry, config, plugins), config, plugins, may_download=False)  # for its mistakes
+            ModelSpec.read(plan_model(entry, config, plugins), config, plugins, may_download=False)  # raises if invalid
     return changes
 
 
@@ -78,8 +77,8 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
         loaded.kept_choices.pop(name, None)
         loaded.failed.discard(name)
     for name, entry in entries.items():
-        is_resting = name in changes.changed and name in loaded.on_demand
-        if is_resting or (name in changes.wanted and name not in loaded.handles):
+        changed_while_unloaded = name in changes.changed and name in loaded.on_demand
+        if changed_while_unloaded or (name in changes.wanted and name not in loaded.handles):
             loaded.on_demand[name] = entry
     coming = [name for name in changes.wanted if name not in loaded.handles and loads_on_start(entries[name])]
     for pool in Pool:
@@ -88,7 +87,7 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
         if successor and leaving.keys() & loaded.handles.keys() and loaded.has_room_for(entries[successor], leaving):
             coming.remove(successor)
             if not await _swap(successor, leaving, catalog, loaded):
-                continue
+                continue  # the new model failed to load, so the old ones stay
         for name in leaving:
             await _unload(name, loaded)
     loaded.keep_within_limit()
@@ -105,17 +104,19 @@ def loads_on_start(entry: ModelEntry) -> bool:
     return build(ModelSettings, entry.below | entry.above).load_on_start
 
 
-def _find_renames(old: ModelCatalog, new: ModelCatalog, current: Set[str], running: Set[str]) -> dict[str, str]:
-    """Pair each loaded model whose keys are `current` with the entry that has the same keys under another name."""
+def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], running: Set[str]) -> dict[str, str]:
+    """Map each `up_to_date` loaded model to the new entry that has the same keys under another name, if any does."""
 
-    def is_same(name: str, new_name: str) -> bool:
+    def same_keys(name: str, new_name: str) -> bool:
         entry, other = old.entries.get(name), new.entries.get(new_name)
-        return bool(entry and other and entry.pool is Pool.MAIN and _values(entry) == _values(other))
+        return bool(entry and other and entry.pool is Pool.MAIN and _bare_values(entry) == _bare_values(other))
 
+    unchanged = {name for name in old.entries if same_keys(name, name)}
     renamed: dict[str, str] = {}
     for name in old.entries:
-        free = (other for other in new.entries if not is_same(other, other) and other not in renamed.values())
-        if name in current and not is_same(name, name) and (twin := next(filter(partial(is_same, name), free), None)):
+        free = (other for other in new.entries if other not in unchanged and other not in renamed.values())
+        twins = (other for other in free if same_keys(name, other))
+        if name in up_to_date and name not in unchanged and (twin := next(twins, None)):
             renamed[name] = twin
     # A name that another loaded model keeps is not free. Dropping one pair may keep a further name in use.
     while blocked := [name for name, twin in renamed.items() if twin in running and twin not in renamed]:
@@ -188,9 +189,9 @@ def _from_folder(entries: Entries) -> dict[str, object]:
     return {key: entry.value for key, entry in entries.items() if FOLDER_FILE in entry.origin}
 
 
-def _values(entry: ModelEntry) -> list[dict[str, object]]:
+def _bare_values(entry: ModelEntry) -> list[dict[str, object]]:
     """Return an entry's values without their origins, which change whenever a line moves."""
     return [
-        {key: given.value for key, given in entries.items() if key not in _KEYS_OF_NO_ENGINE}
+        {key: given.value for key, given in entries.items() if key not in _KEYS_WITHOUT_RELOAD}
         for entries in (entry.below, entry.above)
     ]

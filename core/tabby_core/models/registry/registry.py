@@ -64,7 +64,7 @@ class ModelRegistry:
         self._loaded.starting = False
 
     def start_on_demand(self) -> None:
-        """Do in place of `start` for a command that may need only some of the models."""
+        """Replace `start` for a command that may need only some of the models: load each when it is asked for."""
         self._loaded.on_demand.update(self.router.catalog.entries)
         self._loaded.starting = False
 
@@ -80,9 +80,8 @@ class ModelRegistry:
         try:
             info = await self._loaded.describe(name, self.router.entry(name))
         except SetupError as error:
-            raise ApiError(
-                f"the model '{name}' cannot be read: {error}", status=503, code="model_load_failed"
-            ) from None
+            message = f"the model '{name}' cannot be read: {error}"
+            raise ApiError(message, status=503, code="model_load_failed") from None
         if not self._loaded.reader.is_guessed(name):
             require_task(task, name, info.capabilities)
         return info
@@ -130,9 +129,8 @@ class ModelRegistry:
         async with self.using(name, "generate") as (model, handle):
             if not (keys := change(model)):
                 return describe_loaded(model)
-            recipe = Recipe(
-                handle.name, structs.replace(handle.entry, above=handle.entry.above | keys), Choices.of(model)
-            )
+            entry = structs.replace(handle.entry, above=handle.entry.above | keys)
+            recipe = Recipe(handle.name, entry, Choices.of(model))
         del model  # the weights must be free to go
         return await self._loaded.load(recipe)
 
@@ -194,11 +192,11 @@ class ModelRegistry:
                 if not isinstance(error, SetupError):
                     raise
                 message = f"the model '{handle.name}' failed to load: {error}"
-            if not await self._has_other_way(name, task, handle):
+            if not await self._may_retry(name, task, handle):
                 raise ApiError(message, status=503, code="model_load_failed")
 
-    async def _has_other_way(self, name: str, task: Task | None, failed: ModelHandle) -> bool:
-        """Return whether a request that waited for a failed load can go to the models as they were before it."""
+    async def _may_retry(self, name: str, task: Task | None, failed: ModelHandle) -> bool:
+        """Return whether a request that waited for a failed load would now do more than repeat that load."""
         try:
             reached = await self.router.resolve(name, task)
         except ApiError:
@@ -209,7 +207,7 @@ class ModelRegistry:
         """Return the handle of the model that a request reaches, and begin to load that model if need be."""
         while (name := await self.router.resolve(wanted, task)) not in self._handles:
             if task:  # a wrong request must not evict another model
-                require_task(task, name, await self.router.tasks_of(name) or {task})
+                require_task(task, name, await self.router.tasks_of(name) or {task})  # unknown tasks pass
             if name in self.router.on_demand():  # a reload of the config may have removed it meanwhile
                 handle = self._loaded.begin(Recipe(name, self.router.entry(name), self._loaded.kept_choices.get(name)))
                 handle.is_for_a_request = True

@@ -63,7 +63,7 @@ class ModelRouter:
         return models[match]
 
     async def resolve(self, name: str, task: Task | None) -> str:
-        """Return the name of the model that a request means."""
+        """Return the model that a name means. An empty or dummy name means the first that can do the task."""
         if name in self._handles:
             return name
         if match := self.match(name):
@@ -107,7 +107,7 @@ class ModelRouter:
             return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
         if len({self.entry(name).pool for name in names}) == 1:
             return True
-        # TabbyAPI's embedding model has a pool of its own, so it is a second choice only for a task that both have.
+        # TabbyAPI's embedding model has a pool of its own. The name is ambiguous only if both pools can do the task.
         return len({self.entry(name).pool for name in names if task in await self.tasks_of(name)}) < 2
 
     def _absent_match(self, name: str) -> str | None:
@@ -122,7 +122,7 @@ class ModelRouter:
         return unknown_model(name, served)
 
     async def _first_with(self, task: Task, names: list[str]) -> str:
-        """Return the first model with this task. One of unknown kind counts as a language model, or as a last hope."""
+        """Return the first model with this task. One of unknown kind counts as a language model, or as a fallback."""
         unknown = []
         for name in names:
             tasks = await self.tasks_of(name)

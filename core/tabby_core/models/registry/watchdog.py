@@ -33,8 +33,8 @@ def _check_engines(loaded: LoadedModels, silence: float) -> None:
 
 def _unload_idle(loaded: LoadedModels) -> None:
     for handle in list(loaded.handles.values()):
-        patience = handle.model and handle.model.settings.idle_unload_seconds
-        if patience and not handle.users and time.monotonic() - handle.last_used > patience:
+        idle_limit = handle.model and handle.model.settings.idle_unload_seconds
+        if idle_limit and not handle.users and time.monotonic() - handle.last_used > idle_limit:
             loaded.retire(handle, may_return=True)
 
 
