@@ -36,9 +36,8 @@ def model_flags(model: str | None, keys: Mapping[str, str | None], *, origin: st
     """
     if not model:
         return flag_entries(keys)
-    return flag_entries(keys) | {
-        "model_name": Entry(str(Path(model).absolute()) if Path(model).exists() else model, origin)
-    }
+    path_or_name = str(Path(model).absolute()) if Path(model).exists() else model
+    return flag_entries(keys) | {"model_name": Entry(path_or_name, origin)}
 
 
 def load_plugins(

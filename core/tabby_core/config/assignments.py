@@ -161,9 +161,8 @@ def _unknown(path: list[str], key: str, schema: ConfigSchema) -> str:
         return f"{key} is a section; write {key}.KEY=VALUE"
     full_names = _full_names(schema)
     spellings = full_names | {full_name: full_name for full_name in full_names.values()}
-    nearest = full_names.get(key) or next(
-        iter(get_close_matches(name.lower(), spellings, 1, 0.75) or get_close_matches(key, spellings, 1)), None
-    )
+    close = get_close_matches(name.lower(), spellings, 1, 0.75) or get_close_matches(key, spellings, 1)
+    nearest = full_names.get(key) or next(iter(close), None)
     return f"unknown key '{name}'" + (f"; did you mean '{spellings[nearest]}'?" if nearest else "")
 
 

@@ -64,18 +64,18 @@ class Attempt:
         self._pieces = token_tables.tokenizer.pieces if token_tables else ()
         self._decoder = Decoder(self._pieces if shows_all or not token_tables else token_tables.visible_pieces)
         self._tokens = self._reasoning_tokens = 0
-        self._grace: int | None = None
+        self._grace_chunks_left: int | None = None  # None until the one forced call has ended
         self.first_events = self._note_calls(primed.events) if primed else []
 
     @property
     def is_over(self) -> bool:
         """Whether nothing more is wanted from the engine."""
-        return self._grace == 0 or (self.parser is not None and self.parser.stopped)
+        return self._grace_chunks_left == 0 or (self.parser is not None and self.parser.stopped)
 
     @property
     def has_its_call(self) -> bool:
         """Whether its one forced call has ended, so that further text is not parsed."""
-        return self._grace is not None
+        return self._grace_chunks_left is not None
 
     @property
     def usage(self) -> Usage:
@@ -90,13 +90,13 @@ class Attempt:
 
     def read(self, chunk: Chunk) -> list[Event]:
         text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
-        count = len(chunk.token_ids) or bool(text)
+        count = len(chunk.token_ids) or bool(text)  # text without ids counts as one token
         if self.first_token is None and count:
             self.first_token = time.monotonic()
         self._tokens += count
         events: list[Event]
-        if self._grace is not None:
-            self._grace -= 1
+        if self._grace_chunks_left is not None:
+            self._grace_chunks_left -= 1
             self.texts.append(text)
             return self._traces_of(self.parser.feed(text)) if self._traces and self.parser else []
         if (parser := self.parser) is None:
@@ -125,7 +125,7 @@ class Attempt:
             if type(event) is CallStart:
                 self.call_ids.append(event.id)
             elif type(event) is CallEnd and event.status != "abandoned" and self.prepared.enforcer.stop_after_call:
-                self._grace = _CHUNKS_OF_GRACE
+                self._grace_chunks_left = _CHUNKS_OF_GRACE
                 return events[: index + 1] + self._traces_of(events[index + 1 :])
         return events
 

@@ -161,9 +161,8 @@ class Pipeline:
         if max_tokens and tokens_used >= max_tokens:
             return None
         submission.close()  # the try before has ended, so its place in the engine is free
-        request = structs.replace(
-            request, prompt=next_try.conversation, max_tokens=max_tokens and max_tokens - tokens_used
-        )
+        tokens_left = max_tokens and max_tokens - tokens_used
+        request = structs.replace(request, prompt=next_try.conversation, max_tokens=tokens_left)
         work = partial(self._prepare, request, images, model, 1, next_try)
         preparing = asyncio.create_task(run_in_worker(work, compiles_grammars=True), context=context.copy())
         (sequence,) = await preparing
@@ -197,15 +196,14 @@ class Pipeline:
         if prompt.token_ids is not None and engine.context_length:
             room = engine.context_length - len(prompt.token_ids)
             if room < 1:
-                raise ContextOverflowError(
-                    len(prompt.token_ids), engine.context_length, "Shorten the messages or the prompt."
-                )
+                advice = "Shorten the messages or the prompt."
+                raise ContextOverflowError(len(prompt.token_ids), engine.context_length, advice)
             max_tokens = min(max_tokens or room, room)
-        shown = chat or (isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens)
+        shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
         needs, tables = prepared.needs, prepared.token_tables
         sampling = resolve_sampling(request.sampling, model)
-        is_held = needs.tools or needs.constraint or needs.budget is not None
-        if request.sampling.token_healing and sampling.token_healing and is_held:  # a grammar starts after the prompt
+        # Token healing rewrites the end of the prompt, while a grammar starts after the prompt.
+        if request.sampling.token_healing and sampling.token_healing and needs.restricts_reply:
             message = "token_healing cannot be used with tools, a constraint or a reasoning budget"
             raise ApiError(message, param="token_healing", code="unsupported_parameter")
         job = Job(
@@ -215,7 +213,7 @@ class Pipeline:
             token_bytes=tables.visible_pieces if tables and sampling.banned_strings else (),
             stop_token_ids=frozenset((*(chat or model.chat).stop_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
-            keep_tokens=(chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens))) if shown else None,
+            keep_tokens=chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens)) if shows_all else None,
             conversation_key=prepared.conversation_key,
             media=prepared.media,
             preamble_length=prepared.preamble_length,

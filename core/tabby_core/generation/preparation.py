@@ -124,9 +124,8 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")
         pieces = model.token_tables().tokenizer.pieces
-        return Prompt(
-            b"".join(pieces[id_] for id_ in prompt.token_ids).decode(errors="replace"), list(prompt.token_ids)
-        )
+        text = b"".join(pieces[id_] for id_ in prompt.token_ids).decode(errors="replace")
+        return Prompt(text, list(prompt.token_ids))
     text = "".join(span.text for span in prompt.spans)
     bos_token = model.facts.named_tokens.get("bos_token", "")
     runs = groupby(prompt.spans, lambda span: span.trusted)
@@ -136,9 +135,8 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
         text = "".join(text if trusted else with_broken_tokens(escape(text)) for trusted, text in texts)
         return Prompt(bos_token + text if prompt.add_bos and not text.startswith(bos_token) else text, None)
     token_tables = model.token_tables()
-    ids = token_tables.encode(
-        "".join(text if trusted else token_tables.escaper.text(text) for trusted, text in texts), context_length
-    )
+    escaped = "".join(text if trusted else token_tables.escaper.text(text) for trusted, text in texts)
+    ids = token_tables.encode(escaped, context_length)
     if prompt.add_bos is not False and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
         ids.insert(0, tokenizer.bos_id)
     return Prompt(text, ids)

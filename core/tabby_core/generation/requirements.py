@@ -52,12 +52,13 @@ class ReplyRequirements:
     budget: int | None = None  # the most tokens of reasoning
     budget_message: str = ""
 
-    @cached_property
-    def checks_calls(self) -> bool:
-        return bool(self.promised_tools)
+    @property
+    def restricts_reply(self) -> bool:
+        return bool(self.tools or self.constraint or self.budget is not None)
 
     @cached_property
     def promised_tools(self) -> list[Tool]:
+        """The tools whose calls the server checks against their schemas."""
         return [tool for tool in self.tools if tool.strict or self.call_required]
 
     def tool_named(self, name: str) -> Tool | None:
@@ -108,7 +109,7 @@ def chat_requirements(
         for tool in callable_tools(conversation, chat)
     )
     required = conversation.tool_choice == "required"
-    restricted = 0 < len(tools) < len(conversation.tools)
+    only_some_allowed = 0 < len(tools) < len(conversation.tools)
     exact_content = chat.traits.exact_content
     if constraint:
         # Whitespace counts in a pattern. Without masks, though, a model may put blank lines after its reasoning.
@@ -116,7 +117,7 @@ def chat_requirements(
     options = ParseOptions(
         tools=tools,
         # A forced call to another tool is read as a call, so that the model can be told of its mistake.
-        allowed_tools={tool.name for tool in tools} if restricted and not required else None,
+        allowed_tools={tool.name for tool in tools} if only_some_allowed and not required else None,
         parallel_calls=conversation.parallel_calls,
         calls_in_reasoning=settings.tool_calls_in_reasoning,
         end_markers=(*(format_.stop_strings if format_ else ()), *(chat.stop_tokens if tokens_as_text else ())),
@@ -132,7 +133,7 @@ def chat_requirements(
         return Parser(format_, options, splitter, IdIssuer(format_.ids if format_ else None, used_ids))
 
     start = chat.start(rendered)
-    continues = rendered.answering or bool(rendered.reply_prefix.strip())
+    has_begun = rendered.answering or bool(rendered.reply_prefix.strip())
     closer = messages.end if messages else extractor.closer if extractor else ""
     budget, budget_message = conversation.reasoning_budget, conversation.reasoning_budget_message
     if budget is None:
@@ -154,7 +155,7 @@ def chat_requirements(
         past_calls=len(used_ids),
         calls_in_reasoning=settings.tool_calls_in_reasoning,
         start=start,
-        may_reason=style.template_reasons and not continues and (messages is not None or start == "undecided"),
+        may_reason=style.template_reasons and not has_begun and (messages is not None or start == "undecided"),
         opener=extractor.opener if extractor else "",
         closer=closer,
         budget=budget if closer and budget is not None and budget >= 0 else None,
@@ -178,10 +179,10 @@ def validate_conversation(conversation: Conversation, limits: Limits) -> Convers
     for name in conversation.allowed_tools or ():
         if name not in names:
             raise ApiError(f"tool_choice names {name!r:.80}, which is not in tools", param="tool_choice")
-    has_choice = names and conversation.allowed_tools != ()
-    if conversation.tool_choice == "required" and not has_choice:
+    has_callable_tool = names and conversation.allowed_tools != ()
+    if conversation.tool_choice == "required" and not has_callable_tool:
         raise ApiError("tool_choice requires a call, but there are no tools", param="tool_choice")
-    if names and (conversation.tool_choice == "none" or not has_choice):
+    if names and (conversation.tool_choice == "none" or not has_callable_tool):
         return structs.replace(conversation, tools=(), allowed_tools=None)
     return conversation
 

@@ -72,6 +72,7 @@ class RunningGeneration:
     ) -> None:
         """With `keeps_output`, the raw output is kept for every reply, and not only for one with tools."""
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
+        needs = prepared.needs
         self.model = model.name
         self.seconds_loading = context.seconds_loading if (context := current_request.get()) else 0.0
         self.prompt = prepared.prompt
@@ -82,10 +83,8 @@ class RunningGeneration:
         self._on_close = on_close
         self._prepare_try = prepare_try
         self._stops = StopScanner(stops) if stops else None
-        self._watches_events = bool(stops or prepared.needs.tools or keeps_output)
-        self._policy = (
-            RetryPolicy(conversation, prepared.needs) if conversation and prepared.needs.checks_calls else None
-        )
+        self._watches_events = bool(stops or needs.tools or keeps_output)
+        self._policy = RetryPolicy(conversation, needs) if conversation and needs.promised_tools else None
         self._started = time.monotonic()
         self._tokens_sent = self._tokens_sent_earlier = 0  # in all tries, and in those that have ended
         self._calls = ReplyCalls(model.name)
@@ -113,13 +112,13 @@ class RunningGeneration:
             raise ApiError("this generation is closed, so it cannot be read", status=500, code="closed")
         events: list[Event] = []
         try:
-            events = await self._sift(self.attempts[0].first_events)
+            events = await self._check_and_record(self.attempts[0].first_events)
             while self._finish is None:
                 attempt = self.attempts[-1]
                 for item in await attempt.output.take():
                     if type(item) is Chunk:
                         read = attempt.read(item)
-                        events += await self._sift(read) if self._watches_events else read
+                        events += await self._check_and_record(read) if self._watches_events else read
                     elif isinstance(item, ApiError):
                         raise item
                     if isinstance(item, Done) or attempt.is_over or self._wants_no_more():
@@ -170,9 +169,8 @@ class RunningGeneration:
     def _open_attempt(self, prepared: PreparedRequest, primed: PrimedParser | None) -> Attempt:
         if self.attempts:
             self._model.open_jobs.close(self.output)
-        attempt = Attempt(
-            self._request, prepared, primed, self._model.open_jobs.open(), keeps_output=self._watches_events
-        )
+        output = self._model.open_jobs.open()
+        attempt = Attempt(self._request, prepared, primed, output, keeps_output=self._watches_events)
         self.attempts.append(attempt)
         return attempt
 
@@ -189,14 +187,15 @@ class RunningGeneration:
         stops, policy = self._stops, self._policy
         return (stops is not None and stops.found is not None) or (policy is not None and policy.holder.is_futile)
 
-    async def _sift(self, events: list[Event]) -> list[Event]:
+    async def _check_and_record(self, events: list[Event]) -> list[Event]:
+        """Return the events that may go out now. Strict and forced calls are held back until they prove valid."""
         if self._policy:
             events = await self._policy.holder.sift(events)
             if any(isinstance(event, Content | Reasoning | CallEnd) for event in events):
                 self._tokens_sent = self._tokens_sent_earlier + self.attempts[-1].usage.completion_tokens
-        return self._watch(events)
+        return self._apply_stops_and_record(events)
 
-    def _watch(self, events: list[Event]) -> list[Event]:
+    def _apply_stops_and_record(self, events: list[Event]) -> list[Event]:
         if self._stops:
             events = list(self._stops.apply(events))
         for event in events:
@@ -208,7 +207,7 @@ class RunningGeneration:
     async def _end_attempt(self, events: list[Event], done: Done) -> None:
         """Add the try's last events, and then begin another try or finish the reply."""
         attempt, policy = self.attempts[-1], self._policy
-        events += await self._sift(attempt.end(done, was_stopped=self._wants_no_more()))
+        events += await self._check_and_record(attempt.end(done, was_stopped=self._wants_no_more()))
         assert attempt.done
         is_cut_off = attempt.done.reason == "length"
         if policy and not is_cut_off and (plans := policy.plan()):
@@ -216,7 +215,7 @@ class RunningGeneration:
                 return
             is_cut_off = True
         if policy:
-            events += self._watch(await policy.last_events())
+            events += self._apply_stops_and_record(await policy.last_events())
         self._finish_reply(events, is_cut_off=is_cut_off)
 
     async def _try_again(self, events: list[Event], policy: RetryPolicy, plans: list[NextTry]) -> bool:
@@ -237,7 +236,7 @@ class RunningGeneration:
             events.append(NewTry(problems, next_try.masks_calls))
         policy.begin(next_try, ready.prepared.needs)
         attempt = self._open_attempt(ready.prepared, ready.primed)
-        events += await self._sift(attempt.first_events)
+        events += await self._check_and_record(attempt.first_events)
         await ready.submit(attempt.output)
         return True
 

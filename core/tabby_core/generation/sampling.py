@@ -27,14 +27,13 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
         key: model.spec.recommended.apply(key, model.spec.preset.apply(key, value))
         for key, value in structs.asdict(requested).items()
     }
-    if given["top_p"] == 0:
+    if given["top_p"] == 0:  # this keeps only the likeliest token
         given |= {"top_p": None, "top_k": 1}
-    if given["min_temp"] == given["max_temp"]:
+    if given["min_temp"] == given["max_temp"]:  # an empty range turns dynamic temperature off
         given["max_temp"] = None
-    values = {key: value for key, value in given.items() if not _is_off(key, value)}
-    values = {
-        key: value for key, value in values.items() if key not in TUNES or not values.keys().isdisjoint(TUNES[key])
-    }
+    turned_on = {key: value for key, value in given.items() if not _is_off(key, value)}
+    # A setting such as dry_base counts only while a sampler that it adjusts, here dry_multiplier, is on.
+    values = {key: value for key, value in turned_on.items() if key not in TUNES or turned_on.keys() & TUNES[key]}
     if "seed" in values:
         values["seed"] %= 2**63
     if not all(map(math.isfinite, values.get("logit_bias", {}).values())):

@@ -38,6 +38,7 @@ class Endpoint:
         self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Read the request, run its handler, and send the result or the error. Stop if the client leaves."""
         task = asyncio.current_task()
         assert task
         http_request_task.set(task)

@@ -63,12 +63,9 @@ class ServerModels(Switching):
         for key in keys.of_config_only & settings.keys():
             if settings[key]:  # to ignore it would load another model than the client meant
                 raise ApiError(f"only config.yml may set {key}", param=key)
-        given = {
-            key: Entry(settings[key], "the request")
-            for key in settings
-            if key in keys.of_load_request and settings[key] not in (None, "")
-        }
-        for key in given.keys() - keys.of_folder:
+        usable = (key for key in settings if key in keys.of_load_request and settings[key] not in (None, ""))
+        given = {key: Entry(settings[key], "the request") for key in usable}
+        for key in given.keys() - keys.of_folder:  # PureWindowsPath splits at both kinds of slash
             if isinstance(text := given[key].value, str) and (text == ".." or PureWindowsPath(text).name != text):
                 raise ApiError(f"in a request, {key} takes a bare name, and not a path", param=key)
         with as_bad_request():

@@ -35,7 +35,7 @@ def choose_enforcer(
     This compiles grammars, so it blocks.
     """
     engine = model.engine
-    if not (needs.tools or needs.constraint or needs.budget is not None):
+    if not needs.restricts_reply:
         return Unenforced(engine)
     if needs.format:
         with blaming("tools"):
@@ -44,16 +44,16 @@ def choose_enforcer(
         assert token_tables
         masks = TokenMasks(needs, model, token_tables)
         return masks if masks.is_needed else Unenforced(engine)
-    wants_grammar = needs.checks_calls or needs.constraint or (needs.tools and model.settings.constrain_tool_calls)
-    has_answer = needs.constraint and not needs.call_required
-    is_clients_grammar = has_answer and needs.constraint and needs.constraint.kind == "grammar"
+    wants_grammar = needs.promised_tools or needs.constraint or (needs.tools and model.settings.constrain_tool_calls)
+    constrains_answer = needs.constraint and not needs.call_required
+    is_clients_grammar = constrains_answer and needs.constraint and needs.constraint.kind == "grammar"
     has_grammar = engine.grammar_syntax and wants_grammar and not (is_clients_grammar or needs.writes_opening)
     opening = plan_opening(needs, engine, WholeReplyGrammar(needs, model, chat) if has_grammar else None)
     if needs.is_raw and needs.constraint and not (opening.grammar or opening.constraint):
         # A raw prompt does not tell the model of the constraint, so a free answer would hardly ever pass a check.
         field = field_of(needs.constraint)
         raise ApiError(f"the engine of '{model.name}' cannot enforce {field}", param=field)
-    if has_answer:
+    if constrains_answer:
         return CheckedAnswer(needs, opening, engine, token_tables)
     if opening.text or opening.grammar or needs.budget is not None or needs.call_required:
         return EngineGrammar(needs, opening, engine, token_tables)

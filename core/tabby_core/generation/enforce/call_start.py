@@ -21,9 +21,8 @@ class CallStartDetector:
     def __init__(self, needs: ReplyRequirements, parser: Parser, grammar: Grammar, compiler: GrammarCompiler) -> None:
         assert needs.format
         self._format = needs.format
-        self._is_envelope = isinstance(needs.format.call.body, Envelope) and not any(
-            isinstance(part, Name) for part in needs.format.call.head
-        )
+        head_has_name = any(isinstance(part, Name) for part in needs.format.call.head)
+        self._is_envelope = isinstance(needs.format.call.body, Envelope) and not head_has_name
         self._names = {tool.name for tool in needs.tools}
         self._parser = parser
         self._grammar = grammar

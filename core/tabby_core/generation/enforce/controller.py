@@ -139,6 +139,7 @@ class MaskController:
 
     @_reporting_failures()
     def _start(self) -> None:
+        """Go to the state before the first token, in which only the client's reply prefix has been read."""
         needs, grammars, prefix = self._needs, self._grammars, self._needs.reply_prefix
         state = self._state = _State(owes_reply=bool(grammars.replies))
         self._decoder = Decoder(self._compiler.tokenizer.pieces)
@@ -162,6 +163,7 @@ class MaskController:
     def _banned_in_reasoning(self) -> int:
         """A reply that is owed may not end in reasoning. Nor may one token close the reasoning and begin the reply."""
         closer, tail = self._needs.closer, self._state.tail
+        # How much of the closer is written: 4, if the reasoning ends with `</th` and the closer is `</think>`.
         written = next(length for length in reversed(range(len(closer) or 1)) if tail.endswith(closer[:length]))
         return self._masks.stops | (self._masks.running_past(closer[written:]) if closer else 0)
 

@@ -28,6 +28,5 @@ class EngineGrammar(Enforcer):
     def bind(self, job: Job) -> Submit:
         if self._needs.budget is not None or self._plan.choices:
             return JobChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
-        return partial(
-            self._engine.submit, structs.replace(job, grammar=self._plan.grammar, constraint=self._plan.constraint)
-        )
+        constrained = structs.replace(job, grammar=self._plan.grammar, constraint=self._plan.constraint)
+        return partial(self._engine.submit, constrained)

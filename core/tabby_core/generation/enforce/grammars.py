@@ -34,7 +34,7 @@ class Grammars:
 
 
 def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, constrain_calls: bool) -> Grammars:
-    """This blocks while it compiles a grammar that is not cached."""
+    """Return the grammars that a controller needs for this reply. This blocks while it compiles an uncached one."""
     format_, tools, constraint, parallel = needs.format, needs.tools, needs.constraint, needs.parallel
     messages = format_.messages if format_ else None
 
@@ -51,12 +51,11 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
             forced = partial(free_calls.forced_calls, format_, needs.only_name, parallel=parallel)
             replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
         has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
-        if has_free_text and (constrain_calls or replies or needs.checks_calls):
+        if has_free_text and (constrain_calls or replies or needs.promised_tools):
             begun = partial(free_calls.begun_call, format_, parallel=parallel)
             begun_call = compile_("tools", ("begun", parallel), begun)
     if constraint and not needs.call_required:
-        answer_key = digest(constraint)
-        replies.append(compile_(field_of(constraint), answer_key, lambda: answers.answer(constraint, format_)))
+        replies.append(compile_(field_of(constraint), digest(constraint), lambda: answers.answer(constraint, format_)))
     if replies and needs.may_reason:
         opener = compile_("reasoning", "opener", lambda: answers.reasoning_opener(needs.opener, messages))
     return Grammars(tuple(replies), opener, begun_call)
@@ -71,7 +70,7 @@ def answer_checker(constraint: Constraint) -> Grammar:
 def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
     """Raise `GrammarError` if one of these tools has a schema that cannot be used."""
     for tool in tools:
-        is_loosened(format_, tool)
+        is_loosened(format_, tool)  # only its error matters here
 
 
 @cached(LRUCache(4096), key=lambda format_, tool: (current_scope(), format_, digest(tool)), lock=threading.Lock())

@@ -34,7 +34,7 @@ class Opening:
 def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
     """Return how the reply begins. Raise `ApiError` for an answer's schema that no backend could use."""
     if needs.constraint and not needs.call_required:
-        answer_checker(needs.constraint)
+        answer_checker(needs.constraint)  # only its error matters here
     parser = needs.new_parser()
     parser.feed(needs.reply_prefix)
     skipped_reasoning = _skip_reasoning(needs, parser) if needs.budget == 0 else ""

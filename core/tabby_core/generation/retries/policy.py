@@ -56,7 +56,7 @@ class RetryPolicy:
             raise _failure(*repeated, "the model wrote it again when it was told so")
         # An engine that has let text stand in place of a forced call ignores its grammar.
         next_try = partial(NextTry, writes_opening=lacks_call or needs.writes_opening)
-        told = self._conversation
+        told = self._conversation  # with the invalid calls and their errors, if there are any
         if holder.calls:
             told = with_feedback(told, "".join(holder.text), holder.calls, holder.rejections)
         shorter = next_try(self._forcing(self._conversation), masks_calls=True)
