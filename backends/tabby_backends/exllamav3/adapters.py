@@ -55,9 +55,8 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
     layers: dict[str, Any] = lora.target_modules
     with safe_open(adapter.path / WEIGHTS, "pt") as file:
         names = list(file.keys())
-    unused = [
-        name for name in names if not any(f".{name}".rpartition(".lora_")[0].endswith(f".{key}") for key in layers)
-    ]
+    modules = {name: f".{name}".rpartition(".lora_")[0] for name in names}
+    unused = [name for name in names if not any(modules[name].endswith(f".{key}") for key in layers)]
     if unused or not names:
         raise refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
     for key, layer in layers.items():

@@ -159,18 +159,14 @@ def _loop_window(job: Job, max_tokens: int) -> int:
 
 def _cached_tokens(library_job: Any) -> int:
     """Return the prompt tokens taken from the cache. The library reports them only for a job that it ends itself."""
-    return int(
-        library_job.rq_cached[1]
-        if library_job.rq_cached
-        else library_job.cached_pages * PAGE_SIZE + library_job.cached_tokens
-    )
+    if library_job.rq_cached:
+        return int(library_job.rq_cached[1])
+    return int(library_job.cached_pages * PAGE_SIZE + library_job.cached_tokens)
 
 
 def _logprobs(result: Result, token_ids: list[int]) -> list[IdLogprob]:
-    entries = [
-        IdLogprob(token_id, _log(probability))
-        for token_id, probability in zip(token_ids, result["token_probs"].tolist()[0], strict=False)
-    ]
+    pairs = zip(token_ids, result["token_probs"].tolist()[0], strict=False)
+    entries = [IdLogprob(token_id, _log(probability)) for token_id, probability in pairs]
     if "top_k_tokens" in result:
         rows = zip(entries, result["top_k_tokens"].tolist()[0], result["top_k_probs"].tolist()[0], strict=False)
         for entry, others, probabilities in rows:

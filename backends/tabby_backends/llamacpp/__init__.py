@@ -194,9 +194,8 @@ def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | No
 def _draft_file(source: ModelSource, settings: LlamaCppSettings) -> Path:
     """Return the draft model's first file. It is looked for in `draft_model_dir`, or else beside the model."""
     name = Path(settings.draft_model_name or "").expanduser()
-    folders = (
-        [Path(settings.draft_model_dir).expanduser()] if settings.draft_model_dir else [source.model_dir, source.folder]
-    )
+    own_dir = settings.draft_model_dir
+    folders = [Path(own_dir).expanduser()] if own_dir else [source.model_dir, source.folder]
     for path in (folder / name for folder in folders if folder):
         if path.is_dir():
             files = tuple(file.name for file in path.iterdir())

@@ -52,7 +52,6 @@ class ThreadBudget:
         cpus = [times for index, times in enumerate(psutil.cpu_times(percpu=True)) if index in self._cpus]
         everyone = sum(times.user + times.system + getattr(times, "nice", 0) for times in cpus)
         others = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
-        neighbours = sum(
-            thread.user_time + thread.system_time for thread in self._process.threads() if thread.id in others
-        )
+        other_threads = (thread for thread in self._process.threads() if thread.id in others)
+        neighbours = sum(thread.user_time + thread.system_time for thread in other_threads)
         return float(everyone - time.process_time() + neighbours)

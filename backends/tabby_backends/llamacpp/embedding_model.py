@@ -59,11 +59,8 @@ class LlamaEmbeddingModel(EmbeddingModel):
             trained = llama_cpp.llama_model_n_ctx_train(model)
             length = min(settings.max_seq_len or files.inputs.max_seq_length or DEFAULT_LENGTH_LIMIT, trained)
             has_states = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
-            self.limits = BatchLimits(
-                settings.chunk_size or (GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_TOKENS),
-                MOST_RECURRENT_INPUTS if has_states else MOST_INPUTS,
-                pads=False,
-            )
+            batch_tokens = settings.chunk_size or (GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_TOKENS)
+            self.limits = BatchLimits(batch_tokens, MOST_RECURRENT_INPUTS if has_states else MOST_INPUTS, pads=False)
             self._token_width = llama_cpp.llama_model_n_embd(model)
             self._width = 1 if self._ranks else llama_cpp.llama_model_n_embd_out(model)
             self.inputs = self._input_builder(file, model, files, facts, length)

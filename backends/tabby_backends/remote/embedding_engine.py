@@ -81,9 +81,8 @@ class RemoteEmbeddingEngine(Engine):
         prefix, vectors, tokens = self._prefixes[prompt_name], list[Sequence[float]](), 0
         truncated: list[int] = []
         for start in range(0, len(inputs), INPUTS_PER_REQUEST):
-            whole = [
-                prefix + one if isinstance(one, str) else one for one in inputs[start : start + INPUTS_PER_REQUEST]
-            ]
+            unprefixed = inputs[start : start + INPUTS_PER_REQUEST]
+            whole = [prefix + one if isinstance(one, str) else one for one in unprefixed]
             batch = await asyncio.to_thread(list, map(self._fit, whole))
             truncated += (start + index for index, one in enumerate(batch) if len(one) < len(whole[index]))
             answer = await self._ask("embeddings", _Vectors, {"input": batch, "encoding_format": "float"})

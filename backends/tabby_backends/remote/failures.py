@@ -75,9 +75,8 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     if status in (502, 503):
         return DisconnectedError(f"The remote engine is not available (HTTP {status}).", status, logged)
     advice = "Check remote_url and remote_model." if status < 500 else "The server's log has its message."
-    return RemoteError(
-        f"The remote engine failed (HTTP {status}). {advice}", 504 if status in (408, 504) else 502, logged
-    )
+    own_status = 504 if status in (408, 504) else 502
+    return RemoteError(f"The remote engine failed (HTTP {status}). {advice}", own_status, logged)
 
 
 def describe_for_log(error: ApiError) -> str:

@@ -67,15 +67,15 @@ class LlamaServer(EngineApi):
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
         sampling = job.sampling
-        everything = len(prompt) + max_tokens
+        whole_length = len(prompt) + max_tokens
         truncation = ["top_k", "top_p", "min_p", "typ_p", "xtc"]
         order = [*truncation, "temperature"] if sampling.temperature_last else ["temperature", *truncation]
         banned = [*(sampling.banned_tokens or ()), *(job.stop_token_ids if sampling.ban_eos_token else ())]
         # llama-server aborts if a grammar and the bans leave no token, so under a grammar a ban is only a strong bias.
-        is_held = bool(job.grammar or job.constraint)
+        has_grammar = bool(job.grammar or job.constraint)
         biases = {token: max(bias, _LOWEST_BIAS) for token, bias in (sampling.logit_bias or {}).items()}
         stop_texts = self.stop_texts(job)
-        needs_ids = len(stop_texts) < len(job.stop_token_ids)
+        needs_ids = len(stop_texts) < len(job.stop_token_ids)  # the other stop tokens show only in the logprobs
         return {
             "preserved_tokens": sorted(stop_texts.union(job.keep_tokens or ())),
             "logprobs": None if job.logprobs is None and not needs_ids else job.logprobs or 1,  # 0 would mean none
@@ -86,13 +86,13 @@ class LlamaServer(EngineApi):
             "typical_p": 1.0 if sampling.typical is None else sampling.typical,
             "seed": None if sampling.seed is None else sampling.seed % (2**32 - 1),  # 2**32 - 1 means random
             "repeat_penalty": sampling.repetition_penalty or 1.0,
-            "repeat_last_n": min(sampling.penalty_range or everything, everything),
-            "logit_bias": biases | dict.fromkeys(banned, _LOWEST_BIAS if is_held else False) or None,
-            "ignore_eos": bool(sampling.ban_eos_token) and not is_held,
+            "repeat_last_n": min(sampling.penalty_range or whole_length, whole_length),
+            "logit_bias": biases | dict.fromkeys(banned, _LOWEST_BIAS if has_grammar else False) or None,
+            "ignore_eos": bool(sampling.ban_eos_token) and not has_grammar,
             "dry_multiplier": sampling.dry_multiplier or 0.0,
             "dry_base": sampling.dry_base,
             "dry_allowed_length": sampling.dry_allowed_length,
-            "dry_penalty_last_n": min(sampling.dry_range or everything, everything),
+            "dry_penalty_last_n": min(sampling.dry_range or whole_length, whole_length),
             "dry_sequence_breakers": sampling.dry_sequence_breakers or None,
             "xtc_probability": sampling.xtc_probability or 0.0,
             "xtc_threshold": sampling.xtc_threshold,

@@ -28,6 +28,7 @@ _NEED_JSON_ESCAPES = r"\x00-\x1F\x22\x5C"  # it writes what a pattern matches be
 
 
 def fit_schema(schema: Any, *, strict: bool) -> Any:
+    """Return the schema without the keywords that llama-server cannot enforce. With `strict`, refuse those."""
     if isinstance(schema, list):
         return [fit_schema(item, strict=strict) for item in schema]
     if not isinstance(schema, dict):

@@ -145,6 +145,7 @@ class SglangEventDecoder:
         if self._repeats:
             self._seen_characters += len(text)
             self._seen_tokens += len(tokens)
-        logprobs = Logprobs([], [token[2] or "" for token in tokens], [token[0] for token in tokens], [*tops] or None)
+        texts, scores = [piece or "" for _, _, piece in tokens], [logprob for logprob, _, _ in tokens]
+        logprobs = Logprobs([], texts, scores, [*tops] or None)
         usage = Usage(facts.prompt_tokens, facts.completion_tokens, _PromptDetails(facts.cached_tokens))
         return Event((Choice(text, finish.type if finish else None, logprobs if tokens else None),), usage)

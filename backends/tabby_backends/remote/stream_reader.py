@@ -55,6 +55,7 @@ class CompletionStreamReader:
         return Done(self._reason, cached or output.cached_tokens, prompt_tokens, usage.completion_tokens or self.tokens)
 
     def _read_line(self, line: bytes) -> bool:
+        """Pass one line's output on, and return whether the stream is over."""
         if not line.startswith(b"data:"):
             if line.startswith(b"error:"):  # older llama-servers
                 raise self._refusal(line[6:])
@@ -64,12 +65,11 @@ class CompletionStreamReader:
             event = self._decode(payload)
         except ValueError as error:
             if payload.strip() in (b"[DONE]", b""):
-                return bool(payload.strip())
+                return payload.strip() == b"[DONE]"
             raise EngineError(f"The remote engine sent an event that is not valid: {error}", status=502) from None
         if event.error or event.message:
-            raise self._refusal(
-                msgspec.json.encode({"error": event.error}) if isinstance(event.error, dict) else payload
-            )
+            body = msgspec.json.encode({"error": event.error}) if isinstance(event.error, dict) else payload
+            raise self._refusal(body)
         if self._on_first_event:
             self._on_first_event()
             self._on_first_event = None
@@ -86,7 +86,8 @@ class CompletionStreamReader:
             # After a stop token comes the engine's own end, with the usage, or else text that nobody wants.
             return bool(choice.text or choice.logprobs)
         text, logprobs = choice.text or "", choice.logprobs
-        if text in self._stop_texts or (logprobs and self._has_stop_token(logprobs)):
+        has_stop_token = logprobs and any(token.id in self._job.stop_token_ids for token in logprobs.content)
+        if text in self._stop_texts or has_stop_token:
             self._reason = "stop"
             return False
         if logprobs:
@@ -98,9 +99,6 @@ class CompletionStreamReader:
         if choice.finish_reason:
             self._finish(choice.finish_reason)
         return False
-
-    def _has_stop_token(self, logprobs: Logprobs) -> bool:
-        return any(token.id in self._job.stop_token_ids for token in logprobs.content)
 
     def _finish(self, reason: str) -> None:
         if reason in ("abort", "error"):

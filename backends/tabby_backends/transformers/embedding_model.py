@@ -46,9 +46,8 @@ class TorchEmbeddingModel(EmbeddingModel):
         self._device = choose_device(settings.device)
         self.device = self._device.type
         on_cpu = self.device == "cpu"
-        self.limits = BatchLimits(
-            settings.chunk_size or (CPU_BATCH_TOKENS if on_cpu else GPU_BATCH_TOKENS), MOST_INPUTS, pads=True
-        )
+        batch_tokens = settings.chunk_size or (CPU_BATCH_TOKENS if on_cpu else GPU_BATCH_TOKENS)
+        self.limits = BatchLimits(batch_tokens, MOST_INPUTS, pads=True)
         set_threads(settings.threads)
         try:
             self._read(source, settings, progress)
@@ -64,10 +63,8 @@ class TorchEmbeddingModel(EmbeddingModel):
 
     @torch.inference_mode()
     def forward(self, items: Sequence[Item]) -> Rows:
-        starts, ends, seconds = torch.tensor(
-            [(item.pooled_from, len(item.ids), item.second_from or len(item.ids)) for item in items],
-            device=self._device,
-        ).T
+        bounds = [(item.pooled_from, len(item.ids), item.second_from or len(item.ids)) for item in items]
+        starts, ends, seconds = torch.tensor(bounds, device=self._device).T
         ids = np.full((len(items), max(len(item.ids) for item in items)), self._padding, np.int64)
         for row, item in zip(ids, items, strict=True):
             row[: len(item.ids)] = item.ids
@@ -100,6 +97,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         return (last[:, verdict.true_token_id] - against)[:, None]
 
     def _read(self, source: ModelSource, settings: TransformersSettings, progress: Progress) -> None:
+        """Load the model with the head that its task needs, then the layers after it, then the input builder."""
         files, ranks = SentenceFiles.read(source), settings.task == "rank"
         is_causal = _architecture(source).endswith(("ForCausalLM", "LMHeadModel"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(

@@ -106,8 +106,5 @@ def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:
 
     Front ends send every key that they know, so keys whose value is false or zero are not reported.
     """
-    return [
-        key
-        for key, value in settings.items()
-        if value and key not in model.settings and (key, value) != ("backend", model.backend)
-    ]
+    not_applied = [key for key, value in settings.items() if value and key not in model.settings]
+    return [key for key in not_applied if (key, settings[key]) != ("backend", model.backend)]

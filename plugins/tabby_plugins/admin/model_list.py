@@ -45,11 +45,8 @@ class ModelListRoutes:
         return self._card(model.name) | {"parameters": parameters, "meta": {"n_ctx": model.context_length}}
 
     async def listing(self, request: HttpRequest) -> JsonObject:
-        cards = {
-            model.name: self._card(model.name) | {"meta": {"n_ctx": model.context_length}}
-            for model in self._models.loaded()
-            if "generate" in model.capabilities
-        }
+        generating = [model for model in self._models.loaded() if "generate" in model.capabilities]
+        cards = {model.name: self._card(model.name) | {"meta": {"n_ctx": model.context_length}} for model in generating}
         if request.access == "admin":
             cards |= {name: self._card(name) for name in self._models.available() if name not in cards}
         return _list_of(cards.values())

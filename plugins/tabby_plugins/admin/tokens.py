@@ -57,9 +57,8 @@ class CountedMessage(Struct):
         if isinstance(content, list):
             content = "\n".join(_text(part, f"{field}.content[{index}]") for index, part in enumerate(content))
         calls = tuple(call.call() for call in self.tool_calls or ())
-        return with_attachments(
-            Message(self.role, content, self.reasoning_content or "", calls, self.tool_call_id or "")
-        )
+        message = Message(self.role, content, self.reasoning_content or "", calls, self.tool_call_id or "")
+        return with_attachments(message)
 
 
 def _text(part: JsonObject, field: str) -> str:

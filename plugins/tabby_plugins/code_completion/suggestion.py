@@ -61,20 +61,20 @@ class Suggestion:
         lines, batches = LineFilter(self._request.n_indent or 0), aiter(self._generation)
         try:
             while not (self._finish or lines.has_ended):
-                hurry = self._time_limit() if lines.has_whole_line else None
-                if hurry is not None and time.monotonic() >= hurry:
+                soft_limit = self._time_limit() if lines.has_whole_line else None
+                if soft_limit is not None and time.monotonic() >= soft_limit:
                     break
                 try:
-                    async with asyncio.timeout(min(hurry or deadline, deadline) - time.monotonic()):
+                    async with asyncio.timeout(min(soft_limit or deadline, deadline) - time.monotonic()):
                         events = await anext(batches)
                 except TimeoutError:
-                    if hurry is None:
+                    if soft_limit is None:
                         raise
                     break
                 self._first_token = self._first_token or time.monotonic()
                 self._finish = events[-1] if isinstance(events[-1], Finish) else None
                 text = lines.feed(self._as_sent("".join(event.text for event in events if type(event) is Content)))
-                if text := text + lines.held if self._finish else text:
+                if text := text + (lines.held if self._finish else ""):
                     yield text
         finally:
             self._ended = time.monotonic()

@@ -29,7 +29,6 @@ def fixed_score(points: float, query: Query) -> Query:
 
 
 def boost(factor: float, query: Query) -> Query:
-    """Multiply the query's scores by a factor."""
     return Query.boost_query(query, factor)
 
 

@@ -54,9 +54,8 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
             if remove:
                 dropped = list(chosen)
                 if absent := [url for url in chosen if url not in indexer.manifests]:
-                    raise SetupError(
-                        f"{absent[0]} is not indexed; the index has: {', '.join(indexer.manifests) or 'none'}"
-                    )
+                    indexed = ", ".join(indexer.manifests) or "none"
+                    raise SetupError(f"{absent[0]} is not indexed; the index has: {indexed}")
             else:
                 failed = [url for url in chosen if not _update(indexer, chosen[url], configured=url in configured)]
             if not names:

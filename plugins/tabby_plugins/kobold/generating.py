@@ -48,9 +48,8 @@ class _Run:
         assert self._generation
         try:
             async for events in self._generation:
-                self.finish_reason = next(
-                    (event.reason for event in events if type(event) is Finish), self.finish_reason
-                )
+                reasons = (event.reason for event in events if type(event) is Finish)
+                self.finish_reason = next(reasons, self.finish_reason)
                 if text := "".join(event.text for event in events if type(event) is Content):
                     self.pieces.append(text)
                     yield text

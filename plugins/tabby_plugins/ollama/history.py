@@ -59,10 +59,8 @@ def read_messages(given: list[ChatMessage]) -> Iterator[Message]:
 
 def attachments(images: list[str] | None, field: str) -> tuple[Attachment, ...]:
     """Return base64 images as attachments. They go before the message's text, as they do in Ollama."""
-    return tuple(
-        Attachment(url=image if image.startswith("data:") else f"data:;base64,{image}", field=f"{field}[{index}]")
-        for index, image in enumerate(images or ())
-    )
+    urls = [image if image.startswith("data:") else f"data:;base64,{image}" for image in images or ()]
+    return tuple(Attachment(url=url, field=f"{field}[{index}]") for index, url in enumerate(urls))
 
 
 def _call(call: PastCall, spare_id: str) -> ToolCall:

@@ -36,21 +36,19 @@ class CompletionRequest(CompletionOptions, kw_only=True):
     skip_special_tokens: bool | None = None
 
     def prompts(self) -> list[RawPrompt]:
+        """Read `prompt`, which is a text, a list of token ids, or a list of several of either."""
         if self.suffix and self.echo:
             raise ApiError("echo cannot be used with suffix", param="echo")
         if (self.best_of or 0) > (self.n or 1):
             raise ApiError("best_of above n is not supported: use n, and choose among the results", param="best_of")
         if self.echo and self.logprobs:
-            raise ApiError(
-                "echo cannot be used with logprobs, because the server computes none for the prompt", param="echo"
-            )
+            message = "echo cannot be used with logprobs, because the server computes none for the prompt"
+            raise ApiError(message, param="echo")
         given: Sequence[str | int | list[int]] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
         if ids := [item for item in given if isinstance(item, int)]:
             if len(ids) < len(given):
-                raise ApiError(
-                    "prompt mixes token ids with whole prompts: put each prompt's ids in a list of their own",
-                    param="prompt",
-                )
+                message = "prompt mixes token ids with whole prompts: put each prompt's ids in a list of their own"
+                raise ApiError(message, param="prompt")
             given = [ids]
         if not given:
             raise ApiError("the prompt is empty", param="prompt")
@@ -77,11 +75,8 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
         for index, generation in enumerate(generations)
     ]
     if body.stream:
-        return EventStream(
-            choices.stream(
-                generations, b"", [writer.write for writer in writers], head if body.wants_usage else None, count
-            )
-        )
+        usage_head = head if body.wants_usage else None
+        return EventStream(choices.stream(generations, b"", [writer.write for writer in writers], usage_head, count))
     replies = await choices.collect(generations)
     return head | {
         "choices": [

@@ -43,6 +43,5 @@ class CompletionOptions(SamplerFields, kw_only=True):
         renamed = {own: getattr(self, other) for other, own in _LLAMA_NAMES.items() if getattr(self, own) is None}
         if self.repeat_last_n == 0:  # llama-server then applies no penalty
             renamed.pop("repetition_penalty", None)
-        return structs.replace(
-            structs.replace(self, **renamed).generation_request(prompt), model=self.model or "", logprobs=logprobs
-        )
+        request = structs.replace(self, **renamed).generation_request(prompt)
+        return structs.replace(request, model=self.model or "", logprobs=logprobs)

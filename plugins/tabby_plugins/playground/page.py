@@ -29,11 +29,8 @@ _HEADERS = {
 
 
 def page_routes() -> list[Route]:
-    return [
-        Route("GET", _path_of(file), partial(_send, file), "public")
-        for file in sorted(_STATIC.rglob("*"))
-        if file.suffix in _MEDIA_TYPES
-    ]
+    files = [file for file in sorted(_STATIC.rglob("*")) if file.suffix in _MEDIA_TYPES]
+    return [Route("GET", _path_of(file), partial(_send, file), "public") for file in files]
 
 
 def _path_of(file: Path) -> str:

@@ -114,9 +114,8 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             return custom.message(msgspec.json.encode({INPUT_KEY: custom.input}).decode())
         case "function_call_output" | "custom_tool_call_output":
             result = read_field(item, _Output, field)
-            return Message(
-                "tool", _text(result.output, f"{field}.output", may_hold_images=True), call_id=result.call_id or ""
-            )
+            output = _text(result.output, f"{field}.output", may_hold_images=True)
+            return Message("tool", output, call_id=result.call_id or "")
         case "additional_tools" | "tool_search_output":
             declared_tools.declare(read_field(item, _MoreTools, field).tools, f"{field}.tools")
         case "configuration_update":

@@ -88,9 +88,8 @@ class ResponseStore:
         """Return the result of the work, or None if the store is off or has no file yet."""
         if not self.settings.enabled:
             return None
-        return await asyncio.wrap_future(
-            self._thread.submit(lambda: self._read(work) if only_reads else self._transact(work))
-        )
+        future = self._thread.submit(lambda: self._read(work) if only_reads else self._transact(work))
+        return await asyncio.wrap_future(future)
 
     def _save(self, owner: str, input_items: list[JsonObject], response: JsonObject) -> bool:
         stored, max_bytes = StoredResponse(response, with_ids(input_items)), self.settings.max_bytes
