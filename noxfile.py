@@ -114,7 +114,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The default tests."""
     install(session, "test")
-    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", *session.posargs)
+    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", "--durations=30", *session.posargs)
 
 
 @nox.session

@@ -1,8 +1,10 @@
+import gc
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tabby_core.models.registry import loaded_models
 from tests.support.files import granite_folder, smollm2_folder
 
 pytest.register_assert_rewrite("tabby_core.testing")
@@ -24,6 +26,36 @@ def smollm2():
 @pytest.fixture(scope="session")
 def granite():
     return granite_folder()
+
+
+def pytest_collection_finish():
+    """Keep the collected tests and their libraries out of every later garbage collection, which they would slow."""
+    gc.collect()
+    gc.freeze()
+
+
+class _CollectorOfServers:
+    """Stands for `gc` in a server, which would otherwise undo that, and freeze the garbage of earlier tests."""
+
+    collect = staticmethod(gc.collect)
+    has_garbage = False
+
+    def freeze(self):
+        pass
+
+    def unfreeze(self):
+        self.has_garbage = True
+
+
+loaded_models.gc = _collector = _CollectorOfServers()
+
+
+@pytest.fixture(autouse=True)
+def _free_stopped_servers():
+    yield
+    if _collector.has_garbage:
+        _collector.has_garbage = False
+        gc.collect()
 
 
 def pytest_sessionstart(session):

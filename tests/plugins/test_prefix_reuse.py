@@ -28,8 +28,8 @@ class Turn(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def url(smollm2):
-    with serve_process({"model": {"model_name": smollm2, "backend": "transformers", "threads": 1}}) as server:
+def url(granite):
+    with serve_process({"model": {"model_name": granite, "backend": "transformers", "threads": 1}}) as server:
         yield server.url
 
 

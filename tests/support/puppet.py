@@ -1,15 +1,17 @@
 """An engine that wants to write a given text, and obeys its controller as a real one does."""
 
 import random
+from functools import lru_cache
 
 import numpy as np
 import tokenizers
+from cachetools import LRUCache
 
 from tabby_core.api import ApiError, Backend, Chunk, Done, Engine, hookimpl
 from tabby_core.models.files.tokenizer import read_tokenizer
 from tabby_core.syntax.literals import tags
 
-_TOKENIZERS = {}  # most tests have the same one
+_TOKENIZERS = LRUCache(2)  # most tests have the same one
 
 
 def add_markers(folder, format_, reasoning=("<think>", "</think>")):
@@ -53,6 +55,13 @@ class PuppetBackend(Backend):
         return [self]
 
 
+@lru_cache(2)
+def _vocabulary_of(tokenizer):
+    """Return the id of each piece, and the ids of the single letters."""
+    ids = {piece: id_ for id_, piece in enumerate(tokenizer.pieces)}
+    return ids, [id_ for piece, id_ in ids.items() if len(piece) == 1 and piece.isascii() and piece not in b"\t\r"]
+
+
 class _Puppet(Engine):
     takes_controller = True
     context_length = 10**6
@@ -60,9 +69,7 @@ class _Puppet(Engine):
     def __init__(self, backend, tokenizer):
         self.backend = backend
         self.tokenizer = tokenizer
-        self.ids = {piece: id_ for id_, piece in enumerate(tokenizer.pieces)}
-        self.letters = [id_ for piece, id_ in self.ids.items() if len(piece) == 1 and piece.isascii()]
-        self.letters = [id_ for id_ in self.letters if tokenizer.pieces[id_] not in (b"\t", b"\r")]
+        self.ids, self.letters = _vocabulary_of(tokenizer)
         self.closers = [self.ids[piece] for piece in (b"<", b"/", b'"', b"}", b")", b"]")]
 
     async def submit(self, job, output):
@@ -80,14 +87,11 @@ class _Puppet(Engine):
         rest, generator = self.backend.wish.encode(), random.Random(0)
         while len(written) < job.max_tokens:
             mask = job.controller.mask() if job.controller else None
-            allowed = (
-                np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little") if mask else np.ones(len(self.ids) + 99)
-            )
             wished = self.wished(rest) if rest else sorted(job.stop_token_ids)
-            token = next((id_ for id_ in wished if allowed[id_]), None)
+            token = next((id_ for id_ in wished if not mask or mask[id_ >> 3] >> (id_ & 7) & 1), None)
             if token is None:
                 self.backend.fought, rest = True, b""
-                token = self.any_of(allowed, job, generator)
+                token = self.any_of(mask, job, generator)
             if job.controller:
                 job.controller.accept(token)
             if token in job.stop_token_ids:
@@ -102,7 +106,9 @@ class _Puppet(Engine):
         fitting = [self.ids[rest[:length]] for length in range(min(len(rest), 40), 0, -1) if rest[:length] in self.ids]
         return [id_ for id_ in self.tokenizer.encode(rest[:80].decode(errors="ignore"))[:1] if id_ in fitting] + fitting
 
-    def any_of(self, allowed, job, generator):
+    def any_of(self, mask, job, generator):
+        bits = np.frombuffer(mask or b"\xff" * len(self.tokenizer.pieces), np.uint8)
+        allowed = np.unpackbits(bits, bitorder="little")
         closers = self.closers if generator.random() < 0.7 else []
         for candidates in (job.stop_token_ids, closers, self.letters):
             if options := [id_ for id_ in candidates if allowed[id_]]:

@@ -24,7 +24,6 @@ def library():
 
         gc.freeze()  # Every load collects garbage, which is slow if it must scan all of torch.
         yield exllamav3
-        gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from tests.backends.exllamav3.models import write_random_llama, write_widened
 from tests.backends.exllamav3.stand_in import PROGRAM
 from tests.benchmarks.exllamav3 import compare
 from tests.support.process import free_port, healthy_process
+from tests.support.schemas.forced_calls import closing_bias
 
 # The SDK warns that /v1/completions is deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -130,7 +131,9 @@ def test_every_format_is_covered():
 @pytest.mark.parametrize("tool_format", FORMATS)
 def test_a_model_of_random_weights_makes_a_valid_call(library, tiny, tool_format):
     with client_of(tiny, tool_format=tool_format) as client:
-        (choice,) = chat(client, tools=TOOLS, tool_choice=NAMED, temperature=1, seed=1).choices
+        (choice,) = chat(
+            client, tools=TOOLS, tool_choice=NAMED, temperature=1, seed=1, logit_bias=closing_bias(tiny)
+        ).choices
 
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather")

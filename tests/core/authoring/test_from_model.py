@@ -10,7 +10,6 @@ from tabby_core.cli.new_plugin.from_model import propose_format
 from tabby_core.cli.new_plugin.source import Source
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.models.files.folder import read_facts
-from tabby_core.models.templates import Templates
 from tabby_core.parsing import parse
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate
@@ -19,6 +18,7 @@ from tabby_core.testing.formats.stand_in import detect_model
 from tests.core.authoring import templates
 from tests.formats.bundled import FORMATS
 from tests.support.files import SHARED, needs_shared, shared_models
+from tests.support.inspection import shared_model
 from tests.support.models import PLAIN, model_folder
 
 REGULAR = ("hermes", "glm4_5", "qwen3_coder", "minimax_m2", "deepseek_v4", "deepseek_v41", "hy3")
@@ -110,7 +110,7 @@ def test_a_template_that_joins_arguments_to_text_gets_past_calls(tmp_path):
 def test_a_real_models_proposal_is_detected_and_reads_its_output(model):
     folder = SHARED / "models" / model
     facts = read_facts(folder)
-    drafted = proposal(Templates(None, folder, facts).sources(None)[0], facts.named_tokens)
+    drafted = proposal(shared_model(model).chat.source, facts.named_tokens)
     assert not drafted.doubts
     own = detect_model(facts, FORMATS.values())
     assert (

@@ -13,6 +13,7 @@ from tests.core.cli.installing import install_flat_backend
 from tests.support.client import calls_in, function_tool, named
 from tests.support.models import model_folder
 from tests.support.process import TABBY_CORE, free_port, healthy_process
+from tests.support.schemas.forced_calls import closing_bias
 
 NOT_ON_MACOS = {
     "os": ["memfd_create", "sched_getaffinity", "sched_setaffinity", "posix_fadvise", "fdatasync", "pipe2", "eventfd"],
@@ -103,7 +104,7 @@ if PLATFORM == "win32":
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
-def test_the_server_starts_makes_a_forced_call_and_stops(platform, tmp_path):
+def test_the_server_starts_makes_a_forced_call_and_stops(platform, tmp_path, smollm2):
     site, port = tmp_path / "site", free_port()
     environment = install_flat_backend(site)
     (site / "sitecustomize.py").write_text(SITECUSTOMIZE.format(settings=(platform, PLATFORMS[platform])))
@@ -115,6 +116,7 @@ def test_the_server_starts_makes_a_forced_call_and_stops(platform, tmp_path):
         "tool_choice": named("get_tide"),
         "chat_template_kwargs": {"enable_thinking": False},
         "temperature": 0,
+        "logit_bias": closing_bias(smollm2),
         "max_tokens": 200,
     }
     with healthy_process(command, port, tmp_path, environment=environment) as server:

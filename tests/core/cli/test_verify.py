@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from click.testing import CliRunner
 
-from tabby_core.cli import commands, verify
+from tabby_core.cli import commands, options, verify
 from tabby_core.cli.verify.checks import CHECKS
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.writer import WrittenCall, write_calls
@@ -19,7 +19,7 @@ from tests.support.models import model_folder
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     backend = ScriptedBackend()
-    monkeypatch.setattr(verify, "Plugins", partial(Plugins, extra=[backend]))
+    monkeypatch.setattr(options, "Plugins", partial(Plugins, extra=[backend]))
     monkeypatch.chdir(tmp_path)
 
     def invoke(outputs, *flags, model=None):

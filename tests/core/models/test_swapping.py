@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tabby_core.api import SetupError
-from tabby_core.models.registry import memory
+from tabby_core.models.registry import loaded_models, memory
 from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
@@ -228,10 +228,12 @@ def test_health_says_when_no_configured_model_can_answer(serving, backend):
         ]
 
 
-def test_a_server_that_has_stopped_is_freed(serving, backend):
+def test_a_server_that_has_stopped_is_freed(serving, backend, monkeypatch):
+    monkeypatch.setattr(loaded_models, "gc", gc)
     with serving() as client:
         client.post("/v1/responses", json={"input": "Hi."}).raise_for_status()
         services = weakref.ref(client.server.services)
     del client
     gc.collect()
+    gc.freeze()  # as tests/conftest.py had it
     assert (services(), len(backend.engines)) == (None, 0)

@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import tokenizers
 
 from tests.support.client import function_tool
 
@@ -83,3 +84,11 @@ def is_valid(calls, tool):
     except (ValueError, jsonschema.ValidationError):
         return False
     return True
+
+
+def closing_bias(folder):
+    """Return a `logit_bias` with which a model without training closes its call at once, and so comes to the mask."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    biases = {"}": 100, ")": 100, "/": 100, "</": 100, "{": 50, " {": 50, "<": 25}
+    encoded = ((tokenizer.encode(text, add_special_tokens=False).ids, bias) for text, bias in biases.items())
+    return {str(ids[0]): bias for ids, bias in encoded if len(ids) == 1}

@@ -1,6 +1,9 @@
 """Token masks that need no grammar. A mask is an integer whose bit `i` allows token `i`."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import islice, takewhile
 
 
 class Masks:
@@ -13,6 +16,10 @@ class Masks:
         self.stops = self.only(stop_ids)
         self._running_past: dict[bytes, int] = {}
 
+    @cached_property
+    def _in_order(self) -> list[int]:
+        return sorted(range(len(self._pieces)), key=self._pieces.__getitem__)
+
     def only(self, token_ids: Iterable[int]) -> int:
         bits = bytearray(self.size)
         for token_id in token_ids:
@@ -23,6 +30,7 @@ class Masks:
         """Tokens that spell this text and then more."""
         data = text.encode()
         if data not in self._running_past:
-            longer = (id_ for id_, piece in enumerate(self._pieces) if piece.startswith(data) and piece != data)
+            later = islice(self._in_order, bisect_right(self._in_order, data, key=self._pieces.__getitem__), None)
+            longer = takewhile(lambda id_: self._pieces[id_].startswith(data), later)
             self._running_past[data] = self.only(longer)
         return self._running_past[data]
