@@ -47,7 +47,7 @@ def test_every_hook_has_a_row_with_its_arguments():
 
 
 def test_every_public_name_has_a_row_or_a_section():
-    rows = re.findall(r"^\| `(\w+)` \|", page("api"), re.MULTILINE)
+    rows = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", page("api"), re.MULTILINE)))
     sections = re.findall(r"^## (\w+)", page("vocabulary"), re.MULTILINE)
     assert {*rows, *sections, "JSON", "PYTHON", "hookimpl"} - {"Literals"} == set(api.__all__)
 

@@ -42,8 +42,8 @@ def test_a_model_that_answers_rightly_is_usable(run):
     result = run(right_replies("hermes"), "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["usable"], report["tool_format"]) == (0, True, "hermes")
-    assert [check["status"] for check in report["checks"]] == ["passed"] * 12
-    assert "[12/12] reasoning: passed" in result.stderr
+    assert [check["status"] for check in report["checks"]] == ["passed"] * len(CHECKS)
+    assert f"[{len(CHECKS)}/{len(CHECKS)}] reasoning: passed" in result.stderr
 
 
 def test_calls_in_another_syntax_are_the_format_s_fault(run):

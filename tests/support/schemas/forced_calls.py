@@ -89,6 +89,6 @@ def is_valid(calls, tool):
 def closing_bias(folder):
     """Return a `logit_bias` with which a model without training closes its call at once, and so comes to the mask."""
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    biases = {"}": 100, ")": 100, "/": 100, "</": 100, "{": 50, " {": 50, "<": 25}
+    biases = {"}": 100, ")": 90, "/": 90, "</": 90, "{": 50, " {": 50, "<": 25}
     encoded = ((tokenizer.encode(text, add_special_tokens=False).ids, bias) for text, bias in biases.items())
     return {str(ids[0]): bias for ids, bias in encoded if len(ids) == 1}
