@@ -23,7 +23,7 @@ def codex(desk, *flags, model="local", status=0, knows_context=True):
     config = desk.recipe("[model_providers.tabby]").replace('"local"', f'"{model}"')
     if not knows_context:
         config = config.replace(f"model_context_window = {CONTEXT}", "")
-    (desk.home / ".codex").mkdir()
+    (desk.home / ".codex").mkdir(exist_ok=True)
     (desk.home / ".codex" / "config.toml").write_text(QUIET + config + OFFLINE)
     program = node_modules() / ".bin" / "codex"
     return desk.run(

@@ -1,13 +1,13 @@
 """Claude Code, over the Messages API."""
 
-import json
 import re
 
 import pytest
 from ruamel.yaml import YAML
 
+from tests.clients.claude_code import claude
 from tests.clients.conftest import open_desk
-from tests.clients.desk import CONTEXT, SUMMARY, THOUGHT, documented, node_modules
+from tests.clients.desk import CONTEXT, SUMMARY, THOUGHT, documented
 
 pytestmark = pytest.mark.clients
 
@@ -18,18 +18,6 @@ def two_models(tmp_path):
     models = YAML(typ="safe").load(documented("claude-*haiku*"))["models"]
     with open_desk(tmp_path, "glm4_5", real_template=False, models=models) as desk:
         yield desk
-
-
-def claude(desk, flags="", edit=str):
-    """Run the recipe, and return the result that Claude Code prints as JSON."""
-    output = desk.run_recipe(
-        "claude -p",
-        node_modules() / "@anthropic-ai" / "claude-code-linux-x64" / "claude",
-        edit=lambda recipe: edit(recipe).replace("claude -p", f"claude --output-format json {flags} -p"),
-        DISABLE_AUTOUPDATER="1",
-        DISABLE_TELEMETRY="1",
-    )
-    return json.loads(output)
 
 
 def reading(desk):

@@ -116,7 +116,7 @@ def test_the_server_starts_makes_a_forced_call_and_stops(platform, tmp_path, smo
         "tool_choice": named("get_tide"),
         "chat_template_kwargs": {"enable_thinking": False},
         "temperature": 0,
-        "logit_bias": closing_bias(smollm2),
+        "logit_bias": closing_bias(smollm2, others=()),
         "max_tokens": 200,
     }
     with healthy_process(command, port, tmp_path, environment=environment) as server:

@@ -86,9 +86,12 @@ def is_valid(calls, tool):
     return True
 
 
-def closing_bias(folder):
-    """Return a `logit_bias` with which a model without training closes its call at once, and so comes to the mask."""
+def closing_bias(folder, others=(")", "/", "</")):
+    """Return a `logit_bias` with which a model without training closes its call at once, and so comes to the mask.
+
+    `others` close the calls of formats that are not JSON.
+    """
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    biases = {"}": 100, ")": 90, "/": 90, "</": 90, "{": 50, " {": 50, "<": 25}
+    biases = {"}": 100, "<|im_end|>": 95, "{": 50, " {": 50, "<": 25} | dict.fromkeys(others, 90)
     encoded = ((tokenizer.encode(text, add_special_tokens=False).ids, bias) for text, bias in biases.items())
     return {str(ids[0]): bias for ids, bias in encoded if len(ids) == 1}
