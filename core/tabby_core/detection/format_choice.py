@@ -44,12 +44,11 @@ def choose_format(
     if found and found.switch and not (named and named.switch):
         return FormatChoice(found, candidates[0].evidence, candidates)
     if name != AUTO:
-        return FormatChoice(
-            named and _framed_as_printed(named, specimens), "set by tool_format", candidates, is_automatic=False
-        )
+        configured = named and _framed_as_printed(named, specimens)
+        return FormatChoice(configured, "set by tool_format", candidates, is_automatic=False)
     # If the format that fits the template is switched off, derive none, because that would bring it back.
     switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
-    may_derive = not best(rank_formats(switched_off, specimens, facts)) if switched_off else True
+    may_derive = not (switched_off and best(rank_formats(switched_off, specimens, facts)))
     return detect_format(allowed, candidates, specimens if may_derive else None, facts)
 
 
@@ -63,13 +62,10 @@ def detect_format(
         installed = FormatChoice(adapted, candidates[0].evidence, candidates)
     else:
         tied = [other.format.name for other in candidates if other.strength and other.rank == candidates[0].rank]
-        installed = FormatChoice(
-            None, f"{' and '.join(tied)} match equally well" if tied else "no format matches", candidates
-        )
-    is_sure = found and (
-        found.messages or (candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL)
-    )
-    if is_sure or specimens is None:
+        why_none = f"{' and '.join(tied)} match equally well" if tied else "no format matches"
+        installed = FormatChoice(None, why_none, candidates)
+    is_proven = found and candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL
+    if is_proven or (found and found.messages) or specimens is None:
         return installed
     try:
         derivation = derive_format(specimens, facts)

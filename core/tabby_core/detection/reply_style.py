@@ -51,6 +51,7 @@ class ReplyStyle:
 def find_style(
     plugins: Plugins, facts: ModelFacts, probe: Probe | None, settings: FolderSettings, formats: list[ToolFormat]
 ) -> ReplyStyle:
+    """Choose the format first and then the extractor, because a format may name its family's reasoning tags."""
     specimens = Specimens(probe, facts) if probe else None
     choice = choose_format(plugins, facts, specimens, settings.tool_format, formats)
     detected, why, candidates = choice.format, choice.evidence, choice.candidates
@@ -67,7 +68,7 @@ def find_style(
     if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
         extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
     opener = messages.reasoning.strip() if messages else extractor.opener if extractor else ""
-    is_own = extractor is not None and not isinstance(extractor, TagPair)
+    is_custom_extractor = extractor is not None and not isinstance(extractor, TagPair)
 
     evidence = [f"{detected.name}: {why}" if detected else why]
     if format_ and not detected:
@@ -75,17 +76,16 @@ def find_style(
     if extractor:
         evidence.append(f"reasoning: {_reasoning_evidence(extractor, text)}")
     unmatched = format_ is None and choice.is_automatic and (defines_tools or prints_calls)
+    losers = (candidate for candidate in candidates if not detected or candidate.format.name != detected.name)
     return ReplyStyle(
         detected=detected,
         format=format_,
         native=is_native_format,
         defines_tools=defines_tools,
         extractor=extractor,
-        template_reasons=bool(opener) and (is_own or opener in text.template),
+        template_reasons=bool(opener) and (is_custom_extractor or opener in text.template),
         evidence=tuple(evidence),
-        runner_up=next(
-            (candidate for candidate in candidates if not detected or candidate.format.name != detected.name), None
-        ),
+        runner_up=next(losers, None),
         unmatched=unmatched,
         is_derived=choice.is_derived,
         misprints=bool(detected) and choice.is_automatic and prints_calls and not is_native_format,
@@ -136,17 +136,11 @@ def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSetting
         return None
     if named and not isinstance(named, TagPair):
         return named.for_model(text)
-    start, end = (
-        None if tag.lower() == AUTO else tag for tag in (settings.reasoning_start_token, settings.reasoning_end_token)
-    )
+    configured = (settings.reasoning_start_token, settings.reasoning_end_token)
+    start, end = ("" if tag.lower() == AUTO else tag for tag in configured)
     usual = TagPair().for_model(text)
     if start or end:
-        return TagPair(
-            start or usual.opener, end or dict(text.likely_tags).get(start or "") or _closer_of(start or usual.opener)
-        )
+        opener = start or usual.opener
+        return TagPair(opener, end or dict(text.likely_tags).get(start) or f"{opener[0]}/{opener[1:]}")  # <a> gets </a>
     found = named or next((extractor for extractor in plugins.extractors.values() if extractor.detect(text)), None)
     return found.for_model(text) if found else usual if settings.reasoning is True else None
-
-
-def _closer_of(opener: str) -> str:
-    return f"{opener[0]}/{opener[1:]}"

@@ -20,6 +20,7 @@ from tabby_core.prompt.sandbox import TemplateRefusalError, TemplateTimeoutError
 from tabby_core.prompt.template import ChatTemplate
 from tabby_core.prompt.traits import Traits, find_traits
 from tabby_core.prompt.variables import Variables
+from tabby_core.syntax.literals import answer_opener
 
 _OPEN_END = "e" + secrets.token_hex(12)  # stands in for the text of a message to continue; the prompt is cut there
 
@@ -61,24 +62,7 @@ class PromptBuilder:
         messages, tags = conversation.messages, self._style.tags
         reply_prefix = conversation.response_prefix
         if not conversation.continue_final_message:
-            head = render(messages, conversation.add_generation_prompt)
-            frames = self._style.format.messages if self._style.format else None
-            if (
-                frames
-                and reply_prefix
-                and frames.body not in reply_prefix
-                and not reply_prefix.lstrip().startswith(frames.recipient)
-            ):
-                return Rendered(
-                    head + frames.content + frames.body, self._prefix_escaper.text(reply_prefix), answering=True
-                )
-            opener = self._style.format.answer[0] if self._style.format and self._style.format.answer else ""
-            in_reasoning = tags is not None and head.rstrip().endswith(tags[0].strip())
-            if opener and (head.endswith(opener) or (reply_prefix[:1] not in "<[" and not in_reasoning)):
-                return Rendered(
-                    head.removesuffix(opener) + opener, self._prefix_escaper.text(reply_prefix), answering=True
-                )
-            return Rendered(head, self._prefix_escaper.text(reply_prefix))
+            return self._new_reply(render(messages, conversation.add_generation_prompt), reply_prefix)
 
         final = messages[-1]
         if final.role != "assistant" or final.calls:
@@ -90,9 +74,9 @@ class PromptBuilder:
         reply_prefix = self._prefix_escaper.text(final.content + reply_prefix)
         if tags and final.content.lstrip().startswith(tags[0]):
             head = render(messages[:-1], prompting=True)
-            return Rendered(
-                head.rstrip().removesuffix(tags[0]) if head.rstrip().endswith(tags[0]) else head, reply_prefix
-            )
+            if head.rstrip().endswith(tags[0]):  # the message opens its reasoning itself, so the prompt must not
+                head = head.rstrip().removesuffix(tags[0])
+            return Rendered(head, reply_prefix)
         whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
             raise ApiError(
@@ -101,6 +85,21 @@ class PromptBuilder:
                 param="continue_final_message",
             )
         return Rendered(whole.rpartition(_OPEN_END)[0], reply_prefix, answering=True)
+
+    def _new_reply(self, head: str, reply_prefix: str) -> Rendered:
+        """Join the prompt and the reply prefix. A prefix of plain text gets the markup that opens an answer."""
+        format_, tags = self._style.format, self._style.tags
+        opener, escaped = answer_opener(format_), self._prefix_escaper.text(reply_prefix)
+        if format_ and (words := format_.messages):
+            has_header = words.body in reply_prefix or reply_prefix.lstrip().startswith(words.recipient)
+            if reply_prefix and not has_header:
+                return Rendered(head + opener, escaped, answering=True)
+        elif opener:
+            in_reasoning = tags is not None and head.rstrip().endswith(tags[0].strip())
+            is_plain_text = bool(reply_prefix) and not reply_prefix.startswith(("<", "["))
+            if head.endswith(opener) or (is_plain_text and not in_reasoning):
+                return Rendered(head.removesuffix(opener) + opener, escaped, answering=True)
+        return Rendered(head, escaped)
 
     def _traits_of(self, probe: Probe) -> Traits:
         style = self._style

@@ -31,7 +31,7 @@ class EffortLevels:
         prompts = {level: render(level) for level in (*OFF_LEVELS, *LEVELS)} if self.variable in names else {}
         made_up = render(_MADE_UP) if prompts else ""
         named = {level for level in prompts if re.search(f"['\"]{level}['\"]", probe.template.source)}
-        if _MADE_UP in made_up:
+        if _MADE_UP in made_up:  # it prints any word, so rendering cannot show which levels the model knows
             known = named | set(_USUAL_LEVELS)
         else:
             known = {level for level, prompt in prompts.items() if prompt and (prompt != made_up or level in named)}

@@ -62,7 +62,7 @@ class Encoder:
             for match in self._cuts.finditer(text, start, end + _CONTEXT):
                 if match.start() < end:
                     yield (last := match.start())
-            if last < start and end < len(text):
+            if last < start and end < len(text):  # this window had no such token, and more text follows
                 found = (islice(pattern.finditer(text, start + _CONTEXT, end), 8) for pattern in _PLACES)
                 places = (match.end() for match in chain.from_iterable(found))
                 if place := next((place for place in places if self._may_cut(text, place)), 0):
@@ -93,8 +93,9 @@ class Encoder:
         return ids
 
     def _with_escapes(self, text: str) -> list[int]:
+        """Encode a text in which the template's control tokens stay tokens, and the escaped ones become plain text."""
         ids: list[int] = []
-        clean = ""
+        clean = ""  # the text since the last stretch that had an escape
         for stretch in self._control.split(text):
             if ESCAPE_MARK in stretch:
                 ids += self._tokenizer.encode(clean) + self._plain(stretch)

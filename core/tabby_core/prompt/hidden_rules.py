@@ -5,10 +5,10 @@ would then force the model to follow rules that it never saw. To find out whethe
 the rule and checks whether the prompt changes.
 """
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import msgspec
@@ -53,13 +53,10 @@ class HiddenRules:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        cache: LRUCache[Hashable, bool] = LRUCache(4096)
-        self._is_printed = cached(cache, lambda _prompt, rule: (current_scope(), rule.shape), threading.Lock())(
-            self._changes_prompt
-        )
-        self._notes = cached(
-            LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), threading.Lock()
-        )(self._note_on)
+        by_shape = cached(LRUCache(4096), lambda _prompt, rule: (current_scope(), rule.shape), Lock())
+        by_json = cached(LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), Lock())
+        self._is_printed = by_shape(self._changes_prompt)
+        self._notes = by_json(self._note_on)
         self._prints_all = not self._note_on(_RICH_SCHEMA)
 
     def shown(self, tool: JsonObject) -> JsonObject:
@@ -85,6 +82,7 @@ class HiddenRules:
         return f"{HEADING} {to_json(hidden)}" if hidden else ""
 
     def _hides(self, keywords: JsonObject) -> bool:
+        """Return whether the template leaves out any rule of an object that has these keywords."""
         schema = {"type": "object"} | keywords
         prompt = self._render(schema)  # empty if the template fails, and then the server lists the tools itself
         return bool(prompt) and not all(

@@ -9,6 +9,8 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from tabby_core.api import JsonObject, Message, ToolCall, ToolFormat
 from tabby_core.prompt import turns as rearrange
 from tabby_core.prompt.escaping import ControlTokenEscaper
@@ -61,12 +63,11 @@ class History:
         if style.format and style.format.history:
             messages = style.format.history(messages)
         turns = rearrange.pair_results(map(self._escaped, messages))
-        if instructions and turns and turns[0].role in ("system", "developer"):
+        has_system = bool(turns) and turns[0].role in ("system", "developer")
+        if has_system and instructions:
             turns[0].content += "\n\n" + instructions
-        elif instructions:
+        elif not has_system and (instructions or (has_tools and traits.tools_need_system)):
             turns.insert(0, Turn("system", instructions))
-        elif traits.tools_need_system and has_tools and not (turns and turns[0].role in ("system", "developer")):
-            turns.insert(0, Turn("system"))
         self.messages = [message for turn in self._rearranged(turns) for message in self._printed(turn)]
 
     def restore(self, prompt: str) -> str:
@@ -95,6 +96,10 @@ class History:
         return Message(message.role, escaper(content), reasoning and escaper(reasoning), message.calls, message.call_id)
 
     def _rearranged(self, turns: list[Turn]) -> list[Turn]:
+        """Move what the template cannot print into plain text: calls, then reasoning, then results.
+
+        Roles are put in order last, because those steps add turns.
+        """
         traits, style = self._traits, self._style
         if not traits.prints_calls:
             for turn in turns:
@@ -105,12 +110,13 @@ class History:
             self._inline_reasoning(turns, style.tags)
         if not traits.prints_results:
             turns = list(rearrange.results_as_user(turns))
+        # `restore` finds a call by its opener, which a format with `at_start` (calls without a marker) may lack.
         can_restore_text = style.native and style.format and not style.format.at_start
         if traits.prints_calls and not (traits.prints_text_beside_calls or can_restore_text):
             turns = [part for turn in turns for part in _text_before_calls(turn)]
         turns = rearrange.place_instructions(turns, traits)
-        if not (traits.prints_calls or traits.prints_results):
-            turns = [Turn(turn.role, turn.content, turn.reasoning) for turn in turns]
+        if not (traits.prints_calls or traits.prints_results):  # both are in the text by now
+            turns = [structs.replace(turn, calls=(), results=[]) for turn in turns]
         return rearrange.alternate(turns, traits)
 
     def _inline_reasoning(self, turns: list[Turn], tags: tuple[str, str]) -> None:
@@ -143,6 +149,7 @@ class History:
         return WrittenCall(name, joinable(self._style.past_calls.arguments(call)), id_)
 
     def _printed(self, turn: Turn) -> Iterator[JsonObject]:
+        """Yield the template's message for a turn, and then one for each of its results."""
         traits = self._traits
         message: JsonObject = {"role": turn.role, "content": turn.content}
         if turn.role != "assistant":
@@ -161,11 +168,10 @@ class History:
             message["content"] = message["content"] or traits.blank_beside_calls
         elif not turn.content:
             message["content"] = traits.blank_reply
-        yield (
-            add_reasoning(message, traits.reasoning_key, turn.reasoning)
-            if turn.reasoning and traits.reasoning_key
-            else message | traits.blank_reasoning
-        )
+        if turn.reasoning and traits.reasoning_key:
+            yield add_reasoning(message, traits.reasoning_key, turn.reasoning)
+        else:
+            yield message | traits.blank_reasoning
 
         # Most templates match results to calls only by position. So an empty result fills the place of a missing one,
         # if a later call has its result.

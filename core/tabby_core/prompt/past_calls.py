@@ -38,12 +38,8 @@ class Generated(Struct, frozen=True):
 
     @property
     def weight(self) -> int:
-        return (
-            len(self.text)
-            + len(self.thought)
-            + len(self.content)
-            + sum(len(call.arguments) + _ENTRY_COST for call in self.calls)
-        )
+        of_calls = sum(len(call.arguments) + _ENTRY_COST for call in self.calls)
+        return len(self.text) + len(self.thought) + len(self.content) + of_calls
 
 
 class PastCalls:
@@ -127,7 +123,7 @@ def _as_object(text: str) -> JsonObject:
     """Decode arguments. Text that is not a JSON object, such as a call that was cut off, goes under `UNPARSED_KEY`."""
     try:
         value = _decode(text) if text.strip() else None
-        if isinstance(value, str):
+        if isinstance(value, str):  # the arguments were encoded twice
             value = _decode(value) if value.strip() else None
     except (msgspec.DecodeError, RecursionError):
         value = text

@@ -53,7 +53,7 @@ def without_references(root: JsonObject) -> JsonObject:
 
     def expand(value: Any, within: tuple[str, ...], depth: int) -> Any:
         nonlocal room
-        room -= bool(within)
+        room -= 1 if within else 0  # `within` has the references being expanded; only their values are added ones
         if isinstance(value, list):
             return [expand(item, within, depth + 1) for item in value]
         if not isinstance(value, dict):

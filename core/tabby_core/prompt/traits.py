@@ -21,6 +21,7 @@ from tabby_core.prompt.probe import (
 from tabby_core.syntax.literals import block_opener
 
 THINKING_PART = "part"  # a `reasoning_key` that means: put the reasoning in a content part of type "thinking"
+REASONING_KEYS = (*REASONING_FIELDS, THINKING_PART)
 
 _SYSTEM = say("system", "Qsystem")
 _LATE_SYSTEM = say("system", "Qreminder")
@@ -77,16 +78,15 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     unnamed, named = (probe.render(QUESTION, CALLING, result) for result in (RESULT, named_result))
     loop = (CALLING, named_result) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
 
-    reasoning_key = next(
-        (key for key in REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking)), None
-    )
+    printed_keys = (key for key in REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking))
+    reasoning_key = next(printed_keys, None)
     reasoning = _with_reasoning(probe, reasoning_key, thinking) if reasoning_key else ""
     around = (format_.messages.body, format_.messages.end) if format_ and format_.messages else tags
     talking = CALLING | {"content": "Qremark"}
     thinking_aloud = add_reasoning(talking, reasoning_key, "Qthought") if reasoning_key else talking
     two_calls = CALLING | {"tool_calls": [call(), call(ARGUMENTS | {"city": "Qsecond"}, "probe0002")]}
     before_text, _, after_text = probe.render(QUESTION, CALLING | {"content": _PADDED}, named_result).partition(_PADDED)
-    is_framed = tags is not None and before_text[-1:].isspace() and before_text.rstrip().endswith(tags[1])
+    pads_after_reasoning = tags is not None and before_text[-1:].isspace() and before_text.rstrip().endswith(tags[1])
 
     def only_grows(note: JsonObject) -> bool:
         """Return whether adding this message after a result leaves the prompt before it unchanged."""
@@ -142,7 +142,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         exact_content=format_ is not None
         and not format_.at_start
         and after_text.startswith(block_opener(format_))
-        and not is_framed,
+        and not pads_after_reasoning,
     )
 
 
@@ -151,9 +151,6 @@ def add_reasoning(message: JsonObject, key: str, reasoning: str) -> JsonObject:
         return message | {key: reasoning}
     text = [{"type": "text", "text": message["content"]}] if message["content"] else []
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
-
-
-REASONING_KEYS = (*REASONING_FIELDS, THINKING_PART)
 
 
 def _with_reasoning(probe: Probe, key: str, variables: JsonObject) -> str:

@@ -106,7 +106,7 @@ def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
 
 def alternate(turns: list[Turn], traits: Traits) -> list[Turn]:
     """Merge neighbouring turns of one role, and add empty turns, as far as the template requires roles to alternate."""
-    runs: list[list[Turn]] = []
+    runs: list[list[Turn]] = []  # each becomes one turn
     has_user = False
     for turn in turns:
         last = runs[-1][-1] if runs else None

@@ -55,7 +55,7 @@ class Variables:
             level = effort.off
         elif switch and level is None and effort.is_off_by_default:
             level = self._effort_when_on
-        implied = {} if switch is None else {name: values[not switch] for name, values in self._switches.items()}
+        implied = {} if switch is None else {name: on if switch else off for name, (on, off) in self._switches.items()}
         mapped = {} if level is None else {effort.variable: effort.nearest(level)}
         return {name: value for name, value in (implied | dict(given) | mapped).items() if name not in self._reserved}
 

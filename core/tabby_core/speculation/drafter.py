@@ -60,13 +60,15 @@ class CopyingDrafter:
         self._proposed: list[tuple[int, Situation]] = []
 
     def propose(self, output: Sequence[int], most: int) -> Draft:
+        """Draft the text after the best match, as far as the chance that all of it is right stays high enough."""
         self._read(output)
         if self._match is None or self._match.length < _SUFFIX_LENGTHS[-1]:
             self._match = self._search()
         if self._match is None:
             return Draft()
         source, end, length = self._match
-        size = _BYTES_PER_TOKEN * (most + 1 if length >= 10 or source.kind == "syntax" else 5)
+        is_promising = length >= 10 or source.kind == "syntax"  # otherwise only a few tokens are worth encoding
+        size = _BYTES_PER_TOKEN * (most + 1 if is_promising else 5)
         text, is_whole, _ = bytes(source.text[end : end + size]).partition(b"\0")
         tokens = self._encode(text)
         chance, chances, before = 1.0, [], self._ending(8)

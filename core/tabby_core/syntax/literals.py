@@ -64,6 +64,10 @@ def closers(format_: ToolFormat) -> tuple[str, str]:
     return first_marker(format_.call.tail), first_marker(format_.wrapper.close if format_.wrapper else ())
 
 
+def name_comes_first(call: Call) -> bool:
+    return bool(call.head) and isinstance(call.head[0], Name)
+
+
 def around_name(format_: ToolFormat) -> tuple[list[str], list[str]]:
     """Return the markers of a call's head that come before the tool's name, and those that may come after it."""
     before, rest = _split_at_name(format_.call.head)
@@ -103,9 +107,8 @@ def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
 
 def tags(format_: ToolFormat, *, optional: bool = True) -> list[str]:
     """Return the tags, such as `<tool_call>` or `[ARGS]`, within the format's markers. Each may be a single token."""
-    return list(
-        dict.fromkeys(tag for marker in all_markers(format_, optional=optional) for tag in _TAG.findall(marker))
-    )
+    found = (tag for marker in all_markers(format_, optional=optional) for tag in _TAG.findall(marker))
+    return list(dict.fromkeys(found))
 
 
 def without_frame(format_: ToolFormat) -> ToolFormat:

@@ -53,9 +53,8 @@ def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
     texts = [write_parts(parts, call, index) for index, call in enumerate(calls)]
     if messages:
         headers = [write_parts(messages.calls[0], call) + messages.body for call in calls]
-        return (messages.end + messages.start).join(
-            header + wrap(text) for header, text in zip(headers, texts, strict=True)
-        )
+        whole_messages = (header + wrap(text) for header, text in zip(headers, texts, strict=True))
+        return (messages.end + messages.start).join(whole_messages)
     if wrapper and wrapper.shared:
         return wrap(format_.separator.join(texts))
     return format_.separator.join(map(wrap, texts))

@@ -14,16 +14,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tabby_core.api import Call, JsonObject, ModelFacts, Name, Tool, ToolFormat
+from tabby_core.api import Call, JsonObject, ModelFacts, Tool, ToolFormat
 from tabby_core.detection.derive.atoms import TAG, literals
 from tabby_core.detection.derive.specimens import NESTED, PLAIN, Specimens, reads
 from tabby_core.detection.derive.stated import Syntax, stated_syntaxes
 from tabby_core.detection.derive.structure import printed_syntax
-from tabby_core.prompt.probe import NAME, PARAMETERS, QUESTION
+from tabby_core.prompt.probe import ARGUMENTS, NAME, PARAMETERS, QUESTION
 from tabby_core.syntax.grammar.calls import masked_calls
 from tabby_core.syntax.grammar.free_calls import begun_call, forced_calls
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import GrammarError
+from tabby_core.syntax.literals import name_comes_first
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening, write_parts
 
 DERIVED = "derived"  # the name that a derived format gets
@@ -112,6 +113,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
         wrapper = replace(wrapper, open=(write_parts(wrapper.open),))
     elif stop_strings:
         call = Call(opening, *call.head[first_name:], call.body, *call.tail)
+    # Without a tag or a long word to open them, calls count only at the start of the answer, or after `lead`.
     letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))
     at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
     if at_start and not lead.strip() and len(separator.strip()) > 2:
@@ -119,7 +121,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
     markup = [*framing.markup, *specimens.preamble_markup]
     markup += [piece for piece in ([lead] if at_start else literals(lead)) if TAG.search(piece)]
     # Plain words before an answer are markup only in a format where a tool's name can stand in that place.
-    is_recipient = at_start and not opening and isinstance([*call.head, ""][0], Name)
+    is_recipient = at_start and not opening and name_comes_first(call)
     has_answer_tags = framing.answer and (TAG.search(framing.answer[0]) or is_recipient)
     return ToolFormat(
         name,
@@ -140,8 +142,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
 
 def _checked(format_: ToolFormat) -> ToolFormat:
     """Return the format if its writer, parser and grammars agree with each other, or raise `DerivationError`."""
-    tool, arguments = Tool(NAME, parameters=PARAMETERS), {"city": "Qvalue", "days": 3}
-    text = write_calls(format_, [WrittenCall(NAME, arguments)])
+    tool, text = Tool(NAME, parameters=PARAMETERS), write_calls(format_, [WrittenCall(NAME, ARGUMENTS)])
     try:
         free = (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
         grammars = [Grammar(BYTES, source) for source in (*free, masked_calls(format_, [tool], parallel=True))]

@@ -76,14 +76,14 @@ def _elements(text: str, specimens: Specimens) -> FoundBody | None:
     key_opener = between.removeprefix(after_closing_key).lstrip()
     gap = leading_space(between.removeprefix(after_closing_key))
     item = re.search(rf"{re.escape(key_opener)}(\w+){re.escape(after_key)}Qone", specimens.calls(NESTED))
-    body = Elements(
-        (key_opener, after_key), (before_closing_key, after_closing_key), item=item[1] if item else "", gap=gap
-    )
+    opening_tag, closing_tag = (key_opener, after_key), (before_closing_key, after_closing_key)
+    body = Elements(opening_tag, closing_tag, item=item[1] if item else "", gap=gap)
     end = match.end() + len(after_closing_key)
     return FoundBody(body, len(before_key) - len(key_opener), end + len(gap) * text.startswith(gap, end))
 
 
 def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
+    """Find arguments such as `<key>Qa</key><value>Qfirst</value>`, from the markup between the known words."""
     match = _TAGGED.match(text)
     if match is None:
         return None
@@ -94,7 +94,7 @@ def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
     frame = leading_space(closing) if before_string.endswith(leading_space(closing)) else ""
     before_string, before_number = before_string.removesuffix(frame), before_number.removesuffix(frame)
 
-    is_typed = before_string != before_number
+    is_typed = before_string != before_number  # the opener says whether a value is a string
     if before_boolean.removesuffix(frame) != before_number:
         before_number = before_boolean.removesuffix(frame).replace("boolean", "{type}")
     tag = TAG.match(before_string)

@@ -47,7 +47,7 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
     # Tags after the answer count as its closer only if a tag has opened it. Otherwise the first one is the stop token.
     following = replies.after_answer()
     first_tag = "".join(TAG.findall(first_literal(following))[:1])
-    is_mid_reply = reasoning is not None and first_tag in reasoning[1]
+    is_mid_reply = reasoning is not None and first_tag in reasoning[1]  # it closes reasoning too, so it ends no turn
     ends_at_known_stop = any(token in following for token in stop_tokens)
     if TAG.search(opener) and (ends_at_known_stop or is_mid_reply):
         closer, *others = [*literals(after.strip()), ""]

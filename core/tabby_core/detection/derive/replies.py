@@ -24,7 +24,7 @@ class Replies:
         self.stop_tokens = list(stop_tokens)
         without_header = self._after_question(prompting=False)
         header = self.prompt_end.removeprefix(common_start(self.prompt_end, without_header))
-        self._next_turn = TAG.findall(header)[:1]
+        self._next_turn = TAG.findall(header)[:1]  # the tag that opens a turn, such as <|im_start|>, if there is one
 
     def of(self, message: JsonObject) -> str:
         """Return what the model would have written for this message, or the empty string if it is not printed."""

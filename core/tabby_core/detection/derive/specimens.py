@@ -49,7 +49,7 @@ class Specimens:
         """Return the block of calls alone, with one call for each of these arguments."""
         key = repr(arguments)
         if key not in self._printed:
-            block = self._past_reasoning(self._replies.of(_calling(arguments))).removeprefix(self._empty_preamble)
+            block = self._skip_empty_reasoning(self._replies.of(_calling(arguments))).removeprefix(self._empty_preamble)
             for marker in reversed(self.framing.markup):
                 block = block.rstrip().removesuffix(marker)
             self._printed[key] = block.strip()
@@ -81,24 +81,24 @@ class Specimens:
         probes += [[PLAIN, PLAIN]] if self.prints_two_calls else []
         for calls in probes:
             text = self.calls(*calls)
-            expected = [
-                {key: value for key, value in call.items() if key in text or value is not None} for call in calls
-            ]
-            if not ((calls == [AWKWARD] and self.forgets_escapes) or reads(format_, text, expected)):
+            shown = [{key: value for key, value in call.items() if key in text or value is not None} for call in calls]
+            is_unreadable = calls == [AWKWARD] and self.forgets_escapes
+            if not (is_unreadable or reads(format_, text, shown)):
                 yield text
 
     def reads_answer(self, format_: ToolFormat) -> bool:
         """Return whether the format removes all the markup around a plain answer."""
-        text = self._past_reasoning(self._replies.of(ANSWER))
+        text = self._skip_empty_reasoning(self._replies.of(ANSWER))
         parser = Parser(format_, ParseOptions(tools=[Tool(NAME)]))
         return Reply.of(parser.feed(text) + parser.finish()).content.strip() == str(ANSWER["content"])
 
     def _find_preamble(self) -> None:
-        plain = self._past_reasoning(self._replies.of(CALLING))
+        """Set `preamble_markup` and `lead`, by comparing a call that follows a remark with one that stands alone."""
+        plain = self._skip_empty_reasoning(self._replies.of(CALLING))
         before, remark, after = self._replies.of(CALLING | {"content": _REMARK}).partition(_REMARK)
         if not remark or NAME not in after:
             return
-        opener, (answer_opener, closer) = self._past_reasoning(before), self.framing.answer or ("", "")
+        opener, (answer_opener, closer) = self._skip_empty_reasoning(before), self.framing.answer or ("", "")
         if opener and plain.startswith(opener) and after.strip() == plain.removeprefix(opener).strip():
             closer = closer or first_literal(after)  # it prints these tags even where there is no text
             self._empty_preamble = opener + closer
@@ -109,7 +109,7 @@ class Specimens:
         if after.rstrip().endswith(block):
             self.lead = after.rstrip().removesuffix(block).removeprefix(closer)
 
-    def _past_reasoning(self, text: str) -> str:
+    def _skip_empty_reasoning(self, text: str) -> str:
         """Drop the empty reasoning that some templates print at the start of each turn."""
         if self.framing.reasoning:
             opener, closer = self.framing.reasoning

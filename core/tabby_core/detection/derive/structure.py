@@ -26,7 +26,7 @@ def printed_syntax(specimens: Specimens) -> Syntax:
     if not specimens.prints_two_calls:
         head, parts, tail = _dissect(specimens.calls(PLAIN), specimens)
         opening, closing, separator = head, tail, ""
-        if head.rstrip().endswith("[") and tail.lstrip().startswith("]"):
+        if head.rstrip().endswith("[") and tail.lstrip().startswith("]"):  # a list of one call, so these wrap it
             head, tail, separator = "", "", ", "
     else:
         opening, parts, rest = _dissect(specimens.calls(PLAIN, PLAIN), specimens)

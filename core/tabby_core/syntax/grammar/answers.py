@@ -36,17 +36,13 @@ def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered
             raise GrammarError(reason)
         pattern = without_anchors(str(constraint.value))
         return f"start: {header} /{llguidance.regex_to_lark(pattern, 'd')}/ {trailer if header else ''}"
-    lark = _as_lark(str(constraint.value))
+    if len(str(constraint.value)) > MAX_GRAMMAR_CHARACTERS:
+        raise GrammarError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+    lark = to_lark(str(constraint.value))
     if not header:
         return json.dumps({"grammars": [{"lark_grammar": lark + _NO_FORCING}]})
     outer = f"start: {header} @answer {trailer}{_NO_FORCING}"
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": lark}]})
-
-
-def _as_lark(grammar: str) -> str:
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise GrammarError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
-    return to_lark(grammar)
 
 
 def reasoning_opener(opener: str, messages: Messages | None) -> str:

@@ -41,6 +41,7 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
     "items": (dict, bool, list),
     "additionalProperties": (dict, bool),
 }
+_OWN_KEYWORDS = _SHAPES.keys() - {"anyOf", "oneOf", "allOf", "$ref"}
 _UNSUPPORTED = (
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "additionalItems", "$dynamicRef"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
@@ -119,6 +120,7 @@ class Flattener:
         return branches
 
     def _flatten(self, schema: Any, references: tuple[str, ...]) -> list[JsonObject]:
+        """Return the schema's alternatives, each with a set as its `type`. `references` are those that led here."""
         checkpoint()
         if isinstance(schema, bool):
             return [{"type": ANY}] if schema else []
@@ -154,6 +156,7 @@ class Flattener:
         return [{"type": ANY}]
 
     def _checked(self, given: Any) -> JsonObject:
+        """Return a copy without nulls and malformed keywords, and with the spellings of old drafts made current."""
         if not isinstance(given, dict):
             self.slip(f"{given!r:.60} is no schema")
             return {}
@@ -175,11 +178,8 @@ class Flattener:
         return schema
 
     def _own_keywords(self, schema: JsonObject) -> JsonObject:
-        flat = {
-            key: value
-            for key, value in schema.items()
-            if key in _SHAPES and key not in ("anyOf", "oneOf", "allOf", "$ref")
-        }
+        """Return what the schema itself demands, without its references and combinators."""
+        flat = {key: value for key, value in schema.items() if key in _OWN_KEYWORDS}
         flat |= {key: int(flat[key]) for key in COUNTS if key in flat}
         declared = schema.get("type", list(ANY))
         names = [declared] if isinstance(declared, str) else declared
@@ -199,15 +199,13 @@ class Flattener:
         """Return the intersection of two flat schemas."""
         merged = first | second
         for keyword in (first.keys() & second.keys()) - {"properties"}:
+            one, other = first[keyword], second[keyword]
             if keyword in _INTERSECTIONS:
-                is_same = is_same_value(first[keyword], second[keyword])
-                merged[keyword] = (
-                    first[keyword] if is_same else _INTERSECTIONS[keyword](first[keyword], second[keyword])
-                )
-            elif first[keyword] != second[keyword]:
+                merged[keyword] = one if is_same_value(one, other) else _INTERSECTIONS[keyword](one, other)
+            elif one != other:
                 self.unsupported(keyword, " twice on one value")
                 if keyword == "prefixItems":
-                    merged[keyword] = max(first[keyword], second[keyword], key=len)
+                    merged[keyword] = max(one, other, key=len)
         if "properties" in merged:
             merged["properties"] = {
                 key: _property_of_both(key, first, second)
@@ -292,11 +290,8 @@ def _have_distinct_tags(flats: list[JsonObject]) -> bool:
     candidates += ([_constants(flat.get("properties", {}).get(key)) for flat in flats] for key in shared)
     for tags in candidates:
         values = [value for tag in tags for value in tag]
-        if (
-            all(tags)
-            and not any(isinstance(value, list | dict) for value in values)
-            and len(set(values)) == len(values)
-        ):
+        are_scalars = not any(isinstance(value, list | dict) for value in values)
+        if all(tags) and are_scalars and len(set(values)) == len(values):
             return True
     return False
 

@@ -23,12 +23,7 @@ from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
 from tabby_core.syntax.grammar.elements import ElementRules
 from tabby_core.syntax.grammar.frame import LEAD, Frame
 from tabby_core.syntax.grammar.parameters import ParameterRules
-from tabby_core.syntax.grammar.rules import (
-    GrammarError,
-    GrammarTooLargeError,
-    Rules,
-    literal,
-)
+from tabby_core.syntax.grammar.rules import GrammarError, GrammarTooLargeError, Rules, literal
 from tabby_core.syntax.grammar.values import BRACES, ValueRules
 
 logger = logging.getLogger(__name__)
@@ -97,6 +92,7 @@ class _CallRules:
         """Return the rule for a tool's arguments. Unless the tool is strict, a schema that fails is loosened."""
         schema = tool.parameters or {"properties": {}}
         slips: list[str] = []
+        # First the schema as it is, then with any value in place of an impossible one, and last any object.
         for attempted, rescues in ((schema, False), (schema, True), ({"type": "object"}, False)):
             flattener = Flattener(attempted, tool.strict, forgiving=not tool.strict)
             self._values.flattener, self._values.rescues = flattener, rescues
@@ -142,9 +138,8 @@ class _CallRules:
             case Keywords():
                 return self._values.object(branch, ("(", "=", ")"), bare_keys=True, quoted=self._quoted)
             case Object() | Envelope():
-                return self._values.object(
-                    branch, BRACES, bare_keys=self._values.spelling.bare_keys, quoted=self._quoted
-                )
+                bare_keys = self._values.spelling.bare_keys
+                return self._values.object(branch, BRACES, bare_keys=bare_keys, quoted=self._quoted)
 
     def _envelope(self, envelope: Envelope, tool: Tool, arguments: str) -> str:
         frame = self.frame

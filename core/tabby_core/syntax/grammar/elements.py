@@ -70,7 +70,8 @@ class ElementRules:
             elif type_ == "string" or {} in strings:
                 continue  # any text is a valid string, so it may also spell the other values
             elif type_ in ("enum", "boolean", "null"):
-                options.append([rules.terminal(either(self._members_of(branch)), closer)])
+                words, terminals = values.raw_members_of(branch)
+                options.append([rules.terminal(either([*map(literal, words), *terminals]), closer)])
             elif symbol := values.branch(branch):
                 options.append([symbol, rules.terminal(closer)])
                 is_number = type_ in ("integer", "number")
@@ -84,14 +85,6 @@ class ElementRules:
                 exclusion = f" & ~{either(rivals)}" if rivals else ""
                 options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
         return rules.rule(*options) if options else None
-
-    def _members_of(self, branch: JsonObject) -> list[str]:
-        """Return a terminal for each value of an enum, a boolean or null. A string has no quotes here."""
-        if branch["type"] != "enum":
-            return self._values.members_of(branch)
-        others = [value for value in branch["enum"] if not isinstance(value, str)]
-        words = [literal(value) for value in branch["enum"] if isinstance(value, str)]
-        return words + self._values.members_of(branch | {"enum": others})
 
     def _children(self, branch: JsonObject) -> str | None:
         flattener, item_tag = self._values.flattener, literal(self._tags.item.join(self._tags.open))

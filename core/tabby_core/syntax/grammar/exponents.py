@@ -29,6 +29,7 @@ def _terminal(bounds: tuple[tuple[str, float], ...]) -> str:
                 all(is_within(float(f"{sign}{digit}e{exponent}"), dict(bounds)) for exponent in {lowest, highest})
                 for digit in range(11)
             ]
+            # If 3e5 fits, so does 3.0e5. If 4e5 fits too, then any digits may follow "3.".
             exact = "".join(str(digit) for digit in range(1, 10) if fits[digit])
             open_ended = "".join(digit for digit in exact if fits[int(digit) + 1])
             for digits, fraction in ((exact, "0"), (open_ended, "[0-9]")):

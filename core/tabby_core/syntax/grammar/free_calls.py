@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tabby_core.api import Elements, Envelope, Keywords, Name, Object, Parameters, ToolFormat
 from tabby_core.syntax.grammar.frame import LEAD, Frame, calls_end_the_reply
 from tabby_core.syntax.grammar.rules import ANY_TEXT, SOME_SPACE, SPACE, Rules, either, in_class, literal, without
-from tabby_core.syntax.literals import CDATA, after_name, arguments_opener, closers, first_marker
+from tabby_core.syntax.literals import CDATA, after_name, arguments_opener, closers, first_marker, name_comes_first
 
 _BLANKS = " \t\r\n"
 _CLOSING_BRACKETS = ")]}"
@@ -56,7 +56,7 @@ def begun_call(format_: ToolFormat, *, parallel: bool) -> str:
 
 class _FreeCalls:
     def __init__(self, format_: ToolFormat, name: str | None, *, parallel: bool, hands_back: bool) -> None:
-        """With `hands_back`, free text follows the grammar's end."""
+        """`name` is the only tool that may be called, or None. With `hands_back`, free text follows the grammar."""
         self.rules = Rules(portable=True)
         self.lenient = Frame(self.rules, format_, lenient=True)
         self.parallel = parallel and format_.parallel
@@ -83,6 +83,7 @@ class _FreeCalls:
         return _Forms(whole, self.rules.rule([first.given_way], [whole, separator, later.given_way]))
 
     def _call(self, frame: Frame) -> _Forms:
+        """Return one call. The grammar may give way after a free name, within the arguments, or after them."""
         call, name, rule = self._format.call, self._name, self.rules.rule
         named_at = next((index + 1 for index, part in enumerate(call.head) if isinstance(part, Name)), 0)
         ways_out = []
@@ -107,7 +108,7 @@ class _FreeCalls:
         markers = (*closers(format_), format_.separator.strip(), messages.end if messages else "", *format_.markup)
         markers += (first_marker(format_.call.head), first_marker(wrapper.open if wrapper else ()))
         expected = "".join(marker[:1] for marker in markers) + ",;" * calls_end_the_reply(format_)
-        next_name_may_follow = isinstance([*format_.call.head, ""][0], Name) and not format_.separator.strip()
+        next_name_may_follow = name_comes_first(format_.call) and not format_.separator.strip()
         if isinstance(body, Envelope) and wrapper and wrapper.shared and not self.parallel:
             return ""  # a model that is kept from a second call must close the list, and not take a way out
         if isinstance(body, Envelope) or next_name_may_follow:
@@ -144,6 +145,7 @@ class _FreeCalls:
     def _bracketed(self, body: Object | Keywords | Envelope) -> _Forms:
         """Return the arguments as `{...}` or `(...)`, with any value that the parser reads."""
         rules, mark = self.rules, self.lenient.marker
+        # These are: any value, a whole one in quotes or brackets, and one inside which the grammar has given way.
         value, closed_value, begun_value = rules.reserve(), rules.reserve(), rules.reserve()
         first = "[^" + in_class(_BLANKS + "\"'" + _PUNCTUATION + self._raw_quote[:1]) + "]"
         bare_key, bare_value = (
@@ -202,16 +204,12 @@ class _FreeCalls:
         # The parser may take one of these for the end of a value that lacks its closer. In CDATA, no closer counts.
         early = [literal(marker) for marker in (call_closer, wrapper_closer, CDATA[0] * body.cdata) if marker]
         text = without(ANY_TEXT, [literal(value_closer), *early])
-        closed = rules.rule(
-            [
-                rules.terminal(SPACE, opener, text, literal(value_closer)),
-                f"{rules.terminal(text, literal(value_closer))}*",
-            ]
-        )
+        first_argument = rules.terminal(SPACE, opener, text, literal(value_closer))
+        closed = rules.rule([first_argument, f"{rules.terminal(text, literal(value_closer))}*"])
         unclosed = rules.terminal(SPACE, opener, text, either(early), ANY_TEXT)
-        after_mention = rules.terminal(
-            SPACE, f"/[^{in_class(_BLANKS + call_closer[0])}]/", text, either(early), ANY_TEXT
-        )
+        # Any text but the call's closer may follow a value's closer, since a value may merely mention that tag.
+        other_letter = f"/[^{in_class(_BLANKS + call_closer[0])}]/"
+        after_mention = rules.terminal(SPACE, other_letter, text, either(early), ANY_TEXT)
         ends = [unclosed, after_mention, rules.terminal(SOME_SPACE)]
         ends += [rules.terminal(SPACE, marker, ANY_TEXT) for marker in early[1:]]
         return _Forms(f"{closed}?", rules.rule([unclosed], [closed, f"{either(ends)}?"]))

@@ -72,9 +72,8 @@ class ParameterRules:
         """Return the rule for a value, from its opening tag to its closing tag."""
         tags, rules, values = self._tags, self._rules, self._values
         branches = values.flattener.branches(schema)
-        strings = [
-            scalars.string_keywords(branch, values.flattener) for branch in branches if branch["type"] == "string"
-        ]
+        limits = (scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string")
+        strings = [keywords for keywords in limits if keywords is not None]  # {} stands for a string without limits
         others = [branch for branch in branches if branch["type"] != "string"]
         # A string must not look like a value of these types, as the parser would read it as one. Where the parser knows
         # the property's one schema, it takes for a string whatever is not valid otherwise.
@@ -86,14 +85,12 @@ class ParameterRules:
             others = [branch for branch in others if _types_of(branch) != ["string"]]
 
         rivals = [] if tags.json_opener else [start for branch in others if (start := self._start_of(branch))]
-        texts = [self._string(keywords, read_as, rivals) for keywords in strings if keywords is not None]
-        texts += [
-            text for keywords in strings if keywords is not None for text in self._in_cdata(scalars.bare_text(keywords))
-        ]
+        texts = [self._string(keywords, read_as, rivals) for keywords in strings]
+        texts += [text for keywords in strings for text in self._in_cdata(scalars.bare_text(keywords))]
         literals: list[tuple[JsonObject, list[str]]] = []
         for branch in others:
             if branch["type"] in ("enum", "boolean", "null"):
-                words, terminals = self._split(branch)
+                words, terminals = values.raw_members_of(branch)
                 words = [word for word in words if tags.json_opener or _stays_text(word, types, key)]
                 any_word = either(map(literal, words))
                 texts += [self._framed(any_word), *self._in_cdata(any_word)] if words else []
@@ -107,20 +104,10 @@ class ParameterRules:
     def _opener_of(self, branch: JsonObject) -> str:
         """Return the opener of a value that is no string."""
         openers = json_openers(self._tags)
+        if not openers:
+            return self._marker(self._tags.value[0])
         types = [type_.replace("integer", "number") for type_ in _types_of(branch)] + _types_of(branch)
-        return (
-            either(self._marker(openers[type_]) for type_ in types if type_ in openers)
-            if openers
-            else self._marker(self._tags.value[0])
-        )
-
-    def _split(self, branch: JsonObject) -> tuple[list[str], list[str]]:
-        """Return the members of an enum that are raw text, and the terminals for the others."""
-        if branch["type"] != "enum":
-            return [], self._values.members_of(branch)
-        others = [value for value in branch["enum"] if not isinstance(value, str)]
-        words = [value for value in branch["enum"] if isinstance(value, str)]
-        return words, self._values.members_of(branch | {"enum": others}) if others else []
+        return either(self._marker(openers[type_]) for type_ in types if type_ in openers)
 
     def _framed(self, body: str) -> str:
         return f"{self._frame} {self._rules.terminal(body, self._framed_closer)}"
@@ -140,23 +127,21 @@ class ParameterRules:
             case "object":
                 return r"""/\{\s*["'}]/"""
             case "array":
-                items = [*branch.get("prefixItems", ()), branch.get("items", True)]
-                types = {
-                    type_ for item in self._values.flattener.branches({"anyOf": items}) for type_ in _types_of(item)
-                }
-                words = "tfnTFN" if types & {"boolean", "null"} else ""
+                any_item = {"anyOf": [*branch.get("prefixItems", ()), branch.get("items", True)]}
+                types = {type_ for item in self._values.flattener.branches(any_item) for type_ in _types_of(item)}
+                words = "tfnTFN" if types & {"boolean", "null"} else ""  # the first letters of true, False, null...
                 return rf"""/\[\s*[-0-9"'\[\]{{{words}]/"""
         return ""
 
     def _string(self, keywords: JsonObject, read_as: frozenset[str], rivals: list[str]) -> str:
+        """Return a raw string that does not look like a value of the types `read_as`, or begin like one of `rivals`."""
         body = without(scalars.bare_text(keywords), self._endings)
         if self._tags.cdata:
             body = f"({body} & ~({literal(CDATA[0])} {ANY_BYTES}))"
         mistakable = [f"{_OPENINGS[type_]} {ANY_BYTES}" for type_ in sorted(read_as & _OPENINGS.keys())]
         mistakable += [f"{start} {ANY_BYTES}" for start in rivals]
-        mistakable += [
-            f"{literal(word)} {_BLANK}" for type_ in sorted(read_as) for word in EXACT_KEYWORDS.get(type_, ())
-        ]
+        for type_ in sorted(read_as):
+            mistakable += [f"{literal(word)} {_BLANK}" for word in EXACT_KEYWORDS.get(type_, ())]
         if mistakable:
             return self._framed(f"({body} & ~({_BLANK} {either(mistakable)}))")
         return self._framed(body)
@@ -172,7 +157,8 @@ def _stays_text(word: str, types: ParameterTypes, key: str) -> bool:
 
 
 def _takes_any(branch: JsonObject) -> bool:
-    return len(branch) == 1 or (branch["type"] in _SCALARS and branch.keys().isdisjoint(BOUNDS))
+    """Whether the branch allows every value of its type."""
+    return branch.keys() == {"type"} or (branch["type"] in _SCALARS and branch.keys().isdisjoint(BOUNDS))
 
 
 def _types_of(branch: JsonObject) -> list[str]:

@@ -33,7 +33,7 @@ def why_too_large(pattern: str) -> str:
         elif atom == ")" and len(groups) > 1:
             groups.pop()
             groups[-1][1].append(max([*alternatives, sum(parts)]))
-        elif len(atom) > 1 and atom[0] == "{" and parts:
+        elif len(atom) > 1 and atom[0] == "{" and parts:  # a count such as {3,5} requires the last part 3 times
             parts[-1] *= max(int("0" + "".join(atom.partition(",")[0].strip("{}").split())[:12]), 1)
         elif atom not in "?*+^$:":
             parts.append(1)
@@ -92,7 +92,8 @@ def _alternatives(pattern: str) -> list[list[str]]:
 
 
 def _unanchored(atoms: list[str]) -> str:
-    return "".join(atoms[atoms[:1] == ["^"] : -1 if atoms[-1:] == ["$"] else None])
+    start, end = 1 if atoms[:1] == ["^"] else 0, -1 if atoms[-1:] == ["$"] else None
+    return "".join(atoms[start:end])
 
 
 def _whole(atoms: list[str]) -> str:

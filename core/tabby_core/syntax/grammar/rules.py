@@ -60,9 +60,9 @@ class Rules:
         """A portable grammar has no parametric rules, which only llguidance knows."""
         self._portable = portable
         self._lines: list[str] = []
-        self._names: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # the name that each definition already has
         self._count = 0
-        self._needs: dict[str, list[Sequence[str]]] = {}
+        self._needs: dict[str, list[Sequence[str]]] = {}  # the options of each rule, for `_check_finite`
 
     def terminal(self, *parts: str) -> str:
         """Name a regular expression, which the lexer then matches as one."""
@@ -89,13 +89,14 @@ class Rules:
     def rule(self, *options: Sequence[str], name: str = "") -> str:
         """Add a rule and return its name. Each option is a list of symbols.
 
-        A rule that must occur has to be an item of its own in that list, so that endless rules can be found.
+        Pass rules that must occur as `[a, b]`, and not as `[f"{a} {b}"]`: `_check_finite` sees only whole items.
         """
         body = " | ".join(" ".join(filter(None, option)) or NOTHING for option in options)
-        # llguidance takes 65,000 symbols, and many tools have parameters in common.
-        if not name and f": {body}" in self._names:
-            return self._names[f": {body}"]
-        name = self._names[f": {body}"] = name or self.reserve()
+        key = f"rule {body}"  # the prefix keeps it apart from a terminal with the same body
+        # An identical rule is reused, because llguidance takes only 65,000 symbols and many tools share parameters.
+        if not name and key in self._names:
+            return self._names[key]
+        name = self._names[key] = name or self.reserve()
         self._needs[name] = list(options)
         self._lines.append(f"{name}: {body}")
         return name
@@ -111,9 +112,11 @@ class Rules:
             return self.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
         if ordered:
             return self._in_order(members, extra, separator)
+        required = [member for member, is_required in members if is_required]
+        optional = [member for member, is_required in members if not is_required]
         if self._portable:
-            return self._by_subsets(members, extra, separator)
-        return self._in_any_order(members, extra, separator, strict)
+            return self._by_subsets(required, optional, extra, separator)
+        return self._in_any_order(required, optional, extra, separator, strict)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -134,15 +137,13 @@ class Rules:
         _check_finite(dict(self._needs))
         return "\n".join(self._lines) + "\n"
 
-    def _in_any_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str, strict: bool) -> str:
-        """One bit of the rule's parameter records that a member has been written.
+    def _in_any_order(self, required: list[str], optional: list[str], extra: str, separator: str, strict: bool) -> str:
+        """A rule such as `r5::0x3` has a parameter, in which one bit records that a member has been written.
 
         There are only 64 bits, and required members get them first. An optional member without a bit may be repeated,
         which is still valid. Required members without a bit share a counter. With `strict` they must then come in their
         own order, as otherwise a repeated one could stand in for a missing one.
         """
-        required = [member for member, is_required in members if is_required]
-        optional = [member for member, is_required in members if not is_required]
         bits = _PARAMETER_BITS - (_COUNTER_BITS if len(required) > _PARAMETER_BITS else 0)
         with_bit, counted = (required + optional)[:bits], required[bits:]
         unlimited = [*optional[max(bits - len(required), 0) :], *filter(None, [extra])]
@@ -165,25 +166,24 @@ class Rules:
         self._needs[name] = [required]
         return name
 
-    def _by_subsets(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
+    def _by_subsets(self, required: list[str], optional: list[str], extra: str, separator: str) -> str:
         """There is one rule for each set of members that may have been written, so only a few can be tracked.
 
         Required members are tracked first. If there are too many of them, they must come in their own order. An
         optional member that is not tracked may be repeated, which is still valid.
         """
-        required = [member for member, is_required in members if is_required]
-        optional = [member for member, is_required in members if not is_required]
         in_order = len(required) > _TRACKED_MEMBERS
         tracked = required if in_order else (required + optional)[:_TRACKED_MEMBERS]
         untracked = [[symbol] for symbol in (*optional[len(tracked) - len(required) :], extra) if symbol]
         any_untracked = self.rule(*untracked) if untracked else ""
         more_untracked = any_untracked and f"({separator} {any_untracked})*"
-        rests: dict[int, str] = {}  # by the bits of the members that have been written
+        rests: dict[int, str] = {}  # the rule for all that follows, by the bits of the members that have been written
 
         def options(written: int, lead: str) -> list[list[str]]:
             due = range(written.bit_length(), len(tracked))[:1] if in_order else range(len(tracked))
             more = [[lead, tracked[bit], rests[written | 1 << bit]] for bit in due if not written >> bit & 1]
-            return more if ~written & (1 << len(required)) - 1 else [*more, []]
+            may_end = all(written >> bit & 1 for bit in range(len(required)))
+            return [*more, []] if may_end else more
 
         subsets = [(1 << count) - 1 for count in range(len(tracked) + 1)] if in_order else range(1 << len(tracked))
         for written in reversed(subsets):
@@ -193,6 +193,7 @@ class Rules:
         return self.rule(*options(0, ""), *([[any_untracked, rests[0]]] if untracked else []))
 
     def _in_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
+        """Build from the last member back. `later` is the rest after a member, and `first` the rest if none came."""
         later = self.rule([f"({separator} {extra})*" if extra else ""])
         first = self.rule([f"({extra} {later})?" if extra else ""])
         for member, is_required in reversed(members):

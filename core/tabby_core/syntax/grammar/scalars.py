@@ -45,6 +45,7 @@ FORMAT_PATTERNS = {
     "email": _EMAIL,
 }
 _OPTIONS = {"x-guidance": {"whitespace_flexible": False, "json_allowed_escapes": 'bfnrtu"\\'}}
+_UNSATISFIABLE = "nsatisfiable"  # found in llguidance's error, whether the word has a capital there or not
 
 
 def quoted_string(quote: str, lengths: JsonObject) -> str:
@@ -82,7 +83,7 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
         checkpoint(now=True)
         # A pattern and a length together may be too much for llguidance's own strings. A terminal still holds them.
         pattern = keywords["pattern"]
-        if "nsatisfiable" in _error_in(f"%json {leaf('string', keywords)}"):
+        if _UNSATISFIABLE in _error_in(f"%json {leaf('string', keywords)}"):
             return None
         if not is_possible("string", {"pattern": pattern}) or _error_in(search_pattern(pattern)):
             flattener.unsupported("pattern", f" as {keywords.pop('pattern')!r:.80}")
@@ -90,14 +91,13 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
 
 
 def number_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | None:
+    """Return the bounds on a number that can be enforced, or None if no number meets them."""
     keywords = {key: branch[key] for key in BOUNDS if key in branch}
-    if keywords.keys() <= {"minimum", "maximum"} and all(
-        type(bound) is int and abs(bound) < 2**53 for bound in keywords.values()
-    ):
-        # The usual case needs no trial compilation.
+    are_safe_integers = all(type(bound) is int and abs(bound) < 2**53 for bound in keywords.values())
+    if keywords.keys() <= {"minimum", "maximum"} and are_safe_integers:  # the usual case needs no trial compilation
         return keywords if keywords.get("minimum", -(2**53)) <= keywords.get("maximum", 2**53) else None
     error = _error_in(f"%json {leaf(branch['type'], keywords)}") if keywords else ""
-    if "nsatisfiable" in error:
+    if _UNSATISFIABLE in error:
         return None
     if error:
         loose = ["multipleOf"] if "multipleOf" in keywords else list(keywords)

@@ -37,7 +37,7 @@ class ValueRules:
         self._ordered = ordered
         self._quotes = '"' + "'" * spelling.python
         self._known: dict[tuple[bytes, int, bool, bool], str | None] = {}
-        self._unfinished: set[str | None] = set()
+        self._unfinished: set[str | None] = set()  # the rules that are being written; meeting one again is recursion
 
     def forget(self) -> None:
         """Forget which schemas have a rule. This must follow when rules are taken out of the grammar."""
@@ -77,6 +77,14 @@ class ValueRules:
             else either(map(literal, self._spellings(value)))
             for value in _ALL_VALUES.get(branch["type"]) or branch["enum"]
         ]
+
+    def raw_members_of(self, branch: JsonObject) -> tuple[list[str], list[str]]:
+        """Like `members_of`, where strings have no quotes: return the strings, and the terminals for the others."""
+        if branch["type"] != "enum":
+            return [], self.members_of(branch)
+        words = [value for value in branch["enum"] if isinstance(value, str)]
+        others = [value for value in branch["enum"] if not isinstance(value, str)]
+        return words, self.members_of(branch | {"enum": others})
 
     def _spellings(self, value: str | bool | None) -> list[str]:
         texts = [write_value(value, self.spelling)]
@@ -122,9 +130,8 @@ class ValueRules:
                 value = self.rules.rule([value], [quote, inner, quote])
             return value and self.rules.rule([key_terminal, assign, segments if key is None else "", value])
 
-        members = self.members(
-            branch, member, spell_key, self._safe(either(free_keys)), self.punctuation(",", spaced=True)
-        )
+        free_key = self._safe(either(free_keys))
+        members = self.members(branch, member, spell_key, free_key, self.punctuation(",", spaced=True))
         return members and self.rules.rule([self.punctuation(opener), members, self.punctuation(closer)])
 
     def members(
@@ -186,7 +193,8 @@ class ValueRules:
         tagless = {"allOf": [{"pattern": pattern_without(tag)} for tag in self.closing_tags]} if self.forbidden else {}
         may_escape = scalars.is_possible("string", keywords | tagless)
         options = [[rules.schema(scalars.leaf("string", keywords | tagless))]] if may_escape else []
-        for mark in "'" * python + '"' * bool(tagless or not may_escape):
+        needs_plain_form = bool(tagless) or not may_escape  # llguidance's rule is then too narrow, or missing
+        for mark in "'" * python + '"' * needs_plain_form:
             unescaped = rf"({scalars.bare_text(keywords)} & /[^{mark}\\\x00-\x1f]*/)"
             options.append([rules.terminal(literal(mark), self._safe(unescaped), literal(mark))])
         return rules.rule(*options)
@@ -219,14 +227,15 @@ class ValueRules:
         fixed = [value(schema) for schema in branch.get("prefixItems", ())]
         item = value(branch.get("items", True))
         if None in fixed or item is None:
-            possible = [*fixed, None].index(None)
+            possible = [*fixed, None].index(None)  # the array must end before the first item that has no valid value
             most = possible if most is None else min(most, possible)
         if most is not None and least > most:
             return None
         firsts = [symbol for symbol in (fixed or [item])[:most] if symbol]
         rest: list[str] = []
         if item and (most is None or most > len(firsts)):
-            rest = [f"({comma} {item}){{{max(least - len(firsts), 0)},{'' if most is None else most - len(firsts)}}}"]
+            least_more, most_more = max(least - len(firsts), 0), "" if most is None else most - len(firsts)
+            rest = [f"({comma} {item}){{{least_more},{most_more}}}"]
         for index, symbol in reversed(list(enumerate(firsts))):
             rest = [self.rules.rule([comma if index else "", symbol, *rest], *([[]] if index >= least else []))]
         return self.rules.rule(rest)

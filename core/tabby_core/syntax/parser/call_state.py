@@ -59,14 +59,14 @@ class CallState:
         self._cursor.release()
         self._builder.start_call(self.name, self.id)
 
-    def more_follows(self, *beginnings: str) -> Reading[bool]:
-        """Return whether one of these strings comes next, after optional whitespace and a comma. Consume nothing."""
+    def quote_follows(self) -> Reading[bool]:
+        """Return whether a double quote comes next, after optional whitespace and a comma. Consume nothing."""
         cursor = self._cursor
         cursor.mark()
         yield from cursor.whitespace()
         yield from cursor.take(",")
         yield from cursor.whitespace()
-        found = yield from cursor.peek(*beginnings)
+        found = yield from cursor.peek('"')
         cursor.rewind()
         return bool(found)
 

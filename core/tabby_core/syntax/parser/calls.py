@@ -20,11 +20,12 @@ from tabby_core.syntax.literals import (
     closers,
     lead_marker,
     markers_in,
+    name_comes_first,
     name_pattern,
 )
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.call_state import CallState, TentativeCall
-from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.cursor import Cursor, Reading, discard
 from tabby_core.syntax.parser.elements import ElementReader
 from tabby_core.syntax.parser.envelope import EnvelopeReader
 from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxError
@@ -36,7 +37,7 @@ from tabby_core.syntax.parser.values import ValueReader
 from tabby_core.syntax.schema.types import ParameterTypes
 
 _ID = re.compile(r"[\w-]{1,64}")
-_RUNS_ON = "'\"/\\.;:|&)"
+_RUNS_ON = "'\"/\\.;:|&)"  # one of these right after a call's ")" shows that the bracket stood inside a string
 _KEY = re.compile(r'"|[\w.$ -]{1,64}')
 
 
@@ -44,7 +45,8 @@ class CallReader:
     """Reads the calls of one reply. A `ProseReader` makes it, and it runs on its parser's thread.
 
     `openers` lists the strings with which a block can begin. With `options.recover`, the reader also accepts a model's
-    common mistakes, such as a missing wrapper or a Markdown fence around the JSON.
+    common mistakes, such as a missing wrapper or a Markdown fence around the JSON. In a format with `at_start`, calls
+    need no marker, so they count only at the start of the answer or after the format's lead marker.
     """
 
     def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, options: ParseOptions) -> None:
@@ -57,7 +59,7 @@ class CallReader:
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
         own_marker = [] if format_.named_by_header else markers_in(format_.call.head[:1])
         self.openers = self._wrapper_opener[:1] + (own_marker if recover or not format_.wrapper else [])
-        self.begins_with_name = format_.at_start and not self.openers and isinstance([*format_.call.head, ""][0], Name)
+        self.begins_with_name = format_.at_start and not self.openers and name_comes_first(format_.call)
         if format_.at_start and isinstance(format_.call.body, Envelope) and not markers_in(format_.call.head):
             is_bare = not (self.openers or self.begins_with_name)
             self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
@@ -105,6 +107,7 @@ class CallReader:
         yield from self._call()
 
     def _open_wrapper(self) -> Reading[None]:
+        """Read the wrapper's opening markers. One that the model left out is noted all the same, for the grammar."""
         if self._format.wrapper is None:
             return
         for index, marker in enumerate(self._wrapper_opener):
@@ -162,7 +165,7 @@ class CallReader:
                 self._cursor.position = len(self._cursor.text)
             elif judge.has_met_bare_quote or isinstance(error, AmbiguousTextError):
                 # What is left is the rest of a value, which would otherwise show as content.
-                yield from self._cursor.until(markers(*self._ending.markers), len)
+                yield from self._cursor.until(markers(*self._ending.markers), discard)
                 yield from self._state.take_closers(call.tail)
             builder.end_call("abandoned" if cut_off else "broken")
             return False
@@ -191,17 +194,15 @@ class CallReader:
                     yield from self._head(part.parts)
             elif isinstance(part, str) and (yield from cursor.take(part.strip())):
                 self._state.note(part.strip())
-            elif (
-                self._state.name
-                and not str(part).strip().startswith(self._closers[0])
-                and (yield from cursor.peek(self._closers[0]))
-            ):
-                return False
             else:
-                raise BrokenSyntaxError(f"expected {str(part).strip()}")
+                expected, closer = str(part).strip(), self._closers[0]
+                if self._state.name and not expected.startswith(closer) and (yield from cursor.peek(closer)):
+                    return False
+                raise BrokenSyntaxError(f"expected {expected}")
         return True
 
     def _read_name(self, form: Name) -> Reading[None]:
+        """Read the tool's name. A word such as `functions.get_tide:0`, with a counter, is the call's id too."""
         word = yield from self._cursor.run(self._name_pattern)
         name, number = word.removeprefix(form.prefix), ""
         if form.counter and form.counter in name and name.rpartition(form.counter)[2].isdigit():
@@ -273,7 +274,7 @@ class CallReader:
         cursor = self._cursor
         if isinstance(body, Keywords) and (yield from cursor.peek(*_RUNS_ON)):
             return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
-        if self._closers[0] and (yield from self._state.more_follows('"')):
+        if self._closers[0] and (yield from self._state.quote_follows()):
             return True
         cursor.mark()
         yield from cursor.whitespace()

@@ -35,7 +35,7 @@ class Cursor:
         # chunk that has no marker straight to the sink, without resuming the readers.
         self.shortcut: tuple[Callable[..., re.Match[str] | None], Sink] | None = None
         self._mark: int | None = None
-        self._marked: list[str] = []
+        self._marked: list[str] = []  # the text since the mark that `append` has dropped from `text`
         self._set_aside = 0  # how many unread characters `look_ahead` has taken out of `text`
 
     @property
@@ -167,6 +167,10 @@ class Cursor:
                 return match.group()
             yield
             self.shortcut = None
+
+
+def discard(text: str) -> None:
+    """The `Sink` for text that is not wanted."""
 
 
 def finish_reading(reading: Reading[T]) -> T:

@@ -13,7 +13,7 @@ from typing import Any
 from tabby_core.api import Elements, JsonObject, ToolFormat
 from tabby_core.syntax.literals import closers
 from tabby_core.syntax.markers import markers
-from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
 from tabby_core.syntax.parser.scalars import JSON_NUMBER, escaped
 from tabby_core.syntax.parser.values import transcode
@@ -84,9 +84,10 @@ class ElementReader:
         if not (yield from cursor.until(markers(closer), sink)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing tag")
         cursor.position += len(closer)
-        if closer == before and not (yield from cursor.until(markers(after), len)):
-            raise BrokenSyntaxError(f"the closing tag of {key} lacks its {after}")
-        cursor.position += len(after) if closer == before else 0
+        if closer == before:  # skip the rest of the tag, whatever key it names
+            if not (yield from cursor.until(markers(after), discard)):
+                raise BrokenSyntaxError(f"the closing tag of {key} lacks its {after}")
+            cursor.position += len(after)
 
     def _node(self, key: str, depth: int) -> Reading[Node]:
         cursor = self._cursor

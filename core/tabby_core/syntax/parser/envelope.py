@@ -5,7 +5,7 @@ import json
 from tabby_core.api import JSON, Envelope
 from tabby_core.syntax.literals import FENCES, TOOL_NAME
 from tabby_core.syntax.parser.call_state import CallState
-from tabby_core.syntax.parser.cursor import Cursor, Reading
+from tabby_core.syntax.parser.cursor import Cursor, Reading, discard
 from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxError
 from tabby_core.syntax.parser.event_builder import EventBuilder
 from tabby_core.syntax.parser.quotes import Container, QuoteJudge
@@ -31,7 +31,7 @@ class EnvelopeReader:
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
-        early_arguments, has_name = None, False
+        early_arguments, has_name = None, False  # arguments that come before the name must wait for it
         container = Container("}", lambda: (envelope.name, envelope.arguments, envelope.id))
         self._state.judge.open.append(container)
         while key := (yield from self._key()):
@@ -44,15 +44,14 @@ class EnvelopeReader:
             elif key in (envelope.id, "id", "type"):
                 self._state.id = str((yield from self._whole_value()))
             else:
-                raise BrokenSyntaxError(
-                    f'the key "{key}" does not belong beside "{envelope.name}" and "{envelope.arguments}"'
-                )
+                own_keys = f'"{envelope.name}" and "{envelope.arguments}"'
+                raise BrokenSyntaxError(f'the key "{key}" does not belong beside {own_keys}')
         if not self._state.name:
             raise BrokenSyntaxError(f'the key "{envelope.name}" is missing')
         self._state.commit()
         if early_arguments is not None:
             self._write_arguments(early_arguments)
-        if (yield from self._state.more_follows('"')):
+        if (yield from self._state.quote_follows()):
             raise BrokenSyntaxError("more keys follow the brace that closes the call")
         if fenced:
             yield from self._state.take_closers(FENCES[1:])
@@ -67,7 +66,7 @@ class EnvelopeReader:
             return ""
         if self._builder.in_call and not comma and not (yield from cursor.peek('"')):
             return ""  # the arguments are complete, and only the envelope's closing brace is missing
-        key = yield from ValueReader(cursor, _ignore, JSON).key(cursor)
+        key = yield from ValueReader(cursor, discard, JSON).key(cursor)
         yield from cursor.whitespace()
         if not (key and (yield from cursor.take(":"))):
             raise BrokenSyntaxError("expected a key and a colon")
@@ -86,10 +85,8 @@ class EnvelopeReader:
             return (yield from self._value_text(self._state.judge))
         self._state.commit()
         if (yield from self._cursor.take("{")):
-            types = self._builder.types_of(self._state.name)
-            yield from ValueReader(self._cursor, self._builder.add_arguments, JSON, types, self._state.judge).members(
-                "}"
-            )
+            types, judge = self._builder.types_of(self._state.name), self._state.judge
+            yield from ValueReader(self._cursor, self._builder.add_arguments, JSON, types, judge).members("}")
         else:
             yield from self.read_encoded_arguments()
         return None
@@ -145,7 +142,3 @@ class EnvelopeReader:
 
     def _whole_value(self) -> Reading[object]:
         return json.loads((yield from self._value_text()))
-
-
-def _ignore(text: str) -> None:
-    pass

@@ -15,7 +15,7 @@ from tabby_core.api import Arguments, CallEnd, CallStart, Content, Event, Piece,
 from tabby_core.syntax.ids import IdIssuer
 from tabby_core.syntax.schema.types import ParameterTypes
 
-_FRAMING = re.compile(r"\s*\n| \Z")
+_FRAMING = re.compile(r"\s*\n| \Z")  # leading blank lines or a lone space, which are dropped; an indent is kept
 
 
 class ParseOptions(Struct, frozen=True, kw_only=True):

@@ -35,12 +35,8 @@ class MessageReader:
         prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
         self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
         headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
-        self._beginnings = (
-            words.start,
-            words.body,
-            words.recipient,
-            *(_FIRST_WORD.findall(h.strip())[0] for h in headers),
-        )
+        first_words = (_FIRST_WORD.findall(header.strip())[0] for header in headers)
+        self._beginnings = (words.start, words.body, words.recipient, *first_words)  # with which a header can begin
         # These headers end the reasoning even if the model leaves out the end and start markers before them.
         self._unannounced = tuple(header.strip() + words.body for header in (words.content, words.preamble))
         if format_.named_by_header:
@@ -99,11 +95,13 @@ class MessageReader:
         while (marker := (yield from self._prose.read(*endings))) in endings:
             if marker in unannounced:
                 return None
+            # The marker is real, and no mere mention, if an answer, a header or the end of the text follows it.
             cursor.mark()
             cursor.position += len(marker)
             is_real = marker == words.end and self._kind.in_reasoning and (yield from self._answer_follows())
             yield from cursor.whitespace()
-            is_real = is_real or bool((yield from cursor.peek(*self._beginnings))) or (yield from self._is_last())
+            is_real = is_real or bool((yield from cursor.peek(*self._beginnings)))
+            is_real = is_real or (yield from cursor.at_end()) or self._is_cut_in_header()
             cursor.rewind()
             if is_real:
                 self._prose.skip(marker if marker == words.end else "")
@@ -122,9 +120,6 @@ class MessageReader:
             return False
         letter = cursor.text[cursor.position]
         return letter.isalnum() or letter == "\n"
-
-    def _is_last(self) -> Reading[bool]:
-        return (yield from self._cursor.at_end()) or self._is_cut_in_header()
 
     def _is_cut_in_header(self) -> bool:
         return self._cursor.cut_off and any(map(self._cursor.ends_within, self._beginnings))

@@ -11,7 +11,7 @@ from json.encoder import encode_basestring as quoted
 from tabby_core.api import Parameters, ToolFormat
 from tabby_core.syntax.literals import CALL_NUMBER, CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
 from tabby_core.syntax.markers import markers
-from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
 from tabby_core.syntax.parser.raw_value import RawValue, raw_value_for
 from tabby_core.syntax.parser.values import transcode
@@ -86,6 +86,7 @@ class ParameterReader:
         return "".join(parts).strip()
 
     def _open_value(self, key: str, earlier: str) -> Reading[RawValue]:
+        """Consume a value's opener, which in some formats says whether it is JSON or text, and return its reader."""
         cursor, tags = self._cursor, self._tags
         space = opener = ""
         if self._value_opener:
@@ -161,9 +162,9 @@ class ParameterReader:
 
     def _later_keys(self, cursor: Cursor) -> Reading[set[str]]:
         """Return the keys that follow this value, assuming that no closer was left out."""
-        reader = ParameterReader(cursor, len, self._format, ParameterTypes(None))
+        reader = ParameterReader(cursor, discard, self._format, ParameterTypes(None))
         with suppress(BrokenSyntaxError):
-            yield from reader._value(RawValue(len, _TEXT))
+            yield from reader._value(RawValue(discard, _TEXT))
             yield from reader.members()
         return reader._keys
 

@@ -25,7 +25,7 @@ class ProseReader:
         self.calls = None
         self._wrapper_closer = self._lead = ""
         self._openers: list[str] = []
-        self._at_start = bool(format_ and format_.at_start)
+        self._at_start = bool(format_ and format_.at_start)  # calls need no marker, so count only as the answer begins
         self._markup = dropped_markers(format_) if format_ else []
         # An answer's opener may be plain words and not a tag in brackets. Such an opener is markup only where the
         # answer begins, because the same words may occur in the answer.
@@ -71,7 +71,7 @@ class ProseReader:
                 yield from self._read_marker(marker, late_closer)
             elif self._is_for_splitter(marker):
                 self.keep(marker)
-            else:
+            else:  # a reasoning tag where no reasoning can be, which may still begin with one of the format's markers
                 beginning = max(filter(marker.startswith, own), key=len)
                 yield from self._read_marker(beginning or marker, late_closer)
 
@@ -82,13 +82,14 @@ class ProseReader:
     def _read_marker(self, marker: str, late_closer: str) -> Reading[None]:
         cursor, calls = self._cursor, self.calls
         may_open = marker == self._lead or (marker in self._openers and (self.awaits_answer or not self._at_start))
+        may_call = self._options.calls_in_reasoning or not self._builder.splitter.in_reasoning
         if calls and marker == late_closer:
             calls.wrapper_is_open = False
             self.skip(marker)
         elif marker == self._plain_opener and self.awaits_answer:
             self.skip(marker)
             self._builder.begin_answer()
-        elif calls and may_open and self._may_call() and (yield from calls.block()):
+        elif calls and may_open and may_call and (yield from calls.block()):
             self._builder.trace_up_to(len(cursor.text) - cursor.position, "call")
         elif marker in self._markup and (yield from self._is_markup(marker)):
             self.skip(marker)
@@ -128,9 +129,6 @@ class ProseReader:
             self.keep(marker)  # a trace must show all that the model wrote
         else:
             self._cursor.position += len(marker)
-
-    def _may_call(self) -> bool:
-        return self._options.calls_in_reasoning or not self._builder.splitter.in_reasoning
 
 
 def _name_beginnings(options: ParseOptions) -> list[str]:

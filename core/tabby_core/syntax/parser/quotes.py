@@ -85,7 +85,7 @@ class QuoteJudge:
         if not text and (yield from cursor.peek(quote * 2, quote)) == quote:
             raise AmbiguousTextError("a string begins with three quotes, which JSON does not have")
         following = yield from cursor.look_ahead(lambda ahead: self._next(ahead, quote, read_key))
-        is_odd = self._bare_quotes % 2
+        is_odd = self._bare_quotes % 2 == 1  # then this quote more likely closes a pair than ends the string
         if cursor.cut_off and self._bare_quotes:
             raise BrokenSyntaxError("the text ends where a string may go on")
         if following is _Next.UNCLEAR and not is_odd:
@@ -94,7 +94,7 @@ class QuoteJudge:
         if following in (_Next.END, _Next.ENTRY) or is_likely:
             if self._bare_quotes and ((is_odd and self._has_passed_an_end) or self._has_swallowed("".join(text))):
                 raise AmbiguousTextError(_TWO_READINGS)
-            self._is_in_doubt |= bool(is_odd) or following is _Next.ODD_KEY
+            self._is_in_doubt |= is_odd or following is _Next.ODD_KEY
             self._bare_quotes, self._has_passed_an_end = 0, False
             return True
         if self._is_in_doubt:
@@ -135,6 +135,7 @@ class QuoteJudge:
         return (yield from self._after_call(cursor))
 
     def _after_call(self, cursor: Cursor) -> Reading[_Next]:
+        """Judge the text after the bracket that would close the call."""
         ending = self.ending
         if (yield from cursor.peek('"', "'", "\\")):
             return _Next.TEXT
@@ -159,6 +160,7 @@ def _letter_follows(cursor: Cursor) -> Reading[bool]:
 
 
 def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_comma: bool) -> Reading[_Next]:
+    """Judge the text where an object's next key would stand."""
     assert container.declared
     is_quoted = yield from cursor.peek('"', "'")
     try:

@@ -11,7 +11,7 @@ from functools import partial
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.syntax.parser.cursor import Sink
-from tabby_core.syntax.parser.scalars import JSON_NUMBER, KEYWORDS, as_one_of, scalar
+from tabby_core.syntax.parser.scalars import JSON_NUMBER, KEYWORDS, as_one_of, escaped, scalar
 from tabby_core.syntax.parser.values import MAX_WORD, transcode
 from tabby_core.syntax.schema.types import ParameterTypes
 from tabby_core.syntax.schema.validation import fits_so_far
@@ -60,15 +60,15 @@ class RawValue:
         self._types = types
         self._to_json = to_json
         self._is_better_as_string = is_better_as_string
-        self._held: list[str] | None = []
-        self._waits_for_end = is_json
+        self._held: list[str] | None = []  # None once the value is known to be a string
+        self._waits_for_end = is_json  # it looks like JSON, so it is held back until `close`
         if types == {"string"}:
             self.give_up()
 
     def add(self, text: str) -> None:
         held = self._held
         if held is None:
-            self._emit(quoted(text)[1:-1])
+            self._emit(escaped(text))
             return
         held.append(text)
         if self._waits_for_end:

@@ -60,7 +60,7 @@ class Parser:
         builder = self._builder
         if self._tracing:
             builder.untraced += text
-        shortcut = self._cursor.shortcut
+        shortcut = self._cursor.shortcut  # a search for markers, and the sink for a chunk that has none
         if shortcut is not None and shortcut[0](text) is None and text:
             shortcut[1](text)
         elif not self.stopped:

@@ -187,6 +187,7 @@ class ValueReader:
             return False
 
     def _bare_value(self, types: frozenset[str]) -> Reading[str]:
+        """Return the JSON for a value without quotes: a number, a keyword, or a string whose quotes were left out."""
         cursor = self._cursor
         word = yield from cursor.run(_WORD)
         if word and self._judge:

@@ -136,7 +136,7 @@ class ParameterTypes:
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return ANY
         if id(schema) not in self._types:
-            self._types[id(schema)] = ANY
+            self._types[id(schema)] = ANY  # the answer if a reference leads back here
             combined = self._combined(schema, lambda part: self.of_schema(part, depth + 1))
             self._types[id(schema)] = declared_types(schema) & combined
         return self._types[id(schema)]
@@ -148,7 +148,7 @@ class ParameterTypes:
         if not path or not isinstance(schema, dict) or depth > 2 * _MAX_DEPTH:
             return frozenset() if schema is False else ANY if path else self.of_schema(schema)
         if (key := (id(schema), len(path))) not in known:
-            known[key] = ANY
+            known[key] = ANY  # the answer if a reference leads back here
             is_container = ("object" if isinstance(path[0], str) else "array") in declared_types(schema)
             own = self._within(_child(schema, path[0]) if is_container else False, path[1:], known, depth + 1)
             known[key] = own & self._combined(schema, lambda part: self._within(part, path, known, depth + 1))
@@ -156,9 +156,8 @@ class ParameterTypes:
 
     def _combined(self, schema: JsonObject, types_of: Callable[[Any], frozenset[str]]) -> frozenset[str]:
         """Return the types that a schema's reference, its `allOf` and its unions all allow."""
-        types = ANY.intersection(
-            *map(types_of, [resolve(schema.get("$ref"), self.root), *_sequence(schema.get("allOf"))])
-        )
+        binding = [resolve(schema.get("$ref"), self.root), *_sequence(schema.get("allOf"))]
+        types = ANY.intersection(*map(types_of, binding))
         for keyword in ("anyOf", "oneOf"):
             if options := _sequence(schema.get(keyword)):
                 types &= frozenset().union(*map(types_of, options))
@@ -195,7 +194,9 @@ def _child(schema: JsonObject, step: str | int) -> Any:
         return as_dict(schema.get("properties")).get(step, others)
     items = schema.get("items", True)
     fixed = items if isinstance(items, list) else _sequence(schema.get("prefixItems"))
-    return True if len(fixed) > step == _TYPED_ITEMS else fixed[step] if step < len(fixed) else items
+    if step >= len(fixed):
+        return items
+    return True if step == _TYPED_ITEMS else fixed[step]  # that index stands for all later ones too
 
 
 def as_dict(value: Any) -> JsonObject:

@@ -25,7 +25,8 @@ class Unfinished:
 
 
 def read_unfinished(text: str) -> Unfinished:
-    closers, previous = "", ""
+    """Cut the text after its last value, close what is open and decode it: `{"a": [1, "x` gives `{"a": [1, "x"]}`."""
+    closers, previous = "", ""  # the brackets that are owed, innermost first, and the previous token's first letter
     end, ending, ends_in_string = 0, "{}", False  # the last place where the text can be closed, and what closes it
     for token in _TOKEN.finditer(text):
         first = token[0][0]

@@ -62,9 +62,8 @@ class _Explainer:
         of_its_type = [branch for branch in typed if self._validator.fits_branch(value, {"type": branch["type"]})]
         if not of_its_type:
             expected = " or ".join(dict.fromkeys(map(_expectation, branches)))
-            return [
-                Violation(path, "type", value, f"Expected {expected}, but got the {type_of(value)} {_shown(value)}.")
-            ]
+            message = f"Expected {expected}, but got the {type_of(value)} {_shown(value)}."
+            return [Violation(path, "type", value, message)]
         # In a union, the model most likely meant the branch that it missed by the least.
         closest = min((list(self._in_branch(value, branch, path)) for branch in of_its_type), key=len)
         return closest or [Violation(path, "allOf", value, f"{_shown(value)} does not meet its schema.")]
@@ -73,19 +72,13 @@ class _Explainer:
         if not self._validator.is_satisfiable(branch):
             yield Violation(path, "false", value, "No value can meet the schema here.")
             return
-        for keyword in _OWN_KEYWORDS:
-            if keyword in branch and not self._validator.fits_branch(value, _only(keyword, branch)):
-                yield Violation(
-                    path, keyword, value, f"{_shown(value)} does not meet {keyword}: {_shown(branch[keyword])}."
-                )
+        for keyword, limit in ((key, branch[key]) for key in _OWN_KEYWORDS if key in branch):
+            if not self._validator.fits_branch(value, {"type": branch["type"], keyword: limit}):
+                yield Violation(path, keyword, value, f"{_shown(value)} does not meet {keyword}: {_shown(limit)}.")
         for key in missing_keys(value, branch):
             yield Violation((*path, key), "required", None, "This is required, but it is missing.")
         for step, child, schema in children(value, branch):
             yield from self.explain(child, schema, (*path, step))
-
-
-def _only(keyword: str, branch: JsonObject) -> JsonObject:
-    return {"type": branch["type"], keyword: branch[keyword]}
 
 
 def _expectation(branch: JsonObject) -> str:

@@ -84,7 +84,8 @@ def _magnitudes(schema: JsonObject, sign: int) -> Expression:
     for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
         if key in schema:
             bound = Decimal(str(schema[key])) * sign
-            is_upper, is_exclusive = key.endswith("aximum") == (sign > 0), key.startswith("exclusive")
+            # The digits of a negative number are bounded from above by its minimum: x >= -5 means digits <= 5.
+            is_upper, is_exclusive = ("maximum" in key.lower()) == (sign > 0), key.startswith("exclusive")
             (required if is_upper else excluded).append(_below(bound, or_equal=is_upper != is_exclusive))
     if "multipleOf" in schema:
         required.append(_multiples(Decimal(str(schema["multipleOf"]))))
@@ -117,7 +118,7 @@ def _smaller_at(digits: str, index: int) -> Expression:
 
 def _multiples(step: Decimal) -> Expression:
     whole, _, fraction = f"{step.normalize():f}".partition(".")
-    if not fraction and whole.rstrip("0") == "1":
+    if not fraction and whole.rstrip("0") == "1":  # a multiple of 1, 10, 100... ends with as many zeros
         return regex(rf"(0|[0-9]*{whole[1:]})(\.0+)?")
     modulus = int(whole + fraction)
     return _multiple(modulus, 0, len(fraction), False) if modulus <= MAX_MODULUS else regex("[0-9.]*")

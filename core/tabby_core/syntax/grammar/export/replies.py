@@ -96,9 +96,10 @@ class ReplyGrammar:
     def _reasoning_and_answer(self) -> Expression:
         opener, closer = (literal(tag.strip()) for tag in self.reasoning_tags)
         is_free = self._required is NOTHING
-        if self.start == "closed" or closer is EMPTY or (self.start == "undecided" and opener is EMPTY):
+        cannot_reason = self.start == "closed" or closer is EMPTY or (self.start == "undecided" and opener is EMPTY)
+        if cannot_reason:
             return self._free_answer() if is_free else self._required
-        free_reasoning = Rule()
+        free_reasoning = Rule()  # reasoning after which nothing is required, as also when a call was made within it
         inner_calls = self._calls_in_text(free_reasoning) if self.calls_in_reasoning else []
         reasoning: Expression = free_reasoning
         if is_free or inner_calls:
@@ -130,9 +131,9 @@ class ReplyGrammar:
         if not (format_ and self.names) or format_.at_start:
             return []
         markers, name_follows = _opening_markers(format_)
-        decisive = [index for index, marker in enumerate(markers) if len(marker) > 1][1:]
-        if decisive:
-            markers, name_follows = markers[: decisive[0] + 1], False
+        long_markers = [index for index, marker in enumerate(markers) if len(marker) > 1]
+        if len(long_markers) > 1:  # two markers in a row are no mere mention, so the trigger ends with the second
+            markers, name_follows = markers[: long_markers[1] + 1], False
         rest = sequence(self._begun_call.after("".join(markers)), then if self.parallel and format_.parallel else EMPTY)
         if name_follows:
             return [_Exit(sequence(_spaced(markers), _BEFORE_NAME), rest, _NAME_LETTER)]
@@ -175,9 +176,8 @@ def _text(exits: list[_Exit], may_end: bool, unless: Expression = NOTHING) -> Ex
     """Return free text up to the first exit, with what follows that exit."""
     triggers = choice(*(sequence(way.marker, way.decisive) for way in exits))
     text = intersection(ANY_TEXT, excluded=choice(sequence(unless, ANY_TEXT), sequence(ANY_TEXT, triggers, ANY_TEXT)))
-    return choice(
-        lexeme(text) if may_end else NOTHING, *(sequence(lexeme(text, way.marker), way.then) for way in exits)
-    )
+    to_exits = (sequence(lexeme(text, way.marker), way.then) for way in exits)
+    return choice(lexeme(text) if may_end else NOTHING, *to_exits)
 
 
 def _opening_markers(format_: ToolFormat) -> tuple[list[str], bool]:
