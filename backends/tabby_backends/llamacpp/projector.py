@@ -7,26 +7,25 @@ embeddings, which the language model reads in place of tokens. Importing this mo
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
+from tabby_backends.common.image_encoder import ImageEncoder
 from tabby_backends.llamacpp.library import llama_cpp, load_error, log_callback, take_error
 from tabby_core.api import ApiError, Attachment, Media, SetupError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 CACHE_BYTES = 256 * 2**20  # for the embeddings of the latest images
 
 # mtmd ends the process if scaling leaves a side with no pixels, so an image is first brought within these bounds.
 _LONGEST_SIDE, _SHORTEST_SIDE, _WIDEST_RATIO = 8192, 2, 50
 _LARGE_IMAGE = (4096, 4096)
+_OPERATIONS_BETWEEN_PAUSES = 16  # about half a layer
 
 Size = tuple[int, int]
 Embeddings = NDArray[np.float32]
@@ -57,13 +56,15 @@ class Projector:
         parameters = mtmd.mtmd_context_params_default()
         parameters.use_gpu, parameters.n_threads, parameters.print_timings = on_gpu, threads, False
         parameters.image_max_tokens = max_tokens or parameters.image_max_tokens
+        self.encoder = ImageEncoder(self._encode, _Encoded.byte_count, CACHE_BYTES)
+        self._operations = count()
+        parameters.cb_eval = self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
         take_error()
         self._context = mtmd.mtmd_init_from_file(os.fsencode(file), model, parameters)
         if not self._context:
             raise load_error(f"load {file.name}")
         self.file = file
         self._width = llama_cpp.llama_model_n_embd_inp(model)
-        self._encoded: LRUCache[bytes, _Encoded] = LRUCache(CACHE_BYTES, _Encoded.byte_count)
         self._tile_id = 0
         # With non-causal attention, as in Gemma 3, a tile's tokens all see each other, so they need one pass.
         self.is_causal = True
@@ -85,11 +86,7 @@ class Projector:
 
     def encode(self, media: Media) -> Iterator[tuple[Part, Embeddings | None]]:
         """Yield an image's parts, each tile with its embeddings. A part is valid until the iterator ends."""
-        encoded = self._encoded.get(media.digest)
-        if encoded is None:
-            encoded = self._encode(media.attachment.image())
-            with suppress(ValueError):  # It is larger than the whole cache.
-                self._encoded[media.digest] = encoded
+        encoded = self.encoder.result(media)
         with self._parts(encoded.size) as parts:
             yield from zip(parts, encoded.embeddings, strict=True)
 
@@ -106,6 +103,7 @@ class Projector:
         return int(end.value) - position
 
     def close(self) -> None:
+        self.encoder.close()
         context, self._context = self._context, None
         if context:
             mtmd.mtmd_free(context)
@@ -124,7 +122,15 @@ class Projector:
         self.is_causal = not mtmd.mtmd_decode_use_non_causal(self._context, None)
         self.longest_tile = longest + longest // 8  # Another shape may use the model's limit of pixels more fully.
 
-    def _encode(self, image: "Image") -> _Encoded:
+    def _on_operation(self, _tensor: int, is_question: bool, _user_data: int) -> bool:
+        """ggml asks about each operation, and calls again once it has computed one for which the answer was True."""
+        if is_question:
+            return next(self._operations) % _OPERATIONS_BETWEEN_PAUSES == 0
+        self.encoder.pause()
+        return True
+
+    def _encode(self, media: Media) -> _Encoded:
+        image = media.attachment.image()
         size = _safe_size(image.size)
         with self._parts(size, image.resize(size).tobytes()) as parts:
             return _Encoded(size, [self._embeddings(part) if part.tile else None for part in parts])
@@ -148,14 +154,14 @@ class Projector:
             take_error()
             if mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1):
                 raise ApiError(f"the model cannot read an image of {size[0]} by {size[1]} pixels: {take_error()}")
-            count = mtmd.mtmd_input_chunks_size(chunks)
-            yield [self._part(mtmd.mtmd_input_chunks_get(chunks, index)) for index in range(count)]
+            indices = range(mtmd.mtmd_input_chunks_size(chunks))
+            yield [self._part(mtmd.mtmd_input_chunks_get(chunks, index)) for index in indices]
 
     def _part(self, chunk: Any) -> Part:
-        count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        length = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         if mtmd.mtmd_input_chunk_get_type(chunk) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-            return Part([self._tile_id] * count, chunk)
-        return Part(mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:count])
+            return Part([self._tile_id] * length, chunk)
+        return Part(mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:length])
 
 
 def _safe_size(size: Size) -> Size:

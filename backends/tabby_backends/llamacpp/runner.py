@@ -14,7 +14,7 @@ from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.cores import ThreadBudget
 from tabby_backends.llamacpp.library import llama_cpp, load_error, take_error
 from tabby_backends.llamacpp.positions import Positions
-from tabby_core.api import IMAGE_TYPES, Attachment, Draft, SetupError
+from tabby_core.api import IMAGE_TYPES, Attachment, Draft, Media, SetupError
 from tabby_core.stepping.draft_model import DraftModel
 from tabby_core.stepping.runner import Feed, Logits, Runner
 from tabby_core.stepping.settings import Sizes
@@ -97,6 +97,9 @@ class LlamaRunner(Runner):
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         return self._projector.ids(attachment) if self._projector else super().media_ids(attachment)
+
+    def prepare_media(self, media: Media) -> bool:
+        return self._projector is None or self._projector.encoder.work_on(media)
 
     def save(self, slot: int) -> bytes:
         size, positions = self.state_size(slot), self._positions.pack(slot) if self._projector else b""

@@ -7,7 +7,7 @@ import torch
 
 from tabby_backends.transformers.states import dump_state, load_state
 from tabby_backends.transformers.vision import Vision, bytes_in
-from tabby_core.api import IMAGE_TYPES, Attachment
+from tabby_core.api import IMAGE_TYPES, Attachment, Media
 from tabby_core.stepping.runner import Feed, Runner
 from tabby_core.stepping.settings import Sizes
 
@@ -37,6 +37,9 @@ class TorchRunner(Runner, Generic[Memory]):
     def media_ids(self, attachment: Attachment) -> list[int]:
         assert self._vision
         return self._vision.ids(attachment)
+
+    def prepare_media(self, media: Media) -> bool:
+        return self._vision is None or self._vision.encoder.work_on(media)
 
     def inputs(self, feeds: Sequence[Feed]) -> dict[str, Any]:
         """Return the model's inputs for the feeds laid end to end, as a batch of one row."""
@@ -68,6 +71,8 @@ class TorchRunner(Runner, Generic[Memory]):
         return memory
 
     def close(self) -> None:
+        if self._vision:
+            self._vision.encoder.close()
         model, self.model, self._vision = self.model, None, None
         self.slots.clear()
         if model is not None:

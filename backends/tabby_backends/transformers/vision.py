@@ -6,7 +6,7 @@ transformers' `generate`, so each architecture places the features and masks its
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tabby_backends.common.image_encoder import ImageEncoder
 from tabby_backends.transformers.errors import first_line
 from tabby_backends.transformers.processor import ImageProcessor, ids_of
 from tabby_core.api import ApiError, Attachment, Media
@@ -56,7 +57,7 @@ class Vision:
         self._model = model
         self._processor = processor
         self._processed: LRUCache[bytes, dict[str, Any]] = LRUCache(PIXEL_BYTES, bytes_in)
-        self._encoded: LRUCache[bytes, EncodedImage] = LRUCache(FEATURE_BYTES, lambda image: bytes_in(vars(image)))
+        self.encoder = ImageEncoder(self._encode, lambda image: bytes_in(vars(image)), FEATURE_BYTES)
 
     def ids(self, attachment: Attachment) -> list[int]:
         """Return the ids that stand for an image, with its markers. The tower does not run yet."""
@@ -66,11 +67,8 @@ class Vision:
         return ids_of(inputs)
 
     def encoded(self, media: Media) -> EncodedImage:
-        inputs = self._processed.pop(media.digest, None)
-        if (image := self._encoded.get(media.digest)) is None:
-            image = self._encode(inputs or self._process(media.attachment))
-            with suppress(ValueError):  # It is larger than the whole cache.
-                self._encoded[media.digest] = image
+        image = self.encoder.result(media)
+        self._processed.pop(media.digest, None)
         return image
 
     def _process(self, attachment: Attachment) -> dict[str, Any]:
@@ -81,10 +79,13 @@ class Vision:
             raise ApiError(reason, param=attachment.field or None, code="invalid_image") from error
 
     @torch.inference_mode()
-    def _encode(self, inputs: dict[str, Any]) -> EncodedImage:
-        base = self._model.base_model
+    def _encode(self, media: Media) -> EncodedImage:
+        base, inputs = self._model.base_model, self._processed.get(media.digest) or self._process(media.attachment)
         for_tower = _arguments_of(base.get_image_features, inputs)
-        output = base.get_image_features(**for_model(self._model, for_tower), return_dict=True)
+        with ExitStack() as hooks:
+            for module in self._model.get_encoder(modality="image").modules():
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.encoder.pause()))
+            output = base.get_image_features(**for_model(self._model, for_tower), return_dict=True)
         features = {name: value for name, value in output.items() if name not in _UNUSED_OUTPUTS}
         if hasattr(base, "get_rope_index"):
             positions = base.get_rope_index(**_arguments_of(base.get_rope_index, inputs))[0]

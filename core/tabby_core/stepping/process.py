@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tabby_core.api import Attachment, Draft, Progress
+from tabby_core.api import Attachment, Draft, Media, Progress
 from tabby_core.stepping.model_process import Loader, ModelProcess, call_loader, process_name
 from tabby_core.stepping.runner import Feed, Logits, Runner
 
@@ -66,6 +66,9 @@ class ProcessRunner(Runner):
 
     def media_ids(self, attachment: Attachment) -> list[int]:
         return list(self._call("media_ids", attachment))
+
+    def prepare_media(self, media: Media) -> bool:
+        return bool(self._call("prepare_media", media))
 
     def save_to(self, slot: int, tokens: Sequence[int], path: Path) -> None:
         self._call("save_to", slot, tokens, path)

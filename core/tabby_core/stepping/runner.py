@@ -88,6 +88,10 @@ class Runner(ABC):
         """
         raise NotImplementedError
 
+    def prepare_media(self, media: Media) -> bool:
+        """Encode an image for a moment, and return whether that is finished. Other jobs get a pass between calls."""
+        return True
+
     def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
         """Return how the draft model continues a job of this cache scope. `draft_model.DraftModel` can do the work."""
         return Draft()

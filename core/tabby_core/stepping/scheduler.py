@@ -51,15 +51,19 @@ class ScheduledJob:
         return next((media for media in self.state.media if media.start >= len(self.slot.tokens)), None)
 
     @property
+    def reached_image(self) -> Media | None:
+        image = self.next_image
+        return image if image and image.start == len(self.slot.tokens) else None
+
+    @property
     def runs_alone(self) -> bool:
-        """Whether its next pass is its own, because it is a suspect or has reached an image."""
-        return self.suspect or ((image := self.next_image) is not None and image.start == len(self.slot.tokens))
+        return self.suspect or self.reached_image is not None
 
     def feed(self, most: int) -> Feed:
         start, tokens = len(self.slot.tokens), self.state.tokens
-        image = self.next_image
-        if image and image.start == start:
+        if image := self.reached_image:
             return Feed(self.slot.number, start, tokens[start : start + image.length], False, media=(image,))
+        image = self.next_image
         end = min(start + most, image.start if image else len(tokens), *(stop.length for stop in self.stops[:1]))
         return Feed(self.slot.number, start, tokens[start:end], end == len(tokens) and self.state.reason is None)
 
@@ -81,8 +85,13 @@ class Scheduler:
     def step(self) -> None:
         self._drop_cancelled()
         self._admit()
+        is_encoding = False  # only one image is encoded at a time, so a step has one slice of that work
         for alone in [running for running in self.running if running.runs_alone]:
-            self._run([alone])
+            if (image := alone.reached_image) and (is_encoding or not self._is_prepared(image)):
+                is_encoding = True
+                alone.state.output.put(Chunk())
+            else:
+                self._run([alone])
         self._run([running for running in self.running if not running.runs_alone])
 
     def fail_all(self, message: str, status: int) -> None:
@@ -90,6 +99,15 @@ class Scheduler:
             state.end(EngineError(message, status=status))
         self.running.clear()
         self.waiting.clear()
+
+    def _is_prepared(self, image: Media) -> bool:
+        try:
+            return self._runner.prepare_media(image)
+        except RunnerLostError:
+            raise
+        except Exception:
+            logger.exception("An image could not be encoded ahead of its pass")
+            return True
 
     def _drop_cancelled(self) -> None:
         for running in [running for running in self.running if running.state.output.cancelled]:

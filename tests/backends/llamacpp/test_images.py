@@ -251,3 +251,16 @@ def test_a_hub_models_projector_is_downloaded_unless_vision_is_off(tmp_path, mon
     with served({"model": SETTINGS | {"model_name": "owner/repository", "vision": vision}}) as client:
         assert bool(client.server.services.registry.find("").engine.media_types) == bool(vision)
     assert (snapshot / "mmproj-tiny-f32.gguf").exists() == bool(vision)
+
+
+def test_a_stream_goes_on_while_an_image_is_encoded(file, monkeypatch):
+    monkeypatch.setattr("tabby_backends.common.image_encoder.SLICE_SECONDS", 0)
+    pieces = [TEXT[:5], FIRST, [5]]
+    with drive(BACKEND, file, SETTINGS) as driver:
+        runner, answers = driver.engine._runner, []
+        prepare = runner.prepare_media
+        monkeypatch.setattr(runner, "prepare_media", lambda image: answers.append(prepare(image)) or answers[-1])
+        of_text, of_image = driver.run_together([job(TEXT[:9], 40), image_job(driver, pieces)])
+    assert answers.count(False) > 1
+    assert_right(file, [TEXT[:9]], of_text)
+    assert_right(file, pieces, of_image)

@@ -148,3 +148,14 @@ def test_an_image_is_encoded_again_only_if_the_cache_had_no_room(tmp_path, monke
     for slot, image in enumerate([WIDE, WIDE, OTHER, WIDE]):
         subject.check(runner, [WORDS[slot:], image, "now"], slot=slot)
     assert len(calls) == encodings
+
+
+def test_passes_between_the_slices_of_an_image_change_neither(tmp_path, monkeypatch):
+    monkeypatch.setattr("tabby_backends.common.image_encoder.SLICE_SECONDS", 0)
+    subject = Subject("llava", tmp_path, *save_vision_model("llava", tmp_path))
+    runner, image = runner_for(tmp_path), media(WIDE, 0, 1)
+    for _ in range(5):
+        assert not runner.prepare_media(image)
+        subject.check(runner, [WORDS], slot=1)
+        runner.truncate(1, 0)
+    subject.check(runner, ["Look at", WIDE, "now"])

@@ -68,6 +68,18 @@ def test_only_the_same_image_is_taken_from_memory_or_disk(tmp_path):
     assert cached == [0, 184, 70, 184, 184, 184]
 
 
+def test_a_stream_gets_a_pass_after_each_slice_of_an_image():
+    bench, slices = Bench(), []
+    bench.runner.prepare_media = lambda image: slices.append(image) or slices.count(image) > 5
+    stream = bench.add([5, 6], 30)
+    first, second = add(bench, [1, [6]]), add(bench, [2, [6]])
+    bench.step(5)
+    assert len(slices) == len(bench.runner.passes) == 5
+    bench.finish()
+    for output, expected in (first, second, (stream, greedy([5, 6], 30))):
+        assert output.token_ids == expected
+
+
 @pytest.mark.parametrize("rewinds", [True, False])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_conversations_with_images_come_out_right_in_a_full_cache(seed, rewinds):
