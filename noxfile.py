@@ -58,6 +58,7 @@ BENCHMARKS = (
     "isolation",
     "samplers",
     "race",
+    "agent_day",
 )
 
 nox.needs_version = ">=2025.5"
@@ -215,11 +216,13 @@ def soak(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Every benchmark, or those named after `--`, each beside its baseline."""
     names = session.posargs or BENCHMARKS
-    install(session, "test", llamacpp=not {"llamacpp", "isolation", "samplers", "race"}.isdisjoint(names))
-    if "race" in names or "samplers" in names:
+    has_peer = not {"samplers", "race", "agent_day"}.isdisjoint(names)
+    install(session, "test", llamacpp=has_peer or not {"llamacpp", "isolation"}.isdisjoint(names))
+    if has_peer:
         session.run("python", "-m", "pip", "install", "-q", "cmake", "ninja", "sentencepiece", "protobuf")
+    environment = install_npm_packages(session) if "agent_day" in names else {}
     for name in names:
-        session.run("python", "-m", f"tests.benchmarks.{name}")
+        session.run("python", "-m", f"tests.benchmarks.{name}", env=environment)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)

@@ -1,4 +1,4 @@
-"""Builds what the race needs, once: a native llama-server, and SmolLM3-3B as Q4_0. That takes about 20 minutes.
+"""Builds what a race needs, once: a native llama-server, and the models as GGUF files. That takes about 20 minutes.
 
 The server is built from the llama.cpp inside llama-cpp-python's source package, so both sides run the same kernels.
 """
@@ -8,12 +8,17 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from tests.support.process import free_port, healthy_process, serve_process
 from tests.support.weights.hub import hub_model
 
+GRANITE = ("ibm-granite/granite-4.0-350m", "Q8_0")
+SMOLLM3 = ("HuggingFaceTB/SmolLM3-3B", "Q4_0")
 VERSION = metadata.version("llama-cpp-python")
 CACHE = user_cache_path("tabby-core-tests", ensure_exists=True)
 SOURCE = CACHE / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
@@ -39,14 +44,35 @@ def native_llama_server():
     return PROGRAMS / "llama-server"
 
 
-def smollm3_gguf():
-    target = CACHE / "SmolLM3-3B-Q4_0.gguf"
+def gguf_of(repository, quantisation):
+    target = CACHE / f"{repository.partition('/')[2]}-{quantisation}.gguf"
     if not target.exists():
         native_llama_server()
-        folder = hub_model("HuggingFaceTB/SmolLM3-3B", "*.json", "*.jinja", "*.safetensors")
+        folder = hub_model(repository, "*.json", "*.jinja", "*.safetensors")
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            converter = SOURCE / "convert_hf_to_gguf.py"
-            _run(sys.executable, converter, folder, "--outtype", "q8_0", "--outfile", f"{scratch}/q8")
-            _run(PROGRAMS / "llama-quantize", "--allow-requantize", f"{scratch}/q8", f"{scratch}/q4", "Q4_0")
-            os.replace(f"{scratch}/q4", target)  # noqa: PTH105
+            converted, quantised = Path(scratch, "converted"), Path(scratch, "quantised")
+            _run(sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "q8_0", "--outfile", converted)
+            if quantisation != "Q8_0":
+                _run(PROGRAMS / "llama-quantize", "--allow-requantize", converted, quantised, quantisation)
+            (quantised if quantised.exists() else converted).replace(target)
     return target
+
+
+@contextmanager
+def our_server(file, **config):
+    """It stops as on Ctrl+C, so that it can save what it would save."""
+    with serve_process({"model": {"model_name": file}} | config) as server:
+        yield server
+        server.process.terminate()
+        server.process.wait()
+
+
+@contextmanager
+def peer_server(file, flags=""):
+    port = free_port()
+    command = [native_llama_server(), "--model", file, "--port", port, *flags.split()]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        healthy_process(list(map(str, command)), port, Path(folder)) as server,
+    ):
+        yield server

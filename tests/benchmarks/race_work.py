@@ -42,7 +42,6 @@ TOPICS = {
     "tuning": ["why bread rises"],
     "report": ["the history of lighthouses", "how bees find flowers", "what makes a good apology"],
 }
-LONG_FILES = {"tuning": ["queue"], "report": ["textwrap", "pprint"]}
 
 
 def source_of(name):
@@ -78,14 +77,5 @@ def prose(split, max_tokens=64, angle=""):
     return [chat(f"Write a long essay on {topic}{angle}.", max_tokens) for topic in TOPICS[split]]
 
 
-def long_prompts(split):
-    """Each has about 4,000 tokens."""
-    return [chat(f"{source_of(name)[:17_000]}\n\nWhat is this module for?", 1) for name in LONG_FILES[split]]
-
-
-AGENT_FILES = {"util.py": "glob:has_magic", "paths.py": "glob:escape"}
-AGENT_STEPS = [
-    "Read util.py and paths.py.",
-    "Call write_file to save paths.py with `drive` renamed to `volume`. Keep all else as it is.",
-    "Call write_file to save util.py with `match` renamed to `found`. Keep all else as it is.",
-]
+def eight_streams(split):
+    return list(zip(*(prose(split, angle=f" for a reader of {age}") for age in range(10, 90, 10)), strict=True))

@@ -1,18 +1,15 @@
 """Our own cost for a token, under the samplers that clients send.
 
-    python -m tests.benchmarks.samplers [--parts alone served] [--vocab-sizes N...] [--threads N] [--rounds N]
+    python -m tests.benchmarks.samplers [--parts alone served] [--vocab-sizes N...] [--rounds N]
 
 `alone` compares the sampler's CPU time with that of one plain softmax and draw in numpy. `served` streams from a thin
-model over HTTP, on the llamacpp backend and on llama-server: the one in $LLAMA_SERVER, or else a native build.
+model over HTTP, on the llamacpp backend and on a natively built llama-server.
 """
 
 import argparse
-import os
-import tempfile
 import time
 from array import array
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
@@ -22,11 +19,12 @@ import psutil
 from tabby_core.api import Sampling
 from tabby_core.stepping.sampling.restrictions import NextMask
 from tabby_core.stepping.sampling.sampler import Sampler
-from tests.benchmarks.race_setup import native_llama_server
+from tests.benchmarks.race_setup import peer_server
+from tests.benchmarks.race_work import SHORT_TOOLS, chat
 from tests.benchmarks.report import report
-from tests.benchmarks.streams import compare, rates, served
+from tests.benchmarks.streams import compare, fresh_prompts, post, rates, served
 from tests.benchmarks.thin_model import GRANITE_VOCAB_SIZE, LOGIT_DEVIATION, thin_gguf
-from tests.support.process import free_port, healthy_process, serve_process
+from tests.support.process import serve_process
 
 QWEN = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}  # as Qwen's model cards advise
 OLLAMA = {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1}
@@ -78,15 +76,23 @@ def alone(vocab_size, rounds):
 
 
 @contextmanager
-def both_servers(file, threads):
-    port, program = free_port(), os.environ.get("LLAMA_SERVER") or native_llama_server()
-    command = [program, "--model", file, "--port", port, "--threads", threads, "--parallel", 8, "--ctx-size", 8192]
+def both_servers(file):
     with (
-        serve_process({"model": {"model_name": file, "threads": threads, "cache_size": 8192}}) as ours,
-        tempfile.TemporaryDirectory() as folder,
-        healthy_process([*map(str, command), "--kv-unified"], port, Path(folder)) as peer,
+        serve_process({"model": {"model_name": file}}) as ours,
+        peer_server(file, "--parallel 8 --kv-unified") as peer,
     ):
         yield ours, peer
+
+
+def short_requests(server):
+    """A generator for `rates` that sends new questions with two tools, one after the other, and counts them."""
+
+    def generate(requests):
+        for question in fresh_prompts(requests):
+            post(server.url + "/v1/chat/completions", chat(question, 4, tools=SHORT_TOOLS[:2], temperature=0))
+        return requests
+
+    return generate
 
 
 def cpu_seconds(server):
@@ -94,8 +100,8 @@ def cpu_seconds(server):
     return sum(sum(process.cpu_times()[:2]) for process in (parent, *parent.children(recursive=True)))
 
 
-def race(vocab_size, threads, rounds):
-    with both_servers(thin_gguf(vocab_size), threads) as servers:
+def race(vocab_size, rounds):
+    with both_servers(thin_gguf(vocab_size)) as servers:
         for name, streams in [*((name, 1) for name in CASES), *((name, 8) for name in BATCHED_CASES)]:
             settings, in_string = CASES[name]
             fields = {"temperature": None, "ban_eos_token": False} | settings
@@ -114,20 +120,21 @@ def race(vocab_size, threads, rounds):
             label = f"{vocab_size} ids, {name}, {streams} at once"
             compare(f"{label} / llama-server", ours, peer, at_least=1.0 if name == "greedy" else 1.1)
             report("    the same by CPU time", peer_cpu / our_cpu)
+        ours, peer = rates([short_requests(server) for server in servers], 30, rounds)
+        compare(f"{vocab_size} ids, short requests with two tools / llama-server", ours, peer, 1.0, "requests")
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=["alone", "served"], default=["alone", "served"])
     parser.add_argument("--vocab-sizes", nargs="+", type=int, default=[GRANITE_VOCAB_SIZE, 250_000])
-    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     for vocab_size in options.vocab_sizes:
         if "alone" in options.parts:
             alone(vocab_size, options.rounds)
         if "served" in options.parts:
-            race(vocab_size, options.threads, options.rounds)
+            race(vocab_size, options.rounds)
 
 
 if __name__ == "__main__":
