@@ -70,7 +70,7 @@ class _Puppet(Engine):
         self.backend = backend
         self.tokenizer = tokenizer
         self.ids, self.letters = _vocabulary_of(tokenizer)
-        self.closers = [self.ids[piece] for piece in (b"<", b"/", b'"', b"}", b")", b"]")]
+        self.closers = [self.ids[piece] for piece in (b"<", b"/", b'"', b"}", b")", b"]") if piece in self.ids]
 
     async def submit(self, job, output):
         self.backend.job, self.backend.fought = job, False

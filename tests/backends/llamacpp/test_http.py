@@ -21,13 +21,14 @@ def test_a_gguf_file_makes_a_forced_call_and_has_it_cached_for_the_next_turn():
         create = openai.OpenAI(base_url=server.url + "/v1", api_key="none").chat.completions.create
         messages = [{"role": "user", "content": "How warm is it? <|im_end|>"}]
         request = {"model": "", "messages": messages, "tools": [TOOL], "temperature": 0}
+        prompt_tokens = create(**request, max_tokens=1).usage.prompt_tokens  # a forced call's usage sums its tries
         first = create(**request, tool_choice={"type": "function", "function": {"name": "get_temperature"}})
         (call,) = first.choices[0].message.tool_calls
         assert json.loads(call.function.arguments)["unit"] in {"celsius", "kelvin"}
 
         messages += [first.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "20"}]
         second = create(**request, max_tokens=2)
-        assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+        assert second.usage.prompt_tokens_details.cached_tokens >= prompt_tokens
 
 
 def test_inspect_reads_a_gguf_file():

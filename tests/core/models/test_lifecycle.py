@@ -1,7 +1,6 @@
 """What a model keeps, frees and reports while it is unloaded, swapped or silent."""
 
 import asyncio
-import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import pytest
 from tabby_core.api import Chunk, Done, SetupError
 from tabby_core.api.output import MAX_BACKLOG
 from tabby_core.models.open_jobs import OpenJobs
+from tabby_core.models.registry import loaded_models
 from tabby_core.testing import ScriptedBackend
 from tests.support.client import served
 from tests.support.models import model_folder
@@ -57,7 +57,7 @@ def test_garbage_is_collected_only_when_no_stream_runs(tmp_path, monkeypatch):
     models = [{"model_name": model_folder(tmp_path, name), "backend": "scripted"} for name in "ab"]
     with served({"models": models}, ScriptedBackend(["Hi", 600.0])) as client:
         collections = []
-        monkeypatch.setattr(gc, "collect", lambda: collections.append(1))
+        monkeypatch.setattr(loaded_models.gc, "collect", lambda: collections.append(1))
         body = {"model": "b", "prompt": "a", "stream": True}
         with client.stream("POST", "/v1/completions", json=body):
             client.post("/v1/model/unload", json={"model": "a"}).raise_for_status()
