@@ -44,6 +44,8 @@ NPM_TOOL_SERVERS = (
     "mcp-server-kubernetes@4.1.7",
 )
 LEAN_LLAMA_BUILD = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/tests/support/lean_llama_build.cmake"
+# By default xdist leaves the files with the fewest tests for last. Those load real weights, and would do so together.
+IN_PARALLEL = ("-n", "2", "--dist", "loadfile", "--no-loadscope-reorder", "--durations=30")
 BENCHMARKS = (
     "server",
     "parser",
@@ -62,7 +64,7 @@ BENCHMARKS = (
 )
 
 nox.needs_version = ">=2025.5"
-nox.options.sessions = ["lint", "tests", "integration"]
+nox.options.sessions = ["ci"]
 nox.options.default_venv_backend = "none"
 
 
@@ -102,9 +104,21 @@ def install_npm_packages(session: nox.Session) -> dict[str, str]:
 
 
 @nox.session
+def ci(session: nox.Session) -> None:
+    """The lint, tests, llamacpp and packaging sessions, with one installation and one run of pytest."""
+    install(session, "lint", "test", llamacpp=True)
+    run_linters(session)
+    run_with_llama_server(session, *IN_PARALLEL, "-m", "not clients and not engines and not soak")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy and the import rules on the source."""
     install(session, "lint")
+    run_linters(session)
+
+
+def run_linters(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
@@ -115,7 +129,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The default tests."""
     install(session, "test")
-    session.run("pytest", "-q", "-n", "2", "--dist", "loadfile", "--durations=30", *session.posargs)
+    session.run("pytest", "-q", *IN_PARALLEL, *session.posargs)
 
 
 @nox.session
@@ -128,8 +142,7 @@ def cases(session: nox.Session) -> None:
         session.run("python", str(TOOLS / script))
 
 
-def run_with_llamacpp(session: nox.Session, *arguments: str) -> None:
-    install(session, "test", llamacpp=True)
+def run_with_llama_server(session: nox.Session, *arguments: str) -> None:
     server = find_llama_server(session)
     if server is None:
         session.warn("Without llama-server or micromamba, the tests of a real remote engine are skipped.")
@@ -137,15 +150,10 @@ def run_with_llamacpp(session: nox.Session, *arguments: str) -> None:
 
 
 @nox.session
-def integration(session: nox.Session) -> None:
-    """The llamacpp and packaging sessions, side by side."""
-    run_with_llamacpp(session, "-n", "2", "--dist", "loadfile", "-m", "llamacpp or packaging")
-
-
-@nox.session
 def llamacpp(session: nox.Session) -> None:
     """The tests that need llama-cpp-python, which compiles for minutes, or a real llama-server."""
-    run_with_llamacpp(session, "-m", "llamacpp")
+    install(session, "test", llamacpp=True)
+    run_with_llama_server(session, "-m", "llamacpp")
 
 
 @nox.session

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import signal
 
@@ -56,6 +57,15 @@ def _free_stopped_servers():
     if _collector.has_garbage:
         _collector.has_garbage = False
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _return_free_memory():
+    """glibc keeps the memory of freed weights, which would add up to gigabytes over a run."""
+    yield
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def pytest_sessionstart(session):

@@ -17,7 +17,7 @@ from tests.support.conversations import agent_tools
 from tests.support.files import smollm2_folder
 from tests.support.inspection import installed_plugins
 from tests.support.schemas.forced_calls import TASKS, is_valid
-from tests.support.weights.shared_weights import FORMATS, smollm2_in_every_format
+from tests.support.weights.shared_weights import FORMATS, smollm2_in_formats
 
 MAX_TOKENS = 300  # room for a call in the wordiest format
 
@@ -52,7 +52,7 @@ def main():
     compile_times("the mask for 30 tools", partial(masked_calls, parallel=True))
     compile_times("the syntax of calls", lambda format_, _tools: begun_call(format_, parallel=True))
     names = [name for name in FORMATS for _ in TASKS]
-    with smollm2_in_every_format(max_batch_size=16) as client, ThreadPoolExecutor(16) as pool:
+    with smollm2_in_formats(max_batch_size=16) as client, ThreadPoolExecutor(16) as pool:
         client.timeout = 900
         counts = Counter(pool.map(partial(outcome, client), names, range(len(names))))
     report("Invalid forced calls", counts["invalid"], f"of {len(names)}: {dict(counts)}", unit="", at_most=0)

@@ -1,4 +1,4 @@
-"""The wheel, the sdist and a git URL each serve a real model."""
+"""The wheel serves a real model, and the sdist and a git URL install the same files."""
 
 import tarfile
 import zipfile
@@ -33,11 +33,20 @@ def test_both_distributions_carry_the_licence_and_nothing_local(dist):
     assert {name for name in top if name.startswith(".")} == {".dockerignore", ".gitignore"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_serves_a_real_model_from_outside_the_checkout(source, dist, environment, smollm2):
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_installs_the_files_of_the_wheel(source, dist, environment):
     environment.borrow_libraries()
-    files = {"wheel": next(dist.glob("*.whl")), "sdist": next(dist.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
-    environment.install("--no-build-isolation", files[source])
+    requirement = next(dist.glob("*.tar.gz")) if source == "sdist" else f"git+{ROOT.as_uri()}"
+    environment.install("--no-build-isolation", requirement)
+    (packages,) = environment.folder.glob("env/lib/*/site-packages")
+    with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
+        assert [name for name in wheel.namelist() if not (packages / name).is_file()] == []
+    assert "hermes" in environment.run(environment.tabby_core, "plugins")
+
+
+def test_serves_a_real_model_from_outside_the_checkout(dist, environment, smollm2):
+    environment.borrow_libraries()
+    environment.install(next(dist.glob("*.whl")))
     location = environment.run(environment.python, "-c", "import tabby_core; print(tabby_core.__file__)")
     assert location.startswith(str(environment.folder))
     for kind in ("format", "backend", "reasoning", "search", "route"):

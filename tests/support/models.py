@@ -1,7 +1,8 @@
 """Weightless model folders, with templates of our own."""
 
 import json
-import shutil
+import re
+from functools import cache
 
 from tests.support.files import smollm2_folder
 
@@ -31,8 +32,19 @@ THINKING = """\
 ALWAYS_THINKING = PLAIN + "{%- if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"
 
 
+@cache
+def small_tokenizer():
+    """SmolLM2's tokenizer.json without its rarer plain words, which make masks and loads slow and test nothing."""
+    layout = json.loads((smollm2_folder() / "tokenizer.json").read_text())
+    model = layout["model"]
+    kept = [token for token, id_ in model["vocab"].items() if id_ < 3000 or not re.fullmatch("Ġ?[A-Za-z]+", token)]
+    model["vocab"] = vocab = {token: id_ for id_, token in enumerate(sorted(kept, key=model["vocab"].get))}
+    model["merges"] = [pair for pair in model["merges"] if {*pair.split(), pair.replace(" ", "")} <= vocab.keys()]
+    return json.dumps(layout)
+
+
 def model_folder(parent, name="model", template=THINKING, *, tokenizer=False, context_length=8192):
-    """With `tokenizer`, it has SmolLM2's, so that prompts are ids and their length is known."""
+    """With `tokenizer`, it has a part of SmolLM2's, so that prompts are ids and their length is known."""
     folder = parent / name
     folder.mkdir(parents=True)
     (folder / "chat_template.jinja").write_text(template)
@@ -43,5 +55,5 @@ def model_folder(parent, name="model", template=THINKING, *, tokenizer=False, co
         json.dumps({"eos_token": "<|im_end|>", "added_tokens_decoder": added})
     )
     if tokenizer:
-        shutil.copy(smollm2_folder() / "tokenizer.json", folder)
+        (folder / "tokenizer.json").write_text(small_tokenizer())
     return folder

@@ -92,7 +92,11 @@ def test_a_call_inside_reasoning_is_held_too_and_satisfies_the_demand(client, pu
 def test_whitespace_before_and_inside_a_forced_call_is_bounded(client, puppet):
     for wish in ("\n" * 500, '<tool_call>\n{"name": "count", "arguments": {' + " " * 500):
         puppet.wish = wish
-        assert client.chat(tools=[COUNT], tool_choice="required", max_tokens=100)["finish_reason"] == "tool_calls"
+        assert (
+            client.chat(tools=[COUNT], tool_choice="required", parallel_tool_calls=False)["finish_reason"]
+            == "tool_calls"
+        )
+        assert len(puppet.written) < 300
 
 
 def test_the_switch_frees_calls_but_not_those_of_strict_tools(client, puppet):

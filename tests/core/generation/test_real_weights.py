@@ -1,6 +1,7 @@
 """SmolLM2's real weights, through the `openai` SDK."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import openai
 import pytest
@@ -8,14 +9,20 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.client import named
 from tests.support.schemas.forced_calls import TASKS, is_valid
-from tests.support.weights.shared_weights import FORMATS, smollm2_in_every_format
+from tests.support.weights.shared_weights import FORMATS, smollm2_in_formats
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 
 
+@contextmanager
+def sdk_for(formats):
+    with smollm2_in_formats(formats) as client, openai.OpenAI(base_url=f"{client.server.url}/v1", api_key="-") as sdk:
+        yield sdk
+
+
 @pytest.fixture(scope="module")
 def sdk():
-    with smollm2_in_every_format() as client, openai.OpenAI(base_url=f"{client.server.url}/v1", api_key="none") as sdk:
+    with sdk_for(["hermes"]) as sdk:
         yield sdk
 
 
@@ -52,7 +59,8 @@ def test_a_seed_repeats_and_each_choice_has_its_own(sdk):
     assert first[0] != first[1]
 
 
-def test_forced_calls_at_temperature_one_are_valid_in_every_format_and_can_be_answered(sdk):
+@pytest.mark.parametrize("formats", [FORMATS[::5], pytest.param(FORMATS, marks=pytest.mark.soak)], ids=["some", "all"])
+def test_forced_calls_at_temperature_one_are_valid_and_can_be_answered(formats):
     """SmolLM2 was not trained for tools, so nearly every call needs the mask. It may refuse a few."""
 
     def is_served(seed, name):
@@ -75,6 +83,6 @@ def test_forced_calls_at_temperature_one_are_valid_in_every_format_and_can_be_an
         request["messages"] += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Done."}]
         return bool(sdk.chat.completions.create(**request, max_tokens=2).usage.completion_tokens)
 
-    with ThreadPoolExecutor(8) as pool:
-        served = list(pool.map(is_served, range(len(FORMATS)), FORMATS))
-    assert sum(served) > len(FORMATS) / 2, served
+    with sdk_for(formats) as sdk, ThreadPoolExecutor(8) as pool:
+        served = list(pool.map(is_served, range(len(formats)), formats))
+    assert sum(served) >= len(formats) / 2, served

@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 from tests.support.client import calls_in, served
-from tests.support.files import SHARED, needs_shared, shared_models, smollm2_folder
+from tests.support.files import SHARED, needs_shared, shared_models
 from tests.support.inspection import shared_cases
+from tests.support.models import small_tokenizer
 from tests.support.puppet import PuppetBackend
 
 pytestmark = needs_shared
@@ -18,7 +19,7 @@ pytestmark = needs_shared
 def test_every_rendered_output_passes_unchanged(tmp_path, name):
     for file in ("chat_template.jinja", "config.json"):
         shutil.copyfile(SHARED / "models" / name / file, tmp_path / file)
-    shutil.copy(smollm2_folder() / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer.json").write_text(small_tokenizer())
     (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}')
     row = next(row for row in shared_models() if row["model"] == name)
     tags = dict(zip(("reasoning_start_token", "reasoning_end_token"), row["reasoning"] or (), strict=False))

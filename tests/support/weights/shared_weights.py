@@ -1,4 +1,4 @@
-"""Serves SmolLM2 under every format's name, from one copy of its weights."""
+"""Serves SmolLM2 under the names of several formats, from one copy of its weights."""
 
 from contextlib import contextmanager
 
@@ -30,9 +30,9 @@ class OneEngine(TransformersBackend):
 
 
 @contextmanager
-def smollm2_in_every_format(**settings):
+def smollm2_in_formats(formats=FORMATS, **settings):
     backend = OneEngine()
-    models = [{"model_name": smollm2_folder(), "alias": name, "tool_format": name} for name in FORMATS]
+    models = [{"model_name": smollm2_folder(), "alias": name, "tool_format": name} for name in formats]
     with served({"model": {"backend": backend.name} | settings, "models": models}, backend) as client:
         client.engine = backend.engine
         yield client
