@@ -136,7 +136,8 @@ def tests(session: nox.Session) -> None:
 def cases(session: nox.Session) -> None:
     """The recorded outputs, templates and stress cases that lie beside the checkout, through the real server."""
     install(session, "test")
-    session.run("python", str(TOOLS / "check_cases.py"))
+    recorded = [str(TOOLS.parent / "cases" / name) for name in ("field.jsonl", "rendered.jsonl")]
+    session.run("python", str(TOOLS / "check_cases.py"), *recorded)
     session.run("python", str(TOOLS / "check_templates.py"), str(TEMPLATES / "models"), str(TEMPLATES / "cases.jsonl"))
     for script in ("check_requests.py", "check_clients.py", "check_stress.py", "check_meaning.py", "check_defaults.py"):
         session.run("python", str(TOOLS / script))

@@ -92,10 +92,8 @@ def test_a_call_inside_reasoning_is_held_too_and_satisfies_the_demand(client, pu
 def test_whitespace_before_and_inside_a_forced_call_is_bounded(client, puppet):
     for wish in ("\n" * 500, '<tool_call>\n{"name": "count", "arguments": {' + " " * 500):
         puppet.wish = wish
-        assert (
-            client.chat(tools=[COUNT], tool_choice="required", parallel_tool_calls=False)["finish_reason"]
-            == "tool_calls"
-        )
+        answer = client.chat(tools=[COUNT], tool_choice="required", enable_thinking=False, max_tokens=300)
+        assert answer["finish_reason"] == "tool_calls"
         assert len(puppet.written) < 300
 
 
