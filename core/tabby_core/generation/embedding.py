@@ -28,6 +28,7 @@ class EmbeddingPipeline:
         self._pipeline = pipeline
 
     async def embed(self, inputs: Sequence[list[int] | str], name: str, prompt_name: str) -> Embeddings:
+        """`prompt_name` chooses a text from the model's files, such as "query: ", to put before each input."""
         async with self._registry.using(name, "embed") as (model, _):
             engine = model.engine
             if prompt_name and prompt_name not in engine.prompt_names:
@@ -38,6 +39,7 @@ class EmbeddingPipeline:
                 model,
                 "embed",
                 [(one,) for one in inputs],
+                # An engine that has no such texts need not take the argument.
                 lambda: engine.embed(inputs, prompt_name) if prompt_name else engine.embed(inputs),
             )
             return Embeddings(

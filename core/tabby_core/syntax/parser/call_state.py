@@ -34,11 +34,11 @@ class CallState:
         self._cursor = cursor
         self._builder = builder
 
-    def note(self, text: str, *, counts: bool = True) -> None:
-        """Add text to the tentative call. With `counts`, the text counts as one of its markers."""
+    def note(self, text: str, *, is_marker: bool = True) -> None:
+        """Add text to the tentative call. A marker is evidence that the model meant to write a call."""
         if self.tentative_call and not self._builder.in_call:
             self.tentative_call.text += text
-            self.tentative_call.markers += counts
+            self.tentative_call.markers += is_marker
 
     def set_name(self, name: str) -> None:
         if self.needs_declared_name and not self._builder.declares(name):

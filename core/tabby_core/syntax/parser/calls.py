@@ -107,7 +107,10 @@ class CallReader:
         yield from self._call()
 
     def _open_wrapper(self) -> Reading[None]:
-        """Read the wrapper's opening markers. One that the model left out is noted all the same, for the grammar."""
+        """Read the wrapper's opening markers.
+
+        The grammar of a call continues from the tentative call's text, so that gets even a marker that was left out.
+        """
         if self._format.wrapper is None:
             return
         for index, marker in enumerate(self._wrapper_opener):
@@ -115,9 +118,10 @@ class CallReader:
             present = yield from self._cursor.take(marker)
             if not (present or self._recover):
                 raise BrokenSyntaxError(f"expected {marker}")
-            self._state.note(marker, counts=len(present) > 1)
+            self._state.note(marker, is_marker=len(present) > 1)  # a bracket alone is common in prose
+            # A call with a marker of its own has skipped the whole wrapper. With `at_start`, a [ may still follow.
             if not present and index == 0 and not self._format.at_start:
-                self._state.note("".join(self._wrapper_opener[1:]), counts=False)
+                self._state.note("".join(self._wrapper_opener[1:]), is_marker=False)
                 return
 
     def _next_in_wrapper(self) -> Reading[bool]:
@@ -186,9 +190,9 @@ class CallReader:
                 yield from self._read_name(part)
             elif isinstance(part, Id):
                 self._state.id = yield from cursor.run(_ID)
-                self._state.note(self._state.id, counts=False)
+                self._state.note(self._state.id, is_marker=False)
             elif isinstance(part, Index):
-                self._state.note((yield from cursor.run(CALL_NUMBER)), counts=False)
+                self._state.note((yield from cursor.run(CALL_NUMBER)), is_marker=False)
             elif isinstance(part, Maybe):
                 if (yield from cursor.peek(*markers_in(part.parts[:1]))):
                     yield from self._head(part.parts)
@@ -211,7 +215,7 @@ class CallReader:
             raise BrokenSyntaxError("expected the tool's name")
         self._state.set_name(self._state.name or name)  # if the format names the tool twice, the first name counts
         self._state.id = f"{form.prefix}{name}{form.counter}{number}" if number else ""
-        self._state.note(word, counts=False)
+        self._state.note(word, is_marker=False)
 
     def _body(self) -> Reading[None]:
         cursor, call, builder = self._cursor, self._format.call, self._builder

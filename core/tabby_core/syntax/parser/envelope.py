@@ -27,7 +27,7 @@ class EnvelopeReader:
         yield from cursor.whitespace()
         if not (yield from cursor.take("{")):
             raise BrokenSyntaxError("expected a JSON object")
-        self._state.note("{", counts=False)
+        self._state.note("{", is_marker=False)
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose

@@ -33,7 +33,7 @@ class Container:
     """An object or an array that is being read."""
 
     closer: str
-    declared: Callable[[], Collection[str]] | None = None  # gives the keys that the schema names; None for an array
+    schema_keys: Callable[[], Collection[str]] | None = None  # gives the keys that the schema names; None for an array
     given: set[str] = field(default_factory=set)  # the keys so far
 
 
@@ -60,7 +60,7 @@ class CallEnding:
         self.separators = (*markers_in([format_.separator]), *openers, *";," * format_.at_start)
         self.begins_with_name = isinstance(format_.call.body, Keywords)
 
-    def follows_brackets(self, cursor: Cursor) -> Reading[bool]:
+    def is_next_after_brackets(self, cursor: Cursor) -> Reading[bool]:
         """Return whether the call's closer comes next, after any closing brackets. This consumes them."""
         return bool((yield from cursor.run(_BRACKETS)) and (yield from cursor.peek(*self.closers)))
 
@@ -117,7 +117,7 @@ class QuoteJudge:
     def _next(self, cursor: Cursor, quote: str, read_key: KeyReader) -> Reading[_Next]:
         """Read on as if the quote ended its string, for as far as it takes to tell whether it can."""
         for container in reversed(self.open):
-            if (yield from cursor.look_ahead(self.ending.follows_brackets)):
+            if (yield from cursor.look_ahead(self.ending.is_next_after_brackets)):
                 return _Next.END
             space = yield from cursor.whitespace()
             comma = yield from cursor.take(",")
@@ -129,7 +129,7 @@ class QuoteJudge:
             if not comma and (yield from cursor.take("+")):
                 yield from cursor.whitespace()
                 return _Next.UNCLEAR if (yield from cursor.peek(quote)) else _Next.TEXT
-            if container.declared:
+            if container.schema_keys:
                 return (yield from _member(cursor, container, read_key, has_comma=bool(comma)))
             return _Next.ENTRY if comma else _Next.UNCLEAR if space and (yield from cursor.peek(quote)) else _Next.TEXT
         return (yield from self._after_call(cursor))
@@ -161,7 +161,7 @@ def _letter_follows(cursor: Cursor) -> Reading[bool]:
 
 def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_comma: bool) -> Reading[_Next]:
     """Judge the text where an object's next key would stand."""
-    assert container.declared
+    assert container.schema_keys
     is_quoted = yield from cursor.peek('"', "'")
     try:
         key = yield from read_key(cursor)
@@ -170,7 +170,7 @@ def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_co
     yield from cursor.whitespace()
     if not (yield from cursor.peek(":", "=")):
         return _Next.END if cursor.cut_off else _Next.TEXT
-    declared = container.declared()
+    declared = container.schema_keys()
     is_expected = key in declared and key not in container.given
     if not (is_expected or _USUAL_KEY.fullmatch(key)):
         return _Next.ODD_KEY if has_comma else _Next.TEXT

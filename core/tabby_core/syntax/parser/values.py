@@ -172,12 +172,13 @@ class ValueReader:
             return None
         if first or comma:
             return before + comma + after if self._keeps_layout else comma and ", "
-        if judge and (yield from cursor.look_ahead(judge.ending.follows_brackets)):
+        # What follows mends a missing comma or closer. Brackets just before the call's end say nothing, so they go.
+        if judge and (yield from cursor.look_ahead(judge.ending.is_next_after_brackets)):
             yield from cursor.run(_CLOSING_BRACKETS)
         if judge and (yield from cursor.peek(*judge.ending.closers)):
             return None  # the model has closed the call, so only brackets are missing or wrong
-        if judge and container.declared and (yield from cursor.look_ahead(self._declared_key)):
-            return ", "
+        if judge and container.schema_keys and (yield from cursor.look_ahead(self._declared_key)):
+            return ", "  # a key from the schema follows, so only its comma is missing
         raise BrokenSyntaxError(f"expected a comma or {container.closer}")
 
     def _declared_key(self, cursor: Cursor) -> Reading[bool]:
