@@ -78,7 +78,7 @@ class QuoteJudge:
 
     def ends_string(self, cursor: Cursor, quote: str, text: list[str], read_key: KeyReader) -> Reading[bool]:
         """Judge the quote that was just consumed, which follows `text` in its string."""
-        if not self._bare_quotes and self.open[-1].declared and _NEXT_KEY.match(cursor.text, cursor.position):
+        if not self._bare_quotes and self.open[-1].schema_keys and _NEXT_KEY.match(cursor.text, cursor.position):
             return True
         if quote == "'" and text and text[-1][-1].isalpha() and (yield from _letter_follows(cursor)):
             return False  # an apostrophe, which has no partner
@@ -110,7 +110,7 @@ class QuoteJudge:
             return True
         if not self.ending.tool_names.isdisjoint(_NEXT_CALL.findall(text)):
             return True
-        missing = {key for one in self.open if one.declared for key in one.declared() if key not in one.given}
+        missing = {key for one in self.open if one.schema_keys for key in one.schema_keys() if key not in one.given}
         assigned = r"""["'](\w+)["']\s*:""" + r"""|["'][\s,;]+(\w+)\s*=""" * self.ending.begins_with_name
         return any(not missing.isdisjoint(match.groups()) for match in re.finditer(assigned, text))
 
