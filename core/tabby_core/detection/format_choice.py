@@ -64,6 +64,7 @@ def detect_format(
         tied = [other.format.name for other in candidates if other.strength and other.rank == candidates[0].rank]
         why_none = f"{' and '.join(tied)} match equally well" if tied else "no format matches"
         installed = FormatChoice(None, why_none, candidates)
+    # It is proven if the prompt shows its markers or it parses a printed call, and it misreads no sample call.
     is_proven = found and candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL
     if is_proven or (found and found.messages) or specimens is None:
         return installed

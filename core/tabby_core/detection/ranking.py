@@ -125,7 +125,7 @@ def reads_back(format_: ToolFormat, written: str) -> bool:
     """
     if format_.messages:
         _, start, rest = written.partition(format_.messages.start)
-        written = start and rest
+        written = rest if start else ""  # the parser begins after a start marker, with which every prompt ends
     parser = Parser(format_, ParseOptions(tools=[Tool(sample.NAME, parameters=sample.PARAMETERS)], recover=False))
     calls = Reply.of(parser.feed(written) + parser.finish()).calls
     try:

@@ -65,6 +65,7 @@ def find_style(
     text = _model_text(plugins, facts, specimens, detected)
     messages = format_.messages if format_ else None
     extractor = None if messages else _choose_extractor(plugins, text, settings)
+    # This template puts the closer right after the user's words, so there it does not mean that reasoning is over.
     if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
         extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
     opener = messages.reasoning.strip() if messages else extractor.opener if extractor else ""
@@ -143,4 +144,6 @@ def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSetting
         opener = start or usual.opener
         return TagPair(opener, end or dict(text.likely_tags).get(start) or f"{opener[0]}/{opener[1:]}")  # <a> gets </a>
     found = named or next((extractor for extractor in plugins.extractors.values() if extractor.detect(text)), None)
-    return found.for_model(text) if found else usual if settings.reasoning is True else None
+    if found:
+        return found.for_model(text)
+    return usual if settings.reasoning is True else None

@@ -90,7 +90,7 @@ class PromptBuilder:
         """Join the prompt and the reply prefix. A prefix of plain text gets the markup that opens an answer."""
         format_, tags = self._style.format, self._style.tags
         opener, escaped = answer_opener(format_), self._prefix_escaper.text(reply_prefix)
-        if format_ and (words := format_.messages):
+        if format_ and (words := format_.messages):  # a reply is a series of messages, and `words.body` ends a header
             has_header = words.body in reply_prefix or reply_prefix.lstrip().startswith(words.recipient)
             if reply_prefix and not has_header:
                 return Rendered(head + opener, escaped, answering=True)
@@ -108,7 +108,7 @@ class PromptBuilder:
             # The server teaches this model a format in the system message, so it writes past calls in that format too,
             # in place of the template's.
             return structs.replace(traits, prints_calls=False, prints_results=False)
-        if style.misprints:
+        if style.misprints:  # the template asks the model for one syntax, but prints past calls in another
             return structs.replace(traits, prints_calls=False)
         return traits
 
@@ -153,12 +153,14 @@ def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits,
     if tools:
         yield traits, tool_text.without_type_lists(listed)
         yield structs.replace(traits, lists_tools=False), tools
+    # The default traits ask only for alternating turns of plain text.
     yield Traits(blank_reasoning=traits.blank_reasoning), tools
 
 
 def _with_definitions_shown(tool: JsonObject, traits: Traits) -> JsonObject:
     """Return the tool with its `$ref`s expanded, if the template would not print what they refer to."""
     schema = tool["function"]["parameters"]
-    if traits.prints_root_definition if "$ref" in schema else traits.prints_definitions:
+    prints_targets = traits.prints_root_definition if "$ref" in schema else traits.prints_definitions
+    if prints_targets:
         return tool
     return tool | {"function": tool["function"] | {"parameters": tool_text.without_references(schema)}}

@@ -57,6 +57,7 @@ class HiddenRules:
         by_json = cached(LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), Lock())
         self._is_printed = by_shape(self._changes_prompt)
         self._notes = by_json(self._note_on)
+        # A template that prints every rule of this varied sample is trusted with all schemas.
         self._prints_all = not self._note_on(_RICH_SCHEMA)
 
     def shown(self, tool: JsonObject) -> JsonObject:

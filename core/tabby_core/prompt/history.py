@@ -165,6 +165,7 @@ class History:
                 message["content"] = ""
                 message["tool_calls"][0]["function"]["name"] = f"{_ANCHOR}{len(self._dropped_texts)}_{calls[0].name}"
                 self._dropped_texts.append(turn.content)
+            # Templates differ in what they need in place of no text, such as "", None or a space.
             message["content"] = message["content"] or traits.blank_beside_calls
         elif not turn.content:
             message["content"] = traits.blank_reply

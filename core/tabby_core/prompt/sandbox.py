@@ -59,13 +59,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif (kind is LoopContext and attribute in _LOOP_ATTRIBUTES) or (kind is str and attribute in _STRING_METHODS):
             return getattr(obj, attribute)
         elif kind is Namespace and not attribute.startswith("_"):
-            value = getattr(obj, attribute, self)
+            value = getattr(obj, attribute, self)  # `self` stands for a missing attribute
             if value is not self:
                 return value
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is BuiltinMethodType:
+            # Jinja adds these two to calls for its own use, and `context.call`, which is skipped here, removes them.
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)
             return function(*args, **kwargs)

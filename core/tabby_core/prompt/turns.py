@@ -32,7 +32,7 @@ def pair_results(messages: Iterable[Message]) -> list[Turn]:
         if message.role != "tool":
             turn = Turn(message.role, message.content, message.reasoning, message.calls, [None] * len(message.calls))
             turns.append(turn)
-            open_calls |= {call.id: [] for call in turn.calls}
+            open_calls |= {call.id: [] for call in turn.calls}  # an id that is used again means the new call
             for index, call in enumerate(turn.calls):
                 open_calls[call.id].append((turn, index))
             continue

@@ -45,7 +45,7 @@ class CopyingDrafter:
         self._on_finish = on_finish
         self._prompt_end = prompt[-_SUFFIX_LENGTHS[-1] :].encode()
         self._reply, self._escaped_reply = bytearray(), bytearray()
-        sources = [Source("reply", self._reply), Source("reply", self._escaped_reply, True), *sources]
+        sources = [Source("reply", self._reply), Source("reply", self._escaped_reply, is_escaped=True), *sources]
         # Of equally long matches the first wins, so there is one order for inside a JSON string and one for outside.
         self._sources = {
             in_string: sorted(sources, key=lambda source: (source.kind != "syntax", source.is_escaped != in_string))
@@ -55,7 +55,7 @@ class CopyingDrafter:
         self._tokens_read = 0
         self._match: _Match | None = None
         self._last_long_match: _Match | None = None
-        self._departure: Departure | None = None
+        self._departure: Departure | None = None  # the word in which the reply left its copy, until that word ends
         self._renamed: Source | None = None  # the text being copied, with the words that the reply has replaced
         self._proposed: list[tuple[int, Situation]] = []
 
@@ -69,7 +69,7 @@ class CopyingDrafter:
         source, end, length = self._match
         is_promising = length >= 10 or source.kind == "syntax"  # otherwise only a few tokens are worth encoding
         size = _BYTES_PER_TOKEN * (most + 1 if is_promising else 5)
-        text, is_whole, _ = bytes(source.text[end : end + size]).partition(b"\0")
+        text, is_whole, _ = bytes(source.text[end : end + size]).partition(b"\0")  # a zero byte ends what can be copied
         tokens = self._encode(text)
         chance, chances, before = 1.0, [], self._ending(8)
         for token in (tokens if is_whole or len(text) < size else tokens[:-1])[:most]:  # the last may be cut short

@@ -122,6 +122,7 @@ def _found_tags(model: ModelText) -> tuple[str, str] | None:
 
     The closer is not looked for, because some models have it in neither.
     """
+    # The first likely pair is the model's own. The later ones are other formats', so count only in the template.
     candidates = (*model.likely_tags[:1], THINK, *model.likely_tags[1:])
     in_template = [tags for tags in candidates if tags[0] in model.template]
     in_tokenizer = [tags for tags in candidates[:2] if tags[0] in model.added_tokens]

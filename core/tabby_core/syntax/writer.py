@@ -80,7 +80,7 @@ def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> CallOpe
     head = [str(part.start) if isinstance(part, Index) else part for part in call.head]
     text += write_parts(format_.wrapper.open if format_.wrapper else ()) + write_parts(head, written, index)
     if isinstance(body, Envelope):
-        text += _write_part(body, written, index).rpartition("{}")[0].rstrip()
+        text += _write_part(body, written, index).rpartition("{}")[0].rstrip()  # up to its empty arguments
     if tool is None:
         return CallOpening(text.partition(_GAP)[0], False)
     return CallOpening(text, isinstance(body, Envelope) or body == Object(JSON))
@@ -129,7 +129,10 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
             return write_parts(part.parts, call, index) if part.written else ""
         case Name():
             stem = part.prefix + call.name + part.counter
-            return stem if not part.counter else call.id if call.id.startswith(stem) else f"{stem}{index}"
+            if not part.counter:
+                return stem
+            # A name with a counter, such as functions.get_tide:0, is the call's id too.
+            return call.id if call.id.startswith(stem) else f"{stem}{index}"
         case Id():
             return call.id or f"{index:09d}"
         case Index():

@@ -83,7 +83,7 @@ def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Itera
 
 def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
     """Return whether the format `reader` correctly parses sample calls that are written in the format `writer`."""
-    replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN] * (1 + writer.parallel)]
+    replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN] * (2 if writer.parallel else 1)]
     return all(
         reads(reader, write_calls(writer, [WrittenCall(NAME, call) for call in calls]), calls) for calls in replies
     )
@@ -94,12 +94,14 @@ def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolF
         format_ = _format_of(printed_syntax(specimens), specimens, facts, name, parallel=specimens.prints_two_calls)
     except ValueError as error:
         raise DerivationError(str(error).removeprefix(f"format {name!r}: "), specimens.calls(PLAIN)) from None
+    # These are the printed samples that the format fails to parse back, and one is enough to refuse it.
     for text in specimens.unread_probes(format_):
         raise DerivationError("a description that reads back every call that the template prints", text)
     return _checked(format_)
 
 
 def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: str, *, parallel: bool) -> ToolFormat:
+    # `framing` is the markup outside calls, and `lead` is what the template prints between text and a call after it.
     (call, wrapper, separator), framing, lead = syntax, specimens.framing, specimens.lead
     stop_tokens = framing.stop_tokens
     if wrapper and not wrapper.open and TAG.fullmatch(last := write_parts(wrapper.close).strip()):

@@ -1,6 +1,8 @@
 """Finds how a printed call holds its arguments: as an `Envelope`, `Object`, `Keywords`, `Elements` or `Parameters`.
 
 The patterns look for the keys and values of the sample `specimens.PLAIN`, and capture the markup between them.
+That sample is `{"Qa": "Qfirst", "Qb": 731, "Qc": true, "Qd": "Qlast"}`. `NESTED` has an array that begins with "Qone",
+and `AWKWARD` has a string with a `<`, a newline and quotes.
 """
 
 import json
@@ -48,8 +50,8 @@ def _envelope(text: str) -> FoundBody | None:
             )
             if name and arguments:
                 id_ = next((key for key in members if key not in (name, arguments, "type")), "")
-                spelling = Spelling(compact='"Qb":7' in text[brace.start() : end])
-                envelope = Envelope(name, arguments, id_, id_ == next(iter(members)), spelling)
+                spelling = Spelling(compact='"Qb":7' in text[brace.start() : end])  # no space follows the colon
+                envelope = Envelope(name, arguments, id_, id_first=id_ == next(iter(members)), values=spelling)
                 return FoundBody(envelope, brace.start(), end)
     return None
 
@@ -64,7 +66,8 @@ def _bracketed(text: str, specimens: Specimens) -> FoundBody | None:
     if match.group().startswith("("):
         return FoundBody(Keywords(Spelling(python, raw_quote, quotes_all=quotes_all)), *match.span())
     is_compact = not match["space"] and (quotes_all or ", " not in specimens.calls(NESTED))
-    return FoundBody(Object(Spelling(python, raw_quote, not match["key_quote"], is_compact, quotes_all)), *match.span())
+    spelling = Spelling(python, raw_quote, bare_keys=not match["key_quote"], compact=is_compact, quotes_all=quotes_all)
+    return FoundBody(Object(spelling), *match.span())
 
 
 def _elements(text: str, specimens: Specimens) -> FoundBody | None:
@@ -91,10 +94,12 @@ def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
     after_name = before_key.rpartition(NAME)[2]
     key_opener = common_last_literals(after_name, between) or common_end(after_name, between).lstrip()
     closing = between.removesuffix(key_opener)
+    # The frame is whitespace that stands at both ends of a value, and is no part of it.
     frame = leading_space(closing) if before_string.endswith(leading_space(closing)) else ""
     before_string, before_number = before_string.removesuffix(frame), before_number.removesuffix(frame)
 
     is_typed = before_string != before_number  # the opener says whether a value is a string
+    # An opener that differs between a number and a boolean names the value's type.
     if before_boolean.removesuffix(frame) != before_number:
         before_number = before_boolean.removesuffix(frame).replace("boolean", "{type}")
     tag = TAG.match(before_string)

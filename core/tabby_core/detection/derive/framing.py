@@ -32,7 +32,7 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
     `stop_tokens` are those that the model's files name. `stated_reasoning` holds the reasoning tags that its files
     name, which are used if the template prints no reasoning.
     """
-    replies = Replies(probe, stop_tokens, {})
+    replies = Replies(probe, stop_tokens, variables={})
     before, _, after = replies.of(ANSWER).partition(ANSWER["content"])
     printed = _printed_reasoning(Replies(probe, stop_tokens, thinking_on(probe)))
     reasoning = printed or stated_reasoning or _reasoning_in(probe.template.source)
@@ -76,6 +76,7 @@ def _printed_reasoning(replies: Replies) -> tuple[str, str] | None:
 def _reasoning_in(source: str) -> tuple[str, str] | None:
     """Return an opening tag such as `<think>` and its closer, if the template's source contains both."""
     for opener in _THINKING_TAG.findall(source):
+        # <think> gives </think>, and <|think|> gives <|/think|>.
         slashed = (f"{opener[:place]}/{opener[place:]}" for place in (1, 2))
         for closer in (*slashed, *(opener.replace(*pair) for pair in _OPPOSITES)):
             if closer != opener and closer in source:

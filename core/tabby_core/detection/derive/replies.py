@@ -37,7 +37,7 @@ class Replies:
         last_tag = "".join(TAG.findall(self.prompt_end.rstrip())[-1:])
         if header != self.prompt_end and self.prompt_end.rstrip().endswith(last_tag):
             # Some templates put an instruction before the generation prompt, which a past turn lacks.
-            before, found, _ = markup.removeprefix(header).partition(last_tag or "\0")
+            before, found, _ = markup.removeprefix(header).partition(last_tag or "\0")  # "" would raise
             header += before + found if found else ""
         return turn[len(header) : self._end(turn, words[-1].end())]
 

@@ -37,7 +37,7 @@ class Specimens:
         self.probe = probe
         self.first_call = probe.written_call()  # with the markup around it; empty if the template prints no calls
         self.framing = find_framing(probe, stop_tokens, stated_reasoning(facts.response_template))
-        self._replies = Replies(probe, [*stop_tokens, *self.framing.stop_tokens], {})
+        self._replies = Replies(probe, [*stop_tokens, *self.framing.stop_tokens], variables={})
         self.prompt_end = self._replies.prompt_end
         self._printed: dict[str, str] = {}
         self.preamble_markup: tuple[str, ...] = ()  # markers that appear only around text before calls

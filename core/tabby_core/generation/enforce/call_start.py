@@ -27,7 +27,7 @@ class CallStartDetector:
         self._parser = parser
         self._grammar = grammar
         self._compiler = compiler
-        self._tried: TentativeCall | None = None
+        self._tried: TentativeCall | None = None  # the last one whose opening was returned
         self._tried_header = False
 
     def feed(self, text: str) -> Matcher | None:
@@ -53,7 +53,7 @@ class CallStartDetector:
         tentative_call, unread = self._parser.tentative_call, self._parser.unread
         if tentative_call is None or tentative_call is self._tried:
             return ""
-        if self._format.at_start:
+        if self._format.at_start:  # the format's calls need no marker
             return self._opening_at_name(tentative_call)
         if tentative_call.markers >= 2 or (tentative_call.name and unread.strip() and not self._is_envelope):
             self._tried = tentative_call
@@ -68,7 +68,7 @@ class CallStartDetector:
         self._tried = tentative_call
         if not self._is_envelope:
             return tentative_call.text + unread
-        opening = write_opening(self._format, Tool(tentative_call.name), 0).text
+        opening = write_opening(self._format, Tool(tentative_call.name), index=0).text
         before, name, _ = opening.rpartition(f'"{tentative_call.name}"')
         return before + name + unread
 
@@ -77,7 +77,8 @@ class CallStartDetector:
         messages, header = self._format.messages, self._parser.header
         assert messages
         prefix = next((part.prefix for part in messages.calls[0] if isinstance(part, Name)), "")
-        was_tried, self._tried_header = self._tried_header, header is not None and messages.recipient + prefix in header
+        names_tool = header is not None and messages.recipient + prefix in header  # such as "to=functions."
+        was_tried, self._tried_header = self._tried_header, names_tool
         return f"{header}{self._parser.unread}" if self._tried_header and not was_tried else ""
 
     def _corrected_opening(self, events: list[Event], character: str) -> str:
@@ -89,8 +90,9 @@ class CallStartDetector:
         if not names:
             return ""
         format_, body = self._format, self._format.call.body
-        opening = write_opening(format_, Tool(names[-1]), 0).text
+        opening = write_opening(format_, Tool(names[-1]), index=0).text
         if format_.messages and not format_.named_by_header:
+            # The grammar includes a message's header only if the header names the tool.
             opening = opening.partition(format_.messages.body)[2]
         if isinstance(body, Parameters | Elements):
             return opening + arguments_opener(format_)

@@ -79,6 +79,7 @@ class CheckedChain(JobChain):
         if answer.constraint.kind not in self._enforceable or not answer.can_retry:
             field = field_of(answer.constraint)
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
+        # Held reasoning, which is the text before its closer, is kept. "\0" stands in because `partition` refuses "".
         last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
         await self.replace_held(last_thought if closer else "")
         self._answer, self.budget = _AnswerCheck(self.needs, streams=True), None

@@ -199,7 +199,7 @@ class MaskController:
         state.matchers = begun or tuple(reply.matcher() for reply in replies)
         state.in_begun_call = state.owes_reply = False
         if self._messages and written and not begun:
-            self._force(self._messages.end + self._messages.start)
+            self._force(self._messages.end + self._messages.start)  # no grammar fits the message that has begun
 
     def _header_so_far(self) -> str:
         """Return the header of a message that the model has begun without ending the one before."""
@@ -238,6 +238,7 @@ class MaskController:
             return
         if not state.budget_spent:
             self._queue += self._compiler.tokenizer.encode_plain(needs.budget_message)
+        # The answer is opened only if no grammar will do that. With tools, the model first gets one chance to call.
         answer_next = not state.owes_reply and (state.budget_spent or not needs.tools)
         self._force(needs.end_of_reasoning(answer_next=answer_next))
         state.budget_spent = True
@@ -249,6 +250,7 @@ class MaskController:
         state, points, position = self._state, self._restart_points, len(self._accepted)
         if position - (points[-1].position if points else 0) < RESTART_INTERVAL:
             return
+        # `_restore` makes a new decoder and parser and has no queue, so none of them may be holding anything.
         if self._queue or self._decoder.pending or not (state.matchers or self._parser.is_idle):
             return
         if not state.matchers:

@@ -26,6 +26,7 @@ class EngineGrammar(Enforcer):
         self._token_tables = token_tables
 
     def bind(self, job: Job) -> Submit:
+        # A spent reasoning budget needs a second job, and so does a first job that only chooses the tool.
         if self._needs.budget is not None or self._plan.choices:
             return JobChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
         constrained = structs.replace(job, grammar=self._plan.grammar, constraint=self._plan.constraint)

@@ -44,13 +44,15 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
 
     replies, opener, begun_call = [], None, None
     if format_ and tools:
-        if needs.masks_calls:
+        if needs.masks_calls:  # the last try, in which calls are held to their schemas
             masked = partial(calls.masked_calls, format_, tools, parallel=parallel)
             replies.append(compile_("tools", ("masked", digest(tools), parallel), masked))
-        elif needs.call_required or constraint:
+        elif needs.call_required or constraint:  # a call may take the place of a constrained answer
             forced = partial(free_calls.forced_calls, format_, needs.only_name, parallel=parallel)
             replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
+        # Reasoning is free text too, and `start` is "open" if the prompt ends inside it.
         has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
+        # Strict and forced calls, to `promised_tools`, get the grammar even if `constrain_calls` is off.
         if has_free_text and (constrain_calls or replies or needs.promised_tools):
             begun = partial(free_calls.begun_call, format_, parallel=parallel)
             begun_call = compile_("tools", ("begun", parallel), begun)

@@ -44,7 +44,7 @@ class JobChain:
         self.sent: list[str] = []
         self._job = structs.replace(job, constraint=opening.constraint, grammar=opening.grammar)
         self._whole_reply_grammar = opening.whole_reply
-        self.choices = opening.choices
+        self.choices = opening.choices  # each text that chooses a tool, and the constraint for the job after it
         self._token_tables = token_tables
         self._decoder = Decoder(token_tables.visible_pieces if token_tables else ())
         self._reasoning_tokens = 0
@@ -88,7 +88,7 @@ class JobChain:
         """Pass on the held chunks."""
         for chunk in self.held:
             self.sent.append(chunk.text or "")
-            self._sent_tokens += len(chunk.token_ids) or bool(chunk.text)
+            self._sent_tokens += len(chunk.token_ids) or bool(chunk.text)  # text without ids counts as one token
             self.output.put(chunk)
         self.held = []
 
@@ -122,7 +122,8 @@ class JobChain:
                 return await self._go_on(next_job) if next_job else self._whole_reply(item)
             text = self._decoder.decode(item.token_ids) if item.text is None else item.text
             self.held.append(Chunk(item.token_ids, text, item.logprobs))
-            self._reasoning_tokens += self.parser.in_reasoning and (len(item.token_ids) or 1)
+            if self.parser.in_reasoning:
+                self._reasoning_tokens += len(item.token_ids) or 1
             if next_job := await self.read(text) or self._keep_budget():
                 return await self._go_on(next_job)
             if self.held:

@@ -46,6 +46,7 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
         return Opening(skipped_reasoning + _text_before_call(needs, parser), grammar=grammar, whole_reply=whole_reply)
     opening = Opening()
     if lacks_call:
+        # Only a masked try holds a call to its schema, so any other uses none of the engine's constraints.
         opening = _forced_call(needs, parser, engine.constraints if needs.masks_calls else frozenset())
     elif (constraint := needs.constraint) and constraint.kind in engine.constraints:
         reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
@@ -86,7 +87,7 @@ def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
 def _arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
     assert needs.format
-    if not (write_opening(needs.format, tool, 0).json_follows and "json_schema" in enforceable):
+    if not (write_opening(needs.format, tool, index=0).json_follows and "json_schema" in enforceable):
         return None
     # An engine would refuse a schema that has a mistake.
     parameters = None if is_loosened(needs.format, tool) else tool.parameters

@@ -62,6 +62,7 @@ class WholeReplyGrammar:
             calls_in_reasoning=needs.calls_in_reasoning,
             stop_tokens=tuple(token for token in chat.stop_tokens if token != eos_token),
         )
+        # An equal grammar from the cache is used in place of the new one, because it keeps what it has built.
         fields = msgspec.json.encode(vars(grammar) | {"format": None})
         with _lock:
             self._grammar, _ = _grammars.setdefault((current_scope(), format_, fields), (grammar, len(fields)))

@@ -37,7 +37,7 @@ def distorted(masked: ToolCall, tool: Tool, rejections: Sequence[Rejection]) -> 
                 return rejection, violation
         for path, own in _strings(rejection.arguments):
             chosen = _value_at(arguments, path)
-            if isinstance(chosen, str) and own.startswith(chosen + '"'):
+            if isinstance(chosen, str) and own.startswith(chosen + '"'):  # the mask ended it at an inner quote
                 return rejection, Violation(path, "syntax", own, "It has a quote that is not escaped.")
     return None
 

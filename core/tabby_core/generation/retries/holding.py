@@ -69,6 +69,7 @@ class CallHolder:
     async def _add_to_call(self, event: CallStart | Arguments | CallEnd) -> list[Event]:
         if isinstance(event, CallStart):
             self._start, self._arguments, self._length, self._next_look = event, [], 0, _FIRST_LOOK
+            # `promises` is true of a strict or forced call. A call in a later try is held because it may be a repeat.
             self._is_held = self._needs.promises(event.name) or bool(self.rejections) or self._earlier is not None
         elif isinstance(event, Arguments):
             self._arguments.append(event.text)
@@ -76,7 +77,7 @@ class CallHolder:
             if self._length >= self._next_look:
                 self._next_look = 2 * self._length
                 self.is_futile = await self._rejects(judge_unfinished)
-        elif event.status != "abandoned":
+        elif event.status != "abandoned":  # an abandoned call was cut off from outside, as by the token limit
             if await self._rejects(partial(judge, is_broken=event.status == "broken")):
                 return []
             return self._accept(event)
@@ -100,6 +101,7 @@ class CallHolder:
         if any(_is_repeat(call, earlier) for earlier in self._earlier or ()):
             return []
         events: list[Event] = [CallStart(call.id, call.name), Arguments(call.arguments), end]
+        # A masked call waits too, because `RetryPolicy` must first check that the mask has not distorted it.
         if self.rejections or self._needs.masks_calls:
             self.waiting += events
             return []

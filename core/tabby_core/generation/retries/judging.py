@@ -40,7 +40,7 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
     if tool is None:
         names = ", ".join(tool.name for tool in needs.tools[:50])
         problem = f"The tool {call.name} is not available. These are: {names}."
-        return Rejection(call, {}, [Violation((), "name", call.name, problem)], not is_broken)
+        return Rejection(call, {}, [Violation((), "name", call.name, problem)], is_whole=not is_broken)
     if is_broken:
         so_far = read_unfinished(call.arguments)
         place, value = (so_far.last_path, so_far.last_value) if so_far.ends_in_string else ((), None)
@@ -67,8 +67,10 @@ def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | No
 
 
 def _is_hopeless(violation: Violation, so_far: Unfinished) -> bool:
+    # Only the value that is being written, and those that contain it, are judged before the call ends.
     if violation.path != so_far.last_path[: len(violation.path)]:
         return False
     value: Any = violation.value
+    # "type" also stands for an enum, and a short value may still grow into one of its members.
     is_overlong = violation.keyword == "type" and len(str(value)) > _LONGER_THAN_A_MEMBER
     return is_overlong or violation.keyword in _GROWS_WORSE

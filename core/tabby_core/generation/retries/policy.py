@@ -14,7 +14,7 @@ from tabby_core.generation.retries.judging import Rejection
 from tabby_core.runtime.threads import run_in_worker
 from tabby_core.syntax.schema.violations import Violation, path_text
 
-OWN_TRIES = 2
+OWN_TRIES = 2  # the tries without the schema's mask, which come before the one with it
 
 _LONGEST_SHOWN = 1000
 _NO_CALL = "tool_choice requires a call, and the model did not make a valid one"
@@ -24,7 +24,7 @@ class RetryPolicy:
     """The tries of one reply. A `RunningGeneration` makes it, and it runs on the event loop."""
 
     def __init__(self, conversation: Conversation, needs: ReplyRequirements) -> None:
-        self.holder = CallHolder(needs, None)  # of the present try
+        self.holder = CallHolder(needs, earlier=None)  # of the present try
         self.masked: list[MaskedValue] = []
         self._conversation = conversation  # of the present try
         self._needs = needs
@@ -48,7 +48,7 @@ class RetryPolicy:
         lacks_call = needs.call_required and not holder.calls
         if not (holder.rejections or lacks_call):
             return []
-        if needs.masks_calls and lacks_call:
+        if needs.masks_calls and lacks_call:  # a masked try is the last
             raise _error(_NO_CALL)
         if needs.masks_calls:
             raise _failure(holder.rejections[0], holder.rejections[0].violations[0], "the engine did not enforce it")
@@ -75,6 +75,7 @@ class RetryPolicy:
         for call in holder.accepted if self._needs.masks_calls else ():
             await self._check_masked(call)
         events: list[Event] = []
+        # A later try's text was held back. If that try made no call, the text is the model's answer.
         if earlier and not holder.calls and (words := "".join(holder.text)):
             events.append(Content("\n\n" * bool(earlier[0].text) + words))
         # A corrected call goes before the calls that followed the invalid one.

@@ -15,6 +15,7 @@ class ModelCatalog:
         self.aliases: dict[str, str] = {}  # each alias and glob, with its model's name
         for entry in config.models():
             check_entry(entry, plugins)
+            # `below` and `above` are the entry's keys that its folder's config may and may not override.
             name, origin = name_of(entry), (entry.below | entry.above)["model_name"].origin
             for alias in (name, *aliases_of(entry)):
                 if alias in self.aliases and not is_glob(alias):

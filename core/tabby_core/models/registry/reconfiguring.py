@@ -74,7 +74,7 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
     router.catalog = catalog
     _rename(changes.renamed, entries, loaded)
     for name in changes.changed:
-        loaded.kept_choices.pop(name, None)
+        loaded.kept_choices.pop(name, None)  # the template and the preset that an admin chose before it was unloaded
         loaded.failed.discard(name)
     for name, entry in entries.items():
         changed_while_unloaded = name in changes.changed and name in loaded.on_demand
@@ -139,6 +139,7 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: Loa
     for name, handle in handles.items():
         new_name = renamed[name]
         assert handle.model
+        # `below` has the keys that the model's folder may override, and `above` those that override the folder.
         handle.name, handle.entry = new_name, structs.replace(handle.entry, below=entries[new_name].below)
         handle.model.spec = replace(handle.model.spec, plan=replace(handle.model.spec.plan, name=new_name))
         loaded.handles[new_name] = handle
@@ -163,7 +164,7 @@ async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog
 
 
 async def _unload(name: str, loaded: LoadedModels) -> None:
-    await loaded.settle()
+    await loaded.settle()  # waits until no model is loading beside one that it replaces
     while (handle := loaded.handles.get(name)) and handle.model is None:
         await asyncio.wait([handle.ready])
     loaded.on_demand.pop(name, None)

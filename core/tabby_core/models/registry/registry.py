@@ -44,8 +44,9 @@ class ModelRegistry:
         handles: list[ModelHandle] = []
         entries = self.router.catalog.entries
         for name, entry in entries.items():
-            if entry.pool is Pool.EMBEDDING:
+            if entry.pool is Pool.EMBEDDING:  # TabbyAPI's one embedding model, which loads last
                 continue
+            # The limit may be None, for no limit, so the test cannot be `<`.
             if loads_on_start(entry) and len(handles) != self._loaded.limit(Pool.MAIN):
                 previous = handles[-1] if handles else None
                 handles.append(self._loaded.begin(Recipe(name, entry), show_progress(name), after=previous))
@@ -108,9 +109,10 @@ class ModelRegistry:
         match = match_name(name, self.router.available(), self.router.catalog.aliases)
         if match is None:
             raise unknown_model(name, self.router.available())
-        await self._loaded.settle()
+        await self._loaded.settle()  # waits until no model is loading beside one that it replaces
         entry = self.router.configured_entry(match)
         handle = self._handles.get(match)
+        # The keys in `above` override all others, including those of the model's folder.
         entry = handle.entry if handle and not overrides else ModelEntry(entry.below, entry.above | overrides)
         return await self._loaded.load(Recipe(match, entry), progress)
 

@@ -94,7 +94,7 @@ class ModelRouter:
             return handle.model.engine.tasks
         with suppress(SetupError):
             info = await self._loaded.describe(name, self.entry(name))
-            if not self._loaded.reader.is_guessed(name):
+            if not self._loaded.reader.is_guessed(name):  # it is a guess while the weights are not downloaded
                 return info.capabilities
         return frozenset()
 
@@ -103,7 +103,7 @@ class ModelRouter:
         if self._config.loading.inline_model_loading:
             return False
         names = self.in_order()
-        if not self._loaded.swaps(Pool.MAIN):
+        if not self._loaded.swaps(Pool.MAIN):  # `swaps` means that there is one model, which a load replaces
             return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
         if len({self.entry(name).pool for name in names}) == 1:
             return True

@@ -145,7 +145,7 @@ class Flattener:
         return flats
 
     def _follow(self, reference: str, references: tuple[str, ...]) -> list[JsonObject]:
-        if reference in references:
+        if reference in references:  # a loop of references that never reaches a value
             return []
         target = resolve(reference, self.root)
         if target is not None:
@@ -170,7 +170,8 @@ class Flattener:
             is_wrong = keyword in _SHAPES and not isinstance(value, _SHAPES[keyword])
             if is_wrong or (keyword in COUNTS and not 0 <= value == int(value)):
                 self.slip(f"'{keyword}' cannot be {schema.pop(keyword)!r:.60}")
-            if keyword in _UNSUPPORTED and (value is not False or keyword != "uniqueItems"):
+            demands_nothing = keyword == "uniqueItems" and value is False
+            if keyword in _UNSUPPORTED and not demands_nothing:
                 self.unsupported(keyword)
         if not all(isinstance(key, str) for key in schema.get("required", ())):
             self.slip("'required' must list names")
@@ -189,7 +190,7 @@ class Flattener:
         flat["type"] = frozenset(names + ["integer"] * ("number" in names) + ["null"] * bool(schema.get("nullable")))
         if isinstance(flat.get("items"), list):
             flat["prefixItems"] = flat.pop("items")
-        if "patternProperties" in schema:
+        if "patternProperties" in schema:  # it is not enforced, so any key may be one that it allows
             flat["additionalProperties"] = True
         if any(schema.get(keyword, False) is not False for keyword in _MAY_DECLARE):
             flat[OPEN] = True

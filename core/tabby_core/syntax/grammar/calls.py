@@ -63,7 +63,7 @@ class _CallRules:
         body = format_.call.body
         spelling = JSON if isinstance(body, Elements) else body.values
         self._quoted = None
-        if spelling.quotes_all:
+        if spelling.quotes_all:  # a value of any type may stand in the format's raw quotes
             self._quoted = ValueRules(self.rules, PYTHON)
             self._quoted.forbidden, self._quoted.closing_tags = [literal(spelling.raw_quote)], [spelling.raw_quote]
         self._values = ValueRules(self.rules, spelling)
@@ -93,9 +93,9 @@ class _CallRules:
         schema = tool.parameters or {"properties": {}}
         slips: list[str] = []
         # First the schema as it is, then with any value in place of an impossible one, and last any object.
-        for attempted, rescues in ((schema, False), (schema, True), ({"type": "object"}, False)):
+        for attempted, loosens_impossible in ((schema, False), (schema, True), ({"type": "object"}, False)):
             flattener = Flattener(attempted, tool.strict, forgiving=not tool.strict)
-            self._values.flattener, self._values.rescues = flattener, rescues
+            self._values.flattener, self._values.loosens_impossible = flattener, loosens_impossible
             if self._quoted:
                 self._quoted.flattener = flattener
             try:
@@ -107,6 +107,7 @@ class _CallRules:
                 if tool.strict or isinstance(error, GrammarTooLargeError):
                     raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {cause}") from None
                 slips = slips or [cause]
+                # `attempt` has taken the failed rules out of the grammar, so no cache may still name them.
                 for rules in (self._values, self._quoted, self._elements):
                     if rules:
                         rules.forget()

@@ -23,6 +23,7 @@ class _Table:
         self._banned_ids = banned_ids
 
     def __call__(self, text: str) -> list[int]:
+        """Encode markers as their own tokens, unless that changes the text or gives an id that no grammar allows."""
         ids = self._tokenizer.encode(text)
         if b"".join(self.tokens[id_] for id_ in ids) == text.encode() and not any(
             id_ in self._banned_ids for id_ in ids

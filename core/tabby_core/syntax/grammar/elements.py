@@ -37,12 +37,12 @@ class ElementRules:
 
         def member(opening_tag: str, key: str | None, schema: Any) -> str | None:
             if key is not None and not self._may_name_a_tag(key):
-                if key in branch.get("required", ()) and not self._values.rescues:
+                if key in branch.get("required", ()) and not self._values.loosens_impossible:
                     raise GrammarError(f"the name of its property {key!r} cannot stand in this format's tags")
                 return None
             content = self._content(schema, key)
-            if content is None and self._values.rescues and schema is not False:
-                content = self._content(True, key)
+            if content is None and self._values.loosens_impossible and schema is not False:
+                content = self._content(True, key)  # the schema `true` allows any value
             return content and self._rules.rule([opening_tag, content, gap])
 
         free_tag = f"({literal(tags.open[0])} {self._free_key} {literal(tags.open[1])})"
@@ -67,7 +67,7 @@ class ElementRules:
             type_ = branch["type"]
             if type_ in ("array", "object") and tags.item:
                 options += [[children, rules.terminal(closer)]] if (children := self._children(branch)) else []
-            elif type_ == "string" or {} in strings:
+            elif type_ == "string" or {} in strings:  # {} stands for a string without limits
                 continue  # any text is a valid string, so it may also spell the other values
             elif type_ in ("enum", "boolean", "null"):
                 words, terminals = values.raw_members_of(branch)
@@ -93,7 +93,7 @@ class ElementRules:
             content = self._content(schema, self._tags.item)
             return content and self._rules.rule([self._rules.terminal(item_tag), content])
 
-        key = (msgspec.json.encode(branch), id(flattener.root), self._values.rescues)
+        key = (msgspec.json.encode(branch), id(flattener.root), self._values.loosens_impossible)
         if key not in self._containers:
             name = self._containers[key] = self._rules.reserve()  # known before it is defined, as a schema may recur
             children = self._members(branch, "") if branch["type"] == "object" else self._values.items(branch, item, "")

@@ -28,7 +28,7 @@ class _Forms(NamedTuple):
     """The symbols for the two forms of one part."""
 
     whole: str
-    given_way: str
+    given_way: str  # the part's start, and then a way out, after which any text may follow
 
 
 def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> str:

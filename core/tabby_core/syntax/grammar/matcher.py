@@ -27,7 +27,7 @@ class Grammar:
         self._lock = threading.Lock()
         self._compiled: LLMatcher | None = None
         compiled = self.compiled()
-        if "symbols.len()" in compiled.get_error():
+        if "symbols.len()" in compiled.get_error():  # llguidance's error for a grammar with too many symbols
             raise GrammarError("it is too large for one grammar: send fewer or smaller schemas")
         first_step = compiled.deep_copy()
         if not any(first_step.compute_bitmask()) or first_step.is_error():

@@ -38,6 +38,7 @@ class ParameterRules:
             self._endings.append(f"{literal(call_closer)} {_LAYOUT} {literal(wrapper_closer)}")
         openers = (tags.key[:1], format_.call.head, format_.wrapper.open if format_.wrapper else ())
         structure = list(filter(None, (*map(first_marker, openers), call_closer, wrapper_closer)))
+        # A quoted string inside a value must not hold what the parser would take for the value's end.
         values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
         values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
         after_key = (tags.key[1] + tags.value[0]).strip()[0]
@@ -56,12 +57,12 @@ class ParameterRules:
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             if key and (key != key.strip() or any(ending in key for ending in key_endings(tags))):
-                if key in branch.get("required", ()) and not self._values.rescues:
+                if key in branch.get("required", ()) and not self._values.loosens_impossible:
                     raise GrammarError(f"the name of its property {key!r} cannot stand between this format's tags")
                 return None
             value = self._value(schema, types, key or "")
-            if value is None and self._values.rescues and schema is not False:
-                value = self._value(True, types, key or "")
+            if value is None and self._values.loosens_impossible and schema is not False:
+                value = self._value(True, types, key or "")  # the schema `true` allows any value
             return value and self._rules.rule(
                 [marker(tags.key[0]), key_terminal, literal(tags.key[1]), gap, value, marker(layout), gap]
             )
@@ -150,7 +151,7 @@ class ParameterRules:
 def _stays_text(word: str, types: ParameterTypes, key: str) -> bool:
     """Whether the parser takes this raw text for a string, as it does not take 3 where a number is allowed too."""
     written: list[str] = []
-    value = raw_value_for(written.append, types, key, "")
+    value = raw_value_for(written.append, types, key, earlier="")
     value.add(word)
     value.close()
     return written[0].startswith('"')

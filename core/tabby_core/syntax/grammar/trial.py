@@ -22,7 +22,7 @@ T = TypeVar("T")
 MAX_SOURCE_CHARACTERS = 4_000_000
 
 _RETIRED_AFTER_BYTES = 8 * 2**20  # a child that has grown would measure the next grammar too low
-_places = threading.Semaphore(4)
+_child_permits = threading.Semaphore(4)
 _idle: deque[ChildProcess] = deque()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_idle.clear)
@@ -44,12 +44,12 @@ def to_lark(grammar: str) -> str:
 
 
 def _run(function: Callable[[str], T], text: str) -> tuple[T, int]:
-    while not _places.acquire(timeout=0.1):
+    while not _child_permits.acquire(timeout=0.1):
         checkpoint()
     try:
         return _ask(_child(), function, text)
     finally:
-        _places.release()
+        _child_permits.release()
 
 
 def _child() -> ChildProcess:
@@ -64,7 +64,7 @@ def _child() -> ChildProcess:
 
 
 def _ask(child: ChildProcess, function: Callable[[str], T], text: str) -> tuple[T, int]:
-    grown = _RETIRED_AFTER_BYTES
+    grown = _RETIRED_AFTER_BYTES  # so that a child which gives no answer is ended
     try:
         with on_cancel(child.kill):
             child.send((function, text))

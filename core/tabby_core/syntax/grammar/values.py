@@ -33,7 +33,7 @@ class ValueRules:
         self.flattener = Flattener({}, strict=False)
         self.forbidden: list[str] = []  # what no quoted text may hold, where values stand between tags
         self.closing_tags: list[str] = []  # all that is forbidden begins with one of these
-        self.rescues = False  # allow any value in place of one that is unsatisfiable or requires itself
+        self.loosens_impossible = False  # allow any value in place of one that is unsatisfiable or requires itself
         self._ordered = ordered
         self._quotes = '"' + "'" * spelling.python
         self._known: dict[tuple[bytes, int, bool, bool], str | None] = {}
@@ -46,7 +46,7 @@ class ValueRules:
 
     def value(self, schema: Any) -> str | None:
         text, flattener = msgspec.json.encode(schema), self.flattener
-        key = (text, id(flattener.root) if b"$ref" in text else 0, flattener.strict, self.rescues)
+        key = (text, id(flattener.root) if b"$ref" in text else 0, flattener.strict, self.loosens_impossible)
         if key not in self._known:
             name = self._known[key] = self.rules.reserve()  # known before it is defined, as a schema may recur
             self._unfinished.add(name)
@@ -55,7 +55,7 @@ class ValueRules:
             self._known[key] = self.rules.rule(*options, name=name) if options else None
         rule = self._known[key]
         is_unusable = rule is None or rule in self._unfinished
-        return self.value(True) if self.rescues and is_unusable and not isinstance(schema, bool) else rule
+        return self.value(True) if self.loosens_impossible and is_unusable and not isinstance(schema, bool) else rule
 
     def branch(self, branch: JsonObject) -> str | None:
         match branch["type"]:
@@ -147,8 +147,10 @@ class ValueRules:
         `member` makes the rule for one key and its value. Its key is None for a key that the schema does not name.
         """
         properties = branch.get("properties", {})
+        # `OPEN` marks a branch for which an unenforced keyword may declare more properties.
         extra_schema = branch.get("additionalProperties", OPEN in branch or not properties)
         required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
+        # `SIBLINGS` holds the properties that overlapping options of the same `anyOf` declare.
         others = branch.get(SIBLINGS, {}) if extra_schema is False and "additionalProperties" not in branch else {}
         properties = properties | {key: schema for key, schema in (others | required).items() if key not in properties}
         keys = {key: either(map(literal, spell_key(key))) for key in properties}
@@ -156,7 +158,7 @@ class ValueRules:
         for key, schema in properties.items():
             if symbol := member(self.rules.terminal(keys[key]), key, schema):
                 members.append((symbol, key in required))
-            elif key in required and not self.rescues:
+            elif key in required and not self.loosens_impossible:
                 self.flattener.blocked_by = key
                 return None
         extra = None

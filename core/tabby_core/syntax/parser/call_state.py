@@ -56,7 +56,7 @@ class CallState:
             return
         if not self._builder.accepts(self.name):
             raise BrokenSyntaxError(f"the request does not allow a call to {self.name}")
-        self._cursor.release()
+        self._cursor.release()  # forgets the place to which the cursor could have rewound
         self._builder.start_call(self.name, self.id)
 
     def quote_follows(self) -> Reading[bool]:
@@ -76,6 +76,6 @@ class CallState:
         for marker in markers_in(parts):
             yield from cursor.whitespace()
             found |= bool((yield from cursor.take(marker)))
-            if cursor.cut_off and cursor.ends_within(marker):
+            if cursor.cut_off and cursor.ends_within(marker):  # half a closer must not show as content
                 cursor.position = len(cursor.text)
         return found

@@ -54,12 +54,13 @@ class CallReader:
         self._builder = builder
         self._format = format_
         self._recover = recover = options.recover
-        self._closers = closers(format_)
+        self._closers = closers(format_)  # the call's closer and the wrapper's; either may be empty
         self._name_pattern = name_pattern(format_)
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
         own_marker = [] if format_.named_by_header else markers_in(format_.call.head[:1])
         self.openers = self._wrapper_opener[:1] + (own_marker if recover or not format_.wrapper else [])
         self.begins_with_name = format_.at_start and not self.openers and name_comes_first(format_.call)
+        # A call that is only a JSON object may begin at its brace, and with `recover` at a Markdown fence too.
         if format_.at_start and isinstance(format_.call.body, Envelope) and not markers_in(format_.call.head):
             is_bare = not (self.openers or self.begins_with_name)
             self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
@@ -137,10 +138,10 @@ class CallReader:
         try:
             return (yield from self._call())
         except BrokenSyntaxError as error:
-            if self._state.name or (separator and cursor.unread):
+            if self._state.name or (separator and cursor.unread):  # the model meant to write another call
                 self._report(error)
             if cursor.cut_off:
-                cursor.position = len(cursor.text)
+                cursor.position = len(cursor.text)  # the start of a call that was cut off must not show as content
                 cursor.release()
             else:
                 cursor.rewind()
@@ -253,6 +254,7 @@ class CallReader:
         elif builder.in_call and (yield from cursor.peek('"')):
             yield from self._envelope.read_encoded_arguments()
         else:
+            # A committed call may leave out its arguments, if the tool requires none and the text was not cut off.
             left_out = (yield from cursor.at_end()) or (yield from cursor.peek(*self.openers))
             if not (builder.in_call and left_out) or cursor.cut_off or builder.types_of(self._state.name).required:
                 raise BrokenSyntaxError(f"expected {opener}, which opens the arguments")
@@ -262,7 +264,7 @@ class CallReader:
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
-        value = raw_value_for(self._builder.add_arguments, types, key, "")
+        value = raw_value_for(self._builder.add_arguments, types, key, earlier="")
         if not (yield from cursor.until(markers(quote), value.add)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing {quote}")
         cursor.position += len(quote)

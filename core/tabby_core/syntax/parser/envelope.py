@@ -32,7 +32,8 @@ class EnvelopeReader:
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
         early_arguments, has_name = None, False  # arguments that come before the name must wait for it
-        container = Container("}", lambda: (envelope.name, envelope.arguments, envelope.id))
+        container = Container("}", schema_keys=lambda: (envelope.name, envelope.arguments, envelope.id))
+        # The judge needs to know which brackets are open, to tell whether a quote can end a string.
         self._state.judge.open.append(container)
         while key := (yield from self._key()):
             container.given.add(key)
@@ -93,7 +94,7 @@ class EnvelopeReader:
 
     def read_encoded_arguments(self) -> Reading[None]:
         """Read arguments that are not a plain object. If they are a string that contains one, they still stream."""
-        judge = self._state.judge if self._state.judge.open else None
+        judge = self._state.judge if self._state.judge.open else None  # it works only inside an open bracket
         if not (yield from self._cursor.take('"')):
             self._write_arguments((yield from self._value_text(judge)))
             return

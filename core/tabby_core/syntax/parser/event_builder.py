@@ -96,13 +96,13 @@ class EventBuilder:
         }
         self._arguments: list[str] = []
         self.add_arguments = self._arguments.append
-        self._muted = self._answer_was_opened = False
-        self._with_splitter = 0  # how many characters the splitter is holding back
-        self._unwanted = 0  # how many of the next characters of text to drop
+        self._drops_call = self._answer_was_opened = False
+        self._held_by_splitter = 0  # how many characters the splitter is holding back
+        self._characters_to_drop = 0  # of the text that comes next
 
     @property
     def splitter_holds_text(self) -> bool:
-        return self._with_splitter > 0
+        return self._held_by_splitter > 0
 
     @property
     def answer_has_begun(self) -> bool:
@@ -124,7 +124,7 @@ class EventBuilder:
 
     def add_prose(self, text: str) -> None:
         """Add text from outside any call. The splitter decides whether it is reasoning or content."""
-        self._with_splitter += len(text)
+        self._held_by_splitter += len(text)
         self.follows_text = self.follows_text or not text.isspace()
         self._add_pieces(self.splitter.feed(text))
 
@@ -137,11 +137,11 @@ class EventBuilder:
 
     def start_call(self, name: str, proposed_id: str = "") -> None:
         self.flush()
-        self._unwanted = 0
-        self._muted = self.calls > 0 and not self._options.parallel_calls
+        self._characters_to_drop = 0
+        self._drops_call = self.calls > 0 and not self._options.parallel_calls
         self.in_call = True
         self.calls += 1
-        if not self._muted:
+        if not self._drops_call:
             self._events.append(CallStart(self._ids.issue(name, proposed_id), name))
         self.add_arguments("{")
 
@@ -157,16 +157,17 @@ class EventBuilder:
                 self.add_prose(event.text)
             case CallStart():
                 self.start_call(event.name, event.id)
-                self._arguments.clear()
+                self._arguments.clear()  # drops the brace that `start_call` adds, as these events bring their own
             case Arguments():
                 self.add_arguments(event.text)
             case CallEnd():
                 self._flush_arguments()
                 self.in_call = False
-                if not self._muted:
+                if not self._drops_call:
                     self._events.append(event)
                 elif event.status == "broken":
-                    self._unwanted = sys.maxsize  # the end of a broken call is unknown, so drop the text after it
+                    # The end of a broken call is unknown, so drop the text after it.
+                    self._characters_to_drop = sys.maxsize
 
     def add_mismatch(self, cause: str, unread: int) -> None:
         if self._options.trace:
@@ -190,21 +191,23 @@ class EventBuilder:
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()
-            text.started |= text.event is Content and bool(self._with_splitter + unread)
-        self._unwanted = self._with_splitter + unread
+            text.started |= text.event is Content and bool(self._held_by_splitter + unread)
+        self._characters_to_drop = self._held_by_splitter + unread
 
     def finish(self) -> None:
         self.flush()
         content = self._texts["content"]
+        # Whitespace that is still held back is content, unless it only follows reasoning or stands beside calls.
         if content.space and not self.calls and (content.started or not self._texts["reasoning"].started):
             self._events.append(Content("".join(content.space)))
 
     def _add_pieces(self, pieces: list[Piece]) -> None:
         for kind, piece in pieces:
-            self._with_splitter -= len(piece)
+            self._held_by_splitter -= len(piece)
             wanted = piece
-            if self._unwanted:
-                wanted, self._unwanted = piece[self._unwanted :], max(self._unwanted - len(piece), 0)
+            if self._characters_to_drop:
+                wanted = piece[self._characters_to_drop :]
+                self._characters_to_drop = max(self._characters_to_drop - len(piece), 0)
             if kind != "markup" and (visible := (text := self._texts[kind]).add(wanted)):
                 self._events.append(text.event(visible))
             if self._options.trace:
@@ -218,5 +221,5 @@ class EventBuilder:
     def _flush_arguments(self) -> None:
         text = "".join(self._arguments)
         self._arguments.clear()
-        if text and not self._muted:
+        if text and not self._drops_call:
             self._events.append(Arguments(text))

@@ -27,11 +27,11 @@ class MessageReader:
         self._cursor = cursor
         self._builder = builder
         self._prose = prose
-        self._words = words
+        self._words = words  # the format's markers and headers; `words.body` is the marker that ends a header
         self._calls = prose.calls
         self._names_tools = format_.named_by_header
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
-        self._kind = builder.splitter = Unsplit()
+        self._kind = builder.splitter = Unsplit()  # it labels all text with the kind that `read` sets for each message
         prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
         self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
         headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
@@ -40,7 +40,7 @@ class MessageReader:
         # These headers end the reasoning even if the model leaves out the end and start markers before them.
         self._unannounced = tuple(header.strip() + words.body for header in (words.content, words.preamble))
         if format_.named_by_header:
-            self._unannounced += (write_opening(format_, None, 0).text.strip(),)
+            self._unannounced += (write_opening(format_, tool=None, index=0).text.strip(),)
         self.header: str | None = None  # the text of the header so far, or None outside a header
 
     def read(self) -> Reading[str]:

@@ -56,7 +56,7 @@ class ParameterReader:
                 cursor.mark()
                 is_over = ((yield from cursor.at_end()) and not cursor.cut_off) or (yield from self._next_call())
                 cursor.rewind()
-                if is_over and not self._missing:
+                if is_over and not self._missing:  # every required argument is there, and only the closer is not
                     return
                 raise BrokenSyntaxError(f"expected {self._key_opener} or {self._call_closer}")
             key = yield from self._key()
@@ -122,11 +122,11 @@ class ParameterReader:
             cursor.position += len(tag)
             value.add(stop)
         if not cursor.cut_off:
-            value.give_up()
+            value.settle_as_string()
         raise BrokenSyntaxError(f"a value lacks its closing {self._value_closer}")
 
     def _cdata(self, value: RawValue) -> Reading[None]:
-        value.give_up()  # CDATA holds only strings
+        value.settle_as_string()  # CDATA holds only strings
         ending = yield from self._cursor.until(markers(CDATA[1] + self._tags.frame + self._value_closer), value.add)
         if not ending:
             raise BrokenSyntaxError(f"a value lacks its closing {CDATA[1]}{self._value_closer}")

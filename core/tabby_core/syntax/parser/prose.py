@@ -58,6 +58,7 @@ class ProseReader:
         endings += self._options.end_markers
         hidden = self._options.hidden_markers
         while True:
+            # If text has interrupted a block of calls, its wrapper's closer may still come, and is then markup.
             late_closer = self._wrapper_closer if calls and calls.wrapper_is_open else ""
             own = [late_closer, self._lead, *self._markup]
             own += [] if builder.answer_has_begun else [self._plain_opener]

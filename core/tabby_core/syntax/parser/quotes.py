@@ -78,6 +78,7 @@ class QuoteJudge:
 
     def ends_string(self, cursor: Cursor, quote: str, text: list[str], read_key: KeyReader) -> Reading[bool]:
         """Judge the quote that was just consumed, which follows `text` in its string."""
+        # The usual case needs no look-ahead: the string is in an object, and a comma and the next key follow it.
         if not self._bare_quotes and self.open[-1].schema_keys and _NEXT_KEY.match(cursor.text, cursor.position):
             return True
         if quote == "'" and text and text[-1][-1].isalpha() and (yield from _letter_follows(cursor)):

@@ -63,7 +63,7 @@ class RawValue:
         self._held: list[str] | None = []  # None once the value is known to be a string
         self._waits_for_end = is_json  # it looks like JSON, so it is held back until `close`
         if types == {"string"}:
-            self.give_up()
+            self.settle_as_string()
 
     def add(self, text: str) -> None:
         held = self._held
@@ -77,9 +77,9 @@ class RawValue:
         if self._opens_container(so_far):
             self._waits_for_end = True
         elif len(so_far) > MAX_WORD or not self._begins_scalar(so_far.lstrip()):
-            self.give_up()
+            self.settle_as_string()
 
-    def give_up(self) -> None:
+    def settle_as_string(self) -> None:
         """Decide that the value is a string, and emit the text that was held back."""
         if self._held is not None:
             self._emit(quoted("".join(self._held))[:-1])
@@ -91,7 +91,7 @@ class RawValue:
         if literal and self._is_better_as_string and self._is_better_as_string(text, literal):
             literal = None
         if literal is None:
-            self.give_up()
+            self.settle_as_string()
         self._emit(literal or '"')
 
     def _opens_container(self, text: str) -> bool:

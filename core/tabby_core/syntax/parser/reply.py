@@ -91,6 +91,7 @@ class Parser:
             self._builder.untraced += text
         self._cursor.append(text)
         next(self._reader, None)
+        # Text that the readers have not yet decided on is dropped later, unless it is part of a call or a header.
         self._builder.forget_text(0 if self.in_call or self.header is not None else self._cursor.undecided)
         return self._builder.take()
 

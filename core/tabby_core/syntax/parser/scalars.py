@@ -44,6 +44,7 @@ def as_one_of(json_text: str, types: frozenset[str]) -> str | None:
         return None
     if json_text.lstrip("-").isdigit():
         return json_text
+    # The exponent's length is limited, because `Decimal` raises an error for a huge one.
     is_whole = float(json_text).is_integer() and len(json_text.lower().partition("e")[2]) < 5
     return str(int(number)) if is_whole and (number := Decimal(json_text)) == int(number) else None
 

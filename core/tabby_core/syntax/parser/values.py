@@ -67,7 +67,7 @@ class ValueReader:
         self._spelling = spelling
         self._types = types or ParameterTypes(None)
         self._judge = judge
-        self._open = judge.open if judge else []
+        self._open = judge.open if judge else []  # the objects and arrays that are open, which the judge reads
         # JSON keeps its whitespace, so that the next prompt can repeat the call exactly.
         self._keeps_layout = spelling == JSON
         self._quotes = (spelling.raw_quote, *(('"""', "'''") if spelling.python else ()), '"', "'")
@@ -126,7 +126,7 @@ class ValueReader:
         """Read a key, and return it escaped for JSON, without quotes."""
         if quote := (yield from cursor.take(*self._quotes)):
             parts: list[str] = []
-            yield from self._string(cursor, quote, parts.append, None)
+            yield from self._string(cursor, quote, parts.append, judge=None)
             return "".join(parts)
         if assigned := self._odd_keys and (yield from cursor.peek(*self._odd_keys)):
             cursor.position += len(assigned) - 1

@@ -48,7 +48,7 @@ def resolve(reference: Any, root: Any) -> Any:
         return None
     target = root
     for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
+        key = step.replace("~1", "/").replace("~0", "~")  # the escapes of a JSON Pointer
         if isinstance(target, list):
             target = {str(index): item for index, item in enumerate(target)}
         target = target.get(key) if isinstance(target, dict) else None

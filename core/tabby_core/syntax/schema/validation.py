@@ -18,7 +18,7 @@ from tabby_core.syntax.schema.types import is_same_value
 def fits_so_far(arguments: JsonObject, schema: JsonObject) -> bool:
     """Return whether these arguments are valid, apart from required ones that may be still to come."""
     try:
-        return Validator(schema, arguments).fits(arguments, schema)
+        return Validator(schema, unfinished=arguments).fits(arguments, schema)
     except RecursionError:
         return True  # a schema that nests too deeply to check accepts every value
 

@@ -51,6 +51,7 @@ def json_scalar(schema: JsonObject) -> Expression:
 
 def _string(schema: JsonObject) -> Expression:
     patterns = [part["pattern"] for part in (schema, *schema.get("allOf", ())) if "pattern" in part]
+    # `search_pattern` returns a Lark terminal, which has a slash at each end.
     required = [regex(search_pattern(pattern)[1:-1]) for pattern in patterns]
     if "minLength" in schema or "maxLength" in schema or not required:
         required.append(repeat(ANY_LETTER, schema.get("minLength", 0), schema.get("maxLength")))

@@ -44,6 +44,7 @@ class _Reader:
             if body.startswith("%json "):
                 self._rules[name].body = Verbatim(body, json_scalar(json.loads(body.removeprefix("%json "))))
                 continue
+            # The added ")" lets `_group` read the whole line. In Lark, a name in capitals is a terminal.
             self._tokens, self._in_terminal = deque([*_TOKEN.findall(body), ")"]), name.isupper()
             if self._in_terminal:
                 self._terminals[name] = self._group()

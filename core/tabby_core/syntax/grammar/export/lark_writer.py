@@ -177,13 +177,14 @@ def _regular(expression: Expression, *, negated: bool = False) -> str:
         case Text(text):
             return rules.literal(text)
         case Letters(ranges):
-            valid = other_than([*other_than(ranges), (0xD800, 0xDFFF)])
+            valid = other_than([*other_than(ranges), (0xD800, 0xDFFF)])  # the ranges without the surrogates
             return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in valid) + "]/"
         case Choice(options):
             return rules.either(_regular(option, negated=negated) for option in options) if options else _NO_MATCH
         case Sequence(parts):
             return " ".join(_regular(part, negated=negated) for part in parts)
         case Repeat() if expression is ANY_TEXT:
+            # The complement of any text is all invalid UTF-8, on which the lexer can run out of fuel.
             return rules.ANY_BYTES if negated else rules.ANY_TEXT
         case Repeat(body):
             return f"({_regular(body, negated=negated)}){_counts(expression)}"

@@ -58,7 +58,7 @@ def _item(kind: str, value: Any, flags: int) -> Expression:
         case "NOT_LITERAL":
             return letters(other_than([(value, value)]))
         case "ANY":
-            return ANY_LETTER if flags & re.DOTALL else letters(other_than([(10, 10)]))
+            return ANY_LETTER if flags & re.DOTALL else letters(other_than([(ord("\n"), ord("\n"))]))
         case "IN":
             ranges = [pair for member_kind, member in value for pair in _ranges(str(member_kind), member)]
             return letters(other_than(ranges) if str(value[0][0]) == "NEGATE" else ranges)

@@ -54,7 +54,7 @@ class ReplyGrammar:
     call_required: bool = False
     parallel: bool = True
     answer: Constraint | None = None  # a JSON schema or a regular expression
-    start: Start = "closed"
+    start: Start = "closed"  # whether the prompt leaves the reasoning "open", "closed" or "undecided"
     reasoning_tags: tuple[str, str] = ("", "")
     calls_in_reasoning: bool = True
     stop_tokens: Sequence[str] = ()  # an engine allows only its EOS token, unless the grammar names the others
