@@ -157,6 +157,7 @@ class ExLlamaV3Engine(Engine):
             owner = self._jobs.get(result["job"])
             if owner is not None and result["stage"] == "started":
                 self._turns.note_start(owner.caller)
+            # `send_result` returns whether the job has ended.
             if owner is not None and owner.send_result(result):
                 self._drop(owner)
 

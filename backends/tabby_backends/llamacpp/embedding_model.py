@@ -74,6 +74,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
         ids = np.fromiter(chain.from_iterable(item.ids for item in items), np.int32)
         sequences = np.repeat(np.arange(len(items), dtype=np.int32), lengths)
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+        # `second_from` is where a pair's document begins. It is None unless the model gives the two texts a type each.
         tokens = ids if items[0].second_from is None else self._typed_vectors(items, ids, sequences, positions)
         if self._memory:
             llama_cpp.llama_memory_clear(self._memory, False)

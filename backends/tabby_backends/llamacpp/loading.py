@@ -65,7 +65,7 @@ def load_to_fit(
 
 def _placements(file: Path, gpu_layers: int) -> Iterator[Placement]:
     yield Placement(gpu_layers)
-    if gpu_layers < 0:
+    if gpu_layers < 0:  # this means as many as fit
         model = open_model(file, vocab_only=True)
         metadata = read_metadata(model)
         llama_cpp.llama_model_free(model)
@@ -109,6 +109,7 @@ def _load(
             room = max(free_ram - weights_in_ram - RAM_HEADROOM, free_ram // 8)
             choices = _those_that_fit_ram(model, settings, placement, choices, room)
         if is_automatic:
+            # A shorter context is not tried, because the next placement frees GPU memory by moving layers to RAM.
             choices = [sizes for sizes in choices if sizes.context == choices[0].context]
         make = partial(LlamaRunner, model, settings=settings, on_gpu=on_gpu, projector=projector, adapters=scaled)
         runner = _first_that_fits(make, choices, free_vram if is_automatic else [])
@@ -153,10 +154,11 @@ def _those_that_fit_ram(
         return choices
     # Architectures differ too much for a formula, so this measures a sequence's state after one token and after two.
     with closing(LlamaRunner(model, _PROBE_SIZES, settings, on_gpu=False)) as probe:
-        probe.forward([Feed(0, 0, [0], True)])
+        probe.forward([Feed(0, 0, [0], wants_logits=True)])
         first = probe.state_size(0)
-        probe.forward([Feed(0, 1, [0], True)])
+        probe.forward([Feed(0, 1, [0], wants_logits=True)])
         per_token = probe.state_size(0) - first
+    # This is what a slot takes whatever its length. With speculation, it also has snapshots of that state.
     per_slot = (first - per_token) * (1 + RECURRENT_SNAPSHOTS * settings.speculation)
     fitting = [sizes for sizes in choices if share * (sizes.cache * per_token + sizes.slots * per_slot) <= room]
     return fitting or choices[-1:]

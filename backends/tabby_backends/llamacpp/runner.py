@@ -114,6 +114,7 @@ class LlamaRunner(Runner):
         address = np.frombuffer(state, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         size = self._positions.unpack(slot, state) if self._projector else len(state)
         if not llama_cpp.llama_state_seq_set_data(self._context, address, size, slot):
+            # Copying no tokens onto itself makes the slot forget the images that `unpack` has just recorded.
             self._positions.copy(slot, slot, 0)
             raise RuntimeError(f"llama.cpp cannot restore a sequence: {take_error()}")
 
@@ -155,6 +156,7 @@ class LlamaRunner(Runner):
         self._positions.copy(slot, slot, length)
 
     def copy(self, source: int, target: int, length: int) -> None:
+        # To llama.cpp, -1 means up to the end. A cache that cannot remove tokens is only ever copied whole.
         end = self._positions.of(source, length) if self._removes_tokens else -1
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)
         self._positions.copy(source, target, length)
@@ -172,7 +174,8 @@ class LlamaRunner(Runner):
         for part, embeddings in projector.encode(feed.media[0]):
             if embeddings is None:
                 for offset in range(0, len(part.ids), self.sizes.chunk):
-                    self.forward([Feed(slot, start + offset, part.ids[offset : offset + self.sizes.chunk], False)])
+                    ids = part.ids[offset : offset + self.sizes.chunk]
+                    self.forward([Feed(slot, start + offset, ids, wants_logits=False)])
             else:
                 with self._free_threads():
                     taken = projector.decode(self._context, part, embeddings, slot, self._positions.of(slot, start))
@@ -187,7 +190,7 @@ class LlamaRunner(Runner):
 
     def _can_remove_a_token(self) -> bool:
         """Try it, because llama.cpp has many kinds of cache. The forward pass also warms the model up."""
-        self.forward([Feed(0, 0, [0, 0], True)])
+        self.forward([Feed(0, 0, [0, 0], wants_logits=True)])
         removed = llama_cpp.llama_memory_seq_rm(self._memory, 0, 1, -1)
         self.truncate(0, 0)
         return bool(removed)

@@ -187,6 +187,7 @@ class RemoteEngine(Engine):
                 reader = CompletionStreamReader(
                     job, stop_texts, output, self._client.refusal, delivery.accept, call.decode
                 )
+                # A lease reserves one of llama-server's slots, to keep cache scopes apart. Elsewhere it is empty.
                 async with self._lease(job, prompt) as lease:
                     call = call._replace(body=call.body | lease.fields)
                     try:
@@ -195,6 +196,7 @@ class RemoteEngine(Engine):
                         lease.generated = reader.tokens
                 return reader.done()
             except TooManyTokensError as error:
+                # The prompt may fit with a shorter reply, so the next try asks for fewer tokens.
                 max_tokens = error.shrink(max_tokens or 0)
                 if (reader and reader.tokens) or max_tokens < 1:
                     raise

@@ -87,6 +87,7 @@ class LlamaSlots:
     async def _own_slot(self, job: Job, prompt: list[int] | str) -> AsyncIterator[Lease]:
         scope, tokens = job.cache_scope, _with_images(job, prompt)
         common, slot = max(((one.reusable(scope, tokens), one) for one in self._free), key=lambda pair: pair[0])
+        # An unplaced request may be filling this slot with another scope's prompt, so nothing is reused while one runs.
         lease = Lease({"id_slot": slot.number, "cache_prompt": bool(common) and not self._unplaced})
         self._free.remove(slot)
         slot.scope, slot.prompt = scope, tokens
@@ -101,6 +102,7 @@ class LlamaSlots:
     async def _is_alone(self, scope: str) -> bool:
         """Return whether the engine can hold only this scope's prompts."""
         async with self._first_look:
+            # An engine that was used before the first request may hold anyone's prompts, which count as a scope.
             if not self._scopes and scope and not await self._is_unused():
                 self._scopes.add(None)
             if len(self._scopes) < 2:

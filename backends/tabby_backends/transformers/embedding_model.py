@@ -63,6 +63,7 @@ class TorchEmbeddingModel(EmbeddingModel):
 
     @torch.inference_mode()
     def forward(self, items: Sequence[Item]) -> Rows:
+        # Pooling leaves out the prompt before `pooled_from`. `second_from` is where a pair's document begins.
         bounds = [(item.pooled_from, len(item.ids), item.second_from or len(item.ids)) for item in items]
         starts, ends, seconds = torch.tensor(bounds, device=self._device).T
         ids = np.full((len(items), max(len(item.ids) for item in items)), self._padding, np.int64)

@@ -65,7 +65,7 @@ class InterleavedRunner(TorchRunner[Any]):
     def restore(self, slot: int, state: bytes) -> None:
         saved = self.load(slot, state)
         # The model makes a cache of its own classes for one token, because a file must not choose a class.
-        self._read(Feed(slot, 0, [0], False))
+        self._read(Feed(slot, 0, [0], wants_logits=False))
         cache = self.slots[slot]
         for holder, attributes in zip([cache, *cache.layers], saved, strict=True):
             vars(holder).update(attributes)
@@ -81,7 +81,9 @@ class InterleavedRunner(TorchRunner[Any]):
         elif feed.logit_rows > 1 and not feed.position:  # Only a cache that exists can be told to record.
             cuts = (0, end - feed.logit_rows + 1, end)
         return [
-            Feed(feed.slot, feed.position + start, feed.tokens[start:stop], True, feed.logit_rows)
+            Feed(
+                feed.slot, feed.position + start, feed.tokens[start:stop], wants_logits=True, logit_rows=feed.logit_rows
+            )
             for start, stop in pairwise(cuts)
         ]
 

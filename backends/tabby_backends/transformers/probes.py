@@ -52,11 +52,13 @@ def interleaved_logit_rows(model: Any) -> int:
     runner = InterleavedRunner(model, SIZES)
     tokens = _tokens(runner)
     try:
-        runner.forward([Feed(slot, 0, tokens[:3], False) for slot in (0, 1)])
-        expected = [runner.forward([Feed(0, index, [tokens[index]], True)])[0] for index in (3, 4, 5)]
-        actual = runner.forward([Feed(1, 3, [*tokens[3:5], *tokens[6:]], True, logit_rows=4)])[:2]
+        # Slot 0 reads three tokens one by one. Slot 1 reads two of them and two wrong ones in one pass, takes the wrong
+        # ones back, and reads the third.
+        runner.forward([Feed(slot, 0, tokens[:3], wants_logits=False) for slot in (0, 1)])
+        expected = [runner.forward([Feed(0, index, [tokens[index]], wants_logits=True)])[0] for index in (3, 4, 5)]
+        actual = runner.forward([Feed(1, 3, [*tokens[3:5], *tokens[6:]], wants_logits=True, logit_rows=4)])[:2]
         runner.truncate(1, 5)
-        actual = [*actual, *runner.forward([Feed(1, 5, tokens[5:6], True)])]
+        actual = [*actual, *runner.forward([Feed(1, 5, tokens[5:6], wants_logits=True)])]
         cache = runner.slots[1]
         if not (cache.is_croppable and all(agree(model, *pair) for pair in zip(actual, expected, strict=True))):
             return 1
@@ -72,9 +74,11 @@ def can_save_interleaved(model: Any) -> bool:
     runner = InterleavedRunner(model, SIZES)
     tokens = _tokens(runner)
     try:
-        runner.forward([Feed(0, 0, tokens[:-1], False)])
+        runner.forward([Feed(0, 0, tokens[:-1], wants_logits=False)])
         runner.restore(1, runner.save(0))
-        expected, actual = runner.forward([Feed(slot, len(tokens) - 1, tokens[-1:], True) for slot in (0, 1)])
+        expected, actual = runner.forward(
+            [Feed(slot, len(tokens) - 1, tokens[-1:], wants_logits=True) for slot in (0, 1)]
+        )
     except Exception as error:
         logger.debug("This model's cache cannot be saved: %r", error)
         return False
@@ -111,8 +115,10 @@ def _packed_logits_agree(model: Any) -> bool:
 def _probe(runner: Runner) -> Logits:
     """Start two sequences of unequal length, continue both, and return their logits."""
     tokens = _tokens(runner)
-    runner.forward([Feed(0, 0, tokens[:2], False), Feed(1, 0, tokens[2:5], False)])
-    return np.stack(runner.forward([Feed(0, 2, tokens[5:6], True), Feed(1, 3, tokens[6:], True)]))
+    runner.forward([Feed(0, 0, tokens[:2], wants_logits=False), Feed(1, 0, tokens[2:5], wants_logits=False)])
+    return np.stack(
+        runner.forward([Feed(0, 2, tokens[5:6], wants_logits=True), Feed(1, 3, tokens[6:], wants_logits=True)])
+    )
 
 
 def _tokens(runner: Runner) -> list[int]:

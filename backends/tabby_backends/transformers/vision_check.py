@@ -87,6 +87,9 @@ def _feeds(prompt: list[int], image_ids: list[int], attachment: Attachment) -> l
     feeds, done = [], 0
     for start in starts:
         media = Media(attachment, start, length, digest)
-        feeds += [Feed(0, done, prompt[done:start], False), Feed(0, start, image_ids, False, media=(media,))]
+        feeds += [
+            Feed(0, done, prompt[done:start], wants_logits=False),
+            Feed(0, start, image_ids, wants_logits=False, media=(media,)),
+        ]
         done = start + length
-    return [*feeds, Feed(0, done, prompt[done:], True)]
+    return [*feeds, Feed(0, done, prompt[done:], wants_logits=True)]

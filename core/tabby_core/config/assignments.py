@@ -74,6 +74,7 @@ def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> E
     info, parent = inspect.type_info(type_), key
     for name in deeper:
         info, parent = _type_below(info, parent, name, origin), name
+    # A blank value restores the key's default, which `UNSET` stands for.
     if not text and not deeper:
         if key == "model_name":
             raise SetupError(f"{origin}: the name is blank")

@@ -138,6 +138,7 @@ class Configuration:
     def model(self, own: Entries) -> ModelEntry:
         """Return a model with its own keys, and the defaults for the rest."""
         layers = (self._file.sections["model"], self._environment.sections["model"], self._flags.get("model", {}))
+        # A name or an alias belongs to one model, so it is never a default for the others.
         defaults, environment, flags = map(_without_identity, layers)
         return ModelEntry(defaults | own | environment, flags)
 

@@ -27,6 +27,7 @@ def with_configured_plugins(
     ]
     if only is None or not words:
         return words or only
+    # An empty `only` names no plugin. The defaults stand in for it, because signed words alone would load all.
     return [*words, *(only or DEFAULT_PLUGINS)]
 
 

@@ -39,17 +39,20 @@ class ConfigSchema:
         self._plugins = plugins
         backends = plugins.backends.values()
         self.shapes = _CORE_SECTIONS | plugins.sections
-        # TabbyAPI spreads a model's keys over several sections.
+        # TabbyAPI spreads a model's keys over several sections. If a plugin declares a section of the same name, that
+        # section is left out, because its keys are then the plugin's settings and not a model's.
         spread = ("sampling", "lora", *(section for backend in backends for section in backend.sections))
         self.model_sections = ("model", *(section for section in spread if section not in plugins.sections))
 
+        # A switch is a key that a tool format declares to turn itself on or off, such as `harmony: true`.
         self.of_model: dict[str, Any] = dict.fromkeys(plugins.switches, bool)
         for shape in (*(backend.settings for backend in backends), BackendSettings, ModelSettings):
             self.of_model |= field_types(shape)
         self.by_section = {name: field_types(shape) for name, shape in self.shapes.items()}
         self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(LoadingSettings))
 
-        # A folder may have been downloaded, so it may not set paths or addresses.
+        # A folder may have been downloaded, so it may not set paths or addresses. It may set switches, because they
+        # only choose the model's format, as `tool_format` does.
         self.of_folder = {*field_types(FolderSettings), *field_types(BackendSettings), *plugins.switches}
         self.of_folder.update(*(backend.folder_keys for backend in backends))
         self.of_load_request = self.of_folder.union(*(backend.load_keys for backend in backends))

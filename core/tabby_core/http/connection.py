@@ -35,6 +35,8 @@ def _is_not_logged_here(record: logging.LogRecord) -> bool:
 
 
 class _LimitedConnection(HttpToolsProtocol):
+    """In uvicorn's base class, `cycle` is the latest request and its response, and `pipeline` has those that wait."""
+
     server_config: ClassVar[Configuration]
 
     _has_begun = False  # a request has begun to arrive, so `scope` is its own
@@ -92,6 +94,7 @@ class _LimitedConnection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        # The response has ended while the body is still arriving, as after a refusal.
         if self._in_body and not self.pipeline:
             self._set_read_timer(self.loop.call_later(SECONDS_AFTER_REFUSAL, self._drop))
         super().on_response_complete()

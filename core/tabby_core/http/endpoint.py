@@ -84,6 +84,7 @@ class _Exchange:
         self._cache_salt = ""
         wanted = "GET" if self._method == "HEAD" else self._method  # uvicorn leaves out the body
         self._routes = [route for route in routes if route.method == wanted]
+        # A route's `claims` are the body's keys that choose it among the routes of one path and method.
         self.route = min(self._routes or routes, key=lambda route: len(route.claims))  # until the body says otherwise
 
     async def request(self, receive: Receive) -> HttpRequest:
@@ -102,7 +103,7 @@ class _Exchange:
         body = None
         if takes_body:
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
-        if self.route.claims:
+        if self.route.claims:  # the body may have chosen another route, which may need more access
             access, key_id = self._access_check.admit(context, self.route.access)
         context.cache_scope = scope_of("" if limits.share_prompt_cache else key_id, self._cache_salt)
         return HttpRequest(
@@ -111,6 +112,7 @@ class _Exchange:
             headers,
             access,
             {
+                # Litestar knows the parameters as p0, p1 and so on, because routes of one path may differ in names.
                 name: str(scope["path_params"][f"p{index}"]).removeprefix("/")
                 for index, name in enumerate(parameter_names(self.route.path))
             },

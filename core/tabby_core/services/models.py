@@ -60,6 +60,8 @@ class ServerModels(Switching):
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
         keys, settings = self._config.keys, settings or {}
+        # `of_config_only`, `of_load_request` and `of_folder` are the model's keys that only config.yml may set, that
+        # this request may set, and that even a downloaded folder may set.
         for key in keys.of_config_only & settings.keys():
             if settings[key]:  # to ignore it would load another model than the client meant
                 raise ApiError(f"only config.yml may set {key}", param=key)

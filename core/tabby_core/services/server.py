@@ -90,6 +90,7 @@ class ServerServices:
 
     async def parse(self, output: str, tools: Sequence[Tool], model: str = "") -> list[Event]:
         async with self.registry.using(model) as (loaded, _):
+            # Without tools, the parser gets None and reads calls of any name. With an empty list it would read none.
             style = loaded.chat.style
             return await run_in_worker(
                 lambda: parse_events(output, style.format, style.extractor, tools or None, trace=True)

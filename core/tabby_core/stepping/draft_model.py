@@ -50,6 +50,7 @@ class DraftModel:
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
             self._cache.make_room(len(chunk))
-            rows = self._runner.forward([Feed(slot.number, len(slot.tokens), chunk, start + size >= len(tokens))])
+            is_last = start + size >= len(tokens)
+            rows = self._runner.forward([Feed(slot.number, len(slot.tokens), chunk, wants_logits=is_last)])
             self._cache.extend(slot, chunk)
         return rows[0]

@@ -182,6 +182,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             scheduler.step()
             if was_busy and not (scheduler.running or scheduler.waiting) and self._inbox.empty():
                 self._pass_began = None
+                # The last job has just ended, so writing to disk now holds up no running job.
                 scheduler.cache.save_idle(SHARE_WORTH_SAVING)
             if now - last_heartbeat >= threaded_engine.HEARTBEAT_SECONDS:  # a moving queue must not look like a hang
                 last_heartbeat = now

@@ -53,12 +53,12 @@ class PrefixCache:
     """Assigns the runner's slots to jobs. The scheduler makes it, and uses it only on the engine's thread."""
 
     def __init__(self, runner: Runner, disk: DiskCache | None = None, ram: RamCache | None = None) -> None:
-        self.used = 0
+        self.used = 0  # the tokens in all slots, with shared ones counted once
         self.disk = disk
         self._ram = ram
         self._runner = runner
         self._empty = [CacheSlot(number) for number in reversed(range(runner.sizes.slots))]
-        self._idle: list[CacheSlot] = []
+        self._idle: list[CacheSlot] = []  # the next to be evicted is first
         self._busy: list[CacheSlot] = []
         self._cell_names = count()
 
@@ -87,7 +87,7 @@ class PrefixCache:
         if _room(self._busy) + len(stored) > self._runner.sizes.cache:
             return
         self.make_room(len(stored))
-        self._spare_a_slot(None)
+        self._spare_a_slot(keep=None)
         name, stored, _ = store.best_for(tokens[:-1], scope)  # what was just evicted may have taken its place
         fits = self.used + len(stored) <= self._runner.sizes.cache
         if name and fits and self._empty and store.restore(name, self._empty[-1].number):
@@ -121,9 +121,11 @@ class PrefixCache:
         """Return a busy slot that holds the matched tokens. The caller must check that `busy_room` fits the cache."""
         source, length = match.slot, match.length
         if source is None:
-            self._spare_a_slot(None)
+            self._spare_a_slot(keep=None)
             slot = self._empty.pop()
         else:
+            # A prompt that goes on from an idle slot's end takes that slot. Any other gets a copy if there is room, so
+            # that the source can still serve the prompts that need the rest of it.
             continues = len(source.tokens) - length <= LOOSE_END and not source.is_checkpoint
             copy = None if continues and source in self._idle else self._copy(source, length)
             slot = copy or self._take_over(source, length)
@@ -183,7 +185,7 @@ class PrefixCache:
         if _room({*self._busy, source}) + needed > self._runner.sizes.cache:
             return None
         self.make_room(needed, keep=source)
-        self._spare_a_slot(source)
+        self._spare_a_slot(keep=source)
         self._runner.copy(source.number, self._empty[-1].number, length)
         copy = self._empty.pop()
         copy.scope, copy.tokens = source.scope, source.tokens[:length]

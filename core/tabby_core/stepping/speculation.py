@@ -23,7 +23,11 @@ _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
 
 
 def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[int, float]) -> list[int]:
-    """Return how much of each job's draft to verify in a pass that has `rows` without them, adding at most `most`."""
+    """Return how much of each job's draft to verify in a pass that has `rows` without them, adding at most `most`.
+
+    `seconds` is the measured time of a pass by its number of rows. A draft's `chances[i]` is the probability that its
+    first `i + 1` tokens are all right, so their sum is the number of tokens that it is expected to yield.
+    """
     lengths = [0] * len(drafts)
     if len(drafts) not in seconds:
         return lengths  # a plain pass must be timed first
@@ -73,6 +77,7 @@ class Speculation:
         most = min(room, self._runner.max_logit_rows - 1, MAX_DRAFT)
         drafts = [job.propose(most, _SHARE_FOR_SEARCHES * self._seconds_a_job) for job in jobs]
         self._draft_model_seconds = 0
+        # The draft model takes passes of its own, so it is asked only if the job's own draft promises under a token.
         if len(jobs) == 1 and sum(drafts[0].chances) < 1 and self._may_use_draft_model(jobs[0], most):
             started = time.perf_counter()
             drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft), jobs[0].scope)]

@@ -19,7 +19,11 @@ class Stop(NamedTuple):
 
 
 def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
-    """Return the places for checkpoints, in order. Of two that are close, the earlier serves for both."""
+    """Return the places for checkpoints, in order. Of two that are close, the earlier serves for both.
+
+    `parted_at` is the length of the longest prefix that the prompt shares with a slot. `state.turn_edges` are where the
+    user's last message starts and ends. `outside_images` moves a length that would cut an image to that image's start.
+    """
     end = state.outside_images(state.prompt_length - LOOSE_END)
     edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}
     lasting = {state.preamble_length, *edges, *([state.outside_images(parted_at)] if parted_at < end else [])}

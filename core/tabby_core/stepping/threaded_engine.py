@@ -39,7 +39,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._has_stopped = threading.Event()
         self._restarting: str | None = None  # why there is no model just now
         self._restart_failed = False
-        self._pass_began: float | None = None
+        self._pass_began: float | None = None  # set while the model works, so that a hang can be noticed
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._live, args=(loaded,), name=thread_name, daemon=True)
         self._thread.start()

@@ -52,6 +52,7 @@ def newest_of_busiest(running: Sequence[JobT], *, in_favour_of: str | None = Non
     With `in_favour_of`, return None unless the busiest caller would still have as many jobs running as that one.
     """
     counts = Counter(job.caller for job in running)
+    # The busiest caller loses one job and the favoured one gains one, so they must be two apart.
     least = 1 if in_favour_of is None else counts[in_favour_of] + 2
     newest = max(reversed(running), key=lambda job: counts[job.caller], default=None)
     return newest if newest and counts[newest.caller] >= least else None

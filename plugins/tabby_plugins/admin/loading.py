@@ -96,6 +96,7 @@ def _settings_in(body: JsonObject) -> JsonObject:
         if not isinstance(draft := body.get(key) or {}, dict):
             raise ApiError(f"{key} must be an object", param=key)
         settings |= draft
+    # A blank tool_format turns tool calls off. It is spelled out, because other blank values are dropped below.
     if settings.get("tool_format") == "":
         settings["tool_format"] = "none"
     return {key: value for key, value in settings.items() if value not in (None, "", [], {})}

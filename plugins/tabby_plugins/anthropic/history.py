@@ -87,6 +87,7 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
         blocks = [placed for index, turn in run for placed in _placed(turn.content, f"messages[{index}].content")]
         messages += _reply(blocks) if role == "assistant" else _prompting(role, blocks)
     messages = list(map(with_attachments, messages))
+    # Citations, and media other than images, are refused only in a first message, as there is no history to lose.
     if turns and isinstance(last := turns[-1].content, list):
         placed = [(block, f"messages[{len(turns) - 1}].content[{index}]") for index, block in enumerate(last)]
         refuse_first_media(messages, placed)

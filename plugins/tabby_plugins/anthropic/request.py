@@ -142,6 +142,7 @@ class MessagesRequest(SamplerFields, kw_only=True):
             continue_final_message=last.role == "assistant" and not last.calls,
         )
         conversation = self.with_thinking(conversation)
+        # With this type, the model reasons only after a tool's result.
         if self._thinking_type == "between_tools" and last.role != "tool":
             return structs.replace(conversation, thinking=False, reasoning_budget=0)
         # With thinking disabled, reasoning is also hidden, because a model may write a few tokens of it before it can

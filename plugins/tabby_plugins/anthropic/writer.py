@@ -77,7 +77,7 @@ class MessageWriter:
             yield sse(anthropic_error(error), "error")
 
     def _write(self, events: list[Event]) -> bytes:
-        if self._request.max_tokens == 0:
+        if self._request.max_tokens == 0:  # this only fills the cache, so the one token that is generated is dropped
             events = [Finish("length", event.usage) for event in events if type(event) is Finish]
         for event in events:
             if type(event) is Content:
@@ -107,7 +107,7 @@ class MessageWriter:
             case CallEnd(status="broken"):
                 self._has_broken_call = True
                 self._stop(input={"unparsed_arguments": "".join(self._pieces)})
-            case CallEnd():
+            case CallEnd():  # the output was cut off inside the call, so the message does not get this block
                 self._frames.append(_frame("content_block_stop", index=self._index, incomplete=True))
                 self._kind = ""
             case Finish():
@@ -134,6 +134,7 @@ class MessageWriter:
         elif self._kind == "thinking":
             text = "".join(self._pieces)
             shown, hidden = ("", text) if self._request.hides_thinking else (text, "")
+            # Hidden reasoning travels in the signature, which the client sends back with its next request.
             signature = seal_reasoning(hidden)
             self._frames.append(self._delta({"type": "signature_delta", "signature": signature}))
             self._stop(thinking=shown, signature=signature)

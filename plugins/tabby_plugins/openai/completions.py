@@ -54,9 +54,9 @@ class CompletionRequest(CompletionOptions, kw_only=True):
             raise ApiError("the prompt is empty", param="prompt")
         shown, suffix = self.skip_special_tokens is False, self.suffix or ""
         return [
-            RawPrompt((Span(item, trusted=True),), None, self.add_bos_token, shown, suffix)
+            RawPrompt((Span(item, trusted=True),), add_bos=self.add_bos_token, show_special_tokens=shown, suffix=suffix)
             if isinstance(item, str)
-            else RawPrompt((), tuple(item), None, shown, suffix)
+            else RawPrompt(token_ids=tuple(item), show_special_tokens=shown, suffix=suffix)
             for item in given
             if not isinstance(item, int)
         ]

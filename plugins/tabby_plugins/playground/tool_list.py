@@ -77,6 +77,7 @@ class _Entries:
         """`faults` are those that the core found in `tools`."""
         mistakes = list(self._mistakes)
         for fault in faults:
+            # The path begins with the tool's index. Only the kind "tool" makes the server refuse a request.
             index, key, *rest = fault.path
             mistakes.append(_Mistake((*self._places[int(index)][key], *rest), fault.message, fault.kind == "tool"))
         mistakes.sort(key=lambda mistake: not mistake.is_fatal)  # the fatal ones must not be left out

@@ -120,6 +120,7 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             declared_tools.declare(read_field(item, _MoreTools, field).tools, f"{field}.tools")
         case "configuration_update":
             ConfigurationUpdate.of(item, field).change_tools(declared_tools, f"{field}.tools")
+        # Only the request's own items have a `field` that begins so. A stored one is kept as text, below.
         case "compaction_trigger" if field.startswith("input"):
             raise unsupported_field(field, "this server does not compact a history, so shorten it in the client")
         case "web_search_call" | "file_search_call" | "tool_search_call":

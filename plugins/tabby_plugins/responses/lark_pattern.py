@@ -68,6 +68,7 @@ class _PatternWriter:
             return None
         within, itself = (*within, name), (RuleItem(name=name),)
         options = self._grammar.rules[name]
+        # With `a: a "x" | "y" a | "z"`, `after` is "x", `before` is "y" and `core` is "z", which gives y*zx*.
         after = tuple(option[1:] for option in options if option[:1] == itself)
         before = tuple(option[:-1] for option in options if option[-1:] == itself != option[:1])
         core = self._options(tuple(option for option in options if itself not in (option[:1], option[-1:])), within)

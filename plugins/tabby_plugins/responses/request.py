@@ -167,7 +167,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             "top_p": self.top_p,
             "metadata": self.metadata or {},
             "previous_response_id": self.previous_response_id or None,
-            "store": False,
+            "store": False,  # `Responder` replaces this, as only it knows whether the store is on
             "truncation": "disabled",
         }
 

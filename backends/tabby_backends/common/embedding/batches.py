@@ -88,6 +88,7 @@ def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[ReadyIn
             index = max(0, bisect_right(request.ready, longest, key=lambda ready: ready.length) - 1)
             length = request.ready[index].length
             cost = (len(batch) + 1) * max(width, length) if limits.pads else tokens + length
+            # `cost` is the batch's size with this input and, for a model that `pads`, with the padding.
             if cost > limits.tokens or cost - tokens - length > MOST_PADDING * limits.tokens:
                 break
             batch.append(request.ready.pop(index))

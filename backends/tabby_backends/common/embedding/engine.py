@@ -112,6 +112,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
 
     def _step(self) -> None:
         """Tokenize where a request has nothing ready, and run one pass."""
+        # An `ApiError` is dropped here, because `_call` has already failed its request or marked it to run alone.
         for request in self._requests:
             if not request.ready:
                 with suppress(ApiError):

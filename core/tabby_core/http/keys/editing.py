@@ -81,6 +81,7 @@ def revoke_key(file: Path, wanted: str) -> Key:
             raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
         for level in (*LEVELS, "key_names"):
             _remove(document, _spelling(document, level), found[0].secret)
+        # Limits go by the name in lower case, so they stay while another key has that name.
         if sum(key.name.lower() == found[0].name.lower() for key in keys) == 1:
             _set_limits(document, found[0].name, KeyLimits())
     return found[0]

@@ -62,6 +62,7 @@ class Location:
         self._is_newest = False  # the hub has said that the revision is at that snapshot
         path = Path(model_name).expanduser()
         self._path = next((place for place in (model_dir / path, path) if place.exists()), None)
+        # A name such as models/x is taken for a path and not a hub id if its first part is a folder here.
         self._hub = None if self._path or path.parent.is_dir() else _HUB_ID.fullmatch(model_name)
         if self._path is None and self._hub is None:
             twins = [name for name in names_in(model_dir) if name.lower() == model_name.lower()]
@@ -89,6 +90,7 @@ class Location:
             with _no_progress_bars():
                 return self._ask_the_hub(_SECONDS_IF_ON_DISK if whole else None)
         except Exception as error:  # the hub's errors share no base with those of its HTTP client
+            # A whole download serves after any failure. A partial one does not serve if the hub has refused.
             if not (whole or (cached and hub.refusal(error, repository, revision) is None)):
                 raise self._not_given(error) from error
             if isinstance(error, hub.HubSilenceError):

@@ -46,6 +46,7 @@ class JsonTokenizer(Tokenizer):
         table = llguidance.LLTokenizer(self._full.to_str(), eos_token=0, slices=[])
         pieces = [table.decode_bytes([token_id]) for token_id in range(table.vocab_size)]
         for token_id, token in self._full.get_added_tokens_decoder().items():
+            # SentencePiece writes a space as ▁. An added token that has other characters too keeps its ▁.
             is_only_spaces = token.content.strip("▁") == ""
             pieces[token_id] = (token.content.replace("▁", " ") if is_only_spaces else token.content).encode()
         return pieces

@@ -30,12 +30,13 @@ def undeclared_calls(events: list[Event], format_: ToolFormat, tools: Sequence[T
     """Return the names in the calls that were read as content only because the request has no such tool."""
     content = Reply.of(events).content
     declared = {tool.name for tool in tools}
+    # With None for the tools, the parser reads calls of any name.
     return [name for name in _whole_calls(parse_events(content, format_, None, None)) if name not in declared]
 
 
 def _read(text: str, format_: ToolFormat, tools: Sequence[Tool]) -> list[Event]:
     # Where no marker opens a call, only a declared name proves one. Other formats can do without the tools.
-    return parse_events(text, format_, None, tools if tools or format_.at_start else None)
+    return parse_events(text, format_, extractor=None, tools=tools if tools or format_.at_start else None)
 
 
 def _score(events: list[Event], tools: Sequence[Tool]) -> int:

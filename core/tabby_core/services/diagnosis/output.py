@@ -81,6 +81,7 @@ def _requirements(
 def _syntax_faults(parser: Parser, events: list[Event], length: int) -> Iterator[Fault]:
     statuses = _statuses(events)
     for mismatch in parser.mismatches:
+        # `unread` counts back from the output's end, and `call` is the call's index, or None if none had begun.
         offset, call = max(length - mismatch.unread, 0), mismatch.call
         if call is None:
             yield Fault("unread", f"A call seems to begin, but it is read as text: {mismatch.cause}.", offset)
@@ -107,6 +108,7 @@ def _unread_calls(
     names = any_of(tool.name for tool in conversation.tools)
     like_a_call = re.compile(rf"""(?<!\w)({names})(?::\d+)?["']?\s*(?:[(<{{\[>]|,\s*["']\w+["']\s*:)""")
     traces = [event for event in events if isinstance(event, Trace)]
+    # The traces join up to the whole reply. All but the content is blanked, so that the offsets stay right.
     content = "".join(trace.text if trace.kind == "content" else "\0" * len(trace.text) for trace in traces)
     prefix_length = max(len(content) - length, 0)
     for match in like_a_call.finditer(content[prefix_length:]):

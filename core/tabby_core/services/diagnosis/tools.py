@@ -46,6 +46,7 @@ def _subschemas(keyword: str, value: Any) -> list[tuple[Path, Any]]:
 
 
 def _slips(schema: Any, root: JsonObject, path: Path) -> list[Fault]:
+    """A slip is a mistake in a schema, such as a `$ref` to nothing. A forgiving `Flattener` lists them as it reads."""
     flattener = Flattener(root, strict=False, forgiving=True)
     flattener.branches(schema)
     return [Fault("schema", f"{slip}.", path=path) for slip in flattener.slips]

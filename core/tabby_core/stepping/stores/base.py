@@ -46,6 +46,7 @@ class StateStore(ABC):
         name = tag + secrets.token_hex(12)
         if new < max(WORTH_STORING, share * len(tokens)) or not self._write(name, slot, tokens):
             return
+        # A runner that rewinds can cut the new state down to an older one that is nearly its prefix, so that one goes.
         for older, stored in list(self._entries.get(tag, {}).items()):
             if self._runner.rewinds and len(stored) - common_prefix(stored, tokens) < WORTH_STORING:
                 self._discard(older)

@@ -143,6 +143,11 @@ class Rules:
         There are only 64 bits, and required members get them first. An optional member without a bit may be repeated,
         which is still valid. Required members without a bit share a counter. With `strict` they must then come in their
         own order, as otherwise a repeated one could stand in for a missing one.
+
+        In llguidance's syntax, `r5::_` is the rule with any parameter where it is defined, and passes the parameter on
+        unchanged where it is used. `r5::set_bit(2)` and `r5::incr(...)` pass on a changed one. An option that ends in
+        `%if condition` is allowed only while the parameter meets that condition. `[48:64]` is the number in the
+        parameter's bits 48 to 63, which is the counter.
         """
         bits = _PARAMETER_BITS - (_COUNTER_BITS if len(required) > _PARAMETER_BITS else 0)
         with_bit, counted = (required + optional)[:bits], required[bits:]

@@ -172,12 +172,16 @@ class ValueReader:
             return None
         if first or comma:
             return before + comma + after if self._keeps_layout else comma and ", "
-        # What follows mends a missing comma or closer. Brackets just before the call's end say nothing, so they go.
+        # What follows mends a missing comma or closer. `judge.ending` describes what may follow the call's arguments,
+        # and its `closers` are the markers that end the call or its wrapper, such as </tool_call>. A closer that is a
+        # lone bracket is not among them, because it could as well close a value, so missing brackets are not mended
+        # before it. Stray brackets just before one of the `closers` say nothing, so they go.
         if judge and (yield from cursor.look_ahead(judge.ending.is_next_after_brackets)):
             yield from cursor.run(_CLOSING_BRACKETS)
         if judge and (yield from cursor.peek(*judge.ending.closers)):
-            return None  # the model has closed the call, so only brackets are missing or wrong
-        if judge and container.schema_keys and (yield from cursor.look_ahead(self._declared_key)):
+            return None  # the call's closer stays unread, so it ends each container that is still open
+        is_object = container.schema_keys is not None
+        if judge and is_object and (yield from cursor.look_ahead(self._declared_key)):
             return ", "  # a key from the schema follows, so only its comma is missing
         raise BrokenSyntaxError(f"expected a comma or {container.closer}")
 

@@ -60,6 +60,8 @@ class FormatConformance:
         for text, calls in self.samples or pytest.skip("no samples are listed"):
             # Each call has a tool, whose schema gives the types of its values.
             tools = [tool_for(WrittenCall(name, arguments)) for name, arguments in calls]
+            # A sample without calls gets None, with which `read` takes a call of any name. With an empty list it would
+            # take none, so the sample could not show that its text is mistaken for a call.
             reading = read(self.format, text, tools or None)
             assert reading.whole_calls == [comparable(*call) for call in calls], f"{text!r} gives {reading}"
             assert not (calls and reading.content), f"{text!r} leaves {reading.content!r} beside its calls"
@@ -99,6 +101,7 @@ class FormatConformance:
                 text = sample.text[:length]
                 reading = read(self.format, text, sample.tools, cut_off=cut_off)
                 calls = reading.whole_calls
+                # `cut_off` means that a limit ended the output. Without it, the model itself has stopped there.
                 if cut_off:
                     assert calls == expected[: max(most, len(calls))], repr(text)
                     assert all(call.status != "broken" for call in reading.calls), repr(text)

@@ -120,6 +120,7 @@ class ExampleGenerator:
         return {key: self._value(depth + 1) for key in keys}
 
     def _value(self, depth: int) -> Any:
+        # The letters stand for a string, another scalar, an array and an object. A repeated one is likelier.
         kind = self.random.choice("sssnnao" if depth < 3 else "sn")
         if kind == "a":
             return [self._value(depth + 1) for _ in range(self.random.randint(0, 3))]
