@@ -208,7 +208,8 @@ class Models(Protocol):
     ) -> Path:
         """Copy a repository of the Hugging Face hub into a new folder in `parent`, and return that folder.
 
-        `include` and `exclude` are patterns for the files' names, and `chunk_bytes` is the most to hold in memory.
+        The folder is named after the repository, unless `folder_name` is given, and must not exist yet. `include` and
+        `exclude` are patterns for the files' names. `chunk_bytes` is the most to hold in memory; 0 means the default.
         After a failure or a cancellation, the same call continues the download.
         """
 

@@ -63,6 +63,7 @@ class ConfigSchema:
         """Return the entries that have an effect. Warn of the others, except TabbyAPI's that are switched off."""
         keys = self.of_model if of_one_model else self.by_section.get(section, {})
         if section in self.model_sections:
+            # TabbyAPI's samplers stand loose in the section, and here they belong under `sampler_overrides`.
             entries = tabbyapi.with_samplers_gathered(entries, keys)
         for key, entry in entries.items():
             if key in keys:

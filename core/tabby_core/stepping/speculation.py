@@ -18,7 +18,8 @@ MAX_DRAFT = 31
 _REQUIRED_GAIN = 1.04  # the estimates are rough, and speculation must never lose
 _ROWS_AT_A_TIME = 4  # in the fastest kernels for quantised weights
 _LONGEST_LEAP = 4  # times the largest known size, because a wrong guess at the cost of a large pass wastes much time
-_SHARE_FOR_SEARCHES = 0.02  # of a pass's time, while they find nothing
+# A drafter searches the prompt for text to copy. While it finds none, it skips passes to use only this share of time.
+_SHARE_FOR_SEARCHES = 0.02
 _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
 
 

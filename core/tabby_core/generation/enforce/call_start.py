@@ -94,6 +94,7 @@ class CallStartDetector:
         if format_.messages and not format_.named_by_header:
             # The grammar includes a message's header only if the header names the tool.
             opening = opening.partition(format_.messages.body)[2]
-        if isinstance(body, Parameters | Elements):
+        # The parser reports a call once it has seen the start of the arguments, so the opening must include that start.
+        if isinstance(body, Parameters | Elements):  # each argument stands between tags
             return opening + arguments_opener(format_)
-        return opening + (character if character in "{(" else "")
+        return opening + (character if character in ("{", "(") else "")

@@ -13,6 +13,7 @@ _ACCEPTED = "This call is valid, and will be run. Do not make it again."
 def with_feedback(
     conversation: Conversation, text: str, calls: Sequence[ToolCall], rejections: Sequence[Rejection]
 ) -> Conversation:
+    """`text` is the answer that the model wrote. A `response_prefix` is left out, as it may be the start of a call."""
     messages = list(conversation.messages)
     if conversation.continue_final_message:
         text = messages.pop().content + text
