@@ -2,7 +2,7 @@
 
 import pytest
 
-from tabby_core.api import CallStart, Content, Elements, Envelope, Keywords, Object, Parameters, Reasoning
+from tabby_core.api import CallStart, Content, Elements, Envelope, Keywords, Object, Parameters, Reasoning, Reply, Tool
 from tabby_core.syntax.literals import all_markers, block_opener, closers, markers_in
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_parts
@@ -305,3 +305,15 @@ def test_arguments_closed_too_early_never_look_valid(format_):
     number = "731" + raw_quote(format_) if format_.call.body.values.quotes_all else "731"
     text = changed(written(format_, {"days": 731, "port": "Brest"}), number, number + closer)
     assert [call.status for call in read(format_, text).calls] == ["broken"]
+
+
+@pytest.mark.parametrize("space", ["\x1f", "\xa0", "\u2003"])
+def test_odd_whitespace_after_a_quote_reads_the_same_in_any_chunks(space):
+    text = f'<tool_call>\n{{"name": "f", "arguments": {{"s": "a"{space}, "n": 1}}}}\n</tool_call>'
+
+    def calls(chunks):
+        parser = Parser(FORMATS["hermes"], ParseOptions(tools=[Tool("f")]))
+        events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish()
+        return [call.arguments for call in Reply.of(events).calls]
+
+    assert calls([text]) == calls(text)

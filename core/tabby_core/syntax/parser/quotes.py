@@ -21,7 +21,8 @@ KeyReader = Callable[[Cursor], Reading[str]]
 
 _BRACKETS = re.compile(r"[\]})\s]{1,200}")
 _USUAL_KEY = re.compile(r"[\w$@][\w$@.: -]*")
-_NEXT_KEY = re.compile(rf'\s*,\s*"{_USUAL_KEY.pattern}"\s*:')
+_SPACE = r"[ \t\r\n]*"  # as `Cursor.whitespace` reads it, so that a shortcut gives the same result as the long way
+_NEXT_KEY = re.compile(rf'{_SPACE},{_SPACE}"{_USUAL_KEY.pattern}"{_SPACE}:')
 # A closing bracket, and then a name where a call without markers has it: at once, or as an envelope's first value.
 _NEXT_CALL = re.compile(r"""[)}][\s,;{]{0,40}(?:"\w+":\s?")?([\w.-]+)["(]""")
 _ANOTHER_END = re.compile(r"""["']\s*(?:[})]|,\s*["']?\w+["']?\s*[:=])""")
