@@ -75,7 +75,7 @@ async def test_after_ten_thousand_requests_all_is_as_it_was(tmp_path):
                     "memory": process.memory_info().rss
                 }
 
-            await with_leavers(server.url, 1500, body_of, 0.1)  # to fill the pools of threads and memory
+            await with_leavers(server.url, 10_000, body_of, 0.1)  # to fill the pools and the bounded caches
             before = census()
             answers = await with_leavers(server.url, 10_000, body_of, 0.1)
             after = census()
