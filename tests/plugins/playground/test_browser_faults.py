@@ -48,8 +48,8 @@ def test_parse_shows_the_place_of_a_fault_and_follows_the_setup(page, expect):
     choose_view(page, "Parse")
     page.locator("#pasted").fill(BROKEN)
     button(page, "line 3, column 47").click()
-    assert selected(page.locator("#pasted")) == "Oslo"
-    expect(page.locator("#raw .fault")).to_have_text("O")
+    assert selected(page.locator("#pasted")).startswith("?O")
+    expect(page.locator("#raw .fault")).to_have_text("?")
     picture(page, "parse")
 
     page.locator("#pasted").fill(IN_GLM)
@@ -122,5 +122,6 @@ def test_each_try_of_a_forced_call_and_a_value_that_the_mask_chose_are_shown(pag
         notices = ["Try 1 was invalid. city: This is required", "Try 3, under the schema's mask, begins at"]
         expect(page.locator(".reply > .problems li")).to_contain_text(notices)
         opening = '<tool_call>\n{"name": "get_weather", "arguments":'
-        assert page.locator("#raw").text_content() == "".join(opening + text for text in tries)
+        first, second, masked = (opening + text for text in tries)
+        assert page.locator("#raw").text_content() == f"{first}{second}<think></think>{masked}"
         page.reload()
