@@ -38,21 +38,11 @@ class JobBridge:
             prompt, embeddings = model.vision.insert(prompt, job.media)
             output.prompt_tokens = len(prompt)
         self._tokens_left = min(job.max_tokens or model.context_length, model.context_length - len(prompt))
-        self._pieces: list[str] = model.tokenizer.get_id_to_piece_list()
-
-        # Token healing removes the prompt's last token. The stem is its text, which the first new token must repeat.
-        self._stem = ""
-        first_tokens = None
-        if _can_heal(job, prompt, model.tokenizer):
-            self._stem = self._pieces[prompt[-1]]
-            completions = model.tokenizer.get_tokens_with_prefix_id(prompt[-1])
-            first_tokens = [token for token in completions if _is_plain_text(token, model.tokenizer)]
-            prompt = prompt[:-1]
 
         sampler: Any = SamplerChain(job.sampling, len(prompt), model.tokenizer)
         self._mask_filter = None
-        if first_tokens or MaskFilter.is_needed(job):
-            self._mask_filter = MaskFilter(job, model.tokenizer, model.vocab_size, first_tokens)
+        if MaskFilter.is_needed(job):
+            self._mask_filter = MaskFilter(job, model.tokenizer, model.vocab_size)
             sampler = MaskedSampler(sampler, self._mask_filter)
 
         banned_strings = [text for text in job.sampling.banned_strings or () if text]
@@ -116,9 +106,6 @@ class JobBridge:
         self._tokens_left -= len(token_ids)
         self._sent += token_ids
         logprobs = [] if self._job.logprobs is None else _logprobs(result, token_ids)
-        if token_ids and self._stem:
-            self.send(Chunk(token_ids[:1], self._pieces[token_ids[0]].removeprefix(self._stem), logprobs[:1]))
-            self._stem, token_ids, logprobs = "", token_ids[1:], logprobs[1:]
         if token_ids:
             self.send(Chunk(token_ids, None, logprobs))
 
@@ -134,20 +121,6 @@ def _checked_prompt(job: Job, model: LoadedModel) -> list[int]:
     if min(prompt) < 0 or max(prompt) >= model.vocab_size:
         raise ApiError(f"The prompt has a token id outside 0 to {model.vocab_size - 1}.", param="prompt")
     return prompt
-
-
-def _can_heal(job: Job, prompt: list[int], tokenizer: Any) -> bool:
-    """Return whether to heal the last token. A grammar starts after the prompt, so it rules healing out."""
-    wanted = bool(job.sampling.token_healing) and job.controller is None
-    return wanted and len(prompt) > 1 and _is_plain_text(prompt[-1], tokenizer)
-
-
-def _is_plain_text(token_id: int, tokenizer: Any) -> bool:
-    """Return whether a token spells whole characters and is not an added token."""
-    pieces = tokenizer.get_id_to_piece_list()
-    if token_id >= len(pieces) or token_id in tokenizer.extended_id_to_piece:
-        return False
-    return bool(pieces[token_id]) and "\N{REPLACEMENT CHARACTER}" not in pieces[token_id]
 
 
 def _loop_window(job: Job, max_tokens: int) -> int:

@@ -31,7 +31,7 @@ NO_TOKEN = -1
 class MaskFilter(Filter):  # type: ignore[misc]
     """Works out which tokens one job may sample next. `JobBridge` makes it, and it runs on the engine's thread."""
 
-    def __init__(self, job: Job, tokenizer: Any, vocab_size: int, first_tokens: list[int] | None) -> None:
+    def __init__(self, job: Job, tokenizer: Any, vocab_size: int) -> None:
         # This trigger never comes. While a filter waits for one, the library samples a draft one token at a time.
         super().__init__(tokenizer, trigger_token=NO_TOKEN, prefix_str=None, eos_after_completed=False)
         self.error: ApiError | None = None
@@ -43,7 +43,6 @@ class MaskFilter(Filter):  # type: ignore[misc]
         self._size = size = min(vocab_size, tokenizer.actual_vocab_size)
         self._every = (1 << size) - 1
         self._stops = _token_set(job.stop_token_ids, size)
-        self._first = self._every if first_tokens is None else _token_set(first_tokens, size)
         self._min_tokens = float("inf") if sampling.ban_eos_token else sampling.min_tokens or 0
         self._permitted = self._every & ~_token_set(sampling.banned_tokens or (), size)
         if sampling.allowed_tokens:
@@ -102,8 +101,6 @@ class MaskFilter(Filter):  # type: ignore[misc]
         allowed = self._permitted
         if self._controller is not None and (mask := self._controller.mask()) is not None:
             allowed &= int.from_bytes(mask, "little")
-        if self._count == 0:
-            allowed &= self._first
         if library_mask is not None:  # After a rewind, the library bans the tokens that led to a banned string.
             allowed &= _pack(library_mask.isfinite().cpu().numpy())
         if self._count < self._min_tokens:

@@ -16,7 +16,7 @@ SAMPLERS = frozenset(
         *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"),
         # These fields are not steps of the chain. mask_filter.py and job_bridge.py implement them.
         *("banned_tokens", "allowed_tokens", "min_tokens", "ban_eos_token"),
-        *("banned_strings", "token_healing", "loop_detect_window"),
+        *("banned_strings", "loop_detect_window"),
     }
 )
 

@@ -54,6 +54,7 @@ from tabby_core.api.requests import (
     Span,
     Tool,
     ToolCall,
+    Trimmer,
 )
 from tabby_core.api.routes import Access, EventStream, HttpRequest, Response, Route, json_line, openai_error, sse
 from tabby_core.api.sampling import Sampling
@@ -177,6 +178,7 @@ __all__ = [
     "ToolCall",
     "ToolFormat",
     "Trace",
+    "Trimmer",
     "Usage",
     "Wrapper",
     "hookimpl",

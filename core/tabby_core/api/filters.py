@@ -1,7 +1,7 @@
 """Request filters, with which a plugin changes or refuses requests of every protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tabby_core.api.requests import GenerationRequest
 from tabby_core.api.routes import HttpRequest
@@ -34,3 +34,10 @@ class RequestFilter(ABC):
     def capabilities(self, model: ModelInfo) -> Iterable[str]:
         """Return what this filter lets the model do, such as "infill". `Models.describe` adds it to the model's own."""
         return ()
+
+    def notes(self, model: ModelInfo) -> Mapping[str, str]:
+        """Return what an operator should know of how this filter treats the model, as lines by their short labels.
+
+        `tabby-core inspect` prints them, and the log has them when the model loads.
+        """
+        return {}

@@ -1,6 +1,7 @@
 """`GenerationRequest` and its parts. Each protocol translates its own request body into these types."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -92,6 +93,8 @@ class RawPrompt(Struct, frozen=True):
     # The text after the gap that the model should fill in. The core cannot place it: a request filter must move it into
     # `spans`, in the model's fill-in-the-middle layout.
     suffix: str = ""
+    # Set this if the text may end inside a word. Its last tokens are then healed, if `ModelInfo.heals_tokens`.
+    ends_at_cursor: bool = False
 
 
 class Constraint(Struct, frozen=True):
@@ -104,6 +107,18 @@ class Constraint(Struct, frozen=True):
     field: str = ""  # the request's field that held the constraint, for error messages
 
 
+class Trimmer(Protocol):
+    """Cuts one answer by a rule of its own. It gets the text that the stop strings leave, on the event loop."""
+
+    has_ended: bool  # once this is true, the model stops, and neither method is called again
+
+    def feed(self, text: str) -> str:
+        """Take more of the answer, and return what may go out now."""
+
+    def finish(self, *, cut_off: bool) -> str:
+        """Return what was held back and may still go out. With `cut_off`, the token limit has ended the answer."""
+
+
 class GenerationRequest(Struct, frozen=True, kw_only=True):
     """Everything needed to generate one reply. A route's handler builds it and passes it to `Services.generate`."""
 
@@ -112,6 +127,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None  # None, or more than fits, means all that is left of the context
     stop: tuple[str, ...] = ()  # texts that end the answer
     stop_token_ids: tuple[int, ...] = ()
+    trimmer: Callable[[], Trimmer] | None = None  # makes one for each choice
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many alternatives to report with each token; None reports no logprobs

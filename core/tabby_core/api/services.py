@@ -71,6 +71,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     prompt_names: frozenset[str] = frozenset()  # the prefixes that `Services.embed` can put before its inputs
     seconds_until_unload: float | None = None  # if it stays idle; None if the server keeps it loaded
     process_id: int | None = None  # of the child process that runs it, if one does
+    heals_tokens: bool = False  # whether `RawPrompt.ends_at_cursor` has an effect; a guess until it is loaded
 
 
 class Prompt(Struct, frozen=True):

@@ -11,10 +11,12 @@ from tabby_core.cli.options import config_option, json_option, load_plugins, plu
 from tabby_core.cli.terminal import printable
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
+from tabby_core.models.description import describe_unloaded
 from tabby_core.models.notices import format_warning
 from tabby_core.models.plan import plan_model
 from tabby_core.models.spec import ModelSpec
 from tabby_core.plugins.loading import Plugins
+from tabby_core.services.server import ServerServices
 
 
 @click.command("inspect")
@@ -36,10 +38,11 @@ def command(
     """
     plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments)
+    plugins.request_filters(ServerServices(config, plugins))
     failed = False
     for name in models:
         try:
-            report = _report(read_model(name, config, plugins))
+            report = _report(read_model(name, config, plugins), plugins)
         except SetupError as error:
             failed = True
             click.echo(f"Error: {error}", err=True)
@@ -63,7 +66,7 @@ def read_model(name: str, config: Configuration, plugins: Plugins) -> ModelSpec:
     return model
 
 
-def _report(model: ModelSpec) -> JsonObject:
+def _report(model: ModelSpec, plugins: Plugins) -> JsonObject:
     style, plan = model.chat.style, model.plan
     runner_up = style.runner_up
     return {
@@ -81,6 +84,7 @@ def _report(model: ModelSpec) -> JsonObject:
         "architecture": model.facts.architecture,
         "context_length": model.facts.context_length,
         "backend": plan.backend and plan.backend.name,
+        "notes": plugins.notes(describe_unloaded(model)),
     }
 
 
@@ -91,6 +95,7 @@ def _as_text(report: JsonObject) -> str:
         *(("evidence", line) for line in report["evidence"]),
         ("runner-up", f"{runner_up['tool_format']}: {runner_up['evidence']}" if runner_up else "none"),
         ("stop tokens", " ".join(report["stop_tokens"])),
+        *report["notes"].items(),
         ("architecture", report["architecture"]),
         ("context", report["context_length"]),
         ("backend", report["backend"]),

@@ -8,6 +8,7 @@ from tabby_core.api import (
     Chunk,
     Content,
     Done,
+    EngineError,
     Event,
     GenerationRequest,
     IdLogprob,
@@ -63,6 +64,7 @@ class Attempt:
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
         self._pieces = token_tables.tokenizer.pieces if token_tables else ()
         self._decoder = Decoder(self._pieces if shows_all or not token_tables else token_tables.visible_pieces)
+        self._stem = prepared.enforcer.stem  # what is still to come of it
         self._tokens = self._reasoning_tokens = 0
         self._grace_chunks_left: int | None = None  # None until the one forced call has ended
         self.first_events = self._note_calls(primed.events) if primed else []
@@ -94,6 +96,7 @@ class Attempt:
         if self.first_token is None and count:
             self.first_token = time.monotonic()
         self._tokens += count
+        text = self._after_stem(text) if self._stem else text
         events: list[Event]
         if self._grace_chunks_left is not None:
             self._grace_chunks_left -= 1
@@ -119,6 +122,14 @@ class Attempt:
             return []
         last = self.parser.finish(cut_off=done.reason == "length" or was_stopped)
         return self._traces_of(last) if self.has_its_call or was_stopped else self._note_calls(last)
+
+    def _after_stem(self, text: str) -> str:
+        """Return the text without what it repeats of a healed prompt."""
+        stem = self._stem
+        if not (stem.startswith(text) or text.startswith(stem)):
+            raise EngineError("the engine ignored the grammar that holds the model to the end of its prompt")
+        self._stem = stem[len(text) :]
+        return text[len(stem) :]
 
     def _note_calls(self, events: list[Event]) -> list[Event]:
         for index, event in enumerate(events):

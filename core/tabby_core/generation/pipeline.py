@@ -30,7 +30,7 @@ from tabby_core.generation.images.attachments import take_attachments
 from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.generation.log.files import GenerationLog
 from tabby_core.generation.ownership import TaskOwnership
-from tabby_core.generation.preparation import PreparedRequest, prepare
+from tabby_core.generation.preparation import PreparedRequest, prepare, with_healing
 from tabby_core.generation.reporting import entry_maker, log_finished
 from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.running import ReadyTry, RunningGeneration
@@ -131,12 +131,12 @@ class Pipeline:
     ) -> list[_Sequence]:
         """Do all the work whose cost grows with the request. This runs on a worker thread."""
         stops = self._stops(request, model)
-        prepared = prepare(request, model, self._config.limits, images, next_try=next_try)
+        prepared = with_healing(prepare(request, model, self._config.limits, images, next_try=next_try), request, model)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:
-            needs = prepared.needs
-            drafters = model.drafting.drafters(prepared.prompt.text, needs.format, needs.tools, job.cache_scope, count)
+            needs, text = prepared.needs, prepared.prompt.text.removesuffix(prepared.enforcer.stem)
+            drafters = model.drafting.drafters(text, needs.format, needs.tools, job.cache_scope, count)
             jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
         sequences = []
         for number, job in enumerate(jobs):
@@ -200,12 +200,8 @@ class Pipeline:
                 raise ContextOverflowError(len(prompt.token_ids), engine.context_length, advice)
             max_tokens = min(max_tokens or room, room)
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
-        needs, tables = prepared.needs, prepared.token_tables
+        tables = prepared.token_tables
         sampling = resolve_sampling(request.sampling, model)
-        # Token healing rewrites the end of the prompt, while a grammar starts after the prompt.
-        if request.sampling.token_healing and sampling.token_healing and needs.restricts_reply:
-            message = "token_healing cannot be used with tools, a constraint or a reasoning budget"
-            raise ApiError(message, param="token_healing", code="unsupported_parameter")
         job = Job(
             prompt=prompt.text if prompt.token_ids is None else prompt.token_ids,
             max_tokens=max_tokens,

@@ -1,12 +1,12 @@
 """Turns a request into its prompt, and chooses how its reply will be enforced. This blocks, so it runs on a worker.
 
 `prepare` has the steps in order: validate the conversation, render the template, collect the reply's requirements,
-choose an enforcer, and encode the prompt.
+choose an enforcer, and encode the prompt. `with_healing` may then change the enforcer.
 """
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import msgspec
@@ -14,6 +14,7 @@ import msgspec
 from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Media, Message, Prompt, RawPrompt
 from tabby_core.config.settings import Limits
 from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
+from tabby_core.generation.enforce.healing import Healing
 from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.generation.images.encoding import encode_prompt
 from tabby_core.generation.requirements import NextTry, ReplyRequirements, chat_requirements, validate_conversation
@@ -85,6 +86,24 @@ def prepare(
             turn_edges = token_tables.landmarks.turn_edges(conversation, text, len(ids))
     key = _conversation_key(conversation.messages)
     return PreparedRequest(prompt, needs, enforcer, chat, token_tables, key, media, preamble_length, turn_edges)
+
+
+def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: Model) -> PreparedRequest:
+    """Heal the prompt's last tokens, if the request or a preset asks for that and the engine allows it."""
+    is_asked_for = model.spec.preset.apply("token_healing", request.sampling.token_healing)
+    # Token healing rewrites the end of the prompt, while a grammar starts after the prompt.
+    if prepared.needs.restricts_reply:
+        if is_asked_for and request.sampling.token_healing:
+            message = "token_healing cannot be used with tools, a constraint or a reasoning budget"
+            raise ApiError(message, param="token_healing", code="unsupported_parameter")
+        return prepared
+    is_wanted = is_asked_for or (isinstance(request.prompt, RawPrompt) and request.prompt.ends_at_cursor)
+    if not (is_wanted and model.heals_tokens):
+        return prepared
+    tokens = model.token_tables().by_text
+    after_images = max((media.start + media.length for media in prepared.media), default=0)
+    stem = tokens.stem((prepared.prompt.token_ids or [])[after_images:])
+    return replace(prepared, enforcer=Healing(stem, model.engine, tokens)) if stem.text else prepared
 
 
 def _with_documents(conversation: Conversation, chat: ChatSetup, model: str) -> Conversation:

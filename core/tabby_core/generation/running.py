@@ -1,11 +1,12 @@
 """Yields the events of one sequence, from its first try to its last.
 
-An `Attempt` parses each try. The events then pass the check of strict and forced calls, and the stop strings.
+An `Attempt` parses each try. The events then pass the check of strict and forced calls, the stop strings, and the
+request's trimmer.
 """
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -28,6 +29,7 @@ from tabby_core.api import (
     Output,
     Reasoning,
     Reply,
+    Trimmer,
     Usage,
 )
 from tabby_core.generation.attempt import Attempt, PrimedParser
@@ -83,7 +85,8 @@ class RunningGeneration:
         self._on_close = on_close
         self._prepare_try = prepare_try
         self._stops = StopScanner(stops) if stops else None
-        self._watches_events = bool(stops or needs.tools or keeps_output)
+        self._trimmer = request.trimmer() if request.trimmer else None
+        self._watches_events = bool(stops or self._trimmer or needs.tools or keeps_output)
         self._policy = RetryPolicy(conversation, needs) if conversation and needs.promised_tools else None
         self._started = time.monotonic()
         self._tokens_sent = self._tokens_sent_earlier = 0  # in all tries, and in those that have ended
@@ -185,7 +188,8 @@ class RunningGeneration:
 
     def _wants_no_more(self) -> bool:
         stops, policy = self._stops, self._policy
-        return (stops is not None and stops.found is not None) or (policy is not None and policy.holder.is_futile)
+        is_cut = (stops is not None and stops.found is not None) or (self._trimmer and self._trimmer.has_ended)
+        return is_cut or (policy is not None and policy.holder.is_futile)
 
     async def _check_and_record(self, events: list[Event]) -> list[Event]:
         """Return the events that may go out now. Strict and forced calls are held back until they prove valid."""
@@ -198,6 +202,8 @@ class RunningGeneration:
     def _apply_stops_and_record(self, events: list[Event]) -> list[Event]:
         if self._stops:
             events = list(self._stops.apply(events))
+        if self._trimmer:
+            events = list(_trimmed(events, self._trimmer))
         for event in events:
             self._calls.events.append(event)
             if type(event) is CallEnd:
@@ -242,11 +248,18 @@ class RunningGeneration:
 
     def _finish_reply(self, events: list[Event], *, is_cut_off: bool) -> None:
         stops, calls, attempt = self._stops, self._calls, self.attempts[-1]
-        if stops and (held := stops.flush()):
-            events.append(Content(held))
+        last: list[Event] = [Content(held)] if stops and (held := stops.flush()) else []
         stop_string = stops.found if stops else None
+        is_cut_off = is_cut_off and stop_string is None
+        if trimmer := self._trimmer:
+            last = list(_trimmed(last, trimmer))
+            if trimmer.has_ended:
+                stop_string, is_cut_off = None, False
+            elif held := trimmer.finish(cut_off=is_cut_off):
+                last.append(Content(held))
+        events += last
         reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if calls.complete or calls.broken else "stop"
-        if is_cut_off and stop_string is None:
+        if is_cut_off:
             reason = "length"
         if attempt.parser and attempt.prepared.chat and not attempt.has_its_call:
             # The next prompt can repeat the raw text only if the client got all of it and nothing else.
@@ -256,3 +269,11 @@ class RunningGeneration:
         self._finish = Finish(reason, self.usage, stop_string, self._policy.report() if self._policy else None)
         events.append(self._finish)
         self.close()
+
+
+def _trimmed(events: list[Event], trimmer: Trimmer) -> Iterator[Event]:
+    for event in events:
+        if type(event) is not Content:
+            yield event
+        elif not trimmer.has_ended and (text := trimmer.feed(event.text)):
+            yield Content(text)

@@ -34,6 +34,8 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
     turned_on = {key: value for key, value in given.items() if not _is_off(key, value)}
     # A setting such as dry_base counts only while a sampler that it adjusts, here dry_multiplier, is on.
     values = {key: value for key, value in turned_on.items() if key not in TUNES or turned_on.keys() & TUNES[key]}
+    if model.heals_tokens:  # the server does that itself
+        values.pop("token_healing", None)
     if "seed" in values:
         values["seed"] %= 2**63
     if not all(map(math.isfinite, values.get("logit_bias", {}).values())):

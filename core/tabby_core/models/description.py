@@ -21,6 +21,7 @@ def describe_loaded(model: Model) -> ModelInfo:
         context_length=engine.context_length,
         max_batch_size=engine.max_batch_size,
         has_tokenizer=model.tokenizer is not None,
+        heals_tokens=model.heals_tokens,
         capabilities=_capabilities(model.spec, engine.tasks, has_vision=bool(model.media_types)),
         prompt_names=engine.prompt_names,
         process_id=engine.process_id,
@@ -35,10 +36,12 @@ def describe_unloaded(spec: ModelSpec) -> ModelInfo:
     if backend is None:
         return _from_files(spec)
     has_vision = backend.has_vision(plan.source, settings) if settings.vision == "auto" else settings.vision is True
+    has_tokenizer = "tokenizer.json" in plan.source.files or type(backend).read_tokenizer != Backend.read_tokenizer
     return msgspec.structs.replace(
         _from_files(spec),
         context_length=backend.expected_context_length(spec.facts, settings),
-        has_tokenizer="tokenizer.json" in plan.source.files or type(backend).read_tokenizer != Backend.read_tokenizer,
+        has_tokenizer=has_tokenizer,
+        heals_tokens=has_tokenizer,
         capabilities=_capabilities(spec, frozenset({plan.task}), has_vision=has_vision),
     )
 

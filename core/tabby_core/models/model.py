@@ -75,6 +75,11 @@ class Model:
     def media_types(self) -> frozenset[str]:
         return frozenset() if self.spec.plan.backend_settings.vision is False else self.engine.media_types
 
+    @property
+    def heals_tokens(self) -> bool:
+        """Whether the server can hold the model to the text that it takes off a prompt's end."""
+        return self.tokenizer is not None and (self.engine.takes_controller or self.engine.grammar_syntax is not None)
+
     def chat_for(self, template_name: str | None) -> ChatSetup:
         """Return the setup for a request, which may name a template. This blocks if that is new to the model."""
         try:

@@ -6,6 +6,7 @@ from tabby_core.api import ModelFacts, Tokenizer
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.encoder import Encoder
 from tabby_core.prompt.escaping import ControlTokenEscaper
+from tabby_core.prompt.healing import TokensByText
 from tabby_core.prompt.landmarks import Landmarks
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 
@@ -22,7 +23,8 @@ class TokenTables:
         self._stop_ids = chat.stop_ids
         # For raw prompts, every added token but whitespace is a control token. Such prompts use tokens that no chat
         # template shows, such as those for filling in the middle.
-        control = {token for token in added if token.strip(" \t\n▁")} if raw else chat.control_tokens
+        self._marker_ids = {token: added[token].id for token in added if token.strip(" \t\n▁")}
+        control = self._marker_ids.keys() if raw else chat.control_tokens
         self.escaper = ControlTokenEscaper(control)
         self.encode = Encoder(tokenizer, added, control, chat.turn_tokens).encode
         self.landmarks = Landmarks(self.encode)
@@ -35,6 +37,10 @@ class TokenTables:
         for id_ in self.hidden_ids:
             pieces[id_ : id_ + 1] = [b""] if id_ < len(pieces) else []
         return pieces
+
+    @cached_property
+    def by_text(self) -> TokensByText:
+        return TokensByText(self.tokenizer, {*self._marker_ids.values(), *self._stop_ids})
 
     @cached_property
     def compiler(self) -> GrammarCompiler:

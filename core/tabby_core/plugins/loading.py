@@ -12,6 +12,7 @@ from msgspec import Struct
 from tabby_core.api import (
     Backend,
     Config,
+    ModelInfo,
     ReasoningExtractor,
     RequestFilter,
     Route,
@@ -129,6 +130,10 @@ class Plugins:
 
     def working_filters(self) -> list[RequestFilter]:
         return [request_filter for plugin, request_filter in self._filters if not plugin.error]
+
+    def notes(self, model: ModelInfo) -> dict[str, str]:
+        """Return what the filters say of a model, once `request_filters` has made them."""
+        return {label: note for one in self.working_filters() for label, note in one.notes(model).items()}
 
     def commands(
         self,

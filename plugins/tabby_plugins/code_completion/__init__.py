@@ -46,7 +46,7 @@ def tabby_routes(services: Services) -> list[Route]:
 
 @hookimpl
 def tabby_request_filters(services: Services) -> list[RequestFilter]:
-    return [SuffixFilter(services.models, services.config.section(CompletionSettings))]
+    return [SuffixFilter(services, services.config.section(CompletionSettings))]
 
 
 @hookimpl

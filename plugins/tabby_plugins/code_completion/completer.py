@@ -6,10 +6,8 @@ OpenAI's route has the same path. This one gets the requests whose body has `seg
 import asyncio
 import time
 import uuid
-from functools import partial
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from tabby_core.api import (
     ApiError,
@@ -24,15 +22,15 @@ from tabby_core.api import (
     Services,
     Span,
 )
+from tabby_plugins.code_completion.cursor import Cursor
 from tabby_plugins.code_completion.event_log import EventLog
-from tabby_plugins.code_completion.languages import language_named
-from tabby_plugins.code_completion.layouts import PromptLayout, escape_markers, layout_of, with_stop_tokens
-from tabby_plugins.code_completion.line_endings import line_ending, with_lf
-from tabby_plugins.code_completion.prompt import MIN_ROOM, CodePrompt, CodePromptBuilder
+from tabby_plugins.code_completion.filling import Filler, Gap
+from tabby_plugins.code_completion.languages import comments_of
+from tabby_plugins.code_completion.layouts import PromptLayout, layout_of, with_stop_tokens
+from tabby_plugins.code_completion.prompt import MIN_ROOM, CodePrompt
 from tabby_plugins.code_completion.records import CompletionRecord, LoggedCode
 from tabby_plugins.code_completion.search import SearchClient
 from tabby_plugins.code_completion.settings import CompletionSettings
-from tabby_plugins.code_completion.tokens import TokenCounter
 from tabby_plugins.code_completion.wire import (
     Choice,
     CompletionRequest,
@@ -62,7 +60,7 @@ class Completer:
         self._settings = settings
         self._search = search
         self._log = log
-        self._counter = TokenCounter(services)
+        self._filler = Filler(services)
 
     async def answer(self, http: HttpRequest) -> CompletionResponse:
         started = time.monotonic()
@@ -97,44 +95,40 @@ class Completer:
         return CompletionResponse(record.completion_id, choices, data if request.debug_options else None)
 
     async def _complete(self, task: _CompletionContext) -> tuple[CodePrompt, Reply]:
-        if task.debug.raw_prompt is not None:
-            prompt = CodePrompt([Span(task.debug.raw_prompt, trusted=True)])
-            return prompt, await self._generate(task, prompt)
-        if (sent := task.request.segments) is None:
-            raise ApiError("Send `segments`, or `debug_options.raw_prompt`.", param="segments")
-        segments = replace(sent, prefix=with_lf(sent.prefix), suffix=with_lf(sent.suffix or ""))
-        prompt, reply = await self._fill_in(task, segments)
-        text = with_lf(reply.content.removeprefix(prompt.held_back))
-        return prompt, replace(reply, content=text.replace("\n", line_ending(sent.prefix + (sent.suffix or ""))))
-
-    async def _fill_in(self, task: _CompletionContext, segments: Segments) -> tuple[CodePrompt, Reply]:
-        settings, retrieved = self._settings, None
-        if settings.snippet_tokens and not task.debug.disable_retrieval_augmented_code_completion:
-            retrieved = await self._search.retrieve(segments.prefix, task.language)
-        room = settings.code_room(task.model.context_length)
-        builder = CodePromptBuilder(
-            task.layout, language_named(task.language), partial(self._counter.count, task.cache_scope, task.model)
+        seed = task.request.seed
+        request = GenerationRequest(
+            prompt=RawPrompt((Span(task.debug.raw_prompt or "", trusted=True),)),
+            model=task.model.name,
+            max_tokens=self._settings.max_tokens,
+            sampling=Sampling(temperature=task.request.temperature or 0, seed=seed and seed % 2**63),
         )
+        if task.debug.raw_prompt is not None:
+            prompt = CodePrompt([Span(task.debug.raw_prompt)])
+            return prompt, await self._generate(prompt, with_stop_tokens(request, task.model, task.layout))
+        if task.request.segments is None:
+            raise ApiError("Send `segments`, or `debug_options.raw_prompt`.", param="segments")
+        return await self._fill_in(task, task.request.segments, request)
+
+    async def _fill_in(
+        self, task: _CompletionContext, segments: Segments, request: GenerationRequest
+    ) -> tuple[CodePrompt, Reply]:
+        gap = Gap(Cursor.between(segments.prefix, segments.suffix or ""), task.model, task.layout, task.cache_scope)
+        settings, signature = self._settings, None
+        if settings.snippet_tokens and not task.debug.disable_retrieval_augmented_code_completion:
+            signature = await self._search.signature(gap.cursor, task.language)
+        room = settings.code_room(task.model.context_length)
+        builder = self._filler.builder(gap, comments_of(task.language))
         while True:
-            prompt = await builder.build(segments, retrieved, room, settings.snippet_tokens)
+            prompt = await builder.build(segments, signature, room, settings.snippet_tokens)
             try:
-                return prompt, await self._generate(task, prompt)
+                return prompt, await self._generate(prompt, self._filler.request(request, gap, prompt.spans))
             # A remote model's context length and token counts may be estimates, so try again with half the prompt.
             except ContextOverflowError:
                 room //= 2
                 if room < MIN_ROOM:
                     raise
 
-    async def _generate(self, task: _CompletionContext, prompt: CodePrompt) -> Reply:
+    async def _generate(self, prompt: CodePrompt, request: GenerationRequest) -> Reply:
         if not any(span.text for span in prompt.spans):  # the file is empty, and the layout adds no markers
             return Reply("", "", (), Finish("stop"))
-        seed = task.request.seed
-        request = GenerationRequest(
-            prompt=RawPrompt(tuple(escape_markers(task.model, prompt.spans))),
-            model=task.model.name,
-            max_tokens=self._settings.max_tokens,
-            stop=language_named(task.language).stops(),
-            sampling=Sampling(temperature=task.request.temperature or 0, seed=seed and seed % 2**63),
-        )
-        generation = await self._services.generate(with_stop_tokens(request, task.model, task.layout))
-        return await generation.collect()
+        return await (await self._services.generate(request)).collect()

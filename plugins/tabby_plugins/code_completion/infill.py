@@ -9,7 +9,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -23,18 +22,17 @@ from tabby_core.api import (
     HttpRequest,
     JsonObject,
     ModelInfo,
-    RawPrompt,
     Services,
+    Span,
     sse,
 )
+from tabby_plugins.code_completion.filling import Filler, Gap
 from tabby_plugins.code_completion.infill_request import ExtraChunk, InfillRequest
-from tabby_plugins.code_completion.layouts import escape_markers, with_stop_tokens
-from tabby_plugins.code_completion.line_endings import line_ending, with_lf
+from tabby_plugins.code_completion.line_endings import with_lf
 from tabby_plugins.code_completion.prompt import MIN_ROOM, CodePromptBuilder
 from tabby_plugins.code_completion.settings import CompletionSettings
 from tabby_plugins.code_completion.snippets import one_line
 from tabby_plugins.code_completion.suggestion import Suggestion
-from tabby_plugins.code_completion.tokens import TokenCounter
 from tabby_plugins.code_completion.wire import Snippet
 
 _VARIED_TEMPERATURE = 0.8  # llama-server's default
@@ -61,7 +59,7 @@ class InfillHandler:
     def __init__(self, services: Services, settings: CompletionSettings) -> None:
         self._services = services
         self._settings = settings
-        self._counter = TokenCounter(services)
+        self._filler = Filler(services)
 
     async def answer(self, http: HttpRequest) -> object:
         body: InfillRequest = http.body
@@ -77,15 +75,14 @@ class InfillHandler:
             texts = await asyncio.gather(*(_whole_text(suggestion, deadline) for suggestion in answer.suggestions))
         except TimeoutError:
             raise self._settings.timeout_error() from None
-        ending = line_ending(body.code)
-        replies = [_reply(body, answer, index, text.replace("\n", ending)) for index, text in enumerate(texts)]
+        replies = [_reply(body, answer, index, text) for index, text in enumerate(texts)]
         return replies if len(replies) > 1 else replies[0]
 
     async def _start(self, body: InfillRequest, request: GenerationRequest, model: ModelInfo, scope: str) -> _Answer:
         settings, context = self._settings, model.context_length
         layout = settings.layout_for(model, self._services.models)
-        builder = CodePromptBuilder(layout, None, partial(self._counter.count, scope, model))
-        request = with_stop_tokens(request, model, layout)
+        gap = Gap(body.cursor(), model, layout, scope, body.n_indent or 0)
+        builder = self._filler.builder(gap)
         count = 1 if body.only_warms_cache else body.n_cmpl or 1
         code_room, extra_room = settings.code_room(context), settings.infill_extra_tokens
         if context:
@@ -95,39 +92,38 @@ class InfillHandler:
             code_room = min(code_room, free - extra_room)
         while True:
             snippets, is_truncated = await _newest_that_fit(body.input_extra or [], extra_room, builder)
-            prompt = await builder.build_after(snippets, body.segments(), code_room)
-            spans = tuple(escape_markers(model, prompt.spans))
+            spans = (await builder.build_after(snippets, code_room)).spans
             started = time.monotonic()
             try:
-                generations = await self._generate(replace(request, prompt=RawPrompt(spans)), count) if spans else []
+                generations = await self._generate(request, gap, spans, count) if spans else []
             # A remote model's context length and token counts may be estimates, so try again with half the prompt.
             except ContextOverflowError:
                 code_room, extra_room = code_room // 2, extra_room // 2
                 if code_room < MIN_ROOM:
                     raise
                 continue
-            suggestions = [Suggestion(one, body, prompt.held_back, started) for one in generations]
+            suggestions = [Suggestion(one, body, started) for one in generations]
             model = generations[0].model_info if generations else model
-            return _Answer(suggestions or [Suggestion(None, body, "", started)], model, is_truncated)
+            return _Answer(suggestions or [Suggestion(None, body, started)], model, is_truncated)
 
-    async def _generate(self, request: GenerationRequest, count: int) -> list[Generation]:
+    async def _generate(self, request: GenerationRequest, gap: Gap, spans: list[Span], count: int) -> list[Generation]:
         """Without a temperature the first suggestion is the likeliest text, and any others are sampled to differ."""
         if request.sampling.temperature is not None:
-            return await self._services.generate_many([request], count)
+            return await self._services.generate_many([self._filler.request(request, gap, spans)], count)
 
         def at(temperature: float) -> GenerationRequest:
-            return replace(request, sampling=replace(request.sampling, temperature=temperature))
+            sampling = replace(request.sampling, temperature=temperature)
+            return self._filler.request(replace(request, sampling=sampling), gap, spans)
 
         others = await self._services.generate_many([at(_VARIED_TEMPERATURE)], count - 1) if count > 1 else []
         return [await self._services.generate(at(0)), *others]
 
     async def _stream(self, body: InfillRequest, answer: _Answer, deadline: float) -> AsyncGenerator[bytes, None]:
-        ending = line_ending(body.code)
         try:
             for index, suggestion in enumerate(answer.suggestions):
                 async with aclosing(suggestion.pieces(deadline)) as pieces:
                     async for piece in pieces:
-                        yield sse({"index": index, "content": piece.replace("\n", ending), "stop": False})
+                        yield sse({"index": index, "content": piece, "stop": False})
                 yield sse(_reply(body, answer, index, ""))
         except TimeoutError:
             raise self._settings.timeout_error() from None

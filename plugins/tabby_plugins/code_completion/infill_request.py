@@ -6,8 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tabby_core.api import GenerationRequest, RawPrompt, SamplerFields
-from tabby_plugins.code_completion.line_endings import with_lf
-from tabby_plugins.code_completion.wire import Segments
+from tabby_plugins.code_completion.cursor import Cursor
 
 Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
@@ -45,13 +44,8 @@ class InfillRequest(SamplerFields, kw_only=True):
     def only_warms_cache(self) -> bool:
         return self.n_predict == 0
 
-    @property
-    def code(self) -> str:
-        """All that the request has of the file, with the file's own line endings."""
-        return (self.input_prefix or "") + (self.prompt or "") + (self.input_suffix or "")
-
-    def segments(self) -> Segments:
-        return Segments(with_lf((self.input_prefix or "") + (self.prompt or "")), with_lf(self.input_suffix or ""))
+    def cursor(self) -> Cursor:
+        return Cursor.between((self.input_prefix or "") + (self.prompt or ""), self.input_suffix or "")
 
     def translate(self, usual_max_tokens: int) -> GenerationRequest:
         """Return the request with an empty prompt, which the handler builds once it knows the model."""

@@ -29,6 +29,7 @@ class PromptLayout(Struct, frozen=True):
 
     template: str
     multi_file: MultiFileLayout | None = None
+    turn_marker: str = ""  # if set, the layout is a turn of a chat, and the model's chat template must have this
 
     @property
     def takes_suffix(self) -> bool:
@@ -36,6 +37,8 @@ class PromptLayout(Struct, frozen=True):
 
 
 _QWEN = "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>"
+_GRANITE_USER = "<|start_of_role|>user<|end_of_role|>"
+_GRANITE_ANSWER = "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 _STARCODER = "<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>"
 
 # A model gets the first layout whose markers are all among its added tokens.
@@ -44,6 +47,14 @@ _LAYOUTS = (
     PromptLayout(
         _QWEN,
         MultiFileLayout("<|repo_name|>{repository}\n", "<|file_sep|>{path}\n{body}\n", "<|file_sep|>{path}\n" + _QWEN),
+    ),
+    # Granite 4, which was tuned to fill in the code of a user's turn
+    PromptLayout(
+        _GRANITE_USER + _QWEN + _GRANITE_ANSWER,
+        MultiFileLayout(
+            _GRANITE_USER, "<|filename|>{path}\n{body}\n", "<|filename|>{path}\n" + _QWEN + _GRANITE_ANSWER
+        ),
+        turn_marker="<|start_of_role|>",
     ),
     # CodeGemma
     PromptLayout(_QWEN, MultiFileLayout("", "{path}\n{body}\n<|file_separator|>", "{path}\n" + _QWEN)),
@@ -70,6 +81,7 @@ _PREFIX_ONLY = PromptLayout("{prefix}")
 _ENDINGS = (
     *("<|endoftext|>", "<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|file_separator|>", "<eos>"),
     *("<fim_pad>", "<file_sep>", "<repo_name>", "<｜end▁of▁sentence｜>", "<|EOT|>", "<EOT>", "[MIDDLE]"),
+    *("<|filename|>", "<|reponame|>"),
 )
 
 
@@ -104,6 +116,16 @@ def with_stop_tokens(request: GenerationRequest, model: ModelInfo, layout: Promp
     )
 
 
+def may_have_markers(text: str) -> bool:
+    return _MARKER.search(text) is not None
+
+
+def has_markers(text: str, model: ModelInfo, layout: PromptLayout) -> bool:
+    """Return whether a prompt has all the layout's markers for filling in. Those of a chat turn do not count."""
+    markers = [marker for marker in _MARKER.findall(layout.template) if marker not in (model.template or "")]
+    return layout.takes_suffix and bool(markers) and all(marker.lstrip("▁") in text for marker in markers)
+
+
 def fill(template: str, **fields: str) -> list[Span]:
     """Return the template with its fields filled in. Only the spans of the template's own text are trusted."""
     spans, done = [], 0
@@ -130,7 +152,8 @@ def escape_markers(model: ModelInfo, spans: list[Span]) -> list[Span]:
 
 def _knows_markers(model: ModelInfo, layout: PromptLayout) -> bool:
     templates = (layout.template, *(msgspec.structs.astuple(layout.multi_file) if layout.multi_file else ()))
-    return all(_spelling(model, marker) for marker in _MARKER.findall("".join(templates)))
+    has_tokens = all(_spelling(model, marker) for marker in _MARKER.findall("".join(templates)))
+    return has_tokens and layout.turn_marker in (model.template or "")
 
 
 def _spelling(model: ModelInfo, marker: str) -> str | None:

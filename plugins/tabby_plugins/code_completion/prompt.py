@@ -1,4 +1,8 @@
-"""Builds a completion's prompt from the code around the cursor and snippets of other files, within a token limit."""
+"""Builds a completion's prompt from the code around the cursor and snippets of other files, within a token limit.
+
+The engine can reuse its cache only up to the first token that differs. So the cursor's line comes last, after the
+layout's last marker, as if the model had begun to write it. Typing then only adds to the prompt.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -6,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from msgspec import Struct
 
 from tabby_core.api import Span
-from tabby_plugins.code_completion.languages import LanguageSyntax, language_of_file
+from tabby_plugins.code_completion.cursor import Cursor
+from tabby_plugins.code_completion.languages import CommentSyntax, comments_of_file
 from tabby_plugins.code_completion.layouts import PromptLayout, fill
-from tabby_plugins.code_completion.search import RetrievedSnippets
 from tabby_plugins.code_completion.snippets import SnippetSelector, from_editor, one_line
 from tabby_plugins.code_completion.window import around_cursor
 from tabby_plugins.code_completion.wire import Segments, Snippet
@@ -16,6 +20,8 @@ from tabby_plugins.code_completion.wire import Segments, Snippet
 MIN_ROOM = 32  # the smallest prompt, in tokens, that is worth another try after a context overflow
 
 _SLACK = 8  # spare tokens, for BOS and for the joins between parts that were counted separately
+_LINE_SHARE = 16  # the cursor's line gets room in steps of this fraction, so that the window seldom moves
+_CLOSERS = re.compile(r"[])}\"'`;:,\s]+")
 _REPOSITORY_NAME = re.compile(r"[^/][/:]([\w.-]+?)(?:\.git)?/*\Z")
 
 
@@ -24,61 +30,77 @@ class CodePrompt(Struct, frozen=True):
 
     spans: list[Span]
     snippets: list[Snippet] = []
-    held_back: str = ""  # the end of the prefix, which was left out of the prompt so that the model writes it again
 
 
 class CodePromptBuilder(Struct, frozen=True):
-    """Builds prompts in one layout. A handler makes one for each request, and it runs on the event loop."""
+    """Builds the prompts for one cursor. `Filler` makes it, and it runs on the event loop."""
 
+    cursor: Cursor
     layout: PromptLayout
-    language: LanguageSyntax | None  # without one, each snippet is commented as its own file would be
+    comments: CommentSyntax | None  # without it, each snippet is commented as its own file would be
     count: Callable[[Span], Awaitable[int]]  # returns the number of tokens in a span
+    heals_tokens: bool
 
-    async def build(
-        self, segments: Segments, retrieved: RetrievedSnippets | None, room: int, snippet_room: int
-    ) -> CodePrompt:
+    async def build(self, file: Segments, signature: Snippet | None, room: int, snippet_room: int) -> CodePrompt:
         """Return a prompt of at most `room` tokens, of which snippets take at most `snippet_room`."""
-        frame = await self._cost(self._arrange(segments, [], "", ""))
-        snippet_room = min(snippet_room, room // 2 - frame)
-        selector = SnippetSelector(segments, snippet_room, self.snippet_cost)
-        found = retrieved or RetrievedSnippets([], [])
-        await selector.choose(from_editor(segments), found.above, found.call, searched=retrieved is not None)
-        return await self.build_after(selector.snippets, segments, room - selector.used)
+        frame = await self._cost(self._arrange(file, [], "", ""))
+        selector = SnippetSelector(self.cursor, file.filepath, min(snippet_room, room // 2 - frame), self.snippet_cost)
+        await selector.choose(from_editor(file))
+        return await self.build_after(selector.snippets, room - selector.used, file, signature)
 
-    async def build_after(self, snippets: list[Snippet], segments: Segments, room: int) -> CodePrompt:
+    async def build_after(
+        self, snippets: list[Snippet], room: int, file: Segments | None = None, signature: Snippet | None = None
+    ) -> CodePrompt:
         """Return a prompt that has all these snippets, and at most `room` tokens besides them."""
-        frame = await self._cost(self._arrange(segments, [] if snippets else None, "", ""))
-        # An empty suffix becomes a newline. Models were trained on files that end in one, and without it they do not
-        # stop writing.
-        suffix = (segments.suffix or "\n") if self.layout.takes_suffix else ""
-        code_room = max(1, room - frame - _SLACK)
-        prefix, suffix = await around_cursor(segments.prefix, suffix, code_room, lambda text: self.count(Span(text)))
-        held_back = await self._start_of_next_token(prefix)
-        spans = self._arrange(segments, snippets or None, prefix.removesuffix(held_back), suffix)
-        return CodePrompt(spans, snippets, held_back)
+        file = file or Segments("")
+        room -= await self._cost(self._arrange(file, [] if snippets else None, "", "")) + _SLACK
+        step = max(1, room // _LINE_SHARE)
+        prefix, line, suffix = self._parts(2 * step)
+        if signature and self.comments:
+            prefix, line = self._with_comment(prefix, line, self.comments.commented(signature.body))
+        room -= (await self.count(Span(line)) // step + 1) * step if self.heals_tokens else 0
+        prefix, suffix = await around_cursor(prefix, suffix, max(1, room), lambda text: self.count(Span(text)))
+        spans = self._arrange(file, snippets or None, prefix, suffix)
+        return CodePrompt([*spans, Span(line)] if line else spans, [*snippets, signature] if signature else snippets)
 
     async def snippet_cost(self, snippet: Snippet) -> int:
         """Return how many tokens a snippet takes in the prompt."""
         return await self._cost(self._snippet(snippet))
 
-    async def _start_of_next_token(self, prefix: str) -> str:
-        """Return the prefix's last space or tab if it should be left out of the prompt, and otherwise "".
+    def _parts(self, characters: int) -> tuple[str, str, str]:
+        """Return the layout's prefix, the text that follows the layout, and the layout's suffix.
 
-        Many tokenizers make a space part of the next word's token, so a prompt that ends in a space tells the model
-        that no word follows. Only models that were trained to fill in the middle have learned otherwise.
+        Of a long line, only the end follows the layout. Its start moves in steps of so many characters.
         """
-        if self.layout.takes_suffix or not prefix.endswith((" ", "\t")):
-            return ""
-        return prefix[-1] if await self.count(Span("for the")) == await self.count(Span("for")) + 1 else ""
+        prefix, line, suffix = self.cursor.prefix, "", self.cursor.suffix
+        # Without healing, a model copes better with half a word in the prefix, where its training had such words.
+        if self.heals_tokens:
+            line = self.cursor.typed
+            line = line[max(0, len(line) // characters - 1) * characters :]
+            # Editors add closing brackets and quotes by themselves, which would change the suffix. The model writes
+            # its own instead, and `fit_between` removes them.
+            if line.strip() and _CLOSERS.fullmatch(self.cursor.rest):
+                suffix = suffix[len(self.cursor.rest) :]
+        # An empty suffix becomes a newline. Models were trained on files that end in one, and without it they do not
+        # stop writing.
+        return prefix.removesuffix(line), line, (suffix or "\n") if self.layout.takes_suffix else ""
 
-    def _arrange(self, segments: Segments, snippets: list[Snippet] | None, prefix: str, suffix: str) -> list[Span]:
-        """Return the spans of the prompt. If `snippets` is None, use the layout for a single file."""
+    def _with_comment(self, prefix: str, line: str, comment: str) -> tuple[str, str]:
+        """Put a comment above the cursor's line. There it costs no more than that line and itself to read again."""
+        typed = self.cursor.typed
+        commented = typed[: len(typed) - len(typed.lstrip())] + comment + typed
+        if line == typed:
+            return prefix, commented
+        return (self.cursor.prefix.removesuffix(typed) + commented).removesuffix(line), line
+
+    def _arrange(self, file: Segments, snippets: list[Snippet] | None, prefix: str, suffix: str) -> list[Span]:
+        """Return the spans of the layout. If `snippets` is None, use the one for a single file."""
         others = [span for snippet in snippets or () for span in self._snippet(snippet)]
         syntax = self.layout.multi_file
         if syntax is None or snippets is None:
             return fill(self.layout.template, prefix="".join(span.text for span in others) + prefix, suffix=suffix)
-        name = _REPOSITORY_NAME.search(one_line(segments.git_url or ""))
-        path = one_line(segments.filepath or "untitled")
+        name = _REPOSITORY_NAME.search(one_line(file.git_url or ""))
+        path = one_line(file.filepath or "untitled")
         return [
             *fill(syntax.header, repository=name[1] if name else "project"),
             *others,
@@ -88,8 +110,8 @@ class CodePromptBuilder(Struct, frozen=True):
     def _snippet(self, snippet: Snippet) -> list[Span]:
         if syntax := self.layout.multi_file:
             return fill(syntax.other_file, path=snippet.filepath, body=snippet.body)
-        language = self.language or language_of_file(snippet.filepath)
-        return [Span(language.commented(f"Path: {snippet.filepath}\n{snippet.body}") + "\n")]
+        comments = self.comments or comments_of_file(snippet.filepath)
+        return [Span(comments.commented(f"Path: {snippet.filepath}\n{snippet.body}") + "\n")]
 
     async def _cost(self, spans: list[Span]) -> int:
         return sum([await self.count(span) for span in spans])

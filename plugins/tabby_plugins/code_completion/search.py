@@ -1,4 +1,4 @@
-"""Queries the search providers, for `GET /v1beta/search` and for the snippets in a completion's prompt.
+"""Queries the search providers, for `GET /v1beta/search` and for the signature in a completion's prompt.
 
 The providers are asked in order, and the first that has a result is used.
 """
@@ -6,27 +6,19 @@ The providers are asked in order, and the first that has a result is used.
 import logging
 from collections.abc import Mapping
 
-from msgspec import Struct
-
-from tabby_core.api import ApiError, HttpRequest, JsonObject, SearchHit, SearchProvider, Services, run_in_worker
+from tabby_core.api import ApiError, HttpRequest, JsonObject, SearchHit, Services, run_in_worker
+from tabby_plugins.code_completion.cursor import Cursor
+from tabby_plugins.code_completion.signatures import signature_for, up_to_open_call
 from tabby_plugins.code_completion.wire import Snippet
 
 logger = logging.getLogger(__name__)
 
 _RECENT_CHARACTERS = 4000
-_HITS_FOR_LINES_ABOVE = 6
-_HITS_FOR_CALL = 3
-
-
-class RetrievedSnippets(Struct, frozen=True):
-    """The snippets that a search found for one completion."""
-
-    above: list[Snippet]  # related to the lines above the cursor
-    call: list[Snippet]  # related to the last function call on the cursor's line
+_HITS_FOR_CALL = 3  # `related` puts the open call's definitions first
 
 
 class SearchClient:
-    """The handler of the search route, and the source of a completion's snippets.
+    """The handler of the search route, and the source of a completion's signature.
 
     `tabby_routes` makes one. It runs on the event loop, and calls the providers on worker threads.
     """
@@ -49,34 +41,26 @@ class SearchClient:
                 return {"num_hits": result.total, "hits": [_wire_hit(hit) for hit in result.hits]}
         raise ApiError("Nothing is indexed yet. Run `tabby-core index`.", status=501)
 
-    async def retrieve(self, prefix: str, language: str) -> RetrievedSnippets | None:
-        """Return the snippets that are related to the code before the cursor, or None if there are none.
+    async def signature(self, cursor: Cursor, language: str) -> Snippet | None:
+        """Return the signature of the function whose call is open at the cursor, if it is known.
 
         A provider that fails is logged and skipped, so that the completion still succeeds.
         """
-        line_start = prefix.rfind("\n") + 1
-        call_start = prefix.rfind("(", line_start) + 1
-        above, call = (prefix[max(0, end - _RECENT_CHARACTERS) : end] for end in (line_start, call_start))
+        if not (call := up_to_open_call(cursor.typed)):
+            return None
+        above = cursor.prefix.removesuffix(cursor.typed)[-_RECENT_CHARACTERS:]
         for provider in self._services.search_providers:
             try:
-                found = await run_in_worker(_retrieve, provider, above, call, language)
+                hits = await run_in_worker(provider.related, above + call, language, _HITS_FOR_CALL)
             except Exception as error:
                 # A repeated error is logged only once, because every keystroke may cause a request.
                 if self._complaints.get(provider.name) != str(error):
                     self._complaints[provider.name] = str(error)
                     logger.warning("Completing without snippets from %s: %r", provider.name, error)
                 continue
-            if found.above or found.call:
-                return found
+            if hits:
+                return signature_for(call, above, hits)
         return None
-
-
-def _retrieve(provider: SearchProvider, above: str, call: str, language: str) -> RetrievedSnippets:
-    def snippets(code: str, limit: int) -> list[Snippet]:
-        hits = provider.related(code, language, limit) if code else []
-        return [Snippet(hit.filepath, hit.body, hit.score) for hit in hits]
-
-    return RetrievedSnippets(snippets(above, _HITS_FOR_LINES_ABOVE), snippets(call, _HITS_FOR_CALL))
 
 
 def _whole_number(query: Mapping[str, str], name: str, default: int, most: int) -> int:

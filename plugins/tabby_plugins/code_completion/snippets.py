@@ -1,12 +1,8 @@
-"""Chooses the snippets of other files that go into the prompt, before the code at the cursor.
-
-The engine can reuse its cache only up to the first token that differs, so the snippets that change least come first.
-The order is: those that the editor sent; those found for the lines above the cursor, which change with each line; and
-those found for a call on the cursor's line, which change with each opening parenthesis.
-"""
+"""Chooses which of the editor's snippets of other files go into the prompt, before the code at the cursor."""
 
 from collections.abc import Awaitable, Callable, Iterable
 
+from tabby_plugins.code_completion.cursor import Cursor
 from tabby_plugins.code_completion.wire import Segments, Snippet
 
 Cost = Callable[[Snippet], Awaitable[int]]
@@ -15,8 +11,6 @@ _MAX_CANDIDATES = 32
 _CHARACTERS_PER_TOKEN = 4
 _MAX_PATH = 256
 _NEARBY = 20_000  # characters on each side of the cursor that are assumed to be in the prompt
-_CALL_SHARE = 0.4  # the share of the snippet tokens that is reserved for the call on the cursor's line
-_HIT_SHARE = 0.25  # the largest share that one search hit may take
 _MIN_ROOM = 32  # the fewest tokens for a snippet; a smaller one would hold little more than its path
 
 
@@ -37,25 +31,20 @@ class SnippetSelector:
     `CodePromptBuilder` makes one for each prompt, and it runs on the event loop.
     """
 
-    def __init__(self, segments: Segments, room: int, cost: Cost) -> None:
+    def __init__(self, cursor: Cursor, filepath: str | None, room: int, cost: Cost) -> None:
         self.snippets: list[Snippet] = []
         self.used = 0
         self._room = room
         self._cost = cost
-        self._filepath = segments.filepath
+        self._filepath = filepath
         self._chosen: list[list[str]] = []  # the lines of each snippet in `snippets`
-        self._shown = set(_lines(segments.prefix[-_NEARBY:] + (segments.suffix or "")[:_NEARBY]))
+        # The cursor's own line is left out, so that typing on it changes no choice.
+        above, below = cursor.prefix.removesuffix(cursor.typed), cursor.suffix.removeprefix(cursor.rest)
+        self._shown = set(_lines(above[-_NEARBY:] + below[:_NEARBY]))
 
-    async def choose(self, sent: list[Snippet], above: list[Snippet], call: list[Snippet], *, searched: bool) -> None:
-        steady_room = int(self._room * (1 - _CALL_SHARE))
-        hit_room = int(self._room * _HIT_SHARE)
-        await self._add(sent, steady_room if searched else self._room, self._room // 2)
-        await self._add(above, steady_room, hit_room)
-        await self._add(call, self._room, hit_room)
-
-    async def _add(self, candidates: list[Snippet], room: int, room_for_one: int) -> None:
+    async def choose(self, candidates: list[Snippet]) -> None:
         for candidate in candidates[:_MAX_CANDIDATES]:
-            allowed = min(max(room_for_one, 2 * _MIN_ROOM), room - self.used)
+            allowed = min(max(self._room // 2, 2 * _MIN_ROOM), self._room - self.used)
             if allowed < _MIN_ROOM:
                 return
             body = candidate.body[: 2 * _CHARACTERS_PER_TOKEN * self._room].replace("\r\n", "\n").strip("\n")

@@ -1,11 +1,12 @@
-"""Implements the `suffix` field of OpenAI's and Ollama's APIs, with the layouts of TabbyML's completions."""
+"""Fills in code for OpenAI's and Ollama's APIs, whose clients send a `suffix` or write the markers themselves."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
-from msgspec.structs import replace
-
-from tabby_core.api import ApiError, GenerationRequest, HttpRequest, ModelInfo, Models, RawPrompt, RequestFilter
-from tabby_plugins.code_completion.layouts import escape_markers, fill, with_stop_tokens
+from tabby_core.api import ApiError, GenerationRequest, HttpRequest, ModelInfo, RawPrompt, RequestFilter, Services
+from tabby_plugins.code_completion.cursor import Cursor
+from tabby_plugins.code_completion.filling import Filler, Gap
+from tabby_plugins.code_completion.layouts import has_markers, may_have_markers, with_stop_tokens
 from tabby_plugins.code_completion.settings import CompletionSettings
 
 
@@ -15,26 +16,44 @@ class SuffixFilter(RequestFilter):
     `tabby_request_filters` makes one, and it runs on the event loop.
     """
 
-    def __init__(self, models: Models, settings: CompletionSettings) -> None:
-        self._models = models
+    def __init__(self, services: Services, settings: CompletionSettings) -> None:
+        self._models = services.models
         self._settings = settings
+        self._filler = Filler(services)
 
-    async def apply(self, request: GenerationRequest, _caller: HttpRequest | None) -> GenerationRequest:
+    async def apply(self, request: GenerationRequest, caller: HttpRequest | None) -> GenerationRequest:
         prompt = request.prompt
-        if not (isinstance(prompt, RawPrompt) and prompt.suffix):
+        if not isinstance(prompt, RawPrompt) or prompt.ends_at_cursor:
             return request
+        if not prompt.suffix:
+            return await self._with_stops(request, "".join(span.text for span in prompt.spans if span.trusted))
         if prompt.token_ids is not None:
             raise ApiError("suffix needs a prompt that is text, and not token ids", param="suffix")
         model = await self._models.describe(request.model, "generate")  # a later filter may still refuse it
         layout = self._settings.layout_for(model, self._models)
         if not layout.takes_suffix:
             return request
-        spans = fill(layout.template, prefix="".join(span.text for span in prompt.spans), suffix=prompt.suffix)
-        filled = replace(prompt, spans=tuple(escape_markers(model, spans)), suffix="")
-        return with_stop_tokens(replace(request, prompt=filled), model, layout)
+        cursor = Cursor.between("".join(span.text for span in prompt.spans), prompt.suffix)
+        gap = Gap(cursor, model, layout, caller.cache_scope if caller else "")
+        filled = await self._filler.builder(gap).build_after([], self._settings.code_room(model.context_length))
+        return self._filler.request(request, gap, filled.spans)
 
     def capabilities(self, model: ModelInfo) -> list[str]:
         with suppress(ApiError):  # a broken tabby.json fails the requests that need it, and not the list of models
             if "generate" in model.capabilities and self._settings.layout_for(model, self._models).takes_suffix:
                 return ["infill"]
         return []
+
+    def notes(self, model: ModelInfo) -> Mapping[str, str]:
+        if not self.capabilities(model):
+            return {}
+        return {"fill-in": self._settings.layout_for(model, self._models).template.replace("\n", "\\n")}
+
+    async def _with_stops(self, request: GenerationRequest, text: str) -> GenerationRequest:
+        """Add the layout's stops, if the client has written a fill-in prompt of its own."""
+        if may_have_markers(text):
+            with suppress(ApiError):  # a later filter may know a model's name that the server does not
+                model = await self._models.describe(request.model, "generate")
+                if has_markers(text, model, layout := self._settings.layout_for(model, self._models)):
+                    return with_stop_tokens(request, model, layout)
+        return request

@@ -1,4 +1,4 @@
-"""Reads one generation for /infill, and ends it early at a line that is indented too little or comes too late."""
+"""Reads one generation for /infill, and ends it early if it takes too long."""
 
 import asyncio
 import time
@@ -8,60 +8,27 @@ from tabby_core.api import Content, Finish, Generation, JsonObject, Usage
 from tabby_plugins.code_completion.infill_request import InfillRequest
 
 
-class LineFilter:
-    """Passes on a suggestion's first line as it comes, and each later line once it is whole.
-
-    A suggestion that is cut short therefore ends with a whole line.
-    """
-
-    def __init__(self, least_indent: int) -> None:
-        self.has_ended = False  # a line was indented too little
-        self.has_whole_line = False  # a line with some code in it has been passed on, and has ended
-        self.held = ""  # the unfinished line, with the line break before it
-        self._least_indent = least_indent
-        self._has_code = False
-
-    def feed(self, text: str) -> str:
-        """Return the part of the suggestion that this text makes final."""
-        first, *later = (self.held + text).split("\n")
-        passed = [first]
-        for index, line in enumerate(later):
-            is_whole, code = index < len(later) - 1, line.lstrip(" \t")
-            # As in llama-server, a blank line counts with the indentation that it has.
-            if (code or is_whole) and len(line) - len(code) < self._least_indent:
-                self.has_ended = True
-                break
-            if is_whole:
-                passed.append(line)
-        self.held = "\n" + later[-1] if later and not self.has_ended else ""
-        final = "\n".join(passed)
-        self._has_code = self._has_code or bool(final.strip())
-        self.has_whole_line = bool(later) and self._has_code
-        return final
-
-
 class Suggestion:
     """One suggestion, its counts and its timings. `InfillHandler` makes it, and it runs on the event loop.
 
-    All times are from `time.monotonic`. `started` is when the prompt was ready, and `held_back` is the prompt's own.
+    All times are from `time.monotonic`. `started` is when the prompt was ready.
     """
 
-    def __init__(self, generation: Generation | None, request: InfillRequest, held_back: str, started: float) -> None:
+    def __init__(self, generation: Generation | None, request: InfillRequest, started: float) -> None:
         self._generation = generation  # None if the prompt is empty, so that there is nothing to continue
         self._request = request
-        self._held_back = held_back
         self._started = self._ended = started
         self._first_token: float | None = None
         self._finish: Finish | None = None
 
     async def pieces(self, deadline: float) -> AsyncGenerator[str, None]:
-        """Yield the text, with LF line endings. Raise `TimeoutError` if it is unfinished at `deadline`."""
+        """Yield the text, which comes in whole lines. Raise `TimeoutError` if it is unfinished at `deadline`."""
         if self._generation is None:
             return
-        lines, batches = LineFilter(self._request.n_indent or 0), aiter(self._generation)
+        has_code, batches = False, aiter(self._generation)
         try:
-            while not (self._finish or lines.has_ended):
-                soft_limit = self._time_limit() if lines.has_whole_line else None
+            while not self._finish:
+                soft_limit = self._time_limit() if has_code else None
                 if soft_limit is not None and time.monotonic() >= soft_limit:
                     break
                 try:
@@ -73,8 +40,9 @@ class Suggestion:
                     break
                 self._first_token = self._first_token or time.monotonic()
                 self._finish = events[-1] if isinstance(events[-1], Finish) else None
-                text = lines.feed(self._as_sent("".join(event.text for event in events if type(event) is Content)))
-                if text := text + (lines.held if self._finish else ""):
+                text = "".join(event.text for event in events if type(event) is Content)
+                if text and not self._request.only_warms_cache:
+                    has_code = has_code or bool(text.strip())
                     yield text
         finally:
             self._ended = time.monotonic()
@@ -103,12 +71,6 @@ class Suggestion:
         """Return the time at which `t_max_predict_ms` runs out."""
         milliseconds = self._request.t_max_predict_ms or 0
         return self._first_token + milliseconds / 1000 if self._first_token and milliseconds > 0 else None
-
-    def _as_sent(self, text: str) -> str:
-        """Return new output without the space that the file already has, and without carriage returns."""
-        if text and self._held_back:
-            text, self._held_back = text.removeprefix(self._held_back), ""
-        return "" if self._request.only_warms_cache else text.replace("\r", "")
 
 
 def _timings(phase: str, tokens: int, seconds: float) -> JsonObject:

@@ -20,6 +20,8 @@ _CAPABILITIES = {
     "reasoning": "thinking",
     "embed": "embedding",
 }
+# Continue sends a suffix only if the template has Go's name for that field. In Jinja, this is a comment.
+_TAKES_SUFFIX = "{# The server fills in code for a request with a .Suffix. #}"
 _NEVER = 100 * 365 * 86400  # Ollama has no word for it either, and gives a date this many seconds away or more
 
 # By convention, a file's name has labels such as 8x7B and Q4_K_M.
@@ -82,7 +84,7 @@ class ModelCard:
             "capabilities": [theirs for ours, theirs in _CAPABILITIES.items() if ours in model.capabilities],
             "model_info": {key: value for key, value in facts.items() if value is not None},
             "details": self._details(),
-            "template": model.template or "",
+            "template": (model.template or "") + _TAKES_SUFFIX * ("infill" in model.capabilities),
             "parameters": f"num_ctx {model.context_length}" if model.context_length else "",
             "modelfile": "",
             "modified_at": timestamp(self._modified),

@@ -140,24 +140,6 @@ def test_a_loop_cuts_the_answer_off(driver, ab):
     assert driver.run(job(driver, loop_detect_window=2)).end.param == "loop_detect_window"
 
 
-def test_token_healing_finishes_the_last_word(driver):
-    whole = token(driver, " weather")
-    prompt = [token(driver, "The"), token(driver, " ")]
-    outcome = driver.run(job(driver, prompt, 3, token_healing=True, logit_bias={STOP: 100.0, whole: 50.0}, logprobs=0))
-
-    healed, *rest = (chunk for chunk in outcome.chunks if chunk.token_ids)
-    assert (healed.token_ids, healed.text) == ([whole], "weather")
-    assert all(chunk.text is None for chunk in rest)
-    assert outcome.token_ids == [entry.token_id for entry in outcome.logprobs] == [whole, STOP, STOP]
-
-
-@pytest.mark.parametrize("last", [b"<|im_start|>", b"\xc3", None], ids=["control token", "half a character", "grammar"])
-def test_token_healing_leaves_alone_what_it_cannot_heal(driver, last):
-    prompt = [token(driver, "The"), token(driver, last or " ")]
-    controller = None if last else PlanController([])
-    assert driver.run(job(driver, prompt, token_healing=True, controller=controller)).said == run(driver, prompt)
-
-
 def test_logprobs_are_the_models_own(driver, tiny):
     from transformers import AutoModelForCausalLM
 

@@ -42,7 +42,7 @@ def test_a_model_that_answers_rightly_is_usable(run):
     result = run(right_replies("hermes"), "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["usable"], report["tool_format"]) == (0, True, "hermes")
-    assert [check["status"] for check in report["checks"]] == ["passed"] * len(CHECKS)
+    assert [check["status"] for check in report["checks"]] == ["passed"] * len(CHECKS) + ["skipped"]
     assert f"[{len(CHECKS)}/{len(CHECKS)}] reasoning: passed" in result.stderr
 
 

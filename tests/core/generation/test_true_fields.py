@@ -50,7 +50,7 @@ def test_kobold_s_banned_phrases_are_not_written(client):
     [
         ("loop", "mirostat_mode", 2),
         ("loop", "dry_multiplier", 0.8),
-        ("loop", "token_healing", True),
+        ("remote", "token_healing", True),
         ("remote", "banned_strings", ["Paris"]),
         ("remote", "min_tokens", 5),
         ("remote", "allowed_tokens", [5]),
@@ -111,9 +111,7 @@ def test_documents_reach_a_template_that_prints_them(client, path, body, count):
     assert prompt_tokens(documents=[{"text": "word " * 50}]) > prompt_tokens() + 50
 
 
-def test_token_healing_is_refused_where_a_grammar_would_rule_it_out(client, monkeypatch):
-    engine = client.server.services.registry.find("loop").engine
-    monkeypatch.setattr(engine, "samplers", engine.samplers | {"token_healing"})
+def test_token_healing_is_refused_where_a_grammar_would_rule_it_out(client):
     assert client.ask(max_tokens=1, token_healing=True).status_code == 200
     assert client.refusal(token_healing=True, tools=[function_tool("look", {})])["param"] == "token_healing"
 

@@ -92,8 +92,20 @@ def start(tmp_path, engine):
     `keys` are added to the model's config, and its other keywords are `code_completion` settings.
     """
 
-    def start(markers=QWEN, *, has_tokenizer=True, context=8192, server=serve, plugins=None, keys=None, **settings):
+    def start(
+        markers=QWEN,
+        *,
+        has_tokenizer=True,
+        context=8192,
+        server=serve,
+        plugins=None,
+        keys=None,
+        template=None,
+        **settings,
+    ):
         editor = Editor(tmp_path, engine, markers, has_tokenizer=has_tokenizer)
+        if template:
+            (editor.model / "chat_template.jinja").write_text(template)
         model = {"model_name": str(editor.model), "backend": "remote", "remote_url": engine.url, "max_seq_len": context}
         config = {"model": model | (keys or {}), "data_dir": str(tmp_path / "data"), "code_completion": settings}
         (tmp_path / "config.yml").write_text(json.dumps(config))

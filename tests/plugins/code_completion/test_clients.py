@@ -25,10 +25,9 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(editor):
     assert editor.engine.stats["requests"] > 5
 
 
-def test_the_editor_agent_gets_a_completion_from_a_real_model(smollm2):
+def test_the_editor_agent_gets_a_completion_from_a_real_model(granite):
     agent = Path(os.environ["TABBY_TEST_NODE_MODULES"], "tabby-agent", "dist", "cli.js")
-    config = {"model": {"model_name": str(smollm2)}, "network": {"disable_auth": False}}
-    config["code_completion"] = {"max_tokens": 24}
+    config = {"model": {"model_name": str(granite)}, "network": {"disable_auth": False}}
     with serve_process(config) as server:
         key = YAML(typ="safe").load(server.folder / "api_tokens.yml")["api_key"]
         command = [sys.executable, SHARED / "tools" / "editor_probe.py", agent, server.url, key]

@@ -56,17 +56,21 @@ def test_an_empty_file_is_no_error_for_a_model_without_markers(start):
     assert start(()).complete("") == ""
 
 
-def test_stops_fit_the_language(editor):
-    for language, output, kept in [
-        ("python", "a\n    b\ndef g():", "a\n    b"),
-        ("python", "a\n    def inner():\ndefault = 1\n# next", "a\n    def inner():\ndefault = 1"),
-        ("Rust", "a\n}\ndef x\nfn g()", "a\n}\ndef x"),
-        ("typescriptreact", "a\ninterface B", "a"),
-        ("c", "a\n#if X\n// next", "a\n#if X"),
-        (None, "a\ndef b\n\nc", "a\ndef b"),
-        ("python", "a<|file_sep|>b.py", "a"),
-    ]:
-        assert editor.complete("x", language=language, output=output) == kept
+def test_a_suggestion_ends_with_its_scope_or_at_a_marker(editor):
+    assert editor.complete("def f():\n    ", output="a\n\n    b\ndef g():") == "a\n\n    b"
+    assert editor.complete("f(", ")", output="a)<|file_sep|>b.py") == "a"
+
+
+def test_a_client_s_own_fill_in_prompt_ends_at_the_layout_s_markers(editor):
+    editor.engine.script = Script(text="42<|fim_pad|>more")
+    for prompt, text in [("<|fim_prefix|>a<|fim_suffix|><|fim_middle|>", "42"), ("<b>", "42<|fim_pad|>more")]:
+        assert editor.http.post("/v1/completions", json={"prompt": prompt}).json()["choices"][0]["text"] == text
+
+
+def test_a_long_file_with_a_suffix_is_trimmed(editor):
+    editor.http.post("/v1/completions", json={"prompt": LONG + "here", "suffix": "there" + LONG}).raise_for_status()
+    assert "here«<|fim_suffix|>»there" in editor.sent_prompt
+    assert len(editor.sent["prompt"]) <= 1536
 
 
 def test_a_crlf_file_gives_the_same_prompt_and_gets_crlf_back(editor):

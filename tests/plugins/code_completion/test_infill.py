@@ -1,6 +1,3 @@
-import pytest
-
-from tabby_plugins.code_completion.suggestion import LineFilter
 from tests.support.client import events_of
 from tests.support.replay_engine import Script
 from tests.support.waiting import wait_until
@@ -90,8 +87,8 @@ def test_a_crlf_file_gives_the_same_prompt_and_gets_crlf(editor):
 
 
 def test_limits_and_stops(editor):
-    reply = infill(editor, "a\n\nb<|file_sep|>c", **CODE).json()
-    assert (reply["content"], editor.sent["max_tokens"]) == ("a\n\nb", 128)
+    reply = infill(editor, "a\n\n    b<|file_sep|>c", **CODE).json()
+    assert (reply["content"], editor.sent["max_tokens"]) == ("a\n\n    b", 128)
     reply = infill(editor, "a; b", **CODE, stop=[";"], n_predict=-1, repeat_penalty=1.5).json()
     assert (reply["content"], reply["stop_type"], reply["stopping_word"]) == ("a", "word", ";")
     assert (editor.sent["max_tokens"], editor.sent["repetition_penalty"]) == (8192 - len(editor.sent["prompt"]), 1.5)
@@ -102,9 +99,9 @@ def test_limits_and_stops(editor):
 
 def test_the_time_limit_applies_only_once_there_is_a_whole_line(start):
     editor = start(timeout=600)
-    slow = Script(text="\nno line has ended", delay=0.01)
+    slow = Script(text="\n    no line has ended", delay=0.01)
     assert infill(editor, slow, **CODE, t_max_predict_ms=1).json()["content"] == slow.text
-    reply = infill(editor, Script(text="first\nsec", end="hang"), **CODE, t_max_predict_ms=20).json()
+    reply = infill(editor, Script(text="first\n    sec", end="hang"), **CODE, t_max_predict_ms=20).json()
     assert (reply["content"], reply["stop_type"]) == ("first", "limit")
     wait_until(lambda: editor.engine.stats["open"] == 0)
 
@@ -121,19 +118,3 @@ def test_a_stream(editor):
     assert [event["stop"] for event in (*pieces, last)] == [False] * len(pieces) + [True]
     assert last["content"] == ""
     assert last["timings"]["prompt_n"]
-
-
-@pytest.mark.parametrize(
-    ("indent", "output", "kept"),
-    [
-        (2, "a\n  b\n    c\n d\n  e", "a\n  b\n    c"),
-        (1, "\n\tb\n\n\tc", "\n\tb"),
-        (2, "a\n  \n  b\n ", "a\n  \n  b\n "),
-        (0, "a\n\nb\n", "a\n\nb\n"),
-    ],
-)
-def test_the_indentation_rule_does_not_depend_on_how_the_output_arrives(indent, output, kept):
-    for size in range(1, len(output) + 1):
-        lines = LineFilter(indent)
-        pieces = (output[start : start + size] for start in range(0, len(output), size))
-        assert "".join(lines.feed(piece) for piece in pieces if not lines.has_ended) + lines.held == kept

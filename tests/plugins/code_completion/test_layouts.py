@@ -1,9 +1,6 @@
-import httpx
 import pytest
 
-from tabby_core.testing import serve
 from tabby_plugins.code_completion.settings import CompletionSettings
-from tests.support.replay_engine import Script
 
 PIPES = "<|fim_prefix|> <|fim_suffix|> <|fim_middle|>"
 BARE = "<fim_prefix> <fim_suffix> <fim_middle>"
@@ -109,9 +106,13 @@ def test_without_a_tokenizer_a_marker_in_the_file_is_still_no_marker(start):
     assert editor.sent["prompt"].count("<|fim_middle|>") == 1
 
 
-def test_a_model_without_markers_writes_the_space_that_starts_its_next_token(engine, smollm2):
-    engine.script = Script(text=" return n")
-    body = {"segments": {"prefix": "def f(n):\n    "}, "debug_options": {"return_prompt": True}}
-    with serve({"model": {"model_name": str(smollm2), "backend": "remote", "remote_url": engine.url}}) as server:
-        reply = httpx.post(server.url + "/v1/completions", json=body, timeout=30).json()
-    assert (reply["debug_data"]["prompt"], reply["choices"][0]["text"]) == ("def f(n):\n   ", "return n")
+GRANITE = f"{PIPES} <|filename|> <|start_of_role|> <|end_of_role|> <|end_of_text|>".split()
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_granite_gets_a_user_s_turn_only_if_its_template_has_turns(start, caplog, is_tuned):
+    caplog.set_level("INFO")
+    editor = start(GRANITE, template="<|start_of_role|>" * is_tuned + "{{ messages[-1].content }}")
+    assert editor.prompt("P", "S").startswith("«<|start_of_role|>»user" if is_tuned else PIPES_PROMPT)
+    for shown in (caplog.text, editor.command("inspect", str(editor.model)).stdout):
+        assert "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>" in shown

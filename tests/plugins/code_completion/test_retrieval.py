@@ -20,48 +20,45 @@ def paths(*arguments, **options):
     return [snippet["filepath"] for snippet in snippets(*arguments, **options)]
 
 
-def test_retrieval(editor):
+def test_the_open_call_gets_its_signature_as_a_comment(editor):
     assert paths(editor, "x = parse_config(") == []
     editor.index(FILES)
-    assert snippets(editor, "x = parse_config(")[0]["body"] == PARSE
+    assert snippets(editor, "x = parse_config(")[0]["body"] == "def parse_config(path):"
+    assert "if a:\n    # def parse_config(path):\n    x = parse_config(f(1), " in editor.prompt(
+        "if a:\n    x = parse_config(f(1), "
+    )
     assert paths(editor, "x = parse_config(", language="rust") == ["config.rs"]
     assert paths(editor, "x = parse_config(", language="go") == []
     assert paths(editor, "x = parse_config(", retrieval=False) == []
-
-    assert paths(editor, "giant_step(1, 2)\nx = parse_config(") == ["giant.py", "config.py"], "a large hit ends nothing"
-    assert paths(editor, "x = parse_config(", f")\n\n{PARSE}\n") == [], "the file shows it"
-    edited = "def parse_config(path):\n    return parse_config("
-    assert "config.py" not in paths(editor, edited, filepath="src/config.py"), "the index has an older version of it"
+    assert paths(editor, "x = parse_config(a)") == []
+    assert paths(editor, f"{PARSE}\nx = parse_config(") == [], "the file shows it"
 
 
-def test_no_snippet_is_in_a_prompt_twice(start):
-    editor = start(snippet_tokens=700)
-    long = "def long_step(a):\n" + "".join(f"    a += {number}\n" for number in range(35))
+def test_a_function_that_only_shares_the_name_is_left_out(editor):
+    editor.index({f"{name}.py": f"def load(\n    {name},\n):\n    pass" for name in ("theme", "plugin")})
+    assert [one["body"] for one in snippets(editor, "theme.load(")] == ["def load( theme, ):"]
+    assert paths(editor, "from plugin import load\nload(") == ["plugin.py"]
+    for prefix in ("json.load(", "load(", "files[0].load("):
+        assert paths(editor, prefix) == []
+
+
+def test_no_snippet_is_in_a_prompt_twice(editor):
     method = "    def spin_wheel(self):\n        return self.turns"
     wheel = "class BigWheel:\n    size = 1\n    colour = 2\n    turns = 3\n" + method
-    editor.index({"long.py": long, "wheel.py": wheel})
-
-    # A definition that must be cut is found for the lines above, for the call, and by the editor.
-    for declarations in ([], [{"filepath": "long.py", "body": long}]):
-        assert editor.prompt("long_step(1)\nx = long_step(", declarations=declarations).count("def long_step") == 1
-    # A method is also a part of its class, whichever of the two comes first.
-    for prefix in ("wheel.spin_wheel()\nBigWheel(", "wheel = BigWheel()\nwheel.spin_wheel("):
-        for declarations in ([], [{"filepath": "wheel.py", "body": method}]):
-            prompt = editor.prompt(prefix, declarations=declarations)
-            assert (prompt.count("def spin_wheel"), prompt.count("class BigWheel")) == (1, 1)
+    for bodies in ([method, wheel], [wheel, method]):
+        prompt = editor.prompt("x", declarations=[{"filepath": "wheel.py", "body": body} for body in bodies])
+        assert (prompt.count("def spin_wheel"), prompt.count("class BigWheel")) == (1, 1)
 
 
-def test_typing_keeps_the_front_of_the_prompt(editor):
+def test_typing_keeps_the_window_and_the_snippets(editor):
     editor.index(FILES)
-    above = "".join(f"step_{number} = 1\n" for number in range(500)) + "theme = load_theme('dark')\n"
-    line = "settings = parse_config(theme.path, strict)"
-    prompts = [editor.prompt(above + line[:typed], "\nend()\n") for typed in range(len(line) + 1)]
-    fronts = [prompt.partition("«<|fim_suffix|>»")[0] for prompt in prompts]
-    changes = [typed for typed in range(len(line)) if not fronts[typed + 1].startswith(fronts[typed])]
-    assert line.index("(") in changes
-    assert len(changes) <= 2  # the second change comes when the trimmed window moves forward
-    assert len({prompt[: prompt.index("THEMES")] for prompt in prompts}) == 1
-    assert PARSE in prompts[-1]
+    above = "".join(f"step_{number} = 1\n" for number in range(500))
+    line, declarations = "settings = parse_config(theme.path, strict)", [{"filepath": "a.py", "body": "settings = 1"}]
+    prompts = [
+        editor.prompt(above + line[:typed], "\nend()\n", declarations=declarations) for typed in range(len(line))
+    ]
+    assert len({prompt[: prompt.index("step_499")] for prompt in prompts}) <= 2  # the window may move once
+    assert all("settings = 1" in prompt for prompt in prompts)
 
 
 def test_the_editor_s_snippets_are_used_in_order_once_and_within_the_budget(start):

@@ -21,6 +21,7 @@ from tabby_core.cli.options import (
 )
 from tabby_core.cli.terminal import printable
 from tabby_core.cli.verify.checks import CHECKS
+from tabby_core.cli.verify.filling_in import check_filling_in
 from tabby_core.cli.verify.judging import Result, is_usable
 from tabby_core.cli.verify.runner import run_check
 from tabby_core.models.notices import format_warning
@@ -42,7 +43,7 @@ def command(
     assignments: tuple[str, ...],
     **keys: str | None,
 ) -> None:
-    """Load a model, and test whether it makes correct tool calls.
+    """Load a model, and test whether it makes correct tool calls and fills in code.
 
     The exit status is 0 if an agent can use the model, and 1 if not.
     """
@@ -67,12 +68,15 @@ async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObjec
                 click.echo(f"[{number}/{len(CHECKS)}] {check.name}: ", nl=False, err=True)
                 results.append(await run_check(check, services, model.chat, plugins.formats.values()))
                 click.echo(results[-1].status, err=True)
+            usable = is_usable(results)  # an agent does not need to fill in
+            services.pipeline.filters = plugins.request_filters(services)
+            results.append(await check_filling_in(services))
     finally:
         await services.registry.close()
     style = model.chat.style
     return {
         "model": model.name,
-        "usable": is_usable(results),
+        "usable": usable,
         "tool_format": style.format and style.format.name,
         "parsing": style.summary(),
         "warning": format_warning(model.spec),

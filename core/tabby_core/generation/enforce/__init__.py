@@ -8,6 +8,8 @@
   generates a wrong answer once more.
 - `EngineGrammar` otherwise, which tells the engine the same and checks nothing.
 
+`Healing` takes the place of `Unenforced` if the prompt's last token is to be healed.
+
 Calls are held only to their syntax, except in a masked try. `generation.retries` checks them against their schemas.
 """
 

@@ -13,6 +13,7 @@ class Enforcer(ABC):
     """Holds the replies of one request to its requirements. `choose_enforcer` makes it, on a worker thread."""
 
     opening: str = ""  # text that is added to the prompt, and counts as the start of the reply
+    stem: str = ""  # text that is taken off the prompt, and that the output repeats before the reply
     stop_after_call: bool = False  # the engine will not stop by itself after its one forced call
 
     @abstractmethod

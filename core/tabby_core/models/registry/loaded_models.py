@@ -173,7 +173,10 @@ class LoadedModels:
             self._end_overlap(handle)
         self._serve(handle, recipe, model)
         seconds = time.monotonic() - started
-        logger.info("Loaded %s on %s in %.1f s", handle.name, describe_loaded(model).backend, seconds)
+        info = describe_loaded(model)
+        logger.info("Loaded %s on %s in %.1f s", handle.name, info.backend, seconds)
+        for label, note in self._plugins.notes(info).items():
+            logger.info("%s, %s: %s", handle.name, label, note)
 
     def _prepare(self, model: Model) -> None:
         model.prepare(self._config.data_dir)

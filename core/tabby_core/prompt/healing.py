@@ -1,0 +1,62 @@
+"""Finds where a prompt's last tokens may have been cut short, and which tokens can write that text again.
+
+A text such as `retu` is encoded with tokens that the model has seldom seen before the rest of the word. Token healing
+takes them off the prompt, and has the model write their text, which is called the stem, with tokens of its own choice.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tabby_core.api import Tokenizer
+
+_MAX_TOKENS = 6  # of a stem
+_ABOVE_ALL = b"\xff" * 8  # sorts after whatever may follow in a token, as UTF-8 never has this byte
+
+
+class Stem(NamedTuple):
+    """The end of a prompt that the model must write again."""
+
+    text: str = ""
+    tokens: int = 0
+
+
+class TokensByText:
+    """The ordinary tokens, sorted by their bytes. `TokenTables` makes it, and threads share it."""
+
+    def __init__(self, tokenizer: Tokenizer, control_ids: Collection[int]) -> None:
+        pieces = self.pieces = tokenizer.pieces
+        self._control_ids = control_ids
+        self._ids = sorted((id_ for id_ in range(len(pieces)) if self._is_ordinary(id_)), key=pieces.__getitem__)
+        self._sorted = [pieces[id_] for id_ in self._ids]
+
+    def stem(self, ids: Sequence[int]) -> Stem:
+        """Return the last tokens that a longer token could reach into. The first token always stays."""
+        stem, text = Stem(), b""
+        is_open = False  # a longer token could start within `text`, and `stem` does not cover it yet
+        for count, id_ in enumerate(reversed(ids[1:][-_MAX_TOKENS:]), 1):
+            if not self._is_ordinary(id_):
+                break
+            text = self.pieces[id_] + text
+            is_open = is_open or any(self._has_longer(text[start:]) for start in range(len(self.pieces[id_])))
+            if is_open and _is_whole_text(text):
+                stem, is_open = Stem(text.decode(), count), False
+        return stem
+
+    def agreeing_with(self, text: bytes) -> list[int]:
+        """Return the tokens that start with this text, and those with which it starts."""
+        shorter = (id_ for end in range(1, len(text)) for id_ in self._between(text[:end], text[:end] + b"\0"))
+        return [*shorter, *self._between(text, text + _ABOVE_ALL)]
+
+    def _has_longer(self, text: bytes) -> bool:
+        return bisect_left(self._sorted, text + b"\0") < bisect_left(self._sorted, text + _ABOVE_ALL)
+
+    def _between(self, first: bytes, end: bytes) -> list[int]:
+        return self._ids[bisect_left(self._sorted, first) : bisect_left(self._sorted, end)]
+
+    def _is_ordinary(self, id_: int) -> bool:
+        return id_ < len(self.pieces) and id_ not in self._control_ids and bool(self.pieces[id_])
+
+
+def _is_whole_text(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() == text
