@@ -61,6 +61,7 @@ BENCHMARKS = (
     "samplers",
     "race",
     "agent_day",
+    "completion",
 )
 
 nox.needs_version = ">=2025.5"
@@ -225,7 +226,7 @@ def soak(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Every benchmark, or those named after `--`, each beside its baseline."""
     names = session.posargs or BENCHMARKS
-    has_peer = not {"samplers", "race", "agent_day"}.isdisjoint(names)
+    has_peer = not {"samplers", "race", "agent_day", "completion"}.isdisjoint(names)
     install(session, "test", llamacpp=has_peer or not {"llamacpp", "isolation"}.isdisjoint(names))
     if has_peer:
         session.run("python", "-m", "pip", "install", "-q", "cmake", "ninja", "sentencepiece", "protobuf")

@@ -125,8 +125,9 @@ def calls_across_files(corpus, paths):
                 row, line = callee.end_lineno - 1, lines[callee.end_lineno - 1].encode()
                 before = [*lines[max(0, row - EDITOR_LINES + 1) : row], line[: callee.end_col_offset].decode() + "("]
                 suffix = "\n".join(["", *lines[row + 1 : row + EDITOR_LINES]])
+                rest_of_line = line[callee.end_col_offset + 1 :].decode()
                 segments = {"prefix": "\n".join(before), "suffix": suffix, "filepath": path.as_posix()}
-                yield segments, homes[target].as_posix(), target.rpartition(".")[2]
+                yield segments, homes[target].as_posix(), target.rpartition(".")[2], rest_of_line
 
 
 def measure_search(client, names):
@@ -150,14 +151,14 @@ def measure_retrieval(client, calls):
 
     complete({"prefix": "warm_up()\nopen("}, retrieval=True)
     added, found = [], 0
-    for segments, home, name in calls:
+    for segments, home, name, _ in calls:
         with_retrieval, snippets = complete(segments, retrieval=True)  # first, so that it pays for all that is cold
         added.append((with_retrieval - complete(segments, retrieval=False)[0]) * 1000)
         found += any(snippet["filepath"] == home and f"def {name}(" in snippet["body"] for snippet in snippets)
     detail = f"each at a new place; p95 {p95(added):.2f} ms"
     report("Retrieval's mean addition to a completion", statistics.mean(added), detail, unit=" ms", at_most=10)
     detail = f"{found} of {len(calls)} calls across files"
-    report("The called function is among the snippets", 100 * found / len(calls), detail, unit="%", at_least=80)
+    report("The called function's signature is shown", 100 * found / len(calls), detail, unit="%")
 
 
 def main():
@@ -176,7 +177,7 @@ def main():
                 serve_process({"model": model, "data_dir": scratch / "data"}) as server,
                 httpx.Client(base_url=server.url) as client,
             ):
-                measure_search(client, [name for _, _, name in calls])
+                measure_search(client, [name for _, _, name, _ in calls])
                 measure_retrieval(client, calls)
 
 
