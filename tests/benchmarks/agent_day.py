@@ -28,8 +28,8 @@ from tests.clients.conversations import AGENTS, converse
 # Each conversation reads three files, which hold these parts of Python's standard library.
 FILES = (
     ("shlex:quote", "fnmatch:filter", "string:capwords"),
-    ("textwrap:indent", "glob:escape", "bisect:insort_left"),
-    ("posixpath:join", "statistics:median", "html:escape"),
+    ("textwrap:indent", "glob:escape", "shlex:join"),
+    ("calendar:weekday", "statistics:median", "html:escape"),
 )
 LIMITS = {"/v1/messages": "max_tokens", "/v1/chat/completions": "max_tokens", "/v1/responses": "max_output_tokens"}
 REPLY_TOKENS = 40  # about those of a call that reads a file
