@@ -10,7 +10,7 @@ NAME = "fills in code"
 # Only the suffix has the name that the line must assign to.
 _PREFIX = "def mean(values):\n    count = len(values)\n    "
 _SUFFIX = "\n    return summed / count\n"
-_LINE = "summed = sum(values)"
+_START = "summed ="
 
 
 async def check_filling_in(services: Services) -> Result:
@@ -26,6 +26,6 @@ async def check_filling_in(services: Services) -> Result:
     except ApiError as error:
         return Result(NAME, "failed", fault="server", reason=error.message)
     seconds = round(time.monotonic() - started, 2)
-    if _LINE in output and not output[0].isspace():
+    if output.startswith(_START):
         return Result(NAME, "passed", output=output, seconds=seconds)
-    return Result(NAME, "failed", False, "model", f"the missing line is {_LINE!r}", output, seconds)
+    return Result(NAME, "failed", False, "model", f"the missing code starts with {_START!r}", output, seconds)
