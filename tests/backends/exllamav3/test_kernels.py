@@ -119,6 +119,27 @@ def test_a_preamble_alone_outlives_a_restart(model, tmp_path):
         assert_true_to(model, PROMPT, outcome)
 
 
+@pytest.mark.parametrize("model", [("recurrent", "exl3"), ("sliding", "exl3")], indirect=True, ids="-".join)
+def test_a_second_conversation_goes_on_from_the_preamble(model):
+    sampled = {"logprobs": 0, "temperature": 1.0, "seed": 1, "preamble_length": 300, "cache_scope": "preamble"}
+    for prompt, cached in (PROMPT, 0), (PROMPT[:300] + PROMPT[:400], 256):
+        outcome = model.driver.run(job(model.driver, prompt, 16, **sampled))
+        assert outcome.done.cached_tokens == cached
+        assert_true_to(model, prompt, outcome)
+
+
+@pytest.mark.parametrize(
+    "model", [("plain", "exl3"), ("recurrent", "exl3"), ("sliding", "exl3")], indirect=True, ids="-".join
+)
+def test_evicted_pages_come_back_from_ram(model):
+    with load(model.folder, vision=False, max_seq_len=1024, cache_size=1024) as driver:
+        run(driver, PROMPT, 1)
+        run(driver, [101] * 1000, 1)
+        outcome = driver.run(job(driver, PROMPT, 16, logprobs=0, temperature=1.0, seed=1))
+    assert outcome.done.cached_tokens == 512
+    assert_true_to(model, PROMPT, outcome)
+
+
 @pytest.mark.parametrize("model", [("recurrent", "exl3")], indirect=True, ids="-".join)
 def test_a_recurrent_draft_model_follows_forced_tokens(model):
     with load(model.folder, draft_model_name=str(model.folder)) as driver:
