@@ -1,4 +1,8 @@
-"""Looks up the markers in a format's description, for the parser, the grammar and format detection."""
+"""Looks up the markers in a format's description, for the parser, the grammar and format detection.
+
+A marker is a fixed string such as `<tool_call>`. A format describes a call as a head, a body with the arguments, and a
+tail. In a format with `at_start`, calls have no opening marker, and count only at the start of the answer.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -87,6 +91,7 @@ def after_name(format_: ToolFormat) -> set[str]:
     """Return the characters that can follow a tool's name in a call."""
     call = format_.call
     _, rest = _split_at_name(call.head)
+    # After the name comes an optional marker, the next required one, or, without arguments, the call's closer.
     following = around_name(format_)[1][:1] + markers_in([*rest, arguments_opener(format_)])[:1]
     return {marker[0] for marker in (*following, *markers_in(call.tail)[:1])}
 
@@ -98,9 +103,9 @@ def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
     if wrapper:
         parts += [*wrapper.open, *wrapper.close]
     parts += [lead_marker(format_), *(dropped_markers(format_) if optional else ())]
-    if len(format_.separator.strip()) > 1:
+    if len(format_.separator.strip()) > 1:  # a lone comma is no marker
         parts.append(format_.separator)
-    if messages:
+    if messages:  # the reply is a series of messages; `calls[0]` is the usual header of a call
         parts += [messages.start, messages.body, messages.end, messages.reasoning, messages.content, *messages.calls[0]]
     return list(dict.fromkeys(markers_in(_flatten(parts, optional))))
 

@@ -16,6 +16,7 @@ def any_of(strings: Iterable[str]) -> str:
     """Return a regular expression that matches any of these strings, and prefers the longest."""
     strings = sorted(set(strings))
     branches = [re.escape(first) + any_of(tails) for first, tails in _by_first_letter(strings).items()]
+    # One string ends here, so the rest is optional. The ? is greedy, which prefers the longer ones.
     if "" in strings:
         return f"(?:{'|'.join(branches)})?" if branches else ""
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or _NOTHING})"
@@ -30,6 +31,7 @@ class Markers:
 
     def __init__(self, strings: tuple[str, ...]) -> None:
         self.beginnings = frozenset(string[:length] for string in strings for length in range(1, len(string)))
+        # Each branch starts with a plain letter, and then takes a marker's beginning at the text's end, or its rest.
         begun = _by_first_letter(sorted(self.beginnings))
         branches = [
             rf"{re.escape(first)}(?:{any_of(begun.get(first, ()))}\Z|{any_of(tails)})"
@@ -45,5 +47,6 @@ def markers(*strings: str) -> Markers:
 
 
 def _by_first_letter(strings: list[str]) -> dict[str, list[str]]:
+    """Group sorted strings, so that ["ab", "ac", "b"] gives {"a": ["b", "c"], "b": [""]}."""
     groups = groupby(filter(None, strings), lambda string: string[0])
     return {first: [string[1:] for string in group] for first, group in groups}

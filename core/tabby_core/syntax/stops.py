@@ -21,6 +21,7 @@ class _Prefix:
         self.stop: str | None = None  # the longest stop string with which this prefix ends
 
     def after(self, letter: str) -> "_Prefix":
+        """Return the longest prefix with which the text ends once this letter is added."""
         prefix = self
         while prefix.length and letter not in prefix.longer:
             prefix = prefix.fallback
@@ -39,6 +40,7 @@ class StopStrings:
                 prefix = prefix.longer.get(letter) or prefix.longer.setdefault(letter, _Prefix(prefix.length + 1))
             prefix.stop = stop
         self.first_letters = frozenset(root.longer)
+        # Set the fallbacks breadth first, because each is found from those of shorter prefixes.
         waiting = deque([root])
         while waiting:
             prefix = waiting.popleft()

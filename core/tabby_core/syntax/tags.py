@@ -32,6 +32,7 @@ class TagPair(ReasoningExtractor):
         return type(self)(*(_found_tags(model) or next(iter(model.likely_tags), THINK)))
 
     def start(self, prompt: str) -> Start:
+        """Return whether the prompt has opened the reasoning, has closed it, or leaves that to the model."""
         ending = prompt[-1024:].rstrip()
         if ending.endswith(self.closer.strip()) and not self._closes_any_turn:
             return "closed"
@@ -62,15 +63,16 @@ class TagSplitter(Splitter):
         self.in_reasoning = is_open
         self._opener = opener
         self._closer = closer
-        self._find_closer = markers(closer).find
+        self._find_closer = markers(closer).find  # also finds the closer's beginning at the end of a text
         self._at_start = True  # the opener is a tag only at the start, where it may repeat the prompt's
-        self._partial_tag = ""
-        self._leading_space: list[str] = []
+        self._partial_tag = ""  # the end of the text so far, if the next chunk may make a tag of it
+        self._leading_space: list[str] = []  # whitespace at the start, held until it is known if the opener follows
         # Text after a call inside the reasoning is held here. It is reasoning if the closer follows, and otherwise
         # content.
         self._since_call: list[str] | None = None
 
     def feed(self, text: str) -> list[Piece]:
+        """Return the text as labelled pieces, except for what is held back. The tags are labelled as markup."""
         if self._at_start:
             return self._feed_start(text)
         if not self.in_reasoning:
@@ -92,6 +94,7 @@ class TagSplitter(Splitter):
         return []
 
     def flush(self) -> list[Piece]:
+        """Return the text that is held back. The parser calls this before a tool call, and at the reply's end."""
         is_reasoning = self.in_reasoning and self._since_call is None
         held = "".join([*self._leading_space, *(self._since_call or ()), self._partial_tag])
         self._at_start, self._partial_tag, self._leading_space = False, "", []
@@ -99,6 +102,7 @@ class TagSplitter(Splitter):
         return _pieces(("reasoning" if is_reasoning else "content", held))
 
     def _feed_start(self, text: str) -> list[Piece]:
+        """Read the start of the reply, until it is clear whether it begins with the opener."""
         text = self._partial_tag + text
         rest = text.lstrip()
         self._leading_space.append(text[: len(text) - len(rest)])

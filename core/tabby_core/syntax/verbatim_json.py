@@ -72,7 +72,7 @@ def to_json(
     if ensure_ascii or indent is not None or separators or sort_keys:
         options = {"ensure_ascii": ensure_ascii, "indent": indent, "separators": separators, "sort_keys": sort_keys}
         text = json.dumps(value, default=_place_number, **options)
-    elif type(value) is VerbatimObject:
+    elif type(value) is VerbatimObject:  # its original text serves only if the template asks for no special layout
         return value.text
     else:
         text = _encode(value)

@@ -2,6 +2,9 @@
 
 The server needs this to put past calls into a prompt whose template ignores them, to show a model the syntax, and to
 write the start of a forced call.
+
+A format describes a call as parts: a head, a body with the arguments, and a tail. A wrapper may stand around each call
+or be shared by all. In a format with `messages`, each call is a message of its own, with a header.
 """
 
 from collections.abc import Iterable, Sequence
@@ -31,7 +34,7 @@ from tabby_core.syntax.parser.values import BARE_KEY
 from tabby_core.syntax.schema.types import type_of
 from tabby_core.syntax.verbatim_json import to_json
 
-_GAP = "GAP0GAP"  # stands for a name that the model will choose
+_NAME_PLACEHOLDER = "GAP0GAP"  # stands for a name that the model will choose
 
 
 class WrittenCall(Struct, frozen=True):
@@ -52,8 +55,9 @@ def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
     parts = (*format_.call.head, format_.call.body, *format_.call.tail)
     texts = [write_parts(parts, call, index) for index, call in enumerate(calls)]
     if messages:
-        headers = [write_parts(messages.calls[0], call) + messages.body for call in calls]
+        headers = [write_parts(messages.calls[0], call) + messages.body for call in calls]  # `body` ends a header
         whole_messages = (header + wrap(text) for header, text in zip(headers, texts, strict=True))
+        # The first message's start marker is in the prompt already, and a stop token ends the last message.
         return (messages.end + messages.start).join(whole_messages)
     if wrapper and wrapper.shared:
         return wrap(format_.separator.join(texts))
@@ -73,16 +77,16 @@ def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> CallOpe
     If `tool` is None, the text ends before the tool's name. `index` numbers the call within the conversation.
     """
     call, messages, body = format_.call, format_.messages, format_.call.body
-    name = tool.name if tool else _GAP
+    name = tool.name if tool else _NAME_PLACEHOLDER
     written = WrittenCall(name, {})
     text = write_parts(messages.calls[0], written) + messages.body if messages else ""
     # An `Index` counts within a reply, and this call is the first of its reply.
     head = [str(part.start) if isinstance(part, Index) else part for part in call.head]
     text += write_parts(format_.wrapper.open if format_.wrapper else ()) + write_parts(head, written, index)
-    if isinstance(body, Envelope):
+    if isinstance(body, Envelope):  # the name is inside the body: {"name": "f", "arguments": {}}
         text += _write_part(body, written, index).rpartition("{}")[0].rstrip()  # up to its empty arguments
     if tool is None:
-        return CallOpening(text.partition(_GAP)[0], False)
+        return CallOpening(text.partition(_NAME_PLACEHOLDER)[0], False)
     return CallOpening(text, isinstance(body, Envelope) or body == Object(JSON))
 
 
@@ -96,6 +100,7 @@ def write_preamble(format_: ToolFormat, content: str) -> str:
         return messages.preamble + messages.body + content + messages.end + messages.start
     if content and format_.answer:
         content = content.join(format_.answer)
+    # `lead` stands between content and calls. If it is only whitespace, content that ends with some needs none.
     return content + format_.lead if content and (lead_marker(format_) or not content[-1].isspace()) else content
 
 
@@ -104,6 +109,7 @@ def write_parts(parts: Iterable[Part], call: WrittenCall | None = None, index: i
 
 
 def write_value(value: Any, spelling: Spelling) -> str:
+    """Write a value in a format's spelling. Its `raw_quote` encloses strings, with nothing escaped inside."""
     if spelling == JSON:
         return to_json(value)
     if isinstance(value, dict):
@@ -122,10 +128,11 @@ def write_key(key: str, spelling: Spelling, bare: bool) -> str:
 
 
 def _write_part(part: Part, call: WrittenCall, index: int) -> str:
+    """Return the text of one part of a format, filled in for this call. `index` is the call's number."""
     match part:
         case str():
             return part
-        case Maybe():
+        case Maybe():  # optional parts, which the format says whether to write
             return write_parts(part.parts, call, index) if part.written else ""
         case Name():
             stem = part.prefix + call.name + part.counter
@@ -134,7 +141,7 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
             # A name with a counter, such as functions.get_tide:0, is the call's id too.
             return call.id if call.id.startswith(stem) else f"{stem}{index}"
         case Id():
-            return call.id or f"{index:09d}"
+            return call.id or f"{index:09d}"  # nine characters, as Mistral's ids must have
         case Index():
             return str(part.start + index)
         case Object():
@@ -175,12 +182,14 @@ def _write_element(tags: Elements, key: str, value: Any) -> str:
 
 
 def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
+    """Write one argument between its tags, such as `<parameter=port>Brest</parameter>`."""
     opener, text = tags.value[0], value
     if not isinstance(value, str):
+        # Some formats name the value's type in its opener, where an integer counts as a number.
         opener, text = json_openers(tags).get(type_of(value).replace("integer", "number"), opener), to_json(value)
     elif tags.cdata and any(letter in value for letter in "<&\n"):
         text = value.join(CDATA)
-    framed = f"{tags.frame}{text}{tags.frame}"
+    framed = f"{tags.frame}{text}{tags.frame}"  # `frame` and `gap` are whitespace, such as a newline
     return tags.key[0] + key + tags.key[1] + tags.gap + opener + framed + tags.value[1] + tags.gap
 
 

@@ -1,4 +1,7 @@
-"""Holds what the readers of one call share: its name and id so far, and whether it has been reported."""
+"""Holds what the readers of one call share: its name and id so far, and whether it has been reported.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
+"""
 
 from collections.abc import Iterable
 
@@ -30,7 +33,7 @@ class CallState:
         self.name = self.id = ""
         self.tentative_call: TentativeCall | None = None
         self.needs_declared_name = False  # set where no marker opens the call, so only a declared name proves it
-        self.judge = QuoteJudge(ending)  # of the present call
+        self.judge = QuoteJudge(ending)  # finds the unescaped quotes in the present call's strings
         self._cursor = cursor
         self._builder = builder
 
@@ -76,6 +79,7 @@ class CallState:
         for marker in markers_in(parts):
             yield from cursor.whitespace()
             found |= bool((yield from cursor.take(marker)))
-            if cursor.cut_off and cursor.ends_within(marker):  # half a closer must not show as content
+            # If the token limit cut the reply in the middle of a closer, that half must not show as content.
+            if cursor.cut_off and cursor.ends_within(marker):
                 cursor.position = len(cursor.text)
         return found

@@ -1,10 +1,17 @@
 """Reads a block of tool calls, and reports each call to the `EventBuilder`.
 
+A call is a head, a body with the arguments, and a tail: `<function=get_tide>`, its parameters, and `</function>`. Some
+formats put a wrapper such as `<tool_call>...</tool_call>` around calls. A block is one wrapper, or one unwrapped call.
+
 After an opener such as `<tool_call>`, the text is only a tentative call, and is held back. If a tool's name follows,
 and then the start of its arguments or the call's closer, the call is committed: its start is reported. A mismatch
 before that point rewinds the cursor, and the opener becomes ordinary text. A mismatch after it ends the call as broken.
 
 The brace that closes the JSON arguments is written last of all, so the arguments of a broken call are never valid JSON.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
+cursor's `peek` and `take` return the string that they find, or an empty one. `cursor.cut_off` says that the reply was
+ended from outside, such as by the token limit.
 """
 
 import re
@@ -38,7 +45,7 @@ from tabby_core.syntax.schema.types import ParameterTypes
 
 _ID = re.compile(r"[\w-]{1,64}")
 _RUNS_ON = "'\"/\\.;:|&)"  # one of these right after a call's ")" shows that the bracket stood inside a string
-_KEY = re.compile(r'"|[\w.$ -]{1,64}')
+_KEY = re.compile(r'"|[\w.$ -]{1,64}')  # the start of a key: its opening quote, or a name without quotes
 
 
 class CallReader:
@@ -57,15 +64,18 @@ class CallReader:
         self._closers = closers(format_)  # the call's closer and the wrapper's; either may be empty
         self._name_pattern = name_pattern(format_)
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
-        own_marker = [] if format_.named_by_header else markers_in(format_.call.head[:1])
-        self.openers = self._wrapper_opener[:1] + (own_marker if recover or not format_.wrapper else [])
+        # A call that is named in a message's header is found by that header, and read with `call_to`.
+        call_opener = [] if format_.named_by_header else markers_in(format_.call.head[:1])
+        self.openers = self._wrapper_opener[:1] + (call_opener if recover or not format_.wrapper else [])
         self.begins_with_name = format_.at_start and not self.openers and name_comes_first(format_.call)
         # A call that is only a JSON object may begin at its brace, and with `recover` at a Markdown fence too.
         if format_.at_start and isinstance(format_.call.body, Envelope) and not markers_in(format_.call.head):
-            is_bare = not (self.openers or self.begins_with_name)
-            self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]] if recover else ["{"] * is_bare
+            if recover:
+                self.openers += [*self._wrapper_opener[1:], "{", FENCES[1]]
+            elif not (self.openers or self.begins_with_name):
+                self.openers.append("{")
         self.wrapper_is_open = False
-        self._ending = CallEnding(format_, self.openers, options)
+        self._ending = CallEnding(format_, self.openers, options)  # what may follow a call's arguments
         self._state = CallState(cursor, builder, self._ending)
         self._envelope = EnvelopeReader(cursor, builder, self._state, recover=recover)
 
@@ -84,19 +94,22 @@ class CallReader:
                 yield from self._cursor.take(lead_marker(format_))
                 is_fenced = self._recover and bool((yield from self._cursor.take(*FENCES)))
             yield from self._open_wrapper()
-            whole = yield from self._call()
+            may_go_on = yield from self._call()
         except BrokenSyntaxError as error:
             if tentative_call.name or tentative_call.markers:  # a bracket alone is common in prose
-                is_slight = not tentative_call.name and tentative_call.markers == 1
-                self._report(error, "mention" if is_slight and self._builder.splitter.in_reasoning else "call")
+                # A model that writes one marker and no name in its reasoning may only be talking about calls.
+                is_lone_marker = not tentative_call.name and tentative_call.markers == 1
+                self._report(error, "mention" if is_lone_marker and self._builder.splitter.in_reasoning else "call")
             self._cursor.rewind()
             return False
         finally:
             self._state.tentative_call = None
+        # Later calls in a wrapper need no proof that they are calls. With `at_start`, more calls may follow even
+        # without a wrapper, and only a declared name then tells them from prose.
         self._state.needs_declared_name = format_.at_start and format_.wrapper is None
         self.wrapper_is_open = format_.wrapper is not None or format_.at_start
-        while whole and self.wrapper_is_open:
-            whole = yield from self._next_in_wrapper()
+        while may_go_on and self.wrapper_is_open:
+            may_go_on = yield from self._next_in_wrapper()
         if is_fenced:
             yield from self._state.take_closers(FENCES[1:])
         return True
@@ -110,7 +123,7 @@ class CallReader:
     def _open_wrapper(self) -> Reading[None]:
         """Read the wrapper's opening markers.
 
-        The grammar of a call continues from the tentative call's text, so that gets even a marker that was left out.
+        Even a marker that was left out is noted in the tentative call, because a grammar must accept that text later.
         """
         if self._format.wrapper is None:
             return
@@ -130,6 +143,7 @@ class CallReader:
         cursor, wrapper = self._cursor, self._format.wrapper
         cursor.mark()
         yield from cursor.whitespace()
+        # Calls without markers may also have a semicolon between them. `take` ignores an empty string.
         separator = yield from cursor.take(self._format.separator.strip() or ",", ";" * self._format.at_start)
         if wrapper and (yield from self._state.take_closers(wrapper.close)):
             cursor.release()
@@ -152,7 +166,7 @@ class CallReader:
         call, builder = self._format.call, self._builder
         judge = self._state.judge = QuoteJudge(self._ending)
         try:
-            if not builder.in_call:
+            if not builder.in_call:  # otherwise `call_to` has named and committed this call
                 self._state.name = self._state.id = ""
             has_body = yield from self._head(call.head)
             if has_body:
@@ -169,7 +183,7 @@ class CallReader:
             if cut_off:
                 self._cursor.position = len(self._cursor.text)
             elif judge.has_met_bare_quote or isinstance(error, AmbiguousTextError):
-                # What is left is the rest of a value, which would otherwise show as content.
+                # The end of a string is unclear, as after an unescaped quote. Its rest must not show as content.
                 yield from self._cursor.until(markers(*self._ending.markers), discard)
                 yield from self._state.take_closers(call.tail)
             builder.end_call("abandoned" if cut_off else "broken")
@@ -178,6 +192,7 @@ class CallReader:
         return True
 
     def _report(self, error: BrokenSyntaxError, subject: Subject = "call") -> None:
+        """Record the fault for a trace, with its place as the number of characters that follow it."""
         self._builder.add_mismatch(
             error.cause, len(self._cursor.text) - self._cursor.position + error.consumed, subject
         )
@@ -203,6 +218,8 @@ class CallReader:
                 self._state.note(part.strip())
             else:
                 expected, closer = str(part).strip(), self._closers[0]
+                # A call without arguments may close right after its name. That cannot be told if the expected marker
+                # begins like the closer, as ```json does like ```, or if the format has no closer.
                 if self._state.name and not expected.startswith(closer) and (yield from cursor.peek(closer)):
                     return False
                 raise BrokenSyntaxError(f"expected {expected}")
@@ -221,6 +238,7 @@ class CallReader:
         self._state.note(word, is_marker=False)
 
     def _body(self) -> Reading[None]:
+        """Read the arguments with the reader for the format's kind of body, and commit the call once they begin."""
         cursor, call, builder = self._cursor, self._format.call, self._builder
         if isinstance(call.body, Object) and call.head and markers_in(call.head[-1:]):
             self._state.commit()  # a marker such as [ARGS] has already announced the arguments
@@ -247,13 +265,14 @@ class CallReader:
             self._state.commit()
             types = builder.types_of(self._state.name)
             reader = ValueReader(cursor, builder.add_arguments, body.values, types, self._state.judge)
-            typed = partial(self._quoted_argument, body.values.raw_quote, types) if body.values.quotes_all else None
-            yield from reader.members(closer, read_first=typed)
+            # With `quotes_all`, a number may have quotes too, as in `days:<escape>2<escape>`.
+            read_quoted = partial(self._quoted_argument, body.values.raw_quote, types)
+            yield from reader.members(closer, read_first=read_quoted if body.values.quotes_all else None)
             if (yield from self._was_closed_early(body)):
                 raise BrokenSyntaxError(f"the arguments go on after their closing {closer}")
-        elif (yield from cursor.peek(self._closers[0])):
+        elif (yield from cursor.peek(self._closers[0])):  # the call closes without arguments
             self._state.commit()
-        elif builder.in_call and (yield from cursor.peek('"')):
+        elif builder.in_call and (yield from cursor.peek('"')):  # the arguments are JSON inside a string
             yield from self._envelope.read_encoded_arguments()
         else:
             # A committed call may leave out its arguments, if the tool requires none and the text was not cut off.
@@ -262,7 +281,7 @@ class CallReader:
                 raise BrokenSyntaxError(f"expected {opener}, which opens the arguments")
 
     def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
-        """Read a value in raw quotes as the type that its schema gives. Return False if it has no such quotes."""
+        """Read a value between the format's own quote markers as its schema's type. Return False if it has none."""
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
@@ -283,7 +302,7 @@ class CallReader:
         if isinstance(body, Keywords) and (yield from cursor.peek(*_RUNS_ON)):
             return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
         if self._closers[0] and (yield from self._state.quote_follows()):
-            return True
+            return True  # a quoted key stands where the call's closer should
         cursor.mark()
         yield from cursor.whitespace()
         follows = bool((yield from cursor.take(",")))

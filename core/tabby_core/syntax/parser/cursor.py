@@ -55,6 +55,7 @@ class Cursor:
         return sum(map(len, self._marked)) + self._set_aside + len(self.text) - start
 
     def append(self, text: str) -> None:
+        """Add a chunk, and drop the consumed text. The part of it that a rewind would need moves to `_marked`."""
         if self._mark is not None:
             self._marked.append(self.text[self._mark : self.position])
             self._mark = 0
@@ -76,7 +77,7 @@ class Cursor:
 
     def look_ahead(self, read: Callable[["Cursor"], Reading[T]]) -> Reading[T]:
         """Run a reader on the coming text with a separate cursor, and return its result. Consume nothing."""
-        ahead, passed = Cursor(), 0
+        ahead, passed = Cursor(), 0  # `passed` counts the unread characters of `text` that `ahead` has been given
         reading = read(ahead)
         waiting: list[str] = []  # unread text, kept aside so that each new chunk is not appended to all of it
         while True:
@@ -89,12 +90,12 @@ class Cursor:
             try:
                 next(reading)
             except StopIteration as stop:
-                if waiting:
+                if waiting:  # put back the text that was kept aside
                     self.text = self.text[: self.position] + "".join(waiting) + self.unread
                     self._set_aside = 0
                 result: T = stop.value
                 return result
-            if has_all:
+            if has_all:  # the reader needs text that has not arrived yet
                 waiting.append(self.unread)
                 self.text, passed = self.text[: self.position], 0
                 self._set_aside += len(waiting[-1])
@@ -160,9 +161,11 @@ class Cursor:
 
     def until(self, stops: Markers, sink: Sink) -> Reading[str]:
         """Pass text to the sink up to a marker. Return that marker unconsumed, or the empty string if the text ends."""
+        # Text that takes the shortcut never enters the cursor, so a rewind could not return to it.
         shortcut = (stops.find, sink) if self._mark is None else None
         while True:
             text = self.text
+            # `find` also matches the beginning of a marker at the very end of the text.
             match = (stops.find_whole if self.ended else stops.find)(text, self.position)
             end = match.start() if match else len(text)
             if end > self.position:
@@ -175,7 +178,7 @@ class Cursor:
             if match is None:
                 self.shortcut = shortcut
             elif match.end() < len(text) or match.group() not in stops.beginnings:
-                return match.group()
+                return match.group()  # it is complete, and the next chunk cannot make a longer marker of it
             yield
             self.shortcut = None
 

@@ -2,6 +2,10 @@
 
 An argument that can only be a string is streamed. Any other is first read whole, as a tree of texts. Only the schema
 can say whether a text such as `3` is a string or a number, and in a union that may depend on the neighbouring texts.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
+cursor's `peek` and `take` return the string that they find, or an empty one. Its `until` passes on the text before a
+marker, and returns that marker unconsumed.
 """
 
 import json
@@ -23,7 +27,7 @@ from tabby_core.syntax.schema.validation import Validator
 Node = str | list[tuple[str, "Node"]]  # an element's text, or its child elements with their keys
 
 MAX_NESTING = 32
-_EXACT_WORDS = ("true", "false", "null", "True", "False", "None")
+_EXACT_WORDS = ("true", "false", "null", "True", "False", "None")  # the spellings of JSON and of Python
 
 
 class ElementReader:
@@ -61,9 +65,11 @@ class ElementReader:
                 schema = {"anyOf": self._types.typed_schemas(key) or [True]}
                 value = _Decoder(self._types.root, self._tags.item).decode(node, schema)
                 text = json.dumps(value, ensure_ascii=False)
+                # `transcode` mends values whose type the schema does not allow, such as "12" for 12.
                 self._emit(transcode(text, self._types, (key,)) or text)
 
     def _opening_tag(self) -> Reading[str]:
+        """Consume a tag such as `<port>`, and return its key. A closing tag also begins with `<`, so is ruled out."""
         cursor, (before, after) = self._cursor, self._tags.open
         parts: list[str] = []
         if (yield from cursor.peek(self._tags.close[0])) or not (yield from cursor.take(before)):
@@ -90,11 +96,12 @@ class ElementReader:
             cursor.position += len(after)
 
     def _node(self, key: str, depth: int) -> Reading[Node]:
+        """Read the inside of the element `key`, and its closing tag. Return its children, or else its text."""
         cursor = self._cursor
         if depth > MAX_NESTING:
             raise BrokenSyntaxError(f"elements nest more than {MAX_NESTING} deep")
         children: list[tuple[str, Node]] = []
-        while self._tags.item and (yield from self._child_follows()):
+        while self._tags.item and (yield from self._child_follows()):  # only a format with an item tag nests
             yield from cursor.whitespace()
             child = yield from self._opening_tag()
             children.append((child, (yield from self._node(child, depth + 1))))
@@ -103,6 +110,7 @@ class ElementReader:
         return children or "".join(parts)
 
     def _child_follows(self) -> Reading[bool]:
+        """Return whether the next text is an opening tag, and not a closing tag or a value. Consume nothing."""
         cursor = self._cursor
         cursor.mark()
         yield from cursor.whitespace()
@@ -116,20 +124,21 @@ class _Decoder:
 
     def __init__(self, root: JsonObject, item: str) -> None:
         self._validator = Validator(root)
-        self._item = item
-        self._decoded: dict[tuple[int, int], Any] = {}
+        self._item = item  # the tag name of an array's items
+        self._decoded: dict[tuple[int, int], Any] = {}  # a cache, as each branch of a union decodes the same children
 
     def decode(self, node: Node, schema: Any) -> Any:
         key = (id(node), id(schema))
         if key not in self._decoded:
-            readings = list(self._readings(node, self._validator.branches(schema)))
-            valid = (reading for reading in readings if self._validator.fits(reading, schema))
-            self._decoded[key] = next(valid, readings[0])
+            candidates = list(self._candidates(node, self._validator.branches(schema)))
+            valid = (value for value in candidates if self._validator.fits(value, schema))
+            self._decoded[key] = next(valid, candidates[0])
         return self._decoded[key]
 
-    def _readings(self, node: Node, branches: list[JsonObject]) -> Iterator[Any]:
+    def _candidates(self, node: Node, branches: list[JsonObject]) -> Iterator[Any]:
+        """Yield the node's value under each branch of its schema, and last as a plain array or object."""
         if isinstance(node, str):
-            yield from _readings_of_text(node)
+            yield from _candidates_for_text(node)
             return
         for branch in (*branches, {"type": "array"}, {"type": "object"}):
             if branch["type"] == "array" and all(key == self._item for key, _ in node):
@@ -140,15 +149,16 @@ class _Decoder:
                 yield {key: self.decode(child, properties.get(key, others)) for key, child in node}
 
 
-def _readings_of_text(text: str) -> Iterator[Any]:
+def _candidates_for_text(text: str) -> Iterator[Any]:
     """Yield each JSON value that the text could stand for, the likeliest first."""
     word = text.strip()
+    # `transcode` gives the JSON of a JSON or Python literal, or None. Quotes in an element are part of its string.
     literal = transcode(word) if word[:1] not in "\"'" else None
     is_exact = word in _EXACT_WORDS or JSON_NUMBER.fullmatch(word) or word.startswith(("[", "{"))
     if literal and is_exact:
         yield json.loads(literal)
     yield text
-    if literal:
+    if literal:  # a loose spelling, such as TRUE or +1, is more likely a string
         yield json.loads(literal)
     if not word:
         yield from ([], {}, None)

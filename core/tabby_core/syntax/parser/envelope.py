@@ -1,4 +1,10 @@
-"""Reads an envelope: a call written as one JSON object, such as `{"name": "f", "arguments": {}}`, in any key order."""
+"""Reads an envelope: a call written as one JSON object, such as `{"name": "f", "arguments": {}}`, in any key order.
+
+To commit a call is to report its start. Its arguments can stream from then on, and `builder.in_call` is true.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
+cursor's `peek` and `take` return the string that they find, or an empty one.
+"""
 
 import json
 
@@ -22,12 +28,13 @@ class EnvelopeReader:
         self._recover = recover
 
     def read(self, envelope: Envelope) -> Reading[None]:
+        """Read one envelope, and emit its arguments. The fields of `envelope` are the format's names for the keys."""
         cursor = self._cursor
         fenced = self._recover and (yield from cursor.take(*FENCES))
         yield from cursor.whitespace()
         if not (yield from cursor.take("{")):
             raise BrokenSyntaxError("expected a JSON object")
-        self._state.note("{", is_marker=False)
+        self._state.note("{", is_marker=False)  # `note` records the evidence that this text is a call
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
@@ -35,12 +42,14 @@ class EnvelopeReader:
         container = Container("}", schema_keys=lambda: (envelope.name, envelope.arguments, envelope.id))
         # The judge needs to know which brackets are open, to tell whether a quote can end a string.
         self._state.judge.open.append(container)
+        # Models also use the keys of other formats, and OpenAI's "id" and "type".
+        argument_keys = (envelope.arguments, "parameters", *(["arguments"] if self._recover else []))
         while key := (yield from self._key()):
             container.given.add(key)
             if key == envelope.name and not has_name:
                 has_name = True
                 yield from self._name()
-            elif key in (envelope.arguments, "parameters", "arguments" * self._recover) and not self._builder.in_call:
+            elif key in argument_keys and not self._builder.in_call:
                 early_arguments = yield from self._arguments()
             elif key in (envelope.id, "id", "type"):
                 self._state.id = str((yield from self._whole_value()))
@@ -94,10 +103,11 @@ class EnvelopeReader:
 
     def read_encoded_arguments(self) -> Reading[None]:
         """Read arguments that are not a plain object. If they are a string that contains one, they still stream."""
-        judge = self._state.judge if self._state.judge.open else None  # it works only inside an open bracket
+        judge = self._state.judge if self._state.judge.open else None  # it judges quotes only inside an open bracket
         if not (yield from self._cursor.take('"')):
             self._write_arguments((yield from self._value_text(judge)))
             return
+        # The string's text is unescaped piece by piece into a second cursor, from which a second reader reads.
         decoded = Cursor()
         reading = self._read_decoded(decoded)
         faults: list[BrokenSyntaxError] = []  # the parser may call `add` from outside the readers, so it must not raise
@@ -112,7 +122,7 @@ class EnvelopeReader:
 
         yield from ValueReader(self._cursor, add, JSON, judge=judge).rest_of_string('"')
         decoded.ended = True
-        add("")
+        add("")  # resumes the second reader, so that it sees the end
         if faults:
             raise AmbiguousTextError(f"in the string that holds the arguments, {faults[0].cause}")
 
@@ -131,7 +141,7 @@ class EnvelopeReader:
         decoded = (json.loads(text).strip() or "null") if text.startswith('"') else text
         arguments = transcode(decoded, self._builder.types_of(self._state.name))
         if arguments and arguments.startswith("{"):
-            self._builder.add_arguments(arguments[1:-1])
+            self._builder.add_arguments(arguments[1:-1])  # the builder writes the outer braces
         elif arguments != "null":
             self._builder.add_arguments(text)
             raise BrokenSyntaxError("the arguments are not an object")

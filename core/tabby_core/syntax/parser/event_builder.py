@@ -56,9 +56,9 @@ class _Text:
 
     def __init__(self, event: type[Reasoning] | type[Content], exact: bool) -> None:
         self.event = event
-        self.exact = exact
-        self.started = False
-        self.space: list[str] = []
+        self.exact = exact  # keep the whitespace at both ends
+        self.started = False  # some text has been sent
+        self.space: list[str] = []  # the whitespace that is held back
 
     def add(self, text: str) -> str:
         """Add text, and return the part that can be sent."""
@@ -66,7 +66,7 @@ class _Text:
         if not visible:
             self.space.append(text)
             return ""
-        if self.exact:
+        if self.exact:  # once there is visible text, nothing is held back
             visible = text
         rest = text[len(visible) :]
         if self.space:
@@ -102,7 +102,7 @@ class EventBuilder:
         self.add_arguments = self._arguments.append
         self._drops_call = self._answer_was_opened = False
         self._held_by_splitter = 0  # how many characters the splitter is holding back
-        self._characters_to_drop = 0  # of the text that comes next
+        self._characters_to_drop = 0  # how much of the coming reasoning and content must not be sent
 
     @property
     def splitter_holds_text(self) -> bool:
@@ -140,6 +140,7 @@ class EventBuilder:
         return ParameterTypes(next((tool.parameters for tool in self._options.tools or () if tool.name == name), None))
 
     def start_call(self, name: str, proposed_id: str = "") -> None:
+        """Report a call's start, and open its arguments. `proposed_id` is the id that the model wrote, if any."""
         self.flush()
         self._characters_to_drop = 0
         self._drops_call = self.calls > 0 and not self._options.parallel_calls
@@ -195,6 +196,7 @@ class EventBuilder:
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()
+            # Content counts as begun if some of the prefix is still to come, though that part is dropped.
             text.started |= text.event is Content and bool(self._held_by_splitter + unread)
         self._characters_to_drop = self._held_by_splitter + unread
 
@@ -206,6 +208,7 @@ class EventBuilder:
             self._events.append(Content("".join(content.space)))
 
     def _add_pieces(self, pieces: list[Piece]) -> None:
+        """Turn the splitter's pieces into events, except for markup and for the characters that are to be dropped."""
         for kind, piece in pieces:
             self._held_by_splitter -= len(piece)
             wanted = piece

@@ -15,7 +15,7 @@ def parse_events(
     cut_off: bool = False,
     trace: bool = False,
 ) -> list[Event]:
-    """Return all the events of the output, ending with a `Finish`."""
+    """Return all the events of the output, ending with a `Finish`. Set `cut_off` if a token limit ended it."""
     splitter = None
     if extractor:
         # A closer with no opener before it shows that the prompt had opened the reasoning.

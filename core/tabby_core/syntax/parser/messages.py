@@ -1,6 +1,14 @@
 """Reads a reply that is a series of messages, as in the Harmony format.
 
-Each message has a header, such as `<|channel|>analysis`, which says whether its text is reasoning, content or a call.
+A message is `words.start`, a header, `words.body`, the text, and `words.end`. The header says whether the text is
+reasoning, content, or a call to the tool that it names as its recipient:
+
+    <|start|>assistant<|channel|>analysis<|message|>Look it up.<|end|>
+    <|start|>assistant<|channel|>commentary to=functions.get_tide<|message|>{"port": "Brest"}
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
+`cursor.cut_off` says that the reply was ended from outside, such as by the token limit. The prose reader's `keep`
+consumes a marker as ordinary text, and its `skip` consumes one as markup, which the client does not see.
 """
 
 import re
@@ -15,7 +23,7 @@ from tabby_core.syntax.writer import write_opening
 
 MAX_HEADER = 512
 
-_FIRST_WORD = re.compile(r"<[^>]*>|[^\s=]*=?")
+_FIRST_WORD = re.compile(r"<[^>]*>|[^\s=]*=?")  # a header's first tag or word, such as <|channel|> or to=
 
 
 class MessageReader:
@@ -27,12 +35,14 @@ class MessageReader:
         self._cursor = cursor
         self._builder = builder
         self._prose = prose
-        self._words = words  # the format's markers and headers; `words.body` is the marker that ends a header
+        self._words = words  # the format's markers and headers; `preamble` heads content that comes before a call
         self._calls = prose.calls
         self._names_tools = format_.named_by_header
+        # The header must end there, so that `to=self` does not match a call `to=self_test`.
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
         self._kind = builder.splitter = Unsplit()  # it labels all text with the kind that `read` sets for each message
         prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
+        # This captures the tool's name in `to=functions.get_tide`, with or without the prefix.
         self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
         headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
         first_words = (_FIRST_WORD.findall(header.strip())[0] for header in headers)
@@ -53,7 +63,7 @@ class MessageReader:
             self._kind.kind = "reasoning" if self._kind.in_reasoning else "content"
             if self._calls and recipient and self._builder.accepts(recipient[1]):
                 yield from self._calls.call_to(recipient[1])
-                self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")
+                self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")  # labels it in traces
             if found is None and (yield from self._cursor.peek(self._words.start)):
                 self._prose.keep(self._words.start)  # no header follows the start marker, so it is ordinary text
             if (end_marker := (yield from self._body())) is not None:
@@ -63,7 +73,8 @@ class MessageReader:
     def _header(self) -> Reading[str | None]:
         """Consume a header and the marker after it, and return the header.
 
-        If there is no header, consume nothing and return None. The message then counts as content.
+        If there is no header, consume nothing and return None. The message then counts as content. If the reply ends
+        before a header or is cut off within one, drop what there is of it and return the empty string.
         """
         cursor, words = self._cursor, self._words
         cursor.mark()
@@ -97,6 +108,7 @@ class MessageReader:
         unannounced = self._unannounced if self._kind.in_reasoning else ()
         endings = (words.end, words.start, *unannounced)
         while (marker := (yield from self._prose.read(*endings))) in endings:
+            # The next message's header has come without an end marker. It stays unread for `_header`.
             if marker in unannounced:
                 return None
             # The marker is real, and no mere mention, if an answer, a header or the end of the text follows it.
@@ -108,7 +120,7 @@ class MessageReader:
             is_real = is_real or (yield from cursor.at_end()) or self._is_cut_in_header()
             cursor.rewind()
             if is_real:
-                self._prose.skip(marker if marker == words.end else "")
+                self._prose.skip(marker if marker == words.end else "")  # a start marker is left to `_header`
                 return None
             self._prose.keep(marker)
         return marker
@@ -126,4 +138,5 @@ class MessageReader:
         return letter.isalnum() or letter == "\n"
 
     def _is_cut_in_header(self) -> bool:
+        """Return whether the reply was cut off partway through the first word of a header."""
         return self._cursor.cut_off and any(map(self._cursor.ends_within, self._beginnings))

@@ -2,6 +2,14 @@
 
 These formats escape nothing, so a value may itself contain a closing tag. A closing tag therefore ends a value only if
 something that the format allows comes after it, such as the next key or the end of the call.
+
+Some formats put a `frame`, such as a newline, at each end of a value, or a `gap` of whitespace after a key. Neither is
+part of the value. A `RawValue` takes a value's text piece by piece, and emits it as JSON of the right type.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
+cursor's `peek` and `take` return the string that they find, or an empty one. Its `until` passes on the text before a
+marker, and returns that marker unconsumed. `cursor.cut_off` says that the reply was ended from outside, such as by the
+token limit.
 """
 
 from contextlib import suppress
@@ -33,7 +41,7 @@ class ParameterReader:
         assert isinstance(tags, Parameters)
         self._cursor = cursor
         self._sink = emit
-        self._written: list[str] = []  # the JSON so far; kept only if earlier values can decide a value's type
+        self._written: list[str] = []  # the JSON so far; kept only for a union, where it can decide a value's type
         self._emit: Sink = self._emit_and_keep if types.has_options else emit
         self._format = format_
         self._tags = tags
@@ -41,8 +49,8 @@ class ParameterReader:
         self._call_closer, self._wrapper_closer = closers(format_)
         self._key_opener, self._key_closer = (tag.strip() for tag in tags.key)
         self._value_opener, self._value_closer = (tag.strip() for tag in tags.value)
-        self._missing = dict.fromkeys(types.required)
-        self._keys: set[str] = set()
+        self._missing = dict.fromkeys(types.required)  # the required keys that have not come yet
+        self._keys: set[str] = set()  # the keys that have come
         self._keys_ahead: set[str] | None = None  # the keys in the rest of the call; looked up on first use
 
     def members(self) -> Reading[None]:
@@ -93,9 +101,10 @@ class ParameterReader:
             space = yield from cursor.whitespace()
             opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
         if tags.json_opener and opener and opener != self._value_opener:
+            # The opener says that the value is JSON, as in `string="false">`.
             value = RawValue(self._emit, ANY, partial(transcode, types=self._types, path=(key,)), is_json=True)
         elif tags.json_opener and opener and "string" in self._types.at((key,)):
-            value = RawValue(self._emit, _TEXT)
+            value = RawValue(self._emit, _TEXT)  # the opener says that it is a string, and the schema allows one
         else:
             value = raw_value_for(self._emit, self._types, key, earlier)
         if not opener:
@@ -110,19 +119,20 @@ class ParameterReader:
         return value
 
     def _value(self, value: RawValue) -> Reading[None]:
+        """Pass a value's text to `value`, up to the tag that ends it. A tag that cannot end it is part of the text."""
         cursor, frame = self._cursor, self._tags.frame
         endings = (self._value_closer, self._call_closer, self._key_opener)
         stops = markers(*endings, *(frame + ending for ending in endings))
         while stop := (yield from cursor.until(stops, value.add)):
             tag = stop.removeprefix(frame)
-            cursor.position += len(stop) - len(tag)
+            cursor.position += len(stop) - len(tag)  # skips the frame
             if (yield from self._ends_value(tag)):
                 value.close()
                 return
             cursor.take_as_text(tag)
             value.add(stop)
         if not cursor.cut_off:
-            value.settle_as_string()
+            value.settle_as_string()  # emits the text that was held back, so that the broken call shows it
         raise BrokenSyntaxError(f"a value lacks its closing {self._value_closer}")
 
     def _cdata(self, value: RawValue) -> Reading[None]:
@@ -169,19 +179,23 @@ class ParameterReader:
         return reader._keys
 
     def _may_follow_value(self) -> Reading[bool]:
+        """Return whether the next text may follow a value's closer. The caller rewinds what this consumes.
+
+        That is the next key, the call's closer, or, if the model left that out, whatever may come after the call.
+        """
         cursor = self._cursor
         if (yield from cursor.peek(self._key_opener, self._call_closer)):
             return True
-        is_unwrapped = yield from cursor.take(self._wrapper_closer)
+        wrapper_is_closed = yield from cursor.take(self._wrapper_closer)
         yield from cursor.whitespace()
-        if is_unwrapped and (messages := self._format.messages) and (yield from cursor.peek(messages.end)):
+        if wrapper_is_closed and (messages := self._format.messages) and (yield from cursor.peek(messages.end)):
             return True
         return (yield from cursor.at_end()) or (yield from self._next_call())
 
     def _next_call(self) -> Reading[bool]:
         """Try to read the head of another call, and return whether it is there. If so, this call lacks its closer."""
         cursor = self._cursor
-        before, after = around_name(self._format)
+        before, after = around_name(self._format)  # the markers on each side of the tool's name
         if self._format.wrapper:
             yield from cursor.take(first_marker(self._format.wrapper.open))
         for marker in before:
@@ -193,11 +207,12 @@ class ParameterReader:
         for marker in after:
             yield from cursor.whitespace()
             yield from cursor.take(marker)
-            yield from cursor.run(CALL_NUMBER)
+            yield from cursor.run(CALL_NUMBER)  # some formats number their calls, as in index="1"
         yield from cursor.whitespace()
         return bool((yield from cursor.peek(self._key_opener, self._call_closer)))
 
     def _may_follow_call(self) -> Reading[bool]:
+        """Return whether the wrapper's closer or the reply's own end comes next, as after a real call's closer."""
         cursor = self._cursor
         if (yield from cursor.peek(self._wrapper_closer)):
             return True

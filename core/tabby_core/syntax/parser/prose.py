@@ -1,4 +1,10 @@
-"""Reads the text outside tool calls, and finds where calls begin."""
+"""Reads the text outside tool calls, and finds where calls begin.
+
+A marker is a fixed string of the format. It may open a call, or be markup, which gives the reply its structure and is
+dropped, or be only mentioned by the model, and so stay text. The builder's splitter tells reasoning from content.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
+"""
 
 import string
 
@@ -23,7 +29,8 @@ class ProseReader:
         self._builder = builder
         self._options = options
         self.calls = None
-        self._wrapper_closer = self._lead = ""
+        self._wrapper_closer = ""  # the last of the markers around a block of calls, such as </tool_call>
+        self._lead = ""  # a marker after which calls may come anywhere, in a format with `at_start`
         self._openers: list[str] = []
         self._at_start = bool(format_ and format_.at_start)  # calls need no marker, so count only as the answer begins
         self._markup = dropped_markers(format_) if format_ else []
@@ -35,8 +42,9 @@ class ProseReader:
             self._markup.remove(opener.strip())
         # A reasoning tag may begin with one of the other markers. It is then searched for too, so that the splitter
         # receives it whole.
-        has_rivals = format_ and (self._at_start or self._markup)
-        self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and has_rivals else []
+        tags_may_clash = format_ and (self._at_start or self._markup)
+        self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and tags_may_clash else []
+        # No calls are read here if the format has a parser of its own, or if the list of tools is empty.
         if format_ and not format_.parser and (options.tools is None or options.tools):
             self.calls = CallReader(cursor, builder, format_, options)
             self._openers = self.calls.openers + (_name_beginnings(options) if self.calls.begins_with_name else [])
@@ -56,11 +64,11 @@ class ProseReader:
         """Read up to one of `endings` or an end marker. Return it unconsumed, or the empty string if the text ends."""
         cursor, builder, calls = self._cursor, self._builder, self.calls
         endings += self._options.end_markers
-        hidden = self._options.hidden_markers
+        hidden = self._options.hidden_markers  # markers that are removed from the text, wherever they stand
         while True:
             # If text has interrupted a block of calls, its wrapper's closer may still come, and is then markup.
             late_closer = self._wrapper_closer if calls and calls.wrapper_is_open else ""
-            own = [late_closer, self._lead, *self._markup]
+            own = [late_closer, self._lead, *self._markup]  # the format's markers that mean something at this point
             own += [] if builder.answer_has_begun else [self._plain_opener]
             own += [] if builder.answer_has_begun and self._at_start else self._openers
             marker = yield from cursor.until(markers(*endings, *hidden, *own, *self._reasoning_tags), builder.add_prose)
@@ -81,6 +89,7 @@ class ProseReader:
         return self._builder.splitter.in_reasoning or (is_opener and not self._builder.answer_has_begun)
 
     def _read_marker(self, marker: str, late_closer: str) -> Reading[None]:
+        """Consume the marker that comes next: as the start of a block of calls, as markup, or else as text."""
         cursor, calls = self._cursor, self.calls
         may_open = marker == self._lead or (marker in self._openers and (self.awaits_answer or not self._at_start))
         may_call = self._options.calls_in_reasoning or not self._builder.splitter.in_reasoning
@@ -98,7 +107,7 @@ class ProseReader:
             self.keep(marker)
 
     def _is_markup(self, marker: str) -> Reading[bool]:
-        """Return whether the next marker is real markup. With text on both sides, the model only mentions it."""
+        """Return whether the next marker is real markup. In reasoning or between texts, the model only mentions it."""
         cursor, builder = self._cursor, self._builder
         if builder.splitter.in_reasoning:
             return False
@@ -110,6 +119,7 @@ class ProseReader:
         cursor.position += len(marker)
         yield from cursor.whitespace()
         is_last = (yield from cursor.at_end()) or bool((yield from cursor.peek(*others)))
+        # The token limit may also have cut the reply in the middle of another marker.
         is_last = is_last or (cursor.cut_off and any(map(cursor.ends_within, others)))
         cursor.rewind()
         return is_last

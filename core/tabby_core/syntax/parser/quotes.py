@@ -3,6 +3,10 @@
 A quote can end a string only if the call can go on after it, so the judge looks ahead. Bare quotes nearly always come
 in pairs. After an even number of them, a quote that can end the string does so, which is how valid JSON reads. After an
 odd number, it more likely closes a pair, as in `"print("hi")"`. Where two readings remain, the call is broken.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
+cursor's `peek` and `take` return the string that they find, or an empty one. `look_ahead` runs a reader without
+consuming anything. `cursor.cut_off` says that the reply was ended from outside, such as by the token limit.
 """
 
 import re
@@ -25,6 +29,7 @@ _SPACE = r"[ \t\r\n]*"  # as `Cursor.whitespace` reads it, so that a shortcut gi
 _NEXT_KEY = re.compile(rf'{_SPACE},{_SPACE}"{_USUAL_KEY.pattern}"{_SPACE}:')
 # A closing bracket, and then a name where a call without markers has it: at once, or as an envelope's first value.
 _NEXT_CALL = re.compile(r"""[)}][\s,;{]{0,40}(?:"\w+":\s?")?([\w.-]+)["(]""")
+# A quote and then a closing bracket or a key, which could be the real end of a string.
 _ANOTHER_END = re.compile(r"""["']\s*(?:[})]|,\s*["']?\w+["']?\s*[:=])""")
 _TWO_READINGS = "a quote inside a string has no backslash before it, so the string's end is unclear"
 
@@ -45,7 +50,7 @@ class _Next(Enum):
     END = auto()  # the end of the call, and then a marker or the end of the output
     ENTRY = auto()  # an item of an array, or a key that may well come here
     GUESS = auto()  # a key that the schema does not expect, or what may be another call
-    ODD_KEY = auto()  # the same, but the key looks more like code than like a name
+    STRANGE_KEY = auto()  # a key that the schema does not expect, and that looks more like code than like a name
     UNCLEAR = auto()  # text that reads as well inside the string as outside it
 
 
@@ -56,10 +61,12 @@ class CallEnding:
         closers = markers_in((*format_.call.tail, *(format_.wrapper.close if format_.wrapper else ())))
         self.closers = [marker for marker in closers if len(marker) > 1]  # a lone bracket proves nothing
         others = (*openers, *format_.markup, *options.end_markers, format_.messages.end if format_.messages else "")
+        # Any of these shows that the call is over. A Markdown fence does not, because strings often hold one.
         self.markers = [marker for marker in (*self.closers, *others) if len(marker) > 1 and marker not in FENCES]
         self.tool_names = {tool.name for tool in options.tools or ()}
+        # What may lead to another call. In a format whose calls have no marker (`at_start`), so may ; and a comma.
         self.separators = (*markers_in([format_.separator]), *openers, *";," * format_.at_start)
-        self.begins_with_name = isinstance(format_.call.body, Keywords)
+        self.begins_with_name = isinstance(format_.call.body, Keywords)  # calls look like f(key=value)
 
     def is_next_after_brackets(self, cursor: Cursor) -> Reading[bool]:
         """Return whether the call's closer comes next, after any closing brackets. This consumes them."""
@@ -75,16 +82,19 @@ class QuoteJudge:
         self.has_met_bare_quote = False
         self._is_in_doubt = False  # a string may have ended early, so a later bare quote may be its real end
         self._bare_quotes = 0  # in the present string
-        self._has_passed_an_end = False  # one of those could have ended it
+        self._has_passed_an_end = False  # one of those bare quotes could have ended the string
 
     def ends_string(self, cursor: Cursor, quote: str, text: list[str], read_key: KeyReader) -> Reading[bool]:
-        """Judge the quote that was just consumed, which follows `text` in its string."""
+        """Return whether the quote that was just consumed ends its string. Raise an error if that cannot be told.
+
+        `text` holds the pieces of the string so far, and `read_key` reads an object's key in the call's syntax.
+        """
         # The usual case needs no look-ahead: the string is in an object, and a comma and the next key follow it.
         if not self._bare_quotes and self.open[-1].schema_keys and _NEXT_KEY.match(cursor.text, cursor.position):
             return True
         if quote == "'" and text and text[-1][-1].isalpha() and (yield from _letter_follows(cursor)):
             return False  # an apostrophe, which has no partner
-        if not text and (yield from cursor.peek(quote * 2, quote)) == quote:
+        if not text and (yield from cursor.peek(quote * 2, quote)) == quote:  # just one more follows, and not two
             raise AmbiguousTextError("a string begins with three quotes, which JSON does not have")
         following = yield from cursor.look_ahead(lambda ahead: self._next(ahead, quote, read_key))
         is_odd = self._bare_quotes % 2 == 1  # then this quote more likely closes a pair than ends the string
@@ -92,17 +102,23 @@ class QuoteJudge:
             raise BrokenSyntaxError("the text ends where a string may go on")
         if following is _Next.UNCLEAR and not is_odd:
             raise AmbiguousTextError(_TWO_READINGS)
-        is_likely = (following is _Next.GUESS and not is_odd) or (following is _Next.ODD_KEY and not self._bare_quotes)
-        if following in (_Next.END, _Next.ENTRY) or is_likely:
+        # The weaker the evidence for an end, the fewer bare quotes may have come before it.
+        ends_here = (
+            following in (_Next.END, _Next.ENTRY)
+            or (following is _Next.GUESS and not is_odd)
+            or (following is _Next.STRANGE_KEY and not self._bare_quotes)
+        )
+        if ends_here:
+            # One of the quotes that were taken for bare may have been the real end.
             if self._bare_quotes and ((is_odd and self._has_passed_an_end) or self._has_swallowed("".join(text))):
                 raise AmbiguousTextError(_TWO_READINGS)
-            self._is_in_doubt |= is_odd or following is _Next.ODD_KEY
+            self._is_in_doubt |= is_odd or following is _Next.STRANGE_KEY
             self._bare_quotes, self._has_passed_an_end = 0, False
             return True
         if self._is_in_doubt:
             raise AmbiguousTextError(_TWO_READINGS)
         self._bare_quotes += 1
-        self._has_passed_an_end |= following in (_Next.GUESS, _Next.ODD_KEY)
+        self._has_passed_an_end |= following in (_Next.GUESS, _Next.STRANGE_KEY)
         self.has_met_bare_quote = True
         return False
 
@@ -113,6 +129,7 @@ class QuoteJudge:
         if not self.ending.tool_names.isdisjoint(_NEXT_CALL.findall(text)):
             return True
         missing = {key for one in self.open if one.schema_keys for key in one.schema_keys() if key not in one.given}
+        # A key inside the text looks like `"days":`, or in a call such as f(key=value), also like `", days=`.
         assigned = r"""["'](\w+)["']\s*:""" + r"""|["'][\s,;]+(\w+)\s*=""" * self.ending.begins_with_name
         return any(not missing.isdisjoint(match.groups()) for match in re.finditer(assigned, text))
 
@@ -128,21 +145,24 @@ class QuoteJudge:
                 return _Next.END
             if (yield from cursor.take(container.closer)):
                 continue
-            if not comma and (yield from cursor.take("+")):
+            if not comma and (yield from cursor.take("+")):  # "a" + "b" may be code in the string, or two strings
                 yield from cursor.whitespace()
                 return _Next.UNCLEAR if (yield from cursor.peek(quote)) else _Next.TEXT
             if container.schema_keys:
                 return (yield from _member(cursor, container, read_key, has_comma=bool(comma)))
-            return _Next.ENTRY if comma else _Next.UNCLEAR if space and (yield from cursor.peek(quote)) else _Next.TEXT
+            if comma:
+                return _Next.ENTRY
+            # In an array, "a" "b" may be one string, or two that lack their comma.
+            return _Next.UNCLEAR if space and (yield from cursor.peek(quote)) else _Next.TEXT
         return (yield from self._after_call(cursor))
 
     def _after_call(self, cursor: Cursor) -> Reading[_Next]:
         """Judge the text after the bracket that would close the call."""
         ending = self.ending
-        if (yield from cursor.peek('"', "'", "\\")):
+        if (yield from cursor.peek('"', "'", "\\")):  # the bracket was inside a string, as in "f("x")"
             return _Next.TEXT
         yield from cursor.whitespace()
-        if (yield from cursor.take("]", FENCES[1])):
+        if (yield from cursor.take("]", FENCES[1])):  # the end of a list of calls, or of a Markdown fence
             yield from cursor.whitespace()
         if (yield from cursor.at_end()) or (yield from cursor.peek(*ending.markers)):
             return _Next.END
@@ -152,6 +172,7 @@ class QuoteJudge:
             return _Next.GUESS
         if len(self.open) > 1:
             return _Next.GUESS  # text in quotes hardly ever begins with several closing brackets
+        # Prose may follow a call. But if it holds a quote that could end the string too, there are two readings.
         prose: list[str] = []
         yield from cursor.until(markers(*ending.markers), prose.append)
         return _Next.UNCLEAR if _ANOTHER_END.search("".join(prose)) else _Next.GUESS
@@ -168,14 +189,15 @@ def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_co
     try:
         key = yield from read_key(cursor)
     except BrokenSyntaxError:
-        return _Next.END if cursor.cut_off else _Next.TEXT
+        return _Next.END if cursor.cut_off else _Next.TEXT  # text that was cut off may have been a key
     yield from cursor.whitespace()
     if not (yield from cursor.peek(":", "=")):
         return _Next.END if cursor.cut_off else _Next.TEXT
     declared = container.schema_keys()
     is_expected = key in declared and key not in container.given
     if not (is_expected or _USUAL_KEY.fullmatch(key)):
-        return _Next.ODD_KEY if has_comma else _Next.TEXT
+        return _Next.STRANGE_KEY if has_comma else _Next.TEXT
     if has_comma:
-        return _Next.ENTRY if is_expected or not declared else _Next.GUESS
+        return _Next.ENTRY if is_expected or not declared else _Next.GUESS  # a schema without keys expects any
+    # The comma is missing, so only an expected key speaks for an end. Another in quotes may or may not be a key.
     return _Next.GUESS if is_expected else _Next.UNCLEAR if is_quoted else _Next.TEXT

@@ -58,7 +58,7 @@ class RawValue:
     ) -> None:
         self._emit = emit
         self._types = types
-        self._to_json = to_json
+        self._to_json = to_json  # gives the JSON of a JSON or Python literal, or None for other text
         self._is_better_as_string = is_better_as_string
         self._held: list[str] | None = []  # None once the value is known to be a string
         self._waits_for_end = is_json  # it looks like JSON, so it is held back until `close`
@@ -66,6 +66,7 @@ class RawValue:
             self.settle_as_string()
 
     def add(self, text: str) -> None:
+        """Take the next piece of text. Stream it if the value can only be a string, and otherwise hold it back."""
         held = self._held
         if held is None:
             self._emit(escaped(text))
@@ -82,10 +83,11 @@ class RawValue:
     def settle_as_string(self) -> None:
         """Decide that the value is a string, and emit the text that was held back."""
         if self._held is not None:
-            self._emit(quoted("".join(self._held))[:-1])
+            self._emit(quoted("".join(self._held))[:-1])  # `close` writes the closing quote
             self._held = None
 
     def close(self) -> None:
+        """Emit the rest of the value: all of it if it is no string, or else the string's closing quote."""
         text = "".join(self._held or ())
         literal = None if self._held is None else self._literal(text.strip())
         if literal and self._is_better_as_string and self._is_better_as_string(text, literal):
@@ -95,9 +97,11 @@ class RawValue:
         self._emit(literal or '"')
 
     def _opens_container(self, text: str) -> bool:
+        """Return whether the text begins an allowed array or object, or a quoted value that is to be converted."""
         opener = text[:MAX_WORD].lstrip()[:1]
         if opener == '"':
             return "string" not in self._types  # it may be a value in quotes, such as "12"
+        # A parenthesis opens a Python tuple only where the value cannot be a string.
         return _CONTAINERS.get(opener) in self._types and not (opener == "(" and "string" in self._types)
 
     def _begins_scalar(self, text: str) -> bool:
@@ -105,6 +109,7 @@ class RawValue:
         return any(keyword.startswith(word) for keyword in KEYWORDS) or bool(_NUMBER_BEGINNING.fullmatch(text))
 
     def _literal(self, text: str) -> str | None:
+        """Return the JSON of the whole text as a number, keyword, array or object, or None to keep it a string."""
         if self._waits_for_end:
             literal = self._to_json(text)
             return literal and (as_one_of(literal, self._types) if text.startswith('"') else literal)
@@ -112,5 +117,6 @@ class RawValue:
         if literal is None:
             return None
         type_ = _KEYWORD_TYPES.get(literal)
+        # A loose spelling, such as TRUE or 007, stays a string if the schema allows one.
         is_exact = text in EXACT_KEYWORDS[type_] if type_ else JSON_NUMBER.fullmatch(text)
         return as_one_of(literal, self._types) if is_exact or "string" not in self._types else None

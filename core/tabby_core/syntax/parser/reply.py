@@ -50,23 +50,27 @@ class Parser:
         self._builder = EventBuilder(options, splitter or Unsplit(), ids or IdIssuer(format_.ids if format_ else None))
         self._prose = ProseReader(self._cursor, self._builder, format_, options)
         self._messages = self._custom = None
+        # An empty list of tools turns calls off. None means that the tools are unknown, and calls are still read.
         if format_ and format_.parser and (options.tools is None or options.tools):
             self._custom = format_.parser(options.tools or ())
         elif format_ and format_.messages:
             self._messages = MessageReader(self._cursor, self._builder, self._prose, format_, format_.messages)
         self._reader = self._read()
-        next(self._reader)
+        next(self._reader)  # runs the readers up to their first wait for text
 
     def feed(self, text: str) -> list[Event]:
         builder = self._builder
         if self._tracing:
             builder.untraced += text
-        shortcut = self._cursor.shortcut  # a search for markers, and the sink for a chunk that has none
+        # While a reader only waits for a marker, the cursor offers a shortcut past the readers: a search for the
+        # markers, and the function that takes a chunk that has none.
+        shortcut = self._cursor.shortcut
         if shortcut is not None and shortcut[0](text) is None and text:
             shortcut[1](text)
         elif not self.stopped:
             self._cursor.append(text)
             next(self._reader, None)
+        # A trace labels a call's text as it comes, once that text is sure not to be read again.
         if self._tracing and builder.in_call and not self._cursor.may_rewind:
             builder.trace_up_to(len(self._cursor.unread), "call")
         return builder.take()
@@ -165,6 +169,7 @@ class Parser:
         return self._cursor.unread
 
     def _read(self) -> Reading[None]:
+        """Read the whole reply, with the format's own parser if it has one. Each `yield` waits for the next chunk."""
         cursor = self._cursor
         if self._custom is None:
             self.stopped = bool((yield from (self._messages or self._prose).read()))
@@ -172,6 +177,6 @@ class Parser:
         while not cursor.ended:
             yield
             text, cursor.position = cursor.unread, len(cursor.text)
-            self._builder.trace_up_to(0, "markup")
+            self._builder.trace_up_to(0, "markup")  # a trace can only show this text without a better label
             for event in self._custom.finish(cursor.cut_off) if cursor.ended else self._custom.feed(text):
                 self._builder.add_event(event)

@@ -37,7 +37,7 @@ def is_beyond_json(word: str) -> bool:
 
 def as_one_of(json_text: str, types: frozenset[str]) -> str | None:
     """Return this JSON value as one of these types, or None if it has another. For an integer, 40.0 becomes 40."""
-    type_ = _TYPES_BY_FIRST_LETTER.get(json_text[0])
+    type_ = _TYPES_BY_FIRST_LETTER.get(json_text[0])  # None for a number
     if type_ or "number" in types:
         return json_text if (type_ or "number") in types else None
     if "integer" not in types:

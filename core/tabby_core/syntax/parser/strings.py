@@ -5,6 +5,9 @@ A model either escapes the backslashes of a string or does not, and one string i
 - A common escape such as `\n` shows that it does.
 - A rare escape such as `\b` shows neither, so the text is held back until another decides or the string ends.
 A string with both an unknown escape and a common one has two readings, and breaks its call.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
+`cursor.run` consumes and returns the longest match of a pattern.
 """
 
 import re
@@ -16,6 +19,7 @@ from tabby_core.syntax.parser.scalars import escaped
 
 _HEX_LENGTH = {"x": 2, "u": 4, "U": 8}
 _HEX_DIGITS = {letter: re.compile(f"[0-9a-fA-F]{{1,{length}}}") for letter, length in _HEX_LENGTH.items()}
+# The first four characters of each escape for a low surrogate, from \udc00 to \udfff.
 _LOW_HALVES = [f"\\u{first}{second}" for first in "dD" for second in "cdefCDEF"]
 _OCTAL_DIGITS = re.compile("[0-7]{1,2}")
 _RARE_IN_JSON = {"b": r"\b", "f": r"\f", "/": r"\/"}
@@ -48,17 +52,17 @@ class StringText:
         cursor.position += 1
         if rare := (_RARE_IN_PYTHON if python else _RARE_IN_JSON).get(letter):
             self._held.append((rare, escaped("\\" + letter)))
-            if self._backslashes != "undecided":
+            if self._backslashes != "undecided":  # an earlier escape has decided, so nothing need be held
                 self.close()
         elif letter in '"\\nrt':
             self._add_escape("\\" + letter)
         elif letter == "'" or (python and letter == "\n"):
-            self._add_escape(letter.strip())
+            self._add_escape(letter.strip())  # JSON does not escape an apostrophe, and Python drops an escaped newline
         elif letter == "u" or (python and letter in _HEX_LENGTH):
             yield from self._read_code_point(letter)
         elif python and letter in "01":  # after a backslash, other digits are usually regex back-references
             digits = letter + (yield from cursor.run(_OCTAL_DIGITS))
-            if letter == "0" or len(digits) == 3:
+            if letter == "0" or len(digits) == 3:  # \1 and \12 are back-references too, but \101 is octal
                 self._add_escape(escaped(chr(int(digits, 8))))
             else:
                 self._add_unknown(digits)
@@ -93,7 +97,7 @@ class StringText:
         if len(digits) < _HEX_LENGTH[letter] or (code := int(digits, 16)) > 0x10FFFF:
             self._add_unknown(letter + digits)
         elif letter == "u" and 0xD800 <= code < 0xDC00 and (low := (yield from cursor.take(*_LOW_HALVES))):
-            low += yield from cursor.run(_HEX_DIGITS["x"])
+            low += yield from cursor.run(_HEX_DIGITS["x"])  # its last two digits
             self._add_escape(f"\\u{digits}{low}" if len(low) == len("\\udc00") else "\ufffd" + escaped(low))
         elif 0xD800 <= code < 0xE000:
             self._add_escape("\ufffd")

@@ -3,6 +3,13 @@
 One lenient reader accepts JSON, Python literals, keys without quotes ("bare" keys), and strings in raw quotes, which
 are a format's own quote markers with nothing escaped between them. It mends only what has one reading. That includes a
 value of the wrong type, such as "12" where the schema allows only an integer.
+
+A `path` is the keys and indexes that lead to a value within the arguments. `types.at(path)` gives the JSON types that
+the tool's schema allows there.
+
+A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
+cursor's `peek` and `take` return the string that they find, or an empty one. `run` consumes a pattern's longest match,
+and `look_ahead` runs a reader without consuming anything.
 """
 
 import json
@@ -50,8 +57,8 @@ def transcode(text: str, types: ParameterTypes | None = None, path: Path = ()) -
 class ValueReader:
     """Reads values from a cursor, and passes their JSON to `emit`. Other readers make it, on their parser's thread.
 
-    With `types`, values get the schema's types. With `judge`, which only a call's own reader has, it also mends bare
-    quotes, missing quotes, missing commas, and the brackets at the call's end.
+    With `types`, values get the schema's types. With `judge`, which only a call's own reader has, it also mends
+    unescaped quotes, missing quotes, missing commas, and the brackets at the call's end.
     """
 
     def __init__(
@@ -73,6 +80,7 @@ class ValueReader:
         self._quotes = (spelling.raw_quote, *(('"""', "'''") if spelling.python else ()), '"', "'")
 
     def value(self, path: Path = ()) -> Reading[None]:
+        """Read one value of any type, and emit its JSON. A Python tuple becomes an array."""
         if len(path) > MAX_DEPTH:
             raise BrokenSyntaxError(f"values nest more than {MAX_DEPTH} deep")
         opener = yield from self._cursor.take(*self._quotes, "{", *_BRACKETS)
@@ -108,12 +116,13 @@ class ValueReader:
             if not (yield from self._cursor.take(":", "=")):
                 raise BrokenSyntaxError("expected a colon or an equals sign after the key")
             after = yield from self._cursor.whitespace()
+            # With raw quotes, keys are bare and may hold colons, so in `og:image:1` the key is still going on.
             while self._spelling.raw_quote and (segment := (yield from self._key_segment())):
                 key += ":" + segment
                 after = yield from self._cursor.whitespace()
             container.given.add(key)
             self._emit(f'{lead}"{key}"' + (f"{before}:{after}" if self._keeps_layout else ": "))
-            name = json.loads(f'"{key}"') if "\\" in key else key
+            name = json.loads(f'"{key}"') if "\\" in key else key  # the key without its escapes
             if not (read_first and (yield from read_first(name))):
                 yield from self.value((*path, name))
         self._open.pop()
@@ -129,7 +138,7 @@ class ValueReader:
             yield from self._string(cursor, quote, parts.append, judge=None)
             return "".join(parts)
         if assigned := self._odd_keys and (yield from cursor.peek(*self._odd_keys)):
-            cursor.position += len(assigned) - 1
+            cursor.position += len(assigned) - 1  # the : or = stays unread
             return escaped(assigned[:-1])
         if key := (yield from cursor.run(BARE_KEY)):
             return escaped(key.strip())
@@ -137,7 +146,7 @@ class ValueReader:
 
     @cached_property
     def _odd_keys(self) -> list[str]:
-        """The schema's keys that only the schema shows the end of, such as `dc:title`, each with its : or =."""
+        """The schema's keys that `BARE_KEY` would cut short, such as `dc:title`, each with a : or = after it."""
         odd = {key for key in self._types.all_keys if DECLARED_KEY.fullmatch(key) and not BARE_KEY.fullmatch(key)}
         return [key + mark for key in sorted(odd, key=len, reverse=True) for mark in ":="]
 
@@ -172,10 +181,8 @@ class ValueReader:
             return None
         if first or comma:
             return before + comma + after if self._keeps_layout else comma and ", "
-        # What follows mends a missing comma or closer. `judge.ending` describes what may follow the call's arguments,
-        # and its `closers` are the markers that end the call or its wrapper, such as </tool_call>. A closer that is a
-        # lone bracket is not among them, because it could as well close a value, so missing brackets are not mended
-        # before it. Stray brackets just before one of the `closers` say nothing, so they go.
+        # A comma or a bracket is missing or wrong. That can be mended if one of `judge.ending.closers` follows, which
+        # are the markers that end the call, such as </tool_call>. Wrong brackets just before such a marker are dropped.
         if judge and (yield from cursor.look_ahead(judge.ending.is_next_after_brackets)):
             yield from cursor.run(_CLOSING_BRACKETS)
         if judge and (yield from cursor.peek(*judge.ending.closers)):
@@ -196,17 +203,19 @@ class ValueReader:
         cursor = self._cursor
         word = yield from cursor.run(_WORD)
         if word and self._judge:
+            # Several words are a string if they fill the whole entry, as in {"city": New York}.
             rest = yield from cursor.run(_REST_OF_PHRASE)
             phrase = (word + rest).rstrip()
             if not scalar(phrase) and _PHRASE.fullmatch(phrase) and (yield from cursor.peek(*",]})\n")):
                 return quoted(phrase)
-            cursor.position -= len(rest)
+            cursor.position -= len(rest)  # it is no such string, so only the first word is consumed
         if literal := scalar(word):
             return literal if types is ANY else typed_word(word, literal, types)
+        # A format with raw quotes may leave them off one word. NaN and the like have no JSON, so become strings.
         if word and (self._spelling.raw_quote or is_beyond_json(word)):
             return quoted(word)
         cause = f"{word} is no value, as a string needs quotes" if word else "expected a value"
-        raise BrokenSyntaxError(cause, len(word))
+        raise BrokenSyntaxError(cause, consumed=len(word))
 
     def _quoted_value(self, quote: str, path: Path) -> Reading[str]:
         """Read a string where the schema allows none. If its text is a value that the schema allows, return that."""
@@ -214,6 +223,7 @@ class ValueReader:
         yield from self._string(self._cursor, quote, parts.append, self._judge)
         string = "".join(parts) + '"'
         text = json.loads(string)
+        # Only one layer of quotes is taken off.
         inner = transcode(text, self._types, path) if text.lstrip()[:1] not in "\"'" else None
         return (inner and as_one_of(inner, self._types.at(path))) or string
 
@@ -221,7 +231,7 @@ class ValueReader:
         """Read the rest of a string, including its closing quote."""
         stops = markers(quote) if quote == self._spelling.raw_quote else markers(quote, "\\")
         text = StringText(cursor, emit, python=self._spelling.python or quote == "'")
-        written: list[str] = []
+        written: list[str] = []  # the string's text so far, which the judge looks at
 
         def add(piece: str) -> None:
             written.append(piece)
@@ -236,10 +246,11 @@ class ValueReader:
                 text.close()
                 return
             else:
-                add(quote)
+                add(quote)  # the model forgot to escape this quote
         raise BrokenSyntaxError(f"a string lacks its closing {quote}")
 
     def _ends_string(self, cursor: Cursor, quote: str, written: list[str], judge: QuoteJudge | None) -> Reading[bool]:
+        """Return whether the quote that was just consumed ends its string, and is not an unescaped part of it."""
         if judge and len(quote) == 1:
             return (yield from judge.ends_string(cursor, quote, written, self.key))
         # Some templates do not escape apostrophes, and their models copy that.
