@@ -22,7 +22,10 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
 def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered: bool = True) -> str:
-    """Return the grammar of an answer, with the markup that the format puts around it."""
+    """Return the grammar of an answer, with the markup that the format puts around it.
+
+    With `ordered`, an object's properties must come as the schema lists them. `LEAD` allows a little whitespace.
+    """
     header = trailer = ""
     if opener := answer_opener(format_):
         header = literal(opener) if format_ and format_.messages else f"{LEAD} {literal(opener)}"
@@ -30,17 +33,19 @@ def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered
         closers = filter(None, (*(format_.answer or ())[1:], *format_.markup))
         trailer = " ".join(f"{literal(closer)}?" for closer in closers)
     if constraint.kind == "json_schema":
+        # If no marker opens the answer, the optional markup may come before the JSON too, as <|python_start|> does.
         return _json_answer(constraint.value, constraint.strict, header or f"{trailer} {LEAD}", trailer, ordered)
     if constraint.kind == "regex":
         if reason := why_too_large(str(constraint.value)):
             raise GrammarError(reason)
         pattern = without_anchors(str(constraint.value))
-        return f"start: {header} /{llguidance.regex_to_lark(pattern, 'd')}/ {trailer if header else ''}"
+        return f"start: {header} /{llguidance.regex_to_lark(pattern, use_ascii='d')}/ {trailer if header else ''}"
     if len(str(constraint.value)) > MAX_GRAMMAR_CHARACTERS:
         raise GrammarError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
     lark = to_lark(str(constraint.value))
     if not header:
         return json.dumps({"grammars": [{"lark_grammar": lark + _NO_FORCING}]})
+    # The client's grammar stays a separate one, which the outer grammar refers to by name.
     outer = f"start: {header} @answer {trailer}{_NO_FORCING}"
     return json.dumps({"grammars": [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": lark}]})
 
@@ -50,6 +55,7 @@ def reasoning_opener(opener: str, messages: Messages | None) -> str:
 
 
 def _json_answer(schema: Any, strict: bool, lead: str, trailer: str, ordered: bool) -> str:
+    """Return the grammar of a JSON value that fits the schema, between the Lark symbols `lead` and `trailer`."""
     rules = Rules()
     values = ValueRules(rules, JSON, is_answer=True, ordered=ordered)
     values.flattener = Flattener(schema, strict)

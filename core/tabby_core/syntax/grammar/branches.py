@@ -2,6 +2,9 @@
 
 The branches of a schema allow every value that the schema allows. They allow more where the schema has a keyword that
 a grammar cannot enforce, such as `not` or `uniqueItems`.
+
+A flat schema is the step before a branch: it has no references or combinators either, but its `type` is a set.
+`checkpoint()` raises if the request was cancelled or is out of time.
 """
 
 import operator
@@ -32,6 +35,7 @@ _BOUND_TESTS: dict[str, Callable[[Any, Any], bool]] = {
 }
 BOUNDS = tuple(_BOUND_TESTS)
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+# The Python type that each keyword's value must have.
 _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("anyOf", "oneOf", "allOf", "enum", "required", "prefixItems"), list),
     **dict.fromkeys(("pattern", "format", "$ref"), str),
@@ -47,6 +51,7 @@ _UNSUPPORTED = (
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
+# Keywords that are not enforced, and that may declare properties.
 _MAY_DECLARE = ("then", "else", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties", OPEN)
 _TYPE_ORDER = ("string", "number", "integer", "boolean", "null", "array", "object")
 
@@ -86,7 +91,7 @@ class Flattener:
         self.forgiving = forgiving
         self.slips: dict[str, None] = {}  # those that were forgiven, in order
         self.blocked_by = ""  # the last required property that no value satisfied
-        self._steps = 0
+        self._steps = 0  # the intersections made so far, which bound the work for the whole schema
 
     def slip(self, mistake: str) -> None:
         """Raise `GrammarError`, or else record the mistake. The caller then leaves the faulty rule out."""
@@ -115,7 +120,7 @@ class Flattener:
                 branches += [{"type": "enum", "enum": scalars}] if scalars else []
                 branches += [_exactly(value) for value in values if isinstance(value, list | dict)]
             else:
-                types -= {"integer"} if "number" in types else set()
+                types -= {"integer"} if "number" in types else set()  # the branch for numbers covers integers
                 branches += [flat | {"type": name} for name in _TYPE_ORDER if name in types]
         return branches
 
@@ -125,6 +130,7 @@ class Flattener:
         if isinstance(schema, bool):
             return [{"type": ANY}] if schema else []
         schema = self._checked(schema)
+        # A value must meet the schema's own keywords, and one alternative out of each group.
         flats = [self._own_keywords(schema)]
         groups = [self._flatten(part, references) for part in schema.get("allOf", ())]
         if "$ref" in schema:
@@ -140,11 +146,12 @@ class Flattener:
             self._steps += len(flats) * len(group)
             if len(flats) * len(group) > MAX_BRANCHES or self._steps > MAX_BRANCHES * 50:
                 self.slip(f"it has more than {MAX_BRANCHES} alternatives")
-                return [self._own_keywords(schema) | {OPEN: True}]
+                return [self._own_keywords(schema) | {OPEN: True}]  # a forgiving flattener drops the combinators
             flats = [self._intersect(first, second) for first in flats for second in group]
         return flats
 
     def _follow(self, reference: str, references: tuple[str, ...]) -> list[JsonObject]:
+        """Return the alternatives of a reference's target. If there is no target and that is forgiven, allow all."""
         if reference in references:  # a loop of references that never reaches a value
             return []
         target = resolve(reference, self.root)
@@ -188,7 +195,7 @@ class Flattener:
             self.slip(f"{unknown[0]!r:.60} is no JSON Schema type")
             names = list(ANY)
         flat["type"] = frozenset(names + ["integer"] * ("number" in names) + ["null"] * bool(schema.get("nullable")))
-        if isinstance(flat.get("items"), list):
+        if isinstance(flat.get("items"), list):  # the spelling of older drafts
             flat["prefixItems"] = flat.pop("items")
         if "patternProperties" in schema:  # it is not enforced, so any key may be one that it allows
             flat["additionalProperties"] = True
@@ -204,6 +211,7 @@ class Flattener:
             if keyword in _INTERSECTIONS:
                 merged[keyword] = one if is_same_value(one, other) else _INTERSECTIONS[keyword](one, other)
             elif one != other:
+                # Two patterns, for example, cannot be merged. The second stays, or the longer of two `prefixItems`.
                 self.unsupported(keyword, " twice on one value")
                 if keyword == "prefixItems":
                     merged[keyword] = max(one, other, key=len)
@@ -216,7 +224,10 @@ class Flattener:
 
 
 def _exactly(value: list[Any] | JsonObject) -> JsonObject:
-    """Return the branch for one array or object. As a single lexeme, it would hide other values that begin like it."""
+    """Return the branch for one array or object in an enum.
+
+    It is spelled out part by part, because as one literal it would hide from the lexer other values that begin alike.
+    """
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
@@ -225,7 +236,7 @@ def _exactly(value: list[Any] | JsonObject) -> JsonObject:
 
 
 def _property_of_both(key: str, first: JsonObject, second: JsonObject) -> Any:
-    """A schema that does not declare the property holds it to its `additionalProperties`."""
+    """Return a property's schema in an intersection. A side that lacks it applies its `additionalProperties`."""
     one, other = (
         flat.get("properties", {}).get(key, flat.get("additionalProperties", True)) for flat in (first, second)
     )
@@ -235,6 +246,8 @@ def _property_of_both(key: str, first: JsonObject, second: JsonObject) -> Any:
 
 
 def _with_open_parts(flat: JsonObject) -> JsonObject:
+    """Pass the `OPEN` mark down to the schemas of the properties and items."""
+
     def opened(schema: Any) -> Any:
         return schema | {OPEN: True} if isinstance(schema, dict) else schema
 
@@ -247,15 +260,15 @@ def _with_open_parts(flat: JsonObject) -> JsonObject:
 
 
 def _with_siblings(options: list[JsonObject]) -> list[JsonObject]:
-    """A value may fit several options of `anyOf` at once, and then it has the properties of each."""
+    """Give each option of an `anyOf` the others' properties as `SIBLINGS`, as a value may fit several at once."""
     objects = [flat for flat in options if flat.get("properties") and "object" in flat["type"]]
-    if len(objects) < 2 or _are_disjoint([[flat] for flat in objects[:64]]):
+    if len(objects) < 2 or _are_disjoint([[flat] for flat in objects[:64]]):  # a sample, as it may compare all pairs
         return options
     declared: dict[str, list[Any]] = {}
     for flat in objects:
         for key, schema in flat["properties"].items():
             declared.setdefault(key, []).append(schema)
-    if len(objects) * len(declared) > MAX_BRANCHES:
+    if len(objects) * len(declared) > MAX_BRANCHES:  # too many to list, so allow any further property
         return [flat | {OPEN: True} for flat in options]
     siblings = {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in declared.items()}
     return [flat | {SIBLINGS: flat.get(SIBLINGS, {}) | siblings} for flat in options]
@@ -285,7 +298,10 @@ def _are_disjoint(options: list[list[JsonObject]]) -> bool:
 
 
 def _have_distinct_tags(flats: list[JsonObject]) -> bool:
-    """Return whether one constant tells all these apart. That is the usual case, and needs no comparing of pairs."""
+    """Return whether these differ in their enums, or in the constant of one required property, such as `kind`.
+
+    That is the usual case, and needs no comparing of pairs.
+    """
     shared = set.intersection(*(set(flat.get("required", ())) for flat in flats)) if flats else set()
     candidates = [[flat.get("enum", []) for flat in flats]]
     candidates += ([_constants(flat.get("properties", {}).get(key)) for flat in flats] for key in shared)

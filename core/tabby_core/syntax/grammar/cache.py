@@ -22,11 +22,13 @@ class GrammarCache:
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._grammars: LRUCache[Hashable, Grammar] = LRUCache(CACHED_BYTES, lambda grammar: grammar.size)
 
-        # The condition makes simultaneous requests for one key wait for a single compilation.
+        # The condition makes simultaneous requests for one key wait for a single compilation. The scope keeps the
+        # entries of different API keys apart.
         @cached(self._grammars, key=lambda key, _write: (current_scope(), key), condition=threading.Condition())
         def get(_key: Hashable, write_source: Callable[[], str]) -> Grammar:
             """Return the grammar that is cached under this key, or else compile the source, which blocks."""
             source = write_source()
+            # A child process compiles it first, which refuses a grammar that is too large and measures its memory.
             size = max(try_in_child(source), len(source) * _BYTES_PER_CHARACTER)
             grammar = Grammar(vocabulary, source)
             grammar.size = min(size + _BYTES_FOR_MASKS, CACHED_BYTES)

@@ -1,6 +1,11 @@
 """The grammar of masked calls, which are held to their tools' schemas. It is the last resort for an invalid call.
 
-A call is held to its family's own layout, which leaves long runs that need no sampling.
+A call is held to the exact whitespace of its format, which leaves long runs of text that need no sampling.
+
+The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
+`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. A branch is
+one alternative of a flattened JSON Schema, with a single `type`, and a slip is a mistake in a schema. A wrapper is the
+pair of markers around each call, or around all if it is `shared`.
 """
 
 import logging
@@ -30,11 +35,11 @@ logger = logging.getLogger(__name__)
 
 
 def masked_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, portable: bool = False) -> str:
-    """Return the grammar of a reply that has calls and nothing else."""
+    """Return the grammar of a reply that has calls and nothing else. `portable` avoids llguidance's own features."""
     builder = _CallRules(format_, tools, portable=portable)
     parallel = parallel and format_.parallel
     block = builder.block(parallel)
-    if messages := format_.messages:
+    if messages := format_.messages:  # each call is a message of its own
         return builder.rules.text(block, f"({literal(messages.end + messages.start)} {block})*" if parallel else "")
     repeats = parallel and not (format_.wrapper and format_.wrapper.shared)
     more = f"({builder.frame.separator()} {block})*" if repeats else ""
@@ -62,8 +67,8 @@ class _CallRules:
         self._tools = tools
         body = format_.call.body
         spelling = JSON if isinstance(body, Elements) else body.values
-        self._quoted = None
-        if spelling.quotes_all:  # a value of any type may stand in the format's raw quotes
+        self._quoted = None  # the rules for a value of any type in the format's quote markers: <escape>2<escape>
+        if spelling.quotes_all:
             self._quoted = ValueRules(self.rules, PYTHON)
             self._quoted.forbidden, self._quoted.closing_tags = [literal(spelling.raw_quote)], [spelling.raw_quote]
         self._values = ValueRules(self.rules, spelling)
@@ -72,6 +77,7 @@ class _CallRules:
         self._elements = ElementRules(self._values, body) if isinstance(body, Elements) else None
 
     def block(self, parallel: bool) -> str:
+        """Return the rule for one wrapper with its calls, or for one call. In a series of messages, it has a header."""
         wrapper, messages = self._format.wrapper, self._format.messages
         opener, closer = (self.frame.parts(wrapper.open), self.frame.parts(wrapper.close)) if wrapper else ("", "")
         if messages:
@@ -117,9 +123,11 @@ class _CallRules:
         return arguments
 
     def _objects(self, flattener: Flattener) -> str:
+        """Return the rule for arguments that fit any of the schema's object branches, or raise `GrammarError`."""
         options = []
         for branch in flattener.branches(flattener.root):
             # At the top, empty properties mean that there are no arguments. Further in, they allow any object.
+            # `OPEN` and `SIBLINGS` mark a branch for which other parts of the schema may declare properties.
             says_no_more = branch.keys().isdisjoint(("additionalProperties", OPEN, SIBLINGS))
             takes_none = branch.get("properties") == {} and says_no_more and not branch.get("required")
             closed = {"additionalProperties": False} if takes_none else {}
@@ -130,6 +138,7 @@ class _CallRules:
         return self.rules.rule(*options)
 
     def _object(self, branch: JsonObject) -> str | None:
+        """Return the rule for one branch's arguments in the format's syntax, or None if no arguments can fit it."""
         match self._format.call.body:
             case Parameters():
                 return self._parameters.object(branch)

@@ -25,9 +25,8 @@ class _Table:
     def __call__(self, text: str) -> list[int]:
         """Encode markers as their own tokens, unless that changes the text or gives an id that no grammar allows."""
         ids = self._tokenizer.encode(text)
-        if b"".join(self.tokens[id_] for id_ in ids) == text.encode() and not any(
-            id_ in self._banned_ids for id_ in ids
-        ):
+        spells_text = b"".join(self.tokens[id_] for id_ in ids) == text.encode()
+        if spells_text and not any(id_ in self._banned_ids for id_ in ids):
             return ids
         return self._tokenizer.encode_plain(text)
 
@@ -39,6 +38,7 @@ class GrammarCompiler:
         """No grammar allows a banned id, and only a finished one allows a stop id."""
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
+        # Llguidance never matches these ids by their text.
         table = _Table(tokenizer, {*banned_ids, *stop_ids}, stop_ids[0])
         self.masks = Masks(tokenizer.pieces, stop_ids)
         self.letter_id = tokenizer.encode_plain("x")[-1]  # stands for any ordinary text

@@ -1,4 +1,10 @@
-"""Rules for arguments whose tags are named after their keys."""
+"""Rules for arguments whose tags are named after their keys, such as `<port>Brest</port>`.
+
+The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
+`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. They return
+None if no value is valid. A branch is one alternative of a flattened JSON Schema, with a single `type`. If the format
+has an `item` tag, arrays and objects are written as child elements.
+"""
 
 from typing import Any
 
@@ -19,9 +25,11 @@ class ElementRules:
         self._rules = values.rules
         self._tags = tags
         key_ends = tags.open[1][0] + tags.close[1][0]
+        # A key of the model's choice. It cannot hold a tag's end, or begin with a space or the / of a closing tag.
         self._free_key = rf"/[^\s\x00-\x1f{in_class(key_ends + tags.close[0][-1])}][^\x00-\x1f{in_class(key_ends)}]*/"
         self._declared: set[str] = set()  # the keys of the tool at hand
         self._containers: dict[tuple[bytes, int, bool], str | None] = {}
+        # No string inside a JSON value may hold a closing tag.
         values.forbidden, values.closing_tags = [literal(tags.close[0])], [tags.close[0]]
 
     def forget(self) -> None:
@@ -33,9 +41,11 @@ class ElementRules:
         return self._members(branch, literal(self._tags.gap) if self._tags.gap else "")
 
     def _members(self, branch: JsonObject, gap: str) -> str | None:
+        """Return the rule for an object's elements, each with the whitespace `gap` after it."""
         tags = self._tags
 
         def member(opening_tag: str, key: str | None, schema: Any) -> str | None:
+            """Return the rule for one element. `key` is None for a key that the schema does not name."""
             if key is not None and not self._may_name_a_tag(key):
                 if key in branch.get("required", ()) and not self._values.loosens_impossible:
                     raise GrammarError(f"the name of its property {key!r} cannot stand in this format's tags")
@@ -60,7 +70,8 @@ class ElementRules:
         closer = f"{before} {self._free_key} {after}" if key is None else literal(key.join(tags.close))
         branches = values.flattener.branches(schema)
         strings = [scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string"]
-        # A string must give way where a child or a value of several lexemes begins.
+        # `rivals` are the texts that no string may be: those that begin as a child, number, array or object does. The
+        # lexer is greedy, and would otherwise never leave the string for the first lexeme of such a value.
         child = rf"(/\s*/ {literal(tags.open[0])} /[^{in_class(tags.close[0][-1])}]/ {ANY_BYTES})"
         options, rivals = [], [child] if tags.item else []
         for branch in branches:
@@ -80,13 +91,14 @@ class ElementRules:
         # The parser ends a declared key's value only at its own closing tag.
         ending = closer if key in self._declared else before
         for keywords in strings:
-            if keywords is not None:
+            if keywords is not None:  # None stands for limits that no string meets
                 text = without(scalars.bare_text(keywords), [ending])
                 exclusion = f" & ~{either(rivals)}" if rivals else ""
                 options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
         return rules.rule(*options) if options else None
 
     def _children(self, branch: JsonObject) -> str | None:
+        """Return the rule for the child elements of an array or an object. Equal branches share one rule."""
         flattener, item_tag = self._values.flattener, literal(self._tags.item.join(self._tags.open))
 
         def item(schema: Any) -> str | None:

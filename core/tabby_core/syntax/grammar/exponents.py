@@ -22,9 +22,11 @@ def scientific_numbers(bounds: JsonObject) -> str:
 
 @scoped_lru_cache(1024)
 def _terminal(bounds: tuple[tuple[str, float], ...]) -> str:
+    """Return a regular expression that lists, for each sign and exponent, the first digits that are in bounds."""
     exponents_by_mantissa = defaultdict(list)
     for sign in ("", "-"):
         for lowest, highest, spelled in _EXPONENTS:
+            # Whether each digit fits with these exponents. The list runs up to 10, which is the upper end for 9.x.
             fits = [
                 all(is_within(float(f"{sign}{digit}e{exponent}"), dict(bounds)) for exponent in {lowest, highest})
                 for digit in range(11)

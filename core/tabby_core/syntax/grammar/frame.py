@@ -1,4 +1,8 @@
-"""Rules for the frame of a call: the markers around its name and its arguments, and between two calls."""
+"""Rules for the frame of a call: the markers around its name and its arguments, and between two calls.
+
+The methods return pieces of a Lark grammar. `rules.terminal` names a lexeme, which is a regular expression that
+llguidance's lexer matches in one piece. An envelope is a call that is one JSON object, with name and arguments.
+"""
 
 from collections.abc import Iterable
 
@@ -39,7 +43,8 @@ class Frame:
         return " ".join(map(self.marker, texts))
 
     def parts(self, parts: Iterable[Part], name: str | None = None) -> str:
-        symbols, follows_name = [], False
+        """Return the symbols for a series of a format's parts, such as all that comes before a call's arguments."""
+        symbols, follows_name = [], False  # whether only whitespace has come since the tool's name
         for part in parts:
             if self._lenient and follows_name and isinstance(part, str) and TOOL_NAME.match(part.strip()):
                 symbols.append(self._rules.terminal(SOME_SPACE, literal(part.strip())))  # or it would join the name
@@ -72,16 +77,17 @@ class Frame:
         if not envelope.id:
             return "", ""
         colon, comma = self.envelope_marks(envelope)
-        pattern = Id().pattern if self._format.ids else ANY_ID
+        pattern = Id().pattern if self._format.ids else ANY_ID  # a format with `ids` has a fixed shape for them
         value = self._rules.terminal(SPACE if self._lenient else "", f'/"{pattern}"/')
         id_ = self.markers(f'"{envelope.id}"', colon) + f" {value}"
         return (f"({id_} {self.marker(comma)})?", "") if envelope.id_first else ("", f"({self.marker(comma)} {id_})?")
 
     def separator(self) -> str:
+        """Return the symbols between two calls. A lenient frame needs none for whitespace, which its markers take."""
         text = self._format.separator
         if text.strip():
             return self.marker(text)
-        if self._lenient and calls_end_the_reply(self._format):
+        if self._lenient and calls_end_the_reply(self._format):  # models put a comma or ; between unmarked calls
             return f"{self._rules.terminal(SPACE, '/[,;]/')}?"
         return f"{literal(text)}?" if text and not self._lenient else ""
 
@@ -97,6 +103,7 @@ class Frame:
         return " ".join(f"({self.marker(text)})?" for text in self._format.markup)
 
     def _name(self, form: Name, name: str | None) -> str:
+        """Return the lexeme for a tool's name, with the prefix and counter of a form like `functions.get_tide:0`."""
         space = SPACE if self._lenient else ""
         prefix = literal(form.prefix) + "?" * self._lenient if form.prefix else ""
         if name is None:

@@ -7,6 +7,11 @@ and the parser mends the call or breaks it, just as it does where no grammar app
 
 Each part therefore has two forms: whole, and up to a place where the grammar gives way. The way out always begins with
 a letter that no other lexeme at that place begins with, because the lexer is greedy and would follow it for ever.
+
+The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
+`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. A wrapper
+is the pair of markers around each call, or around all if it is `shared`. A `Frame` writes the format's markers, with
+its exact whitespace, or with any if it is lenient.
 """
 
 from typing import NamedTuple
@@ -33,8 +38,9 @@ class _Forms(NamedTuple):
 
 def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> str:
     """Return the grammar of a reply that must begin with a call, to the tool `name` or to any."""
-    grammar = _FreeCalls(format_, name, parallel=parallel, hands_back=False)
+    grammar = _FreeCalls(format_, name, parallel=parallel, text_follows=False)
     rules, exact, messages = grammar.rules, Frame(grammar.rules, format_, lenient=False), format_.messages
+    # The first opening has exact whitespace, so that the engine can write it without sampling.
     blocks = grammar.block(exact, headers=True)
     if grammar.parallel and (messages or not (format_.wrapper and format_.wrapper.shared)):
         separator = literal(messages.end + messages.start) if messages else grammar.lenient.separator()
@@ -45,30 +51,33 @@ def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> st
 
 def begun_call(format_: ToolFormat, *, parallel: bool) -> str:
     """Return the grammar of one block of calls, from its first marker, or its header if only that names the tool."""
-    is_all = calls_end_the_reply(format_)
-    grammar = _FreeCalls(format_, None, parallel=parallel, hands_back=parallel and format_.parallel and not is_all)
+    holds_all = calls_end_the_reply(format_)  # nothing marks where calls begin or end, so this grammar holds them all
+    grammar = _FreeCalls(format_, None, parallel=parallel, text_follows=parallel and format_.parallel and not holds_all)
     rules, frame = grammar.rules, grammar.lenient
     blocks = grammar.block(frame, headers=format_.named_by_header)
-    if is_all and grammar.parallel:
+    if holds_all and grammar.parallel:
         blocks = grammar.series(blocks, frame.separator(), blocks)
-    return rules.text(rules.rule([blocks.whole, frame.markup() if is_all else "", LEAD], [blocks.given_way]))
+    return rules.text(rules.rule([blocks.whole, frame.markup() if holds_all else "", LEAD], [blocks.given_way]))
 
 
 class _FreeCalls:
-    def __init__(self, format_: ToolFormat, name: str | None, *, parallel: bool, hands_back: bool) -> None:
-        """`name` is the only tool that may be called, or None. With `hands_back`, free text follows the grammar."""
+    def __init__(self, format_: ToolFormat, name: str | None, *, parallel: bool, text_follows: bool) -> None:
+        """`name` is the only tool that may be called, or None. `text_follows` if free text follows the grammar."""
         self.rules = Rules(portable=True)
         self.lenient = Frame(self.rules, format_, lenient=True)
         self.parallel = parallel and format_.parallel
         self._format = format_
         self._name = name
-        self._hands_back = hands_back
+        self._text_follows = text_follows
         body = format_.call.body
         self._raw_quote = "" if isinstance(body, Elements) else body.values.raw_quote
         self._arguments = self._tagged(body) if isinstance(body, Parameters | Elements) else self._bracketed(body)
 
     def block(self, frame: Frame, *, headers: bool) -> _Forms:
-        """`frame` writes the block's opening, up to its first name. All that follows the name is lenient."""
+        """Return one wrapper with its calls, or one unwrapped call. With `headers`, a message's header comes first.
+
+        `frame` writes the block's opening, up to its first name. All that follows the name is lenient.
+        """
         wrapper = self._format.wrapper
         header = frame.header(self._name) if headers and self._format.messages else ""
         opener, closer = (frame.parts(wrapper.open), self.lenient.parts(wrapper.close)) if wrapper else ("", "")
@@ -79,17 +88,18 @@ class _FreeCalls:
         return _Forms(rule([header, opener, calls.whole, closer]), rule([header, opener, calls.given_way]))
 
     def series(self, first: _Forms, separator: str, later: _Forms) -> _Forms:
+        """Return `first` and any number of `later`, where the grammar may give way in the last of them."""
         whole = self.rules.rule([first.whole, f"({separator} {later.whole})*"])
         return _Forms(whole, self.rules.rule([first.given_way], [whole, separator, later.given_way]))
 
     def _call(self, frame: Frame) -> _Forms:
         """Return one call. The grammar may give way after a free name, within the arguments, or after them."""
         call, name, rule = self._format.call, self._name, self.rules.rule
-        named_at = next((index + 1 for index, part in enumerate(call.head) if isinstance(part, Name)), 0)
+        name_end = next((index + 1 for index, part in enumerate(call.head) if isinstance(part, Name)), 0)
         ways_out = []
-        if named_at and name is None:
-            up_to_name = frame.parts(call.head[:named_at])
-            head = rule([up_to_name, self.lenient.parts(call.head[named_at:])])
+        if name_end and name is None:
+            up_to_name = frame.parts(call.head[:name_end])
+            head = rule([up_to_name, self.lenient.parts(call.head[name_end:])])
             ways_out.append([up_to_name, self._unless("".join(after_name(self._format)), lead=SOME_SPACE)])
         else:
             head = rule([frame.parts(call.head, name)])
@@ -100,22 +110,30 @@ class _FreeCalls:
         return _Forms(rule([head, body.whole, self.lenient.parts(call.tail)]), rule(*ways_out))
 
     def _after_body(self) -> str:
-        """Return the way out after the last bracket, which may have stood inside a string, after a bare quote."""
+        """Return the way out after a call's last bracket, or the empty string if it needs none.
+
+        That bracket may really have stood inside a string, which seemed to end at an unescaped quote. Arguments between
+        tags have no such bracket, and where free text follows the bracket at once, nothing is forbidden anyway.
+        """
         format_, body = self._format, self._format.call.body
-        if isinstance(body, Parameters | Elements) or (self._hands_back and not any(closers(format_))):
+        if isinstance(body, Parameters | Elements) or (self._text_follows and not any(closers(format_))):
             return ""
         wrapper, messages = format_.wrapper, format_.messages
         markers = (*closers(format_), format_.separator.strip(), messages.end if messages else "", *format_.markup)
         markers += (first_marker(format_.call.head), first_marker(wrapper.open if wrapper else ()))
+        # The first letters of all that may rightly follow the call.
         expected = "".join(marker[:1] for marker in markers) + ",;" * calls_end_the_reply(format_)
         next_name_may_follow = name_comes_first(format_.call) and not format_.separator.strip()
         if isinstance(body, Envelope) and wrapper and wrapper.shared and not self.parallel:
             return ""  # a model that is kept from a second call must close the list, and not take a way out
+        # Few strings hold the two braces that end an envelope, and any letter may begin the next call's name. So here
+        # the only way out is a quote or punctuation, with which a string would run on.
         if isinstance(body, Envelope) or next_name_may_follow:
             return self._at("".join(set("\"'\\,;.|&/") - set(expected)))
         return self._unless(expected + _CLOSING_BRACKETS)
 
     def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
+        """Return a call that is one JSON object: `{"name": "f", "arguments": {...}}`."""
         rules, lenient, (colon, comma) = self.rules, self.lenient, frame.envelope_marks(envelope)
         opening = rules.rule([frame.marker("{"), frame.envelope_id(envelope)[0]])
         name_key = frame.markers(f'"{envelope.name}"', colon)
@@ -128,16 +146,17 @@ class _FreeCalls:
             name = rules.rule([opening, name_key, frame.marker(f'"{self._name}"')])
             arguments_key = [frame.markers(comma, f'"{envelope.arguments}"', colon.strip())]
         head = rules.rule([name, *arguments_key])
-        encoded = rules.rule([self._string()], [lenient.marker("null")])
+        encoded = rules.rule([self._string()], [lenient.marker("null")])  # arguments as JSON in a string, or none
         body = rules.rule([head, either((self._arguments.whole, encoded))])
         whole = [[body, lenient.envelope_id(envelope)[1], lenient.marker("}")]]
         ways_out = [
             [head, either((self._arguments.given_way, self._open_string()))],
-            [body, self._unless("}," if envelope.id and not envelope.id_first else "}")],
+            [body, self._unless("}," if envelope.id and not envelope.id_first else "}")],  # a comma may lead to the id
         ]
         if frame is lenient:
             # The parser also takes a call without arguments, the keys in another order, and single quotes.
             whole.append([name, lenient.marker("}")])
+            # A first key other than the name's is a way out, unless it is the id that the format puts there.
             others = ("'", *keys, '"type"', *['"id"'] * (envelope.id != "id" or not envelope.id_first))
             ways_out.append([lenient.marker("{"), rules.terminal(SPACE, either(map(literal, others)), ANY_TEXT)])
         return _Forms(rules.rule(*whole), rules.rule(*ways_out))
@@ -147,21 +166,25 @@ class _FreeCalls:
         rules, mark = self.rules, self.lenient.marker
         # These are: any value, a whole one in quotes or brackets, and one inside which the grammar has given way.
         value, closed_value, begun_value = rules.reserve(), rules.reserve(), rules.reserve()
+        # A bare key or value is one without quotes, and this is its first letter.
         first = "[^" + in_class(_BLANKS + "\"'" + _PUNCTUATION + self._raw_quote[:1]) + "]"
         bare_key, bare_value = (
             rules.terminal(SPACE, rf"/{first}[^\n{in_class(ends)}]*/") for ends in (_KEY_ENDS, _VALUE_ENDS)
         )
         keyed = rules.rule([either((self._string(), bare_key)), rules.terminal(SPACE, "/[:=]/")])
 
+        # The grammar gives way inside a value, or where anything but a comma or the closer follows it.
         def value_given_way(closer: str) -> str:
             runs_on = [bare_value, self._after_word(_VALUE_ENDS, "," + closer)]
             return rules.rule([begun_value], [closed_value, self._unless("," + closer)], runs_on)
 
+        # An object or an array. After a comma, the letters in `no_entry` cannot begin an entry, so are a way out.
         def container(opener: str, closer: str, entry: str, entry_given_way: str, no_entry: str) -> _Forms:
             start = rules.rule([mark(opener), f"({entry} {mark(',')})*"])
             given_way = rules.rule([start, entry_given_way], [start, entry, mark(","), self._at(no_entry)])
             return _Forms(rules.rule([start, f"{entry}?", mark(closer)]), given_way)
 
+        # An object also gives way at a key without its : or =, and where a value is missing.
         def members(opener: str, closer: str) -> _Forms:
             given_way = rules.rule(
                 [self._string(), self._unless(":=")],
@@ -186,7 +209,10 @@ class _FreeCalls:
         return self.rules.terminal(SPACE, either(strings))
 
     def _open_string(self) -> str:
-        """Return a string without its end. The reply may end in it after a bracket, where the model means it to."""
+        """Return a string that lacks its closing quote, but holds a closing bracket.
+
+        The reply may end there, because the model may have forgotten the quote and meant that bracket to end the call.
+        """
         brackets = in_class(_CLOSING_BRACKETS)
         strings = [
             rf"/{quote}([^{quote}\\{brackets}]|\\(?s:.))*[{brackets}]([^{quote}\\]|\\(?s:.))*/" for quote in "\"'"
@@ -205,11 +231,13 @@ class _FreeCalls:
         early = [literal(marker) for marker in (call_closer, wrapper_closer, CDATA[0] * body.cdata) if marker]
         text = without(ANY_TEXT, [literal(value_closer), *early])
         first_argument = rules.terminal(SPACE, opener, text, literal(value_closer))
+        # A later argument is any text up to the next value's closer.
         closed = rules.rule([first_argument, f"{rules.terminal(text, literal(value_closer))}*"])
         unclosed = rules.terminal(SPACE, opener, text, either(early), ANY_TEXT)
         # Any text but the call's closer may follow a value's closer, since a value may merely mention that tag.
         other_letter = f"/[^{in_class(_BLANKS + call_closer[0])}]/"
         after_mention = rules.terminal(SPACE, other_letter, text, either(early), ANY_TEXT)
+        # After whole arguments, the reply may also end, or go on with any early marker but the call's own closer.
         ends = [unclosed, after_mention, rules.terminal(SOME_SPACE)]
         ends += [rules.terminal(SPACE, marker, ANY_TEXT) for marker in early[1:]]
         return _Forms(f"{closed}?", rules.rule([unclosed], [closed, f"{either(ends)}?"]))

@@ -11,7 +11,7 @@ class Masks:
 
     def __init__(self, pieces: Sequence[bytes], stop_ids: Iterable[int]) -> None:
         self._pieces = pieces
-        self.size = (len(self._pieces) + 31) // 32 * 4  # in bytes
+        self.size = (len(self._pieces) + 31) // 32 * 4  # in bytes, padded to whole 32-bit words like llguidance's
         self.everything = (1 << len(self._pieces)) - 1
         self.stops = self.only(stop_ids)
         self._running_past: dict[bytes, int] = {}
@@ -27,7 +27,7 @@ class Masks:
         return int.from_bytes(bits, "little")
 
     def running_past(self, text: str) -> int:
-        """Tokens that spell this text and then more."""
+        """Return the mask of the tokens that spell this text and then more. Sorted, they directly follow the text."""
         data = text.encode()
         if data not in self._running_past:
             later = islice(self._in_order, bisect_right(self._in_order, data, key=self._pieces.__getitem__), None)

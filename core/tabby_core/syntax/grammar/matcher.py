@@ -29,7 +29,7 @@ class Grammar:
         compiled = self.compiled()
         if "symbols.len()" in compiled.get_error():  # llguidance's error for a grammar with too many symbols
             raise GrammarError("it is too large for one grammar: send fewer or smaller schemas")
-        first_step = compiled.deep_copy()
+        first_step = compiled.deep_copy()  # some faults show only when a mask is computed
         if not any(first_step.compute_bitmask()) or first_step.is_error():
             raise GrammarError(_first_line(compiled.get_error() or first_step.get_error()) or "nothing satisfies it")
 
@@ -88,6 +88,7 @@ class Matcher:
         # A broken lexer reports itself only when a mask is computed, and `mask` then replaces it.
         before = self._matcher
         self.mask()
+        # If it was replaced, try again.
         return self._matcher is not before and self._consume_after_repair(token_ids[taken:])
 
     def mask(self) -> bytes:
@@ -118,7 +119,7 @@ class Matcher:
         return taken == len(token_ids)
 
     def _restart(self) -> None:
-        self._origin = self._grammar.compiled()
+        self._origin = self._grammar.compiled()  # remembered so that it can be discarded if its lexer breaks
         self._matcher = self._origin.deep_copy()
         if self.tokens:
             self._matcher.consume_tokens(self.tokens)

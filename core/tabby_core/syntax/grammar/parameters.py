@@ -1,4 +1,13 @@
-"""Rules for arguments between tags. A raw string must hold nothing that the parser would take for its end."""
+"""Rules for arguments between tags, such as `<parameter=port>Brest</parameter>`.
+
+A string is raw there, with no quotes or escapes. So it must hold nothing that the parser would take for its end, and
+must not look like a value of another type, unless the format has a `json_opener` to mark such values. A format may put
+a `frame`, such as a newline, at both ends of a value, and a `gap` of whitespace between tags.
+
+The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
+`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. They return
+None if no value is valid. A branch is one alternative of a flattened JSON Schema, with a single `type`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +42,7 @@ class ParameterRules:
         self._closer = literal(tags.value[1].strip())
         self._frame = literal(tags.frame) if tags.frame else ""
         self._framed_closer = f"{self._frame} {self._closer}".strip()
-        self._endings = [self._closer]
+        self._endings = [self._closer]  # what a raw string must not hold
         if wrapper_closer:
             self._endings.append(f"{literal(call_closer)} {_LAYOUT} {literal(wrapper_closer)}")
         openers = (tags.key[:1], format_.call.head, format_.wrapper.open if format_.wrapper else ())
@@ -41,19 +50,20 @@ class ParameterRules:
         # A quoted string inside a value must not hold what the parser would take for the value's end.
         values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
         values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
-        after_key = (tags.key[1] + tags.value[0]).strip()[0]
-        key_stop = in_class(after_key)  # the lexer would not go back to it
-        edge = rf"[^\s\x00-\x1f{key_stop}]"
+        after_key = (tags.key[1] + tags.value[0]).strip()[0]  # the first letter after a key, such as >
+        key_stop = in_class(after_key)  # a key of the model's choice cannot hold it, or the greedy lexer would run on
+        edge = rf"[^\s\x00-\x1f{key_stop}]"  # a key's first and last letter
         free_key = rf"/{edge}([^\x00-\x1f{key_stop}]*{edge})?/"
         # The letter after the key could complete a tag, so the key may not hold the part of a tag before that letter.
         endings = (ending.partition(after_key)[0] or ending for ending in key_endings(tags))
         self._free_key = without(free_key, map(literal, endings))
 
     def object(self, branch: JsonObject) -> str | None:
+        """Return the rule for a call's arguments. In `member`, a `key` of None is one that the schema does not name."""
         types = ParameterTypes(self._values.flattener.root)
         tags, marker = self._tags, self._marker
         gap = self._rules.rule([literal(tags.gap)], []) if tags.gap else ""
-        layout = tags.value[1][len(tags.value[1].rstrip()) :]
+        layout = tags.value[1][len(tags.value[1].rstrip()) :]  # the whitespace after a value's closer
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             if key and (key != key.strip() or any(ending in key for ending in key_endings(tags))):
@@ -80,11 +90,13 @@ class ParameterRules:
         # the property's one schema, it takes for a string whatever is not valid otherwise.
         read_as = frozenset() if tags.json_opener or types.only_schema(key) is not None else types.of(key)
         if {} in strings and not tags.json_opener:
-            # Any text is a valid string, so it may also spell whatever else is valid in all its forms.
+            # Any text is a valid string, so the string's rule can spell the other values too. A branch keeps a rule of
+            # its own only if it has limits, and the parser would read a text outside them as that type all the same.
             others = [branch for branch in others if not _takes_any(branch)] if read_as else []
             read_as = frozenset(type_ for branch in others for type_ in _types_of(branch)) & read_as
             others = [branch for branch in others if _types_of(branch) != ["string"]]
 
+        # `texts` gets the ways to write a string, and `literals` those of other values, whose opener may differ.
         rivals = [] if tags.json_opener else [start for branch in others if (start := self._start_of(branch))]
         texts = [self._string(keywords, read_as, rivals) for keywords in strings]
         texts += [text for keywords in strings for text in self._in_cdata(scalars.bare_text(keywords))]
@@ -107,6 +119,7 @@ class ParameterRules:
         openers = json_openers(self._tags)
         if not openers:
             return self._marker(self._tags.value[0])
+        # An integer may be marked as a number too.
         types = [type_.replace("integer", "number") for type_ in _types_of(branch)] + _types_of(branch)
         return either(self._marker(openers[type_]) for type_ in types if type_ in openers)
 
@@ -118,12 +131,12 @@ class ParameterRules:
         return [self._framed(f"{opener} {without(text, [closer])} {closer}")] if self._tags.cdata else []
 
     def _start_of(self, branch: JsonObject) -> str:
-        """Return the beginnings at which a string must give way to this branch, whose values are several lexemes.
+        """Return a pattern for how this branch's values begin, which no string may begin with, or the empty string.
 
-        The lexer is greedy. If a string could go on there, it would never take the first lexeme of the other value.
+        Such a value is several lexemes. If a string could go on there, the greedy lexer would never take the first.
         """
         match branch["type"]:
-            case "integer" | "number":
+            case "integer" | "number":  # the whole number, and the first letter after it
                 return f"/[-0-9][-+0-9.eE]*/ {literal((self._tags.frame + self._tags.value[1].strip())[0])}"
             case "object":
                 return r"""/\{\s*["'}]/"""
@@ -137,7 +150,7 @@ class ParameterRules:
     def _string(self, keywords: JsonObject, read_as: frozenset[str], rivals: list[str]) -> str:
         """Return a raw string that does not look like a value of the types `read_as`, or begin like one of `rivals`."""
         body = without(scalars.bare_text(keywords), self._endings)
-        if self._tags.cdata:
+        if self._tags.cdata:  # `_in_cdata` has the strings that begin so
             body = f"({body} & ~({literal(CDATA[0])} {ANY_BYTES}))"
         mistakable = [f"{_OPENINGS[type_]} {ANY_BYTES}" for type_ in sorted(read_as & _OPENINGS.keys())]
         mistakable += [f"{start} {ANY_BYTES}" for start in rivals]

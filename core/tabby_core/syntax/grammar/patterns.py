@@ -1,4 +1,7 @@
-"""Turns a schema's pattern, which may match anywhere in a string, into a lexer's, which must match all of it."""
+"""Turns a schema's pattern, which may match anywhere in a string, into a lexer's, which must match all of it.
+
+An atom is one element of a pattern: an escape, a class, a count such as `{3,5}`, or any other single character.
+"""
 
 import re
 
@@ -21,7 +24,8 @@ def why_too_large(pattern: str) -> str:
     """Return why llguidance must not be given this pattern, or the empty string if it may."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         return f"it has more than {MAX_PATTERN_CHARACTERS} characters"
-    # Each open group has the characters that its past alternatives require, and those of each part of the present one.
+    # This counts the characters that the pattern demands. Each open group has two lists on the stack: the count of each
+    # alternative that has ended, and the count of each part of the present alternative.
     groups: list[tuple[list[int], list[int]]] = [([], [])]
     for atom in _ATOM.findall(f"({pattern})"):
         alternatives, parts = groups[-1]
@@ -34,7 +38,8 @@ def why_too_large(pattern: str) -> str:
             groups.pop()
             groups[-1][1].append(max([*alternatives, sum(parts)]))
         elif len(atom) > 1 and atom[0] == "{" and parts:  # a count such as {3,5} requires the last part 3 times
-            parts[-1] *= max(int("0" + "".join(atom.partition(",")[0].strip("{}").split())[:12]), 1)
+            least = "".join(atom.partition(",")[0].strip("{}").split())
+            parts[-1] *= max(int("0" + least[:12]), 1)  # twelve digits are far past the limit already
         elif atom not in "?*+^$:":
             parts.append(1)
         if len(groups[-1][1]) > MAX_PATTERN_ATOMS_IN_A_ROW:
@@ -57,7 +62,8 @@ def without_anchors(pattern: str) -> str:
 def pattern_without(tag: str) -> str:
     """Return a pattern for the texts that do not hold this tag.
 
-    If the tag's first letter recurs in it, the pattern also rules out the part of the tag before that place.
+    Such a text is a series of runs that each begin with the tag's first letter, and do not go on with its other ones.
+    If that letter recurs in the tag, the pattern also rules out the part of the tag before that place.
     """
     first, rest = re.escape(tag[0]), tag[1:].partition(tag[0])[0]
     after_first = ""  # any run without the first letter that does not begin with the rest

@@ -1,4 +1,9 @@
-"""Collects the rules and terminals of one grammar."""
+"""Collects the rules and terminals of one grammar, in llguidance's dialect of Lark.
+
+A terminal is a regular expression that the lexer matches in one piece; in it, `&` intersects and `~` negates. A symbol
+is the name of a rule or a terminal, or any other piece of Lark. A member is the rule for one key and its value, and
+`extra` is the rule for a member that the schema does not name, or is empty if there may be none.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -106,7 +111,7 @@ class Rules:
     ) -> str:
         """Return the rule for an object's members, each of which comes with whether it is required.
 
-        A member may occur once, and any number of `extra` members may stand among them.
+        A member may occur once, and any number of `extra` members may stand among them, or after them if `ordered`.
         """
         if not members:
             return self.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
@@ -138,7 +143,9 @@ class Rules:
         return "\n".join(self._lines) + "\n"
 
     def _in_any_order(self, required: list[str], optional: list[str], extra: str, separator: str, strict: bool) -> str:
-        """A rule such as `r5::0x3` has a parameter, in which one bit records that a member has been written.
+        """Return the rule for members in any order, with one of llguidance's parametric rules.
+
+        A rule such as `r5::0x3` has a parameter, in which one bit records that a member has been written.
 
         There are only 64 bits, and required members get them first. An optional member without a bit may be repeated,
         which is still valid. Required members without a bit share a counter. With `strict` they must then come in their
@@ -168,12 +175,13 @@ class Rules:
         options = [f"{separator} {option}" for option in later] + [f"{NOTHING} %if {is_whole}" if required else NOTHING]
         self._lines.append(f"{rest}::_: " + "\n  | ".join(options))
         name = self.rule(*first, *([] if required else [[]]))
-        self._needs[name] = [required]
+        self._needs[name] = [required]  # `_check_finite` cannot read the parametric rule
         return name
 
     def _by_subsets(self, required: list[str], optional: list[str], extra: str, separator: str) -> str:
-        """There is one rule for each set of members that may have been written, so only a few can be tracked.
+        """Return the rule for members in any order, with only plain rules.
 
+        There is one rule for each set of members that may have been written, so only a few can be tracked.
         Required members are tracked first. If there are too many of them, they must come in their own order. An
         optional member that is not tracked may be repeated, which is still valid.
         """
@@ -184,6 +192,7 @@ class Rules:
         more_untracked = any_untracked and f"({separator} {any_untracked})*"
         rests: dict[int, str] = {}  # the rule for all that follows, by the bits of the members that have been written
 
+        # What may come after the members whose bits are set in `written`: one more, or else nothing.
         def options(written: int, lead: str) -> list[list[str]]:
             due = range(written.bit_length(), len(tracked))[:1] if in_order else range(len(tracked))
             more = [[lead, tracked[bit], rests[written | 1 << bit]] for bit in due if not written >> bit & 1]
@@ -191,14 +200,17 @@ class Rules:
             return [*more, []] if may_end else more
 
         subsets = [(1 << count) - 1 for count in range(len(tracked) + 1)] if in_order else range(1 << len(tracked))
-        for written in reversed(subsets):
+        for written in reversed(subsets):  # larger sets first, because smaller ones refer to them
             if written or untracked:
                 rest = self.rule(*options(written, separator))
                 rests[written] = self.rule([more_untracked, rest]) if untracked else rest
         return self.rule(*options(0, ""), *([[any_untracked, rests[0]]] if untracked else []))
 
     def _in_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
-        """Build from the last member back. `later` is the rest after a member, and `first` the rest if none came."""
+        """Return the rule for members in their own order, which is built from the last member back.
+
+        `later` matches the remaining members after an earlier one, so each has a separator. `first` does if none came.
+        """
         later = self.rule([f"({separator} {extra})*" if extra else ""])
         first = self.rule([f"({extra} {later})?" if extra else ""])
         for member, is_required in reversed(members):
@@ -208,7 +220,7 @@ class Rules:
 
 
 def _check_finite(endless: dict[str, list[Sequence[str]]]) -> None:
-    """Raise `GrammarError` unless each of these rules has an option that comes to an end."""
+    """Raise `GrammarError` unless each rule has an option that comes to an end. Those that do are struck off."""
     while endless:
         before = len(endless)
         for name, options in list(endless.items()):

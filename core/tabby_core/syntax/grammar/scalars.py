@@ -1,4 +1,8 @@
-"""Strings and numbers that a schema constrains. What llguidance can compile by itself is left to it."""
+"""Strings and numbers that a schema constrains. What llguidance can compile by itself is left to it.
+
+A branch is one alternative of a flattened JSON Schema, with a single `type`. For a keyword that must be left out,
+`flattener.unsupported` raises if the schema is strict, and `flattener.slip` raises unless mistakes are forgiven.
+"""
 
 import json
 from decimal import Decimal
@@ -80,8 +84,9 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
     if reason := why_too_large(keywords.get("pattern", "")):
         flattener.unsupported("pattern", f" as {keywords.pop('pattern')!r:.80}, because {reason}")
     if "pattern" in keywords:
-        checkpoint(now=True)
-        # A pattern and a length together may be too much for llguidance's own strings. A terminal still holds them.
+        checkpoint(now=True)  # stops a cancelled request before the slow trial compilations
+        # Any other error is judged by the pattern alone. With a length, it may be too much for llguidance's own JSON
+        # strings, but a terminal still holds both.
         pattern = keywords["pattern"]
         if _UNSATISFIABLE in _error_in(f"%json {leaf('string', keywords)}"):
             return None
@@ -99,7 +104,7 @@ def number_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
     error = _error_in(f"%json {leaf(branch['type'], keywords)}") if keywords else ""
     if _UNSATISFIABLE in error:
         return None
-    if error:
+    if error:  # llguidance cannot compile these bounds, so try without `multipleOf`, and then without any
         loose = ["multipleOf"] if "multipleOf" in keywords else list(keywords)
         flattener.unsupported(loose[0], " at this value")
         return number_keywords({key: value for key, value in branch.items() if key not in loose}, flattener)
@@ -111,6 +116,7 @@ def is_possible(type_: str, keywords: JsonObject) -> bool:
 
 
 def leaf(type_: str, keywords: JsonObject) -> str:
+    """Return the schema of one string or number, as it follows `%json` in a grammar."""
     return json.dumps({"type": type_} | keywords | _OPTIONS)
 
 

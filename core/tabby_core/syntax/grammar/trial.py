@@ -53,6 +53,7 @@ def _run(function: Callable[[str], T], text: str) -> tuple[T, int]:
 
 
 def _child() -> ChildProcess:
+    """Return an idle child that is still alive, or else start one."""
     while True:
         try:
             child = _idle.pop()
@@ -64,6 +65,7 @@ def _child() -> ChildProcess:
 
 
 def _ask(child: ChildProcess, function: Callable[[str], T], text: str) -> tuple[T, int]:
+    """Run the function in the child. Return its result, and the bytes by which the child has grown in its life."""
     grown = _RETIRED_AFTER_BYTES  # so that a child which gives no answer is ended
     try:
         with on_cancel(child.kill):
@@ -72,7 +74,7 @@ def _ask(child: ChildProcess, function: Callable[[str], T], text: str) -> tuple[
         checkpoint()  # a child that was killed just now must not be used again
         grown = int(measured)
     except ChildLostError:
-        checkpoint()
+        checkpoint()  # raises if the child was killed because the request was cancelled
         limits = f"{MAX_SECONDS} s, {MAX_BYTES // 2**20} MB or the stack"
         raise GrammarTooLargeError(f"compiling it takes more than {limits}: send a smaller or flatter one") from None
     finally:

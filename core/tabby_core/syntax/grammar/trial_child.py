@@ -33,7 +33,7 @@ def serve(channel: Channel) -> None:
     """Run each function that arrives. Answer with its result, and the bytes by which the process has grown in all."""
     threading.stack_size(STACK_BYTES)
     at_start = _renew_limits()
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:  # only a new thread gets the stack size that was set
         while True:
             function, text = channel.receive()
             with _deadline():
@@ -71,6 +71,7 @@ def _renew_limits() -> int:
         return 0
     import resource
 
+    # A crash leaves no core file. The limit on time counts from the process's start, so it moves on for each grammar.
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: math.ceil(time.process_time()) + MAX_SECONDS}
     if sys.platform == "linux":  # macOS refuses a limit this low
         limits[resource.RLIMIT_DATA] = MAX_BYTES
@@ -79,7 +80,7 @@ def _renew_limits() -> int:
         resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, `ru_maxrss` would begin at the size of the parent.
+    # On Linux, `ru_maxrss` would begin at the size of the parent. VmHWM is this process's own peak, in KiB.
     with suppress(OSError), open("/proc/self/status", "rb") as status:  # noqa: PTH123
         return next((int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM")), 0)
     return 0

@@ -1,4 +1,11 @@
-"""Rules for the values of a schema, in one spelling. A method returns None where no value is valid."""
+"""Rules for the values of a JSON Schema, in one spelling, such as JSON or Python literals.
+
+The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
+`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. They return
+None if no value is valid. A branch is one alternative of a flattened JSON Schema, with a single `type`; that may be
+"enum". A spelling's `raw_quote` is a marker that encloses strings, with nothing escaped inside. A bare key has no
+quotes, and a free key is one that the schema does not name.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +52,9 @@ class ValueRules:
         self._unfinished.clear()
 
     def value(self, schema: Any) -> str | None:
+        """Return the rule for a schema's values. With `loosens_impossible`, an unusable schema allows any value."""
         text, flattener = msgspec.json.encode(schema), self.flattener
+        # A reference means something else under another root, so such a schema is not shared between tools.
         key = (text, id(flattener.root) if b"$ref" in text else 0, flattener.strict, self.loosens_impossible)
         if key not in self._known:
             name = self._known[key] = self.rules.reserve()  # known before it is defined, as a schema may recur
@@ -58,6 +67,7 @@ class ValueRules:
         return self.value(True) if self.loosens_impossible and is_unusable and not isinstance(schema, bool) else rule
 
     def branch(self, branch: JsonObject) -> str | None:
+        """Return the rule for the values of one branch. The last case covers an enum, a boolean and null."""
         match branch["type"]:
             case "string":
                 return self._string(branch)
@@ -87,6 +97,7 @@ class ValueRules:
         return words, self.members_of(branch | {"enum": others})
 
     def _spellings(self, value: str | bool | None) -> list[str]:
+        """Return each way to write a constant. Python's spelling also takes JSON's keywords and single quotes."""
         texts = [write_value(value, self.spelling)]
         if self.spelling.python:
             if not isinstance(value, str):
@@ -104,7 +115,7 @@ class ValueRules:
     def object(
         self, branch: JsonObject, marks: tuple[str, str, str], *, bare_keys: bool, quoted: "ValueRules | None" = None
     ) -> str | None:
-        """`marks` are the opener, the mark between key and value, and the closer.
+        """Return the rule for an object. `marks` are its opener, the mark between key and value, and its closer.
 
         With `quoted`, a value that is no string may also stand in raw quotes, spelled by those rules.
         """
@@ -118,7 +129,8 @@ class ValueRules:
 
         def spell_key(key: str) -> list[str]:
             texts = [write_key(key, self.spelling, bare_keys)]
-            hides_another = ":" in key and key.partition(":")[0] in declared  # the lexer would not go back to it
+            # Written bare, `og:image` would hide the key `og`, because the greedy lexer never goes back.
+            hides_another = ":" in key and key.partition(":")[0] in declared
             if bare_keys and key in declared and DECLARED_KEY.fullmatch(key) and not hides_another:
                 texts.append(key)
             return texts + self._spellings(key)
@@ -142,13 +154,15 @@ class ValueRules:
         free_key: str,
         separator: str,
     ) -> str | None:
-        """An object that lists its properties gets no others, unless it says that it takes them.
+        """Return the rule for an object's members. If it lists its properties, it gets no others unless it says so.
 
-        `member` makes the rule for one key and its value. Its key is None for a key that the schema does not name.
+        `member` makes the rule for one key and its value, from the key's terminal, the key (None if it is free) and the
+        value's schema. `spell_key` gives the ways to write a named key, and `free_key` matches any key.
         """
         properties = branch.get("properties", {})
         # `OPEN` marks a branch for which an unenforced keyword may declare more properties.
         extra_schema = branch.get("additionalProperties", OPEN in branch or not properties)
+        # A required key that is no declared property has the schema of additional ones.
         required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
         # `SIBLINGS` holds the properties that overlapping options of the same `anyOf` declare.
         others = branch.get(SIBLINGS, {}) if extra_schema is False and "additionalProperties" not in branch else {}
@@ -174,7 +188,10 @@ class ValueRules:
         )
 
     def _quoted_keys(self, *, any_escape: bool) -> list[str]:
-        """Return the terminals for undeclared keys. With `any_escape`, such a key could spell a declared one."""
+        r"""Return the terminals for free keys in quotes.
+
+        Without `any_escape`, rare escapes such as \u0061 are left out, as they could spell a named key in disguise.
+        """
         if quote := self.spelling.raw_quote and literal(self.spelling.raw_quote):
             return [f"({quote} {without(ANY_TEXT, [quote])} {quote})"]
         if any_escape:
@@ -182,6 +199,7 @@ class ValueRules:
         return [rf"/{mark}([^{mark}\\\x00-\x1f]|\\[{mark}\\nrt])*{mark}/" for mark in self._quotes]
 
     def _string(self, branch: JsonObject) -> str | None:
+        """Return the rule for a string in quotes that keeps to the branch's length, pattern and format."""
         keywords = scalars.string_keywords(branch, self.flattener)
         if keywords is None:
             return None
@@ -191,11 +209,13 @@ class ValueRules:
         if not keywords or (self.forbidden and "pattern" not in keywords):
             strings = (scalars.quoted_string(mark, keywords) for mark in self._quotes)
             return rules.terminal(self._safe(either(strings)))
-        # A string with escapes is left to llguidance, which can keep it from a tag only by another pattern.
+        # Other limits are left to llguidance's JSON strings, which take escapes into account. Only a further pattern
+        # can keep a closing tag out of such a string.
         tagless = {"allOf": [{"pattern": pattern_without(tag)} for tag in self.closing_tags]} if self.forbidden else {}
         may_escape = scalars.is_possible("string", keywords | tagless)
         options = [[rules.schema(scalars.leaf("string", keywords | tagless))]] if may_escape else []
         needs_plain_form = bool(tagless) or not may_escape  # llguidance's rule is then too narrow, or missing
+        # Add forms without escapes: in single quotes for Python, and in double quotes where that is needed.
         for mark in "'" * python + '"' * needs_plain_form:
             unescaped = rf"({scalars.bare_text(keywords)} & /[^{mark}\\\x00-\x1f]*/)"
             options.append([rules.terminal(literal(mark), self._safe(unescaped), literal(mark))])
@@ -208,7 +228,7 @@ class ValueRules:
         keywords = scalars.number_keywords(branch, self.flattener)
         if keywords is None:
             return None
-        if keywords:
+        if keywords:  # llguidance compiles the bounds, but leaves out numbers with an exponent
             plain = self.rules.schema(scalars.leaf(branch["type"], keywords))
             scientific = scientific_numbers(keywords) if branch["type"] == "number" else ""
             return self.rules.rule([plain], [self.rules.terminal(scientific)]) if scientific else plain
@@ -233,6 +253,8 @@ class ValueRules:
             most = possible if most is None else min(most, possible)
         if most is not None and least > most:
             return None
+        # The first items get a rule each, nested from the last one back, so that the array may end after any of them
+        # once it has `least`. There is at least one, as the first item has no comma. `rest` counts the others.
         firsts = [symbol for symbol in (fixed or [item])[:most] if symbol]
         rest: list[str] = []
         if item and (most is None or most > len(firsts)):

@@ -8,8 +8,7 @@ part of the value. A `RawValue` takes a value's text piece by piece, and emits i
 
 A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
 cursor's `peek` and `take` return the string that they find, or an empty one. Its `until` passes on the text before a
-marker, and returns that marker unconsumed. `cursor.cut_off` says that the reply was ended from outside, such as by the
-token limit.
+marker, and returns that marker unconsumed. `cursor.cut_off` says that the reply was cut short, as by the token limit.
 """
 
 from contextlib import suppress

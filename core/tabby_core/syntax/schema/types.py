@@ -133,6 +133,7 @@ class ParameterTypes:
         return [schema for schema in self._schemas(key) if as_dict(schema).keys() & _TYPING_KEYWORDS]
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:
+        """Return the types that a schema allows, with its references and combinators followed."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return ANY
         if id(schema) not in self._types:
@@ -146,9 +147,12 @@ class ParameterTypes:
     ) -> frozenset[str]:
         """Return the types that a value of this schema may have at the path inside it."""
         if not path or not isinstance(schema, dict) or depth > 2 * _MAX_DEPTH:
-            return frozenset() if schema is False else ANY if path else self.of_schema(schema)
+            if schema is False:  # the schema that allows no value
+                return frozenset()
+            return ANY if path else self.of_schema(schema)
         if (key := (id(schema), len(path))) not in known:
             known[key] = ANY  # the answer if a reference leads back here
+            # A key needs an object and an index needs an array. Otherwise no value can be at the path.
             is_container = ("object" if isinstance(path[0], str) else "array") in declared_types(schema)
             own = self._within(_child(schema, path[0]) if is_container else False, path[1:], known, depth + 1)
             known[key] = own & self._combined(schema, lambda part: self._within(part, path, known, depth + 1))

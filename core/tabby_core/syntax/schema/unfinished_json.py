@@ -9,6 +9,7 @@ from typing import Any
 from tabby_core.api import JsonObject
 from tabby_core.syntax.schema.types import Path
 
+# A string, which may lack its closing quote; a number or a keyword; or one mark.
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+(?P<closed>")?|[^\s"\[\]{},:]+|\S')
 _CLOSERS = {"{": "}", "[": "]"}
 
@@ -32,7 +33,7 @@ def read_unfinished(text: str) -> Unfinished:
         first = token[0][0]
         is_key = closers[:1] == "}" and previous in "{,"
         closers = _CLOSERS[first] + closers if first in _CLOSERS else closers[1:] if first in "]}" else closers
-        if first in "[]{}" or not (is_key or first in ",:"):
+        if first in "[]{}" or not (is_key or first in ",:"):  # a bracket or a value
             ends_in_string = first == '"' and not token["closed"]
             end, ending = token.end(), '"' * ends_in_string + closers
         previous = first
@@ -48,7 +49,7 @@ def read_unfinished(text: str) -> Unfinished:
         members = {}
     path: Path = ()
     value = members
-    while value and isinstance(value, dict | list):
+    while value and isinstance(value, dict | list):  # go down to the value that was written last
         step: Any = next(reversed(value)) if isinstance(value, dict) else len(value) - 1
         path, value = (*path, step), value[step]
     return Unfinished(members, path, value, ends_in_string, next(iter(repeated), None))

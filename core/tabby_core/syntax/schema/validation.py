@@ -55,11 +55,12 @@ class Validator:
         return branch["type"] not in keywords_of or keywords_of[branch["type"]](branch, self._flattener) is not None
 
     def fits_branch(self, value: Any, branch: JsonObject) -> bool:
+        """Return whether the value fits one of the alternatives that `branches` returns, with all that is in it."""
         type_ = branch["type"]
         if type_ == "enum":
             return any(is_same_value(value, member) for member in branch["enum"])
         if type_ == "string" and isinstance(value, str):
-            keywords = string_keywords(branch, self._flattener)
+            keywords = string_keywords(branch, self._flattener)  # only the limits that a grammar enforces
             return keywords is not None and meets_own_keywords(value, keywords | {"type": {"string"}})
         if not meets_own_keywords(value, branch | {"type": {type_, "integer"} if type_ == "number" else {type_}}):
             return False

@@ -55,6 +55,7 @@ class _Explainer:
         return self._explained[key]
 
     def _misfit(self, value: Any, schema: Any, path: Path) -> list[Violation]:
+        """Explain a value that does not fit. A branch is one alternative of its schema, with a single type."""
         branches = self._validator.branches(schema)
         if not branches:
             return [Violation(path, "false", value, "The schema does not allow this value to be given.")]
@@ -69,6 +70,7 @@ class _Explainer:
         return closest or [Violation(path, "allOf", value, f"{_shown(value)} does not meet its schema.")]
 
     def _in_branch(self, value: Any, branch: JsonObject, path: Path) -> Iterator[Violation]:
+        """Yield each way in which a value of the right type misses this branch, its items and properties included."""
         if not self._validator.is_satisfiable(branch):
             yield Violation(path, "false", value, "No value can meet the schema here.")
             return

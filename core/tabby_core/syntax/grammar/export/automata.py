@@ -1,4 +1,8 @@
-"""Turns a regular expression into a deterministic automaton, whose states are the expression's derivatives."""
+"""Turns a regular expression into a deterministic automaton.
+
+Each state is a derivative: the expression for what may still follow, as `expression.after(letter)` gives it. A state is
+nullable if the text may end there.
+"""
 
 from collections import defaultdict, deque
 from itertools import pairwise
@@ -39,6 +43,7 @@ def unless_impossible(start: Expression) -> Expression:
 
 
 def _moves(state: Expression) -> dict[Expression, Ranges]:
+    """Return the letters that lead to each next state. All letters between two boundaries lead to the same one."""
     moves = defaultdict(list)
     for low, end in pairwise(sorted(state.boundaries | {0, LAST_CODE_POINT + 1})):
         moves[state.after(chr(low))].append((low, end - 1))
@@ -46,7 +51,7 @@ def _moves(state: Expression) -> dict[Expression, Ranges]:
 
 
 def _without_dead_ends(states: Automaton) -> Automaton:
-    """An engine would let the model walk into a dead end, where no token is allowed."""
+    """Drop the states that lead to no match. An engine would let the model walk there, and then allow no token."""
     sources = defaultdict(list)
     for state, moves in states.items():
         for target in moves:

@@ -248,6 +248,7 @@ def optional(body: Expression) -> Expression:
 
 
 def intersection(*required: Expression, excluded: Expression | None = None) -> Expression:
+    """Return the texts that match all of `required` and not `excluded`. Nested intersections are merged into one."""
     nested = [part for part in required if type(part) is Intersection]
     all_excluded = choice(excluded or NOTHING, *(part.excluded for part in nested))
     flat = (item for part in required for item in (part.required if type(part) is Intersection else (part,)))
@@ -265,6 +266,7 @@ def lexeme(*parts: Expression) -> Expression:
 
 
 def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Return the ranges in order, with those that overlap or touch joined."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1] + 1:

@@ -62,6 +62,7 @@ class _Writer:
         return "\n".join([root, *self._lines]) + "\n"
 
     def _inline(self, expression: Expression) -> str:
+        """Write an expression as the right side of a rule."""
         match expression:
             case Choice(options):
                 return " | ".join(map(self._inline, options)) or _NO_MATCH
@@ -76,6 +77,7 @@ class _Writer:
         return self._atom(expression)
 
     def _atom(self, expression: Expression) -> str:
+        """Write an expression as one symbol. A compound one gets a name, and `write` defines its rule later."""
         match expression:
             case Text(text):
                 return '"' + "".join(_escape(ord(letter), '"\\') for letter in text) + '"'
@@ -89,13 +91,14 @@ class _Writer:
         return self._names[expression]
 
     def _automaton(self, expression: Expression) -> str:
+        """Write a rule for each state of the expression's automaton that has none yet, and return the first's name."""
         states = _bounded_automaton(expression)
         new = [state for state in states if state not in self._states]
         self._states.update({state: f"s{number}" for number, state in enumerate(new, len(self._states))})
         for state in new:
             moves = states[state]
             options = [f"{_class(ranges)} {self._states[end]}" for end, ranges in moves.items() if end is not state]
-            body = " | ".join([*options, *['""'] * state.nullable])
+            body = " | ".join([*options, *['""'] * state.nullable])  # a nullable state may end the text
             # Engines follow a repeated class much faster than a rule that refers to itself.
             looped = f"{_class(moves[state])}* ({body})" if state in moves else body
             self._lines.append(f"{self._states[state]} ::= {looped}")
@@ -115,6 +118,7 @@ def _bounded_automaton(expression: Expression) -> Automaton:
 
 
 def _without_large_counts(expression: Expression) -> Expression:
+    """Return a looser expression with fewer states: large upper counts go, and large lower ones shrink."""
     match expression:
         case Repeat(body, least, most):
             most = None if most is None or most > _SMALL_COUNT else most
@@ -124,6 +128,7 @@ def _without_large_counts(expression: Expression) -> Expression:
         case Choice(options):
             return choice(*map(_without_large_counts, options))
         case Intersection(required, excluded):
+            # What is excluded stays as it is, since loosening it would forbid valid text.
             return intersection(ANY_TEXT, *map(_without_large_counts, required), excluded=excluded)
     return expression
 

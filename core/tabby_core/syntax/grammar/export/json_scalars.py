@@ -41,7 +41,7 @@ _DIGITS = "0123456789"
 
 
 def json_scalar(schema: JsonObject) -> Expression:
-    """`schema` is one that `scalars.leaf` wrote."""
+    """Return the JSON texts that fit a schema of one string or number, as `scalars.leaf` writes it."""
     if schema["type"] == "string":
         return _string(schema)
     zero = regex(r"0(\.0*)?")
@@ -63,7 +63,7 @@ def _escaped(text: Expression) -> Expression:
     match text:
         case Text():
             return literal(json.dumps(text.text, ensure_ascii=False)[1:-1])
-        case Letters():
+        case Letters():  # one of a class: those of its letters that need no escape, and the escapes of the others
             plain = other_than([*other_than(text.ranges), (0, 0x1F), *((ord(mark), ord(mark)) for mark in '"\\')])
             return choice(letters(plain), *(_escaped(literal(mark)) for mark in _ESCAPED if text.after(mark) is EMPTY))
         case Sequence():
@@ -87,6 +87,7 @@ def _magnitudes(schema: JsonObject, sign: int) -> Expression:
             bound = Decimal(str(schema[key])) * sign
             # The digits of a negative number are bounded from above by its minimum: x >= -5 means digits <= 5.
             is_upper, is_exclusive = ("maximum" in key.lower()) == (sign > 0), key.startswith("exclusive")
+            # A lower bound is met by excluding what is below it, so there an exclusive bound is excluded too.
             (required if is_upper else excluded).append(_below(bound, or_equal=is_upper != is_exclusive))
     if "multipleOf" in schema:
         required.append(_multiples(Decimal(str(schema["multipleOf"]))))
@@ -100,6 +101,8 @@ def _below(bound: Decimal, *, or_equal: bool) -> Expression:
     whole, _, fraction = f"{abs(bound):f}".partition(".")
     fraction = fraction.rstrip("0")
     digit, any_fraction = regex("[0-9]"), regex(r"(\.[0-9]*)?")
+    # For the bound 52.31, these are: fewer digits (7), a smaller digit before the point (49, 51), a smaller one after
+    # it (52.2, 52.30), and an earlier end (52, 52.3).
     options = [sequence(repeat(digit, 1, len(whole) - 1), any_fraction)] if len(whole) > 1 else []
     for index, rest in enumerate(reversed(range(len(whole)))):
         options.append(sequence(_smaller_at(whole, index), repeat(digit, rest, rest), any_fraction))
@@ -118,6 +121,7 @@ def _smaller_at(digits: str, index: int) -> Expression:
 
 
 def _multiples(step: Decimal) -> Expression:
+    """Return the numbers without a sign that are multiples of the step, or all if that needs too many states."""
     whole, _, fraction = f"{step.normalize():f}".partition(".")
     if not fraction and whole.rstrip("0") == "1":  # a multiple of 1, 10, 100... ends with as many zeros
         return regex(rf"(0|[0-9]*{whole[1:]})(\.0+)?")
@@ -134,9 +138,9 @@ class _Multiple(Expression):
     """The digits that complete a multiple of `modulus`, once the decimal point is moved right by `places`."""
 
     modulus: int
-    remainder: int
-    places: int
-    in_fraction: int
+    remainder: int  # of the digits so far
+    places: int  # how many more digits after the point count; any later ones must be zeros
+    in_fraction: int  # 1 once the point has been read
 
     def _is_nullable(self) -> bool:
         return bool(self.remainder * 10**self.places % self.modulus == 0)

@@ -69,6 +69,7 @@ class _Reader:
         return unless_impossible(intersection(*required)) if required[1:] else required[0]
 
     def _sequence(self) -> Expression:
+        """Read atoms up to the next operator, each with its count if it has one, such as `?` or `{2,5}`."""
         parts = []
         while self._tokens[0] not in ("|", "&", ")"):
             part, mark = self._atom(), self._tokens[0]
@@ -81,6 +82,7 @@ class _Reader:
         return sequence(*parts)
 
     def _atom(self) -> Expression:
+        """Read a group, a complement, a "literal", a /pattern/, or the name of a terminal or a rule."""
         token = self._tokens.popleft()
         if token == "(":
             return self._group()
@@ -95,4 +97,4 @@ class _Reader:
             regular = self._terminals[token]
         else:
             return NOTHING if token in self._impossible else self._rules[token]
-        return regular if self._in_terminal else lexeme(regular)
+        return regular if self._in_terminal else lexeme(regular)  # in a rule, each of these is a lexeme of its own

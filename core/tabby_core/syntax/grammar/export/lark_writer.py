@@ -2,6 +2,9 @@
 
 Such an engine never matches a special token by its text. The grammar must name the token's id, and an id may stand in
 a rule but not in a lexeme. So each lexeme that can hold a special token is cut there, and becomes a rule.
+
+A lexeme, or terminal, is a regular expression that the lexer matches in one piece. `EMPTY` matches only the empty text,
+`NOTHING` matches no text, and `expression.after(text)` matches what may follow that text.
 """
 
 from collections import defaultdict, deque
@@ -102,8 +105,9 @@ class _Writer:
         return self._terminals[body]
 
     def _cut_lexeme(self, body: Expression) -> str:
+        """Write a lexeme as a rule's options: its text without special tokens, or text, a token's id, and the rest."""
         plain, cuts = self._cut(body, self._markers)
-        ids = defaultdict(list)
+        ids = defaultdict(list)  # cuts that differ only in their token share one option
         for cut in cuts:
             ids[cut.before, cut.after].append(f"<[{self._tokens[cut.token]}]>")
         options = [] if plain is NOTHING else [self._terminal(plain)]
@@ -121,6 +125,7 @@ class _Writer:
         plain, cuts = body, []
         match body:
             case Text(text) if found := [token for token in self._tokens if token in text]:
+                # The first, and then the longest.
                 token = min(found, key=lambda token: (text.index(token), -len(token)))
                 before, _, after = text.partition(token)
                 plain, cuts = NOTHING, [_Cut(literal(before), token, literal(after))]
@@ -129,7 +134,7 @@ class _Writer:
                 plain = choice(*(option for option, _ in results))
                 cuts = [cut for _, option_cuts in results for cut in option_cuts]
             case Sequence(parts):
-                plain = EMPTY
+                plain = EMPTY  # the parts so far, without a special token
                 for index, part in enumerate(parts):
                     part_plain, part_cuts = self._cut(part, free)
                     cuts += _within(plain, part_cuts, sequence(*parts[index + 1 :]))
@@ -137,11 +142,11 @@ class _Writer:
             case Repeat(item, least, most):
                 item_plain, item_cuts = self._cut(item, free)
                 plain = repeat(item_plain, least, most)
-                if most is None:
+                if most is None:  # text of any length, which may hold each free marker that it matches
                     fitting = (literal(marker) for marker in sorted(free) if body.after(marker).nullable)
                     item_cuts += self._cut(choice(*fitting), free)[1]
                     cuts = _within(repeat(item_plain), item_cuts, repeat(item))
-                else:
+                else:  # a counted repeat is cut only in its first item
                     cuts = _within(EMPTY, item_cuts, repeat(item, max(least - 1, 0), most - 1))
             case Intersection((required,), excluded):
                 plain, cuts = self._cut(required, _resetting(free, excluded))
@@ -154,7 +159,10 @@ def _within(before: Expression, cuts: list[_Cut], after: Expression) -> list[_Cu
 
 
 def _excluding(cut: _Cut, excluded: Expression) -> _Cut:
-    """The exclusion goes on after the token as if only the literal before the token had been written."""
+    """Return the cut with `excluded` ruled out on both sides of its token.
+
+    After the token, the text before it is unknown, so the exclusion goes on from just its last literal and the token.
+    """
     last = cut.before.parts[-1] if isinstance(cut.before, Sequence) else cut.before
     known = last.text if isinstance(last, Text) else ""
     before = cut.before if isinstance(cut.before, Text) else intersection(cut.before, excluded=excluded)
@@ -172,7 +180,7 @@ def _resetting(markers: frozenset[str], excluded: Expression) -> frozenset[str]:
 
 
 def _regular(expression: Expression, *, negated: bool = False) -> str:
-    """Write a part of a terminal."""
+    """Write a part of a terminal. `negated` says that it stands inside a complement."""
     match expression:
         case Text(text):
             return rules.literal(text)

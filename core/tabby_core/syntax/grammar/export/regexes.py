@@ -52,6 +52,7 @@ def _sequence(items: Any, flags: int) -> Expression:
 
 
 def _item(kind: str, value: Any, flags: int) -> Expression:
+    """Convert one node of `re`'s parse tree. Anchors, look-arounds and back-references are not supported."""
     match kind:
         case "LITERAL":
             return literal(chr(value))
@@ -59,7 +60,7 @@ def _item(kind: str, value: Any, flags: int) -> Expression:
             return letters(other_than([(value, value)]))
         case "ANY":
             return ANY_LETTER if flags & re.DOTALL else letters(other_than([(ord("\n"), ord("\n"))]))
-        case "IN":
+        case "IN":  # a class such as [^a-z]; a negation is its first member
             ranges = [pair for member_kind, member in value for pair in _ranges(str(member_kind), member)]
             return letters(other_than(ranges) if str(value[0][0]) == "NEGATE" else ranges)
         case "BRANCH":
@@ -74,6 +75,7 @@ def _item(kind: str, value: Any, flags: int) -> Expression:
 
 
 def _ranges(kind: str, value: Any) -> Ranges:
+    r"""Return the code points of one member of a class: a letter, a range, or a category such as \d or \W."""
     match kind:
         case "LITERAL":
             return ((value, value),)

@@ -3,6 +3,9 @@
 Text is free up to a trigger, which is the point where it can only be the start of a call. A marker that the model
 merely mentions is no trigger. llguidance's lexer is greedy and never goes back, so the text and its trigger are one
 lexeme, and the call's grammar continues after the trigger.
+
+`NOTHING` matches no text, `EMPTY` matches only the empty text, and `expression.after(text)` matches what may follow
+that text. A `Rule` gets its body after it is made, so that it can refer to itself.
 """
 
 from collections.abc import Sequence
@@ -38,8 +41,8 @@ _NAME_LETTER = regex("[A-Za-z0-9_]")
 class _Exit(NamedTuple):
     """A way out of free text."""
 
-    marker: Expression
-    then: Expression
+    marker: Expression  # the text that ends the free text
+    then: Expression  # what follows it
     decisive: Expression = EMPTY  # the marker counts only if this follows it
 
 
@@ -75,7 +78,7 @@ class ReplyGrammar:
 
     @cached_property
     def _required(self) -> Expression:
-        """This is `NOTHING` if the model may also answer in free text."""
+        """The calls or the constrained answer that the reply must have, or `NOTHING` if it may be free text."""
         options = [self._forced_calls] if self.names and (self.call_required or self.answer) else []
         if self.answer and not self.call_required:
             options.append(read_lark(answers.answer(self.answer, self.format)))
@@ -94,6 +97,7 @@ class ReplyGrammar:
         return read_lark(free_calls.begun_call(self.format, parallel=self.parallel))
 
     def _reasoning_and_answer(self) -> Expression:
+        """Return a reply that may begin with reasoning between tags, and then has its answer or its calls."""
         opener, closer = (literal(tag.strip()) for tag in self.reasoning_tags)
         is_free = self._required is NOTHING
         cannot_reason = self.start == "closed" or closer is EMPTY or (self.start == "undecided" and opener is EMPTY)
@@ -109,18 +113,19 @@ class ReplyGrammar:
         if self.start == "open":
             return reasoning
         if not is_free:
+            # The prompt has not opened the reasoning, so the model may open it or go straight on.
             return choice(sequence(_LEAD, lexeme(opener), reasoning), self._required)
         opening = sequence(_BLANK, opener)
         return choice(sequence(lexeme(opening), reasoning), self._free_answer(unless=opening))
 
     def _free_answer(self, unless: Expression = NOTHING) -> Expression:
         """Return free text with calls in it, which does not begin with `unless`."""
-        if self.format and self.format.at_start:
+        if self.format and self.format.at_start:  # calls have no marker, so the answer is either all text or calls
             starts = self._calls_at_start(self.format)
             text = _text([], may_end=True, unless=choice(unless, *(start.marker for start in starts)))
             text = sequence(text, *(optional(lexeme(literal(marker))) for marker in markers_in(self.format.markup)))
             return choice(text, *(sequence(lexeme(start.marker), start.then) for start in starts))
-        later = Rule()
+        later = Rule()  # text and calls in turn
         exits = self._calls_in_text(later)
         later.body = _text(exits, may_end=True)
         return later if unless is NOTHING else _text(exits, may_end=True, unless=unless)
@@ -134,21 +139,23 @@ class ReplyGrammar:
         long_markers = [index for index, marker in enumerate(markers) if len(marker) > 1]
         if len(long_markers) > 1:  # two markers in a row are no mere mention, so the trigger ends with the second
             markers, name_follows = markers[: long_markers[1] + 1], False
+        # The call's grammar goes on from behind the markers, which the free text's lexeme has taken.
         rest = sequence(self._begun_call.after("".join(markers)), then if self.parallel and format_.parallel else EMPTY)
-        if name_follows:
+        if name_follows:  # one marker is a trigger only if a name follows it
             return [_Exit(sequence(_spaced(markers), _BEFORE_NAME), rest, _NAME_LETTER)]
         return [_Exit(_spaced(markers), rest)]
 
     def _calls_at_start(self, format_: ToolFormat) -> list[_Exit]:
-        """Where calls have no marker, only a declared tool's name shows that the text is one."""
+        """Return an exit for each tool, in a format whose calls have no marker and only a name shows them."""
         markers, name_follows = _opening_markers(format_)
         body, exits = format_.call.body, []
         markup = optional(sequence(choice(*map(literal, markers_in(format_.markup))), _BLANK))
         for name in self.names:
             if isinstance(body, Envelope) and not name_follows:
-                opening = [*markers, f'"{body.name}"', ":", f'"{name}"']
+                opening = [*markers, f'"{body.name}"', ":", f'"{name}"']  # as in {"name": "get_tide"
             else:
-                opening = [*markers, name, [*around_name(format_)[1], arguments_opener(format_)][0]]
+                after_name = [*around_name(format_)[1], arguments_opener(format_)][0]
+                opening = [*markers, name, after_name]  # as in [get_tide(
             if (rest := self._begun_call.after("".join(opening))) is not NOTHING:
                 exits.append(_Exit(sequence(_BLANK, markup, _spaced(opening)), rest))
         return exits
@@ -169,7 +176,7 @@ class ReplyGrammar:
 
         series, is_free = Rule(), self._required is NOTHING
         options = [message(words.reasoning, may_end=is_free)] if self.start != "closed" else []
-        if is_free:
+        if is_free:  # `preamble` is the header of content that comes before a call
             options += [message(header, may_end=True) for header in (words.content, words.preamble)]
         # A free reply may also go on with calls, and they then have the same grammar as forced ones.
         series.body = choice(*options, self._forced_calls if is_free else self._required)
@@ -177,7 +184,10 @@ class ReplyGrammar:
 
 
 def _text(exits: list[_Exit], may_end: bool, unless: Expression = NOTHING) -> Expression:
-    """Return free text up to the first exit, with what follows that exit."""
+    """Return free text up to the first exit, with what follows that exit.
+
+    With `may_end`, the reply may also end without an exit. The text cannot begin with `unless`.
+    """
     triggers = choice(*(sequence(way.marker, way.decisive) for way in exits))
     text = intersection(ANY_TEXT, excluded=choice(sequence(unless, ANY_TEXT), sequence(ANY_TEXT, triggers, ANY_TEXT)))
     to_exits = (sequence(lexeme(text, way.marker), way.then) for way in exits)
