@@ -1,4 +1,9 @@
-"""Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one."""
+"""Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one.
+
+`Specimens` holds sample calls as the model's chat template prints them, and is None if there is no template. To derive
+a format is to work it out from those samples, or from an example in the model's files. `candidates` are the installed
+formats with their evidence, best first.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -40,7 +45,8 @@ def choose_format(
     """Return the format that `name`, the value of `tool_format`, stands for. Detection chooses among `allowed`."""
     candidates, name = rank_formats(allowed, specimens, facts), name.lower()
     named, found = None if name in (AUTO, *NO_FORMAT) else plugins.format(name), best(candidates)
-    # A format with a switch structures the whole reply, so no ordinary format could read that model's replies.
+    # A format with a `switch`, which is a config key of its own, structures the whole reply, as Harmony does. No
+    # ordinary format could read that model's replies, so it wins over the configured one.
     if found and found.switch and not (named and named.switch):
         return FormatChoice(found, candidates[0].evidence, candidates)
     if name != AUTO:
@@ -66,7 +72,7 @@ def detect_format(
         installed = FormatChoice(None, why_none, candidates)
     # It is proven if the prompt shows its markers or it parses a printed call, and it misreads no sample call.
     is_proven = found and candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL
-    if is_proven or (found and found.messages) or specimens is None:
+    if is_proven or (found and found.messages) or specimens is None:  # a series of messages cannot be derived
         return installed
     try:
         derivation = derive_format(specimens, facts)
@@ -77,6 +83,8 @@ def detect_format(
         if found and count_misreadings(derived, specimens) >= candidates[0].misreadings:
             return installed
         return FormatChoice(derived, "it reads back every call that the template printed", candidates, is_derived=True)
+    # The derived format rests only on an example. An installed one wins if it parses a printed call, or else if it
+    # parses calls that follow the example.
     if found and candidates[0].strength == READS_BACK:
         return installed
     for format_ in formats:
@@ -99,5 +107,6 @@ def _framed_as_printed(format_: ToolFormat, specimens: Specimens | None) -> Tool
     tags = format_.call.body
     if not (specimens and isinstance(tags, Parameters) and tags.frame):
         return format_
+    # The sample call's first value with its tags right next to it, such as >Qfirst</parameter>.
     bare_value = (tags.value[0] or tags.key[1]) + PLAIN["Qa"] + tags.value[1].strip()
     return without_frame(format_) if bare_value in specimens.calls(PLAIN) else format_

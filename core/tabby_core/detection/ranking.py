@@ -7,6 +7,9 @@ The evidence comes from the chat template and the tokenizer, and never from the 
 - The template's source contains the format's markers.
 
 Ties are broken by the fewest misread samples, then the most markers, and then the model's architecture.
+
+`Specimens` holds sample calls as the model's chat template prints them. A format reads a call back if it parses the
+printed text to the sample's own name and arguments.
 """
 
 import json
@@ -69,18 +72,20 @@ class _Clues:
         probe = specimens.probe if specimens else None
         self._specimens = specimens
         self._added_tokens = facts.added_tokens
-        self._written = specimens.first_call if specimens else ""
-        self._prompt = probe.render(sample.QUESTION) if probe else ""
+        self._written = specimens.first_call if specimens else ""  # a printed call; empty if the template prints none
+        self._prompt = probe.render(sample.QUESTION) if probe else ""  # a prompt with a sample tool
         self._source = probe.template.source if probe else ""
 
     def about(self, format_: ToolFormat) -> tuple[int, list[str], str]:
         """Return the strength of the best evidence for the format, the markers that it rests on, and a description."""
         written, markers, tokens = self._written, _signature(format_), tags(format_, optional=False)
+        # The tags that the tokenizer must have. In a series of messages, only those around each message count.
         framing = [token for token in tokens if not format_.messages or token in _framing(format_)]
         if self._specimens and written and is_native(format_, self._specimens):
             return READS_BACK, markers, "it reads back a call that the template printed"
         if format_.at_start:
             return TOO_WEAK, [], ""  # it has no markers to look for
+        # If the template prints a call that the format cannot read, markers in its text prove nothing.
         if not written and all(marker in self._prompt for marker in markers):
             return IN_PROMPT, markers, f"the prompt shows {' '.join(markers)}"
         if framing and all(token in self._added_tokens for token in framing):
@@ -112,6 +117,7 @@ def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
 
     Some templates print the tool's name only within the call's id, so this also tries an id of the format's own shape.
     """
+    # A call without a marker counts only at the start of the text, so it is cut out of its turn first.
     if reads_back(format_, specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call):
         return True
     own_id = format_.ids and format_.ids.spell(sample.NAME, 0)

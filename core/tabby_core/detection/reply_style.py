@@ -1,6 +1,9 @@
 """Decides how a model's replies are parsed: its tool format and its reasoning extractor.
 
 Both are detected from the chat template and the tokenizer, unless the model's settings name them.
+
+A `Probe` has the template print made-up conversations, and `Specimens` holds the sample calls that it has printed. An
+extractor tells reasoning from content; the usual one is a `TagPair` such as `<think>` and `</think>`.
 """
 
 from dataclasses import dataclass
@@ -59,14 +62,16 @@ def find_style(
     defines_tools = probe is not None and probe.lists_tools()
     prints_calls = bool(specimens and specimens.prints_calls)
     format_ = detected
+    # A template that knows nothing of tools gets the fallback format, which the system prompt then teaches.
     if detected is None and choice.is_automatic and not (defines_tools or prints_calls):
         format_ = next((other for other in plugins.formats.values() if other.fallback), None)
     is_native_format = bool(format_ and specimens and is_native(format_, specimens))
 
     text = _model_text(plugins, facts, specimens, detected)
     messages = format_.messages if format_ else None
+    # A series of messages marks reasoning in its headers.
     extractor = None if messages else _choose_extractor(plugins, text, settings)
-    # This template puts the closer right after the user's words, so there it does not mean that reasoning is over.
+    # If the template puts the closer right after the user's words, there it does not mean that reasoning is over.
     if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
         extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
     opener = messages.reasoning.strip() if messages else extractor.opener if extractor else ""
@@ -110,7 +115,7 @@ def _model_text(
     It includes rendered prompts, because some templates build their tags from parts, so that the source lacks them.
     """
     texts = []
-    found = specimens.framing.reasoning if specimens else None
+    found = specimens.framing.reasoning if specimens else None  # the reasoning tags that the model's files show
     if specimens:
         probe = specimens.probe
         past_turn = (sample.QUESTION, sample.ANSWER | {"reasoning_content": "Qthought"})
@@ -140,6 +145,10 @@ def _reasoning_evidence(extractor: ReasoningExtractor, text: ModelText, *, reaso
 
 
 def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSettings) -> ReasoningExtractor | None:
+    """Return the first there is of: a custom extractor that is named, configured tags, and a detected extractor.
+
+    `reasoning: false` gives None. With `reasoning: true`, the likeliest tags serve if nothing is detected.
+    """
     is_automatic = settings.reasoning_extractor.lower() == AUTO
     named = None if is_automatic else plugins.extractor(settings.reasoning_extractor)
     if settings.reasoning is False:

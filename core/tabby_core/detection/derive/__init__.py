@@ -3,7 +3,8 @@
 The template is made to print sample calls whose names, keys and values are known words. The text around those words
 gives the format's markers. A format is accepted only if it parses every sample back to its arguments and its grammars
 compile, because a wrong format is worse than none. If the template prints no usable calls, an example in its system
-text or in `tokenizer_config.json` may still show the syntax.
+text or in `tokenizer_config.json` may still show the syntax, which is then called stated, and not printed. `PLAIN` and
+`NESTED` are arguments of sample calls. A format with `at_start` has no marker that opens a call.
 
 `specimens.py` prints the samples, `bodies.py` and `structure.py` work out a call's syntax, `framing.py` finds the
 markup around reasoning and answers, and `stated.py` reads examples.
@@ -90,6 +91,7 @@ def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
 
 
 def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolFormat:
+    """Return the format of the calls that the template prints, or raise `DerivationError`."""
     try:
         format_ = _format_of(printed_syntax(specimens), specimens, facts, name, parallel=specimens.prints_two_calls)
     except ValueError as error:
@@ -101,12 +103,14 @@ def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolF
 
 
 def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: str, *, parallel: bool) -> ToolFormat:
+    """Complete a call's syntax to a format, with what the template shows of the rest of a reply."""
     # `framing` is the markup outside calls, and `lead` is what the template prints between text and a call after it.
     (call, wrapper, separator), framing, lead = syntax, specimens.framing, specimens.lead
     stop_tokens = framing.stop_tokens
     if wrapper and not wrapper.open and TAG.fullmatch(last := write_parts(wrapper.close).strip()):
         wrapper, stop_tokens = None, (*stop_tokens, last)  # a closing tag with no opener is a stop token
     first_name = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
+    # All the fixed text before the first part that varies, which is usually the tool's name.
     opening = write_parts((*(wrapper.open if wrapper else ()), *call.head[:first_name]))
     # A call that is a message with a role of its own begins with the token that otherwise ends the turn. Its whole
     # header is then one marker, and the token alone ends the reply only where the rest does not follow.
@@ -116,10 +120,10 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
     elif stop_strings:
         call = Call(opening, *call.head[first_name:], call.body, *call.tail)
     # Without a tag or a long word to open them, calls count only at the start of the answer, or after `lead`.
-    letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))
+    letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))  # a fence such as ```json is no word
     at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
     if at_start and not lead.strip() and len(separator.strip()) > 2:
-        lead = separator
+        lead = separator  # a marker between two calls may also stand between text and a call
     markup = [*framing.markup, *specimens.preamble_markup]
     markup += [piece for piece in ([lead] if at_start else literals(lead)) if TAG.search(piece)]
     # Plain words before an answer are markup only in a format where a tool's name can stand in that place.

@@ -41,6 +41,7 @@ def find_body(text: str, specimens: Specimens) -> FoundBody | None:
 
 
 def _envelope(text: str) -> FoundBody | None:
+    """Find a JSON object that has the sample's name and arguments under any keys, as in `{"name": ...}`."""
     for brace in re.finditer("{", text):
         with suppress(ValueError):
             members, end = json.JSONDecoder().raw_decode(text, brace.start())
@@ -49,6 +50,7 @@ def _envelope(text: str) -> FoundBody | None:
                 for wanted in ([NAME], [PLAIN, json.dumps(PLAIN)])
             )
             if name and arguments:
+                # Any further key holds the call's id, except for OpenAI's "type".
                 id_ = next((key for key in members if key not in (name, arguments, "type")), "")
                 spelling = Spelling(compact='"Qb":7' in text[brace.start() : end])  # no space follows the colon
                 envelope = Envelope(name, arguments, id_, id_first=id_ == next(iter(members)), values=spelling)
@@ -57,11 +59,12 @@ def _envelope(text: str) -> FoundBody | None:
 
 
 def _bracketed(text: str, specimens: Specimens) -> FoundBody | None:
+    """Find arguments such as `{"Qa": "Qfirst", ...}` or `(Qa="Qfirst", ...)`, and how their values are spelled."""
     match = _BRACKETED.search(text)
     if match is None:
         return None
-    raw_quote = "" if match["quote"] in "\"'" else match["quote"]
-    quotes_all = bool(raw_quote and match["quoted"])
+    raw_quote = "" if match["quote"] in "\"'" else match["quote"]  # a marker in place of quotes, such as <escape>
+    quotes_all = bool(raw_quote and match["quoted"])  # even the number has it
     python = match["true"] == "True" and not quotes_all
     if match.group().startswith("("):
         return FoundBody(Keywords(Spelling(python, raw_quote, quotes_all=quotes_all)), *match.span())
@@ -71,13 +74,16 @@ def _bracketed(text: str, specimens: Specimens) -> FoundBody | None:
 
 
 def _elements(text: str, specimens: Specimens) -> FoundBody | None:
+    """Find arguments such as `<Qa>Qfirst</Qa><Qb>`, whose tags are named after their keys."""
     match = _ELEMENTS.match(text)
     if match is None:
         return None
+    # In that example, these are all up to the first `<`, then `>`, `</` and `><`.
     before_key, after_key, before_closing_key, between = match.groups()
     after_closing_key = common_start(between, after_key)
     key_opener = between.removeprefix(after_closing_key).lstrip()
     gap = leading_space(between.removeprefix(after_closing_key))
+    # If an array's items have tags too, this finds their name.
     item = re.search(rf"{re.escape(key_opener)}(\w+){re.escape(after_key)}Qone", specimens.calls(NESTED))
     opening_tag, closing_tag = (key_opener, after_key), (before_closing_key, after_closing_key)
     body = Elements(opening_tag, closing_tag, item=item[1] if item else "", gap=gap)
@@ -90,6 +96,8 @@ def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
     match = _TAGGED.match(text)
     if match is None:
         return None
+    # In that example, `before_string` is `</key><value>`, and `between` is `</value><key>`, up to the next key.
+    # `before_number` and `before_boolean` are like `before_string`, for the next two values.
     before_key, before_string, between, before_number, before_boolean, true = match.groups()
     after_name = before_key.rpartition(NAME)[2]
     key_opener = common_last_literals(after_name, between) or common_end(after_name, between).lstrip()
@@ -102,9 +110,11 @@ def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
     # An opener that differs between a number and a boolean names the value's type.
     if before_boolean.removesuffix(frame) != before_number:
         before_number = before_boolean.removesuffix(frame).replace("boolean", "{type}")
+    # A key ends with a tag, with one letter such as the quote in `name="Qa" string="true">`, or with all the markup.
     tag = TAG.match(before_string)
     key_closer = tag.group() if tag else before_string[:1] if is_typed else before_string
     opener, closer = before_string.removeprefix(key_closer), closing.removeprefix(frame)
+    # The gap is whitespace that follows both a key's closer and a value's.
     gap = leading_space(opener) if tag and closer.endswith(leading_space(opener)) else ""
     body = Parameters(
         key=(key_opener, key_closer),

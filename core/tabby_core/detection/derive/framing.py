@@ -1,4 +1,8 @@
-"""Finds what a model writes around its reasoning and its answer, and with which token it ends a turn."""
+"""Finds what a model writes around its reasoning and its answer, and with which token it ends a turn.
+
+`ANSWER` and `CALLING` are sample messages of the assistant, with text and with a call to the tool `NAME`. `Replies.of`
+has the template print one, and returns the part that the model would have written.
+"""
 
 import re
 from collections.abc import Collection
@@ -37,6 +41,7 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
     printed = _printed_reasoning(Replies(probe, stop_tokens, thinking_on(probe)))
     reasoning = printed or stated_reasoning or _reasoning_in(probe.template.source)
 
+    # Take any empty reasoning off the text before the answer. What is left opens the answer.
     markup = []
     if reasoning and (closer := first_literal(reasoning[1])) in before:
         skipped, _, before = before.partition(reasoning[1] if reasoning[1] in before else closer)
@@ -45,7 +50,7 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
     opener = before.lstrip()
 
     # Tags after the answer count as its closer only if a tag has opened it. Otherwise the first one is the stop token.
-    following = replies.after_answer()
+    following = replies.after_answer()  # up to the user's next words
     first_tag = "".join(TAG.findall(first_literal(following))[:1])
     is_mid_reply = reasoning is not None and first_tag in reasoning[1]  # it closes reasoning too, so it ends no turn
     ends_at_known_stop = any(token in following for token in stop_tokens)
@@ -59,17 +64,21 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
 def _printed_reasoning(replies: Replies) -> tuple[str, str] | None:
     """Return the tags that the template prints around a past message's reasoning, or None."""
     own_opener = replies.of(ANSWER).partition(ANSWER["content"])[0].strip()  # what opens an answer without reasoning
+    # Templates differ in the key that they read reasoning from, and some print it only before a call.
     for message, word in ((ANSWER, ANSWER["content"]), (CALLING, NAME)):
         for key in (*REASONING_KEYS, "thought", "tool_plan"):
             before, thought, after = replies.of(add_reasoning(message, key, _THOUGHT)).partition(_THOUGHT)
             between = after.partition(word)[0].strip()
+            # If nothing comes before the reasoning, the prompt's last literal has opened it.
             opener = before.strip() or "".join(literals(replies.prompt_end)[-1:]).strip()
+            # A brace shows that the template has printed a list of content parts as data.
             if not (thought and word in after and opener and between) or "{" in before:
-                continue  # a template that does not support content parts may print the list itself
+                continue
             if THINK[0] in opener:
                 return THINK
-            is_answers_tag = message is ANSWER and own_opener and between.endswith(own_opener) and between != own_opener
-            return opener, between.removesuffix(own_opener).strip() if is_answers_tag else first_literal(between)
+            # The text between the reasoning and the answer may end with the answer's opener, which is no closer.
+            has_own_opener = message is ANSWER and own_opener and between.endswith(own_opener) and between != own_opener
+            return opener, between.removesuffix(own_opener).strip() if has_own_opener else first_literal(between)
     return None
 
 

@@ -1,4 +1,8 @@
-"""Has a chat template print an assistant's turn, and cuts out the part that the model itself would have written."""
+"""Has a chat template print an assistant's turn, and cuts out the part that the model itself would have written.
+
+The sample messages hold known words that begin with Q. The generation prompt is the text with which a template opens
+the assistant's turn, and `prompting=False` leaves it out.
+"""
 
 import re
 from collections.abc import Collection
@@ -33,10 +37,12 @@ class Replies:
         if not words:
             return ""
         markup = turn[: words[0].start()]
+        # The turn's start that the prompt has, and the model does not write.
         header = common_start(self.prompt_end, markup)
         last_tag = "".join(TAG.findall(self.prompt_end.rstrip())[-1:])
         if header != self.prompt_end and self.prompt_end.rstrip().endswith(last_tag):
-            # Some templates put an instruction before the generation prompt, which a past turn lacks.
+            # Some templates put an instruction before the generation prompt, which a past turn lacks. The header then
+            # runs up to the prompt's last tag.
             before, found, _ = markup.removeprefix(header).partition(last_tag or "\0")  # "" would raise
             header += before + found if found else ""
         return turn[len(header) : self._end(turn, words[-1].end())]

@@ -1,4 +1,8 @@
-"""Has a chat template print sample calls, and tests whether a format parses them back to their arguments."""
+"""Has a chat template print sample calls, and tests whether a format parses them back to their arguments.
+
+`Replies.of` returns the part of a printed message that the model would have written. A preamble is text that comes
+before the calls of a reply, such as a remark on what they are for.
+"""
 
 import json
 from collections.abc import Iterator
@@ -42,7 +46,7 @@ class Specimens:
         self._printed: dict[str, str] = {}
         self.preamble_markup: tuple[str, ...] = ()  # markers that appear only around text before calls
         self.lead = ""  # what stands between such text and the first call
-        self._empty_preamble = ""
+        self._empty_preamble = ""  # the tags of that text, if the template prints them even without it
         self._find_preamble()
 
     def calls(self, *arguments: JsonObject) -> str:
@@ -50,7 +54,7 @@ class Specimens:
         key = repr(arguments)
         if key not in self._printed:
             block = self._skip_empty_reasoning(self._replies.of(_calling(arguments))).removeprefix(self._empty_preamble)
-            for marker in reversed(self.framing.markup):
+            for marker in reversed(self.framing.markup):  # markup that ends every reply
                 block = block.rstrip().removesuffix(marker)
             self._printed[key] = block.strip()
         return self._printed[key]
@@ -59,6 +63,7 @@ class Specimens:
     def prints_calls(self) -> bool:
         """Whether the template prints anything for a past call, even if it leaves out the values."""
         turn = self.calls(PLAIN)
+        # With the tool's description, the name comes from a list of the tools, and not from a call.
         return bool(self.first_call) or (NAME in turn and sample.TOOLS[0]["function"]["description"] not in turn)
 
     @property
@@ -96,7 +101,7 @@ class Specimens:
         """Set `preamble_markup` and `lead`, by comparing a call that follows a remark with one that stands alone."""
         plain = self._skip_empty_reasoning(self._replies.of(CALLING))
         before, remark, after = self._replies.of(CALLING | {"content": _REMARK}).partition(_REMARK)
-        if not remark or NAME not in after:
+        if not remark or NAME not in after:  # the template prints no text before a call
             return
         opener, (answer_opener, closer) = self._skip_empty_reasoning(before), self.framing.answer or ("", "")
         if opener and plain.startswith(opener) and after.strip() == plain.removeprefix(opener).strip():
@@ -105,7 +110,7 @@ class Specimens:
             self.preamble_markup = () if opener == answer_opener else (opener, closer)
         elif opener != answer_opener and opener:
             self.preamble_markup = (opener,)
-        block = plain.removeprefix(self._empty_preamble).strip()
+        block = plain.removeprefix(self._empty_preamble).strip()  # the calls alone
         if after.rstrip().endswith(block):
             self.lead = after.rstrip().removesuffix(block).removeprefix(closer)
 

@@ -38,9 +38,14 @@ class Syntax(NamedTuple):
 
 
 def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Syntax]:
-    """Yield each way of writing calls for which there is evidence, the likeliest first."""
+    """Yield each way of writing calls for which there is evidence, the likeliest first.
+
+    That is a JSON example in the prompt, a Python example there, or `response_template`, which is how
+    `tokenizer_config.json` describes the fields of a reply.
+    """
     for example in _ENVELOPE_EXAMPLE.finditer(prompt):
         marker, gap = example["marker"] or "", example["gap"] or ""
+        # <call> gives </call>, and <|call|> gives <|/call|>. A closer counts only if the prompt has it further on.
         closers = ("```",) if marker.startswith("```") else (f"{marker[:1]}/{marker[1:]}", f"{marker[:2]}/{marker[2:]}")
         closer = next((gap + closer for closer in closers if marker and closer in prompt[example.end() :]), "")
         envelope = Envelope(example["name"] or example["name_last"], example["arguments"] or example["arguments_first"])
@@ -50,6 +55,7 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
     field = _field(response_template, "tool_calls")
     is_json = "json" in (field.get("content"), as_dict(field.get("items")).get("x-parser"), field.get("x-parser"))
     if is_json and (tags := _tags_of(response_template, "tool_calls")):
+        # If the field repeats, each call has its own tags. Otherwise one pair encloses a list of calls.
         yield _envelope_syntax(Envelope(), *tags, is_list=not (field.get("repeats") or "x-regex-iterator" in field))
 
 
@@ -81,6 +87,8 @@ def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None
     tags = [field.get(end) or _as_literal(field.get(f"{end}_pattern")) for end in ("open", "close")]
     if all(isinstance(tag, str) and tag.strip() for tag in tags):
         return tags[0].strip(), tags[1].strip()
+    # Each pattern comes with how its group opens: any capturing group in the field's own, and a named one in the whole
+    # reply's. `around` captures the literal text on both sides of that group.
     patterns = [(field.get(key), r"\((?!\?)") for key in ("x-regex-iterator", "x-regex")]
     for pattern, group in (*patterns, (response_template.get("x-regex"), rf"\(\?P<{name}>")):
         around = rf"(?:\(\?:)?({_LITERAL}){_SPACE}{group}[^()]*\){_SPACE}({_LITERAL})"

@@ -23,12 +23,13 @@ _VARYING = re.compile(
 
 def printed_syntax(specimens: Specimens) -> Syntax:
     """Return the syntax of the template's calls. If none fits, raise `ValueError` with what is missing."""
-    if not specimens.prints_two_calls:
+    if not specimens.prints_two_calls:  # with nothing to compare, all markup belongs to the call
         head, parts, tail = _dissect(specimens.calls(PLAIN), specimens)
         opening, closing, separator = head, tail, ""
         if head.rstrip().endswith("[") and tail.lstrip().startswith("]"):  # a list of one call, so these wrap it
             head, tail, separator = "", "", ", "
     else:
+        # The text is `opening`, a call's `parts`, `between`, the second call's parts, and `closing`.
         opening, parts, rest = _dissect(specimens.calls(PLAIN, PLAIN), specimens)
         between, _, closing = _dissect(rest, specimens)
         if opening and between.endswith(opening):
@@ -43,13 +44,13 @@ def printed_syntax(specimens: Specimens) -> Syntax:
             separator = between.removeprefix(common_first_literals(between, closing))
     heads, tails = literals(head), literals(tail)
     before, after = literals(opening.removesuffix(head)), literals(closing.removeprefix(tail))
-    if before or after:
+    if before or after:  # markup that stands once around both calls
         return Syntax(Call(*heads, *parts, *tails), Wrapper(tuple(before), tuple(after)), separator)
     # If a call is complete without its outer tags, they become a wrapper, so that the parser can recover when a model
     # leaves them out.
     is_whole = isinstance(parts[0], Envelope) or (len(heads) > 1 and len(tails) > 1)
     if is_whole and heads and tails and TAG.fullmatch(heads[0].strip()):
-        inner = "".join(tails[:-1]).rstrip()
+        inner = "".join(tails[:-1]).rstrip()  # the tail without its last tag
         wrapper = Wrapper((heads[0],), (tail.removeprefix(inner),), shared=False)
         return Syntax(Call(*heads[1:], *parts, *literals(inner)), wrapper, separator)
     return Syntax(Call(*heads, *parts, *tails), None, separator)
@@ -61,6 +62,7 @@ def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:
     if found is None:
         raise ValueError("arguments in a known shape: one JSON object, keywords in brackets, or a tag for each")
     before = text[: found.start]
+    # The places before the arguments that differ between calls: the tool's name, and the call's id or number.
     words = [word for word in _VARYING.finditer(before) if not _is_fixed_digit(word, specimens)]
     if not isinstance(found.body, Envelope) and not any(word["name"] for word in words):
         raise ValueError("the tool's name before its arguments")
@@ -79,5 +81,6 @@ def _is_fixed_digit(word: re.Match[str], specimens: Specimens) -> bool:
     """Return whether a digit is the same in both calls. It is then part of a marker, and not the call's number."""
     if not word["index"]:
         return False
+    # The few characters before the digit find its place in each of the two calls.
     before = re.escape(word.string[max(word.start() - 6, 0) : word.start()])
     return len(set(re.findall(rf"{before}(\d)", specimens.calls(PLAIN, PLAIN)))) < 2
