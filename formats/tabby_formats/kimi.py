@@ -22,7 +22,7 @@ KIMI = ToolFormat(
     ),
     # The model imitates the ids in its prompt, so past calls must have ids of this shape.
     ids=CallIds(
-        fits=lambda name, id_: re.sub(r":\d+$", ":", id_) == f"functions.{name}:" != id_,
+        fits=lambda name, id_: re.sub(r":\d+$", ":", id_) == f"functions.{name}:" != id_,  # the number must be there
         spell=lambda name, number: f"functions.{name}:{number}",
         counted=True,
     ),
