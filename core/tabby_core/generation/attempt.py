@@ -1,4 +1,8 @@
-"""Turns the chunks that an engine puts out for one try of a reply into events, and counts their tokens."""
+"""Turns the chunks that an engine puts out for one try of a reply into events, and counts their tokens.
+
+A try is one prompt and the model's output for it. Token healing may have taken the last tokens off that prompt. The
+output then begins by repeating their text, which is called the stem and is no part of the reply.
+"""
 
 import time
 from collections.abc import Iterable
@@ -25,7 +29,8 @@ from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.raw_output import RawOutputReporter
 
-# After its one forced call, an engine without masks gets this long to stop by itself and report its usage.
+# An engine without masks may write on after the one call that the request has forced. It gets this many more chunks in
+# which to stop by itself, because only then does it report its usage.
 _CHUNKS_OF_GRACE = 16
 _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
@@ -35,7 +40,7 @@ class PrimedParser:
 
     def __init__(self, prepared: PreparedRequest) -> None:
         self.parser = prepared.needs.new_parser()
-        self.written = prepared.needs.reply_prefix + prepared.enforcer.opening
+        self.written = prepared.needs.reply_prefix + prepared.enforcer.opening  # from the client, and from the server
         self.events = self.parser.prime(self.written) if self.written else []
 
 
@@ -54,6 +59,7 @@ class Attempt:
         *,
         keeps_output: bool,
     ) -> None:
+        """`primed` is None for a raw prompt, whose output is not parsed. `keeps_output` fills `texts`."""
         self.prepared = prepared
         self.output = output
         self.parser = primed.parser if primed else None
@@ -65,10 +71,11 @@ class Attempt:
         self._traces = request.trace
         token_tables = prepared.token_tables
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
+        # A piece is a token's bytes. In `visible_pieces`, the special tokens that a reply leaves out have none.
         self._pieces = token_tables.tokenizer.pieces if token_tables else ()
         parsed_pieces = self._pieces if shows_all or not token_tables else token_tables.visible_pieces
         self._decoder = Decoder(parsed_pieces)
-        self._stem = prepared.enforcer.stem  # what is still to come of it
+        self._stem = prepared.enforcer.stem  # the part of the stem that the output has yet to repeat
         self._tokens = self._reasoning_tokens = 0
         self._grace_chunks_left: int | None = None  # None until the one forced call has ended
         self._raw = RawOutputReporter(self._pieces, parsed_pieces, self._stem) if request.raw_output else None
@@ -89,11 +96,12 @@ class Attempt:
     @property
     def usage(self) -> Usage:
         output, ids = self.output, self.prepared.prompt.token_ids
-        done = self.done or Done("stop", output.cached_tokens)
+        done = self.done or Done("stop", output.cached_tokens)  # a stand-in while the try is still running
         reported = done.prompt_tokens or output.prompt_tokens or 0
         # A remote engine may be the only one that knows how many tokens an image takes.
         prompt_tokens = reported if ids is None or (self.prepared.media and reported) else len(ids)
         tokens = self._tokens if done.completion_tokens is None else done.completion_tokens
+        # Some counts are the engine's and some the server's, so a part could exceed its whole.
         cached, reasoning = min(done.cached_tokens, prompt_tokens), min(self._reasoning_tokens, tokens)
         return Usage(prompt_tokens, tokens, cached, reasoning, output.drafted_tokens, output.accepted_tokens)
 
@@ -109,6 +117,7 @@ class Attempt:
 
     def end(self, done: Done, *, was_stopped: bool) -> list[Event]:
         """Return the last events. With `was_stopped`, the server has ended the try, and wants no more of its text."""
+        # The server already had all that it wanted, so it does not matter if the engine then ended with "length".
         if self.is_over or self.has_its_call or was_stopped:
             done = Done("stop", done.cached_tokens, done.prompt_tokens, done.completion_tokens)
         self.done = done
@@ -118,6 +127,7 @@ class Attempt:
         return self._traces_of(last) if self.has_its_call or was_stopped else self._note_calls(last)
 
     def _parse(self, chunk: Chunk) -> list[Event]:
+        """Count the chunk's tokens, and return the events of its text."""
         text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
         count = len(chunk.token_ids) or bool(text)  # text without ids counts as one token
         if self.first_token is None and count:
@@ -125,7 +135,7 @@ class Attempt:
         self._tokens += count
         text = self._after_stem(text) if self._stem else text
         events: list[Event]
-        if self._grace_chunks_left is not None:
+        if self._grace_chunks_left is not None:  # the forced call has ended, so this text is only kept and traced
             self._grace_chunks_left -= 1
             self.texts.append(text)
             return self._traces_of(self.parser.feed(text)) if self._traces and self.parser else []
@@ -141,7 +151,7 @@ class Attempt:
         return [Logprobs(list(map(self._logprob, chunk.logprobs))), *events] if chunk.logprobs else events
 
     def _after_stem(self, text: str) -> str:
-        """Return the text without what it repeats of a healed prompt."""
+        """Return the text without the part of the stem that it repeats."""
         stem = self._stem
         if not (stem.startswith(text) or text.startswith(stem)):
             raise EngineError("the engine ignored the grammar that holds the model to the end of its prompt")
@@ -149,6 +159,7 @@ class Attempt:
         return text[len(stem) :]
 
     def _note_calls(self, events: list[Event]) -> list[Event]:
+        """Record the calls' ids. If the reply must end with its first call, keep only the traces after that call."""
         for index, event in enumerate(events):
             if type(event) is CallStart:
                 self.call_ids.append(event.id)
@@ -162,6 +173,7 @@ class Attempt:
         return [event for event in events if type(event) is Trace]
 
     def _logprob(self, entry: IdLogprob | TokenLogprob) -> TokenLogprob:
+        """Return the entry with bytes in place of token ids, and with numbers that JSON can hold."""
         piece = Decoder(self._pieces).piece
 
         def scored(token: int | bytes, logprob: float) -> tuple[bytes, float]:

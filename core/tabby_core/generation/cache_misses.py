@@ -15,15 +15,20 @@ _TOKENS_SHOWN = 16  # of each of two prompts, from where they part
 
 
 def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | None, *, shows_text: bool) -> None:
-    """Compare a prompt that has been read with the nearest earlier one. Only `shows_text` quotes the two."""
+    """Compare a finished try's prompt with the most similar earlier one, and log the cause of a long miss.
+
+    Either the cache had lost tokens that the two share, or the new prompt differs early. Only with `shows_text` does
+    the log quote the two prompts.
+    """
     prepared, cached, tokenizer = attempt.prepared, attempt.usage.cached_tokens, model.tokenizer
     ids = prepared.prompt.token_ids
-    if not (ids and context and tokenizer and attempt.first_token) or prepared.media:  # all images have the same ids
+    # Without a first token the prompt may not have been read. With images, equal ids do not mean equal prompts.
+    if not (ids and context and tokenizer and attempt.first_token) or prepared.media:
         return
     parting = model.recent_prompts.add(ids, context.cache_scope, context.id)
     if parting is None or len(ids) - cached < LONG_MISS:
         return
-    request_id, earlier, common = parting
+    request_id, earlier, common = parting  # `common` counts the tokens at their start that the two prompts share
     if common - cached >= LONG_MISS and model.engine.takes_controller:  # a remote engine may not say what it reused
         reason = f"it shares {common} tokens with that of request {request_id}, of which the cache still had {cached}"
     elif min(len(earlier), len(ids)) - common >= LONG_MISS:

@@ -27,17 +27,19 @@ class ReplyCalls:
             logger.warning("%s broke off a call to %s, which is passed on with its JSON unclosed", self._model, name)
 
     def remember(self, chat: ChatSetup, output: str) -> None:
-        """Store the exact text of this reply, so that the next prompt matches the engine's cache.
+        """Store a reply with calls as the model wrote it, so that the next prompt matches the engine's cache.
 
-        `output` is the raw output, or empty if that has more in it than the client got.
+        `output` is the raw output, or empty if that has more in it than the client got. It is stored only if the chat
+        template cannot print calls, because the server then writes them into the next prompt itself.
         """
         if not self.complete:
             return
         reply, text, thought = Reply.of(self.events), "", ""
         if not chat.traits.prints_calls and output:
             text = output
-            if reply.reasoning:
+            if reply.reasoning:  # cut at the closing tag, such as </think>; without tags, nothing can be kept
                 thought, _, text = text.partition(chat.style.tags[1]) if chat.style.tags else ("", "", "")
+            # The stored text goes into a prompt unescaped, where these would become control tokens.
             if any(token in text for token in (*chat.hidden_tokens, *chat.stop_tokens)):
                 text = ""
         chat.past_calls.remember(Generated(reply.calls, reply.content, text, thought))

@@ -57,7 +57,10 @@ class EmbeddingPipeline:
     async def _run(
         self, model: Model, task: Task, read: Sequence[Parts], call: Callable[[], Awaitable[list[T]]]
     ) -> CountedList[T]:
-        """Call the engine. `read` is all that the model reads, which is counted if the engine does not count it."""
+        """Call the engine when its queue allows, and report the request as finished however it ends.
+
+        `read` is all that the model reads. Its tokens are counted here if the engine does not count them.
+        """
         self._pipeline.admit(model, 1)
         outcome: Literal["stop", "cancelled", "error"] = "error"
         started, tokens, waited = time.monotonic(), 0, None
@@ -97,7 +100,10 @@ class EmbeddingPipeline:
 
 
 def _counted(results: list[T], read: Sequence[Parts], model: Model) -> CountedList[T]:
-    """Add what the engine has not said. An input that is longer than the context cannot have been read whole."""
+    """Return the results with their token count and their truncated inputs, working out what the engine has not said.
+
+    An input that is longer than the context cannot have been read whole, so it counts as truncated.
+    """
     encode: Callable[[str], list[int]] = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
     lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in read]
     limit = model.engine.context_length or max(lengths, default=0)

@@ -1,4 +1,8 @@
-"""The one path that every protocol's requests take. `Pipeline.start` has its steps in order."""
+"""The one path that every protocol's requests take. `Pipeline.start` has its steps in order.
+
+A request first passes the plugins' filters, which may change it. It then becomes one sequence for each of its `n`
+choices. A sequence has more than one try only if a strict or forced tool call was invalid.
+"""
 
 import asyncio
 import contextvars
@@ -100,6 +104,7 @@ class Pipeline:
         if not (isinstance(prompt, RawPrompt) and prompt.suffix):
             return await self._filter_and_start(request, count)
 
+        # A filter cuts a fill-in-the-middle prompt to fit, so after an overflow it can try with a smaller share.
         async def start_with(share: float) -> list[RunningGeneration]:
             smaller = structs.replace(prompt, share_of_room=share)
             return await self._filter_and_start(structs.replace(request, prompt=smaller), count)
@@ -116,9 +121,10 @@ class Pipeline:
             raise
 
     async def _start(self, served: Served, count: int) -> list[RunningGeneration]:
+        """Prepare the sequences on a worker, and submit them. If one cannot be submitted, close them all."""
         model = served.model
         self.admit(model, count)
-        with model.open_jobs.reserving(count):
+        with model.open_jobs.reserving(count):  # the jobs count towards the queue's limit while they are prepared
             request, images = await take_attachments(served.filtered.request, model, self._config)
             work = partial(self._prepare, request, images, model, count)
             sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
@@ -129,7 +135,7 @@ class Pipeline:
         except BaseException as error:
             for generation in generations:
                 generation.error = error.message if isinstance(error, ApiError) else None
-                generation.close(failed=isinstance(error, Exception))
+                generation.close(failed=isinstance(error, Exception))  # a cancellation is no `Exception`
             raise
         return generations
 
@@ -146,7 +152,8 @@ class Pipeline:
         prepared = with_healing(prepare(request, model, self._config.limits, images, next_try=next_try), request, model)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
-        if model.drafting:
+        if model.drafting:  # speculative decoding, which guesses tokens by copying from the prompt
+            # The stem is the end of the prompt that token healing takes off, and that the output repeats.
             needs, text = prepared.needs, prepared.prompt.text.removesuffix(prepared.enforcer.stem)
             drafters = model.drafting.drafters(text, needs.format, needs.tools, job.cache_scope, count)
             jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
@@ -168,7 +175,10 @@ class Pipeline:
         next_try: NextTry,
         tokens_used: int,
     ) -> ReadyTry | None:
-        """`context` is that of the request, whose key applies whichever task reads the generation."""
+        """Prepare a further try of a sequence, or return None if the earlier ones have used up `max_tokens`.
+
+        `context` is that of the request, so that its API key applies whichever task reads the generation.
+        """
         max_tokens = model.spec.preset.apply("max_tokens", request.max_tokens)
         if max_tokens and tokens_used >= max_tokens:
             return None
@@ -198,6 +208,7 @@ class Pipeline:
         return StopStrings(stops) if stops else None
 
     def _job(self, request: GenerationRequest, prepared: PreparedRequest, model: Model) -> Job:
+        """Return what the engine is to generate, with the model's preset applied and `max_tokens` cut to fit."""
         engine, prompt, chat = model.engine, prepared.prompt, prepared.chat
         if request.logprobs is not None and not engine.gives_logprobs:
             raise ApiError(f"the engine of '{model.name}' gives no logprobs", param="logprobs")
@@ -221,6 +232,7 @@ class Pipeline:
             token_bytes=tables.visible_pieces if tables and sampling.banned_strings else (),
             stop_token_ids=frozenset((*(chat or model.chat).stop_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
+            # A remote engine drops special tokens from its text, unless it is told that the parser needs them.
             keep_tokens=chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens)) if shows_all else None,
             conversation_key=prepared.conversation_key,
             media=prepared.media,
@@ -238,6 +250,7 @@ class Pipeline:
     def _open(
         self, request: GenerationRequest, images: list[CheckedImage], sequence: _Sequence, served: Served
     ) -> RunningGeneration:
+        """Return the sequence's generation. The model stays loaded until it closes, and only then is it reported."""
         filtered, model, handle = served
         context, is_logged, opened_at = current_request.get(), self.generation_log.is_on, time.monotonic()
 
@@ -245,6 +258,7 @@ class Pipeline:
             ownership.release()
             handle.release()
             sequence.submission.close()
+            # `start.at` is infinite if the engine never said that it had begun, so the wait is capped.
             waited = min(sequence.submission.start.at - opened_at, finished.seconds_to_first_token or finished.seconds)
             finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
             log_cache_miss(generation.attempts[0], model, context, shows_text=self._config.logging.log_prompt)
@@ -263,7 +277,7 @@ class Pipeline:
             request, sequence.prepared, sequence.parser, model, sequence.stops, on_close, prepare_try, is_logged
         )
         filtered.users += 1
-        ownership = TaskOwnership(generation.close)
+        ownership = TaskOwnership(generation.close)  # closes it if the task that should read it ends
         return generation
 
     def announce(self, finished: FinishedRequest, context: RequestContext | None) -> FinishedRequest:

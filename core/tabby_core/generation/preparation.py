@@ -51,7 +51,11 @@ def prepare(
     must_fit: bool = True,
     next_try: NextTry | None = None,
 ) -> PreparedRequest:
-    """`images` are those that the messages mark. Without `must_fit`, a prompt may exceed the context."""
+    """Return the prompt, with all else that the request's sequences share.
+
+    `images` are those whose places the messages mark. Without `must_fit`, the prompt is only to be shown or counted,
+    and may exceed the context. `next_try` is given for a further try after an invalid call.
+    """
     context_length = model.engine.context_length if must_fit else None
     if isinstance(request.prompt, RawPrompt):
         return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
@@ -75,8 +79,10 @@ def prepare(
     token_tables = model.token_tables(chat) if model.tokenizer else None
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, chat, token_tables)
-    text = rendered.head + rendered.reply_prefix + enforcer.opening
+    text = rendered.head + rendered.reply_prefix + enforcer.opening  # the client and server may begin the reply
     prompt, media = encode_prompt(text, images, token_tables, context_length)
+    # These tell the engine where later prompts are likely to branch off, so that it can keep its state there: after the
+    # instructions and tools, and around the user's last message.
     preamble_length, turn_edges = 0, tuple[int, ...]()
     if token_tables and (ids := prompt.token_ids) and must_fit:
         preamble_length = token_tables.landmarks.preamble_length(
@@ -89,7 +95,10 @@ def prepare(
 
 
 def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: Model) -> PreparedRequest:
-    """Heal the prompt's last tokens, if the request or a preset asks for that and the engine allows it."""
+    """Have the model write the prompt's last tokens again, as they may end inside a word. This is token healing.
+
+    It is done if the request or a preset asks for it, or the prompt ends at an editor's cursor, and the engine can.
+    """
     is_asked_for = model.spec.preset.apply("token_healing", request.sampling.token_healing)
     # Token healing rewrites the end of the prompt, while a grammar starts after the prompt.
     if prepared.needs.restricts_reply:
@@ -102,7 +111,7 @@ def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: M
         return prepared
     tokens = model.token_tables().by_text
     after_images = max((media.start + media.length for media in prepared.media), default=0)
-    stem = tokens.stem((prepared.prompt.token_ids or [])[after_images:])
+    stem = tokens.stem((prepared.prompt.token_ids or [])[after_images:])  # the end that is to be written again
     return replace(prepared, enforcer=Healing(stem, model.engine, tokens)) if stem.text else prepared
 
 
@@ -124,7 +133,8 @@ def _conversation_key(messages: list[Message]) -> str:
 def _prepare_raw(
     prompt: RawPrompt, constraint: Constraint | None, model: Model, limits: Limits, context_length: int | None
 ) -> PreparedRequest:
-    if prompt.suffix:
+    """Do as `prepare` for a prompt without a chat template, whose reply has no reasoning and no calls."""
+    if prompt.suffix:  # a filter that knew the model's fill-in-the-middle layout would have moved it into the spans
         raise ApiError(
             f"suffix cannot be used, as no layout for filling in is known for '{model.name}'", param="suffix"
         )
@@ -138,7 +148,10 @@ def _prepare_raw(
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:
-    """Return the text and the ids of a prompt that has no chat template."""
+    """Return the text and the ids of a prompt that has no chat template.
+
+    Only in a trusted span does the text of a control token, such as `</s>`, become that token.
+    """
     tokenizer = model.tokenizer
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")
@@ -149,7 +162,7 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
     bos_token = model.facts.named_tokens.get("bos_token", "")
     runs = groupby(prompt.spans, lambda span: span.trusted)
     texts = [(trusted, "".join(span.text for span in spans)) for trusted, spans in runs]
-    if tokenizer is None:
+    if tokenizer is None:  # the engine encodes the text, so an invisible character breaks up untrusted control tokens
         escape = ControlTokenEscaper(model.chat.control_tokens).text
         text = "".join(text if trusted else with_broken_tokens(escape(text)) for trusted, text in texts)
         return Prompt(bos_token + text if prompt.add_bos and not text.startswith(bos_token) else text, None)

@@ -1,6 +1,7 @@
 """Reports an engine's output exactly as it arrives, for a request that sets `raw_output`.
 
-The parser holds text back and never sees a hidden token, so its `Trace` events alone could not show all of it.
+The parser holds text back, and never sees the hidden tokens, which are the special ones that a reply leaves out. So its
+`Trace` events alone could not show all of the output.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ class RawOutputReporter:
     """Follows the chunks of one try. An `Attempt` makes it, and it runs on the event loop."""
 
     def __init__(self, pieces: Sequence[bytes], parsed_pieces: Sequence[bytes], stem: str) -> None:
-        """`parsed_pieces` are empty for hidden tokens, which are the special ones that a reply leaves out.
+        """`pieces` has the bytes of each token, and `parsed_pieces` has the same, but none for a hidden token.
 
         `stem` is the end of the prompt that token healing has cut off, so the output begins by repeating it.
         """
@@ -35,7 +36,7 @@ class RawOutputReporter:
             return [RawOutput("supplied", str(chunk.text))] if chunk.text and is_parsed else []
         events = []
         for text, is_hidden in self._runs(chunk):
-            unparsed = len(text) if is_hidden or not is_parsed else self._stem_left
+            unparsed = len(text) if is_hidden or not is_parsed else self._stem_left  # a count of characters
             if not is_hidden:
                 self._stem_left = max(self._stem_left - len(text), 0)
             events += [RawOutput("unparsed", text[:unparsed]), RawOutput("model", text[unparsed:])]

@@ -28,6 +28,7 @@ def log_finished(request: FinishedRequest) -> None:
 
 
 def _summary(request: FinishedRequest) -> Iterator[str]:
+    """Yield the parts of the log line, such as "stop in 1.20 s" and "2 tries"."""
     usage, first, waited = request.usage, request.seconds_to_first_token, request.seconds_waiting
     if request.task != "generate":
         outcome = "done" if request.outcome == "stop" else request.outcome
@@ -47,7 +48,7 @@ def _summary(request: FinishedRequest) -> Iterator[str]:
         )
     if request.tries > 1:
         yield f"{request.tries} tries"
-    if request.masked_calls:
+    if request.masked_calls:  # the model's own values were invalid, so it was held to the schema
         yield f"the mask chose a value in {request.masked_calls} of {request.calls} calls"
     if request.seconds_loading >= _SHORTEST_SHOWN:
         yield f"before that, {request.seconds_loading:.2f} s loading the model"
@@ -61,13 +62,16 @@ def entry_maker(
     index: int,
     context: RequestContext | None,
 ) -> Callable[[], LoggedGeneration]:
-    """Return a function that makes the entry of one try. It refers to no model, and may run on any thread."""
+    """Return a function that makes the generation log's entry for try `number` of choice `index`, both from 0.
+
+    That function runs later, on the log's thread. It gets only plain values, so that it keeps no model in memory.
+    """
     time = datetime.now(UTC).isoformat(timespec="milliseconds")
     attempt, is_last = generation.attempts[number], number == len(generation.attempts) - 1
     error, pieces, usage = generation.error if is_last else None, attempt.texts, attempt.usage
     cut_off = attempt.done is None or attempt.done.reason == "length"
     prompt, parsing = attempt.prepared.prompt.text, _parsing(attempt, hides_reasoning=generation.hides_reasoning)
-    without_keys = context.without_keys if context else str
+    without_keys = context.without_keys if context else str  # hides the request's API keys
     return lambda: LoggedGeneration(
         version=VERSION,
         request_id=finished.request_id,
@@ -88,6 +92,7 @@ def entry_maker(
 
 
 def _parsing(attempt: Attempt, *, hides_reasoning: bool) -> Parsing | None:
+    """Return all that is needed to parse this try's output again without its model, or None for a raw prompt."""
     prepared = attempt.prepared
     needs, chat = prepared.needs, prepared.chat
     if chat is None or needs.parse_options is None:

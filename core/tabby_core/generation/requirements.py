@@ -22,7 +22,7 @@ class NextTry:
     """A further try of a reply, after a strict or forced call was invalid."""
 
     conversation: Conversation
-    masks_calls: bool = False
+    masks_calls: bool = False  # this and the next are as in `ReplyRequirements`
     writes_opening: bool = False
 
 
@@ -43,7 +43,7 @@ class ReplyRequirements:
     masks_calls: bool = False  # calls are held to their schemas as they are written, which is the last resort
     writes_opening: bool = False  # the server begins a forced call itself, as the engine has ignored its grammar
     parallel: bool = True
-    past_calls: int = 0
+    past_calls: int = 0  # how many the conversation has, since some formats number their calls
     calls_in_reasoning: bool = True
 
     start: Start = "closed"  # whether the prompt leaves the model in its reasoning
@@ -51,7 +51,7 @@ class ReplyRequirements:
     opener: str = ""  # the text that begins reasoning
     closer: str = ""  # the text that ends it
     budget: int | None = None  # the most tokens of reasoning
-    budget_message: str = ""
+    budget_message: str = ""  # added to the reasoning when the budget ends it
 
     @property
     def restricts_reply(self) -> bool:
@@ -77,7 +77,7 @@ class ReplyRequirements:
         """Return a parser that stands in the middle of the reply's reasoning, or of its answer."""
         messages = self.format.messages if self.format else None
         parser = self.make_parser("open" if reasoning else self.start)
-        if messages:
+        if messages:  # the reply is a series of messages, as in Harmony, so the parser needs a header
             parser.feed((messages.reasoning if reasoning else messages.content) + messages.body)
         elif self.start == "open" and not reasoning:
             parser.feed(self.closer)
@@ -111,9 +111,10 @@ def chat_requirements(
     )
     required = conversation.tool_choice == "required"
     only_some_allowed = 0 < len(tools) < len(conversation.tools)
-    exact_content = chat.traits.exact_content
+    exact_content = chat.traits.exact_content  # whether the whitespace at the ends of the answer is kept
     if constraint:
-        # Whitespace counts in a pattern. Without masks, though, a model may put blank lines after its reasoning.
+        # Whitespace counts in a pattern or a grammar. But an engine that gives text takes no masks, so its model may
+        # put blank lines after its reasoning, which are no part of the answer.
         exact_content = constraint.kind != "json_schema" and not (tokens_as_text and extractor)
     options = ParseOptions(
         tools=tools,
@@ -127,13 +128,14 @@ def chat_requirements(
         exact_content=exact_content,
         trace=request.trace,
     )
-    used_ids = [call.id for message in conversation.messages for call in message.calls]
+    used_ids = [call.id for message in conversation.messages for call in message.calls]  # new calls must get other ids
 
     def make_parser(start: Start) -> Parser:
         splitter = extractor.splitter(start) if extractor else None
         return Parser(format_, options, splitter, IdIssuer(format_.ids if format_ else None, used_ids))
 
     start = chat.start(rendered)
+    # `answering` means that the prompt ends inside the answer, after any markup that opens it.
     has_begun = rendered.answering or bool(rendered.reply_prefix.strip())
     closer = messages.end if messages else extractor.closer if extractor else ""
     budget, budget_message = conversation.reasoning_budget, conversation.reasoning_budget_message
@@ -160,12 +162,15 @@ def chat_requirements(
         opener=extractor.opener if extractor else "",
         closer=closer,
         budget=budget if closer and budget is not None and budget >= 0 else None,
-        budget_message=budget_message.replace(closer, "") if closer else "",
+        budget_message=budget_message.replace(closer, "") if closer else "",  # or it would end the reasoning early
     )
 
 
 def validate_conversation(conversation: Conversation, limits: Limits) -> Conversation:
-    """Refuse what cannot be served, and take out a billing line, and the tools where none may be called."""
+    """Refuse what cannot be served. Return the conversation without its tools if none may be called.
+
+    Claude Code's billing line is taken out too, because it changes with each request and would spoil the prompt cache.
+    """
     conversation = structs.replace(conversation, messages=without_billing_line(conversation.messages))
     if not conversation.messages:
         raise ApiError("messages must not be empty", param="messages")
@@ -190,7 +195,7 @@ def validate_conversation(conversation: Conversation, limits: Limits) -> Convers
 
 
 def callable_tools(conversation: Conversation, chat: ChatSetup) -> tuple[Tool, ...]:
-    """Return the tools that the model may call in this reply."""
+    """Return the tools that the model may call in this reply. Without a known format for calls, there are none."""
     if chat.style.format is None:
         if conversation.tool_choice == "required":
             raise ApiError(

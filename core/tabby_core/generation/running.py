@@ -1,7 +1,8 @@
 """Yields the events of one sequence, from its first try to its last.
 
-An `Attempt` parses each try. The events then pass the check of strict and forced calls, the stop strings, and the
-request's trimmer.
+A try is one prompt and its output, and an `Attempt` parses it. There is a further try only if the `RetryPolicy` finds a
+strict or forced tool call invalid. The events pass that check, then the stop strings, and then the request's trimmer,
+which is a plugin's own rule for where the answer ends.
 """
 
 import logging
@@ -86,10 +87,12 @@ class RunningGeneration:
         self._prepare_try = prepare_try
         self._stops = StopScanner(stops) if stops else None
         self._trimmer = request.trimmer() if request.trimmer else None
+        # Events go straight out, unless they must be checked, cut or recorded.
         self._watches_events = bool(stops or self._trimmer or needs.tools or keeps_output)
         self._policy = RetryPolicy(conversation, needs) if conversation and needs.promised_tools else None
         self._started = time.monotonic()
-        self._tokens_sent = self._tokens_sent_earlier = 0  # in all tries, and in those that have ended
+        # Only output that reached the client counts towards `max_tokens`: that of all tries, and of those that ended.
+        self._tokens_sent = self._tokens_sent_earlier = 0
         self._calls = ReplyCalls(model.name)
         self._finish: Finish | None = None
         self._closed = False
@@ -111,6 +114,7 @@ class RunningGeneration:
         return Usage(*map(sum, zip(*(structs.astuple(attempt.usage) for attempt in self.attempts), strict=True)))
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
+        """Yield one batch of events for all that the engine has put out since the last, until the reply ends."""
         if self._closed:
             raise ApiError("this generation is closed, so it cannot be read", status=500, code="closed")
         events: list[Event] = []
@@ -127,6 +131,7 @@ class RunningGeneration:
                         raise item
                     if isinstance(item, Done) or attempt.is_over or self._wants_no_more():
                         done = item if isinstance(item, Done) else Done("stop", attempt.output.cached_tokens)
+                        # The rest of the batch is not parsed, but a request for the raw output still gets it.
                         events += attempt.skip([item, *items] if isinstance(item, Done) else items)
                         await self._end_attempt(events, done)
                         break
@@ -138,7 +143,7 @@ class RunningGeneration:
             self.error = failure.message
             note_error(failure)  # a protocol may send it as an event, which the HTTP layer does not see
             self.close(failed=True)
-            if shown := self._shown(events):
+            if shown := self._shown(events):  # what came before the error still goes out
                 yield shown
             if failure is error:
                 raise
@@ -150,6 +155,7 @@ class RunningGeneration:
         return Reply.of([event async for events in self for event in events])
 
     def close(self, *, failed: bool = False) -> None:
+        """Stop the engine's job, and report the statistics. A second call does nothing."""
         if self._closed:
             return
         self._closed = True
@@ -189,6 +195,7 @@ class RunningGeneration:
         return ApiError(f"the reply could not be read: {type(error).__name__}: {error}", status=500)
 
     def _wants_no_more(self) -> bool:
+        """Return whether a stop string or the trimmer has ended the answer, or the rest of the try would be useless."""
         stops, policy = self._stops, self._policy
         is_cut = (stops is not None and stops.found is not None) or (self._trimmer and self._trimmer.has_ended)
         return is_cut or (policy is not None and policy.holder.is_futile)
@@ -221,13 +228,13 @@ class RunningGeneration:
         if policy and not is_cut_off and (plans := policy.plan()):
             if await self._try_again(events, policy, plans):
                 return
-            is_cut_off = True
+            is_cut_off = True  # another try was needed, but `max_tokens` is used up
         if policy:
             events += self._apply_stops_and_record(await policy.last_events())
         self._finish_reply(events, is_cut_off=is_cut_off)
 
     async def _try_again(self, events: list[Event], policy: RetryPolicy, plans: list[NextTry]) -> bool:
-        """Submit the first of these tries whose prompt fits. Return False if the reply has used up its tokens."""
+        """Submit the first of the two tries whose prompt fits. Return False if the reply has used up its tokens."""
         self.output.cancel()
         next_try, shorter = plans
         used = self._tokens_sent_earlier = self._tokens_sent
@@ -249,6 +256,7 @@ class RunningGeneration:
         return True
 
     def _finish_reply(self, events: list[Event], *, is_cut_off: bool) -> None:
+        """Add the text that was held back and the `Finish` to `events`, and close the generation."""
         stops, calls, attempt = self._stops, self._calls, self.attempts[-1]
         last: list[Event] = [Content(held)] if stops and (held := stops.flush()) else []
         stop_string = stops.found if stops else None
@@ -264,7 +272,8 @@ class RunningGeneration:
         if is_cut_off:
             reason = "length"
         if attempt.parser and attempt.prepared.chat and not attempt.has_its_call:
-            # The next prompt can repeat the raw text only if the client got all of it and nothing else.
+            # The next prompt hits the engine's cache if it repeats the raw text of the calls. It may do that only if
+            # the client got all of that text and nothing else.
             is_all = len(self.attempts) == 1 and attempt.parser.calls == calls.complete
             text = attempt.prepared.enforcer.opening + "".join(attempt.texts) if is_all else ""
             calls.remember(attempt.prepared.chat, text)

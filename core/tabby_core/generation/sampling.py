@@ -23,6 +23,7 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
     """Apply the presets, check the values, clear each sampler that is off, and refuse one that the engine lacks."""
     if requested == _UNSET and not (model.spec.preset.overrides or model.spec.recommended.overrides):
         return requested
+    # The operator's preset comes first. What the model's makers recommend fills in what is still unset.
     given = {
         key: model.spec.recommended.apply(key, model.spec.preset.apply(key, value))
         for key, value in structs.asdict(requested).items()
@@ -67,13 +68,13 @@ def _refuse_if_asked_for(lacking: Set[str], requested: Sampling, model: Model) -
     if asked and model.engine.samplers:
         if fault := model.engine.fault():  # a remote engine that is away has not said which samplers it has
             raise EngineError(fault, status=503)
-        named = min(asked, key=TUNES.__contains__)  # a sampler comes before the settings that adjust it
+        named = min(asked, key=TUNES.__contains__)  # name a sampler rather than a setting that adjusts it
         message = f"{named} cannot be applied by the engine of '{model.name}': leave it out, or turn it off"
         raise ApiError(message, param=named, code="unsupported_parameter")
 
 
 def _without_effect(values: Mapping[str, object]) -> Set[str]:
-    """Return the samplers that could not change the output beside these values."""
+    """Return the samplers that could not change the output beside these values, so that an engine may lack them."""
     if values.get("temperature") == 0:
         return _CUTS | {"seed", "temperature_last"}
     return {"temperature_last"} if values.keys().isdisjoint(_CUTS | {"typical", "xtc_probability"}) else set()
@@ -87,8 +88,9 @@ def check_token_ids(ids: Iterable[int], model: Model, field: str) -> None:
 
 
 def _is_off(key: str, value: object) -> bool:
+    """Return whether this value of a sampler, or of a setting that adjusts one, is the same as giving none."""
     if value is None:
         return True
-    if key == "seed" or key in TUNES:
+    if key == "seed" or key in TUNES:  # here 0 is a real value, except for the four below
         return key in ("temperature_last", "penalty_range", "repetition_decay", "dry_range") and not value
-    return value == NEUTRAL.get(key) or (not value and key != "temperature")
+    return value == NEUTRAL.get(key) or (not value and key != "temperature")  # a temperature of 0 means greedy

@@ -37,14 +37,16 @@ class Submission:
         self._task: asyncio.Task[None] | None = None
 
     async def begin(self, submit: Submit, output: Output) -> None:
-        """Submit now, and raise the engine's refusal. Or, if the job must wait, return and send a refusal to `output`.
+        """Submit the job now, or else queue it and return. A refusal is raised at once, or later sent to `output`.
 
         It must not wait here, because the earlier choices of the request could then not be read, and would never end.
         """
         engine, queue = self._model.engine, self._model.open_jobs.queue
+        # An engine may serve jobs in order of arrival, and then the server's own queue makes API keys take turns.
         if not engine.takes_turns:
             assert isinstance(output, WatchedOutput)
             self._ticket = ticket = queue.join(output.caller, engine)
+            # The job's first output tells the queue that it has started, and its last frees its place.
             output.on_first, output.on_last = partial(queue.note_start, ticket), partial(queue.leave, ticket)
             if not ticket.turn.done():
                 self._task = asyncio.create_task(self._submit_in_turn(ticket, submit, output))
@@ -67,6 +69,7 @@ class Submission:
             output.put(error)
 
     async def _submit(self, submit: Submit, output: Output) -> None:
+        """Hand the job to the engine. Any failure, or too long a wait, becomes an `ApiError`."""
         try:
             async with asyncio.timeout(self._silence_seconds):
                 await submit(output)

@@ -8,9 +8,10 @@
   generates a wrong answer once more.
 - `EngineGrammar` otherwise, which tells the engine the same and checks nothing.
 
-`Healing` takes the place of `Unenforced` if the prompt's last token is to be healed.
+`Healing` takes the place of `Unenforced` if the model is to write the prompt's last tokens again (token healing).
 
-Calls are held only to their syntax, except in a masked try. `generation.retries` checks them against their schemas.
+A constraint is a JSON Schema, a regular expression or a grammar for the answer. Calls are held only to their syntax.
+`generation.retries` checks strict and forced ones against their schemas, and only its last try has those in a grammar.
 """
 
 from tabby_core.api import ApiError, Engine
@@ -41,14 +42,16 @@ def choose_enforcer(
         return Unenforced(engine)
     if needs.format:
         with blaming("tools"):
-            check_tools(needs.format, needs.promised_tools)
-    if engine.takes_controller:
+            check_tools(needs.format, needs.promised_tools)  # those whose calls are strict or forced
+    if engine.takes_controller:  # it asks the server at each step which tokens may come next
         assert token_tables
         masks = TokenMasks(needs, model, token_tables)
         return masks if masks.is_needed else Unenforced(engine)
     wants_grammar = needs.promised_tools or needs.constraint or (needs.tools and model.settings.constrain_tool_calls)
     constrains_answer = needs.constraint and not needs.call_required
     is_clients_grammar = constrains_answer and needs.constraint and needs.constraint.kind == "grammar"
+    # The engine gets one grammar for the whole reply, if it takes grammars. A client's own grammar cannot be part of
+    # that, and `writes_opening` means that the engine has ignored it in an earlier try.
     has_grammar = engine.grammar_syntax and wants_grammar and not (is_clients_grammar or needs.writes_opening)
     opening = plan_opening(needs, engine, WholeReplyGrammar(needs, model, chat) if has_grammar else None)
     if needs.is_raw and needs.constraint and not (opening.grammar or opening.constraint):

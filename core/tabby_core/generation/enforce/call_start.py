@@ -3,6 +3,10 @@
 A call has begun at its second marker, at the first character after the tool's name (such as `{`), or when a message's
 header begins to name a tool. In a format without markers, the name must be a declared tool's. One marker alone may be a
 mention in a sentence, so it stays text.
+
+A marker is fixed text of the format, such as `<tool_call>`. The parser's `tentative_call` is text that may turn out to
+open a call, and its `unread` is the text after that, which it has yet to consume. An opening is a call's text from its
+start up to the present. The grammar starts at the call's first marker, so it must read the opening first.
 """
 
 from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool
@@ -22,6 +26,7 @@ class CallStartDetector:
         assert needs.format
         self._format = needs.format
         head_has_name = any(isinstance(part, Name) for part in needs.format.call.head)
+        # An envelope is one JSON object with the name inside it: {"name": "f", "arguments": {}}.
         self._is_envelope = isinstance(needs.format.call.body, Envelope) and not head_has_name
         self._names = {tool.name for tool in needs.tools}
         self._parser = parser
@@ -49,7 +54,7 @@ class CallStartDetector:
         return next(filter(None, matchers), None)
 
     def _opening(self) -> str:
-        """Return the text of a block of calls so far, once, at the moment when it can be nothing else."""
+        """Return the opening of the tentative call as soon as it is surely a call. Return "" before and after that."""
         tentative_call, unread = self._parser.tentative_call, self._parser.unread
         if tentative_call is None or tentative_call is self._tried:
             return ""
@@ -61,19 +66,20 @@ class CallStartDetector:
         return ""
 
     def _opening_at_name(self, tentative_call: TentativeCall) -> str:
-        """Where calls have no marker, only a declared tool's name shows that the text is one."""
+        """Do as `_opening` where calls have no marker, so that only a declared tool's name shows that text is one."""
         unread = self._parser.unread
         if tentative_call.name not in self._names or not (self._is_envelope or unread.strip()):
             return ""
         self._tried = tentative_call
         if not self._is_envelope:
             return tentative_call.text + unread
+        # The grammar gets the usual spelling up to the name, such as `{"name": "f"`, whatever the model wrote.
         opening = write_opening(self._format, Tool(tentative_call.name), index=0).text
         before, name, _ = opening.rpartition(f'"{tentative_call.name}"')
         return before + name + unread
 
     def _header_opening(self) -> str:
-        """Return a message's header so far, once, at the moment when it begins to name a tool."""
+        """Do as `_opening` for a format that names the tool in a message's header. The opening is the header so far."""
         messages, header = self._format.messages, self._parser.header
         assert messages
         prefix = next((part.prefix for part in messages.calls[0] if isinstance(part, Name)), "")

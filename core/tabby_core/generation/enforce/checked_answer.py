@@ -3,6 +3,9 @@
 An answer that the engine writes freely is held back until it has ended. If it does not fit, it is generated once more,
 and after that the request fails with status 502. An answer that the engine was told to constrain streams for as long as
 it fits.
+
+The base class `JobChain` holds each chunk of output back, and calls `read` with its text, and `finish` at the job's
+end. These pass the held chunks on with `release`, and may return a `NextJob` with which the reply goes on.
 """
 
 from tabby_core.api import CallStart, Content, Done, Engine, EngineError, Event, Job
@@ -30,6 +33,7 @@ class _AnswerCheck:
         self.streams = streams  # the engine was told the constraint
         self.constraint = needs.constraint
         self.fits = True  # so far
+        # Text that has streamed cannot be taken back, and an engine cannot constrain an answer that the client began.
         self.can_retry = not (streams or has_begun_answer(needs))
         self.matcher = answer_checker(needs.constraint).matcher()
 
@@ -45,12 +49,14 @@ class CheckedChain(JobChain):
         self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None, job: Job
     ) -> None:
         super().__init__(needs, opening, engine, token_tables, job)
+        # The job may be under a grammar, the engine's own constraint or the server's masks.
         is_told = bool(opening.grammar or opening.constraint or job.controller)
-        self._answer: _AnswerCheck | None = _AnswerCheck(needs, streams=is_told)
-        self._enforceable = opening.enforceable
-        self._check(self.first_events)
+        self._answer: _AnswerCheck | None = _AnswerCheck(needs, streams=is_told)  # None once a call has begun
+        self._enforceable = opening.enforceable  # the kinds of constraint that the engine can apply to a second job
+        self._check(self.first_events)  # of the reply's start, which is in the prompt
 
     async def read(self, text: str) -> NextJob | None:
+        """Check more text. Hold it back only if it is an answer that does not stream, or that no longer fits."""
         self._check(self.parser.feed(text))
         answer = self._answer
         if answer and not answer.fits and not self.needs.tools:  # with tools, text may precede a call
@@ -61,6 +67,7 @@ class CheckedChain(JobChain):
         return None
 
     async def finish(self, done: Done) -> NextJob | None:
+        """Generate the answer again unless it fits and is whole. One that the token limit cut off need only fit."""
         is_cut_off = done.reason == "length"
         self._check(self.parser.finish(cut_off=is_cut_off))
         if (answer := self._answer) and not (answer.fits and (is_cut_off or answer.matcher.is_complete)):
@@ -75,11 +82,11 @@ class CheckedChain(JobChain):
                 self._answer.add(event.text)
 
     async def _answer_again(self, answer: _AnswerCheck) -> NextJob:
-        """Drop the held answer, and generate it under the engine's constraint."""
+        """Drop the held answer, and return a job that writes it under the engine's constraint. Failing that, raise."""
         if answer.constraint.kind not in self._enforceable or not answer.can_retry:
             field = field_of(answer.constraint)
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
-        # Held reasoning, which is the text before its closer, is kept. "\0" stands in because `partition` refuses "".
+        # Held text before the closer, such as </think>, is reasoning and is kept. `partition` refuses "", hence "\0".
         last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
         await self.replace_held(last_thought if closer else "")
         self._answer, self.budget = _AnswerCheck(self.needs, streams=True), None

@@ -2,11 +2,14 @@
 
 A sequence is always in one of two modes. In free text, which is reasoning or prose, a parser follows the output and
 nearly every token is allowed. Under a grammar, matchers give the mask and the parser is not used. A grammar takes over
-when reasoning ends in a reply that must have a certain shape, or when free text can only be a call. In either mode, a
-queue of tokens that the server writes itself comes first.
+when free text can only be a call, or when reasoning ends and a reply is owed, which means that a forced call or a
+constrained answer must follow. In either mode, a queue of tokens that the server writes itself comes first.
 
 An engine may take tokens back. The parser is made of generators and cannot be copied, so the controller records restart
 points where a new parser could take its place, and replays only the tokens since the last one.
+
+The closer is the text that ends reasoning, such as `</think>`. In some formats, such as Harmony, a reply is a series of
+`_messages`, each made of `start`, a header, `body`, the text and `end`. The closer is then `end`.
 """
 
 from collections import deque
@@ -74,6 +77,7 @@ class MaskController:
 
     @_reporting_failures()
     def mask(self) -> bytes | None:
+        """Return the tokens that may come next, as one bit for each id, or None if all may."""
         masks, matchers = self._masks, self._state.matchers
         if self._queue:
             allowed = masks.only([self._queue[0]])
@@ -98,6 +102,7 @@ class MaskController:
         return any(not matcher.forced() and matcher.allows(token_id) for matcher in self._state.matchers)
 
     def forced(self) -> list[int]:
+        """Return the tokens that must come next, so that the engine need not sample them."""
         if self._queue:
             return list(self._queue)
         if len(self._state.matchers) != 1:
@@ -107,6 +112,7 @@ class MaskController:
 
     @_reporting_failures()
     def accept(self, token_id: int) -> None:
+        """Move on by one token, which the engine has sampled or taken from `forced`."""
         self._accepted.append(token_id)
         was_queued = bool(self._queue)
         if was_queued:
@@ -117,12 +123,13 @@ class MaskController:
         if not self._state.matchers:
             self._state.reasoning_tokens += self._parser.in_reasoning
             self._read_free_text(text)
-        elif not was_queued:
+        elif not was_queued:  # a queued token, such as the start of a message, comes before the grammar's text
             self._step_grammar(token_id)
         self._keep_budget()
         self._record_restart_point()
 
     def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens: go back to a restart point before them, and replay the tokens since."""
         length, points = len(self._accepted) - count, self._restart_points
         while points and points[-1].position > length:
             points.pop()
@@ -148,9 +155,9 @@ class MaskController:
             self._read_free_text(prefix)
         else:
             self._parser.feed(prefix)
-            if not self._parser.in_reasoning:
+            if not self._parser.in_reasoning:  # the grammars apply at once, to the prefix after any reasoning in it
                 self._begin_reply(prefix.rpartition(needs.closer)[2] if needs.closer else prefix)
-                if grammars.reasoning_opener and not prefix.strip():
+                if grammars.reasoning_opener and not prefix.strip():  # the model may still choose to reason first
                     state.reasoning_opener = grammars.reasoning_opener.matcher()
                     state.matchers += (state.reasoning_opener,)
         self._keep_budget()
@@ -161,7 +168,11 @@ class MaskController:
         self._detector = CallStartDetector(self._needs, parser, grammar, self._compiler) if grammar else None
 
     def _banned_in_reasoning(self) -> int:
-        """A reply that is owed may not end in reasoning. Nor may one token close the reasoning and begin the reply."""
+        """Return the bits of the tokens that reasoning may not have while a reply is owed.
+
+        A stop token would end the output without that reply. A token that completes the closer and goes on would begin
+        the reply before its grammar applies.
+        """
         closer, tail = self._needs.closer, self._state.tail
         # How much of the closer is written: 4, if the reasoning ends with `</th` and the closer is `</think>`.
         written = next(length for length in reversed(range(len(closer) or 1)) if tail.endswith(closer[:length]))
@@ -172,14 +183,15 @@ class MaskController:
         state, parser, closer = self._state, self._parser, self._needs.closer
         if self._detector is None:
             parser.feed(text)
-        elif matcher := self._detector.feed(text):
+        elif matcher := self._detector.feed(text):  # the detector feeds the parser, and has found that a call began
             state.matchers, state.in_begun_call, state.in_reasoning = (matcher,), True, parser.reasoning_is_open
             self._queue.clear()
             format_ = self._needs.format
             assert format_
+            # No free text follows if nothing marks the end of the calls, or if only one call is allowed.
             if calls_end_the_reply(format_) or not (self._needs.parallel and format_.parallel):
                 state.in_begun_call = state.owes_reply = False  # the grammar holds up to the reply's end
-            elif self._is_at_end(matcher):
+            elif self._is_at_end(matcher):  # the text held the whole call
                 self._end_call()
             return
         if not state.owes_reply:
@@ -187,9 +199,10 @@ class MaskController:
         state.tail = (state.tail + text)[-len(closer) - 1 :]
         if closer and state.tail.endswith(closer):
             self._begin_reply()
-            if self._messages and not self._queue:
+            if self._messages and not self._queue:  # the grammars begin at the next message's header
                 self._force(self._messages.start)
         elif not (parser.in_reasoning or parser.tentative_call or parser.in_call or self._queue):
+            # The model has left its reasoning without writing the closer.
             self._begin_reply(self._header_so_far())
 
     def _begin_reply(self, written: str = "") -> None:
@@ -202,13 +215,17 @@ class MaskController:
             self._force(self._messages.end + self._messages.start)  # no grammar fits the message that has begun
 
     def _header_so_far(self) -> str:
-        """Return the header of a message that the model has begun without ending the one before."""
+        """Return the header of the message that the model has begun, or "" if the format has no messages.
+
+        If the model is already past a header, it is writing the answer, so the answer's usual header is returned.
+        """
         if self._messages is None:
             return ""
         header = self._parser.header
         return self._messages.content + self._messages.body if header is None else header + self._parser.unread
 
     def _step_grammar(self, token_id: int) -> None:
+        """Drop the matchers that refuse the token. Go back to free text once a call ends or reasoning opens."""
         state = self._state
         state.matchers = tuple(matcher for matcher in state.matchers if matcher.consume((token_id,)))
         if not state.matchers:
@@ -221,7 +238,10 @@ class MaskController:
             self._use_parser(self._needs.parser_within(reasoning=True))
 
     def _is_at_end(self, matcher: Matcher) -> bool:
-        """Return whether a block of calls has ended. Its grammar may also end inside a value, where text can go on."""
+        """Return whether a block of calls has ended: its grammar is complete, and takes no further letter.
+
+        Complete alone is not enough, since the grammar also lets the output stop inside a value, which may go on.
+        """
         return matcher.is_complete and not matcher.allows(self._compiler.letter_id)
 
     def _end_call(self) -> None:
@@ -236,7 +256,7 @@ class MaskController:
             return
         if self._queue or parser.tentative_call or self._decoder.pending or (self._messages and parser.unread):
             return
-        if not state.budget_spent:
+        if not state.budget_spent:  # a model that reasons again does not get the message twice
             self._queue += self._compiler.tokenizer.encode_plain(needs.budget_message)
         # The answer is opened only if no grammar will do that. With tools, the model first gets one chance to call.
         answer_next = not state.owes_reply and (state.budget_spent or not needs.tools)
@@ -247,6 +267,7 @@ class MaskController:
         self._queue += self._compiler.encode(text)
 
     def _record_restart_point(self) -> None:
+        """Save the state for `rewind`, if the last restart point is far enough back."""
         state, points, position = self._state, self._restart_points, len(self._accepted)
         if position - (points[-1].position if points else 0) < RESTART_INTERVAL:
             return

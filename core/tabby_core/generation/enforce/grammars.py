@@ -34,7 +34,11 @@ class Grammars:
 
 
 def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, constrain_calls: bool) -> Grammars:
-    """Return the grammars that a controller needs for this reply. This blocks while it compiles an uncached one."""
+    """Return the grammars that a controller needs for this reply. This blocks while it compiles an uncached one.
+
+    Those from `free_calls` hold a call only to its format's syntax. `constrain_calls` is the operator's setting for
+    whether calls that are neither strict nor forced get a grammar at all.
+    """
     format_, tools, constraint, parallel = needs.format, needs.tools, needs.constraint, needs.parallel
     messages = format_.messages if format_ else None
 
@@ -50,7 +54,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
         elif needs.call_required or constraint:  # a call may take the place of a constrained answer
             forced = partial(free_calls.forced_calls, format_, needs.only_name, parallel=parallel)
             replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
-        # Reasoning is free text too, and `start` is "open" if the prompt ends inside it.
+        # The model may begin a call in any free text. That includes reasoning, which the prompt may have left "open".
         has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
         # Strict and forced calls, to `promised_tools`, get the grammar even if `constrain_calls` is off.
         if has_free_text and (constrain_calls or replies or needs.promised_tools):

@@ -1,4 +1,7 @@
-"""Token healing: takes the stem off a prompt's end, and holds the model to writing it again."""
+"""Token healing: takes the last tokens off a prompt, and holds the model to writing their text, the stem, again.
+
+A prompt that ends in `retu` can then go on with the one token `return`, as the model saw it in training.
+"""
 
 from functools import partial
 
@@ -42,8 +45,8 @@ class _StemController:
     def mask(self) -> bytes | None:
         if not (left := self._left[-1]):
             return None
-        bits = bytearray(-(-len(self._tokens.pieces) // 8))
-        for id_ in self._tokens.agreeing_with(left):
+        bits = bytearray(-(-len(self._tokens.pieces) // 8))  # one bit for each token id, rounded up to whole bytes
+        for id_ in self._tokens.agreeing_with(left):  # tokens that start with `left`, or with which it starts
             bits[id_ >> 3] |= 1 << (id_ & 7)
         return bytes(bits)
 

@@ -3,6 +3,9 @@
 Such an engine cannot change its constraint in the middle of a job. So where the reply must change course, the chain
 stops the job and submits another, whose prompt ends with the reply so far. That happens once a tool is chosen, when the
 reasoning passes its budget, and when a subclass finds that the answer is wrong.
+
+The chain reads each job from `_inner`, and writes to `output`, where the request sees a single job. The closer is the
+text that ends reasoning, such as `</think>`.
 """
 
 import asyncio
@@ -35,6 +38,7 @@ class JobChain:
     def __init__(
         self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None, job: Job
     ):
+        """`opening` says how the first job begins: the text added to its prompt, and its constraint or grammar."""
         self.needs = needs
         self.engine = engine
         self.in_prompt = needs.reply_prefix + opening.text  # the part of the reply that the first prompt holds
@@ -53,6 +57,7 @@ class JobChain:
         self._earlier_tokens = 0  # the tokens of earlier jobs, which the present job has in its prompt
 
     async def submit(self, output: Output) -> None:
+        """Submit the first job, and start the task that follows it. Cancelling `output` stops both."""
         self.output = output
         self._inner = Output()
         output.on_cancel = self._inner.cancel
@@ -72,12 +77,12 @@ class JobChain:
         """Decide whether the reply goes on after the present job has ended."""
         self.release()
         choices, self.choices = self.choices, {}
-        if done.reason == "stop" and (chosen := "".join(self.sent)) in choices:
+        if done.reason == "stop" and (chosen := "".join(self.sent)) in choices:  # the job only chose the tool
             return NextJob(constraint=choices[chosen])
         return None
 
     def may_end_reasoning(self) -> bool:
-        """Return whether the held reasoning may be the start of a marker, which the budget must not cut."""
+        """Return whether the held text may begin a call or the closer. It stays held, so the budget cannot cut it."""
         if not self.parser.in_reasoning:
             return False
         return bool(self.parser.tentative_call or markers(self.needs.closer).find(self.held_text()))
@@ -101,6 +106,7 @@ class JobChain:
         await run_in_worker(lambda: self.parser.feed(self.in_prompt + "".join(self.sent)))
 
     async def _run(self) -> None:
+        """Pass output on, as fast as the client takes it, until the reply has ended or failed."""
         try:
             while (done := await self._take()) is None:
                 await self.output.room()
@@ -138,12 +144,14 @@ class JobChain:
             self.output.cached_tokens = cached_tokens or self.output.cached_tokens
 
     def _keep_budget(self) -> NextJob | None:
+        """Return a job that goes on after the closer, if the reasoning is over its budget and nothing is held."""
         if self.budget is None or self._reasoning_tokens < self.budget or not self.parser.in_reasoning or self.held:
             return None
         self.budget = None
         return NextJob(self.needs.budget_message + self.needs.end_of_reasoning(answer_next=not self.needs.tools))
 
     def _whole_reply(self, last: Done) -> Done:
+        """Return the last job's end with the counts of the whole reply. Earlier output was in that job's prompt."""
         earlier = self._earlier_tokens
         if not earlier:
             return last
@@ -152,8 +160,9 @@ class JobChain:
         return Done(last.reason, self.output.cached_tokens, prompt_tokens, completion_tokens, last.stop_token)
 
     async def _go_on(self, next_job: NextJob) -> Done | None:
+        """Stop the present job, and submit one that goes on from the reply so far. Return `Done` if out of tokens."""
         self._inner.cancel()
-        self.held.append(Chunk(text=SuppliedText(next_job.text)))
+        self.held.append(Chunk(text=SuppliedText(next_job.text)))  # the class tells the server's text from the model's
         await self.read(next_job.text)
         self.release()
         job, token_tables, so_far = self._job, self._token_tables, "".join(self.sent)

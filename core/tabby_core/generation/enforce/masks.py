@@ -39,7 +39,8 @@ class TokenMasks(Enforcer):
         needs = self._needs
         job = structs.replace(job, controller=MaskController(needs, self._grammars, self._compiler))
         if needs.constraint and needs.tools and not needs.call_required:
-            # The grammar of a free call may give way to text that is no call, which must not pass for the answer.
-            needs = replace(needs, budget=None)  # the controller keeps it
+            # The reply may be a call or the answer. A call's grammar lets any text follow a mistake in its syntax, and
+            # the parser may read that text as content. So the answer is checked against its constraint too.
+            needs = replace(needs, budget=None)  # the controller already enforces the reasoning budget
             return CheckedChain(needs, Opening(), self._engine, self._token_tables, job).submit
         return partial(self._engine.submit, job)

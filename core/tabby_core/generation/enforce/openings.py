@@ -2,8 +2,10 @@
 
 The server cannot restrict such an engine's tokens. If the engine takes a grammar, it gets one for the whole reply.
 Otherwise the server writes the start of the reply into the prompt, and uses what constraints the engine has from there.
-A forced call, for example, becomes a prompt that ends with the call's opening. In a masked try, the tool's schema is
-then the constraint.
+A forced call, for example, becomes a prompt that ends with the call's opening. In a masked try, which is the last
+resort after invalid calls, the tool's schema is then the constraint.
+
+`needs.reply_prefix` is the start of the reply, if the client has supplied one.
 """
 
 import json
@@ -32,7 +34,11 @@ class Opening:
 
 
 def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
-    """Return how the reply begins. Raise `ApiError` for an answer's schema that no backend could use."""
+    """Return how the reply begins. Raise `ApiError` for an answer's schema that no backend could use.
+
+    `whole_reply` is None if the engine gets no grammar. Its `after` gives the grammar of what may follow a text, or
+    None if the reply cannot begin with that text.
+    """
     if needs.constraint and not needs.call_required:
         answer_checker(needs.constraint)  # only its error matters here
     parser = needs.new_parser()
@@ -49,6 +55,7 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
         # Only a masked try holds a call to its schema, so any other uses none of the engine's constraints.
         opening = _forced_call(needs, parser, engine.constraints if needs.masks_calls else frozenset())
     elif (constraint := needs.constraint) and constraint.kind in engine.constraints:
+        # The engine's constraint applies from the first token, so it fits only if the answer starts right there.
         reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
         if not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
             opening = Opening(answer_opening(needs, parser), constraint)
@@ -101,12 +108,17 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
     is_inside_message = format_.messages and parser.header is None
     if parser.in_reasoning or is_inside_message:
         return needs.end_of_reasoning(answer_next=False)
+    # Some formats put the answer between tags, so one that the client began is closed. `lead` is the gap after it.
     _, answer_closer = format_.answer or ("", "")
     return answer_closer + format_.lead if needs.reply_prefix and format_.answer else ""
 
 
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
-    """Return the opening of a call, which follows what the parser has read."""
+    """Return the opening of a call, which follows what the parser has read.
+
+    It reaches up to the arguments if there is one tool, and otherwise up to the name. If the engine can be held to a
+    grammar, the first job then writes only the rest of one tool's opening.
+    """
     format_, closing = needs.format, _text_before_call(needs, parser)
     assert format_
     by_opening = {

@@ -26,7 +26,7 @@ MAX_CONTINUED_CHARACTERS = 500_000
 # An agent sends the same tools with every request, so both the grammars and their texts are cached.
 # Each is bounded by the characters of its schemas or its text, which its memory follows.
 _CACHED_CHARACTERS = 1_000_000
-_ENTRY_COST = 20_000
+_ENTRY_COST = 20_000  # what an entry weighs beside its characters
 _grammars: LRUCache[Hashable, tuple[ReplyGrammar, int]] = LRUCache(_CACHED_CHARACTERS, lambda entry: _weight(entry[1]))
 _texts: LRUCache[Hashable, str] = LRUCache(_CACHED_CHARACTERS, lambda text: _weight(len(text)))
 _lock = threading.Lock()
@@ -38,8 +38,10 @@ class WholeReplyGrammar:
     def __init__(self, needs: ReplyRequirements, model: Model, chat: ChatSetup) -> None:
         self._syntax = model.engine.grammar_syntax
         format_, added = needs.format, model.facts.added_tokens
+        # The fixed texts of the format and of the reasoning, such as </think>. Free text may hold their tokens.
         self._markers = (*(all_markers(format_) if format_ else ()), *markers_in((needs.opener, needs.closer)))
-        # llguidance takes an added token for a special one if it is marked as special or looks like a tag.
+        # A Lark grammar must name special tokens by their ids. llguidance takes an added token for a special one if it
+        # is marked as special or looks like a tag.
         self._tokens = {
             token: added[token].id
             for token in sorted((*chat.marker_tokens, *chat.stop_tokens))
@@ -57,9 +59,11 @@ class WholeReplyGrammar:
             call_required=needs.call_required,
             parallel=needs.parallel,
             answer=needs.constraint,
+            # In a format whose reply is a series of messages, each header says anew whether reasoning follows.
             start=("undecided" if format_ and format_.messages else needs.start) if may_reason else "closed",
             reasoning_tags=(needs.opener, needs.closer),
             calls_in_reasoning=needs.calls_in_reasoning,
+            # An engine allows its end-of-sequence token anyway, but any other stop token only if the grammar has it.
             stop_tokens=tuple(token for token in chat.stop_tokens if token != eos_token),
         )
         # An equal grammar from the cache is used in place of the new one, because it keeps what it has built.
@@ -85,6 +89,7 @@ class WholeReplyGrammar:
         _texts, lambda self, rest: (current_scope(), rest, self._syntax, self._markers, *self._tokens.items()), _lock
     )
     def _text(self, rest: Expression) -> str:
+        """Write the grammar in the engine's syntax. Raise `GrammarError` if it could crash the engine."""
         if self._syntax == "gbnf":
             return write_gbnf(rest)
         text = write_lark(rest, self._tokens, self._markers)

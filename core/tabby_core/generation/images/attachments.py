@@ -3,6 +3,9 @@
 An image that the model cannot read is refused if the user has just sent it, and so can send the message without it.
 Anywhere else it becomes a note, because a client sends its whole history again, and every later turn would fail too.
 This runs on the event loop, before the template is rendered. `encoding.py` then puts the images into the prompt.
+
+A note is a sentence that tells the model that an image was there. A mark is a numbered stand-in for an image that the
+model reads, which keeps its place in the text while the template is rendered.
 """
 
 import asyncio
@@ -41,6 +44,7 @@ async def take_attachments(
             await reader.mark(attachment, may_fail=index == just_sent) if readable[index] else _NOTE
             for attachment in message.attachments
         ]
+        # A note is text, so it keeps the line breaks.
         messages[index] = _filled(message, texts, tight=_NOTE not in texts)
     if context := current_request.get():
         context.omitted_images = sum(len(one.attachments) for one in conversation.messages) - len(reader.images)
@@ -59,7 +63,7 @@ class _ImageReader:
         self._seconds_left = config.limits.max_fetch_seconds
 
     async def mark(self, attachment: Attachment, *, may_fail: bool) -> str:
-        """Return the text that takes the image's place."""
+        """Read the image, and return its mark. For a bad image, raise if `may_fail`, and otherwise return the note."""
         try:
             if attachment.url and attachment.url[:5].lower() != "data:":
                 attachment = structs.replace(attachment, data=await self._fetch(attachment), url="")
@@ -71,6 +75,7 @@ class _ImageReader:
         return image_mark(len(self.images) - 1)
 
     async def _fetch(self, attachment: Attachment) -> bytes:
+        """Return the bytes at the image's web address, and charge the request for their size and their time."""
         url, clock = attachment.url, asyncio.get_running_loop().time
         if url not in self._fetched:
             began = clock()

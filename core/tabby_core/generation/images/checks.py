@@ -1,7 +1,7 @@
 """Checks one image and asks the engine for its token ids, unless the request's cache scope has sent it before.
 
 A decoded image takes up to hundreds of megabytes, however small its file is, so only two are decoded at a time. An
-engine may give the ids only between two passes, so that wait takes one of the model's own threads.
+engine may give the ids only between two forward passes, so the wait for them takes a thread kept for that model.
 """
 
 import base64
@@ -33,7 +33,7 @@ class CheckedImage(NamedTuple):
 
 
 async def check_image(given: Attachment, model: Model, max_pixels: int) -> CheckedImage:
-    """Raise a 400 that names the attachment's field if the model cannot read it."""
+    """Return the image with its bytes, its type and its token ids, or raise a 400 that names its field."""
     attachment, digest, lacked_end = await run_in_worker(partial(_with_data, given))
     if (known := model.known_images.get(digest)) is None:
         media_type = await _DECODERS.run(partial(_media_type, attachment, max_pixels))
@@ -58,7 +58,10 @@ def _with_data(given: Attachment) -> tuple[Attachment, bytes, bool]:
 
 
 def _lacks_pixels(jpeg: bytes) -> bool:
-    """The decoder makes up the pixels that are missing before the end marker. If any are, more data changes them."""
+    """Return whether a JPEG is truncated, which its decoder does not report once the end marker has been added.
+
+    The decoder makes up the missing pixels. So if filler bytes before that marker change the pixels, some were missing.
+    """
     from PIL import Image
 
     padded = jpeg.removesuffix(_JPEG_END) + b"\x55" * 64 + _JPEG_END

@@ -15,12 +15,18 @@ _SHOWN_IMAGE = "[image]"  # stands for an image in `Prompt.text`, which people r
 def encode_prompt(
     text: str, images: Sequence[CheckedImage], token_tables: TokenTables | None, context_length: int | None
 ) -> tuple[Prompt, tuple[Media, ...]]:
-    """Return the prompt for a rendered text, and the places of the images from `take_attachments` that it marks."""
+    """Return the prompt for a rendered text, and the place of each image in it.
+
+    In `text`, a numbered mark stands for each of `images`. Without a tokenizer, `token_tables` is None, and a place is
+    counted in characters instead of tokens.
+    """
+    # `rest` alternates an image's number and the text after it.
     first, *rest = IMAGE_MARK.split(text) if images else [text]
     if len(set(rest[::2])) < len(images):
         raise ApiError("the chat template drops a message that has an image", param="messages", code="template_error")
     if rest and not rest[-1]:
         raise ApiError("the prompt may not end with an image: add some text after it", param="messages")
+    # Control tokens that a user typed are escaped. An engine that gets text must not find them whole again.
     as_text = unescaped if token_tables else with_broken_tokens
     shown, media = as_text(first), []
     ids = token_tables.encode(first, context_length) if token_tables else None

@@ -48,6 +48,7 @@ def is_public(address: str) -> bool:
 
 
 async def _follow(url: str, network: Network, max_bytes: int) -> bytes:
+    """Return the body. Redirects are followed here, because each host needs a session with its own trust."""
     import aiohttp
     from yarl import URL
 
@@ -75,6 +76,7 @@ async def _follow(url: str, network: Network, max_bytes: int) -> bytes:
 
 
 def _session(*, trusted: bool) -> "ClientSession":
+    """Return a session that connects only to public addresses, unless the operator has `trusted` the host."""
     import aiohttp
 
     def open_socket(info: tuple[Any, ...]) -> socket.socket:
@@ -83,5 +85,6 @@ def _session(*, trusted: bool) -> "ClientSession":
             raise _RefusedError("the address is private, and its host is not in network.allowed_fetch_hosts")
         return socket.socket(family, kind, protocol)
 
+    # Without a delay, a host's addresses are tried one at a time, and a refusal ends the fetch.
     connector = aiohttp.TCPConnector(socket_factory=open_socket, happy_eyeballs_delay=None)
     return aiohttp.ClientSession(connector=connector, headers={"user-agent": "tabby-core"})

@@ -77,6 +77,7 @@ def _as_data(value: Any) -> Any:
 
 
 def _from_data(value: Any) -> Any:
+    """Undo `_as_data`. An object's "type" names one of the classes in `vocabulary` that describe a format."""
     if isinstance(value, list):
         return tuple(map(_from_data, value))
     if not isinstance(value, dict):
@@ -85,7 +86,7 @@ def _from_data(value: Any) -> Any:
     if not (isinstance(word, type) and dataclasses.is_dataclass(word)):
         raise ValueError(f"{value['type']!r:.40} is not a word of the vocabulary")
     fields = {name: _from_data(item) for name, item in value.items() if name != "type"}
-    if word is vocabulary.Call:
+    if word is vocabulary.Call:  # this class and the next take their parts as positional arguments
         return vocabulary.Call(*fields["head"], fields["body"], *fields["tail"])
     if word is vocabulary.Maybe:
         return vocabulary.Maybe(*fields["parts"], written=fields["written"])

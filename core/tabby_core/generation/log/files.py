@@ -52,6 +52,7 @@ class GenerationLog:
         await asyncio.wait([asyncio.wrap_future(self._writer.submit(lambda: None))], timeout=_SECONDS_TO_CLOSE)
 
     def _write(self, make_entry: Callable[[], LoggedGeneration]) -> None:
+        """Make an entry and append it, on the log's thread. Each of the two files may take half of the size limit."""
         try:
             entry, most = make_entry(), self._config.logging.max_generation_log_bytes // 2
             line, about = json_line(entry), {"request_id": entry.request_id}
@@ -99,9 +100,10 @@ def find_entries(place: Path, request_id: str) -> list[LoggedGeneration]:
 
 
 def _entries_in(file: Path, request_id: str) -> Iterator[LoggedGeneration]:
+    """Yield a request's entries in one file. Only their own lines are decoded in full."""
     with file.open("rb") as stream:
         for number, raw in enumerate(stream, 1):
-            line = raw.removeprefix(b"\xef\xbb\xbf")
+            line = raw.removeprefix(b"\xef\xbb\xbf")  # a byte order mark, which an editor may add
             try:
                 header = msgspec.json.decode(line, type=_Header)
             except (msgspec.DecodeError, UnicodeDecodeError):

@@ -41,17 +41,18 @@ def replay(
 
 
 def _parse(entry: LoggedGeneration, parsing: Parsing, plugins: Plugins, format_: ToolFormat | None) -> list[Event]:
+    """Return the events that the client got, with the ids that its calls had."""
     try:
         options = ParseOptions(**{name: _frozen(value) for name, value in parsing.options.items()})
         format_ = format_ or _format_of(parsing, plugins)
     except (ValueError, TypeError, KeyError) as error:
         raise SetupError(f"the entry's `parsing` cannot be read: {error}") from None
     parser = Parser(format_, msgspec.structs.replace(options, tools=parsing.tools), _splitter_of(parsing, plugins))
-    events = parser.prime(parsing.reply_prefix) if parsing.reply_prefix else []
+    events = parser.prime(parsing.reply_prefix) if parsing.reply_prefix else []  # the start that was in the prompt
     events += parser.feed(entry.output)
     last = parser.finish(cut_off=entry.cut_off)
     if parsing.call_required and entry.cut_off:
-        last = [event for event in last if type(event) is not Content]  # the head of a call, and no answer
+        last = [event for event in last if type(event) is not Content]  # it is the start of a call, and no answer
     kept: list[Event] = []
     ids = iter(parsing.call_ids)
     for event in (*events, *last):
@@ -78,10 +79,11 @@ def _format_of(parsing: Parsing, plugins: Plugins) -> ToolFormat | None:
 
 
 def _splitter_of(parsing: Parsing, plugins: Plugins) -> Splitter | None:
+    """Return what separates the reasoning from the answer, as it did for the logged model."""
     if (logged := parsing.reasoning) is None:
         return None
     tags = logged.opener, logged.closer
     extractor = plugins.extractor(logged.extractor)
-    if (extractor.opener, extractor.closer) != tags:
+    if (extractor.opener, extractor.closer) != tags:  # it chose its tags by model, so it gets one with just these
         extractor = extractor.for_model(ModelText(template="".join(tags), added_tokens=tags, likely_tags=(tags,)))
     return extractor.splitter(parsing.start)

@@ -2,6 +2,10 @@
 
 A model under a mask follows its own value for as long as it may. At a `maxLength` it then closes the string, so a path
 becomes the folder above it, and below a `minimum` it adds a digit, so 5 becomes 51.
+
+The mask is the last resort, after the model's own tries had invalid calls. Each `Rejection` is one of those calls, and
+its violations are the values that broke the schema. In this file, `own` is a value that the model wrote freely, and
+`chosen` is the value at the same place in the call that it wrote under the mask.
 """
 
 import json
@@ -53,6 +57,7 @@ def masked_values(masked: ToolCall, rejections: Sequence[Rejection]) -> list[Mas
 
 
 def _distorts(chosen: Any, violation: Violation, arguments: Any, tool: Tool) -> bool:
+    """Return whether `chosen` is only the invalid value cut short or padded. `arguments` are the masked call's."""
     own = violation.value
     if chosen is _MISSING or own is None or not violation.path or isinstance(own, dict):
         return False

@@ -13,9 +13,12 @@ _ACCEPTED = "This call is valid, and will be run. Do not make it again."
 def with_feedback(
     conversation: Conversation, text: str, calls: Sequence[ToolCall], rejections: Sequence[Rejection]
 ) -> Conversation:
-    """`text` is the answer that the model wrote. A `response_prefix` is left out, as it may be the start of a call."""
+    """Return the conversation with the try's answer `text` and its calls, and a result for each call.
+
+    A `response_prefix` is left out, as it may be the start of a call.
+    """
     messages = list(conversation.messages)
-    if conversation.continue_final_message:
+    if conversation.continue_final_message:  # the try continued that message, so the two become one
         text = messages.pop().content + text
     by_id = {rejection.call.id: rejection for rejection in rejections}
     # The start of an unfinished value is left out, or the model would copy it as if it were all.

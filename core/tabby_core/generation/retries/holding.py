@@ -1,4 +1,8 @@
-"""Holds each strict or forced call of one try back until it has been judged. Other calls stream as they come."""
+"""Holds each strict or forced call of one try back until it has been judged. Other calls stream as they come.
+
+A try is one output of the model. If it has an invalid call, the model is told so and tries again, and the client sees
+one reply. In the last try, `needs.masks_calls` is set, and a token mask holds the calls to their schemas.
+"""
 
 import json
 from collections.abc import Callable
@@ -57,6 +61,7 @@ class CallHolder:
         return sent
 
     def _add_content(self, event: Content) -> list[Event]:
+        """Return the text if it may go out now. Text in place of a forced call, or after a rejected one, never does."""
         if self._needs.call_required:
             self._stray_text += len(event.text)
             self.is_futile = self._stray_text > _MOST_STRAY_TEXT
@@ -67,6 +72,7 @@ class CallHolder:
         return []
 
     async def _add_to_call(self, event: CallStart | Arguments | CallEnd) -> list[Event]:
+        """Collect the open call and judge it. Return the events that may go out now."""
         if isinstance(event, CallStart):
             self._start, self._arguments, self._length, self._next_look = event, [], 0, _FIRST_LOOK
             # `promises` is true of a strict or forced call. A call in a later try is held because it may be a repeat.
@@ -84,6 +90,7 @@ class CallHolder:
         return [] if self._is_held else [event]
 
     async def _rejects(self, judge_: Callable[[ToolCall, ReplyRequirements], Rejection | None]) -> bool:
+        """Judge the open call if it is strict or forced. If it is invalid, record that and return True."""
         call = self._call()
         if not self._needs.promises(call.name):
             return False
@@ -94,6 +101,7 @@ class CallHolder:
         return rejection is not None
 
     def _accept(self, end: CallEnd) -> list[Event]:
+        """Record a call that has passed, and return those of its events that go out now."""
         call = self._call()
         self.calls.append(call)
         if not self._is_held:

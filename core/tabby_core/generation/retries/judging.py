@@ -12,8 +12,9 @@ from tabby_core.syntax.schema.violations import Violation, violations
 
 MOST_PROBLEMS = 10  # that are reported of one call
 
-_GROWS_WORSE = ("maxLength", "maxItems", "false")  # more text cannot mend a value that breaks one of these
-_LONGER_THAN_A_MEMBER = 200
+# More text cannot mend a value that breaks one of these. "false" is a schema that allows no value.
+_GROWS_WORSE = ("maxLength", "maxItems", "false")
+_LONGER_THAN_A_MEMBER = 200  # in characters; a value of this length will not become a member of an enum
 _BROKEN = "The call's syntax is broken. In a quoted string, each quote and each backslash must be escaped."
 
 
@@ -35,19 +36,20 @@ class Rejection:
 
 
 def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejection | None:
-    """Return None if this call, which has ended, is valid."""
+    """Return what is wrong with a call that has ended, or None. `is_broken` says that it left its format's syntax."""
     tool = needs.tool_named(call.name)
     if tool is None:
         names = ", ".join(tool.name for tool in needs.tools[:50])
         problem = f"The tool {call.name} is not available. These are: {names}."
         return Rejection(call, {}, [Violation((), "name", call.name, problem)], is_whole=not is_broken)
     if is_broken:
-        so_far = read_unfinished(call.arguments)
+        so_far = read_unfinished(call.arguments)  # the JSON is unclosed; if it ends in a string, that value is blamed
         place, value = (so_far.last_path, so_far.last_value) if so_far.ends_in_string else ((), None)
         return Rejection(call, so_far.members, [Violation(place, "syntax", value, _BROKEN)], is_whole=False)
     arguments = json.loads(call.arguments)
     found = violations(arguments, tool.parameters or {})
     assert needs.format
+    # If the schema itself has a mistake, the call need only meet the rest of it.
     is_valid = not found or passes_loosened_schema(needs.format, tool, arguments)
     return None if is_valid else Rejection(call, arguments, found)
 
@@ -67,6 +69,7 @@ def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | No
 
 
 def _is_hopeless(violation: Violation, so_far: Unfinished) -> bool:
+    """Return whether this violation of an unfinished call will remain, whatever the model writes next."""
     # Only the value that is being written, and those that contain it, are judged before the call ends.
     if violation.path != so_far.last_path[: len(violation.path)]:
         return False

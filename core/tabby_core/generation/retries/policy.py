@@ -1,4 +1,9 @@
-"""Decides, after each try of a reply with strict or forced calls, whether the reply is done, goes on or fails."""
+"""Decides, after each try of a reply with strict or forced calls, whether the reply is done, goes on or fails.
+
+The model gets two tries of its own, and before the second it is told what was wrong. The last try is masked: the engine
+holds it to the tools' schemas, token by token. Each try has a `CallHolder`, which keeps its calls back, and lists the
+invalid ones as `rejections`.
+"""
 
 import json
 from functools import partial
@@ -40,7 +45,7 @@ class RetryPolicy:
         return Retries(self.tries, rejected, tuple(self.masked)) if rejected or self._earlier else None
 
     def plan(self) -> list[NextTry]:
-        """Return the next try, and then one with a shorter prompt. There are none if the present try is good.
+        """Return the next try, and a fallback in case its prompt is too long. Return neither if this try is good.
 
         Raise `ApiError` if no further try can give a call that says what the model meant.
         """
@@ -54,12 +59,12 @@ class RetryPolicy:
             raise _failure(holder.rejections[0], holder.rejections[0].violations[0], "the engine did not enforce it")
         if earlier and (repeated := insisted_on(earlier[-1].rejections, holder.rejections)):
             raise _failure(*repeated, "the model wrote it again when it was told so")
-        # An engine that has let text stand in place of a forced call ignores its grammar.
+        # An engine that let text stand in place of a forced call ignores its grammar, so the server begins the call.
         next_try = partial(NextTry, writes_opening=lacks_call or needs.writes_opening)
         told = self._conversation  # with the invalid calls and their errors, if there are any
         if holder.calls:
             told = with_feedback(told, "".join(holder.text), holder.calls, holder.rejections)
-        shorter = next_try(self._forcing(self._conversation), masks_calls=True)
+        shorter = next_try(self._forcing(self._conversation), masks_calls=True)  # it lacks this try's calls and errors
         if self.tries < OWN_TRIES:
             return [next_try(told), shorter]
         return [next_try(self._forcing(told), masks_calls=True), shorter]
@@ -82,6 +87,7 @@ class RetryPolicy:
         return events + [event for one in (holder, *reversed(earlier)) for event in one.waiting]
 
     async def _check_masked(self, call: ToolCall) -> None:
+        """Raise if the mask only cut short or padded an invalid value. Otherwise record the values that it chose."""
         tool = self._needs.tool_named(call.name)
         assert tool
         work = partial(distorted, call, tool, self._rejections())
@@ -97,6 +103,7 @@ class RetryPolicy:
         # The model has reasoned in its own tries, and a call inside its reasoning would escape the mask.
         forced = structs.replace(conversation, tool_choice="required", reasoning_budget=0, reasoning_budget_message="")
         names = [rejection.call.name for rejection in self.holder.rejections]
+        # With no call, or one to an unknown tool, any tool will do.
         if not (names and all(map(self._needs.tool_named, names))):
             return forced
         is_parallel = conversation.parallel_calls and len(names) > 1
