@@ -2,6 +2,9 @@
 
 If the template fails on a request, the builder tries again and relies on it for less each time: first with simpler
 schemas, then with the tools described in the system message, and last with only plain alternating turns.
+
+`Traits` say what a template can print. The format is the syntax of the model's tool calls, and `tags` are the pair
+around its reasoning, such as `<think>` and `</think>`. A reply prefix is a start of the reply that the client supplies.
 """
 
 import secrets
@@ -77,6 +80,7 @@ class PromptBuilder:
             if head.rstrip().endswith(tags[0]):  # the message opens its reasoning itself, so the prompt must not
                 head = head.rstrip().removesuffix(tags[0])
             return Rendered(head, reply_prefix)
+        # The template would close the last message. So it prints a stand-in there, and the prompt is cut at that.
         whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
             raise ApiError(
@@ -94,17 +98,18 @@ class PromptBuilder:
             has_header = words.body in reply_prefix or reply_prefix.lstrip().startswith(words.recipient)
             if reply_prefix and not has_header:
                 return Rendered(head + opener, escaped, answering=True)
-        elif opener:
+        elif opener:  # the format puts a tag before each answer
             in_reasoning = tags is not None and head.rstrip().endswith(tags[0].strip())
-            is_plain_text = bool(reply_prefix) and not reply_prefix.startswith(("<", "["))
+            is_plain_text = bool(reply_prefix) and not reply_prefix.startswith(("<", "["))  # and not markup
             if head.endswith(opener) or (is_plain_text and not in_reasoning):
                 return Rendered(head.removesuffix(opener) + opener, escaped, answering=True)
         return Rendered(head, escaped)
 
     def _traits_of(self, probe: Probe) -> Traits:
+        """Return the template's traits. If it would print past calls in the wrong syntax, it counts as unable to."""
         style = self._style
         traits = find_traits(probe, style.format, style.tags, self._variables.thinking_on)
-        if style.format and not (traits.lists_tools or style.native):
+        if style.format and not (traits.lists_tools or style.native):  # `native`: it prints calls in that format
             # The server teaches this model a format in the system message, so it writes past calls in that format too,
             # in place of the template's.
             return structs.replace(traits, prints_calls=False, prints_results=False)
@@ -113,11 +118,13 @@ class PromptBuilder:
         return traits
 
     def _render(self, conversation: Conversation, instructions: str, messages: list[Message], prompting: bool) -> str:
+        """Return the first prompt that one of `_attempts` gives. `prompting` is `add_generation_prompt`."""
         escaper = self._style.escaper
         tools = tool_text.declare(conversation.tools, escaper)
         template, traits = self._with_tools if tools else self._without_tools
         variables = self._variables.of(conversation, escaper)
         schemas = {tool.name: tool.parameters or {} for tool in conversation.tools}
+        # Past calls get back the text that the model wrote, so that the prompt matches the engine's cache.
         messages = [self._style.past_calls.as_generated(message, schemas) for message in messages]
         failures = []
         for abilities, declared in _attempts(traits, tools):
@@ -126,6 +133,7 @@ class PromptBuilder:
             added = "\n\n".join(filter(None, (described, escaper.text(instructions))))
             history = History(self._style, abilities, messages, added, has_tools=are_listed)
             try:
+                # Each tool's description gets the rules of its schema that this template does not print.
                 listed = list(map(self._hidden_rules.shown, declared)) if are_listed else traits.no_tools
                 prompt = template.render(history.messages, listed, add_generation_prompt=prompting, variables=variables)
             except (TemplateTimeoutError, SetupError):  # a probe raises SetupError when it times out
@@ -138,7 +146,7 @@ class PromptBuilder:
             except Exception as error:
                 failures.append(error)
             else:
-                return history.restore(prompt)
+                return history.restore(prompt)  # puts back any text beside a call that the template dropped
         verb = "rejects" if isinstance(failures[0], TemplateRefusalError) else "fails on"
         raise ApiError(f"the chat template {verb} this request: {unescaped(str(failures[0]))}", code="template_error")
 

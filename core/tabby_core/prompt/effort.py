@@ -21,6 +21,7 @@ class EffortLevels:
     """The levels of reasoning effort that one template knows. `Variables` makes it, and it never changes."""
 
     def __init__(self, probe: Probe, usual_variable: str, thinking_on: JsonObject) -> None:
+        """`thinking_on` has the variables that turn reasoning on. `probe.render` gives "" if the template fails."""
         names = probe.template.variables
         others = sorted(filter(_VARIABLE.fullmatch, names))
         self.variable = usual_variable if usual_variable in names or not others else others[0]
@@ -33,7 +34,7 @@ class EffortLevels:
         named = {level for level in prompts if re.search(f"['\"]{level}['\"]", probe.template.source)}
         if _MADE_UP in made_up:  # it prints any word, so rendering cannot show which levels the model knows
             known = named | set(_USUAL_LEVELS)
-        else:
+        else:  # a level that renders like the made-up one got the default, so it counts only if the source names it
             known = {level for level, prompt in prompts.items() if prompt and (prompt != made_up or level in named)}
         self._levels = [level for level in LEVELS if level in known]
         if self._levels and made_up and all(prompts[level] != made_up for level in self._levels):

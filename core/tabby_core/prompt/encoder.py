@@ -2,6 +2,8 @@
 
 A tokenizer encodes the text on either side of an added token separately. So a prompt is cut in front of such tokens,
 and an agent that sends its whole conversation again pays only for the new turn.
+
+A control token, such as `</s>`, is escaped by an `ESCAPE_MARK` inside it, and must then be encoded as ordinary text.
 """
 
 import re
@@ -34,7 +36,7 @@ class Encoder:
     def __init__(
         self, tokenizer: Tokenizer, added: Mapping[str, AddedToken], control: Collection[str], frequent: Collection[str]
     ) -> None:
-        """`control` tokens are those that are escaped in users' text. `frequent` ones are the candidates for cuts."""
+        """`control` tokens are escaped in users' text. `frequent` ones, which frame each turn, are where to cut."""
         self._tokenizer = tokenizer
         self._control = re.compile(f"({any_of(control)})")
 
@@ -45,7 +47,7 @@ class Encoder:
         self._lock = threading.Lock()
 
     def encode(self, text: str, context_length: int | None = None) -> list[int]:
-        """A text that is far past `context_length` is refused without counting the rest."""
+        """Return the text's ids. A text that is far past `context_length` is refused without counting the rest."""
         ids: list[int] = []
         for start, end in pairwise(chain([0], self._cut_points(text), [len(text)])):
             checkpoint()
@@ -63,6 +65,7 @@ class Encoder:
                 if match.start() < end:
                     yield (last := match.start())
             if last < start and end < len(text):  # this window had no such token, and more text follows
+                # Try a few ends of words. If none will do, wait, and cut regardless only once the piece is too long.
                 found = (islice(pattern.finditer(text, start + _CONTEXT, end), 8) for pattern in _PLACES)
                 places = (match.end() for match in chain.from_iterable(found))
                 if place := next((place for place in places if self._may_cut(text, place)), 0):
@@ -82,6 +85,7 @@ class Encoder:
         return ESCAPE_MARK not in before + after and encode(before + after) == encode(before) + encode(after)
 
     def _piece(self, text: str) -> "array[int]":
+        """Return the ids of the text between two cuts. Each scope, normally one API key, has its own cache entries."""
         key = current_scope(), text
         with self._lock:
             if entry := self._cache.get(key):
@@ -105,10 +109,11 @@ class Encoder:
         return ids + self._tokenizer.encode(clean)
 
     def _plain(self, text: str) -> list[int]:
+        """Return ordinary tokens for a text that has escapes, and never a control token's id."""
         ids = self._tokenizer.encode_plain(unescaped(text))
         if self._control_ids.isdisjoint(ids):
             return ids
-        # Some vocabularies hold their control tokens as ordinary words too.
+        # Some vocabularies hold control tokens as ordinary words too. Encoding each side of a mark apart avoids those.
         return [id_ for part in text.split(ESCAPE_MARK) for id_ in self._tokenizer.encode_plain(part)]
 
     def _separates(self, token: str, added: Mapping[str, AddedToken]) -> bool:

@@ -50,7 +50,7 @@ class ControlTokenEscaper:
         for start in range(0, len(text), _SCAN_WINDOW):
             end, position = start + _SCAN_WINDOW, start
             while (match := self._token.search(text, position, end + self._longest)) and match.start() < end:
-                position = match.start() + 1  # tokens may overlap, so go on from the next character
+                position = match.start() + 1  # the mark goes after one character, and another token may start there
                 pieces.append(text[done:position])
                 done = position
         return ESCAPE_MARK.join([*pieces, text[done:]]) if pieces else text

@@ -31,7 +31,10 @@ class TokensByText:
         self._sorted = [pieces[id_] for id_ in self._ids]
 
     def stem(self, ids: Sequence[int]) -> Stem:
-        """Return the last tokens that a longer token could reach into. The first token always stays."""
+        """Return the end of the prompt that a longer token could replace, such as `retu` where `return` is a token.
+
+        It is made of whole tokens and whole characters. The prompt's first token always stays.
+        """
         stem, text = Stem(), b""
         is_open = False  # a longer token could start within `text`, and `stem` does not cover it yet
         for count, id_ in enumerate(reversed(ids[1:][-_MAX_TOKENS:]), 1):

@@ -3,6 +3,8 @@
 Some templates rewrite a schema in their own notation, which leaves out bounds, nested keys or whole unions. The grammar
 would then force the model to follow rules that it never saw. To find out whether a rule is printed, this module changes
 the rule and checks whether the prompt changes.
+
+Words that begin with Q are made up, so that they cannot be in a prompt by chance.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -55,7 +57,7 @@ class HiddenRules:
         self._probe = probe
         by_shape = cached(LRUCache(4096), lambda _prompt, rule: (current_scope(), rule.shape), Lock())
         by_json = cached(LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), Lock())
-        self._is_printed = by_shape(self._changes_prompt)
+        self._is_printed = by_shape(self._changes_prompt)  # rendering is slow, so one rule speaks for all of its shape
         self._notes = by_json(self._note_on)
         # A template that prints every rule of this varied sample is trusted with all schemas.
         self._prints_all = not self._note_on(_RICH_SCHEMA)
@@ -71,6 +73,7 @@ class HiddenRules:
         """Return the text that states the schema's hidden rules, or the empty string if it has none."""
         properties = schema.get("properties")
         properties = properties if isinstance(properties, dict) else {}
+        # Each property is tested alone, and so is each keyword of the root, so that the note has only what is hidden.
         bare = {key: _without(part, "description", "title") for key, part in properties.items()}
         hidden: JsonObject = {}
         if lost := {key: part for key, part in bare.items() if self._hides({"properties": {key: part}})}:
@@ -88,7 +91,7 @@ class HiddenRules:
         prompt = self._render(schema)  # empty if the template fails, and then the server lists the tools itself
         return bool(prompt) and not all(
             all(word in prompt or to_json(word)[1:-1] in prompt for word in rule.words)
-            and self._is_printed(prompt, rule)
+            and self._is_printed(prompt, rule)  # that is, changing the rule changes the prompt
             for rule in _rules(schema, (), lambda changed: changed)
         )
 
@@ -107,6 +110,7 @@ def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonO
     """
     if not isinstance(schema, dict) or len(path) > _MAX_DEPTH:
         return
+    # A template may print a keyword for one type and not for another, so the type is part of a rule's shape.
     context = (str(schema.get("type")), *sorted(schema.keys() & {"enum", "anyOf", "oneOf"}))
     for keyword, value in schema.items():
         shape = (*path, (context, keyword))
@@ -114,6 +118,7 @@ def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonO
         def with_value(changed: Any, keyword: str = keyword) -> JsonObject:
             return whole(schema | {keyword: changed})
 
+        # The root's type is always "object", so that is no rule.
         if (other := _other_value(keyword, value)) is not None and (path or keyword != "type"):
             values = value if keyword == "enum" else [value] if keyword == "const" else []
             yield _Rule(shape, partial(with_value, other), tuple(word for word in values if isinstance(word, str)))

@@ -2,6 +2,9 @@
 
 The template's `Traits` say what it can print. Whatever it cannot, such as calls, tool results or reasoning, is written
 into the text of the messages instead.
+
+The format is the syntax of the model's tool calls. `past_calls` has the exact text of recent replies, which is used
+where it is known, so that the prompt matches the engine's cache.
 """
 
 import re
@@ -58,9 +61,10 @@ class History:
         """`instructions` come from the server, and are added to the end of the first system message."""
         self._style = style
         self._traits = traits
+        # Some templates accept only call ids of one shape, so any other id is replaced, the same way each time.
         self._ids = IdIssuer(style.format.ids, stable=True) if style.format and style.format.ids else None
         self._dropped_texts: list[str] = []
-        if style.format and style.format.history:
+        if style.format and style.format.history:  # the format's own function for rewriting the messages
             messages = style.format.history(messages)
         turns = rearrange.pair_results(map(self._escaped, messages))
         has_system = bool(turns) and turns[0].role in ("system", "developer")
@@ -82,11 +86,13 @@ class History:
         for index in range(1, len(pieces), 2):
             if text := texts.pop(int(pieces[index]), ""):
                 before, marker, after = pieces[index - 1].rpartition(opener)
-                preamble = write_preamble(format_, text)
+                preamble = write_preamble(format_, text)  # the text, with the markup that it has before a call
+                # Where a reply is a series of messages, the opener starts one, and the text is a message of its own.
                 pieces[index - 1] = before + (marker + preamble if format_.messages else preamble + marker) + after
         return "".join(pieces[::2])
 
     def _escaped(self, message: Message) -> Message:
+        """Return the message with its control tokens escaped, and with any reasoning taken out of its content."""
         content, reasoning, tags = message.content, message.reasoning, self._style.tags
         if message.role == "assistant" and tags and not reasoning and content.lstrip().startswith(tags[0]):
             thought, closer, answer = content.lstrip().removeprefix(tags[0]).partition(tags[1])
@@ -143,6 +149,7 @@ class History:
             turn.content = "\n".join(filter(None, (turn.content, *lines)))
 
     def _written(self, call: ToolCall) -> WrittenCall:
+        """Return the call as a template or the format's writer takes it: escaped, and with decoded arguments."""
         escaper = self._style.escaper
         name = escaper.text(call.name)
         id_ = self._ids.issue(name, call.id) if self._ids else escaper.text(call.id)
@@ -161,7 +168,7 @@ class History:
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
                 for call in calls
             ]
-            if turn.content and not traits.prints_text_beside_calls:
+            if turn.content and not traits.prints_text_beside_calls:  # `restore` puts the text back, at the anchor
                 message["content"] = ""
                 message["tool_calls"][0]["function"]["name"] = f"{_ANCHOR}{len(self._dropped_texts)}_{calls[0].name}"
                 self._dropped_texts.append(turn.content)

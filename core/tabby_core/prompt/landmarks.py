@@ -33,15 +33,15 @@ class Landmarks:
     def preamble_length(
         self, conversation: Conversation, render: Callable[[Conversation], str], text: str, ids: list[int]
     ) -> int:
-        """Return how many of a prompt's tokens have only its instructions and tools, or 0 if those are few.
+        """Return the length in tokens of the prompt's preamble, which is its instructions and tools, or 0 if short.
 
-        They are what the prompt shares with one that is rendered without the conversation. So whatever the template
-        does, they hold nothing that a user or the model has written.
+        The preamble is what the prompt, given as `text` and `ids`, shares with one that is rendered without the
+        conversation. So whatever the template does, it holds nothing that a user or the model has written.
         """
         instructions = list(takewhile(lambda message: message.role in ("system", "developer"), conversation.messages))
         if len(ids) <= SHORTEST_PREAMBLE or not (instructions or conversation.tools):
             return 0
-        scope = current_scope()
+        scope = current_scope()  # normally one for each API key, and scopes share no cached work
         known = next((one for one in tuple(self._latest) if one.scope == scope and text.startswith(one.text)), None)
         if known is None:
             messages = [*instructions, Message("user", _STAND_IN)]
@@ -57,14 +57,15 @@ class Landmarks:
         return length if length >= SHORTEST_PREAMBLE else 0
 
     def turn_edges(self, conversation: Conversation, text: str, length: int) -> tuple[int, ...]:
-        """Return about where the user's last message starts and ends, in a prompt of `length` tokens.
+        """Return the token positions, roughly, at which the user's last message starts and ends.
 
-        A user who edits that message goes back to its start. Many templates drop the reasoning of the turns after it
-        once the user writes again, which goes back to its end.
+        `text` is the prompt, which has `length` tokens. A user who edits that message sends a prompt that differs from
+        its start. Many templates drop the reasoning of the turns after it once the user writes again, so that prompt
+        differs from its end.
         """
         said = next((one.content.strip() for one in reversed(conversation.messages) if one.role == "user"), "")
         if not said or (start := text.rfind(said)) < 0:
             return ()
-        # Counting from the end passes over the images in earlier messages.
+        # Tokens are counted from the end, because `text` does not show how many the images of earlier messages take.
         edges = (length - len(self._encode(text[place:])) - 1 for place in (start, start + len(said)))
         return tuple(edge for edge in edges if edge > 0)

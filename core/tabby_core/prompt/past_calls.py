@@ -81,13 +81,17 @@ class PastCalls:
         return next((own for own in reply.calls if own.id == call.id), None) if reply else None
 
     def arguments(self, call: ToolCall) -> JsonObject:
-        """Return a call's arguments for the template: escaped, and with their original text if that is known."""
+        """Return a call's arguments for the template, with their control tokens escaped.
+
+        If they are what the model wrote, they come as a `VerbatimObject`, which `tojson` prints as the original text.
+        """
         arguments = _as_object(call.arguments)
         if self._escaper.suspects(call.arguments) and (escaped := self._escaper.value(arguments)) != arguments:
             return dict(escaped)
         generated = self._generated(call)
         if generated is None or not _are_equal(generated, call):
             return arguments
+        # Some templates print each argument by itself, so an argument that is an object keeps its own text too.
         texts = _decode_members(generated.arguments)
         members = {
             key: verbatim_object(value, bytes(texts[key]).decode()) if isinstance(value, dict) else value
@@ -127,6 +131,7 @@ def _as_object(text: str) -> JsonObject:
             value = _decode(value) if value.strip() else None
     except (msgspec.DecodeError, RecursionError):
         value = text
+    # Each level takes two brackets, so a shorter text needs no check.
     if len(text) > 2 * MAX_DEPTH and nests_deeper(msgspec.json.encode(value, enc_hook=float), MAX_DEPTH):
         value = text  # a template would overflow the stack on so deep a value
     if value is None or value == []:  # PHP and Lua write an empty object as []

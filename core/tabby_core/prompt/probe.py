@@ -54,9 +54,10 @@ class Probe:
     """
 
     def __init__(self, template: ChatTemplate) -> None:
+        """Find what the template needs before it renders a sample at all. `Traits` then records these answers."""
         self.template = template
-        self.no_tools: list[JsonObject] | None = None
-        self.blank_beside_calls: str | None = ""
+        self.no_tools: list[JsonObject] | None = None  # what to pass for no tools; some templates fail on None
+        self.blank_beside_calls: str | None = ""  # the content of a turn that has only calls
         self.blank_reasoning: JsonObject = {}  # what a past turn needs if it has no reasoning
         self.needs_system = self.wants_results_in_lists = False
         self._tools: list[JsonObject] | None = TOOLS
@@ -82,10 +83,11 @@ class Probe:
         return not self.lists_tools() and trial.lists_tools()
 
     def _faults_of_blank(self, blank: str | None) -> tuple[bool, bool, int]:
-        """Return, for a turn with this content beside its call: no call is printed, no result may follow, and its tags.
+        """Return a sort key for this content of a turn that has only a call. The lowest is the best.
 
         Some templates print calls only if the content is null, and others only if there is text, or fail on null in an
-        earlier turn. Some print "" as an extra, empty message, so the blank that gives the fewest tags is the best.
+        earlier turn. Some print "" as an extra, empty message, so of the blanks that work, the one with the fewest tags
+        wins.
         """
         trial = copy(self)
         trial.blank_beside_calls = blank
@@ -98,7 +100,7 @@ class Probe:
         trial = copy(self)
         trial.wants_results_in_lists = True
         prompt = trial.render(QUESTION, CALLING, RESULT)
-        return RESULT["content"] in prompt and "['Qresult']" not in prompt
+        return RESULT["content"] in prompt and "['Qresult']" not in prompt  # printing the list itself does not count
 
     def render(
         self,
@@ -126,6 +128,7 @@ class Probe:
             return ""
 
     def _shaped(self, message: JsonObject) -> JsonObject:
+        """Return the message in the form that this template was found to need."""
         if message["role"] == "tool" and self.wants_results_in_lists:
             return message | {"content": [message["content"]]}
         if message["role"] == "assistant" and message.keys().isdisjoint(REASONING_FIELDS):

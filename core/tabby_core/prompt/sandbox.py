@@ -65,6 +65,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function for a template. Macros may recur for ever, so each call to one checks the deadline."""
         if type(function) is BuiltinMethodType:
             # Jinja adds these two to calls for its own use, and `context.call`, which is skipped here, removes them.
             kwargs.pop("_loop_vars", None)

@@ -59,6 +59,8 @@ class ChatTemplate:
             shown = list(map(_with_text_part, messages)) if self._prints_only_parts else messages
             return self._render(shown, tools, add_generation_prompt, variables)
 
+        # An image is a mark in its message's text. A template that knows image parts also gets one there, for its
+        # layout, and what it prints for the part is removed. If that cannot be done, the marks alone serve.
         if any(map(images.has_images, messages)) and (placeholder := self.image_placeholder):
             shown = [images.with_image_parts(one) if images.has_images(one) else one for one in messages]
             if prompt := images.without_placeholders(render(shown), placeholder):

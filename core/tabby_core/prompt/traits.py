@@ -1,4 +1,9 @@
-"""Finds out what a chat template can print and what it requires, by rendering sample conversations with it."""
+"""Finds out what a chat template can print and what it requires, by rendering sample conversations with it.
+
+The samples come from `probe.py`. Their texts are made-up words that begin with Q, which are easy to find in a prompt.
+`QUESTION` and `FOLLOW_UP` are a user's messages, `ANSWER` and `CALLING` the assistant's, and `RESULT` is a tool's.
+`probe.keeps` says whether the prompt has the text of all the given messages.
+"""
 
 from typing import Literal
 
@@ -76,15 +81,18 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         keeps(QUESTION, CALLING, result) for result in (RESULT, named_result)
     )
     unnamed, named = (probe.render(QUESTION, CALLING, result) for result in (RESULT, named_result))
+    # A call and its result, or else the nearest exchange that the template can print.
     loop = (CALLING, named_result) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
 
     printed_keys = (key for key in REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking))
     reasoning_key = next(printed_keys, None)
     reasoning = _with_reasoning(probe, reasoning_key, thinking) if reasoning_key else ""
+    # The texts that stand before and after reasoning.
     around = (format_.messages.body, format_.messages.end) if format_ and format_.messages else tags
     talking = CALLING | {"content": "Qremark"}
     thinking_aloud = add_reasoning(talking, reasoning_key, "Qthought") if reasoning_key else talking
     two_calls = CALLING | {"tool_calls": [call(), call(ARGUMENTS | {"city": "Qsecond"}, "probe0002")]}
+    # `_PADDED` has whitespace at both ends, so it shows whether the template trims a text or adds to it.
     before_text, _, after_text = probe.render(QUESTION, CALLING | {"content": _PADDED}, named_result).partition(_PADDED)
     pads_after_reasoning = tags is not None and before_text[-1:].isspace() and before_text.rstrip().endswith(tags[1])
 
@@ -118,7 +126,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         prints_text_beside_calls=keeps(QUESTION, talking, named_result, ANSWER, FOLLOW_UP)
         and "Qremark" in probe.render(QUESTION, thinking_aloud, named_result).partition(RESULT["content"])[0],
         prints_results=prints_results,
-        # Some templates would print the name in place of the role.
+        # The name must lengthen the prompt, because some templates would print it in place of the role.
         names_results=len(named) >= len(unnamed) + len(NAME),
         takes_system=keeps(_SYSTEM, QUESTION) and keeps(_SYSTEM, QUESTION, *loop),
         takes_late_system=takes_late_system,
@@ -140,7 +148,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         blank_reasoning=probe.blank_reasoning,
         exact_reasoning=around is not None and _PADDED.join(around) in reasoning,
         exact_content=format_ is not None
-        and not format_.at_start
+        and not format_.at_start  # such a format's calls have no opening marker to look for
         and after_text.startswith(block_opener(format_))
         and not pads_after_reasoning,
     )
@@ -154,6 +162,7 @@ def add_reasoning(message: JsonObject, key: str, reasoning: str) -> JsonObject:
 
 
 def _with_reasoning(probe: Probe, key: str, variables: JsonObject) -> str:
+    """Return the prompt for a call that has `_PADDED` as its reasoning under this key."""
     prompt = probe.render(QUESTION, add_reasoning(CALLING, key, _PADDED), RESULT, variables=variables)
     # A template that does not support content parts may print the list itself, which does not count.
     return "" if "'thinking'" in prompt or '"thinking"' in prompt else prompt

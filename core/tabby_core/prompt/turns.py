@@ -27,7 +27,7 @@ def pair_results(messages: Iterable[Message]) -> list[Turn]:
     before it. A result that fits no call becomes a user message.
     """
     turns: list[Turn] = []
-    open_calls: dict[str, list[tuple[Turn, int]]] = {}
+    open_calls: dict[str, list[tuple[Turn, int]]] = {}  # by id: each call's turn, and its index there
     for message in messages:
         if message.role != "tool":
             turn = Turn(message.role, message.content, message.reasoning, message.calls, [None] * len(message.calls))
@@ -114,7 +114,7 @@ def alternate(turns: list[Turn], traits: Traits) -> list[Turn]:
             runs.append([Turn("user")])
             has_user = True
         elif turn.role != "assistant" and last and last.calls and not traits.takes_user_after_calls:
-            runs.append([Turn("assistant")])
+            runs.append([Turn("assistant")])  # the template wants the assistant to speak after a call's result
         elif last and last.role == turn.role and not (last.calls or traits.takes_repeated_roles):
             runs[-1].append(turn)
             continue

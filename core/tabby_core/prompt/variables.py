@@ -2,6 +2,8 @@
 
 Templates differ in how they turn reasoning on and set its effort. A request or the config uses the usual names, such as
 `enable_thinking` and `reasoning_effort`, and this module translates them to the template's own names and values.
+
+A switch is a variable that turns reasoning on or off.
 """
 
 import re
@@ -24,9 +26,11 @@ class Variables:
     """
 
     def __init__(self, probe: Probe, effort_name: str, defaults: JsonObject, forced: JsonObject) -> None:
+        """`effort_name` is the usual name of the effort's variable in this model family's templates."""
         self._reserved = probe.template.reserved_names
         self._switches = _find_switches(probe)
         self._effort = EffortLevels(probe, effort_name, {name: on for name, (on, _) in self._switches.items()})
+        # For a template without a switch, turning reasoning on means choosing a level: the default, or else medium.
         usual_effort = defaults.get(self._effort.variable, defaults.get("reasoning_effort", "none"))
         self._effort_when_on = "medium" if usual_effort in OFF_LEVELS else usual_effort
         self.thinking_on = self._layer({"enable_thinking": True})
@@ -36,6 +40,7 @@ class Variables:
         self._forced = self._layer(forced)
 
     def of(self, conversation: Conversation, escaper: ControlTokenEscaper) -> JsonObject:
+        """Return the variables for one request, with the control tokens in the client's values escaped."""
         thinking = conversation.thinking
         if thinking is None and conversation.thinks_by_default and not self._defaults_decide_thinking:
             thinking = True
