@@ -1,4 +1,8 @@
-"""Learns how often a copied token is right, from every proposal, whether or not an engine verified it."""
+"""Learns how often a copied token is right, from every proposal, whether or not an engine verified it.
+
+A draft copies the text that follows a match between the reply's end and a source. The source's kind is the prompt, a
+reply, or the syntax of a call. A cache scope is normally the requests of one API key.
+"""
 
 from bisect import bisect_right
 from functools import cache
@@ -47,6 +51,7 @@ class AcceptanceRates:
         return min(self._rate(situation)[0], _HIGHEST_CHANCE)
 
     def record(self, situation: Situation, was_right: bool) -> None:
+        """Move the situation's rate towards this outcome, as a running mean whose weight has a cap."""
         rate, weight = self._rate(situation)
         memory = (_MEMORY_OF_JOB if self._of_scope else _MEMORY_OF_SCOPE) * _first_guess(situation)[1]
         self._rates[situation] = rate + (was_right - rate) / (weight + 1), min(weight + 1, memory)
@@ -64,8 +69,8 @@ class AcceptanceRates:
 def _first_guess(situation: Situation) -> tuple[float, int]:
     """Return a token's chance before anything has been learned, and the weight of that guess."""
     guess = (_FIRST_GUESSES_FOR_PROMPT if situation.kind == "prompt" else _FIRST_GUESSES)[situation.length_class]
-    if situation.kind == "syntax":
+    if situation.kind == "syntax":  # a call's markup is predictable even after a short match
         guess = max(guess, 0.9 if situation.length_class else 0.6)
-    elif situation.begins_value and situation.length_class < len(_LENGTHS):
+    elif situation.begins_value and situation.length_class < len(_LENGTHS):  # in any but the longest class
         guess /= 2
     return guess, max(_WEIGHT_OF_FIRST_GUESS, round(1 / (1 - guess)))

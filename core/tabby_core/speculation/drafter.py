@@ -2,6 +2,9 @@
 
 The search is over bytes and not tokens, because the same text has other tokens once it is escaped or indented. It uses
 `bytes.rfind`, which needs no index to be built for each request. While a long copy goes on, there is no search at all.
+
+A source is the prompt, a reply, or the "syntax" of the tools' calls. The prompt is there in several forms, such as with
+JSON's escapes added, because a copy inside a call's JSON string is escaped.
 """
 
 import re
@@ -14,14 +17,14 @@ from tabby_core.speculation.chances import AcceptanceRates, Situation
 from tabby_core.speculation.renames import Departure
 from tabby_core.speculation.sources import Source, escaped
 
-_SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)
+_SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)  # in bytes; a search tries these in turn
 _LENGTH_OF_A_COPY = 13  # a shorter match may be chance
 _LOWEST_CHANCE = 0.05
 _BYTES_PER_TOKEN = 6  # more than most tokens have
 _DIFFERS_BY_FORM = re.compile(rb'[\\"\n\t\r\d]')
-_OPENS_STRING = re.compile(rb'(?:"\s?:|\w=)\s?"')
-_OPENS_OBJECT_IN_STRING = re.compile(rb'"\s?:\s?"\{(?:\\n| )*\\"')
-_BEFORE_VALUE = re.compile(rb"""(?:"\s?:\s?"?|\w=["']|\w"?>\n?)$""")
+_OPENS_STRING = re.compile(rb'(?:"\s?:|\w=)\s?"')  # such as `"path": "` or `path="`
+_OPENS_OBJECT_IN_STRING = re.compile(rb'"\s?:\s?"\{(?:\\n| )*\\"')  # such as `"arguments": "{\"`
+_BEFORE_VALUE = re.compile(rb"""(?:"\s?:\s?"?|\w=["']|\w"?>\n?)$""")  # such as `": `, `a="` or `key>`
 
 
 class _Match(NamedTuple):
@@ -52,19 +55,19 @@ class CopyingDrafter:
             in_string: sorted(sources, key=lambda source: (source.kind != "syntax", source.is_escaped != in_string))
             for in_string in (False, True)
         }
-        self._in_string = False
+        self._in_string = False  # the reply seems to be inside a quoted string
         self._escapes_twice = False
         self._tokens_read = 0
         self._match: _Match | None = None
         self._last_long_match: _Match | None = None
         self._departure: Departure | None = None  # the word in which the reply left its copy, until that word ends
         self._renamed: Source | None = None  # the text being copied, with the words that the reply has replaced
-        self._proposed: list[tuple[int, Situation]] = []
+        self._proposed: list[tuple[int, Situation]] = []  # the last draft, from which `_read` learns what was right
 
     def propose(self, output: Sequence[int], most: int) -> Draft:
         """Draft the text after the best match, as far as the chance that all of it is right stays high enough."""
         self._read(output)
-        if self._match is None or self._match.length < _SUFFIX_LENGTHS[-1]:
+        if self._match is None or self._match.length < _SUFFIX_LENGTHS[-1]:  # a longer match may exist
             self._match = self._search()
         if self._match is None:
             return Draft()
@@ -73,7 +76,7 @@ class CopyingDrafter:
         size = _BYTES_PER_TOKEN * (most + 1 if is_promising else 5)
         text, is_whole, _ = bytes(source.text[end : end + size]).partition(b"\0")  # a zero byte ends what can be copied
         tokens = self._encode(text)
-        chance, chances, before = 1.0, [], self._ending(8)
+        chance, chances, before = 1.0, [], self._ending(8)  # `before` is the text that precedes each token
         for token in (tokens if is_whole or len(text) < size else tokens[:-1])[:most]:  # the last may be cut short
             situation = Situation.of(source.kind, length, bool(_BEFORE_VALUE.search(before)))
             self._proposed.append((token, situation))
@@ -102,6 +105,7 @@ class CopyingDrafter:
         text = b"".join(pieces[token] for token in new if token < len(pieces))
         self._reply += text
         self._escaped_reply += escaped(text)
+        # A quoted string has no raw line break, so one ends it. The extra bytes find an opening that began earlier.
         _, newline, line = self._ending(len(text) + 4).rpartition(b"\n")
         self._in_string = bool(_OPENS_STRING.search(line)) or (self._in_string and not newline)
         if not self._escapes_twice and _OPENS_OBJECT_IN_STRING.search(self._ending(len(text) + 24)):
@@ -134,6 +138,7 @@ class CopyingDrafter:
         return (self._prompt_end + self._reply[-length:])[-length:]
 
     def _search(self) -> _Match | None:
+        """Return the longest match for the reply's end that has more text after it. Of equal ones, the first wins."""
         ending = self._ending(_SUFFIX_LENGTHS[-1])
         best = self._match if self._match and _goes_on(self._match.source, self._match.end) else None
         if self._renamed:
@@ -152,6 +157,7 @@ class CopyingDrafter:
         return best
 
     def _encode(self, data: bytes) -> list[int]:
+        """Return tokens that spell this text or a start of it, or none if the tokenizer would change the text."""
         tokenizer, text = self._tokenizer, data.decode(errors="ignore")
         for encode in (tokenizer.encode, tokenizer.encode_plain):  # the first knows markers, but may add a space
             tokens = encode(text)
@@ -161,8 +167,11 @@ class CopyingDrafter:
 
 
 def _longer_match(source: Source, ending: bytes, best: _Match | None, resume_at: int | None = None) -> _Match | None:
-    """Return a match in this source that is longer than the best so far, or else that one."""
-    text, stop = source.text, len(source.text) - 1
+    """Return a match in this source that is longer than the best so far, or else that one.
+
+    It takes the last place that has the suffix, or with `resume_at` the first place shortly after that position.
+    """
+    text, stop = source.text, len(source.text) - 1  # something must follow a match, which rules out the reply's own end
     for length in _SUFFIX_LENGTHS:
         if best and length <= best.length:
             continue

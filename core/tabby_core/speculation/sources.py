@@ -37,18 +37,19 @@ def escaped(text: bytes) -> bytes:
 
 
 def prompt_sources(prompt: str) -> list[Source]:
-    """Return the prompt without line numbers, the same with JSON's escapes added and removed, and the prompt itself."""
+    """Return the forms in which a reply may copy the prompt: as it is, without line numbers, unescaped, and escaped."""
     raw = prompt[-MAX_PROMPT_CHARACTERS:].encode()
     plain_forms = [raw]
     if raw.count(b"\\n") > 2:  # an earlier call or a tool's result holds a file in JSON
         plain_forms.append(_ESCAPE.sub(lambda match: _UNESCAPES[match[0]], raw))
     plain_forms = [_LINE_NUMBER.sub(b"", form) for form in plain_forms]
+    # Each distinct form, and whether it is escaped.
     forms = {escaped(form): True for form in plain_forms} | dict.fromkeys((*plain_forms, raw), False)
     return [Source("prompt", form, is_escaped) for form, is_escaped in forms.items()]
 
 
 def call_skeletons(format_: ToolFormat, tools: Sequence[Tool]) -> bytes:
-    """Return a call to each tool as the format usually spells it, with all its keys and with only the required ones."""
+    """Return calls to each tool, with all its keys and with only the required ones. Each value is a zero byte."""
     calls = []
     for tool in tools[:MAX_TOOLS]:
         schema = tool.parameters or {}
