@@ -52,6 +52,11 @@ class App:
 
 
 def _with_own_routes(services: ServerServices, of_plugins: list[Route]) -> list[Route]:
+    """Return the core's routes, and then the plugins'.
+
+    Routes may share a path only through `claims`, which are the keys of a request's body that choose one of them.
+    """
+
     async def health(_request: HttpRequest) -> Response:
         registry = services.registry
         issues = ["the models are loading"] if registry.starting else registry.faults()
@@ -91,6 +96,8 @@ def _create_litestar(routes: list[Route], access_check: AccessCheck, config: Con
 
 
 def _mount(path: str, endpoint: Endpoint) -> ASGIRouteHandler | HTTPRouteHandler:
+    """Return Litestar's handler for one path, which passes every method on to the endpoint."""
+
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         await endpoint(scope, receive, send)
 
@@ -108,6 +115,7 @@ def _mount(path: str, endpoint: Endpoint) -> ASGIRouteHandler | HTTPRouteHandler
 def _no_such_route(
     routes: list[Route], plugins: Plugins, request: Request[Any, Any, Any], error: HTTPException
 ) -> LitestarResponse[object]:
+    """Answer, in OpenAI's shape, a request that Litestar has refused for its path or its method."""
     path = request.scope["path"][:_LONGEST_SHOWN_PATH]
     hint = route_suggestion(request.method, path, routes)
     missing = f"there is no route {path!r}{hint}{plugins.left_out_note('tabby_routes')}"

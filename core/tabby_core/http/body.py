@@ -24,7 +24,7 @@ class _Salted(msgspec.Struct):
 
 
 async def read_body(receive: Receive, headers: Mapping[str, str], limit: int, setting: str) -> bytes:
-    """`setting` is the key in `limits:` that gave the limit."""
+    """Return the body, or raise a 413 as soon as it is known to pass `limit`. `setting` is that limit's name."""
     parts, size = [], 0
     declared = headers.get("content-length", "")
     while size <= limit and not (declared.isdecimal() and int(declared) > limit):

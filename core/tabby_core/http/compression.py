@@ -32,7 +32,7 @@ _DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
 
 
 def decompressed(body: bytes, content_encoding: str, limit: int, setting: str) -> bytes:
-    """This blocks for as long as it takes to write `limit` bytes."""
+    """Return the plain body. `setting` is the limit's name. This blocks while it writes up to `limit` bytes."""
     encoding = content_encoding.strip().lower().removeprefix("x-")
     if encoding == "identity":
         return body
@@ -41,7 +41,7 @@ def decompressed(body: bytes, content_encoding: str, limit: int, setting: str) -
         raise ApiError(message, status=415, code="unsupported_encoding")
     decompressor = _DECOMPRESSORS[encoding]()
     try:
-        plain = decompressor.decompress(body, limit + 1)
+        plain = decompressor.decompress(body, limit + 1)  # one byte more shows that the body is over the limit
     except (zlib.error, zstd.ZstdError) as error:
         raise _broken(encoding, str(error)) from None
     if len(plain) > limit:

@@ -31,6 +31,7 @@ def connection_class(config: Configuration) -> type[HttpToolsProtocol]:
 
 
 def _is_not_logged_here(record: logging.LogRecord) -> bool:
+    """Drop uvicorn's own line about invalid HTTP, because `_refuse` logs that."""
     return record.msg != "Invalid HTTP request received."
 
 
@@ -42,7 +43,7 @@ class _LimitedConnection(HttpToolsProtocol):
     _has_begun = False  # a request has begun to arrive, so `scope` is its own
     _in_body = False
     _header_bytes = 0
-    _body_bytes = 0
+    _received_bytes = 0  # of the present request, with its headers
     _request_began = 0.0
     _read_timer: asyncio.TimerHandle | None = None  # is set while a request is awaited or arriving
     _write_timer: asyncio.TimerHandle | None = None  # is set while the client is not reading
@@ -68,7 +69,7 @@ class _LimitedConnection(HttpToolsProtocol):
         limit, rest = self.limits.max_header_bytes, memoryview(data)
         while rest and not self.transport.is_closing():
             step = rest if self._in_body else rest[: limit - self._header_bytes]
-            rest, self._body_bytes = rest[len(step) :], self._body_bytes + len(step)
+            rest, self._received_bytes = rest[len(step) :], self._received_bytes + len(step)
             self._header_bytes += len(step)  # the callbacks below reset it
             super().data_received(step)  # type: ignore[arg-type]
             if self._header_bytes >= limit:
@@ -112,7 +113,7 @@ class _LimitedConnection(HttpToolsProtocol):
             self._write_timer.cancel()
 
     def _await_request(self) -> None:
-        self._request_began, self._body_bytes = self.loop.time(), 0
+        self._request_began, self._received_bytes = self.loop.time(), 0
         self._set_read_timer(self.loop.call_later(self.limits.max_request_seconds, self._check_upload))
 
     def _set_read_timer(self, timer: asyncio.TimerHandle | None) -> None:
@@ -121,8 +122,9 @@ class _LimitedConnection(HttpToolsProtocol):
         self._read_timer = timer
 
     def _check_upload(self) -> None:
+        """When the read timer fires, refuse a request that is overdue, or else set the timer again."""
         seconds = self.limits.max_request_seconds
-        earned = min(self._body_bytes, self.limits.max_body_bytes) / SLOWEST_BYTES_PER_SECOND
+        earned = min(self._received_bytes, self.limits.max_body_bytes) / SLOWEST_BYTES_PER_SECOND
         left = self._request_began + seconds + earned - self.loop.time()
         is_answering = self.pipeline or (self.cycle and not self._in_body and not self.cycle.response_complete)
         if is_answering:  # the server is not reading, since an earlier request on this connection is still open
@@ -133,6 +135,7 @@ class _LimitedConnection(HttpToolsProtocol):
             self._refuse(408, f"the request did not arrive within {seconds:g} s (limits.max_request_seconds)")
 
     def _watch_reader(self) -> None:
+        """Drop the client unless it takes some of the unsent bytes within each period of the limit."""
         unsent = self.transport.get_write_buffer_size()
 
         def check() -> None:
@@ -146,10 +149,11 @@ class _LimitedConnection(HttpToolsProtocol):
         self._write_timer = self.loop.call_later(self.limits.max_client_silence_seconds, check)
 
     def _refuse(self, status: int, message: str) -> None:
+        """Close the connection. First send and log the error, unless the client sent nothing or has a response."""
         is_in_response = self.cycle and self.cycle.response_started and not self.cycle.response_complete
         scope: Any = self.scope if self._has_begun else {"client": self.client}
         context = context_of(scope)
-        if self._body_bytes and not is_in_response and context.is_open and not self.transport.is_closing():
+        if self._received_bytes and not is_in_response and context.is_open and not self.transport.is_closing():
             context.error = ApiError(message, status=status)
             log_outcome(scope, status)
             context.is_open = False  # the app may be waiting for the body, and must not log the request again

@@ -41,7 +41,7 @@ class Endpoint:
         """Read the request, run its handler, and send the result or the error. Stop if the client leaves."""
         task = asyncio.current_task()
         assert task
-        http_request_task.set(task)
+        http_request_task.set(task)  # a generation that nobody closes ends with this task
         exchange = _Exchange(self._routes, self._access_check, self._config, scope)
         watcher, result = None, None
         try:
@@ -64,7 +64,7 @@ class Endpoint:
                 await send_response(send, result)
         except asyncio.CancelledError:
             task.uncancel()
-            # Unless the client has left, only a shutdown cancels a request.
+            # Unless the client has left, only a shutdown cancels a request. A `Response` is already on its way.
             if (watcher is None or not watcher.done()) and not isinstance(result, Response):
                 with suppress(asyncio.CancelledError):
                     await send_shutdown_error(send, exchange.route, result if isinstance(result, EventStream) else None)
@@ -88,6 +88,7 @@ class _Exchange:
         self.route = min(self._routes or routes, key=lambda route: len(route.claims))  # until the body says otherwise
 
     async def request(self, receive: Receive) -> HttpRequest:
+        """Check the caller's key, read the body, and return what the route's handler gets."""
         scope, limits = self._scope, self._config.limits
         context = context_of(scope)
         headers = context.headers
@@ -105,6 +106,7 @@ class _Exchange:
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
         if self.route.claims:  # the body may have chosen another route, which may need more access
             access, key_id = self._access_check.admit(context, self.route.access)
+        # Only requests of one scope share cached work, so that none can learn of another key's prompts.
         context.cache_scope = scope_of("" if limits.share_prompt_cache else key_id, self._cache_salt)
         return HttpRequest(
             body,
@@ -131,6 +133,8 @@ class _Exchange:
         return await run_in_worker(partial(decompressed, raw, encoding, limit, setting)) if encoding else raw
 
     def _decode(self, raw: bytes) -> object:
+        """Return the body as the route's type. On the way, read its `cache_salt`, and let its keys choose the route."""
+        # Accept a byte order mark, an empty body, and half of a surrogate pair.
         raw = without_lone_surrogates(raw.removeprefix(b"\xef\xbb\xbf") or b"{}")
         bodies.check_depth(raw, self._config.limits.max_json_depth)
         self._cache_salt = bodies.cache_salt_in(raw)

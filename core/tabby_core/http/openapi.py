@@ -10,6 +10,7 @@ from tabby_core.plugins.route_paths import openapi_path, parameter_names
 
 
 def describe_routes(routes: Sequence[Route]) -> JsonObject:
+    """Routes that share a path and a method become one operation, which takes any of their bodies."""
     with_bodies = [route for route in routes if route.body is not None]
     schemas, components = msgspec.json.schema_components(
         [route.body for route in with_bodies], ref_template="#/components/schemas/{name}"

@@ -44,15 +44,15 @@ class Reloader:
         await self._registry.find_changes(new)  # a mistake in a model's keys refuses the whole file
         if not new.network.disable_auth:
             access_check.require_keys()
-        before = config.network.allowed_origins, config.limits.max_render_seconds
+        old_origins, old_render_seconds = config.network.allowed_origins, config.limits.max_render_seconds
         unapplied = config.adopt(new)
         configure_log(config.logging)
-        if config.network.allowed_origins != before[0]:
+        if config.network.allowed_origins != old_origins:  # the app's CORS settings are fixed when it is built
             self._app.build()
         logger.info("Reloaded the config", extra={"event": "reloaded"})
         if unapplied:
             logger.warning("These changes need a restart, and have no effect until then: %s", ", ".join(unapplied))
-        if config.limits.max_render_seconds != before[1]:
+        if config.limits.max_render_seconds != old_render_seconds:
             logger.warning("The new limits.max_render_seconds applies to each model from its next load")
         self._models_are_due.set()
 

@@ -51,7 +51,10 @@ class RequestLog:
         context.is_open = False
 
     def send(self, message: Message) -> Awaitable[None]:
-        """This is no coroutine of its own, since each token of a stream passes through it."""
+        """Pass a message on, adding the id's headers, and noting the status and the start of an error's body.
+
+        This is no coroutine of its own, since each token of a stream passes through it.
+        """
         if self._status == 200:
             return self._send(message)
         if message["type"] == "http.response.start":
@@ -78,7 +81,7 @@ def log_outcome(scope: Any, status: int, body: str = "") -> None:
     because = f" {code}: {reason}" if code else f": {reason}"
     if status >= 400:
         event, outcome = "refused" if status < 500 else "failed", f"{status}{because}"
-    elif error:
+    elif error:  # a stream began well, and then broke off
         event, outcome = "refused" if error.status < 500 else "failed", f"{status}, and then {error.status}{because}"
     else:
         event, outcome = "served", f"{status or 'the client left'} after {seconds:.2f} s"

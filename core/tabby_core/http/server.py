@@ -67,7 +67,7 @@ class _Uvicorn(uvicorn.Server):
         asyncio.get_running_loop().call_later(self._shutdown_seconds, fail_generations, shutdown_error())
         self.config.timeout_graceful_shutdown = math.ceil(self._shutdown_seconds) + _SECONDS_TO_SEND_ERRORS
         await super().shutdown(sockets)
-        if cancelled := self.server_state.tasks:
+        if cancelled := self.server_state.tasks:  # uvicorn has cancelled these, and they still send their errors
             await asyncio.wait(cancelled, timeout=_SECONDS_TO_SEND_ERRORS)
 
 
@@ -151,6 +151,7 @@ class Server:
             self._reloader.request()
 
     async def _serve(self, show_progress: Callable[[str], Progress], on_ready: Callable[[], object]) -> None:
+        """Serve while a second task loads the models and then looks after them. If either ends, so does the other."""
         registry, self._loop = self.services.registry, asyncio.get_running_loop()
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():  # Windows has none
             terminal = Terminal()
@@ -171,7 +172,7 @@ class Server:
             finally:
                 keeper.cancel()
         with contextlib.suppress(asyncio.CancelledError):
-            await keeper
+            await keeper  # raises the error of a start-up model that failed to load
 
 
 def _force_exit() -> None:

@@ -24,7 +24,7 @@ class ApiKeys:
 
     def match(self, presented: list[str]) -> Key | None:
         """Return the presented key that allows the most, or None if the file has none of them."""
-        if self._current_version() not in (self._version, None):
+        if self._current_version() not in (self._version, None):  # the file has changed, and still exists
             self.reread()
         matches = [
             key

@@ -1,4 +1,8 @@
-"""Creates api_tokens.yml, and adds, limits and revokes its keys. The file keeps its comments, and is written whole."""
+"""Creates api_tokens.yml, and adds, limits and revokes its keys. The file keeps its comments, and is written whole.
+
+The file lists keys under the two levels `api_key` and `admin_key`. `key_names` maps a name to a key, and `key_limits`
+maps a name to its limits. Only a file with limits gets the newest `format_version`, which older releases refuse.
+"""
 
 import io
 import os
@@ -42,6 +46,7 @@ def create_keys_file(file: Path) -> list[Key]:
 
 
 def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits | None = None) -> Key:
+    """Make a key with this name, write it to the file, and return it."""
     if not _NAME.fullmatch(name):
         raise SetupError(f"{name!r:.80} cannot be a key's name: use up to 64 letters, digits and . _ @ -")
     level = "admin_key" if is_admin else "api_key"
@@ -75,7 +80,7 @@ def revoke_key(file: Path, wanted: str) -> Key:
     """Remove the key that has this name, this id as `Key.short_id` gives it, or this text."""
     with _editing(file) as (document, keys):
         found = [key for key in keys if key.name and key.name.lower() == wanted.lower()]
-        found = [key for key in found if key.name == wanted] or found
+        found = [key for key in found if key.name == wanted] or found  # the exact letter case wins
         found = found or [key for key in keys if wanted in (key.short_id, key.secret)]
         if not found:  # `wanted` is not shown, since it may be a mistyped key
             raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
@@ -88,6 +93,7 @@ def revoke_key(file: Path, wanted: str) -> Key:
 
 
 def _set_limits(document: CommentedMap, name: str, limits: KeyLimits) -> None:
+    """Write the limits of this name on one line, or remove that line if there are none."""
     section = _spelling(document, "key_limits")
     given = CommentedMap(msgspec.to_builtins(limits))
     given.fa.set_flow_style()
@@ -129,6 +135,7 @@ def _append(listed: CommentedSeq, secret: str) -> None:
 
 
 def _remove(document: CommentedMap, level: str, secret: str) -> None:
+    """Remove a key from one top-level entry, which may be a list, a map of names, or a single key."""
     node = document.get(level)
     if isinstance(node, CommentedSeq | CommentedMap):
         places = list(node.items() if isinstance(node, CommentedMap) else enumerate(node))

@@ -50,7 +50,7 @@ def read_keys(file: Path) -> list[Key]:
     entries = entries_of(read_yaml(file, as_text=True), file, str(file))
     if (version := entries.get("format_version")) and convert("format_version", version, int) > FORMAT_VERSION:
         raise SetupError(f"{version.origin}: this file is from a newer tabby-core, and this one reads {FORMAT_VERSION}")
-    names: dict[str, str] = {}
+    names: dict[str, str] = {}  # by the key's text
     if named := entries.get("key_names"):
         # `convert` would show the value in its error, and that holds keys.
         if not isinstance(named.value, dict) or any(isinstance(key, list | dict) for key in named.value.values()):
