@@ -37,6 +37,7 @@ class LimitedRegistry(ModelRegistry):
 
     @asynccontextmanager
     async def using(self, name: str, task: Task | None = None) -> AsyncIterator[tuple[Model, ModelHandle]]:
+        """Give the model if the key may use it and has a request to spare, and add the wait to `seconds_loading`."""
         name, context = await self._allowed_name(name, task), open_request()
         if context:
             self._count(context)

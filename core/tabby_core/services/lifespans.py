@@ -59,6 +59,7 @@ class _Holder:
             logger.warning("The lifespan of plugin '%s' has not ended in time, and is cancelled", self._plugin)
 
     async def _hold(self, lifespans: list[Lifespan]) -> None:
+        """Enter the lifespans, give `start` the error or None, and leave them after a failure or at `stop`."""
         try:
             async with AsyncExitStack() as stack:
                 failure = None

@@ -31,6 +31,10 @@ class ServerModels(Switching):
         return [describe_loaded(model) for model in self._registry.loaded()]
 
     def served(self) -> dict[str, int | None]:
+        """Return each name that a request may ask for, with its context length if it is loaded.
+
+        Dummy names, such as gpt-3.5-turbo, are for clients that insist on one. They get the first model's length.
+        """
         lengths = {model.name: model.engine.context_length for model in self._registry.loaded()}
         first, loading = next(iter(lengths.values()), None), self._config.loading
         lengths |= dict.fromkeys(self._registry.router.on_demand())
@@ -59,6 +63,7 @@ class ServerModels(Switching):
             return describe_loaded(model)
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
+        """Load a model for an admin's request, with those of its `settings` that a request may give."""
         keys, settings = self._config.keys, settings or {}
         # `of_config_only`, `of_load_request` and `of_folder` are the model's keys that only config.yml may set, that
         # this request may set, and that even a downloaded folder may set.

@@ -1,4 +1,8 @@
-"""Finds the control tokens and the markers in a prompt or in raw output."""
+"""Finds the control tokens and the markers in a prompt or in raw output.
+
+A marker is a tag of the tool format or of reasoning, such as `<tool_call>`. A control token is any other special token,
+such as the end of a turn. A `Mark` is the place of one. A `Trace` labels a piece of the output as the parser read it.
+"""
 
 import re
 from collections import deque
@@ -15,7 +19,8 @@ from tabby_core.syntax.markers import any_of
 def mark_output(output: str, chat: ChatSetup, events: list[Event], text_spans: list[tuple[int, int]]) -> list[Mark]:
     """Return the marks, but none for a marker that the parser has read as text, as in an argument or a sentence.
 
-    `events` and `text_spans` are those of the parser that has read the output.
+    `events` and `text_spans` are those of the parser that has read the output. Each span is a stretch that it read as
+    text, such as a string in a call, and both of its ends count back from the output's end.
     """
     # Each character gets its trace's kind. The traces may begin with a reply prefix, which the output lacks.
     kinds: list[str] = [event.kind for event in events if isinstance(event, Trace) for _ in event.text]
@@ -23,6 +28,7 @@ def mark_output(output: str, chat: ChatSetup, events: list[Event], text_spans: l
     for before, after in text_spans:
         span = slice(max(len(output) - before, 0), len(output) - after)
         kinds[span] = ["argument" if kind == "call" else kind for kind in kinds[span]]
+    # For each kind of mark, the places in which it is only text.
     as_text = {"marker": ("argument", "content", "reasoning"), "control": ("argument",)}
     return [mark for mark in _mark_text(output, chat) if kinds[mark.start] not in as_text[mark.kind]]
 
@@ -33,6 +39,7 @@ def mark_prompt(prompt: Prompt, model: Model) -> list[Mark]:
     if prompt.token_ids is None:
         return marks
     pattern = re.compile(any_of(model.chat.control_tokens))
+    # The text and the ids spell the control tokens in the same order, so the two are walked side by side.
     encoded = deque(_control_texts(prompt.token_ids, model, pattern))
     escaped = set()
     for match in pattern.finditer(prompt.text):

@@ -10,7 +10,10 @@ from tabby_core.syntax.parser.logged import parse_events
 def better_formats(
     output: str, events: list[Event], own: ToolFormat | None, tools: Sequence[Tool], formats: Iterable[ToolFormat]
 ) -> list[str]:
-    """Return the formats that read more calls than `events` has. Those that leave less text over come first."""
+    """Return the formats that find more calls than the request's `own` did in `events`, the best first.
+
+    Of those that find equally many, the better one leaves less text over.
+    """
     to_beat = _score(events, tools)
     if own and _score(_read(output, own, tools), tools) > to_beat:
         return []  # the model's own format reads the calls, so it is the request that rules them out

@@ -41,7 +41,10 @@ def diagnose(
     *,
     cut_off: bool,
 ) -> Diagnosis:
-    """`formats` are the installed ones. Set `cut_off` if the output was ended from outside."""
+    """Return the output's events, markers and faults, and those of the installed `formats` that would read it better.
+
+    Set `cut_off` if the output was ended from outside, such as by the token limit.
+    """
     conversation = request.prompt
     if isinstance(conversation, RawPrompt):
         raise ApiError("the output of a raw prompt is not parsed, so there is nothing to diagnose", param="prompt")
@@ -53,6 +56,7 @@ def diagnose(
 
     has_answer = bool(reply.content.strip() or parser.calls)
     faults = list(dict.fromkeys(_syntax_faults(parser, events, output, has_answer=has_answer, cut_off=cut_off)))
+    # Text that only looks like a call is sought if the parser has found no better explanation.
     if not any(fault.kind in ("broken", "unread") for fault in faults) and (has_answer or not cut_off):
         faults += _unread_calls(events, len(output), conversation, needs, has_answer=has_answer)
     if needs.format and not faults:
@@ -76,7 +80,7 @@ def diagnose(
 def _requirements(
     request: GenerationRequest, conversation: Conversation, model: Model, limits: Limits
 ) -> tuple[ChatSetup, ReplyRequirements]:
-    """The prompt is rendered, because its end decides whether the reply starts inside the reasoning."""
+    """Return what the request requires of its reply. The prompt is rendered, as it may end inside the reasoning."""
     valid = validate_conversation(conversation, limits)
     chat = model.chat_for(valid.template)
     rendered = chat.render(valid, request.constraint)
@@ -87,9 +91,11 @@ def _requirements(
 def _syntax_faults(
     parser: Parser, events: list[Event], output: str, *, has_answer: bool, cut_off: bool
 ) -> Iterator[Fault]:
+    """Yield a fault for each place where the parser found that a call leaves its format, or is cut off."""
     statuses, length = _statuses(events), len(output)
     for mismatch in parser.mismatches:
-        # `unread` counts back from the output's end, and `call` is the call's index, or None if none had begun.
+        # `unread` counts back from the output's end, and `call` is the call's index, or None if none had begun. The
+        # subject is a call, a message's header, or a "mention", which is a single marker in the reasoning.
         offset, call = max(length - mismatch.unread, 0), mismatch.call
         if mismatch.subject == "header" and cut_off and offset == length:
             yield Fault("cut_off", f"The output is cut off inside a header, so {mismatch.cause}.", offset)
@@ -125,12 +131,13 @@ def _unread_calls(
     else:
         reason = f"it is not a call in the format {needs.format.name}"
     names = any_of(tool.name for tool in conversation.tools)
+    # Such as `get_tide(`, `get_tide:0<` or `get_tide", "arguments":`.
     like_a_call = re.compile(rf"""(?<!\w)({names})(?::\d+)?["']?\s*(?:[(<{{\[>]|,\s*["']\w+["']\s*:)""")
     traces = [event for event in events if isinstance(event, Trace)]
     # The traces join up to the whole reply. The other kinds are blanked, so that the offsets stay right.
     kind = "content" if has_answer else "reasoning"
     content = "".join(trace.text if trace.kind == kind else "\0" * len(trace.text) for trace in traces)
-    prefix_length = max(len(content) - length, 0)
+    prefix_length = max(len(content) - length, 0)  # the client's start of the reply, which the output lacks
     for match in like_a_call.finditer(content[prefix_length:]):
         yield Fault("unread", f"This looks like a call to {match[1]}, but it is read as text: {reason}.", match.start())
 
@@ -146,6 +153,7 @@ def _choice_faults(parser: Parser, events: list[Event], needs: ReplyRequirements
 def _argument_faults(
     events: list[Event], reply: Reply, allowed: Sequence[Tool], declared: Sequence[Tool]
 ) -> Iterator[Fault]:
+    """Yield a fault for each call to a tool that is not `allowed`, and each argument that breaks its schema."""
     schemas = {tool.name: tool.parameters or {} for tool in allowed}
     # A reply lacks an abandoned call, which can only be the last.
     for index, (call, status) in enumerate(zip(reply.calls, _statuses(events), strict=False)):

@@ -39,6 +39,7 @@ def _misplaced_arguments(root: JsonObject, path: Path) -> list[Fault]:
 
 
 def _mistakes(schema: Any, root: JsonObject, path: Path) -> Iterator[Fault]:
+    """Yield the mistakes in `schema`, which lies at `path` and is a part of the tool's whole schema, `root`."""
     if not isinstance(schema, dict):
         yield from _slips(schema, root, path)
         return
@@ -47,6 +48,7 @@ def _mistakes(schema: Any, root: JsonObject, path: Path) -> Iterator[Fault]:
         if parts := _subschemas(keyword, value):
             for steps, part in parts:
                 yield from _mistakes(part, root, (*path, keyword, *steps))
+        # A `$ref` that resolves is skipped, because its target is checked at its own place.
         elif keyword != "$ref" or not isinstance(value, str) or resolve(value, root) is None:
             yield from _slips({keyword: value}, root, (*path, keyword))
 
