@@ -11,10 +11,10 @@ def nests_deeper(data: bytes, limit: int) -> bool:
     methods of `bytes`, which are much faster than a Python loop over the text.
     """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outline = unescaped.translate(_ONE_KIND, _NOT_STRUCTURE).replace(b'""', b"")
+    outline = unescaped.translate(_ONE_KIND, _NOT_STRUCTURE).replace(b'""', b"")  # only quotes and brackets
     brackets = b"".join(outline.split(b'"')[::2])
     for _ in range(limit):
         if b"()" not in brackets:
             break
         brackets = brackets.replace(b"()", b"")
-    return b"()" in brackets or b"(" * (limit + 1) in brackets
+    return b"()" in brackets or b"(" * (limit + 1) in brackets  # the second is for brackets that never close

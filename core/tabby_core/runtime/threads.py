@@ -31,6 +31,7 @@ class WorkerPool:
             return await self._run(function)
 
     async def _run(self, function: Callable[[], T]) -> T:
+        """A thread cannot be stopped, so a cancellation is passed on to the task that `checkpoint` looks at."""
         task = WorkerTask()
         context = contextvars.copy_context()  # so that the function knows its request's id and cache scope
         context.run(current_task.set, task)

@@ -88,6 +88,7 @@ class _GrammarClock:
         self._calls = 0
 
     def check(self, task: WorkerTask, now: bool) -> None:
+        """Raise if the thread's processor time is used up. Once the work has proved slow, wait for a place."""
         self._calls += 1
         if self._calls % _CALLS_BETWEEN_CLOCK_READS and not now:
             return
@@ -99,6 +100,7 @@ class _GrammarClock:
             self._wait_for_a_place(task)
 
     def _wait_for_a_place(self, task: WorkerTask) -> None:
+        """Join the queue of slow tasks, or raise a 429 if it is full. Then block until this one may run."""
         if not _admitted_slow_tasks.acquire(blocking=False):
             message = f"{MAX_SLOW_TASKS} requests with large schemas are waiting already: try again later"
             raise ApiError(message, status=429, code="queue_full")
