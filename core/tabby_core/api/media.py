@@ -47,7 +47,7 @@ class Attachment(Struct, frozen=True):
         layer.load()
         turn = _turn_of(layer)
         if layer.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-            clear = layer.info.get("transparency")
+            clear = layer.info.get("transparency")  # the one grey value that is transparent
             layer = layer.convert("I").point([255 if value == clear else value >> 8 for value in range(2**16)], "L")
             layer.info.clear()
         if layer.has_transparency_data:

@@ -59,8 +59,8 @@ class Output:
         self._items: deque[Chunk | Done | ApiError] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
-        self._reader: asyncio.Future[None] | None = None
-        self._writer: asyncio.Future[None] | None = None
+        self._reader: asyncio.Future[None] | None = None  # what `take` waits on
+        self._writer: asyncio.Future[None] | None = None  # what `room` waits on
 
     @property
     def awaits_engine(self) -> bool:

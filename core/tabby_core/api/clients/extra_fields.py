@@ -99,6 +99,7 @@ class ExtraFields(ThinkingFields, kw_only=True):
 
 
 def _constraint(field: str, kind: str, value: Any) -> Constraint:
+    """Return the constraint for one field's value. `kind` is one of `_KINDS`."""
     match kind, value:
         case "json_object", _:
             return Constraint("json_schema", {"type": "object"}, field=field)
@@ -122,6 +123,7 @@ def _constraint(field: str, kind: str, value: Any) -> Constraint:
 
 
 def _of_format(field: str, wanted: ResponseFormat | None) -> Constraint | None:
+    """Return the constraint of a `response_format`, whose schema each server expects under another key."""
     if wanted is None or wanted.type == "text":
         return None
     given = wanted.json_schema or {}

@@ -64,7 +64,7 @@ _LISTS = ("banned_tokens", "allowed_tokens", "banned_strings", "dry_sequence_bre
 
 def as_sampler_value(key: str, value: Any) -> Any:
     """Convert a value, as clients send it, to the type that the setting `key` has. Validation comes later."""
-    if key == "logit_bias" and value == []:
+    if key == "logit_bias" and value == []:  # an empty list counts as an empty object
         return {}
     if isinstance(value, list):
         return list(map(_whole, value))

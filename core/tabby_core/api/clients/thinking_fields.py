@@ -73,7 +73,7 @@ class ThinkingFields(Struct, kw_only=True):
             _as_options(gemini.thinking_level),
         ]
         word = _first(self.reasoning_effort, *(option.effort for option in options))
-        leveled = _as_options(word)
+        leveled = _as_options(word)  # a word for the effort may also mean on or off
         budget = _first(
             *(self.reasoning_budget_tokens, self.reasoning_budget, self.thinking_token_budget),
             *(self.thinking_budget_tokens, self.thinking_budget, gemini.thinking_budget),
@@ -82,6 +82,7 @@ class ThinkingFields(Struct, kw_only=True):
         switch = _first(*map(_switch_of, options), leveled.enabled, True if leveled.effort else None)
         if switch is False and self.enable_thinking is not True:
             budget = 0  # a budget of 0 also stops a model whose template cannot turn thinking off
+        # Each of these is False if it asks to hide the reasoning.
         shown = (self.include_reasoning, gemini.include_thoughts, *(not option.exclude for option in options))
         return structs.replace(
             conversation,
