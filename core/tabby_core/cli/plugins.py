@@ -21,12 +21,13 @@ def command(as_json: bool, only: list[str] | None) -> None:
     plugins = Plugins(only, allow_clashes=True)
     config = Configuration(plugins, read_files=False)
     services = ServerServices(config, plugins)
+    # The results are not needed. Calling these hooks adds to `plugin.provides`, or sets `plugin.error`.
     plugins.routes(services)
     plugins.commands(lambda _plugin, _file: config, partial(open_services, plugins=plugins))
 
     rows = []
     for plugin in plugins.all:
-        reasons = [plugin.error, *(part.unavailable() for part in plugin.needing_extras)]
+        reasons = [plugin.error, *(part.unavailable() for part in plugin.checked_parts)]
         unavailable = "; ".join(filter(None, reasons)) or None
         rows.append(
             {

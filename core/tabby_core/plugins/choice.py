@@ -15,7 +15,10 @@ DEFAULT_PLUGINS = ("openai",)  # these load with any list, unless it leaves them
 
 
 def choose(installed: Sequence[Plugin], only: Sequence[str] | None) -> list[Plugin]:
-    """Return the plugins that load, and mark those that were asked for as required. An empty list names none."""
+    """Return the plugins that load, and mark those that were asked for as required.
+
+    `only` has the words. None loads all plugins, and an empty list only the defaults.
+    """
     words = only or ()
     loads_all = only is None or (bool(words) and all(word.startswith(("+", "-")) for word in words))
     loads = {plugin: loads_all or plugin.name in DEFAULT_PLUGINS for plugin in installed}

@@ -1,4 +1,7 @@
-"""Settles which plugin has a name that several claim."""
+"""Settles which plugin has a name that several claim.
+
+A third-party plugin overrides a bundled one, and both override a plugin or a route that has asked to give way.
+"""
 
 import logging
 
@@ -24,9 +27,10 @@ class Claims:
         self._reported: set[str] = set()
 
     def claim(self, plugin: Plugin, kind: str, name: str, *, listed: bool = True, gives_way: bool = False) -> bool:
-        """Return False if an earlier claim overrides this one. Otherwise add a `listed` name to `plugin.provides`.
+        """Claim a name of one kind, such as the format `hermes`. Return False if an earlier claim overrides this one.
 
-        Two third-party claims clash. If clashes are allowed, the first stays the owner, but both count as providers.
+        Two third-party claims clash, which raises. If clashes are allowed, the later plugin gets an error but its claim
+        counts. A `listed` name is added to `plugin.provides`, which `tabby-core plugins` shows.
         """
         owner = self._owners.setdefault((kind, name.lower()), plugin)
         if owner is not plugin:

@@ -1,4 +1,8 @@
-"""Loads the chosen plugins, and gathers what they provide."""
+"""Loads the chosen plugins, and gathers what they provide.
+
+`plugin.call(hook, kind)` returns the items that a hook gives. If the hook raises, it sets `plugin.error` instead.
+`claim` returns False if a plugin of higher `precedence` has the same name for the same kind of thing.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -40,13 +44,16 @@ class Plugins:
     def __init__(
         self, only: Sequence[str] | None = None, extra: Iterable[object] = (), *, allow_clashes: bool = False
     ) -> None:
-        """Load the installed plugins that `only` chooses (see `choice.py`), and `extra` objects that have hooks."""
+        """Load the installed plugins that `only` chooses (see `choice.py`), and `extra` objects that have hooks.
+
+        Two third-party plugins that claim one name are an error, unless `allow_clashes`, which only marks the later.
+        """
         self.formats: dict[str, ToolFormat] = {}
         self.backends: dict[str, Backend[Any]] = {}
         self.extractors: dict[str, ReasoningExtractor] = {}
         self.sections: dict[str, type[Struct]] = {}
         self.unused_sections: list[type[Struct]] = []  # others override these, so they keep their defaults
-        self.switches: dict[str, ToolFormat] = {}
+        self.switches: dict[str, ToolFormat] = {}  # by the config key that turns each on or off
         self._aliases: dict[str, ToolFormat] = {}
         self._claims = Claims(allow_clashes)
         self._routes: list[tuple[Plugin, Route]] = []
@@ -57,6 +64,7 @@ class Plugins:
         self.all = choose(installed, only)
         self._left_out = [plugin for plugin in installed if plugin not in self.all]
         self.all += [Plugin(getattr(hooks, "__name__", type(hooks).__name__), hooks, required=True) for hooks in extra]
+        # The extractor of reasoning tags, such as <think>, is part of the core, so it always loads.
         self.all.append(Plugin("tags", tags, BUNDLED, metadata.version(BUNDLED), required=True))
         for plugin in self.all:
             plugin.load()
@@ -79,6 +87,7 @@ class Plugins:
         return _note([plugin for plugin in left_out if not plugin.is_bundled or any(map(plugin.has_hook, hooks))])
 
     def search_providers(self, config: Config) -> list[tuple[Plugin, SearchProvider]]:
+        """Ask each plugin for its search providers, and return those that none overrides."""
         found = [
             (plugin, provider)
             for plugin in self.all
@@ -86,7 +95,7 @@ class Plugins:
             if self._claims.claim(plugin, "search provider", provider.name)
         ]
         for plugin, provider in found:
-            plugin.needing_extras.append(provider)
+            plugin.checked_parts.append(provider)
         return found
 
     def routes(self, services: Services) -> list[Route]:
@@ -103,7 +112,10 @@ class Plugins:
         return self.working_routes()
 
     def working_routes(self) -> list[Route]:
-        """Return the routes of the plugins that have not failed. A route that a failed one overrode is back."""
+        """Return the routes of the plugins that have not failed.
+
+        The claims are made afresh, so that a route comes back if the plugin that overrode it has failed since.
+        """
         self._claims.release("route")
         return [
             route
@@ -140,6 +152,7 @@ class Plugins:
         load_config: Callable[[Plugin, Path | None], Config],
         open_services: Callable[[Any], AbstractAsyncContextManager[Services]],
     ) -> list["Command"]:
+        """Ask each plugin for its subcommands. They get the two functions, to read a config and to use the models."""
         from click import Command
 
         return [
@@ -154,7 +167,7 @@ class Plugins:
     def _add(self, plugin: Plugin) -> None:
         """Call the hooks that need no config, and keep their items only if none of them has failed."""
         claim = partial(self._claims.claim, plugin)
-        if precedence(plugin) == THIRD_PARTY:
+        if precedence(plugin) == THIRD_PARTY:  # two such plugins with one name clash, whatever they provide
             claim("plugin name", plugin.name, listed=False)
         formats = plugin.call("tabby_tool_formats", ToolFormat)
         backends = plugin.call("tabby_backends", Backend)
@@ -168,7 +181,7 @@ class Plugins:
                 self._aliases |= {alias: format_ for alias in format_.aliases if claim("format", alias, listed=False)}
                 if format_.switch:
                     self.switches.setdefault(format_.switch, format_)
-        plugin.needing_extras += backends
+        plugin.checked_parts += backends
         self.backends |= {backend.name: backend for backend in backends if claim("backend", backend.name)}
         self.extractors |= {one.name: one for one in extractors if claim("reasoning extractor", one.name)}
         for name, shape in sections:
@@ -178,6 +191,7 @@ class Plugins:
                 self.unused_sections.append(shape)
 
     def _named(self, kind: str, name: str, items: Mapping[str, T], shown_names: Iterable[str]) -> T:
+        """Return the item of this name, in any letter case. The error says if a plugin that is left out has it."""
         wanted = name.strip().lower()
         for key, item in items.items():
             if key.lower() == wanted:

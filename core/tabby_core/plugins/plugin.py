@@ -30,11 +30,11 @@ class Plugin:
     package: str = ""
     version: str = ""
     required: bool = False  # its failure stops the program
-    gives_way: bool = False  # it sets `tabby_gives_way`
+    gives_way: bool = False  # it sets `tabby_gives_way`, so any other plugin may have its names
     import_seconds: float = 0.0
     error: str | None = None
     provides: list[str] = field(default_factory=list)
-    needing_extras: list[Backend[Any] | SearchProvider] = field(default_factory=list)
+    checked_parts: list[Backend[Any] | SearchProvider] = field(default_factory=list)  # each may be `unavailable`
     # Each plugin has a manager of its own, so that its failure is its own.
     manager: pluggy.PluginManager = field(default_factory=lambda: pluggy.PluginManager(GROUP))
 
@@ -53,7 +53,7 @@ class Plugin:
             module = self.source.load() if isinstance(self.source, metadata.EntryPoint) else self.source
             self.gives_way = getattr(module, "tabby_gives_way", False) is True
             self.manager.register(module)
-            self.manager.check_pending()
+            self.manager.check_pending()  # raises for a hook that `Hooks` lacks
             if not any(self.has_hook(hook) for hook in vars(Hooks) if hook.startswith("tabby_")):
                 raise TypeError("it has no function marked with @hookimpl")
         except (Exception, SystemExit) as error:
@@ -71,7 +71,10 @@ class Plugin:
         return bool(getattr(self.manager.hook, hook).get_hookimpls())
 
     def call(self, hook: str, kind: type[T], **arguments: object) -> list[T]:
-        """Call a hook and return its items, which must be of this kind. A plugin that has failed returns none."""
+        """Call a hook and return its items, which must be of this kind. The items of a mapping are its pairs.
+
+        A plugin that fails, or has failed, gives none. A `SetupError` is the operator's mistake, so it is passed on.
+        """
         try:
             results = [] if self.error else getattr(self.manager.hook, hook)(**arguments)
             items: list[Any] = [

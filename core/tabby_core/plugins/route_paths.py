@@ -38,5 +38,5 @@ def route_suggestion(method: str, path: str, routes: Sequence[Route]) -> str:
     # The usual mistake is a base URL with too much or too little, so paths that end alike come first.
     given = path.lower()
     alike = [known for known in methods if known != "/" and (given.endswith(known) or known.endswith(given))]
-    nearest = get_close_matches(given, alike, 1, 0) or get_close_matches(given, methods, 1, 0.7)
+    nearest = get_close_matches(given, alike, n=1, cutoff=0) or get_close_matches(given, methods, n=1, cutoff=0.7)
     return f"; the nearest is {methods[nearest[0]]} {nearest[0]}" if nearest else ""
