@@ -48,11 +48,12 @@ def read_assignments(assignments: Iterable[str], plugins: Plugins) -> dict[str, 
         section, key, deeper = _split(path, schema)
         keys = _TOP_KEYS if section == TOP else schema.by_section.get(section, {})
         if key in keys:
+            # TabbyAPI spreads a model's keys over several sections, such as `lora`. Here they all go under "model".
             home = "model" if section in schema.model_sections else section
             entry = _entry(key, deeper, text, keys[key], origin)
             _check(key, entry, (_backend_types(key, plugins) if home == "model" else []) or [keys[key]])
             flags[home] = overlay(flags[home], {key: entry})
-        elif tabbyapi.is_known(section, key):
+        elif tabbyapi.is_known(section, key):  # a key of TabbyAPI's that has no effect here
             schema.known(section, {key: Entry(text, origin)})  # this warns, as it does of such a key in a file
         else:
             raise SetupError(f"{origin}: {_unknown(path, key, schema)}")
@@ -70,6 +71,7 @@ def _split(path: list[str], schema: ConfigSchema) -> tuple[str, str, list[str]]:
 
 
 def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> Entry:
+    """Return the entry for one flag. For `key.a.b=1`, `deeper` is [a, b], and {a: {b: 1}} is merged into the key."""
     info, parent = inspect.type_info(type_), key
     for name in deeper:
         info, parent = _type_below(info, parent, name, origin), name
@@ -100,12 +102,13 @@ def _type_below(info: inspect.Type, parent: str, name: str, origin: str) -> insp
 
 
 def _read(text: str, info: inspect.Type, origin: str) -> Any:
-    """Return the value that the text spells. Numbers and switches of a known type are left for `convert` to read."""
+    """Return the value that the text spells. Numbers and booleans of a known type are left for `convert` to read."""
 
     def may_be(*kinds: type) -> bool:
         return any(isinstance(option, kinds) for option in options_of(info))
 
     is_untyped, word = may_be(inspect.AnyType), text.lower()
+    # Where text is allowed, `none` is a word like any other, as in tool_format=none.
     if may_be(inspect.NoneType) and (word == "null" or (word == "none" and not may_be(inspect.StrType))):
         return None
     if is_untyped and word in BOOLEANS:
@@ -114,7 +117,7 @@ def _read(text: str, info: inspect.Type, origin: str) -> Any:
         try:
             return read_inline(text)
         except ValueError as error:
-            if not is_untyped:
+            if not is_untyped:  # a key of any type takes it as text instead
                 raise SetupError(f"{origin}: this is not a valid list or mapping: {error}") from None
     elif may_be(inspect.CollectionType):
         return [item.strip() for item in text.split(",") if item.strip()]
@@ -129,7 +132,7 @@ def _scalar(text: str) -> Any:
         value = read_inline(text)
     except ValueError:
         return text
-    is_whole = len(text.split()) < 2 and not text.startswith("#")
+    is_whole = len(text.split()) < 2 and not text.startswith("#")  # YAML has dropped no part of it as a comment
     is_quoted = text.startswith(("'", '"')) and text[0] == text[-1]
     return value if is_quoted or (is_whole and isinstance(value, int | float | None)) else text
 
@@ -154,6 +157,7 @@ def _check(key: str, entry: Entry, types: list[Any]) -> None:
 
 
 def _unknown(path: list[str], key: str, schema: ConfigSchema) -> str:
+    """Return the message for an unknown key. It suggests the same key in another section, or else the nearest one."""
     name = ".".join(path)
     if key == "models":
         return "list several models in config.yml; a model key with no section applies to them all"
@@ -161,7 +165,7 @@ def _unknown(path: list[str], key: str, schema: ConfigSchema) -> str:
         return f"{key} is a section; write {key}.KEY=VALUE"
     full_names = _full_names(schema)
     spellings = full_names | {full_name: full_name for full_name in full_names.values()}
-    close = get_close_matches(name.lower(), spellings, 1, 0.75) or get_close_matches(key, spellings, 1)
+    close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75) or get_close_matches(key, spellings, n=1)
     nearest = full_names.get(key) or next(iter(close), None)
     return f"unknown key '{name}'" + (f"; did you mean '{spellings[nearest]}'?" if nearest else "")
 

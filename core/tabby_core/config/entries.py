@@ -55,16 +55,18 @@ def build(shape: type[StructT], entries: Mapping[str, Entry]) -> StructT:
     try:
         return shape(**values)
     except (ValueError, TypeError) as error:
+        # The struct's own check has failed. The error is placed at the first key that its message mentions.
         named = [key for key in values if key in str(error)] or list(values)
         raise SetupError(f"{entries[named[0]].origin}: {error}") from None
 
 
 def convert(key: str, entry: Entry, type_: Any) -> Any:
+    """Return the entry's value as this type, or raise a `SetupError` that says where it was set and what is allowed."""
     info = inspect.type_info(type_)
     try:
         return msgspec.convert(_as_meant(entry.value, info), type_, strict=False)
     except msgspec.ValidationError:
-        shown = "this value" if key.endswith("key") else f"{entry.value!r:.80}"
+        shown = "this value" if key.endswith("key") else f"{entry.value!r:.80}"  # an API key is a secret
         hint = suggestion(entry.value, _words(info), cutoff=0.6) if isinstance(entry.value, str) else ""
         raise SetupError(f"{entry.origin}: {key} cannot be {shown}; it takes {describe(info)}{hint}") from None
 
@@ -75,6 +77,7 @@ def field_types(shape: type[Struct]) -> dict[str, Any]:
 
 
 def describe(info: inspect.Type) -> str:
+    """Return the values of a type in words, such as "a whole number from 1", for an error message."""
     match info:
         case inspect.UnionType():
             return " or ".join(describe(option) for option in info.types if not isinstance(option, inspect.NoneType))

@@ -46,6 +46,11 @@ class ModelEntry(Struct, frozen=True):
     above: Entries
     pool: Pool = Pool.MAIN
 
+    @property
+    def without_folder(self) -> Entries:
+        """The keys from every source but the model's own folder."""
+        return self.below | self.above
+
 
 class Configuration:
     """The checked config of one run. A command makes it at start-up, and any thread may then read it.
@@ -61,6 +66,7 @@ class Configuration:
         *,
         read_files: bool = True,
     ) -> None:
+        """`flags` has the command line's keys by section. Without `read_files`, ./config.yml is not looked for."""
         self.keys = keys = ConfigSchema(plugins)
         file = file or (DEFAULT_FILE if read_files and DEFAULT_FILE.exists() else None)
         self.plugins, self._path, self._reads_files = plugins, file, read_files
@@ -69,7 +75,7 @@ class Configuration:
         self._flags = flags or {}
 
         self._sections = {shape: build(shape, self._given(name)) for name, shape in keys.shapes.items()}
-        self._sections |= {shape: shape() for shape in plugins.unused_sections}
+        self._sections |= {shape: shape() for shape in plugins.unused_sections}  # another plugin has their names
         self.network, self.logging, self.limits = self.section(Network), self.section(Logging), self.section(Limits)
         self.defaults = build(ModelSettings, self._given("model"))
         self.loading = build(LoadingSettings, self._given("model"))
@@ -78,6 +84,7 @@ class Configuration:
         # The flags' section "models" holds a `model_name` for each MODEL of a command that takes several.
         one = self._flags.get("model", {}).get("model_name")
         self._named_by_flag = list(self._flags.get("models", {}).values()) or ([one] if one else [])
+        # Whether the server has a list of models, and not TabbyAPI's one model that a load replaces.
         self.lists_models = len(self._named_by_flag) > 1 if self._named_by_flag else bool(self._file.models)
         self._data_dir = self._given_data_dir()
 
@@ -100,14 +107,14 @@ class Configuration:
             kept.append("disable_auth")  # a slip in the file must not open a running server to everyone
         new.network = structs.replace(new.network, **{key: getattr(self.network, key) for key in kept})
         new._sections[Network] = new.network
-        unapplied = [f"network.{key}" for key in kept] + ["data_dir"] * (new.data_dir != self.data_dir)
+        unapplied = [f"network.{key}" for key in kept] + (["data_dir"] if new.data_dir != self.data_dir else [])
         new._data_dir = self._data_dir
         # Plugins are chosen once, at start-up, and read their sections then.
         for name, shape in ({"plugins": self.keys.shapes["plugins"]} | self.plugins.sections).items():
             before, after = structs.asdict(self.section(shape)), structs.asdict(new.section(shape))
             unapplied += [f"{name}.{key}" for key in before if before[key] != after[key]]
             new._sections[shape] = self._sections[shape]
-        vars(self).update(vars(new))
+        vars(self).update(vars(new))  # in place, because the whole server holds this object
         return unapplied
 
     @property
@@ -132,7 +139,10 @@ class Configuration:
         return section
 
     def models(self) -> list[ModelEntry]:
-        """Return the models that the operator has named. If a flag names a listed one, it keeps its keys."""
+        """Return the models to serve: those of the command line, or else of `models:`, or else the one of `model:`.
+
+        A model on the command line that `models:` lists too keeps the keys that it has there.
+        """
         listed = self._file.models
         alias = {key: entry for key, entry in self._flags.get("model", {}).items() if key == "alias"}
         if self._named_by_flag:
@@ -145,7 +155,10 @@ class Configuration:
         return [self.model(self._given("model"))] if self.defaults.model_name else []
 
     def _keys_of_named(self, flag: Entry) -> Entries:
-        """Models whose names end alike, such as a/final and b/final, are served under the names that were typed."""
+        """Return the keys of an unlisted model on the command line.
+
+        If several names end alike, such as a/final and b/final, each gets the name that was typed as its alias.
+        """
         end = Path(flag.value).name
         namesakes = {typed: one for typed, one in self._flags.get("models", {}).items() if Path(one.value).name == end}
         aliases = [typed for typed, one in namesakes.items() if one is flag and len(namesakes) > 1]

@@ -40,7 +40,7 @@ class ConfigSchema:
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
         backends = plugins.backends.values()
-        self.shapes = _CORE_SECTIONS | plugins.sections
+        self.shapes = _CORE_SECTIONS | plugins.sections  # the struct of each section
         # TabbyAPI spreads a model's keys over several sections. If a plugin declares a section of the same name, that
         # section is left out, because its keys are then the plugin's settings and not a model's.
         spread = ("sampling", "lora", *(section for backend in backends for section in backend.sections))
@@ -62,7 +62,10 @@ class ConfigSchema:
         self.of_config_only = self.of_model.keys() - self.of_load_request - {"backend"}
 
     def known(self, section: str, entries: Entries, *, of_one_model: bool = False) -> Entries:
-        """Return the entries that have an effect. Warn of the others, except TabbyAPI's that are switched off."""
+        """Return the entries that have an effect. Warn of the others, except TabbyAPI's that ask for nothing.
+
+        `of_one_model` leaves out the keys that concern all models together, such as `max_loaded_models`.
+        """
         keys = self.of_model if of_one_model else self.by_section.get(section, {})
         if section in self.model_sections:
             # TabbyAPI's samplers stand loose in the section, and here they belong under `sampler_overrides`.

@@ -44,6 +44,7 @@ def read_sections(file: Path) -> Entries:
 
 
 def read_config_file(file: Path, keys: ConfigSchema) -> Layer:
+    """Return the keys of a config.yml. Unknown keys and sections get a warning, and are left out."""
     layer = Layer()
     for name, node in read_sections(file).items():
         if name == "data_dir":
@@ -54,9 +55,9 @@ def read_config_file(file: Path, keys: ConfigSchema) -> Layer:
             layer.add(name, entries_of(node.value, file, node.origin), keys)
         else:
             keys.warn_of_section(name, node.origin)
-    lone = layer.sections["model"].get("model_name")
-    if lone and layer.models and all(entries["model_name"].value != lone.value for entries in layer.models):
-        logger.warning("%s: this model_name is ignored, as models lists the models", lone.origin)
+    single = layer.sections["model"].get("model_name")
+    if single and layer.models and all(entries["model_name"].value != single.value for entries in layer.models):
+        logger.warning("%s: this model_name is ignored, as models lists the models", single.origin)
     return layer
 
 
@@ -77,6 +78,7 @@ def read_model_folder(folder: Path, keys: ConfigSchema) -> Entries:
         return {}
     document = read_yaml(file)
     flat = entries_of(document, file, str(file))
+    # The first group has the keys at the top, and each further one those of a section such as `model:`.
     groups = [{key: entry for key, entry in flat.items() if key not in keys.model_sections}]
     for name, node in nodes_of(document, file, str(file)).items():
         if name in keys.model_sections:
@@ -88,13 +90,14 @@ def read_model_folder(folder: Path, keys: ConfigSchema) -> Entries:
 
 
 def _listed_models(node: Entry, file: Path) -> list[Entries]:
+    """Return the keys of each item of `models:`. An item that is only a text is its `model_name`."""
     if node.value is None:
         return []
     if not isinstance(node.value, CommentedSeq):
         raise SetupError(f"{node.origin}: models takes a list, in which each item begins with '- model_name:'")
     listed = []
     for index, item in enumerate(node.value):
-        origin = f"{file}, line {node.value.lc.item(index)[0] + 1}"
+        origin = f"{file}, line {node.value.lc.item(index)[0] + 1}"  # ruamel counts lines from 0
         entries = {"model_name": Entry(str(item), origin)} if isinstance(item, str) else entries_of(item, file, origin)
         if "model_name" not in entries:
             raise SetupError(f"{origin}: this entry of models has no model_name")

@@ -57,9 +57,10 @@ def _refuse_odd_spaces(file: Path, data: bytes, document: Any) -> None:
     """Raise if the file has other keys than it would have with ordinary spaces in place of look-alikes.
 
     Text that is copied from a web page often has no-break spaces. YAML takes them for letters, and would blame another
-    line or ignore the key.
+    line or ignore the key. `document` is what the file was parsed to, or None if that failed.
     """
     text = data.decode("utf-8-sig", errors="replace")
+    # They are replaced one more at a time, to find the first that matters.
     for number, match in enumerate(_ODD_SPACES_IN_LAYOUT.finditer(text)):
         up_to_here = _ODD_SPACES_IN_LAYOUT.sub(lambda odd: _ODD_SPACE.sub(" ", odd[0]), text, count=number + 1)
         try:
@@ -87,7 +88,7 @@ def nodes_of(mapping: Any, file: Path, origin: str) -> Entries:
         raise SetupError(f"{origin}: expected keys and values, such as 'key: value', and found {plain(mapping)!r:.60}")
     entries: Entries = {}
     for key, value in mapping.items():
-        place = (mapping.lc.data or {}).get(key)  # a merged key has none
+        place = (mapping.lc.data or {}).get(key)  # its line and column; a key from YAML's `<<` has none
         entry = Entry(value, f"{file}, line {place[0] + 1}" if place else origin)
         if entries.setdefault(str(key).strip().lower(), entry) is not entry:
             raise SetupError(f"{entry.origin}: {key} is given twice")
@@ -101,6 +102,7 @@ def entries_of(mapping: Any, file: Path, origin: str) -> Entries:
 
 
 def plain(value: Any) -> Any:
+    """Return a YAML node as built-in values, without ruamel's subclasses. Any other scalar, such as a date, is text."""
     if isinstance(value, dict):
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list):
