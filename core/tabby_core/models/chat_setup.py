@@ -1,4 +1,7 @@
-"""Combines all that depends on a model's chat template: how prompts are built, and how replies are parsed."""
+"""Combines all that depends on a model's chat template: how prompts are built, and how replies are parsed.
+
+A `Probe` renders the made-up messages in `sample` with the template, to show what the template prints.
+"""
 
 import re
 from collections.abc import Collection
@@ -50,6 +53,7 @@ class ChatSetup:
         """`sources` are the template's text, and that of a separate template for requests without tools."""
         self.source = sources[0]
         self._settings = settings = plan.settings
+        # A model from Ollama's store may come with a default system message.
         self._system_message = plan.location.found.system_message if plan.location.found else ""
         template, plain = (
             ChatTemplate(source, facts.named_tokens, render_seconds) if source else None for source in sources
@@ -59,7 +63,7 @@ class ChatSetup:
         format_, added = self.style.format, facts.added_tokens
 
         markers = [*(all_markers(format_) if format_ else ()), *(self.style.tags or ())]
-        self.marker_tokens = _tokens_in(added, "\0".join(markers))
+        self.marker_tokens = _tokens_in(added, "\0".join(markers))  # no token can match across a \0
         exchange = (sample.QUESTION, sample.CALLING, sample.RESULT, sample.ANSWER, sample.FOLLOW_UP)
         without_calls = (sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP)
         printed = probe.render(*exchange) + probe.render(*without_calls, tools=False) if probe else ""
@@ -76,7 +80,7 @@ class ChatSetup:
             stop_ids[added[end_of_turn].id] = None  # the files of a tuned model may list only its base model's token
         self.stop_ids = tuple(id_ for id_ in stop_ids if by_id.get(id_) not in self.marker_tokens)
         if stop_ids and not self.stop_ids:
-            # The only stop token also begins a call. A grammar needs one to end with, so any unused token serves.
+            # Every stop token is also a marker. A grammar needs one to end with, so any unused token serves.
             unused = sorted(self.special_tokens - self.marker_tokens - self.turn_tokens)
             self.stop_ids = tuple(added[token].id for token in unused[:1])
         self.stop_tokens = tuple(by_id[id_] for id_ in self.stop_ids if id_ in by_id)
@@ -101,13 +105,14 @@ class ChatSetup:
             variables = Variables(
                 probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
             )
+            # A client may write the start of the reply, and the format's markers in that text must stay tokens.
             prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, "\0".join(markers)))
             self._builder = PromptBuilder(probe, plain, style, variables, prefix_escaper)
         self.traits = self._builder.traits if self._builder else Traits()
 
     @property
     def ignores_messages(self) -> bool:
-        """Whether the template gives a prompt without the user's text. One that refuses says why at each request."""
+        """Whether the template leaves the user's text out. One that raises does not count, as requests report that."""
         question = Message("user", sample.QUESTION["content"])
         try:
             return question.content not in self.render(Conversation(messages=[question])).head
@@ -115,6 +120,7 @@ class ChatSetup:
             return False
 
     def render(self, conversation: Conversation, constraint: Constraint | None = None) -> Rendered:
+        """Return the prompt for a conversation. With `show_response_format`, it also describes the `constraint`."""
         if self._builder is None:
             raise ApiError(
                 "this model has no chat template: set prompt_template, or use /v1/completions", param="messages"
@@ -132,7 +138,7 @@ class ChatSetup:
     def start(self, rendered: Rendered) -> Start:
         """Return whether the reasoning is open, closed or still undecided where the reply to this prompt begins."""
         extractor, setting = self.style.extractor, self._settings.start_in_reasoning
-        if extractor is None or rendered.answering:
+        if extractor is None or rendered.answering:  # `answering` means that the prompt ends inside the answer
             return "closed"
         if setting == "auto":
             return extractor.start(rendered.head)
@@ -140,13 +146,17 @@ class ChatSetup:
 
 
 def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
-    """Return the first of these tokens that the template prints after an answer, unless it also ends reasoning."""
+    """Return the token that ends the model's turn, such as <|im_end|>, or the empty string if there is none.
+
+    It is the first of `tokens` that the template prints after an answer. One that is also printed between the reasoning
+    and the answer does not count, because stopping at it would lose the answer.
+    """
     answer, follow_up = sample.ANSWER["content"], sample.FOLLOW_UP["content"]
     prompt = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
     after = prompt.partition(answer)[2].partition(follow_up)[0]
     printed = [token for token in tokens if token in after]
     first = min(printed, key=lambda token: (after.index(token), -len(token)), default="")  # the longest wins a tie
-    for key in REASONING_KEYS:
+    for key in REASONING_KEYS:  # templates read a past turn's reasoning from different fields
         turn = probe.render(sample.QUESTION, add_reasoning(sample.ANSWER, key, "Qthought"), prompting=False)
         if first in turn.partition("Qthought")[2].partition(answer)[0]:
             return ""

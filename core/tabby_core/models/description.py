@@ -32,17 +32,18 @@ def describe_loaded(model: Model) -> ModelInfo:
 
 
 def describe_unloaded(spec: ModelSpec) -> ModelInfo:
-    """This asks the backend what it would make of the model, which may read files."""
+    """Describe a model as its backend expects to load it. This may read files."""
     plan, backend, settings = spec.plan, spec.plan.backend, spec.plan.backend_settings
     if backend is None:
         return _from_files(spec)
     has_vision = backend.has_vision(plan.source, settings) if settings.vision == "auto" else settings.vision is True
-    has_tokenizer = "tokenizer.json" in plan.source.files or type(backend).read_tokenizer != Backend.read_tokenizer
+    has_own_tokenizer = type(backend).read_tokenizer != Backend.read_tokenizer
+    has_tokenizer = "tokenizer.json" in plan.source.files or has_own_tokenizer
     return msgspec.structs.replace(
         _from_files(spec),
         context_length=backend.expected_context_length(spec.facts, settings),
         has_tokenizer=has_tokenizer,
-        heals_tokens=has_tokenizer,
+        heals_tokens=has_tokenizer,  # a guess, as token healing also depends on the engine
         capabilities=_capabilities(spec, frozenset({plan.task}), has_vision=has_vision),
     )
 
@@ -53,9 +54,12 @@ def _capabilities(spec: ModelSpec, tasks: frozenset[str], *, has_vision: bool) -
 
 
 def _from_files(spec: ModelSpec) -> ModelInfo:
+    """Return what the model's files and config say. What only an engine knows is left at a neutral value."""
     plan, style, backend = spec.plan, spec.chat.style, spec.plan.backend
     settings = {key: getattr(plan.settings, key) for key in field_types(FolderSettings)}
+    # A switch is a key such as `harmony` that turns a format on or off. It is shown if the config sets it.
     settings |= {format_.switch: style.format == format_ for format_ in plan.formats if format_.switch in plan.entries}
+    # Of the backend's keys, only those are shown that a model's folder or an admin's load request may set.
     own_keys = sorted(backend.folder_keys | backend.load_keys) if backend else []
     settings |= {key: getattr(plan.backend_settings, key) for key in ("max_seq_len", "vision", *own_keys)}
     weight_files = []

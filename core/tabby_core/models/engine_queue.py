@@ -12,9 +12,8 @@ from collections.abc import Callable
 from tabby_core.api import ApiError, Chunk, Done, Engine, Output
 from tabby_core.stepping.turns import TurnOrder
 
-LEAST_UNSTARTED = (
-    8  # a key may always have this many jobs in the engine's own queue, so that prompts are read in batches
-)
+# A key may always have this many jobs in the engine's own queue, so that prompts are read in batches.
+LEAST_UNSTARTED = 8
 
 
 class WatchedOutput(Output):
@@ -22,7 +21,7 @@ class WatchedOutput(Output):
 
     def __init__(self, caller: str) -> None:
         super().__init__()
-        self.caller = caller
+        self.caller = caller  # the id of the request's API key, or empty without keys
         self.on_first: Callable[[], object] | None = None
         self.on_last: Callable[[], object] | None = None
 
@@ -50,8 +49,8 @@ class EngineQueue:
     def __init__(self) -> None:
         self._order = TurnOrder()
         self._waiting: dict[str, deque[Ticket]] = {}  # by caller
-        self._inside: set[Ticket] = set()
-        self._unstarted: set[Ticket] = set()
+        self._inside: set[Ticket] = set()  # submitted to the engine
+        self._unstarted: set[Ticket] = set()  # those inside that have given no output yet
         self._inside_by_caller: Counter[str] = Counter()
         self._unstarted_by_caller: Counter[str] = Counter()
 
@@ -73,7 +72,7 @@ class EngineQueue:
         if ticket in self._inside:
             self._inside.remove(ticket)
             self._inside_by_caller[ticket.caller] -= 1
-            self.note_start(ticket)
+            self.note_start(ticket)  # a job that ends without output must leave `_unstarted` too
             self._advance()
         elif ticket in self._waiting.get(ticket.caller, ()):
             self._stop_waiting(ticket)
@@ -85,11 +84,12 @@ class EngineQueue:
             del self._waiting[ticket.caller]
 
     def _advance(self) -> None:
+        """Let in all jobs that may enter. The caller with the fewest inside, and then the longest wait, goes first."""
         while ready := [queue[0] for queue in self._waiting.values() if self._may_enter(queue[0])]:
             ticket = min(ready, key=lambda one: self._order.rank(one.caller, self._inside_by_caller[one.caller]))
             caller = ticket.caller
             self._stop_waiting(ticket)
-            if not ticket.turn.cancelled():
+            if not ticket.turn.cancelled():  # it is cancelled if its request has ended meanwhile
                 self._order.note_start(caller)
                 self._inside.add(ticket)
                 self._unstarted.add(ticket)

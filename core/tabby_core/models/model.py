@@ -1,7 +1,7 @@
 """A model that is loaded: its spec, its engine and its tokenizer, with what its requests share."""
 
 import logging
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from msgspec import structs
@@ -30,8 +30,9 @@ class Model:
         self.spec = spec
         self.tokenizer: Tokenizer | None = None
         # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
-        with suppress(*() if plan.task == "generate" else (SetupError,)):
+        with nullcontext() if plan.task == "generate" else suppress(SetupError):
             self.tokenizer = backend.read_tokenizer(plan.source) or read_tokenizer(plan.source.folder)
+        # The backend is told which text the chat template prints in place of an image.
         placeholder = spec.chat.probe.template.image_placeholder if spec.chat.probe else ""
         facts = structs.replace(spec.facts, image_placeholder=placeholder)
         self.engine: Engine = backend.load(plan.source, facts, plan.backend_settings, progress)
@@ -45,16 +46,18 @@ class Model:
 
     def prepare(self, data_dir: Path) -> None:
         """Build the tables that requests need. That holds Python's global lock, so no request should have to do it."""
-        if self.engine.takes_controller:
+        if self.engine.takes_controller:  # the server masks this engine's tokens, for which it compiles grammars
             if self.tokenizer is None:
                 raise SetupError(f"{self.spec.plan.source.folder} has no tokenizer.json, which its backend needs")
-            if self.chat.stop_ids:
+            if self.chat.stop_ids:  # a grammar needs a token to end with
+                # Reading a cached property builds it.
                 _ = self.token_tables(self.chat).compiler, self.token_tables().compiler
         if self.heals_tokens:
             _ = self.token_tables().by_text
         if self.tokenizer and self.engine.takes_drafter and self.settings.speculation:
             self.drafting = ModelDrafting(self.tokenizer)
         if gigabytes := self.settings.preamble_cache_size:
+            # A preamble is the start of a prompt, with the instructions and tools. Its cache is kept on disk.
             self.engine.keep_preambles(data_dir / "preambles", int(gigabytes * 1e9))
 
     @property
@@ -79,7 +82,7 @@ class Model:
 
     @property
     def heals_tokens(self) -> bool:
-        """Whether the server can hold the model to the text that it takes off a prompt's end."""
+        """Whether token healing works, in which the model must write the text of a prompt's last tokens again."""
         return self.tokenizer is not None and (self.engine.takes_controller or self.engine.grammar_syntax is not None)
 
     def chat_for(self, template_name: str | None) -> ChatSetup:

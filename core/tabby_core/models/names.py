@@ -15,13 +15,13 @@ _LONGEST_NAME = 1000  # a longer name is not tried against globs, which could ta
 
 def name_of(entry: ModelEntry) -> str:
     """Return a model's own name, which is its first alias that is no glob, or else the end of `model_name`."""
-    settings = build(ModelSettings, entry.below | entry.above)
+    settings = build(ModelSettings, entry.without_folder)
     plain = (alias for alias in settings.alias if alias and not is_glob(alias))
     return next(plain, None) or served_name(settings.model_name or "")
 
 
 def aliases_of(entry: ModelEntry) -> tuple[str, ...]:
-    return tuple(filter(None, build(ModelSettings, entry.below | entry.above).alias))
+    return tuple(filter(None, build(ModelSettings, entry.without_folder).alias))
 
 
 def is_glob(alias: str) -> bool:
@@ -40,7 +40,8 @@ def match_name(name: str, known: Iterable[str], aliases: Mapping[str, str]) -> s
     if name in exact:
         return exact[name]
     whole = name.lower().removesuffix(":latest")
-    wanted = {whole, whole.rpartition("/")[2]} - {""} if ".." not in name else set()  # such as org/qwen and qwen
+    # Org/Qwen is tried as org/qwen and as qwen. A path such as ../qwen is not taken for the model that it ends in.
+    wanted = {whole, whole.rpartition("/")[2]} - {""} if ".." not in name else set()
     for key, model in exact.items():
         if not wanted.isdisjoint((key.lower().removesuffix(":latest"), _SUFFIX.sub("", key.lower()))):
             return model

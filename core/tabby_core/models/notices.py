@@ -24,6 +24,7 @@ _DETECTED_KEYS = ("tool_format", "reasoning", "reasoning_start_token", "reasonin
 
 
 def log_notices(spec: ModelSpec, tasks: frozenset[str], plugins: Plugins, *, reads_images: bool) -> None:
+    """Log what a model that has just loaded can do, and which of its keys have no effect or hide an ability."""
     plan, name = spec.plan, spec.plan.name
     if "generate" not in tasks:
         logger.info("%s is a model to %s with", name, " and ".join(sorted(tasks)))
@@ -44,7 +45,7 @@ def log_notices(spec: ModelSpec, tasks: frozenset[str], plugins: Plugins, *, rea
 
 
 def format_warning(spec: ModelSpec) -> str | None:
-    """Return what to do if nothing reads the model's calls."""
+    """Return what to do if the model's template has tools but no format can parse its calls, and otherwise None."""
     if not spec.chat.style.unmatched:
         return None
     return (
@@ -80,7 +81,7 @@ def _keys_of_other_backends(plan: ModelPlan, plugins: Plugins) -> Iterator[str]:
         if key in own or not owners or not plan.backend or any(_is_default(key, entry, one.settings) for one in owners):
             continue
         notice = f"{entry.origin}: {key} has no effect on {plan.name}, because the {plan.backend.name} backend lacks it"
-        topic = key.partition("_")[0] + "_"
+        topic = key.partition("_")[0] + "_"  # for cache_mode, the keys that begin with cache_ are suggested
         related = sorted(other for other in plan.backend_settings.__struct_fields__ if other.startswith(topic))
         yield f"{notice}. Its own keys include {', '.join(related)}" if related else notice
 

@@ -1,4 +1,7 @@
-"""Keeps track of a model's open jobs: whether there is room for more, and whether its engine still answers."""
+"""Keeps track of a model's open jobs: whether there is room for more, and whether its engine still answers.
+
+A caller is the id of a request's API key. An output `awaits_engine` unless it has ended or its client lags behind.
+"""
 
 import math
 import time
@@ -20,7 +23,7 @@ class OpenJobs:
         self.stalled = False  # the engine fell silent, and has given nothing since
         self.queue = EngineQueue()
         self._last_progress = time.monotonic()
-        self._opened_at: dict[Output, float] = {}
+        self._opened_at: dict[Output, float] = {}  # each output's first `last_put`, which is not progress
         self._places: Counter[str] = Counter()  # by caller, of the jobs that are open or are being prepared
 
     @property
@@ -30,18 +33,18 @@ class OpenJobs:
     def has_room(self, count: int, capacity: int) -> bool:
         """Return whether the present caller may add this many jobs.
 
-        A full queue still takes a caller's even share of it, if another caller has more. The busy one is then refused
-        until there is room again, and no job that was accepted is lost.
+        Past `capacity`, a caller is still let in while it stays within an even share, and below the busiest caller. So
+        one caller cannot lock the others out, and no job that was accepted has to be dropped.
         """
         if self._places.total() + count <= capacity:
             return True
-        places = +self._places
-        own = places.pop(current_caller(), 0) + count
-        return own <= math.ceil(capacity / (len(places) + 1)) and own < max(places.values(), default=0)
+        others = +self._places  # a copy without the callers who have none
+        own = others.pop(current_caller(), 0) + count
+        return own <= math.ceil(capacity / (len(others) + 1)) and own < max(others.values(), default=0)
 
     @contextmanager
     def reserving(self, count: int) -> Iterator[None]:
-        """Keep places for jobs of the present caller that have no output."""
+        """Count places for the present caller while the block runs, for jobs that have no output to count them by."""
         caller = current_caller()
         self._places[caller] += count
         try:
@@ -63,7 +66,8 @@ class OpenJobs:
             self.queue.leave(ticket)
 
     def open(self) -> Output:
-        if not any(output.awaits_engine for output in self.outputs):
+        """Return the output for a new job, which counts until it is given to `close`."""
+        if not any(output.awaits_engine for output in self.outputs):  # an idle engine was not stalling
             self._last_progress = time.monotonic()
         output = WatchedOutput(current_caller())
         self._places[output.caller] += 1

@@ -1,6 +1,9 @@
 """Turns a model's config entry into a plan: where its files are, which backend loads it, and with which settings.
 
 Planning reads only the model's small files, so most mistakes show before any weights are downloaded or loaded.
+
+A `ModelEntry` has the model's keys from the config and the flags, and an `Entry` is one key's value with its origin.
+`location.found` is set for a model in a store such as Ollama's, which may add keys, samplers and adapters.
 """
 
 from dataclasses import dataclass, field
@@ -47,10 +50,14 @@ class ModelPlan:
         return self.backend.weights(self.source) + self.backend.extra_files(self.source, self.backend_settings)
 
     def facts(self, *, may_download: bool = True) -> ModelFacts:
-        """Read the model's facts. This blocks, and downloads the weights if the facts are stored in them."""
+        """Read the model's templates, tokens and limits. This blocks.
+
+        If they are stored in the weights, as in a GGUF file, those are downloaded first. Without `may_download`, the
+        folder's small files stand in for weights that are missing.
+        """
         if self.backend is None:
             return read_facts(self.source.folder)
-        if self.backend.facts_need_weights or not self.source.config:
+        if self.backend.facts_need_weights or not self.source.config:  # `config` is the content of config.json
             weights = self.backend.weights(self.source)
             if may_download:
                 self.location.fetch(weights)
@@ -62,8 +69,8 @@ class ModelPlan:
 
 def finder_for(entry: ModelEntry, plugins: Plugins) -> ModelFinder:
     """Return a finder of the models that could be loaded with this entry's keys, such as its `backend`."""
-    entries = entry.below | entry.above
-    name = _checked(entries, plugins).backend
+    entries = entry.without_folder
+    name = _checked_settings(entries, plugins).backend
     backends = plugins.backends.values() if name.lower() == AUTO else [plugins.backend(name)]
     settings = {backend: _settings_of(backend, entries) for backend in backends}
     return ModelFinder(lambda source: _suited(source, settings))
@@ -71,8 +78,8 @@ def finder_for(entry: ModelEntry, plugins: Plugins) -> ModelFinder:
 
 def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
     """Return the model's location, or raise `SetupError` for a mistake that shows without reading the model."""
-    entries = entry.below | entry.above
-    settings = _checked(entries, plugins)
+    entries = entry.without_folder
+    settings = _checked_settings(entries, plugins)
     if settings.backend.lower() != AUTO:
         _settings_of(plugins.backend(settings.backend), entries)
     model_dir = Path(settings.model_dir).expanduser()
@@ -83,13 +90,16 @@ def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
 
 
 def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, may_download: bool = False) -> ModelPlan:
-    """Return the plan. A hub model's task is a guess if it is stored in weights that `may_download` keeps away."""
+    """Find a model's files, and choose its backend and its task. This blocks.
+
+    Some backends read the task from the weights. For a hub model it is then only a guess, unless `may_download`.
+    """
     location = check_entry(entry, plugins)
     source = location.source(lambda cached: _is_whole(cached, entry, config, plugins))
     entries = config.with_folder(entry, source.folder)
     if found := location.found:
         entries = {key: Entry(value, found.name) for key, value in found.keys.items()} | entries
-    settings = _checked(entries, plugins)
+    settings = _checked_settings(entries, plugins)
     backend = _backend_for(plugins, source, entries)
     backend_settings = _settings_of(backend, entries) if backend else BackendSettings()
     task: Task = "generate"
@@ -102,8 +112,8 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
     elif backend_settings.task in ("embed", "rank"):
         task = backend_settings.task
     if backend and task == "generate":
-        own = found.adapters if found else ()
-        source = structs.replace(source, adapters=own + configured_adapters(settings, entries, backend))
+        stored = found.adapters if found else ()
+        source = structs.replace(source, adapters=stored + configured_adapters(settings, entries, backend))
     settings, formats = _with_switches(settings, entries, plugins)
     return ModelPlan(name_of(entry), location, source, settings, formats, backend, backend_settings, task, entries)
 
@@ -120,6 +130,7 @@ def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plu
     if backend is None or not backend.score(source, _settings_of(backend, entries)):
         return False
     weights = set(backend.weights(source))
+    # `source.files` lacks the shards that have not arrived, so the index must say which there should be.
     for index in (file for file in source.files if file.endswith(".safetensors.index.json")):
         shards = set(read_json(source.folder / index, _ShardIndex).weight_map.values())
         if index in weights or shards & weights:
@@ -128,11 +139,12 @@ def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plu
 
 
 def _backend_for(plugins: Plugins, source: ModelSource, entries: Entries) -> Backend[Any] | None:
-    name = _checked(entries, plugins).backend
+    name = _checked_settings(entries, plugins).backend
     return _choose_backend(plugins, source, entries) if name.lower() == AUTO else plugins.backend(name)
 
 
-def _checked(entries: Entries, plugins: Plugins) -> ModelSettings:
+def _checked_settings(entries: Entries, plugins: Plugins) -> ModelSettings:
+    """Return the core's settings, or raise if they name a backend, format or extractor that is not installed."""
     settings = build(ModelSettings, entries)
     for key, look_up in (
         ("backend", plugins.backend),
@@ -151,13 +163,16 @@ def _checked(entries: Entries, plugins: Plugins) -> ModelSettings:
 def _with_switches(
     settings: ModelSettings, entries: Entries, plugins: Plugins
 ) -> tuple[ModelSettings, list[ToolFormat]]:
-    """Return the settings and the formats under the switches: keys such as `harmony` that turn a format on or off."""
+    """Apply the switches, which are keys such as `harmony` that turn one tool format on or off.
+
+    Return the settings, in which a format that is turned on is the `tool_format`, and the formats that are not off.
+    """
     given = {key: entries[key] for key in plugins.switches if key in entries and not means_default(key, entries[key])}
     is_on = {key: convert(key, entry, bool) for key, entry in given.items() if str(entry.value).lower() != AUTO}
     formats = [format_ for format_ in plugins.formats.values() if is_on.get(format_.switch, True)]
     name = next((plugins.switches[key].name for key in is_on if is_on[key]), settings.tool_format)
     if name.lower() not in (AUTO, *NO_FORMAT) and plugins.format(name) not in formats:
-        name = AUTO
+        name = AUTO  # `tool_format` names a format that is turned off
     return structs.replace(settings, tool_format=name), formats
 
 
@@ -167,7 +182,7 @@ def _choose_backend(plugins: Plugins, source: ModelSource, entries: Entries) -> 
     If none is available, return the one with the best score anyway, so that loading reports what it lacks.
     """
     suited = _suited(source, {backend: _settings_of(backend, entries) for backend in plugins.backends.values()})
-    if len(suited) == 1:
+    if len(suited) == 1:  # there is no choice, so its availability need not be checked
         return suited[0]
     return next((backend for backend in suited if backend.unavailable() is None), suited[0] if suited else None)
 

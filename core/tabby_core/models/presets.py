@@ -118,11 +118,12 @@ def _entries(overrides: JsonObject, origin: str) -> Entries:
 
 
 def _overrides(entries: Entries) -> dict[str, Override]:
-    """Read a preset file's entries, and warn of each that can have no effect."""
+    """Return a preset's overrides by their samplers' usual names. Warn of each entry that can have no effect."""
     overrides = {}
     for given, entry in entries.items():
         key = ALIASES.get(given, given)
         if key in _NOT_OVERRIDABLE:
+            # `reasoning_override` holds a mapping of its own, and not `override`, `force` and `additive`.
             value = entry.value if key == "reasoning_override" else _read(given, entry).override
             if BOOLEANS.get(str(value).lower(), value) not in (None, _NOT_OVERRIDABLE[key]):
                 logger.warning("%s: overriding %s is not supported, so it has no effect", entry.origin, given)
@@ -130,7 +131,10 @@ def _overrides(entries: Entries) -> dict[str, Override]:
             logger.warning(
                 "%s: '%s' is not a known sampler, so it has no effect%s", entry.origin, given, suggestion(key, _TYPES)
             )
-        elif (value := as_sampler_value(key, (read := _read(given, entry)).override)) is not None:
+        else:
+            read = _read(given, entry)
+            if (value := as_sampler_value(key, read.override)) is None:
+                continue
             if key == "stop" and isinstance(value, list) and any(type(stop) is int for stop in value):
                 logger.warning("%s: a preset's stop takes only text, so its token ids have no effect", entry.origin)
                 value = [stop for stop in value if type(stop) is not int]

@@ -1,4 +1,7 @@
-"""Explains why a long prompt missed the cache, by comparing it with a model's latest prompts of the same scope."""
+"""Explains why a long prompt missed the cache, by comparing it with a model's latest prompts of the same scope.
+
+A scope stands for a request's API key and `cache_salt`. Only prompts of one scope share the cache.
+"""
 
 from array import array
 from collections import deque
@@ -7,7 +10,7 @@ from typing import NamedTuple
 
 from tabby_core.runtime.prefixes import common_prefix
 
-LONG_MISS = 1024  # fewer tokens than this are read again without a word
+LONG_MISS = 1024  # a cache miss of fewer tokens than this is not explained
 _REMEMBERED = 32
 
 

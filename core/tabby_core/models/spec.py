@@ -38,6 +38,7 @@ class ModelSpec:
         plan, backend = self.plan, self.plan.backend
         if backend is None:
             found = ", ".join(plan.source.files[:8]) or "no files"
+            # The note names the backends' plugins that the operator has left out, if there are any.
             hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
             raise SetupError(f"no backend can load {plan.source.folder} (it has {found}){hint}")
         require_available(backend)

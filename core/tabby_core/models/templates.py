@@ -53,7 +53,7 @@ class Templates:
         Either may be None. If `name` is None, the model's own templates are used.
         """
         own = self._facts.chat_templates
-        if name is None and "tool_use" in own:
+        if name is None and "tool_use" in own:  # Hugging Face's name for a template that is only for tools
             return own["tool_use"], own.get("default")
         if name is None:
             source = own.get("default") or next(iter(own.values()), None)

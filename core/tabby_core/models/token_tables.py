@@ -23,11 +23,12 @@ class TokenTables:
         self._stop_ids = chat.stop_ids
         # For raw prompts, every added token but whitespace is a control token. Such prompts use tokens that no chat
         # template shows, such as those for filling in the middle.
-        self._marker_ids = {token: added[token].id for token in added if token.strip(" \t\n▁")}
-        control = self._marker_ids.keys() if raw else chat.control_tokens
+        self._added_ids = {token: added[token].id for token in added if token.strip(" \t\n▁")}
+        control = self._added_ids.keys() if raw else chat.control_tokens
         self.escaper = ControlTokenEscaper(control)
         self.encode = Encoder(tokenizer, added, control, chat.turn_tokens).encode
         self.landmarks = Landmarks(self.encode)
+        # Special tokens are left out of a reply's text, except the markers that a chat's parser must see.
         self.hidden_ids = {added[token].id for token in chat.special_tokens if raw or token not in chat.marker_tokens}
 
     @cached_property
@@ -40,7 +41,7 @@ class TokenTables:
 
     @cached_property
     def by_text(self) -> TokensByText:
-        return TokensByText(self.tokenizer, {*self._marker_ids.values(), *self._stop_ids})
+        return TokensByText(self.tokenizer, {*self._added_ids.values(), *self._stop_ids})
 
     @cached_property
     def compiler(self) -> GrammarCompiler:

@@ -20,7 +20,7 @@ def configured_adapters(settings: ModelSettings, entries: Entries, backend: Back
     """Return the adapters to apply. One that cannot be used is an error, since the base model would answer for it."""
     folder, adapters = Path(settings.lora_dir).expanduser(), []
     for item in (AdapterSettings(item) if isinstance(item, str) else item for item in settings.loras):
-        if item.name in (None, ""):
+        if item.name in (None, ""):  # TabbyAPI's sample config has such an item
             continue
         name, origin = str(item.name), entries["loras"].origin
         path = (folder / Path(name).expanduser()).absolute()

@@ -83,7 +83,7 @@ def files_in(folder: Path) -> tuple[str, ...]:
 def read_facts(folder: Path) -> ModelFacts:
     """Read a model's templates, tokens and limits from the small files in its folder."""
     config = read_json(folder / "config.json", JsonObject)
-    text_config = config.get("text_config") or config
+    text_config = config.get("text_config") or config  # a multimodal model nests its language model's keys
     tokenizer_config = read_json(folder / "tokenizer_config.json", _TokenizerConfig)
 
     added = {
@@ -101,6 +101,7 @@ def read_facts(folder: Path) -> ModelFacts:
     if named.get("eos_token") in added:
         stops.append(added[named["eos_token"]].id)
 
+    # Some models state how their replies are to be parsed, under either of these keys.
     response_template = tokenizer_config.response_template or tokenizer_config.response_schema
     return ModelFacts(
         chat_templates=_templates(folder, tokenizer_config),

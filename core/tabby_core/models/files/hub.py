@@ -73,7 +73,7 @@ def refusal(error: BaseException | None, repository: str, revision: str | None) 
             return f"there is no such repository, or it is private: check the spelling, and for a private one {_LOG_IN}"
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
             return f"access was refused (status {error.response.status_code}): {_LOG_IN} with a token that may read it"
-        error = error.__cause__
+        error = error.__cause__  # the library may wrap the refusal in another error
     return None
 
 

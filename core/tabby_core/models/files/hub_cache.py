@@ -49,16 +49,15 @@ class Snapshot:
             blob.unlink(missing_ok=True)  # where there are no links, as on Windows, the library has copied it
 
     def make_current(self, revision: str | None, *, only_if_first: bool = False) -> None:
-        """Let a revision mean this commit when the hub is not asked."""
+        """Point `refs/REVISION` at this commit. With `only_if_first`, a ref that exists already stays as it is."""
         ref = self.folder.parent.parent / "refs" / (revision or "main")
-        if ref.name == self.folder.name or not _COMMIT.fullmatch(self.folder.name):
+        if ref.name == self.folder.name or not _COMMIT.fullmatch(self.folder.name):  # a ref maps a name to a commit
             return
         with suppress(OSError):  # a cache may be read-only
             if not ref.exists() or not (only_if_first or commit_in(ref) == self.folder.name):
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                unfinished = (
-                    self.folder.parent.parent / f".ref-{os.getpid()}"
-                )  # a full disk must not leave the ref empty
+                # It is written aside and then renamed, because a full disk must not leave the ref empty.
+                unfinished = self.folder.parent.parent / f".ref-{os.getpid()}"
                 unfinished.write_text(self.folder.name)
                 unfinished.replace(ref)
 
@@ -85,6 +84,7 @@ def resumable_blob(
 
 
 def _complete(blob: Path, url: str, size: int, file: str, token: str | None = None) -> None:
+    """Download the rest of a blob into its partial file, and rename that if its hash is the blob's name."""
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -113,7 +113,7 @@ def snapshots_of(repository: str, revision: str | None) -> list[Snapshot]:
 
     home = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
     own = home / "refs" / (revision or "main")
-    present = home / "snapshots" / (commit_in(own) if own.is_file() else own.name)
+    present = home / "snapshots" / (commit_in(own) if own.is_file() else own.name)  # a revision may be a commit
     folders = [present] if _COMMIT.fullmatch(present.name) and present.is_dir() else []
     # The cache does not say of which branch an earlier commit was, so that is known only if there is no other.
     if [ref for ref in home.glob("refs/**/*") if ref.is_file()] == [own]:
@@ -134,6 +134,7 @@ def cached_snapshots() -> dict[str, Snapshot]:
     # `scan_cache_dir` is not used, because it leaves out a whole repository for one broken link.
     for home in sorted(Path(constants.HF_HUB_CACHE).expanduser().glob("models--*")):
         repository = home.name.removeprefix("models--").replace("--", "/")
+        # `main` sorts last, so it names a commit that has several refs.
         refs = (ref for ref in sorted(home.glob("refs/*"), key=lambda ref: ref.name == "main") if ref.is_file())
         revisions = {commit_in(ref): ref.name for ref in refs}
         for folder in sorted(home.glob("snapshots/*")):

@@ -45,6 +45,7 @@ class Downloads:
         target = _free_place(parent, wanted)
         if target in self._targets:
             raise ApiError(f"{target.name!r:.100} is being downloaded already", param="folder_name")
+        # The hidden folder's name is the same for each attempt at this download, so that a later one finds it.
         digest = hashlib.sha256(f"{wanted.repository}\n{target.name}".encode()).hexdigest()[:16]
         hidden = target.with_name(f".download-{_LAYOUT}-{digest}")
         child = ChildProcess(_serve)
@@ -52,7 +53,8 @@ class Downloads:
         try:
             child.send((wanted, hidden, target))
             if failure := await run_detached(child.receive):
-                raise ApiError(failure[0], param=failure[1], code="download_failed")
+                message, field = failure
+                raise ApiError(message, param=field, code="download_failed")
         except ChildLostError:
             raise ApiError(f"the download's process {child.end()}", code="download_failed") from None
         finally:
@@ -63,6 +65,7 @@ class Downloads:
 
 
 def _free_place(parent: Path, wanted: Download) -> Path:
+    """Return the folder to download into, or raise if its name is unsafe or taken."""
     field, name = ("folder_name", wanted.folder) if wanted.folder else ("repo_id", wanted.repository.split("/")[-1])
     if not _is_bare_name(name) or name.startswith("."):
         raise ApiError(f"{field}: {name!r:.100} is not a plain name for a folder", param=field)
@@ -102,6 +105,7 @@ def _serve(channel: Channel) -> None:
 
 
 def _download(wanted: Download, hidden: Path, target: Path) -> None:
+    """Fetch the chosen files into `hidden`, and then move them to `target` all at once."""
     from huggingface_hub import constants, hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -115,7 +119,7 @@ def _download(wanted: Download, hidden: Path, target: Path) -> None:
         if not path.exists() and (blob := resumable_blob(repository, commit, file, hidden / "blobs", token)):
             path.parent.mkdir(parents=True, exist_ok=True)
             blob.replace(path)
-        else:  # this also replaces a file that an earlier attempt took from another commit
+        else:  # the library gets what cannot be resumed, and replaces what an earlier attempt took from another commit
             hf_hub_download(repository, file, revision=commit, token=token, local_dir=folder)
     paths = {folder / file for file in files}
     for path in sorted(folder.rglob("*"), reverse=True):  # the library's notes, and what only an earlier attempt chose
@@ -128,6 +132,7 @@ def _download(wanted: Download, hidden: Path, target: Path) -> None:
 
 
 def _chosen(files: list[str], wanted: Download) -> list[str]:
+    """Return the files that `include` and `exclude` select. Raise if there are none, or if a path is unsafe."""
     files = [file for file in files if any(fnmatch(file, pattern) for pattern in wanted.include or ["*"])]
     files = [file for file in files if not any(fnmatch(file, pattern) for pattern in wanted.exclude)]
     if not files:

@@ -1,7 +1,8 @@
 """Deletes a revision of a model, or some of its files, from the Hugging Face hub's cache.
 
-A file's content may be shared with other revisions, so it goes only with its last link. The hub's library could plan
-this too, but it skips a repository that has one broken link, and it follows links that lead out of the cache.
+The cache has each file's content in `blobs/HASH`, a link to it in `snapshots/COMMIT/`, and each branch's commit in
+`refs/BRANCH`. Revisions may share a blob, so it goes only with its last link. The hub's library could plan this too,
+but it skips a repository that has one broken link, and it follows links that lead out of the cache.
 """
 
 import os
@@ -58,17 +59,18 @@ class Removal:
         return foreign
 
     def carry_out(self) -> None:
+        """Delete the paths, with the refs and blobs that go with them. Raise `SetupError` if any is left."""
         from huggingface_hub import scan_cache_dir
 
         snapshots = frozenset(path for path in self.paths if path.is_dir())
-        # The library deletes, because it also knows the content that repositories share. This plan of its is empty.
+        # The library does the deleting, as it knows the content that repositories share. Its plan starts out empty.
         plan = scan_cache_dir(self.home.parent).delete_revisions()
         if self.takes_all and not self.home.is_symlink():
             plan = replace(plan, repos=frozenset({self.home}))
         else:
             plan = replace(plan, snapshots=snapshots, refs=frozenset(self.refs), blobs=self._blobs())
         try:
-            for file in set(self.paths) - snapshots:
+            for file in set(self.paths) - snapshots:  # the plan can hold whole snapshots, but not files in one
                 file.unlink(missing_ok=True)
         except OSError as error:
             raise SetupError(f"cannot delete {error.filename}: {error.strerror}") from None

@@ -1,6 +1,7 @@
 """Finds a model by its name, which is a path, a name in a store, or owner/repository[@revision][:variant] on the hub.
 
-For a hub id, a whole download comes first, then a store's copy, and only then the hub itself.
+The stores are `model_dir`, Ollama's store and LM Studio's folder. A download is whole if it has all the files that a
+load needs. For a hub id, a whole download comes first, then a store's copy, and only then the hub itself.
 """
 
 import glob
@@ -56,8 +57,8 @@ class Location:
         # A name such as models/x is taken for a path and not a hub id if its first part is a folder here.
         self._hub = None if self._path or path.parent.is_dir() else HUB_ID.fullmatch(model_name)
         if self._path is None and self._hub is None:
-            twins = [twin for twin in visible_paths(model_dir) if twin.name.lower() == model_name.lower()]
-            self._path = twins[0] if len(twins) == 1 else self._in_a_store()
+            in_any_case = [other for other in visible_paths(model_dir) if other.name.lower() == model_name.lower()]
+            self._path = in_any_case[0] if len(in_any_case) == 1 else self._in_a_store()
 
     def source(self, is_whole: Callable[[ModelSource], bool] = lambda _source: False) -> ModelSource:
         """Return the model's folder and its list of files. Of a model on the hub, only the small files are fetched.
@@ -125,6 +126,7 @@ class Location:
             self._snapshot.make_current(self._hub["revision"])
 
     def _in_a_store(self) -> Path:
+        """Return the path of the stores' model that has this name, and set `found`. Raise if there is no usable one."""
         is_path = Path(self._name).expanduser().is_absolute()
         models = [] if is_path else self._stored()
         found = _named(self._name, models) or _named(self._name.lower(), list(map(_in_lower_case, models)))
@@ -139,11 +141,12 @@ class Location:
         return found.path
 
     def _ask_the_hub(self, seconds: float | None) -> ModelSource:
+        """Fetch the small files of the revision's newest commit. The result also lists the files not yet on disk."""
         assert self._hub
         repository, revision = self._hub["repository"], self._hub["revision"]
         commit, files = hub.within(seconds or hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, revision))
         snapshot = Snapshot(repository, hub.within(seconds, lambda: self._download(SMALL_FILES, commit)))
-        snapshot.make_current(revision, only_if_first=True)
+        snapshot.make_current(revision, only_if_first=True)  # an older commit stays current until `mark_whole`
         source, self._is_newest = self._adopt(snapshot), True
         return structs.replace(source, files=tuple(files) or source.files)
 
@@ -176,7 +179,10 @@ class Location:
 
 
 def _named(name: str, models: list[FoundModel]) -> FoundModel | None:
-    """Return the model that has a name. Letter case counts in its other names, as Qwen/Qwen3-8B is the hub's alone."""
+    """Return the model that has this name, in any letter case, or else exactly this among its other names.
+
+    Case counts there because LM Studio calls its copy qwen/qwen3-8b, while Qwen/Qwen3-8B means the hub's repository.
+    """
     own = next((model for model in models if model.name.lower() == name.lower()), None)
     return own or by_other_name(models).get(name)
 

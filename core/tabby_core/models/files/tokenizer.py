@@ -32,7 +32,7 @@ class JsonTokenizer(Tokenizer):
         self._full.no_truncation()
         self._full.no_padding()
         self.pieces = self._read_pieces()
-        framed = self._full.encode("a", add_special_tokens=True)
+        framed = self._full.encode("a", add_special_tokens=True)  # it shows whether a BOS token is put before a text
         self.bos_id = framed.ids[0] if framed.special_tokens_mask[:1] == [1] else None
 
     def encode(self, text: str) -> list[int]:
@@ -42,7 +42,8 @@ class JsonTokenizer(Tokenizer):
         return _encode(self._plain, text)
 
     def _read_pieces(self) -> list[bytes]:
-        # llguidance can find each token's bytes for every kind of vocabulary.
+        """Return the bytes of each token, by its id."""
+        # llguidance can decode every kind of vocabulary. Its other arguments matter only to grammars.
         table = llguidance.LLTokenizer(self._full.to_str(), eos_token=0, slices=[])
         pieces = [table.decode_bytes([token_id]) for token_id in range(table.vocab_size)]
         for token_id, token in self._full.get_added_tokens_decoder().items():

@@ -15,13 +15,12 @@ class ModelCatalog:
         self.aliases: dict[str, str] = {}  # each alias and glob, with its model's name
         for entry in config.models():
             check_entry(entry, plugins)
-            # `below` and `above` are the entry's keys that its folder's config may and may not override.
-            name, origin = name_of(entry), (entry.below | entry.above)["model_name"].origin
+            name, origin = name_of(entry), entry.without_folder["model_name"].origin
             for alias in (name, *aliases_of(entry)):
                 if alias in self.aliases and not is_glob(alias):
                     raise SetupError(f"{origin}: two models are named '{alias}'; give one of them an alias")
             self._add(name, entry)
-        if wanted := config.embeddings.embedding_model_name:
+        if wanted := config.embeddings.embedding_model_name:  # TabbyAPI's one embedding model, beside the others
             entry = config.embedding_model(wanted, "embeddings.embedding_model_name")
             self.entries.setdefault(name_of(entry), entry)
 

@@ -39,11 +39,13 @@ class Inventory:
         self._plugins = plugins
 
     def __iter__(self) -> Iterator[StoredModel]:
+        """Yield the models of the stores, and then the downloads. A download that is no model is left out."""
         for model in finder_for(self._config.model({}), self._plugins).everywhere(self._config.model_dir):
             row = StoredModel(name=model.name, source=model.store, path=str(model.path), error=model.error)
             yield row if row.error else self._describe(row)
         for name, snapshot in cached_snapshots().items():
             for row in self._in_snapshot(name, snapshot):
+                # A partial file may be of any variant, so a variant (NAME:VARIANT) without an error counts as whole.
                 if snapshot.unfinished_downloads() and (row.error or row.name == name):
                     yield structs.replace(row, error="its download is unfinished; the same pull command continues it")
                 elif row.backend or row.error:

@@ -2,6 +2,10 @@
 
 A load that fails leaves the served models as they were. Where memory allows, the new model loads beside those that it
 replaces, which answer until it is ready. Otherwise they are unloaded first, and are loaded again if it fails.
+
+A model belongs to a pool: the main one, or that of TabbyAPI's one embedding model. Its `ModelHandle` exists from the
+start of its load, is `admitted` once it has one of the pool's places, and has a `model` once it is loaded.
+`lists_models` means that the config names several models, as under `models:`, and not one as in TabbyAPI.
 """
 
 import asyncio
@@ -36,8 +40,8 @@ class LoadedModels:
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.starting = True
         self.handles: dict[str, ModelHandle] = {}
-        self.on_demand: dict[str, ModelEntry] = {}  # not in memory by the server's choice, and loaded when asked for
-        self.kept_choices: dict[str, Choices] = {}  # of models that the server unloaded by itself
+        self.on_demand: dict[str, ModelEntry] = {}  # not in memory, and loaded when a request asks for them
+        self.kept_choices: dict[str, Choices] = {}  # an admin's template and preset, for a model's next load
         self.loads: set[asyncio.Task[None]] = set()  # those that are under way
         self.failed: set[str] = set()  # the models whose last load failed
         self.ever_loaded: set[str] = set()
@@ -45,7 +49,7 @@ class LoadedModels:
         self._config, self._plugins = config, plugins
         self._closing: dict[asyncio.Task[None], ModelHandle] = {}
         self._newcomer: ModelHandle | None = None  # it is loading beside the models that it will replace
-        self._has_settled = asyncio.Event()
+        self._has_settled = asyncio.Event()  # set when there is no newcomer any more
         self._has_garbage = False  # an unloaded model may have left reference cycles
 
     def limit(self, pool: Pool) -> int | None:
@@ -59,7 +63,7 @@ class LoadedModels:
         return self.limit(pool) == 1 and (pool is Pool.EMBEDDING or not self._config.lists_models)
 
     def has_room_for(self, entry: ModelEntry, leaving: Collection[str] = ()) -> bool:
-        """Return whether a model could load without evicting any of a `models:` list but those `leaving`."""
+        """Return whether a model could load without evicting a listed model, other than those that are `leaving`."""
         others, limit = sum(handle.name not in leaving for handle in self._in(entry.pool)), self.limit(entry.pool)
         return self.swaps(entry.pool) or not self._config.lists_models or limit is None or others < limit
 
@@ -85,7 +89,7 @@ class LoadedModels:
         """Free what unloaded models have left. This holds Python's global lock, so every stream waits for it."""
         if self._has_garbage:
             self._has_garbage = False
-            gc.unfreeze()
+            gc.unfreeze()  # `_serve` has frozen the model's objects, which hides them from a collection
             gc.collect()
             gc.freeze()
 
@@ -95,7 +99,7 @@ class LoadedModels:
             await self._has_settled.wait()
 
     async def load(self, recipe: Recipe, progress: Progress | None = None, *, again: bool = False) -> ModelInfo:
-        """Load a model. If it is loaded with this entry already, load it only `again`.
+        """Load a model, and describe it. One that is loaded with the same entry is kept, unless `again` is set.
 
         A failure is raised once the models that it would have replaced are back.
         """
@@ -163,7 +167,8 @@ class LoadedModels:
             model = await attempt(handle.name, partial(Model, spec, progress), holds_weights=True)
             await attempt(handle.name, partial(self._prepare, model))
         except SetupError as error:
-            if not self.starting or handle.entry.pool is Pool.EMBEDDING:  # any other failure stops the server
+            # At start-up, a main model's failure stops the server, and is reported then.
+            if not self.starting or handle.entry.pool is Pool.EMBEDDING:
                 logger.error("Could not load %s: %s", handle.name, error)
             if model:
                 await _close_engine(model)
@@ -189,7 +194,7 @@ class LoadedModels:
                 self.retire(old)
         handle.model, handle.last_used = model, time.monotonic()
         self.handles[handle.name] = handle
-        for name, entry in list(self.on_demand.items()):
+        for name, entry in list(self.on_demand.items()):  # a model that it replaces must not come back on demand
             if name == handle.name or self._share_one_place(entry, handle.entry):
                 del self.on_demand[name]
         self.kept_choices.pop(handle.name, None)
@@ -237,7 +242,7 @@ class LoadedModels:
         return sum(other.admitted and other.entry.pool is handle.entry.pool for other in others)
 
     async def _admit_beside(self, handle: ModelHandle, recipe: Recipe, spec: ModelSpec) -> bool:
-        """Admit a model while those that it replaces go on answering, if the memory and the config allow that."""
+        """Admit a model while those that it replaces go on answering, or return False if memory or config forbid it."""
         while self._newcomer and self._replaced_by(handle, recipe):
             await self.settle()
         devices = [old.model.engine.device if old.model else None for old in self._replaced_by(handle, recipe)]

@@ -22,7 +22,7 @@ def fits_beside(spec: ModelSpec, devices: Collection[str]) -> bool:
     local = {device.partition(":")[0] for device in devices} - {"remote"}
     if not local:  # unloading them would free nothing
         return True
-    if not local <= {"cpu", "cuda"}:
+    if not local <= {"cpu", "cuda"}:  # the free memory of other devices cannot be measured
         return False
     rooms = [free_memory(), *([_least_free_on_a_gpu()] if "cuda" in local else [])]
     needed = _bytes_needed(spec)
@@ -30,6 +30,7 @@ def fits_beside(spec: ModelSpec, devices: Collection[str]) -> bool:
 
 
 def _bytes_needed(spec: ModelSpec) -> float:
+    """Return a generous estimate of the memory for the model's weights and its key-value cache."""
     plan, settings = spec.plan, spec.plan.backend_settings
     assert plan.backend
     paths = (plan.source.folder / file for file in plan.needed_files() or plan.source.files)

@@ -64,6 +64,7 @@ class ModelReader:
         self._descriptions.pop(name, None)
 
     def _read(self, recipe: Recipe, *, may_download: bool) -> ModelSpec:
+        """Read the spec, with the template and preset that an admin chose earlier, if the recipe has any."""
         plan = recipe.plan or plan_model(recipe.entry, self._config, self._plugins, may_download=may_download)
         spec = ModelSpec.read(plan, self._config, self._plugins, may_download=may_download)
         if choices := recipe.choices:

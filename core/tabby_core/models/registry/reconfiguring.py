@@ -2,6 +2,9 @@
 
 `find_changes` checks the new entries and changes nothing, so a mistake in any of them can still refuse the whole file.
 `apply_changes` then renames, swaps, reloads and loads. Running requests always finish on the model on which they began.
+
+`Pool.EMBEDDING` holds TabbyAPI's one embedding model, and `Pool.MAIN` all others. `loaded.handles` has the models that
+are loaded or loading, and `loaded.on_demand` those that load when a request asks for them.
 """
 
 import asyncio
@@ -55,7 +58,7 @@ def find_changes(
     changes = ModelChanges(catalog, renamed, removed=[name for name in former if name not in catalog.entries])
     for name, entry in catalog.entries.items():
         before = former.get(name)
-        if before and (_bare_values(before) != _bare_values(entry) or name in stale):
+        if before and (_load_values(before) != _load_values(entry) or name in stale):
             changes.changed.append(name)
         # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
         is_retried = entry.pool is Pool.EMBEDDING and name in changes.changed
@@ -70,6 +73,7 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
     """Make the changes one after another, since each model takes the memory that it finds free."""
     catalog, entries = changes.catalog, dict(changes.catalog.entries)
     former = _with_new_names(router.catalog.entries, changes.renamed)
+    # A request for a removed model's name must get a 404, and not another model.
     router.former_aliases |= {alias: name for alias, name in router.catalog.aliases.items() if name in changes.removed}
     router.catalog = catalog
     _rename(changes.renamed, entries, loaded)
@@ -81,6 +85,7 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
         if changed_while_unloaded or (name in changes.wanted and name not in loaded.handles):
             loaded.on_demand[name] = entry
     coming = [name for name in changes.wanted if name not in loaded.handles and loads_on_start(entries[name])]
+    # A new model takes the place of removed ones in one swap, so that they stay if it fails to load.
     for pool in Pool:
         leaving = {name: former[name] for name in changes.removed if former[name].pool is pool}
         successor = next((name for name in coming if entries[name].pool is pool), None)
@@ -101,7 +106,7 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
 
 
 def loads_on_start(entry: ModelEntry) -> bool:
-    return build(ModelSettings, entry.below | entry.above).load_on_start
+    return build(ModelSettings, entry.without_folder).load_on_start
 
 
 def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], running: Set[str]) -> dict[str, str]:
@@ -109,7 +114,7 @@ def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], ru
 
     def same_keys(name: str, new_name: str) -> bool:
         entry, other = old.entries.get(name), new.entries.get(new_name)
-        return bool(entry and other and entry.pool is Pool.MAIN and _bare_values(entry) == _bare_values(other))
+        return bool(entry and other and entry.pool is Pool.MAIN and _load_values(entry) == _load_values(other))
 
     unchanged = {name for name in old.entries if same_keys(name, name)}
     renamed: dict[str, str] = {}
@@ -139,7 +144,7 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: Loa
     for name, handle in handles.items():
         new_name = renamed[name]
         assert handle.model
-        # `below` has the keys that the model's folder may override, and `above` those that override the folder.
+        # `below` has the config's keys, with the new name. `above` has those of flags and an admin, which stay.
         handle.name, handle.entry = new_name, structs.replace(handle.entry, below=entries[new_name].below)
         handle.model.spec = replace(handle.model.spec, plan=replace(handle.model.spec.plan, name=new_name))
         loaded.handles[new_name] = handle
@@ -164,6 +169,7 @@ async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog
 
 
 async def _unload(name: str, loaded: LoadedModels) -> None:
+    """Unload a model for good. If it is still loading, wait for that first."""
     await loaded.settle()  # waits until no model is loading beside one that it replaces
     while (handle := loaded.handles.get(name)) and handle.model is None:
         await asyncio.wait([handle.ready])
@@ -190,8 +196,8 @@ def _from_folder(entries: Entries) -> dict[str, object]:
     return {key: entry.value for key, entry in entries.items() if FOLDER_FILE in entry.origin}
 
 
-def _bare_values(entry: ModelEntry) -> list[dict[str, object]]:
-    """Return an entry's values without their origins, which change whenever a line moves."""
+def _load_values(entry: ModelEntry) -> list[dict[str, object]]:
+    """Return the values whose change needs a reload. Origins are left out, as they change whenever a line moves."""
     return [
         {key: given.value for key, given in entries.items() if key not in _KEYS_WITHOUT_RELOAD}
         for entries in (entry.below, entry.above)

@@ -25,7 +25,8 @@ from tabby_core.plugins.loading import Plugins
 class ModelRegistry:
     """Gives each request its model. The server has one, used on the event loop.
 
-    `ModelRouter` says which model a name means, and `LoadedModels` keeps the ones that are in memory.
+    `ModelRouter` says which model a name means, and `LoadedModels` keeps the ones that are in memory. Each has a
+    handle, which counts its users. A `Recipe` says what to load, and a model `on_demand` loads when it is asked for.
     """
 
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
@@ -83,7 +84,7 @@ class ModelRegistry:
         except SetupError as error:
             message = f"the model '{name}' cannot be read: {error}"
             raise ApiError(message, status=503, code="model_load_failed") from None
-        if not self._loaded.reader.is_guessed(name):
+        if not self._loaded.reader.is_guessed(name):  # its task is a guess until its weights are downloaded
             require_task(task, name, info.capabilities)
         return info
 
@@ -106,23 +107,25 @@ class ModelRegistry:
             handle.release()
 
     async def load(self, name: str, overrides: Entries, progress: Progress | None) -> ModelInfo:
+        """Load a model at an admin's request, with `overrides` on top of its configured keys."""
         match = match_name(name, self.router.available(), self.router.aliases())
         if match is None:
-            damage = self.router.damage_of(name)
+            damage = self.router.damage_of(name)  # why a model of that name on disk cannot be loaded
             raise SetupError(damage) if damage else unknown_model(name, self.router.available())
         await self._loaded.settle()  # waits until no model is loading beside one that it replaces
         entry = self.router.configured_entry(match)
         handle = self._handles.get(match)
-        # The keys in `above` override all others, including those of the model's folder.
+        # Without overrides, a loaded model stays as it is. The keys in `above` win over those of every other source.
         entry = handle.entry if handle and not overrides else ModelEntry(entry.below, entry.above | overrides)
         return await self._loaded.load(Recipe(match, entry), progress)
 
     async def load_embedding_model(self, name: str, device: str | None) -> ModelInfo:
+        """Load a model from `embedding_model_dir`, in place of the last one. It must be able to embed or to rank."""
         match = match_name(name, self.router.available("embed"), {})
         if match is None:
             raise ApiError(f"there is no model {name!r:.100} in embedding_model_dir", param="embedding_model_name")
         entry = self._config.embedding_model(match, "the request", device)
-        entry = structs.replace(entry, below=entry.below | named_in_full(match))
+        entry = structs.replace(entry, below=entry.below | named_in_full(match))  # so that a/b is not served as b
         capabilities = (await self._loaded.describe(match, entry)).capabilities
         require_task("rank" if "rank" in capabilities else "embed", match, capabilities)
         return await self._loaded.load(Recipe(match, entry))
@@ -135,7 +138,7 @@ class ModelRegistry:
                 return describe_loaded(model)
             entry = structs.replace(handle.entry, above=handle.entry.above | keys)
             recipe = Recipe(handle.name, entry, Choices.of(model))
-        del model  # the weights must be free to go
+        del model  # this reference would keep the old weights in memory during the load
         return await self._loaded.load(recipe)
 
     def in_memory(self, name: str) -> Model | None:

@@ -1,4 +1,9 @@
-"""Decides which model a request reaches, from the name that it gives and the task that it needs."""
+"""Decides which model a request reaches, from the name that it gives and the task that it needs.
+
+`_handles` has the models that are loaded or loading, and the catalog those that the config names. With
+`inline_model_loading`, a request may also name any model in `model_dir`. `swaps(Pool.MAIN)` means that the server has
+one model, which a load replaces, as in TabbyAPI. `Pool.EMBEDDING` holds TabbyAPI's one embedding model.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -65,7 +70,7 @@ class ModelRouter:
         if name in self._handles:
             return name
         reachable = [*self._handles, *self.on_demand()]
-        # Configured models that are away count too, so that their names do not fall to another model's glob.
+        # Configured models that were unloaded count too, so that their names do not fall to another model's glob.
         aliases = self.aliases() if self._config.loading.inline_model_loading else self.catalog.aliases
         match = match_name(name, [*reachable, *self.catalog.entries], aliases)
         return match if match in reachable else None
@@ -80,7 +85,11 @@ class ModelRouter:
         return models[match]
 
     async def resolve(self, name: str, task: Task | None) -> str:
-        """Return the model that a name means. An empty or dummy name means the first that can do the task."""
+        """Return the name of the model that a request reaches, or raise `ApiError`.
+
+        An empty name or one of `dummy_model_names` means the first model that can do the task. So does an unknown name,
+        if there is only one model that it can mean.
+        """
         if match := self.match(name):
             return match
         names, loading = self.in_order(), self._config.loading
@@ -114,8 +123,9 @@ class ModelRouter:
         return frozenset()
 
     def _found(self, pool: Pool, *, damaged: bool = False) -> list[FoundModel]:
-        """Return the models in the pool's folder that a backend can load, or else those that are `damaged`."""
+        """Return the models in the pool's folder that a backend can load, or with `damaged` those that none can."""
         config = self._config
+        # `defaults` are the keys that a model gets if it has none of its own. They decide which backends are asked.
         defaults, folder = config.model({}), config.model_dir
         if pool is Pool.EMBEDDING:
             defaults, folder = config.embedding_model("", ""), Path(config.embeddings.embedding_model_dir).expanduser()
@@ -131,7 +141,7 @@ class ModelRouter:
         if self._config.loading.inline_model_loading:
             return False
         names = self.in_order()
-        if not self._loaded.swaps(Pool.MAIN):  # `swaps` means that there is one model, which a load replaces
+        if not self._loaded.swaps(Pool.MAIN):
             return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
         if len({self.entry(name).pool for name in names}) == 1:
             return True
@@ -144,6 +154,7 @@ class ModelRouter:
         return match_name(name, known, self.former_aliases | self.catalog.aliases)
 
     def _not_served(self, name: str, served: list[str]) -> ApiError:
+        """Return the error for a name that reaches no model, with the most exact reason that is known."""
         if served and (absent := self._absent_match(name)):
             message = f"the model '{absent}' is not loaded; the models are: {', '.join(served)}"
             return ApiError(message, status=404, code="model_not_found", param="model")

@@ -18,11 +18,12 @@ async def watch_models(loaded: LoadedModels, config: Configuration) -> None:
         await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         _check_engines(loaded, config.limits.max_engine_silence_seconds)
         _unload_idle(loaded)
-        if not any(handle.users for handle in loaded.handles.values()):
+        if not any(handle.users for handle in loaded.handles.values()):  # a collection would hold up every stream
             loaded.collect_garbage()
 
 
 def _check_engines(loaded: LoadedModels, silence: float) -> None:
+    """Fail the jobs of an engine that gave nothing for `silence` seconds, and probe it until it answers again."""
     for busy in loaded.in_memory():
         if busy.open_jobs.fail_if_silent(silence):
             asyncio.get_running_loop().call_soon(busy.engine.recover)  # the loop logs it if that raises

@@ -1,7 +1,8 @@
 """Lists the models in a folder, by asking the backends which of its files and folders they could load.
 
 A folder has one of three layouts: Ollama's store, one model in each file or subfolder, or LM Studio's
-`PUBLISHER/REPOSITORY`. The last two may be mixed.
+`PUBLISHER/REPOSITORY`. The last two may be mixed. A variant is one of several models in a folder, such as the Q8_0
+quantisation among its GGUF files.
 """
 
 import logging
@@ -23,7 +24,7 @@ from tabby_core.models.stores.found import FoundModel, Store
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = frozenset({"config.json", "tokenizer_config.json", "chat_template.jinja"})
-_SECONDS_OF_A_TICK = 2
+_SECONDS_OF_A_TICK = 2  # the coarsest clock of a file system
 _LARGE_BYTES = 2**20
 
 
@@ -35,6 +36,7 @@ class ModelFinder:
 
     def __init__(self, suited: Callable[[ModelSource], list[Backend[Any]]]) -> None:
         self._suited = suited
+        # By folder, the time of each watched path, and the models that were found then.
         self._remembered: dict[Path, tuple[dict[Path, float], list[FoundModel]]] = {}
 
     def everywhere(self, model_dir: Path) -> list[FoundModel]:
@@ -64,6 +66,7 @@ class ModelFinder:
         return models
 
     def _scan(self, folder: Path, store: Store) -> Iterator[FoundModel]:
+        """Yield the models of a folder in any of the three layouts, without checking that their files are complete."""
         paths = visible_paths(folder)
         if ollama.is_store(folder):
             yield from ollama.models_in(folder, store)
@@ -71,13 +74,15 @@ class ModelFinder:
         yield from self._in_files([path for path in paths if path.is_file()], store)
         for subfolder in filter(Path.is_dir, paths):
             blank = FoundModel(name=subfolder.name, store=store, path=subfolder)
-            models = [] if store == "lmstudio" or self._is_publisher(subfolder) else list(self._in_subfolder(blank))
-            yield from models
-            for path in [] if models else filter(Path.is_dir, visible_paths(subfolder)):
+            is_publisher = store == "lmstudio" or self._is_publisher(subfolder)
+            if not is_publisher and (models := list(self._in_subfolder(blank))):
+                yield from models
+                continue
+            for path in filter(Path.is_dir, visible_paths(subfolder)):  # each may be a PUBLISHER/REPOSITORY
                 yield from self._in_subfolder(structs.replace(blank, name=f"{subfolder.name}/{path.name}", path=path))
 
     def _is_publisher(self, folder: Path) -> bool:
-        """Return whether a folder holds only folders, and those are not named for the variants of one model."""
+        """Return whether a folder holds only folders, and those are not one model's variants, such as Q4_0 and Q8_0."""
         if not all(path.is_dir() for path in visible_paths(folder)):
             return False
         source = local_source(folder)
@@ -85,6 +90,7 @@ class ModelFinder:
         return not (variants and all(file.partition("/")[0].endswith(name) for name, file in variants.items()))
 
     def _checked(self, model: FoundModel) -> FoundModel:
+        """Return the model, with an `error` if no backend can load it or a file of its weights is missing."""
         if model.error:
             return model
         source = local_source(model.path)
@@ -94,7 +100,10 @@ class ModelFinder:
         return structs.replace(model, error=f"{missing[0]} is missing") if missing else model
 
     def _in_files(self, files: list[Path], store: Store) -> Iterator[FoundModel]:
-        """Yield the files that are models. A backend that has variants knows which of them only belong to another."""
+        """Yield the files that are models, and not parts of one, such as a later shard or a vision projector.
+
+        A backend's `variants` gives the first file of each model. Without that method, each file that it loads counts.
+        """
         first_files: dict[Backend[Any], set[str]] = {}
         for file in (file for file in files if file.name not in _SMALL_FILES):
             if backend := self._loader_of(source := local_source(file)):
@@ -105,7 +114,7 @@ class ModelFinder:
                     yield FoundModel(name=file.name, store=store, path=file)
 
     def _in_subfolder(self, model: FoundModel) -> Iterator[FoundModel]:
-        """Yield the folder's model, or each of its variants if it has several."""
+        """Yield the folder's model, or each of its variants if it has several. `model` has its name and its path."""
         try:
             source = local_source(model.path)
             backend = self._loader_of(source)
@@ -122,6 +131,7 @@ class ModelFinder:
                 yield structs.replace(named, name=f"{model.name}/{file}", path=model.path / file)
 
     def _named(self, model: FoundModel, variant: str | None, *, is_default: bool) -> FoundModel:
+        """Add the model's other names. Only the default variant gets those that name no variant."""
         names = [model.name] if is_default else []
         if "/" in model.name:
             names = lm_studio.names_of(model.name, variant, is_default=is_default, catalog=self._catalog)
@@ -151,6 +161,7 @@ def _watched(folder: Path) -> Iterator[Path]:
         below = [path for parent in level for path in visible_paths(parent)]
         level = [path for path in below if path.is_dir()]
         yield from level
+        # A config.json or a manifest of Ollama's may be rewritten in place, which its folder's time does not show.
         yield from (path for path in below if path.name == "config.json" or (is_ollama and path.parent.name != "blobs"))
 
 

@@ -49,7 +49,11 @@ def catalog_names() -> dict[str, list[str]]:
 
 
 def names_of(repository: str, variant: str | None, *, is_default: bool, catalog: dict[str, list[str]]) -> list[str]:
-    """Return the names of one variant in `PUBLISHER/REPOSITORY`, as the hub and as LM Studio spell them."""
+    """Return the names of one variant in `PUBLISHER/REPOSITORY`, as the hub and as LM Studio spell them.
+
+    For the variant Q8_0 of Qwen/Qwen3-GGUF they include Qwen/Qwen3-GGUF:Q8_0 and qwen3@q8_0. The default variant also
+    gets them without that ending. `catalog` is the result of `catalog_names`.
+    """
     key = repository.lower().removesuffix("-gguf")
     keys = [repository.lower(), key, key.partition("/")[2], *catalog.get(repository.lower(), ())]
     names = [repository, repository.partition("/")[2], *keys] if is_default else []

@@ -56,7 +56,7 @@ def models_in(folder: Path, store: Store) -> Iterator[FoundModel]:
     seen = set()
     for file in (file for tree in _TREES for file in sorted(folder.glob(f"{tree}/*/*/*/[!.]*")) if file.is_file()):
         name, *other_names = _names(*file.parts[-4:])
-        if name.lower() not in seen:
+        if name.lower() not in seen:  # a model may be in both trees
             seen.add(name.lower())
             model = FoundModel(name=name, store=store, path=file, other_names=tuple(other_names))
             try:
@@ -66,11 +66,12 @@ def models_in(folder: Path, store: Store) -> Iterator[FoundModel]:
 
 
 def _names(host: str, namespace: str, model: str, tag: str) -> list[str]:
-    """Return a model's shortest name with its tag, and then its other spellings."""
+    """Return a model's shortest name with its tag, such as qwen3:8b, and then its other spellings."""
     path = f"{namespace}/{model}"
     if host in _OWN_HOSTS:
         stems = [*([model] if namespace == "library" else []), path, *(f"{own}/{path}" for own in _OWN_HOSTS)]
     else:
+        # The colon before a host's port is written as %3A in the folder's name.
         stems = [f"{host.replace('%3A', ':')}/{path}", *([path] if host in _HUB_HOSTS else [])]
     return [*(f"{stem}:{tag}" for stem in stems), *(stems if tag == "latest" else [])]
 
@@ -93,6 +94,7 @@ def _blob(blobs: Path, digest: str) -> Path:
 
 
 def _with_layers(model: FoundModel, layers: dict[str, list[Path]]) -> FoundModel:
+    """Return the model with its weights and what its other layers add, or raise `SetupError` if it cannot load."""
     if not layers["model"]:
         raise SetupError("Ollama has no GGUF file of it, as it runs the model in its cloud or on MLX")
     if len(layers["model"]) > 1:
