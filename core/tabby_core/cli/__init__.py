@@ -41,6 +41,7 @@ class _Commands(click.Group):
         return list(dict.fromkeys([*_OWN_COMMANDS, *self._of_plugins]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Return a plugin's command of this name, or else the core's. Plugins load only if one could have it."""
         if cmd_name not in _OWN_COMMANDS:
             return self._of_plugins.get(cmd_name)
         if cmd_name not in _RESERVED and not all(plugin.is_bundled for plugin in installed_plugins()):
@@ -61,12 +62,14 @@ class _Commands(click.Group):
 
     @cached_property
     def _of_plugins(self) -> dict[str, click.Command]:
+        """The commands that plugins add, by name. Clashes are allowed, or one would stop every command."""
         from tabby_core.cli.options import load_plugins
         from tabby_core.config.layers import Configuration
         from tabby_core.plugins.loading import Plugins
         from tabby_core.services.server import open_services
 
         def load_config(owner: Plugin, file: Path | None) -> Configuration:
+            # The `+` makes the command's own plugin load, even if the config leaves it out.
             return Configuration(load_plugins([f"+{owner}"], file, allow_clashes=True), file)
 
         commands = Plugins(allow_clashes=True).commands(

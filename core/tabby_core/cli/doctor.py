@@ -61,6 +61,7 @@ def run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
 
 
 def _collect(backend: Backend[Any], checks: list[Check]) -> None:
+    """Append each check as it comes, so that those before a failure or a hang are kept."""
     try:
         for check in backend.checks():
             if not isinstance(check, Check):

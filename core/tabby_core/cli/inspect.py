@@ -38,7 +38,7 @@ def command(
     """
     plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments)
-    plugins.request_filters(ServerServices(config, plugins))
+    plugins.request_filters(ServerServices(config, plugins))  # makes the filters, whose notes are in the report
     failed = False
     for name in models:
         try:
@@ -67,19 +67,20 @@ def read_model(name: str, config: Configuration, plugins: Plugins) -> ModelSpec:
 
 
 def _report(model: ModelSpec, plugins: Plugins) -> JsonObject:
+    """Return what was detected, as `--json` prints it."""
     style, plan = model.chat.style, model.plan
     runner_up = style.runner_up
     return {
         "model": plan.name,
         "tool_format": style.detected and style.detected.name,
         "reasoning": style.tags,
-        "derived": style.is_derived,
+        "derived": style.is_derived,  # the format was worked out from the template, and is from no plugin
         "summary": style.summary(),
         "evidence": style.evidence,
         "runner_up": runner_up and {"tool_format": runner_up.format.name, "evidence": runner_up.evidence},
         "defines_tools": style.defines_tools,
         "warning": format_warning(model),
-        "unread_probe": style.unread_probe or None,
+        "unread_probe": style.unread_probe or None,  # a call that the template prints, and no format can parse
         "stop_tokens": model.chat.stop_tokens,
         "architecture": model.facts.architecture,
         "context_length": model.facts.context_length,

@@ -1,4 +1,8 @@
-"""The command-line options that several commands share, and their translation to config entries."""
+"""The command-line options that several commands share, and their translation to config entries.
+
+An entry is a key's value with its origin, which an error names. A command gets `--plugins` as `only`, `--set` as
+`assignments`, and the flags that say how to load a model as `keys`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

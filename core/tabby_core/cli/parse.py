@@ -55,11 +55,12 @@ def command(
 def _replay(
     request_id: str, file: Path | None, config_file: Path | None, format_name: str | None, tools: list[Tool] | None
 ) -> None:
+    """Parse each logged output of a request again. It has one for each choice, and more if a call was tried again."""
     plugins = load_plugins(None, config_file)
     entries = find_entries(file or Configuration(plugins, config_file).data_dir / FOLDER, request_id)
     format_ = plugins.format(format_name) if format_name else None
     for entry in entries:
-        if len(entries) > 1 or entry.outcome in ("error", "cancelled"):
+        if len(entries) > 1 or entry.outcome in ("error", "cancelled"):  # one output that ended well needs no heading
             reason = f": {entry.error!r}" if entry.error else ""
             try_ = f", try {entry.attempt}," if entry.attempt > 1 or entry.outcome == "rejected" else ""
             click.echo(f"Choice {entry.index}{try_} ended at {entry.time} with {entry.outcome}{reason}", err=True)

@@ -41,7 +41,7 @@ def command(
     plugins = load_plugins(only, config_file, assignments)
     flags = model_flags(model, {"backend": backend}, origin="MODEL")
     config = read_config(plugins, config_file, assignments, model=flags)
-    plan = plan_model(config.models()[0], config, plugins)
+    plan = plan_model(config.models()[0], config, plugins)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:
         found = ", ".join(plan.source.files[:8]) or "no files"
@@ -59,7 +59,7 @@ def command(
         click.echo("\nStopped. Run the same command to continue.", err=True)
         sys.exit(INTERRUPTED)
 
-    plan.location.mark_whole()
+    plan.location.mark_whole()  # from now on, this commit is the one that is used without the hub
 
     size = decimal(sum((folder / file).stat().st_size for file in weights))
     state = "is now" if missing else "was already"

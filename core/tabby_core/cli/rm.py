@@ -35,7 +35,7 @@ def command(model: str, yes: bool, config_file: Path | None, assignments: tuple[
     removal, variants = _plan(model, config)
     if foreign := removal.foreign_files():
         raise SetupError(f"nothing is deleted, as {foreign[0]} is no download and may be the only copy; move it first")
-    earlier = sum(path.is_dir() for path in removal.paths) - 1
+    earlier = sum(path.is_dir() for path in removal.paths) - 1  # each folder is one commit's snapshot
     commits = f" and {earlier} more of its commits" if earlier > 0 else ""
     several = f" with the variants {', '.join(variants)}" if len(variants) > 1 else ""
     what = printable(f"{model}{several}{commits} ({decimal(removal.size)}) from {removal.home.parent}")
@@ -48,7 +48,10 @@ def command(model: str, yes: bool, config_file: Path | None, assignments: tuple[
 
 
 def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
-    """Return what to delete, and the variants that this takes away."""
+    """Return what to delete, and the names of the variants, such as the quantisation Q8_0, that go with it.
+
+    Without a variant in `model`, the whole revision goes. With one, only its weights go, unless it is the last.
+    """
     hub_id = HUB_ID.fullmatch(model)
     snapshots = snapshots_of(hub_id["repository"], hub_id["revision"]) if hub_id else []
     if not (hub_id and snapshots):
@@ -64,7 +67,7 @@ def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
     names = list(dict.fromkeys(name for name, _, _ in variants))
     if wanted is None:
         return whole, names
-    weights, companions = set[Path](), set[Path]()
+    weights, companions = set[Path](), set[Path]()  # other variants may share a companion, such as a vision projector
     for name, backend, source in variants:
         if name.lower() == wanted.lower():
             weights.update(source.folder / file for file in backend.weights(source))
@@ -77,6 +80,7 @@ def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
 
 
 def _why_not(model: str, config: Configuration) -> str:
+    """Return why a name that is not in the hub's cache cannot be deleted here, and how it can be."""
     try:
         location = check_entry(config.model({"model_name": Entry(model, "MODEL")}), config.plugins)
     except SetupError:

@@ -53,6 +53,7 @@ def command(
     from tabby_core.http.keys.file import KEYS_FILE
     from tabby_core.http.server import Server
 
+    # Each name keeps the place where it was given, for errors. `keys` has the flags of `model_options`.
     origins = {model: "--model"} | dict.fromkeys(named, "MODEL")
     names = {name: name_entry(name, origin) for name, origin in origins.items() if name}
     _allow_many_connections()
@@ -75,7 +76,7 @@ def command(
         keys_file = None if config.network.disable_auth else KEYS_FILE
         logger.info("%s", welcome(server.url, server.routes, server.services.models.loaded(), keys_file))
 
-    with announced(config.data_dir, server.url, KEYS_FILE):
+    with announced(config.data_dir, server.url, KEYS_FILE):  # lets commands such as `chat` find the server
         server.run(logged_progress, on_ready)
 
 

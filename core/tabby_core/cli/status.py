@@ -33,6 +33,7 @@ def command(as_json: bool, config_file: Path | None, assignments: tuple[str, ...
 
 
 async def _ask(config: Configuration) -> JsonObject:
+    """Return the status of the first running server, with its address and its health."""
     from tabby_core.cli.servers.finding import configured_server, running_servers
 
     async with aclosing(running_servers(config)) as servers:
@@ -57,6 +58,7 @@ def _as_text(status: JsonObject) -> str:
 
 
 def _model_row(model: JsonObject) -> tuple[object, ...]:
+    """Return the cells under `_MODEL_HEADINGS`. HITS is the share of prompt tokens that came from the cache."""
     memory = (size and decimal(size) for size in (model["memory_bytes"], model["gpu_memory_bytes"]))
     cache = model["cache"]
     hits = f"{cache['cached_tokens'] / cache['prompt_tokens']:.0%}" if cache["prompt_tokens"] else None

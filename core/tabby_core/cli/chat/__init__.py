@@ -54,6 +54,7 @@ def command(
     display = Display()
     try:
         with quiet_log(logging.INFO), closing(LoopThread()) as loop, ExitStack() as stack:
+            # A running server could not follow `--plugins`, or a flag in `keys` that says how to load the model.
             must_load = only is not None or changes_the_model(keys, assignments, plugins)
             served = None if must_load else loop.run(server_with(model, config))
             if not (served or config.models()):
@@ -61,6 +62,7 @@ def command(
             question = None if sys.stdin.isatty() else _piped_message()
             speaker: Speaker
             if served:
+                # If `launch` has started that server, this keeps it running until the chat ends.
                 stack.enter_context(as_guest(config.data_dir, served.client.record))
                 speaker = ServedSpeaker(served)
             else:

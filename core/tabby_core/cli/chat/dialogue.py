@@ -48,11 +48,15 @@ class Dialogue:
         return await self._reply(question, [], forgotten=len(turns))
 
     async def _reply(self, question: Message, kept: list[tuple[Message, Message]], forgotten: int) -> str:
+        """Show the reply that follows the `kept` turns, and return its answer. `forgotten` counts the other turns.
+
+        The history changes only if the reply has some answer, even one that was stopped.
+        """
         events: list[Event] = []
         try:
             async with aclosing(self.model.reply(self._messages(question, kept), self.thinking)) as stream:
                 async for event in stream:
-                    if forgotten and not events:
+                    if forgotten and not events:  # only the first event shows that the prompt has fitted
                         count = "the oldest turn is" if forgotten == 1 else f"the {forgotten} oldest turns are"
                         self._display.note(f"The context is full, so {count} forgotten.")
                     events.append(event)

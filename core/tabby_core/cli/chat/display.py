@@ -17,12 +17,13 @@ class Display:
         self.errors_on_screen = sys.stderr.isatty()
         self._has_colour = self.errors_on_screen and not os.environ.get("NO_COLOR")
         self._part: type[Content | Reasoning] | None = None  # the part of a reply that is being written
-        self._is_in_line = False
+        self._is_mid_line = False
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A file gets UTF-8 on every system, and a terminal that lacks a letter must not end the chat.
             sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
     def show(self, event: Content | Reasoning) -> None:
+        """Write a piece of the reasoning or of the answer. Blank lines at the start of either are dropped."""
         text = event.text
         if type(event) is not self._part:
             if not (text := text.lstrip("\r\n")):
@@ -36,15 +37,15 @@ class Display:
         else:
             on_screen = sys.stdout.isatty()
             click.echo(printable(text.replace("\r", "") if on_screen else text, on_screen=on_screen), nl=False)
-        self._is_in_line = not text.endswith("\n")
+        self._is_mid_line = not text.endswith("\n")
 
     def end_part(self) -> None:
         """Finish the reasoning or the answer, so that what follows starts on a line of its own."""
-        if self._is_in_line:
+        if self._is_mid_line:
             click.echo(err=self._part is Reasoning)
         if self._part is Reasoning:
             self._write_aside("[done thinking]\n\n")
-        self._part, self._is_in_line = None, False
+        self._part, self._is_mid_line = None, False
 
     def note(self, text: str) -> None:
         self.end_part()

@@ -54,6 +54,7 @@ class Repl:
                     self._display.note(f"Error: {error.message}\n/retry sends the message again.")
 
     def _step(self) -> None:
+        """Read one message or command, and act on it. Ctrl-C discards what was typed, and Ctrl-D raises `EOFError`."""
         click.echo(err=True)
         try:
             line = _read_line(">>> ").strip()
@@ -61,7 +62,7 @@ class Repl:
         except KeyboardInterrupt:
             return
         except EOFError:
-            click.echo(err=True)
+            click.echo(err=True)  # Ctrl-D leaves the cursor after the prompt
             raise
         if command := _COMMAND.fullmatch(line):
             self._obey(command[1].lower(), command[2] or "")

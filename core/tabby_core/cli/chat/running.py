@@ -31,7 +31,7 @@ class LoopThread:
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Return the coroutine's result. Ctrl-C cancels it, and `KeyboardInterrupt` is raised once it has ended."""
         ended = threading.Event()
-        tasks: list[asyncio.Task[T]] = []
+        tasks: list[asyncio.Task[T]] = []  # holds the one task, which only the loop's thread may create
 
         def start() -> None:
             tasks.append(self._loop.create_task(coroutine))

@@ -72,6 +72,7 @@ def command(
     plugins = load_plugins(only, config_file, assignments)
     config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
     try:
+        # A running server could not follow `--plugins`, or a flag in `keys` that says how to load the model.
         needs_own_server = only is not None or changes_the_model(keys, assignments, plugins)
         running = None if needs_own_server else asyncio.run(server_with(model, config))
         if not (running or config.models()):

@@ -70,6 +70,7 @@ def _claude(target: Target) -> Setup:
 
 
 def _codex(target: Target) -> Setup:
+    """Return a `-c KEY=VALUE` argument for each setting, which overrides Codex's config.toml."""
     provider = {
         "name": "tabby-core",
         "base_url": f"{target.url}/v1",
@@ -86,7 +87,9 @@ def _codex(target: Target) -> Setup:
 
 
 def _opencode(target: Target) -> Setup:
-    model: JsonObject = {"modalities": {"input": ["text", *["image"] * target.reads_images], "output": ["text"]}}
+    """Return opencode's config as one variable, on top of what the user has in that variable."""
+    inputs = ["text", "image"] if target.reads_images else ["text"]
+    model: JsonObject = {"modalities": {"input": inputs, "output": ["text"]}}
     if target.context_length:
         model["limit"] = {"context": target.context_length, "output": target.output_tokens}
     provider = {

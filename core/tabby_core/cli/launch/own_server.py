@@ -30,7 +30,7 @@ def own_server(config: Configuration) -> Iterator[ServerClient]:
     """Serve while the block runs, and then for as long as other commands use the server.
 
     The working folder is the user's project, so the keys and the log are under `data_dir`. The keys stay the same from
-    one run to the next, because the stored start of an agent's prompt belongs to its key.
+    one run to the next, because the prompt cache that is kept on disk is separate for each key.
     """
     folder = config.data_dir.absolute() / "launch"
     try:
@@ -42,6 +42,7 @@ def own_server(config: Configuration) -> Iterator[ServerClient]:
     with quiet_log(logging.WARNING):  # the first reading has given the warnings
         config = config.with_flags("network", {key: Entry(value, "launch") for key, value in _NETWORK.items()})
     server = Server(config, config.plugins, keys_file)
+    # `announced` lets other commands find the server. Those that then use it are its guests.
     with announced(config.data_dir, server.url, keys_file) as record, server.on_a_thread(logged_progress):
         click.echo(f"Started a server, which stops when the agent ends. Its log is {log_file}", err=True)
         with _logging_to(log_file, config):

@@ -21,17 +21,17 @@ _NO_KEY = "none"  # for a server without keys, since an agent with none would as
 
 
 def run_agent(agent: Agent, target: Target, key: str | None, arguments: Sequence[str]) -> int:
-    """Return the agent's exit status, as a shell would give it."""
+    """Run the agent with the settings for this server, and return its exit status as a shell would give it."""
     setup = agent.setup(target)
-    variables = setup.variables | _past_proxies(target) | {agent.key_variable: key or _NO_KEY}
+    variables = setup.variables | _proxy_bypass(target) | {agent.key_variable: key or _NO_KEY}
     command = [shutil.which(agent.program) or agent.program, *setup.arguments]
     with ExitStack() as stack:
-        if agent.settings_option:
+        if agent.settings_option:  # the user's own settings would outrank variables, but not this file
             file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "settings.json")  # only its owner can enter
             file.write_text(json.dumps({"env": variables}))
             command += [agent.settings_option, str(file)]
         status = _wait_for([*command, *arguments], os.environ | variables)
-    return status if status >= 0 else 128 - status
+    return status if status >= 0 else 128 - status  # -N means that signal N ended it
 
 
 def as_script(agent: Agent, target: Target, keys_file: Path | None, arguments: Sequence[str]) -> str:
@@ -41,12 +41,12 @@ def as_script(agent: Agent, target: Target, keys_file: Path | None, arguments: S
     if keys_file:  # a file that the server has yet to make will have this plain form
         plain = f"sed -n 's/^api_key: //p' {shlex.quote(str(keys_file))}"
         key = f'"$({key_reader(keys_file) or plain})"'
-    variables = {name: shlex.quote(value) for name, value in (setup.variables | _past_proxies(target)).items()}
+    variables = {name: shlex.quote(value) for name, value in (setup.variables | _proxy_bypass(target)).items()}
     lines = [f"export {name}={value}" for name, value in (variables | {agent.key_variable: key}).items()]
     return "\n".join([*lines, shlex.join([agent.program, *setup.arguments, *arguments])])
 
 
-def _past_proxies(target: Target) -> dict[str, str]:
+def _proxy_bypass(target: Target) -> dict[str, str]:
     """Return the variables that keep the agent from sending its key and prompts through the user's proxy."""
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         return {}

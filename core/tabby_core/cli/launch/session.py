@@ -9,6 +9,7 @@ import click
 from tabby_core.api import SetupError
 from tabby_core.cli.launch.agents import Agent, Target
 from tabby_core.cli.launch.running import as_script, run_agent
+from tabby_core.cli.servers.client import ServerClient
 from tabby_core.cli.servers.finding import ModelCard, ServedModel, card_of, configured_server
 from tabby_core.cli.servers.records import as_guest
 from tabby_core.cli.terminal import printable
@@ -17,23 +18,21 @@ from tabby_core.services.server import open_services
 
 
 def run_session(agent: Agent, arguments: Sequence[str], running: ServedModel | None, config: Configuration) -> int:
-    """Run the agent, and return its exit status."""
+    """Run the agent on the `running` server, or else on one that is started for it. Return its exit status."""
 
-    def run(served: ServedModel) -> int:
-        target = _target(agent, served.client.url, served.card)
+    def run(client: ServerClient, card: ModelCard | None) -> int:
+        target = _target(agent, client.url, card)
         click.echo(printable(f"Running {agent.title} on {target.model} at {target.url}"), err=True)
-        return run_agent(agent, target, served.client.key(), arguments)
+        return run_agent(agent, target, client.key(), arguments)
 
     if running:
-        with as_guest(config.data_dir, running.client.record):
-            return run(running)
+        with as_guest(config.data_dir, running.client.record):  # keeps the server of another `launch` from stopping
+            return run(running.client, running.card)
 
     from tabby_core.cli.launch.own_server import own_server  # the HTTP stack is slow to import
 
     with own_server(config) as client:
-        if (card := asyncio.run(card_of(client, None))) is None:
-            raise SetupError(f"{agent.title} needs a language model, and this one is for embeddings or ranking")
-        return run(ServedModel(client, card))
+        return run(client, asyncio.run(card_of(client, model=None)))  # its first language model, if it has one
 
 
 def print_settings(agent: Agent, arguments: Sequence[str], running: ServedModel | None, config: Configuration) -> None:
@@ -54,10 +53,14 @@ async def _expected_card(config: Configuration) -> ModelCard:
     return ModelCard(model.name, model.context_length, model.capabilities)
 
 
-def _target(agent: Agent, url: str, card: ModelCard) -> Target:
-    """Refuse a model that cannot chat, and warn of one with which the agent would fail later and less clearly."""
-    if "generate" not in card.capabilities:
-        raise SetupError(f"{agent.title} needs a language model, and {card.id} is for embeddings or ranking")
+def _target(agent: Agent, url: str, card: ModelCard | None) -> Target:
+    """Return what the agent is told of the server and its model. `card` is None if there is no language model.
+
+    Refuse a model that cannot chat, and warn of one with which the agent would fail later and less clearly.
+    """
+    if card is None or "generate" not in card.capabilities:
+        name = card.id if card else "this one"
+        raise SetupError(f"{agent.title} needs a language model, and {name} is for embeddings or ranking")
     warnings = []
     if "tools" not in card.capabilities:
         warnings.append(f"{card.id} has no tool format, so {agent.title} cannot read or change files with it.")

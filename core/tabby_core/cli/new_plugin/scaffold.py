@@ -56,6 +56,7 @@ class Scaffold:
         return folder
 
     def _files(self, proposal: Proposal | None, replaces: Sequence[str]) -> dict[str, str]:
+        """Return the text of each file of the package, by its path."""
         environment = Environment(
             loader=FileSystemLoader(Path(__file__).parent / "scaffolds"),
             undefined=StrictUndefined,
@@ -65,7 +66,7 @@ class Scaffold:
         environment.filters["literal"] = string_literal
         variables = vars(self) | {"title": KINDS[self.kind], "core_version": metadata.version("tabby-core")}
         if self.kind == "format":
-            variables |= _format_variables(proposal or _starter(self.name))
+            variables |= _format_variables(proposal or _placeholder(self.name))
             variables |= {"replaces": replaces, "is_placeholder": proposal is None}
         templates = {
             "pyproject.toml": "common/pyproject.toml",
@@ -74,12 +75,12 @@ class Scaffold:
             f"{self.module}/__init__.py": f"{self.kind}/plugin.py",
             f"tests/test_{self.module}.py": f"{self.kind}/test.py",
         }
-        if self.kind == "runner":
+        if self.kind == "runner":  # a backend that supplies only the model's forward pass
             templates[f"{self.module}/runner.py"] = "runner/runner.py"
         return {path: environment.get_template(f"{name}.jinja").render(variables) for path, name in templates.items()}
 
 
-def _starter(name: str) -> Proposal:
+def _placeholder(name: str) -> Proposal:
     """Return a placeholder format. Its markers contain its name, so that it is detected for no existing model."""
     call = Call(f"<{name}:call>", Name(), f"<{name}:arguments>", Object(), f"</{name}:call>")
     format_ = ToolFormat(name, call=call, separator="\n", lead="\n", reasoning=("<think>", "</think>"))

@@ -19,7 +19,7 @@ class Source:
         self.imports = sorted(self._names, key=lambda name: (not name.isupper(), name))
 
     def _expression(self, value: Any, indent: str, taken: int) -> str:
-        """Return the source of a value. `taken` is the width of the text before it on its line."""
+        """Return the source of a value, on one line if it fits. `taken` is the width of the text before it there."""
         if isinstance(value, str):
             return string_literal(value)
         if constant := next((name for known, name in _CONSTANTS.items() if known == value), ""):
@@ -34,7 +34,8 @@ class Source:
             return repr(value)
         inner = indent + "    "
         items = [label + self._expression(item, inner, len(inner + label)) for label, item in arguments]
-        line = f"{name}({', '.join(items)}{',' * (not name and len(items) == 1)})"
+        comma = "," if isinstance(value, tuple) and len(items) == 1 else ""
+        line = f"{name}({', '.join(items)}{comma})"
         if taken + len(line) < _WIDTH and "\n" not in line:
             return line
         return f"{name}(\n" + "".join(f"{inner}{item},\n" for item in items) + f"{indent})"
@@ -45,7 +46,8 @@ def string_literal(text: str) -> str:
 
 
 def _arguments(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, Call):
+    """Return the arguments that would make this dataclass, each with its label: `name=`, or none if positional."""
+    if isinstance(value, Call):  # it and `Maybe` take their parts as positional arguments
         return [("", part) for part in (*value.head, value.body, *value.tail)]
     if isinstance(value, Maybe):
         return [*(("", part) for part in value.parts), *([] if value.written else [("written=", False)])]

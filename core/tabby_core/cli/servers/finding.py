@@ -1,4 +1,7 @@
-"""Finds the running servers that a command may mean, and the one among them that has a model."""
+"""Finds the running servers that a command may mean, and the one among them that has a model.
+
+A server leaves a record of its address and its working folder in `data_dir` while it runs.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -57,6 +60,7 @@ async def running_servers(config: Configuration) -> AsyncGenerator[ServerClient,
     here = [record for record in records if record.folder == configured.folder]
     # A server in a container or of a service has no record here. Its address is asked only on some sign of it.
     is_expected = names_address or (not here and (network.disable_auth or KEYS_FILE.exists()))
+    # `may_be_own` keeps the key from going to another machine, or to another user's program.
     if not at_address and is_expected and may_be_own(network.host, network.port, KEYS_FILE):
         at_address = [configured]
     for record in dict.fromkeys([*at_address, *here] if names_address else [*here, *at_address, *records]):
@@ -77,14 +81,14 @@ async def server_with(model: str | None, config: Configuration) -> ServedModel |
             if card := await card_of(client, model or (None if is_here else next(iter(configured), None))):
                 return ServedModel(client, card)
         except (ApiError, SetupError) as error:
-            if isinstance(error, ApiError) and error.code == "model_load_failed":
+            if isinstance(error, ApiError) and error.code == "model_load_failed":  # it has the model, which is broken
                 raise
             click.echo(f"The server at {client.url} is not used: {error}", err=True)
     return None
 
 
 async def card_of(client: ServerClient, model: str | None) -> ModelCard | None:
-    """Have the server load a model, or its first language model, and describe it. Return None if it has none such."""
+    """Have the server load a model, or its first language model, and describe it. Return None if it has none."""
     try:
         name = await _served_name(client, model)
     except ApiError as error:
@@ -94,10 +98,11 @@ async def card_of(client: ServerClient, model: str | None) -> ModelCard | None:
     if name is None:
         return None
     try:  # until a model is loaded, its context length is only a guess
+        # Only a loaded model has `meta` in this list.
         loaded = [card["id"] for card in (await client.get("/v1/model/list"))["data"] if "meta" in card]
         if name not in loaded:
             click.echo(printable(f"Waiting for the server at {client.url} to load {name}..."), err=True)
-            await client.post("/v1/token/encode", {"model": name, "text": ""})
+            await client.post("/v1/token/encode", {"model": name, "text": ""})  # a cheap request that loads it
     except ApiError as error:
         if error.status not in (400, 404):  # the model has no tokenizer, or the server lacks these routes
             raise
@@ -105,6 +110,7 @@ async def card_of(client: ServerClient, model: str | None) -> ModelCard | None:
 
 
 async def _served_name(client: ServerClient, model: str | None) -> str | None:
+    """Return the server's name for `model`, or for its first language model. Return None if it has no such model."""
     if model is None:
         if await client.health() == "loading":  # until that ends, its list is not complete
             click.echo(f"Waiting for the server at {client.url} to start...", err=True)
@@ -114,12 +120,13 @@ async def _served_name(client: ServerClient, model: str | None) -> str | None:
         return next((card.id for card in cards if "generate" in card.capabilities), None)
     if path := _existing(model):  # two folders may have the same last name, so the server must have this very one
         folder = Path(client.record.folder)
-        is_there = (one for one in await _statuses(client) if _is_at(path, folder / one["folder"], one["weight_files"]))
-        return next((one["name"] for one in is_there), None)
+        same = (one for one in await _statuses(client) if _is_at(path, folder / one["folder"], one["weight_files"]))
+        return next((one["name"] for one in same), None)
     name = (await _card(client, model)).id
     if name == model or ("/" not in model and match_name(model, [name], {})):
         return name
-    # A request's name may have any owner before it, or match a glob. For a command, that could be another model.
+    # The server also matches a name under any owner, or by a glob, which could be another model than the user means.
+    # So the name counts only if it is the model's `model_name` or one of its aliases.
     known_as = (alias for one in await _statuses(client) if one["name"] == name for alias in one["configured_names"])
     return name if model.lower() in map(str.lower, known_as) else None
 

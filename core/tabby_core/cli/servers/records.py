@@ -47,7 +47,7 @@ def announced(data_dir: Path, url: str, keys_file: Path) -> Iterator[ServerRecor
         try:
             file.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             file.parent.mkdir(exist_ok=True)
-            stack.enter_context(_holding(file.with_suffix(".lock")))
+            stack.enter_context(_holding(file.with_suffix(".lock")))  # first, as a record without it is deleted
             stack.callback(file.unlink, missing_ok=True)
             file.write_bytes(msgspec.json.encode(record))
         except (OSError, UnicodeError) as error:

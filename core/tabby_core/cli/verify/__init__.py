@@ -56,6 +56,8 @@ def command(
 
 
 async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObject, list[Result]]:
+    """Load the model, and run each check. Return the report's summary, and the checks' results."""
+
     def loading(name: str) -> Progress:
         click.echo(f"Loading {name}", err=True)
         return lambda _done, _total: None
@@ -63,13 +65,13 @@ async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObjec
     results = []
     try:
         await services.registry.start(loading)
-        async with services.registry.using("") as (model, _):
+        async with services.registry.using("") as (model, _):  # the empty name means the first model
             for number, check in enumerate(CHECKS, 1):
                 click.echo(f"[{number}/{len(CHECKS)}] {check.name}: ", nl=False, err=True)
                 results.append(await run_check(check, services, model.chat, plugins.formats.values()))
                 click.echo(results[-1].status, err=True)
-            usable = is_usable(results)  # an agent does not need to fill in
-            services.pipeline.filters = plugins.request_filters(services)
+            usable = is_usable(results)  # the last check does not count, as an agent does not fill in code
+            services.pipeline.filters = plugins.request_filters(services)  # one of them builds fill-in prompts
             results.append(await check_filling_in(services))
     finally:
         await services.registry.close()
@@ -93,6 +95,7 @@ def _as_text(report: JsonObject, results: list[Result]) -> str:
         if result.fault:
             output = textwrap.indent(printable(result.output) or "(no output)", "    | ")
             lines += ["", f"{result.name}: the {result.fault} is at fault: {result.reason}", output]
-    passed, ran = (sum(result.status in wanted for result in results) for wanted in (["passed"], ["passed", "failed"]))
+    passed = sum(result.status == "passed" for result in results)
+    ran = sum(result.status != "skipped" for result in results)
     verdict = f"{passed} of {ran} checks passed. An agent {'can' if report['usable'] else 'cannot'} use this model."
     return "\n".join([*lines, "", *filter(None, [report["warning"]]), verdict])

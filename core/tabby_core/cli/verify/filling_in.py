@@ -28,4 +28,5 @@ async def check_filling_in(services: Services) -> Result:
     seconds = round(time.monotonic() - started, 2)
     if output.startswith(_START):
         return Result(NAME, "passed", output=output, seconds=seconds)
-    return Result(NAME, "failed", False, "model", f"the missing code starts with {_START!r}", output, seconds)
+    reason = f"the missing code starts with {_START!r}"
+    return Result(NAME, "failed", fault="model", reason=reason, output=output, seconds=seconds)

@@ -40,7 +40,7 @@ def is_usable(results: list[Result]) -> bool:
 
 
 def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable[ToolFormat]) -> str:
-    """Return how the tool format misread the output, or the empty string if it read it correctly."""
+    """Return how the tool format misread the raw `output` as `reply`, or the empty string if it read it correctly."""
     style = chat.style
     if style.format is None:
         return "no format reads this model's calls" if _LIKE_A_CALL.search(output) else ""
@@ -64,12 +64,14 @@ def model_mistake(check: Scenario, reply: Reply) -> str:
         return "it broke the syntax of its call"
     if check.reasons and not reply.reasoning.strip():
         return "it did not reason, with thinking on"
+    # A check has either a test for an answer in text, or the calls that it expects.
     if check.answer:
         if calls:
             return f"it called {calls[0][0]} when it should have answered in text"
         return "" if check.answer(reply.content.strip()) else "its answer lacks what was asked for"
     if not calls:
         return "it ran out of tokens before any call" if reply.finish.reason == "length" else "it made no call"
+    # `copied` is a text that the model was asked to pass on unchanged, as the argument `text`.
     if check.copied and isinstance(text := calls[0][1].get("text"), str) and text.removesuffix("\n") != check.copied:
         return f"it did not copy the text exactly: a client would get {text!r} in place of {check.copied!r}"
     has_all = all(any(_matches(list(wanted), list(call)) for call in calls) for wanted in check.calls)
@@ -78,6 +80,7 @@ def model_mistake(check: Scenario, reply: Reply) -> str:
 
 
 def _matches(wanted: Any, got: Any) -> bool:
+    """Return whether a value is as wanted. A string may have more text and another case, and an object more keys."""
     if isinstance(wanted, str):
         return isinstance(got, str) and wanted.lower() in got.lower()
     if isinstance(wanted, dict):

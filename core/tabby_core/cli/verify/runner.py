@@ -16,6 +16,7 @@ ANSWER_TOKENS = 200
 async def run_check(
     check: Scenario, services: ServerServices, chat: ChatSetup, formats: Iterable[ToolFormat]
 ) -> Result:
+    """Hold one check's conversation. A failure is blamed on the server, the tool format or the model, in that order."""
     format_, can_reason = chat.style.format, chat.style.template_reasons
     if check.reasons and not can_reason:
         return Result(check.name, "skipped", reason="the template has no reasoning")
@@ -25,9 +26,9 @@ async def run_check(
         prompt=Conversation(
             messages=check.messages, tools=TOOLS, thinking=check.reasons, reasoning_budget=REASONING_TOKENS
         ),
-        max_tokens=ANSWER_TOKENS + REASONING_TOKENS * can_reason,
+        max_tokens=ANSWER_TOKENS + (REASONING_TOKENS if can_reason else 0),
         sampling=Sampling(temperature=0),
-        trace=True,
+        trace=True,  # the `Trace` events join to the model's raw output
     )
     started = time.monotonic()
     try:
