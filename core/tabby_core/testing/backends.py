@@ -6,6 +6,9 @@
         settings = {"max_seq_len": 1024}
 
 Where the model or the settings come from other fixtures, override `model_path` or `model_settings`.
+
+In the tests, `driver` runs jobs on the loaded engine, and an outcome's `said` is its output as text or as token ids. A
+controller gives the engine a mask of allowed tokens for each step. A drafter guesses tokens for the engine to verify.
 """
 
 import asyncio
@@ -23,8 +26,8 @@ from tabby_core.api import ApiError, Attachment, Backend, Chunk, Done, Draft, Id
 from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.testing.engines import EngineDriver, Outcome, PlanController, collect, drive
 
-LENGTH = 12
-LONG = 200
+LENGTH = 12  # the tokens of an ordinary job
+LONG = 200  # those of a job that is still running when the test interrupts it
 MOST_JOBS = 10
 STORED_LENGTH = 100  # the tokens of a prompt that the disk cache finds worth storing
 ROUNDING = 0.25  # how far a logprob may move when the same tokens are computed in other passes
@@ -92,10 +95,12 @@ class BackendConformance:
             image = Attachment("image/png", file.getvalue())
             ids = driver.engine.media_ids(image)
             media = Media(image, len(words), len(ids), hashlib.sha256(image.data).digest())
+            # Some text must follow an image. `logprobs=0` asks for the chosen tokens' logprobs, with no alternatives.
             outcome = driver.run(self.job(driver, prompt=words + ids + words[-2:], media=(media,), logprobs=0))
             return next(entry.logprob for chunk in outcome.chunks for entry in chunk.logprobs)
 
         red, blue, red_again = map(logprob_after, ("red", "blue", "red"))
+        # All images may have the same ids, so a cache that goes by ids alone would take blue for red.
         assert abs(red_again - red) < abs(blue - red)
 
     def test_embeds_each_input_as_it_would_alone(self, driver: EngineDriver) -> None:
@@ -161,6 +166,7 @@ class BackendConformance:
             for output in outputs:
                 output.cancel()
             assert (await driver.outcome(self.job(driver))).completion_tokens == LENGTH
+            # The first job has given the engine time to notice. During the second, the cancelled ones get nothing.
             settled = [output.puts for output in outputs]
             assert (await driver.outcome(self.job(driver))).completion_tokens == LENGTH
             assert [output.puts for output in outputs] == settled
@@ -204,7 +210,7 @@ class BackendConformance:
     @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.5}, {"temperature": 1.0, "top_k": 1}], ids=str)
     def test_obeys_masks(self, driver: EngineDriver, sampling: Mapping[str, Any]) -> None:
         ids = _ordinary_ids(driver)
-        plan = [[ids[step % 6], ids[step % 6 + 1]] for step in range(LENGTH)]
+        plan = [[ids[step % 6], ids[step % 6 + 1]] for step in range(LENGTH)]  # two of the seven ids at each step
         controller = PlanController(plan)
         outcome = driver.run(self.job(driver, sampling, controller=controller))
         assert outcome.done.reason == "length"
@@ -245,6 +251,7 @@ class BackendConformance:
         text = self._long_text(driver, "Take turns. ", (self.cache_slack or 0) + 32)
         prompt = driver.prompt(text)
         reply = driver.run(self.job(driver, prompt=prompt)).said
+        # `known` is what the engine has seen, and the second prompt begins with it.
         known: list[int] | str
         if isinstance(reply, str):
             known, follow_up = driver.prompt(text + reply), driver.prompt(text + reply + "\n" + self.prompt)
@@ -288,7 +295,7 @@ class BackendConformance:
         if not issubclass(self.backend.settings, SteppingSettings):
             pytest.skip("the backend is not on the step loop")
 
-        def after_a_load() -> Outcome:
+        def after_a_load() -> Outcome:  # each load starts with empty memory, so only the disk can have the prompt
             with drive(self.backend, model_path, {**model_settings, "disk_cache_dir": str(tmp_path)}) as driver:
                 if not getattr(driver.engine, "has_disk_cache", False):
                     pytest.skip("the runner cannot save")
@@ -310,6 +317,7 @@ class BackendConformance:
         with drive(self.backend, model_path, model_settings) as driver:
             for outcome in driver.wait(scenario(driver)):
                 failed = isinstance(outcome.end, ApiError)
+                # A job that had not finished by itself must end with an error.
                 assert failed or outcome.done.reason == "stop" or outcome.completion_tokens == LONG
 
     def _long_text(self, driver: EngineDriver, start: str, tokens: int) -> str:

@@ -77,7 +77,7 @@ class PlanController:
     def mask(self) -> bytes | None:
         if len(self.accepted) >= len(self._plan):
             return None
-        bits = sum(1 << token_id for token_id in set(self._plan[len(self.accepted)]))
+        bits = sum(1 << token_id for token_id in set(self._plan[len(self.accepted)]))  # one bit for each token id
         return bits.to_bytes(bits.bit_length() // 8 + 1, "little")
 
     def forced(self) -> list[int]:

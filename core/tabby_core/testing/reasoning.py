@@ -3,6 +3,9 @@
 class TestMine(ReasoningConformance):
     extractor = MyExtractor()
     model = ModelText(template="what a template of its models holds")
+
+The `opener` and the `closer` are the markers around reasoning, such as <think> and </think>. A splitter cuts a reply
+into pieces of (kind, text). It starts with the reasoning "open", "closed" or "undecided", as the prompt has left it.
 """
 
 from collections.abc import Iterable
@@ -77,7 +80,7 @@ class ReasoningConformance:
     @pytest.mark.parametrize("start", get_args(Start))
     def test_pieces_join_to_the_input_wherever_it_is_cut(self, fitted: ReasoningExtractor, start: Start) -> None:
         random, markers = Random(self.seed), (fitted.opener, fitted.closer)
-        beginnings = [marker[: len(marker) // share] for marker in markers for share in (2, 3)]
+        beginnings = [marker[: len(marker) // share] for marker in markers for share in (2, 3)]  # halves and thirds
         words = [*markers, *markers, *beginnings, "a", " ", "\n", "é🙂", "<"]
         for _ in range(self.examples):
             text = "".join(random.choices(words, k=random.randint(0, 8)))

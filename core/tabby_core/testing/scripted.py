@@ -89,7 +89,9 @@ class _ScriptedEngine(Engine):
             task.cancel()
 
     async def _play(self, steps: Iterable[str | float | Done | Exception], job: Job, output: Output) -> None:
+        """Send a script's steps to the output, until `max_tokens`, an exception, `Done` or the script's end."""
         tokens = 0
+        # A prompt that is text counts as one token for every four characters.
         prompt_tokens = output.prompt_tokens = (
             len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1
         )
@@ -100,7 +102,7 @@ class _ScriptedEngine(Engine):
                 else:
                     tokens += 1
                     output.put(Chunk(text=step))
-                    await output.room()
+                    await output.room()  # waits while the client is far behind
             if isinstance(step, int | float):
                 await asyncio.sleep(step)
             elif isinstance(step, Exception):

@@ -35,6 +35,7 @@ def serve(
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "config.yml")
         network = {"port": 0, "disable_auth": True} | config.get("network", {})
+        # JSON is valid YAML.
         file.write_text(
             json.dumps({"data_dir": Path(scratch, "data")} | config | {"network": network}, default=str, indent=1)
         )

@@ -1,6 +1,8 @@
 """The tests that every tool format must pass.
 
 Most run on random examples. These come from a fixed seed, so a failure repeats, and its message shows the text.
+`read` parses a text, and its `whole_calls` are those that are complete. A `Walker` checks a text against a grammar, or
+makes one up from it.
 """
 
 import dataclasses
@@ -54,6 +56,7 @@ class FormatConformance:
         return ExampleGenerator(self.format, self.seed)
 
     def replies(self, sampler: ExampleGenerator, share: float = 1) -> Iterator[Sample]:
+        """Return random replies, as many as `share` times `examples`."""
         return (sampler.reply() for _ in range(max(1, int(self.examples * share))))
 
     def test_reads_its_samples(self) -> None:
@@ -85,7 +88,7 @@ class FormatConformance:
     def test_any_chunking_gives_the_same_result(self, sampler: ExampleGenerator, kind: str) -> None:
         for sample in self.replies(sampler, 0.3 if kind == "valid" else 1):
             text = {"valid": sample.text, "mutated": sampler.mutated(sample.text), "arbitrary": sampler.text(30)}[kind]
-            tools = sampler.random.choice((sample.tools, sample.tools, None))
+            tools = sampler.random.choice((sample.tools, sample.tools, None))  # with None, any name makes a call
             cut_off = sampler.random.random() < 0.3
             whole = read(self.format, text, tools, cut_off=cut_off)
             for chunks in sampler.chunkings(text):
@@ -102,11 +105,11 @@ class FormatConformance:
                 reading = read(self.format, text, sample.tools, cut_off=cut_off)
                 calls = reading.whole_calls
                 # `cut_off` means that a limit ended the output. Without it, the model itself has stopped there.
-                if cut_off:
+                if cut_off:  # a call that was complete in a shorter text must still be there
                     assert calls == expected[: max(most, len(calls))], repr(text)
                     assert all(call.status != "broken" for call in reading.calls), repr(text)
                     most = len(calls)
-                elif not sample.holds_any(_raw_closers(self.format)):
+                elif not sample.holds_any(_raw_closers(self.format)):  # a stop there would look like the call's end
                     assert calls == expected[: len(calls)], repr(text)
 
     def test_without_tools_nothing_is_a_call(self, sampler: ExampleGenerator) -> None:
@@ -114,6 +117,11 @@ class FormatConformance:
             assert not read(self.format, sample.text, []).calls, repr(sample.text)
 
     def test_the_grammars_take_what_it_writes(self, sampler: ExampleGenerator) -> None:
+        """Each of the server's four grammars for calls must accept them as the format writes them.
+
+        `forced` demands a call, and `named` a call of one tool. `begun` holds a call that the model has started by
+        itself, and `masked` also holds the arguments to the tools' schemas.
+        """
         format_, walker = self.format, Walker(self.format)
         forced, begun = map(
             walker.compile, (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
@@ -122,10 +130,10 @@ class FormatConformance:
             text, first = write_calls(format_, sample.calls), write_calls(format_, sample.calls[:1])
             named = walker.compile(forced_calls(format_, sample.calls[0].name, parallel=False))
             assert (walker.refused(forced, text), walker.refused(named, first)) == (None, None), repr(text)
-            if format_.messages and not format_.named_by_header:
+            if format_.messages and not format_.named_by_header:  # `begun` then starts after the message's header
                 first = first.partition(format_.messages.body)[2]
             assert walker.refused(begun, first) is None, repr(first)
-            if not sample.holds_any(_raw_closers(format_)[:1]):  # a mask allows no unescaped string to hold its closer
+            if not sample.holds_any(_raw_closers(format_)[:1]):  # `masked` forbids a string's own closer inside it
                 masked = walker.compile(masked_calls(format_, sample.tools, parallel=True))
                 assert walker.refused(masked, text) is None, repr(text)
 
@@ -154,6 +162,7 @@ class FormatConformance:
 
     @pytest.mark.parametrize("prints_calls", [True, False], ids=["template", "tokenizer"])
     def test_steals_no_other_formats_models(self, others: list[ToolFormat], prints_calls: bool) -> None:
+        """A fake model of each other format must still be detected as that format, if it was without this one."""
         for other in others:
             if not prints_calls and set(tags(other)) == set(tags(self.format)):
                 continue  # the two formats have the same tags, so a tokenizer cannot tell them apart
@@ -169,15 +178,18 @@ class FormatConformance:
 def _words_in(part: object) -> Iterator[str]:
     """Yield every literal in a part of a format's description."""
     if isinstance(part, str):
-        yield part.strip().replace("{type}", "number")
+        yield part.strip().replace("{type}", "number")  # {type} stands for a value's JSON type
     elif isinstance(part, tuple):
         yield from (word for item in part for word in _words_in(item))
-    elif dataclasses.is_dataclass(part) and not isinstance(part, Id):
+    elif dataclasses.is_dataclass(part) and not isinstance(part, Id):  # an `Id` holds a pattern, not a literal
         yield from _words_in(tuple(vars(part).values()))
 
 
 def _raw_closers(format_: ToolFormat) -> list[str]:
-    """Return the markers that can end a string in which nothing is escaped. The string's own closer comes first."""
+    """Return the markers that can end a string in which nothing is escaped. The string's own closer comes first.
+
+    Examples are </value> and </call> for `Parameters`, </ for `Elements`, and a format's special quote.
+    """
     match format_.call.body:
         case Parameters(value=(_, closer)):
             return [closer.strip(), closers(format_)[0]]

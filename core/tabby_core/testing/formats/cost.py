@@ -59,7 +59,7 @@ def seconds_per_chunk(format_: ToolFormat, workload: str = "source code in an ar
     chunks = [text[start : start + CHUNK] for start in range(0, len(text), CHUNK)]
     _check_is_read(format_, text, size)
     times = []
-    for _ in range(min(MOST_RUNS, 2 + 200_000 // size)):
+    for _ in range(min(MOST_RUNS, 2 + 200_000 // size)):  # a longer text gets fewer runs
         parser = new_parser(format_, [_TOOL])
         started = time.process_time()
         for chunk in chunks:

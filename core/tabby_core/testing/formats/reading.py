@@ -34,7 +34,7 @@ class Reading(Struct):
     reasoning: str
     content: str
     calls: list[ReadCall]
-    traces: list[tuple[str, str]]
+    traces: list[tuple[str, str]]  # the whole raw text as (kind, text), where a kind is such as "markup"
 
     @property
     def whole_calls(self) -> list[tuple[str, str]]:
@@ -74,6 +74,7 @@ def read(
 
 
 def _calls_in(events: Iterable[Event], text: str) -> list[ReadCall]:
+    """Return the calls, and assert that each is a `CallStart`, its `Arguments` and a `CallEnd`, in that order."""
     calls: list[ReadCall] = []
     for event in events:
         in_call = bool(calls) and calls[-1].status == "open"

@@ -76,7 +76,7 @@ class ExampleGenerator:
         calls = [WrittenCall(name, self._arguments()) for name in names]
         reasoning, content = random.choice(("", "Is 1 < 2?\nYes.")), random.choice(("", "I'll look: [1] {x}."))
         if format_.at_start and not lead_marker(format_):
-            content = ""  # in such a format, a call that follows text is read as text
+            content = ""  # no marker opens this format's calls, so one that follows text is read as text
         text = self._reasoning(reasoning) + write_preamble(format_, content) + write_calls(format_, calls)
         return Sample(reasoning, content, calls, [tool_for(call) for call in calls], text)
 
@@ -136,33 +136,35 @@ def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
     tags = format_.call.body
     if isinstance(tags, Elements):
         return _is_ambiguous_element(tags, key, value)
-    if not isinstance(tags, Parameters):
+    if not isinstance(tags, Parameters):  # `Parameters` look like <key>city</key><value>Oslo</value>
         return False
-    if tags.cdata and isinstance(value, str) and CDATA[1] in value:
+    (key_opener, key_closer), (_, value_closer) = tags.key, tags.value
+    if tags.cdata and isinstance(value, str) and CDATA[1] in value:  # ]]> would end the CDATA section
         return True
-    if tags.key[1].strip() in key or "\n" in key or key != key.strip():
+    if key_closer.strip() in key or "\n" in key or key != key.strip():
         return True
     call_closer, wrapper_closer = closers(format_)
-    endings = [(tags.value[1], tags.key[0]), (tags.value[1], call_closer), (call_closer, wrapper_closer)]
+    endings = [(value_closer, key_opener), (value_closer, call_closer), (call_closer, wrapper_closer)]
     patterns = [rf"{re.escape(first.strip())}\s*{re.escape(then.strip())}" for first, then in endings if then]
     return any(re.search(pattern, text) for text in strings_in(value) for pattern in patterns)
 
 
 def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
-    """Do the work of `is_ambiguous` for `Elements`.
+    """Do the work of `is_ambiguous` for arguments such as <city>Oslo</city>.
 
-    Nested values do not show their types, so all the items of an array must have the same schema.
+    With `tags.item`, objects and arrays are nested tags. They show no types, so an array's items must share one schema.
     """
-    if any(stop in key for stop in (tags.open[1], "\n")) or key.join(tags.open).startswith(tags.close[0]):
+    (open_start, open_end), close_start = tags.open, tags.close[0]  # such as <, > and </
+    if open_end in key or "\n" in key or key.join(tags.open).startswith(close_start):
         return True
     if isinstance(value, dict) and tags.item:
         return any(_is_ambiguous_element(tags, *member) for member in value.items())
     if isinstance(value, list) and tags.item:
         is_mixed = len({repr(_schema_of(item)) for item in value}) > 1
         return is_mixed or any(_is_ambiguous_element(tags, tags.item, item) for item in value)
+    # A string must not begin like a nested tag, nor hold a closing tag's start, even one that runs into the real tag.
     return any(
-        tags.close[0] in text + tags.close[0][:-1] or text.lstrip().startswith(tags.open[0])
-        for text in strings_in(value)
+        close_start in text + close_start[:-1] or text.lstrip().startswith(open_start) for text in strings_in(value)
     )
 
 

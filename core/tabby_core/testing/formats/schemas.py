@@ -58,6 +58,7 @@ def _top(random: Random) -> JsonObject:
 
 
 def _object(random: Random, depth: int) -> JsonObject:
+    """Return the schema of an object, with fewer properties the deeper it is."""
     keys = random.sample(_KEYS, random.randint(0, 4 - depth))
     schema: JsonObject = {
         "type": "object",
@@ -70,6 +71,7 @@ def _object(random: Random, depth: int) -> JsonObject:
 
 
 def _schema(random: Random, depth: int) -> Any:
+    """Return an object, an array, a tuple, a union or one of `_LEAVES`. From depth 3 on, it is always a leaf."""
     kind = random.random() if depth < 3 else 1
     if kind < 0.1:
         return _object(random, depth)

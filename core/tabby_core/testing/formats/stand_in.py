@@ -36,6 +36,7 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
     """
 
     def reply(message: JsonObject) -> str:
+        """Write an assistant's turn. Each pair of tags, such as `native.reasoning`, is joined around its text."""
         content, given = str(message["content"] or ""), message.get("tool_calls", ()) if prints_calls else ()
         calls = [WrittenCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in given]
         thought = str(message.get("reasoning_content", ""))

@@ -12,7 +12,7 @@ from tabby_core.testing.formats.samples import FRAGMENTS
 
 MOST_STEPS = 1500
 
-_STOP = 256
+_STOP = 256  # the stop token's id, which follows those of the bytes
 _PUNCTUATION = "\"'}])>,:=\n"
 
 
@@ -43,7 +43,7 @@ class Walker:
         self._awkward = [ids[text.encode()] for text in FRAGMENTS]
 
     def compile(self, grammar: str) -> LLMatcher:
-        return self._compiler.compile(grammar, lambda: grammar).compiled()
+        return self._compiler.compile(grammar, lambda: grammar).compiled()  # the text is its own cache key
 
     def refused(self, grammar: LLMatcher, text: str) -> str | None:
         """Return None if the grammar accepts the whole text, and otherwise the text from the first refused byte on."""
@@ -55,10 +55,10 @@ class Walker:
         """Return a random text that the grammar accepts, or None if the text did not end within `MOST_STEPS`."""
         matcher, data = grammar.deep_copy(), b""
         for step in range(MOST_STEPS):
-            if forced := matcher.compute_ff_bytes():
+            if forced := matcher.compute_ff_bytes():  # the bytes that must come next
                 matcher.consume_tokens(list(forced))
                 data += forced
-            allowed = matcher.compute_logit_bias()
+            allowed = matcher.compute_logit_bias()  # a byte for each token, which is 0 if it is forbidden
             assert not matcher.is_error(), f"the grammar failed after {data!r}: {matcher.get_error()}"
             token_id = self._choose(allowed, random, haste=min(0.2 + step / 150, 0.8))
             if token_id == _STOP:
