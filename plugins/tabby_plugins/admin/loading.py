@@ -43,6 +43,7 @@ class LoadingRoutes:
         ]
 
     async def load(self, request: HttpRequest) -> EventStream:
+        """Start a load, and stream its progress once it has reported a first step or a few seconds have passed."""
         name = next(filter(None, map(request.body.get, _NAME_KEYS)), None)
         if not isinstance(name, str):
             raise ApiError("model_name must be one of the names in /v1/model/list", param="model_name")
@@ -50,7 +51,7 @@ class LoadingRoutes:
         task = asyncio.create_task(self._load(name, _settings_in(request.body), steps))
         self._loads.add(task)
         task.add_done_callback(self._loads.discard)
-        first: Step = (0, 1)
+        first: Step = (0, 1)  # no progress yet, for which no event is sent
         with contextlib.suppress(TimeoutError):
             first = await asyncio.wait_for(steps.get(), _SECONDS_BEFORE_STREAMING)
         if isinstance(first, Exception):
@@ -62,6 +63,7 @@ class LoadingRoutes:
         await self._models.unload(body.model_name or body.model or request.query.get("model", ""))
 
     async def _load(self, name: str, settings: JsonObject, steps: asyncio.Queue[Step]) -> None:
+        """Load the model, and report through `steps`. The last step is the list of ignored keys, or the exception."""
         loop = asyncio.get_running_loop()
 
         def report_from_worker(done: int, total: int) -> None:
@@ -78,6 +80,7 @@ class LoadingRoutes:
 
 
 async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[bytes, None]:
+    """Yield TabbyAPI's progress events, from `step` on. It calls the steps of a load modules."""
     total = 1
     while isinstance(step, tuple):
         done, total = step
@@ -108,4 +111,5 @@ def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:
     Front ends send every key that they know, so keys whose value is false or zero are not reported.
     """
     not_applied = [key for key, value in settings.items() if value and key not in model.settings]
+    # A `backend` had its effect if the model runs on it, even if the model's settings do not list it.
     return [key for key in not_applied if (key, settings[key]) != ("backend", model.backend)]

@@ -42,11 +42,13 @@ class LoraRoutes:
         ]
 
     async def current(self, request: HttpRequest) -> JsonObject:
+        """List the adapters that the model uses now."""
         # Front ends fetch this list when they connect, and give up on an error.
         has_model = bool(self._services.models.served())
         return self._list_of(await self._adapters(model_of(request)) if has_model else {})
 
     async def listing(self, request: HttpRequest) -> JsonObject:
+        """List the adapters that the model could load. Only an admin may see those; others get the ones in use."""
         if request.access != "admin":
             return await self.current(request)
         return self._list_of(dict.fromkeys(self._services.models.adapters(model_of(request))))

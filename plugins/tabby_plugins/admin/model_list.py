@@ -29,6 +29,7 @@ class ModelListRoutes:
         ]
 
     async def current(self, request: HttpRequest) -> JsonObject:
+        """Describe one model in TabbyAPI's shape: its settings, overridden by the values that are really in use."""
         model = await self._models.describe(request.query.get("model", ""))
         draft = _draft_name(model)
         parameters = _USUAL_PARAMETERS | {key: value for key, value in model.settings.items() if value is not None}

@@ -40,9 +40,11 @@ class StatusRoute:
         self._use[request.key_name, request.model].update({"requests": 1} | tokens)
 
     def _describe(self, model: ModelInfo, ram: dict[int | None, int], gpu: dict[int | None, int]) -> JsonObject:
+        """Return one model's entry. `ram` and `gpu` give the bytes that each process takes, by its id."""
         uses = [use for (_, name), use in self._use.items() if name == model.name]
-        process, (held, room) = _process_of(model), model.cache_use or (None, None)
-        hits = {name: sum(use[name] for use in uses) for name in ("prompt_tokens", "cached_tokens")}
+        process = _process_of(model)
+        held_tokens, max_tokens = model.cache_use or (None, None)  # not every engine reports them
+        totals = {name: sum(use[name] for use in uses) for name in ("prompt_tokens", "cached_tokens")}
         return {
             "name": model.name,
             "configured_names": model.configured_names,
@@ -57,7 +59,7 @@ class StatusRoute:
             "context_length": model.context_length,
             "running": model.running,
             "waiting": model.waiting,
-            "cache": {"held_tokens": held, "max_tokens": room, **hits},
+            "cache": {"held_tokens": held_tokens, "max_tokens": max_tokens, **totals},
             "seconds_until_unload": model.seconds_until_unload,
         }
 

@@ -59,6 +59,7 @@ class TokenRoutes:
         if isinstance(body.text, str):
             if field := "tools" if body.tools else "documents" if body.documents else None:
                 raise ApiError(f"{field} need a chat template: send text as a list of messages", param=field)
+            # In a trusted span, the text of a special token such as </s> is encoded as that token.
             prompt = RawPrompt((Span(body.text, trusted=body.encode_special_tokens),), add_bos=body.add_bos_token)
             tokens = await self._services.tokenize(prompt, body.model or "")
         else:
@@ -73,7 +74,7 @@ class TokenRoutes:
     async def _encode_chat(self, messages: list[CountedMessage], body: EncodeRequest) -> list[int]:
         """Return the token ids of these messages as a chat prompt, without the header that starts the reply."""
         model = body.model or ""
-        # This also raises the error for a model that has no tokenizer.
+        # An empty prompt gives just the BOS token, if there is one. This also fails for a model without a tokenizer.
         bos = await self._services.tokenize(RawPrompt(add_bos=True), model)
         conversation = Conversation(
             messages=read_messages(messages, "text"),
