@@ -1,4 +1,8 @@
-"""Converts Anthropic's messages, which are lists of content blocks, to the core's `Message` type."""
+"""Converts Anthropic's messages, which are lists of content blocks, to the core's `Message` type.
+
+A `field` is a value's path in the request, such as `messages[2].content[0]`, for error messages. An image becomes a
+stand-in in the text at first, which `with_attachments` takes out of the finished message again.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -77,11 +81,12 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
     """Return the system prompt and the turns as messages. Consecutive turns of one role are merged."""
     instructions = _joined(_texts(system, "system"))
     messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(_shown(turns), lambda numbered: numbered[1].role):
-        blocks = [placed for index, turn in run for placed in _placed(turn.content, f"messages[{index}].content")]
-        messages += _reply(blocks) if role == "assistant" else _prompting(role, blocks)
+    for role, run in groupby(_visible_turns(turns), lambda numbered: numbered[1].role):
+        blocks = [placed for index, turn in run for placed in _blocks_in(turn.content, f"messages[{index}].content")]
+        messages += _reply(blocks) if role == "assistant" else _user_or_system(role, blocks)
     messages = list(map(with_attachments, messages))
-    # Citations, and media other than images, are refused only in a first message, as there is no history to lose.
+    # Citations, and media other than images, are refused only in a conversation's first message, which the user can
+    # send again without them. A later refusal would lose the history, so there the model gets a note for such media.
     if turns and isinstance(last := turns[-1].content, list):
         placed = [(block, f"messages[{len(turns) - 1}].content[{index}]") for index, block in enumerate(last)]
         refuse_first_media(messages, placed)
@@ -97,12 +102,15 @@ def effort_of_turn(turns: list[InputMessage]) -> str | None:
     return next(filter(None, efforts), None)
 
 
-def _shown(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessage]]:
-    """Yield the turns that the model sees, with their indexes."""
+def _visible_turns(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessage]]:
+    """Yield the turns that the model sees, with their indexes.
+
+    A system turn is left out if it only sets the effort or changes tools, or if its `clear_at` has passed.
+    """
     last_of_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
         if turn.role != "system" or turn.output_config is None:
-            _given(turn.content, f"messages[{index}]", "content")
+            _required(turn.content, f"messages[{index}]", "content")
         only_changes_tools = isinstance(turn.content, list) and all(
             block.get("type") in TOOL_CHANGES for block in turn.content
         )
@@ -116,17 +124,18 @@ def _reply(blocks: list[BlockWithPath]) -> list[Message]:
     texts, thoughts, calls = [], [], []
     for block, field in blocks:
         if block.type == "thinking":
+            # Reasoning that was hidden from the client comes back encoded in the signature.
             thoughts.append(block.thinking or unseal_reasoning(block.signature or ""))
         elif block.type == "tool_use":
             arguments = msgspec.json.encode(block.input or {}).decode()
-            calls.append(ToolCall(_given(block.id, field, "id"), _given(block.name, field, "name"), arguments))
+            calls.append(ToolCall(_required(block.id, field, "id"), _required(block.name, field, "name"), arguments))
         else:
             texts.append(_text(block, field))
     reply = Message("assistant", _joined(texts), _joined(thoughts), tuple(calls))
     return [reply] if reply.content or reply.reasoning or calls else []
 
 
-def _prompting(role: Literal["user", "system"], blocks: list[BlockWithPath]) -> list[Message]:
+def _user_or_system(role: Literal["user", "system"], blocks: list[BlockWithPath]) -> list[Message]:
     """Return the messages of a user or system turn.
 
     Tool results come before the turn's text, because chat templates expect them right after their calls.
@@ -140,15 +149,16 @@ def _result(block: ContentBlock, field: str) -> Message:
     text = _joined(_texts(block.content, f"{field}.content"))
     if block.is_error:  # chat templates have no error flag, so the text must say it
         text = f"Error: {text or 'the tool failed'}"
-    return Message("tool", text, call_id=_given(block.tool_use_id, field, "tool_use_id"))
+    return Message("tool", text, call_id=_required(block.tool_use_id, field, "tool_use_id"))
 
 
 def _text(block: ContentBlock, field: str) -> str:
+    """Return the text that the model gets for a block. Media that it cannot read becomes a note that says so."""
     match block.type, block.source:
         case "text", _:
-            return _given(block.text, field, "text")
+            return _required(block.text, field, "text")
         case "tool_reference", _:
-            return _given(block.tool_name, field, "tool_name")
+            return _required(block.tool_name, field, "tool_name")
         case "search_result", str(source):
             return _joined((block.title, source, *_texts(block.content, f"{field}.content")))
         case "document", DocumentSource(type="text" | "content") as source:
@@ -157,7 +167,7 @@ def _text(block: ContentBlock, field: str) -> str:
     return text_of_block(msgspec.to_builtins(block))
 
 
-def _placed(content: BlockContent, field: str) -> list[BlockWithPath]:
+def _blocks_in(content: BlockContent, field: str) -> list[BlockWithPath]:
     if isinstance(content, str):
         return [(ContentBlock("text", content), field)]
     return [(_read(block, f"{field}[{index}]"), f"{field}[{index}]") for index, block in enumerate(content or ())]
@@ -165,21 +175,21 @@ def _placed(content: BlockContent, field: str) -> list[BlockWithPath]:
 
 def _read(block: JsonObject, field: str) -> ContentBlock:
     """Validate one block. A block of an unknown type becomes a text block."""
-    kind = _given(block.get("type"), field, "type")
+    kind = _required(block.get("type"), field, "type")
     if kind not in _KNOWN_TYPES:
         return ContentBlock("text", "" if kind in ("redacted_thinking", *TOOL_CHANGES) else text_or_image(block, field))
     return read_field(block, ContentBlock, field)
 
 
 def _texts(content: BlockContent, field: str) -> Iterator[str]:
-    return (_text(*placed) for placed in _placed(content, field))
+    return (_text(*placed) for placed in _blocks_in(content, field))
 
 
 def _joined(texts: Iterable[str | None]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _given(value: T | None, field: str, key: str) -> T:
+def _required(value: T | None, field: str, key: str) -> T:
     """Return the value of a required field, or raise `ApiError` if it is missing."""
     if value is None:
         raise missing_field(f"{field}.{key}")

@@ -104,10 +104,11 @@ class MessagesRequest(SamplerFields, kw_only=True):
         return GenerationRequest(
             prompt=self._conversation(effort_of_turn(self.messages) or output.effort),
             model=self.model or "",
+            # No engine reads a prompt without sampling a token, so 0 asks for one, which the writer drops.
             max_tokens=1 if self.max_tokens == 0 else None if self.max_tokens == -1 else self.max_tokens,
             stop=tuple(self.stop_sequences or ()),
             sampling=self.sampler_settings(),
-            constraint=self.constraint(own),
+            constraint=self.constraint(own),  # or one from another server's field, such as `grammar`
         )
 
     def _refuse_unsupported(self) -> None:
@@ -124,6 +125,7 @@ class MessagesRequest(SamplerFields, kw_only=True):
                 raise unsupported_field(f"context_management.edits[{index}]", _NO_COMPACTION)
 
     def _conversation(self, effort: str | None) -> Conversation:
+        """Return the messages and tools, with the request's choice of tool and its settings for reasoning."""
         messages = read_messages(self.system, self.messages)
         if not (self.messages and messages):
             raise ApiError("messages must not be empty", param="messages")
@@ -139,6 +141,7 @@ class MessagesRequest(SamplerFields, kw_only=True):
             allowed_tools=(named,) if named else None,
             parallel_calls=not (choice.disable_parallel_tool_use or named),
             reasoning_effort=effort,
+            # A last message of the assistant is the start of the reply, which the model continues.
             continue_final_message=last.role == "assistant" and not last.calls,
         )
         conversation = self.with_thinking(conversation)

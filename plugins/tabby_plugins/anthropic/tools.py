@@ -21,6 +21,7 @@ class DeclaredTool(Struct):
     strict: bool | None = None
 
     def translate(self, field: str) -> Tool | None:
+        """Return the tool, or None if it is skipped. The type "custom" is that of any tool that the client defines."""
         kind = self.type or "custom"
         if kind.startswith("tool_search_"):
             return None  # a search tool is not needed, because the prompt already shows every tool
@@ -53,8 +54,8 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
     """Return the tools that are on offer at the end of the conversation, in the order of their declaration."""
     listed = [tool.translate(f"tools[{index}]") for index, tool in enumerate(declared)]
     tools = list(filter(None, listed))
-    known = {tool.name for tool in declared}
-    redefined: dict[str, Tool] = {}
+    known = {tool.name for tool in declared}  # skipped tools too, since a change may name one
+    redefined: dict[str, Tool] = {}  # the tools that messages define
     removed: set[str | None] = set()
     for block, field in _changes_in(turns):
         change, field = read_field(block, _ToolChange, field), f"{field}.tool"
@@ -69,12 +70,17 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
             )
         elif name is None or name not in known:
             raise ApiError(f"{field}.name: no tool {name!r:.80} is declared", param=f"{field}.name")
-        (removed.add if change.type == "tool_removal" else removed.discard)(name)
+        if change.type == "tool_removal":
+            removed.add(name)
+        else:
+            removed.discard(name)
+    # A tool that a message defines again keeps its place, and a new one goes last.
     tools = [redefined.pop(tool.name, tool) for tool in tools] + list(redefined.values())
     return tuple(tool for tool in tools if tool.name not in removed)
 
 
 def _changes_in(turns: list[InputMessage]) -> Iterator[tuple[JsonObject, str]]:
+    """Yield each block that adds or removes a tool, with its path in the request."""
     for number, turn in enumerate(turns):
         for index, block in enumerate(turn.content if isinstance(turn.content, list) else ()):
             field = f"messages[{number}].content[{index}]"

@@ -23,7 +23,7 @@ from tabby_core.api import (
 from tabby_plugins.anthropic.errors import anthropic_error
 from tabby_plugins.anthropic.request import MessagesRequest
 
-_DELTAS = {
+_DELTAS = {  # for each type of block, the type of its deltas and the key of their text
     "text": ("text_delta", "text"),
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
@@ -41,14 +41,14 @@ class MessageWriter:
         self._generation = generation
         self._request = request
         self._context_length = generation.model_info.context_length
-        self._frames: list[bytes] = []
-        self._content: list[JsonObject] = []
-        self._has_broken_call = False
+        self._frames: list[bytes] = []  # the encoded server-sent events that have not been sent
+        self._content: list[JsonObject] = []  # the finished blocks
+        self._has_broken_call = False  # whether the model left its format's syntax inside a call
 
-        self._index = -1
+        self._index = -1  # of the latest content block
         self._kind = ""  # the type of the open content block, or "" if none is open
         self._block: JsonObject = {}
-        self._pieces: list[str] = []
+        self._pieces: list[str] = []  # its text so far
         self._template = b""  # the encoded delta event of that block, with %b for the text; empty if it is hidden
 
         self._message: JsonObject = {
@@ -59,6 +59,7 @@ class MessageWriter:
             "content": self._content,
             "stop_reason": None,
             "stop_sequence": None,
+            # The prompt's length, or 0 without a tokenizer. The true counts replace this at the end.
             "usage": _usage(Usage(len(generation.prompt.token_ids or ()))),
         }
 
@@ -77,6 +78,7 @@ class MessageWriter:
             yield sse(anthropic_error(error), "error")
 
     def _write(self, events: list[Event]) -> bytes:
+        """Add the events to the message, and return their encoded server-sent events."""
         if self._request.max_tokens == 0:  # this only fills the cache, so the one token that is generated is dropped
             events = [Finish("length", event.usage) for event in events if type(event) is Finish]
         for event in events:
@@ -89,7 +91,7 @@ class MessageWriter:
             elif type(event) is not Arguments:
                 self._write_border(event)
                 continue
-            self._pieces.append(event.text)
+            self._pieces.append(event.text)  # text, reasoning or a call's arguments, for the open block
             if self._template:
                 self._frames.append(self._template % _encode(event.text))
         frames, self._frames = self._frames, []
@@ -101,12 +103,12 @@ class MessageWriter:
             case CallStart():
                 self._open("tool_use", id=event.id, name=event.name, input={})
             case CallEnd(status="complete"):
-                self._stop(input=msgspec.Raw("".join(self._pieces)))
+                self._finish_block(input=msgspec.Raw("".join(self._pieces)))
             # `input` must be an object. The broken text goes under its own key, so that no client takes it for the
             # tool's arguments.
             case CallEnd(status="broken"):
                 self._has_broken_call = True
-                self._stop(input={"unparsed_arguments": "".join(self._pieces)})
+                self._finish_block(input={"unparsed_arguments": "".join(self._pieces)})
             case CallEnd():  # the output was cut off inside the call, so the message does not get this block
                 self._frames.append(_frame("content_block_stop", index=self._index, incomplete=True))
                 self._kind = ""
@@ -120,6 +122,7 @@ class MessageWriter:
                 self._frames += (_frame("message_delta", delta=delta, usage=usage, **extra), _frame("message_stop"))
 
     def _open(self, kind: str, **fields: object) -> None:
+        """Start a content block with these fields, and prepare the template of its deltas."""
         self._close_prose()
         self._index += 1
         self._kind, self._block, self._pieces = kind, {"type": kind, **fields}, []
@@ -129,17 +132,18 @@ class MessageWriter:
         self._template = b"" if is_hidden else self._delta({"type": delta, key: msgspec.Raw(b"%b")})
 
     def _close_prose(self) -> None:
+        """Finish the open block if it is text or thinking. A call's block is finished by its `CallEnd`."""
         if self._kind == "text":
-            self._stop(text="".join(self._pieces))
+            self._finish_block(text="".join(self._pieces))
         elif self._kind == "thinking":
             text = "".join(self._pieces)
             shown, hidden = ("", text) if self._request.hides_thinking else (text, "")
             # Hidden reasoning travels in the signature, which the client sends back with its next request.
             signature = seal_reasoning(hidden)
             self._frames.append(self._delta({"type": "signature_delta", "signature": signature}))
-            self._stop(thinking=shown, signature=signature)
+            self._finish_block(thinking=shown, signature=signature)
 
-    def _stop(self, **fields: object) -> None:
+    def _finish_block(self, **fields: object) -> None:
         self._content.append(self._block | fields)
         self._frames.append(_frame("content_block_stop", index=self._index))
         self._kind = ""
@@ -148,6 +152,7 @@ class MessageWriter:
         return _frame("content_block_delta", index=self._index, delta=delta)
 
     def _stop_reason(self, finish: Finish) -> str:
+        """Return Anthropic's `stop_reason`, which tells a full context from the request's own token limit."""
         if finish.reason == "length":
             usage, window = finish.usage, self._context_length
             is_full = window is not None and usage.prompt_tokens + usage.completion_tokens >= window
