@@ -32,6 +32,7 @@ def tabby_routes(services: Services) -> list[Route]:
     search = SearchClient(services, settings.max_search_limit, settings.max_search_offset)
     completer = Completer(services, settings, search, log)
     report = partial(health, services.models, settings.model)
+    # OpenAI's plugin has /v1/completions too. This route gets the requests whose body has one of these keys.
     claims = frozenset({"segments", "debug_options"})
     return [
         Route("POST", "/v1/completions", completer.answer, "user", CompletionRequest, claims=claims),

@@ -42,7 +42,7 @@ from tabby_plugins.code_completion.wire import (
 )
 
 
-class _CompletionContext(Struct, frozen=True):
+class _CompletionTask(Struct, frozen=True):
     """One request, with the model and the prompt layout that serve it."""
 
     request: CompletionRequest
@@ -50,7 +50,7 @@ class _CompletionContext(Struct, frozen=True):
     language: str
     model: ModelInfo
     layout: PromptLayout
-    cache_scope: str
+    cache_scope: str  # identifies the caller, who reuses only their own cached work
 
 
 class Completer:
@@ -64,20 +64,21 @@ class Completer:
         self._filler = Filler(services)
 
     async def answer(self, http: HttpRequest) -> CompletionResponse:
+        """Complete the code, and record that in the event log, to which the editor later adds what the user did."""
         started = time.monotonic()
         request: CompletionRequest = http.body
         debug = request.debug_options or DebugOptions()
         model = await self._services.models.describe(self._settings.model, "generate")
         language = (request.language or "unknown").lower()
         layout = layout_of(model, self._settings.prompt_template)
-        task = _CompletionContext(request, debug, language, model, layout, http.cache_scope)
+        task = _CompletionTask(request, debug, language, model, layout, http.cache_scope)
         try:
             async with asyncio.timeout(self._settings.timeout if model.loaded else None):  # a load may take longer
                 prompt, reply = await self._complete(task)
         except TimeoutError:
             raise self._settings.timeout_error() from None
 
-        shown = "".join(span.text for span in prompt.spans)
+        prompt_text = "".join(span.text for span in prompt.spans)
         record = CompletionRecord(
             completion_id=f"cmpl-{uuid.uuid4()}",
             language=language,
@@ -88,19 +89,23 @@ class Completer:
             completion_tokens=reply.finish.usage.completion_tokens,
             snippets=len(prompt.snippets),
             elapsed_ms=round((time.monotonic() - started) * 1000),
-            code=LoggedCode(shown, reply.content) if self._settings.log_code else None,
+            code=LoggedCode(prompt_text, reply.content) if self._settings.log_code else None,
         )
         self._log.append_soon(record)
-        data = DebugData(prompt.snippets if debug.return_snippets else None, shown if debug.return_prompt else None)
+        data = DebugData(
+            prompt.snippets if debug.return_snippets else None, prompt_text if debug.return_prompt else None
+        )
         choices = [Choice(0, reply.content)]
         return CompletionResponse(record.completion_id, choices, data if request.debug_options else None)
 
-    async def _complete(self, task: _CompletionContext) -> tuple[CodePrompt, Reply]:
+    async def _complete(self, task: _CompletionTask) -> tuple[CodePrompt, Reply]:
+        """Return the prompt and the model's reply. A `raw_prompt` is used as it is, and `segments` are then ignored."""
         seed = task.request.seed
         request = GenerationRequest(
             prompt=RawPrompt((Span(task.debug.raw_prompt or "", trusted=True),)),
             model=task.model.name,
             max_tokens=self._settings.max_tokens,
+            # Completions are greedy by default. Engines take seeds from 0 to 2**63 - 1.
             sampling=Sampling(temperature=task.request.temperature or 0, seed=seed and seed % 2**63),
         )
         if task.debug.raw_prompt is not None:
@@ -111,20 +116,21 @@ class Completer:
         return await self._fill_in(task, task.request.segments, request)
 
     async def _fill_in(
-        self, task: _CompletionContext, segments: Segments, request: GenerationRequest
+        self, task: _CompletionTask, segments: Segments, request: GenerationRequest
     ) -> tuple[CodePrompt, Reply]:
+        """Replace the request's empty prompt with one for the code at the cursor. Return it and the model's reply."""
         gap = Gap(Cursor.between(segments.prefix, segments.suffix or ""), task.model, task.layout, task.cache_scope)
         settings, signature = self._settings, None
         if settings.snippet_tokens and not task.debug.disable_retrieval_augmented_code_completion:
             signature = await self._search.signature(gap.cursor, task.language)
-        room = settings.code_room(task.model.context_length)
+        room = settings.code_room(task.model.context_length)  # the most tokens that the prompt may have
         builder = self._filler.builder(gap, comments_of(task.language), FileName(segments.filepath, segments.git_url))
 
         async def complete_with(share: float) -> tuple[CodePrompt, Reply]:
             prompt = await builder.build(from_editor(segments), signature, int(room * share), settings.snippet_tokens)
             return prompt, await self._generate(prompt, self._filler.request(request, gap, prompt.spans))
 
-        return await halving_on_overflow(complete_with)
+        return await halving_on_overflow(complete_with)  # a prompt that overflows is built again, half as long
 
     async def _generate(self, prompt: CodePrompt, request: GenerationRequest) -> Reply:
         if not any(span.text for span in prompt.spans):  # the file is empty, and the layout adds no markers

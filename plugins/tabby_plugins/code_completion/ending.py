@@ -15,32 +15,35 @@ _ENOUGH_TO_JUDGE = 5  # characters of an unfinished line
 
 
 class Ending:
-    """The `Trimmer` of one suggestion. It passes on whole lines, so a suggestion that is abandoned ends with one.
+    """Cuts the model's output for one suggestion. It is a `Trimmer`: the core feeds it text until `has_ended`.
 
-    `least_indent` ends it at a new line that is indented less. `on_end` gets the whole suggestion, with LF line
-    endings, unless the token limit has cut it off.
+    It passes on whole lines, so a suggestion that is abandoned ends with one. `least_indent` ends it at a new line that
+    is indented less. `on_end` gets the whole suggestion, with LF line endings, unless the token limit has cut it off.
     """
 
     def __init__(self, cursor: Cursor, least_indent: int, on_end: Callable[[str], None]) -> None:
         self.has_ended = False
         self._cursor = cursor
         self._on_end = on_end
-        self._typed, self._rest = cursor.typed, cursor.rest
+        self._typed, self._rest = cursor.typed, cursor.rest  # the cursor's line, before and after the cursor
+        # The file's next line of code. If there is code after the cursor, that is the cursor's own line.
         self._next_line = (self._typed + self._rest if self._rest.strip() else cursor.next_line).rstrip()
         self._least_indent = max(least_indent, _indent(self._typed))
-        self._depth = _indent(self._typed) if self._typed.strip() else None  # the indent of the first line of code
-        self._opens_block: bool | None = None  # whether that line does; the second one tells
+        self._first_indent = _indent(self._typed) if self._typed.strip() else None  # of the first line of code
+        self._opens_block: bool | None = None  # whether that line opens a block, which the second one shows
         self._is_first_line = True
-        self._unfinished = ""
+        self._unfinished = ""  # the output since its last line break
         self._gap = ""  # the line breaks and blank lines since the last line that was taken
-        self._text = ""
-        self._sent = 0
+        self._text = ""  # the suggestion so far
+        self._sent = 0  # how many of its characters have been passed on
 
     def feed(self, text: str) -> str:
+        """Take more of the model's output, and return the text that may go to the client now."""
         *lines, self._unfinished = (self._unfinished + text.replace("\r", "")).split("\n")
         for line in lines:
             if not self.has_ended:
                 self._take(line, is_whole=True)
+        # The start of a line can show that it leaves the scope, and the model need not write the rest of it.
         if not self._is_first_line and len(self._unfinished.strip()) >= _ENOUGH_TO_JUDGE:
             self.has_ended = self.has_ended or self._leaves_scope(self._unfinished)
         return self._close(cut_off=False) if self.has_ended else self._unsent()
@@ -50,42 +53,47 @@ class Ending:
         return self._close(cut_off=cut_off)
 
     def _take(self, line: str, *, is_whole: bool) -> None:
-        # With the cursor in front of a line's code, a suggestion may be whole lines to put above it.
+        """Add a line of output to the suggestion, or end it there. `is_whole` says that a line break followed."""
+        # With the cursor in front of a line's code, a suggestion may be whole lines to put above it. That is not so if
+        # its first line ends with that code, as `await f()` does in front of `f()`.
         adds_lines = is_whole and not self._typed.strip() and not line.rstrip().endswith(self._rest.strip())
-        if self._is_first_line and self._rest.strip() and not adds_lines:
+        if self._is_first_line and self._rest.strip() and not adds_lines:  # the cursor is in the middle of a line
             self._text, self.has_ended = fit_between(self._typed, line, self._rest), True
             return
         if line.strip():
-            in_file = self._typed + line if self._is_first_line else line
-            if in_file.rstrip() == self._next_line or (not self._is_first_line and self._leaves_scope(line)):
+            full_line = self._typed + line if self._is_first_line else line
+            if full_line.rstrip() == self._next_line or (not self._is_first_line and self._leaves_scope(line)):
                 self.has_ended = True
                 return
-            self._note_indent(in_file)
+            self._note_indent(full_line)
             self._text, self._gap = self._text + self._gap + line, "\n"
         else:
             self._gap += line + "\n"
         self._is_first_line = False
 
     def _note_indent(self, line: str) -> None:
-        if self._depth is None:
-            self._depth = _indent(line)
+        if self._first_indent is None:
+            self._first_indent = _indent(line)
         elif self._opens_block is None and not self._is_first_line:
-            self._opens_block = _indent(line) > self._depth or line.strip() == "{"
+            self._opens_block = _indent(line) > self._first_indent or line.strip() == "{"
 
     def _leaves_scope(self, line: str) -> bool:
+        """Return whether this line, which is not the first, is beyond the code that the suggestion began."""
         indent = _indent(line)
-        if indent < max(self._least_indent, self._depth or 0):
+        if indent < max(self._least_indent, self._first_indent or 0):
             return True
-        if indent != self._depth or _PART_OF_BLOCK.match(line, indent):
+        if indent != self._first_indent or _PART_OF_BLOCK.match(line, indent):
             return False
+        # The line is level with the first one, so it starts another statement.
         follows_blank_line = self._gap.count("\n") > 1
         if self._opens_block:  # a person who has begun a block's first line wants only that block
             return follows_blank_line or bool(self._typed.strip())
-        return follows_blank_line and indent == 0
+        return follows_blank_line and indent == 0  # at the top level, a blank line ends a run of statements
 
     def _close(self, *, cut_off: bool) -> str:
+        """Finish the suggestion, and return the part of it that has not been passed on."""
         if self._text and self._rest.strip() and not self._is_first_line:
-            self._text += "\n" + self._typed  # the rest of the cursor's line gets its own line back
+            self._text += "\n" + self._typed  # it adds lines above the cursor's code, which keeps its indentation
         if not cut_off:
             self._on_end(self._text)
         return self._unsent()

@@ -23,12 +23,12 @@ class Gap(NamedTuple):
     cursor: Cursor
     model: ModelInfo
     layout: PromptLayout
-    cache_scope: str
-    least_indent: int = 0
+    cache_scope: str  # identifies the caller, who reuses only their own cached work
+    least_indent: int = 0  # a new line that is indented less ends the suggestion
 
 
 class Filler:
-    """Each route has one, which it uses on the event loop."""
+    """Makes prompt builders and requests, and holds their caches. Each route has one, on the event loop."""
 
     def __init__(self, services: Services) -> None:
         self._counter = TokenCounter(services)
@@ -49,9 +49,14 @@ class Filler:
         return with_stop_tokens(replace(request, prompt=prompt, trimmer=trimmer), gap.model, gap.layout)
 
     def _trimmers(self, request: GenerationRequest, gap: Gap) -> Callable[[], Trimmer]:
+        """Return a function that makes the trimmer of each choice, which decides where its text ends.
+
+        If the user has typed the start of a recent suggestion, the first choice gets the rest of that one. Any other
+        choice is cut by `Ending`, and remembered for that purpose.
+        """
         fields = (gap.model.name, gap.least_indent, request.max_tokens, request.stop, request.sampling)
         place = gap.cache_scope, msgspec.json.encode(fields), gap.cursor
         # A seed must give the same text whatever came before, and logprobs must be those of the text.
         rest = self._recent.rest(*place) if request.sampling.seed is None and request.logprobs is None else ""
-        known = [KnownText(rest.replace("\n", gap.cursor.line_ending))] if rest else []  # for the first choice only
+        known = [KnownText(rest.replace("\n", gap.cursor.line_ending))] if rest else []
         return lambda: known.pop() if known else Ending(gap.cursor, gap.least_indent, partial(self._recent.add, *place))

@@ -62,6 +62,7 @@ class InfillHandler:
         self._filler = Filler(services)
 
     async def answer(self, http: HttpRequest) -> object:
+        """Return a stream, one reply, or a list of replies if `n_cmpl` asks for several suggestions."""
         body: InfillRequest = http.body
         request, timeout = body.translate(self._settings.max_tokens), self._settings.timeout
         model = await self._services.models.describe(body.model or self._settings.model, "generate")
@@ -69,7 +70,7 @@ class InfillHandler:
         try:
             async with asyncio.timeout(timeout if model.loaded else None):  # a load may take longer
                 answer = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
-            deadline = (started if model.loaded else time.monotonic()) + timeout
+            deadline = (started if model.loaded else time.monotonic()) + timeout  # a load does not count
             if body.stream:
                 return EventStream(self._stream(body, answer, deadline))
             texts = await asyncio.gather(*(_whole_text(suggestion, deadline) for suggestion in answer.suggestions))
@@ -79,15 +80,17 @@ class InfillHandler:
         return replies if len(replies) > 1 else replies[0]
 
     async def _start(self, body: InfillRequest, request: GenerationRequest, model: ModelInfo, scope: str) -> _Answer:
+        """Build the prompt and start the suggestions. `scope` identifies the caller, for the caches."""
         settings, context = self._settings, model.context_length
         layout = settings.layout_for(model, self._services.models)
         gap = Gap(body.cursor(), model, layout, scope, body.n_indent or 0)
         builder = self._filler.builder(gap)
         count = 1 if body.only_warms_cache else body.n_cmpl or 1
+        # The most tokens for the code around the cursor, and for the other files.
         code_room, extra_room = settings.code_room(context), settings.infill_extra_tokens
         if context:
             # A small context is shared, so that the other files always get a third of it.
-            free = max(context - settings.max_tokens, context // 2)
+            free = max(context - settings.max_tokens, context // 2)  # what the suggestion leaves to the prompt
             extra_room = min(extra_room, max(free - code_room, free // 3))
             code_room = min(code_room, free - extra_room)
 
@@ -96,13 +99,14 @@ class InfillHandler:
             spans = (await builder.build_after(snippets, int(code_room * share))).spans
             started = time.monotonic()
             generations = await self._generate(request, gap, spans, count) if spans else []
+            # An empty prompt gets one empty suggestion. A request filter may have chosen another model.
             suggestions = [Suggestion(one, body, started) for one in generations] or [Suggestion(None, body, started)]
             return _Answer(suggestions, generations[0].model_info if generations else model, is_truncated)
 
-        return await halving_on_overflow(start_with)
+        return await halving_on_overflow(start_with)  # a prompt that overflows is built again, half as long
 
     async def _generate(self, request: GenerationRequest, gap: Gap, spans: list[Span], count: int) -> list[Generation]:
-        """Without a temperature the first suggestion is the likeliest text, and any others are sampled to differ."""
+        """Start `count` generations. Without a temperature, the first is greedy and the others are sampled."""
         if request.sampling.temperature is not None:
             return await self._services.generate_many([self._filler.request(request, gap, spans)], count)
 
@@ -148,6 +152,7 @@ async def _whole_text(suggestion: Suggestion, deadline: float) -> str:
 
 
 def _reply(body: InfillRequest, answer: _Answer, index: int, content: str) -> JsonObject:
+    """Return llama-server's closing reply for one suggestion, or only the `response_fields` of it."""
     reply = {
         "index": index,
         "content": content,

@@ -57,6 +57,7 @@ class InfillRequest(SamplerFields, kw_only=True):
             max_tokens = None if self.n_predict == -1 else max(self.n_predict, 1)
         sampling = request.sampling
         if self.repeat_penalty is not None and self.repeat_last_n != 0:
+            # The whole context is -1 for llama-server, and 0 for `penalty_range`.
             window = sampling.penalty_range if self.repeat_last_n is None else max(self.repeat_last_n, 0)
             sampling = replace(sampling, repetition_penalty=self.repeat_penalty, penalty_range=window)
         return replace(request, max_tokens=max_tokens, sampling=sampling)

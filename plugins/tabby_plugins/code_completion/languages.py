@@ -14,7 +14,7 @@ class CommentSyntax(Struct, frozen=True):
     def commented(self, text: str) -> str:
         """Return the text with each line turned into a comment."""
         if self.end:
-            text = text.replace(self.end, " ".join(self.end))
+            text = text.replace(self.end, " ".join(self.end))  # turn */ into * /, which cannot end the comment
         return "".join(f"{self.start} {line} {self.end}".rstrip() + "\n" for line in text.splitlines())
 
 

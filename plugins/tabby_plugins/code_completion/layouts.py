@@ -1,7 +1,8 @@
 """The fill-in-the-middle prompt layout of each family of code models, and its detection from a model's tokens.
 
 A layout is a template with fields such as `{prefix}` and `{suffix}`. The template's own text is trusted, so its markers
-are encoded as control tokens. The code that fills the fields is always encoded as ordinary text.
+are encoded as control tokens. The code that fills the fields is always encoded as ordinary text. A marker is a text
+such as `<|fim_prefix|>`, and a model knows it if it is among the tokens that were added to its vocabulary.
 """
 
 import re
@@ -105,7 +106,7 @@ def layout_of(model: ModelInfo, configured_template: str | None) -> PromptLayout
 
 
 def with_stop_tokens(request: GenerationRequest, model: ModelInfo, layout: PromptLayout) -> GenerationRequest:
-    """Return the request with the model's added tokens that end a completion among its stops."""
+    """Return the request, made to stop at the layout's markers and at `_ENDINGS`, as far as the model knows them."""
     spellings = (_spelling(model, marker) for marker in (*_MARKER.findall(layout.template), *_ENDINGS))
     tokens = list(dict.fromkeys(filter(None, spellings)))
     return msgspec.structs.replace(
@@ -130,7 +131,7 @@ def fill(template: str, **fields: str) -> list[Span]:
     """Return the template with its fields filled in. Only the spans of the template's own text are trusted."""
     spans, done = [], 0
     for field in _FIELD.finditer(template):
-        if field[1] in fields:
+        if field[1] in fields:  # any other text in braces stays as it is
             spans += [Span(template[done : field.start()], trusted=True), Span(fields[field[1]])]
             done = field.end()
     return [span for span in (*spans, Span(template[done:], trusted=True)) if span.text]
@@ -162,7 +163,11 @@ def _spelling(model: ModelInfo, marker: str) -> str | None:
 
 
 def _respelled(model: ModelInfo, template: str) -> str:
-    """Return the template with each marker, and any space before it, written as the model's token for it."""
+    """Return the template with the model's own spelling of each marker.
+
+    If the model's token is `▁<SUF>`, that replaces `<SUF>` and any space before it. A template that has such spellings
+    already is left alone, and so is that of a model without a tokenizer, whose engine gets text.
+    """
 
     def respell(marker: re.Match[str]) -> str:
         spelling = _spelling(model, marker[1]) or marker[1]
@@ -172,6 +177,7 @@ def _respelled(model: ModelInfo, template: str) -> str:
 
 
 def _folder_template(model: ModelInfo) -> str | None:
+    """Return the template in tabby.json, which TabbyML's models have in their folder, or None."""
     try:
         text = (model.folder / "tabby.json").read_text(encoding="utf-8-sig")
         return msgspec.json.decode(text, type=_TabbyJson).prompt_template

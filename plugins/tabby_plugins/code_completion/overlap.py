@@ -24,26 +24,34 @@ class Unpaired(NamedTuple):
 
 
 def fit_between(typed: str, suggestion: str, rest: str) -> str:
-    """Return the start of a suggestion of one line that fits between the two parts of the cursor's line."""
+    """Return the start of a one-line suggestion that fits between `typed` and `rest`, the parts of the cursor's line.
+
+    Between `f(` and `)`, the suggestion `g(a)) + 1` becomes `g(a)`.
+    """
     typed, rest = typed[-_NEARBY:], rest[:_NEARBY]
     if rest.startswith(_QUOTES) and len(re.findall(rf"(?<!\\){rest[0]}", typed)) % 2:  # the string ends at the cursor
         return re.split(rf"(?<!\\){rest[0]}", suggestion, maxsplit=1)[0]
     if closed_later := len(unpaired(rest).closing):
+        # The suggestion ends at its first closing bracket that `rest` already supplies.
         may_close = max(0, len(unpaired(typed).opening) - closed_later)
-        suggestion = suggestion[: next(iter(unpaired(suggestion).closing[may_close:]), None)]
+        if surplus := unpaired(suggestion).closing[may_close:]:
+            suggestion = suggestion[: surplus[0]]
     return _before_repeat(suggestion, rest)
 
 
 def _before_repeat(suggestion: str, rest: str) -> str:
-    """Cut where the suggestion's end is the start of the rest, or else where it last has the whole rest."""
+    """Cut the suggestion where it begins to repeat `rest`: before ` + count`, `total + count` becomes `total`.
+
+    The longest end of it that is also a start of `rest` is tried first, and then its last copy of the whole `rest`.
+    """
     code, line = rest.strip(), suggestion.rstrip()
     starts = range(max(0, len(line) - len(code)), len(line))
     places = [start for start in starts if code.startswith(line[start:]) and not _splits_word(code, len(line) - start)]
     for place in (*places, line.rfind(code)):
-        # The suggestion keeps the closing brackets that it needs, for its own opening ones or for those before it.
-        needs_more = unpaired(line[:place]).opening or unpaired(line[place:]).closing
-        if place >= 0 and not _splits_word(line, place) and not needs_more:
-            return line[:place].rstrip() if rest[0].isspace() else line[:place]
+        # A cut must not drop a closing bracket whose opening one is in the kept part or before the cursor.
+        drops_bracket = unpaired(line[:place]).opening or unpaired(line[place:]).closing
+        if place >= 0 and not _splits_word(line, place) and not drops_bracket:
+            return line[:place].rstrip() if rest[0].isspace() else line[:place]  # no space is doubled
     return suggestion
 
 
@@ -52,6 +60,7 @@ def _splits_word(text: str, place: int) -> bool:
 
 
 def unpaired(text: str) -> Unpaired:
+    """Find the unpaired brackets outside strings. Any kinds make a pair, and an unclosed string counts as opening."""
     found = Unpaired([], [])
     for match in _STRING_OR_BRACKET.finditer(text):
         is_open_string = match[0][0] in _QUOTES and not match[0][1:].endswith(match[0][0])

@@ -2,6 +2,10 @@
 
 The engine can reuse its cache only up to the first token that differs. So the cursor's line comes last, after the
 layout's last marker, as if the model had begun to write it. Typing then only adds to the prompt.
+
+That needs token healing, by which the model writes the prompt's last tokens again and so can finish half a word. A
+layout is a model's template for the prefix and the suffix, which are the code before and after the cursor. A signature
+is that of the function whose call is being typed.
 """
 
 import re
@@ -51,19 +55,22 @@ class CodePromptBuilder(Struct, frozen=True):
         self, candidates: list[Snippet], signature: Snippet | None, room: int, snippet_room: int
     ) -> CodePrompt:
         """Return a prompt of at most `room` tokens, of which the chosen `candidates` take at most `snippet_room`."""
-        frame = await self._cost(self._arrange([], "", ""))
+        frame = await self._cost(self._arrange([], "", ""))  # the tokens of the layout's own text
+        # The snippets and the layout together take at most half of the room.
         selector = SnippetSelector(self.cursor, self.file.path, min(snippet_room, room // 2 - frame), self.snippet_cost)
         await selector.choose(candidates)
         return await self.build_after(selector.snippets, room - selector.used, signature)
 
     async def build_after(self, snippets: list[Snippet], room: int, signature: Snippet | None = None) -> CodePrompt:
         """Return a prompt that has all these snippets, and at most `room` tokens besides them."""
-        room -= await self._cost(self._arrange([] if snippets else None, "", "")) + _SLACK
+        empty_layout = self._arrange([] if snippets else None, "", "")
+        room -= await self._cost(empty_layout) + _SLACK
         step = max(1, room // _LINE_SHARE)
         prefix, line, suffix = self._parts(2 * step)
         if signature and self.comments:
             prefix, line = self._with_comment(prefix, line, self.comments.commented(signature.body))
-        room -= (await self.count(Span(line)) // step + 1) * step if self.heals_tokens else 0
+        if self.heals_tokens:  # the line's tokens are rounded up to whole steps, so typing seldom changes the room
+            room -= (await self.count(Span(line)) // step + 1) * step
         prefix, suffix = await around_cursor(prefix, suffix, max(1, room), lambda text: self.count(Span(text)))
         spans = self._arrange(snippets or None, prefix, suffix)
         return CodePrompt([*spans, Span(line)] if line else spans, [*snippets, signature] if signature else snippets)
@@ -73,9 +80,10 @@ class CodePromptBuilder(Struct, frozen=True):
         return await self._cost(self._snippet(snippet))
 
     def _parts(self, characters: int) -> tuple[str, str, str]:
-        """Return the layout's prefix, the text that follows the layout, and the layout's suffix.
+        """Return the layout's prefix, the part of the cursor's line that follows the layout, and the layout's suffix.
 
-        Of a long line, only the end follows the layout. Its start moves in steps of so many characters.
+        Of a long line, only the end follows the layout: between one and two times `characters`. That end starts at a
+        multiple of `characters`, so that it seldom moves while the user types.
         """
         prefix, line, suffix = self.cursor.prefix, "", self.cursor.suffix
         # Without healing, a model copes better with half a word in the prefix, where its training had such words.
@@ -91,15 +99,18 @@ class CodePromptBuilder(Struct, frozen=True):
         return prefix.removesuffix(line), line, (suffix or "\n") if self.layout.takes_suffix else ""
 
     def _with_comment(self, prefix: str, line: str, comment: str) -> tuple[str, str]:
-        """Put a comment above the cursor's line. There it costs no more than that line and itself to read again."""
+        """Return `prefix` and `line` with a comment right above the cursor's line, where it spoils the least cache."""
         typed = self.cursor.typed
         commented = typed[: len(typed) - len(typed.lstrip())] + comment + typed
         if line == typed:
             return prefix, commented
-        return (self.cursor.above + commented).removesuffix(line), line
+        return (self.cursor.above + commented).removesuffix(line), line  # some or all of `typed` is in the prefix
 
     def _arrange(self, snippets: list[Snippet] | None, prefix: str, suffix: str) -> list[Span]:
-        """Return the spans of the layout. If `snippets` is None, use the one for a single file."""
+        """Return the spans of the layout. If `snippets` is None, use the one for a single file.
+
+        A model without a layout for several files gets the snippets as comments before the prefix.
+        """
         others = [span for snippet in snippets or () for span in self._snippet(snippet)]
         syntax = self.layout.multi_file
         if syntax is None or snippets is None:

@@ -1,4 +1,4 @@
-"""Remembers each key's latest suggestions, so that a user who types the start of one gets the rest of it at once."""
+"""Remembers each caller's latest suggestions, so that a user who types the start of one gets the rest at once."""
 
 from collections import deque
 from typing import NamedTuple
@@ -22,7 +22,10 @@ class _Suggested(NamedTuple):
 
 
 class RecentSuggestions:
-    """It is used on the event loop. `settings` stands for all else in a request that could change its suggestion."""
+    """The suggestions of each `scope`, which identifies a caller. It is used on the event loop.
+
+    `settings` stands for all else in a request that could change its suggestion.
+    """
 
     def __init__(self) -> None:
         self._by_scope: TTLCache[str, deque[_Suggested]] = TTLCache(_SCOPES, _SECONDS)

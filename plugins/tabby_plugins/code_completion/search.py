@@ -27,9 +27,10 @@ class SearchClient:
         self._services = services
         self._max_limit = max_limit
         self._max_offset = max_offset
-        self._complaints: dict[str, str] = {}
+        self._complaints: dict[str, str] = {}  # the last error that was logged for each provider
 
     async def answer(self, request: HttpRequest) -> JsonObject:
+        """Serve `GET /v1beta/search`. A provider returns None if it has no index."""
         if (query := request.query.get("q")) is None:
             raise ApiError("The query parameter `q` is missing.", param="q")
         limit = _whole_number(request.query, "limit", 20, self._max_limit)
@@ -64,6 +65,7 @@ class SearchClient:
 
 
 def _whole_number(query: Mapping[str, str], name: str, default: int, most: int) -> int:
+    """Read a query parameter. A value above `most` is lowered to that."""
     text = query.get(name, "")
     if text in ("", "null"):
         return default

@@ -41,9 +41,10 @@ class CompletionSettings(Struct, frozen=True, kw_only=True):
         return ApiError(f"The model did not finish in {limit}.", status=504, code="timeout")
 
     def _model_name(self, models: Models) -> str | None:
-        """Return the own name of `model`, or else that of the first model in the config, whether loaded or not."""
+        """Return the real name behind `model`, which may be an alias, or else that of the config's first model."""
         if name := models.resolve(self.model):
             return name
+        # An embedding or ranking model does not count as the first.
         others = {model.name for model in models.loaded() if "generate" not in model.capabilities}
         served = models.served().keys() - others
         return next((name for name in models.available() if name in served), None)

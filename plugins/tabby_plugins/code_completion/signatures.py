@@ -21,9 +21,13 @@ def up_to_open_call(typed: str) -> str:
 
 
 def signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet | None:
-    """Return the signature of the function that `call` opens, if the code shows which of the hits that is."""
-    if not (callee := _CALLEE.search(call[-120:-1])):
+    """Return the signature of the function that `call` opens, if the code shows which of the hits that is.
+
+    `call` is the cursor's line up to and including an open parenthesis, and `above` is the code above that line.
+    """
+    if not (callee := _CALLEE.search(call[-120:-1])):  # the text just before the parenthesis
         return None
+    # `json.loads` has an owner, `f().loads` only a dot, and `loads` neither.
     owner, dot, name = callee.groups()
     namesakes = [hit for hit in hits if hit.name == name and (owner or dot or hit.kind != "method")]
     if owner:
@@ -34,7 +38,7 @@ def signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet |
     # A name of one word, such as `get`, is as likely to be the language's or a library's own.
     if not meant and len(namesakes) == 1 and _SEVERAL_WORDS.search(name):
         meant = namesakes
-    if not meant or (signature := _signature(meant[0])) in above:
+    if not meant or (signature := _signature(meant[0])) in above:  # the prompt may show it already
         return None
     return Snippet(meant[0].filepath, signature, meant[0].score)
 
@@ -50,6 +54,6 @@ def _signature(hit: SearchHit) -> str:
     text = ""
     for line in hit.body[start : start + _MAX_CHARACTERS].split("\n"):
         text = f"{text} {line.strip()}".lstrip()
-        if all(text[place] == "{" for place in unpaired(text).opening):
+        if all(text[place] == "{" for place in unpaired(text).opening):  # at most the body's brace is still open
             break
     return text

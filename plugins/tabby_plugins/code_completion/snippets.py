@@ -33,7 +33,7 @@ class SnippetSelector:
 
     def __init__(self, cursor: Cursor, filepath: str | None, room: int, cost: Cost) -> None:
         self.snippets: list[Snippet] = []
-        self.used = 0
+        self.used = 0  # the tokens that they take
         self._room = room
         self._cost = cost
         self._filepath = filepath
@@ -43,17 +43,20 @@ class SnippetSelector:
         self._shown = set(_lines(cursor.above[-_NEARBY:] + below[:_NEARBY]))
 
     async def choose(self, candidates: list[Snippet]) -> None:
+        """Add to `snippets`, in order, as much of each candidate as is new and fits."""
         for candidate in candidates[:_MAX_CANDIDATES]:
+            # One snippet gets at most half of the room, unless the room is small.
             allowed = min(max(self._room // 2, 2 * _MIN_ROOM), self._room - self.used)
             if allowed < _MIN_ROOM:
                 return
+            # This generous cut only bounds the work on a huge candidate.
             body = candidate.body[: 2 * _CHARACTERS_PER_TOKEN * self._room].replace("\r\n", "\n").strip("\n")
             if self._is_shown(candidate.filepath, _lines(body)):
                 continue
             # A long snippet is cut to its first lines, which hold the signature. Counting tokens is slow, so the first
             # cut is estimated from characters.
             body = _first_lines(self._before_repeat(body), _CHARACTERS_PER_TOKEN * allowed)
-            while not self._is_shown(candidate.filepath, _lines(body)):
+            while not self._is_shown(candidate.filepath, _lines(body)):  # this also ends once nothing is left
                 snippet = Snippet(one_line(candidate.filepath), body, candidate.score)
                 if (tokens := await self._cost(snippet)) <= allowed:
                     self.snippets.append(snippet)
@@ -61,14 +64,14 @@ class SnippetSelector:
                     self._chosen.append(_lines(body))
                     self._shown.update(_lines(body))
                     break
-                body = _first_lines(body, int(0.9 * len(body) * allowed / tokens))
+                body = _first_lines(body, int(0.9 * len(body) * allowed / tokens))  # aim a tenth below the limit
 
     def _before_repeat(self, body: str) -> str:
-        """Return the part of a body before the first snippet that the prompt already has.
+        """Return the part of a body before the first place where it repeats a whole snippet that was chosen earlier.
 
-        That is nothing for a long definition that was found twice, and the top of a class whose method was chosen.
+        Of a long definition that was found twice, nothing is left. Of a class whose method was chosen, the top is left.
         """
-        lines, code = body.split("\n"), _lines(body)
+        lines, code = body.split("\n"), _lines(body)  # `code` has no blank lines, so `places` maps it to `lines`
         places = (place for place, line in enumerate(lines) if line.strip())
         for start, place in enumerate(places):
             if any(code[start] == chosen[0] and code[start : start + len(chosen)] == chosen for chosen in self._chosen):
@@ -77,11 +80,14 @@ class SnippetSelector:
 
     def _is_shown(self, filepath: str, lines: list[str]) -> bool:
         """Return whether a snippet with these lines would add too little to the prompt."""
-        if not lines or lines[0] not in self._shown:
-            return not lines
+        if not lines:
+            return True
+        if lines[0] not in self._shown:
+            return False
         # A snippet of the current file whose first line is in the prompt is an older version of the code being edited.
         same_file = self._filepath and f"/{self._filepath}".replace("\\", "/").endswith(f"/{filepath}")
-        return bool(same_file) or 3 * sum(line in self._shown for line in lines) >= 2 * len(lines)
+        is_two_thirds_shown = 3 * sum(line in self._shown for line in lines) >= 2 * len(lines)
+        return bool(same_file) or is_two_thirds_shown
 
 
 def _first_lines(text: str, characters: int) -> str:

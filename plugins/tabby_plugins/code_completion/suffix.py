@@ -22,19 +22,22 @@ class SuffixFilter(RequestFilter):
         self._filler = Filler(services)
 
     async def apply(self, request: GenerationRequest, caller: HttpRequest | None) -> GenerationRequest:
+        """Put a prompt with a suffix into the layout. The core calls this for every route's requests to generate."""
         prompt = request.prompt
+        # A prompt that ends at the cursor is in the layout already, because `Filler` has built it.
         if not isinstance(prompt, RawPrompt) or prompt.ends_at_cursor:
             return request
-        if not prompt.suffix:
+        if not prompt.suffix:  # only in a trusted span does a marker become a control token
             return await self._with_stops(request, "".join(span.text for span in prompt.spans if span.trusted))
         if prompt.token_ids is not None:
             raise ApiError("suffix needs a prompt that is text, and not token ids", param="suffix")
         model = await self._models.describe(request.model, "generate")  # a later filter may still refuse it
         layout = self._settings.layout_for(model, self._models)
-        if not layout.takes_suffix:
+        if not layout.takes_suffix:  # the core refuses a suffix that no filter has placed
             return request
         cursor = Cursor.between("".join(span.text for span in prompt.spans), prompt.suffix)
         gap = Gap(cursor, model, layout, caller.cache_scope if caller else "")
+        # In tokens. After a context overflow, the core calls again with a smaller share.
         room = int(self._settings.code_room(model.context_length) * prompt.share_of_room)
         filled = await self._filler.builder(gap).build_after([], room)
         return self._filler.request(request, gap, filled.spans)

@@ -22,7 +22,11 @@ class Suggestion:
         self._finish: Finish | None = None
 
     async def pieces(self, deadline: float) -> AsyncGenerator[str, None]:
-        """Yield the text, which comes in whole lines. Raise `TimeoutError` if it is unfinished at `deadline`."""
+        """Yield the text, which comes in whole lines. Raise `TimeoutError` if it is unfinished at `deadline`.
+
+        Once some code has been yielded, the client's `t_max_predict_ms` is a soft limit: a request that has one ends
+        without an error when its time is up, and keeps the lines so far.
+        """
         if self._generation is None:
             return
         has_code, batches = False, aiter(self._generation)

@@ -25,6 +25,7 @@ async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tu
     # Every token has at least one byte, so a text this short fits without counting.
     if len(prefix) + len(suffix) <= room and len((prefix + suffix).encode()) <= room:
         return prefix, suffix
+    # The suffix reserves up to its share, and the prefix may take all the rest.
     _, reserved = await _take(_blocks_forward(suffix), room // _SUFFIX_SHARE, count)
     before, used = await _take(_blocks_backward(prefix), room - reserved, count, backward=True)
     # If the prefix was trimmed, the suffix gets a fixed share. The room that is left over changes with every keystroke,
@@ -35,7 +36,7 @@ async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tu
 
 
 async def _take(blocks: Iterable[str], room: int, count: Count, *, backward: bool = False) -> _Taken:
-    """Return how much of the blocks fits in `room`."""
+    """Return the size of the first blocks that fit in `room`. With `backward`, they lie before the cursor."""
     characters = used = 0
     for block in blocks:
         if used + (tokens := await count(block)) > room:

@@ -54,6 +54,7 @@ def events_command(load_config: Callable[[Path | None], Config]) -> click.Comman
 
 
 def _read(folder: Path) -> Iterator[_Line]:
+    """Yield the records of all the log's files, and report how many lines of each file could not be used."""
     decode = msgspec.json.Decoder(_Line).decode
     for file in sorted(folder.glob("*.jsonl")):
         skipped = 0
@@ -75,13 +76,14 @@ def _read(folder: Path) -> Iterator[_Line]:
 
 
 def _count(lines: Iterator[_Line]) -> dict[str, Counter[str]]:
+    """Return, for each language, how many completions belong in each column of the report."""
     languages: dict[str, str] = {}
-    ids: dict[str, set[str]] = defaultdict(set)
+    ids: dict[str, set[str]] = defaultdict(set)  # the completions' ids, by the type of record
     for line in lines:
         ids[line.type].add(line.completion_id)
         if line.type == "completion":
             languages[line.completion_id] = line.language
-    shown = ids["view"] | ids["select"] | ids["dismiss"]
+    shown = ids["view"] | ids["select"] | ids["dismiss"]  # any event of an editor proves that it was shown
     columns = {
         "completions": ids["completion"] | shown,
         "shown": shown,

@@ -31,7 +31,7 @@ class EventLog:
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / "events"
         self._writer = ThreadPoolExecutor(1, "event-log")
-        self._failing = False
+        self._failing = False  # whether the last write failed; a run of failures is logged only once
 
     async def answer(self, request: HttpRequest) -> Response:
         event: EditorEvent = request.body
@@ -40,6 +40,7 @@ class EventLog:
             choice_index=event.choice_index,
             view_id=event.view_id,
             elapsed_ms=None if event.elapsed is None else round(event.elapsed),
+            # This may come in the query instead. There it is cut to the length that the body allows.
             select_kind=event.select_kind or request.query.get("select_kind", "")[:256] or None,
         )
         try:
@@ -65,6 +66,7 @@ class EventLog:
 
 
 def _append_line(file: Path, line: bytes, *, durably: bool) -> None:
+    """Append a line to a file that only this user can read. With `durably`, wait until it is on the disk."""
     # The file is opened for each line, so that the operator may move or delete log files at any time.
     file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with open(file, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
