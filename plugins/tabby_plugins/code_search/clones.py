@@ -15,7 +15,7 @@ from tabby_core.api import SetupError
 from tabby_plugins.code_search.repositories import Repository
 from tabby_plugins.code_search.store import make_private
 
-_TIP = "refs/indexed"
+_TIP = "refs/indexed"  # the ref in a clone that holds the fetched commit
 _ENVIRONMENT = {
     "GIT_ALLOW_PROTOCOL": "https:ssh:file",
     "GIT_TERMINAL_PROMPT": "0",
@@ -48,7 +48,7 @@ class CloneStore:
         # An interrupted run leaves lock files behind.
         for stale in [*clone.glob(".git/*.lock"), *clone.glob(".git/refs/*.lock")]:
             stale.unlink()
-        self._git(repository, "init", "--quiet", "--template=")
+        self._git(repository, "init", "--quiet", "--template=")  # harmless if repeated; copies no hooks
         self._git(repository, "fetch", "--quiet", "--depth=1", "--no-tags", "--", repository.url, f"+HEAD:{_TIP}")
         self._git(repository, "checkout", "--quiet", "--force", "--detach", _TIP)
         return clone
@@ -60,7 +60,9 @@ class CloneStore:
         return self._folder / hashlib.sha256(url.encode()).hexdigest()[:16]
 
     def _git(self, repository: Repository, *arguments: str) -> None:
+        """Run git in the repository's clone. If it fails, raise `SetupError` with what it printed."""
         environment = {name: value for name, value in os.environ.items() if name not in _LOCATIONS} | _ENVIRONMENT
+        # No hook runs, and no garbage collection stays behind in the background.
         options = ["-c", f"core.hooksPath={os.devnull}", "-c", "gc.autoDetach=false"]
         if credentials := repository.credentials:
             # The empty value turns off the user's credential helpers, which might store the secret. `_HELPER` then
@@ -96,7 +98,7 @@ def _run(command: list[str], folder: Path, environment: dict[str, str], timeout:
         except subprocess.TimeoutExpired:
             return f"it did not finish in {timeout:g} s (code_search.git_timeout)"
         finally:
-            if process.returncode is None:
+            if process.returncode is None:  # after a timeout or an interrupt
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
     return complaint if process.returncode else None

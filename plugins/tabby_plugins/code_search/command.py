@@ -23,6 +23,8 @@ OpenServices = Callable[[Config], AbstractAsyncContextManager[Services]]
 
 
 def index_command(load_config: Callable[[Path | None], Config], open_services: OpenServices) -> click.Command:
+    """Return the command. `open_services` starts the server's services without HTTP, for the embedding model."""
+
     @click.command()
     @click.option(
         "--config", "config_file", type=click.Path(path_type=Path), help="Read this config file. Default: ./config.yml."
@@ -47,7 +49,7 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
         if not chosen:
             raise SetupError("nothing to index: name a folder or a git URL, or list code_search.repositories")
 
-        from tabby_plugins.code_search.indexer import Indexer
+        from tabby_plugins.code_search.indexer import Indexer  # it needs the extra, which was checked above
 
         with closing(Indexer(config.data_dir, settings, rebuild=rebuild)) as indexer:
             failed, dropped = [], []
@@ -58,7 +60,7 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
                     raise SetupError(f"{absent[0]} is not indexed; the index has: {indexed}")
             else:
                 failed = [url for url in chosen if not _update(indexer, chosen[url], configured=url in configured)]
-            if not names:
+            if not names:  # remove what the config listed at an earlier run, and no longer does
                 dropped = [url for url, known in indexer.manifests.items() if known.configured and url not in chosen]
             for url in dropped:
                 indexer.remove(url)
@@ -98,6 +100,7 @@ def _update(indexer: Indexer, repository: Repository, *, configured: bool) -> bo
 
 
 async def _update_vectors(config: Config, open_services: OpenServices, model: str, *, rebuild: bool) -> None:
+    """Embed the indexed definitions for search by meaning, and print the counts. Call it after the commit."""
     from tabby_plugins.code_search.vector_indexer import update_vectors
 
     try:

@@ -13,7 +13,7 @@ from tabby_plugins.code_search.languages import IndexedLanguage
 
 MAX_BODY_LINES = 40
 MAX_BODY_CHARACTERS = 2000
-_MAX_SEARCHED_BYTES = 16_000
+_MAX_SEARCHED_BYTES = 16_000  # of one definition
 _MAX_LEAD_IN = 100  # the most bytes before a definition on its line, such as `export const`, that are included
 _MAX_REMARK_LINES = 20
 _CONTAINERS = ("class", "interface", "module")
@@ -38,24 +38,26 @@ class _Match(NamedTuple):
 
 
 def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definition]:
+    """Yield a file's definitions in order, nested ones too."""
     source = text.encode()
     lines = source.split(b"\n")
-    around: list[tuple[int, str]] = []
+    enclosing: list[tuple[int, str]] = []  # the end offset and name of each open definition, outermost first
     for kind, node, name_node in _matches(source, language):
         start, end = node.start_byte, node.end_byte
         row, column = node.start_point
         if column <= _MAX_LEAD_IN:
             start -= column
-        while around and around[-1][0] < end:
-            around.pop()
+        while enclosing and enclosing[-1][0] < end:
+            enclosing.pop()
         name = source[name_node.start_byte : name_node.end_byte].decode()
         whole = source[start : min(end, start + _MAX_SEARCHED_BYTES)].decode(errors="ignore")
         body = _head(whole)
-        # A class or module is matched only by its first lines, because its members are indexed separately.
         remarks = _remarks_above(lines, row)
+        # A class or module is matched only by its first lines, because its members are indexed separately.
         searched = remarks + (body if kind in _CONTAINERS else whole)
-        yield Definition(name, kind, around[-1][1] if around else "", body, searched, remarks)
-        around.append((end, name))
+        owner = enclosing[-1][1] if enclosing else ""
+        yield Definition(name, kind, owner, body, searched, remarks)
+        enclosing.append((end, name))
 
 
 @cache
@@ -65,11 +67,14 @@ def _compiled(language: IndexedLanguage) -> tuple[tree_sitter.Language, tree_sit
 
 
 def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
-    """Return the definitions in the order of the file."""
+    """Return the definitions in the order of the file.
+
+    Each of the language's patterns captures two nodes: the name as "name", and the whole definition under its kind.
+    """
     grammar, query = _compiled(language)
     matches = tree_sitter.QueryCursor(query).matches(tree_sitter.Parser(grammar).parse(source).root_node)
-    by_name: dict[int, _Match] = {}
-    for _, captures in sorted(matches, key=lambda match: match[0]):
+    by_name: dict[int, _Match] = {}  # by the offset of the name
+    for _, captures in sorted(matches, key=lambda match: match[0]):  # by pattern, so that the earliest one wins
         name = _innermost_name(captures.pop("name")[0])
         kind, nodes = captures.popitem()
         if name.end_byte > name.start_byte:  # tree-sitter inserts empty names to recover from an error
@@ -78,7 +83,7 @@ def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
 
 
 def _innermost_name(node: tree_sitter.Node) -> tree_sitter.Node:
-    """Reduce `*Shape::area(int)` to `area`."""
+    """Reduce a declarator of C or C++, such as `*Shape::area(int)`, to its name `area`."""
     while True:
         inner = node.child_by_field_name("declarator") or node.child_by_field_name("name")
         if inner is None and node.type.endswith("_declarator") and node.named_children:
@@ -92,7 +97,7 @@ def _head(text: str) -> str:
     """Return the first lines of a definition, without their common indentation."""
     lines = text[:MAX_BODY_CHARACTERS].split("\n")
     if len(text) > MAX_BODY_CHARACTERS and len(lines) > 1:
-        lines.pop()
+        lines.pop()  # the cut fell inside this line
     indent = lines[0].removesuffix(lines[0].lstrip())
     return "\n".join([line.removeprefix(indent) for line in lines[:MAX_BODY_LINES]]).rstrip()
 

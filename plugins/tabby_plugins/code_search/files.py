@@ -32,11 +32,15 @@ class SourceFile(Struct, frozen=True):
     path: str  # the path within the repository, with bytes that are not valid Unicode escaped
     stamp: Stamp
 
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
+
     def read(self) -> str:
         text = Path(self.location).read_text(encoding="utf-8-sig", errors="replace")
         if "\0" in text:
             raise SkippedFileError("it is binary, or UTF-16 rather than UTF-8")
-        if len(text) > _MAX_MEAN_LINE * (text.count("\n") + 4):
+        if len(text) > _MAX_MEAN_LINE * (text.count("\n") + 4):  # the 4 lets a short file have a long line
             raise SkippedFileError("its lines are so long that it must be generated or minified")
         return text
 
@@ -47,7 +51,7 @@ class _Rule(Struct, frozen=True):
     folder_length: int  # the length of the absolute path of the folder that the pattern is relative to
     pattern: re.Pattern[str]
     only_folders: bool
-    ignores: bool
+    ignores: bool  # false for a pattern that starts with !
 
 
 def source_files(root: Path, skip: Callable[[str, str], None]) -> Iterator[SourceFile]:
@@ -59,11 +63,12 @@ def source_files(root: Path, skip: Callable[[str, str], None]) -> Iterator[Sourc
     pending = [(base, _inherited_rules(root))]
     while pending:
         folder, rules = pending.pop()
+        # The first rule that matches decides. As in git, a deeper .gitignore comes first, and info/exclude last.
         rules = _read_rules(folder, ".gitignore") + rules + _read_rules(folder, ".git/info/exclude")
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
-            if folder == base:
+            if folder == base:  # an unreadable repository must not look like an empty one
                 raise
             skip(_printable(folder.removeprefix(base)), str(error.strerror))
             continue
@@ -119,6 +124,7 @@ def _inherited_rules(root: Path) -> list[_Rule]:
     If they ignore `root` itself, return none, because the operator asked for that folder.
     """
     chain = [root, *root.parents]
+    # The work tree's top folder is the nearest with a .git. Outside git it is `root`, so nothing is inherited.
     top = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), 0)
     rules: list[_Rule] = []
     for depth in range(top, 0, -1):

@@ -1,5 +1,6 @@
 """Updates the index from repositories. It reads only the files that have changed since the last run.
 
+A repository's manifest, which is stored in the index, has a stamp for each file: its size and times when it was read.
 No change is visible until `commit`, so an interrupted run leaves the index as it was.
 """
 
@@ -45,11 +46,11 @@ class Indexer:
         self._folder = data_dir / "index"
         self._max_file_bytes = settings.max_file_bytes
         self._clones = CloneStore(data_dir, settings.git_timeout)
-        self._removed: list[str] = []
+        self._removed: list[str] = []  # the URLs whose clones are deleted after the commit
         self._changed = rebuild
         with self._writing():
             index = store.open_or_create(self._folder, replace_unreadable=rebuild)
-            self._writer = index.writer(num_threads=1)
+            self._writer = index.writer(num_threads=1)  # this takes the write lock
             index.reload()  # another run may have committed between opening the index and taking the lock
             searcher = index.searcher()
             urls = [] if rebuild else store.indexed_urls(searcher)
@@ -58,6 +59,7 @@ class Indexer:
                 self._writer.delete_all_documents()
 
     def update(self, repository: Repository, *, configured: bool = False, track: Tracker = iter) -> UpdateSummary:
+        """Index a repository's changed files. `configured` records that the config lists it."""
         url, summary = repository.url, UpdateSummary()
         files = self._list(repository, summary)
         old = self.manifests.get(url)
@@ -69,12 +71,12 @@ class Indexer:
 
         with self._writing():
             for path, stamp in known.items():
-                if stamps.get(path) != stamp:
+                if stamps.get(path) != stamp:  # the file has changed or is gone, so its definitions go
                     self._writer.delete_documents_by_term("file", store.file_key(url, path))
             for file, reading in zip(track(changed), read_ahead(changed), strict=True):
                 try:
                     self._add(url, file, *reading.result(), summary)
-                except SkippedFileError as reason:
+                except SkippedFileError as reason:  # it keeps its stamp, so it is not read again until it changes
                     summary.skipped[file.path] = str(reason)
                 except OSError as error:
                     summary.skipped[file.path] = str(error.strerror)
@@ -108,6 +110,7 @@ class Indexer:
             self._writer.wait_merging_threads()
 
     def _list(self, repository: Repository, summary: UpdateSummary) -> list[SourceFile]:
+        """Return the files to index, after fetching a remote repository. Note the skipped ones in `summary`."""
         try:
             root = repository.folder or self._clones.update(repository)
             files = list(source_files(root, summary.skipped.__setitem__))
@@ -115,7 +118,7 @@ class Indexer:
             raise RepositoryError(f"{error.strerror}: {error.filename}") from error
         except SetupError as error:
             raise RepositoryError(str(error)) from error
-        huge = {file.path for file in files if file.stamp[0] > self._max_file_bytes}
+        huge = {file.path for file in files if file.size > self._max_file_bytes}
         summary.skipped |= dict.fromkeys(sorted(huge), "it is larger than code_search.max_file_bytes")
         return [file for file in files if file.path not in huge]
 

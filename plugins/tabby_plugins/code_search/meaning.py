@@ -27,12 +27,15 @@ class MeaningSearch:
         self._model = model
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
-        self._read_for: tuple[object, ...] = ()
+        self._read_for: tuple[object, ...] = ()  # the searcher and the file's revision at the last read
         self._vectors: Vectors | str = ""  # or the reason why there are none
         self._complaint: str | None = None
 
     def nearest(self, searcher: Searcher, text: str, kinds: Sequence[str], languages: Sequence[str]) -> list[Neighbour]:
-        """Return the neighbours. If the vectors or the model cannot be used, log why and return none."""
+        """Return the definitions nearest to the text. If that cannot be done, log why and return none.
+
+        `PROBE`, a fixed text, is embedded too. Its vector shows whether the stored vectors come from the same model.
+        """
         try:
             vectors = self._current(searcher)
             # The longer timeout is for an event loop that has stopped.

@@ -64,12 +64,13 @@ class CodeSearch(SearchProvider):
         return related(searcher, code, language, limit)
 
     def _current(self) -> Searcher | None:
+        """Return a searcher of the latest commit, or None if nothing is indexed."""
         if not self._folder.is_dir():  # checked first, so that a server without an index never imports tantivy
             return None
         from tabby_plugins.code_search import store
 
         with self._lock:
-            revision = store.revision(self._folder)
+            revision = store.revision(self._folder)  # changes with each commit, and is None before the first
             if revision != self._revision:
                 try:
                     searcher = store.open_index(self._folder).searcher() if revision else None

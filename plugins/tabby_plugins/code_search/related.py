@@ -1,7 +1,7 @@
 """Finds the definitions of the functions whose parentheses are still open at the end of some code, innermost first.
 
 If several definitions have one name, the code's other words decide: both `json.loads(` and `from json import loads`
-favour the one in json.
+favour the one in json. For that, the index's field `scope` has the names of a definition's folder, file and class.
 """
 
 import re
@@ -20,6 +20,7 @@ _RECENT_CHARACTERS = 1500
 _MAX_OPEN_CALLS = 3
 _MAX_SCOPES = 48
 _MAX_NAMESAKES = 3
+_CALLEE_CHARACTERS = 120  # how far before a parenthesis its callee may start
 _OPEN_CALL = 200  # the score for the name; the bonuses for its scope and kind are a few dozen
 
 _PARENTHESIS = re.compile(r"[()]")
@@ -27,14 +28,16 @@ _CALLEE = re.compile(r"(?:\b(\w+)(?:\.|::|->)|(\.))?\b(\w+[?!]?)(?:(?:::)?<[^<>(
 
 
 def related(searcher: Searcher, code: str, language: str, limit: int) -> list[SearchHit]:
+    """Return the best definitions for the calls that are open at the end of `code`."""
     recent = code[-_RECENT_CHARACTERS:]
-    identifiers = list(dict.fromkeys(reversed(IDENTIFIER.findall(recent))))
+    identifiers = list(dict.fromkeys(reversed(IDENTIFIER.findall(recent))))  # distinct, and the latest first
     scopes = [term("scope", name_key(identifier)) for identifier in identifiers[:_MAX_SCOPES]]
     query = preferring(any_of(_open_calls(recent)), [boost(0.5, any_of(scopes))])
     query = all_of([query, filter_by("language", family(language))])
 
     hits: list[SearchHit] = []
     namesakes: Counter[str] = Counter()
+    # More hits than `limit` are fetched, because surplus namesakes are dropped. tantivy panics at a limit of 0.
     for score, address in searcher.search(query, max(1, min(4 * limit, searcher.num_docs)), count=False).hits:
         if len(hits) >= limit:
             break
@@ -46,14 +49,17 @@ def related(searcher: Searcher, code: str, language: str, limit: int) -> list[Se
 
 
 def _open_calls(code: str) -> Iterator[Query]:
+    """Yield a query for the callee of each open parenthesis. An inner call scores more than an outer one."""
     opened: list[int] = []
     for parenthesis in _PARENTHESIS.finditer(code):
         if parenthesis[0] == "(":
             opened.append(parenthesis.start())
         elif opened:
             opened.pop()
-    callees = (_CALLEE.search(code[max(0, position - 120) : position]) for position in opened[::-1][:_MAX_OPEN_CALLS])
+    innermost = opened[::-1][:_MAX_OPEN_CALLS]
+    callees = (_CALLEE.search(code[max(0, position - _CALLEE_CHARACTERS) : position]) for position in innermost)
     for depth, callee in enumerate(filter(None, callees)):
+        # `json.loads` has a receiver, and `f().loads` only a dot.
         receiver, dot, name = callee.groups()
         bonuses = [fixed_score(30, term("scope", name_key(receiver)))] if receiver else []
         kinds = ("function", "method", "class") if receiver or dot else ("function", "class", "macro")

@@ -9,7 +9,7 @@ from msgspec import Struct
 from tabby_core.api import SetupError
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*)://(?:(?P<userinfo>.*)@)?(?P<address>.*)", re.DOTALL)
-_SCP_STYLE = re.compile(r"(?:\w[\w.+-]*@)?\w[\w.-]+:(?!:)[^@\s]+")
+_SCP_STYLE = re.compile(r"(?:\w[\w.+-]*@)?\w[\w.-]+:(?!:)[^@\s]+")  # such as git@host:team/project.git
 _HOST_AND_PATH = re.compile(r"[\w\[][^?#\s]*")
 
 
@@ -32,11 +32,13 @@ class Repository(Struct, frozen=True):
 
 
 def parse_repository(text: str) -> Repository:
+    """Read a name from the command line or the config. A folder that is missing fails later, when it is read."""
     text = text.strip()
     if not text or not text.isprintable():
         raise SetupError("a repository's name is empty, or holds a control character")
     if text.lower().startswith("file:///"):
         folder = Path(unquote(text[len("file://") :])).resolve()
+        # A file URL of a git repository, bare or not, is cloned. That of any other folder is read in place.
         is_git = (folder / ".git").exists() or (folder / "HEAD").exists()
         return Repository(folder.as_uri(), None if is_git else folder)
     if url := _URL.fullmatch(text):
@@ -45,16 +47,18 @@ def parse_repository(text: str) -> Repository:
     if not folder.is_dir():
         if _SCP_STYLE.fullmatch(text):
             return Repository(text.rstrip("/"))
-        if "::" in text or re.search(":.*@", text):  # the error omits the text, which may hold a password
+        # These are git's `helper::address`, and `user:password@host`. The text may hold a secret, so is not shown.
+        if "::" in text or re.search(":.*@", text):
             raise SetupError("a repository is neither a folder nor an https, ssh or file URL")
     return Repository(folder.as_uri(), folder)
 
 
 def _remote(scheme: str, userinfo: str, address: str) -> Repository:
-    shown = f"{scheme}://{re.split('[?#]', address)[0]}"
+    """Check the parts of `scheme://userinfo@address`, and keep the credentials out of the repository's URL."""
+    shown = f"{scheme}://{re.split('[?#]', address)[0]}"  # without any part that may hold a secret
     if scheme not in ("https", "ssh"):
         raise SetupError(f"{shown}: a git URL must start with https://, ssh:// or file:///")
-    if "/" in userinfo:
+    if "/" in userinfo:  # the @ may as well belong to the path
         raise SetupError(f"{shown}: this URL is ambiguous; write / in a password as %2F, and @ in a path as %40")
     if not _HOST_AND_PATH.fullmatch(address):
         raise SetupError(f"{shown}: a git URL must name a host, and have no spaces, query or fragment")

@@ -39,8 +39,8 @@ class _Parsed(Struct, frozen=True):
 
     text: str  # without the filters
     terms: list[str]
-    needs_all: bool
-    kinds: list[str]
+    needs_all: bool  # whether the query has AND
+    kinds: list[str]  # this and the next two are the values of the filters, such as `kind:class`
     languages: list[str]
     names: list[str]
 
@@ -63,13 +63,14 @@ def search(
 
 
 def _parse(typed: str) -> _Parsed:
+    """Take a query apart: `kind:class Shape AND area` has one kind and two terms, both of which are needed."""
     filters = defaultdict(list)
     for field, value in _FILTER.findall(typed):
         filters[field.lower()].append(value)
     text = _FILTER.sub(" ", typed).strip()
     terms = _TERM.findall(text)
     needs_all = "AND" in terms
-    if filters or len(terms) > 1:
+    if filters or len(terms) > 1:  # an AND or OR that is the whole query is searched for
         terms = [one for one in terms if one not in ("AND", "OR")]
     return _Parsed(
         text,
@@ -82,6 +83,10 @@ def _parse(typed: str) -> _Parsed:
 
 
 def _query(parsed: _Parsed, nearness: Sequence[Query] = ()) -> Query:
+    """Return the query that needs each kind of filter to match, and the terms too.
+
+    `nearness` has queries for the definitions that are near in meaning, which match in place of the terms.
+    """
     text, terms, combine = parsed.text, parsed.terms, all_of if parsed.needs_all else any_of
     required = []
     if parsed.kinds:
@@ -95,15 +100,15 @@ def _query(parsed: _Parsed, nearness: Sequence[Query] = ()) -> Query:
         # The whole text is also tried as a name, because names such as `valid?` and `operator+` hold punctuation.
         as_typed = fixed_score(2 * _EXACT_NAME, term("name", text))
         required.append(any_of([combine(map(_anywhere, terms)), whole, as_typed, *nearness]))
-    elif text and not required:
+    elif text and not required:  # it is only punctuation, such as the name of the operator `<=>`
         required.append(term("name", text))
-    # In `Shape::area`, each term may be the name or its scope.
+    # In `Shape::area`, each term may be the name or its scope, which is its class, file or folder.
     bonuses = [any_of([_named(one, 10), term("scope", name_key(one))]) for one in terms] if len(terms) > 1 else []
     return preferring(all_of(required), bonuses)
 
 
 def _best_keyword_score(searcher: Searcher, query: Query) -> float:
-    """BM25 has no fixed range, so its best score for this query sets the scale. Exact names are left out of that."""
+    """Return the query's best score below that of an exact name. It sets the scale, as BM25 has no fixed range."""
     scores = (score for score, _ in searcher.search(query, _HITS_TO_SCALE_BY, count=False).hits)
     return next((score for score in scores if score < _EXACT_NAME), _TYPICAL_SCORE)
 
@@ -113,6 +118,7 @@ def _nearness(neighbours: list[Neighbour], best_keyword_score: float) -> list[Qu
     most = min(_MEANING_WEIGHT * best_keyword_score, _EXACT_NAME / 2)
     queries = []
     for place, nearness in neighbours:
+        # These fields together identify the definition in the index.
         parts = [term("file", place.file), term("name", place.name), term("kind", place.kind)]
         parts += [term("scope", owner)] if (owner := name_key(place.owner)) else []
         queries.append(fixed_score(most * nearness, all_of(parts)))
@@ -125,6 +131,7 @@ def _named(name: str, points: float) -> Query:
 
 
 def _in_name(typed: str) -> Query:
+    """Match the names that have all the words of a term, or that start with it."""
     key = name_key(typed)
     ways = [boost(2, all_of(term("name_words", word) for word in words(typed)))]
     if len(key) >= _MIN_PREFIX:
@@ -133,6 +140,7 @@ def _in_name(typed: str) -> Query:
 
 
 def _anywhere(typed: str) -> Query:
+    """Match a term in a definition's text, and unless it is in quotes, in its name too."""
     parts = words(typed)
     in_text = Query.phrase_query(SCHEMA, "text", [*parts]) if len(parts) > 1 else term("text", parts[0])
     return in_text if typed.startswith('"') else any_of([in_text, _in_name(typed)])

@@ -48,6 +48,7 @@ class Manifest(Struct):
 
 
 def _schema() -> tantivy.Schema:
+    """Return the fields of both kinds of document. A manifest has only `manifest_of`, which is its URL, and `json`."""
     builder = tantivy.SchemaBuilder()
     for exact in ("repository", "file", "manifest_of", "language", "kind", "name", "name_key"):
         builder.add_text_field(exact, tokenizer_name="raw", index_option="basic")
@@ -76,7 +77,7 @@ def open_index(folder: Path) -> tantivy.Index:
         if version != FORMAT_VERSION:
             raise SetupError(f"the index has format {version}, and this release reads {FORMAT_VERSION}: {_REMEDY}")
         index = tantivy.Index.open(os.fspath(folder))
-        index.config_reader("manual")
+        index.config_reader("manual")  # a later commit shows only after `reload`
         index.register_tokenizer("words", ANALYZER)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise SetupError(f"the index cannot be read ({error}): {_REMEDY}") from error
@@ -90,6 +91,7 @@ def make_private(folder: Path) -> None:
 
 
 def open_or_create(folder: Path, *, replace_unreadable: bool) -> tantivy.Index:
+    """Open the index, or make an empty one. With `replace_unreadable`, a damaged or outdated one is deleted."""
     make_private(folder)
     if revision(folder) is not None:
         try:
@@ -100,7 +102,7 @@ def open_or_create(folder: Path, *, replace_unreadable: bool) -> tantivy.Index:
             shutil.rmtree(folder)
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     (folder / "format.json").write_bytes(msgspec.json.encode(_Format(FORMAT_VERSION)))
-    tantivy.Index(SCHEMA, os.fspath(folder))
+    tantivy.Index(SCHEMA, os.fspath(folder))  # this writes the files of an empty index
     return open_index(folder)
 
 
@@ -109,10 +111,11 @@ def file_key(url: str, path: str) -> str:
 
 
 def definition_document(url: str, path: str, language: str, ordinal: int, found: Definition) -> tantivy.Document:
+    """Return the document for one definition. `ordinal` is its position among those of its file."""
     file = file_key(url, path)
     hit = StoredDefinition(
-        id=(zlib.crc32(file.encode()) + ordinal) % 2**31,
-        score=0,
+        id=(zlib.crc32(file.encode()) + ordinal) % 2**31,  # the same in every run, and fits a signed int32
+        score=0,  # `read_hit` fills it in
         git_url=url,
         filepath=path,
         language=language,
@@ -150,7 +153,7 @@ def read_hit(searcher: tantivy.Searcher, score: float, address: tantivy.DocAddre
 
 
 def indexed_urls(searcher: tantivy.Searcher) -> list[str]:
-    live = tantivy.Query.all_query()
+    live = tantivy.Query.all_query()  # the terms of deleted documents linger, so only live ones are counted
     return [url for url, count in searcher.terms_with_prefix("manifest_of", "", filter_query=live) if count]
 
 

@@ -36,16 +36,17 @@ async def update_vectors(
     rebuild: bool = False,
     track: Callable[[Sequence[list[int]]], Iterable[list[int]]] = iter,
 ) -> VectorCounts:
-    """The caller must hold the index's write lock.
+    """Write a vector for each definition of the index in `folder`. The caller must hold the index's write lock.
 
     A run that fails or is interrupted saves what it has, so that the next one goes on from there.
     """
     embedder = await Embedder.open(services, model)
+    # The vectors of a fixed text identify the model, and are stored with the others.
     probes = normalised([*await embedder.queries([PROBE]), *await embedder.documents([PROBE])])
-    known = {} if rebuild else _stored_rows(folder, probes)
+    known = {} if rebuild else _stored_rows(folder, probes)  # vectors, by the digest of their text
     searcher = store.open_index(folder).searcher()
-    texts: dict[int, str] = {}
-    places: list[tuple[int, Place]] = []
+    texts: dict[int, str] = {}  # by digest
+    places: list[tuple[int, Place]] = []  # for each definition, its text's digest and where the index has it
     for found in store.all_definitions(searcher):
         text = _text_of(found)
         digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
@@ -61,11 +62,13 @@ async def update_vectors(
         for batch in track(batches):
             known.update(zip(batch, normalised(await embedder.documents([texts[one] for one in batch])), strict=True))
     finally:
-        done = {index: digest for index, (digest, _) in enumerate(places) if digest in known}
-        covered = store.content_digest(searcher) if len(done) == len(places) else ""
-        header = Header(embedder.model, covered, [places[index][1] for index in done])
-        rows = np.array([known[digest] for digest in done.values()], np.float32).reshape(-1, probes.shape[1])
-        Vectors(header, probes, np.array(list(done.values()), np.uint64), rows).write(folder)
+        digests = [digest for digest, _ in places if digest in known]
+        # Search uses the vectors only if the header has the index's digest, so an incomplete file gets none.
+        index_digest = store.content_digest(searcher) if len(digests) == len(places) else ""
+        header = Header(embedder.model, index_digest, [place for digest, place in places if digest in known])
+        width = probes.shape[1]  # the matrix needs it even if it has no rows
+        rows = np.array([known[digest] for digest in digests], np.float32).reshape(-1, width)
+        Vectors(header, probes, np.array(digests, np.uint64), rows).write(folder)
     return VectorCounts(len(places) - kept, kept)
 
 
@@ -78,7 +81,7 @@ def _stored_rows(folder: Path, probes: Matrix) -> dict[int, Matrix]:
 
 
 def _text_of(found: store.StoredDefinition) -> str:
-    """The module's and the definition's names come first as plain words, which a model of prose reads best."""
+    """Return the text to embed. It starts with the names as plain words, which a model of prose reads best."""
     module = found.filepath.rpartition(".")[0].split("/")[-2:]
     title = " ".join(words(" ".join([*module, found.owner, found.name])))
     return _BLANKS.sub(" ", f"{title}: {found.remarks} {found.body}")[:_MAX_CHARACTERS]

@@ -61,7 +61,7 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
     """The contents of the file. All vectors have a length of 1."""
 
     header: Header
-    probes: Matrix  # the vectors of `PROBE` as a query and as a document
+    probes: Matrix  # the vectors of a fixed text, as a query and as a document, which identify the model
     text_digests: NDArray[np.uint64]  # of the text behind each row, so that no text is embedded twice
     rows: Matrix
 
@@ -70,6 +70,7 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
         try:
             with (folder / FILE_NAME).open("rb") as file, np.load(file) as archive:
                 header = archive["header"].tobytes()
+                # The version is read by itself first, because another format's header may not decode.
                 if (version := msgspec.json.decode(header, type=_Version).version) != FORMAT_VERSION:
                     raise UnusableVectorsError(f"the vectors have format {version}, and not {FORMAT_VERSION}")
                 arrays = archive["probes"], archive["text_digests"], archive["rows"].astype(np.float32)
@@ -84,12 +85,12 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
         unfinished = folder / f"{FILE_NAME}.unfinished"
         with unfinished.open("wb") as file:
             header = np.frombuffer(msgspec.json.encode(self.header), np.uint8)
-            rows = self.rows.astype(np.float16)
+            rows = self.rows.astype(np.float16)  # this halves the file
             np.savez(file, header=header, probes=self.probes, text_digests=self.text_digests, rows=rows)
         unfinished.replace(folder / FILE_NAME)
 
     def are_from(self, probes: ArrayLike) -> bool:
-        """Return whether the same model gave these probes, which may be only the query's."""
+        """Return whether the model that gave these probes also gave the vectors. The second probe may be missing."""
         given = normalised(probes)
         if given.shape[1] != self.probes.shape[1]:
             return False
@@ -108,7 +109,7 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
             return []
         # Models differ widely in the cosines that they give, so nearness runs from the last neighbour to the first.
         nearness = (cosines[best] - cosines[best[-1]]) / max(cosines[best[0]] - cosines[best[-1]], 1e-6)
-        # Overloads have the same place, and the nearest of them counts.
+        # Overloads have the same place. The nearest of them counts, because in reverse order it is written last.
         by_place = {
             self.header.places[row]: float(value) for row, value in zip(best[::-1], nearness[::-1], strict=True)
         }
