@@ -63,7 +63,11 @@ class ChatMessage(Struct):
 
 
 def read_messages(given: Sequence[ChatMessage], field: str) -> list[Message]:
-    """`field` is the list's name in the request."""
+    """Convert the messages. `field` is the list's name in the request, from which errors get their paths.
+
+    An image is a stand-in in the text until `with_attachments` takes it out. Other media become a note for the model,
+    except in a conversation's first message, where they are refused.
+    """
     messages = [with_attachments(_message(message, f"{field}[{index}]")) for index, message in enumerate(given)]
     if messages:
         refuse_first_media(messages, _parts(given[-1], f"{field}[{len(given) - 1}]"))
@@ -71,12 +75,13 @@ def read_messages(given: Sequence[ChatMessage], field: str) -> list[Message]:
 
 
 def _message(message: ChatMessage, field: str) -> Message:
+    """Convert one message, with the fields of OpenAI's older API and those that other servers have for reasoning."""
     content, reasoning = message.content, message.reasoning_content or message.reasoning or ""
     if isinstance(content, list):
         reasoning = reasoning or "\n".join(_thought(part) for part in content if part.get("type") == "thinking")
         content = "\n".join(filter(None, (_text(*placed) for placed in _parts(message, field))))
     if message.audio and not content:
-        content = text_of_block({"type": "audio"})
+        content = text_of_block({"type": "audio"})  # a note that says that there was audio
     past_calls = message.tool_calls or ([PastCall(message.function_call)] if message.function_call else [])
     calls = [_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(past_calls)]
     role = "tool" if message.role == "function" else message.role
@@ -102,6 +107,7 @@ def _thought(part: JsonObject) -> str:
 
 
 def _text(part: JsonObject, field: str) -> str:
+    """Return what a content part adds to the message's text. Reasoning adds nothing, as `_thought` reads it."""
     kind = part.get("type")
     if not isinstance(kind, str):
         raise missing_field(f"{field}.type")

@@ -63,6 +63,7 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
     def applied_to(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with this choice. A named tool must be called, and only once."""
         if self.type != "allowed_tools":
             named = DeclaredTool(self.type, self.function, self.custom).declaration("tool_choice")
             return replace(conversation, tool_choice="required", allowed_tools=(named.name,), parallel_calls=False)
@@ -74,12 +75,13 @@ class ToolChoice(Struct):
 
 
 async def read_tools(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
-    """Custom tools are converted on a worker, because a grammar may take a while."""
+    """Convert the declarations. With a custom tool that happens on a worker, because its grammar may take a while."""
     has_custom = any(tool.type == "custom" for tool in declared)
     return await run_in_worker(_converted, declared) if has_custom else _converted(declared)
 
 
 def _converted(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
+    """Return the tools. A custom one becomes a function with one string parameter, as models know only functions."""
     custom_tools, tools = CustomTools(), []
     for index, entry in enumerate(declared):
         tool = entry.declaration(f"tools[{index}]")

@@ -28,11 +28,12 @@ class CustomTools:
         self._deadline = time.thread_time() + _SECONDS_FOR_GRAMMARS
 
     def function(self, name: str, description: str, grammar: InputGrammar | None) -> Tool:
-        """Return the function for a custom tool. One with a grammar is strict, so that is enforced or refused."""
+        """Return the function for a custom tool. With a grammar it is strict: the server enforces it or refuses."""
         text = {"type": "string", "description": "The tool's whole input, as plain text."}
         if grammar is None:
             return Tool(name, description, _with_input(text))
         if grammar.syntax == "regex":
+            # The whole input must match, so the pattern's own anchors give way to ones around all its alternatives.
             pattern = grammar.definition.removeprefix("^")
             pattern = pattern if pattern.endswith("\\$") else pattern.removesuffix("$")
             return Tool(name, description, _with_input(text | {"pattern": f"^(?:{pattern})$"}), strict=True)
@@ -41,6 +42,7 @@ class CustomTools:
         except LarkError as error:
             message = f"tools: the Lark grammar of {name!r:.80} cannot be enforced: {error}"
             raise ApiError(message, param="tools", code="invalid_schema") from None
+        # The prompt shows the model the grammar, and only the enforced schema has the long pattern.
         text["description"] += f" It must follow this Lark grammar:\n{grammar.definition}"
         return Tool(name, description, _with_input(text), strict=True, enforced_parameters=enforced)
 

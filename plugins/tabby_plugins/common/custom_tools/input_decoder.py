@@ -9,7 +9,8 @@ import re
 from tabby_plugins.common.custom_tools.declaration import INPUT_KEY
 
 _OPENING = re.compile(rf'\s*\{{\s*"{INPUT_KEY}"\s*:\s*"')
-_LONGEST_OPENING = 64
+_LONGEST_OPENING = 64  # after so many characters, `feed` stops looking for the opening
+# The content of a JSON string, up to its closing quote or to an escape that is not complete yet.
 _CHARACTERS = re.compile(
     r"""(?: [^"\\]+
           | \\[^u]
@@ -26,9 +27,9 @@ class CustomInputDecoder:
     """Decodes the input of one call. A protocol's writer makes it, and it runs on the event loop."""
 
     def __init__(self) -> None:
-        self._held: list[str] = []
-        self._size = 0
-        self._opened = False
+        self._held: list[str] = []  # the text that has not been decoded yet
+        self._size = 0  # the characters that came before the string opened
+        self._opened = False  # whether the input's string has begun
         self._closed = False
 
     def feed(self, arguments: str) -> str:
@@ -47,7 +48,7 @@ class CustomInputDecoder:
             self._opened, self._held = True, [opening.string[opening.end() :]]
         text = "".join(self._held)
         whole = _CHARACTERS.match(text)
-        assert whole
+        assert whole  # the pattern matches an empty text too
         rest = text[whole.end() :]
         self._held, self._closed = [rest], rest.startswith('"')
         return _encodable(json.loads(f'"{whole[0]}"')) if "\\" in whole[0] else whole[0]
@@ -63,7 +64,7 @@ def whole_input(arguments: str) -> str:
     Failing that, return the JSON itself. The unclosed JSON of a broken call has no input.
     """
     try:
-        members = json.loads(arguments, parse_int=float)
+        members = json.loads(arguments, parse_int=float)  # int() would refuse thousands of digits
     except ValueError:
         return ""
     value = next(iter(members.values()), "") if len(members) < 2 else members.get(INPUT_KEY)
@@ -71,4 +72,5 @@ def whole_input(arguments: str) -> str:
 
 
 def _encodable(text: str) -> str:
+    """Replace each lone surrogate, which JSON's escapes allow and UTF-8 does not."""
     return _SURROGATE.sub("\ufffd", text)

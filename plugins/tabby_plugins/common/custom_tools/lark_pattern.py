@@ -44,17 +44,18 @@ def lark_to_pattern(source: str, deadline: float = math.inf) -> str:
 class _PatternWriter:
     """Writes the regular expression, and expands each rule at most `nesting` times inside itself.
 
-    A method returns None if its part of the grammar can match no text within that limit.
+    A method returns None if its part of the grammar can match no text within that limit. `within` has the names of the
+    rules that are being expanded, outermost first. An option is one alternative of a rule.
     """
 
     def __init__(self, grammar: LarkGrammar, nesting: int) -> None:
         self._grammar = grammar
         self._nesting = nesting
         self._steps = 0
-        self._gap = ""
+        self._gap = ""  # the pattern for what `%ignore` allows between terminals
 
     def pattern(self) -> str:
-        ignored = self._options(self._grammar.ignored, ("IGNORED",))
+        ignored = self._options(self._grammar.ignored, ("IGNORED",))  # a name in capitals, as for a terminal
         self._gap = f"{ignored}*" if ignored else ""
         start = self._rule("start", ())
         if start is None:
@@ -84,10 +85,13 @@ class _PatternWriter:
         return f"(?:{'|'.join(possible)})" if possible else None
 
     def _item(self, item: RuleItem, within: tuple[str, ...]) -> str | None:
+        """Return the pattern for a group, a regular expression, or the name of a rule or terminal."""
         if item.group:
             group = self._options(item.group, within)
+            if group:
+                return group + item.repeat
             may_be_absent = item.repeat.startswith(("?", "*", "{0"))
-            return group + item.repeat if group else "" if may_be_absent else None
+            return "" if may_be_absent else None
         text = item.regex or self._rule(item.name, within)
         # Names in capitals are terminals. Ignored text may follow a terminal, but may not stand inside one.
         ends_terminal = (item.regex or item.name.isupper()) and not within[-1].isupper()

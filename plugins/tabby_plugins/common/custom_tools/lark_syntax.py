@@ -5,6 +5,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
+# The first line is what is skipped: spaces, comments, and line breaks before a `|` or after a backslash.
 _TOKEN = re.compile(
     r"""[ \t\r]+ | (?://|\#)[^\n]* | \n\s*(?=\|) | \\\n
       | (?P<token> "(?:[^"\\\n]|\\.)*"i? | /(?:[^/\\]|\\.)+/[imslux]* | %?\w+ | -> | \.\. | \{[\d,\s]+\} | (?s:.) )""",
@@ -75,6 +76,7 @@ class LarkGrammar:
             self._expect("\n")
 
     def _statement(self) -> None:
+        """Read one line: a directive, or a definition such as `name: a b | c`. Its line break is left."""
         if self._tokens[0] == "\n":
             return
         if self._take("%ignore"):
@@ -82,7 +84,7 @@ class LarkGrammar:
         elif self._take("%import"):
             self._import()
         else:
-            self._take("?", "!")
+            self._take("?", "!")  # these prefixes only shape Lark's tree
             name = self._name()
             if self._take("."):  # a priority, which does not change what is valid
                 self._take("-")
@@ -91,6 +93,7 @@ class LarkGrammar:
             self.rules[name] = self._options()
 
     def _import(self) -> None:
+        """Read what follows `%import`: `common.INT`, `common.INT -> NUMBER` or `common (INT, WS)`."""
         self._expect("common")
         is_list = self._take("(")
         self._take(".")
@@ -105,6 +108,7 @@ class LarkGrammar:
             self._expect(")")
 
     def _options(self) -> Options:
+        """Read alternatives such as `a b | c`, up to the end of the line or of the enclosing group."""
         options: list[list[RuleItem]] = [[]]
         while self._tokens[0] not in ("\n", ")", "]"):
             if self._take("|"):
@@ -118,6 +122,7 @@ class LarkGrammar:
         return tuple(map(tuple, options))
 
     def _atom(self) -> RuleItem:
+        """Read `(group)`, `[optional group]`, `/regex/flags`, `"text"`, `"text"i`, the range `"a".."z"`, or a name."""
         if opener := self._take("(", "["):
             group = self._options()
             self._expect(")" if opener == "(" else "]")
@@ -125,6 +130,7 @@ class LarkGrammar:
         token = self._tokens[0]
         if len(token) > 2 and token.startswith("/"):
             pattern, _, flags = self._next()[1:].rpartition("/")
+            # The flags l and u, for the locale and for Unicode, are dropped.
             return RuleItem(f"(?{flags.replace('l', '').replace('u', '')}:{pattern})")
         if len(token) > 1 and token.startswith('"'):
             text = self._string()
@@ -134,6 +140,7 @@ class LarkGrammar:
         return RuleItem(name=self._name())
 
     def _repeat(self) -> str:
+        """Read a quantifier, such as `*`, `~2..3` or `{2,3}`. Return it as a regular expression has it, or ""."""
         if self._take("~"):
             least = self._next()
             most = self._next() if self._take("..") else least
@@ -153,6 +160,7 @@ class LarkGrammar:
             text = str(json.loads(as_json, strict=False))
         except ValueError:
             raise LarkError(f"{token:.40} is not a valid string") from None
+        # Other ASCII than letters and digits is written as a hex escape, which is safe inside [] too.
         return "".join(
             letter if letter.isalnum() or not letter.isascii() else rf"\x{ord(letter):02x}" for letter in text
         )
@@ -168,6 +176,7 @@ class LarkGrammar:
         return self._tokens.popleft()
 
     def _take(self, *tokens: str) -> str:
+        """Consume and return the next token if it is one of these, and otherwise return ""."""
         return self._tokens.popleft() if self._tokens[0] in tokens else ""
 
     def _expect(self, token: str) -> None:
