@@ -33,6 +33,7 @@ class EmbeddingRequest(TruncationFields, kw_only=True):
 
 
 async def embed(services: Services, request: HttpRequest) -> Response:
+    """Answer with one vector for each input. A model's prompt is a text, such as "query: ", put before each input."""
     body: EmbeddingRequest = request.body
     inputs = _inputs(body.input)
     prompt_name = body.prompt_name or await _prompt_for(services, body)
@@ -41,6 +42,7 @@ async def embed(services: Services, request: HttpRequest) -> Response:
     if body.dimensions and body.dimensions > width:
         raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
     is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
+    # This raises if an input was too long and the request did not allow a cut. The index goes in the braces.
     report = body.truncation_report(result, "input" if is_single else "input[{}]")
     if width * len(inputs) <= _FEW_NUMBERS:
         return _reply(result, body, report)
@@ -60,6 +62,7 @@ async def _prompt_for(services: Services, body: EmbeddingRequest) -> str:
 
 
 def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:
+    """Return the inputs as a list, each a text or a list of token ids. A flat list of ids is one input."""
     items = [given] if isinstance(given, str) else given
     if not items:
         raise ApiError("input must not be empty", param="input")
@@ -78,9 +81,9 @@ def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:
 
 
 def _reply(result: Embeddings, body: EmbeddingRequest, report: JsonObject) -> Response:
-    """Each vector is encoded by itself, so that Python's global lock is never held for long."""
+    """Encode the reply, one vector at a time, so that Python's global lock is never held for long."""
     data = []
-    is_cut = body.dimensions and body.dimensions < len(result.vectors[0])
+    is_cut = body.dimensions and body.dimensions < len(result.vectors[0])  # a cut vector is normalised again
     for index, vector in enumerate(result.unit_vectors(body.dimensions) if is_cut else result.vectors):
         # msgspec writes bytes as base64.
         numbers = struct.pack(f"<{len(vector)}f", *vector) if body.encoding_format == "base64" else list(vector)

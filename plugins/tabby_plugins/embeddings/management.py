@@ -63,6 +63,7 @@ class ManagementRoutes:
             raise ApiError("no embedding model is loaded", status=503, code="no_model_loaded")
         return min(
             loaded,
+            # False sorts first, so these are the preferences in order.
             key=lambda model: (
                 model.name != self._last_loaded,
                 "generate" in model.capabilities,

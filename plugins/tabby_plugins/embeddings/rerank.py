@@ -31,6 +31,7 @@ async def rerank(services: Services, request: HttpRequest) -> JsonObject:
     if len(texts) > MOST_INPUTS:
         raise ApiError(f"documents has {len(texts)} items, and the limit is {MOST_INPUTS}", param="documents")
     ranking = await services.rank(body.query, texts, body.model or "")
+    # This raises if a document was too long and the request did not allow a cut.
     report = body.truncation_report(ranking, "documents[{}]")
     best = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])[: body.top_n or None]
     results = [

@@ -28,13 +28,14 @@ class TruncationFields(Struct, kw_only=True):
         limit = result.context_length
         lengths = {"truncate_prompt_tokens": self.truncate_prompt_tokens, "max_tokens_per_doc": self.max_tokens_per_doc}
         for name, length in lengths.items():
+            # A length below the model's own cannot be honoured, and nor can any if the model's is not known.
             if length and 0 < length < (limit or length + 1):
                 message = f"{name}: this server cuts only at the model's own length, so send truncate: true instead"
                 raise ApiError(message, param=name, code="unsupported_parameter")
         if not result.truncated:
             return {}
         first, others = field.format(result.truncated[0]), len(result.truncated) - 1
-        direction = str(self.truncate).lower()
+        direction = str(self.truncate).lower()  # it is a bool, or the side to cut
         if direction == "start" or "left" in f"{self.truncation_direction} {self.truncation_side}".lower():
             advice = "This server can cut only the end of an input, so shorten it."
         elif direction in ("true", "end") or self.truncation or any(lengths.values()):
