@@ -34,6 +34,7 @@ def tabby_routes(services: Services) -> list[Route]:
         *(Route("GET", path, partial(_context_length, models)) for path in _CONTEXT_PATHS),
         *(Route(method, path, partial(_fixed, reply)) for (method, path), reply in _FIXED_REPLIES.items()),
     ]
+    # Each route goes under /api, needs a user's key and has Kobold's errors. One under v1/ is under latest/ too.
     return [
         Route(route.method, f"/api/{path}", route.handler, "user", route.body, _kobold_error)
         for route in routes

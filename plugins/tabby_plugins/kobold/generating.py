@@ -1,4 +1,7 @@
-"""Serves the routes that generate, and those that check or abort a running generation by its genkey."""
+"""Serves the routes that generate, and those that check or abort a running generation by its genkey.
+
+A genkey is a name that the front end makes up for a generation, and sends with each of these requests.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -53,7 +56,7 @@ class _Run:
                 if text := "".join(event.text for event in events if type(event) is Content):
                     self.pieces.append(text)
                     yield text
-        except ApiError:
+        except ApiError:  # reading a closed generation raises this
             if not self._is_aborted:
                 raise
         self.finish_reason = self.finish_reason or "abort"
@@ -99,6 +102,7 @@ class GenerationHandlers:
         return {"success": True}
 
     async def _start(self, http: HttpRequest) -> _Run:
+        """Start a run. It is registered first, so that an abort finds it even while the model loads."""
         body: GenerateRequest = http.body
         request, identity, run = body.translate(), _identity(http), _Run()
         self._runs.setdefault(identity, []).append(run)

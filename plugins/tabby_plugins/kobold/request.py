@@ -51,7 +51,7 @@ class GenerateRequest(SamplerFields, kw_only=True):
         return structs.replace(request, model=self.model or "", sampling=self._with_own_samplers(request.sampling))
 
     def _with_banned_phrases(self) -> "GenerateRequest":
-        """In KoboldCpp's `banned_tokens` the items are phrases, where TabbyAPI's are ids. Both kinds are accepted."""
+        """Move the texts in `banned_tokens` to `banned_strings`. KoboldCpp has phrases there, and TabbyAPI has ids."""
         banned, strings = getattr(self, "banned_tokens", None), getattr(self, "banned_strings", None)
         if not isinstance(banned, list) or not (phrases := [item for item in banned if isinstance(item, str)]):
             return self
@@ -66,8 +66,9 @@ class GenerateRequest(SamplerFields, kw_only=True):
         if spread := self.dynatemp_range:
             middle = 1 if sampling.temperature is None else sampling.temperature
             sampling = structs.replace(sampling, min_temp=max(middle - spread, 0), max_temp=middle + spread)
-        if sampling.seed is None and self.sampler_seed not in (None, -1):
+        if sampling.seed is None and self.sampler_seed not in (None, -1):  # -1 means a random seed
             sampling = structs.replace(sampling, seed=self.sampler_seed)
         if sampling.mirostat_mode is None and self.mirostat:
+            # The field is the version of Mirostat, and true means version 2.
             sampling = structs.replace(sampling, mirostat_mode=2 if self.mirostat is True else self.mirostat)
         return sampling
