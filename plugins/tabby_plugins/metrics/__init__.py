@@ -23,6 +23,7 @@ def tabby_routes(services: Services) -> list[Route]:
             raise ApiError(message, status=501, code="missing_extra") from None
         from tabby_plugins.metrics.exposition import MetricsCollector
 
+        # A user with a named key sees only that key's counters. An empty name shows everything.
         only_key = request.key_name if request.access != "admin" else ""
         collector = MetricsCollector(request_totals, services.models.loaded(), only_key)
         return collector.response(request.headers.get("accept", ""))

@@ -49,8 +49,8 @@ class MetricsCollector(Collector):
         # Every loaded model gets series that start at zero, so that Prometheus's `rate` sees its first request.
         tasks = ((model.name, task) for model in loaded for task in get_args(Task) if task in model.capabilities)
         by_task = {labels: Totals() for labels in tasks} | request_totals.by_task
-        self._totals = {model: totals for (model, task), totals in by_task.items() if task == "generate"}
-        self._by_task = {labels: totals for labels, totals in by_task.items() if labels[1] != "generate"}
+        self._generations = {model: totals for (model, task), totals in by_task.items() if task == "generate"}
+        self._embeddings = {(model, task): totals for (model, task), totals in by_task.items() if task != "generate"}
         self._by_key = request_totals.by_key
 
     def response(self, accept: str) -> Response:
@@ -58,6 +58,7 @@ class MetricsCollector(Collector):
         return Response(encode(self), media_type=media_type)
 
     def collect(self) -> Iterator[Metric]:
+        """Yield all the metrics. prometheus_client's encoder calls this."""
         yield from self._of_keys()
         if self._only_key:
             return
@@ -70,7 +71,7 @@ class MetricsCollector(Collector):
     def _of_generations(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("tabby_requests", "Generations that ended.", labels=["model", "outcome"])
         calls = CounterMetricFamily("tabby_tool_calls", "Tool calls written.", labels=["model", "format", "result"])
-        for model, totals in self._totals.items():
+        for model, totals in self._generations.items():
             for outcome in _OUTCOMES:
                 requests.add_metric([model, outcome], totals.outcomes[outcome])
             for (format_, result), count in totals.calls.items():
@@ -78,12 +79,12 @@ class MetricsCollector(Collector):
         yield from (requests, calls)
         for name, meaning in _COUNTS.items():
             family = CounterMetricFamily(f"tabby_{name}", meaning, labels=["model"])
-            for model, totals in self._totals.items():
+            for model, totals in self._generations.items():
                 family.add_metric([model], totals.counts[name])
             yield family
         for name, meaning in _DURATIONS.items():
             seconds = HistogramMetricFamily(f"tabby_{name}_seconds", meaning, labels=["model"])
-            for model, totals in self._totals.items():
+            for model, totals in self._generations.items():
                 _add_histogram(seconds, [model], totals.durations[name])
             yield seconds
 
@@ -94,7 +95,7 @@ class MetricsCollector(Collector):
         )
         tokens = CounterMetricFamily("tabby_embedding_tokens", "Tokens that were embedded or ranked.", labels=labels)
         seconds = HistogramMetricFamily("tabby_embedding_seconds", "From queueing to the end.", labels=labels)
-        for values, totals in self._by_task.items():
+        for values, totals in self._embeddings.items():
             for outcome in ("stop", "cancelled", "error"):
                 requests.add_metric([*values, outcome], totals.outcomes[outcome])
             tokens.add_metric(values, totals.counts["prompt_tokens"])
@@ -129,6 +130,7 @@ class MetricsCollector(Collector):
         }
         for model in self._loaded:
             if model.process_id:
+                # The collector takes a function that returns the id, and each of these metrics has one sample.
                 for found in ProcessCollector(pid=partial(int, model.process_id), registry=None).collect():
                     if family := wanted.get(found.name):
                         family.add_metric([model.name], found.samples[0].value)
