@@ -64,6 +64,7 @@ class ModelCard:
         return self._entry() | {"modified_at": timestamp(self._modified)}
 
     def for_ps(self) -> JsonObject:
+        """Return the entry for /api/ps, which lists loaded models. The size of the files stands in for their memory."""
         model = self._model
         seconds_left = _NEVER if model.seconds_until_unload is None else min(model.seconds_until_unload, _NEVER)
         return self._entry() | {
@@ -73,6 +74,7 @@ class ModelCard:
         }
 
     def for_show(self) -> JsonObject:
+        """Return the reply of /api/show. The keys of `model_info` are those of a GGUF file's metadata."""
         model, family = self._model, self._family
         facts = {
             "general.architecture": family,
@@ -91,6 +93,7 @@ class ModelCard:
         }
 
     def _entry(self) -> JsonObject:
+        """Return the fields that /api/tags and /api/ps share."""
         model = self._model
         name = model.name if ":" in model.name else f"{model.name}:latest"  # apps expect every name to have a tag
         # Hashing the weights would take minutes. This digest still tells models apart, and changes with their files.
@@ -104,11 +107,13 @@ class ModelCard:
         }
 
     def _details(self) -> JsonObject:
+        """Return Ollama's `details`. The number of parameters, and a GGUF file's type, are read from names."""
         model = self._model
         file = next(iter(model.weight_files), "")
         format_ = file.rpartition(".")[2].lower()
         if file.startswith("sha256-"):  # in Ollama's store, a GGUF file is named by its hash alone
             file, format_ = model.name, "gguf"
+        # An underscore would hide the label in `llama_7b`, because the pattern takes it for part of a word.
         size = _SIZE_LABEL.search(f"{file} {model.name} {model.folder.name}".replace("_", "-"))
         return {
             "parent_model": "",

@@ -44,6 +44,7 @@ class PromptRequest(Struct):
 
 
 async def embed(services: Services, http: HttpRequest) -> Response:
+    """Serve /api/embed, whose vectors are normalised. Its reply lists the inputs that were cut, if there are any."""
     started = time.monotonic()
     body: EmbedRequest = http.body
     given = body.input or []
@@ -85,6 +86,7 @@ async def embed_prompt(services: Services, http: HttpRequest) -> JsonObject:
 
 
 def _check_size(result: Embeddings, dimensions: int | None, texts: list[str]) -> None:
+    """Refuse too many dimensions, or too large a reply. Only a result shows how wide the vectors are."""
     width = len(result.vectors[0])
     if dimensions and dimensions > width:
         raise ApiError(f"dimensions is {dimensions}, and '{result.model}' gives {width}", param="dimensions")

@@ -18,16 +18,18 @@ async def answer(services: Services, http: HttpRequest) -> object:
 
 
 async def _load_or_unload(services: Services, body: ChatRequest | GenerateRequest, *, is_admin: bool) -> object:
+    """Answer a request without a prompt. As in Ollama, it loads the model, or with `keep_alive: 0` unloads it."""
     model = await services.models.describe(body.model or "")
     if body.asks_to_unload:
         if model.loaded and not is_admin:  # other people may be using the model
             message = f"'{model.name}' stays loaded, because only the admin key may unload a model"
             raise ApiError(message, status=403, code="admin_key_required", param="keep_alive")
         if model.loaded:
-            await services.models.unload(model.name, may_return=True)
+            await services.models.unload(model.name, may_return=True)  # a later request loads it again
     elif "generate" in model.capabilities:  # asking for a prompt loads the model only if the request filters allow it
         await services.prompt(GenerationRequest(prompt=RawPrompt(), model=body.model or ""))
     else:
         await services.models.get(model.name)
+    # The reply has the route's usual fields, with no text, reasoning or calls.
     reply = envelope(answering_name(body.model, model.name), done=True) | body.output_fields("", "", [])
     return single_reply(reply | {"done_reason": "unload" if body.asks_to_unload else "load"}, body.stream)

@@ -38,6 +38,7 @@ class ChatMessage(Struct):
 
 
 def read_messages(given: list[ChatMessage]) -> Iterator[Message]:
+    """Yield the messages, with each tool result tied to the id of its call where the tool's name shows which."""
     unanswered: dict[str, list[str]] = {}  # the ids of the latest reply's calls, by the name of their tool
     for index, message in enumerate(given):
         field = f"messages[{index}]"
@@ -64,7 +65,7 @@ def attachments(images: list[str] | None, field: str) -> tuple[Attachment, ...]:
 
 
 def _call(call: PastCall, spare_id: str) -> ToolCall:
-    """`spare_id` comes from the call's place in the history, so that every later turn gives the same prompt."""
+    """Convert a past call. `spare_id` comes from its place in the history, so each later turn has the same prompt."""
     arguments = call.function.arguments or {}
     text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
     return ToolCall(call.id or spare_id, call.function.name, text)

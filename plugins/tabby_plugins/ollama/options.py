@@ -47,7 +47,7 @@ class Options(Struct):
             seed=None if self.seed == -1 else self.seed,
             # The penalty divides logits, so it must not come close to zero. Front ends send 0 for "not set".
             repetition_penalty=max(self.repeat_penalty, 1e-3) if self.repeat_penalty else None,
-            penalty_range=_not_negative(self.repeat_last_n),
+            penalty_range=_not_negative(self.repeat_last_n),  # -1 becomes 0, which means the whole context
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             mirostat_mode=self.mirostat,

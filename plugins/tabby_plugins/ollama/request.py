@@ -43,6 +43,7 @@ class _CommonFields(ExtraFields, kw_only=True):
         return bool(_ZERO_DURATION.fullmatch(duration)) if isinstance(duration, str) else duration == 0
 
     def _request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
+        """Return the request for this prompt, with the settings of `options` and the constraint of `format`."""
         # A count may be written as 40.0, since some clients keep all numbers as floats.
         return structs.replace(
             read_field(self.options or {}, Options, "options", strict=False).request(prompt),
@@ -68,8 +69,8 @@ class ChatRequest(_CommonFields, kw_only=True):
         conversation = Conversation(
             messages=messages,
             tools=tuple(tool.translate() for tool in self.tools or ()),
-            continue_final_message=last.role == "assistant" and not last.calls,
-            thinks_by_default=True,
+            continue_final_message=last.role == "assistant" and not last.calls,  # it is the start of the reply
+            thinks_by_default=True,  # as in Ollama, a model that can reason does so by default
         )
         return self._request(self.with_thinking(conversation))
 
@@ -128,6 +129,7 @@ class GenerateRequest(_CommonFields, kw_only=True):
         return [*messages, Message("user", self.prompt or "", attachments=attachments(self.images, "images"))]
 
     def _refuse_unsupported(self) -> None:
+        """Refuse a Go template, and the fields that need the chat template in a request that skips it."""
         if self.template and not _ONLY_THE_PROMPT.fullmatch(self.template):
             reason = "this server does not run Go templates; send the finished prompt with raw: true"
             raise unsupported_field("template", reason)

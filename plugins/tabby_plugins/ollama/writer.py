@@ -45,10 +45,10 @@ class ReplyWriter:
         self._unsent: list[Event] = []  # the text and logprobs that have come since the last line
         self._unsent_calls: list[JsonObject] = []
         self._answer: list[str] = []  # the content of the lines so far
-        self._call = CallStart("", "")
+        self._call = CallStart("", "")  # the latest call
         self._arguments: list[str] = []
         self._call_count = 0
-        self._broken_call: ApiError | None = None
+        self._broken_call: ApiError | None = None  # the error for the first call that broke its syntax
         self._finish = Finish("stop")
 
     async def collect(self) -> JsonObject:
@@ -65,6 +65,7 @@ class ReplyWriter:
         yield json_line(self._last_line())
 
     def _read(self, events: list[Event]) -> None:
+        """Note the events for the next line. Ollama sends only whole calls, so one that was cut off is dropped."""
         self._first_output = self._first_output or time.monotonic()
         for event in events:
             match event:
@@ -95,6 +96,7 @@ class ReplyWriter:
         return ApiError(message, status=502, code="malformed_tool_call")
 
     def _line(self, *, done: bool) -> JsonObject:
+        """Return a line with the output that has not been sent yet, and count that as sent."""
         unsent, calls = Reply.of(self._unsent), self._unsent_calls
         self._unsent, self._unsent_calls = [], []
         self._answer.append(unsent.content)
@@ -103,6 +105,7 @@ class ReplyWriter:
         return line | {"logprobs": [token.as_json() for token in unsent.logprobs]} if unsent.logprobs else line
 
     def _last_line(self) -> JsonObject:
+        """Return the line with the counts and timings. If a call was broken, raise its error instead."""
         if self._broken_call:
             raise self._broken_call
         now, usage, loading = time.monotonic(), self._finish.usage, self._generation.seconds_loading
