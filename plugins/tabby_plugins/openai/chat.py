@@ -30,19 +30,20 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def complete_chat(services: Services, request: HttpRequest, opencode: OpencodeCompaction) -> object:
+    """Answer with `n` choices. `opencode` helps the coding agent of that name when its prompt is too long."""
     body: ChatRequest = request.body
     count = body.n or 1
-    wanted = body.request(await body.conversation(), body.alternatives)
+    wanted = body.request(await body.conversation(), body.alternatives)  # `alternatives` is for the logprobs
     try:
         generations = await services.generate_many([wanted], count)
     except ContextOverflowError as error:
-        if stream := opencode.reply(request, error):
+        if stream := opencode.reply(request, error):  # an empty reply that makes it compact its history
             return EventStream(stream)
         raise
     if body.stream:
         head = choices.envelope("chatcmpl", "chat.completion.chunk", generations[0].model)
         writers = [_ChunkWriter(head, index, body.custom_tools) for index in range(count)]
-        roles = b"".join(writer.frame({"role": "assistant"}) for writer in writers)
+        roles = b"".join(writer.frame({"role": "assistant"}) for writer in writers)  # each choice's first chunk
         usage_head = head if body.wants_usage else None
         stream = choices.stream(generations, roles, [writer.write for writer in writers], usage_head, count)
         return EventStream(with_readable_overflow(request, stream))
@@ -69,16 +70,18 @@ class _ChunkWriter:
     """
 
     def __init__(self, head: JsonObject, index: int, custom_tools: Collection[str]) -> None:
+        # Every chunk starts with the fields of `head`, without its closing brace, and goes up to the delta's value.
         self._start = b'data: %b,"choices":[{"index":%d,"delta":' % (_encode(head)[:-1], index)
-        self._calls = 0
-        self._logprobs: list[TokenLogprob] = []
+        self._calls = 0  # how many calls have been sent, which is the index of the next
+        self._logprobs: list[TokenLogprob] = []  # they wait for the next chunk
         self._content = self._template(b'{"content":%b}')
         self._reasoning = self._template(b'{"reasoning_content":%b}')
-        self._arguments = b""
+        self._arguments = b""  # the template for the open call
         self._custom_tools = custom_tools
         self._custom_call: list[Event] = []  # the events of the open call, if its tool is custom
 
     def write(self, events: list[Event]) -> bytes:
+        """Return the chunks for a batch of events. The frequent kinds of event are tested for first."""
         frames = []
         for event in events:
             if type(event) is Content:
@@ -89,7 +92,7 @@ class _ChunkWriter:
                 frame = self._reasoning % _encode(event.text)
             elif not (frame := self._write_rare(event)):
                 continue
-            if self._logprobs:
+            if self._logprobs:  # reopen the chunk's choice, to add them to it
                 frame = b'%b,"logprobs":%b}]}\n\n' % (
                     frame.removesuffix(b"}]}\n\n"),
                     _encode(_logprobs(self._logprobs)),
@@ -102,7 +105,10 @@ class _ChunkWriter:
         return b'%b%b,"finish_reason":%b%b}]}\n\n' % (self._start, _encode(delta), _encode(finish_reason), extra)
 
     def _write_rare(self, event: Event) -> bytes:
-        """Return the chunk for any other event, or no bytes if the event has no chunk of its own."""
+        """Return the chunk for any other event, or no bytes if the event has no chunk of its own.
+
+        A custom tool takes free text. Its call is held back until it has ended, as a client would run half of one.
+        """
         match event:
             case CallStart() if event.name in self._custom_tools:
                 self._custom_call = [event]
@@ -124,7 +130,7 @@ class _ChunkWriter:
                 }
                 return self.frame({"tool_calls": [call]})
             case Finish():
-                extra = _encode(event.extra_fields())[1:-1]
+                extra = _encode(event.extra_fields())[1:-1]  # the members, without the braces
                 return self.frame({}, event.reason, extra and b"," + extra)
             case Logprobs():
                 self._logprobs += event.tokens

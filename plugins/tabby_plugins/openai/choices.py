@@ -19,6 +19,7 @@ def total_usage(usages: Sequence[Usage], per_prompt: int) -> JsonObject:
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
     completion_tokens = sum(usage.completion_tokens for usage in usages)
     details = {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)}
+    # The tokens that speculative decoding guessed are reported in OpenAI's fields for predicted outputs.
     if drafted := sum(usage.drafted_tokens for usage in usages):
         accepted = sum(usage.accepted_tokens for usage in usages)
         details |= {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
@@ -54,7 +55,7 @@ async def stream(
     """
     if first:
         yield first
-    if len(generations) == 1:
+    if len(generations) == 1:  # the usual case needs no tasks and no queue
         write = writers[0]
         async for events in generations[0]:
             if frames := write(events):
@@ -86,7 +87,9 @@ async def _merged(generations: Sequence[Generation]) -> AsyncIterator[tuple[int,
             item = await queue.get()
             if isinstance(item, ApiError):
                 raise item
-            running -= isinstance(item[1][-1], Finish)
+            _, batch = item
+            if isinstance(batch[-1], Finish):  # it is the last event of every generation
+                running -= 1
             yield item
     finally:
         for task in tasks:

@@ -52,6 +52,7 @@ class CompletionRequest(CompletionOptions, kw_only=True):
             given = [ids]
         if not given:
             raise ApiError("the prompt is empty", param="prompt")
+        # The client writes any special tokens itself, so its text is trusted: they are encoded as those tokens.
         shown, suffix = self.skip_special_tokens is False, self.suffix or ""
         return [
             RawPrompt((Span(item, trusted=True),), add_bos=self.add_bos_token, show_special_tokens=shown, suffix=suffix)
@@ -63,9 +64,11 @@ class CompletionRequest(CompletionOptions, kw_only=True):
 
 
 async def complete_text(services: Services, request: HttpRequest) -> object:
+    """Answer with `n` choices for each prompt. Those of the first prompt come first."""
     body: CompletionRequest = request.body
     prompts = body.prompts()
     count = body.n or 1
+    # How many other tokens to report with each token, or None for no logprobs. Unlike false, 0 asks for them.
     alternatives = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
     first = body.request(prompts[0], alternatives)
     generations = await services.generate_many([structs.replace(first, prompt=prompt) for prompt in prompts], count)
@@ -93,8 +96,8 @@ class _ChoiceWriter:
     def __init__(self, head: JsonObject, index: int, prompt: str, echo: bool) -> None:
         self._head = head
         self._index = index
-        self._echo = prompt if echo else ""
-        self._offset = len(prompt)
+        self._echo = prompt if echo else ""  # it goes before the first text only
+        self._offset = len(prompt)  # where the next token starts, counted from the start of the prompt
 
     def write(self, events: list[Event]) -> bytes:
         text = "".join([event.text for event in events if type(event) is Content])
@@ -112,6 +115,7 @@ class _ChoiceWriter:
         }
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> JsonObject:
+        """Return the logprobs in the shape of text completions, which has one list for each field."""
         texts, offsets = [token.token.decode(errors="replace") for token in tokens], []
         for text in texts:
             offsets.append(self._offset)

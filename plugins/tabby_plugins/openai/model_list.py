@@ -6,9 +6,11 @@ from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Models
 
 
 async def list_models(models: Models, created: int, request: HttpRequest) -> JsonObject:
+    """List each name that a request may ask for. `created` is when the server started."""
     described = {model.name: model for model in await models.describe_all()}
-    first = next(iter(described.values()), None)  # a dummy name reaches the first model
+    first = next(iter(described.values()), None)
     names = list(models.served())
+    # A dummy name, such as gpt-3.5-turbo, is listed for clients that insist on it, and reaches the first model.
     dummies = set(names) - set(models.available()) - described.keys()
     cards = [_card(name, first if name in dummies else described.get(name), created, request) for name in names]
     page = {"has_more": False, "first_id": names[0] if names else None, "last_id": names[-1] if names else None}
@@ -16,7 +18,7 @@ async def list_models(models: Models, created: int, request: HttpRequest) -> Jso
 
 
 async def retrieve_model(models: Models, created: int, request: HttpRequest) -> JsonObject:
-    """Give the card of the model that a name reaches, unless that is only because the server has a single model."""
+    """Describe one model. An unknown name is a 404, even where a request to generate would reach the only model."""
     name = request.path_params["id"]
     listed = name if name in models.served() else models.resolve(name)
     if listed is None:
@@ -31,6 +33,7 @@ def _speaks_anthropic(request: HttpRequest) -> bool:
 
 
 def _card(name: str, model: ModelInfo | None, created: int, request: HttpRequest) -> JsonObject:
+    """Return a model's entry, with more fields for Anthropic's clients. `model` is None if only its name is known."""
     card: JsonObject = {"id": name, "object": "model", "created": created, "owned_by": "tabby-core"}
     if model and model.context_length:
         card |= {"max_model_len": model.context_length, "context_length": model.context_length}

@@ -26,7 +26,7 @@ class OpencodeCompaction:
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._asked: deque[tuple[str, int, int]] = deque(maxlen=1024)
+        self._asked: deque[tuple[str, int, int]] = deque(maxlen=1024)  # session, message count and tokens
 
     def reply(self, request: HttpRequest, error: ContextOverflowError) -> AsyncGenerator[bytes, None] | None:
         """Return the stream to send in place of the error, or None if the client must get the error."""
@@ -36,7 +36,7 @@ class OpencodeCompaction:
         # opencode's requests for a title or a summary have no tools. It compacts after neither.
         if not (session and tokens and body.stream and body.tools):
             return None
-        # A compaction leaves one reply in the history, which is the summary. So it cannot help one that is as short.
+        # A compaction leaves one reply, the summary. So it cannot help a history that has at most one reply or result.
         if sum(message.role in ("assistant", "tool") for message in body.messages) <= 1:
             return None
         history = (session, len(body.messages), tokens)
@@ -64,6 +64,7 @@ async def _with_error_as_json(stream: AsyncGenerator[bytes, None]) -> AsyncGener
 
 
 async def _empty_reply(models: Models, asked_for: str, prompt_tokens: int) -> AsyncGenerator[bytes, None]:
+    """Yield a stream with no text, whose usage tells opencode how long the prompt is."""
     model = (await models.describe(asked_for, "generate")).name
     # With any other finish_reason, opencode would take the empty reply for the end of its turn.
     choice = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": "tool_calls"}

@@ -26,6 +26,7 @@ class CompletionOptions(SamplerFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
+    # These are llama-server's. The last two are refused, because ignoring them would change the answer.
     n_predict: Any = None
     repeat_penalty: Any = None
     repeat_last_n: Any = None
@@ -37,6 +38,7 @@ class CompletionOptions(SamplerFields, kw_only=True):
         return bool(self.stream_options and self.stream_options.include_usage)
 
     def request(self, prompt: Conversation | RawPrompt, logprobs: int | None) -> GenerationRequest:
+        """Return the request for this prompt. A field of llama-server's counts only if its usual name is not set."""
         for name in ("mirostat", "dynatemp_range"):
             if getattr(self, name):
                 raise unsupported_field(name, "leave it out")
