@@ -11,7 +11,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _SEPARATOR = re.compile(r"[ \t\r\n]*[,:]?[ \t\r\n]*")
 _STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|-?Infinity|-?\d[\d.eE+-]*')
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_skip_value = json.JSONDecoder().raw_decode
+_read_value = json.JSONDecoder().raw_decode  # returns the value at an offset, and the offset after it
 
 # Python's decoder says what it expected. For these common slips, what it found says more.
 _SLIPS = (
@@ -31,6 +31,7 @@ class Problem(Struct):
 
 
 def syntax_error(error: json.JSONDecodeError) -> Problem:
+    """Return the decoder's error in words that name the likely slip."""
     text, offset = error.doc, error.pos
     before, found = text[:offset].rstrip(), text[offset : offset + 1]
     if found in ("]", "}") and before.endswith(","):
@@ -44,15 +45,16 @@ def syntax_error(error: json.JSONDecodeError) -> Problem:
         return Problem(f"This {found} does not match the bracket that is open.", offset)
     if found == "\n" and "control character" in error.msg:
         return Problem("A string is still open at the end of the line.", offset)
+    # Some of Python's messages end in "at", and expect a position to follow.
     return Problem(re.sub("( starting)? at$", "", error.msg) + ".", offset)
 
 
 def beyond_json(text: str) -> Problem:
-    """Return the first value that Python's decoder has read from this text, but that no request can hold."""
+    """Find the first value that Python accepts and a request cannot hold: NaN, an infinity or a lone surrogate."""
     for token in _STRING_OR_NUMBER.finditer(text):
-        value = json.loads(token[0], parse_int=float)
+        value = json.loads(token[0], parse_int=float)  # so that a huge integer counts as infinite
         if isinstance(value, float) and not math.isfinite(value):
-            is_word = token[0][-1].isalpha()
+            is_word = token[0][-1].isalpha()  # NaN or Infinity, and not a number such as 1e999
             cause = (
                 f"JSON has no {token[0]}. Leave the key out, or give a number."
                 if is_word
@@ -83,10 +85,11 @@ def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
     while text[offset] not in "]}":
         key: str | int = index
         if text[start] == "{":
-            key, end = _skip_value(text, offset)
+            key, end = _read_value(text, offset)
             offset = _after(_SEPARATOR, text, end)
         yield key, offset
-        offset, index = _after(_SEPARATOR, text, _skip_value(text, offset)[1]), index + 1
+        _, end = _read_value(text, offset)
+        offset, index = _after(_SEPARATOR, text, end), index + 1
 
 
 def _after(pattern: re.Pattern[str], text: str, offset: int) -> int:

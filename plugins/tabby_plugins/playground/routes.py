@@ -58,7 +58,7 @@ class PlaygroundChatRequest(Struct, kw_only=True):
             model=self.model,
             max_tokens=self.max_tokens,
             sampling=sampling,
-            trace=True,
+            trace=True,  # this and the next add the events that show how the output was read
             raw_output=True,
         )
 
@@ -111,6 +111,7 @@ class PlaygroundRoutes:
         return await read_tool_list(typed.text, self._services)
 
     async def _frames(self, generation: Generation, prompt: JsonObject) -> AsyncGenerator[bytes, None]:
+        """Yield the prompt, and then each event. A new try, which follows an invalid call, has its own prompt."""
         yield sse({"type": "Prompt", "model": generation.model} | prompt)
         async for events in generation:
             frames = list(map(_tagged, events))
@@ -120,6 +121,7 @@ class PlaygroundRoutes:
             yield b"".join(map(sse, frames))
 
     async def _shown(self, prompt: Prompt, model: str) -> JsonObject:
+        """Return a prompt for the page. Its marks are the places of its control tokens and markers."""
         tokens = None if prompt.token_ids is None else len(prompt.token_ids)
         return {"text": prompt.text, "tokens": tokens, "marks": await self._services.mark_prompt(prompt, model)}
 
@@ -129,6 +131,7 @@ def _tagged(event: Event) -> JsonObject:
 
 
 def _findings(model: ModelInfo) -> JsonObject:
+    """Return what the server has found out about a model. `evidence` says how it chose the tool format."""
     shown = ("name", "backend", "device", "context_length", "tool_format", "reasoning", "evidence", "template_name")
     return {key: getattr(model, key) for key in shown} | {
         "has_template": model.template is not None,

@@ -40,7 +40,7 @@ class ToolList(Struct):
 
 
 async def read_tool_list(text: str, services: Services) -> ToolList:
-    """The text may hold a list of tools, one tool, or a whole request that has `tools`."""
+    """Check a text that holds a list of tools, one tool, or a whole request that has `tools`."""
     if text.startswith("\ufeff"):
         text = " " + text[1:]  # a space in place of the byte order mark keeps the offsets
     if not text.strip():
@@ -51,7 +51,7 @@ async def read_tool_list(text: str, services: Services) -> ToolList:
         return ToolList([syntax_error(error)])
     except RecursionError:
         return ToolList([Problem("The JSON nests too deeply.", 0)])
-    except ValueError:
+    except ValueError:  # Python's decoder accepts the text, but it has a value such as NaN
         return ToolList([await run_in_worker(beyond_json, text)])
     return await run_in_worker(entries.report, await services.check_tools(entries.tools))
 
@@ -76,7 +76,7 @@ class _Entries:
             self._add(path, entry)
 
     def report(self, faults: list[Fault]) -> ToolList:
-        """`faults` are those that the core found in `tools`."""
+        """Return the tools and the placed mistakes. `faults` are those that the core found in `self.tools`."""
         mistakes = list(self._mistakes)
         for fault in faults:
             # The path begins with the tool's index. Only the kind "tool" makes the server refuse a request.
@@ -91,16 +91,19 @@ class _Entries:
         return ToolList(sorted(problems, key=lambda one: one.offset), [tool.name for tool in self.tools], declared)
 
     def _add(self, path: Path, entry: Any) -> None:
+        """Add the tool at this path and note its mistakes. One of the wrong shape or without a name is left out."""
         try:
             tool = read_field(entry, PastedTool).tool()
         except ApiError as refusal:
+            # The message is "param: reason", and the param is a dotted path within the entry.
             keys = refusal.param.split(".") if refusal.param else []
             self._mistakes.append(_Mistake((*path, *keys), refusal.message.partition(": ")[2] + "."))
             return
+        # OpenAI's chat API nests the declaration under this key.
         if entry.get("function"):
             for key in entry.keys() - {"type", "function", "cache_control"}:
                 self._mistakes.append(
-                    _Mistake((*path, key), 'This key is ignored. It belongs inside "function".', False)
+                    _Mistake((*path, key), 'This key is ignored. It belongs inside "function".', is_fatal=False)
                 )
             path, entry = (*path, "function"), entry["function"]
         if not tool.name:
@@ -108,7 +111,7 @@ class _Entries:
             return
         for key in entry.keys() - _KNOWN_KEYS:
             self._mistakes.append(
-                _Mistake((*path, key), 'This key is ignored. A schema belongs in "parameters".', False)
+                _Mistake((*path, key), 'This key is ignored. A schema belongs in "parameters".', is_fatal=False)
             )
         schema_key = "parameters" if entry.get("parameters") else "input_schema"
         self.tools.append(tool)
@@ -116,6 +119,7 @@ class _Entries:
 
 
 def _entries_in(value: Any) -> Iterator[tuple[Path, Any]]:
+    """Yield each tool of the JSON value with its path."""
     path: Path = ()
     if isinstance(value, dict) and "tools" in value:
         path, value = ("tools",), value["tools"]
