@@ -60,7 +60,10 @@ _ROW_SIZES = {
 
 
 def _counting(table: str, owner: str, size: str) -> str:
-    """Return the statements that add a table's rows to `owners`, and keep that sum up to date."""
+    """Return the statements that add a table's rows to `owners`, and keep that sum up to date.
+
+    `owner` and `size` are SQL expressions from `_ROW_SIZES`, in which `{row}` stands for the row.
+    """
     add = "ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes"
     return f"""
 INSERT INTO owners SELECT {owner.format(row=table)}, sum({size.format(row=table)}) FROM {table} GROUP BY 1 {add};
@@ -100,7 +103,7 @@ def connect(file: Path) -> sqlite3.Connection:
         file.chmod(0o600)
     else:
         file.touch(0o600)
-    connection = sqlite3.connect(file, isolation_level=None)
+    connection = sqlite3.connect(file, isolation_level=None)  # callers begin their own transactions
     try:
         connection.executescript(_SETTINGS if _format_of(connection) == FORMAT_VERSION else _SETTINGS + _UPGRADE)
     except sqlite3.Error:
@@ -112,11 +115,12 @@ def connect(file: Path) -> sqlite3.Connection:
 @contextmanager
 def opened_to_read(file: Path) -> Iterator[sqlite3.Connection]:
     """Open the database in a way that needs no space on the disk. It may be of an older format."""
-    # Even a reader makes the files -wal and -shm. If there is a log to read, an exclusive lock does without the second.
+    # Even a reader would make the files -wal and -shm. An immutable database needs neither, but its log is not read. So
+    # if there is a log, the file is opened as usual, and an exclusive lock makes -shm unnecessary.
     has_log = file.with_name(f"{file.name}-wal").exists()
     with closing(sqlite3.connect(f"{file.as_uri()}?{'mode=rw' if has_log else 'immutable=1'}", uri=True)) as connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")
-        _format_of(connection)
+        _format_of(connection)  # this raises if the format is too new
         yield connection
 
 

@@ -1,6 +1,7 @@
 """Converts a request's `input` items to messages.
 
-A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message.
+A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message. A
+`field` is a value's path in the request, such as `input[2].content`, for error messages.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -92,6 +93,7 @@ def read_items(
     for role, run in groupby(pieces, lambda piece: piece.role):
         neighbours = list(run)
         messages += _reply(neighbours) if role == "assistant" else neighbours
+    # Images were stand-ins in the text until now. Other media are refused, but only in a first message.
     messages = list(map(with_attachments, messages))
     if items and isinstance(parts := items[-1].get("content"), list):
         field = f"input[{len(items) - 1}].content"
@@ -101,12 +103,14 @@ def read_items(
 
 
 def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> Message | None:
+    """Return an item's message, or its part of a reply. Return None if it only changes settings or is ignored."""
     match kind := kind_of(item):
         case "message":
             message = read_field(item, _Message, field)
             return Message(message.role, _text(message.content, f"{field}.content", may_hold_images=True))
         case "reasoning":
             thought = read_field(item, _Reasoning, field)
+            # The full text is best. This server's `encrypted_content` holds it too, and a summary is the last resort.
             text = _text(thought.content, f"{field}.content") or unseal_reasoning(thought.encrypted_content or "")
             return Message("assistant", reasoning=text or _text(thought.summary, f"{field}.summary"))
         case "function_call":
@@ -123,7 +127,7 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             declared_tools.declare(read_field(item, _MoreTools, field).tools, f"{field}.tools")
         case "configuration_update":
             ConfigurationUpdate.of(item, field).change_tools(declared_tools, f"{field}.tools")
-        # Only the request's own items have a `field` that begins so. A stored one is kept as text, below.
+        # It is refused only in this request's `input`. In a stored history it falls to the last case, and is kept.
         case "compaction_trigger" if field.startswith("input"):
             raise unsupported_field(field, NO_COMPACTION)
         case "web_search_call" | "file_search_call" | "tool_search_call":

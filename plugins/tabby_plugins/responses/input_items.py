@@ -37,7 +37,7 @@ def with_ids(items: list[JsonObject]) -> list[JsonObject]:
     A new id comes from the item's content. So an item that a client sends again with each turn is stored only once.
     """
     taken: set[str] = set()
-    copies: Counter[bytes] = Counter()
+    copies: Counter[bytes] = Counter()  # equal items are numbered, so that their ids differ
     named = []
     for item in items:
         item_id = item.get("id")

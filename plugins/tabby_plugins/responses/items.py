@@ -83,10 +83,12 @@ class OutputItem(ABC):
         return {"id": self._id, "status": status} | self._fields(text)
 
     @abstractmethod
-    def _fields(self, text: str) -> JsonObject: ...
+    def _fields(self, text: str) -> JsonObject:
+        """Return the fields of this kind of item, given its text."""
 
     @abstractmethod
-    def _end_text(self, text: str) -> None: ...
+    def _end_text(self, text: str) -> None:
+        """Add the events that say that the text is complete."""
 
 
 class _Prose(OutputItem):

@@ -1,4 +1,9 @@
-"""The queries that write, read and delete stored responses. `database` describes the tables."""
+"""The queries that write, read and delete stored responses. `database` describes the tables.
+
+A document is a JSON value, which is stored once for each owner. A step is one item of a history: it points to its
+document and to the step before it, or to 0. Histories that begin alike share those steps. An owner is an API key's
+hash.
+"""
 
 import hashlib
 import sqlite3
@@ -45,7 +50,7 @@ class Records:
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._execute = connection.execute
-        self.has_deleted = False
+        self.has_deleted = False  # if true, the store clears the write-ahead log, which still has the text
 
     def add(self, owner: str, stored: StoredResponse) -> None:
         """Store a response. Every item must have an id."""
@@ -62,6 +67,7 @@ class Records:
             self._execute("INSERT INTO shared_fields VALUES (?, ?, ?)", (response["id"], name, document))
 
     def response(self, owner: str, response_id: str) -> StoredResponse | None:
+        """Put a response together again from its row, its shared fields and its history. Return None without one."""
         query = "SELECT json, last_step, input_count FROM responses WHERE id = ? AND owner = ?"
         if not (row := self._execute(query, (response_id, owner)).fetchone()):
             return None
@@ -111,7 +117,7 @@ class Records:
         documents = [document for (document,) in fields]
         self._execute("DELETE FROM responses WHERE id = ?", (response_id,))
         self._execute("DELETE FROM shared_fields WHERE response = ?", (response_id,))
-        while step:
+        while step:  # go back through the history, up to the first step that another response uses
             parent, document = self._execute("SELECT parent, document FROM steps WHERE id = ?", (step,)).fetchone()
             if not self._execute(_DELETE_UNUSED_STEP, {"step": step}).rowcount:
                 break

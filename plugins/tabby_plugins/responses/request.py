@@ -115,7 +115,10 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
 
     def updated(self, earlier: Sequence[JsonObject]) -> "ResponsesRequest":
-        """Return the request with the effort and the format that its `configuration_update` items set."""
+        """Return the request with the effort and the format that `configuration_update` items set. The last one wins.
+
+        `earlier` is the history of `previous_response_id`, whose items count too.
+        """
         changes: dict[str, object] = {}
         for item, field in with_fields(self.input_items, earlier):
             if item.get("type") != "configuration_update":
@@ -123,7 +126,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             update = ConfigurationUpdate.of(item, field)
             if update.reasoning and update.reasoning.effort is not UNSET:
                 changes["reasoning"] = structs.replace(self._reasoning, effort=update.reasoning.effort)
-                changes["reasoning_effort"] = None
+                changes["reasoning_effort"] = None  # this other field for the effort would outrank it
             if update.text is not None and (text := read_field(update.text, TextOptions, f"{field}.text")).format:
                 changes["text"] = text
         return structs.replace(self, **changes)
@@ -146,7 +149,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             max_tokens=self._max_tokens,
             sampling=self.sampler_settings(),
             constraint=self.constraint(self._format.constraint()),
-            logprobs=self.top_logprobs or (0 if wants_logprobs else None),
+            logprobs=self.top_logprobs or (0 if wants_logprobs else None),  # 0 gives logprobs without alternatives
         )
         return request, declared_tools
 
@@ -195,6 +198,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         return self.with_thinking(self._with_tool_choice(conversation, declared_tools))
 
     def _with_tool_choice(self, conversation: Conversation, declared_tools: DeclaredTools) -> Conversation:
+        """Apply `tool_choice`. A named tool must be called, and only once. Hosted tools are those that OpenAI runs."""
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice):
             return structs.replace(conversation, tool_choice=choice or "auto")

@@ -1,4 +1,8 @@
-"""Serves `POST /v1/responses`: completes the history from the store, generates the response, and stores it."""
+"""Serves `POST /v1/responses`: completes the history from the store, generates the response, and stores it.
+
+When the context is full, the agent Codex gives up on an error. So it gets a response that makes it compact its history
+instead, which `codex` builds.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -24,11 +28,12 @@ class Responder:
         self._codex = CodexCompaction()
 
     async def respond(self, request: HttpRequest) -> object:
+        """Generate a response, whole or as a stream, and store it unless the request says not to."""
         body, earlier = await self._completed(request)
         history = [*earlier, *body.input_items]
         # This runs on a thread, because a custom tool's grammar may take a while.
         wanted, declared_tools = await run_in_worker(body.translate, earlier)
-        echo = body.echo(declared_tools)
+        echo = body.echo(declared_tools)  # the request's settings that the response repeats
         try:
             generation = await self._services.generate(wanted)
         except ContextOverflowError as error:
@@ -64,7 +69,8 @@ class Responder:
     async def _stream(
         self, writer: ResponseWriter, request: HttpRequest, history: list[JsonObject]
     ) -> AsyncGenerator[bytes, None]:
-        has_ended = False
+        """Yield the stream, and store the response however it ends. `history` has all the items that it answers."""
+        has_ended = False  # whether the response reached its end, so that `before_last_event` stores it
 
         async def before_last_event(response: JsonObject) -> JsonObject:
             nonlocal has_ended
@@ -88,4 +94,4 @@ class Responder:
         """Store the response if it says `store: true`. If that fails, it is still sent, and says `store: false`."""
         if response["store"]:
             saving = asyncio.wrap_future(self._store.save(request.key_id, history, response))
-            response["store"] = await asyncio.shield(saving)
+            response["store"] = await asyncio.shield(saving)  # it is stored even if the client leaves now

@@ -92,6 +92,7 @@ class ResponseStore:
         return await asyncio.wrap_future(future)
 
     def _save(self, owner: str, input_items: list[JsonObject], response: JsonObject) -> bool:
+        """Store a response, make room by deleting the owner's oldest, and return whether it was stored."""
         stored, max_bytes = StoredResponse(response, with_ids(input_items)), self.settings.max_bytes
         too_large = ApiError("it takes too much of response_store.max_megabytes", status=413)
 
@@ -102,14 +103,14 @@ class ResponseStore:
                 raise too_large  # this rolls back, so nothing is deleted for a response that does not fit
 
         try:
-            if len(msgspec.json.encode(stored)) > max_bytes / 2:
+            if len(msgspec.json.encode(stored)) > max_bytes / 2:  # one response may take at most half of the space
                 raise too_large
             self._transact(add, creates=True)
         except ApiError as error:
-            if error is too_large:
+            if error is too_large:  # any other failure has been logged
                 logger.warning("%s is not stored: %s", response["id"], error.message)
             return False
-        self._logged_failure = ""
+        self._logged_failure = ""  # the store works again, so the next failure is logged
         return True
 
     def _read(self, work: Work[T]) -> T | None:
@@ -123,7 +124,10 @@ class ResponseStore:
             raise self._failure(error) from error
 
     def _transact(self, work: Work[T], *, creates: bool = False) -> T | None:
-        """Do the work in one transaction, in which no expired response is left. This runs on the store's thread."""
+        """Delete the expired responses and do the work, in one transaction. This runs on the store's thread.
+
+        Without a file, return None, unless `creates` is set.
+        """
         try:
             if not self._file.exists():
                 self._close()  # the operator may have deleted the file

@@ -64,8 +64,8 @@ class DeclaredTools:
 
     def __init__(self) -> None:
         self._custom_tools = CustomTools()
-        self._tools: dict[str, Tool] = {}
-        self._withdrawn: set[str] = set()
+        self._tools: dict[str, Tool] = {}  # by flat name
+        self._withdrawn: set[str] = set()  # those that the history has taken off the offer
         self._declarations: list[tuple[JsonObject, set[str]]] = []  # each with the names of its functions
         self._client_tools: dict[str, ClientTool] = {}
         self._by_namespace: defaultdict[str, set[str]] = defaultdict(set)
@@ -95,6 +95,7 @@ class DeclaredTools:
                 tools = [self._function(read_field(declaration, _Tool, field))]
             case "namespace":
                 group = read_field(declaration, _Namespace, field)
+                # The response repeats the declaration, and there the description is always a string.
                 declaration = declaration | {"description": group.description or ""}
                 # The namespace's description is shown only once, before that of its first tool.
                 tools = [
@@ -127,15 +128,19 @@ class DeclaredTools:
         return self._client_tools.get(called) or ClientTool(called)
 
     def chosen(self, references: Iterable[ClientTool], namespaces: Collection[str]) -> tuple[str, ...]:
-        """Return the names of the functions that a `tool_choice` selects. A reference may omit its namespace."""
+        """Return the flat names of the functions that a `tool_choice` selects, singly or by their `namespaces`.
+
+        A reference may omit its namespace. If no function has its name, it selects the tools of that name in all
+        namespaces. One that matches nothing is returned as it is, for the core to refuse.
+        """
         names = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
-        unplaced = names.keys() - self._client_tools.keys()
+        unknown = names.keys() - self._client_tools.keys()
         for flat, client_tool in self._client_tools.items():
             if flat in self._withdrawn:
                 continue
-            if client_tool.name in unplaced:
+            if client_tool.name in unknown:
                 names.pop(client_tool.name, None)
-            if client_tool.name in unplaced or client_tool.namespace in namespaces:
+            if client_tool.name in unknown or client_tool.namespace in namespaces:
                 names[flat] = None
         return tuple(names)
 
@@ -146,6 +151,7 @@ class DeclaredTools:
         return {name} if reference.type in ("function", "custom") and name in self._tools else set()
 
     def _function(self, tool: _Tool, namespace: str | None = None, preface: str | None = None) -> Tool:
+        """Return the function that the model sees, and note how to map it back. `preface` starts its description."""
         name = flat_name(tool.name, namespace)
         self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
         self._by_namespace[namespace or _DEFAULT_NAMESPACE].add(name)

@@ -42,6 +42,7 @@ class ConfigurationUpdate(Struct):
         return update
 
     def change_tools(self, declared_tools: DeclaredTools, field: str) -> None:
+        """Apply this item's changes. `replace` withdraws all tools and then adds its own. `field` is for errors."""
         update = self.tools or _ToolUpdate()
         if update.replace is not None:
             if update.add or update.remove:

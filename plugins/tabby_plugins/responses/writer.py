@@ -45,14 +45,15 @@ class ResponseWriter:
         seals_reasoning: bool,
         summarises: bool,
     ) -> None:
+        """`seals_reasoning` repeats the reasoning as `encrypted_content`, and `summarises` repeats it as a summary."""
         self.generation = generation
         self._declared_tools = declared_tools
         self._seals_reasoning = seals_reasoning
         self._reasoning_item = SummarisedReasoningItem if summarises else ReasoningItem
         self._frames = EventBuffer()
-        self._item: OutputItem | None = None
-        self._opened = 0
-        self._logprobs: list[TokenLogprob] = []
+        self._item: OutputItem | None = None  # the one that is open
+        self._opened = 0  # how many items were opened, which is the index of the next
+        self._logprobs: list[TokenLogprob] = []  # they come just before the event that their tokens made
         self._response = new_response(generation.model, echo)
         self._output: list[JsonObject] = self._response["output"]
 
@@ -92,6 +93,7 @@ class ResponseWriter:
         return self._response
 
     def _write(self, events: list[Event]) -> bytes:
+        """Add the events to the response, and return their encoded server-sent events."""
         for event in events:
             item = self._item
             if type(event) is Content:
@@ -113,7 +115,7 @@ class ResponseWriter:
                 continue
             else:
                 self._write_border(event)
-            self._logprobs.clear()
+            self._logprobs.clear()  # only the answer's text reports them
         return self._frames.take()
 
     def _write_border(self, event: Event) -> None:
@@ -125,10 +127,10 @@ class ResponseWriter:
                 client_tool = self._declared_tools.client_tool(event.name)
                 kind = CustomCallItem if client_tool.free_text else CallItem
                 self._open(kind(self._frames, self._opened, event.id, client_tool))
-            case CallEnd(status="abandoned"):
+            case CallEnd(status="abandoned"):  # the output was cut off inside the call
                 # No `output_item.done` is sent, because agents run any call that arrives in that event.
                 self._item = None
-            case CallEnd():
+            case CallEnd():  # it is complete, or the model broke its syntax
                 self._close("completed" if event.status == "complete" else "incomplete")
             case Finish():
                 status: Status = "incomplete" if event.reason == "length" else "completed"
