@@ -49,7 +49,7 @@ def read_config(adapter: Adapter, unsupported: Collection[str] = ()) -> PeftConf
         entries = json.loads((adapter.path / CONFIG).read_bytes())
         config = msgspec.convert(entries, PeftConfig)
         for pattern in config.alpha_pattern or {}:
-            re.compile(rf"(.*\.)?({pattern})")
+            re.compile(rf"(.*\.)?({pattern})")  # peft matches the names of layers against this.
     except (OSError, ValueError, re.error) as error:
         raise refusal(adapter, f"its {CONFIG} is not valid: {error}") from error
     if config.peft_type.upper() != "LORA":

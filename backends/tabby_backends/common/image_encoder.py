@@ -28,12 +28,16 @@ class ImageEncoder(Generic[T]):
         self._results: LRUCache[bytes, T] = LRUCache(most_bytes, size_of)
         self._digest = b""  # of the image that was begun last
         self._result: Future[T] | None = None  # for that image, until it is taken
+        # The threads pass control with these: the runner's releases the first, and the encoding thread the second.
         self._may_encode, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
         self._thread: threading.Thread | None = None
         self._deadline = 0.0
 
     def work_on(self, media: Media) -> bool:
-        """Encode for one slice, and return whether `result` would now answer at once."""
+        """Encode for one slice, and return whether `result` would now answer at once.
+
+        If another image is half done, the slice goes to that one, because an encoding cannot be abandoned.
+        """
         if media.digest in self._results:
             return True
         if not self._is_busy and (self._result is None or self._digest != media.digest):
@@ -49,6 +53,7 @@ class ImageEncoder(Generic[T]):
             pass
         if self._result is None or self._is_busy or self._digest != media.digest:
             return self._results[media.digest]
+        # Only the future has an error, or a result that was too large to keep.
         result, self._result = self._result, None
         return result.result()
 
@@ -74,6 +79,7 @@ class ImageEncoder(Generic[T]):
             self._has_paused.acquire()
 
     def _run(self, media: Media, result: Future[T]) -> None:
+        """Run on the encoding thread: wait for the first slice, encode, and hand back to the runner's thread."""
         self._may_encode.acquire()
         try:
             encoded = self._encode(media)

@@ -34,9 +34,10 @@ class Request:
     def __init__(self, inputs: Sequence[Input], prompt_name: str = "") -> None:
         self.result: Future[CountedList[list[float]]] = Future()
         self.prompt_name = prompt_name
-        self.ready: list[ReadyInput] = []  # sorted
+        self.ready: list[ReadyInput] = []  # tokenized and not yet run, with the shortest first
         self.runs_alone = False  # it was in a batch that failed, and may be the cause
         self._inputs = inputs
+        # The positions of the inputs that are not tokenized yet, with the shortest input first.
         self._unread = sorted(range(len(inputs)), key=lambda position: _size(inputs[position]))
         self._rows: dict[int, list[float]] = {}
         self._tokens = 0
@@ -62,6 +63,7 @@ class Request:
         insort(self.ready, ready)
 
     def add_row(self, ready: ReadyInput, row: list[float]) -> None:
+        """Record the model's result for one input, and complete the request if that was the last."""
         self._rows[ready.position] = row
         self._tokens += ready.length
         if ready.item.is_truncated:
@@ -93,9 +95,10 @@ def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[ReadyIn
             longest = width if limits.pads else limits.tokens - tokens
             index = max(0, bisect_right(request.ready, longest, key=lambda ready: ready.length) - 1)
             length = request.ready[index].length
+            # This is the batch's size with that input. A model that `pads` makes every input as long as the longest.
             cost = (len(batch) + 1) * max(width, length) if limits.pads else tokens + length
-            # `cost` is the batch's size with this input and, for a model that `pads`, with the padding.
-            if cost > limits.tokens or cost - tokens - length > MOST_PADDING * limits.tokens:
+            padding = cost - tokens - length
+            if cost > limits.tokens or padding > MOST_PADDING * limits.tokens:
                 break
             batch.append(request.ready.pop(index))
             width, tokens = max(width, length), tokens + length

@@ -1,6 +1,9 @@
 """An `Engine` for any `EmbeddingModel`: a thread that owns the model, and batches the inputs of all requests.
 
 If the model's process crashes, the thread loads it again. Only the request that caused the crash fails.
+
+The base class, `ThreadedEngine`, owns the thread and its inbox. It calls `_load_model` and then `_serve` there, and
+does both again after a `RunnerLostError`, which means that the model's process has died.
 """
 
 import asyncio
@@ -58,6 +61,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
         await super().close()
 
     async def _run(self, inputs: list[Input], prompt_name: str) -> CountedList[list[float]]:
+        """Hand a request to the engine's thread and await its rows. Kill the model's process if a pass hangs."""
         if not inputs:
             return CountedList([], 0)
         request = Request(inputs, prompt_name)
@@ -96,6 +100,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             self._requests.pop().fail(EngineError(reason, status=503))
 
     def _take_arrivals(self, *, wait: bool = False) -> None:
+        """Queue the inbox's requests behind the others, and drop those that are finished or cancelled."""
         requests = (*self._requests, *self._arrivals(wait=wait))
         self._requests = deque(request for request in requests if not request.result.done())
 
@@ -118,9 +123,9 @@ class EmbeddingEngine(ThreadedEngine[Request]):
         if waiting:
             with suppress(ApiError):
                 self._forward(next_batch(waiting, self._limits))
-            self._take_arrivals()  # A request that came during the pass goes before its leader's next turn.
+            self._take_arrivals()  # A request that came during the pass goes before the one that led it.
             if self._requests and self._requests[0] is waiting[0]:
-                self._requests.rotate(-1)
+                self._requests.rotate(-1)  # The first request has led this pass, so it goes to the back.
 
     def _prepare(self, requests: list[Request]) -> None:
         slices = {request: request.next_slice() for request in requests}
@@ -129,6 +134,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             request.add_items(slices[request], items)
 
     def _forward(self, batch: list[ReadyInput]) -> None:
+        """Run one pass, and give each row to its request. After a failure, the inputs go back for another try."""
         owners = list({ready.request for ready in batch})
         try:
             rows: Rows = self._call(owners, "forward", [ready.item for ready in batch])
@@ -144,8 +150,12 @@ class EmbeddingEngine(ThreadedEngine[Request]):
                 ready.request.fail(EngineError(f"the model's result for input {ready.position} is not a number"))
 
     def _call(self, owners: list[Request], method: str, *arguments: object) -> Any:
-        """Call the model for these requests. If that fails, one request fails too, and several are tried one by one."""
-        self._pass_began = time.monotonic()
+        """Call a method of the model on behalf of these requests.
+
+        If it fails for a single request, that request fails. If it fails for several, the cause is unknown, so each is
+        marked to run alone from now on.
+        """
+        self._pass_began = time.monotonic()  # `_is_stuck` measures from this.
         try:
             return self._model.call(method, *arguments)
         except (ApiError, RunnerLostError) as error:

@@ -72,7 +72,7 @@ class SentenceFiles(Struct, frozen=True):
 
     @property
     def prompts(self) -> dict[str, str]:
-        """The prefix of each prompt. The empty name has the default one."""
+        """The text that each named prompt, such as "query", puts before an input. The name "" has the default."""
         named = {name: prefix or "" for name, prefix in (self.model.prompts or {}).items()}
         return named | {"": named.get(self.model.default_prompt_name or "", "")}
 

@@ -1,6 +1,8 @@
 """Turns texts, pairs of texts and token ids into what an embedding model or a reranker reads.
 
-That means adding the model's prompt and its special tokens, and cutting the result to the model's length.
+That means adding the model's prompt and its special tokens, and cutting the result to the model's length. A prompt is a
+prefix such as "query: ". The markers are the tokens around the texts: in `[CLS] query [SEP] document [SEP]`, the three
+in brackets.
 """
 
 import re
@@ -25,6 +27,7 @@ class Pair(NamedTuple):
 Input = str | Pair | list[int]
 
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more, so the first attempt of `_leading_ids` is nearly always enough.
+_MATCHES_NOTHING = "(?!)"
 
 
 @cache
@@ -75,6 +78,7 @@ class InputBuilder:
     def __init__(
         self, encoder: TextEncoder, layouts: Mapping[str, Layout], length: int, *, lower_case: bool = False
     ) -> None:
+        # An input needs its markers, and one token for each text between them.
         needed = max(sum(map(len, layout.markers)) + len(layout.markers) - 1 for layout in layouts.values())
         if length < needed:
             raise SetupError(f"max_seq_len is {length}, and this model's special tokens need at least {needed}")
@@ -83,7 +87,7 @@ class InputBuilder:
         self._encoder = encoder
         self._layouts = layouts
         self._lower_case = lower_case
-        self._special = re.compile("|".join(map(re.escape, filter(None, encoder.special_tokens))) or "(?!)")
+        self._special = re.compile("|".join(map(re.escape, filter(None, encoder.special_tokens))) or _MATCHES_NOTHING)
 
     def build(self, given: Input, prompt_name: str = "") -> Item:
         layout = self._layouts[prompt_name]
@@ -98,7 +102,7 @@ class InputBuilder:
         return item
 
     def _from_ids(self, ids: list[int], layout: Layout) -> Item:
-        """Add the special tokens, unless the client has done so."""
+        """Make an item of a client's ids. Markers that the client has added are taken off first, so none is doubled."""
         size = self._encoder.size
         if ids and not 0 <= min(ids) <= max(ids) < size:
             raise ApiError(
@@ -113,9 +117,10 @@ class InputBuilder:
         return self._framed([ids[start:end]], layout)
 
     def _from_texts(self, given: Sequence[str], layout: Layout) -> Item:
+        """Make an item of one text, or of a query and a document."""
         texts = [self._cased(text) for text in (layout.prefix + given[0], *given[1:])]
         # A lone text may spell a special token, as in sentence-transformers. In a pair or a template it stays text,
-        # because a document could otherwise close its own part and write the verdict.
+        # because a document could otherwise end its own part early and forge a reranker's answer.
         is_framed = len(texts) > 1 or bool(layout.template)
         escapes = is_framed and any(map(self._special.search, texts))
         encode = self._encoder.encode_plain if escapes else self._encoder.encode
@@ -126,6 +131,7 @@ class InputBuilder:
                 return Item(whole)
         item = self._framed([self._leading_ids(text, encode) for text in texts], layout)
         if layout.prefix and not layout.pools_prefix:
+            # Pooling skips the prompt, but must be left at least one token.
             prompt_length = len(layout.markers[0]) + len(encode(self._cased(layout.prefix)))
             return structs.replace(item, pooled_from=min(prompt_length, len(item.ids) - 1))
         return item
@@ -136,12 +142,13 @@ class InputBuilder:
     def _leading_ids(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """Encode enough of the text to fill the model's length, so that a huge text costs no more than a long one."""
         characters = self.length * _CHARACTERS_PER_TOKEN
-        # The margin keeps the cut, which may fall inside a word, away from the tokens that are used.
+        # Twice the length is encoded, so that the cut, which may fall inside a word, is far from the tokens in use.
         while len(ids := encode(text[:characters])) < 2 * self.length and characters < len(text):
             characters *= 4
         return ids
 
     def _framed(self, texts: list[list[int]], layout: Layout) -> Item:
+        """Cut the encoded texts to fit the model's length, and put the markers around them."""
         kept = _cut(texts, self.length - sum(map(len, layout.markers)))
         ids = list(chain.from_iterable(chain(*zip(layout.markers, [*kept, []], strict=True))))
         if layout.second_from is None:
