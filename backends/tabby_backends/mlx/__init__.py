@@ -62,6 +62,7 @@ class MlxBackend(SteppingBackend[SteppingSettings]):
             return _PREFERRED  # No other backend reads these weights, so it is for `load` to say what is wrong.
         if _refusal(source, settings):
             return 0
+        # This backend reads only text, so a model that can read images is better off on another.
         loses_vision = source.config.get("vision_config") and settings.vision is not False
         return _PREFERRED if installation.is_apple_silicon() and not loses_vision else _LAST_RESORT
 

@@ -53,7 +53,7 @@ def apply_adapters(model: Any, adapters: Sequence[Adapter]) -> None:
             raise SetupError(f"cannot apply the LoRA adapter '{adapter.name}' ({adapter.path}): {problem}") from error
         for name, layer in layers.items():
             layer.scale *= adapter.scaling
-            if name in adapted:
+            if name in adapted:  # Wrap the earlier adapter's layer, in place of the plain one.
                 inner = next(key for key, child in layer.items() if child is plain[name])
                 layer[inner] = adapted[name]
             adapted[name] = layer
@@ -76,7 +76,11 @@ def _check(adapter: Adapter, *, is_alone: bool) -> None:
 
 
 def _read_layers(model: Any, adapter: Adapter, plain: dict[str, Any]) -> dict[str, Any]:
-    """Let mlx-lm check and wrap the layers, take its wrappers out again, and return those that the file has trained."""
+    """Return the layers that an adapter has trained, each as a wrapper around its `plain` layer, by name.
+
+    mlx-lm checks the tensors and puts its wrappers, which hold `lora_a` and `lora_b`, into the model. They are taken
+    out again, so that the next adapter finds plain layers. A full fine-tune has none: it replaces the weights.
+    """
     tensors = mx.load(str(adapter.path / WEIGHTS)).keys()
     if not tensors:
         raise ValueError(f"its {WEIGHTS} has no tensors")

@@ -47,6 +47,7 @@ def cut(cache: Cache, length: int) -> None:
         if is_full_attention(layer):
             layer.trim(max(layer.offset - length, 0))
         elif is_window(layer) and not layer.empty() and _holds(layer, length):
+            # `offset` counts all tokens so far, and `filled` is the index in the arrays just past the newest.
             keys, values, offset, keep, window, filled = layer.state
             end = filled - (offset - length)
             start = max(end - window, 0)
@@ -92,6 +93,7 @@ def from_bytes(state: bytes) -> Cache:
 def _holds(window: Any, length: int) -> bool:
     """Return whether a sliding window has, in order, all the tokens that it would have at this length."""
     _, _, offset, _, size, filled = window.state
+    # Either it has never dropped a token, or a whole window is left once the newest tokens are cut off.
     return bool(filled == offset or filled - (offset - length) >= size)
 
 

@@ -18,6 +18,7 @@ class Head:
                 self._narrow(module)
 
     def _narrow(self, module: Any) -> None:
+        """Make a layer use only the last `rows` tokens. It gets a subclass, as Python finds `__call__` on the class."""
         # A tied head is the embedding's `as_linear`. A call of the embedding itself must see every token.
         method = "as_linear" if hasattr(module, "as_linear") else "__call__"
         whole = getattr(type(module), method)
@@ -29,6 +30,6 @@ class Head:
 
 
 def _has_row_for_each_token(module: Any, vocab_size: int) -> bool:
-    """An adapter's layer counts if the layer in it does, because it adds its own rows to that layer's."""
+    """Return whether a layer, or the one that a LoRA layer wraps, has a matrix with a row for each token id."""
     weights = (part["weight"] for part in (module.modules() if "lora_a" in module else [module]) if "weight" in part)
     return any(weight.ndim == 2 and weight.shape[0] == vocab_size for weight in weights)

@@ -37,6 +37,7 @@ def load_runner(source: ModelSource, facts: ModelFacts, settings: SteppingSettin
         logger.debug("Loading failed", exc_info=True)
         raise SetupError(f"the mlx backend cannot load {source.folder}: {_reason(error, source)}") from error
     runner.sizes.log_choice(str(source.folder), wanted)
+    # The disk cache restores a saved state only under the same key, so the key names all that a state depends on.
     runner.state_key = repr(
         (
             (STATE_VERSION, VERSIONS, runner.device),

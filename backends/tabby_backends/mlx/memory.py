@@ -55,5 +55,6 @@ def _most_bytes(layer: Any, sizes: Sizes) -> int:
     """Return what one layer takes in all slots together, given that layer after one token."""
     if not hasattr(layer, "keys"):  # A recurrent state has the same size at any length.
         return int(layer.nbytes * sizes.slots)
+    # A sliding window holds `max_size` tokens in each slot, and a chunk more while it reads a prompt.
     tokens = min(sizes.cache, layer.max_size * sizes.slots + sizes.chunk) if caches.is_window(layer) else sizes.cache
-    return int(layer.nbytes // layer.keys.shape[2] * tokens)
+    return int(layer.nbytes // layer.keys.shape[2] * tokens)  # Axis 2 is the tokens that it has room for.

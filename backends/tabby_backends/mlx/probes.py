@@ -2,6 +2,8 @@
 
 An architecture that does not allow for one of these may give wrong logits and no error. So each probe computes a few
 tokens in both ways, and compares the logits.
+
+A slot holds the cache of one sequence, and `Feed(slot, position, tokens, wants_logits)` appends tokens to it.
 """
 
 import logging
@@ -20,10 +22,11 @@ _LENGTHS = (1, 8)  # of the sequences in slots 0 and 1, which differ so that a b
 
 def probe(runner: MlxRunner) -> None:
     """Turn off what does not work on the runner's model, and raise if a plain pass fails. The slots end up empty."""
-    tokens = [runner.vocab_size * step // 11 for step in range(1, 10)]
+    tokens = [runner.vocab_size * step // 11 for step in range(1, 10)]  # arbitrary ids across the vocabulary
     steps = [Feed(slot, length, tokens[-1:], True) for slot, length in enumerate(_LENGTHS)]
 
     def logits_of(go_on: Callable[[], list[Logits]]) -> Logits:
+        """Fill both slots, let `go_on` decode one more token in each, and return the logits that it got."""
         try:
             runner.forward([Feed(slot, 0, tokens[:length], False) for slot, length in enumerate(_LENGTHS)])
             return np.stack(go_on())

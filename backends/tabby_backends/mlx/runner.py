@@ -1,8 +1,9 @@
 """Runs the step loop's passes on one of mlx-lm's models.
 
-Each slot has a cache of its own. The feeds that have one token share a call of the model, for which mlx-lm merges their
+A slot holds one sequence, and has a cache of its own. A feed is the tokens that a pass appends to a slot, which holds
+`feed.position` tokens already. The feeds that have one token share a call of the model, for which mlx-lm merges their
 caches into a batch and pads them to the longest. Merging copies them, so a batch lasts while the same slots decode.
-Any other feed, such as a chunk of a prompt or a draft, gets a call to itself.
+Any other feed, such as a chunk of a prompt or a draft (guessed tokens to verify), gets a call to itself.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from tabby_backends.mlx.library import device_name, mx
 from tabby_core.stepping.runner import Feed, Logits, Runner
 from tabby_core.stepping.settings import Sizes
 
-LOGIT_ROWS = 32
+LOGIT_ROWS = 32  # the most rows of logits that a feed may ask for, which bounds the length of a draft
 PADDING_SHARE = 0.25  # The padding of all batches takes at most this share of the cache's size, on top of it.
 
 
@@ -41,6 +42,7 @@ class MlxRunner(Runner):
         cache = library.make_prompt_cache(model)
         layers = list(caches.layers_of(cache))
         self.rewinds = all(map(caches.is_full_attention, layers))
+        # A recurrent layer cannot take a rejected draft back. The 1 has the step loop copy the slot before a draft.
         self.max_undoable_feed = None if caches.can_cut(cache, 0) else 1
         self.vocab_size = model(mx.array([[0]]), cache=cache).shape[-1]
         self._head = Head(model, self.vocab_size)
@@ -58,6 +60,7 @@ class MlxRunner(Runner):
         return caches.can_cut(self._view(slot), length)
 
     def truncate(self, slot: int, length: int) -> None:
+        """Keep a slot's first `length` tokens."""
         if slots := self._batch_of(slot):
             self._split(slots)
         if not length:
@@ -91,7 +94,11 @@ class MlxRunner(Runner):
         mx.clear_cache()
 
     def _groups(self, feeds: Sequence[Feed]) -> dict[tuple[int, ...], list[Feed]]:
-        """Return the feeds of each call of the model, by their slots. Those of unlike length may get separate calls."""
+        """Return the feeds of each call of the model, by their slots.
+
+        A batch is padded to its first and longest sequence. A feed whose padding would exceed what is left of
+        `PADDING_SHARE` begins another batch. A feed at position 0 has no cache to merge yet.
+        """
         groups: list[list[Feed]] = []
         batch: list[Feed] = []
         spare = self.sizes.cache * PADDING_SHARE
@@ -119,6 +126,7 @@ class MlxRunner(Runner):
         return {slot: np.asarray(rows) for slot, rows in wanted.items()}
 
     def _cache_for(self, slots: tuple[int, ...]) -> Cache:
+        """Return the cache for a call on these slots. Several slots have their own caches merged into a batch."""
         if len(slots) == 1:
             if slots[0] not in self._own:
                 self._own[slots[0]] = library.make_prompt_cache(self._model)
@@ -131,7 +139,11 @@ class MlxRunner(Runner):
         return self._batches[slots]
 
     def _split(self, slots: tuple[int, ...]) -> None:
-        """Give each slot of a batch its own cache again. A layer at a time, so that the cache never exists twice."""
+        """Give each slot of a batch its own cache again.
+
+        MLX is lazy, so the copies are made only by `compute`. It takes a layer at a time, so that the whole cache never
+        exists twice.
+        """
         self._own.update({slot: self._view(slot) for slot in slots})
         del self._batches[slots]
         for layer in zip(*(self._own[slot] for slot in slots), strict=True):
