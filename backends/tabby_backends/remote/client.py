@@ -44,9 +44,10 @@ class Client:
         self._key = (settings.remote_api_key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise SetupError("remote_api_key must be one line of ASCII characters")
-        self._tls = _tls_context() if url.scheme == "https" else True
+        self._tls = _tls_context() if url.scheme == "https" else True  # True is aiohttp's default
         self._origin = f"{url.scheme}://{url.netloc}"
         self._secrets = (self._key, url.netloc)
+        # This is the path of OpenAI's routes. It is "/v1" for a URL with no path, or with "/v1/chat/completions".
         self.api = quote(url.path, safe="/%:@").rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.root = self.api.removesuffix("/v1")  # where the routes are that OpenAI does not have
         self.url = self._origin + self.api
@@ -82,7 +83,7 @@ class Client:
             return None
         if response.status != 200:
             raise self.refusal(answer, response.status)
-        if not answer:
+        if not answer:  # `read_body` hides a connection that broke off.
             raise DisconnectedError(f"The remote engine's answer to {path} is empty.")
         try:
             return msgspec.json.decode(answer, type=shape)
@@ -150,6 +151,7 @@ def _parse_url(text: str | None) -> SplitResult:
     advice = "remote_url must be the engine's address, such as http://127.0.0.1:8000/v1"
     try:
         url = urlsplit((text or "").strip())
+        # Reading a bad port raises `ValueError`, and so does encoding a bad host name.
         valid = url.scheme in ("http", "https") and url.port != 0 and (url.hostname or "").encode("idna")
     except ValueError:
         valid = False

@@ -74,10 +74,12 @@ class RemoteEmbeddingEngine(Engine):
         self._tokenizer = read_tokenizer(source.folder) if "tokenizer.json" in source.files else None
         self._retries = settings.remote_retries
         self._client = Client(settings)
+        # The monitor polls the engine, and calls `_adopt` when it finds out what runs there.
         self._monitor = EngineMonitor(self._client, source.folder.name, settings, self._adopt)
         self._monitor.start()
 
     async def embed(self, inputs: Sequence[list[int] | str], prompt_name: str = "") -> list[Sequence[float]]:
+        """Return a vector for each input, in a list that also has the token count and the indexes of the cut inputs."""
         prefix, vectors, tokens = self._prefixes[prompt_name], list[Sequence[float]](), 0
         truncated: list[int] = []
         for start in range(0, len(inputs), INPUTS_PER_REQUEST):
@@ -91,11 +93,11 @@ class RemoteEmbeddingEngine(Engine):
         return CountedList(vectors, tokens, truncated)
 
     async def rank(self, query: str, documents: Sequence[str]) -> list[float]:
-        fitted = await asyncio.to_thread(self._fit_pairs, query, documents)
-        truncated = (index for index, kept in enumerate(fitted[1]) if (fitted[0], kept) != (query, documents[index]))
-        body = {"query": fitted[0], "documents": fitted[1], "top_n": len(documents), "return_documents": False}
+        cut_query, cut_documents = await asyncio.to_thread(self._fit_pairs, query, documents)
+        truncated = (index for index, cut in enumerate(cut_documents) if (cut_query, cut) != (query, documents[index]))
+        body = {"query": cut_query, "documents": cut_documents, "top_n": len(documents), "return_documents": False}
         answer: _Scores | list[_SglangScore] = await self._ask("rerank", _Scores | list[_SglangScore], body)  # type: ignore[arg-type]
-        if isinstance(answer, list):
+        if isinstance(answer, list):  # SGLang answers with a bare list, and counts tokens for each document.
             usage = _Usage(sum(item.meta_info.prompt_tokens for item in answer if item.meta_info))
             answer = _Scores([_Score(item.index, item.score) for item in answer], usage)
         scores = _in_order([(item.index, item.relevance_score) for item in answer.results], len(documents))
@@ -111,7 +113,7 @@ class RemoteEmbeddingEngine(Engine):
         self.context_length = min(filter(None, (self._own_length, identity.context_length)), default=None)
 
     def _fit(self, given: list[int] | str) -> list[int] | str:
-        """Cut a text that is too long, as sentence-transformers does. An engine would refuse it, as it does ids."""
+        """Cut a text that is too long, as sentence-transformers does. Ids stay whole, for the engine to refuse."""
         return self._cut(given, self._room(is_pair=False))[0] if isinstance(given, str) else given
 
     def _fit_pairs(self, query: str, documents: Sequence[str]) -> tuple[str, list[str]]:
@@ -122,6 +124,7 @@ class RemoteEmbeddingEngine(Engine):
         return query, [self._cut(document, room - taken)[0] for document in documents]
 
     def _room(self, *, is_pair: bool) -> int:
+        """Return how many tokens of text fit beside the special tokens. It is below 1 if the length is unknown."""
         markers = self._tokenizer.num_special_tokens_to_add(is_pair) if self._tokenizer else 0
         return (self.context_length or 0) - int(markers)
 
@@ -130,11 +133,12 @@ class RemoteEmbeddingEngine(Engine):
         if self._tokenizer is None or room < 1:
             return text, 0
         text = text[: room * _LONGEST_TOKEN]
-        # This method lets go of Python's global lock while it works.
+        # Unlike `encode`, this method releases the GIL. An offset is a token's start and end in the text.
         offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
         return (text, len(offsets)) if len(offsets) <= room else (text[: offsets[room][0]].rstrip(), room)
 
     async def _ask(self, route: str, shape: type[T], body: JsonObject) -> T:
+        """Return the engine's answer at a route. A failure makes the monitor check the engine's health at once."""
         try:
             answer = await self._fetch_with_retries(f"{self._client.api}/{route}", shape, body)
         except EngineError as error:
@@ -150,6 +154,7 @@ class RemoteEmbeddingEngine(Engine):
         retries = 0
         while True:
             try:
+                # The engine's own name for the model comes from the last poll, or from a new one if none has worked.
                 model = (self._monitor.identity or await self._monitor.look()).model
                 return await self._client.fetch(path, shape, body | {"model": model})
             except DisconnectedError:

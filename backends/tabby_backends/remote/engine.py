@@ -1,4 +1,9 @@
-"""Runs jobs on a remote engine. Each job is one task, which has one connection open at a time."""
+"""Runs jobs on a remote engine. Each job is one task, which has one connection open at a time.
+
+The engine is another server, such as vLLM. `EngineMonitor` polls it, and its `identity` says what kind it is and what
+it calls the model. A job is one sequence to generate, and its `output` is the queue from which the request reads. A
+job's cache scope stands for its API key: it may reuse only the cached prompts of the same scope.
+"""
 
 import asyncio
 import logging
@@ -94,11 +99,13 @@ class RemoteEngine(Engine):
         self._monitor.start()
 
     async def submit(self, job: Job, output: Output) -> None:
+        """Start the job's task, and return once the engine has accepted the job. An earlier error is raised here."""
         if self._closed:
             raise _unloaded()
         delivery = _Delivery(output)
         task = asyncio.create_task(self._run(job, delivery))
         self._tasks.add(task)
+        # The monitor tests whether the engine still generates only while no job is open and none has lately ended well.
         self._monitor.open_jobs += 1
         task.add_done_callback(partial(self._finish, delivery))
         output.on_cancel = task.cancel
@@ -130,12 +137,14 @@ class RemoteEngine(Engine):
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _adopt(self, identity: EngineIdentity) -> None:
+        """Take on the engine's limits and abilities. The monitor calls this whenever what it finds has changed."""
         self._engine_api = identity.engine_api(self._facts)
         self.context_length = self._settings.max_seq_len or identity.context_length
         self._set_batch_size(self._settings.max_batch_size or identity.slots)
         self.samplers = identity.engine_api.samplers
         self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.engine_api.constraints
         self.grammar_syntax = identity.grammar_syntax
+        # Only llama-server needs us to track its slots, because it cannot keep cache scopes apart by itself.
         if identity.engine_api is not LlamaServer:
             self._slots = None
         elif self._slots is None or self._slots.size != identity.slots:
@@ -153,10 +162,11 @@ class RemoteEngine(Engine):
         return self._image_route
 
     def _finish(self, delivery: _Delivery, task: asyncio.Task[Done]) -> None:
+        """Deliver the result or the error of a job whose task has ended."""
         self._tasks.discard(task)
         self._monitor.open_jobs -= 1
         if delivery.output.cancelled:
-            delivery.accept()
+            delivery.accept()  # Nobody wants the result, so `submit` must return and not raise.
         if task.cancelled():
             delivery.end(_unloaded())  # if the job's reader cancelled it, this goes nowhere
         elif (error := task.exception()) is None:
@@ -184,7 +194,7 @@ class RemoteEngine(Engine):
                 output.prompt_tokens = (
                     len(prompt.encode()) // _BYTES_IN_A_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
                 )
-                if job.constraint:
+                if job.constraint:  # a schema, pattern or grammar that the engine might ignore without a word
                     await self._engine_api.verify(job.constraint, partial(self._trial, job, model), job.cache_scope)
                 call = await self._call(job, self._engine_api.request(job, prompt, max_tokens) | {"model": model})
                 stop_texts = self._engine_api.stop_texts(job)
@@ -210,6 +220,7 @@ class RemoteEngine(Engine):
                 await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries)
                 retries += 1
             except (RefusedRequestError, RemoteError) as error:
+                # `reader` is None if the failure came before the request with the grammar was sent.
                 if not (reader and job.grammar) or reader.tokens:
                     raise
                 # The server checks the reply in any case, so a grammar that the engine refuses need not fail it.
@@ -226,6 +237,7 @@ class RemoteEngine(Engine):
             return await self._client.complete(body | lease.fields | {"model": model})
 
     async def _call(self, job: Job, body: JsonObject) -> Call:
+        """Return the request for a job: to the engine's route for images if it needs that, or else to /completions."""
         route = self._route_for_images() if job.media else self._image_route
         if route and (job.media or route.serves_every_job):
             return await route.call(job, body)
@@ -240,6 +252,7 @@ class RemoteEngine(Engine):
         return prompt if ids is None else ids
 
     def _clamp(self, max_tokens: int | None, prompt_tokens: int | None) -> int:
+        """Return the `max_tokens` to send: what was asked for, but at most the room that the prompt leaves."""
         if self.context_length is None:
             return max_tokens or self._facts.context_length or _GUESSED_CONTEXT_LENGTH
         room = self.context_length - (prompt_tokens or 0)
@@ -250,15 +263,17 @@ class RemoteEngine(Engine):
     async def _stream(
         self, call: Call, conversation_key: str | None, feed: Callable[[bytes], bool], delivery: _Delivery
     ) -> None:
+        """Send the request, and give its bytes to `feed` until that returns True or the stream ends."""
         # vllm-router chooses a replica by this header.
         headers = {"X-Session-ID": conversation_key} if conversation_key else None
         async with self._client.request(call.path, call.body, headers) as response:
             if response.status != 200:
                 raise self._client.refusal(await read_body(response), response.status)
+            # The first event accepts the job. If that is slow to come, a refusal is no longer waited for.
             patience = asyncio.get_running_loop().call_later(_SECONDS_FOR_LATE_REFUSAL, delivery.accept)
             try:
                 while (data := await response.content.readany()) and not feed(data):
-                    await delivery.output.room()
+                    await delivery.output.room()  # This waits while our client is far behind.
             finally:
                 patience.cancel()
 

@@ -46,6 +46,7 @@ class EngineApi:
         return {"prompt": text, "add_special_tokens": self._lacks_bos(text)}
 
     def request(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
+        """Return the body for /v1/completions. A subclass's `_own_fields` override these, and None removes a field."""
         sampling = job.sampling
         body = {
             "prompt": prompt,
@@ -53,11 +54,12 @@ class EngineApi:
             "stream": True,
             "stream_options": {"include_usage": True},
             "add_special_tokens": isinstance(prompt, str) and self._lacks_bos(prompt),
+            # `keep_tokens` are special tokens that our parser must see in the text, such as `<tool_call>`.
             "skip_special_tokens": job.keep_tokens is None,
             "spaces_between_special_tokens": False,
             "stop_token_ids": sorted(job.stop_token_ids),
             "logprobs": job.logprobs,
-            "cache_salt": job.cache_scope or None,
+            "cache_salt": job.cache_scope or None,  # so that no API key reuses the cached prompts of another
             "temperature": 1.0 if sampling.temperature is None else sampling.temperature,
             "top_k": sampling.top_k or -1,
             "top_p": 1.0 if sampling.top_p is None else max(sampling.top_p, 1e-6),  # they refuse 0
@@ -70,6 +72,7 @@ class EngineApi:
             # Their `ignore_eos` lets the stop token be written and goes on. This bans it.
             "min_tokens": max_tokens if sampling.ban_eos_token else min(sampling.min_tokens or 0, max_tokens) or None,
         } | self._own_fields(job, prompt, max_tokens)
+        # A constraint is a schema, pattern or grammar for the answer. `job.grammar` is ours, for the whole reply.
         if job.constraint:
             body |= self._constrain(job.constraint)
         elif job.grammar:
@@ -165,6 +168,7 @@ class UnknownEngine(EngineApi):
 
 
 def _check_counts(body: JsonObject) -> None:
+    """Refuse a request that lists so many tokens that it would stop a vLLM."""
     for field, param, names, limit in (
         ("logit_bias", "logit_bias", "logit_bias and banned_tokens together", _MAX_LISTED_TOKENS),
         ("allowed_token_ids", "allowed_tokens", "allowed_tokens", _MAX_LISTED_TOKENS),

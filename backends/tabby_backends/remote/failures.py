@@ -11,6 +11,7 @@ from tabby_core.api import ApiError, ContextOverflowError, EngineError, JsonObje
 _MAX_QUOTED = 500
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|max_model_len|maximum (model|allowed) length", re.IGNORECASE)
 _LIMIT = re.compile(r"(?:(?:context|model|allowed) (?:length|size)(?: is| of)?(?: only)? \(?|max_model_len=)(\d+)")
+# The prompt's size is in group 2 or 3. Group 1 matches if that is only a lower bound, as in "at least 97 input tokens".
 _PROMPT = re.compile(
     r"(at least )?(\d+) (?:input tokens|tokens from the input|in the messages|in your prompt)"
     r"|(?:[Ii]nput|[Ii]nput length|request|prompt) \((?:length )?(\d+)"
@@ -80,7 +81,7 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     if status in (400, 413, 422):
         if _OVERFLOW.search(message):
             return _overflow(message, fields)
-        if "StringOrArray" in message:
+        if "StringOrArray" in message:  # A router's parser names this type when it finds ids in place of text.
             return RemoteError(_TOKEN_IDS_REFUSED)
         message = f"The remote engine refused the request: {message}"
         return RefusedRequestError(message, status=413 if status == 413 else 400)
@@ -97,6 +98,7 @@ def describe_for_log(error: ApiError) -> str:
 
 
 def _error_fields(body: str) -> JsonObject:
+    """Return an error's fields, which engines put under the key "error" or at the top, or none if it is not JSON."""
     try:
         parsed = json.loads(body)
     except (ValueError, RecursionError):
@@ -110,6 +112,10 @@ def _error_fields(body: str) -> JsonObject:
 
 
 def _overflow(message: str, fields: JsonObject) -> ContextOverflowError:
+    """Return the error for a full context, with the sizes that the engine gave, or None for one that it did not.
+
+    It is a `TooManyTokensError` if the message blames the reply's length and the prompt alone may fit.
+    """
     match fields:
         case {"n_prompt_tokens": int(count), "n_ctx": int(size)}:
             return ContextOverflowError(count, size)

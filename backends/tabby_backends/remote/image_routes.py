@@ -92,10 +92,11 @@ class LlamaServerImages(ImageRoute):
 
     async def call(self, job: Job, body: JsonObject) -> Call:
         client = self._client
+        # A job without images comes here too, and keeps its prompt as it is.
         if job.media:
             props = await client.fetch(f"{client.root}/props", _Props) or _Props()
             text, bos = await self._text(job, props.media_marker), self._facts.named_tokens.get("bos_token", "")
-            # It adds a BOS token to such a prompt whenever it would add one to an empty text.
+            # llama-server adds a BOS token to such a prompt if it adds one to an empty text, so ours would be a second.
             if await client.tokenize({"content": "", "add_special": True}):
                 text = text.removeprefix(bos)
             images = [file.data for file in await _files(job)]
@@ -104,7 +105,10 @@ class LlamaServerImages(ImageRoute):
         return Call(f"{client.root}/completion", body | own, decode_llama_server_event)
 
     async def count(self, attachment: Attachment, model: str) -> int:
-        """Have a message counted with and without the image. That does not encode the image. Older builds cannot."""
+        """Have llama-server count a message with and without the image, which does not encode the image.
+
+        An older build lacks the route, and the result is then 1.
+        """
         file = await read_image_file(attachment)
         image = {"type": "image_url", "image_url": {"url": file.url}}
         words, counts = {"type": "text", "text": "a"}, []
@@ -133,6 +137,7 @@ class VllmImages(ImageRoute):
         return Vision("vLLM takes images with a raw prompt only if it is started with --enable-scale-out")
 
     async def call(self, job: Job, body: JsonObject) -> Call:
+        """This route takes the sampling fields in an object of their own, and a schema as one of them."""
         sampling = {key: value for key, value in body.items() if key not in _NOT_SAMPLING}
         if "response_format" in body:
             sampling["structured_outputs"] = {"json": _schema(body)}
@@ -146,6 +151,7 @@ class VllmImages(ImageRoute):
         return Call(self._client.root + self._PATH, kept | own)
 
     async def _ids(self, job: Job, body: JsonObject) -> list[int]:
+        """Return the prompt's token ids, with the model's placeholder once in each image's place."""
         if isinstance(job.prompt, str):
             text = await self._text(job, self._facts.image_placeholder)
             fields = {"model": body["model"], "prompt": text, "add_special_tokens": body["add_special_tokens"]}
@@ -178,6 +184,7 @@ class SglangImages(ImageRoute):
         return Vision(route=cls) if info.has_image_understanding else Vision("its SGLang says that it reads no images")
 
     async def call(self, job: Job, body: JsonObject) -> Call:
+        """This route takes the sampling fields in an object of their own, and has other names for some."""
         info = await self._client.fetch(f"{self._client.root}/server_info", _ServerInfo) or _ServerInfo()
         renamed = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
         sampling = {renamed.get(key, key): body[key] for key in body if key not in {*_NOT_SAMPLING, "logprobs"}}

@@ -52,7 +52,12 @@ class LlamaServer(EngineApi):
         return frozenset(self._added[token_id] for token_id in job.stop_token_ids if token_id in self._added)
 
     async def verify(self, constraint: Constraint, complete: Complete, scope: str) -> None:
-        """Push the model towards a first token that the constraint forbids, and see whether it comes out."""
+        """Raise `ApiError` unless llama-server enforces the constraint. `complete` returns its answer to a request.
+
+        The trial pushes the model towards a first token that the constraint forbids, the bait, and sees whether it
+        comes out. A constraint that passes is remembered for its cache scope alone, so that the time of a request does
+        not show what another API key has sent.
+        """
         await super().verify(constraint, complete, scope)
         fields = self._constrain(constraint)
         digest = hash((scope, msgspec.json.encode(fields)))
@@ -66,8 +71,9 @@ class LlamaServer(EngineApi):
         self._enforced.append(digest)
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
+        """Return the fields that llama-server adds to the common ones, or reads differently. None removes a field."""
         sampling = job.sampling
-        whole_length = len(prompt) + max_tokens
+        whole_length = len(prompt) + max_tokens  # as a penalty's range, this covers the whole sequence
         truncation = ["top_k", "top_p", "min_p", "typ_p", "xtc"]
         order = [*truncation, "temperature"] if sampling.temperature_last else ["temperature", *truncation]
         banned = [*(sampling.banned_tokens or ()), *(job.stop_token_ids if sampling.ban_eos_token else ())]
@@ -77,6 +83,7 @@ class LlamaServer(EngineApi):
         stop_texts = self.stop_texts(job)
         needs_ids = len(stop_texts) < len(job.stop_token_ids)  # the other stop tokens show only in the logprobs
         return {
+            # llama-server leaves a special token out of the text unless it is listed here.
             "preserved_tokens": sorted(stop_texts.union(job.keep_tokens or ())),
             "logprobs": None if job.logprobs is None and not needs_ids else job.logprobs or 1,  # 0 would mean none
             "cache_salt": None,  # it has none, so `LlamaSlots` keeps scopes apart
@@ -87,6 +94,7 @@ class LlamaServer(EngineApi):
             "seed": None if sampling.seed is None else sampling.seed % (2**32 - 1),  # 2**32 - 1 means random
             "repeat_penalty": sampling.repetition_penalty or 1.0,
             "repeat_last_n": min(sampling.penalty_range or whole_length, whole_length),
+            # A bias of False is an outright ban.
             "logit_bias": biases | dict.fromkeys(banned, _LOWEST_BIAS if has_grammar else False) or None,
             "ignore_eos": bool(sampling.ban_eos_token) and not has_grammar,
             "dry_multiplier": sampling.dry_multiplier or 0.0,
@@ -96,7 +104,7 @@ class LlamaServer(EngineApi):
             "dry_sequence_breakers": sampling.dry_sequence_breakers or None,
             "xtc_probability": sampling.xtc_probability or 0.0,
             "xtc_threshold": sampling.xtc_threshold,
-            "dynatemp_range": 0.0,
+            "dynatemp_range": 0.0,  # These two are turned off, in case llama-server's flags have turned them on.
             "mirostat": 0,
         }
 

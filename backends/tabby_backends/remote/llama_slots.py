@@ -1,8 +1,10 @@
 """Keeps llama-server from reusing the prompt of one `cache_scope` for another.
 
-llama-server has no salt. Left to itself, it gives a request the best match from any slot, or from the prompts that it
-keeps in RAM. So once it may hold the prompts of two scopes, each job names its slot, and may reuse that slot's tokens
-only if its own scope put them there. The choice never depends on what another scope has sent, since that would leak.
+A scope stands for an API key, and a slot is llama-server's memory for one sequence. Other engines take the scope as a
+salt for their cache, but llama-server has none. Left to itself, it gives a request the best match from any slot, or
+from the prompts that it keeps in RAM. So once it may hold the prompts of two scopes, each job names its slot, and may
+reuse that slot's tokens only if its own scope put them there. The choice never depends on what another scope has sent,
+since that would leak.
 """
 
 import asyncio
@@ -25,7 +27,7 @@ Prompt = Sequence[object]
 
 
 class _SlotState(Struct):
-    id_task: int = -1
+    id_task: int = -1  # the slot's last request, if it has had one
 
 
 @dataclass
@@ -47,6 +49,7 @@ class _Slot:
         """Return how many of this slot's tokens the engine may reuse, without a look at its other prompts."""
         if scope != self.scope:
             return 0
+        # This is the length of the common prefix: the first index at which the prompts differ.
         common = next(compress(count(), map(ne, self.prompt, prompt)), min(len(self.prompt), len(prompt)))
         least = max(_LEAST_SHARE_OF_SLOT * (len(self.prompt) + self.generated), _LEAST_SHARE_OF_PROMPT * len(prompt))
         return common if common >= least else 0
@@ -62,13 +65,14 @@ class LlamaSlots:
         self._slots = [_Slot(number) for number in range(size or 0)]
         self._free = list(self._slots)  # the one that was used longest ago is first
         self._vacancies = asyncio.Semaphore(len(self._slots))
-        self._scopes: set[str | None] = set()  # the first whose prompts the engine may hold; None is an unknown one
+        self._scopes: set[str | None] = set()  # the first two that the engine has seen; None is an unknown one
         self._first_look = asyncio.Lock()
         self._unplaced = 0  # the open requests for which the engine chose the slot
 
     @asynccontextmanager
     async def lease(self, job: Job, prompt: list[int] | str) -> AsyncIterator[Lease]:
         """Give the fields for one request, which must end within the block. This waits for a slot if none is free."""
+        # While there is only one scope, nothing can leak, and llama-server chooses the slot.
         if await self._is_alone(job.cache_scope):
             self._unplaced += 1
             try:
@@ -85,6 +89,7 @@ class LlamaSlots:
 
     @asynccontextmanager
     async def _own_slot(self, job: Job, prompt: list[int] | str) -> AsyncIterator[Lease]:
+        """Take the free slot of which the job can reuse the most, or else the one that was used longest ago."""
         scope, tokens = job.cache_scope, _with_images(job, prompt)
         common, slot = max(((one.reusable(scope, tokens), one) for one in self._free), key=lambda pair: pair[0])
         # An unplaced request may be filling this slot with another scope's prompt, so nothing is reused while one runs.

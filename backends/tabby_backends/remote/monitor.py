@@ -2,6 +2,8 @@
 
 It polls on a thread of its own, because a model loads away from the event loop, and `/health` must be right even when
 no request comes.
+
+A look is one round of questions to the engine. It updates `identity` and `fault`, which `/health` reports.
 """
 
 import asyncio
@@ -79,19 +81,19 @@ class EngineMonitor:
         self.identity: EngineIdentity | None = None  # the last that was seen
         self.fault: str | None = "The remote engine has not answered yet."
         self.open_jobs = 0
-        self.generated_at = time.monotonic()
+        self.generated_at = time.monotonic()  # when the engine last showed that it generates
         self._client = client
         self._name = name
         self._settings = settings
         self._on_identity = on_identity
         self._facts = facts
         self._generates = settings.task not in ("embed", "rank")
-        self._knows_grammar = False
+        self._knows_grammar = False  # whether `identity.grammar_syntax` can be kept without a new trial
         self._takes_prompts: bool | None = None  # None until the engine has shown it, or its lack of the route
-        self._cannot_generate = False
-        self._answered = threading.Event()
-        self._looked = threading.Event()
-        self._wake = threading.Event()
+        self._cannot_generate = False  # the last check of that failed, so each look repeats it
+        self._answered = threading.Event()  # the engine has listed its models, or the first look has ended
+        self._looked = threading.Event()  # the first look has ended
+        self._wake = threading.Event()  # ends the pause between two looks
         self._stopped = False
 
     def start(self) -> None:
@@ -119,7 +121,7 @@ class EngineMonitor:
         self._wake.set()
 
     async def look(self, *, check_generation: bool = False) -> EngineIdentity:
-        """Ask the engine now, on the caller's event loop."""
+        """Ask the engine now, on the caller's event loop. Return what it is, or set `fault` and raise `ApiError`."""
         try:
             async with self._in_time("list its models", self._settings.remote_connect_timeout):
                 identity = await self._identify()
@@ -127,7 +129,7 @@ class EngineMonitor:
             self._answered.set()
             if self._generates and not self._takes_prompts:
                 await self._check_completions(identity)
-            if check_generation and self._generates and not is_router:
+            if check_generation and self._generates and not is_router:  # A router has just vouched for its replicas.
                 await self._check_generation(identity)
         except ApiError as error:
             if error.status == 429 and self.identity:  # busy, which is no fault
@@ -160,6 +162,7 @@ class EngineMonitor:
                 self._wake.wait(SECONDS_WHILE_FAULTY if self.fault else SECONDS_WHILE_WELL)
 
     async def _check_completions(self, identity: EngineIdentity) -> None:
+        """Find out whether the engine takes raw prompts. Raise only if it surely lacks the route."""
         try:
             async with self._in_time("answer an empty request", self._settings.remote_connect_timeout):
                 await probes.check_completions(self._client, identity.model)
@@ -178,6 +181,7 @@ class EngineMonitor:
         self._cannot_generate, self.generated_at = False, time.monotonic()
 
     async def _grammar_syntax(self, seen: EngineIdentity) -> GrammarSyntax | None:
+        """Return the syntax in which the engine takes grammars, if any: as configured, as known, or by a trial."""
         setting, known = self._settings.remote_grammar, self.identity
         if not self._generates:
             return None
@@ -219,6 +223,7 @@ class EngineMonitor:
             raise EngineError(f"The remote engine did not {task} in {seconds:g} s.", status=504) from None
 
     async def _identify(self) -> EngineIdentity:
+        """Find out the kind of engine, its name for the model, and its limits. A card is an entry of /v1/models."""
         client, settings = self._client, self._settings
         cards = await client.fetch(f"{client.api}/models", _Cards)
         if not (cards and cards.data):
@@ -233,6 +238,7 @@ class EngineMonitor:
 
         context_length, slots = card.max_model_len, None
         # llama-server lists its models to anyone, so only this route shows that the key is right.
+        # Its /props also gives the sizes of its slots, which are those of our model only if it serves no other.
         asks_props = engine_api is LlamaServer and len(cards.data) == 1
         if asks_props and (props := await client.fetch(f"{client.root}/props", _Props)):
             context_length, slots = props.default_generation_settings.n_ctx, props.total_slots
@@ -240,6 +246,7 @@ class EngineMonitor:
         return EngineIdentity(engine_api, model, context_length or None, vision=vision, slots=slots)
 
     async def _vision(self, engine_api: type[EngineApi], cards: _Cards) -> Vision:
+        """Return whether the engine reads images, and by which route."""
         route = IMAGE_ROUTES.get(engine_api.name)
         if engine_api is LlamaServer and len(cards.data) > 1:  # asking about one of them would load it
             return _SEVERAL_MODELS

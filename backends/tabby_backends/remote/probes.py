@@ -35,6 +35,7 @@ async def find_grammar_syntax(client: Client, engine_api: type[EngineApi], model
         info = await client.fetch(f"{client.root}/server_info", _ServerInfo)
         if info and info.grammar_backend:
             return _SGLANG_BACKENDS.get(info.grammar_backend)
+    # An engine refuses a syntax that it cannot read. If it takes one, its token shows whether it also obeys it.
     for syntax, grammar in _GRAMMARS.items():
         try:
             text = await _one_token(client, model, engine_api.grammar_fields(grammar))

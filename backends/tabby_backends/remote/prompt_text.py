@@ -27,6 +27,7 @@ class PromptWriter:
     def __init__(self, folder: Path, facts: ModelFacts) -> None:
         self._folder = folder
         self._added = {token.id: text for text, token in facts.added_tokens.items()}
+        # Whitespace is left alone, and a token of one character has no inside for the zero-width space.
         self._control = [text for text in facts.added_tokens if text.strip()[1:]]
 
     def text(self, job: Job, marker: str) -> str:
@@ -41,6 +42,7 @@ class PromptWriter:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def _decode(self, ids: list[int], typed: re.Pattern[str]) -> str:
+        """Return the text of the ids. Added tokens stay whole, and what `typed` finds among the others is broken."""
         pieces: list[str] = []
         for is_added, run in groupby(ids, self._added.__contains__):
             if is_added:

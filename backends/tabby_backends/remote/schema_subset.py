@@ -1,6 +1,7 @@
 """Fits a JSON Schema to llama-server's converter, which fails as a whole on one keyword that it cannot take.
 
-Such a keyword is left out, which loosens only its own value. In a strict schema it is refused by name.
+Such a keyword is left out, which loosens only its own value. In a strict schema it is refused by name. The converter
+turns a schema into a grammar in GBNF, and it is what "it" means in the comments below.
 """
 
 import re
@@ -35,7 +36,7 @@ def fit_schema(schema: Any, *, strict: bool) -> Any:
         return _ANY_VALUE if schema is True else schema
     fitted: JsonObject = {}
     for keyword, given in schema.items():
-        value = _fit_pattern(given) if keyword == "pattern" and isinstance(given, str) else given
+        value = _fit_pattern(given) if keyword == "pattern" and isinstance(given, str) else given  # None if unfit
         if keyword in _NOTES:
             continue
         if not _is_enforced(keyword, value, schema):
@@ -51,6 +52,7 @@ def fit_schema(schema: Any, *, strict: bool) -> Any:
 
 
 def _is_enforced(keyword: str, value: Any, schema: JsonObject) -> bool:
+    """Return whether the converter enforces a keyword. It takes bounds only on integers, and only local references."""
     if keyword in _COUNTS:
         return isinstance(value, int) and value <= _MAX_REPEATS
     if keyword in _BOUNDS:
@@ -59,15 +61,19 @@ def _is_enforced(keyword: str, value: Any, schema: JsonObject) -> bool:
         return isinstance(value, str)
     if keyword == "$ref":
         return isinstance(value, str) and value.startswith("#/")
+    # `uniqueItems: false` demands nothing, so nothing is lost when it is ignored.
     return keyword not in _IGNORED or (keyword, value) == ("uniqueItems", False)
 
 
 def _fit_pattern(pattern: str) -> str | None:
-    """A pattern that it reads rightly and that matches no more than the given one, if there is one."""
+    """Return a pattern that the converter reads rightly and that matches no more than the given one, or None.
+
+    The converter takes only patterns that are anchored at both ends.
+    """
     if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > _LONGEST_PATTERN:
         return None
     try:
-        # An unclosed bracket makes the scan read to the end, so the scan stops at the first, which is refused.
+        # Each unclosed bracket costs a search to the end. The scan is lazy, so it ends when the first one is refused.
         parts = [_fit_part(found[0]) for found in _PATTERN_PART.finditer(pattern[1:-1])]
         # Only the structure is checked here, because compiling a wide class takes milliseconds.
         re.compile("^" + "".join("a" if part[0] == "[" else part for part in parts))
@@ -77,8 +83,13 @@ def _fit_pattern(pattern: str) -> str | None:
 
 
 def _fit_part(part: str) -> str:
+    """Rewrite one part of a pattern for the converter, or raise `ValueError` if it cannot take that part.
+
+    A part is a parenthesis, a bar, a repeat, a class or one character, which may be escaped.
+    """
     if part in ("(", "(?:", ")", "|"):
         return part[0]
+    # These are a look-around or a flag, an anchor in the middle, and the start of something that has no end.
     if part in ("(?", "^", "$", "[", "{", "\\"):
         raise ValueError(part)
     if part[0] in "*+?{":
@@ -89,23 +100,24 @@ def _fit_part(part: str) -> str:
         return f"[^{_NEED_JSON_ESCAPES}]"
     if part.startswith("[^"):
         return f"[^{_NEED_JSON_ESCAPES}{_members(part[2:-1], negated=True)}]"
-    if part.isascii() and part.isalnum():  # of a wider character, it would repeat only the last byte
+    if part.isascii() and part.isalnum():  # Others become a class: it would repeat only the last byte of an "é".
         return part
     return f"[{_members(part[1:-1] if part[0] == '[' else part, negated=False)}]"
 
 
 def _members(text: str, *, negated: bool) -> str:
-    """The inside of a character class, with none of the shorthands and escapes that GBNF lacks."""
+    """Return the inside of a character class as ranges of code points, since GBNF lacks most shorthands and escapes."""
     members = []
     for first, last in _CLASS_MEMBER.findall(text):
         if first in _SHORTHANDS and not last:
             members.append(_SHORTHANDS[first])
             continue
-        if any(len(end) == 2 and end[1].isalnum() for end in (first, last)):
+        if any(len(end) == 2 and end[1].isalnum() for end in (first, last)):  # an escape such as \n or \D
             raise ValueError(text)
         low, high = ord(first[-1]), ord((last or first)[-1])
         if low > high:
             raise ValueError(text)
+        # JSON must escape control characters, quotes and backslashes, and the converter would write them bare.
         if not negated and (low < 0x20 or low <= ord('"') <= high or low <= ord("\\") <= high):
             raise ValueError(text)
         members.append(f"\\U{low:08X}-\\U{high:08X}")

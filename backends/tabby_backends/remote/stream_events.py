@@ -131,11 +131,12 @@ class SglangEventDecoder:
         self._seen_characters = self._seen_tokens = 0
 
     def __call__(self, payload: bytes) -> Event:
+        """Return what one event adds to the text and the logprobs, in the shape of /v1/completions."""
         given = msgspec.json.decode(payload, type=_SglangEvent)
         facts, finish = given.meta_info, given.meta_info.finish_reason
         if given.error:
             return Event(error=given.error)
-        if finish and finish.status_code:
+        if finish and finish.status_code:  # SGLang reports a failed request as a finish reason with a status.
             return Event(error={"message": finish.message, "code": finish.status_code})
         text, tokens = given.text[self._seen_characters :], facts.output_token_logprobs[self._seen_tokens :]
         tops = [

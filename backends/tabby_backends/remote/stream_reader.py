@@ -23,6 +23,7 @@ class CompletionStreamReader:
         on_first_event: Callable[[], None],
         decode: EventDecoder = decode_event,
     ) -> None:
+        """`stop_texts` are stop tokens that the engine writes as text. `refusal` turns an error event into an error."""
         self.tokens = 0  # events that held output
         self._job = job
         self._decode = decode
@@ -69,7 +70,7 @@ class CompletionStreamReader:
             if payload.strip() in (b"[DONE]", b""):
                 return payload.strip() == b"[DONE]"
             raise EngineError(f"The remote engine sent an event that is not valid: {error}", status=502) from None
-        if event.error or event.message:
+        if event.error or event.message:  # An error may also come as a bare object with a message.
             body = msgspec.json.encode({"error": event.error}) if isinstance(event.error, dict) else payload
             raise self._refusal(body)
         if self._on_first_event:
@@ -77,10 +78,10 @@ class CompletionStreamReader:
             self._on_first_event = None
         if event.usage:
             self._usage = event.usage
-        if event.prompt_progress:
+        if event.prompt_progress:  # llama-server is still reading the prompt.
             self._output.cached_tokens = event.prompt_progress.cache
             self._output.prompt_tokens = event.prompt_progress.total or self._output.prompt_tokens
-            self._output.put(Chunk())
+            self._output.put(Chunk())  # An empty chunk is a sign of life.
         if not event.choices:
             return False
         choice = event.choices[0]
@@ -88,6 +89,7 @@ class CompletionStreamReader:
             # After a stop token comes the engine's own end, with the usage, or else text that nobody wants.
             return bool(choice.text or choice.logprobs)
         text, logprobs = choice.text or "", choice.logprobs
+        # llama-server takes no stop token ids, so a stop token is recognised here, by its text or by its id.
         has_stop_token = logprobs and any(token.id in self._job.stop_token_ids for token in logprobs.content)
         if text in self._stop_texts or has_stop_token:
             self._reason, self._stop_token = "stop", text
@@ -108,11 +110,13 @@ class CompletionStreamReader:
         self._reason = "stop" if reason in ("stop", "eos", "eos_token", "stop_sequence") else "length"
 
     def _logprobs(self, given: Logprobs, ends_with_stop_token: bool) -> list[TokenLogprob]:
+        """Return an event's logprobs, without that of a final stop token. Engines send them in one of two layouts."""
         count = self._job.logprobs
         if count is None:
             return []
         if given.content:
-            # A token with no bytes is a hidden one. Where there are ids, a stop token has been left out already.
+            # Only llama-server gives ids, by which `_read_line` has caught a stop token already; otherwise an id is -1.
+            # A token with no bytes is a special token that the engine leaves out of the text.
             content = given.content[:-1] if ends_with_stop_token and given.content[-1].id < 0 else given.content
             return [
                 TokenLogprob(*token.pair(), tuple(other.pair() for other in token.top_logprobs[:count]))
