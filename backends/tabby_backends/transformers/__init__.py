@@ -97,6 +97,7 @@ class TransformersBackend(SteppingBackend[TransformersSettings]):
         from tabby_core.stepping.engine import SteppingEngine
         from tabby_core.stepping.process import runner_loader
 
+        # The engine calls `load` at once, and again after a crash. With `isolate`, the model gets a child process.
         load = runner_loader(load_runner, source, facts, settings, progress=progress, isolate=settings.isolate)
         return SteppingEngine.configured(load, settings)
 

@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from tabby_backends.common.adapters import refusal
 from tabby_backends.transformers.adapter_files import AdapterFiles
 
-# The end of a tensor's name, and the parameter of the layer that it changes and its role in that change.
+# By the end of a tensor's name: the parameter that it changes, and its role. LoRA adds the product `up @ down`. DoRA
+# also has a `magnitude` for each row. A `whole` tensor replaces the parameter.
 _ROLES = {
     "lora_A.weight": ("weight", "down"),
     "lora_B.weight": ("weight", "up"),
@@ -51,6 +52,7 @@ class _Change:
         self._require_shape(adapted.shape, base.shape)
         if parts and self.parameter == "bias":
             self._require_shape(parts["up"].shape, base.shape)
+            # lora_B's own bias is scaled like the product, by a factor that depends on the rank: lora_A's row count.
             rank = len(self.files.tensors.get(f"{self.layer}.lora_A.weight", ())) or 1
             adapted = adapted + self.files.factor(self.layer, rank) * parts["up"]
         elif parts:
@@ -61,6 +63,7 @@ class _Change:
         return difference
 
     def _with_product(self, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
+        """Return `weight + factor * up @ down`. A convolution's further axes are flattened for the product."""
         expected = {"down", "up", "magnitude"} if self.files.config.use_dora else {"down", "up"}
         if parts.keys() != expected or min(parts["down"].ndim, parts["up"].ndim) < 2:
             needed = "lora_A, lora_B and DoRA's magnitudes" if self.files.config.use_dora else "lora_A and lora_B"
@@ -90,6 +93,7 @@ def merge_adapters(model: Any, adapters: Sequence[AdapterFiles], *, text_only: b
             changes[layer, change.parameter].append(change)
     for (layer, name), own in changes.items():
         old = _parameter(model, layer, own[0])
+        # These two kinds of layer have a row for each input, where a linear layer has one for each output.
         base, transposed = old.float(), isinstance(layer, nn.Embedding | Conv1D)
         merged = sum((change.difference(base, transposed=transposed) for change in own), base)
         # The parameter is replaced and not overwritten, because tied embeddings share it with a layer that must stay.
@@ -97,6 +101,7 @@ def merge_adapters(model: Any, adapters: Sequence[AdapterFiles], *, text_only: b
 
 
 def _changes(model: Any, files: AdapterFiles, *, text_only: bool) -> list[tuple[nn.Module, _Change]]:
+    """Pair each of an adapter's changes with its layer, found by its exact name or else by a unique short name."""
     layers = dict(model.named_modules())
     by_short_name = defaultdict(list)
     for name, layer in layers.items():
@@ -114,6 +119,7 @@ def _changes(model: Any, files: AdapterFiles, *, text_only: bool) -> list[tuple[
 
 
 def _grouped(files: AdapterFiles) -> Iterator[_Change]:
+    """Gather an adapter's tensors by the parameter that they change. One of no known role replaces it whole."""
     groups: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in files.tensors.items():
         if ending := next((ending for ending in _ROLES if name.endswith(f".{ending}")), None):
@@ -134,6 +140,7 @@ def _parameter(model: Any, layer: nn.Module, change: _Change) -> Tensor:
     tensor = getattr(layer, change.parameter, None)
     if tensor is None and type(layer) is nn.Linear and change.parameter == "bias":
         return layer.weight.new_zeros(layer.out_features)
+    # The exact type counts, because quantised weights can be subclasses that claim a plain dtype.
     if isinstance(tensor, Tensor) and type(tensor) in (nn.Parameter, Tensor) and tensor.dtype in _PLAIN_DTYPES:
         return tensor
     if tensor is not None or getattr(model, "is_quantized", False):

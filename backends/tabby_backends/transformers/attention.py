@@ -30,6 +30,7 @@ class LayerCache:
 
     def resized(self, keep: int, needed: int) -> "LayerCache":
         """Return a copy of the first `keep` tokens, with room for `needed` tokens in all."""
+        # `pad` takes the last axis first. This pads only the tokens' axis, up to a multiple of `BLOCK`.
         spare = (0, 0, 0, needed + -needed % BLOCK - keep)
         return LayerCache(*(torch.nn.functional.pad(held[:, :, :keep], spare) for held in (self.keys, self.values)))
 
@@ -38,10 +39,12 @@ class Segment:
     """One sequence's part of a forward pass. `PackedRunner.forward` makes one for each feed."""
 
     def __init__(self, layers: list[LayerCache], position: int, length: int, device: torch.device) -> None:
+        """`layers` is the sequence's cache, which holds `position` tokens. The pass adds `length` more."""
         self.length = length
         self._layers = layers
         self._position = position
         self._is_on_cuda = device.type == "cuda"
+        # A single token sees every key, and a sequence's first tokens can use `is_causal`, so neither needs a mask.
         self._mask: Tensor | None = None
         if length > 1 and self._is_on_cuda:  # CUDA's kernels apply this mask without ever building it.
             self._mask = causal_lower_right(length, position + length)
@@ -49,7 +52,11 @@ class Segment:
             self._mask = torch.ones(length, position + length, dtype=torch.bool, device=device).tril(position)
 
     def attend(self, depth: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Store the new keys and values, and return the attention's output, of shape [1, length, heads, width]."""
+        """Store the new keys and values, and return the attention's output, of shape [1, length, heads, width].
+
+        The inputs are [1, heads, length, width], with fewer heads of keys if the queries share them. `depth` is the
+        index of the layer's cache.
+        """
         start, end = self._position, self._position + self.length
         if depth == len(self._layers):
             self._layers.append(LayerCache(key, value).resized(0, end))
@@ -85,6 +92,7 @@ class PackedPass:
         self._depth = -1  # This counts calls and not layers, because a layer may attend twice.
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Attend in the next layer: cut the row along axis 2, the tokens, and join the segments' results again."""
         self._depth += 1
         if len(self._segments) == 1:
             return self._segments[0].attend(self._depth, query, key, value, scale).contiguous()

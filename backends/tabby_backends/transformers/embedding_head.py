@@ -51,14 +51,15 @@ class Pooling(Struct, frozen=True):
 
 
 def _pool(mode: Mode, tokens: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """Reduce [inputs, tokens, width] to [inputs, width], over each input's tokens from its start up to its end."""
     if mode in ("cls", "lasttoken"):
         return tokens[torch.arange(len(tokens)), starts if mode == "cls" else ends - 1].float()
     positions = torch.arange(tokens.shape[1], device=tokens.device)
-    counts = (starts[:, None] <= positions) & (positions < ends[:, None])
-    tokens = tokens.float().masked_fill(~counts[..., None], -torch.inf if mode == "max" else 0)
+    is_pooled = (starts[:, None] <= positions) & (positions < ends[:, None])
+    tokens = tokens.float().masked_fill(~is_pooled[..., None], -torch.inf if mode == "max" else 0)
     if mode == "max":
         return tokens.amax(dim=1)
-    weights = (counts * (positions + 1 if mode == "weightedmean" else 1)).float()
+    weights = (is_pooled * (positions + 1 if mode == "weightedmean" else 1)).float()
     total = weights.sum(dim=1, keepdim=True)
     return (weights[:, None] @ tokens)[:, 0] / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
@@ -99,7 +100,7 @@ def read_layers(source: ModelSource, modules: Sequence[Module], device: torch.de
             case "Dense":
                 layers.append(_with_weights(_Dense(read_file(source, config, _DenseConfig)), source, module).to(device))
             case "LayerNorm":
-                layer = nn.Sequential()
+                layer = nn.Sequential()  # The file names its tensors norm.weight and norm.bias.
                 layer.add_module("norm", nn.LayerNorm(read_file(source, config, _LayerNormConfig).dimension))
                 layers.append(_with_weights(layer, source, module).to(device))
             case "Normalize":

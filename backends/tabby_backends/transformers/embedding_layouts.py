@@ -1,4 +1,9 @@
-"""Finds how a model's inputs are written, from its tokenizer, its chat template and its sentence-transformers files."""
+"""Finds how a model's inputs are written, from its tokenizer, its chat template and its sentence-transformers files.
+
+A layout is what stands around an input's texts. Its markers are the tokens before, between and after them, such as
+`[CLS]` and `[SEP]`. A prompt is a named prefix, such as "query: ". A template is rendered once with `placeholders()`
+for the texts, and then cut at those.
+"""
 
 from contextlib import suppress
 from itertools import groupby
@@ -23,9 +28,13 @@ _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer
 def input_builder(
     tokenizer: Any, files: SentenceFiles, *, length: int, size: int, ranks: bool, is_causal: bool, pools_prompt: bool
 ) -> InputBuilder:
-    """`size` is the number of token ids that the model has weights for."""
+    """Return the builder of a model's inputs, with a layout for each of its prompts.
+
+    `length` is the most tokens in an input, and `size` the number of ids that the model has weights for. A model that
+    `ranks` reads a query and a document. `pools_prompt` says whether the prompt's tokens count in the pooling.
+    """
     full, plain = _copy(tokenizer), _copy(tokenizer)
-    plain.encode_special_tokens = True
+    plain.encode_special_tokens = True  # The spelling of a special token is then encoded as ordinary text.
     vocabulary = TextEncoder(
         encode=lambda text: full.encode_batch_fast([text], add_special_tokens=False)[0].ids,
         encode_plain=lambda text: plain.encode_batch_fast([text], add_special_tokens=False)[0].ids,
@@ -63,7 +72,7 @@ def _special_token_layout(tokenizer: tokenizers.Tokenizer, is_pair: bool, *, has
     markers: list[list[int]] = [[]]
     types: list[list[int]] = [[]]
     for text, group in groupby(range(len(example)), example.sequence_ids.__getitem__):
-        if text is None:
+        if text is None:  # These tokens belong to neither text, so they are a marker.
             positions = list(group)
             markers[-1], types[-1] = [example.ids[at] for at in positions], [example.type_ids[at] for at in positions]
         else:
@@ -71,6 +80,7 @@ def _special_token_layout(tokenizer: tokenizers.Tokenizer, is_pair: bool, *, has
             types.append([])
     if len(markers) != 2 + is_pair:
         raise SetupError("the model's tokenizer does not keep the texts of an input apart")
+    # BERT gives the document's tokens type 1. `second_from` counts the tokens between the texts that still have type 0.
     return Layout(markers, second_from=types[1].count(0) if is_pair and has_types and 1 in example.type_ids else None)
 
 
@@ -81,6 +91,7 @@ def _render_pair(tokenizer: Any, prompt: str, options: dict[str, Any], *, is_cau
         rendered = _render(tokenizer, {"system": prompt, "query": query, "document": document}, options)
         if query in rendered and document in rendered:
             return rendered
+    # A classifier can read a bare pair, but a causal model must be asked a question that it answers with yes or no.
     if not is_causal:
         return None
     question = f"<Instruct>: {prompt or _INSTRUCTION}\n<Query>: {query}\n<Document>: {document}"

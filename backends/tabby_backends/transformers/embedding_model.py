@@ -1,4 +1,8 @@
-"""An embedding model or a reranker on torch, with the results that sentence-transformers gives for it."""
+"""An embedding model or a reranker on torch, with the results that sentence-transformers gives for it.
+
+A packed batch has its inputs end to end in one row. A verdict is the score of a reranker that is a causal language
+model: the logit of "yes" minus that of "no", as the token after the input.
+"""
 
 import inspect
 import logging
@@ -57,6 +61,7 @@ class TorchEmbeddingModel(EmbeddingModel):
             packs = on_cpu and settings.task != "rank" and can_pack(self._model)
             self._packed = PackedEncoder(self._model) if packs else None
             self.limits = BatchLimits(batch_tokens, MOST_INPUTS, pads=not packs)
+            # A trial pass makes a model that cannot run fail now, and not at the first request.
             self.forward(self.prepare([Pair("a", "b") if settings.task == "rank" else "a"], ""))
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
             logger.debug("Loading failed", exc_info=True)
@@ -82,6 +87,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         return torch.cat([self._pooling(tokens, *span) for tokens, span in zip(encoder(items), bounds, strict=True)])
 
     def _run_padded(self, items: Sequence[Item]) -> Tensor:
+        """Run the items as rows that are padded on the right, and return each one's pooled vector or its logits."""
         # Pooling leaves out the prompt before `pooled_from`. `second_from` is where a pair's document begins.
         bounds = [(item.pooled_from, len(item.ids), item.second_from or len(item.ids)) for item in items]
         starts, ends, seconds = torch.tensor(bounds, device=self._device).T
@@ -91,7 +97,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         positions = torch.arange(ids.shape[1], device=self._device)
         mask = positions < ends[:, None]
         arguments = {"input_ids": torch.from_numpy(ids).to(self._device), "attention_mask": mask.long()}
-        if items[0].second_from is not None:
+        if items[0].second_from is not None:  # The model tells query and document apart by token types.
             arguments["token_type_ids"] = (mask & (positions >= seconds[:, None])).long()
 
         if self._pooling:
@@ -116,6 +122,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.folder, trust_remote_code=False, local_files_only=True
         )
+        # These are the steps after the transformer. The first may say how to read its output, and the rest are layers.
         steps = [module for module in files.modules if module.kind != "Transformer"]
         self._pooling: Pooling | None = None
         self._verdict: _Verdict | None = None
@@ -123,6 +130,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         if steps and steps[0].kind == "Pooling":
             self._pooling = Pooling.read(source, steps.pop(0))
         elif not ranks:
+            # The files name no pooling. In a causal model, only the last token has seen the whole input.
             self._pooling = Pooling("lasttoken" if is_causal and source.config.get("is_causal", True) else "mean")
         elif steps and steps[0].kind == "LogitScore":
             auto = transformers.AutoModelForCausalLM
@@ -145,6 +153,7 @@ class TorchEmbeddingModel(EmbeddingModel):
             self._layers += [_only_score, _score_activation(source, files)]
         elif dimensions := files.model.truncate_dim:
             self._layers.append(lambda rows: rows[:, :dimensions])
+        # `max_seq_len` overrides the length that the files state, but neither may exceed the model's positions.
         stated = files.inputs.max_seq_length or min(tokenizer.model_max_length, DEFAULT_TOKEN_LIMIT)
         self.inputs = input_builder(
             tokenizer,
@@ -163,10 +172,11 @@ def _architecture(source: ModelSource) -> str:
 
 def _read_model(auto: Any, source: ModelSource, dtype: str, device: torch.device) -> Any:
     config = read_config(source)
+    # `AutoModel` would add the decoder of a model such as T5, and only its encoder is needed.
     has_decoder = config.is_encoder_decoder or _architecture(source).endswith("EncoderModel")
     if auto is transformers.AutoModel and has_decoder:
         auto = transformers.AutoModelForTextEncoding
-    return read_weights(auto, source, config, dtype, device, unused=("pooler.",))  # a bare encoder's is never run
+    return read_weights(auto, source, config, dtype, device, unused=("pooler.",))  # The pooler's output is never used.
 
 
 def _positions(model: Any) -> int | None:

@@ -2,6 +2,9 @@
 
 Sliding-window and recurrent layers forget what they no longer need. During a pass that has drafted tokens they are
 told to record it instead, so that `truncate` can take the rejected tokens back.
+
+A slot holds one sequence's cache. A feed is the tokens to append to a slot, which holds `position` tokens already. A
+feed that ends with a draft, which is guessed tokens to verify, has `logit_rows` of one more than the draft's length.
 """
 
 from collections.abc import Sequence
@@ -41,6 +44,7 @@ class InterleavedRunner(TorchRunner[Any]):
 
     @torch.inference_mode()
     def truncate(self, slot: int, length: int) -> None:
+        """Empty a slot, or take back drafted tokens of its last pass. The step loop asks for no other length."""
         super().truncate(slot, length)
         if length == 0:
             self.slots.pop(slot, None)
@@ -58,6 +62,7 @@ class InterleavedRunner(TorchRunner[Any]):
     def save(self, slot: int) -> bytes:
         self._stop_recording(slot)
         cache = self.slots[slot]
+        # The cache and its layers are saved as their attributes. `restore` gets the classes from the model.
         own = {name: value for name, value in vars(cache).items() if name != "layers" and not isinstance(value, type)}
         return self.dump(slot, [own, *map(vars, cache.layers)])
 
@@ -72,14 +77,14 @@ class InterleavedRunner(TorchRunner[Any]):
 
     def _parts(self, feed: Feed) -> list[Feed]:
         """Cut a feed into the pieces that the model reads in one call each."""
-        if feed.media:
+        if feed.media:  # An image is read whole.
             return [feed]
         end = len(feed.tokens)
         cuts: Sequence[int] = (0, end)
         if self._token_by_token and feed.position:
             cuts = range(end + 1)
         elif feed.logit_rows > 1 and not feed.position:  # Only a cache that exists can be told to record.
-            cuts = (0, end - feed.logit_rows + 1, end)
+            cuts = (0, end - feed.logit_rows + 1, end)  # So the draft follows in a call of its own.
         return [
             Feed(
                 feed.slot, feed.position + start, feed.tokens[start:stop], wants_logits=True, logit_rows=feed.logit_rows
@@ -98,6 +103,7 @@ class InterleavedRunner(TorchRunner[Any]):
         return result.logits[0, -part.logit_rows :]
 
     def _stop_recording(self, slot: int, rejected: int = 0) -> None:
+        """If a slot is recording, drop its last `rejected` tokens and all that it kept only to be able to do that."""
         if self._recording.pop(slot, None) is None:
             return
         self.slots[slot].crop(-rejected)

@@ -21,7 +21,10 @@ class LeanLayer(nn.Module):
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self._width, self._scale = attention.head_dim, attention.scaling
+        # The layer's projections are fused: `product.stacked` computes queries, keys and values in one product, and
+        # likewise the gate and up projections. These are the numbers of query, key and value heads.
         self._heads = [width // self._width for width in attention.q_proj.product.widths]
+        # RoPE swaps a head's halves and negates the first. `forward` does that with a roll and these signs.
         self._signs = layer.input_layernorm.weight.new_tensor([-1, 1]).repeat_interleave(self._width // 2)
         norms = (layer.input_layernorm, layer.post_attention_layernorm)
         # These are kept in tuples, because a module is slow to look up its own submodules and parameters.
@@ -37,6 +40,7 @@ class LeanLayer(nn.Module):
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], packed_pass: PackedPass, **_: Any
     ) -> Tensor:
+        """Compute attention and then the MLP, each added to its input. `hidden` is [1, tokens, width]."""
         project_in, project_out, widen, activate, narrow = self._steps
         cos, sin = position_embeddings
         length = hidden.shape[1]
@@ -50,7 +54,7 @@ class LeanLayer(nn.Module):
         result: Tensor = narrow(activate(gate).mul_(up)).add_(hidden)
         return result
 
-    __call__ = forward
+    __call__ = forward  # This skips `nn.Module`'s search for hooks.
 
 
 def use_lean_layers(model: Any) -> None:

@@ -41,7 +41,7 @@ class BlockedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.bias = bias
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)  # 8 is a hint at the batch size.
         self._multiply = torch.ops.mkldnn._linear_pointwise.default
 
     @cached_property
@@ -49,7 +49,7 @@ class BlockedLinear(nn.Module):
         return self._packed.to_dense()
 
     def forward(self, hidden: Tensor) -> Any:
-        return self._multiply(hidden, self._packed, self.bias, "none", [], "")
+        return self._multiply(hidden, self._packed, self.bias, "none", [], "")  # No activation is fused in.
 
     __call__ = forward
 
@@ -64,6 +64,7 @@ class SharedProduct:
         self._parts: dict[int, Tensor] = {}
 
     def take(self, index: int, hidden: Tensor) -> Tensor:
+        """Return one matrix's part of the product, which is computed anew unless it is waiting for this very input."""
         if hidden is not self._input or index not in self._parts:
             self._input = hidden
             self._parts = dict(enumerate(self.stacked(hidden).split_with_sizes(self.widths, -1)))
@@ -100,7 +101,7 @@ def tune_for_cpu(model: Any, *, may_widen: bool) -> None:
         _replace_linear_layers(model, BlockedLinear)
     elif may_widen and _is_dense(model):
         _replace_linear_layers(model, HalfLinear)
-        model.float()
+        model.float()  # The other layers must match the float32 in which those compute.
 
 
 def _has_arithmetic_for(dtype: torch.dtype) -> bool:
@@ -110,6 +111,7 @@ def _has_arithmetic_for(dtype: torch.dtype) -> bool:
 
 def _is_dense(model: Any) -> bool:
     """Return False for stacked experts and quantised weights, whose memory would multiply in float32."""
+    # Stacked experts have three axes. So do small convolutions, which is why a tenth is let through.
     stacked = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 2)
     return not getattr(model, "is_quantized", False) and stacked < 0.1 * model.num_parameters()
 
@@ -120,6 +122,7 @@ def _replace_linear_layers(model: nn.Module, kind: type[HalfLinear | BlockedLine
         for names in FUSED:
             group = [getattr(parent, name, None) for name in names]
             plain = [layer for layer in group if type(layer) is nn.Linear]
+            # A group is fused if all its layers are plain, take inputs of one width, and agree on having a bias.
             if plain == group and len({(layer.in_features, layer.bias is None) for layer in plain}) == 1:
                 _pack(parent, names, kind)
         for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
@@ -127,11 +130,12 @@ def _replace_linear_layers(model: nn.Module, kind: type[HalfLinear | BlockedLine
 
 
 def _pack(parent: nn.Module, names: tuple[str, ...], kind: type[HalfLinear | BlockedLinear]) -> None:
+    """Replace these layers of `parent` with one of this kind, or with views of one if there are several."""
     layers: list[Any] = [parent.get_submodule(name) for name in names]
     dtype = torch.float32 if kind is HalfLinear else layers[0].weight.dtype
     weight = torch.cat([layer.weight for layer in layers]).to(dtype)
     if kind is HalfLinear and max(map(abs, weight.aminmax())) > FLOAT16_MAX:
-        return
+        return  # A bfloat16 weight can be too large for float16, and the layers then stay as they are.
     biases = [layer.bias.detach().to(dtype) for layer in layers if layer.bias is not None]
     packed = kind(weight, torch.cat(biases) if biases else None)
     product = SharedProduct(packed, [layer.out_features for layer in layers])

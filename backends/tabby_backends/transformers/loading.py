@@ -1,4 +1,8 @@
-"""Loads a model that generates, tunes it for its device, and chooses the runner that suits it."""
+"""Loads a model that generates, tunes it for its device, and chooses the runner that suits it.
+
+`PackedRunner` computes all sequences in one pass, and is used if trials show that it gives the model's own logits.
+`InterleavedRunner` computes one sequence at a time, and suits every architecture.
+"""
 
 import logging
 from typing import Any
@@ -60,6 +64,7 @@ def _build(
     progress: Progress,
     processor: ImageProcessor | None,
 ) -> Runner:
+    """Load the model once. With a `processor` it reads images, and `NoVisionError` says that it cannot."""
     progress(0, STEPS)
     device = choose_device(settings.device)
     wanted = Sizes.choose(settings, facts.context_length, on_cpu=device.type == "cpu")
@@ -79,6 +84,7 @@ def _build(
         free_model(model)  # Another load follows, and must find the memory free.
         raise
     runner.sizes.log_choice(str(source.folder), wanted)
+    # The disk cache restores a saved state only under the same key, so the key names all that a state depends on.
     runner.state_key = repr(
         (
             (STATE_VERSION, type(runner).__name__, transformers.__version__, torch.__version__),
@@ -97,6 +103,7 @@ def _build(
 def _choose_runner(
     model: Any, wanted: Sizes, settings: TransformersSettings, processor: ImageProcessor | None
 ) -> Runner:
+    # The check records the model's own logits for a prompt with images, before a runner replaces its attention.
     check = VisionCheck(model, processor) if processor else None
     sizes = fit_sizes(model, wanted.fallbacks(settings))
     if can_pack(model) and (check is None or check.passes_packed()):
@@ -105,7 +112,7 @@ def _choose_runner(
     else:
         runner = _interleaved_runner(model, sizes, settings)
         if check:
-            check.require(runner)
+            check.require(runner)  # No other runner is left, so a failure raises `NoVisionError`.
     if processor:
         runner.use_vision(Vision(model, processor))
     return runner
@@ -114,7 +121,7 @@ def _choose_runner(
 def _interleaved_runner(model: Any, sizes: Sizes, settings: TransformersSettings) -> InterleavedRunner:
     forgets = forgets_between_chunks(model)
     runner = InterleavedRunner(model, sizes, token_by_token=forgets)
-    runner.max_logit_rows = 1 if forgets else interleaved_logit_rows(model)
+    runner.max_logit_rows = 1 if forgets else interleaved_logit_rows(model)  # 1 turns speculation off.
     runner.can_save = bool(settings.disk_cache_dir) and can_save_interleaved(model)
     return runner
 

@@ -1,6 +1,8 @@
 """A runner that lays all sequences end to end in one pass, so that the weights are read once and nothing is padded.
 
 That is correct only if tokens affect each other through plain causal attention alone. `probes.can_pack` tests for it.
+
+A slot holds one sequence's keys and values, and a feed is the tokens that a pass appends to a slot.
 """
 
 from collections.abc import Sequence
@@ -33,6 +35,7 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+        """Return the logits that follow the last `logit_rows` tokens of each feed that wants them, in order."""
         segments = [
             Segment(self.slots.setdefault(feed.slot, []), feed.position, len(feed.tokens), self.torch_device)
             for feed in feeds
@@ -46,7 +49,7 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
         ]
         result = self.model(
             **self.inputs(feeds),
-            use_cache=False,
+            use_cache=False,  # The segments keep the keys and values.
             logits_to_keep=torch.tensor(wanted or [0], device=self.torch_device),
             packed_pass=PackedPass(segments),
         )
@@ -60,7 +63,7 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
             self.slots.pop(slot, None)
         # Freeing room takes a copy of the whole slot, which is too slow to follow every rejected draft.
         elif any(layer.keys.shape[2] >= length + 2 * BLOCK for layer in self.slots[slot]):
-            self.copy(slot, slot, length)
+            self.copy(slot, slot, length)  # The copy has no spare blocks.
 
     @torch.inference_mode()
     def copy(self, source: int, target: int, length: int) -> None:

@@ -1,6 +1,10 @@
 """Finds out which shortcuts are safe for a model.
 
 An unsafe shortcut gives wrong logits and no error, so each probe runs a few tokens both ways and compares the logits.
+
+A runner keeps each sequence in a numbered slot, and `Feed(slot, position, tokens)` appends tokens to one.
+`PackedRunner` lays all sequences end to end in one pass, and `InterleavedRunner` runs them one at a time. A draft is
+guessed tokens that one pass verifies, with a row of logits for each.
 """
 
 import logging
@@ -32,7 +36,8 @@ RECURRENT_LOGIT_ROWS = 8
 def can_pack(model: Any) -> bool:
     """Return whether `PackedRunner` gives this model's own logits."""
     return (
-        model.is_backend_compatible()
+        model.is_backend_compatible()  # Its attention function can be replaced.
+        # Every layer has full attention, with neither a sliding window nor a recurrent state.
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
         and not _has_length_dependent_rope(model)
         and _packed_logits_agree(model)
@@ -122,6 +127,7 @@ def _probe(runner: Runner) -> Logits:
 
 
 def _tokens(runner: Runner) -> list[int]:
+    """Return eight arbitrary ids from across the vocabulary."""
     return [runner.vocab_size * step // 11 for step in range(1, 9)]
 
 

@@ -57,6 +57,7 @@ class ImageProcessor:
         inputs = self._processor(
             text=[text], images=[images], images_kwargs=options, add_special_tokens=False, return_tensors="pt"
         )
+        # A single text has no padding, so its mask says nothing.
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
 
@@ -106,6 +107,7 @@ def _placeholder(processor: Any) -> str:
         with_image, without = render({"type": "image"}), render()
     except Exception:  # A template that knows only text can fail in any way on a list of parts.
         return token
+    # What stands between the two made-up words is the image. If it is elsewhere, it is where the renderings differ.
     printed = with_image.partition("Qbefore")[2].rpartition("Qafter")[0]
     if token not in printed:  # Some templates move the images to the start of the message, as LLaVA's does.
         start = next((index for index, letter in enumerate(without) if with_image[index : index + 1] != letter), 0)

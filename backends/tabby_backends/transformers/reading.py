@@ -33,6 +33,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def read_config(source: ModelSource) -> Any:
+    """Return transformers' config for a model, or raise `ValueError` if loading it would run the model's own code."""
     _check_weight_files(source)
     model_type = str(source.config.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING:

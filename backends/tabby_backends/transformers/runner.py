@@ -1,4 +1,8 @@
-"""The base class of the packed and the interleaved runner."""
+"""The base class of the packed and the interleaved runner.
+
+A slot holds the cache of one sequence. A feed is the tokens that a pass appends to a slot, which holds `feed.position`
+tokens already. An image has a feed and a pass to itself.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -48,7 +52,7 @@ class TorchRunner(Runner, Generic[Memory]):
         tokens = [token for feed in feeds for token in feed.tokens]
         starts = [self._first_position(feed) for feed in feeds]
         positions = [start + n for feed, start in zip(feeds, starts, strict=True) for n in range(len(feed.tokens))]
-        both = torch.tensor([[tokens], [positions]], device=self.torch_device)
+        both = torch.tensor([[tokens], [positions]], device=self.torch_device)  # one copy to the device
         return {"input_ids": both[0], "position_ids": both[1]}
 
     def truncate(self, slot: int, length: int) -> None:
@@ -79,6 +83,7 @@ class TorchRunner(Runner, Generic[Memory]):
             free_model(model)
 
     def _image_inputs(self, feed: Feed) -> dict[str, Any]:
+        """Return the model's inputs for an image's feed, and note the positions that the image saves."""
         assert self._vision
         image, length = self._vision.encoded(feed.media[0]), len(feed.tokens)
         inputs = image.inputs(feed.position, self._first_position(feed), self.torch_device)

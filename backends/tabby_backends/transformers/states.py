@@ -20,6 +20,7 @@ def dump_state(state: object) -> bytes:
     tensors: dict[str, Tensor] = {}
 
     def describe(value: object) -> object:
+        """Return a value as JSON, in which anything but a scalar is a list that begins with its kind."""
         match value:
             case None | bool() | int() | float() | str():
                 return value
@@ -52,6 +53,7 @@ def load_state(data: bytes, device: torch.device) -> Any:
 
 
 def _build(layout: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+    """Return the value for which `describe` gave this layout."""
     match layout:
         case ["tensor", name, on_cpu]:
             return tensors[name] if on_cpu else tensors[name].to(device)

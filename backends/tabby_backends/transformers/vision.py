@@ -80,17 +80,20 @@ class Vision:
 
     @torch.inference_mode()
     def _encode(self, media: Media) -> EncodedImage:
+        """Run the vision tower on an image. `ImageEncoder` calls this on a thread of its own."""
         base, inputs = self._model.base_model, self._processed.get(media.digest) or self._process(media.attachment)
         for_tower = _arguments_of(base.get_image_features, inputs)
         with ExitStack() as hooks:
+            # The tower may pause before each of its modules, so that other streams get passes in between.
             for module in self._model.get_encoder(modality="image").modules():
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_: self.encoder.pause()))
             output = base.get_image_features(**for_model(self._model, for_tower), return_dict=True)
         features = {name: value for name, value in output.items() if name not in _UNUSED_OUTPUTS}
-        if hasattr(base, "get_rope_index"):
+        if hasattr(base, "get_rope_index"):  # Qwen-VL and its like give a token a position on each of several axes.
             positions = base.get_rope_index(**_arguments_of(base.get_rope_index, inputs))[0]
         else:
             positions = torch.arange(inputs["input_ids"].shape[1])[None]
+        # The language model takes what the tower did not, and always the ids.
         further = {name: value for name, value in inputs.items() if name not in for_tower or name == "input_ids"}
         return EncodedImage(type(output), tree_map_only(Tensor, Tensor.cpu, features), further, positions)
 
@@ -106,7 +109,7 @@ def for_model(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def remove_vision_tower(model: Any) -> None:
     """Free the weights that only images need. A model without a tower stays as it is."""
-    tower = model.get_encoder(modality="image")
+    tower = model.get_encoder(modality="image")  # Without one this is the model, which is nobody's child.
     for parent in list(model.modules()):
         for name in [name for name, child in parent.named_children() if child is tower]:
             setattr(parent, name, nn.Module())

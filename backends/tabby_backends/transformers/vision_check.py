@@ -56,7 +56,7 @@ class VisionCheck:
             with _failure_means_no_vision():
                 (actual,) = [row for feed in self._feeds for row in runner.forward([feed])]
         finally:
-            runner.truncate(0, 0)
+            runner.truncate(0, 0)  # This empties slot 0, the only one that the feeds use.
         if not agree(self._model, actual, self._expected):
             raise NoVisionError("its architecture gives other logits when a prompt's images are read one by one")
 
@@ -79,7 +79,7 @@ def _noise() -> Attachment:
 
 
 def _feeds(prompt: list[int], image_ids: list[int], attachment: Attachment) -> list[Feed]:
-    """Cut the prompt at its two images, as the step loop would."""
+    """Cut the prompt at its two images, as the step loop would. A feed is the tokens of one pass, here in slot 0."""
     length, digest = len(image_ids), hashlib.sha256(attachment.data).digest()
     starts = [start for start in range(1, len(prompt) - length) if prompt[start : start + length] == image_ids]
     if len(starts) != len(TEXTS) - 1:
