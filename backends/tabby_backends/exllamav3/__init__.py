@@ -51,6 +51,7 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         return installation.checks()
 
     def score(self, source: ModelSource, settings: ExLlamaV3Settings) -> int:
+        """Return 0 for a model that it cannot load. Of the backends that can, the one with the highest score wins."""
         if not source.config or not self.weights(source) or has_mlx_quantisation(source):
             return 0
         if (task_of_folder(source) if settings.task == "auto" else settings.task) != "generate":
@@ -62,7 +63,8 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         known = not installation.architectures().isdisjoint(source.config.get("architectures") or ())
         # The library refuses embeddings that feed each layer separately, although it knows their architecture.
         supported = known and not quantisation and not text_config.get("hidden_size_per_layer_input")
-        # With a score of 10, this backend gets the model only if the config names it or no other backend can run.
+        # The transformers backend scores 50. So with 10, this one gets the model only if the config names it or no
+        # other backend can run.
         return 60 if supported and text_config.get("hidden_size", 0) % WIDTH_STEP == 0 else 10
 
     def has_vision(self, source: ModelSource, settings: ExLlamaV3Settings) -> bool:

@@ -55,11 +55,13 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
     layers: dict[str, Any] = lora.target_modules
     with safe_open(adapter.path / WEIGHTS, "pt") as file:
         names = list(file.keys())
+    # The library skips a tensor that has no layer. A tensor's name is a prefix, its layer's name, and ".lora_...".
     modules = {name: f".{name}".rpartition(".lora_")[0] for name in names}
     unused = [name for name in names if not any(modules[name].endswith(f".{key}") for key in layers)]
     if unused or not names:
         raise refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
     for key, layer in layers.items():
+        # The library keeps these as [inputs, rank] and [rank, outputs].
         down, up = layer.lora_a_tensors.get(lora), layer.lora_b_tensors.get(lora)
         if down is None or up is None or (len(down), up.shape[1]) != (layer.in_features, layer.out_features):
             raise refusal(adapter, f"its tensors for {key} do not fit, so it was trained for another model")
@@ -67,6 +69,10 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
 
 
 def _unfuse(module: Any) -> None:
+    """Remove a module's fused kernels, so that the library falls back on each linear layer's own forward pass.
+
+    The `multi_*` attributes compute several projections at once, and `bc` and `bc_attn` the whole module.
+    """
     if isinstance(module, Attention | SlidingAttention):
         module.multi_qkv = module.multi_qg = module.multi_kv = None
         module.bc_attn = _NoFusedAttention()
@@ -80,7 +86,7 @@ def _unfuse(module: Any) -> None:
 def _watching(model: Any, layers: dict[str, Any]) -> Iterator[set[str]]:
     """Give a set that collects the name of each layer whose adapter is left out of one of the block's passes."""
     bypassed: set[str] = set()
-    waiting: set[str] = set()
+    waiting: set[str] = set()  # the layers that have not applied their adapter in this pass
     forward = model.forward
 
     def watched_forward(*arguments: Any, **options: Any) -> Any:

@@ -1,4 +1,10 @@
-"""The model's side of the engine: the library's generator, and the jobs that it holds."""
+"""The model's side of the engine: the library's generator, and the jobs that it holds.
+
+After each step, this side reports the jobs' events to the server, which replies with an order. An order has the jobs
+that arrived or were dropped, and an outlook for each job that moved on. An outlook is the mask of the tokens that its
+grammar allows next, and the forced or guessed (drafted) tokens that one pass can verify. Unless drafts are likely, the
+next step runs while the server writes the order.
+"""
 
 import logging
 from pathlib import Path
@@ -30,8 +36,8 @@ class Batch:
         self._bridges: dict[int, JobBridge] = {}
         self._server = ServerLink()
         self._turns = TurnOrder()
-        self._patience = 0
-        self._preambles: tuple[Path, int] | None = None  # their folder and its most bytes
+        self._patience = 0  # for how many more steps the order is waited for
+        self._preambles: tuple[Path, int] | None = None  # the folder for stored instructions and tools, and its size
         try:
             self.replace_generator()
         except BaseException:
@@ -69,13 +75,13 @@ class Batch:
             self._apply(order, is_current=True)
             if not self._bridges:
                 with LIBRARY_LOCK:
-                    self.generator.idle_work()
+                    self.generator.idle_work()  # This writes cached pages to disk.
             elif self._step():
                 while self._report() and self._step():
                     pass
         except Exception as error:
             logger.exception("The generator failed, and is being replaced")
-            self._server.take_order()
+            self._server.take_order()  # A reply that is on its way must be read before this call returns.
             self._abandon_generator()
             return Report(self._server.take_events(), 0, failure=str(error) or repr(error))
         return Report(self._server.take_events(), self._cached_tokens, self.generator.has_idle_work())
@@ -86,7 +92,7 @@ class Batch:
         with LIBRARY_LOCK:
             self.model.check_devices()
             self.generator = self.model.new_generator()
-            if self.model.settings.sysmem_kv_cache is None:
+            if self.model.settings.sysmem_kv_cache is None:  # With a size, the generator has made its own RAM tier.
                 self.generator.add_ram_tier()
             if self._preambles:
                 self.generator.keep_preambles(*self._preambles)
@@ -110,7 +116,7 @@ class Batch:
         """Take one step, and return whether to go on."""
         with LIBRARY_LOCK:
             self._iterate()
-        order = self._server.take_order()
+        order = self._server.take_order()  # There is one if `_report` did not wait for it.
         return self._apply(order, is_current=False) if order else bool(self._bridges)
 
     def _report(self) -> bool:
@@ -131,11 +137,13 @@ class Batch:
         for number, outlook in order.outlooks.items():
             if _is_worth_waiting_for(outlook):
                 self._patience = PATIENT_STEPS
+            # A step makes an outlook stale, except that of a new job, which took no part in the step.
             if (bridge := self._bridges.get(number)) and (is_current or number in arrived):
                 bridge.look_ahead(outlook)
         return bool(self._bridges) and not order.pauses
 
     def _enqueue(self, arrival: Arrival) -> None:
+        """Give a new job to the library, or else put the error into that job's output."""
         try:
             bridge = JobBridge(arrival, self._server, self.model)
             self.generator.enqueue(bridge.library_job)
@@ -154,6 +162,7 @@ class Batch:
             self.generator.cancel(bridge.library_job)
 
     def _iterate(self) -> None:
+        """Run one step of the library, and turn its results into events. A library job's `identifier` is its bridge."""
         self._order_queue()
         results = self.generator.iterate()
         for result in results:
@@ -163,6 +172,7 @@ class Batch:
             # `send_result` returns whether the job has ended.
             if bridge.number in self._bridges and bridge.send_result(result):
                 self._drop(bridge.number)
+        # The count visits every page, so it is skipped after a step that only decoded.
         if any(result["eos"] or result["stage"] != "streaming" for result in results):
             self._cached_tokens = sum(page.kv_position for page in self.generator.pagetable.all_pages)
         # The library blames an error in reading a prompt on that job alone, even if the cause is a dead GPU.
@@ -185,5 +195,5 @@ class Batch:
 
 
 def _is_worth_waiting_for(outlook: Outlook) -> bool:
-    """Under a mask, forced tokens may follow any token."""
+    """Return whether a job is likely to have drafts. Under a mask it is, as forced tokens may follow any token."""
     return outlook.mask is not None or bool(outlook.forced) or sum(outlook.draft.chances) >= PROMISING_DRAFT

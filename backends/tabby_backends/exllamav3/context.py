@@ -19,8 +19,12 @@ def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit
 
 
 def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> None:
-    """Apply linear scaling and NTK alpha to the library's config, before a model is built from it."""
-    config.override_dynamic_seq_len(length)
+    """Apply linear scaling and NTK alpha to the library's config, before a model is built from it.
+
+    `scale` divides the positions, and `alpha` raises the base of the frequencies. An alpha that is not a number is
+    worked out from `length`.
+    """
+    config.override_dynamic_seq_len(length)  # A model such as Phi chooses one of two sets of factors by this.
     if not isinstance(alpha, float | int):
         # The automatic alpha is what dynamic NTK scaling with a factor of 2 gives at the longest sequence.
         alpha = max(1.0, 2 * length / (config.max_position_embeddings * scale) - 1)
@@ -37,6 +41,6 @@ def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> No
         )
         return
     width = rope.rotary_dim or int(rope.head_dim * rope.partial_rotary_factor)
-    rope.rope_theta *= alpha ** (width / (width - 2))
+    rope.rope_theta *= alpha ** (width / (width - 2))  # This makes the lowest frequency `alpha` times lower.
     rope.rope_scaling = scaling | {"rope_type": "linear", "factor": scale}
     logger.info("%s runs with rope_scale %g and rope_alpha %g", config.directory, scale, alpha)

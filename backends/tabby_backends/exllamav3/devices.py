@@ -17,14 +17,15 @@ class Placement:
 
     def __init__(self, settings: ExLlamaV3Settings) -> None:
         self._settings = settings
-        self._held_by_others = self._held()
+        self._held_by_others = self._held()  # what the process holds on each GPU for anything but this model
 
     def options(self) -> dict[str, list[float] | None]:
         """Return the gigabytes to use or to leave free on each GPU, as `Model.load` takes them."""
         settings = self._settings
         if settings.gpu_split:
             shares = zip(settings.gpu_split, self._held(), self._held_by_others, strict=True)
-            # A share that is used up stays above 0, so that the library reports a lack of memory.
+            # Each part gets the share less what the earlier parts took. The library skips a GPU whose share is 0, so
+            # one that is used up stays above 0, and the library reports a lack of memory.
             return {"use_per_device": [share and max(share - held + others, 0.001) for share, held, others in shares]}
         reserve = [megabytes / 1024 for megabytes in settings.autosplit_reserve]
         if not settings.gpu_split_auto and not settings.tensor_parallel:  # A negative number skips a GPU.

@@ -24,7 +24,7 @@ def extend_fingerprint(config: Any, *rope: object, adapters: Sequence[Adapter] =
     """Make the fingerprint cover what the library leaves out: stretched RoPE, adapters, and weights between samples."""
     weights = weights_identity(Path(config.directory).glob("*.safetensors"))
     applied = [(weights_identity(adapter.path.glob("adapter_*")), adapter.scaling) for adapter in adapters]
-    config.config_dict["tabby_core"] = repr((weights, rope, *applied))
+    config.config_dict["tabby_core"] = repr((weights, rope, *applied))  # The library hashes this whole dict.
 
 
 def disk_tier_options(settings: ExLlamaV3Settings) -> dict[str, Any]:

@@ -1,6 +1,11 @@
 """The server's side of a loaded model: a thread that gives the model its jobs, and passes their output on.
 
 The model's side is a `Batch`, by default in a child process. This module imports neither torch nor the library.
+
+`ThreadedEngine` owns the thread and its inbox. It calls `_load_model` and then `_serve` there, and does both again
+after a `RunnerLostError`, which means that the model's process has died. One call of `Batch.run` takes many steps.
+After each it sends a `Report` of events, and `_answer` replies with an `Order`: the jobs that arrived or ended, and an
+outlook for the others, which is the allowed, forced or guessed (drafted) tokens that may come next.
 """
 
 import asyncio
@@ -43,11 +48,11 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         """Block while `load` makes the `Batch`, on the engine's own thread."""
         self._load = load
         self._settings = settings
-        self._preambles: tuple[Path, int] | None = None  # their folder and its most bytes
+        self._preambles: tuple[Path, int] | None = None  # the folder for stored instructions and tools, and its size
         # Only the engine's thread touches the rest.
         self._numbers = count()
         self._waiting: list[ServedJob | _ImageQuestion] = []  # The model's side has not been given these.
-        self._jobs: dict[int, ServedJob] = {}
+        self._jobs: dict[int, ServedJob] = {}  # those that it has been given, by the numbers that the messages use
         self._step_seconds = 0.0
         super().__init__("exllamav3")
 
@@ -110,9 +115,10 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._batch.close()
 
     def _serve(self) -> None:
+        """Give the model its work until the engine stops. Idle work is the writing of cached pages to disk."""
         has_idle_work = keeps_preambles = False
         while self._stopped is None:
-            self._pass_began = None
+            self._pass_began = None  # Waiting for work must not count as a pass that hangs.
             if not self._jobs and not self._waiting:
                 time.sleep(IDLE_STEP_SECONDS * has_idle_work)
                 self._waiting += self._arrivals(wait=not has_idle_work)
@@ -132,6 +138,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
                 job.deliver()
 
     def _answer(self, question: Report | MaskQuestion, reply: Callable[[object], None]) -> None:
+        """Reply to the model's side during `run`: with one job's mask of allowed tokens, or with the next order."""
         self._apply(question.events)
         if isinstance(question, MaskQuestion):
             job = self._jobs.get(question.number)
@@ -150,6 +157,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
                 job.deliver()
 
     def _order(self) -> Order:
+        """Return what has changed since the last order, and record that the model's side now knows it."""
         dropped = [number for number, job in self._jobs.items() if job.has_ended or job.output.cancelled]
         for number in dropped:
             self._jobs.pop(number).remember_output()
@@ -162,6 +170,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         jobs = min(len(self._jobs), self.max_batch_size) or 1
         room, search_seconds = room_for_draft(jobs), SHARE_FOR_SEARCHES * self._step_seconds / jobs
         outlooks = {number: job.outlook(room, search_seconds) for number, job in moved.items()}
+        # Only questions about images still wait. Each needs a call of its own, so `run` is asked to return.
         return Order(arrivals, dropped, outlooks, pauses=bool(self._waiting or self._stopped))
 
     def _apply(self, events: list[Event]) -> None:
@@ -170,6 +179,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
                 getattr(job, method)(*arguments)
 
     def _answer_for_images(self) -> None:
+        """Tell each waiting call of `media_ids` how many tokens its image takes."""
         for question in [work for work in self._waiting if isinstance(work, _ImageQuestion)]:
             self._waiting.remove(question)
             try:

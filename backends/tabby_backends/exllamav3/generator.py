@@ -4,6 +4,11 @@ The library can verify a draft: it runs the drafted tokens through the model in 
 stops at the first sample that differs from the draft. A job's forced tokens make a draft that its mask then confirms,
 and its `Drafter` supplies others. Every token is still sampled under the mask, so a wrong draft costs time and never
 changes the output.
+
+Forced tokens are those that a job's grammar leaves no choice about, and its mask is the set of tokens that the grammar
+allows next. Both come from the server in an `Outlook`, as does the drafter's guess. A guess has `chances`, of which
+item `i` is the probability that its first `i + 1` tokens are right. The library may also draft by itself, with a draft
+model or n-grams. The `iterate_*` methods override the stages of the library's step.
 """
 
 import time
@@ -49,7 +54,7 @@ class FastForwardGenerator(TieredGenerator):
         it. The last of 32 new requests would wait for 160 steps, and so would one whose long prompt is cached.
         """
         super().iterate_start_jobs(results)
-        budget = self.shared_chunk_size
+        budget = self.shared_chunk_size  # the prompt tokens that the library reads in a step while jobs decode
         for job in sorted((job for job in self.active_jobs if not job.is_prefill_done()), key=_unread_tokens):
             budget -= max(_unread_tokens(job), CHEAPEST_PROMPT)
             if budget < 0:
@@ -60,23 +65,25 @@ class FastForwardGenerator(TieredGenerator):
                 self.reap_failed_job(job, error, results)
 
     def _read_rest(self, job: Any, results: list[Any]) -> None:
-        """Each call of `prefill` skips or reads one chunk at most."""
+        """Read a job's prompt to its end, or until that makes no progress. A call of `prefill` takes one chunk."""
         position = -1
         while not job.is_prefill_done() and position < (position := job.sequences[0].kv_position):
             job.prefill(results)
 
     def iterate_gen(self, results: list[Any], draft_tokens: torch.Tensor | None = None) -> None:
-        self._idle_steps_left = self.pagetable.max_pages
+        """Decode one step, with the best draft for each job. `draft_tokens` are the library's drafts, if it has any."""
+        self._idle_steps_left = self.pagetable.max_pages  # See `has_idle_work`.
         jobs = [job for job in self.active_jobs if job.is_prefill_done()]
         if not jobs:
             super().iterate_gen(results, draft_tokens)
             return
-        own: list[list[int]] = [[] for _ in jobs] if draft_tokens is None else draft_tokens[: len(jobs)].tolist()
-        rows, guesses = self._choose_drafts(jobs, own)
-        width = len(own[0])
-        if rows != own:
+        library_rows: list[list[int]]
+        library_rows = [[] for _ in jobs] if draft_tokens is None else draft_tokens[: len(jobs)].tolist()
+        rows, guesses = self._choose_drafts(jobs, library_rows)
+        width = len(library_rows[0])
+        if rows != library_rows:
             if draft_tokens is not None:
-                self._correct_draft_model(jobs, own, rows)
+                self._correct_draft_model(jobs, library_rows, rows)
             if (longest := max(map(len, rows))) > width:
                 width = padded_length(longest)
             # Any valid id can pad a row, because verification stops at the first token that the job does not sample.
@@ -90,12 +97,16 @@ class FastForwardGenerator(TieredGenerator):
             self._times.record(len(jobs), 1 + width, time.perf_counter() - started)
         for job, guessed, before in zip(jobs, guesses, accepted_before, strict=True):
             drafts: JobDrafts = job.identifier
-            drafts.outlook = Outlook()
+            drafts.outlook = Outlook()  # It held only for this pass.
             drafts.drafted += guessed
             drafts.accepted += min(job.accepted_draft_tokens - before, guessed)  # Padding can be right by chance.
 
     def has_idle_work(self) -> bool:
-        """Return whether pages are left to write to disk. The steps are counted, since a full disk takes none."""
+        """Return whether pages are left to write to disk.
+
+        A full disk takes no pages, so the library would say yes for ever. Hence it gets at most one idle step for each
+        page of the cache.
+        """
         return self._idle_steps_left > 0 and bool(super().has_idle_work())
 
     def idle_work(self) -> None:
@@ -105,40 +116,45 @@ class FastForwardGenerator(TieredGenerator):
         super().idle_work()
         self._idle_steps_left -= 1
 
-    def _choose_drafts(self, jobs: list[Any], own: list[list[int]]) -> tuple[list[list[int]], list[int]]:
-        """Return each job's draft, and its length if it is a guess and not forced. `own` are the library's drafts."""
-        own_width = len(own[0])
-        room = max(own_width, room_for_draft(len(jobs)))
+    def _choose_drafts(self, jobs: list[Any], library_rows: list[list[int]]) -> tuple[list[list[int]], list[int]]:
+        """Return each job's draft, and how many of its tokens count as guessed, which is none if it is forced.
+
+        Forced tokens come first, then the drafter's proposal, and then the library's draft.
+        """
+        library_width = len(library_rows[0])
+        room = max(library_width, room_for_draft(len(jobs)))
         forced = [job.identifier.outlook.forced[:room] for job in jobs]
         proposals = [
-            Draft() if tokens else _proposal(job, room, own_width) for job, tokens in zip(jobs, forced, strict=True)
+            Draft() if tokens else _proposal(job, room, library_width) for job, tokens in zip(jobs, forced, strict=True)
         ]
-        width = max(own_width, *map(len, forced), self._worthwhile_width(proposals, own_width))
+        width = max(library_width, *map(len, forced), self._worthwhile_width(proposals, library_width))
 
         rows, guesses = [], []
-        for drafted, tokens, proposal in zip(own, forced, proposals, strict=True):
+        for drafted, tokens, proposal in zip(library_rows, forced, proposals, strict=True):
+            # If the library's draft begins with the forced tokens, it is kept, since it may go on beyond them.
             is_forced = drafted[: len(tokens)] != tokens
             rows.append(tokens if is_forced else list(proposal.tokens[:width]) or drafted)
             guesses.append(0 if is_forced else len(rows[-1]))
         return rows, guesses
 
-    def _worthwhile_width(self, proposals: Sequence[Draft], own_width: int) -> int:
+    def _worthwhile_width(self, proposals: Sequence[Draft], library_width: int) -> int:
         """Return the length of draft that gives the most tokens a second, by the times of earlier passes."""
+        # All jobs in a pass have as many rows, so the choice is made for one job that has the average chances.
         columns = zip_longest(*(proposal.chances for proposal in proposals), fillvalue=0.0)
         chances = [sum(column) / len(proposals) for column in columns]
         if not chances:
             return 0
-        seconds = self._times.measured(len(proposals))
-        if own_width and seconds:  # The library drafts in every pass, so the narrowest stands in for a plain one.
+        seconds = self._times.measured(len(proposals))  # by a job's rows; a plain pass, with no draft, has 1
+        if library_width and seconds:  # The library drafts in every pass, so the narrowest stands in for a plain one.
             seconds.setdefault(1, seconds[min(seconds)])
         if 1 not in seconds:
             return 0  # A plain pass must be timed first.
         # A draft costs as much as its padded length.
         chances += [0.0] * (padded_length(len(chances)) - len(chances))
         costs = {1 + length: expected_seconds(1 + padded_length(length), seconds) for length in range(len(chances) + 1)}
-        return choose_lengths([Draft(chances=chances)], 1, len(chances), costs)[0]
+        return choose_lengths([Draft(chances=chances)], 1, len(chances), costs)[0]  # 1 is the rows without a draft.
 
-    def _correct_draft_model(self, jobs: list[Any], own: list[list[int]], rows: list[list[int]]) -> None:
+    def _correct_draft_model(self, jobs: list[Any], library_rows: list[list[int]], rows: list[list[int]]) -> None:
         """Make the draft model follow the drafts that replace its own.
 
         Its cache holds its own tokens, which would stay in the prefix cache and spoil its drafts in later turns.
@@ -146,12 +162,13 @@ class FastForwardGenerator(TieredGenerator):
         self._draft_conf_round = None  # Its confidence scores do not describe the new drafts.
         if self.draft_model is None or self.mtp_draft or self.dflash_draft:
             return  # The library fills the cache of these from the tokens that were accepted.
-        for job, drafted, row in zip(jobs, own, rows, strict=True):
+        for job, drafted, row in zip(jobs, library_rows, rows, strict=True):
             if row == drafted:
                 continue
-            if self.draft_recurrent:  # Before its next draft, the library feeds it the tokens that it lacks.
+            if self.draft_recurrent:  # Undo its whole draft. The library later feeds it the tokens that it lacks.
                 job.recurrent_state.draft.rewind(job.recurrent_state.draft.last_history)
                 continue
+            # The new draft overwrites the old one, which starts after the token that this pass begins with.
             sequence = job.sequences[0]
             place = {
                 "block_table": sequence.block_index_tensor,
@@ -166,16 +183,16 @@ def _unread_tokens(job: Any) -> int:
     """Return how much of a job's prompt has yet to pass through the model."""
     sequence = job.sequences[0]
     read: int = sequence.kv_position
-    if job.recurrent_state is None:  # Otherwise only the pages up to a checkpoint count, and those are already read.
+    if job.recurrent_state is None:  # Cached pages will be skipped. A recurrent model has skipped all that it can.
         full_pages = takewhile(lambda page: page.kv_position == PAGE_SIZE, sequence.allocated_pages)
         read = max(read, PAGE_SIZE * len(list(full_pages)))
     return len(sequence.sequence_ids) - read
 
 
-def _proposal(job: Any, most: int, own_width: int) -> Draft:
+def _proposal(job: Any, most: int, library_width: int) -> Draft:
     """Return the drafter's draft, if it promises more than the library's own."""
     draft: Draft = job.identifier.outlook.draft
     # The library holds back a token that ends inside a character, so the drafter has not seen that one.
-    if len(job.held_tokens) or sum(draft.chances[:most]) <= LIBRARY_DRAFT_SHARE * own_width:
+    if len(job.held_tokens) or sum(draft.chances[:most]) <= LIBRARY_DRAFT_SHARE * library_width:
         return Draft()
     return Draft(draft.tokens[:most], draft.chances[:most])

@@ -81,7 +81,7 @@ def triton_tools() -> list[Check]:
     """Look for what Triton needs to build its launchers. The library's attention uses it, even in a prebuilt wheel."""
     if os.name == "nt":  # Triton for Windows brings its own.
         return []
-    names = os.environ.get("CC", "").split()[-1:] or ["gcc", "clang"]
+    names = os.environ.get("CC", "").split()[-1:] or ["gcc", "clang"]  # CC may begin with a wrapper such as ccache.
     compiler = next(filter(None, map(shutil.which, names)), None)
     header = Path(sysconfig.get_path("include"), "Python.h")
     headers_fix = f"sudo apt install python{sys.version_info.major}.{sys.version_info.minor}-dev"
@@ -96,7 +96,7 @@ def build_tools() -> list[Check]:
     path = search_path()
     platform, version = _gpu_platform()
     if platform == "hip":
-        sdk = find_spec("_rocm_sdk_core")
+        sdk = find_spec("_rocm_sdk_core")  # ROCm as a Python package
         bundled = sdk and sdk.origin and shutil.which("hipcc", path=Path(sdk.origin).parent / "bin")
         hipcc = bundled or _find_in_toolkit("hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm")
         toolkit = _found("ROCm toolkit", hipcc, "install ROCm, and set ROCM_HOME to its folder")

@@ -2,6 +2,10 @@
 
 What the settings leave open gives way if memory is short: first the model's own prediction head, then its vision, and
 then half of the cache at a time.
+
+A draft model guesses the next few tokens, which the model then verifies in one pass. A prediction head ("mtp") is a
+layer that some models have for the same purpose. It is optional if the settings did not ask for it. The tower is the
+part of a model that encodes images.
 """
 
 import logging
@@ -55,6 +59,10 @@ class LoadedModel:
         *,
         may_use_head: bool = True,
     ) -> None:
+        """Build the parts and choose their sizes, without reading any weights.
+
+        `default_limit` bounds the context and the cache if the settings name neither.
+        """
         self.settings = settings
         self.vision: VisionTower | None = None
         self.why_no_vision = ""
@@ -83,8 +91,9 @@ class LoadedModel:
         recurrent = any(part.caps.get("recurrent_states") for part in self._parts)
         self.max_batch_size = settings.max_batch_size or (RECURRENT_BATCH_SIZE if recurrent else BATCH_SIZE)
 
-        self._lookahead = max(self._draft_length(), settings.hybrid_draft_tokens, LONGEST_DRAFT)
-        # The generator needs room past the end of a sequence, or it would stop short of the context length.
+        self._lookahead = max(self._draft_length(), settings.hybrid_draft_tokens, LONGEST_DRAFT)  # the longest draft
+        # The library keeps room for a draft and one token past the end of a sequence, and a job with banned strings
+        # samples one token extra. Without room for those, a reply would stop short of the context length.
         self._cache_tokens = whole_pages(max(self.cache_size, self.context_length + self._lookahead + 2))
         # The library measures memory by passing one whole chunk through the cache, so a chunk must fit in it.
         self._chunk_size = min(whole_pages(settings.chunk_size), self._cache_tokens)
@@ -114,14 +123,16 @@ class LoadedModel:
                 if isinstance(error, SetupError):
                     raise
                 # If the parts could not even be built, the head may have been the cause.
-                if loaded._has_optional_head if loaded else may_use_head:
+                can_drop_head = loaded._has_optional_head if loaded else may_use_head
+                if can_drop_head:
                     if loaded:
                         logger.warning("%s loads again without its prediction head: %s", source.folder, _explain(error))
                     may_use_head = False
                     continue
                 if loaded is None or not is_out_of_memory(error) or not loaded._can_shrink():
                     raise SetupError(f"exllamav3 cannot load {source.folder}: {_explain(error)}") from error
-                limit, may_use_head = max(loaded.cache_size // 2, SMALLEST_DEFAULT_CONTEXT), True
+                limit = max(loaded.cache_size // 2, SMALLEST_DEFAULT_CONTEXT)
+                may_use_head = True  # It may fit beside the smaller cache.
                 logger.warning(
                     "A cache of %d tokens does not fit in the GPU's memory, so %d is tried next. "
                     "Set cache_mode to Q8 or Q4 to fit more tokens, or set max_seq_len to skip these attempts.",
@@ -184,6 +195,7 @@ class LoadedModel:
         return is_default and self.cache_size > SMALLEST_DEFAULT_CONTEXT
 
     def _build_draft(self, source: ModelSource) -> Any:
+        """Return the draft model or the prediction head that the settings name, without its weights, or None."""
         settings = self.settings
         if settings.draft_mode == "mtp":
             if "mtp" not in self.model.config.model_classes:
@@ -202,7 +214,7 @@ class LoadedModel:
                     f"the draft model {settings.draft_model_name} knows {config.vocab_size} tokens, and the model "
                     f"has {self.tokenizer.actual_vocab_size}: they must share a tokenizer"
                 )
-            self.vocab_size = min(self.vocab_size, config.vocab_size)
+            self.vocab_size = min(self.vocab_size, config.vocab_size)  # Both models must be able to read every token.
         return draft
 
     def _draft_length(self) -> int:
@@ -218,11 +230,13 @@ class LoadedModel:
         )
 
     def _read_weights(self, progress: Progress) -> None:
+        """Load every part onto the GPUs, apply the adapters and warm up. The caller holds `LIBRARY_LOCK`."""
         settings = self.settings
         total = sum(len(part.modules) for part in self._parts) + 1  # The last step is the warm-up.
-        earlier = 0
+        earlier = 0  # the modules of the parts that have loaded, since the library counts each part from 0
 
         def report(done: int, _: int) -> None:
+            """The library calls this as it loads each module, and another model in this process then gets a turn."""
             progress(earlier + done, total)
             with memory_caps_lifted():
                 LIBRARY_LOCK.yield_to_waiter()
@@ -253,6 +267,7 @@ class LoadedModel:
         def run_passes() -> None:
             self._warm_up(**sizes)
 
+        # Adapters need the passes even without `warmup`, because those show whether they take effect.
         if self._adapters:
             apply_adapters(self.model, self._adapters, run_passes)
         elif settings.warmup:
@@ -262,7 +277,7 @@ class LoadedModel:
         progress(total, total)
 
     def _warm_up(self, **sizes: int) -> None:
-        """Run the library's passes. The tower may have taken the room that a long prompt needs, and then it goes."""
+        """Run the library's trial passes. If they lack memory and vision is optional, unload the tower and retry."""
         try:
             warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)
         except RuntimeError as error:
@@ -288,8 +303,9 @@ class LoadedModel:
             self._give_up_vision(error)
 
     def _give_up_vision(self, error: Exception) -> None:
+        """Unload the tower and note why, so that the model serves text only."""
         if self._has_optional_head and is_out_of_memory(error):
-            raise error  # The head goes first, since it only adds speed.
+            raise error  # `load` then tries again without the head, which only adds speed.
         self.why_no_vision = f"its vision did not load: {_explain(error)}"
         logger.warning("%s serves text only, because %s", self.model.config.directory, self.why_no_vision)
         tower, self.vision = self.vision, None

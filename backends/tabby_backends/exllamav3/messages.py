@@ -73,7 +73,7 @@ class MaskQuestion(Struct, frozen=True):
 
 
 def room_for_draft(jobs: int) -> int:
-    """Return the longest draft that keeps a pass of this many jobs within `MOST_ROWS`, after its padding."""
+    """Return the longest padded draft that keeps a pass of this many jobs within `MOST_ROWS`: 7 for 3 or 4 jobs."""
     return min(padded_length(max(MOST_ROWS // jobs, 1)) // 2, LONGEST_DRAFT)
 
 

@@ -1,7 +1,10 @@
-"""Keeps the start of a prompt that has only the instructions and the tools, and lets nothing else reach the disk.
+"""Stores preambles, and lets nothing else reach the disk. A preamble is a prompt's instructions and tools.
 
 The library names a page by a hash of its cache scope and of all tokens up to the page's end. So a page that has the
 name of a preamble's page holds nothing of any conversation.
+
+A page is a block of the library's cache, and a cache scope stands for an API key. A checkpoint is a copy of a recurrent
+or sliding-window state, without which such a model cannot resume at a page. The library calls it a stashed state.
 """
 
 import logging
@@ -38,13 +41,14 @@ class PreambleJob(Job):  # type: ignore[misc]
         return hashes[: sequence.mm_first_page]
 
     def prefill(self, results: list[Any], chunk_size: int | None = None) -> None:
+        """Read the next chunk of the prompt, but stop at the preamble's last whole page and take a checkpoint there."""
         sequence, checkpoints = self.sequences[0], self.generator.recurrent_cache
         pages = self.preamble_pages if checkpoints is not None and not sequence.prefill_complete else []
         end = len(pages) * PAGE_SIZE
         if (unread := end - sequence.kv_position) <= 0:
             super().prefill(results, chunk_size)
             return
-        is_new = pages[-1] not in checkpoints
+        is_new = pages[-1] not in checkpoints  # One that is there already may have come from a rollback.
         super().prefill(results, min(unread, chunk_size or unread))
         if sequence.kv_position == end:
             self.maybe_stash_recurrent(checkpoints, PAGE_SIZE)
@@ -65,7 +69,7 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         super().__init__(str(folder), caches, ram_tier, max_bytes, min_state_distance=0)
 
     def admit(self, pages: list[bytes]) -> None:
-        """Allow a preamble's pages, as far as they fit. Later ones would only push out those that they need."""
+        """Allow as many of a preamble's first pages as the disk holds. A page is useless without those before it."""
         for page in pages[: self.root_size // self.page_file_size]:
             self._admitted[page] = None
             self._admitted.move_to_end(page)
@@ -88,6 +92,7 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         return 0
 
     def _admits_checkpoint(self, page: bytes, stashed: dict[str, Any]) -> bool:
+        """Return whether a checkpoint ends a preamble, and fits on the disk together with the pages before it."""
         size = stashed["position"] // PAGE_SIZE * self.page_file_size + stashed["checkpoint_size"]
         return self.admits(page) and ENDS_PREAMBLE in stashed and size < self.root_size
 
@@ -96,7 +101,11 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         return Path(self.pages_dir).is_dir() and bool(super()._can_write())
 
     def _enqueue(self, task: tuple[Any, ...]) -> None:
-        """Every write is a task for the writer's thread. One that has got past the methods above ends all writing."""
+        """Check a task for the library's writer thread, through which every write passes.
+
+        The methods above should have stopped any task that is not allowed. If one gets here, the library writes in a
+        way that this class does not know, so all writing ends.
+        """
         match task:
             case ("page", page, *_):
                 is_allowed = self.admits(page)

@@ -21,6 +21,7 @@ class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
 
     def __init__(self, sampling: Sampling, prompt_length: int, tokenizer: Any) -> None:
         self._prompt_length = prompt_length
+        # Penalties apply in full to the last `_sustain` tokens, and fade out over the `_decay` tokens before those.
         self._sustain = min(sampling.penalty_range or EVERYTHING, EVERYTHING)
         self._decay = min(sampling.repetition_decay or 0, EVERYTHING)
         self._counted = steps.SS_PresFreqP(sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0)
@@ -46,6 +47,7 @@ class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
 
 
 def _dry(sampling: Sampling, tokenizer: Any) -> list[Any]:
+    """Return the step for DRY, a penalty on tokens that would extend a repeated sequence, or none if it is off."""
     if not sampling.dry_multiplier:
         return []
     breakers = None
@@ -58,6 +60,7 @@ def _dry(sampling: Sampling, tokenizer: Any) -> list[Any]:
 
 
 def _choice(sampling: Sampling, tokenizer: Any) -> list[Any]:
+    """Return the steps that pick a token from the penalised logits. An `adaptive_target` of 1 turns adaptive-P off."""
     temperature = _given(sampling.temperature, 1.0)
     if temperature < COLDEST:
         return [steps.SS_Argmax()]

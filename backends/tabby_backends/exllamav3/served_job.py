@@ -1,4 +1,8 @@
-"""The server's side of a job: it runs the controller and the drafter, and passes the model's output on."""
+"""The server's side of a job: it runs the controller and the drafter, and passes the model's output on.
+
+The controller follows the job's grammar. It gives the mask of the tokens that may come next, and the forced tokens,
+about which there is no choice. The drafter guesses further tokens. The model verifies either kind in one pass.
+"""
 
 import logging
 import time
@@ -26,7 +30,7 @@ class ServedJob:
         self.output = output
         self.has_started = False
         self.has_ended = False
-        self._has_moved = True
+        self._has_moved = True  # whether its tokens have changed since its last outlook
         self._job = job
         self._vocab_size = vocab_size
         self._fast_forward = fast_forward
@@ -45,12 +49,15 @@ class ServedJob:
         return Arrival(number, plain, self._job.controller is not None)
 
     def outlook(self, room: int, search_seconds: float) -> Outlook:
-        """Return what may come next, with at most `room` tokens ahead. A search for a draft may take that long."""
+        """Return the mask, and at most `room` forced or else drafted tokens.
+
+        `search_seconds` is what the drafter may spend on each step while its searches find nothing.
+        """
         self._has_moved = False
         if forced := self._forced()[: min(room, FORCED_DRAFT_LENGTH)] if room and self._fast_forward else []:
             return Outlook(self.mask(), forced)
         if self._job.max_tokens:
-            room = min(room, self._job.max_tokens - len(self._generated) - 1)
+            room = min(room, self._job.max_tokens - len(self._generated) - 1)  # A pass samples a token past its draft.
         if room < 1 or not self._drafter.is_working:
             return Outlook(self.mask())
         return Outlook(self.mask(), draft=self._drafter.propose_within(search_seconds, self._generated, room))

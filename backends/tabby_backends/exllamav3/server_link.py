@@ -40,6 +40,7 @@ class ServerLink:
         return order
 
     def mask_of(self, number: int) -> bytes | None:
+        """Return the tokens that a job's grammar allows next: from the order if that still holds, or else by asking."""
         order = self._coming_order()
         if order and number in order.outlooks and number not in self._moved:
             return order.outlooks[number].mask

@@ -2,6 +2,8 @@
 
 The generator's arguments set up the tiers that the settings name, and a failure there fails the load. These are added
 afterwards, so that a failure leaves the generator as it was.
+
+A tier is a place outside the GPU for pages of the cache. A preamble is a prompt's instructions and tools.
 """
 
 import logging
@@ -54,6 +56,7 @@ class TieredGenerator(Generator):  # type: ignore[misc]
         except Exception as error:
             logger.warning("Instructions and tools will be read again after a restart: %s", error)
             return
+        # The rest connects the disk tier as the library's constructor does for one of its own.
         self.cpu_page_cache.attach_disk(disk)
         self.disk_page_cache = self._preambles = disk
         if self.recurrent_cache is not None:
@@ -83,6 +86,7 @@ class TieredGenerator(Generator):  # type: ignore[misc]
         return may_be_stored and bool(super()._page_needs_flush(page))
 
     def _new_ram_tier(self) -> Any:
+        """Return a tier whose size is within a fixed limit, a share of the free RAM, and twice the GPU's cache."""
         self._refuse_tensor_parallel()
         layers = [layer for cache in self._caches for layer in cache.layers.values()]
         cache_bytes = sum(part.nbytes for layer in layers for part in layer.get_archive_tensors() if part is not None)

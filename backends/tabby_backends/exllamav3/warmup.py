@@ -39,6 +39,8 @@ def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes
     for label, cause in failures.items():
         logger.warning("The warm-up pass '%s' failed: %s", label, cause)
     for label, cause in failures.items():
+        # The library's labels for a pass of one token, and for decoding, are like "rows 1, ..." and "batch 8 decode,
+        # ...".
         if label.startswith("rows 1,") or " decode," in label or is_out_of_memory(cause):
             raise RuntimeError(f"the warm-up pass '{label}' failed, so requests would fail too: {cause}")
 
@@ -49,6 +51,7 @@ def try_generating(generator: Any) -> None:
     try:
         generator.enqueue(Job(torch.tensor([[0, 1, 2]]), sampler=ArgmaxSampler(), identifier=drafts))
         for length in TRIAL_DRAFT_LENGTHS:
+            # The generator verifies forced tokens as a draft, so this makes it run a pass of that width.
             drafts.outlook = Outlook(forced=[0] * length)
             for result in generator.iterate():
                 if result["stage"] == "error":
