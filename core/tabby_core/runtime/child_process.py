@@ -1,7 +1,7 @@
 """Runs a function in a child process that exchanges messages with its parent, so that a crash there spares the server.
 
-`multiprocessing` is not used, because its children import the parent's main module again, and a program that embeds
-the server may not allow for that. Messages are pickled, and go through the child's standard input and output.
+`multiprocessing` does not start it, because its children import the parent's main module again, and a program that
+embeds the server may not allow for that. Messages are pickled, and go through the child's standard input and output.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import IO, Any
 
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as m; m.run_as_child()"
@@ -47,6 +48,10 @@ class Channel:
             return pickle.load(self._reader)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise ChildLostError from None
+
+    def has_message(self) -> bool:
+        """Return whether the other end has sent something or has exited. It does not work on Windows."""
+        return bool(wait([self._reader.fileno()], timeout=0))
 
     def close(self) -> None:
         for stream in (self._reader, self._writer):

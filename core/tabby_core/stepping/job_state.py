@@ -5,6 +5,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Literal
 
@@ -30,6 +31,8 @@ from tabby_core.stepping.thrifty_drafter import ThriftyDrafter
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
 # model. No reader notices so short a gap.
 CHUNK_SECONDS = 0.025
+
+_DRAFT_WORTH_NOTICING = 4  # this many tokens of a draft show whether it is any good
 
 
 class JobState:
@@ -69,7 +72,8 @@ class JobState:
         self._fast_forward = fast_forward and self._bans is None  # any token may have to be chosen again
         self._logprobs: list[IdLogprob] = []  # of the unsent tokens
         self._forced: deque[int] = deque()
-        self._sent = self.prompt_length
+        self._mask = NextMask(job.controller)  # it is replaced whenever the controller moves
+        self._sent = self.prompt_length  # the client has the output up to this place in `tokens`
         self._next_chunk_at = 0.0
 
     def start(self, cached_tokens: int) -> None:
@@ -111,7 +115,7 @@ class JobState:
             self._append(self._forced.popleft())
 
     def advance(self, logits: Logits) -> None:
-        """Choose the next token and all that it forces, and send them soon. A banned string shortens `tokens`."""
+        """Choose the next token and all that it forces. A banned string shortens `tokens`."""
         job, length = self._job, len(self.tokens)
         token = self._forced.popleft() if self._forced else self._choose(logits)
         if token is None:
@@ -120,21 +124,33 @@ class JobState:
         if job.logprobs is not None and len(self.tokens) > length:
             self._logprobs.append(logprob_of(logits, token, job.logprobs))
         self.take_forced()
-        if (now := time.monotonic()) >= self._next_chunk_at or self._logprobs:
+
+    def send_if_due(self) -> None:
+        """Send the new tokens, unless a chunk has only just gone. Those that may start a banned string wait."""
+        end = self.prompt_length + self._bans.final if self._bans else len(self.tokens)
+        if end > self._sent and (now := time.monotonic()) >= self._next_chunk_at:
             self._next_chunk_at = now + CHUNK_SECONDS
-            self._flush(self.prompt_length + self._bans.final if self._bans else len(self.tokens))
+            self._flush(end)
+
+    def work_ahead(self) -> None:
+        """Use the time of a pass whose logits this job awaits: compute its mask, and look for text to draft."""
+        if not self._forced:
+            with suppress(Exception):  # sampling will ask the controller again, and then fail this job alone
+                self._mask.compute()
+        if (most := min(_DRAFT_WORTH_NOTICING, self.room_for_draft)) > 0:
+            self._drafter.search_if_skipped(self.tokens[self.prompt_length :], most)
 
     def _choose(self, logits: Logits) -> int | None:
         """Return the next token, or None after going back to the start of a banned string."""
         controller, bans, generated = self._job.controller, self._bans, len(self.tokens) - self.prompt_length
-        mask = NextMask(controller)
         while True:
-            token = self._sampler.sample(logits, self.tokens, generated, mask, bans.refused if bans else ())
+            token = self._sampler.sample(logits, self.tokens, generated, self._mask, bans.refused if bans else ())
             if bans is None or token in self._job.stop_token_ids or (kept := bans.add(token)) is None:
                 return token
             if kept < generated:
                 if controller is not None:
                     controller.rewind(generated - kept)
+                    self._mask = NextMask(controller)
                 del self.tokens[self.prompt_length + kept :], self._logprobs[self.prompt_length + kept - self._sent :]
                 return None
 
@@ -180,14 +196,21 @@ class JobState:
             self.output.put(error or Done(self.reason or "stop", self.output.cached_tokens))
 
     def _flush(self, end: int) -> None:
-        if (count := end - self._sent) > 0:
-            self.output.put(Chunk(self.tokens[self._sent : end].tolist(), logprobs=self._logprobs[:count] or ()))
-            self._sent = end
+        """Send the tokens before `end`. One with a logprob has a chunk to itself, which ties that to its text."""
+        if (count := end - self._sent) <= 0:
+            return
+        if self._logprobs:
+            for logprob in self._logprobs[:count]:
+                self.output.put(Chunk([logprob.token_id], logprobs=[logprob]))
             del self._logprobs[:count]
+        else:
+            self.output.put(Chunk(self.tokens[self._sent : end].tolist()))
+        self._sent = end
 
     def _append(self, token: int) -> None:
         if self._job.controller is not None:
             self._job.controller.accept(token)
+            self._mask = NextMask(self._job.controller)
         if token in self._job.stop_token_ids:
             self.reason = "stop"
             return

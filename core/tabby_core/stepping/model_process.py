@@ -70,10 +70,24 @@ class ModelProcess:
         With `answer`, the method gets `Questions` as a last argument. Raise `ApiError` if the method fails, and
         `RunnerLostError` if the process has ended.
         """
+        self.start_call(*message, *([Questions] if answer else []))  # the child puts an object in place of this class
+        return self.result(answer)
+
+    def start_call(self, *message: object) -> None:
+        """Do the first half of `call`. The caller is then free for other work, until it calls `result`."""
+        with suppress(ChildLostError):  # `result` will find the same, and report it
+            if self._child:
+                self._child.send(message)
+
+    def is_working(self) -> bool:
+        """Return whether `result` would have to wait."""
+        return self._child is not None and not self._child.has_message()
+
+    def result(self, answer: Answer | None = None) -> Any:
+        """Do the second half of `call`: pass on what the child says until its method ends."""
         try:
             if self._child is None:
                 raise ChildLostError
-            self._child.send((*message, Questions) if answer else message)
             while True:
                 match self._child.receive():
                     case ("result", result):

@@ -17,6 +17,7 @@ _AGREEMENT = 1.4
 _COSTS_KEPT = 21
 _PASSES_THAT_SET_THE_PACE = 9
 _FEWEST_PASSES_TO_COMPARE_WITH = 4
+_SHORT_CONTEXT = 1024  # up to this many tokens, attention is a small part of a pass
 _LIFETIMES = (16, 64, 250, 1000, 3000)  # in passes, for a cost that rests on one time, on two, and so on
 
 # A size that has no time is guessed to be rather cheap, so that it gets tried.
@@ -38,6 +39,10 @@ class PassTimes:
 
     def record(self, jobs: int, rows: int, seconds: float) -> None:
         self._curves[jobs].record(rows, seconds)
+
+    def note_context(self, jobs: int, tokens: int) -> None:
+        """Take note of how many tokens the next pass attends to. After a leap, a plain pass must be timed again."""
+        self._curves[jobs].note_context(tokens)
 
     def measured(self, jobs: int) -> dict[int, float]:
         """Return the seconds that a pass would take now, for each number of rows of which that is known."""
@@ -100,8 +105,16 @@ class _Curve:
         self._sizes: defaultdict[int, _Size] = defaultdict(_Size)
         self._plain = 0
         self._passes = 0
+        self._context = 0
         # The rows of the latest passes, each with the time of a plain pass that follows from it.
         self._paces: deque[tuple[int, float]] = deque(maxlen=_PASSES_THAT_SET_THE_PACE)
+
+    def note_context(self, tokens: int) -> None:
+        """Forget all times in seconds if the context has doubled or halved. The costs are ratios, and roughly hold."""
+        before, self._context = self._context, max(tokens, _SHORT_CONTEXT)
+        if not before / 2 < self._context < before * 2:
+            self._paces.clear()
+            self._sizes = defaultdict(_Size, {rows: size for rows, size in self._sizes.items() if size.costs})
 
     def record(self, rows: int, seconds: float) -> None:
         size, seconds = self._sizes[rows], max(seconds, 1e-9)

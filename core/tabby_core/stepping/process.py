@@ -17,7 +17,7 @@ import numpy as np
 
 from tabby_core.api import Attachment, Draft, Media, Progress
 from tabby_core.stepping.model_process import Loader, ModelProcess, call_loader, process_name
-from tabby_core.stepping.runner import Feed, Logits, Runner
+from tabby_core.stepping.runner import Feed, ForwardPass, Logits, Runner
 
 _ATTRIBUTES = tuple(Runner.__annotations__)
 
@@ -45,12 +45,17 @@ class ProcessRunner(Runner):
         self.pid = self._process.pid
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+        return self.start_forward(feeds).logits()
+
+    def start_forward(self, feeds: Sequence[Feed]) -> ForwardPass:
         # Tuples of plain values are much quicker to pickle than structs and arrays, and this is on every step's path.
         plain = [
             (feed.slot, feed.position, list(feed.tokens), feed.wants_logits, feed.logit_rows, feed.media)
             for feed in feeds
         ]
-        return list(self._logits[: self._call("forward", plain)])
+        process = self._process
+        process.start_call("forward", plain)
+        return ForwardPass(lambda: list(self._logits[: process.result()]), process.is_working)
 
     def truncate(self, slot: int, length: int) -> None:
         self._call("truncate", slot, length)

@@ -1,8 +1,8 @@
 """What the step loop needs of a model: a forward pass over numbered slots of memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,13 @@ class Feed(Struct, frozen=True):
     # An image has a feed and a pass to itself, however long it is. The tokens are then exactly its ids, and it wants no
     # logits. So this has one item at most, whose `start` is `position`.
     media: tuple[Media, ...] = ()
+
+
+class ForwardPass(Struct, frozen=True):
+    """A pass that has been ordered. `logits` must be called once, before any other call to the runner."""
+
+    logits: Callable[[], Sequence[Logits]]  # waits for the pass, and returns or raises as `Runner.forward` does
+    is_running: Callable[[], bool] = lambda: False  # whether the model is at work elsewhere, so this thread is free
 
 
 class Runner(ABC):
@@ -62,6 +69,10 @@ class Runner(ABC):
 
         If this raises, the step loop truncates the slots to what they held before.
         """
+
+    def start_forward(self, feeds: Sequence[Feed]) -> ForwardPass:
+        """Order a pass. Here it runs when its logits are asked for, while `ProcessRunner` starts it at once."""
+        return ForwardPass(partial(self.forward, feeds))
 
     def can_rewind(self, slot: int, length: int) -> bool:
         """Return whether `truncate` and `copy` can keep just the first `length` tokens of this slot.

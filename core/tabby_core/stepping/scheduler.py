@@ -4,7 +4,7 @@ Every pass has one token of each sequence that is decoding, and a bounded chunk 
 is reserved for output that may never come. When the cache fills, the newest sequence of the busiest caller pauses, and
 is computed again. It also pauses to let in a caller who has two fewer running, since callers take turns. A pass without
 prompts may also verify drafted tokens, which `speculation` chooses. If the runner could not remove those again, the
-job's slot is copied first.
+job's slot is copied first. While a model in a child process runs a pass, this thread sends output and computes masks.
 """
 
 import logging
@@ -196,7 +196,7 @@ class Scheduler:
         self.forward_passes += 1
         started = time.perf_counter()
         try:
-            rows = iter(self._forward(sent))
+            rows = iter(self._forward(list(feeds), sent))
         except RunnerLostError:
             raise
         except Exception as error:
@@ -217,9 +217,20 @@ class Scheduler:
         if self._speculation and is_timed:
             self._speculation.record(len(sent), sum(len(feed.tokens) for feed in sent), seconds, accepted)
 
-    def _forward(self, feeds: list[Feed]) -> Sequence[Logits]:
-        """Run the pass. A wrong number of rows fails it, because jobs would sample from each other's logits."""
-        rows = self._runner.forward(feeds)
+    def _forward(self, jobs: list[ScheduledJob], feeds: list[Feed]) -> Sequence[Logits]:
+        """Run a pass, and return its logits. Meanwhile, send the last pass's tokens and prepare for the next ones."""
+        forward_pass = self._runner.start_forward(feeds)
+        try:
+            for running in self.running:
+                if not running.in_prefill:
+                    running.state.send_if_due()
+            # A pass on the CPU has all cores, so work that may not be needed would slow it.
+            for running, feed in zip(jobs, feeds, strict=True) if self._runner.device != "cpu" else ():
+                if feed.wants_logits and forward_pass.is_running():
+                    running.state.work_ahead()
+        finally:
+            rows = forward_pass.logits()
+        # With a wrong number of rows, jobs would sample from each other's logits.
         if len(rows) != (wanted := sum(feed.logit_rows for feed in feeds if feed.wants_logits)):
             raise EngineError(f"the runner returned {len(rows)} rows of logits, and its feeds want {wanted}")
         return rows

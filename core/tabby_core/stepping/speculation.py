@@ -76,6 +76,7 @@ class Speculation:
     def drafts(self, jobs: Sequence[JobState], feeds: Sequence[Feed], room: int) -> list[Sequence[int]]:
         """Return the tokens to verify after each job's feed, in a pass that may grow by `room`."""
         most = min(room, self._runner.max_logit_rows - 1, MAX_DRAFT)
+        self._times.note_context(len(jobs), sum(feed.position for feed in feeds))
         drafts = [job.propose(most, _SHARE_FOR_SEARCHES * self._seconds_a_job) for job in jobs]
         self._draft_model_seconds = 0
         # The draft model takes passes of its own, so it is asked only if the job's own draft promises under a token.

@@ -31,6 +31,17 @@ class ThriftyDrafter(GuardedDrafter):
         is_paid_for = self._passes_waited * allowance >= self._seconds or self._passes_waited >= _LONGEST_WAIT
         if self._poor_drafts >= _POOR_DRAFTS_BEFORE_SAVING and not is_paid_for:
             return Draft()
+        return self._search(output, most)
+
+    def search_if_skipped(self, output: Sequence[int], most: int) -> None:
+        """Make up for a skipped search while the pass runs, when it costs no time.
+
+        Its draft comes too late for that pass. But a good one ends the saving, so the next pass gets a draft.
+        """
+        if self._passes_waited:
+            self._search(output, most)
+
+    def _search(self, output: Sequence[int], most: int) -> Draft:
         started = time.perf_counter()
         draft = self.propose(output, most)
         self._seconds, self._passes_waited = time.perf_counter() - started, 0

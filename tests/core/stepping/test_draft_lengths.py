@@ -208,6 +208,19 @@ def test_a_size_that_was_unlucky_in_all_its_first_passes_is_soon_tried_again():
     assert times.measured(1) == {1: 1, 4: 1.5}
 
 
+def test_a_leap_in_the_context_is_not_taken_for_the_cost_of_a_draft():
+    times = PassTimes()
+    times.note_context(1, 500)
+    for rows, seconds in [(1, 1)] * 5 + [(4, 2)] * 3 + [(8, 3)]:
+        times.record(1, rows, seconds)
+    times.note_context(1, 900)
+    assert times.measured(1)[4] == 2
+    times.note_context(1, 7000)
+    assert times.measured(1) == {}
+    times.record(1, 1, 5)
+    assert times.measured(1) == {1: 5, 4: 10}
+
+
 def test_a_first_time_is_believed_only_if_it_is_good_news():
     times = PassTimes()
     for rows, seconds in [(1, 70), (1, 60), (1, 1), (1, 1), (2, 50), (2, 50), (4, 1.1)]:

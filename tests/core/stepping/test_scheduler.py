@@ -65,7 +65,7 @@ def test_a_long_prompt_neither_starves_decoding_nor_goes_silent(monkeypatch):
     bench.step()
     reader = bench.add(text(1, 300), 1)
     bench.step(10)
-    assert len(talker.token_ids) == 11
+    assert len(talker.token_ids) == 10
     assert [list(chunk.token_ids) for chunk in reader.chunks] == [[]] * 10
     assert all(sum(len(feed.tokens) for feed in feeds) == 2 + 32 // 4 for feeds in bench.runner.passes[1:])
 
@@ -100,7 +100,7 @@ def test_jobs_that_may_each_fill_the_cache_run_together_and_take_turns_when_they
     bench = Bench(context=120, cache=120)
     sampling = Sampling(seed=1)
     outputs = [bench.add(text(seed, 10), None, sampling) for seed in range(3)]
-    bench.step()
+    bench.step(2)
     assert all(output.token_ids for output in outputs)
     bench.finish()
     for seed, output in enumerate(outputs):

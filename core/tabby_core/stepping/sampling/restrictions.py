@@ -29,16 +29,20 @@ class NextMask:
 
     @property
     def bits(self) -> bytes | None:
+        self.compute()
+        return self._bits
+
+    def compute(self) -> None:
         # In Python 3.11 a `cached_property` holds one lock for all objects, so a slow mask would stall other models.
         if self._controller is not None and not self._is_computed:
             self._bits, self._is_computed = self._controller.mask(), True
-        return self._bits
 
     def surely_allows(self, token: int) -> bool:
         """Return True only if the mask has this token. A controller may have a method that tells without the mask."""
         if self._controller is None:
             return True
-        if (shortcut := getattr(self._controller, "surely_allows", None)) and shortcut(token):
+        shortcut = None if self._is_computed else getattr(self._controller, "surely_allows", None)
+        if shortcut and shortcut(token):
             return True
         byte, bit = divmod(token, 8)
         return self.bits is None or (byte < len(self.bits) and bool(self.bits[byte] >> bit & 1))
