@@ -45,7 +45,7 @@ def command(
             report = _report(read_model(name, config, plugins), plugins)
         except SetupError as error:
             failed = True
-            click.echo(f"Error: {error}", err=True)
+            click.echo(f"Error: {printable(str(error))}", err=True)
             report = {"model": name, "tool_format": None, "reasoning": None, "error": str(error)}
         if as_json:
             click.echo(json.dumps(report))

@@ -128,7 +128,7 @@ def _as_meant(value: Any, info: inspect.Type) -> Any:
     for option in options:
         if isinstance(option, inspect.LiteralType) and word is not None:
             value = next((choice for choice in option.values if str(choice).lower() == word), value)
-        if isinstance(option, inspect.CollectionType):
+        if isinstance(option, inspect.CollectionType) and value is not None:
             return [_as_meant(item, option.item_type) for item in (value if isinstance(value, list) else [value])]
         if isinstance(option, inspect.DictType) and isinstance(value, dict):
             return {key: _as_meant(item, option.value_type) for key, item in value.items()}

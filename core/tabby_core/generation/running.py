@@ -268,6 +268,7 @@ class RunningGeneration:
             elif held := trimmer.finish(cut_off=is_cut_off):
                 last.append(Content(held))
         events += last
+        calls.events += last
         reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if calls.complete or calls.broken else "stop"
         if is_cut_off:
             reason = "length"

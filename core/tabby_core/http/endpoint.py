@@ -55,7 +55,7 @@ class Endpoint:
             except bodies.ClientLeftError:
                 return
             except Exception as error:
-                result = error_response(error, exchange.route)
+                result = error_response(error, exchange.route, exchange.methods)
             if isinstance(result, EventStream) and scope.get("method") == "HEAD":
                 await send_stream_head(send, result)
             elif isinstance(result, EventStream):
@@ -84,6 +84,7 @@ class _Exchange:
         self._cache_salt = ""
         wanted = "GET" if self._method == "HEAD" else self._method  # uvicorn leaves out the body
         self._routes = [route for route in routes if route.method == wanted]
+        self.methods = sorted({route.method for route in routes})  # all that the path takes
         # A route's `claims` are the body's keys that choose it among the routes of one path and method.
         self.route = min(self._routes or routes, key=lambda route: len(route.claims))  # until the body says otherwise
 
@@ -93,9 +94,8 @@ class _Exchange:
         context = context_of(scope)
         headers = context.headers
         if not self._routes:
-            raise ApiError(
-                f"{scope['path']} takes {self.route.method}, not {self._method}", status=405, code="method_not_allowed"
-            )
+            message = f"{scope['path']} takes {' or '.join(self.methods)}, not {self._method}"
+            raise ApiError(message, status=405, code="method_not_allowed")
         access, key_id = self._access_check.admit(context, self.route.access)
         takes_body = any(route.body is not None for route in self._routes)
         raw = await self._read_body(receive, headers, access) if takes_body else b""

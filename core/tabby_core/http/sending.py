@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 
 import msgspec
@@ -32,9 +32,10 @@ def as_api_error(error: Exception, route: Route) -> ApiError:
     return error
 
 
-def error_response(error: Exception, route: Route) -> Response:
+def error_response(error: Exception, route: Route, methods: Sequence[str] = ()) -> Response:
+    """Return the error in the shape of the route's API. A 405 lists `methods`, which are those of its path."""
     error = as_api_error(error, route)
-    headers = {"allow": route.method} if error.status == 405 else _ERROR_HEADERS.get(error.status, {})
+    headers = {"allow": ", ".join(methods)} if error.status == 405 else _ERROR_HEADERS.get(error.status, {})
     return Response(msgspec.json.encode(route.error_shape(error)), error.status, headers=headers)
 
 

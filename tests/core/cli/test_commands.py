@@ -61,6 +61,12 @@ def test_inspect_gives_a_line_a_model_in_order_and_shows_its_evidence(run, tmp_p
     assert "runner-up" in text
 
 
+def test_inspect_keeps_control_characters_in_an_error_from_the_terminal(run, tmp_path):
+    errors = run("inspect", tmp_path / "a\x07b").stderr
+    assert "Error" in errors
+    assert "\x07" not in errors
+
+
 def test_parse_types_values_by_the_tools_if_they_are_given(run, tmp_path):
     output = "Hm.</think>So.<tool_call>tag<arg_key>version</arg_key><arg_value>2.10</arg_value></tool_call>"
     (tmp_path / "tools.json").write_text(json.dumps([function_tool("tag", {"version": {"type": "string"}})]))

@@ -1,7 +1,7 @@
 import pytest
 
 from tabby_core.api import BackendSettings, SetupError
-from tabby_core.config.entries import Entry
+from tabby_core.config.entries import Entry, convert
 from tabby_core.config.layers import Configuration
 from tabby_core.models.plan import plan_model
 from tabby_core.testing import ScriptedBackend, serve
@@ -166,3 +166,8 @@ def test_a_key_of_another_backend_names_the_backend_s_own_keys_on_that_subject(t
         {"model": {"model_name": model_folder(tmp_path, "other"), "backend": "scripted", "cache_mode": "Q8"}}, [backend]
     ):
         assert "the scripted backend lacks it. Its own keys include cache_type" in caplog.text
+
+
+@pytest.mark.parametrize(("value", "expected"), [(None, None), (3, (3,)), ([3, 4], (3, 4))])
+def test_an_optional_list_takes_null_one_item_or_several(value, expected):
+    assert convert("key", Entry(value, "a flag"), tuple[int, ...] | None) == expected

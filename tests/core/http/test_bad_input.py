@@ -85,6 +85,12 @@ def test_unknown_routes_and_methods_get_the_error_shape(client):
         assert response.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_a_wrong_method_is_told_all_the_right_ones(client):
+    response = client.put("/v1/responses/x")
+    assert (response.status_code, response.headers["allow"]) == (405, "DELETE, GET")
+    assert "takes DELETE or GET, not PUT" in response.text
+
+
 def test_limits_name_themselves_and_can_be_changed(backend, folder):
     limits = {"max_body_bytes": 2000, "max_json_depth": 6, "max_choices": 20}
     with served({"model": {"model_name": folder, "backend": "scripted"}, "limits": limits}, backend) as client:

@@ -8,6 +8,8 @@ import pytest
 from tabby_core.api import ApiError, Message, hookimpl
 from tabby_core.parsing import parse
 from tabby_core.plugins.loading import Plugins
+from tabby_core.testing import ScriptedBackend
+from tests.support.client import function_tool, served
 from tests.support.inspection import TIDE, calling, installed_plugins, prompt_of, read_model, result, user
 from tests.support.models import PLAIN, THINKING, model_folder
 
@@ -195,3 +197,12 @@ def test_a_template_that_fails_on_an_earlier_turns_null_content_keeps_its_own_la
     model = model_with(strict + IDS.replace("{{ m.content }}", "<{{ m.role }}>{{ m.content or '' }}"))
     prompt = prompt_of(model, user("Go."), calling(("a", '{"port": "Oslo"}')), result("a", "ok"), tools=(TIDE,))
     assert "<tool>ok(for a)" in prompt
+
+
+def test_a_reply_that_ends_like_a_stop_string_returns_to_the_prompt_as_it_was_written(tmp_path):
+    backend = ScriptedBackend(reply := '<tool_call>{"name":"pay","arguments":{}}</tool_call> See E')
+    with served({"model": {"model_name": model_folder(tmp_path, template=PLAIN), "backend": "scripted"}}, backend) as c:
+        work = {"messages": [{"role": "user", "content": "Pay."}], "tools": [function_tool("pay", {})], "stop": "END"}
+        work["messages"].append(c.post("/v1/chat/completions", json=work).json()["choices"][0]["message"])
+        c.post("/v1/chat/completions", json=work).raise_for_status()
+    assert reply in backend.jobs[-1].prompt
