@@ -18,6 +18,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import IO, Any
 
+# The child's program. It takes the parent's `sys.path`, so that it imports the same modules.
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as m; m.run_as_child()"
 _PR_SET_PDEATHSIG = 1
 
@@ -67,6 +68,7 @@ class ChildProcess(Channel):
 
     def __init__(self, main: Callable[[Channel], None], shared_files: Sequence[int] = (), name: str = "") -> None:
         # The child has a session of its own, or on Windows a process group, so that Ctrl+C reaches only the server.
+        # `-P` keeps the working folder out of its path, where a file could stand in for `pickle`.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, *filter(None, [name])],
             stdin=subprocess.PIPE,
@@ -107,6 +109,7 @@ def die_with_parent_thread() -> None:
 
 
 def run_as_child() -> None:
+    """Run in the child: connect to the parent, call the `main` that it sends, and exit."""
     gc.set_threshold(20_000)  # importing a model's libraries makes many objects, and hardly a cycle
     channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # native libraries print to standard output, which must not reach the channel
@@ -119,7 +122,7 @@ def run_as_child() -> None:
         main, parent = channel.receive()
         threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
         main(channel)
-    os._exit(0)
+    os._exit(0)  # a normal exit would wait for any threads that libraries have left running
 
 
 def _exit_when_orphaned(parent: int) -> None:

@@ -20,7 +20,7 @@ class _Reading(NamedTuple):
 
     begun: tuple[tuple[str, int], ...] = ()  # each start of a phrase that the text ends with, and its position
     undecoded: bytes = b""  # the first bytes of a character
-    undecoded_at: int = 0
+    undecoded_at: int = 0  # the position at which they began
 
 
 class BannedStrings:
@@ -50,11 +50,12 @@ class BannedStrings:
         position, is_last_resort = len(self._tokens), token in self.refused
         reading = self._read(token)
         self._tokens.append(token)
-        if isinstance(reading, int):
+        if isinstance(reading, int):  # a phrase is complete, and began at this position
             if is_last_resort or self._tries == MOST_TRIES:
                 raise ApiError("banned_strings leave the model no way to go on", param="banned_strings")
             return self._go_back(max(reading, self.final))
         self._readings.append(reading)
+        # The tokens before the earliest start of a phrase, or of an unfinished character, are safe to send.
         starts = [start for _, start in reading.begun] + ([reading.undecoded_at] if reading.undecoded else [])
         final = position + 1 if is_last_resort else min(starts, default=position + 1)
         if final > self.final:
@@ -67,10 +68,11 @@ class BannedStrings:
         position, (begun, undecoded, undecoded_at) = len(self._tokens), self._readings[-1]
         data = undecoded + (self._pieces[token] if token < len(self._pieces) else b"")
         text, used = codecs.utf_8_decode(data, "replace")
-        start = undecoded_at if undecoded else position
+        start = undecoded_at if undecoded else position  # of the token in which the next character began
         for character in text.casefold():
             alive = []
-            for before, began_at in (*begun, ("", start)):
+            for before, began_at in (*begun, ("", start)):  # the character may also begin a phrase
+                # The phrases are sorted, so if any starts with `seen`, the first at or after `seen` does.
                 index = bisect_left(self._phrases, seen := before + character)
                 phrase = self._phrases[index] if index < len(self._phrases) else ""
                 if phrase == seen:
@@ -81,6 +83,7 @@ class BannedStrings:
         return _Reading(begun, data[used:], start)
 
     def _go_back(self, position: int) -> int:
+        """Drop the tokens from this position on, refuse the one that stood there, and return the position."""
         self._tries += 1
         self._refused = {at: tokens for at, tokens in self._refused.items() if at <= position}
         self._refused.setdefault(position, set()).add(self._tokens[position])

@@ -29,10 +29,11 @@ class DraftModel:
         self._most_tokens = most_tokens
 
     def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
+        """Return up to `most` tokens to follow these, each with the chance that the draft is right up to there."""
         runner, most = self._runner, min(most, self._most_tokens)
         known = array("i", tokens)
         if len(known) + most > runner.sizes.context or np.asarray(known).max() >= runner.vocab_size:
-            return Draft()
+            return Draft()  # the small model's context is too short, or it lacks one of the tokens
         slot = self._cache.acquire(self._cache.match(known, scope))
         drafted: list[int] = []
         chances = [1.0]
@@ -51,6 +52,7 @@ class DraftModel:
         return Draft(drafted, chances[1:])
 
     def _read(self, slot: CacheSlot, tokens: Sequence[int]) -> Logits:
+        """Append tokens to the slot, a chunk in each pass, and return the logits that follow the last."""
         size = self._runner.sizes.chunk
         rows: Sequence[Logits] = ()
         for start in range(0, len(tokens), size):

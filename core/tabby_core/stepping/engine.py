@@ -47,7 +47,8 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._settings = settings or SteppingSettings()
         self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
         self._waiting: deque[JobState] = deque()  # these outlive a restart
-        self._preambles: tuple[Path, int] | None = None  # their folder and its most bytes
+        # Where prompts' instructions and tools are stored if there is no `disk_cache_dir`, and the most bytes there.
+        self._preambles: tuple[Path, int] | None = None
         super().__init__("tabby-stepping")
 
     @classmethod
@@ -71,7 +72,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             self._scheduler.cache.disk = self._disk_cache(self._runner)
 
     def media_ids(self, attachment: Attachment) -> list[int]:
-        """Ask the runner between two steps, since only the engine's thread may call it."""
+        """Return the token ids that stand for an image. This waits for the engine's thread, which owns the runner."""
         ids: Future[list[int]] = Future()
         with self._accepting():
             self._images.put((attachment, ids))
@@ -79,6 +80,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         return ids.result()
 
     def _answer_for_images(self) -> None:
+        """Answer the calls of `media_ids` that other threads are waiting in."""
         while not self._images.empty():
             attachment, ids = self._images.get()
             try:
@@ -103,6 +105,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._runner.abort()
 
     async def close(self) -> None:
+        """Stop the thread, and abort a step that keeps it waiting. Saving the cache at the end is not aborted."""
         abort = asyncio.get_running_loop().call_later(_SECONDS_BEFORE_ABORT, self._abort_step)
         try:
             await super().close()
@@ -114,6 +117,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             self._runner.abort()
 
     def _load_model(self) -> None:
+        """Load the runner, give it a new scheduler, and set the attributes that tell the server what it can do."""
         self._runner = runner = self._load()
         try:
             disk = self._disk_cache(runner)
@@ -124,8 +128,8 @@ class SteppingEngine(ThreadedEngine[JobState]):
             raise
         self.process_id = getattr(runner, "pid", None)
         self.has_disk_cache = disk is not None and disk.keeps_conversations
-        self.takes_turn_edges = not runner.rewinds
-        self.takes_drafter = runner.max_logit_rows > 1
+        self.takes_turn_edges = not runner.rewinds  # its cache must know where the user's last message lies
+        self.takes_drafter = runner.max_logit_rows > 1  # verifying a draft takes a row of logits for each token
         context_before = self.context_length
         self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
         self.vocab_size, self.device, self.media_types = runner.vocab_size, runner.device, runner.media_types
@@ -136,6 +140,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._runner.close()
 
     def _disk_cache(self, runner: Runner) -> DiskCache | None:
+        """Return the cache in `disk_cache_dir`, or else one for preambles alone, or None."""
         folder, gigabytes = self._settings.disk_cache_dir, self._settings.disk_cache_size
         if folder and not runner.can_save:
             logger.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
@@ -144,7 +149,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
                 return DiskCache(runner, root := Path(folder).expanduser().absolute(), int(gigabytes * 1e9))
             except OSError as error:
                 raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
-        elif self._preambles and runner.can_save and runner.state_key:
+        elif self._preambles and runner.can_save and runner.state_key:  # the key keeps models' files apart
             try:
                 return DiskCache(runner, *self._preambles, keeps_conversations=False)
             except OSError as error:
@@ -187,7 +192,8 @@ class SteppingEngine(ThreadedEngine[JobState]):
                 self._pass_began = None
                 # The last job has just ended, so writing to disk now holds up no running job.
                 scheduler.cache.save_idle(SHARE_WORTH_SAVING)
-            if now - last_heartbeat >= threaded_engine.HEARTBEAT_SECONDS:  # a moving queue must not look like a hang
+            # An empty chunk shows the server that a waiting job's engine does not hang.
+            if now - last_heartbeat >= threaded_engine.HEARTBEAT_SECONDS:
                 last_heartbeat = now
                 for state in scheduler.waiting:
                     state.output.put(Chunk())

@@ -20,6 +20,7 @@ class GuardedDrafter:
         return self._drafter is not None
 
     def propose(self, output: Sequence[int], most: int) -> Draft:
+        """Return a guess at up to `most` tokens after the job's output so far. It is empty if the drafter fails."""
         if self._drafter is None:
             return Draft()
         try:

@@ -3,6 +3,9 @@
 Each predicted token takes a step of the head, which is timed. How often the head is right is learnt from the tokens
 that the jobs go on to write, whether or not a draft was verified. So a head that gains nothing is soon asked only in
 rare trials.
+
+A copy is a job's own draft, taken from its prompt or from earlier replies. A draft's `chances[i]` is the probability
+that its first `i + 1` tokens are all right. `most` bounds the drafted tokens of a whole pass.
 """
 
 import time
@@ -43,9 +46,10 @@ class HeadDrafts:
         self._judge()
         # The head goes on from the model's state after a job's last token but one, so a longer feed is beyond it.
         able = [index for index, job in enumerate(jobs) if len(feeds[index].tokens) == 1 and job.room_for_draft > 0]
-        if not able or len(jobs) not in seconds:
+        if not able or len(jobs) not in seconds:  # a pass without drafts must be timed first
             return copies
         count = self._count(len(jobs), len(able), most, seconds)
+        # The head is asked only for the jobs whose copy promises fewer tokens than it does.
         asked = [index for index in able if sum(copies[index].chances) < self._expected(count)]
         if not asked:
             return copies
@@ -56,18 +60,24 @@ class HeadDrafts:
         for index, prediction in zip(asked, predictions, strict=True):
             job = jobs[index]
             self._unjudged.append((job, len(job.tokens), prediction))
+            # The head's own chances are replaced by how often it has been right at such confidences.
             chances = list(accumulate((self._hit_rates[band] for band in _bands(prediction)), mul))
             room = job.room_for_draft
             drafts[index] = _mix(copies[index], Draft(prediction.tokens[:room], chances[:room]))
         return drafts
 
     def _count(self, jobs: int, able: int, most: int, seconds: dict[int, float]) -> int:
-        """Return the number of tokens to predict that gives the most output per second, or 1 for a trial."""
+        """Return how many tokens to predict for each of the `able` jobs, so as to get the most output per second.
+
+        If no number gains, it is 0, or 1 for a trial.
+        """
         longest = min(self._runner.max_predicted, most // able)
+        # A recurrent model can undo only feeds of this length, which includes the job's own token. After a longer
+        # draft it goes back to a copy of the slot and reads the right tokens again, and only one job may risk that.
         if (undoable := self._runner.max_undoable_feed) and undoable > 1:
-            longest = min(longest, undoable - 1)  # a longer draft is seldom all right, and would be read twice
+            longest = min(longest, undoable - 1)
         elif undoable is not None:
-            able = 1  # only one job of such a pass can have a draft
+            able = 1
         step = min(self._step_seconds, default=0)  # a disturbance only ever adds time
         best, best_rate = 0, jobs / seconds[jobs] * REQUIRED_GAIN
         for count in range(1, longest + 1):
@@ -108,6 +118,6 @@ def _mix(copy: Draft, predicted: Draft) -> Draft:
     count = len(predicted.tokens)
     if list(copy.tokens[:count]) == list(predicted.tokens) and copy.chances[count - 1] > 0:
         shared = list(map(max, copy.chances, predicted.chances))
-        scale = shared[-1] / copy.chances[count - 1]
+        scale = shared[-1] / copy.chances[count - 1]  # the rest of the copy gains as much as its start has
         return Draft(copy.tokens, [*shared, *(chance * scale for chance in copy.chances[count:])])
     return max(copy, predicted, key=lambda draft: sum(draft.chances))

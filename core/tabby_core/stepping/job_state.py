@@ -1,4 +1,8 @@
-"""One job's side of the loop: given logits, it chooses tokens, consults the controller and reports output."""
+"""One job's side of the loop: given logits, it chooses tokens, consults the controller and reports output.
+
+The controller holds a job to its grammar. It gives the mask of the tokens that may come next, and the forced tokens,
+which must come next and so need no sampling. A draft is a guess at the next tokens, which one pass can verify.
+"""
 
 import hashlib
 import time
@@ -59,6 +63,7 @@ class JobState:
         self.preamble_length = self.outside_images(min(job.preamble_length, self.prompt_length - 1))
         self.turn_edges = job.turn_edges
         self._image_keys = [_cache_keys_of(media) for media in job.media]
+        # Why the reply is complete, or None while it goes on. `has_ended` is set once the client has been told.
         self.reason: Literal["stop", "length"] | None = "length" if job.max_tokens == 0 else None
         self.has_started = False
         self.has_searched_stores = False
@@ -77,15 +82,16 @@ class JobState:
         self._next_chunk_at = 0.0
 
     def start(self, cached_tokens: int) -> None:
-        """Take note that the job has a slot. One that had to give up a slot before would find its own output cached."""
+        """Report the job's first start. After a pause, `cached_tokens` would count the job's own earlier work."""
         if not self.has_started:
             self.has_started, self.output.cached_tokens = True, cached_tokens
             if self._job.on_start:
                 self._job.on_start()
 
     def cache_keys(self, start: int = 0, end: int | None = None) -> "array[int]":
-        """Return a run of the tokens as the caches know them. An image's ids are replaced by keys of its own."""
-        keys = self.tokens[start:end] if start or end is not None or self.media else self.tokens
+        """Return `tokens[start:end]` as the caches know them. Images can have equal ids, so each gets its own keys."""
+        needs_copy = start or end is not None or self.media
+        keys = self.tokens[start:end] if needs_copy else self.tokens
         for media, own in zip(self.media, self._image_keys, strict=True):
             first, last = max(media.start, start), min(media.start + media.length, start + len(keys))
             if first < last:
@@ -109,7 +115,7 @@ class JobState:
                 forced = controller.forced()
                 if not all(0 <= token < self._vocab_size for token in forced):
                     raise EngineError("the constraint forces a token that the model cannot write")
-                self._forced.extend(takewhile(self._sampler.permits, forced))
+                self._forced.extend(takewhile(self._sampler.permits, forced))  # up to one that the request bans
             if not self._forced or self._job.logprobs is not None:
                 return
             self._append(self._forced.popleft())
@@ -121,7 +127,7 @@ class JobState:
         if token is None:
             return
         self._append(token)
-        if job.logprobs is not None and len(self.tokens) > length:
+        if job.logprobs is not None and len(self.tokens) > length:  # a stop token is not appended
             self._logprobs.append(logprob_of(logits, token, job.logprobs))
         self.take_forced()
 
@@ -141,7 +147,11 @@ class JobState:
             self._drafter.search_if_skipped(self.tokens[self.prompt_length :], most)
 
     def _choose(self, logits: Logits) -> int | None:
-        """Return the next token, or None after going back to the start of a banned string."""
+        """Return the next token, or None after going back to the start of a banned string.
+
+        If the token completes such a string, `kept` is how much of the output may stay. Where that is all of it, the
+        string began in this very token, so the loop samples from the same logits without it.
+        """
         controller, bans, generated = self._job.controller, self._bans, len(self.tokens) - self.prompt_length
         while True:
             token = self._sampler.sample(logits, self.tokens, generated, self._mask, bans.refused if bans else ())
@@ -158,7 +168,7 @@ class JobState:
     def room_for_draft(self) -> int:
         """How many drafted tokens the job could use. There are none if it does not speculate."""
         may_draft = self._drafter.is_working and self.reason is None and not (self._forced or self._bans)
-        return self._limit - len(self.tokens) - 1 if may_draft else 0
+        return self._limit - len(self.tokens) - 1 if may_draft else 0  # a pass yields one token beyond its draft
 
     def propose(self, most: int, allowance: float) -> Draft:
         """Return a draft. `allowance` is the seconds that fruitless searches for one may take for each pass."""
@@ -172,8 +182,8 @@ class JobState:
         output is the same, and the controller never sees a token that is rejected.
         """
         start, accepted = len(self.tokens), 0
-        while self.reason is None and len(self.tokens) == start + accepted:
-            self.advance(rows[accepted])
+        while self.reason is None and len(self.tokens) == start + accepted:  # every new token was in the draft
+            self.advance(rows[accepted])  # with forced tokens, this appends several
             for written, drafted in zip(self.tokens[start + accepted :], draft[accepted:], strict=False):
                 if written != drafted:
                     break
@@ -208,6 +218,7 @@ class JobState:
         self._sent = end
 
     def _append(self, token: int) -> None:
+        """Tell the controller of a token, add it unless it is a stop token, and see whether the reply is complete."""
         if self._job.controller is not None:
             self._job.controller.accept(token)
             self._mask = NextMask(self._job.controller)

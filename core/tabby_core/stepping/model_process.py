@@ -56,7 +56,7 @@ class ModelProcess:
         self._child: ChildProcess | None = child
         self.pid = child.pid
         try:
-            self.call(load, arguments, _log_levels(), name)
+            self.call(load, arguments, _log_levels(), name)  # `_serve` takes the first message as what to load
         except BaseException as error:
             self.close()
             if isinstance(error, RunnerLostError):
@@ -80,7 +80,7 @@ class ModelProcess:
                 self._child.send(message)
 
     def is_working(self) -> bool:
-        """Return whether `result` would have to wait."""
+        """Return whether the child has sent nothing since `start_call`, not even a log record."""
         return self._child is not None and not self._child.has_message()
 
     def result(self, answer: Answer | None = None) -> Any:
@@ -210,7 +210,7 @@ def _serve(channel: Channel) -> None:
     _prefer_for_oom_killer()
     channel.send(("result", None))
     while True:
-        *message, last = channel.receive()
+        *message, last = channel.receive()  # a method's name and its arguments, of which the last may be `Questions`
         try:
             result = _call_method(model, (*message, _ChildQuestions(channel) if last is Questions else last))
         except ApiError as error:  # A subclass may not survive pickling, so its fields are copied.
@@ -227,7 +227,7 @@ def _call_method(model: object, message: Sequence[Any]) -> Any:
     except ApiError:
         raise
     except Exception as error:
-        if method == "forward":
+        if method == "forward":  # the scheduler gets only the message below, so the traceback is logged here
             logger.exception("A forward pass failed")
         raise EngineError(f"the model failed: {_describe(error)}") from error
 

@@ -3,7 +3,10 @@
 Three things make a single time misleading. The first passes of a size may compile kernels. Any pass may be disturbed by
 another program. And all passes slow down together, as the context grows or the machine gets busy. So a size's cost is
 kept as a multiple of a plain pass at the same moment, and is the median of several. A size that looks too costly is not
-run, and could never clear its name, so each cost also expires, and the sooner the fewer times it rests on.
+run, so a wrong cost would never be corrected. Each cost therefore expires, and sooner if it rests on few times.
+
+A size is a number of rows, one for each token in the pass. A plain pass has no drafted tokens, and the pace is the
+seconds that one takes at present. If the pace is 0.02 and the size 4 has a cost of 1.5, such a pass takes 0.03 seconds.
 """
 
 import math
@@ -55,8 +58,10 @@ def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
         return seconds[rows]
     below = max(size for size in seconds if size < rows)
     if above := min((size for size in seconds if size > rows), default=None):
+        # Between two known sizes, guess a little under the straight line, but no less than the quicker of the two.
         on_line = seconds[below] + (seconds[above] - seconds[below]) * (rows - below) / (above - below)
         return max(on_line * _DISCOUNT_BETWEEN_SIZES, min(seconds[below], seconds[above]))
+    # Beyond the largest known size, take time to grow as a power of the size, fitted to the smallest and the largest.
     first, growth = min(seconds), _FIRST_GROWTH
     if below > first:
         growth = max(math.log(seconds[below] / seconds[first], below / first), 0) + _STEEPENING
@@ -64,7 +69,7 @@ def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
 
 
 def size_to_time(rows: int) -> int:
-    """Round up to a size that is worth trying. Each size takes passes to time, and a GPU may compile kernels for it."""
+    """Round up to 1, 2, 3, 4, 8, 12, 16, 24, 32... Each size takes passes to time, and may need its own kernels."""
     step = 1 if rows < ROWS_AT_A_TIME else ROWS_AT_A_TIME if rows < 16 else 2 * ROWS_AT_A_TIME
     return -(-rows // step) * step
 
@@ -110,13 +115,14 @@ class _Curve:
         self._paces: deque[tuple[int, float]] = deque(maxlen=_PASSES_THAT_SET_THE_PACE)
 
     def note_context(self, tokens: int) -> None:
-        """Forget all times in seconds if the context has doubled or halved. The costs are ratios, and roughly hold."""
+        """Forget the pace if the context is twice or half that of the last pass. Costs are ratios, and roughly hold."""
         before, self._context = self._context, max(tokens, _SHORT_CONTEXT)
         if not before / 2 < self._context < before * 2:
             self._paces.clear()
             self._sizes = defaultdict(_Size, {rows: size for rows, size in self._sizes.items() if size.costs})
 
     def record(self, rows: int, seconds: float) -> None:
+        """Learn the size's cost and the pace from one pass. A new size only collects times, until it is warm."""
         size, seconds = self._sizes[rows], max(seconds, 1e-9)
         self._passes = size.last_pass = self._passes + 1
         if not size.costs:
@@ -135,6 +141,7 @@ class _Curve:
         self._paces.append((rows, seconds / size.cost))
 
     def seconds(self) -> dict[int, float]:
+        """Return the time of each size at the present pace. A size that is not warm or has expired is doubtful."""
         if not self._paces:
             return {}
         pace = median_low(pace for _, pace in self._paces)
@@ -146,7 +153,8 @@ class _Curve:
                 known[rows] = size.cost * pace
             else:
                 doubtful[rows] = size.cost * pace
-        # A disturbance only ever adds time, so a doubtful time is believed if it is good news.
+        # A disturbance only ever adds time, so a doubtful time is believed if it is below what would be guessed.
+        # There is no guess for a size below the plain one.
         return known | {
             rows: time for rows, time in doubtful.items() if rows < self._plain or time < expected_seconds(rows, known)
         }

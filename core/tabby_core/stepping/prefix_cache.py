@@ -3,6 +3,9 @@
 A slot is busy while a job runs in it. Afterwards it is idle, and keeps its tokens until their room is needed; the least
 recently used slot is evicted first. All slots together never hold more than `sizes.cache` tokens. A slot
 serves only prompts of the cache scope that filled it. What is evicted goes to the `stores`, from which it can return.
+
+A runner that `rewinds` can cut a slot to any length. One with recurrent layers or a sliding window may be able to use a
+slot only whole, so it gets checkpoints: idle copies of a slot, made partway through a prompt.
 """
 
 from array import array
@@ -20,7 +23,7 @@ from tabby_core.stepping.stores.ram import RamCache
 # A later turn often rewrites the last few tokens of a prompt or a reply, so these are not worth keeping.
 LOOSE_END = 8
 WORTH_SHARING = 16  # a common prefix of this many tokens is worth a wait or a checkpoint
-EVICTION_STEP = 256
+EVICTION_STEP = 256  # a slot that can be cut loses at least this many tokens at a time
 WORTH_HOLDING = 256  # an evicted slot with fewer tokens of its own is not copied to RAM
 # A state is written whole, and jobs wait for that. So it is written again only once this share of it is new.
 SHARE_WORTH_SAVING = 0.08
@@ -93,14 +96,14 @@ class PrefixCache:
         if name and fits and self._empty and store.restore(name, self._empty[-1].number):
             self._idle.append(self._empty.pop())
             self._idle[-1].scope = scope
-            # The state stays in its store, but reading it again for each turn that returns to it would be slower.
+            # As a checkpoint it is copied and not taken over, so the next prompt with this start need not restore it.
             self._idle[-1].is_checkpoint = self._idle[-1].is_lasting = not self._runner.rewinds
             self.extend(self._idle[-1], stored)
 
     def save_idle(self, share: float = 0) -> None:
         """Store each idle slot of which the disk lacks more than this share."""
         if self.disk and self.disk.keeps_conversations:
-            # A state serves its own prefixes only if the runner rewinds, and then the longest is stored first.
+            # If the runner rewinds, a stored state serves its prefixes too. With the longest first, they need no file.
             for slot in sorted(self._idle, key=lambda slot: len(slot.tokens), reverse=self._runner.rewinds):
                 self.disk.save(slot.number, slot.tokens, scope=slot.scope, share=share)
 
@@ -112,7 +115,7 @@ class PrefixCache:
 
     def busy_room(self, match: Match) -> int:
         """Return how many tokens of the cache the busy slots would take after acquiring this match."""
-        shared = 0
+        shared = 0  # the matched slot's cells that a busy slot has too, and that are thus counted already
         if match.slot is not None and self._runner.shares_copies:
             shared = max((common_prefix(match.slot.cells, slot.cells) for slot in self._busy), default=0)
         return _room(self._busy) + max(match.length - shared, 0)
@@ -155,7 +158,11 @@ class PrefixCache:
         self.release(slot)
 
     def review_checkpoints(self, tokens: "array[int]", scope: str, wanted: Collection[int]) -> None:
-        """Renew a prompt's checkpoints that are at or just before a `wanted` length. Those it outdates go first."""
+        """Reorder the checkpoints that a new prompt starts with, which wants checkpoints at the `wanted` lengths.
+
+        One at or just before such a length will now be evicted last. Any other, unless it is lasting, has been passed
+        by the conversation: it becomes an ordinary idle slot, and will be evicted first.
+        """
         for slot in [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]:
             is_wanted = any(0 <= length - len(slot.tokens) < WORTH_SHARING for length in wanted)
             if (is_wanted or not slot.is_lasting) and tokens[: len(slot.tokens)] == slot.tokens:
@@ -192,6 +199,7 @@ class PrefixCache:
         return self._runner.rewinds or length == len(slot.tokens) or self._runner.can_rewind(slot.number, length)
 
     def _copy(self, source: CacheSlot, length: int) -> CacheSlot | None:
+        """Return a slot with the source's first tokens, for the caller to make idle or busy. None means no room."""
         needed = 0 if self._runner.shares_copies else length
         if _room({*self._busy, source}) + needed > self._runner.sizes.cache:
             return None
@@ -209,6 +217,7 @@ class PrefixCache:
         return copy
 
     def _take_over(self, slot: CacheSlot, length: int) -> CacheSlot:
+        """Cut an idle slot to `length` for a job's use. If that loses much, the slot is stored first."""
         if len(slot.tokens) - length >= WORTH_STORING:
             self._store(slot, kept=length)
         if length < len(slot.tokens):
@@ -218,6 +227,7 @@ class PrefixCache:
         return slot
 
     def _spare_a_slot(self, keep: CacheSlot | None) -> None:
+        """If no slot is empty, empty the oldest idle one other than `keep`."""
         if not self._empty and (oldest := self._oldest(keep)):
             self._evict(oldest, len(oldest.tokens))
 
@@ -225,6 +235,7 @@ class PrefixCache:
         return next((slot for slot in self._idle if slot is not keep), None)
 
     def _evict(self, slot: CacheSlot, tokens: int) -> None:
+        """Store an idle slot, and then drop at least this many tokens from its end."""
         self._store(slot)
         length = max(len(slot.tokens) - tokens, 0)
         while length and slot.tokens[length - 1] < 0:  # an image's keys are negative, and it is never cut in two
@@ -240,7 +251,8 @@ class PrefixCache:
         if self.disk and self.disk.keeps_conversations:
             self.disk.save(slot.number, slot.tokens, scope=slot.scope)
         if self._ram and len(slot.tokens) - kept >= WORTH_HOLDING:
-            # An earlier turn differs little from a later one. But only a checkpoint can serve in place of itself.
+            # Tokens that another slot has too are not lost, as when that holds a later turn of the conversation.
+            # A checkpoint's are lost even then, since the other slot cannot be cut back to it.
             others = (other for other in (*self._idle, *self._busy) if other is not slot and other.scope == slot.scope)
             shared = 0 if slot.is_checkpoint else max((common_prefix(slot.tokens, o.tokens) for o in others), default=0)
             if len(slot.tokens) - shared >= WORTH_HOLDING:

@@ -19,7 +19,7 @@ from tabby_core.api import Attachment, Draft, Media, Progress
 from tabby_core.stepping.model_process import Loader, ModelProcess, call_loader, process_name
 from tabby_core.stepping.runner import Feed, ForwardPass, Logits, Runner
 
-_ATTRIBUTES = tuple(Runner.__annotations__)
+_ATTRIBUTES = tuple(Runner.__annotations__)  # such as `sizes` and `vocab_size`, which are copied from the child once
 
 
 class ProcessRunner(Runner):
@@ -30,6 +30,7 @@ class ProcessRunner(Runner):
     """
 
     def __init__(self, load: Loader, *arguments: object, progress: Progress) -> None:
+        # The shared memory is a file without a name, which both sides map. A mapping outlives the closing of its file.
         with (
             os.fdopen(os.memfd_create("logits"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file
         ):
@@ -55,6 +56,7 @@ class ProcessRunner(Runner):
         ]
         process = self._process
         process.start_call("forward", plain)
+        # The child's result is the number of rows that it has written to the shared memory.
         return ForwardPass(lambda: list(self._logits[: process.result()]), process.is_working)
 
     def truncate(self, slot: int, length: int) -> None:

@@ -29,7 +29,9 @@ def choose_recurrent_lengths(
 ) -> list[int]:
     """Return how many tokens to add to each feed, and at most `most` in all. A length may exceed its draft.
 
-    `fed` has the feeds' own lengths, and `rooms` the most that each job can use. `seconds` is by a pass's rows.
+    It tries each possible shape, and takes the one with the most expected tokens per second. `fed` has the feeds' own
+    lengths, and `rooms` the most that each job can use. `seconds` is the time of a pass by its number of tokens, and a
+    draft's `chances[i]` is the probability that its first `i + 1` tokens are all right.
     """
     jobs, rows = len(drafts), sum(fed)
     best = [0] * jobs
@@ -44,6 +46,7 @@ def choose_recurrent_lengths(
         # Tokens that the feeds have beyond their first must be read in any case, so their time does not count.
         cost = seconds[jobs] + max(expected_seconds(rows + sum(lengths), seconds) - expected_seconds(rows, seconds), 0)
         if needs_copy([own + length for own, length in zip(fed, lengths, strict=True)], undoable):
+            # Unless its whole draft is right, the one job that has a draft reads its feed and the right tokens again.
             job = lengths.index(length := max(lengths))
             reading_again = expected_seconds(jobs + fed[job] + round(gained), seconds) - seconds[jobs]
             cost += (1 - drafts[job].chances[length - 1]) * max(reading_again, 0)
@@ -53,14 +56,15 @@ def choose_recurrent_lengths(
 
 
 def _even_shapes(fed: Sequence[int], undoable: int) -> Iterator[list[int]]:
+    """Yield lengths that make all feeds equally long. For feeds of 1 and 2 and a limit of 3: [1, 0] and [2, 1]."""
     for width in range(max(fed), undoable + 1):
         yield [width - own for own in fed]
 
 
 def _single_drafts(drafts: Sequence[Draft], fed: Sequence[int]) -> Iterator[list[int]]:
-    """Yield lengths for the most promising draft alone. None has filler, whose rejection would be certain."""
+    """Yield lengths for the most promising draft alone. None exceeds it, since padding is sure to be rejected."""
     job = max(range(len(drafts)), key=lambda job: sum(drafts[job].chances) * (fed[job] < _LONGEST_FEED_TO_RISK))
     whole = len(drafts[job].tokens) if fed[job] < _LONGEST_FEED_TO_RISK else 0
     for length in range(1, whole + 1):
-        if length == whole or size_to_time(rows := sum(fed) + length) == rows:
+        if length == whole or size_to_time(rows := sum(fed) + length) == rows:  # only some sizes get timed
             yield [length * (other == job) for other in range(len(drafts))]

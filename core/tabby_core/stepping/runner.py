@@ -34,7 +34,7 @@ class Feed(Struct, frozen=True):
 
 
 class ForwardPass(Struct, frozen=True):
-    """A pass that has been ordered. `logits` must be called once, before any other call to the runner."""
+    """A pass that `start_forward` has asked for. `logits` must be called once, before any other call to the runner."""
 
     logits: Callable[[], Sequence[Logits]]  # waits for the pass, and returns or raises as `Runner.forward` does
     is_running: Callable[[], bool] = lambda: False  # whether the model is at work elsewhere, so this thread is free
@@ -71,7 +71,7 @@ class Runner(ABC):
         """
 
     def start_forward(self, feeds: Sequence[Feed]) -> ForwardPass:
-        """Order a pass. Here it runs when its logits are asked for, while `ProcessRunner` starts it at once."""
+        """Ask for a pass. By default it runs only when `logits` is called, but `ProcessRunner` starts it at once."""
         return ForwardPass(partial(self.forward, feeds))
 
     def can_rewind(self, slot: int, length: int) -> bool:

@@ -5,6 +5,10 @@ is reserved for output that may never come. When the cache fills, the newest seq
 is computed again. It also pauses to let in a caller who has two fewer running, since callers take turns. A pass without
 prompts may also verify drafted tokens, which `speculation` chooses. If the runner could not remove those again, the
 job's slot is copied first. While a model in a child process runs a pass, this thread sends output and computes masks.
+
+A slot is the model's memory of one sequence, and a feed is the tokens that one pass appends to it. A job keeps its
+prompt and output in `state.tokens`, and `slot.tokens` is the part that the model has read. An empty `Chunk` tells the
+server that a job is alive although it has no output.
 """
 
 import logging
@@ -41,12 +45,13 @@ class ScheduledJob:
         self.caller = state.caller
         self.slot = slot
         self.before_draft: CacheSlot | None = None  # a copy of the slot, during a pass that the runner cannot undo
-        self.stops = stops  # those that are still to come, in order
+        self.stops = stops  # the places ahead in the prompt at which a pass must end so that the slot can be saved
         self.in_prefill = True
         self.suspect = False  # it was in a pass that failed, and runs alone until it has caught up
 
     @property
     def pending(self) -> int:
+        """How many of the job's tokens the model has yet to read."""
         return len(self.state.tokens) - len(self.slot.tokens)
 
     @property
@@ -66,12 +71,14 @@ class ScheduledJob:
         return self.suspect or self.reached_image is not None
 
     def feed(self, most: int) -> Feed:
+        """Return the next image whole, or else up to `most` unread tokens, which end at the next image or stop."""
         start, tokens = len(self.slot.tokens), self.state.tokens
         if image := self.reached_image:
             return Feed(self.slot.number, start, tokens[start : start + image.length], False, media=(image,))
         image = self.next_image
         end = min(start + most, image.start if image else len(tokens), *(stop.length for stop in self.stops[:1]))
-        return Feed(self.slot.number, start, tokens[start:end], end == len(tokens) and self.state.reason is None)
+        wants_logits = end == len(tokens) and self.state.reason is None  # a reply that has a `reason` is complete
+        return Feed(self.slot.number, start, tokens[start:end], wants_logits)
 
 
 class Scheduler:
@@ -89,6 +96,7 @@ class Scheduler:
         self._speculation = Speculation(runner) if runner.max_logit_rows > 1 else None
 
     def step(self) -> None:
+        """Start the jobs that fit. Then run a pass for each job that must be alone, and one for all the others."""
         self._drop_cancelled()
         self._admit()
         is_encoding = False  # only one image is encoded at a time, so a step has one slice of that work
@@ -107,23 +115,25 @@ class Scheduler:
         self.waiting.clear()
 
     def _is_prepared(self, image: Media) -> bool:
+        """Encode an image for a moment, and return whether its pass may run."""
         try:
             return self._runner.prepare_media(image)
         except RunnerLostError:
             raise
         except Exception:
             logger.exception("An image could not be encoded ahead of its pass")
-            return True
+            return True  # the pass tries again, and an error there fails the job
 
     def _drop_cancelled(self) -> None:
         for running in [running for running in self.running if running.state.output.cancelled]:
-            if not running.state.has_ended:
+            if not running.state.has_ended:  # one that has ended stays to read its last tokens into the cache
                 self._retire(running)
-                running.state.remember_output()  # a stop string ends a reply in this way too
+                running.state.remember_output()  # the server also cancels a good reply, when it finds a stop string
         if self.waiting:
             self.waiting = deque(state for state in self.waiting if not state.output.cancelled)
 
     def _admit(self) -> None:
+        """Start waiting jobs in turn until one does not fit, even by pausing the jobs of a busier caller."""
         for state in self._turns.first(self._sizes.batch, self.waiting, self.running) if self.waiting else ():
             is_full = len(self.running) >= self._sizes.batch
             if is_full and not newest_of_busiest(self.running, in_favour_of=state.caller):
@@ -139,21 +149,28 @@ class Scheduler:
             self._start(state, match)
 
     def _match(self, state: JobState) -> Match:
+        """Return the longest cached start of the job's tokens. RAM and disk are searched only the first time."""
         keys = state.cache_keys()
         if not state.has_searched_stores:
             state.has_searched_stores = True
             self.cache.restore_for(keys, state.scope)
         match = self.cache.match(keys, state.scope)
+        # A match must not end inside an image. The 1 is added because a match leaves out the last of the keys.
         whole = state.outside_images(match.length)
         return self.cache.match(keys[: whole + 1], state.scope) if whole < match.length else match
 
     def _fits(self, state: JobState, match: Match) -> bool:
+        """Return whether the batch and the cache have room for this job, beside what the running ones have to read."""
         promised = sum(running.pending + HEADROOM for running in self.running)
         needed = self.cache.busy_room(match) + promised + len(state.tokens) - match.length
         return len(self.running) < self._sizes.batch and needed <= self._sizes.cache
 
     def _gains_by_waiting(self, state: JobState, match: Match) -> bool:
-        """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn."""
+        """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn.
+
+        That job is reading either its prompt, or the last tokens of a reply that has ended. The latter takes only a
+        moment, so a single token is worth that wait.
+        """
         return any(
             common_prefix(other.state.cache_keys(), state.cache_keys())
             >= max(match.length, len(other.slot.tokens)) + (WORTH_SHARING if other.in_prefill else 1)
@@ -162,6 +179,7 @@ class Scheduler:
         )
 
     def _start(self, state: JobState, match: Match) -> None:
+        """Give a job a slot that holds its match, and plan where in its prompt that slot is to be saved."""
         try:
             state.take_forced()
             slot = self.cache.acquire(match)
@@ -173,15 +191,16 @@ class Scheduler:
             return
         state.start(match.length)
         self._turns.note_start(state.caller)
-        is_new = state.preamble_length > match.length
-        stops = [Stop(state.preamble_length, True)] if self.cache.disk and is_new else []
-        if not self._runner.rewinds:
+        has_new_preamble = state.preamble_length > match.length  # that is, the instructions and tools are not cached
+        stops = [Stop(state.preamble_length, is_lasting=True)] if self.cache.disk and has_new_preamble else []
+        if not self._runner.rewinds:  # such a model reuses only whole slots, so it needs copies from along the way
             forks = likely_forks(state, match.seen)
             self.cache.review_checkpoints(state.cache_keys(), state.scope, [fork.length for fork in forks])
             stops = sorted({*stops, *(fork for fork in forks if fork.length >= match.length + WORTH_SHARING)})
         self.running.append(ScheduledJob(state, slot, stops))
 
     def _run(self, group: list[ScheduledJob]) -> None:
+        """Run one pass for these jobs, and let each sample from its own rows. Jobs pause until the pass fits."""
         feeds = self._plan(group)
         while not self.cache.make_room(sum(len(feed.tokens) for feed in feeds.values())):
             newest = newest_of_busiest(self.running)
@@ -192,6 +211,7 @@ class Scheduler:
             return
         drafts = self._drafts(feeds)
         sent = [_with_draft(feed, drafts.get(running, ())) for running, feed in feeds.items()]
+        # Speculation compares passes that differ only in their drafts, so it is not told of those that read more.
         is_timed = not any(running.in_prefill or len(feed.tokens) > 1 for running, feed in feeds.items())
         self.forward_passes += 1
         started = time.perf_counter()
@@ -207,7 +227,7 @@ class Scheduler:
         for running, feed in feeds.items():
             self.cache.extend(running.slot, running.state.cache_keys(feed.position, feed.position + len(feed.tokens)))
         for running, feed in zip(feeds, sent, strict=True):
-            own_rows = list(islice(rows, feed.logit_rows * feed.wants_logits))
+            own_rows = list(islice(rows, feed.logit_rows if feed.wants_logits else 0))
             try:
                 accepted += self._advance(running, own_rows, drafts.get(running, ()))
             except RunnerLostError:
@@ -228,7 +248,7 @@ class Scheduler:
             for running, feed in zip(jobs, feeds, strict=True) if self._runner.device != "cpu" else ():
                 if feed.wants_logits and forward_pass.is_running():
                     running.state.work_ahead()
-        finally:
+        finally:  # the runner takes no other call until its pass has been collected
             rows = forward_pass.logits()
         # With a wrong number of rows, jobs would sample from each other's logits.
         if len(rows) != (wanted := sum(feed.logit_rows for feed in feeds if feed.wants_logits)):
@@ -246,6 +266,7 @@ class Scheduler:
             if not drafts:
                 return {}
             lengths = [len(feed.tokens) + len(drafts.get(job, ())) for job, feed in feeds.items()]
+            # If the runner could not undo this pass, each job with a draft gets a copy of its slot to go back to.
             at_risk = list(drafts) if needs_copy(lengths, self._runner.max_undoable_feed) else []
             for job in at_risk:
                 job.before_draft = self.cache.fork(job.slot)
@@ -257,7 +278,7 @@ class Scheduler:
             return {}
         if all(job.before_draft for job in at_risk) and self.cache.make_room(sum(lengths)):
             return drafts
-        for job in at_risk:
+        for job in at_risk:  # there is no room for the copies or the drafts, so the pass goes without
             self._drop_copy(job)
         return {}
 
@@ -296,11 +317,12 @@ class Scheduler:
             # A banned string has taken tokens back. The last that is left must be read again, for its logits.
             if running.pending < 0 and not self.cache.shorten(running.slot, len(state.tokens) - 1):
                 self._pause(running)
-        elif not state.has_ended:
+        elif not state.has_ended:  # it is still reading its prompt
             state.output.put(Chunk())
         if state.reason is not None and not running.in_prefill:
             state.end()
-            # A forced run at the end is read after the client has its answer: the next turn will start with it.
+            # Tokens that a grammar forced at the reply's end are still unread. If there are many, the job stays to read
+            # them after the client has its answer, because the next turn's prompt will have them.
             if running.pending <= UNREAD_END:
                 self._retire(running)
         return accepted

@@ -60,6 +60,7 @@ class Sizes(Struct, frozen=True, kw_only=True):
         """Return these sizes, and then ever smaller ones to use if memory is short. A configured size never shrinks."""
         if settings.cache_size:
             return [self]
+        # First the cache shrinks to one context, and then both are halved.
         lengths = [self.context] if self.cache > self.context else []
         length = self.context
         while not settings.max_seq_len and length > SMALLEST_DEFAULT_CONTEXT:

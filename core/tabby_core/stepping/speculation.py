@@ -3,6 +3,10 @@
 A pass with more rows yields more tokens, if the drafts are right, and takes longer. The size with the most expected
 tokens per second is chosen, by the times that passes of each size have taken on this machine. A full batch leaves
 little to gain, so its drafts get short or vanish without any rule for that.
+
+A pass's size is its number of rows, one for each token that it reads. A plain pass has one row for each job. A draft
+comes from the job's own drafter, from a small draft model, or from the model's prediction head. Filler is tokens that
+only pad a pass to a size that runs faster, or to a shape that the runner can undo.
 """
 
 import time
@@ -39,13 +43,15 @@ def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[
     if len(drafts) not in seconds:
         return lengths  # a plain pass must be timed first
     most = min(most, largest_size_to_try(seconds) - rows)
+    # A draft's chances never rise, so the likeliest tokens of all the drafts are a start of each.
     likeliest = sorted((-chance, job) for job, draft in enumerate(drafts) for chance in draft.chances)[: max(most, 0)]
-    expected = float(len(drafts))
+    expected = float(len(drafts))  # each job gets one token in any case
     best, best_rate = 0, expected / expected_seconds(rows, seconds) * REQUIRED_GAIN
     for count, (negated_chance, _) in enumerate(likeliest, 1):
         expected -= negated_chance
         size = rows + count
-        if size == size_to_time(size) and (rate := expected / expected_seconds(size, seconds)) > best_rate:
+        is_worth_trying = size == size_to_time(size)  # that rounds up to one of the few sizes that are used
+        if is_worth_trying and (rate := expected / expected_seconds(size, seconds)) > best_rate:
             best, best_rate = count, rate
     for _, job in likeliest[:best]:
         lengths[job] += 1
@@ -89,7 +95,7 @@ class Speculation:
         if not (drafted := sum(len(draft.tokens) for draft in drafts)):
             return [()] * len(jobs)
         seconds, rows = self._times.measured(len(jobs)), sum(len(feed.tokens) for feed in feeds)
-        if (undoable := self._runner.max_undoable_feed) is None:
+        if (undoable := self._runner.max_undoable_feed) is None:  # the runner can undo a pass of any shape
             longest = max(range(len(jobs)), key=lambda job: len(drafts[job].tokens))
             drafts[longest] = _with_filler(drafts[longest], rows + drafted, min(most, jobs[longest].room_for_draft))
             lengths = choose_lengths(drafts, rows, most, seconds)
@@ -103,14 +109,15 @@ class Speculation:
         ]
 
     def record(self, jobs: int, rows: int, seconds: float, accepted: int) -> None:
-        """Take note of a pass in which every token had its row of logits."""
+        """Learn from a pass that read only one token and a draft for each job. `accepted` of the drafted were right."""
         self._times.record(jobs, rows, seconds)
         self._seconds_a_job = seconds / jobs
         if self._draft_model_seconds and (plain := self._times.measured(1).get(1)):
             gain = (1 + accepted) * plain / (seconds + self._draft_model_seconds)
-            self._draft_model_gain += (gain - self._draft_model_gain) / 8
+            self._draft_model_gain += (gain - self._draft_model_gain) / 8  # a moving average
 
     def _may_use_draft_model(self, job: JobState, most: int) -> bool:
+        """Return whether to ask the draft model now. While it loses time, it gets only a rare trial."""
         if not (self._runner.has_draft_model and most > 0 and job.room_for_draft):
             return False
         self._passes_without_draft_model += 1

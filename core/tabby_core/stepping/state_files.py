@@ -51,6 +51,7 @@ def read_state(path: Path) -> bytes:
 
 
 def _read_start(file: BinaryIO) -> tuple[bytes, int]:
+    """Return the packed tokens and the checksum, and leave the file at the start of the state."""
     magic, count, checksum = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC or _HEADER.size + 4 * count > os.fstat(file.fileno()).st_size:
         raise DamagedFileError("its header is wrong")

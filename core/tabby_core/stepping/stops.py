@@ -1,5 +1,7 @@
 """Chooses where to pause in a prompt, to store its preamble or to keep a checkpoint.
 
+The preamble is the instructions and the tools. A checkpoint is a copy of the model's memory at that place.
+
 A model that cannot rewind can reuse a slot only whole. So it gets a checkpoint wherever a later prompt is likely to
 part from this one: after the preamble, around the user's last message, where this prompt parted from an earlier one,
 and near its end.
@@ -24,11 +26,12 @@ def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
     `parted_at` is the length of the longest prefix that the prompt shares with a slot. `state.turn_edges` are where the
     user's last message starts and ends. `outside_images` moves a length that would cut an image to that image's start.
     """
-    end = state.outside_images(state.prompt_length - LOOSE_END)
+    end = state.outside_images(state.prompt_length - LOOSE_END)  # a later turn often rewrites the last few tokens
     edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}
     lasting = {state.preamble_length, *edges, *([state.outside_images(parted_at)] if parted_at < end else [])}
-    forks = [Stop(0, True)]
+    forks = [Stop(0, True)]  # this one is not returned, and only keeps the first from being too close to the start
     for length in sorted({*lasting, end}):
-        if length - forks[-1].length >= WORTH_SHARING or (length and length == state.preamble_length):
+        ends_preamble = length and length == state.preamble_length
+        if length - forks[-1].length >= WORTH_SHARING or ends_preamble:
             forks.append(Stop(length, length in lasting))
     return forks[1:]

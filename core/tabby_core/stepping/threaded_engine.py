@@ -38,7 +38,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._stopped: str | None = None  # why the engine has stopped for good
         self._has_stopped = threading.Event()
         self._restarting: str | None = None  # why there is no model just now
-        self._restart_failed = False
+        self._restart_failed = False  # new work waits during the first try to load again, and is refused after it
         self._pass_began: float | None = None  # set while the model works, so that a hang can be noticed
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._live, args=(loaded,), name=thread_name, daemon=True)
@@ -98,6 +98,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
             self._inbox.put(None)
 
     def _live(self, loaded: Future[None]) -> None:
+        """Run the engine's thread. `loaded` tells the constructor how the first load went."""
         try:
             self._load_model()
         except BaseException as error:
@@ -113,6 +114,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._fail_waiting(self._stopped)
 
     def _serve_until_lost_or_stopped(self) -> None:
+        """Serve, note why that ended, and fail the running work. Only a lost model leads to a restart."""
         try:
             self._serve()
         except RunnerLostError as error:
@@ -126,7 +128,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._fail_running(self._stopped or str(self._restarting))
 
     def _restart(self, restarts: int) -> int:
-        """Load the model until that works or the engine is stopped. Return how many tries there have been in a row."""
+        """Load the model until that works or the engine is stopped. Return `restarts` plus the tries that it made."""
         while not self._has_stopped.wait(RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]):
             restarts += 1
             try:

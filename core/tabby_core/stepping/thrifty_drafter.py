@@ -12,7 +12,7 @@ from tabby_core.api import Draft, Drafter
 from tabby_core.stepping.guarded_drafter import GuardedDrafter
 
 _POOR_BELOW = 0.5  # expected tokens
-_POOR_DRAFTS_BEFORE_SAVING = 16
+_POOR_DRAFTS_BEFORE_SKIPPING = 16
 _LONGEST_WAIT = 6  # in passes, which is how late a copy may be noticed
 
 
@@ -26,17 +26,17 @@ class ThriftyDrafter(GuardedDrafter):
         self._seconds = 0.0  # what the last search took
 
     def propose_within(self, allowance: float, output: Sequence[int], most: int) -> Draft:
-        """`allowance` is the seconds that fruitless searches may take for each pass."""
+        """Search for a draft, or skip this pass. Fruitless searches may take `allowance` seconds a pass on average."""
         self._passes_waited += 1
         is_paid_for = self._passes_waited * allowance >= self._seconds or self._passes_waited >= _LONGEST_WAIT
-        if self._poor_drafts >= _POOR_DRAFTS_BEFORE_SAVING and not is_paid_for:
+        if self._poor_drafts >= _POOR_DRAFTS_BEFORE_SKIPPING and not is_paid_for:
             return Draft()
         return self._search(output, most)
 
     def search_if_skipped(self, output: Sequence[int], most: int) -> None:
         """Make up for a skipped search while the pass runs, when it costs no time.
 
-        Its draft comes too late for that pass. But a good one ends the saving, so the next pass gets a draft.
+        Its draft comes too late for that pass. But a good one ends the skipping, so the next pass gets a draft.
         """
         if self._passes_waited:
             self._search(output, most)

@@ -37,6 +37,7 @@ class TurnOrder:
 
     def first(self, most: int, waiting: Iterable[JobT], running: Iterable[HasCaller]) -> list[JobT]:
         """Return the `most` waiting jobs that should start first, in order."""
+        # Each waiting job is ranked as if its caller's earlier ones had started, which interleaves the callers.
         ahead = Counter(job.caller for job in running)
 
         def rank(job: JobT) -> tuple[int, int]:

@@ -13,14 +13,15 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 @np.errstate(over="ignore", invalid="ignore")
 def logprob_of(logits: Logits, token: int, alternatives: int) -> IdLogprob:
+    """Return a token's logprob, with those of the `alternatives` likeliest tokens in falling order."""
     row = Row(logits)
-    offset = row.best + math.log(row.total)
+    offset = row.best + math.log(row.total)  # the log of the sum of `exp` over all logits
 
     def logprob(token: int) -> float:
         return max(_LOWEST_LOGPROB, float(logits[token]) - offset)  # in this order, a NaN gives the lowest too
 
     top = row.largest(alternatives) if alternatives else np.arange(0)
     if len(top) < alternatives:  # impossible tokens fill the list
-        top = places_of_largest(np.fmax(logits, -np.inf), alternatives)
+        top = places_of_largest(np.fmax(logits, -np.inf), alternatives)  # `fmax` turns a NaN into `-inf`
     ranked = sorted(((other, logprob(other)) for other in top.tolist()), key=lambda pair: -pair[1])
     return IdLogprob(token, logprob(token), tuple(ranked))

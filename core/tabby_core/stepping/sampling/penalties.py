@@ -38,7 +38,7 @@ class Penalties:
             self._in_history.move_to(history, start)
             seen = np.array(self._in_history.tokens)
             values = logits[seen]
-            logits[seen] = values * np.where(values > 0, 1 / factor, factor)
+            logits[seen] = values * np.where(values > 0, 1 / factor, factor)  # so a factor above 1 lowers either sign
         if self._frequency or self._presence:  # as at OpenAI, these do not count the prompt
             self._in_output.move_to(history, max(start, len(history) - generated))
             amounts = np.array(self._in_output.counts) * self._frequency + self._presence
@@ -56,7 +56,7 @@ class _TokenCounts:
 
     def move_to(self, history: Sequence[int], start: int) -> None:
         """Let the window be `history[start:]`, counting only the tokens that enter it or leave it."""
-        if not self._start <= start < self._end <= len(history):
+        if not self._start <= start < self._end <= len(history):  # it has moved back, or past all that it held
             self._count_anew(history, start)
             return
         for token in history[self._end :]:

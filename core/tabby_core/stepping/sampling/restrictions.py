@@ -2,6 +2,9 @@
 
 Testing one token is cheap. The whole set is built only when a token fails that test, because a mask can take a
 millisecond to compute. A set is an array of bytes with one bit for each token, as a mask is.
+
+A token is listed if `allowed_tokens` and `banned_tokens` let it through. `generated` is the length of the output so
+far, and `refused` are the tokens that have led to a banned string from this place.
 """
 
 from collections.abc import Collection, Iterable
@@ -71,7 +74,7 @@ class Restrictions:
 
     def applied_to(self, logits: Logits, generated: int, mask: NextMask, refused: Collection[int]) -> Logits:
         """Return the logits with `-inf` for each token that may not be chosen, or the same array if all may be."""
-        wishes = []  # each is passed over if it would leave no token
+        wishes = []  # sets to stay within, of which each is passed over if it would leave no token
         if generated < self._tokens_before_stop:
             wishes.append(~self._stop_bits)
         if refused:
@@ -85,6 +88,7 @@ class Restrictions:
         return np.fmin(logits, ceilings, out=ceilings)
 
     def _listed_within(self, mask: bytes) -> Bits:
+        """Return the mask's listed tokens. If it has none, return its stop tokens, since a reply may always end."""
         size = len(self._all_bits)
         bits = np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8) & self._all_bits
         if (listed := bits & self._listed_bits).any():

@@ -34,7 +34,7 @@ class Row:
         self.temperature = temperature
         self._width = min(COLUMNS, len(logits))
         self._line_starts = np.arange(0, len(logits), self._width)[:, None]  # the last line may be short
-        self._depth = len(self._line_starts)
+        self._depth = len(self._line_starts)  # the most tokens in a column
         self._maxima = _column_maxima(logits, self._width)
         self.best = float(self._maxima[self._maxima.argmax()])  # a NaN counts as the largest
 
@@ -71,12 +71,12 @@ class Row:
         """Return the tokens that have at least this logit. Those with `-inf` are never among them."""
         logit = max(logit, _LOWEST_LOGIT)
         columns = (self._maxima >= logit).nonzero()[0]
-        if self._depth == 1:
+        if self._depth == 1:  # each column is one token
             return columns
         if len(columns) > self._width // 16:  # it is then quicker to read the row from end to end
             return (self.logits >= logit).nonzero()[0]
         ids = self._ids_in(columns).ravel()
-        ids = ids[: ids.searchsorted(len(self.logits))]
+        ids = ids[: ids.searchsorted(len(self.logits))]  # without those past the row's end
         return ids[self.logits[ids] >= logit]
 
     def reaching_score(self, score: float) -> Ids:
@@ -116,6 +116,7 @@ class Row:
 
 
 def _draw_place(weights: Weights, random: np.random.Generator) -> int:
+    """Return an index, with a probability in proportion to its weight."""
     ends = weights.astype(np.float64).cumsum()
     return int(ends.searchsorted(random.random() * ends[-1], "right"))
 

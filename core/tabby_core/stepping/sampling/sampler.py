@@ -47,7 +47,10 @@ class Sampler:
     def sample(
         self, logits: Logits, history: Sequence[int], generated: int, mask: NextMask, refused: Collection[int] = ()
     ) -> int:
-        """Choose what follows `history`, whose last `generated` tokens are output. `refused` are the last resort."""
+        """Choose what follows `history`, whose last `generated` tokens are output.
+
+        `mask` has the tokens that the grammar allows. One of the `refused` is chosen only if no other is left.
+        """
         logits = self._penalties.applied_to(logits, history, generated)
         choose = self._draw if self._temperature else self._take_best
         return choose(logits, generated, mask, refused)
@@ -61,6 +64,7 @@ class Sampler:
         return token
 
     def _draw(self, logits: Logits, generated: int, mask: NextMask, refused: Collection[int]) -> int:
+        """Draw from the whole row, and go on to the masked and then the truncated row only while in doubt."""
         restrictions, truncation = self._restrictions, self._truncation
         row, token = Row(logits, self._truncation_temperature), None
         if math.isfinite(row.best):  # if it is not, the mask may yet remove the token that is at fault
@@ -70,7 +74,7 @@ class Sampler:
                 return token
 
         masked = restrictions.applied_to(logits, generated, mask, refused)
-        if masked is not logits:
+        if masked is not logits:  # the same array comes back if all tokens are allowed
             row = Row(masked, row.temperature)
         _check_best(row.best)
         if token is None or masked[token] == -np.inf:
@@ -78,7 +82,7 @@ class Sampler:
         if truncation.surely_keeps(row, token, is_masked=True):
             return token
 
-        kept = truncation.kept(row)
+        kept = truncation.kept(row)  # the ids that top-k, top-p, min-p and typical leave
         return token if token in kept else int(kept[Row(masked[kept]).draw(self._random, self._temperature)])
 
 

@@ -1,4 +1,8 @@
-"""The samplers that cut a distribution short: top-k, top-p, min-p and typical, in that order. Each leaves a token."""
+"""The samplers that cut a distribution short: top-k, top-p, min-p and typical, in that order. Each leaves a token.
+
+In a `Row`, a token's score is its logit less the best one, over the temperature. Its weight is the `exp` of that, and
+`total` is the sum of all weights. `reaching` and `reaching_score` give the tokens at or above a logit or a score.
+"""
 
 import math
 from collections.abc import Callable
@@ -47,13 +51,15 @@ class Truncation:
             return False
         if not self._top_k and self._top_p is None:
             return True
-        leaders = row.reaching(logit)
+        leaders = row.reaching(logit)  # this token, and all that are at least as likely
         if len(leaders) == 1:
             return True
         if self._top_k and len(leaders) > self._top_k:
             return False
         if self._top_p is None:
             return True
+        # Top-p keeps a token if those ahead of it hold less than their share of the total. `least_total` is a quick
+        # lower bound for that total. A mask that is still to come may remove all but the leaders, so `held` is one too.
         held = float(row.weights(row.logits[leaders]).sum())
         ahead = held - math.exp(score)
         if is_masked:
@@ -74,12 +80,14 @@ def _typical(row: Row, share: float) -> Ids:
     """Keep the tokens whose surprise is nearest to the entropy, which are those whose score is nearest to the mean."""
     mean = float((row.all_weights * row.all_scores).sum()) / row.total
     # The tokens from the floor up to the best hold enough, so none is kept that is further from the mean than both.
+    # The best has a score of 0, so `2 * mean` is as far below the mean as the best is above it.
     ids = row.reaching_score(min(_floor_for(row, share), 2 * mean))
     return _first_holding(row, ids, -np.abs(row.all_scores[ids] - mean), share)
 
 
 def _floor_for(row: Row, share: float) -> float:
     """Return a score above which the tokens hold at least this share, so that the others need no sorting."""
+    # Even if every token had this score, together they would hold only `1 - share`.
     return min(_log((1 - share) * row.total / len(row.logits)), 0)
 
 

@@ -23,14 +23,16 @@ class StoredPrefix(NamedTuple):
 class StateStore(ABC):
     """The saved states of one runner. `SteppingEngine` makes it, and it is used on the engine's thread.
 
-    A state's name begins with a hash of its cache scope and a dash, unless that scope is empty.
+    A state is the model's memory of a run of tokens, and serves only prompts of the same cache scope, which stands for
+    an API key. Its name begins with a tag: a hash of that scope and a dash, or nothing if the scope is empty.
     """
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._entries: dict[str, dict[str, array[int]]] = {}  # by that start of their names
+        self._entries: dict[str, dict[str, array[int]]] = {}  # each state's tokens, by that tag and then by its name
 
     def best_for(self, tokens: "array[int]", scope: str = "") -> StoredPrefix:
+        """Return the state that shares the longest start with these tokens. Of equal ones, the shortest wins."""
         best = StoredPrefix("", array("i"), 0)
         for name, stored in self._entries.get(_tag_of(scope), {}).items():
             common = common_prefix(stored, tokens)

@@ -23,11 +23,11 @@ _SECONDS_AFTER_FAILURE = 60
 
 
 class DiskCache(StateStore):
-    """Making it raises `OSError` if its folder cannot be created."""
+    """The states on disk. Making it raises `OSError` if its folder cannot be created."""
 
     def __init__(self, runner: Runner, root: Path, max_bytes: int, *, keeps_conversations: bool = True) -> None:
         super().__init__(runner)
-        self.keeps_conversations = keeps_conversations  # if not, it is given only preambles
+        self.keeps_conversations = keeps_conversations  # if not, it gets only prompts' instructions and tools
         self._root = root
         self._max_bytes = max_bytes
         self._folder = root / (_FOLDER_PREFIX + hashlib.sha256(runner.state_key.encode()).hexdigest()[:24])
@@ -36,7 +36,7 @@ class DiskCache(StateStore):
         root.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.mkdir(0o700, exist_ok=True)
         self._folder.chmod(0o700)  # it may have been copied or restored with other permissions
-        # A kill leaves such a file. If another server is writing one just now, that server only stores one prompt less.
+        # A killed server leaves a half-written file. If a live one is writing it, that only loses one stored prompt.
         for unfinished in root.glob(f"{_FOLDER_PREFIX}*/*.part"):
             _remove(unfinished)
         self._keep_within_bound()
@@ -53,6 +53,7 @@ class DiskCache(StateStore):
         return best
 
     def restore(self, name: str, slot: int) -> bool:
+        """Fill an empty slot from a file, and return whether that worked. A file that fails is deleted."""
         try:
             self._runner.restore_from(slot, self._path(name))
         except RunnerLostError:
@@ -63,10 +64,11 @@ class DiskCache(StateStore):
             self._discard(name, error)
             return False
         with suppress(OSError):
-            self._path(name).touch()
+            self._path(name).touch()  # a file's time says when it was last used
         return True
 
     def _write(self, name: str, slot: int, tokens: "array[int]") -> bool:
+        """Store a slot, and return whether that worked. The file gets its real name only once it is complete."""
         if len(tokens) >= self._too_many_tokens or time.monotonic() < self._paused_until:
             return False
         unfinished = self._folder / f"{name}.part"
@@ -99,6 +101,7 @@ class DiskCache(StateStore):
         _remove(self._path(name))
 
     def _keep_within_bound(self) -> None:
+        """Keep the most recently used files that fit in `max_bytes`, counting those of all models."""
         files = []
         for path in self._root.glob(f"{_FOLDER_PREFIX}*/*.state"):
             with suppress(OSError):  # another server may share the folder

@@ -17,7 +17,7 @@ _MOST_STATES = 64  # each request is compared with all the states of its scope
 
 
 class RamCache(StateStore):
-    """It takes at most `max_bytes`, and less if memory is short."""
+    """The states in RAM. They take at most `max_bytes`, and less if memory is short."""
 
     def __init__(self, runner: Runner, max_bytes: int) -> None:
         super().__init__(runner)
@@ -25,6 +25,7 @@ class RamCache(StateStore):
         self._sizes: dict[str, int] = {}  # in bytes, with the state that was used longest ago first
 
     def restore(self, name: str, slot: int) -> bool:
+        """Fill an empty slot with a state, and return whether that worked. A state that fails is dropped."""
         try:
             self._runner.restore_held(slot, name)
         except RunnerLostError:
@@ -34,10 +35,11 @@ class RamCache(StateStore):
             self._runner.truncate(slot, 0)
             self._discard(name)
             return False
-        self._sizes[name] = self._sizes.pop(name)
+        self._sizes[name] = self._sizes.pop(name)  # this moves it to the end, as the latest used
         return True
 
     def _write(self, name: str, slot: int, tokens: "array[int]") -> bool:
+        """Drop old states to make room for a slot's, have the runner hold it, and return whether that worked."""
         try:
             size = self._runner.state_size(slot)
             if size > self._room():
