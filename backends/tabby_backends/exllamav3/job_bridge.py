@@ -1,4 +1,11 @@
-"""Translates one of the server's jobs into a job of the library, and the library's results into events."""
+"""Translates one of the server's jobs into a job of the library, and the library's results into events.
+
+This runs in the model's process, and the library is exllamav3. `server.tell` queues an event for the job's side in the
+server: "start", "count" for its statistics, or "put" for an item of its output.
+
+The library reserves cache for all the output that a job may write. So a long job is run in chunks, and the library
+requeues it after each, as a new job whose prompt includes the output so far.
+"""
 
 import math
 from typing import Any
@@ -35,10 +42,11 @@ class JobBridge(JobDrafts):
         self.number = arrival.number
         self.caller = job.caller
         self._server = server
-        self._counts = (0, 0, 0)  # The server has been told these.
+        self._counts = (0, 0, 0)  # the cached, drafted and accepted tokens, as the server last heard them
         prompt = job.prompt
         assert isinstance(prompt, list)
         embeddings: list[Any] = []
+        # The server has checked the images and the length, but a restart may have changed the model since.
         if job.media and model.vision:
             prompt, embeddings = model.vision.insert(prompt, job.media)
         elif job.media:
@@ -49,6 +57,7 @@ class JobBridge(JobDrafts):
             raise EngineError("The model was loaded again with a shorter context: send the request again.", status=503)
 
         sampler: Any = SamplerChain(job.sampling, len(prompt), model.tokenizer)
+        # The job's controller gives its grammar's mask for each token. It stays in the server, and this stands for it.
         self._controller = RemoteController(self.number, server) if arrival.has_controller else None
         self._mask_filter = None
         if self._controller or MaskFilter.is_needed(job.sampling):
@@ -76,9 +85,11 @@ class JobBridge(JobDrafts):
             embeddings=embeddings,
             cache_salt=job.cache_scope,
         )
+        # The preamble is the prompt's instructions and tools, whose cache may be stored on disk.
         self.library_job.preamble_length = min(job.preamble_length, len(prompt))
 
     def look_ahead(self, outlook: Outlook) -> None:
+        """Take the server's mask, forced tokens and draft for the next step."""
         self.outlook = outlook
         if self._controller:
             self._controller.set_mask(outlook.mask)
@@ -97,17 +108,17 @@ class JobBridge(JobDrafts):
         if result["stage"] == "started":
             self.send_start()
         if result["stage"] == "prefill":
-            self._put(Chunk())
+            self._put(Chunk())  # An empty chunk shows that the job is alive.
         elif (counts := (_cached_tokens(self.library_job), self.drafted, self.accepted)) != self._counts:
             self._counts = counts
             self._server.tell(self.number, "count", *counts)
         if "token_ids" in result:
             self._send_tokens(result, result["token_ids"].tolist()[0])
-        if not result["eos"] and self._tokens_left:
+        if not result["eos"] and self._tokens_left:  # "eos" means that the library has ended the job, for any reason.
             return False
 
         stopped = result.get("eos_reason") == "stop_token"
-        if stopped:  # The tokens that the library was holding back arrive together with the stop token.
+        if stopped:  # The tokens that the library was holding back arrive with the stop token, which is not sent.
             self._send_tokens(result["held"], result["held"]["token_ids"].tolist()[0][:-1])
         self._put(Done("stop" if stopped and self._tokens_left else "length", _cached_tokens(self.library_job)))
         return True
@@ -116,6 +127,7 @@ class JobBridge(JobDrafts):
         self._server.tell(self.number, "put", item)
 
     def _send_tokens(self, result: Result, token_ids: list[int]) -> None:
+        """Send as many tokens as the job has left. A reply that is found to repeat itself has none left after that."""
         if self._loops and (count := self._loops.end_of_loop(token_ids)):
             self._tokens_left = min(self._tokens_left, count)
         token_ids = token_ids[: self._tokens_left]
@@ -127,12 +139,13 @@ class JobBridge(JobDrafts):
 
 def _cached_tokens(library_job: Any) -> int:
     """Return the prompt tokens taken from the cache. The library reports them only for a job that it ends itself."""
-    if library_job.rq_cached:
+    if library_job.rq_cached:  # After a requeue, this has the pages and the tokens that were cached at first.
         return int(library_job.rq_cached[1])
     return int(library_job.cached_pages * PAGE_SIZE + library_job.cached_tokens)
 
 
 def _logprobs(result: Result, token_ids: list[int]) -> list[IdLogprob]:
+    """Return the logprobs of these tokens. The result's probabilities are a batch of one, and may cover more."""
     pairs = zip(token_ids, result["token_probs"].tolist()[0], strict=False)
     entries = [IdLogprob(token_id, _log(probability)) for token_id, probability in pairs]
     if "top_k_tokens" in result:

@@ -1,4 +1,6 @@
-"""Restricts each token that the library samples for a job to those that its controller and its bans allow.
+"""Restricts each token that the library samples for a job to those that its grammar and its bans allow.
+
+The library is exllamav3. The controller gives the grammar's mask. A rewind takes back the tokens of a banned string.
 
 `MaskFilter` is one of the library's filters, because the library tells a filter about every token and every rewind,
 even within a draft and after a requeue. It never becomes an active filter, because an active one must upload a mask at
@@ -29,15 +31,16 @@ class MaskFilter(Filter):  # type: ignore[misc]
     """Works out which tokens one job may sample next. `JobBridge` makes it."""
 
     def __init__(self, job: Job, controller: RemoteController | None, tokenizer: Any, vocab_size: int) -> None:
-        # This trigger never comes. While a filter waits for one, the library samples a draft one token at a time.
+        # A filter is inactive until its trigger token, and this one never comes. A trigger also makes the library
+        # sample a draft one token at a time, so that each token gets its own mask.
         super().__init__(tokenizer, trigger_token=NO_TOKEN, prefix_str=None, eos_after_completed=False)
         self.error: ApiError | None = None
         self._controller = controller
-        self._count = 0
-        self._allowed: int | None = None
+        self._count = 0  # the tokens of the output so far
+        self._allowed: int | None = None  # the last result of `allowed`
 
         sampling = job.sampling
-        self._size = size = min(vocab_size, tokenizer.actual_vocab_size)
+        size = min(vocab_size, tokenizer.actual_vocab_size)  # A model may have logits for ids that are no tokens.
         self._every = (1 << size) - 1
         self._stops = _token_set(job.stop_token_ids, size)
         self._min_tokens = float("inf") if sampling.ban_eos_token else sampling.min_tokens or 0
@@ -52,7 +55,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
         return bool(bans or sampling.min_tokens or sampling.ban_eos_token)
 
     def allowed(self, library_mask: Any) -> int | None:
-        """Return the tokens that may come next, or None for all. After a failure it is None: the token is dropped."""
+        """Return the tokens that may come next, or None for all. If there are none, set `error` and return None."""
         allowed = self._permitted
         if self._controller is not None and (mask := self._controller.mask()) is not None:
             allowed &= int.from_bytes(mask, "little")
@@ -70,7 +73,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
     def feed(self, token: int) -> bool:
         """Record a sampled token, and return whether the job must end."""
         self._count += 1
-        if self._allowed is not None and not self._allowed >> token & 1:
+        if self._allowed is not None and not self._allowed >> token & 1:  # The sampler has gone outside its mask.
             self.error = ApiError("The penalties and logit_bias leave no allowed token with any probability.")
         if self._controller is not None and self.error is None:
             self._controller.accept(token)
@@ -103,6 +106,7 @@ class MaskedSampler(Sampler):  # type: ignore[misc]
         return self._sampler.forward(logits, *rest, logit_mask=None if allowed is None else self._mask(allowed, logits))
 
     def _mask(self, allowed: int, logits: torch.Tensor) -> torch.Tensor | None:
+        """Return the set on the logits' device, as the bits of 32-bit words. It is uploaded only if it has changed."""
         if allowed != self._uploaded:
             words = -(-logits.shape[-1] // 32)
             if self._host_mask is None:
@@ -119,6 +123,9 @@ def _count_held_tokens(job: Any) -> None:
 
     The library does not count a token that ends inside a character. It would drop such a token from the output and
     leave it in the sequence, so that the client and the grammar would see different text.
+
+    The library holds back tokens that may begin a banned string, and keeps a checkpoint from before them. Its "offset"
+    is how many tokens a rewind takes back, and its "explored_tokens" are those that may not be chosen there again.
     """
     checkpoint = job.checkpoint
     if checkpoint is None:

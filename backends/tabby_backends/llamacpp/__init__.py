@@ -75,6 +75,7 @@ class LlamaCppSettings(SteppingSettings, frozen=True, kw_only=True):
 
     @property
     def may_use_head(self) -> bool:
+        """Whether to draft with the model's multi-token prediction (MTP) head, if it has one."""
         is_default = self.draft_mode == "model" and not self.draft_model_name
         return self.speculation and (is_default or self.draft_mode == "mtp")
 
@@ -92,6 +93,7 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
     facts_need_weights = True
 
     def library_checks(self, installed: bool) -> Iterable[Check]:
+        """Yield the checks for `doctor`. They import llama.cpp in another process, where a bad build may crash."""
         if installed:
             library = Check.run("llama.cpp", [sys.executable, "-c", _PRINT_VERSION], _REBUILD_COMMAND, timeout=25)
             yield library
@@ -140,11 +142,13 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         return GgufTokenizer(Vocabulary(_first_shard(source)))
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> Engine:
+        """Return an engine. The keys that name other files become paths here, or None where a file is not used."""
         if settings.device.strip().lower() == "cpu":
             settings = structs.replace(settings, gpu_layers=0)
         if settings.task in ("embed", "rank"):
             from tabby_backends.common.embedding.engine import EmbeddingEngine
 
+            # The class is given by name, so that only the process that runs the model imports it.
             model = "tabby_backends.llamacpp.embedding_model:LlamaEmbeddingModel"
             arguments = _first_shard(source), SentenceFiles.read(source), facts, settings
             return EmbeddingEngine(model, *arguments, settings=settings, progress=progress)
@@ -175,7 +179,7 @@ def load_runner(
     with ExitStack() as resources:
         threads = resources.enter_context(closing(Threads(settings.threads)))
         runner = load_to_fit(file, facts, settings, threads, progress, adapters)
-        runner.own(resources.pop_all())
+        runner.own(resources.pop_all())  # From here on, closing the runner stops the threads.
     try:
         runner.state_key = _state_key(runner, file, settings, adapters)
         if settings.draft_model_name:
@@ -187,6 +191,7 @@ def load_runner(
 
 
 def _state_key(runner: "Runner", file: Path, settings: LlamaCppSettings, adapters: Sequence[Adapter]) -> str:
+    """Name all that a saved cache depends on, so that the disk cache never restores one into another set-up."""
     from tabby_backends.llamacpp.head import STATE_VERSION
     from tabby_backends.llamacpp.library import llama_cpp
     from tabby_backends.llamacpp.positions import FORMAT_VERSION
@@ -209,7 +214,7 @@ def _projector_name(source: ModelSource, settings: LlamaCppSettings) -> str | No
 
 
 def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | None:
-    """Return the projector's path. One that the key names is looked for beside the model, and then in `model_dir`."""
+    """Return the path of the file that lets the model read images. It is beside the model, or else in `model_dir`."""
     if name := _projector_name(source, settings):
         for folder in (source.folder, source.model_dir):
             if (path := folder / Path(name).expanduser()).is_file():

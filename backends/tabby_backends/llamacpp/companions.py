@@ -61,11 +61,11 @@ def _with_neighbours(source: ModelSource) -> ModelSource:
 
 
 def _name(file: str) -> frozenset[str]:
-    """Return the words of a file's name that tell one model from another."""
+    """Return the words that tell one model from another: qwen2.5, vl and 3b for mmproj-Qwen2.5-VL-3B-f16.gguf."""
     name = _NAME_END.split(PurePosixPath(file).name.lower())[0]
     return frozenset(re.findall(r"\d+\.\d+[a-z]*|[a-z]+\d+\.\d+|[^\W_]+", name)) - _FILLER_WORDS
 
 
 def _rank_of_precision(file: str) -> int:
     named = [re.search(rf"(?<![a-z0-9]){precision}(?![a-z0-9])", file.lower()) is not None for precision in _PRECISIONS]
-    return [*named, True].index(True)
+    return [*named, True].index(True)  # A file that names none of them comes last.

@@ -13,7 +13,7 @@ from tabby_backends.llamacpp.library import llama_cpp, load_error, take_error
 from tabby_backends.llamacpp.threads import Threads
 from tabby_core.stepping.runner import Feed, Logits
 
-MAX_LOGIT_ROWS = 32
+MAX_LOGIT_ROWS = 32  # A pass has fewer drafted tokens than this, and each takes a row of logits.
 # With this flag, a state has only what llama.cpp cannot cut at will: recurrent states, and sliding windows.
 PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -26,16 +26,17 @@ Hidden = NDArray[np.float32]  # the model's last hidden states, with a row for e
 def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> Any:
     """Return the parameters of the model's own context. An image tile of `longest_tile` tokens is read in one piece."""
     sizes, parameters = layout.sizes, llama_cpp.llama_context_default_params()
-    parameters.n_ctx = max(sizes.cache, sizes.slots + MAX_LOGIT_ROWS)
+    parameters.n_ctx = max(sizes.cache, sizes.slots + MAX_LOGIT_ROWS)  # llama.cpp cuts `n_batch` down to this.
     parameters.n_seq_max = sizes.slots
     parameters.n_outputs_max = sizes.slots + MAX_LOGIT_ROWS  # A pass with more rows would abort the process.
-    parameters.n_rs_seq = layout.snapshots
-    # A batch must exceed the snapshots.
+    parameters.n_rs_seq = layout.snapshots  # Each lets a recurrent state go back by one token.
+    # A batch is the most tokens in a pass: one for each slot, and a chunk of prompt or the drafts. llama.cpp computes
+    # it in micro-batches, and aborts if one is too short for a sequence's snapshots or for a tile.
     parameters.n_batch = max(sizes.slots + max(sizes.chunk, MAX_LOGIT_ROWS), longest_tile)
     parameters.n_ubatch = max(min(parameters.n_batch, _LARGEST_MICRO_BATCH), longest_tile)
     parameters.type_k = parameters.type_v = _CACHE_TYPES[cache_type]
     parameters.swa_full = layout.full_window_cache
-    parameters.kv_unified = parameters.no_perf = True
+    parameters.kv_unified = parameters.no_perf = True  # All sequences share one cache, and llama.cpp keeps no timings.
     return parameters
 
 
@@ -68,11 +69,16 @@ class Context:
         self.batch_size: int = llama_cpp.llama_n_batch(self.handle)
         self.threads = threads.lend_to(self.handle)
         self._row = ctypes.POINTER(ctypes.c_float * self.vocab_size)
-        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)
+        self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)  # for token ids, each in one sequence
         resources.callback(llama_cpp.llama_batch_free, self._batch)
 
     def decode(self, feeds: Sequence[Feed], hidden: Hidden | None = None) -> list[Logits]:
-        """Run a pass, with positions that are llama.cpp's. A prediction head takes a `hidden` row for each token."""
+        """Append each feed's tokens to its slot, and return the rows of logits that the feeds want.
+
+        The rows are views of llama.cpp's buffer, which the next pass overwrites. A feed's `position` must be
+        llama.cpp's, which can lag the count of tokens after an image. A prediction head takes a `hidden` row for each
+        token.
+        """
         batch, index, wanted = self._batch, 0, []
         for feed in feeds:
             for position, token in enumerate(feed.tokens, feed.position):
@@ -125,5 +131,5 @@ class Context:
             raise RuntimeError(f"llama.cpp cannot restore a sequence: {take_error()}")
 
     def rewrite_partial_state(self, slot: int) -> None:
-        """Give a slot a plain copy of its own of its recurrent state and its sliding window."""
+        """Save and restore a slot's recurrent state and sliding window, so that it shares them with no other."""
         self.restore(slot, self.save(slot, PARTIAL), PARTIAL)

@@ -35,6 +35,7 @@ def fast_cores(cpus: Collection[int]) -> int:
         else:  # Linux lists the fast CPUs of a hybrid Intel processor, as in "0-11,16".
             spans = [span.split("-") for span in (_DEVICES / "cpu_core/cpus").read_text().split(",")]
             fast = [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1) if cpu in cpus]
+            # The CPUs of one physical core have the same list of siblings.
             count = len({(_DEVICES / f"system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in fast})
     return count or min(psutil.cpu_count(logical=False) or 1, len(cpus))
 
@@ -57,7 +58,7 @@ class ThreadBudget:
         now = time.monotonic()
         if (elapsed := now - self._measured_at) >= WINDOW_SECONDS:
             used = self._used_by_others()
-            taken = int((used - self._used) / elapsed + 1 - TAKEN_FROM)
+            taken = int((used - self._used) / elapsed + 1 - TAKEN_FROM)  # in cores, rounded up from `TAKEN_FROM`
             # Work that ran while the model was idle takes no thread away, because it is probably over. Often it was
             # the preparation of this very request, whose prompt would then be read at half speed.
             least = self._threads if now - self._stepped_at >= IDLE_SECONDS else 1
@@ -75,4 +76,5 @@ class ThreadBudget:
         others = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
         other_threads = (thread for thread in self._process.threads() if thread.id in others)
         neighbours = sum(thread.user_time + thread.system_time for thread in other_threads)
+        # `process_time` is that of this whole process: llama.cpp's threads, and the neighbours, which are added back.
         return float(everyone - time.process_time() + neighbours)

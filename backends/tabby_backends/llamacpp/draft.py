@@ -23,11 +23,12 @@ def add_draft_model(
     ours, theirs = GgufTokenizer(Vocabulary(file)).pieces, GgufTokenizer(vocabulary).pieces
     if sum(a == b for a, b in zip(ours, theirs, strict=False)) < _SHARE_OF_EQUAL_TOKENS * len(ours):
         raise SetupError(f"{draft_file.name} has another vocabulary than {file.name}: use a model of the same family")
-    # It gets no projector and no adapters, and reads an image's ids as text. That costs only wrong drafts.
+    # The draft model gets no projector and no adapters, and reads an image's ids as text. That costs only wrong drafts.
     context = runner.sizes.context
     settings = structs.replace(settings, max_seq_len=context, cache_size=context, max_batch_size=1)
     settings = structs.replace(settings, mmproj=None, draft_model_name=None, draft_mode="disabled")
     small = load_to_fit(draft_file, vocabulary.facts(), settings, threads, lambda _done, _total: None)
     runner.use_draft_model(small, settings.draft_length)
+    # Only a model with recurrent layers has a `max_undoable_feed`.
     if small.max_undoable_feed and not runner.max_undoable_feed:
         raise SetupError(f"{draft_file.name} has recurrent layers, so it cannot undo a draft: use another draft model")

@@ -3,6 +3,9 @@
 llama.cpp can open a model and its contexts dry. Its table of the result is a C++ container, which Python cannot read
 on every platform. So the sizes of the caches and the working buffers come from its log, and those of the weights from
 the files' headers.
+
+A list by layer has the model's main layers, then those of its prediction head, which guesses further tokens, and last
+the output. A GGUF file names the tensors of layer 7 `blk.7.*`.
 """
 
 import re
@@ -47,7 +50,7 @@ class DryRun:
         self._layers = self._main_layers + head_layers + 1
         is_head_open = False
         if 0 < head_layers <= most_head_layers:
-            with suppress(SetupError):  # The model can run although its head lacks a tensor.
+            with suppress(SetupError):  # If the head lacks a tensor, the model stays open without it.
                 plain, (self._model, log) = self._model, _open_dry(file, placement, with_head=True)
                 llama_cpp.llama_model_free(plain)
                 is_head_open = True
@@ -68,7 +71,10 @@ class DryRun:
         llama_cpp.llama_model_free(self._model)
 
     def _has_head(self) -> bool:
-        """A file may announce a head and lack it. llama.cpp leaves the tensors unused if it cannot run that kind."""
+        """Return whether llama.cpp can run the head that the file announces.
+
+        The file may lack its tensors, and llama.cpp leaves them unused if it does not know that kind of head.
+        """
         if not any(name.startswith(f"blk.{self._main_layers}.") for name in self._tensors):
             return False
         try:
@@ -78,6 +84,7 @@ class DryRun:
         return True
 
     def _measure(self, layout: Layout) -> Needs:
+        """Open this layout's contexts dry, and add up the sizes in their log. A cache's layers get equal parts."""
         log = self._log_of(model_parameters(layout, self._cache_type))
         if layout.with_head:
             log += self._log_of(head_parameters(layout, self._cache_type))
@@ -91,7 +98,7 @@ class DryRun:
                 layers = []
             elif found := _WORKING_BUFFER.search(line):
                 work[found[1]] = work.get(found[1], 0) + int(float(found[2]) * _MIB)
-        gpu_work = max((work.pop(name) for name in self.gpu_names), default=0)
+        gpu_work = max((work.pop(name) for name in self.gpu_names), default=0)  # The buffers that are left are in RAM.
         weights, experts, input_weights = self._weights(with_head=layout.with_head)
         return Needs(weights, experts, cache, input_weights, gpu_work, ram_work=sum(work.values()))
 
@@ -100,13 +107,16 @@ class DryRun:
         weights, experts, input_weights = [0] * self._layers, [0] * self._layers, 0
         for name, size in self._tensors.items():
             if found := _LAYER_TENSOR.match(name):
-                if with_head or not self.traits.has_head or int(found[1]) < self._main_layers:
-                    (experts if found[2] else weights)[int(found[1])] += size
+                layer, is_expert = int(found[1]), bool(found[2])
+                is_unused_head = self.traits.has_head and not with_head and layer >= self._main_layers
+                if not is_unused_head:
+                    (experts if is_expert else weights)[layer] += size
             elif "embd" in name:
                 input_weights += size
             else:
                 weights[-1] += size
-        if self.gpu_names and "output.weight" not in self._tensors:  # The GPU gets a copy of the input's table.
+        # A model without an output matrix reuses its input's table. The input stays in RAM, so a GPU gets a copy.
+        if self.gpu_names and "output.weight" not in self._tensors:
             weights[-1] += self._tensors.get("token_embd.weight", 0)
         return weights, experts, input_weights
 
@@ -122,6 +132,7 @@ def _open_dry(file: Path, placement: Placement, *, with_head: bool) -> tuple[Any
 
 
 def _tensor_sizes(file: Path) -> Iterator[tuple[str, int]]:
+    """Yield the name and the bytes of each tensor, in all the files of the model."""
     name_of = ggml("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
     size_of = ggml("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
     for shard in shards_of(file.name):

@@ -41,9 +41,10 @@ class Table(Struct, frozen=True):
     def rows(self, indexes: list[int], width: int) -> NDArray[np.float32]:
         """Read some rows, and undo their quantisation."""
         traits = ggml("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(self.type).contents
+        # A row is a whole number of blocks, each of which packs `block_size` values into `block_bytes`.
         stored = np.memmap(self.file, np.uint8, "r", self.offset, self.size)
         chosen = np.array(stored.reshape(-1, width // traits.block_size * traits.block_bytes)[indexes])
-        if self.type == _FLOAT32:
+        if self.type == _FLOAT32:  # ggml has no `to_float` for this type.
             return chosen.view(np.float32)
         rows = np.empty((len(indexes), width), np.float32)
         traits.to_float(chosen.ctypes.data, rows.ctypes.data, rows.size)
@@ -69,6 +70,7 @@ class Header(Struct, frozen=True):
 
 
 def read_header(file: Path) -> Header:
+    """Read a file's header. `cls.weight` is a reranker's dense layer, and `cls.output.weight` gives its score."""
     with open_header(file) as header:
         architecture = _value(header, b"general.architecture", _STRING) or b""
         dense, output = (_table(header, file, name) for name in (b"cls.weight", b"cls.output.weight"))
@@ -92,6 +94,7 @@ def _value(header: int, key: bytes, kind: tuple[int, str, Any]) -> Any:
 
 
 def _table(header: int, file: Path, name: bytes) -> Table | None:
+    """Return where a tensor lies, or None if the file lacks it. ggml counts its offset from the start of the data."""
     index = ggml("gguf_find_tensor", c_int64, c_void_p, c_char_p)(header, name)
     if index < 0:
         return None

@@ -1,4 +1,8 @@
-"""An embedding model or a reranker on llama.cpp. Each input of a batch is one sequence of its context."""
+"""An embedding model or a reranker on llama.cpp. Each input of a batch is one sequence of its context.
+
+llama.cpp pools the outputs for an input's tokens into one vector. For a reranker, whose input is a query and a
+document, it gives one score instead.
+"""
 
 import ctypes
 import logging
@@ -28,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 # llama.cpp computes attention over the whole batch and masks the other inputs, so a large batch is slow on a CPU.
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 256, 2048
-MOST_INPUTS, MOST_RECURRENT_INPUTS = 64, 4
+MOST_INPUTS, MOST_RECURRENT_INPUTS = 64, 4  # llama.cpp allocates a whole recurrent state for each sequence.
 DEFAULT_LENGTH_LIMIT = 8192  # Working memory for the longest input is allocated at load.
 
 
@@ -67,19 +71,21 @@ class LlamaEmbeddingModel(EmbeddingModel):
             self._width = 1 if self._ranks else llama_cpp.llama_model_n_embd_out(model)
             self.inputs = self._input_builder(file, model, files, facts, length)
             self._open_context(model, length, resources, on_gpu=on_gpu)
+            # A first input warms the model up, and makes one that cannot run fail at load.
             self.forward(self.prepare([Pair("a", "b") if self._ranks else "a"], ""))
             self._resources = resources.pop_all()
         logger.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
 
     def forward(self, items: Sequence[Item]) -> Rows:
+        """Return a row for each input: its vector at a length of 1, or its score."""
         lengths = [len(item.ids) for item in items]
         ids = np.fromiter(chain.from_iterable(item.ids for item in items), np.int32)
         sequences = np.repeat(np.arange(len(items), dtype=np.int32), lengths)
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
         # `second_from` is where a pair's document begins. It is None unless the model gives the two texts a type each.
         tokens = ids if items[0].second_from is None else self._typed_vectors(items, ids, sequences, positions)
-        if self._memory:
-            llama_cpp.llama_memory_clear(self._memory, False)
+        if self._memory:  # The cache still has the last batch. An encoder, such as BERT, has no cache.
+            llama_cpp.llama_memory_clear(self._memory, False)  # False leaves out zeroing the buffers.
         # Only a lone input of a model that `_reads_in_parts` is longer than one pass.
         for start in range(0, len(ids), self._pass_tokens):
             part = slice(start, start + self._pass_tokens)
@@ -94,6 +100,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
 
     def _evaluate(self, tokens: NDArray[Any], sequences: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
         """Run one pass. `tokens` holds ids, or a row of floats for each token."""
+        # For each token, llama.cpp wants its number of sequences, a pointer to their ids, and whether it has an output.
         counts, outputs = np.ones(len(tokens), np.int32), np.ones(len(tokens), np.int8)
         addresses = sequences.ctypes.data + sequences.itemsize * np.arange(len(tokens), dtype=np.uintp)
         fields = {"token" if tokens.ndim == 1 else "embd": tokens}
@@ -122,15 +129,17 @@ class LlamaEmbeddingModel(EmbeddingModel):
         return vectors
 
     def _open_context(self, model: Any, length: int, resources: ExitStack, *, on_gpu: bool) -> None:
+        """Make a context that holds one batch, or one input of `length` tokens."""
         pooling = _pooling(self._header, ranks=self._ranks)
+        # llama.cpp reserves an output for each sequence, and aborts if a pass may have fewer tokens than that.
         context = max(length, self.limits.tokens, self.limits.inputs)
         in_parts = _reads_in_parts(self._header, pooling)
         self._pass_tokens = max(self.limits.tokens, self.limits.inputs) if in_parts else context
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx, parameters.n_seq_max, parameters.pooling_type = context, self.limits.inputs, pooling
-        parameters.n_batch = parameters.n_ubatch = self._pass_tokens
+        parameters.n_batch = parameters.n_ubatch = self._pass_tokens  # Two-way attention needs a pass in one piece.
         parameters.embeddings = parameters.kv_unified = parameters.no_perf = True
-        parameters.op_offload = on_gpu
+        parameters.op_offload = on_gpu  # By default, llama.cpp may compute on a GPU even with the weights in RAM.
         take_error()
         self._context = llama_cpp.llama_init_from_model(model, parameters)
         if not self._context:
@@ -141,6 +150,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
     def _input_builder(
         self, file: Path, model: Any, files: SentenceFiles, facts: ModelFacts, length: int
     ) -> InputBuilder:
+        """Return what turns texts into tokens: by a reranker's template, or else with the model's special tokens."""
         tokenizer = GgufTokenizer(Vocabulary(file))
         special = [text for text, token in facts.added_tokens.items() if token.special]
         vocabulary = TextEncoder(tokenizer.encode, tokenizer.encode_plain, special, len(tokenizer.pieces))
@@ -148,11 +158,13 @@ class LlamaEmbeddingModel(EmbeddingModel):
             query, document = placeholders()
             rendered = template.replace("{query}", query).replace("{document}", document)
             return InputBuilder(vocabulary, {"": vocabulary.template_layout(rendered)}, length)
+        # A request may name one of the model's prompts, such as "query", which then goes before its text.
         bare = self._special_token_layout(llama_cpp.llama_model_get_vocab(model))
         layouts = {name: structs.replace(bare, prefix=prompt) for name, prompt in files.prompts.items()}
         return InputBuilder(vocabulary, layouts, length, lower_case=files.inputs.do_lower_case)
 
     def _special_token_layout(self, vocab: Any) -> Layout:
+        """Return the tokens around an input's texts. For a pair on BERT, that is [CLS] query [SEP] document [SEP]."""
         separator = llama_cpp.llama_vocab_sep(vocab)
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:  # BERT's, whatever the flags say
             start, end, between = [llama_cpp.llama_vocab_bos(vocab)], [separator], []
@@ -163,7 +175,8 @@ class LlamaEmbeddingModel(EmbeddingModel):
         if not self._ranks:
             return Layout([start, end])
         types = self._header.type_table
-        # The table is always stored as float32. RoBERTa's has a single row, and its pairs have two separators.
+        # BERT tells the two texts apart by a table with a row for each, always of 4-byte floats. RoBERTa's table has a
+        # single row, and its pairs have two separators instead. The query's closing token counts as part of the query.
         has_types = types and self._header.token_table and types.size >= 2 * 4 * self._token_width and not between
         return Layout([start, end + between, end], second_from=len(end) if has_types else None)
 

@@ -67,6 +67,7 @@ def choose_shards(source: ModelSource) -> list[str]:
 
 
 def _choose(source: ModelSource, files: list[str]) -> list[str]:
+    """Return the shards of the model that `source.variant` names: a whole file name, or a word such as Q8_0."""
     models = {shards[0]: shards for shards in map(shards_of, files)}
     if not models:
         raise SetupError(f"{source.folder} holds no .gguf file that is a model")
@@ -92,6 +93,7 @@ def variants_of(source: ModelSource) -> dict[str, str]:
         if (head := _head(source.folder / file)) is not None and not head.startswith(_MAGIC):
             continue  # such as the pointer that Git leaves without LFS
         stem = PurePosixPath(shard["stem"]).name if (shard := _SHARD.fullmatch(file)) else PurePosixPath(file).stem
+        # For model-Q8_0.gguf, these are Q8_0, model-Q8_0 and the whole name.
         for name in (re.split("[-.]", stem)[-1], stem, file):
             with suppress(SetupError):
                 if _choose(structs.replace(source, variant=name), files)[0] == file:
@@ -101,6 +103,7 @@ def variants_of(source: ModelSource) -> dict[str, str]:
 
 
 def shards_of(file: str) -> list[str]:
+    """Return all the files of a model, given any one, such as model-00002-of-00003.gguf."""
     shard = _SHARD.fullmatch(file)
     if shard is None or not int(shard["count"]):
         return [file]

@@ -3,6 +3,10 @@
 Weights in RAM are several times slower, so all else is given up before any leave the GPU: first the extras of
 `layout`, and then some of the default context. RAM is a second limit, which only sizes can meet. It must be met
 beforehand, because Linux grants too large an allocation and then kills the process, and a Mac swaps.
+
+A placement says which weights go on which GPU, and a `gpu_layers` below 0 lets the plan move some to RAM. A layout has
+the sizes and the extras, such as the prediction head. `choices` has a list of layouts for each length of context,
+with the longest first, and each list goes from all extras to the fewest. `rooms` are the bytes to use on each GPU.
 """
 
 import math
@@ -23,9 +27,8 @@ from tabby_core.stepping.settings import Sizes
 
 GPU_HEADROOM = 2**30  # llama.cpp allocates more while it runs, and ends the process if that fails.
 RAM_HEADROOM = 2**30  # This is left for llama.cpp's rows of logits and for the server.
-SHORTEST_GPU_CONTEXT = (
-    4096  # The default context shrinks to this to keep the weights on the GPU, as llama-server's does.
-)
+# The default context shrinks to this to keep the weights on the GPU, as llama-server's does.
+SHORTEST_GPU_CONTEXT = 4096
 # If weights must move in any case, a short context would keep only a few more. The cache may then take this share.
 _CACHE_SHARE_OF_A_FULL_GPU = 0.25
 
@@ -47,7 +50,7 @@ def headroom(gpu: Gpu) -> int:
 def choose_plan(
     file: Path, facts: ModelFacts, settings: LlamaCppSettings, asked: Placement, other_bytes: int, trust: float = 1
 ) -> Plan:
-    """Return the best plan that is `asked` for. With `gpu_layers` of -1, it may have fewer than all.
+    """Return the best plan within the `asked` placement.
 
     `other_bytes` is the size of the files that are loaded with the model. Only the share `trust` of each GPU is used.
     """
@@ -60,25 +63,30 @@ def choose_plan(
             names = ", ".join(dry.gpu_names)
             raise SetupError(f"tensor_split has {len(asked.tensor_split)} shares, but the GPUs are {names}")
         rooms = [int((gpu.free - headroom(gpu)) * trust) for gpu in gpus]
-        rooms[:1] = [room - other_bytes for room in rooms[:1]]
+        rooms[:1] = [room - other_bytes for room in rooms[:1]]  # Those files count against the first GPU, if any.
         choices = layouts(Sizes.choose(settings, facts.context_length, on_cpu=not gpus), dry.traits, settings)
         wanted = choices[0][0]
         placement, smaller = _fit_gpus(dry, asked, choices, rooms) if gpus else (ON_CPU, _flat(choices))
         if asked.gpu_layers < 0 and placement.gpu_layers and not placement.is_whole:
-            # A prompt is computed on the GPU even where the weights are in RAM, so the working buffer must hold those.
+            # llama.cpp computes a prompt on the GPU even for weights in RAM, which it copies to the working buffer.
+            # That buffer is thus larger for a divided model, and is measured again.
             with closing(DryRun(file, placement, settings.cache_type, head_layers)) as divided:
                 placement = fit_most(asked, divided.needs(smaller[0]), rooms)
-        if gpus and not placement.gpu_layers:  # The sizes for a CPU are others.
+        if gpus and not placement.gpu_layers:  # Nothing fits on a GPU, and a CPU has other default sizes.
             return choose_plan(file, facts, settings, ON_CPU, other_bytes)
         first, *rest = _fit_ram(dry, placement, smaller, gpus, other_bytes)
     shortest = _shortest_context(asked, first)
-    # The others must do with the weights that are loaded for the first.
+    # The others are tried on the weights that are loaded for the first, so they cannot add the head.
     rest = [each for each in rest if each.with_head <= first.with_head and each.sizes.context >= shortest]
     return Plan(placement, [first, *rest], wanted, gpus)
 
 
 def _most_head_layers(settings: LlamaCppSettings) -> float:
-    """On most architectures, llama.cpp ends the process if asked to run a head of several layers, even in a dry run."""
+    """Return the most layers that a prediction head may have and still be used.
+
+    On most architectures, llama.cpp ends the process if asked to run a head of several layers, even in a dry run. So
+    that is risked only if the settings demand the head.
+    """
     if not settings.may_use_head:
         return 0
     return math.inf if settings.draft_mode == "mtp" else 1
@@ -101,7 +109,8 @@ def _fit_gpus(
                 if placement := fit(asked, dry.needs(layout), rooms):
                     return placement, steps[step:] + _flat(choices[index + 1 :])
     if asked.gpu_layers > 0:
-        return asked, choices[-1][-1:]  # It may still fit, in the headroom.
+        return asked, choices[-1][-1:]  # The layers are fixed. The smallest layout may still fit, in the headroom.
+    # Weights must move to RAM. Do without all extras, and take the longest context whose cache is within its share.
     allowed = sum(rooms) * _CACHE_SHARE_OF_A_FULL_GPU
     index = next((n for n, steps in enumerate(usable) if sum(dry.needs(steps[-1]).cache) <= allowed), len(usable) - 1)
     smallest = [steps[-1] for steps in choices[index:]]
@@ -111,7 +120,7 @@ def _fit_gpus(
 def _fit_ram(
     dry: DryRun, placement: Placement, smaller: list[Layout], gpus: list[Gpu], other_bytes: int
 ) -> list[Layout]:
-    """Return the layouts from the first that fits in RAM on, or else the last."""
+    """Drop the leading layouts that do not fit in RAM. The last one always stays."""
     if (free := free_memory()) is None:
         return smaller
     for index, layout in enumerate(smaller[:-1]):
@@ -123,13 +132,14 @@ def _fit_ram(
 
 
 def _bytes_in_ram(needs: Needs, placement: Placement, gpus: list[Gpu]) -> tuple[int, int]:
-    """Return those of the weights, and those of the cache and the working buffers."""
+    """Return the bytes of RAM that the weights take, and those that the cache and the working buffers take."""
     weights = needs.input_weights + sum(needs.weights) + sum(needs.experts)
     if any(gpu.uses_ram for gpu in gpus):  # Such a GPU's own figure does not know what other programs have taken.
         return weights, sum(needs.cache) + needs.ram_work + needs.gpu_work
     cache = sum(needs.cache[: placement.first_on_gpu(needs)])
     weights_on_gpu = sum(placement.bytes_on_gpu(needs)) - (sum(needs.cache) - cache)
-    return weights - weights_on_gpu, cache and cache + needs.ram_work
+    # With the whole cache on the GPUs the second is 0, so a lack of RAM does not shrink the layout.
+    return weights - weights_on_gpu, cache + needs.ram_work if cache else 0
 
 
 def _flat(choices: list[list[Layout]]) -> list[Layout]:

@@ -29,8 +29,8 @@ class _Backlog:
     """What the head has yet to read of one slot. Its positions count tokens, even where the model's do not."""
 
     def __init__(self, read: int, last: Hidden) -> None:
-        self.read = read
-        self.tokens: list[int] = []
+        self.read = read  # how many tokens the head's cache has
+        self.tokens: list[int] = []  # those that follow them in the slot
         self.hidden = last  # a row from before each of those tokens, and then one from after the last
 
     def take(self, slot: int, count: int) -> tuple[Feed, Hidden]:
@@ -64,12 +64,12 @@ class PredictionHead:
         self._append(slot, ids, self._blank.repeat(len(ids), axis=0), drafted=0)
 
     def predict(self, next_tokens: Mapping[int, int], count: int) -> list[Draft]:
-        """Return the head's `count` likeliest tokens after each slot's next one."""
+        """Return `count` tokens for each slot, to follow its entry in `next_tokens`. Each is the head's likeliest."""
         slots = {slot: self._slots[slot] for slot in next_tokens}
         # This is a pass of its own, because some heads give wrong hidden states if only some tokens have logits.
         self._catch_up(slots)
         feeds = [Feed(slot, backlog.read, [next_tokens[slot]], True) for slot, backlog in slots.items()]
-        hidden = np.concatenate([backlog.hidden for backlog in slots.values()])
+        hidden = np.concatenate([backlog.hidden for backlog in slots.values()])  # one row each, by now
         tokens, chances = np.zeros((len(slots), count), int), np.zeros((len(slots), count))
         try:
             for step in range(count):
@@ -78,12 +78,13 @@ class PredictionHead:
                 hidden = self._context.hidden_states(len(feeds))
                 predicted = zip(feeds, tokens[:, step].tolist(), strict=True)
                 feeds = [Feed(feed.slot, feed.position + 1, [token], True) for feed, token in predicted]
-        finally:
+        finally:  # The guesses must not stay in the head's cache.
             for slot, backlog in slots.items():
                 self._context.cut(slot, backlog.read)
         return [Draft(*pair) for pair in zip(tokens.tolist(), chances.cumprod(axis=1).tolist(), strict=True)]
 
     def truncate(self, slot: int, length: int) -> None:
+        """Keep a slot's first tokens. A cut into what the head has read loses the hidden state for that place."""
         backlog = self._slots[slot]
         if (kept := length - backlog.read) >= 0 and length:
             backlog.tokens, backlog.hidden = backlog.tokens[:kept], backlog.hidden[: kept + 1]
@@ -95,7 +96,7 @@ class PredictionHead:
         self._catch_up([source])  # what the two slots share must take room only once
         backlog = self._slots[source]
         is_whole = length == backlog.read
-        self._context.copy(source, target, -1 if is_whole else length)
+        self._context.copy(source, target, -1 if is_whole else length)  # -1 means all
         self._slots[target] = _Backlog(length, backlog.hidden if is_whole else self._blank)
 
     def pack(self, slot: int) -> bytes:
@@ -113,6 +114,7 @@ class PredictionHead:
         return state[: end - size]
 
     def _append(self, slot: int, tokens: Sequence[int], hidden: Hidden, *, drafted: int) -> None:
+        """Add to a slot's backlog, and read it if it is long. The last `drafted` tokens may yet be rejected."""
         backlog = self._slots[slot]
         backlog.tokens += tokens
         backlog.hidden = np.concatenate((backlog.hidden, hidden))

@@ -22,7 +22,7 @@ class Layout(Struct, frozen=True):
     """The sizes and the extras with which a model is loaded."""
 
     sizes: Sizes
-    snapshots: int = 0
+    snapshots: int = 0  # copies of a recurrent state, by which llama.cpp can undo a short draft
     # Whether the layers that have a sliding window get a cache as long as the others', and not one window a slot.
     full_window_cache: bool = True
     with_head: bool = False
@@ -47,11 +47,12 @@ def layouts(wanted: Sizes, traits: Traits, settings: LlamaCppSettings) -> list[l
 
 
 def _with_fewer_extras(sizes: Sizes, traits: Traits, settings: LlamaCppSettings) -> list[Layout]:
+    """Return layouts for one length of context, each of which gives up one more thing than the one before."""
     few_spares = structs.replace(sizes, spare_slots=FEW_SPARE_SLOTS)
     steps = [
         Layout(
             few_spares if traits.is_recurrent else sizes,  # it allocates a whole state for every slot, used or not
-            snapshots=SNAPSHOTS * settings.speculation,
+            snapshots=SNAPSHOTS if settings.speculation else 0,
             with_head=traits.has_head and settings.may_use_head,
         )
     ]
@@ -59,7 +60,7 @@ def _with_fewer_extras(sizes: Sizes, traits: Traits, settings: LlamaCppSettings)
     def give_up(**changes: object) -> None:
         steps.append(structs.replace(steps[-1], **changes))
 
-    is_default_batch = settings.max_batch_size == LlamaCppSettings().max_batch_size
+    is_default_batch = settings.max_batch_size == LlamaCppSettings().max_batch_size  # a chosen size is kept
     fewer_slots = [structs.replace(few_spares, batch=batch) for batch in SMALLER_BATCHES if is_default_batch]
     if traits.is_recurrent:
         for smaller in fewer_slots[:1]:
@@ -72,6 +73,6 @@ def _with_fewer_extras(sizes: Sizes, traits: Traits, settings: LlamaCppSettings)
             # Slots share nothing in the short cache, so it must have room for all their windows and for a pass.
             if (traits.window + 1) * smaller.slots + smaller.chunk < smaller.cache:
                 give_up(sizes=smaller, full_window_cache=False)
-    if settings.draft_mode != "mtp":
+    if settings.draft_mode != "mtp":  # that mode demands the head
         give_up(with_head=False)
-    return list(dict.fromkeys(steps))
+    return list(dict.fromkeys(steps))  # without the steps that changed nothing

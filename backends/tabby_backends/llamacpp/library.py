@@ -66,6 +66,7 @@ class _HeaderOptions(ctypes.Structure):
 
 
 def _on_log(level: int, text: bytes, _user_data: object) -> None:
+    """Take a line of llama.cpp's log, and keep it for this thread's `recorded_log` and `take_error`."""
     message = text.decode(errors="replace").strip()
     logger.debug("%s", message)
     if (lines := vars(_this_thread).get("lines")) is not None:
@@ -90,7 +91,10 @@ def recorded_log() -> Iterator[list[str]]:
 
 
 def take_error() -> str:
-    """Return the first error that llama.cpp has logged on this thread since the last call."""
+    """Return the first error that llama.cpp has logged on this thread since the last call.
+
+    A bare call before one of llama.cpp's drops an older error, which would otherwise be taken for that call's.
+    """
     return str(vars(_this_thread).pop("error", "llama.cpp gave no reason"))
 
 
@@ -112,12 +116,13 @@ def open_model(
     """Return a model, which the caller must pass to `llama_model_free`.
 
     A `dry` model reads no weights, and neither it nor its contexts allocate buffers. They cannot compute.
+    `with_head` also loads the layers that predict further tokens, which llama.cpp calls MTP.
     """
 
     def report(fraction: float, _user_data: object) -> bool:
         if progress is not None:
             progress(int(fraction * 100), 100)
-        return True
+        return True  # False would abort the load.
 
     parameters = llama_cpp.llama_model_default_params()
     parameters.vocab_only, parameters.load_mtp = vocab_only, with_head
@@ -126,6 +131,7 @@ def open_model(
     parameters.n_gpu_layers, parameters.main_gpu = placement.gpu_layers, placement.main_gpu
     parameters.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{placement.split_mode.upper()}")
     if shares := placement.tensor_split:
+        # llama.cpp reads a share for each device, however few were given, so the rest are zeros.
         parameters.tensor_split = (ctypes.c_float * max(len(shares), llama_cpp.llama_max_devices()))(*shares)
     parameters.progress_callback = llama_cpp.llama_progress_callback(report)
     if placement.tensors_in_ram:
@@ -190,7 +196,10 @@ def read_gpu(name: str) -> Gpu:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Return a function that llama-cpp-python does not declare. Most are of ggml, the tensor library under it."""
+    """Return a C function that llama-cpp-python does not declare, given the types of its result and its arguments.
+
+    Most are of ggml, the tensor library under llama.cpp.
+    """
     module = llama_cpp.llama_cpp
     library = module._lib
     # Only Windows does not search a library's dependencies for a name.

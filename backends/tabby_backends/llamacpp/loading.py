@@ -2,6 +2,9 @@
 
 A plan rests on an estimate, and other programs may take memory meanwhile. So if the cache does not fit after all, the
 smaller layouts are tried on the weights that are loaded. Only then is the model planned and read again.
+
+A placement says which weights go on which GPU. A layout has the sizes of the cache and the batch, and the extras that
+take memory, such as the prediction head. A `gpu_layers` below 0 leaves the number of layers to the plan.
 """
 
 import logging
@@ -45,11 +48,14 @@ def load_to_fit(
     progress: Progress,
     adapters: Sequence[Adapter] = (),
 ) -> LlamaRunner:
-    """Return a runner and log what was chosen, or raise `SetupError`. The keys that name files have their paths."""
+    """Return a runner and log what was chosen, or raise `SetupError`.
+
+    `settings.mmproj` and `settings.draft_model_name` must be paths by now, since their sizes count in the plan.
+    """
     asked = asked_placement(settings)
     others = [Path(name) for name in (settings.mmproj, settings.draft_model_name) if name]
     other_bytes = sum(other.stat().st_size for other in (*others, *(adapter.path for adapter in adapters)))
-    cause, failed = "", None
+    cause, failed = "", None  # why the last attempt failed, and its placement
     for trust in _TRUSTS if asked.gpu_layers < 0 else _TRUSTS[:1]:
         plan = choose_plan(file, facts, settings, asked, other_bytes, trust)
         if plan.placement == failed:
@@ -103,7 +109,10 @@ def _load(
 def _open_projector(
     file: Path, model: Any, settings: LlamaCppSettings, threads: int, *, on_gpu: bool, may_retry: bool
 ) -> "Projector | None":
-    """Return the model's projector. A model whose projector cannot be used still reads text, so that is a warning."""
+    """Return the model's image reader. A model whose projector cannot be used still reads text, so that is a warning.
+
+    With `may_retry`, a lack of memory is raised instead, so that the next plan can leave more of the GPU free.
+    """
     if not settings.mmproj:
         return None
     try:
@@ -132,7 +141,7 @@ def _first_that_fits(make: Callable[[Layout], LlamaRunner], layouts: list[Layout
         except DoesNotFitError as error:
             cause = str(error)
             continue
-        # The first pass has taken some of the headroom, for kernels and their scratch memory.
+        # The runner's first pass has taken some of the headroom for kernels and scratch memory, so half must do.
         if all(read_gpu(gpu.name).free >= headroom(gpu) // 2 for gpu in gpus):
             return runner
         runner.close()
@@ -141,6 +150,7 @@ def _first_that_fits(make: Callable[[Layout], LlamaRunner], layouts: list[Layout
 
 
 def _log_choice(file: Path, runner: LlamaRunner, plan: Plan, asked: Placement) -> None:
+    """Log what was given up to fit. It is a warning if the plan moved weights to RAM, which is much slower."""
     runner.sizes.log_choice(file.name, plan.wanted.sizes)
     if losses := runner.layout.losses(plan.wanted):
         logger.info("To fit in memory, %s has %s", file.name, ", and ".join(losses))

@@ -69,7 +69,10 @@ ON_CPU = Placement(0, split_mode="none", main_gpu=-1)  # llama.cpp then opens no
 
 
 def fit(wanted: Placement, needs: Needs, rooms: Sequence[int]) -> Placement | None:
-    """Return the placement with a split that keeps each GPU within its room, or None. A given split is only checked."""
+    """Return the placement with a split that keeps each GPU within its room in bytes, or None if there is none.
+
+    If `wanted` has a split already, that one is only checked.
+    """
     layers = wanted.bytes_on_gpu(needs)
     rooms = [max(room - needs.gpu_work, 0) for room in rooms]
     if sum(layers) > sum(rooms):
@@ -83,6 +86,7 @@ def fit(wanted: Placement, needs: Needs, rooms: Sequence[int]) -> Placement | No
     elif any(shares):
         loads = _loads(layers, shares)
     else:
+        # Fill a twentieth of each room, then two, and so on until all layers fit. Their numbers become the shares.
         counts = (_deal(layers, [room * step // _FILL_STEPS for room in rooms]) for step in range(1, _FILL_STEPS + 1))
         dealt = next(filter(None, counts), None)
         return structs.replace(wanted, tensor_split=dealt) if dealt else None
@@ -96,7 +100,10 @@ def fit_most(whole: Placement, needs: Needs, rooms: Sequence[int]) -> Placement:
 
 
 def _ever_smaller(whole: Placement, needs: Needs) -> Iterator[Placement]:
-    """Experts move to RAM first, because they are most of such a model's size and each token uses only a few."""
+    """Yield placements with ever less on the GPUs.
+
+    Experts move to RAM first, because they are most of such a model's size and each token uses only a few.
+    """
     sparse = [layer for layer, size in enumerate(needs.experts) if size]
     for count in range(len(sparse) + 1):
         # They are taken from all over the model. Each GPU has a run of layers, and so each is relieved.
@@ -114,7 +121,7 @@ def _deal(layers: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...] | None
 
 
 def _loads(layers: Sequence[int], shares: Sequence[float]) -> list[float]:
-    """Return each GPU's bytes when llama.cpp deals out the layers, which it does by their number."""
+    """Return each GPU's bytes. llama.cpp goes by count and not size: of 8 layers, shares of 3:1 get 6 and 2."""
     ends = [end / sum(shares) for end in accumulate(shares)]
     loads = [0.0] * len(shares)
     for index, size in enumerate(layers):

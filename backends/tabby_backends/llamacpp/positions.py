@@ -28,7 +28,7 @@ class Positions:
 
     def of(self, slot: int, index: int) -> int:
         """Return the position of a slot's token. Inside a grid it is the grid's first, so a cut removes all of it."""
-        saved = 0
+        saved = 0  # how many fewer positions than tokens the earlier grids take
         for grid in self._grids[slot]:
             if index < grid.start + grid.tokens:
                 return min(index, grid.start) - saved

@@ -56,6 +56,7 @@ class Projector:
         parameters = mtmd.mtmd_context_params_default()
         parameters.use_gpu, parameters.n_threads, parameters.print_timings = on_gpu, threads, False
         parameters.image_max_tokens = max_tokens or parameters.image_max_tokens
+        # Encoding takes seconds, so it runs in slices with other jobs' passes between them. `_on_operation` ends one.
         self.encoder = ImageEncoder(self._encode, _Encoded.byte_count, CACHE_BYTES)
         self._operations = count()
         parameters.cb_eval = self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
@@ -65,7 +66,7 @@ class Projector:
             raise load_error(f"load {file.name}")
         self.file = file
         self._width = llama_cpp.llama_model_n_embd_inp(model)
-        self._tile_id = 0
+        self._tile_id = 0  # the token id that stands for each of a tile's embeddings; `_examine` sets these three
         # With non-causal attention, as in Gemma 3, a tile's tokens all see each other, so they need one pass.
         self.is_causal = True
         self.longest_tile = 0
@@ -115,7 +116,7 @@ class Projector:
         with self._parts(_LARGE_IMAGE) as parts:
             markers = [token for part in parts if not part.tile for token in part.ids]
             longest = max(len(part.ids) for part in parts if part.tile)
-        if min(markers, default=0) < 0:
+        if min(markers, default=0) < 0:  # mtmd gives -1 for a marker that it cannot find.
             raise SetupError(f"the model's vocabulary lacks the image markers of {self.file.name}")
         # Samplers and drafters see a tile as this id, so it should be one that a reply never has.
         self._tile_id = next((token for token in markers if llama_cpp.llama_vocab_is_control(vocab, token)), 0)
@@ -123,7 +124,11 @@ class Projector:
         self.longest_tile = longest + longest // 8  # Another shape may use the model's limit of pixels more fully.
 
     def _on_operation(self, _tensor: int, is_question: bool, _user_data: int) -> bool:
-        """ggml asks about each operation, and calls again once it has computed one for which the answer was True."""
+        """Let the encoder pause every few operations.
+
+        ggml first asks whether to stop after each operation, and calls again once it has computed one for which the
+        answer was True. False from that second call would cancel the encoding.
+        """
         if is_question:
             return next(self._operations) % _OPERATIONS_BETWEEN_PAUSES == 0
         self.encoder.pause()
@@ -149,6 +154,7 @@ class Projector:
             resources.callback(mtmd.mtmd_bitmap_free, bitmap)
             chunks = mtmd.mtmd_input_chunks_init()
             resources.callback(mtmd.mtmd_input_chunks_free, chunks)
+            # mtmd takes only whole prompts, so it gets one that has nothing but its placeholder for an image.
             marker = mtmd.mtmd_default_marker()
             text = mtmd.mtmd_input_text(marker, len(marker), add_special=False, parse_special=True)
             take_error()

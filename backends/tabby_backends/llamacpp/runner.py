@@ -1,6 +1,13 @@
 """Implements the step loop's `Runner` on a llama.cpp context.
 
 Each slot is one of the context's sequences. All sequences are in one cache, so that they can share a prefix's memory.
+
+llama.cpp can cut a plain attention cache anywhere. It may overwrite the tokens behind a sliding window. A recurrent
+state can go back only to a snapshot, which it keeps from after each token of a short pass.
+
+The head is the model's own layer for guessing the next tokens, and has a cache that must follow every change to a slot.
+The projector reads images. An image may take fewer of llama.cpp's positions than it has tokens, so `Positions.of`
+turns a count of tokens into a position.
 """
 
 import ctypes
@@ -59,6 +66,7 @@ class LlamaRunner(Runner):
         self._owned = ExitStack()
 
         with ExitStack() as resources:
+            # Where an image's tokens all attend to each other, the context must hold a whole tile of them in one pass.
             tile = projector.longest_tile if projector and not projector.is_causal else 0
             self._context = Context(model, model_parameters(layout, settings.cache_type, tile), threads, resources)
             if not self._context.memory or llama_cpp.llama_model_has_encoder(model):
@@ -66,6 +74,7 @@ class LlamaRunner(Runner):
             self.vocab_size = self._context.vocab_size
             _apply_adapters(self._context.handle, adapters)
             snapshots = llama_cpp.llama_n_rs_seq(self._context.handle)
+            # This says whether the cache can be cut anywhere. With snapshots, the test passes on a recurrent one too.
             self._removes_tokens = self._can_remove_a_token() and not snapshots
             if not self._removes_tokens:
                 # llama.cpp keeps snapshots of a recurrent state only in a pass that has room for one after each token.
@@ -101,6 +110,7 @@ class LlamaRunner(Runner):
         return self._projector is None or self._projector.encoder.work_on(media)
 
     def save(self, slot: int) -> bytes:
+        """Return llama.cpp's state, then the head's, then the images' positions. `restore` reads them from the end."""
         trailer = self._head.pack(slot) if self._head else b""
         trailer += self._positions.pack(slot) if self._projector else b""
         return cast("bytes", self._context.save(slot, trailer=trailer))  # It is only read, so it needs no copy.
@@ -118,7 +128,7 @@ class LlamaRunner(Runner):
         return self._context.state_size(slot)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
-        if self._projector and feeds[0].media:
+        if self._projector and feeds[0].media:  # An image has a pass to itself, and wants no logits.
             self._read_image(self._projector, feeds[0])
             return []
         if self._projector:
@@ -130,6 +140,7 @@ class LlamaRunner(Runner):
         return rows
 
     def can_rewind(self, slot: int, length: int) -> bool:
+        """Return whether a slot can be cut to this length. Only with a sliding window does that depend on the slot."""
         if self.rewinds or not self._removes_tokens:
             return self.rewinds
         # The cache holds every position from this one on, and the next token attends to one window before `length`.
@@ -138,8 +149,8 @@ class LlamaRunner(Runner):
 
     def truncate(self, slot: int, length: int) -> None:
         self._context.cut(slot, self._positions.of(slot, length))
-        self._positions.copy(slot, slot, length)
-        if length and not self._removes_tokens:
+        self._positions.copy(slot, slot, length)  # This forgets the images that were cut off.
+        if length and not self._removes_tokens:  # A recurrent state has gone back to a snapshot.
             self._on_snapshot.add(slot)
         else:
             self._on_snapshot.discard(slot)
@@ -148,13 +159,15 @@ class LlamaRunner(Runner):
 
     def copy(self, source: int, target: int, length: int) -> None:
         if source in self._on_snapshot:
-            # llama.cpp only notes which snapshot to go on from, and a copy would not get that note.
+            # llama.cpp only notes which snapshot to go on from, and a copy would not get that note. Saving the state
+            # and restoring it makes the snapshot the slot's ordinary state.
             self._context.rewrite_partial_state(source)
             self._on_snapshot.remove(source)
         # A cache that cannot remove tokens is only ever copied whole.
         self._context.copy(source, target, self._positions.of(source, length) if self._removes_tokens else -1)
         if not self.layout.full_window_cache:
-            # llama.cpp never reuses a shared cell, even far behind the window, so sharing would clog the short cache.
+            # The sliding-window cache has only about one window for each slot. llama.cpp never reuses a shared cell,
+            # even far behind the window, so the target gets cells of its own.
             self._context.rewrite_partial_state(target)
         self._positions.copy(source, target, length)
         if self._head:
@@ -165,6 +178,7 @@ class LlamaRunner(Runner):
         self._owned.close()
 
     def _read_image(self, projector: "Projector", feed: Feed) -> None:
+        """Append an image to a slot, part by part: its marker tokens as text, and its tiles as embeddings."""
         slot, start, context = feed.slot, feed.position, self._context.handle
         for part, embeddings in projector.encode(feed.media[0]):
             if embeddings is None:
@@ -182,7 +196,7 @@ class LlamaRunner(Runner):
     def _can_remove_a_token(self) -> bool:
         """Try it, because llama.cpp has many kinds of cache. The forward pass also warms the model up."""
         self._context.decode([Feed(0, 0, [0, 0], wants_logits=True)])
-        removed = llama_cpp.llama_memory_seq_rm(self._context.memory, 0, 1, -1)
+        removed = llama_cpp.llama_memory_seq_rm(self._context.memory, 0, 1, -1)  # slot 0, from position 1 on
         self._context.cut(0, 0)
         return bool(removed)
 

@@ -31,12 +31,14 @@ class GgufTokenizer(Tokenizer):
         self._lead_length = len(vocabulary.tokenize(self._lead, parse_special=False))
 
     def encode(self, text: str) -> list[int]:
+        """Encode text in which special tokens count as such. Only its very start may get SentencePiece's space."""
         first, *others = _cut(text, self._cuts_in_long_runs(text, parse_special=True))
         return self._vocabulary.tokenize(first, parse_special=True) + self._encode_without_space(
             others, parse_special=True
         )
 
     def encode_plain(self, text: str) -> list[int]:
+        """Encode text as it stands: an added token's spelling stays text, and no space is put before it."""
         cuts = [match.start() + 1 for match in self._marker_start.finditer(text)] if self._marker_start else []
         parts = _cut(text, sorted(cuts + self._cuts_in_long_runs(text, parse_special=False)))
         return self._encode_without_space(parts, parse_special=False)
@@ -48,7 +50,8 @@ class GgufTokenizer(Tokenizer):
     def _cuts_in_long_runs(self, text: str, *, parse_special: bool) -> list[int]:
         """Return the positions at which to cut very long words.
 
-        Some vocabularies split words with std::regex, which overflows the stack on a long one and ends the process.
+        For some vocabularies llama.cpp splits words with std::regex, which overflows the stack on a long one and ends
+        the process. So each window of text that is all one word, or all blanks and punctuation, is cut in its middle.
         A window that holds an added token is left whole, because the token ends the word and must not be cut itself.
         """
         return [

@@ -24,6 +24,7 @@ class Vocabulary:
 
     def __init__(self, file: Path) -> None:
         self._model = open_model(file, vocab_only=True)
+        # The model is freed with this object, but not at exit, when another thread may still be using it.
         weakref.finalize(self, llama_cpp.llama_model_free, self._model).atexit = False
         self._vocab = vocab = llama_cpp.llama_model_get_vocab(self._model)
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
@@ -37,6 +38,7 @@ class Vocabulary:
         }
 
     def facts(self) -> ModelFacts:
+        """Return the file's templates, special tokens, context length and recommended samplers."""
         vocab, metadata = self._vocab, read_metadata(self._model)
         architecture = metadata.get("general.architecture", "")
         named = {
@@ -44,10 +46,11 @@ class Vocabulary:
             "eos_token": llama_cpp.llama_vocab_eos(vocab),
             "pad_token": llama_cpp.llama_vocab_pad(vocab),
         }
+        # llama.cpp's "eog" is any token that ends generation. The end-of-sequence token is put first below.
         stops = [token_id for token_id in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token_id)]
         context_length = metadata.get(f"{architecture}.context_length", "")
         return ModelFacts(
-            chat_templates={
+            chat_templates={  # The key tokenizer.chat_template.tool_use gives the name "tool_use".
                 key.removeprefix(_TEMPLATE_KEY)[1:] or "default": template
                 for key, template in metadata.items()
                 if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + ".")
@@ -61,11 +64,13 @@ class Vocabulary:
         )
 
     def piece(self, token_id: int) -> bytes:
+        """Return a token's bytes. The last two arguments keep its leading space, and spell out a special token."""
         return read_text(
             lambda buffer, size: llama_cpp.llama_token_to_piece(self._vocab, token_id, buffer, size, 0, True)
         )
 
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
+        """Return the ids, without BOS or EOS. If its buffer is too small, llama.cpp returns minus the room it needs."""
         data = text.encode()
         room = len(data) + 1
         while True:

@@ -193,7 +193,7 @@ class Scheduler:
         self._turns.note_start(state.caller)
         has_new_preamble = state.preamble_length > match.length  # that is, the instructions and tools are not cached
         stops = [Stop(state.preamble_length, is_lasting=True)] if self.cache.disk and has_new_preamble else []
-        if not self._runner.rewinds:  # such a model reuses only whole slots, so it needs copies from along the way
+        if not self._runner.rewinds:  # it may be unable to reuse part of a slot, so it gets copies along the way
             forks = likely_forks(state, match.seen)
             self.cache.review_checkpoints(state.cache_keys(), state.scope, [fork.length for fork in forks])
             stops = sorted({*stops, *(fork for fork in forks if fork.length >= match.length + WORTH_SHARING)})
