@@ -4,6 +4,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import httpx
+import httpx2
 import pytest
 import uvicorn.server
 from hypothesis import HealthCheck, settings
@@ -25,6 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # reads all trusted certificates again for each client.
 uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
 httpx._transports.default.create_ssl_context = cache(httpx.create_ssl_context)
+httpx2._transports.default.create_ssl_context = cache(httpx2.create_ssl_context)  # the SDKs use this one
 
 
 @pytest.fixture(scope="session")

@@ -104,8 +104,9 @@ class _Puppet(Engine):
 
     def wished(self, rest):
         """The tokenizer's own next token, and then any other that fits."""
-        fitting = [self.ids[rest[:length]] for length in range(min(len(rest), 40), 0, -1) if rest[:length] in self.ids]
-        return [id_ for id_ in self.encode(rest[:80].decode(errors="ignore"))[:1] if id_ in fitting] + fitting
+        own = self.encode(rest[:80].decode(errors="ignore"))[:1]
+        yield from (id_ for id_ in own if (piece := self.tokenizer.pieces[id_]) and rest.startswith(piece))
+        yield from (self.ids[rest[:end]] for end in range(min(len(rest), 40), 0, -1) if rest[:end] in self.ids)
 
     def any_of(self, mask, job, generator):
         bits = np.frombuffer(mask or b"\xff" * len(self.tokenizer.pieces), np.uint8)

@@ -29,6 +29,6 @@ def add_draft_model(
     settings = structs.replace(settings, mmproj=None, draft_model_name=None, draft_mode="disabled")
     small = load_to_fit(draft_file, vocabulary.facts(), settings, threads, lambda _done, _total: None)
     runner.use_draft_model(small, settings.draft_length)
-    # Only a model with recurrent layers has a `max_undoable_feed`.
-    if small.max_undoable_feed and not runner.max_undoable_feed:
+    # Only a model with recurrent layers has a `max_undoable_feed`. It would read the prompt again after a wrong draft.
+    if small.max_undoable_feed:
         raise SetupError(f"{draft_file.name} has recurrent layers, so it cannot undo a draft: use another draft model")

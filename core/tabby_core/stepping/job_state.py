@@ -78,6 +78,7 @@ class JobState:
         self._logprobs: list[IdLogprob] = []  # of the unsent tokens
         self._forced: deque[int] = deque()
         self._mask = NextMask(job.controller)  # it is replaced whenever the controller moves
+        self._needs_masks = True  # the last choice took a whole mask, so the next one is likely to
         self._sent = self.prompt_length  # the client has the output up to this place in `tokens`
         self._next_chunk_at = 0.0
 
@@ -130,18 +131,25 @@ class JobState:
         if job.logprobs is not None and len(self.tokens) > length:  # a stop token is not appended
             self._logprobs.append(logprob_of(logits, token, job.logprobs))
         self.take_forced()
+        if self._sent == self.prompt_length:  # later tokens go during the next pass, but the first must not wait
+            self.send()
 
     def send_if_due(self) -> None:
-        """Send the new tokens, unless a chunk has only just gone. Those that may start a banned string wait."""
+        """Send the new tokens, unless a chunk has only just gone."""
+        if time.monotonic() >= self._next_chunk_at:
+            self.send()
+
+    def send(self) -> None:
+        """Send the new tokens, except those that may be the start of a banned string."""
         end = self.prompt_length + self._bans.final if self._bans else len(self.tokens)
-        if end > self._sent and (now := time.monotonic()) >= self._next_chunk_at:
-            self._next_chunk_at = now + CHUNK_SECONDS
+        if end > self._sent:
+            self._next_chunk_at = time.monotonic() + CHUNK_SECONDS
             self._flush(end)
 
     def work_ahead(self) -> None:
         """Use the time of a pass whose logits this job awaits: compute its mask, and look for text to draft."""
-        if not self._forced:
-            with suppress(Exception):  # sampling will ask the controller again, and then fail this job alone
+        if self._needs_masks and not self._forced:
+            with suppress(Exception):  # if sampling needs the mask, it asks again and fails this job alone
                 self._mask.compute()
         if (most := min(_DRAFT_WORTH_NOTICING, self.room_for_draft)) > 0:
             self._drafter.search_if_skipped(self.tokens[self.prompt_length :], most)
@@ -155,6 +163,7 @@ class JobState:
         controller, bans, generated = self._job.controller, self._bans, len(self.tokens) - self.prompt_length
         while True:
             token = self._sampler.sample(logits, self.tokens, generated, self._mask, bans.refused if bans else ())
+            self._needs_masks = self._mask.was_needed
             if bans is None or token in self._job.stop_token_ids or (kept := bans.add(token)) is None:
                 return token
             if kept < generated:

@@ -123,6 +123,8 @@ class _Curve:
 
     def record(self, rows: int, seconds: float) -> None:
         """Learn the size's cost and the pace from one pass. A new size only collects times, until it is warm."""
+        if self._plain not in (0, rows) and not self._paces:
+            return  # after a leap in the context, there is nothing to compare it with
         size, seconds = self._sizes[rows], max(seconds, 1e-9)
         self._passes = size.last_pass = self._passes + 1
         if not size.costs:

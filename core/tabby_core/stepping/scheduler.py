@@ -362,6 +362,8 @@ class Scheduler:
         """Send a job back to the head of the queue. It will go on from whatever is left of its slot by then."""
         self._retire(running)
         if not running.state.has_ended:
+            if not running.in_prefill:
+                running.state.send()
             self.waiting.appendleft(running.state)
 
     def _retire(self, running: ScheduledJob) -> None:

@@ -1,5 +1,5 @@
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -34,11 +34,11 @@ def test_three_backends_answer_and_call_while_a_fourth_model_loads_and_unloads(s
                 return "Paris" in answer["message"]["content"], is_valid(call["message"]["tool_calls"], tool)
 
             uses = [pool.submit(use, model["alias"]) for model in models]
-            rounds = 0
-            while not (rounds and all(use.done() for use in uses)):
+            is_busy = True
+            while is_busy:
                 assert "finished" in client.post("/v1/model/load", json={"model_name": "fourth.gguf"}).text
                 assert len(client.get("/v1/models").json()["data"]) == 4
                 assert client.post("/v1/model/unload", json={"model_name": "fourth.gguf"}).status_code == 200
-                rounds += 1
+                is_busy = bool(wait(uses, timeout=2).not_done)
             assert [use.result() for use in uses] == [(True, True)] * 3
             assert all(f"Loaded {model['alias']} on {model['alias']}" in server.log() for model in models)

@@ -216,6 +216,8 @@ def test_a_leap_in_the_context_is_not_taken_for_the_cost_of_a_draft():
     times.note_context(1, 900)
     assert times.measured(1)[4] == 2
     times.note_context(1, 7000)
+    for _ in range(3):
+        times.record(1, 2, 9)
     assert times.measured(1) == {}
     times.record(1, 1, 5)
     assert times.measured(1) == {1: 5, 4: 10}

@@ -33,13 +33,13 @@ def noting(events, name, function):
     return lambda *arguments: events.append(name) or function(*arguments)
 
 
-def test_a_token_is_sent_once_the_next_pass_has_started(monkeypatch):
+def test_the_first_token_is_sent_at_once_and_a_later_one_during_the_next_pass(monkeypatch):
     monkeypatch.setattr("tabby_core.stepping.job_state.CHUNK_SECONDS", 0)
     bench = elsewhere(events := [], device="cpu")
     output = bench.add(PROMPT, 3)
     output.put = noting(events, "put", output.put)
     bench.finish()
-    assert " ".join(events) == "start end start put end start put end put put"
+    assert " ".join(events) == "start end put start end start put end put put"
     assert output.token_ids == greedy(PROMPT, 3)
 
 
@@ -52,6 +52,23 @@ def test_a_mask_is_computed_once_and_during_the_pass_if_that_is_free(device, is_
     controller.mask = noting(events, "mask", controller.mask)
     bench.run(PROMPT, 2, controller=controller)
     assert events == expected.split() * 2
+
+
+def test_masks_are_computed_ahead_only_while_sampling_needs_them():
+    bench, controller = elsewhere(events := []), PlanController([])
+    controller.mask = noting(events, "mask", controller.mask)
+    controller.surely_allows = lambda _: len(controller.accepted) != 2
+    bench.run(PROMPT, 5, controller=controller)
+    assert " ".join(events) == "start mask end start end start end mask start mask end start end"
+
+
+def test_a_paused_job_has_sent_all_its_tokens():
+    bench = Bench(batch=2)
+    _, paused = (bench.add(text(seed, 10), 50, caller="ann") for seed in range(2))
+    bench.step(3)
+    bench.add(text(2, 10), 50, caller="bob")
+    bench.step(5)
+    assert paused.token_ids == greedy(text(1, 10), 3)
 
 
 @pytest.mark.parametrize("fields", [{}, {"logprobs": 1}], ids=str)

@@ -100,7 +100,7 @@ def test_jobs_that_may_each_fill_the_cache_run_together_and_take_turns_when_they
     bench = Bench(context=120, cache=120)
     sampling = Sampling(seed=1)
     outputs = [bench.add(text(seed, 10), None, sampling) for seed in range(3)]
-    bench.step(2)
+    bench.step()
     assert all(output.token_ids for output in outputs)
     bench.finish()
     for seed, output in enumerate(outputs):

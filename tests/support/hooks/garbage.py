@@ -4,11 +4,13 @@ import ctypes
 import gc
 import sys
 
+import psutil
 import pytest
 
 from tabby_core.models.registry import loaded_models
 
 MANY_MODULES = 50
+MUCH_MEMORY = 50 * 2**20
 
 
 class _Collector:
@@ -16,6 +18,7 @@ class _Collector:
 
     collect = staticmethod(gc.collect)
     has_garbage = False
+    least_memory = 0  # of the process, since the last collection
     frozen_modules = 0
 
     def freeze(self):
@@ -42,6 +45,7 @@ def pytest_collection():
         return (yield)
     finally:
         _collector.collect_and_freeze_imports()
+        gc.set_threshold(20_000)  # as a server does
         gc.enable()
 
 
@@ -49,8 +53,12 @@ def pytest_collection():
 def _free_stopped_servers():
     yield
     if _collector.has_garbage:
-        _collector.has_garbage = False
-        gc.collect()
+        _collector.has_garbage, memory = False, psutil.Process().memory_info().rss
+        if memory > _collector.least_memory + MUCH_MEMORY:  # a collection takes longer than most tests
+            gc.collect()
+            _collector.least_memory = psutil.Process().memory_info().rss
+        else:
+            _collector.least_memory = min(_collector.least_memory, memory)
 
 
 @pytest.fixture(autouse=True, scope="module")

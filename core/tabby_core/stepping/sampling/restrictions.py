@@ -23,15 +23,17 @@ _CEILINGS = np.array([[np.nan if byte >> bit & 1 else -np.inf for bit in range(8
 
 
 class NextMask:
-    """The mask for one token of a job. It is computed only if it is needed, and only once."""
+    """The mask for one token of a job. It is computed once at most: when it is needed, or ahead of that."""
 
     def __init__(self, controller: Controller | None) -> None:
         self._controller = controller
         self._bits: bytes | None = None
         self._is_computed = False
+        self.was_needed = False
 
     @property
     def bits(self) -> bytes | None:
+        self.was_needed = True
         self.compute()
         return self._bits
 
@@ -44,8 +46,7 @@ class NextMask:
         """Return True only if the mask has this token. A controller may have a method that tells without the mask."""
         if self._controller is None:
             return True
-        shortcut = None if self._is_computed else getattr(self._controller, "surely_allows", None)
-        if shortcut and shortcut(token):
+        if (shortcut := getattr(self._controller, "surely_allows", None)) and shortcut(token):
             return True
         byte, bit = divmod(token, 8)
         return self.bits is None or (byte < len(self.bits) and bool(self.bits[byte] >> bit & 1))
