@@ -10,6 +10,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tabby_backends.exllamav3.job_bridge import JobBridge
 from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
@@ -54,6 +56,13 @@ class Batch:
             has_vision=model.vision is not None,
             why_no_vision=model.why_no_vision,
         )
+
+    def use_one_cpu_thread(self) -> None:
+        """Keep torch from spreading its small CPU work, such as a batch's embeddings, over all cores.
+
+        It waits for the slowest of its threads, so a step stalls whenever the server or a client has taken a core.
+        """
+        torch.set_num_threads(1)
 
     def keep_preambles(self, folder: Path, max_bytes: int) -> None:
         settings = self.model.settings

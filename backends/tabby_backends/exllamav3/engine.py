@@ -103,6 +103,8 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._batch = self._load()
         model: Description = self._batch.call("describe")
         self.process_id = self._batch.pid
+        if self.process_id:  # Without a process of its own, the setting would reach other models too.
+            self._batch.call("use_one_cpu_thread")
         self.context_length, self.vocab_size = model.context_length, model.vocab_size
         self.max_batch_size = model.max_batch_size
         self._cached_tokens, self._cache_size = 0, model.cache_size

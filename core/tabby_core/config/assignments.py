@@ -75,9 +75,9 @@ def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> E
     info, parent = inspect.type_info(type_), key
     for name in deeper:
         info, parent = _type_below(info, parent, name, origin), name
-    # A blank value restores the key's default, which `UNSET` stands for.
+    # A blank value restores the key's default. That is None for a top key, and `UNSET` leaves it to a section's struct.
     if not text and not deeper:
-        if key == "model_name":
+        if key == "model_name":  # it has no default
             raise SetupError(f"{origin}: the name is blank")
         return Entry(None if key in _TOP_KEYS else UNSET, origin)
     value = _read(text, info, origin)

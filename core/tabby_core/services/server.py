@@ -42,6 +42,7 @@ class ServerServices:
         self._plugins = plugins
         self.registry = LimitedRegistry(config, plugins)
         self.pipeline = Pipeline(config, self.registry)
+        # Plugins list, load and unload models through this. It shows a request only the models that its key may use.
         self.models = LimitedModels(self.registry, self.pipeline, config)
         self._formats = list(plugins.formats.values())
         self._embedding = EmbeddingPipeline(self.registry, self.pipeline)

@@ -10,6 +10,7 @@ import torch
 
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK, FairLock
 from tabby_core.api import ContextOverflowError, Done, EngineError, Output
+from tabby_core.stepping.model_process import ModelProcess
 from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.testing.engines import PlanController, collect
 from tests.backends.exllamav3.jobs import count_passes, generator, job, load, loaded_model, run
@@ -204,7 +205,7 @@ def test_an_engine_that_cannot_recover_says_so_until_it_can(driver, library, mon
     assert run(driver) == expected
 
 
-def test_a_crash_of_the_models_process_ends_the_running_job_and_spares_the_waiting(driver, tiny):
+def test_a_crash_of_the_models_process_ends_the_running_job_and_spares_the_waiting(driver, tiny, monkeypatch):
     async def scenario():
         outputs = [Output(), Output()]
         await isolated.engine.submit(job(driver, max_tokens=8000), outputs[0])
@@ -213,12 +214,14 @@ def test_a_crash_of_the_models_process_ends_the_running_job_and_spares_the_waiti
         psutil.Process(first_process).kill()
         return await asyncio.gather(*map(collect, outputs))
 
-    plan = [[9], [9], [10, 11], [12]]
+    plan, calls, start_call = [[9], [9], [10, 11], [12]], [], ModelProcess.start_call
+    monkeypatch.setattr(ModelProcess, "start_call", lambda *words: calls.append(words[1]) or start_call(*words))
     with load(tiny, isolate=True, max_batch_size=1) as isolated:
         first_process = isolated.engine.process_id
         failed, spared = isolated.wait(scenario())
         second_process = isolated.engine.process_id
 
+    assert calls.count("use_one_cpu_thread") == 2
     assert (failed.end.status, "signal 9" in failed.end.message) == (503, True)
     assert spared.token_ids == run(driver, controller=PlanController(plan))
     assert second_process != first_process

@@ -106,3 +106,12 @@ def test_a_wrong_draft_model_is_named(tmp_path, name, message):
     settings = {"draft_model_dir": str(tmp_path), "draft_model_name": name, "max_seq_len": 256}
     with pytest.raises(SetupError, match=message), drive(BACKEND, smollm2_gguf(), settings):
         pass
+
+
+@pytest.mark.parametrize("main", ["llama", "lfm2"])
+def test_a_recurrent_draft_model_is_refused(tmp_path, main):
+    write_tiny(main, tmp_path / "main.gguf")
+    write_tiny("lfm2", tmp_path / "draft.gguf")
+    settings = {"draft_model_dir": str(tmp_path), "draft_model_name": "draft.gguf", "isolate": False}
+    with pytest.raises(SetupError, match="has recurrent layers"), drive(BACKEND, tmp_path / "main.gguf", settings):
+        pass

@@ -29,8 +29,9 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
     """
     if model is not None and kind != "format":
         raise click.UsageError("--from-model derives only formats: use `new-plugin format`, or leave the option out")
-    scaffold, plugins = Scaffold(kind, name), Plugins(only, allow_clashes=True)
-    # `replaces` names the installed formats that can parse the model's calls too.
+    scaffold = Scaffold(kind, name)
+    plugins = Plugins(only, allow_clashes=True)  # two installed plugins with one name need not stop this command
+    # `replaces` names the installed formats that parse the model's calls too. The new README and tests mention them.
     proposal, replaces = (None, []) if model is None else _proposal(name, model, plugins)
     folder = scaffold.write(Path(), proposal, replaces)
 

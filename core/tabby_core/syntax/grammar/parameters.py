@@ -134,6 +134,8 @@ class ParameterRules:
         """Return a pattern for how this branch's values begin, which no string may begin with, or the empty string.
 
         Such a value is several lexemes. If a string could go on there, the greedy lexer would never take the first.
+        Both kinds of quote count, since models also write Python's. After `[`, a letter counts only if an item can
+        start with it, so that text such as `[todo]` stays a string.
         """
         match branch["type"]:
             case "integer" | "number":  # the whole number, and the first letter after it
