@@ -96,6 +96,25 @@ def test_a_draft_runs_on_from_the_end_of_a_call_into_the_next(name):
     (drafter,) = ModelDrafting(tokenizer()).drafters("Look.", FORMATS[name], [tool], "", 1)
     draft = drafter.propose(tokenizer().encode(reply.partition("</tool_call>")[0] + "</tool_call>"), 15)
     assert b"".join(tokenizer().pieces[token] for token in draft.tokens).strip().startswith(b"<tool_call>")
+    assert draft.chances[0] < 0.5  # the reply may as well end
+
+
+@pytest.mark.parametrize("shown", ["cat -n", "bars", "numbered in JSON"])
+def test_a_draft_ends_with_the_file_that_was_listed(shown):
+    code = "def area(width):\n\n    side = width + margin\n    return side * side\n"
+    (drafter,) = ModelDrafting(tokenizer()).drafters(f"{FORMS[shown](code)}\nNow save it.", None, (), "", 1)
+    draft = drafter.propose(tokenizer().encode(code.partition(" + margin")[0]), 31)
+    assert b"".join(tokenizer().pieces[token] for token in draft.tokens) == b" + margin\n    return side * side\n"
+
+
+def test_a_copy_is_doubted_once_the_model_writes_only_the_start_of_a_drafted_token():
+    def chance_after(word):
+        (drafter,) = ModelDrafting(tokenizer()).drafters(PROSE, None, (), "", 1)
+        start = tokenizer().encode(PROSE.partition(" nobody")[0])
+        drafter.propose(start, 8)
+        return drafter.propose(start + tokenizer().encode(word), 8).chances[0]
+
+    assert chance_after(" no") < 0.5 < 0.9 < chance_after(" nobody")
 
 
 def test_recent_replies_serve_only_their_own_caller():

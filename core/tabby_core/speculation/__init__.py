@@ -47,5 +47,5 @@ class ModelDrafting:
             own = self._experience.setdefault(scope, _Experience())
         sources = [*prompt_sources(prompt), Source("reply", own.replies)]
         if format_ and tools:
-            sources.append(Source("syntax", call_skeletons(format_, tools)))
+            sources.append(call_skeletons(format_, tools))
         return [CopyingDrafter(prompt, sources, self._tokenizer, own.rates, own.remember) for _ in range(count)]

@@ -6,7 +6,7 @@ reply, or the syntax of a call. A cache scope is normally the requests of one AP
 
 from bisect import bisect_right
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tabby_core.speculation.sources import Kind
 
@@ -21,6 +21,13 @@ _WEIGHT_OF_FIRST_GUESS = 10
 # Older observations fade once there are this many times that weight.
 _MEMORY_OF_SCOPE = 30
 _MEMORY_OF_JOB = 6
+_FIRST_GUESS_AT_A_FORK = 0.4
+
+# What makes a token less likely than the length of its match suggests:
+# - "value": it begins a value, in which calls and records that are alike up to here usually differ;
+# - "next call": it begins another call, where the reply may just as well end;
+# - "split": the model has just written the copied text with another token, as it does when it changes a word's end.
+Doubt = Literal["value", "next call", "split"]
 
 
 class Situation(NamedTuple):
@@ -28,11 +35,11 @@ class Situation(NamedTuple):
 
     kind: Kind
     length_class: int
-    begins_value: bool  # calls and records that are alike up to here usually differ in their values
+    doubt: Doubt | None
 
     @classmethod
-    def of(cls, kind: Kind, matched_bytes: int, begins_value: bool) -> "Situation":
-        return cls(kind, bisect_right(_LENGTHS, matched_bytes), begins_value)
+    def of(cls, kind: Kind, matched_bytes: int, doubt: Doubt | None) -> "Situation":
+        return cls(kind, bisect_right(_LENGTHS, matched_bytes), doubt)
 
 
 class AcceptanceRates:
@@ -69,8 +76,10 @@ class AcceptanceRates:
 def _first_guess(situation: Situation) -> tuple[float, int]:
     """Return a token's chance before anything has been learned, and the weight of that guess."""
     guess = (_FIRST_GUESSES_FOR_PROMPT if situation.kind == "prompt" else _FIRST_GUESSES)[situation.length_class]
-    if situation.kind == "syntax":  # a call's markup is predictable even after a short match
+    if situation.doubt in ("next call", "split"):
+        guess = min(guess, _FIRST_GUESS_AT_A_FORK)
+    elif situation.kind == "syntax":  # a call's markup is predictable even after a short match
         guess = max(guess, 0.9 if situation.length_class else 0.6)
-    elif situation.begins_value and situation.length_class < len(_LENGTHS):  # in any but the longest class
+    elif situation.doubt == "value" and situation.length_class < len(_LENGTHS):  # in any but the longest class
         guess /= 2
     return guess, max(_WEIGHT_OF_FIRST_GUESS, round(1 / (1 - guess)))

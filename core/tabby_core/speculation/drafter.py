@@ -13,7 +13,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from tabby_core.api import Draft, Tokenizer
-from tabby_core.speculation.chances import AcceptanceRates, Situation
+from tabby_core.speculation.chances import AcceptanceRates, Doubt, Situation
 from tabby_core.speculation.renames import Departure
 from tabby_core.speculation.sources import Source, escaped
 
@@ -63,6 +63,7 @@ class CopyingDrafter:
         self._departure: Departure | None = None  # the word in which the reply left its copy, until that word ends
         self._renamed: Source | None = None  # the text being copied, with the words that the reply has replaced
         self._proposed: list[tuple[int, Situation]] = []  # the last draft, from which `_read` learns what was right
+        self._has_split_token = False  # the last token was not the drafted one, although its text follows the copy
 
     def propose(self, output: Sequence[int], most: int) -> Draft:
         """Draft the text after the best match, as far as the chance that all of it is right stays high enough."""
@@ -74,17 +75,29 @@ class CopyingDrafter:
         source, end, length = self._match
         is_promising = length >= 10 or source.kind == "syntax"  # otherwise only a few tokens are worth encoding
         size = _BYTES_PER_TOKEN * (most + 1 if is_promising else 5)
-        text, is_whole, _ = bytes(source.text[end : end + size]).partition(b"\0")  # a zero byte ends what can be copied
+        text = bytes(source.text[end : end + size]).partition(b"\0")[0]  # a zero byte ends what can be copied
         tokens = self._encode(text)
-        chance, chances, before = 1.0, [], self._ending(8)  # `before` is the text that precedes each token
-        for token in (tokens if is_whole or len(text) < size else tokens[:-1])[:most]:  # the last may be cut short
-            situation = Situation.of(source.kind, length, bool(_BEFORE_VALUE.search(before)))
+        if len(text) == size:
+            tokens = tokens[:-1]  # it may be cut short
+        chance, chances = 1.0, []
+        position, before = end, self._ending(8)  # each token's offset in the source, and the text that precedes it
+        for token in tokens[:most]:
+            piece = self._tokenizer.pieces[token]
+            doubt: Doubt | None = None
+            if position == end and self._has_split_token:
+                doubt = "split"
+            elif not source.call_ends.isdisjoint(range(position, position + len(piece))):
+                doubt = "next call"
+            elif _BEFORE_VALUE.search(before):
+                doubt = "value"
+            situation = Situation.of(source.kind, length + position - end, doubt)
             self._proposed.append((token, situation))
-            if (chance := chance * self._rates.chance(situation)) < _LOWEST_CHANCE:
+            chance *= self._rates.chance(situation)
+            if chance < _LOWEST_CHANCE:
                 break
             chances.append(chance)
-            piece = self._tokenizer.pieces[token]
-            length, before = length + len(piece), (before + piece)[-8:]
+            position += len(piece)
+            before = (before + piece)[-8:]
         return Draft(tokens[: len(chances)], chances)
 
     def finish(self, output: Sequence[int]) -> None:
@@ -96,12 +109,10 @@ class CopyingDrafter:
         if len(output) < self._tokens_read:  # the engine has taken tokens back
             del self._reply[:], self._escaped_reply[:]
             self._tokens_read, self._match, self._departure, self._proposed = 0, None, None, []
-        new, self._tokens_read, pieces = output[self._tokens_read :], len(output), self._tokenizer.pieces
-        for token, (proposed, situation) in zip(new, self._proposed, strict=False):
-            self._rates.record(situation, token == proposed)
-            if token != proposed:
-                break
-        self._proposed = []
+        new = output[self._tokens_read :]
+        self._tokens_read = len(output)
+        ends_in_a_miss = self._judge_proposal(new) == len(new) - 1
+        pieces = self._tokenizer.pieces
         text = b"".join(pieces[token] for token in new if token < len(pieces))
         self._reply += text
         self._escaped_reply += escaped(text)
@@ -112,8 +123,18 @@ class CopyingDrafter:
             self._add_twice_escaped_prompt()
         if self._match:
             self._follow(self._match, text)
+        self._has_split_token = ends_in_a_miss and self._match is not None
         if self._departure and self._departure.is_decided(self._reply):
             self._renamed, self._departure = self._departure.renamed_source(self._reply) or self._renamed, None
+
+    def _judge_proposal(self, written: Sequence[int]) -> int | None:
+        """Learn from the tokens that followed the last draft. Return the index of the first that differs, if any."""
+        proposal, self._proposed = self._proposed, []
+        for index, (token, (proposed, situation)) in enumerate(zip(written, proposal, strict=False)):
+            self._rates.record(situation, token == proposed)
+            if token != proposed:
+                return index
+        return None
 
     def _add_twice_escaped_prompt(self) -> None:
         """Some models write a call's arguments as JSON inside a string, so a copy in them is escaped twice."""

@@ -13,7 +13,10 @@ MAX_TOOLS = 128
 Kind = Literal["prompt", "reply", "syntax"]
 
 # As `cat -n` and the file tools of agents print them.
-_LINE_NUMBER = re.compile(r"^ {0,8}\d{1,7}(?:\t|→|: ?|\| ?| \| ?)".encode(), re.MULTILINE)
+_NUMBER = r"^ {0,8}\d{1,7}(?:\t|→|: ?|\| ?| \| ?)".encode()
+_LINE_NUMBER = re.compile(_NUMBER, re.MULTILINE)
+# A listing is a run of numbered lines, with perhaps blank ones between them.
+_LISTING = re.compile(rb"%b.*(?:\n(?:[ \t]*\n)*+%b.*)*+\n?" % (_NUMBER, _NUMBER), re.MULTILINE)
 _ESCAPES = {b"\\": b"\\\\", b'"': b'\\"', b"\n": b"\\n", b"\t": b"\\t", b"\r": b"\\r"}
 _UNESCAPES = {escape: plain for plain, escape in _ESCAPES.items()}
 _ESCAPE = re.compile(b"|".join(map(re.escape, _UNESCAPES)))
@@ -27,6 +30,7 @@ class Source(NamedTuple):
     kind: Kind
     text: bytes | bytearray
     is_escaped: bool = False  # it is in the form that a copy has inside a JSON string
+    call_ends: frozenset[int] = frozenset()  # in the syntax, the offsets at which one call ends and the next may begin
 
 
 def escaped(text: bytes) -> bytes:
@@ -42,13 +46,18 @@ def prompt_sources(prompt: str) -> list[Source]:
     plain_forms = [raw]
     if raw.count(b"\\n") > 2:  # an earlier call or a tool's result holds a file in JSON
         plain_forms.append(_ESCAPE.sub(lambda match: _UNESCAPES[match[0]], raw))
-    plain_forms = [_LINE_NUMBER.sub(b"", form) for form in plain_forms]
+    plain_forms = [_LISTING.sub(_as_file, form) for form in plain_forms]
     # Each distinct form, and whether it is escaped.
     forms = {escaped(form): True for form in plain_forms} | dict.fromkeys((*plain_forms, raw), False)
     return [Source("prompt", form, is_escaped) for form, is_escaped in forms.items()]
 
 
-def call_skeletons(format_: ToolFormat, tools: Sequence[Tool]) -> bytes:
+def _as_file(listing: re.Match[bytes]) -> bytes:
+    """Return a listing without its numbers. A copy of the file ends with it, and does not go on into the prompt."""
+    return _LINE_NUMBER.sub(b"", listing[0]) + b"\0"
+
+
+def call_skeletons(format_: ToolFormat, tools: Sequence[Tool]) -> Source:
     """Return calls to each tool, with all its keys and with only the required ones. Each value is a zero byte."""
     calls = []
     for tool in tools[:MAX_TOOLS]:
@@ -58,8 +67,13 @@ def call_skeletons(format_: ToolFormat, tools: Sequence[Tool]) -> bytes:
         calls.append(WrittenCall(tool.name, arguments))
         if isinstance(required, list):
             calls.append(WrittenCall(tool.name, {key: gap for key, gap in arguments.items() if key in required}))
-    next_call = _start_of_next_call(format_)
-    return _GAP.sub("\0", "\0".join(write_calls(format_, [call]) + next_call for call in calls)).encode()
+    next_call = _start_of_next_call(format_).encode()
+    text, call_ends = b"", set()
+    for call in calls:
+        text += _GAP.sub("\0", write_calls(format_, [call])).encode()
+        call_ends.add(len(text))
+        text += next_call + b"\0"
+    return Source("syntax", text, call_ends=frozenset(call_ends))
 
 
 def _start_of_next_call(format_: ToolFormat) -> str:
