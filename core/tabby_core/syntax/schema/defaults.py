@@ -26,15 +26,16 @@ def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonO
         if is_same_value(one, other):
             return True
         if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-            items = [part.get("items") for part in parts(schemas)]
-            return all(agree(*pair, items) for pair in zip(one, other, strict=True))
+            item_schemas = [part.get("items") for part in parts(schemas)]
+            return all(agree(item, other_item, item_schemas) for item, other_item in zip(one, other, strict=True))
         if not (isinstance(one, dict) and isinstance(other, dict)):
             return False
-        return all(
-            agree(one[key], other[key], of_property(schemas, key))
-            if key in one and key in other
-            else is_default(value, of_property(schemas, key))
-            for key, value in (one | other).items()
-        )
+        for key, value in (one | other).items():
+            if key in one and key in other:
+                if not agree(one[key], other[key], of_property(schemas, key)):
+                    return False
+            elif not is_default(value, of_property(schemas, key)):
+                return False
+        return True
 
     return agree(first, second, [schema])

@@ -62,7 +62,11 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
     given = declared if isinstance(declared, list) else [declared]
     names = {_TYPE_ALIASES.get(name.lower(), name.lower()) for name in given if isinstance(name, str)}
     if names & ANY:
-        types &= names | ({"integer"} if "number" in names else set()) | ({"null"} if schema.get("nullable") else set())
+        if "number" in names:
+            names.add("integer")
+        if schema.get("nullable"):
+            names.add("null")
+        types &= names
     if "const" in schema:
         types &= {type_of(schema["const"])}
     if isinstance(schema.get("enum"), list):
@@ -146,16 +150,21 @@ class ParameterTypes:
         self, schema: Any, path: Path, known: dict[tuple[int, int], frozenset[str]], depth: int
     ) -> frozenset[str]:
         """Return the types that a value of this schema may have at the path inside it."""
-        if not path or not isinstance(schema, dict) or depth > 2 * _MAX_DEPTH:
-            if schema is False:  # the schema that allows no value
-                return frozenset()
-            return ANY if path else self.of_schema(schema)
-        if (key := (id(schema), len(path))) not in known:
+        if schema is False:  # the schema that allows no value
+            return frozenset()
+        if not path:
+            return self.of_schema(schema)
+        if not isinstance(schema, dict) or depth > 2 * _MAX_DEPTH:
+            return ANY
+        key = (id(schema), len(path))
+        if key not in known:
             known[key] = ANY  # the answer if a reference leads back here
-            # A key needs an object and an index needs an array. Otherwise no value can be at the path.
-            is_container = ("object" if isinstance(path[0], str) else "array") in declared_types(schema)
-            own = self._within(_child(schema, path[0]) if is_container else False, path[1:], known, depth + 1)
-            known[key] = own & self._combined(schema, lambda part: self._within(part, path, known, depth + 1))
+            step, later_steps = path[0], path[1:]
+            container_type = "object" if isinstance(step, str) else "array"
+            child_schema = _child(schema, step) if container_type in declared_types(schema) else False
+            by_own_keywords = self._within(child_schema, later_steps, known, depth + 1)
+            by_combinators = self._combined(schema, lambda part: self._within(part, path, known, depth + 1))
+            known[key] = by_own_keywords & by_combinators
         return known[key]
 
     def _combined(self, schema: JsonObject, types_of: Callable[[Any], frozenset[str]]) -> frozenset[str]:
@@ -169,17 +178,20 @@ class ParameterTypes:
 
     def _schemas(self, key: str) -> list[Any]:
         """Return each schema that some part of the tool gives this property."""
-        parts = [(part, as_dict(part.get("properties"))) for part in parts_of(self.root, self.root)]
-        return [
-            properties[key] if key in properties else part["additionalProperties"]
-            for part, properties in parts
-            if key in properties or as_dict(part.get("additionalProperties"))
-        ]
+        schemas = []
+        for part in parts_of(self.root, self.root):
+            properties = as_dict(part.get("properties"))
+            if key in properties:
+                schemas.append(properties[key])
+            elif as_dict(part.get("additionalProperties")):
+                schemas.append(part["additionalProperties"])
+        return schemas
 
 
 def parts_of(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
     """Yield the schema, and each schema that applies to the same value through a reference, a union or a condition."""
-    pending, seen = [schema], set()
+    pending = [schema]
+    seen: set[int] = set()
     while pending:
         part = pending.pop()
         if not isinstance(part, dict) or id(part) in seen:

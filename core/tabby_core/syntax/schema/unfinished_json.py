@@ -27,16 +27,7 @@ class Unfinished:
 
 def read_unfinished(text: str) -> Unfinished:
     """Cut the text after its last value, close what is open and decode it: `{"a": [1, "x` gives `{"a": [1, "x"]}`."""
-    closers, previous = "", ""  # the brackets that are owed, innermost first, and the previous token's first letter
-    end, ending, ends_in_string = 0, "{}", False  # the last place where the text can be closed, and what closes it
-    for token in _TOKEN.finditer(text):
-        first = token[0][0]
-        is_key = closers[:1] == "}" and previous in "{,"
-        closers = _CLOSERS[first] + closers if first in _CLOSERS else closers[1:] if first in "]}" else closers
-        if first in "[]{}" or not (is_key or first in ",:"):  # a bracket or a value
-            ends_in_string = first == '"' and not token["closed"]
-            end, ending = token.end(), '"' * ends_in_string + closers
-        previous = first
+    closed_text, ends_in_string = _cut_and_close(text)
     repeated: list[str] = []
 
     def as_object(pairs: list[tuple[str, Any]]) -> JsonObject:
@@ -44,12 +35,35 @@ def read_unfinished(text: str) -> Unfinished:
         return dict(pairs)
 
     try:
-        members = json.loads(text[:end] + ending, object_pairs_hook=as_object)
+        members = json.loads(closed_text, object_pairs_hook=as_object)
     except ValueError:  # a format's own parser may emit any text
         members = {}
     path: Path = ()
     value = members
     while value and isinstance(value, dict | list):  # go down to the value that was written last
         step: Any = next(reversed(value)) if isinstance(value, dict) else len(value) - 1
-        path, value = (*path, step), value[step]
-    return Unfinished(members, path, value, ends_in_string, next(iter(repeated), None))
+        path = (*path, step)
+        value = value[step]
+    return Unfinished(members, path, value, ends_in_string, repeated_key=repeated[0] if repeated else None)
+
+
+def _cut_and_close(text: str) -> tuple[str, bool]:
+    """Return the text up to its last value with all that is open closed, and whether that value is an open string."""
+    owed_brackets = ""  # innermost first
+    previous_letter = ""
+    end = 0  # the last place where the text can be closed
+    ending = "{}"  # what closes it there
+    ends_in_string = False
+    for token in _TOKEN.finditer(text):
+        first_letter = text[token.start()]
+        is_key = owed_brackets[:1] == "}" and previous_letter in "{,"
+        if first_letter in _CLOSERS:
+            owed_brackets = _CLOSERS[first_letter] + owed_brackets
+        elif first_letter in "]}":
+            owed_brackets = owed_brackets[1:]
+        if first_letter in "[]{}" or not (is_key or first_letter in ",:"):  # a bracket or a value
+            ends_in_string = first_letter == '"' and not token["closed"]
+            end = token.end()
+            ending = '"' + owed_brackets if ends_in_string else owed_brackets
+        previous_letter = first_letter
+    return text[:end] + ending, ends_in_string

@@ -47,7 +47,8 @@ class Validator:
         if key not in self._results:
             # The cache keeps the value alive, so that no later object can reuse its id().
             self._results[key] = value, any(self.fits_branch(value, branch) for branch in self.branches(schema))
-        return self._results[key][1]
+        _, is_valid = self._results[key]
+        return is_valid
 
     def is_satisfiable(self, branch: JsonObject) -> bool:
         """Return False for a string or a number whose own keywords contradict each other."""
@@ -62,7 +63,8 @@ class Validator:
         if type_ == "string" and isinstance(value, str):
             keywords = string_keywords(branch, self._flattener)  # only the limits that a grammar enforces
             return keywords is not None and meets_own_keywords(value, keywords | {"type": {"string"}})
-        if not meets_own_keywords(value, branch | {"type": {type_, "integer"} if type_ == "number" else {type_}}):
+        allowed_types = {"number", "integer"} if type_ == "number" else {type_}
+        if not meets_own_keywords(value, branch | {"type": allowed_types}):
             return False
         if value is not self._unfinished and missing_keys(value, branch):
             return False

@@ -74,7 +74,8 @@ class _Explainer:
         if not self._validator.is_satisfiable(branch):
             yield Violation(path, "false", value, "No value can meet the schema here.")
             return
-        for keyword, limit in ((key, branch[key]) for key in _OWN_KEYWORDS if key in branch):
+        limits = {keyword: branch[keyword] for keyword in _OWN_KEYWORDS if keyword in branch}
+        for keyword, limit in limits.items():
             if not self._validator.fits_branch(value, {"type": branch["type"], keyword: limit}):
                 yield Violation(path, keyword, value, f"{_shown(value)} does not meet {keyword}: {_shown(limit)}.")
         for key in missing_keys(value, branch):
