@@ -75,11 +75,13 @@ class CallState:
 
     def take_closers(self, parts: Iterable[Part]) -> Reading[bool]:
         """Consume those of the closing markers that are present, and return whether any was."""
-        cursor, found = self._cursor, False
+        cursor = self._cursor
+        took_any = False
         for marker in markers_in(parts):
             yield from cursor.whitespace()
-            found |= bool((yield from cursor.take(marker)))
+            if (yield from cursor.take(marker)):
+                took_any = True
             # If the token limit cut the reply in the middle of a closer, that half must not show as content.
             if cursor.cut_off and cursor.ends_within(marker):
                 cursor.position = len(cursor.text)
-        return found
+        return took_any

@@ -61,12 +61,14 @@ class CallReader:
         self._builder = builder
         self._format = format_
         self._recover = recover = options.recover
-        self._closers = closers(format_)  # the call's closer and the wrapper's; either may be empty
+        self._call_closer, _ = closers(format_)  # it may be empty
         self._name_pattern = name_pattern(format_)
         self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
         # A call that is named in a message's header is found by that header, and read with `call_to`.
         call_opener = [] if format_.named_by_header else markers_in(format_.call.head[:1])
-        self.openers = self._wrapper_opener[:1] + (call_opener if recover or not format_.wrapper else [])
+        self.openers = self._wrapper_opener[:1]
+        if recover or not format_.wrapper:
+            self.openers += call_opener
         self.begins_with_name = format_.at_start and not self.openers and name_comes_first(format_.call)
         # A call that is only a JSON object may begin at its brace, and with `recover` at a Markdown fence too.
         if format_.at_start and isinstance(format_.call.body, Envelope) and not markers_in(format_.call.head):
@@ -87,7 +89,8 @@ class CallReader:
         """Read a block that begins at one of `openers`. If no call is there, consume nothing and return False."""
         tentative_call = self._state.tentative_call = TentativeCall()
         self._cursor.mark()
-        format_, is_fenced = self._format, False
+        format_ = self._format
+        is_fenced = False
         self._state.needs_declared_name = format_.at_start
         try:
             if format_.at_start:
@@ -143,8 +146,10 @@ class CallReader:
         cursor, wrapper = self._cursor, self._format.wrapper
         cursor.mark()
         yield from cursor.whitespace()
-        # Calls without markers may also have a semicolon between them. `take` ignores an empty string.
-        separator = yield from cursor.take(self._format.separator.strip() or ",", ";" * self._format.at_start)
+        separators = [self._format.separator.strip() or ","]
+        if self._format.at_start:  # calls without markers may also have a semicolon between them
+            separators.append(";")
+        separator = yield from cursor.take(*separators)
         if wrapper and (yield from self._state.take_closers(wrapper.close)):
             cursor.release()
             self.wrapper_is_open = False
@@ -217,7 +222,8 @@ class CallReader:
             elif isinstance(part, str) and (yield from cursor.take(part.strip())):
                 self._state.note(part.strip())
             else:
-                expected, closer = str(part).strip(), self._closers[0]
+                expected = str(part).strip()
+                closer = self._call_closer
                 # A call without arguments may close right after its name. That cannot be told if the expected marker
                 # begins like the closer, as ```json does like ```, or if the format has no closer.
                 if self._state.name and not expected.startswith(closer) and (yield from cursor.peek(closer)):
@@ -228,9 +234,12 @@ class CallReader:
     def _read_name(self, form: Name) -> Reading[None]:
         """Read the tool's name. A word such as `functions.get_tide:0`, with a counter, is the call's id too."""
         word = yield from self._cursor.run(self._name_pattern)
-        name, number = word.removeprefix(form.prefix), ""
-        if form.counter and form.counter in name and name.rpartition(form.counter)[2].isdigit():
-            name, _, number = name.rpartition(form.counter)
+        name = word.removeprefix(form.prefix)
+        number = ""
+        if form.counter and form.counter in name:
+            stem, _, suffix = name.rpartition(form.counter)
+            if suffix.isdigit():
+                name, number = stem, suffix
         if not name:
             raise BrokenSyntaxError("expected the tool's name")
         self._state.set_name(self._state.name or name)  # if the format names the tool twice, the first name counts
@@ -247,8 +256,9 @@ class CallReader:
             case Envelope():
                 yield from self._envelope.read(call.body)
             case Parameters() | Elements():
-                if not (yield from cursor.peek(arguments_opener(self._format), self._closers[0])):
-                    raise BrokenSyntaxError(f"expected {arguments_opener(self._format)} or {self._closers[0]}")
+                opener = arguments_opener(self._format)
+                if not (yield from cursor.peek(opener, self._call_closer)):
+                    raise BrokenSyntaxError(f"expected {opener} or {self._call_closer}")
                 self._state.commit()
                 reader = ParameterReader if isinstance(call.body, Parameters) else ElementReader
                 types = builder.types_of(self._state.name)
@@ -259,7 +269,7 @@ class CallReader:
     def _bracketed(self, body: Object | Keywords) -> Reading[None]:
         """Read arguments that are written as `{...}` or `(...)`, or accept that a call has none."""
         cursor, builder = self._cursor, self._builder
-        opener, closer = "{}" if isinstance(body, Object) else "()"
+        opener, closer = ("{", "}") if isinstance(body, Object) else ("(", ")")
         if (yield from cursor.take(opener)):
             self._state.note(opener)
             self._state.commit()
@@ -270,14 +280,14 @@ class CallReader:
             yield from reader.members(closer, read_first=read_quoted if body.values.quotes_all else None)
             if (yield from self._was_closed_early(body)):
                 raise BrokenSyntaxError(f"the arguments go on after their closing {closer}")
-        elif (yield from cursor.peek(self._closers[0])):  # the call closes without arguments
+        elif (yield from cursor.peek(self._call_closer)):  # the call closes without arguments
             self._state.commit()
         elif builder.in_call and (yield from cursor.peek('"')):  # the arguments are JSON inside a string
             yield from self._envelope.read_encoded_arguments()
         else:
-            # A committed call may leave out its arguments, if the tool requires none and the text was not cut off.
-            left_out = (yield from cursor.at_end()) or (yield from cursor.peek(*self.openers))
-            if not (builder.in_call and left_out) or cursor.cut_off or builder.types_of(self._state.name).required:
+            are_left_out = (yield from cursor.at_end()) or (yield from cursor.peek(*self.openers))
+            may_leave_out = builder.in_call and not cursor.cut_off and not builder.types_of(self._state.name).required
+            if not (are_left_out and may_leave_out):
                 raise BrokenSyntaxError(f"expected {opener}, which opens the arguments")
 
     def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
@@ -301,14 +311,17 @@ class CallReader:
         cursor = self._cursor
         if isinstance(body, Keywords) and (yield from cursor.peek(*_RUNS_ON)):
             return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
-        if self._closers[0] and (yield from self._state.quote_follows()):
+        if self._call_closer and (yield from self._state.quote_follows()):
             return True  # a quoted key stands where the call's closer should
         cursor.mark()
         yield from cursor.whitespace()
-        follows = bool((yield from cursor.take(",")))
-        if follows and not self._closers[0]:
+        arguments_follow = bool((yield from cursor.take(",")))
+        if arguments_follow and not self._call_closer:
             yield from cursor.whitespace()
             key = yield from cursor.run(_KEY)
-            follows = bool((yield from cursor.peek("="))) if isinstance(body, Keywords) else key.startswith('"')
+            if isinstance(body, Keywords):
+                arguments_follow = bool((yield from cursor.peek("=")))
+            else:
+                arguments_follow = key.startswith('"')
         cursor.rewind()
-        return follows
+        return arguments_follow

@@ -77,16 +77,19 @@ class Cursor:
 
     def look_ahead(self, read: Callable[["Cursor"], Reading[T]]) -> Reading[T]:
         """Run a reader on the coming text with a separate cursor, and return its result. Consume nothing."""
-        ahead, passed = Cursor(), 0  # `passed` counts the unread characters of `text` that `ahead` has been given
+        ahead = Cursor()
+        passed = 0  # how many unread characters of `text` have been given to `ahead`
         reading = read(ahead)
         waiting: list[str] = []  # unread text, kept aside so that each new chunk is not appended to all of it
         while True:
             # The reader gets the text in pieces, as it seldom needs more than a few characters of a long chunk.
-            piece = self.text[self.position + passed : self.position + passed + _LOOK_AHEAD_STEP]
+            start = self.position + passed
+            piece = self.text[start : start + _LOOK_AHEAD_STEP]
             passed += len(piece)
             ahead.append(piece)
             has_all = self.position + passed == len(self.text)
-            ahead.ended, ahead.cut_off = self.ended and has_all, self.cut_off and has_all
+            ahead.ended = self.ended and has_all
+            ahead.cut_off = self.cut_off and has_all
             try:
                 next(reading)
             except StopIteration as stop:
@@ -97,7 +100,8 @@ class Cursor:
                 return result
             if has_all:  # the reader needs text that has not arrived yet
                 waiting.append(self.unread)
-                self.text, passed = self.text[: self.position], 0
+                self.text = self.text[: self.position]
+                passed = 0
                 self._set_aside += len(waiting[-1])
                 yield
 
@@ -144,7 +148,8 @@ class Cursor:
             match = pattern.match(self.text, self.position)
             end = match.end() if match else self.position
             if end < len(self.text) or self.ended:
-                taken, self.position = self.text[self.position : end], end
+                taken = self.text[self.position : end]
+                self.position = end
                 return taken
             yield
 

@@ -40,12 +40,15 @@ class ElementReader:
         self._emit = emit
         self._tags = tags
         self._types = types
+        self._opening_tag_start, _ = tags.open
+        self._closing_tag_start, _ = tags.close
         self._closers = closers(format_)
         self._declared = types.all_keys
 
     def members(self) -> Reading[None]:
         """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
-        lead, missing = "", set(self._types.required)
+        separator = ""
+        missing = set(self._types.required)
         while True:
             yield from self._cursor.whitespace()
             if (yield from self._cursor.peek(*self._closers)):
@@ -54,8 +57,8 @@ class ElementReader:
                 return  # the model gave every required argument, and left out only the closers
             key = yield from self._opening_tag()
             missing.discard(key)
-            self._emit(f"{lead}{quoted(key)}: ")
-            lead = ", "
+            self._emit(f"{separator}{quoted(key)}: ")
+            separator = ", "
             if self._types.of(key) == {"string"}:
                 self._emit('"')
                 yield from self._text(key, lambda text: self._emit(escaped(text)))
@@ -70,9 +73,10 @@ class ElementReader:
 
     def _opening_tag(self) -> Reading[str]:
         """Consume a tag such as `<port>`, and return its key. A closing tag also begins with `<`, so is ruled out."""
-        cursor, (before, after) = self._cursor, self._tags.open
+        cursor = self._cursor
+        before, after = self._tags.open
         parts: list[str] = []
-        if (yield from cursor.peek(self._tags.close[0])) or not (yield from cursor.take(before)):
+        if (yield from cursor.peek(self._closing_tag_start)) or not (yield from cursor.take(before)):
             raise BrokenSyntaxError(f"expected {before}, which opens an argument")
         if (yield from cursor.until(markers(after, "\n"), parts.append)) != after:
             raise BrokenSyntaxError(f"the tag lacks its closing {after}")
@@ -85,7 +89,8 @@ class ElementReader:
         For a key that the schema does not declare, any closing tag ends the text. A grammar cannot make the model
         repeat a key of its own choice, and the parser must accept all that the grammar allows.
         """
-        cursor, (before, after) = self._cursor, self._tags.close
+        cursor = self._cursor
+        before, after = self._tags.close
         closer = before + key + after if key in self._declared else before
         if not (yield from cursor.until(markers(closer), sink)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing tag")
@@ -103,8 +108,9 @@ class ElementReader:
         children: list[tuple[str, Node]] = []
         while self._tags.item and (yield from self._child_follows()):  # only a format with an item tag nests
             yield from cursor.whitespace()
-            child = yield from self._opening_tag()
-            children.append((child, (yield from self._node(child, depth + 1))))
+            child_key = yield from self._opening_tag()
+            child = yield from self._node(child_key, depth + 1)
+            children.append((child_key, child))
         parts: list[str] = []
         yield from self._text(key, parts.append)
         return children or "".join(parts)
@@ -114,9 +120,9 @@ class ElementReader:
         cursor = self._cursor
         cursor.mark()
         yield from cursor.whitespace()
-        found = yield from cursor.peek(self._tags.close[0], self._tags.open[0])
+        tag_start = yield from cursor.peek(self._closing_tag_start, self._opening_tag_start)
         cursor.rewind()
-        return found == self._tags.open[0]
+        return tag_start == self._opening_tag_start
 
 
 class _Decoder:

@@ -38,12 +38,15 @@ class EnvelopeReader:
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
-        early_arguments, has_name = None, False  # arguments that come before the name must wait for it
+        early_arguments: str | None = None  # arguments that come before the name must wait for it
+        has_name = False
         container = Container("}", schema_keys=lambda: (envelope.name, envelope.arguments, envelope.id))
         # The judge needs to know which brackets are open, to tell whether a quote can end a string.
         self._state.judge.open.append(container)
         # Models also use the keys of other formats, and OpenAI's "id" and "type".
-        argument_keys = (envelope.arguments, "parameters", *(["arguments"] if self._recover else []))
+        argument_keys = [envelope.arguments, "parameters"]
+        if self._recover:
+            argument_keys.append("arguments")
         while key := (yield from self._key()):
             container.given.add(key)
             if key == envelope.name and not has_name:
@@ -138,7 +141,9 @@ class EnvelopeReader:
 
     def _write_arguments(self, text: str) -> None:
         """Emit arguments that were read whole: an object, a string that contains one, or null for none."""
-        decoded = (json.loads(text).strip() or "null") if text.startswith('"') else text
+        decoded = text
+        if text.startswith('"'):
+            decoded = json.loads(text).strip() or "null"  # a blank string stands for no arguments too
         arguments = transcode(decoded, self._builder.types_of(self._state.name))
         if arguments and arguments.startswith("{"):
             self._builder.add_arguments(arguments[1:-1])  # the builder writes the outer braces

@@ -62,21 +62,23 @@ class _Text:
 
     def add(self, text: str) -> str:
         """Add text, and return the part that can be sent."""
-        visible = text if self.exact and self.started else text.rstrip()
+        keeps_whitespace = self.exact and self.started
+        visible = text if keeps_whitespace else text.rstrip()
         if not visible:
             self.space.append(text)
             return ""
         if self.exact:  # once there is visible text, nothing is held back
             visible = text
-        rest = text[len(visible) :]
+        trailing_space = text[len(visible) :]
         if self.space:
             visible = "".join(self.space) + visible
             self.space.clear()
-        if rest:
-            self.space.append(rest)
+        if trailing_space:
+            self.space.append(trailing_space)
         if not (self.started or self.exact):
-            framing = _FRAMING.match(visible, 0, len(visible) - len(visible.lstrip()))
-            visible = visible[framing.end() :] if framing else visible
+            leading_space = visible[: len(visible) - len(visible.lstrip())]
+            if framing := _FRAMING.match(leading_space):
+                visible = visible[framing.end() :]
         self.started = True
         return visible
 
@@ -100,7 +102,8 @@ class EventBuilder:
         }
         self._arguments: list[str] = []
         self.add_arguments = self._arguments.append
-        self._drops_call = self._answer_was_opened = False
+        self._drops_call = False
+        self._answer_was_opened = False
         self._held_by_splitter = 0  # how many characters the splitter is holding back
         self._characters_to_drop = 0  # how much of the coming reasoning and content must not be sent
 
@@ -196,15 +199,17 @@ class EventBuilder:
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()
-            # Content counts as begun if some of the prefix is still to come, though that part is dropped.
-            text.started |= text.event is Content and bool(self._held_by_splitter + unread)
         self._characters_to_drop = self._held_by_splitter + unread
+        # Content counts as begun if some of the prefix is still to come, though that part is dropped.
+        if self._characters_to_drop:
+            self._texts["content"].started = True
 
     def finish(self) -> None:
         self.flush()
         content = self._texts["content"]
+        only_follows_reasoning = self._texts["reasoning"].started and not content.started
         # Whitespace that is still held back is content, unless it only follows reasoning or stands beside calls.
-        if content.space and not self.calls and (content.started or not self._texts["reasoning"].started):
+        if content.space and not self.calls and not only_follows_reasoning:
             self._events.append(Content("".join(content.space)))
 
     def _add_pieces(self, pieces: list[Piece]) -> None:
@@ -215,8 +220,10 @@ class EventBuilder:
             if self._characters_to_drop:
                 wanted = piece[self._characters_to_drop :]
                 self._characters_to_drop = max(self._characters_to_drop - len(piece), 0)
-            if kind != "markup" and (visible := (text := self._texts[kind]).add(wanted)):
-                self._events.append(text.event(visible))
+            if kind != "markup":
+                text = self._texts[kind]
+                if visible := text.add(wanted):
+                    self._events.append(text.event(visible))
             if self._options.trace:
                 self._trace(kind, piece)
 

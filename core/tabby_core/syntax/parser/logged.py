@@ -24,5 +24,7 @@ def parse_events(
     ends = (*format_.stop_strings, *format_.stop_tokens) if format_ else ()
     parser = Parser(format_, ParseOptions(tools=tools, end_markers=ends, trace=trace), splitter)
     events = parser.feed(text) + parser.finish(cut_off=cut_off)
+    if cut_off:
+        return [*events, Finish("length")]
     has_calls = any(isinstance(event, CallEnd) for event in events)
-    return [*events, Finish("length" if cut_off else "tool_calls" if has_calls else "stop")]
+    return [*events, Finish("tool_calls" if has_calls else "stop")]

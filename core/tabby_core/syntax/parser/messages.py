@@ -40,8 +40,10 @@ class MessageReader:
         self._names_tools = format_.named_by_header
         # The header must end there, so that `to=self` does not match a call `to=self_test`.
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
-        self._kind = builder.splitter = Unsplit()  # it labels all text with the kind that `read` sets for each message
-        prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
+        self._splitter = Unsplit()  # it labels all text with the kind that `read` sets for each message
+        builder.splitter = self._splitter
+        usual_call_header = words.calls[0]
+        prefix = next((part.prefix for part in usual_call_header if isinstance(part, Name)), "")
         # This captures the tool's name in `to=functions.get_tide`, with or without the prefix.
         self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
         headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
@@ -56,19 +58,24 @@ class MessageReader:
     def read(self) -> Reading[str]:
         """Read the whole reply. Return the end marker that stopped it, or the empty string if the text ended."""
         while True:
-            found = yield from self._header()
-            header = found or ""
-            recipient = self._recipient.search(header) if self._names_tools else None
-            self._kind.in_reasoning = not recipient and self._reasoning.search(header) is not None
-            self._kind.kind = "reasoning" if self._kind.in_reasoning else "content"
-            if self._calls and recipient and self._builder.accepts(recipient[1]):
-                yield from self._calls.call_to(recipient[1])
+            header = yield from self._header()
+            tool_name = self._tool_named_in(header or "")
+            is_reasoning = not tool_name and self._reasoning.search(header or "") is not None
+            self._splitter.in_reasoning = is_reasoning
+            self._splitter.kind = "reasoning" if is_reasoning else "content"
+            if self._calls and tool_name and self._builder.accepts(tool_name):
+                yield from self._calls.call_to(tool_name)
                 self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")  # labels it in traces
-            if found is None and (yield from self._cursor.peek(self._words.start)):
+            if header is None and (yield from self._cursor.peek(self._words.start)):
                 self._prose.keep(self._words.start)  # no header follows the start marker, so it is ordinary text
-            if (end_marker := (yield from self._body())) is not None:
+            end_marker = yield from self._body()
+            if end_marker is not None:
                 return end_marker
-            self._kind.in_reasoning = False
+            self._splitter.in_reasoning = False
+
+    def _tool_named_in(self, header: str) -> str | None:
+        recipient = self._recipient.search(header) if self._names_tools else None
+        return recipient[1] if recipient else None
 
     def _header(self) -> Reading[str | None]:
         """Consume a header and the marker after it, and return the header.
@@ -104,26 +111,34 @@ class MessageReader:
 
     def _body(self) -> Reading[str | None]:
         """Read a message's text. Return None if another message follows, or else what `read` should return."""
-        cursor, words = self._cursor, self._words
-        unannounced = self._unannounced if self._kind.in_reasoning else ()
+        words = self._words
+        unannounced = self._unannounced if self._splitter.in_reasoning else ()
         endings = (words.end, words.start, *unannounced)
         while (marker := (yield from self._prose.read(*endings))) in endings:
             # The next message's header has come without an end marker. It stays unread for `_header`.
             if marker in unannounced:
                 return None
-            # The marker is real, and no mere mention, if an answer, a header or the end of the text follows it.
-            cursor.mark()
-            cursor.position += len(marker)
-            is_real = marker == words.end and self._kind.in_reasoning and (yield from self._answer_follows())
-            yield from cursor.whitespace()
-            is_real = is_real or bool((yield from cursor.peek(*self._beginnings)))
-            is_real = is_real or (yield from cursor.at_end()) or self._is_cut_in_header()
-            cursor.rewind()
-            if is_real:
+            if (yield from self._ends_message(marker)):
                 self._prose.skip(marker if marker == words.end else "")  # a start marker is left to `_header`
                 return None
             self._prose.keep(marker)
         return marker
+
+    def _ends_message(self, marker: str) -> Reading[bool]:
+        """Return whether the marker that comes next is real, and no mere mention. Consume nothing.
+
+        It is real if an answer, a header or the end of the text follows it.
+        """
+        cursor = self._cursor
+        cursor.mark()
+        cursor.position += len(marker)
+        ends_reasoning = marker == self._words.end and self._splitter.in_reasoning
+        is_real = ends_reasoning and (yield from self._answer_follows())
+        yield from cursor.whitespace()
+        is_real = is_real or bool((yield from cursor.peek(*self._beginnings)))
+        is_real = is_real or (yield from cursor.at_end()) or self._is_cut_in_header()
+        cursor.rewind()
+        return is_real
 
     def _answer_follows(self) -> Reading[bool]:
         """Return whether an answer without a header follows the marker that ends the reasoning.

@@ -25,6 +25,7 @@ from tabby_core.syntax.parser.values import transcode
 from tabby_core.syntax.schema.types import ANY, ParameterTypes
 
 _TEXT = frozenset({"string"})
+_CDATA_OPENER, _CDATA_CLOSER = CDATA
 
 
 def key_endings(tags: Parameters) -> tuple[str, ...]:
@@ -54,7 +55,8 @@ class ParameterReader:
 
     def members(self) -> Reading[None]:
         """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
-        cursor, lead = self._cursor, ""
+        cursor = self._cursor
+        separator = ""
         while True:
             yield from cursor.whitespace()
             if (yield from cursor.peek(self._call_closer, self._wrapper_closer)):
@@ -70,11 +72,13 @@ class ParameterReader:
             self._keys.add(key)
             self._missing.pop(key, None)
             earlier = "".join(self._written)
-            self._emit(f"{lead}{quoted(key)}: ")
-            lead = ", "
+            self._emit(f"{separator}{quoted(key)}: ")
+            separator = ", "
             value = yield from self._open_value(key, earlier)
-            is_cdata = self._tags.cdata and (yield from cursor.take(CDATA[0]))
-            yield from self._cdata(value) if is_cdata else self._value(value)
+            if self._tags.cdata and (yield from cursor.take(_CDATA_OPENER)):
+                yield from self._cdata(value)
+            else:
+                yield from self._value(value)
 
     def _emit_and_keep(self, text: str) -> None:
         self._written.append(text)
@@ -99,10 +103,11 @@ class ParameterReader:
         if self._value_opener:
             space = yield from cursor.whitespace()
             opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
-        if tags.json_opener and opener and opener != self._value_opener:
+        opener_tells_type = bool(tags.json_opener and opener)
+        if opener_tells_type and opener != self._value_opener:
             # The opener says that the value is JSON, as in `string="false">`.
             value = RawValue(self._emit, ANY, partial(transcode, types=self._types, path=(key,)), is_json=True)
-        elif tags.json_opener and opener and "string" in self._types.at((key,)):
+        elif opener_tells_type and "string" in self._types.at((key,)):
             value = RawValue(self._emit, _TEXT)  # the opener says that it is a string, and the schema allows one
         else:
             value = raw_value_for(self._emit, self._types, key, earlier)
@@ -136,9 +141,10 @@ class ParameterReader:
 
     def _cdata(self, value: RawValue) -> Reading[None]:
         value.settle_as_string()  # CDATA holds only strings
-        ending = yield from self._cursor.until(markers(CDATA[1] + self._tags.frame + self._value_closer), value.add)
+        stops = markers(_CDATA_CLOSER + self._tags.frame + self._value_closer)
+        ending = yield from self._cursor.until(stops, value.add)
         if not ending:
-            raise BrokenSyntaxError(f"a value lacks its closing {CDATA[1]}{self._value_closer}")
+            raise BrokenSyntaxError(f"a value lacks its closing {_CDATA_CLOSER}{self._value_closer}")
         self._cursor.position += len(ending)
         value.close()
 
@@ -150,11 +156,15 @@ class ParameterReader:
         cursor.mark()
         cursor.position += len(tag)
         yield from cursor.whitespace()
-        legal = yield from (self._may_follow_value() if tag == self._value_closer else self._may_follow_call())
+        is_value_closer = tag == self._value_closer
+        if is_value_closer:
+            ends_value = yield from self._may_follow_value()
+        else:
+            ends_value = yield from self._may_follow_call()
         cursor.rewind()
-        if legal and tag == self._value_closer:
+        if ends_value and is_value_closer:
             cursor.position += len(tag)
-        return legal
+        return ends_value
 
     def _opens_lost_key(self) -> Reading[bool]:
         """Return whether a key's opener inside a value is real, because the model left out the value's closer.
@@ -187,7 +197,8 @@ class ParameterReader:
             return True
         wrapper_is_closed = yield from cursor.take(self._wrapper_closer)
         yield from cursor.whitespace()
-        if wrapper_is_closed and (messages := self._format.messages) and (yield from cursor.peek(messages.end)):
+        messages = self._format.messages
+        if wrapper_is_closed and messages and (yield from cursor.peek(messages.end)):
             return True
         return (yield from cursor.at_end()) or (yield from self._next_call())
 

@@ -36,22 +36,27 @@ class ProseReader:
         self._markup = dropped_markers(format_) if format_ else []
         # An answer's opener may be plain words and not a tag in brackets. Such an opener is markup only where the
         # answer begins, because the same words may occur in the answer.
-        opener = format_.answer[0] if format_ and format_.answer else ""
-        self._plain_opener = "" if opener.strip().endswith((">", "]")) else opener
-        if self._plain_opener:
-            self._markup.remove(opener.strip())
+        self._plain_opener = ""
+        if format_ and format_.answer:
+            opener, _ = format_.answer
+            if opener and not opener.strip().endswith((">", "]")):
+                self._plain_opener = opener
+                self._markup.remove(opener.strip())
         # A reasoning tag may begin with one of the other markers. It is then searched for too, so that the splitter
         # receives it whole.
-        tags_may_clash = format_ and (self._at_start or self._markup)
-        self._reasoning_tags = markers_in(format_.reasoning or ()) if format_ and tags_may_clash else []
+        self._reasoning_tags: list[str] = []
+        if format_ and (self._at_start or self._markup):
+            self._reasoning_tags = markers_in(format_.reasoning or ())
         # No calls are read here if the format has a parser of its own, or if the list of tools is empty.
         if format_ and not format_.parser and (options.tools is None or options.tools):
             self.calls = CallReader(cursor, builder, format_, options)
-            self._openers = self.calls.openers + (_name_beginnings(options) if self.calls.begins_with_name else [])
+            self._openers = list(self.calls.openers)
+            if self.calls.begins_with_name:
+                self._openers += _name_beginnings(options)
             self._lead = lead_marker(format_)
-            self._wrapper_closer = "".join(markers_in(format_.wrapper.close)[-1:]) if format_.wrapper else ""
-            if len(self._wrapper_closer) == 1:
-                self._wrapper_closer = ""  # a lone bracket is too common in prose to count as the wrapper's closer
+            wrapper_closers = markers_in(format_.wrapper.close) if format_.wrapper else []
+            if wrapper_closers and len(wrapper_closers[-1]) > 1:  # a lone bracket is too common in prose
+                self._wrapper_closer = wrapper_closers[-1]
 
     @property
     def awaits_answer(self) -> bool:
@@ -68,10 +73,13 @@ class ProseReader:
         while True:
             # If text has interrupted a block of calls, its wrapper's closer may still come, and is then markup.
             late_closer = self._wrapper_closer if calls and calls.wrapper_is_open else ""
-            own = [late_closer, self._lead, *self._markup]  # the format's markers that mean something at this point
-            own += [] if builder.answer_has_begun else [self._plain_opener]
-            own += [] if builder.answer_has_begun and self._at_start else self._openers
-            marker = yield from cursor.until(markers(*endings, *hidden, *own, *self._reasoning_tags), builder.add_prose)
+            format_markers = [late_closer, self._lead, *self._markup]  # those that mean something at this point
+            if not builder.answer_has_begun:
+                format_markers.append(self._plain_opener)
+            if not (builder.answer_has_begun and self._at_start):
+                format_markers += self._openers
+            stops = markers(*endings, *hidden, *format_markers, *self._reasoning_tags)
+            marker = yield from cursor.until(stops, builder.add_prose)
             if marker in hidden:
                 self._hide(marker)
             elif not marker or marker in endings:
@@ -81,7 +89,7 @@ class ProseReader:
             elif self._is_for_splitter(marker):
                 self.keep(marker)
             else:  # a reasoning tag where no reasoning can be, which may still begin with one of the format's markers
-                beginning = max(filter(marker.startswith, own), key=len)
+                beginning = max(filter(marker.startswith, format_markers), key=len)
                 yield from self._read_marker(beginning or marker, late_closer)
 
     def _is_for_splitter(self, reasoning_tag: str) -> bool:
@@ -113,8 +121,9 @@ class ProseReader:
             return False
         if not (builder.answer_has_begun and builder.follows_text):
             return True
-        others = (*self._markup, *self._reasoning_tags, self._lead, *self._options.end_markers)
-        others += () if self._at_start else tuple(self._openers)
+        others = [*self._markup, *self._reasoning_tags, self._lead, *self._options.end_markers]
+        if not self._at_start:
+            others += self._openers
         cursor.mark()
         cursor.position += len(marker)
         yield from cursor.whitespace()

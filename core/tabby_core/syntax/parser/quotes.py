@@ -58,14 +58,18 @@ class CallEnding:
     """What may follow the arguments of a call, in one reply. A `CallReader` makes it."""
 
     def __init__(self, format_: ToolFormat, openers: Collection[str], options: ParseOptions) -> None:
-        closers = markers_in((*format_.call.tail, *(format_.wrapper.close if format_.wrapper else ())))
+        wrapper_close = format_.wrapper.close if format_.wrapper else ()
+        closers = markers_in((*format_.call.tail, *wrapper_close))
         self.closers = [marker for marker in closers if len(marker) > 1]  # a lone bracket proves nothing
-        others = (*openers, *format_.markup, *options.end_markers, format_.messages.end if format_.messages else "")
+        others = [*openers, *format_.markup, *options.end_markers]
+        if format_.messages:
+            others.append(format_.messages.end)
         # Any of these shows that the call is over. A Markdown fence does not, because strings often hold one.
         self.markers = [marker for marker in (*self.closers, *others) if len(marker) > 1 and marker not in FENCES]
         self.tool_names = {tool.name for tool in options.tools or ()}
-        # What may lead to another call. In a format whose calls have no marker (`at_start`), so may ; and a comma.
-        self.separators = (*markers_in([format_.separator]), *openers, *";," * format_.at_start)
+        self.separators = [*markers_in([format_.separator]), *openers]  # what may lead to another call
+        if format_.at_start:  # its calls have no marker
+            self.separators += [";", ","]
         self.begins_with_name = isinstance(format_.call.body, Keywords)  # calls look like f(key=value)
 
     def is_next_after_brackets(self, cursor: Cursor) -> Reading[bool]:
@@ -92,8 +96,10 @@ class QuoteJudge:
         # The usual case needs no look-ahead: the string is in an object, and a comma and the next key follow it.
         if not self._bare_quotes and self.open[-1].schema_keys and _NEXT_KEY.match(cursor.text, cursor.position):
             return True
-        if quote == "'" and text and text[-1][-1].isalpha() and (yield from _letter_follows(cursor)):
-            return False  # an apostrophe, which has no partner
+        if quote == "'" and text:
+            last_letter = text[-1][-1]
+            if last_letter.isalpha() and (yield from _letter_follows(cursor)):
+                return False  # an apostrophe, which has no partner
         if not text and (yield from cursor.peek(quote * 2, quote)) == quote:  # just one more follows, and not two
             raise AmbiguousTextError("a string begins with three quotes, which JSON does not have")
         following = yield from cursor.look_ahead(lambda ahead: self._next(ahead, quote, read_key))
@@ -110,15 +116,20 @@ class QuoteJudge:
         )
         if ends_here:
             # One of the quotes that were taken for bare may have been the real end.
-            if self._bare_quotes and ((is_odd and self._has_passed_an_end) or self._has_swallowed("".join(text))):
+            if is_odd and self._has_passed_an_end:
                 raise AmbiguousTextError(_TWO_READINGS)
-            self._is_in_doubt |= is_odd or following is _Next.STRANGE_KEY
-            self._bare_quotes, self._has_passed_an_end = 0, False
+            if self._bare_quotes and self._has_swallowed("".join(text)):
+                raise AmbiguousTextError(_TWO_READINGS)
+            if is_odd or following is _Next.STRANGE_KEY:
+                self._is_in_doubt = True
+            self._bare_quotes = 0
+            self._has_passed_an_end = False
             return True
         if self._is_in_doubt:
             raise AmbiguousTextError(_TWO_READINGS)
         self._bare_quotes += 1
-        self._has_passed_an_end |= following in (_Next.GUESS, _Next.STRANGE_KEY)
+        if following in (_Next.GUESS, _Next.STRANGE_KEY):
+            self._has_passed_an_end = True
         self.has_met_bare_quote = True
         return False
 
@@ -128,10 +139,14 @@ class QuoteJudge:
             return True
         if not self.ending.tool_names.isdisjoint(_NEXT_CALL.findall(text)):
             return True
-        missing = {key for one in self.open if one.schema_keys for key in one.schema_keys() if key not in one.given}
-        # A key inside the text looks like `"days":`, or in a call such as f(key=value), also like `", days=`.
-        assigned = r"""["'](\w+)["']\s*:""" + r"""|["'][\s,;]+(\w+)\s*=""" * self.ending.begins_with_name
-        return any(not missing.isdisjoint(match.groups()) for match in re.finditer(assigned, text))
+        missing_keys: set[str] = set()
+        for container in self.open:
+            if container.schema_keys:
+                missing_keys |= set(container.schema_keys()) - container.given
+        key_pattern = r"""["'](\w+)["']\s*:"""  # as in "days":
+        if self.ending.begins_with_name:
+            key_pattern += r"""|["'][\s,;]+(\w+)\s*="""  # as in ", days=
+        return any(not missing_keys.isdisjoint(match.groups()) for match in re.finditer(key_pattern, text))
 
     def _next(self, cursor: Cursor, quote: str, read_key: KeyReader) -> Reading[_Next]:
         """Read on as if the quote ended its string, for as far as it takes to tell whether it can."""
@@ -200,4 +215,6 @@ def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_co
     if has_comma:
         return _Next.ENTRY if is_expected or not declared else _Next.GUESS  # a schema without keys expects any
     # The comma is missing, so only an expected key speaks for an end. Another in quotes may or may not be a key.
-    return _Next.GUESS if is_expected else _Next.UNCLEAR if is_quoted else _Next.TEXT
+    if is_expected:
+        return _Next.GUESS
+    return _Next.UNCLEAR if is_quoted else _Next.TEXT

@@ -32,7 +32,8 @@ def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> 
 
     def is_better_as_string(text: str, literal: str) -> bool:
         before = json.loads(f"{{{earlier}}}")
-        as_literal, as_string = (before | {key: value} for value in (json.loads(literal), text))
+        as_literal = before | {key: json.loads(literal)}
+        as_string = before | {key: text}
         return not fits_so_far(as_literal, types.root) and fits_so_far(as_string, types.root)
 
     allowed = types.of(key)
@@ -112,11 +113,14 @@ class RawValue:
         """Return the JSON of the whole text as a number, keyword, array or object, or None to keep it a string."""
         if self._waits_for_end:
             literal = self._to_json(text)
-            return literal and (as_one_of(literal, self._types) if text.startswith('"') else literal)
+            if literal and text.startswith('"'):
+                return as_one_of(literal, self._types)
+            return literal
         literal = scalar(text)
         if literal is None:
             return None
-        type_ = _KEYWORD_TYPES.get(literal)
-        # A loose spelling, such as TRUE or 007, stays a string if the schema allows one.
-        is_exact = text in EXACT_KEYWORDS[type_] if type_ else JSON_NUMBER.fullmatch(text)
-        return as_one_of(literal, self._types) if is_exact or "string" not in self._types else None
+        keyword_type = _KEYWORD_TYPES.get(literal)
+        is_exact = text in EXACT_KEYWORDS[keyword_type] if keyword_type else JSON_NUMBER.fullmatch(text)
+        if not is_exact and "string" in self._types:
+            return None  # a loose spelling, such as TRUE or 007, stays a string
+        return as_one_of(literal, self._types)

@@ -65,9 +65,13 @@ class Parser:
         # While a reader only waits for a marker, the cursor offers a shortcut past the readers: a search for the
         # markers, and the function that takes a chunk that has none.
         shortcut = self._cursor.shortcut
-        if shortcut is not None and shortcut[0](text) is None and text:
-            shortcut[1](text)
-        elif not self.stopped:
+        took_shortcut = False
+        if shortcut is not None and text:
+            find_marker, sink = shortcut
+            if find_marker(text) is None:
+                sink(text)
+                took_shortcut = True
+        if not took_shortcut and not self.stopped:
             self._cursor.append(text)
             next(self._reader, None)
         # A trace labels a call's text as it comes, once that text is sure not to be read again.
@@ -84,7 +88,8 @@ class Parser:
         while start < len(text):
             end = start
             if shortcut := self._cursor.shortcut:
-                marker = shortcut[0](text, start)
+                find_marker, _ = shortcut
+                marker = find_marker(text, start)
                 end = marker.start() if marker else len(text)
             end = max(end, start + 1)
             yield text[start:end]
@@ -97,7 +102,8 @@ class Parser:
         self._cursor.append(text)
         next(self._reader, None)
         # Text that the readers have not yet decided on is dropped later, unless it is part of a call or a header.
-        self._builder.forget_text(0 if self.in_call or self.header is not None else self._cursor.undecided)
+        in_call_or_header = self.in_call or self.header is not None
+        self._builder.forget_text(0 if in_call_or_header else self._cursor.undecided)
         return self._builder.take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
@@ -172,11 +178,15 @@ class Parser:
         """Read the whole reply, with the format's own parser if it has one. Each `yield` waits for the next chunk."""
         cursor = self._cursor
         if self._custom is None:
-            self.stopped = bool((yield from (self._messages or self._prose).read()))
+            reader = self._messages or self._prose
+            end_marker = yield from reader.read()
+            self.stopped = bool(end_marker)
             return
         while not cursor.ended:
             yield
-            text, cursor.position = cursor.unread, len(cursor.text)
+            text = cursor.unread
+            cursor.position = len(cursor.text)
             self._builder.trace_up_to(0, "markup")  # a trace can only show this text without a better label
-            for event in self._custom.finish(cursor.cut_off) if cursor.ended else self._custom.feed(text):
+            events = self._custom.finish(cursor.cut_off) if cursor.ended else self._custom.feed(text)
+            for event in events:
                 self._builder.add_event(event)

@@ -37,16 +37,18 @@ def is_beyond_json(word: str) -> bool:
 
 def as_one_of(json_text: str, types: frozenset[str]) -> str | None:
     """Return this JSON value as one of these types, or None if it has another. For an integer, 40.0 becomes 40."""
-    type_ = _TYPES_BY_FIRST_LETTER.get(json_text[0])  # None for a number
-    if type_ or "number" in types:
-        return json_text if (type_ or "number") in types else None
-    if "integer" not in types:
+    type_ = _TYPES_BY_FIRST_LETTER.get(json_text[0], "number")
+    if type_ in types:
+        return json_text
+    if type_ != "number" or "integer" not in types:
         return None
     if json_text.lstrip("-").isdigit():
         return json_text
-    # The exponent's length is limited, because `Decimal` raises an error for a huge one.
-    is_whole = float(json_text).is_integer() and len(json_text.lower().partition("e")[2]) < 5
-    return str(int(number)) if is_whole and (number := Decimal(json_text)) == int(number) else None
+    _, _, exponent = json_text.lower().partition("e")
+    if not float(json_text).is_integer() or len(exponent) >= 5:  # `Decimal` raises an error for a huge exponent
+        return None
+    number = Decimal(json_text)
+    return str(int(number)) if number == int(number) else None
 
 
 def typed_word(word: str, json_text: str, types: frozenset[str]) -> str:

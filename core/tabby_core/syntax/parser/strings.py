@@ -50,14 +50,17 @@ class StringText:
             raise BrokenSyntaxError("the text ends after a backslash")
         letter = cursor.text[cursor.position]
         cursor.position += 1
-        if rare := (_RARE_IN_PYTHON if python else _RARE_IN_JSON).get(letter):
-            self._held.append((rare, escaped("\\" + letter)))
+        rare_escapes = _RARE_IN_PYTHON if python else _RARE_IN_JSON
+        if letter in rare_escapes:
+            self._held.append((rare_escapes[letter], escaped("\\" + letter)))
             if self._backslashes != "undecided":  # an earlier escape has decided, so nothing need be held
                 self.close()
         elif letter in '"\\nrt':
             self._add_escape("\\" + letter)
-        elif letter == "'" or (python and letter == "\n"):
-            self._add_escape(letter.strip())  # JSON does not escape an apostrophe, and Python drops an escaped newline
+        elif letter == "'":
+            self._add_escape("'")  # JSON does not escape an apostrophe
+        elif python and letter == "\n":
+            self._add_escape("")  # Python drops an escaped newline
         elif letter == "u" or (python and letter in _HEX_LENGTH):
             yield from self._read_code_point(letter)
         elif python and letter in "01":  # after a backslash, other digits are usually regex back-references
@@ -94,12 +97,19 @@ class StringText:
         """Read a hexadecimal escape. A surrogate pair stays whole, and half of one is U+FFFD."""
         cursor = self._cursor
         digits = yield from cursor.run(_HEX_DIGITS[letter])
-        if len(digits) < _HEX_LENGTH[letter] or (code := int(digits, 16)) > 0x10FFFF:
+        if len(digits) < _HEX_LENGTH[letter]:
             self._add_unknown(letter + digits)
-        elif letter == "u" and 0xD800 <= code < 0xDC00 and (low := (yield from cursor.take(*_LOW_HALVES))):
-            low += yield from cursor.run(_HEX_DIGITS["x"])  # its last two digits
-            self._add_escape(f"\\u{digits}{low}" if len(low) == len("\\udc00") else "\ufffd" + escaped(low))
-        elif 0xD800 <= code < 0xE000:
+            return
+        code = int(digits, 16)
+        is_surrogate = 0xD800 <= code < 0xE000
+        is_high_half = letter == "u" and 0xD800 <= code < 0xDC00
+        if code > 0x10FFFF:
+            self._add_unknown(letter + digits)
+        elif is_high_half and (low_half := (yield from cursor.take(*_LOW_HALVES))):
+            low_half += yield from cursor.run(_HEX_DIGITS["x"])  # its last two digits
+            is_whole_pair = len(low_half) == len("\\udc00")
+            self._add_escape(f"\\u{digits}{low_half}" if is_whole_pair else "\ufffd" + escaped(low_half))
+        elif is_surrogate:
             self._add_escape("\ufffd")
         else:
             self._add_escape(f"\\u{digits}" if letter == "u" else escaped(chr(code)))

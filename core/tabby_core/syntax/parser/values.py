@@ -77,7 +77,8 @@ class ValueReader:
         self._open = judge.open if judge else []  # the objects and arrays that are open, which the judge reads
         # JSON keeps its whitespace, so that the next prompt can repeat the call exactly.
         self._keeps_layout = spelling == JSON
-        self._quotes = (spelling.raw_quote, *(('"""', "'''") if spelling.python else ()), '"', "'")
+        triple_quotes = ('"""', "'''") if spelling.python else ()
+        self._quotes = (spelling.raw_quote, *triple_quotes, '"', "'")
 
     def value(self, path: Path = ()) -> Reading[None]:
         """Read one value of any type, and emit its JSON. A Python tuple becomes an array."""
@@ -110,7 +111,10 @@ class ValueReader:
         """
         container = Container(closer, partial(self._types.keys_at, path))
         self._open.append(container)
-        while (lead := (yield from self._next_entry(container, first=not container.given))) is not None:
+        while True:
+            separator = yield from self._next_entry(container, first=not container.given)
+            if separator is None:
+                break
             key = yield from self.key(self._cursor)
             before = yield from self._cursor.whitespace()
             if not (yield from self._cursor.take(":", "=")):
@@ -121,7 +125,8 @@ class ValueReader:
                 key += ":" + segment
                 after = yield from self._cursor.whitespace()
             container.given.add(key)
-            self._emit(f'{lead}"{key}"' + (f"{before}:{after}" if self._keeps_layout else ": "))
+            colon = f"{before}:{after}" if self._keeps_layout else ": "
+            self._emit(f'{separator}"{key}"{colon}')
             name = json.loads(f'"{key}"') if "\\" in key else key  # the key without its escapes
             if not (read_first and (yield from read_first(name))):
                 yield from self.value((*path, name))
@@ -137,9 +142,12 @@ class ValueReader:
             parts: list[str] = []
             yield from self._string(cursor, quote, parts.append, judge=None)
             return "".join(parts)
-        if assigned := self._odd_keys and (yield from cursor.peek(*self._odd_keys)):
-            cursor.position += len(assigned) - 1  # the : or = stays unread
-            return escaped(assigned[:-1])
+        if self._odd_keys:
+            key_and_mark = yield from cursor.peek(*self._odd_keys)
+            if key_and_mark:
+                key = key_and_mark[:-1]  # the : or = stays unread
+                cursor.position += len(key)
+                return escaped(key)
         if key := (yield from cursor.run(BARE_KEY)):
             return escaped(key.strip())
         raise BrokenSyntaxError("expected a key")
@@ -161,10 +169,14 @@ class ValueReader:
         return ""
 
     def _items(self, closer: str, path: Path) -> Reading[None]:
-        container, index = Container(closer), 0
+        container = Container(closer)
         self._open.append(container)
-        while (lead := (yield from self._next_entry(container, first=not index))) is not None:
-            self._emit(lead)
+        index = 0
+        while True:
+            separator = yield from self._next_entry(container, first=index == 0)
+            if separator is None:
+                break
+            self._emit(separator)
             yield from self.value((*path, index))
             index += 1
         self._open.pop()
@@ -180,7 +192,9 @@ class ValueReader:
                 self._emit(before + after)
             return None
         if first or comma:
-            return before + comma + after if self._keeps_layout else comma and ", "
+            if self._keeps_layout:
+                return before + comma + after
+            return ", " if comma else ""
         # A comma or a bracket is missing or wrong. That can be mended if one of `judge.ending.closers` follows, which
         # are the markers that end the call, such as </tool_call>. Wrong brackets just before such a marker are dropped.
         if judge and (yield from cursor.look_ahead(judge.ending.is_next_after_brackets)):
@@ -204,11 +218,11 @@ class ValueReader:
         word = yield from cursor.run(_WORD)
         if word and self._judge:
             # Several words are a string if they fill the whole entry, as in {"city": New York}.
-            rest = yield from cursor.run(_REST_OF_PHRASE)
-            phrase = (word + rest).rstrip()
+            later_words = yield from cursor.run(_REST_OF_PHRASE)
+            phrase = (word + later_words).rstrip()
             if not scalar(phrase) and _PHRASE.fullmatch(phrase) and (yield from cursor.peek(*",]})\n")):
                 return quoted(phrase)
-            cursor.position -= len(rest)  # it is no such string, so only the first word is consumed
+            cursor.position -= len(later_words)  # it is no such string, so only the first word is consumed
         if literal := scalar(word):
             return literal if types is ANY else typed_word(word, literal, types)
         # A format with raw quotes may leave them off one word. NaN and the like have no JSON, so become strings.
@@ -221,11 +235,14 @@ class ValueReader:
         """Read a string where the schema allows none. If its text is a value that the schema allows, return that."""
         parts = ['"']
         yield from self._string(self._cursor, quote, parts.append, self._judge)
-        string = "".join(parts) + '"'
-        text = json.loads(string)
-        # Only one layer of quotes is taken off.
-        inner = transcode(text, self._types, path) if text.lstrip()[:1] not in "\"'" else None
-        return (inner and as_one_of(inner, self._types.at(path))) or string
+        as_string = "".join(parts) + '"'
+        text = json.loads(as_string)
+        if text.lstrip()[:1] in ("", '"', "'"):  # only one layer of quotes is taken off
+            return as_string
+        inner = transcode(text, self._types, path)
+        if not inner:
+            return as_string
+        return as_one_of(inner, self._types.at(path)) or as_string
 
     def _string(self, cursor: Cursor, quote: str, emit: Sink, judge: QuoteJudge | None) -> Reading[None]:
         """Read the rest of a string, including its closing quote."""
