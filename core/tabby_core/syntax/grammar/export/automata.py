@@ -32,13 +32,15 @@ def automaton(start: Expression) -> Automaton:
 
 def unless_impossible(start: Expression) -> Expression:
     """Return the expression, or `NOTHING` if a search shows that no text matches it."""
-    seen, waiting = {start}, deque([start])
+    seen = {start}
+    waiting = deque([start])
     while waiting:
         state = waiting.popleft()
         if state.nullable or len(seen) > MAX_STATES:
             return start
-        waiting += (new := _moves(state).keys() - seen)
-        seen |= new
+        new_states = _moves(state).keys() - seen
+        waiting += new_states
+        seen |= new_states
     return NOTHING
 
 

@@ -111,7 +111,10 @@ class Sequence(Expression):
 
     def _first_parts(self) -> range:
         """Return the indexes of the parts in which the first character may lie."""
-        return range(next((index + 1 for index, part in enumerate(self.parts) if not part.nullable), len(self.parts)))
+        for index, part in enumerate(self.parts):
+            if not part.nullable:
+                return range(index + 1)
+        return range(len(self.parts))
 
 
 @dataclass(eq=False)
@@ -145,7 +148,9 @@ class Repeat(Expression):
         return self.body.boundaries
 
     def _derive(self, letter: str) -> Expression:
-        return sequence(self.body.after(letter), repeat(self.body, max(self.least - 1, 0), self.most and self.most - 1))
+        least = max(self.least - 1, 0)
+        most = self.most - 1 if self.most else self.most
+        return sequence(self.body.after(letter), repeat(self.body, least, most))
 
 
 @dataclass(eq=False)
@@ -227,7 +232,9 @@ def sequence(*parts: Expression) -> Expression:
     flat = tuple(part for part in flat if part is not EMPTY)
     if NOTHING in flat:
         return NOTHING
-    return shared((Sequence, flat), lambda: Sequence(flat)) if len(flat) > 1 else flat[0] if flat else EMPTY
+    if not flat:
+        return EMPTY
+    return flat[0] if len(flat) == 1 else shared((Sequence, flat), lambda: Sequence(flat))
 
 
 def choice(*options: Expression) -> Expression:
@@ -238,8 +245,10 @@ def choice(*options: Expression) -> Expression:
 
 
 def repeat(body: Expression, least: int = 0, most: int | None = None) -> Expression:
-    if most == 0 or body is EMPTY or body is NOTHING:
-        return NOTHING if body is NOTHING and least else EMPTY
+    if body is NOTHING:
+        return NOTHING if least else EMPTY
+    if most == 0 or body is EMPTY:
+        return EMPTY
     return body if least == most == 1 else shared((Repeat, body, least, most), lambda: Repeat(body, least, most))
 
 
@@ -249,9 +258,15 @@ def optional(body: Expression) -> Expression:
 
 def intersection(*required: Expression, excluded: Expression | None = None) -> Expression:
     """Return the texts that match all of `required` and not `excluded`. Nested intersections are merged into one."""
-    nested = [part for part in required if type(part) is Intersection]
-    all_excluded = choice(excluded or NOTHING, *(part.excluded for part in nested))
-    flat = (item for part in required for item in (part.required if type(part) is Intersection else (part,)))
+    flat: list[Expression] = []
+    exclusions = [excluded or NOTHING]
+    for part in required:
+        if type(part) is Intersection:
+            flat += part.required
+            exclusions.append(part.excluded)
+        else:
+            flat.append(part)
+    all_excluded = choice(*exclusions)
     parts = tuple(part for part in dict.fromkeys(flat) if part is not ANY_TEXT) or (ANY_TEXT,)
     if NOTHING in parts or all_excluded is ANY_TEXT:
         return NOTHING
@@ -269,10 +284,12 @@ def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """Return the ranges in order, with those that overlap or touch joined."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = merged[-1][0], max(high, merged[-1][1])
-        else:
-            merged.append((low, high))
+        if merged:
+            last_low, last_high = merged[-1]
+            if low <= last_high + 1:
+                merged[-1] = (last_low, max(high, last_high))
+                continue
+        merged.append((low, high))
     return tuple(merged)
 
 

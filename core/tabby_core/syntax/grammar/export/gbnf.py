@@ -98,11 +98,16 @@ class _Writer:
         for state in new:
             moves = states[state]
             options = [f"{_class(ranges)} {self._states[end]}" for end, ranges in moves.items() if end is not state]
-            body = " | ".join([*options, *['""'] * state.nullable])  # a nullable state may end the text
+            if state.nullable:
+                options.append('""')  # the text may end here
+            body = " | ".join(options)
             # Engines follow a repeated class much faster than a rule that refers to itself.
             looped = f"{_class(moves[state])}* ({body})" if state in moves else body
             self._lines.append(f"{self._states[state]} ::= {looped}")
-        return self._states[next(iter(states))] if states else _NO_MATCH
+        if not states:
+            return _NO_MATCH
+        start = next(iter(states))
+        return self._states[start]
 
 
 @cached(
@@ -135,9 +140,14 @@ def _without_large_counts(expression: Expression) -> Expression:
 
 def _class(ranges: Ranges) -> str:
     others = other_than(ranges)
-    if others and ranges[-1][1] == LAST_CODE_POINT and others[-1][1] < 0x80:  # xgrammar negates only ASCII
+    if others and _highest(ranges) == LAST_CODE_POINT and _highest(others) < 0x80:  # xgrammar negates only ASCII
         return f"[^{_spell(others)}]"
     return f"[{_spell(other_than([*others, _SURROGATES]))}]"
+
+
+def _highest(ranges: Ranges) -> int:
+    _, high = ranges[-1]
+    return high
 
 
 def _spell(ranges: Ranges) -> str:

@@ -64,8 +64,10 @@ def _escaped(text: Expression) -> Expression:
         case Text():
             return literal(json.dumps(text.text, ensure_ascii=False)[1:-1])
         case Letters():  # one of a class: those of its letters that need no escape, and the escapes of the others
-            plain = other_than([*other_than(text.ranges), (0, 0x1F), *((ord(mark), ord(mark)) for mark in '"\\')])
-            return choice(letters(plain), *(_escaped(literal(mark)) for mark in _ESCAPED if text.after(mark) is EMPTY))
+            need_escapes = [(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))]
+            plain = other_than([*other_than(text.ranges), *need_escapes])
+            escapable = (mark for mark in _ESCAPED if text.after(mark) is EMPTY)
+            return choice(letters(plain), *(_escaped(literal(mark)) for mark in escapable))
         case Sequence():
             return sequence(*map(_escaped, text.parts))
         case Choice():
@@ -85,10 +87,14 @@ def _magnitudes(schema: JsonObject, sign: int) -> Expression:
     for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
         if key in schema:
             bound = Decimal(str(schema[key])) * sign
+            is_maximum = "maximum" in key.lower()
+            is_exclusive = key.startswith("exclusive")
             # The digits of a negative number are bounded from above by its minimum: x >= -5 means digits <= 5.
-            is_upper, is_exclusive = ("maximum" in key.lower()) == (sign > 0), key.startswith("exclusive")
-            # A lower bound is met by excluding what is below it, so there an exclusive bound is excluded too.
-            (required if is_upper else excluded).append(_below(bound, or_equal=is_upper != is_exclusive))
+            is_upper = is_maximum if sign > 0 else not is_maximum
+            if is_upper:
+                required.append(_below(bound, or_equal=not is_exclusive))
+            else:
+                excluded.append(_below(bound, or_equal=is_exclusive))
     if "multipleOf" in schema:
         required.append(_multiples(Decimal(str(schema["multipleOf"]))))
     return intersection(*required, excluded=choice(*excluded))
@@ -104,8 +110,9 @@ def _below(bound: Decimal, *, or_equal: bool) -> Expression:
     # For the bound 52.31, these are: fewer digits (7), a smaller digit before the point (49, 51), a smaller one after
     # it (52.2, 52.30), and an earlier end (52, 52.3).
     options = [sequence(repeat(digit, 1, len(whole) - 1), any_fraction)] if len(whole) > 1 else []
-    for index, rest in enumerate(reversed(range(len(whole)))):
-        options.append(sequence(_smaller_at(whole, index), repeat(digit, rest, rest), any_fraction))
+    for index in range(len(whole)):
+        digits_left = len(whole) - index - 1
+        options.append(sequence(_smaller_at(whole, index), repeat(digit, digits_left, digits_left), any_fraction))
     for index in range(len(fraction)):
         options.append(sequence(literal(f"{whole}."), _smaller_at(fraction, index), repeat(digit)))
         options.append(literal(f"{whole}.{fraction[:index]}".removesuffix(".")))
@@ -126,10 +133,13 @@ def _multiples(step: Decimal) -> Expression:
     if not fraction and whole.rstrip("0") == "1":  # a multiple of 1, 10, 100... ends with as many zeros
         return regex(rf"(0|[0-9]*{whole[1:]})(\.0+)?")
     modulus = int(whole + fraction)
-    return _multiple(modulus, 0, len(fraction), False) if modulus <= MAX_MODULUS else regex("[0-9.]*")
+    if modulus > MAX_MODULUS:
+        return regex("[0-9.]*")
+    return _multiple(modulus, remainder=0, places=len(fraction), in_fraction=False)
 
 
-def _multiple(*state: int) -> Expression:
+def _multiple(modulus: int, remainder: int, places: int, *, in_fraction: bool) -> Expression:
+    state = (modulus, remainder, places, in_fraction)
     return shared((_Multiple, state), lambda: _Multiple(*state))
 
 
@@ -140,7 +150,7 @@ class _Multiple(Expression):
     modulus: int
     remainder: int  # of the digits so far
     places: int  # how many more digits after the point count; any later ones must be zeros
-    in_fraction: int  # 1 once the point has been read
+    in_fraction: bool  # the point has been read
 
     def _is_nullable(self) -> bool:
         return bool(self.remainder * 10**self.places % self.modulus == 0)
@@ -150,10 +160,11 @@ class _Multiple(Expression):
 
     def _derive(self, letter: str) -> Expression:
         if letter == ".":
-            return _multiple(self.modulus, self.remainder, self.places, True)
+            return _multiple(self.modulus, self.remainder, self.places, in_fraction=True)
         if self.in_fraction and not self.places:
             return self if letter == "0" else NOTHING
         if letter not in _DIGITS:
             return NOTHING
         remainder = (self.remainder * 10 + int(letter)) % self.modulus
-        return _multiple(self.modulus, remainder, self.places - self.in_fraction, self.in_fraction)
+        places = self.places - 1 if self.in_fraction else self.places
+        return _multiple(self.modulus, remainder, places, in_fraction=self.in_fraction)

@@ -44,8 +44,8 @@ class _Reader:
             if body.startswith("%json "):
                 self._rules[name].body = Verbatim(body, json_scalar(json.loads(body.removeprefix("%json "))))
                 continue
-            # The added ")" lets `_group` read the whole line. In Lark, a name in capitals is a terminal.
-            self._tokens, self._in_terminal = deque([*_TOKEN.findall(body), ")"]), name.isupper()
+            self._tokens = deque([*_TOKEN.findall(body), ")"])  # the added ")" lets `_group` read the whole line
+            self._in_terminal = name.isupper()  # in Lark, a name in capitals is a terminal
             if self._in_terminal:
                 self._terminals[name] = self._group()
             elif (rule := self._group()) is NOTHING:
@@ -66,16 +66,19 @@ class _Reader:
         while self._tokens[0] == "&":
             self._tokens.popleft()
             required.append(self._sequence())
-        return unless_impossible(intersection(*required)) if required[1:] else required[0]
+        if len(required) == 1:
+            return required[0]
+        return unless_impossible(intersection(*required))
 
     def _sequence(self) -> Expression:
         """Read atoms up to the next operator, each with its count if it has one, such as `?` or `{2,5}`."""
         parts = []
         while self._tokens[0] not in ("|", "&", ")"):
-            part, mark = self._atom(), self._tokens[0]
-            if mark in _COUNTS:
+            part = self._atom()
+            next_token = self._tokens[0]
+            if next_token in _COUNTS:
                 part = repeat(part, *_COUNTS[self._tokens.popleft()])
-            elif mark.startswith("{"):
+            elif next_token.startswith("{"):
                 least, most = self._tokens.popleft()[1:-1].split(",")
                 part = repeat(part, int(least), int(most) if most else None)
             parts.append(part)

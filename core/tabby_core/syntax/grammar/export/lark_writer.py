@@ -88,7 +88,8 @@ class _Writer:
         return self._lexeme(expression)
 
     def _lexeme(self, body: Expression) -> str:
-        return self._name(body) if self._cut(body, self._markers)[1] else self._terminal(body)
+        _, cuts = self._cut(body, self._markers)
+        return self._name(body) if cuts else self._terminal(body)
 
     def _name(self, expression: Expression) -> str:
         if expression not in self._names:
@@ -113,7 +114,8 @@ class _Writer:
         options = [] if plain is NOTHING else [self._terminal(plain)]
         for (before, after), tokens in ids.items():
             lead = "" if before is EMPTY else self._terminal(before)
-            options.append(f"{lead} {rules.either(tokens)} {'' if after is EMPTY else self._lexeme(after)}".strip())
+            tail = "" if after is EMPTY else self._lexeme(after)
+            options.append(f"{lead} {rules.either(tokens)} {tail}".strip())
         return " | ".join(options)
 
     def _cut(self, body: Expression, free: frozenset[str]) -> tuple[Expression, list[_Cut]]:
@@ -122,13 +124,15 @@ class _Writer:
         A literal always has its tokens. Text of any length, such as a string's content, may hold the markers in `free`.
         """
         checkpoint()
-        plain, cuts = body, []
+        plain = body
+        cuts: list[_Cut] = []
         match body:
-            case Text(text) if found := [token for token in self._tokens if token in text]:
+            case Text(text) if tokens_in_text := [token for token in self._tokens if token in text]:
                 # The first, and then the longest.
-                token = min(found, key=lambda token: (text.index(token), -len(token)))
+                token = min(tokens_in_text, key=lambda token: (text.index(token), -len(token)))
                 before, _, after = text.partition(token)
-                plain, cuts = NOTHING, [_Cut(literal(before), token, literal(after))]
+                plain = NOTHING
+                cuts = [_Cut(literal(before), token, literal(after))]
             case Choice(options):
                 results = [self._cut(option, free) for option in options]
                 plain = choice(*(option for option, _ in results))
@@ -144,13 +148,14 @@ class _Writer:
                 plain = repeat(item_plain, least, most)
                 if most is None:  # text of any length, which may hold each free marker that it matches
                     fitting = (literal(marker) for marker in sorted(free) if body.after(marker).nullable)
-                    item_cuts += self._cut(choice(*fitting), free)[1]
-                    cuts = _within(repeat(item_plain), item_cuts, repeat(item))
+                    _, marker_cuts = self._cut(choice(*fitting), free)
+                    cuts = _within(repeat(item_plain), item_cuts + marker_cuts, repeat(item))
                 else:  # a counted repeat is cut only in its first item
                     cuts = _within(EMPTY, item_cuts, repeat(item, max(least - 1, 0), most - 1))
             case Intersection((required,), excluded):
-                plain, cuts = self._cut(required, _resetting(free, excluded))
-                plain, cuts = intersection(plain, excluded=excluded), [_excluding(cut, excluded) for cut in cuts]
+                required_plain, required_cuts = self._cut(required, _resetting(free, excluded))
+                plain = intersection(required_plain, excluded=excluded)
+                cuts = [_excluding(cut, excluded) for cut in required_cuts]
         return plain, [cut for cut in cuts if NOTHING not in (cut.before, cut.after)]
 
 

@@ -62,9 +62,11 @@ def _item(kind: str, value: Any, flags: int) -> Expression:
             return ANY_LETTER if flags & re.DOTALL else letters(other_than([(ord("\n"), ord("\n"))]))
         case "IN":  # a class such as [^a-z]; a negation is its first member
             ranges = [pair for member_kind, member in value for pair in _ranges(str(member_kind), member)]
-            return letters(other_than(ranges) if str(value[0][0]) == "NEGATE" else ranges)
+            first_kind, _ = value[0]
+            return letters(other_than(ranges) if str(first_kind) == "NEGATE" else ranges)
         case "BRANCH":
-            return choice(*(_sequence(option, flags) for option in value[1]))
+            _, options = value
+            return choice(*(_sequence(option, flags) for option in options))
         case "SUBPATTERN":
             _group, added, removed, body = value
             return _sequence(body, (flags | added) & ~removed)
@@ -82,7 +84,8 @@ def _ranges(kind: str, value: Any) -> Ranges:
         case "RANGE":
             return (value,)
         case "CATEGORY":
-            ranges = _category(str(value).rpartition("_")[2])
+            _, _, name = str(value).rpartition("_")  # the value is, for example, CATEGORY_NOT_DIGIT
+            ranges = _category(name)
             return other_than(ranges) if "_NOT_" in str(value) else ranges
     return ()
 

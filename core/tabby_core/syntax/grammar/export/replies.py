@@ -136,11 +136,14 @@ class ReplyGrammar:
         if not (format_ and self.names) or format_.at_start:
             return []
         markers, name_follows = _opening_markers(format_)
-        long_markers = [index for index, marker in enumerate(markers) if len(marker) > 1]
-        if len(long_markers) > 1:  # two markers in a row are no mere mention, so the trigger ends with the second
-            markers, name_follows = markers[: long_markers[1] + 1], False
+        long_marker_indexes = [index for index, marker in enumerate(markers) if len(marker) > 1]
+        if len(long_marker_indexes) > 1:  # two markers in a row are no mere mention, so the second ends the trigger
+            second = long_marker_indexes[1]
+            markers = markers[: second + 1]
+            name_follows = False
+        after_calls = then if self.parallel and format_.parallel else EMPTY
         # The call's grammar goes on from behind the markers, which the free text's lexeme has taken.
-        rest = sequence(self._begun_call.after("".join(markers)), then if self.parallel and format_.parallel else EMPTY)
+        rest = sequence(self._begun_call.after("".join(markers)), after_calls)
         if name_follows:  # one marker is a trigger only if a name follows it
             return [_Exit(sequence(_spaced(markers), _BEFORE_NAME), rest, _NAME_LETTER)]
         return [_Exit(_spaced(markers), rest)]
@@ -148,15 +151,18 @@ class ReplyGrammar:
     def _calls_at_start(self, format_: ToolFormat) -> list[_Exit]:
         """Return an exit for each tool, in a format whose calls have no marker and only a name shows them."""
         markers, name_follows = _opening_markers(format_)
-        body, exits = format_.call.body, []
+        body = format_.call.body
+        exits = []
         markup = optional(sequence(choice(*map(literal, markers_in(format_.markup))), _BLANK))
         for name in self.names:
             if isinstance(body, Envelope) and not name_follows:
                 opening = [*markers, f'"{body.name}"', ":", f'"{name}"']  # as in {"name": "get_tide"
             else:
-                after_name = [*around_name(format_)[1], arguments_opener(format_)][0]
+                _, markers_after = around_name(format_)
+                after_name = markers_after[0] if markers_after else arguments_opener(format_)
                 opening = [*markers, name, after_name]  # as in [get_tide(
-            if (rest := self._begun_call.after("".join(opening))) is not NOTHING:
+            rest = self._begun_call.after("".join(opening))
+            if rest is not NOTHING:
                 exits.append(_Exit(sequence(_BLANK, markup, _spaced(opening)), rest))
         return exits
 
@@ -171,10 +177,12 @@ class ReplyGrammar:
             layout = header[: len(header) - len(header.lstrip())]
             pieces = (layout, *header.lstrip().partition(words.recipient), words.body)
             next_message = sequence(lexeme(literal(words.start)), series)
-            body = _text([_Exit(literal(words.end), optional(next_message) if may_end else next_message)], may_end)
+            after_end = optional(next_message) if may_end else next_message
+            body = _text([_Exit(literal(words.end), after_end)], may_end)
             return sequence(*(lexeme(literal(piece)) for piece in pieces), body)
 
-        series, is_free = Rule(), self._required is NOTHING
+        series = Rule()
+        is_free = self._required is NOTHING
         options = [message(words.reasoning, may_end=is_free)] if self.start != "closed" else []
         if is_free:  # `preamble` is the header of content that comes before a call
             options += [message(header, may_end=True) for header in (words.content, words.preamble)]
@@ -196,11 +204,17 @@ def _text(exits: list[_Exit], may_end: bool, unless: Expression = NOTHING) -> Ex
 
 def _opening_markers(format_: ToolFormat) -> tuple[list[str], bool]:
     """Return the markers with which every block of calls begins, and whether a tool's name follows them."""
-    markers = markers_in(format_.wrapper.open if format_.wrapper else ()) + around_name(format_)[0]
+    before_name, _ = around_name(format_)
+    markers = markers_in(format_.wrapper.open if format_.wrapper else ()) + before_name
     has_name = any(isinstance(part, Name) for part in format_.call.head)
     return (markers, True) if has_name else ([*markers, "{"], False)
 
 
 def _spaced(markers: Sequence[str]) -> Expression:
     """Return these markers, with any whitespace between them."""
-    return sequence(*[part for marker in markers for part in (_BLANK, literal(marker))][1:])
+    parts: list[Expression] = []
+    for marker in markers:
+        if parts:
+            parts.append(_BLANK)
+        parts.append(literal(marker))
+    return sequence(*parts)
