@@ -30,16 +30,18 @@ def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered
     if opener := answer_opener(format_):
         header = literal(opener) if format_ and format_.messages else f"{LEAD} {literal(opener)}"
     if format_:
-        closers = filter(None, (*(format_.answer or ())[1:], *format_.markup))
+        _, answer_closer = format_.answer or ("", "")
+        closers = filter(None, (answer_closer, *format_.markup))
         trailer = " ".join(f"{literal(closer)}?" for closer in closers)
     if constraint.kind == "json_schema":
         # If no marker opens the answer, the optional markup may come before the JSON too, as <|python_start|> does.
-        return _json_answer(constraint.value, constraint.strict, header or f"{trailer} {LEAD}", trailer, ordered)
+        lead = header or f"{trailer} {LEAD}"
+        return _json_answer(constraint.value, constraint.strict, lead, trailer, ordered)
     if constraint.kind == "regex":
         if reason := why_too_large(str(constraint.value)):
             raise GrammarError(reason)
-        pattern = without_anchors(str(constraint.value))
-        return f"start: {header} /{llguidance.regex_to_lark(pattern, use_ascii='d')}/ {trailer if header else ''}"
+        pattern = llguidance.regex_to_lark(without_anchors(str(constraint.value)), use_ascii="d")
+        return f"start: {header} /{pattern}/ {trailer if header else ''}"
     if len(str(constraint.value)) > MAX_GRAMMAR_CHARACTERS:
         raise GrammarError(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
     lark = to_lark(str(constraint.value))

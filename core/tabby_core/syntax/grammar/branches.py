@@ -110,17 +110,19 @@ class Flattener:
 
     def branches(self, schema: Any) -> list[JsonObject]:
         """Return the schema's branches, each with one `type` or an `enum`. If there are none, no value is valid."""
-        branches = []
+        branches: list[JsonObject] = []
         for merged in self._flatten(schema, ()):
             flat = _with_open_parts(merged) if OPEN in merged else merged
             types = flat["type"]
             if "enum" in flat:
                 values = [value for value in flat["enum"] if meets_own_keywords(value, flat)]
                 scalars = [value for value in values if not isinstance(value, list | dict)]
-                branches += [{"type": "enum", "enum": scalars}] if scalars else []
+                if scalars:
+                    branches.append({"type": "enum", "enum": scalars})
                 branches += [_exactly(value) for value in values if isinstance(value, list | dict)]
             else:
-                types -= {"integer"} if "number" in types else set()  # the branch for numbers covers integers
+                if "number" in types:
+                    types = types - {"integer"}  # the branch for numbers covers integers
                 branches += [flat | {"type": name} for name in _TYPE_ORDER if name in types]
         return branches
 
@@ -171,12 +173,15 @@ class Flattener:
         if isinstance(schema.get("required"), bool):  # draft 3, which hand-written tools still have
             del schema["required"]
         for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-            if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:  # draft 4
-                schema[exclusive] = schema.pop(bound)
+            if isinstance(schema.get(exclusive), bool):  # draft 4, where it is a flag on the bound
+                is_exclusive = schema.pop(exclusive)
+                if is_exclusive and bound in schema:
+                    schema[exclusive] = schema.pop(bound)
         for keyword, value in list(schema.items()):
-            is_wrong = keyword in _SHAPES and not isinstance(value, _SHAPES[keyword])
-            if is_wrong or (keyword in COUNTS and not 0 <= value == int(value)):
-                self.slip(f"'{keyword}' cannot be {schema.pop(keyword)!r:.60}")
+            has_wrong_type = keyword in _SHAPES and not isinstance(value, _SHAPES[keyword])
+            if has_wrong_type or (keyword in COUNTS and not _is_count(value)):
+                del schema[keyword]
+                self.slip(f"'{keyword}' cannot be {value!r:.60}")
             demands_nothing = keyword == "uniqueItems" and value is False
             if keyword in _UNSUPPORTED and not demands_nothing:
                 self.unsupported(keyword)
@@ -194,7 +199,12 @@ class Flattener:
         if unknown := [name for name in names if not isinstance(name, str) or name not in ANY]:
             self.slip(f"{unknown[0]!r:.60} is no JSON Schema type")
             names = list(ANY)
-        flat["type"] = frozenset(names + ["integer"] * ("number" in names) + ["null"] * bool(schema.get("nullable")))
+        types = set(names)
+        if "number" in types:
+            types.add("integer")
+        if schema.get("nullable"):
+            types.add("null")
+        flat["type"] = frozenset(types)
         if isinstance(flat.get("items"), list):  # the spelling of older drafts
             flat["prefixItems"] = flat.pop("items")
         if "patternProperties" in schema:  # it is not enforced, so any key may be one that it allows
@@ -223,6 +233,10 @@ class Flattener:
         return merged
 
 
+def _is_count(number: float) -> bool:
+    return number >= 0 and number == int(number)
+
+
 def _exactly(value: list[Any] | JsonObject) -> JsonObject:
     """Return the branch for one array or object in an enum.
 
@@ -237,11 +251,12 @@ def _exactly(value: list[Any] | JsonObject) -> JsonObject:
 
 def _property_of_both(key: str, first: JsonObject, second: JsonObject) -> Any:
     """Return a property's schema in an intersection. A side that lacks it applies its `additionalProperties`."""
-    one, other = (
-        flat.get("properties", {}).get(key, flat.get("additionalProperties", True)) for flat in (first, second)
-    )
-    if one is True or other is True:
-        return other if one is True else one
+    one = first.get("properties", {}).get(key, first.get("additionalProperties", True))
+    other = second.get("properties", {}).get(key, second.get("additionalProperties", True))
+    if one is True:
+        return other
+    if other is True:
+        return one
     return one if is_same_value(one, other) else _all_of(one, other)
 
 
@@ -284,11 +299,15 @@ def meets_own_keywords(value: Any, flat: JsonObject) -> bool:
     type_ = "integer" if isinstance(value, float) and value.is_integer() else type_of(value)
     if type_ not in flat["type"]:
         return False
-    if type_ in ("string", "array"):
-        least, most = ("minLength", "maxLength") if type_ == "string" else ("minItems", "maxItems")
-        is_matched = type_ == "array" or "pattern" not in flat or may_match(flat["pattern"], value)
-        return is_matched and flat.get(least, 0) <= len(value) <= flat.get(most, len(value))
-    return type_ not in ("integer", "number") or is_within(value, flat)
+    if type_ == "string":
+        if "pattern" in flat and not may_match(flat["pattern"], value):
+            return False
+        return bool(flat.get("minLength", 0) <= len(value) <= flat.get("maxLength", len(value)))
+    if type_ == "array":
+        return bool(flat.get("minItems", 0) <= len(value) <= flat.get("maxItems", len(value)))
+    if type_ in ("integer", "number"):
+        return is_within(value, flat)
+    return True
 
 
 def _are_disjoint(options: list[list[JsonObject]]) -> bool:
@@ -302,15 +321,17 @@ def _have_distinct_tags(flats: list[JsonObject]) -> bool:
 
     That is the usual case, and needs no comparing of pairs.
     """
-    shared = set.intersection(*(set(flat.get("required", ())) for flat in flats)) if flats else set()
-    candidates = [[flat.get("enum", []) for flat in flats]]
-    candidates += ([_constants(flat.get("properties", {}).get(key)) for flat in flats] for key in shared)
-    for tags in candidates:
-        values = [value for tag in tags for value in tag]
-        are_scalars = not any(isinstance(value, list | dict) for value in values)
-        if all(tags) and are_scalars and len(set(values)) == len(values):
-            return True
-    return False
+    if _are_distinct_scalars([flat.get("enum", []) for flat in flats]):
+        return True
+    required_by_all = set.intersection(*(set(flat.get("required", ())) for flat in flats))
+    return any(_are_distinct_scalars([_constants(flat, key) for flat in flats]) for key in required_by_all)
+
+
+def _are_distinct_scalars(enums: list[list[Any]]) -> bool:
+    """Return whether each list has values, all of them are scalars, and none comes twice."""
+    values = [value for enum in enums for value in enum]
+    are_scalars = not any(isinstance(value, list | dict) for value in values)
+    return all(enums) and are_scalars and len(set(values)) == len(values)
 
 
 def _differ(first: JsonObject, second: JsonObject) -> bool:
@@ -320,12 +341,16 @@ def _differ(first: JsonObject, second: JsonObject) -> bool:
         return True
     if "enum" in first and "enum" in second:
         return not any(_is_among(value, second["enum"]) for value in first["enum"])
-    shared = set(first.get("required", ())) & set(second.get("required", ()))
-    pairs = [[_constants(flat.get("properties", {}).get(key)) for flat in (first, second)] for key in shared]
-    return any(a and b and not any(_is_among(value, b) for value in a) for a, b in pairs)
+    for key in set(first.get("required", ())) & set(second.get("required", ())):
+        in_first, in_second = _constants(first, key), _constants(second, key)
+        if in_first and in_second and not any(_is_among(value, in_second) for value in in_first):
+            return True
+    return False
 
 
-def _constants(schema: Any) -> list[Any]:
+def _constants(flat: JsonObject, key: str) -> list[Any]:
+    """Return the values to which `const` or `enum` limits this property, or an empty list if neither does."""
+    schema = flat.get("properties", {}).get(key)
     if not isinstance(schema, dict):
         return []
     values = [schema["const"]] if "const" in schema else schema.get("enum")

@@ -40,7 +40,8 @@ def masked_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, 
     parallel = parallel and format_.parallel
     block = builder.block(parallel)
     if messages := format_.messages:  # each call is a message of its own
-        return builder.rules.text(block, f"({literal(messages.end + messages.start)} {block})*" if parallel else "")
+        more = f"({literal(messages.end + messages.start)} {block})*" if parallel else ""
+        return builder.rules.text(block, more)
     repeats = parallel and not (format_.wrapper and format_.wrapper.shared)
     more = f"({builder.frame.separator()} {block})*" if repeats else ""
     return builder.rules.text(LEAD, builder.frame.prelude(), block, more, builder.frame.markup())
@@ -70,7 +71,8 @@ class _CallRules:
         self._quoted = None  # the rules for a value of any type in the format's quote markers: <escape>2<escape>
         if spelling.quotes_all:
             self._quoted = ValueRules(self.rules, PYTHON)
-            self._quoted.forbidden, self._quoted.closing_tags = [literal(spelling.raw_quote)], [spelling.raw_quote]
+            self._quoted.forbidden = [literal(spelling.raw_quote)]
+            self._quoted.closing_tags = [spelling.raw_quote]
         self._values = ValueRules(self.rules, spelling)
         if isinstance(body, Parameters):
             self._parameters = ParameterRules(self._values, format_, self.frame.marker)
@@ -79,7 +81,8 @@ class _CallRules:
     def block(self, parallel: bool) -> str:
         """Return the rule for one wrapper with its calls, or for one call. In a series of messages, it has a header."""
         wrapper, messages = self._format.wrapper, self._format.messages
-        opener, closer = (self.frame.parts(wrapper.open), self.frame.parts(wrapper.close)) if wrapper else ("", "")
+        opener = self.frame.parts(wrapper.open) if wrapper else ""
+        closer = self.frame.parts(wrapper.close) if wrapper else ""
         if messages:
             options = ([self.frame.header(tool.name), opener, self._call(tool), closer] for tool in self._tools)
             return self.rules.rule(*options)
@@ -101,7 +104,8 @@ class _CallRules:
         # First the schema as it is, then with any value in place of an impossible one, and last any object.
         for attempted, loosens_impossible in ((schema, False), (schema, True), ({"type": "object"}, False)):
             flattener = Flattener(attempted, tool.strict, forgiving=not tool.strict)
-            self._values.flattener, self._values.loosens_impossible = flattener, loosens_impossible
+            self._values.flattener = flattener
+            self._values.loosens_impossible = loosens_impossible
             if self._quoted:
                 self._quoted.flattener = flattener
             try:
@@ -112,7 +116,8 @@ class _CallRules:
                 cause = "it nests too deeply" if isinstance(error, RecursionError) else str(error)
                 if tool.strict or isinstance(error, GrammarTooLargeError):
                     raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {cause}") from None
-                slips = slips or [cause]
+                if not slips:  # only the first failure is reported
+                    slips.append(cause)
                 # `attempt` has taken the failed rules out of the grammar, so no cache may still name them.
                 for rules in (self._values, self._quoted, self._elements):
                     if rules:
@@ -126,12 +131,14 @@ class _CallRules:
         """Return the rule for arguments that fit any of the schema's object branches, or raise `GrammarError`."""
         options = []
         for branch in flattener.branches(flattener.root):
+            if branch["type"] != "object":
+                continue
             # At the top, empty properties mean that there are no arguments. Further in, they allow any object.
             # `OPEN` and `SIBLINGS` mark a branch for which other parts of the schema may declare properties.
             says_no_more = branch.keys().isdisjoint(("additionalProperties", OPEN, SIBLINGS))
             takes_none = branch.get("properties") == {} and says_no_more and not branch.get("required")
             closed = {"additionalProperties": False} if takes_none else {}
-            if branch["type"] == "object" and (symbol := self._object(branch | closed)):
+            if symbol := self._object(branch | closed):
                 options.append([symbol])
         if not options:
             raise GrammarError(flattener.why_unsatisfiable("object"))
@@ -153,6 +160,7 @@ class _CallRules:
 
     def _envelope(self, envelope: Envelope, tool: Tool, arguments: str) -> str:
         frame = self.frame
-        (colon, comma), (id_before, id_after) = frame.envelope_marks(envelope), frame.envelope_id(envelope)
+        colon, comma = frame.envelope_marks(envelope)
+        id_before, id_after = frame.envelope_id(envelope)
         name = frame.markers(f'"{envelope.name}"', colon, f'"{tool.name}"', comma, f'"{envelope.arguments}"', colon)
         return self.rules.rule([frame.marker("{"), id_before, name, arguments, id_after, frame.marker("}")])

@@ -48,4 +48,5 @@ class GrammarCompiler:
     def after(self, grammar: Grammar, text: str) -> Matcher | None:
         """Return a matcher that has read this text, or None if the grammar forbids the text."""
         matcher = grammar.matcher()
-        return matcher if matcher.consume(self.encode(text) if text else []) else None
+        token_ids = self.encode(text) if text else []
+        return matcher if matcher.consume(token_ids) else None

@@ -24,13 +24,17 @@ class ElementRules:
         self._values = values
         self._rules = values.rules
         self._tags = tags
-        key_ends = tags.open[1][0] + tags.close[1][0]
+        self._opening_start, self._opening_end = tags.open  # such as < and >
+        self._closing_start, self._closing_end = tags.close  # such as </ and >
+        self._slash = self._closing_start[-1]  # the letter that tells a closing tag from an opening one
+        key_ends = self._opening_end[0] + self._closing_end[0]
         # A key of the model's choice. It cannot hold a tag's end, or begin with a space or the / of a closing tag.
-        self._free_key = rf"/[^\s\x00-\x1f{in_class(key_ends + tags.close[0][-1])}][^\x00-\x1f{in_class(key_ends)}]*/"
+        self._free_key = rf"/[^\s\x00-\x1f{in_class(key_ends + self._slash)}][^\x00-\x1f{in_class(key_ends)}]*/"
         self._declared: set[str] = set()  # the keys of the tool at hand
         self._containers: dict[tuple[bytes, int, bool], str | None] = {}
         # No string inside a JSON value may hold a closing tag.
-        values.forbidden, values.closing_tags = [literal(tags.close[0])], [tags.close[0]]
+        values.forbidden = [literal(self._closing_start)]
+        values.closing_tags = [self._closing_start]
 
     def forget(self) -> None:
         self._containers.clear()
@@ -55,13 +59,12 @@ class ElementRules:
                 content = self._content(True, key)  # the schema `true` allows any value
             return content and self._rules.rule([opening_tag, content, gap])
 
-        free_tag = f"({literal(tags.open[0])} {self._free_key} {literal(tags.open[1])})"
+        free_tag = f"({literal(self._opening_start)} {self._free_key} {literal(self._opening_end)})"
         return self._values.members(branch, member, lambda key: [key.join(tags.open)], free_tag, "")
 
     def _may_name_a_tag(self, key: str) -> bool:
-        tags = self._tags
-        looks_like_closer = key.join(tags.open).startswith(tags.close[0])
-        return not (looks_like_closer or any(stop in key for stop in (tags.open[1], tags.close[1], "\n")))
+        looks_like_closer = key.join(self._tags.open).startswith(self._closing_start)
+        return not (looks_like_closer or any(stop in key for stop in (self._opening_end, self._closing_end, "\n")))
 
     def _content(self, schema: Any, key: str | None) -> str | None:
         """Return the rule for what follows an opening tag, up to and including the closing tag."""
@@ -70,23 +73,26 @@ class ElementRules:
         closer = f"{before} {self._free_key} {after}" if key is None else literal(key.join(tags.close))
         branches = values.flattener.branches(schema)
         strings = [scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string"]
+        allows_any_string = {} in strings  # {} stands for a string without limits
         # `rivals` are the texts that no string may be: those that begin as a child, number, array or object does. The
         # lexer is greedy, and would otherwise never leave the string for the first lexeme of such a value.
-        child = rf"(/\s*/ {literal(tags.open[0])} /[^{in_class(tags.close[0][-1])}]/ {ANY_BYTES})"
-        options, rivals = [], [child] if tags.item else []
+        child = rf"(/\s*/ {literal(self._opening_start)} /[^{in_class(self._slash)}]/ {ANY_BYTES})"
+        rivals = [child] if tags.item else []
+        options = []
         for branch in branches:
             type_ = branch["type"]
             if type_ in ("array", "object") and tags.item:
-                options += [[children, rules.terminal(closer)]] if (children := self._children(branch)) else []
-            elif type_ == "string" or {} in strings:  # {} stands for a string without limits
-                continue  # any text is a valid string, so it may also spell the other values
+                if children := self._children(branch):
+                    options.append([children, rules.terminal(closer)])
+            elif type_ == "string" or allows_any_string:
+                continue  # strings get their rules below, and one without limits also spells the other values
             elif type_ in ("enum", "boolean", "null"):
                 words, terminals = values.raw_members_of(branch)
                 options.append([rules.terminal(either([*map(literal, words), *terminals]), closer)])
             elif symbol := values.branch(branch):
                 options.append([symbol, rules.terminal(closer)])
                 is_number = type_ in ("integer", "number")
-                start = f"/[-0-9][-+0-9.eE]*/ {literal(tags.close[0][0])}" if is_number else r"/[\[{]/"
+                start = f"/[-0-9][-+0-9.eE]*/ {literal(self._closing_start[0])}" if is_number else r"/[\[{]/"
                 rivals.append(f"({start} {ANY_BYTES})")
         # The parser ends a declared key's value only at its own closing tag.
         ending = closer if key in self._declared else before
@@ -99,13 +105,13 @@ class ElementRules:
 
     def _children(self, branch: JsonObject) -> str | None:
         """Return the rule for the child elements of an array or an object. Equal branches share one rule."""
-        flattener, item_tag = self._values.flattener, literal(self._tags.item.join(self._tags.open))
+        item_tag = literal(self._tags.item.join(self._tags.open))
 
         def item(schema: Any) -> str | None:
             content = self._content(schema, self._tags.item)
             return content and self._rules.rule([self._rules.terminal(item_tag), content])
 
-        key = (msgspec.json.encode(branch), id(flattener.root), self._values.loosens_impossible)
+        key = (msgspec.json.encode(branch), id(self._values.flattener.root), self._values.loosens_impossible)
         if key not in self._containers:
             name = self._containers[key] = self._rules.reserve()  # known before it is defined, as a schema may recur
             children = self._members(branch, "") if branch["type"] == "object" else self._values.items(branch, item, "")

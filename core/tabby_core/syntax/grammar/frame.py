@@ -34,9 +34,11 @@ class Frame:
     def marker(self, text: str) -> str:
         """Return the symbols for a literal. Its whitespace is a lexeme of its own, as the lexer never goes back."""
         core = text.strip()
+        if not core:
+            return literal(text) if text and not self._lenient else ""
         if self._lenient:
-            return core and self._rules.terminal(SPACE, literal(core))
-        before, _, after = text.partition(core) if core else (text, "", "")
+            return self._rules.terminal(SPACE, literal(core))
+        before, _, after = text.partition(core)
         return " ".join(literal(piece) for piece in (before, core, after) if piece)
 
     def markers(self, *texts: str) -> str:
@@ -44,7 +46,8 @@ class Frame:
 
     def parts(self, parts: Iterable[Part], name: str | None = None) -> str:
         """Return the symbols for a series of a format's parts, such as all that comes before a call's arguments."""
-        symbols, follows_name = [], False  # whether only whitespace has come since the tool's name
+        symbols = []
+        follows_name = False  # whether only whitespace has come since the tool's name
         for part in parts:
             if self._lenient and follows_name and isinstance(part, str) and TOOL_NAME.match(part.strip()):
                 symbols.append(self._rules.terminal(SOME_SPACE, literal(part.strip())))  # or it would join the name
@@ -58,15 +61,18 @@ class Frame:
                 symbols.append("/[0-9]{1,4}/")
             elif isinstance(part, Name):
                 symbols.append(self._name(part, name))
-            follows_name = isinstance(part, Name) or (follows_name and isinstance(part, str) and not part.strip())
+            is_whitespace = isinstance(part, str) and not part.strip()
+            if not is_whitespace:
+                follows_name = isinstance(part, Name)
         return " ".join(filter(None, symbols))
 
     def header(self, name: str | None) -> str:
         """Return the header of a message that holds a call, with the marker after it."""
         messages = self._format.messages
         assert messages
-        forms = either(self.parts(form, name) for forms in messages.calls for form in _variants(forms))
-        return f"{forms} {self.marker(messages.body)}"
+        variants = (variant for form in messages.calls for variant in _variants(form))
+        any_header = either(self.parts(variant, name) for variant in variants)
+        return f"{any_header} {self.marker(messages.body)}"
 
     def envelope_marks(self, envelope: Envelope) -> tuple[str, str]:
         """Return the colon and the comma of an envelope, each with its layout."""
@@ -80,7 +86,9 @@ class Frame:
         pattern = Id().pattern if self._format.ids else ANY_ID  # a format with `ids` has a fixed shape for them
         value = self._rules.terminal(SPACE if self._lenient else "", f'/"{pattern}"/')
         id_ = self.markers(f'"{envelope.id}"', colon) + f" {value}"
-        return (f"({id_} {self.marker(comma)})?", "") if envelope.id_first else ("", f"({self.marker(comma)} {id_})?")
+        if envelope.id_first:
+            return f"({id_} {self.marker(comma)})?", ""
+        return "", f"({self.marker(comma)} {id_})?"
 
     def separator(self) -> str:
         """Return the symbols between two calls. A lenient frame needs none for whitespace, which its markers take."""
@@ -105,12 +113,16 @@ class Frame:
     def _name(self, form: Name, name: str | None) -> str:
         """Return the lexeme for a tool's name, with the prefix and counter of a form like `functions.get_tide:0`."""
         space = SPACE if self._lenient else ""
-        prefix = literal(form.prefix) + "?" * self._lenient if form.prefix else ""
+        prefix = literal(form.prefix) if form.prefix else ""
+        if prefix and self._lenient:
+            prefix += "?"
         if name is None:
             # The parser decides what is a name, so that the grammar cuts none short. It also takes the call's number.
-            messages = self._format.messages
-            ends = in_class("".join((*after_name(self._format), messages.body[0] if messages else "")))
-            return self._rules.terminal(space, prefix, rf"/[^\x00-\x20{ends}]{{1,256}}/")
+            ends = "".join(after_name(self._format))
+            if self._format.messages:
+                header_end = self._format.messages.body
+                ends += header_end[0]
+            return self._rules.terminal(space, prefix, rf"/[^\x00-\x20{in_class(ends)}]{{1,256}}/")
         counter = f"{literal(form.counter)} /(0|[1-9][0-9]{{0,4}})/" if form.counter else ""
         return self._rules.terminal(space, prefix, literal(name), counter)
 

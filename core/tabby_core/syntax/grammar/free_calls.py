@@ -39,10 +39,12 @@ class _Forms(NamedTuple):
 def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> str:
     """Return the grammar of a reply that must begin with a call, to the tool `name` or to any."""
     grammar = _FreeCalls(format_, name, parallel=parallel, text_follows=False)
-    rules, exact, messages = grammar.rules, Frame(grammar.rules, format_, lenient=False), format_.messages
+    rules, messages = grammar.rules, format_.messages
+    exact = Frame(rules, format_, lenient=False)
     # The first opening has exact whitespace, so that the engine can write it without sampling.
     blocks = grammar.block(exact, headers=True)
-    if grammar.parallel and (messages or not (format_.wrapper and format_.wrapper.shared)):
+    one_block_holds_all = not messages and format_.wrapper and format_.wrapper.shared
+    if grammar.parallel and not one_block_holds_all:
         separator = literal(messages.end + messages.start) if messages else grammar.lenient.separator()
         blocks = grammar.series(blocks, separator, grammar.block(grammar.lenient, headers=True))
     reply = rules.rule([blocks.whole, grammar.lenient.markup(), LEAD], [blocks.given_way])
@@ -52,12 +54,15 @@ def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> st
 def begun_call(format_: ToolFormat, *, parallel: bool) -> str:
     """Return the grammar of one block of calls, from its first marker, or its header if only that names the tool."""
     holds_all = calls_end_the_reply(format_)  # nothing marks where calls begin or end, so this grammar holds them all
-    grammar = _FreeCalls(format_, None, parallel=parallel, text_follows=parallel and format_.parallel and not holds_all)
+    text_follows = parallel and format_.parallel and not holds_all
+    grammar = _FreeCalls(format_, None, parallel=parallel, text_follows=text_follows)
     rules, frame = grammar.rules, grammar.lenient
     blocks = grammar.block(frame, headers=format_.named_by_header)
     if holds_all and grammar.parallel:
         blocks = grammar.series(blocks, frame.separator(), blocks)
-    return rules.text(rules.rule([blocks.whole, frame.markup() if holds_all else "", LEAD], [blocks.given_way]))
+    markup = frame.markup() if holds_all else ""
+    reply = rules.rule([blocks.whole, markup, LEAD], [blocks.given_way])
+    return rules.text(reply)
 
 
 class _FreeCalls:
@@ -80,7 +85,8 @@ class _FreeCalls:
         """
         wrapper = self._format.wrapper
         header = frame.header(self._name) if headers and self._format.messages else ""
-        opener, closer = (frame.parts(wrapper.open), self.lenient.parts(wrapper.close)) if wrapper else ("", "")
+        opener = frame.parts(wrapper.open) if wrapper else ""
+        closer = self.lenient.parts(wrapper.close) if wrapper else ""
         calls = self._call(frame)
         if self.parallel and wrapper and wrapper.shared and not header:
             calls = self.series(calls, self.lenient.separator(), self._call(self.lenient))
@@ -94,12 +100,13 @@ class _FreeCalls:
 
     def _call(self, frame: Frame) -> _Forms:
         """Return one call. The grammar may give way after a free name, within the arguments, or after them."""
-        call, name, rule = self._format.call, self._name, self.rules.rule
-        name_end = next((index + 1 for index, part in enumerate(call.head) if isinstance(part, Name)), 0)
+        call, name = self._format.call, self._name
+        rule = self.rules.rule
+        name_index = next((index for index, part in enumerate(call.head) if isinstance(part, Name)), None)
         ways_out = []
-        if name_end and name is None:
-            up_to_name = frame.parts(call.head[:name_end])
-            head = rule([up_to_name, self.lenient.parts(call.head[name_end:])])
+        if name_index is not None and name is None:
+            up_to_name = frame.parts(call.head[: name_index + 1])
+            head = rule([up_to_name, self.lenient.parts(call.head[name_index + 1 :])])
             ways_out.append([up_to_name, self._unless("".join(after_name(self._format)), lead=SOME_SPACE)])
         else:
             head = rule([frame.parts(call.head, name)])
@@ -119,13 +126,17 @@ class _FreeCalls:
         if isinstance(body, Parameters | Elements) or (self._text_follows and not any(closers(format_))):
             return ""
         wrapper, messages = format_.wrapper, format_.messages
-        markers = (*closers(format_), format_.separator.strip(), messages.end if messages else "", *format_.markup)
-        markers += (first_marker(format_.call.head), first_marker(wrapper.open if wrapper else ()))
-        # The first letters of all that may rightly follow the call.
-        expected = "".join(marker[:1] for marker in markers) + ",;" * calls_end_the_reply(format_)
-        next_name_may_follow = name_comes_first(format_.call) and not format_.separator.strip()
         if isinstance(body, Envelope) and wrapper and wrapper.shared and not self.parallel:
             return ""  # a model that is kept from a second call must close the list, and not take a way out
+        may_follow = [*closers(format_), format_.separator.strip(), *format_.markup, first_marker(format_.call.head)]
+        if messages:
+            may_follow.append(messages.end)
+        if wrapper:
+            may_follow.append(first_marker(wrapper.open))
+        if calls_end_the_reply(format_):
+            may_follow += [",", ";"]
+        expected = "".join(marker[:1] for marker in may_follow)
+        next_name_may_follow = name_comes_first(format_.call) and not format_.separator.strip()
         # Few strings hold the two braces that end an envelope, and any letter may begin the next call's name. So here
         # the only way out is a quote or punctuation, with which a string would run on.
         if isinstance(body, Envelope) or next_name_may_follow:
@@ -134,43 +145,49 @@ class _FreeCalls:
 
     def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
         """Return a call that is one JSON object: `{"name": "f", "arguments": {...}}`."""
-        rules, lenient, (colon, comma) = self.rules, self.lenient, frame.envelope_marks(envelope)
-        opening = rules.rule([frame.marker("{"), frame.envelope_id(envelope)[0]])
+        rules, lenient = self.rules, self.lenient
+        colon, comma = frame.envelope_marks(envelope)
+        brace = frame.marker("{")
+        id_before, _ = frame.envelope_id(envelope)
+        opening = rules.rule([brace, id_before])
         name_key = frame.markers(f'"{envelope.name}"', colon)
-        keys = dict.fromkeys(f'"{key}"' for key in (envelope.arguments, "arguments", "parameters"))
+        argument_keys = dict.fromkeys(f'"{key}"' for key in (envelope.arguments, "arguments", "parameters"))
         if self._name is None:
             space = SPACE if frame is lenient else ""
             name = rules.rule([opening, name_key, rules.terminal(space, r'/"[^"\x00-\x1f]{1,256}"/')])
-            arguments_key = [lenient.marker(","), either(map(lenient.marker, keys)), lenient.marker(":")]
+            before_arguments = [lenient.marker(","), either(map(lenient.marker, argument_keys)), lenient.marker(":")]
         else:
             name = rules.rule([opening, name_key, frame.marker(f'"{self._name}"')])
-            arguments_key = [frame.markers(comma, f'"{envelope.arguments}"', colon.strip())]
-        head = rules.rule([name, *arguments_key])
+            before_arguments = [frame.markers(comma, f'"{envelope.arguments}"', colon.strip())]
+        head = rules.rule([name, *before_arguments])
         encoded = rules.rule([self._string()], [lenient.marker("null")])  # arguments as JSON in a string, or none
         body = rules.rule([head, either((self._arguments.whole, encoded))])
-        whole = [[body, lenient.envelope_id(envelope)[1], lenient.marker("}")]]
+        _, id_after = lenient.envelope_id(envelope)
+        whole = [[body, id_after, lenient.marker("}")]]
         ways_out = [
             [head, either((self._arguments.given_way, self._open_string()))],
-            [body, self._unless("}," if envelope.id and not envelope.id_first else "}")],  # a comma may lead to the id
+            [body, self._unless("}," if id_after else "}")],  # a comma may lead to the id
         ]
         if frame is lenient:
             # The parser also takes a call without arguments, the keys in another order, and single quotes.
             whole.append([name, lenient.marker("}")])
             # A first key other than the name's is a way out, unless it is the id that the format puts there.
-            others = ("'", *keys, '"type"', *['"id"'] * (envelope.id != "id" or not envelope.id_first))
-            ways_out.append([lenient.marker("{"), rules.terminal(SPACE, either(map(literal, others)), ANY_TEXT)])
+            other_starts = ["'", *argument_keys, '"type"']
+            if not (envelope.id == "id" and envelope.id_first):
+                other_starts.append('"id"')
+            ways_out.append([lenient.marker("{"), rules.terminal(SPACE, either(map(literal, other_starts)), ANY_TEXT)])
         return _Forms(rules.rule(*whole), rules.rule(*ways_out))
 
     def _bracketed(self, body: Object | Keywords | Envelope) -> _Forms:
         """Return the arguments as `{...}` or `(...)`, with any value that the parser reads."""
         rules, mark = self.rules, self.lenient.marker
-        # These are: any value, a whole one in quotes or brackets, and one inside which the grammar has given way.
-        value, closed_value, begun_value = rules.reserve(), rules.reserve(), rules.reserve()
-        # A bare key or value is one without quotes, and this is its first letter.
-        first = "[^" + in_class(_BLANKS + "\"'" + _PUNCTUATION + self._raw_quote[:1]) + "]"
-        bare_key, bare_value = (
-            rules.terminal(SPACE, rf"/{first}[^\n{in_class(ends)}]*/") for ends in (_KEY_ENDS, _VALUE_ENDS)
-        )
+        value = rules.reserve()
+        closed_value = rules.reserve()  # a whole value in quotes or brackets
+        begun_value = rules.reserve()  # one inside which the grammar has given way
+        # A bare key or value is one without quotes.
+        first_letter = "[^" + in_class(_BLANKS + "\"'" + _PUNCTUATION + self._raw_quote[:1]) + "]"
+        bare_key = rules.terminal(SPACE, rf"/{first_letter}[^\n{in_class(_KEY_ENDS)}]*/")
+        bare_value = rules.terminal(SPACE, rf"/{first_letter}[^\n{in_class(_VALUE_ENDS)}]*/")
         keyed = rules.rule([either((self._string(), bare_key)), rules.terminal(SPACE, "/[:=]/")])
 
         # The grammar gives way inside a value, or where anything but a comma or the closer follows it.
@@ -196,15 +213,17 @@ class _FreeCalls:
         def items(opener: str, closer: str) -> _Forms:
             return container(opener, closer, value, value_given_way(closer), _NO_VALUE.replace(closer, ""))
 
-        nested = (members("{", "}"), items("[", "]"), items("(", ")"))
+        object_forms = members("{", "}")
+        nested = (object_forms, items("[", "]"), items("(", ")"))
         rules.rule([self._string()], *([forms.whole] for forms in nested), name=closed_value)
         rules.rule([closed_value], [bare_value], name=value)
         rules.rule([self._open_string()], *([forms.given_way] for forms in nested), name=begun_value)
-        return members("(", ")") if isinstance(body, Keywords) else nested[0]
+        return members("(", ")") if isinstance(body, Keywords) else object_forms
 
     def _string(self) -> str:
         strings = [rf"/{quote}([^{quote}\\]|\\(?s:.))*{quote}/" for quote in "\"'"]
-        if raw := self._raw_quote and literal(self._raw_quote):
+        if self._raw_quote:
+            raw = literal(self._raw_quote)
             strings.append(f"{raw} {without(ANY_TEXT, [raw])} {raw}")
         return self.rules.terminal(SPACE, either(strings))
 
@@ -217,18 +236,22 @@ class _FreeCalls:
         strings = [
             rf"/{quote}([^{quote}\\{brackets}]|\\(?s:.))*[{brackets}]([^{quote}\\]|\\(?s:.))*/" for quote in "\"'"
         ]
-        if raw := self._raw_quote and literal(self._raw_quote):
+        if self._raw_quote:
+            raw = literal(self._raw_quote)
             strings.append(f"{raw} {without(f'/[^{brackets}]*/', [raw])} /[{brackets}]/ {without(ANY_TEXT, [raw])}")
         return self.rules.terminal(SPACE, either(strings))
 
     def _tagged(self, body: Parameters | Elements) -> _Forms:
         """Return arguments between tags. Any text may be a value, so only their end matters."""
-        rules, opener = self.rules, literal(arguments_opener(self._format))
+        rules = self.rules
+        opener = literal(arguments_opener(self._format))
         if isinstance(body, Elements):
             return _Forms("", rules.terminal(SPACE, opener, ANY_TEXT))  # no grammar can match a free key's two tags
-        value_closer, (call_closer, wrapper_closer) = body.value[1].strip(), closers(self._format)
+        _, value_closer = (tag.strip() for tag in body.value)
+        call_closer, wrapper_closer = closers(self._format)
+        cdata_opener = CDATA[0] if body.cdata else ""
         # The parser may take one of these for the end of a value that lacks its closer. In CDATA, no closer counts.
-        early = [literal(marker) for marker in (call_closer, wrapper_closer, CDATA[0] * body.cdata) if marker]
+        early = [literal(marker) for marker in (call_closer, wrapper_closer, cdata_opener) if marker]
         text = without(ANY_TEXT, [literal(value_closer), *early])
         first_argument = rules.terminal(SPACE, opener, text, literal(value_closer))
         # A later argument is any text up to the next value's closer.
@@ -239,7 +262,8 @@ class _FreeCalls:
         after_mention = rules.terminal(SPACE, other_letter, text, either(early), ANY_TEXT)
         # After whole arguments, the reply may also end, or go on with any early marker but the call's own closer.
         ends = [unclosed, after_mention, rules.terminal(SOME_SPACE)]
-        ends += [rules.terminal(SPACE, marker, ANY_TEXT) for marker in early[1:]]
+        other_early = filter(None, (wrapper_closer, cdata_opener))
+        ends += [rules.terminal(SPACE, literal(marker), ANY_TEXT) for marker in other_early]
         return _Forms(f"{closed}?", rules.rule([unclosed], [closed, f"{either(ends)}?"]))
 
     def _at(self, letters: str) -> str:

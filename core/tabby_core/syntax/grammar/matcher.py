@@ -86,10 +86,10 @@ class Matcher:
         if taken == len(token_ids):
             return True
         # A broken lexer reports itself only when a mask is computed, and `mask` then replaces it.
-        before = self._matcher
+        old_matcher = self._matcher
         self.mask()
-        # If it was replaced, try again.
-        return self._matcher is not before and self._consume_after_repair(token_ids[taken:])
+        was_replaced = self._matcher is not old_matcher
+        return was_replaced and self._consume_after_repair(token_ids[taken:])
 
     def mask(self) -> bytes:
         """Return one bit for each token, which is set if the token may come next."""

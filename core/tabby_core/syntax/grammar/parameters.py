@@ -39,18 +39,22 @@ class ParameterRules:
         self._rules = values.rules
         self._tags = tags
         self._marker = marker
-        self._closer = literal(tags.value[1].strip())
+        self._key_opener, self._key_closer = tags.key
+        self._value_opener, self._value_closer = tags.value
+        self._closer = literal(self._value_closer.strip())
         self._frame = literal(tags.frame) if tags.frame else ""
         self._framed_closer = f"{self._frame} {self._closer}".strip()
-        self._endings = [self._closer]  # what a raw string must not hold
-        if wrapper_closer:
-            self._endings.append(f"{literal(call_closer)} {_LAYOUT} {literal(wrapper_closer)}")
-        openers = (tags.key[:1], format_.call.head, format_.wrapper.open if format_.wrapper else ())
-        structure = list(filter(None, (*map(first_marker, openers), call_closer, wrapper_closer)))
+        block_endings = [f"{literal(call_closer)} {_LAYOUT} {literal(wrapper_closer)}"] if wrapper_closer else []
+        self._endings = [self._closer, *block_endings]  # what a raw string must not hold
+        wrapper_opener = first_marker(format_.wrapper.open) if format_.wrapper else ""
+        openers = (self._key_opener.strip(), first_marker(format_.call.head), wrapper_opener)
+        after_value = either(literal(tag) for tag in (*openers, call_closer, wrapper_closer) if tag)
         # A quoted string inside a value must not hold what the parser would take for the value's end.
-        values.forbidden = [f"{self._closer} {_LAYOUT} {either(map(literal, structure))}", *self._endings[1:]]
-        values.closing_tags = [tags.value[1].strip(), *([call_closer] if wrapper_closer else [])]
-        after_key = (tags.key[1] + tags.value[0]).strip()[0]  # the first letter after a key, such as >
+        values.forbidden = [f"{self._closer} {_LAYOUT} {after_value}", *block_endings]
+        values.closing_tags = [self._value_closer.strip()]
+        if wrapper_closer:
+            values.closing_tags.append(call_closer)
+        after_key = (self._key_closer + self._value_opener).strip()[0]  # the first letter after a key, such as >
         key_stop = in_class(after_key)  # a key of the model's choice cannot hold it, or the greedy lexer would run on
         edge = rf"[^\s\x00-\x1f{key_stop}]"  # a key's first and last letter
         free_key = rf"/{edge}([^\x00-\x1f{key_stop}]*{edge})?/"
@@ -63,7 +67,7 @@ class ParameterRules:
         types = ParameterTypes(self._values.flattener.root)
         tags, marker = self._tags, self._marker
         gap = self._rules.rule([literal(tags.gap)], []) if tags.gap else ""
-        layout = tags.value[1][len(tags.value[1].rstrip()) :]  # the whitespace after a value's closer
+        space_after_value = self._value_closer.removeprefix(self._value_closer.rstrip())
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             if key and (key != key.strip() or any(ending in key for ending in key_endings(tags))):
@@ -73,9 +77,10 @@ class ParameterRules:
             value = self._value(schema, types, key or "")
             if value is None and self._values.loosens_impossible and schema is not False:
                 value = self._value(True, types, key or "")  # the schema `true` allows any value
-            return value and self._rules.rule(
-                [marker(tags.key[0]), key_terminal, literal(tags.key[1]), gap, value, marker(layout), gap]
-            )
+            if not value:
+                return None
+            tagged_key = [marker(self._key_opener), key_terminal, literal(self._key_closer)]
+            return self._rules.rule([*tagged_key, gap, value, marker(space_after_value), gap])
 
         return self._values.members(branch, member, lambda key: [key], self._free_key, "")
 
@@ -88,16 +93,19 @@ class ParameterRules:
         others = [branch for branch in branches if branch["type"] != "string"]
         # A string must not look like a value of these types, as the parser would read it as one. Where the parser knows
         # the property's one schema, it takes for a string whatever is not valid otherwise.
-        read_as = frozenset() if tags.json_opener or types.only_schema(key) is not None else types.of(key)
-        if {} in strings and not tags.json_opener:
-            # Any text is a valid string, so the string's rule can spell the other values too. A branch keeps a rule of
-            # its own only if it has limits, and the parser would read a text outside them as that type all the same.
-            others = [branch for branch in others if not _takes_any(branch)] if read_as else []
-            read_as = frozenset(type_ for branch in others for type_ in _types_of(branch)) & read_as
-            others = [branch for branch in others if _types_of(branch) != ["string"]]
+        read_as: frozenset[str] = frozenset()
+        if not tags.json_opener and types.only_schema(key) is None:
+            read_as = types.of(key)
+        allows_any_string = {} in strings
+        if allows_any_string and not tags.json_opener:
+            # The string's rule can spell the other values too. A branch keeps a rule of its own only if it has limits,
+            # and the parser would read a text outside them as that type all the same.
+            limited = [branch for branch in others if not _takes_any(branch)] if read_as else []
+            read_as &= {type_ for branch in limited for type_ in _types_of(branch)}
+            others = [branch for branch in limited if _types_of(branch) != ["string"]]
 
         # `texts` gets the ways to write a string, and `literals` those of other values, whose opener may differ.
-        rivals = [] if tags.json_opener else [start for branch in others if (start := self._start_of(branch))]
+        rivals = [] if tags.json_opener else list(filter(None, map(self._start_of, others)))
         texts = [self._string(keywords, read_as, rivals) for keywords in strings]
         texts += [text for keywords in strings for text in self._in_cdata(scalars.bare_text(keywords))]
         literals: list[tuple[JsonObject, list[str]]] = []
@@ -105,12 +113,14 @@ class ParameterRules:
             if branch["type"] in ("enum", "boolean", "null"):
                 words, terminals = values.raw_members_of(branch)
                 words = [word for word in words if tags.json_opener or _stays_text(word, types, key)]
-                any_word = either(map(literal, words))
-                texts += [self._framed(any_word), *self._in_cdata(any_word)] if words else []
-                literals += [(branch, [self._framed(either(terminals))])] if terminals else []
+                if words:
+                    any_word = either(map(literal, words))
+                    texts += [self._framed(any_word), *self._in_cdata(any_word)]
+                if terminals:
+                    literals.append((branch, [self._framed(either(terminals))]))
             elif symbol := values.branch(branch):
                 literals.append((branch, [self._frame, symbol, rules.terminal(self._framed_closer)]))
-        options = [[self._marker(tags.value[0]), text] for text in texts]
+        options = [[self._marker(self._value_opener), text] for text in texts]
         options += [[self._opener_of(branch), *symbols] for branch, symbols in literals]
         return rules.rule(*options) if options else None
 
@@ -118,7 +128,7 @@ class ParameterRules:
         """Return the opener of a value that is no string."""
         openers = json_openers(self._tags)
         if not openers:
-            return self._marker(self._tags.value[0])
+            return self._marker(self._value_opener)
         # An integer may be marked as a number too.
         types = [type_.replace("integer", "number") for type_ in _types_of(branch)] + _types_of(branch)
         return either(self._marker(openers[type_]) for type_ in types if type_ in openers)
@@ -139,7 +149,8 @@ class ParameterRules:
         """
         match branch["type"]:
             case "integer" | "number":  # the whole number, and the first letter after it
-                return f"/[-0-9][-+0-9.eE]*/ {literal((self._tags.frame + self._tags.value[1].strip())[0])}"
+                after_number = self._tags.frame + self._value_closer.strip()
+                return f"/[-0-9][-+0-9.eE]*/ {literal(after_number[0])}"
             case "object":
                 return r"""/\{\s*["'}]/"""
             case "array":

@@ -4,6 +4,7 @@ An atom is one element of a pattern: an escape, a class, a count such as `{3,5}`
 """
 
 import re
+from typing import NamedTuple
 
 import llguidance
 
@@ -20,31 +21,37 @@ _ATOM = re.compile(rf"\\[a-zA-Z]\{{[^}}]*+\}}?|\\.|{_CLASS}|\{{[\d\s]++(?:,[\d\s
 _ANYTHING = "(?s:.*)"
 
 
+class _Group(NamedTuple):
+    """How many characters a group in a pattern demands, as far as it has been read."""
+
+    alternatives: list[int]  # for each alternative that has ended
+    parts: list[int]  # for each part of the present alternative
+
+
 def why_too_large(pattern: str) -> str:
     """Return why llguidance must not be given this pattern, or the empty string if it may."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         return f"it has more than {MAX_PATTERN_CHARACTERS} characters"
-    # This counts the characters that the pattern demands. Each open group has two lists on the stack: the count of each
-    # alternative that has ended, and the count of each part of the present alternative.
-    groups: list[tuple[list[int], list[int]]] = [([], [])]
+    open_groups = [_Group([], [])]
     for atom in _ATOM.findall(f"({pattern})"):
-        alternatives, parts = groups[-1]
+        group = open_groups[-1]
         if atom == "(":
-            groups.append(([], []))
+            open_groups.append(_Group([], []))
         elif atom == "|":
-            alternatives.append(sum(parts))
-            parts.clear()
-        elif atom == ")" and len(groups) > 1:
-            groups.pop()
-            groups[-1][1].append(max([*alternatives, sum(parts)]))
-        elif len(atom) > 1 and atom[0] == "{" and parts:  # a count such as {3,5} requires the last part 3 times
-            least = "".join(atom.partition(",")[0].strip("{}").split())
-            parts[-1] *= max(int("0" + least[:12]), 1)  # twelve digits are far past the limit already
+            group.alternatives.append(sum(group.parts))
+            group.parts.clear()
+        elif atom == ")" and len(open_groups) > 1:
+            open_groups.pop()
+            longest_alternative = max([*group.alternatives, sum(group.parts)])
+            open_groups[-1].parts.append(longest_alternative)
+        elif len(atom) > 1 and atom[0] == "{" and group.parts:
+            group.parts[-1] *= max(_least_repeats(atom), 1)
         elif atom not in "?*+^$:":
-            parts.append(1)
-        if len(groups[-1][1]) > MAX_PATTERN_ATOMS_IN_A_ROW:
+            group.parts.append(1)
+        parts = open_groups[-1].parts
+        if len(parts) > MAX_PATTERN_ATOMS_IN_A_ROW:
             return f"it has more than {MAX_PATTERN_ATOMS_IN_A_ROW} parts in a row"
-        if groups[-1][1] and groups[-1][1][-1] > MAX_FORCED_CHARACTERS:
+        if parts and parts[-1] > MAX_FORCED_CHARACTERS:
             return f"it requires more than {MAX_FORCED_CHARACTERS} characters"
     return ""
 
@@ -65,12 +72,15 @@ def pattern_without(tag: str) -> str:
     Such a text is a series of runs that each begin with the tag's first letter, and do not go on with its other ones.
     If that letter recurs in the tag, the pattern also rules out the part of the tag before that place.
     """
-    first, rest = re.escape(tag[0]), tag[1:].partition(tag[0])[0]
-    after_first = ""  # any run without the first letter that does not begin with the rest
-    for letter in map(re.escape, reversed(rest)):
+    first = re.escape(tag[0])
+    other_letters, _, _ = tag[1:].partition(tag[0])
+    if not other_letters:
+        return f"^[^{first}]*$"
+    after_first = ""  # any run without the first letter that does not begin with the other letters
+    for letter in map(re.escape, reversed(other_letters)):
         goes_on = f"|{letter}{after_first}" if after_first else ""
         after_first = f"(?:[^{first}{letter}][^{first}]*{goes_on})?"
-    return f"^[^{first}]*(?:{first}{after_first})*$" if rest else f"^[^{first}]*$"
+    return f"^[^{first}]*(?:{first}{after_first})*$"
 
 
 def may_match(pattern: str, text: str) -> bool:
@@ -84,12 +94,22 @@ def may_match(pattern: str, text: str) -> bool:
         return True
 
 
+def _least_repeats(count: str) -> int:
+    """Return the 3 of a count such as {3,5}."""
+    least, _, _ = count.strip("{}").partition(",")
+    digits = "".join(least.split())
+    return int(digits[:12] or "0")  # twelve digits are far past the limit already
+
+
 def _alternatives(pattern: str) -> list[list[str]]:
     """Return the atoms of each alternative that is in no group."""
     alternatives: list[list[str]] = [[]]
     depth = 0
     for atom in _ATOM.findall(pattern):
-        depth += (atom == "(") - (atom == ")")
+        if atom == "(":
+            depth += 1
+        elif atom == ")":
+            depth -= 1
         if atom == "|" and depth == 0:
             alternatives.append([])
         else:
@@ -98,13 +118,16 @@ def _alternatives(pattern: str) -> list[list[str]]:
 
 
 def _unanchored(atoms: list[str]) -> str:
-    start, end = 1 if atoms[:1] == ["^"] else 0, -1 if atoms[-1:] == ["$"] else None
+    start = 1 if atoms[:1] == ["^"] else 0
+    end = -1 if atoms[-1:] == ["$"] else None
     return "".join(atoms[start:end])
 
 
 def _whole(atoms: list[str]) -> str:
     core = llguidance.regex_to_lark(_unanchored(atoms), "dw")
-    return f"{'' if atoms[:1] == ['^'] else _ANYTHING}({core}){'' if atoms[-1:] == ['$'] else _ANYTHING}"
+    before = "" if atoms[:1] == ["^"] else _ANYTHING
+    after = "" if atoms[-1:] == ["$"] else _ANYTHING
+    return f"{before}({core}){after}"
 
 
 @scoped_lru_cache(64)

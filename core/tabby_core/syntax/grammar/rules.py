@@ -96,12 +96,14 @@ class Rules:
 
         Pass rules that must occur as `[a, b]`, and not as `[f"{a} {b}"]`: `_check_finite` sees only whole items.
         """
-        body = " | ".join(" ".join(filter(None, option)) or NOTHING for option in options)
+        option_texts = (" ".join(filter(None, option)) for option in options)
+        body = " | ".join(text or NOTHING for text in option_texts)
         key = f"rule {body}"  # the prefix keeps it apart from a terminal with the same body
         # An identical rule is reused, because llguidance takes only 65,000 symbols and many tools share parameters.
         if not name and key in self._names:
             return self._names[key]
-        name = self._names[key] = name or self.reserve()
+        name = name or self.reserve()
+        self._names[key] = name
         self._needs[name] = list(options)
         self._lines.append(f"{name}: {body}")
         return name
@@ -126,15 +128,17 @@ class Rules:
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Check the rules that the block adds. If they or the block raise an error, take them out again."""
-        lines, names, needs = len(self._lines), len(self._names), len(self._needs)
+        lines_before = len(self._lines)
+        names_before = len(self._names)
+        needs_before = len(self._needs)
         try:
             yield
-            added = list(islice(reversed(self._needs.items()), len(self._needs) - needs))
-            _check_finite(dict(reversed(added)))
+            added_newest_first = list(islice(reversed(self._needs.items()), len(self._needs) - needs_before))
+            _check_finite(dict(reversed(added_newest_first)))
         except (GrammarError, RecursionError):
-            del self._lines[lines:]
-            self._names = dict(islice(self._names.items(), names))
-            self._needs = dict(islice(self._needs.items(), needs))
+            del self._lines[lines_before:]
+            self._names = dict(islice(self._names.items(), names_before))
+            self._needs = dict(islice(self._needs.items(), needs_before))
             raise
 
     def text(self, *start: str) -> str:
@@ -156,25 +160,38 @@ class Rules:
         `%if condition` is allowed only while the parameter meets that condition. `[48:64]` is the number in the
         parameter's bits 48 to 63, which is the counter.
         """
-        bits = _PARAMETER_BITS - (_COUNTER_BITS if len(required) > _PARAMETER_BITS else 0)
-        with_bit, counted = (required + optional)[:bits], required[bits:]
-        unlimited = [*optional[max(bits - len(required), 0) :], *filter(None, [extra])]
-        rest, counter = self.reserve(), f"[{bits}:{_PARAMETER_BITS}]"
+        needs_counter = len(required) > _PARAMETER_BITS
+        bits = _PARAMETER_BITS - _COUNTER_BITS if needs_counter else _PARAMETER_BITS
+        counter = f"[{bits}:{_PARAMETER_BITS}]"
+        with_bit = (required + optional)[:bits]
+        counted = required[bits:]
+        bits_for_optional = max(bits - len(required), 0)
+        unlimited = optional[bits_for_optional:]
+        if extra:
+            unlimited.append(extra)
+        rest = self.reserve()  # the parametric rule, for all that follows the first member
 
         first = [[f"{symbol} {rest}::{1 << bit:#x}"] for bit, symbol in enumerate(with_bit)]
-        first += [[f"{symbol} {rest}::{1 << bits:#x}"] for symbol in (counted[:1] if strict else counted)]
+        counter_at_one = 1 << bits
+        counted_first = counted[:1] if strict else counted
+        first += [[f"{symbol} {rest}::{counter_at_one:#x}"] for symbol in counted_first]
         first += [[f"{symbol} {rest}::0x0"] for symbol in unlimited]
+        if not required:
+            first.append([])  # no members at all
+
         later = [f"{symbol} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, symbol in enumerate(with_bit)]
         for place, symbol in enumerate(counted):
             is_due = f"eq({counter}, {place})" if strict else f"lt({counter}, {len(counted)})"
             later.append(f"{symbol} {rest}::incr({counter}) %if {is_due}")
         later += [f"{symbol} {rest}::_" for symbol in unlimited]
+
         is_whole = f"is_ones([0:{min(len(required), bits)}])"
         if counted:
             is_whole = f"and({is_whole}, eq({counter}, {len(counted)}))"
-        options = [f"{separator} {option}" for option in later] + [f"{NOTHING} %if {is_whole}" if required else NOTHING]
+        options = [f"{separator} {option}" for option in later]
+        options.append(f"{NOTHING} %if {is_whole}" if required else NOTHING)
         self._lines.append(f"{rest}::_: " + "\n  | ".join(options))
-        name = self.rule(*first, *([] if required else [[]]))
+        name = self.rule(*first)
         self._needs[name] = [required]  # `_check_finite` cannot read the parametric rule
         return name
 
@@ -187,24 +204,28 @@ class Rules:
         """
         in_order = len(required) > _TRACKED_MEMBERS
         tracked = required if in_order else (required + optional)[:_TRACKED_MEMBERS]
-        untracked = [[symbol] for symbol in (*optional[len(tracked) - len(required) :], extra) if symbol]
+        tracked_optional = len(tracked) - len(required)
+        untracked = [[symbol] for symbol in (*optional[tracked_optional:], extra) if symbol]
         any_untracked = self.rule(*untracked) if untracked else ""
-        more_untracked = any_untracked and f"({separator} {any_untracked})*"
         rests: dict[int, str] = {}  # the rule for all that follows, by the bits of the members that have been written
 
         # What may come after the members whose bits are set in `written`: one more, or else nothing.
         def options(written: int, lead: str) -> list[list[str]]:
-            due = range(written.bit_length(), len(tracked))[:1] if in_order else range(len(tracked))
-            more = [[lead, tracked[bit], rests[written | 1 << bit]] for bit in due if not written >> bit & 1]
-            may_end = all(written >> bit & 1 for bit in range(len(required)))
+            missing = [bit for bit in range(len(tracked)) if not written & (1 << bit)]
+            due = missing[:1] if in_order else missing
+            more = [[lead, tracked[bit], rests[written | (1 << bit)]] for bit in due]
+            may_end = all(bit >= len(required) for bit in missing)  # the required members have the lowest bits
             return [*more, []] if may_end else more
 
         subsets = [(1 << count) - 1 for count in range(len(tracked) + 1)] if in_order else range(1 << len(tracked))
         for written in reversed(subsets):  # larger sets first, because smaller ones refer to them
             if written or untracked:
                 rest = self.rule(*options(written, separator))
-                rests[written] = self.rule([more_untracked, rest]) if untracked else rest
-        return self.rule(*options(0, ""), *([[any_untracked, rests[0]]] if untracked else []))
+                rests[written] = self.rule([f"({separator} {any_untracked})*", rest]) if untracked else rest
+        first = options(written=0, lead="")
+        if untracked:
+            first.append([any_untracked, rests[0]])
+        return self.rule(*first)
 
     def _in_order(self, members: Sequence[tuple[str, bool]], extra: str, separator: str) -> str:
         """Return the rule for members in their own order, which is built from the last member back.
@@ -214,8 +235,12 @@ class Rules:
         later = self.rule([f"({separator} {extra})*" if extra else ""])
         first = self.rule([f"({extra} {later})?" if extra else ""])
         for member, is_required in reversed(members):
-            first = self.rule([member, later], *([] if is_required else [[first]]))
-            later = self.rule([separator, member, later], *([] if is_required else [[later]]))
+            if is_required:
+                first = self.rule([member, later])
+                later = self.rule([separator, member, later])
+            else:
+                first = self.rule([member, later], [first])
+                later = self.rule([separator, member, later], [later])
         return first
 
 

@@ -66,7 +66,10 @@ def equal_numbers(number: float) -> str:
     whole, _, fraction = f"{Decimal(repr(number)):f}".partition(".")
     fraction = fraction.rstrip("0")
     plain = rf"{whole}\.{fraction}0{{0,20}}" if fraction else rf"{whole}(\.0{{1,20}})?"
-    return either((f"/{plain}/", *[literal(repr(number))] * ("e" in repr(number))))
+    spellings = [f"/{plain}/"]
+    if "e" in repr(number):  # such as 1e-07
+        spellings.append(literal(repr(number)))
+    return either(spellings)
 
 
 def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | None:
@@ -82,7 +85,8 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
         flattener.slip(f"'minLength' is over {MAX_FORCED_CHARACTERS}")
         del keywords["minLength"]
     if reason := why_too_large(keywords.get("pattern", "")):
-        flattener.unsupported("pattern", f" as {keywords.pop('pattern')!r:.80}, because {reason}")
+        pattern = keywords.pop("pattern")
+        flattener.unsupported("pattern", f" as {pattern!r:.80}, because {reason}")
     if "pattern" in keywords:
         checkpoint(now=True)  # stops a cancelled request before the slow trial compilations
         # Any other error is judged by the pattern alone. With a length, it may be too much for llguidance's own JSON
@@ -91,7 +95,8 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
         if _UNSATISFIABLE in _error_in(f"%json {leaf('string', keywords)}"):
             return None
         if not is_possible("string", {"pattern": pattern}) or _error_in(search_pattern(pattern)):
-            flattener.unsupported("pattern", f" as {keywords.pop('pattern')!r:.80}")
+            del keywords["pattern"]
+            flattener.unsupported("pattern", f" as {pattern!r:.80}")
     return keywords
 
 
@@ -105,9 +110,9 @@ def number_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
     if _UNSATISFIABLE in error:
         return None
     if error:  # llguidance cannot compile these bounds, so try without `multipleOf`, and then without any
-        loose = ["multipleOf"] if "multipleOf" in keywords else list(keywords)
-        flattener.unsupported(loose[0], " at this value")
-        return number_keywords({key: value for key, value in branch.items() if key not in loose}, flattener)
+        dropped = ["multipleOf"] if "multipleOf" in keywords else list(keywords)
+        flattener.unsupported(dropped[0], " at this value")
+        return number_keywords({key: value for key, value in branch.items() if key not in dropped}, flattener)
     return keywords
 
 

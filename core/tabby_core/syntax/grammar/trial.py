@@ -32,7 +32,8 @@ def try_in_child(source: str) -> int:
     """Return about how many bytes the compiled grammar takes, or raise `GrammarTooLargeError`. This blocks."""
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise GrammarTooLargeError(f"its grammar has more than {MAX_SOURCE_CHARACTERS} characters: send a smaller one")
-    return _run(compile_grammar, source)[1]
+    _, grown_bytes = _run(compile_grammar, source)
+    return grown_bytes
 
 
 def to_lark(grammar: str) -> str:

@@ -76,11 +76,15 @@ def _renew_limits() -> int:
     if sys.platform == "linux":  # macOS refuses a limit this low
         limits[resource.RLIMIT_DATA] = MAX_BYTES
     for kind, limit in limits.items():
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
+        _, hard = resource.getrlimit(kind)
+        soft = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        resource.setrlimit(kind, (soft, hard))
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, `ru_maxrss` would begin at the size of the parent. VmHWM is this process's own peak, in KiB.
     with suppress(OSError), open("/proc/self/status", "rb") as status:  # noqa: PTH123
-        return next((int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM")), 0)
+        for line in status:
+            if line.startswith(b"VmHWM"):
+                kibibytes = int(line.split()[1])
+                return kibibytes * 1024
     return 0

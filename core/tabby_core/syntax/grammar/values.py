@@ -42,7 +42,7 @@ class ValueRules:
         self.closing_tags: list[str] = []  # all that is forbidden begins with one of these
         self.loosens_impossible = False  # allow any value in place of one that is unsatisfiable or requires itself
         self._ordered = ordered
-        self._quotes = '"' + "'" * spelling.python
+        self._quotes = ('"', "'") if spelling.python else ('"',)
         self._known: dict[tuple[bytes, int, bool, bool], str | None] = {}
         self._unfinished: set[str | None] = set()  # the rules that are being written; meeting one again is recursion
 
@@ -53,9 +53,11 @@ class ValueRules:
 
     def value(self, schema: Any) -> str | None:
         """Return the rule for a schema's values. With `loosens_impossible`, an unusable schema allows any value."""
-        text, flattener = msgspec.json.encode(schema), self.flattener
+        flattener = self.flattener
+        text = msgspec.json.encode(schema)
         # A reference means something else under another root, so such a schema is not shared between tools.
-        key = (text, id(flattener.root) if b"$ref" in text else 0, flattener.strict, self.loosens_impossible)
+        root_id = id(flattener.root) if b"$ref" in text else 0
+        key = (text, root_id, flattener.strict, self.loosens_impossible)
         if key not in self._known:
             name = self._known[key] = self.rules.reserve()  # known before it is defined, as a schema may recur
             self._unfinished.add(name)
@@ -64,7 +66,9 @@ class ValueRules:
             self._known[key] = self.rules.rule(*options, name=name) if options else None
         rule = self._known[key]
         is_unusable = rule is None or rule in self._unfinished
-        return self.value(True) if self.loosens_impossible and is_unusable and not isinstance(schema, bool) else rule
+        if self.loosens_impossible and is_unusable and not isinstance(schema, bool):
+            return self.value(True)  # the schema `true` allows any value
+        return rule
 
     def branch(self, branch: JsonObject) -> str | None:
         """Return the rule for the values of one branch. The last case covers an enum, a boolean and null."""
@@ -81,12 +85,13 @@ class ValueRules:
 
     def members_of(self, branch: JsonObject) -> list[str]:
         """Return a terminal for each value of an enum, a boolean or null, which takes every way to write it."""
-        return [
-            scalars.equal_numbers(value)
-            if type(value) in (int, float)
-            else either(map(literal, self._spellings(value)))
-            for value in _ALL_VALUES.get(branch["type"]) or branch["enum"]
-        ]
+        terminals = []
+        for value in _ALL_VALUES.get(branch["type"]) or branch["enum"]:
+            if type(value) in (int, float):  # `isinstance` would take a bool for an int
+                terminals.append(scalars.equal_numbers(value))
+            else:
+                terminals.append(either(map(literal, self._spellings(value))))
+        return terminals
 
     def raw_members_of(self, branch: JsonObject) -> tuple[list[str], list[str]]:
         """Like `members_of`, where strings have no quotes: return the strings, and the terminals for the others."""
@@ -119,10 +124,12 @@ class ValueRules:
 
         With `quoted`, a value that is no string may also stand in raw quotes, spelled by those rules.
         """
-        opener, assign, closer = marks
-        assign = self.punctuation(assign, spaced=assign == ":")
+        opener, assign_mark, closer = marks
+        assign = self.punctuation(assign_mark, spaced=assign_mark == ":")
         declared = branch.get("properties", {})
-        free_keys = [_BARE_KEY] * bare_keys + self._quoted_keys(any_escape=not (declared or branch.get("required")))
+        names_keys = declared or branch.get("required")
+        free_keys = [_BARE_KEY] if bare_keys else []
+        free_keys += self._quoted_keys(any_escape=not names_keys)
         # A template prints the key og:image bare, so a free key may go on after its first colon.
         may_have_segments = bare_keys and self.spelling.raw_quote and not any(":" in key for key in declared)
         segments = f"{self.rules.terminal(f'/{KEY_SEGMENT.pattern}:/')}*" if may_have_segments else ""
@@ -137,10 +144,13 @@ class ValueRules:
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
             value = self.value(schema)
-            if value and quoted and not self._may_be_string(schema) and (inner := quoted.value(schema)):
+            if not value:
+                return None
+            in_quotes = quoted.value(schema) if quoted and not self._may_be_string(schema) else None
+            if in_quotes:
                 quote = self.rules.terminal(literal(self.spelling.raw_quote))
-                value = self.rules.rule([value], [quote, inner, quote])
-            return value and self.rules.rule([key_terminal, assign, segments if key is None else "", value])
+                value = self.rules.rule([value], [quote, in_quotes, quote])
+            return self.rules.rule([key_terminal, assign, segments if key is None else "", value])
 
         free_key = self._safe(either(free_keys))
         members = self.members(branch, member, spell_key, free_key, self.punctuation(",", spaced=True))
@@ -164,9 +174,11 @@ class ValueRules:
         extra_schema = branch.get("additionalProperties", OPEN in branch or not properties)
         # A required key that is no declared property has the schema of additional ones.
         required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
-        # `SIBLINGS` holds the properties that overlapping options of the same `anyOf` declare.
-        others = branch.get(SIBLINGS, {}) if extra_schema is False and "additionalProperties" not in branch else {}
-        properties = properties | {key: schema for key, schema in (others | required).items() if key not in properties}
+        undeclared = required
+        if extra_schema is False and "additionalProperties" not in branch:
+            # `SIBLINGS` holds the properties that overlapping options of the same `anyOf` declare.
+            undeclared = branch.get(SIBLINGS, {}) | required
+        properties = properties | {key: schema for key, schema in undeclared.items() if key not in properties}
         keys = {key: either(map(literal, spell_key(key))) for key in properties}
         members = []
         for key, schema in properties.items():
@@ -192,7 +204,8 @@ class ValueRules:
 
         Without `any_escape`, rare escapes such as \u0061 are left out, as they could spell a named key in disguise.
         """
-        if quote := self.spelling.raw_quote and literal(self.spelling.raw_quote):
+        if self.spelling.raw_quote:
+            quote = literal(self.spelling.raw_quote)
             return [f"({quote} {without(ANY_TEXT, [quote])} {quote})"]
         if any_escape:
             return [scalars.quoted_string(mark, {}) for mark in self._quotes]
@@ -203,8 +216,9 @@ class ValueRules:
         keywords = scalars.string_keywords(branch, self.flattener)
         if keywords is None:
             return None
-        rules, python = self.rules, self.spelling.python
-        if quote := self.spelling.raw_quote and literal(self.spelling.raw_quote):
+        rules = self.rules
+        if self.spelling.raw_quote:
+            quote = literal(self.spelling.raw_quote)
             return rules.terminal(quote, without(scalars.bare_text(keywords), [quote]), quote)
         if not keywords or (self.forbidden and "pattern" not in keywords):
             strings = (scalars.quoted_string(mark, keywords) for mark in self._quotes)
@@ -214,9 +228,11 @@ class ValueRules:
         tagless = {"allOf": [{"pattern": pattern_without(tag)} for tag in self.closing_tags]} if self.forbidden else {}
         may_escape = scalars.is_possible("string", keywords | tagless)
         options = [[rules.schema(scalars.leaf("string", keywords | tagless))]] if may_escape else []
-        needs_plain_form = bool(tagless) or not may_escape  # llguidance's rule is then too narrow, or missing
         # Add forms without escapes: in single quotes for Python, and in double quotes where that is needed.
-        for mark in "'" * python + '"' * needs_plain_form:
+        marks = ["'"] if self.spelling.python else []
+        if tagless or not may_escape:  # llguidance's rule is too narrow, or missing
+            marks.append('"')
+        for mark in marks:
             unescaped = rf"({scalars.bare_text(keywords)} & /[^{mark}\\\x00-\x1f]*/)"
             options.append([rules.terminal(literal(mark), self._safe(unescaped), literal(mark))])
         return rules.rule(*options)
@@ -254,12 +270,18 @@ class ValueRules:
         if most is not None and least > most:
             return None
         # The first items get a rule each, nested from the last one back, so that the array may end after any of them
-        # once it has `least`. There is at least one, as the first item has no comma. `rest` counts the others.
-        firsts = [symbol for symbol in (fixed or [item])[:most] if symbol]
-        rest: list[str] = []
+        # once it has `least`. There is at least one, as the first item has no comma.
+        leading = fixed or [item]
+        firsts = [symbol for symbol in leading[:most] if symbol]
+        following: list[str] = []
         if item and (most is None or most > len(firsts)):
-            least_more, most_more = max(least - len(firsts), 0), "" if most is None else most - len(firsts)
-            rest = [f"({comma} {item}){{{least_more},{most_more}}}"]
+            least_more = max(least - len(firsts), 0)
+            most_more = "" if most is None else most - len(firsts)
+            following = [f"({comma} {item}){{{least_more},{most_more}}}"]
         for index, symbol in reversed(list(enumerate(firsts))):
-            rest = [self.rules.rule([comma if index else "", symbol, *rest], *([[]] if index >= least else []))]
-        return self.rules.rule(rest)
+            separator = comma if index else ""
+            options = [[separator, symbol, *following]]
+            if index >= least:
+                options.append([])  # the array may end before this item
+            following = [self.rules.rule(*options)]
+        return self.rules.rule(following)
