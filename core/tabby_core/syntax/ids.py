@@ -28,7 +28,8 @@ class IdIssuer:
         id_ = proposed if shape.fits(name, proposed) else ""
         self._number = max(self._number, len(self._used))
         while not id_ or id_ in self._used:
-            id_ = shape.spell(name, self._number if shape.counted or self._stable else secrets.randbits(64))
+            number = self._number if shape.counted or self._stable else secrets.randbits(64)
+            id_ = shape.spell(name, number)
             self._number += 1
         self._used.add(id_)
         return id_

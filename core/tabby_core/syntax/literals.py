@@ -74,14 +74,15 @@ def name_comes_first(call: Call) -> bool:
 
 def around_name(format_: ToolFormat) -> tuple[list[str], list[str]]:
     """Return the markers of a call's head that come before the tool's name, and those that may come after it."""
-    before, rest = _split_at_name(format_.call.head)
-    return markers_in(before), markers_in(_flatten(rest, optional=True))
+    before, after = _split_at_name(format_.call.head)
+    return markers_in(before), markers_in(_flatten(after, optional=True))
 
 
 def name_pattern(format_: ToolFormat) -> re.Pattern[str]:
     """Return what a tool's name looks like in a call. It ends at a mark such as ":" if that begins the next literal."""
-    _, rest = _split_at_name(format_.call.head)
-    mark = rest[1][:1] if len(rest) > 1 and isinstance(rest[1], str) else ""
+    _, after = _split_at_name(format_.call.head)
+    next_part = after[0] if after else ""
+    mark = next_part[:1] if isinstance(next_part, str) else ""
     if not mark or mark not in _NAME_MARKS:
         return TOOL_NAME
     return re.compile(rf"\w[\w{re.escape(_NAME_MARKS.replace(mark, ''))}]{{0,255}}")
@@ -90,10 +91,11 @@ def name_pattern(format_: ToolFormat) -> re.Pattern[str]:
 def after_name(format_: ToolFormat) -> set[str]:
     """Return the characters that can follow a tool's name in a call."""
     call = format_.call
-    _, rest = _split_at_name(call.head)
-    # After the name comes an optional marker, the next required one, or, without arguments, the call's closer.
-    following = around_name(format_)[1][:1] + markers_in([*rest, arguments_opener(format_)])[:1]
-    return {marker[0] for marker in (*following, *markers_in(call.tail)[:1])}
+    _, parts_after = _split_at_name(call.head)
+    next_marker = first_marker(_flatten(parts_after, optional=True))
+    next_required_marker = first_marker([*parts_after, arguments_opener(format_)])
+    call_closer = first_marker(call.tail)  # it comes next in a call without arguments
+    return {marker[0] for marker in (next_marker, next_required_marker, call_closer) if marker}
 
 
 def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
@@ -102,11 +104,14 @@ def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
     parts: list[Part] = [*call.head, call.body, *call.tail]
     if wrapper:
         parts += [*wrapper.open, *wrapper.close]
-    parts += [lead_marker(format_), *(dropped_markers(format_) if optional else ())]
+    parts.append(lead_marker(format_))
+    if optional:
+        parts += dropped_markers(format_)
     if len(format_.separator.strip()) > 1:  # a lone comma is no marker
         parts.append(format_.separator)
-    if messages:  # the reply is a series of messages; `calls[0]` is the usual header of a call
-        parts += [messages.start, messages.body, messages.end, messages.reasoning, messages.content, *messages.calls[0]]
+    if messages:  # the reply is a series of messages
+        usual_call_header = messages.calls[0]
+        parts += [messages.start, messages.body, messages.end, messages.reasoning, messages.content, *usual_call_header]
     return list(dict.fromkeys(markers_in(_flatten(parts, optional))))
 
 
@@ -125,24 +130,33 @@ def without_frame(format_: ToolFormat) -> ToolFormat:
 
 
 def _split_at_name(head: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:
-    index = next((index for index, part in enumerate(head) if isinstance(part, Name)), len(head))
-    return head[:index], head[index:]
+    """Return the parts before the tool's name, and those after it."""
+    for index, part in enumerate(head):
+        if isinstance(part, Name):
+            return head[:index], head[index + 1 :]
+    return head, ()
 
 
 def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
     """Replace each part that holds markers, such as a call's body, by those markers.
 
-    The openers of JSON values differ only in a type's name, so the first stands for all. The tags of `Elements` hold a
+    The openers of JSON values differ only in a type's name, so one stands for all. The tags of `Elements` hold a
     key, so only their fixed starts count. A `raw_quote` is the marker around strings, where a format has its own.
     """
     for part in parts:
         if isinstance(part, Maybe):
-            yield from _flatten(part.parts if optional else (), optional)
+            if optional:
+                yield from _flatten(part.parts, optional)
         elif isinstance(part, Parameters):
-            yield from (*part.key, *part.value, *list(json_openers(part).values())[:1])
-            yield from CDATA if part.cdata and optional else ()
+            yield from (*part.key, *part.value)
+            if part.json_opener:
+                yield json_openers(part)["number"]
+            if part.cdata and optional:
+                yield from CDATA
         elif isinstance(part, Elements):
-            yield from (part.open[0], part.close[0])
+            opening_tag_start, _ = part.open
+            closing_tag_start, _ = part.close
+            yield from (opening_tag_start, closing_tag_start)
         elif isinstance(part, Object | Keywords):
             yield part.values.raw_quote
         else:

@@ -31,12 +31,12 @@ class Markers:
 
     def __init__(self, strings: tuple[str, ...]) -> None:
         self.beginnings = frozenset(string[:length] for string in strings for length in range(1, len(string)))
-        # Each branch starts with a plain letter, and then takes a marker's beginning at the text's end, or its rest.
-        begun = _by_first_letter(sorted(self.beginnings))
-        branches = [
-            rf"{re.escape(first)}(?:{any_of(begun.get(first, ()))}\Z|{any_of(tails)})"
-            for first, tails in _by_first_letter(sorted(strings)).items()
-        ]
+        beginnings_by_letter = _by_first_letter(sorted(self.beginnings))
+        branches = []
+        for first, tails in _by_first_letter(sorted(strings)).items():
+            cut_short = any_of(beginnings_by_letter.get(first, ())) + r"\Z"
+            complete = any_of(tails)
+            branches.append(f"{re.escape(first)}(?:{cut_short}|{complete})")
         self.find = re.compile("|".join(branches) or _NOTHING).search
         self.find_whole = re.compile(any_of(strings)).search
 

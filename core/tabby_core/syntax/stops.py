@@ -37,7 +37,9 @@ class StopStrings:
         for stop in stops:
             prefix = root
             for letter in stop:
-                prefix = prefix.longer.get(letter) or prefix.longer.setdefault(letter, _Prefix(prefix.length + 1))
+                if letter not in prefix.longer:
+                    prefix.longer[letter] = _Prefix(prefix.length + 1)
+                prefix = prefix.longer[letter]
             prefix.stop = stop
         self.first_letters = frozenset(root.longer)
         # Set the fallbacks breadth first, because each is found from those of shorter prefixes.
@@ -75,18 +77,22 @@ class StopScanner:
         """Return the text that may go out. The stop string that is complete first wins, however the text is cut."""
         if not self._held and self._stops.first_letters.isdisjoint(text):
             return text
-        whole, prefix = self._held + text, self._prefix
+        whole = self._held + text
+        prefix = self._prefix
         for end, letter in enumerate(text, len(self._held) + 1):
             prefix = prefix.after(letter)
             if prefix.stop:
                 self.found = prefix.stop
                 self.flush()
                 return whole[: end - len(prefix.stop)]
-        start = len(whole) - prefix.length
-        self._prefix, self._held = prefix, whole[start:]
-        return whole[:start]
+        held_from = len(whole) - prefix.length
+        self._prefix = prefix
+        self._held = whole[held_from:]
+        return whole[:held_from]
 
     def flush(self) -> str:
         """Return the text that is held back, and start afresh."""
-        held, self._held, self._prefix = self._held, "", self._stops.empty_prefix
+        held = self._held
+        self._held = ""
+        self._prefix = self._stops.empty_prefix
         return held

@@ -82,12 +82,16 @@ class TagSplitter(Splitter):
         if match is None and self._since_call is None:
             self._partial_tag = ""
             return [("reasoning", text)]
-        before, rest = (text[: match.start()], text[match.start() :]) if match else (text, "")
-        if rest.startswith(self._closer):
-            before = "".join(self._since_call or ()) + before
-            self.in_reasoning, self._partial_tag, self._since_call = False, "", None
-            return _pieces(("reasoning", before), ("markup", self._closer), ("content", rest[len(self._closer) :]))
-        self._partial_tag = rest
+        tag_start = match.start() if match else len(text)
+        before, from_tag = text[:tag_start], text[tag_start:]
+        if from_tag.startswith(self._closer):
+            reasoning = "".join(self._since_call or ()) + before
+            content = from_tag.removeprefix(self._closer)
+            self.in_reasoning = False
+            self._partial_tag = ""
+            self._since_call = None
+            return _pieces(("reasoning", reasoning), ("markup", self._closer), ("content", content))
+        self._partial_tag = from_tag
         if self._since_call is None:
             return _pieces(("reasoning", before))
         self._since_call.append(before)
@@ -97,24 +101,31 @@ class TagSplitter(Splitter):
         """Return the text that is held back. The parser calls this before a tool call, and at the reply's end."""
         is_reasoning = self.in_reasoning and self._since_call is None
         held = "".join([*self._leading_space, *(self._since_call or ()), self._partial_tag])
-        self._at_start, self._partial_tag, self._leading_space = False, "", []
+        self._leave_start()
         self._since_call = [] if self.in_reasoning else None
         return _pieces(("reasoning" if is_reasoning else "content", held))
 
     def _feed_start(self, text: str) -> list[Piece]:
         """Read the start of the reply, until it is clear whether it begins with the opener."""
         text = self._partial_tag + text
-        rest = text.lstrip()
-        self._leading_space.append(text[: len(text) - len(rest)])
-        if rest != self._opener and self._opener.startswith(rest):
-            self._partial_tag = rest
+        visible = text.lstrip()
+        self._leading_space.append(text[: len(text) - len(visible)])
+        may_become_opener = visible != self._opener and self._opener.startswith(visible)
+        if may_become_opener:
+            self._partial_tag = visible
             return []
         space = "".join(self._leading_space)
-        self._at_start, self._partial_tag, self._leading_space = False, "", []
-        if not rest.startswith(self._opener):
-            return self.feed(space + rest)
+        self._leave_start()
+        if not visible.startswith(self._opener):
+            return self.feed(space + visible)
         self.in_reasoning = True
-        return _pieces(("markup", space + self._opener), *self.feed(rest[len(self._opener) :]))
+        return _pieces(("markup", space + self._opener), *self.feed(visible.removeprefix(self._opener)))
+
+    def _leave_start(self) -> None:
+        """Stop looking for the opener, and forget the text that was held back as a possible tag."""
+        self._at_start = False
+        self._partial_tag = ""
+        self._leading_space = []
 
 
 def _pieces(*pieces: Piece) -> list[Piece]:
@@ -127,9 +138,10 @@ def _found_tags(model: ModelText) -> tuple[str, str] | None:
     The closer is not looked for, because some models have it in neither.
     """
     # The first likely pair is the model's own. The later ones are other formats', so count only in the template.
-    candidates = (*model.likely_tags[:1], THINK, *model.likely_tags[1:])
-    in_template = [tags for tags in candidates if tags[0] in model.template]
-    in_tokenizer = [tags for tags in candidates[:2] if tags[0] in model.added_tokens]
+    preferred = (*model.likely_tags[:1], THINK)
+    of_other_formats = model.likely_tags[1:]
+    in_template = [(opener, closer) for opener, closer in (*preferred, *of_other_formats) if opener in model.template]
+    in_tokenizer = [(opener, closer) for opener, closer in preferred if opener in model.added_tokens]
     return next(iter(in_template + in_tokenizer), None)
 
 

@@ -21,6 +21,7 @@ from tabby_core.api import (
     JsonObject,
     Keywords,
     Maybe,
+    Messages,
     Name,
     Object,
     Parameters,
@@ -55,7 +56,7 @@ def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
     parts = (*format_.call.head, format_.call.body, *format_.call.tail)
     texts = [write_parts(parts, call, index) for index, call in enumerate(calls)]
     if messages:
-        headers = [write_parts(messages.calls[0], call) + messages.body for call in calls]  # `body` ends a header
+        headers = [_write_header(messages, call) for call in calls]
         whole_messages = (header + wrap(text) for header, text in zip(headers, texts, strict=True))
         # The first message's start marker is in the prompt already, and a stop token ends the last message.
         return (messages.end + messages.start).join(whole_messages)
@@ -79,15 +80,19 @@ def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> CallOpe
     call, messages, body = format_.call, format_.messages, format_.call.body
     name = tool.name if tool else _NAME_PLACEHOLDER
     written = WrittenCall(name, {})
-    text = write_parts(messages.calls[0], written) + messages.body if messages else ""
+    text = _write_header(messages, written) if messages else ""
+    if format_.wrapper:
+        text += write_parts(format_.wrapper.open)
     # An `Index` counts within a reply, and this call is the first of its reply.
     head = [str(part.start) if isinstance(part, Index) else part for part in call.head]
-    text += write_parts(format_.wrapper.open if format_.wrapper else ()) + write_parts(head, written, index)
+    text += write_parts(head, written, index)
     if isinstance(body, Envelope):  # the name is inside the body: {"name": "f", "arguments": {}}
-        text += _write_part(body, written, index).rpartition("{}")[0].rstrip()  # up to its empty arguments
+        before_arguments, _, _ = _write_part(body, written, index).rpartition("{}")
+        text += before_arguments.rstrip()
     if tool is None:
-        return CallOpening(text.partition(_NAME_PLACEHOLDER)[0], False)
-    return CallOpening(text, isinstance(body, Envelope) or body == Object(JSON))
+        before_name, _, _ = text.partition(_NAME_PLACEHOLDER)
+        return CallOpening(before_name, json_follows=False)
+    return CallOpening(text, json_follows=isinstance(body, Envelope) or body == Object(JSON))
 
 
 def write_reply(format_: ToolFormat, content: str, calls: Sequence[WrittenCall]) -> str:
@@ -96,12 +101,16 @@ def write_reply(format_: ToolFormat, content: str, calls: Sequence[WrittenCall])
 
 def write_preamble(format_: ToolFormat, content: str) -> str:
     """Return content as the model writes it before a call, with the markup and whitespace that the format adds."""
-    if content and (messages := format_.messages):
+    if not content:
+        return content
+    if messages := format_.messages:
         return messages.preamble + messages.body + content + messages.end + messages.start
-    if content and format_.answer:
-        content = content.join(format_.answer)
+    if format_.answer:
+        opener, closer = format_.answer
+        content = opener + content + closer
     # `lead` stands between content and calls. If it is only whitespace, content that ends with some needs none.
-    return content + format_.lead if content and (lead_marker(format_) or not content[-1].isspace()) else content
+    needs_lead = bool(lead_marker(format_)) or not content[-1].isspace()
+    return content + format_.lead if needs_lead else content
 
 
 def write_parts(parts: Iterable[Part], call: WrittenCall | None = None, index: int = 0) -> str:
@@ -113,7 +122,7 @@ def write_value(value: Any, spelling: Spelling) -> str:
     if spelling == JSON:
         return to_json(value)
     if isinstance(value, dict):
-        return "{" + _write_members(value, spelling, ":" if spelling.compact else ": ", spelling.bare_keys) + "}"
+        return "{" + _write_members(value, spelling, _colon(spelling), spelling.bare_keys) + "}"
     if isinstance(value, list):
         return "[" + _comma(spelling).join(write_value(item, spelling) for item in value) + "]"
     if isinstance(value, str) and spelling.raw_quote and spelling.raw_quote not in value:
@@ -125,6 +134,12 @@ def write_value(value: Any, spelling: Spelling) -> str:
 
 def write_key(key: str, spelling: Spelling, bare: bool) -> str:
     return key if bare and BARE_KEY.fullmatch(key) and key == key.strip() else write_value(key, spelling)
+
+
+def _write_header(messages: Messages, call: WrittenCall) -> str:
+    """Return the header of the message that holds a call, with the marker that ends a header."""
+    usual_form = messages.calls[0]
+    return write_parts(usual_form, call) + messages.body
 
 
 def _write_part(part: Part, call: WrittenCall, index: int) -> str:
@@ -155,7 +170,7 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
             elif part.id and call.id:
                 members[part.id] = call.id
             # Each member is written by itself, so that verbatim arguments keep their original text.
-            return "{" + _write_members(members, part.values, ":" if part.values.compact else ": ", bare=False) + "}"
+            return "{" + _write_members(members, part.values, _colon(part.values), bare=False) + "}"
         case Elements():
             return "".join(_write_element(part, key, value) + part.gap for key, value in call.arguments.items())
         case Parameters():
@@ -183,19 +198,28 @@ def _write_element(tags: Elements, key: str, value: Any) -> str:
 
 def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
     """Write one argument between its tags, such as `<parameter=port>Brest</parameter>`."""
-    opener, text = tags.value[0], value
+    key_opener, key_closer = tags.key
+    value_opener, value_closer = tags.value
     if not isinstance(value, str):
         # Some formats name the value's type in its opener, where an integer counts as a number.
-        opener, text = json_openers(tags).get(type_of(value).replace("integer", "number"), opener), to_json(value)
+        type_ = type_of(value).replace("integer", "number")
+        value_opener = json_openers(tags).get(type_, value_opener)
+        text = to_json(value)
     elif tags.cdata and any(letter in value for letter in "<&\n"):
         text = value.join(CDATA)
+    else:
+        text = value
     framed = f"{tags.frame}{text}{tags.frame}"  # `frame` and `gap` are whitespace, such as a newline
-    return tags.key[0] + key + tags.key[1] + tags.gap + opener + framed + tags.value[1] + tags.gap
+    return key_opener + key + key_closer + tags.gap + value_opener + framed + value_closer + tags.gap
 
 
 def _write_members(members: JsonObject, spelling: Spelling, assign: str, bare: bool) -> str:
     pairs = (write_key(key, spelling, bare) + assign + write_value(value, spelling) for key, value in members.items())
     return _comma(spelling).join(pairs)
+
+
+def _colon(spelling: Spelling) -> str:
+    return ":" if spelling.compact else ": "
 
 
 def _comma(spelling: Spelling) -> str:
