@@ -73,7 +73,7 @@ class Attempt:
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
         # A piece is a token's bytes. In `visible_pieces`, the special tokens that a reply leaves out have none.
         self._pieces = token_tables.tokenizer.pieces if token_tables else ()
-        parsed_pieces = self._pieces if shows_all or not token_tables else token_tables.visible_pieces
+        parsed_pieces = token_tables.visible_pieces if token_tables and not shows_all else self._pieces
         self._decoder = Decoder(parsed_pieces)
         self._stem = prepared.enforcer.stem  # the part of the stem that the output has yet to repeat
         self._tokens = self._reasoning_tokens = 0
@@ -97,13 +97,15 @@ class Attempt:
     def usage(self) -> Usage:
         output, ids = self.output, self.prepared.prompt.token_ids
         done = self.done or Done("stop", output.cached_tokens)  # a stand-in while the try is still running
-        reported = done.prompt_tokens or output.prompt_tokens or 0
+        reported_tokens = done.prompt_tokens or output.prompt_tokens or 0
         # A remote engine may be the only one that knows how many tokens an image takes.
-        prompt_tokens = reported if ids is None or (self.prepared.media and reported) else len(ids)
-        tokens = self._tokens if done.completion_tokens is None else done.completion_tokens
+        has_counted_images = self.prepared.media and reported_tokens
+        prompt_tokens = reported_tokens if ids is None or has_counted_images else len(ids)
+        completion_tokens = self._tokens if done.completion_tokens is None else done.completion_tokens
         # Some counts are the engine's and some the server's, so a part could exceed its whole.
-        cached, reasoning = min(done.cached_tokens, prompt_tokens), min(self._reasoning_tokens, tokens)
-        return Usage(prompt_tokens, tokens, cached, reasoning, output.drafted_tokens, output.accepted_tokens)
+        cached = min(done.cached_tokens, prompt_tokens)
+        reasoning = min(self._reasoning_tokens, completion_tokens)
+        return Usage(prompt_tokens, completion_tokens, cached, reasoning, output.drafted_tokens, output.accepted_tokens)
 
     def read(self, chunk: Chunk) -> list[Event]:
         return self._raw.report(chunk) + self._parse(chunk) if self._raw else self._parse(chunk)
@@ -129,22 +131,29 @@ class Attempt:
     def _parse(self, chunk: Chunk) -> list[Event]:
         """Count the chunk's tokens, and return the events of its text."""
         text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
-        count = len(chunk.token_ids) or bool(text)  # text without ids counts as one token
+        count = len(chunk.token_ids)
+        if text and not count:  # text without ids counts as one token
+            count = 1
         if self.first_token is None and count:
             self.first_token = time.monotonic()
         self._tokens += count
-        text = self._after_stem(text) if self._stem else text
-        events: list[Event]
+        if self._stem:
+            text = self._after_stem(text)
         if self._grace_chunks_left is not None:  # the forced call has ended, so this text is only kept and traced
             self._grace_chunks_left -= 1
             self.texts.append(text)
             return self._traces_of(self.parser.feed(text)) if self._traces and self.parser else []
-        if (parser := self.parser) is None:
-            events = ([Content(text), Trace("content", text)] if self._traces else [Content(text)]) if text else []
-        else:
+        parser = self.parser
+        if parser is not None:
             if parser.in_reasoning:
                 self._reasoning_tokens += count
             events = parser.feed(text)
+        elif not text:
+            events = []
+        elif self._traces:
+            events = [Content(text), Trace("content", text)]
+        else:
+            events = [Content(text)]
         if self._keeps_output:
             self.texts.append(text)
             events = self._note_calls(events)
@@ -177,7 +186,10 @@ class Attempt:
         piece = Decoder(self._pieces).piece
 
         def scored(token: int | bytes, logprob: float) -> tuple[bytes, float]:
-            return token if isinstance(token, bytes) else piece(token), max(_LOWEST_LOGPROB, logprob)
+            token_bytes = token if isinstance(token, bytes) else piece(token)
+            return token_bytes, max(_LOWEST_LOGPROB, logprob)
 
-        own = scored(entry.token if isinstance(entry, TokenLogprob) else entry.token_id, entry.logprob)
-        return TokenLogprob(*own, tuple(scored(*other) for other in entry.alternatives))
+        chosen = entry.token if isinstance(entry, TokenLogprob) else entry.token_id
+        chosen_bytes, chosen_logprob = scored(chosen, entry.logprob)
+        alternatives = tuple(scored(token, logprob) for token, logprob in entry.alternatives)
+        return TokenLogprob(chosen_bytes, chosen_logprob, alternatives)

@@ -20,7 +20,8 @@ def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | Non
     Either the cache had lost tokens that the two share, or the new prompt differs early. Only with `shows_text` does
     the log quote the two prompts.
     """
-    prepared, cached, tokenizer = attempt.prepared, attempt.usage.cached_tokens, model.tokenizer
+    prepared, tokenizer = attempt.prepared, model.tokenizer
+    cached = attempt.usage.cached_tokens
     ids = prepared.prompt.token_ids
     # Without a first token the prompt may not have been read. With images, equal ids do not mean equal prompts.
     if not (ids and context and tokenizer and attempt.first_token) or prepared.media:
@@ -37,7 +38,8 @@ def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | Non
         if common < prepared.preamble_length:
             reason += ", within the instructions or the tools"
         if shows_text:
-            new, old = (_text_of(tokens[common : common + _TOKENS_SHOWN], tokenizer) for tokens in (ids, earlier))
+            new = _text_of(ids[common : common + _TOKENS_SHOWN], tokenizer)
+            old = _text_of(earlier[common : common + _TOKENS_SHOWN], tokenizer)
             reason += context.without_keys(f", where it has {new!r} in place of {old!r}")
     else:
         return

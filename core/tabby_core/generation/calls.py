@@ -34,11 +34,14 @@ class ReplyCalls:
         """
         if not self.complete:
             return
-        reply, text, thought = Reply.of(self.events), "", ""
+        reply = Reply.of(self.events)
+        thought = text = ""
         if not chat.traits.prints_calls and output:
-            text = output
-            if reply.reasoning:  # cut at the closing tag, such as </think>; without tags, nothing can be kept
-                thought, _, text = text.partition(chat.style.tags[1]) if chat.style.tags else ("", "", "")
+            if not reply.reasoning:
+                text = output
+            elif chat.style.tags:  # without tags, the reasoning cannot be cut off, so no text is stored
+                _, closer = chat.style.tags
+                thought, _, text = output.partition(closer)
             # The stored text goes into a prompt unescaped, where these would become control tokens.
             if any(token in text for token in (*chat.hidden_tokens, *chat.stop_tokens)):
                 text = ""

@@ -48,29 +48,32 @@ class EmbeddingPipeline:
 
     async def rank(self, query: str, documents: Sequence[str], name: str) -> Ranking:
         async with self._registry.using(name, "rank") as (model, _):
-            read = [(query, document) for document in documents]
-            scores = await self._run(model, "rank", read, lambda: model.engine.rank(query, documents))
+            pairs = [(query, document) for document in documents]
+            scores = await self._run(model, "rank", pairs, lambda: model.engine.rank(query, documents))
             return Ranking(
                 model.name, scores, scores.prompt_tokens, scores.truncated or (), model.engine.context_length
             )
 
     async def _run(
-        self, model: Model, task: Task, read: Sequence[Parts], call: Callable[[], Awaitable[list[T]]]
+        self, model: Model, task: Task, inputs: Sequence[Parts], call: Callable[[], Awaitable[list[T]]]
     ) -> CountedList[T]:
         """Call the engine when its queue allows, and report the request as finished however it ends.
 
-        `read` is all that the model reads. Its tokens are counted here if the engine does not count them.
+        `inputs` are all that the model reads. Their tokens are counted here if the engine does not count them.
         """
         self._pipeline.admit(model, 1)
         outcome: Literal["stop", "cancelled", "error"] = "error"
-        started, tokens, waited = time.monotonic(), 0, None
+        started = time.monotonic()
+        tokens = 0
+        waited: float | None = None  # None until its turn has come
         try:
             async with model.open_jobs.calling(model.engine):
                 waited = time.monotonic() - started
-                results = await call() if read else []
+                results = await call() if inputs else []
             if not isinstance(results, CountedList) or results.truncated is None or not results.prompt_tokens:
-                results = await run_in_worker(partial(_counted, results, read, model))
-            outcome, tokens = "stop", results.prompt_tokens
+                results = await run_in_worker(partial(_counted, results, inputs, model))
+            outcome = "stop"
+            tokens = results.prompt_tokens
             return results
         except asyncio.CancelledError:
             outcome = "cancelled"
@@ -99,15 +102,18 @@ class EmbeddingPipeline:
             )
 
 
-def _counted(results: list[T], read: Sequence[Parts], model: Model) -> CountedList[T]:
+def _counted(results: list[T], inputs: Sequence[Parts], model: Model) -> CountedList[T]:
     """Return the results with their token count and their truncated inputs, working out what the engine has not said.
 
     An input that is longer than the context cannot have been read whole, so it counts as truncated.
     """
     encode: Callable[[str], list[int]] = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
-    lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in read]
+    lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in inputs]
     limit = model.engine.context_length or max(lengths, default=0)
-    tokens, truncated = (results.prompt_tokens, results.truncated) if isinstance(results, CountedList) else (0, None)
+    tokens = results.prompt_tokens if isinstance(results, CountedList) else 0
+    if not tokens:
+        tokens = sum(min(length, limit) for length in lengths)
+    truncated = results.truncated if isinstance(results, CountedList) else None
     if truncated is None:
         truncated = tuple(index for index, length in enumerate(lengths) if length > limit)
-    return CountedList(results, tokens or sum(min(length, limit) for length in lengths), truncated)
+    return CountedList(results, tokens, truncated)

@@ -154,7 +154,8 @@ class Pipeline:
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:  # speculative decoding, which guesses tokens by copying from the prompt
             # The stem is the end of the prompt that token healing takes off, and that the output repeats.
-            needs, text = prepared.needs, prepared.prompt.text.removesuffix(prepared.enforcer.stem)
+            text = prepared.prompt.text.removesuffix(prepared.enforcer.stem)
+            needs = prepared.needs
             drafters = model.drafting.drafters(text, needs.format, needs.tools, job.cache_scope, count)
             jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
         sequences = []
@@ -183,7 +184,7 @@ class Pipeline:
         if max_tokens and tokens_used >= max_tokens:
             return None
         submission.close()  # the try before has ended, so its place in the engine is free
-        tokens_left = max_tokens and max_tokens - tokens_used
+        tokens_left = max_tokens - tokens_used if max_tokens else max_tokens
         request = structs.replace(request, prompt=next_try.conversation, max_tokens=tokens_left)
         work = partial(self._prepare, request, images, model, 1, next_try)
         preparing = asyncio.create_task(run_in_worker(work, compiles_grammars=True), context=context.copy())
@@ -222,7 +223,6 @@ class Pipeline:
                 advice = "Shorten the messages or the prompt."
                 raise ContextOverflowError(len(prompt.token_ids), engine.context_length, advice)
             max_tokens = min(max_tokens or room, room)
-        shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
         tables = prepared.token_tables
         sampling = resolve_sampling(request.sampling, model)
         job = Job(
@@ -232,8 +232,7 @@ class Pipeline:
             token_bytes=tables.visible_pieces if tables and sampling.banned_strings else (),
             stop_token_ids=frozenset((*(chat or model.chat).stop_ids, *request.stop_token_ids)),
             logprobs=request.logprobs,
-            # A remote engine drops special tokens from its text, unless it is told that the parser needs them.
-            keep_tokens=chat.kept_tokens if chat else tuple(sorted(model.chat.special_tokens)) if shows_all else None,
+            keep_tokens=_tokens_to_keep(request, prepared, model),
             conversation_key=prepared.conversation_key,
             media=prepared.media,
             preamble_length=prepared.preamble_length,
@@ -252,14 +251,17 @@ class Pipeline:
     ) -> RunningGeneration:
         """Return the sequence's generation. The model stays loaded until it closes, and only then is it reported."""
         filtered, model, handle = served
-        context, is_logged, opened_at = current_request.get(), self.generation_log.is_on, time.monotonic()
+        context = current_request.get()
+        is_logged = self.generation_log.is_on
+        opened_at = time.monotonic()
 
         def on_close(finished: FinishedRequest) -> None:
             ownership.release()
             handle.release()
             sequence.submission.close()
             # `start.at` is infinite if the engine never said that it had begun, so the wait is capped.
-            waited = min(sequence.submission.start.at - opened_at, finished.seconds_to_first_token or finished.seconds)
+            longest_wait = finished.seconds_to_first_token or finished.seconds
+            waited = min(sequence.submission.start.at - opened_at, longest_wait)
             finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
             log_cache_miss(generation.attempts[0], model, context, shows_text=self._config.logging.log_prompt)
             filtered.results.append(finished)
@@ -296,6 +298,15 @@ class Pipeline:
 
 def _has_schemas(request: GenerationRequest) -> bool:
     return bool(request.constraint or (not isinstance(request.prompt, RawPrompt) and request.prompt.tools))
+
+
+def _tokens_to_keep(request: GenerationRequest, prepared: PreparedRequest, model: Model) -> tuple[str, ...] | None:
+    """Return the special tokens that a remote engine must leave in its text. It drops them unless it is told so."""
+    if prepared.chat:
+        return prepared.chat.kept_tokens
+    if isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens:
+        return tuple(sorted(model.chat.special_tokens))
+    return None
 
 
 def _with_own_seed(job: Job, index: int) -> Job:

@@ -59,7 +59,8 @@ def prepare(
     context_length = model.engine.context_length if must_fit else None
     if isinstance(request.prompt, RawPrompt):
         return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
-    conversation, engine = validate_conversation(request.prompt, limits), model.engine
+    conversation = validate_conversation(request.prompt, limits)
+    engine = model.engine
     chat = model.chat_for(conversation.template)
     if conversation.documents:
         conversation = _with_documents(conversation, chat, model.name)
@@ -83,8 +84,10 @@ def prepare(
     prompt, media = encode_prompt(text, images, token_tables, context_length)
     # These tell the engine where later prompts are likely to branch off, so that it can keep its state there: after the
     # instructions and tools, and around the user's last message.
-    preamble_length, turn_edges = 0, tuple[int, ...]()
-    if token_tables and (ids := prompt.token_ids) and must_fit:
+    preamble_length = 0
+    turn_edges: tuple[int, ...] = ()
+    ids = prompt.token_ids
+    if token_tables and ids and must_fit:
         preamble_length = token_tables.landmarks.preamble_length(
             conversation, lambda bare: chat.render(bare, request.constraint).head, text, ids
         )
@@ -111,7 +114,8 @@ def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: M
         return prepared
     tokens = model.token_tables().by_text
     after_images = max((media.start + media.length for media in prepared.media), default=0)
-    stem = tokens.stem((prepared.prompt.token_ids or [])[after_images:])  # the end that is to be written again
+    ids = prepared.prompt.token_ids or []
+    stem = tokens.stem(ids[after_images:])  # the end that is to be written again
     return replace(prepared, enforcer=Healing(stem, model.engine, tokens)) if stem.text else prepared
 
 
@@ -158,16 +162,18 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
         pieces = model.token_tables().tokenizer.pieces
         text = b"".join(pieces[id_] for id_ in prompt.token_ids).decode(errors="replace")
         return Prompt(text, list(prompt.token_ids))
-    text = "".join(span.text for span in prompt.spans)
     bos_token = model.facts.named_tokens.get("bos_token", "")
-    runs = groupby(prompt.spans, lambda span: span.trusted)
-    texts = [(trusted, "".join(span.text for span in spans)) for trusted, spans in runs]
+    groups = groupby(prompt.spans, lambda span: span.trusted)
+    runs = [(trusted, "".join(span.text for span in spans)) for trusted, spans in groups]
     if tokenizer is None:  # the engine encodes the text, so an invisible character breaks up untrusted control tokens
         escape = ControlTokenEscaper(model.chat.control_tokens).text
-        text = "".join(text if trusted else with_broken_tokens(escape(text)) for trusted, text in texts)
-        return Prompt(bos_token + text if prompt.add_bos and not text.startswith(bos_token) else text, None)
+        text = "".join(run if trusted else with_broken_tokens(escape(run)) for trusted, run in runs)
+        if prompt.add_bos and not text.startswith(bos_token):
+            text = bos_token + text
+        return Prompt(text, None)
+    text = "".join(span.text for span in prompt.spans)
     token_tables = model.token_tables()
-    escaped = "".join(text if trusted else token_tables.escaper.text(text) for trusted, text in texts)
+    escaped = "".join(run if trusted else token_tables.escaper.text(run) for trusted, run in runs)
     ids = token_tables.encode(escaped, context_length)
     if prompt.add_bos is not False and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
         ids.insert(0, tokenizer.bos_id)

@@ -36,10 +36,10 @@ class RawOutputReporter:
             return [RawOutput("supplied", str(chunk.text))] if chunk.text and is_parsed else []
         events = []
         for text, is_hidden in self._runs(chunk):
-            unparsed = len(text) if is_hidden or not is_parsed else self._stem_left  # a count of characters
+            unparsed_length = self._stem_left if is_parsed and not is_hidden else len(text)
             if not is_hidden:
                 self._stem_left = max(self._stem_left - len(text), 0)
-            events += [RawOutput("unparsed", text[:unparsed]), RawOutput("model", text[unparsed:])]
+            events += [RawOutput("unparsed", text[:unparsed_length]), RawOutput("model", text[unparsed_length:])]
         return [event for event in events if event.text]
 
     def _runs(self, chunk: Chunk) -> Iterator[tuple[str, bool]]:

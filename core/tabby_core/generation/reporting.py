@@ -29,7 +29,7 @@ def log_finished(request: FinishedRequest) -> None:
 
 def _summary(request: FinishedRequest) -> Iterator[str]:
     """Yield the parts of the log line, such as "stop in 1.20 s" and "2 tries"."""
-    usage, first, waited = request.usage, request.seconds_to_first_token, request.seconds_waiting
+    usage, waited = request.usage, request.seconds_waiting
     if request.task != "generate":
         outcome = "done" if request.outcome == "stop" else request.outcome
         yield f"{_DOING[request.task]} {outcome} in {request.seconds:.2f} s"
@@ -37,21 +37,33 @@ def _summary(request: FinishedRequest) -> Iterator[str]:
         if waited >= _SHORTEST_SHOWN:
             yield f"{waited:.2f} s waiting"
     else:
-        decoding = request.seconds - (first or 0)
-        reading = (request.seconds if first is None else first) - waited
         yield f"{request.outcome} in {request.seconds:.2f} s"
-        yield (
-            f"prompt {usage.prompt_tokens} tokens ({usage.cached_tokens} cached), "
-            f"first token {'never' if first is None else f'after {first:.2f} s'} "
-            f"({waited:.2f} s waiting, {reading:.2f} s reading), "
-            f"output {usage.completion_tokens} tokens at {usage.completion_tokens / decoding if decoding else 0:.1f}/s"
-        )
+        yield _tokens_and_times(request)
     if request.tries > 1:
         yield f"{request.tries} tries"
     if request.masked_calls:  # the model's own values were invalid, so it was held to the schema
         yield f"the mask chose a value in {request.masked_calls} of {request.calls} calls"
     if request.seconds_loading >= _SHORTEST_SHOWN:
         yield f"before that, {request.seconds_loading:.2f} s loading the model"
+
+
+def _tokens_and_times(request: FinishedRequest) -> str:
+    """Describe a generation's prompt, the time until its first token, and its output."""
+    usage, waited = request.usage, request.seconds_waiting
+    if request.seconds_to_first_token is None:
+        first_token = "never"
+        reading = request.seconds - waited
+        decoding = request.seconds
+    else:
+        first_token = f"after {request.seconds_to_first_token:.2f} s"
+        reading = request.seconds_to_first_token - waited
+        decoding = request.seconds - request.seconds_to_first_token
+    speed = usage.completion_tokens / decoding if decoding else 0
+    return (
+        f"prompt {usage.prompt_tokens} tokens ({usage.cached_tokens} cached), "
+        f"first token {first_token} ({waited:.2f} s waiting, {reading:.2f} s reading), "
+        f"output {usage.completion_tokens} tokens at {speed:.1f}/s"
+    )
 
 
 def entry_maker(
@@ -67,10 +79,13 @@ def entry_maker(
     That function runs later, on the log's thread. It gets only plain values, so that it keeps no model in memory.
     """
     time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    attempt, is_last = generation.attempts[number], number == len(generation.attempts) - 1
-    error, pieces, usage = generation.error if is_last else None, attempt.texts, attempt.usage
+    attempt = generation.attempts[number]
+    is_last = number == len(generation.attempts) - 1
+    error = generation.error if is_last else None
+    pieces, usage = attempt.texts, attempt.usage
     cut_off = attempt.done is None or attempt.done.reason == "length"
-    prompt, parsing = attempt.prepared.prompt.text, _parsing(attempt, hides_reasoning=generation.hides_reasoning)
+    prompt = attempt.prepared.prompt.text
+    parsing = _parsing(attempt, hides_reasoning=generation.hides_reasoning)
     without_keys = context.without_keys if context else str  # hides the request's API keys
     return lambda: LoggedGeneration(
         version=VERSION,
@@ -99,17 +114,19 @@ def _parsing(attempt: Attempt, *, hides_reasoning: bool) -> Parsing | None:
         return None
     format_, extractor = needs.format, chat.style.extractor
     options = structs.replace(needs.parse_options, tools=None, trace=False)
+    option_values = msgspec.to_builtins(options)
+    body = format_.call.body if format_ else None
     return Parsing(
         format=format_.name if format_ else None,
         format_answer=format_.answer if format_ else None,
-        lacks_frame=bool(format_ and isinstance(format_.call.body, Parameters) and not format_.call.body.frame),
+        lacks_frame=isinstance(body, Parameters) and not body.frame,
         derived_format=format_as_data(format_) if format_ and chat.style.is_derived else None,
         reasoning=Reasoning(extractor.name, extractor.opener, extractor.closer) if extractor else None,
         start=needs.start,
         hide_reasoning=hides_reasoning,
         reply_prefix=needs.reply_prefix + prepared.enforcer.opening,
         tools=needs.tools,
-        options={name: value for name, value in msgspec.to_builtins(options).items() if name not in ("tools", "trace")},
+        options={name: value for name, value in option_values.items() if name not in ("tools", "trace")},
         call_required=needs.call_required,
         stop_after_call=prepared.enforcer.stop_after_call,
         call_ids=tuple(attempt.call_ids),

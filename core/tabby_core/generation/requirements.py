@@ -78,7 +78,8 @@ class ReplyRequirements:
         messages = self.format.messages if self.format else None
         parser = self.make_parser("open" if reasoning else self.start)
         if messages:  # the reply is a series of messages, as in Harmony, so the parser needs a header
-            parser.feed((messages.reasoning if reasoning else messages.content) + messages.body)
+            header = messages.reasoning if reasoning else messages.content
+            parser.feed(header + messages.body)
         elif self.start == "open" and not reasoning:
             parser.feed(self.closer)
         parser.feed("text")  # some markers count only before the first word
@@ -116,13 +117,16 @@ def chat_requirements(
         # Whitespace counts in a pattern or a grammar. But an engine that gives text takes no masks, so its model may
         # put blank lines after its reasoning, which are no part of the answer.
         exact_content = constraint.kind != "json_schema" and not (tokens_as_text and extractor)
+    end_markers = list(format_.stop_strings) if format_ else []
+    if tokens_as_text:
+        end_markers += chat.stop_tokens
     options = ParseOptions(
         tools=tools,
         # A forced call to another tool is read as a call, so that the model can be told of its mistake.
         allowed_tools={tool.name for tool in tools} if only_some_allowed and not required else None,
         parallel_calls=conversation.parallel_calls,
         calls_in_reasoning=settings.tool_calls_in_reasoning,
-        end_markers=(*(format_.stop_strings if format_ else ()), *(chat.stop_tokens if tokens_as_text else ())),
+        end_markers=tuple(end_markers),
         hidden_markers=chat.hidden_tokens if tokens_as_text else (),
         exact_reasoning=chat.traits.exact_reasoning,
         exact_content=exact_content,
@@ -132,26 +136,29 @@ def chat_requirements(
 
     def make_parser(start: Start) -> Parser:
         splitter = extractor.splitter(start) if extractor else None
-        return Parser(format_, options, splitter, IdIssuer(format_.ids if format_ else None, used_ids))
+        id_issuer = IdIssuer(format_.ids if format_ else None, used_ids)
+        return Parser(format_, options, splitter, id_issuer)
 
     start = chat.start(rendered)
     # `answering` means that the prompt ends inside the answer, after any markup that opens it.
     has_begun = rendered.answering or bool(rendered.reply_prefix.strip())
-    closer = messages.end if messages else extractor.closer if extractor else ""
-    budget, budget_message = conversation.reasoning_budget, conversation.reasoning_budget_message
-    if budget is None:
-        budget = settings.reasoning_budget_tokens
-    if budget_message is None:
-        budget_message = settings.reasoning_budget_message
+    reply_prefix = unescaped(rendered.reply_prefix)
+    if rendered.answering:
+        reply_prefix = answer_opener(format_) + reply_prefix
+    closer = extractor.closer if extractor else ""
+    if messages:
+        closer = messages.end
+    budget, budget_message = _reasoning_budget(conversation, settings, closer)
+    names_one_tool = required and conversation.allowed_tools and len(tools) == 1
     return ReplyRequirements(
         make_parser=make_parser,
         parse_options=options,
-        reply_prefix=(answer_opener(format_) if rendered.answering else "") + unescaped(rendered.reply_prefix),
+        reply_prefix=reply_prefix,
         constraint=constraint,
         format=format_,
         tools=tools,
         call_required=required,
-        only_name=tools[0].name if required and conversation.allowed_tools and len(tools) == 1 else None,
+        only_name=tools[0].name if names_one_tool else None,
         masks_calls=bool(next_try and next_try.masks_calls),
         writes_opening=bool(next_try and next_try.writes_opening),
         parallel=conversation.parallel_calls,
@@ -161,9 +168,24 @@ def chat_requirements(
         may_reason=style.template_reasons and not has_begun and (messages is not None or start == "undecided"),
         opener=extractor.opener if extractor else "",
         closer=closer,
-        budget=budget if closer and budget is not None and budget >= 0 else None,
-        budget_message=budget_message.replace(closer, "") if closer else "",  # or it would end the reasoning early
+        budget=budget,
+        budget_message=budget_message,
     )
+
+
+def _reasoning_budget(conversation: Conversation, settings: ModelSettings, closer: str) -> tuple[int | None, str]:
+    """Return the most tokens of reasoning, or None for no limit, and the message to add when they are spent."""
+    if not closer:  # the server has no way to end the reasoning
+        return None, ""
+    budget = conversation.reasoning_budget
+    if budget is None:
+        budget = settings.reasoning_budget_tokens
+    if budget is not None and budget < 0:
+        budget = None
+    message = conversation.reasoning_budget_message
+    if message is None:
+        message = settings.reasoning_budget_message
+    return budget, message.replace(closer, "")  # a closer in the message would end the reasoning early
 
 
 def validate_conversation(conversation: Conversation, limits: Limits) -> Conversation:

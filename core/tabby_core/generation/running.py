@@ -76,8 +76,9 @@ class RunningGeneration:
         """With `keeps_output`, the raw output is kept for every reply, and not only for one with tools."""
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
         needs = prepared.needs
+        context = current_request.get()
         self.model = model.name
-        self.seconds_loading = context.seconds_loading if (context := current_request.get()) else 0.0
+        self.seconds_loading = context.seconds_loading if context else 0.0
         self.prompt = prepared.prompt
         self.error: str | None = None  # why it failed
         self.hides_reasoning = bool(conversation and conversation.hide_reasoning)
@@ -91,8 +92,9 @@ class RunningGeneration:
         self._watches_events = bool(stops or self._trimmer or needs.tools or keeps_output)
         self._policy = RetryPolicy(conversation, needs) if conversation and needs.promised_tools else None
         self._started = time.monotonic()
-        # Only output that reached the client counts towards `max_tokens`: that of all tries, and of those that ended.
-        self._tokens_sent = self._tokens_sent_earlier = 0
+        # Only output that reached the client counts towards `max_tokens`.
+        self._tokens_sent = 0  # in all tries
+        self._tokens_sent_earlier = 0  # in the tries that have ended
         self._calls = ReplyCalls(model.name)
         self._finish: Finish | None = None
         self._closed = False
@@ -125,15 +127,20 @@ class RunningGeneration:
                 items = iter(await attempt.output.take())
                 for item in items:
                     if type(item) is Chunk:
-                        read = attempt.read(item)
-                        events += await self._check_and_record(read) if self._watches_events else read
+                        new_events = attempt.read(item)
+                        if self._watches_events:
+                            new_events = await self._check_and_record(new_events)
+                        events += new_events
                     elif isinstance(item, ApiError):
                         raise item
-                    if isinstance(item, Done) or attempt.is_over or self._wants_no_more():
-                        done = item if isinstance(item, Done) else Done("stop", attempt.output.cached_tokens)
-                        # The rest of the batch is not parsed, but a request for the raw output still gets it.
-                        events += attempt.skip([item, *items] if isinstance(item, Done) else items)
-                        await self._end_attempt(events, done)
+                    # Once the try ends, the rest of the batch is not parsed, but a request for raw output gets it.
+                    if isinstance(item, Done):
+                        events += attempt.skip([item, *items])
+                        await self._end_attempt(events, item)
+                        break
+                    if attempt.is_over or self._wants_no_more():
+                        events += attempt.skip(items)
+                        await self._end_attempt(events, Done("stop", attempt.output.cached_tokens))
                         break
                 if shown := self._shown(events):
                     yield shown
@@ -160,16 +167,24 @@ class RunningGeneration:
             return
         self._closed = True
         self._model.open_jobs.close(self.output)
-        first, policy = self.attempts[0], self._policy
-        format_ = first.prepared.needs.format
+        first_attempt, policy = self.attempts[0], self._policy
+        format_ = first_attempt.prepared.needs.format
+        first_token_at = first_attempt.first_token
+        outcome: Literal["stop", "length", "tool_calls", "cancelled", "error"]
+        if failed:
+            outcome = "error"
+        elif self._finish:
+            outcome = self._finish.reason
+        else:
+            outcome = "cancelled"
         self._on_close(
             FinishedRequest(
                 model=self.model,
                 tool_format=format_.name if format_ else None,
-                outcome="error" if failed else self._finish.reason if self._finish else "cancelled",
+                outcome=outcome,
                 usage=self.usage,
                 seconds=time.monotonic() - self._started,
-                seconds_to_first_token=first.first_token and first.first_token - self._started,
+                seconds_to_first_token=None if first_token_at is None else first_token_at - self._started,
                 calls=self._calls.complete,
                 malformed_calls=self._calls.broken,
                 tries=len(self.attempts),
@@ -225,7 +240,8 @@ class RunningGeneration:
         events += await self._check_and_record(attempt.end(done, was_stopped=self._wants_no_more()))
         assert attempt.done
         is_cut_off = attempt.done.reason == "length"
-        if policy and not is_cut_off and (plans := policy.plan()):
+        plans = policy.plan() if policy and not is_cut_off else []
+        if policy and plans:
             if await self._try_again(events, policy, plans):
                 return
             is_cut_off = True  # another try was needed, but `max_tokens` is used up
@@ -237,11 +253,13 @@ class RunningGeneration:
         """Submit the first of the two tries whose prompt fits. Return False if the reply has used up its tokens."""
         self.output.cancel()
         next_try, shorter = plans
-        used = self._tokens_sent_earlier = self._tokens_sent
+        tokens_used = self._tokens_sent
+        self._tokens_sent_earlier = tokens_used
         try:
-            ready = await self._prepare_try(next_try, used)
+            ready = await self._prepare_try(next_try, tokens_used)
         except ContextOverflowError:
-            next_try, ready = shorter, await self._prepare_try(shorter, used)
+            next_try = shorter
+            ready = await self._prepare_try(next_try, tokens_used)
         if self._closed:
             raise ApiError("the generation was closed before it was read to its end", status=500, code="closed")
         if ready is None:
@@ -258,27 +276,35 @@ class RunningGeneration:
     def _finish_reply(self, events: list[Event], *, is_cut_off: bool) -> None:
         """Add the text that was held back and the `Finish` to `events`, and close the generation."""
         stops, calls, attempt = self._stops, self._calls, self.attempts[-1]
-        last: list[Event] = [Content(held)] if stops and (held := stops.flush()) else []
+        held_by_stops = stops.flush() if stops else ""
+        last_events: list[Event] = [Content(held_by_stops)] if held_by_stops else []
         stop_string = stops.found if stops else None
-        is_cut_off = is_cut_off and stop_string is None
+        if stop_string is not None:
+            is_cut_off = False
         if trimmer := self._trimmer:
-            last = list(_trimmed(last, trimmer))
+            last_events = list(_trimmed(last_events, trimmer))
             if trimmer.has_ended:
-                stop_string, is_cut_off = None, False
-            elif held := trimmer.finish(cut_off=is_cut_off):
-                last.append(Content(held))
-        events += last
-        calls.events += last
-        reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if calls.complete or calls.broken else "stop"
+                stop_string = None
+                is_cut_off = False
+            elif held_by_trimmer := trimmer.finish(cut_off=is_cut_off):
+                last_events.append(Content(held_by_trimmer))
+        events += last_events
+        calls.events += last_events
+        reason: Literal["stop", "length", "tool_calls"]
         if is_cut_off:
             reason = "length"
+        elif calls.complete or calls.broken:
+            reason = "tool_calls"
+        else:
+            reason = "stop"
         if attempt.parser and attempt.prepared.chat and not attempt.has_its_call:
             # The next prompt hits the engine's cache if it repeats the raw text of the calls. It may do that only if
             # the client got all of that text and nothing else.
-            is_all = len(self.attempts) == 1 and attempt.parser.calls == calls.complete
-            text = attempt.prepared.enforcer.opening + "".join(attempt.texts) if is_all else ""
+            client_got_all = len(self.attempts) == 1 and attempt.parser.calls == calls.complete
+            text = attempt.prepared.enforcer.opening + "".join(attempt.texts) if client_got_all else ""
             calls.remember(attempt.prepared.chat, text)
-        self._finish = Finish(reason, self.usage, stop_string, self._policy.report() if self._policy else None)
+        retries = self._policy.report() if self._policy else None
+        self._finish = Finish(reason, self.usage, stop_string, retries)
         events.append(self._finish)
         self.close()
 

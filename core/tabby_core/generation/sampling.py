@@ -39,10 +39,11 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
         values.pop("token_healing", None)
     if "seed" in values:
         values["seed"] %= 2**63
-    if not all(map(math.isfinite, values.get("logit_bias", {}).values())):
-        raise ApiError("logit_bias must hold finite numbers", param="logit_bias")
     if "logit_bias" in values:
-        values["logit_bias"] = {id_: min(max(bias, -MAX_BIAS), MAX_BIAS) for id_, bias in values["logit_bias"].items()}
+        biases = values["logit_bias"]
+        if not all(map(math.isfinite, biases.values())):
+            raise ApiError("logit_bias must hold finite numbers", param="logit_bias")
+        values["logit_bias"] = {id_: min(max(bias, -MAX_BIAS), MAX_BIAS) for id_, bias in biases.items()}
     for key in ("logit_bias", "banned_tokens", "allowed_tokens"):
         check_token_ids(values.get(key, ()), model, key)
 
@@ -68,7 +69,8 @@ def _refuse_if_asked_for(lacking: Set[str], requested: Sampling, model: Model) -
     if asked and model.engine.samplers:
         if fault := model.engine.fault():  # a remote engine that is away has not said which samplers it has
             raise EngineError(fault, status=503)
-        named = min(asked, key=TUNES.__contains__)  # name a sampler rather than a setting that adjusts it
+        # Name a sampler rather than a setting that adjusts it.
+        named = next((key for key in asked if key not in TUNES), asked[0])
         message = f"{named} cannot be applied by the engine of '{model.name}': leave it out, or turn it off"
         raise ApiError(message, param=named, code="unsupported_parameter")
 
@@ -93,4 +95,6 @@ def _is_off(key: str, value: object) -> bool:
         return True
     if key == "seed" or key in TUNES:  # here 0 is a real value, except for the four below
         return key in ("temperature_last", "penalty_range", "repetition_decay", "dry_range") and not value
-    return value == NEUTRAL.get(key) or (not value and key != "temperature")  # a temperature of 0 means greedy
+    if value == NEUTRAL.get(key):
+        return True
+    return not value and key != "temperature"  # a temperature of 0 means greedy

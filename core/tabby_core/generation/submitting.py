@@ -47,7 +47,8 @@ class Submission:
             assert isinstance(output, WatchedOutput)
             self._ticket = ticket = queue.join(output.caller, engine)
             # The job's first output tells the queue that it has started, and its last frees its place.
-            output.on_first, output.on_last = partial(queue.note_start, ticket), partial(queue.leave, ticket)
+            output.on_first = partial(queue.note_start, ticket)
+            output.on_last = partial(queue.leave, ticket)
             if not ticket.turn.done():
                 self._task = asyncio.create_task(self._submit_in_turn(ticket, submit, output))
                 return

@@ -53,7 +53,8 @@ def choose_enforcer(
     # The engine gets one grammar for the whole reply, if it takes grammars. A client's own grammar cannot be part of
     # that, and `writes_opening` means that the engine has ignored it in an earlier try.
     has_grammar = engine.grammar_syntax and wants_grammar and not (is_clients_grammar or needs.writes_opening)
-    opening = plan_opening(needs, engine, WholeReplyGrammar(needs, model, chat) if has_grammar else None)
+    whole_reply = WholeReplyGrammar(needs, model, chat) if has_grammar else None
+    opening = plan_opening(needs, engine, whole_reply)
     if needs.is_raw and needs.constraint and not (opening.grammar or opening.constraint):
         # A raw prompt does not tell the model of the constraint, so a free answer would hardly ever pass a check.
         field = field_of(needs.constraint)

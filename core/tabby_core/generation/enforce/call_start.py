@@ -37,7 +37,8 @@ class CallStartDetector:
 
     def feed(self, text: str) -> Matcher | None:
         """Give the parser this text. If a call is open at its end, return a matcher that has read that call so far."""
-        parser, position = self._parser, 0
+        parser = self._parser
+        position = 0
         openings: list[tuple[str, int]] = []  # each way to spell the call's start, and where in the text it ends
         for piece in parser.pieces(text):
             events = parser.feed(piece)
@@ -50,8 +51,10 @@ class CallStartDetector:
             if opening:
                 # Only the block's own opening, its first call and its last call are tried, to keep the cost linear.
                 openings[2:] = [(opening, position)]
-        matchers = (self._compiler.after(self._grammar, opening + text[end:]) for opening, end in openings)
-        return next(filter(None, matchers), None)
+        for opening, end in openings:
+            if matcher := self._compiler.after(self._grammar, opening + text[end:]):
+                return matcher
+        return None
 
     def _opening(self) -> str:
         """Return the opening of the tentative call as soon as it is surely a call. Return "" before and after that."""
@@ -82,10 +85,12 @@ class CallStartDetector:
         """Do as `_opening` for a format that names the tool in a message's header. The opening is the header so far."""
         messages, header = self._format.messages, self._parser.header
         assert messages
-        prefix = next((part.prefix for part in messages.calls[0] if isinstance(part, Name)), "")
+        usual_header = messages.calls[0]  # the form of a call's header that the server itself writes
+        prefix = next((part.prefix for part in usual_header if isinstance(part, Name)), "")
         names_tool = header is not None and messages.recipient + prefix in header  # such as "to=functions."
-        was_tried, self._tried_header = self._tried_header, names_tool
-        return f"{header}{self._parser.unread}" if self._tried_header and not was_tried else ""
+        is_new = names_tool and not self._tried_header
+        self._tried_header = names_tool
+        return f"{header}{self._parser.unread}" if is_new else ""
 
     def _corrected_opening(self, events: list[Event], character: str) -> str:
         """Return the correct opening for a call that has just started, so the grammar can take over at the arguments.
@@ -99,7 +104,7 @@ class CallStartDetector:
         opening = write_opening(format_, Tool(names[-1]), index=0).text
         if format_.messages and not format_.named_by_header:
             # The grammar includes a message's header only if the header names the tool.
-            opening = opening.partition(format_.messages.body)[2]
+            _, _, opening = opening.partition(format_.messages.body)
         # The parser reports a call once it has seen the start of the arguments, so the opening must include that start.
         if isinstance(body, Parameters | Elements):  # each argument stands between tags
             return opening + arguments_opener(format_)

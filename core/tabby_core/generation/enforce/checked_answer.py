@@ -61,7 +61,8 @@ class CheckedChain(JobChain):
         answer = self._answer
         if answer and not answer.fits and not self.needs.tools:  # with tools, text may precede a call
             return await self._answer_again(answer)
-        holds_answer = answer and not self.parser.in_reasoning and not (answer.streams and answer.fits)
+        must_wait = answer and not (answer.streams and answer.fits)
+        holds_answer = must_wait and not self.parser.in_reasoning
         if not (holds_answer or self.may_end_reasoning()):
             self.release()
         return None
@@ -70,8 +71,10 @@ class CheckedChain(JobChain):
         """Generate the answer again unless it fits and is whole. One that the token limit cut off need only fit."""
         is_cut_off = done.reason == "length"
         self._check(self.parser.finish(cut_off=is_cut_off))
-        if (answer := self._answer) and not (answer.fits and (is_cut_off or answer.matcher.is_complete)):
-            return await self._answer_again(answer)
+        if answer := self._answer:
+            is_acceptable = answer.fits and (is_cut_off or answer.matcher.is_complete)
+            if not is_acceptable:
+                return await self._answer_again(answer)
         return await super().finish(done)
 
     def _check(self, events: list[Event]) -> None:
@@ -89,5 +92,6 @@ class CheckedChain(JobChain):
         # Held text before the closer, such as </think>, is reasoning and is kept. `partition` refuses "", hence "\0".
         last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
         await self.replace_held(last_thought if closer else "")
-        self._answer, self.budget = _AnswerCheck(self.needs, streams=True), None
+        self._answer = _AnswerCheck(self.needs, streams=True)
+        self.budget = None
         return NextJob(answer_opening(self.needs, self.parser), answer.constraint)

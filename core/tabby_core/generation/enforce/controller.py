@@ -107,8 +107,11 @@ class MaskController:
             return list(self._queue)
         if len(self._state.matchers) != 1:
             return []
-        matcher = self._state.matchers[0]
-        return [self._compiler.stop_ids[0]] if matcher.is_finished else matcher.forced()
+        (matcher,) = self._state.matchers
+        if matcher.is_finished:
+            stop_id = self._compiler.stop_ids[0]
+            return [stop_id]
+        return matcher.forced()
 
     @_reporting_failures()
     def accept(self, token_id: int) -> None:
@@ -121,7 +124,8 @@ class MaskController:
             return
         text = self._decoder.decode((token_id,))
         if not self._state.matchers:
-            self._state.reasoning_tokens += self._parser.in_reasoning
+            if self._parser.in_reasoning:
+                self._state.reasoning_tokens += 1
             self._read_free_text(text)
         elif not was_queued:  # a queued token, such as the start of a message, comes before the grammar's text
             self._step_grammar(token_id)
@@ -130,7 +134,8 @@ class MaskController:
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens: go back to a restart point before them, and replay the tokens since."""
-        length, points = len(self._accepted) - count, self._restart_points
+        length = len(self._accepted) - count
+        points = self._restart_points
         while points and points[-1].position > length:
             points.pop()
         position = points[-1].position if points else 0
@@ -156,7 +161,8 @@ class MaskController:
         else:
             self._parser.feed(prefix)
             if not self._parser.in_reasoning:  # the grammars apply at once, to the prefix after any reasoning in it
-                self._begin_reply(prefix.rpartition(needs.closer)[2] if needs.closer else prefix)
+                after_reasoning = prefix.rpartition(needs.closer)[2] if needs.closer else prefix
+                self._begin_reply(after_reasoning)
                 if grammars.reasoning_opener and not prefix.strip():  # the model may still choose to reason first
                     state.reasoning_opener = grammars.reasoning_opener.matcher()
                     state.matchers += (state.reasoning_opener,)
@@ -174,9 +180,11 @@ class MaskController:
         the reply before its grammar applies.
         """
         closer, tail = self._needs.closer, self._state.tail
+        if not closer:
+            return self._masks.stops
         # How much of the closer is written: 4, if the reasoning ends with `</th` and the closer is `</think>`.
-        written = next(length for length in reversed(range(len(closer) or 1)) if tail.endswith(closer[:length]))
-        return self._masks.stops | (self._masks.running_past(closer[written:]) if closer else 0)
+        written = next(length for length in reversed(range(len(closer))) if tail.endswith(closer[:length]))
+        return self._masks.stops | self._masks.running_past(closer[written:])
 
     def _read_free_text(self, text: str) -> None:
         """Follow free text, and hand over to a grammar where one must begin."""
@@ -184,19 +192,12 @@ class MaskController:
         if self._detector is None:
             parser.feed(text)
         elif matcher := self._detector.feed(text):  # the detector feeds the parser, and has found that a call began
-            state.matchers, state.in_begun_call, state.in_reasoning = (matcher,), True, parser.reasoning_is_open
-            self._queue.clear()
-            format_ = self._needs.format
-            assert format_
-            # No free text follows if nothing marks the end of the calls, or if only one call is allowed.
-            if calls_end_the_reply(format_) or not (self._needs.parallel and format_.parallel):
-                state.in_begun_call = state.owes_reply = False  # the grammar holds up to the reply's end
-            elif self._is_at_end(matcher):  # the text held the whole call
-                self._end_call()
+            self._begin_call(matcher)
             return
         if not state.owes_reply:
             return
-        state.tail = (state.tail + text)[-len(closer) - 1 :]
+        tail_length = len(closer) + 1
+        state.tail = (state.tail + text)[-tail_length:]
         if closer and state.tail.endswith(closer):
             self._begin_reply()
             if self._messages and not self._queue:  # the grammars begin at the next message's header
@@ -205,10 +206,27 @@ class MaskController:
             # The model has left its reasoning without writing the closer.
             self._begin_reply(self._header_so_far())
 
+    def _begin_call(self, matcher: Matcher) -> None:
+        """Put the output under the grammar of a call that has begun in free text. `matcher` has read it so far."""
+        state, format_ = self._state, self._needs.format
+        assert format_
+        state.matchers = (matcher,)
+        state.in_begun_call = True
+        state.in_reasoning = self._parser.reasoning_is_open
+        self._queue.clear()
+        # No free text follows if nothing marks the end of the calls, or if only one call is allowed.
+        if calls_end_the_reply(format_) or not (self._needs.parallel and format_.parallel):
+            state.in_begun_call = state.owes_reply = False  # the grammar holds up to the reply's end
+        elif self._is_at_end(matcher):  # the text held the whole call
+            self._end_call()
+
     def _begin_reply(self, written: str = "") -> None:
         """Put the rest of the output under the reply's grammars. `written` counts as its start, if it fits one."""
         state, replies = self._state, self._grammars.replies
-        begun = tuple(filter(None, (self._compiler.after(reply, written) for reply in replies if written.strip())))
+        begun: tuple[Matcher, ...] = ()
+        if written.strip():
+            matchers = (self._compiler.after(reply, written) for reply in replies)
+            begun = tuple(matcher for matcher in matchers if matcher)
         state.matchers = begun or tuple(reply.matcher() for reply in replies)
         state.in_begun_call = state.owes_reply = False
         if self._messages and written and not begun:
@@ -234,7 +252,9 @@ class MaskController:
             if self._is_at_end(state.matchers[0]):
                 self._end_call()
         elif state.reasoning_opener in state.matchers and state.reasoning_opener.is_complete:
-            state.matchers, state.reasoning_opener, state.owes_reply = (), None, True
+            state.matchers = ()
+            state.reasoning_opener = None
+            state.owes_reply = True
             self._use_parser(self._needs.parser_within(reasoning=True))
 
     def _is_at_end(self, matcher: Matcher) -> bool:
@@ -246,13 +266,16 @@ class MaskController:
 
     def _end_call(self) -> None:
         needs, state = self._needs, self._state
-        state.matchers, state.in_begun_call, state.owes_reply = (), False, False
+        state.matchers = ()
+        state.in_begun_call = state.owes_reply = False
         self._use_parser(needs.parser_within(reasoning=state.in_reasoning))
 
     def _keep_budget(self) -> None:
         """Queue the end of the reasoning, if it is over its budget and no character or marker is half written."""
         needs, state, parser = self._needs, self._state, self._parser
-        if needs.budget is None or state.reasoning_tokens < needs.budget or state.matchers or not parser.in_reasoning:
+        if needs.budget is None or state.reasoning_tokens < needs.budget:
+            return
+        if state.matchers or not parser.in_reasoning:
             return
         if self._queue or parser.tentative_call or self._decoder.pending or (self._messages and parser.unread):
             return
@@ -268,15 +291,18 @@ class MaskController:
 
     def _record_restart_point(self) -> None:
         """Save the state for `rewind`, if the last restart point is far enough back."""
-        state, points, position = self._state, self._restart_points, len(self._accepted)
-        if position - (points[-1].position if points else 0) < RESTART_INTERVAL:
+        state, points = self._state, self._restart_points
+        position = len(self._accepted)
+        last_position = points[-1].position if points else 0
+        if position - last_position < RESTART_INTERVAL:
             return
         # `_restore` makes a new decoder and parser and has no queue, so none of them may be holding anything.
         if self._queue or self._decoder.pending or not (state.matchers or self._parser.is_idle):
             return
         if not state.matchers:
             state.in_reasoning = self._parser.in_reasoning
-        points.append(_RestartPoint(position, copy(state), tuple(len(matcher.tokens) for matcher in state.matchers)))
+        matcher_lengths = tuple(len(matcher.tokens) for matcher in state.matchers)
+        points.append(_RestartPoint(position, copy(state), matcher_lengths))
 
     def _restore(self, point: _RestartPoint) -> None:
         self._state = copy(point.state)

@@ -46,7 +46,9 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
         with blaming(field):
             return compiler.compile(key, source)
 
-    replies, opener, begun_call = [], None, None
+    replies: list[Grammar] = []
+    opener: Grammar | None = None
+    begun_call: Grammar | None = None
     if format_ and tools:
         if needs.masks_calls:  # the last try, in which calls are held to their schemas
             masked = partial(calls.masked_calls, format_, tools, parallel=parallel)

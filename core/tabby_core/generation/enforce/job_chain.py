@@ -77,8 +77,9 @@ class JobChain:
         """Decide whether the reply goes on after the present job has ended."""
         self.release()
         choices, self.choices = self.choices, {}
-        if done.reason == "stop" and (chosen := "".join(self.sent)) in choices:  # the job only chose the tool
-            return NextJob(constraint=choices[chosen])
+        output = "".join(self.sent)
+        if done.reason == "stop" and output in choices:  # the job only chose the tool
+            return NextJob(constraint=choices[output])
         return None
 
     def may_end_reasoning(self) -> bool:
@@ -131,7 +132,10 @@ class JobChain:
             self.held.append(Chunk(item.token_ids, text, item.logprobs))
             if self.parser.in_reasoning:
                 self._reasoning_tokens += len(item.token_ids) or 1
-            if next_job := await self.read(text) or self._keep_budget():
+            next_job = await self.read(text)
+            if next_job is None:
+                next_job = self._keep_budget()
+            if next_job:
                 return await self._go_on(next_job)
             if self.held:
                 self.output.put(Chunk())  # an empty chunk shows that the engine is alive
@@ -155,8 +159,14 @@ class JobChain:
         earlier = self._earlier_tokens
         if not earlier:
             return last
-        prompt_tokens = self.output.prompt_tokens or (last.prompt_tokens and max(last.prompt_tokens - earlier, 0))
-        completion_tokens = last.completion_tokens and last.completion_tokens + earlier
+        prompt_tokens = last.prompt_tokens
+        if self.output.prompt_tokens:  # the first job has counted its prompt
+            prompt_tokens = self.output.prompt_tokens
+        elif prompt_tokens:
+            prompt_tokens = max(prompt_tokens - earlier, 0)
+        completion_tokens = last.completion_tokens
+        if completion_tokens:
+            completion_tokens += earlier
         return Done(last.reason, self.output.cached_tokens, prompt_tokens, completion_tokens, last.stop_token)
 
     async def _go_on(self, next_job: NextJob) -> Done | None:
@@ -165,17 +175,21 @@ class JobChain:
         self.held.append(Chunk(text=SuppliedText(next_job.text)))  # the class tells the server's text from the model's
         await self.read(next_job.text)
         self.release()
-        job, token_tables, so_far = self._job, self._token_tables, "".join(self.sent)
+        job, token_tables = self._job, self._token_tables
+        so_far = "".join(self.sent)
         ids = await run_in_worker(lambda: token_tables.encode(so_far)) if token_tables else []
         self._earlier_tokens = len(ids) or self._sent_tokens
-        left = None if job.max_tokens is None else job.max_tokens - self._earlier_tokens
-        if left is not None and left < 1:
+        tokens_left = None if job.max_tokens is None else job.max_tokens - self._earlier_tokens
+        if tokens_left is not None and tokens_left < 1:
             return Done("length")
         prompt = job.prompt + so_far if isinstance(job.prompt, str) else job.prompt + ids
-        whole = self._whole_reply_grammar
-        written = self.in_prompt + so_far
-        grammar = await run_in_worker(partial(whole.after, written), compiles_grammars=True) if whole else None
+        grammar: str | None = None
+        if self._whole_reply_grammar:
+            work = partial(self._whole_reply_grammar.after, self.in_prompt + so_far)
+            grammar = await run_in_worker(work, compiles_grammars=True)
         self._inner = Output()
-        job = structs.replace(job, prompt=prompt, max_tokens=left, constraint=next_job.constraint, grammar=grammar)
+        job = structs.replace(
+            job, prompt=prompt, max_tokens=tokens_left, constraint=next_job.constraint, grammar=grammar
+        )
         await self.engine.submit(job, self._inner)
         return None

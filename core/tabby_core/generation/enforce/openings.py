@@ -45,20 +45,23 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
     parser.feed(needs.reply_prefix)
     skipped_reasoning = _skip_reasoning(needs, parser) if needs.budget == 0 else ""
     lacks_call = needs.call_required and not (parser.tentative_call or parser.calls)  # the client may have begun one
-    if whole_reply and (grammar := whole_reply.after(needs.reply_prefix + skipped_reasoning)):
-        return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
-    # If the client began the reply with text, which the grammar forbids, a forced call follows that text.
-    if whole_reply and lacks_call and (grammar := whole_reply.after("", skip_reasoning=True)):
-        return Opening(skipped_reasoning + _text_before_call(needs, parser), grammar=grammar, whole_reply=whole_reply)
+    if whole_reply:
+        if grammar := whole_reply.after(needs.reply_prefix + skipped_reasoning):
+            return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
+        # If the client began the reply with text, which the grammar forbids, a forced call follows that text.
+        if lacks_call and (grammar := whole_reply.after("", skip_reasoning=True)):
+            text = skipped_reasoning + _text_before_call(needs, parser)
+            return Opening(text, grammar=grammar, whole_reply=whole_reply)
     opening = Opening()
     if lacks_call:
         # Only a masked try holds a call to its schema, so any other uses none of the engine's constraints.
-        opening = _forced_call(needs, parser, engine.constraints if needs.masks_calls else frozenset())
-    elif (constraint := needs.constraint) and constraint.kind in engine.constraints:
+        enforceable = engine.constraints if needs.masks_calls else frozenset()
+        opening = _forced_call(needs, parser, enforceable)
+    elif needs.constraint and needs.constraint.kind in engine.constraints:
         # The engine's constraint applies from the first token, so it fits only if the answer starts right there.
         reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
         if not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
-            opening = Opening(answer_opening(needs, parser), constraint)
+            opening = Opening(answer_opening(needs, parser), needs.constraint)
     return replace(opening, text=skipped_reasoning + opening.text, enforceable=engine.constraints)
 
 
@@ -109,8 +112,10 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
     if parser.in_reasoning or is_inside_message:
         return needs.end_of_reasoning(answer_next=False)
     # Some formats put the answer between tags, so one that the client began is closed. `lead` is the gap after it.
-    _, answer_closer = format_.answer or ("", "")
-    return answer_closer + format_.lead if needs.reply_prefix and format_.answer else ""
+    if needs.reply_prefix and format_.answer:
+        _, answer_closer = format_.answer
+        return answer_closer + format_.lead
+    return ""
 
 
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
@@ -119,18 +124,19 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     It reaches up to the arguments if there is one tool, and otherwise up to the name. If the engine can be held to a
     grammar, the first job then writes only the rest of one tool's opening.
     """
-    format_, closing = needs.format, _text_before_call(needs, parser)
+    format_ = needs.format
     assert format_
-    by_opening = {
+    before_call = _text_before_call(needs, parser)
+    constraints_by_opening = {
         write_opening(format_, tool, needs.past_calls).text: _arguments_constraint(needs, tool, enforceable)
         for tool in needs.tools
     }
-    if len(by_opening) == 1:  # there is no tool to choose
-        ((opening, arguments),) = by_opening.items()
-        return Opening(closing + opening, arguments)
+    if len(constraints_by_opening) == 1:  # there is no tool to choose
+        opening, constraint = constraints_by_opening.popitem()
+        return Opening(before_call + opening, constraint)
     up_to_name = write_opening(format_, None, needs.past_calls).text
     if "grammar" not in enforceable:
-        return Opening(closing + up_to_name)
-    choices = {opening.removeprefix(up_to_name): arguments for opening, arguments in by_opening.items()}
+        return Opening(before_call + up_to_name)
+    choices = {opening.removeprefix(up_to_name): constraint for opening, constraint in constraints_by_opening.items()}
     grammar = "root ::= " + " | ".join(json.dumps(text, ensure_ascii=False) for text in choices)
-    return Opening(closing + up_to_name, Constraint("grammar", grammar), choices)
+    return Opening(before_call + up_to_name, Constraint("grammar", grammar), choices)

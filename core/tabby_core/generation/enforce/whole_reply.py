@@ -37,9 +37,11 @@ class WholeReplyGrammar:
 
     def __init__(self, needs: ReplyRequirements, model: Model, chat: ChatSetup) -> None:
         self._syntax = model.engine.grammar_syntax
-        format_, added = needs.format, model.facts.added_tokens
+        format_ = needs.format
+        added = model.facts.added_tokens
+        format_markers = all_markers(format_) if format_ else ()
         # The fixed texts of the format and of the reasoning, such as </think>. Free text may hold their tokens.
-        self._markers = (*(all_markers(format_) if format_ else ()), *markers_in((needs.opener, needs.closer)))
+        self._markers = (*format_markers, *markers_in((needs.opener, needs.closer)))
         # A Lark grammar must name special tokens by their ids. llguidance takes an added token for a special one if it
         # is marked as special or looks like a tag.
         self._tokens = {
@@ -51,6 +53,11 @@ class WholeReplyGrammar:
         # A model that is not known to reason must begin a required call or answer at once.
         is_required = needs.call_required or needs.constraint
         may_reason = needs.may_reason or needs.start == "open" or needs.reply_prefix or not is_required
+        start = needs.start
+        if not may_reason:
+            start = "closed"
+        elif format_ and format_.messages:  # each message's header says anew whether reasoning follows
+            start = "undecided"
         grammar = ReplyGrammar(
             format=format_,
             names=[tool.name for tool in needs.tools],
@@ -59,8 +66,7 @@ class WholeReplyGrammar:
             call_required=needs.call_required,
             parallel=needs.parallel,
             answer=needs.constraint,
-            # In a format whose reply is a series of messages, each header says anew whether reasoning follows.
-            start=("undecided" if format_ and format_.messages else needs.start) if may_reason else "closed",
+            start=start,
             reasoning_tags=(needs.opener, needs.closer),
             calls_in_reasoning=needs.calls_in_reasoning,
             # An engine allows its end-of-sequence token anyway, but any other stop token only if the grammar has it.
@@ -68,8 +74,9 @@ class WholeReplyGrammar:
         )
         # An equal grammar from the cache is used in place of the new one, because it keeps what it has built.
         fields = msgspec.json.encode(vars(grammar) | {"format": None})
+        key = (current_scope(), format_, fields)
         with _lock:
-            self._grammar, _ = _grammars.setdefault((current_scope(), format_, fields), (grammar, len(fields)))
+            self._grammar, _ = _grammars.setdefault(key, (grammar, len(fields)))
 
     def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
         """Return the grammar of what may follow this start of the reply.
@@ -79,7 +86,8 @@ class WholeReplyGrammar:
         if len(written) > MAX_CONTINUED_CHARACTERS:
             return None
         try:
-            rest = (self._grammar.after_reasoning if skip_reasoning else self._grammar.whole).after(written)
+            reply = self._grammar.after_reasoning if skip_reasoning else self._grammar.whole
+            rest = reply.after(written)
             return None if rest is NOTHING else self._text(rest)
         except (GrammarError, RecursionError) as error:
             logger.warning("A reply is not held to a grammar, as the grammar cannot be written: %s", error)

@@ -31,19 +31,22 @@ async def take_attachments(
     conversation = request.prompt
     if not isinstance(conversation, Conversation) or not any(one.attachments for one in conversation.messages):
         return request, []
-    messages, just_sent = list(conversation.messages), _just_sent(conversation.messages)
-    if not model.media_types and just_sent is not None and messages[just_sent].attachments:
-        raise _no_vision(messages[just_sent].attachments[0], model)
+    messages = list(conversation.messages)
+    just_sent = _just_sent(messages)
+    new_attachments = () if just_sent is None else messages[just_sent].attachments
+    if new_attachments and not model.media_types:
+        raise _no_vision(new_attachments[0], model)
     readable = [bool(model.media_types) and message.role in _ROLES_WITH_IMAGES for message in messages]
     count = sum(len(message.attachments) for message, is_read in zip(messages, readable, strict=True) if is_read)
-    if count > (limit := config.limits.max_images):
+    limit = config.limits.max_images
+    if count > limit:
         raise ApiError(f"there are {count} images, and the limit is {limit} (limits.max_images)", param="messages")
     reader = _ImageReader(model, config)
     for index, message in reversed(list(enumerate(messages))):  # the newest get the time for fetching first
-        texts = [
-            await reader.mark(attachment, may_fail=index == just_sent) if readable[index] else _NOTE
-            for attachment in message.attachments
-        ]
+        if readable[index]:
+            texts = [await reader.mark(attachment, may_fail=index == just_sent) for attachment in message.attachments]
+        else:
+            texts = [_NOTE for _ in message.attachments]
         # A note is text, so it keeps the line breaks.
         messages[index] = _filled(message, texts, tight=_NOTE not in texts)
     if context := current_request.get():
@@ -98,8 +101,10 @@ def _just_sent(messages: list[Message]) -> int | None:
     A user's turn directly after a tool's result does not count, because many agents put that tool's images there.
     """
     turns = [index for index, message in enumerate(messages) if message.role not in ("system", "developer")]
-    roles = [messages[index].role for index in turns[-2:]]
-    return turns[-1] if roles[-1:] == ["user"] and roles[0] != "tool" else None
+    if not turns or messages[turns[-1]].role != "user":
+        return None
+    follows_result = len(turns) > 1 and messages[turns[-2]].role == "tool"
+    return None if follows_result else turns[-1]
 
 
 def _no_vision(attachment: Attachment, model: Model) -> ApiError:
@@ -116,10 +121,15 @@ def _filled(message: Message, texts: list[str], *, tight: bool) -> Message:
     """
     if not texts:
         return message
-    content, done = "", 0
+    content = ""
+    position = 0
     for attachment, text in zip(message.attachments, texts, strict=True):
-        before = message.content[done : attachment.offset]
-        content += (before.strip("\n") if tight else before) + text
-        done = attachment.offset
-    after = message.content[done:]
-    return structs.replace(message, content=content + (after.lstrip("\n") if tight else after), attachments=())
+        before = message.content[position : attachment.offset]
+        if tight:
+            before = before.strip("\n")
+        content += before + text
+        position = attachment.offset
+    after = message.content[position:]
+    if tight:
+        after = after.lstrip("\n")
+    return structs.replace(message, content=content + after, attachments=())

@@ -35,14 +35,16 @@ class CheckedImage(NamedTuple):
 async def check_image(given: Attachment, model: Model, max_pixels: int) -> CheckedImage:
     """Return the image with its bytes, its type and its token ids, or raise a 400 that names its field."""
     attachment, digest, lacked_end = await run_in_worker(partial(_with_data, given))
-    if (known := model.known_images.get(digest)) is None:
+    known = model.known_images.get(digest)
+    if known is None:
         media_type = await _DECODERS.run(partial(_media_type, attachment, max_pixels))
         if lacked_end and await _DECODERS.run(partial(_lacks_pixels, attachment.data)):
             raise _invalid(given, "the image is broken: the file is truncated")
         if media_type not in model.media_types:
             raise _invalid(given, f"this model cannot read {media_type}")
         measure = partial(model.engine.media_ids, structs.replace(attachment, media_type=media_type))
-        known = KnownImage(media_type, await model.known_images.threads.run(measure) if model.tokenizer else [])
+        ids = await model.known_images.threads.run(measure) if model.tokenizer else []
+        known = KnownImage(media_type, ids)
         model.known_images.add(digest, *known)
     return CheckedImage(structs.replace(attachment, media_type=known.media_type), digest, known.ids)
 
@@ -51,7 +53,8 @@ def _with_data(given: Attachment) -> tuple[Attachment, bytes, bool]:
     """Return the attachment with its bytes, its digest, and whether it is a JPEG whose end marker had to be added."""
     data = _decode_url(given) if given.url else given.data
     # Some cameras leave that marker out. Viewers do not mind, but Pillow does.
-    if lacks_end := data.startswith(_JPEG_START) and data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN):
+    lacks_end = data.startswith(_JPEG_START) and data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN)
+    if lacks_end:
         data = data.removesuffix(_JPEG_END[:1]) + _JPEG_END
     attachment = Attachment(data=data, field=given.field, cache_scope=current_scope())
     return attachment, attachment.digest(), lacks_end
@@ -65,7 +68,9 @@ def _lacks_pixels(jpeg: bytes) -> bool:
     from PIL import Image
 
     padded = jpeg.removesuffix(_JPEG_END) + b"\x55" * 64 + _JPEG_END
-    return len({hash(Image.open(io.BytesIO(data)).tobytes()) for data in (jpeg, padded)}) > 1
+    pixels_hash = hash(Image.open(io.BytesIO(jpeg)).tobytes())
+    padded_pixels_hash = hash(Image.open(io.BytesIO(padded)).tobytes())
+    return pixels_hash != padded_pixels_hash
 
 
 def _decode_url(attachment: Attachment) -> bytes:
@@ -89,7 +94,7 @@ def _media_type(attachment: Attachment, max_pixels: int) -> str:
                 image.load()
                 return f"image/{image.format}".lower().replace("mpo", "jpeg")  # MPO is a JPEG with further frames
     except Image.DecompressionBombError:
-        pass
+        raise _invalid(attachment, too_large) from None
     except UnidentifiedImageError:
         raise _invalid(attachment, f"the data is no image of the types {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many kinds

@@ -20,17 +20,19 @@ def encode_prompt(
     In `text`, a numbered mark stands for each of `images`. Without a tokenizer, `token_tables` is None, and a place is
     counted in characters instead of tokens.
     """
-    # `rest` alternates an image's number and the text after it.
-    first, *rest = IMAGE_MARK.split(text) if images else [text]
-    if len(set(rest[::2])) < len(images):
+    pieces = IMAGE_MARK.split(text) if images else [text]  # alternately a text and an image's number
+    first_text = pieces[0]
+    numbers, texts_after = pieces[1::2], pieces[2::2]
+    if len(set(numbers)) < len(images):
         raise ApiError("the chat template drops a message that has an image", param="messages", code="template_error")
-    if rest and not rest[-1]:
+    if texts_after and not texts_after[-1]:
         raise ApiError("the prompt may not end with an image: add some text after it", param="messages")
     # Control tokens that a user typed are escaped. An engine that gets text must not find them whole again.
     as_text = unescaped if token_tables else with_broken_tokens
-    shown, media = as_text(first), []
-    ids = token_tables.encode(first, context_length) if token_tables else None
-    for number, after in zip(rest[::2], rest[1::2], strict=True):
+    shown = as_text(first_text)
+    media = []
+    ids = token_tables.encode(first_text, context_length) if token_tables else None
+    for number, after in zip(numbers, texts_after, strict=True):
         checkpoint()
         image = images[int(number)]
         if token_tables is None or ids is None:

@@ -82,12 +82,12 @@ def _from_data(value: Any) -> Any:
         return tuple(map(_from_data, value))
     if not isinstance(value, dict):
         return value
-    word = getattr(vocabulary, value["type"], None)
-    if not (isinstance(word, type) and dataclasses.is_dataclass(word)):
+    class_ = getattr(vocabulary, value["type"], None)
+    if not (isinstance(class_, type) and dataclasses.is_dataclass(class_)):
         raise ValueError(f"{value['type']!r:.40} is not a word of the vocabulary")
     fields = {name: _from_data(item) for name, item in value.items() if name != "type"}
-    if word is vocabulary.Call:  # this class and the next take their parts as positional arguments
+    if class_ is vocabulary.Call:  # this class and the next take their parts as positional arguments
         return vocabulary.Call(*fields["head"], fields["body"], *fields["tail"])
-    if word is vocabulary.Maybe:
+    if class_ is vocabulary.Maybe:
         return vocabulary.Maybe(*fields["parts"], written=fields["written"])
-    return word(**fields)
+    return class_(**fields)

@@ -54,30 +54,35 @@ class GenerationLog:
     def _write(self, make_entry: Callable[[], LoggedGeneration]) -> None:
         """Make an entry and append it, on the log's thread. Each of the two files may take half of the size limit."""
         try:
-            entry, most = make_entry(), self._config.logging.max_generation_log_bytes // 2
-            line, about = json_line(entry), {"request_id": entry.request_id}
-            if len(line) >= most:
+            entry = make_entry()
+            max_file_bytes = self._config.logging.max_generation_log_bytes // 2
+            line = json_line(entry)
+            log_fields = {"request_id": entry.request_id}
+            if len(line) >= max_file_bytes:
                 message = "A generation is not logged, as it takes over half of logging.max_generation_log_bytes"
-                logger.warning(message, extra=about)
+                logger.warning(message, extra=log_fields)
             else:
-                _append(self._config.data_dir / FOLDER, line, most)
+                _append(self._config.data_dir / FOLDER, line, max_file_bytes)
         except OSError as error:
-            logger.warning("A generation is not logged: %s", error, extra=about)
+            logger.warning("A generation is not logged: %s", error, extra=log_fields)
         except Exception:
             logger.exception("A generation is not logged")
         finally:
             self._room.release()
 
 
-def _append(folder: Path, line: bytes, most: int) -> None:
+def _append(folder: Path, line: bytes, max_file_bytes: int) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     current = folder / _CURRENT
-    if current.exists() and current.stat().st_size + len(line) >= most:
+    if current.exists() and current.stat().st_size + len(line) >= max_file_bytes:
         current.replace(folder / _PREVIOUS)
     with open(current, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
         # A kill or a full disk may have left half a line, which must not spoil this one.
         stream.seek(max(stream.tell() - 1, 0))
-        stream.write(line if stream.read(1) in (b"", b"\n") else b"\n" + line)
+        last_byte = stream.read(1)
+        if last_byte not in (b"", b"\n"):
+            line = b"\n" + line
+        stream.write(line)
 
 
 class _Header(msgspec.Struct):
@@ -87,7 +92,9 @@ class _Header(msgspec.Struct):
 
 def find_entries(place: Path, request_id: str) -> list[LoggedGeneration]:
     """Return a request's entries, oldest first. `place` is the log's folder, or a file with some of its lines."""
-    files = [place / name for name in (_PREVIOUS, _CURRENT) if (place / name).exists()] if place.is_dir() else [place]
+    files = [place]
+    if place.is_dir():
+        files = [place / name for name in (_PREVIOUS, _CURRENT) if (place / name).exists()]
     if not (place.exists() and files):
         raise SetupError(f"there is no generation log in {place}: set logging.log_generations, and repeat the request")
     try:

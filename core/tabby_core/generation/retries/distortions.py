@@ -79,8 +79,11 @@ def _as_text(value: Any) -> str:
 
 def _value_at(value: Any, path: Path) -> Any:
     for step in path:
-        is_there = step in value if isinstance(value, dict) else isinstance(value, list) and step in range(len(value))
-        value = value[step] if is_there else _MISSING
+        is_key = isinstance(value, dict) and step in value
+        is_index = isinstance(value, list) and step in range(len(value))
+        if not (is_key or is_index):
+            return _MISSING
+        value = value[step]
     return value
 
 
@@ -95,6 +98,9 @@ def _with_value(whole: Any, path: Path, value: Any) -> Any:
 def _strings(value: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
     if isinstance(value, str):
         yield path, value
-    elif isinstance(value, dict | list):
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _strings(item, (*path, step))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _strings(item, (*path, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _strings(item, (*path, index))

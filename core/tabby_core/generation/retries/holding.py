@@ -34,10 +34,12 @@ class CallHolder:
         self.waiting: list[Event] = []  # the events of the accepted calls that have not gone out
         self.is_futile = False  # the rest of the try would be of no use
         self._needs = needs
-        self._earlier = earlier
+        self._is_first_try = earlier is None
+        self._earlier_calls = earlier or []
         self._start: CallStart | None = None  # of the open call
         self._arguments: list[str] = []
-        self._length, self._next_look = 0, _FIRST_LOOK
+        self._length = 0  # of its arguments so far
+        self._next_look = _FIRST_LOOK
         self._is_held = False
         self._stray_text = 0
 
@@ -68,15 +70,19 @@ class CallHolder:
         elif not self.rejections:
             self.text.append(event.text)
             # In a later try, text before a call is an apology for a mistake that the client never saw.
-            return [event] if self._earlier is None else []
+            if self._is_first_try:
+                return [event]
         return []
 
     async def _add_to_call(self, event: CallStart | Arguments | CallEnd) -> list[Event]:
         """Collect the open call and judge it. Return the events that may go out now."""
         if isinstance(event, CallStart):
-            self._start, self._arguments, self._length, self._next_look = event, [], 0, _FIRST_LOOK
+            self._start = event
+            self._arguments = []
+            self._length = 0
+            self._next_look = _FIRST_LOOK
             # `promises` is true of a strict or forced call. A call in a later try is held because it may be a repeat.
-            self._is_held = self._needs.promises(event.name) or bool(self.rejections) or self._earlier is not None
+            self._is_held = self._needs.promises(event.name) or bool(self.rejections) or not self._is_first_try
         elif isinstance(event, Arguments):
             self._arguments.append(event.text)
             self._length += len(event.text)
@@ -106,7 +112,7 @@ class CallHolder:
         self.calls.append(call)
         if not self._is_held:
             return [end]
-        if any(_is_repeat(call, earlier) for earlier in self._earlier or ()):
+        if any(_is_repeat(call, earlier) for earlier in self._earlier_calls):
             return []
         events: list[Event] = [CallStart(call.id, call.name), Arguments(call.arguments), end]
         # A masked call waits too, because `RetryPolicy` must first check that the mask has not distorted it.

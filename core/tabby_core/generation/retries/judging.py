@@ -43,15 +43,18 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
         problem = f"The tool {call.name} is not available. These are: {names}."
         return Rejection(call, {}, [Violation((), "name", call.name, problem)], is_whole=not is_broken)
     if is_broken:
-        so_far = read_unfinished(call.arguments)  # the JSON is unclosed; if it ends in a string, that value is blamed
-        place, value = (so_far.last_path, so_far.last_value) if so_far.ends_in_string else ((), None)
-        return Rejection(call, so_far.members, [Violation(place, "syntax", value, _BROKEN)], is_whole=False)
+        so_far = read_unfinished(call.arguments)
+        if so_far.ends_in_string:  # the JSON is unclosed, and that string is blamed for it
+            violation = Violation(so_far.last_path, "syntax", so_far.last_value, _BROKEN)
+        else:
+            violation = Violation((), "syntax", None, _BROKEN)
+        return Rejection(call, so_far.members, [violation], is_whole=False)
     arguments = json.loads(call.arguments)
-    found = violations(arguments, tool.parameters or {})
+    faults = violations(arguments, tool.parameters or {})
     assert needs.format
     # If the schema itself has a mistake, the call need only meet the rest of it.
-    is_valid = not found or passes_loosened_schema(needs.format, tool, arguments)
-    return None if is_valid else Rejection(call, arguments, found)
+    is_valid = not faults or passes_loosened_schema(needs.format, tool, arguments)
+    return None if is_valid else Rejection(call, arguments, faults)
 
 
 def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | None:
@@ -59,13 +62,14 @@ def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | No
 
     Without this, a model that has fallen into a loop would write until its context is full.
     """
-    tool, so_far = needs.tool_named(call.name), read_unfinished(call.arguments)
+    tool = needs.tool_named(call.name)
+    so_far = read_unfinished(call.arguments)
     if tool is None:
         return judge(call, needs, is_broken=True)
-    found = [one for one in violations(so_far.members, tool.parameters or {}) if _is_hopeless(one, so_far)]
+    hopeless = [one for one in violations(so_far.members, tool.parameters or {}) if _is_hopeless(one, so_far)]
     if so_far.repeated_key is not None:
-        found.append(Violation((), "syntax", None, f"The key {so_far.repeated_key!r:.80} is given several times."))
-    return Rejection(call, so_far.members, found, is_whole=False) if found else None
+        hopeless.append(Violation((), "syntax", None, f"The key {so_far.repeated_key!r:.80} is given several times."))
+    return Rejection(call, so_far.members, hopeless, is_whole=False) if hopeless else None
 
 
 def _is_hopeless(violation: Violation, so_far: Unfinished) -> bool:

@@ -56,18 +56,22 @@ class RetryPolicy:
         if needs.masks_calls and lacks_call:  # a masked try is the last
             raise _error(_NO_CALL)
         if needs.masks_calls:
-            raise _failure(holder.rejections[0], holder.rejections[0].violations[0], "the engine did not enforce it")
-        if earlier and (repeated := insisted_on(earlier[-1].rejections, holder.rejections)):
-            raise _failure(*repeated, "the model wrote it again when it was told so")
+            rejection = holder.rejections[0]
+            raise _failure(rejection, rejection.violations[0], "the engine did not enforce it")
+        if earlier:
+            previous_try = earlier[-1]
+            if repeated := insisted_on(previous_try.rejections, holder.rejections):
+                rejection, violation = repeated
+                raise _failure(rejection, violation, "the model wrote it again when it was told so")
         # An engine that let text stand in place of a forced call ignores its grammar, so the server begins the call.
         next_try = partial(NextTry, writes_opening=lacks_call or needs.writes_opening)
-        told = self._conversation  # with the invalid calls and their errors, if there are any
+        with_errors = self._conversation
         if holder.calls:
-            told = with_feedback(told, "".join(holder.text), holder.calls, holder.rejections)
+            with_errors = with_feedback(self._conversation, "".join(holder.text), holder.calls, holder.rejections)
         shorter = next_try(self._forcing(self._conversation), masks_calls=True)  # it lacks this try's calls and errors
         if self.tries < OWN_TRIES:
-            return [next_try(told), shorter]
-        return [next_try(self._forcing(told), masks_calls=True), shorter]
+            return [next_try(with_errors), shorter]
+        return [next_try(self._forcing(with_errors), masks_calls=True), shorter]
 
     def begin(self, next_try: NextTry, needs: ReplyRequirements) -> None:
         self._earlier.append(self.holder)
@@ -77,22 +81,28 @@ class RetryPolicy:
     async def last_events(self) -> list[Event]:
         """Return what has been held back, once no try follows. Raise `ApiError` if the mask has distorted a call."""
         holder, earlier = self.holder, self._earlier
-        for call in holder.accepted if self._needs.masks_calls else ():
-            await self._check_masked(call)
+        if self._needs.masks_calls:
+            for call in holder.accepted:
+                await self._check_masked(call)
         events: list[Event] = []
         # A later try's text was held back. If that try made no call, the text is the model's answer.
-        if earlier and not holder.calls and (words := "".join(holder.text)):
-            events.append(Content("\n\n" * bool(earlier[0].text) + words))
+        text = "".join(holder.text)
+        if earlier and not holder.calls and text:
+            first_try = earlier[0]
+            gap = "\n\n" if first_try.text else ""
+            events.append(Content(gap + text))
         # A corrected call goes before the calls that followed the invalid one.
-        return events + [event for one in (holder, *reversed(earlier)) for event in one.waiting]
+        for one_try in (holder, *reversed(earlier)):
+            events += one_try.waiting
+        return events
 
     async def _check_masked(self, call: ToolCall) -> None:
         """Raise if the mask only cut short or padded an invalid value. Otherwise record the values that it chose."""
         tool = self._needs.tool_named(call.name)
         assert tool
         work = partial(distorted, call, tool, self._rejections())
-        if found := await run_in_worker(work, compiles_grammars=True):
-            raise _failure(*found, "holding the model to the schema would only cut that value short or pad it")
+        if distortion := await run_in_worker(work, compiles_grammars=True):
+            raise _failure(*distortion, "holding the model to the schema would only cut that value short or pad it")
         self.masked += masked_values(call, self._earlier[-1].rejections)
 
     def _rejections(self) -> list[Rejection]:
@@ -114,7 +124,9 @@ def _failure(rejection: Rejection, violation: Violation, why_final: str) -> ApiE
     subject = f"The argument '{path_text(violation.path)}'" if violation.path else "The call"
     if violation.path and violation.value is not None:
         value = json.dumps(violation.value, ensure_ascii=False)
-        subject += f", which is {value[:_LONGEST_SHOWN]}{'…' * (len(value) > _LONGEST_SHOWN)},"
+        if len(value) > _LONGEST_SHOWN:
+            value = value[:_LONGEST_SHOWN] + "…"
+        subject += f", which is {value},"
     message = f"the model made no valid call to '{rejection.call.name}'. {subject} is wrong, and {why_final}."
     return _error(f"{message} {violation.message}")
 
