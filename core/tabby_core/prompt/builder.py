@@ -75,11 +75,13 @@ class PromptBuilder:
                 param="continue_final_message",
             )
         reply_prefix = self._prefix_escaper.text(final.content + reply_prefix)
-        if tags and final.content.lstrip().startswith(tags[0]):
-            head = render(messages[:-1], prompting=True)
-            if head.rstrip().endswith(tags[0]):  # the message opens its reasoning itself, so the prompt must not
-                head = head.rstrip().removesuffix(tags[0])
-            return Rendered(head, reply_prefix)
+        if tags:
+            reasoning_opener, _ = tags
+            if final.content.lstrip().startswith(reasoning_opener):
+                head = render(messages[:-1], prompting=True)
+                if head.rstrip().endswith(reasoning_opener):  # the message has that tag itself, so the prompt must not
+                    head = head.rstrip().removesuffix(reasoning_opener)
+                return Rendered(head, reply_prefix)
         # The template would close the last message. So it prints a stand-in there, and the prompt is cut at that.
         whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
@@ -88,18 +90,24 @@ class PromptBuilder:
                 "Send the text in response_prefix instead.",
                 param="continue_final_message",
             )
-        return Rendered(whole.rpartition(_OPEN_END)[0], reply_prefix, answering=True)
+        head, _, _ = whole.rpartition(_OPEN_END)
+        return Rendered(head, reply_prefix, answering=True)
 
     def _new_reply(self, head: str, reply_prefix: str) -> Rendered:
         """Join the prompt and the reply prefix. A prefix of plain text gets the markup that opens an answer."""
         format_, tags = self._style.format, self._style.tags
-        opener, escaped = answer_opener(format_), self._prefix_escaper.text(reply_prefix)
-        if format_ and (words := format_.messages):  # a reply is a series of messages, and `words.body` ends a header
-            has_header = words.body in reply_prefix or reply_prefix.lstrip().startswith(words.recipient)
+        opener = answer_opener(format_)
+        escaped = self._prefix_escaper.text(reply_prefix)
+        if format_ and format_.messages:  # a reply is a series of messages, each with a header
+            header_end, recipient = format_.messages.body, format_.messages.recipient
+            has_header = header_end in reply_prefix or reply_prefix.lstrip().startswith(recipient)
             if reply_prefix and not has_header:
                 return Rendered(head + opener, escaped, answering=True)
         elif opener:  # the format puts a tag before each answer
-            in_reasoning = tags is not None and head.rstrip().endswith(tags[0].strip())
+            in_reasoning = False
+            if tags is not None:
+                reasoning_opener, _ = tags
+                in_reasoning = head.rstrip().endswith(reasoning_opener.strip())
             is_plain_text = bool(reply_prefix) and not reply_prefix.startswith(("<", "["))  # and not markup
             if head.endswith(opener) or (is_plain_text and not in_reasoning):
                 return Rendered(head.removesuffix(opener) + opener, escaped, answering=True)
@@ -130,8 +138,8 @@ class PromptBuilder:
         for abilities, declared in _attempts(traits, tools):
             are_listed = bool(declared) and abilities.lists_tools
             described = tool_text.describe(declared, self._style.format) if declared and not are_listed else ""
-            added = "\n\n".join(filter(None, (described, escaper.text(instructions))))
-            history = History(self._style, abilities, messages, added, has_tools=are_listed)
+            system_text = "\n\n".join(filter(None, (described, escaper.text(instructions))))
+            history = History(self._style, abilities, messages, system_text, has_tools=are_listed)
             try:
                 # Each tool's description gets the rules of its schema that this template does not print.
                 listed = list(map(self._hidden_rules.shown, declared)) if are_listed else traits.no_tools
@@ -147,8 +155,9 @@ class PromptBuilder:
                 failures.append(error)
             else:
                 return history.restore(prompt)  # puts back any text beside a call that the template dropped
-        verb = "rejects" if isinstance(failures[0], TemplateRefusalError) else "fails on"
-        raise ApiError(f"the chat template {verb} this request: {unescaped(str(failures[0]))}", code="template_error")
+        first_failure = failures[0]
+        verb = "rejects" if isinstance(first_failure, TemplateRefusalError) else "fails on"
+        raise ApiError(f"the chat template {verb} this request: {unescaped(str(first_failure))}", code="template_error")
 
 
 def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits, list[JsonObject]]]:

@@ -23,29 +23,35 @@ class EffortLevels:
     def __init__(self, probe: Probe, usual_variable: str, thinking_on: JsonObject) -> None:
         """`thinking_on` has the variables that turn reasoning on. `probe.render` gives "" if the template fails."""
         names = probe.template.variables
-        others = sorted(filter(_VARIABLE.fullmatch, names))
-        self.variable = usual_variable if usual_variable in names or not others else others[0]
+        effort_variables = sorted(filter(_VARIABLE.fullmatch, names))
+        self.variable = usual_variable
+        if usual_variable not in names and effort_variables:
+            self.variable = effort_variables[0]
 
         def render(level: str) -> str:
             return probe.render(QUESTION, tools=False, variables=thinking_on | {self.variable: level})
 
         prompts = {level: render(level) for level in (*OFF_LEVELS, *LEVELS)} if self.variable in names else {}
-        made_up = render(_MADE_UP) if prompts else ""
+        made_up_prompt = render(_MADE_UP) if prompts else ""
         named = {level for level in prompts if re.search(f"['\"]{level}['\"]", probe.template.source)}
-        if _MADE_UP in made_up:  # it prints any word, so rendering cannot show which levels the model knows
+        if _MADE_UP in made_up_prompt:  # it prints any word, so rendering cannot show which levels the model knows
             known = named | set(_USUAL_LEVELS)
         else:  # a level that renders like the made-up one got the default, so it counts only if the source names it
-            known = {level for level, prompt in prompts.items() if prompt and (prompt != made_up or level in named)}
+            accepted = {level for level, prompt in prompts.items() if prompt}
+            known = {level for level in accepted if prompts[level] != made_up_prompt or level in named}
         self._levels = [level for level in LEVELS if level in known]
-        if self._levels and made_up and all(prompts[level] != made_up for level in self._levels):
+        if self._levels and made_up_prompt and all(prompts[level] != made_up_prompt for level in self._levels):
             # The template's default differs from every level that it names, so treat it as a level below them.
-            lower = [level for level in ("medium", "low") if LEVELS.index(level) < LEVELS.index(self._levels[0])]
-            self._levels = lower[:1] + self._levels
+            lowest_rank = LEVELS.index(self._levels[0])
+            for level in ("medium", "low"):
+                if LEVELS.index(level) < lowest_rank:
+                    self._levels.insert(0, level)
+                    break
 
         # The template's level for no reasoning.
         self.off = next((level for level in OFF_LEVELS if level in known), None)
-        unset = probe.render(QUESTION, tools=False, variables=thinking_on)
-        self.is_off_by_default = self.off is not None and bool(self._levels) and prompts[self.off] == unset
+        default_prompt = probe.render(QUESTION, tools=False, variables=thinking_on)
+        self.is_off_by_default = self.off is not None and bool(self._levels) and prompts[self.off] == default_prompt
 
     def nearest(self, level: object) -> object:
         """Return the template's nearest level, or the higher of two that tie. Return an unknown value unchanged."""

@@ -58,20 +58,28 @@ class Encoder:
 
     def _cut_points(self, text: str) -> Iterator[int]:
         """Yield the places in front of frequent tokens, and further ones in a long text that has none."""
-        last = 0
+        last_cut = 0
         for start in range(0, len(text), _WINDOW):
             end = start + _WINDOW
             for match in self._cuts.finditer(text, start, end + _CONTEXT):
                 if match.start() < end:
-                    yield (last := match.start())
-            if last < start and end < len(text):  # this window had no such token, and more text follows
-                # Try a few ends of words. If none will do, wait, and cut regardless only once the piece is too long.
-                found = (islice(pattern.finditer(text, start + _CONTEXT, end), 8) for pattern in _PLACES)
-                places = (match.end() for match in chain.from_iterable(found))
-                if place := next((place for place in places if self._may_cut(text, place)), 0):
-                    yield (last := place)
-                elif end - last >= _LONGEST_PIECE:
-                    yield (last := self._outside_tokens(text, end - _CONTEXT))
+                    last_cut = match.start()
+                    yield last_cut
+            if last_cut < start and end < len(text):  # this window had no such token, and more text follows
+                place = self._harmless_cut(text, start + _CONTEXT, end)
+                if place is None and end - last_cut >= _LONGEST_PIECE:
+                    place = self._outside_tokens(text, end - _CONTEXT)
+                if place is not None:
+                    last_cut = place
+                    yield last_cut
+
+    def _harmless_cut(self, text: str, start: int, end: int) -> int | None:
+        """Try a few ends of words in this range, and return the first at which a cut changes no id, or None."""
+        for pattern in _PLACES:
+            for match in islice(pattern.finditer(text, start, end), 8):
+                if self._may_cut(text, match.end()):
+                    return match.end()
+        return None
 
     def _outside_tokens(self, text: str, place: int) -> int:
         """Return this place, or else the start of a control token or an escape mark that lies close to it."""
@@ -81,7 +89,8 @@ class Encoder:
         return place if mark < 0 else mark
 
     def _may_cut(self, text: str, place: int) -> bool:
-        encode, before, after = self._tokenizer.encode, text[place - _CONTEXT : place], text[place : place + _CONTEXT]
+        encode = self._tokenizer.encode
+        before, after = text[place - _CONTEXT : place], text[place : place + _CONTEXT]
         return ESCAPE_MARK not in before + after and encode(before + after) == encode(before) + encode(after)
 
     def _piece(self, text: str) -> "array[int]":
@@ -89,9 +98,11 @@ class Encoder:
         key = current_scope(), text
         with self._lock:
             if entry := self._cache.get(key):
-                return entry[0]
+                cached_ids, _weight = entry
+                return cached_ids
         ids = array("I", self._with_escapes(text) if ESCAPE_MARK in text else self._tokenizer.encode(text))
-        if (weight := len(text) + _ENTRY_COST) <= self._cache.maxsize:
+        weight = len(text) + _ENTRY_COST
+        if weight <= self._cache.maxsize:
             with self._lock:
                 self._cache[key] = ids, weight
         return ids

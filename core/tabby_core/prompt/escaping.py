@@ -46,14 +46,18 @@ class ControlTokenEscaper:
         """Return the text with every control token escaped."""
         if not any(map(text.__contains__, self._first_letters)):
             return text
-        pieces, done = [], 0
+        pieces = []
+        piece_start = 0
         for start in range(0, len(text), _SCAN_WINDOW):
-            end, position = start + _SCAN_WINDOW, start
-            while (match := self._token.search(text, position, end + self._longest)) and match.start() < end:
+            end = start + _SCAN_WINDOW
+            position = start
+            while match := self._token.search(text, position, end + self._longest):
+                if match.start() >= end:  # it belongs to the next window
+                    break
                 position = match.start() + 1  # the mark goes after one character, and another token may start there
-                pieces.append(text[done:position])
-                done = position
-        return ESCAPE_MARK.join([*pieces, text[done:]]) if pieces else text
+                pieces.append(text[piece_start:position])
+                piece_start = position
+        return ESCAPE_MARK.join([*pieces, text[piece_start:]]) if pieces else text
 
     def suspects(self, json_text: str) -> bool:
         """Return whether this JSON may contain a control token. It is a quick test for whether `value` is needed."""

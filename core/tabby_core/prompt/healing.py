@@ -35,15 +35,20 @@ class TokensByText:
 
         It is made of whole tokens and whole characters. The prompt's first token always stays.
         """
-        stem, text = Stem(), b""
+        stem = Stem()
+        text = b""
         is_open = False  # a longer token could start within `text`, and `stem` does not cover it yet
-        for count, id_ in enumerate(reversed(ids[1:][-_MAX_TOKENS:]), 1):
+        last_ids = ids[1:][-_MAX_TOKENS:]
+        for count, id_ in enumerate(reversed(last_ids), 1):
             if not self._is_ordinary(id_):
                 break
-            text = self.pieces[id_] + text
-            is_open = is_open or any(self._has_longer(text[start:]) for start in range(len(self.pieces[id_])))
+            piece = self.pieces[id_]
+            text = piece + text
+            if not is_open:
+                is_open = any(self._has_longer(text[start:]) for start in range(len(piece)))
             if is_open and _is_whole_text(text):
-                stem, is_open = Stem(text.decode(), count), False
+                stem = Stem(text.decode(), count)
+                is_open = False
         return stem
 
     def agreeing_with(self, text: bytes) -> list[int]:

@@ -76,9 +76,12 @@ class HiddenRules:
         # Each property is tested alone, and so is each keyword of the root, so that the note has only what is hidden.
         bare = {key: _without(part, "description", "title") for key, part in properties.items()}
         hidden: JsonObject = {}
-        if lost := {key: part for key, part in bare.items() if self._hides({"properties": {key: part}})}:
-            hidden["properties"] = lost
-        keywords = [*_ROOT_KEYWORDS, *(("$defs", "definitions") if b'"$ref"' in msgspec.json.encode(schema) else ())]
+        hidden_properties = {key: part for key, part in bare.items() if self._hides({"properties": {key: part}})}
+        if hidden_properties:
+            hidden["properties"] = hidden_properties
+        keywords = list(_ROOT_KEYWORDS)
+        if b'"$ref"' in msgspec.json.encode(schema):
+            keywords += ["$defs", "definitions"]
         plain = {"properties": {key: {"type": "string"} for key in properties}}
         for keyword in keywords:
             if keyword in schema and self._hides(plain | {keyword: schema[keyword]}):
@@ -88,12 +91,14 @@ class HiddenRules:
     def _hides(self, keywords: JsonObject) -> bool:
         """Return whether the template leaves out any rule of an object that has these keywords."""
         schema = {"type": "object"} | keywords
-        prompt = self._render(schema)  # empty if the template fails, and then the server lists the tools itself
-        return bool(prompt) and not all(
-            all(word in prompt or to_json(word)[1:-1] in prompt for word in rule.words)
-            and self._is_printed(prompt, rule)  # that is, changing the rule changes the prompt
-            for rule in _rules(schema, (), lambda changed: changed)
-        )
+        prompt = self._render(schema)
+        if not prompt:  # the template fails, and then the server lists the tools itself
+            return False
+        for rule in _rules(schema, (), lambda changed: changed):
+            has_its_words = all(word in prompt or to_json(word)[1:-1] in prompt for word in rule.words)
+            if not (has_its_words and self._is_printed(prompt, rule)):
+                return True
+        return False
 
     def _changes_prompt(self, prompt: str, rule: _Rule) -> bool:
         return self._render(rule.changed()) != prompt
@@ -118,10 +123,10 @@ def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonO
         def with_value(changed: Any, keyword: str = keyword) -> JsonObject:
             return whole(schema | {keyword: changed})
 
-        # The root's type is always "object", so that is no rule.
-        if (other := _other_value(keyword, value)) is not None and (path or keyword != "type"):
-            values = value if keyword == "enum" else [value] if keyword == "const" else []
-            yield _Rule(shape, partial(with_value, other), tuple(word for word in values if isinstance(word, str)))
+        other_value = _other_value(keyword, value)
+        is_root_type = not path and keyword == "type"  # it is always "object", so it is no rule
+        if other_value is not None and not is_root_type:
+            yield _Rule(shape, partial(with_value, other_value), _allowed_strings(keyword, value))
         elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict) and value:
             yield _Rule(shape, partial(with_value, {"Qother": {"type": "string"}}), tuple(value))
             for key, part in value.items():
@@ -131,6 +136,15 @@ def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonO
                 yield from _rules(part, shape, partial(_in_list, with_value, value, index))
         elif keyword in ("items", "additionalProperties"):
             yield from _rules(value, shape, with_value)
+
+
+def _allowed_strings(keyword: str, value: Any) -> tuple[str, ...]:
+    """Return the strings that an `enum` or a `const` allows. Any other keyword has none."""
+    if keyword == "enum":
+        return tuple(member for member in value if isinstance(member, str))
+    if keyword == "const" and isinstance(value, str):
+        return (value,)
+    return ()
 
 
 def _in_map(whole: Callable[[Any], JsonObject], parts: JsonObject, key: str, changed: Any) -> JsonObject:

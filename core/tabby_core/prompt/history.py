@@ -84,22 +84,29 @@ class History:
         pieces = _ANCHORED.split(prompt)  # alternately a piece of the prompt and an anchor's number
         texts = dict(enumerate(self._dropped_texts))
         for index in range(1, len(pieces), 2):
-            if text := texts.pop(int(pieces[index]), ""):
-                before, marker, after = pieces[index - 1].rpartition(opener)
-                preamble = write_preamble(format_, text)  # the text, with the markup that it has before a call
-                # Where a reply is a series of messages, the opener starts one, and the text is a message of its own.
-                pieces[index - 1] = before + (marker + preamble if format_.messages else preamble + marker) + after
+            text = texts.pop(int(pieces[index]), "")
+            if not text:
+                continue
+            before, marker, after = pieces[index - 1].rpartition(opener)
+            preamble = write_preamble(format_, text)  # the text, with the markup that it has before a call
+            if format_.messages:  # the opener starts a message, and the text is a message of its own
+                pieces[index - 1] = before + marker + preamble + after
+            else:
+                pieces[index - 1] = before + preamble + marker + after
         return "".join(pieces[::2])
 
     def _escaped(self, message: Message) -> Message:
         """Return the message with its control tokens escaped, and with any reasoning taken out of its content."""
         content, reasoning, tags = message.content, message.reasoning, self._style.tags
-        if message.role == "assistant" and tags and not reasoning and content.lstrip().startswith(tags[0]):
-            thought, closer, answer = content.lstrip().removeprefix(tags[0]).partition(tags[1])
-            if closer:  # the client sent the reasoning back inside the content
-                reasoning, content = thought.strip(), answer.lstrip("\n")
-        escaper = self._style.escaper.text
-        return Message(message.role, escaper(content), reasoning and escaper(reasoning), message.calls, message.call_id)
+        if message.role == "assistant" and tags and not reasoning:
+            opener, closer = tags
+            if content.lstrip().startswith(opener):
+                thought, found_closer, answer = content.lstrip().removeprefix(opener).partition(closer)
+                if found_closer:  # the client sent the reasoning back inside the content
+                    reasoning = thought.strip()
+                    content = answer.lstrip("\n")
+        escape = self._style.escaper.text
+        return Message(message.role, escape(content), reasoning and escape(reasoning), message.calls, message.call_id)
 
     def _rearranged(self, turns: list[Turn]) -> list[Turn]:
         """Move what the template cannot print into plain text: calls, then reasoning, then results.
@@ -127,13 +134,14 @@ class History:
 
     def _inline_reasoning(self, turns: list[Turn], tags: tuple[str, str]) -> None:
         """Write reasoning into the content. Like most templates, keep only what follows the last user message."""
+        opener, closer = tags
         for turn in reversed(turns):
             if turn.role == "user":
                 return
             if turn.reasoning:
                 gap = "" if turn.content.startswith("\n") else "\n\n"
                 generated = self._style.past_calls.with_reasoning(turn.reasoning, turn.content, turn.calls, tags)
-                turn.content = generated or f"{tags[0]}\n{turn.reasoning}\n{tags[1]}{gap}{turn.content}"
+                turn.content = generated or f"{opener}\n{turn.reasoning}\n{closer}{gap}{turn.content}"
 
     def _write_calls(self, turn: Turn) -> None:
         """Write a turn's calls into its content, for a template that does not print calls."""
@@ -170,7 +178,9 @@ class History:
             ]
             if turn.content and not traits.prints_text_beside_calls:  # `restore` puts the text back, at the anchor
                 message["content"] = ""
-                message["tool_calls"][0]["function"]["name"] = f"{_ANCHOR}{len(self._dropped_texts)}_{calls[0].name}"
+                anchor = f"{_ANCHOR}{len(self._dropped_texts)}_"
+                first_function = message["tool_calls"][0]["function"]
+                first_function["name"] = anchor + first_function["name"]
                 self._dropped_texts.append(turn.content)
             # Templates differ in what they need in place of no text, such as "", None or a space.
             message["content"] = message["content"] or traits.blank_beside_calls
@@ -185,9 +195,12 @@ class History:
         # if a later call has its result.
         answered = max((index + 1 for index, result in enumerate(turn.results) if result is not None), default=0)
         for call, result in zip(calls[:answered], turn.results, strict=False):
-            name = {"name": call.name} if traits.names_results else {}
-            content = [result or ""] if traits.wants_results_in_lists else result or ""
-            yield {"role": "tool", "tool_call_id": call.id, "content": content, **name}
+            text = result or ""
+            content = [text] if traits.wants_results_in_lists else text
+            result_message: JsonObject = {"role": "tool", "tool_call_id": call.id, "content": content}
+            if traits.names_results:
+                result_message["name"] = call.name
+            yield result_message
 
 
 def _text_before_calls(turn: Turn) -> list[Turn]:

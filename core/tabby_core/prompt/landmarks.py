@@ -49,7 +49,7 @@ class Landmarks:
                 bare = render(structs.replace(conversation, messages=messages, continue_final_message=False))
             except ApiError:
                 return 0
-            preamble = bare.partition(_STAND_IN)[0]
+            preamble, _, _ = bare.partition(_STAND_IN)
             known = _Preamble(scope, preamble, self._encode(preamble)[:-1])  # the last token may join the user's text
             if len(known.ids) >= SHORTEST_PREAMBLE and text.startswith(preamble):
                 self._latest.appendleft(known)
@@ -63,9 +63,12 @@ class Landmarks:
         its start. Many templates drop the reasoning of the turns after it once the user writes again, so that prompt
         differs from its end.
         """
-        said = next((one.content.strip() for one in reversed(conversation.messages) if one.role == "user"), "")
-        if not said or (start := text.rfind(said)) < 0:
+        user_texts = (message.content for message in reversed(conversation.messages) if message.role == "user")
+        last_user_text = next(user_texts, "").strip()
+        start = text.rfind(last_user_text)
+        if not last_user_text or start < 0:
             return ()
+        end = start + len(last_user_text)
         # Tokens are counted from the end, because `text` does not show how many the images of earlier messages take.
-        edges = (length - len(self._encode(text[place:])) - 1 for place in (start, start + len(said)))
+        edges = (length - len(self._encode(text[place:])) - 1 for place in (start, end))
         return tuple(edge for edge in edges if edge > 0)

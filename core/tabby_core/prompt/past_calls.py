@@ -86,8 +86,10 @@ class PastCalls:
         If they are what the model wrote, they come as a `VerbatimObject`, which `tojson` prints as the original text.
         """
         arguments = _as_object(call.arguments)
-        if self._escaper.suspects(call.arguments) and (escaped := self._escaper.value(arguments)) != arguments:
-            return dict(escaped)
+        if self._escaper.suspects(call.arguments):
+            escaped = self._escaper.value(arguments)
+            if escaped != arguments:
+                return dict(escaped)
         generated = self._generated(call)
         if generated is None or not _are_equal(generated, call):
             return arguments
@@ -101,11 +103,12 @@ class PastCalls:
 
     def with_reasoning(self, reasoning: str, text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
         """Return a reply's original text with its reasoning, or the empty string if it is unknown or was changed."""
+        opener, closer = tags
         reply = self._reply_with(calls[0]) if calls else None
-        if reply is None or reply.text != text or not reply.thought.startswith(tags[0]):
+        if reply is None or reply.text != text or not reply.thought.startswith(opener):
             return ""
-        is_same = reply.thought.removeprefix(tags[0]).strip() == reasoning.strip()
-        return reply.thought + tags[1] + text if is_same else ""
+        is_same = reply.thought.removeprefix(opener).strip() == reasoning.strip()
+        return reply.thought + closer + text if is_same else ""
 
     def text(self, content: str, calls: Sequence[ToolCall]) -> str:
         """Return the original text of the reply with this content and these calls.
@@ -115,8 +118,11 @@ class PastCalls:
         reply = self._reply_with(calls[0])
         if reply is None or reply.content != content or len(reply.calls) != len(calls):
             return ""
-        is_same = all(map(_are_equal, reply.calls, calls))
-        return reply.text if is_same and all(isinstance(self.arguments(call), VerbatimObject) for call in calls) else ""
+        if not all(map(_are_equal, reply.calls, calls)):
+            return ""
+        # Arguments that needed escaping do not come as a `VerbatimObject`.
+        needs_no_escapes = all(isinstance(self.arguments(call), VerbatimObject) for call in calls)
+        return reply.text if needs_no_escapes else ""
 
 
 def _decode(text: str) -> object:

@@ -92,7 +92,10 @@ class Probe:
         trial = copy(self)
         trial.blank_beside_calls = blank
         written = trial.written_call()
-        return not written, not trial.render(QUESTION, CALLING, RESULT), written.count("<")
+        drops_call = not written
+        fails_before_result = not trial.render(QUESTION, CALLING, RESULT)
+        tag_count = written.count("<")
+        return drops_call, fails_before_result, tag_count
 
     def _prints_results_only_in_lists(self) -> bool:
         if self.keeps(QUESTION, CALLING, RESULT):
@@ -113,7 +116,13 @@ class Probe:
 
         `tools` is a list, or True for the sample tool, or False for none. `prompting` is `add_generation_prompt`.
         """
-        listed = tools if isinstance(tools, list) else self._tools if tools else self.no_tools
+        listed: list[JsonObject] | None
+        if isinstance(tools, list):
+            listed = tools
+        elif tools:
+            listed = self._tools
+        else:
+            listed = self.no_tools
         shaped = list(map(self._shaped, messages))
         if self.needs_system and listed and messages[0]["role"] not in ("system", "developer"):
             shaped.insert(0, say("system", ""))
@@ -133,9 +142,9 @@ class Probe:
             return message | {"content": [message["content"]]}
         if message["role"] == "assistant" and message.keys().isdisjoint(REASONING_FIELDS):
             message = message | self.blank_reasoning
-        return (
-            message | {"content": message["content"] or self.blank_beside_calls} if "tool_calls" in message else message
-        )
+        if "tool_calls" in message:
+            return message | {"content": message["content"] or self.blank_beside_calls}
+        return message
 
     def lists_tools(self) -> bool:
         return TOOLS[0]["function"]["description"] in self.render(QUESTION)
@@ -152,7 +161,9 @@ class Probe:
 
     def written_call(self, id_: str = CALL_ID) -> str:
         """Return a past call as the template prints it, with its turn's markup, or else the empty string."""
-        calling, result = CALLING | {"tool_calls": [call(id_=id_)]}, RESULT | {"tool_call_id": id_}
+        calling = CALLING | {"tool_calls": [call(id_=id_)]}
+        result = RESULT | {"tool_call_id": id_}
         prompt = self.render(QUESTION, calling, result) or self.render(QUESTION, calling, prompting=False)
-        turn = prompt.rpartition(QUESTION["content"])[2].partition(RESULT["content"])[0]
+        _, _, after_question = prompt.rpartition(QUESTION["content"])
+        turn, _, _ = after_question.partition(RESULT["content"])
         return turn if ARGUMENTS["city"] in turn else ""

@@ -76,11 +76,15 @@ class ChatTemplate:
     def image_placeholder(self) -> str:
         """The text that the template prints for an image part, or "" if it knows no such part."""
         before, after = _text_part("Qbefore"), _text_part("Qafter")
-        with_image, without = (
-            self._probe(parts).partition("Qbefore")[2].rpartition("Qafter")[0]
-            for parts in ([before, {"type": "image"}, after], [before, after])
-        )
-        return with_image if with_image.strip() and not without.strip() else ""
+        with_image = self._printed_between([before, {"type": "image"}, after])
+        without_image = self._printed_between([before, after])
+        return with_image if with_image.strip() and not without_image.strip() else ""
+
+    def _printed_between(self, parts: list[JsonObject]) -> str:
+        """Return what the template prints between the first and the last of these parts, which are texts."""
+        _, _, after_first = self._probe(parts).partition(parts[0]["text"])
+        between, _, _ = after_first.rpartition(parts[-1]["text"])
+        return between
 
     def _probe(self, content: str | list[JsonObject]) -> str:
         try:
@@ -98,12 +102,14 @@ class ChatTemplate:
         variables: Mapping[str, object] | None,
     ) -> str:
         sandbox.deadline.set(time.monotonic() + self._seconds)
-        # Some early templates take the tools as JSON text in `functions`, and the date in `datetime`.
-        older = (
-            {"functions": to_json(tools or []), "datetime": time.strftime("%b %d %Y")} if self._takes_functions else {}
-        )
+        context: dict[str, object] = {"documents": None}
+        if self._takes_functions:  # some early templates take the tools as JSON text, and need the date
+            context["functions"] = to_json(tools or [])
+            context["datetime"] = time.strftime("%b %d %Y")
+        context.update(variables or {})
+        context.update(self._named_tokens)
         return self._compiled.render(
-            {"documents": None, **older, **(variables or {}), **self._named_tokens},
+            context,
             messages=messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,

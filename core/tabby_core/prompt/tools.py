@@ -30,7 +30,9 @@ def declare(tools: Sequence[Tool], escaper: ControlTokenEscaper) -> list[JsonObj
         }
         for tool in tools
     ]
-    return list(map(escaper.value, declared)) if escaper.suspects(msgspec.json.encode(declared).decode()) else declared
+    if escaper.suspects(msgspec.json.encode(declared).decode()):
+        return [escaper.value(tool) for tool in declared]
+    return declared
 
 
 def without_type_lists(value: Any) -> Any:
@@ -51,19 +53,23 @@ def without_references(root: JsonObject) -> JsonObject:
         return root
     room = _MAX_WRITTEN_OUT
 
-    def expand(value: Any, within: tuple[str, ...], depth: int) -> Any:
+    def expand(value: Any, open_references: tuple[str, ...], depth: int) -> Any:
         nonlocal room
-        room -= 1 if within else 0  # `within` has the references being expanded; only their values are added ones
+        if open_references:  # only a value from a reference's target adds to the schema
+            room -= 1
         if isinstance(value, list):
-            return [expand(item, within, depth + 1) for item in value]
+            return [expand(item, open_references, depth + 1) for item in value]
         if not isinstance(value, dict):
             return value
         reference = value.get("$ref", "")
         target = resolve(reference, root)
-        if isinstance(target, dict) and reference not in within and room > 0 and depth < _MAX_DEPTH:
+        if isinstance(target, dict) and reference not in open_references and room > 0 and depth < _MAX_DEPTH:
             beside = {key: item for key, item in value.items() if key != "$ref"}
-            return expand(target | beside, (*within, reference), depth + 1)
-        return {key: item if key in _DEFINITIONS else expand(item, within, depth + 1) for key, item in value.items()}
+            return expand(target | beside, (*open_references, reference), depth + 1)
+        return {
+            key: item if key in _DEFINITIONS else expand(item, open_references, depth + 1)
+            for key, item in value.items()
+        }
 
     schema: JsonObject = expand(root, (), 0)
     return schema

@@ -33,6 +33,7 @@ _LATE_SYSTEM = say("system", "Qreminder")
 _PADDED = " \nQpadded\n "
 _DEFINITIONS = {"$defs": {"Place": {"type": "object", "properties": {"Qfield": {"type": "string"}}}}}
 _REFERENCE = {"$ref": "#/$defs/Place"}
+_REFERENCE_IN_PROPERTY: JsonObject = {"type": "object", "properties": {"at": _REFERENCE}}
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -80,37 +81,40 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     prints_results = (lists_tools or prints_calls) and any(
         keeps(QUESTION, CALLING, result) for result in (RESULT, named_result)
     )
-    unnamed, named = (probe.render(QUESTION, CALLING, result) for result in (RESULT, named_result))
+    prompt_without_name = probe.render(QUESTION, CALLING, RESULT)
+    prompt_with_name = probe.render(QUESTION, CALLING, named_result)
     # A call and its result, or else the nearest exchange that the template can print.
-    loop = (CALLING, named_result) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
+    exchange = (CALLING, named_result) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
 
     printed_keys = (key for key in REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking))
     reasoning_key = next(printed_keys, None)
-    reasoning = _with_reasoning(probe, reasoning_key, thinking) if reasoning_key else ""
-    # The texts that stand before and after reasoning.
-    around = (format_.messages.body, format_.messages.end) if format_ and format_.messages else tags
+    reasoning_prompt = _with_reasoning(probe, reasoning_key, thinking) if reasoning_key else ""
+    around_reasoning = (format_.messages.body, format_.messages.end) if format_ and format_.messages else tags
     talking = CALLING | {"content": "Qremark"}
     thinking_aloud = add_reasoning(talking, reasoning_key, "Qthought") if reasoning_key else talking
     two_calls = CALLING | {"tool_calls": [call(), call(ARGUMENTS | {"city": "Qsecond"}, "probe0002")]}
-    # `_PADDED` has whitespace at both ends, so it shows whether the template trims a text or adds to it.
-    before_text, _, after_text = probe.render(QUESTION, CALLING | {"content": _PADDED}, named_result).partition(_PADDED)
-    pads_after_reasoning = tags is not None and before_text[-1:].isspace() and before_text.rstrip().endswith(tags[1])
+    takes_late_system = _takes_late_system(probe, exchange)
 
     def only_grows(note: JsonObject) -> bool:
         """Return whether adding this message after a result leaves the prompt before it unchanged."""
-        loop = (_SYSTEM, QUESTION, thinking_aloud, named_result)
-        before, result, _ = probe.render(*loop, variables=thinking).partition(RESULT["content"])
-        noted = probe.render(*loop, note, variables=thinking)
+        messages = (_SYSTEM, QUESTION, thinking_aloud, named_result)
+        before, result, _ = probe.render(*messages, variables=thinking).partition(RESULT["content"])
+        noted = probe.render(*messages, note, variables=thinking)
         return noted.startswith(before + result) and note["content"] in noted
 
-    takes_late_system = (
-        keeps(_SYSTEM, _LATE_SYSTEM, QUESTION)
-        and keeps(QUESTION, _LATE_SYSTEM, ANSWER, FOLLOW_UP)
-        and keeps(QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP)
-        and keeps(_SYSTEM, QUESTION, *loop, _LATE_SYSTEM)
-        # Some templates move every system message to the top.
-        and _LATE_SYSTEM["content"] in probe.render(QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP).partition("Qanswer")[2]
-    )
+    def prints_text_beside_calls() -> bool:
+        if not keeps(QUESTION, talking, named_result, ANSWER, FOLLOW_UP):
+            return False
+        before_result, _, _ = probe.render(QUESTION, thinking_aloud, named_result).partition(RESULT["content"])
+        return "Qremark" in before_result
+
+    note_after_result: Literal["system", "user", "result"]
+    if takes_late_system and (not prints_results or only_grows(_LATE_SYSTEM)):
+        note_after_result = "system"
+    elif not prints_results or only_grows(say("user", _LATE_SYSTEM["content"])):
+        note_after_result = "user"
+    else:
+        note_after_result = "result"
 
     return Traits(
         no_tools=probe.no_tools,
@@ -118,25 +122,17 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         tools_need_system=probe.needs_system,
         wants_results_in_lists=probe.wants_results_in_lists,
         blank_beside_calls=probe.blank_beside_calls,
-        prints_definitions=not lists_tools
-        or probe.shows({"type": "object", "properties": {"at": _REFERENCE}} | _DEFINITIONS, "Qfield"),
+        prints_definitions=not lists_tools or probe.shows(_REFERENCE_IN_PROPERTY | _DEFINITIONS, "Qfield"),
         prints_root_definition=not lists_tools or probe.shows(_REFERENCE | _DEFINITIONS, "Qfield"),
         prints_calls=prints_calls,
         prints_parallel_calls="Qsecond" in probe.render(QUESTION, two_calls, named_result),
-        prints_text_beside_calls=keeps(QUESTION, talking, named_result, ANSWER, FOLLOW_UP)
-        and "Qremark" in probe.render(QUESTION, thinking_aloud, named_result).partition(RESULT["content"])[0],
+        prints_text_beside_calls=prints_text_beside_calls(),
         prints_results=prints_results,
         # The name must lengthen the prompt, because some templates would print it in place of the role.
-        names_results=len(named) >= len(unnamed) + len(NAME),
-        takes_system=keeps(_SYSTEM, QUESTION) and keeps(_SYSTEM, QUESTION, *loop),
+        names_results=len(prompt_with_name) >= len(prompt_without_name) + len(NAME),
+        takes_system=keeps(_SYSTEM, QUESTION) and keeps(_SYSTEM, QUESTION, *exchange),
         takes_late_system=takes_late_system,
-        note_after_result=(
-            "system"
-            if takes_late_system and (not prints_results or only_grows(_LATE_SYSTEM))
-            else "user"
-            if not prints_results or only_grows(say("user", _LATE_SYSTEM["content"]))
-            else "result"
-        ),
+        note_after_result=note_after_result,
         takes_developer="developer" in probe.template.source and keeps(say("developer", "Qrules"), QUESTION),
         takes_repeated_roles=keeps(QUESTION, FOLLOW_UP)
         and keeps(QUESTION, ANSWER, say("assistant", "Qmore"), FOLLOW_UP),
@@ -146,12 +142,40 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         blank_reply=next((text for text in ("", " ") if keeps(QUESTION, say("assistant", text), FOLLOW_UP)), "..."),
         reasoning_key=reasoning_key,
         blank_reasoning=probe.blank_reasoning,
-        exact_reasoning=around is not None and _PADDED.join(around) in reasoning,
-        exact_content=format_ is not None
-        and not format_.at_start  # such a format's calls have no opening marker to look for
-        and after_text.startswith(block_opener(format_))
-        and not pads_after_reasoning,
+        exact_reasoning=around_reasoning is not None and _PADDED.join(around_reasoning) in reasoning_prompt,
+        exact_content=_prints_exact_content(probe, format_, tags, named_result),
     )
+
+
+def _takes_late_system(probe: Probe, exchange: tuple[JsonObject, JsonObject]) -> bool:
+    """Return whether a later system message is printed where it stands. `exchange` is two turns that are printed."""
+    conversations = (
+        (_SYSTEM, _LATE_SYSTEM, QUESTION),
+        (QUESTION, _LATE_SYSTEM, ANSWER, FOLLOW_UP),
+        (QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP),
+        (_SYSTEM, QUESTION, *exchange, _LATE_SYSTEM),
+    )
+    if not all(probe.keeps(*messages) for messages in conversations):
+        return False
+    # Some templates move every system message to the top.
+    _, _, after_answer = probe.render(QUESTION, ANSWER, _LATE_SYSTEM, FOLLOW_UP).partition(ANSWER["content"])
+    return _LATE_SYSTEM["content"] in after_answer
+
+
+def _prints_exact_content(
+    probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] | None, result: JsonObject
+) -> bool:
+    """Return whether text before a call is printed as given, with no whitespace added or trimmed."""
+    prompt = probe.render(QUESTION, CALLING | {"content": _PADDED}, result)
+    before_text, _, after_text = prompt.partition(_PADDED)
+    if format_ is None or format_.at_start:  # there is no opening marker to look for
+        return False
+    if tags is not None:
+        _, closer = tags
+        pads_after_reasoning = before_text[-1:].isspace() and before_text.rstrip().endswith(closer)
+        if pads_after_reasoning:
+            return False
+    return after_text.startswith(block_opener(format_))
 
 
 def add_reasoning(message: JsonObject, key: str, reasoning: str) -> JsonObject:

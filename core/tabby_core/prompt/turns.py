@@ -37,8 +37,10 @@ def pair_results(messages: Iterable[Message]) -> list[Turn]:
                 open_calls[call.id].append((turn, index))
             continue
         places = [(turn, index) for turn, index in open_calls.get(message.call_id, ()) if turn.results[index] is None]
-        if not places and turns and None in turns[-1].results and message.call_id not in open_calls:
-            places = [(turns[-1], turns[-1].results.index(None))]
+        last_turn = turns[-1] if turns else None
+        if message.call_id not in open_calls and last_turn and None in last_turn.results:
+            first_unanswered = last_turn.results.index(None)
+            places = [(last_turn, first_unanswered)]
         if places:
             turn, index = places[0]
             turn.results[index] = message.content
@@ -69,18 +71,21 @@ def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
     Those at the start are joined into one, or into the first user message if the template has no system role. Later
     ones become user messages, or are added to the tool result before them.
     """
-    leading = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTIONS), len(turns))
-    head, rest = turns[:leading], _late_instructions_placed(turns[leading:], traits)
-    if not head:
-        return rest
+    count = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTIONS), len(turns))
+    leading = turns[:count]
+    dialogue = _late_instructions_placed(turns[count:], traits)
+    if not leading:
+        return dialogue
     if not traits.takes_system:
-        if rest and rest[0].role == "user":
-            head.append(rest.pop(0))
-        return [Turn("user", _joined(head)), *rest]
-    role = head[0].role if traits.takes_developer else "system"
+        if dialogue and dialogue[0].role == "user":
+            leading.append(dialogue.pop(0))
+        return [Turn("user", _joined(leading)), *dialogue]
+    first, *further = leading
+    role = first.role if traits.takes_developer else "system"
     if traits.takes_late_system:
-        return [Turn(role, head[0].content), *(Turn("system", turn.content) for turn in head[1:]), *rest]
-    return [Turn(role, _joined(head)), *rest]
+        system_turns = [Turn("system", turn.content) for turn in further]
+        return [Turn(role, first.content), *system_turns, *dialogue]
+    return [Turn(role, _joined(leading)), *dialogue]
 
 
 def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
@@ -98,7 +103,8 @@ def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
         elif not answered:
             placed.append(Turn("system" if traits.takes_late_system else "user", turn.content))
         elif traits.note_after_result == "result":
-            results[answered[-1]] = f"{results[answered[-1]]}\n\nSystem message: {turn.content}"
+            last_answered = answered[-1]
+            results[last_answered] = f"{results[last_answered]}\n\nSystem message: {turn.content}"
         else:
             placed.append(Turn(traits.note_after_result, turn.content))
     return placed

@@ -29,7 +29,8 @@ class Variables:
         """`effort_name` is the usual name of the effort's variable in this model family's templates."""
         self._reserved = probe.template.reserved_names
         self._switches = _find_switches(probe)
-        self._effort = EffortLevels(probe, effort_name, {name: on for name, (on, _) in self._switches.items()})
+        switched_on = {name: on for name, (on, _) in self._switches.items()}
+        self._effort = EffortLevels(probe, effort_name, switched_on)
         # For a template without a switch, turning reasoning on means choosing a level: the default, or else medium.
         usual_effort = defaults.get(self._effort.variable, defaults.get("reasoning_effort", "none"))
         self._effort_when_on = "medium" if usual_effort in OFF_LEVELS else usual_effort
@@ -51,7 +52,8 @@ class Variables:
 
     def _layer(self, given: Mapping[str, object]) -> JsonObject:
         """Return the given variables, plus the template's own names and values for the switch and the effort."""
-        effort, switch = self._effort, _switch_in(given)
+        effort = self._effort
+        switch = _switch_in(given)
         level = given.get(effort.variable, given.get("reasoning_effort"))
         if switch is None and level in OFF_LEVELS:
             switch = False
@@ -60,9 +62,14 @@ class Variables:
             level = effort.off
         elif switch and level is None and effort.is_off_by_default:
             level = self._effort_when_on
-        implied = {} if switch is None else {name: on if switch else off for name, (on, off) in self._switches.items()}
-        mapped = {} if level is None else {effort.variable: effort.nearest(level)}
-        return {name: value for name, value in (implied | dict(given) | mapped).items() if name not in self._reserved}
+        variables: dict[str, object] = {}
+        if switch is not None:
+            for name, (on, off) in self._switches.items():
+                variables[name] = on if switch else off
+        variables.update(given)
+        if level is not None:
+            variables[effort.variable] = effort.nearest(level)
+        return {name: value for name, value in variables.items() if name not in self._reserved}
 
 
 def thinking_on(probe: Probe) -> JsonObject:
@@ -90,9 +97,10 @@ def _find_switches(probe: Probe) -> dict[str, tuple[object, object]]:
     """
     switches = {}
     for name in sorted(filter(_MIGHT_SWITCH.search, probe.template.variables)):
-        for values in _SWITCH_VALUES:
-            on, off = (probe.render(QUESTION, tools=False, variables={name: value}) for value in values)
-            if on and off and on != off:
-                switches[name] = values
+        for on, off in _SWITCH_VALUES:
+            prompt_on = probe.render(QUESTION, tools=False, variables={name: on})
+            prompt_off = probe.render(QUESTION, tools=False, variables={name: off})
+            if prompt_on and prompt_off and prompt_on != prompt_off:
+                switches[name] = (on, off)
                 break
     return switches
