@@ -15,6 +15,7 @@ from tabby_core.detection.ranking import (
     IN_PROMPT,
     MISREAD_CALL,
     READS_BACK,
+    TOO_WEAK,
     Candidate,
     best,
     count_misreadings,
@@ -43,14 +44,16 @@ def choose_format(
     plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, name: str, allowed: list[ToolFormat]
 ) -> FormatChoice:
     """Return the format that `name`, the value of `tool_format`, stands for. Detection chooses among `allowed`."""
-    candidates, name = rank_formats(allowed, specimens, facts), name.lower()
-    named, found = None if name in (AUTO, *NO_FORMAT) else plugins.format(name), best(candidates)
+    candidates = rank_formats(allowed, specimens, facts)
+    name = name.lower()
+    named = None if name == AUTO or name in NO_FORMAT else plugins.format(name)
+    detected = best(candidates)
     # A format with a `switch`, which is a config key of its own, structures the whole reply, as Harmony does. No
     # ordinary format could read that model's replies, so it wins over the configured one.
-    if found and found.switch and not (named and named.switch):
-        return FormatChoice(found, candidates[0].evidence, candidates)
+    if detected and detected.switch and not (named and named.switch):
+        return FormatChoice(detected, candidates[0].evidence, candidates)
     if name != AUTO:
-        configured = named and _framed_as_printed(named, specimens)
+        configured = _framed_as_printed(named, specimens) if named else None
         return FormatChoice(configured, "set by tool_format", candidates, is_automatic=False)
     # If the format that fits the template is switched off, derive none, because that would bring it back.
     switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
@@ -62,30 +65,31 @@ def detect_format(
     formats: list[ToolFormat], candidates: list[Candidate], specimens: Specimens | None, facts: ModelFacts
 ) -> FormatChoice:
     """Return the best installed format. If its evidence is weak or it misreads a call, try to derive a better one."""
-    found = best(candidates)
-    if found:
-        adapted = _framed_as_printed(_with_answer_tags(found, specimens), specimens)
-        installed = FormatChoice(adapted, candidates[0].evidence, candidates)
+    winner = candidates[0] if best(candidates) else None
+    if winner:
+        adapted = _framed_as_printed(_with_answer_tags(winner.format, specimens), specimens)
+        installed = FormatChoice(adapted, winner.evidence, candidates)
     else:
-        tied = [other.format.name for other in candidates if other.strength and other.rank == candidates[0].rank]
+        with_evidence = [candidate for candidate in candidates if candidate.strength != TOO_WEAK]
+        tied = [candidate.format.name for candidate in with_evidence if candidate.rank == candidates[0].rank]
         why_none = f"{' and '.join(tied)} match equally well" if tied else "no format matches"
         installed = FormatChoice(None, why_none, candidates)
     # It is proven if the prompt shows its markers or it parses a printed call, and it misreads no sample call.
-    is_proven = found and candidates[0].strength >= IN_PROMPT and candidates[0].misreadings < MISREAD_CALL
-    if is_proven or (found and found.messages) or specimens is None:  # a series of messages cannot be derived
+    is_proven = winner and winner.strength >= IN_PROMPT and winner.misreadings < MISREAD_CALL
+    if is_proven or (winner and winner.format.messages) or specimens is None:  # a series of messages cannot be derived
         return installed
     try:
         derivation = derive_format(specimens, facts)
     except DerivationError as error:
-        return installed if found else replace(installed, unread_probe=error.probe)
+        return installed if winner else replace(installed, unread_probe=error.probe)
     derived = derivation.format
     if derivation.is_printed:
-        if found and count_misreadings(derived, specimens) >= candidates[0].misreadings:
+        if winner and count_misreadings(derived, specimens) >= winner.misreadings:
             return installed
         return FormatChoice(derived, "it reads back every call that the template printed", candidates, is_derived=True)
     # The derived format rests only on an example. An installed one wins if it parses a printed call, or else if it
     # parses calls that follow the example.
-    if found and candidates[0].strength == READS_BACK:
+    if winner and winner.strength == READS_BACK:
         return installed
     for format_ in formats:
         if not format_.messages and reads_what_it_writes(format_, derived):
@@ -95,7 +99,9 @@ def detect_format(
 
 def _with_answer_tags(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
     """Return the format with the template's answer tags, for a model that writes known calls but has its own tags."""
-    answer = specimens.framing.answer if specimens and not (format_.messages or format_.answer) else None
+    if not specimens or format_.messages or format_.answer:
+        return format_
+    answer = specimens.framing.answer
     return replace(format_, answer=answer) if answer and all(map(TAG.fullmatch, answer)) else format_
 
 
@@ -104,9 +110,11 @@ def _framed_as_printed(format_: ToolFormat, specimens: Specimens | None) -> Tool
 
     Such a model writes none either, so a newline at the end of a value is part of it.
     """
-    tags = format_.call.body
-    if not (specimens and isinstance(tags, Parameters) and tags.frame):
+    body = format_.call.body
+    if not (specimens and isinstance(body, Parameters) and body.frame):
         return format_
+    _, key_closer = body.key
+    value_opener, value_closer = body.value
     # The sample call's first value with its tags right next to it, such as >Qfirst</parameter>.
-    bare_value = (tags.value[0] or tags.key[1]) + PLAIN["Qa"] + tags.value[1].strip()
+    bare_value = (value_opener or key_closer) + PLAIN["Qa"] + value_closer.strip()
     return without_frame(format_) if bare_value in specimens.calls(PLAIN) else format_

@@ -44,15 +44,19 @@ class Candidate(Struct, frozen=True):
 
 def rank_formats(formats: Iterable[ToolFormat], specimens: Specimens | None, facts: ModelFacts) -> list[Candidate]:
     """Return the formats for which there is evidence, best first."""
-    clues, architecture = _Clues(specimens, facts), facts.architecture
+    clues = _Clues(specimens, facts)
+    architecture = facts.architecture
     candidates = []
     for format_ in formats:
         strength, markers, evidence = clues.about(format_)
-        prefix = max((len(prefix) for prefix in format_.architectures if architecture.startswith(prefix)), default=0)
-        if markers or strength == READS_BACK:
-            evidence += f", and the architecture is {architecture}" if prefix else ""
-            misreadings = count_misreadings(format_, specimens) if specimens and strength == READS_BACK else 0
-            candidates.append(Candidate(format_, strength, misreadings, len(markers), prefix, evidence))
+        if not markers and strength != READS_BACK:
+            continue
+        matching_prefixes = [prefix for prefix in format_.architectures if architecture.startswith(prefix)]
+        prefix_length = max(map(len, matching_prefixes), default=0)
+        if prefix_length:
+            evidence += f", and the architecture is {architecture}"
+        misreadings = count_misreadings(format_, specimens) if specimens and strength == READS_BACK else 0
+        candidates.append(Candidate(format_, strength, misreadings, len(markers), prefix_length, evidence))
     return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
 
 
@@ -64,7 +68,11 @@ def count_misreadings(format_: ToolFormat, specimens: Specimens) -> int:
     """
     if format_.messages or sample.NAME not in specimens.calls(sample.ARGUMENTS):
         return 0
-    return MISREAD_CALL * len(list(specimens.unread_probes(format_))) + (not specimens.reads_answer(format_))
+    misread_calls = list(specimens.unread_probes(format_))
+    penalty = MISREAD_CALL * len(misread_calls)
+    if not specimens.reads_answer(format_):
+        penalty += 1
+    return penalty
 
 
 class _Clues:
@@ -78,7 +86,9 @@ class _Clues:
 
     def about(self, format_: ToolFormat) -> tuple[int, list[str], str]:
         """Return the strength of the best evidence for the format, the markers that it rests on, and a description."""
-        written, markers, tokens = self._written, _signature(format_), tags(format_, optional=False)
+        written = self._written
+        markers = _signature(format_)
+        tokens = tags(format_, optional=False)
         # The tags that the tokenizer must have. In a series of messages, only those around each message count.
         framing = [token for token in tokens if not format_.messages or token in _framing(format_)]
         if self._specimens and written and is_native(format_, self._specimens):
@@ -104,7 +114,7 @@ def best(candidates: list[Candidate]) -> ToolFormat | None:
 
     Formats that share one `Call` and differ in their answer tags do not count as a tie.
     """
-    if not candidates or not candidates[0].strength:
+    if not candidates or candidates[0].strength == TOO_WEAK:
         return None
     first = candidates[0]
     rivals = [other.format for other in candidates[1:] if other.rank == first.rank]
@@ -118,10 +128,13 @@ def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
     Some templates print the tool's name only within the call's id, so this also tries an id of the format's own shape.
     """
     # A call without a marker counts only at the start of the text, so it is cut out of its turn first.
-    if reads_back(format_, specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call):
+    printed = specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call
+    if reads_back(format_, printed):
         return True
-    own_id = format_.ids and format_.ids.spell(sample.NAME, 0)
-    return bool(own_id and reads_back(format_, specimens.probe.written_call(own_id)))
+    shaped_id = format_.ids.spell(sample.NAME, 0) if format_.ids else ""
+    if not shaped_id:
+        return False
+    return reads_back(format_, specimens.probe.written_call(shaped_id))
 
 
 def reads_back(format_: ToolFormat, written: str) -> bool:
@@ -130,8 +143,8 @@ def reads_back(format_: ToolFormat, written: str) -> bool:
     Recovery from mistakes is off, because it would let one family's format accept another's calls.
     """
     if format_.messages:
-        _, start, rest = written.partition(format_.messages.start)
-        written = rest if start else ""  # the parser begins after a start marker, with which every prompt ends
+        # The parser begins after a start marker, with which every prompt ends.
+        _, _, written = written.partition(format_.messages.start)
     parser = Parser(format_, ParseOptions(tools=[Tool(sample.NAME, parameters=sample.PARAMETERS)], recover=False))
     calls = Reply.of(parser.feed(written) + parser.finish()).calls
     try:

@@ -44,7 +44,12 @@ class ReplyStyle:
         return (self.extractor.opener, self.extractor.closer) if self.extractor else None
 
     def summary(self) -> str:
-        calls = "derived from the template" if self.is_derived else self.format.name if self.format else "none"
+        if self.is_derived:
+            calls = "derived from the template"
+        elif self.format:
+            calls = self.format.name
+        else:
+            calls = "none"
         taught = " (the fallback, taught in the system prompt)" if self.format and not self.detected else ""
         reasoning = " ".join(self.tags).strip() if self.tags and self.reasons else "none"
         if self.format and self.format.messages:
@@ -74,13 +79,18 @@ def find_style(
     # If the template puts the closer right after the user's words, there it does not mean that reasoning is over.
     if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
         extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
-    opener = messages.reasoning.strip() if messages else extractor.opener if extractor else ""
+    if messages:
+        opener = messages.reasoning.strip()
+    elif extractor:
+        opener = extractor.opener
+    else:
+        opener = ""
     is_custom_extractor = extractor is not None and not isinstance(extractor, TagPair)
 
     template_reasons = bool(opener) and (is_custom_extractor or opener in text.template)
-    named = (settings.reasoning_extractor, settings.reasoning_start_token, settings.reasoning_end_token)
-    is_set = settings.reasoning is True or any(value.lower() != AUTO for value in named)
-    reasons = template_reasons or (is_set and extractor is not None)
+    reasoning_settings = (settings.reasoning_extractor, settings.reasoning_start_token, settings.reasoning_end_token)
+    is_configured = settings.reasoning is True or any(value.lower() != AUTO for value in reasoning_settings)
+    reasons = template_reasons or (is_configured and extractor is not None)
 
     evidence = [f"{detected.name}: {why}" if detected else why]
     if format_ and not detected:
@@ -115,22 +125,29 @@ def _model_text(
     It includes rendered prompts, because some templates build their tags from parts, so that the source lacks them.
     """
     texts = []
-    found = specimens.framing.reasoning if specimens else None  # the reasoning tags that the model's files show
+    template_tags = specimens.framing.reasoning if specimens else None  # those that the model's files show
+    detected_tags = detected.reasoning if detected else None
     if specimens:
         probe = specimens.probe
+        source = probe.template.source
         past_turn = (sample.QUESTION, sample.ANSWER | {"reasoning_content": "Qthought"})
-        texts = [probe.template.source, probe.render(sample.QUESTION), probe.render(*past_turn, prompting=False)]
-    others = (format_.reasoning for format_ in plugins.formats.values() if format_.reasoning)
-    own = detected.reasoning if detected else None
-    # A template may name only the first token of an opening tag, such as Gemma's <|channel>thought.
-    if own and texts and own[1] in texts[0] and any(tag in texts[0] for tag in TAG.findall(own[0])[:1]):
-        texts.append(own[0])
-    texts += found or ()
+        texts = [source, probe.render(sample.QUESTION), probe.render(*past_turn, prompting=False)]
+        if detected_tags:
+            opener, closer = detected_tags
+            # A template may name only the first token of an opening tag, such as Gemma's <|channel>thought.
+            first_token = TAG.search(opener)
+            if closer in source and first_token and first_token.group() in source:
+                texts.append(opener)
+    likely_tags = [detected_tags or template_tags or THINK]
+    if template_tags:
+        texts += template_tags
+        likely_tags.append(template_tags)
+    likely_tags += [format_.reasoning for format_ in plugins.formats.values() if format_.reasoning]
     return ModelText(
         template="".join(texts),
         added_tokens=facts.added_tokens,
         architecture=facts.architecture,
-        likely_tags=tuple(dict.fromkeys([own or found or THINK, *filter(None, [found]), *others])),
+        likely_tags=tuple(dict.fromkeys(likely_tags)),
     )
 
 
@@ -160,8 +177,10 @@ def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSetting
     usual = TagPair().for_model(text)
     if start or end:
         opener = start or usual.opener
-        return TagPair(opener, end or dict(text.likely_tags).get(start) or f"{opener[0]}/{opener[1:]}")  # <a> gets </a>
-    found = named or next((extractor for extractor in plugins.extractors.values() if extractor.detect(text)), None)
-    if found:
-        return found.for_model(text)
+        known_closer = dict(text.likely_tags).get(start)
+        slashed_opener = f"{opener[:1]}/{opener[1:]}"  # <a> gives </a>
+        return TagPair(opener, end or known_closer or slashed_opener)
+    chosen = named or next((extractor for extractor in plugins.extractors.values() if extractor.detect(text)), None)
+    if chosen:
+        return chosen.for_model(text)
     return usual if settings.reasoning is True else None

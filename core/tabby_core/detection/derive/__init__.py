@@ -67,8 +67,10 @@ def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) 
         else:
             # A template may tell the model to write a marker, and yet leave it out of past calls. The model follows the
             # instruction, so the stated format wins.
-            marked = [other for other in stated if format_.at_start and not other.at_start]
-            return Derivation(marked[0], is_printed=False) if marked else Derivation(format_, is_printed=True)
+            with_marker = next((other for other in stated if not other.at_start), None)
+            if format_.at_start and with_marker:
+                return Derivation(with_marker, is_printed=False)
+            return Derivation(format_, is_printed=True)
     for format_ in stated:
         # If the template prints calls that could not be read, trust the example only if they begin as it does.
         if not printed or _squeezed(printed).startswith(_squeezed(write_opening(format_, Tool(NAME), 0).text)):
@@ -84,10 +86,12 @@ def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Itera
 
 def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
     """Return whether the format `reader` correctly parses sample calls that are written in the format `writer`."""
-    replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN] * (2 if writer.parallel else 1)]
-    return all(
-        reads(reader, write_calls(writer, [WrittenCall(NAME, call) for call in calls]), calls) for calls in replies
-    )
+    replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN, PLAIN] if writer.parallel else [PLAIN]]
+    for calls in replies:
+        text = write_calls(writer, [WrittenCall(NAME, arguments) for arguments in calls])
+        if not reads(reader, text, calls):
+            return False
+    return True
 
 
 def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolFormat:
@@ -96,39 +100,47 @@ def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolF
         format_ = _format_of(printed_syntax(specimens), specimens, facts, name, parallel=specimens.prints_two_calls)
     except ValueError as error:
         raise DerivationError(str(error).removeprefix(f"format {name!r}: "), specimens.calls(PLAIN)) from None
-    # These are the printed samples that the format fails to parse back, and one is enough to refuse it.
-    for text in specimens.unread_probes(format_):
-        raise DerivationError("a description that reads back every call that the template prints", text)
+    unread_probe = next(specimens.unread_probes(format_), None)
+    if unread_probe is not None:
+        raise DerivationError("a description that reads back every call that the template prints", unread_probe)
     return _checked(format_)
 
 
 def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: str, *, parallel: bool) -> ToolFormat:
     """Complete a call's syntax to a format, with what the template shows of the rest of a reply."""
-    # `framing` is the markup outside calls, and `lead` is what the template prints between text and a call after it.
-    (call, wrapper, separator), framing, lead = syntax, specimens.framing, specimens.lead
+    call, wrapper, separator = syntax
+    framing = specimens.framing  # the markup outside calls
+    lead = specimens.lead  # what the template prints between text and a call after it
     stop_tokens = framing.stop_tokens
-    if wrapper and not wrapper.open and TAG.fullmatch(last := write_parts(wrapper.close).strip()):
-        wrapper, stop_tokens = None, (*stop_tokens, last)  # a closing tag with no opener is a stop token
-    first_name = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
+    if wrapper and not wrapper.open:
+        closer = write_parts(wrapper.close).strip()
+        if TAG.fullmatch(closer):  # a closing tag with no opener is a stop token
+            stop_tokens = (*stop_tokens, closer)
+            wrapper = None
+    first_varying = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
     # All the fixed text before the first part that varies, which is usually the tool's name.
-    opening = write_parts((*(wrapper.open if wrapper else ()), *call.head[:first_name]))
+    wrapper_parts = wrapper.open if wrapper else ()
+    opening = write_parts((*wrapper_parts, *call.head[:first_varying]))
     # A call that is a message with a role of its own begins with the token that otherwise ends the turn. Its whole
     # header is then one marker, and the token alone ends the reply only where the rest does not follow.
     stop_strings = tuple(token for token in stop_tokens if opening.lstrip().startswith(token))
     if stop_strings and wrapper:
         wrapper = replace(wrapper, open=(write_parts(wrapper.open),))
     elif stop_strings:
-        call = Call(opening, *call.head[first_name:], call.body, *call.tail)
+        call = Call(opening, *call.head[first_varying:], call.body, *call.tail)
     # Without a tag or a long word to open them, calls count only at the start of the answer, or after `lead`.
     letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))  # a fence such as ```json is no word
     at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
     if at_start and not lead.strip() and len(separator.strip()) > 2:
         lead = separator  # a marker between two calls may also stand between text and a call
     markup = [*framing.markup, *specimens.preamble_markup]
-    markup += [piece for piece in ([lead] if at_start else literals(lead)) if TAG.search(piece)]
+    lead_pieces = [lead] if at_start else literals(lead)
+    markup += [piece for piece in lead_pieces if TAG.search(piece)]
     # Plain words before an answer are markup only in a format where a tool's name can stand in that place.
     is_recipient = at_start and not opening and name_comes_first(call)
-    has_answer_tags = framing.answer and (TAG.search(framing.answer[0]) or is_recipient)
+    answer_opener, _ = framing.answer or ("", "")
+    has_answer_tags = TAG.search(answer_opener) or is_recipient
+    model_family = re.sub("For[A-Z].*", "", facts.architecture)  # LlamaForCausalLM gives Llama
     return ToolFormat(
         name,
         call=call,
@@ -139,7 +151,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
         reasoning=framing.reasoning,
         stop_tokens=tuple(dict.fromkeys(token for token in stop_tokens if token not in stop_strings)),
         stop_strings=stop_strings[:1],
-        architectures=(re.sub("For[A-Z].*", "", facts.architecture),) if facts.architecture else (),
+        architectures=(model_family,) if facts.architecture else (),
         at_start=at_start,
         answer=framing.answer if has_answer_tags else None,
         markup=tuple(dict.fromkeys(marker.strip() for marker in markup)),
@@ -148,10 +160,15 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
 
 def _checked(format_: ToolFormat) -> ToolFormat:
     """Return the format if its writer, parser and grammars agree with each other, or raise `DerivationError`."""
-    tool, text = Tool(NAME, parameters=PARAMETERS), write_calls(format_, [WrittenCall(NAME, ARGUMENTS)])
+    tool = Tool(NAME, parameters=PARAMETERS)
+    text = write_calls(format_, [WrittenCall(NAME, ARGUMENTS)])
     try:
-        free = (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
-        grammars = [Grammar(BYTES, source) for source in (*free, masked_calls(format_, [tool], parallel=True))]
+        sources = (
+            forced_calls(format_, None, parallel=True),
+            begun_call(format_, parallel=True),
+            masked_calls(format_, [tool], parallel=True),
+        )
+        grammars = [Grammar(BYTES, source) for source in sources]
         agree = all(grammar.accepts(text) for grammar in grammars) and reads_what_it_writes(format_, format_)
     except GrammarError:
         agree = False

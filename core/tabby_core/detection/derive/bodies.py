@@ -45,15 +45,14 @@ def _envelope(text: str) -> FoundBody | None:
     for brace in re.finditer("{", text):
         with suppress(ValueError):
             members, end = json.JSONDecoder().raw_decode(text, brace.start())
-            name, arguments = (
-                next((key for key, value in members.items() if value in wanted), "")
-                for wanted in ([NAME], [PLAIN, json.dumps(PLAIN)])
-            )
-            if name and arguments:
+            name_key = next((key for key, value in members.items() if value == NAME), "")
+            arguments_key = next((key for key, value in members.items() if value in (PLAIN, json.dumps(PLAIN))), "")
+            if name_key and arguments_key:
                 # Any further key holds the call's id, except for OpenAI's "type".
-                id_ = next((key for key in members if key not in (name, arguments, "type")), "")
+                id_key = next((key for key in members if key not in (name_key, arguments_key, "type")), "")
+                first_key = next(iter(members))
                 spelling = Spelling(compact='"Qb":7' in text[brace.start() : end])  # no space follows the colon
-                envelope = Envelope(name, arguments, id_, id_first=id_ == next(iter(members)), values=spelling)
+                envelope = Envelope(name_key, arguments_key, id_key, id_first=id_key == first_key, values=spelling)
                 return FoundBody(envelope, brace.start(), end)
     return None
 
@@ -84,11 +83,15 @@ def _elements(text: str, specimens: Specimens) -> FoundBody | None:
     key_opener = between.removeprefix(after_closing_key).lstrip()
     gap = leading_space(between.removeprefix(after_closing_key))
     # If an array's items have tags too, this finds their name.
-    item = re.search(rf"{re.escape(key_opener)}(\w+){re.escape(after_key)}Qone", specimens.calls(NESTED))
+    item_tag = re.search(rf"{re.escape(key_opener)}(\w+){re.escape(after_key)}Qone", specimens.calls(NESTED))
+    item_name = item_tag.group(1) if item_tag else ""
     opening_tag, closing_tag = (key_opener, after_key), (before_closing_key, after_closing_key)
-    body = Elements(opening_tag, closing_tag, item=item[1] if item else "", gap=gap)
+    body = Elements(opening_tag, closing_tag, item=item_name, gap=gap)
+    start = len(before_key) - len(key_opener)
     end = match.end() + len(after_closing_key)
-    return FoundBody(body, len(before_key) - len(key_opener), end + len(gap) * text.startswith(gap, end))
+    if text.startswith(gap, end):
+        end += len(gap)
+    return FoundBody(body, start, end)
 
 
 def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
@@ -98,32 +101,40 @@ def _tagged(text: str, specimens: Specimens) -> FoundBody | None:
         return None
     # In that example, `before_string` is `</key><value>`, and `between` is `</value><key>`, up to the next key.
     # `before_number` and `before_boolean` are like `before_string`, for the next two values.
-    before_key, before_string, between, before_number, before_boolean, true = match.groups()
-    after_name = before_key.rpartition(NAME)[2]
+    before_key, before_string, between, before_number, before_boolean, true_spelling = match.groups()
+    _, _, after_name = before_key.rpartition(NAME)
     key_opener = common_last_literals(after_name, between) or common_end(after_name, between).lstrip()
     closing = between.removesuffix(key_opener)
     # The frame is whitespace that stands at both ends of a value, and is no part of it.
     frame = leading_space(closing) if before_string.endswith(leading_space(closing)) else ""
-    before_string, before_number = before_string.removesuffix(frame), before_number.removesuffix(frame)
+    before_string = before_string.removesuffix(frame)
+    before_number = before_number.removesuffix(frame)
+    before_boolean = before_boolean.removesuffix(frame)
 
     is_typed = before_string != before_number  # the opener says whether a value is a string
     # An opener that differs between a number and a boolean names the value's type.
-    if before_boolean.removesuffix(frame) != before_number:
-        before_number = before_boolean.removesuffix(frame).replace("boolean", "{type}")
-    # A key ends with a tag, with one letter such as the quote in `name="Qa" string="true">`, or with all the markup.
+    if before_boolean != before_number:
+        before_number = before_boolean.replace("boolean", "{type}")
     tag = TAG.match(before_string)
-    key_closer = tag.group() if tag else before_string[:1] if is_typed else before_string
-    opener, closer = before_string.removeprefix(key_closer), closing.removeprefix(frame)
+    if tag:
+        key_closer = tag.group()
+    elif is_typed:
+        key_closer = before_string[:1]  # one character, such as the quote in `name="Qa" string="true">`
+    else:
+        key_closer = before_string
+    opener = before_string.removeprefix(key_closer)
+    closer = closing.removeprefix(frame)
     # The gap is whitespace that follows both a key's closer and a value's.
     gap = leading_space(opener) if tag and closer.endswith(leading_space(opener)) else ""
+    cdata_opener, _ = CDATA
     body = Parameters(
         key=(key_opener, key_closer),
         value=(opener.removeprefix(gap), closer.removesuffix(gap)),
         frame=frame,
         gap=gap,
-        values=Spelling(python=true == "True"),
+        values=Spelling(python=true_spelling == "True"),
         json_opener=before_number.removeprefix(key_closer + gap) if is_typed else "",
-        cdata=CDATA[0] in specimens.calls(AWKWARD),
+        cdata=cdata_opener in specimens.calls(AWKWARD),
     )
     # Whitespace that only separates two arguments does not follow the last one.
     last_closing = closing if text.startswith(closing, match.end()) else closing.rstrip()

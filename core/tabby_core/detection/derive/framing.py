@@ -43,43 +43,64 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
 
     # Take any empty reasoning off the text before the answer. What is left opens the answer.
     markup = []
-    if reasoning and (closer := first_literal(reasoning[1])) in before:
-        skipped, _, before = before.partition(reasoning[1] if reasoning[1] in before else closer)
-        if reasoning[0] not in skipped and not replies.prompt_end.rstrip().endswith(reasoning[0]):
-            markup.append(closer)  # a reply without reasoning begins with the closing tag alone
+    if reasoning:
+        reasoning_opener, reasoning_closer = reasoning
+        closing_tag = first_literal(reasoning_closer)
+        if closing_tag in before:
+            printed_closer = reasoning_closer if reasoning_closer in before else closing_tag
+            skipped, _, before = before.partition(printed_closer)
+            was_opened = reasoning_opener in skipped or replies.prompt_end.rstrip().endswith(reasoning_opener)
+            if not was_opened:
+                markup.append(closing_tag)  # a reply without reasoning begins with the closing tag alone
     opener = before.lstrip()
 
     # Tags after the answer count as its closer only if a tag has opened it. Otherwise the first one is the stop token.
     following = replies.after_answer()  # up to the user's next words
-    first_tag = "".join(TAG.findall(first_literal(following))[:1])
-    is_mid_reply = reasoning is not None and first_tag in reasoning[1]  # it closes reasoning too, so it ends no turn
-    ends_at_known_stop = any(token in following for token in stop_tokens)
-    if TAG.search(opener) and (ends_at_known_stop or is_mid_reply):
-        closer, *others = [*literals(after.strip()), ""]
-        stops = [token for token in stop_tokens if token in following]
-        return Framing(reasoning, (opener, closer), (*markup, *filter(None, others)), tuple(stops))
-    return Framing(reasoning, (opener, "") if opener else None, tuple(markup), (first_tag,) if first_tag else ())
+    tags = TAG.findall(first_literal(following))
+    first_tag = tags[0] if tags else ""
+    is_mid_reply = False
+    if reasoning:
+        _, reasoning_closer = reasoning
+        is_mid_reply = first_tag in reasoning_closer  # a tag that closes reasoning too ends no turn
+    known_stops = tuple(token for token in stop_tokens if token in following)
+    if TAG.search(opener) and (known_stops or is_mid_reply):
+        closing_literals = literals(after.strip())
+        closer = closing_literals[0] if closing_literals else ""
+        markup += closing_literals[1:]
+        return Framing(reasoning, (opener, closer), tuple(markup), known_stops)
+    answer_tags = (opener, "") if opener else None
+    turn_ends = (first_tag,) if first_tag else ()
+    return Framing(reasoning, answer_tags, tuple(markup), turn_ends)
 
 
 def _printed_reasoning(replies: Replies) -> tuple[str, str] | None:
     """Return the tags that the template prints around a past message's reasoning, or None."""
-    own_opener = replies.of(ANSWER).partition(ANSWER["content"])[0].strip()  # what opens an answer without reasoning
+    before_answer, _, _ = replies.of(ANSWER).partition(ANSWER["content"])
+    answer_opener = before_answer.strip()  # what opens an answer without reasoning
+    think_opener, _ = THINK
     # Templates differ in the key that they read reasoning from, and some print it only before a call.
     for message, word in ((ANSWER, ANSWER["content"]), (CALLING, NAME)):
         for key in (*REASONING_KEYS, "thought", "tool_plan"):
             before, thought, after = replies.of(add_reasoning(message, key, _THOUGHT)).partition(_THOUGHT)
-            between = after.partition(word)[0].strip()
+            up_to_word, _, _ = after.partition(word)
+            between = up_to_word.strip()
             # If nothing comes before the reasoning, the prompt's last literal has opened it.
-            opener = before.strip() or "".join(literals(replies.prompt_end)[-1:]).strip()
+            opener = before.strip() or _last_literal(replies.prompt_end)
             # A brace shows that the template has printed a list of content parts as data.
             if not (thought and word in after and opener and between) or "{" in before:
                 continue
-            if THINK[0] in opener:
+            if think_opener in opener:
                 return THINK
             # The text between the reasoning and the answer may end with the answer's opener, which is no closer.
-            has_own_opener = message is ANSWER and own_opener and between.endswith(own_opener) and between != own_opener
-            return opener, between.removesuffix(own_opener).strip() if has_own_opener else first_literal(between)
+            if message is ANSWER and answer_opener and between.endswith(answer_opener) and between != answer_opener:
+                return opener, between.removesuffix(answer_opener).strip()
+            return opener, first_literal(between)
     return None
+
+
+def _last_literal(text: str) -> str:
+    pieces = literals(text)
+    return pieces[-1].strip() if pieces else ""
 
 
 def _reasoning_in(source: str) -> tuple[str, str] | None:

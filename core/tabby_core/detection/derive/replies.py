@@ -39,13 +39,16 @@ class Replies:
         markup = turn[: words[0].start()]
         # The turn's start that the prompt has, and the model does not write.
         header = common_start(self.prompt_end, markup)
-        last_tag = "".join(TAG.findall(self.prompt_end.rstrip())[-1:])
-        if header != self.prompt_end and self.prompt_end.rstrip().endswith(last_tag):
+        tags = TAG.findall(self.prompt_end)
+        last_tag = tags[-1] if tags else ""
+        if last_tag and header != self.prompt_end and self.prompt_end.rstrip().endswith(last_tag):
             # Some templates put an instruction before the generation prompt, which a past turn lacks. The header then
             # runs up to the prompt's last tag.
-            before, found, _ = markup.removeprefix(header).partition(last_tag or "\0")  # "" would raise
-            header += before + found if found else ""
-        return turn[len(header) : self._end(turn, words[-1].end())]
+            before_tag, found_tag, _ = markup.removeprefix(header).partition(last_tag)
+            if found_tag:
+                header += before_tag + last_tag
+        end = self._end(turn, words[-1].end())
+        return turn[len(header) : end]
 
     def after_answer(self) -> str:
         """Return all that stands between an answer and the user's next words."""

@@ -37,7 +37,8 @@ class Specimens:
 
     def __init__(self, probe: Probe, facts: ModelFacts) -> None:
         stop_tokens = [token for token, entry in facts.added_tokens.items() if entry.id in facts.stop_token_ids]
-        stop_tokens += filter(None, [facts.named_tokens.get("eos_token")])
+        if eos_token := facts.named_tokens.get("eos_token"):
+            stop_tokens.append(eos_token)
         self.probe = probe
         self.first_call = probe.written_call()  # with the markup around it; empty if the template prints no calls
         self.framing = find_framing(probe, stop_tokens, stated_reasoning(facts.response_template))
@@ -53,7 +54,8 @@ class Specimens:
         """Return the block of calls alone, with one call for each of these arguments."""
         key = repr(arguments)
         if key not in self._printed:
-            block = self._skip_empty_reasoning(self._replies.of(_calling(arguments))).removeprefix(self._empty_preamble)
+            reply = self._replies.of(_calling(arguments))
+            block = self._skip_empty_reasoning(reply).removeprefix(self._empty_preamble)
             for marker in reversed(self.framing.markup):  # markup that ends every reply
                 block = block.rstrip().removesuffix(marker)
             self._printed[key] = block.strip()
@@ -83,7 +85,8 @@ class Specimens:
     def unread_probes(self, format_: ToolFormat) -> Iterator[str]:
         """Yield each printed sample that the format fails to parse back. A template may leave out null arguments."""
         probes: list[list[JsonObject]] = [[PLAIN], [{}], [_OTHER_TYPES], [NESTED], [AWKWARD]]
-        probes += [[PLAIN, PLAIN]] if self.prints_two_calls else []
+        if self.prints_two_calls:
+            probes.append([PLAIN, PLAIN])
         for calls in probes:
             text = self.calls(*calls)
             shown = [{key: value for key, value in call.items() if key in text or value is not None} for call in calls]
@@ -103,7 +106,8 @@ class Specimens:
         before, remark, after = self._replies.of(CALLING | {"content": _REMARK}).partition(_REMARK)
         if not remark or NAME not in after:  # the template prints no text before a call
             return
-        opener, (answer_opener, closer) = self._skip_empty_reasoning(before), self.framing.answer or ("", "")
+        opener = self._skip_empty_reasoning(before)
+        answer_opener, closer = self.framing.answer or ("", "")
         if opener and plain.startswith(opener) and after.strip() == plain.removeprefix(opener).strip():
             closer = closer or first_literal(after)  # it prints these tags even where there is no text
             self._empty_preamble = opener + closer
@@ -132,10 +136,11 @@ def reads(format_: ToolFormat, text: str, calls: list[JsonObject]) -> bool:
     parser = Parser(format_, ParseOptions(tools=[tool], end_markers=format_.stop_tokens, recover=False))
     reply = Reply.of(parser.feed(text) + parser.finish())
     try:
-        read = [(call.name, json.dumps(json.loads(call.arguments), sort_keys=True)) for call in reply.calls]
+        parsed = [(call.name, json.dumps(json.loads(call.arguments), sort_keys=True)) for call in reply.calls]
     except ValueError:
         return False
-    return not reply.content.strip() and read == [(NAME, json.dumps(call, sort_keys=True)) for call in calls]
+    expected = [(NAME, json.dumps(arguments, sort_keys=True)) for arguments in calls]
+    return not reply.content.strip() and parsed == expected
 
 
 def _schema_of(value: Any) -> JsonObject:

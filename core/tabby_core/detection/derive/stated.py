@@ -45,18 +45,29 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
     """
     for example in _ENVELOPE_EXAMPLE.finditer(prompt):
         marker, gap = example["marker"] or "", example["gap"] or ""
-        # <call> gives </call>, and <|call|> gives <|/call|>. A closer counts only if the prompt has it further on.
-        closers = ("```",) if marker.startswith("```") else (f"{marker[:1]}/{marker[1:]}", f"{marker[:2]}/{marker[2:]}")
-        closer = next((gap + closer for closer in closers if marker and closer in prompt[example.end() :]), "")
+        closer = _closer_of(marker, prompt[example.end() :])
+        if closer:
+            closer = gap + closer
         envelope = Envelope(example["name"] or example["name_last"], example["arguments"] or example["arguments_first"])
         yield _envelope_syntax(envelope, marker + gap, closer, is_list=bool(example["list"]))
     if _PYTHON_EXAMPLE.search(prompt):
         yield Syntax(Call(Name(), Keywords()), Wrapper(("[",), ("]",)), separator=", ")
     field = _field(response_template, "tool_calls")
-    is_json = "json" in (field.get("content"), as_dict(field.get("items")).get("x-parser"), field.get("x-parser"))
-    if is_json and (tags := _tags_of(response_template, "tool_calls")):
+    parser_names = (field.get("content"), as_dict(field.get("items")).get("x-parser"), field.get("x-parser"))
+    if "json" in parser_names and (tags := _tags_of(response_template, "tool_calls")):
         # If the field repeats, each call has its own tags. Otherwise one pair encloses a list of calls.
-        yield _envelope_syntax(Envelope(), *tags, is_list=not (field.get("repeats") or "x-regex-iterator" in field))
+        repeats = field.get("repeats") or "x-regex-iterator" in field
+        yield _envelope_syntax(Envelope(), *tags, is_list=not repeats)
+
+
+def _closer_of(marker: str, later_text: str) -> str:
+    """Return the counterpart of an opening marker if the later text has it, or else the empty string."""
+    if not marker:
+        return ""
+    # <call> gives </call>, and <|call|> gives <|/call|>.
+    slashed = [f"{marker[:place]}/{marker[place:]}" for place in (1, 2)]
+    closers = ["```"] if marker.startswith("```") else slashed
+    return next((closer for closer in closers if closer in later_text), "")
 
 
 def stated_reasoning(response_template: JsonObject) -> tuple[str, str] | None:
@@ -66,7 +77,8 @@ def stated_reasoning(response_template: JsonObject) -> tuple[str, str] | None:
 
 def _envelope_syntax(envelope: Envelope, opener: str, closer: str, *, is_list: bool) -> Syntax:
     """Return the syntax of calls that are JSON objects. Either marker may be empty."""
-    opening, closing = (opener,) if opener else (), (closer,) if closer else ()
+    opening = (opener,) if opener else ()
+    closing = (closer,) if closer else ()
     if is_list:  # <calls>[{...}, {...}]</calls>
         return Syntax(Call(envelope), Wrapper((*opening, "["), ("]", *closing)), separator=", ")
     if closer:  # <call>{...}</call> for each call
@@ -86,14 +98,19 @@ def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None
     field = _field(response_template, name)
     tags = [field.get(end) or _as_literal(field.get(f"{end}_pattern")) for end in ("open", "close")]
     if all(isinstance(tag, str) and tag.strip() for tag in tags):
-        return tags[0].strip(), tags[1].strip()
-    # Each pattern comes with how its group opens: any capturing group in the field's own, and a named one in the whole
-    # reply's. `around` captures the literal text on both sides of that group.
-    patterns = [(field.get(key), r"\((?!\?)") for key in ("x-regex-iterator", "x-regex")]
-    for pattern, group in (*patterns, (response_template.get("x-regex"), rf"\(\?P<{name}>")):
-        around = rf"(?:\(\?:)?({_LITERAL}){_SPACE}{group}[^()]*\){_SPACE}({_LITERAL})"
-        if isinstance(pattern, str) and (found := re.search(around, pattern)):
-            return _as_literal(found[1].lstrip(":")), _as_literal(found[2])
+        opener, closer = tags
+        return opener.strip(), closer.strip()
+    any_group = r"\((?!\?)"  # how a capturing group opens
+    named_group = rf"\(\?P<{name}>"
+    for pattern, group in (
+        (field.get("x-regex-iterator"), any_group),
+        (field.get("x-regex"), any_group),
+        (response_template.get("x-regex"), named_group),  # the pattern of the whole reply
+    ):
+        literals_around_group = rf"(?:\(\?:)?({_LITERAL}){_SPACE}{group}[^()]*\){_SPACE}({_LITERAL})"
+        if isinstance(pattern, str) and (match := re.search(literals_around_group, pattern)):
+            before, after = match.groups()
+            return _as_literal(before.lstrip(":")), _as_literal(after)
     return None
 
 

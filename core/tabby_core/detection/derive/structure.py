@@ -23,27 +23,22 @@ _VARYING = re.compile(
 
 def printed_syntax(specimens: Specimens) -> Syntax:
     """Return the syntax of the template's calls. If none fits, raise `ValueError` with what is missing."""
-    if not specimens.prints_two_calls:  # with nothing to compare, all markup belongs to the call
-        head, parts, tail = _dissect(specimens.calls(PLAIN), specimens)
-        opening, closing, separator = head, tail, ""
-        if head.rstrip().endswith("[") and tail.lstrip().startswith("]"):  # a list of one call, so these wrap it
-            head, tail, separator = "", "", ", "
-    else:
+    if specimens.prints_two_calls:
         # The text is `opening`, a call's `parts`, `between`, the second call's parts, and `closing`.
-        opening, parts, rest = _dissect(specimens.calls(PLAIN, PLAIN), specimens)
-        between, _, closing = _dissect(rest, specimens)
-        if opening and between.endswith(opening):
-            head, between = opening, between.removesuffix(opening)
-        else:
-            head = common_last_literals(opening, between)
-            between = between.removesuffix(common_last_literals(between, opening))
-        if closing and between.startswith(closing):
-            tail, separator = closing, between.removeprefix(closing)
-        else:
-            tail = common_first_literals(closing, between)
-            separator = between.removeprefix(common_first_literals(between, closing))
+        opening, parts, after_first_call = _dissect(specimens.calls(PLAIN, PLAIN), specimens)
+        between, _, closing = _dissect(after_first_call, specimens)
+        tail, separator, head = _split_between(between, opening, closing)
+    else:
+        opening, parts, closing = _dissect(specimens.calls(PLAIN), specimens)
+        if opening.rstrip().endswith("[") and closing.lstrip().startswith("]"):  # a list of one call, so these wrap it
+            head = tail = ""
+            separator = ", "
+        else:  # with nothing to compare, all markup belongs to the call
+            head, tail = opening, closing
+            separator = ""
     heads, tails = literals(head), literals(tail)
-    before, after = literals(opening.removesuffix(head)), literals(closing.removeprefix(tail))
+    before = literals(opening.removesuffix(head))
+    after = literals(closing.removeprefix(tail))
     if before or after:  # markup that stands once around both calls
         return Syntax(Call(*heads, *parts, *tails), Wrapper(tuple(before), tuple(after)), separator)
     # If a call is complete without its outer tags, they become a wrapper, so that the parser can recover when a model
@@ -56,6 +51,26 @@ def printed_syntax(specimens: Specimens) -> Syntax:
     return Syntax(Call(*heads, *parts, *tails), None, separator)
 
 
+def _split_between(between: str, opening: str, closing: str) -> tuple[str, str, str]:
+    """Split the text between two calls into the first call's tail, the separator, and the second call's head.
+
+    `opening` is the text before the first call, and `closing` the text after the second.
+    """
+    if opening and between.endswith(opening):
+        head = opening
+        before_head = between.removesuffix(opening)
+    else:
+        head = common_last_literals(opening, between)
+        before_head = between.removesuffix(common_last_literals(between, opening))
+    if closing and before_head.startswith(closing):
+        tail = closing
+        separator = before_head.removeprefix(closing)
+    else:
+        tail = common_first_literals(closing, before_head)
+        separator = before_head.removeprefix(common_first_literals(before_head, closing))
+    return tail, separator, head
+
+
 def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:
     """Split the first call into the text before its name, its parts up to the end of its arguments, and the rest."""
     found = find_body(text, specimens)
@@ -66,15 +81,18 @@ def _dissect(text: str, specimens: Specimens) -> tuple[str, list[Part], str]:
     words = [word for word in _VARYING.finditer(before) if not _is_fixed_digit(word, specimens)]
     if not isinstance(found.body, Envelope) and not any(word["name"] for word in words):
         raise ValueError("the tool's name before its arguments")
-    ends = [*(word.start() for word in words), len(before)]
+    # Each run of fixed text ends where the next word or the arguments begin.
+    head_end, *markup_ends = [*(word.start() for word in words), len(before)]
     parts: list[Part] = []
-    for word, end in zip(words, ends[1:], strict=True):
+    for word, markup_end in zip(words, markup_ends, strict=True):
         if word["name"]:
             parts.append(Name(word["prefix"] or "", word["counter"] or ""))
+        elif word["id"]:
+            parts.append(Id(ANY_ID))
         else:
-            parts.append(Id(ANY_ID) if word["id"] else Index(int(word["index"])))
-        parts += literals(before[word.end() : end])
-    return before[: ends[0]], [*parts, found.body], text[found.end :]
+            parts.append(Index(int(word["index"])))
+        parts += literals(before[word.end() : markup_end])
+    return before[:head_end], [*parts, found.body], text[found.end :]
 
 
 def _is_fixed_digit(word: re.Match[str], specimens: Specimens) -> bool:
