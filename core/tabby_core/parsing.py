@@ -24,9 +24,9 @@ def parse(
     guessed. Set `cut_off` if the output was ended from outside, such as by a token limit.
     """
     format_ = _installed().format(format) if isinstance(format, str) else format
-    # Use the format's reasoning tags if the text has one of them, and otherwise <think> and </think>.
-    own = format_.reasoning or THINK
-    tags = own if own[0] in text or own[1] in text else THINK
+    tags = THINK
+    if format_.reasoning and any(tag in text for tag in format_.reasoning):
+        tags = format_.reasoning
     declared = None if tools is None else list(map(_as_tool, tools))
     extractor = None if format_.messages else TagPair(*tags)  # a series of messages marks reasoning in its headers
     return Reply.of(parse_events(text, format_, extractor, declared, cut_off=cut_off))

@@ -198,8 +198,10 @@ class Check(Struct, frozen=True):
         except OSError as error:
             return cls(name, False, f"{command[0]} cannot be run: {error.strerror}", fix, optional)
         if done.returncode == 0:
-            return cls(name, True, done.stdout.strip().partition("\n")[0], fix, optional)
-        last_line = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+            first_line, _, _ = done.stdout.strip().partition("\n")
+            return cls(name, True, first_line, fix, optional)
+        errors = done.stderr.strip() or done.stdout.strip()
+        _, _, last_line = errors.rpartition("\n")
         return cls(name, False, last_line or f"{command[0]} ended with status {done.returncode}", fix, optional)
 
 

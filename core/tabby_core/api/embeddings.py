@@ -38,7 +38,8 @@ class Embeddings(Struct, frozen=True):
     def unit_vectors(self, dimensions: int | None = None) -> Iterator[list[float]]:
         """Yield each vector, cut to `dimensions` and then scaled to a length of 1."""
         for vector in self.vectors:
-            length = math.hypot(*(kept := vector[:dimensions])) or 1
+            kept = vector[:dimensions]
+            length = math.hypot(*kept) or 1
             yield [float(number) / length for number in kept]
 
 
@@ -54,10 +55,12 @@ class Ranking(Struct, frozen=True):
 
 def task_of_folder(source: ModelSource) -> Task:
     """Return what a model in Hugging Face's layout is for, judging by its files and its architecture."""
-    architecture = str(next(iter(source.config.get("architectures") or ()), ""))
+    architectures = source.config.get("architectures") or ()
+    architecture = str(next(iter(architectures), ""))
     if architecture.endswith("ForSequenceClassification"):
         return "rank"
     if "modules.json" in source.files:  # sentence-transformers lists its pooling steps there
         return "embed"
-    generates = "LMHead" in architecture or "auto_map" in source.config or "generation_config.json" in source.files
-    return "embed" if architecture.endswith(("Model", "ForMaskedLM")) and not generates else "generate"
+    if "LMHead" in architecture or "auto_map" in source.config or "generation_config.json" in source.files:
+        return "generate"
+    return "embed" if architecture.endswith(("Model", "ForMaskedLM")) else "generate"

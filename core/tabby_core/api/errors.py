@@ -52,10 +52,13 @@ class EngineError(ApiError):
 
 def invalid_field(error: msgspec.ValidationError, field: str = "") -> ApiError:
     """Return a 400 that names the field which msgspec could not validate. `field` is the path of what it was given."""
-    reason, path = match.groups() if (match := _PATH.fullmatch(str(error))) else (str(error), "")
+    reason = str(error)
+    inner_path = ""
+    if located := _PATH.fullmatch(reason):
+        reason, inner_path = located.groups()
     if missing := _MISSING.fullmatch(reason):
-        return missing_field(f"{field}{path}.{missing[1]}".lstrip("."))
-    path = (field + path).lstrip(".")
+        return missing_field(f"{field}{inner_path}.{missing[1]}".lstrip("."))
+    path = (field + inner_path).lstrip(".")
     return ApiError(f"{path or 'the body'}: {reason[:300]}", param=path or None, code="invalid_value")
 
 

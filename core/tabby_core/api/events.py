@@ -56,11 +56,11 @@ class TokenLogprob(Struct):
 
     def as_json(self) -> JsonObject:
         """Return it in the shape that OpenAI's chat API gives each token, which other protocols have adopted."""
-        own, *others = (
+        chosen, *alternatives = (
             {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
             for token, logprob in ((self.token, self.logprob), *self.alternatives)
         )
-        return own | {"top_logprobs": others}
+        return chosen | {"top_logprobs": alternatives}
 
 
 class Logprobs(Struct):
@@ -170,7 +170,8 @@ class Reply(Struct, frozen=True):
 
     def message(self) -> JsonObject:
         """Return the reply as an assistant message of OpenAI's chat API."""
-        message: JsonObject = {"role": "assistant", "content": self.content or (None if self.calls else "")}
+        has_only_calls = self.calls and not self.content
+        message: JsonObject = {"role": "assistant", "content": None if has_only_calls else self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.calls:
@@ -188,7 +189,8 @@ class Reply(Struct, frozen=True):
         arguments: list[str] = []
         calls: list[ToolCall] = []
         logprobs: list[TokenLogprob] = []
-        start, finish = CallStart("", ""), Finish("stop")
+        call_start = CallStart("", "")
+        finish = Finish("stop")
         for event in events:
             match event:
                 case Content():
@@ -198,9 +200,10 @@ class Reply(Struct, frozen=True):
                 case Arguments():
                     arguments.append(event.text)
                 case CallStart():
-                    start, arguments = event, []
+                    call_start = event
+                    arguments = []
                 case CallEnd(status="complete" | "broken"):
-                    calls.append(ToolCall(start.id, start.name, "".join(arguments)))
+                    calls.append(ToolCall(call_start.id, call_start.name, "".join(arguments)))
                 case Logprobs():
                     logprobs += event.tokens
                 case Finish():

@@ -121,8 +121,8 @@ class ToolFormat:
                 yield f"{key} must be a tuple of strings, not a string"
         if wrapper and (isinstance(wrapper.open, str) or isinstance(wrapper.close, str)):
             yield "a Wrapper's open and close must be tuples of literals, not strings"
-        closing = (*call.tail, *(wrapper.close if wrapper else ()))
-        opening = (*(wrapper.open if wrapper else ()), *call.head)
+        closing = (*call.tail, *wrapper.close) if wrapper else call.tail
+        opening = (*wrapper.open, *call.head) if wrapper else call.head
         for part in (*opening, *closing):
             if not isinstance(part, str | Name | Id | Index | Maybe):
                 yield f"{part!r} is not a word of the vocabulary: use a string, Name, Id, Index or Maybe"
@@ -132,26 +132,38 @@ class ToolFormat:
             yield "only literals may follow the arguments"
         if self.named_by_header and not self.messages:
             yield "a call needs a Name or an Envelope"
-        if not (self.named_by_header or self.at_start or (opening and _is_marker(opening[0]))):
+        begins_with_marker = opening and _is_marker(opening[0])
+        if not (self.named_by_header or self.at_start or begins_with_marker):
             yield "a call or its wrapper must begin with a marker, unless at_start is set"
         if self.messages and (self.at_start or self.answer or self.markup):
             yield "at_start, answer and markup do not go with Messages, whose headers say what each text is"
-        if self.answer and (isinstance(self.answer, str) or len(self.answer) != 2 or not _is_marker(self.answer[0])):
+        if self.answer and not (_is_pair(self.answer) and _is_marker(self.answer[0])):
             yield "answer must be an opening tag, and a closing tag that may be empty"
-        if isinstance(call.body, Elements):
-            if not all(map(_is_marker, (*call.body.open, *call.body.close))):
-                yield "Elements need text before and after the key, in both tags"
-            if not any(map(_is_marker, call.tail)):
-                yield "a literal must close the call after its Elements"
-        if isinstance(call.body, Parameters):
-            if any(isinstance(tags, str) or len(tags) != 2 for tags in (call.body.key, call.body.value)):
-                yield "the key and the value of Parameters must each be an opening and a closing tag"
-            if not all(map(_is_marker, (*call.body.key, call.body.value[1]))):
-                yield "Parameters need both key tags and a closing value tag"
-            if not any(map(_is_marker, call.tail)):
-                yield "a literal must close the call after its Parameters"
+        yield from _body_mistakes(call)
         if self.reasoning and (len(self.reasoning) != 2 or not all(map(_is_marker, self.reasoning))):
             yield "reasoning must be an opening and a closing tag"
+
+
+def _body_mistakes(call: Call) -> Iterator[str]:
+    """Yield a message for each rule that a body made of tags breaks."""
+    body = call.body
+    if isinstance(body, Elements):
+        if not all(map(_is_marker, (*body.open, *body.close))):
+            yield "Elements need text before and after the key, in both tags"
+        if not any(map(_is_marker, call.tail)):
+            yield "a literal must close the call after its Elements"
+    if isinstance(body, Parameters):
+        if not (_is_pair(body.key) and _is_pair(body.value)):
+            yield "the key and the value of Parameters must each be an opening and a closing tag"
+        value_closer = body.value[1]
+        if not all(map(_is_marker, (*body.key, value_closer))):
+            yield "Parameters need both key tags and a closing value tag"
+        if not any(map(_is_marker, call.tail)):
+            yield "a literal must close the call after its Parameters"
+
+
+def _is_pair(tags: Sequence[str]) -> bool:
+    return not isinstance(tags, str) and len(tags) == 2
 
 
 def _is_marker(part: Part) -> bool:

@@ -47,8 +47,9 @@ class Attachment(Struct, frozen=True):
         layer.load()
         turn = _turn_of(layer)
         if layer.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-            clear = layer.info.get("transparency")  # the one grey value that is transparent
-            layer = layer.convert("I").point([255 if value == clear else value >> 8 for value in range(2**16)], "L")
+            transparent_grey = layer.info.get("transparency")
+            to_8_bits = [255 if grey == transparent_grey else grey >> 8 for grey in range(2**16)]
+            layer = layer.convert("I").point(to_8_bits, "L")
             layer.info.clear()
         if layer.has_transparency_data:
             layer = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer.convert("RGBA"))

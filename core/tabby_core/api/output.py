@@ -70,7 +70,9 @@ class Output:
     def put(self, item: Chunk | Done | ApiError) -> None:
         if self.cancelled:
             return
-        self.last_put, self._has_ended = time.monotonic(), self._has_ended or type(item) is not Chunk
+        self.last_put = time.monotonic()
+        if type(item) is not Chunk:
+            self._has_ended = True
         self._items.append(item)
         reader = self._reader
         if reader is None:
@@ -99,7 +101,8 @@ class Output:
         taken = [items.popleft() for _ in range(len(items))]
         if self._writer is not None:
             _wake(self._writer)
-            self._writer, self.last_put = None, time.monotonic()
+            self._writer = None
+            self.last_put = time.monotonic()
         return taken
 
     def cancel(self) -> None:

@@ -60,7 +60,8 @@ def refuse_first_media(messages: Sequence[Message], blocks: Iterable[tuple[JsonO
     message again without the media. `blocks` are the blocks of the last message, each with its path in the request.
     A block that became an attachment passes, since only the core knows whether the model has vision.
     """
-    if [message.role for message in messages if message.role not in ("system", "developer")] != ["user"]:
+    roles = [message.role for message in messages if message.role not in ("system", "developer")]
+    if roles != ["user"]:
         return
     attached = {attachment.field for message in messages for attachment in message.attachments}
     for block, field in blocks:
@@ -83,11 +84,16 @@ def _image_url(block: JsonObject) -> str:
 
 def _medium(block: JsonObject) -> str:
     """Return a phrase such as "an image" for a block of media, and "" for any other block."""
-    words, source = str(block.get("type")).split("_"), block.get("source")
+    source = block.get("source")
     if isinstance(source, dict) and source.get("type") in ("text", "content"):
         return ""
-    media = [_MEDIA[word] for word in words if word in _MEDIA]
-    return _FILES.get(words[-1]) or next(iter(media), "")
+    type_words = str(block.get("type")).split("_")
+    if file_phrase := _FILES.get(type_words[-1]):
+        return file_phrase
+    for word in type_words:
+        if word in _MEDIA:
+            return _MEDIA[word]
+    return ""
 
 
 def _texts_in(value: Any, label: str = "") -> Iterator[str]:
@@ -97,9 +103,13 @@ def _texts_in(value: Any, label: str = "") -> Iterator[str]:
             if isinstance(item, dict) and _medium(item):
                 yield text_of_block(item)
             elif not _BOOKKEEPING.fullmatch(key):
-                yield from _texts_in(item, "" if key.endswith(("text", "content")) else f"{key}: ")
+                item_label = "" if key.endswith(("text", "content")) else f"{key}: "
+                yield from _texts_in(item, item_label)
     elif isinstance(value, list):
         for item in value:
-            yield from [text_of_block(item)] if isinstance(item, dict) and _medium(item) else _texts_in(item, label)
+            if isinstance(item, dict) and _medium(item):
+                yield text_of_block(item)
+            else:
+                yield from _texts_in(item, label)
     elif value not in (None, "") and not _ENCODED.fullmatch(str(value)):
         yield f"{label}{value}"

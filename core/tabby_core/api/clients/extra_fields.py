@@ -66,21 +66,32 @@ class ExtraFields(ThinkingFields, kw_only=True):
                 "grammar_lazy cannot be enforced: a grammar applies to the whole answer, so leave this field out",
                 param="grammar_lazy",
             )
-        given = [own] if own else []
-        given += [_constraint(field, kind, value) for field, kind, value in self._given() if value not in (None, "")]
-        given += filter(None, [_of_format("response_format", self.response_format)])
-        given += filter(None, [_of_format("grammar", self.grammar)] if isinstance(self.grammar, ResponseFormat) else [])
-        # Two kinds of repetition are not conflicts. Some clients ask for "any JSON object" as well as a schema, and the
-        # schema then wins. Others send the same constraint in the fields of several servers.
-        if any(found.kind == "json_schema" and found.value != {"type": "object"} for found in given):
-            given = [found for found in given if found.value != {"type": "object"}]
-        if others := [found for found in given if (found.kind, found.value) != (given[0].kind, given[0].value)]:
-            raise ApiError(
-                f"{given[0].field} and {others[0].field} cannot be used together: send only one", param=given[0].field
-            )
-        return next(iter(given), None)
+        constraints = [own] if own else []
+        constraints += self._extra_constraints()
+        if not constraints:
+            return None
+        # Some clients ask for "any JSON object" as well as a schema, and the schema then wins.
+        any_object = {"type": "object"}
+        if any(constraint.kind == "json_schema" and constraint.value != any_object for constraint in constraints):
+            constraints = [constraint for constraint in constraints if constraint.value != any_object]
+        # Some send the same constraint in the fields of several servers, which is no conflict.
+        first, *others = constraints
+        for other in others:
+            if (other.kind, other.value) != (first.kind, first.value):
+                message = f"{first.field} and {other.field} cannot be used together: send only one"
+                raise ApiError(message, param=first.field)
+        return first
 
-    def _given(self) -> Iterator[tuple[str, str, Any]]:
+    def _extra_constraints(self) -> Iterator[Constraint]:
+        """Yield a constraint for each of this class's fields that asks for one."""
+        for field, kind, value in self._untyped_fields():
+            if value not in (None, ""):
+                yield _constraint(field, kind, value)
+        for field, format_ in (("response_format", self.response_format), ("grammar", self.grammar)):
+            if isinstance(format_, ResponseFormat) and format_.type != "text":
+                yield _of_format(field, format_)
+
+    def _untyped_fields(self) -> Iterator[tuple[str, str, Any]]:
         """Yield the name, kind and value of each field whose value is the constraint itself, with no `type` key."""
         yield "json_schema", "json", self.json_schema or None
         yield "regex_pattern", "regex", self.regex_pattern
@@ -94,7 +105,8 @@ class ExtraFields(ThinkingFields, kw_only=True):
             yield f"guided_{kind}", kind, getattr(self, f"guided_{kind}")
         for field, options in (("structured_outputs", self.structured_outputs), ("nvext", self.nvext)):
             for key, value in (options or {}).items():
-                if (kind := key.removeprefix("guided_")) in _KINDS and value is not False:
+                kind = key.removeprefix("guided_")
+                if kind in _KINDS and value is not False:
                     yield f"{field}.{key}", kind, value
 
 
@@ -122,20 +134,24 @@ def _constraint(field: str, kind: str, value: Any) -> Constraint:
     raise ApiError(f"{field}: {value!r:.60} is not valid here", param=field, code="invalid_value")
 
 
-def _of_format(field: str, wanted: ResponseFormat | None) -> Constraint | None:
+def _of_format(field: str, wanted: ResponseFormat) -> Constraint:
     """Return the constraint of a `response_format`, whose schema each server expects under another key."""
-    if wanted is None or wanted.type == "text":
-        return None
-    given = wanted.json_schema or {}
-    is_bare = given.keys() & {"type", "properties"}  # TabbyAPI takes a schema without its wrapper
-    schema = given.get("schema", given if is_bare else wanted.schema or wanted.value)
+    wrapper = wanted.json_schema or {}
+    if "schema" in wrapper:
+        schema = wrapper["schema"]
+    elif "type" in wrapper or "properties" in wrapper:  # TabbyAPI takes a schema without its wrapper
+        schema = wrapper
+    else:
+        schema = wanted.schema or wanted.value
     match wanted.type:
         case "json_object" | "json":
             return _constraint(field, "json", schema or {"type": "object"})
         case "json_schema" if isinstance(schema, dict):
-            description = given.get("description") if "schema" in given else None
-            text = description if isinstance(description, str) else ""
-            return Constraint("json_schema", schema, given.get("strict") is True, text, field)
+            description = ""
+            if "schema" in wrapper and isinstance(wrapper.get("description"), str):
+                description = wrapper["description"]
+            is_strict = wrapper.get("strict") is True
+            return Constraint("json_schema", schema, strict=is_strict, description=description, field=field)
         case "json_schema":
             raise ApiError(f"{field}.json_schema.schema must be a JSON Schema", param=field)
         case "regex" | "grammar" | "structural_tag":

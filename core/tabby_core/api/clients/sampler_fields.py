@@ -42,12 +42,15 @@ class SamplerFields(_Samplers, kw_only=True):
         values = self._values()
         if self.max_completion_tokens is not None:
             values["max_tokens"] = as_sampler_value("max_tokens", self.max_completion_tokens)
-        sampling, ending = self._sampling_of(values), read_field(values, _Ending)
+        sampling = self._sampling_of(values)
+        ending = read_field(values, _Ending)
+        stop_ids = [stop for stop in ending.stop if isinstance(stop, int)]
+        stop_ids += self.stop_token_ids or ()
         return GenerationRequest(
             prompt=prompt,
             max_tokens=ending.max_tokens,
             stop=tuple(stop for stop in ending.stop if isinstance(stop, str)),
-            stop_token_ids=(*(stop for stop in ending.stop if isinstance(stop, int)), *(self.stop_token_ids or ())),
+            stop_token_ids=tuple(stop_ids),
             sampling=sampling,
             constraint=self.constraint(),
         )
@@ -57,15 +60,19 @@ class SamplerFields(_Samplers, kw_only=True):
         return self._sampling_of(self._values())
 
     def _sampling_of(self, values: JsonObject) -> Sampling:
-        for name, off in UNSUPPORTED.items():
-            if (given := getattr(self, name)) and given not in off:
+        for name, off_values in UNSUPPORTED.items():
+            given = getattr(self, name)
+            if given and given not in off_values:
                 raise unsupported_field(name, "leave it out")
         return read_field(values, Sampling)
 
     def _values(self) -> JsonObject:
         values: JsonObject = {}
-        for name, key in _KEYS.items():
-            given = getattr(self, name)
-            if given is not None and (key not in values or values[key] in (None, [], NEUTRAL.get(key, 0))):
-                values[key] = as_sampler_value(key, given)
+        for field, setting in _KEYS.items():
+            given = getattr(self, field)
+            if given is None:
+                continue
+            is_off_so_far = setting not in values or values[setting] in (None, [], NEUTRAL.get(setting, 0))
+            if is_off_so_far:
+                values[setting] = as_sampler_value(setting, given)
         return values

@@ -88,14 +88,12 @@ def _whole(value: Any) -> Any:
 def _list_in(key: str, text: str) -> Any:
     """Return the list that a client sent as one string, such as "1,2,3" for token ids."""
     if key.endswith("_tokens"):
-        return [
-            int(word) if word.strip().isdecimal() and len(word) < 20 else word
-            for word in text.split(",")
-            if word.strip()
-        ]
+        words = [word for word in text.split(",") if word.strip()]
+        return [int(word) if word.strip().isdecimal() and len(word) < 20 else word for word in words]
     if key != "dry_sequence_breakers":
         return [text]
+    json_array = text if text.lstrip().startswith("[") else f"[{text}]"
     try:
-        return json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
+        return json.loads(json_array)
     except (ValueError, RecursionError):
         return [text]

@@ -65,34 +65,52 @@ class ThinkingFields(Struct, kw_only=True):
         Its `thinking`, `reasoning_effort` and `reasoning_budget` keep their values if no field sets them.
         """
         gemini = self._gemini_options()
+        allows_reasoning = None if self.disable_reasoning is None else not self.disable_reasoning
         options = [
             _as_options(self.thinking),
             _as_options(self.reasoning),
             _as_options(self.think),
-            _as_options(self.disable_reasoning if self.disable_reasoning is None else not self.disable_reasoning),
+            _as_options(allows_reasoning),
             _as_options(gemini.thinking_level),
         ]
-        word = _first(self.reasoning_effort, *(option.effort for option in options))
-        leveled = _as_options(word)  # a word for the effort may also mean on or off
-        budget = _first(
-            *(self.reasoning_budget_tokens, self.reasoning_budget, self.thinking_token_budget),
-            *(self.thinking_budget_tokens, self.thinking_budget, gemini.thinking_budget),
-            *(_first(option.budget_tokens, option.token_budget, option.max_tokens) for option in options),
-        )
-        switch = _first(*map(_switch_of, options), leveled.enabled, True if leveled.effort else None)
+
+        effort_word = _first(self.reasoning_effort, *(option.effort for option in options))
+        from_effort = _as_options(effort_word)  # a word for the effort may also mean on or off
+        effort = "none" if from_effort.enabled is False else from_effort.effort
+
+        switch = _first(*map(_switch_of, options), from_effort.enabled)
+        if switch is None and from_effort.effort:
+            switch = True
+
+        budget = self._budget(gemini, options)
         if switch is False and self.enable_thinking is not True:
             budget = 0  # a budget of 0 also stops a model whose template cannot turn thinking off
-        # Each of these is False if it asks to hide the reasoning.
-        shown = (self.include_reasoning, gemini.include_thoughts, *(not option.exclude for option in options))
+
+        is_hidden = (
+            self.include_reasoning is False
+            or gemini.include_thoughts is False
+            or any(option.exclude for option in options)
+        )
         return structs.replace(
             conversation,
             thinking=_first(self.enable_thinking, switch, conversation.thinking),
-            reasoning_effort="none" if leveled.enabled is False else leveled.effort or conversation.reasoning_effort,
+            reasoning_effort=effort or conversation.reasoning_effort,
             reasoning_budget=_first(budget, conversation.reasoning_budget),
             reasoning_budget_message=self.reasoning_budget_message,
-            hide_reasoning=False in shown,
+            hide_reasoning=is_hidden,
             template_vars=(self.template_vars or {}) | (self.chat_template_kwargs or {}),
             documents=tuple(self.documents or conversation.documents),
+        )
+
+    def _budget(self, gemini: _GeminiOptions, options: list[ThinkingOptions]) -> int | None:
+        return _first(
+            self.reasoning_budget_tokens,
+            self.reasoning_budget,
+            self.thinking_token_budget,
+            self.thinking_budget_tokens,
+            self.thinking_budget,
+            gemini.thinking_budget,
+            *(_first(option.budget_tokens, option.token_budget, option.max_tokens) for option in options),
         )
 
     def _gemini_options(self) -> _GeminiOptions:
@@ -103,8 +121,10 @@ class ThinkingFields(Struct, kw_only=True):
 
 
 def _as_options(given: bool | str | ThinkingOptions | None) -> ThinkingOptions:
+    if isinstance(given, ThinkingOptions):
+        return given
     if not isinstance(given, str):
-        return given if isinstance(given, ThinkingOptions) else ThinkingOptions(enabled=given)
+        return ThinkingOptions(enabled=given)
     word = given.strip().lower()
     if word in _OFF_WORDS or word in _ON_WORDS:
         return ThinkingOptions(enabled=word in _ON_WORDS)
