@@ -59,8 +59,12 @@ def _with_own_routes(services: ServerServices, of_plugins: list[Route]) -> list[
 
     async def health(_request: HttpRequest) -> Response:
         registry = services.registry
-        issues = ["the models are loading"] if registry.starting else registry.faults()
-        status = "loading" if registry.starting else "unhealthy" if issues else "healthy"
+        if registry.starting:
+            issues = ["the models are loading"]
+            status = "loading"
+        else:
+            issues = registry.faults()
+            status = "unhealthy" if issues else "healthy"
         body = {"status": status, "issues": [{"description": issue} for issue in issues]}
         return Response(msgspec.json.encode(body), 503 if issues else 200)
 
@@ -71,9 +75,9 @@ def _with_own_routes(services: ServerServices, of_plugins: list[Route]) -> list[
         Route("GET", "/health", health, "public"),
         Route("GET", "/openapi.json", document, "user"),
     ]
-    own = {(route.method, path_pattern(route.path)) for route in routes}
+    core_patterns = {(route.method, path_pattern(route.path)) for route in routes}
     for route in of_plugins:
-        if (route.method, path_pattern(route.path)) in own and not route.claims:
+        if (route.method, path_pattern(route.path)) in core_patterns and not route.claims:
             raise SetupError(
                 f"a plugin declares {route.method} {route.path}, which is the core's; to share it, give claims"
             )
@@ -85,10 +89,12 @@ def _create_litestar(routes: list[Route], access_check: AccessCheck, config: Con
     by_path = defaultdict(list)
     for route in routes:
         by_path[path_pattern(route.path)].append(route)
-    origins, exposed = list(config.network.allowed_origins), [*ID_HEADERS, "x-omitted-images"]
+    cors = None
+    if origins := list(config.network.allowed_origins):
+        cors = CORSConfig(allow_origins=origins, expose_headers=[*ID_HEADERS, "x-omitted-images"])
     return Litestar(
         [_mount(path, Endpoint(shared, access_check, config)) for path, shared in by_path.items()],
-        cors_config=CORSConfig(allow_origins=origins, expose_headers=exposed) if origins else None,
+        cors_config=cors,
         exception_handlers={HTTPException: partial(_no_such_route, routes, config.plugins)},
         openapi_config=None,
         logging_config=None,

@@ -10,9 +10,13 @@ from litestar.types import Receive
 from tabby_core.api import ApiError, invalid_field
 from tabby_core.runtime.json_depth import nests_deeper
 
-_WITH_INTEGERS = msgspec.json.Decoder(
-    float_hook=lambda text: int(value) if (value := float(text)).is_integer() else value
-)
+
+def _integer_if_whole(text: str) -> int | float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_WITH_INTEGERS = msgspec.json.Decoder(float_hook=_integer_if_whole)
 
 
 class ClientLeftError(Exception):
@@ -25,17 +29,21 @@ class _Salted(msgspec.Struct):
 
 async def read_body(receive: Receive, headers: Mapping[str, str], limit: int, setting: str) -> bytes:
     """Return the body, or raise a 413 as soon as it is known to pass `limit`. `setting` is that limit's name."""
-    parts, size = [], 0
-    declared = headers.get("content-length", "")
-    while size <= limit and not (declared.isdecimal() and int(declared) > limit):
+    declared_size = headers.get("content-length", "")
+    if declared_size.isdecimal() and int(declared_size) > limit:
+        raise too_large(limit, setting)
+    parts = []
+    size = 0
+    while True:
         message = await receive()
         if message["type"] != "http.request":
             raise ClientLeftError
         parts.append(message["body"])
         size += len(message["body"])
-        if not message.get("more_body") and size <= limit:
+        if size > limit:
+            raise too_large(limit, setting)
+        if not message.get("more_body"):
             return b"".join(parts)
-    raise too_large(limit, setting)
 
 
 def too_large(limit: int, setting: str) -> ApiError:
@@ -71,7 +79,8 @@ def _decode_with_whole_floats(body: bytes, shape: Any) -> Any:
         if "got `float`" not in str(error):
             raise
     # The lax decoder would also take "40", so the strict one first checks a copy that has integers for such floats.
-    _decoder(shape).decode(msgspec.json.encode(_WITH_INTEGERS.decode(body)))
+    with_integers = msgspec.json.encode(_WITH_INTEGERS.decode(body))
+    _decoder(shape).decode(with_integers)
     return _decoder(shape, strict=False).decode(body)
 
 

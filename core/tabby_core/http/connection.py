@@ -66,10 +66,12 @@ class _LimitedConnection(HttpToolsProtocol):
         if self._read_timer is None:
             self._await_request()
         # The data is parsed in steps, because it may hold the end of the headers and then a large body.
-        limit, rest = self.limits.max_header_bytes, memoryview(data)
-        while rest and not self.transport.is_closing():
-            step = rest if self._in_body else rest[: limit - self._header_bytes]
-            rest, self._received_bytes = rest[len(step) :], self._received_bytes + len(step)
+        limit = self.limits.max_header_bytes
+        unparsed = memoryview(data)
+        while unparsed and not self.transport.is_closing():
+            step = unparsed if self._in_body else unparsed[: limit - self._header_bytes]
+            unparsed = unparsed[len(step) :]
+            self._received_bytes += len(step)
             self._header_bytes += len(step)  # the callbacks below reset it
             super().data_received(step)  # type: ignore[arg-type]
             if self._header_bytes >= limit:
@@ -82,7 +84,8 @@ class _LimitedConnection(HttpToolsProtocol):
             self._await_request()
 
     def on_headers_complete(self) -> None:
-        self._in_body, self._header_bytes = True, 0
+        self._in_body = True
+        self._header_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -90,7 +93,9 @@ class _LimitedConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._has_begun, self._in_body, self._header_bytes = False, False, 0
+        self._has_begun = False
+        self._in_body = False
+        self._header_bytes = 0
         self._set_read_timer(None)
         super().on_message_complete()
 
@@ -113,7 +118,8 @@ class _LimitedConnection(HttpToolsProtocol):
             self._write_timer.cancel()
 
     def _await_request(self) -> None:
-        self._request_began, self._received_bytes = self.loop.time(), 0
+        self._request_began = self.loop.time()
+        self._received_bytes = 0
         self._set_read_timer(self.loop.call_later(self.limits.max_request_seconds, self._check_upload))
 
     def _set_read_timer(self, timer: asyncio.TimerHandle | None) -> None:
@@ -124,13 +130,13 @@ class _LimitedConnection(HttpToolsProtocol):
     def _check_upload(self) -> None:
         """When the read timer fires, refuse a request that is overdue, or else set the timer again."""
         seconds = self.limits.max_request_seconds
-        earned = min(self._received_bytes, self.limits.max_body_bytes) / SLOWEST_BYTES_PER_SECOND
-        left = self._request_began + seconds + earned - self.loop.time()
+        earned_seconds = min(self._received_bytes, self.limits.max_body_bytes) / SLOWEST_BYTES_PER_SECOND
+        seconds_left = self._request_began + seconds + earned_seconds - self.loop.time()
         is_answering = self.pipeline or (self.cycle and not self._in_body and not self.cycle.response_complete)
         if is_answering:  # the server is not reading, since an earlier request on this connection is still open
             self._await_request()
-        elif left > 0:
-            self._set_read_timer(self.loop.call_later(left + 0.01, self._check_upload))
+        elif seconds_left > 0:
+            self._set_read_timer(self.loop.call_later(seconds_left + 0.01, self._check_upload))
         else:
             self._refuse(408, f"the request did not arrive within {seconds:g} s (limits.max_request_seconds)")
 
@@ -153,7 +159,8 @@ class _LimitedConnection(HttpToolsProtocol):
         is_in_response = self.cycle and self.cycle.response_started and not self.cycle.response_complete
         scope: Any = self.scope if self._has_begun else {"client": self.client}
         context = context_of(scope)
-        if self._received_bytes and not is_in_response and context.is_open and not self.transport.is_closing():
+        can_answer = not is_in_response and context.is_open and not self.transport.is_closing()
+        if self._received_bytes and can_answer:
             context.error = ApiError(message, status=status)
             log_outcome(scope, status)
             context.is_open = False  # the app may be waiting for the body, and must not log the request again

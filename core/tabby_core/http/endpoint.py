@@ -1,6 +1,7 @@
 """Serves one path: admits the caller, decodes the body, and cancels the handler if the client leaves."""
 
 import asyncio
+import codecs
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -43,7 +44,8 @@ class Endpoint:
         assert task
         http_request_task.set(task)  # a generation that nobody closes ends with this task
         exchange = _Exchange(self._routes, self._access_check, self._config, scope)
-        watcher, result = None, None
+        watcher = None
+        result = None
         try:
             try:
                 request = await exchange.request(receive)
@@ -64,10 +66,12 @@ class Endpoint:
                 await send_response(send, result)
         except asyncio.CancelledError:
             task.uncancel()
+            client_has_left = watcher is not None and watcher.done()
             # Unless the client has left, only a shutdown cancels a request. A `Response` is already on its way.
-            if (watcher is None or not watcher.done()) and not isinstance(result, Response):
+            if not client_has_left and not isinstance(result, Response):
+                stream = result if isinstance(result, EventStream) else None
                 with suppress(asyncio.CancelledError):
-                    await send_shutdown_error(send, exchange.route, result if isinstance(result, EventStream) else None)
+                    await send_shutdown_error(send, exchange.route, stream)
         finally:
             if watcher:
                 watcher.cancel()
@@ -82,15 +86,16 @@ class _Exchange:
         self._config = config
         self._method = scope.get("method")
         self._cache_salt = ""
-        wanted = "GET" if self._method == "HEAD" else self._method  # uvicorn leaves out the body
-        self._routes = [route for route in routes if route.method == wanted]
+        route_method = "GET" if self._method == "HEAD" else self._method  # uvicorn leaves out the body
+        self._routes = [route for route in routes if route.method == route_method]
         self.methods = sorted({route.method for route in routes})  # all that the path takes
         # A route's `claims` are the body's keys that choose it among the routes of one path and method.
         self.route = min(self._routes or routes, key=lambda route: len(route.claims))  # until the body says otherwise
 
     async def request(self, receive: Receive) -> HttpRequest:
         """Check the caller's key, read the body, and return what the route's handler gets."""
-        scope, limits = self._scope, self._config.limits
+        scope = self._scope
+        limits = self._config.limits
         context = context_of(scope)
         headers = context.headers
         if not self._routes:
@@ -107,22 +112,26 @@ class _Exchange:
         if self.route.claims:  # the body may have chosen another route, which may need more access
             access, key_id = self._access_check.admit(context, self.route.access)
         # Only requests of one scope share cached work, so that none can learn of another key's prompts.
-        context.cache_scope = scope_of("" if limits.share_prompt_cache else key_id, self._cache_salt)
+        cache_owner = "" if limits.share_prompt_cache else key_id
+        context.cache_scope = scope_of(cache_owner, self._cache_salt)
         return HttpRequest(
-            body,
-            dict(parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)),
-            headers,
-            access,
-            {
-                # Litestar knows the parameters as p0, p1 and so on, because routes of one path may differ in names.
-                name: str(scope["path_params"][f"p{index}"]).removeprefix("/")
-                for index, name in enumerate(parameter_names(self.route.path))
-            },
+            body=body,
+            query=dict(parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)),
+            headers=headers,
+            access=access,
+            path_params=self._path_params(),
             request_id=context.id,
             key_id=key_id,
             key_name=context.key_name,
             cache_scope=context.cache_scope,
         )
+
+    def _path_params(self) -> dict[str, str]:
+        # Litestar knows the parameters as p0, p1 and so on, because routes of one path may differ in names.
+        return {
+            name: str(self._scope["path_params"][f"p{index}"]).removeprefix("/")
+            for index, name in enumerate(parameter_names(self.route.path))
+        }
 
     async def _read_body(self, receive: Receive, headers: Mapping[str, str], access: Access) -> bytes:
         """Read the body of a route that takes one. Any other body is dropped as it arrives."""
@@ -134,13 +143,15 @@ class _Exchange:
 
     def _decode(self, raw: bytes) -> object:
         """Return the body as the route's type. On the way, read its `cache_salt`, and let its keys choose the route."""
-        # Accept a byte order mark, an empty body, and half of a surrogate pair.
-        raw = without_lone_surrogates(raw.removeprefix(b"\xef\xbb\xbf") or b"{}")
+        raw = raw.removeprefix(codecs.BOM_UTF8)
+        raw = without_lone_surrogates(raw) if raw else b"{}"
         bodies.check_depth(raw, self._config.limits.max_json_depth)
         self._cache_salt = bodies.cache_salt_in(raw)
         if len(self._routes) > 1:
-            keys = {key for key, value in bodies.decode(raw, dict[str, msgspec.Raw]).items() if value != _NULL}
-            self.route = next((route for route in self._routes if route.claims & keys), self.route)
+            fields = bodies.decode(raw, dict[str, msgspec.Raw])
+            given_keys = {key for key, value in fields.items() if value != _NULL}
+            claimants = (route for route in self._routes if route.claims & given_keys)
+            self.route = next(claimants, self.route)
         return None if self.route.body is None else bodies.decode(raw, self.route.body)
 
 

@@ -17,23 +17,30 @@ def describe_routes(routes: Sequence[Route]) -> JsonObject:
     )
     paths: dict[str, JsonObject] = {}
     for route in routes:
-        operation: JsonObject = {
-            "responses": {"default": {"description": "The answer, or an error in the route's protocol."}}
-        }
-        if route.access != "public":
-            operation |= {"description": f"Needs the {route.access} key.", "security": [{"key": []}]}
-        if names := parameter_names(route.path):
-            operation["parameters"] = [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
-            ]
-        paths.setdefault(openapi_path(route.path), {}).setdefault(route.method.lower(), operation)
+        operations = paths.setdefault(openapi_path(route.path), {})
+        operations.setdefault(route.method.lower(), _operation(route))
     for route, schema in zip(with_bodies, schemas, strict=True):
-        empty: JsonObject = {"content": {"application/json": {"schema": {"anyOf": []}}}}
-        request_body = paths[openapi_path(route.path)][route.method.lower()].setdefault("requestBody", empty)
-        request_body["content"]["application/json"]["schema"]["anyOf"].append(schema)
+        operation = paths[openapi_path(route.path)][route.method.lower()]
+        if "requestBody" not in operation:
+            operation["requestBody"] = {"content": {"application/json": {"schema": {"anyOf": []}}}}
+        operation["requestBody"]["content"]["application/json"]["schema"]["anyOf"].append(schema)
     return {
         "openapi": "3.1.0",
         "info": {"title": "tabby-core", "version": metadata.version("tabby-core")},
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def _operation(route: Route) -> JsonObject:
+    """Describe all of a route but its body."""
+    operation: JsonObject = {
+        "responses": {"default": {"description": "The answer, or an error in the route's protocol."}}
+    }
+    if route.access != "public":
+        operation |= {"description": f"Needs the {route.access} key.", "security": [{"key": []}]}
+    if names := parameter_names(route.path):
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+        ]
+    return operation

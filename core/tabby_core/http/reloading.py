@@ -38,13 +38,15 @@ class Reloader:
         )
 
     async def _reload_config(self) -> None:
-        config, access_check = self._config, self._app.access_check
+        config = self._config
+        access_check = self._app.access_check
         access_check.reread_keys()
         new = await run_in_worker(config.reread)
         await self._registry.find_changes(new)  # a mistake in a model's keys refuses the whole file
         if not new.network.disable_auth:
             access_check.require_keys()
-        old_origins, old_render_seconds = config.network.allowed_origins, config.limits.max_render_seconds
+        old_origins = config.network.allowed_origins
+        old_render_seconds = config.limits.max_render_seconds
         unapplied = config.adopt(new)
         configure_log(config.logging)
         if config.network.allowed_origins != old_origins:  # the app's CORS settings are fixed when it is built

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import Any, Self
 
 from litestar.types import Message, Scope, Send
@@ -16,6 +16,7 @@ ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's SDKs read the first, and
 _CONTEXT = "tabby_core.context"
 _LONGEST_PATH = 200
 _LONGEST_REASON = 1000
+_LEVELS_BY_EVENT = {"served": logging.INFO, "refused": logging.WARNING, "failed": logging.ERROR}
 
 
 def context_of(scope: Any) -> RequestContext:
@@ -45,7 +46,8 @@ class RequestLog:
     def __exit__(self, *_: object) -> None:
         context = self._context
         # A 503 from /health answers the question that was asked, and supervisors ask it often.
-        has_failed = context.error or (self._status >= 400 and (self._scope["path"], self._status) != ("/health", 503))
+        is_health_report = self._status == 503 and self._scope["path"] == "/health"
+        has_failed = context.error or (self._status >= 400 and not is_health_report)
         if context.is_open and (has_failed or self._logs_all):
             log_outcome(self._scope, self._status, self._error_body.decode(errors="replace"))
         context.is_open = False
@@ -59,34 +61,43 @@ class RequestLog:
             return self._send(message)
         if message["type"] == "http.response.start":
             self._status = message["status"]
-            others = (header for header in message.get("headers", ()) if header[0].lower().decode() not in ID_HEADERS)
-            message["headers"] = [*others, *((name.encode(), self._context.id.encode()) for name in ID_HEADERS)]
-            if omitted := self._context.omitted_images:
-                message["headers"] = [*message["headers"], (b"x-omitted-images", b"%d" % omitted)]
+            message["headers"] = self._with_added_headers(message.get("headers", ()))
         elif message["type"] == "http.response.body" and self._status >= 400:
             self._error_body = self._error_body or message["body"][: 4 * _LONGEST_REASON]
         return self._send(message)
+
+    def _with_added_headers(self, given: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        """Return the headers with the request's id in place of any other, and the count of omitted images."""
+        headers = [(name, value) for name, value in given if name.lower().decode() not in ID_HEADERS]
+        headers += [(name.encode(), self._context.id.encode()) for name in ID_HEADERS]
+        if omitted := self._context.omitted_images:
+            headers.append((b"x-omitted-images", b"%d" % omitted))
+        return headers
 
 
 def log_outcome(scope: Any, status: int, body: str = "") -> None:
     """Log a request's one closing line. `body` is the reason for a status that came without an `ApiError`."""
     context = context_of(scope)
-    error, seconds = context.error, time.monotonic() - context.started
+    error = context.error
+    seconds = time.monotonic() - context.started
     # The query is left out, because some clients put their key in it.
     path = context.without_keys(scope.get("path", ""))[:_LONGEST_PATH]
     reason = context.without_keys(error.message if error else body)[:_LONGEST_REASON]
-    client = (scope.get("client") or ("",))[0]
+    client, _port = scope.get("client") or ("", 0)
     code = error.code if error else None
     fields = {"method": scope.get("method"), "path": path, "client": client, "status": status, "seconds": seconds}
     because = f" {code}: {reason}" if code else f": {reason}"
     if status >= 400:
-        event, outcome = "refused" if status < 500 else "failed", f"{status}{because}"
+        event = "refused" if status < 500 else "failed"
+        outcome = f"{status}{because}"
     elif error:  # a stream began well, and then broke off
-        event, outcome = "refused" if error.status < 500 else "failed", f"{status}, and then {error.status}{because}"
+        event = "refused" if error.status < 500 else "failed"
+        outcome = f"{status}, and then {error.status}{because}"
     else:
-        event, outcome = "served", f"{status or 'the client left'} after {seconds:.2f} s"
+        event = "served"
+        outcome = f"{status or 'the client left'} after {seconds:.2f} s"
     logger.log(
-        {"served": logging.INFO, "refused": logging.WARNING, "failed": logging.ERROR}[event],
+        _LEVELS_BY_EVENT[event],
         "%s from %s: %s",
         f"{scope['method']} {path}" if path else "A request",
         client,

@@ -47,29 +47,31 @@ async def send_response(send: Send, response: Response) -> None:
 
 async def send_events(send: Send, stream: EventStream, route: Route, ping_interval: float) -> None:
     """Send the stream, with a comment whenever it has been silent for a while. An error is its last event."""
-    written = 0  # this is odd while a write is under way
+    frames_sent = 0
+    is_sending = False
 
     async def keep_alive() -> None:
         while ping_interval and not stream.json_lines:
-            seen = written
+            frames_before = frames_sent
             await asyncio.sleep(ping_interval / 2)
-            if written == seen and not written % 2:
+            if frames_sent == frames_before and not is_sending:
                 await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     await _start_stream(send, stream)
-    last = b""
+    last_frame = b""
     keeper = asyncio.create_task(keep_alive())
     try:
         async with aclosing(stream.events) as events:
             async for frame in events:
-                written += 1
+                is_sending = True
                 await send({"type": "http.response.body", "body": frame, "more_body": True})
-                written += 1
+                is_sending = False
+                frames_sent += 1
     except Exception as error:
-        last = _error_event(as_api_error(error, route), route, stream)
+        last_frame = _error_event(as_api_error(error, route), route, stream)
     finally:
         keeper.cancel()
-    await send({"type": "http.response.body", "body": last, "more_body": False})
+    await send({"type": "http.response.body", "body": last_frame, "more_body": False})
 
 
 async def send_stream_head(send: Send, stream: EventStream) -> None:
@@ -82,8 +84,8 @@ async def send_stream_head(send: Send, stream: EventStream) -> None:
 async def send_shutdown_error(send: Send, route: Route, stream: EventStream | None) -> None:
     """Tell a client whose request was cancelled that the server is stopping."""
     if stream:
-        last = _error_event(as_api_error(shutdown_error(), route), route, stream)
-        await send({"type": "http.response.body", "body": last, "more_body": False})
+        last_frame = _error_event(as_api_error(shutdown_error(), route), route, stream)
+        await send({"type": "http.response.body", "body": last_frame, "more_body": False})
     else:
         await send_response(send, error_response(shutdown_error(), route))
 
@@ -94,9 +96,12 @@ def shutdown_error() -> ApiError:
 
 def _error_event(error: ApiError, route: Route, stream: EventStream) -> bytes:
     body = route.error_shape(error)
+    if stream.json_lines:
+        return json_line(body)
     # A protocol whose errors have a `type` names its events after their types, and its SDK skips an event with no name.
-    name = body.get("type") if isinstance(body, dict) else None
-    return json_line(body) if stream.json_lines else sse(body, "error" if name == "error" else None)
+    if isinstance(body, dict) and body.get("type") == "error":
+        return sse(body, "error")
+    return sse(body)
 
 
 async def _start_stream(send: Send, stream: EventStream) -> None:

@@ -152,7 +152,8 @@ class Server:
 
     async def _serve(self, show_progress: Callable[[str], Progress], on_ready: Callable[[], object]) -> None:
         """Serve while a second task loads the models and then looks after them. If either ends, so does the other."""
-        registry, self._loop = self.services.registry, asyncio.get_running_loop()
+        registry = self.services.registry
+        self._loop = asyncio.get_running_loop()
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():  # Windows has none
             terminal = Terminal()
             self._terminal_watch = asyncio.create_task(terminal.watch())

@@ -1,7 +1,7 @@
 """Decides who may use a route."""
 
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from tabby_core.api import Access, ApiError
@@ -49,18 +49,30 @@ class AccessCheck:
 
         Without keys, any page in the user's browser could call the server, or rebind its own name to this address.
         """
-        host, origin, network = headers.get("host", ""), headers.get("origin"), self._config.network
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if self._is_local and host and not _is_loopback(name) and {"*", name.lower()}.isdisjoint(network.allowed_hosts):
+        network = self._config.network
+        host = headers.get("host", "")
+        name = _without_port(host)
+        is_foreign_host = self._is_local and host and not _is_loopback(name)
+        if is_foreign_host and not _is_allowed(name.lower(), network.allowed_hosts):
             raise ApiError(f"the host {name!r:.100} is not in network.allowed_hosts", status=403, code="foreign_host")
-        if (
-            origin is not None
-            and origin.partition("://")[2] != host
-            and {"*", origin}.isdisjoint(network.allowed_origins)
-        ):
+        origin = headers.get("origin")
+        if origin is None:
+            return
+        _, _, origin_host = origin.partition("://")
+        if origin_host != host and not _is_allowed(origin, network.allowed_origins):
             raise ApiError(
                 f"the origin {origin!r:.100} is not in network.allowed_origins", status=403, code="foreign_origin"
             )
+
+
+def _without_port(host: str) -> str:
+    if host.startswith("["):  # an IPv6 address, as in [::1]:5000
+        return host.removeprefix("[").partition("]")[0]
+    return host.partition(":")[0]
+
+
+def _is_allowed(name: str, allowed: Collection[str]) -> bool:
+    return "*" in allowed or name in allowed
 
 
 def _is_loopback(name: str) -> bool:

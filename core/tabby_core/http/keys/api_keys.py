@@ -24,7 +24,8 @@ class ApiKeys:
 
     def match(self, presented: list[str]) -> Key | None:
         """Return the presented key that allows the most, or None if the file has none of them."""
-        if self._current_version() not in (self._version, None):  # the file has changed, and still exists
+        version = self._current_version()
+        if version is not None and version != self._version:
             self.reread()
         matches = [
             key
@@ -42,6 +43,7 @@ class ApiKeys:
             logger.warning("The keys stay as they were: %s", error)
 
     def _current_version(self) -> tuple[int, int, int] | None:
+        """Return a value that changes whenever the file does, or None if the file is gone."""
         try:
             status = self._file.stat()
         except OSError:

@@ -54,16 +54,12 @@ def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits 
     with _editing(file) as (document, keys):
         if any(other.name.lower() == name.lower() for other in keys):
             raise SetupError(f"{file} has a key named '{name}' already; revoke it first, or choose another name")
-        level, names = _spelling(document, level), _spelling(document, "key_names")
-        listed = document.get(level)
-        if isinstance(listed, CommentedSeq):
-            _append(listed, key.secret)
-        else:
-            document[level] = _in_one_line([listed, key.secret]) if listed else key.secret
+        _add_secret(document, _spelling(document, level), key.secret)
         document.setdefault(_spelling(document, "format_version"), VERSION_WITHOUT_LIMITS)
-        if not document.get(names):
-            document[names] = CommentedMap()
-        document[names][name] = key.secret
+        names_section = _spelling(document, "key_names")
+        if not document.get(names_section):
+            document[names_section] = CommentedMap()
+        document[names_section][name] = key.secret
         _set_limits(document, name, key.limits)
     return key
 
@@ -71,41 +67,67 @@ def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits 
 def limit_key(file: Path, name: str, limits: KeyLimits) -> None:
     """Replace the limits of a named key."""
     with _editing(file) as (document, keys):
-        if not (found := [key.name for key in keys if key.name and key.name.lower() == name.lower()]):
+        named = _keys_named(keys, name)
+        if not named:
             raise SetupError(f"{file} has no key with that name; `tabby-core keys list` shows them")
-        _set_limits(document, found[0], limits)
+        _set_limits(document, named[0].name, limits)
 
 
 def revoke_key(file: Path, wanted: str) -> Key:
     """Remove the key that has this name, this id as `Key.short_id` gives it, or this text."""
     with _editing(file) as (document, keys):
-        found = [key for key in keys if key.name and key.name.lower() == wanted.lower()]
-        found = [key for key in found if key.name == wanted] or found  # the exact letter case wins
-        found = found or [key for key in keys if wanted in (key.short_id, key.secret)]
-        if not found:  # `wanted` is not shown, since it may be a mistyped key
+        revoked = _find_key(keys, wanted)
+        if revoked is None:  # `wanted` is not shown, since it may be a mistyped key
             raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
-        for level in (*LEVELS, "key_names"):
-            _remove(document, _spelling(document, level), found[0].secret)
+        for section in (*LEVELS, "key_names"):
+            _remove(document, _spelling(document, section), revoked.secret)
         # Limits go by the name in lower case, so they stay while another key has that name.
-        if sum(key.name.lower() == found[0].name.lower() for key in keys) == 1:
-            _set_limits(document, found[0].name, KeyLimits())
-    return found[0]
+        namesakes = [key for key in keys if key.name.lower() == revoked.name.lower()]
+        if len(namesakes) == 1:
+            _set_limits(document, revoked.name, KeyLimits())
+    return revoked
+
+
+def _keys_named(keys: list[Key], name: str) -> list[Key]:
+    """Return the keys that have this name, in any letter case."""
+    return [key for key in keys if key.name and key.name.lower() == name.lower()]
+
+
+def _find_key(keys: list[Key], wanted: str) -> Key | None:
+    by_name = _keys_named(keys, wanted)
+    by_exact_name = [key for key in by_name if key.name == wanted]
+    by_id_or_text = [key for key in keys if wanted in (key.short_id, key.secret)]
+    matches = by_exact_name or by_name or by_id_or_text
+    return matches[0] if matches else None
+
+
+def _add_secret(document: CommentedMap, level: str, secret: str) -> None:
+    """Add a key to a level, which may have a list, a single key or nothing."""
+    present = document.get(level)
+    if isinstance(present, CommentedSeq):
+        _append(present, secret)
+    elif present:
+        document[level] = _in_one_line([present, secret])
+    else:
+        document[level] = secret
 
 
 def _set_limits(document: CommentedMap, name: str, limits: KeyLimits) -> None:
     """Write the limits of this name on one line, or remove that line if there are none."""
     section = _spelling(document, "key_limits")
-    given = CommentedMap(msgspec.to_builtins(limits))
-    given.fa.set_flow_style()
-    if given and not document.get(section):
-        document[section] = CommentedMap()
-    listed = document[section] if given else document.get(section) or CommentedMap()
-    spelled = _spelling(listed, name.lower())
-    if given:
-        listed[spelled if spelled in listed else name] = given
-        document[_spelling(document, "format_version")] = FORMAT_VERSION
-    elif spelled in listed:
-        _drop(listed, spelled)
+    limits_by_name = document.get(section) or CommentedMap()
+    spelled = _spelling(limits_by_name, name.lower())
+    is_listed = spelled in limits_by_name
+    line = CommentedMap(msgspec.to_builtins(limits))
+    if not line:
+        if is_listed:
+            _drop(limits_by_name, spelled)
+        return
+    line.fa.set_flow_style()
+    if not document.get(section):
+        document[section] = limits_by_name
+    limits_by_name[spelled if is_listed else name] = line
+    document[_spelling(document, "format_version")] = FORMAT_VERSION
 
 
 def _new_secret() -> str:
@@ -128,18 +150,21 @@ def _append(listed: CommentedSeq, secret: str) -> None:
     """Append a key. Comment lines after the list's last item are about what follows, so they go after the new one."""
     comments = listed.ca.items.get(len(listed) - 1)
     listed.append(secret)
-    if comments and comments[0] and not listed.fa.flow_style():
-        own, _, following = comments[0].value.partition("\n")
-        comments[0].value = own + "\n"
-        listed.ca.items[len(listed) - 1] = [CommentToken("\n" + following, CommentMark(0)), None, None, None]
+    comment_after = comments[0] if comments else None  # ruamel has four slots for an item's comments
+    if comment_after and not listed.fa.flow_style():
+        same_line, _, following_lines = comment_after.value.partition("\n")
+        comment_after.value = same_line + "\n"
+        moved = CommentToken("\n" + following_lines, CommentMark(0))
+        listed.ca.items[len(listed) - 1] = [moved, None, None, None]
 
 
 def _remove(document: CommentedMap, level: str, secret: str) -> None:
     """Remove a key from one top-level entry, which may be a list, a map of names, or a single key."""
     node = document.get(level)
     if isinstance(node, CommentedSeq | CommentedMap):
-        places = list(node.items() if isinstance(node, CommentedMap) else enumerate(node))
-        for place in reversed([place for place, text in places if str(text).strip() == secret]):
+        entries = list(node.items() if isinstance(node, CommentedMap) else enumerate(node))
+        places = [place for place, text in entries if str(text).strip() == secret]
+        for place in reversed(places):
             _drop(node, place)
         if level.lower() == "admin_key" and len(node) == 1 and node.fa.flow_style():
             document[level] = node[0]  # TabbyAPI takes no list here
@@ -158,25 +183,33 @@ def _drop(node: CommentedSeq | CommentedMap, place: Any) -> None:
 def _editing(file: Path) -> Iterator[tuple[CommentedMap, list[Key]]]:
     """Give the file's document and its keys, and write the document back when the block ends."""
     with _replacing(file) as stream:
-        keys, document = read_keys(file), read_yaml(file, as_text=True)
-        if (version := _spelling(document, "format_version")) in document:
+        keys = read_keys(file)
+        document = read_yaml(file, as_text=True)
+        version_entry = _spelling(document, "format_version")
+        if version_entry in document:
             has_limits = document.get(_spelling(document, "key_limits"))
-            document[version] = FORMAT_VERSION if has_limits else VERSION_WITHOUT_LIMITS
+            document[version_entry] = FORMAT_VERSION if has_limits else VERSION_WITHOUT_LIMITS
         yield document, keys
-        lines = _dump(document).splitlines(keepends=True)
-        text = "".join(line for line in lines if _REVOKED not in line)
-        # A list that has lost its last line must still read as a list.
-        for level in LEVELS:
-            listed = document.get(_spelling(document, level))
-            if isinstance(listed, CommentedSeq) and set(listed) == {_REVOKED}:
-                text = re.sub(rf"(?im)^([\"']?{level}[\"']? *:)", r"\1 []", text, count=1)
-        stream.write(text)
+        stream.write(_text_without_revoked(document))
+
+
+def _text_without_revoked(document: CommentedMap) -> str:
+    lines = _dump(document).splitlines(keepends=True)
+    text = "".join(line for line in lines if _REVOKED not in line)
+    # A list that has lost its last line must still read as a list.
+    for level in LEVELS:
+        listed = document.get(_spelling(document, level))
+        if isinstance(listed, CommentedSeq) and set(listed) == {_REVOKED}:
+            heading = rf"(?im)^([\"']?{level}[\"']? *:)"
+            text = re.sub(heading, r"\1 []", text, count=1)
+    return text
 
 
 def _dump(document: Any) -> str:
-    yaml, text = YAML(), io.StringIO()
+    yaml = YAML()
     yaml.width = 2**20
     yaml.indent(mapping=2, sequence=4, offset=2)
+    text = io.StringIO()
     yaml.dump(document, text)
     return text.getvalue()
 

@@ -48,23 +48,21 @@ class Key:
 def read_keys(file: Path) -> list[Key]:
     """Return the file's keys, or raise `SetupError`."""
     entries = entries_of(read_yaml(file, as_text=True), file, str(file))
-    if (version := entries.get("format_version")) and convert("format_version", version, int) > FORMAT_VERSION:
+    version = entries.get("format_version")
+    if version and convert("format_version", version, int) > FORMAT_VERSION:
         raise SetupError(f"{version.origin}: this file is from a newer tabby-core, and this one reads {FORMAT_VERSION}")
-    names: dict[str, str] = {}  # by the key's text
-    if named := entries.get("key_names"):
-        # `convert` would show the value in its error, and that holds keys.
-        if not isinstance(named.value, dict) or any(isinstance(key, list | dict) for key in named.value.values()):
-            raise SetupError(f"{named.origin}: key_names takes lines of the form 'NAME: KEY'")
-        names = {key.strip(): str(name) for name, key in named.value.items() if key}
-    listed = {level: convert(level, entries[level], tuple[str, ...]) for level in LEVELS if level in entries}
+    names = _names_by_secret(entries["key_names"]) if "key_names" in entries else {}
+    texts_by_level = {level: convert(level, entries[level], tuple[str, ...]) for level in LEVELS if level in entries}
     limits = _limits_by_name(entries["key_limits"], set(names.values())) if "key_limits" in entries else {}
-    keys = [
-        Key(secret, LEVELS[level], name := names.get(secret, ""), limits.get(name.lower(), KeyLimits()))
-        for level, texts in listed.items()
-        for secret in filter(None, map(str.strip, texts))
-    ]
+    keys = []
+    for level, texts in texts_by_level.items():
+        for text in texts:
+            if secret := text.strip():
+                name = names.get(secret, "")
+                keys.append(Key(secret, LEVELS[level], name, limits.get(name.lower(), KeyLimits())))
     # An empty list says that the last key was revoked. A file without even that is more likely half written.
-    if not keys and () not in listed.values():
+    has_empty_list = () in texts_by_level.values()
+    if not keys and not has_empty_list:
         raise SetupError(f"{file} has neither api_key nor admin_key; delete it to get new ones")
     return keys
 
@@ -74,17 +72,30 @@ def keys_for(access: Access, file: Path) -> list[Key]:
     return sorted(read_keys(file), key=lambda key: (key.access != access, key.limits != KeyLimits(), bool(key.name)))
 
 
+def _names_by_secret(entry: Entry) -> dict[str, str]:
+    # `convert` would show the value in its error, and that holds keys.
+    if not isinstance(entry.value, dict) or any(isinstance(secret, list | dict) for secret in entry.value.values()):
+        raise SetupError(f"{entry.origin}: key_names takes lines of the form 'NAME: KEY'")
+    return {secret.strip(): str(name) for name, secret in entry.value.items() if secret}
+
+
 def _limits_by_name(entry: Entry, names: set[str]) -> dict[str, KeyLimits]:
     """Return the limits by the key's name in lower case."""
-    types, limits = field_types(KeyLimits), {}
+    types = field_types(KeyLimits)
     advice = f"{entry.origin}: key_limits takes lines of the form 'NAME: {{max_requests: 4, models: [MODEL]}}'"
     if not isinstance(entry.value, dict):
         raise SetupError(advice)
+    limits = {}
     for name, given in entry.value.items():
-        if not name or not isinstance(given or {}, dict) or set(given or ()) - types.keys():
+        fields = given or {}
+        if not name or not isinstance(fields, dict) or fields.keys() - types.keys():
             raise SetupError(advice)
-        values = {key: Entry(value, entry.origin) for key, value in (given or {}).items() if value not in (None, "")}
-        limits[str(name).lower()] = KeyLimits(**{key: convert(key, one, types[key]) for key, one in values.items()})
+        values = {
+            key: convert(key, Entry(value, entry.origin), types[key])
+            for key, value in fields.items()
+            if value not in (None, "")
+        }
+        limits[str(name).lower()] = KeyLimits(**values)
     # This is no error, because the server would then keep a key that someone has just deleted from the file.
     if unknown := limits.keys() - {name.lower() for name in names}:
         logger.warning("%s: %d of the names in key_limits are not in key_names", entry.origin, len(unknown))
