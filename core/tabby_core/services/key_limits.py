@@ -23,7 +23,7 @@ class LimitedRegistry(ModelRegistry):
 
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         super().__init__(config, plugins)
-        self._users: dict[str, set[RequestContext]] = {}  # by the id of each key that has a limit
+        self._requests: dict[str, set[RequestContext]] = {}  # by the id of each key that has a limit
 
     def may_use(self, model: str) -> bool:
         allowed = _limits().models
@@ -38,7 +38,8 @@ class LimitedRegistry(ModelRegistry):
     @asynccontextmanager
     async def using(self, name: str, task: Task | None = None) -> AsyncIterator[tuple[Model, ModelHandle]]:
         """Give the model if the key may use it and has a request to spare, and add the wait to `seconds_loading`."""
-        name, context = await self._allowed_name(name, task), open_request()
+        name = await self._allowed_name(name, task)
+        context = open_request()
         if context:
             self._count(context)
         asked_at = time.monotonic()
@@ -49,7 +50,8 @@ class LimitedRegistry(ModelRegistry):
 
     async def _allowed_name(self, name: str, task: Task | None) -> str:
         """Return the name to ask for. For a key with a list of models, the empty name means the first of those."""
-        if (allowed := _limits().models) is None:
+        allowed = _limits().models
+        if allowed is None:
             return name
         if not name:
             for model in await self.describe_all():
@@ -66,12 +68,13 @@ class LimitedRegistry(ModelRegistry):
         limit = context.key_limits.max_requests or self._config.limits.max_requests_per_key
         if limit is None or not context.key_id:
             return
-        users = self._users[context.key_id] = {user for user in self._users.get(context.key_id, ()) if user.is_open}
-        if context not in users and len(users) >= limit:
+        open_requests = {request for request in self._requests.get(context.key_id, ()) if request.is_open}
+        self._requests[context.key_id] = open_requests
+        if context not in open_requests and len(open_requests) >= limit:
             origin = "its max_requests" if context.key_limits.max_requests else "limits.max_requests_per_key"
             message = f"this key may have {limit} requests at once ({origin}): wait for one to end"
             raise ApiError(message, status=429, code="too_many_requests")
-        users.add(context)
+        open_requests.add(context)
 
 
 class LimitedModels(ServerModels):

@@ -27,9 +27,10 @@ async def running_lifespans(lifespans: Iterable[tuple[Plugin, Lifespan]]) -> Asy
         by_plugin[plugin].append(lifespan)
     holders: list[_Holder] = []
     try:
-        for plugin, own in by_plugin.items():
-            holders.append(_Holder(plugin, own))
-            await holders[-1].start()
+        for plugin, plugin_lifespans in by_plugin.items():
+            holder = _Holder(plugin, plugin_lifespans)
+            holders.append(holder)
+            await holder.start()
         yield
     finally:
         await asyncio.gather(*(holder.stop() for holder in reversed(holders)))
@@ -55,7 +56,8 @@ class _Holder:
         self._must_stop.set()
         if self._started.done():
             await asyncio.wait([self._task], timeout=SECONDS_TO_LEAVE)
-        if self._task.cancel():
+        was_still_running = self._task.cancel()
+        if was_still_running:
             logger.warning("The lifespan of plugin '%s' has not ended in time, and is cancelled", self._plugin)
 
     async def _hold(self, lifespans: list[Lifespan]) -> None:

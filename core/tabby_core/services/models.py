@@ -1,7 +1,7 @@
 """The services with which plugins list, load and configure models."""
 
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath  # the second knows the separators of every system
+from pathlib import Path, PureWindowsPath
 
 import msgspec
 
@@ -36,10 +36,11 @@ class ServerModels(Switching):
         Dummy names, such as gpt-3.5-turbo, are for clients that insist on one. They get the first model's length.
         """
         lengths = {model.name: model.engine.context_length for model in self._registry.loaded()}
-        first, loading = next(iter(lengths.values()), None), self._config.loading
-        lengths |= dict.fromkeys(self._registry.router.on_demand())
+        first_length = next(iter(lengths.values()), None)
+        lengths |= dict.fromkeys(self._registry.router.on_demand(), None)
+        loading = self._config.loading
         if loading.use_dummy_models:
-            lengths |= {name: first for name in loading.dummy_model_names if name not in lengths}
+            lengths |= {name: first_length for name in loading.dummy_model_names if name not in lengths}
         return lengths
 
     def resolve(self, name: str) -> str | None:
@@ -64,16 +65,20 @@ class ServerModels(Switching):
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
         """Load a model for an admin's request, with those of its `settings` that a request may give."""
-        keys, settings = self._config.keys, settings or {}
+        keys = self._config.keys
+        settings = settings or {}
         # `of_config_only`, `of_load_request` and `of_folder` are the model's keys that only config.yml may set, that
         # this request may set, and that even a downloaded folder may set.
         for key in keys.of_config_only & settings.keys():
             if settings[key]:  # to ignore it would load another model than the client meant
                 raise ApiError(f"only config.yml may set {key}", param=key)
-        usable = (key for key in settings if key in keys.of_load_request and settings[key] not in (None, ""))
-        given = {key: Entry(settings[key], "the request") for key in usable}
-        for key in given.keys() - keys.of_folder:  # PureWindowsPath splits at both kinds of slash
-            if isinstance(text := given[key].value, str) and (text == ".." or PureWindowsPath(text).name != text):
+        given = {
+            key: Entry(value, "the request")
+            for key, value in settings.items()
+            if key in keys.of_load_request and value not in (None, "")
+        }
+        for key in given.keys() - keys.of_folder:
+            if _is_path(given[key].value):
                 raise ApiError(f"in a request, {key} takes a bare name, and not a path", param=key)
         with as_bad_request():
             return await self._registry.load(name, given, progress)
@@ -99,3 +104,10 @@ class ServerModels(Switching):
     ) -> Path:
         wanted = Download(repository, folder_name, revision, token, tuple(include), tuple(exclude), chunk_bytes)
         return await self._downloads.run(wanted, parent)
+
+
+def _is_path(value: object) -> bool:
+    """Return whether the value is text that is more than a bare name."""
+    if not isinstance(value, str):
+        return False
+    return value == ".." or PureWindowsPath(value).name != value  # PureWindowsPath splits at both kinds of slash

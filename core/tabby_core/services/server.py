@@ -55,7 +55,8 @@ class ServerServices:
         return generation
 
     async def generate_many(self, requests: Sequence[GenerationRequest], count: int = 1) -> list[Generation]:
-        total, limit = len(requests) * count, self.config.limits.max_choices
+        total = len(requests) * count
+        limit = self.config.limits.max_choices
         if total > limit:
             raise ApiError(f"n asks for {total} choices, and the limit is {limit} (limits.max_choices)", param="n")
         return [generation for request in requests for generation in await self.pipeline.start(request, count)]
@@ -72,10 +73,10 @@ class ServerServices:
     async def tokenize(self, prompt: RawPrompt, model: str = "") -> list[int]:
         async with self.registry.using(model) as (loaded, _):
             loaded.token_tables()  # raises if the model has no tokenizer
-            is_short = sum(len(span.text) for span in prompt.spans) < _SHORT_TEXT
-            encoded = (
-                raw_prompt(prompt, loaded) if is_short else await run_in_worker(lambda: raw_prompt(prompt, loaded))
-            )
+            if sum(len(span.text) for span in prompt.spans) < _SHORT_TEXT:
+                encoded = raw_prompt(prompt, loaded)
+            else:
+                encoded = await run_in_worker(lambda: raw_prompt(prompt, loaded))
             return encoded.token_ids or []
 
     async def detokenize(self, token_ids: Sequence[int], model: str = "", *, special_tokens: bool = True) -> str:
@@ -105,9 +106,9 @@ class ServerServices:
 
     async def diagnose(self, output: str, request: GenerationRequest, *, cut_off: bool = False) -> Diagnosis:
         async with self.pipeline.using(request) as (filtered, loaded, _):
-            request, limits = filtered.request, self.config.limits
+            limits = self.config.limits
             return await run_in_worker(
-                lambda: diagnosis.diagnose(output, request, loaded, limits, self._formats, cut_off=cut_off),
+                lambda: diagnosis.diagnose(output, filtered.request, loaded, limits, self._formats, cut_off=cut_off),
                 compiles_grammars=True,
             )
 

@@ -25,8 +25,8 @@ def mark_output(output: str, chat: ChatSetup, events: list[Event], text_spans: l
     # Each character gets its trace's kind. The traces may begin with a reply prefix, which the output lacks.
     kinds: list[str] = [event.kind for event in events if isinstance(event, Trace) for _ in event.text]
     kinds = kinds[len(kinds) - len(output) :]
-    for before, after in text_spans:
-        span = slice(max(len(output) - before, 0), len(output) - after)
+    for start_from_end, stop_from_end in text_spans:
+        span = slice(max(len(output) - start_from_end, 0), len(output) - stop_from_end)
         kinds[span] = ["argument" if kind == "call" else kind for kind in kinds[span]]
     # For each kind of mark, the places in which it is only text.
     as_text = {"marker": ("argument", "content", "reasoning"), "control": ("argument",)}
@@ -41,25 +41,30 @@ def mark_prompt(prompt: Prompt, model: Model) -> list[Mark]:
     pattern = re.compile(any_of(model.chat.control_tokens))
     # The text and the ids spell the control tokens in the same order, so the two are walked side by side.
     encoded = deque(_control_texts(prompt.token_ids, model, pattern))
-    escaped = set()
+    escaped_starts = set()
     for match in pattern.finditer(prompt.text):
-        # The ids may hold tokens that the text does not show, such as those of an image.
-        while encoded and encoded[0][0] != match[0]:
-            encoded.popleft()
-        if encoded and not encoded.popleft()[1]:
-            escaped.add(match.start())
-    return [mark for mark in marks if mark.start not in escaped]
+        while encoded:
+            text, has_own_id = encoded.popleft()
+            if text != match[0]:
+                continue  # the ids may hold tokens that the text does not show, such as those of an image
+            if not has_own_id:
+                escaped_starts.add(match.start())
+            break
+    return [mark for mark in marks if mark.start not in escaped_starts]
 
 
 def _mark_text(text: str, chat: ChatSetup) -> list[Mark]:
     """Return a mark for each place where the text spells a control token or a marker."""
     format_ = chat.style.format
-    literals = [*(all_markers(format_) if format_ else ()), *(tag.strip() for tag in chat.style.tags or ())]
+    literals = list(all_markers(format_)) if format_ else []
+    if chat.style.tags:
+        literals += [tag.strip() for tag in chat.style.tags]
     # A bracket or a plain word may be a marker too, but it is far more often payload.
     markers = {literal for literal in literals if len(literal) > 2 and re.search(r"[^\w\s]", literal)}
     # A marker such as <function= is marked up to the end of its tag.
     open_tags = {marker for marker in markers if marker.rfind("<") > marker.rfind(">")}
-    pattern = re.compile(rf"{any_of(open_tags)}[^<>\n]{{0,256}}>|{any_of(markers | chat.control_tokens)}")
+    whole_open_tag = rf"{any_of(open_tags)}[^<>\n]{{0,256}}>"
+    pattern = re.compile(f"{whole_open_tag}|{any_of(markers | chat.control_tokens)}")
     controls = chat.control_tokens - chat.marker_tokens
     return [Mark("control" if match[0] in controls else "marker", *match.span()) for match in pattern.finditer(text)]
 

@@ -8,25 +8,32 @@ from tabby_core.syntax.parser.logged import parse_events
 
 
 def better_formats(
-    output: str, events: list[Event], own: ToolFormat | None, tools: Sequence[Tool], formats: Iterable[ToolFormat]
+    output: str,
+    events: list[Event],
+    model_format: ToolFormat | None,
+    tools: Sequence[Tool],
+    formats: Iterable[ToolFormat],
 ) -> list[str]:
-    """Return the formats that find more calls than the request's `own` did in `events`, the best first.
+    """Return the formats that find more calls than `model_format` did in `events`, the best first.
 
     Of those that find equally many, the better one leaves less text over.
     """
     to_beat = _score(events, tools)
-    if own and _score(_read(output, own, tools), tools) > to_beat:
+    if model_format and _score(_read(output, model_format, tools), tools) > to_beat:
         return []  # the model's own format reads the calls, so it is the request that rules them out
     # Some formats have calls only at the start of the answer, so the text without its reasoning is tried too.
     answer = "".join(event.text for event in events if isinstance(event, Trace) and event.kind in ("content", "call"))
-    readings = []
+    ranked = []
     for format_ in formats:
         for text in {output, answer}:
             checkpoint()
-            found = _read(text, format_, tools)
-            if (score := _score(found, tools)) > to_beat:
-                readings.append((-score, len(Reply.of(found).content), format_.name))
-    return list(dict.fromkeys(name for *_, name in sorted(readings)))
+            reading = _read(text, format_, tools)
+            score = _score(reading, tools)
+            if score > to_beat:
+                left_over = len(Reply.of(reading).content)
+                ranked.append((-score, left_over, format_.name))
+    best_first = [name for _, _, name in sorted(ranked)]
+    return list(dict.fromkeys(best_first))  # a format may have read both texts
 
 
 def undeclared_calls(events: list[Event], format_: ToolFormat, tools: Sequence[Tool]) -> list[str]:

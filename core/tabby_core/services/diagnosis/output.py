@@ -57,24 +57,32 @@ def diagnose(
     has_answer = bool(reply.content.strip() or parser.calls)
     faults = list(dict.fromkeys(_syntax_faults(parser, events, output, has_answer=has_answer, cut_off=cut_off)))
     # Text that only looks like a call is sought if the parser has found no better explanation.
-    if not any(fault.kind in ("broken", "unread") for fault in faults) and (has_answer or not cut_off):
+    is_explained = any(fault.kind in ("broken", "unread") for fault in faults)
+    if not is_explained and (has_answer or not cut_off):
         faults += _unread_calls(events, len(output), conversation, needs, has_answer=has_answer)
     if needs.format and not faults:
         for name in undeclared_calls(events, needs.format, conversation.tools):
             faults.append(Fault("unread", f"A call is read as text: the request has no tool named {name}."))
     if not (has_answer or cut_off):
-        place = (
-            f"inside its reasoning, with no {needs.closer.strip()}" if parser.reasoning_is_open else "before its answer"
-        )
+        if parser.reasoning_is_open:
+            place = f"inside its reasoning, with no {needs.closer.strip()}"
+        else:
+            place = "before its answer"
         faults.append(Fault("cut_off", f"The output ends {place}, so a client gets no answer and no call."))
     faults += _choice_faults(parser, events, needs, cut_off=cut_off)
     faults += _argument_faults(events, reply, needs.tools, conversation.tools)
     return Diagnosis(
-        events=[*events, Finish("length" if cut_off else "tool_calls" if reply.calls else "stop")],
+        events=[*events, _finish(reply, cut_off=cut_off)],
         marks=mark_output(output, chat, events, parser.text_spans),
         faults=faults,
         other_formats=better_formats(output, events, needs.format, conversation.tools, formats),
     )
+
+
+def _finish(reply: Reply, *, cut_off: bool) -> Finish:
+    if cut_off:
+        return Finish("length")
+    return Finish("tool_calls" if reply.calls else "stop")
 
 
 def _requirements(
@@ -92,20 +100,23 @@ def _syntax_faults(
     parser: Parser, events: list[Event], output: str, *, has_answer: bool, cut_off: bool
 ) -> Iterator[Fault]:
     """Yield a fault for each place where the parser found that a call leaves its format, or is cut off."""
-    statuses, length = _statuses(events), len(output)
+    statuses = _statuses(events)
+    length = len(output)
     for mismatch in parser.mismatches:
         # `unread` counts back from the output's end, and `call` is the call's index, or None if none had begun. The
         # subject is a call, a message's header, or a "mention", which is a single marker in the reasoning.
-        offset, call = max(length - mismatch.unread, 0), mismatch.call
+        offset = max(length - mismatch.unread, 0)
+        call = mismatch.call
+        starts_a_line = output.endswith("\n", 0, offset)
         if mismatch.subject == "header" and cut_off and offset == length:
             yield Fault("cut_off", f"The output is cut off inside a header, so {mismatch.cause}.", offset)
         elif mismatch.subject == "header":
             yield Fault("unread", f"A message's header is read as text: {mismatch.cause}.", offset)
-        elif mismatch.subject == "mention" and has_answer and not output.endswith("\n", 0, offset):
+        elif mismatch.subject == "mention" and has_answer and not starts_a_line:
             continue  # the marker stands in a sentence, and the model went on to answer
         elif call is None:
             yield Fault("unread", f"A call seems to begin, but it is read as text: {mismatch.cause}.", offset)
-        elif statuses[call : call + 1] == ["broken"]:
+        elif call < len(statuses) and statuses[call] == "broken":
             yield Fault("broken", f"The call breaks its format's syntax: {mismatch.cause}.", offset, call)
     explained = {mismatch.call for mismatch in parser.mismatches}
     for call, status in enumerate(statuses):
@@ -116,7 +127,7 @@ def _syntax_faults(
 
 
 def _unread_calls(
-    events: list[Event], length: int, conversation: Conversation, needs: ReplyRequirements, *, has_answer: bool
+    events: list[Event], output_length: int, conversation: Conversation, needs: ReplyRequirements, *, has_answer: bool
 ) -> Iterator[Fault]:
     """Yield a fault for each place in the content that has a tool's name, and then what may begin its arguments.
 
@@ -135,10 +146,10 @@ def _unread_calls(
     like_a_call = re.compile(rf"""(?<!\w)({names})(?::\d+)?["']?\s*(?:[(<{{\[>]|,\s*["']\w+["']\s*:)""")
     traces = [event for event in events if isinstance(event, Trace)]
     # The traces join up to the whole reply. The other kinds are blanked, so that the offsets stay right.
-    kind = "content" if has_answer else "reasoning"
-    content = "".join(trace.text if trace.kind == kind else "\0" * len(trace.text) for trace in traces)
-    prefix_length = max(len(content) - length, 0)  # the client's start of the reply, which the output lacks
-    for match in like_a_call.finditer(content[prefix_length:]):
+    searched_kind = "content" if has_answer else "reasoning"
+    searched = "".join(trace.text if trace.kind == searched_kind else "\0" * len(trace.text) for trace in traces)
+    prefix_length = max(len(searched) - output_length, 0)  # the client's start of the reply, which the output lacks
+    for match in like_a_call.finditer(searched[prefix_length:]):
         yield Fault("unread", f"This looks like a call to {match[1]}, but it is read as text: {reason}.", match.start())
 
 
@@ -162,8 +173,8 @@ def _argument_faults(
             reason = "tool_choice does not allow a call to" if is_declared else "The request has no tool named"
             yield Fault("choice", f"{reason} {call.name}.", call=index)
         elif status == "complete":
-            for path, _, _, message in violations(json.loads(call.arguments), schemas[call.name]):
-                yield Fault("violation", message, call=index, path=path)
+            for violation in violations(json.loads(call.arguments), schemas[call.name]):
+                yield Fault("violation", violation.message, call=index, path=violation.path)
 
 
 def _statuses(events: list[Event]) -> list[str]:

@@ -23,7 +23,8 @@ def check_tools(tools: Sequence[Tool]) -> list[Fault]:
         if root := tool.parameters:
             with suppress(RecursionError):  # a schema may nest too deeply to check
                 path = (index, "parameters")
-                faults += list(_mistakes(root, root, path)) or _misplaced_arguments(root, path)
+                mistakes = list(_mistakes(root, root, path))
+                faults += mistakes or _misplaced_arguments(root, path)
     return faults
 
 
@@ -48,17 +49,21 @@ def _mistakes(schema: Any, root: JsonObject, path: Path) -> Iterator[Fault]:
         if parts := _subschemas(keyword, value):
             for steps, part in parts:
                 yield from _mistakes(part, root, (*path, keyword, *steps))
-        # A `$ref` that resolves is skipped, because its target is checked at its own place.
-        elif keyword != "$ref" or not isinstance(value, str) or resolve(value, root) is None:
+        elif keyword == "$ref" and isinstance(value, str) and resolve(value, root) is not None:
+            continue  # its target is checked at its own place
+        else:
             yield from _slips({keyword: value}, root, (*path, keyword))
 
 
 def _subschemas(keyword: str, value: Any) -> list[tuple[Path, Any]]:
+    """Return each schema in a keyword's value, with the steps that lead to it from that value."""
     if keyword in _HOLD_A_MAP and isinstance(value, dict):
         return [((key,), part) for key, part in value.items()]
     if keyword in _HOLD_A_LIST and isinstance(value, list):
         return [((index,), part) for index, part in enumerate(value)]
-    return [((), value)] if keyword in _HOLD_ONE_SCHEMA and isinstance(value, dict) else []
+    if keyword in _HOLD_ONE_SCHEMA and isinstance(value, dict):
+        return [((), value)]
+    return []
 
 
 def _slips(schema: Any, root: JsonObject, path: Path) -> list[Fault]:
