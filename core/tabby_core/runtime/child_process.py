@@ -21,6 +21,8 @@ from typing import IO, Any
 # The child's program. It takes the parent's `sys.path`, so that it imports the same modules.
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as m; m.run_as_child()"
 _PR_SET_PDEATHSIG = 1
+_STDOUT = 1
+_STDERR = 2
 
 
 class ChildLostError(Exception):
@@ -67,10 +69,13 @@ class ChildProcess(Channel):
     """
 
     def __init__(self, main: Callable[[Channel], None], shared_files: Sequence[int] = (), name: str = "") -> None:
+        # `-P` keeps the working folder out of the child's path, where a file could stand in for `pickle`.
+        command = [sys.executable, "-P", "-c", _START]
+        if name:
+            command.append(name)
         # The child has a session of its own, or on Windows a process group, so that Ctrl+C reaches only the server.
-        # `-P` keeps the working folder out of its path, where a file could stand in for `pickle`.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, *filter(None, [name])],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=shared_files,
@@ -111,8 +116,8 @@ def die_with_parent_thread() -> None:
 def run_as_child() -> None:
     """Run in the child: connect to the parent, call the `main` that it sends, and exit."""
     gc.set_threshold(20_000)  # importing a model's libraries makes many objects, and hardly a cycle
-    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)  # native libraries print to standard output, which must not reach the channel
+    channel = Channel(sys.stdin.buffer, os.fdopen(os.dup(_STDOUT), "wb"))
+    os.dup2(_STDERR, _STDOUT)  # native libraries print to standard output, which must not reach the channel
     # A service manager may signal every process of the service, but the server needs this one to drain or to reload.
     # It gets a handler, since SIG_IGN would pass to a library's workers, which SIGTERM must end when this process dies.
     signal.signal(signal.SIGTERM, lambda *_: None)

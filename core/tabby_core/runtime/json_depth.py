@@ -12,9 +12,13 @@ def nests_deeper(data: bytes, limit: int) -> bool:
     """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     outline = unescaped.translate(_ONE_KIND, _NOT_STRUCTURE).replace(b'""', b"")  # only quotes and brackets
-    brackets = b"".join(outline.split(b'"')[::2])
+    outside_strings = outline.split(b'"')[::2]
+    brackets = b"".join(outside_strings)
     for _ in range(limit):
         if b"()" not in brackets:
             break
         brackets = brackets.replace(b"()", b"")
-    return b"()" in brackets or b"(" * (limit + 1) in brackets  # the second is for brackets that never close
+    if b"()" in brackets:
+        return True
+    too_many_unclosed = b"(" * (limit + 1)
+    return too_many_unclosed in brackets

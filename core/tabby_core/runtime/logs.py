@@ -34,8 +34,10 @@ class LogFormatter(logging.Formatter):
     def _as_text(self, record: logging.LogRecord, fields: dict[str, object]) -> str:
         request = " ".join(str(fields[name]) for name in ("request_id", "key_name") if name in fields)
         time = self.formatTime(record, self.datefmt) if self.settings.log_timestamps else ""
-        line = " ".join(filter(None, (time, record.levelname, request and f"[{request}]", super().format(record))))
-        return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], line).replace("\n", "\n    ")
+        request_label = f"[{request}]" if request else ""
+        parts = (time, record.levelname, request_label, super().format(record))
+        line = " ".join(part for part in parts if part)
+        return _CONTROL_CHARACTER.sub(_escaped, line).replace("\n", "\n    ")
 
     def _as_json(self, record: logging.LogRecord, fields: dict[str, object]) -> str:
         line: dict[str, object] = {}
@@ -46,6 +48,10 @@ class LogFormatter(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)  # it is ASCII, so no character can break the line
+
+
+def _escaped(character: re.Match[str]) -> str:
+    return ascii(character[0]).strip("'")
 
 
 def configure_log(settings: Logging) -> None:

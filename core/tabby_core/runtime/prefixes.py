@@ -8,11 +8,12 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
 
     It compares halves as slices, so the work on each item is done in C.
     """
-    same, most = 0, min(len(first), len(second))
-    while same < most:
-        middle = (same + most + 1) // 2
-        if first[same:middle] == second[same:middle]:
-            same = middle
+    at_least = 0
+    at_most = min(len(first), len(second))
+    while at_least < at_most:
+        middle = (at_least + at_most + 1) // 2
+        if first[at_least:middle] == second[at_least:middle]:
+            at_least = middle
         else:
-            most = middle - 1
-    return same
+            at_most = middle - 1
+    return at_least

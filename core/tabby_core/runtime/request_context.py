@@ -31,12 +31,10 @@ class RequestContext:
     def __init__(self, headers: Mapping[str, str]) -> None:
         """`headers` has its names in lower case."""
         self.headers = headers
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"), headers.get("x-admin-key"))
-        self.presented_keys = [key.strip() for key in given if key]
-        own = headers.get("x-request-id", "").strip()
-        is_usable = _USABLE_ID.fullmatch(own) and self.without_keys(own) == own
-        self.id = own if is_usable else f"req_{secrets.token_hex(8)}"
+        self.presented_keys = _keys_in(headers)
+        clients_id = headers.get("x-request-id", "").strip()
+        is_usable = _USABLE_ID.fullmatch(clients_id) and self.without_keys(clients_id) == clients_id
+        self.id = clients_id if is_usable else f"req_{secrets.token_hex(8)}"
         self.key_id = self.key_name = ""
         self.key_limits = KeyLimits()
         self.seconds_loading = 0.0  # how long it has waited for models to load
@@ -56,6 +54,13 @@ class RequestContext:
     def log_fields(self) -> dict[str, object]:
         """Return the `extra` for a line about this request that is logged from outside its context."""
         return {"request_id": self.id, "key_name": self.key_name}
+
+
+def _keys_in(headers: Mapping[str, str]) -> list[str]:
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    bearer_token = credentials if scheme.lower() == "bearer" else None
+    given = (bearer_token, headers.get("x-api-key"), headers.get("x-admin-key"))
+    return [key.strip() for key in given if key]
 
 
 current_request: ContextVar[RequestContext | None] = ContextVar("current_request", default=None)

@@ -25,9 +25,12 @@ class WorkerPool:
 
     async def run(self, function: Callable[[], T]) -> T:
         """Return the function's result. If the caller is cancelled, the function stops at its next `checkpoint`."""
-        if not (caller := current_caller()):
+        caller = current_caller()
+        if not caller:
             return await self._run(function)
-        async with self._shares.setdefault((asyncio.get_running_loop(), caller), asyncio.Semaphore(self._share)):
+        loop = asyncio.get_running_loop()
+        callers_share = self._shares.setdefault((loop, caller), asyncio.Semaphore(self._share))
+        async with callers_share:
             return await self._run(function)
 
     async def _run(self, function: Callable[[], T]) -> T:
@@ -72,5 +75,6 @@ def run_detached(function: Callable[[], T]) -> asyncio.Future[T]:
             except Exception as error:
                 future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="detached", daemon=True).start()
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="detached", daemon=True).start()
     return asyncio.wrap_future(future)

@@ -90,7 +90,7 @@ class _GrammarClock:
     def check(self, task: WorkerTask, now: bool) -> None:
         """Raise if the thread's processor time is used up. Once the work has proved slow, wait for a place."""
         self._calls += 1
-        if self._calls % _CALLS_BETWEEN_CLOCK_READS and not now:
+        if self._calls % _CALLS_BETWEEN_CLOCK_READS != 0 and not now:
             return
         spent = time.thread_time() - self._started
         if spent > self._seconds:
