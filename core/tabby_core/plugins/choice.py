@@ -20,11 +20,14 @@ def choose(installed: Sequence[Plugin], only: Sequence[str] | None) -> list[Plug
     `only` has the words. None loads all plugins, and an empty list only the defaults.
     """
     words = only or ()
-    loads_all = only is None or (bool(words) and all(word.startswith(("+", "-")) for word in words))
+    has_bare_word = any(not word.startswith(("+", "-")) for word in words)
+    loads_all = only is None or (bool(words) and not has_bare_word)
     loads = {plugin: loads_all or plugin.name in DEFAULT_PLUGINS for plugin in installed}
     for word in words:
+        is_wanted = not word.startswith("-")
         for plugin in _named(word.lstrip("+-").strip(), installed):
-            loads[plugin] = plugin.required = not word.startswith("-")
+            loads[plugin] = is_wanted
+            plugin.required = is_wanted
     return [plugin for plugin in installed if loads[plugin]]
 
 

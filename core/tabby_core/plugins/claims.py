@@ -15,7 +15,9 @@ THIRD_PARTY, BUILT_IN, GIVING_WAY = range(3)
 
 def precedence(plugin: Plugin, gives_way: bool = False) -> int:
     """Return a key that sorts claims, strongest first."""
-    return GIVING_WAY if gives_way or plugin.gives_way else BUILT_IN if plugin.is_bundled else THIRD_PARTY
+    if gives_way or plugin.gives_way:
+        return GIVING_WAY
+    return BUILT_IN if plugin.is_bundled else THIRD_PARTY
 
 
 class Claims:
@@ -46,10 +48,10 @@ class Claims:
         return True
 
     def release(self, kind: str) -> None:
-        for key, owner in list(self._owners.items()):
-            if key[0] == kind:
+        for (claimed_kind, name), owner in list(self._owners.items()):
+            if claimed_kind == kind:
                 owner.provides = [item for item in owner.provides if not item.startswith(f"{kind} ")]
-                del self._owners[key]
+                del self._owners[kind, name]
 
     def _report(self, sentence: str) -> None:
         if sentence not in self._reported:

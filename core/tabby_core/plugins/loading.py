@@ -63,7 +63,9 @@ class Plugins:
         installed = installed_plugins()
         self.all = choose(installed, only)
         self._left_out = [plugin for plugin in installed if plugin not in self.all]
-        self.all += [Plugin(getattr(hooks, "__name__", type(hooks).__name__), hooks, required=True) for hooks in extra]
+        for hooks in extra:
+            name = getattr(hooks, "__name__", type(hooks).__name__)  # a module has a name, and an instance has none
+            self.all.append(Plugin(name, hooks, required=True))
         # The extractor of reasoning tags, such as <think>, is part of the core, so it always loads.
         self.all.append(Plugin("tags", tags, BUNDLED, metadata.version(BUNDLED), required=True))
         for plugin in self.all:
@@ -88,25 +90,25 @@ class Plugins:
 
     def search_providers(self, config: Config) -> list[tuple[Plugin, SearchProvider]]:
         """Ask each plugin for its search providers, and return those that none overrides."""
-        found = [
+        providers = [
             (plugin, provider)
             for plugin in self.all
             for provider in plugin.call("tabby_search_providers", SearchProvider, config=config)
             if self._claims.claim(plugin, "search provider", provider.name)
         ]
-        for plugin, provider in found:
+        for plugin, provider in providers:
             plugin.checked_parts.append(provider)
-        return found
+        return providers
 
     def routes(self, services: Services) -> list[Route]:
         """Ask each plugin for its routes, and return `working_routes`."""
         self._routes = []
         for plugin in self.all:
             routes = plugin.call("tabby_routes", Route, services=services)
-            if wrong := [route.path for route in routes if not is_valid_path(route.path)]:
-                plugin.fail(
-                    ValueError(f"in the path {wrong[0]!r}, write a parameter as /{{name}} or a last /{{name:path}}")
-                )
+            invalid_paths = [route.path for route in routes if not is_valid_path(route.path)]
+            if invalid_paths:
+                advice = "write a parameter as /{name} or a last /{name:path}"
+                plugin.fail(ValueError(f"in the path {invalid_paths[0]!r}, {advice}"))
             else:
                 self._routes += [(plugin, route) for route in routes]
         return self.working_routes()
@@ -117,12 +119,13 @@ class Plugins:
         The claims are made afresh, so that a route comes back if the plugin that overrode it has failed since.
         """
         self._claims.release("route")
-        return [
-            route
-            for plugin, route in sorted(self._routes, key=lambda pair: precedence(pair[0], pair[1].gives_way))
-            if (self._allow_clashes or not plugin.error)
-            and self._claims.claim(plugin, "route", _route_name(route), gives_way=route.gives_way)
-        ]
+        working = []
+        for plugin, route in sorted(self._routes, key=_route_precedence):
+            if plugin.error and not self._allow_clashes:
+                continue
+            if self._claims.claim(plugin, "route", _route_name(route), gives_way=route.gives_way):
+                working.append(route)
+        return working
 
     def lifespans(self, services: Services) -> list[tuple[Plugin, AbstractAsyncContextManager[object]]]:
         return [
@@ -145,7 +148,10 @@ class Plugins:
 
     def notes(self, model: ModelInfo) -> dict[str, str]:
         """Return what the filters say of a model, once `request_filters` has made them."""
-        return {label: note for one in self.working_filters() for label, note in one.notes(model).items()}
+        notes: dict[str, str] = {}
+        for request_filter in self.working_filters():
+            notes.update(request_filter.notes(model))
+        return notes
 
     def commands(
         self,
@@ -177,18 +183,26 @@ class Plugins:
             return
         for format_ in formats:
             if claim("format", format_.name):
-                self.formats[format_.name] = self._aliases[format_.name] = format_
-                self._aliases |= {alias: format_ for alias in format_.aliases if claim("format", alias, listed=False)}
-                if format_.switch:
-                    self.switches.setdefault(format_.switch, format_)
+                self._add_format(plugin, format_)
         plugin.checked_parts += backends
         self.backends |= {backend.name: backend for backend in backends if claim("backend", backend.name)}
-        self.extractors |= {one.name: one for one in extractors if claim("reasoning extractor", one.name)}
+        self.extractors |= {
+            extractor.name: extractor for extractor in extractors if claim("reasoning extractor", extractor.name)
+        }
         for name, shape in sections:
             if claim("config section", name):
                 self.sections[name] = shape
             else:
                 self.unused_sections.append(shape)
+
+    def _add_format(self, plugin: Plugin, format_: ToolFormat) -> None:
+        self.formats[format_.name] = format_
+        self._aliases[format_.name] = format_
+        self._aliases |= {
+            alias: format_ for alias in format_.aliases if self._claims.claim(plugin, "format", alias, listed=False)
+        }
+        if format_.switch:
+            self.switches.setdefault(format_.switch, format_)
 
     def _named(self, kind: str, name: str, items: Mapping[str, T], shown_names: Iterable[str]) -> T:
         """Return the item of this name, in any letter case. The error says if a plugin that is left out has it."""
@@ -199,7 +213,9 @@ class Plugins:
         owners = [plugin for plugin in self._left_out if plugin.name.lower() == wanted]
         if kind == "tool format" and not owners:
             owners = providers_of_format(wanted, [plugin for plugin in self._left_out if plugin.is_bundled])
-        hint = _note(owners) or suggestion(name, items) + self.left_out_note()
+        hint = _note(owners)
+        if not hint:
+            hint = suggestion(name, items) + self.left_out_note()
         raise SetupError(f"unknown {kind} '{name}' (known: {', '.join(shown_names) or 'none'}){hint}")
 
     @cached_property
@@ -211,6 +227,11 @@ class Plugins:
 def _note(left_out: list[Plugin]) -> str:
     names = ", ".join(plugin.name for plugin in left_out)
     return f"; --plugins or the config's plugins section leaves out: {names}" if names else ""
+
+
+def _route_precedence(owned_route: tuple[Plugin, Route]) -> int:
+    plugin, route = owned_route
+    return precedence(plugin, route.gives_way)
 
 
 def _route_name(route: Route) -> str:

@@ -75,11 +75,13 @@ class Plugin:
 
         A plugin that fails, or has failed, gives none. A `SetupError` is the operator's mistake, so it is passed on.
         """
+        if self.error:
+            return []
+        items: list[Any] = []
         try:
-            results = [] if self.error else getattr(self.manager.hook, hook)(**arguments)
-            items: list[Any] = [
-                item for result in results for item in (result.items() if isinstance(result, Mapping) else result)
-            ]
+            hook_caller = getattr(self.manager.hook, hook)
+            for result in hook_caller(**arguments):
+                items.extend(result.items() if isinstance(result, Mapping) else result)
             for item in items:
                 if not isinstance(item, kind):
                     raise TypeError(f"{hook} must return instances of {kind.__name__}, and returned {item!r:.80}")
@@ -101,8 +103,13 @@ def installed_plugins() -> list[Plugin]:
     """Return a plugin for each entry point, in the order of their names. None is imported yet."""
     points = sorted(metadata.entry_points(group=GROUP), key=lambda point: point.name)
     # A distribution parses its metadata again for each field, and one may have dozens of entry points.
-    packages = {dist: (dist.name, dist.version) for dist in {point.dist for point in points} if dist}
-    return [Plugin(point.name, point, *(packages[point.dist] if point.dist else ("", ""))) for point in points]
+    distributions = {point.dist for point in points}
+    packages = {dist: (dist.name, dist.version) for dist in distributions if dist}
+    plugins = []
+    for point in points:
+        package, version = packages[point.dist] if point.dist else ("", "")
+        plugins.append(Plugin(point.name, point, package, version))
+    return plugins
 
 
 def _reason(error: BaseException) -> str:

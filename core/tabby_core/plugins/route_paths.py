@@ -12,8 +12,10 @@ _PARAMETER = re.compile(r"\{([A-Za-z_]\w*)(?::(str|path))?\}")
 def is_valid_path(path: str) -> bool:
     segments = path.split("/")
     names = parameter_names(path)
-    are_whole = all(_PARAMETER.fullmatch(segment) or not re.search("[{}]", segment) for segment in segments)
-    return are_whole and len(set(names)) == len(names) and not any(":path}" in segment for segment in segments[:-1])
+    has_stray_brace = any(re.search("[{}]", segment) and not _PARAMETER.fullmatch(segment) for segment in segments)
+    repeats_a_name = len(set(names)) < len(names)
+    has_path_before_end = any(":path}" in segment for segment in segments[:-1])
+    return not (has_stray_brace or repeats_a_name or has_path_before_end)
 
 
 def parameter_names(path: str) -> list[str]:
@@ -23,7 +25,12 @@ def parameter_names(path: str) -> list[str]:
 def path_pattern(path: str) -> str:
     """Return the path as Litestar spells it, with numbers for names. Two paths that clash have the same pattern."""
     names = parameter_names(path)
-    return _PARAMETER.sub(lambda match: f"{{p{names.index(match[1])}:{match[2] or 'str'}}}", path)
+
+    def numbered(parameter: re.Match[str]) -> str:
+        name, type_ = parameter.groups(default="str")
+        return f"{{p{names.index(name)}:{type_}}}"
+
+    return _PARAMETER.sub(numbered, path)
 
 
 def openapi_path(path: str) -> str:
@@ -38,5 +45,8 @@ def route_suggestion(method: str, path: str, routes: Sequence[Route]) -> str:
     # The usual mistake is a base URL with too much or too little, so paths that end alike come first.
     given = path.lower()
     alike = [known for known in methods if known != "/" and (given.endswith(known) or known.endswith(given))]
-    nearest = get_close_matches(given, alike, n=1, cutoff=0) or get_close_matches(given, methods, n=1, cutoff=0.7)
-    return f"; the nearest is {methods[nearest[0]]} {nearest[0]}" if nearest else ""
+    matches = get_close_matches(given, alike, n=1, cutoff=0) or get_close_matches(given, methods, n=1, cutoff=0.7)
+    if not matches:
+        return ""
+    nearest = matches[0]
+    return f"; the nearest is {methods[nearest]} {nearest}"
