@@ -69,13 +69,15 @@ class BackendConformance:
         engine = driver.engine
         if "generate" not in engine.tasks:
             pytest.skip("the engine does not generate")
-        if missing := set(sampling or ()) - engine.samplers:
+        sampling = sampling or {}
+        if missing := set(sampling) - engine.samplers:
             pytest.skip(f"the engine lacks {', '.join(sorted(missing))}")
         if "controller" in fields and not engine.takes_controller:
             pytest.skip("the engine takes no controller")
         greedy = {"temperature": 0.0} if "temperature" in engine.samplers else {}
         defaults: dict[str, Any] = {"prompt": driver.prompt(self.prompt), "max_tokens": LENGTH}
-        return Job(**defaults | fields, sampling=Sampling(**{**greedy, **(sampling or {})}))
+        samplers: dict[str, Any] = {**greedy, **sampling}
+        return Job(**(defaults | fields), sampling=Sampling(**samplers))
 
     def test_states_what_it_can_do(self, driver: EngineDriver) -> None:
         assert driver.engine.fault() is None
@@ -91,10 +93,11 @@ class BackendConformance:
             pytest.skip("the engine lacks images, token ids or logprobs")
 
         def logprob_after(colour: str) -> float:
-            Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+            file = io.BytesIO()
+            Image.new("RGB", (64, 64), colour).save(file, "PNG")
             image = Attachment("image/png", file.getvalue())
             ids = driver.engine.media_ids(image)
-            media = Media(image, len(words), len(ids), hashlib.sha256(image.data).digest())
+            media = Media(image, start=len(words), length=len(ids), digest=hashlib.sha256(image.data).digest())
             # Some text must follow an image. `logprobs=0` asks for the chosen tokens' logprobs, with no alternatives.
             outcome = driver.run(self.job(driver, prompt=words + ids + words[-2:], media=(media,), logprobs=0))
             return next(entry.logprob for chunk in outcome.chunks for entry in chunk.logprobs)
@@ -110,12 +113,14 @@ class BackendConformance:
         together = driver.wait(driver.engine.embed(texts))
         assert len({tuple(vector) for vector in together}) == len(texts)
         for text, vector in zip(texts, together, strict=True):
-            assert list(driver.wait(driver.engine.embed([text]))[0]) == pytest.approx(list(vector), abs=0.02)
+            alone = driver.wait(driver.engine.embed([text]))[0]
+            assert list(alone) == pytest.approx(list(vector), abs=0.02)
 
     def test_scores_each_document_in_its_place(self, driver: EngineDriver) -> None:
         if "rank" not in driver.engine.tasks:
             pytest.skip("the engine does not rank")
-        query, documents = "What do cats eat?", ["Cats eat fish and mice.", self.prompt]
+        query = "What do cats eat?"
+        documents = ["Cats eat fish and mice.", self.prompt]
         first, second = driver.wait(driver.engine.rank(query, documents))
         assert first != second
         swapped = driver.wait(driver.engine.rank(query, documents[::-1]))
@@ -137,7 +142,9 @@ class BackendConformance:
         assert stopped.token_ids == free.token_ids[: free.token_ids.index(stop)]
 
     def test_the_models_own_stop_token_ends_a_job_unseen(self, driver: EngineDriver) -> None:
-        stops = driver.facts.stop_token_ids or pytest.skip("the model names no stop token")
+        stops = driver.facts.stop_token_ids
+        if not stops:
+            pytest.skip("the model names no stop token")
         outcome = driver.run(self.job(driver, {"logit_bias": {stops[0]: 100.0}}, stop_token_ids=frozenset(stops)))
         assert outcome.done.reason == "stop"
         assert not outcome.said
@@ -188,8 +195,11 @@ class BackendConformance:
             said = outcome.said
             return said if isinstance(said, str) else b"".join(pieces[id_] for id_ in said).decode(errors="replace")
 
-        found = re.search("[ -~]{3}", text_of(driver.run(self.job(driver))))
-        phrase = found[0] if found else pytest.skip("the model writes no readable text")
+        unbanned_text = text_of(driver.run(self.job(driver)))
+        printable = re.search("[ -~]{3}", unbanned_text)
+        if not printable:
+            pytest.skip("the model writes no readable text")
+        phrase = printable[0]
         outcome = driver.run(self.job(driver, {"banned_strings": (phrase,)}, token_bytes=pieces))
         assert outcome.completion_tokens == LENGTH
         assert phrase not in text_of(outcome)
@@ -254,7 +264,8 @@ class BackendConformance:
         # `known` is what the engine has seen, and the second prompt begins with it.
         known: list[int] | str
         if isinstance(reply, str):
-            known, follow_up = driver.prompt(text + reply), driver.prompt(text + reply + "\n" + self.prompt)
+            known = driver.prompt(text + reply)
+            follow_up = driver.prompt(text + reply + "\n" + self.prompt)
         else:
             assert isinstance(prompt, list), "an engine without a tokenizer must answer in text"
             known = prompt + reply
@@ -283,7 +294,8 @@ class BackendConformance:
         job = self.job(driver, logprobs=logprobs, drafter=_KnowingDrafter(plain.token_ids, right))
 
         async def scenario() -> None:
-            await driver.engine.submit(job, output := Output())
+            output = Output()
+            await driver.engine.submit(job, output)
             self._assert_alike(await collect(output), plain, "with a draft")
             assert output.drafted_tokens, "the engine takes a drafter, and verified none of its drafts"
 
@@ -331,8 +343,9 @@ class BackendConformance:
         assert outcome.done.reason == expected.done.reason, f"the job ends differently {when}"
         if self.batch_invariant:
             assert outcome.said == expected.said, f"the output differs {when}"
-        for index, (own, other) in enumerate(zip(outcome.logprobs, expected.logprobs, strict=True)):
-            assert own.logprob == pytest.approx(other.logprob, abs=ROUNDING), f"logprob {index} differs {when}"
+        for index, (entry, expected_entry) in enumerate(zip(outcome.logprobs, expected.logprobs, strict=True)):
+            close_enough = pytest.approx(expected_entry.logprob, abs=ROUNDING)
+            assert entry.logprob == close_enough, f"logprob {index} differs {when}"
             if outcome.token_ids[: index + 1] != expected.token_ids[: index + 1]:
                 break  # rounding has tipped a close choice, so what follows cannot be compared
 

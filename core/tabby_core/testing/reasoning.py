@@ -59,7 +59,8 @@ class ReasoningConformance:
         if start == "undecided" and not fitted.opener:
             pytest.skip("its models write no opener")
         splitter = fitted.splitter(start)
-        pieces = splitter.feed((fitted.opener if start == "undecided" else "") + THOUGHT)
+        opener = fitted.opener if start == "undecided" else ""
+        pieces = splitter.feed(opener + THOUGHT)
         assert splitter.in_reasoning
         assert _text("reasoning", pieces) == THOUGHT, "the splitter holds back text that is not ambiguous"
         pieces += splitter.feed(fitted.closer + ANSWER)
@@ -79,12 +80,14 @@ class ReasoningConformance:
 
     @pytest.mark.parametrize("start", get_args(Start))
     def test_pieces_join_to_the_input_wherever_it_is_cut(self, fitted: ReasoningExtractor, start: Start) -> None:
-        random, markers = Random(self.seed), (fitted.opener, fitted.closer)
+        random = Random(self.seed)
+        markers = (fitted.opener, fitted.closer)
         beginnings = [marker[: len(marker) // share] for marker in markers for share in (2, 3)]  # halves and thirds
         words = [*markers, *markers, *beginnings, "a", " ", "\n", "é🙂", "<"]
         for _ in range(self.examples):
             text = "".join(random.choices(words, k=random.randint(0, 8)))
-            whole, cut = _split(fitted.splitter(start), [text]), random.randint(0, len(text))
+            whole = _split(fitted.splitter(start), [text])
+            cut = random.randint(0, len(text))
             assert "".join(piece for _, piece in whole) == text
             for chunks in (list(text), [text[:cut], text[cut:]]):
                 assert _split(fitted.splitter(start), chunks) == whole, chunks

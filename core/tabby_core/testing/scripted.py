@@ -76,7 +76,8 @@ class _ScriptedEngine(Engine):
 
     async def submit(self, job: Job, output: Output) -> None:
         script = self._backend.next_script(job)
-        task = asyncio.create_task(self._play([script] if isinstance(script, str) else script, job, output))
+        steps = [script] if isinstance(script, str) else script
+        task = asyncio.create_task(self._play(steps, job, output))
         output.on_cancel = task.cancel
         self._outputs[task] = output
         self._backend.running.add(task)
@@ -92,28 +93,32 @@ class _ScriptedEngine(Engine):
         """Send a script's steps to the output, until `max_tokens`, an exception, `Done` or the script's end."""
         tokens = 0
         # A prompt that is text counts as one token for every four characters.
-        prompt_tokens = output.prompt_tokens = (
-            len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1
-        )
+        prompt_tokens = len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1
+        output.prompt_tokens = prompt_tokens
+        done = Done("stop")
         for step in self._chunked(steps):
             if isinstance(step, str):
                 if tokens == job.max_tokens:
-                    step = Done("length")
-                else:
-                    tokens += 1
-                    output.put(Chunk(text=step))
-                    await output.room()  # waits while the client is far behind
-            if isinstance(step, int | float):
+                    done = Done("length")
+                    break
+                tokens += 1
+                output.put(Chunk(text=step))
+                await output.room()  # waits while the client is far behind
+            elif isinstance(step, int | float):
                 await asyncio.sleep(step)
             elif isinstance(step, Exception):
-                return output.put(step if isinstance(step, ApiError) else EngineError(str(step)))
+                output.put(step if isinstance(step, ApiError) else EngineError(str(step)))
+                return
             elif isinstance(step, Done):
-                return output.put(Done(step.reason, step.cached_tokens, prompt_tokens, tokens))
-        return output.put(Done("stop", 0, prompt_tokens, tokens))
+                done = step
+                break
+        output.put(Done(done.reason, done.cached_tokens, prompt_tokens, completion_tokens=tokens))
 
     def _chunked(self, steps: Iterable[str | float | Done | Exception]) -> Iterator[str | float | Done | Exception]:
         size = self._backend.chunk_size
         for step in steps:
-            yield from (
-                (step[start : start + size] for start in range(0, len(step), size)) if isinstance(step, str) else [step]
-            )
+            if isinstance(step, str):
+                for start in range(0, len(step), size):
+                    yield step[start : start + size]
+            else:
+                yield step

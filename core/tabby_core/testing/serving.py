@@ -35,11 +35,9 @@ def serve(
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "config.yml")
         network = {"port": 0, "disable_auth": True} | config.get("network", {})
-        # JSON is valid YAML.
-        file.write_text(
-            json.dumps({"data_dir": Path(scratch, "data")} | config | {"network": network}, default=str, indent=1)
-        )
+        whole_config = {"data_dir": Path(scratch, "data")} | config | {"network": network}
+        file.write_text(json.dumps(whole_config, default=str, indent=1))  # JSON is valid YAML
         loaded = Plugins(with_configured_plugins(only, file), plugins)
         server = Server(Configuration(loaded, file), loaded)
-        with server.on_a_thread(lambda _name: lambda _done, _total: None):
+        with server.on_a_thread(show_progress=lambda _name: lambda _done, _total: None):
             yield RunningServer(server.url, server.services, server.routes)

@@ -60,7 +60,9 @@ class FormatConformance:
         return (sampler.reply() for _ in range(max(1, int(self.examples * share))))
 
     def test_reads_its_samples(self) -> None:
-        for text, calls in self.samples or pytest.skip("no samples are listed"):
+        if not self.samples:
+            pytest.skip("no samples are listed")
+        for text, calls in self.samples:
             # Each call has a tool, whose schema gives the types of its values.
             tools = [tool_for(WrittenCall(name, arguments)) for name, arguments in calls]
             # A sample without calls gets None, with which `read` takes a call of any name. With an empty list it would
@@ -71,7 +73,9 @@ class FormatConformance:
 
     def test_its_samples_show_every_marker(self) -> None:
         """A misspelled marker affects the writer and the parser alike, so only real output can reveal it."""
-        texts = [text for text, _ in self.samples or pytest.skip("no samples are listed")]
+        if not self.samples:
+            pytest.skip("no samples are listed")
+        texts = [text for text, _ in self.samples]
         format_ = self.format
         framing = (format_.messages, format_.reasoning, format_.answer, format_.markup)
         markers = _words_in((format_.call, format_.wrapper, format_.separator, format_.lead, framing))
@@ -87,7 +91,8 @@ class FormatConformance:
     @pytest.mark.parametrize("kind", ["valid", "mutated", "arbitrary"])
     def test_any_chunking_gives_the_same_result(self, sampler: ExampleGenerator, kind: str) -> None:
         for sample in self.replies(sampler, 0.3 if kind == "valid" else 1):
-            text = {"valid": sample.text, "mutated": sampler.mutated(sample.text), "arbitrary": sampler.text(30)}[kind]
+            texts = {"valid": sample.text, "mutated": sampler.mutated(sample.text), "arbitrary": sampler.text(30)}
+            text = texts[kind]
             tools = sampler.random.choice((sample.tools, sample.tools, None))  # with None, any name makes a call
             cut_off = sampler.random.random() < 0.3
             whole = read(self.format, text, tools, cut_off=cut_off)
@@ -99,16 +104,17 @@ class FormatConformance:
         self, sampler: ExampleGenerator, cut_off: bool
     ) -> None:
         for sample in self.replies(sampler, 0.03):
-            expected, most = _expected(sample), 0
+            expected = _expected(sample)
+            calls_so_far = 0
             for length in range(len(sample.text) + 1):
                 text = sample.text[:length]
                 reading = read(self.format, text, sample.tools, cut_off=cut_off)
                 calls = reading.whole_calls
                 # `cut_off` means that a limit ended the output. Without it, the model itself has stopped there.
                 if cut_off:  # a call that was complete in a shorter text must still be there
-                    assert calls == expected[: max(most, len(calls))], repr(text)
+                    assert calls == expected[: max(calls_so_far, len(calls))], repr(text)
                     assert all(call.status != "broken" for call in reading.calls), repr(text)
-                    most = len(calls)
+                    calls_so_far = len(calls)
                 elif not sample.holds_any(_raw_closers(self.format)):  # a stop there would look like the call's end
                     assert calls == expected[: len(calls)], repr(text)
 
@@ -122,29 +128,39 @@ class FormatConformance:
         `forced` demands a call, and `named` a call of one tool. `begun` holds a call that the model has started by
         itself, and `masked` also holds the arguments to the tools' schemas.
         """
-        format_, walker = self.format, Walker(self.format)
-        forced, begun = map(
-            walker.compile, (forced_calls(format_, None, parallel=True), begun_call(format_, parallel=True))
-        )
+        format_ = self.format
+        walker = Walker(format_)
+        forced = walker.compile(forced_calls(format_, None, parallel=True))
+        begun = walker.compile(begun_call(format_, parallel=True))
+        string_closer = _raw_closers(format_)[:1]
         for sample in self.replies(sampler, 0.3):
-            text, first = write_calls(format_, sample.calls), write_calls(format_, sample.calls[:1])
+            text = write_calls(format_, sample.calls)
+            first_call = write_calls(format_, sample.calls[:1])
             named = walker.compile(forced_calls(format_, sample.calls[0].name, parallel=False))
-            assert (walker.refused(forced, text), walker.refused(named, first)) == (None, None), repr(text)
+            assert (walker.refused(forced, text), walker.refused(named, first_call)) == (None, None), repr(text)
+            begun_text = first_call
             if format_.messages and not format_.named_by_header:  # `begun` then starts after the message's header
-                first = first.partition(format_.messages.body)[2]
-            assert walker.refused(begun, first) is None, repr(first)
-            if not sample.holds_any(_raw_closers(format_)[:1]):  # `masked` forbids a string's own closer inside it
+                _, _, begun_text = first_call.partition(format_.messages.body)
+            assert walker.refused(begun, begun_text) is None, repr(begun_text)
+            if not sample.holds_any(string_closer):  # `masked` forbids a string's own closer inside it
                 masked = walker.compile(masked_calls(format_, sample.tools, parallel=True))
                 assert walker.refused(masked, text) is None, repr(text)
 
     def test_every_walk_through_the_grammar_is_a_valid_call(self) -> None:
-        format_, walker, random = self.format, Walker(self.format), Random(f"{self.format.name} {self.seed}")
-        rounds, finished = max(1, self.examples // 5), 0
+        format_ = self.format
+        walker = Walker(format_)
+        random = Random(f"{format_.name} {self.seed}")
+        rounds = max(1, self.examples // 5)
+        finished = 0
         for _ in range(rounds):
-            tools, parallel = random_tools(random), random.random() < 0.3
+            tools = random_tools(random)
+            parallel = random.random() < 0.3
             grammar = walker.compile(masked_calls(format_, tools, parallel=parallel))
             schemas = {tool.name: tool.parameters or {} for tool in tools}
-            for text in filter(None, (walker.walk(grammar, random) for _ in range(3))):
+            for _ in range(3):
+                text = walker.walk(grammar, random)
+                if not text:
+                    continue
                 finished += 1
                 reading = read(format_, text, tools)
                 assert {call.status for call in reading.calls} == {"complete"}, f"{text!r} gives {reading}"
@@ -171,7 +187,9 @@ class FormatConformance:
                 assert before is not other, f"with this format, the models of {other.name} are not detected"
 
     def test_is_detected_in_its_models(self, others: list[ToolFormat]) -> None:
-        for folder in self.models or pytest.skip("no models are listed"):
+        if not self.models:
+            pytest.skip("no models are listed")
+        for folder in self.models:
             assert detect_model(read_facts(Path(folder)), [*others, self.format]) is self.format, folder
 
 
@@ -192,7 +210,8 @@ def _raw_closers(format_: ToolFormat) -> list[str]:
     """
     match format_.call.body:
         case Parameters(value=(_, closer)):
-            return [closer.strip(), closers(format_)[0]]
+            call_closer, _ = closers(format_)
+            return [closer.strip(), call_closer]
         case Elements(close=(closer, _)):
             return [closer]
         case Object(values=spelling) | Keywords(values=spelling) if spelling.raw_quote:

@@ -74,5 +74,5 @@ def _check_is_read(format_: ToolFormat, text: str, size: int) -> None:
     parser = new_parser(format_, [_TOOL])
     events: list[Event] = parser.feed(text) + parser.finish()
     reply = Reply.of(events)
-    lengths = [len(call.arguments) for call in reply.calls] or [len(reply.content)]
-    assert lengths[0] >= size, f"only {lengths[0]} of {size} characters came out of the parser"
+    payload = reply.calls[0].arguments if reply.calls else reply.content
+    assert len(payload) >= size, f"only {len(payload)} of {size} characters came out of the parser"

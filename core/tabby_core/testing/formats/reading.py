@@ -47,7 +47,8 @@ def comparable(name: str, arguments: Any) -> tuple[str, str]:
 
 
 def new_parser(format_: ToolFormat, tools: Sequence[Tool] | None, *, trace: bool = False) -> Parser:
-    splitter = None if format_.messages else TagPair(*format_.reasoning or THINK).splitter("undecided")
+    tags = format_.reasoning or THINK
+    splitter = None if format_.messages else TagPair(*tags).splitter("undecided")
     return Parser(format_, ParseOptions(tools=tools, trace=trace), splitter)
 
 
@@ -65,11 +66,12 @@ def read(
     for call in calls:
         is_valid = isinstance(call.decoded(), dict)
         assert is_valid == (call.status == "complete"), f"{text!r} gives {call}"
+    runs_of_one_kind = groupby(traces, lambda trace: trace.kind)
     return Reading(
-        "".join(event.text for event in events if isinstance(event, Reasoning)),
-        "".join(event.text for event in events if isinstance(event, Content)),
-        calls,
-        [(kind, "".join(trace.text for trace in run)) for kind, run in groupby(traces, lambda trace: trace.kind)],
+        reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+        content="".join(event.text for event in events if isinstance(event, Content)),
+        calls=calls,
+        traces=[(kind, "".join(trace.text for trace in run)) for kind, run in runs_of_one_kind],
     )
 
 
@@ -78,7 +80,8 @@ def _calls_in(events: Iterable[Event], text: str) -> list[ReadCall]:
     calls: list[ReadCall] = []
     for event in events:
         in_call = bool(calls) and calls[-1].status == "open"
-        in_order = isinstance(event, Trace) or in_call == isinstance(event, Arguments | CallEnd)
+        belongs_in_call = isinstance(event, Arguments | CallEnd)
+        in_order = isinstance(event, Trace) or in_call == belongs_in_call
         assert in_order, f"{text!r} gives {event} out of order"
         assert getattr(event, "text", None) != "", f"{text!r} gives an empty {event}"
         match event:

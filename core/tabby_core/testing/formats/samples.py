@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from random import Random
 from typing import Any
 
@@ -39,6 +40,8 @@ _NAMES = ("get_tide", "f", "web-search", "files.read", "mcp__git__log", "Class",
 _KEYS = ("port", "name", "arguments", "id", "max-results", "from", "cost centre", "a.b", "$filter", "größe", "0")
 _ODD_KEYS = ("ids[]", "ns:key", "a=b", "it's", "a<b", "a>b", 'a"b', "a\\b", "a,b", "(a)", "", " a", "a\nb")
 _SCALARS = (0, 1, -7, 10**20, 0.5, -2.25, 3.0, 1e-07, 1e21, True, False, None)
+_KINDS = ("string", "string", "string", "scalar", "scalar", "array", "object")  # a repeated one is likelier
+_LEAF_KINDS = ("string", "scalar")
 
 
 class Sample(Struct):
@@ -72,9 +75,11 @@ class ExampleGenerator:
     def reply(self) -> Sample:
         """Return a reply with at least one call, and sometimes with reasoning and content."""
         format_, random = self._format, self.random
-        names = random.sample(_NAMES, random.randint(1, 3) if format_.parallel else 1)
+        call_count = random.randint(1, 3) if format_.parallel else 1
+        names = random.sample(_NAMES, call_count)
         calls = [WrittenCall(name, self._arguments()) for name in names]
-        reasoning, content = random.choice(("", "Is 1 < 2?\nYes.")), random.choice(("", "I'll look: [1] {x}."))
+        reasoning = random.choice(("", "Is 1 < 2?\nYes."))
+        content = random.choice(("", "I'll look: [1] {x}."))
         if format_.at_start and not lead_marker(format_):
             content = ""  # no marker opens this format's calls, so one that follows text is read as text
         text = self._reasoning(reasoning) + write_preamble(format_, content) + write_calls(format_, calls)
@@ -83,19 +88,22 @@ class ExampleGenerator:
     def mutated(self, text: str) -> str:
         """Return the text with a few parts removed, doubled or replaced. About half of the edits hit a marker."""
         for _ in range(self.random.randint(1, 3)):
-            found = [match.span() for marker in self._markers for match in re.finditer(re.escape(marker), text)]
+            marker_spans = [match.span() for marker in self._markers for match in re.finditer(re.escape(marker), text)]
             start = self.random.randint(0, len(text))
             end = start + self.random.randint(0, 8)
-            if found and self.random.random() < 0.5:
-                start, end = self.random.choice(found)
-            old, new = text[start:end], self._fragment()
-            text = text[:start] + self.random.choice(("", old * 2, new, new + old, old + new)) + text[end:]
+            if marker_spans and self.random.random() < 0.5:
+                start, end = self.random.choice(marker_spans)
+            old = text[start:end]
+            new = self._fragment()
+            replacement = self.random.choice(("", old * 2, new, new + old, old + new))
+            text = text[:start] + replacement + text[end:]
         return text
 
     def chunkings(self, text: str) -> list[list[str]]:
         """Return two ways to cut the text into chunks: letter by letter, and at random places."""
         cuts = sorted(self.random.choices(range(len(text) + 1), k=len(text) // 5))
-        return [list(text), [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]]
+        random_chunks = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        return [list(text), random_chunks]
 
     def _fragment(self) -> str:
         if self.random.random() < 0.65:
@@ -104,10 +112,12 @@ class ExampleGenerator:
         return marker if self.random.random() < 0.7 else marker[: self.random.randint(1, len(marker))]
 
     def _reasoning(self, text: str) -> str:
-        if text and (messages := self._format.messages):
+        if not text:
+            return ""
+        if messages := self._format.messages:
             return messages.reasoning + messages.body + text + messages.end + messages.start
         opener, closer = self._format.reasoning or THINK
-        return text and f"{opener}\n{text}\n{closer}"
+        return f"{opener}\n{text}\n{closer}"
 
     def _arguments(self) -> JsonObject:
         while True:
@@ -120,11 +130,14 @@ class ExampleGenerator:
         return {key: self._value(depth + 1) for key in keys}
 
     def _value(self, depth: int) -> Any:
-        # The letters stand for a string, another scalar, an array and an object. A repeated one is likelier.
-        kind = self.random.choice("sssnnao" if depth < 3 else "sn")
-        if kind == "a":
+        kind = self.random.choice(_KINDS if depth < 3 else _LEAF_KINDS)
+        if kind == "array":
             return [self._value(depth + 1) for _ in range(self.random.randint(0, 3))]
-        return self._object(depth) if kind == "o" else self.text() if kind == "s" else self.random.choice(_SCALARS)
+        if kind == "object":
+            return self._object(depth)
+        if kind == "string":
+            return self.text()
+        return self.random.choice(_SCALARS)
 
 
 def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
@@ -138,8 +151,10 @@ def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
         return _is_ambiguous_element(tags, key, value)
     if not isinstance(tags, Parameters):  # `Parameters` look like <key>city</key><value>Oslo</value>
         return False
-    (key_opener, key_closer), (_, value_closer) = tags.key, tags.value
-    if tags.cdata and isinstance(value, str) and CDATA[1] in value:  # ]]> would end the CDATA section
+    key_opener, key_closer = tags.key
+    _, value_closer = tags.value
+    _, cdata_closer = CDATA
+    if tags.cdata and isinstance(value, str) and cdata_closer in value:
         return True
     if key_closer.strip() in key or "\n" in key or key != key.strip():
         return True
@@ -154,11 +169,13 @@ def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
 
     With `tags.item`, objects and arrays are nested tags. They show no types, so an array's items must share one schema.
     """
-    (open_start, open_end), close_start = tags.open, tags.close[0]  # such as <, > and </
-    if open_end in key or "\n" in key or key.join(tags.open).startswith(close_start):
+    open_start, open_end = tags.open  # such as < and >
+    close_start, _ = tags.close  # such as </
+    opening_tag = open_start + key + open_end
+    if open_end in key or "\n" in key or opening_tag.startswith(close_start):
         return True
     if isinstance(value, dict) and tags.item:
-        return any(_is_ambiguous_element(tags, *member) for member in value.items())
+        return any(_is_ambiguous_element(tags, name, member) for name, member in value.items())
     if isinstance(value, list) and tags.item:
         is_mixed = len({repr(_schema_of(item)) for item in value}) > 1
         return is_mixed or any(_is_ambiguous_element(tags, tags.item, item) for item in value)
@@ -169,8 +186,10 @@ def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
 
 
 def strings_in(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in strings_in(item)]
+    if isinstance(value, dict):
+        return strings_in(list(value.values()))
+    if isinstance(value, list):
+        return [text for item in value for text in strings_in(item)]
     return [value] if isinstance(value, str) else []
 
 

@@ -51,10 +51,10 @@ def random_tools(random: Random) -> list[Tool]:
 
 
 def _top(random: Random) -> JsonObject:
-    kind = random.random()
-    if kind < 0.1:
+    draw = random.random()
+    if draw < 0.1:
         return {"type": "object", "anyOf": [_object(random, 0), _object(random, 0)]}
-    return {"$ref": "#/$defs/Tree"} if kind < 0.15 else _object(random, 0)
+    return {"$ref": "#/$defs/Tree"} if draw < 0.15 else _object(random, 0)
 
 
 def _object(random: Random, depth: int) -> JsonObject:
@@ -71,15 +71,17 @@ def _object(random: Random, depth: int) -> JsonObject:
 
 
 def _schema(random: Random, depth: int) -> Any:
-    """Return an object, an array, a tuple, a union or one of `_LEAVES`. From depth 3 on, it is always a leaf."""
-    kind = random.random() if depth < 3 else 1
-    if kind < 0.1:
+    """Return an object, an array, a tuple, a union or one of `_LEAVES`."""
+    if depth >= 3:
+        return random.choice(_LEAVES)
+    draw = random.random()
+    if draw < 0.1:
         return _object(random, depth)
-    if kind < 0.2:
+    if draw < 0.2:
         counts = random.choice(({}, {"minItems": 1}, {"maxItems": 2}, {"minItems": 2, "maxItems": 3}))
         return {"type": "array", "items": _schema(random, depth + 1), **counts}
-    if kind < 0.25:
+    if draw < 0.25:
         return {"type": "array", "prefixItems": random.sample(_LEAVES, 2), "items": False}
-    if kind < 0.45:
+    if draw < 0.45:
         return {"anyOf": [_schema(random, depth + 1), _schema(random, depth + 1)]}
     return random.choice(_LEAVES)

@@ -36,14 +36,21 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
     """
 
     def reply(message: JsonObject) -> str:
-        """Write an assistant's turn. Each pair of tags, such as `native.reasoning`, is joined around its text."""
-        content, given = str(message["content"] or ""), message.get("tool_calls", ()) if prints_calls else ()
-        calls = [WrittenCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in given]
+        """Write an assistant's turn."""
+        content = str(message["content"] or "")
+        if not prints_calls:
+            return content
+        calls = [
+            WrittenCall(call["function"]["name"], call["function"]["arguments"], call["id"])
+            for call in message.get("tool_calls", ())
+        ]
         thought = str(message.get("reasoning_content", ""))
-        reasoning = thought.join(native.reasoning) if thought and native.reasoning and prints_calls else ""
+        reasoning = _enclosed(thought, native.reasoning) if thought and native.reasoning else ""
         if not calls:
-            return reasoning + (content.join(native.answer) if native.answer and prints_calls else content)
-        return reasoning + (native.messages.start if native.messages else "") + write_reply(native, content, calls)
+            answer = _enclosed(content, native.answer) if native.answer else content
+            return reasoning + answer
+        message_start = native.messages.start if native.messages else ""
+        return reasoning + message_start + write_reply(native, content, calls)
 
     added = {tag: AddedToken(id_, special=True) for id_, tag in enumerate(tags(native))}
     facts = ModelFacts(
@@ -53,11 +60,19 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
     return Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts), facts
 
 
+def _enclosed(text: str, tag_pair: tuple[str, str]) -> str:
+    opener, closer = tag_pair
+    return opener + text + closer
+
+
 def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat | None:
     """Return the one of `formats` that is detected in a real model, or None."""
     templates = facts.chat_templates
     source = templates.get("tool_use") or templates.get("default") or next(iter(templates.values()), "")
     specimens = Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts) if source else None
     installed = list(formats)
-    found = detect_format(installed, rank_formats(installed, specimens, facts), specimens, facts).format
-    return next((format_ for format_ in installed if found and format_.name == found.name), None)
+    ranking = rank_formats(installed, specimens, facts)
+    detected = detect_format(installed, ranking, specimens, facts).format
+    if detected is None:
+        return None
+    return next((format_ for format_ in installed if format_.name == detected.name), None)

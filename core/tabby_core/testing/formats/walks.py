@@ -47,13 +47,17 @@ class Walker:
 
     def refused(self, grammar: LLMatcher, text: str) -> str | None:
         """Return None if the grammar accepts the whole text, and otherwise the text from the first refused byte on."""
-        matcher, data = grammar.deep_copy(), text.encode()
+        matcher = grammar.deep_copy()
+        data = text.encode()
         taken = matcher.try_consume_tokens(list(data))
-        return None if taken == len(data) and matcher.is_accepting() else data[taken:].decode(errors="replace")
+        if taken == len(data) and matcher.is_accepting():
+            return None
+        return data[taken:].decode(errors="replace")
 
     def walk(self, grammar: LLMatcher, random: Random) -> str | None:
         """Return a random text that the grammar accepts, or None if the text did not end within `MOST_STEPS`."""
-        matcher, data = grammar.deep_copy(), b""
+        matcher = grammar.deep_copy()
+        data = b""
         for step in range(MOST_STEPS):
             if forced := matcher.compute_ff_bytes():  # the bytes that must come next
                 matcher.consume_tokens(list(forced))
@@ -70,6 +74,13 @@ class Walker:
     def _choose(self, allowed: bytes, random: Random, haste: float) -> int:
         """Pick an allowed token. `haste` is the chance of preferring markers and punctuation, which end the text."""
         draw = random.random()
-        favoured = self._structure if draw < haste else self._awkward if draw < 0.9 else ()
+        if draw < haste:
+            favoured = self._structure
+        elif draw < 0.9:
+            favoured = self._awkward
+        else:
+            favoured = []
         choices = [token_id for token_id in favoured if allowed[token_id]]
-        return random.choice(choices or [token_id for token_id in range(len(self._pieces)) if allowed[token_id]])
+        if not choices:
+            choices = [token_id for token_id in range(len(self._pieces)) if allowed[token_id]]
+        return random.choice(choices)
