@@ -37,17 +37,20 @@ class DownloadRoute:
     async def download(self, request: HttpRequest) -> JsonObject:
         body: DownloadRequest = request.body
         config = self._services.config
+        parent_folder = config.lora_dir if body.repo_type == "lora" else config.model_dir
+        include = [pattern for pattern in body.include or () if pattern]
+        chunk_megabytes = body.chunk_limit or 0
         try:
             async with asyncio.timeout(body.timeout or None):
                 target = await self._services.models.download(
                     body.repo_id,
-                    config.lora_dir if body.repo_type == "lora" else config.model_dir,
+                    parent_folder,
                     folder_name=body.folder_name or "",
                     revision=body.revision or None,
                     token=body.token or None,
-                    include=list(filter(None, body.include or ())),
+                    include=include,
                     exclude=body.exclude or (),
-                    chunk_bytes=int((body.chunk_limit or 0) * 2**20),
+                    chunk_bytes=int(chunk_megabytes * 2**20),
                 )
         except TimeoutError:
             message = f"the download of {body.repo_id!r:.100} timed out; the same request continues it"

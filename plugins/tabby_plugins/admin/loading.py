@@ -44,7 +44,7 @@ class LoadingRoutes:
 
     async def load(self, request: HttpRequest) -> EventStream:
         """Start a load, and stream its progress once it has reported a first step or a few seconds have passed."""
-        name = next(filter(None, map(request.body.get, _NAME_KEYS)), None)
+        name = request.body.get("model_name") or request.body.get("name")
         if not isinstance(name, str):
             raise ApiError("model_name must be one of the names in /v1/model/list", param="model_name")
         steps: asyncio.Queue[Step] = asyncio.Queue()
@@ -89,14 +89,16 @@ async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[byte
         step = await steps.get()
     if isinstance(step, Exception):
         raise step
-    yield sse({"model_type": "model", "module": total, "modules": total, "status": "finished", "ignored": step})
+    ignored_keys = step
+    yield sse({"model_type": "model", "module": total, "modules": total, "status": "finished", "ignored": ignored_keys})
 
 
 def _settings_in(body: JsonObject) -> JsonObject:
     """Return the settings in TabbyAPI's nested request body as the flat keys of a model's config."""
     settings = {key: value for key, value in body.items() if key not in (*_NAME_KEYS, *_DRAFT_KEYS)}
     for key in _DRAFT_KEYS:
-        if not isinstance(draft := body.get(key) or {}, dict):
+        draft = body.get(key) or {}
+        if not isinstance(draft, dict):
             raise ApiError(f"{key} must be an object", param=key)
         settings |= draft
     # A blank tool_format turns tool calls off. It is spelled out, because other blank values are dropped below.
@@ -112,4 +114,6 @@ def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:
     """
     not_applied = [key for key, value in settings.items() if value and key not in model.settings]
     # A `backend` had its effect if the model runs on it, even if the model's settings do not list it.
-    return [key for key in not_applied if (key, settings[key]) != ("backend", model.backend)]
+    if "backend" in not_applied and settings["backend"] == model.backend:
+        not_applied.remove("backend")
+    return not_applied

@@ -58,13 +58,20 @@ class LoraRoutes:
         body: LoraLoadRequest = request.body
         if not body.loras:
             raise ApiError("loras must name at least one adapter from /v1/lora/list", param="loras")
-        name = (await self._services.models.get(model_of(request))).name
-        known = self._services.models.adapters(name)
-        found = {lora.name: 1.0 if lora.scaling is None else lora.scaling for lora in body.loras if lora.name in known}
-        if found:
+        model = await self._services.models.get(model_of(request))
+        available = self._services.models.adapters(model.name)
+        scalings = {}
+        missing = []
+        for lora in body.loras:
+            if lora.name in available:
+                scalings[lora.name] = 1.0 if lora.scaling is None else lora.scaling
+            else:
+                missing.append(lora.name)
+        if scalings:
             async with self._changing:
-                await self._services.models.switch_adapters(await self._adapters(name) | found, name)
-        return {"success": list(found), "failure": [lora.name for lora in body.loras if lora.name not in found]}
+                in_use = await self._adapters(model.name)
+                await self._services.models.switch_adapters(in_use | scalings, model.name)
+        return {"success": list(scalings), "failure": missing}
 
     async def unload(self, request: HttpRequest) -> None:
         async with self._changing:

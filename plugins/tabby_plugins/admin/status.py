@@ -66,11 +66,20 @@ class StatusRoute:
 
 def _process_of(model: ModelInfo) -> int | None:
     """Return the process that holds a model's weights, if it is on this machine."""
-    return (model.process_id or os.getpid()) if model.loaded and model.device != "remote" else None
+    if not model.loaded or model.device == "remote":
+        return None
+    return model.process_id or os.getpid()
 
 
 def _memory_by_process(models: Sequence[ModelInfo]) -> tuple[dict[int | None, int], dict[int | None, int]]:
     """Return the bytes that the processes take in RAM and on NVIDIA's GPUs, as far as they can be measured."""
+    uses_gpu = any(model.loaded and model.device not in ("cpu", "remote") for model in models)
+    ram = _ram_by_process(models)
+    gpu = _gpu_memory_by_process() if uses_gpu else {}
+    return ram, gpu
+
+
+def _ram_by_process(models: Sequence[ModelInfo]) -> dict[int | None, int]:
     ram: dict[int | None, int] = {}
     with suppress(ImportError):  # every backend that holds weights brings psutil
         import psutil
@@ -78,11 +87,15 @@ def _memory_by_process(models: Sequence[ModelInfo]) -> tuple[dict[int | None, in
         for process in filter(None, {os.getpid(), *map(_process_of, models)}):
             with suppress(psutil.Error):
                 ram[process] = psutil.Process(process).memory_info().rss
+    return ram
+
+
+def _gpu_memory_by_process() -> dict[int | None, int]:
     gpu: Counter[int | None] = Counter()
-    if any(model.loaded and model.device not in ("cpu", "remote") for model in models):
-        command = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            for line in subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.splitlines():
-                process, mebibytes = map(int, line.split(b","))
-                gpu[process] += mebibytes * 2**20  # a process has a line for each GPU
-    return ram, dict(gpu)
+    command = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        output = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
+        for line in output.splitlines():
+            process, mebibytes = map(int, line.split(b","))
+            gpu[process] += mebibytes * 2**20  # a process has a line for each GPU
+    return dict(gpu)

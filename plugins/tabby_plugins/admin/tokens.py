@@ -57,7 +57,8 @@ class TokenRoutes:
     async def encode(self, request: HttpRequest) -> JsonObject:
         body: EncodeRequest = request.body
         if isinstance(body.text, str):
-            if field := "tools" if body.tools else "documents" if body.documents else None:
+            if body.tools or body.documents:
+                field = "tools" if body.tools else "documents"
                 raise ApiError(f"{field} need a chat template: send text as a list of messages", param=field)
             # In a trusted span, the text of a special token such as </s> is encoded as that token.
             prompt = RawPrompt((Span(body.text, trusted=body.encode_special_tokens),), add_bos=body.add_bos_token)
@@ -83,4 +84,7 @@ class TokenRoutes:
         )
         request = GenerationRequest(prompt=body.with_thinking(conversation), model=model, constraint=body.constraint())
         tokens = (await self._services.prompt(request)).token_ids or []
-        return tokens[len(bos) :] if not body.add_bos_token and tokens[:1] == bos else tokens
+        starts_with_bos = tokens[:1] == bos
+        if starts_with_bos and not body.add_bos_token:
+            return tokens[len(bos) :]
+        return tokens
