@@ -81,18 +81,21 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
     """Return the system prompt and the turns as messages. Consecutive turns of one role are merged."""
     instructions = _joined(_texts(system, "system"))
     messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(_visible_turns(turns), lambda numbered: numbered[1].role):
-        blocks = [placed for index, turn in run for placed in _blocks_in(turn.content, f"messages[{index}].content")]
+    for role, run in groupby(_visible_turns(turns), _role_of):
+        blocks: list[BlockWithPath] = []
+        for index, turn in run:
+            blocks += _blocks_in(turn.content, f"messages[{index}].content")
         messages += _reply(blocks) if role == "assistant" else _user_or_system(role, blocks)
     messages = list(map(with_attachments, messages))
     # Citations, and media other than images, are refused only in a conversation's first message, which the user can
     # send again without them. A later refusal would lose the history, so there the model gets a note for such media.
-    if turns and isinstance(last := turns[-1].content, list):
-        placed = [(block, f"messages[{len(turns) - 1}].content[{index}]") for index, block in enumerate(last)]
-        refuse_first_media(messages, placed)
-        for block, field in placed if len(turns) == 1 else ():
-            if isinstance(citations := block.get("citations"), dict) and citations.get("enabled"):
-                raise unsupported_field(f"{field}.citations", "this server cannot cite sources, so turn citations off")
+    last_content = turns[-1].content if turns else None
+    if isinstance(last_content, list):
+        field = f"messages[{len(turns) - 1}].content"
+        last_blocks = [(block, f"{field}[{index}]") for index, block in enumerate(last_content)]
+        refuse_first_media(messages, last_blocks)
+        if len(turns) == 1:
+            _refuse_citations(last_blocks)
     return messages
 
 
@@ -102,6 +105,18 @@ def effort_of_turn(turns: list[InputMessage]) -> str | None:
     return next(filter(None, efforts), None)
 
 
+def _role_of(numbered_turn: tuple[int, InputMessage]) -> Literal["user", "assistant", "system"]:
+    _, turn = numbered_turn
+    return turn.role
+
+
+def _refuse_citations(blocks: list[tuple[JsonObject, str]]) -> None:
+    for block, field in blocks:
+        citations = block.get("citations")
+        if isinstance(citations, dict) and citations.get("enabled"):
+            raise unsupported_field(f"{field}.citations", "this server cannot cite sources, so turn citations off")
+
+
 def _visible_turns(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessage]]:
     """Yield the turns that the model sees, with their indexes.
 
@@ -109,13 +124,15 @@ def _visible_turns(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessag
     """
     last_of_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
-        if turn.role != "system" or turn.output_config is None:
+        may_lack_content = turn.role == "system" and turn.output_config is not None
+        if not may_lack_content:
             _required(turn.content, f"messages[{index}]", "content")
         only_changes_tools = isinstance(turn.content, list) and all(
             block.get("type") in TOOL_CHANGES for block in turn.content
         )
         is_cleared = turn.clear_at == "next_user_message" and index < last_of_user
-        if turn.role != "system" or not (turn.content is None or only_changes_tools or is_cleared):
+        is_hidden = turn.role == "system" and (turn.content is None or only_changes_tools or is_cleared)
+        if not is_hidden:
             yield index, turn
 
 
@@ -142,7 +159,9 @@ def _user_or_system(role: Literal["user", "system"], blocks: list[BlockWithPath]
     """
     results = [_result(block, field) for block, field in blocks if block.type == "tool_result"]
     text = _joined(_text(block, field) for block, field in blocks if block.type != "tool_result")
-    return [*results, Message(role, text)] if text or not results else results
+    if results and not text:
+        return results
+    return [*results, Message(role, text)]
 
 
 def _result(block: ContentBlock, field: str) -> Message:
@@ -176,8 +195,10 @@ def _blocks_in(content: BlockContent, field: str) -> list[BlockWithPath]:
 def _read(block: JsonObject, field: str) -> ContentBlock:
     """Validate one block. A block of an unknown type becomes a text block."""
     kind = _required(block.get("type"), field, "type")
+    if kind in ("redacted_thinking", *TOOL_CHANGES):
+        return ContentBlock("text", "")
     if kind not in _KNOWN_TYPES:
-        return ContentBlock("text", "" if kind in ("redacted_thinking", *TOOL_CHANGES) else text_or_image(block, field))
+        return ContentBlock("text", text_or_image(block, field))
     return read_field(block, ContentBlock, field)
 
 

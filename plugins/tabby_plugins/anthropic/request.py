@@ -25,6 +25,13 @@ _REFUSED = {
     "container": "this server runs no code",
     "compaction": _NO_COMPACTION,
 }
+# Maps the type of Anthropic's `tool_choice` to the core's value.
+_TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -100,16 +107,23 @@ class MessagesRequest(SamplerFields, kw_only=True):
         self._refuse_unsupported()
         output = self.output_config or OutputConfig()
         format_ = output.format or self.output_format
-        own = Constraint("json_schema", format_.schema, strict=True, field="output_config.format") if format_ else None
+        answer_schema = None
+        if format_:
+            answer_schema = Constraint("json_schema", format_.schema, strict=True, field="output_config.format")
         return GenerationRequest(
             prompt=self._conversation(effort_of_turn(self.messages) or output.effort),
             model=self.model or "",
-            # No engine reads a prompt without sampling a token, so 0 asks for one, which the writer drops.
-            max_tokens=1 if self.max_tokens == 0 else None if self.max_tokens == -1 else self.max_tokens,
+            max_tokens=self._token_limit(),
             stop=tuple(self.stop_sequences or ()),
             sampling=self.sampler_settings(),
-            constraint=self.constraint(own),  # or one from another server's field, such as `grammar`
+            constraint=self.constraint(answer_schema),  # or one from another server's field, such as `grammar`
         )
+
+    def _token_limit(self) -> int | None:
+        # No engine reads a prompt without sampling a token, so 0 asks for one, which the writer drops.
+        if self.max_tokens == 0:
+            return 1
+        return None if self.max_tokens == -1 else self.max_tokens
 
     def _refuse_unsupported(self) -> None:
         if self.thread is not None:
@@ -120,7 +134,8 @@ class MessagesRequest(SamplerFields, kw_only=True):
                 raise unsupported_field(field, reason)
         # Edits that clear old blocks are accepted and ignored. They only save tokens, so without them the model sees
         # more of the history, and nothing changes for the client.
-        for index, edit in enumerate((self.context_management.edits if self.context_management else None) or ()):
+        edits = self.context_management.edits if self.context_management else None
+        for index, edit in enumerate(edits or ()):
             if not edit.type.startswith("clear_"):
                 raise unsupported_field(f"context_management.edits[{index}]", _NO_COMPACTION)
 
@@ -130,16 +145,16 @@ class MessagesRequest(SamplerFields, kw_only=True):
         if not (self.messages and messages):
             raise ApiError("messages must not be empty", param="messages")
         choice = self.tool_choice or ToolChoice("auto")
-        named = choice.name if choice.type == "tool" else None
-        if choice.type == "tool" and not named:
+        forced_tool = choice.name if choice.type == "tool" else None
+        if choice.type == "tool" and not forced_tool:
             raise missing_field("tool_choice.name")
         last = messages[-1]
         conversation = Conversation(
             messages=messages,
             tools=read_tools(self.tools or [], self.messages),
-            tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
-            allowed_tools=(named,) if named else None,
-            parallel_calls=not (choice.disable_parallel_tool_use or named),
+            tool_choice=_TOOL_CHOICES[choice.type],
+            allowed_tools=(forced_tool,) if forced_tool else None,
+            parallel_calls=not (choice.disable_parallel_tool_use or forced_tool),
             reasoning_effort=effort,
             # A last message of the assistant is the start of the reply, which the model continues.
             continue_final_message=last.role == "assistant" and not last.calls,

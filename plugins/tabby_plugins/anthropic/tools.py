@@ -54,21 +54,23 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
     """Return the tools that are on offer at the end of the conversation, in the order of their declaration."""
     listed = [tool.translate(f"tools[{index}]") for index, tool in enumerate(declared)]
     tools = list(filter(None, listed))
-    known = {tool.name for tool in declared}  # skipped tools too, since a change may name one
+    known_names = {tool.name for tool in declared}  # skipped tools too, since a change may name one
     redefined: dict[str, Tool] = {}  # the tools that messages define
     removed: set[str | None] = set()
-    for block, field in _changes_in(turns):
-        change, field = read_field(block, _ToolChange, field), f"{field}.tool"
+    for block, block_field in _changes_in(turns):
+        change = read_field(block, _ToolChange, block_field)
+        field = f"{block_field}.tool"
         name = change.tool.name
         if change.type == "tool_addition" and change.tool.type == "tool_definition" and change.tool.definition:
-            known.add(name := change.tool.definition.name)
+            name = change.tool.definition.name
+            known_names.add(name)
             if tool := change.tool.definition.translate(f"{field}.definition"):
                 redefined[tool.name] = tool
         elif change.tool.type != "tool_reference":
             raise unsupported_field(
                 field, "this server takes only a tool_reference or a tool_definition, and no MCP tools"
             )
-        elif name is None or name not in known:
+        elif name is None or name not in known_names:
             raise ApiError(f"{field}.name: no tool {name!r:.80} is declared", param=f"{field}.name")
         if change.type == "tool_removal":
             removed.add(name)
@@ -82,10 +84,13 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
 def _changes_in(turns: list[InputMessage]) -> Iterator[tuple[JsonObject, str]]:
     """Yield each block that adds or removes a tool, with its path in the request."""
     for number, turn in enumerate(turns):
-        for index, block in enumerate(turn.content if isinstance(turn.content, list) else ()):
+        if not isinstance(turn.content, list):
+            continue
+        for index, block in enumerate(turn.content):
             field = f"messages[{number}].content[{index}]"
             if block.get("type") in TOOL_CHANGES:
                 yield block, field
             elif block.get("type") == "compaction":  # it carries the changes of the turns that it stands for
                 changes = read_field(block, _Compaction, field).tool_changes or ()
-                yield from ((change, f"{field}.tool_changes[{at}]") for at, change in enumerate(changes))
+                for change_index, change in enumerate(changes):
+                    yield change, f"{field}.tool_changes[{change_index}]"

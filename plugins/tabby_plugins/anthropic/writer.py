@@ -116,7 +116,8 @@ class MessageWriter:
                 self._close_prose()
                 reason = self._stop_reason(event)
                 stop = event.stop_string if reason == "stop_sequence" else None
-                delta, usage = {"stop_reason": reason, "stop_sequence": stop}, _usage(event.usage)
+                delta = {"stop_reason": reason, "stop_sequence": stop}
+                usage = _usage(event.usage)
                 extra = event.extra_fields()
                 self._message.update(delta, usage=usage, **extra)
                 self._frames += (_frame("message_delta", delta=delta, usage=usage, **extra), _frame("message_stop"))
@@ -125,11 +126,15 @@ class MessageWriter:
         """Start a content block with these fields, and prepare the template of its deltas."""
         self._close_prose()
         self._index += 1
-        self._kind, self._block, self._pieces = kind, {"type": kind, **fields}, []
+        self._kind = kind
+        self._block = {"type": kind, **fields}
+        self._pieces = []
         self._frames.append(_frame("content_block_start", index=self._index, content_block=self._block))
-        delta, key = _DELTAS[kind]
-        is_hidden = kind == "thinking" and self._request.hides_thinking
-        self._template = b"" if is_hidden else self._delta({"type": delta, key: msgspec.Raw(b"%b")})
+        if kind == "thinking" and self._request.hides_thinking:
+            self._template = b""
+        else:
+            delta_type, text_key = _DELTAS[kind]
+            self._template = self._delta({"type": delta_type, text_key: msgspec.Raw(b"%b")})
 
     def _close_prose(self) -> None:
         """Finish the open block if it is text or thinking. A call's block is finished by its `CallEnd`."""
@@ -137,7 +142,8 @@ class MessageWriter:
             self._finish_block(text="".join(self._pieces))
         elif self._kind == "thinking":
             text = "".join(self._pieces)
-            shown, hidden = ("", text) if self._request.hides_thinking else (text, "")
+            shown = "" if self._request.hides_thinking else text
+            hidden = text if self._request.hides_thinking else ""
             # Hidden reasoning travels in the signature, which the client sends back with its next request.
             signature = seal_reasoning(hidden)
             self._frames.append(self._delta({"type": "signature_delta", "signature": signature}))
@@ -154,8 +160,8 @@ class MessageWriter:
     def _stop_reason(self, finish: Finish) -> str:
         """Return Anthropic's `stop_reason`, which tells a full context from the request's own token limit."""
         if finish.reason == "length":
-            usage, window = finish.usage, self._context_length
-            is_full = window is not None and usage.prompt_tokens + usage.completion_tokens >= window
+            total_tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
+            is_full = self._context_length is not None and total_tokens >= self._context_length
             return "model_context_window_exceeded" if is_full else "max_tokens"
         # The SDK completes unclosed JSON by itself, so with the reason "tool_use" a client would run half a call.
         if self._has_broken_call:
