@@ -92,21 +92,24 @@ class Completer:
             code=LoggedCode(prompt_text, reply.content) if self._settings.log_code else None,
         )
         self._log.append_soon(record)
-        data = DebugData(
-            prompt.snippets if debug.return_snippets else None, prompt_text if debug.return_prompt else None
-        )
-        choices = [Choice(0, reply.content)]
-        return CompletionResponse(record.completion_id, choices, data if request.debug_options else None)
+        debug_data = None
+        if request.debug_options:
+            debug_data = DebugData(
+                snippets=prompt.snippets if debug.return_snippets else None,
+                prompt=prompt_text if debug.return_prompt else None,
+            )
+        return CompletionResponse(record.completion_id, [Choice(index=0, text=reply.content)], debug_data)
 
     async def _complete(self, task: _CompletionTask) -> tuple[CodePrompt, Reply]:
         """Return the prompt and the model's reply. A `raw_prompt` is used as it is, and `segments` are then ignored."""
         seed = task.request.seed
+        if seed is not None:
+            seed %= 2**63  # engines take seeds from 0 to 2**63 - 1
         request = GenerationRequest(
             prompt=RawPrompt((Span(task.debug.raw_prompt or "", trusted=True),)),
             model=task.model.name,
             max_tokens=self._settings.max_tokens,
-            # Completions are greedy by default. Engines take seeds from 0 to 2**63 - 1.
-            sampling=Sampling(temperature=task.request.temperature or 0, seed=seed and seed % 2**63),
+            sampling=Sampling(temperature=task.request.temperature or 0, seed=seed),  # greedy by default
         )
         if task.debug.raw_prompt is not None:
             prompt = CodePrompt([Span(task.debug.raw_prompt)])
@@ -119,8 +122,10 @@ class Completer:
         self, task: _CompletionTask, segments: Segments, request: GenerationRequest
     ) -> tuple[CodePrompt, Reply]:
         """Replace the request's empty prompt with one for the code at the cursor. Return it and the model's reply."""
-        gap = Gap(Cursor.between(segments.prefix, segments.suffix or ""), task.model, task.layout, task.cache_scope)
-        settings, signature = self._settings, None
+        cursor = Cursor.between(segments.prefix, segments.suffix or "")
+        gap = Gap(cursor, task.model, task.layout, task.cache_scope)
+        settings = self._settings
+        signature = None
         if settings.snippet_tokens and not task.debug.disable_retrieval_augmented_code_completion:
             signature = await self._search.signature(gap.cursor, task.language)
         room = settings.code_room(task.model.context_length)  # the most tokens that the prompt may have

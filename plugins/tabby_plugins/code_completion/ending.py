@@ -58,15 +58,18 @@ class Ending:
         # its first line ends with that code, as `await f()` does in front of `f()`.
         adds_lines = is_whole and not self._typed.strip() and not line.rstrip().endswith(self._rest.strip())
         if self._is_first_line and self._rest.strip() and not adds_lines:  # the cursor is in the middle of a line
-            self._text, self.has_ended = fit_between(self._typed, line, self._rest), True
+            self._text = fit_between(self._typed, line, self._rest)
+            self.has_ended = True
             return
         if line.strip():
             full_line = self._typed + line if self._is_first_line else line
-            if full_line.rstrip() == self._next_line or (not self._is_first_line and self._leaves_scope(line)):
+            meets_next_line = full_line.rstrip() == self._next_line
+            if meets_next_line or (not self._is_first_line and self._leaves_scope(line)):
                 self.has_ended = True
                 return
             self._note_indent(full_line)
-            self._text, self._gap = self._text + self._gap + line, "\n"
+            self._text += self._gap + line
+            self._gap = "\n"
         else:
             self._gap += line + "\n"
         self._is_first_line = False

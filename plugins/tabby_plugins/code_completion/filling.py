@@ -54,9 +54,20 @@ class Filler:
         If the user has typed the start of a recent suggestion, the first choice gets the rest of that one. Any other
         choice is cut by `Ending`, and remembered for that purpose.
         """
-        fields = (gap.model.name, gap.least_indent, request.max_tokens, request.stop, request.sampling)
-        place = gap.cache_scope, msgspec.json.encode(fields), gap.cursor
+        settings = msgspec.json.encode(
+            (gap.model.name, gap.least_indent, request.max_tokens, request.stop, request.sampling)
+        )
+        remember = partial(self._recent.add, gap.cache_scope, settings, gap.cursor)
+        reusable: list[KnownText] = []  # at most one, which the first choice takes
         # A seed must give the same text whatever came before, and logprobs must be those of the text.
-        rest = self._recent.rest(*place) if request.sampling.seed is None and request.logprobs is None else ""
-        known = [KnownText(rest.replace("\n", gap.cursor.line_ending))] if rest else []
-        return lambda: known.pop() if known else Ending(gap.cursor, gap.least_indent, partial(self._recent.add, *place))
+        if request.sampling.seed is None and request.logprobs is None:
+            untyped = self._recent.rest(gap.cache_scope, settings, gap.cursor)
+            if untyped:
+                reusable.append(KnownText(untyped.replace("\n", gap.cursor.line_ending)))
+
+        def make_trimmer() -> Trimmer:
+            if reusable:
+                return reusable.pop()
+            return Ending(gap.cursor, gap.least_indent, remember)
+
+        return make_trimmer

@@ -64,13 +64,15 @@ class InfillHandler:
     async def answer(self, http: HttpRequest) -> object:
         """Return a stream, one reply, or a list of replies if `n_cmpl` asks for several suggestions."""
         body: InfillRequest = http.body
-        request, timeout = body.translate(self._settings.max_tokens), self._settings.timeout
+        request = body.translate(self._settings.max_tokens)
+        timeout = self._settings.timeout
         model = await self._services.models.describe(body.model or self._settings.model, "generate")
         started = time.monotonic()
         try:
             async with asyncio.timeout(timeout if model.loaded else None):  # a load may take longer
                 answer = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
-            deadline = (started if model.loaded else time.monotonic()) + timeout  # a load does not count
+            counted_from = started if model.loaded else time.monotonic()  # a load does not count
+            deadline = counted_from + timeout
             if body.stream:
                 return EventStream(self._stream(body, answer, deadline))
             texts = await asyncio.gather(*(_whole_text(suggestion, deadline) for suggestion in answer.suggestions))
@@ -81,41 +83,50 @@ class InfillHandler:
 
     async def _start(self, body: InfillRequest, request: GenerationRequest, model: ModelInfo, scope: str) -> _Answer:
         """Build the prompt and start the suggestions. `scope` identifies the caller, for the caches."""
-        settings, context = self._settings, model.context_length
-        layout = settings.layout_for(model, self._services.models)
+        layout = self._settings.layout_for(model, self._services.models)
         gap = Gap(body.cursor(), model, layout, scope, body.n_indent or 0)
         builder = self._filler.builder(gap)
-        count = 1 if body.only_warms_cache else body.n_cmpl or 1
-        # The most tokens for the code around the cursor, and for the other files.
-        code_room, extra_room = settings.code_room(context), settings.infill_extra_tokens
-        if context:
-            # A small context is shared, so that the other files always get a third of it.
-            free = max(context - settings.max_tokens, context // 2)  # what the suggestion leaves to the prompt
-            extra_room = min(extra_room, max(free - code_room, free // 3))
-            code_room = min(code_room, free - extra_room)
+        count = 1 if body.only_warms_cache else (body.n_cmpl or 1)
+        code_room, extra_room = self._rooms(model.context_length)
 
         async def start_with(share: float) -> _Answer:
             snippets, is_truncated = await _newest_that_fit(body.input_extra or [], int(extra_room * share), builder)
-            spans = (await builder.build_after(snippets, int(code_room * share))).spans
+            prompt = await builder.build_after(snippets, int(code_room * share))
             started = time.monotonic()
-            generations = await self._generate(request, gap, spans, count) if spans else []
-            # An empty prompt gets one empty suggestion. A request filter may have chosen another model.
-            suggestions = [Suggestion(one, body, started) for one in generations] or [Suggestion(None, body, started)]
-            return _Answer(suggestions, generations[0].model_info if generations else model, is_truncated)
+            if not prompt.spans:  # an empty prompt gets one empty suggestion
+                return _Answer([Suggestion(None, body, started)], model, is_truncated)
+            generations = await self._generate(request, gap, prompt.spans, count)
+            suggestions = [Suggestion(generation, body, started) for generation in generations]
+            answering_model = generations[0].model_info  # a request filter may have chosen another model
+            return _Answer(suggestions, answering_model, is_truncated)
 
         return await halving_on_overflow(start_with)  # a prompt that overflows is built again, half as long
+
+    def _rooms(self, context_length: int | None) -> tuple[int, int]:
+        """Return the most tokens for the code around the cursor, and for the other files."""
+        code_room = self._settings.code_room(context_length)
+        extra_room = self._settings.infill_extra_tokens
+        if context_length:
+            # A small context is shared, so that the other files always get a third of it.
+            prompt_room = max(context_length - self._settings.max_tokens, context_length // 2)
+            extra_room = min(extra_room, max(prompt_room - code_room, prompt_room // 3))
+            code_room = min(code_room, prompt_room - extra_room)
+        return code_room, extra_room
 
     async def _generate(self, request: GenerationRequest, gap: Gap, spans: list[Span], count: int) -> list[Generation]:
         """Start `count` generations. Without a temperature, the first is greedy and the others are sampled."""
         if request.sampling.temperature is not None:
             return await self._services.generate_many([self._filler.request(request, gap, spans)], count)
 
-        def at(temperature: float) -> GenerationRequest:
+        def request_at(temperature: float) -> GenerationRequest:
             sampling = replace(request.sampling, temperature=temperature)
             return self._filler.request(replace(request, sampling=sampling), gap, spans)
 
-        others = await self._services.generate_many([at(_VARIED_TEMPERATURE)], count - 1) if count > 1 else []
-        return [await self._services.generate(at(0)), *others]
+        sampled = []
+        if count > 1:
+            sampled = await self._services.generate_many([request_at(_VARIED_TEMPERATURE)], count - 1)
+        greedy = await self._services.generate(request_at(0))
+        return [greedy, *sampled]
 
     async def _stream(self, body: InfillRequest, answer: _Answer, deadline: float) -> AsyncGenerator[bytes, None]:
         try:
@@ -135,7 +146,8 @@ async def _newest_that_fit(chunks: list[ExtraChunk], room: int, builder: CodePro
     """
     distinct: dict[str, Snippet] = {}
     for chunk in chunks[-_MAX_CHUNKS:]:
-        if (text := with_lf(chunk.text).strip("\n")).strip():
+        text = with_lf(chunk.text).strip("\n")
+        if text.strip():
             distinct.setdefault(text.strip(), Snippet(one_line(chunk.filename or "untitled"), text))
     kept = []
     for snippet in reversed(distinct.values()):
@@ -144,7 +156,9 @@ async def _newest_that_fit(chunks: list[ExtraChunk], room: int, builder: CodePro
         if (tokens := await builder.snippet_cost(snippet)) <= room:
             kept.append(snippet)
             room -= tokens
-    return _OtherFiles(kept[::-1], len(kept) < len(distinct) or len(chunks) > _MAX_CHUNKS)
+    kept.reverse()
+    is_truncated = len(kept) < len(distinct) or len(chunks) > _MAX_CHUNKS
+    return _OtherFiles(kept, is_truncated)
 
 
 async def _whole_text(suggestion: Suggestion, deadline: float) -> str:
@@ -165,6 +179,8 @@ def _reply(body: InfillRequest, answer: _Answer, index: int, content: str) -> Js
     if not body.response_fields:
         return reply
     # A nested field comes back under one flat key with the slash in it. A path that leads nowhere is left out.
-    objects = [(name, value) for name, value in reply.items() if isinstance(value, dict)]
-    by_path = reply | {f"{name}/{key}": value for name, members in objects for key, value in members.items()}
+    by_path = dict(reply)
+    for name, value in reply.items():
+        if isinstance(value, dict):
+            by_path |= {f"{name}/{key}": member for key, member in value.items()}
     return {path: by_path[path] for path in body.response_fields if path in by_path}

@@ -129,12 +129,16 @@ def has_markers(text: str, model: ModelInfo, layout: PromptLayout) -> bool:
 
 def fill(template: str, **fields: str) -> list[Span]:
     """Return the template with its fields filled in. Only the spans of the template's own text are trusted."""
-    spans, done = [], 0
+    spans = []
+    copied_up_to = 0
     for field in _FIELD.finditer(template):
-        if field[1] in fields:  # any other text in braces stays as it is
-            spans += [Span(template[done : field.start()], trusted=True), Span(fields[field[1]])]
-            done = field.end()
-    return [span for span in (*spans, Span(template[done:], trusted=True)) if span.text]
+        name = field[1]
+        if name in fields:  # any other text in braces stays as it is
+            spans.append(Span(template[copied_up_to : field.start()], trusted=True))
+            spans.append(Span(fields[name]))
+            copied_up_to = field.end()
+    spans.append(Span(template[copied_up_to:], trusted=True))
+    return [span for span in spans if span.text]
 
 
 def escape_markers(model: ModelInfo, spans: list[Span]) -> list[Span]:
@@ -145,8 +149,11 @@ def escape_markers(model: ModelInfo, spans: list[Span]) -> list[Span]:
     if model.has_tokenizer:
         return spans
 
-    def escape(marker: re.Match[str]) -> str:
-        return marker[0][:-1] + "\u200b" + marker[0][-1] if _spelling(model, marker[0]) else marker[0]
+    def escape(match: re.Match[str]) -> str:
+        marker = match[0]
+        if not _spelling(model, marker):
+            return marker
+        return marker[:-1] + "\u200b" + marker[-1]
 
     return [span if span.trusted else Span(_MARKER.sub(escape, span.text)) for span in spans]
 
@@ -168,12 +175,15 @@ def _respelled(model: ModelInfo, template: str) -> str:
     If the model's token is `▁<SUF>`, that replaces `<SUF>` and any space before it. A template that has such spellings
     already is left alone, and so is that of a model without a tokenizer, whose engine gets text.
     """
+    if not model.has_tokenizer or "▁<" in template:
+        return template
 
-    def respell(marker: re.Match[str]) -> str:
-        spelling = _spelling(model, marker[1]) or marker[1]
-        return marker[0] if spelling == marker[1] else spelling
+    def respell(match: re.Match[str]) -> str:
+        marker_with_space, marker = match[0], match[1]
+        spelling = _spelling(model, marker) or marker
+        return marker_with_space if spelling == marker else spelling
 
-    return _SPACED_MARKER.sub(respell, template) if model.has_tokenizer and "▁<" not in template else template
+    return _SPACED_MARKER.sub(respell, template)
 
 
 def _folder_template(model: ModelInfo) -> str | None:

@@ -29,8 +29,11 @@ def fit_between(typed: str, suggestion: str, rest: str) -> str:
     Between `f(` and `)`, the suggestion `g(a)) + 1` becomes `g(a)`.
     """
     typed, rest = typed[-_NEARBY:], rest[:_NEARBY]
-    if rest.startswith(_QUOTES) and len(re.findall(rf"(?<!\\){rest[0]}", typed)) % 2:  # the string ends at the cursor
-        return re.split(rf"(?<!\\){rest[0]}", suggestion, maxsplit=1)[0]
+    if rest.startswith(_QUOTES):
+        unescaped_quote = rf"(?<!\\){rest[0]}"
+        is_inside_string = len(re.findall(unescaped_quote, typed)) % 2 == 1
+        if is_inside_string:  # the string ends at the cursor
+            return re.split(unescaped_quote, suggestion, maxsplit=1)[0]
     if closed_later := len(unpaired(rest).closing):
         # The suggestion ends at its first closing bracket that `rest` already supplies.
         may_close = max(0, len(unpaired(typed).opening) - closed_later)
@@ -44,10 +47,12 @@ def _before_repeat(suggestion: str, rest: str) -> str:
 
     The longest end of it that is also a start of `rest` is tried first, and then its last copy of the whole `rest`.
     """
-    code, line = rest.strip(), suggestion.rstrip()
-    starts = range(max(0, len(line) - len(code)), len(line))
-    places = [start for start in starts if code.startswith(line[start:]) and not _splits_word(code, len(line) - start)]
-    for place in (*places, line.rfind(code)):
+    code = rest.strip()
+    line = suggestion.rstrip()
+    overlaps = range(min(len(line), len(code)), 0, -1)  # in characters, the longest first
+    cuts = [len(line) - size for size in overlaps if code.startswith(line[-size:]) and not _splits_word(code, size)]
+    cuts.append(line.rfind(code))  # -1 if there is no copy
+    for place in cuts:
         # A cut must not drop a closing bracket whose opening one is in the kept part or before the cursor.
         drops_bracket = unpaired(line[:place]).opening or unpaired(line[place:]).closing
         if place >= 0 and not _splits_word(line, place) and not drops_bracket:
@@ -61,13 +66,15 @@ def _splits_word(text: str, place: int) -> bool:
 
 def unpaired(text: str) -> Unpaired:
     """Find the unpaired brackets outside strings. Any kinds make a pair, and an unclosed string counts as opening."""
-    found = Unpaired([], [])
+    closing: list[int] = []
+    opening: list[int] = []
     for match in _STRING_OR_BRACKET.finditer(text):
-        is_open_string = match[0][0] in _QUOTES and not match[0][1:].endswith(match[0][0])
-        if match[0] in "([{" or is_open_string:
-            found.opening.append(match.start())
-        elif match[0] in ")]}" and found.opening:
-            found.opening.pop()
-        elif match[0] in ")]}":
-            found.closing.append(match.start())
-    return found
+        token = match[0]
+        is_open_string = token[0] in _QUOTES and not token[1:].endswith(token[0])
+        if token in "([{" or is_open_string:
+            opening.append(match.start())
+        elif token in ")]}" and opening:
+            opening.pop()
+        elif token in ")]}":
+            closing.append(match.start())
+    return Unpaired(closing, opening)

@@ -70,10 +70,14 @@ class CodePromptBuilder(Struct, frozen=True):
         if signature and self.comments:
             prefix, line = self._with_comment(prefix, line, self.comments.commented(signature.body))
         if self.heals_tokens:  # the line's tokens are rounded up to whole steps, so typing seldom changes the room
-            room -= (await self.count(Span(line)) // step + 1) * step
+            line_tokens = await self.count(Span(line))
+            room -= (line_tokens // step + 1) * step
         prefix, suffix = await around_cursor(prefix, suffix, max(1, room), lambda text: self.count(Span(text)))
         spans = self._arrange(snippets or None, prefix, suffix)
-        return CodePrompt([*spans, Span(line)] if line else spans, [*snippets, signature] if signature else snippets)
+        if line:
+            spans.append(Span(line))
+        included = [*snippets, signature] if signature else snippets
+        return CodePrompt(spans, included)
 
     async def snippet_cost(self, snippet: Snippet) -> int:
         """Return how many tokens a snippet takes in the prompt."""
@@ -85,23 +89,28 @@ class CodePromptBuilder(Struct, frozen=True):
         Of a long line, only the end follows the layout: between one and two times `characters`. That end starts at a
         multiple of `characters`, so that it seldom moves while the user types.
         """
-        prefix, line, suffix = self.cursor.prefix, "", self.cursor.suffix
+        line = ""
+        suffix = self.cursor.suffix
         # Without healing, a model copes better with half a word in the prefix, where its training had such words.
         if self.heals_tokens:
-            line = self.cursor.typed
-            line = line[max(0, len(line) // characters - 1) * characters :]
+            typed = self.cursor.typed
+            chunks_in_prefix = max(0, len(typed) // characters - 1)
+            line = typed[chunks_in_prefix * characters :]
             # Editors add closing brackets and quotes by themselves, which would change the suffix. The model writes
             # its own instead, and `fit_between` removes them.
             if line.strip() and _CLOSERS.fullmatch(self.cursor.rest):
                 suffix = suffix[len(self.cursor.rest) :]
-        # An empty suffix becomes a newline. Models were trained on files that end in one, and without it they do not
-        # stop writing.
-        return prefix.removesuffix(line), line, (suffix or "\n") if self.layout.takes_suffix else ""
+        if not self.layout.takes_suffix:
+            suffix = ""
+        elif not suffix:
+            suffix = "\n"  # models were trained on files that end in a newline, and without one do not stop writing
+        return self.cursor.prefix.removesuffix(line), line, suffix
 
     def _with_comment(self, prefix: str, line: str, comment: str) -> tuple[str, str]:
         """Return `prefix` and `line` with a comment right above the cursor's line, where it spoils the least cache."""
         typed = self.cursor.typed
-        commented = typed[: len(typed) - len(typed.lstrip())] + comment + typed
+        indent = typed.removesuffix(typed.lstrip())
+        commented = indent + comment + typed
         if line == typed:
             return prefix, commented
         return (self.cursor.above + commented).removesuffix(line), line  # some or all of `typed` is in the prefix
@@ -111,16 +120,18 @@ class CodePromptBuilder(Struct, frozen=True):
 
         A model without a layout for several files gets the snippets as comments before the prefix.
         """
-        others = [span for snippet in snippets or () for span in self._snippet(snippet)]
-        syntax = self.layout.multi_file
-        if syntax is None or snippets is None:
-            return fill(self.layout.template, prefix="".join(span.text for span in others) + prefix, suffix=suffix)
-        name = _REPOSITORY_NAME.search(one_line(self.file.git_url or ""))
+        snippet_spans = [span for snippet in snippets or () for span in self._snippet(snippet)]
+        multi_file = self.layout.multi_file
+        if multi_file is None or snippets is None:
+            comments = "".join(span.text for span in snippet_spans)
+            return fill(self.layout.template, prefix=comments + prefix, suffix=suffix)
+        match = _REPOSITORY_NAME.search(one_line(self.file.git_url or ""))
+        repository = match[1] if match else "project"
         path = one_line(self.file.path or "untitled")
         return [
-            *fill(syntax.header, repository=name[1] if name else "project"),
-            *others,
-            *fill(syntax.this_file, path=path, prefix=prefix, suffix=suffix),
+            *fill(multi_file.header, repository=repository),
+            *snippet_spans,
+            *fill(multi_file.this_file, path=path, prefix=prefix, suffix=suffix),
         ]
 
     def _snippet(self, snippet: Snippet) -> list[Span]:

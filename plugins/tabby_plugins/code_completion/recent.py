@@ -38,10 +38,14 @@ class RecentSuggestions:
     def rest(self, scope: str, settings: bytes, cursor: Cursor) -> str:
         """Return what is left of a suggestion whose start has been typed since, or "" if there is none."""
         for old in self._by_scope.get(scope, ()):
-            before, typed = cursor.prefix[max(0, old.place - _COMPARED) : old.place], cursor.prefix[old.place :]
-            is_same_place = (old.settings, old.before, old.after) == (settings, before, cursor.suffix[:_COMPARED])
-            if is_same_place and typed and old.text.startswith(typed) and old.text[len(typed) :].strip():
-                return old.text[len(typed) :]
+            before = cursor.prefix[max(0, old.place - _COMPARED) : old.place]
+            after = cursor.suffix[:_COMPARED]
+            if (old.settings, old.before, old.after) != (settings, before, after):
+                continue
+            typed = cursor.prefix[old.place :]
+            untyped = old.text[len(typed) :]
+            if typed and old.text.startswith(typed) and untyped.strip():
+                return untyped
         return ""
 
 

@@ -10,6 +10,7 @@ from tabby_plugins.code_completion.wire import Snippet
 
 _NEARBY = 1000  # characters before the cursor
 _MAX_CHARACTERS = 300  # of a signature
+_CALLEE_CHARACTERS = 120  # how much of a call's end is searched for its callee
 _CALLEE = re.compile(r"(?:\b(\w++)(?:\.|::|->)|(\.))?\b(\w++)\Z")
 _SEVERAL_WORDS = re.compile(r"[a-z0-9][_A-Z]\w")
 
@@ -25,22 +26,30 @@ def signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet |
 
     `call` is the cursor's line up to and including an open parenthesis, and `above` is the code above that line.
     """
-    if not (callee := _CALLEE.search(call[-120:-1])):  # the text just before the parenthesis
+    before_parenthesis = call[-_CALLEE_CHARACTERS:-1]
+    callee = _CALLEE.search(before_parenthesis)
+    if not callee:
         return None
     # `json.loads` has an owner, `f().loads` only a dot, and `loads` neither.
     owner, dot, name = callee.groups()
-    namesakes = [hit for hit in hits if hit.name == name and (owner or dot or hit.kind != "method")]
+    may_be_method = bool(owner or dot)
+    namesakes = [hit for hit in hits if hit.name == name and (may_be_method or hit.kind != "method")]
     if owner:
         meant = [hit for hit in namesakes if owner in _module_names(hit)]
     else:
         imports = " ".join(line for line in above.splitlines() if name in line and "import" in line)
-        meant = [hit for hit in namesakes if not _module_names(hit).isdisjoint(re.findall(r"\w+", imports))]
+        imported_words = set(re.findall(r"\w+", imports))
+        meant = [hit for hit in namesakes if _module_names(hit) & imported_words]
     # A name of one word, such as `get`, is as likely to be the language's or a library's own.
     if not meant and len(namesakes) == 1 and _SEVERAL_WORDS.search(name):
         meant = namesakes
-    if not meant or (signature := _signature(meant[0])) in above:  # the prompt may show it already
+    if not meant:
         return None
-    return Snippet(meant[0].filepath, signature, meant[0].score)
+    best = meant[0]
+    signature = _signature(best)
+    if signature in above:  # the prompt may show it already
+        return None
+    return Snippet(best.filepath, signature, best.score)
 
 
 def _module_names(hit: SearchHit) -> set[str]:
@@ -50,7 +59,8 @@ def _module_names(hit: SearchHit) -> set[str]:
 
 def _signature(hit: SearchHit) -> str:
     """Return the definition's first statement, on one line."""
-    start = hit.body.rfind("\n", 0, max(0, hit.body.find(hit.name))) + 1  # after any decorators
+    name_offset = max(0, hit.body.find(hit.name))
+    start = hit.body.rfind("\n", 0, name_offset) + 1  # of the name's line, which is after any decorators
     text = ""
     for line in hit.body[start : start + _MAX_CHARACTERS].split("\n"):
         text = f"{text} {line.strip()}".lstrip()

@@ -71,11 +71,13 @@ class SnippetSelector:
 
         Of a long definition that was found twice, nothing is left. Of a class whose method was chosen, the top is left.
         """
-        lines, code = body.split("\n"), _lines(body)  # `code` has no blank lines, so `places` maps it to `lines`
-        places = (place for place, line in enumerate(lines) if line.strip())
-        for start, place in enumerate(places):
-            if any(code[start] == chosen[0] and code[start : start + len(chosen)] == chosen for chosen in self._chosen):
-                return "\n".join(lines[:place])
+        lines = body.split("\n")
+        code = _lines(body)  # without the blank lines
+        line_numbers = [number for number, line in enumerate(lines) if line.strip()]  # one for each line of `code`
+        for start, line_number in enumerate(line_numbers):
+            for chosen in self._chosen:
+                if code[start] == chosen[0] and code[start : start + len(chosen)] == chosen:
+                    return "\n".join(lines[:line_number])
         return body
 
     def _is_shown(self, filepath: str, lines: list[str]) -> bool:
@@ -85,9 +87,12 @@ class SnippetSelector:
         if lines[0] not in self._shown:
             return False
         # A snippet of the current file whose first line is in the prompt is an older version of the code being edited.
-        same_file = self._filepath and f"/{self._filepath}".replace("\\", "/").endswith(f"/{filepath}")
-        is_two_thirds_shown = 3 * sum(line in self._shown for line in lines) >= 2 * len(lines)
-        return bool(same_file) or is_two_thirds_shown
+        if self._filepath:
+            current_path = "/" + self._filepath.replace("\\", "/")
+            if current_path.endswith(f"/{filepath}"):
+                return True
+        shown_count = sum(line in self._shown for line in lines)
+        return 3 * shown_count >= 2 * len(lines)  # at least two thirds
 
 
 def _first_lines(text: str, characters: int) -> str:

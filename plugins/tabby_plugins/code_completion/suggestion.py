@@ -29,14 +29,16 @@ class Suggestion:
         """
         if self._generation is None:
             return
-        has_code, batches = False, aiter(self._generation)
+        has_code = False
+        batches = aiter(self._generation)
         try:
             while not self._finish:
                 soft_limit = self._time_limit() if has_code else None
                 if soft_limit is not None and time.monotonic() >= soft_limit:
                     break
+                wait_until = min(soft_limit or deadline, deadline)
                 try:
-                    async with asyncio.timeout(min(soft_limit or deadline, deadline) - time.monotonic()):
+                    async with asyncio.timeout(wait_until - time.monotonic()):
                         events = await anext(batches)
                 except TimeoutError:
                     if soft_limit is None:
@@ -56,11 +58,17 @@ class Suggestion:
         """Return the fields of llama-server's reply that say why the text ended, and what it cost."""
         usage = self._generation.usage if self._generation else Usage()
         predicted = 0 if self._request.only_warms_cache else usage.completion_tokens
-        first_token, finish = self._first_token or self._ended, self._finish
-        word = finish.stop_string if finish else None
+        first_token = self._first_token or self._ended
+        stop_string = self._finish.stop_string if self._finish else None
+        if stop_string:
+            stop_type = "word"
+        elif self._finish and self._finish.reason == "stop":
+            stop_type = "eos"
+        else:
+            stop_type = "limit"
         return {
-            "stop_type": "word" if word else "eos" if finish and finish.reason == "stop" else "limit",
-            "stopping_word": word or "",
+            "stop_type": stop_type,
+            "stopping_word": stop_string or "",
             "tokens_predicted": predicted,
             "tokens_evaluated": usage.prompt_tokens,
             "tokens_cached": usage.cached_tokens,

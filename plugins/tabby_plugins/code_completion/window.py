@@ -26,21 +26,25 @@ async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tu
     if len(prefix) + len(suffix) <= room and len((prefix + suffix).encode()) <= room:
         return prefix, suffix
     # The suffix reserves up to its share, and the prefix may take all the rest.
-    _, reserved = await _take(_blocks_forward(suffix), room // _SUFFIX_SHARE, count)
-    before, used = await _take(_blocks_backward(prefix), room - reserved, count, backward=True)
+    reserved = await _take(_blocks_forward(suffix), room // _SUFFIX_SHARE, count)
+    before = await _take(_blocks_backward(prefix), room - reserved.tokens, count, backward=True)
     # If the prefix was trimmed, the suffix gets a fixed share. The room that is left over changes with every keystroke,
     # which would spoil the cache in layouts that put the suffix first.
-    suffix_room = room - used if before == len(prefix) else room // _SUFFIX_SHARE
-    after, _ = await _take(_blocks_forward(suffix), suffix_room, count)
-    return prefix[len(prefix) - before :], suffix[:after]
+    is_prefix_whole = before.characters == len(prefix)
+    suffix_room = room - before.tokens if is_prefix_whole else room // _SUFFIX_SHARE
+    after = await _take(_blocks_forward(suffix), suffix_room, count)
+    return prefix[len(prefix) - before.characters :], suffix[: after.characters]
 
 
 async def _take(blocks: Iterable[str], room: int, count: Count, *, backward: bool = False) -> _Taken:
     """Return the size of the first blocks that fit in `room`. With `backward`, they lie before the cursor."""
     characters = used = 0
     for block in blocks:
-        if used + (tokens := await count(block)) > room:
-            return _Taken(characters, used) if characters else await _take_part(block, room, count, backward=backward)
+        tokens = await count(block)
+        if used + tokens > room:
+            if characters == 0:
+                return await _take_part(block, room, count, backward=backward)
+            break
         characters += len(block)
         used += tokens
     return _Taken(characters, used)
@@ -50,7 +54,9 @@ async def _take_part(block: str, room: int, count: Count, *, backward: bool) -> 
     """Do the work of `_take` when even the block next to the cursor is too large, by taking a part of it."""
     size = len(block)
     while size := size * 3 // 4:
-        if (tokens := await count(block[-size:] if backward else block[:size])) <= room:
+        part = block[-size:] if backward else block[:size]
+        tokens = await count(part)
+        if tokens <= room:
             return _Taken(size, tokens)
     return _Taken(0, 0)
 
