@@ -67,14 +67,16 @@ class CloneStore:
         if credentials := repository.credentials:
             # The empty value turns off the user's credential helpers, which might store the secret. `_HELPER` then
             # gives the credentials to this host only.
-            host = repository.url.split("/")[2]
+            host = repository.url.removeprefix("https://").partition("/")[0]
             options += ["-c", "credential.helper=", "-c", f"credential.https://{host}.helper={_HELPER}"]
             environment |= {"TABBY_GIT_USER": credentials.user, "TABBY_GIT_PASSWORD": credentials.password}
         complaint = _run(["git", *options, *arguments], self._place(repository.url), environment, self._timeout)
         if complaint is None:
             return
         if credentials:  # hide the secret, which the git server may have repeated in its error
-            complaint = complaint.replace(credentials.password or credentials.user or "***", "***")
+            secret = credentials.password or credentials.user
+            if secret:
+                complaint = complaint.replace(secret, "***")
         raise SetupError(f"git {arguments[0]} failed: {' '.join(complaint.split())}")
 
 
@@ -100,5 +102,8 @@ def _run(command: list[str], folder: Path, environment: dict[str, str], timeout:
         finally:
             if process.returncode is None:  # after a timeout or an interrupt
                 with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+                    if os.name == "posix":
+                        os.killpg(process.pid, signal.SIGKILL)
+                    else:
+                        process.kill()
     return complaint if process.returncode else None

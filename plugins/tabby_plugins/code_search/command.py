@@ -52,16 +52,21 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
         from tabby_plugins.code_search.indexer import Indexer  # it needs the extra, which was checked above
 
         with closing(Indexer(config.data_dir, settings, rebuild=rebuild)) as indexer:
-            failed, dropped = [], []
+            failed = []
+            dropped = []
             if remove:
                 dropped = list(chosen)
                 if absent := [url for url in chosen if url not in indexer.manifests]:
                     indexed = ", ".join(indexer.manifests) or "none"
                     raise SetupError(f"{absent[0]} is not indexed; the index has: {indexed}")
             else:
-                failed = [url for url in chosen if not _update(indexer, chosen[url], configured=url in configured)]
+                for url, repository in chosen.items():
+                    succeeded = _update(indexer, repository, configured=url in configured)
+                    if not succeeded:
+                        failed.append(url)
             if not names:  # remove what the config listed at an earlier run, and no longer does
-                dropped = [url for url, known in indexer.manifests.items() if known.configured and url not in chosen]
+                configured_before = [url for url, manifest in indexer.manifests.items() if manifest.configured]
+                dropped = [url for url in configured_before if url not in chosen]
             for url in dropped:
                 indexer.remove(url)
                 click.echo(f"{url}: removed")
@@ -71,7 +76,8 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
                 if settings.embedding_model:  # The indexer's lock covers the vectors too.
                     asyncio.run(_update_vectors(config, open_services, settings.embedding_model, rebuild=rebuild))
         if failed:
-            raise SetupError(f"{'nothing was rebuilt: ' if rebuild else ''}could not index {', '.join(failed)}")
+            message = f"could not index {', '.join(failed)}"
+            raise SetupError(f"nothing was rebuilt: {message}" if rebuild else message)
 
     return index
 

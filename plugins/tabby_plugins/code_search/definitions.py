@@ -37,17 +37,22 @@ class _Match(NamedTuple):
     name_node: tree_sitter.Node
 
 
+class _Enclosing(NamedTuple):
+    end_byte: int
+    name: str
+
+
 def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definition]:
     """Yield a file's definitions in order, nested ones too."""
     source = text.encode()
     lines = source.split(b"\n")
-    enclosing: list[tuple[int, str]] = []  # the end offset and name of each open definition, outermost first
+    enclosing: list[_Enclosing] = []  # the definitions that are open, outermost first
     for kind, node, name_node in _matches(source, language):
         start, end = node.start_byte, node.end_byte
         row, column = node.start_point
         if column <= _MAX_LEAD_IN:
             start -= column
-        while enclosing and enclosing[-1][0] < end:
+        while enclosing and enclosing[-1].end_byte < end:
             enclosing.pop()
         name = source[name_node.start_byte : name_node.end_byte].decode()
         whole = source[start : min(end, start + _MAX_SEARCHED_BYTES)].decode(errors="ignore")
@@ -55,9 +60,9 @@ def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definitio
         remarks = _remarks_above(lines, row)
         # A class or module is matched only by its first lines, because its members are indexed separately.
         searched = remarks + (body if kind in _CONTAINERS else whole)
-        owner = enclosing[-1][1] if enclosing else ""
+        owner = enclosing[-1].name if enclosing else ""
         yield Definition(name, kind, owner, body, searched, remarks)
-        enclosing.append((end, name))
+        enclosing.append(_Enclosing(end, name))
 
 
 @cache
@@ -72,9 +77,11 @@ def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
     Each of the language's patterns captures two nodes: the name as "name", and the whole definition under its kind.
     """
     grammar, query = _compiled(language)
-    matches = tree_sitter.QueryCursor(query).matches(tree_sitter.Parser(grammar).parse(source).root_node)
+    tree = tree_sitter.Parser(grammar).parse(source)
+    matches = tree_sitter.QueryCursor(query).matches(tree.root_node)
     by_name: dict[int, _Match] = {}  # by the offset of the name
-    for _, captures in sorted(matches, key=lambda match: match[0]):  # by pattern, so that the earliest one wins
+    in_pattern_order = sorted(matches, key=lambda match: match[0])  # so that the earliest pattern wins
+    for _pattern_index, captures in in_pattern_order:
         name = _innermost_name(captures.pop("name")[0])
         kind, nodes = captures.popitem()
         if name.end_byte > name.start_byte:  # tree-sitter inserts empty names to recover from an error

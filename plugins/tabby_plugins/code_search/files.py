@@ -34,7 +34,8 @@ class SourceFile(Struct, frozen=True):
 
     @property
     def size(self) -> int:
-        return self.stamp[0]
+        size, _mtime, _ctime = self.stamp
+        return size
 
     def read(self) -> str:
         text = Path(self.location).read_text(encoding="utf-8-sig", errors="replace")
@@ -109,7 +110,8 @@ def _read_rules(folder: str, name: str) -> list[_Rule]:
     for line in reversed(lines):
         with suppress(ValueError, re.error):  # a malformed pattern is skipped, as git does
             only_folders = line.rstrip().endswith("/")
-            pattern, ignores = GitIgnoreSpecPattern.pattern_to_regex(line.rstrip()[:-1] if only_folders else line)
+            glob = line.rstrip().removesuffix("/") if only_folders else line
+            pattern, ignores = GitIgnoreSpecPattern.pattern_to_regex(glob)
             if pattern is not None:
                 # pathspec also matches everything under a matched folder, and this turns that off. The walk already
                 # skips ignored folders, and a negated rule must not apply to a folder's contents.

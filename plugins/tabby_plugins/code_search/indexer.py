@@ -60,30 +60,33 @@ class Indexer:
 
     def update(self, repository: Repository, *, configured: bool = False, track: Tracker = iter) -> UpdateSummary:
         """Index a repository's changed files. `configured` records that the config lists it."""
-        url, summary = repository.url, UpdateSummary()
+        url = repository.url
+        summary = UpdateSummary()
         files = self._list(repository, summary)
-        old = self.manifests.get(url)
-        known = old.files if old else {}
+        old_manifest = self.manifests.get(url)
+        old_stamps = old_manifest.files if old_manifest else {}
         stamps = {file.path: file.stamp for file in files}
-        changed = [file for file in files if known.get(file.path) != file.stamp]
+        changed = [file for file in files if old_stamps.get(file.path) != file.stamp]
         summary.unchanged = len(files) - len(changed)
-        summary.deleted = len(known.keys() - stamps.keys())
+        summary.deleted = len(old_stamps.keys() - stamps.keys())
 
         with self._writing():
-            for path, stamp in known.items():
+            for path, stamp in old_stamps.items():
                 if stamps.get(path) != stamp:  # the file has changed or is gone, so its definitions go
                     self._writer.delete_documents_by_term("file", store.file_key(url, path))
             for file, reading in zip(track(changed), read_ahead(changed), strict=True):
                 try:
-                    self._add(url, file, *reading.result(), summary)
+                    language, definitions = reading.result()
+                    self._add(url, file, language, definitions, summary)
                 except SkippedFileError as reason:  # it keeps its stamp, so it is not read again until it changes
                     summary.skipped[file.path] = str(reason)
                 except OSError as error:
                     summary.skipped[file.path] = str(error.strerror)
                     del stamps[file.path]  # so that the next run tries again
 
-            self.manifests[url] = manifest = store.Manifest(url, configured, stamps)
-            if manifest != old:
+            manifest = store.Manifest(url, configured, stamps)
+            self.manifests[url] = manifest
+            if manifest != old_manifest:
                 self._writer.delete_documents_by_term("manifest_of", url)
                 self._writer.add_document(store.manifest_document(manifest))
                 self._changed = True
@@ -111,9 +114,13 @@ class Indexer:
 
     def _list(self, repository: Repository, summary: UpdateSummary) -> list[SourceFile]:
         """Return the files to index, after fetching a remote repository. Note the skipped ones in `summary`."""
+
+        def skip(path: str, reason: str) -> None:
+            summary.skipped[path] = reason
+
         try:
             root = repository.folder or self._clones.update(repository)
-            files = list(source_files(root, summary.skipped.__setitem__))
+            files = list(source_files(root, skip))
         except OSError as error:
             raise RepositoryError(f"{error.strerror}: {error.filename}") from error
         except SetupError as error:

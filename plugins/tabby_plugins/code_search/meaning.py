@@ -38,8 +38,8 @@ class MeaningSearch:
         """
         try:
             vectors = self._current(searcher)
-            # The longer timeout is for an event loop that has stopped.
-            query, probe = asyncio.run_coroutine_threadsafe(self._embed(text), self._loop).result(2 * SECONDS_TO_WAIT)
+            embedding = asyncio.run_coroutine_threadsafe(self._embed(text), self._loop)
+            query, probe = embedding.result(2 * SECONDS_TO_WAIT)  # this timeout is for an event loop that has stopped
             if not vectors.are_from([probe]):
                 raise UnusableVectorsError(f"the vectors come from another model, then named {vectors.header.model!r}")
         except UnusableVectorsError as error:
@@ -64,7 +64,8 @@ class MeaningSearch:
     def _current(self, searcher: Searcher) -> Vectors:
         """Return the vectors of this state of the index. The file is read again only if it or the index has changed."""
         with self._lock:
-            if (state := (searcher, revision(self._folder, FILE_NAME))) != self._read_for:
+            state = (searcher, revision(self._folder, FILE_NAME))
+            if state != self._read_for:
                 try:
                     vectors = Vectors.read(self._folder)
                     is_current = vectors.header.index_digest == content_digest(searcher)

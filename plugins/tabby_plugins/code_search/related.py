@@ -37,8 +37,9 @@ def related(searcher: Searcher, code: str, language: str, limit: int) -> list[Se
 
     hits: list[SearchHit] = []
     namesakes: Counter[str] = Counter()
-    # More hits than `limit` are fetched, because surplus namesakes are dropped. tantivy panics at a limit of 0.
-    for score, address in searcher.search(query, max(1, min(4 * limit, searcher.num_docs)), count=False).hits:
+    to_fetch = min(4 * limit, searcher.num_docs)  # more than `limit`, because surplus namesakes are dropped
+    to_fetch = max(1, to_fetch)  # tantivy panics at a limit of 0
+    for score, address in searcher.search(query, to_fetch, count=False).hits:
         if len(hits) >= limit:
             break
         hit = read_hit(searcher, score, address)
@@ -66,4 +67,5 @@ def _open_calls(code: str) -> Iterator[Query]:
         bonuses.append(fixed_score(15, filter_by("kind", kinds)))
         # A Rust macro is called as `name!` but defined as `name`.
         named = any_of(term("name", spelling) for spelling in {name, name.removesuffix("!")})
-        yield preferring(fixed_score(_OPEN_CALL * (_MAX_OPEN_CALLS - depth), named), bonuses)
+        points = _OPEN_CALL * (_MAX_OPEN_CALLS - depth)
+        yield preferring(fixed_score(points, named), bonuses)

@@ -53,7 +53,9 @@ def search(
     # Quotes and AND ask for exact words, which a definition that is only near in meaning may lack.
     if meaning and parsed.terms and not parsed.needs_all and '"' not in parsed.text:
         neighbours = meaning.nearest(searcher, parsed.text, parsed.kinds, parsed.languages)
-        query = _query(parsed, _nearness(neighbours, _best_keyword_score(searcher, query))) if neighbours else query
+        if neighbours:
+            nearness = _nearness(neighbours, _best_keyword_score(searcher, query))
+            query = _query(parsed, nearness)
     # The limit and offset are clamped. tantivy panics at a limit of 0, and it allocates memory for limit + offset hits
     # however small the index is.
     size = searcher.num_docs
@@ -87,7 +89,7 @@ def _query(parsed: _Parsed, nearness: Sequence[Query] = ()) -> Query:
 
     `nearness` has queries for the definitions that are near in meaning, which match in place of the terms.
     """
-    text, terms, combine = parsed.text, parsed.terms, all_of if parsed.needs_all else any_of
+    text, terms = parsed.text, parsed.terms
     required = []
     if parsed.kinds:
         required.append(filter_by("kind", parsed.kinds))
@@ -96,14 +98,18 @@ def _query(parsed: _Parsed, nearness: Sequence[Query] = ()) -> Query:
     if parsed.names:
         required.append(any_of(any_of([_in_name(name), _named(name, _EXACT_NAME)]) for name in parsed.names))
     if terms:
-        whole = _named(" ".join(terms), _EXACT_NAME)
+        combine = all_of if parsed.needs_all else any_of
+        by_terms = combine(map(_anywhere, terms))
+        terms_as_name = _named(" ".join(terms), _EXACT_NAME)
         # The whole text is also tried as a name, because names such as `valid?` and `operator+` hold punctuation.
         as_typed = fixed_score(2 * _EXACT_NAME, term("name", text))
-        required.append(any_of([combine(map(_anywhere, terms)), whole, as_typed, *nearness]))
+        required.append(any_of([by_terms, terms_as_name, as_typed, *nearness]))
     elif text and not required:  # it is only punctuation, such as the name of the operator `<=>`
         required.append(term("name", text))
     # In `Shape::area`, each term may be the name or its scope, which is its class, file or folder.
-    bonuses = [any_of([_named(one, 10), term("scope", name_key(one))]) for one in terms] if len(terms) > 1 else []
+    bonuses = []
+    if len(terms) > 1:
+        bonuses = [any_of([_named(one, 10), term("scope", name_key(one))]) for one in terms]
     return preferring(all_of(required), bonuses)
 
 
@@ -120,7 +126,8 @@ def _nearness(neighbours: list[Neighbour], best_keyword_score: float) -> list[Qu
     for place, nearness in neighbours:
         # These fields together identify the definition in the index.
         parts = [term("file", place.file), term("name", place.name), term("kind", place.kind)]
-        parts += [term("scope", owner)] if (owner := name_key(place.owner)) else []
+        if owner := name_key(place.owner):
+            parts.append(term("scope", owner))
         queries.append(fixed_score(most * nearness, all_of(parts)))
     return queries
 

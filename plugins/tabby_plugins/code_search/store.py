@@ -126,7 +126,9 @@ def definition_document(url: str, path: str, language: str, ordinal: int, found:
         remarks=found.remarks[:_MAX_REMARK_CHARACTERS],
     )
     # The scope holds the names that a caller may write before this one: its package, its module and its class.
-    scope = [*path.rpartition(".")[0].split("/")[-2:], found.owner]
+    path_without_suffix = path.rpartition(".")[0]
+    package_and_module = path_without_suffix.split("/")[-2:]
+    scope = [*package_and_module, found.owner]
     document = tantivy.Document()
     document.add_text("repository", url)
     document.add_text("file", file)

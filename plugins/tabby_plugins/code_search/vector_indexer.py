@@ -43,7 +43,7 @@ async def update_vectors(
     embedder = await Embedder.open(services, model)
     # The vectors of a fixed text identify the model, and are stored with the others.
     probes = normalised([*await embedder.queries([PROBE]), *await embedder.documents([PROBE])])
-    known = {} if rebuild else _stored_rows(folder, probes)  # vectors, by the digest of their text
+    vectors = {} if rebuild else _stored_rows(folder, probes)  # by the digest of their text
     searcher = store.open_index(folder).searcher()
     texts: dict[int, str] = {}  # by digest
     places: list[tuple[int, Place]] = []  # for each definition, its text's digest and where the index has it
@@ -53,21 +53,24 @@ async def update_vectors(
         texts[digest] = text
         file = store.file_key(found.git_url, found.filepath)
         places.append((digest, Place(file, found.owner, found.name, found.kind, found.language)))
-    kept = sum(digest in known for digest, _ in places)
+    kept = sum(digest in vectors for digest, _ in places)
 
     # Texts of one length go together, because a batch is padded to its longest.
-    missing = sorted(texts.keys() - known.keys(), key=lambda digest: len(texts[digest]))
+    missing = sorted(texts.keys() - vectors.keys(), key=lambda digest: len(texts[digest]))
     batches = [missing[start : start + TEXTS_PER_REQUEST] for start in range(0, len(missing), TEXTS_PER_REQUEST)]
     try:
         for batch in track(batches):
-            known.update(zip(batch, normalised(await embedder.documents([texts[one] for one in batch])), strict=True))
+            new_vectors = await embedder.documents([texts[digest] for digest in batch])
+            vectors.update(zip(batch, normalised(new_vectors), strict=True))
     finally:
-        digests = [digest for digest, _ in places if digest in known]
+        digests = [digest for digest, _ in places if digest in vectors]
+        embedded_places = [place for digest, place in places if digest in vectors]
         # Search uses the vectors only if the header has the index's digest, so an incomplete file gets none.
-        index_digest = store.content_digest(searcher) if len(digests) == len(places) else ""
-        header = Header(embedder.model, index_digest, [place for digest, place in places if digest in known])
+        is_complete = len(embedded_places) == len(places)
+        index_digest = store.content_digest(searcher) if is_complete else ""
+        header = Header(embedder.model, index_digest, embedded_places)
         width = probes.shape[1]  # the matrix needs it even if it has no rows
-        rows = np.array([known[digest] for digest in digests], np.float32).reshape(-1, width)
+        rows = np.array([vectors[digest] for digest in digests], np.float32).reshape(-1, width)
         Vectors(header, probes, np.array(digests, np.uint64), rows).write(folder)
     return VectorCounts(len(places) - kept, kept)
 

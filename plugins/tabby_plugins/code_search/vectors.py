@@ -71,7 +71,8 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
             with (folder / FILE_NAME).open("rb") as file, np.load(file) as archive:
                 header = archive["header"].tobytes()
                 # The version is read by itself first, because another format's header may not decode.
-                if (version := msgspec.json.decode(header, type=_Version).version) != FORMAT_VERSION:
+                version = msgspec.json.decode(header, type=_Version).version
+                if version != FORMAT_VERSION:
                     raise UnusableVectorsError(f"the vectors have format {version}, and not {FORMAT_VERSION}")
                 arrays = archive["probes"], archive["text_digests"], archive["rows"].astype(np.float32)
                 return cls(msgspec.json.decode(header, type=Header), *arrays)
@@ -99,8 +100,11 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
     def nearest(self, query: Sequence[float], kinds: Sequence[str], languages: Sequence[str]) -> list[Neighbour]:
         """Return the nearest definitions, among those of these kinds and languages if any are given."""
         allowed = np.ones(len(self.rows), bool)
-        for values, wanted in zip(self._kinds_and_languages, (kinds, languages), strict=True):
-            allowed &= np.isin(values, wanted) if wanted else True
+        row_kinds, row_languages = self._kinds_and_languages
+        if kinds:
+            allowed &= np.isin(row_kinds, kinds)
+        if languages:
+            allowed &= np.isin(row_languages, languages)
         # einsum uses one thread. A matrix product would start threads that take cores from the models.
         cosines = np.einsum("ij,j->i", self.rows, normalised([query])[0])
         candidates = np.flatnonzero(allowed)
@@ -108,7 +112,8 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
         if not len(best):
             return []
         # Models differ widely in the cosines that they give, so nearness runs from the last neighbour to the first.
-        nearness = (cosines[best] - cosines[best[-1]]) / max(cosines[best[0]] - cosines[best[-1]], 1e-6)
+        highest, lowest = cosines[best[0]], cosines[best[-1]]
+        nearness = (cosines[best] - lowest) / max(highest - lowest, 1e-6)
         # Overloads have the same place. The nearest of them counts, because in reverse order it is written last.
         by_place = {
             self.header.places[row]: float(value) for row, value in zip(best[::-1], nearness[::-1], strict=True)
