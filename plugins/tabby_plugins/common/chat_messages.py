@@ -76,20 +76,25 @@ def read_messages(given: Sequence[ChatMessage], field: str) -> list[Message]:
 
 def _message(message: ChatMessage, field: str) -> Message:
     """Convert one message, with the fields of OpenAI's older API and those that other servers have for reasoning."""
-    content, reasoning = message.content, message.reasoning_content or message.reasoning or ""
+    content = message.content
+    reasoning = message.reasoning_content or message.reasoning or ""
     if isinstance(content, list):
         reasoning = reasoning or "\n".join(_thought(part) for part in content if part.get("type") == "thinking")
-        content = "\n".join(filter(None, (_text(*placed) for placed in _parts(message, field))))
+        texts = [_text(part, part_field) for part, part_field in _parts(message, field)]
+        content = "\n".join(filter(None, texts))
     if message.audio and not content:
         content = text_of_block({"type": "audio"})  # a note that says that there was audio
-    past_calls = message.tool_calls or ([PastCall(message.function_call)] if message.function_call else [])
+    past_calls = message.tool_calls or []
+    if not past_calls and message.function_call:
+        past_calls = [PastCall(message.function_call)]
     calls = [_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(past_calls)]
     role = "tool" if message.role == "function" else message.role
     text = content or message.refusal or ""
     # Few templates print a speaker's name, so it goes into the text. The model would copy one from its own turns.
     if role not in ("assistant", "tool") and message.name and message.name != role:
         text = f"{message.name}: {text}"
-    return Message(role, text, reasoning, tuple(calls) if role == "assistant" else (), message.tool_call_id or "")
+    kept_calls = tuple(calls) if role == "assistant" else ()
+    return Message(role, text, reasoning, kept_calls, message.tool_call_id or "")
 
 
 def _parts(message: ChatMessage, field: str) -> list[tuple[JsonObject, str]]:

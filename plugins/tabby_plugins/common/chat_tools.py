@@ -82,7 +82,8 @@ async def read_tools(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
 
 def _converted(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
     """Return the tools. A custom one becomes a function with one string parameter, as models know only functions."""
-    custom_tools, tools = CustomTools(), []
+    custom_tools = CustomTools()
+    tools = []
     for index, entry in enumerate(declared):
         tool = entry.declaration(f"tools[{index}]")
         if isinstance(tool, Function):

@@ -45,13 +45,18 @@ class CustomInputDecoder:
             self._size += len(arguments)
             if not opening:
                 return ""
-            self._opened, self._held = True, [opening.string[opening.end() :]]
+            self._opened = True
+            self._held = [opening.string[opening.end() :]]
         text = "".join(self._held)
-        whole = _CHARACTERS.match(text)
-        assert whole  # the pattern matches an empty text too
-        rest = text[whole.end() :]
-        self._held, self._closed = [rest], rest.startswith('"')
-        return _encodable(json.loads(f'"{whole[0]}"')) if "\\" in whole[0] else whole[0]
+        match = _CHARACTERS.match(text)
+        assert match  # the pattern matches an empty text too
+        decodable = match[0]
+        remainder = text[match.end() :]
+        self._held = [remainder]
+        self._closed = remainder.startswith('"')
+        if "\\" not in decodable:
+            return decodable
+        return _encodable(json.loads(f'"{decodable}"'))
 
     def finish(self) -> str:
         """Return the text of complete arguments that `feed` could not stream."""

@@ -55,8 +55,7 @@ class _PatternWriter:
         self._gap = ""  # the pattern for what `%ignore` allows between terminals
 
     def pattern(self) -> str:
-        ignored = self._options(self._grammar.ignored, ("IGNORED",))  # a name in capitals, as for a terminal
-        self._gap = f"{ignored}*" if ignored else ""
+        self._gap = self._any_number_of(self._grammar.ignored, ("IGNORED",))  # a name in capitals, as for a terminal
         start = self._rule("start", ())
         if start is None:
             raise LarkError("no text satisfies it")
@@ -67,14 +66,28 @@ class _PatternWriter:
             raise LarkError(f"it does not define {name!r:.60}")
         if within.count(name) > self._nesting:
             return None
-        within, itself = (*within, name), (RuleItem(name=name),)
+        within = (*within, name)
+        itself = (RuleItem(name=name),)
         options = self._grammar.rules[name]
         # With `a: a "x" | "y" a | "z"`, `after` is "x", `before` is "y" and `core` is "z", which gives y*zx*.
-        after = tuple(option[1:] for option in options if option[:1] == itself)
-        before = tuple(option[:-1] for option in options if option[-1:] == itself != option[:1])
-        core = self._options(tuple(option for option in options if itself not in (option[:1], option[-1:])), within)
-        prefix, suffix = (self._options(repeated, within) for repeated in (before, after))
-        return core and f"{prefix + '*' if prefix else ''}{core}{suffix + '*' if suffix else ''}"
+        after, before, core = [], [], []
+        for option in options:
+            if option[:1] == itself:
+                after.append(option[1:])
+            elif option[-1:] == itself:
+                before.append(option[:-1])
+            else:
+                core.append(option)
+        core_pattern = self._options(tuple(core), within)
+        prefix = self._any_number_of(tuple(before), within)
+        suffix = self._any_number_of(tuple(after), within)
+        if core_pattern is None:
+            return None
+        return prefix + core_pattern + suffix
+
+    def _any_number_of(self, options: Options, within: tuple[str, ...]) -> str:
+        pattern = self._options(options, within)
+        return f"{pattern}*" if pattern else ""
 
     def _options(self, options: Options, within: tuple[str, ...]) -> str | None:
         sequences = ([self._item(item, within) for item in option] for option in options)
@@ -94,5 +107,8 @@ class _PatternWriter:
             return "" if may_be_absent else None
         text = item.regex or self._rule(item.name, within)
         # Names in capitals are terminals. Ignored text may follow a terminal, but may not stand inside one.
-        ends_terminal = (item.regex or item.name.isupper()) and not within[-1].isupper()
-        return text and text + self._gap if ends_terminal else text
+        is_terminal = bool(item.regex) or item.name.isupper()
+        is_inside_terminal = within[-1].isupper()
+        if text and is_terminal and not is_inside_terminal:
+            return text + self._gap
+        return text

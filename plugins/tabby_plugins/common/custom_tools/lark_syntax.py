@@ -101,7 +101,9 @@ class LarkGrammar:
             name = self._name()
             if name not in _COMMON:
                 raise LarkError(f"common.{name} is not known")
-            self.rules[self._name() if self._take("->") else name] = ((RuleItem(_COMMON[name]),),)
+            alias = self._name() if self._take("->") else name
+            only_option = (RuleItem(regex=_COMMON[name]),)
+            self.rules[alias] = (only_option,)
             if not (is_list and self._take(",")):
                 break
         if is_list:
@@ -131,12 +133,15 @@ class LarkGrammar:
         if len(token) > 2 and token.startswith("/"):
             pattern, _, flags = self._next()[1:].rpartition("/")
             # The flags l and u, for the locale and for Unicode, are dropped.
-            return RuleItem(f"(?{flags.replace('l', '').replace('u', '')}:{pattern})")
+            flags = flags.replace("l", "").replace("u", "")
+            return RuleItem(regex=f"(?{flags}:{pattern})")
         if len(token) > 1 and token.startswith('"'):
             text = self._string()
             if self._take(".."):
-                return RuleItem(f"[{text}-{self._string()}]")
-            return RuleItem(f"(?{'i' * token.endswith('i')}:{text})")
+                range_end = self._string()
+                return RuleItem(regex=f"[{text}-{range_end}]")
+            flags = "i" if token.endswith("i") else ""
+            return RuleItem(regex=f"(?{flags}:{text})")
         return RuleItem(name=self._name())
 
     def _repeat(self) -> str:
@@ -147,14 +152,15 @@ class LarkGrammar:
             if not (least.isdecimal() and most.isdecimal()):
                 raise LarkError("~ must be followed by a number")
             return f"{{{least},{most}}}"
-        if len(self._tokens[0]) > 1 and self._tokens[0].startswith("{"):
-            return re.sub(r"\s", "", self._next()).replace("{,", "{0,")
+        token = self._tokens[0]
+        if len(token) > 1 and token.startswith("{"):
+            bounds = re.sub(r"\s", "", self._next())
+            return bounds.replace("{,", "{0,")
         return self._take("?", "*", "+")
 
     def _string(self) -> str:
         """Read a string, and return a regular expression for it."""
         token = self._next().removesuffix("i")
-        # Lark keeps the backslash of an escape that JSON lacks.
         as_json = re.sub(r"\\x|\\.", _as_json_escape, token)
         try:
             text = str(json.loads(as_json, strict=False))
@@ -184,5 +190,11 @@ class LarkGrammar:
             raise LarkError(f"found {self._tokens[0]!r:.40} where {token!r} was expected")
 
 
-def _as_json_escape(escape: re.Match[str]) -> str:
-    return r"\u00" if escape[0] == r"\x" else escape[0] if escape[0][1] in '"\\fnrtu' else "\\" + escape[0]
+def _as_json_escape(match: re.Match[str]) -> str:
+    escape = match[0]
+    letter = escape.removeprefix("\\")
+    if letter == "x":
+        return r"\u00"
+    if letter in '"\\fnrtu':
+        return escape
+    return "\\" + escape  # Lark keeps the backslash of an escape that JSON lacks
