@@ -42,8 +42,9 @@ async def embed(services: Services, request: HttpRequest) -> Response:
     if body.dimensions and body.dimensions > width:
         raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
     is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
-    # This raises if an input was too long and the request did not allow a cut. The index goes in the braces.
-    report = body.truncation_report(result, "input" if is_single else "input[{}]")
+    field_template = "input" if is_single else "input[{}]"  # an input's index goes in the braces
+    # This raises if an input was too long and the request did not allow a cut.
+    report = body.truncation_report(result, field_template)
     if width * len(inputs) <= _FEW_NUMBERS:
         return _reply(result, body, report)
     return await run_in_worker(_reply, result, body, report)
@@ -83,8 +84,9 @@ def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:
 def _reply(result: Embeddings, body: EmbeddingRequest, report: JsonObject) -> Response:
     """Encode the reply, one vector at a time, so that Python's global lock is never held for long."""
     data = []
-    is_cut = body.dimensions and body.dimensions < len(result.vectors[0])  # a cut vector is normalised again
-    for index, vector in enumerate(result.unit_vectors(body.dimensions) if is_cut else result.vectors):
+    is_cut = body.dimensions and body.dimensions < len(result.vectors[0])
+    vectors = result.unit_vectors(body.dimensions) if is_cut else result.vectors  # a cut vector is normalised again
+    for index, vector in enumerate(vectors):
         # msgspec writes bytes as base64.
         numbers = struct.pack(f"<{len(vector)}f", *vector) if body.encoding_format == "base64" else list(vector)
         data.append(msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": index, "embedding": numbers})))

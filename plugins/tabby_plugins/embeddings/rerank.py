@@ -33,12 +33,15 @@ async def rerank(services: Services, request: HttpRequest) -> JsonObject:
     ranking = await services.rank(body.query, texts, body.model or "")
     # This raises if a document was too long and the request did not allow a cut.
     report = body.truncation_report(ranking, "documents[{}]")
-    best = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])[: body.top_n or None]
-    results = [
-        {"index": index, "relevance_score": ranking.scores[index]}
-        | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index in best
-    ]
+    best_first = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])
+    if body.top_n:
+        best_first = best_first[: body.top_n]
+    results = []
+    for index in best_first:
+        result: JsonObject = {"index": index, "relevance_score": ranking.scores[index]}
+        if body.return_documents:
+            result["document"] = {"text": texts[index]}
+        results.append(result)
     usage = {"prompt_tokens": ranking.prompt_tokens, "total_tokens": ranking.prompt_tokens}
     reply = {"id": request.request_id, "object": "list", "model": ranking.model, "results": results, "usage": usage}
     return reply | report

@@ -28,20 +28,24 @@ class TruncationFields(Struct, kw_only=True):
         limit = result.context_length
         lengths = {"truncate_prompt_tokens": self.truncate_prompt_tokens, "max_tokens_per_doc": self.max_tokens_per_doc}
         for name, length in lengths.items():
+            if length is None or length <= 0:
+                continue
             # A length below the model's own cannot be honoured, and nor can any if the model's is not known.
-            if length and 0 < length < (limit or length + 1):
+            if not limit or length < limit:
                 message = f"{name}: this server cuts only at the model's own length, so send truncate: true instead"
                 raise ApiError(message, param=name, code="unsupported_parameter")
         if not result.truncated:
             return {}
-        first, others = field.format(result.truncated[0]), len(result.truncated) - 1
+        first_field = field.format(result.truncated[0])
+        other_count = len(result.truncated) - 1
         direction = str(self.truncate).lower()  # it is a bool, or the side to cut
-        if direction == "start" or "left" in f"{self.truncation_direction} {self.truncation_side}".lower():
+        sides = (self.truncation_direction, self.truncation_side)
+        if direction == "start" or "left" in sides or "Left" in sides:
             advice = "This server can cut only the end of an input, so shorten it."
         elif direction in ("true", "end") or self.truncation or any(lengths.values()):
             return {"truncated": result.truncated}
         else:
             advice = "Split it, or send truncate: true to have its end left out."
-        subject = f"{first} with the query" if isinstance(result, Ranking) else first
-        more = f", and so are {others} more" if others else ""
-        raise ContextOverflowError(None, limit, f"{subject} is longer{more}. {advice}", param=first)
+        subject = f"{first_field} with the query" if isinstance(result, Ranking) else first_field
+        more = f", and so are {other_count} more" if other_count else ""
+        raise ContextOverflowError(None, limit, f"{subject} is longer{more}. {advice}", param=first_field)
