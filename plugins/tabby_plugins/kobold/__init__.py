@@ -22,7 +22,8 @@ _CONTEXT_PATHS = ("v1/config/max_length", "v1/config/max_context_length", "extra
 def tabby_routes(services: Services) -> list[Route]:
     if "kobold" not in services.config.api_servers:
         return []
-    handlers, models = GenerationHandlers(services), services.models
+    handlers = GenerationHandlers(services)
+    models = services.models
     routes = [
         Route("POST", "v1/generate", handlers.generate, body=GenerateRequest),
         Route("POST", "extra/generate/stream", handlers.stream, body=GenerateRequest),

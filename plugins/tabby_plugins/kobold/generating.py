@@ -51,8 +51,10 @@ class _Run:
         assert self._generation
         try:
             async for events in self._generation:
-                reasons = (event.reason for event in events if type(event) is Finish)
-                self.finish_reason = next(reasons, self.finish_reason)
+                for event in events:
+                    if type(event) is Finish:
+                        self.finish_reason = event.reason
+                        break
                 if text := "".join(event.text for event in events if type(event) is Content):
                     self.pieces.append(text)
                     yield text
@@ -104,7 +106,9 @@ class GenerationHandlers:
     async def _start(self, http: HttpRequest) -> _Run:
         """Start a run. It is registered first, so that an abort finds it even while the model loads."""
         body: GenerateRequest = http.body
-        request, identity, run = body.translate(), _identity(http), _Run()
+        request = body.translate()
+        identity = _identity(http)
+        run = _Run()
         self._runs.setdefault(identity, []).append(run)
         # The request's task ends however the request does, even if the client leaves before its stream has begun.
         task = asyncio.current_task()

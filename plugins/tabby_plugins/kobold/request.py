@@ -52,11 +52,16 @@ class GenerateRequest(SamplerFields, kw_only=True):
 
     def _with_banned_phrases(self) -> "GenerateRequest":
         """Move the texts in `banned_tokens` to `banned_strings`. KoboldCpp has phrases there, and TabbyAPI has ids."""
-        banned, strings = getattr(self, "banned_tokens", None), getattr(self, "banned_strings", None)
-        if not isinstance(banned, list) or not (phrases := [item for item in banned if isinstance(item, str)]):
+        banned = getattr(self, "banned_tokens", None)
+        if not isinstance(banned, list):
+            return self
+        phrases = [item for item in banned if isinstance(item, str)]
+        if not phrases:
             return self
         ids = [item for item in banned if not isinstance(item, str)]
-        strings = strings if isinstance(strings, list) else [strings] if strings else []
+        strings = getattr(self, "banned_strings", None) or []
+        if not isinstance(strings, list):
+            strings = [strings]
         return structs.replace(self, banned_tokens=ids, banned_strings=[*strings, *phrases])
 
     def _with_own_samplers(self, sampling: Sampling) -> Sampling:
