@@ -131,9 +131,10 @@ class MetricsCollector(Collector):
         for model in self._loaded:
             if model.process_id:
                 # The collector takes a function that returns the id, and each of these metrics has one sample.
-                for found in ProcessCollector(pid=partial(int, model.process_id), registry=None).collect():
-                    if family := wanted.get(found.name):
-                        family.add_metric([model.name], found.samples[0].value)
+                collector = ProcessCollector(pid=partial(int, model.process_id), registry=None)
+                for metric in collector.collect():
+                    if family := wanted.get(metric.name):
+                        family.add_metric([model.name], metric.samples[0].value)
         yield from (memory, cpu)
 
 

@@ -43,7 +43,8 @@ class RequestTotals:
 
     def add(self, request: FinishedRequest) -> None:
         """Count a request that has ended. The core calls this for each generation, embedding and ranking."""
-        totals, tokens = self.by_task[request.model, request.task], structs.asdict(request.usage)
+        totals = self.by_task[request.model, request.task]
+        tokens = structs.asdict(request.usage)
         if request.key_name:
             self.by_key[request.model, request.key_name].update(tokens, requests=1)
         totals.outcomes[request.outcome] += 1
