@@ -52,11 +52,13 @@ class ModelCard:
         self._model = model
         self._config = _read_config(model)
         self._family = self._config.model_type or model.architecture or "unknown"
-        self._size, self._modified = 0, 0.0
+        self._size = 0
+        self._modified = 0.0
         for file in model.weight_files:
             with suppress(OSError):
                 status = (model.folder / file).stat()
-                self._size, self._modified = self._size + status.st_size, max(self._modified, status.st_mtime)
+                self._size += status.st_size
+                self._modified = max(self._modified, status.st_mtime)
         with suppress(OSError):
             self._modified = self._modified or model.folder.stat().st_mtime
 
@@ -82,11 +84,14 @@ class ModelCard:
             f"{family}.context_length": model.context_length,
             f"{family}.embedding_length": self._config.hidden_size,
         }
+        template = model.template or ""
+        if "infill" in model.capabilities:
+            template += _TAKES_SUFFIX
         return {
             "capabilities": [theirs for ours, theirs in _CAPABILITIES.items() if ours in model.capabilities],
             "model_info": {key: value for key, value in facts.items() if value is not None},
             "details": self._details(),
-            "template": (model.template or "") + _TAKES_SUFFIX * ("infill" in model.capabilities),
+            "template": template,
             "parameters": f"num_ctx {model.context_length}" if model.context_length else "",
             "modelfile": "",
             "modified_at": timestamp(self._modified),
@@ -113,14 +118,12 @@ class ModelCard:
         format_ = file.rpartition(".")[2].lower()
         if file.startswith("sha256-"):  # in Ollama's store, a GGUF file is named by its hash alone
             file, format_ = model.name, "gguf"
-        # An underscore would hide the label in `llama_7b`, because the pattern takes it for part of a word.
-        size = _SIZE_LABEL.search(f"{file} {model.name} {model.folder.name}".replace("_", "-"))
         return {
             "parent_model": "",
             "format": format_,
             "family": self._family,
             "families": [self._family],
-            "parameter_size": size[0].upper().replace("X", "x") if size else "",
+            "parameter_size": _size_label(f"{file} {model.name} {model.folder.name}"),
             "quantization_level": _gguf_type(file) if format_ == "gguf" else _weight_type(self._config),
         }
 
@@ -130,6 +133,12 @@ def _read_config(model: ModelInfo) -> _Config:
         return msgspec.json.decode((model.folder / "config.json").read_text(encoding="utf-8-sig"), type=_Config)
     except (OSError, ValueError, msgspec.DecodeError):  # a GGUF model has no such file, and needs none
         return _Config()
+
+
+def _size_label(names: str) -> str:
+    # An underscore would hide the label in `llama_7b`, because the pattern takes it for part of a word.
+    label = _SIZE_LABEL.search(names.replace("_", "-"))
+    return label[0].upper().replace("X", "x") if label else ""
 
 
 def _gguf_type(file: str) -> str:

@@ -66,14 +66,16 @@ async def embed(services: Services, http: HttpRequest) -> Response:
             raise _too_long(result, f"input[{truncated[0]}]", "allow truncate")
         vectors += await run_in_worker(_encoded, result, body.dimensions or None)
         tokens += result.prompt_tokens
-    reply = {
+    reply: JsonObject = {
         "model": answering_name(body.model, model.name),
         "embeddings": vectors,
         "total_duration": nanoseconds(time.monotonic() - started),
         "load_duration": nanoseconds(loaded - started),
         "prompt_eval_count": tokens,
     }
-    return Response(msgspec.json.encode(reply | ({"truncated": truncated} if truncated else {})))
+    if truncated:
+        reply["truncated"] = truncated
+    return Response(msgspec.json.encode(reply))
 
 
 async def embed_prompt(services: Services, http: HttpRequest) -> JsonObject:

@@ -46,9 +46,12 @@ def read_messages(given: list[ChatMessage]) -> Iterator[Message]:
         if role is None:
             reason = f"{message.role!r:.40} is not one of {', '.join(_ROLES)}"
             raise ApiError(f"{field}.role: {reason}", param=f"{field}.role", code="invalid_value")
-        reasoning, calls, call_id = "", list[ToolCall](), ""
+        reasoning = ""
+        calls: list[ToolCall] = []
+        call_id = ""
         if role == "assistant":
-            reasoning, unanswered = message.thinking or "", {}
+            reasoning = message.thinking or ""
+            unanswered = {}
             calls = [_call(call, f"call_{index}_{place}") for place, call in enumerate(message.tool_calls or ())]
             for call in calls:
                 unanswered.setdefault(call.name, []).append(call.id)
@@ -76,4 +79,6 @@ def _answered_call(result: ChatMessage, unanswered: dict[str, list[str]]) -> str
     waiting = unanswered.get(result.tool_name or "")
     if not waiting:
         return result.tool_call_id or ""
-    return waiting.pop(waiting.index(result.tool_call_id) if result.tool_call_id in waiting else 0)
+    if result.tool_call_id in waiting:
+        return waiting.pop(waiting.index(result.tool_call_id))
+    return waiting.pop(0)

@@ -45,11 +45,13 @@ class _CommonFields(ExtraFields, kw_only=True):
     def _request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
         """Return the request for this prompt, with the settings of `options` and the constraint of `format`."""
         # A count may be written as 40.0, since some clients keep all numbers as floats.
+        options = read_field(self.options or {}, Options, "options", strict=False)
+        alternatives = self.top_logprobs or 0
         return structs.replace(
-            read_field(self.options or {}, Options, "options", strict=False).request(prompt),
+            options.request(prompt),
             model=self.model or "",
             constraint=self.constraint(),
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            logprobs=alternatives if self.logprobs else None,
         )
 
 
@@ -133,9 +135,10 @@ class GenerateRequest(_CommonFields, kw_only=True):
         if self.template and not _ONLY_THE_PROMPT.fullmatch(self.template):
             reason = "this server does not run Go templates; send the finished prompt with raw: true"
             raise unsupported_field("template", reason)
-        raw = "raw" if self.raw else "a template that prints only the prompt"
+        why_raw = "raw" if self.raw else "a template that prints only the prompt"
         if self._is_raw and self.system:
-            raise ApiError(f"system cannot be used with {raw}: write it into the prompt", param="system")
+            raise ApiError(f"system cannot be used with {why_raw}: write it into the prompt", param="system")
         if (self._is_raw or self.suffix) and (self.images or self.context):
-            field, cause = "images" if self.images else "context", raw if self._is_raw else "suffix"
+            field = "images" if self.images else "context"
+            cause = why_raw if self._is_raw else "suffix"
             raise ApiError(f"{field} cannot be used with {cause}, which skips the chat template", param=field)

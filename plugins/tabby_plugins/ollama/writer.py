@@ -74,7 +74,8 @@ class ReplyWriter:
                 case Arguments():
                     self._arguments.append(event.text)
                 case CallStart():
-                    self._call, self._arguments = event, []
+                    self._call = event
+                    self._arguments = []
                 case CallEnd(status="complete"):
                     self._unsent_calls.append(self._finished_call())
                 case CallEnd(status="broken"):
@@ -97,18 +98,23 @@ class ReplyWriter:
 
     def _line(self, *, done: bool) -> JsonObject:
         """Return a line with the output that has not been sent yet, and count that as sent."""
-        unsent, calls = Reply.of(self._unsent), self._unsent_calls
+        unsent = Reply.of(self._unsent)
+        calls = self._unsent_calls
         self._unsent, self._unsent_calls = [], []
         self._answer.append(unsent.content)
         line = envelope(answering_name(self._request.model, self._generation.model), done=done)
         line |= self._request.output_fields(unsent.content, unsent.reasoning, calls)
-        return line | {"logprobs": [token.as_json() for token in unsent.logprobs]} if unsent.logprobs else line
+        if unsent.logprobs:
+            line["logprobs"] = [token.as_json() for token in unsent.logprobs]
+        return line
 
     def _last_line(self) -> JsonObject:
         """Return the line with the counts and timings. If a call was broken, raise its error instead."""
         if self._broken_call:
             raise self._broken_call
-        now, usage, loading = time.monotonic(), self._finish.usage, self._generation.seconds_loading
+        now = time.monotonic()
+        usage = self._finish.usage
+        loading = self._generation.seconds_loading
         first_output = self._first_output or now
         # Clients divide the counts by these two durations, so neither is ever zero.
         prompt_duration = max(nanoseconds(first_output - self._started - loading), 1)
