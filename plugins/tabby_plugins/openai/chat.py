@@ -90,13 +90,13 @@ class _ChunkWriter:
                 frame = self._arguments % _encode(event.text)
             elif type(event) is Reasoning:
                 frame = self._reasoning % _encode(event.text)
-            elif not (frame := self._write_rare(event)):
-                continue
+            else:
+                frame = self._write_rare(event)
+                if not frame:
+                    continue
             if self._logprobs:  # reopen the chunk's choice, to add them to it
-                frame = b'%b,"logprobs":%b}]}\n\n' % (
-                    frame.removesuffix(b"}]}\n\n"),
-                    _encode(_logprobs(self._logprobs)),
-                )
+                unclosed = frame.removesuffix(b"}]}\n\n")
+                frame = b'%b,"logprobs":%b}]}\n\n' % (unclosed, _encode(_logprobs(self._logprobs)))
                 self._logprobs = []
             frames.append(frame)
         return b"".join(frames)
@@ -115,12 +115,13 @@ class _ChunkWriter:
             case Arguments():
                 self._custom_call.append(event)
             case CallEnd() if self._custom_call:
-                ended, self._custom_call = Reply.of([*self._custom_call, event]).calls, []
-                if ended:  # a call that was cut off is dropped
-                    self._calls += 1
-                    return self.frame({"tool_calls": [{"index": self._calls - 1} | custom_call(ended[0])]})
+                finished_calls = Reply.of([*self._custom_call, event]).calls
+                self._custom_call = []
+                if finished_calls:  # a call that was cut off is dropped
+                    index = self._next_call_index()
+                    return self.frame({"tool_calls": [{"index": index} | custom_call(finished_calls[0])]})
             case CallStart():
-                index, self._calls = self._calls, self._calls + 1
+                index = self._next_call_index()
                 self._arguments = self._template(b'{"tool_calls":[{"index":%d,"function":{"arguments":%%b}}]}' % index)
                 call = {
                     "index": index,
@@ -130,11 +131,17 @@ class _ChunkWriter:
                 }
                 return self.frame({"tool_calls": [call]})
             case Finish():
-                extra = _encode(event.extra_fields())[1:-1]  # the members, without the braces
-                return self.frame({}, event.reason, extra and b"," + extra)
+                members = _encode(event.extra_fields())[1:-1]  # without the braces
+                extra = b"," + members if members else b""
+                return self.frame({}, event.reason, extra)
             case Logprobs():
                 self._logprobs += event.tokens
         return b""
+
+    def _next_call_index(self) -> int:
+        index = self._calls
+        self._calls += 1
+        return index
 
     def _template(self, delta: bytes) -> bytes:
         return self._start.replace(b"%", b"%%") + delta + b',"finish_reason":null}]}\n\n'

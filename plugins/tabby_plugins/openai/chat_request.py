@@ -65,6 +65,7 @@ class ChatRequest(CompletionOptions, kw_only=True):
             continue_final_message=bool(self.continue_final_message),
             response_prefix=self.response_prefix or "",
         )
-        if isinstance(choice := self.tool_choice or "auto", ToolChoice):
+        choice = self.tool_choice or "auto"
+        if isinstance(choice, ToolChoice):
             return self.with_thinking(choice.applied_to(conversation))
         return self.with_thinking(replace(conversation, tool_choice=choice))

@@ -52,15 +52,16 @@ class CompletionRequest(CompletionOptions, kw_only=True):
             given = [ids]
         if not given:
             raise ApiError("the prompt is empty", param="prompt")
+        return [self._raw_prompt(item) for item in given if not isinstance(item, int)]
+
+    def _raw_prompt(self, prompt: str | list[int]) -> RawPrompt:
+        show_special = self.skip_special_tokens is False
+        suffix = self.suffix or ""
+        if not isinstance(prompt, str):
+            return RawPrompt(token_ids=tuple(prompt), show_special_tokens=show_special, suffix=suffix)
         # The client writes any special tokens itself, so its text is trusted: they are encoded as those tokens.
-        shown, suffix = self.skip_special_tokens is False, self.suffix or ""
-        return [
-            RawPrompt((Span(item, trusted=True),), add_bos=self.add_bos_token, show_special_tokens=shown, suffix=suffix)
-            if isinstance(item, str)
-            else RawPrompt(token_ids=tuple(item), show_special_tokens=shown, suffix=suffix)
-            for item in given
-            if not isinstance(item, int)
-        ]
+        text = Span(prompt, trusted=True)
+        return RawPrompt((text,), add_bos=self.add_bos_token, show_special_tokens=show_special, suffix=suffix)
 
 
 async def complete_text(services: Services, request: HttpRequest) -> object:
@@ -70,8 +71,9 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
     count = body.n or 1
     # How many other tokens to report with each token, or None for no logprobs. Unlike false, 0 asks for them.
     alternatives = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
-    first = body.request(prompts[0], alternatives)
-    generations = await services.generate_many([structs.replace(first, prompt=prompt) for prompt in prompts], count)
+    first_request = body.request(prompts[0], alternatives)
+    requests = [structs.replace(first_request, prompt=prompt) for prompt in prompts]
+    generations = await services.generate_many(requests, count)
     head = choices.envelope("cmpl", "text_completion", generations[0].model)
     writers = [
         _ChoiceWriter(head, index, generation.prompt.text, bool(body.echo))
@@ -116,7 +118,8 @@ class _ChoiceWriter:
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> JsonObject:
         """Return the logprobs in the shape of text completions, which has one list for each field."""
-        texts, offsets = [token.token.decode(errors="replace") for token in tokens], []
+        texts = [token.token.decode(errors="replace") for token in tokens]
+        offsets = []
         for text in texts:
             offsets.append(self._offset)
             self._offset += len(text)

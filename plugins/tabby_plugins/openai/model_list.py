@@ -7,14 +7,21 @@ from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Models
 
 async def list_models(models: Models, created: int, request: HttpRequest) -> JsonObject:
     """List each name that a request may ask for. `created` is when the server started."""
-    described = {model.name: model for model in await models.describe_all()}
+    described = {info.name: info for info in await models.describe_all()}
     first = next(iter(described.values()), None)
     names = list(models.served())
     # A dummy name, such as gpt-3.5-turbo, is listed for clients that insist on it, and reaches the first model.
     dummies = set(names) - set(models.available()) - described.keys()
-    cards = [_card(name, first if name in dummies else described.get(name), created, request) for name in names]
-    page = {"has_more": False, "first_id": names[0] if names else None, "last_id": names[-1] if names else None}
-    return {"object": "list", "data": cards} | (page if _speaks_anthropic(request) else {})
+    cards = []
+    for name in names:
+        model = first if name in dummies else described.get(name)
+        cards.append(_card(name, model, created, request))
+    listing: JsonObject = {"object": "list", "data": cards}
+    if _speaks_anthropic(request):
+        listing["has_more"] = False
+        listing["first_id"] = names[0] if names else None
+        listing["last_id"] = names[-1] if names else None
+    return listing
 
 
 async def retrieve_model(models: Models, created: int, request: HttpRequest) -> JsonObject:
@@ -52,15 +59,16 @@ def _card(name: str, model: ModelInfo | None, created: int, request: HttpRequest
 
 def _anthropic_capabilities(capabilities: frozenset[str]) -> JsonObject:
     """Return the object that Anthropic's SDKs expect, which must name the unsupported capabilities too."""
-    no, reasons = {"supported": False}, {"supported": "reasoning" in capabilities}
-    thinking_types = dict.fromkeys(("adaptive", "between_tools", "enabled"), reasons) | {
-        "disabled": {"supported": True}
-    }
+    unsupported = {"supported": False}
+    reasoning = {"supported": "reasoning" in capabilities}
+    thinking_types = dict.fromkeys(("adaptive", "between_tools", "enabled"), reasoning)
+    thinking_types["disabled"] = {"supported": True}
+    never_supported = ("async_tools", "batch", "citations", "code_execution", "context_management", "pdf_input")
     return {
         "image_input": {"supported": "vision" in capabilities},
         "structured_outputs": {"supported": "generate" in capabilities},
-        "thinking": reasons | {"types": thinking_types},
-        "effort": reasons | dict.fromkeys(("low", "medium", "high", "max"), reasons),
-        "server_tools": no | {"code_execution": no, "web_search": no},
-        **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "context_management", "pdf_input"), no),
+        "thinking": reasoning | {"types": thinking_types},
+        "effort": reasoning | dict.fromkeys(("low", "medium", "high", "max"), reasoning),
+        "server_tools": unsupported | {"code_execution": unsupported, "web_search": unsupported},
+        **dict.fromkeys(never_supported, unsupported),
     }

@@ -42,7 +42,10 @@ class CompletionOptions(SamplerFields, kw_only=True):
         for name in ("mirostat", "dynatemp_range"):
             if getattr(self, name):
                 raise unsupported_field(name, "leave it out")
-        renamed = {own: getattr(self, other) for other, own in _LLAMA_NAMES.items() if getattr(self, own) is None}
+        renamed = {}
+        for llama_name, usual_name in _LLAMA_NAMES.items():
+            if getattr(self, usual_name) is None:
+                renamed[usual_name] = getattr(self, llama_name)
         if self.repeat_last_n == 0:  # llama-server then applies no penalty
             renamed.pop("repetition_penalty", None)
         request = structs.replace(self, **renamed).generation_request(prompt)
