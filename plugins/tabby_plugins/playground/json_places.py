@@ -33,7 +33,8 @@ class Problem(Struct):
 def syntax_error(error: json.JSONDecodeError) -> Problem:
     """Return the decoder's error in words that name the likely slip."""
     text, offset = error.doc, error.pos
-    before, found = text[:offset].rstrip(), text[offset : offset + 1]
+    before = text[:offset].rstrip()
+    found = text[offset : offset + 1]
     if found in ("]", "}") and before.endswith(","):
         return Problem("JSON allows no comma before a closing bracket.", len(before) - 1)
     for pattern, cause in _SLIPS:
@@ -52,15 +53,12 @@ def syntax_error(error: json.JSONDecodeError) -> Problem:
 def beyond_json(text: str) -> Problem:
     """Find the first value that Python accepts and a request cannot hold: NaN, an infinity or a lone surrogate."""
     for token in _STRING_OR_NUMBER.finditer(text):
-        value = json.loads(token[0], parse_int=float)  # so that a huge integer counts as infinite
+        literal = token[0]
+        value = json.loads(literal, parse_int=float)  # so that a huge integer counts as infinite
         if isinstance(value, float) and not math.isfinite(value):
-            is_word = token[0][-1].isalpha()  # NaN or Infinity, and not a number such as 1e999
-            cause = (
-                f"JSON has no {token[0]}. Leave the key out, or give a number."
-                if is_word
-                else "This number is too large."
-            )
-            return Problem(cause, token.start())
+            if literal in ("NaN", "Infinity", "-Infinity"):
+                return Problem(f"JSON has no {literal}. Leave the key out, or give a number.", token.start())
+            return Problem("This number is too large.", token.start())
         if isinstance(value, str) and _SURROGATE.search(value):
             return Problem("This string has only half of a surrogate pair.", token.start())
     return Problem("The JSON is not valid.", 0)
@@ -81,15 +79,18 @@ def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
     """Yield each key or index of the object or array that begins at `start`, with the offset of its value."""
     if text[start] not in "[{":
         return
-    offset, index = _after(_SPACE, text, start + 1), 0
+    is_object = text[start] == "{"
+    offset = _after(_SPACE, text, start + 1)
+    index = 0
     while text[offset] not in "]}":
         key: str | int = index
-        if text[start] == "{":
+        if is_object:
             key, end = _read_value(text, offset)
             offset = _after(_SEPARATOR, text, end)
         yield key, offset
         _, end = _read_value(text, offset)
-        offset, index = _after(_SEPARATOR, text, end), index + 1
+        offset = _after(_SEPARATOR, text, end)
+        index += 1
 
 
 def _after(pattern: re.Pattern[str], text: str, offset: int) -> int:

@@ -79,16 +79,18 @@ class _Entries:
         """Return the tools and the placed mistakes. `faults` are those that the core found in `self.tools`."""
         mistakes = list(self._mistakes)
         for fault in faults:
-            # The path begins with the tool's index. Only the kind "tool" makes the server refuse a request.
-            index, key, *rest = fault.path
-            mistakes.append(_Mistake((*self._places[int(index)][key], *rest), fault.message, fault.kind == "tool"))
+            tool_index, key, *inner_path = fault.path
+            key_path = self._places[int(tool_index)][key]
+            is_refused = fault.kind == "tool"  # only this kind makes the server refuse a request
+            mistakes.append(_Mistake((*key_path, *inner_path), fault.message, is_fatal=is_refused))
         mistakes.sort(key=lambda mistake: not mistake.is_fatal)  # the fatal ones must not be left out
-        problems = [
-            Problem(f"{_spelled(path)}: {message}" if path else message, offset_of(self._text, path), is_fatal)
-            for path, message, is_fatal in mistakes[:_MOST_PROBLEMS]
-        ]
+        problems = []
+        for path, message, is_fatal in mistakes[:_MOST_PROBLEMS]:
+            full_message = f"{_spelled(path)}: {message}" if path else message
+            problems.append(Problem(full_message, offset_of(self._text, path), is_fatal))
+        problems.sort(key=lambda problem: problem.offset)
         declared = json.dumps(list(map(_declaration, self.tools)), ensure_ascii=False)
-        return ToolList(sorted(problems, key=lambda one: one.offset), [tool.name for tool in self.tools], declared)
+        return ToolList(problems, [tool.name for tool in self.tools], declared)
 
     def _add(self, path: Path, entry: Any) -> None:
         """Add the tool at this path and note its mistakes. One of the wrong shape or without a name is left out."""
@@ -97,7 +99,8 @@ class _Entries:
         except ApiError as refusal:
             # The message is "param: reason", and the param is a dotted path within the entry.
             keys = refusal.param.split(".") if refusal.param else []
-            self._mistakes.append(_Mistake((*path, *keys), refusal.message.partition(": ")[2] + "."))
+            _, _, reason = refusal.message.partition(": ")
+            self._mistakes.append(_Mistake((*path, *keys), f"{reason}."))
             return
         # OpenAI's chat API nests the declaration under this key.
         if entry.get("function"):
@@ -105,7 +108,8 @@ class _Entries:
                 self._mistakes.append(
                     _Mistake((*path, key), 'This key is ignored. It belongs inside "function".', is_fatal=False)
                 )
-            path, entry = (*path, "function"), entry["function"]
+            path = (*path, "function")
+            entry = entry["function"]
         if not tool.name:
             self._mistakes.append(_Mistake(path, 'This tool has no "name".'))
             return
