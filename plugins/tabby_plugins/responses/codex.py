@@ -40,7 +40,10 @@ class CodexCompaction:
         a compaction keeps. Codex then gets the real error, so that it does not ask again without end.
         """
         window_id = _window_id(request)
-        if not window_id or window_id in self._asked or all(item.get("role") in _PROMPTING_ROLES for item in history):
+        if not window_id or window_id in self._asked:
+            return False
+        has_nothing_to_compact = all(item.get("role") in _PROMPTING_ROLES for item in history)
+        if has_nothing_to_compact:
             return False
         self._asked.append(window_id)
         logger.info("Codex is asked to compact its history. %s", reason)

@@ -95,10 +95,11 @@ def read_items(
         messages += _reply(neighbours) if role == "assistant" else neighbours
     # Images were stand-ins in the text until now. Other media are refused, but only in a first message.
     messages = list(map(with_attachments, messages))
-    if items and isinstance(parts := items[-1].get("content"), list):
+    parts = items[-1].get("content") if items else None
+    if isinstance(parts, list):
         field = f"input[{len(items) - 1}].content"
-        placed = ((part, f"{field}[{index}]") for index, part in enumerate(parts) if isinstance(part, dict))
-        refuse_first_media(messages, placed)
+        parts_with_paths = ((part, f"{field}[{index}]") for index, part in enumerate(parts) if isinstance(part, dict))
+        refuse_first_media(messages, parts_with_paths)
     return messages
 
 
@@ -137,8 +138,8 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
         case _:
             # An unknown item is kept as text. A call that another server ran counts as the assistant's, and anything
             # else as the user's.
-            is_own = item.get("role") == "assistant" or str(kind).endswith("_call")
-            return Message("assistant" if is_own else "user", text_of_block(item))
+            is_from_assistant = item.get("role") == "assistant" or str(kind).endswith("_call")
+            return Message("assistant" if is_from_assistant else "user", text_of_block(item))
     return None
 
 

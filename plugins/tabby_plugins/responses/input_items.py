@@ -41,11 +41,12 @@ def with_ids(items: list[JsonObject]) -> list[JsonObject]:
     named = []
     for item in items:
         item_id = item.get("id")
-        while not (isinstance(item_id, str) and item_id) or item_id in taken:
+        while not isinstance(item_id, str) or not item_id or item_id in taken:
             json = msgspec.json.encode(item)
             copies[json] += 1
             digest = hashlib.sha256(b"%d%b" % (copies[json], json)).hexdigest()
-            item_id = f"{_ID_PREFIXES.get(str(kind_of(item)), 'item')}_{digest[:32]}"
+            prefix = _ID_PREFIXES.get(str(kind_of(item)), "item")
+            item_id = f"{prefix}_{digest[:32]}"
         taken.add(item_id)
         named.append(item | {"id": item_id})
     return named

@@ -54,7 +54,8 @@ class Records:
 
     def add(self, owner: str, stored: StoredResponse) -> None:
         """Store a response. Every item must have an id."""
-        response, step = stored.response, 0
+        response = stored.response
+        step = 0  # the parent of a history's first step
         for item in stored.input:
             step = self._step(step, self._document(owner, item, item["id"]))
         for item in response["output"]:
@@ -131,9 +132,10 @@ class Records:
         """Return the row that holds this value, and add one if there is none."""
         json = msgspec.json.encode(value)
         digest = hashlib.sha256(owner.encode() + b"\n" + json).digest()
-        return self._value("SELECT id FROM documents WHERE digest = ?", (digest,)) or self._insert(
-            "INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?)", (digest, owner, item_id, is_output, json)
-        )
+        if row_id := self._value("SELECT id FROM documents WHERE digest = ?", (digest,)):
+            return int(row_id)
+        row = (digest, owner, item_id, is_output, json)
+        return self._insert("INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
     def _step(self, parent: int, document: int) -> int:
         """Return the step that follows `parent` with this document, and add one if there is none."""

@@ -127,8 +127,10 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             if update.reasoning and update.reasoning.effort is not UNSET:
                 changes["reasoning"] = structs.replace(self._reasoning, effort=update.reasoning.effort)
                 changes["reasoning_effort"] = None  # this other field for the effort would outrank it
-            if update.text is not None and (text := read_field(update.text, TextOptions, f"{field}.text")).format:
-                changes["text"] = text
+            if update.text is not None:
+                text = read_field(update.text, TextOptions, f"{field}.text")
+                if text.format:
+                    changes["text"] = text
         return structs.replace(self, **changes)
 
     def translate(self, earlier: Sequence[JsonObject] = ()) -> tuple[GenerationRequest, DeclaredTools]:
@@ -142,14 +144,16 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             )
         declared_tools = DeclaredTools()
         declared_tools.declare(self.tools or (), "tools")
-        wants_logprobs = "message.output_text.logprobs" in (self.include or ())
+        alternatives = self.top_logprobs or None
+        if alternatives is None and "message.output_text.logprobs" in (self.include or ()):
+            alternatives = 0  # logprobs without alternatives
         request = GenerationRequest(
             prompt=self._conversation(declared_tools, earlier),
             model=self.model or "",
             max_tokens=self._max_tokens,
             sampling=self.sampler_settings(),
             constraint=self.constraint(self._format.constraint()),
-            logprobs=self.top_logprobs or (0 if wants_logprobs else None),  # 0 gives logprobs without alternatives
+            logprobs=alternatives,
         )
         return request, declared_tools
 
@@ -215,7 +219,8 @@ class ResponsesRequest(SamplerFields, kw_only=True):
 
 def _chosen(references: list[ToolReference], declared_tools: DeclaredTools) -> tuple[str, ...]:
     """Return the function names for these references. Hosted tools are skipped, as they are in `tools`."""
-    tools, namespaces = [], set()
+    tools = []
+    namespaces = set()
     for reference in references:
         if reference.type not in ("function", "custom", "namespace"):
             continue

@@ -40,10 +40,12 @@ class Responder:
             if not (body.stream and self._codex.should_compact(request, history, error.message)):
                 raise
             model = await self._services.models.describe(wanted.model, "generate")
-            return EventStream(empty_stream(as_request_to_compact(new_response(model.name, echo))))
+            request_to_compact = as_request_to_compact(new_response(model.name, echo))
+            return EventStream(empty_stream(request_to_compact))
+        will_store = body.store is not False and self._store.settings.enabled
         writer = ResponseWriter(
             generation,
-            echo | {"store": body.store is not False and self._store.settings.enabled},
+            echo | {"store": will_store},
             declared_tools,
             seals_reasoning=body.wants_sealed_reasoning,
             summarises=body.wants_summary,
@@ -87,8 +89,10 @@ class Responder:
                     yield frames
         finally:
             # A client that stops a reply still has the ids of its items, and refers to them in the next request.
-            if not has_ended and (cancelled := writer.cancel())["store"]:
-                self._store.save(request.key_id, history, cancelled)
+            if not has_ended:
+                cancelled = writer.cancel()
+                if cancelled["store"]:
+                    self._store.save(request.key_id, history, cancelled)
 
     async def _save(self, request: HttpRequest, history: list[JsonObject], response: JsonObject) -> None:
         """Store the response if it says `store: true`. If that fails, it is still sent, and says `store: false`."""

@@ -93,7 +93,8 @@ class ResponseStore:
 
     def _save(self, owner: str, input_items: list[JsonObject], response: JsonObject) -> bool:
         """Store a response, make room by deleting the owner's oldest, and return whether it was stored."""
-        stored, max_bytes = StoredResponse(response, with_ids(input_items)), self.settings.max_bytes
+        stored = StoredResponse(response, with_ids(input_items))
+        max_bytes = self.settings.max_bytes
         too_large = ApiError("it takes too much of response_store.max_megabytes", status=413)
 
         def add(records: Records) -> None:
@@ -133,7 +134,9 @@ class ResponseStore:
                 self._close()  # the operator may have deleted the file
                 if not creates:
                     return None
-            connection = self._connection = self._connection or connect(self._file)
+            if self._connection is None:
+                self._connection = connect(self._file)
+            connection = self._connection
             records = Records(connection)
             with connection:
                 connection.execute("BEGIN IMMEDIATE")

@@ -41,7 +41,8 @@ async def without_references(store: ResponseStore, owner: str, items: list[JsonO
     if not places:
         return items
     resolved = list(items)
-    for (item_id, index), item in zip(places.items(), await store.items(owner, list(places)), strict=True):
+    stored_items = await store.items(owner, list(places))
+    for (item_id, index), item in zip(places.items(), stored_items, strict=True):
         if item is None:
             field = f"input[{index}]"
             raise store.not_found(f"{field}: the item {item_id!r:.80}", status=400, code="item_not_found", param=field)
@@ -55,7 +56,8 @@ def _places_of_references(items: list[JsonObject]) -> dict[str, int]:
     for index, item in enumerate(items):
         if kind_of(item) != "item_reference":
             continue
-        item_id, field = item.get("id"), f"input[{index}].id"
+        item_id = item.get("id")
+        field = f"input[{index}].id"
         if not isinstance(item_id, str):
             raise ApiError(f"{field}: a reference needs the id of an item", param=field, code="invalid_value")
         # With repeated references, a small request could grow beyond the server's memory.

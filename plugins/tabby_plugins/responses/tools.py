@@ -97,11 +97,11 @@ class DeclaredTools:
                 group = read_field(declaration, _Namespace, field)
                 # The response repeats the declaration, and there the description is always a string.
                 declaration = declaration | {"description": group.description or ""}
-                # The namespace's description is shown only once, before that of its first tool.
-                tools = [
-                    self._function(tool, group.name, None if index else group.description)
-                    for index, tool in enumerate(group.tools)
-                ]
+                tools = []
+                preface = group.description
+                for member in group.tools:
+                    tools.append(self._function(member, group.name, preface))
+                    preface = None  # the namespace's description is shown only once
             case _:
                 return []
         names = [tool.name for tool in tools]
@@ -133,16 +133,18 @@ class DeclaredTools:
         A reference may omit its namespace. If no function has its name, it selects the tools of that name in all
         namespaces. One that matches nothing is returned as it is, for the core to refuse.
         """
-        names = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
-        unknown = names.keys() - self._client_tools.keys()
+        # The keys of this dict serve as a set that keeps its order.
+        selected = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
+        bare_names = selected.keys() - self._client_tools.keys()  # no function has these names
         for flat, client_tool in self._client_tools.items():
             if flat in self._withdrawn:
                 continue
-            if client_tool.name in unknown:
-                names.pop(client_tool.name, None)
-            if client_tool.name in unknown or client_tool.namespace in namespaces:
-                names[flat] = None
-        return tuple(names)
+            if client_tool.name in bare_names:
+                selected.pop(client_tool.name, None)  # the flat name takes its place
+                selected[flat] = None
+            elif client_tool.namespace in namespaces:
+                selected[flat] = None
+        return tuple(selected)
 
     def _named_by(self, reference: ToolReference) -> set[str]:
         if reference.type == "namespace":

@@ -50,9 +50,10 @@ class ConfigurationUpdate(Struct):
             declared_tools.withdraw_all()
         for reference in update.remove or ():
             declared_tools.withdraw(reference)
-        name, entries = ("add", update.add) if update.replace is None else ("replace", update.replace)
+        list_name = "add" if update.replace is None else "replace"
+        entries = update.add if update.replace is None else update.replace
         for index, entry in enumerate(entries or ()):
-            place = f"{field}.{name}[{index}]"
+            place = f"{field}.{list_name}[{index}]"
             if entry.definition:
                 declared_tools.declare_one(entry.definition, f"{place}.definition")
             elif entry.reference:

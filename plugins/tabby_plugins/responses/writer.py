@@ -66,7 +66,8 @@ class ResponseWriter:
         self, before_last_event: Callable[[JsonObject], Awaitable[JsonObject]]
     ) -> AsyncGenerator[bytes, None]:
         """Yield the stream's events. `before_last_event` gets the finished response, and returns what to send."""
-        frames, failure = self._frames, None
+        frames = self._frames
+        failure = None
         frames.add("response.created", response=self._response)
         frames.add("response.in_progress", response=self._response)
         yield frames.take()
@@ -98,14 +99,16 @@ class ResponseWriter:
             item = self._item
             if type(event) is Content:
                 if not isinstance(item, MessageItem):
-                    self._open(item := MessageItem(self._frames, self._opened))
+                    item = MessageItem(self._frames, self._opened)
+                    self._open(item)
                 if self._logprobs:
                     item.extend_scored(event.text, self._logprobs)
                 else:
                     item.extend(event.text)
             elif type(event) is Reasoning:
                 if not isinstance(item, ReasoningItem):
-                    self._open(item := self._reasoning_item(self._frames, self._opened, sealed=self._seals_reasoning))
+                    item = self._reasoning_item(self._frames, self._opened, sealed=self._seals_reasoning)
+                    self._open(item)
                 item.extend(event.text)
             elif type(event) is Arguments:
                 assert item
@@ -186,7 +189,9 @@ async def empty_stream(response: JsonObject) -> AsyncGenerator[bytes, None]:
 def _failure_code(error: ApiError) -> str:
     if error.code == "context_length_exceeded":
         return error.code
-    return "server_error" if error.status >= 500 else "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
+    if error.status >= 500:
+        return "server_error"
+    return "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
 
 
 def usage_object(usage: Usage) -> JsonObject:
