@@ -47,7 +47,8 @@ class BannedStrings:
 
         A sampler chooses a `refused` token only if a grammar leaves no other. The phrase must then be avoided later.
         """
-        position, is_last_resort = len(self._tokens), token in self.refused
+        position = len(self._tokens)
+        is_last_resort = token in self.refused
         reading = self._read(token)
         self._tokens.append(token)
         if isinstance(reading, int):  # a phrase is complete, and began at this position
@@ -56,7 +57,9 @@ class BannedStrings:
             return self._go_back(max(reading, self.final))
         self._readings.append(reading)
         # The tokens before the earliest start of a phrase, or of an unfinished character, are safe to send.
-        starts = [start for _, start in reading.begun] + ([reading.undecoded_at] if reading.undecoded else [])
+        starts = [start for _, start in reading.begun]
+        if reading.undecoded:
+            starts.append(reading.undecoded_at)
         final = position + 1 if is_last_resort else min(starts, default=position + 1)
         if final > self.final:
             self.final, self._tries = final, 0
@@ -65,21 +68,25 @@ class BannedStrings:
 
     def _read(self, token: int) -> _Reading | int:
         """Return the state after this token, or the position at which a phrase began if the token completes one."""
-        position, (begun, undecoded, undecoded_at) = len(self._tokens), self._readings[-1]
-        data = undecoded + (self._pieces[token] if token < len(self._pieces) else b"")
+        position = len(self._tokens)
+        begun, undecoded, undecoded_at = self._readings[-1]
+        piece = self._pieces[token] if token < len(self._pieces) else b""
+        data = undecoded + piece
         text, used = codecs.utf_8_decode(data, "replace")
         start = undecoded_at if undecoded else position  # of the token in which the next character began
         for character in text.casefold():
-            alive = []
+            still_begun = []
             for before, began_at in (*begun, ("", start)):  # the character may also begin a phrase
+                seen = before + character
                 # The phrases are sorted, so if any starts with `seen`, the first at or after `seen` does.
-                index = bisect_left(self._phrases, seen := before + character)
+                index = bisect_left(self._phrases, seen)
                 phrase = self._phrases[index] if index < len(self._phrases) else ""
                 if phrase == seen:
                     return began_at
                 if phrase.startswith(seen):
-                    alive.append((seen, began_at))
-            begun, start = tuple(alive), position
+                    still_begun.append((seen, began_at))
+            begun = tuple(still_begun)
+            start = position
         return _Reading(begun, data[used:], start)
 
     def _go_back(self, position: int) -> int:

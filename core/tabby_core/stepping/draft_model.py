@@ -30,26 +30,29 @@ class DraftModel:
 
     def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
         """Return up to `most` tokens to follow these, each with the chance that the draft is right up to there."""
-        runner, most = self._runner, min(most, self._most_tokens)
+        runner = self._runner
+        most = min(most, self._most_tokens)
         known = array("i", tokens)
         if len(known) + most > runner.sizes.context or np.asarray(known).max() >= runner.vocab_size:
             return Draft()  # the small model's context is too short, or it lacks one of the tokens
         slot = self._cache.acquire(self._cache.match(known, scope))
         drafted: list[int] = []
-        chances = [1.0]
+        chances: list[float] = []
+        chance_so_far = 1.0
         try:
             unread: Sequence[int] = known[len(slot.tokens) :]
-            while len(drafted) < most and chances[-1] >= _LOWEST_CHANCE:
+            while len(drafted) < most and chance_so_far >= _LOWEST_CHANCE:
                 token, chance = likeliest(self._read(slot, unread)[: self._vocab_size])
                 unread = [token]
                 drafted.append(token)
-                chances.append(chances[-1] * chance)
+                chance_so_far *= chance
+                chances.append(chance_so_far)
         except Exception:
             self._cache.roll_back(slot)
             raise
         finally:
             self._cache.release(slot)
-        return Draft(drafted, chances[1:])
+        return Draft(drafted, chances)
 
     def _read(self, slot: CacheSlot, tokens: Sequence[int]) -> Logits:
         """Append tokens to the slot, a chunk in each pass, and return the logits that follow the last."""

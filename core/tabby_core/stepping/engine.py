@@ -121,8 +121,9 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._runner = runner = self._load()
         try:
             disk = self._disk_cache(runner)
-            gigabytes = self._settings.ram_cache_size if runner.can_save else 0
-            self._scheduler = Scheduler(runner, disk, RamCache(runner, int(gigabytes * 1e9)) if gigabytes else None)
+            gigabytes = self._settings.ram_cache_size
+            ram = RamCache(runner, int(gigabytes * 1e9)) if runner.can_save and gigabytes else None
+            self._scheduler = Scheduler(runner, disk, ram)
         except BaseException:
             runner.close()
             raise
@@ -131,8 +132,11 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self.takes_turn_edges = not runner.rewinds  # its cache must know where the user's last message lies
         self.takes_drafter = runner.max_logit_rows > 1  # verifying a draft takes a row of logits for each token
         context_before = self.context_length
-        self.context_length, self.max_batch_size = runner.sizes.context, runner.sizes.batch
-        self.vocab_size, self.device, self.media_types = runner.vocab_size, runner.device, runner.media_types
+        self.context_length = runner.sizes.context
+        self.max_batch_size = runner.sizes.batch
+        self.vocab_size = runner.vocab_size
+        self.device = runner.device
+        self.media_types = runner.media_types
         if self.context_length < context_before:  # the waiting jobs were checked against the longer context
             self._fail_waiting("the model was loaded again with a shorter context: send the request again")
 
@@ -141,12 +145,13 @@ class SteppingEngine(ThreadedEngine[JobState]):
 
     def _disk_cache(self, runner: Runner) -> DiskCache | None:
         """Return the cache in `disk_cache_dir`, or else one for preambles alone, or None."""
-        folder, gigabytes = self._settings.disk_cache_dir, self._settings.disk_cache_size
+        folder = self._settings.disk_cache_dir
         if folder and not runner.can_save:
             logger.warning("disk_cache_dir has no effect, because this model's cache cannot be saved")
         elif folder:
+            root = Path(folder).expanduser().absolute()
             try:
-                return DiskCache(runner, root := Path(folder).expanduser().absolute(), int(gigabytes * 1e9))
+                return DiskCache(runner, root, int(self._settings.disk_cache_size * 1e9))
             except OSError as error:
                 raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
         elif self._preambles and runner.can_save and runner.state_key:  # the key keeps models' files apart
@@ -172,10 +177,12 @@ class SteppingEngine(ThreadedEngine[JobState]):
         while self._waiting:
             self._waiting.popleft().end(EngineError(reason, status=503))
         while not self._images.empty():
-            self._images.get()[1].set_exception(EngineError(reason, status=503))
+            _, ids = self._images.get()
+            ids.set_exception(EngineError(reason, status=503))
 
     def _step_until_stopped(self) -> None:
-        scheduler, last_heartbeat = self._scheduler, 0.0
+        scheduler = self._scheduler
+        last_heartbeat = 0.0
         while self._stopped is None:
             self._pass_began = None
             if not scheduler.running and not scheduler.waiting:
@@ -188,7 +195,8 @@ class SteppingEngine(ThreadedEngine[JobState]):
             self._answer_for_images()
             was_busy = bool(scheduler.running or scheduler.waiting)
             scheduler.step()
-            if was_busy and not (scheduler.running or scheduler.waiting) and self._inbox.empty():
+            is_busy = scheduler.running or scheduler.waiting
+            if was_busy and not is_busy and self._inbox.empty():
                 self._pass_began = None
                 # The last job has just ended, so writing to disk now holds up no running job.
                 scheduler.cache.save_idle(SHARE_WORTH_SAVING)

@@ -54,14 +54,16 @@ class HeadDrafts:
         if not asked:
             return copies
         started = time.perf_counter()
-        predictions = self._runner.predict({feeds[index].slot: feeds[index].tokens[0] for index in asked}, count)
+        next_tokens = {feeds[index].slot: feeds[index].tokens[0] for index in asked}
+        predictions = self._runner.predict(next_tokens, count)
         self._step_seconds.append((time.perf_counter() - started) / count)
         drafts = list(copies)
         for index, prediction in zip(asked, predictions, strict=True):
             job = jobs[index]
             self._unjudged.append((job, len(job.tokens), prediction))
             # The head's own chances are replaced by how often it has been right at such confidences.
-            chances = list(accumulate((self._hit_rates[band] for band in _bands(prediction)), mul))
+            hit_rates = (self._hit_rates[band] for band in _bands(prediction))
+            chances = list(accumulate(hit_rates, mul))
             room = job.room_for_draft
             drafts[index] = _mix(copies[index], Draft(prediction.tokens[:room], chances[:room]))
         return drafts
@@ -74,20 +76,27 @@ class HeadDrafts:
         longest = min(self._runner.max_predicted, most // able)
         # A recurrent model can undo only feeds of this length, which includes the job's own token. After a longer
         # draft it goes back to a copy of the slot and reads the right tokens again, and only one job may risk that.
-        if (undoable := self._runner.max_undoable_feed) and undoable > 1:
+        undoable = self._runner.max_undoable_feed
+        if undoable is not None and undoable > 1:
             longest = min(longest, undoable - 1)
         elif undoable is not None:
             able = 1
-        step = min(self._step_seconds, default=0)  # a disturbance only ever adds time
-        best, best_rate = 0, jobs / seconds[jobs] * REQUIRED_GAIN
+        step_seconds = min(self._step_seconds, default=0)  # a disturbance only ever adds time
+        best_count = 0
+        best_rate = jobs / seconds[jobs] * REQUIRED_GAIN
         for count in range(1, longest + 1):
             rows = jobs + able * count
-            cost = expected_seconds(rows if rows in seconds else size_to_time(rows), seconds) + count * step
-            if (rate := (jobs + able * self._expected(count)) / cost) > best_rate:
-                best, best_rate = count, rate
-        self._idle_passes = 0 if best else self._idle_passes + 1
+            size = rows if rows in seconds else size_to_time(rows)
+            cost = expected_seconds(size, seconds) + count * step_seconds
+            rate = (jobs + able * self._expected(count)) / cost
+            if rate > best_rate:
+                best_count, best_rate = count, rate
+        if best_count:
+            self._idle_passes = 0
+            return best_count
+        self._idle_passes += 1
         is_trial = self._idle_passes % _PASSES_BETWEEN_TRIALS >= _PASSES_BETWEEN_TRIALS - _TRIALS_IN_A_ROW
-        return best or min(int(is_trial), longest)
+        return min(1 if is_trial else 0, longest)
 
     def _expected(self, count: int) -> float:
         """Return how many of this many predicted tokens are likely to be accepted."""
@@ -96,9 +105,8 @@ class HeadDrafts:
     def _judge(self) -> None:
         """Compare the last predictions with what their jobs have written since, up to the first wrong token."""
         for job, start, prediction in self._unjudged:
-            for written, predicted, band in zip(
-                job.tokens[start:], prediction.tokens, _bands(prediction), strict=False
-            ):
+            written_since = job.tokens[start:]
+            for written, predicted, band in zip(written_since, prediction.tokens, _bands(prediction), strict=False):
                 is_hit = written == predicted
                 self._hit_rate += (is_hit - self._hit_rate) / _MEMORY
                 self._hit_rates[band] += (is_hit - self._hit_rates[band]) / _MEMORY

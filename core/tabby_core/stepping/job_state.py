@@ -73,7 +73,8 @@ class JobState:
         self._limit = min(self.prompt_length + (job.max_tokens or context), context)
         self._drafter = ThriftyDrafter(job.drafter, vocab_size)
         self._sampler = Sampler(job.sampling, job.stop_token_ids, vocab_size)
-        self._bans = BannedStrings(phrases, job.token_bytes) if (phrases := job.sampling.banned_strings) else None
+        phrases = job.sampling.banned_strings
+        self._bans = BannedStrings(phrases, job.token_bytes) if phrases else None
         self._fast_forward = fast_forward and self._bans is None  # any token may have to be chosen again
         self._logprobs: list[IdLogprob] = []  # of the unsent tokens
         self._forced: deque[int] = deque()
@@ -93,10 +94,12 @@ class JobState:
         """Return `tokens[start:end]` as the caches know them. Images can have equal ids, so each gets its own keys."""
         needs_copy = start or end is not None or self.media
         keys = self.tokens[start:end] if needs_copy else self.tokens
-        for media, own in zip(self.media, self._image_keys, strict=True):
-            first, last = max(media.start, start), min(media.start + media.length, start + len(keys))
-            if first < last:
-                keys[first - start : last - start] = own[first - media.start : last - media.start]
+        for media, image_keys in zip(self.media, self._image_keys, strict=True):
+            overlap_start = max(media.start, start)
+            overlap_end = min(media.start + media.length, start + len(keys))
+            if overlap_start < overlap_end:
+                overlap = image_keys[overlap_start - media.start : overlap_end - media.start]
+                keys[overlap_start - start : overlap_end - start] = overlap
         return keys
 
     def outside_images(self, length: int) -> int:
@@ -123,12 +126,13 @@ class JobState:
 
     def advance(self, logits: Logits) -> None:
         """Choose the next token and all that it forces. A banned string shortens `tokens`."""
-        job, length = self._job, len(self.tokens)
+        job = self._job
+        length_before = len(self.tokens)
         token = self._forced.popleft() if self._forced else self._choose(logits)
         if token is None:
             return
         self._append(token)
-        if job.logprobs is not None and len(self.tokens) > length:  # a stop token is not appended
+        if job.logprobs is not None and len(self.tokens) > length_before:  # a stop token is not appended
             self._logprobs.append(logprob_of(logits, token, job.logprobs))
         self.take_forced()
         if self._sent == self.prompt_length:  # later tokens go during the next pass, but the first must not wait
@@ -160,17 +164,25 @@ class JobState:
         If the token completes such a string, `kept` is how much of the output may stay. Where that is all of it, the
         string began in this very token, so the loop samples from the same logits without it.
         """
-        controller, bans, generated = self._job.controller, self._bans, len(self.tokens) - self.prompt_length
+        controller = self._job.controller
+        bans = self._bans
+        generated = len(self.tokens) - self.prompt_length
         while True:
-            token = self._sampler.sample(logits, self.tokens, generated, self._mask, bans.refused if bans else ())
+            refused = bans.refused if bans else ()
+            token = self._sampler.sample(logits, self.tokens, generated, self._mask, refused)
             self._needs_masks = self._mask.was_needed
-            if bans is None or token in self._job.stop_token_ids or (kept := bans.add(token)) is None:
+            if bans is None or token in self._job.stop_token_ids:
+                return token
+            kept = bans.add(token)
+            if kept is None:
                 return token
             if kept < generated:
                 if controller is not None:
                     controller.rewind(generated - kept)
                     self._mask = NextMask(controller)
-                del self.tokens[self.prompt_length + kept :], self._logprobs[self.prompt_length + kept - self._sent :]
+                end = self.prompt_length + kept
+                del self.tokens[end:]
+                del self._logprobs[end - self._sent :]
                 return None
 
     @property
@@ -190,7 +202,8 @@ class JobState:
         Row `i` follows the first `i` drafted tokens. Each token is sampled just as it would be with no draft, so the
         output is the same, and the controller never sees a token that is rejected.
         """
-        start, accepted = len(self.tokens), 0
+        start = len(self.tokens)
+        accepted = 0
         while self.reason is None and len(self.tokens) == start + accepted:  # every new token was in the draft
             self.advance(rows[accepted])  # with forced tokens, this appends several
             for written, drafted in zip(self.tokens[start + accepted :], draft[accepted:], strict=False):

@@ -8,6 +8,8 @@ from tabby_core.api import Check
 
 _ROOT = Path("/")
 _GIB = 2**30
+# For cgroup versions 2 and 1: the file of the limit, that of the usage, and the prefix of the keys in memory.stat.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
 def free_memory() -> int | None:
@@ -21,10 +23,7 @@ def free_memory() -> int | None:
         return None
     free = int(psutil.virtual_memory().available)
     for folder in _cgroup_folders("memory"):
-        for limit, usage, prefix in (
-            ("memory.max", "memory.current", ""),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-        ):
+        for limit, usage, prefix in _MEMORY_FILES:
             with suppress(OSError, ValueError):  # The files are of the other cgroup version, or the limit is "max".
                 unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -49,7 +48,8 @@ def cpu_quota() -> int | None:
     for folder in _cgroup_folders("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # The files are of the other cgroup version, or the quota is "max".
-                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                text = " ".join((folder / file).read_text() for file in files)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     quotas.append(max(1, quota // period))
     return min(quotas, default=None)
@@ -63,8 +63,11 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        # Version 2 names no controllers and has one tree. Version 1 has a tree for each controller.
-        if not controllers or controller in controllers.split(","):
-            tree = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
-            group = Path(path.lstrip("/"))
-            yield from (tree / folder for folder in (group, *group.parents))
+        if not controllers:  # Version 2 names no controllers and has one tree.
+            tree = _ROOT / "sys/fs/cgroup"
+        elif controller in controllers.split(","):  # Version 1 has a tree for each controller.
+            tree = _ROOT / "sys/fs/cgroup" / controller
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        yield from (tree / folder for folder in (group, *group.parents))

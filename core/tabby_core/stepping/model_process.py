@@ -70,7 +70,9 @@ class ModelProcess:
         With `answer`, the method gets `Questions` as a last argument. Raise `ApiError` if the method fails, and
         `RunnerLostError` if the process has ended.
         """
-        self.start_call(*message, *([Questions] if answer else []))  # the child puts an object in place of this class
+        if answer:
+            message = (*message, Questions)  # the child puts an object in place of this class
+        self.start_call(*message)
         return self.result(answer)
 
     def start_call(self, *message: object) -> None:
@@ -149,10 +151,13 @@ def call_loader(load: Loader, arguments: Sequence[object], progress: Progress) -
 def process_name(arguments: Sequence[object]) -> str:
     """Return a name for the model that a loader's arguments point to."""
     for argument in arguments:
-        if isinstance(path := argument.folder if isinstance(argument, ModelSource) else argument, Path):
+        path = argument.folder if isinstance(argument, ModelSource) else argument
+        if isinstance(path, Path):
             # In the hub's cache, a model's files are in models--OWNER--NAME/snapshots/COMMIT.
-            is_snapshot = path.parent.name == "snapshots"
-            return path.parent.parent.name.rpartition("--")[2] if is_snapshot else path.name
+            if path.parent.name == "snapshots":
+                _, _, name = path.parent.parent.name.rpartition("--")
+                return name
+            return path.name
     return "tabby-model"
 
 
@@ -196,23 +201,26 @@ def _log_levels() -> dict[str, int]:
 def _serve(channel: Channel) -> None:
     """Run in the child: load the model, and then answer calls until the server goes."""
     die_with_parent_thread()
-    load, arguments, levels, process = channel.receive()
+    load, arguments, levels, name_for_ps = channel.receive()
     with suppress(OSError):  # only Linux has this file, which keeps 15 bytes
-        Path("/proc/self/comm").write_text(process)
+        Path("/proc/self/comm").write_text(name_for_ps)
     logging.root.addHandler(_LogForwarder(channel))
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     try:
         model = call_loader(load, arguments, lambda done, total: channel.send(("progress", done, total)))
     except Exception as error:
-        channel.send(("error", SetupError(str(error) if isinstance(error, SetupError) else _describe(error))))
+        reason = str(error) if isinstance(error, SetupError) else _describe(error)
+        channel.send(("error", SetupError(reason)))
         return
     _prefer_for_oom_killer()
     channel.send(("result", None))
     while True:
         *message, last = channel.receive()  # a method's name and its arguments, of which the last may be `Questions`
+        if last is Questions:
+            last = _ChildQuestions(channel)
         try:
-            result = _call_method(model, (*message, _ChildQuestions(channel) if last is Questions else last))
+            result = _call_method(model, (*message, last))
         except ApiError as error:  # A subclass may not survive pickling, so its fields are copied.
             channel.send(("error", ApiError(error.message, status=error.status, code=error.code, param=error.param)))
         else:

@@ -57,21 +57,26 @@ def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
     if rows in seconds:
         return seconds[rows]
     below = max(size for size in seconds if size < rows)
-    if above := min((size for size in seconds if size > rows), default=None):
+    above = min((size for size in seconds if size > rows), default=None)
+    if above:
         # Between two known sizes, guess a little under the straight line, but no less than the quicker of the two.
         on_line = seconds[below] + (seconds[above] - seconds[below]) * (rows - below) / (above - below)
         return max(on_line * _DISCOUNT_BETWEEN_SIZES, min(seconds[below], seconds[above]))
     # Beyond the largest known size, take time to grow as a power of the size, fitted to the smallest and the largest.
-    first, growth = min(seconds), _FIRST_GROWTH
-    if below > first:
-        growth = max(math.log(seconds[below] / seconds[first], below / first), 0) + _STEEPENING
+    smallest = min(seconds)
+    growth = _FIRST_GROWTH
+    if below > smallest:
+        fitted_growth = math.log(seconds[below] / seconds[smallest], below / smallest)
+        growth = max(fitted_growth, 0) + _STEEPENING
     return seconds[below] * math.pow(rows / below, min(growth, _STEEPEST_GROWTH))
 
 
 def size_to_time(rows: int) -> int:
     """Round up to 1, 2, 3, 4, 8, 12, 16, 24, 32... Each size takes passes to time, and may need its own kernels."""
-    step = 1 if rows < ROWS_AT_A_TIME else ROWS_AT_A_TIME if rows < 16 else 2 * ROWS_AT_A_TIME
-    return -(-rows // step) * step
+    if rows < ROWS_AT_A_TIME:
+        return rows
+    step = ROWS_AT_A_TIME if rows < 16 else 2 * ROWS_AT_A_TIME
+    return (rows + step - 1) // step * step
 
 
 def largest_size_to_try(seconds: dict[int, float]) -> int:
@@ -108,7 +113,7 @@ class _Curve:
 
     def __init__(self) -> None:
         self._sizes: defaultdict[int, _Size] = defaultdict(_Size)
-        self._plain = 0
+        self._plain_rows = 0  # until a size is known
         self._passes = 0
         self._context = 0
         # The rows of the latest passes, each with the time of a plain pass that follows from it.
@@ -123,21 +128,23 @@ class _Curve:
 
     def record(self, rows: int, seconds: float) -> None:
         """Learn the size's cost and the pace from one pass. A new size only collects times, until it is warm."""
-        if self._plain not in (0, rows) and not self._paces:
+        if self._plain_rows and rows != self._plain_rows and not self._paces:
             return  # after a leap in the context, there is nothing to compare it with
-        size, seconds = self._sizes[rows], max(seconds, 1e-9)
-        self._passes = size.last_pass = self._passes + 1
+        size = self._sizes[rows]
+        seconds = max(seconds, 1e-9)
+        self._passes += 1
+        size.last_pass = self._passes
         if not size.costs:
             size.first_seconds.append(seconds)
             if not size.is_warm:
                 return
             seconds = min(size.first_seconds)
-        if not self._plain:
-            self._plain = rows
+        if not self._plain_rows:
+            self._plain_rows = rows
             size.add_cost(1)
-        elif rows != self._plain:
+        elif rows != self._plain_rows:
             # A run of passes of one size says nothing about its cost against the others, and only sets the pace.
-            paces = [pace for other, pace in self._paces if other != rows]
+            paces = [pace for other_rows, pace in self._paces if other_rows != rows]
             if not size.costs or len(paces) >= _FEWEST_PASSES_TO_COMPARE_WITH:
                 size.add_cost(seconds / median_low(paces))
         self._paces.append((rows, seconds / size.cost))
@@ -151,12 +158,15 @@ class _Curve:
         for rows, size in self._sizes.items():
             if not size.costs:
                 doubtful[rows] = min(size.first_seconds)
-            elif rows == self._plain or self._passes - size.last_pass < size.lifetime:
+            elif rows == self._plain_rows or self._passes - size.last_pass < size.lifetime:
                 known[rows] = size.cost * pace
             else:
                 doubtful[rows] = size.cost * pace
         # A disturbance only ever adds time, so a doubtful time is believed if it is below what would be guessed.
         # There is no guess for a size below the plain one.
-        return known | {
-            rows: time for rows, time in doubtful.items() if rows < self._plain or time < expected_seconds(rows, known)
+        believed = {
+            rows: time
+            for rows, time in doubtful.items()
+            if rows < self._plain_rows or time < expected_seconds(rows, known)
         }
+        return known | believed

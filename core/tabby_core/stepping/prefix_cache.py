@@ -67,38 +67,44 @@ class PrefixCache:
 
     def match(self, tokens: "array[int]", scope: str = "") -> Match:
         """Return the best match. It never includes the last token, because the job needs that token's logits."""
-        best, length, seen = None, 0, 0
+        best = None
+        best_length = 0
+        seen = 0
         # The first of equal matches wins. Short idle slots come first, because they can be taken over without a copy.
         for slot in (*sorted(self._idle, key=lambda slot: len(slot.tokens)), *self._busy):
             if slot.scope != scope:
                 continue
             common = min(common_prefix(slot.tokens, tokens), len(tokens) - 1)
             seen = max(seen, common)
-            if common > length and self._can_keep(slot, common):
-                best, length = slot, common
-        return Match(best, length, seen, scope)
+            if common > best_length and self._can_keep(slot, common):
+                best, best_length = slot, common
+        return Match(best, best_length, seen, scope)
 
     def restore_for(self, tokens: "array[int]", scope: str = "") -> None:
         """Bring a stored state into an idle slot, if it covers more of these tokens than the slots do."""
-        found = [(store, store.best_for(tokens[:-1], scope)) for store in (self._ram, self.disk) if store]
-        if not any(best.name for _, best in found):
+        offers = {store: store.best_for(tokens[:-1], scope) for store in (self._ram, self.disk) if store}
+        if not any(offer.name for offer in offers.values()):
             return
-        store, (name, stored, common) = max(found, key=lambda pair: pair[1].common)
-        gain = common - self.match(tokens, scope).length
-        if gain < max(WORTH_STORING, len(stored) // _TOKENS_READ_FOR_ONE_COMPUTED):
+        store = max(offers, key=lambda store: offers[store].common)
+        best = offers[store]
+        gain = best.common - self.match(tokens, scope).length
+        if gain < max(WORTH_STORING, len(best.tokens) // _TOKENS_READ_FOR_ONE_COMPUTED):
             return
-        if _room(self._busy) + len(stored) > self._runner.sizes.cache:
+        if _room(self._busy) + len(best.tokens) > self._runner.sizes.cache:
             return
-        self.make_room(len(stored))
+        self.make_room(len(best.tokens))
         self._spare_a_slot(keep=None)
-        name, stored, _ = store.best_for(tokens[:-1], scope)  # what was just evicted may have taken its place
-        fits = self.used + len(stored) <= self._runner.sizes.cache
-        if name and fits and self._empty and store.restore(name, self._empty[-1].number):
-            self._idle.append(self._empty.pop())
-            self._idle[-1].scope = scope
+        best = store.best_for(tokens[:-1], scope)  # what was just evicted may have taken its place
+        fits = self.used + len(best.tokens) <= self._runner.sizes.cache
+        if not (best.name and fits and self._empty):
+            return
+        if store.restore(best.name, self._empty[-1].number):
+            slot = self._empty.pop()
+            self._idle.append(slot)
+            slot.scope = scope
             # As a checkpoint it is copied and not taken over, so the next prompt with this start need not restore it.
-            self._idle[-1].is_checkpoint = self._idle[-1].is_lasting = not self._runner.rewinds
-            self.extend(self._idle[-1], stored)
+            slot.is_checkpoint = slot.is_lasting = not self._runner.rewinds
+            self.extend(slot, best.tokens)
 
     def save_idle(self, share: float = 0) -> None:
         """Store each idle slot of which the disk lacks more than this share."""
@@ -130,8 +136,10 @@ class PrefixCache:
             # A prompt that goes on from an idle slot's end takes that slot. Any other gets a copy if there is room, so
             # that the source can still serve the prompts that need the rest of it.
             continues = len(source.tokens) - length <= LOOSE_END and not source.is_checkpoint
-            copy = None if continues and source in self._idle else self._copy(source, length)
-            slot = copy or self._take_over(source, length)
+            if continues and source in self._idle:
+                slot = self._take_over(source, length)
+            else:
+                slot = self._copy(source, length) or self._take_over(source, length)
         slot.scope = match.scope
         self._busy.append(slot)
         return slot
@@ -163,12 +171,19 @@ class PrefixCache:
         One at or just before such a length will now be evicted last. Any other, unless it is lasting, has been passed
         by the conversation: it becomes an ordinary idle slot, and will be evicted first.
         """
-        for slot in [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]:
+        checkpoints = [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]
+        for slot in checkpoints:
             is_wanted = any(0 <= length - len(slot.tokens) < WORTH_SHARING for length in wanted)
-            if (is_wanted or not slot.is_lasting) and tokens[: len(slot.tokens)] == slot.tokens:
-                slot.is_checkpoint = is_wanted
-                self._idle.remove(slot)
-                self._idle.insert(len(self._idle) if is_wanted else 0, slot)
+            if slot.is_lasting and not is_wanted:
+                continue
+            if tokens[: len(slot.tokens)] != slot.tokens:
+                continue
+            slot.is_checkpoint = is_wanted
+            self._idle.remove(slot)
+            if is_wanted:
+                self._idle.append(slot)
+            else:
+                self._idle.insert(0, slot)
 
     def extend(self, slot: CacheSlot, tokens: Sequence[int]) -> None:
         """Record the tokens that a forward pass has added."""
@@ -250,13 +265,16 @@ class PrefixCache:
         """Save an idle slot that is about to lose its tokens, or all but the first `kept`."""
         if self.disk and self.disk.keeps_conversations:
             self.disk.save(slot.number, slot.tokens, scope=slot.scope)
-        if self._ram and len(slot.tokens) - kept >= WORTH_HOLDING:
-            # Tokens that another slot has too are not lost, as when that holds a later turn of the conversation.
-            # A checkpoint's are lost even then, since the other slot cannot be cut back to it.
+        if not self._ram or len(slot.tokens) - kept < WORTH_HOLDING:
+            return
+        # Tokens that another slot has too are not lost, as when that holds a later turn of the conversation.
+        # A checkpoint's are lost even then, since the other slot cannot be cut back to it.
+        shared = 0
+        if not slot.is_checkpoint:
             others = (other for other in (*self._idle, *self._busy) if other is not slot and other.scope == slot.scope)
-            shared = 0 if slot.is_checkpoint else max((common_prefix(slot.tokens, o.tokens) for o in others), default=0)
-            if len(slot.tokens) - shared >= WORTH_HOLDING:
-                self._ram.save(slot.number, slot.tokens, scope=slot.scope)
+            shared = max((common_prefix(slot.tokens, other.tokens) for other in others), default=0)
+        if len(slot.tokens) - shared >= WORTH_HOLDING:
+            self._ram.save(slot.number, slot.tokens, scope=slot.scope)
 
     def _truncate(self, slot: CacheSlot, length: int) -> None:
         self._runner.truncate(slot.number, length)

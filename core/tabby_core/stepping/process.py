@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -31,15 +31,16 @@ class ProcessRunner(Runner):
 
     def __init__(self, load: Loader, *arguments: object, progress: Progress) -> None:
         # The shared memory is a file without a name, which both sides map. A mapping outlives the closing of its file.
-        with (
-            os.fdopen(os.memfd_create("logits"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file
-        ):
-            shared, name = file.fileno(), process_name(arguments)
-            self._process = ModelProcess(_SharingRunner, (load, arguments, shared), progress, [shared], name)
+        with _nameless_file() as file:
+            descriptor = file.fileno()
+            name = process_name(arguments)
+            self._process = ModelProcess(
+                _SharingRunner, (load, arguments, descriptor), progress, shared_files=[descriptor], name=name
+            )
             self._call = self._process.call
             try:
                 vars(self).update(self._call("attributes"))
-                self._logits = _rows(file.fileno(), self)
+                self._logits = _rows(descriptor, self)
             except BaseException:
                 self.close()
                 raise
@@ -127,6 +128,10 @@ class _SharingRunner:
         for index, row in enumerate(rows):
             self._logits[index] = row
         return len(rows)
+
+
+def _nameless_file() -> IO[bytes]:
+    return os.fdopen(os.memfd_create("logits"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
 def _rows(file: int, runner: Runner) -> Logits:

@@ -33,7 +33,8 @@ def choose_recurrent_lengths(
     lengths, and `rooms` the most that each job can use. `seconds` is the time of a pass by its number of tokens, and a
     draft's `chances[i]` is the probability that its first `i + 1` tokens are all right.
     """
-    jobs, rows = len(drafts), sum(fed)
+    jobs = len(drafts)
+    rows = sum(fed)
     best = [0] * jobs
     if jobs not in seconds:
         return best  # a plain pass must be timed first
@@ -44,13 +45,18 @@ def choose_recurrent_lengths(
             continue
         gained = sum(sum(draft.chances[:length]) for draft, length in zip(drafts, lengths, strict=True))
         # Tokens that the feeds have beyond their first must be read in any case, so their time does not count.
-        cost = seconds[jobs] + max(expected_seconds(rows + sum(lengths), seconds) - expected_seconds(rows, seconds), 0)
-        if needs_copy([own + length for own, length in zip(fed, lengths, strict=True)], undoable):
+        extra_seconds = expected_seconds(rows + sum(lengths), seconds) - expected_seconds(rows, seconds)
+        cost = seconds[jobs] + max(extra_seconds, 0)
+        feed_lengths = [feed_length + length for feed_length, length in zip(fed, lengths, strict=True)]
+        if needs_copy(feed_lengths, undoable):
             # Unless its whole draft is right, the one job that has a draft reads its feed and the right tokens again.
-            job = lengths.index(length := max(lengths))
+            draft_length = max(lengths)
+            job = lengths.index(draft_length)
             reading_again = expected_seconds(jobs + fed[job] + round(gained), seconds) - seconds[jobs]
-            cost += (1 - drafts[job].chances[length - 1]) * max(reading_again, 0)
-        if (rate := (jobs + gained) / cost) > best_rate:
+            chance_of_rejection = 1 - drafts[job].chances[draft_length - 1]
+            cost += chance_of_rejection * max(reading_again, 0)
+        rate = (jobs + gained) / cost
+        if rate > best_rate:
             best, best_rate = lengths, rate
     return best
 
@@ -58,13 +64,20 @@ def choose_recurrent_lengths(
 def _even_shapes(fed: Sequence[int], undoable: int) -> Iterator[list[int]]:
     """Yield lengths that make all feeds equally long. For feeds of 1 and 2 and a limit of 3: [1, 0] and [2, 1]."""
     for width in range(max(fed), undoable + 1):
-        yield [width - own for own in fed]
+        yield [width - feed_length for feed_length in fed]
 
 
 def _single_drafts(drafts: Sequence[Draft], fed: Sequence[int]) -> Iterator[list[int]]:
     """Yield lengths for the most promising draft alone. None exceeds it, since padding is sure to be rejected."""
-    job = max(range(len(drafts)), key=lambda job: sum(drafts[job].chances) * (fed[job] < _LONGEST_FEED_TO_RISK))
-    whole = len(drafts[job].tokens) if fed[job] < _LONGEST_FEED_TO_RISK else 0
+
+    def promise(job: int) -> float:
+        return sum(drafts[job].chances) if fed[job] < _LONGEST_FEED_TO_RISK else 0
+
+    chosen = max(range(len(drafts)), key=promise)
+    if fed[chosen] >= _LONGEST_FEED_TO_RISK:
+        return
+    whole = len(drafts[chosen].tokens)
     for length in range(1, whole + 1):
-        if length == whole or size_to_time(rows := sum(fed) + length) == rows:  # only some sizes get timed
-            yield [length * (other == job) for other in range(len(drafts))]
+        rows = sum(fed) + length
+        if length == whole or size_to_time(rows) == rows:  # only some sizes get timed
+            yield [length if job == chosen else 0 for job in range(len(drafts))]

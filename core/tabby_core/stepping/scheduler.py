@@ -72,11 +72,14 @@ class ScheduledJob:
 
     def feed(self, most: int) -> Feed:
         """Return the next image whole, or else up to `most` unread tokens, which end at the next image or stop."""
-        start, tokens = len(self.slot.tokens), self.state.tokens
+        start = len(self.slot.tokens)
+        tokens = self.state.tokens
         if image := self.reached_image:
             return Feed(self.slot.number, start, tokens[start : start + image.length], False, media=(image,))
         image = self.next_image
-        end = min(start + most, image.start if image else len(tokens), *(stop.length for stop in self.stops[:1]))
+        text_end = image.start if image else len(tokens)
+        next_stop = self.stops[0].length if self.stops else text_end
+        end = min(start + most, text_end, next_stop)
         wants_logits = end == len(tokens) and self.state.reason is None  # a reply that has a `reason` is complete
         return Feed(self.slot.number, start, tokens[start:end], wants_logits)
 
@@ -101,7 +104,8 @@ class Scheduler:
         self._admit()
         is_encoding = False  # only one image is encoded at a time, so a step has one slice of that work
         for alone in [running for running in self.running if running.runs_alone]:
-            if (image := alone.reached_image) and (is_encoding or not self._is_prepared(image)):
+            image = alone.reached_image
+            if image and (is_encoding or not self._is_prepared(image)):
                 is_encoding = True
                 alone.state.output.put(Chunk())
             else:
@@ -134,7 +138,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Start waiting jobs in turn until one does not fit, even by pausing the jobs of a busier caller."""
-        for state in self._turns.first(self._sizes.batch, self.waiting, self.running) if self.waiting else ():
+        if not self.waiting:
+            return
+        for state in self._turns.first(self._sizes.batch, self.waiting, self.running):
             is_full = len(self.running) >= self._sizes.batch
             if is_full and not newest_of_busiest(self.running, in_favour_of=state.caller):
                 return
@@ -142,9 +148,10 @@ class Scheduler:
             if self._gains_by_waiting(state, match):
                 continue
             while not self._fits(state, match):
-                if not (other := newest_of_busiest(self.running, in_favour_of=state.caller)):
+                to_pause = newest_of_busiest(self.running, in_favour_of=state.caller)
+                if not to_pause:
                     return
-                self._pause(other)
+                self._pause(to_pause)
             self.waiting.remove(state)
             self._start(state, match)
 
@@ -155,9 +162,10 @@ class Scheduler:
             state.has_searched_stores = True
             self.cache.restore_for(keys, state.scope)
         match = self.cache.match(keys, state.scope)
-        # A match must not end inside an image. The 1 is added because a match leaves out the last of the keys.
-        whole = state.outside_images(match.length)
-        return self.cache.match(keys[: whole + 1], state.scope) if whole < match.length else match
+        usable_length = state.outside_images(match.length)
+        if usable_length < match.length:  # the match ends inside an image
+            return self.cache.match(keys[: usable_length + 1], state.scope)  # a match leaves out the last of the keys
+        return match
 
     def _fits(self, state: JobState, match: Match) -> bool:
         """Return whether the batch and the cache have room for this job, beside what the running ones have to read."""
@@ -171,12 +179,16 @@ class Scheduler:
         That job is reading either its prompt, or the last tokens of a reply that has ended. The latter takes only a
         moment, so a single token is worth that wait.
         """
-        return any(
-            common_prefix(other.state.cache_keys(), state.cache_keys())
-            >= max(match.length, len(other.slot.tokens)) + (WORTH_SHARING if other.in_prefill else 1)
-            for other in self.running
-            if other.state.scope == state.scope and (other.in_prefill or other.state.has_ended)
-        )
+        for other in self.running:
+            is_reading = other.in_prefill or other.state.has_ended
+            if other.state.scope != state.scope or not is_reading:
+                continue
+            common = common_prefix(other.state.cache_keys(), state.cache_keys())
+            computed = max(match.length, len(other.slot.tokens))
+            least_gain = WORTH_SHARING if other.in_prefill else 1
+            if common - computed >= least_gain:
+                return True
+        return False
 
     def _start(self, state: JobState, match: Match) -> None:
         """Give a job a slot that holds its match, and plan where in its prompt that slot is to be saved."""
@@ -196,7 +208,8 @@ class Scheduler:
         if not self._runner.rewinds:  # it may be unable to reuse part of a slot, so it gets copies along the way
             forks = likely_forks(state, match.seen)
             self.cache.review_checkpoints(state.cache_keys(), state.scope, [fork.length for fork in forks])
-            stops = sorted({*stops, *(fork for fork in forks if fork.length >= match.length + WORTH_SHARING)})
+            forks_ahead = [fork for fork in forks if fork.length >= match.length + WORTH_SHARING]
+            stops = sorted({*stops, *forks_ahead})
         self.running.append(ScheduledJob(state, slot, stops))
 
     def _run(self, group: list[ScheduledJob]) -> None:
@@ -222,14 +235,16 @@ class Scheduler:
         except Exception as error:
             self._recover(list(feeds), error)
             return
-        seconds, accepted = time.perf_counter() - started, 0
+        seconds = time.perf_counter() - started
         self.failures_in_a_row = 0
         for running, feed in feeds.items():
             self.cache.extend(running.slot, running.state.cache_keys(feed.position, feed.position + len(feed.tokens)))
+        accepted = 0
         for running, feed in zip(feeds, sent, strict=True):
-            own_rows = list(islice(rows, feed.logit_rows if feed.wants_logits else 0))
+            row_count = feed.logit_rows if feed.wants_logits else 0
+            job_rows = list(islice(rows, row_count))
             try:
-                accepted += self._advance(running, own_rows, drafts.get(running, ()))
+                accepted += self._advance(running, job_rows, drafts.get(running, ()))
             except RunnerLostError:
                 raise
             except Exception as error:
@@ -245,13 +260,14 @@ class Scheduler:
                 if not running.in_prefill:
                     running.state.send_if_due()
             # A pass on the CPU has all cores, so work that may not be needed would slow it.
-            for running, feed in zip(jobs, feeds, strict=True) if self._runner.device != "cpu" else ():
-                if feed.wants_logits and forward_pass.is_running():
-                    running.state.work_ahead()
+            if self._runner.device != "cpu":
+                for running, feed in zip(jobs, feeds, strict=True):
+                    if feed.wants_logits and forward_pass.is_running():
+                        running.state.work_ahead()
         finally:  # the runner takes no other call until its pass has been collected
             rows = forward_pass.logits()
-        # With a wrong number of rows, jobs would sample from each other's logits.
-        if len(rows) != (wanted := sum(feed.logit_rows for feed in feeds if feed.wants_logits)):
+        wanted = sum(feed.logit_rows for feed in feeds if feed.wants_logits)
+        if len(rows) != wanted:  # jobs would then sample from each other's logits
             raise EngineError(f"the runner returned {len(rows)} rows of logits, and its feeds want {wanted}")
         return rows
 
@@ -261,7 +277,8 @@ class Scheduler:
             return {}
         rows = sum(len(feed.tokens) for feed in feeds.values())
         try:
-            chosen = self._speculation.drafts([job.state for job in feeds], [*feeds.values()], self._sizes.chunk - rows)
+            states = [job.state for job in feeds]
+            chosen = self._speculation.drafts(states, [*feeds.values()], self._sizes.chunk - rows)
             drafts = {job: draft for job, draft in zip(feeds, chosen, strict=True) if draft}
             if not drafts:
                 return {}
@@ -290,16 +307,20 @@ class Scheduler:
         else:
             budget = max(budget - len(group), 0)  # kernels are fastest at a round number of rows, such as the chunk
         feeds = {}
-        ordered = sorted((running for running in group if running in self.running), key=lambda one: one.pending)
-        for index, running in enumerate(ordered):
-            feeds[running] = feed = running.feed(1 + budget // (len(ordered) - index))
+        still_running = (running for running in group if running in self.running)
+        shortest_first = sorted(still_running, key=lambda running: running.pending)
+        for index, running in enumerate(shortest_first):
+            jobs_left = len(shortest_first) - index
+            feed = running.feed(1 + budget // jobs_left)
+            feeds[running] = feed
             budget -= len(feed.tokens) - 1
         return feeds
 
     def _advance(self, running: ScheduledJob, rows: list[Logits], draft: Sequence[int]) -> int:
         """Let a job go on after a pass, and return how many of its drafted tokens were right."""
-        state, accepted = running.state, 0
-        if running.stops and running.stops[0].length == len(running.slot.tokens):
+        state = running.state
+        has_reached_stop = running.stops and running.stops[0].length == len(running.slot.tokens)
+        if has_reached_stop:
             stop = running.stops.pop(0)
             if stop.length == state.preamble_length:
                 self.cache.save_preamble(running.slot)
@@ -307,6 +328,7 @@ class Scheduler:
                 self.cache.checkpoint(running.slot, is_lasting=stop.is_lasting)
         if not running.pending:
             running.in_prefill = running.suspect = False
+        accepted = 0
         if draft:
             try:
                 accepted = state.verify(rows, draft)

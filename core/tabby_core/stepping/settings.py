@@ -66,7 +66,8 @@ class Sizes(Struct, frozen=True, kw_only=True):
         while not settings.max_seq_len and length > SMALLEST_DEFAULT_CONTEXT:
             length = max(length // 2, SMALLEST_DEFAULT_CONTEXT)
             lengths.append(length)
-        return [self, *(structs.replace(self, context=n, cache=n, chunk=min(self.chunk, n)) for n in lengths)]
+        smaller = [structs.replace(self, context=n, cache=n, chunk=min(self.chunk, n)) for n in lengths]
+        return [self, *smaller]
 
     def log_choice(self, model_name: str, wanted: "Sizes") -> None:
         """Log these sizes, as a warning if a lack of memory has made the context shorter than `wanted`."""

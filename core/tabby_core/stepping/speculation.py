@@ -44,16 +44,20 @@ def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[
         return lengths  # a plain pass must be timed first
     most = min(most, largest_size_to_try(seconds) - rows)
     # A draft's chances never rise, so the likeliest tokens of all the drafts are a start of each.
-    likeliest = sorted((-chance, job) for job, draft in enumerate(drafts) for chance in draft.chances)[: max(most, 0)]
+    ranked = sorted((-chance, job) for job, draft in enumerate(drafts) for chance in draft.chances)
+    likeliest = ranked[: max(most, 0)]
     expected = float(len(drafts))  # each job gets one token in any case
-    best, best_rate = 0, expected / expected_seconds(rows, seconds) * REQUIRED_GAIN
+    best_count = 0
+    best_rate = expected / expected_seconds(rows, seconds) * REQUIRED_GAIN
     for count, (negated_chance, _) in enumerate(likeliest, 1):
         expected -= negated_chance
         size = rows + count
-        is_worth_trying = size == size_to_time(size)  # that rounds up to one of the few sizes that are used
-        if is_worth_trying and (rate := expected / expected_seconds(size, seconds)) > best_rate:
-            best, best_rate = count, rate
-    for _, job in likeliest[:best]:
+        if size != size_to_time(size):  # that rounds up to one of the few sizes that are used
+            continue
+        rate = expected / expected_seconds(size, seconds)
+        if rate > best_rate:
+            best_count, best_rate = count, rate
+    for _, job in likeliest[:best_count]:
         lengths[job] += 1
     return lengths
 
@@ -63,8 +67,11 @@ def _with_filler(draft: Draft, rows: int, most: int) -> Draft:
 
     They are sent only where that pays. With kernels that take rows four at a time, three can take 40% longer than four.
     """
-    count = min(size_to_time(max(rows, ROWS_AT_A_TIME)) - rows, most - len(draft.tokens))
-    return Draft([*draft.tokens, *[draft.tokens[-1]] * count], [*draft.chances, *[0.0] * count])
+    next_size = size_to_time(max(rows, ROWS_AT_A_TIME))
+    count = min(next_size - rows, most - len(draft.tokens))
+    filler = [draft.tokens[-1]] * count
+    filler_chances = [0.0] * count
+    return Draft([*draft.tokens, *filler], [*draft.chances, *filler_chances])
 
 
 class Speculation:
@@ -87,33 +94,42 @@ class Speculation:
         self._draft_model_seconds = 0
         # The draft model takes passes of its own, so it is asked only if the job's own draft promises under a token.
         if len(jobs) == 1 and sum(drafts[0].chances) < 1 and self._may_use_draft_model(jobs[0], most):
+            [only_job] = jobs
             started = time.perf_counter()
-            drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft), jobs[0].scope)]
+            drafts = [self._runner.draft(only_job.tokens, min(most, only_job.room_for_draft), only_job.scope)]
             self._draft_model_seconds = time.perf_counter() - started
         if self._head:
             drafts = self._head.improve(drafts, jobs, feeds, most, self._times.measured(len(jobs)))
-        if not (drafted := sum(len(draft.tokens) for draft in drafts)):
+        drafted = sum(len(draft.tokens) for draft in drafts)
+        if not drafted:
             return [()] * len(jobs)
-        seconds, rows = self._times.measured(len(jobs)), sum(len(feed.tokens) for feed in feeds)
-        if (undoable := self._runner.max_undoable_feed) is None:  # the runner can undo a pass of any shape
+        seconds = self._times.measured(len(jobs))
+        rows = sum(len(feed.tokens) for feed in feeds)
+        undoable = self._runner.max_undoable_feed
+        if undoable is None:  # the runner can undo a pass of any shape
             longest = max(range(len(jobs)), key=lambda job: len(drafts[job].tokens))
             drafts[longest] = _with_filler(drafts[longest], rows + drafted, min(most, jobs[longest].room_for_draft))
             lengths = choose_lengths(drafts, rows, most, seconds)
         else:
-            fed, rooms = [len(feed.tokens) for feed in feeds], [job.room_for_draft for job in jobs]
+            fed = [len(feed.tokens) for feed in feeds]
+            rooms = [job.room_for_draft for job in jobs]
             lengths = choose_recurrent_lengths(drafts, fed, rooms, most, undoable, seconds)
-        # A length that exceeds its draft asks for filler, which may be any token.
-        return [
-            [*draft.tokens[:length], *[feed.tokens[-1]] * (length - len(draft.tokens))]
-            for draft, feed, length in zip(drafts, feeds, lengths, strict=True)
-        ]
+        to_verify: list[Sequence[int]] = []
+        for draft, feed, length in zip(drafts, feeds, lengths, strict=True):
+            # A length that exceeds its draft asks for filler, which may be any token.
+            filler = [feed.tokens[-1]] * (length - len(draft.tokens))
+            to_verify.append([*draft.tokens[:length], *filler])
+        return to_verify
 
     def record(self, jobs: int, rows: int, seconds: float, accepted: int) -> None:
         """Learn from a pass that read only one token and a draft for each job. `accepted` of the drafted were right."""
         self._times.record(jobs, rows, seconds)
         self._seconds_a_job = seconds / jobs
-        if self._draft_model_seconds and (plain := self._times.measured(1).get(1)):
-            gain = (1 + accepted) * plain / (seconds + self._draft_model_seconds)
+        if not self._draft_model_seconds:
+            return
+        plain_seconds = self._times.measured(1).get(1)  # of a pass with one job and one row
+        if plain_seconds:
+            gain = (1 + accepted) * plain_seconds / (seconds + self._draft_model_seconds)
             self._draft_model_gain += (gain - self._draft_model_gain) / 8  # a moving average
 
     def _may_use_draft_model(self, job: JobState, most: int) -> bool:

@@ -28,10 +28,14 @@ def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
     """
     end = state.outside_images(state.prompt_length - LOOSE_END)  # a later turn often rewrites the last few tokens
     edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}
-    lasting = {state.preamble_length, *edges, *([state.outside_images(parted_at)] if parted_at < end else [])}
-    forks = [Stop(0, True)]  # this one is not returned, and only keeps the first from being too close to the start
+    lasting = {state.preamble_length, *edges}
+    if parted_at < end:
+        lasting.add(state.outside_images(parted_at))
+    forks = []
+    previous = 0
     for length in sorted({*lasting, end}):
-        ends_preamble = length and length == state.preamble_length
-        if length - forks[-1].length >= WORTH_SHARING or ends_preamble:
-            forks.append(Stop(length, length in lasting))
-    return forks[1:]
+        ends_preamble = length != 0 and length == state.preamble_length
+        if length - previous >= WORTH_SHARING or ends_preamble:
+            forks.append(Stop(length, is_lasting=length in lasting))
+            previous = length
+    return forks

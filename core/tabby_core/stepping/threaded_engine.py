@@ -77,7 +77,9 @@ class ThreadedEngine(Engine, Generic[WorkT]):
     def _accepting(self) -> Iterator[None]:
         """Raise a 503, or else make sure that the thread sees the work that the block queues."""
         with self._inbox_lock:
-            if reason := self._stopped or (self._restart_failed and self._restarting):
+            if self._stopped:
+                raise EngineError(self._stopped, status=503)
+            if self._restart_failed and (reason := self._restarting):
                 raise EngineError(reason, status=503)
             yield
 
@@ -109,7 +111,9 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         while self._stopped is None:
             started = time.monotonic()
             self._serve_until_lost_or_stopped()
-            restarts = self._restart(0 if time.monotonic() - started > STABLE_SECONDS else restarts)
+            if time.monotonic() - started > STABLE_SECONDS:
+                restarts = 0
+            restarts = self._restart(restarts)
         self._close_model()
         self._fail_waiting(self._stopped)
 
@@ -129,7 +133,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
 
     def _restart(self, restarts: int) -> int:
         """Load the model until that works or the engine is stopped. Return `restarts` plus the tries that it made."""
-        while not self._has_stopped.wait(RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]):
+        while not self._has_stopped.wait(_restart_delay(restarts)):
             restarts += 1
             try:
                 self._close_model()
@@ -137,9 +141,15 @@ class ThreadedEngine(Engine, Generic[WorkT]):
             except Exception as error:
                 logger.error("The model could not be loaded again, and will be tried later: %s", error)
                 with self._inbox_lock:
-                    self._restarting, self._restart_failed = f"the model could not be loaded again: {error}", True
+                    self._restarting = f"the model could not be loaded again: {error}"
+                    self._restart_failed = True
                 self._fail_waiting(str(self._restarting))
             else:
                 self._restarting, self._restart_failed = None, False
                 break
         return restarts
+
+
+def _restart_delay(restarts: int) -> float:
+    """Return the seconds to wait after this many restarts in a row. The last of the delays repeats."""
+    return RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]

@@ -18,7 +18,8 @@ class Penalties:
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
         self._repetition = sampling.repetition_penalty
-        self._frequency, self._presence = sampling.frequency_penalty or 0.0, sampling.presence_penalty or 0.0
+        self._frequency = sampling.frequency_penalty or 0.0
+        self._presence = sampling.presence_penalty or 0.0
         self._range = sampling.penalty_range
         self._is_on = bool(bias or self._repetition or self._frequency or self._presence)
         self._in_history, self._in_output = _TokenCounts(), _TokenCounts()

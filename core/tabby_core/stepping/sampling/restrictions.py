@@ -46,7 +46,8 @@ class NextMask:
         """Return True only if the mask has this token. A controller may have a method that tells without the mask."""
         if self._controller is None:
             return True
-        if (shortcut := getattr(self._controller, "surely_allows", None)) and shortcut(token):
+        shortcut = getattr(self._controller, "surely_allows", None)
+        if shortcut and shortcut(token):
             return True
         byte, bit = divmod(token, 8)
         return self.bits is None or (byte < len(self.bits) and bool(self.bits[byte] >> bit & 1))
@@ -84,19 +85,24 @@ class Restrictions:
             return logits
         bits = self._listed_bits if mask.bits is None else self._listed_within(mask.bits)
         for wish in wishes:
-            bits = narrowed if (narrowed := bits & wish).any() else bits
+            narrowed = bits & wish
+            if narrowed.any():
+                bits = narrowed
         ceilings = _CEILINGS.take(bits, axis=0).ravel()[: len(logits)]
         return np.fmin(logits, ceilings, out=ceilings)
 
     def _listed_within(self, mask: bytes) -> Bits:
         """Return the mask's listed tokens. If it has none, return its stop tokens, since a reply may always end."""
         size = len(self._all_bits)
-        bits = np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8) & self._all_bits
-        if (listed := bits & self._listed_bits).any():
+        fitted_mask = mask[:size].ljust(size, b"\0")
+        bits = np.frombuffer(fitted_mask, np.uint8) & self._all_bits
+        listed = bits & self._listed_bits
+        if listed.any():
             return listed
         if not bits.any():
             raise EngineError("the constraint allows no token that the model can write")
-        if not (stops := bits & self._stop_bits).any():
+        stops = bits & self._stop_bits
+        if not stops.any():
             raise ApiError("allowed_tokens and banned_tokens leave the grammar no token", param="banned_tokens")
         return stops
 

@@ -103,12 +103,16 @@ class Row:
             return _draw_place(peaks, random)
         handicaps = random.standard_exponential(self._width)
         least_speeds = peaks / handicaps
-        columns = (least_speeds >= least_speeds[least_speeds.argmax()] / self._depth).nonzero()[0]
+        speed_to_beat = least_speeds[least_speeds.argmax()]
+        columns = (least_speeds >= speed_to_beat / self._depth).nonzero()[0]
         ids = self._ids_in(columns)
         weights = self.weights(self.logits.take(ids, mode="clip"), temperature)
-        weights[-1, columns.searchsorted(len(self.logits) - self._line_starts[-1, 0]) :] = 0  # past the row's end
-        winner = (np.add.reduce(weights) / handicaps[columns]).argmax()
-        return int(ids[_draw_place(weights[:, winner], random), winner])
+        last_line_length = len(self.logits) - self._line_starts[-1, 0]
+        weights[-1, columns.searchsorted(last_line_length) :] = 0  # past the row's end
+        speeds = np.add.reduce(weights) / handicaps[columns]
+        winner = speeds.argmax()
+        line = _draw_place(weights[:, winner], random)
+        return int(ids[line, winner])
 
     def _ids_in(self, columns: Ids) -> Ids:
         """Return these columns of the table of ids. The last line may have ids past the row's end."""
@@ -128,7 +132,8 @@ def places_of_largest(values: Logits, count: int) -> Ids:
     least = _nth_largest(values, count)
     places = (values >= least).nonzero()[0]
     if surplus := len(places) - count:
-        places = np.delete(places, (values[places] == least).nonzero()[0][-surplus:])
+        ties = (values[places] == least).nonzero()[0]
+        places = np.delete(places, ties[-surplus:])
     return places
 
 
@@ -139,7 +144,8 @@ def _nth_largest(values: Logits, count: int) -> float:
 def _column_maxima(logits: Logits, width: int) -> Logits:
     if len(logits) == width:
         return logits
-    rest = len(logits) % width
-    maxima: Logits = np.maximum.reduce(logits[: len(logits) - rest].reshape(-1, width))
-    np.maximum(maxima[:rest], logits[len(logits) - rest :], out=maxima[:rest])
+    short_line_length = len(logits) % width
+    short_line_start = len(logits) - short_line_length
+    maxima: Logits = np.maximum.reduce(logits[:short_line_start].reshape(-1, width))
+    np.maximum(maxima[:short_line_length], logits[short_line_start:], out=maxima[:short_line_length])
     return maxima

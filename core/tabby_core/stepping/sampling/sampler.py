@@ -66,7 +66,8 @@ class Sampler:
     def _draw(self, logits: Logits, generated: int, mask: NextMask, refused: Collection[int]) -> int:
         """Draw from the whole row, and go on to the masked and then the truncated row only while in doubt."""
         restrictions, truncation = self._restrictions, self._truncation
-        row, token = Row(logits, self._truncation_temperature), None
+        row = Row(logits, self._truncation_temperature)
+        token = None
         if math.isfinite(row.best):  # if it is not, the mask may yet remove the token that is at fault
             token = row.draw(self._random, self._temperature)
             is_allowed = restrictions.surely_allow(token, generated, mask, refused)
@@ -83,7 +84,10 @@ class Sampler:
             return token
 
         kept = truncation.kept(row)  # the ids that top-k, top-p, min-p and typical leave
-        return token if token in kept else int(kept[Row(masked[kept]).draw(self._random, self._temperature)])
+        if token in kept:
+            return token
+        place = Row(masked[kept]).draw(self._random, self._temperature)
+        return int(kept[place])
 
 
 def _check_best(logit: float) -> None:

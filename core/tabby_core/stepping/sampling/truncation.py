@@ -93,8 +93,10 @@ def _floor_for(row: Row, share: float) -> float:
 
 def _first_holding(row: Row, ids: Ids, merits: Logits, share: float) -> Ids:
     """Return the fewest of these tokens, in order of merit, that hold this share of the row's weight."""
-    held = row.all_weights[ids[(-merits).argsort()]].astype(np.float64).cumsum()
-    return ids[places_of_largest(merits, int(held.searchsorted(share * row.total)) + 1)]
+    ids_by_merit = ids[(-merits).argsort()]
+    held = row.all_weights[ids_by_merit].astype(np.float64).cumsum()
+    count = int(held.searchsorted(share * row.total)) + 1
+    return ids[places_of_largest(merits, count)]
 
 
 def _log(value: float) -> float:

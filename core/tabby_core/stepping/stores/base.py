@@ -38,15 +38,19 @@ class StateStore(ABC):
             common = common_prefix(stored, tokens)
             # A runner that cannot rewind can use a state only whole.
             is_usable = self._runner.rewinds or common == len(stored)
-            if is_usable and (common, -len(stored)) > (best.common, -len(best.tokens)):
+            is_better = common > best.common or (common == best.common and len(stored) < len(best.tokens))
+            if is_usable and is_better:
                 best = StoredPrefix(name, stored, common)
         return best
 
     def save(self, slot: int, tokens: "array[int]", *, scope: str = "", share: float = 0) -> None:
         """Store a slot if enough of its tokens are new: `WORTH_STORING`, and this share of them."""
-        new, tag = len(tokens) - self.best_for(tokens, scope).common, _tag_of(scope)
+        new_tokens = len(tokens) - self.best_for(tokens, scope).common
+        if new_tokens < max(WORTH_STORING, share * len(tokens)):
+            return
+        tag = _tag_of(scope)
         name = tag + secrets.token_hex(12)
-        if new < max(WORTH_STORING, share * len(tokens)) or not self._write(name, slot, tokens):
+        if not self._write(name, slot, tokens):
             return
         # A runner that rewinds can cut the new state down to an older one that is nearly its prefix, so that one goes.
         for older, stored in list(self._entries.get(tag, {}).items()):
@@ -72,9 +76,11 @@ class StateStore(ABC):
 
     def _discard(self, name: str) -> None:
         """Forget a state. A subclass also frees it."""
-        if (own := self._entries.get(tag := _tag_in(name))) is not None:
-            own.pop(name, None)
-            if not own:
+        tag = _tag_in(name)
+        states = self._entries.get(tag)
+        if states is not None:
+            states.pop(name, None)
+            if not states:
                 del self._entries[tag]
 
 

@@ -47,10 +47,11 @@ class DiskCache(StateStore):
                 self._discard(path.stem, error)
 
     def best_for(self, tokens: "array[int]", scope: str = "") -> StoredPrefix:
-        # Another model or the operator may have removed a file.
-        while (best := super().best_for(tokens, scope)).name and not os.access(self._path(best.name), os.R_OK):
-            self._discard(best.name)
-        return best
+        while True:
+            best = super().best_for(tokens, scope)
+            if not best.name or os.access(self._path(best.name), os.R_OK):
+                return best
+            self._discard(best.name)  # another model or the operator has removed its file
 
     def restore(self, name: str, slot: int) -> bool:
         """Fill an empty slot from a file, and return whether that worked. A file that fails is deleted."""
@@ -109,7 +110,8 @@ class DiskCache(StateStore):
                 files.append((status.st_mtime_ns, status.st_size, path))
         total = 0
         for _, size, path in sorted(files, reverse=True):
-            if (total := total + size) > self._max_bytes:
+            total += size
+            if total > self._max_bytes:
                 super()._discard(path.stem)
                 _remove(path)
 
