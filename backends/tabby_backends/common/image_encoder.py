@@ -40,8 +40,10 @@ class ImageEncoder(Generic[T]):
         """
         if media.digest in self._results:
             return True
-        if not self._is_busy and (self._result is None or self._digest != media.digest):
-            self._digest, self._result = media.digest, Future()
+        is_begun = self._result is not None and self._digest == media.digest
+        if not is_begun and not self._is_busy:
+            self._digest = media.digest
+            self._result = Future()
             self._thread = threading.Thread(target=self._run, args=(media, self._result), daemon=True)
             self._thread.start()
         self._run_slice()

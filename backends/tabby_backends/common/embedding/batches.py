@@ -89,7 +89,8 @@ def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[ReadyIn
     leader, *others = requests
     batch = [leader.ready.pop()]
     width = tokens = batch[0].length
-    for request in [leader, *(other for other in others if not (other.runs_alone or leader.runs_alone))]:
+    followers = [] if leader.runs_alone else [other for other in others if not other.runs_alone]
+    for request in (leader, *followers):
         while request.ready and len(batch) < limits.inputs:
             # This is the longest input that does not widen the batch, or else the one that widens it least.
             longest = width if limits.pads else limits.tokens - tokens
@@ -101,7 +102,8 @@ def next_batch(requests: Sequence[Request], limits: BatchLimits) -> list[ReadyIn
             if cost > limits.tokens or padding > MOST_PADDING * limits.tokens:
                 break
             batch.append(request.ready.pop(index))
-            width, tokens = max(width, length), tokens + length
+            width = max(width, length)
+            tokens += length
     return batch
 
 

@@ -69,10 +69,12 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             self._inbox.put(request)
         result = asyncio.wrap_future(request.result)
         try:
-            while not (await asyncio.wait([result], timeout=threaded_engine.HEARTBEAT_SECONDS))[0]:
+            while True:
+                done, _ = await asyncio.wait([result], timeout=threaded_engine.HEARTBEAT_SECONDS)
+                if done:
+                    return result.result()
                 if self._is_stuck():
                     self._model.abort()
-            return result.result()
         finally:
             result.cancel()  # This reaches the request, whose remaining inputs are then dropped.
 
@@ -86,8 +88,10 @@ class EmbeddingEngine(ThreadedEngine[Request]):
         self._model = self._load()
         self.process_id = getattr(self._model, "pid", None)
         described: Description = self._model.call("describe")
-        self._limits, self.max_batch_size = described.limits, described.limits.inputs
-        self.device, self.context_length = described.device, described.context_length
+        self._limits = described.limits
+        self.max_batch_size = described.limits.inputs
+        self.device = described.device
+        self.context_length = described.context_length
         self.prompt_names = described.prompt_names
         self._most_characters = described.context_length * MOST_CHARACTERS_PER_TOKEN
 
@@ -121,10 +125,11 @@ class EmbeddingEngine(ThreadedEngine[Request]):
                 self._prepare(group)
         waiting = [request for request in self._requests if request.ready and not request.result.done()]
         if waiting:
+            leader = waiting[0]
             with suppress(ApiError):
                 self._forward(next_batch(waiting, self._limits))
             self._take_arrivals()  # A request that came during the pass goes before the one that led it.
-            if self._requests and self._requests[0] is waiting[0]:
+            if self._requests and self._requests[0] is leader:
                 self._requests.rotate(-1)  # The first request has led this pass, so it goes to the back.
 
     def _prepare(self, requests: list[Request]) -> None:
@@ -162,8 +167,11 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             for request in owners:
                 request.runs_alone = True
             if len(owners) == 1:
-                lost = self._stopped or f"{error}, and the model is loading again"
-                owners[0].fail(error if isinstance(error, ApiError) else EngineError(lost, status=503))
+                [owner] = owners
+                if isinstance(error, ApiError):
+                    owner.fail(error)
+                else:
+                    owner.fail(EngineError(self._stopped or f"{error}, and the model is loading again", status=503))
             raise
         finally:
             self._pass_began = None

@@ -9,7 +9,6 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
-from itertools import chain
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -87,16 +86,18 @@ class InputBuilder:
         self._encoder = encoder
         self._layouts = layouts
         self._lower_case = lower_case
-        self._special = re.compile("|".join(map(re.escape, filter(None, encoder.special_tokens))) or _MATCHES_NOTHING)
+        spellings = [re.escape(token) for token in encoder.special_tokens if token]
+        self._special = re.compile("|".join(spellings) or _MATCHES_NOTHING)
 
     def build(self, given: Input, prompt_name: str = "") -> Item:
         layout = self._layouts[prompt_name]
-        if not isinstance(given, list):
-            item = self._from_texts([given] if isinstance(given, str) else given, layout)
-        elif prompt_name:
-            raise ApiError("a prompt can be put before text only, and not before token ids", param="prompt_name")
-        else:
+        if isinstance(given, list):
+            if prompt_name:
+                raise ApiError("a prompt can be put before text only, and not before token ids", param="prompt_name")
             item = self._from_ids(given, layout)
+        else:
+            texts = [given] if isinstance(given, str) else given
+            item = self._from_texts(texts, layout)
         if not item.ids:
             raise ApiError("an input has no tokens", param="input")
         return item
@@ -105,10 +106,11 @@ class InputBuilder:
         """Make an item of a client's ids. Markers that the client has added are taken off first, so none is doubled."""
         size = self._encoder.size
         if ids and not 0 <= min(ids) <= max(ids) < size:
+            bad_id = min(ids) if min(ids) < 0 else max(ids)
             raise ApiError(
-                f"the token id {min(ids) if min(ids) < 0 else max(ids)} is not in this model's vocabulary, which has "
-                f"the ids 0 to {size - 1}. Send text, or ids from the model's own tokenizer. LangChain sends the ids "
-                "of OpenAI's tokenizer unless check_embedding_ctx_length is False.",
+                f"the token id {bad_id} is not in this model's vocabulary, which has the ids 0 to {size - 1}. "
+                "Send text, or ids from the model's own tokenizer. LangChain sends the ids of OpenAI's tokenizer "
+                "unless check_embedding_ctx_length is False.",
                 param="input",
             )
         before, after = layout.markers
@@ -118,15 +120,18 @@ class InputBuilder:
 
     def _from_texts(self, given: Sequence[str], layout: Layout) -> Item:
         """Make an item of one text, or of a query and a document."""
-        texts = [self._cased(text) for text in (layout.prefix + given[0], *given[1:])]
+        first, *others = given
+        texts = [self._cased(text) for text in (layout.prefix + first, *others)]
         # A lone text may spell a special token, as in sentence-transformers. In a pair or a template it stays text,
         # because a document could otherwise end its own part early and forge a reranker's answer.
         is_framed = len(texts) > 1 or bool(layout.template)
-        escapes = is_framed and any(map(self._special.search, texts))
-        encode = self._encoder.encode_plain if escapes else self._encoder.encode
-        if layout.template and not escapes and sum(map(len, texts)) < self.length * _CHARACTERS_PER_TOKEN:
+        needs_escaping = is_framed and any(map(self._special.search, texts))
+        encode = self._encoder.encode_plain if needs_escaping else self._encoder.encode
+        may_fit = sum(map(len, texts)) < self.length * _CHARACTERS_PER_TOKEN
+        if layout.template and not needs_escaping and may_fit:
             # The whole is tried first, because a token may span the border between the template and a text.
-            whole = encode("".join(chain(*zip(layout.template, [*texts, ""], strict=True))))
+            pairs = zip(layout.template, [*texts, ""], strict=True)  # No text follows the template's last part.
+            whole = encode("".join(marker + text for marker, text in pairs))
             if len(whole) <= self.length:
                 return Item(whole)
         item = self._framed([self._leading_ids(text, encode) for text in texts], layout)
@@ -150,12 +155,15 @@ class InputBuilder:
     def _framed(self, texts: list[list[int]], layout: Layout) -> Item:
         """Cut the encoded texts to fit the model's length, and put the markers around them."""
         kept = _cut(texts, self.length - sum(map(len, layout.markers)))
-        ids = list(chain.from_iterable(chain(*zip(layout.markers, [*kept, []], strict=True))))
-        if layout.second_from is None:
-            return Item(ids, is_truncated=kept != texts)
-        return Item(
-            ids, second_from=len(layout.markers[0]) + len(kept[0]) + layout.second_from, is_truncated=kept != texts
-        )
+        ids: list[int] = []
+        for marker, text in zip(layout.markers, [*kept, []], strict=True):  # No text follows the last marker.
+            ids += marker
+            ids += text
+        second_from = None
+        if layout.second_from is not None:
+            first_text_end = len(layout.markers[0]) + len(kept[0])
+            second_from = first_text_end + layout.second_from
+        return Item(ids, second_from=second_from, is_truncated=kept != texts)
 
 
 def _cut(texts: list[list[int]], room: int) -> list[list[int]]:
@@ -164,6 +172,7 @@ def _cut(texts: list[list[int]], room: int) -> list[list[int]]:
         return [texts[0][:room]]
     first, second = texts
     if len(first) > len(second):
-        return _cut([second, first], room)[::-1]
+        second, first = _cut([second, first], room)
+        return [first, second]
     first = first[: room // 2]
     return [first, second[: room - len(first)]]
