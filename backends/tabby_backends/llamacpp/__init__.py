@@ -160,7 +160,8 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         else:
             settings = structs.replace(settings, draft_model_name=None)
         settings = structs.replace(settings, mmproj=_projector_path(source, settings))
-        load = partial(load_runner, adapters=tuple(map(adapter_file, source.adapters)))
+        adapters = tuple(adapter_file(adapter) for adapter in source.adapters)
+        load = partial(load_runner, adapters=adapters)
         loader = runner_loader(load, _first_shard(source), facts, settings, progress=progress, isolate=settings.isolate)
         return SteppingEngine.configured(loader, settings)
 
@@ -204,7 +205,9 @@ def _state_key(runner: "Runner", file: Path, settings: LlamaCppSettings, adapter
     if settings.mmproj and runner.media_types:
         projector = weights_identity([Path(settings.mmproj)])
         key += f", projector {projector} up to {settings.max_image_tokens}, positions v{FORMAT_VERSION}"
-    return f"{key}, head v{STATE_VERSION}" if runner.max_predicted else key
+    if runner.max_predicted:
+        key += f", head v{STATE_VERSION}"
+    return key
 
 
 def _projector_name(source: ModelSource, settings: LlamaCppSettings) -> str | None:
@@ -217,7 +220,8 @@ def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | No
     """Return the path of the file that lets the model read images. It is beside the model, or else in `model_dir`."""
     if name := _projector_name(source, settings):
         for folder in (source.folder, source.model_dir):
-            if (path := folder / Path(name).expanduser()).is_file():
+            path = folder / Path(name).expanduser()
+            if path.is_file():
                 return str(path)
         if settings.mmproj:
             raise SetupError(f"there is no projector '{name}' in {source.folder} or {source.model_dir}: check mmproj")
@@ -230,9 +234,10 @@ def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | No
 def _draft_file(source: ModelSource, settings: LlamaCppSettings) -> Path:
     """Return the draft model's first file. It is looked for in `draft_model_dir`, or else beside the model."""
     name = Path(settings.draft_model_name or "").expanduser()
-    own_dir = settings.draft_model_dir
-    folders = [Path(own_dir).expanduser()] if own_dir else [source.model_dir, source.folder]
-    for path in (folder / name for folder in folders if folder):
+    draft_dir = settings.draft_model_dir
+    folders = [Path(draft_dir).expanduser()] if draft_dir else [source.model_dir, source.folder]
+    paths = [folder / name for folder in folders if folder]
+    for path in paths:
         if path.is_dir():
             files = tuple(file.name for file in path.iterdir())
             return _first_shard(structs.replace(source, folder=path, files=files, variant=None))

@@ -29,21 +29,28 @@ def choose_projector(source: ModelSource) -> str | None:
 
     If no other model lies there, a projector also counts if it has a shorter or longer form of that name, or no name.
     """
-    name, files = _name(choose_shards(source)[0]), projectors(source)
-    fitting = [file for file in files if _name(file) == name]
-    if not fitting and all(_name(file) == name for file in model_files(_with_neighbours(source))):
-        fitting = [file for file in files if _name(file) <= name or _name(file) >= name]
+    model_words = _name_words(choose_shards(source)[0])
+    words_by_projector = {file: _name_words(file) for file in projectors(source)}
+    fitting = [file for file, words in words_by_projector.items() if words == model_words]
+    if not fitting:
+        is_only_model = all(_name_words(file) == model_words for file in model_files(_with_neighbours(source)))
+        if is_only_model:
+            fitting = [
+                file
+                for file, words in words_by_projector.items()
+                if words.issubset(model_words) or words.issuperset(model_words)
+            ]
     return min(fitting, key=lambda file: (_rank_of_precision(file), file), default=None)
 
 
 def adapter_file(adapter: Adapter) -> Adapter:
     """Return the adapter with the path of its GGUF file, or raise `SetupError`."""
     files = sorted(adapter.path.iterdir()) if adapter.path.is_dir() else [adapter.path]
-    found = [file for file in files if is_gguf(file)]
-    if len(found) == 1:
-        return structs.replace(adapter, path=found[0])
-    if found:
-        choices = ", ".join(f"{adapter.name}/{file.name}" for file in found)
+    gguf_files = [file for file in files if is_gguf(file)]
+    if len(gguf_files) == 1:
+        return structs.replace(adapter, path=gguf_files[0])
+    if gguf_files:
+        choices = ", ".join(f"{adapter.name}/{file.name}" for file in gguf_files)
         raise SetupError(f"the LoRA folder '{adapter.name}' holds several GGUF files, so name one of them: {choices}")
     folder = adapter.path if adapter.path.is_dir() else adapter.path.parent
     raise SetupError(
@@ -60,12 +67,14 @@ def _with_neighbours(source: ModelSource) -> ModelSource:
     return structs.replace(source, files=tuple(files))
 
 
-def _name(file: str) -> frozenset[str]:
+def _name_words(file: str) -> frozenset[str]:
     """Return the words that tell one model from another: qwen2.5, vl and 3b for mmproj-Qwen2.5-VL-3B-f16.gguf."""
     name = _NAME_END.split(PurePosixPath(file).name.lower())[0]
     return frozenset(re.findall(r"\d+\.\d+[a-z]*|[a-z]+\d+\.\d+|[^\W_]+", name)) - _FILLER_WORDS
 
 
 def _rank_of_precision(file: str) -> int:
-    named = [re.search(rf"(?<![a-z0-9]){precision}(?![a-z0-9])", file.lower()) is not None for precision in _PRECISIONS]
-    return [*named, True].index(True)  # A file that names none of them comes last.
+    for rank, precision in enumerate(_PRECISIONS):
+        if re.search(rf"(?<![a-z0-9]){precision}(?![a-z0-9])", file.lower()):
+            return rank
+    return len(_PRECISIONS)  # A file that names none of them comes last.

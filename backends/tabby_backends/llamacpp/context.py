@@ -25,7 +25,8 @@ Hidden = NDArray[np.float32]  # the model's last hidden states, with a row for e
 
 def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> Any:
     """Return the parameters of the model's own context. An image tile of `longest_tile` tokens is read in one piece."""
-    sizes, parameters = layout.sizes, llama_cpp.llama_context_default_params()
+    sizes = layout.sizes
+    parameters = llama_cpp.llama_context_default_params()
     parameters.n_ctx = max(sizes.cache, sizes.slots + MAX_LOGIT_ROWS)  # llama.cpp cuts `n_batch` down to this.
     parameters.n_seq_max = sizes.slots
     parameters.n_outputs_max = sizes.slots + MAX_LOGIT_ROWS  # A pass with more rows would abort the process.
@@ -36,7 +37,8 @@ def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> 
     parameters.n_ubatch = max(min(parameters.n_batch, _LARGEST_MICRO_BATCH), longest_tile)
     parameters.type_k = parameters.type_v = _CACHE_TYPES[cache_type]
     parameters.swa_full = layout.full_window_cache
-    parameters.kv_unified = parameters.no_perf = True  # All sequences share one cache, and llama.cpp keeps no timings.
+    parameters.kv_unified = True  # All sequences share one cache.
+    parameters.no_perf = True  # llama.cpp keeps no timings.
     return parameters
 
 
@@ -45,7 +47,9 @@ def head_parameters(layout: Layout, cache_type: str) -> Any:
     parameters = model_parameters(layout, cache_type)
     parameters.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     parameters.n_ctx += layout.sizes.batch + MAX_LOGIT_ROWS  # for the tokens that it predicts
-    parameters.n_outputs_max, parameters.n_rs_seq, parameters.swa_full = layout.sizes.slots, 0, True
+    parameters.n_outputs_max = layout.sizes.slots
+    parameters.n_rs_seq = 0
+    parameters.swa_full = True
     return parameters
 
 
@@ -68,7 +72,7 @@ class Context:
         self.hidden_size: int = llama_cpp.llama_model_n_embd_out(model)
         self.batch_size: int = llama_cpp.llama_n_batch(self.handle)
         self.threads = threads.lend_to(self.handle)
-        self._row = ctypes.POINTER(ctypes.c_float * self.vocab_size)
+        self._row_pointer_type = ctypes.POINTER(ctypes.c_float * self.vocab_size)
         self._batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)  # for token ids, each in one sequence
         resources.callback(llama_cpp.llama_batch_free, self._batch)
 
@@ -79,15 +83,21 @@ class Context:
         llama.cpp's, which can lag the count of tokens after an image. A prediction head takes a `hidden` row for each
         token.
         """
-        batch, index, wanted = self._batch, 0, []
+        batch = self._batch
+        index = 0
+        wanted_rows = []
         for feed in feeds:
             for position, token in enumerate(feed.tokens, feed.position):
-                batch.token[index], batch.pos[index], batch.logits[index] = token, position, False
-                batch.n_seq_id[index], batch.seq_id[index][0] = 1, feed.slot
+                batch.token[index] = token
+                batch.pos[index] = position
+                batch.logits[index] = False
+                batch.n_seq_id[index] = 1
+                batch.seq_id[index][0] = feed.slot
                 index += 1
-            for row in range(index - feed.logit_rows, index) if feed.wants_logits else ():
-                batch.logits[row] = True
-                wanted.append(row)
+            if feed.wants_logits:
+                for row in range(index - feed.logit_rows, index):
+                    batch.logits[row] = True
+                    wanted_rows.append(row)
         batch.n_tokens = index
         if hidden is not None:
             batch = type(batch).from_buffer_copy(batch)  # `llama_batch_free` must not see numpy's memory.
@@ -96,8 +106,8 @@ class Context:
             status = llama_cpp.llama_decode(self.handle, batch)
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {take_error()}")
-        rows = (llama_cpp.llama_get_logits_ith(self.handle, index) for index in wanted)
-        return [np.asarray(ctypes.cast(row, self._row).contents) for row in rows]
+        pointers = (llama_cpp.llama_get_logits_ith(self.handle, row) for row in wanted_rows)
+        return [np.asarray(ctypes.cast(pointer, self._row_pointer_type).contents) for pointer in pointers]
 
     def hidden_states(self, rows: int) -> Hidden:
         """Return a copy of the last pass's hidden states. `llama_set_embeddings_nextn` says which tokens have one."""

@@ -19,16 +19,18 @@ def add_draft_model(
     runner: LlamaRunner, file: Path, draft_file: Path, settings: LlamaCppSettings, threads: Threads
 ) -> None:
     """Give the runner a draft model, or raise `SetupError` if that model cannot draft for it."""
-    vocabulary = Vocabulary(draft_file)
-    ours, theirs = GgufTokenizer(Vocabulary(file)).pieces, GgufTokenizer(vocabulary).pieces
-    if sum(a == b for a, b in zip(ours, theirs, strict=False)) < _SHARE_OF_EQUAL_TOKENS * len(ours):
+    draft_vocabulary = Vocabulary(draft_file)
+    pieces = GgufTokenizer(Vocabulary(file)).pieces
+    draft_pieces = GgufTokenizer(draft_vocabulary).pieces
+    equal_tokens = sum(piece == draft_piece for piece, draft_piece in zip(pieces, draft_pieces, strict=False))
+    if equal_tokens < _SHARE_OF_EQUAL_TOKENS * len(pieces):
         raise SetupError(f"{draft_file.name} has another vocabulary than {file.name}: use a model of the same family")
     # The draft model gets no projector and no adapters, and reads an image's ids as text. That costs only wrong drafts.
     context = runner.sizes.context
     settings = structs.replace(settings, max_seq_len=context, cache_size=context, max_batch_size=1)
     settings = structs.replace(settings, mmproj=None, draft_model_name=None, draft_mode="disabled")
-    small = load_to_fit(draft_file, vocabulary.facts(), settings, threads, lambda _done, _total: None)
-    runner.use_draft_model(small, settings.draft_length)
+    draft_runner = load_to_fit(draft_file, draft_vocabulary.facts(), settings, threads, lambda _done, _total: None)
+    runner.use_draft_model(draft_runner, settings.draft_length)
     # Only a model with recurrent layers has a `max_undoable_feed`. It would read the prompt again after a wrong draft.
-    if small.max_undoable_feed:
+    if draft_runner.max_undoable_feed:
         raise SetupError(f"{draft_file.name} has recurrent layers, so it cannot undo a draft: use another draft model")

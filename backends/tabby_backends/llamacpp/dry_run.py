@@ -26,13 +26,13 @@ from tabby_core.api import SetupError
 from tabby_core.stepping.settings import Sizes
 
 _MIB = 2**20
-_GPU = re.compile(r"using device (\S+) \(")
-_UNUSED_TENSOR = re.compile(r"model has unused tensor (\S+)")
+_GPU = re.compile(r"using device (?P<name>\S+) \(")
+_UNUSED_TENSOR = re.compile(r"model has unused tensor (?P<name>\S+)")
 # A cache logs each of its layers, and then its size.
-_CACHED_LAYER = re.compile(r"layer +(\d+): dev = ")
-_CACHE_SIZE = re.compile(r"[:,] size = +([\d.]+) MiB")
-_WORKING_BUFFER = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
-_LAYER_TENSOR = re.compile(rf"blk\.(\d+)\.({EXPERT_TENSORS})?")
+_CACHED_LAYER = re.compile(r"layer +(?P<layer>\d+): dev = ")
+_CACHE_SIZE = re.compile(r"[:,] size = +(?P<mib>[\d.]+) MiB")
+_WORKING_BUFFER = re.compile(r"(?P<device>\S+) compute buffer size = +(?P<mib>[\d.]+) MiB")
+_LAYER_TENSOR = re.compile(rf"blk\.(?P<layer>\d+)\.(?P<expert>{EXPERT_TENSORS})?")
 
 _SMALL_LAYOUT = Layout(Sizes(context=256, cache=256, chunk=32, batch=1, spare_slots=1))
 
@@ -43,7 +43,8 @@ class DryRun:
     def __init__(self, file: Path, placement: Placement, cache_type: str, most_head_layers: float = 1) -> None:
         """A prediction head of more than `most_head_layers` is left alone, and counts as absent."""
         # llama.cpp's other ways to split do not show the buffers of the single GPUs.
-        placement = placement if placement.split_mode == "none" else structs.replace(placement, split_mode="layer")
+        if placement.split_mode != "none":
+            placement = structs.replace(placement, split_mode="layer")
         self._model, log = _open_dry(file, placement, with_head=False)
         self._main_layers: int = llama_cpp.llama_model_n_layer(self._model)
         head_layers: int = llama_cpp.llama_model_n_layer_nextn(self._model)
@@ -51,16 +52,18 @@ class DryRun:
         is_head_open = False
         if 0 < head_layers <= most_head_layers:
             with suppress(SetupError):  # If the head lacks a tensor, the model stays open without it.
-                plain, (self._model, log) = self._model, _open_dry(file, placement, with_head=True)
-                llama_cpp.llama_model_free(plain)
+                without_head = self._model
+                self._model, log = _open_dry(file, placement, with_head=True)
+                llama_cpp.llama_model_free(without_head)
                 is_head_open = True
         self._cache_type = cache_type
         self._needs: dict[Layout, Needs] = {}
-        self.gpu_names = [found[1] for line in log if (found := _GPU.search(line))]
-        unused = {found[1] for line in log if (found := _UNUSED_TENSOR.search(line))}
+        self.gpu_names = [match["name"] for line in log if (match := _GPU.search(line))]
+        unused = {match["name"] for line in log if (match := _UNUSED_TENSOR.search(line))}
         self._tensors = {name: size for name, size in _tensor_sizes(file) if name not in unused}
         is_recurrent = llama_cpp.llama_model_is_recurrent(self._model) or llama_cpp.llama_model_is_hybrid(self._model)
-        self.traits = Traits(is_recurrent, llama_cpp.llama_model_n_swa(self._model), is_head_open and self._has_head())
+        window = llama_cpp.llama_model_n_swa(self._model)
+        self.traits = Traits(is_recurrent, window, has_head=is_head_open and self._has_head())
 
     def needs(self, layout: Layout) -> Needs:
         if layout not in self._needs:
@@ -88,36 +91,46 @@ class DryRun:
         log = self._log_of(model_parameters(layout, self._cache_type))
         if layout.with_head:
             log += self._log_of(head_parameters(layout, self._cache_type))
-        cache, layers, work = [0] * self._layers, [], dict.fromkeys(self.gpu_names, 0)
+        cache = [0] * self._layers
+        work = dict.fromkeys(self.gpu_names, 0)
+        layers_of_cache = []
         for line in log:
-            if found := _CACHED_LAYER.search(line):
-                layers.append(int(found[1]))
-            elif found := _CACHE_SIZE.search(line):
-                for layer in layers:
-                    cache[layer] += int(float(found[1]) * _MIB / len(layers))
-                layers = []
-            elif found := _WORKING_BUFFER.search(line):
-                work[found[1]] = work.get(found[1], 0) + int(float(found[2]) * _MIB)
+            if match := _CACHED_LAYER.search(line):
+                layers_of_cache.append(int(match["layer"]))
+            elif match := _CACHE_SIZE.search(line):
+                for layer in layers_of_cache:
+                    cache[layer] += int(float(match["mib"]) * _MIB / len(layers_of_cache))
+                layers_of_cache = []
+            elif match := _WORKING_BUFFER.search(line):
+                device = match["device"]
+                work[device] = work.get(device, 0) + int(float(match["mib"]) * _MIB)
         gpu_work = max((work.pop(name) for name in self.gpu_names), default=0)  # The buffers that are left are in RAM.
         weights, experts, input_weights = self._weights(with_head=layout.with_head)
         return Needs(weights, experts, cache, input_weights, gpu_work, ram_work=sum(work.values()))
 
     def _weights(self, *, with_head: bool) -> tuple[list[int], list[int], int]:
         """Return the bytes of each layer without its experts, those of its experts, and those of the input."""
-        weights, experts, input_weights = [0] * self._layers, [0] * self._layers, 0
+        weights = [0] * self._layers
+        experts = [0] * self._layers
+        input_weights = 0
+        output_layer = self._layers - 1
         for name, size in self._tensors.items():
-            if found := _LAYER_TENSOR.match(name):
-                layer, is_expert = int(found[1]), bool(found[2])
+            if match := _LAYER_TENSOR.match(name):
+                layer = int(match["layer"])
                 is_unused_head = self.traits.has_head and not with_head and layer >= self._main_layers
-                if not is_unused_head:
-                    (experts if is_expert else weights)[layer] += size
+                if is_unused_head:
+                    continue
+                if match["expert"]:
+                    experts[layer] += size
+                else:
+                    weights[layer] += size
             elif "embd" in name:
                 input_weights += size
             else:
-                weights[-1] += size
+                weights[output_layer] += size
         # A model without an output matrix reuses its input's table. The input stays in RAM, so a GPU gets a copy.
         if self.gpu_names and "output.weight" not in self._tensors:
-            weights[-1] += self._tensors.get("token_embd.weight", 0)
+            weights[output_layer] += self._tensors.get("token_embd.weight", 0)
         return weights, experts, input_weights
 
     def _log_of(self, parameters: Any) -> list[str]:

@@ -41,9 +41,10 @@ class Table(Struct, frozen=True):
     def rows(self, indexes: list[int], width: int) -> NDArray[np.float32]:
         """Read some rows, and undo their quantisation."""
         traits = ggml("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), c_int)(self.type).contents
-        # A row is a whole number of blocks, each of which packs `block_size` values into `block_bytes`.
         stored = np.memmap(self.file, np.uint8, "r", self.offset, self.size)
-        chosen = np.array(stored.reshape(-1, width // traits.block_size * traits.block_bytes)[indexes])
+        # A row is a whole number of blocks, each of which packs `block_size` values into `block_bytes`.
+        row_bytes = width // traits.block_size * traits.block_bytes
+        chosen = np.array(stored.reshape(-1, row_bytes)[indexes])
         if self.type == _FLOAT32:  # ggml has no `to_float` for this type.
             return chosen.view(np.float32)
         rows = np.empty((len(indexes), width), np.float32)
@@ -73,7 +74,8 @@ def read_header(file: Path) -> Header:
     """Read a file's header. `cls.weight` is a reranker's dense layer, and `cls.output.weight` gives its score."""
     with open_header(file) as header:
         architecture = _value(header, b"general.architecture", _STRING) or b""
-        dense, output = (_table(header, file, name) for name in (b"cls.weight", b"cls.output.weight"))
+        dense = _table(header, file, b"cls.weight")
+        output = _table(header, file, b"cls.output.weight")
         return Header(
             pooling=_value(header, architecture + b".pooling_type", _UINT32) or llama_cpp.LLAMA_POOLING_TYPE_NONE,
             is_causal=_value(header, architecture + b".attention.causal", _BOOL) is not False,
@@ -98,8 +100,8 @@ def _table(header: int, file: Path, name: bytes) -> Table | None:
     index = ggml("gguf_find_tensor", c_int64, c_void_p, c_char_p)(header, name)
     if index < 0:
         return None
-    offset, size, kind = (
-        ggml(f"gguf_get_tensor_{field}", result, c_void_p, c_int64)(header, index)
-        for field, result in (("offset", c_size_t), ("size", c_size_t), ("type", c_int))
-    )
-    return Table(file, ggml("gguf_get_data_offset", c_size_t, c_void_p)(header) + offset, size, kind)
+    offset = ggml("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)(header, index)
+    size = ggml("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)(header, index)
+    kind = ggml("gguf_get_tensor_type", c_int, c_void_p, c_int64)(header, index)
+    data_start = ggml("gguf_get_data_offset", c_size_t, c_void_p)(header)
+    return Table(file, data_start + offset, size, kind)

@@ -93,7 +93,10 @@ class LlamaEmbeddingModel(EmbeddingModel):
 
         pooled = (llama_cpp.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(items)))
         rows = np.array([np.ctypeslib.as_array(row, (self._width,)) for row in pooled], np.float32)
-        return rows if self._ranks else rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        if self._ranks:
+            return rows
+        norms = np.linalg.norm(rows, axis=1, keepdims=True)
+        return rows / np.maximum(norms, 1e-12)
 
     def close(self) -> None:
         self._resources.close()
@@ -101,15 +104,19 @@ class LlamaEmbeddingModel(EmbeddingModel):
     def _evaluate(self, tokens: NDArray[Any], sequences: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
         """Run one pass. `tokens` holds ids, or a row of floats for each token."""
         # For each token, llama.cpp wants its number of sequences, a pointer to their ids, and whether it has an output.
-        counts, outputs = np.ones(len(tokens), np.int32), np.ones(len(tokens), np.int8)
+        counts = np.ones(len(tokens), np.int32)
+        outputs = np.ones(len(tokens), np.int8)
         addresses = sequences.ctypes.data + sequences.itemsize * np.arange(len(tokens), dtype=np.uintp)
-        fields = {"token" if tokens.ndim == 1 else "embd": tokens}
+        input_field = "token" if tokens.ndim == 1 else "embd"
+        fields = {input_field: tokens}
         fields |= {"pos": positions, "n_seq_id": counts, "seq_id": addresses, "logits": outputs}
         batch = llama_cpp.llama_batch(n_tokens=len(tokens))
         for name, array in fields.items():
-            setattr(batch, name, ctypes.cast(array.ctypes.data, type(getattr(batch, name))))
+            pointer_type = type(getattr(batch, name))
+            setattr(batch, name, ctypes.cast(array.ctypes.data, pointer_type))
+        run_pass = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
         with self._threads.lend_to(self._context):
-            status = (llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode)(self._context, batch)
+            status = run_pass(self._context, batch)
         if status:
             raise RuntimeError(f"llama.cpp returned {status}: {take_error()}")
 
@@ -124,8 +131,10 @@ class LlamaEmbeddingModel(EmbeddingModel):
         assert tokens
         assert types
         vectors = tokens.rows(ids.tolist(), self._token_width)
-        first, second = types.rows([0, 1], self._token_width)
-        vectors[positions >= np.array([item.second_from for item in items])[sequences]] += second - first
+        query_type, document_type = types.rows([0, 1], self._token_width)
+        document_starts = np.array([item.second_from for item in items])
+        is_in_document = positions >= document_starts[sequences]
+        vectors[is_in_document] += document_type - query_type
         return vectors
 
     def _open_context(self, model: Any, length: int, resources: ExitStack, *, on_gpu: bool) -> None:
@@ -136,7 +145,9 @@ class LlamaEmbeddingModel(EmbeddingModel):
         in_parts = _reads_in_parts(self._header, pooling)
         self._pass_tokens = max(self.limits.tokens, self.limits.inputs) if in_parts else context
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx, parameters.n_seq_max, parameters.pooling_type = context, self.limits.inputs, pooling
+        parameters.n_ctx = context
+        parameters.n_seq_max = self.limits.inputs
+        parameters.pooling_type = pooling
         parameters.n_batch = parameters.n_ubatch = self._pass_tokens  # Two-way attention needs a pass in one piece.
         parameters.embeddings = parameters.kv_unified = parameters.no_perf = True
         parameters.op_offload = on_gpu  # By default, llama.cpp may compute on a GPU even with the weights in RAM.
@@ -167,7 +178,9 @@ class LlamaEmbeddingModel(EmbeddingModel):
         """Return the tokens around an input's texts. For a pair on BERT, that is [CLS] query [SEP] document [SEP]."""
         separator = llama_cpp.llama_vocab_sep(vocab)
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:  # BERT's, whatever the flags say
-            start, end, between = [llama_cpp.llama_vocab_bos(vocab)], [separator], []
+            start = [llama_cpp.llama_vocab_bos(vocab)]
+            end = [separator]
+            between: list[int] = []
         else:
             start = [llama_cpp.llama_vocab_bos(vocab)] if llama_cpp.llama_vocab_get_add_bos(vocab) else []
             end = [llama_cpp.llama_vocab_eos(vocab)] if llama_cpp.llama_vocab_get_add_eos(vocab) else []
@@ -177,7 +190,9 @@ class LlamaEmbeddingModel(EmbeddingModel):
         types = self._header.type_table
         # BERT tells the two texts apart by a table with a row for each, always of 4-byte floats. RoBERTa's table has a
         # single row, and its pairs have two separators instead. The query's closing token counts as part of the query.
-        has_types = types and self._header.token_table and types.size >= 2 * 4 * self._token_width and not between
+        row_bytes = 4 * self._token_width
+        has_two_rows = types is not None and types.size >= 2 * row_bytes
+        has_types = has_two_rows and self._header.token_table is not None and not between
         return Layout([start, end + between, end], second_from=len(end) if has_types else None)
 
 

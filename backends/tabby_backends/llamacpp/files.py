@@ -38,13 +38,17 @@ def model_files(source: ModelSource) -> list[str]:
 
     A file counts whatever its name looks like if it is the source's only file, or if the variant names it in full.
     """
-    return [
-        file
-        for file in source.files
-        if is_gguf(source.folder / file)
-        and (len(source.files) == 1 or file == source.variant or not _has_name_of_companion(file))
-        and not _COMPANION_HEAD.search(_head(source.folder / file) or b"")
-    ]
+    models = []
+    for file in source.files:
+        path = source.folder / file
+        if not is_gguf(path):
+            continue
+        is_chosen = len(source.files) == 1 or file == source.variant
+        if not is_chosen and _has_name_of_companion(file):
+            continue
+        if not _COMPANION_HEAD.search(_head(path) or b""):
+            models.append(file)
+    return models
 
 
 def _has_name_of_companion(file: str) -> bool:
@@ -77,7 +81,7 @@ def _choose(source: ModelSource, files: list[str]) -> list[str]:
     variant = source.variant or DEFAULT_VARIANT
     # The variant must match a whole word, because Q4_K is not Q4_K_M, and F16 is not BF16.
     word = re.compile(rf"(?<![a-z0-9]){re.escape(variant)}(?![a-z0-9_])", re.IGNORECASE)
-    matches = [first for first in models if first == variant] or [first for first in models if word.search(first)]
+    matches = [variant] if variant in models else [first_shard for first_shard in models if word.search(first_shard)]
     if len(matches) == 1:
         return models[matches[0]]
     choices = ", ".join(sorted(matches or models))
@@ -88,15 +92,20 @@ def _choose(source: ModelSource, files: list[str]) -> list[str]:
 
 def variants_of(source: ModelSource) -> dict[str, str]:
     """Return the first file of each model by the shortest name that chooses it, such as Q8_0."""
-    variants, files = {}, model_files(source)
+    variants = {}
+    files = model_files(source)
     for file in files:
-        if (head := _head(source.folder / file)) is not None and not head.startswith(_MAGIC):
+        head = _head(source.folder / file)
+        if head is not None and not head.startswith(_MAGIC):
             continue  # such as the pointer that Git leaves without LFS
-        stem = PurePosixPath(shard["stem"]).name if (shard := _SHARD.fullmatch(file)) else PurePosixPath(file).stem
+        shard = _SHARD.fullmatch(file)
+        stem = PurePosixPath(shard["stem"]).name if shard else PurePosixPath(file).stem
+        last_word = re.split("[-.]", stem)[-1]
         # For model-Q8_0.gguf, these are Q8_0, model-Q8_0 and the whole name.
-        for name in (re.split("[-.]", stem)[-1], stem, file):
+        for name in (last_word, stem, file):
             with suppress(SetupError):
-                if _choose(structs.replace(source, variant=name), files)[0] == file:
+                first_shard, *_ = _choose(structs.replace(source, variant=name), files)
+                if first_shard == file:
                     variants[name] = file
                     break
     return variants

@@ -59,26 +59,32 @@ def choose_plan(
         if settings.draft_mode == "mtp" and settings.speculation and not dry.traits.has_head:
             raise SetupError(f"draft_mode is mtp, but {file.name} has no prediction head that llama.cpp can run")
         gpus = [read_gpu(name) for name in dry.gpu_names] if asked.gpu_layers else []
-        if len(asked.tensor_split) > len(gpus) > 0:
+        if gpus and len(asked.tensor_split) > len(gpus):
             names = ", ".join(dry.gpu_names)
             raise SetupError(f"tensor_split has {len(asked.tensor_split)} shares, but the GPUs are {names}")
         rooms = [int((gpu.free - headroom(gpu)) * trust) for gpu in gpus]
-        rooms[:1] = [room - other_bytes for room in rooms[:1]]  # Those files count against the first GPU, if any.
-        choices = layouts(Sizes.choose(settings, facts.context_length, on_cpu=not gpus), dry.traits, settings)
-        wanted = choices[0][0]
-        placement, smaller = _fit_gpus(dry, asked, choices, rooms) if gpus else (ON_CPU, _flat(choices))
+        if rooms:
+            rooms[0] -= other_bytes  # Those files count against the first GPU.
+        sizes = Sizes.choose(settings, facts.context_length, on_cpu=not gpus)
+        choices = layouts(sizes, dry.traits, settings)
+        wanted = choices[0][0]  # the longest context, with all extras
+        if gpus:
+            placement, candidates = _fit_gpus(dry, asked, choices, rooms)
+        else:
+            placement, candidates = ON_CPU, _flat(choices)
         if asked.gpu_layers < 0 and placement.gpu_layers and not placement.is_whole:
             # llama.cpp computes a prompt on the GPU even for weights in RAM, which it copies to the working buffer.
             # That buffer is thus larger for a divided model, and is measured again.
             with closing(DryRun(file, placement, settings.cache_type, head_layers)) as divided:
-                placement = fit_most(asked, divided.needs(smaller[0]), rooms)
+                placement = fit_most(asked, divided.needs(candidates[0]), rooms)
         if gpus and not placement.gpu_layers:  # Nothing fits on a GPU, and a CPU has other default sizes.
             return choose_plan(file, facts, settings, ON_CPU, other_bytes)
-        first, *rest = _fit_ram(dry, placement, smaller, gpus, other_bytes)
-    shortest = _shortest_context(asked, first)
-    # The others are tried on the weights that are loaded for the first, so they cannot add the head.
-    rest = [each for each in rest if each.with_head <= first.with_head and each.sizes.context >= shortest]
-    return Plan(placement, [first, *rest], wanted, gpus)
+        best, *smaller = _fit_ram(dry, placement, candidates, gpus, other_bytes)
+    shortest = _shortest_context(asked, best)
+    fallbacks = [layout for layout in smaller if layout.sizes.context >= shortest]
+    if not best.with_head:  # The fallbacks reuse the weights that are loaded for `best`, so they cannot add the head.
+        fallbacks = [layout for layout in fallbacks if not layout.with_head]
+    return Plan(placement, [best, *fallbacks], wanted, gpus)
 
 
 def _most_head_layers(settings: LlamaCppSettings) -> float:
@@ -104,17 +110,20 @@ def _fit_gpus(
     shortest = _shortest_context(asked, choices[0][0])
     usable = [steps for steps in choices if steps[0].sizes.context >= shortest]
     for index, steps in enumerate(usable):
-        if fit(asked, dry.needs(steps[-1]), rooms):  # If the smallest does not fit, the others need no dry run.
-            for step, layout in enumerate(steps):
-                if placement := fit(asked, dry.needs(layout), rooms):
-                    return placement, steps[step:] + _flat(choices[index + 1 :])
-    if asked.gpu_layers > 0:
-        return asked, choices[-1][-1:]  # The layers are fixed. The smallest layout may still fit, in the headroom.
+        fewest_extras = steps[-1]
+        if not fit(asked, dry.needs(fewest_extras), rooms):
+            continue  # The others are larger, so they need no dry run.
+        for step, layout in enumerate(steps):
+            if placement := fit(asked, dry.needs(layout), rooms):
+                return placement, steps[step:] + _flat(choices[index + 1 :])
+    without_extras = [steps[-1] for steps in choices]
+    if asked.gpu_layers > 0:  # The layers are fixed. The smallest layout may still fit, in the headroom.
+        return asked, [without_extras[-1]]
     # Weights must move to RAM. Do without all extras, and take the longest context whose cache is within its share.
     allowed = sum(rooms) * _CACHE_SHARE_OF_A_FULL_GPU
-    index = next((n for n, steps in enumerate(usable) if sum(dry.needs(steps[-1]).cache) <= allowed), len(usable) - 1)
-    smallest = [steps[-1] for steps in choices[index:]]
-    return fit_most(asked, dry.needs(smallest[0]), rooms), smallest
+    within_share = (index for index, steps in enumerate(usable) if sum(dry.needs(steps[-1]).cache) <= allowed)
+    chosen = next(within_share, len(usable) - 1)
+    return fit_most(asked, dry.needs(without_extras[chosen]), rooms), without_extras[chosen:]
 
 
 def _fit_ram(
@@ -136,10 +145,13 @@ def _bytes_in_ram(needs: Needs, placement: Placement, gpus: list[Gpu]) -> tuple[
     weights = needs.input_weights + sum(needs.weights) + sum(needs.experts)
     if any(gpu.uses_ram for gpu in gpus):  # Such a GPU's own figure does not know what other programs have taken.
         return weights, sum(needs.cache) + needs.ram_work + needs.gpu_work
-    cache = sum(needs.cache[: placement.first_on_gpu(needs)])
-    weights_on_gpu = sum(placement.bytes_on_gpu(needs)) - (sum(needs.cache) - cache)
-    # With the whole cache on the GPUs the second is 0, so a lack of RAM does not shrink the layout.
-    return weights - weights_on_gpu, cache + needs.ram_work if cache else 0
+    cache_in_ram = sum(needs.cache[: placement.first_on_gpu(needs)])
+    cache_on_gpu = sum(needs.cache) - cache_in_ram
+    weights_on_gpu = sum(placement.bytes_on_gpu(needs)) - cache_on_gpu
+    weights_in_ram = weights - weights_on_gpu
+    if not cache_in_ram:  # With the whole cache on the GPUs, a lack of RAM must not shrink the layout.
+        return weights_in_ram, 0
+    return weights_in_ram, cache_in_ram + needs.ram_work
 
 
 def _flat(choices: list[list[Layout]]) -> list[Layout]:

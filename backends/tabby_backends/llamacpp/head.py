@@ -35,9 +35,12 @@ class _Backlog:
 
     def take(self, slot: int, count: int) -> tuple[Feed, Hidden]:
         """Return the first tokens for the head to read, and count them as read."""
-        taken = Feed(slot, self.read, self.tokens[:count], wants_logits=False), self.hidden[:count]
-        self.read, self.tokens, self.hidden = self.read + count, self.tokens[count:], self.hidden[count:].copy()
-        return taken
+        feed = Feed(slot, self.read, self.tokens[:count], wants_logits=False)
+        hidden = self.hidden[:count]
+        self.read += count
+        self.tokens = self.tokens[count:]
+        self.hidden = self.hidden[count:].copy()
+        return feed, hidden
 
 
 class PredictionHead:
@@ -55,9 +58,11 @@ class PredictionHead:
     def follow(self, feeds: Sequence[Feed]) -> None:
         """Take note of the pass that the model has just run."""
         hidden = self._model_context.hidden_states(sum(len(feed.tokens) for feed in feeds))
+        start = 0
         for feed in feeds:
-            own, hidden = hidden[: len(feed.tokens)], hidden[len(feed.tokens) :]
-            self._append(feed.slot, feed.tokens, own, drafted=feed.logit_rows - 1)
+            end = start + len(feed.tokens)
+            self._append(feed.slot, feed.tokens, hidden[start:end], drafted=feed.logit_rows - 1)
+            start = end
 
     def follow_image(self, slot: int, ids: Sequence[int]) -> None:
         """Take note of an image's tile, which the head reads as the ids that stand for it."""
@@ -70,7 +75,8 @@ class PredictionHead:
         self._catch_up(slots)
         feeds = [Feed(slot, backlog.read, [next_tokens[slot]], True) for slot, backlog in slots.items()]
         hidden = np.concatenate([backlog.hidden for backlog in slots.values()])  # one row each, by now
-        tokens, chances = np.zeros((len(slots), count), int), np.zeros((len(slots), count))
+        tokens = np.zeros((len(slots), count), int)
+        chances = np.zeros((len(slots), count))
         try:
             for step in range(count):
                 for index, logits in enumerate(self._context.decode(feeds, hidden)):
@@ -81,13 +87,16 @@ class PredictionHead:
         finally:  # The guesses must not stay in the head's cache.
             for slot, backlog in slots.items():
                 self._context.cut(slot, backlog.read)
-        return [Draft(*pair) for pair in zip(tokens.tolist(), chances.cumprod(axis=1).tolist(), strict=True)]
+        chances_so_far = chances.cumprod(axis=1)
+        return [Draft(*pair) for pair in zip(tokens.tolist(), chances_so_far.tolist(), strict=True)]
 
     def truncate(self, slot: int, length: int) -> None:
         """Keep a slot's first tokens. A cut into what the head has read loses the hidden state for that place."""
         backlog = self._slots[slot]
-        if (kept := length - backlog.read) >= 0 and length:
-            backlog.tokens, backlog.hidden = backlog.tokens[:kept], backlog.hidden[: kept + 1]
+        unread_kept = length - backlog.read
+        if length and unread_kept >= 0:
+            backlog.tokens = backlog.tokens[:unread_kept]
+            backlog.hidden = backlog.hidden[: unread_kept + 1]
         else:
             self._context.cut(slot, length)
             self._slots[slot] = _Backlog(length, self._blank)
@@ -107,11 +116,14 @@ class PredictionHead:
 
     def unpack(self, slot: int, state: memoryview) -> memoryview:
         """Restore what `pack` wrote from the end of a saved state, and return what comes before it."""
-        length, size = _SIZES.unpack(state[-_SIZES.size :])
-        end = len(state) - _SIZES.size - self._blank.nbytes
-        self._context.restore(slot, state[end - size : end])
-        self._slots[slot] = _Backlog(length, np.frombuffer(state[end : -_SIZES.size], np.float32)[None].copy())
-        return state[: end - size]
+        sizes_start = len(state) - _SIZES.size
+        length, cache_bytes = _SIZES.unpack(state[-_SIZES.size :])
+        hidden_start = sizes_start - self._blank.nbytes
+        cache_start = hidden_start - cache_bytes
+        self._context.restore(slot, state[cache_start:hidden_start])
+        hidden = np.frombuffer(state[hidden_start:sizes_start], np.float32)
+        self._slots[slot] = _Backlog(length, hidden[np.newaxis].copy())
+        return state[:cache_start]
 
     def _append(self, slot: int, tokens: Sequence[int], hidden: Hidden, *, drafted: int) -> None:
         """Add to a slot's backlog, and read it if it is long. The last `drafted` tokens may yet be rejected."""
@@ -124,6 +136,16 @@ class PredictionHead:
     def _catch_up(self, slots: Collection[int], leaving: int = 0) -> None:
         """Read the slots' backlogs, apart from this many last tokens, in passes that they share."""
         share = self._context.batch_size // len(slots)
-        while behind := {slot: count for slot in slots if (count := len(self._slots[slot].tokens) - leaving) > 0}:
-            taken = [self._slots[slot].take(slot, min(count, share)) for slot, count in behind.items()]
-            self._context.decode([feed for feed, _ in taken], np.concatenate([hidden for _, hidden in taken]))
+        while True:
+            feeds: list[Feed] = []
+            hidden_rows: list[Hidden] = []
+            for slot in slots:
+                backlog = self._slots[slot]
+                unread = len(backlog.tokens) - leaving
+                if unread > 0:
+                    feed, hidden = backlog.take(slot, min(unread, share))
+                    feeds.append(feed)
+                    hidden_rows.append(hidden)
+            if not feeds:
+                return
+            self._context.decode(feeds, np.concatenate(hidden_rows))

@@ -29,7 +29,8 @@ class Layout(Struct, frozen=True):
 
     def losses(self, wanted: "Layout") -> list[str]:
         """Name what this layout lacks of the wanted one, apart from tokens."""
-        sizes, lost = self.sizes, []
+        sizes = self.sizes
+        lost = []
         if sizes.slots < wanted.sizes.slots:
             lost.append(f"{sizes.slots} slots for {sizes.batch} requests at once")
         if wanted.full_window_cache and not self.full_window_cache:
@@ -61,17 +62,18 @@ def _with_fewer_extras(sizes: Sizes, traits: Traits, settings: LlamaCppSettings)
         steps.append(structs.replace(steps[-1], **changes))
 
     is_default_batch = settings.max_batch_size == LlamaCppSettings().max_batch_size  # a chosen size is kept
-    fewer_slots = [structs.replace(few_spares, batch=batch) for batch in SMALLER_BATCHES if is_default_batch]
+    fewer_slots = [structs.replace(few_spares, batch=batch) for batch in SMALLER_BATCHES] if is_default_batch else []
     if traits.is_recurrent:
-        for smaller in fewer_slots[:1]:
-            give_up(sizes=smaller)
+        if fewer_slots:
+            give_up(sizes=fewer_slots[0])
         give_up(snapshots=0)
         for smaller in fewer_slots[1:]:
             give_up(sizes=smaller)
     elif traits.window:
         for smaller in (sizes, few_spares, *fewer_slots):
             # Slots share nothing in the short cache, so it must have room for all their windows and for a pass.
-            if (traits.window + 1) * smaller.slots + smaller.chunk < smaller.cache:
+            short_cache = (traits.window + 1) * smaller.slots + smaller.chunk
+            if short_cache < smaller.cache:
                 give_up(sizes=smaller, full_window_cache=False)
     if settings.draft_mode != "mtp":  # that mode demands the head
         give_up(with_head=False)

@@ -125,14 +125,18 @@ def open_model(
         return True  # False would abort the load.
 
     parameters = llama_cpp.llama_model_default_params()
-    parameters.vocab_only, parameters.load_mtp = vocab_only, with_head
+    parameters.vocab_only = vocab_only
+    parameters.load_mtp = with_head
     if dry:
-        parameters.no_alloc, parameters.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
-    parameters.n_gpu_layers, parameters.main_gpu = placement.gpu_layers, placement.main_gpu
+        parameters.no_alloc = True
+        parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+    parameters.n_gpu_layers = placement.gpu_layers
+    parameters.main_gpu = placement.main_gpu
     parameters.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{placement.split_mode.upper()}")
     if shares := placement.tensor_split:
         # llama.cpp reads a share for each device, however few were given, so the rest are zeros.
-        parameters.tensor_split = (ctypes.c_float * max(len(shares), llama_cpp.llama_max_devices()))(*shares)
+        devices = max(len(shares), llama_cpp.llama_max_devices())
+        parameters.tensor_split = (ctypes.c_float * devices)(*shares)
     parameters.progress_callback = llama_cpp.llama_progress_callback(report)
     if placement.tensors_in_ram:
         in_ram = _BufferOverride(placement.tensors_in_ram.encode(), ggml("ggml_backend_cpu_buffer_type", c_void_p)())
@@ -150,7 +154,8 @@ def open_header(file: Path) -> Iterator[int]:
     """Open a file with ggml's own reader, because llama.cpp's interface does not show which tensors it has."""
     take_error()
     read = ggml("gguf_init_from_file", c_void_p, c_char_p, _HeaderOptions)
-    if not (header := read(os.fsencode(file), _HeaderOptions(True, None))):
+    header = read(os.fsencode(file), _HeaderOptions(no_alloc=True, context=None))
+    if not header:
         raise load_error(f"read {file}")
     try:
         yield header
@@ -188,7 +193,8 @@ def read_text(fill: Callable[[object, int], int], size: int = 64) -> bytes:
 
 def read_gpu(name: str) -> Gpu:
     """Return the present state of the device that llama.cpp knows by this name."""
-    device, free, total = ggml("ggml_backend_dev_by_name", c_void_p, c_char_p)(name.encode()), c_size_t(), c_size_t()
+    device = ggml("ggml_backend_dev_by_name", c_void_p, c_char_p)(name.encode())
+    free, total = c_size_t(), c_size_t()
     ggml("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)(device, ctypes.byref(free), ctypes.byref(total))
     is_integrated = ggml("ggml_backend_dev_type", c_int, c_void_p)(device) == _INTEGRATED_GPU
     # A device that cannot tell its size is given all that it is asked for, until an allocation fails.

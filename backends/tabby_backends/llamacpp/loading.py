@@ -53,19 +53,23 @@ def load_to_fit(
     `settings.mmproj` and `settings.draft_model_name` must be paths by now, since their sizes count in the plan.
     """
     asked = asked_placement(settings)
-    others = [Path(name) for name in (settings.mmproj, settings.draft_model_name) if name]
-    other_bytes = sum(other.stat().st_size for other in (*others, *(adapter.path for adapter in adapters)))
-    cause, failed = "", None  # why the last attempt failed, and its placement
-    for trust in _TRUSTS if asked.gpu_layers < 0 else _TRUSTS[:1]:
+    other_files = [Path(name) for name in (settings.mmproj, settings.draft_model_name) if name]
+    other_files += [adapter.path for adapter in adapters]
+    other_bytes = sum(other.stat().st_size for other in other_files)
+    trusts = _TRUSTS if asked.gpu_layers < 0 else _TRUSTS[:1]  # A fixed number of layers gets one attempt.
+    cause = ""  # why the last attempt failed
+    failed_placement: Placement | None = None
+    for trust in trusts:
         plan = choose_plan(file, facts, settings, asked, other_bytes, trust)
-        if plan.placement == failed:
+        if plan.placement == failed_placement:
             continue
-        if failed:
+        if failed_placement:
             logger.warning("%s does not fit (%s). Trying with %s.", file.name, cause, plan.placement)
         try:
             runner = _load(file, plan, settings, threads, progress, adapters)
         except DoesNotFitError as error:
-            cause, failed = str(error), plan.placement
+            cause = str(error)
+            failed_placement = plan.placement
         else:
             _log_choice(file, runner, plan, asked)
             return runner
@@ -83,14 +87,16 @@ def _load(
     adapters: Sequence[Adapter],
 ) -> LlamaRunner:
     """Load with one placement, or free everything and raise."""
-    placement, with_head = plan.placement, plan.layouts[0].with_head
-    is_automatic = placement.gpu_layers != 0 and settings.gpu_layers < 0
+    placement = plan.placement
+    best_layout = plan.layouts[0]
+    on_gpu = placement.gpu_layers != 0
+    is_automatic = on_gpu and settings.gpu_layers < 0
     with ExitStack() as resources:
-        model = open_model(file, placement, with_head=with_head, progress=progress)
+        model = open_model(file, placement, with_head=best_layout.with_head, progress=progress)
         resources.callback(llama_cpp.llama_model_free, model)
         scaled = [(open_adapter(model, adapter), adapter.scaling) for adapter in adapters]
-        on_gpu = placement.gpu_layers != 0
-        if projector := _open_projector(file, model, settings, threads.most, on_gpu=on_gpu, may_retry=is_automatic):
+        projector = _open_projector(file, model, settings, threads.most, on_gpu=on_gpu, may_retry=is_automatic)
+        if projector:
             resources.callback(projector.close)
         make = partial(
             LlamaRunner,

@@ -1,5 +1,6 @@
 """Divides a model between the GPUs and RAM, given what each layer takes. This module only calculates."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -54,8 +55,11 @@ class Placement(Struct, frozen=True):
     def bytes_on_gpu(self, needs: Needs) -> list[int]:
         """Return what each layer that is on a GPU takes there."""
         in_ram = set(self.experts_in_ram)
-        layers = range(self.first_on_gpu(needs), len(needs.weights))
-        return [needs.weights[n] + needs.cache[n] + needs.experts[n] * (n not in in_ram) for n in layers]
+        sizes = []
+        for layer in range(self.first_on_gpu(needs), len(needs.weights)):
+            experts = 0 if layer in in_ram else needs.experts[layer]
+            sizes.append(needs.weights[layer] + needs.cache[layer] + experts)
+        return sizes
 
     def __str__(self) -> str:
         on_gpu = {-1: "all layers", 0: "no layers"}.get(self.gpu_layers, f"{self.gpu_layers} layers")
@@ -79,24 +83,27 @@ def fit(wanted: Placement, needs: Needs, rooms: Sequence[int]) -> Placement | No
         return None
     if len(rooms) < 2 or not layers:
         return wanted
-    shares = (*wanted.tensor_split, *[0.0] * (len(rooms) - len(wanted.tensor_split)))
+    missing_shares = (0.0,) * (len(rooms) - len(wanted.tensor_split))
+    shares = (*wanted.tensor_split, *missing_shares)
     if wanted.split_mode != "layer":  # every layer is cut in these proportions
-        shares = shares if any(shares) else tuple(round(room / sum(rooms), 3) for room in rooms)
+        if not any(shares):
+            shares = tuple(round(room / sum(rooms), 3) for room in rooms)
         loads = [sum(layers) * share / sum(shares) for share in shares]
     elif any(shares):
         loads = _loads(layers, shares)
     else:
-        # Fill a twentieth of each room, then two, and so on until all layers fit. Their numbers become the shares.
-        counts = (_deal(layers, [room * step // _FILL_STEPS for room in rooms]) for step in range(1, _FILL_STEPS + 1))
-        dealt = next(filter(None, counts), None)
-        return structs.replace(wanted, tensor_split=dealt) if dealt else None
+        layer_counts = _deal_evenly(layers, rooms)
+        return structs.replace(wanted, tensor_split=layer_counts) if layer_counts else None
     is_within = all(load <= room for load, room in zip(loads, rooms, strict=True))
     return structs.replace(wanted, tensor_split=shares) if is_within else None
 
 
 def fit_most(whole: Placement, needs: Needs, rooms: Sequence[int]) -> Placement:
     """Return the placement that keeps the most of the model on the GPUs."""
-    return next(filter(None, (fit(smaller, needs, rooms) for smaller in _ever_smaller(whole, needs))), ON_CPU)
+    for smaller in _ever_smaller(whole, needs):
+        if placement := fit(smaller, needs, rooms):
+            return placement
+    return ON_CPU
 
 
 def _ever_smaller(whole: Placement, needs: Needs) -> Iterator[Placement]:
@@ -107,16 +114,27 @@ def _ever_smaller(whole: Placement, needs: Needs) -> Iterator[Placement]:
     sparse = [layer for layer, size in enumerate(needs.experts) if size]
     for count in range(len(sparse) + 1):
         # They are taken from all over the model. Each GPU has a run of layers, and so each is relieved.
-        yield structs.replace(whole, experts_in_ram=tuple(sparse[n * len(sparse) // count] for n in range(count)))
+        evenly_spaced = tuple(sparse[n * len(sparse) // count] for n in range(count))
+        yield structs.replace(whole, experts_in_ram=evenly_spaced)
     for layers in reversed(range(1, len(needs.weights))):
         yield structs.replace(whole, gpu_layers=layers, experts_in_ram=tuple(sparse))
+
+
+def _deal_evenly(layers: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...] | None:
+    """Fill a twentieth of each room, then two, and so on until all layers fit. Return each GPU's number of layers."""
+    for step in range(1, _FILL_STEPS + 1):
+        if counts := _deal(layers, [room * step // _FILL_STEPS for room in rooms]):
+            return counts
+    return None
 
 
 def _deal(layers: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...] | None:
     """Fill one GPU after another, and return their numbers of layers if all found room."""
     counts: list[int] = []
     for room in rooms:
-        counts.append(sum(total <= room for total in accumulate(layers[sum(counts) :])))
+        undealt = layers[sum(counts) :]
+        fitting = [total for total in accumulate(undealt) if total <= room]
+        counts.append(len(fitting))
     return tuple(counts) if sum(counts) == len(layers) else None
 
 
@@ -125,5 +143,6 @@ def _loads(layers: Sequence[int], shares: Sequence[float]) -> list[float]:
     ends = [end / sum(shares) for end in accumulate(shares)]
     loads = [0.0] * len(shares)
     for index, size in enumerate(layers):
-        loads[sum(end <= index / len(layers) for end in ends)] += size
+        gpu = bisect_right(ends, index / len(layers))  # the first whose share ends after this layer's start
+        loads[gpu] += size
     return loads

@@ -54,7 +54,9 @@ class Projector:
     def __init__(self, file: Path, model: Any, *, threads: int, max_tokens: int | None, on_gpu: bool) -> None:
         """Raise `SetupError` if the file cannot read images for this model."""
         parameters = mtmd.mtmd_context_params_default()
-        parameters.use_gpu, parameters.n_threads, parameters.print_timings = on_gpu, threads, False
+        parameters.use_gpu = on_gpu
+        parameters.n_threads = threads
+        parameters.print_timings = False
         parameters.image_max_tokens = max_tokens or parameters.image_max_tokens
         # Encoding takes seconds, so it runs in slices with other jobs' passes between them. `_on_operation` ends one.
         self.encoder = ImageEncoder(self._encode, _Encoded.byte_count, CACHE_BYTES)
@@ -93,9 +95,11 @@ class Projector:
 
     def decode(self, context: Any, part: Part, embeddings: Embeddings, slot: int, position: int) -> int:
         """Have the language model read a tile, and return how many positions that took."""
-        address, end = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), llama_cpp.llama_pos()
+        address = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        end = llama_cpp.llama_pos()  # mtmd writes the position after the tile here.
         # A non-causal pass with more tokens than the micro-batch would end the process, so none is ever longer.
-        most, no_callback = llama_cpp.llama_n_ubatch(context), mtmd.mtmd_helper_post_decode_callback()
+        most = llama_cpp.llama_n_ubatch(context)
+        no_callback = mtmd.mtmd_helper_post_decode_callback()
         status = mtmd.mtmd_helper_decode_image_chunk(
             self._context, context, part.tile, address, position, slot, most, ctypes.byref(end), no_callback, None
         )
@@ -150,16 +154,20 @@ class Projector:
     def _parts(self, size: Size, pixels: bytes | None = None) -> Iterator[list[Part]]:
         """Cut an image into parts. Without `pixels` that is quick, but the tiles cannot be encoded."""
         with ExitStack() as resources:
-            bitmap = mtmd.mtmd_bitmap_init(*size, ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8)))
+            width, height = size
+            address = ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
+            bitmap = mtmd.mtmd_bitmap_init(width, height, address)
             resources.callback(mtmd.mtmd_bitmap_free, bitmap)
             chunks = mtmd.mtmd_input_chunks_init()
             resources.callback(mtmd.mtmd_input_chunks_free, chunks)
             # mtmd takes only whole prompts, so it gets one that has nothing but its placeholder for an image.
             marker = mtmd.mtmd_default_marker()
             text = mtmd.mtmd_input_text(marker, len(marker), add_special=False, parse_special=True)
+            bitmaps = (ctypes.c_void_p * 1)(bitmap)
             take_error()
-            if mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1):
-                raise ApiError(f"the model cannot read an image of {size[0]} by {size[1]} pixels: {take_error()}")
+            status = mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), bitmaps, len(bitmaps))
+            if status:
+                raise ApiError(f"the model cannot read an image of {width} by {height} pixels: {take_error()}")
             indices = range(mtmd.mtmd_input_chunks_size(chunks))
             yield [self._part(mtmd.mtmd_input_chunks_get(chunks, index)) for index in indices]
 

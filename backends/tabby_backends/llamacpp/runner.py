@@ -84,7 +84,8 @@ class LlamaRunner(Runner):
             self.rewinds = self._removes_tokens and not self._window
             if layout.with_head:
                 head_context = Context(model, head_parameters(layout, settings.cache_type), threads, resources)
-                self._head, self.max_predicted = PredictionHead(head_context, self._context), settings.draft_length
+                self._head = PredictionHead(head_context, self._context)
+                self.max_predicted = settings.draft_length
                 self._warm_up_head()
             self._resources = resources.pop_all()
 
@@ -117,8 +118,13 @@ class LlamaRunner(Runner):
 
     def restore(self, slot: int, state: bytes) -> None:
         try:
-            rest = memoryview(state)[: self._positions.unpack(slot, state) if self._projector else None]
-            self._context.restore(slot, self._head.unpack(slot, rest) if self._head else rest)
+            unread = memoryview(state)
+            if self._projector:
+                positions_start = self._positions.unpack(slot, state)
+                unread = unread[:positions_start]
+            if self._head:
+                unread = self._head.unpack(slot, unread)
+            self._context.restore(slot, unread)
         except BaseException:
             self.truncate(slot, 0)
             raise
@@ -141,8 +147,10 @@ class LlamaRunner(Runner):
 
     def can_rewind(self, slot: int, length: int) -> bool:
         """Return whether a slot can be cut to this length. Only with a sliding window does that depend on the slot."""
-        if self.rewinds or not self._removes_tokens:
-            return self.rewinds
+        if self.rewinds:
+            return True
+        if not self._removes_tokens:
+            return False
         # The cache holds every position from this one on, and the next token attends to one window before `length`.
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._context.memory, slot)
         return 0 <= oldest <= max(0, self._positions.of(slot, length) - self._window)
@@ -179,16 +187,18 @@ class LlamaRunner(Runner):
 
     def _read_image(self, projector: "Projector", feed: Feed) -> None:
         """Append an image to a slot, part by part: its marker tokens as text, and its tiles as embeddings."""
-        slot, start, context = feed.slot, feed.position, self._context.handle
-        for part, embeddings in projector.encode(feed.media[0]):
+        slot, start = feed.slot, feed.position
+        image = feed.media[0]  # A feed has one at most.
+        for part, embeddings in projector.encode(image):
             if embeddings is None:
                 for offset in range(0, len(part.ids), self.sizes.chunk):
                     ids = part.ids[offset : offset + self.sizes.chunk]
                     self.forward([Feed(slot, start + offset, ids, wants_logits=False)])
             else:
+                position = self._positions.of(slot, start)
                 with self._context.threads:
-                    taken = projector.decode(context, part, embeddings, slot, self._positions.of(slot, start))
-                self._positions.add_image(slot, start, len(part.ids), taken)
+                    positions_taken = projector.decode(self._context.handle, part, embeddings, slot, position)
+                self._positions.add_image(slot, start, len(part.ids), positions_taken)
                 if self._head:
                     self._head.follow_image(slot, part.ids)
             start += len(part.ids)

@@ -22,20 +22,23 @@ class GgufTokenizer(Tokenizer):
 
         # llama.cpp matches added tokens that are not special even when told not to, so plain text is cut inside them.
         # Added tokens that are a single character or only blanks are left alone, because they are ordinary text too.
-        markers = [text for text, token in vocabulary.added_tokens.items() if not token.special and text.strip()[1:]]
-        self._marker_start = re.compile(f"(?={'|'.join(map(re.escape, markers))})") if markers else None
+        markers = [
+            text for text, token in vocabulary.added_tokens.items() if not token.special and len(text.strip()) > 1
+        ]
+        any_marker = "|".join(map(re.escape, markers))
+        self._marker_start = re.compile(f"(?={any_marker})") if markers else None
 
         # SentencePiece puts a space before the text. A dummy first character takes that space, and its ids are dropped.
-        starts_with_space = self.pieces[vocabulary.tokenize("a", parse_special=False)[0]].startswith(b" ")
+        first_id = vocabulary.tokenize("a", parse_special=False)[0]
+        starts_with_space = self.pieces[first_id].startswith(b" ")
         self._lead = _SPACE_ABSORBER if starts_with_space else ""
         self._lead_length = len(vocabulary.tokenize(self._lead, parse_special=False))
 
     def encode(self, text: str) -> list[int]:
         """Encode text in which special tokens count as such. Only its very start may get SentencePiece's space."""
         first, *others = _cut(text, self._cuts_in_long_runs(text, parse_special=True))
-        return self._vocabulary.tokenize(first, parse_special=True) + self._encode_without_space(
-            others, parse_special=True
-        )
+        first_ids = self._vocabulary.tokenize(first, parse_special=True)
+        return first_ids + self._encode_without_space(others, parse_special=True)
 
     def encode_plain(self, text: str) -> list[int]:
         """Encode text as it stands: an added token's spelling stays text, and no space is put before it."""
@@ -54,12 +57,14 @@ class GgufTokenizer(Tokenizer):
         the process. So each window of text that is all one word, or all blanks and punctuation, is cut in its middle.
         A window that holds an added token is left whole, because the token ends the word and must not be cut itself.
         """
-        return [
-            start + _WINDOW // 2
-            for start in range(0, len(text) - _WINDOW, _WINDOW)
-            if _UNBROKEN.fullmatch(window := text[start : start + _WINDOW])
-            and self._added_ids.isdisjoint(self._vocabulary.tokenize(window, parse_special=parse_special))
-        ]
+        cuts = []
+        for start in range(0, len(text) - _WINDOW, _WINDOW):
+            window = text[start : start + _WINDOW]
+            if _UNBROKEN.fullmatch(window):
+                ids = self._vocabulary.tokenize(window, parse_special=parse_special)
+                if self._added_ids.isdisjoint(ids):
+                    cuts.append(start + _WINDOW // 2)
+        return cuts
 
 
 def _cut(text: str, positions: list[int]) -> list[str]:

@@ -31,33 +31,31 @@ class Vocabulary:
             raise SetupError(f"{file} holds no tokenizer")
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos_id: int | None = llama_cpp.llama_vocab_bos(vocab) if llama_cpp.llama_vocab_get_add_bos(vocab) else None
-        self.added_tokens = {
-            self._text(token_id): AddedToken(token_id, bool(attributes & _SPECIAL))
-            for token_id in range(self.size)
-            if (attributes := llama_cpp.llama_vocab_get_attr(vocab, token_id)) & _ADDED
-        }
+        self.added_tokens: dict[str, AddedToken] = {}
+        for token_id in range(self.size):
+            attributes = llama_cpp.llama_vocab_get_attr(vocab, token_id)
+            if attributes & _ADDED:
+                self.added_tokens[self._text(token_id)] = AddedToken(token_id, special=bool(attributes & _SPECIAL))
 
     def facts(self) -> ModelFacts:
         """Return the file's templates, special tokens, context length and recommended samplers."""
-        vocab, metadata = self._vocab, read_metadata(self._model)
+        vocab = self._vocab
+        metadata = read_metadata(self._model)
         architecture = metadata.get("general.architecture", "")
         named = {
             "bos_token": llama_cpp.llama_vocab_bos(vocab),
             "eos_token": llama_cpp.llama_vocab_eos(vocab),
             "pad_token": llama_cpp.llama_vocab_pad(vocab),
         }
-        # llama.cpp's "eog" is any token that ends generation. The end-of-sequence token is put first below.
+        # llama.cpp's "eog" is any token that ends generation. The end-of-sequence token is put first.
         stops = [token_id for token_id in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token_id)]
+        stops.sort(key=lambda token_id: 0 if token_id == named["eos_token"] else 1)
         context_length = metadata.get(f"{architecture}.context_length", "")
         return ModelFacts(
-            chat_templates={  # The key tokenizer.chat_template.tool_use gives the name "tool_use".
-                key.removeprefix(_TEMPLATE_KEY)[1:] or "default": template
-                for key, template in metadata.items()
-                if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + ".")
-            },
+            chat_templates=_chat_templates(metadata),
             added_tokens=self.added_tokens,
             named_tokens={name: self._text(token_id) for name, token_id in named.items() if 0 <= token_id < self.size},
-            stop_token_ids=tuple(sorted(stops, key=lambda token_id: token_id != named["eos_token"])),
+            stop_token_ids=tuple(stops),
             architecture=architecture,
             context_length=int(context_length) if context_length.isdigit() else None,
             sampling={name: metadata[key] for key, name in _SAMPLER_KEYS.items() if key in metadata},
@@ -82,3 +80,13 @@ class Vocabulary:
 
     def _text(self, token_id: int) -> str:
         return self.piece(token_id).decode(errors="replace")
+
+
+def _chat_templates(metadata: dict[str, str]) -> dict[str, str]:
+    """Return the templates by name. The key tokenizer.chat_template.tool_use gives the name "tool_use"."""
+    templates = {}
+    for key, template in metadata.items():
+        if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
+            name = key.removeprefix(_TEMPLATE_KEY).removeprefix(".")
+            templates[name or "default"] = template
+    return templates
