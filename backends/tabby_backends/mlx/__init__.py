@@ -87,11 +87,13 @@ class MlxBackend(SteppingBackend[SteppingSettings]):
 
 def _refusal(source: ModelSource, settings: SteppingSettings) -> str | None:
     """Return the reason why this backend cannot run a model whose files are all there, or None."""
-    if (task_of_folder(source) if settings.task == "auto" else settings.task) != "generate":
+    task = task_of_folder(source) if settings.task == "auto" else settings.task
+    if task != "generate":
         return "it is a model for embeddings or ranking, which need its original weights on the transformers backend"
     if (file := source.config.get("model_file")) is not None:
         return f"its architecture is in its own file {file!r}, and a model's own code is never run"
-    if installation.lacks_architecture(model_type := str(source.config.get("model_type"))):
+    model_type = str(source.config.get("model_type"))
+    if installation.lacks_architecture(model_type):
         return f"mlx-lm has no architecture {model_type!r}, and a model's own code is never run: use another backend"
     return None
 

@@ -21,15 +21,17 @@ class Head:
         """Make a layer use only the last `rows` tokens. It gets a subclass, as Python finds `__call__` on the class."""
         # A tied head is the embedding's `as_linear`. A call of the embedding itself must see every token.
         method = "as_linear" if hasattr(module, "as_linear") else "__call__"
-        whole = getattr(type(module), method)
+        original = type(module)
+        whole = getattr(original, method)
 
         def narrowed(layer: Any, hidden: Any) -> Any:
             return whole(layer, hidden[:, -self.rows :])
 
-        module.__class__ = type(type(module).__name__, (type(module),), {method: narrowed})
+        module.__class__ = type(original.__name__, (original,), {method: narrowed})
 
 
 def _has_row_for_each_token(module: Any, vocab_size: int) -> bool:
     """Return whether a layer, or the one that a LoRA layer wraps, has a matrix with a row for each token id."""
-    weights = (part["weight"] for part in (module.modules() if "lora_a" in module else [module]) if "weight" in part)
+    parts = module.modules() if "lora_a" in module else [module]
+    weights = (part["weight"] for part in parts if "weight" in part)
     return any(weight.ndim == 2 and weight.shape[0] == vocab_size for weight in weights)

@@ -22,7 +22,9 @@ if mx.default_device() == mx.cpu:
 
 
 def device_name() -> str:
-    return "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
+    if mx.default_device() == mx.cpu:
+        return "cpu"
+    return "metal" if mx.metal.is_available() else "cuda"
 
 
 def describe_device() -> str:

@@ -37,14 +37,7 @@ def load_runner(source: ModelSource, facts: ModelFacts, settings: SteppingSettin
         logger.debug("Loading failed", exc_info=True)
         raise SetupError(f"the mlx backend cannot load {source.folder}: {_reason(error, source)}") from error
     runner.sizes.log_choice(str(source.folder), wanted)
-    # The disk cache restores a saved state only under the same key, so the key names all that a state depends on.
-    runner.state_key = repr(
-        (
-            (STATE_VERSION, VERSIONS, runner.device),
-            weights_identity(source.folder / file for file in ("config.json", *safetensors_files(source))),
-            [(weights_identity(files_of(adapter)), adapter.scaling) for adapter in source.adapters],
-        )
-    )
+    runner.state_key = _state_key(source, runner.device)
     progress(STEPS, STEPS)
     sharing = "batched" if runner.can_batch else "interleaved"
     logger.info("%s on MLX's %s device, %s", source.config["model_type"], runner.device, sharing)
@@ -57,6 +50,14 @@ def _read_model(source: ModelSource) -> Any:
     apply_adapters(model, source.adapters)
     mx.eval(model.parameters())
     return model
+
+
+def _state_key(source: ModelSource, device: str) -> str:
+    """Name all that a saved state depends on, because the disk cache restores one only under the same key."""
+    software = (STATE_VERSION, VERSIONS, device)
+    weights = weights_identity(source.folder / file for file in ("config.json", *safetensors_files(source)))
+    adapters = [(weights_identity(files_of(adapter)), adapter.scaling) for adapter in source.adapters]
+    return repr((software, weights, adapters))
 
 
 def _reason(error: Exception, source: ModelSource) -> str:

@@ -36,7 +36,7 @@ class MlxRunner(Runner):
         self._model = model
         self._lengths: dict[int, int] = {}
         # A slot that holds tokens is in exactly one of these two. A batch's key has its slots in the order of its rows.
-        self._own: dict[int, Cache] = {}
+        self._unbatched: dict[int, Cache] = {}
         self._batches: dict[tuple[int, ...], Cache] = {}
 
         cache = library.make_prompt_cache(model)
@@ -64,22 +64,24 @@ class MlxRunner(Runner):
         if slots := self._batch_of(slot):
             self._split(slots)
         if not length:
-            self._own.pop(slot, None)
+            self._unbatched.pop(slot, None)
         elif self._lengths[slot] - length < LOGIT_ROWS:  # A rejected draft is not worth a copy to free its memory.
-            caches.cut(self._own[slot], length)
+            caches.cut(self._unbatched[slot], length)
         else:
-            self._own[slot] = caches.first_tokens(self._own[slot], length)
+            self._unbatched[slot] = caches.first_tokens(self._unbatched[slot], length)
         self._lengths[slot] = length
 
     def copy(self, source: int, target: int, length: int) -> None:
-        self._own[target], self._lengths[target] = caches.first_tokens(self._view(source), length), length
+        self._unbatched[target] = caches.first_tokens(self._view(source), length)
+        self._lengths[target] = length
 
     def save(self, slot: int) -> bytes:
         length = self._lengths[slot]
         return length.to_bytes(4) + caches.to_bytes(caches.first_tokens(self._view(slot), length))
 
     def restore(self, slot: int, state: bytes) -> None:
-        self._own[slot], self._lengths[slot] = caches.from_bytes(state[4:]), int.from_bytes(state[:4])
+        self._unbatched[slot] = caches.from_bytes(state[4:])
+        self._lengths[slot] = int.from_bytes(state[:4])
 
     def state_size(self, slot: int) -> int:
         return sum(layer.nbytes for layer in self._view(slot))
@@ -89,7 +91,7 @@ class MlxRunner(Runner):
         self.discard_slots()
 
     def discard_slots(self) -> None:
-        self._own.clear()
+        self._unbatched.clear()
         self._batches.clear()
         mx.clear_cache()
 
@@ -103,13 +105,17 @@ class MlxRunner(Runner):
         batch: list[Feed] = []
         spare = self.sizes.cache * PADDING_SHARE
         for feed in sorted(feeds, key=lambda feed: (-feed.position, feed.slot)):
-            if not (self.can_batch and feed.position and len(feed.tokens) == 1):
+            may_share_call = self.can_batch and feed.position > 0 and len(feed.tokens) == 1
+            if not may_share_call:
                 groups.append([feed])
-            elif batch and (padding := batch[0].position - feed.position) <= spare:
+                continue
+            padding = batch[0].position - feed.position if batch else 0
+            if batch and padding <= spare:
                 batch.append(feed)
                 spare -= padding
             else:
-                groups.append(batch := [feed])
+                batch = [feed]
+                groups.append(batch)
         return {tuple(feed.slot for feed in group): group for group in groups}
 
     def _run(self, group: list[Feed], cache: Cache) -> dict[int, Logits]:
@@ -128,14 +134,15 @@ class MlxRunner(Runner):
     def _cache_for(self, slots: tuple[int, ...]) -> Cache:
         """Return the cache for a call on these slots. Several slots have their own caches merged into a batch."""
         if len(slots) == 1:
-            if slots[0] not in self._own:
-                self._own[slots[0]] = library.make_prompt_cache(self._model)
-            return self._own[slots[0]]
+            [slot] = slots
+            if slot not in self._unbatched:
+                self._unbatched[slot] = library.make_prompt_cache(self._model)
+            return self._unbatched[slot]
         if slots not in self._batches:
-            layers = zip(*(self._own[slot] for slot in slots), strict=True)
+            layers = zip(*(self._unbatched[slot] for slot in slots), strict=True)
             self._batches[slots] = [parts[0].merge(parts) for parts in layers]
             for slot in slots:
-                del self._own[slot]
+                del self._unbatched[slot]
         return self._batches[slots]
 
     def _split(self, slots: tuple[int, ...]) -> None:
@@ -144,16 +151,16 @@ class MlxRunner(Runner):
         MLX is lazy, so the copies are made only by `compute`. It takes a layer at a time, so that the whole cache never
         exists twice.
         """
-        self._own.update({slot: self._view(slot) for slot in slots})
+        self._unbatched.update({slot: self._view(slot) for slot in slots})
         del self._batches[slots]
-        for layer in zip(*(self._own[slot] for slot in slots), strict=True):
+        for layer in zip(*(self._unbatched[slot] for slot in slots), strict=True):
             caches.compute(list(layer))
 
     def _view(self, slot: int) -> Cache:
         """Return a slot's cache for reading, and leave its batch as it is."""
         if slots := self._batch_of(slot):
             return caches.extract(self._batches[slots], slots.index(slot))
-        return self._own[slot]
+        return self._unbatched[slot]
 
     def _batch_of(self, slot: int) -> tuple[int, ...] | None:
         return next((slots for slots in self._batches if slot in slots), None)
