@@ -51,47 +51,40 @@ class ChatSetup:
         render_seconds: float,
     ) -> None:
         """`sources` are the template's text, and that of a separate template for requests without tools."""
-        self.source = sources[0]
+        self.source, plain_source = sources
         self._settings = settings = plan.settings
         # A model from Ollama's store may come with a default system message.
         self._system_message = plan.location.found.system_message if plan.location.found else ""
-        template, plain = (
-            ChatTemplate(source, facts.named_tokens, render_seconds) if source else None for source in sources
-        )
+        template = ChatTemplate(self.source, facts.named_tokens, render_seconds) if self.source else None
+        plain_template = ChatTemplate(plain_source, facts.named_tokens, render_seconds) if plain_source else None
         self.probe = probe = Probe(template) if template else None
         self.style = find_style(plugins, facts, probe, settings, plan.formats)
-        format_, added = self.style.format, facts.added_tokens
+        format_ = self.style.format
+        added = facts.added_tokens
 
-        markers = [*(all_markers(format_) if format_ else ()), *(self.style.tags or ())]
-        self.marker_tokens = _tokens_in(added, "\0".join(markers))  # no token can match across a \0
-        exchange = (sample.QUESTION, sample.CALLING, sample.RESULT, sample.ANSWER, sample.FOLLOW_UP)
-        without_calls = (sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP)
-        printed = probe.render(*exchange) + probe.render(*without_calls, tools=False) if probe else ""
+        format_markers = all_markers(format_) if format_ else []
+        reasoning_tags = self.style.tags or ()
+        markers = [*format_markers, *reasoning_tags]
+        joined_markers = "\0".join(markers)  # no token can match across a \0
+        self.marker_tokens = _tokens_in(added, joined_markers)
+        printed = _sample_conversations(probe) if probe else ""
         self.turn_tokens = _tokens_in(added, printed)
         self.special_tokens = {token for token, entry in added.items() if entry.special}
         self.control_tokens = (
             self.special_tokens | self.marker_tokens | self.turn_tokens | _tokens_in(added, self.source or "")
         )
 
-        usual_stops = format_.stop_tokens if format_ else ()
-        by_id = {entry.id: token for token, entry in added.items()}
-        stop_ids = dict.fromkeys([*(added[token].id for token in usual_stops if token in added), *facts.stop_token_ids])
-        if end_of_turn := probe and _end_of_turn(probe, self.turn_tokens - self.marker_tokens):
-            stop_ids[added[end_of_turn].id] = None  # the files of a tuned model may list only its base model's token
-        self.stop_ids = tuple(id_ for id_ in stop_ids if by_id.get(id_) not in self.marker_tokens)
-        if stop_ids and not self.stop_ids:
-            # Every stop token is also a marker. A grammar needs one to end with, so any unused token serves.
-            unused = sorted(self.special_tokens - self.marker_tokens - self.turn_tokens)
-            self.stop_ids = tuple(added[token].id for token in unused[:1])
-        self.stop_tokens = tuple(by_id[id_] for id_ in self.stop_ids if id_ in by_id)
+        tokens_by_id = {entry.id: token for token, entry in added.items()}
+        self.stop_ids = self._find_stop_ids(facts, tokens_by_id)
+        self.stop_tokens = tuple(tokens_by_id[id_] for id_ in self.stop_ids if id_ in tokens_by_id)
         parsed_tokens = self.marker_tokens | set(self.stop_tokens)
         self.kept_tokens = tuple(sorted(parsed_tokens - {facts.named_tokens.get("eos_token")}))
         self.hidden_tokens = tuple(sorted(self.special_tokens - parsed_tokens))
 
         if not added:  # the model's files list no tokens, so whatever looks like one in the template's output counts
             with_system = probe.render(sample.say("system", "Qrules"), sample.QUESTION, tools=False) if probe else ""
-            found = _LOOKS_LIKE_TOKEN.findall("\0".join([printed, with_system, *markers]))
-            self.control_tokens = {*found, *facts.named_tokens.values()}
+            likely_tokens = _LOOKS_LIKE_TOKEN.findall("\0".join([printed, with_system, *markers]))
+            self.control_tokens = {*likely_tokens, *facts.named_tokens.values()}
         escaped = self.control_tokens if settings.escape_control_tokens else set()
         escaper = ControlTokenEscaper(escaped)
         self.past_calls = PastCalls(escaper)
@@ -106,8 +99,8 @@ class ChatSetup:
                 probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
             )
             # A client may write the start of the reply, and the format's markers in that text must stay tokens.
-            prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, "\0".join(markers)))
-            self._builder = PromptBuilder(probe, plain, style, variables, prefix_escaper)
+            prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, joined_markers))
+            self._builder = PromptBuilder(probe, plain_template, style, variables, prefix_escaper)
         self.traits = self._builder.traits if self._builder else Traits()
 
     @property
@@ -127,9 +120,7 @@ class ChatSetup:
             )
         if conversation.thinks_by_default and not self.style.reasons:
             conversation = structs.replace(conversation, thinks_by_default=False)
-        if self._system_message and all(
-            message.role not in ("system", "developer") for message in conversation.messages
-        ):
+        if self._system_message and not _has_system_message(conversation):
             messages = [Message("system", self._system_message), *conversation.messages]
             conversation = structs.replace(conversation, messages=messages)
         shown = constraint if self._settings.show_response_format else None
@@ -137,12 +128,40 @@ class ChatSetup:
 
     def start(self, rendered: Rendered) -> Start:
         """Return whether the reasoning is open, closed or still undecided where the reply to this prompt begins."""
-        extractor, setting = self.style.extractor, self._settings.start_in_reasoning
+        extractor = self.style.extractor
+        setting = self._settings.start_in_reasoning
         if extractor is None or rendered.answering:  # `answering` means that the prompt ends inside the answer
             return "closed"
         if setting == "auto":
             return extractor.start(rendered.head)
         return "open" if setting in (True, "always") else "undecided"
+
+    def _find_stop_ids(self, facts: ModelFacts, tokens_by_id: dict[int, str]) -> tuple[int, ...]:
+        """Return the ids that end the model's turn, from its tool format, its files and its template."""
+        added = facts.added_tokens
+        usual_stops = self.style.format.stop_tokens if self.style.format else ()
+        candidates = [added[token].id for token in usual_stops if token in added]
+        candidates += facts.stop_token_ids
+        end_of_turn = _end_of_turn(self.probe, self.turn_tokens - self.marker_tokens) if self.probe else ""
+        if end_of_turn:  # the files of a tuned model may list only its base model's token
+            candidates.append(added[end_of_turn].id)
+        stop_ids = tuple(id_ for id_ in dict.fromkeys(candidates) if tokens_by_id.get(id_) not in self.marker_tokens)
+        if candidates and not stop_ids:
+            # Every stop token is also a marker. A grammar needs one to end with, so any unused token serves.
+            unused = sorted(self.special_tokens - self.marker_tokens - self.turn_tokens)
+            return tuple(added[token].id for token in unused[:1])
+        return stop_ids
+
+
+def _has_system_message(conversation: Conversation) -> bool:
+    return any(message.role in ("system", "developer") for message in conversation.messages)
+
+
+def _sample_conversations(probe: Probe) -> str:
+    """Return what the template prints for a conversation with a tool call, and then for one without tools."""
+    with_calls = probe.render(sample.QUESTION, sample.CALLING, sample.RESULT, sample.ANSWER, sample.FOLLOW_UP)
+    without_calls = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
+    return with_calls + without_calls
 
 
 def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
@@ -151,16 +170,22 @@ def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
     It is the first of `tokens` that the template prints after an answer. One that is also printed between the reasoning
     and the answer does not count, because stopping at it would lose the answer.
     """
-    answer, follow_up = sample.ANSWER["content"], sample.FOLLOW_UP["content"]
+    answer = sample.ANSWER["content"]
     prompt = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
-    after = prompt.partition(answer)[2].partition(follow_up)[0]
-    printed = [token for token in tokens if token in after]
-    first = min(printed, key=lambda token: (after.index(token), -len(token)), default="")  # the longest wins a tie
+    after_answer = _text_between(prompt, answer, sample.FOLLOW_UP["content"])
+    printed = [token for token in tokens if token in after_answer]
+    first = min(printed, key=lambda token: (after_answer.index(token), -len(token)), default="")  # the longest in a tie
     for key in REASONING_KEYS:  # templates read a past turn's reasoning from different fields
         turn = probe.render(sample.QUESTION, add_reasoning(sample.ANSWER, key, "Qthought"), prompting=False)
-        if first in turn.partition("Qthought")[2].partition(answer)[0]:
+        if first in _text_between(turn, "Qthought", answer):
             return ""
     return first
+
+
+def _text_between(text: str, start: str, end: str) -> str:
+    _, _, after_start = text.partition(start)
+    between, _, _ = after_start.partition(end)
+    return between
 
 
 def _tokens_in(added: Collection[str], text: str) -> set[str]:

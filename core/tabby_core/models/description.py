@@ -12,7 +12,8 @@ from tabby_core.models.spec import ModelSpec
 
 
 def describe_loaded(model: Model) -> ModelInfo:
-    engine, jobs = model.engine, model.open_jobs.jobs
+    engine = model.engine
+    jobs = model.open_jobs.jobs
     running = min(jobs, engine.max_batch_size)
     return msgspec.structs.replace(
         _from_files(model.spec),
@@ -33,10 +34,13 @@ def describe_loaded(model: Model) -> ModelInfo:
 
 def describe_unloaded(spec: ModelSpec) -> ModelInfo:
     """Describe a model as its backend expects to load it. This may read files."""
-    plan, backend, settings = spec.plan, spec.plan.backend, spec.plan.backend_settings
+    plan = spec.plan
+    backend, settings = plan.backend, plan.backend_settings
     if backend is None:
         return _from_files(spec)
-    has_vision = backend.has_vision(plan.source, settings) if settings.vision == "auto" else settings.vision is True
+    has_vision = settings.vision is True
+    if settings.vision == "auto":
+        has_vision = backend.has_vision(plan.source, settings)
     has_own_tokenizer = type(backend).read_tokenizer != Backend.read_tokenizer
     has_tokenizer = "tokenizer.json" in plan.source.files or has_own_tokenizer
     return msgspec.structs.replace(
@@ -55,13 +59,18 @@ def _capabilities(spec: ModelSpec, tasks: frozenset[str], *, has_vision: bool) -
 
 def _from_files(spec: ModelSpec) -> ModelInfo:
     """Return what the model's files and config say. What only an engine knows is left at a neutral value."""
-    plan, style, backend = spec.plan, spec.chat.style, spec.plan.backend
+    plan = spec.plan
+    backend = plan.backend
+    style = spec.chat.style
     settings = {key: getattr(plan.settings, key) for key in field_types(FolderSettings)}
     # A switch is a key such as `harmony` that turns a format on or off. It is shown if the config sets it.
-    settings |= {format_.switch: style.format == format_ for format_ in plan.formats if format_.switch in plan.entries}
+    for format_ in plan.formats:
+        if format_.switch in plan.entries:
+            is_in_use = style.format == format_
+            settings[format_.switch] = is_in_use
     # Of the backend's keys, only those are shown that a model's folder or an admin's load request may set.
-    own_keys = sorted(backend.folder_keys | backend.load_keys) if backend else []
-    settings |= {key: getattr(plan.backend_settings, key) for key in ("max_seq_len", "vision", *own_keys)}
+    backend_keys = sorted(backend.folder_keys | backend.load_keys) if backend else []
+    settings |= {key: getattr(plan.backend_settings, key) for key in ("max_seq_len", "vision", *backend_keys)}
     weight_files = []
     with suppress(SetupError):  # such as several quantisations and no choice, which a load reports
         weight_files = backend.weights(plan.source) if backend else []

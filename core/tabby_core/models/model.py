@@ -1,7 +1,7 @@
 """A model that is loaded: its spec, its engine and its tokenizer, with what its requests share."""
 
 import logging
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import structs
@@ -25,13 +25,17 @@ class Model:
     """Making one loads the weights, so `LoadedModels` does that on a thread of its own. Requests then share it."""
 
     def __init__(self, spec: ModelSpec, progress: Progress) -> None:
-        plan, backend = spec.plan, spec.plan.backend
+        plan = spec.plan
+        backend = plan.backend
         assert backend
         self.spec = spec
         self.tokenizer: Tokenizer | None = None
-        # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
-        with nullcontext() if plan.task == "generate" else suppress(SetupError):
+        try:
             self.tokenizer = backend.read_tokenizer(plan.source) or read_tokenizer(plan.source.folder)
+        except SetupError:
+            # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
+            if plan.task == "generate":
+                raise
         # The backend is told which text the chat template prints in place of an image.
         placeholder = spec.chat.probe.template.image_placeholder if spec.chat.probe else ""
         facts = structs.replace(spec.facts, image_placeholder=placeholder)
@@ -51,7 +55,8 @@ class Model:
                 raise SetupError(f"{self.spec.plan.source.folder} has no tokenizer.json, which its backend needs")
             if self.chat.stop_ids:  # a grammar needs a token to end with
                 # Reading a cached property builds it.
-                _ = self.token_tables(self.chat).compiler, self.token_tables().compiler
+                _ = self.token_tables(self.chat).compiler
+                _ = self.token_tables().compiler
         if self.heals_tokens:
             _ = self.token_tables().by_text
         if self.tokenizer and self.engine.takes_drafter and self.settings.speculation:

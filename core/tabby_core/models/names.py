@@ -33,20 +33,34 @@ def match_name(name: str, known: Iterable[str], aliases: Mapping[str, str]) -> s
 
     Letter case, a path before the name, a file's suffix and Ollama's `:latest` do not count. Globs come last.
     """
-    known = list(known)
-    exact = {model: model for model in known}
-    reachable = {alias: model for alias, model in aliases.items() if model in exact}
-    exact |= {alias: model for alias, model in reachable.items() if not is_glob(alias) and alias not in exact}
-    if name in exact:
-        return exact[name]
-    whole = name.lower().removesuffix(":latest")
-    # Org/Qwen is tried as org/qwen and as qwen. A path such as ../qwen is not taken for the model that it ends in.
-    wanted = {whole, whole.rpartition("/")[2]} - {""} if ".." not in name else set()
-    for key, model in exact.items():
-        if not wanted.isdisjoint((key.lower().removesuffix(":latest"), _SUFFIX.sub("", key.lower()))):
+    models_by_name = {model: model for model in known}
+    reachable = {alias: model for alias, model in aliases.items() if model in models_by_name}
+    for alias, model in reachable.items():
+        if not is_glob(alias):
+            models_by_name.setdefault(alias, model)
+    if name in models_by_name:
+        return models_by_name[name]
+
+    loose_spellings = _loose_spellings(name)
+    for known_name, model in models_by_name.items():
+        without_tag = known_name.lower().removesuffix(":latest")
+        without_suffix = _SUFFIX.sub("", known_name.lower())
+        if without_tag in loose_spellings or without_suffix in loose_spellings:
             return model
-    spellings = {name.lower(), *wanted} if 0 < len(name) <= _LONGEST_NAME else set()
+
+    if not name or len(name) > _LONGEST_NAME:
+        return None
+    spellings = {name.lower(), *loose_spellings}
     for glob in filter(is_glob, reachable):
         if any(fnmatchcase(spelling, glob.lower()) for spelling in spellings):
             return reachable[glob]
     return None
+
+
+def _loose_spellings(name: str) -> set[str]:
+    """Return the other spellings under which a name is tried: org/qwen and qwen for Org/Qwen:latest."""
+    if ".." in name:  # a path such as ../qwen is not taken for the model that it ends in
+        return set()
+    whole = name.lower().removesuffix(":latest")
+    _, _, last_part = whole.rpartition("/")
+    return {whole, last_part} - {""}

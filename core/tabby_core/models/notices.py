@@ -25,7 +25,8 @@ _DETECTED_KEYS = ("tool_format", "reasoning", "reasoning_start_token", "reasonin
 
 def log_notices(spec: ModelSpec, tasks: frozenset[str], plugins: Plugins, *, reads_images: bool) -> None:
     """Log what a model that has just loaded can do, and which of its keys have no effect or hide an ability."""
-    plan, name = spec.plan, spec.plan.name
+    plan = spec.plan
+    name = plan.name
     if "generate" not in tasks:
         logger.info("%s is a model to %s with", name, " and ".join(sorted(tasks)))
         return
@@ -58,27 +59,33 @@ def format_warning(spec: ModelSpec) -> str | None:
 
 def _overridden_detections(spec: ModelSpec, plugins: Plugins) -> Iterator[str]:
     """Yield a sentence for each key that turns off or replaces something that the server would have detected."""
-    plan, settings, backend = spec.plan, spec.plan.settings, spec.plan.backend
+    plan = spec.plan
+    settings, backend = plan.settings, plan.backend
     if plan.backend_settings.vision is False and backend and backend.has_vision(plan.source, plan.backend_settings):
         yield "vision is false, but the model can read images"
     if all(getattr(settings, key) == AUTO for key in _DETECTED_KEYS):
         return
     automatic = structs.replace(settings, **dict.fromkeys(_DETECTED_KEYS, AUTO))
-    detected, style = find_style(plugins, spec.facts, spec.chat.probe, automatic, plan.formats), spec.chat.style
-    if detected.format and not style.format:
+    detected = find_style(plugins, spec.facts, spec.chat.probe, automatic, plan.formats)
+    configured = spec.chat.style
+    if detected.format and not configured.format:
         yield f"tool_format is {settings.tool_format}, but the model writes its calls as {detected.format.name}"
-    if detected.tags and detected.reasons and style.tags != detected.tags:
+    if detected.tags and detected.reasons and configured.tags != detected.tags:
         is_turned_off = settings.reasoning is False
-        key = "reasoning is false" if is_turned_off else "reasoning_start_token or reasoning_end_token is set"
-        yield f"{key}, but the model reasons between {' and '.join(tag.strip() for tag in detected.tags)}"
+        cause = "reasoning is false" if is_turned_off else "reasoning_start_token or reasoning_end_token is set"
+        yield f"{cause}, but the model reasons between {' and '.join(tag.strip() for tag in detected.tags)}"
 
 
 def _keys_of_other_backends(plan: ModelPlan, plugins: Plugins) -> Iterator[str]:
     """Yield a sentence for each key that only other backends than the model's have, unless its value is the default."""
-    own = {*plan.backend_settings.__struct_fields__, *ModelSettings.__struct_fields__}
+    if not plan.backend:
+        return
+    effective_keys = {*plan.backend_settings.__struct_fields__, *ModelSettings.__struct_fields__}
     for key, entry in plan.entries.items():
+        if key in effective_keys:
+            continue
         owners = [backend for backend in plugins.backends.values() if key in backend.settings.__struct_fields__]
-        if key in own or not owners or not plan.backend or any(_is_default(key, entry, one.settings) for one in owners):
+        if not owners or any(_is_default(key, entry, owner.settings) for owner in owners):
             continue
         notice = f"{entry.origin}: {key} has no effect on {plan.name}, because the {plan.backend.name} backend lacks it"
         topic = key.partition("_")[0] + "_"  # for cache_mode, the keys that begin with cache_ are suggested

@@ -38,9 +38,11 @@ class OpenJobs:
         """
         if self._places.total() + count <= capacity:
             return True
-        others = +self._places  # a copy without the callers who have none
-        own = others.pop(current_caller(), 0) + count
-        return own <= math.ceil(capacity / (len(others) + 1)) and own < max(others.values(), default=0)
+        other_callers = +self._places  # a copy without the callers who have none
+        wanted_places = other_callers.pop(current_caller(), 0) + count
+        even_share = math.ceil(capacity / (len(other_callers) + 1))
+        places_of_busiest = max(other_callers.values(), default=0)
+        return wanted_places <= even_share and wanted_places < places_of_busiest
 
     @contextmanager
     def reserving(self, count: int) -> Iterator[None]:
@@ -93,7 +95,8 @@ class OpenJobs:
         """Fail the jobs, and return True, if the engine has given nothing to any of them for this long."""
         for output in self.outputs:
             self._note_progress(output)
-        if time.monotonic() - self._last_progress <= seconds or not any(one.awaits_engine for one in self.outputs):
+        silent_seconds = time.monotonic() - self._last_progress
+        if silent_seconds <= seconds or not any(output.awaits_engine for output in self.outputs):
             return False
         self.stalled = True
         self.fail_all(silence_error(seconds))

@@ -63,8 +63,10 @@ class ModelPlan:
                 self.location.fetch(weights)
             elif not all((self.source.folder / file).exists() for file in weights):
                 return read_facts(self.source.folder)
-        facts, found = self.backend.read_facts(self.source) or read_facts(self.source.folder), self.location.found
-        return structs.replace(facts, sampling=facts.sampling | found.sampling) if found else facts
+        facts = self.backend.read_facts(self.source) or read_facts(self.source.folder)
+        if stored_model := self.location.found:
+            return structs.replace(facts, sampling=facts.sampling | stored_model.sampling)
+        return facts
 
 
 def finder_for(entry: ModelEntry, plugins: Plugins) -> ModelFinder:
@@ -97,8 +99,10 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
     location = check_entry(entry, plugins)
     source = location.source(lambda cached: _is_whole(cached, entry, config, plugins))
     entries = config.with_folder(entry, source.folder)
-    if found := location.found:
-        entries = {key: Entry(value, found.name) for key, value in found.keys.items()} | entries
+    stored_model = location.found
+    if stored_model:
+        from_store = {key: Entry(value, stored_model.name) for key, value in stored_model.keys.items()}
+        entries = from_store | entries
     settings = _checked_settings(entries, plugins)
     backend = _backend_for(plugins, source, entries)
     backend_settings = _settings_of(backend, entries) if backend else BackendSettings()
@@ -112,8 +116,8 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
     elif backend_settings.task in ("embed", "rank"):
         task = backend_settings.task
     if backend and task == "generate":
-        stored = found.adapters if found else ()
-        source = structs.replace(source, adapters=stored + configured_adapters(settings, entries, backend))
+        stored_adapters = stored_model.adapters if stored_model else ()
+        source = structs.replace(source, adapters=stored_adapters + configured_adapters(settings, entries, backend))
     settings, formats = _with_switches(settings, entries, plugins)
     return ModelPlan(name_of(entry), location, source, settings, formats, backend, backend_settings, task, entries)
 
@@ -131,7 +135,8 @@ def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plu
         return False
     weights = set(backend.weights(source))
     # `source.files` lacks the shards that have not arrived, so the index must say which there should be.
-    for index in (file for file in source.files if file.endswith(".safetensors.index.json")):
+    index_files = [file for file in source.files if file.endswith(".safetensors.index.json")]
+    for index in index_files:
         shards = set(read_json(source.folder / index, _ShardIndex).weight_map.values())
         if index in weights or shards & weights:
             weights |= shards
@@ -152,11 +157,13 @@ def _checked_settings(entries: Entries, plugins: Plugins) -> ModelSettings:
         ("reasoning_extractor", plugins.extractor),
     ):
         name = getattr(settings, key)
-        if name.lower() != AUTO and not (key == "tool_format" and name.lower() in NO_FORMAT):
-            try:
-                look_up(name)
-            except SetupError as error:
-                raise SetupError(f"{entries[key].origin}: {error}") from None
+        means_no_format = key == "tool_format" and name.lower() in NO_FORMAT
+        if name.lower() == AUTO or means_no_format:
+            continue
+        try:
+            look_up(name)
+        except SetupError as error:
+            raise SetupError(f"{entries[key].origin}: {error}") from None
     return settings
 
 
@@ -167,10 +174,14 @@ def _with_switches(
 
     Return the settings, in which a format that is turned on is the `tool_format`, and the formats that are not off.
     """
-    given = {key: entries[key] for key in plugins.switches if key in entries and not means_default(key, entries[key])}
-    is_on = {key: convert(key, entry, bool) for key, entry in given.items() if str(entry.value).lower() != AUTO}
+    is_on: dict[str, bool] = {}  # by switch, for those that the config sets
+    for key in plugins.switches:
+        entry = entries.get(key)
+        if entry and not means_default(key, entry) and str(entry.value).lower() != AUTO:
+            is_on[key] = convert(key, entry, bool)
     formats = [format_ for format_ in plugins.formats.values() if is_on.get(format_.switch, True)]
-    name = next((plugins.switches[key].name for key in is_on if is_on[key]), settings.tool_format)
+    turned_on = [plugins.switches[key] for key in is_on if is_on[key]]
+    name = turned_on[0].name if turned_on else settings.tool_format
     if name.lower() not in (AUTO, *NO_FORMAT) and plugins.format(name) not in formats:
         name = AUTO  # `tool_format` names a format that is turned off
     return structs.replace(settings, tool_format=name), formats
@@ -181,10 +192,14 @@ def _choose_backend(plugins: Plugins, source: ModelSource, entries: Entries) -> 
 
     If none is available, return the one with the best score anyway, so that loading reports what it lacks.
     """
-    suited = _suited(source, {backend: _settings_of(backend, entries) for backend in plugins.backends.values()})
+    settings = {backend: _settings_of(backend, entries) for backend in plugins.backends.values()}
+    suited = _suited(source, settings)
+    if not suited:
+        return None
+    best = suited[0]
     if len(suited) == 1:  # there is no choice, so its availability need not be checked
-        return suited[0]
-    return next((backend for backend in suited if backend.unavailable() is None), suited[0] if suited else None)
+        return best
+    return next((backend for backend in suited if backend.unavailable() is None), best)
 
 
 def _suited(source: ModelSource, settings: dict[Backend[Any], BackendSettings]) -> list[Backend[Any]]:

@@ -78,11 +78,15 @@ def configured_preset(settings: FolderSettings) -> Preset:
     Each of these overrides those before it: the global `override_preset`, the global overrides, the `override_preset`
     in the model's own `sampling`, and the overrides there.
     """
-    own = _entries(settings.sampling, "the model's sampling")
-    own_name = convert("override_preset", own.pop("override_preset", Entry(None, "")), str | None)
-    lower, upper = read_preset(settings.override_preset), read_preset(own_name or None)
-    inline = _overrides(_entries(settings.sampler_overrides, "sampling"))
-    return Preset(upper.name or lower.name, lower.overrides | inline | upper.overrides | _overrides(own))
+    model_entries = _entries(settings.sampling, "the model's sampling")
+    name_entry = model_entries.pop("override_preset", Entry(None, ""))
+    model_preset_name = convert("override_preset", name_entry, str | None)
+    global_preset = read_preset(settings.override_preset)
+    model_preset = read_preset(model_preset_name or None)
+    global_overrides = _overrides(_entries(settings.sampler_overrides, "sampling"))
+    model_overrides = _overrides(model_entries)
+    overrides = global_preset.overrides | global_overrides | model_preset.overrides | model_overrides
+    return Preset(model_preset.name or global_preset.name, overrides)
 
 
 def recommended_preset(sampling: JsonObject, model_name: str) -> Preset:
@@ -99,7 +103,8 @@ def recommended_preset(sampling: JsonObject, model_name: str) -> Preset:
 def preset_of(overrides: JsonObject) -> Preset:
     """Return a preset of overrides from a request. An unknown key is an error, as the client cannot see the log."""
     entries = _entries(overrides, "overrides")
-    for key in entries.keys() - {*_TYPES, *ALIASES, *_NOT_OVERRIDABLE}:
+    if unknown_keys := entries.keys() - {*_TYPES, *ALIASES, *_NOT_OVERRIDABLE}:
+        key = next(iter(unknown_keys))
         raise SetupError(f"{key!r:.80} is not a known sampler{suggestion(key[:80], _TYPES)}")
     return Preset(None, _overrides(entries))
 
@@ -120,26 +125,27 @@ def _entries(overrides: JsonObject, origin: str) -> Entries:
 def _overrides(entries: Entries) -> dict[str, Override]:
     """Return a preset's overrides by their samplers' usual names. Warn of each entry that can have no effect."""
     overrides = {}
-    for given, entry in entries.items():
-        key = ALIASES.get(given, given)
+    for given_name, entry in entries.items():
+        key = ALIASES.get(given_name, given_name)
         if key in _NOT_OVERRIDABLE:
             # `reasoning_override` holds a mapping of its own, and not `override`, `force` and `additive`.
-            value = entry.value if key == "reasoning_override" else _read(given, entry).override
-            if BOOLEANS.get(str(value).lower(), value) not in (None, _NOT_OVERRIDABLE[key]):
-                logger.warning("%s: overriding %s is not supported, so it has no effect", entry.origin, given)
+            value = entry.value if key == "reasoning_override" else _read(given_name, entry).override
+            meant = BOOLEANS.get(str(value).lower(), value)
+            if meant not in (None, _NOT_OVERRIDABLE[key]):
+                logger.warning("%s: overriding %s is not supported, so it has no effect", entry.origin, given_name)
         elif key not in _TYPES:
-            logger.warning(
-                "%s: '%s' is not a known sampler, so it has no effect%s", entry.origin, given, suggestion(key, _TYPES)
-            )
+            hint = suggestion(key, _TYPES)
+            logger.warning("%s: '%s' is not a known sampler, so it has no effect%s", entry.origin, given_name, hint)
         else:
-            read = _read(given, entry)
-            if (value := as_sampler_value(key, read.override)) is None:
+            unconverted = _read(given_name, entry)
+            value = as_sampler_value(key, unconverted.override)
+            if value is None:
                 continue
             if key == "stop" and isinstance(value, list) and any(type(stop) is int for stop in value):
                 logger.warning("%s: a preset's stop takes only text, so its token ids have no effect", entry.origin)
                 value = [stop for stop in value if type(stop) is not int]
-            converted = convert(given, Entry(value, entry.origin), _TYPES[key])
-            overrides[key] = Override(converted, read.force, read.additive)
+            converted = convert(given_name, Entry(value, entry.origin), _TYPES[key])
+            overrides[key] = Override(converted, unconverted.force, unconverted.additive)
     return overrides
 
 
@@ -148,9 +154,9 @@ def _read(key: str, entry: Entry) -> Override:
     if not isinstance(entry.value, dict):
         return Override(entry.value)
     fields = {str(name).lower(): value for name, value in entry.value.items()}
-    for name in fields.keys() - field_types(Override):
+    if unknown_names := fields.keys() - field_types(Override):
+        name = next(iter(unknown_names))
         raise SetupError(f"{entry.origin}: {key} takes override, force and additive as keys, but not {name!r:.40}")
-    force, additive = (
-        convert(flag, Entry(fields.get(flag) or False, entry.origin), bool) for flag in ("force", "additive")
-    )
+    force = convert("force", Entry(fields.get("force") or False, entry.origin), bool)
+    additive = convert("additive", Entry(fields.get("additive") or False, entry.origin), bool)
     return Override(fields.get("override"), force, additive)

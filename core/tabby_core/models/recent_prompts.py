@@ -39,7 +39,7 @@ class RecentPrompts:
         if len(token_ids) < LONG_MISS:
             return None
         tokens = array("i", token_ids)
-        own = [earlier for earlier in reversed(self._prompts) if earlier.scope == scope]
-        partings = [Parting(one.request_id, one.tokens, common_prefix(one.tokens, tokens)) for one in own]
+        in_scope = [earlier for earlier in reversed(self._prompts) if earlier.scope == scope]
+        partings = [Parting(one.request_id, one.tokens, common_prefix(one.tokens, tokens)) for one in in_scope]
         self._prompts.append(_Earlier(scope, request_id, tokens))
         return max(partings, key=lambda parting: parting.common, default=None)

@@ -28,19 +28,22 @@ class ModelSpec:
         cls, plan: ModelPlan, config: Configuration, plugins: Plugins, *, may_download: bool = True
     ) -> "ModelSpec":
         """Read the model's small files, and raise `SetupError` for a mistake in them. This blocks."""
-        facts, name = plan.facts(may_download=may_download), plan.settings.prompt_template
-        preset, recommended = configured_preset(plan.settings), recommended_preset(facts.sampling, plan.name)
+        facts = plan.facts(may_download=may_download)
+        template_name = plan.settings.prompt_template
+        preset = configured_preset(plan.settings)
+        recommended = recommended_preset(facts.sampling, plan.name)
         templates = Templates(plugins, plan, facts, config.limits.max_render_seconds)
-        return cls(plan, facts, templates, name, templates.chat(name), preset, recommended)
+        return cls(plan, facts, templates, template_name, templates.chat(template_name), preset, recommended)
 
     def fetch(self, plugins: Plugins) -> None:
         """Raise `SetupError` unless a backend can run the model. Then download the files that it needs."""
-        plan, backend = self.plan, self.plan.backend
+        plan = self.plan
+        backend = plan.backend
         if backend is None:
-            found = ", ".join(plan.source.files[:8]) or "no files"
+            first_files = ", ".join(plan.source.files[:8]) or "no files"
             # The note names the backends' plugins that the operator has left out, if there are any.
             hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
-            raise SetupError(f"no backend can load {plan.source.folder} (it has {found}){hint}")
+            raise SetupError(f"no backend can load {plan.source.folder} (it has {first_files}){hint}")
         require_available(backend)
         if files := plan.needed_files():
             plan.location.fetch(files)

@@ -52,20 +52,25 @@ class Templates:
 
         Either may be None. If `name` is None, the model's own templates are used.
         """
-        own = self._facts.chat_templates
-        if name is None and "tool_use" in own:  # Hugging Face's name for a template that is only for tools
-            return own["tool_use"], own.get("default")
-        if name is None:
-            source = own.get("default") or next(iter(own.values()), None)
-            # Some GGUF files have only the name of a template in place of its text.
-            named = shared_templates(self._plugins).get(source.strip()) if source else None
-            return read_text(named) if named else source, None
+        of_model = self._facts.chat_templates
+        if name is not None:
+            return self._named_source(name), None
+        if "tool_use" in of_model:  # Hugging Face's name for a template that is only for tools
+            return of_model["tool_use"], of_model.get("default")
+        source = of_model.get("default") or next(iter(of_model.values()), None)
+        # Some GGUF files have only the name of a template in place of its text.
+        if source and (shared_file := shared_templates(self._plugins).get(source.strip())):
+            source = read_text(shared_file)
+        return source, None
+
+    def _named_source(self, name: str) -> str:
+        """Return the source of the template that has this name, or raise `SetupError` if there is none."""
         in_folder = _files_in(self._plan.source.folder)
-        known: dict[str, Path | str] = {**shared_templates(self._plugins), **in_folder, **own}
+        known: dict[str, Path | str] = {**shared_templates(self._plugins), **in_folder, **self._facts.chat_templates}
         wanted = name.lower().removeprefix(f"{TEMPLATES_DIR}/").removesuffix(SUFFIX)
         for key, template in known.items():
             if key.lower() == wanted:
-                return read_text(template) if isinstance(template, Path) else template, None
+                return read_text(template) if isinstance(template, Path) else template
         listed = ", ".join(sorted(known))
         raise SetupError(f"prompt_template {name!r:.80} is not one of {listed}{suggestion(wanted[:80], known)}")
 

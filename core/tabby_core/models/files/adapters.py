@@ -18,11 +18,14 @@ def adapter_names(settings: ModelSettings) -> list[str]:
 
 def configured_adapters(settings: ModelSettings, entries: Entries, backend: Backend[Any]) -> tuple[Adapter, ...]:
     """Return the adapters to apply. One that cannot be used is an error, since the base model would answer for it."""
-    folder, adapters = Path(settings.lora_dir).expanduser(), []
-    for item in (AdapterSettings(item) if isinstance(item, str) else item for item in settings.loras):
+    folder = Path(settings.lora_dir).expanduser()
+    items = [AdapterSettings(lora) if isinstance(lora, str) else lora for lora in settings.loras]
+    adapters = []
+    for item in items:
         if item.name in (None, ""):  # TabbyAPI's sample config has such an item
             continue
-        name, origin = str(item.name), entries["loras"].origin
+        name = str(item.name)
+        origin = entries["loras"].origin
         path = (folder / Path(name).expanduser()).absolute()
         if not backend.takes_adapters:
             raise SetupError(

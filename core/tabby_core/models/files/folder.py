@@ -92,11 +92,8 @@ def read_facts(folder: Path) -> ModelFacts:
     for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens:
         added[token.content] = AddedToken(token.id, token.special)
 
-    stops: list[int] = []
     generation_config = read_json(folder / "generation_config.json", JsonObject)
-    for source in (generation_config, text_config):
-        ids = source.get("eos_token_id")
-        stops += [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if isinstance(id_, int) and id_ >= 0]
+    stops = _eos_ids(generation_config) + _eos_ids(text_config)
     named = _named_tokens(folder)
     if named.get("eos_token") in added:
         stops.append(added[named["eos_token"]].id)
@@ -113,6 +110,13 @@ def read_facts(folder: Path) -> ModelFacts:
         sampling=_recommended_sampling(generation_config),
         response_template=response_template if isinstance(response_template, dict) else {},
     )
+
+
+def _eos_ids(config: JsonObject) -> list[int]:
+    """Return the valid ids under `eos_token_id`, which may hold one id or a list of them."""
+    given = config.get("eos_token_id")
+    ids = given if isinstance(given, list) else [given]
+    return [id_ for id_ in ids if isinstance(id_, int) and id_ >= 0]
 
 
 def _recommended_sampling(generation_config: JsonObject) -> JsonObject:
@@ -142,7 +146,9 @@ def _named_tokens(folder: Path) -> dict[str, str]:
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         entries = read_json(folder / file, JsonObject)
         extra = entries.get("extra_special_tokens")
-        named |= {key: value for key, value in (entries | (extra if isinstance(extra, dict) else {})).items() if value}
+        if isinstance(extra, dict):
+            entries = entries | extra
+        named |= {key: value for key, value in entries.items() if value}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: value for key, value in texts.items() if key.endswith("_token") and isinstance(value, str)}
 

@@ -54,12 +54,13 @@ class Snapshot:
         if ref.name == self.folder.name or not _COMMIT.fullmatch(self.folder.name):  # a ref maps a name to a commit
             return
         with suppress(OSError):  # a cache may be read-only
-            if not ref.exists() or not (only_if_first or commit_in(ref) == self.folder.name):
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                # It is written aside and then renamed, because a full disk must not leave the ref empty.
-                unfinished = self.folder.parent.parent / f".ref-{os.getpid()}"
-                unfinished.write_text(self.folder.name)
-                unfinished.replace(ref)
+            if ref.exists() and (only_if_first or commit_in(ref) == self.folder.name):
+                return
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            # It is written aside and then renamed, because a full disk must not leave the ref empty.
+            unfinished = self.folder.parent.parent / f".ref-{os.getpid()}"
+            unfinished.write_text(self.folder.name)
+            unfinished.replace(ref)
 
 
 def resumable_blob(
@@ -71,12 +72,14 @@ def resumable_blob(
 
     url = hf_hub_url(repository, file, revision=commit)
     metadata = get_hf_file_metadata(url, token=token, retry_on_errors=True)
-    size, blob = metadata.size or 0, blobs / (metadata.etag or "")
+    size = metadata.size or 0
+    etag = metadata.etag or ""
     # Only large files are named by their SHA-256, and the hub gives the very largest only through its library.
-    if not (_SHA256.fullmatch(metadata.etag or "") and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
+    if not (_SHA256.fullmatch(etag) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
         return None
     for folder in filter(None, (locks, blobs)):
         folder.mkdir(parents=True, exist_ok=True)
+    blob = blobs / etag
     with WeakFileLock(locks / f"{blob.name}.lock") if locks else nullcontext():
         if not blob.exists():
             _complete(blob, url, size, file, token)
@@ -90,7 +93,8 @@ def _complete(blob: Path, url: str, size: int, file: str, token: str | None = No
 
     partial = blob.with_suffix(_PARTIAL)
     with partial.open("a+b") as stream:
-        done, free = stream.tell(), shutil.disk_usage(blob.parent).free
+        done = stream.tell()
+        free = shutil.disk_usage(blob.parent).free
         if size - done > free:
             raise SetupError(
                 f"{file} needs {(size - done) / 1e9:.1f} GB more, and {blob.parent} has {free / 1e9:.1f} GB free; "
@@ -112,11 +116,13 @@ def snapshots_of(repository: str, revision: str | None) -> list[Snapshot]:
     from huggingface_hub import constants
 
     home = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
-    own = home / "refs" / (revision or "main")
-    present = home / "snapshots" / (commit_in(own) if own.is_file() else own.name)  # a revision may be a commit
+    revision_ref = home / "refs" / (revision or "main")
+    commit = commit_in(revision_ref) if revision_ref.is_file() else revision_ref.name  # a revision may be a commit
+    present = home / "snapshots" / commit
     folders = [present] if _COMMIT.fullmatch(present.name) and present.is_dir() else []
     # The cache does not say of which branch an earlier commit was, so that is known only if there is no other.
-    if [ref for ref in home.glob("refs/**/*") if ref.is_file()] == [own]:
+    all_refs = [ref for ref in home.glob("refs/**/*") if ref.is_file()]
+    if all_refs == [revision_ref]:
         earlier = (folder for folder in home.glob("snapshots/*") if folder != present and folder.is_dir())
         folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
     return [Snapshot(repository, folder) for folder in folders]
@@ -130,14 +136,16 @@ def cached_snapshots() -> dict[str, Snapshot]:
     """Return the models in the cache by the names that reach them. This needs no network."""
     from huggingface_hub import constants
 
-    found = {}
+    snapshots = {}
     # `scan_cache_dir` is not used, because it leaves out a whole repository for one broken link.
     for home in sorted(Path(constants.HF_HUB_CACHE).expanduser().glob("models--*")):
         repository = home.name.removeprefix("models--").replace("--", "/")
         # `main` sorts last, so it names a commit that has several refs.
-        refs = (ref for ref in sorted(home.glob("refs/*"), key=lambda ref: ref.name == "main") if ref.is_file())
-        revisions = {commit_in(ref): ref.name for ref in refs}
+        refs = sorted(home.glob("refs/*"), key=lambda ref: ref.name == "main")
+        revision_by_commit = {commit_in(ref): ref.name for ref in refs if ref.is_file()}
         for folder in sorted(home.glob("snapshots/*")):
-            revision = revisions.get(folder.name, folder.name)
-            found[repository if revision == "main" else f"{repository}@{revision}"] = Snapshot(repository, folder)
-    return dict(sorted(found.items()))
+            commit = folder.name
+            revision = revision_by_commit.get(commit, commit)
+            name = repository if revision == "main" else f"{repository}@{revision}"
+            snapshots[name] = Snapshot(repository, folder)
+    return dict(sorted(snapshots.items()))

@@ -66,7 +66,8 @@ class Downloads:
 
 def _free_place(parent: Path, wanted: Download) -> Path:
     """Return the folder to download into, or raise if its name is unsafe or taken."""
-    field, name = ("folder_name", wanted.folder) if wanted.folder else ("repo_id", wanted.repository.split("/")[-1])
+    name = wanted.folder or wanted.repository.split("/")[-1]
+    field = "folder_name" if wanted.folder else "repo_id"
     if not _is_bare_name(name) or name.startswith("."):
         raise ApiError(f"{field}: {name!r:.100} is not a plain name for a folder", param=field)
     target = parent.absolute() / name
@@ -111,19 +112,21 @@ def _download(wanted: Download, hidden: Path, target: Path) -> None:
 
     disable_progress_bars()
     constants.DOWNLOAD_CHUNK_SIZE = wanted.chunk_bytes or constants.DOWNLOAD_CHUNK_SIZE
-    repository, token, folder = wanted.repository, wanted.token, hidden / "files"
+    repository, token = wanted.repository, wanted.token
+    folder = hidden / "files"
     commit, listed = hub.within(hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, wanted.revision, token))
     files = _chosen(listed, wanted)
     for file in files:
         path = folder / file
-        if not path.exists() and (blob := resumable_blob(repository, commit, file, hidden / "blobs", token)):
+        blob = None if path.exists() else resumable_blob(repository, commit, file, hidden / "blobs", token)
+        if blob:
             path.parent.mkdir(parents=True, exist_ok=True)
             blob.replace(path)
         else:  # the library gets what cannot be resumed, and replaces what an earlier attempt took from another commit
             hf_hub_download(repository, file, revision=commit, token=token, local_dir=folder)
-    paths = {folder / file for file in files}
+    chosen_paths = {folder / file for file in files}
     for path in sorted(folder.rglob("*"), reverse=True):  # the library's notes, and what only an earlier attempt chose
-        if path.is_file() and path not in paths:
+        if path.is_file() and path not in chosen_paths:
             path.unlink()
         elif path.is_dir() and not any(path.iterdir()):
             path.rmdir()

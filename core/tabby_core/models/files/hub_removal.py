@@ -28,10 +28,13 @@ class Removal:
     @classmethod
     def of_revision(cls, folders: Sequence[Path], revision: str | None) -> "Removal":
         """Take a revision with its snapshots. If another branch or tag is at the same commit, only the name goes."""
-        home, commits = folders[0].parent.parent, {folder.name for folder in folders}
+        home = folders[0].parent.parent
+        commits = {folder.name for folder in folders}
         refs = tuple(ref for ref in home.glob("refs/**/*") if ref.is_file() and commit_in(ref) in commits)
-        own = home / "refs" / (revision or "main")
-        return cls(home, (), (own,)) if own in refs and len(refs) > 1 else cls(home, tuple(folders), refs)
+        revision_ref = home / "refs" / (revision or "main")
+        if revision_ref in refs and len(refs) > 1:
+            return cls(home, paths=(), refs=(revision_ref,))
+        return cls(home, paths=tuple(folders), refs=refs)
 
     @property
     def takes_all(self) -> bool:
@@ -49,11 +52,11 @@ class Removal:
         A download is a link to a blob. Only in a cache without any link, as on Windows, is it the file itself.
         """
         has_links = any(file.is_symlink() for file in _files_in([self.home / "snapshots"]))
-        foreign = [
-            file
-            for file in _files_in(self.paths)
-            if self._is_in_linked_folder(file) or (has_links and not (file.is_symlink() or file.name.startswith(".")))
-        ]
+        foreign = []
+        for file in _files_in(self.paths):
+            is_link_or_hidden = file.is_symlink() or file.name.startswith(".")
+            if self._is_in_linked_folder(file) or (has_links and not is_link_or_hidden):
+                foreign.append(file)
         if self.takes_all:
             foreign += [path for path in visible_paths(self.home) if path.name not in _FOLDERS_OF_THE_CACHE]
         return foreign
@@ -75,14 +78,16 @@ class Removal:
         except OSError as error:
             raise SetupError(f"cannot delete {error.filename}: {error.strerror}") from None
         plan.execute()
-        if left := [path for path in (*plan.repos, *plan.snapshots, *plan.refs, *plan.blobs) if os.path.lexists(path)]:
-            raise SetupError(f"cannot delete {left[0]}")
+        for path in (*plan.repos, *plan.snapshots, *plan.refs, *plan.blobs):
+            if os.path.lexists(path):
+                raise SetupError(f"cannot delete {path}")
 
     def _is_in_linked_folder(self, file: Path) -> bool:
         return any(folder.is_symlink() for folder in file.parents if self.home in folder.parents)
 
     def _blobs(self) -> frozenset[Path]:
-        present, going = frozenset(self.home.glob("blobs/*")), set(_files_in(self.paths))
+        present = frozenset(self.home.glob("blobs/*"))
+        going = set(_files_in(self.paths))
         if self.takes_all:
             return present  # with those of unfinished downloads
         staying = set(_files_in([self.home / "snapshots"])) - going

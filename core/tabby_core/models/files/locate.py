@@ -55,7 +55,8 @@ class Location:
         path = Path(model_name).expanduser()
         self._path = next((place for place in (model_dir / path, path) if place.exists()), None)
         # A name such as models/x is taken for a path and not a hub id if its first part is a folder here.
-        self._hub = None if self._path or path.parent.is_dir() else HUB_ID.fullmatch(model_name)
+        is_path = self._path is not None or path.parent.is_dir()
+        self._hub = None if is_path else HUB_ID.fullmatch(model_name)
         if self._path is None and self._hub is None:
             in_any_case = [other for other in visible_paths(model_dir) if other.name.lower() == model_name.lower()]
             self._path = in_any_case[0] if len(in_any_case) == 1 else self._in_a_store()
@@ -73,7 +74,9 @@ class Location:
         whole = next((snapshot for snapshot in cached if self._holds_model(snapshot, is_whole)), None)
         if not whole and (copy := self.copy_in_a_store()):
             logger.info("Using %s for %s. To download it instead, name %s@main", copy.path, self._name, repository)
-            self.found, self._path, self._hub = copy, copy.path, None
+            self.found = copy
+            self._path = copy.path
+            self._hub = None
             return self.source()
         if whole and time.monotonic() < Location._hub_is_silent_until:
             return self._adopt(whole)
@@ -82,7 +85,7 @@ class Location:
                 return self._ask_the_hub(_SECONDS_IF_ON_DISK if whole else None)
         except Exception as error:  # the hub's errors share no base with those of its HTTP client
             # A whole download serves after any failure. A partial one does not serve if the hub has refused.
-            if not (whole or (cached and hub.refusal(error, repository, revision) is None)):
+            if not whole and (not cached or hub.refusal(error, repository, revision)):
                 raise self._not_given(error) from error
             if isinstance(error, hub.HubSilenceError):
                 Location._hub_is_silent_until = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
@@ -113,8 +116,10 @@ class Location:
             if resumable or snapshot.unfinished_downloads():
                 for file in missing:
                     snapshot.download(file)
-            if missing := [file for file in missing if not (snapshot.folder / file).exists()]:
-                self._download(list(map(glob.escape, missing)), snapshot.folder.name)
+            still_missing = [file for file in missing if not (snapshot.folder / file).exists()]
+            if still_missing:
+                patterns = [glob.escape(file) for file in still_missing]
+                self._download(patterns, revision=snapshot.folder.name)
         except SetupError:
             raise
         except Exception as error:
@@ -129,7 +134,9 @@ class Location:
         """Return the path of the stores' model that has this name, and set `found`. Raise if there is no usable one."""
         is_path = Path(self._name).expanduser().is_absolute()
         models = [] if is_path else self._stored()
-        found = _named(self._name, models) or _named(self._name.lower(), list(map(_in_lower_case, models)))
+        found = _named(self._name, models)
+        if found is None:
+            found = _named(self._name.lower(), [_in_lower_case(model) for model in models])
         if found is None:
             places = f" in {self._model_dir}, the working folder, Ollama's store or LM Studio's folder"
             names = [*(model.name for model in models), *(path.name for path in visible_paths(self._model_dir))]
@@ -145,9 +152,11 @@ class Location:
         assert self._hub
         repository, revision = self._hub["repository"], self._hub["revision"]
         commit, files = hub.within(seconds or hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, revision))
-        snapshot = Snapshot(repository, hub.within(seconds, lambda: self._download(SMALL_FILES, commit)))
+        folder = hub.within(seconds, lambda: self._download(SMALL_FILES, commit))
+        snapshot = Snapshot(repository, folder)
         snapshot.make_current(revision, only_if_first=True)  # an older commit stays current until `mark_whole`
-        source, self._is_newest = self._adopt(snapshot), True
+        source = self._adopt(snapshot)
+        self._is_newest = True
         return structs.replace(source, files=tuple(files) or source.files)
 
     def _adopt(self, snapshot: Snapshot) -> ModelSource:
@@ -183,8 +192,8 @@ def _named(name: str, models: list[FoundModel]) -> FoundModel | None:
 
     Case counts there because LM Studio calls its copy qwen/qwen3-8b, while Qwen/Qwen3-8B means the hub's repository.
     """
-    own = next((model for model in models if model.name.lower() == name.lower()), None)
-    return own or by_other_name(models).get(name)
+    by_own_name = next((model for model in models if model.name.lower() == name.lower()), None)
+    return by_own_name or by_other_name(models).get(name)
 
 
 def _in_lower_case(model: FoundModel) -> FoundModel:

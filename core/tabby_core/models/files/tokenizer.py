@@ -33,7 +33,8 @@ class JsonTokenizer(Tokenizer):
         self._full.no_padding()
         self.pieces = self._read_pieces()
         framed = self._full.encode("a", add_special_tokens=True)  # it shows whether a BOS token is put before a text
-        self.bos_id = framed.ids[0] if framed.special_tokens_mask[:1] == [1] else None
+        starts_with_special_token = framed.special_tokens_mask[:1] == [1]
+        self.bos_id = framed.ids[0] if starts_with_special_token else None
 
     def encode(self, text: str) -> list[int]:
         return _encode(self._full, text)

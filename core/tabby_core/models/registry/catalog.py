@@ -15,7 +15,8 @@ class ModelCatalog:
         self.aliases: dict[str, str] = {}  # each alias and glob, with its model's name
         for entry in config.models():
             check_entry(entry, plugins)
-            name, origin = name_of(entry), entry.without_folder["model_name"].origin
+            name = name_of(entry)
+            origin = entry.without_folder["model_name"].origin
             for alias in (name, *aliases_of(entry)):
                 if alias in self.aliases and not is_glob(alias):
                     raise SetupError(f"{origin}: two models are named '{alias}'; give one of them an alias")

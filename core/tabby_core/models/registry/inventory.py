@@ -46,7 +46,8 @@ class Inventory:
         for name, snapshot in cached_snapshots().items():
             for row in self._in_snapshot(name, snapshot):
                 # A partial file may be of any variant, so a variant (NAME:VARIANT) without an error counts as whole.
-                if snapshot.unfinished_downloads() and (row.error or row.name == name):
+                is_intact_variant = row.name != name and not row.error
+                if snapshot.unfinished_downloads() and not is_intact_variant:
                     yield structs.replace(row, error="its download is unfinished; the same pull command continues it")
                 elif row.backend or row.error:
                     yield row
@@ -59,11 +60,12 @@ class Inventory:
             variants = plan.backend.variants(plan.source) if plan.backend else {}
         except Exception as error:  # whatever is wrong with one folder, the others are still listed
             return [structs.replace(row, error=one_line(error))]
-        rows = (
-            structs.replace(row, name=f"{name}:{variant}", path=str(Path(row.path, file)))
+        if not variants:
+            return [self._describe(row)]
+        return [
+            self._describe(structs.replace(row, name=f"{name}:{variant}", path=str(Path(row.path, file))))
             for variant, file in variants.items()
-        )
-        return list(map(self._describe, rows)) or [self._describe(row)]
+        ]
 
     def _plan(self, row: StoredModel) -> ModelPlan:
         return plan_model(self._config.model({"model_name": Entry(row.path, row.name)}), self._config, self._plugins)
@@ -74,9 +76,11 @@ class Inventory:
             plan = self._plan(row)
             if not (backend := plan.backend):
                 return row
-            folder, weights = plan.source.folder, backend.weights(plan.source)
+            folder = plan.source.folder
+            weights = backend.weights(plan.source)
             missing = [file for file in weights if not (folder / file).is_file()]
-            size = sum((folder / file).stat().st_size for file in weights or plan.source.files if file not in missing)
+            counted_files = weights or plan.source.files
+            size = sum((folder / file).stat().st_size for file in counted_files if file not in missing)
             row = structs.replace(row, size=size, backend=backend.name, task=plan.task, error=backend.unavailable())
             if missing:
                 raise SetupError(f"{missing[0]} is missing")

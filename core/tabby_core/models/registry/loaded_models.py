@@ -64,13 +64,19 @@ class LoadedModels:
 
     def has_room_for(self, entry: ModelEntry, leaving: Collection[str] = ()) -> bool:
         """Return whether a model could load without evicting a listed model, other than those that are `leaving`."""
-        others, limit = sum(handle.name not in leaving for handle in self._in(entry.pool)), self.limit(entry.pool)
-        return self.swaps(entry.pool) or not self._config.lists_models or limit is None or others < limit
+        if self.swaps(entry.pool) or not self._config.lists_models:
+            return True
+        staying = [handle for handle in self._in(entry.pool) if handle.name not in leaving]
+        limit = self.limit(entry.pool)
+        return limit is None or len(staying) < limit
 
     def keep_within_limit(self) -> None:
         """Unload the least recently used models while there are too many, as there are after the limit is lowered."""
+        limit = self.limit(Pool.MAIN)
+        if limit is None:
+            return
         newest_first = sorted((handle for handle in self._in(Pool.MAIN) if handle.model), key=_recency, reverse=True)
-        for handle in newest_first[self.limit(Pool.MAIN) or len(newest_first) :]:
+        for handle in newest_first[limit:]:
             self.retire(handle, may_return=self._config.lists_models)
 
     def in_memory(self) -> list[Model]:
@@ -79,11 +85,14 @@ class LoadedModels:
 
     async def describe(self, name: str, entry: ModelEntry) -> ModelInfo:
         """Describe a model without loading it, and without counting as a use of it."""
-        if (handle := self.handles.get(name)) and (model := handle.model):
-            idle_limit, idle = model.settings.idle_unload_seconds, time.monotonic() - handle.last_used
-            left = idle_limit and max(idle_limit - (0 if handle.users else idle), 0)
-            return structs.replace(describe_loaded(model), seconds_until_unload=left)
-        return await self.reader.describe(Recipe(name, entry, self.kept_choices.get(name)))
+        handle = self.handles.get(name)
+        if not (handle and handle.model):
+            return await self.reader.describe(Recipe(name, entry, self.kept_choices.get(name)))
+        seconds_left = handle.model.settings.idle_unload_seconds
+        if seconds_left and not handle.users:
+            idle_seconds = time.monotonic() - handle.last_used
+            seconds_left = max(seconds_left - idle_seconds, 0)
+        return structs.replace(describe_loaded(handle.model), seconds_until_unload=seconds_left)
 
     def collect_garbage(self) -> None:
         """Free what unloaded models have left. This holds Python's global lock, so every stream waits for it."""
@@ -119,7 +128,7 @@ class LoadedModels:
     def begin(self, recipe: Recipe, progress: Progress | None = None, after: ModelHandle | None = None) -> ModelHandle:
         """Start loading, at once or `after` another load has ended."""
         handle = ModelHandle(recipe.name, recipe.entry)
-        handle.ready = asyncio.create_task(self._load(handle, recipe, progress or (lambda _done, _total: None), after))
+        handle.ready = asyncio.create_task(self._load(handle, recipe, progress or _ignore_progress, after))
         self.loads.add(handle.ready)
         handle.ready.add_done_callback(self.loads.discard)
         # Fetch the exception, or asyncio would log it as never retrieved if all the waiters have left.
@@ -155,12 +164,14 @@ class LoadedModels:
 
     async def _load(self, handle: ModelHandle, recipe: Recipe, progress: Progress, after: ModelHandle | None) -> None:
         """Read the model's files, find room for it, load its weights and serve it. Undo all that if a step fails."""
-        model, unloaded = None, []
+        model = None
+        unloaded: list[Recipe] = []
         try:
             if after:
                 await asyncio.wait([after.ready])
             spec = await self.reader.ready_to_load(recipe)
-            if not (handle.admitted or await self._admit_beside(handle, recipe, spec)):
+            has_place = handle.admitted or await self._admit_beside(handle, recipe, spec)
+            if not has_place:
                 unloaded = await self._make_room(handle, recipe)
             self.collect_garbage()  # the load may need that memory
             started = time.monotonic()
@@ -192,7 +203,8 @@ class LoadedModels:
         for old in self._replaced_by(handle, recipe):
             if old.model:
                 self.retire(old)
-        handle.model, handle.last_used = model, time.monotonic()
+        handle.model = model
+        handle.last_used = time.monotonic()
         self.handles[handle.name] = handle
         for name, entry in list(self.on_demand.items()):  # a model that it replaces must not come back on demand
             if name == handle.name or self._share_one_place(entry, handle.entry):
@@ -210,19 +222,23 @@ class LoadedModels:
         loads_from_other_keys = self.on_demand.get(handle.name, handle.entry) != handle.entry
         if handle.name not in self.handles and not loads_from_other_keys:  # nothing else can answer to this name
             self.failed.add(handle.name)
-        previous = None
+        previous: ModelHandle | None = None
         for former in unloaded:
             newer_load = self.handles.get(former.name)  # one that began after this model was unloaded
             if newer_load and newer_load.admitted:  # it has taken the model's place already
                 continue
             assert former.choices
             # If the next load fails too, a later request for the model tries again.
-            self.on_demand[former.name], self.kept_choices[former.name] = former.entry, former.choices
-            if not (newer_load and newer_load.is_for_a_request):  # a request's load brings the model back by itself
-                logger.warning("%s is loaded again as it was", former.name)
-                self.handles[former.name] = previous = self.begin(former, after=previous)
-                previous.admitted = True  # it takes its own place back, before any load that is waiting for room
-                handle.returning.append(previous)
+            self.on_demand[former.name] = former.entry
+            self.kept_choices[former.name] = former.choices
+            if newer_load and newer_load.is_for_a_request:  # a request's load brings the model back by itself
+                continue
+            logger.warning("%s is loaded again as it was", former.name)
+            returning = self.begin(former, after=previous)
+            returning.admitted = True  # it takes its own place back, before any load that is waiting for room
+            self.handles[former.name] = returning
+            handle.returning.append(returning)
+            previous = returning
 
     def _share_one_place(self, entry: ModelEntry, other: ModelEntry) -> bool:
         """Return whether loading either of two models replaces the other, whatever their names."""
@@ -245,14 +261,16 @@ class LoadedModels:
         """Admit a model while those that it replaces go on answering, or return False if memory or config forbid it."""
         while self._newcomer and self._replaced_by(handle, recipe):
             await self.settle()
-        devices = [old.model.engine.device if old.model else None for old in self._replaced_by(handle, recipe)]
-        most = self._config.loading.max_loaded_models if handle.entry.pool is Pool.MAIN else None
-        replaces_loaded_models = devices and None not in devices  # None stands for one that is still loading
-        if not replaces_loaded_models or (most and self._places_taken(handle) >= most):
+        replaced = self._replaced_by(handle, recipe)
+        if not replaced or any(old.model is None for old in replaced):
             return False
+        most_in_memory = self._config.loading.max_loaded_models if handle.entry.pool is Pool.MAIN else None
+        if most_in_memory and self._places_taken(handle) >= most_in_memory:
+            return False
+        devices = [old.model.engine.device for old in replaced if old.model and old.model.engine.device]
         self._newcomer = handle  # only one model at a time may count on the memory that is free
         self._has_settled.clear()
-        handle.admitted = await attempt(handle.name, partial(fits_beside, spec, list(filter(None, devices))))
+        handle.admitted = await attempt(handle.name, partial(fits_beside, spec, devices))
         if not handle.admitted:
             self._end_overlap(handle)
         return handle.admitted
@@ -302,6 +320,10 @@ class LoadedModels:
         await _close_engine(model)
         self._has_garbage = True
         logger.info("Unloaded %s", handle.name)
+
+
+def _ignore_progress(_done: int, _total: int) -> None:
+    pass
 
 
 def _recency(handle: ModelHandle) -> tuple[bool, float]:

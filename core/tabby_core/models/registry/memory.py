@@ -19,25 +19,30 @@ _MOST_BYTES_PER_TOKEN = 2**19
 
 def fits_beside(spec: ModelSpec, devices: Collection[str]) -> bool:
     """Return whether there is ample room for a model without unloading those on these devices. This blocks."""
-    local = {device.partition(":")[0] for device in devices} - {"remote"}
-    if not local:  # unloading them would free nothing
+    local_kinds = {device.partition(":")[0] for device in devices} - {"remote"}
+    if not local_kinds:  # unloading them would free nothing
         return True
-    if not local <= {"cpu", "cuda"}:  # the free memory of other devices cannot be measured
+    if not local_kinds <= {"cpu", "cuda"}:  # the free memory of other devices cannot be measured
         return False
-    rooms = [free_memory(), *([_least_free_on_a_gpu()] if "cuda" in local else [])]
+    rooms: list[float | None] = [free_memory()]
+    if "cuda" in local_kinds:
+        rooms.append(_least_free_on_a_gpu())
     needed = _bytes_needed(spec)
     return all(room is not None and needed <= room for room in rooms)
 
 
 def _bytes_needed(spec: ModelSpec) -> float:
     """Return a generous estimate of the memory for the model's weights and its key-value cache."""
-    plan, settings = spec.plan, spec.plan.backend_settings
+    plan = spec.plan
+    settings = plan.backend_settings
     assert plan.backend
-    paths = (plan.source.folder / file for file in plan.needed_files() or plan.source.files)
-    weights = sum(path.stat().st_size for path in paths if path.is_file())
+    files = plan.needed_files() or plan.source.files
+    paths = (plan.source.folder / file for file in files)
+    weight_bytes = sum(path.stat().st_size for path in paths if path.is_file())
     context = plan.backend.expected_context_length(spec.facts, settings) or DEFAULT_TOKEN_LIMIT
     tokens = getattr(settings, "cache_size", None) or context
-    return _COPIES_OF_WEIGHTS * weights + tokens * min(weights * _TOKEN_SHARE, _MOST_BYTES_PER_TOKEN)
+    bytes_per_token = min(weight_bytes * _TOKEN_SHARE, _MOST_BYTES_PER_TOKEN)
+    return _COPIES_OF_WEIGHTS * weight_bytes + tokens * bytes_per_token
 
 
 def _least_free_on_a_gpu() -> int | None:

@@ -50,28 +50,32 @@ def find_changes(
 ) -> ModelChanges:
     """Compare a new config with the old catalog and with the models that are `running`. This blocks."""
     catalog = ModelCatalog(config, plugins)
-    if any(entry.pool is Pool.MAIN for entry in old.entries.values()) and not config.models():
+    had_main_model = any(entry.pool is Pool.MAIN for entry in old.entries.values())
+    if had_main_model and not config.models():
         raise SetupError("it names no model any more; to unload the last one, use /v1/model/unload")
     stale = {name for name, (entry, plan) in running.items() if _is_stale(entry, plan, config)}
-    renamed = _find_renames(old, catalog, running.keys() - stale, running.keys())
+    renamed = _find_renames(old, catalog, up_to_date=running.keys() - stale, running=running.keys())
     former = _with_new_names(old.entries, renamed)
     changes = ModelChanges(catalog, renamed, removed=[name for name in former if name not in catalog.entries])
     for name, entry in catalog.entries.items():
         before = former.get(name)
-        if before and (_load_values(before) != _load_values(entry) or name in stale):
+        is_changed = before is not None and (_load_values(before) != _load_values(entry) or name in stale)
+        if is_changed:
             changes.changed.append(name)
         # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
-        is_retried = entry.pool is Pool.EMBEDDING and name in changes.changed
+        is_retried = entry.pool is Pool.EMBEDDING and is_changed
         if before is None or is_retried or (loads_on_start(entry) and not loads_on_start(before)):
             changes.wanted.append(name)
-        if before is None or name in changes.changed:
-            ModelSpec.read(plan_model(entry, config, plugins), config, plugins, may_download=False)  # raises if invalid
+        if before is None or is_changed:
+            plan = plan_model(entry, config, plugins)
+            ModelSpec.read(plan, config, plugins, may_download=False)  # raises if invalid
     return changes
 
 
 async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: LoadedModels) -> None:
     """Make the changes one after another, since each model takes the memory that it finds free."""
-    catalog, entries = changes.catalog, dict(changes.catalog.entries)
+    catalog = changes.catalog
+    entries = dict(catalog.entries)
     former = _with_new_names(router.catalog.entries, changes.renamed)
     # A request for a removed model's name must get a 404, and not another model.
     router.former_aliases |= {alias: name for alias, name in router.catalog.aliases.items() if name in changes.removed}
@@ -82,14 +86,16 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
         loaded.failed.discard(name)
     for name, entry in entries.items():
         changed_while_unloaded = name in changes.changed and name in loaded.on_demand
-        if changed_while_unloaded or (name in changes.wanted and name not in loaded.handles):
+        wanted_but_not_loaded = name in changes.wanted and name not in loaded.handles
+        if changed_while_unloaded or wanted_but_not_loaded:
             loaded.on_demand[name] = entry
     coming = [name for name in changes.wanted if name not in loaded.handles and loads_on_start(entries[name])]
     # A new model takes the place of removed ones in one swap, so that they stay if it fails to load.
     for pool in Pool:
         leaving = {name: former[name] for name in changes.removed if former[name].pool is pool}
         successor = next((name for name in coming if entries[name].pool is pool), None)
-        if successor and leaving.keys() & loaded.handles.keys() and loaded.has_room_for(entries[successor], leaving):
+        some_are_loaded = any(name in loaded.handles for name in leaving)
+        if successor and some_are_loaded and loaded.has_room_for(entries[successor], leaving):
             coming.remove(successor)
             if not await _swap(successor, leaving, catalog, loaded):
                 continue  # the new model failed to load, so the old ones stay
@@ -113,15 +119,20 @@ def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], ru
     """Map each `up_to_date` loaded model to the new entry that has the same keys under another name, if any does."""
 
     def same_keys(name: str, new_name: str) -> bool:
-        entry, other = old.entries.get(name), new.entries.get(new_name)
-        return bool(entry and other and entry.pool is Pool.MAIN and _load_values(entry) == _load_values(other))
+        old_entry = old.entries.get(name)
+        new_entry = new.entries.get(new_name)
+        if old_entry is None or new_entry is None:
+            return False
+        return old_entry.pool is Pool.MAIN and _load_values(old_entry) == _load_values(new_entry)
 
     unchanged = {name for name in old.entries if same_keys(name, name)}
     renamed: dict[str, str] = {}
     for name in old.entries:
-        free = (other for other in new.entries if other not in unchanged and other not in renamed.values())
-        twins = (other for other in free if same_keys(name, other))
-        if name in up_to_date and name not in unchanged and (twin := next(twins, None)):
+        if name not in up_to_date or name in unchanged:
+            continue
+        free_names = (other for other in new.entries if other not in unchanged and other not in renamed.values())
+        twin = next((other for other in free_names if same_keys(name, other)), None)
+        if twin:
             renamed[name] = twin
     # A name that another loaded model keeps is not free. Dropping one pair may keep a further name in use.
     while blocked := [name for name, twin in renamed.items() if twin in running and twin not in renamed]:
@@ -145,8 +156,10 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: Loa
         new_name = renamed[name]
         assert handle.model
         # `below` has the config's keys, with the new name. `above` has those of flags and an admin, which stay.
-        handle.name, handle.entry = new_name, structs.replace(handle.entry, below=entries[new_name].below)
-        handle.model.spec = replace(handle.model.spec, plan=replace(handle.model.spec.plan, name=new_name))
+        handle.entry = structs.replace(handle.entry, below=entries[new_name].below)
+        handle.name = new_name
+        renamed_plan = replace(handle.model.spec.plan, name=new_name)
+        handle.model.spec = replace(handle.model.spec, plan=renamed_plan)
         loaded.handles[new_name] = handle
         loaded.ever_loaded.add(new_name)
         logger.info("%s is now named %s", name, new_name)

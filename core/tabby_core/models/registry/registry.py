@@ -47,8 +47,9 @@ class ModelRegistry:
         for name, entry in entries.items():
             if entry.pool is Pool.EMBEDDING:  # TabbyAPI's one embedding model, which loads last
                 continue
-            # The limit may be None, for no limit, so the test cannot be `<`.
-            if loads_on_start(entry) and len(handles) != self._loaded.limit(Pool.MAIN):
+            limit = self._loaded.limit(Pool.MAIN)
+            has_room = limit is None or len(handles) < limit
+            if loads_on_start(entry) and has_room:
                 previous = handles[-1] if handles else None
                 handles.append(self._loaded.begin(Recipe(name, entry), show_progress(name), after=previous))
             else:
@@ -115,8 +116,9 @@ class ModelRegistry:
         await self._loaded.settle()  # waits until no model is loading beside one that it replaces
         entry = self.router.configured_entry(match)
         handle = self._handles.get(match)
-        # Without overrides, a loaded model stays as it is. The keys in `above` win over those of every other source.
-        entry = handle.entry if handle and not overrides else ModelEntry(entry.below, entry.above | overrides)
+        if handle and not overrides:  # a loaded model stays as it is
+            return await self._loaded.load(Recipe(match, handle.entry), progress)
+        entry = ModelEntry(entry.below, entry.above | overrides)  # the keys in `above` win over every other source
         return await self._loaded.load(Recipe(match, entry), progress)
 
     async def load_embedding_model(self, name: str, device: str | None) -> ModelInfo:
@@ -174,10 +176,12 @@ class ModelRegistry:
         """Return the reasons why the server is not healthy. One that is configured without models needs none."""
         faults = [f"{model.name}: {fault}" for model in self.loaded() if (fault := model.fault())]
         pools = {entry.pool for entry in self.router.catalog.entries.values()}
-        names = [*self._handles, *(name for name in self.router.on_demand() if name not in self._loaded.failed)]
-        # TabbyAPI's embedding model stands beside the others, so it cannot answer in their place.
-        able = [name for name in names if Pool.MAIN not in pools or self.router.entry(name).pool is Pool.MAIN]
-        if pools and not able:
+        loadable = [name for name in self.router.on_demand() if name not in self._loaded.failed]
+        usable = [*self._handles, *loadable]
+        if Pool.MAIN in pools:
+            # TabbyAPI's embedding model stands beside the others, so it cannot answer in their place.
+            usable = [name for name in usable if self.router.entry(name).pool is Pool.MAIN]
+        if pools and not usable:
             faults.append("no model is loaded, and none can be loaded on demand")
         return faults
 
@@ -216,11 +220,16 @@ class ModelRegistry:
 
     async def _handle_for(self, wanted: str, task: Task | None) -> ModelHandle:
         """Return the handle of the model that a request reaches, and begin to load that model if need be."""
-        while (name := await self.router.resolve(wanted, task)) not in self._handles:
+        while True:
+            name = await self.router.resolve(wanted, task)
+            if name in self._handles:
+                return self._handles[name]
             if task:  # a wrong request must not evict another model
-                require_task(task, name, await self.router.tasks_of(name) or {task})  # unknown tasks pass
+                known_tasks = await self.router.tasks_of(name)
+                if known_tasks:
+                    require_task(task, name, known_tasks)
             if name in self.router.on_demand():  # a reload of the config may have removed it meanwhile
-                handle = self._loaded.begin(Recipe(name, self.router.entry(name), self._loaded.kept_choices.get(name)))
+                recipe = Recipe(name, self.router.entry(name), self._loaded.kept_choices.get(name))
+                handle = self._loaded.begin(recipe)
                 handle.is_for_a_request = True
                 return handle
-        return self._handles[name]

@@ -78,8 +78,11 @@ class ModelRouter:
     def find(self, name: str) -> Model:
         """Return a model that is loaded now. The empty name means the first, and a language model if there is one."""
         models = {model.name: model for model in self.loaded()}
-        first = min(models, key=lambda name: "generate" not in models[name].engine.tasks, default=None)
-        match = self.match(name) if name else first
+        if name:
+            match = self.match(name)
+        else:
+            language_models = [model.name for model in models.values() if "generate" in model.engine.tasks]
+            match = next(iter(language_models or list(models)), None)
         if match is None or match not in models:
             raise self._not_served(name, list(models))
         return models[match]
@@ -92,11 +95,14 @@ class ModelRouter:
         """
         if match := self.match(name):
             return match
-        names, loading = self.in_order(), self._config.loading
+        names = self.in_order()
         if self._loaded.swaps(Pool.MAIN):  # during a swap both models are listed, and the one that can answer is first
-            names = list(dict.fromkeys([*(model.name for model in self.loaded()), *self._handles, *names]))
+            loaded_names = [model.name for model in self.loaded()]
+            names = list(dict.fromkeys([*loaded_names, *self._handles, *names]))
+        loading = self._config.loading
         means_first = not name or (loading.use_dummy_models and name in loading.dummy_model_names)
-        if not (names and (means_first or await self._has_one_model(name, task or "generate"))):
+        reaches_a_model = bool(names) and (means_first or await self._has_one_model(name, task or "generate"))
+        if not reaches_a_model:
             raise self._not_served(name, [*self._handles, *self.on_demand()])
         if len(names) == 1:
             return names[0]
@@ -126,15 +132,20 @@ class ModelRouter:
         """Return the models in the pool's folder that a backend can load, or with `damaged` those that none can."""
         config = self._config
         # `defaults` are the keys that a model gets if it has none of its own. They decide which backends are asked.
-        defaults, folder = config.model({}), config.model_dir
         if pool is Pool.EMBEDDING:
-            defaults, folder = config.embedding_model("", ""), Path(config.embeddings.embedding_model_dir).expanduser()
-        if pool not in self._finders or self._finders[pool][0] != defaults:  # a reload may have changed the backend
+            defaults = config.embedding_model(name="", origin="")
+            folder = Path(config.embeddings.embedding_model_dir).expanduser()
+        else:
+            defaults = config.model({})
+            folder = config.model_dir
+        defaults_of_finder, finder = self._finders.get(pool, (None, None))
+        if finder is None or defaults_of_finder != defaults:  # a reload may have changed the backend
             try:
-                self._finders[pool] = defaults, finder_for(defaults, config.plugins)
+                finder = finder_for(defaults, config.plugins)
             except SetupError:  # the defaults need the keys of a listed model, so no other could load with them
                 return []
-        return [model for model in self._finders[pool][1].in_folder(folder) if bool(model.error) == damaged]
+            self._finders[pool] = defaults, finder
+        return [model for model in finder.in_folder(folder) if bool(model.error) == damaged]
 
     async def _has_one_model(self, name: str, task: Task) -> bool:
         """Return whether there is only one model that a request with this unknown name can mean."""
@@ -142,11 +153,14 @@ class ModelRouter:
             return False
         names = self.in_order()
         if not self._loaded.swaps(Pool.MAIN):
-            return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
-        if len({self.entry(name).pool for name in names}) == 1:
+            known_names = {*names, *self.catalog.entries}
+            return len(known_names) == 1 and self._absent_match(name) is None
+        pools = {self.entry(served).pool for served in names}
+        if len(pools) == 1:
             return True
         # TabbyAPI's embedding model has a pool of its own. The name is ambiguous only if both pools can do the task.
-        return len({self.entry(name).pool for name in names if task in await self.tasks_of(name)}) < 2
+        pools_with_task = {self.entry(served).pool for served in names if task in await self.tasks_of(served)}
+        return len(pools_with_task) < 2
 
     def _absent_match(self, name: str) -> str | None:
         """Return the model of this name that the server has in its config, or has served before."""
@@ -164,14 +178,16 @@ class ModelRouter:
 
     async def _first_with(self, task: Task, names: list[str]) -> str:
         """Return the first model with this task. One of unknown kind counts as a language model, or as a fallback."""
-        unknown = []
+        of_unknown_kind = []
         for name in names:
             tasks = await self.tasks_of(name)
-            if task in (tasks or {"generate"}):
+            if task in tasks:
                 return name
             if not tasks:
-                unknown.append(name)
-        return (unknown or names)[0]
+                if task == "generate":
+                    return name
+                of_unknown_kind.append(name)
+        return of_unknown_kind[0] if of_unknown_kind else names[0]
 
 
 def named_in_full(name: str) -> Entries:

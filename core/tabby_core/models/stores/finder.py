@@ -57,7 +57,8 @@ class ModelFinder:
         """Return the folder's models by name. One that is damaged has an `error`, and what is no model is left out."""
         folder = folder.absolute()
         stamps, models = self._remembered.get(folder, ({}, []))
-        if not stamps or any(_stamp(path) != stamp for path, stamp in stamps.items()):
+        is_up_to_date = bool(stamps) and all(_stamp(path) == stamp for path, stamp in stamps.items())
+        if not is_up_to_date:
             stamps = {path: _stamp(path) for path in _watched(folder)}
             models = sorted(map(self._checked, self._scan(folder, store)), key=lambda model: model.name)
             # A file system's clock is coarse, so a folder that has just changed may change again under the same time.
@@ -73,21 +74,28 @@ class ModelFinder:
             return
         yield from self._in_files([path for path in paths if path.is_file()], store)
         for subfolder in filter(Path.is_dir, paths):
-            blank = FoundModel(name=subfolder.name, store=store, path=subfolder)
+            candidate = FoundModel(name=subfolder.name, store=store, path=subfolder)
             is_publisher = store == "lmstudio" or self._is_publisher(subfolder)
-            if not is_publisher and (models := list(self._in_subfolder(blank))):
+            models = [] if is_publisher else list(self._in_subfolder(candidate))
+            if models:
                 yield from models
                 continue
-            for path in filter(Path.is_dir, visible_paths(subfolder)):  # each may be a PUBLISHER/REPOSITORY
-                yield from self._in_subfolder(structs.replace(blank, name=f"{subfolder.name}/{path.name}", path=path))
+            for repository in filter(Path.is_dir, visible_paths(subfolder)):  # each may be a PUBLISHER/REPOSITORY
+                name = f"{subfolder.name}/{repository.name}"
+                yield from self._in_subfolder(FoundModel(name=name, store=store, path=repository))
 
     def _is_publisher(self, folder: Path) -> bool:
         """Return whether a folder holds only folders, and those are not one model's variants, such as Q4_0 and Q8_0."""
         if not all(path.is_dir() for path in visible_paths(folder)):
             return False
         source = local_source(folder)
-        variants = backend.variants(source) if (backend := self._loader_of(source)) else {}
-        return not (variants and all(file.partition("/")[0].endswith(name) for name, file in variants.items()))
+        backend = self._loader_of(source)
+        variants = backend.variants(source) if backend else {}
+        if not variants:
+            return True
+        subfolders = {variant: first_file.partition("/")[0] for variant, first_file in variants.items()}
+        are_named_for_variants = all(subfolder.endswith(variant) for variant, subfolder in subfolders.items())
+        return not are_named_for_variants
 
     def _checked(self, model: FoundModel) -> FoundModel:
         """Return the model, with an `error` if no backend can load it or a file of its weights is missing."""
@@ -105,13 +113,19 @@ class ModelFinder:
         A backend's `variants` gives the first file of each model. Without that method, each file that it loads counts.
         """
         first_files: dict[Backend[Any], set[str]] = {}
-        for file in (file for file in files if file.name not in _SMALL_FILES):
-            if backend := self._loader_of(source := local_source(file)):
-                if backend not in first_files:
-                    together = structs.replace(source, files=tuple(file.name for file in files))
-                    first_files[backend] = set(backend.variants(together).values())
-                if file.name in first_files[backend] or type(backend).variants is Backend.variants:
-                    yield FoundModel(name=file.name, store=store, path=file)
+        for file in files:
+            if file.name in _SMALL_FILES:
+                continue
+            source = local_source(file)
+            backend = self._loader_of(source)
+            if not backend:
+                continue
+            if backend not in first_files:
+                together = structs.replace(source, files=tuple(sibling.name for sibling in files))
+                first_files[backend] = set(backend.variants(together).values())
+            knows_variants = type(backend).variants is not Backend.variants
+            if file.name in first_files[backend] or not knows_variants:
+                yield FoundModel(name=file.name, store=store, path=file)
 
     def _in_subfolder(self, model: FoundModel) -> Iterator[FoundModel]:
         """Yield the folder's model, or each of its variants if it has several. `model` has its name and its path."""
@@ -122,13 +136,16 @@ class ModelFinder:
         except Exception as error:  # whatever is wrong with one folder, the others are still listed
             yield structs.replace(model, error=one_line(error))
             return
-        if backend and len(variants) < 2:
-            yield self._named(model, next(iter(variants), None), is_default=True)
-        elif backend:
-            default = _weights(backend, source)[:1]
-            for variant, file in variants.items():
-                named = self._named(model, variant, is_default=[file] == default)
-                yield structs.replace(named, name=f"{model.name}/{file}", path=model.path / file)
+        if not backend:
+            return
+        if len(variants) < 2:
+            only_variant = next(iter(variants), None)
+            yield self._named(model, only_variant, is_default=True)
+            return
+        first_file_of_default = next(iter(_weights(backend, source)), None)
+        for variant, file in variants.items():
+            named = self._named(model, variant, is_default=file == first_file_of_default)
+            yield structs.replace(named, name=f"{model.name}/{file}", path=model.path / file)
 
     def _named(self, model: FoundModel, variant: str | None, *, is_default: bool) -> FoundModel:
         """Add the model's other names. Only the default variant gets those that name no variant."""
@@ -148,21 +165,30 @@ class ModelFinder:
         """
         if not (suited := self._suited(source)):
             return None
+        best = suited[0]
         has_small_files = not _SMALL_FILES.isdisjoint(source.files)
-        return suited[0] if has_small_files or _weights(suited[0], source) or suited[0].variants(source) else None
+        if has_small_files or _weights(best, source) or best.variants(source):
+            return best
+        return None
 
 
 def _watched(folder: Path) -> Iterator[Path]:
     """Yield the paths whose times show a change to the models. A folder's own time covers its list of files."""
-    level = [folder]
-    yield from (folder, *(path for path in visible_paths(folder) if path.is_file()))
+    top_files = [path for path in visible_paths(folder) if path.is_file()]
+    yield folder
+    yield from top_files
     is_ollama = ollama.is_store(folder)
-    for _depth in range(ollama.DEPTH if is_ollama else 3):  # PUBLISHER/REPOSITORY/QUANTISATION
+    depth = ollama.DEPTH if is_ollama else 3  # PUBLISHER/REPOSITORY/QUANTISATION
+    level = [folder]
+    for _ in range(depth):
         below = [path for parent in level for path in visible_paths(parent)]
         level = [path for path in below if path.is_dir()]
         yield from level
         # A config.json or a manifest of Ollama's may be rewritten in place, which its folder's time does not show.
-        yield from (path for path in below if path.name == "config.json" or (is_ollama and path.parent.name != "blobs"))
+        for path in below:
+            may_be_manifest = is_ollama and path.parent.name != "blobs"
+            if path.name == "config.json" or may_be_manifest:
+                yield path
 
 
 def _stamp(path: Path) -> float:

@@ -43,7 +43,8 @@ def catalog_names() -> dict[str, list[str]]:
         for file in sorted(_home().glob("hub/models/*/*/model.yaml")):
             with suppress(SetupError, msgspec.ValidationError):  # such as an entry that only refers to another
                 entry = msgspec.convert(plain(read_yaml(file)), _CatalogEntry)
-                for source in (source for base in entry.base for source in base.sources):
+                sources = [source for base in entry.base for source in base.sources]
+                for source in sources:
                     names.setdefault(f"{source.user}/{source.repo}".lower(), []).append(entry.model)
     return names
 
@@ -54,17 +55,21 @@ def names_of(repository: str, variant: str | None, *, is_default: bool, catalog:
     For the variant Q8_0 of Qwen/Qwen3-GGUF they include Qwen/Qwen3-GGUF:Q8_0 and qwen3@q8_0. The default variant also
     gets them without that ending. `catalog` is the result of `catalog_names`.
     """
-    key = repository.lower().removesuffix("-gguf")
-    keys = [repository.lower(), key, key.partition("/")[2], *catalog.get(repository.lower(), ())]
-    names = [repository, repository.partition("/")[2], *keys] if is_default else []
+    _, _, without_publisher = repository.partition("/")
+    lower_case = repository.lower()
+    without_gguf = lower_case.removesuffix("-gguf")
+    _, _, shortest = without_gguf.partition("/")
+    lm_studio_names = [lower_case, without_gguf, shortest, *catalog.get(lower_case, ())]
+    names = [repository, without_publisher, *lm_studio_names] if is_default else []
     if variant:
         names += [f"{repository}:{variant}", f"{repository}:{variant.lower()}"]
-        names += [f"{key}@{variant.lower()}" for key in keys]
+        names += [f"{name}@{variant.lower()}" for name in lm_studio_names]
     return names
 
 
 def _home() -> Path:
-    pointer, former = Path("~/.lmstudio-home-pointer").expanduser(), Path("~/.cache/lm-studio").expanduser()
+    pointer = Path("~/.lmstudio-home-pointer").expanduser()
+    former = Path("~/.cache/lm-studio").expanduser()
     if pointer.is_file() and (chosen := read_text(pointer).strip()):
         return Path(chosen)
     return former if former.is_dir() else Path("~/.lmstudio").expanduser()

@@ -53,38 +53,64 @@ def is_store(folder: Path) -> bool:
 
 def models_in(folder: Path, store: Store) -> Iterator[FoundModel]:
     """Yield each model by the name that `ollama list` shows."""
-    seen = set()
-    for file in (file for tree in _TREES for file in sorted(folder.glob(f"{tree}/*/*/*/[!.]*")) if file.is_file()):
-        name, *other_names = _names(*file.parts[-4:])
-        if name.lower() not in seen:  # a model may be in both trees
-            seen.add(name.lower())
-            model = FoundModel(name=name, store=store, path=file, other_names=tuple(other_names))
-            try:
-                yield _with_layers(model, _layers(read_json(file, _Manifest), folder / "blobs"))
-            except (SetupError, OSError) as error:
-                yield structs.replace(model, error=str(error))
+    seen: set[str] = set()
+    for file in _manifest_files(folder):
+        host, namespace, model_name, tag = file.parts[-4:]
+        name, *other_names = _names(host, namespace, model_name, tag)
+        if name.lower() in seen:  # a model may be in both trees
+            continue
+        seen.add(name.lower())
+        model = FoundModel(name=name, store=store, path=file, other_names=tuple(other_names))
+        try:
+            manifest = read_json(file, _Manifest)
+            yield _with_layers(model, _layers(manifest, folder / "blobs"))
+        except (SetupError, OSError) as error:
+            yield structs.replace(model, error=str(error))
+
+
+def _manifest_files(folder: Path) -> Iterator[Path]:
+    for tree in _TREES:
+        yield from filter(Path.is_file, sorted(folder.glob(f"{tree}/*/*/*/[!.]*")))
 
 
 def _names(host: str, namespace: str, model: str, tag: str) -> list[str]:
     """Return a model's shortest name with its tag, such as qwen3:8b, and then its other spellings."""
     path = f"{namespace}/{model}"
     if host in _OWN_HOSTS:
-        stems = [*([model] if namespace == "library" else []), path, *(f"{own}/{path}" for own in _OWN_HOSTS)]
+        stems = [path, *(f"{own_host}/{path}" for own_host in _OWN_HOSTS)]
+        if namespace == "library":
+            stems.insert(0, model)
     else:
         # The colon before a host's port is written as %3A in the folder's name.
-        stems = [f"{host.replace('%3A', ':')}/{path}", *([path] if host in _HUB_HOSTS else [])]
-    return [*(f"{stem}:{tag}" for stem in stems), *(stems if tag == "latest" else [])]
+        stems = [f"{host.replace('%3A', ':')}/{path}"]
+        if host in _HUB_HOSTS:
+            stems.append(path)
+    names = [f"{stem}:{tag}" for stem in stems]
+    if tag == "latest":
+        names += stems
+    return names
 
 
 def _layers(manifest: _Manifest, blobs: Path) -> dict[str, list[Path]]:
     """Return the files of the layers by their kind, which is the last word of the media type."""
-    for_gguf = [one for runner in ("llamacpp", "ollama") for one in manifest.manifests or () if one.runner == runner]
-    # Only the manifests for the runners that were pulled have their files. One that is missing reads as empty.
-    choices = (one if one.layers else read_json(_blob(blobs, one.digest), _Manifest) for one in for_gguf)
     files = defaultdict(list)
-    for layer in next((choice for choice in choices if choice.layers), manifest).layers or ():
-        files[layer.media_type.rpartition(".")[2]].append(_blob(blobs, layer.digest))
+    for layer in _manifest_for_gguf(manifest, blobs).layers or ():
+        _, _, kind = layer.media_type.rpartition(".")
+        files[kind].append(_blob(blobs, layer.digest))
     return files
+
+
+def _manifest_for_gguf(manifest: _Manifest, blobs: Path) -> _Manifest:
+    """Return the first listed manifest that is for a runner of GGUF files and has layers, or else `manifest` itself."""
+    for runner in ("llamacpp", "ollama"):
+        for listed in manifest.manifests or ():
+            if listed.runner != runner:
+                continue
+            # Only the manifests for the runners that were pulled have their files. One that is missing reads as empty.
+            complete = listed if listed.layers else read_json(_blob(blobs, listed.digest), _Manifest)
+            if complete.layers:
+                return complete
+    return manifest
 
 
 def _blob(blobs: Path, digest: str) -> Path:
