@@ -51,7 +51,8 @@ def read_assignments(assignments: Iterable[str], plugins: Plugins) -> dict[str, 
             # TabbyAPI spreads a model's keys over several sections, such as `lora`. Here they all go under "model".
             home = "model" if section in schema.model_sections else section
             entry = _entry(key, deeper, text, keys[key], origin)
-            _check(key, entry, (_backend_types(key, plugins) if home == "model" else []) or [keys[key]])
+            backend_types = _backend_types(key, plugins) if home == "model" else []
+            _check(key, entry, backend_types or [keys[key]])
             flags[home] = overlay(flags[home], {key: entry})
         elif tabbyapi.is_known(section, key):  # a key of TabbyAPI's that has no effect here
             schema.known(section, {key: Entry(text, origin)})  # this warns, as it does of such a key in a file
@@ -62,19 +63,25 @@ def read_assignments(assignments: Iterable[str], plugins: Plugins) -> dict[str, 
 
 def _split(path: list[str], schema: ConfigSchema) -> tuple[str, str, list[str]]:
     """Return the section, the key, and the keys below it. Only those below keep their letter case."""
-    first, second = (part.lower().replace("-", "_") for part in [*path, ""][:2])
-    if second and (first in schema.by_section or first in tabbyapi.SECTIONS):
-        if first == "sampling" and second not in schema.by_section.get(first, {}):
+    names = [part.lower().replace("-", "_") for part in path]
+    first = names[0]
+    is_section = first in schema.by_section or first in tabbyapi.SECTIONS
+    if is_section and len(names) > 1:
+        section, key = names[:2]
+        if section == "sampling" and key not in schema.by_section.get(section, {}):
             return "model", "sampler_overrides", path[1:]  # TabbyAPI's overrides stand right in this section
-        return first, second, path[2:]
-    return TOP if first in _TOP_KEYS else "model", first, path[1:]
+        return section, key, path[2:]
+    section = TOP if first in _TOP_KEYS else "model"
+    return section, first, path[1:]
 
 
 def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> Entry:
     """Return the entry for one flag. For `key.a.b=1`, `deeper` is [a, b], and {a: {b: 1}} is merged into the key."""
-    info, parent = inspect.type_info(type_), key
+    info = inspect.type_info(type_)
+    parent = key
     for name in deeper:
-        info, parent = _type_below(info, parent, name, origin), name
+        info = _type_below(info, parent, name, origin)
+        parent = name
     # A blank value restores the key's default. That is None for a top key, and `UNSET` leaves it to a section's struct.
     if not text and not deeper:
         if key == "model_name":  # it has no default
@@ -88,7 +95,8 @@ def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> E
 
 def _type_below(info: inspect.Type, parent: str, name: str, origin: str) -> inspect.Type:
     """Return the type of the value that `name` has in a mapping of this type."""
-    match next((option for option in options_of(info) if isinstance(option, _MAPPINGS)), None):
+    mapping_type = next((option for option in options_of(info) if isinstance(option, _MAPPINGS)), None)
+    match mapping_type:
         case None:
             raise SetupError(f"{origin}: {parent} has no keys below it; write its whole value after '{parent}='")
         case inspect.DictType(value_type=value_type):
@@ -107,9 +115,11 @@ def _read(text: str, info: inspect.Type, origin: str) -> Any:
     def may_be(*kinds: type) -> bool:
         return any(isinstance(option, kinds) for option in options_of(info))
 
-    is_untyped, word = may_be(inspect.AnyType), text.lower()
+    is_untyped = may_be(inspect.AnyType)
+    word = text.lower()
     # Where text is allowed, `none` is a word like any other, as in tool_format=none.
-    if may_be(inspect.NoneType) and (word == "null" or (word == "none" and not may_be(inspect.StrType))):
+    spells_null = word == "null" or (word == "none" and not may_be(inspect.StrType))
+    if spells_null and may_be(inspect.NoneType):
         return None
     if is_untyped and word in BOOLEANS:
         return BOOLEANS[word]
@@ -165,9 +175,12 @@ def _unknown(path: list[str], key: str, schema: ConfigSchema) -> str:
         return f"{key} is a section; write {key}.KEY=VALUE"
     full_names = _full_names(schema)
     spellings = full_names | {full_name: full_name for full_name in full_names.values()}
-    close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75) or get_close_matches(key, spellings, n=1)
-    nearest = full_names.get(key) or next(iter(close), None)
-    return f"unknown key '{name}'" + (f"; did you mean '{spellings[nearest]}'?" if nearest else "")
+    close_matches = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75)
+    if not close_matches:
+        close_matches = get_close_matches(key, spellings, n=1)
+    nearest = full_names.get(key) or next(iter(close_matches), None)
+    hint = f"; did you mean '{spellings[nearest]}'?" if nearest else ""
+    return f"unknown key '{name}'{hint}"
 
 
 def _full_names(schema: ConfigSchema) -> dict[str, str]:

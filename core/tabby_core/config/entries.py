@@ -56,8 +56,9 @@ def build(shape: type[StructT], entries: Mapping[str, Entry]) -> StructT:
         return shape(**values)
     except (ValueError, TypeError) as error:
         # The struct's own check has failed. The error is placed at the first key that its message mentions.
-        named = [key for key in values if key in str(error)] or list(values)
-        raise SetupError(f"{entries[named[0]].origin}: {error}") from None
+        mentioned = [key for key in values if key in str(error)]
+        suspects = mentioned or list(values)
+        raise SetupError(f"{entries[suspects[0]].origin}: {error}") from None
 
 
 def convert(key: str, entry: Entry, type_: Any) -> Any:
@@ -129,11 +130,14 @@ def _as_meant(value: Any, info: inspect.Type) -> Any:
         if isinstance(option, inspect.LiteralType) and word is not None:
             value = next((choice for choice in option.values if str(choice).lower() == word), value)
         if isinstance(option, inspect.CollectionType) and value is not None:
-            return [_as_meant(item, option.item_type) for item in (value if isinstance(value, list) else [value])]
+            items = value if isinstance(value, list) else [value]
+            return [_as_meant(item, option.item_type) for item in items]
         if isinstance(option, inspect.DictType) and isinstance(value, dict):
             return {key: _as_meant(item, option.value_type) for key, item in value.items()}
-    if word in BOOLEANS and kinds & {inspect.BoolType, inspect.AnyType}:
+    takes_boolean = inspect.BoolType in kinds or inspect.AnyType in kinds
+    if word in BOOLEANS and takes_boolean:
         return BOOLEANS[word]
-    if type(value) in (int, float) and kinds <= {inspect.StrType, inspect.NoneType}:
+    takes_only_text = kinds <= {inspect.StrType, inspect.NoneType}
+    if type(value) in (int, float) and takes_only_text:
         return str(value)
     return value

@@ -68,24 +68,30 @@ class Configuration:
     ) -> None:
         """`flags` has the command line's keys by section. Without `read_files`, ./config.yml is not looked for."""
         self.keys = keys = ConfigSchema(plugins)
-        file = file or (DEFAULT_FILE if read_files and DEFAULT_FILE.exists() else None)
-        self.plugins, self._path, self._reads_files = plugins, file, read_files
+        if file is None and read_files and DEFAULT_FILE.exists():
+            file = DEFAULT_FILE
+        self.plugins = plugins
+        self._path = file
+        self._reads_files = read_files
         self._file = read_config_file(file, keys) if file else Layer()
         self._environment = read_environment(keys)
         self._flags = flags or {}
 
         self._sections = {shape: build(shape, self._given(name)) for name, shape in keys.shapes.items()}
         self._sections |= {shape: shape() for shape in plugins.unused_sections}  # another plugin has their names
-        self.network, self.logging, self.limits = self.section(Network), self.section(Logging), self.section(Limits)
+        self.network = self.section(Network)
+        self.logging = self.section(Logging)
+        self.limits = self.section(Limits)
         self.defaults = build(ModelSettings, self._given("model"))
         self.loading = build(LoadingSettings, self._given("model"))
         # A plugin may have its own section of this name, so the keys are read here directly.
         self.embeddings = build(EmbeddingSettings, self._given("embeddings"))
-        # The flags' section "models" holds a `model_name` for each MODEL of a command that takes several.
-        one = self._flags.get("model", {}).get("model_name")
-        self._named_by_flag = list(self._flags.get("models", {}).values()) or ([one] if one else [])
+        self._named_by_flag = _names_in_flags(self._flags)
         # Whether the server has a list of models, and not TabbyAPI's one model that a load replaces.
-        self.lists_models = len(self._named_by_flag) > 1 if self._named_by_flag else bool(self._file.models)
+        if self._named_by_flag:
+            self.lists_models = len(self._named_by_flag) > 1
+        else:
+            self.lists_models = bool(self._file.models)
         self._data_dir = self._given_data_dir()
 
     def reread(self) -> "Configuration":
@@ -107,11 +113,15 @@ class Configuration:
             kept.append("disable_auth")  # a slip in the file must not open a running server to everyone
         new.network = structs.replace(new.network, **{key: getattr(self.network, key) for key in kept})
         new._sections[Network] = new.network
-        unapplied = [f"network.{key}" for key in kept] + (["data_dir"] if new.data_dir != self.data_dir else [])
+        unapplied = [f"network.{key}" for key in kept]
+        if new.data_dir != self.data_dir:
+            unapplied.append("data_dir")
         new._data_dir = self._data_dir
         # Plugins are chosen once, at start-up, and read their sections then.
-        for name, shape in ({"plugins": self.keys.shapes["plugins"]} | self.plugins.sections).items():
-            before, after = structs.asdict(self.section(shape)), structs.asdict(new.section(shape))
+        fixed_sections = {"plugins": self.keys.shapes["plugins"]} | self.plugins.sections
+        for name, shape in fixed_sections.items():
+            before = structs.asdict(self.section(shape))
+            after = structs.asdict(new.section(shape))
             unapplied += [f"{name}.{key}" for key in before if before[key] != after[key]]
             new._sections[shape] = self._sections[shape]
         vars(self).update(vars(new))  # in place, because the whole server holds this object
@@ -143,26 +153,29 @@ class Configuration:
 
         A model on the command line that `models:` lists too keeps the keys that it has there.
         """
-        listed = self._file.models
-        alias = {key: entry for key, entry in self._flags.get("model", {}).items() if key == "alias"}
+        keys_of_each = self._file.models
         if self._named_by_flag:
-            listed = [
-                next((entries for entries in listed if flag.value in _names_of(entries)), self._keys_of_named(flag))
-                for flag in self._named_by_flag
-            ]
-        if listed:
-            return [self.model(entries | alias) for entries in listed]
+            keys_of_each = [self._keys_of_named(flag) for flag in self._named_by_flag]
+        if keys_of_each:
+            alias_flag = {key: entry for key, entry in self._flags.get("model", {}).items() if key == "alias"}
+            return [self.model(entries | alias_flag) for entries in keys_of_each]
         return [self.model(self._given("model"))] if self.defaults.model_name else []
 
     def _keys_of_named(self, flag: Entry) -> Entries:
-        """Return the keys of an unlisted model on the command line.
+        """Return the keys of a model on the command line, which are those in `models:` if that lists it.
 
-        If several names end alike, such as a/final and b/final, each gets the name that was typed as its alias.
+        If several names end alike, such as a/final and b/final, an unlisted model gets the typed name as its alias.
         """
-        end = Path(flag.value).name
-        namesakes = {typed: one for typed, one in self._flags.get("models", {}).items() if Path(one.value).name == end}
-        aliases = [typed for typed, one in namesakes.items() if one is flag and len(namesakes) > 1]
-        return {"model_name": flag} | ({"alias": Entry(aliases, flag.origin)} if aliases else {})
+        for entries in self._file.models:
+            if flag.value in _names_of(entries):
+                return entries
+        ending = Path(flag.value).name
+        by_typed_name = self._flags.get("models", {})
+        namesakes = {typed: other for typed, other in by_typed_name.items() if Path(other.value).name == ending}
+        typed_names = [typed for typed, other in namesakes.items() if other is flag]
+        if typed_names and len(namesakes) > 1:
+            return {"model_name": flag, "alias": Entry(typed_names, flag.origin)}
+        return {"model_name": flag}
 
     def model(self, own: Entries) -> ModelEntry:
         """Return a model with its own keys, and the defaults for the rest."""
@@ -188,6 +201,14 @@ class Configuration:
 
     def _given(self, section: str) -> Entries:
         return overlay(self._file.sections[section], self._environment.sections[section], self._flags.get(section, {}))
+
+
+def _names_in_flags(flags: Mapping[str, Entries]) -> list[Entry]:
+    """Return the `model_name` of each model on the command line."""
+    if several := flags.get("models"):  # this section has one for each MODEL of a command that takes several
+        return list(several.values())
+    single = flags.get("model", {}).get("model_name")
+    return [single] if single else []
 
 
 def _names_of(entries: Entries) -> set[str]:

@@ -22,17 +22,19 @@ def with_configured_plugins(
     `+a` requires a plugin, `-a` leaves it out, and a bare `a` loads only those named. Later words win. None loads all.
     """
     settings = build(PluginSettings, _from_file(file) | _from_environment() | _from_assignments(assignments))
-    words = [
-        sign + name.strip()
-        for sign, items in (("+", settings.require), ("-", settings.disable))
-        for item in items
-        for name in item.split(",")
-        if name.strip()
-    ]
-    if only is None or not words:
-        return words or only
+    words = [f"+{name}" for name in _names_in(settings.require)]
+    words += [f"-{name}" for name in _names_in(settings.disable)]
+    if not words:
+        return only
+    if only is None:
+        return words
     # An empty `only` names no plugin. The defaults stand in for it, because signed words alone would load all.
     return [*words, *(only or DEFAULT_PLUGINS)]
+
+
+def _names_in(items: Sequence[str]) -> list[str]:
+    """Return the names in these items, each of which may have several with commas between them."""
+    return [name.strip() for item in items for name in item.split(",") if name.strip()]
 
 
 def _from_file(file: Path | None) -> Entries:
@@ -49,5 +51,5 @@ def _from_environment() -> Entries:
 
 
 def _from_assignments(assignments: Sequence[str]) -> Entries:
-    own = [assignment for assignment in assignments if assignment.strip().lower().startswith("plugins.")]
-    return read_assignments(own, Plugins([]))["plugins"] if own else {}
+    relevant = [assignment for assignment in assignments if assignment.strip().lower().startswith("plugins.")]
+    return read_assignments(relevant, Plugins([]))["plugins"] if relevant else {}

@@ -87,6 +87,9 @@ class ConfigSchema:
 
     def warn_of_section(self, name: str, origin: str) -> None:
         home = next((section for section, keys in self.by_section.items() if name in keys), None)
-        hint = f"; it belongs under '{home}:'" if home else suggestion(name, [*self.by_section, "models", "data_dir"])
-        note = "" if home else self._plugins.left_out_note("tabby_config_sections")
-        logger.warning("%s: unknown section '%s'%s", origin, name, note or hint)
+        if home:
+            hint = f"; it belongs under '{home}:'"
+        else:
+            similar_name = suggestion(name, [*self.by_section, "models", "data_dir"])
+            hint = self._plugins.left_out_note("tabby_config_sections") or similar_name
+        logger.warning("%s: unknown section '%s'%s", origin, name, hint)

@@ -83,10 +83,16 @@ def read_model_folder(folder: Path, keys: ConfigSchema) -> Entries:
     for name, node in nodes_of(document, file, str(file)).items():
         if name in keys.model_sections:
             groups.append(entries_of(node.value, file, node.origin))
-    entries = {key: entry for group in groups for key, entry in keys.known("model", group, of_one_model=True).items()}
-    for key in [key for key in entries if key not in keys.of_folder]:
-        logger.warning("%s: %s is ignored, since only config.yml may set it", entries.pop(key).origin, key)
-    return entries
+    entries: Entries = {}
+    for group in groups:
+        entries |= keys.known("model", group, of_one_model=True)
+    allowed: Entries = {}
+    for key, entry in entries.items():
+        if key in keys.of_folder:
+            allowed[key] = entry
+        else:
+            logger.warning("%s: %s is ignored, since only config.yml may set it", entry.origin, key)
+    return allowed
 
 
 def _listed_models(node: Entry, file: Path) -> list[Entries]:
@@ -97,7 +103,8 @@ def _listed_models(node: Entry, file: Path) -> list[Entries]:
         raise SetupError(f"{node.origin}: models takes a list, in which each item begins with '- model_name:'")
     listed = []
     for index, item in enumerate(node.value):
-        origin = f"{file}, line {node.value.lc.item(index)[0] + 1}"  # ruamel counts lines from 0
+        line, _column = node.value.lc.item(index)
+        origin = f"{file}, line {line + 1}"  # ruamel counts lines from 0
         entries = {"model_name": Entry(str(item), origin)} if isinstance(item, str) else entries_of(item, file, origin)
         if "model_name" not in entries:
             raise SetupError(f"{origin}: this entry of models has no model_name")

@@ -51,8 +51,10 @@ def with_samplers_gathered(entries: Entries, known: Collection[str]) -> Entries:
     inline = {key: entry for key, entry in entries.items() if key not in known and _is_override(key, entry.value)}
     if not inline:
         return entries
-    gathered = Entry({key: entry.value for key, entry in inline.items()}, next(iter(inline.values())).origin)
-    return {"sampler_overrides": gathered} | {key: entry for key, entry in entries.items() if key not in inline}
+    first_origin = next(iter(inline.values())).origin
+    gathered = Entry({key: entry.value for key, entry in inline.items()}, first_origin)
+    other_entries = {key: entry for key, entry in entries.items() if key not in inline}
+    return {"sampler_overrides": gathered} | other_entries
 
 
 def _is_override(key: str, value: Any) -> bool:

@@ -61,16 +61,19 @@ def _refuse_odd_spaces(file: Path, data: bytes, document: Any) -> None:
     """
     text = data.decode("utf-8-sig", errors="replace")
     # They are replaced one more at a time, to find the first that matters.
-    for number, match in enumerate(_ODD_SPACES_IN_LAYOUT.finditer(text)):
-        up_to_here = _ODD_SPACES_IN_LAYOUT.sub(lambda odd: _ODD_SPACE.sub(" ", odd[0]), text, count=number + 1)
+    for count, match in enumerate(_ODD_SPACES_IN_LAYOUT.finditer(text), 1):
+        repaired = _ODD_SPACES_IN_LAYOUT.sub(lambda layout: _ODD_SPACE.sub(" ", layout[0]), text, count=count)
         try:
-            matters = document is None or _keys_in(_parse(up_to_here)) != _keys_in(document)
+            matters = document is None or _keys_in(_parse(repaired)) != _keys_in(document)
         except (YAMLError, ValueError):
             matters = True
-        if matters and (odd := _ODD_SPACE.search(match[0])):
-            line, name = text.count("\n", 0, match.start()) + 1, unicodedata.name(odd[0]).lower()
+        odd_space = _ODD_SPACE.search(match[0])
+        if matters and odd_space:
+            character = odd_space[0]
+            name = unicodedata.name(character).lower()
+            line = text.count("\n", 0, match.start()) + 1
             raise SetupError(
-                f"{file}, line {line}: YAML does not take a {name} (U+{ord(odd[0]):04X}) for a space: retype it"
+                f"{file}, line {line}: YAML does not take a {name} (U+{ord(character):04X}) for a space: retype it"
             )
 
 
@@ -89,9 +92,11 @@ def nodes_of(mapping: Any, file: Path, origin: str) -> Entries:
     entries: Entries = {}
     for key, value in mapping.items():
         place = (mapping.lc.data or {}).get(key)  # its line and column; a key from YAML's `<<` has none
-        entry = Entry(value, f"{file}, line {place[0] + 1}" if place else origin)
-        if entries.setdefault(str(key).strip().lower(), entry) is not entry:
-            raise SetupError(f"{entry.origin}: {key} is given twice")
+        key_origin = f"{file}, line {place[0] + 1}" if place else origin
+        name = str(key).strip().lower()
+        if name in entries:
+            raise SetupError(f"{key_origin}: {key} is given twice")
+        entries[name] = Entry(value, key_origin)
     return entries
 
 
