@@ -55,8 +55,11 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """List each command with its whole first sentence, which click would cut at the end of the line."""
-        found = ((name, self.get_command(ctx, name)) for name in self.list_commands(ctx))
-        rows = [(name, it.get_short_help_str(_LONGEST_SUMMARY)) for name, it in found if it and not it.hidden]
+        rows = []
+        for name in self.list_commands(ctx):
+            command = self.get_command(ctx, name)
+            if command and not command.hidden:
+                rows.append((name, command.get_short_help_str(_LONGEST_SUMMARY)))
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 

@@ -43,10 +43,10 @@ def command(names: tuple[str, ...], as_json: bool, only: list[str] | None) -> No
 
 def run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
     """Return each backend's checks by its name. An exception or a timeout adds a failed check to those that ran."""
-    found: dict[str, list[Check]] = {backend.name: [] for backend in backends}
+    collected: dict[str, list[Check]] = {backend.name: [] for backend in backends}
     # Daemon threads do not keep the command from exiting while a check hangs.
     threads = {
-        backend.name: threading.Thread(target=_collect, args=(backend, found[backend.name]), daemon=True)
+        backend.name: threading.Thread(target=_collect, args=(backend, collected[backend.name]), daemon=True)
         for backend in dict.fromkeys(backends)
     }
     for thread in threads.values():
@@ -56,7 +56,7 @@ def run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
     results = {}
     for name, thread in threads.items():
         thread.join(max(0.0, deadline - time.monotonic()))
-        results[name] = [*found[name], timed_out] if thread.is_alive() else found[name]
+        results[name] = [*collected[name], timed_out] if thread.is_alive() else collected[name]
     return results
 
 
@@ -76,11 +76,17 @@ def _is_ready(checks: list[Check]) -> bool:
     return all(check.passed or check.optional for check in checks)
 
 
+def _status(check: Check) -> str:
+    if check.passed:
+        return "ok"
+    return "note" if check.optional else "missing"
+
+
 def _report(name: str, checks: list[Check]) -> str:
     lines = [f"{name}: {'ready' if _is_ready(checks) else 'not ready'}"]
     for check in checks:
-        status = "ok" if check.passed else "note" if check.optional else "missing"
-        lines.append(f"  {status:<8} {check.name}" + (f": {check.detail}" if check.detail else ""))
+        detail = f": {check.detail}" if check.detail else ""
+        lines.append(f"  {_status(check):<8} {check.name}{detail}")
         if check.fix and not check.passed:
             lines.append(f"  {'':<8} fix: {check.fix}")
     return "\n".join(lines)

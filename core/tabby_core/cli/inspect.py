@@ -72,19 +72,19 @@ def _report(model: ModelSpec, plugins: Plugins) -> JsonObject:
     runner_up = style.runner_up
     return {
         "model": plan.name,
-        "tool_format": style.detected and style.detected.name,
+        "tool_format": style.detected.name if style.detected else None,
         "reasoning": style.tags,
         "derived": style.is_derived,  # the format was worked out from the template, and is from no plugin
         "summary": style.summary(),
         "evidence": style.evidence,
-        "runner_up": runner_up and {"tool_format": runner_up.format.name, "evidence": runner_up.evidence},
+        "runner_up": {"tool_format": runner_up.format.name, "evidence": runner_up.evidence} if runner_up else None,
         "defines_tools": style.defines_tools,
         "warning": format_warning(model),
         "unread_probe": style.unread_probe or None,  # a call that the template prints, and no format can parse
         "stop_tokens": model.chat.stop_tokens,
         "architecture": model.facts.architecture,
         "context_length": model.facts.context_length,
-        "backend": plan.backend and plan.backend.name,
+        "backend": plan.backend.name if plan.backend else None,
         "notes": plugins.notes(describe_unloaded(model)),
     }
 

@@ -55,7 +55,8 @@ def add(name: str, admin: bool, max_requests: int | None, models: tuple[str, ...
 @_file_option
 def limit(name: str, max_requests: int | None, models: tuple[str, ...], file: Path) -> None:
     """Replace a key's limits. Without options, it has none."""
-    limit_key(_existing(file), name.strip(), limits := KeyLimits(max_requests, models or None))
+    limits = KeyLimits(max_requests, models or None)
+    limit_key(_existing(file), name.strip(), limits)
     click.echo(f"The key '{name.strip()}' has {_in_words(limits) or 'no limits'}.")
 
 
@@ -69,8 +70,11 @@ def list_keys(file: Path, as_json: bool) -> None:
         rows = [_row(key) | msgspec.to_builtins(key.limits) for key in keys]
         click.echo(json.dumps(rows, indent=2))
         return
-    table = [["NAME", "ACCESS", "ID", "KEY", "LIMITS" if any(_in_words(key.limits) for key in keys) else ""]]
-    table += ([*(value or "-" for value in _row(key).values()), _in_words(key.limits)] for key in keys)
+    has_limits = any(_in_words(key.limits) for key in keys)
+    table = [["NAME", "ACCESS", "ID", "KEY", "LIMITS" if has_limits else ""]]
+    for key in keys:
+        cells = [value or "-" for value in _row(key).values()]
+        table.append([*cells, _in_words(key.limits)])
     width = max(len(name) for name, *_ in table)
     for name, access, id_, start, limits in table:
         click.echo(f"{name:{width}}  {access:6}  {id_:12}  {start:8}  {limits}".rstrip())

@@ -33,7 +33,9 @@ def command(as_json: bool, config_file: Path | None, assignments: tuple[str, ...
         click.echo(msgspec.json.format(msgspec.json.encode(models)))
     elif models:
         usable = [_cells(model) for model in models if not model.error]
-        click.echo("\n\n".join([*([table([_HEADINGS, *usable])] if usable else []), *_faults(models)]))
+        paragraphs = [table([_HEADINGS, *usable])] if usable else []
+        paragraphs += _faults(models)
+        click.echo("\n\n".join(paragraphs))
     else:
         click.echo("There is no model on this machine. To get one: tabby-core pull MODEL")
 

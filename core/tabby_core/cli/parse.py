@@ -57,12 +57,14 @@ def _replay(
 ) -> None:
     """Parse each logged output of a request again. It has one for each choice, and more if a call was tried again."""
     plugins = load_plugins(None, config_file)
-    entries = find_entries(file or Configuration(plugins, config_file).data_dir / FOLDER, request_id)
+    log_path = file or Configuration(plugins, config_file).data_dir / FOLDER
+    entries = find_entries(log_path, request_id)
     format_ = plugins.format(format_name) if format_name else None
     for entry in entries:
         if len(entries) > 1 or entry.outcome in ("error", "cancelled"):  # one output that ended well needs no heading
             reason = f": {entry.error!r}" if entry.error else ""
-            try_ = f", try {entry.attempt}," if entry.attempt > 1 or entry.outcome == "rejected" else ""
+            is_one_of_several_tries = entry.attempt > 1 or entry.outcome == "rejected"
+            try_ = f", try {entry.attempt}," if is_one_of_several_tries else ""
             click.echo(f"Choice {entry.index}{try_} ended at {entry.time} with {entry.outcome}{reason}", err=True)
         _show(replay(entry, plugins, format_, tools))
 
@@ -88,4 +90,5 @@ def _read_tools(file: Path) -> list[Tool]:
         raise SetupError(
             f"{file} holds no list of tools: {error}; give OpenAI's `tools` array or a whole chat request"
         ) from None
-    return [declaration.function for declaration in (given.tools if isinstance(given, _Request) else given)]
+    declarations = given.tools if isinstance(given, _Request) else given
+    return [declaration.function for declaration in declarations]

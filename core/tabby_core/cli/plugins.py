@@ -40,7 +40,8 @@ def command(as_json: bool, only: list[str] | None) -> None:
             }
         )
         if not as_json:
-            origin, milliseconds = f"{plugin.package} {plugin.version}", plugin.import_seconds * 1000
+            origin = f"{plugin.package} {plugin.version}"
+            milliseconds = plugin.import_seconds * 1000
             click.echo(f"{plugin.name:<17} {origin:<20} {milliseconds:5.0f} ms  {_brief(plugin.provides)}".rstrip())
             if unavailable:
                 click.echo(f"{'':<17} unavailable: {unavailable}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from rich.filesize import decimal
 
-from tabby_core.api import SetupError
+from tabby_core.api import SetupError, Task
 from tabby_core.cli.options import (
     backend_option,
     config_option,
@@ -44,8 +44,8 @@ def command(
     plan = plan_model(config.models()[0], config, plugins)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:
-        found = ", ".join(plan.source.files[:8]) or "no files"
-        raise SetupError(f"no backend can load {model} (it has {found})")
+        first_files = ", ".join(plan.source.files[:8]) or "no files"
+        raise SetupError(f"no backend can load {model} (it has {first_files})")
 
     weights = plan.needed_files()
     missing = [file for file in weights if not (folder / file).exists()]
@@ -64,12 +64,17 @@ def command(
     size = decimal(sum((folder / file).stat().st_size for file in weights))
     state = "is now" if missing else "was already"
     click.echo(f"{model} {state} on disk, with {size} of weights for the {plan.backend.name} backend.", err=True)
-    reason = plan.backend.unavailable()
-    if reason:
-        click.echo(f"To run it: {reason}", err=True)
-    # A backend may read the task from the weights, which the first plan could not do before they had arrived.
-    elif (task := plan_model(config.models()[0], config, plugins).task) == "generate":
-        click.echo(f"Try it: tabby-core chat {shlex.quote(model)}", err=True)
+    if reason := plan.backend.unavailable():
+        advice = f"To run it: {reason}"
     else:
-        click.echo(f"Serve it at {_ROUTES[task]}: tabby-core serve {shlex.quote(model)}", err=True)
+        # A backend may read the task from the weights, which the first plan could not do before they had arrived.
+        task = plan_model(config.models()[0], config, plugins).task
+        advice = _how_to_use(model, task)
+    click.echo(advice, err=True)
     click.echo(folder)
+
+
+def _how_to_use(model: str, task: Task) -> str:
+    if task == "generate":
+        return f"Try it: tabby-core chat {shlex.quote(model)}"
+    return f"Serve it at {_ROUTES[task]}: tabby-core serve {shlex.quote(model)}"

@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import click
 from msgspec import structs
 from rich.filesize import decimal
 
-from tabby_core.api import ModelSource, SetupError
+from tabby_core.api import Backend, ModelSource, SetupError
 from tabby_core.cli.options import config_option, load_plugins, read_config, set_option
 from tabby_core.cli.terminal import printable
 from tabby_core.config.entries import Entry
@@ -18,6 +19,12 @@ from tabby_core.models.files.hub_removal import Removal
 from tabby_core.models.files.locate import HUB_ID, SMALL_FILES
 from tabby_core.models.plan import check_entry
 from tabby_core.runtime.spelling import suggestion
+
+
+class _Variant(NamedTuple):
+    name: str
+    backend: Backend[Any]  # the one that found it
+    source: ModelSource
 
 
 @click.command("rm")
@@ -35,10 +42,10 @@ def command(model: str, yes: bool, config_file: Path | None, assignments: tuple[
     removal, variants = _plan(model, config)
     if foreign := removal.foreign_files():
         raise SetupError(f"nothing is deleted, as {foreign[0]} is no download and may be the only copy; move it first")
-    earlier = sum(path.is_dir() for path in removal.paths) - 1  # each folder is one commit's snapshot
-    commits = f" and {earlier} more of its commits" if earlier > 0 else ""
-    several = f" with the variants {', '.join(variants)}" if len(variants) > 1 else ""
-    what = printable(f"{model}{several}{commits} ({decimal(removal.size)}) from {removal.home.parent}")
+    commit_count = sum(path.is_dir() for path in removal.paths)  # each folder is one commit's snapshot
+    more_commits = f" and {commit_count - 1} more of its commits" if commit_count > 1 else ""
+    with_variants = f" with the variants {', '.join(variants)}" if len(variants) > 1 else ""
+    what = printable(f"{model}{with_variants}{more_commits} ({decimal(removal.size)}) from {removal.home.parent}")
     if not (yes or sys.stdin.isatty()):
         raise SetupError(f"there is no terminal to ask in; add --yes to delete {what}")
     if not yes:
@@ -56,27 +63,42 @@ def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
     snapshots = snapshots_of(hub_id["repository"], hub_id["revision"]) if hub_id else []
     if not (hub_id and snapshots):
         raise SetupError(_why_not(model, config))
-    folders, wanted = [snapshot.folder.absolute() for snapshot in snapshots], hub_id["variant"]
-    whole = Removal.of_revision(folders, hub_id["revision"])
-    variants = [
-        (name, backend, structs.replace(source, variant=name))
-        for source in (ModelSource(folder, files_in(folder)) for folder in folders)
-        for backend in config.plugins.backends.values()
-        for name in backend.variants(source)
-    ]
-    names = list(dict.fromkeys(name for name, _, _ in variants))
+    folders = [snapshot.folder.absolute() for snapshot in snapshots]
+    whole_revision = Removal.of_revision(folders, hub_id["revision"])
+    variants = _variants_in(folders, config)
+    names = list(dict.fromkeys(variant.name for variant in variants))
+    wanted = hub_id["variant"]
     if wanted is None:
-        return whole, names
-    weights, companions = set[Path](), set[Path]()  # other variants may share a companion, such as a vision projector
+        return whole_revision, names
+
+    weights: set[Path] = set()
+    companions: set[Path] = set()  # other variants may share these, such as a vision projector
     for name, backend, source in variants:
         if name.lower() == wanted.lower():
             weights.update(source.folder / file for file in backend.weights(source))
             companions.update(source.folder / file for file in backend.extra_files(source, backend.settings()))
     if not weights:
         raise SetupError(f"the download has no variant {wanted}; it has: {', '.join(names) or 'none'}")
-    rest = {file for folder in folders for file in folder.rglob("*") if file.is_file()} - weights - companions
-    is_last = all(any(map(file.match, SMALL_FILES)) for file in rest) and not snapshots[0].unfinished_downloads()
-    return whole if is_last else Removal(whole.home, tuple(weights)), [wanted]
+    all_files = {file for folder in folders for file in folder.rglob("*") if file.is_file()}
+    other_files = all_files - weights - companions
+    is_last_variant = all(map(_is_small_file, other_files)) and not snapshots[0].unfinished_downloads()
+    if is_last_variant:
+        return whole_revision, [wanted]
+    return Removal(whole_revision.home, tuple(weights)), [wanted]
+
+
+def _variants_in(folders: list[Path], config: Configuration) -> list[_Variant]:
+    variants: list[_Variant] = []
+    for folder in folders:
+        source = ModelSource(folder, files_in(folder))
+        for backend in config.plugins.backends.values():
+            names = backend.variants(source)
+            variants += [_Variant(name, backend, structs.replace(source, variant=name)) for name in names]
+    return variants
+
+
+def _is_small_file(file: Path) -> bool:
+    return any(file.match(pattern) for pattern in SMALL_FILES)
 
 
 def _why_not(model: str, config: Configuration) -> str:
@@ -85,11 +107,11 @@ def _why_not(model: str, config: Configuration) -> str:
         location = check_entry(config.model({"model_name": Entry(model, "MODEL")}), config.plugins)
     except SetupError:
         location = None
-    found = location and location.copy_in_a_store()
-    if found and found.store == "ollama":
-        return f"{model} is Ollama's, so delete it with: ollama rm {found.name}"
-    if found and found.store == "lmstudio":
+    stored = location.copy_in_a_store() if location else None
+    if stored and stored.store == "ollama":
+        return f"{model} is Ollama's, so delete it with: ollama rm {stored.name}"
+    if stored and stored.store == "lmstudio":
         return f"{model} is LM Studio's, so delete it there"
-    if found or (location and not location.is_on_hub):
+    if stored or (location and not location.is_on_hub):
         return f"{model} is not in the hub's cache, and may be the only copy. To delete it, remove its files yourself"
     return f"there is no download '{model}'{suggestion(model, cached_snapshots())}"

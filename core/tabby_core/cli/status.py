@@ -51,15 +51,18 @@ def _as_text(status: JsonObject) -> str:
     uptime = timedelta(seconds=int(status["uptime_seconds"]))
     parts = [f"{status['url']} is {status['health']}: process {status['process_id']}{memory}, up for {uptime}"]
     parts.append(table([_MODEL_HEADINGS, *map(_model_row, status["models"])]) if status["models"] else "No models.")
-    columns = ("model", "requests", "prompt_tokens", "cached_tokens", "completion_tokens")
-    if rows := [(use["key"] or "(no name)", *(use[column] for column in columns)) for use in status["keys"]]:
-        parts.append(table([_KEY_HEADINGS, *rows]))
+    if status["keys"]:
+        parts.append(table([_KEY_HEADINGS, *map(_key_row, status["keys"])]))
     return "\n\n".join(parts)
+
+
+def _key_row(use: JsonObject) -> tuple[object, ...]:
+    name = use["key"] or "(no name)"
+    return name, use["model"], use["requests"], use["prompt_tokens"], use["cached_tokens"], use["completion_tokens"]
 
 
 def _model_row(model: JsonObject) -> tuple[object, ...]:
     """Return the cells under `_MODEL_HEADINGS`. HITS is the share of prompt tokens that came from the cache."""
-    memory = (size and decimal(size) for size in (model["memory_bytes"], model["gpu_memory_bytes"]))
     cache = model["cache"]
     hits = f"{cache['cached_tokens'] / cache['prompt_tokens']:.0%}" if cache["prompt_tokens"] else None
     return (
@@ -67,10 +70,15 @@ def _model_row(model: JsonObject) -> tuple[object, ...]:
         model["backend"],
         model["device"] if model["loaded"] else "(not loaded)",
         model["process_id"],
-        *memory,
+        _size_cell(model["memory_bytes"]),
+        _size_cell(model["gpu_memory_bytes"]),
         model["context_length"],
         model["running"],
         model["waiting"],
         f"{cache['held_tokens']}/{cache['max_tokens']}" if cache["max_tokens"] else None,
         hits,
     )
+
+
+def _size_cell(size: int | None) -> str | int | None:
+    return decimal(size) if size else size

@@ -30,12 +30,15 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def logged_progress(name: str) -> Progress:
     """Return a function that logs each tenth of a model's load."""
-    shown = -1
+    shown_tenths = -1
 
     def show(done: int, total: int) -> None:
-        nonlocal shown
-        if total and (tenths := 10 * done // total) > shown:
-            shown = tenths
+        nonlocal shown_tenths
+        if not total:
+            return
+        tenths = 10 * done // total
+        if tenths > shown_tenths:
+            shown_tenths = tenths
             logger.info("Loading %s: %d%%", name, 100 * done // total)
 
     return show

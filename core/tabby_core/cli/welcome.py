@@ -64,6 +64,7 @@ def key_reader(file: Path) -> str | None:
                 return f"sed -n 's/^api_key: //p' {path}"
             # The key is quoted or in a list, so the command cuts it out by its position.
             for number, line in enumerate(lines, 1):
-                if (start := line.find(secret)) >= 0:
+                if secret in line:
+                    start = line.index(secret)
                     return f"sed -n {number}p {path} | cut -b{start + 1}-{start + len(secret)}"
     return None

@@ -75,7 +75,9 @@ def command(
             dialogue = Dialogue(speaker, display, system)
             if question is None:
                 Repl(dialogue, display, loop).run()
-            elif not loop.run(dialogue.ask(question)).strip():
+                return
+            answer = loop.run(dialogue.ask(question))
+            if not answer.strip():
                 raise SetupError("the model gave no answer")
     except ApiError as error:
         raise SetupError(error.message) from None

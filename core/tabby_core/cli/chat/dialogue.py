@@ -34,14 +34,16 @@ class Dialogue:
     async def ask_again(self) -> str:
         """Ask the last question again. Its old reply is replaced only once a new one has begun."""
         assert self.last_question is not None
-        return await self._answer(Message("user", self.last_question), self._turns[: -1 if self._is_answered else None])
+        earlier_turns = self._turns[:-1] if self._is_answered else list(self._turns)
+        return await self._answer(Message("user", self.last_question), earlier_turns)
 
     async def _answer(self, question: Message, turns: list[tuple[Message, Message]]) -> str:
         """Answer with the latest turns that fit."""
-        for first in range(len(turns)):
-            if await self._leaves_room(self._messages(question, turns[first:])):
+        for forgotten in range(len(turns)):
+            kept = turns[forgotten:]
+            if await self._leaves_room(self._messages(question, kept)):
                 try:
-                    return await self._reply(question, turns[first:], forgotten=first)
+                    return await self._reply(question, kept, forgotten)
                 except ApiError as error:  # without a tokenizer, only the engine can tell
                     if error.code != CONTEXT_IS_FULL:
                         raise
@@ -57,8 +59,8 @@ class Dialogue:
             async with aclosing(self.model.reply(self._messages(question, kept), self.thinking)) as stream:
                 async for event in stream:
                     if forgotten and not events:  # only the first event shows that the prompt has fitted
-                        count = "the oldest turn is" if forgotten == 1 else f"the {forgotten} oldest turns are"
-                        self._display.note(f"The context is full, so {count} forgotten.")
+                        subject = "the oldest turn is" if forgotten == 1 else f"the {forgotten} oldest turns are"
+                        self._display.note(f"The context is full, so {subject} forgotten.")
                     events.append(event)
                     if isinstance(event, Content | Reasoning):
                         self._display.show(event)
@@ -69,7 +71,8 @@ class Dialogue:
                 self._turns = [*kept, (question, Message("assistant", reply.content, reply.reasoning))]
                 self._is_answered = True
         if reply.finish.reason == "length":
-            usage, context = reply.finish.usage, self.model.context_length
+            usage = reply.finish.usage
+            context = self.model.context_length
             is_full = context and usage.prompt_tokens + usage.completion_tokens >= context
             cause = f"the context of {context} tokens is full (--context-length)" if is_full else "it is at max_tokens"
             self._display.note(f"The reply was cut off, as {cause}.")
@@ -77,7 +80,10 @@ class Dialogue:
 
     async def _leaves_room(self, messages: list[Message]) -> bool:
         context = self.model.context_length
-        return not context or (await self.model.count(messages, self.thinking) or 0) <= _SHARE_FOR_PROMPT * context
+        if not context:
+            return True
+        prompt_tokens = await self.model.count(messages, self.thinking) or 0
+        return prompt_tokens <= _SHARE_FOR_PROMPT * context
 
     def _messages(self, question: Message, turns: list[tuple[Message, Message]]) -> list[Message]:
         system = [Message("system", self.system)] if self.system else []

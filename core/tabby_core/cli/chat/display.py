@@ -25,8 +25,10 @@ class Display:
     def show(self, event: Content | Reasoning) -> None:
         """Write a piece of the reasoning or of the answer. Blank lines at the start of either are dropped."""
         text = event.text
-        if type(event) is not self._part:
-            if not (text := text.lstrip("\r\n")):
+        begins_a_part = type(event) is not self._part
+        if begins_a_part:
+            text = text.lstrip("\r\n")
+            if not text:
                 return
             self.end_part()
             self._part = type(event)
@@ -36,7 +38,8 @@ class Display:
             self._write_aside(text.replace("\r", ""))
         else:
             on_screen = sys.stdout.isatty()
-            click.echo(printable(text.replace("\r", "") if on_screen else text, on_screen=on_screen), nl=False)
+            shown = text.replace("\r", "") if on_screen else text
+            click.echo(printable(shown, on_screen=on_screen), nl=False)
         self._is_mid_line = not text.endswith("\n")
 
     def end_part(self) -> None:

@@ -65,7 +65,8 @@ class Repl:
             click.echo(err=True)  # Ctrl-D leaves the cursor after the prompt
             raise
         if command := _COMMAND.fullmatch(line):
-            self._obey(command[1].lower(), command[2] or "")
+            name, argument = command.groups(default="")
+            self._obey(name.lower(), argument)
         elif text.strip():
             self._loop.run(self._dialogue.ask(text))
 

@@ -84,10 +84,12 @@ class ServedSpeaker:
     async def reply(self, messages: Sequence[Message], thinking: bool | None) -> AsyncGenerator[Event, None]:
         body = self._body(thinking) | {"messages": list(map(_as_json, messages))}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        reason, usage = None, Usage()
+        reason = None
+        usage = Usage()
         async with aclosing(self._client.events("/v1/chat/completions", body)) as chunks:
             async for chunk in chunks:
-                usage = msgspec.convert(chunk["usage"], Usage) if chunk.get("usage") else usage
+                if chunk.get("usage"):
+                    usage = msgspec.convert(chunk["usage"], Usage)
                 for choice in chunk["choices"]:
                     reason = choice["finish_reason"] or reason
                     if text := choice["delta"].get("reasoning_content"):

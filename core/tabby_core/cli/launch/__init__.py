@@ -66,7 +66,8 @@ def command(
     from tabby_core.cli.launch.session import print_settings, run_session
     from tabby_core.cli.servers.finding import server_with
 
-    agent, arguments = AGENTS[name], click.get_current_context().meta[_AGENT_ARGUMENTS]
+    agent = AGENTS[name]
+    arguments = click.get_current_context().meta[_AGENT_ARGUMENTS]
     if not (prints or shutil.which(name)):
         raise SetupError(f"`{name}` is not on PATH. To install {agent.title}, run: npm install -g {agent.package}")
     plugins = load_plugins(only, config_file, assignments)

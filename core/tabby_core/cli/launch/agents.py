@@ -81,9 +81,12 @@ def _codex(target: Target) -> Setup:
     config: JsonObject = {"model": target.model, "model_provider": "tabby"}
     config["model_context_window"] = target.context_length
     config |= {f"model_providers.tabby.{key}": value for key, value in provider.items()}
-    # JSON's strings and numbers are TOML's too.
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in config.items() if value)
-    return Setup(arguments=tuple(word for pair in pairs for word in ("-c", pair)))
+    arguments: list[str] = []
+    for key, value in config.items():
+        if value:
+            as_toml = json.dumps(value, ensure_ascii=False)  # JSON's strings and numbers are TOML's too
+            arguments += ["-c", f"{key}={as_toml}"]
+    return Setup(arguments=tuple(arguments))
 
 
 def _opencode(target: Target) -> Setup:

@@ -37,7 +37,8 @@ def own_server(config: Configuration) -> Iterator[ServerClient]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot create {folder}: {error.strerror}; set data_dir to another folder") from None
-    keys_file, log_file = folder / KEYS_FILE, folder / "server.log"
+    keys_file = folder / KEYS_FILE
+    log_file = folder / "server.log"
     create_keys_file(keys_file)  # the server would print keys that it had to make
     with quiet_log(logging.WARNING):  # the first reading has given the warnings
         config = config.with_flags("network", {key: Entry(value, "launch") for key, value in _NETWORK.items()})
@@ -64,9 +65,10 @@ def _logging_to(file: Path, config: Configuration) -> Iterator[None]:
     """Keep the log off the terminal, which belongs to the agent."""
     handler = RotatingFileHandler(file, maxBytes=_LOG_BYTES, backupCount=1, encoding="utf-8")
     handler.setFormatter(LogFormatter(config.logging))
-    former, logging.root.handlers = logging.root.handlers, [handler]
+    former_handlers = logging.root.handlers
+    logging.root.handlers = [handler]
     try:
         yield
     finally:
-        logging.root.handlers = former
+        logging.root.handlers = former_handlers
         handler.close()

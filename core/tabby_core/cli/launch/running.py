@@ -27,7 +27,8 @@ def run_agent(agent: Agent, target: Target, key: str | None, arguments: Sequence
     command = [shutil.which(agent.program) or agent.program, *setup.arguments]
     with ExitStack() as stack:
         if agent.settings_option:  # the user's own settings would outrank variables, but not this file
-            file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "settings.json")  # only its owner can enter
+            folder = stack.enter_context(tempfile.TemporaryDirectory())  # only its owner can enter
+            file = Path(folder, "settings.json")
             file.write_text(json.dumps({"env": variables}))
             command += [agent.settings_option, str(file)]
         status = _wait_for([*command, *arguments], os.environ | variables)
@@ -41,8 +42,10 @@ def as_script(agent: Agent, target: Target, keys_file: Path | None, arguments: S
     if keys_file:  # a file that the server has yet to make will have this plain form
         plain = f"sed -n 's/^api_key: //p' {shlex.quote(str(keys_file))}"
         key = f'"$({key_reader(keys_file) or plain})"'
-    variables = {name: shlex.quote(value) for name, value in (setup.variables | _proxy_bypass(target)).items()}
-    lines = [f"export {name}={value}" for name, value in (variables | {agent.key_variable: key}).items()]
+    variables = setup.variables | _proxy_bypass(target)
+    quoted = {name: shlex.quote(value) for name, value in variables.items()}
+    quoted[agent.key_variable] = key
+    lines = [f"export {name}={value}" for name, value in quoted.items()]
     return "\n".join([*lines, shlex.join([agent.program, *setup.arguments, *arguments])])
 
 

@@ -38,13 +38,17 @@ def run_session(agent: Agent, arguments: Sequence[str], running: ServedModel | N
 def print_settings(agent: Agent, arguments: Sequence[str], running: ServedModel | None, config: Configuration) -> None:
     """Print the settings for the running server, or else for the one that `serve` would start in this folder."""
     if running:
-        record, card, has_keys = running.client.record, running.card, running.client.keys_file.exists()
+        record = running.client.record
+        card = running.card
+        has_keys = running.client.keys_file.exists()
     else:
-        record, card = configured_server(config), asyncio.run(_expected_card(config))
+        record = configured_server(config)
+        card = asyncio.run(_expected_card(config))
         has_keys = not config.network.disable_auth
         click.echo("No running server has this model. These settings expect `tabby-core serve` here.", err=True)
     keys_file = Path(record.keys_file) if has_keys else None
-    click.echo(printable(as_script(agent, _target(agent, record.url, card), keys_file, arguments)))
+    target = _target(agent, record.url, card)
+    click.echo(printable(as_script(agent, target, keys_file, arguments)))
 
 
 async def _expected_card(config: Configuration) -> ModelCard:

@@ -31,12 +31,15 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
         raise click.UsageError("--from-model derives only formats: use `new-plugin format`, or leave the option out")
     scaffold = Scaffold(kind, name)
     plugins = Plugins(only, allow_clashes=True)  # two installed plugins with one name need not stop this command
-    # `replaces` names the installed formats that parse the model's calls too. The new README and tests mention them.
-    proposal, replaces = (None, []) if model is None else _proposal(name, model, plugins)
+    proposal: Proposal | None = None
+    replaces: list[str] = []  # the installed formats that parse the model's calls too, for the new README and tests
+    if model is not None:
+        proposal, replaces = _proposal(name, model, plugins)
     folder = scaffold.write(Path(), proposal, replaces)
 
-    notes = list(proposal.doubts) if proposal else []
+    notes: list[str] = []
     if proposal:
+        notes += proposal.doubts
         click.echo(f"This is the description that fits the template:\n\n{Source(proposal.format).text}\n")
     notes += [
         f"the installed format '{other}' reads this model too; leave one out with --plugins" for other in replaces

@@ -22,18 +22,21 @@ class Source:
         """Return the source of a value, on one line if it fits. `taken` is the width of the text before it there."""
         if isinstance(value, str):
             return string_literal(value)
-        if constant := next((name for known, name in _CONSTANTS.items() if known == value), ""):
-            self._names.add(constant)
-            return constant
+        for constant, constant_name in _CONSTANTS.items():
+            if constant == value:
+                self._names.add(constant_name)
+                return constant_name
         if isinstance(value, tuple):
-            name, arguments = "", [("", item) for item in value]
+            name = ""  # a tuple is written as a call with no name and no labels
+            arguments = [("", item) for item in value]
         elif dataclasses.is_dataclass(value):
-            name, arguments = type(value).__name__, _arguments(value)
+            name = type(value).__name__
+            arguments = _arguments(value)
             self._names.add(name)
         else:
             return repr(value)
         inner = indent + "    "
-        items = [label + self._expression(item, inner, len(inner + label)) for label, item in arguments]
+        items = [label + self._expression(item, inner, taken=len(inner + label)) for label, item in arguments]
         comma = "," if isinstance(value, tuple) and len(items) == 1 else ""
         line = f"{name}({', '.join(items)}{comma})"
         if taken + len(line) < _WIDTH and "\n" not in line:
@@ -50,9 +53,14 @@ def _arguments(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Call):  # it and `Maybe` take their parts as positional arguments
         return [("", part) for part in (*value.head, value.body, *value.tail)]
     if isinstance(value, Maybe):
-        return [*(("", part) for part in value.parts), *([] if value.written else [("written=", False)])]
-    return [
-        ("" if isinstance(value, ToolFormat) and field.name == "name" else f"{field.name}=", given)
-        for field in dataclasses.fields(value)
-        if (given := getattr(value, field.name)) not in (field.default, {})
-    ]
+        parts: list[tuple[str, Any]] = [("", part) for part in value.parts]
+        return parts if value.written else [*parts, ("written=", False)]
+    arguments = []
+    for field in dataclasses.fields(value):
+        given = getattr(value, field.name)
+        if given in (field.default, {}):
+            continue
+        is_positional = isinstance(value, ToolFormat) and field.name == "name"
+        label = "" if is_positional else f"{field.name}="
+        arguments.append((label, given))
+    return arguments

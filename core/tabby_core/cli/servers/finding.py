@@ -53,7 +53,8 @@ async def running_servers(config: Configuration) -> AsyncGenerator[ServerClient,
 
     A config that names an address means only its own server.
     """
-    network, configured = config.network, configured_server(config)
+    network = config.network
+    configured = configured_server(config)
     names_address = (network.host, network.port) != (Network().host, Network().port)
     records = live_records(config.data_dir)
     at_address = [record for record in records if urlsplit(record.url).port == network.port]
@@ -63,8 +64,10 @@ async def running_servers(config: Configuration) -> AsyncGenerator[ServerClient,
     # `may_be_own` keeps the key from going to another machine, or to another user's program.
     if not at_address and is_expected and may_be_own(network.host, network.port, KEYS_FILE):
         at_address = [configured]
-    for record in dict.fromkeys([*at_address, *here] if names_address else [*here, *at_address, *records]):
-        if await (client := ServerClient(record)).health():
+    candidates = [*at_address, *here] if names_address else [*here, *at_address, *records]
+    for record in dict.fromkeys(candidates):
+        client = ServerClient(record)
+        if await client.health():
             yield client
 
 
@@ -74,11 +77,13 @@ async def server_with(model: str | None, config: Configuration) -> ServedModel |
     Without a name, the model is the first language model of this folder's server. Another folder's server must have the
     config's first model, if there is one.
     """
-    configured = [name_of(entry) for entry in config.models()]
+    configured_names = [name_of(entry) for entry in config.models()]
+    first_configured = configured_names[0] if configured_names else None
     async for client in running_servers(config):
         is_here = client.record.folder == str(Path.cwd())
+        default_model = None if is_here else first_configured
         try:
-            if card := await card_of(client, model or (None if is_here else next(iter(configured), None))):
+            if card := await card_of(client, model or default_model):
                 return ServedModel(client, card)
         except (ApiError, SetupError) as error:
             if isinstance(error, ApiError) and error.code == "model_load_failed":  # it has the model, which is broken
@@ -98,8 +103,8 @@ async def card_of(client: ServerClient, model: str | None) -> ModelCard | None:
     if name is None:
         return None
     try:  # until a model is loaded, its context length is only a guess
-        # Only a loaded model has `meta` in this list.
-        loaded = [card["id"] for card in (await client.get("/v1/model/list"))["data"] if "meta" in card]
+        listing = await client.get("/v1/model/list")
+        loaded = [card["id"] for card in listing["data"] if "meta" in card]  # only a loaded model has `meta`
         if name not in loaded:
             click.echo(printable(f"Waiting for the server at {client.url} to load {name}..."), err=True)
             await client.post("/v1/token/encode", {"model": name, "text": ""})  # a cheap request that loads it
@@ -112,23 +117,37 @@ async def card_of(client: ServerClient, model: str | None) -> ModelCard | None:
 async def _served_name(client: ServerClient, model: str | None) -> str | None:
     """Return the server's name for `model`, or for its first language model. Return None if it has no such model."""
     if model is None:
-        if await client.health() == "loading":  # until that ends, its list is not complete
-            click.echo(f"Waiting for the server at {client.url} to start...", err=True)
-            while await client.health() == "loading":  # noqa: ASYNC110
-                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-        cards = msgspec.convert((await client.get("/v1/models"))["data"], list[ModelCard])
-        return next((card.id for card in cards if "generate" in card.capabilities), None)
+        return await _first_language_model(client)
     if path := _existing(model):  # two folders may have the same last name, so the server must have this very one
-        folder = Path(client.record.folder)
-        same = (one for one in await _statuses(client) if _is_at(path, folder / one["folder"], one["weight_files"]))
-        return next((one["name"] for one in same), None)
+        return await _name_of_model_at(client, path)
     name = (await _card(client, model)).id
     if name == model or ("/" not in model and match_name(model, [name], {})):
         return name
     # The server also matches a name under any owner, or by a glob, which could be another model than the user means.
     # So the name counts only if it is the model's `model_name` or one of its aliases.
-    known_as = (alias for one in await _statuses(client) if one["name"] == name for alias in one["configured_names"])
-    return name if model.lower() in map(str.lower, known_as) else None
+    for status in await _statuses(client):
+        if status["name"] == name and model.lower() in map(str.lower, status["configured_names"]):
+            return name
+    return None
+
+
+async def _first_language_model(client: ServerClient) -> str | None:
+    if await client.health() == "loading":  # until that ends, its list is not complete
+        click.echo(f"Waiting for the server at {client.url} to start...", err=True)
+        while await client.health() == "loading":  # noqa: ASYNC110
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+    listing = await client.get("/v1/models")
+    cards = msgspec.convert(listing["data"], list[ModelCard])
+    return next((card.id for card in cards if "generate" in card.capabilities), None)
+
+
+async def _name_of_model_at(client: ServerClient, path: Path) -> str | None:
+    working_folder = Path(client.record.folder)
+    for status in await _statuses(client):
+        if _is_at(path, working_folder / status["folder"], status["weight_files"]):
+            name: str = status["name"]
+            return name
+    return None
 
 
 async def _statuses(client: ServerClient) -> list[JsonObject]:

@@ -76,19 +76,20 @@ async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObjec
     finally:
         await services.registry.close()
     style = model.chat.style
-    return {
+    report: JsonObject = {
         "model": model.name,
         "usable": usable,
-        "tool_format": style.format and style.format.name,
+        "tool_format": style.format.name if style.format else None,
         "parsing": style.summary(),
         "warning": format_warning(model.spec),
-    }, results
+    }
+    return report, results
 
 
 def _as_text(report: JsonObject, results: list[Result]) -> str:
     lines = [f"{report['model']}: {report['parsing']}", "", f"  {'Check':<28}{'Result':<9}{'At fault':<10}Seconds"]
     for result in results:
-        name = result.name + " *" * result.is_essential
+        name = f"{result.name} *" if result.is_essential else result.name
         lines.append(f"  {name:<28}{result.status:<9}{result.fault or '':<10}{result.seconds:7.1f}")
     lines.append("  * An agent cannot do without this.")
     for result in results:
@@ -98,4 +99,7 @@ def _as_text(report: JsonObject, results: list[Result]) -> str:
     passed = sum(result.status == "passed" for result in results)
     ran = sum(result.status != "skipped" for result in results)
     verdict = f"{passed} of {ran} checks passed. An agent {'can' if report['usable'] else 'cannot'} use this model."
-    return "\n".join([*lines, "", *filter(None, [report["warning"]]), verdict])
+    lines.append("")
+    if report["warning"]:
+        lines.append(report["warning"])
+    return "\n".join([*lines, verdict])

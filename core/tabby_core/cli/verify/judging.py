@@ -67,16 +67,25 @@ def model_mistake(check: Scenario, reply: Reply) -> str:
     # A check has either a test for an answer in text, or the calls that it expects.
     if check.answer:
         if calls:
-            return f"it called {calls[0][0]} when it should have answered in text"
+            return f"it called {reply.calls[0].name} when it should have answered in text"
         return "" if check.answer(reply.content.strip()) else "its answer lacks what was asked for"
     if not calls:
         return "it ran out of tokens before any call" if reply.finish.reason == "length" else "it made no call"
-    # `copied` is a text that the model was asked to pass on unchanged, as the argument `text`.
-    if check.copied and isinstance(text := calls[0][1].get("text"), str) and text.removesuffix("\n") != check.copied:
-        return f"it did not copy the text exactly: a client would get {text!r} in place of {check.copied!r}"
-    has_all = all(any(_matches(list(wanted), list(call)) for call in calls) for wanted in check.calls)
+    if check.copied:  # a text that the model was asked to pass on unchanged, as the argument `text`
+        _, first_arguments = calls[0]
+        text = first_arguments.get("text")
+        if isinstance(text, str) and text.removesuffix("\n") != check.copied:
+            return f"it did not copy the text exactly: a client would get {text!r} in place of {check.copied!r}"
+    has_all = all(_is_among(wanted, calls) for wanted in check.calls)
+    if has_all and len(calls) == len(check.calls):
+        return ""
     wanted_text = ", ".join(f"{name}({json.dumps(arguments)})" for name, arguments in check.calls)
-    return "" if has_all and len(calls) == len(check.calls) else f"the right call is {wanted_text}"
+    return f"the right call is {wanted_text}"
+
+
+def _is_among(wanted: tuple[str, Any], calls: list[tuple[str, Any]]) -> bool:
+    wanted_name, wanted_arguments = wanted
+    return any(_matches(wanted_name, name) and _matches(wanted_arguments, arguments) for name, arguments in calls)
 
 
 def _matches(wanted: Any, got: Any) -> bool:

@@ -17,7 +17,8 @@ async def run_check(
     check: Scenario, services: ServerServices, chat: ChatSetup, formats: Iterable[ToolFormat]
 ) -> Result:
     """Hold one check's conversation. A failure is blamed on the server, the tool format or the model, in that order."""
-    format_, can_reason = chat.style.format, chat.style.template_reasons
+    format_ = chat.style.format
+    can_reason = chat.style.template_reasons
     if check.reasons and not can_reason:
         return Result(check.name, "skipped", reason="the template has no reasoning")
     if len(check.calls) > 1 and format_ and not format_.parallel:
@@ -35,7 +36,8 @@ async def run_check(
         events = [event async for step in await services.generate(request) for event in step]
     except ApiError as error:
         return Result(check.name, "failed", check.is_essential, "server", error.message)
-    seconds, reply = round(time.monotonic() - started, 2), Reply.of(events)
+    seconds = round(time.monotonic() - started, 2)
+    reply = Reply.of(events)
     output = "".join(event.text for event in events if isinstance(event, Trace))
     if reason := format_mistake(reply, output, chat, formats):
         return Result(check.name, "failed", check.is_essential, "format", reason, output, seconds)
