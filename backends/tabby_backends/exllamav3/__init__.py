@@ -54,13 +54,15 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         """Return 0 for a model that it cannot load. Of the backends that can, the one with the highest score wins."""
         if not source.config or not self.weights(source) or has_mlx_quantisation(source):
             return 0
-        if (task_of_folder(source) if settings.task == "auto" else settings.task) != "generate":
+        task = task_of_folder(source) if settings.task == "auto" else settings.task
+        if task != "generate":
             return 0
         text_config = source.config.get("text_config") or source.config
         quantisation = source.config.get("quantization_config") or text_config.get("quantization_config")
         if quantisation and quantisation.get("quant_method") == "exl3":
             return 90
-        known = not installation.architectures().isdisjoint(source.config.get("architectures") or ())
+        architectures = source.config.get("architectures") or ()
+        known = not installation.architectures().isdisjoint(architectures)
         # The library refuses embeddings that feed each layer separately, although it knows their architecture.
         supported = known and not quantisation and not text_config.get("hidden_size_per_layer_input")
         # The transformers backend scores 50. So with 10, this one gets the model only if the config names it or no

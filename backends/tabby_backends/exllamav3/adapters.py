@@ -37,9 +37,8 @@ def apply_adapters(model: Any, adapters: Sequence[Adapter], run_passes: Callable
     for adapter in adapters:
         layers |= _load(model, adapter)
     for module in model:
-        if isinstance(module, Attention | SlidingAttention | GatedMLP | MLP) and any(
-            one.key in layers for one in module
-        ):
+        may_be_fused = isinstance(module, Attention | SlidingAttention | GatedMLP | MLP)
+        if may_be_fused and any(submodule.key in layers for submodule in module):
             _unfuse(module)
     with _watching(model, layers) as bypassed:
         run_passes()
@@ -55,9 +54,7 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
     layers: dict[str, Any] = lora.target_modules
     with safe_open(adapter.path / WEIGHTS, "pt") as file:
         names = list(file.keys())
-    # The library skips a tensor that has no layer. A tensor's name is a prefix, its layer's name, and ".lora_...".
-    modules = {name: f".{name}".rpartition(".lora_")[0] for name in names}
-    unused = [name for name in names if not any(modules[name].endswith(f".{key}") for key in layers)]
+    unused = [name for name in names if not _has_layer(name, layers)]  # The library skips these.
     if unused or not names:
         raise refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
     for key, layer in layers.items():
@@ -66,6 +63,12 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
         if down is None or up is None or (len(down), up.shape[1]) != (layer.in_features, layer.out_features):
             raise refusal(adapter, f"its tensors for {key} do not fit, so it was trained for another model")
     return layers
+
+
+def _has_layer(tensor_name: str, layers: dict[str, Any]) -> bool:
+    """A tensor's name is a prefix, its layer's name, and ".lora_..."."""
+    prefix_and_layer, _, _ = f".{tensor_name}".rpartition(".lora_")
+    return any(prefix_and_layer.endswith(f".{key}") for key in layers)
 
 
 def _unfuse(module: Any) -> None:

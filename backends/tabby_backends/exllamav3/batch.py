@@ -85,14 +85,15 @@ class Batch:
             if not self._bridges:
                 with LIBRARY_LOCK:
                     self.generator.idle_work()  # This writes cached pages to disk.
-            elif self._step():
-                while self._report() and self._step():
-                    pass
+            else:
+                goes_on = self._step()
+                while goes_on:
+                    goes_on = self._report() and self._step()
         except Exception as error:
             logger.exception("The generator failed, and is being replaced")
             self._server.take_order()  # A reply that is on its way must be read before this call returns.
             self._abandon_generator()
-            return Report(self._server.take_events(), 0, failure=str(error) or repr(error))
+            return Report(self._server.take_events(), cached_tokens=0, failure=str(error) or repr(error))
         return Report(self._server.take_events(), self._cached_tokens, self.generator.has_idle_work())
 
     def replace_generator(self) -> None:
@@ -132,7 +133,9 @@ class Batch:
         """Send the step's events, and return whether to go on."""
         self._server.report(self._cached_tokens)
         self._patience -= 1
-        order = self._server.take_order() if self._patience >= 0 else None
+        if self._patience < 0:
+            return True
+        order = self._server.take_order()
         return self._apply(order, is_current=True) if order else True
 
     def _apply(self, order: Order, *, is_current: bool) -> bool:
@@ -146,8 +149,9 @@ class Batch:
         for number, outlook in order.outlooks.items():
             if _is_worth_waiting_for(outlook):
                 self._patience = PATIENT_STEPS
+            bridge = self._bridges.get(number)
             # A step makes an outlook stale, except that of a new job, which took no part in the step.
-            if (bridge := self._bridges.get(number)) and (is_current or number in arrived):
+            if bridge and (is_current or number in arrived):
                 bridge.look_ahead(outlook)
         return bool(self._bridges) and not order.pauses
 
@@ -178,9 +182,10 @@ class Batch:
             bridge: JobBridge = result["job"].identifier
             if result["stage"] == "started":
                 self._turns.note_start(bridge.caller)
-            # `send_result` returns whether the job has ended.
-            if bridge.number in self._bridges and bridge.send_result(result):
-                self._drop(bridge.number)
+            if bridge.number in self._bridges:
+                has_ended = bridge.send_result(result)
+                if has_ended:
+                    self._drop(bridge.number)
         # The count visits every page, so it is skipped after a step that only decoded.
         if any(result["eos"] or result["stage"] != "streaming" for result in results):
             self._cached_tokens = sum(page.kv_position for page in self.generator.pagetable.all_pages)
@@ -192,7 +197,8 @@ class Batch:
         """Have callers take turns. A long reply joins the queue again after each chunk, and so lets others in."""
         pending, active = self.generator.pending_jobs, self.generator.active_jobs
         if len(pending) > 1 and len(active) < self.model.max_batch_size:
-            waiting, running = ([job.identifier for job in jobs] for jobs in (pending, active))
+            waiting = [job.identifier for job in pending]
+            running = [job.identifier for job in active]
             pending[:] = [bridge.library_job for bridge in self._turns.first(len(pending), waiting, running)]
 
     def _abandon_generator(self) -> None:

@@ -25,7 +25,8 @@ def prepare_build() -> None:
     # By default ninja runs two more compilers than there are cores, which can exhaust the RAM.
     affordable = (free_memory() or 0) // (GIB_PER_COMPILER * 2**30)
     cpus = os.cpu_count() or 1
-    jobs = os.environ.setdefault("MAX_JOBS", str(max(1, min(affordable, cpus, cpu_quota() or cpus))))
+    compilers = min(affordable, cpus, cpu_quota() or cpus)
+    jobs = os.environ.setdefault("MAX_JOBS", str(max(1, compilers)))
 
     folder = Path(cpp_extension._get_build_directory(EXTENSION, verbose=False)).resolve()
     _clear_dead_lock(folder / "lock")
@@ -53,8 +54,11 @@ def _clear_dead_lock(lock: Path) -> None:
 
 def _is_building(lock: Path) -> bool:
     """Return whether a process has the lock open, as torch does while it builds, or ninja has outlived such a one."""
-    return any(
-        any(file.path == str(lock) for file in process.info["open_files"] or ())
-        or (process.info["cwd"] == str(lock.parent) and "ninja" in (process.info["name"] or ""))
-        for process in psutil.process_iter(["name", "cwd", "open_files"])
-    )
+    for process in psutil.process_iter(["name", "cwd", "open_files"]):
+        open_files = process.info["open_files"] or ()
+        if any(file.path == str(lock) for file in open_files):
+            return True
+        is_ninja = "ninja" in (process.info["name"] or "")
+        if is_ninja and process.info["cwd"] == str(lock.parent):
+            return True
+    return False

@@ -11,11 +11,11 @@ logger = logging.getLogger(__name__)
 def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit: int) -> tuple[int, int]:
     """Return the context length and the cache size. `default_limit` bounds both if the settings name neither."""
     asked = settings.max_seq_len
-    own_length = int(trained_length * settings.rope_scale)
-    cache_size = whole_pages(settings.cache_size or asked or min(2 * own_length, default_limit))
+    scaled_length = int(trained_length * settings.rope_scale)
+    cache_size = whole_pages(settings.cache_size or asked or min(2 * scaled_length, default_limit))
     if asked and asked > cache_size:
         logger.warning("max_seq_len is lowered from %d to %d, because cache_size is no larger", asked, cache_size)
-    return min(asked or own_length, cache_size), cache_size
+    return min(asked or scaled_length, cache_size), cache_size
 
 
 def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> None:
@@ -32,8 +32,9 @@ def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> No
         return
 
     rope = getattr(config, "rope_settings", None)
-    scaling = (rope and rope.rope_scaling) or {}
-    if rope is None or (rope.override_type or scaling.get("rope_type", scaling.get("type"))) not in (None, "default"):
+    scaling = rope.rope_scaling if rope and rope.rope_scaling else {}
+    scaling_type = scaling.get("rope_type", scaling.get("type"))
+    if rope is None or (rope.override_type or scaling_type) not in (None, "default"):
         logger.warning(
             "%s has a rope scaling of its own, made for %d tokens: rope_scale and rope_alpha do not apply",
             config.directory,

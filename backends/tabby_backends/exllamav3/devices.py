@@ -10,6 +10,8 @@ from exllamav3.util.memory import unset_memory_fraction
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 
 GIGABYTE = 1024**3
+_SKIP_GPU = -1.0  # As the memory to reserve, a negative number makes the library skip a GPU.
+_USED_UP = 0.001  # The library would skip a GPU whose share is 0. With this share, it reports a lack of memory.
 
 
 class Placement:
@@ -23,13 +25,11 @@ class Placement:
         """Return the gigabytes to use or to leave free on each GPU, as `Model.load` takes them."""
         settings = self._settings
         if settings.gpu_split:
-            shares = zip(settings.gpu_split, self._held(), self._held_by_others, strict=True)
-            # Each part gets the share less what the earlier parts took. The library skips a GPU whose share is 0, so
-            # one that is used up stays above 0, and the library reports a lack of memory.
-            return {"use_per_device": [share and max(share - held + others, 0.001) for share, held, others in shares]}
+            return {"use_per_device": self._shares_left()}
         reserve = [megabytes / 1024 for megabytes in settings.autosplit_reserve]
-        if not settings.gpu_split_auto and not settings.tensor_parallel:  # A negative number skips a GPU.
-            reserve = (reserve[:1] or [0.0]) + [-1.0] * (torch.cuda.device_count() - 1)
+        if not settings.gpu_split_auto and not settings.tensor_parallel:
+            on_first_gpu = reserve[0] if reserve else 0.0
+            reserve = [on_first_gpu] + [_SKIP_GPU] * (torch.cuda.device_count() - 1)
         return {"reserve_per_device": reserve or None}
 
     @contextmanager
@@ -43,9 +43,15 @@ class Placement:
         sizes = zip(self._held_by_others, self._held(), before, strict=True)
         self._held_by_others = [others + held - earlier for others, held, earlier in sizes]
 
+    def _shares_left(self) -> list[float]:
+        """Return each GPU's share less what the model's earlier parts took. A share of 0 stays 0."""
+        sizes = zip(self._settings.gpu_split, self._held(), self._held_by_others, strict=True)
+        return [max(share - held + others, _USED_UP) if share else share for share, held, others in sizes]
+
     def _held(self) -> list[float]:
         """Return the gigabytes that this process holds on each GPU of the split, which may name absent ones."""
-        indexes, count = range(len(self._settings.gpu_split)), torch.cuda.device_count()
+        indexes = range(len(self._settings.gpu_split))
+        count = torch.cuda.device_count()
         return [torch.cuda.memory_allocated(index) / GIGABYTE if index < count else 0 for index in indexes]
 
 

@@ -107,7 +107,8 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             self._batch.call("use_one_cpu_thread")
         self.context_length, self.vocab_size = model.context_length, model.vocab_size
         self.max_batch_size = model.max_batch_size
-        self._cached_tokens, self._cache_size = 0, model.cache_size
+        self._cached_tokens = 0
+        self._cache_size = model.cache_size
         self.media_types = IMAGE_TYPES if model.has_vision else frozenset()
         self.why_no_vision = model.why_no_vision
 
@@ -122,7 +123,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         while self._stopped is None:
             self._pass_began = None  # Waiting for work must not count as a pass that hangs.
             if not self._jobs and not self._waiting:
-                time.sleep(IDLE_STEP_SECONDS * has_idle_work)
+                time.sleep(IDLE_STEP_SECONDS if has_idle_work else 0)
                 self._waiting += self._arrivals(wait=not has_idle_work)
                 self._batch.call("describe")  # If the process has died meanwhile, that must cost no job.
             self._pass_began = time.monotonic()
@@ -133,7 +134,8 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             self._answer_for_images()
             report: Report = self._batch.call("run", self._order(), answer=self._answer)
             self._apply(report.events)
-            has_idle_work, self._cached_tokens = report.has_idle_work, report.cached_tokens
+            has_idle_work = report.has_idle_work
+            self._cached_tokens = report.cached_tokens
             if report.failure:
                 self._replace_generator(report.failure)
             for job in self._jobs.values():
@@ -144,18 +146,20 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._apply(question.events)
         if isinstance(question, MaskQuestion):
             job = self._jobs.get(question.number)
-            reply(job and job.mask())
+            reply(job.mask() if job else None)
             return
-        now, self._cached_tokens = time.monotonic(), question.cached_tokens
-        self._step_seconds, self._pass_began = now - (self._pass_began or now), now
+        self._cached_tokens = question.cached_tokens
+        now = time.monotonic()
+        self._step_seconds = now - (self._pass_began or now)
+        self._pass_began = now
         self._waiting += self._arrivals()
-        known = list(self._jobs.values())
+        jobs_before_order = list(self._jobs.values())
         try:
             reply(self._order())
         finally:
             # The output goes out only now, so that the GPU does not wait while the server writes to its clients. It
             # must go out after a crash too, because the order has dropped the jobs that ended.
-            for job in known:
+            for job in jobs_before_order:
                 job.deliver()
 
     def _order(self) -> Order:
@@ -169,8 +173,9 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._waiting = [work for work in self._waiting if not isinstance(work, ServedJob)]
 
         moved = {number: job for number, job in self._jobs.items() if job.needs_outlook}
-        jobs = min(len(self._jobs), self.max_batch_size) or 1
-        room, search_seconds = room_for_draft(jobs), SHARE_FOR_SEARCHES * self._step_seconds / jobs
+        jobs_in_pass = min(len(self._jobs), self.max_batch_size) or 1
+        room = room_for_draft(jobs_in_pass)
+        search_seconds = SHARE_FOR_SEARCHES * self._step_seconds / jobs_in_pass
         outlooks = {number: job.outlook(room, search_seconds) for number, job in moved.items()}
         # Only questions about images still wait. Each needs a call of its own, so `run` is asked to return.
         return Order(arrivals, dropped, outlooks, pauses=bool(self._waiting or self._stopped))
@@ -205,16 +210,19 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
 
     def _fail_started(self, error: ApiError) -> None:
         """Fail the jobs that had started, and let the others wait again."""
-        jobs, self._jobs = list(self._jobs.values()), {}
+        jobs = list(self._jobs.values())
+        self._jobs = {}
         spared = [job for job in jobs if not job.has_started and not job.has_ended]
         # If no job had started, the waiting ones fail too, because they could make every later step fail.
-        spared = spared if len(spared) < len(jobs) else []
+        if len(spared) == len(jobs):
+            spared = []
         self._waiting[:0] = spared
         for job in set(jobs).difference(spared):
             job.fail(error)
 
     def _fail_waiting(self, reason: str) -> None:
-        waiting, self._waiting = [*self._waiting, *self._arrivals()], []
+        waiting = [*self._waiting, *self._arrivals()]
+        self._waiting = []
         for work in waiting:
             if isinstance(work, ServedJob):
                 work.fail(EngineError(reason, status=503))

@@ -27,6 +27,7 @@ from tabby_core.stepping.speculation import choose_lengths
 
 LIBRARY_DRAFT_SHARE = 0.5  # The library's drafts come without chances, so this share is assumed to be right.
 CHEAPEST_PROMPT = 128  # A pass over fewer tokens than this takes about as long.
+_PLAIN_ROWS = 1  # A job has this many rows in a plain pass, which has no draft.
 
 
 class JobDrafts:
@@ -55,7 +56,8 @@ class FastForwardGenerator(TieredGenerator):
         """
         super().iterate_start_jobs(results)
         budget = self.shared_chunk_size  # the prompt tokens that the library reads in a step while jobs decode
-        for job in sorted((job for job in self.active_jobs if not job.is_prefill_done()), key=_unread_tokens):
+        reading = [job for job in self.active_jobs if not job.is_prefill_done()]
+        for job in sorted(reading, key=_unread_tokens):
             budget -= max(_unread_tokens(job), CHEAPEST_PROMPT)
             if budget < 0:
                 return
@@ -66,8 +68,12 @@ class FastForwardGenerator(TieredGenerator):
 
     def _read_rest(self, job: Any, results: list[Any]) -> None:
         """Read a job's prompt to its end, or until that makes no progress. A call of `prefill` takes one chunk."""
-        position = -1
-        while not job.is_prefill_done() and position < (position := job.sequences[0].kv_position):
+        last_position = -1
+        while not job.is_prefill_done():
+            position = job.sequences[0].kv_position
+            if position <= last_position:
+                return
+            last_position = position
             job.prefill(results)
 
     def iterate_gen(self, results: list[Any], draft_tokens: torch.Tensor | None = None) -> None:
@@ -79,12 +85,13 @@ class FastForwardGenerator(TieredGenerator):
             return
         library_rows: list[list[int]]
         library_rows = [[] for _ in jobs] if draft_tokens is None else draft_tokens[: len(jobs)].tolist()
-        rows, guesses = self._choose_drafts(jobs, library_rows)
+        rows, guessed_counts = self._choose_drafts(jobs, library_rows)
         width = len(library_rows[0])
         if rows != library_rows:
             if draft_tokens is not None:
                 self._correct_draft_model(jobs, library_rows, rows)
-            if (longest := max(map(len, rows))) > width:
+            longest = max(map(len, rows))
+            if longest > width:
                 width = padded_length(longest)
             # Any valid id can pad a row, because verification stops at the first token that the job does not sample.
             draft_tokens = torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.long)
@@ -95,7 +102,7 @@ class FastForwardGenerator(TieredGenerator):
         super().iterate_gen(results, draft_tokens)
         if is_timed:
             self._times.record(len(jobs), 1 + width, time.perf_counter() - started)
-        for job, guessed, before in zip(jobs, guesses, accepted_before, strict=True):
+        for job, guessed, before in zip(jobs, guessed_counts, accepted_before, strict=True):
             drafts: JobDrafts = job.identifier
             drafts.outlook = Outlook()  # It held only for this pass.
             drafts.drafted += guessed
@@ -123,19 +130,24 @@ class FastForwardGenerator(TieredGenerator):
         """
         library_width = len(library_rows[0])
         room = max(library_width, room_for_draft(len(jobs)))
-        forced = [job.identifier.outlook.forced[:room] for job in jobs]
+        forced_rows = [job.identifier.outlook.forced[:room] for job in jobs]
         proposals = [
-            Draft() if tokens else _proposal(job, room, library_width) for job, tokens in zip(jobs, forced, strict=True)
+            Draft() if forced else _proposal(job, room, library_width)
+            for job, forced in zip(jobs, forced_rows, strict=True)
         ]
-        width = max(library_width, *map(len, forced), self._worthwhile_width(proposals, library_width))
+        width = max(library_width, *map(len, forced_rows), self._worthwhile_width(proposals, library_width))
 
-        rows, guesses = [], []
-        for drafted, tokens, proposal in zip(library_rows, forced, proposals, strict=True):
+        rows, guessed_counts = [], []
+        for library_row, forced, proposal in zip(library_rows, forced_rows, proposals, strict=True):
             # If the library's draft begins with the forced tokens, it is kept, since it may go on beyond them.
-            is_forced = drafted[: len(tokens)] != tokens
-            rows.append(tokens if is_forced else list(proposal.tokens[:width]) or drafted)
-            guesses.append(0 if is_forced else len(rows[-1]))
-        return rows, guesses
+            if forced and library_row[: len(forced)] != forced:
+                rows.append(forced)
+                guessed_counts.append(0)
+            else:
+                guess = list(proposal.tokens[:width]) or library_row
+                rows.append(guess)
+                guessed_counts.append(len(guess))
+        return rows, guessed_counts
 
     def _worthwhile_width(self, proposals: Sequence[Draft], library_width: int) -> int:
         """Return the length of draft that gives the most tokens a second, by the times of earlier passes."""
@@ -144,15 +156,21 @@ class FastForwardGenerator(TieredGenerator):
         chances = [sum(column) / len(proposals) for column in columns]
         if not chances:
             return 0
-        seconds = self._times.measured(len(proposals))  # by a job's rows; a plain pass, with no draft, has 1
-        if library_width and seconds:  # The library drafts in every pass, so the narrowest stands in for a plain one.
-            seconds.setdefault(1, seconds[min(seconds)])
-        if 1 not in seconds:
+        seconds_by_rows = self._times.measured(len(proposals))
+        if library_width and seconds_by_rows:
+            # The library drafts in every pass, so the narrowest stands in for a plain one.
+            seconds_by_rows.setdefault(_PLAIN_ROWS, seconds_by_rows[min(seconds_by_rows)])
+        if _PLAIN_ROWS not in seconds_by_rows:
             return 0  # A plain pass must be timed first.
         # A draft costs as much as its padded length.
-        chances += [0.0] * (padded_length(len(chances)) - len(chances))
-        costs = {1 + length: expected_seconds(1 + padded_length(length), seconds) for length in range(len(chances) + 1)}
-        return choose_lengths([Draft(chances=chances)], 1, len(chances), costs)[0]  # 1 is the rows without a draft.
+        longest = padded_length(len(chances))
+        chances += [0.0] * (longest - len(chances))
+        costs = {
+            _PLAIN_ROWS + length: expected_seconds(_PLAIN_ROWS + padded_length(length), seconds_by_rows)
+            for length in range(longest + 1)
+        }
+        (best_length,) = choose_lengths([Draft(chances=chances)], _PLAIN_ROWS, longest, costs)
+        return best_length
 
     def _correct_draft_model(self, jobs: list[Any], library_rows: list[list[int]], rows: list[list[int]]) -> None:
         """Make the draft model follow the drafts that replace its own.
@@ -162,21 +180,21 @@ class FastForwardGenerator(TieredGenerator):
         self._draft_conf_round = None  # Its confidence scores do not describe the new drafts.
         if self.draft_model is None or self.mtp_draft or self.dflash_draft:
             return  # The library fills the cache of these from the tokens that were accepted.
-        for job, drafted, row in zip(jobs, library_rows, rows, strict=True):
-            if row == drafted:
+        for job, library_row, row in zip(jobs, library_rows, rows, strict=True):
+            if row == library_row:
                 continue
             if self.draft_recurrent:  # Undo its whole draft. The library later feeds it the tokens that it lacks.
                 job.recurrent_state.draft.rewind(job.recurrent_state.draft.last_history)
                 continue
             # The new draft overwrites the old one, which starts after the token that this pass begins with.
             sequence = job.sequences[0]
-            place = {
+            params = {
+                "attn_mode": "flash_attn",
+                "cache": self.draft_cache,
                 "block_table": sequence.block_index_tensor,
                 "cache_seqlens": torch.tensor([sequence.kv_position + 1], dtype=torch.int32),
             }
-            self.draft_model.prefill(
-                torch.tensor([row]), {"attn_mode": "flash_attn", "cache": self.draft_cache} | place
-            )
+            self.draft_model.prefill(torch.tensor([row]), params)
 
 
 def _unread_tokens(job: Any) -> int:

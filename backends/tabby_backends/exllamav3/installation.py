@@ -28,7 +28,7 @@ WHEEL_ADVICE = (
 
 _ARCHITECTURE = re.compile(r'^\s+arch_string = "(\w+)"', re.MULTILINE)
 _ATTACHES = re.compile(r'"attach_target": True|^class \w+\(DFlash\w*Model\)', re.MULTILINE)
-_NVCC_RELEASE = re.compile(r"release ((\d+)\.\d+)")
+_NVCC_RELEASE = re.compile(r"release (?P<version>(?P<major>\d+)\.\d+)")
 _GPU_PLATFORM = re.compile(r"""^(cuda|hip)\b[^=\n]*= ['"]([^'"]+)""", re.MULTILINE)
 _DESCRIBE_GPUS = """
 import sys, torch
@@ -41,21 +41,26 @@ print(", ".join(f"{torch.cuda.get_device_name(index)} with {gib:.1f} GiB free" f
 
 def problem() -> str | None:
     """Return the first reason why the backend cannot run, or None."""
-    if not (packages := _check_packages()).passed:
+    packages = _check_packages()
+    if not packages.passed:
         return f"ExLlamaV3 is {packages.detail}: {packages.fix}"
     if not has_gpu():
         return f"ExLlamaV3 needs a GPU, and torch finds none. {DOCTOR_ADVICE}"
-    if failed := next((check for check in triton_tools() if not check.passed), None):
-        return f"ExLlamaV3's attention is compiled at its first use, which needs the {failed.name}: {failed.fix}"
-    if not is_compiled() and (missing := [check.name for check in build_tools() if not check.passed]):
-        tools = " or ".join(missing)
-        return f"ExLlamaV3 must compile its extension, and found no fitting {tools}. {DOCTOR_ADVICE} {WHEEL_ADVICE}"
+    for tool in triton_tools():
+        if not tool.passed:
+            return f"ExLlamaV3's attention is compiled at its first use, which needs the {tool.name}: {tool.fix}"
+    if is_compiled():
+        return None
+    missing = " or ".join(tool.name for tool in build_tools() if not tool.passed)
+    if missing:
+        return f"ExLlamaV3 must compile its extension, and found no fitting {missing}. {DOCTOR_ADVICE} {WHEEL_ADVICE}"
     return None
 
 
 def checks() -> Iterator[Check]:
     """Yield the checks for `tabby-core doctor`. torch is imported only in a child process, with a time limit."""
-    yield (packages := _check_packages())
+    packages = _check_packages()
+    yield packages
     installed = packages.passed
     platform, version = _gpu_platform()
     driver_fix = "sudo ubuntu-drivers install (on Ubuntu), and reboot; in Docker, pass --gpus all"
@@ -81,8 +86,10 @@ def triton_tools() -> list[Check]:
     """Look for what Triton needs to build its launchers. The library's attention uses it, even in a prebuilt wheel."""
     if os.name == "nt":  # Triton for Windows brings its own.
         return []
-    names = os.environ.get("CC", "").split()[-1:] or ["gcc", "clang"]  # CC may begin with a wrapper such as ccache.
-    compiler = next(filter(None, map(shutil.which, names)), None)
+    if chosen := _compiler_named_by("CC"):
+        compiler = shutil.which(chosen)
+    else:
+        compiler = shutil.which("gcc") or shutil.which("clang")
     header = Path(sysconfig.get_path("include"), "Python.h")
     headers_fix = f"sudo apt install python{sys.version_info.major}.{sys.version_info.minor}-dev"
     return [
@@ -96,17 +103,16 @@ def build_tools() -> list[Check]:
     path = search_path()
     platform, version = _gpu_platform()
     if platform == "hip":
-        sdk = find_spec("_rocm_sdk_core")  # ROCm as a Python package
-        bundled = sdk and sdk.origin and shutil.which("hipcc", path=Path(sdk.origin).parent / "bin")
-        hipcc = bundled or _find_in_toolkit("hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm")
+        hipcc = _bundled_hipcc() or _find_in_toolkit("hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm")
         toolkit = _found("ROCm toolkit", hipcc, "install ROCm, and set ROCM_HOME to its folder")
     else:
         package = "-".join(["cuda-toolkit", *version.split(".")[:2]]) if version else "cuda-toolkit"
         fix = f"sudo apt install {package} (from NVIDIA's repository), or set CUDA_HOME to an installed toolkit"
-        toolkit = _check_nvcc(_find_in_toolkit("nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda"), version, fix)
+        nvcc = _find_in_toolkit("nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda")
+        toolkit = _check_nvcc(nvcc, version, fix)
     tools = [toolkit, _found("ninja", shutil.which("ninja", path=path), "pip install ninja")]
     if os.name != "nt":  # On Windows the library searches for Visual Studio's compiler itself.
-        compiler = (os.environ.get("CXX", "").split() or ["c++"])[-1]  # CXX may begin with a wrapper such as ccache.
+        compiler = _compiler_named_by("CXX") or "c++"
         tools.append(_found("C++ compiler", shutil.which(compiler, path=path), "sudo apt install build-essential"))
     return tools
 
@@ -120,11 +126,11 @@ def search_path() -> str:
 @cache
 def has_gpu() -> bool:
     """Ask torch in a child process, because importing it would cost the server hundreds of megabytes for good."""
-    if not _gpu_platform()[0]:
+    platform, _version = _gpu_platform()
+    if not platform:
         return False
-    return Check.run(
-        "GPU", [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"], timeout=300
-    ).passed
+    command = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+    return Check.run("GPU", command, timeout=300).passed
 
 
 def is_compiled() -> bool:
@@ -172,10 +178,25 @@ def _gpu_platform() -> tuple[str, str]:
     return (found[1], found[2]) if found else ("", "")
 
 
+def _compiler_named_by(variable: str) -> str | None:
+    """Return the last word of an environment variable, which may begin with a wrapper such as ccache."""
+    words = os.environ.get(variable, "").split()
+    return words[-1] if words else None
+
+
+def _bundled_hipcc() -> str | None:
+    """Return the path of hipcc if ROCm is installed as a Python package."""
+    sdk = find_spec("_rocm_sdk_core")
+    if sdk is None or not sdk.origin:
+        return None
+    return shutil.which("hipcc", path=Path(sdk.origin).parent / "bin")
+
+
 def _find_in_toolkit(program: str, variables: tuple[str, ...], usual_folder: str) -> str | None:
     """Search as torch does: only in the folder that a variable names, or else on PATH and in the usual folder."""
-    if home := next(filter(None, map(os.environ.get, variables)), None):
-        return shutil.which(program, path=Path(home, "bin"))
+    for variable in variables:
+        if home := os.environ.get(variable):
+            return shutil.which(program, path=Path(home, "bin"))
     return shutil.which(program, path=search_path()) or shutil.which(program, path=Path(usual_folder, "bin"))
 
 
@@ -187,8 +208,10 @@ def _check_nvcc(nvcc: str | None, torch_version: str, fix: str) -> Check:
         release = _NVCC_RELEASE.search(subprocess.check_output([nvcc, "--version"], text=True, timeout=40))
     except (OSError, subprocess.SubprocessError) as error:
         return Check("CUDA toolkit", False, f"{nvcc} cannot be run: {error}", fix)
-    if release and torch_version and release[2] != torch_version.partition(".")[0]:
-        return Check("CUDA toolkit", False, f"{nvcc} is CUDA {release[1]}, and torch needs {torch_version}", fix)
+    torch_major, _, _ = torch_version.partition(".")
+    if release and torch_version and release["major"] != torch_major:
+        detail = f"{nvcc} is CUDA {release['version']}, and torch needs {torch_version}"
+        return Check("CUDA toolkit", False, detail, fix)
     return _found("CUDA toolkit", nvcc, fix)
 
 

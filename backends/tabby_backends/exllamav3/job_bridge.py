@@ -69,10 +69,11 @@ class JobBridge(JobDrafts):
         self._loops = LoopDetector(window, self._tokens_left) if window else None
         # The library requeues a job after each chunk of output, and then forgets a half-matched banned string.
         chunked = model.settings.output_chunking and self._tokens_left > OUTPUT_CHUNK and not banned_strings
+        # The library does not look for banned strings in its last token, so one more is sampled and dropped.
+        spare_tokens = 1 if banned_strings else 0
         self.library_job = PreambleJob(
             torch.tensor([prompt]),
-            # The library does not look for banned strings in its last token, so that one is sampled and dropped.
-            max_new_tokens=self._tokens_left + bool(banned_strings),
+            max_new_tokens=self._tokens_left + spare_tokens,
             max_rq_tokens=OUTPUT_CHUNK if chunked else None,
             sampler=sampler,
             seed=job.sampling.seed,
@@ -109,27 +110,35 @@ class JobBridge(JobDrafts):
             self.send_start()
         if result["stage"] == "prefill":
             self._put(Chunk())  # An empty chunk shows that the job is alive.
-        elif (counts := (_cached_tokens(self.library_job), self.drafted, self.accepted)) != self._counts:
-            self._counts = counts
-            self._server.tell(self.number, "count", *counts)
+        else:
+            counts = (_cached_tokens(self.library_job), self.drafted, self.accepted)
+            if counts != self._counts:
+                self._counts = counts
+                self._server.tell(self.number, "count", *counts)
         if "token_ids" in result:
             self._send_tokens(result, result["token_ids"].tolist()[0])
-        if not result["eos"] and self._tokens_left:  # "eos" means that the library has ended the job, for any reason.
-            return False
+        if result["eos"] or not self._tokens_left:  # "eos" means that the library has ended the job, for any reason.
+            self._send_end(result)
+            return True
+        return False
 
-        stopped = result.get("eos_reason") == "stop_token"
-        if stopped:  # The tokens that the library was holding back arrive with the stop token, which is not sent.
-            self._send_tokens(result["held"], result["held"]["token_ids"].tolist()[0][:-1])
-        self._put(Done("stop" if stopped and self._tokens_left else "length", _cached_tokens(self.library_job)))
-        return True
+    def _send_end(self, result: Result) -> None:
+        has_stop_token = result.get("eos_reason") == "stop_token"
+        if has_stop_token:
+            held = result["held"]  # The tokens that the library was holding back arrive with the stop token.
+            before_stop_token = held["token_ids"].tolist()[0][:-1]
+            self._send_tokens(held, before_stop_token)
+        stopped_in_time = has_stop_token and self._tokens_left
+        self._put(Done("stop" if stopped_in_time else "length", _cached_tokens(self.library_job)))
 
     def _put(self, item: Chunk | Done | ApiError) -> None:
         self._server.tell(self.number, "put", item)
 
     def _send_tokens(self, result: Result, token_ids: list[int]) -> None:
         """Send as many tokens as the job has left. A reply that is found to repeat itself has none left after that."""
-        if self._loops and (count := self._loops.end_of_loop(token_ids)):
-            self._tokens_left = min(self._tokens_left, count)
+        end_of_loop = self._loops.end_of_loop(token_ids) if self._loops else None
+        if end_of_loop:
+            self._tokens_left = min(self._tokens_left, end_of_loop)
         token_ids = token_ids[: self._tokens_left]
         self._tokens_left -= len(token_ids)
         logprobs = [] if self._job.logprobs is None else _logprobs(result, token_ids)
@@ -149,9 +158,10 @@ def _logprobs(result: Result, token_ids: list[int]) -> list[IdLogprob]:
     pairs = zip(token_ids, result["token_probs"].tolist()[0], strict=False)
     entries = [IdLogprob(token_id, _log(probability)) for token_id, probability in pairs]
     if "top_k_tokens" in result:
-        rows = zip(entries, result["top_k_tokens"].tolist()[0], result["top_k_probs"].tolist()[0], strict=False)
-        for entry, others, probabilities in rows:
-            entry.alternatives = tuple(zip(others, map(_log, probabilities), strict=True))
+        top_ids = result["top_k_tokens"].tolist()[0]
+        top_probabilities = result["top_k_probs"].tolist()[0]
+        for entry, ids, probabilities in zip(entries, top_ids, top_probabilities, strict=False):
+            entry.alternatives = tuple(zip(ids, map(_log, probabilities), strict=True))
     return entries
 
 

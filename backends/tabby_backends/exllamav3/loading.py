@@ -84,9 +84,10 @@ class LoadedModel:
         self.vocab_size: int = config.vocab_size
 
         self._has_optional_head = may_use_head and settings.leaves_drafting_open and "mtp" in config.model_classes
-        self.draft = (
-            Model.from_config(config, component="mtp") if self._has_optional_head else self._build_draft(source)
-        )
+        if self._has_optional_head:
+            self.draft = Model.from_config(config, component="mtp")
+        else:
+            self.draft = self._build_draft(source)
         self._parts = [part for part in (self.draft, self.model) if part is not None]
         recurrent = any(part.caps.get("recurrent_states") for part in self._parts)
         self.max_batch_size = settings.max_batch_size or (RECURRENT_BATCH_SIZE if recurrent else BATCH_SIZE)
@@ -107,7 +108,8 @@ class LoadedModel:
             logger.warning(
                 "cuda_malloc_async has no effect: set PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync instead"
             )
-        limit, may_use_head = DEFAULT_TOKEN_LIMIT, True
+        limit = DEFAULT_TOKEN_LIMIT
+        may_use_head = True
         while True:
             loaded = None
             try:
@@ -122,11 +124,11 @@ class LoadedModel:
                         free_mem()  # The interrupted load may have left tensors in reference cycles.
                 if isinstance(error, SetupError):
                     raise
-                # If the parts could not even be built, the head may have been the cause.
-                can_drop_head = loaded._has_optional_head if loaded else may_use_head
-                if can_drop_head:
-                    if loaded:
-                        logger.warning("%s loads again without its prediction head: %s", source.folder, _explain(error))
+                if loaded is None and may_use_head:  # The parts could not even be built, perhaps because of the head.
+                    may_use_head = False
+                    continue
+                if loaded is not None and loaded._has_optional_head:
+                    logger.warning("%s loads again without its prediction head: %s", source.folder, _explain(error))
                     may_use_head = False
                     continue
                 if loaded is None or not is_out_of_memory(error) or not loaded._can_shrink():
@@ -220,11 +222,15 @@ class LoadedModel:
     def _draft_length(self) -> int:
         if self.draft is not None:
             return self.settings.draft_num_tokens or int(self.draft.caps.get("default_draft_size", DRAFT_LENGTH))
-        return (self.settings.draft_num_tokens or DRAFT_LENGTH) if self.settings.draft_mode == "ngram" else 0
+        if self.settings.draft_mode == "ngram":
+            return self.settings.draft_num_tokens or DRAFT_LENGTH
+        return 0
 
     def _build_cache(self, model: Any, mode: str) -> Any:
-        bits = cache_bits(mode)
-        layout = {"layer_type": CacheLayer_quant, "k_bits": bits[0], "v_bits": bits[1]} if bits else {}
+        layout: dict[str, Any] = {}
+        if bits := cache_bits(mode):
+            key_bits, value_bits = bits
+            layout = {"layer_type": CacheLayer_quant, "k_bits": key_bits, "v_bits": value_bits}
         return Cache(
             model, self._cache_tokens, max_batch_size=self.max_batch_size, max_history=self._lookahead, **layout
         )
@@ -281,7 +287,8 @@ class LoadedModel:
         try:
             warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)
         except RuntimeError as error:
-            if not self.vision or self.settings.vision != "auto" or not is_out_of_memory(error):
+            has_optional_vision = self.vision is not None and self.settings.vision == "auto"
+            if not (has_optional_vision and is_out_of_memory(error)):
                 raise
             self._give_up_vision(error)
             warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)

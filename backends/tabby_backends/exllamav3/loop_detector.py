@@ -18,7 +18,8 @@ class LoopDetector:
             message = f"loop_detect_window must be 0, or more than {FEWEST_REPEATS}."
             raise ApiError(message, param="loop_detect_window")
         # A window that is longer than the reply could never fill, and would waste memory.
-        periods = np.arange(1, window // FEWEST_REPEATS + 1 if window < max_tokens else 1)
+        longest_period = window // FEWEST_REPEATS if window < max_tokens else 0
+        periods = np.arange(1, longest_period + 1)
         # A period is the length of a phrase. It fills the window once all the tokens after its first copy repeat.
         self._needed = window - periods
         self._recent = np.full(len(periods), -1)  # The newest token is first.

@@ -57,12 +57,15 @@ class MaskFilter(Filter):  # type: ignore[misc]
     def allowed(self, library_mask: Any) -> int | None:
         """Return the tokens that may come next, or None for all. If there are none, set `error` and return None."""
         allowed = self._permitted
-        if self._controller is not None and (mask := self._controller.mask()) is not None:
+        mask = None if self._controller is None else self._controller.mask()
+        if mask is not None:
             allowed &= int.from_bytes(mask, "little")
         if library_mask is not None:  # After a rewind, the library bans the tokens that led to a banned string.
             allowed &= _pack(library_mask.isfinite().cpu().numpy())
         if self._count < self._min_tokens:
-            allowed = allowed & ~self._stops or allowed  # A finished grammar allows only stop tokens.
+            without_stops = allowed & ~self._stops
+            if without_stops:  # A finished grammar allows only stop tokens.
+                allowed = without_stops
         if not allowed:
             self.error = ApiError(
                 "No token can come next: banned_tokens, allowed_tokens or banned_strings rule out all that is left."
@@ -73,7 +76,8 @@ class MaskFilter(Filter):  # type: ignore[misc]
     def feed(self, token: int) -> bool:
         """Record a sampled token, and return whether the job must end."""
         self._count += 1
-        if self._allowed is not None and not self._allowed >> token & 1:  # The sampler has gone outside its mask.
+        is_allowed = self._allowed is None or (self._allowed >> token) & 1
+        if not is_allowed:
             self.error = ApiError("The penalties and logit_bias leave no allowed token with any probability.")
         if self._controller is not None and self.error is None:
             self._controller.accept(token)
@@ -103,12 +107,13 @@ class MaskedSampler(Sampler):  # type: ignore[misc]
 
     def forward(self, logits: torch.Tensor, *rest: Any, logit_mask: Any = None) -> Any:
         allowed = self._mask_filter.allowed(logit_mask)
-        return self._sampler.forward(logits, *rest, logit_mask=None if allowed is None else self._mask(allowed, logits))
+        mask = None if allowed is None else self._mask(allowed, logits)
+        return self._sampler.forward(logits, *rest, logit_mask=mask)
 
     def _mask(self, allowed: int, logits: torch.Tensor) -> torch.Tensor | None:
         """Return the set on the logits' device, as the bits of 32-bit words. It is uploaded only if it has changed."""
         if allowed != self._uploaded:
-            words = -(-logits.shape[-1] // 32)
+            words = (logits.shape[-1] + 31) // 32
             if self._host_mask is None:
                 self._host_mask = torch.empty((1, words), dtype=torch.int32, pin_memory=logits.is_cuda)
             # The buffer is safe to overwrite: its last upload has finished, because that step's token was read back.
@@ -130,10 +135,11 @@ def _count_held_tokens(job: Any) -> None:
     checkpoint = job.checkpoint
     if checkpoint is None:
         return
-    held = job.held_tokens.torch()[0, len(checkpoint["held_tokens"]) :].tolist()
-    checkpoint["offset"] = len(held)
-    if held and held[0] not in checkpoint["explored_tokens"]:
-        checkpoint["explored_tokens"].append(held[0])
+    held_before = len(checkpoint["held_tokens"])
+    held_since = job.held_tokens.torch()[0, held_before:].tolist()
+    checkpoint["offset"] = len(held_since)
+    if held_since and held_since[0] not in checkpoint["explored_tokens"]:
+        checkpoint["explored_tokens"].append(held_since[0])
 
 
 def _token_set(token_ids: Iterable[int], size: int) -> int:

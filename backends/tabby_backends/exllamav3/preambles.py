@@ -42,18 +42,22 @@ class PreambleJob(Job):  # type: ignore[misc]
 
     def prefill(self, results: list[Any], chunk_size: int | None = None) -> None:
         """Read the next chunk of the prompt, but stop at the preamble's last whole page and take a checkpoint there."""
-        sequence, checkpoints = self.sequences[0], self.generator.recurrent_cache
-        pages = self.preamble_pages if checkpoints is not None and not sequence.prefill_complete else []
+        sequence = self.sequences[0]
+        checkpoints = self.generator.recurrent_cache
+        may_take_checkpoint = checkpoints is not None and not sequence.prefill_complete
+        pages = self.preamble_pages if may_take_checkpoint else []
         end = len(pages) * PAGE_SIZE
-        if (unread := end - sequence.kv_position) <= 0:
+        unread = end - sequence.kv_position
+        if unread <= 0:
             super().prefill(results, chunk_size)
             return
-        is_new = pages[-1] not in checkpoints  # One that is there already may have come from a rollback.
+        last_page = pages[-1]
+        had_checkpoint = last_page in checkpoints  # Such a one may have come from a rollback.
         super().prefill(results, min(unread, chunk_size or unread))
         if sequence.kv_position == end:
             self.maybe_stash_recurrent(checkpoints, PAGE_SIZE)
-            if is_new and pages[-1] in checkpoints:
-                checkpoints[pages[-1]][ENDS_PREAMBLE] = True
+            if not had_checkpoint and last_page in checkpoints:
+                checkpoints[last_page][ENDS_PREAMBLE] = True
 
 
 class PreambleDisk(DiskPageCache):  # type: ignore[misc]
@@ -106,15 +110,16 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         The methods above should have stopped any task that is not allowed. If one gets here, the library writes in a
         way that this class does not know, so all writing ends.
         """
+        kind = task[0]
         match task:
             case ("page", page, *_):
                 is_allowed = self.admits(page)
             case ("state", page, stashed, *_):
                 is_allowed = self._admits_checkpoint(page, stashed)
             case _:
-                is_allowed = task[0] in BOOKKEEPING
+                is_allowed = kind in BOOKKEEPING
         if is_allowed:
             super()._enqueue(task)
         elif not self.write_disabled:
             self.write_disabled = True
-            logger.warning("No more preambles are stored, because exllamav3 tried to write an unknown '%s'", task[0])
+            logger.warning("No more preambles are stored, because exllamav3 tried to write an unknown '%s'", kind)

@@ -34,8 +34,9 @@ class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
                 *_choice(sampling, tokenizer),
             ]
         )
+        uses_adaptive_p = _given(sampling.adaptive_target, 1.0) < 1
         # The library samples a whole draft ahead unless this is set, and adaptive-P would remember the rejected part.
-        self.reqs_past_ids: bool = self.reqs_past_ids or _given(sampling.adaptive_target, 1.0) < 1
+        self.reqs_past_ids: bool = self.reqs_past_ids or uses_adaptive_p
 
     def forward(self, logits: Any, sequence_ids: Any, *rest: Any, **options: Any) -> Any:
         if sequence_ids is not None:
@@ -72,10 +73,11 @@ def _choice(sampling: Sampling, tokenizer: Any) -> list[Any]:
     ]
     if sampling.xtc_probability:
         cuts.append(steps.SS_XTC(sampling.xtc_probability, _given(sampling.xtc_threshold, 0.1), tokenizer=tokenizer))
-    heat = steps.SS_Temperature(temperature)
+    scale = steps.SS_Temperature(temperature)
     target = _given(sampling.adaptive_target, 1.0)
-    draw = steps.SS_AdaptiveP(target, _given(sampling.adaptive_decay, 0.9)) if target < 1 else steps.SS_Sample()
-    return [*cuts, heat, draw] if sampling.temperature_last else [heat, *cuts, draw]
+    adaptive_decay = _given(sampling.adaptive_decay, 0.9)
+    draw = steps.SS_AdaptiveP(target, adaptive_decay) if target < 1 else steps.SS_Sample()
+    return [*cuts, scale, draw] if sampling.temperature_last else [scale, *cuts, draw]
 
 
 def _given(value: T | None, default: T) -> T:

@@ -54,8 +54,10 @@ class ServedJob:
         `search_seconds` is what the drafter may spend on each step while its searches find nothing.
         """
         self._has_moved = False
-        if forced := self._forced()[: min(room, FORCED_DRAFT_LENGTH)] if room and self._fast_forward else []:
-            return Outlook(self.mask(), forced)
+        if room and self._fast_forward:
+            forced = self._forced()[: min(room, FORCED_DRAFT_LENGTH)]
+            if forced:
+                return Outlook(self.mask(), forced)
         if self._job.max_tokens:
             room = min(room, self._job.max_tokens - len(self._generated) - 1)  # A pass samples a token past its draft.
         if room < 1 or not self._drafter.is_working:
@@ -90,7 +92,8 @@ class ServedJob:
     # The events from the model's side call the next five methods.
 
     def start(self, prompt_tokens: int) -> None:
-        self.has_started, self.output.prompt_tokens = True, prompt_tokens
+        self.has_started = True
+        self.output.prompt_tokens = prompt_tokens
         if self._job.on_start:
             self._job.on_start()
 
@@ -114,7 +117,8 @@ class ServedJob:
         self._undelivered.append(item)
         if isinstance(item, Chunk):
             self._generated += item.token_ids
-            self._has_moved |= bool(item.token_ids)
+            if item.token_ids:
+                self._has_moved = True
             return
         self.has_ended = True
         if isinstance(item, Done):

@@ -32,11 +32,13 @@ class ServerLink:
     def _coming_order(self) -> Order | None:
         """Return the order that answers the last report, unless it has been taken. This waits for the server."""
         if self._awaits_order:
-            self._order, self._awaits_order = self.questions.reply(), False
+            self._order = self.questions.reply()
+            self._awaits_order = False
         return self._order
 
     def take_order(self) -> Order | None:
-        order, self._order = self._coming_order(), None
+        order = self._coming_order()
+        self._order = None
         return order
 
     def mask_of(self, number: int) -> bytes | None:

@@ -124,8 +124,12 @@ def cache_bits(mode: str, key: str = "cache_mode") -> tuple[int, int] | None:
     spelled = mode.replace(" ", "").upper()
     if spelled == "FP16":
         return None
-    if re.fullmatch("Q[2-8]|[2-8],[2-8]", spelled):
-        return int(spelled.removeprefix("Q")[0]), int(spelled[-1])
+    if re.fullmatch("Q[2-8]", spelled):
+        bits = int(spelled.removeprefix("Q"))
+        return bits, bits
+    if re.fullmatch("[2-8],[2-8]", spelled):
+        key_bits, value_bits = spelled.split(",")
+        return int(key_bits), int(value_bits)
     raise ValueError(f"{key} is {mode!r}, and must be FP16, Q2 to Q8, or key and value bits from 2 to 8, such as 6,4")
 
 

@@ -90,8 +90,9 @@ class TieredGenerator(Generator):  # type: ignore[misc]
         self._refuse_tensor_parallel()
         layers = [layer for cache in self._caches for layer in cache.layers.values()]
         cache_bytes = sum(part.nbytes for layer in layers for part in layer.get_archive_tensors() if part is not None)
-        size = min(RAM_TIER_MEGABYTES * 1024**2, (free_memory() or 0) * SHARE_OF_FREE_MEMORY)
-        tier = cpu_cache.CPUPageCache(self._caches, min(size, TIMES_THE_CACHE * cache_bytes))
+        affordable = (free_memory() or 0) * SHARE_OF_FREE_MEMORY
+        size = min(RAM_TIER_MEGABYTES * 1024**2, affordable, TIMES_THE_CACHE * cache_bytes)
+        tier = cpu_cache.CPUPageCache(self._caches, size)
         if not tier.arena.pinned:  # A step would wait for each copy.
             tier.close()
             raise RuntimeError("the RAM for them cannot be locked")
