@@ -53,10 +53,13 @@ class _Change:
         if parts and self.parameter == "bias":
             self._require_shape(parts["up"].shape, base.shape)
             # lora_B's own bias is scaled like the product, by a factor that depends on the rank: lora_A's row count.
-            rank = len(self.files.tensors.get(f"{self.layer}.lora_A.weight", ())) or 1
+            down = self.files.tensors.get(f"{self.layer}.lora_A.weight", ())
+            rank = len(down) or 1
             adapted = adapted + self.files.factor(self.layer, rank) * parts["up"]
+        elif parts and transposed:
+            adapted = self._with_product(adapted.T, parts).T
         elif parts:
-            adapted = self._with_product(adapted.T, parts).T if transposed else self._with_product(adapted, parts)
+            adapted = self._with_product(adapted, parts)
         difference = (adapted - base) * self.files.adapter.scaling
         if not difference.isfinite().all():
             raise refusal(self.files.adapter, f"it gives {self.layer} weights that are infinite or not a number")
@@ -69,10 +72,11 @@ class _Change:
             needed = "lora_A, lora_B and DoRA's magnitudes" if self.files.config.use_dora else "lora_A and lora_B"
             raise refusal(self.files.adapter, f"its tensors for {self.layer} are not exactly {needed}")
         down, up = parts["down"], parts["up"].flatten(1)
-        if not len(down) == up.shape[1] > 0:
+        rank = len(down)
+        if rank == 0 or up.shape[1] != rank:
             raise refusal(self.files.adapter, f"lora_A and lora_B of {self.layer} are not of one rank")
         self._require_shape((len(up), *down.shape[1:]), weight.shape)
-        rows = torch.addmm(weight.flatten(1), up, down.flatten(1), alpha=self.files.factor(self.layer, len(down)))
+        rows = torch.addmm(weight.flatten(1), up, down.flatten(1), alpha=self.files.factor(self.layer, rank))
         if "magnitude" in parts:  # DoRA keeps each row's direction, and gives it a trained length.
             self._require_shape((parts["magnitude"].numel(),), (len(rows),))
             rows *= parts["magnitude"].reshape(-1, 1) / rows.norm(dim=1, keepdim=True)
@@ -91,11 +95,14 @@ def merge_adapters(model: Any, adapters: Sequence[AdapterFiles], *, text_only: b
     for files in adapters:
         for layer, change in _changes(model, files, text_only=text_only):
             changes[layer, change.parameter].append(change)
-    for (layer, name), own in changes.items():
-        old = _parameter(model, layer, own[0])
+    for (layer, name), parameter_changes in changes.items():
+        old = _parameter(model, layer, parameter_changes[0])
+        base = old.float()
         # These two kinds of layer have a row for each input, where a linear layer has one for each output.
-        base, transposed = old.float(), isinstance(layer, nn.Embedding | Conv1D)
-        merged = sum((change.difference(base, transposed=transposed) for change in own), base)
+        transposed = isinstance(layer, nn.Embedding | Conv1D)
+        merged = base
+        for change in parameter_changes:
+            merged = merged + change.difference(base, transposed=transposed)
         # The parameter is replaced and not overwritten, because tied embeddings share it with a layer that must stay.
         setattr(layer, name, nn.Parameter(merged.to(old.dtype).contiguous(), requires_grad=False))
 
@@ -108,9 +115,9 @@ def _changes(model: Any, files: AdapterFiles, *, text_only: bool) -> list[tuple[
         by_short_name[_short(name)].append(layer)
     changes = []
     for change in _grouped(files):
-        found = [layers[change.layer]] if change.layer in layers else by_short_name[_short(change.layer)]
-        if len(found) == 1:
-            changes.append((found[0], change))
+        candidates = [layers[change.layer]] if change.layer in layers else by_short_name[_short(change.layer)]
+        if len(candidates) == 1:
+            changes.append((candidates[0], change))
         elif not (text_only and _VISION_LAYER.search(change.layer)):
             raise refusal(files.adapter, f"it has tensors for {change.layer}, and the model has no such layer")
     if not changes:
@@ -119,15 +126,21 @@ def _changes(model: Any, files: AdapterFiles, *, text_only: bool) -> list[tuple[
 
 
 def _grouped(files: AdapterFiles) -> Iterator[_Change]:
-    """Gather an adapter's tensors by the parameter that they change. One of no known role replaces it whole."""
+    """Gather an adapter's tensors by the parameter that they change."""
     groups: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in files.tensors.items():
-        if ending := next((ending for ending in _ROLES if name.endswith(f".{ending}")), None):
-            layer, (parameter, role) = name.removesuffix(f".{ending}"), _ROLES[ending]
-        else:
-            (layer, _, parameter), role = name.rpartition("."), "whole"
+        layer, parameter, role = _parse_tensor_name(name)
         groups[layer, parameter][role] = tensor
     return (_Change(files, layer, parameter, parts) for (layer, parameter), parts in groups.items())
+
+
+def _parse_tensor_name(name: str) -> tuple[str, str, str]:
+    """Return a tensor's layer, parameter and role. One of no known role replaces the parameter whole."""
+    for ending, (parameter, role) in _ROLES.items():
+        if name.endswith(f".{ending}"):
+            return name.removesuffix(f".{ending}"), parameter, role
+    layer, _, parameter = name.rpartition(".")
+    return layer, parameter, "whole"
 
 
 def _short(name: str) -> tuple[str, ...]:

@@ -30,9 +30,11 @@ class LayerCache:
 
     def resized(self, keep: int, needed: int) -> "LayerCache":
         """Return a copy of the first `keep` tokens, with room for `needed` tokens in all."""
-        # `pad` takes the last axis first. This pads only the tokens' axis, up to a multiple of `BLOCK`.
-        spare = (0, 0, 0, needed + -needed % BLOCK - keep)
-        return LayerCache(*(torch.nn.functional.pad(held[:, :, :keep], spare) for held in (self.keys, self.values)))
+        room = (needed + BLOCK - 1) // BLOCK * BLOCK
+        padding = (0, 0, 0, room - keep)  # `pad` takes the last axis first, so this pads only the tokens' axis.
+        keys = torch.nn.functional.pad(self.keys[:, :, :keep], padding)
+        values = torch.nn.functional.pad(self.values[:, :, :keep], padding)
+        return LayerCache(keys, values)
 
 
 class Segment:
@@ -67,15 +69,18 @@ class Segment:
         memory.values.narrow(2, start, self.length).copy_(value)
         keys, values = memory.keys.narrow(2, 0, end), memory.values.narrow(2, 0, end)
         _, heads, _, width = query.shape
+        key_heads = key.shape[1]
         if self.length == 1:
             # Heads that share keys are treated as positions of one head, so that the keys are read only once.
-            grouped = query.reshape(1, key.shape[1], -1, width)
+            grouped = query.reshape(1, key_heads, -1, width)
             return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(1, 1, heads, -1)
         if self._is_on_cuda:
             # With `enable_gqa`, CUDA may fall back on a kernel that holds every score, which takes gigabytes. So the
             # heads that share keys become one row of a batch, and each gets a view of those keys.
-            grouped = query.reshape(key.shape[1], -1, self.length, width)
-            keys, values = (held.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for held in (keys, values))
+            grouped = query.reshape(key_heads, -1, self.length, width)
+            group_size = grouped.shape[1]
+            keys = keys.transpose(0, 1).expand(-1, group_size, -1, -1)
+            values = values.transpose(0, 1).expand(-1, group_size, -1, -1)
             attended = scaled_dot_product_attention(grouped, keys, values, self._mask, scale=scale)
             return attended.reshape(1, heads, self.length, -1).transpose(1, 2)
         return scaled_dot_product_attention(
@@ -96,9 +101,12 @@ class PackedPass:
         self._depth += 1
         if len(self._segments) == 1:
             return self._segments[0].attend(self._depth, query, key, value, scale).contiguous()
-        parts = (states.split_with_sizes(self._lengths, 2) for states in (query, key, value))
+        queries = query.split_with_sizes(self._lengths, 2)
+        keys = key.split_with_sizes(self._lengths, 2)
+        values = value.split_with_sizes(self._lengths, 2)
         results = [
-            segment.attend(self._depth, *states, scale) for segment, *states in zip(self._segments, *parts, strict=True)
+            segment.attend(self._depth, queries[index], keys[index], values[index], scale)
+            for index, segment in enumerate(self._segments)
         ]
         return torch.cat(results, 1)
 

@@ -40,7 +40,8 @@ class Pooling(Struct, frozen=True):
         file = module.file("config.json")
         if file not in source.files:
             raise SetupError(f"modules.json lists a pooling step, but {source.folder / file} is missing")
-        stated, flags = read_file(source, file, cls), read_file(source, file, JsonObject)
+        stated = read_file(source, file, cls)
+        flags = read_file(source, file, JsonObject)
         flagged = tuple(mode for flag, mode in _MODE_FLAGS.items() if flags.get(flag))
         return cls(stated.pooling_mode or flagged or "mean", stated.include_prompt)
 
@@ -53,15 +54,22 @@ class Pooling(Struct, frozen=True):
 def _pool(mode: Mode, tokens: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
     """Reduce [inputs, tokens, width] to [inputs, width], over each input's tokens from its start up to its end."""
     if mode in ("cls", "lasttoken"):
-        return tokens[torch.arange(len(tokens)), starts if mode == "cls" else ends - 1].float()
+        chosen = starts if mode == "cls" else ends - 1
+        return tokens[torch.arange(len(tokens)), chosen].float()
     positions = torch.arange(tokens.shape[1], device=tokens.device)
     is_pooled = (starts[:, None] <= positions) & (positions < ends[:, None])
-    tokens = tokens.float().masked_fill(~is_pooled[..., None], -torch.inf if mode == "max" else 0)
+    is_left_out = ~is_pooled[..., None]
     if mode == "max":
-        return tokens.amax(dim=1)
-    weights = (is_pooled * (positions + 1 if mode == "weightedmean" else 1)).float()
-    total = weights.sum(dim=1, keepdim=True)
-    return (weights[:, None] @ tokens)[:, 0] / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+        return tokens.float().masked_fill(is_left_out, -torch.inf).amax(dim=1)
+    tokens = tokens.float().masked_fill(is_left_out, 0)
+    weights = is_pooled.float()
+    if mode == "weightedmean":
+        weights = weights * (positions + 1)
+    weighted_sum = (weights[:, None] @ tokens)[:, 0]
+    total_weight = weights.sum(dim=1, keepdim=True)
+    if mode == "mean_sqrt_len_tokens":
+        return weighted_sum / total_weight.sqrt()
+    return weighted_sum / total_weight
 
 
 class _DenseConfig(Struct):
@@ -80,7 +88,8 @@ class _Dense(nn.Module):
         self.activation = activation_named(config.activation_function)
         self.residual: Layer | None = None
         if config.use_residual:
-            self.residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)
+            keeps_width = config.in_features == config.out_features
+            self.residual = nn.Identity() if keeps_width else nn.Linear(*sizes, bias=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
         output = self.activation(self.linear(vectors))
@@ -98,7 +107,8 @@ def read_layers(source: ModelSource, modules: Sequence[Module], device: torch.de
         config = module.file("config.json")
         match module.kind:
             case "Dense":
-                layers.append(_with_weights(_Dense(read_file(source, config, _DenseConfig)), source, module).to(device))
+                dense = _Dense(read_file(source, config, _DenseConfig))
+                layers.append(_with_weights(dense, source, module).to(device))
             case "LayerNorm":
                 layer = nn.Sequential()  # The file names its tensors norm.weight and norm.bias.
                 layer.add_module("norm", nn.LayerNorm(read_file(source, config, _LayerNormConfig).dimension))

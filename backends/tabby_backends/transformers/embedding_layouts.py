@@ -43,8 +43,9 @@ def input_builder(
     )
     # A model that sentence-transformers has saved says whether it uses its chat template. Any other does if it has one.
     has_template = tokenizer.chat_template and (not files.modules or "message" in files.inputs.modality_config)
-    options = (files.inputs.processing_kwargs or {}).get("chat_template", {})
-    options = {key: value for key, value in options.items() if isinstance(value, bool | str)} | {"tokenize": False}
+    stated_options = (files.inputs.processing_kwargs or {}).get("chat_template", {})
+    options: dict[str, Any] = {key: value for key, value in stated_options.items() if isinstance(value, bool | str)}
+    options["tokenize"] = False
     bare = _special_token_layout(full, ranks, has_types="token_type_ids" in tokenizer.model_input_names)
     layouts = {}
     for name, prompt in files.prompts.items():
@@ -52,7 +53,8 @@ def input_builder(
         if has_template and ranks:
             rendered = _render_pair(tokenizer, prompt, options, is_causal=is_causal)
         elif has_template:
-            rendered = _render(tokenizer, {"system": prompt, "user": placeholders()[0]}, options)
+            text_placeholder, _ = placeholders()
+            rendered = _render(tokenizer, {"system": prompt, "user": text_placeholder}, options)
         prefixed = structs.replace(bare, prefix=prompt, pools_prefix=pools_prompt)
         layouts[name] = vocabulary.template_layout(rendered) if rendered else prefixed
     return InputBuilder(vocabulary, layouts, length, lower_case=files.inputs.do_lower_case)
@@ -71,17 +73,23 @@ def _special_token_layout(tokenizer: tokenizers.Tokenizer, is_pair: bool, *, has
     example = tokenizer.encode("a", "b" if is_pair else None)
     markers: list[list[int]] = [[]]
     types: list[list[int]] = [[]]
-    for text, group in groupby(range(len(example)), example.sequence_ids.__getitem__):
-        if text is None:  # These tokens belong to neither text, so they are a marker.
+    text_of_token = example.sequence_ids
+    for text_number, group in groupby(range(len(example)), key=lambda position: text_of_token[position]):
+        if text_number is None:  # These tokens belong to neither text, so they are a marker.
             positions = list(group)
-            markers[-1], types[-1] = [example.ids[at] for at in positions], [example.type_ids[at] for at in positions]
+            markers[-1] = [example.ids[position] for position in positions]
+            types[-1] = [example.type_ids[position] for position in positions]
         else:
             markers.append([])
             types.append([])
-    if len(markers) != 2 + is_pair:
+    text_count = 2 if is_pair else 1
+    if len(markers) != text_count + 1:
         raise SetupError("the model's tokenizer does not keep the texts of an input apart")
     # BERT gives the document's tokens type 1. `second_from` counts the tokens between the texts that still have type 0.
-    return Layout(markers, second_from=types[1].count(0) if is_pair and has_types and 1 in example.type_ids else None)
+    if is_pair and has_types and 1 in example.type_ids:
+        _before, types_between_texts, _after = types
+        return Layout(markers, second_from=types_between_texts.count(0))
+    return Layout(markers, second_from=None)
 
 
 def _render_pair(tokenizer: Any, prompt: str, options: dict[str, Any], *, is_causal: bool) -> str | None:

@@ -62,7 +62,8 @@ class TorchEmbeddingModel(EmbeddingModel):
             self._packed = PackedEncoder(self._model) if packs else None
             self.limits = BatchLimits(batch_tokens, MOST_INPUTS, pads=not packs)
             # A trial pass makes a model that cannot run fail now, and not at the first request.
-            self.forward(self.prepare([Pair("a", "b") if settings.task == "rank" else "a"], ""))
+            trial_input: Pair | str = Pair("a", "b") if settings.task == "rank" else "a"
+            self.forward(self.prepare([trial_input], ""))
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
             logger.debug("Loading failed", exc_info=True)
             raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error
@@ -83,22 +84,26 @@ class TorchEmbeddingModel(EmbeddingModel):
 
     def _run_packed(self, encoder: PackedEncoder, items: Sequence[Item]) -> Tensor:
         assert self._pooling
-        bounds = torch.tensor([[[item.pooled_from], [len(item.ids)]] for item in items])
-        return torch.cat([self._pooling(tokens, *span) for tokens, span in zip(encoder(items), bounds, strict=True)])
+        # The pooling takes batches, so each item has a row of its own here, as a batch of one.
+        starts = torch.tensor([[item.pooled_from] for item in items])
+        ends = torch.tensor([[len(item.ids)] for item in items])
+        batches = zip(encoder(items), starts, ends, strict=True)
+        return torch.cat([self._pooling(tokens, start, end) for tokens, start, end in batches])
 
     def _run_padded(self, items: Sequence[Item]) -> Tensor:
         """Run the items as rows that are padded on the right, and return each one's pooled vector or its logits."""
         # Pooling leaves out the prompt before `pooled_from`. `second_from` is where a pair's document begins.
         bounds = [(item.pooled_from, len(item.ids), item.second_from or len(item.ids)) for item in items]
-        starts, ends, seconds = torch.tensor(bounds, device=self._device).T
-        ids = np.full((len(items), max(len(item.ids) for item in items)), self._padding, np.int64)
+        starts, ends, document_starts = torch.tensor(bounds, device=self._device).T
+        longest = max(len(item.ids) for item in items)
+        ids = np.full((len(items), longest), self._padding, np.int64)
         for row, item in zip(ids, items, strict=True):
             row[: len(item.ids)] = item.ids
-        positions = torch.arange(ids.shape[1], device=self._device)
+        positions = torch.arange(longest, device=self._device)
         mask = positions < ends[:, None]
         arguments = {"input_ids": torch.from_numpy(ids).to(self._device), "attention_mask": mask.long()}
         if items[0].second_from is not None:  # The model tells query and document apart by token types.
-            arguments["token_type_ids"] = (mask & (positions >= seconds[:, None])).long()
+            arguments["token_type_ids"] = (mask & (positions >= document_starts[:, None])).long()
 
         if self._pooling:
             return self._pooling(self._model(**arguments, **self._options).last_hidden_state, starts, ends)
@@ -109,15 +114,17 @@ class TorchEmbeddingModel(EmbeddingModel):
 
     def _score_verdict(self, verdict: _Verdict, arguments: dict[str, Tensor], ends: Tensor) -> Tensor:
         """Logits are computed only at the positions at which some input ends, since they take much memory."""
-        kept, where = torch.unique(ends - 1, return_inverse=True)
-        logits = self._model(**arguments, **self._options, logits_to_keep=kept).logits
-        last: Tensor = logits[torch.arange(len(ends)), where].float()
-        against = 0 if verdict.false_token_id is None else last[:, verdict.false_token_id]
-        return (last[:, verdict.true_token_id] - against)[:, None]
+        last_positions, column_of_input = torch.unique(ends - 1, return_inverse=True)
+        logits = self._model(**arguments, **self._options, logits_to_keep=last_positions).logits
+        last_logits: Tensor = logits[torch.arange(len(ends)), column_of_input].float()
+        yes = last_logits[:, verdict.true_token_id]
+        no = 0 if verdict.false_token_id is None else last_logits[:, verdict.false_token_id]
+        return (yes - no)[:, None]
 
     def _read(self, source: ModelSource, settings: TransformersSettings, progress: Progress) -> None:
         """Load the model with the head that its task needs, then the layers after it, then the input builder."""
-        files, ranks = SentenceFiles.read(source), settings.task == "rank"
+        files = SentenceFiles.read(source)
+        ranks = settings.task == "rank"
         is_causal = _architecture(source).endswith(("ForCausalLM", "LMHeadModel"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.folder, trust_remote_code=False, local_files_only=True
@@ -136,7 +143,8 @@ class TorchEmbeddingModel(EmbeddingModel):
             auto = transformers.AutoModelForCausalLM
             self._verdict = read_file(source, steps.pop(0).file("config.json"), _Verdict)
         elif is_causal:
-            auto, self._verdict = transformers.AutoModelForCausalLM, _yes_or_no(tokenizer)
+            auto = transformers.AutoModelForCausalLM
+            self._verdict = _yes_or_no(tokenizer)
         else:
             auto = transformers.AutoModelForSequenceClassification
         self._layers = read_layers(source, steps, self._device)
@@ -155,10 +163,11 @@ class TorchEmbeddingModel(EmbeddingModel):
             self._layers.append(lambda rows: rows[:, :dimensions])
         # `max_seq_len` overrides the length that the files state, but neither may exceed the model's positions.
         stated = files.inputs.max_seq_length or min(tokenizer.model_max_length, DEFAULT_TOKEN_LIMIT)
+        wanted_length = settings.max_seq_len or stated
         self.inputs = input_builder(
             tokenizer,
             files,
-            length=min(settings.max_seq_len or stated, _positions(model) or settings.max_seq_len or stated),
+            length=min(wanted_length, _positions(model) or wanted_length),
             size=model.get_input_embeddings().num_embeddings,
             ranks=ranks,
             is_causal=is_causal,
@@ -181,10 +190,14 @@ def _read_model(auto: Any, source: ModelSource, dtype: str, device: torch.device
 
 def _positions(model: Any) -> int | None:
     """Return the most tokens that the model can read. RoBERTa and its kin number them from their padding token on."""
-    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
-    return most - (0 if padding is None else padding + 1) if most and most > 0 else None
+    count: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if count is None or count <= 0:
+        return None
+    embeddings = getattr(model.base_model, "embeddings", None)
+    table = getattr(embeddings, "position_embeddings", None)
+    padding: int | None = getattr(table, "padding_idx", None)
+    first_position = 0 if padding is None else padding + 1
+    return count - first_position
 
 
 def _yes_or_no(tokenizer: Any) -> _Verdict:

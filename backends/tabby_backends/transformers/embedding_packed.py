@@ -58,9 +58,12 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each input. The signature is the one that transformers gives its attention functions."""
-    inputs = zip(*(states.split_with_sizes(input_lengths, 2) for states in (query, key, value)), strict=True)
-    attended = (scaled_dot_product_attention(queries, keys, values, scale=scaling) for queries, keys, values in inputs)
-    return torch.cat([one.transpose(1, 2) for one in attended], 1), None
+    queries, keys, values = (states.split_with_sizes(input_lengths, 2) for states in (query, key, value))
+    attended = [
+        scaled_dot_product_attention(input_query, input_key, input_value, scale=scaling).transpose(1, 2)
+        for input_query, input_key, input_value in zip(queries, keys, values, strict=True)
+    ]
+    return torch.cat(attended, 1), None
 
 
 AttentionInterface.register(ATTENTION, _attend)

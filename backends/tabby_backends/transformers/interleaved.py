@@ -37,9 +37,12 @@ class InterleavedRunner(TorchRunner[Any]):
         rows: list[Logits] = []
         for feed in feeds:
             self._stop_recording(feed.slot)
-            logits = [self._read(part) for part in self._parts(feed)]
+            logits_by_part = [self._read(part) for part in self._parts(feed)]
             if feed.wants_logits:
-                rows += list(torch.cat(logits[-feed.logit_rows :])[-feed.logit_rows :].float().cpu().numpy())
+                # Each part gives at least one row, so the wanted rows are among those of as many parts.
+                last_parts = logits_by_part[-feed.logit_rows :]
+                last_rows = torch.cat(last_parts)[-feed.logit_rows :]
+                rows += list(last_rows.float().cpu().numpy())
         return rows
 
     @torch.inference_mode()
@@ -63,8 +66,11 @@ class InterleavedRunner(TorchRunner[Any]):
         self._stop_recording(slot)
         cache = self.slots[slot]
         # The cache and its layers are saved as their attributes. `restore` gets the classes from the model.
-        own = {name: value for name, value in vars(cache).items() if name != "layers" and not isinstance(value, type)}
-        return self.dump(slot, [own, *map(vars, cache.layers)])
+        cache_attributes = {
+            name: value for name, value in vars(cache).items() if name != "layers" and not isinstance(value, type)
+        }
+        layer_attributes = [vars(layer) for layer in cache.layers]
+        return self.dump(slot, [cache_attributes, *layer_attributes])
 
     @torch.inference_mode()
     def restore(self, slot: int, state: bytes) -> None:
@@ -84,7 +90,8 @@ class InterleavedRunner(TorchRunner[Any]):
         if self._token_by_token and feed.position:
             cuts = range(end + 1)
         elif feed.logit_rows > 1 and not feed.position:  # Only a cache that exists can be told to record.
-            cuts = (0, end - feed.logit_rows + 1, end)  # So the draft follows in a call of its own.
+            draft_length = feed.logit_rows - 1
+            cuts = (0, end - draft_length, end)  # So the draft follows in a call of its own.
         return [
             Feed(
                 feed.slot, feed.position + start, feed.tokens[start:stop], wants_logits=True, logit_rows=feed.logit_rows

@@ -20,7 +20,8 @@ class LeanLayer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
-        self._width, self._scale = attention.head_dim, attention.scaling
+        self._width = attention.head_dim
+        self._scale = attention.scaling
         # The layer's projections are fused: `product.stacked` computes queries, keys and values in one product, and
         # likewise the gate and up projections. These are the numbers of query, key and value heads.
         self._heads = [width // self._width for width in attention.q_proj.product.widths]
@@ -43,14 +44,20 @@ class LeanLayer(nn.Module):
         """Compute attention and then the MLP, each added to its input. `hidden` is [1, tokens, width]."""
         project_in, project_out, widen, activate, narrow = self._steps
         cos, sin = position_embeddings
+        attention_norm, mlp_norm = self._norms
+        _query_heads, _key_heads, value_heads = self._heads
         length = hidden.shape[1]
-        heads = project_in(torch.rms_norm(hidden, *self._norms[0])).view(1, length, -1, self._width).transpose(1, 2)
+
+        projected = project_in(torch.rms_norm(hidden, *attention_norm))
+        heads = projected.view(1, length, -1, self._width).transpose(1, 2)
         # RoPE rotates all heads in one operation. The values must not be rotated, so they come from `heads`.
-        turned = torch.addcmul(heads * cos, heads.roll(self._width // 2, -1), sin * self._signs)
-        query, key, _values = turned.split_with_sizes(self._heads, 1)
-        attended = packed_pass.attend(query, key, heads[:, -self._heads[2] :], self._scale)
+        rotated = torch.addcmul(heads * cos, heads.roll(self._width // 2, -1), sin * self._signs)
+        query, key, _rotated_value = rotated.split_with_sizes(self._heads, 1)
+        value = heads[:, -value_heads:]
+        attended = packed_pass.attend(query, key, value, self._scale)
         hidden = project_out(attended.reshape(1, length, -1)).add_(hidden)
-        gate, up = widen(torch.rms_norm(hidden, *self._norms[1])).chunk(2, -1)
+
+        gate, up = widen(torch.rms_norm(hidden, *mlp_norm)).chunk(2, -1)
         result: Tensor = narrow(activate(gate).mul_(up)).add_(hidden)
         return result
 

@@ -120,13 +120,20 @@ def _replace_linear_layers(model: nn.Module, kind: type[HalfLinear | BlockedLine
     """Replace the layers a few at a time, so that the model is never in memory twice."""
     for parent in [module for module in model.modules() if type(module) is not nn.Linear]:
         for names in FUSED:
-            group = [getattr(parent, name, None) for name in names]
-            plain = [layer for layer in group if type(layer) is nn.Linear]
-            # A group is fused if all its layers are plain, take inputs of one width, and agree on having a bias.
-            if plain == group and len({(layer.in_features, layer.bias is None) for layer in plain}) == 1:
+            if _can_fuse(parent, names):
                 _pack(parent, names, kind)
         for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
             _pack(parent, (name,), kind)
+
+
+def _can_fuse(parent: nn.Module, names: tuple[str, ...]) -> bool:
+    """Return whether these layers are all plain, take inputs of one width, and agree on having a bias."""
+    layers: list[Any] = [getattr(parent, name, None) for name in names]
+    if any(type(layer) is not nn.Linear for layer in layers):
+        return False
+    input_widths = {layer.in_features for layer in layers}
+    has_bias = {layer.bias is not None for layer in layers}
+    return len(input_widths) == 1 and len(has_bias) == 1
 
 
 def _pack(parent: nn.Module, names: tuple[str, ...], kind: type[HalfLinear | BlockedLinear]) -> None:
@@ -138,6 +145,10 @@ def _pack(parent: nn.Module, names: tuple[str, ...], kind: type[HalfLinear | Blo
         return  # A bfloat16 weight can be too large for float16, and the layers then stay as they are.
     biases = [layer.bias.detach().to(dtype) for layer in layers if layer.bias is not None]
     packed = kind(weight, torch.cat(biases) if biases else None)
+    if len(names) == 1:
+        setattr(parent, names[0], packed)
+        return
     product = SharedProduct(packed, [layer.out_features for layer in layers])
     for index, name in enumerate(names):
-        setattr(parent, name, FusedLinear(product, index, biases[index] if biases else None) if names[1:] else packed)
+        bias = biases[index] if biases else None
+        setattr(parent, name, FusedLinear(product, index, bias))

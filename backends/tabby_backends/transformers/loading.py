@@ -91,7 +91,7 @@ def _build(
             weights_identity([source.folder / "config.json", *source.folder.glob("*.safetensors")]),
             (device.type, settings.dtype, str(model.dtype)),
             adapters_identity(source.adapters),
-            processor and processor.identity,
+            processor.identity if processor else None,
         )
     )
     progress(STEPS, STEPS)

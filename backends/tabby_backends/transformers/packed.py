@@ -41,20 +41,18 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
             for feed in feeds
         ]
         ends = accumulate(segment.length for segment in segments)
-        wanted = [
-            row
-            for feed, end in zip(feeds, ends, strict=True)
-            if feed.wants_logits
-            for row in range(end - feed.logit_rows, end)
-        ]
+        wanted_rows: list[int] = []
+        for feed, end in zip(feeds, ends, strict=True):
+            if feed.wants_logits:
+                wanted_rows += range(end - feed.logit_rows, end)
         result = self.model(
             **self.inputs(feeds),
             use_cache=False,  # The segments keep the keys and values.
-            logits_to_keep=torch.tensor(wanted or [0], device=self.torch_device),
+            logits_to_keep=torch.tensor(wanted_rows or [0], device=self.torch_device),
             packed_pass=PackedPass(segments),
         )
         self._lengths |= {feed.slot: feed.position + len(feed.tokens) for feed in feeds}
-        return list(result.logits[0, : len(wanted)].float().cpu().numpy())
+        return list(result.logits[0, : len(wanted_rows)].float().cpu().numpy())
 
     def truncate(self, slot: int, length: int) -> None:
         super().truncate(slot, length)

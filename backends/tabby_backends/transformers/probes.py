@@ -57,20 +57,24 @@ def interleaved_logit_rows(model: Any) -> int:
     runner = InterleavedRunner(model, SIZES)
     tokens = _tokens(runner)
     try:
-        # Slot 0 reads three tokens one by one. Slot 1 reads two of them and two wrong ones in one pass, takes the wrong
-        # ones back, and reads the third.
         runner.forward([Feed(slot, 0, tokens[:3], wants_logits=False) for slot in (0, 1)])
+        # Slot 0 reads the next three tokens one by one.
         expected = [runner.forward([Feed(0, index, [tokens[index]], wants_logits=True)])[0] for index in (3, 4, 5)]
-        actual = runner.forward([Feed(1, 3, [*tokens[3:5], *tokens[6:]], wants_logits=True, logit_rows=4)])[:2]
+        # Slot 1 reads two of them and two wrong ones in one pass, takes the wrong ones back, and reads the third.
+        right, wrong = tokens[3:5], tokens[6:]
+        draft_rows = runner.forward([Feed(1, 3, right + wrong, wants_logits=True, logit_rows=4)])
         runner.truncate(1, 5)
-        actual = [*actual, *runner.forward([Feed(1, 5, tokens[5:6], wants_logits=True)])]
+        rows_after_draft = runner.forward([Feed(1, 5, tokens[5:6], wants_logits=True)])
+        actual = [*draft_rows[: len(right)], *rows_after_draft]
         cache = runner.slots[1]
-        if not (cache.is_croppable and all(agree(model, *pair) for pair in zip(actual, expected, strict=True))):
+        if not cache.is_croppable:
+            return 1
+        if not all(agree(model, row, expected_row) for row, expected_row in zip(actual, expected, strict=True)):
             return 1
     except Exception as error:
         logger.debug("This model's cache cannot take a draft back: %r", error)
         return 1
-    is_recurrent = any(any(getattr(layer, "is_recurrent_states_initialized", {}).values()) for layer in cache.layers)
+    is_recurrent = any(_has_recurrent_state(layer) for layer in cache.layers)
     return RECURRENT_LOGIT_ROWS if is_recurrent else LOGIT_ROWS
 
 
@@ -99,6 +103,11 @@ def own_attention_restored(model: Any) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = own_attention
+
+
+def _has_recurrent_state(cache_layer: Any) -> bool:
+    initialized = getattr(cache_layer, "is_recurrent_states_initialized", {})
+    return any(initialized.values())
 
 
 def _has_length_dependent_rope(model: Any) -> bool:

@@ -81,13 +81,15 @@ def _load(source: ModelSource) -> Any:
     files = (source.folder / f"{name}_config.json" for name in ("processor", "preprocessor", "tokenizer"))
     names = [json.loads(file.read_bytes()).get("processor_class") for file in files if file.is_file()]
     names.append(PROCESSOR_MAPPING_NAMES.get(str(source.config.get("model_type"))))
-    kind = next(filter(None, map(processor_class_from_name, filter(None, names))), None)
-    if kind is None or "image_processor" not in kind.get_attributes():
+    classes = (processor_class_from_name(name) for name in names if name)
+    processor_class = next(filter(None, classes), None)
+    if processor_class is None or "image_processor" not in processor_class.get_attributes():
         raise ValueError("transformers has none for this model's images")
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-    if "video_processor" in kind.get_attributes():
-        kind, options["video_processor"] = without_video(kind), VideoProcessorMixin()
-    return kind.from_pretrained(source.folder, **options)
+    if "video_processor" in processor_class.get_attributes():
+        processor_class = without_video(processor_class)
+        options["video_processor"] = VideoProcessorMixin()
+    return processor_class.from_pretrained(source.folder, **options)
 
 
 def _placeholder(processor: Any) -> str:
@@ -98,21 +100,29 @@ def _placeholder(processor: Any) -> str:
         return token
 
     def render(*parts: dict[str, str]) -> str:
-        before, after = ({"type": "text", "text": text} for text in ("Qbefore", "Qafter"))
-        messages = [{"role": "user", "content": [before, *parts, after]}]
+        content = [{"type": "text", "text": "Qbefore"}, *parts, {"type": "text", "text": "Qafter"}]
+        messages = [{"role": "user", "content": content}]
         default = template["default"] if isinstance(template, dict) else template
         return str(processor.tokenizer.apply_chat_template(messages, chat_template=default, tokenize=False))
 
     try:
-        with_image, without = render({"type": "image"}), render()
+        with_image = render({"type": "image"})
+        without_image = render()
     except Exception:  # A template that knows only text can fail in any way on a list of parts.
         return token
-    # What stands between the two made-up words is the image. If it is elsewhere, it is where the renderings differ.
-    printed = with_image.partition("Qbefore")[2].rpartition("Qafter")[0]
+    # What stands between the two made-up words is the image.
+    _, _, from_image_on = with_image.partition("Qbefore")
+    printed, _, _ = from_image_on.rpartition("Qafter")
     if token not in printed:  # Some templates move the images to the start of the message, as LLaVA's does.
-        start = next((index for index, letter in enumerate(without) if with_image[index : index + 1] != letter), 0)
-        printed = with_image[start : start + len(with_image) - len(without)]
+        printed = _inserted_text(without_image, with_image)
     return printed if token in printed else token
+
+
+def _inserted_text(original: str, longer: str) -> str:
+    """Return the text that `longer` has gained, taken from where the two first differ, or else from its start."""
+    differences = (index for index, letter in enumerate(original) if longer[index : index + 1] != letter)
+    start = next(differences, 0)
+    return longer[start : start + len(longer) - len(original)]
 
 
 def _explanation(error: Exception) -> str:

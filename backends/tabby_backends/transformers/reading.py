@@ -25,11 +25,17 @@ def set_threads(threads: int | None) -> None:
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device()
     try:
         return torch.zeros(1, device=name.lower()).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise SetupError(f"device {name!r} cannot be used: {first_line(error)}") from error
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def read_config(source: ModelSource) -> Any:
@@ -67,8 +73,10 @@ def read_weights(
         ignore_mismatched_sizes=True,
     )
     # transformers fills such tensors with random numbers, and the model would then give nonsense.
-    names = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if unfit := sorted(name for name in names if not name.startswith(unused)):
+    missing = set(report["missing_keys"])
+    mismatched = {name for name, *_ in report["mismatched_keys"]}
+    unfit = sorted(name for name in missing | mismatched if not name.startswith(unused))
+    if unfit:
         raise ValueError(
             f"{len(unfit)} tensors are missing or not of the config's shape, such as {unfit[0]}; "
             "check the model's files and its `task`"

@@ -49,9 +49,12 @@ class TorchRunner(Runner, Generic[Memory]):
         """Return the model's inputs for the feeds laid end to end, as a batch of one row."""
         if feeds[0].media:
             return self._image_inputs(*feeds)
-        tokens = [token for feed in feeds for token in feed.tokens]
-        starts = [self._first_position(feed) for feed in feeds]
-        positions = [start + n for feed, start in zip(feeds, starts, strict=True) for n in range(len(feed.tokens))]
+        tokens: list[int] = []
+        positions: list[int] = []
+        for feed in feeds:
+            start = self._first_position(feed)
+            tokens.extend(feed.tokens)
+            positions.extend(range(start, start + len(feed.tokens)))
         both = torch.tensor([[tokens], [positions]], device=self.torch_device)  # one copy to the device
         return {"input_ids": both[0], "position_ids": both[1]}
 
@@ -77,7 +80,8 @@ class TorchRunner(Runner, Generic[Memory]):
     def close(self) -> None:
         if self._vision:
             self._vision.encoder.close()
-        model, self.model, self._vision = self.model, None, None
+        model, self.model = self.model, None
+        self._vision = None
         self.slots.clear()
         if model is not None:
             free_model(model)
@@ -85,10 +89,12 @@ class TorchRunner(Runner, Generic[Memory]):
     def _image_inputs(self, feed: Feed) -> dict[str, Any]:
         """Return the model's inputs for an image's feed, and note the positions that the image saves."""
         assert self._vision
-        image, length = self._vision.encoded(feed.media[0]), len(feed.tokens)
+        image = self._vision.encoded(feed.media[0])
         inputs = image.inputs(feed.position, self._first_position(feed), self.torch_device)
-        if image.span != length:
-            self._images.setdefault(feed.slot, []).append((feed.position + length, length - image.span))
+        end = feed.position + len(feed.tokens)
+        saved_positions = len(feed.tokens) - image.span
+        if saved_positions:
+            self._images.setdefault(feed.slot, []).append((end, saved_positions))
         return inputs
 
     def _first_position(self, feed: Feed) -> int:

@@ -49,7 +49,8 @@ def dump_state(state: object) -> bytes:
 def load_state(data: bytes, device: torch.device) -> Any:
     """Return what `dump_state` was given. Tensors that were not on the CPU go to `device`."""
     tensors = safetensors.torch.load(data)
-    return _build(json.loads(tensors.pop(_LAYOUT).numpy().tobytes()), tensors, device)
+    layout = json.loads(tensors.pop(_LAYOUT).numpy().tobytes())
+    return _build(layout, tensors, device)
 
 
 def _build(layout: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
@@ -58,7 +59,8 @@ def _build(layout: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
         case ["tensor", name, on_cpu]:
             return tensors[name] if on_cpu else tensors[name].to(device)
         case ["dtype", name]:
-            return {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}[name]
+            dtypes = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+            return dtypes[name]
         case ["device", is_cpu]:
             return torch.device("cpu") if is_cpu else device
         case ["list" | "tuple" as kind, items]:

@@ -45,7 +45,8 @@ class EncodedImage:
         """Return the model's inputs for this image, after that many tokens and at that position."""
         inputs = dict(self.further_inputs, position_ids=self.positions + position)
         # A mask that lets an image's tokens see each other, as in Gemma 3, looks up types by the place in the sequence.
-        inputs |= {name: nn.functional.pad(inputs[name], (tokens_before, 0)) for name in _TOKEN_TYPES & inputs.keys()}
+        for name in _TOKEN_TYPES & inputs.keys():
+            inputs[name] = nn.functional.pad(inputs[name], (tokens_before, 0))
         inputs, features = tree_map_only(Tensor, lambda tensor: tensor.to(device), (inputs, self.features))
         return {**inputs, "mm_encoder_outputs": {"image": self.output_class(**features)}}
 
@@ -81,7 +82,8 @@ class Vision:
     @torch.inference_mode()
     def _encode(self, media: Media) -> EncodedImage:
         """Run the vision tower on an image. `ImageEncoder` calls this on a thread of its own."""
-        base, inputs = self._model.base_model, self._processed.get(media.digest) or self._process(media.attachment)
+        base = self._model.base_model
+        inputs = self._processed.get(media.digest) or self._process(media.attachment)
         for_tower = _arguments_of(base.get_image_features, inputs)
         with ExitStack() as hooks:
             # The tower may pause before each of its modules, so that other streams get passes in between.

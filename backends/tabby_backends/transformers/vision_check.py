@@ -34,8 +34,10 @@ class VisionCheck:
     """
 
     def __init__(self, model: Any, processor: ImageProcessor) -> None:
-        attachment, processor = _noise(), processor.with_max_edge(EDGE)
-        self._model, self._vision = model, Vision(model, processor)
+        attachment = _noise()
+        processor = processor.with_max_edge(EDGE)
+        self._model = model
+        self._vision = Vision(model, processor)
         with _failure_means_no_vision(), torch.inference_mode():
             inputs = processor.process(processor.placeholder.join(TEXTS), [attachment.image()] * 2)
             self._feeds = _feeds(ids_of(inputs), self._vision.ids(attachment), attachment)
@@ -80,11 +82,13 @@ def _noise() -> Attachment:
 
 def _feeds(prompt: list[int], image_ids: list[int], attachment: Attachment) -> list[Feed]:
     """Cut the prompt at its two images, as the step loop would. A feed is the tokens of one pass, here in slot 0."""
-    length, digest = len(image_ids), hashlib.sha256(attachment.data).digest()
+    length = len(image_ids)
+    digest = hashlib.sha256(attachment.data).digest()
     starts = [start for start in range(1, len(prompt) - length) if prompt[start : start + length] == image_ids]
     if len(starts) != len(TEXTS) - 1:
         raise NoVisionError("the tokens that its processor gives an image depend on the rest of the prompt")
-    feeds, done = [], 0
+    feeds: list[Feed] = []
+    done = 0
     for start in starts:
         media = Media(attachment, start, length, digest)
         feeds += [
