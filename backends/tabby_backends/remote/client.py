@@ -47,8 +47,9 @@ class Client:
         self._tls = _tls_context() if url.scheme == "https" else True  # True is aiohttp's default
         self._origin = f"{url.scheme}://{url.netloc}"
         self._secrets = (self._key, url.netloc)
+        path = quote(url.path, safe="/%:@").rstrip("/")
         # This is the path of OpenAI's routes. It is "/v1" for a URL with no path, or with "/v1/chat/completions".
-        self.api = quote(url.path, safe="/%:@").rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
+        self.api = path.removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.root = self.api.removesuffix("/v1")  # where the routes are that OpenAI does not have
         self.url = self._origin + self.api
         self._headers = {"User-Agent": "tabby-core", "Accept-Encoding": "identity", "Content-Type": "application/json"}
@@ -63,7 +64,8 @@ class Client:
         settings = self._settings
         timeout = aiohttp.ClientTimeout(connect=settings.remote_connect_timeout, sock_read=settings.remote_read_timeout)
         connector = aiohttp.TCPConnector(force_close=True, ssl=self._tls)
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        method = "GET" if body is None else "POST"
+        data = None if body is None else msgspec.json.encode(body)
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers) as session,
@@ -152,7 +154,9 @@ def _parse_url(text: str | None) -> SplitResult:
     try:
         url = urlsplit((text or "").strip())
         # Reading a bad port raises `ValueError`, and so does encoding a bad host name.
-        valid = url.scheme in ("http", "https") and url.port != 0 and (url.hostname or "").encode("idna")
+        port = url.port
+        host = (url.hostname or "").encode("idna")
+        valid = url.scheme in ("http", "https") and port != 0 and bool(host)
     except ValueError:
         valid = False
     if not valid or " " in url.netloc:

@@ -7,7 +7,7 @@ model's folder give, so those are applied here.
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
@@ -59,6 +59,11 @@ class _SglangScore(Struct):
     meta_info: _Usage | None = None
 
 
+class _CutText(NamedTuple):
+    text: str
+    tokens: int
+
+
 class RemoteEmbeddingEngine(Engine):
     """A model that embeds or ranks on a remote engine. The backend makes it, and it runs on the event loop."""
 
@@ -80,12 +85,14 @@ class RemoteEmbeddingEngine(Engine):
 
     async def embed(self, inputs: Sequence[list[int] | str], prompt_name: str = "") -> list[Sequence[float]]:
         """Return a vector for each input, in a list that also has the token count and the indexes of the cut inputs."""
-        prefix, vectors, tokens = self._prefixes[prompt_name], list[Sequence[float]](), 0
+        prefix = self._prefixes[prompt_name]
+        vectors: list[Sequence[float]] = []
+        tokens = 0
         truncated: list[int] = []
         for start in range(0, len(inputs), INPUTS_PER_REQUEST):
             unprefixed = inputs[start : start + INPUTS_PER_REQUEST]
             whole = [prefix + one if isinstance(one, str) else one for one in unprefixed]
-            batch = await asyncio.to_thread(list, map(self._fit, whole))
+            batch = await asyncio.to_thread(self._fit_all, whole)
             truncated += (start + index for index, one in enumerate(batch) if len(one) < len(whole[index]))
             answer = await self._ask("embeddings", _Vectors, {"input": batch, "encoding_format": "float"})
             vectors += _in_order([(item.index, item.embedding) for item in answer.data], len(batch))
@@ -112,30 +119,34 @@ class RemoteEmbeddingEngine(Engine):
     def _adopt(self, identity: EngineIdentity) -> None:
         self.context_length = min(filter(None, (self._own_length, identity.context_length)), default=None)
 
-    def _fit(self, given: list[int] | str) -> list[int] | str:
-        """Cut a text that is too long, as sentence-transformers does. Ids stay whole, for the engine to refuse."""
-        return self._cut(given, self._room(is_pair=False))[0] if isinstance(given, str) else given
+    def _fit_all(self, inputs: Sequence[list[int] | str]) -> list[list[int] | str]:
+        """Cut each text that is too long, as sentence-transformers does. Ids stay whole, for the engine to refuse."""
+        return [self._cut(one, self._room(is_pair=False)).text if isinstance(one, str) else one for one in inputs]
 
     def _fit_pairs(self, query: str, documents: Sequence[str]) -> tuple[str, list[str]]:
         """Cut the documents to the room beside the query. A query may take half of the room, or more if it is free."""
         room = self._room(is_pair=True)
-        longest = max(self._cut(document, room)[1] for document in documents)
-        query, taken = self._cut(query, max(room // 2, room - longest))
-        return query, [self._cut(document, room - taken)[0] for document in documents]
+        longest = max(self._cut(document, room).tokens for document in documents)
+        cut_query = self._cut(query, max(room // 2, room - longest))
+        document_room = room - cut_query.tokens
+        return cut_query.text, [self._cut(document, document_room).text for document in documents]
 
     def _room(self, *, is_pair: bool) -> int:
         """Return how many tokens of text fit beside the special tokens. It is below 1 if the length is unknown."""
         markers = self._tokenizer.num_special_tokens_to_add(is_pair) if self._tokenizer else 0
         return (self.context_length or 0) - int(markers)
 
-    def _cut(self, text: str, room: int) -> tuple[str, int]:
+    def _cut(self, text: str, room: int) -> _CutText:
         """Return the start of the text that has at most `room` tokens, and how many it has. With no room, all stays."""
         if self._tokenizer is None or room < 1:
-            return text, 0
+            return _CutText(text, 0)
         text = text[: room * _LONGEST_TOKEN]
         # Unlike `encode`, this method releases the GIL. An offset is a token's start and end in the text.
         offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
-        return (text, len(offsets)) if len(offsets) <= room else (text[: offsets[room][0]].rstrip(), room)
+        if len(offsets) <= room:
+            return _CutText(text, len(offsets))
+        start_of_excess, _ = offsets[room]
+        return _CutText(text[:start_of_excess].rstrip(), room)
 
     async def _ask(self, route: str, shape: type[T], body: JsonObject) -> T:
         """Return the engine's answer at a route. A failure makes the monitor check the engine's health at once."""
@@ -155,8 +166,8 @@ class RemoteEmbeddingEngine(Engine):
         while True:
             try:
                 # The engine's own name for the model comes from the last poll, or from a new one if none has worked.
-                model = (self._monitor.identity or await self._monitor.look()).model
-                return await self._client.fetch(path, shape, body | {"model": model})
+                identity = self._monitor.identity or await self._monitor.look()
+                return await self._client.fetch(path, shape, body | {"model": identity.model})
             except DisconnectedError:
                 if retries == self._retries:
                     raise

@@ -121,7 +121,7 @@ class RemoteEngine(Engine):
         """Return ids that only keep the image's room. Each engine gets its own marker in their place."""
 
         async def count() -> int:
-            model = (self._monitor.identity or await self._monitor.look()).model
+            model = await self._model_name()
             return await self._route_for_images().count(attachment, model)
 
         return [0] * asyncio.run(count())
@@ -149,12 +149,14 @@ class RemoteEngine(Engine):
             self._slots = None
         elif self._slots is None or self._slots.size != identity.slots:
             self._slots = LlamaSlots(self._client, identity.slots)
-        route, self.why_no_vision = identity.vision.route, identity.vision.why_not
+        self.why_no_vision = identity.vision.why_not
+        route = identity.vision.route
         self._image_route = route(self._client, self._facts, self._writer) if route else None
         self.media_types = frozenset() if self.why_no_vision else IMAGE_TYPES
 
     def _set_batch_size(self, size: int | None) -> None:
-        self.max_batch_size, self.has_fixed_batch = size or 1, bool(size)
+        self.max_batch_size = size or 1
+        self.has_fixed_batch = bool(size)
 
     def _route_for_images(self) -> ImageRoute:
         if self._image_route is None or self.why_no_vision:
@@ -183,20 +185,25 @@ class RemoteEngine(Engine):
 
     async def _run(self, job: Job, delivery: _Delivery) -> Done:
         """Send the job, and retry only before its first token. A later try would contradict what the client has."""
-        output, retries, max_tokens = delivery.output, 0, job.max_tokens
+        output = delivery.output
+        max_tokens = job.max_tokens
+        retries = 0
         while True:
             reader = None
             try:
-                model = (self._monitor.identity or await self._monitor.look()).model
+                model = await self._model_name()
                 prompt = job.prompt if job.media else await self._encode(job.prompt, model)
-                max_tokens = self._clamp(max_tokens, None if isinstance(prompt, str) else len(prompt))
-                # The engine counts a text only at the end, which a reply that the server stops never reaches.
-                output.prompt_tokens = (
-                    len(prompt.encode()) // _BYTES_IN_A_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
-                )
+                if isinstance(prompt, str):
+                    max_tokens = self._clamp(max_tokens, prompt_tokens=None)
+                    # The engine counts a text only at the end, which a reply that the server stops never reaches.
+                    output.prompt_tokens = len(prompt.encode()) // _BYTES_IN_A_TOKEN + 1
+                else:
+                    max_tokens = self._clamp(max_tokens, prompt_tokens=len(prompt))
+                    output.prompt_tokens = len(prompt)
                 if job.constraint:  # a schema, pattern or grammar that the engine might ignore without a word
                     await self._engine_api.verify(job.constraint, partial(self._trial, job, model), job.cache_scope)
-                call = await self._call(job, self._engine_api.request(job, prompt, max_tokens) | {"model": model})
+                body = self._engine_api.request(job, prompt, max_tokens) | {"model": model}
+                call = await self._call(job, body)
                 stop_texts = self._engine_api.stop_texts(job)
                 reader = CompletionStreamReader(
                     job, stop_texts, output, self._client.refusal, delivery.accept, call.decode
@@ -220,13 +227,19 @@ class RemoteEngine(Engine):
                 await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries)
                 retries += 1
             except (RefusedRequestError, RemoteError) as error:
-                # `reader` is None if the failure came before the request with the grammar was sent.
-                if not (reader and job.grammar) or reader.tokens:
+                if reader is None:  # The failure came before the request with the grammar was sent.
+                    raise
+                if reader.tokens or not job.grammar:
                     raise
                 # The server checks the reply in any case, so a grammar that the engine refuses need not fail it.
                 logger.warning("A request is sent again without its grammar: %s", describe_for_log(error))
                 job = structs.replace(job, grammar=None)
                 self._monitor.doubt_grammar()
+
+    async def _model_name(self) -> str:
+        """Return the engine's own name for the model: from the last poll, or from a new one if none has worked."""
+        identity = self._monitor.identity or await self._monitor.look()
+        return identity.model
 
     def _lease(self, job: Job, prompt: list[int] | str) -> AbstractAsyncContextManager[Lease]:
         return self._slots.lease(job, prompt) if self._slots else nullcontext(Lease())
@@ -238,8 +251,10 @@ class RemoteEngine(Engine):
 
     async def _call(self, job: Job, body: JsonObject) -> Call:
         """Return the request for a job: to the engine's route for images if it needs that, or else to /completions."""
-        route = self._route_for_images() if job.media else self._image_route
-        if route and (job.media or route.serves_every_job):
+        if job.media:
+            return await self._route_for_images().call(job, body)
+        route = self._image_route
+        if route and route.serves_every_job:
             return await route.call(job, body)
         return Call(f"{self._client.api}/completions", body)
 
@@ -272,7 +287,10 @@ class RemoteEngine(Engine):
             # The first event accepts the job. If that is slow to come, a refusal is no longer waited for.
             patience = asyncio.get_running_loop().call_later(_SECONDS_FOR_LATE_REFUSAL, delivery.accept)
             try:
-                while (data := await response.content.readany()) and not feed(data):
+                while data := await response.content.readany():
+                    is_over = feed(data)
+                    if is_over:
+                        break
                     await delivery.output.room()  # This waits while our client is far behind.
             finally:
                 patience.cancel()

@@ -48,6 +48,11 @@ class EngineApi:
     def request(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
         """Return the body for /v1/completions. A subclass's `_own_fields` override these, and None removes a field."""
         sampling = job.sampling
+        bans = dict.fromkeys(sampling.banned_tokens or (), -100.0)
+        biases = (sampling.logit_bias or {}) | bans
+        min_tokens = min(sampling.min_tokens or 0, max_tokens) or None
+        if sampling.ban_eos_token:  # Their `ignore_eos` lets the stop token be written and goes on. This bans it.
+            min_tokens = max_tokens
         body = {
             "prompt": prompt,
             "max_tokens": max_tokens,
@@ -68,9 +73,8 @@ class EngineApi:
             "frequency_penalty": sampling.frequency_penalty or 0.0,
             "presence_penalty": sampling.presence_penalty or 0.0,
             "repetition_penalty": sampling.repetition_penalty or 1.0,
-            "logit_bias": (sampling.logit_bias or {}) | dict.fromkeys(sampling.banned_tokens or (), -100.0) or None,
-            # Their `ignore_eos` lets the stop token be written and goes on. This bans it.
-            "min_tokens": max_tokens if sampling.ban_eos_token else min(sampling.min_tokens or 0, max_tokens) or None,
+            "logit_bias": biases or None,
+            "min_tokens": min_tokens,
         } | self._own_fields(job, prompt, max_tokens)
         # A constraint is a schema, pattern or grammar for the answer. `job.grammar` is ours, for the whole reply.
         if job.constraint:
@@ -174,5 +178,6 @@ def _check_counts(body: JsonObject) -> None:
         ("allowed_token_ids", "allowed_tokens", "allowed_tokens", _MAX_LISTED_TOKENS),
         ("stop_token_ids", "stop", "stop", _MAX_STOP_TOKENS),
     ):
-        if (count := len(body.get(field) or ())) > limit:
+        count = len(body.get(field) or ())
+        if count > limit:
             raise ApiError(f"This model's engine takes at most {limit} tokens in {names}, not {count}.", param=param)

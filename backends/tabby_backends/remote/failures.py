@@ -11,10 +11,10 @@ from tabby_core.api import ApiError, ContextOverflowError, EngineError, JsonObje
 _MAX_QUOTED = 500
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|max_model_len|maximum (model|allowed) length", re.IGNORECASE)
 _LIMIT = re.compile(r"(?:(?:context|model|allowed) (?:length|size)(?: is| of)?(?: only)? \(?|max_model_len=)(\d+)")
-# The prompt's size is in group 2 or 3. Group 1 matches if that is only a lower bound, as in "at least 97 input tokens".
+# The prompt's size stands before or after the words. It may be only a lower bound, as in "at least 97 input tokens".
 _PROMPT = re.compile(
-    r"(at least )?(\d+) (?:input tokens|tokens from the input|in the messages|in your prompt)"
-    r"|(?:[Ii]nput|[Ii]nput length|request|prompt) \((?:length )?(\d+)"
+    r"(?P<is_bound>at least )?(?P<before>\d+) (?:input tokens|tokens from the input|in the messages|in your prompt)"
+    r"|(?:[Ii]nput|[Ii]nput length|request|prompt) \((?:length )?(?P<after>\d+)"
 )
 _ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}\b(:\d+)?|\[[\da-fA-F:]+\]:\d+|\b[a-zA-Z][\w.-]*:\d{2,5}\b")
 _TOKEN_IDS_REFUSED = (
@@ -57,8 +57,11 @@ class TooManyTokensError(ContextOverflowError):
 
     def shrink(self, max_tokens: int) -> int:
         """Return the `max_tokens` to ask for next. It is always smaller, and is 0 if there is no room."""
-        room = self.limit - (self.prompt_tokens or 0) if self.limit else max_tokens
-        return room if room < max_tokens else max_tokens // 2
+        if self.limit:
+            room = self.limit - (self.prompt_tokens or 0)
+            if room < max_tokens:
+                return room
+        return max_tokens // 2
 
 
 def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
@@ -70,7 +73,8 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     logged = " ".join(message[:_MAX_QUOTED].split())
     message = _ADDRESS.sub("***", logged)
     code = str(fields.get("code"))
-    status = status or (int(code) if re.fullmatch(r"[45]\d\d", code) else 500)
+    if not status:
+        status = int(code) if re.fullmatch(r"[45]\d\d", code) else 500
 
     if status in (401, 403):
         return EngineError(f"The remote engine refused the server's remote_api_key (HTTP {status}).", status=502)
@@ -88,8 +92,8 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     if status in (502, 503):
         return DisconnectedError(f"The remote engine is not available (HTTP {status}).", status, logged)
     advice = "Check remote_url and remote_model." if status < 500 else "The server's log has its message."
-    own_status = 504 if status in (408, 504) else 502
-    return RemoteError(f"The remote engine failed (HTTP {status}). {advice}", own_status, logged)
+    status_for_client = 504 if status in (408, 504) else 502
+    return RemoteError(f"The remote engine failed (HTTP {status}). {advice}", status_for_client, logged)
 
 
 def describe_for_log(error: ApiError) -> str:
@@ -119,9 +123,15 @@ def _overflow(message: str, fields: JsonObject) -> ContextOverflowError:
     match fields:
         case {"n_prompt_tokens": int(count), "n_ctx": int(size)}:
             return ContextOverflowError(count, size)
-    limit = int(found[1]) if (found := _LIMIT.search(message)) else None
-    found = _PROMPT.search(message)
-    at_least = int(found[2] or found[3]) if found else 0
-    prompt_tokens = at_least if found and not found[1] else None
-    may_fit = _BLAMES_OUTPUT.search(message) and (limit is None or at_least < limit)
-    return (TooManyTokensError if may_fit else ContextOverflowError)(prompt_tokens, limit)
+    limit_match = _LIMIT.search(message)
+    limit = int(limit_match[1]) if limit_match else None
+    least_prompt_tokens = 0
+    prompt_tokens = None
+    if prompt_match := _PROMPT.search(message):
+        least_prompt_tokens = int(prompt_match["before"] or prompt_match["after"])
+        if not prompt_match["is_bound"]:
+            prompt_tokens = least_prompt_tokens
+    prompt_may_fit = limit is None or least_prompt_tokens < limit
+    if prompt_may_fit and _BLAMES_OUTPUT.search(message):
+        return TooManyTokensError(prompt_tokens, limit)
+    return ContextOverflowError(prompt_tokens, limit)

@@ -48,10 +48,12 @@ def image_file(attachment: Attachment) -> ImageFile:
         is_plain = given.format in ("PNG", "JPEG") and given.mode == "RGB" and "transparency" not in given.info
         if is_plain and _is_upright(given) and min(given.size) * _WIDEST_RATIO >= max(given.size):
             return ImageFile(f"image/{given.format}".lower(), base64.b64encode(attachment.data).decode())
-    image, file = attachment.image(), io.BytesIO()
+    image = attachment.image()
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     least = max(image.size) // _WIDEST_RATIO  # A side that is thinner than this is stretched.
-    image.resize((max(image.width, least), max(image.height, least))).save(file, "PNG", compress_level=1)
+    stretched = image.resize((max(image.width, least), max(image.height, least)))
+    file = io.BytesIO()
+    stretched.save(file, "PNG", compress_level=1)
     return ImageFile("image/png", base64.b64encode(file.getvalue()).decode())
 
 

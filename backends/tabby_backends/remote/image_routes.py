@@ -95,14 +95,14 @@ class LlamaServerImages(ImageRoute):
         # A job without images comes here too, and keeps its prompt as it is.
         if job.media:
             props = await client.fetch(f"{client.root}/props", _Props) or _Props()
-            text, bos = await self._text(job, props.media_marker), self._facts.named_tokens.get("bos_token", "")
+            text = await self._text(job, props.media_marker)
             # llama-server adds a BOS token to such a prompt if it adds one to an empty text, so ours would be a second.
             if await client.tokenize({"content": "", "add_special": True}):
-                text = text.removeprefix(bos)
+                text = text.removeprefix(self._facts.named_tokens.get("bos_token", ""))
             images = [file.data for file in await _files(job)]
             body = body | {"prompt": {"prompt_string": text, "multimodal_data": images}}
-        own = {"n_predict": body["max_tokens"], "n_probs": body.get("logprobs", 0)}
-        return Call(f"{client.root}/completion", body | own, decode_llama_server_event)
+        route_fields = {"n_predict": body["max_tokens"], "n_probs": body.get("logprobs", 0)}
+        return Call(f"{client.root}/completion", body | route_fields, decode_llama_server_event)
 
     async def count(self, attachment: Attachment, model: str) -> int:
         """Have llama-server count a message with and without the image, which does not encode the image.
@@ -111,7 +111,8 @@ class LlamaServerImages(ImageRoute):
         """
         file = await read_image_file(attachment)
         image = {"type": "image_url", "image_url": {"url": file.url}}
-        words, counts = {"type": "text", "text": "a"}, []
+        words = {"type": "text", "text": "a"}
+        counts = []
         for content in ([words, image], [words]):
             body = {"model": model, "messages": [{"role": "user", "content": content}]}
             try:
@@ -119,7 +120,8 @@ class LlamaServerImages(ImageRoute):
             except ApiError:  # The engine's own chat template may fail, and the request itself does not need it.
                 return 1
             counts.append(answer.input_tokens if answer else 0)
-        return max(1, counts[0] - counts[1])
+        with_image, without_image = counts
+        return max(1, with_image - without_image)
 
 
 class VllmImages(ImageRoute):
@@ -141,14 +143,14 @@ class VllmImages(ImageRoute):
         sampling = {key: value for key, value in body.items() if key not in _NOT_SAMPLING}
         if "response_format" in body:
             sampling["structured_outputs"] = {"json": _schema(body)}
-        own = {
+        route_fields = {
             "token_ids": await self._ids(job, body),
             "content_parts": [{"type": "image_url", "url": file.url} for file in await _files(job)],
             "sampling_params": sampling,
             "output_mode": "text",
         }
         kept = {key: body[key] for key in ("model", "stream", "stream_options", "cache_salt") if key in body}
-        return Call(self._client.root + self._PATH, kept | own)
+        return Call(self._client.root + self._PATH, kept | route_fields)
 
     async def _ids(self, job: Job, body: JsonObject) -> list[int]:
         """Return the prompt's token ids, with the model's placeholder once in each image's place."""
@@ -161,8 +163,11 @@ class VllmImages(ImageRoute):
                 "The remote engine has no /tokenize, so images need the model's tokenizer.json.", status=502
             )
         placeholder = await asyncio.to_thread(self._writer.encode, self._facts.image_placeholder)
-        first, *others = between_images(job.prompt, job.media)
-        return first + [token for part in others for token in (*placeholder, *part)]
+        before_images, *after_each_image = between_images(job.prompt, job.media)
+        prompt = list(before_images)
+        for part in after_each_image:
+            prompt += placeholder + part
+        return prompt
 
 
 class _ModelInfo(Struct):
@@ -187,21 +192,22 @@ class SglangImages(ImageRoute):
         """This route takes the sampling fields in an object of their own, and has other names for some."""
         info = await self._client.fetch(f"{self._client.root}/server_info", _ServerInfo) or _ServerInfo()
         renamed = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-        sampling = {renamed.get(key, key): body[key] for key in body if key not in {*_NOT_SAMPLING, "logprobs"}}
+        left_out = _NOT_SAMPLING | {"logprobs"}
+        sampling = {renamed.get(key, key): value for key, value in body.items() if key not in left_out}
         if "response_format" in body:
             sampling["json_schema"] = json.dumps(_schema(body))
-        own = {
+        route_fields = {
             "text": await self._text(job, self._facts.image_placeholder),
             "image_data": [file.url for file in await _files(job)],
             "sampling_params": sampling,
             "stream": True,
         }
         if job.cache_scope:  # older releases know only the second name on this route
-            own |= {"cache_salt": job.cache_scope, "extra_key": job.cache_scope}
+            route_fields |= {"cache_salt": job.cache_scope, "extra_key": job.cache_scope}
         if job.logprobs is not None:
-            own |= {"return_logprob": True, "return_text_in_logprobs": True, "top_logprobs_num": job.logprobs}
+            route_fields |= {"return_logprob": True, "return_text_in_logprobs": True, "top_logprobs_num": job.logprobs}
         decode = SglangEventDecoder(repeats=not info.incremental_streaming_output)
-        return Call(f"{self._client.root}/generate", own, decode)
+        return Call(f"{self._client.root}/generate", route_fields, decode)
 
 
 IMAGE_ROUTES: dict[str, type[ImageRoute]] = {

@@ -66,7 +66,8 @@ class LlamaServer(EngineApi):
         if constraint.kind == "grammar":  # it might allow the bait, so it gets a new first rule
             fields = {"grammar": 'root ::= "a" root0\n' + _ROOT.sub("root0", str(constraint.value))}
         trial = {"prompt": "a", "max_tokens": 1, "temperature": 0, "logit_bias": [[_BAIT, 1000]]}
-        if (await complete(trial | fields)).strip() == _BAIT:
+        first_token = await complete(trial | fields)
+        if first_token.strip() == _BAIT:
             raise ApiError(f"This model's remote engine ({self.name}) cannot compile the {constraint.kind}.")
         self._enforced.append(digest)
 
@@ -76,16 +77,23 @@ class LlamaServer(EngineApi):
         whole_length = len(prompt) + max_tokens  # as a penalty's range, this covers the whole sequence
         truncation = ["top_k", "top_p", "min_p", "typ_p", "xtc"]
         order = [*truncation, "temperature"] if sampling.temperature_last else ["temperature", *truncation]
-        banned = [*(sampling.banned_tokens or ()), *(job.stop_token_ids if sampling.ban_eos_token else ())]
+        banned = list(sampling.banned_tokens or ())
+        if sampling.ban_eos_token:
+            banned += job.stop_token_ids
         # llama-server aborts if a grammar and the bans leave no token, so under a grammar a ban is only a strong bias.
         has_grammar = bool(job.grammar or job.constraint)
+        ban = _LOWEST_BIAS if has_grammar else False  # A bias of False is an outright ban.
         biases = {token: max(bias, _LOWEST_BIAS) for token, bias in (sampling.logit_bias or {}).items()}
+        biases |= dict.fromkeys(banned, ban)
         stop_texts = self.stop_texts(job)
         needs_ids = len(stop_texts) < len(job.stop_token_ids)  # the other stop tokens show only in the logprobs
+        logprobs = None
+        if job.logprobs is not None or needs_ids:
+            logprobs = job.logprobs or 1  # 0 would mean none
         return {
             # llama-server leaves a special token out of the text unless it is listed here.
             "preserved_tokens": sorted(stop_texts.union(job.keep_tokens or ())),
-            "logprobs": None if job.logprobs is None and not needs_ids else job.logprobs or 1,  # 0 would mean none
+            "logprobs": logprobs,
             "cache_salt": None,  # it has none, so `LlamaSlots` keeps scopes apart
             "return_progress": True,  # events during prefill, which keep the read timeout away
             "samplers": ["penalties", "dry", *order],
@@ -94,8 +102,7 @@ class LlamaServer(EngineApi):
             "seed": None if sampling.seed is None else sampling.seed % (2**32 - 1),  # 2**32 - 1 means random
             "repeat_penalty": sampling.repetition_penalty or 1.0,
             "repeat_last_n": min(sampling.penalty_range or whole_length, whole_length),
-            # A bias of False is an outright ban.
-            "logit_bias": biases | dict.fromkeys(banned, _LOWEST_BIAS if has_grammar else False) or None,
+            "logit_bias": biases or None,
             "ignore_eos": bool(sampling.ban_eos_token) and not has_grammar,
             "dry_multiplier": sampling.dry_multiplier or 0.0,
             "dry_base": sampling.dry_base,

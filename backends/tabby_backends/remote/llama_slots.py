@@ -9,7 +9,7 @@ since that would leak.
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
@@ -49,8 +49,7 @@ class _Slot:
         """Return how many of this slot's tokens the engine may reuse, without a look at its other prompts."""
         if scope != self.scope:
             return 0
-        # This is the length of the common prefix: the first index at which the prompts differ.
-        common = next(compress(count(), map(ne, self.prompt, prompt)), min(len(self.prompt), len(prompt)))
+        common = _common_prefix_length(self.prompt, prompt)
         least = max(_LEAST_SHARE_OF_SLOT * (len(self.prompt) + self.generated), _LEAST_SHARE_OF_PROMPT * len(prompt))
         return common if common >= least else 0
 
@@ -90,10 +89,14 @@ class LlamaSlots:
     @asynccontextmanager
     async def _own_slot(self, job: Job, prompt: list[int] | str) -> AsyncIterator[Lease]:
         """Take the free slot of which the job can reuse the most, or else the one that was used longest ago."""
-        scope, tokens = job.cache_scope, _with_images(job, prompt)
-        common, slot = max(((one.reusable(scope, tokens), one) for one in self._free), key=lambda pair: pair[0])
+        scope = job.cache_scope
+        tokens = _with_images(job, prompt)
+        reusable_counts = [free_slot.reusable(scope, tokens) for free_slot in self._free]
+        most_reusable = max(reusable_counts)
+        slot = self._free[reusable_counts.index(most_reusable)]
         # An unplaced request may be filling this slot with another scope's prompt, so nothing is reused while one runs.
-        lease = Lease({"id_slot": slot.number, "cache_prompt": bool(common) and not self._unplaced})
+        may_reuse = most_reusable > 0 and not self._unplaced
+        lease = Lease({"id_slot": slot.number, "cache_prompt": may_reuse})
         self._free.remove(slot)
         slot.scope, slot.prompt = scope, tokens
         try:
@@ -115,10 +118,20 @@ class LlamaSlots:
         return self._scopes == {scope}
 
     async def _is_unused(self) -> bool:
-        with suppress(ApiError):
-            states = await self._client.fetch(f"{self._client.root}/slots", list[_SlotState]) if self.size else None
-            return bool(states) and all(state.id_task < 0 for state in states or ())
-        return False
+        if not self.size:
+            return False
+        try:
+            states = await self._client.fetch(f"{self._client.root}/slots", list[_SlotState])
+        except ApiError:
+            return False
+        if not states:
+            return False
+        return all(state.id_task < 0 for state in states)
+
+
+def _common_prefix_length(first: Prompt, second: Prompt) -> int:
+    differing_indexes = compress(count(), map(ne, first, second))
+    return next(differing_indexes, min(len(first), len(second)))
 
 
 def _with_images(job: Job, prompt: list[int] | str) -> Prompt:

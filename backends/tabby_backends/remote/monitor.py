@@ -137,13 +137,15 @@ class EngineMonitor:
                 return self.identity
             if error.message != self.fault and not self._stopped:
                 logger.warning("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
-            self.fault, self._knows_grammar = error.message, False
+            self.fault = error.message
+            self._knows_grammar = False
             raise
         identity = structs.replace(identity, grammar_syntax=await self._grammar_syntax(identity))
         if identity != self.identity or self.fault:
             self._report(identity)
             self._on_identity(identity)
-        self.identity, self.fault = identity, None
+        self.identity = identity
+        self.fault = None
         return identity
 
     def _poll(self) -> None:
@@ -178,40 +180,39 @@ class EngineMonitor:
         self._cannot_generate = True
         async with self._in_time("generate a token", 3 * self._settings.remote_connect_timeout):
             await probes.check_generation(self._client, identity.engine_api, identity.model)
-        self._cannot_generate, self.generated_at = False, time.monotonic()
+        self._cannot_generate = False
+        self.generated_at = time.monotonic()
 
     async def _grammar_syntax(self, seen: EngineIdentity) -> GrammarSyntax | None:
         """Return the syntax in which the engine takes grammars, if any: as configured, as known, or by a trial."""
-        setting, known = self._settings.remote_grammar, self.identity
+        setting = self._settings.remote_grammar
+        previous = self.identity
         if not self._generates:
             return None
         if setting != "auto":
             return None if setting == "none" else setting
-        if known and self._knows_grammar and known.engine_api is seen.engine_api:
-            return known.grammar_syntax
+        if previous and self._knows_grammar and previous.engine_api is seen.engine_api:
+            return previous.grammar_syntax
         try:
             async with self._in_time("try a grammar", 3 * self._settings.remote_connect_timeout):
                 syntax = await probes.find_grammar_syntax(self._client, seen.engine_api, seen.model)
         except ApiError as error:  # the engine may only be busy, so the next poll tries again
             logger.debug("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
-            return known.grammar_syntax if known else None
+            return previous.grammar_syntax if previous else None
         self._knows_grammar = True
         return syntax
 
     def _report(self, identity: EngineIdentity) -> None:
-        found = f"{self._name} at {self._client.url} is {identity.model} ({identity.engine_api.name})"
+        description = f"{self._name} at {self._client.url} is {identity.model} ({identity.engine_api.name})"
         if not self._generates:
-            logger.info("%s.", found)
+            logger.info("%s.", description)
             return
-        syntax = {"gbnf": "GBNF", "lark": "Lark", None: ""}[identity.grammar_syntax]
-        grammars = f"Replies are held to grammars in {syntax}" if syntax else "Replies are checked, but get no grammar"
-        logger.log(
-            logging.INFO if syntax else logging.WARNING,
-            "%s. %s (remote_grammar: %s).",
-            found,
-            grammars,
-            self._settings.remote_grammar,
-        )
+        setting = self._settings.remote_grammar
+        if identity.grammar_syntax is None:
+            logger.warning("%s. Replies are checked, but get no grammar (remote_grammar: %s).", description, setting)
+        else:
+            syntax = {"gbnf": "GBNF", "lark": "Lark"}[identity.grammar_syntax]
+            logger.info("%s. Replies are held to grammars in %s (remote_grammar: %s).", description, syntax, setting)
 
     @staticmethod
     @asynccontextmanager
@@ -229,21 +230,32 @@ class EngineMonitor:
         if not (cards and cards.data):
             raise EngineError(f"The remote engine lists no model at {client.api}/models. Check remote_url.", status=502)
         card = self._choose(cards.data)
-        by_name = (kind for kind in _ENGINE_APIS if kind.name == settings.remote_engine)
-        by_owner = (kind for kind in _ENGINE_APIS if kind.owner == card.owned_by)
-        engine_api: type[EngineApi] = next(by_name, None) or next(by_owner, UnknownEngine)
+        engine_api = self._engine_api_for(card)
         model = settings.remote_model or card.id
         if engine_api is Vllm and model != card.id:  # the other engines answer to any name
             raise _no_such_model(cards.data)
 
-        context_length, slots = card.max_model_len, None
+        context_length = card.max_model_len
+        slots = None
         # llama-server lists its models to anyone, so only this route shows that the key is right.
         # Its /props also gives the sizes of its slots, which are those of our model only if it serves no other.
-        asks_props = engine_api is LlamaServer and len(cards.data) == 1
-        if asks_props and (props := await client.fetch(f"{client.root}/props", _Props)):
-            context_length, slots = props.default_generation_settings.n_ctx, props.total_slots
+        if engine_api is LlamaServer and len(cards.data) == 1:
+            props = await client.fetch(f"{client.root}/props", _Props)
+            if props:
+                context_length = props.default_generation_settings.n_ctx
+                slots = props.total_slots
         vision = await self._vision(engine_api, cards)
         return EngineIdentity(engine_api, model, context_length or None, vision=vision, slots=slots)
+
+    def _engine_api_for(self, card: _Card) -> type[EngineApi]:
+        """Return the kind of engine that the config names, or else the one that the card's owner shows."""
+        for engine_api in _ENGINE_APIS:
+            if engine_api.name == self._settings.remote_engine:
+                return engine_api
+        for engine_api in _ENGINE_APIS:
+            if engine_api.owner == card.owned_by:
+                return engine_api
+        return UnknownEngine
 
     async def _vision(self, engine_api: type[EngineApi], cards: _Cards) -> Vision:
         """Return whether the engine reads images, and by which route."""
@@ -261,13 +273,18 @@ class EngineMonitor:
             return self.identity.vision if self.identity else _REFUSED_QUESTION
 
     def _choose(self, cards: list[_Card]) -> _Card:
-        wanted = self._settings.remote_model
         for card in cards:
-            if (card.id == wanted) if wanted else (card.id.rpartition("/")[2].lower() == self._name.lower()):
+            if self._is_our_model(card):
                 return card
         if len(cards) > 1:
             raise _no_such_model(cards)
         return cards[0]
+
+    def _is_our_model(self, card: _Card) -> bool:
+        if self._settings.remote_model:
+            return card.id == self._settings.remote_model
+        _, _, last_part = card.id.rpartition("/")
+        return last_part.lower() == self._name.lower()
 
 
 def _no_such_model(cards: list[_Card]) -> EngineError:

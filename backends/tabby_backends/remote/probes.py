@@ -43,7 +43,8 @@ async def find_grammar_syntax(client: Client, engine_api: type[EngineApi], model
             raise
         except (RefusedRequestError, RemoteError):
             continue
-        return syntax if text.strip() and _ANSWER.startswith(text.strip()) else None
+        token = text.strip()
+        return syntax if token and _ANSWER.startswith(token) else None
     return None
 
 

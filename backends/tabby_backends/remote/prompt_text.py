@@ -28,7 +28,7 @@ class PromptWriter:
         self._folder = folder
         self._added = {token.id: text for text, token in facts.added_tokens.items()}
         # Whitespace is left alone, and a token of one character has no inside for the zero-width space.
-        self._control = [text for text in facts.added_tokens if text.strip()[1:]]
+        self._control = [text for text in facts.added_tokens if len(text.strip()) > 1]
 
     def text(self, job: Job, marker: str) -> str:
         """Return the prompt with `marker` in each image's place, and nowhere else."""
@@ -44,11 +44,12 @@ class PromptWriter:
     def _decode(self, ids: list[int], typed: re.Pattern[str]) -> str:
         """Return the text of the ids. Added tokens stay whole, and what `typed` finds among the others is broken."""
         pieces: list[str] = []
-        for is_added, run in groupby(ids, self._added.__contains__):
+        for is_added, run in groupby(ids, key=self._added.__contains__):
             if is_added:
                 pieces += map(self._added.__getitem__, run)
             else:
-                pieces.append(typed.sub(_break, self._tokenizer.decode(list(run), skip_special_tokens=False)))
+                text = self._tokenizer.decode(list(run), skip_special_tokens=False)
+                pieces.append(typed.sub(_break, text))
         return "".join(pieces)
 
     @cached_property
@@ -66,7 +67,8 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 def between_images(prompt: T, media: tuple[Media, ...]) -> list[T]:
     """Return the parts of a prompt that come before, between and after its images."""
-    starts, ends = [0, *(image.start + image.length for image in media)], [*(image.start for image in media), None]
+    starts = [0, *(image.start + image.length for image in media)]
+    ends = [*(image.start for image in media), None]
     return [prompt[start:end] for start, end in zip(starts, ends, strict=True)]
 
 

@@ -36,9 +36,11 @@ def fit_schema(schema: Any, *, strict: bool) -> Any:
         return _ANY_VALUE if schema is True else schema
     fitted: JsonObject = {}
     for keyword, given in schema.items():
-        value = _fit_pattern(given) if keyword == "pattern" and isinstance(given, str) else given  # None if unfit
         if keyword in _NOTES:
             continue
+        value = given
+        if keyword == "pattern" and isinstance(given, str):
+            value = _fit_pattern(given)  # None if unfit
         if not _is_enforced(keyword, value, schema):
             if strict:
                 raise ApiError(f"This model's remote engine (llama-server) cannot enforce the schema's {keyword}.")
@@ -61,8 +63,9 @@ def _is_enforced(keyword: str, value: Any, schema: JsonObject) -> bool:
         return isinstance(value, str)
     if keyword == "$ref":
         return isinstance(value, str) and value.startswith("#/")
-    # `uniqueItems: false` demands nothing, so nothing is lost when it is ignored.
-    return keyword not in _IGNORED or (keyword, value) == ("uniqueItems", False)
+    if (keyword, value) == ("uniqueItems", False):  # This demands nothing, so nothing is lost when it is ignored.
+        return True
+    return keyword not in _IGNORED
 
 
 def _fit_pattern(pattern: str) -> str | None:
@@ -72,11 +75,13 @@ def _fit_pattern(pattern: str) -> str | None:
     """
     if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > _LONGEST_PATTERN:
         return None
+    between_anchors = pattern[1:-1]
     try:
         # Each unclosed bracket costs a search to the end. The scan is lazy, so it ends when the first one is refused.
-        parts = [_fit_part(found[0]) for found in _PATTERN_PART.finditer(pattern[1:-1])]
+        parts = [_fit_part(match[0]) for match in _PATTERN_PART.finditer(between_anchors)]
         # Only the structure is checked here, because compiling a wide class takes milliseconds.
-        re.compile("^" + "".join("a" if part[0] == "[" else part for part in parts))
+        without_classes = "".join("a" if part[0] == "[" else part for part in parts)
+        re.compile(f"^{without_classes}")
     except (ValueError, re.error, RecursionError):
         return None
     return f"^{''.join(parts)}$"
@@ -87,8 +92,10 @@ def _fit_part(part: str) -> str:
 
     A part is a parenthesis, a bar, a repeat, a class or one character, which may be escaped.
     """
-    if part in ("(", "(?:", ")", "|"):
-        return part[0]
+    if part in ("(", ")", "|"):
+        return part
+    if part == "(?:":
+        return "("
     # These are a look-around or a flag, an anchor in the middle, and the start of something that has no end.
     if part in ("(?", "^", "$", "[", "{", "\\"):
         raise ValueError(part)
@@ -102,7 +109,8 @@ def _fit_part(part: str) -> str:
         return f"[^{_NEED_JSON_ESCAPES}{_members(part[2:-1], negated=True)}]"
     if part.isascii() and part.isalnum():  # Others become a class: it would repeat only the last byte of an "é".
         return part
-    return f"[{_members(part[1:-1] if part[0] == '[' else part, negated=False)}]"
+    inside = part[1:-1] if part[0] == "[" else part
+    return f"[{_members(inside, negated=False)}]"
 
 
 def _members(text: str, *, negated: bool) -> str:
@@ -112,9 +120,8 @@ def _members(text: str, *, negated: bool) -> str:
         if first in _SHORTHANDS and not last:
             members.append(_SHORTHANDS[first])
             continue
-        if any(len(end) == 2 and end[1].isalnum() for end in (first, last)):  # an escape such as \n or \D
-            raise ValueError(text)
-        low, high = ord(first[-1]), ord((last or first)[-1])
+        low = _code_point(first)
+        high = _code_point(last) if last else low
         if low > high:
             raise ValueError(text)
         # JSON must escape control characters, quotes and backslashes, and the converter would write them bare.
@@ -122,3 +129,12 @@ def _members(text: str, *, negated: bool) -> str:
             raise ValueError(text)
         members.append(f"\\U{low:08X}-\\U{high:08X}")
     return "".join(members)
+
+
+def _code_point(character: str) -> int:
+    """Return the code point of a character that may be escaped. Raise `ValueError` for an escaped letter or digit."""
+    is_escaped = len(character) == 2
+    literal = character[-1]
+    if is_escaped and literal.isalnum():
+        raise ValueError(character)
+    return ord(literal)

@@ -94,9 +94,12 @@ def decode_llama_server_event(payload: bytes) -> Event:
     given = _decode_llama_event(payload)
     logprobs = Logprobs(given.completion_probabilities) if given.completion_probabilities else None
     if not given.stop:
-        return Event((Choice(given.content, None, logprobs),), None, given.prompt_progress, given.error)
+        choice = Choice(given.content, None, logprobs)
+        return Event((choice,), None, given.prompt_progress, given.error)
+    finish_reason = "length" if given.stop_type == "limit" else "stop"
+    choice = Choice(given.content, finish_reason, logprobs)
     usage = Usage(given.tokens_evaluated, given.tokens_predicted, _PromptDetails(given.timings.cache_n))
-    return Event((Choice(given.content, "length" if given.stop_type == "limit" else "stop", logprobs),), usage)
+    return Event((choice,), usage)
 
 
 _SglangToken = tuple[float | None, int, str | None]  # the logprob, the id and the text
@@ -133,20 +136,27 @@ class SglangEventDecoder:
     def __call__(self, payload: bytes) -> Event:
         """Return what one event adds to the text and the logprobs, in the shape of /v1/completions."""
         given = msgspec.json.decode(payload, type=_SglangEvent)
-        facts, finish = given.meta_info, given.meta_info.finish_reason
+        facts = given.meta_info
+        finish = facts.finish_reason
         if given.error:
             return Event(error=given.error)
         if finish and finish.status_code:  # SGLang reports a failed request as a finish reason with a status.
             return Event(error={"message": finish.message, "code": finish.status_code})
-        text, tokens = given.text[self._seen_characters :], facts.output_token_logprobs[self._seen_tokens :]
-        tops = [
-            {other or "": logprob for logprob, _, other in top or () if logprob is not None}
-            for top in facts.output_top_logprobs[self._seen_tokens :]
-        ]
+        text = given.text[self._seen_characters :]
+        tokens = facts.output_token_logprobs[self._seen_tokens :]
+        top_tokens = facts.output_top_logprobs[self._seen_tokens :]
         if self._repeats:
             self._seen_characters += len(text)
             self._seen_tokens += len(tokens)
-        texts, scores = [piece or "" for _, _, piece in tokens], [logprob for logprob, _, _ in tokens]
-        logprobs = Logprobs([], texts, scores, [*tops] or None)
+        logprobs = None
+        if tokens:
+            top_logprobs: list[dict[str, float] | None] = [
+                {piece or "": logprob for logprob, _, piece in alternatives or () if logprob is not None}
+                for alternatives in top_tokens
+            ]
+            pieces = [piece or "" for _, _, piece in tokens]
+            token_logprobs = [logprob for logprob, _, _ in tokens]
+            logprobs = Logprobs(tokens=pieces, token_logprobs=token_logprobs, top_logprobs=top_logprobs or None)
+        choice = Choice(text, finish.type if finish else None, logprobs)
         usage = Usage(facts.prompt_tokens, facts.completion_tokens, _PromptDetails(facts.cached_tokens))
-        return Event((Choice(text, finish.type if finish else None, logprobs if tokens else None),), usage)
+        return Event((choice,), usage)

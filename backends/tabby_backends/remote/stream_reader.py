@@ -52,7 +52,8 @@ class CompletionStreamReader:
         if self._reason is None:
             raise DisconnectedError("The remote engine's stream ended before its answer did.")
         usage, output = self._usage, self._output
-        cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+        details = usage.prompt_tokens_details
+        cached = details.cached_tokens if details else None
         prompt_tokens = usage.prompt_tokens or output.prompt_tokens
         completion_tokens = usage.completion_tokens or self.tokens
         return Done(self._reason, cached or output.cached_tokens, prompt_tokens, completion_tokens, self._stop_token)
@@ -61,14 +62,16 @@ class CompletionStreamReader:
         """Pass one line's output on, and return whether the stream is over."""
         if not line.startswith(b"data:"):
             if line.startswith(b"error:"):  # older llama-servers
-                raise self._refusal(line[6:])
+                raise self._refusal(line.removeprefix(b"error:"))
             return False
-        payload = line[5:]
+        payload = line[5:]  # what follows "data:"
         try:
             event = self._decode(payload)
         except ValueError as error:
-            if payload.strip() in (b"[DONE]", b""):
-                return payload.strip() == b"[DONE]"
+            if payload.strip() == b"[DONE]":
+                return True
+            if not payload.strip():
+                return False
             raise EngineError(f"The remote engine sent an event that is not valid: {error}", status=502) from None
         if event.error or event.message:  # An error may also come as a bare object with a message.
             body = msgspec.json.encode({"error": event.error}) if isinstance(event.error, dict) else payload
@@ -92,11 +95,13 @@ class CompletionStreamReader:
         # llama-server takes no stop token ids, so a stop token is recognised here, by its text or by its id.
         has_stop_token = logprobs and any(token.id in self._job.stop_token_ids for token in logprobs.content)
         if text in self._stop_texts or has_stop_token:
-            self._reason, self._stop_token = "stop", text
+            self._reason = "stop"
+            self._stop_token = text
             return False
         if logprobs:
             self.tokens += 1
-            self._output.put(Chunk((), text, self._logprobs(logprobs, choice.finish_reason == "stop")))
+            ends_with_stop_token = choice.finish_reason == "stop"
+            self._output.put(Chunk((), text, self._logprobs(logprobs, ends_with_stop_token)))
         elif text:
             self.tokens += 1
             self._output.put(Chunk((), text))
@@ -115,16 +120,19 @@ class CompletionStreamReader:
         if count is None:
             return []
         if given.content:
+            content = given.content
             # Only llama-server gives ids, by which `_read_line` has caught a stop token already; otherwise an id is -1.
+            if ends_with_stop_token and content[-1].id < 0:
+                content = content[:-1]
             # A token with no bytes is a special token that the engine leaves out of the text.
-            content = given.content[:-1] if ends_with_stop_token and given.content[-1].id < 0 else given.content
             return [
                 TokenLogprob(*token.pair(), tuple(other.pair() for other in token.top_logprobs[:count]))
                 for token in content
                 if token.utf8
             ]
         tokens = given.tokens[:-1] if ends_with_stop_token else given.tokens
-        rows = zip(tokens, given.token_logprobs, given.top_logprobs or [None] * len(tokens), strict=False)
+        alternatives = given.top_logprobs or [None] * len(tokens)
+        rows = zip(tokens, given.token_logprobs, alternatives, strict=False)
         return [
             TokenLogprob(token.encode(), IMPOSSIBLE if logprob is None else logprob, _best(top or {}, count))
             for token, logprob, top in rows
