@@ -56,7 +56,7 @@ def read_config(adapter: Adapter, unsupported: Collection[str] = ()) -> PeftConf
         raise refusal(adapter, f"its peft_type is {config.peft_type}, and only LORA is supported")
     supported = _KNOWN_KEYS.union(PeftConfig.__struct_fields__).difference(unsupported)
     unsupported_keys = (key for key, value in entries.items() if value and key not in supported)
-    if key := next(unsupported_keys, None):
+    if (key := next(unsupported_keys, None)) is not None:
         raise refusal(adapter, f"it uses {key}, which this backend does not support: merge it into the model with peft")
     if config.init_lora_weights not in _PLAIN_STARTS:
         reason = f"its init_lora_weights is {config.init_lora_weights}, which may change the base model"

@@ -93,10 +93,10 @@ class LlamaEmbeddingModel(EmbeddingModel):
 
         pooled = (llama_cpp.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(items)))
         rows = np.array([np.ctypeslib.as_array(row, (self._width,)) for row in pooled], np.float32)
-        if self._ranks:
-            return rows
-        norms = np.linalg.norm(rows, axis=1, keepdims=True)
-        return rows / np.maximum(norms, 1e-12)
+        if not self._ranks:
+            norms = np.linalg.norm(rows, axis=1, keepdims=True)
+            rows /= np.maximum(norms, 1e-12)
+        return rows
 
     def close(self) -> None:
         self._resources.close()
