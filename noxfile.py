@@ -46,8 +46,7 @@ NPM_TOOL_SERVERS = (
 LEAN_LLAMA_BUILD = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/tests/support/lean_llama_build.cmake"
 COMPILE_EXLLAMAV3 = "from tabby_backends.exllamav3.build import prepare_build; prepare_build(); import exllamav3"
 # tests/support/hooks/sharing.py gives each worker whole files, in an order that xdist must not change.
-# There is one more worker than cores, because tests often wait for a process or a timeout.
-IN_PARALLEL = ("-n", "3", "--no-loadscope-reorder", "--durations=30")
+IN_PARALLEL = ("-n", "2", "--no-loadscope-reorder", "--durations=30")
 BENCHMARKS = (
     "server",
     "parser",

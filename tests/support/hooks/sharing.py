@@ -16,7 +16,7 @@ LARGE = (
     "tests/core/generation/test_real_weights.py",
     "tests/backends/transformers/test_smolvlm.py",
 )
-# The other workers meanwhile have tests that need little memory. Long files come early, so that all end together.
+# The other worker meanwhile has tests that need little memory. Long files come early, so that both end together.
 FIRST = (*LARGE, "tests/formats/", "tests/core/", "tests/packaging/")
 
 
@@ -35,7 +35,7 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 def pytest_xdist_setupnodes():
-    # No worker has a second core. A model's second thread would spin on another worker's, and slow both down.
+    # Each worker has one core. A model's second thread would spin on the other worker's, and slow both down.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # If the workers downloaded these, each would report a failure as a crash.
     smollm2_folder()
