@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 from functools import cache
 from types import SimpleNamespace
@@ -21,6 +22,10 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored. Programs that tests start would inherit that, and miss Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Some tests run pytest as a plugin's author does. It would take a second to import the plugins of all test libraries.
+UNUSED_PLUGINS = ("anyio", "faker", "langsmith_plugin", "schemathesis")
+os.environ["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in UNUSED_PLUGINS)
 
 # Tests start and stop about a thousand servers. uvicorn sleeps for 0.1 s two or three times as it stops, and httpx
 # reads all trusted certificates again for each client.

@@ -52,8 +52,9 @@ def healthy_process(command, port, folder, timeout=300, environment=None):
     try:
         while not _is_healthy(server.url):
             assert process.poll() is None, server.log()
-            assert time.perf_counter() - started < timeout, server.log()
-            time.sleep(0.01)
+            waited = time.perf_counter() - started
+            assert waited < timeout, server.log()
+            time.sleep(max(0.01, waited / 50))  # asking often would slow a long load
         server.seconds_to_healthy = time.perf_counter() - started
         yield server
     finally:

@@ -71,6 +71,7 @@ def standing_in():
             patch.object(torch.cuda, "synchronize", lambda device=None: None),
             patch.object(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(synchronize=lambda: None)),
             *(patch.object(module, "CPUPageCache", _ram_tier_on_cpu()) for module in (cpu_cache, generator)),
+            patch("exllamav3.util.memory.gc", SimpleNamespace(collect=lambda: None)),  # It is to free a GPU's memory.
             patch.object(dispatch, "attn_fns", [kernels.paged_attention]),
             patch.object(Model, "_load_autosplit", _load_on_cpu),
             patch.object(

@@ -20,7 +20,7 @@ def _doubling(name, size):
 
 
 def _chain_of_rules(size):
-    count = min(size, 10_000)
+    count = min(size, 20_000)  # 5,000 rules run into the limit on time, and this many into that on length
     return "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(count)) + f'r{count} ::= "b"'
 
 
