@@ -18,7 +18,7 @@ from tabby_backends.common.embedding.model import BatchLimits
 from tabby_core.api import ApiError
 from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.settings import SteppingSettings
-from tests.core.stepping.toy_embedder import CRASH, HANG, NAN, PID, RAISE, ToyEmbedder, vector_of
+from tests.backends.common.toy_embedder import CRASH, HANG, NAN, PID, RAISE, ToyEmbedder, vector_of
 from tests.support.waiting import wait_until
 
 

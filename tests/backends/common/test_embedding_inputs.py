@@ -11,7 +11,7 @@ from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
 from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, TextEncoder, placeholders
 from tabby_core.api import ApiError, SetupError
 from tabby_core.models.files.folder import local_source
-from tests.core.stepping.toy_embedder import END, SEPARATOR, START, VOCABULARY, letters, plain_letters
+from tests.backends.common.toy_embedder import END, SEPARATOR, START, VOCABULARY, letters, plain_letters
 
 SINGLE = Layout([[START], [END]])
 A, B = letters("ab")

@@ -1,0 +1,1 @@
+"""The formats of DeepSeek's models, one for each version."""
