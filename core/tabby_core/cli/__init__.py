@@ -66,6 +66,7 @@ class _Commands(click.Group):
     @cached_property
     def _of_plugins(self) -> dict[str, click.Command]:
         """The commands that plugins add, by name. Clashes are allowed, or one would stop every command."""
+        # These are slow to import, and only a search for plugins' commands needs them.
         from tabby_core.cli.options import load_plugins
         from tabby_core.config.layers import Configuration
         from tabby_core.plugins.loading import Plugins
@@ -76,7 +77,7 @@ class _Commands(click.Group):
             return Configuration(load_plugins([f"+{owner}"], file, allow_clashes=True), file)
 
         commands = Plugins(allow_clashes=True).commands(
-            load_config, lambda config: open_services(config, config.plugins)
+            load_config, open_services=lambda config: open_services(config, config.plugins)
         )
         return {command.name or "": command for command in commands}
 

@@ -24,12 +24,12 @@ TIME_LIMIT_SECONDS = 60.0
 @click.argument("names", metavar="[BACKEND]...", nargs=-1)
 @json_option
 @plugins_option
-def command(names: tuple[str, ...], as_json: bool, only: list[str] | None) -> None:
+def command(names: tuple[str, ...], as_json: bool, plugin_choice: list[str] | None) -> None:
     """Check what each backend needs, and print the commands that supply what is missing.
 
     Name backends to check only those. The exit status is then 1 if one of them cannot run.
     """
-    plugins = Plugins(only, allow_clashes=True)
+    plugins = Plugins(plugin_choice, allow_clashes=True)
     backends = [plugins.backend(name) for name in names] or list(plugins.backends.values())
     results = run_checks(backends)
     if as_json:
@@ -52,7 +52,7 @@ def run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
     for thread in threads.values():
         thread.start()
     deadline = time.monotonic() + TIME_LIMIT_SECONDS
-    timed_out = Check("checks", False, f"they did not finish in {TIME_LIMIT_SECONDS:g} seconds")
+    timed_out = Check("checks", passed=False, detail=f"they did not finish in {TIME_LIMIT_SECONDS:g} seconds")
     results = {}
     for name, thread in threads.items():
         thread.join(max(0.0, deadline - time.monotonic()))
@@ -69,7 +69,7 @@ def _collect(backend: Backend[Any], checks: list[Check]) -> None:
             checks.append(check)
     except (Exception, SystemExit) as error:
         logging.getLogger(__name__).debug("The checks of %s failed", backend.name, exc_info=True)
-        checks.append(Check("checks", False, f"they stopped with {type(error).__name__}: {error}"))
+        checks.append(Check("checks", passed=False, detail=f"they stopped with {type(error).__name__}: {error}"))
 
 
 def _is_ready(checks: list[Check]) -> bool:

@@ -29,15 +29,15 @@ def command(
     models: tuple[str, ...],
     as_json: bool,
     config_file: Path | None,
-    assignments: tuple[str, ...],
-    only: list[str] | None,
+    set_options: tuple[str, ...],
+    plugin_choice: list[str] | None,
 ) -> None:
     """Show each model's tool format and reasoning tags, and how they were detected.
 
     MODEL is a folder, a file, a name in model_dir or a Hugging Face id. No weights are loaded.
     """
-    plugins = load_plugins(only, config_file, assignments)
-    config = read_config(plugins, config_file, assignments)
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    config = read_config(plugins, config_file, set_options)
     plugins.request_filters(ServerServices(config, plugins))  # makes the filters, whose notes are in the report
     failed = False
     for name in models:

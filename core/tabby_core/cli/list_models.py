@@ -20,13 +20,15 @@ _HEADINGS = ("NAME", "SIZE", "BACKEND", "FORMAT", "CONTEXT", "SOURCE")
 @config_option
 @set_option
 @plugins_option
-def command(as_json: bool, config_file: Path | None, assignments: tuple[str, ...], only: list[str] | None) -> None:
+def command(
+    as_json: bool, config_file: Path | None, set_options: tuple[str, ...], plugin_choice: list[str] | None
+) -> None:
     """List the models in model_dir, in the Hugging Face cache, and those of Ollama and LM Studio.
 
     It needs no network, and loads no weights.
     """
-    plugins = load_plugins(only, config_file, assignments)
-    config = read_config(plugins, config_file, assignments)
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    config = read_config(plugins, config_file, set_options)
     with quiet_log(logging.INFO):
         models = list(Inventory(config, plugins))
     if as_json:

@@ -1,7 +1,7 @@
 """The command-line options that several commands share, and their translation to config entries.
 
-An entry is a key's value with its origin, which an error names. A command gets `--plugins` as `only`, `--set` as
-`assignments`, and the flags that say how to load a model as `keys`.
+An entry is a key's value with its origin, which an error names. A command gets `--plugins` as `plugin_choice`, each
+`--set KEY=VALUE` in `set_options`, and the flags that say how to load a model as `load_flags`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -33,9 +33,12 @@ def flag_entries(flags: Mapping[str, str | bool | None]) -> Entries:
     }
 
 
-def model_flags(model: str | None, keys: Mapping[str, str | None], *, origin: str = "--model") -> Entries:
-    """Return the config entries for a model that was named on the command line."""
-    return flag_entries(keys) | ({"model_name": name_entry(model, origin)} if model else {})
+def model_flags(model: str | None, load_flags: Mapping[str, str | None]) -> Entries:
+    """Return the config entries for a command's MODEL argument, and for the flags that say how to load it."""
+    entries = flag_entries(load_flags)
+    if model:
+        entries["model_name"] = name_entry(model, origin="MODEL")
+    return entries
 
 
 def name_entry(model: str, origin: str) -> Entry:
@@ -44,15 +47,19 @@ def name_entry(model: str, origin: str) -> Entry:
 
 
 def load_plugins(
-    only: Sequence[str] | None, file: Path | None, assignments: Sequence[str] = (), *, allow_clashes: bool = False
+    plugin_choice: Sequence[str] | None,
+    file: Path | None,
+    set_options: Sequence[str] = (),
+    *,
+    allow_clashes: bool = False,
 ) -> Plugins:
     """Load the plugins that `--plugins` and the config choose."""
-    return Plugins(with_configured_plugins(only, file, assignments), allow_clashes=allow_clashes)
+    return Plugins(with_configured_plugins(plugin_choice, file, set_options), allow_clashes=allow_clashes)
 
 
-def read_config(plugins: Plugins, file: Path | None, assignments: Sequence[str], **flags: Entries) -> Configuration:
-    """Return a command's config. `assignments` are from `--set`; `flags` are the other flags, by section, and win."""
-    given = read_assignments(assignments, plugins)
+def read_config(plugins: Plugins, file: Path | None, set_options: Sequence[str], **flags: Entries) -> Configuration:
+    """Return a command's config. `flags` are the flags other than `--set`, by section, and they win."""
+    given = read_assignments(set_options, plugins)
     for section, entries in flags.items():
         given[section] = given.get(section, {}) | entries
     model = given.get("model", {})
@@ -84,7 +91,7 @@ config_option = click.option(
 )
 plugins_option = click.option(
     "--plugins",
-    "only",
+    "plugin_choice",
     metavar="A,+B,-C",
     callback=_names,
     help="Load only plugin A. Or load all, but require B and leave out C. A package's or a format's name works too.",
@@ -92,7 +99,7 @@ plugins_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 set_option = click.option(
     "--set",
-    "assignments",
+    "set_options",
     metavar="KEY=VALUE",
     multiple=True,
     help="Set any config key; repeat it for more. A key with no section is a model's, and dots go deeper.",
@@ -117,13 +124,13 @@ _MODEL_OPTIONS = (
 )
 
 
-def changes_the_model(keys: Mapping[str, str | None], assignments: Sequence[str], plugins: Plugins) -> bool:
+def changes_the_model(load_flags: Mapping[str, str | None], set_options: Sequence[str], plugins: Plugins) -> bool:
     """Return whether the flags say how to load a model, which a server that is already running could not follow."""
-    return bool(flag_entries(keys) or read_assignments(assignments, plugins).get("model"))
+    return bool(flag_entries(load_flags) or read_assignments(set_options, plugins).get("model"))
 
 
 def model_options(command: CommandT) -> CommandT:
-    """Add the options of a command that loads a model. It gets `assignments`, and the keys for `model_flags`."""
+    """Add the options of a command that loads a model. It gets `set_options` and `**load_flags`."""
     for option in reversed(_MODEL_OPTIONS):
         command = option(command)
     return command

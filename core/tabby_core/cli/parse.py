@@ -56,7 +56,7 @@ def _replay(
     request_id: str, file: Path | None, config_file: Path | None, format_name: str | None, tools: list[Tool] | None
 ) -> None:
     """Parse each logged output of a request again. It has one for each choice, and more if a call was tried again."""
-    plugins = load_plugins(None, config_file)
+    plugins = load_plugins(plugin_choice=None, file=config_file)
     log_path = file or Configuration(plugins, config_file).data_dir / FOLDER
     entries = find_entries(log_path, request_id)
     format_ = plugins.format(format_name) if format_name else None

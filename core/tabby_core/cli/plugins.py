@@ -15,15 +15,15 @@ from tabby_core.services.server import ServerServices, open_services
 @click.command("plugins")
 @json_option
 @plugins_option
-def command(as_json: bool, only: list[str] | None) -> None:
+def command(as_json: bool, plugin_choice: list[str] | None) -> None:
     """List the installed plugins, how long each takes to import, what it provides, and why any cannot be used."""
     logging.disable(logging.WARNING)  # warnings would repeat the failures that the list shows
-    plugins = Plugins(only, allow_clashes=True)
+    plugins = Plugins(plugin_choice, allow_clashes=True)
     config = Configuration(plugins, read_files=False)
     services = ServerServices(config, plugins)
     # The results are not needed. Calling these hooks adds to `plugin.provides`, or sets `plugin.error`.
     plugins.routes(services)
-    plugins.commands(lambda _plugin, _file: config, partial(open_services, plugins=plugins))
+    plugins.commands(load_config=lambda _plugin, _file: config, open_services=partial(open_services, plugins=plugins))
 
     rows = []
     for plugin in plugins.all:

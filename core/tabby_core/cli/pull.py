@@ -31,16 +31,20 @@ _ROUTES = {"embed": "/v1/embeddings", "rank": "/v1/rerank"}
 @set_option
 @plugins_option
 def command(
-    model: str, config_file: Path | None, backend: str | None, assignments: tuple[str, ...], only: list[str] | None
+    model: str,
+    config_file: Path | None,
+    backend: str | None,
+    set_options: tuple[str, ...],
+    plugin_choice: list[str] | None,
 ) -> None:
     """Download a model from the Hugging Face hub.
 
     MODEL is OWNER/REPOSITORY[@REVISION][:VARIANT]. Only the files that its backend needs are downloaded. If the
     download is interrupted, the same command continues it. The model's folder is printed at the end.
     """
-    plugins = load_plugins(only, config_file, assignments)
-    flags = model_flags(model, {"backend": backend}, origin="MODEL")
-    config = read_config(plugins, config_file, assignments, model=flags)
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    flags = model_flags(model, {"backend": backend})
+    config = read_config(plugins, config_file, set_options, model=flags)
     plan = plan_model(config.models()[0], config, plugins)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:

@@ -32,13 +32,14 @@ class _Variant(NamedTuple):
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first. Without a terminal, this is required.")
 @config_option
 @set_option
-def command(model: str, yes: bool, config_file: Path | None, assignments: tuple[str, ...]) -> None:
+def command(model: str, yes: bool, config_file: Path | None, set_options: tuple[str, ...]) -> None:
     """Delete a model that was downloaded from the Hugging Face hub.
 
     MODEL is OWNER/REPOSITORY[@REVISION][:VARIANT]. Other revisions and variants stay, and so do the models in model_dir
     and those of Ollama and LM Studio.
     """
-    config = read_config(load_plugins(None, config_file, assignments), config_file, assignments)
+    plugins = load_plugins(plugin_choice=None, file=config_file, set_options=set_options)
+    config = read_config(plugins, config_file, set_options)
     removal, variants = _plan(model, config)
     if foreign := removal.foreign_files():
         raise SetupError(f"nothing is deleted, as {foreign[0]} is no download and may be the only copy; move it first")

@@ -1,4 +1,7 @@
-"""`tabby-core serve`, which runs the server until it is stopped."""
+"""`tabby-core serve`, which runs the server until it is stopped.
+
+`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
+"""
 
 import logging
 import sys
@@ -37,12 +40,12 @@ def command(
     named: tuple[str, ...],
     model: str | None,
     config_file: Path | None,
-    assignments: tuple[str, ...],
+    set_options: tuple[str, ...],
     host: str | None,
     port: str | None,
     disable_auth: bool | None,
-    only: list[str] | None,
-    **keys: str | None,
+    plugin_choice: list[str] | None,
+    **load_flags: str | None,
 ) -> None:
     """Serve models over HTTP.
 
@@ -53,17 +56,17 @@ def command(
     from tabby_core.http.keys.file import KEYS_FILE
     from tabby_core.http.server import Server
 
-    # Each name keeps the place where it was given, for errors. `keys` has the flags of `model_options`.
+    # Each name keeps the place where it was given, for errors.
     origins = {model: "--model"} | dict.fromkeys(named, "MODEL")
     names = {name: name_entry(name, origin) for name, origin in origins.items() if name}
     _allow_many_connections()
-    plugins = load_plugins(only, config_file, assignments)
+    plugins = load_plugins(plugin_choice, config_file, set_options)
     config = read_config(
         plugins,
         config_file,
-        assignments,
+        set_options,
         network=flag_entries({"host": host, "port": port, "disable_auth": disable_auth}),
-        model=flag_entries(keys),
+        model=flag_entries(load_flags),
         models=names,
     )
     server = Server(config, plugins)
@@ -83,7 +86,7 @@ def command(
 def _allow_many_connections() -> None:
     """A remote stream takes two descriptors, and the usual soft limit is 1,024 on Linux and 256 on macOS."""
     if sys.platform != "win32":
-        import resource
+        import resource  # Windows has no such module
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = max(soft, min(hard, _MOST_FILES_ON_MACOS)) if sys.platform == "darwin" else hard

@@ -1,4 +1,7 @@
-"""`tabby-core status`, which shows what a running server has loaded and who uses it."""
+"""`tabby-core status`, which shows what a running server has loaded and who uses it.
+
+`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
+"""
 
 import asyncio
 import json
@@ -22,9 +25,10 @@ _KEY_HEADINGS = ("KEY", "MODEL", "REQUESTS", "PROMPT TOKENS", "CACHED", "OUTPUT 
 @json_option
 @config_option
 @set_option
-def command(as_json: bool, config_file: Path | None, assignments: tuple[str, ...]) -> None:
+def command(as_json: bool, config_file: Path | None, set_options: tuple[str, ...]) -> None:
     """Show a running server's models, with their memory, queues and caches, and the use by each key."""
-    config = read_config(load_plugins(None, config_file, assignments), config_file, assignments)
+    plugins = load_plugins(plugin_choice=None, file=config_file, set_options=set_options)
+    config = read_config(plugins, config_file, set_options)
     try:
         status = asyncio.run(_ask(config))
     except ApiError as error:
@@ -38,7 +42,7 @@ async def _ask(config: Configuration) -> JsonObject:
 
     async with aclosing(running_servers(config)) as servers:
         async for client in servers:
-            status: JsonObject = await client.get("/v1/status", "admin")
+            status: JsonObject = await client.get("/v1/status", access="admin")
             return {"url": client.url, "health": await client.health()} | status
     raise SetupError(
         f"no server of this folder is running at {configured_server(config).url}. Start one with `tabby-core serve "

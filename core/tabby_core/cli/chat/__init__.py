@@ -1,4 +1,7 @@
-"""`tabby-core chat`, a conversation with a model in the terminal. It uses a running server, but needs none."""
+"""`tabby-core chat`, a conversation with a model in the terminal. It uses a running server, but needs none.
+
+`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
+"""
 
 import logging
 import sys
@@ -35,9 +38,9 @@ def command(
     model: str | None,
     system: str,
     config_file: Path | None,
-    assignments: tuple[str, ...],
-    only: list[str] | None,
-    **keys: str | None,
+    set_options: tuple[str, ...],
+    plugin_choice: list[str] | None,
+    **load_flags: str | None,
 ) -> None:
     """Chat with a model in the terminal.
 
@@ -49,13 +52,13 @@ def command(
     from tabby_core.cli.servers.finding import server_with
     from tabby_core.cli.servers.records import as_guest
 
-    plugins = load_plugins(only, config_file, assignments)
-    config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    config = read_config(plugins, config_file, set_options, model=model_flags(model, load_flags))
     display = Display()
     try:
         with quiet_log(logging.INFO), closing(LoopThread()) as loop, ExitStack() as stack:
-            # A running server could not follow `--plugins`, or a flag in `keys` that says how to load the model.
-            must_load = only is not None or changes_the_model(keys, assignments, plugins)
+            # A running server could not follow `--plugins`, or a flag that says how to load the model.
+            must_load = plugin_choice is not None or changes_the_model(load_flags, set_options, plugins)
             served = None if must_load else loop.run(server_with(model, config))
             if not (served or config.models()):
                 raise click.UsageError("Name a MODEL. `tabby-core list` shows those that are on this machine.")

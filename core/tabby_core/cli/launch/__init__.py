@@ -1,4 +1,7 @@
-"""`tabby-core launch`, which runs a coding agent on a local model, and starts a server for it if need be."""
+"""`tabby-core launch`, which runs a coding agent on a local model, and starts a server for it if need be.
+
+`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
+"""
 
 import asyncio
 import os
@@ -52,9 +55,9 @@ def command(
     model: str | None,
     prints: bool,
     config_file: Path,
-    assignments: tuple[str, ...],
-    only: list[str] | None,
-    **keys: str | None,
+    set_options: tuple[str, ...],
+    plugin_choice: list[str] | None,
+    **load_flags: str | None,
 ) -> None:
     """Run Claude Code, Codex or opencode on a local model.
 
@@ -70,11 +73,11 @@ def command(
     arguments = click.get_current_context().meta[_AGENT_ARGUMENTS]
     if not (prints or shutil.which(name)):
         raise SetupError(f"`{name}` is not on PATH. To install {agent.title}, run: npm install -g {agent.package}")
-    plugins = load_plugins(only, config_file, assignments)
-    config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    config = read_config(plugins, config_file, set_options, model=model_flags(model, load_flags))
     try:
-        # A running server could not follow `--plugins`, or a flag in `keys` that says how to load the model.
-        needs_own_server = only is not None or changes_the_model(keys, assignments, plugins)
+        # A running server could not follow `--plugins`, or a flag that says how to load the model.
+        needs_own_server = plugin_choice is not None or changes_the_model(load_flags, set_options, plugins)
         running = None if needs_own_server else asyncio.run(server_with(model, config))
         if not (running or config.models()):
             raise click.UsageError("Name a MODEL, as no server has one. `tabby-core list` shows those on this machine.")

@@ -53,7 +53,7 @@ def print_settings(agent: Agent, arguments: Sequence[str], running: ServedModel 
 
 async def _expected_card(config: Configuration) -> ModelCard:
     async with open_services(config, config.plugins) as services:
-        model = await services.models.describe("", "generate")
+        model = await services.models.describe(name="", task="generate")
     return ModelCard(model.name, model.context_length, model.capabilities)
 
 

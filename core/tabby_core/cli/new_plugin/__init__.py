@@ -22,7 +22,7 @@ from tabby_core.prompt.template import ChatTemplate
 @click.argument("name")
 @click.option("--from-model", "model", metavar="FOLDER", help="Derive a format from this model's chat template.")
 @plugins_option
-def command(kind: str, name: str, model: str | None, only: list[str] | None) -> None:
+def command(kind: str, name: str, model: str | None, plugin_choice: list[str] | None) -> None:
     """Create a plugin package with tests.
 
     It is written to the new folder ./tabby-KIND-NAME.
@@ -30,7 +30,9 @@ def command(kind: str, name: str, model: str | None, only: list[str] | None) -> 
     if model is not None and kind != "format":
         raise click.UsageError("--from-model derives only formats: use `new-plugin format`, or leave the option out")
     scaffold = Scaffold(kind, name)
-    plugins = Plugins(only, allow_clashes=True)  # two installed plugins with one name need not stop this command
+    plugins = Plugins(
+        plugin_choice, allow_clashes=True
+    )  # two installed plugins with one name need not stop this command
     proposal: Proposal | None = None
     replaces: list[str] = []  # the installed formats that parse the model's calls too, for the new README and tests
     if model is not None:

@@ -15,7 +15,7 @@ class Source:
 
     def __init__(self, format_: ToolFormat) -> None:
         self._names: set[str] = set()
-        self.text = self._expression(format_, "", taken=0)
+        self.text = self._expression(format_, indent="", taken=0)
         self.imports = sorted(self._names, key=lambda name: (not name.isupper(), name))
 
     def _expression(self, value: Any, indent: str, taken: int) -> str:

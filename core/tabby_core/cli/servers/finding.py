@@ -151,7 +151,7 @@ async def _name_of_model_at(client: ServerClient, path: Path) -> str | None:
 
 
 async def _statuses(client: ServerClient) -> list[JsonObject]:
-    return list((await client.get("/v1/status", "admin"))["models"])
+    return list((await client.get("/v1/status", access="admin"))["models"])
 
 
 async def _card(client: ServerClient, name: str) -> ModelCard:

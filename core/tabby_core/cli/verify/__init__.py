@@ -39,17 +39,17 @@ def command(
     model: str,
     as_json: bool,
     config_file: Path | None,
-    only: list[str] | None,
-    assignments: tuple[str, ...],
-    **keys: str | None,
+    plugin_choice: list[str] | None,
+    set_options: tuple[str, ...],
+    **load_flags: str | None,
 ) -> None:
     """Load a model, and test whether it makes correct tool calls and fills in code.
 
     The exit status is 0 if an agent can use the model, and 1 if not.
     """
     logging.disable(logging.INFO)
-    plugins = load_plugins(only, config_file, assignments)
-    config = read_config(plugins, config_file, assignments, model=model_flags(model, keys, origin="MODEL"))
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    config = read_config(plugins, config_file, set_options, model=model_flags(model, load_flags))
     report, results = asyncio.run(_verify(ServerServices(config, plugins), plugins))
     click.echo(msgspec.json.encode(report | {"checks": results}) if as_json else _as_text(report, results))
     sys.exit(0 if report["usable"] else 1)
@@ -65,7 +65,7 @@ async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObjec
     results = []
     try:
         await services.registry.start(loading)
-        async with services.registry.using("") as (model, _):  # the empty name means the first model
+        async with services.registry.using(name="") as (model, _):  # the empty name means the first model
             for number, check in enumerate(CHECKS, 1):
                 click.echo(f"[{number}/{len(CHECKS)}] {check.name}: ", nl=False, err=True)
                 results.append(await run_check(check, services, model.chat, plugins.formats.values()))
