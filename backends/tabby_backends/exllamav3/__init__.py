@@ -1,7 +1,7 @@
 """The `exllamav3` backend, which runs EXL3 and unquantised safetensors models on a GPU.
 
 Importing the library may compile its extension for minutes, so only `load_batch` imports the modules that use it,
-by default in a child process.
+by default in a child process. The engine is imported only in `load`, so that other backends start without it.
 """
 
 import os

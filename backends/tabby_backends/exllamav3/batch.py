@@ -19,6 +19,7 @@ from tabby_backends.exllamav3.messages import Arrival, Description, Order, Outlo
 from tabby_backends.exllamav3.server_link import ServerLink
 from tabby_core.api import ApiError, Attachment, EngineError
 from tabby_core.stepping.model_process import Questions
+from tabby_core.stepping.settings import PreambleFolder
 from tabby_core.stepping.turns import TurnOrder
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Batch:
         self._server = ServerLink()
         self._turns = TurnOrder()
         self._patience = 0  # for how many more steps the order is waited for
-        self._preambles: tuple[Path, int] | None = None  # the folder for stored instructions and tools, and its size
+        self._preamble_folder: PreambleFolder | None = None
         try:
             self.replace_generator()
         except BaseException:
@@ -68,7 +69,7 @@ class Batch:
         settings = self.model.settings
         if settings.sysmem_kv_cache == 0 and not settings.disk_cache_dir:
             logger.info("Instructions and tools will be read again after a restart, because sysmem_kv_cache is 0")
-        self._preambles = folder, max_bytes
+        self._preamble_folder = PreambleFolder(folder, max_bytes)
         with LIBRARY_LOCK:
             self.generator.keep_preambles(folder, max_bytes)
 
@@ -104,8 +105,8 @@ class Batch:
             self.generator = self.model.new_generator()
             if self.model.settings.sysmem_kv_cache is None:  # With a size, the generator has made its own RAM tier.
                 self.generator.add_ram_tier()
-            if self._preambles:
-                self.generator.keep_preambles(*self._preambles)
+            if self._preamble_folder:
+                self.generator.keep_preambles(self._preamble_folder.path, self._preamble_folder.max_bytes)
         self._cached_tokens = 0
 
     def close_generator(self) -> None:

@@ -23,6 +23,7 @@ from tabby_backends.exllamav3.settings import SAMPLERS, ExLlamaV3Settings
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, ContextOverflowError, EngineError, Job, Output
 from tabby_core.stepping.model_process import LocalModel, ModelProcess
 from tabby_core.stepping.runner import RunnerLostError
+from tabby_core.stepping.settings import PreambleFolder
 from tabby_core.stepping.threaded_engine import ThreadedEngine
 
 IDLE_STEP_SECONDS = 0.02  # the pause between the steps in which an idle generator writes its pages to disk
@@ -48,7 +49,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         """Block while `load` makes the `Batch`, on the engine's own thread."""
         self._load = load
         self._settings = settings
-        self._preambles: tuple[Path, int] | None = None  # the folder for stored instructions and tools, and its size
+        self._preamble_folder: PreambleFolder | None = None
         # Only the engine's thread touches the rest.
         self._numbers = count()
         self._waiting: list[ServedJob | _ImageQuestion] = []  # The model's side has not been given these.
@@ -62,7 +63,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             self._inbox.put(ServedJob(job, output, self.vocab_size, fast_forward=self._settings.fast_forward))
 
     def keep_preambles(self, folder: Path, max_bytes: int) -> None:
-        self._preambles = folder, max_bytes
+        self._preamble_folder = PreambleFolder(folder, max_bytes)
         self._inbox.put(None)  # The folder is opened now, so that the first request need not wait for that.
 
     def media_ids(self, attachment: Attachment) -> list[int]:
@@ -128,8 +129,8 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
                 self._batch.call("describe")  # If the process has died meanwhile, that must cost no job.
             self._pass_began = time.monotonic()
             self._waiting += self._arrivals()
-            if self._preambles and not keeps_preambles:
-                self._batch.call("keep_preambles", *self._preambles)
+            if self._preamble_folder and not keeps_preambles:
+                self._batch.call("keep_preambles", self._preamble_folder.path, self._preamble_folder.max_bytes)
                 keeps_preambles = True
             self._answer_for_images()
             report: Report = self._batch.call("run", self._order(), answer=self._answer)

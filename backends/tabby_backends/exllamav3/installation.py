@@ -73,10 +73,10 @@ def checks() -> Iterator[Check]:
         yield Check.run("GPU", [sys.executable, "-c", _DESCRIBE_GPUS], fix)
     elif installed:
         fix = "pip install --force-reinstall torch (on Windows, with the index URL that pytorch.org gives for CUDA)"
-        yield Check("GPU", False, "torch is a CPU build", fix)
+        yield Check("GPU", passed=False, detail="torch is a CPU build", fix=fix)
     yield from triton_tools()
     if is_compiled():
-        yield Check("extension", True, "prebuilt")
+        yield Check("extension", passed=True, detail="prebuilt")
     else:
         yield from build_tools()
         yield check_free_memory(GIB_PER_COMPILER, "compiling the extension")
@@ -162,11 +162,11 @@ def _architecture_sources() -> list[str]:
 
 def _check_packages() -> Check:
     if find_spec("exllamav3") is None or find_spec("torch") is None:
-        return Check("Python packages", False, "not installed", INSTALL_COMMAND)
+        return Check("Python packages", passed=False, detail="not installed", fix=INSTALL_COMMAND)
     version = metadata.version("exllamav3")
     if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST_VERSION:
-        return Check("Python packages", False, f"too old, at version {version}", INSTALL_COMMAND)
-    return Check("Python packages", True, "installed")
+        return Check("Python packages", passed=False, detail=f"too old, at version {version}", fix=INSTALL_COMMAND)
+    return Check("Python packages", passed=True, detail="installed")
 
 
 def _gpu_platform() -> tuple[str, str]:
@@ -203,15 +203,15 @@ def _find_in_toolkit(program: str, variables: tuple[str, ...], usual_folder: str
 def _check_nvcc(nvcc: str | None, torch_version: str, fix: str) -> Check:
     """Check that nvcc has the same major version of CUDA as torch. With another, the extension does not work."""
     if nvcc is None:
-        return _found("CUDA toolkit", None, fix)
+        return _found("CUDA toolkit", program=None, fix=fix)
     try:
         release = _NVCC_RELEASE.search(subprocess.check_output([nvcc, "--version"], text=True, timeout=40))
     except (OSError, subprocess.SubprocessError) as error:
-        return Check("CUDA toolkit", False, f"{nvcc} cannot be run: {error}", fix)
+        return Check("CUDA toolkit", passed=False, detail=f"{nvcc} cannot be run: {error}", fix=fix)
     torch_major, _, _ = torch_version.partition(".")
     if release and torch_version and release["major"] != torch_major:
         detail = f"{nvcc} is CUDA {release['version']}, and torch needs {torch_version}"
-        return Check("CUDA toolkit", False, detail, fix)
+        return Check("CUDA toolkit", passed=False, detail=detail, fix=fix)
     return _found("CUDA toolkit", nvcc, fix)
 
 

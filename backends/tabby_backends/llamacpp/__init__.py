@@ -1,6 +1,9 @@
 """The `llamacpp` backend, which runs GGUF models on llama.cpp. It is the fastest choice on a CPU.
 
 The server's step loop does the batching and the sampling, and llama.cpp computes only the forward passes.
+
+Every start of the server imports this module, so whatever needs llama.cpp or numpy, which come with an optional extra,
+is imported where it is used.
 """
 
 import logging

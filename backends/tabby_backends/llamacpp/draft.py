@@ -29,7 +29,9 @@ def add_draft_model(
     context = runner.sizes.context
     settings = structs.replace(settings, max_seq_len=context, cache_size=context, max_batch_size=1)
     settings = structs.replace(settings, mmproj=None, draft_model_name=None, draft_mode="disabled")
-    draft_runner = load_to_fit(draft_file, draft_vocabulary.facts(), settings, threads, lambda _done, _total: None)
+    draft_runner = load_to_fit(
+        draft_file, draft_vocabulary.facts(), settings, threads, progress=lambda _done, _total: None
+    )
     runner.use_draft_model(draft_runner, settings.draft_length)
     # Only a model with recurrent layers has a `max_undoable_feed`. It would read the prompt again after a wrong draft.
     if draft_runner.max_undoable_feed:

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -12,8 +12,18 @@ from numpy.typing import NDArray
 from tabby_backends.llamacpp.library import ggml, llama_cpp, open_header
 from tabby_core.api import Task
 
-# These are each type's number in GGUF, the function that reads it, and that function's result.
-_STRING, _UINT32, _BOOL = (8, "str", c_char_p), (4, "u32", c_uint32), (7, "bool", c_bool)
+
+class _ValueType(NamedTuple):
+    """The type of a value in a GGUF header."""
+
+    number: int
+    name: str  # as in `gguf_get_val_str`, the function that reads it
+    c_type: Any  # what that function returns
+
+
+_STRING = _ValueType(8, "str", c_char_p)
+_UINT32 = _ValueType(4, "u32", c_uint32)
+_BOOL = _ValueType(7, "bool", c_bool)
 _FLOAT32 = 0
 
 
@@ -86,13 +96,12 @@ def read_header(file: Path) -> Header:
         )
 
 
-def _value(header: int, key: bytes, kind: tuple[int, str, Any]) -> Any:
+def _value(header: int, key: bytes, type_: _ValueType) -> Any:
     """Return a key's value, or None. The type is checked first, because reading it as another aborts the process."""
-    number, name, result = kind
     index = ggml("gguf_find_key", c_int64, c_void_p, c_char_p)(header, key)
-    if index < 0 or ggml("gguf_get_kv_type", c_int, c_void_p, c_int64)(header, index) != number:
+    if index < 0 or ggml("gguf_get_kv_type", c_int, c_void_p, c_int64)(header, index) != type_.number:
         return None
-    return ggml(f"gguf_get_val_{name}", result, c_void_p, c_int64)(header, index)
+    return ggml(f"gguf_get_val_{type_.name}", type_.c_type, c_void_p, c_int64)(header, index)
 
 
 def _table(header: int, file: Path, name: bytes) -> Table | None:

@@ -72,7 +72,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
             self.inputs = self._input_builder(file, model, files, facts, length)
             self._open_context(model, length, resources, on_gpu=on_gpu)
             # A first input warms the model up, and makes one that cannot run fail at load.
-            self.forward(self.prepare([Pair("a", "b") if self._ranks else "a"], ""))
+            self.forward(self.prepare([Pair("a", "b") if self._ranks else "a"], prompt_name=""))
             self._resources = resources.pop_all()
         logger.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
 

@@ -44,7 +44,7 @@ class Threads:
 
     def close(self) -> None:
         """Stop the threads. The contexts must have been freed."""
-        _cpu_function("ggml_threadpool_free", None)(self._pool)
+        _cpu_function("ggml_threadpool_free", result=None)(self._pool)
 
 
 class Loan:

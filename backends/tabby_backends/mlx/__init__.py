@@ -2,6 +2,9 @@
 
 The server's step loop does the batching and the sampling, and mlx-lm's models compute only the forward passes. This
 package imports only documented names of tabby-core, so it can serve as a pattern for a plugin of your own.
+
+Every start of the server imports this module, so the step loop is imported only in `load`. It needs numpy, which comes
+with an optional extra.
 """
 
 import sys
@@ -44,13 +47,18 @@ class MlxBackend(SteppingBackend[SteppingSettings]):
 
     def library_checks(self, installed: bool) -> Iterable[Check]:
         if installation.is_apple_silicon():
-            yield Check("Apple silicon", True)
+            yield Check("Apple silicon", passed=True)
         elif sys.platform == "darwin":
             detail = "this Python is built for Intel's processors"
-            yield Check("Apple silicon", False, detail, "install a Python for arm64, or on an Intel Mac use llamacpp")
+            yield Check(
+                "Apple silicon",
+                passed=False,
+                detail=detail,
+                fix="install a Python for arm64, or on an Intel Mac use llamacpp",
+            )
         else:
             detail = "MLX is meant for a Mac, and is slow on a CPU"
-            yield Check("Apple silicon", False, detail, "use llamacpp or transformers", optional=True)
+            yield Check("Apple silicon", passed=False, detail=detail, fix="use llamacpp or transformers", optional=True)
         if installed:
             reinstall = "pip install --force-reinstall 'tabby-core[mlx]'"
             yield Check.run("libraries", [sys.executable, "-c", _DESCRIBE_DEVICE], reinstall)

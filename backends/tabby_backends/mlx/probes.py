@@ -23,12 +23,12 @@ _LENGTHS = (1, 8)  # of the sequences in slots 0 and 1, which differ so that a b
 def probe(runner: MlxRunner) -> None:
     """Turn off what does not work on the runner's model, and raise if a plain pass fails. The slots end up empty."""
     tokens = [runner.vocab_size * step // 11 for step in range(1, 10)]  # arbitrary ids across the vocabulary
-    steps = [Feed(slot, length, tokens[-1:], True) for slot, length in enumerate(_LENGTHS)]
+    steps = [Feed(slot, length, tokens[-1:], wants_logits=True) for slot, length in enumerate(_LENGTHS)]
 
     def logits_of(go_on: Callable[[], list[Logits]]) -> Logits:
         """Fill both slots, let `go_on` decode one more token in each, and return the logits that it got."""
         try:
-            runner.forward([Feed(slot, 0, tokens[:length], False) for slot, length in enumerate(_LENGTHS)])
+            runner.forward([Feed(slot, 0, tokens[:length], wants_logits=False) for slot, length in enumerate(_LENGTHS)])
             return np.stack(go_on())
         finally:
             runner.discard_slots()

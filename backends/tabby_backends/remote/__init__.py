@@ -1,4 +1,7 @@
-"""Runs a model on vLLM, SGLang or llama-server, through the engine's routes for raw prompts and embeddings."""
+"""Runs a model on vLLM, SGLang or llama-server, through the engine's routes for raw prompts and embeddings.
+
+The engines are imported only in `load`, because their HTTP client would slow the start of every command.
+"""
 
 from tabby_backends.common.embedding.files import task_of_files
 from tabby_backends.remote.settings import RemoteSettings

@@ -246,7 +246,7 @@ class RemoteEngine(Engine):
 
     async def _trial(self, job: Job, model: str, body: JsonObject) -> str:
         """Return the answer to a small request on this job's behalf. It replaces a slot's prompt like any other."""
-        async with self._lease(job, "") as lease:
+        async with self._lease(job, prompt="") as lease:
             return await self._client.complete(body | lease.fields | {"model": model})
 
     async def _call(self, job: Job, body: JsonObject) -> Call:

@@ -2,6 +2,9 @@
 
 The server's step loop does the batching and the sampling, and the model computes only the forward passes. Only
 `load_runner` and `load_embedding_model` import torch and transformers, by default in a child process.
+
+Every start of the server imports this module, so the engines are imported only in `load`. They need numpy, which comes
+with an optional extra.
 """
 
 import sys

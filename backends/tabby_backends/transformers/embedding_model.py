@@ -63,7 +63,7 @@ class TorchEmbeddingModel(EmbeddingModel):
             self.limits = BatchLimits(batch_tokens, MOST_INPUTS, pads=not packs)
             # A trial pass makes a model that cannot run fail now, and not at the first request.
             trial_input: Pair | str = Pair("a", "b") if settings.task == "rank" else "a"
-            self.forward(self.prepare([trial_input], ""))
+            self.forward(self.prepare([trial_input], prompt_name=""))
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
             logger.debug("Loading failed", exc_info=True)
             raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error

@@ -54,7 +54,7 @@ def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersS
                 source.folder,
                 str(error).rstrip("."),
             )
-    return _build(source, facts, settings, progress, None)
+    return _build(source, facts, settings, progress, processor=None)
 
 
 def _build(

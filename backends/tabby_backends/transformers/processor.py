@@ -69,6 +69,7 @@ def without_video(processor_class: Any) -> Any:
     """Return a subclass that accepts an empty video processor. A real one needs torchvision, and so does its check."""
 
     def check(self: Any, name: str, argument: object) -> Any:
+        """Like transformers' own check, raise for an argument of a wrong class, and else return the right class."""
         if name != "video_processor":
             return processor_class.check_argument_for_proper_class(self, name, argument)
         return VideoProcessorMixin

@@ -58,7 +58,7 @@ class Vision:
         self._model = model
         self._processor = processor
         self._processed: LRUCache[bytes, dict[str, Any]] = LRUCache(PIXEL_BYTES, bytes_in)
-        self.encoder = ImageEncoder(self._encode, lambda image: bytes_in(vars(image)), FEATURE_BYTES)
+        self.encoder = ImageEncoder(self._encode, size_of=lambda image: bytes_in(vars(image)), most_bytes=FEATURE_BYTES)
 
     def ids(self, attachment: Attachment) -> list[int]:
         """Return the ids that stand for an image, with its markers. The tower does not run yet."""

@@ -189,7 +189,7 @@ class Reply(Struct, frozen=True):
         arguments: list[str] = []
         calls: list[ToolCall] = []
         logprobs: list[TokenLogprob] = []
-        call_start = CallStart("", "")
+        call_start = CallStart(id="", name="")
         finish = Finish("stop")
         for event in events:
             match event:

@@ -41,6 +41,7 @@ class Attachment(Struct, frozen=True):
 
     def image(self) -> "Image":
         """Decode the data to an upright RGB image, with white behind any transparent part. This blocks."""
+        # Every plugin imports this module, and only a request with an image needs Pillow.
         from PIL import Image
 
         layer: Image.Image = Image.open(io.BytesIO(self.data))

@@ -37,7 +37,7 @@ def read_yaml(file: Path, *, as_text: bool = False) -> Any:
     try:
         document = _parse(data, as_text)
     except (YAMLError, ValueError) as error:
-        _refuse_odd_spaces(file, data, None)
+        _refuse_odd_spaces(file, data, document=None)
         if isinstance(error, MarkedYAMLError):
             line = (error.problem_mark or error.context_mark).line + 1
             raise SetupError(f"{file}, line {line}: this is not valid YAML: {error.problem or error.context}") from None

@@ -73,7 +73,7 @@ def detect_format(
         with_evidence = [candidate for candidate in candidates if candidate.strength != TOO_WEAK]
         tied = [candidate.format.name for candidate in with_evidence if candidate.rank == candidates[0].rank]
         why_none = f"{' and '.join(tied)} match equally well" if tied else "no format matches"
-        installed = FormatChoice(None, why_none, candidates)
+        installed = FormatChoice(format=None, evidence=why_none, candidates=candidates)
     # It is proven if the prompt shows its markers or it parses a printed call, and it misreads no sample call.
     is_proven = winner and winner.strength >= IN_PROMPT and winner.misreadings < MISREAD_CALL
     if is_proven or (winner and winner.format.messages) or specimens is None:  # a series of messages cannot be derived

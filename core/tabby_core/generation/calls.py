@@ -29,20 +29,28 @@ class ReplyCalls:
     def remember(self, chat: ChatSetup, output: str) -> None:
         """Store a reply with calls as the model wrote it, so that the next prompt matches the engine's cache.
 
-        `output` is the raw output, or empty if that has more in it than the client got. It is stored only if the chat
-        template cannot print calls, because the server then writes them into the next prompt itself.
+        `output` is the raw output, or empty if that has more in it than the client got.
         """
         if not self.complete:
             return
         reply = Reply.of(self.events)
-        thought = text = ""
-        if not chat.traits.prints_calls and output:
-            if not reply.reasoning:
-                text = output
-            elif chat.style.tags:  # without tags, the reasoning cannot be cut off, so no text is stored
-                _, closer = chat.style.tags
-                thought, _, text = output.partition(closer)
-            # The stored text goes into a prompt unescaped, where these would become control tokens.
-            if any(token in text for token in (*chat.hidden_tokens, *chat.stop_tokens)):
-                text = ""
-        chat.past_calls.remember(Generated(reply.calls, reply.content, text, thought))
+        # The raw text is needed only if the template cannot print calls, as the server then writes them itself.
+        raw_reasoning, raw_answer = "", ""
+        if output and not chat.traits.prints_calls:
+            raw_reasoning, raw_answer = _split_output(output, reply, chat)
+        chat.past_calls.remember(Generated(reply.calls, reply.content, text=raw_answer, thought=raw_reasoning))
+
+
+def _split_output(output: str, reply: Reply, chat: ChatSetup) -> tuple[str, str]:
+    """Return the raw text before and after the reasoning's closing tag. A part that must not be stored is empty."""
+    if not reply.reasoning:
+        reasoning, answer = "", output
+    elif chat.style.tags:
+        _, closer = chat.style.tags
+        reasoning, _, answer = output.partition(closer)
+    else:  # without tags, the reasoning cannot be cut off
+        return "", ""
+    # The stored answer goes into a prompt unescaped, where these would become control tokens.
+    if any(token in answer for token in (*chat.hidden_tokens, *chat.stop_tokens)):
+        return reasoning, ""
+    return reasoning, answer

@@ -112,7 +112,7 @@ class Pipeline:
         return await halving_on_overflow(start_with)
 
     async def _filter_and_start(self, request: GenerationRequest, count: int) -> list[RunningGeneration]:
-        note_error(None)  # this may be another try, with a shorter prompt
+        note_error(error=None)  # this may be another try, with a shorter prompt
         try:
             async with self.using(request) as served:
                 return await self._start(served, count)

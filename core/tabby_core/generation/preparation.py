@@ -89,7 +89,7 @@ def prepare(
     ids = prompt.token_ids
     if token_tables and ids and must_fit:
         preamble_length = token_tables.landmarks.preamble_length(
-            conversation, lambda bare: chat.render(bare, request.constraint).head, text, ids
+            conversation, render=lambda bare: chat.render(bare, request.constraint).head, text=text, ids=ids
         )
         if engine.takes_turn_edges:
             turn_edges = token_tables.landmarks.turn_edges(conversation, text, len(ids))
@@ -144,11 +144,15 @@ def _prepare_raw(
         )
     token_tables = model.token_tables() if model.tokenizer else None
     needs = ReplyRequirements(
-        make_parser=lambda _start: Parser(None, ParseOptions(exact_content=True)), constraint=constraint, is_raw=True
+        make_parser=lambda _start: Parser(format_=None, options=ParseOptions(exact_content=True)),
+        constraint=constraint,
+        is_raw=True,
     )
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, model.chat, token_tables)
-    return PreparedRequest(raw_prompt(prompt, model, context_length), needs, enforcer, None, token_tables)
+    return PreparedRequest(
+        raw_prompt(prompt, model, context_length), needs, enforcer, chat=None, token_tables=token_tables
+    )
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:
@@ -170,7 +174,7 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
         text = "".join(run if trusted else with_broken_tokens(escape(run)) for trusted, run in runs)
         if prompt.add_bos and not text.startswith(bos_token):
             text = bos_token + text
-        return Prompt(text, None)
+        return Prompt(text, token_ids=None)
     text = "".join(span.text for span in prompt.spans)
     token_tables = model.token_tables()
     escaped = "".join(run if trusted else token_tables.escaper.text(run) for trusted, run in runs)

@@ -30,7 +30,7 @@ class NextTry:
 class ReplyRequirements:
     """What one request's reply must satisfy. It is made on a worker thread, and then only read."""
 
-    make_parser: Callable[[Start], Parser] = lambda _start: Parser(None)
+    make_parser: Callable[[Start], Parser] = lambda _start: Parser(format_=None)
     parse_options: ParseOptions | None = None  # what `make_parser` gives each parser of a chat reply
     reply_prefix: str = ""  # the start of the reply, which the client supplied and the prompt holds
     constraint: Constraint | None = None

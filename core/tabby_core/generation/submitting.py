@@ -52,7 +52,7 @@ class Submission:
             if not ticket.turn.done():
                 self._task = asyncio.create_task(self._submit_in_turn(ticket, submit, output))
                 return
-            self.start.note()
+            self.start.note()  # only an engine that takes turns calls `Job.on_start`
         await self._submit(submit, output)
 
     def close(self) -> None:

@@ -75,7 +75,7 @@ def finder_for(entry: ModelEntry, plugins: Plugins) -> ModelFinder:
     name = _checked_settings(entries, plugins).backend
     backends = plugins.backends.values() if name.lower() == AUTO else [plugins.backend(name)]
     settings = {backend: _settings_of(backend, entries) for backend in backends}
-    return ModelFinder(lambda source: _suited(source, settings))
+    return ModelFinder(suited=lambda source: _suited(source, settings))
 
 
 def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
@@ -86,7 +86,9 @@ def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
         _settings_of(plugins.backend(settings.backend), entries)
     model_dir = Path(settings.model_dir).expanduser()
     try:
-        return Location(settings.model_name or "", model_dir, lambda: finder_for(entry, plugins).everywhere(model_dir))
+        return Location(
+            settings.model_name or "", model_dir, stored=lambda: finder_for(entry, plugins).everywhere(model_dir)
+        )
     except SetupError as error:
         raise SetupError(f"{entries['model_name'].origin}: {error}") from None
 
@@ -97,7 +99,7 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
     Some backends read the task from the weights. For a hub model it is then only a guess, unless `may_download`.
     """
     location = check_entry(entry, plugins)
-    source = location.source(lambda cached: _is_whole(cached, entry, config, plugins))
+    source = location.source(is_whole=lambda cached: _is_whole(cached, entry, config, plugins))
     entries = config.with_folder(entry, source.folder)
     stored_model = location.found
     if stored_model:

@@ -79,7 +79,7 @@ def configured_preset(settings: FolderSettings) -> Preset:
     in the model's own `sampling`, and the overrides there.
     """
     model_entries = _entries(settings.sampling, "the model's sampling")
-    name_entry = model_entries.pop("override_preset", Entry(None, ""))
+    name_entry = model_entries.pop("override_preset", Entry(value=None, origin=""))
     model_preset_name = convert("override_preset", name_entry, str | None)
     global_preset = read_preset(settings.override_preset)
     model_preset = read_preset(model_preset_name or None)
@@ -97,7 +97,7 @@ def recommended_preset(sampling: JsonObject, model_name: str) -> Preset:
             overrides |= _overrides({key: entry})
         except SetupError as error:
             logger.warning("%s, so it has no effect", error)
-    return Preset(None, overrides)
+    return Preset(name=None, overrides=overrides)
 
 
 def preset_of(overrides: JsonObject) -> Preset:
@@ -106,7 +106,7 @@ def preset_of(overrides: JsonObject) -> Preset:
     if unknown_keys := entries.keys() - {*_TYPES, *ALIASES, *_NOT_OVERRIDABLE}:
         key = next(iter(unknown_keys))
         raise SetupError(f"{key!r:.80} is not a known sampler{suggestion(key[:80], _TYPES)}")
-    return Preset(None, _overrides(entries))
+    return Preset(name=None, overrides=_overrides(entries))
 
 
 def _find(name: str) -> Path:

@@ -159,7 +159,7 @@ class Plugins:
         open_services: Callable[[Any], AbstractAsyncContextManager[Services]],
     ) -> list["Command"]:
         """Ask each plugin for its subcommands. They get the two functions, to read a config and to use the models."""
-        from click import Command
+        from click import Command  # only the command line needs click
 
         return [
             command

@@ -95,23 +95,28 @@ class PromptBuilder:
 
     def _new_reply(self, head: str, reply_prefix: str) -> Rendered:
         """Join the prompt and the reply prefix. A prefix of plain text gets the markup that opens an answer."""
-        format_, tags = self._style.format, self._style.tags
+        format_ = self._style.format
         opener = answer_opener(format_)
         escaped = self._prefix_escaper.text(reply_prefix)
         if format_ and format_.messages:  # a reply is a series of messages, each with a header
-            header_end, recipient = format_.messages.body, format_.messages.recipient
-            has_header = header_end in reply_prefix or reply_prefix.lstrip().startswith(recipient)
-            if reply_prefix and not has_header:
+            has_header_end = format_.messages.body in reply_prefix
+            names_recipient = reply_prefix.lstrip().startswith(format_.messages.recipient)
+            if reply_prefix and not (has_header_end or names_recipient):
                 return Rendered(head + opener, escaped, answering=True)
         elif opener:  # the format puts a tag before each answer
-            in_reasoning = False
-            if tags is not None:
-                reasoning_opener, _ = tags
-                in_reasoning = head.rstrip().endswith(reasoning_opener.strip())
-            is_plain_text = bool(reply_prefix) and not reply_prefix.startswith(("<", "["))  # and not markup
-            if head.endswith(opener) or (is_plain_text and not in_reasoning):
-                return Rendered(head.removesuffix(opener) + opener, escaped, answering=True)
+            if head.endswith(opener):  # the template has printed it already
+                return Rendered(head, escaped, answering=True)
+            is_markup = reply_prefix.startswith(("<", "["))
+            if reply_prefix and not is_markup and not self._opens_reasoning(head):
+                return Rendered(head + opener, escaped, answering=True)
         return Rendered(head, escaped)
+
+    def _opens_reasoning(self, head: str) -> bool:
+        """Return whether the prompt ends with the reasoning's opening tag, so that the reply begins as reasoning."""
+        if self._style.tags is None:
+            return False
+        opener, _ = self._style.tags
+        return head.rstrip().endswith(opener.strip())
 
     def _traits_of(self, probe: Probe) -> Traits:
         """Return the template's traits. If it would print past calls in the wrong syntax, it counts as unable to."""

@@ -52,7 +52,9 @@ class Encoder:
         for start, end in pairwise(chain([0], self._cut_points(text), [len(text)])):
             checkpoint()
             if context_length and len(ids) > context_length + _COUNTED_EXCESS:
-                raise ContextOverflowError(None, context_length, f"The prompt has more than {len(ids)} tokens.")
+                raise ContextOverflowError(
+                    prompt_tokens=None, limit=context_length, detail=f"The prompt has more than {len(ids)} tokens."
+                )
             ids += self._piece(text[start:end])
         return ids
 

@@ -94,7 +94,7 @@ class HiddenRules:
         prompt = self._render(schema)
         if not prompt:  # the template fails, and then the server lists the tools itself
             return False
-        for rule in _rules(schema, (), lambda changed: changed):
+        for rule in _rules(schema, (), whole=lambda changed: changed):
             has_its_words = all(word in prompt or to_json(word)[1:-1] in prompt for word in rule.words)
             if not (has_its_words and self._is_printed(prompt, rule)):
                 return True

@@ -88,7 +88,9 @@ class ChatTemplate:
 
     def _probe(self, content: str | list[JsonObject]) -> str:
         try:
-            return self._render([{"role": "user", "content": content}], None, True, None)
+            return self._render(
+                [{"role": "user", "content": content}], tools=None, add_generation_prompt=True, variables=None
+            )
         except sandbox.TemplateTimeoutError:
             raise
         except Exception:

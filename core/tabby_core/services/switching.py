@@ -54,7 +54,7 @@ class Switching:
 
     async def switch_adapters(self, adapters: Mapping[str, float], name: str = "") -> ModelInfo:
         with as_bad_request():
-            return await self._registry.reload(name, lambda model: _keys_for(adapters, model))
+            return await self._registry.reload(name, change=lambda model: _keys_for(adapters, model))
 
 
 def _keys_for(adapters: Mapping[str, float], model: Model) -> Entries:

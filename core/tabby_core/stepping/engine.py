@@ -19,7 +19,7 @@ from tabby_core.stepping.prefix_cache import SHARE_WORTH_SAVING
 from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampling.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
-from tabby_core.stepping.settings import SteppingSettings
+from tabby_core.stepping.settings import PreambleFolder, SteppingSettings
 from tabby_core.stepping.stores.disk import DiskCache
 from tabby_core.stepping.stores.ram import RamCache
 from tabby_core.stepping.threaded_engine import ThreadedEngine
@@ -47,8 +47,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._settings = settings or SteppingSettings()
         self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
         self._waiting: deque[JobState] = deque()  # these outlive a restart
-        # Where prompts' instructions and tools are stored if there is no `disk_cache_dir`, and the most bytes there.
-        self._preambles: tuple[Path, int] | None = None
+        self._preamble_folder: PreambleFolder | None = None  # used only if there is no `disk_cache_dir`
         super().__init__("tabby-stepping")
 
     @classmethod
@@ -67,7 +66,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             self._inbox.put(state)
 
     def keep_preambles(self, folder: Path, max_bytes: int) -> None:
-        self._preambles = folder, max_bytes
+        self._preamble_folder = PreambleFolder(folder, max_bytes)
         if not self._settings.disk_cache_dir:
             self._scheduler.cache.disk = self._disk_cache(self._runner)
 
@@ -154,9 +153,10 @@ class SteppingEngine(ThreadedEngine[JobState]):
                 return DiskCache(runner, root, int(self._settings.disk_cache_size * 1e9))
             except OSError as error:
                 raise SetupError(f"cannot create the disk_cache_dir {root}: {error.strerror}") from None
-        elif self._preambles and runner.can_save and runner.state_key:  # the key keeps models' files apart
+        elif self._preamble_folder and runner.can_save and runner.state_key:  # the key keeps models' files apart
+            root, max_bytes = self._preamble_folder
             try:
-                return DiskCache(runner, *self._preambles, keeps_conversations=False)
+                return DiskCache(runner, root, max_bytes, keeps_conversations=False)
             except OSError as error:
                 logger.warning("Instructions and tools will be read again after a restart: %s", error)
         return None

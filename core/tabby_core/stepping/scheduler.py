@@ -75,7 +75,9 @@ class ScheduledJob:
         start = len(self.slot.tokens)
         tokens = self.state.tokens
         if image := self.reached_image:
-            return Feed(self.slot.number, start, tokens[start : start + image.length], False, media=(image,))
+            return Feed(
+                self.slot.number, start, tokens[start : start + image.length], wants_logits=False, media=(image,)
+            )
         image = self.next_image
         text_end = image.start if image else len(tokens)
         next_stop = self.stops[0].length if self.stops else text_end
@@ -105,7 +107,7 @@ class Scheduler:
         is_encoding = False  # only one image is encoded at a time, so a step has one slice of that work
         for alone in [running for running in self.running if running.runs_alone]:
             image = alone.reached_image
-            if image and (is_encoding or not self._is_prepared(image)):
+            if image and (is_encoding or not self._try_to_finish_encoding(image)):
                 is_encoding = True
                 alone.state.output.put(Chunk())
             else:
@@ -118,7 +120,7 @@ class Scheduler:
         self.running.clear()
         self.waiting.clear()
 
-    def _is_prepared(self, image: Media) -> bool:
+    def _try_to_finish_encoding(self, image: Media) -> bool:
         """Encode an image for a moment, and return whether its pass may run."""
         try:
             return self._runner.prepare_media(image)

@@ -1,7 +1,8 @@
 """The config keys of the step loop, and the sizes that follow from them."""
 
 import logging
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, structs
 
@@ -80,3 +81,10 @@ class Sizes(Struct, frozen=True, kw_only=True):
             )
         else:
             logger.info("%s", chosen)
+
+
+class PreambleFolder(NamedTuple):
+    """Where prompts' instructions and tools are stored, as `Engine.keep_preambles` was told."""
+
+    path: Path
+    max_bytes: int

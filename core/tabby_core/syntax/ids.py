@@ -18,18 +18,26 @@ class IdIssuer:
         self._shape = shape
         self._used = set(used)
         self._stable = stable
-        self._number = len(self._used)
+        self._next_number = len(self._used)
 
     def issue(self, name: str, proposed: str = "") -> str:
-        """Return an id for a call to `name`. Keep `proposed` if the format has a shape, and it fits and is unused."""
+        """Return an id for a call to the tool `name`.
+
+        `proposed` is the id that the call came with, if any. It is kept if it has the format's shape and is unused.
+        """
         shape = self._shape
-        if shape is None:
+        if shape is None:  # the format accepts any id
             return f"call_{secrets.token_hex(12)}"
+        # A counted id is the call's place in the conversation, so the count includes the ids that were kept.
+        self._next_number = max(self._next_number, len(self._used))
         id_ = proposed if shape.fits(name, proposed) else ""
-        self._number = max(self._number, len(self._used))
         while not id_ or id_ in self._used:
-            number = self._number if shape.counted or self._stable else secrets.randbits(64)
-            id_ = shape.spell(name, number)
-            self._number += 1
+            id_ = self._make_up(shape, name)
         self._used.add(id_)
         return id_
+
+    def _make_up(self, shape: CallIds, name: str) -> str:
+        """Return an id of this shape, which may be in use already."""
+        number = self._next_number if shape.counted or self._stable else secrets.randbits(64)
+        self._next_number += 1
+        return shape.spell(name, number)

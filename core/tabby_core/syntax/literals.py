@@ -167,7 +167,10 @@ def answer_opener(format_: ToolFormat | None) -> str:
     """Return the markup with which an answer begins: its message's header, its opening tag, or nothing."""
     if format_ and format_.messages:
         return format_.messages.content + format_.messages.body
-    return format_.answer[0] if format_ and format_.answer else ""
+    if format_ and format_.answer:
+        opener, _ = format_.answer
+        return opener
+    return ""
 
 
 def name_faults(tools: Iterable[Tool]) -> Iterator[Fault]:

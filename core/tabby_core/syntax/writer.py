@@ -72,22 +72,23 @@ class CallOpening(NamedTuple):
     json_follows: bool  # whether the arguments are plain JSON
 
 
-def write_opening(format_: ToolFormat, tool: Tool | None, index: int) -> CallOpening:
-    """Return the text of a call up to its arguments.
+def write_opening(format_: ToolFormat, tool: Tool | None, past_calls: int) -> CallOpening:
+    """Return the text of a reply's first call, up to its arguments.
 
-    If `tool` is None, the text ends before the tool's name. `index` numbers the call within the conversation.
+    If `tool` is None, the text ends before the tool's name. `past_calls` is the number of calls that the conversation
+    already has, from which some formats make the call's id.
     """
-    call, messages, body = format_.call, format_.messages, format_.call.body
-    name = tool.name if tool else _NAME_PLACEHOLDER
-    written = WrittenCall(name, {})
-    text = _write_header(messages, written) if messages else ""
+    body = format_.call.body
+    empty_call = WrittenCall(tool.name if tool else _NAME_PLACEHOLDER, arguments={})
+    text = _write_header(format_.messages, empty_call) if format_.messages else ""
     if format_.wrapper:
         text += write_parts(format_.wrapper.open)
-    # An `Index` counts within a reply, and this call is the first of its reply.
-    head = [str(part.start) if isinstance(part, Index) else part for part in call.head]
-    text += write_parts(head, written, index)
+    # An `Index` part counts anew in each reply, so it gets its first value whatever `past_calls` is.
+    head = [str(part.start) if isinstance(part, Index) else part for part in format_.call.head]
+    text += write_parts(head, empty_call, index=past_calls)
     if isinstance(body, Envelope):  # the name is inside the body: {"name": "f", "arguments": {}}
-        before_arguments, _, _ = _write_part(body, written, index).rpartition("{}")
+        before_arguments, _, _ = _write_part(body, empty_call, index=past_calls).rpartition("{}")
+        # The space after the colon is left to the model, because it is usually in one token with the brace.
         text += before_arguments.rstrip()
     if tool is None:
         before_name, _, _ = text.partition(_NAME_PLACEHOLDER)
@@ -114,7 +115,7 @@ def write_preamble(format_: ToolFormat, content: str) -> str:
 
 
 def write_parts(parts: Iterable[Part], call: WrittenCall | None = None, index: int = 0) -> str:
-    return "".join(_write_part(part, call or WrittenCall("", {}), index) for part in parts)
+    return "".join(_write_part(part, call or WrittenCall(name="", arguments={}), index) for part in parts)
 
 
 def write_value(value: Any, spelling: Spelling) -> str:

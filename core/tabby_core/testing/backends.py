@@ -86,7 +86,7 @@ class BackendConformance:
         assert driver.engine.constraints <= {"json_schema", "regex", "grammar"}
 
     def test_tells_two_images_apart_behind_the_same_words(self, driver: EngineDriver) -> None:
-        from PIL import Image
+        from PIL import Image  # no other test needs Pillow
 
         words = driver.prompt(self.prompt)
         if "image/png" not in driver.engine.media_types or isinstance(words, str) or not driver.engine.gives_logprobs:

@@ -57,7 +57,7 @@ class TemplateAndPresetRoutes:
         await self._models.switch_template(name, model_of(request))
 
     async def unload_template(self, request: HttpRequest) -> None:
-        await self._models.switch_template(None, model_of(request))
+        await self._models.switch_template(template=None, name=model_of(request))
 
     async def presets(self, request: HttpRequest) -> JsonObject:
         selected, overrides = self._models.preset(model_of(request)) if self._models.loaded() else (None, {})
@@ -73,7 +73,7 @@ class TemplateAndPresetRoutes:
         self._models.switch_preset(preset, model_of(request))
 
     async def unload_preset(self, request: HttpRequest) -> None:
-        self._models.switch_preset(None, model_of(request))
+        self._models.switch_preset(preset=None, name=model_of(request))
 
 
 def model_of(request: HttpRequest) -> str:

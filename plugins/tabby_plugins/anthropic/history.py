@@ -196,7 +196,7 @@ def _read(block: JsonObject, field: str) -> ContentBlock:
     """Validate one block. A block of an unknown type becomes a text block."""
     kind = _required(block.get("type"), field, "type")
     if kind in ("redacted_thinking", *TOOL_CHANGES):
-        return ContentBlock("text", "")
+        return ContentBlock("text", text="")
     if kind not in _KNOWN_TYPES:
         return ContentBlock("text", text_or_image(block, field))
     return read_field(block, ContentBlock, field)

@@ -125,19 +125,20 @@ class Completer:
         cursor = Cursor.between(segments.prefix, segments.suffix or "")
         gap = Gap(cursor, task.model, task.layout, task.cache_scope)
         settings = self._settings
-        signature = None
+        callee_signature = None  # of the function whose call is open at the cursor; the prompt shows it as a comment
         if settings.snippet_tokens and not task.debug.disable_retrieval_augmented_code_completion:
-            signature = await self._search.signature(gap.cursor, task.language)
+            callee_signature = await self._search.signature(gap.cursor, task.language)
         room = settings.code_room(task.model.context_length)  # the most tokens that the prompt may have
         builder = self._filler.builder(gap, comments_of(task.language), FileName(segments.filepath, segments.git_url))
 
         async def complete_with(share: float) -> tuple[CodePrompt, Reply]:
-            prompt = await builder.build(from_editor(segments), signature, int(room * share), settings.snippet_tokens)
+            max_tokens = int(room * share)
+            prompt = await builder.build(from_editor(segments), callee_signature, max_tokens, settings.snippet_tokens)
             return prompt, await self._generate(prompt, self._filler.request(request, gap, prompt.spans))
 
         return await halving_on_overflow(complete_with)  # a prompt that overflows is built again, half as long
 
     async def _generate(self, prompt: CodePrompt, request: GenerationRequest) -> Reply:
         if not any(span.text for span in prompt.spans):  # the file is empty, and the layout adds no markers
-            return Reply("", "", (), Finish("stop"))
+            return Reply(reasoning="", content="", calls=(), finish=Finish("stop"))
         return await (await self._services.generate(request)).collect()

@@ -20,7 +20,7 @@ async def health(models: Models, model_name: str, _: HttpRequest) -> JsonObject:
     try:
         # Editors poll this route, so it neither loads a model nor counts as a use of one.
         model = await models.describe(model_name, "generate")
-        first = await models.describe("", "generate")  # an editor's inline edits name no model
+        first = await models.describe(name="", task="generate")  # an editor's inline edits name no model
     except ApiError as error:
         raise ApiError(error.message, status=503, code=error.code) from error
     state = {"model": model.name, "chat_model": first.name if first.template else None, "device": model.device}

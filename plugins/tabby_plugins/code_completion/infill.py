@@ -94,7 +94,7 @@ class InfillHandler:
             prompt = await builder.build_after(snippets, int(code_room * share))
             started = time.monotonic()
             if not prompt.spans:  # an empty prompt gets one empty suggestion
-                return _Answer([Suggestion(None, body, started)], model, is_truncated)
+                return _Answer([Suggestion(generation=None, request=body, started=started)], model, is_truncated)
             generations = await self._generate(request, gap, prompt.spans, count)
             suggestions = [Suggestion(generation, body, started) for generation in generations]
             answering_model = generations[0].model_info  # a request filter may have chosen another model

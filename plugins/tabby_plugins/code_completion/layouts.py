@@ -58,7 +58,9 @@ _LAYOUTS = (
         turn_marker="<|start_of_role|>",
     ),
     # CodeGemma
-    PromptLayout(_QWEN, MultiFileLayout("", "{path}\n{body}\n<|file_separator|>", "{path}\n" + _QWEN)),
+    PromptLayout(
+        _QWEN, MultiFileLayout(header="", other_file="{path}\n{body}\n<|file_separator|>", this_file="{path}\n" + _QWEN)
+    ),
     PromptLayout(_QWEN),
     # StarCoder2
     PromptLayout(

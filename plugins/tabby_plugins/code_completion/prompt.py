@@ -55,7 +55,7 @@ class CodePromptBuilder(Struct, frozen=True):
         self, candidates: list[Snippet], signature: Snippet | None, room: int, snippet_room: int
     ) -> CodePrompt:
         """Return a prompt of at most `room` tokens, of which the chosen `candidates` take at most `snippet_room`."""
-        frame = await self._cost(self._arrange([], "", ""))  # the tokens of the layout's own text
+        frame = await self._cost(self._arrange([], prefix="", suffix=""))  # the tokens of the layout's own text
         # The snippets and the layout together take at most half of the room.
         selector = SnippetSelector(self.cursor, self.file.path, min(snippet_room, room // 2 - frame), self.snippet_cost)
         await selector.choose(candidates)
@@ -63,7 +63,7 @@ class CodePromptBuilder(Struct, frozen=True):
 
     async def build_after(self, snippets: list[Snippet], room: int, signature: Snippet | None = None) -> CodePrompt:
         """Return a prompt that has all these snippets, and at most `room` tokens besides them."""
-        empty_layout = self._arrange([] if snippets else None, "", "")
+        empty_layout = self._arrange([] if snippets else None, prefix="", suffix="")
         room -= await self._cost(empty_layout) + _SLACK
         step = max(1, room // _LINE_SHARE)
         prefix, line, suffix = self._parts(2 * step)
@@ -72,7 +72,7 @@ class CodePromptBuilder(Struct, frozen=True):
         if self.heals_tokens:  # the line's tokens are rounded up to whole steps, so typing seldom changes the room
             line_tokens = await self.count(Span(line))
             room -= (line_tokens // step + 1) * step
-        prefix, suffix = await around_cursor(prefix, suffix, max(1, room), lambda text: self.count(Span(text)))
+        prefix, suffix = await around_cursor(prefix, suffix, max(1, room), count=lambda text: self.count(Span(text)))
         spans = self._arrange(snippets or None, prefix, suffix)
         if line:
             spans.append(Span(line))

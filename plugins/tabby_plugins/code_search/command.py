@@ -1,4 +1,8 @@
-"""`tabby-core index`, which adds repositories to the search index, updates them and removes them."""
+"""`tabby-core index`, which adds repositories to the search index, updates them and removes them.
+
+`tabby-core --help` imports this module. So the indexers, which need an optional extra, and the progress bar, which is
+slow to import, are imported where they are used.
+"""
 
 from __future__ import annotations
 

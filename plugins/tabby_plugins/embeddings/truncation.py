@@ -48,4 +48,6 @@ class TruncationFields(Struct, kw_only=True):
             advice = "Split it, or send truncate: true to have its end left out."
         subject = f"{first_field} with the query" if isinstance(result, Ranking) else first_field
         more = f", and so are {other_count} more" if other_count else ""
-        raise ContextOverflowError(None, limit, f"{subject} is longer{more}. {advice}", param=first_field)
+        raise ContextOverflowError(
+            prompt_tokens=None, limit=limit, detail=f"{subject} is longer{more}. {advice}", param=first_field
+        )

@@ -28,7 +28,7 @@ def tabby_routes(services: Services) -> list[Route]:
         route("POST", "show", catalog.show, catalog.ModelRequest),
         route("POST", "pull", catalog.pull, catalog.ModelRequest),
         *(
-            Route(method, path, partial(catalog.refuse, reason), "user", None, ollama_error)
+            Route(method, path, partial(catalog.refuse, reason), "user", body=None, error_shape=ollama_error)
             for method, path, reason in catalog.UNSUPPORTED
         ),
     ]

@@ -102,7 +102,12 @@ def _refuse_more_than(limit: int, texts: list[str]) -> None:
 
 
 def _too_long(result: Embeddings, field: str, remedy: str) -> ApiError:
-    return ContextOverflowError(None, result.context_length, f"{field} is longer. Split it, or {remedy}.", param=field)
+    return ContextOverflowError(
+        prompt_tokens=None,
+        limit=result.context_length,
+        detail=f"{field} is longer. Split it, or {remedy}.",
+        param=field,
+    )
 
 
 def _encoded(result: Embeddings, dimensions: int | None) -> list[msgspec.Raw]:

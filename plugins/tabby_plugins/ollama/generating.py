@@ -31,5 +31,7 @@ async def _load_or_unload(services: Services, body: ChatRequest | GenerateReques
     else:
         await services.models.get(model.name)
     # The reply has the route's usual fields, with no text, reasoning or calls.
-    reply = envelope(answering_name(body.model, model.name), done=True) | body.output_fields("", "", [])
+    reply = envelope(answering_name(body.model, model.name), done=True) | body.output_fields(
+        content="", thinking="", calls=[]
+    )
     return single_reply(reply | {"done_reason": "unload" if body.asks_to_unload else "load"}, body.stream)

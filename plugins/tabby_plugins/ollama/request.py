@@ -116,7 +116,7 @@ class GenerateRequest(_CommonFields, kw_only=True):
             return {}
         return {"context": write_context([*self._messages(), Message("assistant", answer)])}
 
-    def output_fields(self, content: str, thinking: str, _calls: list[JsonObject]) -> JsonObject:
+    def output_fields(self, content: str, thinking: str, calls: list[JsonObject]) -> JsonObject:
         """Return the fields in which this route's reply holds the model's output. It declares no tools to call."""
         return {"response": content, "thinking": thinking} if thinking else {"response": content}
 

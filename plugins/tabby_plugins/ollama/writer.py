@@ -45,7 +45,7 @@ class ReplyWriter:
         self._unsent: list[Event] = []  # the text and logprobs that have come since the last line
         self._unsent_calls: list[JsonObject] = []
         self._answer: list[str] = []  # the content of the lines so far
-        self._call = CallStart("", "")  # the latest call
+        self._call = CallStart(id="", name="")  # the latest call
         self._arguments: list[str] = []
         self._call_count = 0
         self._broken_call: ApiError | None = None  # the error for the first call that broke its syntax

@@ -51,7 +51,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
 
     async def rank(self, query: str, documents: Sequence[str]) -> list[float]:
         query, is_query_cut = self._cut(query), self._loses_text(query)
-        rows = await self._run([Pair(query, self._cut(document)) for document in documents], "")
+        rows = await self._run([Pair(query, self._cut(document)) for document in documents], prompt_name="")
         shortened = (index for index, document in enumerate(documents) if is_query_cut or self._loses_text(document))
         return CountedList((row[0] for row in rows), rows.prompt_tokens, {*(rows.truncated or ()), *shortened})
 

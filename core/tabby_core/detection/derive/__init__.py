@@ -73,7 +73,9 @@ def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) 
             return Derivation(format_, is_printed=True)
     for format_ in stated:
         # If the template prints calls that could not be read, trust the example only if they begin as it does.
-        if not printed or _squeezed(printed).startswith(_squeezed(write_opening(format_, Tool(NAME), 0).text)):
+        if not printed or _squeezed(printed).startswith(
+            _squeezed(write_opening(format_, Tool(NAME), past_calls=0).text)
+        ):
             return Derivation(format_, is_printed=False)
     raise failure
 
@@ -164,7 +166,7 @@ def _checked(format_: ToolFormat) -> ToolFormat:
     text = write_calls(format_, [WrittenCall(NAME, ARGUMENTS)])
     try:
         sources = (
-            forced_calls(format_, None, parallel=True),
+            forced_calls(format_, name=None, parallel=True),
             begun_call(format_, parallel=True),
             masked_calls(format_, [tool], parallel=True),
         )

@@ -54,6 +54,7 @@ def leading_space(text: str) -> str:
 
 def _shared(first: list[str], second: list[str], *, layout_counts: bool = True) -> list[str]:
     def are_equal(pair: tuple[str, str]) -> bool:
-        return pair[0] == pair[1] if layout_counts else pair[0].strip() == pair[1].strip()
+        one, other = pair
+        return one == other if layout_counts else one.strip() == other.strip()
 
     return [piece for piece, _ in takewhile(are_equal, zip(first, second, strict=False))]

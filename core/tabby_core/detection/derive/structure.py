@@ -48,7 +48,7 @@ def printed_syntax(specimens: Specimens) -> Syntax:
         inner = "".join(tails[:-1]).rstrip()  # the tail without its last tag
         wrapper = Wrapper((heads[0],), (tail.removeprefix(inner),), shared=False)
         return Syntax(Call(*heads[1:], *parts, *literals(inner)), wrapper, separator)
-    return Syntax(Call(*heads, *parts, *tails), None, separator)
+    return Syntax(Call(*heads, *parts, *tails), wrapper=None, separator=separator)
 
 
 def _split_between(between: str, opening: str, closing: str) -> tuple[str, str, str]:

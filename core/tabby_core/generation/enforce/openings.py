@@ -49,7 +49,7 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
         if grammar := whole_reply.after(needs.reply_prefix + skipped_reasoning):
             return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
         # If the client began the reply with text, which the grammar forbids, a forced call follows that text.
-        if lacks_call and (grammar := whole_reply.after("", skip_reasoning=True)):
+        if lacks_call and (grammar := whole_reply.after(written="", skip_reasoning=True)):
             text = skipped_reasoning + _text_before_call(needs, parser)
             return Opening(text, grammar=grammar, whole_reply=whole_reply)
     opening = Opening()
@@ -97,7 +97,7 @@ def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
 def _arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
     assert needs.format
-    if not (write_opening(needs.format, tool, index=0).json_follows and "json_schema" in enforceable):
+    if not (write_opening(needs.format, tool, past_calls=0).json_follows and "json_schema" in enforceable):
         return None
     # An engine would refuse a schema that has a mistake.
     parameters = None if is_loosened(needs.format, tool) else tool.parameters
@@ -134,7 +134,7 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     if len(constraints_by_opening) == 1:  # there is no tool to choose
         opening, constraint = constraints_by_opening.popitem()
         return Opening(before_call + opening, constraint)
-    up_to_name = write_opening(format_, None, needs.past_calls).text
+    up_to_name = write_opening(format_, tool=None, past_calls=needs.past_calls).text
     if "grammar" not in enforceable:
         return Opening(before_call + up_to_name)
     choices = {opening.removeprefix(up_to_name): constraint for opening, constraint in constraints_by_opening.items()}

@@ -2,6 +2,8 @@
 
 A decoded image takes up to hundreds of megabytes, however small its file is, so only two are decoded at a time. An
 engine may give the ids only between two forward passes, so the wait for them takes a thread kept for that model.
+
+Pillow is imported late, so that a server that gets no images starts without it.
 """
 
 import base64

@@ -2,6 +2,8 @@
 
 A client must not reach the server's own network this way. So every address is checked just before the connection is
 made, after its name is resolved and after each redirect.
+
+aiohttp is imported late, because that is slow and most servers never fetch an image.
 """
 
 import ipaddress

@@ -47,7 +47,7 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
         if so_far.ends_in_string:  # the JSON is unclosed, and that string is blamed for it
             violation = Violation(so_far.last_path, "syntax", so_far.last_value, _BROKEN)
         else:
-            violation = Violation((), "syntax", None, _BROKEN)
+            violation = Violation((), "syntax", value=None, message=_BROKEN)
         return Rejection(call, so_far.members, [violation], is_whole=False)
     arguments = json.loads(call.arguments)
     faults = violations(arguments, tool.parameters or {})
@@ -68,7 +68,9 @@ def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | No
         return judge(call, needs, is_broken=True)
     hopeless = [one for one in violations(so_far.members, tool.parameters or {}) if _is_hopeless(one, so_far)]
     if so_far.repeated_key is not None:
-        hopeless.append(Violation((), "syntax", None, f"The key {so_far.repeated_key!r:.80} is given several times."))
+        hopeless.append(
+            Violation((), "syntax", value=None, message=f"The key {so_far.repeated_key!r:.80} is given several times.")
+        )
     return Rejection(call, so_far.members, hopeless, is_whole=False) if hopeless else None
 
 

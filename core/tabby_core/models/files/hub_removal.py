@@ -3,6 +3,8 @@
 The cache has each file's content in `blobs/HASH`, a link to it in `snapshots/COMMIT/`, and each branch's commit in
 `refs/BRANCH`. Revisions may share a blob, so it goes only with its last link. The hub's library could plan this too,
 but it skips a repository that has one broken link, and it follows links that lead out of the cache.
+
+The hub's library is imported late, because that is slow and most servers never need it.
 """
 
 import os

@@ -2,6 +2,8 @@
 
 The stores are `model_dir`, Ollama's store and LM Studio's folder. A download is whole if it has all the files that a
 load needs. For a hub id, a whole download comes first, then a store's copy, and only then the hub itself.
+
+The hub's library is imported late, because that is slow and most servers never need it.
 """
 
 import glob

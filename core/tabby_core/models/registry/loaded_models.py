@@ -70,7 +70,7 @@ class LoadedModels:
         limit = self.limit(entry.pool)
         return limit is None or len(staying) < limit
 
-    def keep_within_limit(self) -> None:
+    def enforce_max_loaded_models(self) -> None:
         """Unload the least recently used models while there are too many, as there are after the limit is lowered."""
         limit = self.limit(Pool.MAIN)
         if limit is None:

@@ -3,8 +3,8 @@
 `find_changes` checks the new entries and changes nothing, so a mistake in any of them can still refuse the whole file.
 `apply_changes` then renames, swaps, reloads and loads. Running requests always finish on the model on which they began.
 
-`Pool.EMBEDDING` holds TabbyAPI's one embedding model, and `Pool.MAIN` all others. `loaded.handles` has the models that
-are loaded or loading, and `loaded.on_demand` those that load when a request asks for them.
+`Pool.EMBEDDING` holds TabbyAPI's one embedding model, and `Pool.MAIN` all others. `models.handles` has the models that
+are loaded or loading, and `models.on_demand` those that load when a request asks for them.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class ModelChanges:
     renamed: dict[str, str] = field(default_factory=dict)  # the new name of each loaded model that only has a new name
     removed: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
-    wanted: list[str] = field(default_factory=list)  # these are new, or `load_on_start` was turned on for them
+    enabled: list[str] = field(default_factory=list)  # these are new, or `load_on_start` was turned on for them
 
 
 def find_changes(
@@ -65,14 +65,14 @@ def find_changes(
         # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
         is_retried = entry.pool is Pool.EMBEDDING and is_changed
         if before is None or is_retried or (loads_on_start(entry) and not loads_on_start(before)):
-            changes.wanted.append(name)
+            changes.enabled.append(name)
         if before is None or is_changed:
             plan = plan_model(entry, config, plugins)
             ModelSpec.read(plan, config, plugins, may_download=False)  # raises if invalid
     return changes
 
 
-async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: LoadedModels) -> None:
+async def apply_changes(changes: ModelChanges, router: ModelRouter, models: LoadedModels) -> None:
     """Make the changes one after another, since each model takes the memory that it finds free."""
     catalog = changes.catalog
     entries = dict(catalog.entries)
@@ -80,35 +80,28 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, loaded: Load
     # A request for a removed model's name must get a 404, and not another model.
     router.former_aliases |= {alias: name for alias, name in router.catalog.aliases.items() if name in changes.removed}
     router.catalog = catalog
-    _rename(changes.renamed, entries, loaded)
-    for name in changes.changed:
-        loaded.kept_choices.pop(name, None)  # the template and the preset that an admin chose before it was unloaded
-        loaded.failed.discard(name)
-    for name, entry in entries.items():
-        changed_while_unloaded = name in changes.changed and name in loaded.on_demand
-        wanted_but_not_loaded = name in changes.wanted and name not in loaded.handles
-        if changed_while_unloaded or wanted_but_not_loaded:
-            loaded.on_demand[name] = entry
-    coming = [name for name in changes.wanted if name not in loaded.handles and loads_on_start(entries[name])]
+    _rename(changes.renamed, entries, models)
+    _update_unloaded(changes, entries, models)
+    to_load = [name for name in changes.enabled if not _is_in_memory(name, models) and loads_on_start(entries[name])]
     # A new model takes the place of removed ones in one swap, so that they stay if it fails to load.
     for pool in Pool:
         leaving = {name: former[name] for name in changes.removed if former[name].pool is pool}
-        successor = next((name for name in coming if entries[name].pool is pool), None)
-        some_are_loaded = any(name in loaded.handles for name in leaving)
-        if successor and some_are_loaded and loaded.has_room_for(entries[successor], leaving):
-            coming.remove(successor)
-            if not await _swap(successor, leaving, catalog, loaded):
+        successor = next((name for name in to_load if entries[name].pool is pool), None)
+        some_are_in_memory = any(_is_in_memory(name, models) for name in leaving)
+        if successor and some_are_in_memory and models.has_room_for(entries[successor], leaving):
+            to_load.remove(successor)
+            if not await _swap(successor, leaving, catalog, models):
                 continue  # the new model failed to load, so the old ones stay
         for name in leaving:
-            await _unload(name, loaded)
-    loaded.keep_within_limit()
+            await _unload(name, models)
+    models.enforce_max_loaded_models()
     for name in changes.changed:
-        if name in loaded.handles:
-            await _reload(name, former[name], catalog, loaded)
-    for name in coming:
-        if name not in loaded.handles and loaded.has_room_for(entries[name]):
+        if _is_in_memory(name, models):
+            await _reload(name, former[name], catalog, models)
+    for name in to_load:
+        if not _is_in_memory(name, models) and models.has_room_for(entries[name]):
             with suppress(SetupError):  # it is logged, and a request for the model tries again
-                await loaded.load(Recipe(name, entries[name]))
+                await models.load(Recipe(name, entries[name]))
 
 
 def loads_on_start(entry: ModelEntry) -> bool:
@@ -145,13 +138,13 @@ def _with_new_names(entries: dict[str, ModelEntry], renamed: dict[str, str]) -> 
     return kept | {new_name: entries[name] for name, new_name in renamed.items()}
 
 
-def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: LoadedModels) -> None:
+def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], models: LoadedModels) -> None:
     """Give models their new names all at once, since two may exchange theirs. They keep what an admin has set."""
-    handles = {name: loaded.handles.pop(name) for name in renamed}
+    handles = {name: models.handles.pop(name) for name in renamed}
     for name in {*renamed, *renamed.values()}:
-        loaded.on_demand.pop(name, None)
-        loaded.kept_choices.pop(name, None)
-        loaded.ever_loaded.discard(name)
+        models.on_demand.pop(name, None)
+        models.kept_choices.pop(name, None)
+        models.ever_loaded.discard(name)
     for name, handle in handles.items():
         new_name = renamed[name]
         assert handle.model
@@ -160,20 +153,37 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], loaded: Loa
         handle.name = new_name
         renamed_plan = replace(handle.model.spec.plan, name=new_name)
         handle.model.spec = replace(handle.model.spec, plan=renamed_plan)
-        loaded.handles[new_name] = handle
-        loaded.ever_loaded.add(new_name)
+        models.handles[new_name] = handle
+        models.ever_loaded.add(new_name)
         logger.info("%s is now named %s", name, new_name)
 
 
-async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog, loaded: LoadedModels) -> bool:
+def _is_in_memory(name: str, models: LoadedModels) -> bool:
+    """Return whether a model is loaded or loading."""
+    return name in models.handles
+
+
+def _update_unloaded(changes: ModelChanges, entries: dict[str, ModelEntry], models: LoadedModels) -> None:
+    """Forget what was noted about changed models, and let requests load the unloaded ones with their new entries."""
+    for name in changes.changed:
+        models.kept_choices.pop(name, None)  # the template and the preset that an admin chose before it was unloaded
+        models.failed.discard(name)
+    for name, entry in entries.items():
+        changed_while_unloaded = name in changes.changed and name in models.on_demand
+        enabled_but_unloaded = name in changes.enabled and not _is_in_memory(name, models)
+        if changed_while_unloaded or enabled_but_unloaded:
+            models.on_demand[name] = entry
+
+
+async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog, models: LoadedModels) -> bool:
     """Load a new model in place of those that the config has lost. If it fails, keep those, and return False."""
     entries = catalog.entries
     catalog.replace(entries | leaving)  # their aliases work for as long as they answer
     try:
-        await loaded.load(Recipe(name, entries[name], replaces=frozenset(leaving)))
+        await models.load(Recipe(name, entries[name], replaces=frozenset(leaving)))
     except SetupError:
         logger.warning("%s stays in place of %s", " and ".join(leaving), name)
-        loaded.on_demand.pop(name, None)
+        models.on_demand.pop(name, None)
         # The catalog says what is served, so the next reload finds the difference again.
         catalog.replace(leaving | {other: entry for other, entry in entries.items() if other != name})
         return False
@@ -181,20 +191,20 @@ async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog
     return True
 
 
-async def _unload(name: str, loaded: LoadedModels) -> None:
+async def _unload(name: str, models: LoadedModels) -> None:
     """Unload a model for good. If it is still loading, wait for that first."""
-    await loaded.settle()  # waits until no model is loading beside one that it replaces
-    while (handle := loaded.handles.get(name)) and handle.model is None:
+    await models.settle()  # waits until no model is loading beside one that it replaces
+    while (handle := models.handles.get(name)) and handle.model is None:
         await asyncio.wait([handle.ready])
-    loaded.on_demand.pop(name, None)
-    loaded.kept_choices.pop(name, None)
+    models.on_demand.pop(name, None)
+    models.kept_choices.pop(name, None)
     if handle:
-        loaded.retire(handle)
+        models.retire(handle)
 
 
-async def _reload(name: str, before: ModelEntry, catalog: ModelCatalog, loaded: LoadedModels) -> None:
+async def _reload(name: str, before: ModelEntry, catalog: ModelCatalog, models: LoadedModels) -> None:
     try:
-        await loaded.load(Recipe(name, catalog.entries[name]), again=True)
+        await models.load(Recipe(name, catalog.entries[name]), again=True)
     except SetupError:
         logger.warning("%s keeps its former keys", name)
         catalog.entries[name] = before  # so the next reload finds the difference again

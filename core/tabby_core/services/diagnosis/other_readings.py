@@ -41,7 +41,11 @@ def undeclared_calls(events: list[Event], format_: ToolFormat, tools: Sequence[T
     content = Reply.of(events).content
     declared = {tool.name for tool in tools}
     # With None for the tools, the parser reads calls of any name.
-    return [name for name in _whole_calls(parse_events(content, format_, None, None)) if name not in declared]
+    return [
+        name
+        for name in _whole_calls(parse_events(content, format_, extractor=None, tools=None))
+        if name not in declared
+    ]
 
 
 def _read(text: str, format_: ToolFormat, tools: Sequence[Tool]) -> list[Event]:

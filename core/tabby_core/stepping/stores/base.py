@@ -33,7 +33,7 @@ class StateStore(ABC):
 
     def best_for(self, tokens: "array[int]", scope: str = "") -> StoredPrefix:
         """Return the state that shares the longest start with these tokens. Of equal ones, the shortest wins."""
-        best = StoredPrefix("", array("i"), 0)
+        best = StoredPrefix(name="", tokens=array("i"), common=0)
         for name, stored in self._entries.get(_tag_of(scope), {}).items():
             common = common_prefix(stored, tokens)
             # A runner that cannot rewind can use a state only whole.

@@ -56,11 +56,13 @@ class ElementRules:
                 return None
             content = self._content(schema, key)
             if content is None and self._values.loosens_impossible and schema is not False:
-                content = self._content(True, key)  # the schema `true` allows any value
+                content = self._content(schema=True, key=key)  # the schema `true` allows any value
             return content and self._rules.rule([opening_tag, content, gap])
 
         free_tag = f"({literal(self._opening_start)} {self._free_key} {literal(self._opening_end)})"
-        return self._values.members(branch, member, lambda key: [key.join(tags.open)], free_tag, "")
+        return self._values.members(
+            branch, member, spell_key=lambda key: [key.join(tags.open)], free_key=free_tag, separator=""
+        )
 
     def _may_name_a_tag(self, key: str) -> bool:
         looks_like_closer = key.join(self._tags.open).startswith(self._closing_start)
@@ -114,6 +116,9 @@ class ElementRules:
         key = (msgspec.json.encode(branch), id(self._values.flattener.root), self._values.loosens_impossible)
         if key not in self._containers:
             name = self._containers[key] = self._rules.reserve()  # known before it is defined, as a schema may recur
-            children = self._members(branch, "") if branch["type"] == "object" else self._values.items(branch, item, "")
+            if branch["type"] == "object":
+                children = self._members(branch, gap="")
+            else:
+                children = self._values.items(branch, item, comma="")
             self._containers[key] = children and self._rules.rule([children], name=name)
         return self._containers[key]

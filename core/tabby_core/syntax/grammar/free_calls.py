@@ -42,11 +42,11 @@ def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> st
     rules, messages = grammar.rules, format_.messages
     exact = Frame(rules, format_, lenient=False)
     # The first opening has exact whitespace, so that the engine can write it without sampling.
-    blocks = grammar.block(exact, headers=True)
+    blocks = grammar.block(exact, with_header=True)
     one_block_holds_all = not messages and format_.wrapper and format_.wrapper.shared
     if grammar.parallel and not one_block_holds_all:
         separator = literal(messages.end + messages.start) if messages else grammar.lenient.separator()
-        blocks = grammar.series(blocks, separator, grammar.block(grammar.lenient, headers=True))
+        blocks = grammar.series(blocks, separator, grammar.block(grammar.lenient, with_header=True))
     reply = rules.rule([blocks.whole, grammar.lenient.markup(), LEAD], [blocks.given_way])
     return rules.text(reply) if messages else rules.text(LEAD, exact.prelude(), reply)
 
@@ -55,9 +55,9 @@ def begun_call(format_: ToolFormat, *, parallel: bool) -> str:
     """Return the grammar of one block of calls, from its first marker, or its header if only that names the tool."""
     holds_all = calls_end_the_reply(format_)  # nothing marks where calls begin or end, so this grammar holds them all
     text_follows = parallel and format_.parallel and not holds_all
-    grammar = _FreeCalls(format_, None, parallel=parallel, text_follows=text_follows)
+    grammar = _FreeCalls(format_, name=None, parallel=parallel, text_follows=text_follows)
     rules, frame = grammar.rules, grammar.lenient
-    blocks = grammar.block(frame, headers=format_.named_by_header)
+    blocks = grammar.block(frame, with_header=format_.named_by_header)
     if holds_all and grammar.parallel:
         blocks = grammar.series(blocks, frame.separator(), blocks)
     markup = frame.markup() if holds_all else ""
@@ -78,17 +78,20 @@ class _FreeCalls:
         self._raw_quote = "" if isinstance(body, Elements) else body.values.raw_quote
         self._arguments = self._tagged(body) if isinstance(body, Parameters | Elements) else self._bracketed(body)
 
-    def block(self, frame: Frame, *, headers: bool) -> _Forms:
-        """Return one wrapper with its calls, or one unwrapped call. With `headers`, a message's header comes first.
+    def block(self, frame: Frame, *, with_header: bool) -> _Forms:
+        """Return one wrapper with its calls, or one unwrapped call.
 
-        `frame` writes the block's opening, up to its first name. All that follows the name is lenient.
+        `frame` writes the block's opening, up to its first name. All that follows the name is lenient. `with_header`
+        puts a message's header first, in a format that has messages.
         """
         wrapper = self._format.wrapper
-        header = frame.header(self._name) if headers and self._format.messages else ""
+        header = frame.header(self._name) if with_header and self._format.messages else ""
         opener = frame.parts(wrapper.open) if wrapper else ""
         closer = self.lenient.parts(wrapper.close) if wrapper else ""
         calls = self._call(frame)
-        if self.parallel and wrapper and wrapper.shared and not header:
+        # A message with a header holds only one call.
+        has_room_for_several = wrapper is not None and wrapper.shared and not header
+        if self.parallel and has_room_for_several:
             calls = self.series(calls, self.lenient.separator(), self._call(self.lenient))
         rule = self.rules.rule
         return _Forms(rule([header, opener, calls.whole, closer]), rule([header, opener, calls.given_way]))
@@ -246,7 +249,9 @@ class _FreeCalls:
         rules = self.rules
         opener = literal(arguments_opener(self._format))
         if isinstance(body, Elements):
-            return _Forms("", rules.terminal(SPACE, opener, ANY_TEXT))  # no grammar can match a free key's two tags
+            return _Forms(
+                whole="", given_way=rules.terminal(SPACE, opener, ANY_TEXT)
+            )  # no grammar can match a free key's two tags
         _, value_closer = (tag.strip() for tag in body.value)
         call_closer, wrapper_closer = closers(self._format)
         cdata_opener = CDATA[0] if body.cdata else ""

@@ -25,6 +25,7 @@ from tabby_core.syntax.schema.types import ParameterTypes, type_of
 _BLANK = r"/\s*/"
 _LAYOUT = r"/[ \t\r\n]*/"
 _OPENINGS = {"integer": "/[-0-9]/", "number": "/[-0-9]/", "array": '"["', "object": '"{"'}
+_ANY_VALUE = True  # the JSON Schema that allows everything
 _SCALARS = ("integer", "number", "boolean", "null")
 
 
@@ -63,26 +64,29 @@ class ParameterRules:
         self._free_key = without(free_key, map(literal, endings))
 
     def object(self, branch: JsonObject) -> str | None:
-        """Return the rule for a call's arguments. In `member`, a `key` of None is one that the schema does not name."""
+        """Return the rule for a call's arguments."""
         types = ParameterTypes(self._values.flattener.root)
         tags, marker = self._tags, self._marker
         gap = self._rules.rule([literal(tags.gap)], []) if tags.gap else ""
-        space_after_value = self._value_closer.removeprefix(self._value_closer.rstrip())
+        # A value's rule ends with its closing tag, without the whitespace that the format puts after that tag.
+        space_after_closer = self._value_closer.removeprefix(self._value_closer.rstrip())
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
-            if key and (key != key.strip() or any(ending in key for ending in key_endings(tags))):
-                if key in branch.get("required", ()) and not self._values.loosens_impossible:
-                    raise GrammarError(f"the name of its property {key!r} cannot stand between this format's tags")
+            """Return the rule for one argument, or None if it cannot be written."""
+            name = key or ""  # a key of the model's choice has no name in the schema
+            if name and (name != name.strip() or any(ending in name for ending in key_endings(tags))):
+                if name in branch.get("required", ()) and not self._values.loosens_impossible:
+                    raise GrammarError(f"the name of its property {name!r} cannot stand between this format's tags")
                 return None
-            value = self._value(schema, types, key or "")
+            value = self._value(schema, types, name)
             if value is None and self._values.loosens_impossible and schema is not False:
-                value = self._value(True, types, key or "")  # the schema `true` allows any value
+                value = self._value(_ANY_VALUE, types, name)
             if not value:
                 return None
             tagged_key = [marker(self._key_opener), key_terminal, literal(self._key_closer)]
-            return self._rules.rule([*tagged_key, gap, value, marker(space_after_value), gap])
+            return self._rules.rule([*tagged_key, gap, value, marker(space_after_closer), gap])
 
-        return self._values.members(branch, member, lambda key: [key], self._free_key, "")
+        return self._values.members(branch, member, spell_key=lambda key: [key], free_key=self._free_key, separator="")
 
     def _value(self, schema: Any, types: ParameterTypes, key: str) -> str | None:
         """Return the rule for a value, from its opening tag to its closing tag."""

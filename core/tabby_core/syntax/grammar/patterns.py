@@ -69,18 +69,22 @@ def without_anchors(pattern: str) -> str:
 def pattern_without(tag: str) -> str:
     """Return a pattern for the texts that do not hold this tag.
 
-    Such a text is a series of runs that each begin with the tag's first letter, and do not go on with its other ones.
-    If that letter recurs in the tag, the pattern also rules out the part of the tag before that place.
+    The pattern cuts a text before each place where the tag's first letter stands, and no piece may begin with the tag.
+    For `<ab`, what follows each `<` is nothing, or begins with no `a`, or is an `a` that no `b` follows. If the first
+    letter recurs in the tag, the pattern also rules out the part of the tag before that place.
     """
     first = re.escape(tag[0])
     other_letters, _, _ = tag[1:].partition(tag[0])
+    up_to_next_cut = f"[^{first}]*"
     if not other_letters:
-        return f"^[^{first}]*$"
-    after_first = ""  # any run without the first letter that does not begin with the other letters
+        return f"^{up_to_next_cut}$"
+    # This is built from the last letter back. At each letter a piece may end, differ from the tag, or follow it.
+    rest_of_piece = ""
     for letter in map(re.escape, reversed(other_letters)):
-        goes_on = f"|{letter}{after_first}" if after_first else ""
-        after_first = f"(?:[^{first}{letter}][^{first}]*{goes_on})?"
-    return f"^[^{first}]*(?:{first}{after_first})*$"
+        differs = f"[^{first}{letter}]{up_to_next_cut}"
+        or_follows = f"|{letter}{rest_of_piece}" if rest_of_piece else ""  # the last letter would complete the tag
+        rest_of_piece = f"(?:{differs}{or_follows})?"
+    return f"^{up_to_next_cut}(?:{first}{rest_of_piece})*$"
 
 
 def may_match(pattern: str, text: str) -> bool:

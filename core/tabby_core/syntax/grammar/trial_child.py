@@ -69,7 +69,7 @@ def _renew_limits() -> int:
     """Allow for one more grammar, and return the most memory that the process has had, or 0 if that is unknown."""
     if sys.platform == "win32":
         return 0
-    import resource
+    import resource  # Windows has no such module
 
     # A crash leaves no core file. The limit on time counts from the process's start, so it moves on for each grammar.
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: math.ceil(time.process_time()) + MAX_SECONDS}

@@ -79,7 +79,7 @@ class _Explainer:
             if not self._validator.fits_branch(value, {"type": branch["type"], keyword: limit}):
                 yield Violation(path, keyword, value, f"{_shown(value)} does not meet {keyword}: {_shown(limit)}.")
         for key in missing_keys(value, branch):
-            yield Violation((*path, key), "required", None, "This is required, but it is missing.")
+            yield Violation((*path, key), "required", value=None, message="This is required, but it is missing.")
         for step, child, schema in children(value, branch):
             yield from self.explain(child, schema, (*path, step))
 

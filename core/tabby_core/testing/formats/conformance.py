@@ -130,7 +130,7 @@ class FormatConformance:
         """
         format_ = self.format
         walker = Walker(format_)
-        forced = walker.compile(forced_calls(format_, None, parallel=True))
+        forced = walker.compile(forced_calls(format_, name=None, parallel=True))
         begun = walker.compile(begun_call(format_, parallel=True))
         string_closer = _raw_closers(format_)[:1]
         for sample in self.replies(sampler, 0.3):
