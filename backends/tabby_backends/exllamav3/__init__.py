@@ -96,7 +96,10 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
 
 
 def load_batch(source: ModelSource, settings: ExLlamaV3Settings, progress: Progress) -> "Batch":
-    """Import the library and load the model, in the process that will run it."""
+    """Import the library and load the model, in the process that will run it.
+
+    Return it in a `Batch`, which holds the library's generator and the jobs that it runs together for the engine.
+    """
     # On ROCm a core spins for good unless this is set before the first use of the GPU, which `prepare_build` may be.
     os.environ.setdefault("ROCPROFILER_REGISTER_ENABLED", "0")
     try:

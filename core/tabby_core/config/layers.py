@@ -67,18 +67,20 @@ class Configuration:
         read_files: bool = True,
     ) -> None:
         """`flags` has the command line's keys by section. Without `read_files`, ./config.yml is not looked for."""
-        self.keys = keys = ConfigSchema(plugins)
+        self.schema = ConfigSchema(plugins)
         if file is None and read_files and DEFAULT_FILE.exists():
             file = DEFAULT_FILE
         self.plugins = plugins
-        self._path = file
+        self._file = file
         self._reads_files = read_files
-        self._file = read_config_file(file, keys) if file else Layer()
-        self._environment = read_environment(keys)
+        self._file_layer = read_config_file(file, self.schema) if file else Layer()
+        self._environment_layer = read_environment(self.schema)
         self._flags = flags or {}
 
-        self._sections = {shape: build(shape, self._given(name)) for name, shape in keys.shapes.items()}
-        self._sections |= {shape: shape() for shape in plugins.unused_sections}  # another plugin has their names
+        self._sections = {shape: build(shape, self._given(name)) for name, shape in self.schema.shapes.items()}
+        # A plugin whose section's name went to another plugin may still ask for its section. It gets the defaults,
+        # because the keys under that name are the other plugin's.
+        self._sections |= {shape: shape() for shape in plugins.unused_sections}
         self.network = self.section(Network)
         self.logging = self.section(Logging)
         self.limits = self.section(Limits)
@@ -91,20 +93,20 @@ class Configuration:
         if self._named_by_flag:
             self.lists_models = len(self._named_by_flag) > 1
         else:
-            self.lists_models = bool(self._file.models)
+            self.lists_models = bool(self._file_layer.models)
         self._data_dir = self._given_data_dir()
 
     def reread(self) -> "Configuration":
         """Return the config as its file says now, under the same flags. This blocks, and may raise `SetupError`."""
-        new = Configuration(self.plugins, self._path, self._flags, read_files=self._reads_files)
-        if new._file.is_empty and not self._file.is_empty:
-            raise SetupError(f"{self._path} is empty, as after a save that failed")
+        new = Configuration(self.plugins, self._file, self._flags, read_files=self._reads_files)
+        if new._file_layer.is_empty and not self._file_layer.is_empty:
+            raise SetupError(f"{self._file} is empty, as after a save that failed")
         return new
 
     def with_flags(self, section: str, entries: Entries) -> "Configuration":
         """Return a new reading, in which these keys of one section override those of every source."""
         flags = {**self._flags, section: self._flags.get(section, {}) | entries}
-        return Configuration(self.plugins, self._path, flags, read_files=self._reads_files)
+        return Configuration(self.plugins, self._file, flags, read_files=self._reads_files)
 
     def adopt(self, new: "Configuration") -> list[str]:
         """Take the values of a newer reading. Return the keys that keep their old values, as they need a restart."""
@@ -118,7 +120,7 @@ class Configuration:
             unapplied.append("data_dir")
         new._data_dir = self._data_dir
         # Plugins are chosen once, at start-up, and read their sections then.
-        fixed_sections = {"plugins": self.keys.shapes["plugins"]} | self.plugins.sections
+        fixed_sections = {"plugins": self.schema.shapes["plugins"]} | self.plugins.sections
         for name, shape in fixed_sections.items():
             before = structs.asdict(self.section(shape))
             after = structs.asdict(new.section(shape))
@@ -153,7 +155,7 @@ class Configuration:
 
         A model on the command line that `models:` lists too keeps the keys that it has there.
         """
-        keys_of_each = self._file.models
+        keys_of_each = self._file_layer.models
         if self._named_by_flag:
             keys_of_each = [self._keys_of_named(flag) for flag in self._named_by_flag]
         if keys_of_each:
@@ -166,7 +168,7 @@ class Configuration:
 
         If several names end alike, such as a/final and b/final, an unlisted model gets the typed name as its alias.
         """
-        for entries in self._file.models:
+        for entries in self._file_layer.models:
             if flag.value in _names_of(entries):
                 return entries
         ending = Path(flag.value).name
@@ -179,7 +181,11 @@ class Configuration:
 
     def model(self, own: Entries) -> ModelEntry:
         """Return a model with its own keys, and the defaults for the rest."""
-        layers = (self._file.sections["model"], self._environment.sections["model"], self._flags.get("model", {}))
+        layers = (
+            self._file_layer.sections["model"],
+            self._environment_layer.sections["model"],
+            self._flags.get("model", {}),
+        )
         # A name or an alias belongs to one model, so it is never a default for the others.
         defaults, environment, flags = map(_without_identity, layers)
         return ModelEntry(defaults | own | environment, flags)
@@ -192,15 +198,17 @@ class Configuration:
         return ModelEntry({key: Entry(value, origin) for key, value in keys.items()}, {}, Pool.EMBEDDING)
 
     def with_folder(self, entry: ModelEntry, folder: Path) -> Entries:
-        return overlay(entry.below, read_model_folder(folder, self.keys), entry.above)
+        return overlay(entry.below, read_model_folder(folder, self.schema), entry.above)
 
     def _given_data_dir(self) -> Path:
         flag = self._flags.get("", {}).get("data_dir")  # the section "" holds the keys at the top of config.yml
-        given = flag.value if flag else self._environment.data_dir or self._file.data_dir
+        given = flag.value if flag else self._environment_layer.data_dir or self._file_layer.data_dir
         return Path(given).expanduser() if given else platformdirs.user_data_path("tabby-core")
 
     def _given(self, section: str) -> Entries:
-        return overlay(self._file.sections[section], self._environment.sections[section], self._flags.get(section, {}))
+        return overlay(
+            self._file_layer.sections[section], self._environment_layer.sections[section], self._flags.get(section, {})
+        )
 
 
 def _names_in_flags(flags: Mapping[str, Entries]) -> list[Entry]:

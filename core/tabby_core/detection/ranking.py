@@ -127,11 +127,13 @@ def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
 
     Some templates print the tool's name only within the call's id, so this also tries an id of the format's own shape.
     """
-    # A call without a marker counts only at the start of the text, so it is cut out of its turn first.
-    printed = specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call
+    call_in_markup = specimens.first_call
+    # A call without a marker counts only at the start of the text, so such a format gets the call without the markup.
+    printed = specimens.calls(sample.ARGUMENTS) if format_.at_start else call_in_markup
     if reads_back(format_, printed):
         return True
-    shaped_id = format_.ids.spell(sample.NAME, 0) if format_.ids else ""
+    call_number = 0  # an id holds a number, and only the id's shape matters here
+    shaped_id = format_.ids.spell(sample.NAME, call_number) if format_.ids else ""
     if not shaped_id:
         return False
     return reads_back(format_, specimens.probe.written_call(shaped_id))

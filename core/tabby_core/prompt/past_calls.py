@@ -101,14 +101,17 @@ class PastCalls:
         }
         return verbatim_object(members, generated.arguments)
 
-    def with_reasoning(self, reasoning: str, text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
-        """Return a reply's original text with its reasoning, or the empty string if it is unknown or was changed."""
+    def with_reasoning(self, reasoning: str, raw_text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
+        """Return a reply's original text with its reasoning, or the empty string if it is unknown or was changed.
+
+        `raw_text` must be all that the model wrote after its reasoning, calls included, as `self.text` returns it.
+        """
         opener, closer = tags
         reply = self._reply_with(calls[0]) if calls else None
-        if reply is None or reply.text != text or not reply.thought.startswith(opener):
+        if reply is None or reply.text != raw_text or not reply.thought.startswith(opener):
             return ""
         is_same = reply.thought.removeprefix(opener).strip() == reasoning.strip()
-        return reply.thought + closer + text if is_same else ""
+        return reply.thought + closer + raw_text if is_same else ""
 
     def text(self, content: str, calls: Sequence[ToolCall]) -> str:
         """Return the original text of the reply with this content and these calls.

@@ -92,7 +92,7 @@ class ChatTemplate:
                 [{"role": "user", "content": content}], tools=None, add_generation_prompt=True, variables=None
             )
         except sandbox.TemplateTimeoutError:
-            raise
+            raise  # a timeout says nothing about what the template prints, and callers would cache the empty result
         except Exception:
             return ""
 

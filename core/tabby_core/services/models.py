@@ -65,19 +65,19 @@ class ServerModels(Switching):
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
         """Load a model for an admin's request, with those of its `settings` that a request may give."""
-        keys = self._config.keys
+        schema = self._config.schema
         settings = settings or {}
         # `of_config_only`, `of_load_request` and `of_folder` are the model's keys that only config.yml may set, that
         # this request may set, and that even a downloaded folder may set.
-        for key in keys.of_config_only & settings.keys():
+        for key in schema.of_config_only & settings.keys():
             if settings[key]:  # to ignore it would load another model than the client meant
                 raise ApiError(f"only config.yml may set {key}", param=key)
         given = {
             key: Entry(value, "the request")
             for key, value in settings.items()
-            if key in keys.of_load_request and value not in (None, "")
+            if key in schema.of_load_request and value not in (None, "")
         }
-        for key in given.keys() - keys.of_folder:
+        for key in given.keys() - schema.of_folder:
             if _is_path(given[key].value):
                 raise ApiError(f"in a request, {key} takes a bare name, and not a path", param=key)
         with as_bad_request():

@@ -18,7 +18,10 @@ from tabby_core.runtime.threads import run_in_worker
 
 
 class Switching:
-    """A part of `api.Models`. It is used on the event loop."""
+    """A part of `api.Models`. It is used on the event loop.
+
+    In each method, `name` is a loaded model's name, and the empty string means the first loaded model.
+    """
 
     def __init__(self, registry: ModelRegistry, config: Configuration) -> None:
         self._registry = registry
@@ -47,6 +50,7 @@ class Switching:
         model.spec = replace(model.spec, preset=chosen)
 
     def adapters(self, name: str = "") -> list[str]:
+        """Return the adapters in the `lora_dir` of the model `name`, or in the default one if it is not loaded."""
         try:
             return adapter_names(self._registry.find(name).settings)
         except ApiError:  # front ends ask for this list before they load a model

@@ -19,12 +19,15 @@ from tabby_core.speculation.sources import Source, escaped
 
 _SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)  # in bytes; a search tries these in turn
 _LENGTH_OF_A_COPY = 13  # a shorter match may be chance
+_PROMISING_LENGTH = 10  # after a shorter match, only a few tokens are worth encoding
+_FEW_TOKENS = 5
 _LOWEST_CHANCE = 0.05
 _BYTES_PER_TOKEN = 6  # more than most tokens have
 _DIFFERS_BY_FORM = re.compile(rb'[\\"\n\t\r\d]')
 _OPENS_STRING = re.compile(rb'(?:"\s?:|\w=)\s?"')  # such as `"path": "` or `path="`
 _OPENS_OBJECT_IN_STRING = re.compile(rb'"\s?:\s?"\{(?:\\n| )*\\"')  # such as `"arguments": "{\"`
 _BEFORE_VALUE = re.compile(rb"""(?:"\s?:\s?"?|\w=["']|\w"?>\n?)$""")  # such as `": `, `a="` or `key>`
+_LOOKBACK = 8  # how many bytes before a token are searched for `_BEFORE_VALUE`
 
 
 class _Match(NamedTuple):
@@ -72,32 +75,40 @@ class CopyingDrafter:
             self._match = self._search()
         if self._match is None:
             return Draft()
-        source, end, length = self._match
-        is_promising = length >= 10 or source.kind == "syntax"  # otherwise only a few tokens are worth encoding
-        size = _BYTES_PER_TOKEN * (most + 1 if is_promising else 5)
-        text = bytes(source.text[end : end + size]).partition(b"\0")[0]  # a zero byte ends what can be copied
+        source, copy_start, matched_bytes = self._match
+        is_promising = matched_bytes >= _PROMISING_LENGTH or source.kind == "syntax"
+        tokens_to_encode = most + 1 if is_promising else _FEW_TOKENS
+        size = _BYTES_PER_TOKEN * tokens_to_encode
+        window = bytes(source.text[copy_start : copy_start + size])
+        text, _, _ = window.partition(b"\0")  # a zero byte ends what can be copied
         tokens = self._encode(text)
         if len(text) == size:
-            tokens = tokens[:-1]  # it may be cut short
-        chance, chances = 1.0, []
-        position, before = end, self._ending(8)  # each token's offset in the source, and the text that precedes it
+            tokens = tokens[:-1]  # the window may have cut the last one short
+
+        chance = 1.0  # that every token so far is right
+        chances = []
+        position = copy_start  # the token's offset in the source
+        preceding_text = self._ending(_LOOKBACK)
         for token in tokens[:most]:
             piece = self._tokenizer.pieces[token]
+            # A doubt is a reason why this token is less likely than the length of the match suggests.
             doubt: Doubt | None = None
-            if position == end and self._has_split_token:
-                doubt = "split"
+            if position == copy_start and self._has_split_token:
+                doubt = "split"  # the model has just split the text in another way, as before it changes a word's end
             elif not source.call_ends.isdisjoint(range(position, position + len(piece))):
-                doubt = "next call"
-            elif _BEFORE_VALUE.search(before):
-                doubt = "value"
-            situation = Situation.of(source.kind, length + position - end, doubt)
+                doubt = "next call"  # the token goes past a call's end, where the reply may stop instead
+            elif _BEFORE_VALUE.search(preceding_text):
+                doubt = "value"  # the token begins a value, in which similar calls usually differ
+            situation = Situation.of(source.kind, matched_bytes, doubt)
+            # A token too unlikely to draft is recorded too, or else a rate that is too low could never rise again.
             self._proposed.append((token, situation))
             chance *= self._rates.chance(situation)
             if chance < _LOWEST_CHANCE:
                 break
             chances.append(chance)
             position += len(piece)
-            before = (before + piece)[-8:]
+            matched_bytes += len(piece)  # the next token counts only if this one is right, which lengthens the match
+            preceding_text = (preceding_text + piece)[-_LOOKBACK:]
         return Draft(tokens[: len(chances)], chances)
 
     def finish(self, output: Sequence[int]) -> None:

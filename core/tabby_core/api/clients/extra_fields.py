@@ -93,7 +93,7 @@ class ExtraFields(ThinkingFields, kw_only=True):
 
     def _untyped_fields(self) -> Iterator[tuple[str, str, Any]]:
         """Yield the name, kind and value of each field whose value is the constraint itself, with no `type` key."""
-        yield "json_schema", "json", self.json_schema or None
+        yield "json_schema", "json", self.json_schema or None  # in TabbyAPI, {} means no constraint
         yield "regex_pattern", "regex", self.regex_pattern
         yield "grammar_string", "grammar", self.grammar_string
         yield "grammar", "grammar", self.grammar if isinstance(self.grammar, str) else None

@@ -81,6 +81,7 @@ def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
         is_loosened(format_, tool)  # only its error matters here
 
 
+# The key has the request's scope, or a quick reply would tell one caller that another has sent the same tool.
 @cached(LRUCache(4096), key=lambda format_, tool: (current_scope(), format_, digest(tool)), lock=threading.Lock())
 def is_loosened(format_: ToolFormat, tool: Tool) -> bool:
     """Return whether the tool's schema has a mistake, for which the grammar allows more than the schema does."""

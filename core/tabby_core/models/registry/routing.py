@@ -70,8 +70,8 @@ class ModelRouter:
         if name in self._handles:
             return name
         reachable = [*self._handles, *self.on_demand()]
-        # Configured models that were unloaded count too, so that their names do not fall to another model's glob.
         aliases = self.aliases() if self._config.loading.inline_model_loading else self.catalog.aliases
+        # Configured models that were unloaded count too, so that their names do not fall to another model's glob.
         match = match_name(name, [*reachable, *self.catalog.entries], aliases)
         return match if match in reachable else None
 

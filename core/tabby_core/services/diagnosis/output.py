@@ -103,18 +103,17 @@ def _syntax_faults(
     statuses = _statuses(events)
     length = len(output)
     for mismatch in parser.mismatches:
-        # `unread` counts back from the output's end, and `call` is the call's index, or None if none had begun. The
-        # subject is a call, a message's header, or a "mention", which is a single marker in the reasoning.
-        offset = max(length - mismatch.unread, 0)
-        call = mismatch.call
+        characters_after = mismatch.unread
+        offset = max(length - characters_after, 0)
+        if mismatch.subject == "header":
+            yield _header_fault(mismatch.cause, offset, cut_off=cut_off and offset == length)
+            continue
+        is_marker_in_reasoning = mismatch.subject == "mention"
         starts_a_line = output.endswith("\n", 0, offset)
-        if mismatch.subject == "header" and cut_off and offset == length:
-            yield Fault("cut_off", f"The output is cut off inside a header, so {mismatch.cause}.", offset)
-        elif mismatch.subject == "header":
-            yield Fault("unread", f"A message's header is read as text: {mismatch.cause}.", offset)
-        elif mismatch.subject == "mention" and has_answer and not starts_a_line:
-            continue  # the marker stands in a sentence, and the model went on to answer
-        elif call is None:
+        if is_marker_in_reasoning and has_answer and not starts_a_line:
+            continue  # no fault: the marker stands in a sentence, and the model went on to answer
+        call = mismatch.call  # its index, or None if no call had begun
+        if call is None:
             yield Fault("unread", f"A call seems to begin, but it is read as text: {mismatch.cause}.", offset)
         elif call < len(statuses) and statuses[call] == "broken":
             yield Fault("broken", f"The call breaks its format's syntax: {mismatch.cause}.", offset, call)
@@ -124,6 +123,12 @@ def _syntax_faults(
             yield Fault("cut_off", "The output is cut off inside the call, so the call is dropped.", length, call)
         elif status == "broken" and call not in explained:  # a format's custom parser gives no cause
             yield Fault("broken", "The call breaks its format's syntax.", call=call)
+
+
+def _header_fault(cause: str, offset: int, *, cut_off: bool) -> Fault:
+    if cut_off:
+        return Fault("cut_off", f"The output is cut off inside a header, so {cause}.", offset)
+    return Fault("unread", f"A message's header is read as text: {cause}.", offset)
 
 
 def _unread_calls(

@@ -59,12 +59,12 @@ def reasoning_opener(opener: str, messages: Messages | None) -> str:
 def _json_answer(schema: Any, strict: bool, lead: str, trailer: str, ordered: bool) -> str:
     """Return the grammar of a JSON value that fits the schema, between the Lark symbols `lead` and `trailer`."""
     rules = Rules()
-    values = ValueRules(rules, JSON, is_answer=True, ordered=ordered)
-    values.flattener = Flattener(schema, strict)
+    value_rules = ValueRules(rules, JSON, is_answer=True, ordered=ordered)
+    value_rules.flattener = Flattener(schema, strict)
     try:
-        value = values.value(schema)
+        answer_symbol = value_rules.value(schema)
     except RecursionError:
         raise GrammarError("it nests too deeply") from None
-    if value is None:
-        raise GrammarError(values.flattener.why_unsatisfiable("value"))
-    return rules.text(lead, value, trailer)
+    if answer_symbol is None:  # nothing fits the schema
+        raise GrammarError(value_rules.flattener.why_unsatisfiable(expected="value"))
+    return rules.text(lead, answer_symbol, trailer)

@@ -27,6 +27,7 @@ _NO_VALUE = ",:=<" + _CLOSING_BRACKETS
 _PUNCTUATION = "([{" + _NO_VALUE  # no bare key and no bare value begins with one of these
 _KEY_ENDS = ":=,{}()<>\"'"
 _VALUE_ENDS = ",[]{}()<\"'"
+_STRING_RUNS_ON = "\"'\\,;.|&/"  # after a bracket, one of these suggests that it stood inside a string
 
 
 class _Forms(NamedTuple):
@@ -128,23 +129,29 @@ class _FreeCalls:
         format_, body = self._format, self._format.call.body
         if isinstance(body, Parameters | Elements) or (self._text_follows and not any(closers(format_))):
             return ""
-        wrapper, messages = format_.wrapper, format_.messages
+        wrapper = format_.wrapper
         if isinstance(body, Envelope) and wrapper and wrapper.shared and not self.parallel:
             return ""  # a model that is kept from a second call must close the list, and not take a way out
-        may_follow = [*closers(format_), format_.separator.strip(), *format_.markup, first_marker(format_.call.head)]
-        if messages:
-            may_follow.append(messages.end)
-        if wrapper:
-            may_follow.append(first_marker(wrapper.open))
-        if calls_end_the_reply(format_):
-            may_follow += [",", ";"]
-        expected = "".join(marker[:1] for marker in may_follow)
+        marker_initials = "".join(marker[:1] for marker in self._markers_after_body())  # these are no way out
         next_name_may_follow = name_comes_first(format_.call) and not format_.separator.strip()
         # Few strings hold the two braces that end an envelope, and any letter may begin the next call's name. So here
         # the only way out is a quote or punctuation, with which a string would run on.
         if isinstance(body, Envelope) or next_name_may_follow:
-            return self._at("".join(set("\"'\\,;.|&/") - set(expected)))
-        return self._unless(expected + _CLOSING_BRACKETS)
+            return self._at("".join(set(_STRING_RUNS_ON) - set(marker_initials)))
+        # A closing bracket is no way out either, so the grammar keeps the model from writing one too many.
+        return self._unless(marker_initials + _CLOSING_BRACKETS)
+
+    def _markers_after_body(self) -> list[str]:
+        """Return the markers that may follow a call's last bracket, to end the call or to begin the next."""
+        format_ = self._format
+        markers = [*closers(format_), format_.separator.strip(), *format_.markup, first_marker(format_.call.head)]
+        if format_.messages:
+            markers.append(format_.messages.end)
+        if format_.wrapper:
+            markers.append(first_marker(format_.wrapper.open))
+        if calls_end_the_reply(format_):
+            markers += [",", ";"]  # a lenient frame takes either one between calls that have no markers
+        return markers
 
     def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
         """Return a call that is one JSON object: `{"name": "f", "arguments": {...}}`."""
