@@ -3,7 +3,8 @@
     python -m tests.benchmarks.agent_day [--rounds N] [AGENT...]
 
 The agent first works with a scripted model, and its requests are recorded, side requests included. They then go
-to tabby-core and to a native llama-server, both as they come. Only the limit on each reply's length is changed.
+to tabby-core and to a native llama-server, both as they come. Only two things change: each reply gets a limit on its
+length, and the tools that llama-server would skip are left out, so that both sides read the same prompt.
 """
 
 import argparse
@@ -35,6 +36,13 @@ LIMITS = {"/v1/messages": "max_tokens", "/v1/chat/completions": "max_tokens", "/
 REPLY_TOKENS = 40  # about those of a call that reads a file
 
 
+def without_skipped_tools(route, body):
+    """In the Responses API, llama-server takes only functions, and skips such tools as Codex's namespaces."""
+    if route == "/v1/responses" and "tools" in body:
+        return body | {"tools": [tool for tool in body["tools"] if tool["type"] == "function"]}
+    return body
+
+
 @contextmanager
 def recording(desk):
     """Put a proxy before the desk's server. Give the list that gets the route and the body of each generation."""
@@ -44,7 +52,7 @@ def recording(desk):
         def do_POST(self):
             body, route = self.rfile.read(int(self.headers["content-length"])), self.path.partition("?")[0]
             if route in LIMITS:
-                requests.append((route, json.loads(body)))
+                requests.append((route, without_skipped_tools(route, json.loads(body))))
             response = httpx.post(target + self.path, content=body, headers=dict(self.headers), timeout=60)
             self.send_response(response.status_code)
             self.send_header("content-type", response.headers["content-type"])
