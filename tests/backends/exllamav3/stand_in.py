@@ -3,13 +3,14 @@
 With TABBY_TEST_GPU=1 nothing is replaced.
 """
 
+import gc
 import inspect
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import ModuleType, SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock, Mock, patch
 
 from tabby_backends.exllamav3 import load_batch
 from tests.support.files import ROOT
@@ -71,7 +72,7 @@ def standing_in():
             patch.object(torch.cuda, "synchronize", lambda device=None: None),
             patch.object(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(synchronize=lambda: None)),
             *(patch.object(module, "CPUPageCache", _ram_tier_on_cpu()) for module in (cpu_cache, generator)),
-            patch("exllamav3.util.memory.gc", SimpleNamespace(collect=lambda: None)),  # It is to free a GPU's memory.
+            patch("exllamav3.util.memory.gc", Mock(wraps=gc, collect=Mock())),  # A collection only frees GPU memory.
             patch.object(dispatch, "attn_fns", [kernels.paged_attention]),
             patch.object(Model, "_load_autosplit", _load_on_cpu),
             patch.object(
