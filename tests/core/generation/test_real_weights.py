@@ -59,7 +59,7 @@ def test_a_seed_repeats_and_each_choice_has_its_own(sdk):
     assert first[0] != first[1]
 
 
-@pytest.mark.parametrize("formats", [FORMATS[::9], pytest.param(FORMATS, marks=pytest.mark.soak)], ids=["some", "all"])
+@pytest.mark.parametrize("formats", [FORMATS[::5], pytest.param(FORMATS, marks=pytest.mark.soak)], ids=["some", "all"])
 def test_forced_calls_at_temperature_one_are_valid_and_can_be_answered(formats):
     """SmolLM2 was not trained for tools, so nearly every call needs the mask. It may refuse a few."""
 
