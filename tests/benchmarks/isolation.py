@@ -12,7 +12,7 @@ ROUNDS = {1: 200, 8: 80}
 
 def main():
     for backend, model in (("llamacpp", smollm2_gguf()), ("transformers", smollm2_folder())):
-        keys = {"model_name": model, "speculation": False}
+        keys = {"model_name": model}
         with serve_process({"model": keys}) as isolated, serve_process({"model": keys | {"isolate": False}}) as shared:
             for streams, rounds in ROUNDS.items():
                 ours, baseline = rates([served(isolated, streams), served(shared, streams)], TOKENS[backend], rounds)

@@ -56,9 +56,10 @@ def rates(generators, tokens, rounds):
 
 
 def compare(measure, ours, baseline, at_least=None, counted="tokens"):
-    """Report the median of the rounds' ratios, with its 95% confidence interval, which assumes no distribution."""
+    """Report the median of the rounds' ratios, their range, and a distribution-free 95% confidence interval."""
     ratios = sorted(mine / theirs for mine, theirs in zip(ours, baseline, strict=True))
     outside = max(0, math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))) - 1)
     interval = f"95% interval {ratios[outside]:.3f}x to {ratios[-1 - outside]:.3f}x"
-    detail = f"{median(ours):.0f} against {median(baseline):.0f} {counted}/s; {interval}"
+    spread = f"rounds from {ratios[0]:.2f}x to {ratios[-1]:.2f}x"
+    detail = f"{median(ours):.0f} against {median(baseline):.0f} {counted}/s; {interval}; {spread}"
     report(measure, median(ratios), detail, at_least=at_least)

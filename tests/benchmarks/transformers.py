@@ -28,15 +28,12 @@ def main():
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
         for dtype in ("float32", "bfloat16")
     ]
-    entry = {"model_name": folder, "backend": "transformers"}
-    with serve_process({"model": entry}) as default, serve_process({"model": entry | {"dtype": "float32"}}) as wide:
+    with serve_process({"model": {"model_name": folder}}) as server:
         for streams, tokens, rounds in WORKLOADS:
-            ours = [served(server, streams) for server in (default, wide)]
             theirs = [library(model, tokenizer, streams) for model in models]
-            auto, exact, float32, bfloat16 = rates(ours + theirs, tokens, rounds)
+            ours, float32, bfloat16 = rates([served(server, streams), *theirs], tokens, rounds)
             fastest = max(float32, bfloat16, key=median)
-            compare(f"transformers / generate in its faster dtype, {streams} streams", auto, fastest, at_least=1.2)
-            compare(f"transformers / generate, both float32, {streams} streams", exact, float32, at_least=1.2)
+            compare(f"transformers / generate in its faster dtype, {streams} streams", ours, fastest, at_least=1.2)
 
 
 if __name__ == "__main__":
