@@ -1,9 +1,7 @@
-"""Holds what the readers of one call share: its name and id so far, and whether it has been reported.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
-"""
+"""Holds what the readers of one call share: its name and id so far, and whether it has been reported."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.literals import markers_in
@@ -13,6 +11,7 @@ from tabby_core.syntax.parser.event_builder import EventBuilder
 from tabby_core.syntax.parser.quotes import CallEnding, QuoteJudge
 
 
+@dataclass(eq=False)
 class TentativeCall:
     """Text that may turn out to open a call, as far as it has been read.
 
@@ -20,10 +19,9 @@ class TentativeCall:
     and which text that grammar must be fed first.
     """
 
-    def __init__(self) -> None:
-        self.text = ""  # the opening so far, without the whitespace around its markers
-        self.markers = 0  # how many of the format's markers that text contains
-        self.name = ""
+    text: str = ""  # the opening so far, without the whitespace around its markers
+    markers: int = 0  # how many of the format's markers that text contains
+    name: str = ""
 
 
 class CallState:
@@ -64,24 +62,18 @@ class CallState:
 
     def quote_follows(self) -> Reading[bool]:
         """Return whether a double quote comes next, after optional whitespace and a comma. Consume nothing."""
-        cursor = self._cursor
-        cursor.mark()
-        yield from cursor.whitespace()
-        yield from cursor.take(",")
-        yield from cursor.whitespace()
-        found = yield from cursor.peek('"')
-        cursor.rewind()
-        return bool(found)
+        with self._cursor.peeking():
+            yield from self._cursor.take_after_space(",")
+            return bool((yield from self._cursor.take_after_space('"')))
 
     def take_closers(self, parts: Iterable[Part]) -> Reading[bool]:
         """Consume those of the closing markers that are present, and return whether any was."""
         cursor = self._cursor
         took_any = False
         for marker in markers_in(parts):
-            yield from cursor.whitespace()
-            if (yield from cursor.take(marker)):
+            if (yield from cursor.take_after_space(marker)):
                 took_any = True
             # If the token limit cut the reply in the middle of a closer, that half must not show as content.
-            if cursor.cut_off and cursor.ends_within(marker):
+            if cursor.is_cut_within(marker):
                 cursor.position = len(cursor.text)
         return took_any

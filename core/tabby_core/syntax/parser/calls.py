@@ -1,17 +1,10 @@
-"""Reads a block of tool calls, and reports each call to the `EventBuilder`.
-
-A call is a head, a body with the arguments, and a tail: `<function=get_tide>`, its parameters, and `</function>`. Some
-formats put a wrapper such as `<tool_call>...</tool_call>` around calls. A block is one wrapper, or one unwrapped call.
+"""Reads a block of tool calls, which is one wrapper or one unwrapped call, and reports each to the `EventBuilder`.
 
 After an opener such as `<tool_call>`, the text is only a tentative call, and is held back. If a tool's name follows,
 and then the start of its arguments or the call's closer, the call is committed: its start is reported. A mismatch
 before that point rewinds the cursor, and the opener becomes ordinary text. A mismatch after it ends the call as broken.
 
 The brace that closes the JSON arguments is written last of all, so the arguments of a broken call are never valid JSON.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
-cursor's `peek` and `take` return the string that they find, or an empty one. `cursor.cut_off` says that the reply was
-ended from outside, such as by the token limit.
 """
 
 import re
@@ -128,11 +121,8 @@ class CallReader:
 
         Even a marker that was left out is noted in the tentative call, because a grammar must accept that text later.
         """
-        if self._format.wrapper is None:
-            return
         for index, marker in enumerate(self._wrapper_opener):
-            yield from self._cursor.whitespace()
-            present = yield from self._cursor.take(marker)
+            present = yield from self._cursor.take_after_space(marker)
             if not (present or self._recover):
                 raise BrokenSyntaxError(f"expected {marker}")
             self._state.note(marker, is_marker=len(present) > 1)  # a bracket alone is common in prose
@@ -145,11 +135,10 @@ class CallReader:
         """Read the wrapper's closer or one more call, and return whether more calls may follow."""
         cursor, wrapper = self._cursor, self._format.wrapper
         cursor.mark()
-        yield from cursor.whitespace()
         separators = [self._format.separator.strip() or ","]
         if self._format.at_start:  # calls without markers may also have a semicolon between them
             separators.append(";")
-        separator = yield from cursor.take(*separators)
+        separator = yield from cursor.take_after_space(*separators)
         if wrapper and (yield from self._state.take_closers(wrapper.close)):
             cursor.release()
             self.wrapper_is_open = False
@@ -198,9 +187,7 @@ class CallReader:
 
     def _report(self, error: BrokenSyntaxError, subject: Subject = "call") -> None:
         """Record the fault for a trace, with its place as the number of characters that follow it."""
-        self._builder.add_mismatch(
-            error.cause, len(self._cursor.text) - self._cursor.position + error.consumed, subject
-        )
+        self._builder.add_mismatch(error.cause, self._cursor.remaining + error.consumed, subject)
 
     def _head(self, parts: Iterable[Part]) -> Reading[bool]:
         """Read the part of a call before its arguments. Return False if the call's closer comes first."""
@@ -249,7 +236,7 @@ class CallReader:
     def _body(self) -> Reading[None]:
         """Read the arguments with the reader for the format's kind of body, and commit the call once they begin."""
         cursor, call, builder = self._cursor, self._format.call, self._builder
-        if isinstance(call.body, Object) and call.head and markers_in(call.head[-1:]):
+        if isinstance(call.body, Object) and markers_in(call.head[-1:]):
             self._state.commit()  # a marker such as [ARGS] has already announced the arguments
         yield from cursor.whitespace()
         match call.body:
@@ -313,15 +300,11 @@ class CallReader:
             return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
         if self._call_closer and (yield from self._state.quote_follows()):
             return True  # a quoted key stands where the call's closer should
-        cursor.mark()
-        yield from cursor.whitespace()
-        arguments_follow = bool((yield from cursor.take(",")))
-        if arguments_follow and not self._call_closer:
+        with cursor.peeking():
+            if not (yield from cursor.take_after_space(",")):
+                return False
+            if self._call_closer:
+                return True
             yield from cursor.whitespace()
             key = yield from cursor.run(_KEY)
-            if isinstance(body, Keywords):
-                arguments_follow = bool((yield from cursor.peek("=")))
-            else:
-                arguments_follow = key.startswith('"')
-        cursor.rewind()
-        return arguments_follow
+            return bool((yield from cursor.peek("="))) if isinstance(body, Keywords) else key.startswith('"')

@@ -1,12 +1,13 @@
 """Lets the parser read text that arrives in chunks as if it were all there.
 
-Each reader is a generator that yields when it needs more text, and is resumed when the next chunk arrives. A reader
-therefore looks like an ordinary recursive-descent parser, and cannot tell where the chunks were cut. Consumed text is
-dropped unless a rewind is still possible, which keeps the cost linear in the length of the reply.
+Each reader is a generator that yields when it needs more text, and is resumed when the next chunk arrives. So
+`x = yield from f()` reads as `x = f()` in an ordinary recursive-descent parser, which cannot tell where the chunks were
+cut. Consumed text is dropped unless a rewind is still possible, which keeps the cost linear in the length of the reply.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tabby_core.syntax.markers import Markers
@@ -31,9 +32,10 @@ class Cursor:
         self.position = 0
         self.ended = ended  # no more text will arrive
         self.cut_off = False  # the text was ended from outside, such as by the token limit
-        # While `until` waits for a marker, this holds its search function and its sink. `Parser.feed` can then pass a
-        # chunk that has no marker straight to the sink, without resuming the readers.
-        self.shortcut: tuple[Callable[..., re.Match[str] | None], Sink] | None = None
+        # While `until` waits for a marker, these are its markers and its sink. `Parser.feed` can then take a shortcut,
+        # and pass a chunk that has no marker straight to the sink, without resuming the readers.
+        self.awaited: Markers | None = None
+        self.sink: Sink = discard
         # If this is a list, it gets each stretch that was read as text: how much was unread at its start and its end.
         self.text_spans: list[tuple[int, int]] | None = None
         self._mark: int | None = None
@@ -43,6 +45,10 @@ class Cursor:
     @property
     def unread(self) -> str:
         return self.text[self.position :]
+
+    @property
+    def remaining(self) -> int:
+        return len(self.text) - self.position
 
     @property
     def may_rewind(self) -> bool:
@@ -74,6 +80,13 @@ class Cursor:
             self.text = "".join(self._marked) + self.text
         self.position = self._mark
         self.release()
+
+    @contextmanager
+    def peeking(self) -> Iterator[None]:
+        """Undo whatever the block consumes. This uses the mark."""
+        self.mark()
+        yield
+        self.rewind()
 
     def look_ahead(self, read: Callable[["Cursor"], Reading[T]]) -> Reading[T]:
         """Run a reader on the coming text with a separate cursor, and return its result. Consume nothing."""
@@ -110,6 +123,12 @@ class Cursor:
             yield
         return self.position == len(self.text)
 
+    def peek_letter(self) -> Reading[str]:
+        """Return the next character, or the empty string if the text ends. Consume nothing."""
+        while self.position == len(self.text) and not self.ended:
+            yield
+        return self.text[self.position : self.position + 1]
+
     def peek(self, *literals: str) -> Reading[str]:
         """Return the first of these strings that comes next, or the empty string. Consume nothing."""
         for literal in filter(None, literals):
@@ -127,16 +146,24 @@ class Cursor:
         self.position += len(literal)
         return literal
 
+    def take_after_space(self, *literals: str) -> Reading[str]:
+        """Consume any whitespace, and then `take`."""
+        yield from self.whitespace()
+        return (yield from self.take(*literals))
+
     def take_as_text(self, marker: str) -> None:
         """Consume the marker that comes next, which has turned out to be part of a value."""
-        unread = len(self.text) - self.position
         if self.text_spans is not None:
-            self.text_spans.append((unread, unread - len(marker)))
+            self.text_spans.append((self.remaining, self.remaining - len(marker)))
         self.position += len(marker)
 
     def ends_within(self, literal: str) -> bool:
         """Return whether the unread text is a proper prefix of `literal`."""
         return len(self.text) - self.position < len(literal) and literal.startswith(self.text[self.position :])
+
+    def is_cut_within(self, *literals: str) -> bool:
+        """Return whether the text was cut off before it could complete one of these strings."""
+        return self.cut_off and any(map(self.ends_within, literals))
 
     def run(self, pattern: re.Pattern[str]) -> Reading[str]:
         """Consume and return the longest match of the pattern.
@@ -167,7 +194,7 @@ class Cursor:
     def until(self, stops: Markers, sink: Sink) -> Reading[str]:
         """Pass text to the sink up to a marker. Return that marker unconsumed, or the empty string if the text ends."""
         # Text that takes the shortcut never enters the cursor, so a rewind could not return to it.
-        shortcut = (stops.find, sink) if self._mark is None else None
+        awaited = stops if self._mark is None else None
         while True:
             text = self.text
             # `find` also matches the beginning of a marker at the very end of the text.
@@ -181,22 +208,12 @@ class Cursor:
             if self.ended:
                 return match.group() if match else ""
             if match is None:
-                self.shortcut = shortcut
+                self.awaited, self.sink = awaited, sink
             elif match.end() < len(text) or match.group() not in stops.beginnings:
                 return match.group()  # it is complete, and the next chunk cannot make a longer marker of it
             yield
-            self.shortcut = None
+            self.awaited = None
 
 
 def discard(text: str) -> None:
     """The `Sink` for text that is not wanted."""
-
-
-def finish_reading(reading: Reading[T]) -> T:
-    """Run a reader to its end and return its result. Its cursor must already hold all the text."""
-    try:
-        next(reading)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    raise AssertionError("a reader asked for text after the end")

@@ -2,15 +2,10 @@
 
 An argument that can only be a string is streamed. Any other is first read whole, as a tree of texts. Only the schema
 can say whether a text such as `3` is a string or a number, and in a union that may depend on the neighbouring texts.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
-cursor's `peek` and `take` return the string that they find, or an empty one. Its `until` passes on the text before a
-marker, and returns that marker unconsumed.
 """
 
 import json
 from collections.abc import Iterator
-from itertools import chain, repeat
 from json.encoder import encode_basestring as quoted
 from typing import Any
 
@@ -22,7 +17,7 @@ from tabby_core.syntax.parser.errors import BrokenSyntaxError
 from tabby_core.syntax.parser.scalars import JSON_NUMBER, escaped
 from tabby_core.syntax.parser.values import transcode
 from tabby_core.syntax.schema.types import ParameterTypes
-from tabby_core.syntax.schema.validation import Validator
+from tabby_core.syntax.schema.validation import Validator, children
 
 Node = str | list[tuple[str, "Node"]]  # an element's text, or its child elements with their keys
 
@@ -43,7 +38,6 @@ class ElementReader:
         self._opening_tag_start, _ = tags.open
         self._closing_tag_start, _ = tags.close
         self._closers = closers(format_)
-        self._declared = types.all_keys
 
     def members(self) -> Reading[None]:
         """Read up to the call's closer, and emit the arguments as a JSON object without its braces."""
@@ -91,7 +85,7 @@ class ElementReader:
         """
         cursor = self._cursor
         before, after = self._tags.close
-        closer = before + key + after if key in self._declared else before
+        closer = before + key + after if key in self._types.all_keys else before
         if not (yield from cursor.until(markers(closer), sink)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing tag")
         cursor.position += len(closer)
@@ -105,23 +99,20 @@ class ElementReader:
         cursor = self._cursor
         if depth > MAX_NESTING:
             raise BrokenSyntaxError(f"elements nest more than {MAX_NESTING} deep")
-        children: list[tuple[str, Node]] = []
+        elements: list[tuple[str, Node]] = []
         while self._tags.item and (yield from self._child_follows()):  # only a format with an item tag nests
             yield from cursor.whitespace()
             child_key = yield from self._opening_tag()
             child = yield from self._node(child_key, depth + 1)
-            children.append((child_key, child))
+            elements.append((child_key, child))
         parts: list[str] = []
         yield from self._text(key, parts.append)
-        return children or "".join(parts)
+        return elements or "".join(parts)
 
     def _child_follows(self) -> Reading[bool]:
         """Return whether the next text is an opening tag, and not a closing tag or a value. Consume nothing."""
-        cursor = self._cursor
-        cursor.mark()
-        yield from cursor.whitespace()
-        tag_start = yield from cursor.peek(self._closing_tag_start, self._opening_tag_start)
-        cursor.rewind()
+        with self._cursor.peeking():
+            tag_start = yield from self._cursor.take_after_space(self._closing_tag_start, self._opening_tag_start)
         return tag_start == self._opening_tag_start
 
 
@@ -148,11 +139,10 @@ class _Decoder:
             return
         for branch in (*branches, {"type": "array"}, {"type": "object"}):
             if branch["type"] == "array" and all(key == self._item for key, _ in node):
-                schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
-                yield list(map(self.decode, (child for _, child in node), schemas))
+                items = [child for _, child in node]
+                yield [self.decode(child, schema) for _, child, schema in children(items, branch)]
             elif branch["type"] == "object":
-                properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
-                yield {key: self.decode(child, properties.get(key, others)) for key, child in node}
+                yield {key: self.decode(child, schema) for key, child, schema in children(dict(node), branch)}
 
 
 def _candidates_for_text(text: str) -> Iterator[Any]:

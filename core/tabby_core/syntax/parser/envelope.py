@@ -1,9 +1,6 @@
 """Reads an envelope: a call written as one JSON object, such as `{"name": "f", "arguments": {}}`, in any key order.
 
 To commit a call is to report its start. Its arguments can stream from then on, and `builder.in_call` is true.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
-cursor's `peek` and `take` return the string that they find, or an empty one.
 """
 
 import json
@@ -31,10 +28,9 @@ class EnvelopeReader:
         """Read one envelope, and emit its arguments. The fields of `envelope` are the format's names for the keys."""
         cursor = self._cursor
         fenced = self._recover and (yield from cursor.take(*FENCES))
-        yield from cursor.whitespace()
-        if not (yield from cursor.take("{")):
+        if not (yield from cursor.take_after_space("{")):
             raise BrokenSyntaxError("expected a JSON object")
-        self._state.note("{", is_marker=False)  # `note` records the evidence that this text is a call
+        self._state.note("{", is_marker=False)
         yield from cursor.whitespace()
         if (yield from cursor.peek('"')):
             self._state.note('"')  # the quote counts as a marker, because a brace alone is common in prose
@@ -55,7 +51,7 @@ class EnvelopeReader:
             elif key in argument_keys and not self._builder.in_call:
                 early_arguments = yield from self._arguments()
             elif key in (envelope.id, "id", "type"):
-                self._state.id = str((yield from self._whole_value()))
+                self._state.id = str(json.loads((yield from self._value_text())))
             else:
                 own_keys = f'"{envelope.name}" and "{envelope.arguments}"'
                 raise BrokenSyntaxError(f'the key "{key}" does not belong beside {own_keys}')
@@ -72,10 +68,8 @@ class EnvelopeReader:
     def _key(self) -> Reading[str]:
         """Consume the next key and its colon, and return the key. Return the empty string where the envelope ends."""
         cursor = self._cursor
-        yield from cursor.whitespace()
-        comma = yield from cursor.take(",")
-        yield from cursor.whitespace()
-        if (yield from cursor.take("}")):
+        comma = yield from cursor.take_after_space(",")
+        if (yield from cursor.take_after_space("}")):
             return ""
         if self._builder.in_call and not comma and not (yield from cursor.peek('"')):
             return ""  # the arguments are complete, and only the envelope's closing brace is missing
@@ -87,7 +81,7 @@ class EnvelopeReader:
         return key
 
     def _name(self) -> Reading[None]:
-        name = yield from self._whole_value()
+        name = json.loads((yield from self._value_text()))
         if not (isinstance(name, str) and TOOL_NAME.fullmatch(name)):
             raise BrokenSyntaxError("the tool's name must be one word in quotes")
         self._state.set_name(self._state.name or name)  # a name that came before the envelope takes precedence
@@ -131,8 +125,7 @@ class EnvelopeReader:
 
     def _read_decoded(self, decoded: Cursor) -> Reading[None]:
         """Read the text of a string that holds the arguments."""
-        yield from decoded.whitespace()
-        if (yield from decoded.take("{", "null")) == "{":
+        if (yield from decoded.take_after_space("{", "null")) == "{":
             types, judge = self._builder.types_of(self._state.name), QuoteJudge(self._state.judge.ending)
             yield from ValueReader(decoded, self._builder.add_arguments, JSON, types, judge).members("}")
         yield from decoded.whitespace()
@@ -155,6 +148,3 @@ class EnvelopeReader:
         parts: list[str] = []
         yield from ValueReader(self._cursor, parts.append, JSON, judge=judge).value()
         return "".join(parts)
-
-    def _whole_value(self) -> Reading[object]:
-        return json.loads((yield from self._value_text()))

@@ -7,6 +7,7 @@ each call an id, and drops every call after the first if the request forbids par
 import re
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -38,6 +39,10 @@ class ParseOptions(Struct, frozen=True, kw_only=True):
     recover: bool = True  # accept a model's common mistakes, such as a missing wrapper
     trace: bool = False  # also emit `Trace` events, which label each part of the raw output
 
+    @property
+    def reads_calls(self) -> bool:
+        return self.tools is None or bool(self.tools)
+
 
 class Mismatch(Struct, frozen=True):
     """A place where a call or a header leaves its format. A parser records these only when it traces."""
@@ -48,27 +53,25 @@ class Mismatch(Struct, frozen=True):
     subject: Subject = "call"
 
 
+@dataclass
 class _Text:
     """The reasoning or the content of a reply.
 
     Whitespace is held back until other text follows, so that a reply with only calls has no blank content.
     """
 
-    def __init__(self, event: type[Reasoning] | type[Content], exact: bool) -> None:
-        self.event = event
-        self.exact = exact  # keep the whitespace at both ends
-        self.started = False  # some text has been sent
-        self.space: list[str] = []  # the whitespace that is held back
+    event: type[Reasoning] | type[Content]
+    exact: bool  # keep the whitespace at both ends
+    started: bool = False  # some text has been sent
+    space: list[str] = field(default_factory=list)  # the whitespace that is held back
 
     def add(self, text: str) -> str:
         """Add text, and return the part that can be sent."""
-        keeps_whitespace = self.exact and self.started
+        keeps_whitespace = self.exact and (self.started or not text.isspace())
         visible = text if keeps_whitespace else text.rstrip()
         if not visible:
             self.space.append(text)
             return ""
-        if self.exact:  # once there is visible text, nothing is held back
-            visible = text
         trailing_space = text[len(visible) :]
         if self.space:
             visible = "".join(self.space) + visible
@@ -90,6 +93,8 @@ class EventBuilder:
         self.splitter = splitter
         self.in_call = False
         self.follows_text = False  # visible text has come since the last markup or call
+        self.answer_was_opened = False  # an opener in plain words has begun the answer
+        self.held_by_splitter = 0  # how many characters the splitter is holding back
         self.calls = 0  # the number of calls that have started, including dropped ones
         self.untraced = ""  # raw output that no `Trace` event covers yet; kept only when tracing
         self.mismatches: list[Mismatch] = []
@@ -103,24 +108,22 @@ class EventBuilder:
         self._arguments: list[str] = []
         self.add_arguments = self._arguments.append
         self._drops_call = False
-        self._answer_was_opened = False
-        self._held_by_splitter = 0  # how many characters the splitter is holding back
         self._characters_to_drop = 0  # how much of the coming reasoning and content must not be sent
 
     @property
-    def splitter_holds_text(self) -> bool:
-        return self._held_by_splitter > 0
-
-    @property
     def answer_has_begun(self) -> bool:
-        return self._answer_was_opened or self._texts["content"].started or self.calls > 0
-
-    def begin_answer(self) -> None:
-        self._answer_was_opened = True
+        return self.answer_was_opened or self._texts["content"].started or self.calls > 0
 
     def declares(self, name: str) -> bool:
         """Return whether the request declares this tool. Every name counts if the tools are unknown."""
         return self._options.tools is None or any(tool.name == name for tool in self._options.tools)
+
+    def accepts(self, name: str) -> bool:
+        """Return whether the request allows a call to this tool."""
+        return self._options.allowed_tools is None or name in self._options.allowed_tools
+
+    def types_of(self, name: str) -> ParameterTypes:
+        return ParameterTypes(next((tool.parameters for tool in self._options.tools or () if tool.name == name), None))
 
     def take(self) -> list[Event]:
         """Return the events that were added since the last `take`."""
@@ -131,16 +134,9 @@ class EventBuilder:
 
     def add_prose(self, text: str) -> None:
         """Add text from outside any call. The splitter decides whether it is reasoning or content."""
-        self._held_by_splitter += len(text)
+        self.held_by_splitter += len(text)
         self.follows_text = self.follows_text or not text.isspace()
         self._add_pieces(self.splitter.feed(text))
-
-    def accepts(self, name: str) -> bool:
-        """Return whether the request allows a call to this tool."""
-        return self._options.allowed_tools is None or name in self._options.allowed_tools
-
-    def types_of(self, name: str) -> ParameterTypes:
-        return ParameterTypes(next((tool.parameters for tool in self._options.tools or () if tool.name == name), None))
 
     def start_call(self, name: str, proposed_id: str = "") -> None:
         """Report a call's start, and open its arguments. `proposed_id` is the id that the model wrote, if any."""
@@ -199,7 +195,7 @@ class EventBuilder:
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()
-        self._characters_to_drop = self._held_by_splitter + unread
+        self._characters_to_drop = self.held_by_splitter + unread
         # Content counts as begun if some of the prefix is still to come, though that part is dropped.
         if self._characters_to_drop:
             self._texts["content"].started = True
@@ -215,7 +211,7 @@ class EventBuilder:
     def _add_pieces(self, pieces: list[Piece]) -> None:
         """Turn the splitter's pieces into events, except for markup and for the characters that are to be dropped."""
         for kind, piece in pieces:
-            self._held_by_splitter -= len(piece)
+            self.held_by_splitter -= len(piece)
             wanted = piece
             if self._characters_to_drop:
                 wanted = piece[self._characters_to_drop :]

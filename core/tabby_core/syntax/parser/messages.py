@@ -5,10 +5,6 @@ reasoning, content, or a call to the tool that it names as its recipient:
 
     <|start|>assistant<|channel|>analysis<|message|>Look it up.<|end|>
     <|start|>assistant<|channel|>commentary to=functions.get_tide<|message|>{"port": "Brest"}
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
-`cursor.cut_off` says that the reply was ended from outside, such as by the token limit. The prose reader's `keep`
-consumes a marker as ordinary text, and its `skip` consumes one as markup, which the client does not see.
 """
 
 import re
@@ -36,14 +32,12 @@ class MessageReader:
         self._builder = builder
         self._prose = prose
         self._words = words  # the format's markers and headers; `preamble` heads content that comes before a call
-        self._calls = prose.calls
         self._names_tools = format_.named_by_header
         # The header must end there, so that `to=self` does not match a call `to=self_test`.
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
         self._splitter = Unsplit()  # it labels all text with the kind that `read` sets for each message
         builder.splitter = self._splitter
-        usual_call_header = words.calls[0]
-        prefix = next((part.prefix for part in usual_call_header if isinstance(part, Name)), "")
+        prefix = next((part.prefix for part in words.calls[0] if isinstance(part, Name)), "")
         # This captures the tool's name in `to=functions.get_tide`, with or without the prefix.
         self._recipient = re.compile(rf"{re.escape(words.recipient)}\s*(?:{re.escape(prefix)})?({TOOL_NAME.pattern})")
         headers = (words.reasoning, words.content, words.preamble, *map(first_marker, words.calls))
@@ -59,23 +53,20 @@ class MessageReader:
         """Read the whole reply. Return the end marker that stopped it, or the empty string if the text ended."""
         while True:
             header = yield from self._header()
-            tool_name = self._tool_named_in(header or "")
+            recipient = self._recipient.search(header or "")
+            tool_name = recipient[1] if recipient and self._names_tools else ""
             is_reasoning = not tool_name and self._reasoning.search(header or "") is not None
             self._splitter.in_reasoning = is_reasoning
             self._splitter.kind = "reasoning" if is_reasoning else "content"
-            if self._calls and tool_name and self._builder.accepts(tool_name):
-                yield from self._calls.call_to(tool_name)
-                self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "call")  # labels it in traces
+            if self._prose.calls and tool_name and self._builder.accepts(tool_name):
+                yield from self._prose.calls.call_to(tool_name)
+                self._builder.trace_up_to(self._cursor.remaining, "call")
             if header is None and (yield from self._cursor.peek(self._words.start)):
                 self._prose.keep(self._words.start)  # no header follows the start marker, so it is ordinary text
             end_marker = yield from self._body()
             if end_marker is not None:
                 return end_marker
             self._splitter.in_reasoning = False
-
-    def _tool_named_in(self, header: str) -> str | None:
-        recipient = self._recipient.search(header) if self._names_tools else None
-        return recipient[1] if recipient else None
 
     def _header(self) -> Reading[str | None]:
         """Consume a header and the marker after it, and return the header.
@@ -90,11 +81,11 @@ class MessageReader:
         if (yield from cursor.peek(*self._beginnings)):
             yield from cursor.take(words.start)
             while len(self.header) < MAX_HEADER and not (yield from cursor.peek(words.body)):
-                if (yield from cursor.at_end()):
+                if not (letter := (yield from cursor.peek_letter())):
                     break
-                self.header += cursor.text[cursor.position]
+                self.header += letter
                 cursor.position += 1
-        if self._is_cut_in_header():
+        if cursor.is_cut_within(*self._beginnings):
             cursor.position = len(cursor.text)
         header, self.header = self.header, None
         ran_out = cursor.ended and not cursor.unread and (cursor.cut_off or not header)
@@ -106,7 +97,7 @@ class MessageReader:
             return "" if ran_out else header
         cursor.rewind()
         if header:
-            self._builder.add_mismatch(f"expected {words.body} after it", len(cursor.text) - cursor.position, "header")
+            self._builder.add_mismatch(f"expected {words.body} after it", cursor.remaining, "header")
         return None
 
     def _body(self) -> Reading[str | None]:
@@ -125,33 +116,15 @@ class MessageReader:
         return marker
 
     def _ends_message(self, marker: str) -> Reading[bool]:
-        """Return whether the marker that comes next is real, and no mere mention. Consume nothing.
-
-        It is real if an answer, a header or the end of the text follows it.
-        """
+        """Return whether the marker that comes next is real: an answer, a header or the end of the text follows it."""
         cursor = self._cursor
-        cursor.mark()
-        cursor.position += len(marker)
-        ends_reasoning = marker == self._words.end and self._splitter.in_reasoning
-        is_real = ends_reasoning and (yield from self._answer_follows())
-        yield from cursor.whitespace()
-        is_real = is_real or bool((yield from cursor.peek(*self._beginnings)))
-        is_real = is_real or (yield from cursor.at_end()) or self._is_cut_in_header()
-        cursor.rewind()
-        return is_real
-
-    def _answer_follows(self) -> Reading[bool]:
-        """Return whether an answer without a header follows the marker that ends the reasoning.
-
-        A letter, digit or newline begins an answer. A space or punctuation shows that the model only mentioned the
-        marker.
-        """
-        cursor = self._cursor
-        if (yield from cursor.at_end()):
-            return False
-        letter = cursor.text[cursor.position]
-        return letter.isalnum() or letter == "\n"
-
-    def _is_cut_in_header(self) -> bool:
-        """Return whether the reply was cut off partway through the first word of a header."""
-        return self._cursor.cut_off and any(map(self._cursor.ends_within, self._beginnings))
+        with cursor.peeking():
+            cursor.position += len(marker)
+            letter = yield from cursor.peek_letter()
+            yield from cursor.whitespace()
+            # An answer without a header may follow the reasoning. A space or punctuation shows a mere mention.
+            if marker == self._words.end and self._splitter.in_reasoning and (letter.isalnum() or letter == "\n"):
+                return True
+            if (yield from cursor.peek(*self._beginnings)):
+                return True
+            return (yield from cursor.at_end()) or cursor.is_cut_within(*self._beginnings)

@@ -2,13 +2,6 @@
 
 These formats escape nothing, so a value may itself contain a closing tag. A closing tag therefore ends a value only if
 something that the format allows comes after it, such as the next key or the end of the call.
-
-Some formats put a `frame`, such as a newline, at each end of a value, or a `gap` of whitespace after a key. Neither is
-part of the value. A `RawValue` takes a value's text piece by piece, and emits it as JSON of the right type.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
-cursor's `peek` and `take` return the string that they find, or an empty one. Its `until` passes on the text before a
-marker, and returns that marker unconsumed. `cursor.cut_off` says that the reply was cut short, as by the token limit.
 """
 
 from contextlib import suppress
@@ -49,7 +42,6 @@ class ParameterReader:
         self._call_closer, self._wrapper_closer = closers(format_)
         self._key_opener, self._key_closer = (tag.strip() for tag in tags.key)
         self._value_opener, self._value_closer = (tag.strip() for tag in tags.value)
-        self._missing = dict.fromkeys(types.required)  # the required keys that have not come yet
         self._keys: set[str] = set()  # the keys that have come
         self._keys_ahead: set[str] | None = None  # the keys in the rest of the call; looked up on first use
 
@@ -62,15 +54,13 @@ class ParameterReader:
             if (yield from cursor.peek(self._call_closer, self._wrapper_closer)):
                 return
             if not (yield from cursor.take(self._key_opener)):
-                cursor.mark()
-                is_over = ((yield from cursor.at_end()) and not cursor.cut_off) or (yield from self._next_call())
-                cursor.rewind()
-                if is_over and not self._missing:  # every required argument is there, and only the closer is not
-                    return
+                with cursor.peeking():
+                    is_over = ((yield from cursor.at_end()) and not cursor.cut_off) or (yield from self._next_call())
+                if is_over and self._keys.issuperset(self._types.required):
+                    return  # every required argument is there, and only the closer is not
                 raise BrokenSyntaxError(f"expected {self._key_opener} or {self._call_closer}")
             key = yield from self._key()
             self._keys.add(key)
-            self._missing.pop(key, None)
             earlier = "".join(self._written)
             self._emit(f"{separator}{quoted(key)}: ")
             separator = ", "
@@ -88,10 +78,9 @@ class ParameterReader:
         """Return the key, and consume its closer. The closer may be missing if the value's opener follows."""
         cursor = self._cursor
         parts: list[str] = []
-        legal = (self._key_closer, self._value_opener)
         stop = yield from cursor.until(markers(*key_endings(self._tags)), parts.append)
         yield from cursor.whitespace()
-        if not (stop and (yield from cursor.peek(*legal))):
+        if not (stop and (yield from cursor.peek(self._key_closer, self._value_opener))):
             raise BrokenSyntaxError(f"expected {self._key_closer} after the key")
         yield from cursor.take(self._key_closer)
         return "".join(parts).strip()
@@ -153,25 +142,25 @@ class ParameterReader:
         cursor = self._cursor
         if tag == self._key_opener:
             return (yield from self._opens_lost_key())
-        cursor.mark()
-        cursor.position += len(tag)
-        yield from cursor.whitespace()
-        is_value_closer = tag == self._value_closer
-        if is_value_closer:
-            ends_value = yield from self._may_follow_value()
-        else:
-            ends_value = yield from self._may_follow_call()
-        cursor.rewind()
-        if ends_value and is_value_closer:
+        with cursor.peeking():
             cursor.position += len(tag)
-        return ends_value
+            yield from cursor.whitespace()
+            if tag != self._value_closer:
+                # A real call's closer has the wrapper's closer after it, or the reply's own end.
+                wrapper_closes = yield from cursor.peek(self._wrapper_closer)
+                return bool(wrapper_closes) or ((yield from cursor.at_end()) and not cursor.cut_off)
+            if not (yield from self._may_follow_value()):
+                return False
+        cursor.position += len(tag)
+        return True
 
     def _opens_lost_key(self) -> Reading[bool]:
         """Return whether a key's opener inside a value is real, because the model left out the value's closer.
 
         It is real if it opens a required key that is still missing, and that the rest of the call does not give.
         """
-        openings = {self._key_opener + key + self._key_closer: key for key in self._missing}
+        missing = (key for key in self._types.required if key not in self._keys)
+        openings = {self._key_opener + key + self._key_closer: key for key in missing}
         opening = yield from self._cursor.peek(*openings)
         if not opening:
             return False
@@ -209,21 +198,11 @@ class ParameterReader:
         if self._format.wrapper:
             yield from cursor.take(first_marker(self._format.wrapper.open))
         for marker in before:
-            yield from cursor.whitespace()
-            if not (yield from cursor.take(marker)):
+            if not (yield from cursor.take_after_space(marker)):
                 return False
         if not (before and (yield from cursor.run(TOOL_NAME))):
             return False
         for marker in after:
-            yield from cursor.whitespace()
-            yield from cursor.take(marker)
+            yield from cursor.take_after_space(marker)
             yield from cursor.run(CALL_NUMBER)  # some formats number their calls, as in index="1"
-        yield from cursor.whitespace()
-        return bool((yield from cursor.peek(self._key_opener, self._call_closer)))
-
-    def _may_follow_call(self) -> Reading[bool]:
-        """Return whether the wrapper's closer or the reply's own end comes next, as after a real call's closer."""
-        cursor = self._cursor
-        if (yield from cursor.peek(self._wrapper_closer)):
-            return True
-        return (yield from cursor.at_end()) and not cursor.cut_off
+        return bool((yield from cursor.take_after_space(self._key_opener, self._call_closer)))

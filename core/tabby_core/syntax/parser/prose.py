@@ -2,11 +2,9 @@
 
 A marker is a fixed string of the format. It may open a call, or be markup, which gives the reply its structure and is
 dropped, or be only mentioned by the model, and so stay text. The builder's splitter tells reasoning from content.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
 """
 
-import string
+from string import ascii_letters
 
 from tabby_core.api import ToolFormat
 from tabby_core.syntax.literals import dropped_markers, lead_marker, markers_in
@@ -36,23 +34,20 @@ class ProseReader:
         self._markup = dropped_markers(format_) if format_ else []
         # An answer's opener may be plain words and not a tag in brackets. Such an opener is markup only where the
         # answer begins, because the same words may occur in the answer.
-        self._plain_opener = ""
-        if format_ and format_.answer:
-            opener, _ = format_.answer
-            if opener and not opener.strip().endswith((">", "]")):
-                self._plain_opener = opener
-                self._markup.remove(opener.strip())
+        opener = format_.answer[0] if format_ and format_.answer else ""
+        self._plain_opener = "" if opener.strip().endswith((">", "]")) else opener
+        if self._plain_opener:
+            self._markup.remove(opener.strip())
         # A reasoning tag may begin with one of the other markers. It is then searched for too, so that the splitter
         # receives it whole.
         self._reasoning_tags: list[str] = []
         if format_ and (self._at_start or self._markup):
             self._reasoning_tags = markers_in(format_.reasoning or ())
-        # No calls are read here if the format has a parser of its own, or if the list of tools is empty.
-        if format_ and not format_.parser and (options.tools is None or options.tools):
+        if format_ and not format_.parser and options.reads_calls:
             self.calls = CallReader(cursor, builder, format_, options)
             self._openers = list(self.calls.openers)
-            if self.calls.begins_with_name:
-                self._openers += _name_beginnings(options)
+            if self.calls.begins_with_name:  # if the tools are unknown, any letter may begin a name
+                self._openers += ascii_letters if options.tools is None else [tool.name for tool in options.tools]
             self._lead = lead_marker(format_)
             wrapper_closers = markers_in(format_.wrapper.close) if format_.wrapper else []
             if wrapper_closers and len(wrapper_closers[-1]) > 1:  # a lone bracket is too common in prose
@@ -80,8 +75,10 @@ class ProseReader:
                 format_markers += self._openers
             stops = markers(*endings, *hidden, *format_markers, *self._reasoning_tags)
             marker = yield from cursor.until(stops, builder.add_prose)
-            if marker in hidden:
-                self._hide(marker)
+            if marker in hidden and self._options.trace:
+                self.keep(marker)  # a trace must show all that the model wrote
+            elif marker in hidden:
+                cursor.position += len(marker)
             elif not marker or marker in endings:
                 return marker
             elif marker not in self._reasoning_tags:
@@ -106,9 +103,9 @@ class ProseReader:
             self.skip(marker)
         elif marker == self._plain_opener and self.awaits_answer:
             self.skip(marker)
-            self._builder.begin_answer()
+            self._builder.answer_was_opened = True
         elif calls and may_open and may_call and (yield from calls.block()):
-            self._builder.trace_up_to(len(cursor.text) - cursor.position, "call")
+            self._builder.trace_up_to(cursor.remaining, "call")
         elif marker in self._markup and (yield from self._is_markup(marker)):
             self.skip(marker)
         else:
@@ -124,14 +121,11 @@ class ProseReader:
         others = [*self._markup, *self._reasoning_tags, self._lead, *self._options.end_markers]
         if not self._at_start:
             others += self._openers
-        cursor.mark()
-        cursor.position += len(marker)
-        yield from cursor.whitespace()
-        is_last = (yield from cursor.at_end()) or bool((yield from cursor.peek(*others)))
-        # The token limit may also have cut the reply in the middle of another marker.
-        is_last = is_last or (cursor.cut_off and any(map(cursor.ends_within, others)))
-        cursor.rewind()
-        return is_last
+        with cursor.peeking():
+            cursor.position += len(marker)
+            if (yield from cursor.take_after_space(*others)):
+                return True
+            return (yield from cursor.at_end()) or cursor.is_cut_within(*others)
 
     def keep(self, marker: str) -> None:
         """Consume the marker that comes next, and pass it on as ordinary text."""
@@ -142,15 +136,4 @@ class ProseReader:
         """Consume the marker that comes next, and drop it as markup, along with any header that was just consumed."""
         self._cursor.position += len(marker)
         self._builder.flush()
-        self._builder.trace_up_to(len(self._cursor.text) - self._cursor.position, "markup")
-
-    def _hide(self, marker: str) -> None:
-        if self._options.trace:
-            self.keep(marker)  # a trace must show all that the model wrote
-        else:
-            self._cursor.position += len(marker)
-
-
-def _name_beginnings(options: ParseOptions) -> list[str]:
-    """Return the strings that can begin a call, in a format whose calls begin with the tool's name."""
-    return list(string.ascii_letters) if options.tools is None else [tool.name for tool in options.tools]
+        self._builder.trace_up_to(self._cursor.remaining, "markup")

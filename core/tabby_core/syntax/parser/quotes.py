@@ -3,10 +3,6 @@
 A quote can end a string only if the call can go on after it, so the judge looks ahead. Bare quotes nearly always come
 in pairs. After an even number of them, a quote that can end the string does so, which is how valid JSON reads. After an
 odd number, it more likely closes a pair, as in `"print("hi")"`. Where two readings remain, the call is broken.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
-cursor's `peek` and `take` return the string that they find, or an empty one. `look_ahead` runs a reader without
-consuming anything. `cursor.cut_off` says that the reply was ended from outside, such as by the token limit.
 """
 
 import re
@@ -23,7 +19,7 @@ from tabby_core.syntax.parser.event_builder import ParseOptions
 
 KeyReader = Callable[[Cursor], Reading[str]]
 
-_BRACKETS = re.compile(r"[\]})\s]{1,200}")
+CLOSING_BRACKETS = re.compile(r"[\]})\s]{1,200}")
 _USUAL_KEY = re.compile(r"[\w$@][\w$@.: -]*")
 _SPACE = r"[ \t\r\n]*"  # as `Cursor.whitespace` reads it, so that a shortcut gives the same result as the long way
 _NEXT_KEY = re.compile(rf'{_SPACE},{_SPACE}"{_USUAL_KEY.pattern}"{_SPACE}:')
@@ -74,7 +70,7 @@ class CallEnding:
 
     def is_next_after_brackets(self, cursor: Cursor) -> Reading[bool]:
         """Return whether the call's closer comes next, after any closing brackets. This consumes them."""
-        return bool((yield from cursor.run(_BRACKETS)) and (yield from cursor.peek(*self.closers)))
+        return bool((yield from cursor.run(CLOSING_BRACKETS)) and (yield from cursor.peek(*self.closers)))
 
 
 class QuoteJudge:
@@ -98,7 +94,7 @@ class QuoteJudge:
             return True
         if quote == "'" and text:
             last_letter = text[-1][-1]
-            if last_letter.isalpha() and (yield from _letter_follows(cursor)):
+            if last_letter.isalpha() and (yield from cursor.peek_letter()).isalpha():
                 return False  # an apostrophe, which has no partner
         if not text and (yield from cursor.peek(quote * 2, quote)) == quote:  # just one more follows, and not two
             raise AmbiguousTextError("a string begins with three quotes, which JSON does not have")
@@ -176,9 +172,8 @@ class QuoteJudge:
         ending = self.ending
         if (yield from cursor.peek('"', "'", "\\")):  # the bracket was inside a string, as in "f("x")"
             return _Next.TEXT
+        yield from cursor.take_after_space("]", FENCES[1])  # the end of a list of calls, or of a Markdown fence
         yield from cursor.whitespace()
-        if (yield from cursor.take("]", FENCES[1])):  # the end of a list of calls, or of a Markdown fence
-            yield from cursor.whitespace()
         if (yield from cursor.at_end()) or (yield from cursor.peek(*ending.markers)):
             return _Next.END
         if (yield from cursor.peek(*ending.separators)):
@@ -193,10 +188,6 @@ class QuoteJudge:
         return _Next.UNCLEAR if _ANOTHER_END.search("".join(prose)) else _Next.GUESS
 
 
-def _letter_follows(cursor: Cursor) -> Reading[bool]:
-    return not (yield from cursor.at_end()) and cursor.text[cursor.position].isalpha()
-
-
 def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_comma: bool) -> Reading[_Next]:
     """Judge the text where an object's next key would stand."""
     assert container.schema_keys
@@ -205,8 +196,7 @@ def _member(cursor: Cursor, container: Container, read_key: KeyReader, *, has_co
         key = yield from read_key(cursor)
     except BrokenSyntaxError:
         return _Next.END if cursor.cut_off else _Next.TEXT  # text that was cut off may have been a key
-    yield from cursor.whitespace()
-    if not (yield from cursor.peek(":", "=")):
+    if not (yield from cursor.take_after_space(":", "=")):
         return _Next.END if cursor.cut_off else _Next.TEXT
     declared = container.schema_keys()
     is_expected = key in declared and key not in container.given

@@ -50,8 +50,7 @@ class Parser:
         self._builder = EventBuilder(options, splitter or Unsplit(), ids or IdIssuer(format_.ids if format_ else None))
         self._prose = ProseReader(self._cursor, self._builder, format_, options)
         self._messages = self._custom = None
-        # An empty list of tools turns calls off. None means that the tools are unknown, and calls are still read.
-        if format_ and format_.parser and (options.tools is None or options.tools):
+        if format_ and format_.parser and options.reads_calls:
             self._custom = format_.parser(options.tools or ())
         elif format_ and format_.messages:
             self._messages = MessageReader(self._cursor, self._builder, self._prose, format_, format_.messages)
@@ -62,21 +61,15 @@ class Parser:
         builder = self._builder
         if self._tracing:
             builder.untraced += text
-        # While a reader only waits for a marker, the cursor offers a shortcut past the readers: a search for the
-        # markers, and the function that takes a chunk that has none.
-        shortcut = self._cursor.shortcut
-        took_shortcut = False
-        if shortcut is not None and text:
-            find_marker, sink = shortcut
-            if find_marker(text) is None:
-                sink(text)
-                took_shortcut = True
-        if not took_shortcut and not self.stopped:
+        awaited = self._cursor.awaited
+        if awaited is not None and text and awaited.find(text) is None:
+            self._cursor.sink(text)  # the shortcut past the readers, for a chunk without a marker
+        elif not self.stopped:
             self._cursor.append(text)
             next(self._reader, None)
         # A trace labels a call's text as it comes, once that text is sure not to be read again.
         if self._tracing and builder.in_call and not self._cursor.may_rewind:
-            builder.trace_up_to(len(self._cursor.unread), "call")
+            builder.trace_up_to(self._cursor.remaining, "call")
         return builder.take()
 
     def pieces(self, text: str) -> Iterator[str]:
@@ -87,9 +80,8 @@ class Parser:
         start = 0
         while start < len(text):
             end = start
-            if shortcut := self._cursor.shortcut:
-                find_marker, _ = shortcut
-                marker = find_marker(text, start)
+            if awaited := self._cursor.awaited:
+                marker = awaited.find(text, start)
                 end = marker.start() if marker else len(text)
             end = max(end, start + 1)
             yield text[start:end]
@@ -103,8 +95,7 @@ class Parser:
         next(self._reader, None)
         # Text that the readers have not yet decided on is dropped later, unless it is part of a call or a header.
         in_call_or_header = self.in_call or self.header is not None
-        characters_to_drop_later = 0 if in_call_or_header else self._cursor.undecided
-        self._builder.forget_text(unread=characters_to_drop_later)
+        self._builder.forget_text(unread=0 if in_call_or_header else self._cursor.undecided)
         return self._builder.take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
@@ -129,14 +120,10 @@ class Parser:
         return self._builder.in_call
 
     @property
-    def in_plain_text(self) -> bool:
-        """Whether the parser is in reasoning or content, and nothing that it has read can still become a call."""
-        return self._cursor.shortcut is not None and not self._builder.in_call
-
-    @property
     def is_idle(self) -> bool:
         """Whether the parser is in plain text and holds nothing back, so that a new parser could take its place."""
-        return self.in_plain_text and not (self._builder.splitter_holds_text or self._prose.awaits_answer)
+        in_plain_text = self._cursor.awaited is not None and not self._builder.in_call
+        return in_plain_text and not (self._builder.held_by_splitter > 0 or self._prose.awaits_answer)
 
     @property
     def has_answer(self) -> bool:
@@ -179,8 +166,7 @@ class Parser:
         """Read the whole reply, with the format's own parser if it has one. Each `yield` waits for the next chunk."""
         cursor = self._cursor
         if self._custom is None:
-            reader = self._messages or self._prose
-            end_marker = yield from reader.read()
+            end_marker = yield from (self._messages or self._prose).read()
             self.stopped = bool(end_marker)
             return
         while not cursor.ended:

@@ -5,12 +5,10 @@ A model either escapes the backslashes of a string or does not, and one string i
 - A common escape such as `\n` shows that it does.
 - A rare escape such as `\b` shows neither, so the text is held back until another decides or the string ends.
 A string with both an unknown escape and a common one has two readings, and breaks its call.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`.
-`cursor.run` consumes and returns the longest match of a pattern.
 """
 
 import re
+import sys
 from typing import Literal
 
 from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink
@@ -46,9 +44,9 @@ class StringText:
     def read_escape(self) -> Reading[None]:
         """Read what follows a backslash."""
         cursor, python = self._cursor, self._python
-        if (yield from cursor.at_end()):
+        letter = yield from cursor.peek_letter()
+        if not letter:
             raise BrokenSyntaxError("the text ends after a backslash")
-        letter = cursor.text[cursor.position]
         cursor.position += 1
         rare_escapes = _RARE_IN_PYTHON if python else _RARE_IN_JSON
         if letter in rare_escapes:
@@ -97,15 +95,13 @@ class StringText:
         """Read a hexadecimal escape. A surrogate pair stays whole, and half of one is U+FFFD."""
         cursor = self._cursor
         digits = yield from cursor.run(_HEX_DIGITS[letter])
-        if len(digits) < _HEX_LENGTH[letter]:
+        if len(digits) < _HEX_LENGTH[letter] or int(digits, 16) > sys.maxunicode:
             self._add_unknown(letter + digits)
             return
         code = int(digits, 16)
         is_surrogate = 0xD800 <= code < 0xE000
         is_high_half = letter == "u" and 0xD800 <= code < 0xDC00
-        if code > 0x10FFFF:
-            self._add_unknown(letter + digits)
-        elif is_high_half and (low_half := (yield from cursor.take(*_LOW_HALVES))):
+        if is_high_half and (low_half := (yield from cursor.take(*_LOW_HALVES))):
             low_half += yield from cursor.run(_HEX_DIGITS["x"])  # its last two digits
             is_whole_pair = len(low_half) == len("\\udc00")
             self._add_escape(f"\\u{digits}{low_half}" if is_whole_pair else "\ufffd" + escaped(low_half))

@@ -3,13 +3,6 @@
 One lenient reader accepts JSON, Python literals, keys without quotes ("bare" keys), and strings in raw quotes, which
 are a format's own quote markers with nothing escaped between them. It mends only what has one reading. That includes a
 value of the wrong type, such as "12" where the schema allows only an integer.
-
-A `path` is the keys and indexes that lead to a value within the arguments. `types.at(path)` gives the JSON types that
-the tool's schema allows there.
-
-A `Reading[T]` is a generator that yields to wait for more text, so `x = yield from f()` reads as `x = f()`. The
-cursor's `peek` and `take` return the string that they find, or an empty one. `run` consumes a pattern's longest match,
-and `look_ahead` runs a reader without consuming anything.
 """
 
 import json
@@ -20,9 +13,9 @@ from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import JSON, Spelling
 from tabby_core.syntax.markers import markers
-from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, finish_reading
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
-from tabby_core.syntax.parser.quotes import Container, QuoteJudge
+from tabby_core.syntax.parser.quotes import CLOSING_BRACKETS, Container, QuoteJudge
 from tabby_core.syntax.parser.scalars import as_one_of, escaped, is_beyond_json, scalar, typed_word
 from tabby_core.syntax.parser.strings import StringText
 from tabby_core.syntax.schema.types import ANY, ParameterTypes, Path
@@ -39,7 +32,6 @@ _WORD = re.compile(rf"""[^\s,:=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
 _REST_OF_PHRASE = re.compile(rf"""[^\n,=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
 # Text without quotes is a string, unless it is a placeholder such as "...", or has a comment or another key in it.
 _PHRASE = re.compile(r"(?!undefined$|.*(?: #| //|: ))[-+.~/]{0,3}\w.*")
-_CLOSING_BRACKETS = re.compile(r"[\]})\s]{1,200}")
 _BRACKETS = {"[": "]", "(": ")"}
 
 
@@ -48,7 +40,7 @@ def transcode(text: str, types: ParameterTypes | None = None, path: Path = ()) -
     cursor = Cursor(text.strip(), ended=True)
     parts: list[str] = []
     try:
-        finish_reading(ValueReader(cursor, parts.append, JSON, types).value(path))
+        next(ValueReader(cursor, parts.append, JSON, types).value(path), None)  # it has all the text, so never waits
     except BrokenSyntaxError:
         return None
     return None if cursor.unread else "".join(parts)
@@ -111,10 +103,7 @@ class ValueReader:
         """
         container = Container(closer, partial(self._types.keys_at, path))
         self._open.append(container)
-        while True:
-            separator = yield from self._next_entry(container, first=not container.given)
-            if separator is None:
-                break
+        while (separator := (yield from self._next_entry(container, first=not container.given))) is not None:
             key = yield from self.key(self._cursor)
             before = yield from self._cursor.whitespace()
             if not (yield from self._cursor.take(":", "=")):
@@ -142,12 +131,10 @@ class ValueReader:
             parts: list[str] = []
             yield from self._string(cursor, quote, parts.append, judge=None)
             return "".join(parts)
-        if self._odd_keys:
-            key_and_mark = yield from cursor.peek(*self._odd_keys)
-            if key_and_mark:
-                key = key_and_mark[:-1]  # the : or = stays unread
-                cursor.position += len(key)
-                return escaped(key)
+        if key_and_mark := (yield from cursor.peek(*self._odd_keys)):
+            key = key_and_mark[:-1]  # the : or = stays unread
+            cursor.position += len(key)
+            return escaped(key)
         if key := (yield from cursor.run(BARE_KEY)):
             return escaped(key.strip())
         raise BrokenSyntaxError("expected a key")
@@ -172,10 +159,7 @@ class ValueReader:
         container = Container(closer)
         self._open.append(container)
         index = 0
-        while True:
-            separator = yield from self._next_entry(container, first=index == 0)
-            if separator is None:
-                break
+        while (separator := (yield from self._next_entry(container, first=index == 0))) is not None:
             self._emit(separator)
             yield from self.value((*path, index))
             index += 1
@@ -198,7 +182,7 @@ class ValueReader:
         # A comma or a bracket is missing or wrong. That can be mended if one of `judge.ending.closers` follows, which
         # are the markers that end the call, such as </tool_call>. Wrong brackets just before such a marker are dropped.
         if judge and (yield from cursor.look_ahead(judge.ending.is_next_after_brackets)):
-            yield from cursor.run(_CLOSING_BRACKETS)
+            yield from cursor.run(CLOSING_BRACKETS)
         if judge and (yield from cursor.peek(*judge.ending.closers)):
             return None  # the call's closer stays unread, so it ends each container that is still open
         is_object = container.schema_keys is not None
@@ -240,9 +224,7 @@ class ValueReader:
         if text.lstrip()[:1] in ("", '"', "'"):  # only one layer of quotes is taken off
             return as_string
         inner = transcode(text, self._types, path)
-        if not inner:
-            return as_string
-        return as_one_of(inner, self._types.at(path)) or as_string
+        return (inner and as_one_of(inner, self._types.at(path))) or as_string
 
     def _string(self, cursor: Cursor, quote: str, emit: Sink, judge: QuoteJudge | None) -> Reading[None]:
         """Read the rest of a string, including its closing quote."""
