@@ -32,12 +32,7 @@ class IdIssuer:
         self._next_number = max(self._next_number, len(self._used))
         id_ = proposed if shape.fits(name, proposed) else ""
         while not id_ or id_ in self._used:
-            id_ = self._make_up(shape, name)
+            id_ = shape.spell(name, self._next_number if shape.counted or self._stable else secrets.randbits(64))
+            self._next_number += 1
         self._used.add(id_)
         return id_
-
-    def _make_up(self, shape: CallIds, name: str) -> str:
-        """Return an id of this shape, which may be in use already."""
-        number = self._next_number if shape.counted or self._stable else secrets.randbits(64)
-        self._next_number += 1
-        return shape.spell(name, number)

@@ -1,14 +1,10 @@
-"""Looks up the markers in a format's description, for the parser, the grammar and format detection.
-
-A marker is a fixed string such as `<tool_call>`. A format describes a call as a head, a body with the arguments, and a
-tail. In a format with `at_start`, calls have no opening marker, and count only at the start of the answer.
-"""
+"""Looks up the markers in a format's description, for the parser, the grammar and format detection."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tabby_core.api import Call, Elements, Fault, Keywords, Maybe, Name, Object, Parameters, Tool, ToolFormat
+from tabby_core.api import Call, Elements, Fault, Keywords, Maybe, Name, Object, Parameters, Tool, ToolFormat, Wrapper
 from tabby_core.api.vocabulary import Part
 
 _NAME_MARKS = ".:/@+#$-"
@@ -29,6 +25,11 @@ def markers_in(parts: Iterable[Part]) -> list[str]:
 
 def first_marker(parts: Iterable[Part]) -> str:
     return next(iter(markers_in(parts)), "")
+
+
+def wrapper_of(format_: ToolFormat) -> Wrapper:
+    """Return the format's wrapper, or else an empty one around each call."""
+    return format_.wrapper or Wrapper(open=(), close=(), shared=False)
 
 
 def block_opener(format_: ToolFormat) -> str:
@@ -65,7 +66,7 @@ def arguments_opener(format_: ToolFormat) -> str:
 
 def closers(format_: ToolFormat) -> tuple[str, str]:
     """Return the first marker that closes a call, and the first that closes its wrapper. Either may be empty."""
-    return first_marker(format_.call.tail), first_marker(format_.wrapper.close if format_.wrapper else ())
+    return first_marker(format_.call.tail), first_marker(wrapper_of(format_).close)
 
 
 def name_comes_first(call: Call) -> bool:
@@ -100,18 +101,14 @@ def after_name(format_: ToolFormat) -> set[str]:
 
 def all_markers(format_: ToolFormat, *, optional: bool = True) -> list[str]:
     """Return every marker of the format, without whitespace. Without `optional`, return only the required ones."""
-    call, wrapper, messages = format_.call, format_.wrapper, format_.messages
-    parts: list[Part] = [*call.head, call.body, *call.tail]
-    if wrapper:
-        parts += [*wrapper.open, *wrapper.close]
-    parts.append(lead_marker(format_))
+    call, wrapper, messages = format_.call, wrapper_of(format_), format_.messages
+    parts: list[Part] = [*call.head, call.body, *call.tail, *wrapper.open, *wrapper.close, lead_marker(format_)]
     if optional:
         parts += dropped_markers(format_)
     if len(format_.separator.strip()) > 1:  # a lone comma is no marker
         parts.append(format_.separator)
-    if messages:  # the reply is a series of messages
-        usual_call_header = messages.calls[0]
-        parts += [messages.start, messages.body, messages.end, messages.reasoning, messages.content, *usual_call_header]
+    if messages:
+        parts += [messages.start, messages.body, messages.end, messages.reasoning, messages.content, *messages.calls[0]]
     return list(dict.fromkeys(markers_in(_flatten(parts, optional))))
 
 
@@ -141,7 +138,7 @@ def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
     """Replace each part that holds markers, such as a call's body, by those markers.
 
     The openers of JSON values differ only in a type's name, so one stands for all. The tags of `Elements` hold a
-    key, so only their fixed starts count. A `raw_quote` is the marker around strings, where a format has its own.
+    key, so only their fixed starts count.
     """
     for part in parts:
         if isinstance(part, Maybe):
@@ -154,9 +151,7 @@ def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
             if part.cdata and optional:
                 yield from CDATA
         elif isinstance(part, Elements):
-            opening_tag_start, _ = part.open
-            closing_tag_start, _ = part.close
-            yield from (opening_tag_start, closing_tag_start)
+            yield from (start for start, _ in (part.open, part.close))
         elif isinstance(part, Object | Keywords):
             yield part.values.raw_quote
         else:
@@ -167,10 +162,7 @@ def answer_opener(format_: ToolFormat | None) -> str:
     """Return the markup with which an answer begins: its message's header, its opening tag, or nothing."""
     if format_ and format_.messages:
         return format_.messages.content + format_.messages.body
-    if format_ and format_.answer:
-        opener, _ = format_.answer
-        return opener
-    return ""
+    return format_.answer[0] if format_ and format_.answer else ""
 
 
 def name_faults(tools: Iterable[Tool]) -> Iterator[Fault]:

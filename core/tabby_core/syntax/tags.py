@@ -39,9 +39,9 @@ class TagPair(ReasoningExtractor):
         return "open" if ending.endswith(self.opener.strip()) else "undecided"
 
     def splitter(self, start: Start) -> Splitter:
-        return (
-            Unsplit() if start == "closed" else TagSplitter(self.opener.strip(), self.closer.strip(), start == "open")
-        )
+        if start == "closed":
+            return Unsplit()
+        return TagSplitter(self.opener.strip(), self.closer.strip(), is_open=start == "open")
 
 
 class Unsplit(Splitter):
@@ -67,8 +67,7 @@ class TagSplitter(Splitter):
         self._at_start = True  # the opener is a tag only at the start, where it may repeat the prompt's
         self._partial_tag = ""  # the end of the text so far, if the next chunk may make a tag of it
         self._leading_space: list[str] = []  # whitespace at the start, held until it is known if the opener follows
-        # Text after a call inside the reasoning is held here. It is reasoning if the closer follows, and otherwise
-        # content.
+        # The text after a call inside the reasoning. It is reasoning if the closer follows, and otherwise content.
         self._since_call: list[str] | None = None
 
     def feed(self, text: str) -> list[Piece]:

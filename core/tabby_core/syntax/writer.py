@@ -2,9 +2,6 @@
 
 The server needs this to put past calls into a prompt whose template ignores them, to show a model the syntax, and to
 write the start of a forced call.
-
-A format describes a call as parts: a head, a body with the arguments, and a tail. A wrapper may stand around each call
-or be shared by all. In a format with `messages`, each call is a message of its own, with a header.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,7 +27,7 @@ from tabby_core.api import (
     ToolFormat,
 )
 from tabby_core.api.vocabulary import Part
-from tabby_core.syntax.literals import CDATA, json_openers, lead_marker
+from tabby_core.syntax.literals import CDATA, json_openers, lead_marker, wrapper_of
 from tabby_core.syntax.parser.values import BARE_KEY
 from tabby_core.syntax.schema.types import type_of
 from tabby_core.syntax.verbatim_json import to_json
@@ -48,19 +45,18 @@ class WrittenCall(Struct, frozen=True):
 
 def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
     """Return the text of these calls, with their wrapper and separators."""
-    wrapper, messages = format_.wrapper, format_.messages
+    wrapper, messages = wrapper_of(format_), format_.messages
 
     def wrap(text: str) -> str:
-        return write_parts(wrapper.open) + text + write_parts(wrapper.close) if wrapper else text
+        return write_parts(wrapper.open) + text + write_parts(wrapper.close)
 
     parts = (*format_.call.head, format_.call.body, *format_.call.tail)
     texts = [write_parts(parts, call, index) for index, call in enumerate(calls)]
     if messages:
-        headers = [_write_header(messages, call) for call in calls]
-        whole_messages = (header + wrap(text) for header, text in zip(headers, texts, strict=True))
+        whole_messages = (_write_header(messages, call) + wrap(text) for call, text in zip(calls, texts, strict=True))
         # The first message's start marker is in the prompt already, and a stop token ends the last message.
         return (messages.end + messages.start).join(whole_messages)
-    if wrapper and wrapper.shared:
+    if wrapper.shared:
         return wrap(format_.separator.join(texts))
     return format_.separator.join(map(wrap, texts))
 
@@ -81,11 +77,9 @@ def write_opening(format_: ToolFormat, tool: Tool | None, past_calls: int) -> Ca
     body = format_.call.body
     empty_call = WrittenCall(tool.name if tool else _NAME_PLACEHOLDER, arguments={})
     text = _write_header(format_.messages, empty_call) if format_.messages else ""
-    if format_.wrapper:
-        text += write_parts(format_.wrapper.open)
     # An `Index` part counts anew in each reply, so it gets its first value whatever `past_calls` is.
     head = [str(part.start) if isinstance(part, Index) else part for part in format_.call.head]
-    text += write_parts(head, empty_call, index=past_calls)
+    text += write_parts([*wrapper_of(format_).open, *head], empty_call, index=past_calls)
     if isinstance(body, Envelope):  # the name is inside the body: {"name": "f", "arguments": {}}
         before_arguments, _, _ = _write_part(body, empty_call, index=past_calls).rpartition("{}")
         # The space after the colon is left to the model, because it is usually in one token with the brace.
@@ -123,9 +117,10 @@ def write_value(value: Any, spelling: Spelling) -> str:
     if spelling == JSON:
         return to_json(value)
     if isinstance(value, dict):
-        return "{" + _write_members(value, spelling, _colon(spelling), spelling.bare_keys) + "}"
+        return "{" + _write_members(value, spelling, bare=spelling.bare_keys) + "}"
     if isinstance(value, list):
-        return "[" + _comma(spelling).join(write_value(item, spelling) for item in value) + "]"
+        _, comma = colon_and_comma(spelling)
+        return "[" + comma.join(write_value(item, spelling) for item in value) + "]"
     if isinstance(value, str) and spelling.raw_quote and spelling.raw_quote not in value:
         return spelling.raw_quote + value + spelling.raw_quote
     if spelling.python and (value is None or isinstance(value, bool)):
@@ -137,10 +132,13 @@ def write_key(key: str, spelling: Spelling, bare: bool) -> str:
     return key if bare and BARE_KEY.fullmatch(key) and key == key.strip() else write_value(key, spelling)
 
 
+def colon_and_comma(spelling: Spelling) -> tuple[str, str]:
+    return (":", ",") if spelling.compact else (": ", ", ")
+
+
 def _write_header(messages: Messages, call: WrittenCall) -> str:
     """Return the header of the message that holds a call, with the marker that ends a header."""
-    usual_form = messages.calls[0]
-    return write_parts(usual_form, call) + messages.body
+    return write_parts(messages.calls[0], call) + messages.body
 
 
 def _write_part(part: Part, call: WrittenCall, index: int) -> str:
@@ -148,7 +146,7 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
     match part:
         case str():
             return part
-        case Maybe():  # optional parts, which the format says whether to write
+        case Maybe():
             return write_parts(part.parts, call, index) if part.written else ""
         case Name():
             stem = part.prefix + call.name + part.counter
@@ -163,7 +161,7 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
         case Object():
             return write_value(_arguments(call, part.values), part.values)
         case Keywords():
-            return "(" + _write_members(_arguments(call, part.values), part.values, "=", bare=True) + ")"
+            return "(" + _write_members(_arguments(call, part.values), part.values, bare=True, assign="=") + ")"
         case Envelope():
             members = {part.name: call.name, part.arguments: call.arguments}
             if part.id and part.id_first:
@@ -171,7 +169,7 @@ def _write_part(part: Part, call: WrittenCall, index: int) -> str:
             elif part.id and call.id:
                 members[part.id] = call.id
             # Each member is written by itself, so that verbatim arguments keep their original text.
-            return "{" + _write_members(members, part.values, _colon(part.values), bare=False) + "}"
+            return "{" + _write_members(members, part.values, bare=False) + "}"
         case Elements():
             return "".join(_write_element(part, key, value) + part.gap for key, value in call.arguments.items())
         case Parameters():
@@ -210,18 +208,14 @@ def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
         text = value.join(CDATA)
     else:
         text = value
-    framed = f"{tags.frame}{text}{tags.frame}"  # `frame` and `gap` are whitespace, such as a newline
+    framed = tags.frame + text + tags.frame
     return key_opener + key + key_closer + tags.gap + value_opener + framed + value_closer + tags.gap
 
 
-def _write_members(members: JsonObject, spelling: Spelling, assign: str, bare: bool) -> str:
-    pairs = (write_key(key, spelling, bare) + assign + write_value(value, spelling) for key, value in members.items())
-    return _comma(spelling).join(pairs)
-
-
-def _colon(spelling: Spelling) -> str:
-    return ":" if spelling.compact else ": "
-
-
-def _comma(spelling: Spelling) -> str:
-    return "," if spelling.compact else ", "
+def _write_members(members: JsonObject, spelling: Spelling, *, bare: bool, assign: str = "") -> str:
+    """Write an object without its brackets. If `assign` is given, it takes the colon's place."""
+    colon, comma = colon_and_comma(spelling)
+    return comma.join(
+        write_key(key, spelling, bare) + (assign or colon) + write_value(value, spelling)
+        for key, value in members.items()
+    )

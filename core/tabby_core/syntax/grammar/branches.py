@@ -4,7 +4,6 @@ The branches of a schema allow every value that the schema allows. They allow mo
 a grammar cannot enforce, such as `not` or `uniqueItems`.
 
 A flat schema is the step before a branch: it has no references or combinators either, but its `type` is a set.
-`checkpoint()` raises if the request was cancelled or is out of time.
 """
 
 import operator
@@ -104,9 +103,9 @@ class Flattener:
             raise GrammarError(f"the keyword '{keyword}' cannot be enforced{why}, and strict is true")
 
     def why_unsatisfiable(self, expected: str) -> str:
-        return (
-            f"no value satisfies its property '{self.blocked_by}'" if self.blocked_by else f"no {expected} satisfies it"
-        )
+        if self.blocked_by:
+            return f"no value satisfies its property '{self.blocked_by}'"
+        return f"no {expected} satisfies it"
 
     def branches(self, schema: Any) -> list[JsonObject]:
         """Return the schema's branches, each with one `type` or an `enum`. If there are none, no value is valid."""
@@ -305,9 +304,7 @@ def meets_own_keywords(value: Any, flat: JsonObject) -> bool:
         return bool(flat.get("minLength", 0) <= len(value) <= flat.get("maxLength", len(value)))
     if type_ == "array":
         return bool(flat.get("minItems", 0) <= len(value) <= flat.get("maxItems", len(value)))
-    if type_ in ("integer", "number"):
-        return is_within(value, flat)
-    return True
+    return type_ not in ("integer", "number") or is_within(value, flat)
 
 
 def _are_disjoint(options: list[list[JsonObject]]) -> bool:

@@ -1,16 +1,11 @@
 """The grammar of masked calls, which are held to their tools' schemas. It is the last resort for an invalid call.
 
 A call is held to the exact whitespace of its format, which leaves long runs of text that need no sampling.
-
-The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
-`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. A branch is
-one alternative of a flattened JSON Schema, with a single `type`, and a slip is a mistake in a schema. A wrapper is the
-pair of markers around each call, or around all if it is `shared`.
 """
 
 import logging
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 from tabby_core.api import (
     JSON,
@@ -19,7 +14,6 @@ from tabby_core.api import (
     Envelope,
     JsonObject,
     Keywords,
-    Object,
     Parameters,
     Tool,
     ToolFormat,
@@ -30,6 +24,8 @@ from tabby_core.syntax.grammar.frame import LEAD, Frame
 from tabby_core.syntax.grammar.parameters import ParameterRules
 from tabby_core.syntax.grammar.rules import GrammarError, GrammarTooLargeError, Rules, literal
 from tabby_core.syntax.grammar.values import BRACES, ValueRules
+from tabby_core.syntax.literals import wrapper_of
+from tabby_core.syntax.writer import colon_and_comma
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +38,7 @@ def masked_calls(format_: ToolFormat, tools: Sequence[Tool], *, parallel: bool, 
     if messages := format_.messages:  # each call is a message of its own
         more = f"({literal(messages.end + messages.start)} {block})*" if parallel else ""
         return builder.rules.text(block, more)
-    repeats = parallel and not (format_.wrapper and format_.wrapper.shared)
+    repeats = parallel and not wrapper_of(format_).shared
     more = f"({builder.frame.separator()} {block})*" if repeats else ""
     return builder.rules.text(LEAD, builder.frame.prelude(), block, more, builder.frame.markup())
 
@@ -74,20 +70,26 @@ class _CallRules:
             self._quoted.forbidden = [literal(spelling.raw_quote)]
             self._quoted.closing_tags = [spelling.raw_quote]
         self._values = ValueRules(self.rules, spelling)
+        # This gives the rule for one branch's arguments in the format's syntax, or None if no arguments can fit it.
+        self._object: Callable[[JsonObject], str | None]
         if isinstance(body, Parameters):
-            self._parameters = ParameterRules(self._values, format_, self.frame.marker)
-        self._elements = ElementRules(self._values, body) if isinstance(body, Elements) else None
+            self._object = ParameterRules(self._values, format_, self.frame.marker).object
+        elif isinstance(body, Elements):
+            self._object = ElementRules(self._values, body).object
+        elif isinstance(body, Keywords):
+            self._object = partial(self._values.object, marks=("(", "=", ")"), bare_keys=True, quoted=self._quoted)
+        else:
+            self._object = partial(self._values.object, marks=BRACES, bare_keys=spelling.bare_keys, quoted=self._quoted)
 
     def block(self, parallel: bool) -> str:
         """Return the rule for one wrapper with its calls, or for one call. In a series of messages, it has a header."""
-        wrapper, messages = self._format.wrapper, self._format.messages
-        opener = self.frame.parts(wrapper.open) if wrapper else ""
-        closer = self.frame.parts(wrapper.close) if wrapper else ""
-        if messages:
+        wrapper = wrapper_of(self._format)
+        opener, closer = self.frame.parts(wrapper.open), self.frame.parts(wrapper.close)
+        if self._format.messages:
             options = ([self.frame.header(tool.name), opener, self._call(tool), closer] for tool in self._tools)
             return self.rules.rule(*options)
         call = self.rules.rule(*([self._call(tool)] for tool in self._tools))
-        more = f"({self.frame.separator()} {call})*" if parallel and wrapper and wrapper.shared else ""
+        more = f"({self.frame.separator()} {call})*" if parallel and wrapper.shared else ""
         return self.rules.rule([opener, call, more, closer])
 
     def _call(self, tool: Tool) -> str:
@@ -118,10 +120,6 @@ class _CallRules:
                     raise GrammarError(f"the schema of tool '{tool.name}' cannot be used: {cause}") from None
                 if not slips:  # only the first failure is reported
                     slips.append(cause)
-                # `attempt` has taken the failed rules out of the grammar, so no cache may still name them.
-                for rules in (self._values, self._quoted, self._elements):
-                    if rules:
-                        rules.forget()
         for slip in (*slips, *flattener.slips):
             self.has_loosened = True
             _report_once(tool.name, slip)
@@ -144,23 +142,9 @@ class _CallRules:
             raise GrammarError(flattener.why_unsatisfiable("object"))
         return self.rules.rule(*options)
 
-    def _object(self, branch: JsonObject) -> str | None:
-        """Return the rule for one branch's arguments in the format's syntax, or None if no arguments can fit it."""
-        match self._format.call.body:
-            case Parameters():
-                return self._parameters.object(branch)
-            case Elements():
-                assert self._elements
-                return self._elements.object(branch)
-            case Keywords():
-                return self._values.object(branch, ("(", "=", ")"), bare_keys=True, quoted=self._quoted)
-            case Object() | Envelope():
-                bare_keys = self._values.spelling.bare_keys
-                return self._values.object(branch, BRACES, bare_keys=bare_keys, quoted=self._quoted)
-
     def _envelope(self, envelope: Envelope, tool: Tool, arguments: str) -> str:
         frame = self.frame
-        colon, comma = frame.envelope_marks(envelope)
+        colon, comma = colon_and_comma(envelope.values)
         id_before, id_after = frame.envelope_id(envelope)
         name = frame.markers(f'"{envelope.name}"', colon, f'"{tool.name}"', comma, f'"{envelope.arguments}"', colon)
         return self.rules.rule([frame.marker("{"), id_before, name, arguments, id_after, frame.marker("}")])

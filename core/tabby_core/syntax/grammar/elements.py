@@ -1,10 +1,4 @@
-"""Rules for arguments whose tags are named after their keys, such as `<port>Brest</port>`.
-
-The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
-`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. They return
-None if no value is valid. A branch is one alternative of a flattened JSON Schema, with a single `type`. If the format
-has an `item` tag, arrays and objects are written as child elements.
-"""
+"""Rules for arguments whose tags are named after their keys, such as `<port>Brest</port>`."""
 
 from typing import Any
 
@@ -31,13 +25,9 @@ class ElementRules:
         # A key of the model's choice. It cannot hold a tag's end, or begin with a space or the / of a closing tag.
         self._free_key = rf"/[^\s\x00-\x1f{in_class(key_ends + self._slash)}][^\x00-\x1f{in_class(key_ends)}]*/"
         self._declared: set[str] = set()  # the keys of the tool at hand
-        self._containers: dict[tuple[bytes, int, bool], str | None] = {}
         # No string inside a JSON value may hold a closing tag.
         values.forbidden = [literal(self._closing_start)]
         values.closing_tags = [self._closing_start]
-
-    def forget(self) -> None:
-        self._containers.clear()
 
     def object(self, branch: JsonObject) -> str | None:
         """Return the rule for a call's arguments."""
@@ -107,18 +97,15 @@ class ElementRules:
 
     def _children(self, branch: JsonObject) -> str | None:
         """Return the rule for the child elements of an array or an object. Equal branches share one rule."""
+        values = self._values
         item_tag = literal(self._tags.item.join(self._tags.open))
 
         def item(schema: Any) -> str | None:
             content = self._content(schema, self._tags.item)
             return content and self._rules.rule([self._rules.terminal(item_tag), content])
 
-        key = (msgspec.json.encode(branch), id(self._values.flattener.root), self._values.loosens_impossible)
-        if key not in self._containers:
-            name = self._containers[key] = self._rules.reserve()  # known before it is defined, as a schema may recur
-            if branch["type"] == "object":
-                children = self._members(branch, gap="")
-            else:
-                children = self._values.items(branch, item, comma="")
-            self._containers[key] = children and self._rules.rule([children], name=name)
-        return self._containers[key]
+        def children() -> str | None:
+            return self._members(branch, gap="") if branch["type"] == "object" else values.items(branch, item, comma="")
+
+        key = (id(self), msgspec.json.encode(branch), id(values.flattener.root), values.loosens_impossible)
+        return self._rules.recursive(key, lambda: [children()])

@@ -1,8 +1,4 @@
-"""Rules for the frame of a call: the markers around its name and its arguments, and between two calls.
-
-The methods return pieces of a Lark grammar. `rules.terminal` names a lexeme, which is a regular expression that
-llguidance's lexer matches in one piece. An envelope is a call that is one JSON object, with name and arguments.
-"""
+"""Rules for the frame of a call: the markers around its name and its arguments, and between two calls."""
 
 from collections.abc import Iterable
 
@@ -10,6 +6,7 @@ from tabby_core.api import Envelope, Id, Index, Maybe, Name, ToolFormat
 from tabby_core.api.vocabulary import Part
 from tabby_core.syntax.grammar.rules import SOME_SPACE, SPACE, Rules, either, in_class, literal
 from tabby_core.syntax.literals import TOOL_NAME, after_name, lead_marker
+from tabby_core.syntax.writer import colon_and_comma
 
 ANY_ID = "[A-Za-z0-9_-]{1,40}"  # a model copies the shape of the ids in its prompt
 LEAD = r"/[ \n]{1,4}/?"  # between reasoning and what follows it
@@ -61,8 +58,7 @@ class Frame:
                 symbols.append("/[0-9]{1,4}/")
             elif isinstance(part, Name):
                 symbols.append(self._name(part, name))
-            is_whitespace = isinstance(part, str) and not part.strip()
-            if not is_whitespace:
+            if not isinstance(part, str) or part.strip():
                 follows_name = isinstance(part, Name)
         return " ".join(filter(None, symbols))
 
@@ -74,15 +70,11 @@ class Frame:
         any_header = either(self.parts(variant, name) for variant in variants)
         return f"{any_header} {self.marker(messages.body)}"
 
-    def envelope_marks(self, envelope: Envelope) -> tuple[str, str]:
-        """Return the colon and the comma of an envelope, each with its layout."""
-        return (":", ",") if envelope.values.compact else (": ", ", ")
-
     def envelope_id(self, envelope: Envelope) -> tuple[str, str]:
         """Return the optional id before an envelope's name, and the one after its arguments. At most one is there."""
         if not envelope.id:
             return "", ""
-        colon, comma = self.envelope_marks(envelope)
+        colon, comma = colon_and_comma(envelope.values)
         pattern = Id().pattern if self._format.ids else ANY_ID  # a format with `ids` has a fixed shape for them
         value = self._rules.terminal(SPACE if self._lenient else "", f'/"{pattern}"/')
         id_ = self.markers(f'"{envelope.id}"', colon) + f" {value}"
@@ -118,10 +110,9 @@ class Frame:
             prefix += "?"
         if name is None:
             # The parser decides what is a name, so that the grammar cuts none short. It also takes the call's number.
-            ends = "".join(after_name(self._format))
+            ends = after_name(self._format)
             if self._format.messages:
-                header_end = self._format.messages.body
-                ends += header_end[0]
+                ends.add(self._format.messages.body[0])  # the marker that ends a header
             return self._rules.terminal(space, prefix, rf"/[^\x00-\x20{in_class(ends)}]{{1,256}}/")
         counter = f"{literal(form.counter)} /(0|[1-9][0-9]{{0,4}})/" if form.counter else ""
         return self._rules.terminal(space, prefix, literal(name), counter)

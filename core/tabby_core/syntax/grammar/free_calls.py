@@ -7,11 +7,6 @@ and the parser mends the call or breaks it, just as it does where no grammar app
 
 Each part therefore has two forms: whole, and up to a place where the grammar gives way. The way out always begins with
 a letter that no other lexeme at that place begins with, because the lexer is greedy and would follow it for ever.
-
-The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
-`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. A wrapper
-is the pair of markers around each call, or around all if it is `shared`. A `Frame` writes the format's markers, with
-its exact whitespace, or with any if it is lenient.
 """
 
 from typing import NamedTuple
@@ -19,7 +14,16 @@ from typing import NamedTuple
 from tabby_core.api import Elements, Envelope, Keywords, Name, Object, Parameters, ToolFormat
 from tabby_core.syntax.grammar.frame import LEAD, Frame, calls_end_the_reply
 from tabby_core.syntax.grammar.rules import ANY_TEXT, SOME_SPACE, SPACE, Rules, either, in_class, literal, without
-from tabby_core.syntax.literals import CDATA, after_name, arguments_opener, closers, first_marker, name_comes_first
+from tabby_core.syntax.literals import (
+    CDATA,
+    after_name,
+    arguments_opener,
+    closers,
+    first_marker,
+    name_comes_first,
+    wrapper_of,
+)
+from tabby_core.syntax.writer import colon_and_comma
 
 _BLANKS = " \t\r\n"
 _CLOSING_BRACKETS = ")]}"
@@ -44,7 +48,7 @@ def forced_calls(format_: ToolFormat, name: str | None, *, parallel: bool) -> st
     exact = Frame(rules, format_, lenient=False)
     # The first opening has exact whitespace, so that the engine can write it without sampling.
     blocks = grammar.block(exact, with_header=True)
-    one_block_holds_all = not messages and format_.wrapper and format_.wrapper.shared
+    one_block_holds_all = not messages and wrapper_of(format_).shared
     if grammar.parallel and not one_block_holds_all:
         separator = literal(messages.end + messages.start) if messages else grammar.lenient.separator()
         blocks = grammar.series(blocks, separator, grammar.block(grammar.lenient, with_header=True))
@@ -62,8 +66,7 @@ def begun_call(format_: ToolFormat, *, parallel: bool) -> str:
     if holds_all and grammar.parallel:
         blocks = grammar.series(blocks, frame.separator(), blocks)
     markup = frame.markup() if holds_all else ""
-    reply = rules.rule([blocks.whole, markup, LEAD], [blocks.given_way])
-    return rules.text(reply)
+    return rules.text(rules.rule([blocks.whole, markup, LEAD], [blocks.given_way]))
 
 
 class _FreeCalls:
@@ -85,14 +88,11 @@ class _FreeCalls:
         `frame` writes the block's opening, up to its first name. All that follows the name is lenient. `with_header`
         puts a message's header first, in a format that has messages.
         """
-        wrapper = self._format.wrapper
+        wrapper = wrapper_of(self._format)
         header = frame.header(self._name) if with_header and self._format.messages else ""
-        opener = frame.parts(wrapper.open) if wrapper else ""
-        closer = self.lenient.parts(wrapper.close) if wrapper else ""
+        opener, closer = frame.parts(wrapper.open), self.lenient.parts(wrapper.close)
         calls = self._call(frame)
-        # A message with a header holds only one call.
-        has_room_for_several = wrapper is not None and wrapper.shared and not header
-        if self.parallel and has_room_for_several:
+        if self.parallel and wrapper.shared and not header:  # a message with a header holds only one call
             calls = self.series(calls, self.lenient.separator(), self._call(self.lenient))
         rule = self.rules.rule
         return _Forms(rule([header, opener, calls.whole, closer]), rule([header, opener, calls.given_way]))
@@ -129,8 +129,7 @@ class _FreeCalls:
         format_, body = self._format, self._format.call.body
         if isinstance(body, Parameters | Elements) or (self._text_follows and not any(closers(format_))):
             return ""
-        wrapper = format_.wrapper
-        if isinstance(body, Envelope) and wrapper and wrapper.shared and not self.parallel:
+        if isinstance(body, Envelope) and wrapper_of(format_).shared and not self.parallel:
             return ""  # a model that is kept from a second call must close the list, and not take a way out
         marker_initials = "".join(marker[:1] for marker in self._markers_after_body())  # these are no way out
         next_name_may_follow = name_comes_first(format_.call) and not format_.separator.strip()
@@ -144,11 +143,10 @@ class _FreeCalls:
     def _markers_after_body(self) -> list[str]:
         """Return the markers that may follow a call's last bracket, to end the call or to begin the next."""
         format_ = self._format
-        markers = [*closers(format_), format_.separator.strip(), *format_.markup, first_marker(format_.call.head)]
+        openers = [first_marker(wrapper_of(format_).open), first_marker(format_.call.head)]
+        markers = [*closers(format_), format_.separator.strip(), *format_.markup, *openers]
         if format_.messages:
             markers.append(format_.messages.end)
-        if format_.wrapper:
-            markers.append(first_marker(format_.wrapper.open))
         if calls_end_the_reply(format_):
             markers += [",", ";"]  # a lenient frame takes either one between calls that have no markers
         return markers
@@ -156,7 +154,7 @@ class _FreeCalls:
     def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
         """Return a call that is one JSON object: `{"name": "f", "arguments": {...}}`."""
         rules, lenient = self.rules, self.lenient
-        colon, comma = frame.envelope_marks(envelope)
+        colon, comma = colon_and_comma(envelope.values)
         brace = frame.marker("{")
         id_before, _ = frame.envelope_id(envelope)
         opening = rules.rule([brace, id_before])
@@ -194,7 +192,6 @@ class _FreeCalls:
         value = rules.reserve()
         closed_value = rules.reserve()  # a whole value in quotes or brackets
         begun_value = rules.reserve()  # one inside which the grammar has given way
-        # A bare key or value is one without quotes.
         first_letter = "[^" + in_class(_BLANKS + "\"'" + _PUNCTUATION + self._raw_quote[:1]) + "]"
         bare_key = rules.terminal(SPACE, rf"/{first_letter}[^\n{in_class(_KEY_ENDS)}]*/")
         bare_value = rules.terminal(SPACE, rf"/{first_letter}[^\n{in_class(_VALUE_ENDS)}]*/")
@@ -255,10 +252,8 @@ class _FreeCalls:
         """Return arguments between tags. Any text may be a value, so only their end matters."""
         rules = self.rules
         opener = literal(arguments_opener(self._format))
-        if isinstance(body, Elements):
-            return _Forms(
-                whole="", given_way=rules.terminal(SPACE, opener, ANY_TEXT)
-            )  # no grammar can match a free key's two tags
+        if isinstance(body, Elements):  # no grammar can match a free key's two tags
+            return _Forms(whole="", given_way=rules.terminal(SPACE, opener, ANY_TEXT))
         _, value_closer = (tag.strip() for tag in body.value)
         call_closer, wrapper_closer = closers(self._format)
         cdata_opener = CDATA[0] if body.cdata else ""
@@ -287,7 +282,7 @@ class _FreeCalls:
 
         Some engines have no greedy lexer, and would otherwise find a way out in the middle of every word.
         """
-        same_line = self.rules.terminal(SPACE, f"/[{in_class(''.join(set(ends) - set(expected)))}]/", ANY_TEXT)
+        same_line = self.rules.terminal(SPACE, f"/[{in_class(set(ends) - set(expected))}]/", ANY_TEXT)
         return either((same_line, self._unless(expected, lead=f'"\\n" {SPACE}')))
 
     def _unless(self, expected: str, *, lead: str = SPACE) -> str:

@@ -11,8 +11,8 @@ class Masks:
 
     def __init__(self, pieces: Sequence[bytes], stop_ids: Iterable[int]) -> None:
         self._pieces = pieces
-        self.size = (len(self._pieces) + 31) // 32 * 4  # in bytes, padded to whole 32-bit words like llguidance's
-        self.everything = (1 << len(self._pieces)) - 1
+        self.size = (len(pieces) + 31) // 32 * 4  # in bytes, padded to whole 32-bit words like llguidance's
+        self.everything = (1 << len(pieces)) - 1
         self.stops = self.only(stop_ids)
         self._running_past: dict[bytes, int] = {}
 

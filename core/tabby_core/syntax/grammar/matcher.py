@@ -88,8 +88,7 @@ class Matcher:
         # A broken lexer reports itself only when a mask is computed, and `mask` then replaces it.
         old_matcher = self._matcher
         self.mask()
-        was_replaced = self._matcher is not old_matcher
-        return was_replaced and self._consume_after_repair(token_ids[taken:])
+        return self._matcher is not old_matcher and self._consume_after_repair(token_ids[taken:])
 
     def mask(self) -> bytes:
         """Return one bit for each token, which is set if the token may come next."""

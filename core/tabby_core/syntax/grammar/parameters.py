@@ -1,12 +1,7 @@
 """Rules for arguments between tags, such as `<parameter=port>Brest</parameter>`.
 
 A string is raw there, with no quotes or escapes. So it must hold nothing that the parser would take for its end, and
-must not look like a value of another type, unless the format has a `json_opener` to mark such values. A format may put
-a `frame`, such as a newline, at both ends of a value, and a `gap` of whitespace between tags.
-
-The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
-`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. They return
-None if no value is valid. A branch is one alternative of a flattened JSON Schema, with a single `type`.
+must not look like a value of another type, unless the format has a `json_opener` to mark such values.
 """
 
 from collections.abc import Callable
@@ -17,7 +12,7 @@ from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.branches import BOUNDS
 from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
-from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers
+from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers, wrapper_of
 from tabby_core.syntax.parser.parameters import key_endings
 from tabby_core.syntax.parser.raw_value import EXACT_KEYWORDS, raw_value_for
 from tabby_core.syntax.schema.types import ParameterTypes, type_of
@@ -25,7 +20,6 @@ from tabby_core.syntax.schema.types import ParameterTypes, type_of
 _BLANK = r"/\s*/"
 _LAYOUT = r"/[ \t\r\n]*/"
 _OPENINGS = {"integer": "/[-0-9]/", "number": "/[-0-9]/", "array": '"["', "object": '"{"'}
-_ANY_VALUE = True  # the JSON Schema that allows everything
 _SCALARS = ("integer", "number", "boolean", "null")
 
 
@@ -47,8 +41,7 @@ class ParameterRules:
         self._framed_closer = f"{self._frame} {self._closer}".strip()
         block_endings = [f"{literal(call_closer)} {_LAYOUT} {literal(wrapper_closer)}"] if wrapper_closer else []
         self._endings = [self._closer, *block_endings]  # what a raw string must not hold
-        wrapper_opener = first_marker(format_.wrapper.open) if format_.wrapper else ""
-        openers = (self._key_opener.strip(), first_marker(format_.call.head), wrapper_opener)
+        openers = (self._key_opener.strip(), first_marker(format_.call.head), first_marker(wrapper_of(format_).open))
         after_value = either(literal(tag) for tag in (*openers, call_closer, wrapper_closer) if tag)
         # A quoted string inside a value must not hold what the parser would take for the value's end.
         values.forbidden = [f"{self._closer} {_LAYOUT} {after_value}", *block_endings]
@@ -80,7 +73,7 @@ class ParameterRules:
                 return None
             value = self._value(schema, types, name)
             if value is None and self._values.loosens_impossible and schema is not False:
-                value = self._value(_ANY_VALUE, types, name)
+                value = self._value(True, types, name)  # the schema `true` allows any value
             if not value:
                 return None
             tagged_key = [marker(self._key_opener), key_terminal, literal(self._key_closer)]

@@ -1,12 +1,11 @@
 """Collects the rules and terminals of one grammar, in llguidance's dialect of Lark.
 
-A terminal is a regular expression that the lexer matches in one piece; in it, `&` intersects and `~` negates. A symbol
-is the name of a rule or a terminal, or any other piece of Lark. A member is the rule for one key and its value, and
-`extra` is the rule for a member that the schema does not name, or is empty if there may be none.
+A member is the rule for one key and its value. `extra` is the rule for a member that the schema does not name, or is
+empty if there may be none.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
@@ -44,7 +43,7 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def in_class(letters: str) -> str:
+def in_class(letters: Iterable[str]) -> str:
     """Spell these letters for use between the brackets of a regular expression."""
     return "".join(rf"\x{ord(letter):02x}" if letter.isascii() else letter for letter in sorted(set(letters)))
 
@@ -68,6 +67,7 @@ class Rules:
         self._names: dict[str, str] = {}  # the name that each definition already has
         self._count = 0
         self._needs: dict[str, list[Sequence[str]]] = {}  # the options of each rule, for `_check_finite`
+        self._recursive: dict[Hashable, str | None] = {}
 
     def terminal(self, *parts: str) -> str:
         """Name a regular expression, which the lexer then matches as one."""
@@ -108,6 +108,18 @@ class Rules:
         self._lines.append(f"{name}: {body}")
         return name
 
+    def recursive(self, key: Hashable, write_options: Callable[[], Iterable[str | None]]) -> str | None:
+        """Return the one rule for this key, or None if it has no option. Its options may refer to the rule itself."""
+        if key not in self._recursive:
+            name = self._recursive[key] = self.reserve()
+            options = [[symbol] for symbol in write_options() if symbol]
+            self._recursive[key] = self.rule(*options, name=name) if options else None
+        return self._recursive[key]
+
+    def is_defined(self, name: str | None) -> bool:
+        """Return whether this is a finished rule, and not one whose options are still being written."""
+        return name in self._needs
+
     def members(
         self, members: Sequence[tuple[str, bool]], extra: str, separator: str, *, ordered: bool, strict: bool
     ) -> str:
@@ -139,6 +151,7 @@ class Rules:
             del self._lines[lines_before:]
             self._names = dict(islice(self._names.items(), names_before))
             self._needs = dict(islice(self._needs.items(), needs_before))
+            self._recursive.clear()
             raise
 
     def text(self, *start: str) -> str:
@@ -165,16 +178,14 @@ class Rules:
         counter = f"[{bits}:{_PARAMETER_BITS}]"
         with_bit = (required + optional)[:bits]
         counted = required[bits:]
-        bits_for_optional = max(bits - len(required), 0)
-        unlimited = optional[bits_for_optional:]
+        unlimited = optional[max(bits - len(required), 0) :]
         if extra:
             unlimited.append(extra)
         rest = self.reserve()  # the parametric rule, for all that follows the first member
 
         first = [[f"{symbol} {rest}::{1 << bit:#x}"] for bit, symbol in enumerate(with_bit)]
-        counter_at_one = 1 << bits
         counted_first = counted[:1] if strict else counted
-        first += [[f"{symbol} {rest}::{counter_at_one:#x}"] for symbol in counted_first]
+        first += [[f"{symbol} {rest}::{1 << bits:#x}"] for symbol in counted_first]  # the counter is at one
         first += [[f"{symbol} {rest}::0x0"] for symbol in unlimited]
         if not required:
             first.append([])  # no members at all

@@ -1,8 +1,4 @@
-"""Strings and numbers that a schema constrains. What llguidance can compile by itself is left to it.
-
-A branch is one alternative of a flattened JSON Schema, with a single `type`. For a keyword that must be left out,
-`flattener.unsupported` raises if the schema is strict, and `flattener.slip` raises unless mistakes are forgiven.
-"""
+"""Strings and numbers that a schema constrains. What llguidance can compile by itself is left to it."""
 
 import json
 from decimal import Decimal

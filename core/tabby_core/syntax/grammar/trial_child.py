@@ -5,9 +5,8 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
@@ -36,8 +35,11 @@ def serve(channel: Channel) -> None:
     with ThreadPoolExecutor(1) as thread:  # only a new thread gets the stack size that was set
         while True:
             function, text = channel.receive()
-            with _deadline():
-                result = thread.submit(function, text).result()
+            if sys.platform == "win32":
+                # Windows cannot limit processor time. This timer works even while native code holds Python's lock.
+                faulthandler.dump_traceback_later(MAX_SECONDS * _CLOCK_SECONDS_PER_PROCESSOR_SECOND, exit=True)
+            result = thread.submit(function, text).result()
+            faulthandler.cancel_dump_traceback_later()
             channel.send((result, max(_renew_limits() - at_start, 0)))
 
 
@@ -51,18 +53,6 @@ def convert_to_lark(grammar: str) -> tuple[str, str]:
         return any_to_lark(grammar), ""
     except Exception as error:  # the converter has no error type of its own
         return "", str(error)[:300] or type(error).__name__
-
-
-@contextmanager
-def _deadline() -> Iterator[None]:
-    """On Windows, which cannot limit processor time, end this process if the block takes too long."""
-    if sys.platform == "win32":
-        # This timer works even while native code holds Python's global lock.
-        faulthandler.dump_traceback_later(MAX_SECONDS * _CLOCK_SECONDS_PER_PROCESSOR_SECOND, exit=True)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def _renew_limits() -> int:
@@ -85,6 +75,5 @@ def _renew_limits() -> int:
     with suppress(OSError), open("/proc/self/status", "rb") as status:  # noqa: PTH123
         for line in status:
             if line.startswith(b"VmHWM"):
-                kibibytes = int(line.split()[1])
-                return kibibytes * 1024
+                return int(line.split()[1]) * 1024
     return 0

@@ -1,11 +1,4 @@
-"""Rules for the values of a JSON Schema, in one spelling, such as JSON or Python literals.
-
-The methods return pieces of a Lark grammar. `rules.rule` names a rule whose options are lists of symbols, and
-`rules.terminal` names a lexeme, which is a regular expression that llguidance's lexer matches in one piece. They return
-None if no value is valid. A branch is one alternative of a flattened JSON Schema, with a single `type`; that may be
-"enum". A spelling's `raw_quote` is a marker that encloses strings, with nothing escaped inside. A bare key has no
-quotes, and a free key is one that the schema does not name.
-"""
+"""Rules for the values of a JSON Schema, in one spelling, such as JSON or Python literals."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,13 +36,6 @@ class ValueRules:
         self.loosens_impossible = False  # allow any value in place of one that is unsatisfiable or requires itself
         self._ordered = ordered
         self._quotes = ('"', "'") if spelling.python else ('"',)
-        self._known: dict[tuple[bytes, int, bool, bool], str | None] = {}
-        self._unfinished: set[str | None] = set()  # the rules that are being written; meeting one again is recursion
-
-    def forget(self) -> None:
-        """Forget which schemas have a rule. This must follow when rules are taken out of the grammar."""
-        self._known.clear()
-        self._unfinished.clear()
 
     def value(self, schema: Any) -> str | None:
         """Return the rule for a schema's values. With `loosens_impossible`, an unusable schema allows any value."""
@@ -57,16 +43,9 @@ class ValueRules:
         text = msgspec.json.encode(schema)
         # A reference means something else under another root, so such a schema is not shared between tools.
         root_id = id(flattener.root) if b"$ref" in text else 0
-        key = (text, root_id, flattener.strict, self.loosens_impossible)
-        if key not in self._known:
-            name = self._known[key] = self.rules.reserve()  # known before it is defined, as a schema may recur
-            self._unfinished.add(name)
-            options = [[symbol] for symbol in map(self.branch, flattener.branches(schema)) if symbol]
-            self._unfinished.discard(name)
-            self._known[key] = self.rules.rule(*options, name=name) if options else None
-        rule = self._known[key]
-        is_unusable = rule is None or rule in self._unfinished
-        if self.loosens_impossible and is_unusable and not isinstance(schema, bool):
+        key = (id(self), text, root_id, flattener.strict, self.loosens_impossible)
+        rule = self.rules.recursive(key, lambda: map(self.branch, flattener.branches(schema)))
+        if self.loosens_impossible and not self.rules.is_defined(rule) and not isinstance(schema, bool):
             return self.value(True)  # the schema `true` allows any value
         return rule
 
@@ -106,7 +85,7 @@ class ValueRules:
         texts = [write_value(value, self.spelling)]
         if self.spelling.python:
             if not isinstance(value, str):
-                texts += [str(value), write_value(value, JSON)]
+                texts.append(write_value(value, JSON))
             elif repr(value) == f"'{value}'":
                 texts.append(repr(value))
         return texts
@@ -260,8 +239,8 @@ class ValueRules:
         if least > MAX_COUNTED_ITEMS:
             self.flattener.slip(f"'minItems' is over {MAX_COUNTED_ITEMS}")
             least = 0
-        if most is not None and most > MAX_COUNTED_ITEMS:
-            most = MAX_COUNTED_ITEMS
+        if most is not None:
+            most = min(most, MAX_COUNTED_ITEMS)
         fixed = [value(schema) for schema in branch.get("prefixItems", ())]
         item = value(branch.get("items", True))
         if None in fixed or item is None:

@@ -22,6 +22,7 @@ from tabby_core.syntax.literals import (
     markers_in,
     name_comes_first,
     name_pattern,
+    wrapper_of,
 )
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.call_state import CallState, TentativeCall
@@ -56,7 +57,7 @@ class CallReader:
         self._recover = recover = options.recover
         self._call_closer, _ = closers(format_)  # it may be empty
         self._name_pattern = name_pattern(format_)
-        self._wrapper_opener = markers_in(format_.wrapper.open if format_.wrapper else ())
+        self._wrapper_opener = markers_in(wrapper_of(format_).open)
         # A call that is named in a message's header is found by that header, and read with `call_to`.
         call_opener = [] if format_.named_by_header else markers_in(format_.call.head[:1])
         self.openers = self._wrapper_opener[:1]
@@ -133,13 +134,13 @@ class CallReader:
 
     def _next_in_wrapper(self) -> Reading[bool]:
         """Read the wrapper's closer or one more call, and return whether more calls may follow."""
-        cursor, wrapper = self._cursor, self._format.wrapper
+        cursor = self._cursor
         cursor.mark()
         separators = [self._format.separator.strip() or ","]
         if self._format.at_start:  # calls without markers may also have a semicolon between them
             separators.append(";")
         separator = yield from cursor.take_after_space(*separators)
-        if wrapper and (yield from self._state.take_closers(wrapper.close)):
+        if (yield from self._state.take_closers(wrapper_of(self._format).close)):
             cursor.release()
             self.wrapper_is_open = False
             return False

@@ -7,7 +7,7 @@ dropped, or be only mentioned by the model, and so stay text. The builder's spli
 from string import ascii_letters
 
 from tabby_core.api import ToolFormat
-from tabby_core.syntax.literals import dropped_markers, lead_marker, markers_in
+from tabby_core.syntax.literals import dropped_markers, lead_marker, markers_in, wrapper_of
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.calls import CallReader
 from tabby_core.syntax.parser.cursor import Cursor, Reading
@@ -49,7 +49,7 @@ class ProseReader:
             if self.calls.begins_with_name:  # if the tools are unknown, any letter may begin a name
                 self._openers += ascii_letters if options.tools is None else [tool.name for tool in options.tools]
             self._lead = lead_marker(format_)
-            wrapper_closers = markers_in(format_.wrapper.close) if format_.wrapper else []
+            wrapper_closers = markers_in(wrapper_of(format_).close)
             if wrapper_closers and len(wrapper_closers[-1]) > 1:  # a lone bracket is too common in prose
                 self._wrapper_closer = wrapper_closers[-1]
 

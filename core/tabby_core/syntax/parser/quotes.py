@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tabby_core.api import Keywords, ToolFormat
-from tabby_core.syntax.literals import FENCES, TOOL_NAME, markers_in
+from tabby_core.syntax.literals import FENCES, TOOL_NAME, markers_in, wrapper_of
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.cursor import Cursor, Reading
 from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxError
@@ -54,8 +54,7 @@ class CallEnding:
     """What may follow the arguments of a call, in one reply. A `CallReader` makes it."""
 
     def __init__(self, format_: ToolFormat, openers: Collection[str], options: ParseOptions) -> None:
-        wrapper_close = format_.wrapper.close if format_.wrapper else ()
-        closers = markers_in((*format_.call.tail, *wrapper_close))
+        closers = markers_in((*format_.call.tail, *wrapper_of(format_).close))
         self.closers = [marker for marker in closers if len(marker) > 1]  # a lone bracket proves nothing
         others = [*openers, *format_.markup, *options.end_markers]
         if format_.messages:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tabby_core.api import JsonObject
-from tabby_core.syntax.schema.types import is_same_value, parts_of
+from tabby_core.syntax.schema.types import as_dict, is_same_value, parts_of
 
 
 def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonObject) -> bool:
@@ -14,9 +14,6 @@ def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonO
 
     def parts(schemas: list[Any]) -> list[JsonObject]:
         return [part for one in schemas for part in parts_of(one, schema)]
-
-    def of_property(schemas: list[Any], key: str) -> list[Any]:
-        return [part["properties"].get(key) for part in parts(schemas) if isinstance(part.get("properties"), dict)]
 
     def is_default(value: Any, schemas: list[Any]) -> bool:
         defaults = [part["default"] for part in parts(schemas) if "default" in part] or [None]
@@ -31,10 +28,9 @@ def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonO
         if not (isinstance(one, dict) and isinstance(other, dict)):
             return False
         for key, value in (one | other).items():
-            if key in one and key in other:
-                if not agree(one[key], other[key], of_property(schemas, key)):
-                    return False
-            elif not is_default(value, of_property(schemas, key)):
+            own = [as_dict(part.get("properties")).get(key) for part in parts(schemas)]
+            is_in_both = key in one and key in other
+            if not (agree(one[key], other[key], own) if is_in_both else is_default(value, own)):
                 return False
         return True
 

@@ -82,8 +82,7 @@ class ParameterTypes:
 
     def __init__(self, schema: JsonObject | None) -> None:
         self.root = schema or {}
-        # Results are cached by the id() of each schema, because references may form a loop or lead to one schema many
-        # times.
+        # This is a cache by each schema's id(), because references may form a loop or lead to one schema many times.
         self._types: dict[int, frozenset[str]] = {}
         self._types_by_path: dict[Path, frozenset[str]] = {}
         required = self.root.get("required")

@@ -55,7 +55,7 @@ class _Explainer:
         return self._explained[key]
 
     def _misfit(self, value: Any, schema: Any, path: Path) -> list[Violation]:
-        """Explain a value that does not fit. A branch is one alternative of its schema, with a single type."""
+        """Explain a value that does not fit."""
         branches = self._validator.branches(schema)
         if not branches:
             return [Violation(path, "false", value, "The schema does not allow this value to be given.")]

@@ -1,8 +1,4 @@
-"""Turns a regular expression into a deterministic automaton.
-
-Each state is a derivative: the expression for what may still follow, as `expression.after(letter)` gives it. A state is
-nullable if the text may end there.
-"""
+"""Turns a regular expression into a deterministic automaton, whose states are the expression's derivatives."""
 
 from collections import defaultdict, deque
 from itertools import pairwise

@@ -300,6 +300,6 @@ def other_than(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 NOTHING: Expression = shared((Choice, frozenset()), lambda: Choice(()))  # no text matches it
-EMPTY = literal("")
+EMPTY = literal("")  # only the empty text matches it
 ANY_LETTER = letters([(0, LAST_CODE_POINT)])
 ANY_TEXT = repeat(ANY_LETTER)

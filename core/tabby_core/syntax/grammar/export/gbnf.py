@@ -13,7 +13,6 @@ from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar.export.automata import MAX_STATES, Automaton, automaton
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_TEXT,
-    LAST_CODE_POINT,
     Choice,
     Expression,
     Intersection,
@@ -104,10 +103,7 @@ class _Writer:
             # Engines follow a repeated class much faster than a rule that refers to itself.
             looped = f"{_class(moves[state])}* ({body})" if state in moves else body
             self._lines.append(f"{self._states[state]} ::= {looped}")
-        if not states:
-            return _NO_MATCH
-        start = next(iter(states))
-        return self._states[start]
+        return self._states[next(iter(states))] if states else _NO_MATCH
 
 
 @cached(
@@ -140,14 +136,9 @@ def _without_large_counts(expression: Expression) -> Expression:
 
 def _class(ranges: Ranges) -> str:
     others = other_than(ranges)
-    if others and _highest(ranges) == LAST_CODE_POINT and _highest(others) < 0x80:  # xgrammar negates only ASCII
+    if others and all(high < 0x80 for _, high in others):  # xgrammar negates only ASCII
         return f"[^{_spell(others)}]"
     return f"[{_spell(other_than([*others, _SURROGATES]))}]"
-
-
-def _highest(ranges: Ranges) -> int:
-    _, high = ranges[-1]
-    return high
 
 
 def _spell(ranges: Ranges) -> str:

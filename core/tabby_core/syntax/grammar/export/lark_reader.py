@@ -66,9 +66,7 @@ class _Reader:
         while self._tokens[0] == "&":
             self._tokens.popleft()
             required.append(self._sequence())
-        if len(required) == 1:
-            return required[0]
-        return unless_impossible(intersection(*required))
+        return required[0] if len(required) == 1 else unless_impossible(intersection(*required))
 
     def _sequence(self) -> Expression:
         """Read atoms up to the next operator, each with its count if it has one, such as `?` or `{2,5}`."""

@@ -2,9 +2,6 @@
 
 Such an engine never matches a special token by its text. The grammar must name the token's id, and an id may stand in
 a rule but not in a lexeme. So each lexeme that can hold a special token is cut there, and becomes a rule.
-
-A lexeme, or terminal, is a regular expression that the lexer matches in one piece. `EMPTY` matches only the empty text,
-`NOTHING` matches no text, and `expression.after(text)` matches what may follow that text.
 """
 
 from collections import defaultdict, deque

@@ -3,9 +3,6 @@
 Text is free up to a trigger, which is the point where it can only be the start of a call. A marker that the model
 merely mentions is no trigger. llguidance's lexer is greedy and never goes back, so the text and its trigger are one
 lexeme, and the call's grammar continues after the trigger.
-
-`NOTHING` matches no text, `EMPTY` matches only the empty text, and `expression.after(text)` matches what may follow
-that text. A `Rule` gets its body after it is made, so that it can refer to itself.
 """
 
 from collections.abc import Sequence
@@ -30,7 +27,7 @@ from tabby_core.syntax.grammar.export.expressions import (
 )
 from tabby_core.syntax.grammar.export.lark_reader import read_lark
 from tabby_core.syntax.grammar.export.regexes import regex
-from tabby_core.syntax.literals import arguments_opener, around_name, markers_in
+from tabby_core.syntax.literals import arguments_opener, around_name, markers_in, wrapper_of
 
 _BLANK = regex(r"[ \t\r\n]*")
 _LEAD = optional(lexeme(regex(r"[ \n]{1,4}")))
@@ -138,8 +135,7 @@ class ReplyGrammar:
         markers, name_follows = _opening_markers(format_)
         long_marker_indexes = [index for index, marker in enumerate(markers) if len(marker) > 1]
         if len(long_marker_indexes) > 1:  # two markers in a row are no mere mention, so the second ends the trigger
-            second = long_marker_indexes[1]
-            markers = markers[: second + 1]
+            markers = markers[: long_marker_indexes[1] + 1]
             name_follows = False
         after_calls = then if self.parallel and format_.parallel else EMPTY
         # The call's grammar goes on from behind the markers, which the free text's lexeme has taken.
@@ -184,7 +180,7 @@ class ReplyGrammar:
         series = Rule()
         is_free = self._required is NOTHING
         options = [message(words.reasoning, may_end=is_free)] if self.start != "closed" else []
-        if is_free:  # `preamble` is the header of content that comes before a call
+        if is_free:
             options += [message(header, may_end=True) for header in (words.content, words.preamble)]
         # A free reply may also go on with calls, and they then have the same grammar as forced ones.
         series.body = choice(*options, self._forced_calls if is_free else self._required)
@@ -205,16 +201,12 @@ def _text(exits: list[_Exit], may_end: bool, unless: Expression = NOTHING) -> Ex
 def _opening_markers(format_: ToolFormat) -> tuple[list[str], bool]:
     """Return the markers with which every block of calls begins, and whether a tool's name follows them."""
     before_name, _ = around_name(format_)
-    markers = markers_in(format_.wrapper.open if format_.wrapper else ()) + before_name
+    markers = markers_in(wrapper_of(format_).open) + before_name
     has_name = any(isinstance(part, Name) for part in format_.call.head)
     return (markers, True) if has_name else ([*markers, "{"], False)
 
 
 def _spaced(markers: Sequence[str]) -> Expression:
     """Return these markers, with any whitespace between them."""
-    parts: list[Expression] = []
-    for marker in markers:
-        if parts:
-            parts.append(_BLANK)
-        parts.append(literal(marker))
-    return sequence(*parts)
+    each_after_blank = [part for marker in markers for part in (_BLANK, literal(marker))]
+    return sequence(*each_after_blank[1:])
