@@ -24,7 +24,7 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered: bool = True) -> str:
     """Return the grammar of an answer, with the markup that the format puts around it.
 
-    With `ordered`, an object's properties must come as the schema lists them. `LEAD` allows a little whitespace.
+    With `ordered`, an object's properties must come as the schema lists them.
     """
     header = trailer = ""
     if opener := answer_opener(format_):

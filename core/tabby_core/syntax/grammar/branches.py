@@ -16,7 +16,7 @@ from tabby_core.api import JsonObject
 from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.grammar.patterns import may_match
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.schema.types import ANY, is_same_value, resolve, type_of
+from tabby_core.syntax.schema.types import ANY, is_same_value, resolve, type_of, with_implied_types
 
 MAX_BRANCHES = 2048
 
@@ -198,12 +198,7 @@ class Flattener:
         if unknown := [name for name in names if not isinstance(name, str) or name not in ANY]:
             self.slip(f"{unknown[0]!r:.60} is no JSON Schema type")
             names = list(ANY)
-        types = set(names)
-        if "number" in types:
-            types.add("integer")
-        if schema.get("nullable"):
-            types.add("null")
-        flat["type"] = frozenset(types)
+        flat["type"] = with_implied_types(names, schema)
         if isinstance(flat.get("items"), list):  # the spelling of older drafts
             flat["prefixItems"] = flat.pop("items")
         if "patternProperties" in schema:  # it is not enforced, so any key may be one that it allows

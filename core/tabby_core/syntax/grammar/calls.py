@@ -7,17 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
-from tabby_core.api import (
-    JSON,
-    PYTHON,
-    Elements,
-    Envelope,
-    JsonObject,
-    Keywords,
-    Parameters,
-    Tool,
-    ToolFormat,
-)
+from tabby_core.api import JSON, PYTHON, Elements, Envelope, JsonObject, Keywords, Parameters, Tool, ToolFormat
 from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
 from tabby_core.syntax.grammar.elements import ElementRules
 from tabby_core.syntax.grammar.frame import LEAD, Frame
@@ -132,7 +122,6 @@ class _CallRules:
             if branch["type"] != "object":
                 continue
             # At the top, empty properties mean that there are no arguments. Further in, they allow any object.
-            # `OPEN` and `SIBLINGS` mark a branch for which other parts of the schema may declare properties.
             says_no_more = branch.keys().isdisjoint(("additionalProperties", OPEN, SIBLINGS))
             takes_none = branch.get("properties") == {} and says_no_more and not branch.get("required")
             closed = {"additionalProperties": False} if takes_none else {}

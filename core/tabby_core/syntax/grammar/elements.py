@@ -64,8 +64,8 @@ class ElementRules:
         before, after = map(literal, tags.close)
         closer = f"{before} {self._free_key} {after}" if key is None else literal(key.join(tags.close))
         branches = values.flattener.branches(schema)
-        strings = [scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string"]
-        allows_any_string = {} in strings  # {} stands for a string without limits
+        strings = values.string_limits(branches)
+        allows_any_string = {} in strings
         # `rivals` are the texts that no string may be: those that begin as a child, number, array or object does. The
         # lexer is greedy, and would otherwise never leave the string for the first lexeme of such a value.
         child = rf"(/\s*/ {literal(self._opening_start)} /[^{in_class(self._slash)}]/ {ANY_BYTES})"
@@ -88,11 +88,10 @@ class ElementRules:
                 rivals.append(f"({start} {ANY_BYTES})")
         # The parser ends a declared key's value only at its own closing tag.
         ending = closer if key in self._declared else before
+        exclusion = f" & ~{either(rivals)}" if rivals else ""
         for keywords in strings:
-            if keywords is not None:  # None stands for limits that no string meets
-                text = without(scalars.bare_text(keywords), [ending])
-                exclusion = f" & ~{either(rivals)}" if rivals else ""
-                options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
+            text = without(scalars.bare_text(keywords), [ending])
+            options.append([rules.terminal(f"(({text} {closer}){exclusion})")])
         return rules.rule(*options) if options else None
 
     def _children(self, branch: JsonObject) -> str | None:

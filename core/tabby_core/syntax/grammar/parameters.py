@@ -14,7 +14,8 @@ from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_
 from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers, wrapper_of
 from tabby_core.syntax.parser.parameters import key_endings
-from tabby_core.syntax.parser.raw_value import EXACT_KEYWORDS, raw_value_for
+from tabby_core.syntax.parser.raw_value import raw_value_for
+from tabby_core.syntax.parser.scalars import EXACT_KEYWORDS
 from tabby_core.syntax.schema.types import ParameterTypes, type_of
 
 _BLANK = r"/\s*/"
@@ -85,8 +86,7 @@ class ParameterRules:
         """Return the rule for a value, from its opening tag to its closing tag."""
         tags, rules, values = self._tags, self._rules, self._values
         branches = values.flattener.branches(schema)
-        limits = (scalars.string_keywords(one, values.flattener) for one in branches if one["type"] == "string")
-        strings = [keywords for keywords in limits if keywords is not None]  # {} stands for a string without limits
+        strings = values.string_limits(branches)
         others = [branch for branch in branches if branch["type"] != "string"]
         # A string must not look like a value of these types, as the parser would read it as one. Where the parser knows
         # the property's one schema, it takes for a string whatever is not valid otherwise.

@@ -80,6 +80,11 @@ class ValueRules:
         others = [value for value in branch["enum"] if not isinstance(value, str)]
         return words, self.members_of(branch | {"enum": others})
 
+    def string_limits(self, branches: list[JsonObject]) -> list[JsonObject]:
+        """Return the limits of each branch for strings that some string meets. {} stands for no limits."""
+        limits = (scalars.string_keywords(branch, self.flattener) for branch in branches if branch["type"] == "string")
+        return [keywords for keywords in limits if keywords is not None]
+
     def _spellings(self, value: str | bool | None) -> list[str]:
         """Return each way to write a constant. Python's spelling also takes JSON's keywords and single quotes."""
         texts = [write_value(value, self.spelling)]
@@ -149,13 +154,11 @@ class ValueRules:
         value's schema. `spell_key` gives the ways to write a named key, and `free_key` matches any key.
         """
         properties = branch.get("properties", {})
-        # `OPEN` marks a branch for which an unenforced keyword may declare more properties.
         extra_schema = branch.get("additionalProperties", OPEN in branch or not properties)
         # A required key that is no declared property has the schema of additional ones.
         required = dict.fromkeys(branch.get("required", ()), branch.get("additionalProperties", True))
         undeclared = required
         if extra_schema is False and "additionalProperties" not in branch:
-            # `SIBLINGS` holds the properties that overlapping options of the same `anyOf` declare.
             undeclared = branch.get(SIBLINGS, {}) | required
         properties = properties | {key: schema for key, schema in undeclared.items() if key not in properties}
         keys = {key: either(map(literal, spell_key(key))) for key in properties}

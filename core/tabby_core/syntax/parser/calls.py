@@ -43,11 +43,10 @@ _KEY = re.compile(r'"|[\w.$ -]{1,64}')  # the start of a key: its opening quote,
 
 
 class CallReader:
-    """Reads the calls of one reply. A `ProseReader` makes it, and it runs on its parser's thread.
+    """Reads the calls of one reply.
 
     `openers` lists the strings with which a block can begin. With `options.recover`, the reader also accepts a model's
-    common mistakes, such as a missing wrapper or a Markdown fence around the JSON. In a format with `at_start`, calls
-    need no marker, so they count only at the start of the answer or after the format's lead marker.
+    common mistakes, such as a missing wrapper or a Markdown fence around the JSON.
     """
 
     def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, options: ParseOptions) -> None:

@@ -14,7 +14,7 @@ from tabby_core.syntax.literals import closers
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
-from tabby_core.syntax.parser.scalars import JSON_NUMBER, escaped
+from tabby_core.syntax.parser.scalars import escaped, is_exact
 from tabby_core.syntax.parser.values import transcode
 from tabby_core.syntax.schema.types import ParameterTypes
 from tabby_core.syntax.schema.validation import Validator, children
@@ -22,11 +22,10 @@ from tabby_core.syntax.schema.validation import Validator, children
 Node = str | list[tuple[str, "Node"]]  # an element's text, or its child elements with their keys
 
 MAX_NESTING = 32
-_EXACT_WORDS = ("true", "false", "null", "True", "False", "None")  # the spellings of JSON and of Python
 
 
 class ElementReader:
-    """Reads the arguments of one call in an `Elements` format. A `CallReader` makes it, on its parser's thread."""
+    """Reads the arguments of one call in an `Elements` format."""
 
     def __init__(self, cursor: Cursor, emit: Sink, format_: ToolFormat, types: ParameterTypes) -> None:
         tags = format_.call.body
@@ -148,10 +147,8 @@ class _Decoder:
 def _candidates_for_text(text: str) -> Iterator[Any]:
     """Yield each JSON value that the text could stand for, the likeliest first."""
     word = text.strip()
-    # `transcode` gives the JSON of a JSON or Python literal, or None. Quotes in an element are part of its string.
-    literal = transcode(word) if word[:1] not in "\"'" else None
-    is_exact = word in _EXACT_WORDS or JSON_NUMBER.fullmatch(word) or word.startswith(("[", "{"))
-    if literal and is_exact:
+    literal = transcode(word) if word[:1] not in "\"'" else None  # quotes in an element are part of its string
+    if literal and (is_exact(word) or word.startswith(("[", "{"))):
         yield json.loads(literal)
     yield text
     if literal:  # a loose spelling, such as TRUE or +1, is more likely a string

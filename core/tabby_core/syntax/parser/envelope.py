@@ -16,7 +16,7 @@ from tabby_core.syntax.parser.values import ValueReader, transcode
 
 
 class EnvelopeReader:
-    """Reads the envelopes of one reply. A `CallReader` makes it, and it runs on its parser's thread."""
+    """Reads the envelopes of one reply."""
 
     def __init__(self, cursor: Cursor, builder: EventBuilder, state: CallState, *, recover: bool) -> None:
         self._cursor = cursor

@@ -87,7 +87,7 @@ class _Text:
 
 
 class EventBuilder:
-    """Collects the events of one reply until `take` is called. A `Parser` makes it, and it runs on the same thread."""
+    """Collects the events of one reply until `take` is called."""
 
     def __init__(self, options: ParseOptions, splitter: Splitter, ids: IdIssuer) -> None:
         self.splitter = splitter

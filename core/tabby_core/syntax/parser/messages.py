@@ -23,7 +23,7 @@ _FIRST_WORD = re.compile(r"<[^>]*>|[^\s=]*=?")  # a header's first tag or word, 
 
 
 class MessageReader:
-    """Reads one reply in a format that has `Messages`. A `Parser` makes it, and it runs on the same thread."""
+    """Reads one reply in a format that has `Messages`."""
 
     def __init__(
         self, cursor: Cursor, builder: EventBuilder, prose: ProseReader, format_: ToolFormat, words: Messages

@@ -27,7 +27,7 @@ def key_endings(tags: Parameters) -> tuple[str, ...]:
 
 
 class ParameterReader:
-    """Reads the arguments of one call in a `Parameters` format. A `CallReader` makes it, on its parser's thread."""
+    """Reads the arguments of one call in a `Parameters` format."""
 
     def __init__(self, cursor: Cursor, emit: Sink, format_: ToolFormat, types: ParameterTypes) -> None:
         tags = format_.call.body

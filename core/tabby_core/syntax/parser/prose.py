@@ -1,7 +1,7 @@
 """Reads the text outside tool calls, and finds where calls begin.
 
-A marker is a fixed string of the format. It may open a call, or be markup, which gives the reply its structure and is
-dropped, or be only mentioned by the model, and so stay text. The builder's splitter tells reasoning from content.
+A marker may open a call, or be markup and so be dropped, or be only mentioned by the model and so stay text. The
+builder's splitter tells reasoning from content.
 """
 
 from string import ascii_letters
@@ -15,10 +15,7 @@ from tabby_core.syntax.parser.event_builder import EventBuilder, ParseOptions
 
 
 class ProseReader:
-    """Passes text to the `EventBuilder`, drops markup, and lets a `CallReader` try each place where a call may begin.
-
-    A `Parser` makes it, and it runs on the same thread.
-    """
+    """Passes text to the `EventBuilder`, drops markup, and has a `CallReader` try wherever a call may begin."""
 
     def __init__(
         self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat | None, options: ParseOptions

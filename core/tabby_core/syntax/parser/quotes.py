@@ -73,7 +73,7 @@ class CallEnding:
 
 
 class QuoteJudge:
-    """Judges the quotes of one call. Its `ValueReader` keeps `open` up to date, on the parser's thread."""
+    """Judges the quotes of one call. Its `ValueReader` keeps `open` up to date."""
 
     def __init__(self, ending: CallEnding) -> None:
         self.ending = ending

@@ -11,16 +11,13 @@ from functools import partial
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.syntax.parser.cursor import Sink
-from tabby_core.syntax.parser.scalars import JSON_NUMBER, KEYWORDS, as_one_of, escaped, scalar
+from tabby_core.syntax.parser.scalars import KEYWORDS, as_one_of, escaped, is_exact, scalar
 from tabby_core.syntax.parser.values import MAX_WORD, transcode
 from tabby_core.syntax.schema.types import ParameterTypes
 from tabby_core.syntax.schema.validation import fits_so_far
 
 _NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
 _CONTAINERS = {"[": "array", "(": "array", "{": "object"}
-_KEYWORD_TYPES = {"true": "boolean", "false": "boolean", "null": "null"}
-# If the schema also allows a string, only these exact words are read as a boolean or as null.
-EXACT_KEYWORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
 
 def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> "RawValue":
@@ -45,7 +42,6 @@ class RawValue:
     """Turns the text of one value into JSON of one of the given types. Call `add` with each piece, and then `close`.
 
     Text such as `[1]` may be a string or an array. It is read as the array, unless `is_better_as_string` returns true.
-    The reader of a call's arguments makes one for each value, on its parser's thread.
     """
 
     def __init__(
@@ -117,10 +113,6 @@ class RawValue:
                 return as_one_of(literal, self._types)
             return literal
         literal = scalar(text)
-        if literal is None:
+        if literal is None or ("string" in self._types and not is_exact(text)):
             return None
-        keyword_type = _KEYWORD_TYPES.get(literal)
-        is_exact = text in EXACT_KEYWORDS[keyword_type] if keyword_type else JSON_NUMBER.fullmatch(text)
-        if not is_exact and "string" in self._types:
-            return None  # a loose spelling, such as TRUE or 007, stays a string
         return as_one_of(literal, self._types)

@@ -28,7 +28,7 @@ __all__ = ["ParseOptions", "Parser"]
 class Parser:
     """Parses one reply. Call `feed` with each chunk and then `finish`; each returns the new events.
 
-    It is not thread-safe, but it may pass from one thread to another. The server makes a reply's parser on a worker
+    It and its readers are not thread-safe, but may pass between threads. The server makes a reply's parser on a worker
     thread and feeds it on the event loop. A `MaskController` has a separate one, which it feeds on the engine's thread.
     """
 

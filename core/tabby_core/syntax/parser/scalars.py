@@ -6,8 +6,10 @@ from decimal import Decimal
 from json.encoder import encode_basestring as quoted
 
 KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+# If the schema also allows a string, only these exact words are read as a boolean or as null.
+EXACT_KEYWORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _LOOSE_INTEGER = re.compile(r"[+-]?[0-9]+(_[0-9]+)*")
 _LOOSE_FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _TYPES_BY_FIRST_LETTER = {'"': "string", "[": "array", "{": "object", "t": "boolean", "f": "boolean", "n": "null"}
@@ -24,10 +26,15 @@ def scalar(word: str) -> str | None:
     if keyword := KEYWORDS.get(word.lower()):
         return keyword
     if _LOOSE_INTEGER.fullmatch(word):
-        return word if JSON_NUMBER.fullmatch(word) else str(int(word))
+        return word if _JSON_NUMBER.fullmatch(word) else str(int(word))
     if _LOOSE_FLOAT.fullmatch(word) and math.isfinite(float(word)):
-        return word if JSON_NUMBER.fullmatch(word) else repr(float(word))
+        return word if _JSON_NUMBER.fullmatch(word) else repr(float(word))
     return None
+
+
+def is_exact(word: str) -> bool:
+    """Return whether this is a keyword or a number as JSON or Python prints it, and not as in TRUE or 007."""
+    return any(word in words for words in EXACT_KEYWORDS.values()) or bool(_JSON_NUMBER.fullmatch(word))
 
 
 def is_beyond_json(word: str) -> bool:

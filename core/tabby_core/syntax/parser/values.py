@@ -47,7 +47,7 @@ def transcode(text: str, types: ParameterTypes | None = None, path: Path = ()) -
 
 
 class ValueReader:
-    """Reads values from a cursor, and passes their JSON to `emit`. Other readers make it, on their parser's thread.
+    """Reads values from a cursor, and passes their JSON to `emit`.
 
     With `types`, values get the schema's types. With `judge`, which only a call's own reader has, it also mends
     unescaped quotes, missing quotes, missing commas, and the brackets at the call's end.

@@ -3,7 +3,7 @@
 Schemas come from clients, so any JSON is accepted as one. A malformed keyword is ignored.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -55,6 +55,16 @@ def resolve(reference: Any, root: Any) -> Any:
     return target
 
 
+def with_implied_types(names: Iterable[str], schema: JsonObject) -> frozenset[str]:
+    """Return the types that a schema names, with integer for a number, and with null if the schema is `nullable`."""
+    types = set(names)
+    if "number" in types:
+        types.add("integer")
+    if schema.get("nullable"):
+        types.add("null")
+    return frozenset(types)
+
+
 def declared_types(schema: JsonObject) -> frozenset[str]:
     """Return the types that a schema's own `type`, `enum` and `const` allow, without following references."""
     types = ANY
@@ -62,11 +72,7 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
     given = declared if isinstance(declared, list) else [declared]
     names = {_TYPE_ALIASES.get(name.lower(), name.lower()) for name in given if isinstance(name, str)}
     if names & ANY:
-        if "number" in names:
-            names.add("integer")
-        if schema.get("nullable"):
-            names.add("null")
-        types &= names
+        types &= with_implied_types(names, schema)
     if "const" in schema:
         types &= {type_of(schema["const"])}
     if isinstance(schema.get("enum"), list):
@@ -75,10 +81,7 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
 
 
 class ParameterTypes:
-    """Looks up the types that one tool's schema allows for each parameter.
-
-    The parser makes one for each call, and the grammar for each tool. Threads do not share it.
-    """
+    """Looks up the types that one tool's schema allows for each parameter. Threads do not share it."""
 
     def __init__(self, schema: JsonObject | None) -> None:
         self.root = schema or {}
