@@ -4,6 +4,7 @@ Schemas come from clients, so any JSON is accepted as one. A malformed keyword i
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -14,7 +15,15 @@ Path = tuple[str | int, ...]  # the keys and indexes that lead to a value within
 
 ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    Decimal: "number",
+    list: "array",
+    dict: "object",
+}
 # Hand-written schemas use these names. The grammar enforces none of them, but they still show how to read a raw value.
 _TYPE_ALIASES = {
     "str": "string",
@@ -30,7 +39,11 @@ _TYPED_ITEMS = 64  # items past this index are taken to have one type
 
 
 def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "null")
+    """Return a value's JSON type. Subclasses count, such as those that keep a past call's text."""
+    for class_ in type(value).__mro__:
+        if class_ in _TYPES:
+            return _TYPES[class_]
+    return "null"
 
 
 def is_same_value(first: Any, second: Any) -> bool:
