@@ -83,7 +83,7 @@ class Cursor:
 
     @contextmanager
     def peeking(self) -> Iterator[None]:
-        """Undo whatever the block consumes. This uses the mark."""
+        """Undo whatever the block consumes. This uses the mark, and is slower than `mark` and `rewind`."""
         self.mark()
         yield
         self.rewind()

@@ -110,8 +110,11 @@ class ElementReader:
 
     def _child_follows(self) -> Reading[bool]:
         """Return whether the next text is an opening tag, and not a closing tag or a value. Consume nothing."""
-        with self._cursor.peeking():
-            tag_start = yield from self._cursor.take_after_space(self._closing_tag_start, self._opening_tag_start)
+        cursor = self._cursor
+        cursor.mark()
+        yield from cursor.whitespace()
+        tag_start = yield from cursor.peek(self._closing_tag_start, self._opening_tag_start)
+        cursor.rewind()
         return tag_start == self._opening_tag_start
 
 

@@ -142,17 +142,15 @@ class ParameterReader:
         cursor = self._cursor
         if tag == self._key_opener:
             return (yield from self._opens_lost_key())
-        with cursor.peeking():
-            cursor.position += len(tag)
-            yield from cursor.whitespace()
-            if tag != self._value_closer:
-                # A real call's closer has the wrapper's closer after it, or the reply's own end.
-                wrapper_closes = yield from cursor.peek(self._wrapper_closer)
-                return bool(wrapper_closes) or ((yield from cursor.at_end()) and not cursor.cut_off)
-            if not (yield from self._may_follow_value()):
-                return False
+        cursor.mark()
         cursor.position += len(tag)
-        return True
+        yield from cursor.whitespace()
+        is_value_closer = tag == self._value_closer
+        ends_value = yield from (self._may_follow_value() if is_value_closer else self._may_follow_call())
+        cursor.rewind()
+        if ends_value and is_value_closer:
+            cursor.position += len(tag)
+        return ends_value
 
     def _opens_lost_key(self) -> Reading[bool]:
         """Return whether a key's opener inside a value is real, because the model left out the value's closer.
@@ -190,6 +188,13 @@ class ParameterReader:
         if wrapper_is_closed and messages and (yield from cursor.peek(messages.end)):
             return True
         return (yield from cursor.at_end()) or (yield from self._next_call())
+
+    def _may_follow_call(self) -> Reading[bool]:
+        """Return whether the wrapper's closer or the reply's own end comes next, as after a real call's closer."""
+        cursor = self._cursor
+        if (yield from cursor.peek(self._wrapper_closer)):
+            return True
+        return (yield from cursor.at_end()) and not cursor.cut_off
 
     def _next_call(self) -> Reading[bool]:
         """Try to read the head of another call, and return whether it is there. If so, this call lacks its closer."""
