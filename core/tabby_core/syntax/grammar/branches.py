@@ -4,7 +4,6 @@ The branches of a schema allow every value that the schema allows. They allow mo
 a grammar cannot enforce, such as `not` or `uniqueItems`.
 
 A flat schema is the step before a branch: it has no references or combinators either, but its `type` is a set.
-`checkpoint()` raises if the request was cancelled or is out of time.
 """
 
 import operator
@@ -17,7 +16,7 @@ from tabby_core.api import JsonObject
 from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.grammar.patterns import may_match
 from tabby_core.syntax.grammar.rules import GrammarError
-from tabby_core.syntax.schema.types import ANY, is_same_value, resolve, type_of
+from tabby_core.syntax.schema.types import ANY, is_same_value, resolve, type_of, with_implied_types
 
 MAX_BRANCHES = 2048
 
@@ -104,9 +103,9 @@ class Flattener:
             raise GrammarError(f"the keyword '{keyword}' cannot be enforced{why}, and strict is true")
 
     def why_unsatisfiable(self, expected: str) -> str:
-        return (
-            f"no value satisfies its property '{self.blocked_by}'" if self.blocked_by else f"no {expected} satisfies it"
-        )
+        if self.blocked_by:
+            return f"no value satisfies its property '{self.blocked_by}'"
+        return f"no {expected} satisfies it"
 
     def branches(self, schema: Any) -> list[JsonObject]:
         """Return the schema's branches, each with one `type` or an `enum`. If there are none, no value is valid."""
@@ -199,12 +198,7 @@ class Flattener:
         if unknown := [name for name in names if not isinstance(name, str) or name not in ANY]:
             self.slip(f"{unknown[0]!r:.60} is no JSON Schema type")
             names = list(ANY)
-        types = set(names)
-        if "number" in types:
-            types.add("integer")
-        if schema.get("nullable"):
-            types.add("null")
-        flat["type"] = frozenset(types)
+        flat["type"] = with_implied_types(names, schema)
         if isinstance(flat.get("items"), list):  # the spelling of older drafts
             flat["prefixItems"] = flat.pop("items")
         if "patternProperties" in schema:  # it is not enforced, so any key may be one that it allows
@@ -305,9 +299,7 @@ def meets_own_keywords(value: Any, flat: JsonObject) -> bool:
         return bool(flat.get("minLength", 0) <= len(value) <= flat.get("maxLength", len(value)))
     if type_ == "array":
         return bool(flat.get("minItems", 0) <= len(value) <= flat.get("maxItems", len(value)))
-    if type_ in ("integer", "number"):
-        return is_within(value, flat)
-    return True
+    return type_ not in ("integer", "number") or is_within(value, flat)
 
 
 def _are_disjoint(options: list[list[JsonObject]]) -> bool:

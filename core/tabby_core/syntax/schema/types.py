@@ -3,7 +3,8 @@
 Schemas come from clients, so any JSON is accepted as one. A malformed keyword is ignored.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
@@ -14,7 +15,15 @@ Path = tuple[str | int, ...]  # the keys and indexes that lead to a value within
 
 ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    Decimal: "number",
+    list: "array",
+    dict: "object",
+}
 # Hand-written schemas use these names. The grammar enforces none of them, but they still show how to read a raw value.
 _TYPE_ALIASES = {
     "str": "string",
@@ -30,7 +39,11 @@ _TYPED_ITEMS = 64  # items past this index are taken to have one type
 
 
 def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "null")
+    """Return a value's JSON type. Subclasses count, such as those that keep a past call's text."""
+    for class_ in type(value).__mro__:
+        if class_ in _TYPES:
+            return _TYPES[class_]
+    return "null"
 
 
 def is_same_value(first: Any, second: Any) -> bool:
@@ -55,6 +68,16 @@ def resolve(reference: Any, root: Any) -> Any:
     return target
 
 
+def with_implied_types(names: Iterable[str], schema: JsonObject) -> frozenset[str]:
+    """Return the types that a schema names, with integer for a number, and with null if the schema is `nullable`."""
+    types = set(names)
+    if "number" in types:
+        types.add("integer")
+    if schema.get("nullable"):
+        types.add("null")
+    return frozenset(types)
+
+
 def declared_types(schema: JsonObject) -> frozenset[str]:
     """Return the types that a schema's own `type`, `enum` and `const` allow, without following references."""
     types = ANY
@@ -62,11 +85,7 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
     given = declared if isinstance(declared, list) else [declared]
     names = {_TYPE_ALIASES.get(name.lower(), name.lower()) for name in given if isinstance(name, str)}
     if names & ANY:
-        if "number" in names:
-            names.add("integer")
-        if schema.get("nullable"):
-            names.add("null")
-        types &= names
+        types &= with_implied_types(names, schema)
     if "const" in schema:
         types &= {type_of(schema["const"])}
     if isinstance(schema.get("enum"), list):
@@ -75,15 +94,11 @@ def declared_types(schema: JsonObject) -> frozenset[str]:
 
 
 class ParameterTypes:
-    """Looks up the types that one tool's schema allows for each parameter.
-
-    The parser makes one for each call, and the grammar for each tool. Threads do not share it.
-    """
+    """Looks up the types that one tool's schema allows for each parameter. Threads do not share it."""
 
     def __init__(self, schema: JsonObject | None) -> None:
         self.root = schema or {}
-        # Results are cached by the id() of each schema, because references may form a loop or lead to one schema many
-        # times.
+        # This is a cache by each schema's id(), because references may form a loop or lead to one schema many times.
         self._types: dict[int, frozenset[str]] = {}
         self._types_by_path: dict[Path, frozenset[str]] = {}
         required = self.root.get("required")
