@@ -1,11 +1,8 @@
-"""Turns the chunks that an engine puts out for one try of a reply into events, and counts their tokens.
-
-A try is one prompt and the model's output for it. Token healing may have taken the last tokens off that prompt. The
-output then begins by repeating their text, which is called the stem and is no part of the reply.
-"""
+"""Turns the chunks that an engine puts out for one try of a reply into events, and counts their tokens."""
 
 import time
 from collections.abc import Iterable
+from itertools import starmap
 
 from tabby_core.api import (
     CallEnd,
@@ -28,6 +25,7 @@ from tabby_core.api import (
 from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.raw_output import RawOutputReporter
+from tabby_core.generation.submitting import Submission
 
 # An engine without masks may write on after the one call that the request has forced. It gets this many more chunks in
 # which to stop by itself, because only then does it report its usage.
@@ -35,39 +33,21 @@ _CHUNKS_OF_GRACE = 16
 _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
-class PrimedParser:
-    """A parser that has read the part of the reply that the prompt holds. It is made on a worker thread."""
-
-    def __init__(self, prepared: PreparedRequest) -> None:
-        self.parser = prepared.needs.new_parser()
-        self.written = prepared.needs.reply_prefix + prepared.enforcer.opening  # from the client, and from the server
-        self.events = self.parser.prime(self.written) if self.written else []
-
-
 class Attempt:
-    """One prompt and what the model writes for it. A `RunningGeneration` makes it, on the event loop.
+    """One prompt and what the model writes for it. A reply has just one, unless a strict or forced call is invalid.
 
-    A reply has just one, unless a strict or forced call is invalid.
+    It is made on a worker thread, where its parser reads the start of the reply, and is then used on the event loop.
     """
 
-    def __init__(
-        self,
-        request: GenerationRequest,
-        prepared: PreparedRequest,
-        primed: PrimedParser | None,
-        output: Output,
-        *,
-        keeps_output: bool,
-    ) -> None:
-        """`primed` is None for a raw prompt, whose output is not parsed. `keeps_output` fills `texts`."""
+    def __init__(self, request: GenerationRequest, prepared: PreparedRequest, submission: Submission) -> None:
         self.prepared = prepared
-        self.output = output
-        self.parser = primed.parser if primed else None
+        self.submission = submission
+        self.parser = prepared.needs.new_parser() if prepared.chat else None  # a raw prompt's output is not parsed
+        self.written = prepared.needs.reply_prefix + prepared.enforcer.opening  # the reply's start, in the prompt
         self.first_token: float | None = None  # when it came
         self.done: Done | None = None
-        self.texts: list[str] = []  # the raw output, if it is kept. The forced opening of a call is not in it.
+        self.texts: list[str] = []  # the raw output, if it is kept
         self.call_ids: list[str] = []
-        self._keeps_output = keeps_output
         self._traces = request.trace
         token_tables = prepared.token_tables
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
@@ -75,13 +55,18 @@ class Attempt:
         self._pieces = token_tables.tokenizer.pieces if token_tables else ()
         parsed_pieces = token_tables.visible_pieces if token_tables and not shows_all else self._pieces
         self._decoder = Decoder(parsed_pieces)
-        self._stem = prepared.enforcer.stem  # the part of the stem that the output has yet to repeat
+        self._stem = prepared.enforcer.stem  # the end of a healed prompt, as far as the output has yet to repeat it
         self._tokens = self._reasoning_tokens = 0
         self._grace_chunks_left: int | None = None  # None until the one forced call has ended
         self._raw = RawOutputReporter(self._pieces, parsed_pieces, self._stem) if request.raw_output else None
-        self.first_events = self._note_calls(primed.events) if primed else []
-        if self._raw and primed and primed.written:
-            self.first_events = [RawOutput("supplied", primed.written), *self.first_events]
+        self.first_events = self._note_calls(self.parser.prime(self.written)) if self.parser and self.written else []
+        if self._raw and self.written:
+            self.first_events.insert(0, RawOutput("supplied", self.written))
+
+    def open(self, output: Output, *, keeps_output: bool) -> None:
+        """Take the queue into which the engine will write. `keeps_output` fills `texts` and `call_ids`."""
+        self.output = output
+        self._keeps_output = keeps_output
 
     @property
     def is_over(self) -> bool:
@@ -126,14 +111,12 @@ class Attempt:
         if self.parser is None:
             return []
         last = self.parser.finish(cut_off=done.reason == "length" or was_stopped)
-        return self._traces_of(last) if self.has_its_call or was_stopped else self._note_calls(last)
+        return _traces_of(last) if self.has_its_call or was_stopped else self._note_calls(last)
 
     def _parse(self, chunk: Chunk) -> list[Event]:
         """Count the chunk's tokens, and return the events of its text."""
         text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
-        count = len(chunk.token_ids)
-        if text and not count:  # text without ids counts as one token
-            count = 1
+        count = len(chunk.token_ids) or (1 if text else 0)  # text without ids counts as one token
         if self.first_token is None and count:
             self.first_token = time.monotonic()
         self._tokens += count
@@ -142,7 +125,7 @@ class Attempt:
         if self._grace_chunks_left is not None:  # the forced call has ended, so this text is only kept and traced
             self._grace_chunks_left -= 1
             self.texts.append(text)
-            return self._traces_of(self.parser.feed(text)) if self._traces and self.parser else []
+            return _traces_of(self.parser.feed(text)) if self._traces and self.parser else []
         parser = self.parser
         if parser is not None:
             if parser.in_reasoning:
@@ -174,22 +157,19 @@ class Attempt:
                 self.call_ids.append(event.id)
             elif type(event) is CallEnd and event.status != "abandoned" and self.prepared.enforcer.stop_after_call:
                 self._grace_chunks_left = _CHUNKS_OF_GRACE
-                return events[: index + 1] + self._traces_of(events[index + 1 :])
+                return events[: index + 1] + _traces_of(events[index + 1 :])
         return events
-
-    @staticmethod
-    def _traces_of(events: list[Event]) -> list[Event]:
-        return [event for event in events if type(event) is Trace]
 
     def _logprob(self, entry: IdLogprob | TokenLogprob) -> TokenLogprob:
         """Return the entry with bytes in place of token ids, and with numbers that JSON can hold."""
         piece = Decoder(self._pieces).piece
 
         def scored(token: int | bytes, logprob: float) -> tuple[bytes, float]:
-            token_bytes = token if isinstance(token, bytes) else piece(token)
-            return token_bytes, max(_LOWEST_LOGPROB, logprob)
+            return token if isinstance(token, bytes) else piece(token), max(_LOWEST_LOGPROB, logprob)
 
         chosen = entry.token if isinstance(entry, TokenLogprob) else entry.token_id
-        chosen_bytes, chosen_logprob = scored(chosen, entry.logprob)
-        alternatives = tuple(scored(token, logprob) for token, logprob in entry.alternatives)
-        return TokenLogprob(chosen_bytes, chosen_logprob, alternatives)
+        return TokenLogprob(*scored(chosen, entry.logprob), tuple(starmap(scored, entry.alternatives)))
+
+
+def _traces_of(events: list[Event]) -> list[Event]:
+    return [event for event in events if type(event) is Trace]

@@ -29,7 +29,7 @@ def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | Non
     parting = model.recent_prompts.add(ids, context.cache_scope, context.id)
     if parting is None or len(ids) - cached < LONG_MISS:
         return
-    request_id, earlier, common = parting  # `common` counts the tokens at their start that the two prompts share
+    request_id, earlier, common = parting  # the two prompts share their first `common` tokens
     if common - cached >= LONG_MISS and model.engine.takes_controller:  # a remote engine may not say what it reused
         reason = f"it shares {common} tokens with that of request {request_id}, of which the cache still had {cached}"
     elif min(len(earlier), len(ids)) - common >= LONG_MISS:

@@ -35,10 +35,8 @@ class ReplyCalls:
             return
         reply = Reply.of(self.events)
         # The raw text is needed only if the template cannot print calls, as the server then writes them itself.
-        raw_reasoning, raw_answer = "", ""
-        if output and not chat.traits.prints_calls:
-            raw_reasoning, raw_answer = _split_output(output, reply, chat)
-        chat.past_calls.remember(Generated(reply.calls, reply.content, text=raw_answer, thought=raw_reasoning))
+        thought, text = _split_output(output, reply, chat) if output and not chat.traits.prints_calls else ("", "")
+        chat.past_calls.remember(Generated(reply.calls, reply.content, text, thought))
 
 
 def _split_output(output: str, reply: Reply, chat: ChatSetup) -> tuple[str, str]:

@@ -35,24 +35,17 @@ class EmbeddingPipeline:
                 known = ", ".join(sorted(engine.prompt_names)) or "none"
                 message = f"'{model.name}' has no prompt {prompt_name!r:.80}; its prompts are: {known}"
                 raise ApiError(message, param="prompt_name")
-            vectors = await self._run(
-                model,
-                "embed",
-                [(one,) for one in inputs],
-                # An engine that has no such texts need not take the argument.
-                lambda: engine.embed(inputs, prompt_name) if prompt_name else engine.embed(inputs),
-            )
-            return Embeddings(
-                model.name, vectors, vectors.prompt_tokens, vectors.truncated or (), engine.context_length
-            )
+            # An engine that has no such texts need not take the argument.
+            call = partial(engine.embed, inputs, prompt_name) if prompt_name else partial(engine.embed, inputs)
+            vectors = await self._run(model, "embed", [(one,) for one in inputs], call)
+        return Embeddings(model.name, vectors, vectors.prompt_tokens, vectors.truncated or (), engine.context_length)
 
     async def rank(self, query: str, documents: Sequence[str], name: str) -> Ranking:
         async with self._registry.using(name, "rank") as (model, _):
+            engine = model.engine
             pairs = [(query, document) for document in documents]
-            scores = await self._run(model, "rank", pairs, lambda: model.engine.rank(query, documents))
-            return Ranking(
-                model.name, scores, scores.prompt_tokens, scores.truncated or (), model.engine.context_length
-            )
+            scores = await self._run(model, "rank", pairs, partial(engine.rank, query, documents))
+        return Ranking(model.name, scores, scores.prompt_tokens, scores.truncated or (), engine.context_length)
 
     async def _run(
         self, model: Model, task: Task, inputs: Sequence[Parts], call: Callable[[], Awaitable[list[T]]]
@@ -70,11 +63,11 @@ class EmbeddingPipeline:
             async with model.open_jobs.calling(model.engine):
                 waited = time.monotonic() - started
                 results = await call() if inputs else []
-            if not isinstance(results, CountedList) or results.truncated is None or not results.prompt_tokens:
-                results = await run_in_worker(partial(_counted, results, inputs, model))
-            outcome = "stop"
-            tokens = results.prompt_tokens
-            return results
+            counted = results if isinstance(results, CountedList) else CountedList(results, prompt_tokens=0)
+            if counted.truncated is None or not counted.prompt_tokens:
+                counted = await run_in_worker(partial(_with_counts, counted, inputs, model))
+            outcome, tokens = "stop", counted.prompt_tokens
+            return counted
         except asyncio.CancelledError:
             outcome = "cancelled"
             raise
@@ -85,24 +78,22 @@ class EmbeddingPipeline:
             raise EngineError(f"the engine failed: {type(error).__name__}: {error}") from error
         finally:
             seconds = time.monotonic() - started
-            self._pipeline.announce(
-                FinishedRequest(
-                    model=model.name,
-                    tool_format=None,
-                    outcome=outcome,
-                    usage=Usage(tokens),
-                    seconds=seconds,
-                    seconds_waiting=seconds if waited is None else waited,
-                    seconds_to_first_token=None,
-                    calls=0,
-                    malformed_calls=0,
-                    task=task,
-                ),
-                current_request.get(),
+            finished = FinishedRequest(
+                model=model.name,
+                tool_format=None,
+                outcome=outcome,
+                usage=Usage(tokens),
+                seconds=seconds,
+                seconds_waiting=seconds if waited is None else waited,
+                seconds_to_first_token=None,
+                calls=0,
+                malformed_calls=0,
+                task=task,
             )
+            self._pipeline.announce(finished, current_request.get())
 
 
-def _counted(results: list[T], inputs: Sequence[Parts], model: Model) -> CountedList[T]:
+def _with_counts(results: CountedList[T], inputs: Sequence[Parts], model: Model) -> CountedList[T]:
     """Return the results with their token count and their truncated inputs, working out what the engine has not said.
 
     An input that is longer than the context cannot have been read whole, so it counts as truncated.
@@ -110,10 +101,6 @@ def _counted(results: list[T], inputs: Sequence[Parts], model: Model) -> Counted
     encode: Callable[[str], list[int]] = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
     lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in inputs]
     limit = model.engine.context_length or max(lengths, default=0)
-    tokens = results.prompt_tokens if isinstance(results, CountedList) else 0
-    if not tokens:
-        tokens = sum(min(length, limit) for length in lengths)
-    truncated = results.truncated if isinstance(results, CountedList) else None
-    if truncated is None:
-        truncated = tuple(index for index, length in enumerate(lengths) if length > limit)
-    return CountedList(results, tokens, truncated)
+    tokens = results.prompt_tokens or sum(min(length, limit) for length in lengths)
+    too_long = (index for index, length in enumerate(lengths) if length > limit)
+    return CountedList(results, tokens, too_long if results.truncated is None else results.truncated)

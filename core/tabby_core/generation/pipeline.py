@@ -1,15 +1,12 @@
 """The one path that every protocol's requests take. `Pipeline.start` has its steps in order.
 
-A request first passes the plugins' filters, which may change it. It then becomes one sequence for each of its `n`
-choices. A sequence has more than one try only if a strict or forced tool call was invalid.
+A request first passes the plugins' filters, which may change it. Each of its `n` choices then becomes a sequence.
 """
 
-import asyncio
-import contextvars
 import logging
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -27,18 +24,16 @@ from tabby_core.api import (
     halving_on_overflow,
 )
 from tabby_core.config.layers import Configuration
-from tabby_core.generation.attempt import PrimedParser
+from tabby_core.generation.attempt import Attempt
 from tabby_core.generation.cache_misses import log_cache_miss
-from tabby_core.generation.enforce import Submit
 from tabby_core.generation.filtering import FilteredRequest
 from tabby_core.generation.images.attachments import take_attachments
 from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.generation.log.files import GenerationLog
-from tabby_core.generation.ownership import TaskOwnership
 from tabby_core.generation.preparation import PreparedRequest, prepare, with_healing
-from tabby_core.generation.reporting import entry_maker, log_finished
+from tabby_core.generation.reporting import log_entries, log_finished
 from tabby_core.generation.requirements import NextTry
-from tabby_core.generation.running import ReadyTry, RunningGeneration
+from tabby_core.generation.running import PrepareTries, RunningGeneration
 from tabby_core.generation.sampling import check_token_ids, resolve_sampling
 from tabby_core.generation.submitting import Submission
 from tabby_core.models.model import Model
@@ -58,17 +53,6 @@ class Served(NamedTuple):
     filtered: FilteredRequest
     model: Model
     handle: ModelHandle
-
-
-class _Sequence(NamedTuple):
-    """One of a request's choices, ready to be submitted."""
-
-    number: int
-    prepared: PreparedRequest
-    parser: PrimedParser | None
-    stops: StopStrings | None
-    submit: Submit
-    submission: Submission
 
 
 class Pipeline:
@@ -126,70 +110,39 @@ class Pipeline:
         self.admit(model, count)
         with model.open_jobs.reserving(count):  # the jobs count towards the queue's limit while they are prepared
             request, images = await take_attachments(served.filtered.request, model, self._config)
-            work = partial(self._prepare, request, images, model, count)
-            sequences = await run_in_worker(work, compiles_grammars=_has_schemas(request))
-        generations = [self._open(request, images, sequence, served) for sequence in sequences]
+            prepare_tries = partial(self._prepare_tries, model, images)
+            work = partial(prepare_tries, request, count, None)
+            attempts = await run_in_worker(work, compiles_grammars=_has_schemas(request))
+        generations = [
+            self._open(request, served, index, attempt, prepare_tries) for index, attempt in enumerate(attempts)
+        ]
         try:
-            for generation, sequence in zip(generations, sequences, strict=True):
-                await sequence.submission.begin(sequence.submit, generation.output)
+            for attempt in attempts:
+                await attempt.submission.begin(attempt.output)
         except BaseException as error:
             for generation in generations:
                 generation.error = error.message if isinstance(error, ApiError) else None
-                generation.close(failed=isinstance(error, Exception))  # a cancellation is no `Exception`
+                generation.close(outcome="error" if isinstance(error, Exception) else "cancelled")
             raise
         return generations
 
-    def _prepare(
-        self,
-        request: GenerationRequest,
-        images: list[CheckedImage],
-        model: Model,
-        count: int,
-        next_try: NextTry | None = None,
-    ) -> list[_Sequence]:
-        """Do all the work whose cost grows with the request. This runs on a worker thread."""
+    def _prepare_tries(
+        self, model: Model, images: list[CheckedImage], request: GenerationRequest, count: int, next_try: NextTry | None
+    ) -> list[Attempt]:
+        """Return a try for each of `count` sequences. Its cost grows with the request, so this runs on a worker."""
+        limits = self._config.limits
         stops = self._stops(request, model)
-        prepared = with_healing(prepare(request, model, self._config.limits, images, next_try=next_try), request, model)
+        prepared = replace(prepare(request, model, limits, images, next_try=next_try), stops=stops)
+        prepared = with_healing(prepared, request, model)
         job = self._job(request, prepared, model)
         jobs = [_with_own_seed(job, index) for index in range(count)]
         if model.drafting:  # speculative decoding, which guesses tokens by copying from the prompt
-            # The stem is the end of the prompt that token healing takes off, and that the output repeats.
             text = prepared.prompt.text.removesuffix(prepared.enforcer.stem)
             needs = prepared.needs
             drafters = model.drafting.drafters(text, needs.format, needs.tools, job.cache_scope, count)
             jobs = [structs.replace(job, drafter=drafter) for job, drafter in zip(jobs, drafters, strict=True)]
-        sequences = []
-        for number, job in enumerate(jobs):
-            submission = Submission(model, self._config.limits.max_engine_silence_seconds)
-            submit = prepared.enforcer.bind(structs.replace(job, on_start=submission.start.note))
-            parser = PrimedParser(prepared) if prepared.chat else None
-            sequences.append(_Sequence(number, prepared, parser, stops, submit, submission))
-        return sequences
-
-    async def _prepare_try(
-        self,
-        request: GenerationRequest,
-        images: list[CheckedImage],
-        model: Model,
-        submission: Submission,
-        context: contextvars.Context,
-        next_try: NextTry,
-        tokens_used: int,
-    ) -> ReadyTry | None:
-        """Prepare a further try of a sequence, or return None if the earlier ones have used up `max_tokens`.
-
-        `context` is that of the request, so that its API key applies whichever task reads the generation.
-        """
-        max_tokens = model.spec.preset.apply("max_tokens", request.max_tokens)
-        if max_tokens and tokens_used >= max_tokens:
-            return None
-        submission.close()  # the try before has ended, so its place in the engine is free
-        tokens_left = max_tokens - tokens_used if max_tokens else max_tokens
-        request = structs.replace(request, prompt=next_try.conversation, max_tokens=tokens_left)
-        work = partial(self._prepare, request, images, model, 1, next_try)
-        preparing = asyncio.create_task(run_in_worker(work, compiles_grammars=True), context=context.copy())
-        (sequence,) = await preparing
-        return ReadyTry(sequence.prepared, sequence.parser, partial(submission.begin, sequence.submit))
+        submissions = [Submission(job, prepared.enforcer, model, limits.max_engine_silence_seconds) for job in jobs]
+        return [Attempt(request, prepared, submission) for submission in submissions]
 
     def admit(self, model: Model, count: int) -> None:
         """Raise a 429 if the model's queue has no room for this many more jobs of the present caller."""
@@ -247,39 +200,26 @@ class Pipeline:
         return job
 
     def _open(
-        self, request: GenerationRequest, images: list[CheckedImage], sequence: _Sequence, served: Served
+        self, request: GenerationRequest, served: Served, index: int, first_try: Attempt, prepare_tries: PrepareTries
     ) -> RunningGeneration:
-        """Return the sequence's generation. The model stays loaded until it closes, and only then is it reported."""
+        """Return the generation of choice `index`. The model stays loaded until it closes, and then it is reported."""
         filtered, model, handle = served
         context = current_request.get()
         is_logged = self.generation_log.is_on
-        opened_at = time.monotonic()
 
         def on_close(finished: FinishedRequest) -> None:
-            ownership.release()
             handle.release()
-            sequence.submission.close()
-            # `start.at` is infinite if the engine never said that it had begun, so the wait is capped.
-            longest_wait = finished.seconds_to_first_token or finished.seconds
-            waited = min(sequence.submission.start.at - opened_at, longest_wait)
-            finished = self.announce(structs.replace(finished, seconds_waiting=waited), context)
-            log_cache_miss(generation.attempts[0], model, context, shows_text=self._config.logging.log_prompt)
+            finished = self.announce(finished, context)
+            log_cache_miss(first_try, model, context, shows_text=self._config.logging.log_prompt)
             filtered.results.append(finished)
             filtered.release()
             if is_logged:
-                for number in range(len(generation.attempts)):
-                    entry = entry_maker(generation, number, finished, sequence.stops, sequence.number, context)
-                    self.generation_log.add(entry)
+                for entry in log_entries(generation, index, finished):
+                    self.generation_log.add(entry, context)
 
-        prepare_try = partial(
-            self._prepare_try, request, images, model, sequence.submission, contextvars.copy_context()
-        )
         handle.acquire()
-        generation = RunningGeneration(
-            request, sequence.prepared, sequence.parser, model, sequence.stops, on_close, prepare_try, is_logged
-        )
+        generation = RunningGeneration(request, model, first_try, prepare_tries, on_close, keeps_output=is_logged)
         filtered.users += 1
-        ownership = TaskOwnership(generation.close)  # closes it if the task that should read it ends
         return generation
 
     def announce(self, finished: FinishedRequest, context: RequestContext | None) -> FinishedRequest:

@@ -13,7 +13,7 @@ import msgspec
 
 from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Media, Message, Prompt, RawPrompt
 from tabby_core.config.settings import Limits
-from tabby_core.generation.enforce import Enforcer, choose_enforcer, special_tokens_arrive_as_text
+from tabby_core.generation.enforce import Enforcer, choose_enforcer
 from tabby_core.generation.enforce.healing import Healing
 from tabby_core.generation.images.checks import CheckedImage
 from tabby_core.generation.images.encoding import encode_prompt
@@ -24,7 +24,8 @@ from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.prompt.escaping import ControlTokenEscaper, with_broken_tokens
 from tabby_core.runtime.worker_task import grammar_time_limit
-from tabby_core.syntax.parser.reply import ParseOptions, Parser
+from tabby_core.syntax.parser.reply import ParseOptions
+from tabby_core.syntax.stops import StopStrings
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class PreparedRequest:
     media: tuple[Media, ...] = ()
     preamble_length: int = 0
     turn_edges: tuple[int, ...] = ()
+    stops: StopStrings | None = None
 
 
 def prepare(
@@ -66,17 +68,12 @@ def prepare(
         conversation = _with_documents(conversation, chat, model.name)
     if conversation.tools:
         model.warn_of_unparsed_calls(chat)
-    # The prompt lists even the tools that may not be called, so that it stays in the cache when `tool_choice` changes.
+    # The prompt lists even the tools that may not be called, so that it stays the same when `allowed_tools` changes.
     rendered = chat.render(conversation, request.constraint)
-    needs = chat_requirements(
-        request,
-        conversation,
-        rendered,
-        chat,
-        model.settings,
-        tokens_as_text=special_tokens_arrive_as_text(engine),
-        next_try=next_try,
-    )
+    tokens_as_text = not engine.takes_controller
+    needs = chat_requirements(request, conversation, rendered, chat, model.settings, tokens_as_text=tokens_as_text)
+    if next_try:
+        needs = replace(needs, masks_calls=next_try.masks_calls, writes_opening=next_try.writes_opening)
     token_tables = model.token_tables(chat) if model.tokenizer else None
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, chat, token_tables)
@@ -114,8 +111,7 @@ def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: M
         return prepared
     tokens = model.token_tables().by_text
     after_images = max((media.start + media.length for media in prepared.media), default=0)
-    ids = prepared.prompt.token_ids or []
-    stem = tokens.stem(ids[after_images:])  # the end that is to be written again
+    stem = tokens.stem((prepared.prompt.token_ids or [])[after_images:])
     return replace(prepared, enforcer=Healing(stem, model.engine, tokens)) if stem.text else prepared
 
 
@@ -139,20 +135,13 @@ def _prepare_raw(
 ) -> PreparedRequest:
     """Do as `prepare` for a prompt without a chat template, whose reply has no reasoning and no calls."""
     if prompt.suffix:  # a filter that knew the model's fill-in-the-middle layout would have moved it into the spans
-        raise ApiError(
-            f"suffix cannot be used, as no layout for filling in is known for '{model.name}'", param="suffix"
-        )
+        message = f"suffix cannot be used, as no layout for filling in is known for '{model.name}'"
+        raise ApiError(message, param="suffix")
     token_tables = model.token_tables() if model.tokenizer else None
-    needs = ReplyRequirements(
-        make_parser=lambda _start: Parser(format_=None, options=ParseOptions(exact_content=True)),
-        constraint=constraint,
-        is_raw=True,
-    )
+    needs = ReplyRequirements(parse_options=ParseOptions(exact_content=True), constraint=constraint, is_raw=True)
     with grammar_time_limit(limits.max_grammar_seconds):
         enforcer = choose_enforcer(needs, model, model.chat, token_tables)
-    return PreparedRequest(
-        raw_prompt(prompt, model, context_length), needs, enforcer, chat=None, token_tables=token_tables
-    )
+    return PreparedRequest(raw_prompt(prompt, model, context_length), needs, enforcer, None, token_tables)
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:

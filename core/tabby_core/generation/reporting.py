@@ -1,7 +1,7 @@
 """Reports each generation, embedding or ranking that ends: to the log, to plugins, and to the generation log."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import msgspec
@@ -11,8 +11,6 @@ from tabby_core.api import FinishedRequest, Parameters
 from tabby_core.generation.attempt import Attempt
 from tabby_core.generation.log.entries import VERSION, LoggedGeneration, Parsing, Reasoning, format_as_data
 from tabby_core.generation.running import RunningGeneration
-from tabby_core.runtime.request_context import RequestContext
-from tabby_core.syntax.stops import StopStrings
 
 logger = logging.getLogger(__name__)
 
@@ -50,14 +48,10 @@ def _summary(request: FinishedRequest) -> Iterator[str]:
 def _tokens_and_times(request: FinishedRequest) -> str:
     """Describe a generation's prompt, the time until its first token, and its output."""
     usage, waited = request.usage, request.seconds_waiting
-    if request.seconds_to_first_token is None:
-        first_token = "never"
-        reading = request.seconds - waited
-        decoding = request.seconds
-    else:
-        first_token = f"after {request.seconds_to_first_token:.2f} s"
-        reading = request.seconds_to_first_token - waited
-        decoding = request.seconds - request.seconds_to_first_token
+    to_first_token = request.seconds_to_first_token
+    first_token = "never" if to_first_token is None else f"after {to_first_token:.2f} s"
+    reading = (request.seconds if to_first_token is None else to_first_token) - waited
+    decoding = request.seconds - (to_first_token or 0)
     speed = usage.completion_tokens / decoding if decoding else 0
     return (
         f"prompt {usage.prompt_tokens} tokens ({usage.cached_tokens} cached), "
@@ -66,55 +60,37 @@ def _tokens_and_times(request: FinishedRequest) -> str:
     )
 
 
-def entry_maker(
-    generation: RunningGeneration,
-    number: int,
-    finished: FinishedRequest,
-    stops: StopStrings | None,
-    index: int,
-    context: RequestContext | None,
-) -> Callable[[], LoggedGeneration]:
-    """Return a function that makes the generation log's entry for try `number` of choice `index`, both from 0.
-
-    That function runs later, on the log's thread. It gets only plain values, so that it keeps no model in memory.
-    """
-    time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    attempt = generation.attempts[number]
-    is_last = number == len(generation.attempts) - 1
-    error = generation.error if is_last else None
-    pieces, usage = attempt.texts, attempt.usage
-    cut_off = attempt.done is None or attempt.done.reason == "length"
-    prompt = attempt.prepared.prompt.text
-    parsing = _parsing(attempt, hides_reasoning=generation.hides_reasoning)
-    without_keys = context.without_keys if context else str  # hides the request's API keys
-    return lambda: LoggedGeneration(
-        version=VERSION,
-        request_id=finished.request_id,
-        index=index,
-        attempt=number + 1,
-        time=time,
-        key_name=finished.key_name,
-        model=finished.model,
-        outcome=finished.outcome if is_last else "rejected",
-        error=error and without_keys(error),
-        usage=usage,
-        cut_off=cut_off,
-        stop=stops.texts if stops else (),
-        prompt=without_keys(prompt),
-        output=without_keys("".join(pieces)),
-        parsing=parsing,
-    )
+def log_entries(generation: RunningGeneration, index: int, finished: FinishedRequest) -> Iterator[LoggedGeneration]:
+    """Yield the generation log's entry for each try of choice `index`."""
+    for number, attempt in enumerate(generation.attempts, 1):
+        is_last = number == len(generation.attempts)
+        yield LoggedGeneration(
+            version=VERSION,
+            request_id=finished.request_id,
+            index=index,
+            attempt=number,
+            time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+            key_name=finished.key_name,
+            model=finished.model,
+            outcome=finished.outcome if is_last else "rejected",
+            error=generation.error if is_last else None,
+            usage=attempt.usage,
+            cut_off=attempt.done is None or attempt.done.reason == "length",
+            stop=attempt.prepared.stops.texts if attempt.prepared.stops else (),
+            prompt=attempt.prepared.prompt.text,
+            output="".join(attempt.texts),
+            parsing=_parsing(attempt, hides_reasoning=generation.hides_reasoning),
+        )
 
 
 def _parsing(attempt: Attempt, *, hides_reasoning: bool) -> Parsing | None:
     """Return all that is needed to parse this try's output again without its model, or None for a raw prompt."""
     prepared = attempt.prepared
     needs, chat = prepared.needs, prepared.chat
-    if chat is None or needs.parse_options is None:
+    if chat is None:
         return None
-    format_, extractor = needs.format, chat.style.extractor
-    options = structs.replace(needs.parse_options, tools=None, trace=False)
-    option_values = msgspec.to_builtins(options)
+    format_, extractor = needs.format, needs.extractor
+    options = msgspec.to_builtins(structs.replace(needs.parse_options, tools=None))
     body = format_.call.body if format_ else None
     return Parsing(
         format=format_.name if format_ else None,
@@ -124,9 +100,9 @@ def _parsing(attempt: Attempt, *, hides_reasoning: bool) -> Parsing | None:
         reasoning=Reasoning(extractor.name, extractor.opener, extractor.closer) if extractor else None,
         start=needs.start,
         hide_reasoning=hides_reasoning,
-        reply_prefix=needs.reply_prefix + prepared.enforcer.opening,
+        reply_prefix=attempt.written,
         tools=needs.tools,
-        options={name: value for name, value in option_values.items() if name not in ("tools", "trace")},
+        options={name: value for name, value in options.items() if name not in ("tools", "trace")},
         call_required=needs.call_required,
         stop_after_call=prepared.enforcer.stop_after_call,
         call_ids=tuple(attempt.call_ids),

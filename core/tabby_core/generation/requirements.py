@@ -1,12 +1,22 @@
 """What a request requires of its reply, stated without regard to how the engine will be held to it."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec import structs
 
-from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Start, Tool, ToolFormat
+from tabby_core.api import (
+    ApiError,
+    Constraint,
+    Conversation,
+    GenerationRequest,
+    Messages,
+    ReasoningExtractor,
+    Start,
+    Tool,
+    ToolFormat,
+)
 from tabby_core.config.settings import Limits, ModelSettings
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.prompt.billing_line import without_billing_line
@@ -30,8 +40,7 @@ class NextTry:
 class ReplyRequirements:
     """What one request's reply must satisfy. It is made on a worker thread, and then only read."""
 
-    make_parser: Callable[[Start], Parser] = lambda _start: Parser(format_=None)
-    parse_options: ParseOptions | None = None  # what `make_parser` gives each parser of a chat reply
+    parse_options: ParseOptions
     reply_prefix: str = ""  # the start of the reply, which the client supplied and the prompt holds
     constraint: Constraint | None = None
     is_raw: bool = False  # the prompt met no chat template
@@ -43,9 +52,10 @@ class ReplyRequirements:
     masks_calls: bool = False  # calls are held to their schemas as they are written, which is the last resort
     writes_opening: bool = False  # the server begins a forced call itself, as the engine has ignored its grammar
     parallel: bool = True
-    past_calls: int = 0  # how many the conversation has, since some formats number their calls
+    used_ids: Sequence[str] = ()  # of the conversation's calls. New ones get other ids, and may be numbered after them.
     calls_in_reasoning: bool = True
 
+    extractor: ReasoningExtractor | None = None
     start: Start = "closed"  # whether the prompt leaves the model in its reasoning
     may_reason: bool = False  # the model may begin reasoning by itself
     opener: str = ""  # the text that begins reasoning
@@ -56,6 +66,16 @@ class ReplyRequirements:
     @property
     def restricts_reply(self) -> bool:
         return bool(self.tools or self.constraint or self.budget is not None)
+
+    @property
+    def answer_constraint(self) -> Constraint | None:
+        """The constraint, unless a call must take the answer's place."""
+        return None if self.call_required else self.constraint
+
+    @property
+    def messages(self) -> Messages | None:
+        """The markers of a format in which a reply is a series of messages, such as Harmony."""
+        return self.format.messages if self.format else None
 
     @cached_property
     def promised_tools(self) -> list[Tool]:
@@ -69,17 +89,18 @@ class ReplyRequirements:
         """Return whether a call with this name must be valid."""
         return self.call_required or any(tool.name == name for tool in self.promised_tools)
 
-    def new_parser(self) -> Parser:
-        """Return a parser that stands at the start of the reply."""
-        return self.make_parser(self.start)
+    def new_parser(self, start: Start | None = None) -> Parser:
+        """Return a parser that stands at the start of the reply, or at another `start`."""
+        splitter = self.extractor.splitter(start or self.start) if self.extractor else None
+        id_issuer = IdIssuer(self.format.ids if self.format else None, self.used_ids)
+        return Parser(self.format, self.parse_options, splitter, id_issuer)
 
     def parser_within(self, *, reasoning: bool) -> Parser:
         """Return a parser that stands in the middle of the reply's reasoning, or of its answer."""
-        messages = self.format.messages if self.format else None
-        parser = self.make_parser("open" if reasoning else self.start)
-        if messages:  # the reply is a series of messages, as in Harmony, so the parser needs a header
-            header = messages.reasoning if reasoning else messages.content
-            parser.feed(header + messages.body)
+        parser = self.new_parser("open" if reasoning else self.start)
+        if self.messages:
+            header = self.messages.reasoning if reasoning else self.messages.content
+            parser.feed(header + self.messages.body)
         elif self.start == "open" and not reasoning:
             parser.feed(self.closer)
         parser.feed("text")  # some markers count only before the first word
@@ -87,8 +108,7 @@ class ReplyRequirements:
 
     def end_of_reasoning(self, *, answer_next: bool) -> str:
         """Return the text with which the server ends reasoning. In a reply of messages, it begins the next one."""
-        messages = self.format.messages if self.format else None
-        end = messages.end + messages.start if messages else self.closer
+        end = self.messages.end + self.messages.start if self.messages else self.closer
         return end + (answer_opener(self.format) if answer_next else "")
 
 
@@ -100,7 +120,6 @@ def chat_requirements(
     settings: ModelSettings,
     *,
     tokens_as_text: bool,
-    next_try: NextTry | None = None,
 ) -> ReplyRequirements:
     """Collect the requirements of a chat request. With `tokens_as_text`, special tokens show in the engine's output."""
     style, constraint = chat.style, request.constraint
@@ -108,7 +127,7 @@ def chat_requirements(
     messages = format_.messages if format_ else None
     tools = tuple(
         structs.replace(tool, parameters=tool.enforced_parameters) if tool.enforced_parameters else tool
-        for tool in callable_tools(conversation, chat)
+        for tool in _callable_tools(conversation, chat)
     )
     required = conversation.tool_choice == "required"
     only_some_allowed = 0 < len(tools) < len(conversation.tools)
@@ -132,18 +151,10 @@ def chat_requirements(
         exact_content=exact_content,
         trace=request.trace,
     )
-    used_ids = [call.id for message in conversation.messages for call in message.calls]  # new calls must get other ids
-
-    def make_parser(start: Start) -> Parser:
-        splitter = extractor.splitter(start) if extractor else None
-        id_issuer = IdIssuer(format_.ids if format_ else None, used_ids)
-        return Parser(format_, options, splitter, id_issuer)
-
     start = chat.start(rendered)
-    # `answering` means that the prompt ends inside the answer, after any markup that opens it.
     has_begun = rendered.answering or bool(rendered.reply_prefix.strip())
     reply_prefix = unescaped(rendered.reply_prefix)
-    if rendered.answering:
+    if rendered.answering:  # the prompt ends inside the answer, after any markup that opens it
         reply_prefix = answer_opener(format_) + reply_prefix
     closer = extractor.closer if extractor else ""
     if messages:
@@ -151,7 +162,6 @@ def chat_requirements(
     budget, budget_message = _reasoning_budget(conversation, settings, closer)
     names_one_tool = required and conversation.allowed_tools and len(tools) == 1
     return ReplyRequirements(
-        make_parser=make_parser,
         parse_options=options,
         reply_prefix=reply_prefix,
         constraint=constraint,
@@ -159,11 +169,10 @@ def chat_requirements(
         tools=tools,
         call_required=required,
         only_name=tools[0].name if names_one_tool else None,
-        masks_calls=bool(next_try and next_try.masks_calls),
-        writes_opening=bool(next_try and next_try.writes_opening),
         parallel=conversation.parallel_calls,
-        past_calls=len(used_ids),
+        used_ids=[call.id for message in conversation.messages for call in message.calls],
         calls_in_reasoning=settings.tool_calls_in_reasoning,
+        extractor=extractor,
         start=start,
         may_reason=style.template_reasons and not has_begun and (messages is not None or start == "undecided"),
         opener=extractor.opener if extractor else "",
@@ -189,10 +198,7 @@ def _reasoning_budget(conversation: Conversation, settings: ModelSettings, close
 
 
 def validate_conversation(conversation: Conversation, limits: Limits) -> Conversation:
-    """Refuse what cannot be served. Return the conversation without its tools if none may be called.
-
-    Claude Code's billing line is taken out too, because it changes with each request and would spoil the prompt cache.
-    """
+    """Refuse what cannot be served. Return the rest without a billing line, and without tools if none may be called."""
     conversation = structs.replace(conversation, messages=without_billing_line(conversation.messages))
     if not conversation.messages:
         raise ApiError("messages must not be empty", param="messages")
@@ -216,7 +222,7 @@ def validate_conversation(conversation: Conversation, limits: Limits) -> Convers
     return conversation
 
 
-def callable_tools(conversation: Conversation, chat: ChatSetup) -> tuple[Tool, ...]:
+def _callable_tools(conversation: Conversation, chat: ChatSetup) -> tuple[Tool, ...]:
     """Return the tools that the model may call in this reply. Without a known format for calls, there are none."""
     if chat.style.format is None:
         if conversation.tool_choice == "required":

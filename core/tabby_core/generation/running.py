@@ -1,15 +1,16 @@
 """Yields the events of one sequence, from its first try to its last.
 
-A try is one prompt and its output, and an `Attempt` parses it. There is a further try only if the `RetryPolicy` finds a
-strict or forced tool call invalid. The events pass that check, then the stop strings, and then the request's trimmer,
-which is a plugin's own rule for where the answer ends.
+An `Attempt` parses each try. Its events pass the `RetryPolicy`, which asks for a further try if a strict or forced call
+is invalid, then the stop strings, and then the request's trimmer, which is a plugin's rule for where the answer ends.
 """
 
+import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from functools import cached_property
-from typing import Literal, NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import copy_context
+from functools import cached_property, partial
+from typing import Literal
 
 from msgspec import structs
 
@@ -27,36 +28,26 @@ from tabby_core.api import (
     GenerationRequest,
     ModelInfo,
     NewTry,
-    Output,
     Reasoning,
     Reply,
     Trimmer,
     Usage,
 )
-from tabby_core.generation.attempt import Attempt, PrimedParser
+from tabby_core.generation.attempt import Attempt
 from tabby_core.generation.calls import ReplyCalls
-from tabby_core.generation.enforce import Submit
-from tabby_core.generation.preparation import PreparedRequest
+from tabby_core.generation.ownership import TaskOwnership
 from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.retries.policy import RetryPolicy
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
 from tabby_core.runtime.request_context import current_request, note_error
-from tabby_core.syntax.stops import StopScanner, StopStrings
+from tabby_core.runtime.threads import run_in_worker
+from tabby_core.syntax.stops import StopScanner
 
 logger = logging.getLogger(__name__)
 
-
-class ReadyTry(NamedTuple):
-    """A further try that is ready to submit."""
-
-    prepared: PreparedRequest
-    primed: PrimedParser | None
-    submit: Submit
-
-
-# Prepares a further try, given how many tokens of the earlier ones went out. It gives None if no more are allowed.
-PrepareTry = Callable[[NextTry, int], Awaitable[ReadyTry | None]]
+# Returns a try for each of so many sequences, and blocks. The `NextTry` is None for their first tries.
+PrepareTries = Callable[[GenerationRequest, int, NextTry | None], list[Attempt]]
 
 
 class RunningGeneration:
@@ -65,27 +56,27 @@ class RunningGeneration:
     def __init__(
         self,
         request: GenerationRequest,
-        prepared: PreparedRequest,
-        primed: PrimedParser | None,
         model: Model,
-        stops: StopStrings | None,
+        first_try: Attempt,
+        prepare_tries: PrepareTries,
         on_close: Callable[[FinishedRequest], None],
-        prepare_try: PrepareTry,
+        *,
         keeps_output: bool,
     ) -> None:
         """With `keeps_output`, the raw output is kept for every reply, and not only for one with tools."""
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
-        needs = prepared.needs
+        needs, stops = first_try.prepared.needs, first_try.prepared.stops
         context = current_request.get()
         self.model = model.name
         self.seconds_loading = context.seconds_loading if context else 0.0
-        self.prompt = prepared.prompt
+        self.prompt = first_try.prepared.prompt
         self.error: str | None = None  # why it failed
         self.hides_reasoning = bool(conversation and conversation.hide_reasoning)
         self._request = request
         self._model = model
         self._on_close = on_close
-        self._prepare_try = prepare_try
+        self._prepare_tries = prepare_tries
+        self._context = copy_context()  # so that the request's API key applies, whichever task reads the generation
         self._stops = StopScanner(stops) if stops else None
         self._trimmer = request.trimmer() if request.trimmer else None
         # Events go straight out, unless they must be checked, cut or recorded.
@@ -99,16 +90,12 @@ class RunningGeneration:
         self._finish: Finish | None = None
         self._closed = False
         self.attempts: list[Attempt] = []
-        self._open_attempt(prepared, primed)
+        self._open(first_try)
+        self._ownership = TaskOwnership(self.close)
 
     @cached_property
     def model_info(self) -> ModelInfo:
         return describe_loaded(self._model)
-
-    @property
-    def output(self) -> Output:
-        """The queue of the present try."""
-        return self.attempts[-1].output
 
     @property
     def usage(self) -> Usage:
@@ -149,7 +136,7 @@ class RunningGeneration:
             failure = self._as_api_error(error)
             self.error = failure.message
             note_error(failure)  # a protocol may send it as an event, which the HTTP layer does not see
-            self.close(failed=True)
+            self.close(outcome="error")
             if shown := self._shown(events):  # what came before the error still goes out
                 yield shown
             if failure is error:
@@ -161,44 +148,38 @@ class RunningGeneration:
     async def collect(self) -> Reply:
         return Reply.of([event async for events in self for event in events])
 
-    def close(self, *, failed: bool = False) -> None:
+    def close(self, *, outcome: Literal["stop", "length", "tool_calls", "cancelled", "error"] = "cancelled") -> None:
         """Stop the engine's job, and report the statistics. A second call does nothing."""
         if self._closed:
             return
         self._closed = True
-        self._model.open_jobs.close(self.output)
-        first_attempt, policy = self.attempts[0], self._policy
-        format_ = first_attempt.prepared.needs.format
-        first_token_at = first_attempt.first_token
-        outcome: Literal["stop", "length", "tool_calls", "cancelled", "error"]
-        if failed:
-            outcome = "error"
-        elif self._finish:
-            outcome = self._finish.reason
-        else:
-            outcome = "cancelled"
+        first_try, last_try = self.attempts[0], self.attempts[-1]
+        self._model.open_jobs.close(last_try.output)
+        last_try.submission.close()
+        self._ownership.release()
+        format_ = first_try.prepared.needs.format
+        seconds = time.monotonic() - self._started
+        to_first_token = None if first_try.first_token is None else first_try.first_token - self._started
+        to_start = first_try.submission.start.at - self._started  # infinite if the engine never said that it had begun
         self._on_close(
             FinishedRequest(
                 model=self.model,
                 tool_format=format_.name if format_ else None,
                 outcome=outcome,
                 usage=self.usage,
-                seconds=time.monotonic() - self._started,
-                seconds_to_first_token=None if first_token_at is None else first_token_at - self._started,
+                seconds=seconds,
+                seconds_waiting=min(to_start, to_first_token or seconds),
+                seconds_to_first_token=to_first_token,
                 calls=self._calls.complete,
                 malformed_calls=self._calls.broken,
                 tries=len(self.attempts),
-                masked_calls=len({value.call_id for value in policy.masked}) if policy else 0,
+                masked_calls=len({value.call_id for value in self._policy.masked}) if self._policy else 0,
             )
         )
 
-    def _open_attempt(self, prepared: PreparedRequest, primed: PrimedParser | None) -> Attempt:
-        if self.attempts:
-            self._model.open_jobs.close(self.output)
-        output = self._model.open_jobs.open()
-        attempt = Attempt(self._request, prepared, primed, output, keeps_output=self._watches_events)
+    def _open(self, attempt: Attempt) -> None:
+        attempt.open(self._model.open_jobs.open(), keeps_output=self._watches_events)
         self.attempts.append(attempt)
-        return attempt
 
     def _shown(self, events: list[Event]) -> list[Event]:
         return [event for event in events if type(event) is not Reasoning] if self.hides_reasoning else events
@@ -240,38 +221,47 @@ class RunningGeneration:
         events += await self._check_and_record(attempt.end(done, was_stopped=self._wants_no_more()))
         assert attempt.done
         is_cut_off = attempt.done.reason == "length"
-        plans = policy.plan() if policy and not is_cut_off else []
-        if policy and plans:
-            if await self._try_again(events, policy, plans):
-                return
-            is_cut_off = True  # another try was needed, but `max_tokens` is used up
         if policy:
+            if not is_cut_off and (plans := policy.plan()):
+                if await self._try_again(events, policy, *plans):
+                    return
+                is_cut_off = True
             events += self._apply_stops_and_record(await policy.last_events())
         self._finish_reply(events, is_cut_off=is_cut_off)
 
-    async def _try_again(self, events: list[Event], policy: RetryPolicy, plans: list[NextTry]) -> bool:
-        """Submit the first of the two tries whose prompt fits. Return False if the reply has used up its tokens."""
-        self.output.cancel()
-        next_try, shorter = plans
-        tokens_used = self._tokens_sent
-        self._tokens_sent_earlier = tokens_used
+    async def _try_again(self, events: list[Event], policy: RetryPolicy, next_try: NextTry, shorter: NextTry) -> bool:
+        """Submit the first of the two tries whose prompt fits. Return False if the reply has used up `max_tokens`."""
+        last_try = self.attempts[-1]
+        last_try.output.cancel()
+        last_try.submission.close()
+        self._tokens_sent_earlier = self._tokens_sent
+        tokens_left = self._model.spec.preset.apply("max_tokens", self._request.max_tokens)
+        if tokens_left:
+            tokens_left -= self._tokens_sent
+            if tokens_left <= 0:
+                return False
         try:
-            ready = await self._prepare_try(next_try, tokens_used)
+            attempt = await self._prepare(next_try, tokens_left)
         except ContextOverflowError:
             next_try = shorter
-            ready = await self._prepare_try(next_try, tokens_used)
+            attempt = await self._prepare(next_try, tokens_left)
         if self._closed:
             raise ApiError("the generation was closed before it was read to its end", status=500, code="closed")
-        if ready is None:
-            return False
-        problems = tuple(problem for rejection in policy.holder.rejections for problem in rejection.problems)
         if self._request.trace:
-            events.append(NewTry(problems, next_try.masks_calls, ready.prepared.prompt))
-        policy.begin(next_try, ready.prepared.needs)
-        attempt = self._open_attempt(ready.prepared, ready.primed)
+            problems = tuple(problem for rejection in policy.holder.rejections for problem in rejection.problems)
+            events.append(NewTry(problems, next_try.masks_calls, attempt.prepared.prompt))
+        policy.begin(next_try, attempt.prepared.needs)
+        self._model.open_jobs.close(last_try.output)
+        self._open(attempt)
         events += await self._check_and_record(attempt.first_events)
-        await ready.submit(attempt.output)
+        await attempt.submission.begin(attempt.output)
         return True
+
+    async def _prepare(self, next_try: NextTry, max_tokens: int | None) -> Attempt:
+        request = structs.replace(self._request, prompt=next_try.conversation, max_tokens=max_tokens)
+        preparing = run_in_worker(partial(self._prepare_tries, request, 1, next_try), compiles_grammars=True)
+        (attempt,) = await asyncio.create_task(preparing, context=self._context.copy())
+        return attempt
 
     def _finish_reply(self, events: list[Event], *, is_cut_off: bool) -> None:
         """Add the text that was held back and the `Finish` to `events`, and close the generation."""
@@ -290,13 +280,7 @@ class RunningGeneration:
                 last_events.append(Content(held_by_trimmer))
         events += last_events
         calls.events += last_events
-        reason: Literal["stop", "length", "tool_calls"]
-        if is_cut_off:
-            reason = "length"
-        elif calls.complete or calls.broken:
-            reason = "tool_calls"
-        else:
-            reason = "stop"
+        reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if calls.complete or calls.broken else "stop"
         if attempt.parser and attempt.prepared.chat and not attempt.has_its_call:
             # The next prompt hits the engine's cache if it repeats the raw text of the calls. It may do that only if
             # the client got all of that text and nothing else.
@@ -304,9 +288,9 @@ class RunningGeneration:
             text = attempt.prepared.enforcer.opening + "".join(attempt.texts) if client_got_all else ""
             calls.remember(attempt.prepared.chat, text)
         retries = self._policy.report() if self._policy else None
-        self._finish = Finish(reason, self.usage, stop_string, retries)
+        self._finish = Finish("length" if is_cut_off else reason, self.usage, stop_string, retries)
         events.append(self._finish)
-        self.close()
+        self.close(outcome=self._finish.reason)
 
 
 def _trimmed(events: list[Event], trimmer: Trimmer) -> Iterator[Event]:

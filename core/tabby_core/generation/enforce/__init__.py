@@ -10,15 +10,15 @@
 
 `Healing` takes the place of `Unenforced` if the model is to write the prompt's last tokens again (token healing).
 
-A constraint is a JSON Schema, a regular expression or a grammar for the answer. Calls are held only to their syntax.
-`generation.retries` checks strict and forced ones against their schemas, and only its last try has those in a grammar.
+Calls are held only to their syntax. `generation.retries` checks strict and forced ones against their schemas, and only
+its last try has those in a grammar.
 """
 
-from tabby_core.api import ApiError, Engine
-from tabby_core.generation.enforce.base import Enforcer, Submit, Unenforced
+from tabby_core.api import ApiError
+from tabby_core.generation.enforce.base import Enforcer, Unenforced
 from tabby_core.generation.enforce.checked_answer import CheckedAnswer
 from tabby_core.generation.enforce.engine_grammar import EngineGrammar
-from tabby_core.generation.enforce.grammars import blaming, check_tools, field_of
+from tabby_core.generation.enforce.grammars import check_tools, field_of
 from tabby_core.generation.enforce.masks import TokenMasks
 from tabby_core.generation.enforce.openings import plan_opening
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
@@ -27,7 +27,7 @@ from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
 from tabby_core.models.token_tables import TokenTables
 
-__all__ = ["Enforcer", "Submit", "choose_enforcer", "special_tokens_arrive_as_text"]
+__all__ = ["Enforcer", "choose_enforcer"]
 
 
 def choose_enforcer(
@@ -41,15 +41,13 @@ def choose_enforcer(
     if not needs.restricts_reply:
         return Unenforced(engine)
     if needs.format:
-        with blaming("tools"):
-            check_tools(needs.format, needs.promised_tools)  # those whose calls are strict or forced
+        check_tools(needs.format, needs.promised_tools)
     if engine.takes_controller:  # it asks the server at each step which tokens may come next
         assert token_tables
         masks = TokenMasks(needs, model, token_tables)
         return masks if masks.is_needed else Unenforced(engine)
     wants_grammar = needs.promised_tools or needs.constraint or (needs.tools and model.settings.constrain_tool_calls)
-    constrains_answer = needs.constraint and not needs.call_required
-    is_clients_grammar = constrains_answer and needs.constraint and needs.constraint.kind == "grammar"
+    is_clients_grammar = needs.answer_constraint and needs.answer_constraint.kind == "grammar"
     # The engine gets one grammar for the whole reply, if it takes grammars. A client's own grammar cannot be part of
     # that, and `writes_opening` means that the engine has ignored it in an earlier try.
     has_grammar = engine.grammar_syntax and wants_grammar and not (is_clients_grammar or needs.writes_opening)
@@ -59,13 +57,8 @@ def choose_enforcer(
         # A raw prompt does not tell the model of the constraint, so a free answer would hardly ever pass a check.
         field = field_of(needs.constraint)
         raise ApiError(f"the engine of '{model.name}' cannot enforce {field}", param=field)
-    if constrains_answer:
+    if needs.answer_constraint:
         return CheckedAnswer(needs, opening, engine, token_tables)
     if opening.text or opening.grammar or needs.budget is not None or needs.call_required:
         return EngineGrammar(needs, opening, engine, token_tables)
     return Unenforced(engine)
-
-
-def special_tokens_arrive_as_text(engine: Engine) -> bool:
-    """Return whether the parser must look for stop tokens and other special tokens in the engine's output."""
-    return not engine.takes_controller

@@ -4,9 +4,8 @@ A call has begun at its second marker, at the first character after the tool's n
 header begins to name a tool. In a format without markers, the name must be a declared tool's. One marker alone may be a
 mention in a sentence, so it stays text.
 
-A marker is fixed text of the format, such as `<tool_call>`. The parser's `tentative_call` is text that may turn out to
-open a call, and its `unread` is the text after that, which it has yet to consume. An opening is a call's text from its
-start up to the present. The grammar starts at the call's first marker, so it must read the opening first.
+An opening is a call's text from its start up to the present. The grammar starts at the call's first marker, so it must
+read the opening first.
 """
 
 from tabby_core.api import CallStart, Elements, Envelope, Event, Name, Parameters, Tool

@@ -3,9 +3,6 @@
 An answer that the engine writes freely is held back until it has ended. If it does not fit, it is generated once more,
 and after that the request fails with status 502. An answer that the engine was told to constrain streams for as long as
 it fits.
-
-The base class `JobChain` holds each chunk of output back, and calls `read` with its text, and `finish` at the job's
-end. These pass the held chunks on with `release`, and may return a `NextJob` with which the reply goes on.
 """
 
 from tabby_core.api import CallStart, Content, Done, Engine, EngineError, Event, Job
@@ -52,7 +49,6 @@ class CheckedChain(JobChain):
         # The job may be under a grammar, the engine's own constraint or the server's masks.
         is_told = bool(opening.grammar or opening.constraint or job.controller)
         self._answer: _AnswerCheck | None = _AnswerCheck(needs, streams=is_told)  # None once a call has begun
-        self._enforceable = opening.enforceable  # the kinds of constraint that the engine can apply to a second job
         self._check(self.first_events)  # of the reply's start, which is in the prompt
 
     async def read(self, text: str) -> NextJob | None:
@@ -71,10 +67,9 @@ class CheckedChain(JobChain):
         """Generate the answer again unless it fits and is whole. One that the token limit cut off need only fit."""
         is_cut_off = done.reason == "length"
         self._check(self.parser.finish(cut_off=is_cut_off))
-        if answer := self._answer:
-            is_acceptable = answer.fits and (is_cut_off or answer.matcher.is_complete)
-            if not is_acceptable:
-                return await self._answer_again(answer)
+        answer = self._answer
+        if answer and not (answer.fits and (is_cut_off or answer.matcher.is_complete)):
+            return await self._answer_again(answer)
         return await super().finish(done)
 
     def _check(self, events: list[Event]) -> None:
@@ -86,7 +81,7 @@ class CheckedChain(JobChain):
 
     async def _answer_again(self, answer: _AnswerCheck) -> NextJob:
         """Drop the held answer, and return a job that writes it under the engine's constraint. Failing that, raise."""
-        if answer.constraint.kind not in self._enforceable or not answer.can_retry:
+        if not (answer.can_retry and answer.constraint.kind in self.engine.constraints):
             field = field_of(answer.constraint)
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
         # Held text before the closer, such as </think>, is reasoning and is kept. `partition` refuses "", hence "\0".

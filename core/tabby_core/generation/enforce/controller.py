@@ -8,8 +8,8 @@ constrained answer must follow. In either mode, a queue of tokens that the serve
 An engine may take tokens back. The parser is made of generators and cannot be copied, so the controller records restart
 points where a new parser could take its place, and replays only the tokens since the last one.
 
-The closer is the text that ends reasoning, such as `</think>`. In some formats, such as Harmony, a reply is a series of
-`_messages`, each made of `start`, a header, `body`, the text and `end`. The closer is then `end`.
+In some formats, such as Harmony, a reply is a series of `_messages`, each made of `start`, a header, `body`, the text
+and `end`. The closer of reasoning is then `end`.
 """
 
 from collections import deque
@@ -69,7 +69,7 @@ class MaskController:
         self._grammars = grammars
         self._compiler = compiler
         self._masks = compiler.masks
-        self._messages = needs.format.messages if needs.format else None
+        self._messages = needs.messages
         self._accepted: list[int] = []
         self._queue: deque[int] = deque()
         self._restart_points: list[_RestartPoint] = []
@@ -108,10 +108,7 @@ class MaskController:
         if len(self._state.matchers) != 1:
             return []
         (matcher,) = self._state.matchers
-        if matcher.is_finished:
-            stop_id = self._compiler.stop_ids[0]
-            return [stop_id]
-        return matcher.forced()
+        return [self._compiler.stop_ids[0]] if matcher.is_finished else matcher.forced()
 
     @_reporting_failures()
     def accept(self, token_id: int) -> None:
@@ -196,8 +193,7 @@ class MaskController:
             return
         if not state.owes_reply:
             return
-        tail_length = len(closer) + 1
-        state.tail = (state.tail + text)[-tail_length:]
+        state.tail = (state.tail + text)[-(len(closer) + 1) :]
         if closer and state.tail.endswith(closer):
             self._begin_reply()
             if self._messages and not self._queue:  # the grammars begin at the next message's header
@@ -223,10 +219,8 @@ class MaskController:
     def _begin_reply(self, written: str = "") -> None:
         """Put the rest of the output under the reply's grammars. `written` counts as its start, if it fits one."""
         state, replies = self._state, self._grammars.replies
-        begun: tuple[Matcher, ...] = ()
-        if written.strip():
-            matchers = (self._compiler.after(reply, written) for reply in replies)
-            begun = tuple(matcher for matcher in matchers if matcher)
+        matchers = [self._compiler.after(reply, written) for reply in replies] if written.strip() else []
+        begun = tuple(filter(None, matchers))
         state.matchers = begun or tuple(reply.matcher() for reply in replies)
         state.in_begun_call = state.owes_reply = False
         if self._messages and written and not begun:
@@ -265,10 +259,10 @@ class MaskController:
         return matcher.is_complete and not matcher.allows(self._compiler.letter_id)
 
     def _end_call(self) -> None:
-        needs, state = self._needs, self._state
+        state = self._state
         state.matchers = ()
         state.in_begun_call = state.owes_reply = False
-        self._use_parser(needs.parser_within(reasoning=state.in_reasoning))
+        self._use_parser(self._needs.parser_within(reasoning=state.in_reasoning))
 
     def _keep_budget(self) -> None:
         """Queue the end of the reasoning, if it is over its budget and no character or marker is half written."""
@@ -301,8 +295,7 @@ class MaskController:
             return
         if not state.matchers:
             state.in_reasoning = self._parser.in_reasoning
-        matcher_lengths = tuple(len(matcher.tokens) for matcher in state.matchers)
-        points.append(_RestartPoint(position, copy(state), matcher_lengths))
+        points.append(_RestartPoint(position, copy(state), tuple(len(matcher.tokens) for matcher in state.matchers)))
 
     def _restore(self, point: _RestartPoint) -> None:
         self._state = copy(point.state)

@@ -40,10 +40,9 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
     whether calls that are neither strict nor forced get a grammar at all.
     """
     format_, tools, constraint, parallel = needs.format, needs.tools, needs.constraint, needs.parallel
-    messages = format_.messages if format_ else None
 
     def compile_(field: str, key: Hashable, source: Callable[[], str]) -> Grammar:
-        with blaming(field):
+        with _blaming(field):
             return compiler.compile(key, source)
 
     replies: list[Grammar] = []
@@ -52,7 +51,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
     if format_ and tools:
         if needs.masks_calls:  # the last try, in which calls are held to their schemas
             masked = partial(calls.masked_calls, format_, tools, parallel=parallel)
-            replies.append(compile_("tools", ("masked", digest(tools), parallel), masked))
+            replies.append(compile_("tools", ("masked", _digest(tools), parallel), masked))
         elif needs.call_required or constraint:  # a call may take the place of a constrained answer
             forced = partial(free_calls.forced_calls, format_, needs.only_name, parallel=parallel)
             replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
@@ -63,26 +62,28 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
             begun = partial(free_calls.begun_call, format_, parallel=parallel)
             begun_call = compile_("tools", ("begun", parallel), begun)
     if constraint and not needs.call_required:
-        replies.append(compile_(field_of(constraint), digest(constraint), lambda: answers.answer(constraint, format_)))
+        answer = partial(answers.answer, constraint, format_)
+        replies.append(compile_(field_of(constraint), _digest(constraint), answer))
     if replies and needs.may_reason:
-        opener = compile_("reasoning", "opener", lambda: answers.reasoning_opener(needs.opener, messages))
+        opener = compile_("reasoning", "opener", lambda: answers.reasoning_opener(needs.opener, needs.messages))
     return Grammars(tuple(replies), opener, begun_call)
 
 
 def answer_checker(constraint: Constraint) -> Grammar:
     """Return a grammar over bytes for checking an answer that was generated without masks."""
-    with blaming(field_of(constraint)):
-        return _checkers.get(digest(constraint), lambda: answers.answer(constraint, ordered=False))
+    with _blaming(field_of(constraint)):
+        return _checkers.get(_digest(constraint), lambda: answers.answer(constraint, ordered=False))
 
 
 def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
-    """Raise `GrammarError` if one of these tools has a schema that cannot be used."""
-    for tool in tools:
-        is_loosened(format_, tool)  # only its error matters here
+    """Raise `ApiError` if one of these tools has a schema that cannot be used."""
+    with _blaming("tools"):
+        for tool in tools:
+            is_loosened(format_, tool)  # only its error matters here
 
 
 # The key has the request's scope, or a quick reply would tell one caller that another has sent the same tool.
-@cached(LRUCache(4096), key=lambda format_, tool: (current_scope(), format_, digest(tool)), lock=threading.Lock())
+@cached(LRUCache(4096), key=lambda format_, tool: (current_scope(), format_, _digest(tool)), lock=threading.Lock())
 def is_loosened(format_: ToolFormat, tool: Tool) -> bool:
     """Return whether the tool's schema has a mistake, for which the grammar allows more than the schema does."""
     return calls.has_slips(format_, tool)
@@ -93,11 +94,11 @@ def passes_loosened_schema(format_: ToolFormat, tool: Tool, arguments: JsonObjec
     if not is_loosened(format_, tool):
         return False
     source = partial(calls.masked_calls, format_, [tool], parallel=False)
-    grammar = _checkers.get((format_, digest(tool)), source)
+    grammar = _checkers.get((format_, _digest(tool)), source)
     return grammar.accepts(write_calls(format_, [WrittenCall(tool.name, arguments)]))
 
 
-def digest(value: object) -> bytes:
+def _digest(value: object) -> bytes:
     """Return a short cache key for schemas, which may be megabytes long."""
     return hashlib.blake2b(msgspec.json.encode(value)).digest()
 
@@ -108,7 +109,7 @@ def field_of(constraint: Constraint) -> str:
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def _blaming(field: str) -> Iterator[None]:
     """Turn a `GrammarError` into a 400 that names this field."""
     try:
         yield

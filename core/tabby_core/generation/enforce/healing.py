@@ -1,7 +1,4 @@
-"""Token healing: takes the last tokens off a prompt, and holds the model to writing their text, the stem, again.
-
-A prompt that ends in `retu` can then go on with the one token `return`, as the model saw it in training.
-"""
+"""Token healing: takes the last tokens off a prompt, and holds the model to writing their text, the stem, again."""
 
 from functools import partial
 
@@ -46,7 +43,7 @@ class _StemController:
         if not (left := self._left[-1]):
             return None
         bits = bytearray(-(-len(self._tokens.pieces) // 8))  # one bit for each token id, rounded up to whole bytes
-        for id_ in self._tokens.agreeing_with(left):  # tokens that start with `left`, or with which it starts
+        for id_ in self._tokens.agreeing_with(left):
             bits[id_ >> 3] |= 1 << (id_ & 7)
         return bytes(bits)
 

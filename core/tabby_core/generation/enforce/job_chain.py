@@ -4,8 +4,8 @@ Such an engine cannot change its constraint in the middle of a job. So where the
 stops the job and submits another, whose prompt ends with the reply so far. That happens once a tool is chosen, when the
 reasoning passes its budget, and when a subclass finds that the answer is wrong.
 
-The chain reads each job from `_inner`, and writes to `output`, where the request sees a single job. The closer is the
-text that ends reasoning, such as `</think>`.
+The chain reads each job from `_inner`, and writes to `output`, where the request sees a single job. It holds each chunk
+back, and calls `read` with its text, and `finish` at a job's end. These `release` the held chunks, or give a `NextJob`.
 """
 
 import asyncio
@@ -37,19 +37,18 @@ class JobChain:
 
     def __init__(
         self, needs: ReplyRequirements, opening: Opening, engine: Engine, token_tables: TokenTables | None, job: Job
-    ):
-        """`opening` says how the first job begins: the text added to its prompt, and its constraint or grammar."""
+    ) -> None:
         self.needs = needs
         self.engine = engine
-        self.in_prompt = needs.reply_prefix + opening.text  # the part of the reply that the first prompt holds
+        self._in_prompt = needs.reply_prefix + opening.text  # the part of the reply that the first prompt holds
         self.parser = needs.new_parser()
-        self.first_events = self.parser.feed(self.in_prompt)
+        self.first_events = self.parser.feed(self._in_prompt)
         self.budget = needs.budget
         self.held: list[Chunk] = []  # output that is not yet passed on
-        self.sent: list[str] = []
+        self._sent: list[str] = []
         self._job = structs.replace(job, constraint=opening.constraint, grammar=opening.grammar)
         self._whole_reply_grammar = opening.whole_reply
-        self.choices = opening.choices  # each text that chooses a tool, and the constraint for the job after it
+        self._choices = opening.choices
         self._token_tables = token_tables
         self._decoder = Decoder(token_tables.visible_pieces if token_tables else ())
         self._reasoning_tokens = 0
@@ -76,8 +75,8 @@ class JobChain:
     async def finish(self, done: Done) -> NextJob | None:
         """Decide whether the reply goes on after the present job has ended."""
         self.release()
-        choices, self.choices = self.choices, {}
-        output = "".join(self.sent)
+        choices, self._choices = self._choices, {}
+        output = "".join(self._sent)
         if done.reason == "stop" and output in choices:  # the job only chose the tool
             return NextJob(constraint=choices[output])
         return None
@@ -94,7 +93,7 @@ class JobChain:
     def release(self) -> None:
         """Pass on the held chunks."""
         for chunk in self.held:
-            self.sent.append(chunk.text or "")
+            self._sent.append(chunk.text or "")
             self._sent_tokens += len(chunk.token_ids) or bool(chunk.text)  # text without ids counts as one token
             self.output.put(chunk)
         self.held = []
@@ -104,7 +103,7 @@ class JobChain:
         self.held = [Chunk(text=text)] if text else []
         self.release()
         self.parser = self.needs.new_parser()
-        await run_in_worker(lambda: self.parser.feed(self.in_prompt + "".join(self.sent)))
+        await run_in_worker(lambda: self.parser.feed(self._in_prompt + "".join(self._sent)))
 
     async def _run(self) -> None:
         """Pass output on, as fast as the client takes it, until the reply has ended or failed."""
@@ -132,10 +131,7 @@ class JobChain:
             self.held.append(Chunk(item.token_ids, text, item.logprobs))
             if self.parser.in_reasoning:
                 self._reasoning_tokens += len(item.token_ids) or 1
-            next_job = await self.read(text)
-            if next_job is None:
-                next_job = self._keep_budget()
-            if next_job:
+            if next_job := await self.read(text) or self._keep_budget():
                 return await self._go_on(next_job)
             if self.held:
                 self.output.put(Chunk())  # an empty chunk shows that the engine is alive
@@ -159,14 +155,9 @@ class JobChain:
         earlier = self._earlier_tokens
         if not earlier:
             return last
-        prompt_tokens = last.prompt_tokens
-        if self.output.prompt_tokens:  # the first job has counted its prompt
-            prompt_tokens = self.output.prompt_tokens
-        elif prompt_tokens:
-            prompt_tokens = max(prompt_tokens - earlier, 0)
-        completion_tokens = last.completion_tokens
-        if completion_tokens:
-            completion_tokens += earlier
+        without_earlier = last.prompt_tokens and max(last.prompt_tokens - earlier, 0)
+        prompt_tokens = self.output.prompt_tokens or without_earlier  # the first job may have counted its prompt
+        completion_tokens = last.completion_tokens and last.completion_tokens + earlier
         return Done(last.reason, self.output.cached_tokens, prompt_tokens, completion_tokens, last.stop_token)
 
     async def _go_on(self, next_job: NextJob) -> Done | None:
@@ -176,16 +167,16 @@ class JobChain:
         await self.read(next_job.text)
         self.release()
         job, token_tables = self._job, self._token_tables
-        so_far = "".join(self.sent)
+        so_far = "".join(self._sent)
         ids = await run_in_worker(lambda: token_tables.encode(so_far)) if token_tables else []
         self._earlier_tokens = len(ids) or self._sent_tokens
         tokens_left = None if job.max_tokens is None else job.max_tokens - self._earlier_tokens
         if tokens_left is not None and tokens_left < 1:
             return Done("length")
         prompt = job.prompt + so_far if isinstance(job.prompt, str) else job.prompt + ids
-        grammar: str | None = None
+        grammar = None
         if self._whole_reply_grammar:
-            work = partial(self._whole_reply_grammar.after, self.in_prompt + so_far)
+            work = partial(self._whole_reply_grammar.after, self._in_prompt + so_far)
             grammar = await run_in_worker(work, compiles_grammars=True)
         self._inner = Output()
         job = structs.replace(

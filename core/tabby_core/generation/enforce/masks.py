@@ -26,9 +26,7 @@ class TokenMasks(Enforcer):
         self._engine = model.engine
         self._token_tables = token_tables
         self._compiler = token_tables.compiler
-        self._grammars = compile_grammars(
-            needs, token_tables.compiler, constrain_calls=model.settings.constrain_tool_calls
-        )
+        self._grammars = compile_grammars(needs, self._compiler, constrain_calls=model.settings.constrain_tool_calls)
 
     @property
     def is_needed(self) -> bool:
@@ -38,7 +36,7 @@ class TokenMasks(Enforcer):
     def bind(self, job: Job) -> Submit:
         needs = self._needs
         job = structs.replace(job, controller=MaskController(needs, self._grammars, self._compiler))
-        if needs.constraint and needs.tools and not needs.call_required:
+        if needs.answer_constraint and needs.tools:
             # The reply may be a call or the answer. A call's grammar lets any text follow a mistake in its syntax, and
             # the parser may read that text as content. So the answer is checked against its constraint too.
             needs = replace(needs, budget=None)  # the controller already enforces the reasoning budget

@@ -4,14 +4,12 @@ The server cannot restrict such an engine's tokens. If the engine takes a gramma
 Otherwise the server writes the start of the reply into the prompt, and uses what constraints the engine has from there.
 A forced call, for example, becomes a prompt that ends with the call's opening. In a masked try, which is the last
 resort after invalid calls, the tool's schema is then the constraint.
-
-`needs.reply_prefix` is the start of the reply, if the client has supplied one.
 """
 
 import json
 from dataclasses import dataclass, field, replace
 
-from tabby_core.api import Constraint, Content, Engine, Tool
+from tabby_core.api import Constraint, Content, Engine, Tool, ToolFormat
 from tabby_core.generation.enforce.grammars import answer_checker, is_loosened
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
@@ -30,17 +28,15 @@ class Opening:
     choices: dict[str, Constraint | None] = field(default_factory=dict)
     grammar: str | None = None  # of all that follows the text
     whole_reply: WholeReplyGrammar | None = None  # gives the grammars of later jobs
-    enforceable: frozenset[str] = frozenset()  # the kinds of constraint that later jobs may have
 
 
 def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
     """Return how the reply begins. Raise `ApiError` for an answer's schema that no backend could use.
 
-    `whole_reply` is None if the engine gets no grammar. Its `after` gives the grammar of what may follow a text, or
-    None if the reply cannot begin with that text.
+    `whole_reply` is None if the engine gets no grammar.
     """
-    if needs.constraint and not needs.call_required:
-        answer_checker(needs.constraint)  # only its error matters here
+    if needs.answer_constraint:
+        answer_checker(needs.answer_constraint)  # only its error matters here
     parser = needs.new_parser()
     parser.feed(needs.reply_prefix)
     skipped_reasoning = _skip_reasoning(needs, parser) if needs.budget == 0 else ""
@@ -55,14 +51,13 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
     opening = Opening()
     if lacks_call:
         # Only a masked try holds a call to its schema, so any other uses none of the engine's constraints.
-        enforceable = engine.constraints if needs.masks_calls else frozenset()
-        opening = _forced_call(needs, parser, enforceable)
+        opening = _forced_call(needs, parser, enforceable=engine.constraints if needs.masks_calls else frozenset())
     elif needs.constraint and needs.constraint.kind in engine.constraints:
         # The engine's constraint applies from the first token, so it fits only if the answer starts right there.
         reasoning_comes_first = not skipped_reasoning and (needs.may_reason or parser.in_reasoning)
         if not (needs.tools or reasoning_comes_first or has_begun_answer(needs)):
             opening = Opening(answer_opening(needs, parser), needs.constraint)
-    return replace(opening, text=skipped_reasoning + opening.text, enforceable=engine.constraints)
+    return replace(opening, text=skipped_reasoning + opening.text)
 
 
 def _skip_reasoning(needs: ReplyRequirements, parser: Parser) -> str:
@@ -88,19 +83,18 @@ def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
     if parser.in_reasoning:
         return needs.end_of_reasoning(answer_next=True)
     opener = answer_opener(needs.format)
-    if needs.format and needs.format.messages:
+    if needs.messages:
         awaits_header = parser.header == ""  # it is None inside a message, and has text inside a header
         return opener if awaits_header else ""
     return "" if opener in needs.reply_prefix else opener
 
 
-def _arguments_constraint(needs: ReplyRequirements, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
+def _arguments_constraint(format_: ToolFormat, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
-    assert needs.format
-    if not (write_opening(needs.format, tool, past_calls=0).json_follows and "json_schema" in enforceable):
+    if not (write_opening(format_, tool, past_calls=0).json_follows and "json_schema" in enforceable):
         return None
     # An engine would refuse a schema that has a mistake.
-    parameters = None if is_loosened(needs.format, tool) else tool.parameters
+    parameters = None if is_loosened(format_, tool) else tool.parameters
     return Constraint("json_schema", {"type": "object"} | (parameters or {}), tool.strict)
 
 
@@ -128,13 +122,13 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     assert format_
     before_call = _text_before_call(needs, parser)
     constraints_by_opening = {
-        write_opening(format_, tool, needs.past_calls).text: _arguments_constraint(needs, tool, enforceable)
+        write_opening(format_, tool, len(needs.used_ids)).text: _arguments_constraint(format_, tool, enforceable)
         for tool in needs.tools
     }
     if len(constraints_by_opening) == 1:  # there is no tool to choose
         opening, constraint = constraints_by_opening.popitem()
         return Opening(before_call + opening, constraint)
-    up_to_name = write_opening(format_, tool=None, past_calls=needs.past_calls).text
+    up_to_name = write_opening(format_, tool=None, past_calls=len(needs.used_ids)).text
     if "grammar" not in enforceable:
         return Opening(before_call + up_to_name)
     choices = {opening.removeprefix(up_to_name): constraint for opening, constraint in constraints_by_opening.items()}

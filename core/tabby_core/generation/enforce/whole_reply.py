@@ -56,7 +56,7 @@ class WholeReplyGrammar:
         start = needs.start
         if not may_reason:
             start = "closed"
-        elif format_ and format_.messages:  # each message's header says anew whether reasoning follows
+        elif needs.messages:  # each message's header says anew whether reasoning follows
             start = "undecided"
         grammar = ReplyGrammar(
             format=format_,
@@ -74,9 +74,8 @@ class WholeReplyGrammar:
         )
         # An equal grammar from the cache is used in place of the new one, because it keeps what it has built.
         fields = msgspec.json.encode(vars(grammar) | {"format": None})
-        key = (current_scope(), format_, fields)
         with _lock:
-            self._grammar, _ = _grammars.setdefault(key, (grammar, len(fields)))
+            self._grammar, _ = _grammars.setdefault((current_scope(), format_, fields), (grammar, len(fields)))
 
     def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
         """Return the grammar of what may follow this start of the reply.

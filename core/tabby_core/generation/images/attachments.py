@@ -9,6 +9,7 @@ model reads, which keeps its place in the text while the template is rendered.
 """
 
 import asyncio
+from itertools import pairwise
 
 from msgspec import structs
 
@@ -47,8 +48,7 @@ async def take_attachments(
             texts = [await reader.mark(attachment, may_fail=index == just_sent) for attachment in message.attachments]
         else:
             texts = [_NOTE for _ in message.attachments]
-        # A note is text, so it keeps the line breaks.
-        messages[index] = _filled(message, texts, tight=_NOTE not in texts)
+        messages[index] = _filled(message, texts)
     if context := current_request.get():
         context.omitted_images = sum(len(one.attachments) for one in conversation.messages) - len(reader.images)
     return structs.replace(request, prompt=structs.replace(conversation, messages=messages)), reader.images
@@ -114,22 +114,15 @@ def _no_vision(attachment: Attachment, model: Model) -> ApiError:
     return ApiError(f"{field}: {reason}", param=field, code="unsupported_content")
 
 
-def _filled(message: Message, texts: list[str], *, tight: bool) -> Message:
-    """Put these texts in the places of the attachments.
-
-    With `tight`, the line breaks that joined the client's parts are dropped, as templates print none around an image.
-    """
+def _filled(message: Message, texts: list[str]) -> Message:
+    """Put these marks and notes in the places of the attachments."""
     if not texts:
         return message
-    content = ""
-    position = 0
-    for attachment, text in zip(message.attachments, texts, strict=True):
-        before = message.content[position : attachment.offset]
-        if tight:
-            before = before.strip("\n")
-        content += before + text
-        position = attachment.offset
-    after = message.content[position:]
-    if tight:
-        after = after.lstrip("\n")
-    return structs.replace(message, content=content + after, attachments=())
+    offsets = [0, *(attachment.offset for attachment in message.attachments), len(message.content)]
+    *parts, last_part = (message.content[start:end] for start, end in pairwise(offsets))
+    # Line breaks join the client's parts. Templates print none around an image, but a note is text, and keeps them.
+    if _NOTE not in texts:
+        parts = [part.strip("\n") for part in parts]
+        last_part = last_part.lstrip("\n")
+    content = "".join(part + text for part, text in zip(parts, texts, strict=True)) + last_part
+    return structs.replace(message, content=content, attachments=())

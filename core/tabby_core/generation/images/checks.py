@@ -31,7 +31,7 @@ class CheckedImage(NamedTuple):
 
     attachment: Attachment  # with its bytes and its media type
     digest: bytes
-    ids: Sequence[int] = ()
+    ids: Sequence[int]
 
 
 async def check_image(given: Attachment, model: Model, max_pixels: int) -> CheckedImage:
@@ -70,9 +70,7 @@ def _lacks_pixels(jpeg: bytes) -> bool:
     from PIL import Image
 
     padded = jpeg.removesuffix(_JPEG_END) + b"\x55" * 64 + _JPEG_END
-    pixels_hash = hash(Image.open(io.BytesIO(jpeg)).tobytes())
-    padded_pixels_hash = hash(Image.open(io.BytesIO(padded)).tobytes())
-    return pixels_hash != padded_pixels_hash
+    return hash(Image.open(io.BytesIO(jpeg)).tobytes()) != hash(Image.open(io.BytesIO(padded)).tobytes())
 
 
 def _decode_url(attachment: Attachment) -> bytes:

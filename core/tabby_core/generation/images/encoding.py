@@ -21,8 +21,7 @@ def encode_prompt(
     counted in characters instead of tokens.
     """
     pieces = IMAGE_MARK.split(text) if images else [text]  # alternately a text and an image's number
-    first_text = pieces[0]
-    numbers, texts_after = pieces[1::2], pieces[2::2]
+    first_text, numbers, texts_after = pieces[0], pieces[1::2], pieces[2::2]
     if len(set(numbers)) < len(images):
         raise ApiError("the chat template drops a message that has an image", param="messages", code="template_error")
     if texts_after and not texts_after[-1]:

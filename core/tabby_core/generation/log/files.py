@@ -7,7 +7,7 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from pathlib import Path
@@ -17,6 +17,7 @@ import msgspec
 from tabby_core.api import SetupError, json_line
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.log.entries import VERSION, LoggedGeneration
+from tabby_core.runtime.request_context import RequestContext
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,10 @@ class GenerationLog:
         settings = self._config.logging
         return settings.log_generations or settings.log_chat_completion_requests
 
-    def add(self, make_entry: Callable[[], LoggedGeneration]) -> None:
-        """Write an entry soon. It is made on the log's thread, since that work grows with the prompt."""
+    def add(self, entry: LoggedGeneration, context: RequestContext | None) -> None:
+        """Write an entry soon, without the API keys of its HTTP request."""
         if self._room.acquire(blocking=False):
-            self._writer.submit(copy_context().run, self._write, make_entry)
+            self._writer.submit(copy_context().run, self._write, entry, context)
         else:
             logger.warning("A generation is not logged, as %d others still wait for the disk", _MOST_WAITING)
 
@@ -51,13 +52,12 @@ class GenerationLog:
         """Wait until the entries so far are written."""
         await asyncio.wait([asyncio.wrap_future(self._writer.submit(lambda: None))], timeout=_SECONDS_TO_CLOSE)
 
-    def _write(self, make_entry: Callable[[], LoggedGeneration]) -> None:
-        """Make an entry and append it, on the log's thread. Each of the two files may take half of the size limit."""
+    def _write(self, entry: LoggedGeneration, context: RequestContext | None) -> None:
+        """This runs on the log's thread, as its work grows with the prompt."""
+        log_fields = {"request_id": entry.request_id}
+        max_file_bytes = self._config.logging.max_generation_log_bytes // 2
         try:
-            entry = make_entry()
-            max_file_bytes = self._config.logging.max_generation_log_bytes // 2
-            line = json_line(entry)
-            log_fields = {"request_id": entry.request_id}
+            line = json_line(_without_keys(entry, context) if context else entry)
             if len(line) >= max_file_bytes:
                 message = "A generation is not logged, as it takes over half of logging.max_generation_log_bytes"
                 logger.warning(message, extra=log_fields)
@@ -71,6 +71,11 @@ class GenerationLog:
             self._room.release()
 
 
+def _without_keys(entry: LoggedGeneration, context: RequestContext) -> LoggedGeneration:
+    texts = {"error": entry.error, "prompt": entry.prompt, "output": entry.output}
+    return msgspec.structs.replace(entry, **{name: context.without_keys(text) for name, text in texts.items() if text})
+
+
 def _append(folder: Path, line: bytes, max_file_bytes: int) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     current = folder / _CURRENT
@@ -79,8 +84,7 @@ def _append(folder: Path, line: bytes, max_file_bytes: int) -> None:
     with open(current, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
         # A kill or a full disk may have left half a line, which must not spoil this one.
         stream.seek(max(stream.tell() - 1, 0))
-        last_byte = stream.read(1)
-        if last_byte not in (b"", b"\n"):
+        if stream.read(1) not in (b"", b"\n"):
             line = b"\n" + line
         stream.write(line)
 

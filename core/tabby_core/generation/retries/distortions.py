@@ -3,9 +3,8 @@
 A model under a mask follows its own value for as long as it may. At a `maxLength` it then closes the string, so a path
 becomes the folder above it, and below a `minimum` it adds a digit, so 5 becomes 51.
 
-The mask is the last resort, after the model's own tries had invalid calls. Each `Rejection` is one of those calls, and
-its violations are the values that broke the schema. In this file, `own` is a value that the model wrote freely, and
-`chosen` is the value at the same place in the call that it wrote under the mask.
+Here, `own` is a value that the model wrote freely, in a call that was rejected. `chosen` is the value at the same place
+in the call that it then wrote under the mask.
 """
 
 import json

@@ -1,8 +1,4 @@
-"""Holds each strict or forced call of one try back until it has been judged. Other calls stream as they come.
-
-A try is one output of the model. If it has an invalid call, the model is told so and tries again, and the client sees
-one reply. In the last try, `needs.masks_calls` is set, and a token mask holds the calls to their schemas.
-"""
+"""Holds each strict or forced call of one try back until it has been judged. Other calls stream as they come."""
 
 import json
 from collections.abc import Callable
@@ -81,7 +77,7 @@ class CallHolder:
             self._arguments = []
             self._length = 0
             self._next_look = _FIRST_LOOK
-            # `promises` is true of a strict or forced call. A call in a later try is held because it may be a repeat.
+            # A call in a later try is held because it may be a repeat.
             self._is_held = self._needs.promises(event.name) or bool(self.rejections) or not self._is_first_try
         elif isinstance(event, Arguments):
             self._arguments.append(event.text)

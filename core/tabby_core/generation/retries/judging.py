@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from tabby_core.api import JsonObject, RejectedCall, ToolCall
 from tabby_core.generation.enforce.grammars import passes_loosened_schema
@@ -63,14 +62,13 @@ def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | No
     Without this, a model that has fallen into a loop would write until its context is full.
     """
     tool = needs.tool_named(call.name)
-    so_far = read_unfinished(call.arguments)
     if tool is None:
         return judge(call, needs, is_broken=True)
+    so_far = read_unfinished(call.arguments)
     hopeless = [one for one in violations(so_far.members, tool.parameters or {}) if _is_hopeless(one, so_far)]
     if so_far.repeated_key is not None:
-        hopeless.append(
-            Violation((), "syntax", value=None, message=f"The key {so_far.repeated_key!r:.80} is given several times.")
-        )
+        message = f"The key {so_far.repeated_key!r:.80} is given several times."
+        hopeless.append(Violation((), "syntax", value=None, message=message))
     return Rejection(call, so_far.members, hopeless, is_whole=False) if hopeless else None
 
 
@@ -79,7 +77,6 @@ def _is_hopeless(violation: Violation, so_far: Unfinished) -> bool:
     # Only the value that is being written, and those that contain it, are judged before the call ends.
     if violation.path != so_far.last_path[: len(violation.path)]:
         return False
-    value: Any = violation.value
     # "type" also stands for an enum, and a short value may still grow into one of its members.
-    is_overlong = violation.keyword == "type" and len(str(value)) > _LONGER_THAN_A_MEMBER
+    is_overlong = violation.keyword == "type" and len(str(violation.value)) > _LONGER_THAN_A_MEMBER
     return is_overlong or violation.keyword in _GROWS_WORSE

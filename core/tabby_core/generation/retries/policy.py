@@ -1,9 +1,4 @@
-"""Decides, after each try of a reply with strict or forced calls, whether the reply is done, goes on or fails.
-
-The model gets two tries of its own, and before the second it is told what was wrong. The last try is masked: the engine
-holds it to the tools' schemas, token by token. Each try has a `CallHolder`, which keeps its calls back, and lists the
-invalid ones as `rejections`.
-"""
+"""Decides, after each try of a reply with strict or forced calls, whether the reply is done, goes on or fails."""
 
 import json
 from functools import partial
@@ -22,7 +17,6 @@ from tabby_core.syntax.schema.violations import Violation, path_text
 OWN_TRIES = 2  # the tries without the schema's mask, which come before the one with it
 
 _LONGEST_SHOWN = 1000
-_NO_CALL = "tool_choice requires a call, and the model did not make a valid one"
 
 
 class RetryPolicy:
@@ -44,25 +38,22 @@ class RetryPolicy:
         rejected = tuple(rejection.report() for rejection in self._rejections())
         return Retries(self.tries, rejected, tuple(self.masked)) if rejected or self._earlier else None
 
-    def plan(self) -> list[NextTry]:
-        """Return the next try, and a fallback in case its prompt is too long. Return neither if this try is good.
+    def plan(self) -> tuple[NextTry, NextTry] | None:
+        """Return the next try, and a fallback in case its prompt is too long. Return None if this try is good.
 
         Raise `ApiError` if no further try can give a call that says what the model meant.
         """
         holder, needs, earlier = self.holder, self._needs, self._earlier
         lacks_call = needs.call_required and not holder.calls
         if not (holder.rejections or lacks_call):
-            return []
+            return None
         if needs.masks_calls and lacks_call:  # a masked try is the last
-            raise _error(_NO_CALL)
+            raise _error("tool_choice requires a call, and the model did not make a valid one")
         if needs.masks_calls:
             rejection = holder.rejections[0]
             raise _failure(rejection, rejection.violations[0], "the engine did not enforce it")
-        if earlier:
-            previous_try = earlier[-1]
-            if repeated := insisted_on(previous_try.rejections, holder.rejections):
-                rejection, violation = repeated
-                raise _failure(rejection, violation, "the model wrote it again when it was told so")
+        if earlier and (repeated := insisted_on(earlier[-1].rejections, holder.rejections)):
+            raise _failure(*repeated, "the model wrote it again when it was told so")
         # An engine that let text stand in place of a forced call ignores its grammar, so the server begins the call.
         next_try = partial(NextTry, writes_opening=lacks_call or needs.writes_opening)
         with_errors = self._conversation
@@ -70,8 +61,8 @@ class RetryPolicy:
             with_errors = with_feedback(self._conversation, "".join(holder.text), holder.calls, holder.rejections)
         shorter = next_try(self._forcing(self._conversation), masks_calls=True)  # it lacks this try's calls and errors
         if self.tries < OWN_TRIES:
-            return [next_try(with_errors), shorter]
-        return [next_try(self._forcing(with_errors), masks_calls=True), shorter]
+            return next_try(with_errors), shorter
+        return next_try(self._forcing(with_errors), masks_calls=True), shorter
 
     def begin(self, next_try: NextTry, needs: ReplyRequirements) -> None:
         self._earlier.append(self.holder)
@@ -88,8 +79,7 @@ class RetryPolicy:
         # A later try's text was held back. If that try made no call, the text is the model's answer.
         text = "".join(holder.text)
         if earlier and not holder.calls and text:
-            first_try = earlier[0]
-            gap = "\n\n" if first_try.text else ""
+            gap = "\n\n" if earlier[0].text else ""
             events.append(Content(gap + text))
         # A corrected call goes before the calls that followed the invalid one.
         for one_try in (holder, *reversed(earlier)):
