@@ -2,9 +2,6 @@
 
 If the template fails on a request, the builder tries again and relies on it for less each time: first with simpler
 schemas, then with the tools described in the system message, and last with only plain alternating turns.
-
-`Traits` say what a template can print. The format is the syntax of the model's tool calls, and `tags` are the pair
-around its reasoning, such as `<think>` and `</think>`. A reply prefix is a start of the reply that the client supplies.
 """
 
 import secrets
@@ -52,6 +49,7 @@ class PromptBuilder:
         `prefix_escaper` escapes the client's reply prefix, in which the format's own markers must stay tokens.
         """
         self._style = style
+        self._reasoning_opener, _ = style.tags or (None, None)
         self._variables = variables
         self._prefix_escaper = prefix_escaper
         self.traits = self._traits_of(probe)
@@ -62,8 +60,7 @@ class PromptBuilder:
     def build(self, conversation: Conversation, instructions: str = "") -> Rendered:
         """Render the conversation. `instructions` come from the server, and are added to the system message."""
         render = partial(self._render, conversation, instructions)
-        messages, tags = conversation.messages, self._style.tags
-        reply_prefix = conversation.response_prefix
+        messages, reply_prefix = conversation.messages, conversation.response_prefix
         if not conversation.continue_final_message:
             return self._new_reply(render(messages, conversation.add_generation_prompt), reply_prefix)
 
@@ -75,13 +72,12 @@ class PromptBuilder:
                 param="continue_final_message",
             )
         reply_prefix = self._prefix_escaper.text(final.content + reply_prefix)
-        if tags:
-            reasoning_opener, _ = tags
-            if final.content.lstrip().startswith(reasoning_opener):
-                head = render(messages[:-1], prompting=True)
-                if head.rstrip().endswith(reasoning_opener):  # the message has that tag itself, so the prompt must not
-                    head = head.rstrip().removesuffix(reasoning_opener)
-                return Rendered(head, reply_prefix)
+        opener = self._reasoning_opener
+        if opener is not None and final.content.lstrip().startswith(opener):
+            head = render(messages[:-1], prompting=True)
+            if head.rstrip().endswith(opener):  # the message has that tag itself, so the prompt must not
+                head = head.rstrip().removesuffix(opener)
+            return Rendered(head, reply_prefix)
         # The template would close the last message. So it prints a stand-in there, and the prompt is cut at that.
         whole = render([*messages[:-1], structs.replace(final, content=_OPEN_END)], prompting=False)
         if _OPEN_END not in whole:
@@ -107,16 +103,10 @@ class PromptBuilder:
             if head.endswith(opener):  # the template has printed it already
                 return Rendered(head, escaped, answering=True)
             is_markup = reply_prefix.startswith(("<", "["))
-            if reply_prefix and not is_markup and not self._opens_reasoning(head):
+            is_reasoning = self._reasoning_opener is not None and head.rstrip().endswith(self._reasoning_opener.strip())
+            if reply_prefix and not (is_markup or is_reasoning):
                 return Rendered(head + opener, escaped, answering=True)
         return Rendered(head, escaped)
-
-    def _opens_reasoning(self, head: str) -> bool:
-        """Return whether the prompt ends with the reasoning's opening tag, so that the reply begins as reasoning."""
-        if self._style.tags is None:
-            return False
-        opener, _ = self._style.tags
-        return head.rstrip().endswith(opener.strip())
 
     def _traits_of(self, probe: Probe) -> Traits:
         """Return the template's traits. If it would print past calls in the wrong syntax, it counts as unable to."""
@@ -137,7 +127,6 @@ class PromptBuilder:
         template, traits = self._with_tools if tools else self._without_tools
         variables = self._variables.of(conversation, escaper)
         schemas = {tool.name: tool.parameters or {} for tool in conversation.tools}
-        # Past calls get back the text that the model wrote, so that the prompt matches the engine's cache.
         messages = [self._style.past_calls.as_generated(message, schemas) for message in messages]
         failures = []
         for abilities, declared in _attempts(traits, tools):
@@ -159,7 +148,7 @@ class PromptBuilder:
             except Exception as error:
                 failures.append(error)
             else:
-                return history.restore(prompt)  # puts back any text beside a call that the template dropped
+                return history.restore(prompt)
         first_failure = failures[0]
         verb = "rejects" if isinstance(first_failure, TemplateRefusalError) else "fails on"
         raise ApiError(f"the chat template {verb} this request: {unescaped(str(first_failure))}", code="template_error")

@@ -21,12 +21,10 @@ class EffortLevels:
     """The levels of reasoning effort that one template knows. `Variables` makes it, and it never changes."""
 
     def __init__(self, probe: Probe, usual_variable: str, thinking_on: JsonObject) -> None:
-        """`thinking_on` has the variables that turn reasoning on. `probe.render` gives "" if the template fails."""
+        """`thinking_on` has the variables that turn reasoning on."""
         names = probe.template.variables
-        effort_variables = sorted(filter(_VARIABLE.fullmatch, names))
-        self.variable = usual_variable
-        if usual_variable not in names and effort_variables:
-            self.variable = effort_variables[0]
+        other_variable = min(filter(_VARIABLE.fullmatch, names), default=usual_variable)
+        self.variable = usual_variable if usual_variable in names else other_variable
 
         def render(level: str) -> str:
             return probe.render(QUESTION, tools=False, variables=thinking_on | {self.variable: level})
@@ -48,8 +46,7 @@ class EffortLevels:
                     self._levels.insert(0, level)
                     break
 
-        # The template's level for no reasoning.
-        self.off = next((level for level in OFF_LEVELS if level in known), None)
+        self.off = next((level for level in OFF_LEVELS if level in known), None)  # its level for no reasoning
         default_prompt = probe.render(QUESTION, tools=False, variables=thinking_on)
         self.is_off_by_default = self.off is not None and bool(self._levels) and prompts[self.off] == default_prompt
 

@@ -2,8 +2,6 @@
 
 A tokenizer encodes the text on either side of an added token separately. So a prompt is cut in front of such tokens,
 and an agent that sends its whole conversation again pays only for the new turn.
-
-A control token, such as `</s>`, is escaped by an `ESCAPE_MARK` inside it, and must then be encoded as ordinary text.
 """
 
 import re
@@ -39,7 +37,6 @@ class Encoder:
         """`control` tokens are escaped in users' text. `frequent` ones, which frame each turn, are where to cut."""
         self._tokenizer = tokenizer
         self._control = re.compile(f"({any_of(control)})")
-
         self._control_ids = frozenset(added[token].id for token in control if token in added)
         self._cuts = re.compile(any_of(token for token in frequent if self._separates(token, added)))
         # The key is a scope and a text, and the entry holds that text's ids and its weight.
@@ -52,9 +49,8 @@ class Encoder:
         for start, end in pairwise(chain([0], self._cut_points(text), [len(text)])):
             checkpoint()
             if context_length and len(ids) > context_length + _COUNTED_EXCESS:
-                raise ContextOverflowError(
-                    prompt_tokens=None, limit=context_length, detail=f"The prompt has more than {len(ids)} tokens."
-                )
+                detail = f"The prompt has more than {len(ids)} tokens."
+                raise ContextOverflowError(prompt_tokens=None, limit=context_length, detail=detail)
             ids += self._piece(text[start:end])
         return ids
 
@@ -96,7 +92,7 @@ class Encoder:
         return ESCAPE_MARK not in before + after and encode(before + after) == encode(before) + encode(after)
 
     def _piece(self, text: str) -> "array[int]":
-        """Return the ids of the text between two cuts. Each scope, normally one API key, has its own cache entries."""
+        """Return the ids of the text between two cuts. Each cache scope has its own entries."""
         key = current_scope(), text
         with self._lock:
             if entry := self._cache.get(key):

@@ -44,8 +44,7 @@ class TokensByText:
                 break
             piece = self.pieces[id_]
             text = piece + text
-            if not is_open:
-                is_open = any(self._has_longer(text[start:]) for start in range(len(piece)))
+            is_open = is_open or any(self._has_longer(text[start:]) for start in range(len(piece)))
             if is_open and _is_whole_text(text):
                 stem = Stem(text.decode(), count)
                 is_open = False

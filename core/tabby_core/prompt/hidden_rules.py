@@ -3,13 +3,10 @@
 Some templates rewrite a schema in their own notation, which leaves out bounds, nested keys or whole unions. The grammar
 would then force the model to follow rules that it never saw. To find out whether a rule is printed, this module changes
 the rule and checks whether the prompt changes.
-
-Words that begin with Q are made up, so that they cannot be in a prompt by chance.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -21,6 +18,7 @@ from tabby_core.prompt.probe import NAME, QUESTION, Probe
 from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
+from tabby_core.syntax.schema.types import Path, as_dict
 from tabby_core.syntax.verbatim_json import to_json
 
 HEADING = "Rules for the parameters, as JSON Schema:"
@@ -45,9 +43,10 @@ _RICH_SCHEMA = {
 class _Rule:
     """One keyword at one place in a schema."""
 
+    path: Path
     shape: Hashable  # the keywords and types on its path; a template treats rules of one shape alike
-    changed: Callable[[], JsonObject]  # returns the whole schema, with another value for this keyword
-    words: tuple[str, ...] = ()  # what the prompt must hold if the rule is printed
+    other_value: Any  # that the keyword could have
+    words: tuple[str, ...]  # what the prompt must hold if the rule is printed
 
 
 class HiddenRules:
@@ -55,7 +54,7 @@ class HiddenRules:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        by_shape = cached(LRUCache(4096), lambda _prompt, rule: (current_scope(), rule.shape), Lock())
+        by_shape = cached(LRUCache(4096), lambda rule, _schema, _prompt: (current_scope(), rule.shape), Lock())
         by_json = cached(LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), Lock())
         self._is_printed = by_shape(self._changes_prompt)  # rendering is slow, so one rule speaks for all of its shape
         self._notes = by_json(self._note_on)
@@ -71,14 +70,11 @@ class HiddenRules:
 
     def _note_on(self, schema: JsonObject) -> str:
         """Return the text that states the schema's hidden rules, or the empty string if it has none."""
-        properties = schema.get("properties")
-        properties = properties if isinstance(properties, dict) else {}
+        properties = as_dict(schema.get("properties"))
         # Each property is tested alone, and so is each keyword of the root, so that the note has only what is hidden.
         bare = {key: _without(part, "description", "title") for key, part in properties.items()}
-        hidden: JsonObject = {}
         hidden_properties = {key: part for key, part in bare.items() if self._hides({"properties": {key: part}})}
-        if hidden_properties:
-            hidden["properties"] = hidden_properties
+        hidden: JsonObject = {"properties": hidden_properties} if hidden_properties else {}
         keywords = list(_ROOT_KEYWORDS)
         if b'"$ref"' in msgspec.json.encode(schema):
             keywords += ["$defs", "definitions"]
@@ -94,65 +90,56 @@ class HiddenRules:
         prompt = self._render(schema)
         if not prompt:  # the template fails, and then the server lists the tools itself
             return False
-        for rule in _rules(schema, (), whole=lambda changed: changed):
+        for rule in _rules(schema):
             has_its_words = all(word in prompt or to_json(word)[1:-1] in prompt for word in rule.words)
-            if not (has_its_words and self._is_printed(prompt, rule)):
+            if not (has_its_words and self._is_printed(rule, schema, prompt)):
                 return True
         return False
 
-    def _changes_prompt(self, prompt: str, rule: _Rule) -> bool:
-        return self._render(rule.changed()) != prompt
+    def _changes_prompt(self, rule: _Rule, schema: JsonObject, prompt: str) -> bool:
+        return self._render(with_value(schema, rule.path, rule.other_value)) != prompt
 
     def _render(self, schema: JsonObject) -> str:
         tool = {"type": "function", "function": {"name": NAME, "description": "", "parameters": schema}}
         return self._probe.render(QUESTION, tools=[tool])
 
 
-def _rules(schema: Any, path: tuple[Hashable, ...], whole: Callable[[Any], JsonObject]) -> Iterator[_Rule]:
-    """Yield each rule of the schema that a grammar enforces.
+def with_value(whole: Any, path: Path, value: Any) -> Any:
+    """Return a copy of decoded JSON that has this value at this path."""
+    if not path:
+        return value
+    changed = whole.copy()
+    changed[path[0]] = with_value(whole[path[0]], path[1:], value)
+    return changed
 
-    `schema` may be part of a larger one. `whole` takes a changed copy of it, and returns the larger one with that copy.
-    """
-    if not isinstance(schema, dict) or len(path) > _MAX_DEPTH:
+
+def _rules(schema: Any, outer_path: Path = (), outer_shape: tuple[Hashable, ...] = ()) -> Iterator[_Rule]:
+    """Yield each rule that a grammar enforces in this schema, which may lie within a larger one."""
+    if not isinstance(schema, dict) or len(outer_shape) > _MAX_DEPTH:
         return
     # A template may print a keyword for one type and not for another, so the type is part of a rule's shape.
     context = (str(schema.get("type")), *sorted(schema.keys() & {"enum", "anyOf", "oneOf"}))
     for keyword, value in schema.items():
-        shape = (*path, (context, keyword))
-
-        def with_value(changed: Any, keyword: str = keyword) -> JsonObject:
-            return whole(schema | {keyword: changed})
-
+        path = (*outer_path, keyword)
+        shape = (*outer_shape, (context, keyword))
         other_value = _other_value(keyword, value)
-        is_root_type = not path and keyword == "type"  # it is always "object", so it is no rule
-        if other_value is not None and not is_root_type:
-            yield _Rule(shape, partial(with_value, other_value), _allowed_strings(keyword, value))
+        if other_value is not None and path != ("type",):  # the root's type is always "object", so it is no rule
+            yield _Rule(path, shape, other_value, _allowed_strings(keyword, value))
         elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict) and value:
-            yield _Rule(shape, partial(with_value, {"Qother": {"type": "string"}}), tuple(value))
+            yield _Rule(path, shape, {"Qother": {"type": "string"}}, tuple(value))
             for key, part in value.items():
-                yield from _rules(part, shape, partial(_in_map, with_value, value, key))
+                yield from _rules(part, (*path, key), shape)
         elif keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
             for index, part in enumerate(value):
-                yield from _rules(part, shape, partial(_in_list, with_value, value, index))
+                yield from _rules(part, (*path, index), shape)
         elif keyword in ("items", "additionalProperties"):
-            yield from _rules(value, shape, with_value)
+            yield from _rules(value, path, shape)
 
 
 def _allowed_strings(keyword: str, value: Any) -> tuple[str, ...]:
     """Return the strings that an `enum` or a `const` allows. Any other keyword has none."""
-    if keyword == "enum":
-        return tuple(member for member in value if isinstance(member, str))
-    if keyword == "const" and isinstance(value, str):
-        return (value,)
-    return ()
-
-
-def _in_map(whole: Callable[[Any], JsonObject], parts: JsonObject, key: str, changed: Any) -> JsonObject:
-    return whole(parts | {key: changed})
-
-
-def _in_list(whole: Callable[[Any], JsonObject], parts: list[Any], index: int, changed: Any) -> JsonObject:
-    return whole([*parts[:index], changed, *parts[index + 1 :]])
+    members = {"enum": value, "const": [value]}.get(keyword, ())
+    return tuple(member for member in members if isinstance(member, str))
 
 
 def _other_value(keyword: str, value: Any) -> Any:

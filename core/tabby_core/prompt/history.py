@@ -2,9 +2,6 @@
 
 The template's `Traits` say what it can print. Whatever it cannot, such as calls, tool results or reasoning, is written
 into the text of the messages instead.
-
-The format is the syntax of the model's tool calls. `past_calls` has the exact text of recent replies, which is used
-where it is known, so that the prompt matches the engine's cache.
 """
 
 import re
@@ -50,13 +47,7 @@ class History:
     """
 
     def __init__(
-        self,
-        style: HistoryStyle,
-        traits: Traits,
-        messages: list[Message],
-        instructions: str = "",
-        *,
-        has_tools: bool = False,
+        self, style: HistoryStyle, traits: Traits, messages: list[Message], instructions: str, *, has_tools: bool
     ) -> None:
         """`instructions` come from the server, and are added to the end of the first system message."""
         self._style = style
@@ -103,8 +94,7 @@ class History:
             if content.lstrip().startswith(opener):
                 thought, found_closer, answer = content.lstrip().removeprefix(opener).partition(closer)
                 if found_closer:  # the client sent the reasoning back inside the content
-                    reasoning = thought.strip()
-                    content = answer.lstrip("\n")
+                    reasoning, content = thought.strip(), answer.lstrip("\n")
         escape = self._style.escaper.text
         return Message(message.role, escape(content), reasoning and escape(reasoning), message.calls, message.call_id)
 

@@ -41,7 +41,7 @@ class Landmarks:
         instructions = list(takewhile(lambda message: message.role in ("system", "developer"), conversation.messages))
         if len(ids) <= SHORTEST_PREAMBLE or not (instructions or conversation.tools):
             return 0
-        scope = current_scope()  # normally one for each API key, and scopes share no cached work
+        scope = current_scope()
         known = next((one for one in tuple(self._latest) if one.scope == scope and text.startswith(one.text)), None)
         if known is None:
             messages = [*instructions, Message("user", _STAND_IN)]

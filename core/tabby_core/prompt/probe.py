@@ -1,7 +1,6 @@
 """Renders small sample conversations, called probes, to find out what a chat template does.
 
-The samples' texts are made-up words that begin with Q, such as `Qquestion`, so that they are easy to find in the
-output.
+The samples' texts are made-up words that begin with Q, such as `Qquestion`, which are easy to find in a prompt.
 """
 
 from collections.abc import Mapping
@@ -92,10 +91,7 @@ class Probe:
         trial = copy(self)
         trial.blank_beside_calls = blank
         written = trial.written_call()
-        drops_call = not written
-        fails_before_result = not trial.render(QUESTION, CALLING, RESULT)
-        tag_count = written.count("<")
-        return drops_call, fails_before_result, tag_count
+        return not written, not trial.render(QUESTION, CALLING, RESULT), written.count("<")
 
     def _prints_results_only_in_lists(self) -> bool:
         if self.keeps(QUESTION, CALLING, RESULT):
@@ -116,13 +112,9 @@ class Probe:
 
         `tools` is a list, or True for the sample tool, or False for none. `prompting` is `add_generation_prompt`.
         """
-        listed: list[JsonObject] | None
+        listed = self._tools if tools else self.no_tools
         if isinstance(tools, list):
             listed = tools
-        elif tools:
-            listed = self._tools
-        else:
-            listed = self.no_tools
         shaped = list(map(self._shaped, messages))
         if self.needs_system and listed and messages[0]["role"] not in ("system", "developer"):
             shaped.insert(0, say("system", ""))

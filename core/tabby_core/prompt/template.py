@@ -54,13 +54,13 @@ class ChatTemplate:
         variables: Mapping[str, object] | None = None,
     ) -> str:
         """Return the prompt. A template is a program, so this may raise any exception."""
+        variables = {**(variables or {}), "tools": tools, "add_generation_prompt": add_generation_prompt}
 
         def render(messages: list[JsonObject]) -> str:
             shown = list(map(_with_text_part, messages)) if self._prints_only_parts else messages
-            return self._render(shown, tools, add_generation_prompt, variables)
+            return self._render(shown, variables)
 
-        # An image is a mark in its message's text. A template that knows image parts also gets one there, for its
-        # layout, and what it prints for the part is removed. If that cannot be done, the marks alone serve.
+        # A template that knows image parts gets them. If its placeholders cannot be removed, the marks alone serve.
         if any(map(images.has_images, messages)) and (placeholder := self.image_placeholder):
             shown = [images.with_image_parts(one) if images.has_images(one) else one for one in messages]
             if prompt := images.without_placeholders(render(shown), placeholder):
@@ -88,34 +88,19 @@ class ChatTemplate:
 
     def _probe(self, content: str | list[JsonObject]) -> str:
         try:
-            return self._render(
-                [{"role": "user", "content": content}], tools=None, add_generation_prompt=True, variables=None
-            )
+            return self._render([{"role": "user", "content": content}], {"tools": None, "add_generation_prompt": True})
         except sandbox.TemplateTimeoutError:
             raise  # a timeout says nothing about what the template prints, and callers would cache the empty result
         except Exception:
             return ""
 
-    def _render(
-        self,
-        messages: list[JsonObject],
-        tools: list[JsonObject] | None,
-        add_generation_prompt: bool,
-        variables: Mapping[str, object] | None,
-    ) -> str:
+    def _render(self, messages: list[JsonObject], variables: Mapping[str, object]) -> str:
         sandbox.deadline.set(time.monotonic() + self._seconds)
         context: dict[str, object] = {"documents": None}
         if self._takes_functions:  # some early templates take the tools as JSON text, and need the date
-            context["functions"] = to_json(tools or [])
+            context["functions"] = to_json(variables["tools"] or [])
             context["datetime"] = time.strftime("%b %d %Y")
-        context.update(variables or {})
-        context.update(self._named_tokens)
-        return self._compiled.render(
-            context,
-            messages=messages,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-        )
+        return self._compiled.render({**context, **variables, **self._named_tokens}, messages=messages)
 
 
 def _text_part(text: str) -> JsonObject:

@@ -19,17 +19,11 @@ _MAX_DEPTH = 32
 
 def declare(tools: Sequence[Tool], escaper: ControlTokenEscaper) -> list[JsonObject]:
     """Return the tools in OpenAI's shape, which templates expect, with their control tokens escaped."""
-    declared = [
-        {
-            "type": "function",
-            "function": {
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.parameters or {"type": "object", "properties": {}},
-            },
-        }
-        for tool in tools
-    ]
+    declared: list[JsonObject] = []
+    for tool in tools:
+        parameters = tool.parameters or {"type": "object", "properties": {}}
+        function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+        declared.append({"type": "function", "function": function})
     if escaper.suspects(msgspec.json.encode(declared).decode()):
         return [escaper.value(tool) for tool in declared]
     return declared

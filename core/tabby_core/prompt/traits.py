@@ -1,9 +1,4 @@
-"""Finds out what a chat template can print and what it requires, by rendering sample conversations with it.
-
-The samples come from `probe.py`. Their texts are made-up words that begin with Q, which are easy to find in a prompt.
-`QUESTION` and `FOLLOW_UP` are a user's messages, `ANSWER` and `CALLING` the assistant's, and `RESULT` is a tool's.
-`probe.keeps` says whether the prompt has the text of all the given messages.
-"""
+"""Finds out what a chat template can print and what it requires, by rendering sample conversations with it."""
 
 from typing import Literal
 
@@ -30,6 +25,7 @@ REASONING_KEYS = (*REASONING_FIELDS, THINKING_PART)
 
 _SYSTEM = say("system", "Qsystem")
 _LATE_SYSTEM = say("system", "Qreminder")
+_NAMED_RESULT = RESULT | {"name": NAME}
 _PADDED = " \nQpadded\n "
 _DEFINITIONS = {"$defs": {"Place": {"type": "object", "properties": {"Qfield": {"type": "string"}}}}}
 _REFERENCE = {"$ref": "#/$defs/Place"}
@@ -77,14 +73,12 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     keeps = probe.keeps
     lists_tools = probe.lists_tools()
     prints_calls = bool(probe.written_call())
-    named_result = RESULT | {"name": NAME}
-    prints_results = (lists_tools or prints_calls) and any(
-        keeps(QUESTION, CALLING, result) for result in (RESULT, named_result)
-    )
+    keeps_result = keeps(QUESTION, CALLING, RESULT) or keeps(QUESTION, CALLING, _NAMED_RESULT)
+    prints_results = keeps_result and (lists_tools or prints_calls)
     prompt_without_name = probe.render(QUESTION, CALLING, RESULT)
-    prompt_with_name = probe.render(QUESTION, CALLING, named_result)
+    prompt_with_name = probe.render(QUESTION, CALLING, _NAMED_RESULT)
     # A call and its result, or else the nearest exchange that the template can print.
-    exchange = (CALLING, named_result) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
+    exchange = (CALLING, _NAMED_RESULT) if prints_calls and prints_results else (ANSWER, FOLLOW_UP)
 
     printed_keys = (key for key in REASONING_KEYS if _PADDED.strip() in _with_reasoning(probe, key, thinking))
     reasoning_key = next(printed_keys, None)
@@ -97,15 +91,15 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
 
     def only_grows(note: JsonObject) -> bool:
         """Return whether adding this message after a result leaves the prompt before it unchanged."""
-        messages = (_SYSTEM, QUESTION, thinking_aloud, named_result)
+        messages = (_SYSTEM, QUESTION, thinking_aloud, _NAMED_RESULT)
         before, result, _ = probe.render(*messages, variables=thinking).partition(RESULT["content"])
         noted = probe.render(*messages, note, variables=thinking)
         return noted.startswith(before + result) and note["content"] in noted
 
     def prints_text_beside_calls() -> bool:
-        if not keeps(QUESTION, talking, named_result, ANSWER, FOLLOW_UP):
+        if not keeps(QUESTION, talking, _NAMED_RESULT, ANSWER, FOLLOW_UP):
             return False
-        before_result, _, _ = probe.render(QUESTION, thinking_aloud, named_result).partition(RESULT["content"])
+        before_result, _, _ = probe.render(QUESTION, thinking_aloud, _NAMED_RESULT).partition(RESULT["content"])
         return "Qremark" in before_result
 
     note_after_result: Literal["system", "user", "result"]
@@ -125,7 +119,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         prints_definitions=not lists_tools or probe.shows(_REFERENCE_IN_PROPERTY | _DEFINITIONS, "Qfield"),
         prints_root_definition=not lists_tools or probe.shows(_REFERENCE | _DEFINITIONS, "Qfield"),
         prints_calls=prints_calls,
-        prints_parallel_calls="Qsecond" in probe.render(QUESTION, two_calls, named_result),
+        prints_parallel_calls="Qsecond" in probe.render(QUESTION, two_calls, _NAMED_RESULT),
         prints_text_beside_calls=prints_text_beside_calls(),
         prints_results=prints_results,
         # The name must lengthen the prompt, because some templates would print it in place of the role.
@@ -136,14 +130,14 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         takes_developer="developer" in probe.template.source and keeps(say("developer", "Qrules"), QUESTION),
         takes_repeated_roles=keeps(QUESTION, FOLLOW_UP)
         and keeps(QUESTION, ANSWER, say("assistant", "Qmore"), FOLLOW_UP),
-        takes_user_after_calls=keeps(QUESTION, CALLING, named_result, FOLLOW_UP)
+        takes_user_after_calls=keeps(QUESTION, CALLING, _NAMED_RESULT, FOLLOW_UP)
         and keeps(QUESTION, CALLING, FOLLOW_UP),
         takes_no_user_first=keeps(ANSWER, QUESTION) and keeps(_SYSTEM, ANSWER, QUESTION) and keeps(_SYSTEM),
         blank_reply=next((text for text in ("", " ") if keeps(QUESTION, say("assistant", text), FOLLOW_UP)), "..."),
         reasoning_key=reasoning_key,
         blank_reasoning=probe.blank_reasoning,
         exact_reasoning=around_reasoning is not None and _PADDED.join(around_reasoning) in reasoning_prompt,
-        exact_content=_prints_exact_content(probe, format_, tags, named_result),
+        exact_content=_prints_exact_content(probe, format_, tags),
     )
 
 
@@ -162,20 +156,16 @@ def _takes_late_system(probe: Probe, exchange: tuple[JsonObject, JsonObject]) ->
     return _LATE_SYSTEM["content"] in after_answer
 
 
-def _prints_exact_content(
-    probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] | None, result: JsonObject
-) -> bool:
+def _prints_exact_content(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] | None) -> bool:
     """Return whether text before a call is printed as given, with no whitespace added or trimmed."""
-    prompt = probe.render(QUESTION, CALLING | {"content": _PADDED}, result)
-    before_text, _, after_text = prompt.partition(_PADDED)
     if format_ is None or format_.at_start:  # there is no opening marker to look for
         return False
+    before, _, after = probe.render(QUESTION, CALLING | {"content": _PADDED}, _NAMED_RESULT).partition(_PADDED)
     if tags is not None:
         _, closer = tags
-        pads_after_reasoning = before_text[-1:].isspace() and before_text.rstrip().endswith(closer)
-        if pads_after_reasoning:
+        if before[-1:].isspace() and before.rstrip().endswith(closer):  # it adds whitespace after the reasoning
             return False
-    return after_text.startswith(block_opener(format_))
+    return after.startswith(block_opener(format_))
 
 
 def add_reasoning(message: JsonObject, key: str, reasoning: str) -> JsonObject:

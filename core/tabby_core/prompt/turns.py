@@ -37,10 +37,8 @@ def pair_results(messages: Iterable[Message]) -> list[Turn]:
                 open_calls[call.id].append((turn, index))
             continue
         places = [(turn, index) for turn, index in open_calls.get(message.call_id, ()) if turn.results[index] is None]
-        last_turn = turns[-1] if turns else None
-        if message.call_id not in open_calls and last_turn and None in last_turn.results:
-            first_unanswered = last_turn.results.index(None)
-            places = [(last_turn, first_unanswered)]
+        if message.call_id not in open_calls and turns and None in turns[-1].results:
+            places = [(turns[-1], turns[-1].results.index(None))]
         if places:
             turn, index = places[0]
             turn.results[index] = message.content
@@ -83,8 +81,7 @@ def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
     first, *further = leading
     role = first.role if traits.takes_developer else "system"
     if traits.takes_late_system:
-        system_turns = [Turn("system", turn.content) for turn in further]
-        return [Turn(role, first.content), *system_turns, *dialogue]
+        return [Turn(role, first.content), *(Turn("system", turn.content) for turn in further), *dialogue]
     return [Turn(role, _joined(leading)), *dialogue]
 
 

@@ -64,8 +64,7 @@ class Variables:
             level = self._effort_when_on
         variables: dict[str, object] = {}
         if switch is not None:
-            for name, (on, off) in self._switches.items():
-                variables[name] = on if switch else off
+            variables = {name: on if switch else off for name, (on, off) in self._switches.items()}
         variables.update(given)
         if level is not None:
             variables[effort.variable] = effort.nearest(level)
@@ -73,11 +72,7 @@ class Variables:
 
 
 def thinking_on(probe: Probe) -> JsonObject:
-    """Return the variables that turn this template's thinking on, before its format is known.
-
-    Format detection needs them. The template's real `Variables` cannot be made yet, because the format names its effort
-    variable, so this uses a temporary one with the usual name.
-    """
+    """Return the variables that turn this template's thinking on, before a format has named its effort variable."""
     return Variables(probe, "reasoning_effort", {}, {}).thinking_on
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from tabby_core.api import MaskedValue, Tool, ToolCall
 from tabby_core.generation.retries.judging import Rejection
+from tabby_core.prompt.hidden_rules import with_value
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.schema.types import Path
 from tabby_core.syntax.schema.violations import Violation, path_text, violations
@@ -62,7 +63,7 @@ def _distorts(chosen: Any, violation: Violation, arguments: Any, tool: Tool) -> 
         return False
     if violation.keyword in ("maxLength", "maxItems") and isinstance(chosen, str | list) and chosen:
         # A value that has no room for one more letter or item was ended by the mask, whatever it began as.
-        longer = _with_value(arguments, violation.path, chosen + chosen[-1:])  # type: ignore[operator]
+        longer = with_value(arguments, violation.path, chosen + chosen[-1:])  # type: ignore[operator]
         if any(one.keyword == violation.keyword for one in violations(longer, tool.parameters or {})):
             return True
     own_text, chosen_text = _as_text(own), _as_text(chosen)
@@ -84,14 +85,6 @@ def _value_at(value: Any, path: Path) -> Any:
             return _MISSING
         value = value[step]
     return value
-
-
-def _with_value(whole: Any, path: Path, value: Any) -> Any:
-    if not path:
-        return value
-    changed = whole.copy()
-    changed[path[0]] = _with_value(whole[path[0]], path[1:], value)
-    return changed
 
 
 def _strings(value: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
