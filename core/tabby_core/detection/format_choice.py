@@ -1,8 +1,6 @@
 """Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one.
 
-`Specimens` holds sample calls as the model's chat template prints them, and is None if there is no template. To derive
-a format is to work it out from those samples, or from an example in the model's files. `candidates` are the installed
-formats with their evidence, best first.
+`specimens` is None if the model has no chat template. `candidates` are the installed formats, best first.
 """
 
 from dataclasses import dataclass, replace
@@ -11,16 +9,7 @@ from tabby_core.api import ModelFacts, Parameters, ToolFormat
 from tabby_core.detection.derive import DerivationError, derive_format, reads_what_it_writes
 from tabby_core.detection.derive.atoms import TAG
 from tabby_core.detection.derive.specimens import PLAIN, Specimens
-from tabby_core.detection.ranking import (
-    IN_PROMPT,
-    MISREAD_CALL,
-    READS_BACK,
-    TOO_WEAK,
-    Candidate,
-    best,
-    count_misreadings,
-    rank_formats,
-)
+from tabby_core.detection.ranking import Candidate, Strength, best, count_misreadings, rank_formats
 from tabby_core.plugins.loading import Plugins
 from tabby_core.syntax.literals import without_frame
 
@@ -70,13 +59,12 @@ def detect_format(
         adapted = _framed_as_printed(_with_answer_tags(winner.format, specimens), specimens)
         installed = FormatChoice(adapted, winner.evidence, candidates)
     else:
-        with_evidence = [candidate for candidate in candidates if candidate.strength != TOO_WEAK]
+        with_evidence = [candidate for candidate in candidates if candidate.strength > Strength.TOO_WEAK]
         tied = [candidate.format.name for candidate in with_evidence if candidate.rank == candidates[0].rank]
         why_none = f"{' and '.join(tied)} match equally well" if tied else "no format matches"
         installed = FormatChoice(format=None, evidence=why_none, candidates=candidates)
-    # It is proven if the prompt shows its markers or it parses a printed call, and it misreads no sample call.
-    is_proven = winner and winner.strength >= IN_PROMPT and winner.misreadings < MISREAD_CALL
-    if is_proven or (winner and winner.format.messages) or specimens is None:  # a series of messages cannot be derived
+    # A series of messages cannot be derived.
+    if specimens is None or (winner and (winner.is_proven or winner.format.messages)):
         return installed
     try:
         derivation = derive_format(specimens, facts)
@@ -89,7 +77,7 @@ def detect_format(
         return FormatChoice(derived, "it reads back every call that the template printed", candidates, is_derived=True)
     # The derived format rests only on an example. An installed one wins if it parses a printed call, or else if it
     # parses calls that follow the example.
-    if winner and winner.strength == READS_BACK:
+    if winner and winner.strength == Strength.READS_BACK:
         return installed
     for format_ in formats:
         if not format_.messages and reads_what_it_writes(format_, derived):

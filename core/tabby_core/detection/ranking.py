@@ -1,19 +1,12 @@
 """Ranks the installed tool formats by the evidence that a model writes them.
 
-The evidence comes from the chat template and the tokenizer, and never from the folder's name. From strong to weak:
-- The format parses a call that the template has printed.
-- A prompt with tools contains the format's markers.
-- The tokenizer has the format's tags as tokens.
-- The template's source contains the format's markers.
-
-Ties are broken by the fewest misread samples, then the most markers, and then the model's architecture.
-
-`Specimens` holds sample calls as the model's chat template prints them. A format reads a call back if it parses the
-printed text to the sample's own name and arguments.
+The evidence comes from the chat template and the tokenizer, and never from the folder's name. Where it is equally
+strong, the fewest misread samples win, then the most markers, and then the model's architecture.
 """
 
 import json
 from collections.abc import Iterable
+from enum import IntEnum, auto
 
 from msgspec import Struct
 
@@ -23,15 +16,24 @@ from tabby_core.prompt import probe as sample
 from tabby_core.syntax.literals import all_markers, tags
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
 
-TOO_WEAK, IN_SOURCE, IN_TOKENIZER, IN_PROMPT, READS_BACK = range(5)
-MISREAD_CALL = 2  # the penalty for each misread sample call; markup that is left in an answer costs only 1
+_MISREAD_CALL = 2  # the penalty for each misread sample call; markup that is left in an answer costs only 1
+
+
+class Strength(IntEnum):
+    """The kinds of evidence for a format, from weak to strong."""
+
+    TOO_WEAK = auto()
+    IN_SOURCE = auto()  # the template's source has its markers
+    IN_TOKENIZER = auto()  # the tokenizer has its tags as tokens
+    IN_PROMPT = auto()  # a prompt with tools has its markers
+    READS_BACK = auto()  # it parses a call that the template has printed to that call's name and arguments
 
 
 class Candidate(Struct, frozen=True):
     """An installed format, with the evidence that a model writes it."""
 
     format: ToolFormat
-    strength: int
+    strength: Strength
     misreadings: int  # a penalty for the samples that it misreads; see `count_misreadings`
     markers: int  # how many markers the evidence rests on
     architecture: int  # the length of its longest prefix that matches the model's architecture
@@ -41,21 +43,25 @@ class Candidate(Struct, frozen=True):
     def rank(self) -> tuple[int, ...]:
         return self.strength, -self.misreadings, self.markers, self.architecture
 
+    @property
+    def is_proven(self) -> bool:
+        return self.strength >= Strength.IN_PROMPT and self.misreadings < _MISREAD_CALL
+
 
 def rank_formats(formats: Iterable[ToolFormat], specimens: Specimens | None, facts: ModelFacts) -> list[Candidate]:
     """Return the formats for which there is evidence, best first."""
-    clues = _Clues(specimens, facts)
+    prompt = specimens.probe.render(sample.QUESTION) if specimens else ""
     architecture = facts.architecture
     candidates = []
     for format_ in formats:
-        strength, markers, evidence = clues.about(format_)
-        if not markers and strength != READS_BACK:
+        strength, markers, evidence = _evidence(format_, specimens, facts, prompt)
+        if not markers and strength != Strength.READS_BACK:
             continue
         matching_prefixes = [prefix for prefix in format_.architectures if architecture.startswith(prefix)]
         prefix_length = max(map(len, matching_prefixes), default=0)
         if prefix_length:
             evidence += f", and the architecture is {architecture}"
-        misreadings = count_misreadings(format_, specimens) if specimens and strength == READS_BACK else 0
+        misreadings = count_misreadings(format_, specimens) if specimens and strength == Strength.READS_BACK else 0
         candidates.append(Candidate(format_, strength, misreadings, len(markers), prefix_length, evidence))
     return sorted(candidates, key=lambda candidate: candidate.rank, reverse=True)
 
@@ -69,44 +75,36 @@ def count_misreadings(format_: ToolFormat, specimens: Specimens) -> int:
     if format_.messages or sample.NAME not in specimens.calls(sample.ARGUMENTS):
         return 0
     misread_calls = list(specimens.unread_probes(format_))
-    penalty = MISREAD_CALL * len(misread_calls)
-    if not specimens.reads_answer(format_):
-        penalty += 1
-    return penalty
+    return _MISREAD_CALL * len(misread_calls) + (0 if specimens.reads_answer(format_) else 1)
 
 
-class _Clues:
-    def __init__(self, specimens: Specimens | None, facts: ModelFacts) -> None:
-        probe = specimens.probe if specimens else None
-        self._specimens = specimens
-        self._added_tokens = facts.added_tokens
-        self._written = specimens.first_call if specimens else ""  # a printed call; empty if the template prints none
-        self._prompt = probe.render(sample.QUESTION) if probe else ""  # a prompt with a sample tool
-        self._source = probe.template.source if probe else ""
-
-    def about(self, format_: ToolFormat) -> tuple[int, list[str], str]:
-        """Return the strength of the best evidence for the format, the markers that it rests on, and a description."""
-        written = self._written
-        markers = _signature(format_)
-        tokens = tags(format_, optional=False)
-        # The tags that the tokenizer must have. In a series of messages, only those around each message count.
-        framing = [token for token in tokens if not format_.messages or token in _framing(format_)]
-        if self._specimens and written and is_native(format_, self._specimens):
-            return READS_BACK, markers, "it reads back a call that the template printed"
-        if format_.at_start:
-            return TOO_WEAK, [], ""  # it has no markers to look for
-        # If the template prints a call that the format cannot read, markers in its text prove nothing.
-        if not written and all(marker in self._prompt for marker in markers):
-            return IN_PROMPT, markers, f"the prompt shows {' '.join(markers)}"
-        if framing and all(token in self._added_tokens for token in framing):
-            # The tokenizer is no evidence if the template prints calls in another format. The exception is a format of
-            # messages, whose tokens frame the whole reply.
-            strength = IN_TOKENIZER if format_.messages or not written else TOO_WEAK
-            return strength, framing, f"the tokenizer has {' '.join(framing)}"
-        if not written and all(marker in self._source for marker in markers):
-            return IN_SOURCE, markers, f"the template's source has {' '.join(markers)}"
-        shared = [token for token in tokens if token in written or token in self._prompt]
-        return TOO_WEAK, shared, f"the template has only {' '.join(shared)}"
+def _evidence(
+    format_: ToolFormat, specimens: Specimens | None, facts: ModelFacts, prompt: str
+) -> tuple[Strength, list[str], str]:
+    """Return the strength of the best evidence, the markers it rests on, and a description. `prompt` has a tool."""
+    written = specimens.first_call if specimens else ""
+    markers = _signature(format_)
+    if specimens and written and is_native(format_, specimens):
+        return Strength.READS_BACK, markers, "it reads back a call that the template printed"
+    if format_.at_start:
+        return Strength.TOO_WEAK, [], ""  # it has no markers to look for
+    # If the template prints a call that the format cannot read, markers in its text prove nothing.
+    if not written and all(marker in prompt for marker in markers):
+        return Strength.IN_PROMPT, markers, f"the prompt shows {' '.join(markers)}"
+    tokens = needed_tokens = tags(format_, optional=False)
+    if messages := format_.messages:  # only the tags around each message count
+        framing = messages.start + messages.body + messages.end + messages.reasoning
+        needed_tokens = [token for token in tokens if token in framing]
+    if needed_tokens and all(token in facts.added_tokens for token in needed_tokens):
+        # The tokenizer is no evidence if the template prints calls in another format. The exception is a format of
+        # messages, whose tokens frame the whole reply.
+        strength = Strength.IN_TOKENIZER if messages or not written else Strength.TOO_WEAK
+        return strength, needed_tokens, f"the tokenizer has {' '.join(needed_tokens)}"
+    source = specimens.probe.template.source if specimens else ""
+    if not written and all(marker in source for marker in markers):
+        return Strength.IN_SOURCE, markers, f"the template's source has {' '.join(markers)}"
+    shared = [token for token in tokens if token in written or token in prompt]
+    return Strength.TOO_WEAK, shared, f"the template has only {' '.join(shared)}"
 
 
 def best(candidates: list[Candidate]) -> ToolFormat | None:
@@ -114,7 +112,7 @@ def best(candidates: list[Candidate]) -> ToolFormat | None:
 
     Formats that share one `Call` and differ in their answer tags do not count as a tie.
     """
-    if not candidates or candidates[0].strength == TOO_WEAK:
+    if not candidates or candidates[0].strength == Strength.TOO_WEAK:
         return None
     first = candidates[0]
     rivals = [other.format for other in candidates[1:] if other.rank == first.rank]
@@ -127,19 +125,14 @@ def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
 
     Some templates print the tool's name only within the call's id, so this also tries an id of the format's own shape.
     """
-    call_in_markup = specimens.first_call
     # A call without a marker counts only at the start of the text, so such a format gets the call without the markup.
-    printed = specimens.calls(sample.ARGUMENTS) if format_.at_start else call_in_markup
-    if reads_back(format_, printed):
+    if _reads_back(format_, specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call):
         return True
-    call_number = 0  # an id holds a number, and only the id's shape matters here
-    shaped_id = format_.ids.spell(sample.NAME, call_number) if format_.ids else ""
-    if not shaped_id:
-        return False
-    return reads_back(format_, specimens.probe.written_call(shaped_id))
+    shaped_id = format_.ids.spell(sample.NAME, 0) if format_.ids else ""  # any call's number would do
+    return bool(shaped_id) and _reads_back(format_, specimens.probe.written_call(shaped_id))
 
 
-def reads_back(format_: ToolFormat, written: str) -> bool:
+def _reads_back(format_: ToolFormat, written: str) -> bool:
     """Return whether the format finds the sample call in this text.
 
     Recovery from mistakes is off, because it would let one family's format accept another's calls.
@@ -160,8 +153,3 @@ def _signature(format_: ToolFormat) -> list[str]:
     body = format_.call.body
     keys = [f'"{body.name}"', f'"{body.arguments}"'] if isinstance(body, Envelope) else []
     return [marker for marker in all_markers(format_, optional=False) if len(marker) > 2] + keys
-
-
-def _framing(format_: ToolFormat) -> str:
-    messages = format_.messages
-    return "".join((messages.start, messages.body, messages.end, messages.reasoning)) if messages else ""

@@ -1,9 +1,6 @@
 """Decides how a model's replies are parsed: its tool format and its reasoning extractor.
 
 Both are detected from the chat template and the tokenizer, unless the model's settings name them.
-
-A `Probe` has the template print made-up conversations, and `Specimens` holds the sample calls that it has printed. An
-extractor tells reasoning from content; the usual one is a `TagPair` such as `<think>` and `</think>`.
 """
 
 from dataclasses import dataclass
@@ -44,12 +41,8 @@ class ReplyStyle:
         return (self.extractor.opener, self.extractor.closer) if self.extractor else None
 
     def summary(self) -> str:
-        if self.is_derived:
-            calls = "derived from the template"
-        elif self.format:
-            calls = self.format.name
-        else:
-            calls = "none"
+        name = self.format.name if self.format else "none"
+        calls = "derived from the template" if self.is_derived else name
         taught = " (the fallback, taught in the system prompt)" if self.format and not self.detected else ""
         reasoning = " ".join(self.tags).strip() if self.tags and self.reasons else "none"
         if self.format and self.format.messages:
@@ -63,12 +56,13 @@ def find_style(
     """Choose the format first and then the extractor, because a format may name its family's reasoning tags."""
     specimens = Specimens(probe, facts) if probe else None
     choice = choose_format(plugins, facts, specimens, settings.tool_format, formats)
-    detected, why, candidates = choice.format, choice.evidence, choice.candidates
+    detected = choice.format
     defines_tools = probe is not None and probe.lists_tools()
     prints_calls = bool(specimens and specimens.prints_calls)
+    knows_tools = defines_tools or prints_calls
     format_ = detected
     # A template that knows nothing of tools gets the fallback format, which the system prompt then teaches.
-    if detected is None and choice.is_automatic and not (defines_tools or prints_calls):
+    if detected is None and choice.is_automatic and not knows_tools:
         format_ = next((other for other in plugins.formats.values() if other.fallback), None)
     is_native_format = bool(format_ and specimens and is_native(format_, specimens))
 
@@ -79,26 +73,22 @@ def find_style(
     # If the template puts the closer right after the user's words, there it does not mean that reasoning is over.
     if isinstance(extractor, TagPair) and specimens and specimens.prompt_end.lstrip().startswith(extractor.closer):
         extractor = TagPair(extractor.opener, extractor.closer, closes_any_turn=True)
+    is_custom_extractor = extractor is not None and not isinstance(extractor, TagPair)
+    opener = extractor.opener if extractor else ""
     if messages:
         opener = messages.reasoning.strip()
-    elif extractor:
-        opener = extractor.opener
-    else:
-        opener = ""
-    is_custom_extractor = extractor is not None and not isinstance(extractor, TagPair)
-
     template_reasons = bool(opener) and (is_custom_extractor or opener in text.template)
     reasoning_settings = (settings.reasoning_extractor, settings.reasoning_start_token, settings.reasoning_end_token)
     is_configured = settings.reasoning is True or any(value.lower() != AUTO for value in reasoning_settings)
     reasons = template_reasons or (is_configured and extractor is not None)
 
-    evidence = [f"{detected.name}: {why}" if detected else why]
+    evidence = [f"{detected.name}: {choice.evidence}" if detected else choice.evidence]
     if format_ and not detected:
         evidence.append(f"{format_.name}: the fallback for a template that defines no tools")
     if extractor:
         evidence.append(f"reasoning: {_reasoning_evidence(extractor, text, reasons=reasons)}")
-    unmatched = format_ is None and choice.is_automatic and (defines_tools or prints_calls)
-    losers = (candidate for candidate in candidates if not detected or candidate.format.name != detected.name)
+    unmatched = format_ is None and choice.is_automatic and knows_tools
+    losers = (one for one in choice.candidates if not detected or one.format.name != detected.name)
     return ReplyStyle(
         detected=detected,
         format=format_,

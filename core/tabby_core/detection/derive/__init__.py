@@ -3,8 +3,7 @@
 The template is made to print sample calls whose names, keys and values are known words. The text around those words
 gives the format's markers. A format is accepted only if it parses every sample back to its arguments and its grammars
 compile, because a wrong format is worse than none. If the template prints no usable calls, an example in its system
-text or in `tokenizer_config.json` may still show the syntax, which is then called stated, and not printed. `PLAIN` and
-`NESTED` are arguments of sample calls. A format with `at_start` has no marker that opens a call.
+text or in `tokenizer_config.json` may still show the syntax, which is then called stated, and not printed.
 
 `specimens.py` prints the samples, `bodies.py` and `structure.py` work out a call's syntax, `framing.py` finds the
 markup around reasoning and answers, and `stated.py` reads examples.
@@ -28,8 +27,6 @@ from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.literals import name_comes_first
 from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening, write_parts
 
-DERIVED = "derived"  # the name that a derived format gets
-
 _SHORTEST_PLAIN_MARKER = 5  # letters in a marker that is not a tag; a shorter one is too likely to occur in prose
 
 
@@ -52,7 +49,7 @@ class DerivationError(Exception):
         self.probe = probe
 
 
-def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) -> Derivation:
+def derive_format(specimens: Specimens, facts: ModelFacts, name: str = "derived") -> Derivation:
     """Return a format for the calls that the template prints or describes, or raise `DerivationError`."""
     printed = specimens.calls(PLAIN) if specimens.prints_calls else ""
     if specimens.prints_messages_as_data:
@@ -73,9 +70,8 @@ def derive_format(specimens: Specimens, facts: ModelFacts, name: str = DERIVED) 
             return Derivation(format_, is_printed=True)
     for format_ in stated:
         # If the template prints calls that could not be read, trust the example only if they begin as it does.
-        if not printed or _squeezed(printed).startswith(
-            _squeezed(write_opening(format_, Tool(NAME), past_calls=0).text)
-        ):
+        opening = write_opening(format_, Tool(NAME), past_calls=0).text
+        if not printed or _squeezed(printed).startswith(_squeezed(opening)):
             return Derivation(format_, is_printed=False)
     raise failure
 
@@ -111,14 +107,12 @@ def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolF
 def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: str, *, parallel: bool) -> ToolFormat:
     """Complete a call's syntax to a format, with what the template shows of the rest of a reply."""
     call, wrapper, separator = syntax
-    framing = specimens.framing  # the markup outside calls
-    lead = specimens.lead  # what the template prints between text and a call after it
+    framing, lead = specimens.framing, specimens.lead
     stop_tokens = framing.stop_tokens
-    if wrapper and not wrapper.open:
-        closer = write_parts(wrapper.close).strip()
-        if TAG.fullmatch(closer):  # a closing tag with no opener is a stop token
-            stop_tokens = (*stop_tokens, closer)
-            wrapper = None
+    lone_closer = write_parts(wrapper.close).strip() if wrapper and not wrapper.open else ""
+    if TAG.fullmatch(lone_closer):  # a closing tag with no opener is a stop token
+        stop_tokens = (*stop_tokens, lone_closer)
+        wrapper = None
     first_varying = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
     # All the fixed text before the first part that varies, which is usually the tool's name.
     wrapper_parts = wrapper.open if wrapper else ()
@@ -135,9 +129,8 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
     at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
     if at_start and not lead.strip() and len(separator.strip()) > 2:
         lead = separator  # a marker between two calls may also stand between text and a call
-    markup = [*framing.markup, *specimens.preamble_markup]
     lead_pieces = [lead] if at_start else literals(lead)
-    markup += [piece for piece in lead_pieces if TAG.search(piece)]
+    markup = [*framing.markup, *specimens.preamble_markup, *filter(TAG.search, lead_pieces)]
     # Plain words before an answer are markup only in a format where a tool's name can stand in that place.
     is_recipient = at_start and not opening and name_comes_first(call)
     answer_opener, _ = framing.answer or ("", "")
@@ -164,19 +157,15 @@ def _checked(format_: ToolFormat) -> ToolFormat:
     """Return the format if its writer, parser and grammars agree with each other, or raise `DerivationError`."""
     tool = Tool(NAME, parameters=PARAMETERS)
     text = write_calls(format_, [WrittenCall(NAME, ARGUMENTS)])
-    try:
+    with suppress(GrammarError):
         sources = (
             forced_calls(format_, name=None, parallel=True),
             begun_call(format_, parallel=True),
             masked_calls(format_, [tool], parallel=True),
         )
-        grammars = [Grammar(BYTES, source) for source in sources]
-        agree = all(grammar.accepts(text) for grammar in grammars) and reads_what_it_writes(format_, format_)
-    except GrammarError:
-        agree = False
-    if not agree:
-        raise DerivationError("a description whose grammar and parser accept the calls that it writes", text)
-    return format_
+        if all(Grammar(BYTES, source).accepts(text) for source in sources) and reads_what_it_writes(format_, format_):
+            return format_
+    raise DerivationError("a description whose grammar and parser accept the calls that it writes", text)
 
 
 def _squeezed(text: str) -> str:

@@ -31,6 +31,11 @@ def first_literal(text: str) -> str:
     return next(iter(literals(text)), "").strip()
 
 
+def slashed(opener: str) -> list[str]:
+    """Return the likely closers of a tag: <call> gives </call>, and <|call|> gives <|/call|>."""
+    return [f"{opener[:place]}/{opener[place:]}" for place in (1, 2)]
+
+
 def common_start(first: str, second: str) -> str:
     return "".join(_shared(_ATOM.findall(first), _ATOM.findall(second)))
 

@@ -1,14 +1,10 @@
-"""Finds what a model writes around its reasoning and its answer, and with which token it ends a turn.
-
-`ANSWER` and `CALLING` are sample messages of the assistant, with text and with a call to the tool `NAME`. `Replies.of`
-has the template print one, and returns the part that the model would have written.
-"""
+"""Finds what a model writes around its reasoning and its answer, and with which token it ends a turn."""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tabby_core.detection.derive.atoms import TAG, first_literal, literals
+from tabby_core.detection.derive.atoms import TAG, first_literal, literals, slashed
 from tabby_core.detection.derive.replies import Replies
 from tabby_core.prompt.probe import ANSWER, CALLING, NAME, Probe
 from tabby_core.prompt.traits import REASONING_KEYS, add_reasoning
@@ -24,10 +20,10 @@ _OPPOSITES = (("START", "END"), ("start", "end"), ("BEGIN", "END"), ("begin", "e
 class Framing:
     """The markup of a reply outside its calls. Each field goes into the `ToolFormat` field of the same name."""
 
-    reasoning: tuple[str, str] | None = None
-    answer: tuple[str, str] | None = None
-    markup: tuple[str, ...] = ()
-    stop_tokens: tuple[str, ...] = ()
+    reasoning: tuple[str, str] | None
+    answer: tuple[str, str] | None
+    markup: tuple[str, ...]
+    stop_tokens: tuple[str, ...]
 
 
 def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: tuple[str, str] | None) -> Framing:
@@ -43,31 +39,23 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
 
     # Take any empty reasoning off the text before the answer. What is left opens the answer.
     markup = []
-    if reasoning:
-        reasoning_opener, reasoning_closer = reasoning
-        closing_tag = first_literal(reasoning_closer)
-        if closing_tag in before:
-            printed_closer = reasoning_closer if reasoning_closer in before else closing_tag
-            skipped, _, before = before.partition(printed_closer)
-            was_opened = reasoning_opener in skipped or replies.prompt_end.rstrip().endswith(reasoning_opener)
-            if not was_opened:
-                markup.append(closing_tag)  # a reply without reasoning begins with the closing tag alone
+    reasoning_opener, reasoning_closer = reasoning or ("", "")
+    closing_tag = first_literal(reasoning_closer)
+    if reasoning and closing_tag in before:
+        skipped, _, before = before.partition(reasoning_closer if reasoning_closer in before else closing_tag)
+        was_opened = reasoning_opener in skipped or replies.prompt_end.rstrip().endswith(reasoning_opener)
+        if not was_opened:
+            markup.append(closing_tag)  # a reply without reasoning begins with the closing tag alone
     opener = before.lstrip()
 
     # Tags after the answer count as its closer only if a tag has opened it. Otherwise the first one is the stop token.
     following = replies.after_answer()  # up to the user's next words
-    tags = TAG.findall(first_literal(following))
-    first_tag = tags[0] if tags else ""
-    is_mid_reply = False
-    if reasoning:
-        _, reasoning_closer = reasoning
-        is_mid_reply = first_tag in reasoning_closer  # a tag that closes reasoning too ends no turn
+    first_tag = next(iter(TAG.findall(first_literal(following))), "")
+    is_mid_reply = reasoning and first_tag in reasoning_closer  # a tag that closes reasoning too ends no turn
     known_stops = tuple(token for token in stop_tokens if token in following)
     if TAG.search(opener) and (known_stops or is_mid_reply):
-        closing_literals = literals(after.strip())
-        closer = closing_literals[0] if closing_literals else ""
-        markup += closing_literals[1:]
-        return Framing(reasoning, (opener, closer), tuple(markup), known_stops)
+        closer, *later_markup = literals(after.strip()) or [""]
+        return Framing(reasoning, (opener, closer), (*markup, *later_markup), known_stops)
     answer_tags = (opener, "") if opener else None
     turn_ends = (first_tag,) if first_tag else ()
     return Framing(reasoning, answer_tags, tuple(markup), turn_ends)
@@ -106,9 +94,7 @@ def _last_literal(text: str) -> str:
 def _reasoning_in(source: str) -> tuple[str, str] | None:
     """Return an opening tag such as `<think>` and its closer, if the template's source contains both."""
     for opener in _THINKING_TAG.findall(source):
-        # <think> gives </think>, and <|think|> gives <|/think|>.
-        slashed = (f"{opener[:place]}/{opener[place:]}" for place in (1, 2))
-        for closer in (*slashed, *(opener.replace(*pair) for pair in _OPPOSITES)):
+        for closer in (*slashed(opener), *(opener.replace(*pair) for pair in _OPPOSITES)):
             if closer != opener and closer in source:
                 return opener, closer
     return None

@@ -1,7 +1,6 @@
 """Has a chat template print an assistant's turn, and cuts out the part that the model itself would have written.
 
-The sample messages hold known words that begin with Q. The generation prompt is the text with which a template opens
-the assistant's turn, and `prompting=False` leaves it out.
+The generation prompt is the text with which a template opens the assistant's turn, and `prompting=False` leaves it out.
 """
 
 import re
@@ -25,10 +24,10 @@ class Replies:
         self._probe = probe
         self._variables = variables
         self.prompt_end = self._after_question()  # from the user's last word to where the model begins
-        self.stop_tokens = list(stop_tokens)
         without_header = self._after_question(prompting=False)
         header = self.prompt_end.removeprefix(common_start(self.prompt_end, without_header))
-        self._next_turn = TAG.findall(header)[:1]  # the tag that opens a turn, such as <|im_start|>, if there is one
+        next_turn = TAG.findall(header)[:1]  # the tag that opens a turn, such as <|im_start|>, if there is one
+        self._end_markers = [*stop_tokens, *next_turn]
 
     def of(self, message: JsonObject) -> str:
         """Return what the model would have written for this message, or the empty string if it is not printed."""
@@ -47,7 +46,8 @@ class Replies:
             before_tag, found_tag, _ = markup.removeprefix(header).partition(last_tag)
             if found_tag:
                 header += before_tag + last_tag
-        end = self._end(turn, words[-1].end())
+        ends = [turn.find(marker, words[-1].end()) for marker in self._end_markers]
+        end = min((end for end in ends if end >= 0), default=len(turn))
         return turn[len(header) : end]
 
     def after_answer(self) -> str:
@@ -62,10 +62,6 @@ class Replies:
             turn = self._after_question(message, RESULT | {"tool_call_id": calls[0]["id"]})
             turn = turn.partition(RESULT["content"])[0]
         return turn
-
-    def _end(self, turn: str, start: int) -> int:
-        ends = [turn.find(token, start) for token in (*self.stop_tokens, *self._next_turn)]
-        return min((end for end in ends if end >= 0), default=len(turn))
 
     def _after_question(self, *messages: JsonObject, prompting: bool = True) -> str:
         prompt = self._probe.render(QUESTION, *messages, prompting=prompting, variables=self._variables)

@@ -1,7 +1,6 @@
 """Has a chat template print sample calls, and tests whether a format parses them back to their arguments.
 
-`Replies.of` returns the part of a printed message that the model would have written. A preamble is text that comes
-before the calls of a reply, such as a remark on what they are for.
+Here, a preamble is text that comes before the calls of a reply, such as a remark on what they are for.
 """
 
 import json
@@ -54,7 +53,8 @@ class Specimens:
         """Return the block of calls alone, with one call for each of these arguments."""
         key = repr(arguments)
         if key not in self._printed:
-            reply = self._replies.of(_calling(arguments))
+            calls = [sample.call(given, id_) for given, id_ in zip(arguments, IDS, strict=False)]
+            reply = self._replies.of(CALLING | {"tool_calls": calls})
             block = self._skip_empty_reasoning(reply).removeprefix(self._empty_preamble)
             for marker in reversed(self.framing.markup):  # markup that ends every reply
                 block = block.rstrip().removesuffix(marker)
@@ -147,7 +147,3 @@ def _schema_of(value: Any) -> JsonObject:
     if isinstance(value, dict):
         return {"type": "object", "properties": {key: _schema_of(item) for key, item in value.items()}}
     return {"type": type_of(value)}
-
-
-def _calling(arguments: tuple[JsonObject, ...]) -> JsonObject:
-    return CALLING | {"tool_calls": [sample.call(given, id_) for given, id_ in zip(arguments, IDS, strict=False)]}

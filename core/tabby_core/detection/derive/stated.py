@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tabby_core.api import Call, Envelope, JsonObject, Keywords, Name, Wrapper
-from tabby_core.detection.derive.atoms import TAG
+from tabby_core.detection.derive.atoms import TAG, slashed
 from tabby_core.prompt.probe import NAME
 from tabby_core.syntax.schema.types import as_dict
 
@@ -64,9 +64,7 @@ def _closer_of(marker: str, later_text: str) -> str:
     """Return the counterpart of an opening marker if the later text has it, or else the empty string."""
     if not marker:
         return ""
-    # <call> gives </call>, and <|call|> gives <|/call|>.
-    slashed = [f"{marker[:place]}/{marker[place:]}" for place in (1, 2)]
-    closers = ["```"] if marker.startswith("```") else slashed
+    closers = ["```"] if marker.startswith("```") else slashed(marker)
     return next((closer for closer in closers if closer in later_text), "")
 
 
