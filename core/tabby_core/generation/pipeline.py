@@ -110,6 +110,8 @@ class Pipeline:
         self.admit(model, count)
         with model.open_jobs.reserving(count):  # the jobs count towards the queue's limit while they are prepared
             request, images = await take_attachments(served.filtered.request, model, self._config)
+            # The preset applies here, once, because a further try gets only the tokens that are left.
+            request = structs.replace(request, max_tokens=model.spec.preset.apply("max_tokens", request.max_tokens))
             prepare_tries = partial(self._prepare_tries, model, images)
             work = partial(prepare_tries, request, count, None)
             attempts = await run_in_worker(work, compiles_grammars=_has_schemas(request))
@@ -162,14 +164,14 @@ class Pipeline:
         return StopStrings(stops) if stops else None
 
     def _job(self, request: GenerationRequest, prepared: PreparedRequest, model: Model) -> Job:
-        """Return what the engine is to generate, with the model's preset applied and `max_tokens` cut to fit."""
+        """Return what the engine is to generate, with the model's samplers applied and `max_tokens` cut to fit."""
         engine, prompt, chat = model.engine, prepared.prompt, prepared.chat
         if request.logprobs is not None and not engine.gives_logprobs:
             raise ApiError(f"the engine of '{model.name}' gives no logprobs", param="logprobs")
         if not (prompt.token_ids or prompt.text):
             raise ApiError("the prompt is empty", param="prompt")
         check_token_ids(request.stop_token_ids, model, "stop")
-        max_tokens = model.spec.preset.apply("max_tokens", request.max_tokens)
+        max_tokens = request.max_tokens
         if prompt.token_ids is not None and engine.context_length:
             room = engine.context_length - len(prompt.token_ids)
             if room < 1:

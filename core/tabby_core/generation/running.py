@@ -235,7 +235,7 @@ class RunningGeneration:
         last_try.output.cancel()
         last_try.submission.close()
         self._tokens_sent_earlier = self._tokens_sent
-        tokens_left = self._model.spec.preset.apply("max_tokens", self._request.max_tokens)
+        tokens_left = self._request.max_tokens
         if tokens_left:
             tokens_left -= self._tokens_sent
             if tokens_left <= 0:

@@ -48,6 +48,8 @@ class Stage:
         )
         plain = {"model_name": model_folder(folder, "plain", PLAIN), "backend": "scripted"}
         self.models = [plain, *(plain | {"alias": name, "tool_format": name} for name in FORMATS)]
+        forced_limit = {"max_tokens": {"override": 30, "force": True}}
+        self.models += [plain | {"alias": "capped", "sampler_overrides": forced_limit}]
         self.models += [{"model_name": model_folder(folder, "masks", PLAIN, tokenizer=True), "backend": "puppet"}]
         self.models += [
             {
@@ -234,6 +236,13 @@ def test_max_tokens_counts_what_the_client_gets_and_no_rejected_call(stage):
     assert (calls_in(answer), answer["usage"]["completion_tokens"] > 25) == ([setting("open")], True)
     stage.play(text + wrong, right)
     stage.client.chat(tools=[SET], max_tokens=30)
+    assert [job.max_tokens for job in stage.scripted.jobs] == [30, 30 - len(text) // 4]
+
+
+def test_max_tokens_that_a_preset_forces_is_for_all_tries_together(stage):
+    text = "One moment, please.\n"
+    stage.play(text + calling(setting("reopened")), calling(setting("open")))
+    stage.client.chat(model="capped", tools=[SET], max_tokens=500)
     assert [job.max_tokens for job in stage.scripted.jobs] == [30, 30 - len(text) // 4]
 
 
