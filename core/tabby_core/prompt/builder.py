@@ -49,7 +49,7 @@ class PromptBuilder:
         `prefix_escaper` escapes the client's reply prefix, in which the format's own markers must stay tokens.
         """
         self._style = style
-        self._reasoning_opener, _ = style.tags or (None, None)
+        self._reasoning_opener = style.tags[0] if style.tags else None
         self._variables = variables
         self._prefix_escaper = prefix_escaper
         self.traits = self._traits_of(probe)
