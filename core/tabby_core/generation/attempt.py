@@ -165,7 +165,8 @@ class Attempt:
         piece = Decoder(self._pieces).piece
 
         def scored(token: int | bytes, logprob: float) -> tuple[bytes, float]:
-            return token if isinstance(token, bytes) else piece(token), max(_LOWEST_LOGPROB, logprob)
+            token_bytes = token if isinstance(token, bytes) else piece(token)
+            return token_bytes, max(_LOWEST_LOGPROB, logprob)
 
         chosen = entry.token if isinstance(entry, TokenLogprob) else entry.token_id
         return TokenLogprob(*scored(chosen, entry.logprob), tuple(starmap(scored, entry.alternatives)))
