@@ -3,9 +3,8 @@
 A model under a mask follows its own value for as long as it may. At a `maxLength` it then closes the string, so a path
 becomes the folder above it, and below a `minimum` it adds a digit, so 5 becomes 51.
 
-The mask is the last resort, after the model's own tries had invalid calls. Each `Rejection` is one of those calls, and
-its violations are the values that broke the schema. In this file, `own` is a value that the model wrote freely, and
-`chosen` is the value at the same place in the call that it wrote under the mask.
+Here, `own` is a value that the model wrote freely, in a call that was rejected. `chosen` is the value at the same place
+in the call that it then wrote under the mask.
 """
 
 import json
@@ -14,6 +13,7 @@ from typing import Any
 
 from tabby_core.api import MaskedValue, Tool, ToolCall
 from tabby_core.generation.retries.judging import Rejection
+from tabby_core.prompt.hidden_rules import with_value
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.schema.types import Path
 from tabby_core.syntax.schema.violations import Violation, path_text, violations
@@ -63,7 +63,7 @@ def _distorts(chosen: Any, violation: Violation, arguments: Any, tool: Tool) -> 
         return False
     if violation.keyword in ("maxLength", "maxItems") and isinstance(chosen, str | list) and chosen:
         # A value that has no room for one more letter or item was ended by the mask, whatever it began as.
-        longer = _with_value(arguments, violation.path, chosen + chosen[-1:])  # type: ignore[operator]
+        longer = with_value(arguments, violation.path, chosen + chosen[-1:])  # type: ignore[operator]
         if any(one.keyword == violation.keyword for one in violations(longer, tool.parameters or {})):
             return True
     own_text, chosen_text = _as_text(own), _as_text(chosen)
@@ -85,14 +85,6 @@ def _value_at(value: Any, path: Path) -> Any:
             return _MISSING
         value = value[step]
     return value
-
-
-def _with_value(whole: Any, path: Path, value: Any) -> Any:
-    if not path:
-        return value
-    changed = whole.copy()
-    changed[path[0]] = _with_value(whole[path[0]], path[1:], value)
-    return changed
 
 
 def _strings(value: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
