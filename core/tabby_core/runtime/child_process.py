@@ -8,6 +8,7 @@ import ctypes
 import gc
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -15,7 +16,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import wait
 from typing import IO, Any
 
 # The child's program. It takes the parent's `sys.path`, so that it imports the same modules.
@@ -54,7 +54,9 @@ class Channel:
 
     def has_message(self) -> bool:
         """Return whether the other end has sent something or has exited. It does not work on Windows."""
-        return bool(wait([self._reader.fileno()], timeout=0))
+        poller = select.poll()  # `select.select` refuses a descriptor above 1023
+        poller.register(self._reader, select.POLLIN)
+        return bool(poller.poll(0))
 
     def close(self) -> None:
         for stream in (self._reader, self._writer):
