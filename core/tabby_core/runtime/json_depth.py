@@ -12,13 +12,10 @@ def nests_deeper(data: bytes, limit: int) -> bool:
     """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     outline = unescaped.translate(_ONE_KIND, _NOT_STRUCTURE).replace(b'""', b"")  # only quotes and brackets
-    outside_strings = outline.split(b'"')[::2]
-    brackets = b"".join(outside_strings)
+    brackets = b"".join(outline.split(b'"')[::2])  # every second part is inside a string
     for _ in range(limit):
         if b"()" not in brackets:
             break
         brackets = brackets.replace(b"()", b"")
-    if b"()" in brackets:
-        return True
     too_many_unclosed = b"(" * (limit + 1)
-    return too_many_unclosed in brackets
+    return b"()" in brackets or too_many_unclosed in brackets

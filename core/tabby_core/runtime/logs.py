@@ -6,7 +6,7 @@ import re
 from datetime import UTC, datetime
 
 from tabby_core.config.settings import Logging
-from tabby_core.runtime.request_context import current_request
+from tabby_core.runtime.request_context import open_request
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 # Any other attribute of a record came from the `extra` of the call that logged it.
@@ -25,8 +25,8 @@ class LogFormatter(logging.Formatter):
         self.settings = settings or Logging()
 
     def format(self, record: logging.LogRecord) -> str:
-        context = current_request.get()
-        fields = context.log_fields() if context and context.is_open else {}
+        context = open_request()
+        fields = context.log_fields() if context else {}
         fields |= {name: value for name, value in vars(record).items() if name not in _STANDARD_ATTRIBUTES}
         fields = {name: value for name, value in fields.items() if value is not None and value != ""}
         return self._as_json(record, fields) if self.settings.log_format == "json" else self._as_text(record, fields)
@@ -35,8 +35,7 @@ class LogFormatter(logging.Formatter):
         request = " ".join(str(fields[name]) for name in ("request_id", "key_name") if name in fields)
         time = self.formatTime(record, self.datefmt) if self.settings.log_timestamps else ""
         request_label = f"[{request}]" if request else ""
-        parts = (time, record.levelname, request_label, super().format(record))
-        line = " ".join(part for part in parts if part)
+        line = " ".join(filter(None, (time, record.levelname, request_label, super().format(record))))
         return _CONTROL_CHARACTER.sub(_escaped, line).replace("\n", "\n    ")
 
     def _as_json(self, record: logging.LogRecord, fields: dict[str, object]) -> str:

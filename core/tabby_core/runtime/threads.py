@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -25,24 +26,18 @@ class WorkerPool:
 
     async def run(self, function: Callable[[], T]) -> T:
         """Return the function's result. If the caller is cancelled, the function stops at its next `checkpoint`."""
-        caller = current_caller()
-        if not caller:
-            return await self._run(function)
         loop = asyncio.get_running_loop()
-        callers_share = self._shares.setdefault((loop, caller), asyncio.Semaphore(self._share))
-        async with callers_share:
-            return await self._run(function)
-
-    async def _run(self, function: Callable[[], T]) -> T:
-        """A thread cannot be stopped, so a cancellation is passed on to the task that `checkpoint` looks at."""
-        task = WorkerTask()
-        context = contextvars.copy_context()  # so that the function knows its request's id and cache scope
-        context.run(current_task.set, task)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._executor, context.run, function)
-        except asyncio.CancelledError:
-            task.cancel()
-            raise
+        caller = current_caller()
+        share = self._shares.setdefault((loop, caller), asyncio.Semaphore(self._share)) if caller else nullcontext()
+        async with share:
+            task = WorkerTask()
+            context = contextvars.copy_context()  # so that the function knows its request's id and cache scope
+            context.run(current_task.set, task)
+            try:
+                return await loop.run_in_executor(self._executor, context.run, function)
+            except asyncio.CancelledError:
+                task.cancel()
+                raise
 
 
 # Requests that may compile grammars have a pool of their own, so that a plain request never waits behind them. Both
@@ -65,6 +60,11 @@ async def run_in_worker(function: Callable[[], T], *, compiles_grammars: bool = 
 
 
 def run_detached(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Do what `start_detached` does, with a future that the event loop can await."""
+    return asyncio.wrap_future(start_detached(function))
+
+
+def start_detached(function: Callable[[], T]) -> Future[T]:
     """Run the function on a thread of its own, which does not keep the process from exiting."""
     future: Future[T] = Future()
 
@@ -77,4 +77,4 @@ def run_detached(function: Callable[[], T]) -> asyncio.Future[T]:
 
     context = contextvars.copy_context()
     threading.Thread(target=context.run, args=(run,), name="detached", daemon=True).start()
-    return asyncio.wrap_future(future)
+    return future
