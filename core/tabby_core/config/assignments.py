@@ -10,26 +10,15 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
-from msgspec import UNSET, Struct, inspect
+from msgspec import UNSET, inspect
 
 from tabby_core.api import SetupError
 from tabby_core.config import tabbyapi
-from tabby_core.config.entries import (
-    BOOLEANS,
-    Entries,
-    Entry,
-    convert,
-    field_types,
-    means_default,
-    options_of,
-    overlay,
-)
-from tabby_core.config.schema import SAMPLERS, ConfigSchema
+from tabby_core.config.entries import BOOLEANS, Entries, Entry, convert, means_default, options_of, overlay
+from tabby_core.config.schema import SAMPLERS, TOP, ConfigSchema
 from tabby_core.config.yaml_file import read_inline
 from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.spelling import suggestion
-
-TOP = ""  # the section of the keys that stand at the top of config.yml
 
 _TOP_KEYS = {"data_dir": str | None}
 _MAPPINGS = (inspect.DictType, inspect.StructType, inspect.AnyType)
@@ -48,10 +37,9 @@ def read_assignments(assignments: Iterable[str], plugins: Plugins) -> dict[str, 
         section, key, deeper = _split(path, schema)
         keys = _TOP_KEYS if section == TOP else schema.by_section.get(section, {})
         if key in keys:
-            # TabbyAPI spreads a model's keys over several sections, such as `lora`. Here they all go under "model".
             home = "model" if section in schema.model_sections else section
             entry = _entry(key, deeper, text, keys[key], origin)
-            backend_types = _backend_types(key, plugins) if home == "model" else []
+            backend_types = [types[key] for types in schema.of_backends if key in types] if home == "model" else []
             _check(key, entry, backend_types or [keys[key]])
             flags[home] = overlay(flags[home], {key: entry})
         elif tabbyapi.is_known(section, key):  # a key of TabbyAPI's that has no effect here
@@ -65,8 +53,7 @@ def _split(path: list[str], schema: ConfigSchema) -> tuple[str, str, list[str]]:
     """Return the section, the key, and the keys below it. Only those below keep their letter case."""
     names = [part.lower().replace("-", "_") for part in path]
     first = names[0]
-    is_section = first in schema.by_section or first in tabbyapi.SECTIONS
-    if is_section and len(names) > 1:
+    if schema.has_section(first) and len(names) > 1:
         section, key = names[:2]
         if section == "sampling" and key not in schema.by_section.get(section, {}):
             return "model", "sampler_overrides", path[1:]  # TabbyAPI's overrides stand right in this section
@@ -147,11 +134,6 @@ def _scalar(text: str) -> Any:
     return value if is_quoted or (is_whole and isinstance(value, int | float | None)) else text
 
 
-def _backend_types(key: str, plugins: Plugins) -> list[Any]:
-    shapes: list[type[Struct]] = [backend.settings for backend in plugins.backends.values()]
-    return [types[key] for types in map(field_types, shapes) if key in types]
-
-
 def _check(key: str, entry: Entry, types: list[Any]) -> None:
     """Raise unless the value has one of the types. Backends may give one key different types."""
     if entry.is_partial or means_default(key, entry):
@@ -175,10 +157,8 @@ def _unknown(path: list[str], key: str, schema: ConfigSchema) -> str:
         return f"{key} is a section; write {key}.KEY=VALUE"
     full_names = _full_names(schema)
     spellings = full_names | {full_name: full_name for full_name in full_names.values()}
-    close_matches = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75)
-    if not close_matches:
-        close_matches = get_close_matches(key, spellings, n=1)
-    nearest = full_names.get(key) or next(iter(close_matches), None)
+    close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75) or get_close_matches(key, spellings, n=1)
+    nearest = full_names.get(key) or next(iter(close), None)
     hint = f"; did you mean '{spellings[nearest]}'?" if nearest else ""
     return f"unknown key '{name}'{hint}"
 

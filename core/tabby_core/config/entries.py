@@ -56,8 +56,7 @@ def build(shape: type[StructT], entries: Mapping[str, Entry]) -> StructT:
         return shape(**values)
     except (ValueError, TypeError) as error:
         # The struct's own check has failed. The error is placed at the first key that its message mentions.
-        mentioned = [key for key in values if key in str(error)]
-        suspects = mentioned or list(values)
+        suspects = [key for key in values if key in str(error)] or list(values)
         raise SetupError(f"{entries[suspects[0]].origin}: {error}") from None
 
 

@@ -13,15 +13,8 @@ from msgspec import Struct, structs
 
 from tabby_core.api import SetupError
 from tabby_core.config.entries import Entries, Entry, build, overlay
-from tabby_core.config.schema import ConfigSchema
-from tabby_core.config.settings import (
-    EmbeddingSettings,
-    Limits,
-    LoadingSettings,
-    Logging,
-    ModelSettings,
-    Network,
-)
+from tabby_core.config.schema import TOP, ConfigSchema
+from tabby_core.config.settings import EmbeddingSettings, Limits, LoadingSettings, Logging, ModelSettings, Network
 from tabby_core.config.sources import Layer, read_config_file, read_environment, read_model_folder
 from tabby_core.plugins.loading import Plugins
 
@@ -50,6 +43,11 @@ class ModelEntry(Struct, frozen=True):
     def without_folder(self) -> Entries:
         """The keys from every source but the model's own folder."""
         return self.below | self.above
+
+    @property
+    def settings(self) -> ModelSettings:
+        """The core's settings from those keys. They are final for the keys that no folder may set, such as `alias`."""
+        return build(ModelSettings, self.without_folder)
 
 
 class Configuration:
@@ -90,11 +88,8 @@ class Configuration:
         self.embeddings = build(EmbeddingSettings, self._given("embeddings"))
         self._named_by_flag = _names_in_flags(self._flags)
         # Whether the server has a list of models, and not TabbyAPI's one model that a load replaces.
-        if self._named_by_flag:
-            self.lists_models = len(self._named_by_flag) > 1
-        else:
-            self.lists_models = bool(self._file_layer.models)
-        self._data_dir = self._given_data_dir()
+        self.lists_models = len(self._named_by_flag) > 1 if self._named_by_flag else bool(self._file_layer.models)
+        self.data_dir = self._given_data_dir()
 
     def reread(self) -> "Configuration":
         """Return the config as its file says now, under the same flags. This blocks, and may raise `SetupError`."""
@@ -118,7 +113,7 @@ class Configuration:
         unapplied = [f"network.{key}" for key in kept]
         if new.data_dir != self.data_dir:
             unapplied.append("data_dir")
-        new._data_dir = self._data_dir
+        new.data_dir = self.data_dir
         # Plugins are chosen once, at start-up, and read their sections then.
         fixed_sections = {"plugins": self.schema.shapes["plugins"]} | self.plugins.sections
         for name, shape in fixed_sections.items():
@@ -128,10 +123,6 @@ class Configuration:
             new._sections[shape] = self._sections[shape]
         vars(self).update(vars(new))  # in place, because the whole server holds this object
         return unapplied
-
-    @property
-    def data_dir(self) -> Path:
-        return self._data_dir
 
     @property
     def model_dir(self) -> Path:
@@ -155,9 +146,7 @@ class Configuration:
 
         A model on the command line that `models:` lists too keeps the keys that it has there.
         """
-        keys_of_each = self._file_layer.models
-        if self._named_by_flag:
-            keys_of_each = [self._keys_of_named(flag) for flag in self._named_by_flag]
+        keys_of_each = [self._keys_of_named(flag) for flag in self._named_by_flag] or self._file_layer.models
         if keys_of_each:
             alias_flag = {key: entry for key, entry in self._flags.get("model", {}).items() if key == "alias"}
             return [self.model(entries | alias_flag) for entries in keys_of_each]
@@ -181,34 +170,30 @@ class Configuration:
 
     def model(self, own: Entries) -> ModelEntry:
         """Return a model with its own keys, and the defaults for the rest."""
-        layers = (
-            self._file_layer.sections["model"],
-            self._environment_layer.sections["model"],
-            self._flags.get("model", {}),
-        )
         # A name or an alias belongs to one model, so it is never a default for the others.
-        defaults, environment, flags = map(_without_identity, layers)
+        defaults, environment, flags = map(_without_identity, self._by_source("model"))
         return ModelEntry(defaults | own | environment, flags)
 
     def embedding_model(self, name: str, origin: str, device: str | None = None) -> ModelEntry:
         """Return a model in `embedding_model_dir`. It takes no defaults from `model:`, which describes another."""
-        settings = self.embeddings
-        device = device or settings.embeddings_device or "auto"
-        keys: dict[str, object] = {"model_name": name, "model_dir": settings.embedding_model_dir, "device": device}
+        device = device or self.embeddings.embeddings_device or "auto"
+        keys = {"model_name": name, "model_dir": self.embeddings.embedding_model_dir, "device": device}
         return ModelEntry({key: Entry(value, origin) for key, value in keys.items()}, {}, Pool.EMBEDDING)
 
     def with_folder(self, entry: ModelEntry, folder: Path) -> Entries:
         return overlay(entry.below, read_model_folder(folder, self.schema), entry.above)
 
     def _given_data_dir(self) -> Path:
-        flag = self._flags.get("", {}).get("data_dir")  # the section "" holds the keys at the top of config.yml
+        flag = self._flags.get(TOP, {}).get("data_dir")
         given = flag.value if flag else self._environment_layer.data_dir or self._file_layer.data_dir
         return Path(given).expanduser() if given else platformdirs.user_data_path("tabby-core")
 
     def _given(self, section: str) -> Entries:
-        return overlay(
-            self._file_layer.sections[section], self._environment_layer.sections[section], self._flags.get(section, {})
-        )
+        return overlay(*self._by_source(section))
+
+    def _by_source(self, name: str) -> tuple[Entries, Entries, Entries]:
+        """Return a section's keys from the file, the environment and the flags."""
+        return self._file_layer.sections[name], self._environment_layer.sections[name], self._flags.get(name, {})
 
 
 def _names_in_flags(flags: Mapping[str, Entries]) -> list[Entry]:

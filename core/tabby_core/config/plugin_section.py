@@ -17,10 +17,7 @@ from tabby_core.plugins.loading import Plugins
 def with_configured_plugins(
     only: Sequence[str] | None, file: Path | None, assignments: Sequence[str] = ()
 ) -> Sequence[str] | None:
-    """Return the plugins to load, as words for `Plugins`: the config's, and then `only`, which is from `--plugins`.
-
-    `+a` requires a plugin, `-a` leaves it out, and a bare `a` loads only those named. Later words win. None loads all.
-    """
+    """Return the words for `plugins/choice.py`: the config's, and then `only`, which is from `--plugins`."""
     settings = build(PluginSettings, _from_file(file) | _from_environment() | _from_assignments(assignments))
     words = [f"+{name}" for name in _names_in(settings.require)]
     words += [f"-{name}" for name in _names_in(settings.disable)]

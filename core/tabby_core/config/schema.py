@@ -1,9 +1,9 @@
 """Every key that the core and the loaded plugins know."""
 
 import logging
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tabby_core.api import BackendSettings, Sampling
 from tabby_core.config import tabbyapi
@@ -23,7 +23,9 @@ from tabby_core.runtime.spelling import suggestion
 
 logger = logging.getLogger(__name__)
 
-SAMPLERS = (*field_types(Sampling), "max_tokens", "stop")
+TOP = ""  # the section of the keys that stand at the top of config.yml
+# The type of each field of a request that a preset may override.
+SAMPLERS: dict[str, Any] = field_types(Sampling) | {"max_tokens": Annotated[int, Meta(ge=0)], "stop": tuple[str, ...]}
 
 _CORE_SECTIONS: dict[str, type[Struct]] = {
     "network": Network,
@@ -46,9 +48,11 @@ class ConfigSchema:
         spread = ("sampling", "lora", *(section for backend in backends for section in backend.sections))
         self.model_sections = ("model", *(section for section in spread if section not in plugins.sections))
 
+        backend_shapes: list[type[Struct]] = [backend.settings for backend in backends]
+        self.of_backends = list(map(field_types, backend_shapes))
         # A switch is a key that a tool format declares to turn itself on or off, such as `harmony: true`.
         self.of_model: dict[str, Any] = dict.fromkeys(plugins.switches, bool)
-        for shape in (*(backend.settings for backend in backends), BackendSettings, ModelSettings):
+        for shape in (*backend_shapes, BackendSettings, ModelSettings):
             self.of_model |= field_types(shape)
         self.by_section = {name: field_types(shape) for name, shape in self.shapes.items()}
         self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(LoadingSettings))
@@ -60,6 +64,9 @@ class ConfigSchema:
         self.of_load_request = self.of_folder.union(*(backend.load_keys for backend in backends))
         # TabbyAPI's front ends always send `backend`, so a load request may have it although it has no effect.
         self.of_config_only = self.of_model.keys() - self.of_load_request - {"backend"}
+
+    def has_section(self, name: str) -> bool:
+        return name in self.by_section or name in tabbyapi.SECTIONS
 
     def known(self, section: str, entries: Entries, *, of_one_model: bool = False) -> Entries:
         """Return the entries that have an effect. Warn of the others, except TabbyAPI's that ask for nothing.

@@ -9,7 +9,7 @@ from pathlib import Path
 from ruamel.yaml.comments import CommentedSeq
 
 from tabby_core.api import SetupError
-from tabby_core.config import tabbyapi, tabbyml
+from tabby_core.config import tabbyml
 from tabby_core.config.entries import Entries, Entry, convert
 from tabby_core.config.schema import ConfigSchema
 from tabby_core.config.yaml_file import entries_of, nodes_of, plain, read_variable, read_yaml
@@ -31,8 +31,8 @@ class Layer:
     def is_empty(self) -> bool:
         return not (self.models or self.data_dir or any(self.sections.values()))
 
-    def add(self, section: str, entries: Entries, keys: ConfigSchema) -> None:
-        self.sections["model" if section in keys.model_sections else section] |= keys.known(section, entries)
+    def add(self, section: str, entries: Entries, schema: ConfigSchema) -> None:
+        self.sections["model" if section in schema.model_sections else section] |= schema.known(section, entries)
 
 
 def read_sections(file: Path) -> Entries:
@@ -43,56 +43,50 @@ def read_sections(file: Path) -> Entries:
         raise SetupError(tabbyml.advice_on(file) or str(error)) from None
 
 
-def read_config_file(file: Path, keys: ConfigSchema) -> Layer:
+def read_config_file(file: Path, schema: ConfigSchema) -> Layer:
     """Return the keys of a config.yml. Unknown keys and sections get a warning, and are left out."""
     layer = Layer()
     for name, node in read_sections(file).items():
         if name == "data_dir":
             layer.data_dir = convert(name, Entry(plain(node.value), node.origin), str | None)
         elif name == "models":
-            layer.models = [keys.known("model", entries, of_one_model=True) for entries in _listed_models(node, file)]
-        elif name in keys.by_section or name in tabbyapi.SECTIONS:
-            layer.add(name, entries_of(node.value, file, node.origin), keys)
+            layer.models = [schema.known("model", keys, of_one_model=True) for keys in _listed_models(node, file)]
+        elif schema.has_section(name):
+            layer.add(name, entries_of(node.value, file, node.origin), schema)
         else:
-            keys.warn_of_section(name, node.origin)
+            schema.warn_of_section(name, node.origin)
     single = layer.sections["model"].get("model_name")
     if single and layer.models and all(entries["model_name"].value != single.value for entries in layer.models):
         logger.warning("%s: this model_name is ignored, as models lists the models", single.origin)
     return layer
 
 
-def read_environment(keys: ConfigSchema) -> Layer:
+def read_environment(schema: ConfigSchema) -> Layer:
     layer = Layer(data_dir=os.environ.get("TABBY_DATA_DIR"))
     variables = {name: text for name, text in os.environ.items() if name.startswith("TABBY_") and text.strip()}
-    for section in keys.by_section:
+    for section in schema.by_section:
         prefix = f"TABBY_{section.upper()}_"
         names = {name.removeprefix(prefix).lower(): name for name in variables if name.startswith(prefix)}
-        layer.add(section, {key: Entry(read_variable(variables[name]), name) for key, name in names.items()}, keys)
+        layer.add(section, {key: Entry(read_variable(variables[name]), name) for key, name in names.items()}, schema)
     return layer
 
 
-def read_model_folder(folder: Path, keys: ConfigSchema) -> Entries:
+def read_model_folder(folder: Path, schema: ConfigSchema) -> Entries:
     """Return the keys in a folder's tabby_config.yml. They may stand at the top, or in config.yml's sections."""
     file = folder / FOLDER_FILE
     if not file.is_file():
         return {}
     document = read_yaml(file)
-    flat = entries_of(document, file, str(file))
-    # The first group has the keys at the top, and each further one those of a section such as `model:`.
-    groups = [{key: entry for key, entry in flat.items() if key not in keys.model_sections}]
+    at_top = entries_of(document, file, str(file))
+    loose = {key: entry for key, entry in at_top.items() if key not in schema.model_sections}
+    entries = schema.known("model", loose, of_one_model=True)
     for name, node in nodes_of(document, file, str(file)).items():
-        if name in keys.model_sections:
-            groups.append(entries_of(node.value, file, node.origin))
-    entries: Entries = {}
-    for group in groups:
-        entries |= keys.known("model", group, of_one_model=True)
-    allowed: Entries = {}
+        if name in schema.model_sections:
+            entries |= schema.known("model", entries_of(node.value, file, node.origin), of_one_model=True)
     for key, entry in entries.items():
-        if key in keys.of_folder:
-            allowed[key] = entry
-        else:
+        if key not in schema.of_folder:
             logger.warning("%s: %s is ignored, since only config.yml may set it", entry.origin, key)
-    return allowed
+    return {key: entry for key, entry in entries.items() if key in schema.of_folder}
 
 
 def _listed_models(node: Entry, file: Path) -> list[Entries]:

@@ -53,8 +53,7 @@ def with_samplers_gathered(entries: Entries, known: Collection[str]) -> Entries:
         return entries
     first_origin = next(iter(inline.values())).origin
     gathered = Entry({key: entry.value for key, entry in inline.items()}, first_origin)
-    other_entries = {key: entry for key, entry in entries.items() if key not in inline}
-    return {"sampler_overrides": gathered} | other_entries
+    return {"sampler_overrides": gathered} | {key: entry for key, entry in entries.items() if key not in inline}
 
 
 def _is_override(key: str, value: Any) -> bool:

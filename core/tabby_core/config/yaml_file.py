@@ -67,9 +67,8 @@ def _refuse_odd_spaces(file: Path, data: bytes, document: Any) -> None:
             matters = document is None or _keys_in(_parse(repaired)) != _keys_in(document)
         except (YAMLError, ValueError):
             matters = True
-        odd_space = _ODD_SPACE.search(match[0])
-        if matters and odd_space:
-            character = odd_space[0]
+        if matters:
+            character = _ODD_SPACE.findall(match[0])[0]
             name = unicodedata.name(character).lower()
             line = text.count("\n", 0, match.start()) + 1
             raise SetupError(
