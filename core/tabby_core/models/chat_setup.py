@@ -1,7 +1,4 @@
-"""Combines all that depends on a model's chat template: how prompts are built, and how replies are parsed.
-
-A `Probe` renders the made-up messages in `sample` with the template, to show what the template prints.
-"""
+"""Combines all that depends on a model's chat template: how prompts are built, and how replies are parsed."""
 
 import re
 from collections.abc import Collection
@@ -63,10 +60,8 @@ class ChatSetup:
         added = facts.added_tokens
 
         format_markers = all_markers(format_) if format_ else []
-        reasoning_tags = self.style.tags or ()
-        markers = [*format_markers, *reasoning_tags]
-        joined_markers = "\0".join(markers)  # no token can match across a \0
-        self.marker_tokens = _tokens_in(added, joined_markers)
+        markers = "\0".join([*format_markers, *(self.style.tags or ())])  # no token can match across a \0
+        self.marker_tokens = _tokens_in(added, markers)
         printed = _sample_conversations(probe) if probe else ""
         self.turn_tokens = _tokens_in(added, printed)
         self.special_tokens = {token for token, entry in added.items() if entry.special}
@@ -83,7 +78,7 @@ class ChatSetup:
 
         if not added:  # the model's files list no tokens, so whatever looks like one in the template's output counts
             with_system = probe.render(sample.say("system", "Qrules"), sample.QUESTION, tools=False) if probe else ""
-            likely_tokens = _LOOKS_LIKE_TOKEN.findall("\0".join([printed, with_system, *markers]))
+            likely_tokens = _LOOKS_LIKE_TOKEN.findall("\0".join([printed, with_system, markers]))
             self.control_tokens = {*likely_tokens, *facts.named_tokens.values()}
         escaped = self.control_tokens if settings.escape_control_tokens else set()
         escaper = ControlTokenEscaper(escaped)
@@ -99,7 +94,7 @@ class ChatSetup:
                 probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
             )
             # A client may write the start of the reply, and the format's markers in that text must stay tokens.
-            prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, joined_markers))
+            prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, markers))
             self._builder = PromptBuilder(probe, plain_template, style, variables, prefix_escaper)
         self.traits = self._builder.traits if self._builder else Traits()
 
@@ -120,7 +115,7 @@ class ChatSetup:
             )
         if conversation.thinks_by_default and not self.style.reasons:
             conversation = structs.replace(conversation, thinks_by_default=False)
-        if self._system_message and not _has_system_message(conversation):
+        if self._system_message and not any(sent.role in ("system", "developer") for sent in conversation.messages):
             messages = [Message("system", self._system_message), *conversation.messages]
             conversation = structs.replace(conversation, messages=messages)
         shown = constraint if self._settings.show_response_format else None
@@ -130,7 +125,7 @@ class ChatSetup:
         """Return whether the reasoning is open, closed or still undecided where the reply to this prompt begins."""
         extractor = self.style.extractor
         setting = self._settings.start_in_reasoning
-        if extractor is None or rendered.answering:  # `answering` means that the prompt ends inside the answer
+        if extractor is None or rendered.answering:
             return "closed"
         if setting == "auto":
             return extractor.start(rendered.head)
@@ -151,10 +146,6 @@ class ChatSetup:
             unused = sorted(self.special_tokens - self.marker_tokens - self.turn_tokens)
             return tuple(added[token].id for token in unused[:1])
         return stop_ids
-
-
-def _has_system_message(conversation: Conversation) -> bool:
-    return any(message.role in ("system", "developer") for message in conversation.messages)
 
 
 def _sample_conversations(probe: Probe) -> str:

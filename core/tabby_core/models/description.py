@@ -36,15 +36,13 @@ def describe_unloaded(spec: ModelSpec) -> ModelInfo:
     """Describe a model as its backend expects to load it. This may read files."""
     plan = spec.plan
     backend, settings = plan.backend, plan.backend_settings
+    info = _from_files(spec)
     if backend is None:
-        return _from_files(spec)
-    has_vision = settings.vision is True
-    if settings.vision == "auto":
-        has_vision = backend.has_vision(plan.source, settings)
-    has_own_tokenizer = type(backend).read_tokenizer != Backend.read_tokenizer
-    has_tokenizer = "tokenizer.json" in plan.source.files or has_own_tokenizer
+        return info
+    has_vision = backend.has_vision(plan.source, settings) if settings.vision == "auto" else settings.vision is True
+    has_tokenizer = info.has_tokenizer or type(backend).read_tokenizer != Backend.read_tokenizer
     return msgspec.structs.replace(
-        _from_files(spec),
+        info,
         context_length=backend.expected_context_length(spec.facts, settings),
         has_tokenizer=has_tokenizer,
         heals_tokens=has_tokenizer,  # a guess, as token healing also depends on the engine
@@ -63,11 +61,9 @@ def _from_files(spec: ModelSpec) -> ModelInfo:
     backend = plan.backend
     style = spec.chat.style
     settings = {key: getattr(plan.settings, key) for key in field_types(FolderSettings)}
-    # A switch is a key such as `harmony` that turns a format on or off. It is shown if the config sets it.
     for format_ in plan.formats:
-        if format_.switch in plan.entries:
-            is_in_use = style.format == format_
-            settings[format_.switch] = is_in_use
+        if format_.switch in plan.entries:  # a key such as `harmony` is shown only if the config sets it
+            settings[format_.switch] = style.format == format_
     # Of the backend's keys, only those are shown that a model's folder or an admin's load request may set.
     backend_keys = sorted(backend.folder_keys | backend.load_keys) if backend else []
     settings |= {key: getattr(plan.backend_settings, key) for key in ("max_seq_len", "vision", *backend_keys)}

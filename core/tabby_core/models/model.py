@@ -36,7 +36,6 @@ class Model:
             # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
             if plan.task == "generate":
                 raise
-        # The backend is told which text the chat template prints in place of an image.
         placeholder = spec.chat.probe.template.image_placeholder if spec.chat.probe else ""
         facts = structs.replace(spec.facts, image_placeholder=placeholder)
         self.engine: Engine = backend.load(plan.source, facts, plan.backend_settings, progress)
@@ -62,7 +61,6 @@ class Model:
         if self.tokenizer and self.engine.takes_drafter and self.settings.speculation:
             self.drafting = ModelDrafting(self.tokenizer)
         if gigabytes := self.settings.preamble_cache_size:
-            # A preamble is the start of a prompt, with the instructions and tools. Its cache is kept on disk.
             self.engine.keep_preambles(data_dir / "preambles", int(gigabytes * 1e9))
 
     @property

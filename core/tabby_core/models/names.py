@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from tabby_core.config.entries import build
 from tabby_core.config.layers import ModelEntry
-from tabby_core.config.settings import ModelSettings
 from tabby_core.models.files.locate import served_name
 
 _SUFFIX = re.compile(r"\.[a-z]+$")
@@ -15,13 +13,12 @@ _LONGEST_NAME = 1000  # a longer name is not tried against globs, which could ta
 
 def name_of(entry: ModelEntry) -> str:
     """Return a model's own name, which is its first alias that is no glob, or else the end of `model_name`."""
-    settings = build(ModelSettings, entry.without_folder)
-    plain = (alias for alias in settings.alias if alias and not is_glob(alias))
-    return next(plain, None) or served_name(settings.model_name or "")
+    plain = (alias for alias in aliases_of(entry) if not is_glob(alias))
+    return next(plain, None) or served_name(entry.settings.model_name or "")
 
 
 def aliases_of(entry: ModelEntry) -> tuple[str, ...]:
-    return tuple(filter(None, build(ModelSettings, entry.without_folder).alias))
+    return tuple(filter(None, entry.settings.alias))
 
 
 def is_glob(alias: str) -> bool:

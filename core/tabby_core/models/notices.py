@@ -78,8 +78,7 @@ def _overridden_detections(spec: ModelSpec, plugins: Plugins) -> Iterator[str]:
 
 def _keys_of_other_backends(plan: ModelPlan, plugins: Plugins) -> Iterator[str]:
     """Yield a sentence for each key that only other backends than the model's have, unless its value is the default."""
-    if not plan.backend:
-        return
+    assert plan.backend
     effective_keys = {*plan.backend_settings.__struct_fields__, *ModelSettings.__struct_fields__}
     for key, entry in plan.entries.items():
         if key in effective_keys:

@@ -1,6 +1,6 @@
 """Keeps track of a model's open jobs: whether there is room for more, and whether its engine still answers.
 
-A caller is the id of a request's API key. An output `awaits_engine` unless it has ended or its client lags behind.
+A caller is the id of a request's API key.
 """
 
 import math
@@ -18,17 +18,16 @@ class OpenJobs:
     """The outputs of one model's jobs, from their start until they are closed. It is used on the event loop."""
 
     def __init__(self) -> None:
-        self.outputs: set[Output] = set()
-        self.calls = 0  # requests to embed or to rank, which have no output to watch
         self.stalled = False  # the engine fell silent, and has given nothing since
         self.queue = EngineQueue()
         self._last_progress = time.monotonic()
-        self._opened_at: dict[Output, float] = {}  # each output's first `last_put`, which is not progress
+        self._outputs: dict[Output, float] = {}  # each with the time after which its `last_put` is the engine's work
+        self._calls = 0  # requests to embed or to rank, which have no output to watch
         self._places: Counter[str] = Counter()  # by caller, of the jobs that are open or are being prepared
 
     @property
     def jobs(self) -> int:
-        return len(self.outputs) + self.calls
+        return len(self._outputs) + self._calls
 
     def has_room(self, count: int, capacity: int) -> bool:
         """Return whether the present caller may add this many jobs.
@@ -58,52 +57,50 @@ class OpenJobs:
     async def calling(self, engine: Engine) -> AsyncIterator[None]:
         """Count a request to embed or to rank, and begin the block when its caller's turn has come."""
         ticket = self.queue.join(current_caller(), engine)
-        self.calls += 1
+        self._calls += 1
         try:
             with self.reserving(1):
                 await ticket.turn
                 yield
         finally:
-            self.calls -= 1
+            self._calls -= 1
             self.queue.leave(ticket)
 
     def open(self) -> Output:
         """Return the output for a new job, which counts until it is given to `close`."""
-        if not any(output.awaits_engine for output in self.outputs):  # an idle engine was not stalling
+        if not any(output.awaits_engine for output in self._outputs):  # an idle engine was not stalling
             self._last_progress = time.monotonic()
         output = WatchedOutput(current_caller())
         self._places[output.caller] += 1
-        self.outputs.add(output)
-        self._opened_at[output] = output.last_put
+        self._outputs[output] = output.last_put
         return output
 
     def close(self, output: Output) -> None:
-        self._note_progress(output)
-        if isinstance(output, WatchedOutput) and output in self.outputs:
-            self.outputs.remove(output)
+        if isinstance(output, WatchedOutput) and output in self._outputs:
+            self._note_progress(output)
+            del self._outputs[output]
             self._places[output.caller] -= 1
-        self._opened_at.pop(output, None)
         output.cancel()
 
     def fail_all(self, error: ApiError) -> None:
-        for output in self.outputs:
+        for output in self._outputs:
             if output.awaits_engine:
-                self._opened_at.pop(output, None)  # the error is not the engine's progress
+                self._outputs[output] = math.inf  # the error is not the engine's progress
                 output.put(error)
 
     def fail_if_silent(self, seconds: float) -> bool:
         """Fail the jobs, and return True, if the engine has given nothing to any of them for this long."""
-        for output in self.outputs:
+        for output in self._outputs:
             self._note_progress(output)
         silent_seconds = time.monotonic() - self._last_progress
-        if silent_seconds <= seconds or not any(output.awaits_engine for output in self.outputs):
+        if silent_seconds <= seconds or not any(output.awaits_engine for output in self._outputs):
             return False
         self.stalled = True
         self.fail_all(silence_error(seconds))
         return True
 
     def _note_progress(self, output: Output) -> None:
-        if output.last_put > max(self._opened_at.get(output, output.last_put), self._last_progress):
+        if output.last_put > max(self._outputs[output], self._last_progress):
             self._last_progress, self.stalled = output.last_put, False
 
 

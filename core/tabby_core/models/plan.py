@@ -1,9 +1,6 @@
 """Turns a model's config entry into a plan: where its files are, which backend loads it, and with which settings.
 
 Planning reads only the model's small files, so most mistakes show before any weights are downloaded or loaded.
-
-A `ModelEntry` has the model's keys from the config and the flags, and an `Entry` is one key's value with its origin.
-`location.found` is set for a model in a store such as Ollama's, which may add keys, samplers and adapters.
 """
 
 from dataclasses import dataclass, field
@@ -71,11 +68,8 @@ class ModelPlan:
 
 def finder_for(entry: ModelEntry, plugins: Plugins) -> ModelFinder:
     """Return a finder of the models that could be loaded with this entry's keys, such as its `backend`."""
-    entries = entry.without_folder
-    name = _checked_settings(entries, plugins).backend
-    backends = plugins.backends.values() if name.lower() == AUTO else [plugins.backend(name)]
-    settings = {backend: _settings_of(backend, entries) for backend in backends}
-    return ModelFinder(suited=lambda source: _suited(source, settings))
+    candidates = _candidates(entry.without_folder, plugins)
+    return ModelFinder(suited=lambda source: _suited(source, candidates))
 
 
 def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
@@ -83,7 +77,7 @@ def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
     entries = entry.without_folder
     settings = _checked_settings(entries, plugins)
     if settings.backend.lower() != AUTO:
-        _settings_of(plugins.backend(settings.backend), entries)
+        build(plugins.backend(settings.backend).settings, entries)
     model_dir = Path(settings.model_dir).expanduser()
     try:
         return Location(
@@ -99,15 +93,13 @@ def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, ma
     Some backends read the task from the weights. For a hub model it is then only a guess, unless `may_download`.
     """
     location = check_entry(entry, plugins)
-    source = location.source(is_whole=lambda cached: _is_whole(cached, entry, config, plugins))
+    source = location.source(is_whole=lambda cached: _is_whole(cached, entry, config))
     entries = config.with_folder(entry, source.folder)
     stored_model = location.found
     if stored_model:
-        from_store = {key: Entry(value, stored_model.name) for key, value in stored_model.keys.items()}
-        entries = from_store | entries
+        entries = {key: Entry(value, stored_model.name) for key, value in stored_model.keys.items()} | entries
     settings = _checked_settings(entries, plugins)
-    backend = _backend_for(plugins, source, entries)
-    backend_settings = _settings_of(backend, entries) if backend else BackendSettings()
+    backend, backend_settings = _choose_backend(source, entries, plugins)
     task: Task = "generate"
     if backend and backend_settings.task == "auto":
         if may_download and backend.facts_need_weights:
@@ -129,11 +121,10 @@ def require_available(backend: Backend[Any]) -> None:
         raise SetupError(f"the {backend.name} backend is unavailable: {reason}")
 
 
-def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plugins: Plugins) -> bool:
+def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration) -> bool:
     """Return whether a download, of which only the files on disk are known, has all that its backend needs."""
-    entries = config.with_folder(entry, source.folder)
-    backend = _backend_for(plugins, source, entries)
-    if backend is None or not backend.score(source, _settings_of(backend, entries)):
+    backend, settings = _choose_backend(source, config.with_folder(entry, source.folder), config.plugins)
+    if backend is None or not backend.score(source, settings):
         return False
     weights = set(backend.weights(source))
     # `source.files` lacks the shards that have not arrived, so the index must say which there should be.
@@ -143,11 +134,6 @@ def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration, plu
         if index in weights or shards & weights:
             weights |= shards
     return all((source.folder / file).is_file() for file in weights)
-
-
-def _backend_for(plugins: Plugins, source: ModelSource, entries: Entries) -> Backend[Any] | None:
-    name = _checked_settings(entries, plugins).backend
-    return _choose_backend(plugins, source, entries) if name.lower() == AUTO else plugins.backend(name)
 
 
 def _checked_settings(entries: Entries, plugins: Plugins) -> ModelSettings:
@@ -189,27 +175,32 @@ def _with_switches(
     return structs.replace(settings, tool_format=name), formats
 
 
-def _choose_backend(plugins: Plugins, source: ModelSource, entries: Entries) -> Backend[Any] | None:
-    """Return the available backend with the best score.
+def _choose_backend(
+    source: ModelSource, entries: Entries, plugins: Plugins
+) -> tuple[Backend[Any] | None, BackendSettings]:
+    """Return the backend that the keys name, or else the available one with the best score, with its settings.
 
     If none is available, return the one with the best score anyway, so that loading reports what it lacks.
     """
-    settings = {backend: _settings_of(backend, entries) for backend in plugins.backends.values()}
-    suited = _suited(source, settings)
+    candidates = _candidates(entries, plugins)
+    is_named = build(ModelSettings, entries).backend.lower() != AUTO
+    suited = list(candidates) if is_named else _suited(source, candidates)
     if not suited:
-        return None
+        return None, BackendSettings()
     best = suited[0]
-    if len(suited) == 1:  # there is no choice, so its availability need not be checked
-        return best
-    return next((backend for backend in suited if backend.unavailable() is None), best)
+    if len(suited) > 1:  # without a choice, its availability need not be checked
+        best = next((backend for backend in suited if backend.unavailable() is None), best)
+    return best, candidates[best]
 
 
-def _suited(source: ModelSource, settings: dict[Backend[Any], BackendSettings]) -> list[Backend[Any]]:
+def _candidates(entries: Entries, plugins: Plugins) -> dict[Backend[Any], BackendSettings]:
+    """Return the backends that the key `backend` allows, each with its reading of the keys."""
+    name = _checked_settings(entries, plugins).backend
+    backends = plugins.backends.values() if name.lower() == AUTO else [plugins.backend(name)]
+    return {backend: build(backend.settings, entries) for backend in backends}
+
+
+def _suited(source: ModelSource, candidates: dict[Backend[Any], BackendSettings]) -> list[Backend[Any]]:
     """Return those of the backends that can load a model, best first."""
-    scores = {backend: backend.score(source, its_settings) for backend, its_settings in settings.items()}
+    scores = {backend: backend.score(source, settings) for backend, settings in candidates.items()}
     return sorted((backend for backend, score in scores.items() if score > 0), key=scores.__getitem__, reverse=True)
-
-
-def _settings_of(backend: Backend[Any], entries: Entries) -> BackendSettings:
-    settings: BackendSettings = build(backend.settings, entries)
-    return settings

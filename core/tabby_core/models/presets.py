@@ -2,13 +2,14 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from tabby_core.api import JsonObject, Sampling, SetupError
+from tabby_core.api import JsonObject, SetupError
 from tabby_core.api.clients.sampler_names import ALIASES, as_sampler_value
 from tabby_core.config.entries import BOOLEANS, Entries, Entry, convert, field_types
+from tabby_core.config.schema import SAMPLERS
 from tabby_core.config.settings import FolderSettings
 from tabby_core.config.yaml_file import entries_of, read_yaml
 from tabby_core.runtime.spelling import suggestion
@@ -17,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 PRESETS_DIR = Path("sampler_overrides")
 _BUNDLED_DIR = Path(__file__).parent / "sampler_overrides"
-_TYPES: dict[str, Any] = field_types(Sampling) | {"max_tokens": Annotated[int, Meta(ge=0)], "stop": tuple[str, ...]}
 
 # TabbyAPI's presets may also contain these keys, which a preset here cannot override. Each maps to the value that
 # matches this server's behaviour; any other value gets a warning.
@@ -66,10 +66,14 @@ def preset_files() -> dict[str, Path]:
 
 
 def read_preset(name: str | None) -> Preset:
+    """Read a preset's file. The name is looked up in a listing and never used as a path, so `..` finds nothing."""
     if name is None:
         return Preset()
-    file = _find(name)
-    return Preset(file.stem, _overrides(entries_of(read_yaml(file), file, str(file))))
+    files = preset_files()
+    for key, file in files.items():
+        if name.lower() in (key.lower(), file.name.lower()):
+            return Preset(file.stem, _overrides(entries_of(read_yaml(file), file, str(file))))
+    raise SetupError(f"there is no sampler preset {name!r:.80} in {PRESETS_DIR}{suggestion(name[:80], files)}")
 
 
 def configured_preset(settings: FolderSettings) -> Preset:
@@ -84,8 +88,7 @@ def configured_preset(settings: FolderSettings) -> Preset:
     global_preset = read_preset(settings.override_preset)
     model_preset = read_preset(model_preset_name or None)
     global_overrides = _overrides(_entries(settings.sampler_overrides, "sampling"))
-    model_overrides = _overrides(model_entries)
-    overrides = global_preset.overrides | global_overrides | model_preset.overrides | model_overrides
+    overrides = global_preset.overrides | global_overrides | model_preset.overrides | _overrides(model_entries)
     return Preset(model_preset.name or global_preset.name, overrides)
 
 
@@ -97,25 +100,16 @@ def recommended_preset(sampling: JsonObject, model_name: str) -> Preset:
             overrides |= _overrides({key: entry})
         except SetupError as error:
             logger.warning("%s, so it has no effect", error)
-    return Preset(name=None, overrides=overrides)
+    return Preset(overrides=overrides)
 
 
 def preset_of(overrides: JsonObject) -> Preset:
     """Return a preset of overrides from a request. An unknown key is an error, as the client cannot see the log."""
     entries = _entries(overrides, "overrides")
-    if unknown_keys := entries.keys() - {*_TYPES, *ALIASES, *_NOT_OVERRIDABLE}:
+    if unknown_keys := entries.keys() - {*SAMPLERS, *ALIASES, *_NOT_OVERRIDABLE}:
         key = next(iter(unknown_keys))
-        raise SetupError(f"{key!r:.80} is not a known sampler{suggestion(key[:80], _TYPES)}")
-    return Preset(name=None, overrides=_overrides(entries))
-
-
-def _find(name: str) -> Path:
-    """Return a preset's file. The name is looked up in a listing and never used as a path, so `..` finds nothing."""
-    files = preset_files()
-    for key, file in files.items():
-        if name.lower() in (key.lower(), file.name.lower()):
-            return file
-    raise SetupError(f"there is no sampler preset {name!r:.80} in {PRESETS_DIR}{suggestion(name[:80], files)}")
+        raise SetupError(f"{key!r:.80} is not a known sampler{suggestion(key[:80], SAMPLERS)}")
+    return Preset(overrides=_overrides(entries))
 
 
 def _entries(overrides: JsonObject, origin: str) -> Entries:
@@ -133,8 +127,8 @@ def _overrides(entries: Entries) -> dict[str, Override]:
             meant = BOOLEANS.get(str(value).lower(), value)
             if meant not in (None, _NOT_OVERRIDABLE[key]):
                 logger.warning("%s: overriding %s is not supported, so it has no effect", entry.origin, given_name)
-        elif key not in _TYPES:
-            hint = suggestion(key, _TYPES)
+        elif key not in SAMPLERS:
+            hint = suggestion(key, SAMPLERS)
             logger.warning("%s: '%s' is not a known sampler, so it has no effect%s", entry.origin, given_name, hint)
         else:
             unconverted = _read(given_name, entry)
@@ -144,7 +138,7 @@ def _overrides(entries: Entries) -> dict[str, Override]:
             if key == "stop" and isinstance(value, list) and any(type(stop) is int for stop in value):
                 logger.warning("%s: a preset's stop takes only text, so its token ids have no effect", entry.origin)
                 value = [stop for stop in value if type(stop) is not int]
-            converted = convert(given_name, Entry(value, entry.origin), _TYPES[key])
+            converted = convert(given_name, Entry(value, entry.origin), SAMPLERS[key])
             overrides[key] = Override(converted, unconverted.force, unconverted.additive)
     return overrides
 

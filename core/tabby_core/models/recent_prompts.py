@@ -1,7 +1,4 @@
-"""Explains why a long prompt missed the cache, by comparing it with a model's latest prompts of the same scope.
-
-A scope stands for a request's API key and `cache_salt`. Only prompts of one scope share the cache.
-"""
+"""Explains why a long prompt missed the cache, by comparing it with a model's latest prompts of its cache scope."""
 
 from array import array
 from collections import deque

@@ -41,7 +41,6 @@ class ModelSpec:
         backend = plan.backend
         if backend is None:
             first_files = ", ".join(plan.source.files[:8]) or "no files"
-            # The note names the backends' plugins that the operator has left out, if there are any.
             hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
             raise SetupError(f"no backend can load {plan.source.folder} (it has {first_files}){hint}")
         require_available(backend)

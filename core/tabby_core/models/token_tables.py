@@ -36,7 +36,8 @@ class TokenTables:
         """The bytes that each token id adds to a reply. They are empty for a hidden token."""
         pieces = list(self.tokenizer.pieces)
         for id_ in self.hidden_ids:
-            pieces[id_ : id_ + 1] = [b""] if id_ < len(pieces) else []
+            if id_ < len(pieces):
+                pieces[id_] = b""
         return pieces
 
     @cached_property

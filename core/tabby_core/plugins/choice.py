@@ -24,10 +24,8 @@ def choose(installed: Sequence[Plugin], only: Sequence[str] | None) -> list[Plug
     loads_all = only is None or (bool(words) and not has_bare_word)
     loads = {plugin: loads_all or plugin.name in DEFAULT_PLUGINS for plugin in installed}
     for word in words:
-        is_wanted = not word.startswith("-")
         for plugin in _named(word.lstrip("+-").strip(), installed):
-            loads[plugin] = is_wanted
-            plugin.required = is_wanted
+            loads[plugin] = plugin.required = not word.startswith("-")
     return [plugin for plugin in installed if loads[plugin]]
 
 

@@ -24,7 +24,7 @@ class Claims:
     """The owner of each name of each kind. Plugins must claim in the order of `precedence`."""
 
     def __init__(self, allow_clashes: bool) -> None:
-        self._allow_clashes = allow_clashes  # a clash then marks the later plugin as failed, and raises nothing
+        self.allow_clashes = allow_clashes  # a clash then marks the later plugin as failed, and raises nothing
         self._owners: dict[tuple[str, str], Plugin] = {}
         self._reported: set[str] = set()
 
@@ -40,7 +40,7 @@ class Claims:
                 self._report(f"The {kind} '{name}' of '{owner}' overrides that of '{plugin}'")
                 return False
             clash = f"'{owner}' and '{plugin}' both claim the {kind} '{name}'; leave one out: --plugins -{plugin}"
-            if not self._allow_clashes:
+            if not self.allow_clashes:
                 raise SetupError(clash)
             plugin.error = plugin.error or clash
         if listed:

@@ -1,8 +1,4 @@
-"""Loads the chosen plugins, and gathers what they provide.
-
-`plugin.call(hook, kind)` returns the items that a hook gives. If the hook raises, it sets `plugin.error` instead.
-`claim` returns False if a plugin of higher `precedence` has the same name for the same kind of thing.
-"""
+"""Loads the chosen plugins, and gathers what they provide. `claims.py` settles a name that several provide."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -58,7 +54,6 @@ class Plugins:
         self._claims = Claims(allow_clashes)
         self._routes: list[tuple[Plugin, Route]] = []
         self._filters: list[tuple[Plugin, RequestFilter]] = []
-        self._allow_clashes = allow_clashes
 
         installed = installed_plugins()
         self.all = choose(installed, only)
@@ -88,16 +83,14 @@ class Plugins:
         left_out = self._left_out_known
         return _note([plugin for plugin in left_out if not plugin.is_bundled or any(map(plugin.has_hook, hooks))])
 
-    def search_providers(self, config: Config) -> list[tuple[Plugin, SearchProvider]]:
+    def search_providers(self, config: Config) -> list[SearchProvider]:
         """Ask each plugin for its search providers, and return those that none overrides."""
-        providers = [
-            (plugin, provider)
-            for plugin in self.all
-            for provider in plugin.call("tabby_search_providers", SearchProvider, config=config)
-            if self._claims.claim(plugin, "search provider", provider.name)
-        ]
-        for plugin, provider in providers:
-            plugin.checked_parts.append(provider)
+        providers = []
+        for plugin in self.all:
+            for provider in plugin.call("tabby_search_providers", SearchProvider, config=config):
+                if self._claims.claim(plugin, "search provider", provider.name):
+                    plugin.checked_parts.append(provider)
+                    providers.append(provider)
         return providers
 
     def routes(self, services: Services) -> list[Route]:
@@ -105,8 +98,7 @@ class Plugins:
         self._routes = []
         for plugin in self.all:
             routes = plugin.call("tabby_routes", Route, services=services)
-            invalid_paths = [route.path for route in routes if not is_valid_path(route.path)]
-            if invalid_paths:
+            if invalid_paths := [route.path for route in routes if not is_valid_path(route.path)]:
                 advice = "write a parameter as /{name} or a last /{name:path}"
                 plugin.fail(ValueError(f"in the path {invalid_paths[0]!r}, {advice}"))
             else:
@@ -121,18 +113,17 @@ class Plugins:
         self._claims.release("route")
         working = []
         for plugin, route in sorted(self._routes, key=_route_precedence):
-            if plugin.error and not self._allow_clashes:
+            if plugin.error and not self._claims.allow_clashes:
                 continue
-            if self._claims.claim(plugin, "route", _route_name(route), gives_way=route.gives_way):
+            name = " ".join([route.method, path_pattern(route.path), *sorted(route.claims)])
+            if self._claims.claim(plugin, "route", name, gives_way=route.gives_way):
                 working.append(route)
         return working
 
-    def lifespans(self, services: Services) -> list[tuple[Plugin, AbstractAsyncContextManager[object]]]:
-        return [
-            (plugin, lifespan)
-            for plugin in sorted(self.all, key=lambda plugin: plugin.name)
-            for lifespan in plugin.call("tabby_lifespans", AbstractAsyncContextManager, services=services)
-        ]
+    def lifespans(self, services: Services) -> dict[Plugin, list[AbstractAsyncContextManager[object]]]:
+        """Ask each plugin for its lifespans, and return them by plugin."""
+        in_order = sorted(self.all, key=lambda plugin: plugin.name)
+        return {one: one.call("tabby_lifespans", AbstractAsyncContextManager, services=services) for one in in_order}
 
     def request_filters(self, services: Services) -> list[RequestFilter]:
         """Ask each plugin for its filters, and return `working_filters`."""
@@ -183,26 +174,18 @@ class Plugins:
             return
         for format_ in formats:
             if claim("format", format_.name):
-                self._add_format(plugin, format_)
+                self.formats[format_.name] = self._aliases[format_.name] = format_
+                self._aliases |= {alias: format_ for alias in format_.aliases if claim("format", alias, listed=False)}
+                if format_.switch:
+                    self.switches.setdefault(format_.switch, format_)
         plugin.checked_parts += backends
         self.backends |= {backend.name: backend for backend in backends if claim("backend", backend.name)}
-        self.extractors |= {
-            extractor.name: extractor for extractor in extractors if claim("reasoning extractor", extractor.name)
-        }
+        self.extractors |= {item.name: item for item in extractors if claim("reasoning extractor", item.name)}
         for name, shape in sections:
             if claim("config section", name):
                 self.sections[name] = shape
             else:
                 self.unused_sections.append(shape)
-
-    def _add_format(self, plugin: Plugin, format_: ToolFormat) -> None:
-        self.formats[format_.name] = format_
-        self._aliases[format_.name] = format_
-        self._aliases |= {
-            alias: format_ for alias in format_.aliases if self._claims.claim(plugin, "format", alias, listed=False)
-        }
-        if format_.switch:
-            self.switches.setdefault(format_.switch, format_)
 
     def _named(self, kind: str, name: str, items: Mapping[str, T], shown_names: Iterable[str]) -> T:
         """Return the item of this name, in any letter case. The error says if a plugin that is left out has it."""
@@ -213,9 +196,7 @@ class Plugins:
         owners = [plugin for plugin in self._left_out if plugin.name.lower() == wanted]
         if kind == "tool format" and not owners:
             owners = providers_of_format(wanted, [plugin for plugin in self._left_out if plugin.is_bundled])
-        hint = _note(owners)
-        if not hint:
-            hint = suggestion(name, items) + self.left_out_note()
+        hint = _note(owners) or (suggestion(name, items) + self.left_out_note())
         raise SetupError(f"unknown {kind} '{name}' (known: {', '.join(shown_names) or 'none'}){hint}")
 
     @cached_property
@@ -232,7 +213,3 @@ def _note(left_out: list[Plugin]) -> str:
 def _route_precedence(owned_route: tuple[Plugin, Route]) -> int:
     plugin, route = owned_route
     return precedence(plugin, route.gives_way)
-
-
-def _route_name(route: Route) -> str:
-    return " ".join([route.method, path_pattern(route.path), *sorted(route.claims)])

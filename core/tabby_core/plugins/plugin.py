@@ -79,8 +79,7 @@ class Plugin:
             return []
         items: list[Any] = []
         try:
-            hook_caller = getattr(self.manager.hook, hook)
-            for result in hook_caller(**arguments):
+            for result in getattr(self.manager.hook, hook)(**arguments):
                 items.extend(result.items() if isinstance(result, Mapping) else result)
             for item in items:
                 if not isinstance(item, kind):
@@ -104,12 +103,8 @@ def installed_plugins() -> list[Plugin]:
     points = sorted(metadata.entry_points(group=GROUP), key=lambda point: point.name)
     # A distribution parses its metadata again for each field, and one may have dozens of entry points.
     distributions = {point.dist for point in points}
-    packages = {dist: (dist.name, dist.version) for dist in distributions if dist}
-    plugins = []
-    for point in points:
-        package, version = packages[point.dist] if point.dist else ("", "")
-        plugins.append(Plugin(point.name, point, package, version))
-    return plugins
+    packages = {dist: (dist.name, dist.version) if dist else ("", "") for dist in distributions}
+    return [Plugin(point.name, point, *packages[point.dist]) for point in points]
 
 
 def _reason(error: BaseException) -> str:

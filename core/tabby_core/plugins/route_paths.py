@@ -46,7 +46,4 @@ def route_suggestion(method: str, path: str, routes: Sequence[Route]) -> str:
     given = path.lower()
     alike = [known for known in methods if known != "/" and (given.endswith(known) or known.endswith(given))]
     matches = get_close_matches(given, alike, n=1, cutoff=0) or get_close_matches(given, methods, n=1, cutoff=0.7)
-    if not matches:
-        return ""
-    nearest = matches[0]
-    return f"; the nearest is {methods[nearest]} {nearest}"
+    return f"; the nearest is {methods[matches[0]]} {matches[0]}" if matches else ""

@@ -9,20 +9,17 @@ from contextlib import asynccontextmanager
 
 from tabby_core.api import ApiError, ModelInfo, Task
 from tabby_core.config.layers import Configuration
-from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models.model import Model
 from tabby_core.models.registry.handle import ModelHandle
 from tabby_core.models.registry.registry import ModelRegistry
-from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.request_context import KeyLimits, RequestContext, open_request
-from tabby_core.services.models import ServerModels
 
 
 class LimitedRegistry(ModelRegistry):
     """A registry that follows the limits of the present request's key, and notes how long it waits for a load."""
 
-    def __init__(self, config: Configuration, plugins: Plugins) -> None:
-        super().__init__(config, plugins)
+    def __init__(self, config: Configuration) -> None:
+        super().__init__(config)
         self._requests: dict[str, set[RequestContext]] = {}  # by the id of each key that has a limit
 
     def may_use(self, model: str) -> bool:
@@ -75,20 +72,6 @@ class LimitedRegistry(ModelRegistry):
             message = f"this key may have {limit} requests at once ({origin}): wait for one to end"
             raise ApiError(message, status=429, code="too_many_requests")
         open_requests.add(context)
-
-
-class LimitedModels(ServerModels):
-    """The services for models, whose lists leave out the models that the present request's key may not use."""
-
-    def __init__(self, registry: LimitedRegistry, pipeline: Pipeline, config: Configuration) -> None:
-        super().__init__(registry, pipeline, config)
-        self._may_use = registry.may_use
-
-    def loaded(self) -> list[ModelInfo]:
-        return [model for model in super().loaded() if self._may_use(model.name)]
-
-    def served(self) -> dict[str, int | None]:
-        return {name: length for name, length in super().served().items() if self._may_use(name)}
 
 
 def _limits() -> KeyLimits:

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from tabby_core.api import SetupError
@@ -17,20 +16,18 @@ Lifespan = AbstractAsyncContextManager[object]
 
 
 @asynccontextmanager
-async def running_lifespans(lifespans: Iterable[tuple[Plugin, Lifespan]]) -> AsyncIterator[None]:
+async def running_lifespans(by_plugin: Mapping[Plugin, list[Lifespan]]) -> AsyncIterator[None]:
     """Enter the lifespans in order, and leave them when the block ends. A plugin fails if one of its own does.
 
     Each plugin gets a task of its own, so that one which hangs as it leaves keeps no other from leaving.
     """
-    by_plugin: defaultdict[Plugin, list[Lifespan]] = defaultdict(list)
-    for plugin, lifespan in lifespans:
-        by_plugin[plugin].append(lifespan)
     holders: list[_Holder] = []
     try:
-        for plugin, plugin_lifespans in by_plugin.items():
-            holder = _Holder(plugin, plugin_lifespans)
-            holders.append(holder)
-            await holder.start()
+        for plugin, lifespans in by_plugin.items():
+            if lifespans:
+                holder = _Holder(plugin, lifespans)
+                holders.append(holder)
+                await holder.start()
         yield
     finally:
         await asyncio.gather(*(holder.stop() for holder in reversed(holders)))
@@ -56,8 +53,7 @@ class _Holder:
         self._must_stop.set()
         if self._started.done():
             await asyncio.wait([self._task], timeout=SECONDS_TO_LEAVE)
-        was_still_running = self._task.cancel()
-        if was_still_running:
+        if self._task.cancel():
             logger.warning("The lifespan of plugin '%s' has not ended in time, and is cancelled", self._plugin)
 
     async def _hold(self, lifespans: list[Lifespan]) -> None:

@@ -11,14 +11,17 @@ from tabby_core.config.layers import Configuration
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.files.hub_download import Download, Downloads
-from tabby_core.models.registry.registry import ModelRegistry
+from tabby_core.services.key_limits import LimitedRegistry
 from tabby_core.services.switching import Switching, as_bad_request
 
 
 class ServerModels(Switching):
-    """The server's implementation of `api.Models`. It is used on the event loop."""
+    """The server's implementation of `api.Models`. It is used on the event loop.
 
-    def __init__(self, registry: ModelRegistry, pipeline: Pipeline, config: Configuration) -> None:
+    Its lists leave out the models that the present request's key may not use.
+    """
+
+    def __init__(self, registry: LimitedRegistry, pipeline: Pipeline, config: Configuration) -> None:
         super().__init__(registry, config)
         self._pipeline = pipeline
         self._downloads = Downloads()
@@ -28,20 +31,21 @@ class ServerModels(Switching):
         return self._registry.starting
 
     def loaded(self) -> list[ModelInfo]:
-        return [describe_loaded(model) for model in self._registry.loaded()]
+        models = self._registry.router.loaded()
+        return [describe_loaded(model) for model in models if self._registry.may_use(model.name)]
 
     def served(self) -> dict[str, int | None]:
         """Return each name that a request may ask for, with its context length if it is loaded.
 
         Dummy names, such as gpt-3.5-turbo, are for clients that insist on one. They get the first model's length.
         """
-        lengths = {model.name: model.engine.context_length for model in self._registry.loaded()}
+        lengths = {model.name: model.engine.context_length for model in self._registry.router.loaded()}
         first_length = next(iter(lengths.values()), None)
         lengths |= dict.fromkeys(self._registry.router.on_demand(), None)
         loading = self._config.loading
         if loading.use_dummy_models:
             lengths |= {name: first_length for name in loading.dummy_model_names if name not in lengths}
-        return lengths
+        return {name: length for name, length in lengths.items() if self._registry.may_use(name)}
 
     def resolve(self, name: str) -> str | None:
         return self._registry.router.match(name)
@@ -67,8 +71,6 @@ class ServerModels(Switching):
         """Load a model for an admin's request, with those of its `settings` that a request may give."""
         schema = self._config.schema
         settings = settings or {}
-        # `of_config_only`, `of_load_request` and `of_folder` are the model's keys that only config.yml may set, that
-        # this request may set, and that even a downloaded folder may set.
         for key in schema.of_config_only & settings.keys():
             if settings[key]:  # to ignore it would load another model than the client meant
                 raise ApiError(f"only config.yml may set {key}", param=key)

@@ -16,7 +16,6 @@ from tabby_core.api import (
     Prompt,
     Ranking,
     RawPrompt,
-    SearchProvider,
     Tool,
 )
 from tabby_core.config.layers import Configuration
@@ -27,8 +26,9 @@ from tabby_core.generation.sampling import check_token_ids
 from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.threads import run_in_worker, widen_default_executor
 from tabby_core.services import diagnosis
-from tabby_core.services.key_limits import LimitedModels, LimitedRegistry
+from tabby_core.services.key_limits import LimitedRegistry
 from tabby_core.services.lifespans import running_lifespans
+from tabby_core.services.models import ServerModels
 from tabby_core.syntax.parser.logged import parse_events
 
 _SHORT_TEXT = 2048  # a text of fewer characters is encoded in less time than a worker takes to wake
@@ -40,15 +40,12 @@ class ServerServices:
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.config = config
         self._plugins = plugins
-        self.registry = LimitedRegistry(config, plugins)
+        self.registry = LimitedRegistry(config)
         self.pipeline = Pipeline(config, self.registry)
-        # Plugins list, load and unload models through this. It shows a request only the models that its key may use.
-        self.models = LimitedModels(self.registry, self.pipeline, config)
-        self._formats = list(plugins.formats.values())
+        self.models = ServerModels(self.registry, self.pipeline, config)
         self._embedding = EmbeddingPipeline(self.registry, self.pipeline)
-        self.search_providers: list[SearchProvider] = [
-            provider for _, provider in plugins.search_providers(config) if provider.unavailable() is None
-        ]
+        providers = plugins.search_providers(config)
+        self.search_providers = [provider for provider in providers if provider.unavailable() is None]
 
     async def generate(self, request: GenerationRequest) -> Generation:
         (generation,) = await self.pipeline.start(request)
@@ -107,8 +104,9 @@ class ServerServices:
     async def diagnose(self, output: str, request: GenerationRequest, *, cut_off: bool = False) -> Diagnosis:
         async with self.pipeline.using(request) as (filtered, loaded, _):
             limits = self.config.limits
+            formats = self._plugins.formats.values()
             return await run_in_worker(
-                lambda: diagnosis.diagnose(output, filtered.request, loaded, limits, self._formats, cut_off=cut_off),
+                lambda: diagnosis.diagnose(output, filtered.request, loaded, limits, formats, cut_off=cut_off),
                 compiles_grammars=True,
             )
 

@@ -12,18 +12,15 @@ from tabby_core.config.layers import Configuration
 from tabby_core.models.files.adapters import adapter_names
 from tabby_core.models.model import Model
 from tabby_core.models.presets import preset_files, preset_of, read_preset
-from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.models.templates import shared_templates
 from tabby_core.runtime.threads import run_in_worker
+from tabby_core.services.key_limits import LimitedRegistry
 
 
 class Switching:
-    """A part of `api.Models`. It is used on the event loop.
+    """The part of `ServerModels` that changes a loaded model. In each method, `name` is that model's name."""
 
-    In each method, `name` is a loaded model's name, and the empty string means the first loaded model.
-    """
-
-    def __init__(self, registry: ModelRegistry, config: Configuration) -> None:
+    def __init__(self, registry: LimitedRegistry, config: Configuration) -> None:
         self._registry = registry
         self._config = config
 

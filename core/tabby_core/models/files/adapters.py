@@ -19,10 +19,10 @@ def adapter_names(settings: ModelSettings) -> list[str]:
 def configured_adapters(settings: ModelSettings, entries: Entries, backend: Backend[Any]) -> tuple[Adapter, ...]:
     """Return the adapters to apply. One that cannot be used is an error, since the base model would answer for it."""
     folder = Path(settings.lora_dir).expanduser()
-    items = [AdapterSettings(lora) if isinstance(lora, str) else lora for lora in settings.loras]
     adapters = []
-    for item in items:
-        if item.name in (None, ""):  # TabbyAPI's sample config has such an item
+    for lora in settings.loras:
+        item = AdapterSettings(lora) if isinstance(lora, str) else lora
+        if item.name in (None, ""):
             continue
         name = str(item.name)
         origin = entries["loras"].origin

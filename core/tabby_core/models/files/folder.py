@@ -45,7 +45,6 @@ class _TokenizerConfig(Struct):
 
 def visible_paths(folder: Path) -> list[Path]:
     """Return a folder's files and subfolders in order, without those that are hidden or cannot be read."""
-    paths = []
     try:
         listed = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
@@ -53,6 +52,7 @@ def visible_paths(folder: Path) -> list[Path]:
     except OSError as error:
         _warn_once(folder, error.strerror)
         return []
+    paths = []
     for path in listed:
         try:
             path.stat()

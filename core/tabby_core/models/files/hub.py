@@ -1,12 +1,10 @@
-"""Asks the Hugging Face hub what a repository holds, without waiting long, and says in plain words why it refuses.
+"""Asks the Hugging Face hub what a repository holds, without waiting long, and says in plain words why it refuses."""
 
-The hub's library is imported late, because that is slow and most servers never need it.
-"""
-
-import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
+
+from tabby_core.runtime.threads import start_detached
 
 T = TypeVar("T")
 
@@ -20,15 +18,7 @@ class HubSilenceError(Exception):
 
 def within(seconds: float | None, ask: Callable[[], T]) -> T:
     """Return the result of a call to the hub, or raise `HubSilenceError` and leave the call to end by itself."""
-    answer: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="hub", daemon=True).start()
+    answer = start_detached(ask)
     if not wait([answer], seconds).done:
         raise HubSilenceError(f"it has not answered in {seconds:g} s")
     return answer.result()

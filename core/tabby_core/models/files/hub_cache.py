@@ -2,7 +2,7 @@
 
 The cache keeps each file's content in `blobs/HASH`, and a link to it in `snapshots/COMMIT/`. The hub's library deletes
 a download that was interrupted. So a resumable one is written to `blobs/HASH.partial` here, checked against its hash
-and renamed, and the library then only makes the link. The library is imported late, because that is slow.
+and renamed, and the library then only makes the link.
 
 `refs/REVISION` names the commit that is used without the hub. So it moves to a newer commit only once that commit's
 weights have arrived.
@@ -31,26 +31,26 @@ class Snapshot:
     folder: Path
 
     @property
-    def _blobs(self) -> Path:
-        return self.folder.parent.parent / "blobs"
+    def _home(self) -> Path:
+        """The repository's folder."""
+        return self.folder.parent.parent
 
     def unfinished_downloads(self) -> list[Path]:
-        return sorted(self._blobs.glob(f"*{_PARTIAL}"))
+        return sorted(self._home.glob(f"blobs/*{_PARTIAL}"))
 
     def download(self, file: str) -> None:
         """Download one file, from where the last attempt stopped. This blocks, and shows its progress on a terminal."""
         from huggingface_hub import hf_hub_download
 
-        home = self._blobs.parent
-        locks = home.parent / ".locks" / home.name  # those that the library takes
-        blob = resumable_blob(self.repository, self.folder.name, file, self._blobs, locks=locks)
+        locks = self._home.parent / ".locks" / self._home.name  # those that the library takes
+        blob = resumable_blob(self.repository, self.folder.name, file, self._home / "blobs", locks=locks)
         link = Path(hf_hub_download(self.repository, file, revision=self.folder.name))
         if blob and not link.is_symlink():
             blob.unlink(missing_ok=True)  # where there are no links, as on Windows, the library has copied it
 
     def make_current(self, revision: str | None, *, only_if_first: bool = False) -> None:
         """Point `refs/REVISION` at this commit. With `only_if_first`, a ref that exists already stays as it is."""
-        ref = self.folder.parent.parent / "refs" / (revision or "main")
+        ref = self._home / "refs" / (revision or "main")
         if ref.name == self.folder.name or not _COMMIT.fullmatch(self.folder.name):  # a ref maps a name to a commit
             return
         with suppress(OSError):  # a cache may be read-only
@@ -58,7 +58,7 @@ class Snapshot:
                 return
             ref.parent.mkdir(parents=True, exist_ok=True)
             # It is written aside and then renamed, because a full disk must not leave the ref empty.
-            unfinished = self.folder.parent.parent / f".ref-{os.getpid()}"
+            unfinished = self._home / f".ref-{os.getpid()}"
             unfinished.write_text(self.folder.name)
             unfinished.replace(ref)
 
@@ -144,8 +144,7 @@ def cached_snapshots() -> dict[str, Snapshot]:
         refs = sorted(home.glob("refs/*"), key=lambda ref: ref.name == "main")
         revision_by_commit = {commit_in(ref): ref.name for ref in refs if ref.is_file()}
         for folder in sorted(home.glob("snapshots/*")):
-            commit = folder.name
-            revision = revision_by_commit.get(commit, commit)
+            revision = revision_by_commit.get(folder.name, folder.name)
             name = repository if revision == "main" else f"{repository}@{revision}"
             snapshots[name] = Snapshot(repository, folder)
     return dict(sorted(snapshots.items()))

@@ -3,8 +3,6 @@
 The files go to a hidden folder first, and get their place once all have arrived, so half a model is never where it
 could be loaded. That folder outlasts a failure, and the same download then continues in it. The work is done in a child
 process, because the library cannot be interrupted.
-
-The hub's library is imported late, because that is slow and most servers never need it.
 """
 
 import hashlib

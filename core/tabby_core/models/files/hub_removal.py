@@ -1,10 +1,7 @@
 """Deletes a revision of a model, or some of its files, from the Hugging Face hub's cache.
 
-The cache has each file's content in `blobs/HASH`, a link to it in `snapshots/COMMIT/`, and each branch's commit in
-`refs/BRANCH`. Revisions may share a blob, so it goes only with its last link. The hub's library could plan this too,
-but it skips a repository that has one broken link, and it follows links that lead out of the cache.
-
-The hub's library is imported late, because that is slow and most servers never need it.
+`hub_cache.py` describes the cache. Revisions may share a blob, so it goes only with its last link. The hub's library
+could plan this too, but it skips a repository that has one broken link, and it follows links out of the cache.
 """
 
 import os
@@ -89,9 +86,9 @@ class Removal:
 
     def _blobs(self) -> frozenset[Path]:
         present = frozenset(self.home.glob("blobs/*"))
-        going = set(_files_in(self.paths))
         if self.takes_all:
             return present  # with those of unfinished downloads
+        going = set(_files_in(self.paths))
         staying = set(_files_in([self.home / "snapshots"])) - going
         return present & (_targets(going) - _targets(staying))
 

@@ -2,8 +2,6 @@
 
 The stores are `model_dir`, Ollama's store and LM Studio's folder. A download is whole if it has all the files that a
 load needs. For a hub id, a whole download comes first, then a store's copy, and only then the hub itself.
-
-The hub's library is imported late, because that is slow and most servers never need it.
 """
 
 import glob
@@ -25,7 +23,6 @@ from tabby_core.models.stores.found import FoundModel, by_other_name
 from tabby_core.runtime.spelling import suggestion
 
 logger = logging.getLogger(__name__)
-
 
 HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(:(?P<variant>[\w.-]+))?")
 SMALL_FILES = ["*.json", "*.jinja", FOLDER_FILE]
@@ -58,8 +55,11 @@ class Location:
         self._path = next((place for place in (model_dir / path, path) if place.exists()), None)
         # A name such as models/x is taken for a path and not a hub id if its first part is a folder here.
         is_path = self._path is not None or path.parent.is_dir()
-        self._hub = None if is_path else HUB_ID.fullmatch(model_name)
-        if self._path is None and self._hub is None:
+        hub_id = None if is_path else HUB_ID.fullmatch(model_name)
+        self._repository = hub_id["repository"] if hub_id else ""
+        self._revision = hub_id["revision"] if hub_id else None
+        self._variant = hub_id["variant"] if hub_id else None
+        if self._path is None and hub_id is None:
             in_any_case = [other for other in visible_paths(model_dir) if other.name.lower() == model_name.lower()]
             self._path = in_any_case[0] if len(in_any_case) == 1 else self._in_a_store()
 
@@ -70,15 +70,13 @@ class Location:
         """
         if self._path:
             return local_source(self._path, self._model_dir)
-        assert self._hub
-        repository, revision = self._hub["repository"], self._hub["revision"]
+        repository, revision = self._repository, self._revision
         cached = snapshots_of(repository, revision)
         whole = next((snapshot for snapshot in cached if self._holds_model(snapshot, is_whole)), None)
         if not whole and (copy := self.copy_in_a_store()):
             logger.info("Using %s for %s. To download it instead, name %s@main", copy.path, self._name, repository)
             self.found = copy
             self._path = copy.path
-            self._hub = None
             return self.source()
         if whole and time.monotonic() < Location._hub_is_silent_until:
             return self._adopt(whole)
@@ -97,11 +95,13 @@ class Location:
 
     def copy_in_a_store(self) -> FoundModel | None:
         """Return the model in a store that has this name, which may also be a hub id."""
-        return _named(self._name, [model for model in self._stored() if not model.error]) if self._hub else self.found
+        if not self.is_on_hub:
+            return self.found
+        return _named(self._name, [model for model in self._stored() if not model.error])
 
     @property
     def is_on_hub(self) -> bool:
-        return self._hub is not None
+        return self._path is None
 
     def fetch(self, files: list[str], *, resumable: bool = False) -> None:
         """Download those of a hub model's files that are missing. Call `source` first.
@@ -109,7 +109,7 @@ class Location:
         The hub's library is faster, but it cannot continue a download that was interrupted. So the slower, resumable
         way is taken only if it is asked for, or if it has been begun.
         """
-        if not (self._hub and files):
+        if not (self.is_on_hub and files):
             return
         snapshot = self._snapshot
         assert snapshot
@@ -118,9 +118,7 @@ class Location:
             if resumable or snapshot.unfinished_downloads():
                 for file in missing:
                     snapshot.download(file)
-            still_missing = [file for file in missing if not (snapshot.folder / file).exists()]
-            if still_missing:
-                patterns = [glob.escape(file) for file in still_missing]
+            if patterns := [glob.escape(file) for file in missing if not (snapshot.folder / file).exists()]:
                 self._download(patterns, revision=snapshot.folder.name)
         except SetupError:
             raise
@@ -129,16 +127,14 @@ class Location:
 
     def mark_whole(self) -> None:
         """Note that all the files which a load needs have arrived, so that these are used without the hub."""
-        if self._hub and self._snapshot and self._is_newest:
-            self._snapshot.make_current(self._hub["revision"])
+        if self.is_on_hub and self._snapshot and self._is_newest:
+            self._snapshot.make_current(self._revision)
 
     def _in_a_store(self) -> Path:
         """Return the path of the stores' model that has this name, and set `found`. Raise if there is no usable one."""
         is_path = Path(self._name).expanduser().is_absolute()
         models = [] if is_path else self._stored()
-        found = _named(self._name, models)
-        if found is None:
-            found = _named(self._name.lower(), [_in_lower_case(model) for model in models])
+        found = _named(self._name, models) or _named(self._name.lower(), list(map(_in_lower_case, models)))
         if found is None:
             places = f" in {self._model_dir}, the working folder, Ollama's store or LM Studio's folder"
             names = [*(model.name for model in models), *(path.name for path in visible_paths(self._model_dir))]
@@ -151,8 +147,7 @@ class Location:
 
     def _ask_the_hub(self, seconds: float | None) -> ModelSource:
         """Fetch the small files of the revision's newest commit. The result also lists the files not yet on disk."""
-        assert self._hub
-        repository, revision = self._hub["repository"], self._hub["revision"]
+        repository, revision = self._repository, self._revision
         commit, files = hub.within(seconds or hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, revision))
         folder = hub.within(seconds, lambda: self._download(SMALL_FILES, commit))
         snapshot = Snapshot(repository, folder)
@@ -166,8 +161,7 @@ class Location:
         return self._source_in(snapshot)
 
     def _source_in(self, snapshot: Snapshot) -> ModelSource:
-        assert self._hub
-        return structs.replace(local_source(snapshot.folder, self._model_dir), variant=self._hub["variant"])
+        return structs.replace(local_source(snapshot.folder, self._model_dir), variant=self._variant)
 
     def _holds_model(self, snapshot: Snapshot, is_whole: Callable[[ModelSource], bool]) -> bool:
         try:
@@ -178,14 +172,10 @@ class Location:
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         import huggingface_hub
 
-        assert self._hub
-        return Path(
-            huggingface_hub.snapshot_download(self._hub["repository"], revision=revision, allow_patterns=patterns)
-        )
+        return Path(huggingface_hub.snapshot_download(self._repository, revision=revision, allow_patterns=patterns))
 
     def _not_given(self, error: Exception) -> SetupError:
-        assert self._hub
-        reason = hub.reason_for(error, self._hub["repository"], self._hub["revision"])
+        reason = hub.reason_for(error, self._repository, self._revision)
         return SetupError(f"'{self._name}' is not on disk, and the Hugging Face hub did not give it: {reason}")
 
 

@@ -11,6 +11,9 @@ import tokenizers
 
 from tabby_core.api import SetupError, Tokenizer
 
+# Every batch here holds one text, so the library's thread pool would only add delay.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     file = folder / "tokenizer.json"
@@ -18,10 +21,6 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         return JsonTokenizer(file) if file.is_file() else None
     except Exception as error:  # the library raises plain Exception
         raise SetupError(f"cannot read {file}: {error}") from error
-
-
-# Every batch here holds one text, so the library's thread pool would only add delay.
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 class JsonTokenizer(Tokenizer):

@@ -41,9 +41,10 @@ class ModelHandle:
 
     ready: asyncio.Task[None]
 
-    def __init__(self, name: str, entry: ModelEntry) -> None:
-        self.name = name
-        self.entry = entry
+    def __init__(self, recipe: Recipe) -> None:
+        self.name = recipe.name
+        self.entry = recipe.entry
+        self.replaces = {recipe.name, *recipe.replaces}  # the names of the models that leave when this one comes
         self.model: Model | None = None
         self.admitted = False  # it counts towards max_loaded_models
         self.is_for_a_request = False  # a request began the load, and would only begin the same one after a failure

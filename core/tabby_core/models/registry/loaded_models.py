@@ -3,9 +3,8 @@
 A load that fails leaves the served models as they were. Where memory allows, the new model loads beside those that it
 replaces, which answer until it is ready. Otherwise they are unloaded first, and are loaded again if it fails.
 
-A model belongs to a pool: the main one, or that of TabbyAPI's one embedding model. Its `ModelHandle` exists from the
-start of its load, is `admitted` once it has one of the pool's places, and has a `model` once it is loaded.
-`lists_models` means that the config names several models, as under `models:`, and not one as in TabbyAPI.
+A model's `ModelHandle` exists from the start of its load, is `admitted` once it has one of its `Pool`'s places, and has
+a `model` once it is loaded.
 """
 
 import asyncio
@@ -27,7 +26,6 @@ from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
 from tabby_core.models.registry.memory import fits_beside
 from tabby_core.models.registry.reading import ModelReader, attempt
 from tabby_core.models.spec import ModelSpec
-from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +35,16 @@ _SECONDS_TO_CLOSE = 6
 class LoadedModels:
     """The models that are in memory or on their way. `ModelRegistry` makes it, and uses it on the event loop."""
 
-    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+    def __init__(self, config: Configuration) -> None:
         self.starting = True
-        self.handles: dict[str, ModelHandle] = {}
+        self.handles: dict[str, ModelHandle] = {}  # of the models that are loaded or loading
         self.on_demand: dict[str, ModelEntry] = {}  # not in memory, and loaded when a request asks for them
         self.kept_choices: dict[str, Choices] = {}  # an admin's template and preset, for a model's next load
         self.loads: set[asyncio.Task[None]] = set()  # those that are under way
         self.failed: set[str] = set()  # the models whose last load failed
         self.ever_loaded: set[str] = set()
-        self.reader = ModelReader(config, plugins)
-        self._config, self._plugins = config, plugins
+        self.reader = ModelReader(config)
+        self._config = config
         self._closing: dict[asyncio.Task[None], ModelHandle] = {}
         self._newcomer: ModelHandle | None = None  # it is loading beside the models that it will replace
         self._has_settled = asyncio.Event()  # set when there is no newcomer any more
@@ -60,7 +58,7 @@ class LoadedModels:
 
     def swaps(self, pool: Pool) -> bool:
         """Return whether a pool has one model, which loading another replaces, as in TabbyAPI."""
-        return self.limit(pool) == 1 and (pool is Pool.EMBEDDING or not self._config.lists_models)
+        return pool is Pool.EMBEDDING or (self.limit(pool) == 1 and not self._config.lists_models)
 
     def has_room_for(self, entry: ModelEntry, leaving: Collection[str] = ()) -> bool:
         """Return whether a model could load without evicting a listed model, other than those that are `leaving`."""
@@ -127,7 +125,7 @@ class LoadedModels:
 
     def begin(self, recipe: Recipe, progress: Progress | None = None, after: ModelHandle | None = None) -> ModelHandle:
         """Start loading, at once or `after` another load has ended."""
-        handle = ModelHandle(recipe.name, recipe.entry)
+        handle = ModelHandle(recipe)
         handle.ready = asyncio.create_task(self._load(handle, recipe, progress or _ignore_progress, after))
         self.loads.add(handle.ready)
         handle.ready.add_done_callback(self.loads.discard)
@@ -170,9 +168,8 @@ class LoadedModels:
             if after:
                 await asyncio.wait([after.ready])
             spec = await self.reader.ready_to_load(recipe)
-            has_place = handle.admitted or await self._admit_beside(handle, recipe, spec)
-            if not has_place:
-                unloaded = await self._make_room(handle, recipe)
+            if not (handle.admitted or await self._admit_beside(handle, spec)):
+                unloaded = await self._make_room(handle)
             self.collect_garbage()  # the load may need that memory
             started = time.monotonic()
             model = await attempt(handle.name, partial(Model, spec, progress), holds_weights=True)
@@ -187,20 +184,20 @@ class LoadedModels:
             raise
         finally:
             self._end_overlap(handle)
-        self._serve(handle, recipe, model)
+        self._serve(handle, model)
         seconds = time.monotonic() - started
         info = describe_loaded(model)
         logger.info("Loaded %s on %s in %.1f s", handle.name, info.backend, seconds)
-        for label, note in self._plugins.notes(info).items():
+        for label, note in self._config.plugins.notes(info).items():
             logger.info("%s, %s: %s", handle.name, label, note)
 
     def _prepare(self, model: Model) -> None:
         model.prepare(self._config.data_dir)
-        log_notices(model.spec, model.engine.tasks, self._plugins, reads_images=bool(model.media_types))
+        log_notices(model.spec, model.engine.tasks, self._config.plugins, reads_images=bool(model.media_types))
 
-    def _serve(self, handle: ModelHandle, recipe: Recipe, model: Model) -> None:
+    def _serve(self, handle: ModelHandle, model: Model) -> None:
         """Let requests reach a model that has loaded, in place of those that it replaces."""
-        for old in self._replaced_by(handle, recipe):
+        for old in self._replaced_by(handle):
             if old.model:
                 self.retire(old)
         handle.model = model
@@ -222,7 +219,6 @@ class LoadedModels:
         loads_from_other_keys = self.on_demand.get(handle.name, handle.entry) != handle.entry
         if handle.name not in self.handles and not loads_from_other_keys:  # nothing else can answer to this name
             self.failed.add(handle.name)
-        previous: ModelHandle | None = None
         for former in unloaded:
             newer_load = self.handles.get(former.name)  # one that began after this model was unloaded
             if newer_load and newer_load.admitted:  # it has taken the model's place already
@@ -234,11 +230,10 @@ class LoadedModels:
             if newer_load and newer_load.is_for_a_request:  # a request's load brings the model back by itself
                 continue
             logger.warning("%s is loaded again as it was", former.name)
-            returning = self.begin(former, after=previous)
+            returning = self.begin(former, after=handle.returning[-1] if handle.returning else None)
             returning.admitted = True  # it takes its own place back, before any load that is waiting for room
             self.handles[former.name] = returning
             handle.returning.append(returning)
-            previous = returning
 
     def _share_one_place(self, entry: ModelEntry, other: ModelEntry) -> bool:
         """Return whether loading either of two models replaces the other, whatever their names."""
@@ -247,21 +242,20 @@ class LoadedModels:
     def _in(self, pool: Pool) -> list[ModelHandle]:
         return [handle for handle in self.handles.values() if handle.entry.pool is pool]
 
-    def _replaced_by(self, handle: ModelHandle, recipe: Recipe) -> list[ModelHandle]:
-        names = {handle.name, *recipe.replaces}
-        others = (other for other in self.handles.values() if other is not handle and other.admitted)
-        return [other for other in others if other.name in names or self._share_one_place(other.entry, handle.entry)]
+    def _replaced_by(self, handle: ModelHandle) -> list[ModelHandle]:
+        others = (old for old in self.handles.values() if old is not handle and old.admitted)
+        return [old for old in others if old.name in handle.replaces or self._share_one_place(old.entry, handle.entry)]
 
     def _places_taken(self, handle: ModelHandle) -> int:
         """Return how many other models of its pool are in memory, or on their way in or out."""
         others = (other for other in (*self.handles.values(), *self._closing.values()) if other is not handle)
         return sum(other.admitted and other.entry.pool is handle.entry.pool for other in others)
 
-    async def _admit_beside(self, handle: ModelHandle, recipe: Recipe, spec: ModelSpec) -> bool:
+    async def _admit_beside(self, handle: ModelHandle, spec: ModelSpec) -> bool:
         """Admit a model while those that it replaces go on answering, or return False if memory or config forbid it."""
-        while self._newcomer and self._replaced_by(handle, recipe):
+        while self._newcomer and self._replaced_by(handle):
             await self.settle()
-        replaced = self._replaced_by(handle, recipe)
+        replaced = self._replaced_by(handle)
         if not replaced or any(old.model is None for old in replaced):
             return False
         most_in_memory = self._config.loading.max_loaded_models if handle.entry.pool is Pool.MAIN else None
@@ -280,7 +274,7 @@ class LoadedModels:
             self._newcomer = None
             self._has_settled.set()
 
-    async def _make_room(self, handle: ModelHandle, recipe: Recipe) -> list[Recipe]:
+    async def _make_room(self, handle: ModelHandle) -> list[Recipe]:
         """Unload the models that this one replaces, and then the least recently used while there are too many.
 
         Return what would load them again. Each round takes one step, as other loads may change things during a wait.
@@ -291,15 +285,14 @@ class LoadedModels:
             others = [other for other in self._in(handle.entry.pool) if other is not handle and other.admitted]
             name_holder = self.handles.setdefault(handle.name, handle)  # this takes the name as soon as it is free
             is_full = limit is not None and self._places_taken(handle) >= limit
-            names = {handle.name, *recipe.replaces}
             if self._newcomer and (is_full or name_holder is not handle):
                 await self.settle()
-            elif replaced := next((old for old in self._replaced_by(handle, recipe) if old.model), None):
+            elif replaced := next((old for old in self._replaced_by(handle) if old.model), None):
                 unloaded.append(replaced.recipe())
                 self.retire(replaced)
             elif name_holder is not handle:  # an earlier load of the same name is under way
                 await asyncio.wait([name_holder.ready])
-            elif closing := [task for task, old in self._closing.items() if is_full or old.name in names]:
+            elif closing := [task for task, old in self._closing.items() if is_full or old.name in handle.replaces]:
                 await asyncio.wait(closing, return_when=asyncio.FIRST_COMPLETED)
             elif not is_full:
                 handle.admitted = True

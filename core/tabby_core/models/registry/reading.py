@@ -15,7 +15,6 @@ from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
 from tabby_core.models.registry.handle import Recipe
 from tabby_core.models.spec import ModelSpec
-from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.threads import run_detached
 
 logger = logging.getLogger(__name__)
@@ -26,9 +25,9 @@ T = TypeVar("T")
 class ModelReader:
     """Reads models without loading their weights. `LoadedModels` makes it, and it is used on the event loop."""
 
-    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+    def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._plugins = plugins
+        self._plugins = config.plugins
         self._descriptions: dict[str, tuple[ModelEntry, ModelInfo]] = {}
 
     async def ready_to_load(self, recipe: Recipe) -> ModelSpec:

@@ -2,9 +2,6 @@
 
 `find_changes` checks the new entries and changes nothing, so a mistake in any of them can still refuse the whole file.
 `apply_changes` then renames, swaps, reloads and loads. Running requests always finish on the model on which they began.
-
-`Pool.EMBEDDING` holds TabbyAPI's one embedding model, and `Pool.MAIN` all others. `models.handles` has the models that
-are loaded or loading, and `models.on_demand` those that load when a request asks for them.
 """
 
 import asyncio
@@ -16,9 +13,9 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from tabby_core.api import SetupError
-from tabby_core.config.entries import Entries, build, field_types
+from tabby_core.config.entries import Entries, field_types
 from tabby_core.config.layers import Configuration, ModelEntry, Pool
-from tabby_core.config.settings import LoadingSettings, ModelSettings
+from tabby_core.config.settings import LoadingSettings
 from tabby_core.config.sources import FOLDER_FILE
 from tabby_core.models.plan import ModelPlan, plan_model
 from tabby_core.models.registry.catalog import ModelCatalog
@@ -26,7 +23,6 @@ from tabby_core.models.registry.handle import Recipe
 from tabby_core.models.registry.loaded_models import LoadedModels
 from tabby_core.models.registry.routing import ModelRouter
 from tabby_core.models.spec import ModelSpec
-from tabby_core.plugins.loading import Plugins
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +42,10 @@ class ModelChanges:
 
 
 def find_changes(
-    config: Configuration, plugins: Plugins, old: ModelCatalog, running: dict[str, tuple[ModelEntry, ModelPlan]]
+    config: Configuration, old: ModelCatalog, running: dict[str, tuple[ModelEntry, ModelPlan]]
 ) -> ModelChanges:
     """Compare a new config with the old catalog and with the models that are `running`. This blocks."""
-    catalog = ModelCatalog(config, plugins)
+    catalog = ModelCatalog(config)
     had_main_model = any(entry.pool is Pool.MAIN for entry in old.entries.values())
     if had_main_model and not config.models():
         raise SetupError("it names no model any more; to unload the last one, use /v1/model/unload")
@@ -64,11 +60,11 @@ def find_changes(
             changes.changed.append(name)
         # TabbyAPI's embedding model may have failed at start-up, and its new keys may be the cure.
         is_retried = entry.pool is Pool.EMBEDDING and is_changed
-        if before is None or is_retried or (loads_on_start(entry) and not loads_on_start(before)):
+        if before is None or is_retried or (entry.settings.load_on_start and not before.settings.load_on_start):
             changes.enabled.append(name)
         if before is None or is_changed:
-            plan = plan_model(entry, config, plugins)
-            ModelSpec.read(plan, config, plugins, may_download=False)  # raises if invalid
+            plan = plan_model(entry, config, config.plugins)
+            ModelSpec.read(plan, config, config.plugins, may_download=False)  # raises if invalid
     return changes
 
 
@@ -82,12 +78,12 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, models: Load
     router.catalog = catalog
     _rename(changes.renamed, entries, models)
     _update_unloaded(changes, entries, models)
-    to_load = [name for name in changes.enabled if not _is_in_memory(name, models) and loads_on_start(entries[name])]
+    to_load = [name for name in changes.enabled if name not in models.handles and entries[name].settings.load_on_start]
     # A new model takes the place of removed ones in one swap, so that they stay if it fails to load.
     for pool in Pool:
         leaving = {name: former[name] for name in changes.removed if former[name].pool is pool}
         successor = next((name for name in to_load if entries[name].pool is pool), None)
-        some_are_in_memory = any(_is_in_memory(name, models) for name in leaving)
+        some_are_in_memory = any(name in models.handles for name in leaving)
         if successor and some_are_in_memory and models.has_room_for(entries[successor], leaving):
             to_load.remove(successor)
             if not await _swap(successor, leaving, catalog, models):
@@ -96,16 +92,12 @@ async def apply_changes(changes: ModelChanges, router: ModelRouter, models: Load
             await _unload(name, models)
     models.enforce_max_loaded_models()
     for name in changes.changed:
-        if _is_in_memory(name, models):
+        if name in models.handles:
             await _reload(name, former[name], catalog, models)
     for name in to_load:
-        if not _is_in_memory(name, models) and models.has_room_for(entries[name]):
+        if name not in models.handles and models.has_room_for(entries[name]):
             with suppress(SetupError):  # it is logged, and a request for the model tries again
                 await models.load(Recipe(name, entries[name]))
-
-
-def loads_on_start(entry: ModelEntry) -> bool:
-    return build(ModelSettings, entry.without_folder).load_on_start
 
 
 def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], running: Set[str]) -> dict[str, str]:
@@ -124,8 +116,7 @@ def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], ru
         if name not in up_to_date or name in unchanged:
             continue
         free_names = (other for other in new.entries if other not in unchanged and other not in renamed.values())
-        twin = next((other for other in free_names if same_keys(name, other)), None)
-        if twin:
+        if twin := next((other for other in free_names if same_keys(name, other)), None):
             renamed[name] = twin
     # A name that another loaded model keeps is not free. Dropping one pair may keep a further name in use.
     while blocked := [name for name, twin in renamed.items() if twin in running and twin not in renamed]:
@@ -158,19 +149,14 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], models: Loa
         logger.info("%s is now named %s", name, new_name)
 
 
-def _is_in_memory(name: str, models: LoadedModels) -> bool:
-    """Return whether a model is loaded or loading."""
-    return name in models.handles
-
-
 def _update_unloaded(changes: ModelChanges, entries: dict[str, ModelEntry], models: LoadedModels) -> None:
     """Forget what was noted about changed models, and let requests load the unloaded ones with their new entries."""
     for name in changes.changed:
-        models.kept_choices.pop(name, None)  # the template and the preset that an admin chose before it was unloaded
+        models.kept_choices.pop(name, None)
         models.failed.discard(name)
     for name, entry in entries.items():
         changed_while_unloaded = name in changes.changed and name in models.on_demand
-        enabled_but_unloaded = name in changes.enabled and not _is_in_memory(name, models)
+        enabled_but_unloaded = name in changes.enabled and name not in models.handles
         if changed_while_unloaded or enabled_but_unloaded:
             models.on_demand[name] = entry
 
@@ -193,7 +179,7 @@ async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog
 
 async def _unload(name: str, models: LoadedModels) -> None:
     """Unload a model for good. If it is still loading, wait for that first."""
-    await models.settle()  # waits until no model is loading beside one that it replaces
+    await models.settle()
     while (handle := models.handles.get(name)) and handle.model is None:
         await asyncio.wait([handle.ready])
     models.on_demand.pop(name, None)

@@ -12,29 +12,25 @@ from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
 from tabby_core.models.names import match_name
-from tabby_core.models.registry.catalog import ModelCatalog
 from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
 from tabby_core.models.registry.loaded_models import LoadedModels
 from tabby_core.models.registry.reading import attempt
-from tabby_core.models.registry.reconfiguring import ModelChanges, apply_changes, find_changes, loads_on_start
+from tabby_core.models.registry.reconfiguring import ModelChanges, apply_changes, find_changes
 from tabby_core.models.registry.routing import ModelRouter, named_in_full, require_task, unknown_model
 from tabby_core.models.registry.watchdog import watch_models
-from tabby_core.plugins.loading import Plugins
 
 
 class ModelRegistry:
     """Gives each request its model. The server has one, used on the event loop.
 
-    `ModelRouter` says which model a name means, and `LoadedModels` keeps the ones that are in memory. Each has a
-    handle, which counts its users. A `Recipe` says what to load, and a model `on_demand` loads when it is asked for.
+    `ModelRouter` says which model a name means, and `LoadedModels` keeps the ones that are in memory.
     """
 
-    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+    def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._plugins = plugins
-        self._loaded = LoadedModels(config, plugins)
+        self._loaded = LoadedModels(config)
         self._handles = self._loaded.handles
-        self.router = ModelRouter(config, ModelCatalog(config, plugins), self._loaded)
+        self.router = ModelRouter(config, self._loaded)
 
     @property
     def starting(self) -> bool:
@@ -44,12 +40,11 @@ class ModelRegistry:
         """Load the start-up models one after another, since each takes the memory that it finds free."""
         handles: list[ModelHandle] = []
         entries = self.router.catalog.entries
+        limit = self._loaded.limit(Pool.MAIN)
         for name, entry in entries.items():
-            if entry.pool is Pool.EMBEDDING:  # TabbyAPI's one embedding model, which loads last
+            if entry.pool is Pool.EMBEDDING:  # it loads last
                 continue
-            limit = self._loaded.limit(Pool.MAIN)
-            has_room = limit is None or len(handles) < limit
-            if loads_on_start(entry) and has_room:
+            if entry.settings.load_on_start and (limit is None or len(handles) < limit):
                 previous = handles[-1] if handles else None
                 handles.append(self._loaded.begin(Recipe(name, entry), show_progress(name), after=previous))
             else:
@@ -70,9 +65,6 @@ class ModelRegistry:
         """Replace `start` for a command that may need only some of the models: load each when it is asked for."""
         self._loaded.on_demand.update(self.router.catalog.entries)
         self._loaded.starting = False
-
-    def loaded(self) -> list[Model]:
-        return self.router.loaded()
 
     def find(self, name: str) -> Model:
         return self.router.find(name)
@@ -111,15 +103,14 @@ class ModelRegistry:
         """Load a model at an admin's request, with `overrides` on top of its configured keys."""
         match = match_name(name, self.router.available(), self.router.aliases())
         if match is None:
-            damage = self.router.damage_of(name)  # why a model of that name on disk cannot be loaded
+            damage = self.router.damage_of(name)
             raise SetupError(damage) if damage else unknown_model(name, self.router.available())
-        await self._loaded.settle()  # waits until no model is loading beside one that it replaces
-        entry = self.router.configured_entry(match)
+        await self._loaded.settle()
         handle = self._handles.get(match)
         if handle and not overrides:  # a loaded model stays as it is
             return await self._loaded.load(Recipe(match, handle.entry), progress)
-        entry = ModelEntry(entry.below, entry.above | overrides)  # the keys in `above` win over every other source
-        return await self._loaded.load(Recipe(match, entry), progress)
+        entry = self.router.configured_entry(match)
+        return await self._loaded.load(Recipe(match, ModelEntry(entry.below, entry.above | overrides)), progress)
 
     async def load_embedding_model(self, name: str, device: str | None) -> ModelInfo:
         """Load a model from `embedding_model_dir`, in place of the last one. It must be able to embed or to rank."""
@@ -156,7 +147,7 @@ class ModelRegistry:
         running = {
             name: (handle.entry, handle.model.spec.plan) for name, handle in self._handles.items() if handle.model
         }
-        return await attempt("the models", lambda: find_changes(config, self._plugins, old, running))
+        return await attempt("the models", lambda: find_changes(config, old, running))
 
     async def follow_config(self) -> None:
         """Bring the models into line with the config that is now in force."""
@@ -174,7 +165,7 @@ class ModelRegistry:
 
     def faults(self) -> list[str]:
         """Return the reasons why the server is not healthy. One that is configured without models needs none."""
-        faults = [f"{model.name}: {fault}" for model in self.loaded() if (fault := model.fault())]
+        faults = [f"{model.name}: {fault}" for model in self.router.loaded() if (fault := model.fault())]
         pools = {entry.pool for entry in self.router.catalog.entries.values()}
         loadable = [name for name in self.router.on_demand() if name not in self._loaded.failed]
         usable = [*self._handles, *loadable]
@@ -224,10 +215,8 @@ class ModelRegistry:
             name = await self.router.resolve(wanted, task)
             if name in self._handles:
                 return self._handles[name]
-            if task:  # a wrong request must not evict another model
-                known_tasks = await self.router.tasks_of(name)
-                if known_tasks:
-                    require_task(task, name, known_tasks)
+            if task and (known_tasks := await self.router.tasks_of(name)):
+                require_task(task, name, known_tasks)  # a wrong request must not evict another model
             if name in self.router.on_demand():  # a reload of the config may have removed it meanwhile
                 recipe = Recipe(name, self.router.entry(name), self._loaded.kept_choices.get(name))
                 handle = self._loaded.begin(recipe)

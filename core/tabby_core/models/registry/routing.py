@@ -1,8 +1,6 @@
 """Decides which model a request reaches, from the name that it gives and the task that it needs.
 
-`_handles` has the models that are loaded or loading, and the catalog those that the config names. With
-`inline_model_loading`, a request may also name any model in `model_dir`. `swaps(Pool.MAIN)` means that the server has
-one model, which a load replaces, as in TabbyAPI. `Pool.EMBEDDING` holds TabbyAPI's one embedding model.
+A request may name a model of the config, and with `inline_model_loading` also any model in `model_dir`.
 """
 
 from collections.abc import Iterable
@@ -26,8 +24,8 @@ _KINDS = {"generate": "a language model", "embed": "an embedding model", "rank":
 class ModelRouter:
     """Maps names to models, and loads none. `ModelRegistry` makes it, and it is used on the event loop."""
 
-    def __init__(self, config: Configuration, catalog: ModelCatalog, loaded: LoadedModels) -> None:
-        self.catalog = catalog  # a reload of the config replaces it
+    def __init__(self, config: Configuration, loaded: LoadedModels) -> None:
+        self.catalog = ModelCatalog(config)  # a reload of the config replaces it
         self.former_aliases: dict[str, str] = {}  # of the models that a reload has removed
         self._config = config
         self._loaded = loaded
@@ -124,7 +122,7 @@ class ModelRouter:
             return handle.model.engine.tasks
         with suppress(SetupError):
             info = await self._loaded.describe(name, self.entry(name))
-            if not self._loaded.reader.is_guessed(name):  # it is a guess while the weights are not downloaded
+            if not self._loaded.reader.is_guessed(name):
                 return info.capabilities
         return frozenset()
 

@@ -68,21 +68,19 @@ class ModelFinder:
 
     def _scan(self, folder: Path, store: Store) -> Iterator[FoundModel]:
         """Yield the models of a folder in any of the three layouts, without checking that their files are complete."""
-        paths = visible_paths(folder)
         if ollama.is_store(folder):
             yield from ollama.models_in(folder, store)
             return
+        paths = visible_paths(folder)
         yield from self._in_files([path for path in paths if path.is_file()], store)
         for subfolder in filter(Path.is_dir, paths):
-            candidate = FoundModel(name=subfolder.name, store=store, path=subfolder)
             is_publisher = store == "lmstudio" or self._is_publisher(subfolder)
-            models = [] if is_publisher else list(self._in_subfolder(candidate))
+            models = [] if is_publisher else list(self._in_subfolder(subfolder, subfolder.name, store))
             if models:
                 yield from models
                 continue
             for repository in filter(Path.is_dir, visible_paths(subfolder)):  # each may be a PUBLISHER/REPOSITORY
-                name = f"{subfolder.name}/{repository.name}"
-                yield from self._in_subfolder(FoundModel(name=name, store=store, path=repository))
+                yield from self._in_subfolder(repository, f"{subfolder.name}/{repository.name}", store)
 
     def _is_publisher(self, folder: Path) -> bool:
         """Return whether a folder holds only folders, and those are not one model's variants, such as Q4_0 and Q8_0."""
@@ -91,11 +89,8 @@ class ModelFinder:
         source = local_source(folder)
         backend = self._loader_of(source)
         variants = backend.variants(source) if backend else {}
-        if not variants:
-            return True
-        subfolders = {variant: first_file.partition("/")[0] for variant, first_file in variants.items()}
-        are_named_for_variants = all(subfolder.endswith(variant) for variant, subfolder in subfolders.items())
-        return not are_named_for_variants
+        named_for_variants = (file.partition("/")[0].endswith(variant) for variant, file in variants.items())
+        return not (variants and all(named_for_variants))
 
     def _checked(self, model: FoundModel) -> FoundModel:
         """Return the model, with an `error` if no backend can load it or a file of its weights is missing."""
@@ -127,10 +122,11 @@ class ModelFinder:
             if file.name in first_files[backend] or not knows_variants:
                 yield FoundModel(name=file.name, store=store, path=file)
 
-    def _in_subfolder(self, model: FoundModel) -> Iterator[FoundModel]:
-        """Yield the folder's model, or each of its variants if it has several. `model` has its name and its path."""
+    def _in_subfolder(self, folder: Path, name: str, store: Store) -> Iterator[FoundModel]:
+        """Yield the folder's model, or each of its variants if it has several."""
+        model = FoundModel(name=name, store=store, path=folder)
         try:
-            source = local_source(model.path)
+            source = local_source(folder)
             backend = self._loader_of(source)
             variants = backend.variants(source) if backend else {}
         except Exception as error:  # whatever is wrong with one folder, the others are still listed
@@ -145,7 +141,7 @@ class ModelFinder:
         first_file_of_default = next(iter(_weights(backend, source)), None)
         for variant, file in variants.items():
             named = self._named(model, variant, is_default=file == first_file_of_default)
-            yield structs.replace(named, name=f"{model.name}/{file}", path=model.path / file)
+            yield structs.replace(named, name=f"{name}/{file}", path=folder / file)
 
     def _named(self, model: FoundModel, variant: str | None, *, is_default: bool) -> FoundModel:
         """Add the model's other names. Only the default variant gets those that name no variant."""
@@ -167,16 +163,13 @@ class ModelFinder:
             return None
         best = suited[0]
         has_small_files = not _SMALL_FILES.isdisjoint(source.files)
-        if has_small_files or _weights(best, source) or best.variants(source):
-            return best
-        return None
+        return best if has_small_files or _weights(best, source) or best.variants(source) else None
 
 
 def _watched(folder: Path) -> Iterator[Path]:
     """Yield the paths whose times show a change to the models. A folder's own time covers its list of files."""
-    top_files = [path for path in visible_paths(folder) if path.is_file()]
     yield folder
-    yield from top_files
+    yield from filter(Path.is_file, visible_paths(folder))
     is_ollama = ollama.is_store(folder)
     depth = ollama.DEPTH if is_ollama else 3  # PUBLISHER/REPOSITORY/QUANTISATION
     level = [folder]

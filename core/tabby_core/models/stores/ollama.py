@@ -62,8 +62,7 @@ def models_in(folder: Path, store: Store) -> Iterator[FoundModel]:
         seen.add(name.lower())
         model = FoundModel(name=name, store=store, path=file, other_names=tuple(other_names))
         try:
-            manifest = read_json(file, _Manifest)
-            yield _with_layers(model, _layers(manifest, folder / "blobs"))
+            yield _with_layers(model, _layers(read_json(file, _Manifest), folder / "blobs"))
         except (SetupError, OSError) as error:
             yield structs.replace(model, error=str(error))
 
@@ -86,9 +85,7 @@ def _names(host: str, namespace: str, model: str, tag: str) -> list[str]:
         if host in _HUB_HOSTS:
             stems.append(path)
     names = [f"{stem}:{tag}" for stem in stems]
-    if tag == "latest":
-        names += stems
-    return names
+    return names + stems if tag == "latest" else names
 
 
 def _layers(manifest: _Manifest, blobs: Path) -> dict[str, list[Path]]:

@@ -40,12 +40,8 @@ def undeclared_calls(events: list[Event], format_: ToolFormat, tools: Sequence[T
     """Return the names in the calls that were read as content only because the request has no such tool."""
     content = Reply.of(events).content
     declared = {tool.name for tool in tools}
-    # With None for the tools, the parser reads calls of any name.
-    return [
-        name
-        for name in _whole_calls(parse_events(content, format_, extractor=None, tools=None))
-        if name not in declared
-    ]
+    of_any_name = parse_events(content, format_, extractor=None, tools=None)
+    return [name for name in _whole_calls(of_any_name) if name not in declared]
 
 
 def _read(text: str, format_: ToolFormat, tools: Sequence[Tool]) -> list[Event]:

@@ -53,9 +53,10 @@ def diagnose(
     events = parser.prime(needs.reply_prefix) if needs.reply_prefix else []
     events += parser.feed(output) + parser.finish(cut_off=cut_off)
     reply = Reply.of(events)
+    statuses = [event.status for event in events if isinstance(event, CallEnd)]
 
     has_answer = bool(reply.content.strip() or parser.calls)
-    faults = list(dict.fromkeys(_syntax_faults(parser, events, output, has_answer=has_answer, cut_off=cut_off)))
+    faults = list(dict.fromkeys(_syntax_faults(parser, statuses, output, has_answer=has_answer, cut_off=cut_off)))
     # Text that only looks like a call is sought if the parser has found no better explanation.
     is_explained = any(fault.kind in ("broken", "unread") for fault in faults)
     if not is_explained and (has_answer or not cut_off):
@@ -69,8 +70,8 @@ def diagnose(
         else:
             place = "before its answer"
         faults.append(Fault("cut_off", f"The output ends {place}, so a client gets no answer and no call."))
-    faults += _choice_faults(parser, events, needs, cut_off=cut_off)
-    faults += _argument_faults(events, reply, needs.tools, conversation.tools)
+    faults += _choice_faults(parser, statuses, needs, cut_off=cut_off)
+    faults += _argument_faults(statuses, reply, needs.tools, conversation.tools)
     return Diagnosis(
         events=[*events, _finish(reply, cut_off=cut_off)],
         marks=mark_output(output, chat, events, parser.text_spans),
@@ -97,14 +98,12 @@ def _requirements(
 
 
 def _syntax_faults(
-    parser: Parser, events: list[Event], output: str, *, has_answer: bool, cut_off: bool
+    parser: Parser, statuses: Sequence[str], output: str, *, has_answer: bool, cut_off: bool
 ) -> Iterator[Fault]:
     """Yield a fault for each place where the parser found that a call leaves its format, or is cut off."""
-    statuses = _statuses(events)
     length = len(output)
     for mismatch in parser.mismatches:
-        characters_after = mismatch.unread
-        offset = max(length - characters_after, 0)
+        offset = max(length - mismatch.unread, 0)  # `unread` counts back from the output's end
         if mismatch.subject == "header":
             yield _header_fault(mismatch.cause, offset, cut_off=cut_off and offset == length)
             continue
@@ -158,8 +157,9 @@ def _unread_calls(
         yield Fault("unread", f"This looks like a call to {match[1]}, but it is read as text: {reason}.", match.start())
 
 
-def _choice_faults(parser: Parser, events: list[Event], needs: ReplyRequirements, *, cut_off: bool) -> Iterator[Fault]:
-    statuses = _statuses(events)
+def _choice_faults(
+    parser: Parser, statuses: Sequence[str], needs: ReplyRequirements, *, cut_off: bool
+) -> Iterator[Fault]:
     if parser.calls > len(statuses):
         yield Fault("choice", f"Parallel calls are off, so only the first of the {parser.calls} calls is kept.")
     if needs.call_required and "complete" not in statuses and not cut_off:
@@ -167,12 +167,12 @@ def _choice_faults(parser: Parser, events: list[Event], needs: ReplyRequirements
 
 
 def _argument_faults(
-    events: list[Event], reply: Reply, allowed: Sequence[Tool], declared: Sequence[Tool]
+    statuses: Sequence[str], reply: Reply, allowed: Sequence[Tool], declared: Sequence[Tool]
 ) -> Iterator[Fault]:
     """Yield a fault for each call to a tool that is not `allowed`, and each argument that breaks its schema."""
     schemas = {tool.name: tool.parameters or {} for tool in allowed}
     # A reply lacks an abandoned call, which can only be the last.
-    for index, (call, status) in enumerate(zip(reply.calls, _statuses(events), strict=False)):
+    for index, (call, status) in enumerate(zip(reply.calls, statuses, strict=False)):
         if call.name not in schemas:
             is_declared = any(tool.name == call.name for tool in declared)
             reason = "tool_choice does not allow a call to" if is_declared else "The request has no tool named"
@@ -180,7 +180,3 @@ def _argument_faults(
         elif status == "complete":
             for violation in violations(json.loads(call.arguments), schemas[call.name]):
                 yield Fault("violation", violation.message, call=index, path=violation.path)
-
-
-def _statuses(events: list[Event]) -> list[str]:
-    return [event.status for event in events if isinstance(event, CallEnd)]

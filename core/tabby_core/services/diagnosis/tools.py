@@ -23,8 +23,7 @@ def check_tools(tools: Sequence[Tool]) -> list[Fault]:
         if root := tool.parameters:
             with suppress(RecursionError):  # a schema may nest too deeply to check
                 path = (index, "parameters")
-                mistakes = list(_mistakes(root, root, path))
-                faults += mistakes or _misplaced_arguments(root, path)
+                faults += list(_mistakes(root, root, path)) or _misplaced_arguments(root, path)
     return faults
 
 
