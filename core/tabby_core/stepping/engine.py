@@ -6,7 +6,6 @@ If the runner is lost, as when its process crashes, the jobs that were running f
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -15,7 +14,7 @@ from queue import SimpleQueue
 from tabby_core.api import Attachment, Chunk, EngineError, Job, Output, SetupError
 from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.job_state import JobState
-from tabby_core.stepping.prefix_cache import SHARE_WORTH_SAVING
+from tabby_core.stepping.prefix_cache import SHARE_WORTH_SAVING, PrefixCache
 from tabby_core.stepping.runner import Runner, RunnerLostError
 from tabby_core.stepping.sampling.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
@@ -46,7 +45,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         self._load = load
         self._settings = settings or SteppingSettings()
         self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
-        self._waiting: deque[JobState] = deque()  # these outlive a restart
+        self._waiting: list[JobState] = []  # these outlive a restart
         self._preamble_folder: PreambleFolder | None = None  # used only if there is no `disk_cache_dir`
         super().__init__("tabby-stepping")
 
@@ -122,7 +121,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             disk = self._disk_cache(runner)
             gigabytes = self._settings.ram_cache_size
             ram = RamCache(runner, int(gigabytes * 1e9)) if runner.can_save and gigabytes else None
-            self._scheduler = Scheduler(runner, disk, ram)
+            self._scheduler = Scheduler(runner, PrefixCache(runner, disk, ram), self._waiting)
         except BaseException:
             runner.close()
             raise
@@ -162,46 +161,45 @@ class SteppingEngine(ThreadedEngine[JobState]):
         return None
 
     def _serve(self) -> None:
-        self._scheduler.waiting, self._waiting = self._waiting, deque()
         self._step_until_stopped()
         self._pass_began = None
-        self._scheduler.fail_all(str(self._stopped), 503)
+        self._fail_running(str(self._stopped))
+        self._fail_waiting(str(self._stopped))
         self._scheduler.cache.save_idle()
 
     def _fail_running(self, reason: str) -> None:
-        self._waiting, self._scheduler.waiting = self._scheduler.waiting, deque()
-        self._scheduler.fail_all(reason, 503)
+        self._scheduler.roster.fail_running(reason)
 
     def _fail_waiting(self, reason: str) -> None:
-        self._waiting += self._arrivals()
-        while self._waiting:
-            self._waiting.popleft().end(EngineError(reason, status=503))
+        for state in (*self._waiting, *self._arrivals()):
+            state.end(EngineError(reason, status=503))
+        self._waiting.clear()
         while not self._images.empty():
             _, ids = self._images.get()
             ids.set_exception(EngineError(reason, status=503))
 
     def _step_until_stopped(self) -> None:
         scheduler = self._scheduler
+        running, waiting = scheduler.roster.running, self._waiting
         last_heartbeat = 0.0
         while self._stopped is None:
             self._pass_began = None
-            if not scheduler.running and not scheduler.waiting:
-                scheduler.waiting += self._arrivals(wait=True)
+            if not running and not waiting:
+                waiting += self._arrivals(wait=True)
                 self._runner.check()  # so a job is not lost to a crash that happened before it came
-            scheduler.waiting += self._arrivals()
+            waiting += self._arrivals()
             if self._stopped is not None:
                 return
             self._pass_began = now = time.monotonic()
             self._answer_for_images()
-            was_busy = bool(scheduler.running or scheduler.waiting)
+            was_busy = bool(running or waiting)
             scheduler.step()
-            is_busy = scheduler.running or scheduler.waiting
-            if was_busy and not is_busy and self._inbox.empty():
+            if was_busy and not running and not waiting and self._inbox.empty():
                 self._pass_began = None
                 # The last job has just ended, so writing to disk now holds up no running job.
                 scheduler.cache.save_idle(SHARE_WORTH_SAVING)
             # An empty chunk shows the server that a waiting job's engine does not hang.
             if now - last_heartbeat >= threaded_engine.HEARTBEAT_SECONDS:
                 last_heartbeat = now
-                for state in scheduler.waiting:
+                for state in waiting:
                     state.output.put(Chunk())

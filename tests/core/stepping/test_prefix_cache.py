@@ -3,6 +3,7 @@
 import pytest
 from msgspec import structs
 
+from tabby_core.stepping.prefix_cache import PrefixCache
 from tabby_core.stepping.scheduler import Scheduler
 from tests.core.stepping.toy import Bench, greedy, text
 
@@ -57,7 +58,7 @@ def test_a_runner_that_can_sometimes_rewind_is_asked(edit, cached):
 def test_one_spare_slot_is_enough_for_a_full_batch(rewinds):
     bench = Bench(rewinds=rewinds)
     bench.runner.sizes = structs.replace(bench.runner.sizes, spare_slots=1)
-    bench.scheduler = Scheduler(bench.runner)
+    bench.scheduler = Scheduler(bench.runner, PrefixCache(bench.runner), [])
     prompts = [text(0, 40) + text(seed % 5, 20 + seed) for seed in range(12)]
     outputs = [bench.add(prompt, 6) for prompt in prompts]
     bench.finish()

@@ -41,7 +41,7 @@ def test_a_caller_who_fills_the_cache_makes_room_for_another():
     for seed in range(12):
         bench.add(text(seed, 80), 100, caller="ann")
     bench.step(3)
-    assert len(bench.scheduler.running) == 3
+    assert len(bench.scheduler.roster.running) == 3
     assert steps_until_end(bench, bench.add(text(20, 70), 1, caller="bob")) == 1
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tabby_core.api import Chunk, Job, Sampling
 from tabby_core.stepping.job_state import JobState
+from tabby_core.stepping.prefix_cache import PrefixCache
 from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import Sizes
@@ -137,14 +138,15 @@ class Bench:
     def __init__(self, *, fast_forward=True, disk=None, disk_bytes=10**6, ram_bytes=0, keeps_all=True, **options):
         self.runner = ToyRunner(**options)
         disk = disk and DiskCache(self.runner, disk, disk_bytes, keeps_conversations=keeps_all)
-        self.scheduler = Scheduler(self.runner, disk, RamCache(self.runner, ram_bytes) if ram_bytes else None)
+        ram = RamCache(self.runner, ram_bytes) if ram_bytes else None
+        self.scheduler = Scheduler(self.runner, PrefixCache(self.runner, disk, ram), [])
         self._fast_forward = fast_forward
 
     def add(self, prompt, max_tokens, sampling=GREEDY, **fields):
         job, output = Job(prompt=list(prompt), max_tokens=max_tokens, sampling=sampling, **fields), Recording()
         context = self.runner.sizes.context
         state = JobState(job, output, vocab_size=VOCAB_SIZE, context=context, fast_forward=self._fast_forward)
-        self.scheduler.waiting.append(state)
+        self.scheduler.roster.waiting.append(state)
         return output
 
     def step(self, count=1):
@@ -155,7 +157,7 @@ class Bench:
 
     def finish(self):
         for _ in range(10_000):
-            if not self.scheduler.running and not self.scheduler.waiting:
+            if not self.scheduler.roster.running and not self.scheduler.roster.waiting:
                 return
             self.step()
         raise AssertionError("the scheduler makes no progress")
