@@ -30,10 +30,9 @@ class DraftModel:
 
     def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
         """Return up to `most` tokens to follow these, each with the chance that the draft is right up to there."""
-        runner = self._runner
         most = min(most, self._most_tokens)
         known = array("i", tokens)
-        if len(known) + most > runner.sizes.context or np.asarray(known).max() >= runner.vocab_size:
+        if len(known) + most > self._runner.sizes.context or np.asarray(known).max() >= self._runner.vocab_size:
             return Draft()  # the small model's context is too short, or it lacks one of the tokens
         slot = self._cache.acquire(self._cache.match(known, scope))
         drafted: list[int] = []

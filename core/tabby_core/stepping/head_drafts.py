@@ -4,8 +4,7 @@ Each predicted token takes a step of the head, which is timed. How often the hea
 that the jobs go on to write, whether or not a draft was verified. So a head that gains nothing is soon asked only in
 rare trials.
 
-A copy is a job's own draft, taken from its prompt or from earlier replies. A draft's `chances[i]` is the probability
-that its first `i + 1` tokens are all right. `most` bounds the drafted tokens of a whole pass.
+A copy is a job's own draft, from its prompt or from earlier replies. `most` bounds the drafted tokens of a whole pass.
 """
 
 import time
@@ -62,8 +61,7 @@ class HeadDrafts:
             job = jobs[index]
             self._unjudged.append((job, len(job.tokens), prediction))
             # The head's own chances are replaced by how often it has been right at such confidences.
-            hit_rates = (self._hit_rates[band] for band in _bands(prediction))
-            chances = list(accumulate(hit_rates, mul))
+            chances = list(accumulate((self._hit_rates[band] for band in _bands(prediction)), mul))
             room = job.room_for_draft
             drafts[index] = _mix(copies[index], Draft(prediction.tokens[:room], chances[:room]))
         return drafts
@@ -105,8 +103,9 @@ class HeadDrafts:
     def _judge(self) -> None:
         """Compare the last predictions with what their jobs have written since, up to the first wrong token."""
         for job, start, prediction in self._unjudged:
-            written_since = job.tokens[start:]
-            for written, predicted, band in zip(written_since, prediction.tokens, _bands(prediction), strict=False):
+            for written, predicted, band in zip(
+                job.tokens[start:], prediction.tokens, _bands(prediction), strict=False
+            ):
                 is_hit = written == predicted
                 self._hit_rate += (is_hit - self._hit_rate) / _MEMORY
                 self._hit_rates[band] += (is_hit - self._hit_rates[band]) / _MEMORY

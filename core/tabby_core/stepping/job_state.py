@@ -1,8 +1,4 @@
-"""One job's side of the loop: given logits, it chooses tokens, consults the controller and reports output.
-
-The controller holds a job to its grammar. It gives the mask of the tokens that may come next, and the forced tokens,
-which must come next and so need no sampling. A draft is a guess at the next tokens, which one pass can verify.
-"""
+"""One job's side of the loop: given logits, it chooses tokens, consults the controller and reports output."""
 
 import hashlib
 import time
@@ -119,21 +115,19 @@ class JobState:
                 forced = controller.forced()
                 if not all(0 <= token < self._vocab_size for token in forced):
                     raise EngineError("the constraint forces a token that the model cannot write")
-                self._forced.extend(takewhile(self._sampler.permits, forced))  # up to one that the request bans
+                self._forced.extend(takewhile(self._sampler.restrictions.permit, forced))  # up to a banned one
             if not self._forced or self._job.logprobs is not None:
                 return
             self._append(self._forced.popleft())
 
     def advance(self, logits: Logits) -> None:
         """Choose the next token and all that it forces. A banned string shortens `tokens`."""
-        job = self._job
-        length_before = len(self.tokens)
         token = self._forced.popleft() if self._forced else self._choose(logits)
         if token is None:
             return
         self._append(token)
-        if job.logprobs is not None and len(self.tokens) > length_before:  # a stop token is not appended
-            self._logprobs.append(logprob_of(logits, token, job.logprobs))
+        if self._job.logprobs is not None and self.reason != "stop":  # a stop token is not part of the output
+            self._logprobs.append(logprob_of(logits, token, self._job.logprobs))
         self.take_forced()
         if self._sent == self.prompt_length:  # later tokens go during the next pass, but the first must not wait
             self.send()
@@ -144,11 +138,18 @@ class JobState:
             self.send()
 
     def send(self) -> None:
-        """Send the new tokens, except those that may be the start of a banned string."""
-        end = self.prompt_length + self._bans.final if self._bans else len(self.tokens)
-        if end > self._sent:
-            self._next_chunk_at = time.monotonic() + CHUNK_SECONDS
-            self._flush(end)
+        """Send the new tokens, except those that may yet become a banned string."""
+        end = self.prompt_length + self._bans.final if self._bans and not self.has_ended else len(self.tokens)
+        if end <= self._sent:
+            return
+        self._next_chunk_at = time.monotonic() + CHUNK_SECONDS
+        if self._logprobs:  # each token then has a chunk to itself, which ties its logprob to its text
+            for logprob in self._logprobs[: end - self._sent]:
+                self.output.put(Chunk([logprob.token_id], logprobs=[logprob]))
+            del self._logprobs[: end - self._sent]
+        else:
+            self.output.put(Chunk(self.tokens[self._sent : end].tolist()))
+        self._sent = end
 
     def work_ahead(self) -> None:
         """Use the time of a pass whose logits this job awaits: compute its mask, and look for text to draft."""
@@ -161,8 +162,7 @@ class JobState:
     def _choose(self, logits: Logits) -> int | None:
         """Return the next token, or None after going back to the start of a banned string.
 
-        If the token completes such a string, `kept` is how much of the output may stay. Where that is all of it, the
-        string began in this very token, so the loop samples from the same logits without it.
+        If that string began in this very token, the loop samples from the same logits without it.
         """
         controller = self._job.controller
         bans = self._bans
@@ -222,22 +222,10 @@ class JobState:
         """Send any unsent tokens, and then `Done` or the error. A second call does nothing."""
         if not self.has_ended:
             self.has_ended = True
-            self._flush(len(self.tokens))
+            self.send()
             if error is None:
                 self.remember_output()
             self.output.put(error or Done(self.reason or "stop", self.output.cached_tokens))
-
-    def _flush(self, end: int) -> None:
-        """Send the tokens before `end`. One with a logprob has a chunk to itself, which ties that to its text."""
-        if (count := end - self._sent) <= 0:
-            return
-        if self._logprobs:
-            for logprob in self._logprobs[:count]:
-                self.output.put(Chunk([logprob.token_id], logprobs=[logprob]))
-            del self._logprobs[:count]
-        else:
-            self.output.put(Chunk(self.tokens[self._sent : end].tolist()))
-        self._sent = end
 
     def _append(self, token: int) -> None:
         """Tell the controller of a token, add it unless it is a stop token, and see whether the reply is complete."""

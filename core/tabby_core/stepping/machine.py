@@ -36,13 +36,8 @@ def check_free_memory(least_gib: float, purpose: str) -> Check:
     """Return an optional check, for `Backend.checks`, that at least this much RAM is free for `purpose`."""
     free = free_memory()
     if free is None:
-        return Check(
-            "free memory",
-            passed=False,
-            detail="psutil is needed to measure it",
-            fix="pip install psutil",
-            optional=True,
-        )
+        detail = "psutil is needed to measure it"
+        return Check("free memory", passed=False, detail=detail, fix="pip install psutil", optional=True)
     passed = free >= least_gib * _GIB
     detail = f"{free / _GIB:.1f} GiB of RAM" + ("" if passed else f", and {purpose} needs about {least_gib:g} GiB")
     return Check("free memory", passed, detail, "close other programs, or raise the container's limit", optional=True)

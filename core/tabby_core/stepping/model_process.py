@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from tabby_core.api import ApiError, EngineError, ModelSource, Progress, SetupError
 from tabby_core.runtime.child_process import Channel, ChildLostError, ChildProcess, die_with_parent_thread
@@ -21,40 +21,30 @@ logger = logging.getLogger(__name__)
 # model imports that module.
 Loader = str | Callable[..., Any]
 
-
 Answer = Callable[[Any, Callable[[object], None]], None]  # It takes a question, and a function that sends the reply.
 
 
-class Questions(Protocol):
+class Questions(NamedTuple):
     """Lets a method of the model ask its caller something, and go on working until it needs the reply."""
 
-    def ask(self, question: object) -> None: ...
-
-    def reply(self) -> Any:
-        """Wait for the reply. It must be taken before the next question, and before the method returns."""
+    ask: Callable[[object], None]
+    reply: Callable[[], Any]  # waits for the reply; call it before the next question, and before the method returns
 
 
 class ModelProcess:
     """The process of the model that `load(*arguments, progress)` makes. The arguments must be picklable.
 
     The thread that makes it also calls it, and must outlive it. `shared_files` are descriptors that the child inherits.
-    `name` is what `ps` and `top` show, and is taken from the model's path by default.
     """
 
     def __init__(
-        self,
-        load: Loader,
-        arguments: Sequence[object],
-        progress: Progress,
-        shared_files: Sequence[int] = (),
-        name: str = "",
+        self, load: Loader, arguments: Sequence[object], progress: Progress, shared_files: Sequence[int] = ()
     ) -> None:
         self._progress = progress
         self._ending = "was closed"
-        name = name or process_name(arguments)
-        child = ChildProcess(_serve, shared_files, name)
-        self._child: ChildProcess | None = child
-        self.pid = child.pid
+        name = _process_name(arguments)
+        self._child: ChildProcess | None = ChildProcess(_serve, shared_files, name)
+        self.pid = self._child.pid
         try:
             self.call(load, arguments, _log_levels(), name)  # `_serve` takes the first message as what to load
         except BaseException as error:
@@ -127,7 +117,10 @@ class LocalModel:
         self._model = call_loader(load, arguments, progress)
 
     def call(self, *message: object, answer: Answer | None = None) -> Any:
-        return _call_method(self._model, (*message, _LocalQuestions(answer)) if answer else message)
+        if answer:
+            replies: list[object] = []
+            message = (*message, Questions(lambda question: answer(question, replies.append), replies.pop))
+        return _call_method(self._model, message)
 
     def abort(self) -> None:
         """Do nothing, because a thread cannot be stopped from outside."""
@@ -148,8 +141,8 @@ def call_loader(load: Loader, arguments: Sequence[object], progress: Progress) -
     return (pkgutil.resolve_name(load) if isinstance(load, str) else load)(*arguments, progress)
 
 
-def process_name(arguments: Sequence[object]) -> str:
-    """Return a name for the model that a loader's arguments point to."""
+def _process_name(arguments: Sequence[object]) -> str:
+    """Return a name, for `ps` and `top`, of the model that a loader's arguments point to."""
     for argument in arguments:
         path = argument.folder if isinstance(argument, ModelSource) else argument
         if isinstance(path, Path):
@@ -159,29 +152,6 @@ def process_name(arguments: Sequence[object]) -> str:
                 return name
             return path.name
     return "tabby-model"
-
-
-class _LocalQuestions:
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
-        self._replies: list[object] = []
-
-    def ask(self, question: object) -> None:
-        self._answer(question, self._replies.append)
-
-    def reply(self) -> Any:
-        return self._replies.pop()
-
-
-class _ChildQuestions:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-
-    def ask(self, question: object) -> None:
-        self._channel.send(("question", question))
-
-    def reply(self) -> Any:
-        return self._channel.receive()
 
 
 class _LogForwarder(logging.Handler):
@@ -213,12 +183,13 @@ def _serve(channel: Channel) -> None:
         reason = str(error) if isinstance(error, SetupError) else _describe(error)
         channel.send(("error", SetupError(reason)))
         return
-    _prefer_for_oom_killer()
+    with suppress(OSError):  # when memory runs out, Linux is to end this process and not the server
+        Path("/proc/self/oom_score_adj").write_text("500")
     channel.send(("result", None))
     while True:
         *message, last = channel.receive()  # a method's name and its arguments, of which the last may be `Questions`
         if last is Questions:
-            last = _ChildQuestions(channel)
+            last = Questions(lambda question: channel.send(("question", question)), channel.receive)
         try:
             result = _call_method(model, (*message, last))
         except ApiError as error:  # A subclass may not survive pickling, so its fields are copied.
@@ -242,9 +213,3 @@ def _call_method(model: object, message: Sequence[Any]) -> Any:
 
 def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def _prefer_for_oom_killer() -> None:
-    """When memory runs out, Linux is to end this process and not the server."""
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("500")

@@ -66,8 +66,7 @@ def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
     smallest = min(seconds)
     growth = _FIRST_GROWTH
     if below > smallest:
-        fitted_growth = math.log(seconds[below] / seconds[smallest], below / smallest)
-        growth = max(fitted_growth, 0) + _STEEPENING
+        growth = max(math.log(seconds[below] / seconds[smallest], below / smallest), 0) + _STEEPENING
     return seconds[below] * math.pow(rows / below, min(growth, _STEEPEST_GROWTH))
 
 

@@ -68,8 +68,7 @@ class PrefixCache:
     def match(self, tokens: "array[int]", scope: str = "") -> Match:
         """Return the best match. It never includes the last token, because the job needs that token's logits."""
         best = None
-        best_length = 0
-        seen = 0
+        best_length = seen = 0
         # The first of equal matches wins. Short idle slots come first, because they can be taken over without a copy.
         for slot in (*sorted(self._idle, key=lambda slot: len(slot.tokens)), *self._busy):
             if slot.scope != scope:
@@ -174,16 +173,11 @@ class PrefixCache:
         checkpoints = [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]
         for slot in checkpoints:
             is_wanted = any(0 <= length - len(slot.tokens) < WORTH_SHARING for length in wanted)
-            if slot.is_lasting and not is_wanted:
-                continue
-            if tokens[: len(slot.tokens)] != slot.tokens:
+            if (slot.is_lasting and not is_wanted) or tokens[: len(slot.tokens)] != slot.tokens:
                 continue
             slot.is_checkpoint = is_wanted
             self._idle.remove(slot)
-            if is_wanted:
-                self._idle.append(slot)
-            else:
-                self._idle.insert(0, slot)
+            self._idle.insert(len(self._idle) if is_wanted else 0, slot)
 
     def extend(self, slot: CacheSlot, tokens: Sequence[int]) -> None:
         """Record the tokens that a forward pass has added."""

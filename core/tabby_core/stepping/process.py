@@ -8,38 +8,49 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 
-from tabby_core.api import Attachment, Draft, Media, Progress
-from tabby_core.stepping.model_process import Loader, ModelProcess, call_loader, process_name
+from tabby_core.api import Progress
+from tabby_core.stepping.model_process import Loader, ModelProcess, call_loader
 from tabby_core.stepping.runner import Feed, ForwardPass, Logits, Runner
 
 _ATTRIBUTES = tuple(Runner.__annotations__)  # such as `sizes` and `vocab_size`, which are copied from the child once
 
 
-class ProcessRunner(Runner):
-    """Stands in for the runner that `load(*arguments, progress)` makes in a new process. The engine's thread makes it.
+def _in_child(method: str) -> Callable[..., Any]:
+    """Return a method for `ProcessRunner` that only calls the child's method of this name."""
+    return lambda self, *arguments: self._process.call(method, *arguments)
 
-    `load` is a function or class at the top of a module, or its name as "module:name". With a name, the server never
-    imports that module. The arguments must be picklable.
-    """
+
+class ProcessRunner(Runner):
+    """Stands in for the runner that `load(*arguments, progress)` makes in a `ModelProcess`."""
+
+    truncate = _in_child("truncate")
+    copy = _in_child("copy")
+    can_rewind = _in_child("can_rewind")
+    draft = _in_child("draft")
+    predict = _in_child("predict")
+    media_ids = _in_child("media_ids")
+    prepare_media = _in_child("prepare_media")
+    save_to = _in_child("save_to")
+    restore_from = _in_child("restore_from")
+    state_size = _in_child("state_size")
+    hold = _in_child("hold")
+    restore_held = _in_child("restore_held")
+    drop_held = _in_child("drop_held")
+    check = _in_child("check")
 
     def __init__(self, load: Loader, *arguments: object, progress: Progress) -> None:
         # The shared memory is a file without a name, which both sides map. A mapping outlives the closing of its file.
         with _nameless_file() as file:
             descriptor = file.fileno()
-            name = process_name(arguments)
-            self._process = ModelProcess(
-                _SharingRunner, (load, arguments, descriptor), progress, shared_files=[descriptor], name=name
-            )
-            self._call = self._process.call
+            self._process = ModelProcess(_SharingRunner, (descriptor, load, *arguments), progress, [descriptor])
             try:
-                vars(self).update(self._call("attributes"))
+                vars(self).update(self._process.call("attributes"))
                 self._logits = _rows(descriptor, self)
             except BaseException:
                 self.close()
@@ -55,52 +66,9 @@ class ProcessRunner(Runner):
             (feed.slot, feed.position, list(feed.tokens), feed.wants_logits, feed.logit_rows, feed.media)
             for feed in feeds
         ]
-        process = self._process
-        process.start_call("forward", plain)
+        self._process.start_call("forward", plain)
         # The child's result is the number of rows that it has written to the shared memory.
-        return ForwardPass(lambda: list(self._logits[: process.result()]), process.is_working)
-
-    def truncate(self, slot: int, length: int) -> None:
-        self._call("truncate", slot, length)
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        self._call("copy", source, target, length)
-
-    def can_rewind(self, slot: int, length: int) -> bool:
-        return bool(self._call("can_rewind", slot, length))
-
-    def draft(self, tokens: Sequence[int], most: int, scope: str = "") -> Draft:
-        return cast("Draft", self._call("draft", tokens, most, scope))
-
-    def predict(self, next_tokens: Mapping[int, int], count: int) -> Sequence[Draft]:
-        return cast("Sequence[Draft]", self._call("predict", next_tokens, count))
-
-    def media_ids(self, attachment: Attachment) -> list[int]:
-        return list(self._call("media_ids", attachment))
-
-    def prepare_media(self, media: Media) -> bool:
-        return bool(self._call("prepare_media", media))
-
-    def save_to(self, slot: int, tokens: Sequence[int], path: Path) -> None:
-        self._call("save_to", slot, tokens, path)
-
-    def restore_from(self, slot: int, path: Path) -> None:
-        self._call("restore_from", slot, path)
-
-    def state_size(self, slot: int) -> int:
-        return int(self._call("state_size", slot))
-
-    def hold(self, slot: int, name: str) -> int:
-        return int(self._call("hold", slot, name))
-
-    def restore_held(self, slot: int, name: str) -> None:
-        self._call("restore_held", slot, name)
-
-    def drop_held(self, name: str) -> None:
-        self._call("drop_held", name)
-
-    def check(self) -> None:
-        self._call("check")
+        return ForwardPass(lambda: list(self._logits[: self._process.result()]), self._process.is_working)
 
     def abort(self) -> None:
         self._process.abort()
@@ -112,7 +80,8 @@ class ProcessRunner(Runner):
 class _SharingRunner:
     """The child's side: a runner whose `forward` puts the logits into the shared memory."""
 
-    def __init__(self, load: Loader, arguments: Sequence[object], file: int, progress: Progress) -> None:
+    def __init__(self, file: int, load: Loader, *arguments_and_progress: Any) -> None:
+        *arguments, progress = arguments_and_progress
         self._runner: Runner = call_loader(load, arguments, progress)
         self._logits = _rows(file, self._runner)
 

@@ -30,8 +30,7 @@ def choose_recurrent_lengths(
     """Return how many tokens to add to each feed, and at most `most` in all. A length may exceed its draft.
 
     It tries each possible shape, and takes the one with the most expected tokens per second. `fed` has the feeds' own
-    lengths, and `rooms` the most that each job can use. `seconds` is the time of a pass by its number of tokens, and a
-    draft's `chances[i]` is the probability that its first `i + 1` tokens are all right.
+    lengths, and `rooms` the most that each job can use. `seconds` is the time of a pass by its rows.
     """
     jobs = len(drafts)
     rows = sum(fed)

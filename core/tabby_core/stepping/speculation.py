@@ -4,9 +4,8 @@ A pass with more rows yields more tokens, if the drafts are right, and takes lon
 tokens per second is chosen, by the times that passes of each size have taken on this machine. A full batch leaves
 little to gain, so its drafts get short or vanish without any rule for that.
 
-A pass's size is its number of rows, one for each token that it reads. A plain pass has one row for each job. A draft
-comes from the job's own drafter, from a small draft model, or from the model's prediction head. Filler is tokens that
-only pad a pass to a size that runs faster, or to a shape that the runner can undo.
+A draft comes from the job's own drafter, from a small draft model, or from the model's prediction head. Filler is
+tokens that only pad a pass to a size that runs faster, or to a shape that the runner can undo.
 """
 
 import time
@@ -36,8 +35,7 @@ _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
 def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[int, float]) -> list[int]:
     """Return how much of each job's draft to verify in a pass that has `rows` without them, adding at most `most`.
 
-    `seconds` is the measured time of a pass by its number of rows. A draft's `chances[i]` is the probability that its
-    first `i + 1` tokens are all right, so their sum is the number of tokens that it is expected to yield.
+    `seconds` is the time of a pass by its rows. A draft's chances add up to the tokens that it is expected to yield.
     """
     lengths = [0] * len(drafts)
     if len(drafts) not in seconds:
@@ -69,9 +67,7 @@ def _with_filler(draft: Draft, rows: int, most: int) -> Draft:
     """
     next_size = size_to_time(max(rows, ROWS_AT_A_TIME))
     count = min(next_size - rows, most - len(draft.tokens))
-    filler = [draft.tokens[-1]] * count
-    filler_chances = [0.0] * count
-    return Draft([*draft.tokens, *filler], [*draft.chances, *filler_chances])
+    return Draft(list(draft.tokens) + [draft.tokens[-1]] * count, list(draft.chances) + [0.0] * count)
 
 
 class Speculation:
@@ -127,8 +123,7 @@ class Speculation:
         self._seconds_a_job = seconds / jobs
         if not self._draft_model_seconds:
             return
-        plain_seconds = self._times.measured(1).get(1)  # of a pass with one job and one row
-        if plain_seconds:
+        if plain_seconds := self._times.measured(1).get(1):  # of a pass with one job and one row
             gain = (1 + accepted) * plain_seconds / (seconds + self._draft_model_seconds)
             self._draft_model_gain += (gain - self._draft_model_gain) / 8  # a moving average
 

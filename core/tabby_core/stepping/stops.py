@@ -1,7 +1,5 @@
 """Chooses where to pause in a prompt, to store its preamble or to keep a checkpoint.
 
-The preamble is the instructions and the tools. A checkpoint is a copy of the model's memory at that place.
-
 A model that cannot rewind can reuse a slot only whole. So it gets a checkpoint wherever a later prompt is likely to
 part from this one: after the preamble, around the user's last message, where this prompt parted from an earlier one,
 and near its end.
@@ -23,11 +21,10 @@ class Stop(NamedTuple):
 def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
     """Return the places for checkpoints, in order. Of two that are close, the earlier serves for both.
 
-    `parted_at` is the length of the longest prefix that the prompt shares with a slot. `state.turn_edges` are where the
-    user's last message starts and ends. `outside_images` moves a length that would cut an image to that image's start.
+    `parted_at` is the length of the longest prefix that the prompt shares with a slot.
     """
-    end = state.outside_images(state.prompt_length - LOOSE_END)  # a later turn often rewrites the last few tokens
-    edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}
+    end = state.outside_images(state.prompt_length - LOOSE_END)
+    edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}  # of the user's last message
     lasting = {state.preamble_length, *edges}
     if parted_at < end:
         lasting.add(state.outside_images(parted_at))

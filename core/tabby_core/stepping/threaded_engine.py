@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
 STUCK_SECONDS = 300.0
-RESTART_DELAYS = (0, 1, 2, 4, 8, 15, 30, 60)  # the seconds before each restart in a row
+RESTART_DELAYS = (0, 1, 2, 4, 8, 15, 30, 60)  # the seconds before each restart in a row; the last repeats
 STABLE_SECONDS = 60  # after a model has lasted this long, the delays begin again
 
 WorkT = TypeVar("WorkT")
@@ -133,7 +133,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
 
     def _restart(self, restarts: int) -> int:
         """Load the model until that works or the engine is stopped. Return `restarts` plus the tries that it made."""
-        while not self._has_stopped.wait(_restart_delay(restarts)):
+        while not self._has_stopped.wait(RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]):
             restarts += 1
             try:
                 self._close_model()
@@ -148,8 +148,3 @@ class ThreadedEngine(Engine, Generic[WorkT]):
                 self._restarting, self._restart_failed = None, False
                 break
         return restarts
-
-
-def _restart_delay(restarts: int) -> float:
-    """Return the seconds to wait after this many restarts in a row. The last of the delays repeats."""
-    return RESTART_DELAYS[min(restarts, len(RESTART_DELAYS) - 1)]

@@ -57,19 +57,15 @@ class _TokenCounts:
 
     def move_to(self, history: Sequence[int], start: int) -> None:
         """Let the window be `history[start:]`, counting only the tokens that enter it or leave it."""
-        if not self._start <= start < self._end <= len(history):  # it has moved back, or past all that it held
-            self._count_anew(history, start)
-            return
-        for token in history[self._end :]:
-            self._add(token)
-        for token in history[self._start : start]:
-            self._remove(token)
-        self._start, self._end = start, len(history)
-
-    def _count_anew(self, history: Sequence[int], start: int) -> None:
-        counts = Counter(history[start:])
-        self.tokens, self.counts = array("q", counts), array("q", counts.values())
-        self._places = {token: place for place, token in enumerate(counts)}
+        if self._start <= start < self._end <= len(history):
+            for token in history[self._end :]:
+                self._add(token)
+            for token in history[self._start : start]:
+                self._remove(token)
+        else:  # it has moved back, or past all that it held
+            counts = Counter(history[start:])
+            self.tokens, self.counts = array("q", counts), array("q", counts.values())
+            self._places = {token: place for place, token in enumerate(counts)}
         self._start, self._end = start, len(history)
 
     def _add(self, token: int) -> None:

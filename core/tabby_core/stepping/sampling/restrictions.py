@@ -94,8 +94,7 @@ class Restrictions:
     def _listed_within(self, mask: bytes) -> Bits:
         """Return the mask's listed tokens. If it has none, return its stop tokens, since a reply may always end."""
         size = len(self._all_bits)
-        fitted_mask = mask[:size].ljust(size, b"\0")
-        bits = np.frombuffer(fitted_mask, np.uint8) & self._all_bits
+        bits = np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8) & self._all_bits
         listed = bits & self._listed_bits
         if listed.any():
             return listed

@@ -33,15 +33,11 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, stop_token_ids: Iterable[int], vocab_size: int) -> None:
         self._penalties = Penalties(sampling, vocab_size)
-        self._restrictions = Restrictions(sampling, stop_token_ids, vocab_size)
+        self.restrictions = Restrictions(sampling, stop_token_ids, vocab_size)
         self._truncation = Truncation(sampling)
         self._temperature = 1.0 if sampling.temperature is None else sampling.temperature
         self._truncation_temperature = 1.0 if sampling.temperature_last else self._temperature
         self._random = np.random.default_rng(sampling.seed)
-
-    def permits(self, token: int) -> bool:
-        """Return whether a grammar may force this token."""
-        return self._restrictions.permit(token)
 
     @np.errstate(over="ignore")  # a score that overflows is `-inf`, which is right
     def sample(
@@ -57,15 +53,15 @@ class Sampler:
 
     def _take_best(self, logits: Logits, generated: int, mask: NextMask, refused: Collection[int]) -> int:
         token = int(logits.argmax())  # a NaN counts as the largest
-        if not (math.isfinite(logits[token]) and self._restrictions.surely_allow(token, generated, mask, refused)):
-            logits = self._restrictions.applied_to(logits, generated, mask, refused)
+        if not (math.isfinite(logits[token]) and self.restrictions.surely_allow(token, generated, mask, refused)):
+            logits = self.restrictions.applied_to(logits, generated, mask, refused)
             token = int(logits.argmax())
             _check_best(float(logits[token]))
         return token
 
     def _draw(self, logits: Logits, generated: int, mask: NextMask, refused: Collection[int]) -> int:
         """Draw from the whole row, and go on to the masked and then the truncated row only while in doubt."""
-        restrictions, truncation = self._restrictions, self._truncation
+        restrictions, truncation = self.restrictions, self._truncation
         row = Row(logits, self._truncation_temperature)
         token = None
         if math.isfinite(row.best):  # if it is not, the mask may yet remove the token that is at fault
@@ -83,7 +79,7 @@ class Sampler:
         if truncation.surely_keeps(row, token, is_masked=True):
             return token
 
-        kept = truncation.kept(row)  # the ids that top-k, top-p, min-p and typical leave
+        kept = truncation.kept(row)
         if token in kept:
             return token
         place = Row(masked[kept]).draw(self._random, self._temperature)

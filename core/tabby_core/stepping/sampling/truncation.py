@@ -1,8 +1,4 @@
-"""The samplers that cut a distribution short: top-k, top-p, min-p and typical, in that order. Each leaves a token.
-
-In a `Row`, a token's score is its logit less the best one, over the temperature. Its weight is the `exp` of that, and
-`total` is the sum of all weights. `reaching` and `reaching_score` give the tokens at or above a logit or a score.
-"""
+"""The samplers that cut a distribution short: top-k, top-p, min-p and typical, in that order. Each leaves a token."""
 
 import math
 from collections.abc import Callable

@@ -23,8 +23,8 @@ class StoredPrefix(NamedTuple):
 class StateStore(ABC):
     """The saved states of one runner. `SteppingEngine` makes it, and it is used on the engine's thread.
 
-    A state is the model's memory of a run of tokens, and serves only prompts of the same cache scope, which stands for
-    an API key. Its name begins with a tag: a hash of that scope and a dash, or nothing if the scope is empty.
+    A state is the model's memory of a run of tokens, and serves only prompts of the same cache scope. Its name begins
+    with a tag: a hash of that scope and a dash, or nothing if the scope is empty.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -61,7 +61,7 @@ class StateStore(ABC):
 
     @abstractmethod
     def restore(self, name: str, slot: int) -> bool:
-        """Fill an empty slot with a state, and return whether that worked."""
+        """Fill an empty slot with a state, and return whether that worked. A state that fails is discarded."""
 
     @abstractmethod
     def _write(self, name: str, slot: int, tokens: "array[int]") -> bool:

@@ -54,7 +54,6 @@ class DiskCache(StateStore):
             self._discard(best.name)  # another model or the operator has removed its file
 
     def restore(self, name: str, slot: int) -> bool:
-        """Fill an empty slot from a file, and return whether that worked. A file that fails is deleted."""
         try:
             self._runner.restore_from(slot, self._path(name))
         except RunnerLostError:
@@ -69,10 +68,9 @@ class DiskCache(StateStore):
         return True
 
     def _write(self, name: str, slot: int, tokens: "array[int]") -> bool:
-        """Store a slot, and return whether that worked. The file gets its real name only once it is complete."""
         if len(tokens) >= self._too_many_tokens or time.monotonic() < self._paused_until:
             return False
-        unfinished = self._folder / f"{name}.part"
+        unfinished = self._folder / f"{name}.part"  # the file gets its real name only once it is complete
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the operator may have emptied the cache
             self._runner.save_to(slot, tokens, unfinished)

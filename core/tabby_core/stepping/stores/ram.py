@@ -25,7 +25,6 @@ class RamCache(StateStore):
         self._sizes: dict[str, int] = {}  # in bytes, with the state that was used longest ago first
 
     def restore(self, name: str, slot: int) -> bool:
-        """Fill an empty slot with a state, and return whether that worked. A state that fails is dropped."""
         try:
             self._runner.restore_held(slot, name)
         except RunnerLostError:
@@ -39,7 +38,6 @@ class RamCache(StateStore):
         return True
 
     def _write(self, name: str, slot: int, tokens: "array[int]") -> bool:
-        """Drop old states to make room for a slot's, have the runner hold it, and return whether that worked."""
         try:
             size = self._runner.state_size(slot)
             if size > self._room():
