@@ -1,8 +1,4 @@
-"""Learns how often a copied token is right, from every proposal, whether or not an engine verified it.
-
-A draft copies the text that follows a match between the reply's end and a source. The source's kind is the prompt, a
-reply, or the syntax of a call. A cache scope is normally the requests of one API key.
-"""
+"""Learns how often a copied token is right, from every proposal, whether or not an engine verified it."""
 
 from bisect import bisect_right
 from functools import cache

@@ -2,9 +2,6 @@
 
 The search is over bytes and not tokens, because the same text has other tokens once it is escaped or indented. It uses
 `bytes.rfind`, which needs no index to be built for each request. While a long copy goes on, there is no search at all.
-
-A source is the prompt, a reply, or the "syntax" of the tools' calls. The prompt is there in several forms, such as with
-JSON's escapes added, because a copy inside a call's JSON string is escaped.
 """
 
 import re
@@ -77,13 +74,11 @@ class CopyingDrafter:
             return Draft()
         source, copy_start, matched_bytes = self._match
         is_promising = matched_bytes >= _PROMISING_LENGTH or source.kind == "syntax"
-        tokens_to_encode = most + 1 if is_promising else _FEW_TOKENS
-        size = _BYTES_PER_TOKEN * tokens_to_encode
-        window = bytes(source.text[copy_start : copy_start + size])
-        text, _, _ = window.partition(b"\0")  # a zero byte ends what can be copied
+        size = _BYTES_PER_TOKEN * (most + 1 if is_promising else _FEW_TOKENS)
+        text, _, _ = bytes(source.text[copy_start : copy_start + size]).partition(b"\0")  # a zero byte ends a copy
         tokens = self._encode(text)
         if len(text) == size:
-            tokens = tokens[:-1]  # the window may have cut the last one short
+            tokens = tokens[:-1]  # the last one may have been cut short
 
         chance = 1.0  # that every token so far is right
         chances = []
@@ -91,14 +86,13 @@ class CopyingDrafter:
         preceding_text = self._ending(_LOOKBACK)
         for token in tokens[:most]:
             piece = self._tokenizer.pieces[token]
-            # A doubt is a reason why this token is less likely than the length of the match suggests.
             doubt: Doubt | None = None
             if position == copy_start and self._has_split_token:
-                doubt = "split"  # the model has just split the text in another way, as before it changes a word's end
+                doubt = "split"
             elif not source.call_ends.isdisjoint(range(position, position + len(piece))):
-                doubt = "next call"  # the token goes past a call's end, where the reply may stop instead
+                doubt = "next call"
             elif _BEFORE_VALUE.search(preceding_text):
-                doubt = "value"  # the token begins a value, in which similar calls usually differ
+                doubt = "value"
             situation = Situation.of(source.kind, matched_bytes, doubt)
             # A token too unlikely to draft is recorded too, or else a rate that is too low could never rise again.
             self._proposed.append((token, situation))

@@ -68,12 +68,12 @@ def call_skeletons(format_: ToolFormat, tools: Sequence[Tool]) -> Source:
         if isinstance(required, list):
             calls.append(WrittenCall(tool.name, {key: gap for key, gap in arguments.items() if key in required}))
     next_call = _start_of_next_call(format_).encode()
-    text, call_ends = b"", set()
+    text, call_ends = bytearray(), set()
     for call in calls:
         text += _GAP.sub("\0", write_calls(format_, [call])).encode()
         call_ends.add(len(text))
         text += next_call + b"\0"
-    return Source("syntax", text, call_ends=frozenset(call_ends))
+    return Source("syntax", bytes(text), call_ends=frozenset(call_ends))
 
 
 def _start_of_next_call(format_: ToolFormat) -> str:
