@@ -7,8 +7,7 @@
 
 Where the model or the settings come from other fixtures, override `model_path` or `model_settings`.
 
-In the tests, `driver` runs jobs on the loaded engine, and an outcome's `said` is its output as text or as token ids. A
-controller gives the engine a mask of allowed tokens for each step. A drafter guesses tokens for the engine to verify.
+In the tests, `driver` runs jobs on the loaded engine, and an outcome's `said` is its output as text or as token ids.
 """
 
 import asyncio
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pytest
+from PIL import Image
 
 from tabby_core.api import ApiError, Attachment, Backend, Chunk, Done, Draft, IdLogprob, Job, Media, Output, Sampling
 from tabby_core.stepping.settings import SteppingSettings
@@ -86,8 +86,6 @@ class BackendConformance:
         assert driver.engine.constraints <= {"json_schema", "regex", "grammar"}
 
     def test_tells_two_images_apart_behind_the_same_words(self, driver: EngineDriver) -> None:
-        from PIL import Image  # no other test needs Pillow
-
         words = driver.prompt(self.prompt)
         if "image/png" not in driver.engine.media_types or isinstance(words, str) or not driver.engine.gives_logprobs:
             pytest.skip("the engine lacks images, token ids or logprobs")
@@ -195,8 +193,7 @@ class BackendConformance:
             said = outcome.said
             return said if isinstance(said, str) else b"".join(pieces[id_] for id_ in said).decode(errors="replace")
 
-        unbanned_text = text_of(driver.run(self.job(driver)))
-        printable = re.search("[ -~]{3}", unbanned_text)
+        printable = re.search("[ -~]{3}", text_of(driver.run(self.job(driver))))
         if not printable:
             pytest.skip("the model writes no readable text")
         phrase = printable[0]
@@ -249,9 +246,8 @@ class BackendConformance:
 
         controller = PlanController([])
         setattr(controller, method, refuse)
-        before, failed, after = driver.run_together(
-            [self.job(driver), self.job(driver, controller=controller), self.job(driver)]
-        )
+        jobs = [self.job(driver), self.job(driver, controller=controller), self.job(driver)]
+        before, failed, after = driver.run_together(jobs)
         assert isinstance(failed.end, ApiError)
         assert (failed.end.status, failed.end.message) == (422, "the grammar failed")
         assert before.completion_tokens == after.completion_tokens == LENGTH
@@ -291,15 +287,9 @@ class BackendConformance:
             monkeypatch.setattr(pass_times.PassTimes, "measured", lambda *_: dict.fromkeys(range(1, 99), 1.0))
         logprobs = 0 if driver.engine.gives_logprobs else None
         plain = driver.run(self.job(driver, logprobs=logprobs))
-        job = self.job(driver, logprobs=logprobs, drafter=_KnowingDrafter(plain.token_ids, right))
-
-        async def scenario() -> None:
-            output = Output()
-            await driver.engine.submit(job, output)
-            self._assert_alike(await collect(output), plain, "with a draft")
-            assert output.drafted_tokens, "the engine takes a drafter, and verified none of its drafts"
-
-        driver.wait(scenario())
+        drafted = driver.run(self.job(driver, logprobs=logprobs, drafter=_KnowingDrafter(plain.token_ids, right)))
+        self._assert_alike(drafted, plain, "with a draft")
+        assert drafted.drafted_tokens, "the engine takes a drafter, and verified none of its drafts"
 
     def test_a_prompt_from_the_disk_cache_gives_the_same_output(
         self, model_path: Path, model_settings: Mapping[str, object], tmp_path: Path
@@ -343,9 +333,8 @@ class BackendConformance:
         assert outcome.done.reason == expected.done.reason, f"the job ends differently {when}"
         if self.batch_invariant:
             assert outcome.said == expected.said, f"the output differs {when}"
-        for index, (entry, expected_entry) in enumerate(zip(outcome.logprobs, expected.logprobs, strict=True)):
-            close_enough = pytest.approx(expected_entry.logprob, abs=ROUNDING)
-            assert entry.logprob == close_enough, f"logprob {index} differs {when}"
+        for index, (entry, wanted) in enumerate(zip(outcome.logprobs, expected.logprobs, strict=True)):
+            assert entry.logprob == pytest.approx(wanted.logprob, abs=ROUNDING), f"logprob {index} differs {when}"
             if outcome.token_ids[: index + 1] != expected.token_ids[: index + 1]:
                 break  # rounding has tipped a close choice, so what follows cannot be compared
 

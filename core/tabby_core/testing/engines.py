@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +35,7 @@ class Outcome(Struct):
 
     chunks: list[Chunk]
     end: Done | ApiError
+    drafted_tokens: int = 0
 
     @property
     def done(self) -> Done:
@@ -81,12 +83,8 @@ class PlanController:
         return bits.to_bytes(bits.bit_length() // 8 + 1, "little")
 
     def forced(self) -> list[int]:
-        forced = []
-        for allowed in self._plan[len(self.accepted) :]:
-            if not self._forces or len(allowed) != 1:
-                break
-            forced.append(allowed[0])
-        return forced
+        certain = takewhile(lambda allowed: len(allowed) == 1, self._plan[len(self.accepted) :])
+        return [token_id for (token_id,) in certain] if self._forces else []
 
     def accept(self, token_id: int) -> None:
         self.accepted.append(token_id)
@@ -103,7 +101,7 @@ async def collect(output: Output) -> Outcome:
         for index, item in enumerate(items):
             if not isinstance(item, Chunk):
                 assert index == len(items) - 1, f"the engine sent more output after the job had ended with {item!r}"
-                return Outcome(chunks, item)
+                return Outcome(chunks, item, output.drafted_tokens)
             chunks.append(item)
 
 

@@ -20,7 +20,8 @@ from tabby_core.api import (
     hookimpl,
 )
 
-Script = str | Iterable[str | float | Done | Exception]
+Step = str | float | Done | Exception
+Script = str | Iterable[Step]
 
 
 class ScriptedBackend(Backend[BackendSettings]):
@@ -76,8 +77,7 @@ class _ScriptedEngine(Engine):
 
     async def submit(self, job: Job, output: Output) -> None:
         script = self._backend.next_script(job)
-        steps = [script] if isinstance(script, str) else script
-        task = asyncio.create_task(self._play(steps, job, output))
+        task = asyncio.create_task(self._play(script, job, output))
         output.on_cancel = task.cancel
         self._outputs[task] = output
         self._backend.running.add(task)
@@ -89,14 +89,14 @@ class _ScriptedEngine(Engine):
             output.put(EngineError("the model was unloaded", status=503))
             task.cancel()
 
-    async def _play(self, steps: Iterable[str | float | Done | Exception], job: Job, output: Output) -> None:
+    async def _play(self, script: Script, job: Job, output: Output) -> None:
         """Send a script's steps to the output, until `max_tokens`, an exception, `Done` or the script's end."""
         tokens = 0
         # A prompt that is text counts as one token for every four characters.
         prompt_tokens = len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1
         output.prompt_tokens = prompt_tokens
         done = Done("stop")
-        for step in self._chunked(steps):
+        for step in self._chunked(script):
             if isinstance(step, str):
                 if tokens == job.max_tokens:
                     done = Done("length")
@@ -114,9 +114,9 @@ class _ScriptedEngine(Engine):
                 break
         output.put(Done(done.reason, done.cached_tokens, prompt_tokens, completion_tokens=tokens))
 
-    def _chunked(self, steps: Iterable[str | float | Done | Exception]) -> Iterator[str | float | Done | Exception]:
+    def _chunked(self, script: Script) -> Iterator[Step]:
         size = self._backend.chunk_size
-        for step in steps:
+        for step in [script] if isinstance(script, str) else script:
             if isinstance(step, str):
                 for start in range(0, len(step), size):
                     yield step[start : start + size]

@@ -25,21 +25,7 @@ _FILES = {
     ),
     "web/settings.js": "function loadTheme(path) {\n  return parse_config(path).theme;\n}\n",
 }
-_AWKWARD_QUERIES = (
-    "",
-    " ",
-    "foo(",
-    "x[0]",
-    "std::vec",
-    '"open',
-    "a AND",
-    "kind:",
-    "*",
-    "\\",
-    "\0",
-    "名前",
-    "a " * 5000,
-)
+_AWKWARD_QUERIES = ("", " ", "foo(", "x[0]", "std::vec", '"open', "a AND", "kind:", "*", "\\", "\0", "名前")
 
 
 class SearchConformance(ABC):
@@ -82,7 +68,7 @@ class SearchConformance(ABC):
         assert _search(searched, "shape", limit, offset) == SearchResult([], _search(searched, "shape").total)
 
     def test_no_text_is_an_error(self, searched: SearchProvider) -> None:
-        for text in _AWKWARD_QUERIES:
+        for text in (*_AWKWARD_QUERIES, "a " * 5000):
             _search(searched, text)
             _check(searched.related(text, "python", 5), 5)
             _check(searched.related("parse_config(", text, 5), 5)

@@ -1,8 +1,6 @@
 """The tests that every tool format must pass.
 
 Most run on random examples. These come from a fixed seed, so a failure repeats, and its message shows the text.
-`read` parses a text, and its `whole_calls` are those that are complete. A `Walker` checks a text against a grammar, or
-makes one up from it.
 """
 
 import dataclasses
@@ -63,10 +61,8 @@ class FormatConformance:
         if not self.samples:
             pytest.skip("no samples are listed")
         for text, calls in self.samples:
-            # Each call has a tool, whose schema gives the types of its values.
             tools = [tool_for(WrittenCall(name, arguments)) for name, arguments in calls]
-            # A sample without calls gets None, with which `read` takes a call of any name. With an empty list it would
-            # take none, so the sample could not show that its text is mistaken for a call.
+            # With None a call may have any name, so a sample without calls can show that text is mistaken for one.
             reading = read(self.format, text, tools or None)
             assert reading.whole_calls == [comparable(*call) for call in calls], f"{text!r} gives {reading}"
             assert not (calls and reading.content), f"{text!r} leaves {reading.content!r} beside its calls"

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from tabby_core.api import Event, Reply, Tool, ToolFormat
+from tabby_core.api import Reply, Tool, ToolFormat
 from tabby_core.syntax.literals import all_markers
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import new_parser
@@ -72,7 +72,6 @@ def seconds_per_chunk(format_: ToolFormat, workload: str = "source code in an ar
 def _check_is_read(format_: ToolFormat, text: str, size: int) -> None:
     """Assert that the whole text comes out of the parser, because a parser that gave up early would look fast."""
     parser = new_parser(format_, [_TOOL])
-    events: list[Event] = parser.feed(text) + parser.finish()
-    reply = Reply.of(events)
+    reply = Reply.of(parser.feed(text) + parser.finish())
     payload = reply.calls[0].arguments if reply.calls else reply.content
     assert len(payload) >= size, f"only {len(payload)} of {size} characters came out of the parser"

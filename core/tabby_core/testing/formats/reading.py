@@ -81,8 +81,7 @@ def _calls_in(events: Iterable[Event], text: str) -> list[ReadCall]:
     for event in events:
         in_call = bool(calls) and calls[-1].status == "open"
         belongs_in_call = isinstance(event, Arguments | CallEnd)
-        in_order = isinstance(event, Trace) or in_call == belongs_in_call
-        assert in_order, f"{text!r} gives {event} out of order"
+        assert isinstance(event, Trace) or in_call == belongs_in_call, f"{text!r} gives {event} out of order"
         assert getattr(event, "text", None) != "", f"{text!r} gives an empty {event}"
         match event:
             case CallStart():

@@ -18,23 +18,8 @@ FRAGMENTS = (
     *("a", "word", "é", "名前", "🙂", "\u2028", "\xa0", "\x00", "\x7f", " ", "  ", "\t", "\n", "\n\n", "\r\n"),
     *"\"'\\/<>{}[](),:=&#",
     *('"""', "'''", "\\n", "\\u00e9", "\\ud83d", "&amp;", "```", "</", "', '", '", "'),
-    *(
-        "0",
-        "42",
-        "-1",
-        "2.10",
-        "1e5",
-        "007",
-        "true",
-        "True",
-        "null",
-        "None",
-        "none",
-        "NaN",
-        '{"a": 1}',
-        "[1]",
-        "f(a=1)",
-    ),
+    *("0", "42", "-1", "2.10", "1e5", "007"),
+    *("true", "True", "null", "None", "none", "NaN", '{"a": 1}', "[1]", "f(a=1)"),
 )
 _NAMES = ("get_tide", "f", "web-search", "files.read", "mcp__git__log", "Class", "2fa", "self_test", "天気")
 _KEYS = ("port", "name", "arguments", "id", "max-results", "from", "cost centre", "a.b", "$filter", "größe", "0")
@@ -59,10 +44,7 @@ class Sample(Struct):
 
 
 class ExampleGenerator:
-    """Makes random replies and texts for one format. The kit's `sampler` fixture makes one for each test.
-
-    The same seed gives the same examples.
-    """
+    """Makes random replies and texts for one format. The same seed gives the same examples."""
 
     def __init__(self, format_: ToolFormat, seed: int) -> None:
         self.random = Random(seed)
@@ -75,8 +57,7 @@ class ExampleGenerator:
     def reply(self) -> Sample:
         """Return a reply with at least one call, and sometimes with reasoning and content."""
         format_, random = self._format, self.random
-        call_count = random.randint(1, 3) if format_.parallel else 1
-        names = random.sample(_NAMES, call_count)
+        names = random.sample(_NAMES, random.randint(1, 3) if format_.parallel else 1)
         calls = [WrittenCall(name, self._arguments()) for name in names]
         reasoning = random.choice(("", "Is 1 < 2?\nYes."))
         content = random.choice(("", "I'll look: [1] {x}."))
@@ -95,15 +76,13 @@ class ExampleGenerator:
                 start, end = self.random.choice(marker_spans)
             old = text[start:end]
             new = self._fragment()
-            replacement = self.random.choice(("", old * 2, new, new + old, old + new))
-            text = text[:start] + replacement + text[end:]
+            text = text[:start] + self.random.choice(("", old * 2, new, new + old, old + new)) + text[end:]
         return text
 
     def chunkings(self, text: str) -> list[list[str]]:
         """Return two ways to cut the text into chunks: letter by letter, and at random places."""
         cuts = sorted(self.random.choices(range(len(text) + 1), k=len(text) // 5))
-        random_chunks = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-        return [list(text), random_chunks]
+        return [list(text), [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]]
 
     def _fragment(self) -> str:
         if self.random.random() < 0.65:
@@ -171,8 +150,7 @@ def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
     """
     open_start, open_end = tags.open  # such as < and >
     close_start, _ = tags.close  # such as </
-    opening_tag = open_start + key + open_end
-    if open_end in key or "\n" in key or opening_tag.startswith(close_start):
+    if open_end in key or "\n" in key or (open_start + key + open_end).startswith(close_start):
         return True
     if isinstance(value, dict) and tags.item:
         return any(_is_ambiguous_element(tags, name, member) for name, member in value.items())

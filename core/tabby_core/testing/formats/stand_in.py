@@ -36,7 +36,6 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
     """
 
     def reply(message: JsonObject) -> str:
-        """Write an assistant's turn."""
         content = str(message["content"] or "")
         if not prints_calls:
             return content
@@ -47,8 +46,7 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
         thought = str(message.get("reasoning_content", ""))
         reasoning = _enclosed(thought, native.reasoning) if thought and native.reasoning else ""
         if not calls:
-            answer = _enclosed(content, native.answer) if native.answer else content
-            return reasoning + answer
+            return reasoning + (_enclosed(content, native.answer) if native.answer else content)
         message_start = native.messages.start if native.messages else ""
         return reasoning + message_start + write_reply(native, content, calls)
 
@@ -73,6 +71,4 @@ def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat
     installed = list(formats)
     ranking = rank_formats(installed, specimens, facts)
     detected = detect_format(installed, ranking, specimens, facts).format
-    if detected is None:
-        return None
-    return next((format_ for format_ in installed if format_.name == detected.name), None)
+    return next((format_ for format_ in installed if detected and format_.name == detected.name), None)

@@ -30,7 +30,7 @@ class _Vocabulary(Tokenizer):
 
 
 class Walker:
-    """Compiles a format's grammars, checks texts against them, and generates texts from them. Each test makes one."""
+    """Compiles a format's grammars, checks texts against them, and generates texts from them."""
 
     def __init__(self, format_: ToolFormat) -> None:
         markers = all_markers(format_)
@@ -74,13 +74,8 @@ class Walker:
     def _choose(self, allowed: bytes, random: Random, haste: float) -> int:
         """Pick an allowed token. `haste` is the chance of preferring markers and punctuation, which end the text."""
         draw = random.random()
-        if draw < haste:
-            favoured = self._structure
-        elif draw < 0.9:
-            favoured = self._awkward
-        else:
-            favoured = []
+        favoured = self._structure if draw < haste else self._awkward
         choices = [token_id for token_id in favoured if allowed[token_id]]
-        if not choices:
+        if not choices or draw >= 0.9:
             choices = [token_id for token_id in range(len(self._pieces)) if allowed[token_id]]
         return random.choice(choices)
