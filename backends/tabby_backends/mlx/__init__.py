@@ -36,7 +36,7 @@ _DESCRIBE_DEVICE = "from tabby_backends.mlx.library import describe_device; prin
 
 
 class MlxBackend(SteppingBackend[SteppingSettings]):
-    """Chooses and loads models for MLX. The `tabby_backends` hook below makes the one instance."""
+    """Chooses and loads models for MLX."""
 
     name = "mlx"
     settings = SteppingSettings
@@ -49,13 +49,8 @@ class MlxBackend(SteppingBackend[SteppingSettings]):
         if installation.is_apple_silicon():
             yield Check("Apple silicon", passed=True)
         elif sys.platform == "darwin":
-            detail = "this Python is built for Intel's processors"
-            yield Check(
-                "Apple silicon",
-                passed=False,
-                detail=detail,
-                fix="install a Python for arm64, or on an Intel Mac use llamacpp",
-            )
+            fix = "install a Python for arm64, or on an Intel Mac use llamacpp"
+            yield Check("Apple silicon", passed=False, detail="this Python is built for Intel's processors", fix=fix)
         else:
             detail = "MLX is meant for a Mac, and is slow on a CPU"
             yield Check("Apple silicon", passed=False, detail=detail, fix="use llamacpp or transformers", optional=True)

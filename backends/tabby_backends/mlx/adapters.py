@@ -88,8 +88,7 @@ def _read_layers(model: Any, adapter: Adapter, plain: dict[str, Any]) -> dict[st
     wrappers = {name: module for name, module in model.named_modules() if "lora_a" in module}
     if wrappers:
         model.update_modules(tree_unflatten([(name, plain[name]) for name in wrappers]))
-    layers_in_file = {tensor.rpartition(".")[0] for tensor in tensors}
-    trained = layers_in_file & wrappers.keys()
+    trained = {tensor.rpartition(".")[0] for tensor in tensors} & wrappers.keys()
     needed = {f"{name}.{half}" for name in trained for half in ("lora_a", "lora_b")}
     if missing := needed - tensors:
         raise ValueError(f"it lacks the tensor {min(missing)}")

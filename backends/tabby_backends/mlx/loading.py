@@ -30,7 +30,7 @@ def load_runner(source: ModelSource, facts: ModelFacts, settings: SteppingSettin
         model = _read_model(source)
         progress(1, STEPS)
         runner = MlxRunner(model, memory.fit_sizes(model, wanted.fallbacks(settings)))
-        probe(runner)  # Trial passes turn off the features that fail on this model, and raise if it cannot run at all.
+        probe(runner)
     except SetupError:
         raise
     except Exception as error:  # Each architecture reads its own config and tensors, and has its own exceptions.

@@ -48,8 +48,7 @@ def fit_sizes(model: Any, choices: list[Sizes]) -> Sizes:
     model(mx.array([[0]]), cache=cache)  # This computes nothing, and gives the cache's arrays their shapes.
     layers = [layer for layer in caches.layers_of(cache) if not layer.empty()]
     for sizes in choices:
-        full_cache = sum(_most_bytes(layer, sizes) for layer in layers)
-        if full_cache <= CACHE_SHARE * free:
+        if sum(_most_bytes(layer, sizes) for layer in layers) <= CACHE_SHARE * free:
             return sizes
     return choices[-1]
 

@@ -2,8 +2,6 @@
 
 An architecture that does not allow for one of these may give wrong logits and no error. So each probe computes a few
 tokens in both ways, and compares the logits.
-
-A slot holds the cache of one sequence, and `Feed(slot, position, tokens, wants_logits)` appends tokens to it.
 """
 
 import logging

@@ -1,9 +1,8 @@
 """Runs the step loop's passes on one of mlx-lm's models.
 
-A slot holds one sequence, and has a cache of its own. A feed is the tokens that a pass appends to a slot, which holds
-`feed.position` tokens already. The feeds that have one token share a call of the model, for which mlx-lm merges their
+Each slot has a cache of its own. The feeds that have one token share a call of the model, for which mlx-lm merges their
 caches into a batch and pads them to the longest. Merging copies them, so a batch lasts while the same slots decode.
-Any other feed, such as a chunk of a prompt or a draft (guessed tokens to verify), gets a call to itself.
+Any other feed, such as a chunk of a prompt or a draft, gets a call to itself.
 """
 
 from collections.abc import Sequence
@@ -40,8 +39,7 @@ class MlxRunner(Runner):
         self._batches: dict[tuple[int, ...], Cache] = {}
 
         cache = library.make_prompt_cache(model)
-        layers = list(caches.layers_of(cache))
-        self.rewinds = all(map(caches.is_full_attention, layers))
+        self.rewinds = all(map(caches.is_full_attention, caches.layers_of(cache)))
         # A recurrent layer cannot take a rejected draft back. The 1 has the step loop copy the slot before a draft.
         self.max_undoable_feed = None if caches.can_cut(cache, 0) else 1
         self.vocab_size = model(mx.array([[0]]), cache=cache).shape[-1]
@@ -60,7 +58,6 @@ class MlxRunner(Runner):
         return caches.can_cut(self._view(slot), length)
 
     def truncate(self, slot: int, length: int) -> None:
-        """Keep a slot's first `length` tokens."""
         if slots := self._batch_of(slot):
             self._split(slots)
         if not length:
@@ -105,12 +102,10 @@ class MlxRunner(Runner):
         batch: list[Feed] = []
         spare = self.sizes.cache * PADDING_SHARE
         for feed in sorted(feeds, key=lambda feed: (-feed.position, feed.slot)):
-            may_share_call = self.can_batch and feed.position > 0 and len(feed.tokens) == 1
-            if not may_share_call:
-                groups.append([feed])
-                continue
             padding = batch[0].position - feed.position if batch else 0
-            if batch and padding <= spare:
+            if not (self.can_batch and feed.position > 0 and len(feed.tokens) == 1):
+                groups.append([feed])
+            elif batch and padding <= spare:
                 batch.append(feed)
                 spare -= padding
             else:

@@ -1,9 +1,6 @@
 """An `Engine` for any `EmbeddingModel`: a thread that owns the model, and batches the inputs of all requests.
 
 If the model's process crashes, the thread loads it again. Only the request that caused the crash fails.
-
-The base class, `ThreadedEngine`, owns the thread and its inbox. It calls `_load_model` and then `_serve` there, and
-does both again after a `RunnerLostError`, which means that the model's process has died.
 """
 
 import asyncio
@@ -86,7 +83,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
 
     def _load_model(self) -> None:
         self._model = self._load()
-        self.process_id = getattr(self._model, "pid", None)
+        self.process_id = self._model.pid
         described: Description = self._model.call("describe")
         self._limits = described.limits
         self.max_batch_size = described.limits.inputs
@@ -130,7 +127,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
                 self._forward(next_batch(waiting, self._limits))
             self._take_arrivals()  # A request that came during the pass goes before the one that led it.
             if self._requests and self._requests[0] is leader:
-                self._requests.rotate(-1)  # The first request has led this pass, so it goes to the back.
+                self._requests.rotate(-1)
 
     def _prepare(self, requests: list[Request]) -> None:
         slices = {request: request.next_slice() for request in requests}
@@ -160,18 +157,15 @@ class EmbeddingEngine(ThreadedEngine[Request]):
         If it fails for a single request, that request fails. If it fails for several, the cause is unknown, so each is
         marked to run alone from now on.
         """
-        self._pass_began = time.monotonic()  # `_is_stuck` measures from this.
+        self._pass_began = time.monotonic()
         try:
             return self._model.call(method, *arguments)
         except (ApiError, RunnerLostError) as error:
             for request in owners:
                 request.runs_alone = True
             if len(owners) == 1:
-                [owner] = owners
-                if isinstance(error, ApiError):
-                    owner.fail(error)
-                else:
-                    owner.fail(EngineError(self._stopped or f"{error}, and the model is loading again", status=503))
+                lost = EngineError(self._stopped or f"{error}, and the model is loading again", status=503)
+                owners[0].fail(error if isinstance(error, ApiError) else lost)
             raise
         finally:
             self._pass_began = None

@@ -96,8 +96,7 @@ class InputBuilder:
                 raise ApiError("a prompt can be put before text only, and not before token ids", param="prompt_name")
             item = self._from_ids(given, layout)
         else:
-            texts = [given] if isinstance(given, str) else given
-            item = self._from_texts(texts, layout)
+            item = self._from_texts([given] if isinstance(given, str) else given, layout)
         if not item.ids:
             raise ApiError("an input has no tokens", param="input")
         return item
@@ -155,14 +154,12 @@ class InputBuilder:
     def _framed(self, texts: list[list[int]], layout: Layout) -> Item:
         """Cut the encoded texts to fit the model's length, and put the markers around them."""
         kept = _cut(texts, self.length - sum(map(len, layout.markers)))
-        ids: list[int] = []
-        for marker, text in zip(layout.markers, [*kept, []], strict=True):  # No text follows the last marker.
-            ids += marker
-            ids += text
+        ids = list(layout.markers[0])
+        for text, marker in zip(kept, layout.markers[1:], strict=True):
+            ids += text + marker
         second_from = None
         if layout.second_from is not None:
-            first_text_end = len(layout.markers[0]) + len(kept[0])
-            second_from = first_text_end + layout.second_from
+            second_from = len(layout.markers[0]) + len(kept[0]) + layout.second_from
         return Item(ids, second_from=second_from, is_truncated=kept != texts)
 
 
