@@ -7,7 +7,6 @@ by default in a child process. The engine is imported only in `load`, so that ot
 import os
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tabby_backends.exllamav3 import installation
@@ -51,7 +50,6 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         return installation.checks()
 
     def score(self, source: ModelSource, settings: ExLlamaV3Settings) -> int:
-        """Return 0 for a model that it cannot load. Of the backends that can, the one with the highest score wins."""
         if not source.config or not self.weights(source) or has_mlx_quantisation(source):
             return 0
         task = task_of_folder(source) if settings.task == "auto" else settings.task
@@ -61,19 +59,16 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         quantisation = source.config.get("quantization_config") or text_config.get("quantization_config")
         if quantisation and quantisation.get("quant_method") == "exl3":
             return 90
-        architectures = source.config.get("architectures") or ()
-        known = not installation.architectures().isdisjoint(architectures)
+        known = not installation.architectures().isdisjoint(source.config.get("architectures") or ())
         # The library refuses embeddings that feed each layer separately, although it knows their architecture.
         supported = known and not quantisation and not text_config.get("hidden_size_per_layer_input")
-        # The transformers backend scores 50. So with 10, this one gets the model only if the config names it or no
-        # other backend can run.
+        # transformers scores 50, so with 10 this backend gets the model only if it is named or no other can run.
         return 60 if supported and text_config.get("hidden_size", 0) % WIDTH_STEP == 0 else 10
 
     def has_vision(self, source: ModelSource, settings: ExLlamaV3Settings) -> bool:
-        if settings.draft_mode == "model" and settings.draft_model_name:
-            draft = Path(settings.draft_model_dir or source.model_dir, settings.draft_model_name)
-            if not installation.is_attached_draft(draft):
-                return False
+        draft = settings.draft_folder(source.model_dir)
+        if draft and not installation.is_attached_draft(draft):
+            return False
         return "vision_config" in source.config
 
     def expected_context_length(self, facts: ModelFacts, settings: ExLlamaV3Settings) -> int:
@@ -96,10 +91,7 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
 
 
 def load_batch(source: ModelSource, settings: ExLlamaV3Settings, progress: Progress) -> "Batch":
-    """Import the library and load the model, in the process that will run it.
-
-    Return it in a `Batch`, which holds the library's generator and the jobs that it runs together for the engine.
-    """
+    """Import the library and load the model, in the process that will run it."""
     # On ROCm a core spins for good unless this is set before the first use of the GPU, which `prepare_build` may be.
     os.environ.setdefault("ROCPROFILER_REGISTER_ENABLED", "0")
     try:

@@ -13,10 +13,11 @@ from exllamav3.model.lora import LoRA
 from exllamav3.modules import MLP, Attention, GatedMLP, SlidingAttention
 from safetensors import safe_open
 
-from tabby_backends.common.adapters import WEIGHTS, read_config, refusal
+from tabby_backends.common.adapters import WEIGHTS, refusal
 from tabby_core.api import Adapter, SetupError
 
-_UNSUPPORTED_KEYS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "fan_in_fan_out", "lora_bias")
+# The library would wrongly apply an adapter whose config sets one of these.
+UNSUPPORTED_KEYS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "fan_in_fan_out", "lora_bias")
 
 
 class _NoFusedAttention(dict[int, bool]):
@@ -24,11 +25,6 @@ class _NoFusedAttention(dict[int, bool]):
 
     def get(self, key: int, default: object = None) -> bool:
         return False
-
-
-def check_adapter(adapter: Adapter) -> None:
-    """Refuse an adapter that the library would apply wrongly. This needs no weights, so it comes before the load."""
-    read_config(adapter, _UNSUPPORTED_KEYS)
 
 
 def apply_adapters(model: Any, adapters: Sequence[Adapter], run_passes: Callable[[], None]) -> None:
@@ -54,7 +50,7 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
     layers: dict[str, Any] = lora.target_modules
     with safe_open(adapter.path / WEIGHTS, "pt") as file:
         names = list(file.keys())
-    unused = [name for name in names if not _has_layer(name, layers)]  # The library skips these.
+    unused = [name for name in names if not any(f".{key}.lora_" in f".{name}" for key in layers)]
     if unused or not names:
         raise refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
     for key, layer in layers.items():
@@ -63,12 +59,6 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
         if down is None or up is None or (len(down), up.shape[1]) != (layer.in_features, layer.out_features):
             raise refusal(adapter, f"its tensors for {key} do not fit, so it was trained for another model")
     return layers
-
-
-def _has_layer(tensor_name: str, layers: dict[str, Any]) -> bool:
-    """A tensor's name is a prefix, its layer's name, and ".lora_..."."""
-    prefix_and_layer, _, _ = f".{tensor_name}".rpartition(".lora_")
-    return any(prefix_and_layer.endswith(f".{key}") for key in layers)
 
 
 def _unfuse(module: Any) -> None:

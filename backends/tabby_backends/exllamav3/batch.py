@@ -1,13 +1,10 @@
 """The model's side of the engine: the library's generator, and the jobs that it holds.
 
-After each step, this side reports the jobs' events to the server, which replies with an order. An order has the jobs
-that arrived or were dropped, and an outlook for each job that moved on. An outlook is the mask of the tokens that its
-grammar allows next, and the forced or guessed (drafted) tokens that one pass can verify. Unless drafts are likely, the
-next step runs while the server writes the order.
+After each step, this side sends the server a `Report`, which that answers with an `Order`. Unless drafts are likely,
+the next step runs while the server writes the order.
 """
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,13 +62,13 @@ class Batch:
         """
         torch.set_num_threads(1)
 
-    def keep_preambles(self, folder: Path, max_bytes: int) -> None:
+    def keep_preambles(self, folder: PreambleFolder) -> None:
         settings = self.model.settings
         if settings.sysmem_kv_cache == 0 and not settings.disk_cache_dir:
             logger.info("Instructions and tools will be read again after a restart, because sysmem_kv_cache is 0")
-        self._preamble_folder = PreambleFolder(folder, max_bytes)
+        self._preamble_folder = folder
         with LIBRARY_LOCK:
-            self.generator.keep_preambles(folder, max_bytes)
+            self.generator.keep_preambles(folder)
 
     def image_length(self, attachment: Attachment) -> int:
         assert self.model.vision
@@ -87,9 +84,8 @@ class Batch:
                 with LIBRARY_LOCK:
                     self.generator.idle_work()  # This writes cached pages to disk.
             else:
-                goes_on = self._step()
-                while goes_on:
-                    goes_on = self._report() and self._step()
+                while self._step() and self._report():
+                    pass
         except Exception as error:
             logger.exception("The generator failed, and is being replaced")
             self._server.take_order()  # A reply that is on its way must be read before this call returns.
@@ -106,7 +102,7 @@ class Batch:
             if self.model.settings.sysmem_kv_cache is None:  # With a size, the generator has made its own RAM tier.
                 self.generator.add_ram_tier()
             if self._preamble_folder:
-                self.generator.keep_preambles(self._preamble_folder.path, self._preamble_folder.max_bytes)
+                self.generator.keep_preambles(self._preamble_folder)
         self._cached_tokens = 0
 
     def close_generator(self) -> None:
@@ -134,9 +130,7 @@ class Batch:
         """Send the step's events, and return whether to go on."""
         self._server.report(self._cached_tokens)
         self._patience -= 1
-        if self._patience < 0:
-            return True
-        order = self._server.take_order()
+        order = self._server.take_order() if self._patience >= 0 else None
         return self._apply(order, is_current=True) if order else True
 
     def _apply(self, order: Order, *, is_current: bool) -> bool:
@@ -183,10 +177,8 @@ class Batch:
             bridge: JobBridge = result["job"].identifier
             if result["stage"] == "started":
                 self._turns.note_start(bridge.caller)
-            if bridge.number in self._bridges:
-                has_ended = bridge.send_result(result)
-                if has_ended:
-                    self._drop(bridge.number)
+            if bridge.number in self._bridges and bridge.send_result(result):  # The job has ended.
+                self._drop(bridge.number)
         # The count visits every page, so it is skipped after a step that only decoded.
         if any(result["eos"] or result["stage"] != "streaming" for result in results):
             self._cached_tokens = sum(page.kv_position for page in self.generator.pagetable.all_pages)

@@ -41,9 +41,8 @@ def prepare_build() -> None:
 def _clear_dead_lock(lock: Path) -> None:
     """torch waits for as long as this file exists, and a build that is killed never removes it."""
     if lock.exists() and _is_building(lock):
-        logger.warning(
-            "Another process is compiling exllamav3's extension in %s. Waiting for it to finish.", lock.parent
-        )
+        folder = lock.parent
+        logger.warning("Another process is compiling exllamav3's extension in %s. Waiting for it to finish.", folder)
     while lock.exists():
         if _is_building(lock):
             time.sleep(POLL_SECONDS)
@@ -55,10 +54,8 @@ def _clear_dead_lock(lock: Path) -> None:
 def _is_building(lock: Path) -> bool:
     """Return whether a process has the lock open, as torch does while it builds, or ninja has outlived such a one."""
     for process in psutil.process_iter(["name", "cwd", "open_files"]):
-        open_files = process.info["open_files"] or ()
-        if any(file.path == str(lock) for file in open_files):
-            return True
-        is_ninja = "ninja" in (process.info["name"] or "")
-        if is_ninja and process.info["cwd"] == str(lock.parent):
+        has_lock_open = any(file.path == str(lock) for file in process.info["open_files"] or ())
+        is_its_ninja = "ninja" in (process.info["name"] or "") and process.info["cwd"] == str(lock.parent)
+        if has_lock_open or is_its_ninja:
             return True
     return False

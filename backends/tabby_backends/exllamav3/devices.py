@@ -25,7 +25,10 @@ class Placement:
         """Return the gigabytes to use or to leave free on each GPU, as `Model.load` takes them."""
         settings = self._settings
         if settings.gpu_split:
-            return {"use_per_device": self._shares_left()}
+            # Each GPU's share is less what the model's earlier parts took. A share of 0 stays 0.
+            sizes = zip(settings.gpu_split, self._held(), self._held_by_others, strict=True)
+            left = [max(share - held + others, _USED_UP) if share else share for share, held, others in sizes]
+            return {"use_per_device": left}
         reserve = [megabytes / 1024 for megabytes in settings.autosplit_reserve]
         if not settings.gpu_split_auto and not settings.tensor_parallel:
             on_first_gpu = reserve[0] if reserve else 0.0
@@ -42,11 +45,6 @@ class Placement:
         yield {"use_per_device": list(self._settings.draft_gpu_split)}
         sizes = zip(self._held_by_others, self._held(), before, strict=True)
         self._held_by_others = [others + held - earlier for others, held, earlier in sizes]
-
-    def _shares_left(self) -> list[float]:
-        """Return each GPU's share less what the model's earlier parts took. A share of 0 stays 0."""
-        sizes = zip(self._settings.gpu_split, self._held(), self._held_by_others, strict=True)
-        return [max(share - held + others, _USED_UP) if share else share for share, held, others in sizes]
 
     def _held(self) -> list[float]:
         """Return the gigabytes that this process holds on each GPU of the split, which may name absent ones."""

@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tabby_backends.exllamav3.settings import ExLlamaV3Settings
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings, RopeAlpha
 from tabby_core.api import Adapter, SetupError
 from tabby_core.stepping.state_files import weights_identity
 
@@ -20,11 +20,11 @@ logger = logging.getLogger(__name__)
 RAM_TIER_MEGABYTES = 1024  # the most that the RAM tier takes unless `sysmem_kv_cache` gives its size
 
 
-def extend_fingerprint(config: Any, *rope: object, adapters: Sequence[Adapter] = ()) -> None:
+def extend_fingerprint(config: Any, length: int, scale: float, alpha: RopeAlpha, loras: Sequence[Adapter] = ()) -> None:
     """Make the fingerprint cover what the library leaves out: stretched RoPE, adapters, and weights between samples."""
     weights = weights_identity(Path(config.directory).glob("*.safetensors"))
-    applied = [(weights_identity(adapter.path.glob("adapter_*")), adapter.scaling) for adapter in adapters]
-    config.config_dict["tabby_core"] = repr((weights, rope, *applied))  # The library hashes this whole dict.
+    applied = [(weights_identity(adapter.path.glob("adapter_*")), adapter.scaling) for adapter in loras]
+    config.config_dict["tabby_core"] = repr((weights, (length, scale, alpha), *applied))  # The library hashes it all.
 
 
 def disk_tier_options(settings: ExLlamaV3Settings) -> dict[str, Any]:

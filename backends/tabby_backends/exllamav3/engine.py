@@ -1,11 +1,7 @@
 """The server's side of a loaded model: a thread that gives the model its jobs, and passes their output on.
 
 The model's side is a `Batch`, by default in a child process. This module imports neither torch nor the library.
-
-`ThreadedEngine` owns the thread and its inbox. It calls `_load_model` and then `_serve` there, and does both again
-after a `RunnerLostError`, which means that the model's process has died. One call of `Batch.run` takes many steps.
-After each it sends a `Report` of events, and `_answer` replies with an `Order`: the jobs that arrived or ended, and an
-outlook for the others, which is the allowed, forced or guessed (drafted) tokens that may come next.
+One call of `Batch.run` takes many steps, and after each `_answer` replies to its report. messages.py has the protocol.
 """
 
 import asyncio
@@ -130,7 +126,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             self._pass_began = time.monotonic()
             self._waiting += self._arrivals()
             if self._preamble_folder and not keeps_preambles:
-                self._batch.call("keep_preambles", self._preamble_folder.path, self._preamble_folder.max_bytes)
+                self._batch.call("keep_preambles", self._preamble_folder)
                 keeps_preambles = True
             self._answer_for_images()
             report: Report = self._batch.call("run", self._order(), answer=self._answer)
@@ -173,11 +169,10 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._jobs |= arrived
         self._waiting = [work for work in self._waiting if not isinstance(work, ServedJob)]
 
-        moved = {number: job for number, job in self._jobs.items() if job.needs_outlook}
         jobs_in_pass = min(len(self._jobs), self.max_batch_size) or 1
         room = room_for_draft(jobs_in_pass)
-        search_seconds = SHARE_FOR_SEARCHES * self._step_seconds / jobs_in_pass
-        outlooks = {number: job.outlook(room, search_seconds) for number, job in moved.items()}
+        allowance = SHARE_FOR_SEARCHES * self._step_seconds / jobs_in_pass
+        outlooks = {number: job.outlook(room, allowance) for number, job in self._jobs.items() if job.needs_outlook}
         # Only questions about images still wait. Each needs a call of its own, so `run` is asked to return.
         return Order(arrivals, dropped, outlooks, pauses=bool(self._waiting or self._stopped))
 

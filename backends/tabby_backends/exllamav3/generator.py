@@ -5,10 +5,7 @@ stops at the first sample that differs from the draft. A job's forced tokens mak
 and its `Drafter` supplies others. Every token is still sampled under the mask, so a wrong draft costs time and never
 changes the output.
 
-Forced tokens are those that a job's grammar leaves no choice about, and its mask is the set of tokens that the grammar
-allows next. Both come from the server in an `Outlook`, as does the drafter's guess. A guess has `chances`, of which
-item `i` is the probability that its first `i + 1` tokens are right. The library may also draft by itself, with a draft
-model or n-grams. The `iterate_*` methods override the stages of the library's step.
+The library may also draft by itself, with a draft model or n-grams. The `iterate_*` methods are the stages of its step.
 """
 
 import time
@@ -27,15 +24,15 @@ from tabby_core.stepping.speculation import choose_lengths
 
 LIBRARY_DRAFT_SHARE = 0.5  # The library's drafts come without chances, so this share is assumed to be right.
 CHEAPEST_PROMPT = 128  # A pass over fewer tokens than this takes about as long.
-_PLAIN_ROWS = 1  # A job has this many rows in a plain pass, which has no draft.
+
+Row = list[int]  # one job's draft
 
 
 class JobDrafts:
     """What may be drafted for a job in the next pass, and how its drafts have fared. It is the job's `identifier`."""
 
-    def __init__(self) -> None:
-        self.outlook = Outlook()
-        self.drafted = self.accepted = 0
+    outlook = Outlook()
+    drafted = accepted = 0
 
 
 class FastForwardGenerator(TieredGenerator):
@@ -68,12 +65,10 @@ class FastForwardGenerator(TieredGenerator):
 
     def _read_rest(self, job: Any, results: list[Any]) -> None:
         """Read a job's prompt to its end, or until that makes no progress. A call of `prefill` takes one chunk."""
+        sequence = job.sequences[0]
         last_position = -1
-        while not job.is_prefill_done():
-            position = job.sequences[0].kv_position
-            if position <= last_position:
-                return
-            last_position = position
+        while not job.is_prefill_done() and sequence.kv_position > last_position:
+            last_position = sequence.kv_position
             job.prefill(results)
 
     def iterate_gen(self, results: list[Any], draft_tokens: torch.Tensor | None = None) -> None:
@@ -83,8 +78,7 @@ class FastForwardGenerator(TieredGenerator):
         if not jobs:
             super().iterate_gen(results, draft_tokens)
             return
-        library_rows: list[list[int]]
-        library_rows = [[] for _ in jobs] if draft_tokens is None else draft_tokens[: len(jobs)].tolist()
+        library_rows: list[Row] = [[] for _ in jobs] if draft_tokens is None else draft_tokens[: len(jobs)].tolist()
         rows, guessed_counts = self._choose_drafts(jobs, library_rows)
         width = len(library_rows[0])
         if rows != library_rows:
@@ -109,11 +103,7 @@ class FastForwardGenerator(TieredGenerator):
             drafts.accepted += min(job.accepted_draft_tokens - before, guessed)  # Padding can be right by chance.
 
     def has_idle_work(self) -> bool:
-        """Return whether pages are left to write to disk.
-
-        A full disk takes no pages, so the library would say yes for ever. Hence it gets at most one idle step for each
-        page of the cache.
-        """
+        """A full disk takes no pages, so the library would say yes for ever. It gets one idle step for each page."""
         return self._idle_steps_left > 0 and bool(super().has_idle_work())
 
     def idle_work(self) -> None:
@@ -123,7 +113,7 @@ class FastForwardGenerator(TieredGenerator):
         super().idle_work()
         self._idle_steps_left -= 1
 
-    def _choose_drafts(self, jobs: list[Any], library_rows: list[list[int]]) -> tuple[list[list[int]], list[int]]:
+    def _choose_drafts(self, jobs: list[Any], library_rows: list[Row]) -> tuple[list[Row], list[int]]:
         """Return each job's draft, and how many of its tokens count as guessed, which is none if it is forced.
 
         Forced tokens come first, then the drafter's proposal, and then the library's draft.
@@ -156,23 +146,19 @@ class FastForwardGenerator(TieredGenerator):
         chances = [sum(column) / len(proposals) for column in columns]
         if not chances:
             return 0
-        seconds_by_rows = self._times.measured(len(proposals))
-        if library_width and seconds_by_rows:
-            # The library drafts in every pass, so the narrowest stands in for a plain one.
-            seconds_by_rows.setdefault(_PLAIN_ROWS, seconds_by_rows[min(seconds_by_rows)])
-        if _PLAIN_ROWS not in seconds_by_rows:
+        seconds = self._times.measured(len(proposals))  # by a job's rows: one, and one more for each drafted token
+        if library_width and seconds:  # The library drafts in every pass, so the narrowest stands in for a plain one.
+            seconds.setdefault(1, seconds[min(seconds)])
+        if 1 not in seconds:
             return 0  # A plain pass must be timed first.
         # A draft costs as much as its padded length.
         longest = padded_length(len(chances))
         chances += [0.0] * (longest - len(chances))
-        costs = {
-            _PLAIN_ROWS + length: expected_seconds(_PLAIN_ROWS + padded_length(length), seconds_by_rows)
-            for length in range(longest + 1)
-        }
-        (best_length,) = choose_lengths([Draft(chances=chances)], _PLAIN_ROWS, longest, costs)
+        costs = {1 + length: expected_seconds(1 + padded_length(length), seconds) for length in range(longest + 1)}
+        (best_length,) = choose_lengths([Draft(chances=chances)], 1, longest, costs)
         return best_length
 
-    def _correct_draft_model(self, jobs: list[Any], library_rows: list[list[int]], rows: list[list[int]]) -> None:
+    def _correct_draft_model(self, jobs: list[Any], library_rows: list[Row], rows: list[Row]) -> None:
         """Make the draft model follow the drafts that replace its own.
 
         Its cache holds its own tokens, which would stay in the prefix cache and spoil its drafts in later turns.

@@ -49,9 +49,7 @@ def problem() -> str | None:
     for tool in triton_tools():
         if not tool.passed:
             return f"ExLlamaV3's attention is compiled at its first use, which needs the {tool.name}: {tool.fix}"
-    if is_compiled():
-        return None
-    missing = " or ".join(tool.name for tool in build_tools() if not tool.passed)
+    missing = "" if is_compiled() else " or ".join(tool.name for tool in build_tools() if not tool.passed)
     if missing:
         return f"ExLlamaV3 must compile its extension, and found no fitting {missing}. {DOCTOR_ADVICE} {WHEEL_ADVICE}"
     return None
@@ -61,17 +59,16 @@ def checks() -> Iterator[Check]:
     """Yield the checks for `tabby-core doctor`. torch is imported only in a child process, with a time limit."""
     packages = _check_packages()
     yield packages
-    installed = packages.passed
     platform, version = _gpu_platform()
     driver_fix = "sudo ubuntu-drivers install (on Ubuntu), and reboot; in Docker, pass --gpus all"
     if platform != "hip":
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         # Only torch's own answer decides, because some systems have a working driver and no nvidia-smi.
         yield Check.run("NVIDIA driver", query, driver_fix, optional=True, timeout=10)
-    if installed and platform:
+    if packages.passed and platform:
         fix = f"install a driver that supports {platform} {version}: {driver_fix}" if platform == "cuda" else ""
         yield Check.run("GPU", [sys.executable, "-c", _DESCRIBE_GPUS], fix)
-    elif installed:
+    elif packages.passed:
         fix = "pip install --force-reinstall torch (on Windows, with the index URL that pytorch.org gives for CUDA)"
         yield Check("GPU", passed=False, detail="torch is a CPU build", fix=fix)
     yield from triton_tools()
@@ -86,10 +83,8 @@ def triton_tools() -> list[Check]:
     """Look for what Triton needs to build its launchers. The library's attention uses it, even in a prebuilt wheel."""
     if os.name == "nt":  # Triton for Windows brings its own.
         return []
-    if chosen := _compiler_named_by("CC"):
-        compiler = shutil.which(chosen)
-    else:
-        compiler = shutil.which("gcc") or shutil.which("clang")
+    chosen = _compiler_named_by("CC")
+    compiler = shutil.which(chosen) if chosen else shutil.which("gcc") or shutil.which("clang")
     header = Path(sysconfig.get_path("include"), "Python.h")
     headers_fix = f"sudo apt install python{sys.version_info.major}.{sys.version_info.minor}-dev"
     return [
@@ -103,7 +98,9 @@ def build_tools() -> list[Check]:
     path = search_path()
     platform, version = _gpu_platform()
     if platform == "hip":
-        hipcc = _bundled_hipcc() or _find_in_toolkit("hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm")
+        sdk = _folder_of("_rocm_sdk_core")  # ROCm may be installed as a Python package.
+        bundled = shutil.which("hipcc", path=sdk / "bin") if sdk else None
+        hipcc = bundled or _find_in_toolkit("hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm")
         toolkit = _found("ROCm toolkit", hipcc, "install ROCm, and set ROCM_HOME to its folder")
     else:
         package = "-".join(["cuda-toolkit", *version.split(".")[:2]]) if version else "cuda-toolkit"
@@ -127,10 +124,8 @@ def search_path() -> str:
 def has_gpu() -> bool:
     """Ask torch in a child process, because importing it would cost the server hundreds of megabytes for good."""
     platform, _version = _gpu_platform()
-    if not platform:
-        return False
     command = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
-    return Check.run("GPU", command, timeout=300).passed
+    return bool(platform) and Check.run("GPU", command, timeout=300).passed
 
 
 def is_compiled() -> bool:
@@ -154,10 +149,8 @@ def is_attached_draft(folder: Path) -> bool:
 
 
 def _architecture_sources() -> list[str]:
-    spec = find_spec("exllamav3")
-    if spec is None or spec.origin is None:
-        return []
-    return [file.read_text(encoding="utf-8") for file in Path(spec.origin).parent.glob("architecture/*.py")]
+    folder = _folder_of("exllamav3")
+    return [file.read_text(encoding="utf-8") for file in folder.glob("architecture/*.py")] if folder else []
 
 
 def _check_packages() -> Check:
@@ -171,10 +164,8 @@ def _check_packages() -> Check:
 
 def _gpu_platform() -> tuple[str, str]:
     """Return "cuda" or "hip" and the version that torch was built for, or empty strings for a CPU build."""
-    spec = find_spec("torch")
-    if spec is None or spec.origin is None:
-        return "", ""
-    found = _GPU_PLATFORM.search(Path(spec.origin).with_name("version.py").read_text(encoding="utf-8"))
+    folder = _folder_of("torch")
+    found = folder and _GPU_PLATFORM.search((folder / "version.py").read_text(encoding="utf-8"))
     return (found[1], found[2]) if found else ("", "")
 
 
@@ -184,12 +175,9 @@ def _compiler_named_by(variable: str) -> str | None:
     return words[-1] if words else None
 
 
-def _bundled_hipcc() -> str | None:
-    """Return the path of hipcc if ROCm is installed as a Python package."""
-    sdk = find_spec("_rocm_sdk_core")
-    if sdk is None or not sdk.origin:
-        return None
-    return shutil.which("hipcc", path=Path(sdk.origin).parent / "bin")
+def _folder_of(package: str) -> Path | None:
+    spec = find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def _find_in_toolkit(program: str, variables: tuple[str, ...], usual_folder: str) -> str | None:
@@ -208,8 +196,7 @@ def _check_nvcc(nvcc: str | None, torch_version: str, fix: str) -> Check:
         release = _NVCC_RELEASE.search(subprocess.check_output([nvcc, "--version"], text=True, timeout=40))
     except (OSError, subprocess.SubprocessError) as error:
         return Check("CUDA toolkit", passed=False, detail=f"{nvcc} cannot be run: {error}", fix=fix)
-    torch_major, _, _ = torch_version.partition(".")
-    if release and torch_version and release["major"] != torch_major:
+    if release and torch_version and release["major"] != torch_version.split(".")[0]:
         detail = f"{nvcc} is CUDA {release['version']}, and torch needs {torch_version}"
         return Check("CUDA toolkit", passed=False, detail=detail, fix=fix)
     return _found("CUDA toolkit", nvcc, fix)

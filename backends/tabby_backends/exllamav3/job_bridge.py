@@ -1,8 +1,5 @@
 """Translates one of the server's jobs into a job of the library, and the library's results into events.
 
-This runs in the model's process, and the library is exllamav3. `server.tell` queues an event for the job's side in the
-server: "start", "count" for its statistics, or "put" for an item of its output.
-
 The library reserves cache for all the output that a job may write. So a long job is run in chunks, and the library
 requeues it after each, as a new job whose prompt includes the output so far.
 """
@@ -37,7 +34,6 @@ class JobBridge(JobDrafts):
 
     def __init__(self, arrival: Arrival, server: ServerLink, model: LoadedModel) -> None:
         """Raise `ApiError` for a job that the library cannot run."""
-        super().__init__()
         self._job = job = arrival.job
         self.number = arrival.number
         self.caller = job.caller
@@ -57,7 +53,6 @@ class JobBridge(JobDrafts):
             raise EngineError("The model was loaded again with a shorter context: send the request again.", status=503)
 
         sampler: Any = SamplerChain(job.sampling, len(prompt), model.tokenizer)
-        # The job's controller gives its grammar's mask for each token. It stays in the server, and this stands for it.
         self._controller = RemoteController(self.number, server) if arrival.has_controller else None
         self._mask_filter = None
         if self._controller or MaskFilter.is_needed(job.sampling):
@@ -86,11 +81,9 @@ class JobBridge(JobDrafts):
             embeddings=embeddings,
             cache_salt=job.cache_scope,
         )
-        # The preamble is the prompt's instructions and tools, whose cache may be stored on disk.
         self.library_job.preamble_length = min(job.preamble_length, len(prompt))
 
     def look_ahead(self, outlook: Outlook) -> None:
-        """Take the server's mask, forced tokens and draft for the next step."""
         self.outlook = outlook
         if self._controller:
             self._controller.set_mask(outlook.mask)
@@ -117,27 +110,23 @@ class JobBridge(JobDrafts):
                 self._server.tell(self.number, "count", *counts)
         if "token_ids" in result:
             self._send_tokens(result, result["token_ids"].tolist()[0])
-        if result["eos"] or not self._tokens_left:  # "eos" means that the library has ended the job, for any reason.
-            self._send_end(result)
-            return True
-        return False
+        if not result["eos"] and self._tokens_left:  # "eos" means that the library has ended the job, for any reason.
+            return False
 
-    def _send_end(self, result: Result) -> None:
         has_stop_token = result.get("eos_reason") == "stop_token"
         if has_stop_token:
             held = result["held"]  # The tokens that the library was holding back arrive with the stop token.
             before_stop_token = held["token_ids"].tolist()[0][:-1]
             self._send_tokens(held, before_stop_token)
-        stopped_in_time = has_stop_token and self._tokens_left
-        self._put(Done("stop" if stopped_in_time else "length", _cached_tokens(self.library_job)))
+        self._put(Done("stop" if has_stop_token and self._tokens_left else "length", _cached_tokens(self.library_job)))
+        return True
 
     def _put(self, item: Chunk | Done | ApiError) -> None:
         self._server.tell(self.number, "put", item)
 
     def _send_tokens(self, result: Result, token_ids: list[int]) -> None:
         """Send as many tokens as the job has left. A reply that is found to repeat itself has none left after that."""
-        end_of_loop = self._loops.end_of_loop(token_ids) if self._loops else None
-        if end_of_loop:
+        if self._loops and (end_of_loop := self._loops.end_of_loop(token_ids)):
             self._tokens_left = min(self._tokens_left, end_of_loop)
         token_ids = token_ids[: self._tokens_left]
         self._tokens_left -= len(token_ids)

@@ -2,14 +2,11 @@
 
 What the settings leave open gives way if memory is short: first the model's own prediction head, then its vision, and
 then half of the cache at a time.
-
-A draft model guesses the next few tokens, which the model then verifies in one pass. A prediction head ("mtp") is a
-layer that some models have for the same purpose. It is optional if the settings did not ask for it. The tower is the
-part of a model that encodes images.
 """
 
 import logging
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,15 +14,10 @@ import torch
 from exllamav3 import Cache, CacheLayer_quant, Config, Model, Tokenizer
 from exllamav3.util.memory import free_mem
 
-from tabby_backends.exllamav3.adapters import apply_adapters, check_adapter
+from tabby_backends.common import adapters
+from tabby_backends.exllamav3 import devices
+from tabby_backends.exllamav3.adapters import UNSUPPORTED_KEYS, apply_adapters
 from tabby_backends.exllamav3.context import choose_sizes, stretch_rope
-from tabby_backends.exllamav3.devices import (
-    Placement,
-    check_devices,
-    lift_memory_caps,
-    memory_caps_lifted,
-    stop_workers,
-)
 from tabby_backends.exllamav3.disk_cache import disk_tier_options, extend_fingerprint
 from tabby_backends.exllamav3.generator import FastForwardGenerator
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
@@ -45,11 +37,7 @@ MEGABYTE = 1024**2
 
 
 class LoadedModel:
-    """The library's model, draft model, caches and tokenizer.
-
-    Make one with `LoadedModel.load`. It builds the parts, reads the weights, and tries again with less if they do not
-    fit.
-    """
+    """The library's model, draft model, caches and tokenizer. Make one with `LoadedModel.load`."""
 
     def __init__(
         self,
@@ -59,10 +47,7 @@ class LoadedModel:
         *,
         may_use_head: bool = True,
     ) -> None:
-        """Build the parts and choose their sizes, without reading any weights.
-
-        `default_limit` bounds the context and the cache if the settings name neither.
-        """
+        """Build the parts and choose their sizes, without reading any weights."""
         self.settings = settings
         self.vision: VisionTower | None = None
         self.why_no_vision = ""
@@ -70,24 +55,20 @@ class LoadedModel:
         if source.adapters and settings.tensor_parallel:
             raise SetupError("exllamav3 cannot apply LoRA adapters with tensor_parallel")
         for adapter in source.adapters:
-            check_adapter(adapter)
+            adapters.read_config(adapter, UNSUPPORTED_KEYS)  # This refuses a bad adapter before the long load.
         self._tiers = {"cpu_cache_size": (settings.sysmem_kv_cache or 0) * MEGABYTE} | disk_tier_options(settings)
         config = _read_config(source.folder)
         self.context_length, self.cache_size = choose_sizes(settings, config.max_position_embeddings, default_limit)
         stretch_rope(config, self.context_length, settings.rope_scale, settings.rope_alpha)
-        extend_fingerprint(
-            config, self.context_length, settings.rope_scale, settings.rope_alpha, adapters=source.adapters
-        )
+        extend_fingerprint(config, self.context_length, settings.rope_scale, settings.rope_alpha, source.adapters)
         _set_offload(config.infer_params, settings)
         self.tokenizer = Tokenizer.from_config(config)
         self.model = Model.from_config(config)
         self.vocab_size: int = config.vocab_size
 
+        # A prediction head ("mtp") is optional if the settings did not ask for it.
         self._has_optional_head = may_use_head and settings.leaves_drafting_open and "mtp" in config.model_classes
-        if self._has_optional_head:
-            self.draft = Model.from_config(config, component="mtp")
-        else:
-            self.draft = self._build_draft(source)
+        self.draft = self._build_draft(source)
         self._parts = [part for part in (self.draft, self.model) if part is not None]
         recurrent = any(part.caps.get("recurrent_states") for part in self._parts)
         self.max_batch_size = settings.max_batch_size or (RECURRENT_BATCH_SIZE if recurrent else BATCH_SIZE)
@@ -147,10 +128,7 @@ class LoadedModel:
                 return loaded
 
     def new_generator(self, *, has_tiers: bool = True) -> Any:
-        """Return a generator that takes over the caches from any earlier one, and starts with them empty.
-
-        The tiers are the copies of the cache in RAM and on disk.
-        """
+        """Return a generator that takes over the caches from any earlier one, and starts with them empty."""
         settings = self.settings
         most_rows = settings.draft_max_rows
         if most_rows is None and self._has_optional_head:  # A head that nobody asked for must not slow a large batch.
@@ -180,7 +158,7 @@ class LoadedModel:
     def check_devices(self) -> None:
         """Raise if a GPU or a worker process that the model needs has failed."""
         for part in self._parts:
-            check_devices(part)
+            devices.check_devices(part)
 
     def unload(self) -> None:
         """Free the weights and the caches. It runs no garbage collection, which would stall every other stream."""
@@ -189,7 +167,7 @@ class LoadedModel:
                 self.vision.unload()
             for part in self._parts:
                 part.unload()
-                stop_workers(part)
+                devices.stop_workers(part)
             torch.cuda.empty_cache()
 
     def _can_shrink(self) -> bool:
@@ -197,16 +175,17 @@ class LoadedModel:
         return is_default and self.cache_size > SMALLEST_DEFAULT_CONTEXT
 
     def _build_draft(self, source: ModelSource) -> Any:
-        """Return the draft model or the prediction head that the settings name, without its weights, or None."""
+        """Return the draft model or the prediction head, without its weights, or None."""
         settings = self.settings
-        if settings.draft_mode == "mtp":
+        if settings.draft_mode == "mtp" or self._has_optional_head:
             if "mtp" not in self.model.config.model_classes:
                 raise SetupError(f"draft_mode is mtp, but {source.folder} has no multi-token prediction head")
             return Model.from_config(self.model.config, component="mtp")
-        if settings.draft_mode != "model" or not settings.draft_model_name:
+        folder = settings.draft_folder(source.model_dir)
+        if folder is None:
             return None
 
-        config = _read_config(Path(settings.draft_model_dir or source.model_dir, settings.draft_model_name))
+        config = _read_config(folder)
         stretch_rope(config, self.context_length, settings.draft_rope_scale, settings.draft_rope_alpha)
         extend_fingerprint(config, self.context_length, settings.draft_rope_scale, settings.draft_rope_alpha)
         draft = Model.from_config(config)
@@ -227,13 +206,11 @@ class LoadedModel:
         return 0
 
     def _build_cache(self, model: Any, mode: str) -> Any:
-        layout: dict[str, Any] = {}
+        options = {"max_batch_size": self.max_batch_size, "max_history": self._lookahead}
         if bits := cache_bits(mode):
             key_bits, value_bits = bits
-            layout = {"layer_type": CacheLayer_quant, "k_bits": key_bits, "v_bits": value_bits}
-        return Cache(
-            model, self._cache_tokens, max_batch_size=self.max_batch_size, max_history=self._lookahead, **layout
-        )
+            options |= {"layer_type": CacheLayer_quant, "k_bits": key_bits, "v_bits": value_bits}
+        return Cache(model, self._cache_tokens, **options)
 
     def _read_weights(self, progress: Progress) -> None:
         """Load every part onto the GPUs, apply the adapters and warm up. The caller holds `LIBRARY_LOCK`."""
@@ -244,11 +221,11 @@ class LoadedModel:
         def report(done: int, _: int) -> None:
             """The library calls this as it loads each module, and another model in this process then gets a turn."""
             progress(earlier + done, total)
-            with memory_caps_lifted():
+            with devices.memory_caps_lifted():
                 LIBRARY_LOCK.yield_to_waiter()
 
         sizes = {"max_chunk_size": self._chunk_size, "max_batch_size": self.max_batch_size}
-        placement = Placement(settings)
+        placement = devices.Placement(settings)
         try:
             if settings.vision is True:  # The tower loads first, so that the main model's split allows for its memory.
                 self._load_vision(placement)
@@ -268,11 +245,9 @@ class LoadedModel:
             if settings.vision == "auto":  # The tower gets only what is left, so it never keeps a model from loading.
                 self._load_vision(placement)
         finally:
-            lift_memory_caps()
+            devices.lift_memory_caps()
 
-        def run_passes() -> None:
-            self._warm_up(**sizes)
-
+        run_passes = partial(self._warm_up, **sizes)
         # Adapters need the passes even without `warmup`, because those show whether they take effect.
         if self._adapters:
             apply_adapters(self.model, self._adapters, run_passes)
@@ -293,7 +268,7 @@ class LoadedModel:
             self._give_up_vision(error)
             warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)
 
-    def _load_vision(self, placement: Placement) -> None:
+    def _load_vision(self, placement: devices.Placement) -> None:
         """Load the vision tower if the model has one. If that fails, the model serves text only."""
         config, settings = self.model.config, self.settings
         if "vision" not in config.model_classes:
@@ -310,7 +285,6 @@ class LoadedModel:
             self._give_up_vision(error)
 
     def _give_up_vision(self, error: Exception) -> None:
-        """Unload the tower and note why, so that the model serves text only."""
         if self._has_optional_head and is_out_of_memory(error):
             raise error  # `load` then tries again without the head, which only adds speed.
         self.why_no_vision = f"its vision did not load: {_explain(error)}"

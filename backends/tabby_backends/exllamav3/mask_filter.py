@@ -1,7 +1,5 @@
 """Restricts each token that the library samples for a job to those that its grammar and its bans allow.
 
-The library is exllamav3. The controller gives the grammar's mask. A rewind takes back the tokens of a banned string.
-
 `MaskFilter` is one of the library's filters, because the library tells a filter about every token and every rewind,
 even within a draft and after a requeue. It never becomes an active filter, because an active one must upload a mask at
 every step. `MaskedSampler` applies the mask instead. It runs while the GPU is still busy with the forward pass, uploads
@@ -28,7 +26,7 @@ NO_TOKEN = -1
 
 
 class MaskFilter(Filter):  # type: ignore[misc]
-    """Works out which tokens one job may sample next. `JobBridge` makes it."""
+    """Works out which tokens one job may sample next."""
 
     def __init__(self, job: Job, controller: RemoteController | None, tokenizer: Any, vocab_size: int) -> None:
         # A filter is inactive until its trigger token, and this one never comes. A trigger also makes the library
@@ -63,9 +61,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
         if library_mask is not None:  # After a rewind, the library bans the tokens that led to a banned string.
             allowed &= _pack(library_mask.isfinite().cpu().numpy())
         if self._count < self._min_tokens:
-            without_stops = allowed & ~self._stops
-            if without_stops:  # A finished grammar allows only stop tokens.
-                allowed = without_stops
+            allowed = (allowed & ~self._stops) or allowed  # A finished grammar allows only stop tokens.
         if not allowed:
             self.error = ApiError(
                 "No token can come next: banned_tokens, allowed_tokens or banned_strings rule out all that is left."
@@ -94,7 +90,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
 
 
 class MaskedSampler(Sampler):  # type: ignore[misc]
-    """Runs a sampler under a `MaskFilter`'s mask. `JobBridge` makes it."""
+    """Runs a sampler under a `MaskFilter`'s mask."""
 
     def __init__(self, sampler: Any, mask_filter: MaskFilter) -> None:
         super().__init__()

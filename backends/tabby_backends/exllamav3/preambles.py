@@ -3,8 +3,8 @@
 The library names a page by a hash of its cache scope and of all tokens up to the page's end. So a page that has the
 name of a preamble's page holds nothing of any conversation.
 
-A page is a block of the library's cache, and a cache scope stands for an API key. A checkpoint is a copy of a recurrent
-or sliding-window state, without which such a model cannot resume at a page. The library calls it a stashed state.
+A checkpoint is a copy of a recurrent or sliding-window state, without which such a model cannot resume at a page. The
+library calls it a stashed state.
 """
 
 import logging
@@ -44,8 +44,7 @@ class PreambleJob(Job):  # type: ignore[misc]
         """Read the next chunk of the prompt, but stop at the preamble's last whole page and take a checkpoint there."""
         sequence = self.sequences[0]
         checkpoints = self.generator.recurrent_cache
-        may_take_checkpoint = checkpoints is not None and not sequence.prefill_complete
-        pages = self.preamble_pages if may_take_checkpoint else []
+        pages = [] if checkpoints is None or sequence.prefill_complete else self.preamble_pages
         end = len(pages) * PAGE_SIZE
         unread = end - sequence.kv_position
         if unread <= 0:

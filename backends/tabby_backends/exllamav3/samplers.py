@@ -14,10 +14,7 @@ COLDEST = 1e-4  # A lower temperature is treated as 0, because dividing by it co
 
 
 class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
-    """One job's sampler. `JobBridge` makes it.
-
-    The steps are in the order that the library can fuse into a single kernel.
-    """
+    """One job's sampler. Its steps are in the order that the library can fuse into a single kernel."""
 
     def __init__(self, sampling: Sampling, prompt_length: int, tokenizer: Any) -> None:
         self._prompt_length = prompt_length
@@ -75,8 +72,7 @@ def _choice(sampling: Sampling, tokenizer: Any) -> list[Any]:
         cuts.append(steps.SS_XTC(sampling.xtc_probability, _given(sampling.xtc_threshold, 0.1), tokenizer=tokenizer))
     scale = steps.SS_Temperature(temperature)
     target = _given(sampling.adaptive_target, 1.0)
-    adaptive_decay = _given(sampling.adaptive_decay, 0.9)
-    draw = steps.SS_AdaptiveP(target, adaptive_decay) if target < 1 else steps.SS_Sample()
+    draw = steps.SS_AdaptiveP(target, _given(sampling.adaptive_decay, 0.9)) if target < 1 else steps.SS_Sample()
     return [*cuts, scale, draw] if sampling.temperature_last else [scale, *cuts, draw]
 
 

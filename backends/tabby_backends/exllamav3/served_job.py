@@ -1,8 +1,4 @@
-"""The server's side of a job: it runs the controller and the drafter, and passes the model's output on.
-
-The controller follows the job's grammar. It gives the mask of the tokens that may come next, and the forced tokens,
-about which there is no choice. The drafter guesses further tokens. The model verifies either kind in one pass.
-"""
+"""The server's side of a job: it runs the controller and the drafter, and passes the model's output on."""
 
 import logging
 import time
@@ -48,21 +44,16 @@ class ServedJob:
         plain = structs.replace(self._job, controller=None, drafter=None, on_start=None, token_bytes=())
         return Arrival(number, plain, self._job.controller is not None)
 
-    def outlook(self, room: int, search_seconds: float) -> Outlook:
-        """Return the mask, and at most `room` forced or else drafted tokens.
-
-        `search_seconds` is what the drafter may spend on each step while its searches find nothing.
-        """
+    def outlook(self, room: int, allowance: float) -> Outlook:
+        """Return the mask, and at most `room` forced or else drafted tokens. `allowance` is for `ThriftyDrafter`."""
         self._has_moved = False
-        if room and self._fast_forward:
-            forced = self._forced()[: min(room, FORCED_DRAFT_LENGTH)]
-            if forced:
-                return Outlook(self.mask(), forced)
+        if forced := self._forced(min(room, FORCED_DRAFT_LENGTH)):
+            return Outlook(self.mask(), forced)
         if self._job.max_tokens:
             room = min(room, self._job.max_tokens - len(self._generated) - 1)  # A pass samples a token past its draft.
         if room < 1 or not self._drafter.is_working:
             return Outlook(self.mask())
-        return Outlook(self.mask(), draft=self._drafter.propose_within(search_seconds, self._generated, room))
+        return Outlook(self.mask(), draft=self._drafter.propose_within(allowance, self._generated, room))
 
     def mask(self) -> bytes | None:
         with self._guarded():
@@ -124,11 +115,12 @@ class ServedJob:
         if isinstance(item, Done):
             self._drafter.finish(self._generated)
 
-    def _forced(self) -> list[int]:
+    def _forced(self, most: int) -> list[int]:
         """Return the tokens that the controller forces next, up to the first that the model cannot read."""
-        with self._guarded():
-            if self._job.controller is not None:
-                return list(takewhile(lambda token: 0 <= token < self._vocab_size, self._job.controller.forced()))
+        controller = self._job.controller
+        if most and self._fast_forward and controller is not None:
+            with self._guarded():
+                return list(takewhile(lambda token: 0 <= token < self._vocab_size, controller.forced()))[:most]
         return []
 
     @contextmanager

@@ -69,11 +69,9 @@ class RemoteController:
         return self._mask
 
     def accept(self, token_id: int) -> None:
-        self._move("accept", token_id)
+        self._has_mask = False
+        self._server.tell(self._number, "accept", token_id)
 
     def rewind(self, count: int) -> None:
-        self._move("rewind", count)
-
-    def _move(self, name: EventName, argument: int) -> None:
         self._has_mask = False
-        self._server.tell(self._number, name, argument)
+        self._server.tell(self._number, "rewind", count)

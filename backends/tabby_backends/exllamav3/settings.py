@@ -1,15 +1,16 @@
 """The backend's config keys, most of which are named as in TabbyAPI. docs/backends/exllamav3.md explains each."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from tabby_core.api import BackendSettings
+from tabby_core.stepping.settings import Positive
 
 PAGE_SIZE = 256  # The library's cache is made of pages of this many tokens.
 
-Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 WholePages = Annotated[int, Meta(ge=PAGE_SIZE, multiple_of=PAGE_SIZE)]
 Factor = Annotated[float, Meta(gt=0)]
@@ -40,8 +41,7 @@ SAMPLERS = frozenset(
         *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"),
         *("xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"),
         # These are not steps of the library's sampler. mask_filter.py and job_bridge.py apply them.
-        *("banned_tokens", "allowed_tokens", "min_tokens", "ban_eos_token"),
-        *("banned_strings", "loop_detect_window"),
+        *("banned_tokens", "allowed_tokens", "min_tokens", "ban_eos_token", "banned_strings", "loop_detect_window"),
     }
 )
 
@@ -105,6 +105,12 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
         """Whether no way of drafting is named or ruled out, so that the model's own prediction head may be used."""
         return self.speculation and self.draft_mode == "model" and not self.draft_model_name
 
+    def draft_folder(self, model_dir: Path) -> Path | None:
+        """Return the folder of the separate draft model, if one is to be used."""
+        if self.draft_mode != "model" or not self.draft_model_name:
+            return None
+        return Path(self.draft_model_dir or model_dir, self.draft_model_name)
+
     def __post_init__(self) -> None:
         cache_bits(self.cache_mode, "cache_mode")
         cache_bits(self.draft_cache_mode, "draft_cache_mode")
@@ -124,12 +130,9 @@ def cache_bits(mode: str, key: str = "cache_mode") -> tuple[int, int] | None:
     spelled = mode.replace(" ", "").upper()
     if spelled == "FP16":
         return None
-    if re.fullmatch("Q[2-8]", spelled):
-        bits = int(spelled.removeprefix("Q"))
-        return bits, bits
-    if re.fullmatch("[2-8],[2-8]", spelled):
-        key_bits, value_bits = spelled.split(",")
-        return int(key_bits), int(value_bits)
+    if re.fullmatch("Q[2-8]|[2-8],[2-8]", spelled):
+        bits = spelled.removeprefix("Q").split(",")
+        return int(bits[0]), int(bits[-1])
     raise ValueError(f"{key} is {mode!r}, and must be FP16, Q2 to Q8, or key and value bits from 2 to 8, such as 6,4")
 
 

@@ -2,12 +2,9 @@
 
 The generator's arguments set up the tiers that the settings name, and a failure there fails the load. These are added
 afterwards, so that a failure leaves the generator as it was.
-
-A tier is a place outside the GPU for pages of the cache. A preamble is a prompt's instructions and tools.
 """
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from exllamav3 import Generator
@@ -16,6 +13,7 @@ from exllamav3.generator import cpu_cache
 from tabby_backends.exllamav3.disk_cache import RAM_TIER_MEGABYTES, prepare_folder
 from tabby_backends.exllamav3.preambles import PreambleDisk, PreambleJob
 from tabby_core.stepping.machine import free_memory
+from tabby_core.stepping.settings import PreambleFolder
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +44,13 @@ class TieredGenerator(Generator):  # type: ignore[misc]
         tier.attach(self.pagetable)
         self.cpu_page_cache = self.pagetable.cpu_tier = tier
 
-    def keep_preambles(self, root: Path, max_bytes: int) -> None:
-        """Store preambles under `root`, or log why not. They need the RAM tier, through which they pass."""
+    def keep_preambles(self, folder: PreambleFolder) -> None:
+        """Store preambles in the folder, or log why not. They need the RAM tier, through which they pass."""
         if self.cpu_page_cache is None or self.disk_page_cache is not None:
             return
         try:
             self._refuse_tensor_parallel()
-            disk = PreambleDisk(prepare_folder(root), self._caches, self.cpu_page_cache, max_bytes)
+            disk = PreambleDisk(prepare_folder(folder.path), self._caches, self.cpu_page_cache, folder.max_bytes)
         except Exception as error:
             logger.warning("Instructions and tools will be read again after a restart: %s", error)
             return
@@ -86,7 +84,6 @@ class TieredGenerator(Generator):  # type: ignore[misc]
         return may_be_stored and bool(super()._page_needs_flush(page))
 
     def _new_ram_tier(self) -> Any:
-        """Return a tier whose size is within a fixed limit, a share of the free RAM, and twice the GPU's cache."""
         self._refuse_tensor_parallel()
         layers = [layer for cache in self._caches for layer in cache.layers.values()]
         cache_bytes = sum(part.nbytes for layer in layers for part in layer.get_archive_tensors() if part is not None)

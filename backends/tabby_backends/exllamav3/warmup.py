@@ -39,8 +39,7 @@ def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes
     for label, cause in failures.items():
         logger.warning("The warm-up pass '%s' failed: %s", label, cause)
     for label, cause in failures.items():
-        # The library's labels for a pass of one token, and for decoding, are like "rows 1, ..." and "batch 8 decode,
-        # ...".
+        # These are the library's labels for a pass of one token, and for decoding.
         if label.startswith("rows 1,") or " decode," in label or is_out_of_memory(cause):
             raise RuntimeError(f"the warm-up pass '{label}' failed, so requests would fail too: {cause}")
 
