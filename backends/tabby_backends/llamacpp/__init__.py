@@ -9,19 +9,17 @@ is imported where it is used.
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
 from tabby_backends.common.embedding.files import SentenceFiles, task_of_files
-from tabby_backends.llamacpp.companions import adapter_file, choose_projector, projectors
-from tabby_backends.llamacpp.files import choose_shards, model_files, shards_of, variants_of
+from tabby_backends.llamacpp.companions import Companions, adapter_file, choose_projector, projectors
+from tabby_backends.llamacpp.files import choose_shards, model_files, variants_of
 from tabby_core.api import (
-    Adapter,
     Backend,
     Check,
     Engine,
@@ -114,7 +112,7 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         """Judge by the file's header. If it is not downloaded or cannot be read, judge by the JSON files beside it."""
         with suppress(SetupError):  # The load reports what is wrong with the file or with the library.
             if (file := _first_shard(source)).is_file():
-                from tabby_backends.llamacpp.embedding_header import read_header
+                from tabby_backends.llamacpp.header import read_header
 
                 return read_header(file).task
         return task_of_files(source)
@@ -145,7 +143,6 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         return GgufTokenizer(Vocabulary(_first_shard(source)))
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress) -> Engine:
-        """Return an engine. The keys that name other files become paths here, or None where a file is not used."""
         if settings.device.strip().lower() == "cpu":
             settings = structs.replace(settings, gpu_layers=0)
         if settings.task in ("embed", "rank"):
@@ -153,64 +150,38 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
 
             # The class is given by name, so that only the process that runs the model imports it.
             model = "tabby_backends.llamacpp.embedding_model:LlamaEmbeddingModel"
-            arguments = _first_shard(source), SentenceFiles.read(source), facts, settings
-            return EmbeddingEngine(model, *arguments, settings=settings, progress=progress)
+            file, files = _first_shard(source), SentenceFiles.read(source)
+            return EmbeddingEngine(model, file, files, facts, settings, settings=settings, progress=progress)
         from tabby_core.stepping.engine import SteppingEngine
         from tabby_core.stepping.process import runner_loader
 
-        if settings.draft_model_name and settings.draft_mode == "model" and settings.speculation:
-            settings = structs.replace(settings, draft_model_name=str(_draft_file(source, settings)))
-        else:
-            settings = structs.replace(settings, draft_model_name=None)
-        settings = structs.replace(settings, mmproj=_projector_path(source, settings))
-        adapters = tuple(adapter_file(adapter) for adapter in source.adapters)
-        load = partial(load_runner, adapters=adapters)
-        loader = runner_loader(load, _first_shard(source), facts, settings, progress=progress, isolate=settings.isolate)
-        return SteppingEngine.configured(loader, settings)
+        draft_model, projector = _draft_file(source, settings), _projector_file(source, settings)
+        companions = Companions(draft_model, projector, tuple(map(adapter_file, source.adapters)))
+        arguments = _first_shard(source), facts, settings, companions
+        load = runner_loader(load_runner, *arguments, progress=progress, isolate=settings.isolate)
+        return SteppingEngine.configured(load, settings)
 
 
 def load_runner(
-    file: Path, facts: ModelFacts, settings: LlamaCppSettings, progress: Progress, adapters: Sequence[Adapter] = ()
+    file: Path, facts: ModelFacts, settings: LlamaCppSettings, companions: Companions, progress: Progress
 ) -> "Runner":
-    """Import llama.cpp and load the model, in the process that will run it.
-
-    `draft_model_name`, `mmproj` and each adapter's `path` are the paths of GGUF files here.
-    """
+    """Import llama.cpp and load the model, in the process that will run it."""
     from tabby_backends.llamacpp.draft import add_draft_model
-    from tabby_backends.llamacpp.loading import load_to_fit
+    from tabby_backends.llamacpp.loading import load_to_fit, state_key
     from tabby_backends.llamacpp.threads import Threads
 
     with ExitStack() as resources:
         threads = resources.enter_context(closing(Threads(settings.threads)))
-        runner = load_to_fit(file, facts, settings, threads, progress, adapters)
+        runner = load_to_fit(file, facts, settings, companions, threads, progress)
         runner.own(resources.pop_all())  # From here on, closing the runner stops the threads.
     try:
-        runner.state_key = _state_key(runner, file, settings, adapters)
-        if settings.draft_model_name:
-            add_draft_model(runner, file, Path(settings.draft_model_name), settings, threads)
+        runner.state_key = state_key(runner, file, settings, companions)
+        if companions.draft_model:
+            add_draft_model(runner, file, companions.draft_model, settings, threads)
     except BaseException:
         runner.close()
         raise
     return runner
-
-
-def _state_key(runner: "Runner", file: Path, settings: LlamaCppSettings, adapters: Sequence[Adapter]) -> str:
-    """Name all that a saved cache depends on, so that the disk cache never restores one into another set-up."""
-    from tabby_backends.llamacpp.head import STATE_VERSION
-    from tabby_backends.llamacpp.library import llama_cpp
-    from tabby_backends.llamacpp.positions import FORMAT_VERSION
-    from tabby_core.stepping.state_files import weights_identity
-
-    weights = weights_identity(file.with_name(name) for name in shards_of(file.name))
-    key = f"llama-cpp-python {llama_cpp.__version__}, {settings.cache_type}, {runner.device}, {weights}"
-    for adapter in adapters:
-        key += f", LoRA {weights_identity([adapter.path])} scaled by {adapter.scaling}"
-    if settings.mmproj and runner.media_types:
-        projector = weights_identity([Path(settings.mmproj)])
-        key += f", projector {projector} up to {settings.max_image_tokens}, positions v{FORMAT_VERSION}"
-    if runner.max_predicted:
-        key += f", head v{STATE_VERSION}"
-    return key
 
 
 def _projector_name(source: ModelSource, settings: LlamaCppSettings) -> str | None:
@@ -219,13 +190,12 @@ def _projector_name(source: ModelSource, settings: LlamaCppSettings) -> str | No
     return settings.mmproj or choose_projector(source)
 
 
-def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | None:
-    """Return the path of the file that lets the model read images. It is beside the model, or else in `model_dir`."""
+def _projector_file(source: ModelSource, settings: LlamaCppSettings) -> Path | None:
+    """Return the file that lets the model read images. It is beside the model, or else in `model_dir`."""
     if name := _projector_name(source, settings):
         for folder in (source.folder, source.model_dir):
-            path = folder / Path(name).expanduser()
-            if path.is_file():
-                return str(path)
+            if (path := folder / Path(name).expanduser()).is_file():
+                return path
         if settings.mmproj:
             raise SetupError(f"there is no projector '{name}' in {source.folder} or {source.model_dir}: check mmproj")
     if settings.vision is not False and (others := projectors(source)):
@@ -234,13 +204,15 @@ def _projector_path(source: ModelSource, settings: LlamaCppSettings) -> str | No
     return None
 
 
-def _draft_file(source: ModelSource, settings: LlamaCppSettings) -> Path:
+def _draft_file(source: ModelSource, settings: LlamaCppSettings) -> Path | None:
     """Return the draft model's first file. It is looked for in `draft_model_dir`, or else beside the model."""
-    name = Path(settings.draft_model_name or "").expanduser()
+    if not (settings.draft_model_name and settings.draft_mode == "model" and settings.speculation):
+        return None
+    name = Path(settings.draft_model_name).expanduser()
     draft_dir = settings.draft_model_dir
     folders = [Path(draft_dir).expanduser()] if draft_dir else [source.model_dir, source.folder]
-    paths = [folder / name for folder in folders if folder]
-    for path in paths:
+    for folder in folders:
+        path = folder / name
         if path.is_dir():
             files = tuple(file.name for file in path.iterdir())
             return _first_shard(structs.replace(source, folder=path, files=files, variant=None))

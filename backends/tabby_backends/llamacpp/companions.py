@@ -1,13 +1,13 @@
-"""Finds the files that are loaded with a model: its vision projector and its LoRA adapters.
+"""Finds the files that are loaded with a model, such as its vision projector and its LoRA adapters.
 
 A projector's file does not say which model it was made for, and llama.cpp checks only that their widths agree. So the
 file names decide, since one folder may hold many models.
 """
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from tabby_backends.llamacpp.files import choose_shards, is_gguf, model_files
 from tabby_core.api import Adapter, ModelSource, SetupError
@@ -17,6 +17,18 @@ _PROJECTOR = re.compile(r"(.*[-_.])?mmproj([-_.].*)?\.gguf", re.IGNORECASE)
 _NAME_END = re.compile(r"(?<![a-z0-9])([it]?q\d|(bf|f|fp|mxfp|nvfp)\d+(?![a-z0-9])|\d{5}-of-|gguf$)")
 _FILLER_WORDS = frozenset({"mmproj", "model", "ggml", "ud", "i1"})
 _PRECISIONS = ("f16", "bf16", "q8_0", "f32")  # best first; F16 is exact enough, and fast on every device
+
+
+class Companions(Struct, frozen=True):
+    """The GGUF files that are loaded with a model."""
+
+    draft_model: Path | None = None
+    projector: Path | None = None
+    adapters: tuple[Adapter, ...] = ()
+
+    def byte_count(self) -> int:
+        files = [self.draft_model, self.projector, *(adapter.path for adapter in self.adapters)]
+        return sum(file.stat().st_size for file in files if file)
 
 
 def projectors(source: ModelSource) -> list[str]:
@@ -29,17 +41,11 @@ def choose_projector(source: ModelSource) -> str | None:
 
     If no other model lies there, a projector also counts if it has a shorter or longer form of that name, or no name.
     """
-    model_words = _name_words(choose_shards(source)[0])
-    words_by_projector = {file: _name_words(file) for file in projectors(source)}
-    fitting = [file for file, words in words_by_projector.items() if words == model_words]
-    if not fitting:
-        is_only_model = all(_name_words(file) == model_words for file in model_files(_with_neighbours(source)))
-        if is_only_model:
-            fitting = [
-                file
-                for file, words in words_by_projector.items()
-                if words.issubset(model_words) or words.issuperset(model_words)
-            ]
+    own_words = _name_words(choose_shards(source)[0])
+    candidates = {file: _name_words(file) for file in projectors(source)}
+    fitting = [file for file, words in candidates.items() if words == own_words]
+    if not fitting and all(_name_words(file) == own_words for file in model_files(_with_neighbours(source))):
+        fitting = [file for file, words in candidates.items() if words <= own_words or words >= own_words]
     return min(fitting, key=lambda file: (_rank_of_precision(file), file), default=None)
 
 

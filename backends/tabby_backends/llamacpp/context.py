@@ -30,7 +30,7 @@ def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> 
     parameters.n_ctx = max(sizes.cache, sizes.slots + MAX_LOGIT_ROWS)  # llama.cpp cuts `n_batch` down to this.
     parameters.n_seq_max = sizes.slots
     parameters.n_outputs_max = sizes.slots + MAX_LOGIT_ROWS  # A pass with more rows would abort the process.
-    parameters.n_rs_seq = layout.snapshots  # Each lets a recurrent state go back by one token.
+    parameters.n_rs_seq = layout.snapshots
     # A batch is the most tokens in a pass: one for each slot, and a chunk of prompt or the drafts. llama.cpp computes
     # it in micro-batches, and aborts if one is too short for a sequence's snapshots or for a tile.
     parameters.n_batch = max(sizes.slots + max(sizes.chunk, MAX_LOGIT_ROWS), longest_tile)
@@ -38,7 +38,7 @@ def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> 
     parameters.type_k = parameters.type_v = _CACHE_TYPES[cache_type]
     parameters.swa_full = layout.full_window_cache
     parameters.kv_unified = True  # All sequences share one cache.
-    parameters.no_perf = True  # llama.cpp keeps no timings.
+    parameters.no_perf = True
     return parameters
 
 
@@ -79,9 +79,8 @@ class Context:
     def decode(self, feeds: Sequence[Feed], hidden: Hidden | None = None) -> list[Logits]:
         """Append each feed's tokens to its slot, and return the rows of logits that the feeds want.
 
-        The rows are views of llama.cpp's buffer, which the next pass overwrites. A feed's `position` must be
-        llama.cpp's, which can lag the count of tokens after an image. A prediction head takes a `hidden` row for each
-        token.
+        The rows are views of llama.cpp's buffer, which the next pass overwrites. A feed's `position` must be one that
+        `Positions.of` has given. A prediction head takes a `hidden` row for each token.
         """
         batch = self._batch
         index = 0

@@ -33,8 +33,7 @@ def fast_cores(cpus: Collection[int]) -> int:
             command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
             count = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
         else:  # Linux lists the fast CPUs of a hybrid Intel processor.
-            listed = _parse_cpu_list((_DEVICES / "cpu_core/cpus").read_text())
-            fast = [cpu for cpu in listed if cpu in cpus]
+            fast = [cpu for cpu in _parse_cpu_list((_DEVICES / "cpu_core/cpus").read_text()) if cpu in cpus]
             # The CPUs of one physical core have the same list of siblings.
             count = len({(_DEVICES / f"system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in fast})
     return count or min(psutil.cpu_count(logical=False) or 1, len(cpus))
@@ -42,12 +41,8 @@ def fast_cores(cpus: Collection[int]) -> int:
 
 def _parse_cpu_list(text: str) -> list[int]:
     """Return the numbers of the CPUs in a list such as "0-11,16"."""
-    cpus: list[int] = []
-    for span in text.split(","):
-        ends = span.split("-")
-        first, last = int(ends[0]), int(ends[-1])
-        cpus.extend(range(first, last + 1))
-    return cpus
+    spans = [span.split("-") for span in text.split(",")]
+    return [cpu for ends in spans for cpu in range(int(ends[0]), int(ends[-1]) + 1)]
 
 
 class ThreadBudget:
@@ -73,8 +68,7 @@ class ThreadBudget:
             # the preparation of this very request, whose prompt would then be read at half speed.
             was_idle = now - self._stepped_at >= IDLE_SECONDS
             least = self._threads if was_idle else 1
-            free_cores = len(self._cpus) - taken
-            self._threads = max(least, min(self.most, free_cores))
+            self._threads = max(least, min(self.most, len(self._cpus) - taken))
             self._measured_at, self._used = now, used
         return self._threads
 

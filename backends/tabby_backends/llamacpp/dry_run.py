@@ -4,14 +4,12 @@ llama.cpp can open a model and its contexts dry. Its table of the result is a C+
 on every platform. So the sizes of the caches and the working buffers come from its log, and those of the weights from
 the files' headers.
 
-A list by layer has the model's main layers, then those of its prediction head, which guesses further tokens, and last
-the output. A GGUF file names the tensors of layer 7 `blk.7.*`.
+A list by layer has the model's main layers, then those of its prediction head, and last the output.
 """
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,9 @@ from msgspec import structs
 
 from tabby_backends.llamacpp.context import head_parameters, model_parameters, open_context
 from tabby_backends.llamacpp.files import shards_of
+from tabby_backends.llamacpp.header import read_header
 from tabby_backends.llamacpp.layout import Layout, Traits
-from tabby_backends.llamacpp.library import ggml, llama_cpp, open_header, open_model, recorded_log
+from tabby_backends.llamacpp.library import llama_cpp, open_model, recorded_log
 from tabby_backends.llamacpp.placement import EXPERT_TENSORS, Needs, Placement
 from tabby_core.api import SetupError
 from tabby_core.stepping.settings import Sizes
@@ -57,27 +56,20 @@ class DryRun:
                 llama_cpp.llama_model_free(without_head)
                 is_head_open = True
         self._cache_type = cache_type
-        self._needs: dict[Layout, Needs] = {}
+        self.needs = lru_cache(self._measure)
         self.gpu_names = [match["name"] for line in log if (match := _GPU.search(line))]
         unused = {match["name"] for line in log if (match := _UNUSED_TENSOR.search(line))}
-        self._tensors = {name: size for name, size in _tensor_sizes(file) if name not in unused}
+        shards = [read_header(file.with_name(shard)).tensors for shard in shards_of(file.name)]
+        self._tensors = {name: tensor.size for shard in shards for name, tensor in shard.items() if name not in unused}
         is_recurrent = llama_cpp.llama_model_is_recurrent(self._model) or llama_cpp.llama_model_is_hybrid(self._model)
         window = llama_cpp.llama_model_n_swa(self._model)
         self.traits = Traits(is_recurrent, window, has_head=is_head_open and self._has_head())
-
-    def needs(self, layout: Layout) -> Needs:
-        if layout not in self._needs:
-            self._needs[layout] = self._measure(layout)
-        return self._needs[layout]
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self._model)
 
     def _has_head(self) -> bool:
-        """Return whether llama.cpp can run the head that the file announces.
-
-        The file may lack its tensors, and llama.cpp leaves them unused if it does not know that kind of head.
-        """
+        """The file may lack the head that it announces, and llama.cpp leaves a head unused that it cannot run."""
         if not any(name.startswith(f"blk.{self._main_layers}.") for name in self._tensors):
             return False
         try:
@@ -117,13 +109,9 @@ class DryRun:
         for name, size in self._tensors.items():
             if match := _LAYER_TENSOR.match(name):
                 layer = int(match["layer"])
-                is_unused_head = self.traits.has_head and not with_head and layer >= self._main_layers
-                if is_unused_head:
-                    continue
-                if match["expert"]:
-                    experts[layer] += size
-                else:
-                    weights[layer] += size
+                if with_head or not self.traits.has_head or layer < self._main_layers:  # An unused head is not loaded.
+                    by_layer = experts if match["expert"] else weights
+                    by_layer[layer] += size
             elif "embd" in name:
                 input_weights += size
             else:
@@ -142,13 +130,3 @@ class DryRun:
 def _open_dry(file: Path, placement: Placement, *, with_head: bool) -> tuple[Any, list[str]]:
     with recorded_log() as log:
         return open_model(file, placement, dry=True, with_head=with_head), log
-
-
-def _tensor_sizes(file: Path) -> Iterator[tuple[str, int]]:
-    """Yield the name and the bytes of each tensor, in all the files of the model."""
-    name_of = ggml("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
-    size_of = ggml("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
-    for shard in shards_of(file.name):
-        with open_header(file.with_name(shard)) as header:
-            for index in range(ggml("gguf_get_n_tensors", c_int64, c_void_p)(header)):
-                yield name_of(header, index).decode(errors="replace"), size_of(header, index)

@@ -1,8 +1,4 @@
-"""An embedding model or a reranker on llama.cpp. Each input of a batch is one sequence of its context.
-
-llama.cpp pools the outputs for an input's tokens into one vector. For a reranker, whose input is a query and a
-document, it gives one score instead.
-"""
+"""An embedding model or a reranker on llama.cpp. Each input of a batch is one sequence of its context."""
 
 import ctypes
 import logging
@@ -20,7 +16,7 @@ from tabby_backends.common.embedding.files import SentenceFiles
 from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Pair, TextEncoder, placeholders
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.llamacpp import LlamaCppSettings
-from tabby_backends.llamacpp.embedding_header import Header, read_header
+from tabby_backends.llamacpp.header import Header, read_header
 from tabby_backends.llamacpp.library import llama_cpp, load_error, open_model, take_error
 from tabby_backends.llamacpp.loading import asked_placement
 from tabby_backends.llamacpp.threads import Threads
@@ -34,6 +30,7 @@ logger = logging.getLogger(__name__)
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 256, 2048
 MOST_INPUTS, MOST_RECURRENT_INPUTS = 64, 4  # llama.cpp allocates a whole recurrent state for each sequence.
 DEFAULT_LENGTH_LIMIT = 8192  # Working memory for the longest input is allocated at load.
+_TOKEN_TABLE, _TYPE_TABLE = "token_embd.weight", "token_types.weight"
 
 
 class LlamaEmbeddingModel(EmbeddingModel):
@@ -77,12 +74,11 @@ class LlamaEmbeddingModel(EmbeddingModel):
         logger.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
 
     def forward(self, items: Sequence[Item]) -> Rows:
-        """Return a row for each input: its vector at a length of 1, or its score."""
         lengths = [len(item.ids) for item in items]
         ids = np.fromiter(chain.from_iterable(item.ids for item in items), np.int32)
         sequences = np.repeat(np.arange(len(items), dtype=np.int32), lengths)
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-        # `second_from` is where a pair's document begins. It is None unless the model gives the two texts a type each.
+        # `second_from` is None unless the model gives a pair's two texts a type each.
         tokens = ids if items[0].second_from is None else self._typed_vectors(items, ids, sequences, positions)
         if self._memory:  # The cache still has the last batch. An encoder, such as BERT, has no cache.
             llama_cpp.llama_memory_clear(self._memory, False)  # False leaves out zeroing the buffers.
@@ -94,8 +90,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
         pooled = (llama_cpp.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(items)))
         rows = np.array([np.ctypeslib.as_array(row, (self._width,)) for row in pooled], np.float32)
         if not self._ranks:
-            norms = np.linalg.norm(rows, axis=1, keepdims=True)
-            rows /= np.maximum(norms, 1e-12)
+            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return rows
 
     def close(self) -> None:
@@ -108,8 +103,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
         outputs = np.ones(len(tokens), np.int8)
         addresses = sequences.ctypes.data + sequences.itemsize * np.arange(len(tokens), dtype=np.uintp)
         input_field = "token" if tokens.ndim == 1 else "embd"
-        fields = {input_field: tokens}
-        fields |= {"pos": positions, "n_seq_id": counts, "seq_id": addresses, "logits": outputs}
+        fields = {input_field: tokens, "pos": positions, "n_seq_id": counts, "seq_id": addresses, "logits": outputs}
         batch = llama_cpp.llama_batch(n_tokens=len(tokens))
         for name, array in fields.items():
             pointer_type = type(getattr(batch, name))
@@ -127,11 +121,8 @@ class LlamaEmbeddingModel(EmbeddingModel):
 
         llama.cpp gives every token the first type, and a BERT cross-encoder then cannot tell query from document.
         """
-        tokens, types = self._header.token_table, self._header.type_table
-        assert tokens
-        assert types
-        vectors = tokens.rows(ids.tolist(), self._token_width)
-        query_type, document_type = types.rows([0, 1], self._token_width)
+        vectors = self._header.tensors[_TOKEN_TABLE].rows(ids.tolist(), self._token_width)
+        query_type, document_type = self._header.tensors[_TYPE_TABLE].rows([0, 1], self._token_width)
         document_starts = np.array([item.second_from for item in items])
         is_in_document = positions >= document_starts[sequences]
         vectors[is_in_document] += document_type - query_type
@@ -141,11 +132,10 @@ class LlamaEmbeddingModel(EmbeddingModel):
         """Make a context that holds one batch, or one input of `length` tokens."""
         pooling = _pooling(self._header, ranks=self._ranks)
         # llama.cpp reserves an output for each sequence, and aborts if a pass may have fewer tokens than that.
-        context = max(length, self.limits.tokens, self.limits.inputs)
-        in_parts = _reads_in_parts(self._header, pooling)
-        self._pass_tokens = max(self.limits.tokens, self.limits.inputs) if in_parts else context
+        batch_tokens = max(self.limits.tokens, self.limits.inputs)
         parameters = llama_cpp.llama_context_default_params()
-        parameters.n_ctx = context
+        parameters.n_ctx = max(length, batch_tokens)
+        self._pass_tokens = batch_tokens if _reads_in_parts(self._header, pooling) else parameters.n_ctx
         parameters.n_seq_max = self.limits.inputs
         parameters.pooling_type = pooling
         parameters.n_batch = parameters.n_ubatch = self._pass_tokens  # Two-way attention needs a pass in one piece.
@@ -169,7 +159,6 @@ class LlamaEmbeddingModel(EmbeddingModel):
             query, document = placeholders()
             rendered = template.replace("{query}", query).replace("{document}", document)
             return InputBuilder(vocabulary, {"": vocabulary.template_layout(rendered)}, length)
-        # A request may name one of the model's prompts, such as "query", which then goes before its text.
         bare = self._special_token_layout(llama_cpp.llama_model_get_vocab(model))
         layouts = {name: structs.replace(bare, prefix=prompt) for name, prompt in files.prompts.items()}
         return InputBuilder(vocabulary, layouts, length, lower_case=files.inputs.do_lower_case)
@@ -178,21 +167,18 @@ class LlamaEmbeddingModel(EmbeddingModel):
         """Return the tokens around an input's texts. For a pair on BERT, that is [CLS] query [SEP] document [SEP]."""
         separator = llama_cpp.llama_vocab_sep(vocab)
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:  # BERT's, whatever the flags say
-            start = [llama_cpp.llama_vocab_bos(vocab)]
-            end = [separator]
-            between: list[int] = []
+            start, between, end = [llama_cpp.llama_vocab_bos(vocab)], [], [separator]
         else:
             start = [llama_cpp.llama_vocab_bos(vocab)] if llama_cpp.llama_vocab_get_add_bos(vocab) else []
             end = [llama_cpp.llama_vocab_eos(vocab)] if llama_cpp.llama_vocab_get_add_eos(vocab) else []
             between = [separator] if llama_cpp.llama_vocab_get_add_sep(vocab) else []
         if not self._ranks:
             return Layout([start, end])
-        types = self._header.type_table
         # BERT tells the two texts apart by a table with a row for each, always of 4-byte floats. RoBERTa's table has a
         # single row, and its pairs have two separators instead. The query's closing token counts as part of the query.
-        row_bytes = 4 * self._token_width
-        has_two_rows = types is not None and types.size >= 2 * row_bytes
-        has_types = has_two_rows and self._header.token_table is not None and not between
+        types = self._header.tensors.get(_TYPE_TABLE)
+        has_two_rows = types is not None and types.size >= 2 * 4 * self._token_width
+        has_types = has_two_rows and _TOKEN_TABLE in self._header.tensors and not between
         return Layout([start, end + between, end], second_from=len(end) if has_types else None)
 
 

@@ -41,19 +41,11 @@ def model_files(source: ModelSource) -> list[str]:
     models = []
     for file in source.files:
         path = source.folder / file
-        if not is_gguf(path):
-            continue
         is_chosen = len(source.files) == 1 or file == source.variant
-        if not is_chosen and _has_name_of_companion(file):
-            continue
-        if not _COMPANION_HEAD.search(_head(path) or b""):
+        is_ruled_out = not is_chosen and (_COMPANION.search(path.name) or _DRAFT.search(path.name))
+        if is_gguf(path) and not is_ruled_out and not _COMPANION_HEAD.search(_head(path) or b""):
             models.append(file)
     return models
-
-
-def _has_name_of_companion(file: str) -> bool:
-    name = PurePosixPath(file).name
-    return bool(_COMPANION.search(name) or _DRAFT.search(name))
 
 
 def _head(file: Path) -> bytes | None:
@@ -100,12 +92,10 @@ def variants_of(source: ModelSource) -> dict[str, str]:
             continue  # such as the pointer that Git leaves without LFS
         shard = _SHARD.fullmatch(file)
         stem = PurePosixPath(shard["stem"]).name if shard else PurePosixPath(file).stem
-        last_word = re.split("[-.]", stem)[-1]
         # For model-Q8_0.gguf, these are Q8_0, model-Q8_0 and the whole name.
-        for name in (last_word, stem, file):
+        for name in (re.split("[-.]", stem)[-1], stem, file):
             with suppress(SetupError):
-                first_shard, *_ = _choose(structs.replace(source, variant=name), files)
-                if first_shard == file:
+                if _choose(structs.replace(source, variant=name), files)[0] == file:
                     variants[name] = file
                     break
     return variants

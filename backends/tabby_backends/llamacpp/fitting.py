@@ -4,9 +4,8 @@ Weights in RAM are several times slower, so all else is given up before any leav
 `layout`, and then some of the default context. RAM is a second limit, which only sizes can meet. It must be met
 beforehand, because Linux grants too large an allocation and then kills the process, and a Mac swaps.
 
-A placement says which weights go on which GPU, and a `gpu_layers` below 0 lets the plan move some to RAM. A layout has
-the sizes and the extras, such as the prediction head. `choices` has a list of layouts for each length of context,
-with the longest first, and each list goes from all extras to the fewest. `rooms` are the bytes to use on each GPU.
+A `gpu_layers` below 0 lets the plan move weights to RAM. `choices` is what `layouts` returns, and `rooms` are the bytes
+to use on each GPU.
 """
 
 import math
@@ -65,13 +64,9 @@ def choose_plan(
         rooms = [int((gpu.free - headroom(gpu)) * trust) for gpu in gpus]
         if rooms:
             rooms[0] -= other_bytes  # Those files count against the first GPU.
-        sizes = Sizes.choose(settings, facts.context_length, on_cpu=not gpus)
-        choices = layouts(sizes, dry.traits, settings)
+        choices = layouts(Sizes.choose(settings, facts.context_length, on_cpu=not gpus), dry.traits, settings)
         wanted = choices[0][0]  # the longest context, with all extras
-        if gpus:
-            placement, candidates = _fit_gpus(dry, asked, choices, rooms)
-        else:
-            placement, candidates = ON_CPU, _flat(choices)
+        placement, candidates = _fit_gpus(dry, asked, choices, rooms) if gpus else (ON_CPU, _flat(choices))
         if asked.gpu_layers < 0 and placement.gpu_layers and not placement.is_whole:
             # llama.cpp computes a prompt on the GPU even for weights in RAM, which it copies to the working buffer.
             # That buffer is thus larger for a divided model, and is measured again.
@@ -110,9 +105,8 @@ def _fit_gpus(
     shortest = _shortest_context(asked, choices[0][0])
     usable = [steps for steps in choices if steps[0].sizes.context >= shortest]
     for index, steps in enumerate(usable):
-        fewest_extras = steps[-1]
-        if not fit(asked, dry.needs(fewest_extras), rooms):
-            continue  # The others are larger, so they need no dry run.
+        if not fit(asked, dry.needs(steps[-1]), rooms):
+            continue  # The last step is the smallest, so the others need no dry run.
         for step, layout in enumerate(steps):
             if placement := fit(asked, dry.needs(layout), rooms):
                 return placement, steps[step:] + _flat(choices[index + 1 :])
@@ -148,10 +142,8 @@ def _bytes_in_ram(needs: Needs, placement: Placement, gpus: list[Gpu]) -> tuple[
     cache_in_ram = sum(needs.cache[: placement.first_on_gpu(needs)])
     cache_on_gpu = sum(needs.cache) - cache_in_ram
     weights_on_gpu = sum(placement.bytes_on_gpu(needs)) - cache_on_gpu
-    weights_in_ram = weights - weights_on_gpu
-    if not cache_in_ram:  # With the whole cache on the GPUs, a lack of RAM must not shrink the layout.
-        return weights_in_ram, 0
-    return weights_in_ram, cache_in_ram + needs.ram_work
+    # With the whole cache on the GPUs, a lack of RAM must not shrink the layout.
+    return weights - weights_on_gpu, (cache_in_ram + needs.ram_work if cache_in_ram else 0)
 
 
 def _flat(choices: list[list[Layout]]) -> list[Layout]:

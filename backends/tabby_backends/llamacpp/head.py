@@ -33,8 +33,9 @@ class _Backlog:
         self.tokens: list[int] = []  # those that follow them in the slot
         self.hidden = last  # a row from before each of those tokens, and then one from after the last
 
-    def take(self, slot: int, count: int) -> tuple[Feed, Hidden]:
-        """Return the first tokens for the head to read, and count them as read."""
+    def take(self, slot: int, most: int, leaving: int) -> tuple[Feed, Hidden]:
+        """Return the first tokens for the head to read, but not the last `leaving`, and count them as read."""
+        count = min(most, len(self.tokens) - leaving)
         feed = Feed(slot, self.read, self.tokens[:count], wants_logits=False)
         hidden = self.hidden[:count]
         self.read += count
@@ -87,8 +88,7 @@ class PredictionHead:
         finally:  # The guesses must not stay in the head's cache.
             for slot, backlog in slots.items():
                 self._context.cut(slot, backlog.read)
-        chances_so_far = chances.cumprod(axis=1)
-        return [Draft(*pair) for pair in zip(tokens.tolist(), chances_so_far.tolist(), strict=True)]
+        return [Draft(*pair) for pair in zip(tokens.tolist(), chances.cumprod(axis=1).tolist(), strict=True)]
 
     def truncate(self, slot: int, length: int) -> None:
         """Keep a slot's first tokens. A cut into what the head has read loses the hidden state for that place."""
@@ -105,7 +105,7 @@ class PredictionHead:
         self._catch_up([source])  # what the two slots share must take room only once
         backlog = self._slots[source]
         is_whole = length == backlog.read
-        self._context.copy(source, target, -1 if is_whole else length)  # -1 means all
+        self._context.copy(source, target, -1 if is_whole else length)
         self._slots[target] = _Backlog(length, backlog.hidden if is_whole else self._blank)
 
     def pack(self, slot: int) -> bytes:
@@ -136,16 +136,7 @@ class PredictionHead:
     def _catch_up(self, slots: Collection[int], leaving: int = 0) -> None:
         """Read the slots' backlogs, apart from this many last tokens, in passes that they share."""
         share = self._context.batch_size // len(slots)
-        while True:
-            feeds: list[Feed] = []
-            hidden_rows: list[Hidden] = []
-            for slot in slots:
-                backlog = self._slots[slot]
-                unread = len(backlog.tokens) - leaving
-                if unread > 0:
-                    feed, hidden = backlog.take(slot, min(unread, share))
-                    feeds.append(feed)
-                    hidden_rows.append(hidden)
-            if not feeds:
-                return
-            self._context.decode(feeds, np.concatenate(hidden_rows))
+        while behind := [slot for slot in slots if len(self._slots[slot].tokens) > leaving]:
+            taken = [self._slots[slot].take(slot, share, leaving) for slot in behind]
+            feeds, hidden = zip(*taken, strict=True)
+            self._context.decode(feeds, np.concatenate(hidden))

@@ -29,10 +29,9 @@ class Layout(Struct, frozen=True):
 
     def losses(self, wanted: "Layout") -> list[str]:
         """Name what this layout lacks of the wanted one, apart from tokens."""
-        sizes = self.sizes
         lost = []
-        if sizes.slots < wanted.sizes.slots:
-            lost.append(f"{sizes.slots} slots for {sizes.batch} requests at once")
+        if self.sizes.slots < wanted.sizes.slots:
+            lost.append(f"{self.sizes.slots} slots for {self.sizes.batch} requests at once")
         if wanted.full_window_cache and not self.full_window_cache:
             lost.append("a short cache for its sliding window")
         if self.snapshots < wanted.snapshots:
@@ -50,13 +49,9 @@ def layouts(wanted: Sizes, traits: Traits, settings: LlamaCppSettings) -> list[l
 def _with_fewer_extras(sizes: Sizes, traits: Traits, settings: LlamaCppSettings) -> list[Layout]:
     """Return layouts for one length of context, each of which gives up one more thing than the one before."""
     few_spares = structs.replace(sizes, spare_slots=FEW_SPARE_SLOTS)
-    steps = [
-        Layout(
-            few_spares if traits.is_recurrent else sizes,  # it allocates a whole state for every slot, used or not
-            snapshots=SNAPSHOTS if settings.speculation else 0,
-            with_head=traits.has_head and settings.may_use_head,
-        )
-    ]
+    first_sizes = few_spares if traits.is_recurrent else sizes  # Such a model allocates a whole state for every slot.
+    snapshots = SNAPSHOTS if settings.speculation else 0
+    steps = [Layout(first_sizes, snapshots, with_head=traits.has_head and settings.may_use_head)]
 
     def give_up(**changes: object) -> None:
         steps.append(structs.replace(steps[-1], **changes))

@@ -11,7 +11,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +19,9 @@ from tabby_backends.llamacpp.placement import ON_CPU, Gpu, Placement
 from tabby_core.api import Adapter, Progress, SetupError
 
 try:
-    import llama_cpp
+    import llama_cpp as llama_cpp  # The other modules import it from here.
 except (ImportError, OSError, RuntimeError) as error:
     raise SetupError(f"llama-cpp-python does not load; install it again on this machine: {error}") from error
-
-__all__ = [
-    "DoesNotFitError",
-    "ggml",
-    "llama_cpp",
-    "load_error",
-    "log_callback",
-    "open_adapter",
-    "open_header",
-    "open_model",
-    "read_gpu",
-    "read_metadata",
-    "read_text",
-    "recorded_log",
-    "take_error",
-]
 
 logger = logging.getLogger(__name__)
 
@@ -57,12 +41,6 @@ class _BufferOverride(ctypes.Structure):
     """llama.cpp's `llama_model_tensor_buft_override`, which llama-cpp-python does not declare."""
 
     _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
-
-
-class _HeaderOptions(ctypes.Structure):
-    """ggml's `gguf_init_params`."""
-
-    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
 
 
 def _on_log(level: int, text: bytes, _user_data: object) -> None:
@@ -116,7 +94,6 @@ def open_model(
     """Return a model, which the caller must pass to `llama_model_free`.
 
     A `dry` model reads no weights, and neither it nor its contexts allocate buffers. They cannot compute.
-    `with_head` also loads the layers that predict further tokens, which llama.cpp calls MTP.
     """
 
     def report(fraction: float, _user_data: object) -> bool:
@@ -143,31 +120,15 @@ def open_model(
         overrides = (_BufferOverride * 2)(in_ram)  # The second entry is all NULL, which ends the list.
         parameters.tensor_buft_overrides = ctypes.addressof(overrides)
     take_error()
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(file), parameters)
-    if not model:
+    if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(file), parameters)):
         raise load_error(f"load {file}")
     return model
-
-
-@contextmanager
-def open_header(file: Path) -> Iterator[int]:
-    """Open a file with ggml's own reader, because llama.cpp's interface does not show which tensors it has."""
-    take_error()
-    read = ggml("gguf_init_from_file", c_void_p, c_char_p, _HeaderOptions)
-    header = read(os.fsencode(file), _HeaderOptions(no_alloc=True, context=None))
-    if not header:
-        raise load_error(f"read {file}")
-    try:
-        yield header
-    finally:
-        ggml("gguf_free", None, c_void_p)(header)
 
 
 def open_adapter(model: Any, adapter: Adapter) -> Any:
     """Return a LoRA adapter, whose `path` is a GGUF file. It is freed with the model."""
     take_error()
-    handle = llama_cpp.llama_adapter_lora_init(model, os.fsencode(adapter.path))
-    if not handle:
+    if not (handle := llama_cpp.llama_adapter_lora_init(model, os.fsencode(adapter.path))):
         raise load_error(f"load the LoRA '{adapter.name}'")
     if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(handle):
         raise SetupError(f"'{adapter.name}' is an activated LoRA (aLoRA), which this backend cannot apply")
@@ -202,10 +163,7 @@ def read_gpu(name: str) -> Gpu:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Return a C function that llama-cpp-python does not declare, given the types of its result and its arguments.
-
-    Most are of ggml, the tensor library under llama.cpp.
-    """
+    """Return a C function of llama.cpp or of ggml, its tensor library, that llama-cpp-python does not declare."""
     module = llama_cpp.llama_cpp
     library = module._lib
     # Only Windows does not search a library's dependencies for a name.

@@ -2,26 +2,28 @@
 
 A plan rests on an estimate, and other programs may take memory meanwhile. So if the cache does not fit after all, the
 smaller layouts are tried on the weights that are loaded. Only then is the model planned and read again.
-
-A placement says which weights go on which GPU. A layout has the sizes of the cache and the batch, and the extras that
-take memory, such as the prediction head. A `gpu_layers` below 0 leaves the number of layers to the plan.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tabby_backends.llamacpp import LlamaCppSettings
+from tabby_backends.llamacpp.companions import Companions
+from tabby_backends.llamacpp.files import shards_of
 from tabby_backends.llamacpp.fitting import Plan, choose_plan, headroom
+from tabby_backends.llamacpp.head import STATE_VERSION
 from tabby_backends.llamacpp.layout import Layout
 from tabby_backends.llamacpp.library import DoesNotFitError, llama_cpp, open_adapter, open_model, read_gpu
 from tabby_backends.llamacpp.placement import ON_CPU, Gpu, Placement
+from tabby_backends.llamacpp.positions import FORMAT_VERSION
 from tabby_backends.llamacpp.runner import LlamaRunner
 from tabby_backends.llamacpp.threads import Threads
-from tabby_core.api import Adapter, ApiError, ModelFacts, Progress, SetupError
+from tabby_core.api import ApiError, ModelFacts, Progress, SetupError
+from tabby_core.stepping.state_files import weights_identity
 
 if TYPE_CHECKING:
     from tabby_backends.llamacpp.projector import Projector
@@ -44,29 +46,23 @@ def load_to_fit(
     file: Path,
     facts: ModelFacts,
     settings: LlamaCppSettings,
+    companions: Companions,
     threads: Threads,
     progress: Progress,
-    adapters: Sequence[Adapter] = (),
 ) -> LlamaRunner:
-    """Return a runner and log what was chosen, or raise `SetupError`.
-
-    `settings.mmproj` and `settings.draft_model_name` must be paths by now, since their sizes count in the plan.
-    """
+    """Return a runner and log what was chosen, or raise `SetupError`. It leaves room for the draft model."""
     asked = asked_placement(settings)
-    other_files = [Path(name) for name in (settings.mmproj, settings.draft_model_name) if name]
-    other_files += [adapter.path for adapter in adapters]
-    other_bytes = sum(other.stat().st_size for other in other_files)
     trusts = _TRUSTS if asked.gpu_layers < 0 else _TRUSTS[:1]  # A fixed number of layers gets one attempt.
     cause = ""  # why the last attempt failed
     failed_placement: Placement | None = None
     for trust in trusts:
-        plan = choose_plan(file, facts, settings, asked, other_bytes, trust)
+        plan = choose_plan(file, facts, settings, asked, companions.byte_count(), trust)
         if plan.placement == failed_placement:
             continue
         if failed_placement:
             logger.warning("%s does not fit (%s). Trying with %s.", file.name, cause, plan.placement)
         try:
-            runner = _load(file, plan, settings, threads, progress, adapters)
+            runner = _load(file, plan, settings, companions, threads, progress)
         except DoesNotFitError as error:
             cause = str(error)
             failed_placement = plan.placement
@@ -78,48 +74,42 @@ def load_to_fit(
     )
 
 
+def state_key(runner: LlamaRunner, file: Path, settings: LlamaCppSettings, companions: Companions) -> str:
+    weights = weights_identity(file.with_name(name) for name in shards_of(file.name))
+    key = f"llama-cpp-python {llama_cpp.__version__}, {settings.cache_type}, {runner.device}, {weights}"
+    for adapter in companions.adapters:
+        key += f", LoRA {weights_identity([adapter.path])} scaled by {adapter.scaling}"
+    if companions.projector and runner.media_types:
+        projector = weights_identity([companions.projector])
+        key += f", projector {projector} up to {settings.max_image_tokens}, positions v{FORMAT_VERSION}"
+    if runner.max_predicted:
+        key += f", head v{STATE_VERSION}"
+    return key
+
+
 def _load(
-    file: Path,
-    plan: Plan,
-    settings: LlamaCppSettings,
-    threads: Threads,
-    progress: Progress,
-    adapters: Sequence[Adapter],
+    file: Path, plan: Plan, settings: LlamaCppSettings, companions: Companions, threads: Threads, progress: Progress
 ) -> LlamaRunner:
     """Load with one placement, or free everything and raise."""
-    placement = plan.placement
-    best_layout = plan.layouts[0]
-    on_gpu = placement.gpu_layers != 0
-    is_automatic = on_gpu and settings.gpu_layers < 0
+    on_gpu = plan.placement.gpu_layers != 0
     with ExitStack() as resources:
-        model = open_model(file, placement, with_head=best_layout.with_head, progress=progress)
+        model = open_model(file, plan.placement, with_head=plan.layouts[0].with_head, progress=progress)
         resources.callback(llama_cpp.llama_model_free, model)
-        scaled = [(open_adapter(model, adapter), adapter.scaling) for adapter in adapters]
-        projector = _open_projector(file, model, settings, threads.most, on_gpu=on_gpu, may_retry=is_automatic)
+        scaled = [(open_adapter(model, adapter), adapter.scaling) for adapter in companions.adapters]
+        projector = _open_projector(file, companions.projector, model, settings, threads.most, on_gpu=on_gpu)
         if projector:
             resources.callback(projector.close)
-        make = partial(
-            LlamaRunner,
-            model,
-            placement=placement,
-            settings=settings,
-            threads=threads,
-            projector=projector,
-            adapters=scaled,
-        )
-        runner = _first_that_fits(make, plan.layouts, plan.gpus if is_automatic else [])
+        make = partial(LlamaRunner, model, plan.placement, settings, threads, projector, scaled)
+        runner = _first_that_fits(make, plan.layouts, plan.gpus if on_gpu and settings.gpu_layers < 0 else [])
         runner.own(resources.pop_all())
     return runner
 
 
 def _open_projector(
-    file: Path, model: Any, settings: LlamaCppSettings, threads: int, *, on_gpu: bool, may_retry: bool
+    file: Path, path: Path | None, model: Any, settings: LlamaCppSettings, threads: int, *, on_gpu: bool
 ) -> "Projector | None":
-    """Return the model's image reader. A model whose projector cannot be used still reads text, so that is a warning.
-
-    With `may_retry`, a lack of memory is raised instead, so that the next plan can leave more of the GPU free.
-    """
-    if not settings.mmproj:
+    """Open the projector at `path`. A model whose projector cannot be used still reads text, so that is a warning."""
+    if path is None:
         return None
     try:
         from tabby_backends.llamacpp.projector import Projector
@@ -127,15 +117,13 @@ def _open_projector(
         logger.warning("%s reads only text, because llama-cpp-python was built without mtmd: %s", file.name, error)
         return None
     try:
-        projector = Projector(
-            Path(settings.mmproj), model, threads=threads, max_tokens=settings.max_image_tokens, on_gpu=on_gpu
-        )
+        projector = Projector(path, model, threads=threads, max_tokens=settings.max_image_tokens, on_gpu=on_gpu)
     except (SetupError, ApiError) as error:
-        if may_retry and isinstance(error, DoesNotFitError):
-            raise
+        if isinstance(error, DoesNotFitError) and on_gpu and settings.gpu_layers < 0:
+            raise  # The next plan leaves more of the GPU free.
         logger.warning("%s reads only text: %s. Set mmproj to its own projector, or vision to false.", file.name, error)
         return None
-    logger.info("%s has the projector %s", file.name, projector.file.name)
+    logger.info("%s has the projector %s", file.name, path.name)
     return projector
 
 

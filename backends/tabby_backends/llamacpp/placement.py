@@ -55,11 +55,8 @@ class Placement(Struct, frozen=True):
     def bytes_on_gpu(self, needs: Needs) -> list[int]:
         """Return what each layer that is on a GPU takes there."""
         in_ram = set(self.experts_in_ram)
-        sizes = []
-        for layer in range(self.first_on_gpu(needs), len(needs.weights)):
-            experts = 0 if layer in in_ram else needs.experts[layer]
-            sizes.append(needs.weights[layer] + needs.cache[layer] + experts)
-        return sizes
+        layers = range(self.first_on_gpu(needs), len(needs.weights))
+        return [needs.weights[n] + needs.cache[n] + (0 if n in in_ram else needs.experts[n]) for n in layers]
 
     def __str__(self) -> str:
         on_gpu = {-1: "all layers", 0: "no layers"}.get(self.gpu_layers, f"{self.gpu_layers} layers")
@@ -107,10 +104,7 @@ def fit_most(whole: Placement, needs: Needs, rooms: Sequence[int]) -> Placement:
 
 
 def _ever_smaller(whole: Placement, needs: Needs) -> Iterator[Placement]:
-    """Yield placements with ever less on the GPUs.
-
-    Experts move to RAM first, because they are most of such a model's size and each token uses only a few.
-    """
+    """Experts move to RAM first, because they are most of such a model's size and each token uses only a few."""
     sparse = [layer for layer, size in enumerate(needs.experts) if size]
     for count in range(len(sparse) + 1):
         # They are taken from all over the model. Each GPU has a run of layers, and so each is relieved.
@@ -123,19 +117,13 @@ def _ever_smaller(whole: Placement, needs: Needs) -> Iterator[Placement]:
 def _deal_evenly(layers: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...] | None:
     """Fill a twentieth of each room, then two, and so on until all layers fit. Return each GPU's number of layers."""
     for step in range(1, _FILL_STEPS + 1):
-        if counts := _deal(layers, [room * step // _FILL_STEPS for room in rooms]):
-            return counts
+        counts: list[int] = []
+        for room in rooms:
+            totals_of_rest = list(accumulate(layers[sum(counts) :]))
+            counts.append(bisect_right(totals_of_rest, room * step // _FILL_STEPS))
+        if sum(counts) == len(layers):
+            return tuple(counts)
     return None
-
-
-def _deal(layers: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...] | None:
-    """Fill one GPU after another, and return their numbers of layers if all found room."""
-    counts: list[int] = []
-    for room in rooms:
-        undealt = layers[sum(counts) :]
-        fitting = [total for total in accumulate(undealt) if total <= room]
-        counts.append(len(fitting))
-    return tuple(counts) if sum(counts) == len(layers) else None
 
 
 def _loads(layers: Sequence[int], shares: Sequence[float]) -> list[float]:

@@ -48,9 +48,9 @@ class Positions:
         grids = self._grids[slot]
         return b"".join(_GRID.pack(*grid) for grid in grids) + _COUNT.pack(len(grids))
 
-    def unpack(self, slot: int, state: bytes) -> int:
-        """Read what `pack` wrote from the end of a saved state, and return the length of what comes before it."""
+    def unpack(self, slot: int, state: memoryview) -> memoryview:
+        """Read what `pack` wrote from the end of a saved state, and return what comes before it."""
         end = len(state) - _COUNT.size
         start = end - _GRID.size * int(_COUNT.unpack_from(state, end)[0])
         self._grids[slot] = [_Grid(*fields) for fields in _GRID.iter_unpack(state[start:end])]
-        return start
+        return state[:start]

@@ -58,7 +58,6 @@ class Projector:
         parameters.n_threads = threads
         parameters.print_timings = False
         parameters.image_max_tokens = max_tokens or parameters.image_max_tokens
-        # Encoding takes seconds, so it runs in slices with other jobs' passes between them. `_on_operation` ends one.
         self.encoder = ImageEncoder(self._encode, _Encoded.byte_count, CACHE_BYTES)
         self._operations = count()
         parameters.cb_eval = self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
@@ -66,14 +65,10 @@ class Projector:
         self._context = mtmd.mtmd_init_from_file(os.fsencode(file), model, parameters)
         if not self._context:
             raise load_error(f"load {file.name}")
-        self.file = file
         self._width = llama_cpp.llama_model_n_embd_inp(model)
-        self._tile_id = 0  # the token id that stands for each of a tile's embeddings; `_examine` sets these three
-        # With non-causal attention, as in Gemma 3, a tile's tokens all see each other, so they need one pass.
-        self.is_causal = True
-        self.longest_tile = 0
+        self._tile_id = 0  # the token id that stands for each of a tile's embeddings, which `_examine` chooses
         try:
-            self._examine(llama_cpp.llama_model_get_vocab(model))
+            self._examine(file, llama_cpp.llama_model_get_vocab(model))
         except BaseException:
             self.close()
             raise
@@ -109,21 +104,20 @@ class Projector:
 
     def close(self) -> None:
         self.encoder.close()
-        context, self._context = self._context, None
-        if context:
-            mtmd.mtmd_free(context)
+        mtmd.mtmd_free(self._context)
 
-    def _examine(self, vocab: Any) -> None:
+    def _examine(self, file: Path, vocab: Any) -> None:
         """Lay out a large image, which shows the model's markers and the most tokens that a tile can have."""
         if not mtmd.mtmd_support_vision(self._context):
-            raise SetupError(f"{self.file.name} has no image encoder")
+            raise SetupError(f"{file.name} has no image encoder")
         with self._parts(_LARGE_IMAGE) as parts:
             markers = [token for part in parts if not part.tile for token in part.ids]
             longest = max(len(part.ids) for part in parts if part.tile)
         if min(markers, default=0) < 0:  # mtmd gives -1 for a marker that it cannot find.
-            raise SetupError(f"the model's vocabulary lacks the image markers of {self.file.name}")
+            raise SetupError(f"the model's vocabulary lacks the image markers of {file.name}")
         # Samplers and drafters see a tile as this id, so it should be one that a reply never has.
         self._tile_id = next((token for token in markers if llama_cpp.llama_vocab_is_control(vocab, token)), 0)
+        # With non-causal attention, as in Gemma 3, a tile's tokens all see each other, so they need one pass.
         self.is_causal = not mtmd.mtmd_decode_use_non_causal(self._context, None)
         self.longest_tile = longest + longest // 8  # Another shape may use the model's limit of pixels more fully.
 
@@ -165,8 +159,7 @@ class Projector:
             text = mtmd.mtmd_input_text(marker, len(marker), add_special=False, parse_special=True)
             bitmaps = (ctypes.c_void_p * 1)(bitmap)
             take_error()
-            status = mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), bitmaps, len(bitmaps))
-            if status:
+            if mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), bitmaps, len(bitmaps)):
                 raise ApiError(f"the model cannot read an image of {width} by {height} pixels: {take_error()}")
             indices = range(mtmd.mtmd_input_chunks_size(chunks))
             yield [self._part(mtmd.mtmd_input_chunks_get(chunks, index)) for index in indices]

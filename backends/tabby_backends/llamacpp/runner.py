@@ -4,10 +4,6 @@ Each slot is one of the context's sequences. All sequences are in one cache, so 
 
 llama.cpp can cut a plain attention cache anywhere. It may overwrite the tokens behind a sliding window. A recurrent
 state can go back only to a snapshot, which it keeps from after each token of a short pass.
-
-The head is the model's own layer for guessing the next tokens, and has a cache that must follow every change to a slot.
-The projector reads images. An image may take fewer of llama.cpp's positions than it has tokens, so `Positions.of`
-turns a count of tokens into a position.
 """
 
 import ctypes
@@ -43,17 +39,14 @@ class LlamaRunner(Runner):
     def __init__(
         self,
         model: Any,
-        layout: Layout,
         placement: Placement,
         settings: LlamaCppSettings,
         threads: Threads,
-        projector: "Projector | None" = None,
-        adapters: Sequence[tuple[Any, float]] = (),
+        projector: "Projector | None",
+        adapters: Sequence[tuple[Any, float]],  # the results of `open_adapter`, each with its scaling
+        layout: Layout,
     ) -> None:
-        """Raise `DoesNotFitError` if the cache cannot be allocated. The caller still owns all that it passes.
-
-        `adapters` are the results of `open_adapter`, each with its scaling.
-        """
+        """Raise `DoesNotFitError` if the cache cannot be allocated. The caller still owns all that it passes."""
         self.device = "gpu" if placement.gpu_layers else "cpu"
         self.layout, self.placement, self.sizes = layout, placement, layout.sizes
         self.media_types = IMAGE_TYPES if projector else frozenset()
@@ -63,10 +56,8 @@ class LlamaRunner(Runner):
         self._head: PredictionHead | None = None
         self._window: int = llama_cpp.llama_model_n_swa(model)
         self._on_snapshot: set[int] = set()  # the slots that have gone back to a snapshot, and have had no pass since
-        self._owned = ExitStack()
 
         with ExitStack() as resources:
-            # Where an image's tokens all attend to each other, the context must hold a whole tile of them in one pass.
             tile = projector.longest_tile if projector and not projector.is_causal else 0
             self._context = Context(model, model_parameters(layout, settings.cache_type, tile), threads, resources)
             if not self._context.memory or llama_cpp.llama_model_has_encoder(model):
@@ -91,7 +82,8 @@ class LlamaRunner(Runner):
 
     def own(self, resources: ExitStack) -> None:
         """Make `close` free these too, after the contexts."""
-        self._owned.enter_context(resources)
+        resources.enter_context(self._resources)
+        self._resources = resources
 
     def use_draft_model(self, runner: "LlamaRunner", most_tokens: int) -> None:
         """Draft with this runner from now on, and close it when this one closes."""
@@ -120,8 +112,7 @@ class LlamaRunner(Runner):
         try:
             unread = memoryview(state)
             if self._projector:
-                positions_start = self._positions.unpack(slot, state)
-                unread = unread[:positions_start]
+                unread = self._positions.unpack(slot, unread)
             if self._head:
                 unread = self._head.unpack(slot, unread)
             self._context.restore(slot, unread)
@@ -130,7 +121,6 @@ class LlamaRunner(Runner):
             raise
 
     def state_size(self, slot: int) -> int:
-        """Return the bytes of cache and recurrent state that a slot holds."""
         return self._context.state_size(slot)
 
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
@@ -146,11 +136,8 @@ class LlamaRunner(Runner):
         return rows
 
     def can_rewind(self, slot: int, length: int) -> bool:
-        """Return whether a slot can be cut to this length. Only with a sliding window does that depend on the slot."""
-        if self.rewinds:
-            return True
-        if not self._removes_tokens:
-            return False
+        if not (self._window and self._removes_tokens):  # Only with a sliding window does it depend on the slot.
+            return self.rewinds
         # The cache holds every position from this one on, and the next token attends to one window before `length`.
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._context.memory, slot)
         return 0 <= oldest <= max(0, self._positions.of(slot, length) - self._window)
@@ -183,13 +170,11 @@ class LlamaRunner(Runner):
 
     def close(self) -> None:
         self._resources.close()
-        self._owned.close()
 
     def _read_image(self, projector: "Projector", feed: Feed) -> None:
         """Append an image to a slot, part by part: its marker tokens as text, and its tiles as embeddings."""
         slot, start = feed.slot, feed.position
-        image = feed.media[0]  # A feed has one at most.
-        for part, embeddings in projector.encode(image):
+        for part, embeddings in projector.encode(feed.media[0]):
             if embeddings is None:
                 for offset in range(0, len(part.ids), self.sizes.chunk):
                     ids = part.ids[offset : offset + self.sizes.chunk]

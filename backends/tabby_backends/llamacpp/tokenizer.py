@@ -16,22 +16,20 @@ class GgufTokenizer(Tokenizer):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.pieces = [vocabulary.piece(token_id) for token_id in range(vocabulary.size)]
+        self.pieces = vocabulary.pieces()
         self.bos_id = vocabulary.bos_id
-        self._added_ids = frozenset(token.id for token in vocabulary.added_tokens.values())
+        added = vocabulary.added_tokens
+        self._added_ids = frozenset(token.id for token in added.values())
 
         # llama.cpp matches added tokens that are not special even when told not to, so plain text is cut inside them.
         # Added tokens that are a single character or only blanks are left alone, because they are ordinary text too.
-        markers = [
-            text for text, token in vocabulary.added_tokens.items() if not token.special and len(text.strip()) > 1
-        ]
+        markers = [text for text, token in added.items() if not token.special and len(text.strip()) > 1]
         any_marker = "|".join(map(re.escape, markers))
         self._marker_start = re.compile(f"(?={any_marker})") if markers else None
 
         # SentencePiece puts a space before the text. A dummy first character takes that space, and its ids are dropped.
         first_id = vocabulary.tokenize("a", parse_special=False)[0]
-        starts_with_space = self.pieces[first_id].startswith(b" ")
-        self._lead = _SPACE_ABSORBER if starts_with_space else ""
+        self._lead = _SPACE_ABSORBER if self.pieces[first_id].startswith(b" ") else ""
         self._lead_length = len(vocabulary.tokenize(self._lead, parse_special=False))
 
     def encode(self, text: str) -> list[int]:

@@ -1,6 +1,7 @@
 """Reads a GGUF file's metadata and vocabulary, without its weights."""
 
 import ctypes
+import re
 import weakref
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from tabby_core.api import AddedToken, ModelFacts, SetupError
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-_TEMPLATE_KEY = "tokenizer.chat_template"
+_TEMPLATE_KEY = re.compile(r"^tokenizer\.chat_template($|\.)")  # A name such as "tool_use" may follow the dot.
 _SAMPLER_KEYS = {
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
@@ -38,7 +39,6 @@ class Vocabulary:
                 self.added_tokens[self._text(token_id)] = AddedToken(token_id, special=bool(attributes & _SPECIAL))
 
     def facts(self) -> ModelFacts:
-        """Return the file's templates, special tokens, context length and recommended samplers."""
         vocab = self._vocab
         metadata = read_metadata(self._model)
         architecture = metadata.get("general.architecture", "")
@@ -50,9 +50,10 @@ class Vocabulary:
         # llama.cpp's "eog" is any token that ends generation. The end-of-sequence token is put first.
         stops = [token_id for token_id in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token_id)]
         stops.sort(key=lambda token_id: 0 if token_id == named["eos_token"] else 1)
+        templates = {_TEMPLATE_KEY.sub("", key): text for key, text in metadata.items() if _TEMPLATE_KEY.match(key)}
         context_length = metadata.get(f"{architecture}.context_length", "")
         return ModelFacts(
-            chat_templates=_chat_templates(metadata),
+            chat_templates={name or "default": text for name, text in templates.items()},
             added_tokens=self.added_tokens,
             named_tokens={name: self._text(token_id) for name, token_id in named.items() if 0 <= token_id < self.size},
             stop_token_ids=tuple(stops),
@@ -61,7 +62,10 @@ class Vocabulary:
             sampling={name: metadata[key] for key, name in _SAMPLER_KEYS.items() if key in metadata},
         )
 
-    def piece(self, token_id: int) -> bytes:
+    def pieces(self) -> list[bytes]:
+        return [self._piece(token_id) for token_id in range(self.size)]
+
+    def _piece(self, token_id: int) -> bytes:
         """Return a token's bytes. The last two arguments keep its leading space, and spell out a special token."""
         return read_text(
             lambda buffer, size: llama_cpp.llama_token_to_piece(self._vocab, token_id, buffer, size, 0, True)
@@ -79,14 +83,4 @@ class Vocabulary:
             room = -count
 
     def _text(self, token_id: int) -> str:
-        return self.piece(token_id).decode(errors="replace")
-
-
-def _chat_templates(metadata: dict[str, str]) -> dict[str, str]:
-    """Return the templates by name. The key tokenizer.chat_template.tool_use gives the name "tool_use"."""
-    templates = {}
-    for key, template in metadata.items():
-        if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
-            name = key.removeprefix(_TEMPLATE_KEY).removeprefix(".")
-            templates[name or "default"] = template
-    return templates
+        return self._piece(token_id).decode(errors="replace")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
+from tabby_backends.llamacpp.companions import Companions
 from tabby_core.api import Draft, Job, ModelSource, Sampling
 from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.pass_times import PassTimes
@@ -32,9 +33,10 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(3, len(TOKENS)), k=count)
 
 
-def open_runner(file, **settings):
+def open_runner(file, projector=None, **settings):
     facts = BACKEND.read_facts(local_source(file))
-    return closing(load_runner(file, facts, LlamaCppSettings(threads=1, **settings), lambda *_: None))
+    companions = Companions(projector=projector)
+    return closing(load_runner(file, facts, LlamaCppSettings(threads=1, **settings), companions, lambda *_: None))
 
 
 def library_logprobs(file, prompt, reply):

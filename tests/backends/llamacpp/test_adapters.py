@@ -6,6 +6,7 @@ import gguf
 import pytest
 
 from tabby_backends.llamacpp import LlamaCppSettings, load_runner
+from tabby_backends.llamacpp.companions import Companions
 from tabby_core.api import Adapter, ModelFacts, SetupError
 from tabby_core.stepping.runner import Feed
 from tests.backends.llamacpp.tiny import ADAPTED, write_tiny, write_tiny_adapter
@@ -17,8 +18,13 @@ PROMPT = list(range(3, 103))
 
 
 def logits(file, *adapters):
-    arguments = (ModelFacts(context_length=256), LlamaCppSettings(threads=1), lambda *_: None)
-    with closing(load_runner(file, *arguments, adapters)) as runner:
+    arguments = (
+        ModelFacts(context_length=256),
+        LlamaCppSettings(threads=1),
+        Companions(adapters=adapters),
+        lambda *_: None,
+    )
+    with closing(load_runner(file, *arguments)) as runner:
         return runner.forward([Feed(0, 0, PROMPT, True)])[0].copy()
 
 

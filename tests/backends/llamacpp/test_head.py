@@ -142,7 +142,7 @@ def test_a_state_that_was_saved_without_the_head_has_another_key(file):
 
 def test_the_head_goes_on_after_an_image(tmp_path):
     projector = write_tiny_projector("qwen2vl", tmp_path / "mmproj.gguf")
-    with open_runner(write_tiny("qwen35", tmp_path / "tiny.gguf"), mmproj=str(projector)) as runner:
+    with open_runner(write_tiny("qwen35", tmp_path / "tiny.gguf"), projector) as runner:
         ids = runner.media_ids(image := attachment("red", (32, 20)))
         runner.forward([Feed(0, 0, ids, False, media=(media(image, 0, len(ids)),))])
         runner.restore(1, runner.save(0))

@@ -142,7 +142,7 @@ def test_a_saved_state_and_rejected_drafts_keep_the_positions(file, tmp_path, en
 
 def test_a_slot_that_was_cut_inside_an_image_goes_on_from_before_it(tmp_path):
     file = write_pair("qwen2vl", tmp_path)
-    with open_runner(file, mmproj=str(tmp_path / "mmproj-tiny-f32.gguf")) as runner:
+    with open_runner(file, tmp_path / "mmproj-tiny-f32.gguf") as runner:
         ids = runner.media_ids(FIRST)
         runner.forward([Feed(0, 0, TEXT[:10], False), Feed(1, 0, TEXT[:10], False)])
         runner.forward([Feed(0, 10, ids, False, media=(media(FIRST, 10, len(ids)),))])
@@ -163,7 +163,7 @@ def test_a_non_causal_image_that_is_longer_than_a_usual_pass_is_read_whole(tmp_p
 
 def test_a_non_causal_image_that_no_pass_can_hold_is_refused(tmp_path):
     file = write_pair("gemma3", tmp_path)
-    with open_runner(file, mmproj=str(tmp_path / "mmproj-tiny-f32.gguf")) as runner:
+    with open_runner(file, tmp_path / "mmproj-tiny-f32.gguf") as runner:
         runner._projector.longest_tile = 15
         with pytest.raises(ApiError, match="at most 15 at once: scale it down"):
             runner.media_ids(FIRST)
