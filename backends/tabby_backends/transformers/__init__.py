@@ -1,10 +1,8 @@
 """The `transformers` backend, which runs safetensors models on torch, on a CPU or a GPU.
 
 The server's step loop does the batching and the sampling, and the model computes only the forward passes. Only
-`load_runner` and `load_embedding_model` import torch and transformers, by default in a child process.
-
-Every start of the server imports this module, so the engines are imported only in `load`. They need numpy, which comes
-with an optional extra.
+`load_runner` and `load_embedding_model` import torch and transformers, by default in a child process. The engines are
+imported only in `load`, because they need numpy, which comes with an optional extra.
 """
 
 import sys
@@ -100,7 +98,6 @@ class TransformersBackend(SteppingBackend[TransformersSettings]):
         from tabby_core.stepping.engine import SteppingEngine
         from tabby_core.stepping.process import runner_loader
 
-        # The engine calls `load` at once, and again after a crash. With `isolate`, the model gets a child process.
         load = runner_loader(load_runner, source, facts, settings, progress=progress, isolate=settings.isolate)
         return SteppingEngine.configured(load, settings)
 
@@ -112,12 +109,11 @@ class TransformersBackend(SteppingBackend[TransformersSettings]):
 
 
 def is_multimodal(source: ModelSource) -> bool:
-    """Return whether the model's config describes a part that reads images."""
     return bool(source.config.get("vision_config"))
 
 
 def load_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> "Runner":
-    """Import torch and load the model. All arguments but `progress` can be pickled for another process."""
+    """Import torch and load the model, in the process that will run it."""
     limit_spinning()
     from tabby_backends.transformers.loading import build_runner
 

@@ -53,8 +53,7 @@ class _Change:
         if parts and self.parameter == "bias":
             self._require_shape(parts["up"].shape, base.shape)
             # lora_B's own bias is scaled like the product, by a factor that depends on the rank: lora_A's row count.
-            down = self.files.tensors.get(f"{self.layer}.lora_A.weight", ())
-            rank = len(down) or 1
+            rank = len(self.files.tensors.get(f"{self.layer}.lora_A.weight", ())) or 1
             adapted = adapted + self.files.factor(self.layer, rank) * parts["up"]
         elif parts and transposed:
             adapted = self._with_product(adapted.T, parts).T
@@ -100,9 +99,7 @@ def merge_adapters(model: Any, adapters: Sequence[AdapterFiles], *, text_only: b
         base = old.float()
         # These two kinds of layer have a row for each input, where a linear layer has one for each output.
         transposed = isinstance(layer, nn.Embedding | Conv1D)
-        merged = base
-        for change in parameter_changes:
-            merged = merged + change.difference(base, transposed=transposed)
+        merged = sum((change.difference(base, transposed=transposed) for change in parameter_changes), start=base)
         # The parameter is replaced and not overwritten, because tied embeddings share it with a layer that must stay.
         setattr(layer, name, nn.Parameter(merged.to(old.dtype).contiguous(), requires_grad=False))
 

@@ -4,12 +4,13 @@
 each segment attend only to the keys and values that its own slot has stored.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 BLOCK = 128  # A cache grows by this many tokens at a time, so that a step seldom has to copy it.
 
@@ -17,24 +18,18 @@ BLOCK = 128  # A cache grows by this many tokens at a time, so that a step seldo
 IGNORABLE_OPTIONS = frozenset({"dropout", "position_ids", "use_cache", "output_router_logits", "output_attentions"})
 
 
-class NotPlainAttentionError(Exception):
-    """The model asks for something that packed attention would silently leave out."""
-
-
+@dataclass
 class LayerCache:
     """One sequence's keys and values in one layer, each [1, heads, room, width]."""
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.keys = keys
-        self.values = values
+    keys: Tensor
+    values: Tensor
 
     def resized(self, keep: int, needed: int) -> "LayerCache":
         """Return a copy of the first `keep` tokens, with room for `needed` tokens in all."""
         room = (needed + BLOCK - 1) // BLOCK * BLOCK
         padding = (0, 0, 0, room - keep)  # `pad` takes the last axis first, so this pads only the tokens' axis.
-        keys = torch.nn.functional.pad(self.keys[:, :, :keep], padding)
-        values = torch.nn.functional.pad(self.values[:, :, :keep], padding)
-        return LayerCache(keys, values)
+        return LayerCache(pad(self.keys[:, :, :keep], padding), pad(self.values[:, :, :keep], padding))
 
 
 class Segment:
@@ -101,14 +96,9 @@ class PackedPass:
         self._depth += 1
         if len(self._segments) == 1:
             return self._segments[0].attend(self._depth, query, key, value, scale).contiguous()
-        queries = query.split_with_sizes(self._lengths, 2)
-        keys = key.split_with_sizes(self._lengths, 2)
-        values = value.split_with_sizes(self._lengths, 2)
-        results = [
-            segment.attend(self._depth, queries[index], keys[index], values[index], scale)
-            for index, segment in enumerate(self._segments)
-        ]
-        return torch.cat(results, 1)
+        queries, keys, values = (states.split_with_sizes(self._lengths, 2) for states in (query, key, value))
+        parts = zip(self._segments, queries, keys, values, strict=True)
+        return torch.cat([segment.attend(self._depth, *states, scale) for segment, *states in parts], 1)
 
 
 def packed_attention(
@@ -125,5 +115,5 @@ def packed_attention(
     """Attend within each segment. The signature is the one that transformers gives its attention functions."""
     unknown = [name for name, option in options.items() if name not in IGNORABLE_OPTIONS and option is not None]
     if unknown or attention_mask is not None:
-        raise NotPlainAttentionError(", ".join(unknown) or "attention_mask")
+        raise NotImplementedError(", ".join(unknown) or "attention_mask")  # It would silently be left out.
     return packed_pass.attend(query, key, value, scaling), None

@@ -46,13 +46,12 @@ class Pooling(Struct, frozen=True):
         return cls(stated.pooling_mode or flagged or "mean", stated.include_prompt)
 
     def __call__(self, tokens: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-        """Pool each row of `tokens` from its start up to its end."""
+        """Reduce [inputs, tokens, width] to [inputs, width], over each input's tokens from its start up to its end."""
         modes = [self.pooling_mode] if isinstance(self.pooling_mode, str) else self.pooling_mode
         return torch.cat([_pool(mode, tokens, starts, ends) for mode in modes], dim=1)
 
 
 def _pool(mode: Mode, tokens: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-    """Reduce [inputs, tokens, width] to [inputs, width], over each input's tokens from its start up to its end."""
     if mode in ("cls", "lasttoken"):
         chosen = starts if mode == "cls" else ends - 1
         return tokens[torch.arange(len(tokens)), chosen].float()
@@ -61,15 +60,10 @@ def _pool(mode: Mode, tokens: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
     is_left_out = ~is_pooled[..., None]
     if mode == "max":
         return tokens.float().masked_fill(is_left_out, -torch.inf).amax(dim=1)
-    tokens = tokens.float().masked_fill(is_left_out, 0)
-    weights = is_pooled.float()
-    if mode == "weightedmean":
-        weights = weights * (positions + 1)
-    weighted_sum = (weights[:, None] @ tokens)[:, 0]
+    weights = is_pooled.float() * (positions + 1 if mode == "weightedmean" else 1)
+    weighted_sum = (weights[:, None] @ tokens.float().masked_fill(is_left_out, 0))[:, 0]
     total_weight = weights.sum(dim=1, keepdim=True)
-    if mode == "mean_sqrt_len_tokens":
-        return weighted_sum / total_weight.sqrt()
-    return weighted_sum / total_weight
+    return weighted_sum / (total_weight.sqrt() if mode == "mean_sqrt_len_tokens" else total_weight)
 
 
 class _DenseConfig(Struct):

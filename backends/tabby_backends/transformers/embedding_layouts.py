@@ -1,9 +1,4 @@
-"""Finds how a model's inputs are written, from its tokenizer, its chat template and its sentence-transformers files.
-
-A layout is what stands around an input's texts. Its markers are the tokens before, between and after them, such as
-`[CLS]` and `[SEP]`. A prompt is a named prefix, such as "query: ". A template is rendered once with `placeholders()`
-for the texts, and then cut at those.
-"""
+"""Finds how a model's inputs are written, from its tokenizer, its chat template and its sentence-transformers files."""
 
 from contextlib import suppress
 from itertools import groupby
@@ -44,8 +39,7 @@ def input_builder(
     # A model that sentence-transformers has saved says whether it uses its chat template. Any other does if it has one.
     has_template = tokenizer.chat_template and (not files.modules or "message" in files.inputs.modality_config)
     stated_options = (files.inputs.processing_kwargs or {}).get("chat_template", {})
-    options: dict[str, Any] = {key: value for key, value in stated_options.items() if isinstance(value, bool | str)}
-    options["tokenize"] = False
+    options = {key: value for key, value in stated_options.items() if isinstance(value, bool | str)}
     bare = _special_token_layout(full, ranks, has_types="token_type_ids" in tokenizer.model_input_names)
     layouts = {}
     for name, prompt in files.prompts.items():
@@ -71,25 +65,19 @@ def _copy(tokenizer: Any) -> tokenizers.Tokenizer:
 def _special_token_layout(tokenizer: tokenizers.Tokenizer, is_pair: bool, *, has_types: bool) -> Layout:
     """Encode an example, to see which tokens the tokenizer puts around the texts."""
     example = tokenizer.encode("a", "b" if is_pair else None)
-    markers: list[list[int]] = [[]]
-    types: list[list[int]] = [[]]
-    text_of_token = example.sequence_ids
-    for text_number, group in groupby(range(len(example)), key=lambda position: text_of_token[position]):
-        if text_number is None:  # These tokens belong to neither text, so they are a marker.
-            positions = list(group)
-            markers[-1] = [example.ids[position] for position in positions]
-            types[-1] = [example.type_ids[position] for position in positions]
+    gaps: list[list[int]] = [[]]  # the positions of the tokens before, between and after the texts
+    for text_number, positions in groupby(range(len(example)), key=lambda position: example.sequence_ids[position]):
+        if text_number is None:
+            gaps[-1] = list(positions)
         else:
-            markers.append([])
-            types.append([])
-    text_count = 2 if is_pair else 1
-    if len(markers) != text_count + 1:
+            gaps.append([])
+    if len(gaps) != (3 if is_pair else 2):
         raise SetupError("the model's tokenizer does not keep the texts of an input apart")
-    # BERT gives the document's tokens type 1. `second_from` counts the tokens between the texts that still have type 0.
-    if is_pair and has_types and 1 in example.type_ids:
-        _before, types_between_texts, _after = types
-        return Layout(markers, second_from=types_between_texts.count(0))
-    return Layout(markers, second_from=None)
+    markers = [[example.ids[position] for position in gap] for gap in gaps]
+    if is_pair and has_types and 1 in example.type_ids:  # BERT gives the document's tokens type 1.
+        _before, between, _after = gaps
+        return Layout(markers, second_from=sum(example.type_ids[position] == 0 for position in between))
+    return Layout(markers)
 
 
 def _render_pair(tokenizer: Any, prompt: str, options: dict[str, Any], *, is_causal: bool) -> str | None:
@@ -109,4 +97,4 @@ def _render_pair(tokenizer: Any, prompt: str, options: dict[str, Any], *, is_cau
 
 def _render(tokenizer: Any, contents: dict[str, str], options: dict[str, Any]) -> str:
     messages = [{"role": role, "content": content} for role, content in contents.items() if content]
-    return str(tokenizer.apply_chat_template(messages, **options))
+    return str(tokenizer.apply_chat_template(messages, **(options | {"tokenize": False})))

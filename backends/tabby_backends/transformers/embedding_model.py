@@ -1,8 +1,4 @@
-"""An embedding model or a reranker on torch, with the results that sentence-transformers gives for it.
-
-A packed batch has its inputs end to end in one row. A verdict is the score of a reranker that is a causal language
-model: the logit of "yes" minus that of "no", as the token after the input.
-"""
+"""An embedding model or a reranker on torch, with the results that sentence-transformers gives for it."""
 
 import inspect
 import logging
@@ -21,7 +17,7 @@ from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, R
 from tabby_backends.transformers import TransformersSettings
 from tabby_backends.transformers.embedding_head import Layer, Pooling, activation_named, read_layers
 from tabby_backends.transformers.embedding_layouts import input_builder
-from tabby_backends.transformers.embedding_packed import PackedEncoder, can_pack
+from tabby_backends.transformers.embedding_packed import run_packed, start_packing
 from tabby_backends.transformers.errors import first_line
 from tabby_backends.transformers.linear import tune_for_cpu
 from tabby_backends.transformers.reading import choose_device, read_config, read_weights, set_threads
@@ -37,7 +33,7 @@ MOST_INPUTS = 256
 
 
 class _Verdict(Struct):
-    """The tokens whose logits are a causal reranker's score."""
+    """A causal reranker's score is the logit of "yes" minus that of "no", as the token after the input."""
 
     true_token_id: int
     false_token_id: int | None = None
@@ -58,12 +54,10 @@ class TorchEmbeddingModel(EmbeddingModel):
             if on_cpu:
                 tune_for_cpu(self._model, may_widen=settings.dtype == "auto")
             # Packed inputs attend one at a time, which would leave a GPU idle.
-            packs = on_cpu and settings.task != "rank" and can_pack(self._model)
-            self._packed = PackedEncoder(self._model) if packs else None
+            packs = on_cpu and settings.task != "rank" and start_packing(self._model)
             self.limits = BatchLimits(batch_tokens, MOST_INPUTS, pads=not packs)
             # A trial pass makes a model that cannot run fail now, and not at the first request.
-            trial_input: Pair | str = Pair("a", "b") if settings.task == "rank" else "a"
-            self.forward(self.prepare([trial_input], prompt_name=""))
+            self.forward(self.prepare([Pair("a", "b") if settings.task == "rank" else "a"], prompt_name=""))
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
             logger.debug("Loading failed", exc_info=True)
             raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error
@@ -73,26 +67,25 @@ class TorchEmbeddingModel(EmbeddingModel):
 
     @torch.inference_mode()
     def forward(self, items: Sequence[Item]) -> Rows:
-        rows = self._run_packed(self._packed, items) if self._packed else self._run_padded(items)
+        rows = self._run_padded(items) if self.limits.pads else self._run_packed(items)
         for layer in self._layers:
             rows = layer(rows)
         result: Rows = rows.cpu().numpy()
         return result
 
     def close(self) -> None:
-        del self._model, self._packed
+        del self._model
 
-    def _run_packed(self, encoder: PackedEncoder, items: Sequence[Item]) -> Tensor:
+    def _run_packed(self, items: Sequence[Item]) -> Tensor:
         assert self._pooling
         # The pooling takes batches, so each item has a row of its own here, as a batch of one.
         starts = torch.tensor([[item.pooled_from] for item in items])
         ends = torch.tensor([[len(item.ids)] for item in items])
-        batches = zip(encoder(items), starts, ends, strict=True)
+        batches = zip(run_packed(self._model, items), starts, ends, strict=True)
         return torch.cat([self._pooling(tokens, start, end) for tokens, start, end in batches])
 
     def _run_padded(self, items: Sequence[Item]) -> Tensor:
         """Run the items as rows that are padded on the right, and return each one's pooled vector or its logits."""
-        # Pooling leaves out the prompt before `pooled_from`. `second_from` is where a pair's document begins.
         bounds = [(item.pooled_from, len(item.ids), item.second_from or len(item.ids)) for item in items]
         starts, ends, document_starts = torch.tensor(bounds, device=self._device).T
         longest = max(len(item.ids) for item in items)
@@ -193,11 +186,9 @@ def _positions(model: Any) -> int | None:
     count: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if count is None or count <= 0:
         return None
-    embeddings = getattr(model.base_model, "embeddings", None)
-    table = getattr(embeddings, "position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding: int | None = getattr(table, "padding_idx", None)
-    first_position = 0 if padding is None else padding + 1
-    return count - first_position
+    return count if padding is None else count - padding - 1
 
 
 def _yes_or_no(tokenizer: Any) -> _Verdict:

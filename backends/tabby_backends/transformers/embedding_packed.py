@@ -19,31 +19,28 @@ ATTENTION = "tabby_packed_encoder"
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 
-def can_pack(model: Any) -> bool:
-    return model.config.model_type in MODEL_TYPES and not getattr(model.config, "is_decoder", False)
-
-
-class PackedEncoder:
-    """Takes over a bare encoder that `can_pack`, which can then run only through this."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
+def start_packing(model: Any) -> bool:
+    """Return whether a bare encoder can take packed inputs. If so, it runs only through `run_packed` from now on."""
+    can_pack = model.config.model_type in MODEL_TYPES and not getattr(model.config, "is_decoder", False)
+    if can_pack:
         model.config._attn_implementation = ATTENTION
+    return can_pack
 
-    def __call__(self, items: Sequence[Item]) -> Sequence[Tensor]:
-        """Return the vectors of each item's tokens, of shape [1, length, width]."""
-        lengths = [len(item.ids) for item in items]
-        ids = torch.tensor([list(chain.from_iterable(item.ids for item in items))])
-        positions = torch.cat([self._positions(part) for part in ids.split_with_sizes(lengths, 1)], 1)
-        tokens: Tensor = self._model(input_ids=ids, position_ids=positions, input_lengths=lengths).last_hidden_state
-        return tokens.split_with_sizes(lengths, 1)
 
-    def _positions(self, ids: Tensor) -> Any:
-        """BERT numbers an input's tokens from zero. RoBERTa has a rule of its own, which skips padding tokens."""
-        embeddings = self._model.embeddings
-        if hasattr(embeddings, "create_position_ids_from_input_ids"):
-            return embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx)
-        return torch.arange(ids.shape[1])[None]
+def run_packed(model: Any, items: Sequence[Item]) -> Sequence[Tensor]:
+    """Return the vectors of each item's tokens, of shape [1, length, width]."""
+    lengths = [len(item.ids) for item in items]
+    ids = torch.tensor([list(chain.from_iterable(item.ids for item in items))])
+    positions = torch.cat([_positions(model.embeddings, part) for part in ids.split_with_sizes(lengths, 1)], 1)
+    tokens: Tensor = model(input_ids=ids, position_ids=positions, input_lengths=lengths).last_hidden_state
+    return tokens.split_with_sizes(lengths, 1)
+
+
+def _positions(embeddings: Any, ids: Tensor) -> Any:
+    """BERT numbers an input's tokens from zero. RoBERTa has a rule of its own, which skips padding tokens."""
+    if hasattr(embeddings, "create_position_ids_from_input_ids"):
+        return embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx)
+    return torch.arange(ids.shape[1])[None]
 
 
 def _attend(
@@ -59,10 +56,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Attend within each input. The signature is the one that transformers gives its attention functions."""
     queries, keys, values = (states.split_with_sizes(input_lengths, 2) for states in (query, key, value))
-    attended = [
-        scaled_dot_product_attention(input_query, input_key, input_value, scale=scaling).transpose(1, 2)
-        for input_query, input_key, input_value in zip(queries, keys, values, strict=True)
-    ]
+    inputs = zip(queries, keys, values, strict=True)
+    attended = [scaled_dot_product_attention(*states, scale=scaling).transpose(1, 2) for states in inputs]
     return torch.cat(attended, 1), None
 
 

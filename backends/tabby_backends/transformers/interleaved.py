@@ -2,9 +2,6 @@
 
 Sliding-window and recurrent layers forget what they no longer need. During a pass that has drafted tokens they are
 told to record it instead, so that `truncate` can take the rejected tokens back.
-
-A slot holds one sequence's cache. A feed is the tokens to append to a slot, which holds `position` tokens already. A
-feed that ends with a draft, which is guessed tokens to verify, has `logit_rows` of one more than the draft's length.
 """
 
 from collections.abc import Sequence
@@ -13,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from tabby_backends.transformers.runner import TorchRunner
 from tabby_core.stepping.runner import Feed, Logits
@@ -40,9 +38,8 @@ class InterleavedRunner(TorchRunner[Any]):
             logits_by_part = [self._read(part) for part in self._parts(feed)]
             if feed.wants_logits:
                 # Each part gives at least one row, so the wanted rows are among those of as many parts.
-                last_parts = logits_by_part[-feed.logit_rows :]
-                last_rows = torch.cat(last_parts)[-feed.logit_rows :]
-                rows += list(last_rows.float().cpu().numpy())
+                logits = torch.cat(logits_by_part[-feed.logit_rows :])
+                rows += list(logits[-feed.logit_rows :].float().cpu().numpy())
         return rows
 
     @torch.inference_mode()
@@ -50,7 +47,6 @@ class InterleavedRunner(TorchRunner[Any]):
         """Empty a slot, or take back drafted tokens of its last pass. The step loop asks for no other length."""
         super().truncate(slot, length)
         if length == 0:
-            self.slots.pop(slot, None)
             self._recording.pop(slot, None)
         else:
             self._stop_recording(slot, rejected=self._recording[slot] - length)
@@ -66,11 +62,8 @@ class InterleavedRunner(TorchRunner[Any]):
         self._stop_recording(slot)
         cache = self.slots[slot]
         # The cache and its layers are saved as their attributes. `restore` gets the classes from the model.
-        cache_attributes = {
-            name: value for name, value in vars(cache).items() if name != "layers" and not isinstance(value, type)
-        }
-        layer_attributes = [vars(layer) for layer in cache.layers]
-        return self.dump(slot, [cache_attributes, *layer_attributes])
+        own = {name: value for name, value in vars(cache).items() if name != "layers" and not isinstance(value, type)}
+        return self.dump(slot, [own, *map(vars, cache.layers)])
 
     @torch.inference_mode()
     def restore(self, slot: int, state: bytes) -> None:
@@ -93,9 +86,7 @@ class InterleavedRunner(TorchRunner[Any]):
             draft_length = feed.logit_rows - 1
             cuts = (0, end - draft_length, end)  # So the draft follows in a call of its own.
         return [
-            Feed(
-                feed.slot, feed.position + start, feed.tokens[start:stop], wants_logits=True, logit_rows=feed.logit_rows
-            )
+            structs.replace(feed, position=feed.position + start, tokens=feed.tokens[start:stop])
             for start, stop in pairwise(cuts)
         ]
 

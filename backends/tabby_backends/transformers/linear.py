@@ -129,11 +129,8 @@ def _replace_linear_layers(model: nn.Module, kind: type[HalfLinear | BlockedLine
 def _can_fuse(parent: nn.Module, names: tuple[str, ...]) -> bool:
     """Return whether these layers are all plain, take inputs of one width, and agree on having a bias."""
     layers: list[Any] = [getattr(parent, name, None) for name in names]
-    if any(type(layer) is not nn.Linear for layer in layers):
-        return False
-    input_widths = {layer.in_features for layer in layers}
-    has_bias = {layer.bias is not None for layer in layers}
-    return len(input_widths) == 1 and len(has_bias) == 1
+    is_plain = all(type(layer) is nn.Linear for layer in layers)
+    return is_plain and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1
 
 
 def _pack(parent: nn.Module, names: tuple[str, ...], kind: type[HalfLinear | BlockedLinear]) -> None:
@@ -150,5 +147,4 @@ def _pack(parent: nn.Module, names: tuple[str, ...], kind: type[HalfLinear | Blo
         return
     product = SharedProduct(packed, [layer.out_features for layer in layers])
     for index, name in enumerate(names):
-        bias = biases[index] if biases else None
-        setattr(parent, name, FusedLinear(product, index, bias))
+        setattr(parent, name, FusedLinear(product, index, biases[index] if biases else None))

@@ -1,8 +1,4 @@
-"""Loads a model that generates, tunes it for its device, and chooses the runner that suits it.
-
-`PackedRunner` computes all sequences in one pass, and is used if trials show that it gives the model's own logits.
-`InterleavedRunner` computes one sequence at a time, and suits every architecture.
-"""
+"""Loads a model that generates, tunes it for its device, and chooses the runner that suits it."""
 
 import logging
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from tabby_backends.transformers import TransformersSettings, is_multimodal
+from tabby_backends.transformers import TransformersSettings, is_multimodal, probes
 from tabby_backends.transformers.adapter_files import adapters_identity, read_adapter
 from tabby_backends.transformers.adapters import merge_adapters
 from tabby_backends.transformers.errors import NoVisionError, first_line
@@ -19,12 +15,6 @@ from tabby_backends.transformers.lean_layers import use_lean_layers
 from tabby_backends.transformers.linear import tune_for_cpu
 from tabby_backends.transformers.memory import fit_sizes
 from tabby_backends.transformers.packed import PackedRunner
-from tabby_backends.transformers.probes import (
-    can_pack,
-    can_save_interleaved,
-    forgets_between_chunks,
-    interleaved_logit_rows,
-)
 from tabby_backends.transformers.processor import ImageProcessor
 from tabby_backends.transformers.reading import choose_device, read_config, read_weights, set_threads
 from tabby_backends.transformers.runner import TorchRunner, free_model
@@ -84,7 +74,6 @@ def _build(
         free_model(model)  # Another load follows, and must find the memory free.
         raise
     runner.sizes.log_choice(str(source.folder), wanted)
-    # The disk cache restores a saved state only under the same key, so the key names all that a state depends on.
     runner.state_key = repr(
         (
             (STATE_VERSION, type(runner).__name__, transformers.__version__, torch.__version__),
@@ -106,23 +95,18 @@ def _choose_runner(
     # The check records the model's own logits for a prompt with images, before a runner replaces its attention.
     check = VisionCheck(model, processor) if processor else None
     sizes = fit_sizes(model, wanted.fallbacks(settings))
-    if can_pack(model) and (check is None or check.passes_packed()):
+    if probes.can_pack(model) and (check is None or check.passes_packed()):
         use_lean_layers(model)
         runner: TorchRunner[Any] = PackedRunner(model, sizes)
     else:
-        runner = _interleaved_runner(model, sizes, settings)
+        forgets = probes.forgets_between_chunks(model)
+        runner = InterleavedRunner(model, sizes, token_by_token=forgets)
+        runner.max_logit_rows = 1 if forgets else probes.interleaved_logit_rows(model)  # 1 turns speculation off.
+        runner.can_save = bool(settings.disk_cache_dir) and probes.can_save_interleaved(model)
         if check:
             check.require(runner)  # No other runner is left, so a failure raises `NoVisionError`.
     if processor:
         runner.use_vision(Vision(model, processor))
-    return runner
-
-
-def _interleaved_runner(model: Any, sizes: Sizes, settings: TransformersSettings) -> InterleavedRunner:
-    forgets = forgets_between_chunks(model)
-    runner = InterleavedRunner(model, sizes, token_by_token=forgets)
-    runner.max_logit_rows = 1 if forgets else interleaved_logit_rows(model)  # 1 turns speculation off.
-    runner.can_save = bool(settings.disk_cache_dir) and can_save_interleaved(model)
     return runner
 
 

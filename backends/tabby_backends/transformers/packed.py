@@ -1,8 +1,6 @@
 """A runner that lays all sequences end to end in one pass, so that the weights are read once and nothing is padded.
 
 That is correct only if tokens affect each other through plain causal attention alone. `probes.can_pack` tests for it.
-
-A slot holds one sequence's keys and values, and a feed is the tokens that a pass appends to a slot.
 """
 
 from collections.abc import Sequence
@@ -35,7 +33,6 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
-        """Return the logits that follow the last `logit_rows` tokens of each feed that wants them, in order."""
         segments = [
             Segment(self.slots.setdefault(feed.slot, []), feed.position, len(feed.tokens), self.torch_device)
             for feed in feeds
@@ -57,10 +54,8 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
     def truncate(self, slot: int, length: int) -> None:
         super().truncate(slot, length)
         self._lengths[slot] = length
-        if length == 0:
-            self.slots.pop(slot, None)
         # Freeing room takes a copy of the whole slot, which is too slow to follow every rejected draft.
-        elif any(layer.keys.shape[2] >= length + 2 * BLOCK for layer in self.slots[slot]):
+        if length and any(layer.keys.shape[2] >= length + 2 * BLOCK for layer in self.slots[slot]):
             self.copy(slot, slot, length)  # The copy has no spare blocks.
 
     @torch.inference_mode()

@@ -1,10 +1,6 @@
 """Finds out which shortcuts are safe for a model.
 
 An unsafe shortcut gives wrong logits and no error, so each probe runs a few tokens both ways and compares the logits.
-
-A runner keeps each sequence in a numbered slot, and `Feed(slot, position, tokens)` appends tokens to one.
-`PackedRunner` lays all sequences end to end in one pass, and `InterleavedRunner` runs them one at a time. A draft is
-guessed tokens that one pass verifies, with a row of logits for each.
 """
 
 import logging
@@ -67,14 +63,12 @@ def interleaved_logit_rows(model: Any) -> int:
         rows_after_draft = runner.forward([Feed(1, 5, tokens[5:6], wants_logits=True)])
         actual = [*draft_rows[: len(right)], *rows_after_draft]
         cache = runner.slots[1]
-        if not cache.is_croppable:
-            return 1
-        if not all(agree(model, row, expected_row) for row, expected_row in zip(actual, expected, strict=True)):
+        if not cache.is_croppable or not all(agree(model, *rows) for rows in zip(actual, expected, strict=True)):
             return 1
     except Exception as error:
         logger.debug("This model's cache cannot take a draft back: %r", error)
         return 1
-    is_recurrent = any(_has_recurrent_state(layer) for layer in cache.layers)
+    is_recurrent = any(any(getattr(layer, "is_recurrent_states_initialized", {}).values()) for layer in cache.layers)
     return RECURRENT_LOGIT_ROWS if is_recurrent else LOGIT_ROWS
 
 
@@ -83,11 +77,9 @@ def can_save_interleaved(model: Any) -> bool:
     runner = InterleavedRunner(model, SIZES)
     tokens = _tokens(runner)
     try:
-        runner.forward([Feed(0, 0, tokens[:-1], wants_logits=False)])
+        runner.forward([Feed(0, 0, tokens[:7], wants_logits=False)])
         runner.restore(1, runner.save(0))
-        expected, actual = runner.forward(
-            [Feed(slot, len(tokens) - 1, tokens[-1:], wants_logits=True) for slot in (0, 1)]
-        )
+        expected, actual = runner.forward([Feed(slot, 7, tokens[7:], wants_logits=True) for slot in (0, 1)])
     except Exception as error:
         logger.debug("This model's cache cannot be saved: %r", error)
         return False
@@ -103,11 +95,6 @@ def own_attention_restored(model: Any) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = own_attention
-
-
-def _has_recurrent_state(cache_layer: Any) -> bool:
-    initialized = getattr(cache_layer, "is_recurrent_states_initialized", {})
-    return any(initialized.values())
 
 
 def _has_length_dependent_rope(model: Any) -> bool:
@@ -130,9 +117,8 @@ def _probe(runner: Runner) -> Logits:
     """Start two sequences of unequal length, continue both, and return their logits."""
     tokens = _tokens(runner)
     runner.forward([Feed(0, 0, tokens[:2], wants_logits=False), Feed(1, 0, tokens[2:5], wants_logits=False)])
-    return np.stack(
-        runner.forward([Feed(0, 2, tokens[5:6], wants_logits=True), Feed(1, 3, tokens[6:], wants_logits=True)])
-    )
+    rows = runner.forward([Feed(0, 2, tokens[5:6], wants_logits=True), Feed(1, 3, tokens[6:], wants_logits=True)])
+    return np.stack(rows)
 
 
 def _tokens(runner: Runner) -> list[int]:

@@ -107,13 +107,10 @@ def _placeholder(processor: Any) -> str:
         return str(processor.tokenizer.apply_chat_template(messages, chat_template=default, tokenize=False))
 
     try:
-        with_image = render({"type": "image"})
-        without_image = render()
+        with_image, without_image = render({"type": "image"}), render()
     except Exception:  # A template that knows only text can fail in any way on a list of parts.
         return token
-    # What stands between the two made-up words is the image.
-    _, _, from_image_on = with_image.partition("Qbefore")
-    printed, _, _ = from_image_on.rpartition("Qafter")
+    printed = with_image.partition("Qbefore")[2].rpartition("Qafter")[0]  # what stands between the made-up words
     if token not in printed:  # Some templates move the images to the start of the message, as LLaVA's does.
         printed = _inserted_text(without_image, with_image)
     return printed if token in printed else token

@@ -73,10 +73,8 @@ def read_weights(
         ignore_mismatched_sizes=True,
     )
     # transformers fills such tensors with random numbers, and the model would then give nonsense.
-    missing = set(report["missing_keys"])
     mismatched = {name for name, *_ in report["mismatched_keys"]}
-    unfit = sorted(name for name in missing | mismatched if not name.startswith(unused))
-    if unfit:
+    if unfit := sorted(name for name in mismatched.union(report["missing_keys"]) if not name.startswith(unused)):
         raise ValueError(
             f"{len(unfit)} tensors are missing or not of the config's shape, such as {unfit[0]}; "
             "check the model's files and its `task`"

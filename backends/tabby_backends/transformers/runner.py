@@ -1,8 +1,4 @@
-"""The base class of the packed and the interleaved runner.
-
-A slot holds the cache of one sequence. A feed is the tokens that a pass appends to a slot, which holds `feed.position`
-tokens already. An image has a feed and a pass to itself.
-"""
+"""The base class of the packed and the interleaved runner."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -60,6 +56,8 @@ class TorchRunner(Runner, Generic[Memory]):
 
     def truncate(self, slot: int, length: int) -> None:
         self._keep_images(slot, slot, length)
+        if length == 0:
+            self.slots.pop(slot, None)
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._keep_images(source, target, length)
@@ -91,10 +89,8 @@ class TorchRunner(Runner, Generic[Memory]):
         assert self._vision
         image = self._vision.encoded(feed.media[0])
         inputs = image.inputs(feed.position, self._first_position(feed), self.torch_device)
-        end = feed.position + len(feed.tokens)
-        saved_positions = len(feed.tokens) - image.span
-        if saved_positions:
-            self._images.setdefault(feed.slot, []).append((end, saved_positions))
+        if saved := len(feed.tokens) - image.span:
+            self._images.setdefault(feed.slot, []).append((feed.position + len(feed.tokens), saved))
         return inputs
 
     def _first_position(self, feed: Feed) -> int:

@@ -4,7 +4,6 @@ The runner reads a prompt in pieces, and each image by itself. An architecture f
 only wrong logits. So a prompt with two small images is run both ways, and the logits after it are compared.
 """
 
-import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -81,16 +80,15 @@ def _noise() -> Attachment:
 
 
 def _feeds(prompt: list[int], image_ids: list[int], attachment: Attachment) -> list[Feed]:
-    """Cut the prompt at its two images, as the step loop would. A feed is the tokens of one pass, here in slot 0."""
+    """Cut the prompt at its two images, as the step loop would."""
     length = len(image_ids)
-    digest = hashlib.sha256(attachment.data).digest()
     starts = [start for start in range(1, len(prompt) - length) if prompt[start : start + length] == image_ids]
     if len(starts) != len(TEXTS) - 1:
         raise NoVisionError("the tokens that its processor gives an image depend on the rest of the prompt")
     feeds: list[Feed] = []
     done = 0
     for start in starts:
-        media = Media(attachment, start, length, digest)
+        media = Media(attachment, start, length, attachment.digest())
         feeds += [
             Feed(0, done, prompt[done:start], wants_logits=False),
             Feed(0, start, image_ids, wants_logits=False, media=(media,)),
