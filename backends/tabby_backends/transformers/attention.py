@@ -97,8 +97,11 @@ class PackedPass:
         if len(self._segments) == 1:
             return self._segments[0].attend(self._depth, query, key, value, scale).contiguous()
         queries, keys, values = (states.split_with_sizes(self._lengths, 2) for states in (query, key, value))
-        parts = zip(self._segments, queries, keys, values, strict=True)
-        return torch.cat([segment.attend(self._depth, *states, scale) for segment, *states in parts], 1)
+        results = [
+            segment.attend(self._depth, queries[index], keys[index], values[index], scale)
+            for index, segment in enumerate(self._segments)
+        ]
+        return torch.cat(results, 1)
 
 
 def packed_attention(
