@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tabby_backends.llamacpp.layout import Layout
-from tabby_backends.llamacpp.library import llama_cpp, load_error, take_error
+from tabby_backends.llamacpp.library import llama_cpp, open_handle, take_error
 from tabby_backends.llamacpp.threads import Threads
 from tabby_core.stepping.runner import Feed, Logits
 
@@ -55,10 +55,7 @@ def head_parameters(layout: Layout, cache_type: str) -> Any:
 
 def open_context(model: Any, parameters: Any) -> Any:
     """Return a bare context, which the caller must pass to `llama_free`. Raise `DoesNotFitError` if memory is short."""
-    take_error()
-    if not (context := llama_cpp.llama_init_from_model(model, parameters)):
-        raise load_error(f"make a cache of {parameters.n_ctx} tokens")
-    return context
+    return open_handle(f"make a cache of {parameters.n_ctx} tokens", llama_cpp.llama_init_from_model, model, parameters)
 
 
 class Context:

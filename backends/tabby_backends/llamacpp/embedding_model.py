@@ -17,7 +17,7 @@ from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, P
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.header import Header, read_header
-from tabby_backends.llamacpp.library import llama_cpp, load_error, open_model, take_error
+from tabby_backends.llamacpp.library import llama_cpp, open_handle, open_model, take_error
 from tabby_backends.llamacpp.loading import asked_placement
 from tabby_backends.llamacpp.threads import Threads
 from tabby_backends.llamacpp.tokenizer import GgufTokenizer
@@ -141,10 +141,8 @@ class LlamaEmbeddingModel(EmbeddingModel):
         parameters.n_batch = parameters.n_ubatch = self._pass_tokens  # Two-way attention needs a pass in one piece.
         parameters.embeddings = parameters.kv_unified = parameters.no_perf = True
         parameters.op_offload = on_gpu  # By default, llama.cpp may compute on a GPU even with the weights in RAM.
-        take_error()
-        self._context = llama_cpp.llama_init_from_model(model, parameters)
-        if not self._context:
-            raise load_error(f"make room for inputs of {length} tokens (max_seq_len)")
+        action = f"make room for inputs of {length} tokens (max_seq_len)"
+        self._context = open_handle(action, llama_cpp.llama_init_from_model, model, parameters)
         resources.callback(llama_cpp.llama_free, self._context)
         self._memory = llama_cpp.llama_get_memory(self._context)
 

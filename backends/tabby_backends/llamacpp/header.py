@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tabby_backends.llamacpp.library import ggml, llama_cpp, load_error, take_error
+from tabby_backends.llamacpp.library import ggml, llama_cpp, open_handle
 from tabby_core.api import Task
 
 # For each function such as `gguf_get_val_str`, this has the number of the type that it reads, and its result.
@@ -80,7 +78,9 @@ class Header(Struct, frozen=True):
 
 def read_header(file: Path) -> Header:
     """Read a file's header. `cls.weight` is a reranker's dense layer, and `cls.output.weight` gives its score."""
-    with _opened(file) as header:
+    read = ggml("gguf_init_from_file", c_void_p, c_char_p, _HeaderOptions)
+    header = open_handle(f"read {file}", read, os.fsencode(file), _HeaderOptions(no_alloc=True, context=None))
+    try:
         architecture = _value(header, b"general.architecture", "str") or b""
         tensors = _tensors(header, file)
         return Header(
@@ -90,16 +90,6 @@ def read_header(file: Path) -> Header:
             lacks_pooler=architecture == b"bert" and "cls.output.weight" in tensors and "cls.weight" not in tensors,
             tensors=tensors,
         )
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[int]:
-    take_error()
-    read = ggml("gguf_init_from_file", c_void_p, c_char_p, _HeaderOptions)
-    if not (header := read(os.fsencode(file), _HeaderOptions(no_alloc=True, context=None))):
-        raise load_error(f"read {file}")
-    try:
-        yield header
     finally:
         ggml("gguf_free", None, c_void_p)(header)
 

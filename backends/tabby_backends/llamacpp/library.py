@@ -69,10 +69,7 @@ def recorded_log() -> Iterator[list[str]]:
 
 
 def take_error() -> str:
-    """Return the first error that llama.cpp has logged on this thread since the last call.
-
-    A bare call before one of llama.cpp's drops an older error, which would otherwise be taken for that call's.
-    """
+    """Return the first error that llama.cpp has logged on this thread since the last call."""
     return str(vars(_this_thread).pop("error", "llama.cpp gave no reason"))
 
 
@@ -80,6 +77,14 @@ def load_error(action: str, cause: str = "") -> SetupError:
     """Return the exception for a call that has just failed: a `DoesNotFitError` if the cause was a lack of memory."""
     cause = cause or take_error()
     return (DoesNotFitError if _OUT_OF_MEMORY.search(cause) else SetupError)(f"cannot {action}: {cause}")
+
+
+def open_handle(action: str, function: Callable[..., Any], *arguments: object) -> Any:
+    """Call a C function that returns a new handle. If it returns NULL, raise the `load_error` for `action`."""
+    take_error()  # An older error would be taken for this call's.
+    if not (handle := function(*arguments)):
+        raise load_error(action)
+    return handle
 
 
 def open_model(
@@ -119,17 +124,13 @@ def open_model(
         in_ram = _BufferOverride(placement.tensors_in_ram.encode(), ggml("ggml_backend_cpu_buffer_type", c_void_p)())
         overrides = (_BufferOverride * 2)(in_ram)  # The second entry is all NULL, which ends the list.
         parameters.tensor_buft_overrides = ctypes.addressof(overrides)
-    take_error()
-    if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(file), parameters)):
-        raise load_error(f"load {file}")
-    return model
+    return open_handle(f"load {file}", llama_cpp.llama_model_load_from_file, os.fsencode(file), parameters)
 
 
 def open_adapter(model: Any, adapter: Adapter) -> Any:
     """Return a LoRA adapter, whose `path` is a GGUF file. It is freed with the model."""
-    take_error()
-    if not (handle := llama_cpp.llama_adapter_lora_init(model, os.fsencode(adapter.path))):
-        raise load_error(f"load the LoRA '{adapter.name}'")
+    path = os.fsencode(adapter.path)
+    handle = open_handle(f"load the LoRA '{adapter.name}'", llama_cpp.llama_adapter_lora_init, model, path)
     if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(handle):
         raise SetupError(f"'{adapter.name}' is an activated LoRA (aLoRA), which this backend cannot apply")
     return handle

@@ -75,6 +75,7 @@ def load_to_fit(
 
 
 def state_key(runner: LlamaRunner, file: Path, settings: LlamaCppSettings, companions: Companions) -> str:
+    """Name all that a saved slot depends on, so that the disk cache never restores one into another set-up."""
     weights = weights_identity(file.with_name(name) for name in shards_of(file.name))
     key = f"llama-cpp-python {llama_cpp.__version__}, {settings.cache_type}, {runner.device}, {weights}"
     for adapter in companions.adapters:

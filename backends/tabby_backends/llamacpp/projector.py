@@ -17,7 +17,7 @@ from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from tabby_backends.common.image_encoder import ImageEncoder
-from tabby_backends.llamacpp.library import llama_cpp, load_error, log_callback, take_error
+from tabby_backends.llamacpp.library import llama_cpp, log_callback, open_handle, take_error
 from tabby_core.api import ApiError, Attachment, Media, SetupError
 
 CACHE_BYTES = 256 * 2**20  # for the embeddings of the latest images
@@ -61,10 +61,7 @@ class Projector:
         self.encoder = ImageEncoder(self._encode, _Encoded.byte_count, CACHE_BYTES)
         self._operations = count()
         parameters.cb_eval = self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_operation)
-        take_error()
-        self._context = mtmd.mtmd_init_from_file(os.fsencode(file), model, parameters)
-        if not self._context:
-            raise load_error(f"load {file.name}")
+        self._context = open_handle(f"load {file.name}", mtmd.mtmd_init_from_file, os.fsencode(file), model, parameters)
         self._width = llama_cpp.llama_model_n_embd_inp(model)
         self._tile_id = 0  # the token id that stands for each of a tile's embeddings, which `_examine` chooses
         try:
@@ -158,7 +155,7 @@ class Projector:
             marker = mtmd.mtmd_default_marker()
             text = mtmd.mtmd_input_text(marker, len(marker), add_special=False, parse_special=True)
             bitmaps = (ctypes.c_void_p * 1)(bitmap)
-            take_error()
+            take_error()  # An older error would be taken for the next call's.
             if mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), bitmaps, len(bitmaps)):
                 raise ApiError(f"the model cannot read an image of {width} by {height} pixels: {take_error()}")
             indices = range(mtmd.mtmd_input_chunks_size(chunks))
