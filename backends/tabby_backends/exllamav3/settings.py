@@ -109,7 +109,7 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
         """Return the folder of the separate draft model, if one is to be used."""
         if self.draft_mode != "model" or not self.draft_model_name:
             return None
-        return Path(self.draft_model_dir or model_dir, self.draft_model_name)
+        return Path(self.draft_model_dir or model_dir).expanduser() / Path(self.draft_model_name).expanduser()
 
     def __post_init__(self) -> None:
         cache_bits(self.cache_mode, "cache_mode")

@@ -404,6 +404,13 @@ def test_a_draft_model_is_found_in_the_model_dir_unless_disabled(library, tiny):
     assert LoadedModel(source, ExLlamaV3Settings(draft_model_name="tiny", draft_mode="disabled")).draft is None
 
 
+@pytest.mark.parametrize("keys", [{"draft_model_dir": "~", "draft_model_name": "tiny"}, {"draft_model_name": "~/tiny"}])
+def test_a_draft_models_path_may_begin_with_a_tilde(describe, tiny, monkeypatch, keys):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tiny.parent))
+    assert Path(describe(**keys).draft.config.directory) == tiny
+
+
 def test_progress_runs_over_draft_model_and_warm_up(library, tiny, capsys):
     from tabby_backends.exllamav3.loading import LoadedModel
 
