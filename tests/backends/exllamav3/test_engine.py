@@ -290,10 +290,10 @@ def test_two_models_take_turns(driver, tiny, monkeypatch):
         busy = driver.wait(start())
         assert len(run(other)) == 12
         busy.cancel()
-        wait_for_the_step()
 
-    assert set(events) == {"busy", "other"}
-    assert events[::2] == events[1::2]  # Each pass ends before the next begins.
+    with LIBRARY_LOCK:  # A cancelled job may take another step, which must not be seen half done.
+        assert set(events) == {"busy", "other"}
+        assert events[::2] == events[1::2]  # Each pass ends before the next begins.
 
 
 def test_a_thread_that_waits_gets_the_next_turn():
