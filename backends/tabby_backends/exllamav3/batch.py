@@ -1,7 +1,7 @@
 """The model's side of the engine: the library's generator, and the jobs that it holds.
 
-After each step, this side sends the server a `Report`, which that answers with an `Order`. Unless drafts are likely,
-the next step runs while the server writes the order.
+After each step, this side sends a `Report`, and the server answers with an `Order`. Unless drafts are likely, the
+next step runs while the server writes the order.
 """
 
 import logging
