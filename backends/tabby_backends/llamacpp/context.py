@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tabby_backends.llamacpp.layout import Layout
-from tabby_backends.llamacpp.library import llama_cpp, load_error, take_error
+from tabby_backends.llamacpp.library import llama_cpp, open_handle, take_error
 from tabby_backends.llamacpp.threads import Threads
 from tabby_core.stepping.runner import Feed, Logits
 
@@ -30,7 +30,7 @@ def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> 
     parameters.n_ctx = max(sizes.cache, sizes.slots + MAX_LOGIT_ROWS)  # llama.cpp cuts `n_batch` down to this.
     parameters.n_seq_max = sizes.slots
     parameters.n_outputs_max = sizes.slots + MAX_LOGIT_ROWS  # A pass with more rows would abort the process.
-    parameters.n_rs_seq = layout.snapshots  # Each lets a recurrent state go back by one token.
+    parameters.n_rs_seq = layout.snapshots
     # A batch is the most tokens in a pass: one for each slot, and a chunk of prompt or the drafts. llama.cpp computes
     # it in micro-batches, and aborts if one is too short for a sequence's snapshots or for a tile.
     parameters.n_batch = max(sizes.slots + max(sizes.chunk, MAX_LOGIT_ROWS), longest_tile)
@@ -38,7 +38,7 @@ def model_parameters(layout: Layout, cache_type: str, longest_tile: int = 0) -> 
     parameters.type_k = parameters.type_v = _CACHE_TYPES[cache_type]
     parameters.swa_full = layout.full_window_cache
     parameters.kv_unified = True  # All sequences share one cache.
-    parameters.no_perf = True  # llama.cpp keeps no timings.
+    parameters.no_perf = True
     return parameters
 
 
@@ -55,10 +55,7 @@ def head_parameters(layout: Layout, cache_type: str) -> Any:
 
 def open_context(model: Any, parameters: Any) -> Any:
     """Return a bare context, which the caller must pass to `llama_free`. Raise `DoesNotFitError` if memory is short."""
-    take_error()
-    if not (context := llama_cpp.llama_init_from_model(model, parameters)):
-        raise load_error(f"make a cache of {parameters.n_ctx} tokens")
-    return context
+    return open_handle(f"make a cache of {parameters.n_ctx} tokens", llama_cpp.llama_init_from_model, model, parameters)
 
 
 class Context:
@@ -79,9 +76,8 @@ class Context:
     def decode(self, feeds: Sequence[Feed], hidden: Hidden | None = None) -> list[Logits]:
         """Append each feed's tokens to its slot, and return the rows of logits that the feeds want.
 
-        The rows are views of llama.cpp's buffer, which the next pass overwrites. A feed's `position` must be
-        llama.cpp's, which can lag the count of tokens after an image. A prediction head takes a `hidden` row for each
-        token.
+        The rows are views of llama.cpp's buffer, which the next pass overwrites. A feed's `position` must be one that
+        `Positions.of` has given. A prediction head takes a `hidden` row for each token.
         """
         batch = self._batch
         index = 0
