@@ -51,7 +51,7 @@ def test_a_key_that_is_no_header_is_refused(key):
 
 
 def test_the_entry_module_leaves_the_client_unloaded():
-    code = "import sys, tabby_backends.remote; sys.exit('tabby_backends.remote.connection' in sys.modules)"
+    code = "import sys, tabby_backends.remote; sys.exit('tabby_backends.remote.client' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
