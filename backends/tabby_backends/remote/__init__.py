@@ -29,7 +29,7 @@ class RemoteBackend(Backend[RemoteSettings]):
 
         if settings.task in ("embed", "rank"):
             return RemoteEmbeddingEngine(source, settings)
-        return RemoteEngine(source.folder.name, facts, settings, source.folder)
+        return RemoteEngine(source.folder, facts, settings)
 
 
 @hookimpl

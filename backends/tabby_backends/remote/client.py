@@ -1,5 +1,6 @@
 """Sends HTTP requests to a remote engine, and turns failures into errors that show neither its address nor its key."""
 
+import asyncio
 import os
 import socket
 import ssl
@@ -21,6 +22,7 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 64 * 2**20  # of a whole answer, or of one event in a stream
 
 _NO_SUCH_ROUTE = (404, 405, 501)
+_SECONDS_BEFORE_RETRY = 0.1
 
 
 class _Choice(msgspec.Struct):
@@ -112,6 +114,10 @@ class Client:
         return read_refusal(body.decode(errors="replace"), status, *self._secrets)
 
 
+async def back_off(retries_so_far: int) -> None:
+    await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries_so_far)
+
+
 async def read_body(response: aiohttp.ClientResponse) -> bytes:
     """Return as much of the body as arrives, up to a limit. The caller finds out whether it is whole."""
     body = bytearray()
@@ -154,9 +160,8 @@ def _parse_url(text: str | None) -> SplitResult:
     try:
         url = urlsplit((text or "").strip())
         # Reading a bad port raises `ValueError`, and so does encoding a bad host name.
-        port = url.port
         host = (url.hostname or "").encode("idna")
-        valid = url.scheme in ("http", "https") and port != 0 and bool(host)
+        valid = url.scheme in ("http", "https") and url.port != 0 and bool(host)
     except ValueError:
         valid = False
     if not valid or " " in url.netloc:

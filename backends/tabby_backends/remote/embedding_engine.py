@@ -5,26 +5,22 @@ model's folder give, so those are applied here.
 """
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, field
 
 from tabby_backends.common.embedding.files import SentenceFiles
-from tabby_backends.remote.client import Client
-from tabby_backends.remote.failures import DisconnectedError, describe_for_log
+from tabby_backends.remote.client import Client, back_off
+from tabby_backends.remote.failures import DisconnectedError, RemoteError
 from tabby_backends.remote.monitor import EngineIdentity, EngineMonitor
 from tabby_backends.remote.prompt_text import read_tokenizer
 from tabby_backends.remote.settings import RemoteSettings
 from tabby_core.api import CountedList, Engine, EngineError, JsonObject, ModelSource
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 INPUTS_PER_REQUEST = 64  # which keeps an answer small enough to decode on the event loop
-_SECONDS_BEFORE_RETRY = 0.1
 _LONGEST_TOKEN = 100  # in characters; no more of a text is encoded than its first tokens could cover
 
 
@@ -79,7 +75,6 @@ class RemoteEmbeddingEngine(Engine):
         self._tokenizer = read_tokenizer(source.folder) if "tokenizer.json" in source.files else None
         self._retries = settings.remote_retries
         self._client = Client(settings)
-        # The monitor polls the engine, and calls `_adopt` when it finds out what runs there.
         self._monitor = EngineMonitor(self._client, source.folder.name, settings, self._adopt)
         self._monitor.start()
 
@@ -149,29 +144,25 @@ class RemoteEmbeddingEngine(Engine):
         return _CutText(text[:start_of_excess].rstrip(), room)
 
     async def _ask(self, route: str, shape: type[T], body: JsonObject) -> T:
-        """Return the engine's answer at a route. A failure makes the monitor check the engine's health at once."""
         try:
             answer = await self._fetch_with_retries(f"{self._client.api}/{route}", shape, body)
         except EngineError as error:
-            logger.warning("A request to %s failed: %s", self._client.url, describe_for_log(error))
-            self._monitor.look_soon()
+            self._monitor.note_failure(error)
             raise
         if answer is None:
             advice = "Start it for this kind of model, as with llama-server's --embeddings or --reranking."
-            raise EngineError(f"The remote engine does not serve /v1/{route}. {advice}", status=502)
+            raise RemoteError(f"The remote engine does not serve /v1/{route}. {advice}")
         return answer
 
     async def _fetch_with_retries(self, path: str, shape: type[T], body: JsonObject) -> T | None:
         retries = 0
         while True:
             try:
-                # The engine's own name for the model comes from the last poll, or from a new one if none has worked.
-                identity = self._monitor.identity or await self._monitor.look()
-                return await self._client.fetch(path, shape, body | {"model": identity.model})
+                return await self._client.fetch(path, shape, body | {"model": await self._monitor.model_name()})
             except DisconnectedError:
                 if retries == self._retries:
                     raise
-                await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries)
+                await back_off(retries)
                 retries += 1
 
 
@@ -179,7 +170,5 @@ def _in_order(items: list[tuple[int, T]], count: int) -> list[T]:
     """Return the results by their inputs' indexes, since an engine may sort them."""
     results = dict(items)
     if len(items) != count or results.keys() != set(range(count)):
-        raise EngineError(
-            f"The remote engine's answer does not have one result for each of {count} inputs.", status=502
-        )
+        raise RemoteError(f"The remote engine's answer does not have one result for each of {count} inputs.")
     return [results[index] for index in range(count)]

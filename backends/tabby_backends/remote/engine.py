@@ -1,21 +1,15 @@
-"""Runs jobs on a remote engine. Each job is one task, which has one connection open at a time.
-
-The engine is another server, such as vLLM. `EngineMonitor` polls it, and its `identity` says what kind it is and what
-it calls the model. A job is one sequence to generate, and its `output` is the queue from which the request reads. A
-job's cache scope stands for its API key: it may reuse only the cached prompts of the same scope.
-"""
+"""Runs jobs on a remote engine. Each job is one task, which has one connection open at a time."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
 from msgspec import structs
 
-from tabby_backends.remote.client import Client, read_body
+from tabby_backends.remote.client import Client, back_off, read_body
 from tabby_backends.remote.engine_apis import EngineApi, UnknownEngine
 from tabby_backends.remote.failures import (
     DisconnectedError,
@@ -50,7 +44,6 @@ logger = logging.getLogger(__name__)
 _GUESSED_CONTEXT_LENGTH = 131_072  # an engine with less room either cuts this down or says how much it has
 _BYTES_IN_A_TOKEN = 4  # a rough average
 _SECONDS_FOR_LATE_REFUSAL = 0.5  # vLLM sends 200 first, and some refusals as the first event
-_SECONDS_BEFORE_RETRY = 0.1
 
 
 class _Delivery:
@@ -81,8 +74,7 @@ class RemoteEngine(Engine):
     samplers = EngineApi.samplers
     constraints = EngineApi.constraints
 
-    def __init__(self, name: str, facts: ModelFacts, settings: RemoteSettings, folder: Path = Path()) -> None:
-        """`folder` holds the model's tokenizer.json, if it has one."""
+    def __init__(self, folder: Path, facts: ModelFacts, settings: RemoteSettings) -> None:
         self.context_length = settings.max_seq_len
         self._set_batch_size(settings.max_batch_size)
         self._facts = facts
@@ -95,7 +87,7 @@ class RemoteEngine(Engine):
         self.media_types = IMAGE_TYPES if facts.image_placeholder else frozenset()
         self._tasks: set[asyncio.Task[Done]] = set()
         self._closed = False
-        self._monitor = EngineMonitor(self._client, name, settings, self._adopt, facts)
+        self._monitor = EngineMonitor(self._client, folder.name, settings, self._adopt, facts)
         self._monitor.start()
 
     async def submit(self, job: Job, output: Output) -> None:
@@ -105,7 +97,6 @@ class RemoteEngine(Engine):
         delivery = _Delivery(output)
         task = asyncio.create_task(self._run(job, delivery))
         self._tasks.add(task)
-        # The monitor tests whether the engine still generates only while no job is open and none has lately ended well.
         self._monitor.open_jobs += 1
         task.add_done_callback(partial(self._finish, delivery))
         output.on_cancel = task.cancel
@@ -121,7 +112,7 @@ class RemoteEngine(Engine):
         """Return ids that only keep the image's room. Each engine gets its own marker in their place."""
 
         async def count() -> int:
-            model = await self._model_name()
+            model = await self._monitor.model_name()
             return await self._route_for_images().count(attachment, model)
 
         return [0] * asyncio.run(count())
@@ -144,8 +135,7 @@ class RemoteEngine(Engine):
         self.samplers = identity.engine_api.samplers
         self.constraints = frozenset() if self._settings.remote_grammar == "none" else identity.engine_api.constraints
         self.grammar_syntax = identity.grammar_syntax
-        # Only llama-server needs us to track its slots, because it cannot keep cache scopes apart by itself.
-        if identity.engine_api is not LlamaServer:
+        if identity.engine_api is not LlamaServer:  # the others keep cache scopes apart by themselves
             self._slots = None
         elif self._slots is None or self._slots.size != identity.slots:
             self._slots = LlamaSlots(self._client, identity.slots)
@@ -176,8 +166,7 @@ class RemoteEngine(Engine):
             delivery.end(task.result())
         elif isinstance(error, ApiError):
             if isinstance(error, EngineError):
-                logger.warning("A request to %s failed: %s", self._client.url, describe_for_log(error))
-                self._monitor.look_soon()
+                self._monitor.note_failure(error)
             delivery.end(error)
         else:
             logger.error("A remote job failed", exc_info=error)
@@ -191,7 +180,7 @@ class RemoteEngine(Engine):
         while True:
             reader = None
             try:
-                model = await self._model_name()
+                model = await self._monitor.model_name()
                 prompt = job.prompt if job.media else await self._encode(job.prompt, model)
                 if isinstance(prompt, str):
                     max_tokens = self._clamp(max_tokens, prompt_tokens=None)
@@ -208,11 +197,10 @@ class RemoteEngine(Engine):
                 reader = CompletionStreamReader(
                     job, stop_texts, output, self._client.refusal, delivery.accept, call.decode
                 )
-                # A lease reserves one of llama-server's slots, to keep cache scopes apart. Elsewhere it is empty.
                 async with self._lease(job, prompt) as lease:
-                    call = call._replace(body=call.body | lease.fields)
+                    call.body.update(lease.fields)
                     try:
-                        await self._stream(call, job.conversation_key, reader.feed, delivery)
+                        await self._stream(call, reader, delivery)
                     finally:
                         lease.generated = reader.tokens
                 return reader.done()
@@ -224,24 +212,18 @@ class RemoteEngine(Engine):
             except DisconnectedError:
                 if (reader and reader.tokens) or retries == self._settings.remote_retries:
                     raise
-                await asyncio.sleep(_SECONDS_BEFORE_RETRY * 2**retries)
+                await back_off(retries)
                 retries += 1
             except (RefusedRequestError, RemoteError) as error:
-                if reader is None:  # The failure came before the request with the grammar was sent.
-                    raise
-                if reader.tokens or not job.grammar:
+                if not (reader and job.grammar) or reader.tokens:  # no grammar was sent, or the engine took it
                     raise
                 # The server checks the reply in any case, so a grammar that the engine refuses need not fail it.
                 logger.warning("A request is sent again without its grammar: %s", describe_for_log(error))
                 job = structs.replace(job, grammar=None)
                 self._monitor.doubt_grammar()
 
-    async def _model_name(self) -> str:
-        """Return the engine's own name for the model: from the last poll, or from a new one if none has worked."""
-        identity = self._monitor.identity or await self._monitor.look()
-        return identity.model
-
     def _lease(self, job: Job, prompt: list[int] | str) -> AbstractAsyncContextManager[Lease]:
+        """Reserve one of llama-server's slots, to keep cache scopes apart. For other engines, the lease is empty."""
         return self._slots.lease(job, prompt) if self._slots else nullcontext(Lease())
 
     async def _trial(self, job: Job, model: str, body: JsonObject) -> str:
@@ -275,12 +257,10 @@ class RemoteEngine(Engine):
             raise ContextOverflowError(prompt_tokens, self.context_length)
         return min(max_tokens or room, room)
 
-    async def _stream(
-        self, call: Call, conversation_key: str | None, feed: Callable[[bytes], bool], delivery: _Delivery
-    ) -> None:
-        """Send the request, and give its bytes to `feed` until that returns True or the stream ends."""
-        # vllm-router chooses a replica by this header.
-        headers = {"X-Session-ID": conversation_key} if conversation_key else None
+    async def _stream(self, call: Call, reader: CompletionStreamReader, delivery: _Delivery) -> None:
+        """Send the request, and feed its bytes to the reader until the stream is over."""
+        key = reader.job.conversation_key
+        headers = {"X-Session-ID": key} if key else None  # vllm-router chooses a replica by this header
         async with self._client.request(call.path, call.body, headers) as response:
             if response.status != 200:
                 raise self._client.refusal(await read_body(response), response.status)
@@ -288,10 +268,10 @@ class RemoteEngine(Engine):
             patience = asyncio.get_running_loop().call_later(_SECONDS_FOR_LATE_REFUSAL, delivery.accept)
             try:
                 while data := await response.content.readany():
-                    is_over = feed(data)
+                    is_over = reader.feed(data)
                     if is_over:
                         break
-                    await delivery.output.room()  # This waits while our client is far behind.
+                    await delivery.output.room()  # waits while our client is far behind
             finally:
                 patience.cancel()
 

@@ -37,11 +37,7 @@ async def read_image_file(attachment: Attachment) -> ImageFile:
     return await asyncio.get_running_loop().run_in_executor(_DECODERS, image_file, attachment)
 
 
-@cached(
-    LRUCache(_CACHED_BYTES, lambda file: len(file.data)),
-    key=Attachment.digest,
-    lock=threading.Lock(),
-)
+@cached(LRUCache(_CACHED_BYTES, lambda file: len(file.data)), key=Attachment.digest, lock=threading.Lock())
 def image_file(attachment: Attachment) -> ImageFile:
     """Return a plain image's own bytes, and any other as an upright RGB PNG. This blocks."""
     with Image.open(io.BytesIO(attachment.data)) as given:

@@ -6,6 +6,7 @@ A route starts from the body that /v1/completions would get, and changes what di
 import asyncio
 import json
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
@@ -43,15 +44,15 @@ class Vision(Struct, frozen=True):
     route: "type[ImageRoute] | None" = None  # llama-server may need it although it reads only audio
 
 
+@dataclass
 class ImageRoute(ABC):
     """One engine's route for images. `RemoteEngine` makes the subclass that the engine's monitor has found."""
 
     serves_every_job: ClassVar[bool] = False
 
-    def __init__(self, client: Client, facts: ModelFacts, writer: PromptWriter) -> None:
-        self._client = client
-        self._facts = facts
-        self._writer = writer
+    client: Client
+    facts: ModelFacts
+    writer: PromptWriter
 
     @classmethod
     @abstractmethod
@@ -67,7 +68,7 @@ class ImageRoute(ABC):
         return 1
 
     async def _text(self, job: Job, marker: str) -> str:
-        return await asyncio.to_thread(self._writer.text, job, marker)
+        return await asyncio.to_thread(self.writer.text, job, marker)
 
 
 class _Props(Struct):
@@ -91,18 +92,16 @@ class LlamaServerImages(ImageRoute):
         return Vision(why_not, cls if any(props.modalities.values()) else None)
 
     async def call(self, job: Job, body: JsonObject) -> Call:
-        client = self._client
-        # A job without images comes here too, and keeps its prompt as it is.
-        if job.media:
-            props = await client.fetch(f"{client.root}/props", _Props) or _Props()
+        if job.media:  # a job without images comes here too, and keeps its prompt as it is
+            props = await self.client.fetch(f"{self.client.root}/props", _Props) or _Props()
             text = await self._text(job, props.media_marker)
             # llama-server adds a BOS token to such a prompt if it adds one to an empty text, so ours would be a second.
-            if await client.tokenize({"content": "", "add_special": True}):
-                text = text.removeprefix(self._facts.named_tokens.get("bos_token", ""))
+            if await self.client.tokenize({"content": "", "add_special": True}):
+                text = text.removeprefix(self.facts.named_tokens.get("bos_token", ""))
             images = [file.data for file in await _files(job)]
             body = body | {"prompt": {"prompt_string": text, "multimodal_data": images}}
         route_fields = {"n_predict": body["max_tokens"], "n_probs": body.get("logprobs", 0)}
-        return Call(f"{client.root}/completion", body | route_fields, decode_llama_server_event)
+        return Call(f"{self.client.root}/completion", body | route_fields, decode_llama_server_event)
 
     async def count(self, attachment: Attachment, model: str) -> int:
         """Have llama-server count a message with and without the image, which does not encode the image.
@@ -116,7 +115,7 @@ class LlamaServerImages(ImageRoute):
         for content in ([words, image], [words]):
             body = {"model": model, "messages": [{"role": "user", "content": content}]}
             try:
-                answer = await self._client.fetch(f"{self._client.api}/chat/completions/input_tokens", _Count, body)
+                answer = await self.client.fetch(f"{self.client.api}/chat/completions/input_tokens", _Count, body)
             except ApiError:  # The engine's own chat template may fail, and the request itself does not need it.
                 return 1
             counts.append(answer.input_tokens if answer else 0)
@@ -150,21 +149,20 @@ class VllmImages(ImageRoute):
             "output_mode": "text",
         }
         kept = {key: body[key] for key in ("model", "stream", "stream_options", "cache_salt") if key in body}
-        return Call(self._client.root + self._PATH, kept | route_fields)
+        return Call(self.client.root + self._PATH, kept | route_fields)
 
     async def _ids(self, job: Job, body: JsonObject) -> list[int]:
         """Return the prompt's token ids, with the model's placeholder once in each image's place."""
         if isinstance(job.prompt, str):
-            text = await self._text(job, self._facts.image_placeholder)
+            text = await self._text(job, self.facts.image_placeholder)
             fields = {"model": body["model"], "prompt": text, "add_special_tokens": body["add_special_tokens"]}
-            if ids := await self._client.tokenize(fields):
+            if ids := await self.client.tokenize(fields):
                 return ids
             raise EngineError(
                 "The remote engine has no /tokenize, so images need the model's tokenizer.json.", status=502
             )
-        placeholder = await asyncio.to_thread(self._writer.encode, self._facts.image_placeholder)
-        before_images, *after_each_image = between_images(job.prompt, job.media)
-        prompt = list(before_images)
+        placeholder = await asyncio.to_thread(self.writer.encode, self.facts.image_placeholder)
+        prompt, *after_each_image = between_images(job.prompt, job.media)
         for part in after_each_image:
             prompt += placeholder + part
         return prompt
@@ -190,14 +188,14 @@ class SglangImages(ImageRoute):
 
     async def call(self, job: Job, body: JsonObject) -> Call:
         """This route takes the sampling fields in an object of their own, and has other names for some."""
-        info = await self._client.fetch(f"{self._client.root}/server_info", _ServerInfo) or _ServerInfo()
+        info = await self.client.fetch(f"{self.client.root}/server_info", _ServerInfo) or _ServerInfo()
         renamed = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
         left_out = _NOT_SAMPLING | {"logprobs"}
         sampling = {renamed.get(key, key): value for key, value in body.items() if key not in left_out}
         if "response_format" in body:
             sampling["json_schema"] = json.dumps(_schema(body))
         route_fields = {
-            "text": await self._text(job, self._facts.image_placeholder),
+            "text": await self._text(job, self.facts.image_placeholder),
             "image_data": [file.url for file in await _files(job)],
             "sampling_params": sampling,
             "stream": True,
@@ -207,7 +205,7 @@ class SglangImages(ImageRoute):
         if job.logprobs is not None:
             route_fields |= {"return_logprob": True, "return_text_in_logprobs": True, "top_logprobs_num": job.logprobs}
         decode = SglangEventDecoder(repeats=not info.incremental_streaming_output)
-        return Call(f"{self._client.root}/generate", route_fields, decode)
+        return Call(f"{self.client.root}/generate", route_fields, decode)
 
 
 IMAGE_ROUTES: dict[str, type[ImageRoute]] = {

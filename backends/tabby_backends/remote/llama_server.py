@@ -52,7 +52,7 @@ class LlamaServer(EngineApi):
         return frozenset(self._added[token_id] for token_id in job.stop_token_ids if token_id in self._added)
 
     async def verify(self, constraint: Constraint, complete: Complete, scope: str) -> None:
-        """Raise `ApiError` unless llama-server enforces the constraint. `complete` returns its answer to a request.
+        """Raise `ApiError` unless llama-server enforces the constraint.
 
         The trial pushes the model towards a first token that the constraint forbids, the bait, and sees whether it
         comes out. A constraint that passes is remembered for its cache scope alone, so that the time of a request does
@@ -72,7 +72,6 @@ class LlamaServer(EngineApi):
         self._enforced.append(digest)
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
-        """Return the fields that llama-server adds to the common ones, or reads differently. None removes a field."""
         sampling = job.sampling
         whole_length = len(prompt) + max_tokens  # as a penalty's range, this covers the whole sequence
         truncation = ["top_k", "top_p", "min_p", "typ_p", "xtc"]

@@ -1,10 +1,9 @@
 """Keeps llama-server from reusing the prompt of one `cache_scope` for another.
 
-A scope stands for an API key, and a slot is llama-server's memory for one sequence. Other engines take the scope as a
-salt for their cache, but llama-server has none. Left to itself, it gives a request the best match from any slot, or
-from the prompts that it keeps in RAM. So once it may hold the prompts of two scopes, each job names its slot, and may
-reuse that slot's tokens only if its own scope put them there. The choice never depends on what another scope has sent,
-since that would leak.
+Other engines take the scope as a salt for their cache, but llama-server has none. Left to itself, it gives a request
+the best match from any slot, or from the prompts that it keeps in RAM. So once it may hold the prompts of two scopes,
+each job names its slot, and may reuse that slot's tokens only if its own scope put them there. The choice never depends
+on what another scope has sent, since that would leak.
 """
 
 import asyncio
@@ -124,9 +123,7 @@ class LlamaSlots:
             states = await self._client.fetch(f"{self._client.root}/slots", list[_SlotState])
         except ApiError:
             return False
-        if not states:
-            return False
-        return all(state.id_task < 0 for state in states)
+        return all(state.id_task < 0 for state in states) if states else False
 
 
 def _common_prefix_length(first: Prompt, second: Prompt) -> int:

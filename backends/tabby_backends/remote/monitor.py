@@ -30,7 +30,9 @@ SECONDS_WHILE_WELL = 5.0
 SECONDS_WHILE_FAULTY = 0.5
 SECONDS_OF_QUIET = 15.0  # after this long without a job, the engine must show that it still generates
 _SECONDS_FOR_FIRST_LOOK = 1.0
-_ENGINE_APIS = (Vllm, Sglang, LlamaServer)
+_ENGINE_APIS: list[type[EngineApi]] = [Vllm, Sglang, LlamaServer]
+_BY_NAME = {engine_api.name: engine_api for engine_api in _ENGINE_APIS}
+_BY_OWNER = {engine_api.owner: engine_api for engine_api in _ENGINE_APIS}
 _UNKNOWN_VISION = Vision("its remote engine is of unknown kind, and /v1/completions takes no images: set remote_engine")
 _SEVERAL_MODELS = Vision("a llama-server that serves several models gets no images")
 _REFUSED_QUESTION = Vision("its remote engine would not say whether it reads images")
@@ -68,7 +70,7 @@ class _Props(Struct):
 
 
 class EngineMonitor:
-    """Polls one engine on a thread of its own. The `RemoteEngine` makes it, and reports its jobs to it."""
+    """Polls one engine on a thread of its own. It calls `on_identity` whenever what it finds has changed."""
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class EngineMonitor:
     ) -> None:
         self.identity: EngineIdentity | None = None  # the last that was seen
         self.fault: str | None = "The remote engine has not answered yet."
-        self.open_jobs = 0
+        self.open_jobs = 0  # while there are any, the engine need not show that it generates
         self.generated_at = time.monotonic()  # when the engine last showed that it generates
         self._client = client
         self._name = name
@@ -112,7 +114,13 @@ class EngineMonitor:
         self._stopped = True
         self._wake.set()
 
-    def look_soon(self) -> None:
+    async def model_name(self) -> str:
+        """Return the engine's own name for the model: from the last look, or from a new one if none has worked."""
+        return (self.identity or await self._look()).model
+
+    def note_failure(self, error: EngineError) -> None:
+        """Log a request's failure, and check the engine's health at once."""
+        logger.warning("A request to %s failed: %s", self._client.url, describe_for_log(error))
         self._wake.set()
 
     def doubt_grammar(self) -> None:
@@ -120,10 +128,10 @@ class EngineMonitor:
         self._knows_grammar = False
         self._wake.set()
 
-    async def look(self, *, check_generation: bool = False) -> EngineIdentity:
+    async def _look(self, *, check_generation: bool = False) -> EngineIdentity:
         """Ask the engine now, on the caller's event loop. Return what it is, or set `fault` and raise `ApiError`."""
         try:
-            async with self._in_time("list its models", self._settings.remote_connect_timeout):
+            async with _in_time("list its models", self._settings.remote_connect_timeout):
                 identity = await self._identify()
                 is_router = await probes.check_replicas(self._client)
             self._answered.set()
@@ -136,7 +144,7 @@ class EngineMonitor:
                 self.fault = None
                 return self.identity
             if error.message != self.fault and not self._stopped:
-                logger.warning("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
+                self._log(logging.WARNING, error)
             self.fault = error.message
             self._knows_grammar = False
             raise
@@ -153,7 +161,7 @@ class EngineMonitor:
             self._wake.clear()
             is_quiet = not self.open_jobs and time.monotonic() - self.generated_at > SECONDS_OF_QUIET
             try:
-                asyncio.run(self.look(check_generation=is_quiet or self._cannot_generate))
+                asyncio.run(self._look(check_generation=is_quiet or self._cannot_generate))
             except ApiError:
                 pass  # it is in `fault`
             except Exception:  # out of file descriptors, say: the polling must outlive that
@@ -166,19 +174,19 @@ class EngineMonitor:
     async def _check_completions(self, identity: EngineIdentity) -> None:
         """Find out whether the engine takes raw prompts. Raise only if it surely lacks the route."""
         try:
-            async with self._in_time("answer an empty request", self._settings.remote_connect_timeout):
+            async with _in_time("answer an empty request", self._settings.remote_connect_timeout):
                 await probes.check_completions(self._client, identity.model)
         except NoCompletionsError:
             self._takes_prompts = False
             raise
         except ApiError as error:  # the engine may only be busy, so the next poll tries again
-            logger.debug("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
+            self._log(logging.DEBUG, error)
         else:
             self._takes_prompts = True
 
     async def _check_generation(self, identity: EngineIdentity) -> None:
         self._cannot_generate = True
-        async with self._in_time("generate a token", 3 * self._settings.remote_connect_timeout):
+        async with _in_time("generate a token", 3 * self._settings.remote_connect_timeout):
             await probes.check_generation(self._client, identity.engine_api, identity.model)
         self._cannot_generate = False
         self.generated_at = time.monotonic()
@@ -194,10 +202,10 @@ class EngineMonitor:
         if previous and self._knows_grammar and previous.engine_api is seen.engine_api:
             return previous.grammar_syntax
         try:
-            async with self._in_time("try a grammar", 3 * self._settings.remote_connect_timeout):
+            async with _in_time("try a grammar", 3 * self._settings.remote_connect_timeout):
                 syntax = await probes.find_grammar_syntax(self._client, seen.engine_api, seen.model)
         except ApiError as error:  # the engine may only be busy, so the next poll tries again
-            logger.debug("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
+            self._log(logging.DEBUG, error)
             return previous.grammar_syntax if previous else None
         self._knows_grammar = True
         return syntax
@@ -214,14 +222,8 @@ class EngineMonitor:
             syntax = {"gbnf": "GBNF", "lark": "Lark"}[identity.grammar_syntax]
             logger.info("%s. Replies are held to grammars in %s (remote_grammar: %s).", description, syntax, setting)
 
-    @staticmethod
-    @asynccontextmanager
-    async def _in_time(task: str, seconds: float) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            raise EngineError(f"The remote engine did not {task} in {seconds:g} s.", status=504) from None
+    def _log(self, level: int, error: ApiError) -> None:
+        logger.log(level, "%s at %s: %s", self._name, self._client.url, describe_for_log(error))
 
     async def _identify(self) -> EngineIdentity:
         """Find out the kind of engine, its name for the model, and its limits. A card is an entry of /v1/models."""
@@ -230,15 +232,15 @@ class EngineMonitor:
         if not (cards and cards.data):
             raise EngineError(f"The remote engine lists no model at {client.api}/models. Check remote_url.", status=502)
         card = self._choose(cards.data)
-        engine_api = self._engine_api_for(card)
+        engine_api = _BY_NAME.get(settings.remote_engine) or _BY_OWNER.get(card.owned_by, UnknownEngine)
         model = settings.remote_model or card.id
         if engine_api is Vllm and model != card.id:  # the other engines answer to any name
             raise _no_such_model(cards.data)
 
         context_length = card.max_model_len
         slots = None
-        # llama-server lists its models to anyone, so only this route shows that the key is right.
-        # Its /props also gives the sizes of its slots, which are those of our model only if it serves no other.
+        # llama-server lists its models to anyone, so only /props shows that the key is right. That also gives the
+        # sizes of its slots, which are those of our model only if it serves no other.
         if engine_api is LlamaServer and len(cards.data) == 1:
             props = await client.fetch(f"{client.root}/props", _Props)
             if props:
@@ -247,18 +249,7 @@ class EngineMonitor:
         vision = await self._vision(engine_api, cards)
         return EngineIdentity(engine_api, model, context_length or None, vision=vision, slots=slots)
 
-    def _engine_api_for(self, card: _Card) -> type[EngineApi]:
-        """Return the kind of engine that the config names, or else the one that the card's owner shows."""
-        for engine_api in _ENGINE_APIS:
-            if engine_api.name == self._settings.remote_engine:
-                return engine_api
-        for engine_api in _ENGINE_APIS:
-            if engine_api.owner == card.owned_by:
-                return engine_api
-        return UnknownEngine
-
     async def _vision(self, engine_api: type[EngineApi], cards: _Cards) -> Vision:
-        """Return whether the engine reads images, and by which route."""
         route = IMAGE_ROUTES.get(engine_api.name)
         if engine_api is LlamaServer and len(cards.data) > 1:  # asking about one of them would load it
             return _SEVERAL_MODELS
@@ -269,22 +260,29 @@ class EngineMonitor:
         except DisconnectedError:
             raise
         except ApiError as error:  # A proxy may refuse the route, and text must work all the same.
-            logger.debug("%s at %s: %s", self._name, self._client.url, describe_for_log(error))
+            self._log(logging.DEBUG, error)
             return self.identity.vision if self.identity else _REFUSED_QUESTION
 
     def _choose(self, cards: list[_Card]) -> _Card:
+        """Return the card that `remote_model` names, or else the one named like the model's folder, or the only one."""
+        wanted = self._settings.remote_model
         for card in cards:
-            if self._is_our_model(card):
+            short_name = card.id.split("/")[-1]
+            is_ours = card.id == wanted if wanted else short_name.lower() == self._name.lower()
+            if is_ours:
                 return card
         if len(cards) > 1:
             raise _no_such_model(cards)
         return cards[0]
 
-    def _is_our_model(self, card: _Card) -> bool:
-        if self._settings.remote_model:
-            return card.id == self._settings.remote_model
-        _, _, last_part = card.id.rpartition("/")
-        return last_part.lower() == self._name.lower()
+
+@asynccontextmanager
+async def _in_time(task: str, seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise EngineError(f"The remote engine did not {task} in {seconds:g} s.", status=504) from None
 
 
 def _no_such_model(cards: list[_Card]) -> EngineError:

@@ -38,7 +38,7 @@ async def find_grammar_syntax(client: Client, engine_api: type[EngineApi], model
     # An engine refuses a syntax that it cannot read. If it takes one, its token shows whether it also obeys it.
     for syntax, grammar in _GRAMMARS.items():
         try:
-            text = await _one_token(client, model, engine_api.grammar_fields(grammar))
+            text = await client.complete(_one_token_request(model) | engine_api.grammar_fields(grammar))
         except DisconnectedError:
             raise
         except (RefusedRequestError, RemoteError):
@@ -68,7 +68,7 @@ async def check_generation(client: Client, engine_api: type[EngineApi], model: s
     has_route = await _is_served(client, "/slots" if engine_api is LlamaServer else "/health_generate")
     # An engine of unknown kind gets no request that no client made, as it may charge for it or load a model for it.
     if not has_route and engine_api is not UnknownEngine:
-        await _one_token(client, model, {})
+        await client.complete(_one_token_request(model))
 
 
 async def _is_served(client: Client, path: str) -> bool:
@@ -76,10 +76,6 @@ async def _is_served(client: Client, path: str) -> bool:
         if response.status in (500, 503):
             raise DisconnectedError(f"The remote engine is not ready: {path} answers {response.status}.", 503)
         return response.status == 200 and response.content_type != "text/html"
-
-
-async def _one_token(client: Client, model: str, fields: JsonObject) -> str:
-    return await client.complete(_one_token_request(model) | fields)
 
 
 def _one_token_request(model: str) -> JsonObject:

@@ -38,9 +38,7 @@ def fit_schema(schema: Any, *, strict: bool) -> Any:
     for keyword, given in schema.items():
         if keyword in _NOTES:
             continue
-        value = given
-        if keyword == "pattern" and isinstance(given, str):
-            value = _fit_pattern(given)  # None if unfit
+        value = _fit_pattern(given) if keyword == "pattern" and isinstance(given, str) else given
         if not _is_enforced(keyword, value, schema):
             if strict:
                 raise ApiError(f"This model's remote engine (llama-server) cannot enforce the schema's {keyword}.")

@@ -1,40 +1,32 @@
 """Turns an engine's server-sent events into a job's output. `feed` runs once for each token."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
 
 from tabby_backends.remote.client import MAX_BODY_BYTES
 from tabby_backends.remote.failures import DisconnectedError
-from tabby_backends.remote.stream_events import IMPOSSIBLE, EventDecoder, Logprobs, Usage, decode_event
+from tabby_backends.remote.stream_events import IMPOSSIBLE, EventDecoder, Logprobs, Usage
 from tabby_core.api import ApiError, Chunk, Done, EngineError, Job, Output, TokenLogprob
 
 
+@dataclass(slots=True)
 class CompletionStreamReader:
     """Reads the stream of one request. `RemoteEngine` makes one for each try, and feeds it on the event loop."""
 
-    def __init__(
-        self,
-        job: Job,
-        stop_texts: frozenset[str],
-        output: Output,
-        refusal: Callable[[bytes], ApiError],
-        on_first_event: Callable[[], None],
-        decode: EventDecoder = decode_event,
-    ) -> None:
-        """`stop_texts` are stop tokens that the engine writes as text. `refusal` turns an error event into an error."""
-        self.tokens = 0  # events that held output
-        self._job = job
-        self._decode = decode
-        self._stop_texts = stop_texts
-        self._output = output
-        self._refusal = refusal
-        self._on_first_event: Callable[[], None] | None = on_first_event
-        self._partial_line = b""
-        self._reason: Literal["stop", "length"] | None = None
-        self._usage = Usage()
-        self._stop_token = ""
+    job: Job
+    stop_texts: frozenset[str]  # the stop tokens that the engine writes as text
+    output: Output
+    refusal: Callable[[bytes], ApiError]  # turns an error event into an error
+    on_first_event: Callable[[], None] | None
+    decode: EventDecoder
+    tokens: int = 0  # events that held output
+    _partial_line: bytes = b""
+    _reason: Literal["stop", "length"] | None = None
+    _usage: Usage = field(default_factory=Usage)
+    _stop_token: str = ""
 
     def feed(self, data: bytes) -> bool:
         """Take more of the stream, and say whether it is over. An error in it is raised."""
@@ -51,7 +43,7 @@ class CompletionStreamReader:
         """Return how the job ended, once the stream is over. The engine's own token counts are preferred."""
         if self._reason is None:
             raise DisconnectedError("The remote engine's stream ended before its answer did.")
-        usage, output = self._usage, self._output
+        usage, output = self._usage, self.output
         details = usage.prompt_tokens_details
         cached = details.cached_tokens if details else None
         prompt_tokens = usage.prompt_tokens or output.prompt_tokens
@@ -62,11 +54,11 @@ class CompletionStreamReader:
         """Pass one line's output on, and return whether the stream is over."""
         if not line.startswith(b"data:"):
             if line.startswith(b"error:"):  # older llama-servers
-                raise self._refusal(line.removeprefix(b"error:"))
+                raise self.refusal(line.removeprefix(b"error:"))
             return False
         payload = line[5:]  # what follows "data:"
         try:
-            event = self._decode(payload)
+            event = self.decode(payload)
         except ValueError as error:
             if payload.strip() == b"[DONE]":
                 return True
@@ -75,16 +67,16 @@ class CompletionStreamReader:
             raise EngineError(f"The remote engine sent an event that is not valid: {error}", status=502) from None
         if event.error or event.message:  # An error may also come as a bare object with a message.
             body = msgspec.json.encode({"error": event.error}) if isinstance(event.error, dict) else payload
-            raise self._refusal(body)
-        if self._on_first_event:
-            self._on_first_event()
-            self._on_first_event = None
+            raise self.refusal(body)
+        if self.on_first_event:
+            self.on_first_event()
+            self.on_first_event = None
         if event.usage:
             self._usage = event.usage
         if event.prompt_progress:  # llama-server is still reading the prompt.
-            self._output.cached_tokens = event.prompt_progress.cache
-            self._output.prompt_tokens = event.prompt_progress.total or self._output.prompt_tokens
-            self._output.put(Chunk())  # An empty chunk is a sign of life.
+            self.output.cached_tokens = event.prompt_progress.cache
+            self.output.prompt_tokens = event.prompt_progress.total or self.output.prompt_tokens
+            self.output.put(Chunk())  # An empty chunk is a sign of life.
         if not event.choices:
             return False
         choice = event.choices[0]
@@ -93,18 +85,18 @@ class CompletionStreamReader:
             return bool(choice.text or choice.logprobs)
         text, logprobs = choice.text or "", choice.logprobs
         # llama-server takes no stop token ids, so a stop token is recognised here, by its text or by its id.
-        has_stop_token = logprobs and any(token.id in self._job.stop_token_ids for token in logprobs.content)
-        if text in self._stop_texts or has_stop_token:
+        has_stop_token = logprobs and any(token.id in self.job.stop_token_ids for token in logprobs.content)
+        if text in self.stop_texts or has_stop_token:
             self._reason = "stop"
             self._stop_token = text
             return False
         if logprobs:
             self.tokens += 1
             ends_with_stop_token = choice.finish_reason == "stop"
-            self._output.put(Chunk((), text, self._logprobs(logprobs, ends_with_stop_token)))
+            self.output.put(Chunk((), text, self._logprobs(logprobs, ends_with_stop_token)))
         elif text:
             self.tokens += 1
-            self._output.put(Chunk((), text))
+            self.output.put(Chunk((), text))
         if choice.finish_reason:
             self._finish(choice.finish_reason)
         return False
@@ -116,7 +108,7 @@ class CompletionStreamReader:
 
     def _logprobs(self, given: Logprobs, ends_with_stop_token: bool) -> list[TokenLogprob]:
         """Return an event's logprobs, without that of a final stop token. Engines send them in one of two layouts."""
-        count = self._job.logprobs
+        count = self.job.logprobs
         if count is None:
             return []
         if given.content:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tabby_backends.remote.stream_events import decode_event
 from tabby_backends.remote.stream_reader import CompletionStreamReader
 from tabby_core.api import ApiError, Done, EngineError, Job, TokenLogprob
 from tests.support.replay_engine import completion
@@ -25,7 +26,7 @@ def reader(*parts, stop_texts=(), **fields):
     chunks = Chunks()
     job = Job(prompt="", max_tokens=9, **fields)
     reader = CompletionStreamReader(
-        job, frozenset(stop_texts), chunks, lambda body: ApiError(body.decode()), lambda: None
+        job, frozenset(stop_texts), chunks, lambda body: ApiError(body.decode()), lambda: None, decode_event
     )
     any(map(reader.feed, parts))
     return chunks, reader.done()
