@@ -14,7 +14,7 @@ from tabby_plugins.code_completion.events.log import EventLog
 from tabby_plugins.code_completion.health import health, server_setting
 from tabby_plugins.code_completion.infill import InfillHandler
 from tabby_plugins.code_completion.infill_request import InfillRequest
-from tabby_plugins.code_completion.search import SearchClient
+from tabby_plugins.code_completion.search import search
 from tabby_plugins.code_completion.settings import CompletionSettings
 from tabby_plugins.code_completion.suffix import SuffixFilter
 from tabby_plugins.code_completion.wire import CompletionRequest, EditorEvent
@@ -29,8 +29,7 @@ def tabby_config_sections() -> dict[str, type[Struct]]:
 def tabby_routes(services: Services) -> list[Route]:
     settings = services.config.section(CompletionSettings)
     log = EventLog(services.config.data_dir)
-    search = SearchClient(services, settings.max_search_limit, settings.max_search_offset)
-    completer = Completer(services, settings, search, log)
+    completer = Completer(services, settings, log)
     report = partial(health, services.models, settings.model)
     # OpenAI's plugin has /v1/completions too. This route gets the requests whose body has one of these keys.
     claims = frozenset({"segments", "debug_options"})
@@ -41,7 +40,7 @@ def tabby_routes(services: Services) -> list[Route]:
         Route("GET", "/v1/health", report, "user"),
         Route("POST", "/v1/health", report, "user"),
         Route("GET", "/v1beta/server_setting", server_setting, "user"),
-        Route("GET", "/v1beta/search", search.answer, "user"),
+        Route("GET", "/v1beta/search", partial(search, services, settings), "user"),
     ]
 
 

@@ -12,7 +12,7 @@ from tabby_plugins.code_completion.cursor import Cursor
 from tabby_plugins.code_completion.ending import Ending
 from tabby_plugins.code_completion.languages import CommentSyntax
 from tabby_plugins.code_completion.layouts import PromptLayout, escape_markers, with_stop_tokens
-from tabby_plugins.code_completion.prompt import CodePromptBuilder, FileName
+from tabby_plugins.code_completion.prompt import CodePromptBuilder
 from tabby_plugins.code_completion.recent import KnownText, RecentSuggestions
 from tabby_plugins.code_completion.tokens import TokenCounter
 
@@ -35,10 +35,10 @@ class Filler:
         self._recent = RecentSuggestions()
 
     def builder(
-        self, gap: Gap, comments: CommentSyntax | None = None, file: FileName | None = None
+        self, gap: Gap, comments: CommentSyntax | None = None, path: str | None = None, git_url: str | None = None
     ) -> CodePromptBuilder:
         count = partial(self._counter.count, gap.cache_scope, gap.model)
-        return CodePromptBuilder(gap.cursor, file or FileName(), gap.layout, comments, count, gap.model.heals_tokens)
+        return CodePromptBuilder(gap.cursor, path, git_url, gap.layout, comments, count, gap.model.heals_tokens)
 
     def request(self, request: GenerationRequest, gap: Gap, spans: list[Span]) -> GenerationRequest:
         """Return the request with these spans as its prompt, and with the rules that end a suggestion."""
@@ -64,10 +64,4 @@ class Filler:
             untyped = self._recent.rest(gap.cache_scope, settings, gap.cursor)
             if untyped:
                 reusable.append(KnownText(untyped.replace("\n", gap.cursor.line_ending)))
-
-        def make_trimmer() -> Trimmer:
-            if reusable:
-                return reusable.pop()
-            return Ending(gap.cursor, gap.least_indent, remember)
-
-        return make_trimmer
+        return lambda: reusable.pop() if reusable else Ending(gap.cursor, gap.least_indent, remember)

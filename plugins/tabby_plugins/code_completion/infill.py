@@ -9,9 +9,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from tabby_core.api import (
@@ -19,7 +17,6 @@ from tabby_core.api import (
     Generation,
     GenerationRequest,
     HttpRequest,
-    JsonObject,
     ModelInfo,
     Services,
     Span,
@@ -40,19 +37,6 @@ _MAX_CHUNKS = 256
 _MAX_CHARACTERS_PER_TOKEN = 16  # a chunk with more characters than this for each free token is not even counted
 
 
-class _Answer(Struct, frozen=True):
-    """The running suggestions of one request, and what their replies have in common."""
-
-    suggestions: list[Suggestion]
-    model: ModelInfo
-    is_truncated: bool  # whether some of `input_extra` did not fit
-
-
-class _OtherFiles(NamedTuple):
-    snippets: list[Snippet]
-    is_truncated: bool
-
-
 class InfillHandler:
     """The handler of /infill. `tabby_routes` makes one, and it runs on the event loop."""
 
@@ -70,48 +54,39 @@ class InfillHandler:
         started = time.monotonic()
         try:
             async with asyncio.timeout(timeout if model.loaded else None):  # a load may take longer
-                answer = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
+                suggestions = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
             counted_from = started if model.loaded else time.monotonic()  # a load does not count
             deadline = counted_from + timeout
             if body.stream:
-                return EventStream(self._stream(body, answer, deadline))
-            texts = await asyncio.gather(*(_whole_text(suggestion, deadline) for suggestion in answer.suggestions))
+                return EventStream(self._stream(suggestions, deadline))
+            replies = await asyncio.gather(*(suggestion.whole_reply(deadline) for suggestion in suggestions))
         except TimeoutError:
             raise self._settings.timeout_error() from None
-        replies = [_reply(body, answer, index, text) for index, text in enumerate(texts)]
         return replies if len(replies) > 1 else replies[0]
 
-    async def _start(self, body: InfillRequest, request: GenerationRequest, model: ModelInfo, scope: str) -> _Answer:
-        """Build the prompt and start the suggestions. `scope` identifies the caller, for the caches."""
+    async def _start(
+        self, body: InfillRequest, request: GenerationRequest, model: ModelInfo, cache_scope: str
+    ) -> list[Suggestion]:
         layout = self._settings.layout_for(model, self._services.models)
-        gap = Gap(body.cursor(), model, layout, scope, body.n_indent or 0)
+        gap = Gap(body.cursor(), model, layout, cache_scope, body.n_indent or 0)
         builder = self._filler.builder(gap)
         count = 1 if body.only_warms_cache else (body.n_cmpl or 1)
-        code_room, extra_room = self._rooms(model.context_length)
+        code_room, extra_room = self._settings.infill_rooms(model.context_length)
 
-        async def start_with(share: float) -> _Answer:
+        async def start_with(share: float) -> list[Suggestion]:
             snippets, is_truncated = await _newest_that_fit(body.input_extra or [], int(extra_room * share), builder)
             prompt = await builder.build_after(snippets, int(code_room * share))
             started = time.monotonic()
             if not prompt.spans:  # an empty prompt gets one empty suggestion
-                return _Answer([Suggestion(generation=None, request=body, started=started)], model, is_truncated)
+                return [Suggestion(body, model, is_truncated, started)]
             generations = await self._generate(request, gap, prompt.spans, count)
-            suggestions = [Suggestion(generation, body, started) for generation in generations]
             answering_model = generations[0].model_info  # a request filter may have chosen another model
-            return _Answer(suggestions, answering_model, is_truncated)
+            return [
+                Suggestion(body, answering_model, is_truncated, started, index, generation)
+                for index, generation in enumerate(generations)
+            ]
 
-        return await halving_on_overflow(start_with)  # a prompt that overflows is built again, half as long
-
-    def _rooms(self, context_length: int | None) -> tuple[int, int]:
-        """Return the most tokens for the code around the cursor, and for the other files."""
-        code_room = self._settings.code_room(context_length)
-        extra_room = self._settings.infill_extra_tokens
-        if context_length:
-            # A small context is shared, so that the other files always get a third of it.
-            prompt_room = max(context_length - self._settings.max_tokens, context_length // 2)
-            extra_room = min(extra_room, max(prompt_room - code_room, prompt_room // 3))
-            code_room = min(code_room, prompt_room - extra_room)
-        return code_room, extra_room
+        return await halving_on_overflow(start_with)
 
     async def _generate(self, request: GenerationRequest, gap: Gap, spans: list[Span], count: int) -> list[Generation]:
         """Start `count` generations. Without a temperature, the first is greedy and the others are sampled."""
@@ -128,18 +103,20 @@ class InfillHandler:
         greedy = await self._services.generate(request_at(0))
         return [greedy, *sampled]
 
-    async def _stream(self, body: InfillRequest, answer: _Answer, deadline: float) -> AsyncGenerator[bytes, None]:
+    async def _stream(self, suggestions: list[Suggestion], deadline: float) -> AsyncGenerator[bytes, None]:
         try:
-            for index, suggestion in enumerate(answer.suggestions):
+            for suggestion in suggestions:
                 async with aclosing(suggestion.pieces(deadline)) as pieces:
                     async for piece in pieces:
-                        yield sse({"index": index, "content": piece, "stop": False})
-                yield sse(_reply(body, answer, index, ""))
+                        yield sse({"index": suggestion.index, "content": piece, "stop": False})
+                yield sse(suggestion.reply(content=""))
         except TimeoutError:
             raise self._settings.timeout_error() from None
 
 
-async def _newest_that_fit(chunks: list[ExtraChunk], room: int, builder: CodePromptBuilder) -> _OtherFiles:
+async def _newest_that_fit(
+    chunks: list[ExtraChunk], room: int, builder: CodePromptBuilder
+) -> tuple[list[Snippet], bool]:
     """Return the newest chunks that fit in `room` tokens, in the client's order, and whether any were left out.
 
     A text that was sent twice keeps only its first place, so that the start of the prompt stays in the cache.
@@ -158,29 +135,4 @@ async def _newest_that_fit(chunks: list[ExtraChunk], room: int, builder: CodePro
             room -= tokens
     kept.reverse()
     is_truncated = len(kept) < len(distinct) or len(chunks) > _MAX_CHUNKS
-    return _OtherFiles(kept, is_truncated)
-
-
-async def _whole_text(suggestion: Suggestion, deadline: float) -> str:
-    return "".join([piece async for piece in suggestion.pieces(deadline)])
-
-
-def _reply(body: InfillRequest, answer: _Answer, index: int, content: str) -> JsonObject:
-    """Return llama-server's closing reply for one suggestion, or only the `response_fields` of it."""
-    reply = {
-        "index": index,
-        "content": content,
-        "stop": True,
-        "model": answer.model.name,
-        "truncated": answer.is_truncated,
-        "generation_settings": {"n_ctx": answer.model.context_length},
-        **answer.suggestions[index].statistics(),
-    }
-    if not body.response_fields:
-        return reply
-    # A nested field comes back under one flat key with the slash in it. A path that leads nowhere is left out.
-    by_path = dict(reply)
-    for name, value in reply.items():
-        if isinstance(value, dict):
-            by_path |= {f"{name}/{key}": member for key, member in value.items()}
-    return {path: by_path[path] for path in body.response_fields if path in by_path}
+    return kept, is_truncated

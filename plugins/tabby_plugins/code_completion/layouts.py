@@ -12,7 +12,6 @@ from msgspec import Struct
 
 from tabby_core.api import ApiError, GenerationRequest, ModelInfo, Span
 
-_FIELD = re.compile(r"\{(\w+)\}")
 _MARKER = re.compile(r"▁?<[^<>\s]+>|\[[A-Z_]+\]")
 _SPACED_MARKER = re.compile(r" ?(<[^<>\s]+>)")
 
@@ -131,15 +130,9 @@ def has_markers(text: str, model: ModelInfo, layout: PromptLayout) -> bool:
 
 def fill(template: str, **fields: str) -> list[Span]:
     """Return the template with its fields filled in. Only the spans of the template's own text are trusted."""
-    spans = []
-    copied_up_to = 0
-    for field in _FIELD.finditer(template):
-        name = field[1]
-        if name in fields:  # any other text in braces stays as it is
-            spans.append(Span(template[copied_up_to : field.start()], trusted=True))
-            spans.append(Span(fields[name]))
-            copied_up_to = field.end()
-    spans.append(Span(template[copied_up_to:], trusted=True))
+    any_field = r"\{(" + "|".join(fields) + r")\}"  # any other text in braces stays as it is
+    parts = re.split(any_field, template)  # the template's own text and the fields' names, in turn
+    spans = (Span(fields[part]) if index % 2 else Span(part, trusted=True) for index, part in enumerate(parts))
     return [span for span in spans if span.text]
 
 
@@ -153,9 +146,7 @@ def escape_markers(model: ModelInfo, spans: list[Span]) -> list[Span]:
 
     def escape(match: re.Match[str]) -> str:
         marker = match[0]
-        if not _spelling(model, marker):
-            return marker
-        return marker[:-1] + "\u200b" + marker[-1]
+        return marker[:-1] + "\N{ZERO WIDTH SPACE}" + marker[-1] if _spelling(model, marker) else marker
 
     return [span if span.trusted else Span(_MARKER.sub(escape, span.text)) for span in spans]
 

@@ -34,18 +34,12 @@ class CodePrompt(Struct, frozen=True):
     snippets: list[Snippet] = []
 
 
-class FileName(Struct, frozen=True):
-    """The path and the repository of the cursor's file, as far as the editor has sent them."""
-
-    path: str | None = None
-    git_url: str | None = None
-
-
 class CodePromptBuilder(Struct, frozen=True):
     """Builds the prompts for one cursor. `Filler` makes it, and it runs on the event loop."""
 
     cursor: Cursor
-    file: FileName
+    path: str | None  # of the cursor's file, if the editor has sent it
+    git_url: str | None  # of its repository
     layout: PromptLayout
     comments: CommentSyntax | None  # without it, each snippet is commented as its own file would be
     count: Callable[[Span], Awaitable[int]]  # returns the number of tokens in a span
@@ -57,7 +51,7 @@ class CodePromptBuilder(Struct, frozen=True):
         """Return a prompt of at most `room` tokens, of which the chosen `candidates` take at most `snippet_room`."""
         frame = await self._cost(self._arrange([], prefix="", suffix=""))  # the tokens of the layout's own text
         # The snippets and the layout together take at most half of the room.
-        selector = SnippetSelector(self.cursor, self.file.path, min(snippet_room, room // 2 - frame), self.snippet_cost)
+        selector = SnippetSelector(self.cursor, self.path, min(snippet_room, room // 2 - frame), self.snippet_cost)
         await selector.choose(candidates)
         return await self.build_after(selector.snippets, room - selector.used, signature)
 
@@ -76,11 +70,9 @@ class CodePromptBuilder(Struct, frozen=True):
         spans = self._arrange(snippets or None, prefix, suffix)
         if line:
             spans.append(Span(line))
-        included = [*snippets, signature] if signature else snippets
-        return CodePrompt(spans, included)
+        return CodePrompt(spans, [*snippets, signature] if signature else snippets)
 
     async def snippet_cost(self, snippet: Snippet) -> int:
-        """Return how many tokens a snippet takes in the prompt."""
         return await self._cost(self._snippet(snippet))
 
     def _parts(self, characters: int) -> tuple[str, str, str]:
@@ -125,9 +117,9 @@ class CodePromptBuilder(Struct, frozen=True):
         if multi_file is None or snippets is None:
             comments = "".join(span.text for span in snippet_spans)
             return fill(self.layout.template, prefix=comments + prefix, suffix=suffix)
-        match = _REPOSITORY_NAME.search(one_line(self.file.git_url or ""))
+        match = _REPOSITORY_NAME.search(one_line(self.git_url or ""))
         repository = match[1] if match else "project"
-        path = one_line(self.file.path or "untitled")
+        path = one_line(self.path or "untitled")
         return [
             *fill(multi_file.header, repository=repository),
             *snippet_spans,
@@ -135,8 +127,8 @@ class CodePromptBuilder(Struct, frozen=True):
         ]
 
     def _snippet(self, snippet: Snippet) -> list[Span]:
-        if syntax := self.layout.multi_file:
-            return fill(syntax.other_file, path=snippet.filepath, body=snippet.body)
+        if multi_file := self.layout.multi_file:
+            return fill(multi_file.other_file, path=snippet.filepath, body=snippet.body)
         comments = self.comments or comments_of_file(snippet.filepath)
         return [Span(comments.commented(f"Path: {snippet.filepath}\n{snippet.body}") + "\n")]
 

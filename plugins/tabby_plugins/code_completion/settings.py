@@ -34,11 +34,23 @@ class CompletionSettings(Struct, frozen=True, kw_only=True):
         """Return the most tokens that a prompt may have, so that a completion still fits in the context."""
         if not context_length:
             return self.max_prompt_tokens
-        return min(self.max_prompt_tokens, max(context_length - self.max_tokens, context_length // 2))
+        return min(self.max_prompt_tokens, self._prompt_room(context_length))
+
+    def infill_rooms(self, context_length: int | None) -> tuple[int, int]:
+        """Return the most tokens for the code around the cursor, and for /infill's other files."""
+        if not context_length:
+            return self.max_prompt_tokens, self.infill_extra_tokens
+        room = self._prompt_room(context_length)
+        # In a small context, the other files may take a third of the room even if the code wants all of it.
+        extra_room = min(self.infill_extra_tokens, max(room - self.max_prompt_tokens, room // 3))
+        return min(self.max_prompt_tokens, room - extra_room), extra_room
 
     def timeout_error(self) -> ApiError:
         limit = f"{self.timeout:g} s (code_completion.timeout)"
         return ApiError(f"The model did not finish in {limit}.", status=504, code="timeout")
+
+    def _prompt_room(self, context_length: int) -> int:
+        return max(context_length - self.max_tokens, context_length // 2)
 
     def _model_name(self, models: Models) -> str | None:
         """Return the real name behind `model`, which may be an alias, or else that of the config's first model."""

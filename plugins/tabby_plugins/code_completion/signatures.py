@@ -1,27 +1,59 @@
 """Chooses the signature to show for the call that is being typed. A mere namesake would mislead the model."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from tabby_core.api import SearchHit
+from tabby_core.api import SearchHit, Services, run_in_worker
+from tabby_plugins.code_completion.cursor import Cursor
 from tabby_plugins.code_completion.overlap import unpaired
 from tabby_plugins.code_completion.wire import Snippet
 
+logger = logging.getLogger(__name__)
+
 _NEARBY = 1000  # characters before the cursor
+_RECENT_CHARACTERS = 4000  # above the cursor's line
+_HITS_FOR_CALL = 3
 _MAX_CHARACTERS = 300  # of a signature
 _CALLEE_CHARACTERS = 120  # how much of a call's end is searched for its callee
 _CALLEE = re.compile(r"(?:\b(\w++)(?:\.|::|->)|(\.))?\b(\w++)\Z")
 _SEVERAL_WORDS = re.compile(r"[a-z0-9][_A-Z]\w")
 
 
-def up_to_open_call(typed: str) -> str:
+class SignatureFinder:
+    """Asks the search providers in order, on worker threads. `Completer` makes one, and it runs on the event loop."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._complaints: dict[str, str] = {}  # the last error that was logged for each provider
+
+    async def find(self, cursor: Cursor, language: str) -> Snippet | None:
+        """Return the signature of the function whose call is open at the cursor, if it is known."""
+        if not (call := _up_to_open_call(cursor.typed)):
+            return None
+        above = cursor.above[-_RECENT_CHARACTERS:]
+        for provider in self._services.search_providers:
+            try:
+                hits = await run_in_worker(provider.related, above + call, language, _HITS_FOR_CALL)
+            except Exception as error:  # the completion must still succeed
+                # A repeated error is logged only once, because every keystroke may cause a request.
+                if self._complaints.get(provider.name) != str(error):
+                    self._complaints[provider.name] = str(error)
+                    logger.warning("Completing without snippets from %s: %r", provider.name, error)
+                continue
+            if hits:
+                return _signature_for(call, above, hits)
+        return None
+
+
+def _up_to_open_call(typed: str) -> str:
     """Return the cursor's line up to its last parenthesis that is still open, or "" if there is none."""
     line = typed[-_NEARBY:]
     return next((line[: place + 1] for place in reversed(unpaired(line).opening) if line[place] == "("), "")
 
 
-def signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet | None:
+def _signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet | None:
     """Return the signature of the function that `call` opens, if the code shows which of the hits that is.
 
     `call` is the cursor's line up to and including an open parenthesis, and `above` is the code above that line.

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable
 
 from tabby_plugins.code_completion.cursor import Cursor
+from tabby_plugins.code_completion.line_endings import with_lf
 from tabby_plugins.code_completion.wire import Segments, Snippet
 
 Cost = Callable[[Snippet], Awaitable[int]]
@@ -50,7 +51,7 @@ class SnippetSelector:
             if allowed < _MIN_ROOM:
                 return
             # This generous cut only bounds the work on a huge candidate.
-            body = candidate.body[: 2 * _CHARACTERS_PER_TOKEN * self._room].replace("\r\n", "\n").strip("\n")
+            body = with_lf(candidate.body[: 2 * _CHARACTERS_PER_TOKEN * self._room]).strip("\n")
             if self._is_shown(candidate.filepath, _lines(body)):
                 continue
             # A long snippet is cut to its first lines, which hold the signature. Counting tokens is slow, so the first
@@ -87,10 +88,8 @@ class SnippetSelector:
         if lines[0] not in self._shown:
             return False
         # A snippet of the current file whose first line is in the prompt is an older version of the code being edited.
-        if self._filepath:
-            current_path = "/" + self._filepath.replace("\\", "/")
-            if current_path.endswith(f"/{filepath}"):
-                return True
+        if self._filepath and f"/{self._filepath}".replace("\\", "/").endswith(f"/{filepath}"):
+            return True
         shown_count = sum(line in self._shown for line in lines)
         return 3 * shown_count >= 2 * len(lines)  # at least two thirds
 

@@ -1,25 +1,27 @@
-"""Reads one generation for /infill, and ends it early if it takes too long."""
+"""Reads one generation for /infill, ends it early if it takes too long, and writes llama-server's reply for it."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 
-from tabby_core.api import Content, Finish, Generation, JsonObject, Usage
+from tabby_core.api import Content, Finish, Generation, JsonObject, ModelInfo, Usage
 from tabby_plugins.code_completion.infill_request import InfillRequest
 
 
+@dataclass
 class Suggestion:
-    """One suggestion, its counts and its timings. `InfillHandler` makes it, and it runs on the event loop.
+    """One suggestion, its counts and its timings. `InfillHandler` makes it, and it runs on the event loop."""
 
-    All times are from `time.monotonic`. `started` is when the prompt was ready.
-    """
-
-    def __init__(self, generation: Generation | None, request: InfillRequest, started: float) -> None:
-        self._generation = generation  # None if the prompt is empty, so that there is nothing to continue
-        self._request = request
-        self._started = self._ended = started
-        self._first_token: float | None = None
-        self._finish: Finish | None = None
+    request: InfillRequest
+    model: ModelInfo
+    is_truncated: bool  # whether some of `input_extra` did not fit
+    started: float  # when the prompt was ready; all times are from `time.monotonic`
+    index: int = 0
+    generation: Generation | None = None  # None if the prompt is empty, so that there is nothing to continue
+    _first_token: float | None = None
+    _ended: float | None = None
+    _finish: Finish | None = None
 
     async def pieces(self, deadline: float) -> AsyncGenerator[str, None]:
         """Yield the text, which comes in whole lines. Raise `TimeoutError` if it is unfinished at `deadline`.
@@ -27,10 +29,10 @@ class Suggestion:
         Once some code has been yielded, the client's `t_max_predict_ms` is a soft limit: a request that has one ends
         without an error when its time is up, and keeps the lines so far.
         """
-        if self._generation is None:
+        if self.generation is None:
             return
         has_code = False
-        batches = aiter(self._generation)
+        batches = aiter(self.generation)
         try:
             while not self._finish:
                 soft_limit = self._time_limit() if has_code else None
@@ -47,18 +49,22 @@ class Suggestion:
                 self._first_token = self._first_token or time.monotonic()
                 self._finish = events[-1] if isinstance(events[-1], Finish) else None
                 text = "".join(event.text for event in events if type(event) is Content)
-                if text and not self._request.only_warms_cache:
+                if text and not self.request.only_warms_cache:
                     has_code = has_code or bool(text.strip())
                     yield text
         finally:
             self._ended = time.monotonic()
-            self._generation.close()
+            self.generation.close()
 
-    def statistics(self) -> JsonObject:
-        """Return the fields of llama-server's reply that say why the text ended, and what it cost."""
-        usage = self._generation.usage if self._generation else Usage()
-        predicted = 0 if self._request.only_warms_cache else usage.completion_tokens
-        first_token = self._first_token or self._ended
+    async def whole_reply(self, deadline: float) -> JsonObject:
+        return self.reply("".join([piece async for piece in self.pieces(deadline)]))
+
+    def reply(self, content: str) -> JsonObject:
+        """Return the closing reply, which says why the text ended and what it cost."""
+        usage = self.generation.usage if self.generation else Usage()
+        predicted = 0 if self.request.only_warms_cache else usage.completion_tokens
+        ended = self._ended or self.started
+        first_token = self._first_token or ended
         stop_string = self._finish.stop_string if self._finish else None
         if stop_string:
             stop_type = "word"
@@ -66,7 +72,13 @@ class Suggestion:
             stop_type = "eos"
         else:
             stop_type = "limit"
-        return {
+        reply = {
+            "index": self.index,
+            "content": content,
+            "stop": True,
+            "model": self.model.name,
+            "truncated": self.is_truncated,
+            "generation_settings": {"n_ctx": self.model.context_length},
             "stop_type": stop_type,
             "stopping_word": stop_string or "",
             "tokens_predicted": predicted,
@@ -74,15 +86,25 @@ class Suggestion:
             "tokens_cached": usage.cached_tokens,
             "timings": {
                 "cache_n": usage.cached_tokens,
-                **_timings("prompt", usage.prompt_tokens - usage.cached_tokens, first_token - self._started),
-                **_timings("predicted", predicted, self._ended - first_token),
+                **_timings("prompt", usage.prompt_tokens - usage.cached_tokens, first_token - self.started),
+                **_timings("predicted", predicted, ended - first_token),
             },
         }
+        return _only(self.request.response_fields, reply) if self.request.response_fields else reply
 
     def _time_limit(self) -> float | None:
         """Return the time at which `t_max_predict_ms` runs out."""
-        milliseconds = self._request.t_max_predict_ms or 0
+        milliseconds = self.request.t_max_predict_ms or 0
         return self._first_token + milliseconds / 1000 if self._first_token and milliseconds > 0 else None
+
+
+def _only(paths: list[str], reply: JsonObject) -> JsonObject:
+    """Return those of these fields that the reply has. A nested one comes under one flat key with the slash in it."""
+    by_path = dict(reply)
+    for name, value in reply.items():
+        if isinstance(value, dict):
+            by_path |= {f"{name}/{key}": member for key, member in value.items()}
+    return {path: by_path[path] for path in paths if path in by_path}
 
 
 def _timings(phase: str, tokens: int, seconds: float) -> JsonObject:

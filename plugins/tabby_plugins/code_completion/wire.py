@@ -50,6 +50,10 @@ class CompletionRequest(Struct, frozen=True):
     seed: int | None = None
     mode: Literal["standard"] | None = None  # other modes, such as predicting the next edit, are refused
 
+    @property
+    def language_name(self) -> str:
+        return (self.language or "unknown").lower()
+
 
 class Choice(Struct, frozen=True):
     """One completion in a response."""

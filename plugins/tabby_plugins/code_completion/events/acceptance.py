@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Annotated
 
 import click
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tabby_core.api import Config, SetupError
 from tabby_plugins.code_completion.events.records import VERSION
@@ -15,7 +16,7 @@ from tabby_plugins.code_completion.events.records import VERSION
 class _Line(Struct):
     """The fields of an event log record that the report needs."""
 
-    version: int
+    version: Annotated[int, Meta(ge=VERSION, le=VERSION)]  # a line of any other version does not decode
     type: str
     completion_id: str = ""
     language: str = "unknown"
@@ -62,13 +63,9 @@ def _read(folder: Path) -> Iterator[_Line]:
             with file.open(encoding="utf-8-sig", errors="replace") as lines:
                 for text in filter(str.strip, lines):
                     try:
-                        line = decode(text)
+                        yield decode(text)
                     except msgspec.DecodeError:
-                        line = None
-                    if line is None or line.version != VERSION:
                         skipped += 1
-                    else:
-                        yield line
         except OSError as error:
             raise SetupError(f"cannot read {file}: {error.strerror}") from error
         if skipped:

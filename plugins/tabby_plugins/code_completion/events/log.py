@@ -14,19 +14,14 @@ from pathlib import Path
 import msgspec
 
 from tabby_core.api import ApiError, HttpRequest, Response
-from tabby_plugins.code_completion.events.records import DismissRecord, Record, SelectRecord, ViewRecord
+from tabby_plugins.code_completion.events.records import EditorRecord, Record
 from tabby_plugins.code_completion.wire import EditorEvent
 
 logger = logging.getLogger(__name__)
 
-_RECORDS = {"view": ViewRecord, "select": SelectRecord, "dismiss": DismissRecord}
-
 
 class EventLog:
-    """The event log, and the handler of `POST /v1/events`.
-
-    `tabby_routes` makes one. Its public methods run on the event loop, and pass the writing to the log's own thread.
-    """
+    """The log, and the handler of `POST /v1/events`. Its public methods run on the event loop."""
 
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / "events"
@@ -35,7 +30,8 @@ class EventLog:
 
     async def answer(self, request: HttpRequest) -> Response:
         event: EditorEvent = request.body
-        record = _RECORDS[event.type](
+        record = EditorRecord(
+            type=event.type,
             completion_id=event.completion_id,
             choice_index=event.choice_index,
             view_id=event.view_id,

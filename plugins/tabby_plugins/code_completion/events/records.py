@@ -17,17 +17,19 @@ class LoggedCode(Struct, frozen=True):
     completion: str
 
 
-class Record(Struct, frozen=True, kw_only=True, tag_field="type"):
-    """The fields that every record has. A subclass's tag is written as the field `type`."""
+class Record(Struct, frozen=True, kw_only=True):
+    """The fields that every record has."""
 
+    type: str
     version: int = VERSION
     time_ms: int = field(default_factory=lambda: time.time_ns() // 1_000_000)
     completion_id: str
 
 
-class CompletionRecord(Record, frozen=True, kw_only=True, tag="completion"):
+class CompletionRecord(Record, frozen=True, kw_only=True):
     """The server made a completion."""
 
+    type: str = "completion"
     language: str
     model: str
     user: str | None
@@ -40,21 +42,9 @@ class CompletionRecord(Record, frozen=True, kw_only=True, tag="completion"):
 
 
 class EditorRecord(Record, frozen=True, kw_only=True):
-    """The fields of an event that an editor reported about a completion."""
+    """An editor reported what became of a completion. The `type` is that of its `EditorEvent`."""
 
     choice_index: int
     view_id: str | None
     elapsed_ms: int | None
     select_kind: str | None
-
-
-class ViewRecord(EditorRecord, frozen=True, tag="view"):
-    """The editor showed a completion."""
-
-
-class SelectRecord(EditorRecord, frozen=True, tag="select"):
-    """The user accepted a completion."""
-
-
-class DismissRecord(EditorRecord, frozen=True, tag="dismiss"):
-    """The user dismissed a completion."""
