@@ -73,10 +73,9 @@ class CloneStore:
         complaint = _run(["git", *options, *arguments], self._place(repository.url), environment, self._timeout)
         if complaint is None:
             return
-        if credentials:  # hide the secret, which the git server may have repeated in its error
-            secret = credentials.password or credentials.user
-            if secret:
-                complaint = complaint.replace(secret, "***")
+        secret = credentials and (credentials.password or credentials.user)
+        if secret:  # the git server may have repeated it in its error
+            complaint = complaint.replace(secret, "***")
         raise SetupError(f"git {arguments[0]} failed: {' '.join(complaint.split())}")
 
 

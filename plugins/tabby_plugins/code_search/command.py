@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -65,12 +66,10 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
                     raise SetupError(f"{absent[0]} is not indexed; the index has: {indexed}")
             else:
                 for url, repository in chosen.items():
-                    succeeded = _update(indexer, repository, configured=url in configured)
-                    if not succeeded:
+                    if not _update(indexer, repository, configured=url in configured):
                         failed.append(url)
             if not names:  # remove what the config listed at an earlier run, and no longer does
-                configured_before = [url for url, manifest in indexer.manifests.items() if manifest.configured]
-                dropped = [url for url in configured_before if url not in chosen]
+                dropped = [url for url, old in indexer.manifests.items() if old.configured and url not in chosen]
             for url in dropped:
                 indexer.remove(url)
                 click.echo(f"{url}: removed")
@@ -113,19 +112,13 @@ async def _update_vectors(config: Config, open_services: OpenServices, model: st
     """Embed the indexed definitions for search by meaning, and print the counts. Call it after the commit."""
     from tabby_plugins.code_search.vector_indexer import update_vectors
 
+    track = partial(_with_progress, description="Embedding")
     try:
         async with open_services(config) as services:
-            embedded, kept = await update_vectors(
-                config.data_dir / "index",
-                services,
-                model,
-                rebuild=rebuild,
-                track=lambda batches: _with_progress(batches, "Embedding"),
-            )
+            embedded, kept = await update_vectors(config.data_dir / "index", services, model, track, rebuild=rebuild)
     except (ApiError, SetupError, OSError) as error:
-        raise SetupError(
-            f"the keywords are indexed, but not the vectors (code_search.embedding_model): {error}"
-        ) from error
+        message = f"the keywords are indexed, but not the vectors (code_search.embedding_model): {error}"
+        raise SetupError(message) from error
     click.echo(f"{model}: {embedded} definitions embedded, {kept} unchanged")
 
 

@@ -28,7 +28,7 @@ class Definition(Struct, frozen=True):
     owner: str  # the name of the enclosing definition, or ""
     body: str  # its source code, cut to the first lines if it is long
     searched: str  # the text that queries are matched against, including the comments above it
-    remarks: str = ""  # those comments
+    remarks: str  # those comments
 
 
 class _Match(NamedTuple):
@@ -72,10 +72,7 @@ def _compiled(language: IndexedLanguage) -> tuple[tree_sitter.Language, tree_sit
 
 
 def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
-    """Return the definitions in the order of the file.
-
-    Each of the language's patterns captures two nodes: the name as "name", and the whole definition under its kind.
-    """
+    """Return the definitions in the order of the file. A pattern captures "name", and the definition as its kind."""
     grammar, query = _compiled(language)
     tree = tree_sitter.Parser(grammar).parse(source)
     matches = tree_sitter.QueryCursor(query).matches(tree.root_node)

@@ -6,7 +6,7 @@ to a file that is listed anyway.
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,23 +55,19 @@ class _Rule(Struct, frozen=True):
     ignores: bool  # false for a pattern that starts with !
 
 
-def source_files(root: Path, skip: Callable[[str, str], None]) -> Iterator[SourceFile]:
-    """Yield the files in known languages that git would not ignore.
-
-    `skip` is called with the path and the reason for each entry that cannot be listed.
-    """
+def source_files(root: Path, skipped: dict[str, str]) -> Iterator[SourceFile]:
+    """Yield the files in known languages that git would not ignore. Note in `skipped` why a path cannot be listed."""
     base = _with_slash(root)
     pending = [(base, _inherited_rules(root))]
     while pending:
         folder, rules = pending.pop()
-        # The first rule that matches decides. As in git, a deeper .gitignore comes first, and info/exclude last.
-        rules = _read_rules(folder, ".gitignore") + rules + _read_rules(folder, ".git/info/exclude")
+        rules = _rules_in(folder, rules)
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
             if folder == base:  # an unreadable repository must not look like an empty one
                 raise
-            skip(_printable(folder.removeprefix(base)), str(error.strerror))
+            skipped[_printable(folder.removeprefix(base))] = str(error.strerror)
             continue
         for entry in entries:
             path = _printable(entry.path.removeprefix(base))
@@ -83,7 +79,7 @@ def source_files(root: Path, skip: Callable[[str, str], None]) -> Iterator[Sourc
                     status = entry.stat(follow_symlinks=False)
                     yield SourceFile(entry.path, path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
             except OSError as error:
-                skip(path, str(error.strerror))
+                skipped[path] = str(error.strerror)
 
 
 def _is_source(entry: os.DirEntry[str]) -> bool:
@@ -95,6 +91,11 @@ def _ignored(location: str, rules: list[_Rule], *, is_folder: bool) -> bool:
         if (is_folder or not rule.only_folders) and rule.pattern.search(location[rule.folder_length :]):
             return rule.ignores
     return False
+
+
+def _rules_in(folder: str, inherited: list[_Rule]) -> list[_Rule]:
+    """The first rule that matches decides. As in git, a deeper .gitignore comes first, and info/exclude last."""
+    return _read_rules(folder, ".gitignore") + inherited + _read_rules(folder, ".git/info/exclude")
 
 
 def _read_rules(folder: str, name: str) -> list[_Rule]:
@@ -130,8 +131,7 @@ def _inherited_rules(root: Path) -> list[_Rule]:
     top = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), 0)
     rules: list[_Rule] = []
     for depth in range(top, 0, -1):
-        folder = _with_slash(chain[depth])
-        rules = _read_rules(folder, ".gitignore") + rules + _read_rules(folder, ".git/info/exclude")
+        rules = _rules_in(_with_slash(chain[depth]), rules)
         if _ignored(chain[depth - 1].as_posix(), rules, is_folder=True):
             return []
     return rules

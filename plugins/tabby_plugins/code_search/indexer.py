@@ -13,7 +13,6 @@ from msgspec import Struct
 from tabby_core.api import SetupError
 from tabby_plugins.code_search import store
 from tabby_plugins.code_search.clones import CloneStore
-from tabby_plugins.code_search.definitions import Definition
 from tabby_plugins.code_search.files import SkippedFileError, SourceFile, source_files
 from tabby_plugins.code_search.reading import read_ahead
 from tabby_plugins.code_search.repositories import Repository
@@ -62,7 +61,7 @@ class Indexer:
         """Index a repository's changed files. `configured` records that the config lists it."""
         url = repository.url
         summary = UpdateSummary()
-        files = self._list(repository, summary)
+        files = self._list(repository, summary.skipped)
         old_manifest = self.manifests.get(url)
         old_stamps = old_manifest.files if old_manifest else {}
         stamps = {file.path: file.stamp for file in files}
@@ -77,12 +76,16 @@ class Indexer:
             for file, reading in zip(track(changed), read_ahead(changed), strict=True):
                 try:
                     language, definitions = reading.result()
-                    self._add(url, file, language, definitions, summary)
                 except SkippedFileError as reason:  # it keeps its stamp, so it is not read again until it changes
                     summary.skipped[file.path] = str(reason)
                 except OSError as error:
                     summary.skipped[file.path] = str(error.strerror)
                     del stamps[file.path]  # so that the next run tries again
+                else:
+                    for ordinal, found in enumerate(definitions):
+                        self._writer.add_document(store.definition_document(url, file.path, language, ordinal, found))
+                    summary.definitions += len(definitions)
+                    summary.read += 1
 
             manifest = store.Manifest(url, configured, stamps)
             self.manifests[url] = manifest
@@ -112,28 +115,18 @@ class Indexer:
         with self._writing():
             self._writer.wait_merging_threads()
 
-    def _list(self, repository: Repository, summary: UpdateSummary) -> list[SourceFile]:
-        """Return the files to index, after fetching a remote repository. Note the skipped ones in `summary`."""
-
-        def skip(path: str, reason: str) -> None:
-            summary.skipped[path] = reason
-
+    def _list(self, repository: Repository, skipped: dict[str, str]) -> list[SourceFile]:
+        """Return the files to index, after fetching a remote repository. Note the others in `skipped`."""
         try:
             root = repository.folder or self._clones.update(repository)
-            files = list(source_files(root, skip))
+            files = list(source_files(root, skipped))
         except OSError as error:
             raise RepositoryError(f"{error.strerror}: {error.filename}") from error
         except SetupError as error:
             raise RepositoryError(str(error)) from error
         huge = {file.path for file in files if file.size > self._max_file_bytes}
-        summary.skipped |= dict.fromkeys(sorted(huge), "it is larger than code_search.max_file_bytes")
+        skipped.update(dict.fromkeys(sorted(huge), "it is larger than code_search.max_file_bytes"))
         return [file for file in files if file.path not in huge]
-
-    def _add(self, url: str, file: SourceFile, language: str, found: list[Definition], summary: UpdateSummary) -> None:
-        for ordinal, definition in enumerate(found):
-            self._writer.add_document(store.definition_document(url, file.path, language, ordinal, definition))
-        summary.definitions += len(found)
-        summary.read += 1
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

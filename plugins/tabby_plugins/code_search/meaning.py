@@ -11,7 +11,7 @@ from tantivy import Searcher
 from tabby_core.api import ApiError, Services
 from tabby_plugins.code_search.embedder import PROBE, Embedder
 from tabby_plugins.code_search.store import content_digest, revision
-from tabby_plugins.code_search.vectors import FILE_NAME, Neighbour, UnusableVectorsError, Vectors
+from tabby_plugins.code_search.vectors import FILE_NAME, Place, UnusableVectorsError, Vectors
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +31,10 @@ class MeaningSearch:
         self._vectors: Vectors | str = ""  # or the reason why there are none
         self._complaint: str | None = None
 
-    def nearest(self, searcher: Searcher, text: str, kinds: Sequence[str], languages: Sequence[str]) -> list[Neighbour]:
-        """Return the definitions nearest to the text. If that cannot be done, log why and return none.
-
-        `PROBE`, a fixed text, is embedded too. Its vector shows whether the stored vectors come from the same model.
-        """
+    def nearest(
+        self, searcher: Searcher, text: str, kinds: Sequence[str], languages: Sequence[str]
+    ) -> dict[Place, float]:
+        """Return the definitions nearest to the text. If that cannot be done, log why and return none."""
         try:
             vectors = self._current(searcher)
             embedding = asyncio.run_coroutine_threadsafe(self._embed(text), self._loop)
@@ -54,7 +53,7 @@ class MeaningSearch:
         if complaint != self._complaint:  # A lasting cause is logged once, and not for every search.
             self._complaint = complaint
             logger.warning("Searching by keywords only, because %s", complaint)
-        return []
+        return {}
 
     async def _embed(self, text: str) -> Sequence[Sequence[float]]:
         async with asyncio.timeout(SECONDS_TO_WAIT):

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 from tabby_plugins.code_search.definitions import Definition, find_definitions
 from tabby_plugins.code_search.files import SourceFile
@@ -12,16 +11,11 @@ from tabby_plugins.code_search.languages import language_of
 THREADS = 2  # more would not help: parsing is half of the work, and the rest needs the global lock
 AHEAD = 8
 
-
-class ParsedFile(NamedTuple):
-    """What the index keeps of a file."""
-
-    language: str
-    definitions: list[Definition]
+ParsedFile = tuple[str, list[Definition]]  # the name of a file's language, and its definitions
 
 
 def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[ParsedFile]]:
-    """Yield a future for each file's language and definitions, in the order of the files."""
+    """Yield a future for each file, in their order."""
     with ThreadPoolExecutor(THREADS) as pool:
         started: deque[Future[ParsedFile]] = deque()
         for file in files:
@@ -34,4 +28,4 @@ def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[ParsedFile]]:
 def _read(file: SourceFile) -> ParsedFile:
     text = file.read()
     language = language_of(file.path, text)
-    return ParsedFile(language.name, list(find_definitions(text, language)))
+    return language.name, list(find_definitions(text, language))

@@ -38,8 +38,7 @@ def related(searcher: Searcher, code: str, language: str, limit: int) -> list[Se
     hits: list[SearchHit] = []
     namesakes: Counter[str] = Counter()
     to_fetch = min(4 * limit, searcher.num_docs)  # more than `limit`, because surplus namesakes are dropped
-    to_fetch = max(1, to_fetch)  # tantivy panics at a limit of 0
-    for score, address in searcher.search(query, to_fetch, count=False).hits:
+    for score, address in searcher.search(query, max(1, to_fetch), count=False).hits:  # tantivy panics at a limit of 0
         if len(hits) >= limit:
             break
         hit = read_hit(searcher, score, address)

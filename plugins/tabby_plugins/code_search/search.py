@@ -18,7 +18,7 @@ from tabby_plugins.code_search.clauses import all_of, any_of, boost, filter_by, 
 from tabby_plugins.code_search.languages import indexed_name
 from tabby_plugins.code_search.meaning import MeaningSearch
 from tabby_plugins.code_search.store import SCHEMA, read_hit
-from tabby_plugins.code_search.vectors import Neighbour
+from tabby_plugins.code_search.vectors import Place
 from tabby_plugins.code_search.words import IDENTIFIER, name_key, words
 
 _MAX_QUERY_CHARACTERS = 1000
@@ -45,17 +45,14 @@ class _Parsed(Struct, frozen=True):
     names: list[str]
 
 
-def search(
-    searcher: Searcher, typed: str, limit: int, offset: int, meaning: MeaningSearch | None = None
-) -> SearchResult:
+def search(searcher: Searcher, typed: str, limit: int, offset: int, meaning: MeaningSearch | None) -> SearchResult:
     parsed = _parse(typed[:_MAX_QUERY_CHARACTERS])
     query = _query(parsed)
     # Quotes and AND ask for exact words, which a definition that is only near in meaning may lack.
     if meaning and parsed.terms and not parsed.needs_all and '"' not in parsed.text:
         neighbours = meaning.nearest(searcher, parsed.text, parsed.kinds, parsed.languages)
         if neighbours:
-            nearness = _nearness(neighbours, _best_keyword_score(searcher, query))
-            query = _query(parsed, nearness)
+            query = _query(parsed, _nearness(neighbours, _best_keyword_score(searcher, query)))
     # The limit and offset are clamped. tantivy panics at a limit of 0, and it allocates memory for limit + offset hits
     # however small the index is.
     size = searcher.num_docs
@@ -119,11 +116,11 @@ def _best_keyword_score(searcher: Searcher, query: Query) -> float:
     return next((score for score in scores if score < _EXACT_NAME), _TYPICAL_SCORE)
 
 
-def _nearness(neighbours: list[Neighbour], best_keyword_score: float) -> list[Query]:
+def _nearness(neighbours: dict[Place, float], best_keyword_score: float) -> list[Query]:
     """Return a query for each neighbour, which gives it its points. An exact name still outranks them all."""
     most = min(_MEANING_WEIGHT * best_keyword_score, _EXACT_NAME / 2)
     queries = []
-    for place, nearness in neighbours:
+    for place, nearness in neighbours.items():
         # These fields together identify the definition in the index.
         parts = [term("file", place.file), term("name", place.name), term("kind", place.kind)]
         if owner := name_key(place.owner):

@@ -110,6 +110,11 @@ def file_key(url: str, path: str) -> str:
     return f"{url}\n{path}"
 
 
+def package_and_module(path: str) -> list[str]:
+    """Return the names of a file's folder, if it has one, and of the file without its suffix."""
+    return path.rpartition(".")[0].split("/")[-2:]
+
+
 def definition_document(url: str, path: str, language: str, ordinal: int, found: Definition) -> tantivy.Document:
     """Return the document for one definition. `ordinal` is its position among those of its file."""
     file = file_key(url, path)
@@ -126,9 +131,7 @@ def definition_document(url: str, path: str, language: str, ordinal: int, found:
         remarks=found.remarks[:_MAX_REMARK_CHARACTERS],
     )
     # The scope holds the names that a caller may write before this one: its package, its module and its class.
-    path_without_suffix = path.rpartition(".")[0]
-    package_and_module = path_without_suffix.split("/")[-2:]
-    scope = [*package_and_module, found.owner]
+    scope = [*package_and_module(path), found.owner]
     document = tantivy.Document()
     document.add_text("repository", url)
     document.add_text("file", file)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,28 +19,17 @@ TEXTS_PER_REQUEST = 128
 _MAX_CHARACTERS = 600  # A definition's start says what it is for, and the rest would only add to the time.
 _BLANKS = re.compile(r"\s+")
 
-
-class VectorCounts(NamedTuple):
-    """How many definitions got a new vector, and how many kept theirs."""
-
-    embedded: int
-    kept: int
+Tracker = Callable[[Sequence[list[int]]], Iterable[list[int]]]  # wraps the list of batches to show progress
 
 
 async def update_vectors(
-    folder: Path,
-    services: Services,
-    model: str,
-    *,
-    rebuild: bool = False,
-    track: Callable[[Sequence[list[int]]], Iterable[list[int]]] = iter,
-) -> VectorCounts:
-    """Write a vector for each definition of the index in `folder`. The caller must hold the index's write lock.
+    folder: Path, services: Services, model: str, track: Tracker, *, rebuild: bool
+) -> tuple[int, int]:
+    """Write a vector for each definition of the index in `folder`. Return how many are new, and how many were kept.
 
-    A run that fails or is interrupted saves what it has, so that the next one goes on from there.
+    The caller must hold the index's write lock. A run that fails or is interrupted saves what it has, for the next one.
     """
     embedder = await Embedder.open(services, model)
-    # The vectors of a fixed text identify the model, and are stored with the others.
     probes = normalised([*await embedder.queries([PROBE]), *await embedder.documents([PROBE])])
     vectors = {} if rebuild else _stored_rows(folder, probes)  # by the digest of their text
     searcher = store.open_index(folder).searcher()
@@ -72,7 +60,7 @@ async def update_vectors(
         width = probes.shape[1]  # the matrix needs it even if it has no rows
         rows = np.array([vectors[digest] for digest in digests], np.float32).reshape(-1, width)
         Vectors(header, probes, np.array(digests, np.uint64), rows).write(folder)
-    return VectorCounts(len(places) - kept, kept)
+    return len(places) - kept, kept
 
 
 def _stored_rows(folder: Path, probes: Matrix) -> dict[int, Matrix]:
@@ -85,6 +73,5 @@ def _stored_rows(folder: Path, probes: Matrix) -> dict[int, Matrix]:
 
 def _text_of(found: store.StoredDefinition) -> str:
     """Return the text to embed. It starts with the names as plain words, which a model of prose reads best."""
-    module = found.filepath.rpartition(".")[0].split("/")[-2:]
-    title = " ".join(words(" ".join([*module, found.owner, found.name])))
+    title = " ".join(words(" ".join([*store.package_and_module(found.filepath), found.owner, found.name])))
     return _BLANKS.sub(" ", f"{title}: {found.remarks} {found.body}")[:_MAX_CHARACTERS]

@@ -37,13 +37,6 @@ class Place(NamedTuple):
     language: str
 
 
-class Neighbour(NamedTuple):
-    """A definition that is near a query."""
-
-    place: Place
-    nearness: float  # 1 for the nearest, and 0 for the last that was found
-
-
 class Header(Struct):
     """What the archive holds besides its arrays."""
 
@@ -97,8 +90,8 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
             return False
         return bool((given * self.probes[: len(given)]).sum(axis=1).min() >= _SAME_MODEL)
 
-    def nearest(self, query: Sequence[float], kinds: Sequence[str], languages: Sequence[str]) -> list[Neighbour]:
-        """Return the nearest definitions, among those of these kinds and languages if any are given."""
+    def nearest(self, query: Sequence[float], kinds: Sequence[str], languages: Sequence[str]) -> dict[Place, float]:
+        """Return the nearest definitions, of these kinds and languages if any are given, and their nearness."""
         allowed = np.ones(len(self.rows), bool)
         row_kinds, row_languages = self._kinds_and_languages
         if kinds:
@@ -110,15 +103,12 @@ class Vectors(Struct, frozen=True, dict=True, eq=False):
         candidates = np.flatnonzero(allowed)
         best = candidates[np.argsort(-cosines[candidates])[:_NEIGHBOURS]]
         if not len(best):
-            return []
-        # Models differ widely in the cosines that they give, so nearness runs from the last neighbour to the first.
+            return {}
+        # Models differ widely in the cosines that they give, so nearness runs from 0 for the last to 1 for the first.
         highest, lowest = cosines[best[0]], cosines[best[-1]]
         nearness = (cosines[best] - lowest) / max(highest - lowest, 1e-6)
         # Overloads have the same place. The nearest of them counts, because in reverse order it is written last.
-        by_place = {
-            self.header.places[row]: float(value) for row, value in zip(best[::-1], nearness[::-1], strict=True)
-        }
-        return [Neighbour(*pair) for pair in by_place.items()]
+        return {self.header.places[row]: float(value) for row, value in zip(best[::-1], nearness[::-1], strict=True)}
 
     @cached_property
     def _kinds_and_languages(self) -> tuple[NDArray[np.str_], NDArray[np.str_]]:

@@ -3,7 +3,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +16,10 @@ IGNORE_FILE = st.lists(
 
 
 def listed(root):
-    return sorted(file.path for file in source_files(root, lambda path, reason: pytest.fail(f"{path}: {reason}")))
+    skipped = {}
+    paths = sorted(file.path for file in source_files(root, skipped))
+    assert not skipped
+    return paths
 
 
 @given(st.dictionaries(st.sampled_from([".gitignore", "a/.gitignore", ".git/info/exclude"]), IGNORE_FILE, min_size=1))
