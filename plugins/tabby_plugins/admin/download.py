@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Route, Services
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Services
 
 logger = logging.getLogger(__name__)
 
@@ -25,35 +25,23 @@ class DownloadRequest(Struct):
     timeout: Annotated[float, Meta(ge=0)] | None = None  # in seconds, for the whole download
 
 
-class DownloadRoute:
-    """The handler that downloads a repository. `tabby_routes` makes one, and it runs on the event loop."""
-
-    def __init__(self, services: Services) -> None:
-        self._services = services
-
-    def routes(self) -> list[Route]:
-        return [Route("POST", "/v1/download", self.download, "admin", DownloadRequest)]
-
-    async def download(self, request: HttpRequest) -> JsonObject:
-        body: DownloadRequest = request.body
-        config = self._services.config
-        parent_folder = config.lora_dir if body.repo_type == "lora" else config.model_dir
-        include = [pattern for pattern in body.include or () if pattern]
-        chunk_megabytes = body.chunk_limit or 0
-        try:
-            async with asyncio.timeout(body.timeout or None):
-                target = await self._services.models.download(
-                    body.repo_id,
-                    parent_folder,
-                    folder_name=body.folder_name or "",
-                    revision=body.revision or None,
-                    token=body.token or None,
-                    include=include,
-                    exclude=body.exclude or (),
-                    chunk_bytes=int(chunk_megabytes * 2**20),
-                )
-        except TimeoutError:
-            message = f"the download of {body.repo_id!r:.100} timed out; the same request continues it"
-            raise ApiError(message, code="download_failed") from None
-        logger.info("Downloaded %s to %s", body.repo_id, target)
-        return {"download_path": str(target)}
+async def download(services: Services, request: HttpRequest) -> JsonObject:
+    body: DownloadRequest = request.body
+    parent_folder = services.config.lora_dir if body.repo_type == "lora" else services.config.model_dir
+    try:
+        async with asyncio.timeout(body.timeout or None):
+            target = await services.models.download(
+                body.repo_id,
+                parent_folder,
+                folder_name=body.folder_name or "",
+                revision=body.revision or None,
+                token=body.token or None,
+                include=[pattern for pattern in body.include or () if pattern],
+                exclude=body.exclude or (),
+                chunk_bytes=int((body.chunk_limit or 0) * 2**20),
+            )
+    except TimeoutError:
+        message = f"the download of {body.repo_id!r:.100} timed out; the same request continues it"
+        raise ApiError(message, code="download_failed") from None
+    logger.info("Downloaded %s to %s", body.repo_id, target)
+    return {"download_path": str(target)}

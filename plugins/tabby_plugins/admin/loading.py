@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, EventStream, HttpRequest, JsonObject, ModelInfo, Models, Route, sse
+from tabby_core.api import ApiError, EventStream, HttpRequest, JsonObject, ModelInfo, Models, sse
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ _DRAFT_KEYS = ("draft_model", "draft")
 # effect, or the exception.
 Step = tuple[int, int] | list[str] | Exception
 
+_loads: set[asyncio.Task[None]] = set()  # a load continues even if its client disconnects
+
 
 class UnloadRequest(Struct):
     """The body of `POST /v1/model/unload`. Either field names the model."""
@@ -29,54 +31,42 @@ class UnloadRequest(Struct):
     model: str | None = None
 
 
-class LoadingRoutes:
-    """The handlers that load and unload models. `tabby_routes` makes one, and it runs on the event loop."""
+async def load(models: Models, request: HttpRequest) -> EventStream:
+    """Start a load, and stream its progress once it has reported a first step or a few seconds have passed."""
+    name = request.body.get("model_name") or request.body.get("name")
+    if not isinstance(name, str):
+        raise ApiError("model_name must be one of the names in /v1/model/list", param="model_name")
+    steps: asyncio.Queue[Step] = asyncio.Queue()
+    task = asyncio.create_task(_load(models, name, _settings_in(request.body), steps))
+    _loads.add(task)
+    task.add_done_callback(_loads.discard)
+    first: Step = (0, 1)  # no progress yet, for which no event is sent
+    with contextlib.suppress(TimeoutError):
+        first = await asyncio.wait_for(steps.get(), _SECONDS_BEFORE_STREAMING)
+    if isinstance(first, Exception):
+        raise first
+    return EventStream(_events(first, steps))
 
-    def __init__(self, models: Models) -> None:
-        self._models = models
-        self._loads: set[asyncio.Task[None]] = set()  # a load continues even if its client disconnects
 
-    def routes(self) -> list[Route]:
-        return [
-            Route("POST", "/v1/model/load", self.load, "admin", JsonObject),
-            Route("POST", "/v1/model/unload", self.unload, "admin", UnloadRequest),
-        ]
+async def unload(models: Models, request: HttpRequest) -> None:
+    body: UnloadRequest = request.body
+    await models.unload(body.model_name or body.model or request.query.get("model", ""))
 
-    async def load(self, request: HttpRequest) -> EventStream:
-        """Start a load, and stream its progress once it has reported a first step or a few seconds have passed."""
-        name = request.body.get("model_name") or request.body.get("name")
-        if not isinstance(name, str):
-            raise ApiError("model_name must be one of the names in /v1/model/list", param="model_name")
-        steps: asyncio.Queue[Step] = asyncio.Queue()
-        task = asyncio.create_task(self._load(name, _settings_in(request.body), steps))
-        self._loads.add(task)
-        task.add_done_callback(self._loads.discard)
-        first: Step = (0, 1)  # no progress yet, for which no event is sent
-        with contextlib.suppress(TimeoutError):
-            first = await asyncio.wait_for(steps.get(), _SECONDS_BEFORE_STREAMING)
-        if isinstance(first, Exception):
-            raise first
-        return EventStream(_events(first, steps))
 
-    async def unload(self, request: HttpRequest) -> None:
-        body: UnloadRequest = request.body
-        await self._models.unload(body.model_name or body.model or request.query.get("model", ""))
+async def _load(models: Models, name: str, settings: JsonObject, steps: asyncio.Queue[Step]) -> None:
+    loop = asyncio.get_running_loop()
 
-    async def _load(self, name: str, settings: JsonObject, steps: asyncio.Queue[Step]) -> None:
-        """Load the model, and report through `steps`. The last step is the list of ignored keys, or the exception."""
-        loop = asyncio.get_running_loop()
+    def report_from_worker(done: int, total: int) -> None:
+        loop.call_soon_threadsafe(steps.put_nowait, (done, total))
 
-        def report_from_worker(done: int, total: int) -> None:
-            loop.call_soon_threadsafe(steps.put_nowait, (done, total))
-
-        try:
-            model = await self._models.load(name, settings, report_from_worker)
-        except Exception as error:
-            steps.put_nowait(error)
-            return
-        if ignored := _without_effect(settings, model):
-            logger.warning("%s was loaded without these keys of the request: %.500r", model.name, ignored)
-        steps.put_nowait(ignored)
+    try:
+        model = await models.load(name, settings, report_from_worker)
+    except Exception as error:
+        steps.put_nowait(error)
+        return
+    if ignored := _without_effect(settings, model):
+        logger.warning("%s was loaded without these keys of the request: %.500r", model.name, ignored)
+    steps.put_nowait(ignored)
 
 
 async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[bytes, None]:
@@ -112,8 +102,6 @@ def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:
 
     Front ends send every key that they know, so keys whose value is false or zero are not reported.
     """
-    not_applied = [key for key, value in settings.items() if value and key not in model.settings]
     # A `backend` had its effect if the model runs on it, even if the model's settings do not list it.
-    if "backend" in not_applied and settings["backend"] == model.backend:
-        not_applied.remove("backend")
-    return not_applied
+    applied = {*model.settings, "backend"} if settings.get("backend") == model.backend else model.settings
+    return [key for key, value in settings.items() if value and key not in applied]

@@ -2,17 +2,10 @@
 
 from importlib import metadata
 
-from tabby_core.api import HttpRequest, JsonObject, Route
+from tabby_core.api import HttpRequest, JsonObject
 
 
-def service_routes() -> list[Route]:
-    return [
-        Route("GET", "/.well-known/serviceinfo", _service_info, "user"),
-        Route("GET", "/v1/auth/permission", _permission, "user"),
-    ]
-
-
-async def _service_info(_request: HttpRequest) -> JsonObject:
+async def info(_request: HttpRequest) -> JsonObject:
     return {
         "version": 0.1,  # the version of this document's schema, not of the server
         "software": {"name": "tabby-core", "version": metadata.version("tabby-core")},
@@ -20,5 +13,5 @@ async def _service_info(_request: HttpRequest) -> JsonObject:
     }
 
 
-async def _permission(request: HttpRequest) -> JsonObject:
+async def permission(request: HttpRequest) -> JsonObject:
     return {"permission": "admin" if request.access == "admin" else "api"}

@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tabby_core.api import FinishedRequest, HttpRequest, JsonObject, ModelInfo, Route, Services, run_in_worker
+from tabby_core.api import FinishedRequest, HttpRequest, JsonObject, ModelInfo, Services, run_in_worker
 
 _TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 class StatusRoute:
-    """Counts the requests, and reports. `tabby_routes` makes one, and it runs on the event loop."""
+    """Counts the finished requests, and answers with the status."""
 
     def __init__(self, services: Services) -> None:
         self._models = services.models
@@ -21,12 +21,11 @@ class StatusRoute:
         self._use: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by key name and model
         services.subscribe(self._count)
 
-    def routes(self) -> list[Route]:
-        return [Route("GET", "/v1/status", self.status, "admin")]
-
     async def status(self, _request: HttpRequest) -> JsonObject:
         models = await self._models.describe_all()
-        ram, gpu = await run_in_worker(_memory_by_process, models)
+        uses_gpu = any(model.loaded and model.device not in ("cpu", "remote") for model in models)
+        ram = await run_in_worker(_ram_by_process, models)
+        gpu = await run_in_worker(_gpu_memory_by_process) if uses_gpu else {}
         return {
             "process_id": os.getpid(),
             "memory_bytes": ram.get(os.getpid()),
@@ -71,14 +70,6 @@ def _process_of(model: ModelInfo) -> int | None:
     return model.process_id or os.getpid()
 
 
-def _memory_by_process(models: Sequence[ModelInfo]) -> tuple[dict[int | None, int], dict[int | None, int]]:
-    """Return the bytes that the processes take in RAM and on NVIDIA's GPUs, as far as they can be measured."""
-    uses_gpu = any(model.loaded and model.device not in ("cpu", "remote") for model in models)
-    ram = _ram_by_process(models)
-    gpu = _gpu_memory_by_process() if uses_gpu else {}
-    return ram, gpu
-
-
 def _ram_by_process(models: Sequence[ModelInfo]) -> dict[int | None, int]:
     ram: dict[int | None, int] = {}
     with suppress(ImportError):  # every backend that holds weights brings psutil
@@ -98,4 +89,4 @@ def _gpu_memory_by_process() -> dict[int | None, int]:
         for line in output.splitlines():
             process, mebibytes = map(int, line.split(b","))
             gpu[process] += mebibytes * 2**20  # a process has a line for each GPU
-    return dict(gpu)
+    return gpu

@@ -42,9 +42,7 @@ async def embed(services: Services, request: HttpRequest) -> Response:
     if body.dimensions and body.dimensions > width:
         raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
     is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
-    field_template = "input" if is_single else "input[{}]"  # an input's index goes in the braces
-    # This raises if an input was too long and the request did not allow a cut.
-    report = body.truncation_report(result, field_template)
+    report = body.check_truncation(result, "input" if is_single else "input[{}]")
     if width * len(inputs) <= _FEW_NUMBERS:
         return _reply(result, body, report)
     return await run_in_worker(_reply, result, body, report)
@@ -91,6 +89,5 @@ def _reply(result: Embeddings, body: EmbeddingRequest, report: JsonObject) -> Re
         numbers = struct.pack(f"<{len(vector)}f", *vector) if body.encoding_format == "base64" else list(vector)
         data.append(msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": index, "embedding": numbers})))
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
-    return Response(
-        msgspec.json.encode({"object": "list", "model": result.model, "data": data, "usage": usage} | report)
-    )
+    reply = {"object": "list", "model": result.model, "data": data, "usage": usage}
+    return Response(msgspec.json.encode(reply | report))

@@ -1,10 +1,9 @@
 """TabbyAPI's routes under /v1/model/embedding, which show, load and unload the embedding model."""
 
-import time
-
 from msgspec import Struct
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Route, Services, missing_field, run_in_worker
+from tabby_plugins.common.listings import card_of, list_of
 
 _PATH = "/v1/model/embedding"
 
@@ -18,11 +17,10 @@ class LoadRequest(Struct):
 
 
 class ManagementRoutes:
-    """The routes' handlers. `tabby_routes` makes one, which runs on the event loop."""
+    """The routes' handlers, which remember the model that they loaded last."""
 
     def __init__(self, services: Services) -> None:
         self._models = services.models
-        self._created = int(time.time())
         self._last_loaded = ""
 
     def routes(self) -> list[Route]:
@@ -34,7 +32,7 @@ class ManagementRoutes:
         ]
 
     async def _show(self, request: HttpRequest) -> JsonObject:
-        return self._card(self._current().name)
+        return card_of(self._current().name)
 
     async def _list(self, request: HttpRequest) -> JsonObject:
         """Only an admin may see the folder. Others see the models that are loaded."""
@@ -42,7 +40,7 @@ class ManagementRoutes:
             names = await run_in_worker(self._models.available, "embed")
         else:
             names = [model.name for model in self._loaded()]
-        return {"object": "list", "data": list(map(self._card, names))}
+        return list_of(map(card_of, names))
 
     async def _load(self, request: HttpRequest) -> JsonObject:
         body: LoadRequest = request.body
@@ -70,6 +68,3 @@ class ManagementRoutes:
                 "embed" not in model.capabilities,
             ),
         )
-
-    def _card(self, name: str) -> JsonObject:
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "tabby-core"}

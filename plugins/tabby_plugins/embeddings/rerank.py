@@ -31,13 +31,10 @@ async def rerank(services: Services, request: HttpRequest) -> JsonObject:
     if len(texts) > MOST_INPUTS:
         raise ApiError(f"documents has {len(texts)} items, and the limit is {MOST_INPUTS}", param="documents")
     ranking = await services.rank(body.query, texts, body.model or "")
-    # This raises if a document was too long and the request did not allow a cut.
-    report = body.truncation_report(ranking, "documents[{}]")
+    report = body.check_truncation(ranking, "documents[{}]")
     best_first = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])
-    if body.top_n:
-        best_first = best_first[: body.top_n]
     results = []
-    for index in best_first:
+    for index in best_first[: body.top_n or None]:
         result: JsonObject = {"index": index, "relevance_score": ranking.scores[index]}
         if body.return_documents:
             result["document"] = {"text": texts[index]}

@@ -20,7 +20,7 @@ class TruncationFields(Struct, kw_only=True):
     truncation_direction: _Side | None = None  # Text Embeddings Inference
     truncation_side: _Side | None = None  # vLLM
 
-    def truncation_report(self, result: Embeddings | Ranking, field: str) -> JsonObject:
+    def check_truncation(self, result: Embeddings | Ranking, field: str) -> JsonObject:
         """Return the reply's field that lists what was cut, or raise `ApiError` if the request did not allow that.
 
         `field` is the request's field for one input, with `{}` for its index.
@@ -28,10 +28,8 @@ class TruncationFields(Struct, kw_only=True):
         limit = result.context_length
         lengths = {"truncate_prompt_tokens": self.truncate_prompt_tokens, "max_tokens_per_doc": self.max_tokens_per_doc}
         for name, length in lengths.items():
-            if length is None or length <= 0:
-                continue
             # A length below the model's own cannot be honoured, and nor can any if the model's is not known.
-            if not limit or length < limit:
+            if length and length > 0 and (not limit or length < limit):
                 message = f"{name}: this server cuts only at the model's own length, so send truncate: true instead"
                 raise ApiError(message, param=name, code="unsupported_parameter")
         if not result.truncated:
@@ -48,6 +46,5 @@ class TruncationFields(Struct, kw_only=True):
             advice = "Split it, or send truncate: true to have its end left out."
         subject = f"{first_field} with the query" if isinstance(result, Ranking) else first_field
         more = f", and so are {other_count} more" if other_count else ""
-        raise ContextOverflowError(
-            prompt_tokens=None, limit=limit, detail=f"{subject} is longer{more}. {advice}", param=first_field
-        )
+        detail = f"{subject} is longer{more}. {advice}"
+        raise ContextOverflowError(prompt_tokens=None, limit=limit, detail=detail, param=first_field)

@@ -3,20 +3,17 @@
 from datetime import UTC, datetime
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Models
+from tabby_plugins.common.listings import STARTED, card_of, list_of
 
 
-async def list_models(models: Models, created: int, request: HttpRequest) -> JsonObject:
-    """List each name that a request may ask for. `created` is when the server started."""
+async def list_models(models: Models, request: HttpRequest) -> JsonObject:
+    """List each name that a request may ask for."""
     described = {info.name: info for info in await models.describe_all()}
     first = next(iter(described.values()), None)
     names = list(models.served())
     # A dummy name, such as gpt-3.5-turbo, is listed for clients that insist on it, and reaches the first model.
     dummies = set(names) - set(models.available()) - described.keys()
-    cards = []
-    for name in names:
-        model = first if name in dummies else described.get(name)
-        cards.append(_card(name, model, created, request))
-    listing: JsonObject = {"object": "list", "data": cards}
+    listing = list_of(_card(name, first if name in dummies else described.get(name), request) for name in names)
     if _speaks_anthropic(request):
         listing["has_more"] = False
         listing["first_id"] = names[0] if names else None
@@ -24,24 +21,23 @@ async def list_models(models: Models, created: int, request: HttpRequest) -> Jso
     return listing
 
 
-async def retrieve_model(models: Models, created: int, request: HttpRequest) -> JsonObject:
+async def retrieve_model(models: Models, request: HttpRequest) -> JsonObject:
     """Describe one model. An unknown name is a 404, even where a request to generate would reach the only model."""
     name = request.path_params["id"]
     listed = name if name in models.served() else models.resolve(name)
     if listed is None:
-        raise ApiError(
-            f"there is no model {name!r:.200}: see /v1/models", status=404, code="model_not_found", param="model"
-        )
-    return _card(listed, await models.describe(listed), created, request)
+        message = f"there is no model {name!r:.200}: see /v1/models"
+        raise ApiError(message, status=404, code="model_not_found", param="model")
+    return _card(listed, await models.describe(listed), request)
 
 
 def _speaks_anthropic(request: HttpRequest) -> bool:
     return "anthropic-version" in request.headers
 
 
-def _card(name: str, model: ModelInfo | None, created: int, request: HttpRequest) -> JsonObject:
+def _card(name: str, model: ModelInfo | None, request: HttpRequest) -> JsonObject:
     """Return a model's entry, with more fields for Anthropic's clients. `model` is None if only its name is known."""
-    card: JsonObject = {"id": name, "object": "model", "created": created, "owned_by": "tabby-core"}
+    card = card_of(name)
     if model and model.context_length:
         card |= {"max_model_len": model.context_length, "context_length": model.context_length}
     if not _speaks_anthropic(request):
@@ -49,7 +45,7 @@ def _card(name: str, model: ModelInfo | None, created: int, request: HttpRequest
     return card | {
         "type": "model",
         "display_name": name,
-        "created_at": datetime.fromtimestamp(created, UTC),
+        "created_at": datetime.fromtimestamp(STARTED, UTC),
         "lifecycle": "active",
         "max_input_tokens": card.get("context_length"),
         "max_tokens": card.get("context_length"),

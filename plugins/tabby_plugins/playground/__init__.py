@@ -2,9 +2,9 @@
 
 from tabby_core.api import Route, Services, hookimpl
 from tabby_plugins.playground.page import page_routes
-from tabby_plugins.playground.routes import PlaygroundRoutes
+from tabby_plugins.playground.routes import api_routes
 
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
-    return [*page_routes(), *PlaygroundRoutes(services).routes()]
+    return [*page_routes(), *api_routes(services)]

@@ -1,6 +1,7 @@
 """The routes that the playground page calls. They send the core's own events, which no other API shows in full."""
 
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
@@ -52,13 +53,12 @@ class PlaygroundChatRequest(Struct, kw_only=True):
             parallel_calls=self.parallel_calls and not self.forced_tool,
             thinking=self.thinking,
         )
-        sampling = Sampling(temperature=self.temperature)
         return GenerationRequest(
             prompt=conversation,
             model=self.model,
             max_tokens=self.max_tokens,
-            sampling=sampling,
-            trace=True,  # this and the next add the events that show how the output was read
+            sampling=Sampling(temperature=self.temperature),
+            trace=True,
             raw_output=True,
         )
 
@@ -76,54 +76,53 @@ class TypedTools(Struct):
     text: str
 
 
-class PlaygroundRoutes:
-    """The handlers of the playground's API. `tabby_routes` makes one, and it runs on the event loop."""
+def api_routes(services: Services) -> list[Route]:
+    return [
+        Route("GET", "/playground/models", partial(_models, services), "user"),
+        Route("POST", "/playground/chat", partial(_chat, services), "user", PlaygroundChatRequest),
+        Route("POST", "/playground/diagnose", partial(_diagnose, services), "user", DiagnosisRequest),
+        Route("POST", "/playground/tools", partial(_tools, services), "user", TypedTools),
+    ]
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
 
-    def routes(self) -> list[Route]:
-        return [
-            Route("GET", "/playground/models", self.models, "user"),
-            Route("POST", "/playground/chat", self.chat, "user", PlaygroundChatRequest),
-            Route("POST", "/playground/diagnose", self.diagnose, "user", DiagnosisRequest),
-            Route("POST", "/playground/tools", self.tools, "user", TypedTools),
-        ]
+async def _models(services: Services, _request: HttpRequest) -> JsonObject:
+    starting = services.models.starting  # read first, so that the page asks again if a load ends meanwhile
+    chat_models = [model for model in await services.models.describe_all() if "generate" in model.capabilities]
+    return {"starting": starting, "models": list(map(_findings, chat_models))}
 
-    async def models(self, _request: HttpRequest) -> JsonObject:
-        models = self._services.models
-        starting = models.starting  # read first, so that the page asks again if a load ends meanwhile
-        chat_models = [model for model in await models.describe_all() if "generate" in model.capabilities]
-        return {"starting": starting, "models": list(map(_findings, chat_models))}
 
-    async def chat(self, request: HttpRequest) -> EventStream:
-        turn: PlaygroundChatRequest = request.body
-        generation = await self._services.generate(turn.generation_request())
-        return EventStream(self._frames(generation, await self._shown(generation.prompt, generation.model)))
+async def _chat(services: Services, request: HttpRequest) -> EventStream:
+    turn: PlaygroundChatRequest = request.body
+    generation = await services.generate(turn.generation_request())
+    return EventStream(_frames(services, generation, await _shown(services, generation.prompt, generation.model)))
 
-    async def diagnose(self, request: HttpRequest) -> JsonObject:
-        asked: DiagnosisRequest = request.body
-        diagnosis = await self._services.diagnose(asked.output, asked.generation_request(), cut_off=asked.cut_off)
-        return structs.asdict(diagnosis) | {"events": list(map(_tagged, diagnosis.events))}
 
-    async def tools(self, request: HttpRequest) -> ToolList:
-        typed: TypedTools = request.body
-        return await read_tool_list(typed.text, self._services)
+async def _diagnose(services: Services, request: HttpRequest) -> JsonObject:
+    asked: DiagnosisRequest = request.body
+    diagnosis = await services.diagnose(asked.output, asked.generation_request(), cut_off=asked.cut_off)
+    return structs.asdict(diagnosis) | {"events": list(map(_tagged, diagnosis.events))}
 
-    async def _frames(self, generation: Generation, prompt: JsonObject) -> AsyncGenerator[bytes, None]:
-        """Yield the prompt, and then each event. A new try, which follows an invalid call, has its own prompt."""
-        yield sse({"type": "Prompt", "model": generation.model} | prompt)
-        async for events in generation:
-            frames = list(map(_tagged, events))
-            for event, frame in zip(events, frames, strict=True):
-                if isinstance(event, NewTry) and event.prompt:
-                    frame["prompt"] = await self._shown(event.prompt, generation.model)
-            yield b"".join(map(sse, frames))
 
-    async def _shown(self, prompt: Prompt, model: str) -> JsonObject:
-        """Return a prompt for the page. Its marks are the places of its control tokens and markers."""
-        tokens = None if prompt.token_ids is None else len(prompt.token_ids)
-        return {"text": prompt.text, "tokens": tokens, "marks": await self._services.mark_prompt(prompt, model)}
+async def _tools(services: Services, request: HttpRequest) -> ToolList:
+    typed: TypedTools = request.body
+    return await read_tool_list(typed.text, services)
+
+
+async def _frames(services: Services, generation: Generation, prompt: JsonObject) -> AsyncGenerator[bytes, None]:
+    """Yield the prompt, and then each event. A new try, which follows an invalid call, has its own prompt."""
+    yield sse({"type": "Prompt", "model": generation.model} | prompt)
+    async for events in generation:
+        frames = list(map(_tagged, events))
+        for event, frame in zip(events, frames, strict=True):
+            if isinstance(event, NewTry) and event.prompt:
+                frame["prompt"] = await _shown(services, event.prompt, generation.model)
+        yield b"".join(map(sse, frames))
+
+
+async def _shown(services: Services, prompt: Prompt, model: str) -> JsonObject:
+    """Return a prompt for the page. Its marks are the places of its control tokens and markers."""
+    tokens = None if prompt.token_ids is None else len(prompt.token_ids)
+    return {"text": prompt.text, "tokens": tokens, "marks": await services.mark_prompt(prompt, model)}
 
 
 def _tagged(event: Event) -> JsonObject:
