@@ -1,6 +1,6 @@
 """Reads messages that are in the shape of OpenAI's chat API."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -18,6 +18,7 @@ from tabby_core.api import (
     with_attachments,
 )
 from tabby_plugins.common.custom_tools.declaration import as_arguments
+from tabby_plugins.common.fields import required, with_fields
 
 ChatRole = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
@@ -65,10 +66,9 @@ class ChatMessage(Struct):
 def read_messages(given: Sequence[ChatMessage], field: str) -> list[Message]:
     """Convert the messages. `field` is the list's name in the request, from which errors get their paths.
 
-    An image is a stand-in in the text until `with_attachments` takes it out. Other media become a note for the model,
-    except in a conversation's first message, where they are refused.
+    Media other than images become a note for the model, except in a conversation's first message, which is refused.
     """
-    messages = [with_attachments(_message(message, f"{field}[{index}]")) for index, message in enumerate(given)]
+    messages = [with_attachments(_message(message, path)) for message, path in with_fields(given, field)]
     if messages:
         refuse_first_media(messages, _parts(given[-1], f"{field}[{len(given) - 1}]"))
     return messages
@@ -80,27 +80,23 @@ def _message(message: ChatMessage, field: str) -> Message:
     reasoning = message.reasoning_content or message.reasoning or ""
     if isinstance(content, list):
         reasoning = reasoning or "\n".join(_thought(part) for part in content if part.get("type") == "thinking")
-        texts = [_text(part, part_field) for part, part_field in _parts(message, field)]
-        content = "\n".join(filter(None, texts))
+        content = "\n".join(filter(None, (_text(part, path) for part, path in _parts(message, field))))
     if message.audio and not content:
         content = text_of_block({"type": "audio"})  # a note that says that there was audio
     past_calls = message.tool_calls or []
     if not past_calls and message.function_call:
         past_calls = [PastCall(message.function_call)]
-    calls = [_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(past_calls)]
+    calls = tuple(_call(call, path) for call, path in with_fields(past_calls, f"{field}.tool_calls"))
     role = "tool" if message.role == "function" else message.role
     text = content or message.refusal or ""
     # Few templates print a speaker's name, so it goes into the text. The model would copy one from its own turns.
     if role not in ("assistant", "tool") and message.name and message.name != role:
         text = f"{message.name}: {text}"
-    kept_calls = tuple(calls) if role == "assistant" else ()
-    return Message(role, text, reasoning, kept_calls, message.tool_call_id or "")
+    return Message(role, text, reasoning, calls if role == "assistant" else (), message.tool_call_id or "")
 
 
-def _parts(message: ChatMessage, field: str) -> list[tuple[JsonObject, str]]:
-    """Return each content part of a message with its path in the request."""
-    parts = message.content if isinstance(message.content, list) else []
-    return [(part, f"{field}.content[{index}]") for index, part in enumerate(parts)]
+def _parts(message: ChatMessage, field: str) -> Iterator[tuple[JsonObject, str]]:
+    return with_fields(message.content if isinstance(message.content, list) else (), f"{field}.content")
 
 
 def _thought(part: JsonObject) -> str:
@@ -127,9 +123,9 @@ def _text(part: JsonObject, field: str) -> str:
 
 
 def _call(call: PastCall, field: str) -> ToolCall:
-    function = CalledFunction(call.custom.name, as_arguments(call.custom.input)) if call.custom else call.function
-    if function is None:
-        raise missing_field(f"{field}.function")
+    if call.custom:
+        return ToolCall(call.id or "", call.custom.name, as_arguments(call.custom.input))
+    function = required(call.function, f"{field}.function")
     arguments = function.arguments
     text = msgspec.json.encode(arguments).decode() if isinstance(arguments, dict | list) else arguments
     return ToolCall(call.id or "", function.name, text or "")

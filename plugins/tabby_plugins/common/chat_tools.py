@@ -5,8 +5,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tabby_core.api import Conversation, JsonObject, Tool, missing_field, run_in_worker
+from tabby_core.api import Conversation, JsonObject, Tool, run_in_worker
 from tabby_plugins.common.custom_tools.declaration import CustomTools, InputGrammar
+from tabby_plugins.common.fields import required, with_fields
 
 
 class Function(Struct):
@@ -41,10 +42,7 @@ class DeclaredTool(Struct):
     custom: Custom | None = None
 
     def declaration(self, field: str) -> Function | Custom:
-        found = self.custom if self.type == "custom" else self.function
-        if found is None:
-            raise missing_field(f"{field}.{self.type}")
-        return found
+        return required(self.custom if self.type == "custom" else self.function, f"{field}.{self.type}")
 
 
 class AllowedTools(Struct):
@@ -67,10 +65,9 @@ class ToolChoice(Struct):
         if self.type != "allowed_tools":
             named = DeclaredTool(self.type, self.function, self.custom).declaration("tool_choice")
             return replace(conversation, tool_choice="required", allowed_tools=(named.name,), parallel_calls=False)
-        if (subset := self.allowed_tools) is None:
-            raise missing_field("tool_choice.allowed_tools")
-        field = "tool_choice.allowed_tools.tools"
-        names = tuple(tool.declaration(f"{field}[{index}]").name for index, tool in enumerate(subset.tools))
+        subset = required(self.allowed_tools, "tool_choice.allowed_tools")
+        tools = with_fields(subset.tools, "tool_choice.allowed_tools.tools")
+        names = tuple(tool.declaration(field).name for tool, field in tools)
         return replace(conversation, tool_choice=subset.mode, allowed_tools=names)
 
 
@@ -81,16 +78,15 @@ async def read_tools(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
 
 
 def _converted(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
-    """Return the tools. A custom one becomes a function with one string parameter, as models know only functions."""
     custom_tools = CustomTools()
     tools = []
-    for index, entry in enumerate(declared):
-        tool = entry.declaration(f"tools[{index}]")
+    for entry, field in with_fields(declared, "tools"):
+        tool = entry.declaration(field)
         if isinstance(tool, Function):
             tools.append(Tool(tool.name, tool.description or "", tool.parameters, bool(tool.strict)))
             continue
         format_ = tool.format or InputFormat()
-        if format_.type == "grammar" and format_.grammar is None:
-            raise missing_field(f"tools[{index}].custom.format.grammar")
+        if format_.type == "grammar":
+            required(format_.grammar, f"{field}.custom.format.grammar")
         tools.append(custom_tools.function(tool.name, tool.description or "", format_.grammar))
     return tuple(tools)

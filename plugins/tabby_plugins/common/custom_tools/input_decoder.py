@@ -24,7 +24,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class CustomInputDecoder:
-    """Decodes the input of one call. A protocol's writer makes it, and it runs on the event loop."""
+    """Decodes the input of one call."""
 
     def __init__(self) -> None:
         self._held: list[str] = []  # the text that has not been decoded yet
@@ -54,9 +54,7 @@ class CustomInputDecoder:
         remainder = text[match.end() :]
         self._held = [remainder]
         self._closed = remainder.startswith('"')
-        if "\\" not in decodable:
-            return decodable
-        return _encodable(json.loads(f'"{decodable}"'))
+        return _encodable(json.loads(f'"{decodable}"')) if "\\" in decodable else decodable
 
     def finish(self) -> str:
         """Return the text of complete arguments that `feed` could not stream."""

@@ -7,8 +7,9 @@ depth that keeps the expression small, so input that nests deeper cannot be gene
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 
-from tabby_plugins.common.custom_tools.lark_syntax import LarkError, LarkGrammar, Options, RuleItem
+from tabby_plugins.common.custom_tools.lark_syntax import LarkError, LarkGrammar, RuleItem
 
 MAX_GRAMMAR = 200_000  # characters
 MAX_PATTERN = 50_000  # characters
@@ -68,28 +69,25 @@ class _PatternWriter:
             return None
         within = (*within, name)
         itself = (RuleItem(name=name),)
-        options = self._grammar.rules[name]
         # With `a: a "x" | "y" a | "z"`, `after` is "x", `before` is "y" and `core` is "z", which gives y*zx*.
         after, before, core = [], [], []
-        for option in options:
+        for option in self._grammar.rules[name]:
             if option[:1] == itself:
                 after.append(option[1:])
             elif option[-1:] == itself:
                 before.append(option[:-1])
             else:
                 core.append(option)
-        core_pattern = self._options(tuple(core), within)
-        prefix = self._any_number_of(tuple(before), within)
-        suffix = self._any_number_of(tuple(after), within)
-        if core_pattern is None:
-            return None
-        return prefix + core_pattern + suffix
+        core_pattern = self._options(core, within)
+        prefix = self._any_number_of(before, within)
+        suffix = self._any_number_of(after, within)
+        return None if core_pattern is None else prefix + core_pattern + suffix
 
-    def _any_number_of(self, options: Options, within: tuple[str, ...]) -> str:
+    def _any_number_of(self, options: Iterable[Sequence[RuleItem]], within: tuple[str, ...]) -> str:
         pattern = self._options(options, within)
         return f"{pattern}*" if pattern else ""
 
-    def _options(self, options: Options, within: tuple[str, ...]) -> str | None:
+    def _options(self, options: Iterable[Sequence[RuleItem]], within: tuple[str, ...]) -> str | None:
         sequences = ([self._item(item, within) for item in option] for option in options)
         possible = ["".join(filter(None, sequence)) for sequence in sequences if None not in sequence]
         self._steps += 1
@@ -100,8 +98,7 @@ class _PatternWriter:
     def _item(self, item: RuleItem, within: tuple[str, ...]) -> str | None:
         """Return the pattern for a group, a regular expression, or the name of a rule or terminal."""
         if item.group:
-            group = self._options(item.group, within)
-            if group:
+            if group := self._options(item.group, within):
                 return group + item.repeat
             may_be_absent = item.repeat.startswith(("?", "*", "{0"))
             return "" if may_be_absent else None
@@ -109,6 +106,4 @@ class _PatternWriter:
         # Names in capitals are terminals. Ignored text may follow a terminal, but may not stand inside one.
         is_terminal = bool(item.regex) or item.name.isupper()
         is_inside_terminal = within[-1].isupper()
-        if text and is_terminal and not is_inside_terminal:
-            return text + self._gap
-        return text
+        return text + self._gap if text and is_terminal and not is_inside_terminal else text

@@ -62,10 +62,7 @@ Options = tuple[tuple[RuleItem, ...], ...]
 
 
 class LarkGrammar:
-    """A parsed grammar: its rules and terminals by name, and the text that `%ignore` allows between terminals.
-
-    `lark_to_pattern` makes it on a worker thread, while a request is translated.
-    """
+    """A parsed grammar: its rules and terminals by name, and the text that `%ignore` allows between terminals."""
 
     def __init__(self, source: str) -> None:
         self.rules: dict[str, Options] = {}
@@ -102,8 +99,7 @@ class LarkGrammar:
             if name not in _COMMON:
                 raise LarkError(f"common.{name} is not known")
             alias = self._name() if self._take("->") else name
-            only_option = (RuleItem(regex=_COMMON[name]),)
-            self.rules[alias] = (only_option,)
+            self.rules[alias] = ((RuleItem(regex=_COMMON[name]),),)  # one option of one item
             if not (is_list and self._take(",")):
                 break
         if is_list:
@@ -132,8 +128,7 @@ class LarkGrammar:
         token = self._tokens[0]
         if len(token) > 2 and token.startswith("/"):
             pattern, _, flags = self._next()[1:].rpartition("/")
-            # The flags l and u, for the locale and for Unicode, are dropped.
-            flags = flags.replace("l", "").replace("u", "")
+            flags = re.sub("[lu]", "", flags)  # those for the locale and for Unicode are dropped
             return RuleItem(regex=f"(?{flags}:{pattern})")
         if len(token) > 1 and token.startswith('"'):
             text = self._string()
@@ -154,8 +149,7 @@ class LarkGrammar:
             return f"{{{least},{most}}}"
         token = self._tokens[0]
         if len(token) > 1 and token.startswith("{"):
-            bounds = re.sub(r"\s", "", self._next())
-            return bounds.replace("{,", "{0,")
+            return re.sub(r"\s", "", self._next()).replace("{,", "{0,")
         return self._take("?", "*", "+")
 
     def _string(self) -> str:
