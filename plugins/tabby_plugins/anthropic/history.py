@@ -1,12 +1,8 @@
-"""Converts Anthropic's messages, which are lists of content blocks, to the core's `Message` type.
+"""Converts Anthropic's messages, which are lists of content blocks, to the core's `Message` type."""
 
-A `field` is a value's path in the request, such as `messages[2].content[0]`, for error messages. An image becomes a
-stand-in in the text at first, which `with_attachments` takes out of the finished message again.
-"""
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +11,6 @@ from tabby_core.api import (
     JsonObject,
     Message,
     ToolCall,
-    missing_field,
     read_field,
     refuse_first_media,
     text_of_block,
@@ -24,11 +19,11 @@ from tabby_core.api import (
     unsupported_field,
     with_attachments,
 )
+from tabby_plugins.common.fields import paragraphs, required, with_fields
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")  # these blocks change the list of tools, and have no text
 _KNOWN_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
 
-T = TypeVar("T")
 BlockContent = str | list[JsonObject] | None
 
 
@@ -74,25 +69,20 @@ class InputMessage(Struct):
     output_config: TurnConfig | None = None
 
 
-BlockWithPath = tuple[ContentBlock, str]  # a block, and its path in the request for error messages
+BlockWithPath = tuple[ContentBlock, str]
 
 
 def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Message]:
     """Return the system prompt and the turns as messages. Consecutive turns of one role are merged."""
-    instructions = _joined(_texts(system, "system"))
+    instructions = paragraphs(_texts(system, "system"))
     messages = [Message("system", instructions)] if instructions else []
-    for role, run in groupby(_visible_turns(turns), _role_of):
-        blocks: list[BlockWithPath] = []
-        for index, turn in run:
-            blocks += _blocks_in(turn.content, f"messages[{index}].content")
+    for role, run in groupby(_visible_indexes(turns), lambda index: turns[index].role):
+        blocks = [block for index in run for block in _blocks_in(turns[index].content, f"messages[{index}].content")]
         messages += _reply(blocks) if role == "assistant" else _user_or_system(role, blocks)
     messages = list(map(with_attachments, messages))
-    # Citations, and media other than images, are refused only in a conversation's first message, which the user can
-    # send again without them. A later refusal would lose the history, so there the model gets a note for such media.
-    last_content = turns[-1].content if turns else None
-    if isinstance(last_content, list):
-        field = f"messages[{len(turns) - 1}].content"
-        last_blocks = [(block, f"{field}[{index}]") for index, block in enumerate(last_content)]
+    # Citations are refused only in a conversation's first message, as media are. Later, that would lose the history.
+    if turns and isinstance(turns[-1].content, list):
+        last_blocks = list(with_fields(turns[-1].content, f"messages[{len(turns) - 1}].content"))
         refuse_first_media(messages, last_blocks)
         if len(turns) == 1:
             _refuse_citations(last_blocks)
@@ -105,11 +95,6 @@ def effort_of_turn(turns: list[InputMessage]) -> str | None:
     return next(filter(None, efforts), None)
 
 
-def _role_of(numbered_turn: tuple[int, InputMessage]) -> Literal["user", "assistant", "system"]:
-    _, turn = numbered_turn
-    return turn.role
-
-
 def _refuse_citations(blocks: list[tuple[JsonObject, str]]) -> None:
     for block, field in blocks:
         citations = block.get("citations")
@@ -117,8 +102,8 @@ def _refuse_citations(blocks: list[tuple[JsonObject, str]]) -> None:
             raise unsupported_field(f"{field}.citations", "this server cannot cite sources, so turn citations off")
 
 
-def _visible_turns(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessage]]:
-    """Yield the turns that the model sees, with their indexes.
+def _visible_indexes(turns: list[InputMessage]) -> Iterator[int]:
+    """Yield the index of each turn that the model sees.
 
     A system turn is left out if it only sets the effort or changes tools, or if its `clear_at` has passed.
     """
@@ -126,14 +111,14 @@ def _visible_turns(turns: list[InputMessage]) -> Iterator[tuple[int, InputMessag
     for index, turn in enumerate(turns):
         may_lack_content = turn.role == "system" and turn.output_config is not None
         if not may_lack_content:
-            _required(turn.content, f"messages[{index}]", "content")
+            required(turn.content, f"messages[{index}].content")
         only_changes_tools = isinstance(turn.content, list) and all(
             block.get("type") in TOOL_CHANGES for block in turn.content
         )
         is_cleared = turn.clear_at == "next_user_message" and index < last_of_user
         is_hidden = turn.role == "system" and (turn.content is None or only_changes_tools or is_cleared)
         if not is_hidden:
-            yield index, turn
+            yield index
 
 
 def _reply(blocks: list[BlockWithPath]) -> list[Message]:
@@ -145,10 +130,10 @@ def _reply(blocks: list[BlockWithPath]) -> list[Message]:
             thoughts.append(block.thinking or unseal_reasoning(block.signature or ""))
         elif block.type == "tool_use":
             arguments = msgspec.json.encode(block.input or {}).decode()
-            calls.append(ToolCall(_required(block.id, field, "id"), _required(block.name, field, "name"), arguments))
+            calls.append(ToolCall(required(block.id, f"{field}.id"), required(block.name, f"{field}.name"), arguments))
         else:
             texts.append(_text(block, field))
-    reply = Message("assistant", _joined(texts), _joined(thoughts), tuple(calls))
+    reply = Message("assistant", paragraphs(texts), paragraphs(thoughts), tuple(calls))
     return [reply] if reply.content or reply.reasoning or calls else []
 
 
@@ -158,43 +143,41 @@ def _user_or_system(role: Literal["user", "system"], blocks: list[BlockWithPath]
     Tool results come before the turn's text, because chat templates expect them right after their calls.
     """
     results = [_result(block, field) for block, field in blocks if block.type == "tool_result"]
-    text = _joined(_text(block, field) for block, field in blocks if block.type != "tool_result")
-    if results and not text:
-        return results
-    return [*results, Message(role, text)]
+    text = paragraphs(_text(block, field) for block, field in blocks if block.type != "tool_result")
+    return results if results and not text else [*results, Message(role, text)]
 
 
 def _result(block: ContentBlock, field: str) -> Message:
-    text = _joined(_texts(block.content, f"{field}.content"))
+    text = paragraphs(_texts(block.content, f"{field}.content"))
     if block.is_error:  # chat templates have no error flag, so the text must say it
         text = f"Error: {text or 'the tool failed'}"
-    return Message("tool", text, call_id=_required(block.tool_use_id, field, "tool_use_id"))
+    return Message("tool", text, call_id=required(block.tool_use_id, f"{field}.tool_use_id"))
 
 
 def _text(block: ContentBlock, field: str) -> str:
     """Return the text that the model gets for a block. Media that it cannot read becomes a note that says so."""
     match block.type, block.source:
         case "text", _:
-            return _required(block.text, field, "text")
+            return required(block.text, f"{field}.text")
         case "tool_reference", _:
-            return _required(block.tool_name, field, "tool_name")
+            return required(block.tool_name, f"{field}.tool_name")
         case "search_result", str(source):
-            return _joined((block.title, source, *_texts(block.content, f"{field}.content")))
+            return paragraphs((block.title, source, *_texts(block.content, f"{field}.content")))
         case "document", DocumentSource(type="text" | "content") as source:
             body = _texts(source.data or source.content, f"{field}.source.content")
-            return _joined((block.title, block.context, *body))
+            return paragraphs((block.title, block.context, *body))
     return text_of_block(msgspec.to_builtins(block))
 
 
 def _blocks_in(content: BlockContent, field: str) -> list[BlockWithPath]:
     if isinstance(content, str):
         return [(ContentBlock("text", content), field)]
-    return [(_read(block, f"{field}[{index}]"), f"{field}[{index}]") for index, block in enumerate(content or ())]
+    return [(_read(block, path), path) for block, path in with_fields(content, field)]
 
 
 def _read(block: JsonObject, field: str) -> ContentBlock:
     """Validate one block. A block of an unknown type becomes a text block."""
-    kind = _required(block.get("type"), field, "type")
+    kind = required(block.get("type"), f"{field}.type")
     if kind in ("redacted_thinking", *TOOL_CHANGES):
         return ContentBlock("text", text="")
     if kind not in _KNOWN_TYPES:
@@ -203,15 +186,4 @@ def _read(block: JsonObject, field: str) -> ContentBlock:
 
 
 def _texts(content: BlockContent, field: str) -> Iterator[str]:
-    return (_text(*placed) for placed in _blocks_in(content, field))
-
-
-def _joined(texts: Iterable[str | None]) -> str:
-    return "\n\n".join(filter(None, texts))
-
-
-def _required(value: T | None, field: str, key: str) -> T:
-    """Return the value of a required field, or raise `ApiError` if it is missing."""
-    if value is None:
-        raise missing_field(f"{field}.{key}")
-    return value
+    return (_text(block, path) for block, path in _blocks_in(content, field))

@@ -18,6 +18,7 @@ from tabby_core.api import (
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED
 from tabby_plugins.anthropic.history import InputMessage, effort_of_turn, read_messages
 from tabby_plugins.anthropic.tools import DeclaredTool, read_tools
+from tabby_plugins.common.fields import with_fields
 
 _NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 _REFUSED = {
@@ -25,15 +26,6 @@ _REFUSED = {
     "container": "this server runs no code",
     "compaction": _NO_COMPACTION,
 }
-# Maps the type of Anthropic's `tool_choice` to the core's value.
-_TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
-    "auto": "auto",
-    "none": "none",
-    "any": "required",
-    "tool": "required",
-}
-
-Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 
 class ToolChoice(Struct):
@@ -86,7 +78,7 @@ class MessagesRequest(SamplerFields, kw_only=True):
     stop_sequences: list[str] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: Count | None = None
+    top_k: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
 
     # The server does not support these fields. It refuses them, because ignoring them would change the answer.
     thread: Any = None
@@ -98,10 +90,6 @@ class MessagesRequest(SamplerFields, kw_only=True):
     @property
     def hides_thinking(self) -> bool:
         return isinstance(self.thinking, ThinkingOptions) and self.thinking.display == "omitted"
-
-    @property
-    def _thinking_type(self) -> str | None:
-        return self.thinking.type if isinstance(self.thinking, ThinkingOptions) else None
 
     def translate(self) -> GenerationRequest:
         self._refuse_unsupported()
@@ -135,9 +123,9 @@ class MessagesRequest(SamplerFields, kw_only=True):
         # Edits that clear old blocks are accepted and ignored. They only save tokens, so without them the model sees
         # more of the history, and nothing changes for the client.
         edits = self.context_management.edits if self.context_management else None
-        for index, edit in enumerate(edits or ()):
+        for edit, field in with_fields(edits, "context_management.edits"):
             if not edit.type.startswith("clear_"):
-                raise unsupported_field(f"context_management.edits[{index}]", _NO_COMPACTION)
+                raise unsupported_field(field, _NO_COMPACTION)
 
     def _conversation(self, effort: str | None) -> Conversation:
         """Return the messages and tools, with the request's choice of tool and its settings for reasoning."""
@@ -152,7 +140,7 @@ class MessagesRequest(SamplerFields, kw_only=True):
         conversation = Conversation(
             messages=messages,
             tools=read_tools(self.tools or [], self.messages),
-            tool_choice=_TOOL_CHOICES[choice.type],
+            tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             allowed_tools=(forced_tool,) if forced_tool else None,
             parallel_calls=not (choice.disable_parallel_tool_use or forced_tool),
             reasoning_effort=effort,
@@ -160,9 +148,8 @@ class MessagesRequest(SamplerFields, kw_only=True):
             continue_final_message=last.role == "assistant" and not last.calls,
         )
         conversation = self.with_thinking(conversation)
-        # With this type, the model reasons only after a tool's result.
-        if self._thinking_type == "between_tools" and last.role != "tool":
+        thinking_type = self.thinking.type if isinstance(self.thinking, ThinkingOptions) else None
+        if thinking_type == "between_tools" and last.role != "tool":  # the model reasons only after a tool's result
             return structs.replace(conversation, thinking=False, reasoning_budget=0)
-        # With thinking disabled, reasoning is also hidden, because a model may write a few tokens of it before it can
-        # be stopped.
-        return structs.replace(conversation, hide_reasoning=True) if self._thinking_type == "disabled" else conversation
+        # Disabled reasoning is also hidden, because a model may write a few tokens of it before it can be stopped.
+        return structs.replace(conversation, hide_reasoning=True) if thinking_type == "disabled" else conversation

@@ -6,8 +6,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import ApiError, JsonObject, Tool, missing_field, read_field, unsupported_field
+from tabby_core.api import ApiError, JsonObject, Tool, read_field, unsupported_field
 from tabby_plugins.anthropic.history import TOOL_CHANGES, InputMessage
+from tabby_plugins.common.fields import required, with_fields
 
 
 class DeclaredTool(Struct):
@@ -28,11 +29,9 @@ class DeclaredTool(Struct):
         if kind != "custom":
             reason = f"{kind!r:.40} is defined by Anthropic; declare a tool with a name and an input_schema"
             raise unsupported_field(field, reason)
-        if self.name is None:
-            raise missing_field(f"{field}.name")
         examples = (f"Example input: {msgspec.json.encode(given).decode()}" for given in self.input_examples or ())
         description = "\n".join(filter(None, (self.description, *examples)))
-        return Tool(self.name, description, self.input_schema, bool(self.strict))
+        return Tool(required(self.name, f"{field}.name"), description, self.input_schema, bool(self.strict))
 
 
 class _ChangedTool(Struct):
@@ -52,8 +51,7 @@ class _Compaction(Struct):
 
 def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple[Tool, ...]:
     """Return the tools that are on offer at the end of the conversation, in the order of their declaration."""
-    listed = [tool.translate(f"tools[{index}]") for index, tool in enumerate(declared)]
-    tools = list(filter(None, listed))
+    tools = list(filter(None, (tool.translate(field) for tool, field in with_fields(declared, "tools"))))
     known_names = {tool.name for tool in declared}  # skipped tools too, since a change may name one
     redefined: dict[str, Tool] = {}  # the tools that messages define
     removed: set[str | None] = set()
@@ -67,9 +65,8 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
             if tool := change.tool.definition.translate(f"{field}.definition"):
                 redefined[tool.name] = tool
         elif change.tool.type != "tool_reference":
-            raise unsupported_field(
-                field, "this server takes only a tool_reference or a tool_definition, and no MCP tools"
-            )
+            reason = "this server takes only a tool_reference or a tool_definition, and no MCP tools"
+            raise unsupported_field(field, reason)
         elif name is None or name not in known_names:
             raise ApiError(f"{field}.name: no tool {name!r:.80} is declared", param=f"{field}.name")
         if change.type == "tool_removal":
@@ -83,14 +80,11 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
 
 def _changes_in(turns: list[InputMessage]) -> Iterator[tuple[JsonObject, str]]:
     """Yield each block that adds or removes a tool, with its path in the request."""
-    for number, turn in enumerate(turns):
+    for turn, turn_field in with_fields(turns, "messages"):
         if not isinstance(turn.content, list):
             continue
-        for index, block in enumerate(turn.content):
-            field = f"messages[{number}].content[{index}]"
+        for block, field in with_fields(turn.content, f"{turn_field}.content"):
             if block.get("type") in TOOL_CHANGES:
                 yield block, field
             elif block.get("type") == "compaction":  # it carries the changes of the turns that it stands for
-                changes = read_field(block, _Compaction, field).tool_changes or ()
-                for change_index, change in enumerate(changes):
-                    yield change, f"{field}.tool_changes[{change_index}]"
+                yield from with_fields(read_field(block, _Compaction, field).tool_changes, f"{field}.tool_changes")

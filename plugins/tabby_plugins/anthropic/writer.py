@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 import msgspec
 
 from tabby_core.api import (
-    ApiError,
     Arguments,
     CallEnd,
     CallStart,
@@ -20,7 +19,6 @@ from tabby_core.api import (
     seal_reasoning,
     sse,
 )
-from tabby_plugins.anthropic.errors import anthropic_error
 from tabby_plugins.anthropic.request import MessagesRequest
 
 _DELTAS = {  # for each type of block, the type of its deltas and the key of their text
@@ -32,10 +30,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class MessageWriter:
-    """Writes one reply. The route's handler makes it, and it runs on the event loop.
-
-    A single pass over the events builds both the stream and the whole message, so the two always agree.
-    """
+    """Writes one reply. One pass over the events builds the stream and the whole message, so the two always agree."""
 
     def __init__(self, generation: Generation, request: MessagesRequest) -> None:
         self._generation = generation
@@ -70,12 +65,9 @@ class MessageWriter:
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         yield _frame("message_start", message=self._message)
-        try:
-            async for events in self._generation:
-                if written := self._write(events):
-                    yield written
-        except ApiError as error:
-            yield sse(anthropic_error(error), "error")
+        async for events in self._generation:
+            if written := self._write(events):
+                yield written
 
     def _write(self, events: list[Event]) -> bytes:
         """Add the events to the message, and return their encoded server-sent events."""
@@ -142,9 +134,8 @@ class MessageWriter:
             self._finish_block(text="".join(self._pieces))
         elif self._kind == "thinking":
             text = "".join(self._pieces)
-            shown = "" if self._request.hides_thinking else text
-            hidden = text if self._request.hides_thinking else ""
             # Hidden reasoning travels in the signature, which the client sends back with its next request.
+            shown, hidden = ("", text) if self._request.hides_thinking else (text, "")
             signature = seal_reasoning(hidden)
             self._frames.append(self._delta({"type": "signature_delta", "signature": signature}))
             self._finish_block(thinking=shown, signature=signature)
