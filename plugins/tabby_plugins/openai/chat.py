@@ -1,5 +1,6 @@
 """Serves `POST /v1/chat/completions`, as one JSON response or as a stream of chunks."""
 
+import itertools
 from collections.abc import Collection, Iterable
 
 import msgspec
@@ -33,7 +34,7 @@ async def complete_chat(services: Services, request: HttpRequest, opencode: Open
     """Answer with `n` choices. `opencode` helps the coding agent of that name when its prompt is too long."""
     body: ChatRequest = request.body
     count = body.n or 1
-    wanted = body.request(await body.conversation(), body.alternatives)  # `alternatives` is for the logprobs
+    wanted = body.request(await body.conversation(), logprobs=body.alternatives)
     try:
         generations = await services.generate_many([wanted], count)
     except ContextOverflowError as error:
@@ -44,8 +45,7 @@ async def complete_chat(services: Services, request: HttpRequest, opencode: Open
         head = choices.envelope("chatcmpl", "chat.completion.chunk", generations[0].model)
         writers = [_ChunkWriter(head, index, body.custom_tools) for index in range(count)]
         roles = b"".join(writer.frame({"role": "assistant"}) for writer in writers)  # each choice's first chunk
-        usage_head = head if body.wants_usage else None
-        stream = choices.stream(generations, roles, [writer.write for writer in writers], usage_head, count)
+        stream = choices.stream(generations, [writer.write for writer in writers], head, body, first=roles)
         return EventStream(with_readable_overflow(request, stream))
     replies = await choices.collect(generations)
     return choices.envelope("chatcmpl", "chat.completion", generations[0].model) | {
@@ -64,7 +64,7 @@ async def complete_chat(services: Services, request: HttpRequest, opencode: Open
 
 
 class _ChunkWriter:
-    """Encodes the events of one choice as server-sent chunks. The handler makes it, and it runs on the event loop.
+    """Encodes the events of one choice as server-sent chunks.
 
     Chunks of text differ only in that text, so the rest of the chunk is encoded once, as a template.
     """
@@ -72,13 +72,13 @@ class _ChunkWriter:
     def __init__(self, head: JsonObject, index: int, custom_tools: Collection[str]) -> None:
         # Every chunk starts with the fields of `head`, without its closing brace, and goes up to the delta's value.
         self._start = b'data: %b,"choices":[{"index":%d,"delta":' % (_encode(head)[:-1], index)
-        self._calls = 0  # how many calls have been sent, which is the index of the next
+        self._call_indexes = itertools.count()
         self._logprobs: list[TokenLogprob] = []  # they wait for the next chunk
         self._content = self._template(b'{"content":%b}')
         self._reasoning = self._template(b'{"reasoning_content":%b}')
         self._arguments = b""  # the template for the open call
         self._custom_tools = custom_tools
-        self._custom_call: list[Event] = []  # the events of the open call, if its tool is custom
+        self._custom_call: list[Event] = []  # the events of an open call of a custom tool, which wait for its end
 
     def write(self, events: list[Event]) -> bytes:
         """Return the chunks for a batch of events. The frequent kinds of event are tested for first."""
@@ -105,10 +105,7 @@ class _ChunkWriter:
         return b'%b%b,"finish_reason":%b%b}]}\n\n' % (self._start, _encode(delta), _encode(finish_reason), extra)
 
     def _write_rare(self, event: Event) -> bytes:
-        """Return the chunk for any other event, or no bytes if the event has no chunk of its own.
-
-        A custom tool takes free text. Its call is held back until it has ended, as a client would run half of one.
-        """
+        """Return the chunk for any other event, or no bytes if the event has no chunk of its own."""
         match event:
             case CallStart() if event.name in self._custom_tools:
                 self._custom_call = [event]
@@ -118,30 +115,20 @@ class _ChunkWriter:
                 finished_calls = Reply.of([*self._custom_call, event]).calls
                 self._custom_call = []
                 if finished_calls:  # a call that was cut off is dropped
-                    index = self._next_call_index()
-                    return self.frame({"tool_calls": [{"index": index} | custom_call(finished_calls[0])]})
+                    call = {"index": next(self._call_indexes)} | custom_call(finished_calls[0])
+                    return self.frame({"tool_calls": [call]})
             case CallStart():
-                index = self._next_call_index()
+                index = next(self._call_indexes)
                 self._arguments = self._template(b'{"tool_calls":[{"index":%d,"function":{"arguments":%%b}}]}' % index)
-                call = {
-                    "index": index,
-                    "id": event.id,
-                    "type": "function",
-                    "function": {"name": event.name, "arguments": ""},
-                }
+                function = {"name": event.name, "arguments": ""}
+                call = {"index": index, "id": event.id, "type": "function", "function": function}
                 return self.frame({"tool_calls": [call]})
             case Finish():
                 members = _encode(event.extra_fields())[1:-1]  # without the braces
-                extra = b"," + members if members else b""
-                return self.frame({}, event.reason, extra)
+                return self.frame({}, event.reason, b"," + members if members else b"")
             case Logprobs():
                 self._logprobs += event.tokens
         return b""
-
-    def _next_call_index(self) -> int:
-        index = self._calls
-        self._calls += 1
-        return index
 
     def _template(self, delta: bytes) -> bytes:
         return self._start.replace(b"%", b"%%") + delta + b',"finish_reason":null}]}\n\n'

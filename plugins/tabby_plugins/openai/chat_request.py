@@ -5,11 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from tabby_core.api import (
-    ApiError,
-    Conversation,
-    unsupported_field,
-)
+from tabby_core.api import ApiError, Conversation, unsupported_field
 from tabby_plugins.common.chat_messages import ChatMessage, read_messages
 from tabby_plugins.common.chat_tools import DeclaredTool, ToolChoice, read_tools
 from tabby_plugins.openai.options import MAX_LOGPROBS, CompletionOptions

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 from tabby_core.api import ApiError, Event, Finish, Generation, JsonObject, Reply, Usage, sse
+from tabby_plugins.openai.options import CompletionOptions
 
 
 def envelope(prefix: str, kind: str, model: str) -> JsonObject:
@@ -43,15 +44,14 @@ async def collect(generations: Sequence[Generation]) -> list[Reply]:
 
 async def stream(
     generations: Sequence[Generation],
-    first: bytes,
     writers: Sequence[Callable[[list[Event]], bytes]],
-    usage_head: JsonObject | None,
-    per_prompt: int,
+    head: JsonObject,
+    options: CompletionOptions,
+    first: bytes = b"",
 ) -> AsyncGenerator[bytes, None]:
-    """Yield the bytes of a streamed response: `first`, the chunks of all choices as they come, and `[DONE]`.
+    """Yield `first`, the chunks of all choices as they come, the usage if the request wants it, and `[DONE]`.
 
-    `writers` has one function for each choice, which encodes its events. If `usage_head` is given, a last chunk holds
-    those fields and the usage.
+    `writers` has one function for each choice, which encodes its events. `head` is the response's `envelope`.
     """
     if first:
         yield first
@@ -64,9 +64,9 @@ async def stream(
         async for index, events in _merged(generations):
             if frames := writers[index](events):
                 yield frames
-    usages = [generation.usage for generation in generations]
-    usage = sse(usage_head | {"choices": [], "usage": total_usage(usages, per_prompt)}) if usage_head else b""
-    yield usage + b"data: [DONE]\n\n"
+    usage = total_usage([generation.usage for generation in generations], options.n or 1)
+    usage_chunk = sse(head | {"choices": [], "usage": usage}) if options.wants_usage else b""
+    yield usage_chunk + b"data: [DONE]\n\n"
 
 
 async def _merged(generations: Sequence[Generation]) -> AsyncIterator[tuple[int, list[Event]]]:

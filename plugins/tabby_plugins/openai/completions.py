@@ -80,8 +80,7 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
         for index, generation in enumerate(generations)
     ]
     if body.stream:
-        usage_head = head if body.wants_usage else None
-        return EventStream(choices.stream(generations, b"", [writer.write for writer in writers], usage_head, count))
+        return EventStream(choices.stream(generations, [writer.write for writer in writers], head, body))
     replies = await choices.collect(generations)
     return head | {
         "choices": [
@@ -93,7 +92,7 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
 
 
 class _ChoiceWriter:
-    """Encodes one choice, whole or in chunks. The handler makes it, and it runs on the event loop."""
+    """Encodes one choice, whole or in chunks."""
 
     def __init__(self, head: JsonObject, index: int, prompt: str, echo: bool) -> None:
         self._head = head

@@ -22,7 +22,7 @@ _SESSION_HEADER = "x-opencode-session-id"
 
 
 class OpencodeCompaction:
-    """Asks opencode to compact, once for each history. `tabby_routes` makes one, and it runs on the event loop."""
+    """Asks opencode to compact, once for each history."""
 
     def __init__(self, models: Models) -> None:
         self._models = models

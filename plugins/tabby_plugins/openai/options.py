@@ -42,10 +42,7 @@ class CompletionOptions(SamplerFields, kw_only=True):
         for name in ("mirostat", "dynatemp_range"):
             if getattr(self, name):
                 raise unsupported_field(name, "leave it out")
-        renamed = {}
-        for llama_name, usual_name in _LLAMA_NAMES.items():
-            if getattr(self, usual_name) is None:
-                renamed[usual_name] = getattr(self, llama_name)
+        renamed = {usual: getattr(self, llama) for llama, usual in _LLAMA_NAMES.items() if getattr(self, usual) is None}
         if self.repeat_last_n == 0:  # llama-server then applies no penalty
             renamed.pop("repetition_penalty", None)
         request = structs.replace(self, **renamed).generation_request(prompt)
