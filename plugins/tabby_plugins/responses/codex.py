@@ -28,7 +28,7 @@ class _TurnMetadata(Struct):
 
 
 class CodexCompaction:
-    """Asks Codex to compact, at most once for each history. `Responder` makes one, and it runs on the event loop."""
+    """Asks Codex to compact, at most once for each history."""
 
     def __init__(self) -> None:
         self._asked: deque[str] = deque(maxlen=1024)  # window ids
@@ -40,10 +40,8 @@ class CodexCompaction:
         a compaction keeps. Codex then gets the real error, so that it does not ask again without end.
         """
         window_id = _window_id(request)
-        if not window_id or window_id in self._asked:
-            return False
         has_nothing_to_compact = all(item.get("role") in _PROMPTING_ROLES for item in history)
-        if has_nothing_to_compact:
+        if not window_id or window_id in self._asked or has_nothing_to_compact:
             return False
         self._asked.append(window_id)
         logger.info("Codex is asked to compact its history. %s", reason)

@@ -1,11 +1,10 @@
 """Converts a request's `input` items to messages.
 
-A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message. A
-`field` is a value's path in the request, such as `input[2].content`, for error messages.
+A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from typing import Literal
 
 import msgspec
@@ -25,6 +24,7 @@ from tabby_core.api import (
     with_attachments,
 )
 from tabby_plugins.common.custom_tools.declaration import as_arguments
+from tabby_plugins.common.fields import paragraphs, with_fields
 from tabby_plugins.responses.tools import DeclaredTools, flat_name
 from tabby_plugins.responses.updates import ConfigurationUpdate
 
@@ -75,31 +75,26 @@ def kind_of(item: JsonObject) -> object:
     return item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message")
 
 
-def with_fields(items: list[JsonObject], earlier: Sequence[JsonObject]) -> Iterator[tuple[JsonObject, str]]:
-    """Yield the items of the whole history in order, each with the name that an error gives it."""
-    yield from ((item, f"previous_response_id.items[{index}]") for index, item in enumerate(earlier))
-    yield from ((item, f"input[{index}]") for index, item in enumerate(items))
+def whole_history(items: list[JsonObject], earlier: Sequence[JsonObject]) -> Iterator[tuple[JsonObject, str]]:
+    """Yield the earlier items and then the request's own, each with the name that an error gives it."""
+    return chain(with_fields(earlier, "previous_response_id.items"), with_fields(items, "input"))
 
 
-def read_items(
-    items: list[JsonObject], declared_tools: DeclaredTools, earlier: Sequence[JsonObject] = ()
-) -> list[Message]:
+def read_items(items: list[JsonObject], declared_tools: DeclaredTools, earlier: Sequence[JsonObject]) -> list[Message]:
     """Return the messages for a request's items, after those for the `earlier` items of the response that it continues.
 
     The items that declare or withdraw tools change `declared_tools`.
     """
-    pieces = filter(None, (_read_item(item, field, declared_tools) for item, field in with_fields(items, earlier)))
+    pieces = filter(None, (_read_item(item, field, declared_tools) for item, field in whole_history(items, earlier)))
     messages: list[Message] = []
     for role, run in groupby(pieces, lambda piece: piece.role):
         neighbours = list(run)
         messages += _reply(neighbours) if role == "assistant" else neighbours
-    # Images were stand-ins in the text until now. Other media are refused, but only in a first message.
     messages = list(map(with_attachments, messages))
     parts = items[-1].get("content") if items else None
     if isinstance(parts, list):
-        field = f"input[{len(items) - 1}].content"
-        parts_with_paths = ((part, f"{field}[{index}]") for index, part in enumerate(parts) if isinstance(part, dict))
-        refuse_first_media(messages, parts_with_paths)
+        placed = with_fields(parts, f"input[{len(items) - 1}].content")
+        refuse_first_media(messages, ((part, field) for part, field in placed if isinstance(part, dict)))
     return messages
 
 
@@ -133,8 +128,6 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             raise unsupported_field(field, NO_COMPACTION)
         case "web_search_call" | "file_search_call" | "tool_search_call":
             pass  # these record another server's use of a hosted tool, which this server ignores
-        case "item_reference":
-            raise unsupported_field(field, "a reference must be replaced by its item before the history is read")
         case _:
             # An unknown item is kept as text. A call that another server ran counts as the assistant's, and anything
             # else as the user's.
@@ -144,14 +137,10 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
 
 
 def _reply(pieces: list[Message]) -> list[Message]:
-    content = _paragraphs(piece.content for piece in pieces)
-    reasoning = _paragraphs(piece.reasoning for piece in pieces)
+    content = paragraphs(piece.content for piece in pieces)
+    reasoning = paragraphs(piece.reasoning for piece in pieces)
     calls = tuple(call for piece in pieces for call in piece.calls)
     return [Message("assistant", content, reasoning, calls)] if content or reasoning or calls else []
-
-
-def _paragraphs(texts: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _text(content: str | list[JsonObject] | JsonObject | None, field: str, *, may_hold_images: bool = False) -> str:
@@ -159,7 +148,7 @@ def _text(content: str | list[JsonObject] | JsonObject | None, field: str, *, ma
         return msgspec.json.encode(content).decode()
     if not isinstance(content, list):
         return content or ""
-    texts = (_part_text(part, f"{field}[{index}]", may_hold_images) for index, part in enumerate(content))
+    texts = (_part_text(part, path, may_hold_images) for part, path in with_fields(content, field))
     return "\n".join(filter(None, texts))
 
 

@@ -58,9 +58,8 @@ def page_of(items: list[JsonObject], query: Mapping[str, str]) -> JsonObject:
     ordered = items if wanted.order == "asc" else items[::-1]
     ids = [item["id"] for item in ordered]
     if wanted.after and wanted.after not in ids:
-        raise ApiError(
-            f"after: the response has no input item {wanted.after!r:.80}", param="after", code="invalid_value"
-        )
+        message = f"after: the response has no input item {wanted.after!r:.80}"
+        raise ApiError(message, param="after", code="invalid_value")
     start = ids.index(wanted.after) + 1 if wanted.after else 0
     page = [_listed(item) for item in ordered[start : start + wanted.limit]]
     return {

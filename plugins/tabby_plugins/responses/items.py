@@ -16,10 +16,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class EventBuffer:
-    """Encodes and numbers the server-sent events of one stream, and holds them until the next write.
-
-    `ResponseWriter` makes one, and it runs on the event loop.
-    """
+    """Encodes and numbers the server-sent events of one stream, and holds them until the next write."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -44,7 +41,7 @@ class EventBuffer:
 
 
 class OutputItem(ABC):
-    """One output item while it is being written. `ResponseWriter` makes it, and it runs on the event loop.
+    """One output item while it is being written.
 
     `open`, `extend` and `close` add the item's events to the stream, and `close` returns the finished item.
     """
@@ -155,8 +152,7 @@ class MessageItem(_Prose):
 
     def __init__(self, frames: EventBuffer, index: int) -> None:
         super().__init__(frames, index)
-        # if true, it is marked as commentary, so that clients do not parse it as the structured answer
-        self.precedes_call = False
+        self.precedes_call = False  # it is then commentary, which clients do not parse as the structured answer
         self._logprobs: list[JsonObject] = []
 
     def extend_scored(self, text: str, tokens: list[TokenLogprob]) -> None:

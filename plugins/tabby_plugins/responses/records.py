@@ -1,9 +1,4 @@
-"""The queries that write, read and delete stored responses. `database` describes the tables.
-
-A document is a JSON value, which is stored once for each owner. A step is one item of a history: it points to its
-document and to the step before it, or to 0. Histories that begin alike share those steps. An owner is an API key's
-hash.
-"""
+"""The queries that write, read and delete stored responses. `database` describes the tables."""
 
 import hashlib
 import sqlite3
@@ -50,7 +45,7 @@ class Records:
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._execute = connection.execute
-        self.has_deleted = False  # if true, the store clears the write-ahead log, which still has the text
+        self.has_deleted = False
 
     def add(self, owner: str, stored: StoredResponse) -> None:
         """Store a response. Every item must have an id."""
@@ -147,7 +142,7 @@ class Records:
         assert row_id
         return row_id
 
-    def _value(self, query: str, parameters: Sequence[object] = ()) -> Any:
+    def _value(self, query: str, parameters: Sequence[object]) -> Any:
         """Return the first column of the query's first row, or None if it has no row."""
         row = self._execute(query, parameters).fetchone()
         return row[0] if row else None

@@ -14,12 +14,12 @@ from tabby_core.api import (
     Message,
     SamplerFields,
     ThinkingOptions,
-    missing_field,
     read_field,
     unsupported_field,
 )
-from tabby_plugins.responses.history import NO_COMPACTION, read_items, with_fields
-from tabby_plugins.responses.tools import ClientTool, DeclaredTools, ToolReference
+from tabby_plugins.common.fields import required
+from tabby_plugins.responses.history import NO_COMPACTION, read_items, whole_history
+from tabby_plugins.responses.tools import DeclaredTools, ToolReference
 from tabby_plugins.responses.updates import ConfigurationUpdate
 
 _REFUSED = {
@@ -54,9 +54,8 @@ class TextFormat(Struct):
             return None
         if self.type == "json_object":
             return Constraint("json_schema", {"type": "object"}, field="text.format")
-        if self.schema is None:
-            raise missing_field("text.format.schema")
-        return Constraint("json_schema", self.schema, bool(self.strict), self.description or "", "text.format")
+        schema = required(self.schema, "text.format.schema")
+        return Constraint("json_schema", schema, bool(self.strict), self.description or "", "text.format")
 
 
 class TextOptions(Struct):
@@ -120,7 +119,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         `earlier` is the history of `previous_response_id`, whose items count too.
         """
         changes: dict[str, object] = {}
-        for item, field in with_fields(self.input_items, earlier):
+        for item, field in whole_history(self.input_items, earlier):
             if item.get("type") != "configuration_update":
                 continue
             update = ConfigurationUpdate.of(item, field)
@@ -133,15 +132,14 @@ class ResponsesRequest(SamplerFields, kw_only=True):
                     changes["text"] = text
         return structs.replace(self, **changes)
 
-    def translate(self, earlier: Sequence[JsonObject] = ()) -> tuple[GenerationRequest, DeclaredTools]:
+    def translate(self, earlier: Sequence[JsonObject]) -> tuple[GenerationRequest, DeclaredTools]:
         """Return the request for the core, and its tools. `earlier` is the history of `previous_response_id`."""
         for field, reason in _REFUSED.items():
             if getattr(self, field):
                 raise unsupported_field(field, reason)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
-            raise unsupported_field(
-                "prompt_cache_options.prewarm", "to fill the cache, set max_output_tokens to 1 instead"
-            )
+            reason = "to fill the cache, set max_output_tokens to 1 instead"
+            raise unsupported_field("prompt_cache_options.prewarm", reason)
         declared_tools = DeclaredTools()
         declared_tools.declare(self.tools or (), "tools")
         alternatives = self.top_logprobs or None
@@ -207,27 +205,9 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         if not isinstance(choice, ToolChoice):
             return structs.replace(conversation, tool_choice=choice or "auto")
         if choice.type in ("function", "custom"):
-            names = _chosen([choice], declared_tools)
+            names = declared_tools.chosen([choice])
             return structs.replace(conversation, tool_choice="required", allowed_tools=names, parallel_calls=False)
         if choice.type != "allowed_tools":
             raise unsupported_field("tool_choice", f"this server has no hosted tools, such as {choice.type!r:.40}")
-        if choice.tools is None:
-            raise missing_field("tool_choice.tools")
-        names = _chosen(choice.tools, declared_tools)
+        names = declared_tools.chosen(required(choice.tools, "tool_choice.tools"))
         return structs.replace(conversation, tool_choice=choice.mode or "auto", allowed_tools=names)
-
-
-def _chosen(references: list[ToolReference], declared_tools: DeclaredTools) -> tuple[str, ...]:
-    """Return the function names for these references. Hosted tools are skipped, as they are in `tools`."""
-    tools = []
-    namespaces = set()
-    for reference in references:
-        if reference.type not in ("function", "custom", "namespace"):
-            continue
-        if not reference.name:
-            raise ApiError(f"tool_choice: a {reference.type} needs a name", param="tool_choice")
-        if reference.type == "namespace":
-            namespaces.add(reference.name)
-        else:
-            tools.append(ClientTool(reference.name, reference.namespace))
-    return declared_tools.chosen(tools, namespaces)

@@ -1,8 +1,4 @@
-"""Serves `POST /v1/responses`: completes the history from the store, generates the response, and stores it.
-
-When the context is full, the agent Codex gives up on an error. So it gets a response that makes it compact its history
-instead, which `codex` builds.
-"""
+"""Serves `POST /v1/responses`: completes the history from the store, generates the response, and stores it."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -20,7 +16,7 @@ from tabby_plugins.responses.writer import ResponseWriter, empty_stream, new_res
 
 
 class Responder:
-    """Creates responses, and counts their input. `tabby_routes` makes one, and it runs on the event loop."""
+    """Creates responses, and counts their input."""
 
     def __init__(self, services: Services, store: ResponseStore) -> None:
         self._services = services
@@ -33,28 +29,21 @@ class Responder:
         history = [*earlier, *body.input_items]
         # This runs on a thread, because a custom tool's grammar may take a while.
         wanted, declared_tools = await run_in_worker(body.translate, earlier)
-        echo = body.echo(declared_tools)  # the request's settings that the response repeats
+        echo = body.echo(declared_tools)
         try:
             generation = await self._services.generate(wanted)
         except ContextOverflowError as error:
             if not (body.stream and self._codex.should_compact(request, history, error.message)):
                 raise
             model = await self._services.models.describe(wanted.model, "generate")
-            request_to_compact = as_request_to_compact(new_response(model.name, echo))
-            return EventStream(empty_stream(request_to_compact))
-        will_store = body.store is not False and self._store.settings.enabled
-        writer = ResponseWriter(
-            generation,
-            echo | {"store": will_store},
-            declared_tools,
-            seals_reasoning=body.wants_sealed_reasoning,
-            summarises=body.wants_summary,
-        )
+            return EventStream(empty_stream(as_request_to_compact(new_response(model.name, echo))))
+        echo["store"] = body.store is not False and self._store.settings.enabled
+        writer = ResponseWriter(generation, body, declared_tools, echo)
         if body.stream:
             return EventStream(self._stream(writer, request, history))
-        response = await writer.collect()
-        await self._save(request, history, response)
-        return response
+        await writer.collect()
+        await self._save(request, history, writer.response)
+        return writer.response
 
     async def count_input_tokens(self, request: HttpRequest) -> JsonObject:
         body, earlier = await self._completed(request)
@@ -72,27 +61,22 @@ class Responder:
         self, writer: ResponseWriter, request: HttpRequest, history: list[JsonObject]
     ) -> AsyncGenerator[bytes, None]:
         """Yield the stream, and store the response however it ends. `history` has all the items that it answers."""
-        has_ended = False  # whether the response reached its end, so that `before_last_event` stores it
-
-        async def before_last_event(response: JsonObject) -> JsonObject:
-            nonlocal has_ended
-            is_full = has_filled_context(response, writer.generation)
-            has_ended = True
-            await self._save(request, history, response)  # the client's next request follows that event at once
-            if is_full and self._codex.should_compact(request, history, "The context filled up during the reply."):
-                return as_request_to_compact(response)
-            return response
-
+        response = writer.response
         try:
-            async with aclosing(writer.stream(before_last_event)) as stream:
+            async with aclosing(writer.stream()) as stream:
                 async for frames in stream:
                     yield frames
-        finally:
+        except BaseException:
             # A client that stops a reply still has the ids of its items, and refers to them in the next request.
-            if not has_ended:
-                cancelled = writer.cancel()
-                if cancelled["store"]:
-                    self._store.save(request.key_id, history, cancelled)
+            writer.cancel()
+            if response["store"]:
+                self._store.save(request.key_id, history, response)
+            raise
+        is_full = has_filled_context(response, writer.generation)
+        await self._save(request, history, response)  # the client's next request follows the last event at once
+        if is_full and self._codex.should_compact(request, history, "The context filled up during the reply."):
+            response = as_request_to_compact(response)
+        yield writer.ending(response)
 
     async def _save(self, request: HttpRequest, history: list[JsonObject], response: JsonObject) -> None:
         """Store the response if it says `store: true`. If that fails, it is still sent, and says `store: false`."""

@@ -5,15 +5,17 @@ function with one string parameter. Hosted tools, which OpenAI's own servers run
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
 from tabby_core.api import ApiError, JsonObject, Tool, read_field
 from tabby_plugins.common.custom_tools.declaration import CustomTools, InputGrammar
+from tabby_plugins.common.fields import paragraphs, with_fields
 
 _DEFAULT_NAMESPACE = "functions"  # the namespace of a tool that names none
+_CLIENT_TYPES = ("function", "custom", "namespace")  # a tool of any other type is hosted
 
 
 class ClientTool(Struct, frozen=True):
@@ -82,8 +84,8 @@ class DeclaredTools:
     def declare(self, declarations: Iterable[JsonObject], field: str) -> None:
         """Add a list of tools. A tool replaces one of the same name from an earlier list."""
         names: set[str] = set()
-        for index, declaration in enumerate(declarations):
-            for name in self.declare_one(declaration, f"{field}[{index}]"):
+        for declaration, path in with_fields(declarations, field):
+            for name in self.declare_one(declaration, path):
                 if name in names:
                     raise ApiError(f"{field}: two are named {name!r:.80}; give each tool its own name", param=field)
                 names.add(name)
@@ -119,7 +121,7 @@ class DeclaredTools:
     def restore(self, reference: ToolReference, field: str) -> None:
         """Offer a tool or a namespace again. A hosted tool is skipped, as it is in `tools`."""
         names = self._named_by(reference)
-        if not names and reference.type in ("function", "custom", "namespace"):
+        if not names and reference.type in _CLIENT_TYPES:
             raise ApiError(f"{field}: no {reference.type} {reference.name!r:.80} is declared", param=field)
         self._withdrawn -= names
 
@@ -127,14 +129,24 @@ class DeclaredTools:
         """Return the client's tool for a function that the model called. An undeclared name is returned unchanged."""
         return self._client_tools.get(called) or ClientTool(called)
 
-    def chosen(self, references: Iterable[ClientTool], namespaces: Collection[str]) -> tuple[str, ...]:
-        """Return the flat names of the functions that a `tool_choice` selects, singly or by their `namespaces`.
+    def chosen(self, references: Iterable[ToolReference]) -> tuple[str, ...]:
+        """Return the flat names of the functions that a `tool_choice` selects. Hosted tools are skipped.
 
         A reference may omit its namespace. If no function has its name, it selects the tools of that name in all
         namespaces. One that matches nothing is returned as it is, for the core to refuse.
         """
-        # The keys of this dict serve as a set that keeps its order.
-        selected = dict.fromkeys(flat_name(reference.name, reference.namespace) for reference in references)
+        selected: dict[str, None] = {}  # a set that keeps its order
+        namespaces = set()
+        for reference in references:
+            if reference.type not in _CLIENT_TYPES:
+                continue
+            if not reference.name:
+                raise ApiError(f"tool_choice: a {reference.type} needs a name", param="tool_choice")
+            if reference.type == "namespace":
+                namespaces.add(reference.name)
+            else:
+                selected[flat_name(reference.name, reference.namespace)] = None
+
         bare_names = selected.keys() - self._client_tools.keys()  # no function has these names
         for flat, client_tool in self._client_tools.items():
             if flat in self._withdrawn:
@@ -157,7 +169,7 @@ class DeclaredTools:
         name = flat_name(tool.name, namespace)
         self._client_tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
         self._by_namespace[namespace or _DEFAULT_NAMESPACE].add(name)
-        description = "\n\n".join(filter(None, (preface, tool.description)))
+        description = paragraphs((preface, tool.description))
         if tool.type == "custom":
             grammar = tool.format if tool.format and tool.format.type == "grammar" else None
             return self._custom_tools.function(name, description, grammar)

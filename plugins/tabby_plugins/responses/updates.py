@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from tabby_core.api import ApiError, JsonObject, read_field, unsupported_field
+from tabby_plugins.common.fields import with_fields
 from tabby_plugins.responses.tools import DeclaredTools, ToolReference
 
 
@@ -42,7 +43,7 @@ class ConfigurationUpdate(Struct):
         return update
 
     def change_tools(self, declared_tools: DeclaredTools, field: str) -> None:
-        """Apply this item's changes. `replace` withdraws all tools and then adds its own. `field` is for errors."""
+        """Apply this item's changes. `replace` withdraws all tools and then adds its own."""
         update = self.tools or _ToolUpdate()
         if update.replace is not None:
             if update.add or update.remove:
@@ -51,9 +52,7 @@ class ConfigurationUpdate(Struct):
         for reference in update.remove or ():
             declared_tools.withdraw(reference)
         list_name = "add" if update.replace is None else "replace"
-        entries = update.add if update.replace is None else update.replace
-        for index, entry in enumerate(entries or ()):
-            place = f"{field}.{list_name}[{index}]"
+        for entry, place in with_fields(update.replace or update.add, f"{field}.{list_name}"):
             if entry.definition:
                 declared_tools.declare_one(entry.definition, f"{place}.definition")
             elif entry.reference:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 
 from tabby_core.api import (
     ApiError,
@@ -30,68 +30,55 @@ from tabby_plugins.responses.items import (
     Status,
     SummarisedReasoningItem,
 )
+from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.tools import DeclaredTools
 
 
 class ResponseWriter:
-    """Writes one response, whole or as a stream. The route's handler makes it, and it runs on the event loop."""
+    """Writes one response, whole or as a stream."""
 
     def __init__(
-        self,
-        generation: Generation,
-        echo: JsonObject,
-        declared_tools: DeclaredTools,
-        *,
-        seals_reasoning: bool,
-        summarises: bool,
+        self, generation: Generation, request: ResponsesRequest, declared_tools: DeclaredTools, echo: JsonObject
     ) -> None:
-        """`seals_reasoning` repeats the reasoning as `encrypted_content`, and `summarises` repeats it as a summary."""
         self.generation = generation
+        self.response = new_response(generation.model, echo)
+        self._request = request
         self._declared_tools = declared_tools
-        self._seals_reasoning = seals_reasoning
-        self._reasoning_item = SummarisedReasoningItem if summarises else ReasoningItem
         self._frames = EventBuffer()
         self._item: OutputItem | None = None  # the one that is open
         self._opened = 0  # how many items were opened, which is the index of the next
         self._logprobs: list[TokenLogprob] = []  # they come just before the event that their tokens made
-        self._response = new_response(generation.model, echo)
-        self._output: list[JsonObject] = self._response["output"]
+        self._failure: ApiError | None = None
 
-    async def collect(self) -> JsonObject:
+    async def collect(self) -> None:
         async for events in self.generation:
             self._write(events)
-        return self._response
 
-    async def stream(
-        self, before_last_event: Callable[[JsonObject], Awaitable[JsonObject]]
-    ) -> AsyncGenerator[bytes, None]:
-        """Yield the stream's events. `before_last_event` gets the finished response, and returns what to send."""
-        frames = self._frames
-        failure = None
-        frames.add("response.created", response=self._response)
-        frames.add("response.in_progress", response=self._response)
-        yield frames.take()
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        """Yield the stream's events until `response` is finished. `ending` gives those that remain."""
+        self._frames.add("response.created", response=self.response)
+        self._frames.add("response.in_progress", response=self.response)
+        yield self._frames.take()
         try:
             async for events in self.generation:
                 if written := self._write(events):
                     yield written
         except ApiError as error:
-            failure = error
+            self._failure = error
             self._break_off(status="failed", error={"code": _failure_code(error), "message": error.message})
-        response = await before_last_event(self._response)
-        # An error is reported twice: the SDK raises on the `error` event, and Codex reads the later `response.failed`.
-        if failure and response["status"] == "failed":
-            frames.add(
-                "error", code=failure.code, message=failure.message, param=failure.param, **openai_error(failure)
-            )
-        frames.add(f"response.{response['status']}", response=response)
-        yield frames.take()
 
-    def cancel(self) -> JsonObject:
-        """Return the response of a client that has left. If the model had not finished, its status is "cancelled"."""
-        if self._response["status"] == "in_progress":
+    def ending(self, response: JsonObject) -> bytes:
+        """Return the stream's last events, which send this as the finished response."""
+        # An error is reported twice: the SDK raises on the `error` event, and Codex reads the later `response.failed`.
+        if (error := self._failure) and response["status"] == "failed":
+            self._frames.add("error", code=error.code, message=error.message, param=error.param, **openai_error(error))
+        self._frames.add(f"response.{response['status']}", response=response)
+        return self._frames.take()
+
+    def cancel(self) -> None:
+        """End the response of a client that has left, unless the model had finished."""
+        if self.response["status"] == "in_progress":
             self._break_off(status="cancelled")
-        return self._response
 
     def _write(self, events: list[Event]) -> bytes:
         """Add the events to the response, and return their encoded server-sent events."""
@@ -107,7 +94,8 @@ class ResponseWriter:
                     item.extend(event.text)
             elif type(event) is Reasoning:
                 if not isinstance(item, ReasoningItem):
-                    item = self._reasoning_item(self._frames, self._opened, sealed=self._seals_reasoning)
+                    kind = SummarisedReasoningItem if self._request.wants_summary else ReasoningItem
+                    item = kind(self._frames, self._opened, sealed=self._request.wants_sealed_reasoning)
                     self._open(item)
                 item.extend(event.text)
             elif type(event) is Arguments:
@@ -138,11 +126,11 @@ class ResponseWriter:
             case Finish():
                 status: Status = "incomplete" if event.reason == "length" else "completed"
                 self._close(status)
-                self._response.update(event.extra_fields(), status=status, usage=usage_object(event.usage))
+                self.response.update(event.extra_fields(), status=status, usage=usage_object(event.usage))
                 if status == "completed":
-                    self._response["completed_at"] = int(time.time())
+                    self.response["completed_at"] = int(time.time())
                 else:
-                    self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+                    self.response["incomplete_details"] = {"reason": "max_output_tokens"}
 
     def _open(self, item: OutputItem) -> None:
         self._close("completed")
@@ -152,14 +140,14 @@ class ResponseWriter:
 
     def _close(self, status: Status) -> None:
         if self._item:
-            self._output.append(self._item.close(status))
+            self.response["output"].append(self._item.close(status))
             self._item = None
 
     def _break_off(self, **fields: object) -> None:
         """End the response early. It keeps unfinished text, but no unfinished call."""
         if self._item and not isinstance(self._item, CallItem):
-            self._output.append(self._item.so_far())
-        self._response.update(fields)
+            self.response["output"].append(self._item.so_far())
+        self.response.update(fields)
 
 
 def new_response(model: str, echo: JsonObject) -> JsonObject:
