@@ -5,7 +5,6 @@ A genkey is a name that the front end makes up for a generation, and sends with 
 
 import asyncio
 from collections.abc import AsyncGenerator
-from typing import NamedTuple
 
 from tabby_core.api import (
     ApiError,
@@ -20,11 +19,6 @@ from tabby_core.api import (
     sse,
 )
 from tabby_plugins.kobold.request import GenerateRequest, GenkeyRequest
-
-
-class _Identity(NamedTuple):
-    key_id: str
-    genkey: str  # empty for a front end that sends none
 
 
 class _Run:
@@ -51,10 +45,8 @@ class _Run:
         assert self._generation
         try:
             async for events in self._generation:
-                for event in events:
-                    if type(event) is Finish:
-                        self.finish_reason = event.reason
-                        break
+                if isinstance(events[-1], Finish):
+                    self.finish_reason = events[-1].reason
                 if text := "".join(event.text for event in events if type(event) is Content):
                     self.pieces.append(text)
                     yield text
@@ -74,7 +66,7 @@ class _Run:
 
 
 class GenerationHandlers:
-    """The handlers of those routes. `tabby_routes` makes one, and it runs on the event loop.
+    """The handlers of those routes.
 
     A genkey belongs to the API key that sent it, so nobody can read or abort another user's generation. A run is kept
     only while its request is open, so the server's limits on requests also bound this memory.
@@ -82,7 +74,7 @@ class GenerationHandlers:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._runs: dict[_Identity, list[_Run]] = {}  # oldest first
+        self._runs: dict[_Run, tuple[str, str]] = {}  # with the identity of each, oldest first
 
     async def generate(self, http: HttpRequest) -> JsonObject:
         run = await self._start(http)
@@ -95,11 +87,11 @@ class GenerationHandlers:
         return EventStream(run.events())
 
     async def check(self, http: HttpRequest) -> JsonObject:
-        runs = self._runs.get(_identity(http))
+        runs = self._runs_of(http)
         return runs[-1].results() if runs else {"results": []}
 
     async def abort(self, http: HttpRequest) -> JsonObject:
-        for run in self._runs.get(_identity(http), ()):
+        for run in self._runs_of(http):
             run.abort()
         return {"success": True}
 
@@ -107,22 +99,21 @@ class GenerationHandlers:
         """Start a run. It is registered first, so that an abort finds it even while the model loads."""
         body: GenerateRequest = http.body
         request = body.translate()
-        identity = _identity(http)
         run = _Run()
-        self._runs.setdefault(identity, []).append(run)
+        self._runs[run] = _identity(http)
         # The request's task ends however the request does, even if the client leaves before its stream has begun.
         task = asyncio.current_task()
         assert task
-        task.add_done_callback(lambda _task: self._forget(identity, run))
+        task.add_done_callback(lambda _task: self._runs.pop(run))
         await run.start(self._services, request)
         return run
 
-    def _forget(self, identity: _Identity, run: _Run) -> None:
-        self._runs[identity].remove(run)
-        if not self._runs[identity]:
-            del self._runs[identity]
+    def _runs_of(self, http: HttpRequest) -> list[_Run]:
+        wanted = _identity(http)
+        return [run for run, identity in self._runs.items() if identity == wanted]
 
 
-def _identity(http: HttpRequest) -> _Identity:
+def _identity(http: HttpRequest) -> tuple[str, str]:
+    """Return the API key's id and the genkey, which is empty for a front end that sends none."""
     body: GenerateRequest | GenkeyRequest = http.body
-    return _Identity(http.key_id, body.genkey or http.query.get("genkey", ""))
+    return http.key_id, body.genkey or http.query.get("genkey", "")
