@@ -40,7 +40,7 @@ _OF_KEYS = {
 
 
 class MetricsCollector(Collector):
-    """The metrics for one scrape. The route's handler makes it, and encodes it on the event loop."""
+    """The metrics for one scrape."""
 
     def __init__(self, request_totals: RequestTotals, loaded: Sequence[ModelInfo], only_key: str = "") -> None:
         """With `only_key`, it has just that key's counters. A total would give away the others' by subtraction."""

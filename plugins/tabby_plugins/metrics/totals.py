@@ -35,28 +35,25 @@ class Totals:
 
 
 class RequestTotals:
-    """The totals of all models. `tabby_routes` makes one, and only the event loop uses it."""
+    """The totals of all models. Only the event loop uses them."""
 
     def __init__(self) -> None:
         self.by_task: defaultdict[tuple[str, str], Totals] = defaultdict(Totals)  # by model and task
         self.by_key: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by model and key name
 
     def add(self, request: FinishedRequest) -> None:
-        """Count a request that has ended. The core calls this for each generation, embedding and ranking."""
         totals = self.by_task[request.model, request.task]
         tokens = structs.asdict(request.usage)
         if request.key_name:
             self.by_key[request.model, request.key_name].update(tokens, requests=1)
         totals.outcomes[request.outcome] += 1
-        # A reply takes a further try if a call in it was invalid. In a masked call, the schema chose a value.
         totals.counts.update(tokens, further_tries=request.tries - 1, masked_calls=request.masked_calls)
         totals.durations["request"].add(request.seconds)
         totals.durations["loading"].add(request.seconds_loading)
         totals.durations["waiting"].add(request.seconds_waiting)
         if request.seconds_to_first_token is not None:
             totals.durations["first_token"].add(request.seconds_to_first_token)
-            # Reading the prompt takes from the end of the wait in the queue to the first token.
             totals.durations["reading"].add(request.seconds_to_first_token - request.seconds_waiting)
-        if request.tool_format:  # the syntax in which the model writes calls, if it has one
+        if request.tool_format:
             totals.calls[request.tool_format, "parsed"] += request.calls
             totals.calls[request.tool_format, "malformed"] += request.malformed_calls

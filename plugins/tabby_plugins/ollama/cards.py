@@ -102,14 +102,9 @@ class ModelCard:
         model = self._model
         name = model.name if ":" in model.name else f"{model.name}:latest"  # apps expect every name to have a tag
         # Hashing the weights would take minutes. This digest still tells models apart, and changes with their files.
-        digest = hashlib.sha256(msgspec.json.encode((model.name, model.weight_files, self._size, self._modified)))
-        return {
-            "name": name,
-            "model": name,
-            "size": self._size,
-            "digest": digest.hexdigest(),
-            "details": self._details(),
-        }
+        identity = msgspec.json.encode((model.name, model.weight_files, self._size, self._modified))
+        digest = hashlib.sha256(identity).hexdigest()
+        return {"name": name, "model": name, "size": self._size, "digest": digest, "details": self._details()}
 
     def _details(self) -> JsonObject:
         """Return Ollama's `details`. The number of parameters, and a GGUF file's type, are read from names."""

@@ -102,12 +102,8 @@ def _refuse_more_than(limit: int, texts: list[str]) -> None:
 
 
 def _too_long(result: Embeddings, field: str, remedy: str) -> ApiError:
-    return ContextOverflowError(
-        prompt_tokens=None,
-        limit=result.context_length,
-        detail=f"{field} is longer. Split it, or {remedy}.",
-        param=field,
-    )
+    detail = f"{field} is longer. Split it, or {remedy}."
+    return ContextOverflowError(prompt_tokens=None, limit=result.context_length, detail=detail, param=field)
 
 
 def _encoded(result: Embeddings, dimensions: int | None) -> list[msgspec.Raw]:

@@ -25,13 +25,11 @@ async def _load_or_unload(services: Services, body: ChatRequest | GenerateReques
             message = f"'{model.name}' stays loaded, because only the admin key may unload a model"
             raise ApiError(message, status=403, code="admin_key_required", param="keep_alive")
         if model.loaded:
-            await services.models.unload(model.name, may_return=True)  # a later request loads it again
+            await services.models.unload(model.name, may_return=True)
     elif "generate" in model.capabilities:  # asking for a prompt loads the model only if the request filters allow it
         await services.prompt(GenerationRequest(prompt=RawPrompt(), model=body.model or ""))
     else:
         await services.models.get(model.name)
-    # The reply has the route's usual fields, with no text, reasoning or calls.
-    reply = envelope(answering_name(body.model, model.name), done=True) | body.output_fields(
-        content="", thinking="", calls=[]
-    )
+    reply = envelope(answering_name(body.model, model.name), done=True)
+    reply |= body.output_fields(content="", thinking="", calls=[])
     return single_reply(reply | {"done_reason": "unload" if body.asks_to_unload else "load"}, body.stream)

@@ -32,10 +32,7 @@ def envelope(model: str, *, done: bool) -> JsonObject:
 
 
 class ReplyWriter:
-    """Writes one reply. The route's handler makes it, and it runs on the event loop.
-
-    `started` is the time, from `time.monotonic`, at which the request came.
-    """
+    """Writes one reply. `started` is the time, from `time.monotonic`, at which the request came."""
 
     def __init__(self, generation: Generation, request: ChatRequest | GenerateRequest, started: float) -> None:
         self._generation = generation
@@ -99,13 +96,12 @@ class ReplyWriter:
     def _line(self, *, done: bool) -> JsonObject:
         """Return a line with the output that has not been sent yet, and count that as sent."""
         unsent = Reply.of(self._unsent)
-        calls = self._unsent_calls
-        self._unsent, self._unsent_calls = [], []
         self._answer.append(unsent.content)
         line = envelope(answering_name(self._request.model, self._generation.model), done=done)
-        line |= self._request.output_fields(unsent.content, unsent.reasoning, calls)
+        line |= self._request.output_fields(unsent.content, unsent.reasoning, self._unsent_calls)
         if unsent.logprobs:
             line["logprobs"] = [token.as_json() for token in unsent.logprobs]
+        self._unsent, self._unsent_calls = [], []
         return line
 
     def _last_line(self) -> JsonObject:
@@ -116,17 +112,15 @@ class ReplyWriter:
         usage = self._finish.usage
         loading = self._generation.seconds_loading
         first_output = self._first_output or now
-        # Clients divide the counts by these two durations, so neither is ever zero.
-        prompt_duration = max(nanoseconds(first_output - self._started - loading), 1)
-        output_duration = max(nanoseconds(now - first_output), 1)
         return self._line(done=True) | {
             "done_reason": "length" if self._finish.reason == "length" else "stop",
             "total_duration": nanoseconds(now - self._started),
             "load_duration": nanoseconds(loading),
             "prompt_eval_count": usage.prompt_tokens,
-            "prompt_eval_duration": prompt_duration,
+            # Clients divide the counts by the two durations of evaluation, so neither is ever zero.
+            "prompt_eval_duration": max(nanoseconds(first_output - self._started - loading), 1),
             "eval_count": usage.completion_tokens,
-            "eval_duration": output_duration,
+            "eval_duration": max(nanoseconds(now - first_output), 1),
             **self._request.closing_fields("".join(self._answer)),
             **self._finish.extra_fields(),
         }

@@ -105,18 +105,16 @@ class _Entries:
         # OpenAI's chat API nests the declaration under this key.
         if entry.get("function"):
             for key in entry.keys() - {"type", "function", "cache_control"}:
-                self._mistakes.append(
-                    _Mistake((*path, key), 'This key is ignored. It belongs inside "function".', is_fatal=False)
-                )
+                message = 'This key is ignored. It belongs inside "function".'
+                self._mistakes.append(_Mistake((*path, key), message, is_fatal=False))
             path = (*path, "function")
             entry = entry["function"]
         if not tool.name:
             self._mistakes.append(_Mistake(path, 'This tool has no "name".'))
             return
         for key in entry.keys() - _KNOWN_KEYS:
-            self._mistakes.append(
-                _Mistake((*path, key), 'This key is ignored. A schema belongs in "parameters".', is_fatal=False)
-            )
+            message = 'This key is ignored. A schema belongs in "parameters".'
+            self._mistakes.append(_Mistake((*path, key), message, is_fatal=False))
         schema_key = "parameters" if entry.get("parameters") else "input_schema"
         self.tools.append(tool)
         self._places.append({"name": (*path, "name"), "parameters": (*path, schema_key)})
