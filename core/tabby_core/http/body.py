@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from litestar.types import Receive
@@ -27,11 +27,23 @@ class _Salted(msgspec.Struct):
     cache_salt: str | None = None
 
 
-async def read_body(receive: Receive, headers: Mapping[str, str], limit: int, setting: str) -> bytes:
-    """Return the body, or raise a 413 as soon as it is known to pass `limit`. `setting` is that limit's name."""
+class SizeLimit(NamedTuple):
+    """The most bytes that a body may have, before and after it is decompressed."""
+
+    setting: str
+    most: int
+
+    def check(self, size: int) -> None:
+        if size > self.most:
+            message = f"the body is over {self.most} bytes (limits.{self.setting})"
+            raise ApiError(message, status=413, code="body_too_large")
+
+
+async def read_body(receive: Receive, headers: Mapping[str, str], limit: SizeLimit) -> bytes:
+    """Return the body, or raise a 413 as soon as it is known to pass the limit."""
     declared_size = headers.get("content-length", "")
-    if declared_size.isdecimal() and int(declared_size) > limit:
-        raise too_large(limit, setting)
+    if declared_size.isdecimal():
+        limit.check(int(declared_size))
     parts = []
     size = 0
     while True:
@@ -40,14 +52,9 @@ async def read_body(receive: Receive, headers: Mapping[str, str], limit: int, se
             raise ClientLeftError
         parts.append(message["body"])
         size += len(message["body"])
-        if size > limit:
-            raise too_large(limit, setting)
+        limit.check(size)
         if not message.get("more_body"):
             return b"".join(parts)
-
-
-def too_large(limit: int, setting: str) -> ApiError:
-    return ApiError(f"the body is over {limit} bytes (limits.{setting})", status=413, code="body_too_large")
 
 
 def check_depth(body: bytes, limit: int) -> None:

@@ -5,7 +5,6 @@ import codecs
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -30,51 +29,45 @@ _NULL = msgspec.Raw(b"null")
 _LARGE_BODY = 2**19  # a body of more bytes is decoded on a worker thread
 
 
-class Endpoint:
-    """The ASGI app for all the routes that share one path. `App` makes it, and it runs on the event loop."""
-
-    def __init__(self, routes: Sequence[Route], access_check: AccessCheck, config: Configuration) -> None:
-        self._routes = routes
-        self._access_check = access_check
-        self._config = config
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Read the request, run its handler, and send the result or the error. Stop if the client leaves."""
-        task = asyncio.current_task()
-        assert task
-        http_request_task.set(task)  # a generation that nobody closes ends with this task
-        exchange = _Exchange(self._routes, self._access_check, self._config, scope)
-        watcher = None
-        result = None
+async def serve_path(
+    routes: Sequence[Route], check: AccessCheck, config: Configuration, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Serve one request to the routes that share a path, and send the result or the error."""
+    task = asyncio.current_task()
+    assert task
+    http_request_task.set(task)  # a generation that nobody closes ends with this task
+    exchange = _Exchange(routes, check, config, scope)
+    watcher = None
+    result = None
+    try:
         try:
-            try:
-                request = await exchange.request(receive)
-                current_http_request.set(request)
-                watcher = asyncio.create_task(_cancel_when_client_leaves(receive, task))
-                result = await exchange.route.handler(request)
-                if not isinstance(result, Response | EventStream):
-                    result = Response(msgspec.json.encode(result))
-            except bodies.ClientLeftError:
-                return
-            except Exception as error:
-                result = error_response(error, exchange.route, exchange.methods)
-            if isinstance(result, EventStream) and scope.get("method") == "HEAD":
-                await send_stream_head(send, result)
-            elif isinstance(result, EventStream):
-                await send_events(send, result, exchange.route, self._config.network.sse_ping_interval)
-            else:
-                await send_response(send, result)
-        except asyncio.CancelledError:
-            task.uncancel()
-            client_has_left = watcher is not None and watcher.done()
-            # Unless the client has left, only a shutdown cancels a request. A `Response` is already on its way.
-            if not client_has_left and not isinstance(result, Response):
-                stream = result if isinstance(result, EventStream) else None
-                with suppress(asyncio.CancelledError):
-                    await send_shutdown_error(send, exchange.route, stream)
-        finally:
-            if watcher:
-                watcher.cancel()
+            request = await exchange.request(receive)
+            current_http_request.set(request)
+            watcher = asyncio.create_task(_cancel_when_client_leaves(receive, task))
+            result = await exchange.route.handler(request)
+            if not isinstance(result, Response | EventStream):
+                result = Response(msgspec.json.encode(result))
+        except bodies.ClientLeftError:
+            return
+        except Exception as error:
+            result = error_response(error, exchange.route, exchange.methods)
+        if isinstance(result, EventStream) and scope.get("method") == "HEAD":
+            await send_stream_head(send, result)
+        elif isinstance(result, EventStream):
+            await send_events(send, result, exchange.route, config.network.sse_ping_interval)
+        else:
+            await send_response(send, result)
+    except asyncio.CancelledError:
+        task.uncancel()
+        client_has_left = watcher is not None and watcher.done()
+        # Unless the client has left, only a shutdown cancels a request. A `Response` is already on its way.
+        if not client_has_left and not isinstance(result, Response):
+            stream = result if isinstance(result, EventStream) else None
+            with suppress(asyncio.CancelledError):
+                await send_shutdown_error(send, exchange.route, stream)
+    finally:
+        if watcher:
+            watcher.cancel()
 
 
 class _Exchange:
@@ -95,33 +88,31 @@ class _Exchange:
     async def request(self, receive: Receive) -> HttpRequest:
         """Check the caller's key, read the body, and return what the route's handler gets."""
         scope = self._scope
-        limits = self._config.limits
         context = context_of(scope)
-        headers = context.headers
         if not self._routes:
             message = f"{scope['path']} takes {' or '.join(self.methods)}, not {self._method}"
             raise ApiError(message, status=405, code="method_not_allowed")
-        access, key_id = self._access_check.admit(context, self.route.access)
+        access = self._access_check.admit(context, self.route.access)
         takes_body = any(route.body is not None for route in self._routes)
-        raw = await self._read_body(receive, headers, access) if takes_body else b""
+        raw = await self._read_body(receive, context.headers, access) if takes_body else b""
         if self._config.logging.log_requests:
             logger.info("%s %s", self._method, context.without_keys(f"{scope['path']} {raw.decode(errors='replace')}"))
         body = None
         if takes_body:
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
         if self.route.claims:  # the body may have chosen another route, which may need more access
-            access, key_id = self._access_check.admit(context, self.route.access)
+            access = self._access_check.admit(context, self.route.access)
         # Only requests of one scope share cached work, so that none can learn of another key's prompts.
-        cache_owner = "" if limits.share_prompt_cache else key_id
+        cache_owner = "" if self._config.limits.share_prompt_cache else context.key_id
         context.cache_scope = scope_of(cache_owner, self._cache_salt)
         return HttpRequest(
             body=body,
             query=dict(parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)),
-            headers=headers,
+            headers=context.headers,
             access=access,
             path_params=self._path_params(),
             request_id=context.id,
-            key_id=key_id,
+            key_id=context.key_id,
             key_name=context.key_name,
             cache_scope=context.cache_scope,
         )
@@ -136,10 +127,10 @@ class _Exchange:
     async def _read_body(self, receive: Receive, headers: Mapping[str, str], access: Access) -> bytes:
         """Read the body of a route that takes one. Any other body is dropped as it arrives."""
         setting = "max_keyless_body_bytes" if access == "public" else "max_body_bytes"
-        limit = getattr(self._config.limits, setting)
-        raw = await bodies.read_body(receive, headers, limit, setting)
+        limit = bodies.SizeLimit(setting, getattr(self._config.limits, setting))
+        raw = await bodies.read_body(receive, headers, limit)
         encoding = headers.get("content-encoding")
-        return await run_in_worker(partial(decompressed, raw, encoding, limit, setting)) if encoding else raw
+        return await run_in_worker(lambda: decompressed(raw, encoding, limit)) if encoding else raw
 
     def _decode(self, raw: bytes) -> object:
         """Return the body as the route's type. On the way, read its `cache_salt`, and let its keys choose the route."""

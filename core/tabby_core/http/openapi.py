@@ -11,19 +11,16 @@ from tabby_core.plugins.route_paths import openapi_path, parameter_names
 
 def describe_routes(routes: Sequence[Route]) -> JsonObject:
     """Routes that share a path and a method become one operation, which takes any of their bodies."""
-    with_bodies = [route for route in routes if route.body is not None]
-    schemas, components = msgspec.json.schema_components(
-        [route.body for route in with_bodies], ref_template="#/components/schemas/{name}"
-    )
+    bodies = [route.body for route in routes if route.body is not None]
+    schemas, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
+    schema_of = dict(zip(bodies, schemas, strict=True))
     paths: dict[str, JsonObject] = {}
     for route in routes:
         operations = paths.setdefault(openapi_path(route.path), {})
-        operations.setdefault(route.method.lower(), _operation(route))
-    for route, schema in zip(with_bodies, schemas, strict=True):
-        operation = paths[openapi_path(route.path)][route.method.lower()]
-        if "requestBody" not in operation:
-            operation["requestBody"] = {"content": {"application/json": {"schema": {"anyOf": []}}}}
-        operation["requestBody"]["content"]["application/json"]["schema"]["anyOf"].append(schema)
+        operation = operations.setdefault(route.method.lower(), _operation(route))
+        if route.body is not None:
+            operation.setdefault("requestBody", {"content": {"application/json": {"schema": {"anyOf": []}}}})
+            operation["requestBody"]["content"]["application/json"]["schema"]["anyOf"].append(schema_of[route.body])
     return {
         "openapi": "3.1.0",
         "info": {"title": "tabby-core", "version": metadata.version("tabby-core")},

@@ -3,9 +3,9 @@
 import logging
 import time
 from collections.abc import Awaitable, Iterable
-from typing import Any, Self
+from typing import Any
 
-from litestar.types import Message, Scope, Send
+from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from tabby_core.runtime.request_context import RequestContext, current_request
 
@@ -28,51 +28,43 @@ def context_of(scope: Any) -> RequestContext:
     return context
 
 
-class RequestLog:
-    """Watches one request's response, and logs its outcome when the block ends. `App` makes it, on the event loop."""
+async def serve_and_log(app: ASGIApp, scope: Scope, receive: Receive, send: Send, *, logs_all: bool) -> None:
+    """Have the app serve one request, with its context set and its id in the response. Then log the outcome."""
+    context = context_of(scope)
+    current_request.set(context)
+    status = 0  # none has been sent
+    error_body = b""
 
-    def __init__(self, scope: Scope, send: Send, logs_all: bool) -> None:
-        self._scope = scope
-        self._send = send
-        self._logs_all = logs_all
-        self._context = context_of(scope)
-        self._status = 0  # none has been sent
-        self._error_body = b""
+    def pass_on(message: Message) -> Awaitable[None]:
+        """This is no coroutine of its own, since each token of a stream passes through it."""
+        nonlocal status, error_body
+        if status == 200:
+            return send(message)
+        if message["type"] == "http.response.start":
+            status = message["status"]
+            message["headers"] = _with_added_headers(message.get("headers", ()), context)
+        elif message["type"] == "http.response.body" and status >= 400:
+            error_body = error_body or message["body"][: 4 * _LONGEST_REASON]
+        return send(message)
 
-    def __enter__(self) -> Self:
-        current_request.set(self._context)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        context = self._context
+    try:
+        await app(scope, receive, pass_on)
+    finally:
         # A 503 from /health answers the question that was asked, and supervisors ask it often.
-        is_health_report = self._status == 503 and self._scope["path"] == "/health"
-        has_failed = context.error or (self._status >= 400 and not is_health_report)
-        if context.is_open and (has_failed or self._logs_all):
-            log_outcome(self._scope, self._status, self._error_body.decode(errors="replace"))
+        is_health_report = status == 503 and scope["path"] == "/health"
+        has_failed = context.error or (status >= 400 and not is_health_report)
+        if context.is_open and (has_failed or logs_all):
+            log_outcome(scope, status, error_body.decode(errors="replace"))
         context.is_open = False
 
-    def send(self, message: Message) -> Awaitable[None]:
-        """Pass a message on, adding the id's headers, and noting the status and the start of an error's body.
 
-        This is no coroutine of its own, since each token of a stream passes through it.
-        """
-        if self._status == 200:
-            return self._send(message)
-        if message["type"] == "http.response.start":
-            self._status = message["status"]
-            message["headers"] = self._with_added_headers(message.get("headers", ()))
-        elif message["type"] == "http.response.body" and self._status >= 400:
-            self._error_body = self._error_body or message["body"][: 4 * _LONGEST_REASON]
-        return self._send(message)
-
-    def _with_added_headers(self, given: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-        """Return the headers with the request's id in place of any other, and the count of omitted images."""
-        headers = [(name, value) for name, value in given if name.lower().decode() not in ID_HEADERS]
-        headers += [(name.encode(), self._context.id.encode()) for name in ID_HEADERS]
-        if omitted := self._context.omitted_images:
-            headers.append((b"x-omitted-images", b"%d" % omitted))
-        return headers
+def _with_added_headers(given: Iterable[tuple[bytes, bytes]], context: RequestContext) -> list[tuple[bytes, bytes]]:
+    """Return the headers with the request's id in place of any other, and the count of omitted images."""
+    headers = [(name, value) for name, value in given if name.lower().decode() not in ID_HEADERS]
+    headers += [(name.encode(), context.id.encode()) for name in ID_HEADERS]
+    if context.omitted_images:
+        headers.append((b"x-omitted-images", b"%d" % context.omitted_images))
+    return headers
 
 
 def log_outcome(scope: Any, status: int, body: str = "") -> None:

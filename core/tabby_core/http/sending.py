@@ -22,7 +22,7 @@ _JSON_LINES_HEADERS = {"content-type": "application/x-ndjson"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-def as_api_error(error: Exception, route: Route) -> ApiError:
+def _as_api_error(error: Exception, route: Route) -> ApiError:
     """Return the error that the client gets, and note it for the log. Any other exception becomes a 500."""
     if not isinstance(error, ApiError):
         logger.error("%s %s failed", route.method, route.path, exc_info=error)
@@ -34,7 +34,7 @@ def as_api_error(error: Exception, route: Route) -> ApiError:
 
 def error_response(error: Exception, route: Route, methods: Sequence[str] = ()) -> Response:
     """Return the error in the shape of the route's API. A 405 lists `methods`, which are those of its path."""
-    error = as_api_error(error, route)
+    error = _as_api_error(error, route)
     headers = {"allow": ", ".join(methods)} if error.status == 405 else _ERROR_HEADERS.get(error.status, {})
     return Response(msgspec.json.encode(route.error_shape(error)), error.status, headers=headers)
 
@@ -42,7 +42,7 @@ def error_response(error: Exception, route: Route, methods: Sequence[str] = ()) 
 async def send_response(send: Send, response: Response) -> None:
     headers = {"content-type": response.media_type, "content-length": str(len(response.body)), **response.headers}
     await _start(send, response.status, headers)
-    await send({"type": "http.response.body", "body": response.body, "more_body": False})
+    await _end(send, response.body)
 
 
 async def send_events(send: Send, stream: EventStream, route: Route, ping_interval: float) -> None:
@@ -68,24 +68,23 @@ async def send_events(send: Send, stream: EventStream, route: Route, ping_interv
                 is_sending = False
                 frames_sent += 1
     except Exception as error:
-        last_frame = _error_event(as_api_error(error, route), route, stream)
+        last_frame = _error_event(error, route, stream)
     finally:
         keeper.cancel()
-    await send({"type": "http.response.body", "body": last_frame, "more_body": False})
+    await _end(send, last_frame)
 
 
 async def send_stream_head(send: Send, stream: EventStream) -> None:
     """Answer a HEAD request with the stream's headers. The stream is not read, since it may never end."""
     await stream.events.aclose()
     await _start_stream(send, stream)
-    await send({"type": "http.response.body", "body": b"", "more_body": False})
+    await _end(send, b"")
 
 
 async def send_shutdown_error(send: Send, route: Route, stream: EventStream | None) -> None:
     """Tell a client whose request was cancelled that the server is stopping."""
     if stream:
-        last_frame = _error_event(as_api_error(shutdown_error(), route), route, stream)
-        await send({"type": "http.response.body", "body": last_frame, "more_body": False})
+        await _end(send, _error_event(shutdown_error(), route, stream))
     else:
         await send_response(send, error_response(shutdown_error(), route))
 
@@ -94,8 +93,8 @@ def shutdown_error() -> ApiError:
     return ApiError("the server is shutting down: send the request again later", status=503, code="shutting_down")
 
 
-def _error_event(error: ApiError, route: Route, stream: EventStream) -> bytes:
-    body = route.error_shape(error)
+def _error_event(error: Exception, route: Route, stream: EventStream) -> bytes:
+    body = route.error_shape(_as_api_error(error, route))
     if stream.json_lines:
         return json_line(body)
     # A protocol whose errors have a `type` names its events after their types, and its SDK skips an event with no name.
@@ -111,3 +110,7 @@ async def _start_stream(send: Send, stream: EventStream) -> None:
 async def _start(send: Send, status: int, headers: Mapping[str, str]) -> None:
     encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+async def _end(send: Send, body: bytes) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": False})

@@ -85,8 +85,7 @@ class Server:
         except BaseException:
             self._socket.close()
             raise
-        self._reloader = Reloader(self.services, self._app)
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.reloader = Reloader(self.services, self._app)
         host = f"[{network.host}]" if ":" in network.host else network.host
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
         settings = uvicorn.Config(
@@ -138,31 +137,25 @@ class Server:
     def stop(self) -> None:
         self._uvicorn.should_exit = True
 
-    def reload(self) -> None:
-        """Ask a running server to read its config and its keys again, as SIGHUP does. Any thread may call this."""
-        assert self._loop, "the server is not running"
-        self._loop.call_soon_threadsafe(self._reloader.request)
-
     def _on_hangup(self, terminal: Terminal) -> None:
         if terminal.has_just_closed():
             logger.info("The terminal has closed, so the server stops")
             self._uvicorn.handle_exit(signal.SIGTERM, None)
         else:
-            self._reloader.request()
+            self.reloader.request()
 
     async def _serve(self, show_progress: Callable[[str], Progress], on_ready: Callable[[], object]) -> None:
         """Serve while a second task loads the models and then looks after them. If either ends, so does the other."""
         registry = self.services.registry
-        self._loop = asyncio.get_running_loop()
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():  # Windows has none
             terminal = Terminal()
             self._terminal_watch = asyncio.create_task(terminal.watch())
-            self._loop.add_signal_handler(signal.SIGHUP, self._on_hangup, terminal)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup, terminal)
 
         async def keep_models() -> None:
             await registry.start(show_progress)
             on_ready()
-            await asyncio.gather(registry.watch(), self._reloader.run())
+            await asyncio.gather(registry.watch(), self.reloader.run())
 
         async with self.services.running():
             self._app.build()

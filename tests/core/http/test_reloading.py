@@ -1,9 +1,10 @@
 """Reading the config again while the server runs."""
 
+import asyncio
 import json
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -64,7 +65,7 @@ class Operator(Client):
     def signal(self):
         """Return the line with which the server takes or refuses the file."""
         seen = len(self.log.having("he config"))
-        self.server.reload()
+        self.loop.call_soon_threadsafe(self.server.reloader.request)
         return self.log.wait_for("he config", count=seen + 1)[-1]
 
     def loaded(self):
@@ -101,14 +102,15 @@ def running(tmp_path, monkeypatch, log):
     def run(flags=None, **sections):
         with Operator(timeout=60) as client:
             client.write(**sections)
-            client.backend, client.log, ready = Backend(), log, threading.Event()
+            client.backend, client.log, ready = Backend(), log, Future()
             plugins = Plugins(["hermes"], [client.backend])
             client.server = server = Server(Configuration(plugins, None, flags), plugins)
             client.base_url = server.url
-            thread = threading.Thread(target=server.run, args=(lambda _name: None, ready.set))
+            callbacks = (lambda _name: None, lambda: ready.set_result(asyncio.get_running_loop()))
+            thread = threading.Thread(target=server.run, args=callbacks)
             thread.start()
             try:
-                assert ready.wait(60)
+                client.loop = ready.result(60)
                 yield client
             finally:
                 server.stop()

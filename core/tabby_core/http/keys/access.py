@@ -27,22 +27,22 @@ class AccessCheck:
         if self._keys:
             self._keys.reread()
 
-    def admit(self, context: RequestContext, needed: Access) -> tuple[Access, str]:
-        """Return what the caller may do and the id of its key, or raise a 401 or 403 if that is less than is needed."""
+    def admit(self, context: RequestContext, needed: Access) -> Access:
+        """Note the caller's key in the context, and return its access. Raise a 401 or 403 if more is needed."""
         if self._keys is None:
             self._refuse_web_pages(context.headers)
-            return "admin", ""
+            return "admin"
         presented = context.presented_keys
         key = self._keys.match(presented)
         if key is None:
             if needed == "public":
-                return "public", ""
+                return "public"
             message = "the API key is wrong" if presented else "an API key is needed, as a Bearer token or in x-api-key"
             raise ApiError(message, status=401, code="invalid_api_key")
         context.key_id, context.key_name, context.key_limits = key.id, key.name, key.limits
         if needed not in ("public", "user") and key.access != "admin":
             raise ApiError("this route needs the admin key", status=403, code="admin_key_required")
-        return key.access, key.id
+        return key.access
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
         """Refuse a foreign origin or host name.

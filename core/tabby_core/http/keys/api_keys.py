@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabby_core.api import SetupError
 from tabby_core.http.keys.editing import create_keys_file
-from tabby_core.http.keys.file import KEYS_FILE, Key, read_keys
+from tabby_core.http.keys.file import Key, read_keys
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 class ApiKeys:
     """The keys in the file, which is created if it is missing. `AccessCheck` makes it, and uses it on the loop."""
 
-    def __init__(self, file: Path = KEYS_FILE) -> None:
+    def __init__(self, file: Path) -> None:
         self._file = file.absolute()
         if made := create_keys_file(self._file):
             message = "New keys are in %s, and are shown only now.\nAPI key: %s\nAdmin key: %s"

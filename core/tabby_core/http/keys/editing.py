@@ -1,8 +1,4 @@
-"""Creates api_tokens.yml, and adds, limits and revokes its keys. The file keeps its comments, and is written whole.
-
-The file lists keys under the two levels `api_key` and `admin_key`. `key_names` maps a name to a key, and `key_limits`
-maps a name to its limits. Only a file with limits gets the newest `format_version`, which older releases refuse.
-"""
+"""Creates api_tokens.yml, and adds, limits and revokes its keys. The file keeps its comments, and is written whole."""
 
 import io
 import os
@@ -46,13 +42,12 @@ def create_keys_file(file: Path) -> list[Key]:
 
 
 def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits | None = None) -> Key:
-    """Make a key with this name, write it to the file, and return it."""
     if not _NAME.fullmatch(name):
         raise SetupError(f"{name!r:.80} cannot be a key's name: use up to 64 letters, digits and . _ @ -")
     level = "admin_key" if is_admin else "api_key"
     key = Key(_new_secret(), LEVELS[level], name, limits or KeyLimits())
     with _editing(file) as (document, keys):
-        if any(other.name.lower() == name.lower() for other in keys):
+        if _keys_named(keys, name):
             raise SetupError(f"{file} has a key named '{name}' already; revoke it first, or choose another name")
         _add_secret(document, _spelling(document, level), key.secret)
         document.setdefault(_spelling(document, "format_version"), VERSION_WITHOUT_LIMITS)
@@ -76,29 +71,23 @@ def limit_key(file: Path, name: str, limits: KeyLimits) -> None:
 def revoke_key(file: Path, wanted: str) -> Key:
     """Remove the key that has this name, this id as `Key.short_id` gives it, or this text."""
     with _editing(file) as (document, keys):
-        revoked = _find_key(keys, wanted)
-        if revoked is None:  # `wanted` is not shown, since it may be a mistyped key
+        by_name = _keys_named(keys, wanted)
+        by_exact_name = [key for key in by_name if key.name == wanted]
+        by_id_or_text = [key for key in keys if wanted in (key.short_id, key.secret)]
+        matches = by_exact_name or by_name or by_id_or_text
+        if not matches:  # `wanted` is not shown, since it may be a mistyped key
             raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
+        revoked = matches[0]
         for section in (*LEVELS, "key_names"):
             _remove(document, _spelling(document, section), revoked.secret)
         # Limits go by the name in lower case, so they stay while another key has that name.
-        namesakes = [key for key in keys if key.name.lower() == revoked.name.lower()]
-        if len(namesakes) == 1:
+        if len(_keys_named(keys, revoked.name)) == 1:
             _set_limits(document, revoked.name, KeyLimits())
     return revoked
 
 
 def _keys_named(keys: list[Key], name: str) -> list[Key]:
-    """Return the keys that have this name, in any letter case."""
     return [key for key in keys if key.name and key.name.lower() == name.lower()]
-
-
-def _find_key(keys: list[Key], wanted: str) -> Key | None:
-    by_name = _keys_named(keys, wanted)
-    by_exact_name = [key for key in by_name if key.name == wanted]
-    by_id_or_text = [key for key in keys if wanted in (key.short_id, key.secret)]
-    matches = by_exact_name or by_name or by_id_or_text
-    return matches[0] if matches else None
 
 
 def _add_secret(document: CommentedMap, level: str, secret: str) -> None:
@@ -134,9 +123,9 @@ def _new_secret() -> str:
     return "k" + secrets.token_hex(16)  # the letter keeps YAML from reading a number
 
 
-def _spelling(document: CommentedMap, name: str) -> str:
-    """Return a top-level key as the file spells it, since letter case does not count."""
-    return next((key for key in document if str(key).strip().lower() == name), name)
+def _spelling(mapping: CommentedMap, name: str) -> str:
+    """Return a mapping's key as the file spells it, since letter case does not count."""
+    return next((key for key in mapping if str(key).strip().lower() == name), name)
 
 
 def _in_one_line(items: list[str]) -> CommentedSeq:
@@ -194,8 +183,12 @@ def _editing(file: Path) -> Iterator[tuple[CommentedMap, list[Key]]]:
 
 
 def _text_without_revoked(document: CommentedMap) -> str:
-    lines = _dump(document).splitlines(keepends=True)
-    text = "".join(line for line in lines if _REVOKED not in line)
+    yaml = YAML()
+    yaml.width = 2**20
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    dumped = io.StringIO()
+    yaml.dump(document, dumped)
+    text = "".join(line for line in dumped.getvalue().splitlines(keepends=True) if _REVOKED not in line)
     # A list that has lost its last line must still read as a list.
     for level in LEVELS:
         listed = document.get(_spelling(document, level))
@@ -203,15 +196,6 @@ def _text_without_revoked(document: CommentedMap) -> str:
             heading = rf"(?im)^([\"']?{level}[\"']? *:)"
             text = re.sub(heading, r"\1 []", text, count=1)
     return text
-
-
-def _dump(document: Any) -> str:
-    yaml = YAML()
-    yaml.width = 2**20
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    text = io.StringIO()
-    yaml.dump(document, text)
-    return text.getvalue()
 
 
 @contextmanager
