@@ -33,7 +33,7 @@ class SizeLimit(NamedTuple):
     setting: str
     most: int
 
-    def check(self, size: int) -> None:
+    def check(self, size: float) -> None:
         if size > self.most:
             message = f"the body is over {self.most} bytes (limits.{self.setting})"
             raise ApiError(message, status=413, code="body_too_large")
@@ -43,7 +43,7 @@ async def read_body(receive: Receive, headers: Mapping[str, str], limit: SizeLim
     """Return the body, or raise a 413 as soon as it is known to pass the limit."""
     declared_size = headers.get("content-length", "")
     if declared_size.isdecimal():
-        limit.check(int(declared_size))
+        limit.check(float(declared_size))  # HTTP allows more leading zeros than `int` reads
     parts = []
     size = 0
     while True:

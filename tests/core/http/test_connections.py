@@ -72,6 +72,12 @@ def test_a_connection_that_sends_nothing_is_closed(client):
     assert answer_to(client) == b""
 
 
+def test_a_length_may_have_any_number_of_leading_zeros(client):
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
+    head = POST + b"Connection: close\r\nContent-Length: %05000d\r\n\r\n" % len(body)
+    assert answer_to(client, head + body).startswith(b"HTTP/1.1 200")
+
+
 def test_a_large_upload_gets_more_time(client):
     body = json.dumps({"messages": [{"role": "user", "content": "a" * 400_000}]}).encode()
     head = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % len(body)
