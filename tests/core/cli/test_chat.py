@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tabby_core.testing import serve
-from tests.support.models import model_folder
+from tests.support.models import PLAIN, model_folder
 from tests.support.process import TABBY_CORE
 from tests.support.replay_engine import Script
 from tests.support.waiting import wait_until
@@ -140,6 +140,11 @@ def test_a_full_context_forgets_the_oldest_turns_and_a_refused_message_forgets_n
     assert len(last_prompt(replay)) <= 75
     terminal.type("/exit\r")
     assert terminal.process.wait(60) == 0
+
+
+def test_think_is_taken_for_a_model_that_reasons_in_messages_and_has_no_tags(open_terminal):
+    terminal = open_terminal("--tool-format", "harmony", template=PLAIN + "{# <|channel|>analysis #}")
+    assert "Reasoning is off." in terminal.send("/think off")
 
 
 def test_a_terminal_chats_with_a_running_server_s_model(tmp_path, replay):

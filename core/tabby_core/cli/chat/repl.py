@@ -89,7 +89,7 @@ class Repl:
                 note(f"The system message is {'set' if argument else 'removed'}.")
             case "think" if argument.lower() not in BOOLEANS:
                 note("Write /think on or /think off.")
-            case "think" if not dialogue.model.reasons:
+            case "think" if "reasoning" not in dialogue.model.capabilities:
                 note(f"{dialogue.model.name} does not reason.")
             case "think":
                 dialogue.thinking = BOOLEANS[argument.lower()]

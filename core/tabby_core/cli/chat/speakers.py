@@ -32,7 +32,6 @@ class Speaker(Protocol):
     place: str  # where it runs, in words
     context_length: int | None
     capabilities: frozenset[str]
-    reasons: bool
 
     async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
         """Return the tokens in the prompt, or None if they cannot be counted."""
@@ -47,7 +46,6 @@ class LocalSpeaker:
     def __init__(self, services: Services, model: ModelInfo) -> None:
         self.name, self.place = model.name, f"on {model.backend}"
         self.context_length, self.capabilities = model.context_length, model.capabilities
-        self.reasons = model.reasoning is not None
         self._services = services
         self._has_tokenizer = model.has_tokenizer
 
@@ -73,7 +71,6 @@ class ServedSpeaker:
         self._client, card = served
         self.name, self.place = card.id, f"at {self._client.url}"
         self.context_length, self.capabilities = card.context_length, card.capabilities
-        self.reasons = "reasoning" in card.capabilities
 
     async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
         with suppress(ApiError):  # the model has no tokenizer, or the reply will meet the same fault
