@@ -1,4 +1,7 @@
-"""The `tabby-core` command. Each subcommand is a module, imported only when it runs."""
+"""The `tabby-core` command. Each subcommand is a module, imported only when it is needed.
+
+`--help` imports them all, so a command imports the HTTP libraries, which are slow to import, only once it runs.
+"""
 
 import logging
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from tabby_core.api import SetupError
+from tabby_core.api import ApiError, SetupError
 from tabby_core.cli.terminal import printable, quiet_log
 from tabby_core.plugins.plugin import Plugin, installed_plugins
 from tabby_core.runtime.logs import LogFormatter
@@ -100,5 +103,5 @@ def main() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         commands(prog_name="tabby-core")
-    except SetupError as error:
+    except (SetupError, ApiError) as error:
         sys.exit(f"Error: {printable(str(error))}")

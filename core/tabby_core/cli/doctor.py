@@ -31,7 +31,7 @@ def command(names: tuple[str, ...], as_json: bool, plugin_choice: list[str] | No
     """
     plugins = Plugins(plugin_choice, allow_clashes=True)
     backends = [plugins.backend(name) for name in names] or list(plugins.backends.values())
-    results = run_checks(backends)
+    results = _run_checks(backends)
     if as_json:
         rows = [{"backend": name, "ready": _is_ready(checks), "checks": checks} for name, checks in results.items()]
         click.echo(json.dumps(msgspec.to_builtins(rows), indent=2))
@@ -41,13 +41,13 @@ def command(names: tuple[str, ...], as_json: bool, plugin_choice: list[str] | No
         raise SystemExit(1)
 
 
-def run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
+def _run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
     """Return each backend's checks by its name. An exception or a timeout adds a failed check to those that ran."""
     collected: dict[str, list[Check]] = {backend.name: [] for backend in backends}
     # Daemon threads do not keep the command from exiting while a check hangs.
     threads = {
         backend.name: threading.Thread(target=_collect, args=(backend, collected[backend.name]), daemon=True)
-        for backend in dict.fromkeys(backends)
+        for backend in backends
     }
     for thread in threads.values():
         thread.start()

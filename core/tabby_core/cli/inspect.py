@@ -2,14 +2,13 @@
 
 import json
 import sys
-from pathlib import Path
+from typing import Any
 
 import click
 
 from tabby_core.api import JsonObject, SetupError
-from tabby_core.cli.options import config_option, json_option, load_plugins, plugins_option, read_config, set_option
+from tabby_core.cli.options import config_option, json_option, load_config, name_entry, plugins_option, set_option
 from tabby_core.cli.terminal import printable
-from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.models.description import describe_unloaded
 from tabby_core.models.notices import format_warning
@@ -25,24 +24,18 @@ from tabby_core.services.server import ServerServices
 @config_option
 @set_option
 @plugins_option
-def command(
-    models: tuple[str, ...],
-    as_json: bool,
-    config_file: Path | None,
-    set_options: tuple[str, ...],
-    plugin_choice: list[str] | None,
-) -> None:
+def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show each model's tool format and reasoning tags, and how they were detected.
 
     MODEL is a folder, a file, a name in model_dir or a Hugging Face id. No weights are loaded.
     """
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    config = read_config(plugins, config_file, set_options)
+    config = load_config(**options)
+    plugins = config.plugins
     plugins.request_filters(ServerServices(config, plugins))  # makes the filters, whose notes are in the report
     failed = False
     for name in models:
         try:
-            report = _report(read_model(name, config, plugins), plugins)
+            report = _report(read_model(name, config), plugins)
         except SetupError as error:
             failed = True
             click.echo(f"Error: {printable(str(error))}", err=True)
@@ -54,11 +47,10 @@ def command(
     sys.exit(int(failed))
 
 
-def read_model(name: str, config: Configuration, plugins: Plugins) -> ModelSpec:
+def read_model(name: str, config: Configuration) -> ModelSpec:
     """Return a model with its template and tokenizer files read, but without its weights."""
-    path = str(Path(name).absolute()) if Path(name).exists() else name
-    plan = plan_model(config.model({"model_name": Entry(path, name)}), config, plugins, may_download=True)
-    model = ModelSpec.read(plan, config, plugins)
+    entry = config.model({"model_name": name_entry(name, origin=name)})
+    model = ModelSpec.read(plan_model(entry, config, config.plugins, may_download=True), config, config.plugins)
     if not (model.plan.backend or model.plan.source.config or model.facts.chat_templates or model.facts.added_tokens):
         raise SetupError(
             f"{name} is no model: it has no config.json, tokenizer or chat template; give a model's folder"
@@ -74,7 +66,7 @@ def _report(model: ModelSpec, plugins: Plugins) -> JsonObject:
         "model": plan.name,
         "tool_format": style.detected.name if style.detected else None,
         "reasoning": style.tags,
-        "derived": style.is_derived,  # the format was worked out from the template, and is from no plugin
+        "derived": style.is_derived,
         "summary": style.summary(),
         "evidence": style.evidence,
         "runner_up": {"tool_format": runner_up.format.name, "evidence": runner_up.evidence} if runner_up else None,

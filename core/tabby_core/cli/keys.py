@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from tabby_core.api import SetupError
+from tabby_core.api import JsonObject, SetupError
 from tabby_core.cli.options import json_option
+from tabby_core.cli.terminal import table
 from tabby_core.http.keys.editing import add_key, create_keys_file, limit_key, revoke_key
 from tabby_core.http.keys.file import KEYS_FILE, Key, read_keys
 from tabby_core.runtime.request_context import KeyLimits
@@ -67,17 +68,11 @@ def list_keys(file: Path, as_json: bool) -> None:
     """Show each key's name, access, id and limits, and never the whole key."""
     keys = read_keys(_existing(file))
     if as_json:
-        rows = [_row(key) | msgspec.to_builtins(key.limits) for key in keys]
-        click.echo(json.dumps(rows, indent=2))
+        click.echo(json.dumps([_row(key) for key in keys], indent=2))
         return
-    has_limits = any(_in_words(key.limits) for key in keys)
-    table = [["NAME", "ACCESS", "ID", "KEY", "LIMITS" if has_limits else ""]]
-    for key in keys:
-        cells = [value or "-" for value in _row(key).values()]
-        table.append([*cells, _in_words(key.limits)])
-    width = max(len(name) for name, *_ in table)
-    for name, access, id_, start, limits in table:
-        click.echo(f"{name:{width}}  {access:6}  {id_:12}  {start:8}  {limits}".rstrip())
+    headings = ["NAME", "ACCESS", "ID", "KEY", "LIMITS" if any(_in_words(key.limits) for key in keys) else ""]
+    cells = [[key.name or None, key.access, key.short_id, _hint(key), _in_words(key.limits)] for key in keys]
+    click.echo(table([headings, *cells]))
 
 
 @command.command("revoke")
@@ -97,9 +92,13 @@ def _existing(file: Path) -> Path:
     return file
 
 
-def _row(key: Key) -> dict[str, str]:
-    start = key.secret[:5] if len(key.secret) >= _SHORTEST_TO_HINT_AT else ""
-    return {"name": key.name, "access": key.access, "id": key.short_id, "key": start + "..."}
+def _row(key: Key) -> JsonObject:
+    limits: JsonObject = msgspec.to_builtins(key.limits)
+    return {"name": key.name, "access": key.access, "id": key.short_id, "key": _hint(key)} | limits
+
+
+def _hint(key: Key) -> str:
+    return f"{key.secret[:5]}..." if len(key.secret) >= _SHORTEST_TO_HINT_AT else "..."
 
 
 def _in_words(limits: KeyLimits) -> str:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 from rich.filesize import decimal
 
-from tabby_core.cli.options import config_option, json_option, load_plugins, plugins_option, read_config, set_option
+from tabby_core.cli.options import config_option, json_option, load_config, plugins_option, set_option
 from tabby_core.cli.terminal import printable, quiet_log, table
 from tabby_core.models.registry.inventory import Inventory, StoredModel
 
@@ -20,17 +20,14 @@ _HEADINGS = ("NAME", "SIZE", "BACKEND", "FORMAT", "CONTEXT", "SOURCE")
 @config_option
 @set_option
 @plugins_option
-def command(
-    as_json: bool, config_file: Path | None, set_options: tuple[str, ...], plugin_choice: list[str] | None
-) -> None:
+def command(as_json: bool, **options: Any) -> None:
     """List the models in model_dir, in the Hugging Face cache, and those of Ollama and LM Studio.
 
     It needs no network, and loads no weights.
     """
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    config = read_config(plugins, config_file, set_options)
+    config = load_config(**options)
     with quiet_log(logging.INFO):
-        models = list(Inventory(config, plugins))
+        models = list(Inventory(config, config.plugins))
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(models)))
     elif models:

@@ -1,7 +1,6 @@
-"""The command-line options that several commands share, and their translation to config entries.
+"""The command-line options that several commands share, and the config that they give.
 
-An entry is a key's value with its origin, which an error names. A command gets `--plugins` as `plugin_choice`, each
-`--set KEY=VALUE` in `set_options`, and the flags that say how to load a model as `load_flags`.
+A command takes them as `**options`, and passes those on to `load_config`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +21,29 @@ from tabby_core.plugins.loading import Plugins
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
 _KEYS_OF_FLAGS = {"context_length": "max_seq_len"}  # any other flag has the name of its key
+
+
+def load_config(
+    model: str | None = None,
+    *,
+    config_file: Path | None,
+    set_options: Sequence[str],
+    plugin_choice: Sequence[str] | None = None,
+    sections: Mapping[str, Entries] | None = None,
+    **load_flags: str | None,
+) -> Configuration:
+    """Load the plugins, and return a command's config. `sections` has the entries of the command's own flags."""
+    plugins = load_plugins(plugin_choice, config_file, set_options)
+    return read_config(plugins, config_file, set_options, model=model_flags(model, load_flags), **(sections or {}))
+
+
+def needs_own_load(
+    plugins: Plugins, set_options: Sequence[str], plugin_choice: Sequence[str] | None, **load_flags: str | None
+) -> bool:
+    """Return whether the options choose plugins or say how to load a model, which a running server could not follow."""
+    if plugin_choice is not None or any(load_flags.values()):
+        return True
+    return bool(read_assignments(set_options, plugins).get("model"))
 
 
 def flag_entries(flags: Mapping[str, str | bool | None]) -> Entries:
@@ -58,7 +80,7 @@ def load_plugins(
 
 
 def read_config(plugins: Plugins, file: Path | None, set_options: Sequence[str], **flags: Entries) -> Configuration:
-    """Return a command's config. `flags` are the flags other than `--set`, by section, and they win."""
+    """Read the config. `flags` are the flags other than `--set`, by section, and they win."""
     given = read_assignments(set_options, plugins)
     for section, entries in flags.items():
         given[section] = given.get(section, {}) | entries
@@ -124,13 +146,8 @@ _MODEL_OPTIONS = (
 )
 
 
-def changes_the_model(load_flags: Mapping[str, str | None], set_options: Sequence[str], plugins: Plugins) -> bool:
-    """Return whether the flags say how to load a model, which a server that is already running could not follow."""
-    return bool(flag_entries(load_flags) or read_assignments(set_options, plugins).get("model"))
-
-
 def model_options(command: CommandT) -> CommandT:
-    """Add the options of a command that loads a model. It gets `set_options` and `**load_flags`."""
+    """Add the options of a command that loads a model."""
     for option in reversed(_MODEL_OPTIONS):
         command = option(command)
     return command

@@ -2,25 +2,17 @@
 
 import shlex
 import sys
-from pathlib import Path
+from typing import Any
 
 import click
 from rich.filesize import decimal
 
 from tabby_core.api import SetupError, Task
-from tabby_core.cli.options import (
-    backend_option,
-    config_option,
-    load_plugins,
-    model_flags,
-    plugins_option,
-    read_config,
-    set_option,
-)
+from tabby_core.cli.options import backend_option, config_option, load_config, plugins_option, set_option
 from tabby_core.cli.terminal import printable
 from tabby_core.models.plan import plan_model
 
-INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
+_INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 _ROUTES = {"embed": "/v1/embeddings", "rank": "/v1/rerank"}
 
 
@@ -30,22 +22,14 @@ _ROUTES = {"embed": "/v1/embeddings", "rank": "/v1/rerank"}
 @backend_option
 @set_option
 @plugins_option
-def command(
-    model: str,
-    config_file: Path | None,
-    backend: str | None,
-    set_options: tuple[str, ...],
-    plugin_choice: list[str] | None,
-) -> None:
+def command(model: str, **options: Any) -> None:
     """Download a model from the Hugging Face hub.
 
     MODEL is OWNER/REPOSITORY[@REVISION][:VARIANT]. Only the files that its backend needs are downloaded. If the
     download is interrupted, the same command continues it. The model's folder is printed at the end.
     """
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    flags = model_flags(model, {"backend": backend})
-    config = read_config(plugins, config_file, set_options, model=flags)
-    plan = plan_model(config.models()[0], config, plugins)  # this fetches only the small files
+    config = load_config(model, **options)
+    plan = plan_model(config.models()[0], config, config.plugins)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:
         first_files = ", ".join(plan.source.files[:8]) or "no files"
@@ -61,7 +45,7 @@ def command(
             plan.location.fetch([file], resumable=True)
     except KeyboardInterrupt:
         click.echo("\nStopped. Run the same command to continue.", err=True)
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)
 
     plan.location.mark_whole()  # from now on, this commit is the one that is used without the hub
 
@@ -72,7 +56,7 @@ def command(
         advice = f"To run it: {reason}"
     else:
         # A backend may read the task from the weights, which the first plan could not do before they had arrived.
-        task = plan_model(config.models()[0], config, plugins).task
+        task = plan_model(config.models()[0], config, config.plugins).task
         advice = _how_to_use(model, task)
     click.echo(advice, err=True)
     click.echo(folder)

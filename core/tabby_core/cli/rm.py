@@ -1,15 +1,16 @@
 """`tabby-core rm`, which deletes a download from the Hugging Face hub's cache. It deletes nothing anywhere else."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 from msgspec import structs
 from rich.filesize import decimal
 
 from tabby_core.api import Backend, ModelSource, SetupError
-from tabby_core.cli.options import config_option, load_plugins, read_config, set_option
+from tabby_core.cli.options import config_option, load_config, set_option
 from tabby_core.cli.terminal import printable
 from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
@@ -21,35 +22,27 @@ from tabby_core.models.plan import check_entry
 from tabby_core.runtime.spelling import suggestion
 
 
-class _Variant(NamedTuple):
-    name: str
-    backend: Backend[Any]  # the one that found it
-    source: ModelSource
-
-
 @click.command("rm")
 @click.argument("model")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first. Without a terminal, this is required.")
 @config_option
 @set_option
-def command(model: str, yes: bool, config_file: Path | None, set_options: tuple[str, ...]) -> None:
+def command(model: str, yes: bool, **options: Any) -> None:
     """Delete a model that was downloaded from the Hugging Face hub.
 
     MODEL is OWNER/REPOSITORY[@REVISION][:VARIANT]. Other revisions and variants stay, and so do the models in model_dir
     and those of Ollama and LM Studio.
     """
-    plugins = load_plugins(plugin_choice=None, file=config_file, set_options=set_options)
-    config = read_config(plugins, config_file, set_options)
-    removal, variants = _plan(model, config)
+    removal, variants = _plan(model, load_config(**options))
     if foreign := removal.foreign_files():
         raise SetupError(f"nothing is deleted, as {foreign[0]} is no download and may be the only copy; move it first")
     commit_count = sum(path.is_dir() for path in removal.paths)  # each folder is one commit's snapshot
     more_commits = f" and {commit_count - 1} more of its commits" if commit_count > 1 else ""
     with_variants = f" with the variants {', '.join(variants)}" if len(variants) > 1 else ""
     what = printable(f"{model}{with_variants}{more_commits} ({decimal(removal.size)}) from {removal.home.parent}")
-    if not (yes or sys.stdin.isatty()):
-        raise SetupError(f"there is no terminal to ask in; add --yes to delete {what}")
     if not yes:
+        if not sys.stdin.isatty():
+            raise SetupError(f"there is no terminal to ask in; add --yes to delete {what}")
         click.confirm(f"Delete {what}?", abort=True, err=True)
     removal.carry_out()
     click.echo(f"Deleted {what}.")
@@ -66,8 +59,8 @@ def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
         raise SetupError(_why_not(model, config))
     folders = [snapshot.folder.absolute() for snapshot in snapshots]
     whole_revision = Removal.of_revision(folders, hub_id["revision"])
-    variants = _variants_in(folders, config)
-    names = list(dict.fromkeys(variant.name for variant in variants))
+    variants = list(_variants_in(folders, config))
+    names = list(dict.fromkeys(name for name, _backend, _source in variants))
     wanted = hub_id["variant"]
     if wanted is None:
         return whole_revision, names
@@ -88,14 +81,13 @@ def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
     return Removal(whole_revision.home, tuple(weights)), [wanted]
 
 
-def _variants_in(folders: list[Path], config: Configuration) -> list[_Variant]:
-    variants: list[_Variant] = []
+def _variants_in(folders: list[Path], config: Configuration) -> Iterator[tuple[str, Backend[Any], ModelSource]]:
+    """Yield each variant's name, the backend that found it, and its source."""
     for folder in folders:
         source = ModelSource(folder, files_in(folder))
         for backend in config.plugins.backends.values():
-            names = backend.variants(source)
-            variants += [_Variant(name, backend, structs.replace(source, variant=name)) for name in names]
-    return variants
+            for name in backend.variants(source):
+                yield name, backend, structs.replace(source, variant=name)
 
 
 def _is_small_file(file: Path) -> bool:

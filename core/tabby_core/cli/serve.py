@@ -1,24 +1,14 @@
-"""`tabby-core serve`, which runs the server until it is stopped.
-
-`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
-"""
+"""`tabby-core serve`, which runs the server until it is stopped."""
 
 import logging
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
-from tabby_core.cli.options import (
-    config_option,
-    flag_entries,
-    load_plugins,
-    model_options,
-    name_entry,
-    plugins_option,
-    read_config,
-)
+from tabby_core.cli.options import config_option, flag_entries, load_config, model_options, name_entry, plugins_option
 from tabby_core.cli.terminal import logged_progress
 from tabby_core.config import tabbyml
 
@@ -34,18 +24,10 @@ _MOST_FILES_ON_MACOS = 10_240  # it refuses a higher limit, even where the hard 
 @model_options
 @click.option("--host", help="Listen on this address. Default: 127.0.0.1.")
 @click.option("--port", metavar="NUMBER", help="Listen on this port. Default: 5000.")
-@click.option("--disable-auth", is_flag=True, default=None, help="Ask for no API key.")
+@click.option("--disable-auth", is_flag=True, help="Ask for no API key.")
 @plugins_option
 def command(
-    named: tuple[str, ...],
-    model: str | None,
-    config_file: Path | None,
-    set_options: tuple[str, ...],
-    host: str | None,
-    port: str | None,
-    disable_auth: bool | None,
-    plugin_choice: list[str] | None,
-    **load_flags: str | None,
+    named: tuple[str, ...], model: str | None, host: str | None, port: str | None, disable_auth: bool, **options: Any
 ) -> None:
     """Serve models over HTTP.
 
@@ -59,17 +41,10 @@ def command(
     # Each name keeps the place where it was given, for errors.
     origins = {model: "--model"} | dict.fromkeys(named, "MODEL")
     names = {name: name_entry(name, origin) for name, origin in origins.items() if name}
+    network = flag_entries({"host": host, "port": port, "disable_auth": disable_auth})
     _allow_many_connections()
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    config = read_config(
-        plugins,
-        config_file,
-        set_options,
-        network=flag_entries({"host": host, "port": port, "disable_auth": disable_auth}),
-        model=flag_entries(load_flags),
-        models=names,
-    )
-    server = Server(config, plugins)
+    config = load_config(sections={"network": network, "models": names}, **options)
+    server = Server(config, config.plugins)
 
     def on_ready() -> None:
         if not config.models():

@@ -1,19 +1,16 @@
-"""`tabby-core status`, which shows what a running server has loaded and who uses it.
-
-`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
-"""
+"""`tabby-core status`, which shows what a running server has loaded and who uses it."""
 
 import asyncio
 import json
 from contextlib import aclosing
 from datetime import timedelta
-from pathlib import Path
+from typing import Any
 
 import click
 from rich.filesize import decimal
 
-from tabby_core.api import ApiError, JsonObject, SetupError
-from tabby_core.cli.options import config_option, json_option, load_plugins, read_config, set_option
+from tabby_core.api import JsonObject, SetupError
+from tabby_core.cli.options import config_option, json_option, load_config, set_option
 from tabby_core.cli.terminal import table
 from tabby_core.config.layers import Configuration
 
@@ -25,14 +22,9 @@ _KEY_HEADINGS = ("KEY", "MODEL", "REQUESTS", "PROMPT TOKENS", "CACHED", "OUTPUT 
 @json_option
 @config_option
 @set_option
-def command(as_json: bool, config_file: Path | None, set_options: tuple[str, ...]) -> None:
+def command(as_json: bool, **options: Any) -> None:
     """Show a running server's models, with their memory, queues and caches, and the use by each key."""
-    plugins = load_plugins(plugin_choice=None, file=config_file, set_options=set_options)
-    config = read_config(plugins, config_file, set_options)
-    try:
-        status = asyncio.run(_ask(config))
-    except ApiError as error:
-        raise SetupError(error.message) from None
+    status = asyncio.run(_ask(load_config(**options)))
     click.echo(json.dumps(status, indent=2) if as_json else _as_text(status))
 
 

@@ -1,31 +1,22 @@
-"""`tabby-core chat`, a conversation with a model in the terminal. It uses a running server, but needs none.
-
-`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
-"""
+"""`tabby-core chat`, a conversation with a model in the terminal. It uses a running server, but needs none."""
 
 import logging
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import click
 
-from tabby_core.api import ApiError, SetupError
+from tabby_core.api import SetupError
 from tabby_core.cli.chat.dialogue import Dialogue
 from tabby_core.cli.chat.display import Display
 from tabby_core.cli.chat.repl import Repl
-from tabby_core.cli.chat.running import LoopThread, running_services
+from tabby_core.cli.chat.running import LoopThread
 from tabby_core.cli.chat.speakers import LocalSpeaker, ServedSpeaker, Speaker
-from tabby_core.cli.options import (
-    changes_the_model,
-    config_option,
-    load_plugins,
-    model_flags,
-    model_options,
-    plugins_option,
-    read_config,
-)
+from tabby_core.cli.options import config_option, load_config, model_options, needs_own_load, plugins_option
 from tabby_core.cli.terminal import quiet_log
+from tabby_core.services.server import open_services
 
 
 @click.command("chat")
@@ -34,14 +25,7 @@ from tabby_core.cli.terminal import quiet_log
 @config_option
 @model_options
 @plugins_option
-def command(
-    model: str | None,
-    system: str,
-    config_file: Path | None,
-    set_options: tuple[str, ...],
-    plugin_choice: list[str] | None,
-    **load_flags: str | None,
-) -> None:
+def command(model: str | None, system: str, config_file: Path | None, **options: Any) -> None:
     """Chat with a model in the terminal.
 
     MODEL is as for `serve`. Default: the running server's first model, or else the config's. If no running server has
@@ -52,38 +36,31 @@ def command(
     from tabby_core.cli.servers.finding import server_with
     from tabby_core.cli.servers.records import as_guest
 
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    config = read_config(plugins, config_file, set_options, model=model_flags(model, load_flags))
+    config = load_config(model, config_file=config_file, **options)
     display = Display()
-    try:
-        with quiet_log(logging.INFO), closing(LoopThread()) as loop, ExitStack() as stack:
-            # A running server could not follow `--plugins`, or a flag that says how to load the model.
-            must_load = plugin_choice is not None or changes_the_model(load_flags, set_options, plugins)
-            served = None if must_load else loop.run(server_with(model, config))
-            if not (served or config.models()):
-                raise click.UsageError("Name a MODEL. `tabby-core list` shows those that are on this machine.")
-            question = None if sys.stdin.isatty() else _piped_message()
-            speaker: Speaker
-            if served:
-                # If `launch` has started that server, this keeps it running until the chat ends.
-                stack.enter_context(as_guest(config.data_dir, served.client.record))
-                speaker = ServedSpeaker(served)
-            else:
-                services = stack.enter_context(running_services(config, plugins, loop))
-                if display.errors_on_screen:
-                    display.note("Loading the model...")
-                speaker = LocalSpeaker(services, loop.run(services.models.get()))
-            if "generate" not in speaker.capabilities:
-                raise SetupError(f"{speaker.name} cannot chat, because it is a model for embeddings or ranking")
-            dialogue = Dialogue(speaker, display, system)
-            if question is None:
-                Repl(dialogue, display, loop).run()
-                return
-            answer = loop.run(dialogue.ask(question))
-            if not answer.strip():
-                raise SetupError("the model gave no answer")
-    except ApiError as error:
-        raise SetupError(error.message) from None
+    with quiet_log(logging.INFO), closing(LoopThread()) as loop, ExitStack() as stack:
+        served = None if needs_own_load(config.plugins, **options) else loop.run(server_with(model, config))
+        if not (served or config.models()):
+            raise click.UsageError("Name a MODEL. `tabby-core list` shows those that are on this machine.")
+        question = None if sys.stdin.isatty() else _piped_message()
+        speaker: Speaker
+        if served:
+            stack.enter_context(as_guest(config.data_dir, served.client.record))
+            speaker = ServedSpeaker(served)
+        else:
+            services = stack.enter_context(loop.entering(open_services(config, config.plugins)))
+            if display.errors_on_screen:
+                display.note("Loading the model...")
+            speaker = LocalSpeaker(services, loop.run(services.models.get()))
+        if "generate" not in speaker.capabilities:
+            raise SetupError(f"{speaker.name} cannot chat, because it is a model for embeddings or ranking")
+        dialogue = Dialogue(speaker, display, system)
+        if question is None:
+            Repl(dialogue, loop).run()
+            return
+        answer = loop.run(dialogue.ask(question))
+        if not answer.strip():
+            raise SetupError("the model gave no answer")
 
 
 def _piped_message() -> str:

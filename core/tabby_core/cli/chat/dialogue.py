@@ -1,6 +1,7 @@
 """The state of a chat in the terminal, and the sending of one message."""
 
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
 from tabby_core.api import ApiError, Content, Event, Message, Reasoning, Reply
 from tabby_core.cli.chat.display import Display
@@ -11,34 +12,31 @@ CONTEXT_IS_FULL = "context_length_exceeded"  # the code of the error
 _SHARE_FOR_PROMPT = 0.75  # past this share of the context, old turns are forgotten so that the reply has room
 
 
+@dataclass
 class Dialogue:
     """The turns so far, each a user's message with its reply. It forgets the oldest when the context is full."""
 
-    def __init__(self, model: Speaker, display: Display, system: str = "") -> None:
-        self.model = model
-        self.system = system
-        self.thinking: bool | None = None
-        self.last_question: str | None = None
-        self._display = display
-        self._turns: list[tuple[Message, Message]] = []
-        self._is_answered = False  # whether the last question has become a turn
+    model: Speaker
+    display: Display
+    system: str
+    thinking: bool | None = None
+    last_question: Message | None = None
+    _turns: list[tuple[Message, Message]] = field(default_factory=list)
 
     def clear(self) -> None:
-        self._turns, self.last_question, self._is_answered = [], None, False
+        self._turns = []
+        self.last_question = None
 
     async def ask(self, question: str) -> str:
-        """Show the reply as it comes, and return its answer. What was written of a reply that is stopped is kept."""
-        self.last_question, self._is_answered = question, False
-        return await self._answer(Message("user", question), self._turns)
+        self.last_question = Message("user", question)
+        return await self.answer(self.last_question)
 
-    async def ask_again(self) -> str:
-        """Ask the last question again. Its old reply is replaced only once a new one has begun."""
-        assert self.last_question is not None
-        earlier_turns = self._turns[:-1] if self._is_answered else list(self._turns)
-        return await self._answer(Message("user", self.last_question), earlier_turns)
+    async def answer(self, question: Message) -> str:
+        """Show the reply as it comes, and return its answer. The prompt has the latest turns that fit.
 
-    async def _answer(self, question: Message, turns: list[tuple[Message, Message]]) -> str:
-        """Answer with the latest turns that fit."""
+        If this very message has a reply already, that is replaced once the new one has begun.
+        """
+        turns = [(asked, reply) for asked, reply in self._turns if asked is not question]
         for forgotten in range(len(turns)):
             kept = turns[forgotten:]
             if await self._leaves_room(self._messages(question, kept)):
@@ -60,22 +58,21 @@ class Dialogue:
                 async for event in stream:
                     if forgotten and not events:  # only the first event shows that the prompt has fitted
                         subject = "the oldest turn is" if forgotten == 1 else f"the {forgotten} oldest turns are"
-                        self._display.note(f"The context is full, so {subject} forgotten.")
+                        self.display.note(f"The context is full, so {subject} forgotten.")
                     events.append(event)
                     if isinstance(event, Content | Reasoning):
-                        self._display.show(event)
+                        self.display.show(event)
         finally:
-            self._display.end_part()
+            self.display.end_part()
             reply = Reply.of(events)
             if reply.content:
                 self._turns = [*kept, (question, Message("assistant", reply.content, reply.reasoning))]
-                self._is_answered = True
         if reply.finish.reason == "length":
             usage = reply.finish.usage
             context = self.model.context_length
             is_full = context and usage.prompt_tokens + usage.completion_tokens >= context
             cause = f"the context of {context} tokens is full (--context-length)" if is_full else "it is at max_tokens"
-            self._display.note(f"The reply was cut off, as {cause}.")
+            self.display.note(f"The reply was cut off, as {cause}.")
         return reply.content
 
     async def _leaves_room(self, messages: list[Message]) -> bool:

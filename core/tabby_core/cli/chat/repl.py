@@ -9,7 +9,6 @@ import click
 
 from tabby_core.api import ApiError
 from tabby_core.cli.chat.dialogue import CONTEXT_IS_FULL, Dialogue
-from tabby_core.cli.chat.display import Display
 from tabby_core.cli.chat.running import LoopThread
 from tabby_core.config.entries import BOOLEANS
 
@@ -28,9 +27,9 @@ Ctrl-C           Stop a reply, or discard what you have typed"""
 class Repl:
     """The loop that reads a message and shows its reply. It runs on the main thread, which receives Ctrl-C."""
 
-    def __init__(self, dialogue: Dialogue, display: Display, loop: LoopThread) -> None:
+    def __init__(self, dialogue: Dialogue, loop: LoopThread) -> None:
         self._dialogue = dialogue
-        self._display = display
+        self._note = dialogue.display.note
         self._loop = loop
 
     def run(self) -> None:
@@ -38,20 +37,20 @@ class Repl:
             import_module("readline")  # importing it gives `input` line editing and a history
         model = self._dialogue.model
         context = f", with a context of {model.context_length} tokens" if model.context_length else ""
-        self._display.note(f"{model.name} {model.place}{context}. /help lists the commands, and Ctrl-D leaves.")
+        self._note(f"{model.name} {model.place}{context}. /help lists the commands, and Ctrl-D leaves.")
         while True:
             try:
                 self._step()
             except EOFError:
                 return
             except KeyboardInterrupt:
-                self._display.note("Stopped.")
+                self._note("Stopped.")
             except ApiError as error:
                 if error.code == CONTEXT_IS_FULL:
                     advice = "Send a shorter message, or start again with a larger --context-length."
-                    self._display.note(f"This message does not fit. {error.message}\n{advice}")
+                    self._note(f"This message does not fit. {error.message}\n{advice}")
                 else:
-                    self._display.note(f"Error: {error.message}\n/retry sends the message again.")
+                    self._note(f"Error: {error.message}\n/retry sends the message again.")
 
     def _step(self) -> None:
         """Read one message or command, and act on it. Ctrl-C discards what was typed, and Ctrl-D raises `EOFError`."""
@@ -71,7 +70,7 @@ class Repl:
             self._loop.run(self._dialogue.ask(text))
 
     def _obey(self, name: str, argument: str) -> None:
-        dialogue, note = self._dialogue, self._display.note
+        dialogue, note = self._dialogue, self._note
         match name:
             case "exit" | "quit" | "bye":
                 raise EOFError
@@ -80,10 +79,10 @@ class Repl:
             case "clear":
                 dialogue.clear()
                 note("The conversation is forgotten.")
-            case "retry" if dialogue.last_question is None:
-                note("There is no message to answer yet.")
+            case "retry" if dialogue.last_question:
+                self._loop.run(dialogue.answer(dialogue.last_question))
             case "retry":
-                self._loop.run(dialogue.ask_again())
+                note("There is no message to answer yet.")
             case "system":
                 dialogue.system = argument
                 note(f"The system message is {'set' if argument else 'removed'}.")

@@ -6,13 +6,8 @@ The event loop runs on a thread of its own. The main thread keeps the terminal, 
 import asyncio
 import threading
 from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from typing import Any, TypeVar
-
-from tabby_core.api import Services
-from tabby_core.config.layers import Configuration
-from tabby_core.plugins.loading import Plugins
-from tabby_core.services.server import open_services
 
 T = TypeVar("T")
 
@@ -47,6 +42,15 @@ class LoopThread:
             raise
         return tasks[0].result()
 
+    @contextmanager
+    def entering(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        """Enter an asynchronous context on the loop, and leave it there when the block ends."""
+        stack = AsyncExitStack()
+        try:
+            yield self.run(stack.enter_async_context(manager))
+        finally:
+            self.run(stack.aclose())
+
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._must_stop.set)
         self._thread.join()
@@ -54,13 +58,3 @@ class LoopThread:
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._must_stop.wait())
-
-
-@contextmanager
-def running_services(config: Configuration, plugins: Plugins, loop: LoopThread) -> Iterator[Services]:
-    """Give the services, whose coroutines must run on this loop."""
-    stack = AsyncExitStack()
-    try:
-        yield loop.run(stack.enter_async_context(open_services(config, plugins)))
-    finally:
-        loop.run(stack.aclose())

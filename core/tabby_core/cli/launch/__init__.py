@@ -1,26 +1,17 @@
-"""`tabby-core launch`, which runs a coding agent on a local model, and starts a server for it if need be.
-
-`tabby-core --help` imports this module, so the HTTP libraries, which are slow to import, wait until the command runs.
-"""
+"""`tabby-core launch`, which runs a coding agent on a local model, and starts a server for it if need be."""
 
 import asyncio
 import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from tabby_core.api import ApiError, SetupError
+from tabby_core.api import SetupError
 from tabby_core.cli.launch.agents import AGENTS
-from tabby_core.cli.options import (
-    changes_the_model,
-    load_plugins,
-    model_flags,
-    model_options,
-    plugins_option,
-    read_config,
-)
+from tabby_core.cli.options import load_config, model_options, needs_own_load, plugins_option
 
 _AGENT_ARGUMENTS = "agent_arguments"
 
@@ -50,15 +41,7 @@ class _Command(click.Command):
 )
 @model_options
 @plugins_option
-def command(
-    name: str,
-    model: str | None,
-    prints: bool,
-    config_file: Path,
-    set_options: tuple[str, ...],
-    plugin_choice: list[str] | None,
-    **load_flags: str | None,
-) -> None:
+def command(name: str, model: str | None, prints: bool, config_file: Path, **options: Any) -> None:
     """Run Claude Code, Codex or opencode on a local model.
 
     AGENT is claude, codex or opencode, and gets the ARGUMENTS after `--`. None of its files is changed.
@@ -73,17 +56,11 @@ def command(
     arguments = click.get_current_context().meta[_AGENT_ARGUMENTS]
     if not (prints or shutil.which(name)):
         raise SetupError(f"`{name}` is not on PATH. To install {agent.title}, run: npm install -g {agent.package}")
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    config = read_config(plugins, config_file, set_options, model=model_flags(model, load_flags))
-    try:
-        # A running server could not follow `--plugins`, or a flag that says how to load the model.
-        needs_own_server = plugin_choice is not None or changes_the_model(load_flags, set_options, plugins)
-        running = None if needs_own_server else asyncio.run(server_with(model, config))
-        if not (running or config.models()):
-            raise click.UsageError("Name a MODEL, as no server has one. `tabby-core list` shows those on this machine.")
-        if prints:
-            print_settings(agent, arguments, running, config)
-        else:
-            sys.exit(run_session(agent, arguments, running, config))
-    except ApiError as error:
-        raise SetupError(error.message) from None
+    config = load_config(model, config_file=config_file, **options)
+    running = None if needs_own_load(config.plugins, **options) else asyncio.run(server_with(model, config))
+    if not (running or config.models()):
+        raise click.UsageError("Name a MODEL, as no server has one. `tabby-core list` shows those on this machine.")
+    if prints:
+        print_settings(agent, arguments, running, config)
+    else:
+        sys.exit(run_session(agent, arguments, running, config))

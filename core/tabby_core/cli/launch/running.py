@@ -26,7 +26,7 @@ def run_agent(agent: Agent, target: Target, key: str | None, arguments: Sequence
     variables = setup.variables | _proxy_bypass(target) | {agent.key_variable: key or _NO_KEY}
     command = [shutil.which(agent.program) or agent.program, *setup.arguments]
     with ExitStack() as stack:
-        if agent.settings_option:  # the user's own settings would outrank variables, but not this file
+        if agent.settings_option:
             folder = stack.enter_context(tempfile.TemporaryDirectory())  # only its owner can enter
             file = Path(folder, "settings.json")
             file.write_text(json.dumps({"env": variables}))

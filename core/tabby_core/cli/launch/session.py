@@ -26,7 +26,7 @@ def run_session(agent: Agent, arguments: Sequence[str], running: ServedModel | N
         return run_agent(agent, target, client.key(), arguments)
 
     if running:
-        with as_guest(config.data_dir, running.client.record):  # keeps the server of another `launch` from stopping
+        with as_guest(config.data_dir, running.client.record):
             return run(running.client, running.card)
 
     from tabby_core.cli.launch.own_server import own_server  # the HTTP stack is slow to import

@@ -1,17 +1,14 @@
 """`tabby-core new-plugin`, which writes the starting files of a plugin package."""
 
-from pathlib import Path
-
 import click
 
 from tabby_core.cli.inspect import read_model
 from tabby_core.cli.new_plugin.from_model import Proposal, no_proposal, propose_format
-from tabby_core.cli.new_plugin.scaffold import KINDS, Scaffold
+from tabby_core.cli.new_plugin.scaffold import KINDS, check_name, write_package
 from tabby_core.cli.new_plugin.source import Source
 from tabby_core.cli.options import plugins_option
 from tabby_core.config.layers import Configuration
 from tabby_core.detection.derive.specimens import Specimens
-from tabby_core.detection.ranking import is_native
 from tabby_core.plugins.loading import Plugins
 from tabby_core.prompt.probe import Probe
 from tabby_core.prompt.template import ChatTemplate
@@ -29,23 +26,17 @@ def command(kind: str, name: str, model: str | None, plugin_choice: list[str] | 
     """
     if model is not None and kind != "format":
         raise click.UsageError("--from-model derives only formats: use `new-plugin format`, or leave the option out")
-    scaffold = Scaffold(kind, name)
-    plugins = Plugins(
-        plugin_choice, allow_clashes=True
-    )  # two installed plugins with one name need not stop this command
-    proposal: Proposal | None = None
-    replaces: list[str] = []  # the installed formats that parse the model's calls too, for the new README and tests
-    if model is not None:
-        proposal, replaces = _proposal(name, model, plugins)
-    folder = scaffold.write(Path(), proposal, replaces)
+    check_name(name)
+    plugins = Plugins(plugin_choice, allow_clashes=True)
+    proposal = None if model is None else _proposal(name, model, plugins)
+    folder = write_package(kind, name, proposal)
 
     notes: list[str] = []
     if proposal:
-        notes += proposal.doubts
         click.echo(f"This is the description that fits the template:\n\n{Source(proposal.format).text}\n")
-    notes += [
-        f"the installed format '{other}' reads this model too; leave one out with --plugins" for other in replaces
-    ]
+        notes += proposal.doubts
+        for other in proposal.replaces:
+            notes.append(f"the installed format '{other}' reads this model too; leave one out with --plugins")
     if name.lower() in _taken_names(plugins):
         notes.append(f"an installed plugin has the name '{name}'; pick one with --plugins DISTRIBUTION:NAME")
     for note in notes:
@@ -53,14 +44,12 @@ def command(kind: str, name: str, model: str | None, plugin_choice: list[str] | 
     click.echo(f"Wrote {folder}. Next:\n\n    cd {folder}\n    pip install -e '.[test]'\n    pytest")
 
 
-def _proposal(name: str, location: str, plugins: Plugins) -> tuple[Proposal, list[str]]:
-    """Return a format derived from the model's template, and the names of installed formats that already fit it."""
-    model = read_model(location, Configuration(plugins, read_files=False), plugins)
+def _proposal(name: str, location: str, plugins: Plugins) -> Proposal:
+    model = read_model(location, Configuration(plugins, read_files=False))
     if not model.chat.source:
         raise no_proposal(f"a chat template in {location}")
     specimens = Specimens(Probe(ChatTemplate(model.chat.source, model.facts.named_tokens)), model.facts)
-    proposal = propose_format(name, specimens, model.facts)
-    return proposal, [other.name for other in plugins.formats.values() if is_native(other, specimens)]
+    return propose_format(name, specimens, model.facts, plugins.formats.values())
 
 
 def _taken_names(plugins: Plugins) -> set[str]:

@@ -1,12 +1,13 @@
 """Proposes a tool format for a new plugin from a chat template, by the same derivation that the server uses at load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
 from tabby_core.api import JsonObject, ModelFacts, SetupError, ToolFormat
 from tabby_core.detection.derive import Derivation, DerivationError, derive_format
 from tabby_core.detection.derive.specimens import Specimens
+from tabby_core.detection.ranking import is_native
 from tabby_core.prompt.probe import NAME
 from tabby_core.syntax.writer import WrittenCall, write_calls
 
@@ -18,17 +19,21 @@ class Proposal(Struct, frozen=True):
 
     format: ToolFormat
     example: str  # a call of `NAME` with `EXAMPLE`, as the template prints it
-    doubts: list[str]  # what its author should check against the model
+    doubts: list[str] = []  # what its author should check against the model
+    replaces: list[str] = []  # the names of the installed formats that fit the template too
 
 
-def propose_format(name: str, specimens: Specimens, facts: ModelFacts) -> Proposal:
+def propose_format(
+    name: str, specimens: Specimens, facts: ModelFacts, installed: Iterable[ToolFormat] = ()
+) -> Proposal:
     try:
         derivation = derive_format(specimens, facts, name)
     except DerivationError as error:
         raise no_proposal(str(error), error.probe) from None
     format_ = derivation.format
     example = specimens.calls(EXAMPLE) if derivation.is_printed else write_calls(format_, [WrittenCall(NAME, EXAMPLE)])
-    return Proposal(format_, example, list(_doubts(derivation, specimens)))
+    replaces = [other.name for other in installed if is_native(other, specimens)]
+    return Proposal(format_, example, list(_doubts(derivation, specimens)), replaces)
 
 
 def no_proposal(missing: str, found: str = "") -> SetupError:

@@ -1,7 +1,4 @@
-"""Finds the running servers that a command may mean, and the one among them that has a model.
-
-A server leaves a record of its address and its working folder in `data_dir` while it runs.
-"""
+"""Finds the running servers that a command may mean, and the one among them that has a model."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -142,11 +139,11 @@ async def _first_language_model(client: ServerClient) -> str | None:
 
 
 async def _name_of_model_at(client: ServerClient, path: Path) -> str | None:
-    working_folder = Path(client.record.folder)
     for status in await _statuses(client):
-        if _is_at(path, working_folder / status["folder"], status["weight_files"]):
-            name: str = status["name"]
-            return name
+        folder = Path(client.record.folder, status["folder"])
+        places = [folder, *(folder / file for file in status["weight_files"])]
+        if any(place.resolve() == path for place in places):
+            return str(status["name"])
     return None
 
 
@@ -160,7 +157,3 @@ async def _card(client: ServerClient, name: str) -> ModelCard:
 
 def _existing(model: str) -> Path | None:
     return Path(model).resolve() if Path(model).exists() else None
-
-
-def _is_at(path: Path, folder: Path, weight_files: list[str]) -> bool:
-    return path in (place.resolve() for place in (folder, *(folder / file for file in weight_files)))

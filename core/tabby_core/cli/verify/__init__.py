@@ -4,28 +4,20 @@ import asyncio
 import logging
 import sys
 import textwrap
-from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
 from tabby_core.api import JsonObject, Progress
-from tabby_core.cli.options import (
-    config_option,
-    json_option,
-    load_plugins,
-    model_flags,
-    model_options,
-    plugins_option,
-    read_config,
-)
+from tabby_core.cli.options import config_option, json_option, load_config, model_options, plugins_option
 from tabby_core.cli.terminal import printable
 from tabby_core.cli.verify.checks import CHECKS
 from tabby_core.cli.verify.filling_in import check_filling_in
 from tabby_core.cli.verify.judging import Result, is_usable
 from tabby_core.cli.verify.runner import run_check
+from tabby_core.config.layers import Configuration
 from tabby_core.models.notices import format_warning
-from tabby_core.plugins.loading import Plugins
 from tabby_core.services.server import ServerServices
 
 
@@ -35,58 +27,51 @@ from tabby_core.services.server import ServerServices
 @config_option
 @model_options
 @plugins_option
-def command(
-    model: str,
-    as_json: bool,
-    config_file: Path | None,
-    plugin_choice: list[str] | None,
-    set_options: tuple[str, ...],
-    **load_flags: str | None,
-) -> None:
+def command(model: str, as_json: bool, **options: Any) -> None:
     """Load a model, and test whether it makes correct tool calls and fills in code.
 
     The exit status is 0 if an agent can use the model, and 1 if not.
     """
     logging.disable(logging.INFO)
-    plugins = load_plugins(plugin_choice, config_file, set_options)
-    config = read_config(plugins, config_file, set_options, model=model_flags(model, load_flags))
-    report, results = asyncio.run(_verify(ServerServices(config, plugins), plugins))
-    click.echo(msgspec.json.encode(report | {"checks": results}) if as_json else _as_text(report, results))
+    report = asyncio.run(_verify(load_config(model, **options)))
+    click.echo(msgspec.json.encode(report) if as_json else _as_text(report))
     sys.exit(0 if report["usable"] else 1)
 
 
-async def _verify(services: ServerServices, plugins: Plugins) -> tuple[JsonObject, list[Result]]:
-    """Load the model, and run each check. Return the report's summary, and the checks' results."""
+async def _verify(config: Configuration) -> JsonObject:
+    """Load the model, run each check, and return the report."""
 
     def loading(name: str) -> Progress:
         click.echo(f"Loading {name}", err=True)
         return lambda _done, _total: None
 
+    services = ServerServices(config, config.plugins)
     results = []
     try:
         await services.registry.start(loading)
         async with services.registry.using(name="") as (model, _):  # the empty name means the first model
             for number, check in enumerate(CHECKS, 1):
                 click.echo(f"[{number}/{len(CHECKS)}] {check.name}: ", nl=False, err=True)
-                results.append(await run_check(check, services, model.chat, plugins.formats.values()))
+                results.append(await run_check(check, services, model.chat))
                 click.echo(results[-1].status, err=True)
             usable = is_usable(results)  # the last check does not count, as an agent does not fill in code
-            services.pipeline.filters = plugins.request_filters(services)  # one of them builds fill-in prompts
+            services.pipeline.filters = config.plugins.request_filters(services)  # one of them builds fill-in prompts
             results.append(await check_filling_in(services))
     finally:
         await services.registry.close()
     style = model.chat.style
-    report: JsonObject = {
+    return {
         "model": model.name,
         "usable": usable,
         "tool_format": style.format.name if style.format else None,
         "parsing": style.summary(),
         "warning": format_warning(model.spec),
+        "checks": results,
     }
-    return report, results
 
 
-def _as_text(report: JsonObject, results: list[Result]) -> str:
+def _as_text(report: JsonObject) -> str:
+    results: list[Result] = report["checks"]
     lines = [f"{report['model']}: {report['parsing']}", "", f"  {'Check':<28}{'Result':<9}{'At fault':<10}Seconds"]
     for result in results:
         name = f"{result.name} *" if result.is_essential else result.name

@@ -64,14 +64,13 @@ def model_mistake(check: Scenario, reply: Reply) -> str:
         return "it broke the syntax of its call"
     if check.reasons and not reply.reasoning.strip():
         return "it did not reason, with thinking on"
-    # A check has either a test for an answer in text, or the calls that it expects.
     if check.answer:
         if calls:
             return f"it called {reply.calls[0].name} when it should have answered in text"
         return "" if check.answer(reply.content.strip()) else "its answer lacks what was asked for"
     if not calls:
         return "it ran out of tokens before any call" if reply.finish.reason == "length" else "it made no call"
-    if check.copied:  # a text that the model was asked to pass on unchanged, as the argument `text`
+    if check.copied:
         _, first_arguments = calls[0]
         text = first_arguments.get("text")
         if isinstance(text, str) and text.removesuffix("\n") != check.copied:

@@ -1,9 +1,8 @@
 """Runs the checks through the same pipeline that serves requests."""
 
 import time
-from collections.abc import Iterable
 
-from tabby_core.api import ApiError, Conversation, GenerationRequest, Reply, Sampling, ToolFormat, Trace
+from tabby_core.api import ApiError, Conversation, GenerationRequest, Reply, Sampling, Trace
 from tabby_core.cli.verify.checks import TOOLS, Scenario
 from tabby_core.cli.verify.judging import Result, format_mistake, model_mistake
 from tabby_core.models.chat_setup import ChatSetup
@@ -13,9 +12,7 @@ REASONING_TOKENS = 400  # the reasoning budget, which also stops a model that wo
 ANSWER_TOKENS = 200
 
 
-async def run_check(
-    check: Scenario, services: ServerServices, chat: ChatSetup, formats: Iterable[ToolFormat]
-) -> Result:
+async def run_check(check: Scenario, services: ServerServices, chat: ChatSetup) -> Result:
     """Hold one check's conversation. A failure is blamed on the server, the tool format or the model, in that order."""
     format_ = chat.style.format
     can_reason = chat.style.template_reasons
@@ -39,7 +36,7 @@ async def run_check(
     seconds = round(time.monotonic() - started, 2)
     reply = Reply.of(events)
     output = "".join(event.text for event in events if isinstance(event, Trace))
-    if reason := format_mistake(reply, output, chat, formats):
+    if reason := format_mistake(reply, output, chat, services.config.plugins.formats.values()):
         return Result(check.name, "failed", check.is_essential, "format", reason, output, seconds)
     if reason := model_mistake(check, reply):
         return Result(check.name, "failed", check.is_essential, "model", reason, output, seconds)
