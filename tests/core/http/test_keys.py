@@ -100,6 +100,7 @@ def test_limits_are_set_replaced_and_revoked_with_their_key(layout):
     assert limits() == {"Ann": KeyLimits(None, ("large",))}
     keys("limit", "ANN")
     assert limits() == {}
+    assert YAML(typ="safe").load(FILE)["format_version"] == 2
     assert [word for word in ("head", "laptop", "between", "foot") if f"# {word}" not in FILE.read_text()] == []
 
 

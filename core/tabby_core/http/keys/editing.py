@@ -116,7 +116,6 @@ def _set_limits(document: CommentedMap, name: str, limits: KeyLimits) -> None:
     if not document.get(section):
         document[section] = limits_by_name
     limits_by_name[spelled if is_listed else name] = line
-    document[_spelling(document, "format_version")] = FORMAT_VERSION
 
 
 def _new_secret() -> str:
@@ -170,15 +169,17 @@ def _drop(node: CommentedSeq | CommentedMap, place: Any) -> None:
 
 @contextmanager
 def _editing(file: Path) -> Iterator[tuple[CommentedMap, list[Key]]]:
-    """Give the file's document and its keys, and write the document back when the block ends."""
+    """Give the file's document and its keys, and write the document back, with its version, when the block ends."""
     with _replacing(file) as stream:
         keys = read_keys(file)
         document = read_yaml(file, as_text=True)
-        version_entry = _spelling(document, "format_version")
-        if version_entry in document:
-            has_limits = document.get(_spelling(document, "key_limits"))
-            document[version_entry] = FORMAT_VERSION if has_limits else VERSION_WITHOUT_LIMITS
         yield document, keys
+        limits_by_name = document.get(_spelling(document, "key_limits")) or {}
+        version_entry = _spelling(document, "format_version")
+        if any(limits != _REVOKED for limits in limits_by_name.values()):
+            document[version_entry] = FORMAT_VERSION
+        elif version_entry in document:
+            document[version_entry] = VERSION_WITHOUT_LIMITS
         stream.write(_text_without_revoked(document))
 
 
