@@ -1,9 +1,12 @@
 import json
 import socket
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
+from tabby_core import cli
+from tabby_core.api import ApiError
 from tests.support.client import function_tool
 from tests.support.models import model_folder
 from tests.support.process import TABBY_CORE
@@ -82,3 +85,13 @@ def test_loading_every_plugin_imports_nothing_heavy(tmp_path):
     )
     modules = subprocess.run([TABBY_CORE[0], "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "transformers", "exllamav3", "llama_cpp", "tantivy", "huggingface_hub"} & set(modules)
+
+
+def test_a_server_s_refusal_ends_a_command_without_a_traceback(monkeypatch):
+    def refused(prog_name):
+        raise ApiError("the API key is wrong", status=401)
+
+    monkeypatch.setattr(cli, "commands", refused)
+    monkeypatch.setattr(cli, "logging", Mock())  # `main` would change this process's log
+    with pytest.raises(SystemExit, match="Error: the API key is wrong"):
+        cli.main()
