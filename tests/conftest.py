@@ -23,15 +23,17 @@ settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored. Programs that tests start would inherit that, and miss Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# Some tests run pytest as a plugin's author does. It would take a second to import the plugins of all test libraries.
-UNUSED_PLUGINS = ("anyio", "faker", "langsmith_plugin", "schemathesis")
-os.environ["PYTEST_ADDOPTS"] = " ".join(f"-p no:{name}" for name in UNUSED_PLUGINS)
-
 # Tests start and stop about a thousand servers. uvicorn sleeps for 0.1 s two or three times as it stops, and httpx
 # reads all trusted certificates again for each client.
 uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
 httpx._transports.default.create_ssl_context = cache(httpx.create_ssl_context)
 httpx2._transports.default.create_ssl_context = cache(httpx2.create_ssl_context)  # the SDKs use this one
+
+
+def pytest_configure(config):
+    """Some tests run pytest as a plugin's author does. It is spared the slow plugins that pyproject.toml turns off."""
+    blocked = [f"-p {option}" for option in config.getini("addopts") if option.startswith("no:")]
+    os.environ["PYTEST_ADDOPTS"] = " ".join([os.environ.get("PYTEST_ADDOPTS", ""), *blocked])
 
 
 @pytest.fixture(scope="session")

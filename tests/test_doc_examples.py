@@ -13,7 +13,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
@@ -23,9 +22,8 @@ from tabby_core.config.layers import Configuration
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.presets import configured_preset
 from tests.support.doc_examples import Example, examples_in, is_shown_by
-from tests.support.files import GRANITE, ROOT
+from tests.support.files import ROOT
 from tests.support.inspection import installed_plugins
-from tests.support.process import TABBY_CORE, free_port, healthy_process
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The commands on these pages need other hardware or programs, or take minutes, so only their configs are checked.
@@ -38,31 +36,12 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-class Reader:
-    """Runs commands in the environment that the docs assume: tabby-core on PATH, a server, and its key in KEY."""
-
-    def __init__(self, server, environment):
-        self.keys_file = server.folder / "api_tokens.yml"
-        self._url = server.url
-        self._environment = os.environ | environment | {"KEY": YAML(typ="safe").load(self.keys_file)["api_key"]}
-
-    def run(self, example, folder):
-        program = ["bash", "-e", "-o", "pipefail"] if example.language == "sh" else [sys.executable]
-        command = [*program, "-c", example.text.replace(ADDRESS_IN_DOCS, self._url)]
-        return subprocess.run(command, cwd=folder, env=self._environment, capture_output=True, text=True, timeout=120)
-
-
-@pytest.fixture(scope="module")
-def reader(tmp_path_factory, granite):
-    folder, port = tmp_path_factory.mktemp("server"), free_port()
-    environment = {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "HF_HUB_OFFLINE": "1",  # the granite fixture has downloaded the model
-        "TABBY_DATA_DIR": str(folder / "data"),
-    }
-    command = [*TABBY_CORE, "serve", GRANITE, "--port", str(port)]  # the README's, on a free port
-    with healthy_process(command, port, folder, environment=environment) as server:
-        yield Reader(server, environment)
+def run(example, folder, client):
+    """Run a command as the docs assume: with tabby-core on PATH, a server, and its key in KEY."""
+    program = ["bash", "-e", "-o", "pipefail"] if example.language == "sh" else [sys.executable]
+    command = [*program, "-c", example.text.replace(ADDRESS_IN_DOCS, client.server.url)]
+    environment = os.environ | client.environment | {"KEY": client.key}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
 
 
 def check_syntax(example):
@@ -100,12 +79,12 @@ def check_config(file):
 
 
 @pytest.mark.parametrize("page", PAGES_TO_RUN, ids=name_of)
-def test_the_commands_print_what_the_page_shows(page, reader, tmp_path):
-    shutil.copy(reader.keys_file, tmp_path)
+def test_the_commands_print_what_the_page_shows(page, granite_client, tmp_path):
+    shutil.copy(granite_client.server.folder / "api_tokens.yml", tmp_path)
     for example in examples_in(page.read_text()):
         place = f"{name_of(page)}, line {example.line}"
         if example.is_command:
-            result = reader.run(example, ROOT if page.name == "CONTRIBUTING.md" else tmp_path)
+            result = run(example, ROOT if page.name == "CONTRIBUTING.md" else tmp_path, granite_client)
             assert result.returncode == 0, f"{place} failed:\n{result.stdout}{result.stderr}"
             # curl succeeds whatever the server answers, so only a request's output can show that it worked.
             assert example.output or "curl " not in example.text, f"{place}: show the response in a json or text block"

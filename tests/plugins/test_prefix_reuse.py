@@ -26,13 +26,8 @@ class Turn(NamedTuple):
     cached: int
 
 
-@pytest.fixture
-def url(granite_client):
-    return granite_client.server.url
-
-
-def chat_loop(url, system):
-    create = openai.OpenAI(base_url=f"{url}/v1", **STRICT).chat.completions.create
+def chat_loop(url, options, system):
+    create = openai.OpenAI(base_url=f"{url}/v1", **options).chat.completions.create
     request = {"model": "any", "tools": [{"type": "function", "function": FUNCTION}], "temperature": 0}
     history = [{"role": "system", "content": system}, QUESTION]
     first = create(messages=history, tool_choice="required", parallel_tool_calls=False, max_tokens=100, **request)
@@ -43,8 +38,8 @@ def chat_loop(url, system):
     return [Turn(u.prompt_tokens, u.completion_tokens, u.prompt_tokens_details.cached_tokens) for u in usages]
 
 
-def responses_loop(url, system):
-    create = openai.OpenAI(base_url=f"{url}/v1", **STRICT).responses.create
+def responses_loop(url, options, system):
+    create = openai.OpenAI(base_url=f"{url}/v1", **options).responses.create
     request = {"model": "any", "instructions": system, "tools": [{"type": "function", **FUNCTION}], "temperature": 0}
     first = create(
         input=[QUESTION], tool_choice="required", parallel_tool_calls=False, max_output_tokens=100, **request
@@ -55,8 +50,8 @@ def responses_loop(url, system):
     return [Turn(u.input_tokens, u.output_tokens, u.input_tokens_details.cached_tokens) for u in usages]
 
 
-def messages_loop(url, system):
-    create = anthropic.Anthropic(base_url=url, **STRICT).messages.create
+def messages_loop(url, options, system):
+    create = anthropic.Anthropic(base_url=url, **options).messages.create
     tool = {"name": FUNCTION["name"], "description": FUNCTION["description"], "input_schema": SCHEMA}
     request = {"model": "any", "system": system, "tools": [tool], "extra_body": {"temperature": 0}}
     choice = {"type": "any", "disable_parallel_tool_use": True}
@@ -71,9 +66,10 @@ def messages_loop(url, system):
 
 
 @pytest.mark.parametrize("loop", [chat_loop, responses_loop, messages_loop])
-def test_the_second_turn_reuses_the_first_prompt_and_its_reply(url, loop):
+def test_the_second_turn_reuses_the_first_prompt_and_its_reply(granite_client, loop):
+    options = STRICT | {"api_key": granite_client.key}
     # Each protocol gets its own prompt, so that none fills the cache for another.
-    first, second = loop(url, f"{loop.__name__} is your name.")
+    first, second = loop(granite_client.server.url, options, f"{loop.__name__} is your name.")
     print(loop.__name__, first, second)
     assert first.cached < 8 < first.reply
     assert first.prompt + first.reply - 8 <= second.cached < second.prompt

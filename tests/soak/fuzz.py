@@ -1,5 +1,6 @@
 """Coverage-guided fuzzing: `python -m tests.soak.fuzz parser|requests [libFuzzer's flags]`."""
 
+import asyncio
 import copy
 import json
 import sys
@@ -143,7 +144,7 @@ def fuzz_requests(data, models):
     try:
         body.check_depth(raw, 128)
         decoded = body.decode(raw, ChatRequest)
-        generation = decoded.request(decoded.conversation(), None)
+        generation = decoded.request(asyncio.run(decoded.conversation()), None)
         resolve_sampling(generation.sampling, model)
         current_task.set(WorkerTask())
         prepared = prepare(generation, model, Limits(max_grammar_seconds=5))

@@ -93,11 +93,13 @@ def load_standing_in(*arguments):
 @cache
 def _ram_tier_on_cpu():
     """Return the library's RAM tier, for a cache that is not on a GPU and with plain memory in place of locked."""
+    import numpy as np
     import torch
     from exllamav3.generator import cpu_cache
 
     def arena(size, _purpose):
-        return SimpleNamespace(tensor=torch.zeros(size, dtype=torch.uint8), pinned=True, close=lambda: None)
+        memory = np.zeros(size, np.uint8)  # unlike torch's zeros, these take no time or room until they are used
+        return SimpleNamespace(tensor=torch.from_numpy(memory), pinned=True, close=lambda: None)
 
     # The tier asserts that the cache is on a GPU, so it is compiled again without that assertion.
     source = inspect.getsource(cpu_cache).replace('t.device.type == "cuda"', "True")

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tabby_backends.mlx import MlxBackend
 from tabby_core.stepping.pass_times import PassTimes
 from tests.support.client import calls_in, function_tool, named, served
 from tests.support.models import model_folder
@@ -40,9 +39,3 @@ def test_a_copy_is_drafted(client, monkeypatch):
     answer = client.post("/v1/completions", json=body).json()
     assert answer["choices"][0]["text"] == " blue pink red green blue pink"
     assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
-
-
-def test_doctor_finds_the_libraries_and_the_device():
-    checks = {check.name: check for check in MlxBackend().checks()}
-    assert all(check.passed or check.optional for check in checks.values())
-    assert "with mlx-lm" in checks["libraries"].detail

@@ -72,14 +72,14 @@ async def test_a_llama_server_whose_slots_are_unknown_reuses_nothing(llama):
 @pytest.mark.llamacpp
 @pytest.mark.parametrize("flags", [(), ("--kv-unified",)], ids=["own caches", "one cache"])
 def test_a_real_llama_server_gives_no_scope_the_prompt_of_another(smollm2, flags):
-    start, secret, filler = list(range(300, 400)), list(range(400, 480)), list(range(500, 700))
+    start, secret, filler = list(range(300, 330)), list(range(400, 424)), list(range(500, 560))
     with llama_server(*flags, slots=2) as server, drive(RemoteBackend(), smollm2, {"remote_url": server.url}) as driver:
 
         def cached(scope, prompt):
             job = Job(prompt=prompt, max_tokens=1, sampling=Sampling(temperature=0), cache_scope=scope)
             return driver.run(job).done.cached_tokens
 
-        assert [cached("ann", start + secret), cached("ann", start + secret)] == [0, 179]
+        assert [cached("ann", start + secret), cached("ann", start + secret)] == [0, 53]
         cached("ann", filler)  # her first prompt may now be in RAM
-        assert [cached("bob", start), cached("bob", start + secret[:9]), cached("cy", start + secret)] == [0, 100, 0]
-        assert cached("bob", start + secret) <= 109
+        assert [cached("bob", start), cached("bob", start + secret[:9]), cached("cy", start + secret)] == [0, 30, 0]
+        assert cached("bob", start + secret) <= 39

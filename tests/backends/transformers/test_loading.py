@@ -46,7 +46,7 @@ def tokens_from(folder):
         return driver.run(Job(prompt=[5], max_tokens=2)).completion_tokens
 
 
-def test_choosing_and_checking_the_backend_import_nothing_heavy():
+def test_choosing_the_backend_imports_nothing_heavy():
     code = """
 import pathlib, sys
 from tabby_backends.transformers import TransformersBackend, TransformersSettings
@@ -56,7 +56,6 @@ backend = TransformersBackend()
 assert backend.unavailable() is None
 source = ModelSource(pathlib.Path(), ("model.safetensors", "tokenizer.json"), {"model_type": "llama"})
 assert backend.score(source, TransformersSettings())
-assert all(check.passed or check.optional for check in backend.checks())
 assert not {"numpy", "torch", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

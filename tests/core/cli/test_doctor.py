@@ -13,7 +13,6 @@ from click.testing import CliRunner
 from tabby_core.api import Backend, Check, hookimpl
 from tabby_core.cli import commands, doctor
 from tabby_core.plugins.loading import Plugins
-from tests.support.process import TABBY_CORE
 
 
 def backend(name, **methods):
@@ -97,8 +96,15 @@ def test_an_absent_program_fails_its_check(tmp_path):
     assert (check.passed, "cannot be run" in check.detail, check.fix) == (False, True, "install it")
 
 
-def test_the_command_checks_every_bundled_backend(tmp_path):
-    rows = json.loads(subprocess.check_output([*TABBY_CORE, "doctor", "--json"], cwd=tmp_path, timeout=120))
-    assert {row["backend"] for row in rows} >= {"exllamav3", "llamacpp", "remote", "transformers"}
-    failed = [check for row in rows for check in row["checks"] if not check["passed"]]
-    assert [check for check in failed if not check["fix"]] == []
+def test_the_command_checks_every_bundled_backend_and_imports_none_of_their_libraries(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "tabby_core", "doctor", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, timeout=120, capture_output=True, text=True, check=True)
+    checks = {row["backend"]: row["checks"] for row in json.loads(done.stdout)}
+    assert checks.keys() >= {"exllamav3", "llamacpp", "mlx", "remote", "transformers"}
+    failed = {name: [check for check in checks[name] if not check["passed"]] for name in checks}
+    assert all(check["fix"] for name in failed for check in failed[name])
+    assert all(check["optional"] for check in failed["transformers"] + failed["mlx"])
+    assert any("with mlx-lm" in check["detail"] for check in checks["mlx"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tabby_core.api" in imported
+    assert not {"mlx.core", "numpy", "torch", "transformers"} & imported

@@ -11,6 +11,7 @@ from tests.support.client import named
 from tests.support.schemas.forced_calls import TASKS, is_valid
 from tests.support.weights.shared_weights import FORMATS, smollm2_in_formats
 
+SOME_FORMATS = FORMATS[::5]
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -22,7 +23,7 @@ def sdk_for(formats):
 
 @pytest.fixture(scope="module")
 def sdk():
-    with sdk_for(["hermes"]) as sdk:
+    with sdk_for(sorted({"hermes", *SOME_FORMATS})) as sdk:
         yield sdk
 
 
@@ -59,8 +60,17 @@ def test_a_seed_repeats_and_each_choice_has_its_own(sdk):
     assert first[0] != first[1]
 
 
-@pytest.mark.parametrize("formats", [FORMATS[::5], pytest.param(FORMATS, marks=pytest.mark.soak)], ids=["some", "all"])
-def test_forced_calls_at_temperature_one_are_valid_and_can_be_answered(formats):
+def test_forced_calls_at_temperature_one_are_valid_and_can_be_answered(sdk):
+    check_forced_calls(sdk, SOME_FORMATS)
+
+
+@pytest.mark.soak
+def test_forced_calls_are_valid_in_every_format():
+    with sdk_for(FORMATS) as sdk:
+        check_forced_calls(sdk, FORMATS)
+
+
+def check_forced_calls(sdk, formats):
     """SmolLM2 was not trained for tools, so nearly every call needs the mask. It may refuse a few."""
 
     def is_served(seed, name):
@@ -83,6 +93,6 @@ def test_forced_calls_at_temperature_one_are_valid_and_can_be_answered(formats):
         request["messages"] += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Done."}]
         return bool(sdk.chat.completions.create(**request, max_tokens=2).usage.completion_tokens)
 
-    with sdk_for(formats) as sdk, ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(8) as pool:
         served = list(pool.map(is_served, range(len(formats)), formats))
     assert sum(served) >= len(formats) / 2, served

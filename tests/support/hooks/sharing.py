@@ -8,11 +8,11 @@ from tests.support.files import granite_folder, smollm2_folder
 
 # Each of these files needs about 2 GB or more for its models. One worker runs them all, so no two run at once.
 LARGE = (
-    "tests/test_doc_examples.py",  # It holds two models at times, so it runs while the workers are still small.
-    "tests/core/models/test_mixed_backends.py",
-    "tests/accuracy/test_agent.py",  # This and the next two share one server, so they are neighbours.
+    "tests/accuracy/test_agent.py",  # This and the next three share one server, so they are neighbours.
     "tests/plugins/code_completion/test_typing.py",
     "tests/plugins/test_prefix_reuse.py",
+    "tests/test_doc_examples.py",  # It holds two models at times, so it runs while the workers are still small.
+    "tests/core/models/test_mixed_backends.py",
     "tests/core/generation/test_real_weights.py",
     "tests/backends/transformers/test_smolvlm.py",
 )
