@@ -8,29 +8,10 @@
 </｜DSML｜function_calls>
 """
 
-from tabby_core.api import Call, Maybe, Name, Parameters, ToolFormat, Wrapper, hookimpl
+from tabby_core.api import ToolFormat, hookimpl
+from tabby_formats.deepseek.dsml import dsml
 
-DEEPSEEK_V32 = ToolFormat(
-    "deepseek_v32",
-    wrapper=Wrapper(open=("<｜DSML｜function_calls>\n",), close=("\n</｜DSML｜function_calls>",)),
-    call=Call(
-        '<｜DSML｜invoke name="',
-        Name(),
-        '">\n',
-        Parameters(
-            key=('<｜DSML｜parameter name="', '"'),
-            value=(' string="true">', "</｜DSML｜parameter>\n"),
-            json_opener=' string="false">',
-        ),
-        Maybe("\n", written=False),  # a call without arguments may have an empty line here
-        "</｜DSML｜invoke>",
-    ),
-    separator="\n",
-    lead="\n\n",
-    reasoning=("<think>", "</think>"),
-    stop_tokens=("<｜end▁of▁sentence｜>",),
-    architectures=("DeepseekV32",),
-)
+DEEPSEEK_V32 = dsml("deepseek_v32", prefix="｜DSML｜", wrapper="function_calls", architecture="DeepseekV32")
 
 
 @hookimpl

@@ -8,30 +8,10 @@
 </｜DSML｜tool_calls>
 """
 
-from tabby_core.api import Call, Maybe, Name, Parameters, ToolFormat, Wrapper, hookimpl
+from tabby_core.api import ToolFormat, hookimpl
+from tabby_formats.deepseek.dsml import dsml
 
-DEEPSEEK_V4 = ToolFormat(
-    "deepseek_v4",
-    aliases=("dsv4",),
-    wrapper=Wrapper(open=("<｜DSML｜tool_calls>\n",), close=("\n</｜DSML｜tool_calls>",)),
-    call=Call(
-        '<｜DSML｜invoke name="',
-        Name(),
-        '">\n',
-        Parameters(
-            key=('<｜DSML｜parameter name="', '"'),
-            value=(' string="true">', "</｜DSML｜parameter>\n"),
-            json_opener=' string="false">',
-        ),
-        Maybe("\n", written=False),  # a call without arguments may have an empty line here
-        "</｜DSML｜invoke>",
-    ),
-    separator="\n",
-    lead="\n\n",
-    reasoning=("<think>", "</think>"),
-    stop_tokens=("<｜end▁of▁sentence｜>",),
-    architectures=("DeepseekV4",),
-)
+DEEPSEEK_V4 = dsml("deepseek_v4", aliases=("dsv4",), prefix="｜DSML｜", wrapper="tool_calls", architecture="DeepseekV4")
 
 
 @hookimpl

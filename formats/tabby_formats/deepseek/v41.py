@@ -8,30 +8,10 @@
 </｜DSML｜ calls>
 """
 
-from tabby_core.api import Call, Maybe, Name, Parameters, ToolFormat, Wrapper, hookimpl
+from tabby_core.api import ToolFormat, hookimpl
+from tabby_formats.deepseek.dsml import dsml
 
-DEEPSEEK_V41 = ToolFormat(
-    "deepseek_v41",
-    aliases=("dsv41",),
-    wrapper=Wrapper(open=("<｜DSML｜ calls>\n",), close=("\n</｜DSML｜ calls>",)),
-    call=Call(
-        '<｜DSML｜ invoke name="',
-        Name(),
-        '">\n',
-        Parameters(
-            key=('<｜DSML｜ parameter name="', '"'),
-            value=(' string="true">', "</｜DSML｜ parameter>\n"),
-            json_opener=' string="false">',
-        ),
-        Maybe("\n", written=False),  # a call without arguments may have an empty line here
-        "</｜DSML｜ invoke>",
-    ),
-    separator="\n",
-    lead="\n\n",
-    reasoning=("<think>", "</think>"),
-    stop_tokens=("<｜end▁of▁sentence｜>",),
-    architectures=("DeepseekV41",),
-)
+DEEPSEEK_V41 = dsml("deepseek_v41", aliases=("dsv41",), prefix="｜DSML｜ ", wrapper="calls", architecture="DeepseekV41")
 
 
 @hookimpl
