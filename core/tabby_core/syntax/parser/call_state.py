@@ -13,11 +13,7 @@ from tabby_core.syntax.parser.quotes import CallEnding, QuoteJudge
 
 @dataclass(eq=False)
 class TentativeCall:
-    """Text that may turn out to open a call, as far as it has been read.
-
-    `CallReader.block` makes one at each opener. Constrained decoding reads it to decide when to start a call's grammar,
-    and which text that grammar must be fed first.
-    """
+    """Text that may turn out to open a call, as far as it has been read. A call's grammar is first fed this text."""
 
     text: str = ""  # the opening so far, without the whitespace around its markers
     markers: int = 0  # how many of the format's markers that text contains
@@ -25,7 +21,7 @@ class TentativeCall:
 
 
 class CallState:
-    """The call that is being read. A `CallReader` makes it, and shares it with its `EnvelopeReader`."""
+    """The call that is being read."""
 
     def __init__(self, cursor: Cursor, builder: EventBuilder, ending: CallEnding) -> None:
         self.name = self.id = ""
@@ -49,15 +45,12 @@ class CallState:
             self.tentative_call.name = name
 
     def commit(self) -> None:
-        """Report the start of the call, unless that is done. From here on, the text cannot become content again.
-
-        Raise `BrokenSyntaxError` if the request does not allow this tool.
-        """
+        """Report the start of the call, unless that is done. From here on, the text cannot become content again."""
         if self._builder.in_call:
             return
         if not self._builder.accepts(self.name):
             raise BrokenSyntaxError(f"the request does not allow a call to {self.name}")
-        self._cursor.release()  # forgets the place to which the cursor could have rewound
+        self._cursor.release()
         self._builder.start_call(self.name, self.id)
 
     def quote_follows(self) -> Reading[bool]:

@@ -43,11 +43,7 @@ _KEY = re.compile(r'"|[\w.$ -]{1,64}')  # the start of a key: its opening quote,
 
 
 class CallReader:
-    """Reads the calls of one reply.
-
-    `openers` lists the strings with which a block can begin. With `options.recover`, the reader also accepts a model's
-    common mistakes, such as a missing wrapper or a Markdown fence around the JSON.
-    """
+    """Reads the calls of one reply. `openers` lists the strings with which a block can begin."""
 
     def __init__(self, cursor: Cursor, builder: EventBuilder, format_: ToolFormat, options: ParseOptions) -> None:
         self._cursor = cursor
@@ -70,7 +66,7 @@ class CallReader:
             elif not (self.openers or self.begins_with_name):
                 self.openers.append("{")
         self.wrapper_is_open = False
-        self._ending = CallEnding(format_, self.openers, options)  # what may follow a call's arguments
+        self._ending = CallEnding(format_, self.openers, options)
         self._state = CallState(cursor, builder, self._ending)
         self._envelope = EnvelopeReader(cursor, builder, self._state, recover=recover)
 
@@ -117,10 +113,7 @@ class CallReader:
         yield from self._call()
 
     def _open_wrapper(self) -> Reading[None]:
-        """Read the wrapper's opening markers.
-
-        Even a marker that was left out is noted in the tentative call, because a grammar must accept that text later.
-        """
+        """Read the wrapper's opening markers. Even a missing one is noted, because a grammar must accept the text."""
         for index, marker in enumerate(self._wrapper_opener):
             present = yield from self._cursor.take_after_space(marker)
             if not (present or self._recover):
@@ -290,11 +283,7 @@ class CallReader:
         return True
 
     def _was_closed_early(self, body: Object | Keywords) -> Reading[bool]:
-        """Return whether more arguments follow the closing bracket, which shows that the bracket came too early.
-
-        In a format whose calls have no closer, a comma may also lead to another call or to prose, so a key must follow
-        the comma.
-        """
+        """Return whether more arguments follow the closing bracket, which shows that the bracket came too early."""
         cursor = self._cursor
         if isinstance(body, Keywords) and (yield from cursor.peek(*_RUNS_ON)):
             return True  # an unescaped quote ended a string early, and a bracket inside it ended the call
@@ -305,6 +294,7 @@ class CallReader:
                 return False
             if self._call_closer:
                 return True
+            # Where calls have no closer, a comma may also lead to another call or to prose, so a key must follow.
             yield from cursor.whitespace()
             key = yield from cursor.run(_KEY)
             return bool((yield from cursor.peek("="))) if isinstance(body, Keywords) else key.startswith('"')

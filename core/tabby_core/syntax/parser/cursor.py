@@ -21,11 +21,7 @@ _WHITESPACE = re.compile(r"[ \t\r\n]*")
 
 
 class Cursor:
-    """A position in text that is still arriving. A `Parser` makes one, and all its readers share it.
-
-    `mark` remembers a position, `rewind` returns to it, and `release` forgets it. There is only one mark, so marks do
-    not nest.
-    """
+    """A position in text that is still arriving. It has only one mark to rewind to, so marks do not nest."""
 
     def __init__(self, text: str = "", *, ended: bool = False) -> None:
         self.text = text
@@ -147,7 +143,6 @@ class Cursor:
         return literal
 
     def take_after_space(self, *literals: str) -> Reading[str]:
-        """Consume any whitespace, and then `take`."""
         yield from self.whitespace()
         return (yield from self.take(*literals))
 
@@ -197,7 +192,6 @@ class Cursor:
         awaited = stops if self._mark is None else None
         while True:
             text = self.text
-            # `find` also matches the beginning of a marker at the very end of the text.
             match = (stops.find_whole if self.ended else stops.find)(text, self.position)
             end = match.start() if match else len(text)
             if end > self.position:

@@ -77,13 +77,10 @@ class ElementReader:
         return "".join(parts)
 
     def _text(self, key: str, sink: Sink) -> Reading[None]:
-        """Pass an element's text to the sink, and consume its closing tag.
-
-        For a key that the schema does not declare, any closing tag ends the text. A grammar cannot make the model
-        repeat a key of its own choice, and the parser must accept all that the grammar allows.
-        """
+        """Pass an element's text to the sink, and consume its closing tag."""
         cursor = self._cursor
         before, after = self._tags.close
+        # Any closing tag ends an undeclared key's text, as a grammar cannot make the model repeat a key of its choice.
         closer = before + key + after if key in self._types.all_keys else before
         if not (yield from cursor.until(markers(closer), sink)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing tag")

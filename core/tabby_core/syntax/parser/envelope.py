@@ -1,7 +1,4 @@
-"""Reads an envelope: a call written as one JSON object, such as `{"name": "f", "arguments": {}}`, in any key order.
-
-To commit a call is to report its start. Its arguments can stream from then on, and `builder.in_call` is true.
-"""
+"""Reads an envelope: a call written as one JSON object, such as `{"name": "f", "arguments": {}}`, in any key order."""
 
 import json
 
@@ -124,7 +121,6 @@ class EnvelopeReader:
             raise AmbiguousTextError(f"in the string that holds the arguments, {faults[0].cause}")
 
     def _read_decoded(self, decoded: Cursor) -> Reading[None]:
-        """Read the text of a string that holds the arguments."""
         if (yield from decoded.take_after_space("{", "null")) == "{":
             types, judge = self._builder.types_of(self._state.name), QuoteJudge(self._state.judge.ending)
             yield from ValueReader(decoded, self._builder.add_arguments, JSON, types, judge).members("}")
@@ -133,10 +129,8 @@ class EnvelopeReader:
             raise BrokenSyntaxError("expected one object and nothing else")
 
     def _write_arguments(self, text: str) -> None:
-        """Emit arguments that were read whole: an object, a string that contains one, or null for none."""
-        decoded = text
-        if text.startswith('"'):
-            decoded = json.loads(text).strip() or "null"  # a blank string stands for no arguments too
+        """Emit arguments that were read whole: an object, or a string with one. Null or a blank string means none."""
+        decoded = (json.loads(text).strip() or "null") if text.startswith('"') else text
         arguments = transcode(decoded, self._builder.types_of(self._state.name))
         if arguments and arguments.startswith("{"):
             self._builder.add_arguments(arguments[1:-1])  # the builder writes the outer braces

@@ -2,14 +2,11 @@
 
 
 class BrokenSyntaxError(Exception):
-    """The text does not follow the format, or ends too early.
-
-    `cause` is a phrase for a person. `consumed` is how many characters the cursor has moved past the fault.
-    """
+    """The text does not follow the format, or ends too early."""
 
     def __init__(self, cause: str, consumed: int = 0) -> None:
-        self.cause = cause
-        self.consumed = consumed
+        self.cause = cause  # a phrase for a person
+        self.consumed = consumed  # how many characters the cursor has moved past the fault
 
 
 class AmbiguousTextError(BrokenSyntaxError):

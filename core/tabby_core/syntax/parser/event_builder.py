@@ -55,10 +55,7 @@ class Mismatch(Struct, frozen=True):
 
 @dataclass
 class _Text:
-    """The reasoning or the content of a reply.
-
-    Whitespace is held back until other text follows, so that a reply with only calls has no blank content.
-    """
+    """The reasoning or the content. Whitespace waits for other text, so that a reply of calls has no blank content."""
 
     event: type[Reasoning] | type[Content]
     exact: bool  # keep the whitespace at both ends
@@ -119,14 +116,12 @@ class EventBuilder:
         return self._options.tools is None or any(tool.name == name for tool in self._options.tools)
 
     def accepts(self, name: str) -> bool:
-        """Return whether the request allows a call to this tool."""
         return self._options.allowed_tools is None or name in self._options.allowed_tools
 
     def types_of(self, name: str) -> ParameterTypes:
         return ParameterTypes(next((tool.parameters for tool in self._options.tools or () if tool.name == name), None))
 
     def take(self) -> list[Event]:
-        """Return the events that were added since the last `take`."""
         if self._arguments:
             self._flush_arguments()
         events, self._events = self._events, []
@@ -187,16 +182,12 @@ class EventBuilder:
         self._add_pieces(self.splitter.flush())
 
     def forget_text(self, unread: int) -> None:
-        """Drop the text so far, because it is the client's own reply prefix.
-
-        The next `unread` characters belong to the prefix too. The model's text continues the prefix, so it keeps its
-        leading whitespace.
-        """
+        """Drop the text so far and the next `unread` characters, because they are the client's own reply prefix."""
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()
         self._characters_to_drop = self.held_by_splitter + unread
-        # Content counts as begun if some of the prefix is still to come, though that part is dropped.
+        # If some of the prefix is still to come, content counts as begun, so that the model's leading whitespace stays.
         if self._characters_to_drop:
             self._texts["content"].started = True
 

@@ -1,11 +1,4 @@
-"""Reads a reply that is a series of messages, as in the Harmony format.
-
-A message is `words.start`, a header, `words.body`, the text, and `words.end`. The header says whether the text is
-reasoning, content, or a call to the tool that it names as its recipient:
-
-    <|start|>assistant<|channel|>analysis<|message|>Look it up.<|end|>
-    <|start|>assistant<|channel|>commentary to=functions.get_tide<|message|>{"port": "Brest"}
-"""
+"""Reads a reply that is a series of `Messages`, as in the Harmony format."""
 
 import re
 
@@ -31,7 +24,7 @@ class MessageReader:
         self._cursor = cursor
         self._builder = builder
         self._prose = prose
-        self._words = words  # the format's markers and headers; `preamble` heads content that comes before a call
+        self._words = words
         self._names_tools = format_.named_by_header
         # The header must end there, so that `to=self` does not match a call `to=self_test`.
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")

@@ -131,8 +131,7 @@ class ParameterReader:
     def _cdata(self, value: RawValue) -> Reading[None]:
         value.settle_as_string()  # CDATA holds only strings
         stops = markers(_CDATA_CLOSER + self._tags.frame + self._value_closer)
-        ending = yield from self._cursor.until(stops, value.add)
-        if not ending:
+        if not (ending := (yield from self._cursor.until(stops, value.add))):
             raise BrokenSyntaxError(f"a value lacks its closing {_CDATA_CLOSER}{self._value_closer}")
         self._cursor.position += len(ending)
         value.close()
@@ -153,14 +152,10 @@ class ParameterReader:
         return ends_value
 
     def _opens_lost_key(self) -> Reading[bool]:
-        """Return whether a key's opener inside a value is real, because the model left out the value's closer.
-
-        It is real if it opens a required key that is still missing, and that the rest of the call does not give.
-        """
+        """Return whether a key's opener inside a value is real: it opens a required key that comes nowhere else."""
         missing = (key for key in self._types.required if key not in self._keys)
         openings = {self._key_opener + key + self._key_closer: key for key in missing}
-        opening = yield from self._cursor.peek(*openings)
-        if not opening:
+        if not (opening := (yield from self._cursor.peek(*openings))):
             return False
         if self._keys_ahead is None:
             self._keys_ahead = yield from self._cursor.look_ahead(self._later_keys)
@@ -175,10 +170,7 @@ class ParameterReader:
         return reader._keys
 
     def _may_follow_value(self) -> Reading[bool]:
-        """Return whether the next text may follow a value's closer. The caller rewinds what this consumes.
-
-        That is the next key, the call's closer, or, if the model left that out, whatever may come after the call.
-        """
+        """Return whether the next key, the call's closer or what may follow a call comes next. The caller rewinds."""
         cursor = self._cursor
         if (yield from cursor.peek(self._key_opener, self._call_closer)):
             return True

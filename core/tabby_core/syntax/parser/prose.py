@@ -1,7 +1,6 @@
 """Reads the text outside tool calls, and finds where calls begin.
 
-A marker may open a call, or be markup and so be dropped, or be only mentioned by the model and so stay text. The
-builder's splitter tells reasoning from content.
+A marker may open a call, or be markup and so be dropped, or be only mentioned by the model and so stay text.
 """
 
 from string import ascii_letters

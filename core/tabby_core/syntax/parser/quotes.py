@@ -51,7 +51,7 @@ class _Next(Enum):
 
 
 class CallEnding:
-    """What may follow the arguments of a call, in one reply. A `CallReader` makes it."""
+    """What may follow the arguments of a call, in one reply."""
 
     def __init__(self, format_: ToolFormat, openers: Collection[str], options: ParseOptions) -> None:
         closers = markers_in((*format_.call.tail, *wrapper_of(format_).close))
@@ -84,10 +84,7 @@ class QuoteJudge:
         self._has_passed_an_end = False  # one of those bare quotes could have ended the string
 
     def ends_string(self, cursor: Cursor, quote: str, text: list[str], read_key: KeyReader) -> Reading[bool]:
-        """Return whether the quote that was just consumed ends its string. Raise an error if that cannot be told.
-
-        `text` holds the pieces of the string so far, and `read_key` reads an object's key in the call's syntax.
-        """
+        """Return whether the quote that was just consumed ends its string, whose pieces so far are `text`."""
         # The usual case needs no look-ahead: the string is in an object, and a comma and the next key follow it.
         if not self._bare_quotes and self.open[-1].schema_keys and _NEXT_KEY.match(cursor.text, cursor.position):
             return True
@@ -104,16 +101,13 @@ class QuoteJudge:
         if following is _Next.UNCLEAR and not is_odd:
             raise AmbiguousTextError(_TWO_READINGS)
         # The weaker the evidence for an end, the fewer bare quotes may have come before it.
-        ends_here = (
+        if (
             following in (_Next.END, _Next.ENTRY)
             or (following is _Next.GUESS and not is_odd)
             or (following is _Next.STRANGE_KEY and not self._bare_quotes)
-        )
-        if ends_here:
+        ):
             # One of the quotes that were taken for bare may have been the real end.
-            if is_odd and self._has_passed_an_end:
-                raise AmbiguousTextError(_TWO_READINGS)
-            if self._bare_quotes and self._has_swallowed("".join(text)):
+            if (is_odd and self._has_passed_an_end) or (self._bare_quotes and self._has_swallowed("".join(text))):
                 raise AmbiguousTextError(_TWO_READINGS)
             if is_odd or following is _Next.STRANGE_KEY:
                 self._is_in_doubt = True

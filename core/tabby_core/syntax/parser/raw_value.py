@@ -21,17 +21,12 @@ _CONTAINERS = {"[": "array", "(": "array", "{": "object"}
 
 
 def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> "RawValue":
-    """Return the `RawValue` for one parameter of a tool.
-
-    `earlier` is the JSON of the arguments before this one. If the tool's schema is a union of several sets of
-    parameters, those arguments may show which set is meant.
-    """
+    """Return the `RawValue` for one parameter. `earlier` is the JSON of those before it, which may decide a union."""
 
     def is_better_as_string(text: str, literal: str) -> bool:
         before = json.loads(f"{{{earlier}}}")
-        as_literal = before | {key: json.loads(literal)}
-        as_string = before | {key: text}
-        return not fits_so_far(as_literal, types.root) and fits_so_far(as_string, types.root)
+        fits_as_literal = fits_so_far(before | {key: json.loads(literal)}, types.root)
+        return not fits_as_literal and fits_so_far(before | {key: text}, types.root)
 
     allowed = types.of(key)
     to_json = partial(transcode, types=types, path=(key,))
@@ -39,10 +34,7 @@ def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> 
 
 
 class RawValue:
-    """Turns the text of one value into JSON of one of the given types. Call `add` with each piece, and then `close`.
-
-    Text such as `[1]` may be a string or an array. It is read as the array, unless `is_better_as_string` returns true.
-    """
+    """Turns the text of one value into JSON of one of the given types. Call `add` with each piece, and then `close`."""
 
     def __init__(
         self,
@@ -56,14 +48,13 @@ class RawValue:
         self._emit = emit
         self._types = types
         self._to_json = to_json  # gives the JSON of a JSON or Python literal, or None for other text
-        self._is_better_as_string = is_better_as_string
+        self._is_better_as_string = is_better_as_string  # unless it says so, text such as [1] is read as an array
         self._held: list[str] | None = []  # None once the value is known to be a string
         self._waits_for_end = is_json  # it looks like JSON, so it is held back until `close`
         if types == {"string"}:
             self.settle_as_string()
 
     def add(self, text: str) -> None:
-        """Take the next piece of text. Stream it if the value can only be a string, and otherwise hold it back."""
         held = self._held
         if held is None:
             self._emit(escaped(text))
@@ -78,7 +69,6 @@ class RawValue:
             self.settle_as_string()
 
     def settle_as_string(self) -> None:
-        """Decide that the value is a string, and emit the text that was held back."""
         if self._held is not None:
             self._emit(quoted("".join(self._held))[:-1])  # `close` writes the closing quote
             self._held = None
@@ -109,9 +99,7 @@ class RawValue:
         """Return the JSON of the whole text as a number, keyword, array or object, or None to keep it a string."""
         if self._waits_for_end:
             literal = self._to_json(text)
-            if literal and text.startswith('"'):
-                return as_one_of(literal, self._types)
-            return literal
+            return as_one_of(literal, self._types) if literal and text.startswith('"') else literal
         literal = scalar(text)
         if literal is None or ("string" in self._types and not is_exact(text)):
             return None

@@ -26,11 +26,7 @@ __all__ = ["ParseOptions", "Parser"]
 
 
 class Parser:
-    """Parses one reply. Call `feed` with each chunk and then `finish`; each returns the new events.
-
-    It and its readers are not thread-safe, but may pass between threads. The server makes a reply's parser on a worker
-    thread and feeds it on the event loop. A `MaskController` has a separate one, which it feeds on the engine's thread.
-    """
+    """Parses one reply, on one thread at a time. Call `feed` with each chunk and then `finish`, for the new events."""
 
     def __init__(
         self,
@@ -73,17 +69,14 @@ class Parser:
         return builder.take()
 
     def pieces(self, text: str) -> Iterator[str]:
-        """Split text for a caller that inspects the parser after each step. Feed each piece before taking the next.
-
-        A run of text in which no marker can begin is one piece. All other text comes one character at a time.
-        """
+        """Split text for a caller that inspects the parser after each step. Feed each piece before taking the next."""
         start = 0
         while start < len(text):
             end = start
             if awaited := self._cursor.awaited:
                 marker = awaited.find(text, start)
                 end = marker.start() if marker else len(text)
-            end = max(end, start + 1)
+            end = max(end, start + 1)  # text in which a marker may begin comes one character at a time
             yield text[start:end]
             start = end
 
@@ -132,7 +125,6 @@ class Parser:
 
     @property
     def calls(self) -> int:
-        """The number of calls that have started."""
         return self._builder.calls
 
     @property
@@ -142,10 +134,7 @@ class Parser:
 
     @property
     def text_spans(self) -> list[tuple[int, int]]:
-        """The stretches that were read as text, such as a call's strings, each as its start and its end.
-
-        Like `Mismatch.unread`, both count back from the end of the output, which must be fed in one piece.
-        """
+        """The start and end of each stretch read as text, counted back from the end. Feed the output in one piece."""
         return self._cursor.text_spans or []
 
     @property
@@ -163,7 +152,6 @@ class Parser:
         return self._cursor.unread
 
     def _read(self) -> Reading[None]:
-        """Read the whole reply, with the format's own parser if it has one. Each `yield` waits for the next chunk."""
         cursor = self._cursor
         if self._custom is None:
             end_marker = yield from (self._messages or self._prose).read()

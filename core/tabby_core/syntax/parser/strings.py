@@ -25,7 +25,7 @@ _RARE_IN_PYTHON = _RARE_IN_JSON | {"a": escaped("\a"), "v": escaped("\v"), "/": 
 
 
 class StringText:
-    """The text of one string. A `ValueReader` makes it, adds the text and the escapes, and then calls `close`."""
+    """The text of one string. Add its text and its escapes, and then call `close`."""
 
     def __init__(self, cursor: Cursor, emit: Sink, *, python: bool) -> None:
         self._cursor = cursor
@@ -99,13 +99,12 @@ class StringText:
             self._add_unknown(letter + digits)
             return
         code = int(digits, 16)
-        is_surrogate = 0xD800 <= code < 0xE000
         is_high_half = letter == "u" and 0xD800 <= code < 0xDC00
         if is_high_half and (low_half := (yield from cursor.take(*_LOW_HALVES))):
             low_half += yield from cursor.run(_HEX_DIGITS["x"])  # its last two digits
             is_whole_pair = len(low_half) == len("\\udc00")
             self._add_escape(f"\\u{digits}{low_half}" if is_whole_pair else "\ufffd" + escaped(low_half))
-        elif is_surrogate:
+        elif 0xD800 <= code < 0xE000:  # a surrogate on its own
             self._add_escape("\ufffd")
         else:
             self._add_escape(f"\\u{digits}" if letter == "u" else escaped(chr(code)))

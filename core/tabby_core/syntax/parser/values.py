@@ -32,7 +32,7 @@ _WORD = re.compile(rf"""[^\s,:=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
 _REST_OF_PHRASE = re.compile(rf"""[^\n,=\[\]{{}}()<"']{{1,{MAX_WORD}}}""")
 # Text without quotes is a string, unless it is a placeholder such as "...", or has a comment or another key in it.
 _PHRASE = re.compile(r"(?!undefined$|.*(?: #| //|: ))[-+.~/]{0,3}\w.*")
-_BRACKETS = {"[": "]", "(": ")"}
+_BRACKETS = {"[": "]", "(": ")"}  # a Python tuple becomes an array
 
 
 def transcode(text: str, types: ParameterTypes | None = None, path: Path = ()) -> str | None:
@@ -73,7 +73,6 @@ class ValueReader:
         self._quotes = (spelling.raw_quote, *triple_quotes, '"', "'")
 
     def value(self, path: Path = ()) -> Reading[None]:
-        """Read one value of any type, and emit its JSON. A Python tuple becomes an array."""
         if len(path) > MAX_DEPTH:
             raise BrokenSyntaxError(f"values nest more than {MAX_DEPTH} deep")
         opener = yield from self._cursor.take(*self._quotes, "{", *_BRACKETS)
@@ -97,10 +96,7 @@ class ValueReader:
     def members(
         self, closer: str, path: Path = (), read_first: Callable[[str], Reading[bool]] | None = None
     ) -> Reading[None]:
-        """Read the rest of an object, including its closer, and emit it without its braces.
-
-        `read_first` is called with each key. It may read the value itself, and returns whether it did.
-        """
+        """Read the rest of an object, and emit it without braces. `read_first` returns True if it has read a value."""
         container = Container(closer, partial(self._types.keys_at, path))
         self._open.append(container)
         while (separator := (yield from self._next_entry(container, first=not container.given))) is not None:
@@ -179,14 +175,12 @@ class ValueReader:
             if self._keeps_layout:
                 return before + comma + after
             return ", " if comma else ""
-        # A comma or a bracket is missing or wrong. That can be mended if one of `judge.ending.closers` follows, which
-        # are the markers that end the call, such as </tool_call>. Wrong brackets just before such a marker are dropped.
+        # A comma or a bracket is missing or wrong. Wrong brackets just before the call's closer are dropped.
         if judge and (yield from cursor.look_ahead(judge.ending.is_next_after_brackets)):
             yield from cursor.run(CLOSING_BRACKETS)
         if judge and (yield from cursor.peek(*judge.ending.closers)):
             return None  # the call's closer stays unread, so it ends each container that is still open
-        is_object = container.schema_keys is not None
-        if judge and is_object and (yield from cursor.look_ahead(self._declared_key)):
+        if judge and container.schema_keys and (yield from cursor.look_ahead(self._declared_key)):
             return ", "  # a key from the schema follows, so only its comma is missing
         raise BrokenSyntaxError(f"expected a comma or {container.closer}")
 
@@ -227,7 +221,6 @@ class ValueReader:
         return (inner and as_one_of(inner, self._types.at(path))) or as_string
 
     def _string(self, cursor: Cursor, quote: str, emit: Sink, judge: QuoteJudge | None) -> Reading[None]:
-        """Read the rest of a string, including its closing quote."""
         stops = markers(quote) if quote == self._spelling.raw_quote else markers(quote, "\\")
         text = StringText(cursor, emit, python=self._spelling.python or quote == "'")
         written: list[str] = []  # the string's text so far, which the judge looks at
