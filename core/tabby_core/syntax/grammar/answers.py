@@ -22,10 +22,7 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
 def answer(constraint: Constraint, format_: ToolFormat | None = None, *, ordered: bool = True) -> str:
-    """Return the grammar of an answer, with the markup that the format puts around it.
-
-    With `ordered`, an object's properties must come as the schema lists them.
-    """
+    """Return the grammar of an answer and its markup. With `ordered`, properties come as the schema lists them."""
     header = trailer = ""
     if opener := answer_opener(format_):
         header = literal(opener) if format_ and format_.messages else f"{LEAD} {literal(opener)}"

@@ -56,7 +56,6 @@ _TYPE_ORDER = ("string", "number", "integer", "boolean", "null", "array", "objec
 
 
 def _all_of(first: Any, second: Any) -> JsonObject:
-    """Return the intersection of two schemas, which allows only the values that both allow."""
     return {"allOf": [first, second]}
 
 
@@ -112,16 +111,14 @@ class Flattener:
         branches: list[JsonObject] = []
         for merged in self._flatten(schema, ()):
             flat = _with_open_parts(merged) if OPEN in merged else merged
-            types = flat["type"]
             if "enum" in flat:
                 values = [value for value in flat["enum"] if meets_own_keywords(value, flat)]
-                scalars = [value for value in values if not isinstance(value, list | dict)]
-                if scalars:
+                if scalars := [value for value in values if not isinstance(value, list | dict)]:
                     branches.append({"type": "enum", "enum": scalars})
                 branches += [_exactly(value) for value in values if isinstance(value, list | dict)]
             else:
-                if "number" in types:
-                    types = types - {"integer"}  # the branch for numbers covers integers
+                # The branch for numbers covers integers.
+                types = flat["type"] - {"integer"} if "number" in flat["type"] else flat["type"]
                 branches += [flat | {"type": name} for name in _TYPE_ORDER if name in types]
         return branches
 
@@ -178,7 +175,7 @@ class Flattener:
                     schema[exclusive] = schema.pop(bound)
         for keyword, value in list(schema.items()):
             has_wrong_type = keyword in _SHAPES and not isinstance(value, _SHAPES[keyword])
-            if has_wrong_type or (keyword in COUNTS and not _is_count(value)):
+            if has_wrong_type or (keyword in COUNTS and not (value >= 0 and value == int(value))):
                 del schema[keyword]
                 self.slip(f"'{keyword}' cannot be {value!r:.60}")
             demands_nothing = keyword == "uniqueItems" and value is False
@@ -208,7 +205,6 @@ class Flattener:
         return self._intersect(flat, {"enum": [schema["const"]]}) if "const" in schema else flat
 
     def _intersect(self, first: JsonObject, second: JsonObject) -> JsonObject:
-        """Return the intersection of two flat schemas."""
         merged = first | second
         for keyword in (first.keys() & second.keys()) - {"properties"}:
             one, other = first[keyword], second[keyword]
@@ -227,15 +223,8 @@ class Flattener:
         return merged
 
 
-def _is_count(number: float) -> bool:
-    return number >= 0 and number == int(number)
-
-
 def _exactly(value: list[Any] | JsonObject) -> JsonObject:
-    """Return the branch for one array or object in an enum.
-
-    It is spelled out part by part, because as one literal it would hide from the lexer other values that begin alike.
-    """
+    """Return the branch for an array or object of an enum. As one lexeme, it would hide values that begin alike."""
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
@@ -249,9 +238,7 @@ def _property_of_both(key: str, first: JsonObject, second: JsonObject) -> Any:
     other = second.get("properties", {}).get(key, second.get("additionalProperties", True))
     if one is True:
         return other
-    if other is True:
-        return one
-    return one if is_same_value(one, other) else _all_of(one, other)
+    return one if other is True or is_same_value(one, other) else _all_of(one, other)
 
 
 def _with_open_parts(flat: JsonObject) -> JsonObject:
@@ -309,10 +296,7 @@ def _are_disjoint(options: list[list[JsonObject]]) -> bool:
 
 
 def _have_distinct_tags(flats: list[JsonObject]) -> bool:
-    """Return whether these differ in their enums, or in the constant of one required property, such as `kind`.
-
-    That is the usual case, and needs no comparing of pairs.
-    """
+    """Return whether these differ in their enums or in one required constant. This usual case compares no pairs."""
     if _are_distinct_scalars([flat.get("enum", []) for flat in flats]):
         return True
     required_by_all = set.intersection(*(set(flat.get("required", ())) for flat in flats))

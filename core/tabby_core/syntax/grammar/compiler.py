@@ -48,5 +48,4 @@ class GrammarCompiler:
     def after(self, grammar: Grammar, text: str) -> Matcher | None:
         """Return a matcher that has read this text, or None if the grammar forbids the text."""
         matcher = grammar.matcher()
-        token_ids = self.encode(text) if text else []
-        return matcher if matcher.consume(token_ids) else None
+        return matcher if matcher.consume(self.encode(text) if text else []) else None

@@ -30,7 +30,6 @@ class ElementRules:
         values.closing_tags = [self._closing_start]
 
     def object(self, branch: JsonObject) -> str | None:
-        """Return the rule for a call's arguments."""
         self._declared = ParameterTypes(self._values.flattener.root).all_keys
         return self._members(branch, literal(self._tags.gap) if self._tags.gap else "")
 
@@ -39,7 +38,6 @@ class ElementRules:
         tags = self._tags
 
         def member(opening_tag: str, key: str | None, schema: Any) -> str | None:
-            """Return the rule for one element. `key` is None for a key that the schema does not name."""
             if key is not None and not self._may_name_a_tag(key):
                 if key in branch.get("required", ()) and not self._values.loosens_impossible:
                     raise GrammarError(f"the name of its property {key!r} cannot stand in this format's tags")
@@ -50,9 +48,7 @@ class ElementRules:
             return content and self._rules.rule([opening_tag, content, gap])
 
         free_tag = f"({literal(self._opening_start)} {self._free_key} {literal(self._opening_end)})"
-        return self._values.members(
-            branch, member, spell_key=lambda key: [key.join(tags.open)], free_key=free_tag, separator=""
-        )
+        return self._values.members(branch, member, lambda key: [key.join(tags.open)], free_tag, separator="")
 
     def _may_name_a_tag(self, key: str) -> bool:
         looks_like_closer = key.join(self._tags.open).startswith(self._closing_start)

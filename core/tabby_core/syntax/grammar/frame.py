@@ -42,7 +42,6 @@ class Frame:
         return " ".join(map(self.marker, texts))
 
     def parts(self, parts: Iterable[Part], name: str | None = None) -> str:
-        """Return the symbols for a series of a format's parts, such as all that comes before a call's arguments."""
         symbols = []
         follows_name = False  # whether only whitespace has come since the tool's name
         for part in parts:

@@ -35,8 +35,6 @@ _STRING_RUNS_ON = "\"'\\,;.|&/"  # after a bracket, one of these suggests that i
 
 
 class _Forms(NamedTuple):
-    """The symbols for the two forms of one part."""
-
     whole: str
     given_way: str  # the part's start, and then a way out, after which any text may follow
 
@@ -83,11 +81,7 @@ class _FreeCalls:
         self._arguments = self._tagged(body) if isinstance(body, Parameters | Elements) else self._bracketed(body)
 
     def block(self, frame: Frame, *, with_header: bool) -> _Forms:
-        """Return one wrapper with its calls, or one unwrapped call.
-
-        `frame` writes the block's opening, up to its first name. All that follows the name is lenient. `with_header`
-        puts a message's header first, in a format that has messages.
-        """
+        """Return one block of calls. `frame` writes it up to its first name, and all that follows is lenient."""
         wrapper = wrapper_of(self._format)
         header = frame.header(self._name) if with_header and self._format.messages else ""
         opener, closer = frame.parts(wrapper.open), self.lenient.parts(wrapper.close)
@@ -152,7 +146,6 @@ class _FreeCalls:
         return markers
 
     def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
-        """Return a call that is one JSON object: `{"name": "f", "arguments": {...}}`."""
         rules, lenient = self.rules, self.lenient
         colon, comma = colon_and_comma(envelope.values)
         brace = frame.marker("{")
@@ -235,10 +228,7 @@ class _FreeCalls:
         return self.rules.terminal(SPACE, either(strings))
 
     def _open_string(self) -> str:
-        """Return a string that lacks its closing quote, but holds a closing bracket.
-
-        The reply may end there, because the model may have forgotten the quote and meant that bracket to end the call.
-        """
+        """Return an unclosed string with a closing bracket in it, where the model may have meant the call to end."""
         brackets = in_class(_CLOSING_BRACKETS)
         strings = [
             rf"/{quote}([^{quote}\\{brackets}]|\\(?s:.))*[{brackets}]([^{quote}\\]|\\(?s:.))*/" for quote in "\"'"

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 
 
 class Masks:
-    """Makes and caches the masks for one vocabulary. `GrammarCompiler` makes it, and the engine's thread uses it."""
+    """Makes and caches the masks for one vocabulary, on the engine's thread."""
 
     def __init__(self, pieces: Sequence[bytes], stop_ids: Iterable[int]) -> None:
         self._pieces = pieces
@@ -31,6 +31,5 @@ class Masks:
         data = text.encode()
         if data not in self._running_past:
             later = islice(self._in_order, bisect_right(self._in_order, data, key=self._pieces.__getitem__), None)
-            longer = takewhile(lambda id_: self._pieces[id_].startswith(data), later)
-            self._running_past[data] = self.only(longer)
+            self._running_past[data] = self.only(takewhile(lambda id_: self._pieces[id_].startswith(data), later))
         return self._running_past[data]

@@ -56,10 +56,7 @@ class Grammar:
 
 
 class Matcher:
-    """The position of one text in a grammar. Only one thread uses it at a time.
-
-    Any method raises `GrammarError` if the text passes a limit of llguidance even with a new lexer.
-    """
+    """The position of one text in a grammar, for one thread at a time. Past a limit, it raises `GrammarError`."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.tokens: list[int] = []  # all that it has consumed
@@ -104,7 +101,6 @@ class Matcher:
         return self._matcher.compute_ff_tokens()
 
     def rewind_to(self, length: int) -> None:
-        """Keep only the first `length` tokens."""
         count = len(self.tokens) - length
         del self.tokens[length:]
         if count and not self._matcher.rollback(count):

@@ -58,7 +58,6 @@ class ParameterRules:
         self._free_key = without(free_key, map(literal, endings))
 
     def object(self, branch: JsonObject) -> str | None:
-        """Return the rule for a call's arguments."""
         types = ParameterTypes(self._values.flattener.root)
         tags, marker = self._tags, self._marker
         gap = self._rules.rule([literal(tags.gap)], []) if tags.gap else ""
@@ -66,7 +65,6 @@ class ParameterRules:
         space_after_closer = self._value_closer.removeprefix(self._value_closer.rstrip())
 
         def member(key_terminal: str, key: str | None, schema: Any) -> str | None:
-            """Return the rule for one argument, or None if it cannot be written."""
             name = key or ""  # a key of the model's choice has no name in the schema
             if name and (name != name.strip() or any(ending in name for ending in key_endings(tags))):
                 if name in branch.get("required", ()) and not self._values.loosens_impossible:
@@ -75,10 +73,8 @@ class ParameterRules:
             value = self._value(schema, types, name)
             if value is None and self._values.loosens_impossible and schema is not False:
                 value = self._value(True, types, name)  # the schema `true` allows any value
-            if not value:
-                return None
             tagged_key = [marker(self._key_opener), key_terminal, literal(self._key_closer)]
-            return self._rules.rule([*tagged_key, gap, value, marker(space_after_closer), gap])
+            return value and self._rules.rule([*tagged_key, gap, value, marker(space_after_closer), gap])
 
         return self._values.members(branch, member, spell_key=lambda key: [key], free_key=self._free_key, separator="")
 
@@ -181,7 +177,6 @@ def _stays_text(word: str, types: ParameterTypes, key: str) -> bool:
 
 
 def _takes_any(branch: JsonObject) -> bool:
-    """Whether the branch allows every value of its type."""
     return branch.keys() == {"type"} or (branch["type"] in _SCALARS and branch.keys().isdisjoint(BOUNDS))
 
 

@@ -1,7 +1,4 @@
-"""Turns a schema's pattern, which may match anywhere in a string, into a lexer's, which must match all of it.
-
-An atom is one element of a pattern: an escape, a class, a count such as `{3,5}`, or any other single character.
-"""
+"""Turns a schema's pattern, which may match anywhere in a string, into a lexer's, which must match all of it."""
 
 import re
 from typing import NamedTuple
@@ -17,6 +14,7 @@ MAX_PATTERN_ATOMS_IN_A_ROW = 2000  # llguidance recurs over them
 
 # A bracket that is never closed takes the rest of the pattern, or each of many would be scanned to the end.
 _CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*+\]?"
+# An atom is an escape, a class, a count such as {3,5}, or any other single character.
 _ATOM = re.compile(rf"\\[a-zA-Z]\{{[^}}]*+\}}?|\\.|{_CLASS}|\{{[\d\s]++(?:,[\d\s]*+)?\}}|.", re.DOTALL)
 _ANYTHING = "(?s:.*)"
 
@@ -42,8 +40,7 @@ def why_too_large(pattern: str) -> str:
             group.parts.clear()
         elif atom == ")" and len(open_groups) > 1:
             open_groups.pop()
-            longest_alternative = max([*group.alternatives, sum(group.parts)])
-            open_groups[-1].parts.append(longest_alternative)
+            open_groups[-1].parts.append(max([*group.alternatives, sum(group.parts)]))
         elif len(atom) > 1 and atom[0] == "{" and group.parts:
             group.parts[-1] *= max(_least_repeats(atom), 1)
         elif atom not in "?*+^$:":
@@ -88,10 +85,7 @@ def pattern_without(tag: str) -> str:
 
 
 def may_match(pattern: str, text: str) -> bool:
-    """Return whether the pattern is found in the text, or cannot be compiled.
-
-    llguidance matches it, because a client's pattern could keep Python's `re` busy for ever.
-    """
+    """Return whether the pattern is found in the text, or cannot be compiled. Unlike `re`, this takes linear time."""
     try:
         return _grammar(pattern).accepts(text)
     except GrammarError:

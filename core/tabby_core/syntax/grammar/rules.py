@@ -1,8 +1,4 @@
-"""Collects the rules and terminals of one grammar, in llguidance's dialect of Lark.
-
-A member is the rule for one key and its value. `extra` is the rule for a member that the schema does not name, or is
-empty if there may be none.
-"""
+"""Collects the rules and terminals of one grammar, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -123,9 +119,9 @@ class Rules:
     def members(
         self, members: Sequence[tuple[str, bool]], extra: str, separator: str, *, ordered: bool, strict: bool
     ) -> str:
-        """Return the rule for an object's members, each of which comes with whether it is required.
+        """Return the rule for these members. Each is a rule for a key and its value, with whether it is required.
 
-        A member may occur once, and any number of `extra` members may stand among them, or after them if `ordered`.
+        A member may occur once. Any number of `extra`, for free keys, may stand among them, or after them if `ordered`.
         """
         if not members:
             return self.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
@@ -173,8 +169,7 @@ class Rules:
         `%if condition` is allowed only while the parameter meets that condition. `[48:64]` is the number in the
         parameter's bits 48 to 63, which is the counter.
         """
-        needs_counter = len(required) > _PARAMETER_BITS
-        bits = _PARAMETER_BITS - _COUNTER_BITS if needs_counter else _PARAMETER_BITS
+        bits = _PARAMETER_BITS - _COUNTER_BITS if len(required) > _PARAMETER_BITS else _PARAMETER_BITS
         counter = f"[{bits}:{_PARAMETER_BITS}]"
         with_bit = (required + optional)[:bits]
         counted = required[bits:]

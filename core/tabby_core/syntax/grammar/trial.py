@@ -54,7 +54,6 @@ def _run(function: Callable[[str], T], text: str) -> tuple[T, int]:
 
 
 def _child() -> ChildProcess:
-    """Return an idle child that is still alive, or else start one."""
     while True:
         try:
             child = _idle.pop()

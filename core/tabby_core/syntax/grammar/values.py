@@ -182,10 +182,7 @@ class ValueRules:
         )
 
     def _quoted_keys(self, *, any_escape: bool) -> list[str]:
-        r"""Return the terminals for free keys in quotes.
-
-        Without `any_escape`, rare escapes such as \u0061 are left out, as they could spell a named key in disguise.
-        """
+        r"""Return the terminals for free keys in quotes. A rare escape such as \u0061 could disguise a named key."""
         if self.spelling.raw_quote:
             quote = literal(self.spelling.raw_quote)
             return [f"({quote} {without(ANY_TEXT, [quote])} {quote})"]
@@ -194,7 +191,6 @@ class ValueRules:
         return [rf"/{mark}([^{mark}\\\x00-\x1f]|\\[{mark}\\nrt])*{mark}/" for mark in self._quotes]
 
     def _string(self, branch: JsonObject) -> str | None:
-        """Return the rule for a string in quotes that keeps to the branch's length, pattern and format."""
         keywords = scalars.string_keywords(branch, self.flattener)
         if keywords is None:
             return None
@@ -253,16 +249,14 @@ class ValueRules:
             return None
         # The first items get a rule each, nested from the last one back, so that the array may end after any of them
         # once it has `least`. There is at least one, as the first item has no comma.
-        leading = fixed or [item]
-        firsts = [symbol for symbol in leading[:most] if symbol]
+        firsts = [symbol for symbol in (fixed or [item])[:most] if symbol]
         following: list[str] = []
         if item and (most is None or most > len(firsts)):
             least_more = max(least - len(firsts), 0)
             most_more = "" if most is None else most - len(firsts)
             following = [f"({comma} {item}){{{least_more},{most_more}}}"]
         for index, symbol in reversed(list(enumerate(firsts))):
-            separator = comma if index else ""
-            options = [[separator, symbol, *following]]
+            options = [[comma if index else "", symbol, *following]]
             if index >= least:
                 options.append([])  # the array may end before this item
             following = [self.rules.rule(*options)]

@@ -148,9 +148,8 @@ class Repeat(Expression):
         return self.body.boundaries
 
     def _derive(self, letter: str) -> Expression:
-        least = max(self.least - 1, 0)
         most = self.most - 1 if self.most else self.most
-        return sequence(self.body.after(letter), repeat(self.body, least, most))
+        return sequence(self.body.after(letter), repeat(self.body, max(self.least - 1, 0), most))
 
 
 @dataclass(eq=False)
@@ -171,8 +170,6 @@ class Intersection(Expression):
 
 
 class _Wrapper(Expression):
-    """Matches what its body matches."""
-
     body: Expression
 
     def _is_nullable(self) -> bool:

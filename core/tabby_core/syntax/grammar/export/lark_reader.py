@@ -26,7 +26,6 @@ _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 
 
 def read_lark(source: str) -> Expression:
-    """Return the grammar's start rule."""
     return _Reader().read(source)
 
 
@@ -73,10 +72,9 @@ class _Reader:
         parts = []
         while self._tokens[0] not in ("|", "&", ")"):
             part = self._atom()
-            next_token = self._tokens[0]
-            if next_token in _COUNTS:
+            if self._tokens[0] in _COUNTS:
                 part = repeat(part, *_COUNTS[self._tokens.popleft()])
-            elif next_token.startswith("{"):
+            elif self._tokens[0].startswith("{"):
                 least, most = self._tokens.popleft()[1:-1].split(",")
                 part = repeat(part, int(least), int(most) if most else None)
             parts.append(part)

@@ -32,17 +32,14 @@ class _UnsupportedError(Exception):
 
 @scoped_lru_cache(128)
 def regex(pattern: str) -> Expression:
-    """Return the texts that match the whole pattern, which is in llguidance's syntax.
-
-    If `re` cannot read the pattern, the result allows any text, except on an engine that runs llguidance.
-    """
+    """Return the texts that match the whole pattern, which is in llguidance's syntax."""
     try:
         if _NESTED_CLASS.search(pattern):
             raise _UnsupportedError
         parsed = _parser.parse(pattern)
         return _sequence(parsed, parsed.state.flags)
     except (_UnsupportedError, re.error, OverflowError):
-        return Verbatim(f"/{pattern}/", ANY_TEXT)
+        return Verbatim(f"/{pattern}/", ANY_TEXT)  # this allows any text, except on an engine that runs llguidance
 
 
 def _sequence(items: Any, flags: int) -> Expression:

@@ -163,10 +163,7 @@ class ReplyGrammar:
         return exits
 
     def _messages(self, words: Messages) -> Expression:
-        """Return a reply that is a series of `Messages`, as in Harmony, from the first one's header.
-
-        A header is `<|channel|>final` for an answer there, and `<|channel|>commentary to=functions.NAME` for a call.
-        """
+        """Return a reply that is a series of `Messages`, from the first one's header."""
 
         def message(header: str, *, may_end: bool) -> Expression:
             # The header is cut into the same lexemes as a call's, or the greedy lexer would rule out some tools.
@@ -188,10 +185,7 @@ class ReplyGrammar:
 
 
 def _text(exits: list[_Exit], may_end: bool, unless: Expression = NOTHING) -> Expression:
-    """Return free text up to the first exit, with what follows that exit.
-
-    With `may_end`, the reply may also end without an exit. The text cannot begin with `unless`.
-    """
+    """Return free text that does not begin with `unless`, and then its first exit, which `may_end` makes optional."""
     triggers = choice(*(sequence(way.marker, way.decisive) for way in exits))
     text = intersection(ANY_TEXT, excluded=choice(sequence(unless, ANY_TEXT), sequence(ANY_TEXT, triggers, ANY_TEXT)))
     to_exits = (sequence(lexeme(text, way.marker), way.then) for way in exits)
