@@ -7,24 +7,17 @@ from tabby_core.api import CallIds
 
 
 class IdIssuer:
-    """Issues the call ids of one reply or one prompt. Each `Parser` or `History` has its own, used on its thread."""
+    """Issues the call ids of one reply or one prompt, on one thread."""
 
     def __init__(self, shape: CallIds | None = None, used: Iterable[str] = (), *, stable: bool = False) -> None:
-        """`used` holds the ids that the conversation already has.
-
-        With `stable`, ids of the given shape are counted and never random, so that the same conversation always gives
-        the same prompt.
-        """
+        """`used` holds the conversation's ids. With `stable`, shaped ids are counted, so that a prompt never varies."""
         self._shape = shape
         self._used = set(used)
         self._stable = stable
         self._next_number = len(self._used)
 
     def issue(self, name: str, proposed: str = "") -> str:
-        """Return an id for a call to the tool `name`.
-
-        `proposed` is the id that the call came with, if any. It is kept if it has the format's shape and is unused.
-        """
+        """Return an id for a call to `name`. It is `proposed` if that has the format's shape and is unused."""
         shape = self._shape
         if shape is None:  # the format accepts any id
             return f"call_{secrets.token_hex(12)}"

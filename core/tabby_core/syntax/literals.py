@@ -127,7 +127,6 @@ def without_frame(format_: ToolFormat) -> ToolFormat:
 
 
 def _split_at_name(head: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:
-    """Return the parts before the tool's name, and those after it."""
     for index, part in enumerate(head):
         if isinstance(part, Name):
             return head[:index], head[index + 1 :]
@@ -135,23 +134,18 @@ def _split_at_name(head: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]
 
 
 def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
-    """Replace each part that holds markers, such as a call's body, by those markers.
-
-    The openers of JSON values differ only in a type's name, so one stands for all. The tags of `Elements` hold a
-    key, so only their fixed starts count.
-    """
+    """Replace each part that holds markers, such as a call's body, by those markers."""
     for part in parts:
         if isinstance(part, Maybe):
-            if optional:
-                yield from _flatten(part.parts, optional)
+            yield from _flatten(part.parts, optional) if optional else ()
         elif isinstance(part, Parameters):
             yield from (*part.key, *part.value)
             if part.json_opener:
-                yield json_openers(part)["number"]
+                yield json_openers(part)["number"]  # the openers differ only in a type's name, so one stands for all
             if part.cdata and optional:
                 yield from CDATA
         elif isinstance(part, Elements):
-            yield from (start for start, _ in (part.open, part.close))
+            yield from (start for start, _ in (part.open, part.close))  # only the text before the key is fixed
         elif isinstance(part, Object | Keywords):
             yield part.values.raw_quote
         else:

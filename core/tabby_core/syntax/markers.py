@@ -23,11 +23,7 @@ def any_of(strings: Iterable[str]) -> str:
 
 
 class Markers:
-    """Compiled searches for a set of markers. `markers` makes and caches them, and threads may share them.
-
-    `find_whole` finds a complete marker. `find` also finds the start of one at the very end of the text, where the next
-    chunk may complete it.
-    """
+    """Compiled searches for a set of markers. Threads may share them."""
 
     def __init__(self, strings: tuple[str, ...]) -> None:
         self.beginnings = frozenset(string[:length] for string in strings for length in range(1, len(string)))
@@ -35,8 +31,8 @@ class Markers:
         branches = []
         for first, tails in _by_first_letter(sorted(strings)).items():
             cut_short = any_of(beginnings_by_letter.get(first, ())) + r"\Z"
-            complete = any_of(tails)
-            branches.append(f"{re.escape(first)}(?:{cut_short}|{complete})")
+            branches.append(f"{re.escape(first)}(?:{cut_short}|{any_of(tails)})")
+        # This also finds the start of a marker at the very end of the text, where the next chunk may complete it.
         self.find = re.compile("|".join(branches) or _NOTHING).search
         self.find_whole = re.compile(any_of(strings)).search
 

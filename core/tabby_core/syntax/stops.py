@@ -92,7 +92,6 @@ class StopScanner:
 
     def flush(self) -> str:
         """Return the text that is held back, and start afresh."""
-        held = self._held
-        self._held = ""
+        held, self._held = self._held, ""
         self._prefix = self._stops.empty_prefix
         return held

@@ -9,18 +9,12 @@ THINK = ("<think>", "</think>")
 
 
 class TagPair(ReasoningExtractor):
-    """The extractor for one pair of tags, by default `<think>` and `</think>`.
-
-    Each `ChatSetup` gets one with its model's tags. It never changes, so threads may share it.
-    """
+    """The extractor for one pair of tags. It never changes, so threads may share it."""
 
     name = "tags"
 
     def __init__(self, opener: str = THINK[0], closer: str = THINK[1], *, closes_any_turn: bool = False) -> None:
-        """Set `closes_any_turn` if the template also ends a user's message with the closer.
-
-        A prompt that ends with the closer then does not mean that the reasoning is over.
-        """
+        """With `closes_any_turn`, the closer also ends a user's message, so does not show that reasoning is over."""
         self._closes_any_turn = closes_any_turn
         self.opener = opener
         self.closer = closer
@@ -32,7 +26,6 @@ class TagPair(ReasoningExtractor):
         return type(self)(*(_found_tags(model) or next(iter(model.likely_tags), THINK)))
 
     def start(self, prompt: str) -> Start:
-        """Return whether the prompt has opened the reasoning, has closed it, or leaves that to the model."""
         ending = prompt[-1024:].rstrip()
         if ending.endswith(self.closer.strip()) and not self._closes_any_turn:
             return "closed"
@@ -57,13 +50,13 @@ class Unsplit(Splitter):
 
 
 class TagSplitter(Splitter):
-    """Splits one reply at its reasoning tags. `TagPair` makes it, and it runs on its parser's thread."""
+    """Splits one reply at its reasoning tags, which it labels as markup."""
 
     def __init__(self, opener: str, closer: str, is_open: bool) -> None:
         self.in_reasoning = is_open
         self._opener = opener
         self._closer = closer
-        self._find_closer = markers(closer).find  # also finds the closer's beginning at the end of a text
+        self._find_closer = markers(closer).find
         self._at_start = True  # the opener is a tag only at the start, where it may repeat the prompt's
         self._partial_tag = ""  # the end of the text so far, if the next chunk may make a tag of it
         self._leading_space: list[str] = []  # whitespace at the start, held until it is known if the opener follows
@@ -71,7 +64,6 @@ class TagSplitter(Splitter):
         self._since_call: list[str] | None = None
 
     def feed(self, text: str) -> list[Piece]:
-        """Return the text as labelled pieces, except for what is held back. The tags are labelled as markup."""
         if self._at_start:
             return self._feed_start(text)
         if not self.in_reasoning:
@@ -109,8 +101,7 @@ class TagSplitter(Splitter):
         text = self._partial_tag + text
         visible = text.lstrip()
         self._leading_space.append(text[: len(text) - len(visible)])
-        may_become_opener = visible != self._opener and self._opener.startswith(visible)
-        if may_become_opener:
+        if visible != self._opener and self._opener.startswith(visible):  # it may still become the opener
             self._partial_tag = visible
             return []
         space = "".join(self._leading_space)
@@ -121,7 +112,6 @@ class TagSplitter(Splitter):
         return _pieces(("markup", space + self._opener), *self.feed(visible.removeprefix(self._opener)))
 
     def _leave_start(self) -> None:
-        """Stop looking for the opener, and forget the text that was held back as a possible tag."""
         self._at_start = False
         self._partial_tag = ""
         self._leading_space = []
@@ -132,14 +122,10 @@ def _pieces(*pieces: Piece) -> list[Piece]:
 
 
 def _found_tags(model: ModelText) -> tuple[str, str] | None:
-    """Return the first pair of tags whose opener is in the model's template or tokenizer.
-
-    The closer is not looked for, because some models have it in neither.
-    """
+    """Return the first pair whose opener is in the template or tokenizer. Some models have the closer in neither."""
     # The first likely pair is the model's own. The later ones are other formats', so count only in the template.
     preferred = (*model.likely_tags[:1], THINK)
-    of_other_formats = model.likely_tags[1:]
-    in_template = [(opener, closer) for opener, closer in (*preferred, *of_other_formats) if opener in model.template]
+    in_template = [(opener, closer) for opener, closer in (*preferred, *model.likely_tags) if opener in model.template]
     in_tokenizer = [(opener, closer) for opener, closer in preferred if opener in model.added_tokens]
     return next(iter(in_template + in_tokenizer), None)
 

@@ -28,10 +28,7 @@ class VerbatimNumber(Decimal):
 
 
 class Joinable(dict[str, Any]):
-    """A call's arguments, as a dict that turns into JSON text when it is added to a string.
-
-    Most templates expect the arguments as a dict, but some expect text and write `'...' + arguments`.
-    """
+    """A call's arguments, as a dict that turns into JSON text for the templates that write `'...' + arguments`."""
 
     def __add__(self, text: str) -> str:
         return to_json(self) + text

@@ -1,8 +1,4 @@
-"""Writes tool calls as text in a given format, as its model would.
-
-The server needs this to put past calls into a prompt whose template ignores them, to show a model the syntax, and to
-write the start of a forced call.
-"""
+"""Writes tool calls as text in a given format, as its model would."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -44,7 +40,6 @@ class WrittenCall(Struct, frozen=True):
 
 
 def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
-    """Return the text of these calls, with their wrapper and separators."""
     wrapper, messages = wrapper_of(format_), format_.messages
 
     def wrap(text: str) -> str:
@@ -69,11 +64,7 @@ class CallOpening(NamedTuple):
 
 
 def write_opening(format_: ToolFormat, tool: Tool | None, past_calls: int) -> CallOpening:
-    """Return the text of a reply's first call, up to its arguments.
-
-    If `tool` is None, the text ends before the tool's name. `past_calls` is the number of calls that the conversation
-    already has, from which some formats make the call's id.
-    """
+    """Return a reply's first call up to its arguments, or with no `tool` up to its name. `past_calls` sets its id."""
     body = format_.call.body
     empty_call = WrittenCall(tool.name if tool else _NAME_PLACEHOLDER, arguments={})
     text = _write_header(format_.messages, empty_call) if format_.messages else ""
@@ -101,8 +92,7 @@ def write_preamble(format_: ToolFormat, content: str) -> str:
     if messages := format_.messages:
         return messages.preamble + messages.body + content + messages.end + messages.start
     if format_.answer:
-        opener, closer = format_.answer
-        content = opener + content + closer
+        content = content.join(format_.answer)
     # `lead` stands between content and calls. If it is only whitespace, content that ends with some needs none.
     needs_lead = bool(lead_marker(format_)) or not content[-1].isspace()
     return content + format_.lead if needs_lead else content
@@ -137,12 +127,10 @@ def colon_and_comma(spelling: Spelling) -> tuple[str, str]:
 
 
 def _write_header(messages: Messages, call: WrittenCall) -> str:
-    """Return the header of the message that holds a call, with the marker that ends a header."""
     return write_parts(messages.calls[0], call) + messages.body
 
 
 def _write_part(part: Part, call: WrittenCall, index: int) -> str:
-    """Return the text of one part of a format, filled in for this call. `index` is the call's number."""
     match part:
         case str():
             return part
@@ -196,8 +184,6 @@ def _write_element(tags: Elements, key: str, value: Any) -> str:
 
 
 def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
-    """Write one argument between its tags, such as `<parameter=port>Brest</parameter>`."""
-    key_opener, key_closer = tags.key
     value_opener, value_closer = tags.value
     if not isinstance(value, str):
         # Some formats name the value's type in its opener, where an integer counts as a number.
@@ -208,8 +194,7 @@ def _write_parameter(tags: Parameters, key: str, value: Any) -> str:
         text = value.join(CDATA)
     else:
         text = value
-    framed = tags.frame + text + tags.frame
-    return key_opener + key + key_closer + tags.gap + value_opener + framed + value_closer + tags.gap
+    return key.join(tags.key) + tags.gap + value_opener + tags.frame + text + tags.frame + value_closer + tags.gap
 
 
 def _write_members(members: JsonObject, spelling: Spelling, *, bare: bool, assign: str = "") -> str:

@@ -7,16 +7,13 @@ from tabby_core.syntax.schema.types import as_dict, is_same_value, parts_of
 
 
 def differ_only_in_defaults(first: JsonObject, second: JsonObject, schema: JsonObject) -> bool:
-    """Return whether the two are equal, apart from keys that only one has and that hold their default value.
-
-    A property for which the schema gives no default counts as having the default null.
-    """
+    """Return whether the two are equal, apart from keys that only one has and that hold their default value."""
 
     def parts(schemas: list[Any]) -> list[JsonObject]:
         return [part for one in schemas for part in parts_of(one, schema)]
 
     def is_default(value: Any, schemas: list[Any]) -> bool:
-        defaults = [part["default"] for part in parts(schemas) if "default" in part] or [None]
+        defaults = [part["default"] for part in parts(schemas) if "default" in part] or [None]  # null if it has none
         return any(is_same_value(value, default) for default in defaults)
 
     def agree(one: Any, other: Any, schemas: list[Any]) -> bool:

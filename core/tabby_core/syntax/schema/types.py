@@ -24,15 +24,8 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-# Hand-written schemas use these names. The grammar enforces none of them, but they still show how to read a raw value.
-_TYPE_ALIASES = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
+# Hand-written schemas use Python's names. The grammar does not enforce them, but they show how to read a raw value.
+_TYPE_ALIASES = {class_.__name__: type_ for class_, type_ in _TYPES.items()}
 _TYPING_KEYWORDS = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _MAX_DEPTH = 32
 _TYPED_ITEMS = 64  # items past this index are taken to have one type
@@ -40,10 +33,7 @@ _TYPED_ITEMS = 64  # items past this index are taken to have one type
 
 def type_of(value: Any) -> str:
     """Return a value's JSON type. Subclasses count, such as those that keep a past call's text."""
-    for class_ in type(value).__mro__:
-        if class_ in _TYPES:
-            return _TYPES[class_]
-    return "null"
+    return next((_TYPES[class_] for class_ in type(value).__mro__ if class_ in _TYPES), "null")
 
 
 def is_same_value(first: Any, second: Any) -> bool:
@@ -177,9 +167,8 @@ class ParameterTypes:
             step, later_steps = path[0], path[1:]
             container_type = "object" if isinstance(step, str) else "array"
             child_schema = _child(schema, step) if container_type in declared_types(schema) else False
-            by_own_keywords = self._within(child_schema, later_steps, known, depth + 1)
-            by_combinators = self._combined(schema, lambda part: self._within(part, path, known, depth + 1))
-            known[key] = by_own_keywords & by_combinators
+            own_types = self._within(child_schema, later_steps, known, depth + 1)
+            known[key] = own_types & self._combined(schema, lambda part: self._within(part, path, known, depth + 1))
         return known[key]
 
     def _combined(self, schema: JsonObject, types_of: Callable[[Any], frozenset[str]]) -> frozenset[str]:

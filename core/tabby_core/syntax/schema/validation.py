@@ -24,20 +24,15 @@ def fits_so_far(arguments: JsonObject, schema: JsonObject) -> bool:
 
 
 class Validator:
-    """Checks values against the parts of one schema. Each is made for a single check, and stays on one thread.
-
-    Results are cached, because nested unions would otherwise take exponential time. The object `unfinished` may lack
-    required keys.
-    """
+    """Checks values against the parts of one schema, on one thread. The object `unfinished` may lack required keys."""
 
     def __init__(self, root: Any, unfinished: JsonObject | None = None) -> None:
         self._unfinished = unfinished
         self._flattener = Flattener(root, strict=False, forgiving=True)
         self._branches: dict[int, list[JsonObject]] = {}  # by the schema's id()
-        self._results: dict[tuple[int, int], tuple[Any, bool]] = {}
+        self._results: dict[tuple[int, int], tuple[Any, bool]] = {}  # without it, nested unions take exponential time
 
     def branches(self, schema: Any) -> list[JsonObject]:
-        """Return the schema as a flat list of alternatives, each with a single type."""
         if id(schema) not in self._branches:
             self._branches[id(schema)] = self._flattener.branches(schema)
         return self._branches[id(schema)]
@@ -82,6 +77,5 @@ def children(value: Any, branch: JsonObject) -> Iterator[tuple[int | str, Any, A
 
 
 def missing_keys(value: Any, branch: JsonObject) -> list[str]:
-    """Return the required keys that an object lacks."""
     required = dict.fromkeys(branch.get("required", ())) if isinstance(value, dict) else {}
     return [key for key in required if key not in value]

@@ -34,7 +34,6 @@ def path_text(path: Path) -> str:
 
 
 def violations(arguments: JsonObject, schema: JsonObject) -> list[Violation]:
-    """Return each value that does not fit."""
     try:
         return _Explainer(schema).explain(arguments, schema, ())
     except RecursionError:
@@ -55,7 +54,6 @@ class _Explainer:
         return self._explained[key]
 
     def _misfit(self, value: Any, schema: Any, path: Path) -> list[Violation]:
-        """Explain a value that does not fit."""
         branches = self._validator.branches(schema)
         if not branches:
             return [Violation(path, "false", value, "The schema does not allow this value to be given.")]
