@@ -2,7 +2,7 @@
 
 import pytest
 
-from tabby_core.api import Call, Content, Name, Object, Tool, ToolFormat
+from tabby_core.api import Call, Content, Keywords, Name, Object, Tool, ToolFormat, Wrapper
 from tabby_core.testing.formats.reading import new_parser, read
 from tests.formats.bundled import FORMATS
 
@@ -58,3 +58,16 @@ def test_a_call_counts_where_the_answer_begins(text):
 def test_a_name_on_its_own_line(text, content, calls):
     reading = read(NAME_LINE, list(text), TOOLS)
     assert (reading.content, len(reading.whole_calls)) == (content, calls)
+
+
+def test_a_reasoning_tag_in_an_unclosed_wrapper_is_text():
+    format_ = ToolFormat(
+        "wrapped_after_lead",
+        wrapper=Wrapper(open=("[[",), close=("]]",)),
+        call=Call(Name(), Keywords()),
+        lead=">>>",
+        at_start=True,
+        reasoning=("<think>", "</think>"),
+    )
+    reading = read(format_, list("[[tide() so </think> ends it"), TOOLS)
+    assert (reading.content, reading.whole_calls) == ("so </think> ends it", [("tide", "{}")])

@@ -82,7 +82,7 @@ class ProseReader:
             elif self._is_for_splitter(marker):
                 self.keep(marker)
             else:  # a reasoning tag where no reasoning can be, which may still begin with one of the format's markers
-                beginning = max(filter(marker.startswith, format_markers), key=len)
+                beginning = max(filter(marker.startswith, format_markers), key=len, default="")
                 yield from self._read_marker(beginning or marker, late_closer)
 
     def _is_for_splitter(self, reasoning_tag: str) -> bool:
