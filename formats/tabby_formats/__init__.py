@@ -1,1 +1,1 @@
-"""The bundled tool formats. Each module is a plugin with its own entry point, and shows what its models write."""
+"""The bundled tool formats. A format's module is a plugin with an entry point, and shows what its models write."""
