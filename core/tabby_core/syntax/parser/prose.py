@@ -1,7 +1,6 @@
 """Reads the text outside tool calls, and finds where calls begin.
 
-A marker may open a call, or be markup and so be dropped, or be only mentioned by the model and so stay text. The
-builder's splitter tells reasoning from content.
+A marker may open a call, or be markup and so be dropped, or be only mentioned by the model and so stay text.
 """
 
 from string import ascii_letters
@@ -83,7 +82,7 @@ class ProseReader:
             elif self._is_for_splitter(marker):
                 self.keep(marker)
             else:  # a reasoning tag where no reasoning can be, which may still begin with one of the format's markers
-                beginning = max(filter(marker.startswith, format_markers), key=len)
+                beginning = max(filter(marker.startswith, format_markers), key=len, default="")
                 yield from self._read_marker(beginning or marker, late_closer)
 
     def _is_for_splitter(self, reasoning_tag: str) -> bool:
