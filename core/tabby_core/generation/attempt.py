@@ -34,10 +34,7 @@ _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class Attempt:
-    """One prompt and what the model writes for it. A reply has just one, unless a strict or forced call is invalid.
-
-    It is made on a worker thread, where its parser reads the start of the reply, and is then used on the event loop.
-    """
+    """One try. It is made on a worker, where its parser reads the reply's start, and then used on the event loop."""
 
     def __init__(self, request: GenerationRequest, prepared: PreparedRequest, submission: Submission) -> None:
         self.prepared = prepared
@@ -51,7 +48,6 @@ class Attempt:
         self._traces = request.trace
         token_tables = prepared.token_tables
         shows_all = isinstance(request.prompt, RawPrompt) and request.prompt.show_special_tokens
-        # A piece is a token's bytes. In `visible_pieces`, the special tokens that a reply leaves out have none.
         self._pieces = token_tables.tokenizer.pieces if token_tables else ()
         parsed_pieces = token_tables.visible_pieces if token_tables and not shows_all else self._pieces
         self._decoder = Decoder(parsed_pieces)
@@ -114,7 +110,6 @@ class Attempt:
         return _traces_of(last) if self.has_its_call or was_stopped else self._note_calls(last)
 
     def _parse(self, chunk: Chunk) -> list[Event]:
-        """Count the chunk's tokens, and return the events of its text."""
         text = self._decoder.decode(chunk.token_ids) if chunk.text is None else chunk.text
         count = len(chunk.token_ids) or (1 if text else 0)  # text without ids counts as one token
         if self.first_token is None and count:
@@ -133,17 +128,14 @@ class Attempt:
             events = parser.feed(text)
         elif not text:
             events = []
-        elif self._traces:
-            events = [Content(text), Trace("content", text)]
         else:
-            events = [Content(text)]
+            events = [Content(text), Trace("content", text)] if self._traces else [Content(text)]
         if self._keeps_output:
             self.texts.append(text)
             events = self._note_calls(events)
         return [Logprobs(list(map(self._logprob, chunk.logprobs))), *events] if chunk.logprobs else events
 
     def _after_stem(self, text: str) -> str:
-        """Return the text without the part of the stem that it repeats."""
         stem = self._stem
         if not (stem.startswith(text) or text.startswith(stem)):
             raise EngineError("the engine ignored the grammar that holds the model to the end of its prompt")

@@ -15,11 +15,7 @@ _TOKENS_SHOWN = 16  # of each of two prompts, from where they part
 
 
 def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | None, *, shows_text: bool) -> None:
-    """Compare a finished try's prompt with the most similar earlier one, and log the cause of a long miss.
-
-    Either the cache had lost tokens that the two share, or the new prompt differs early. Only with `shows_text` does
-    the log quote the two prompts.
-    """
+    """Either the cache lost tokens that the prompt shares with the closest earlier one, or the two differ early."""
     prepared, tokenizer = attempt.prepared, model.tokenizer
     cached = attempt.usage.cached_tokens
     ids = prepared.prompt.token_ids

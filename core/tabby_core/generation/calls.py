@@ -27,10 +27,7 @@ class ReplyCalls:
             logger.warning("%s broke off a call to %s, which is passed on with its JSON unclosed", self._model, name)
 
     def remember(self, chat: ChatSetup, output: str) -> None:
-        """Store a reply with calls as the model wrote it, so that the next prompt matches the engine's cache.
-
-        `output` is the raw output, or empty if that has more in it than the client got.
-        """
+        """Store a reply that has calls. `output` is its raw text, or empty if the client did not get all of that."""
         if not self.complete:
             return
         reply = Reply.of(self.events)
@@ -49,6 +46,5 @@ def _split_output(output: str, reply: Reply, chat: ChatSetup) -> tuple[str, str]
     else:  # without tags, the reasoning cannot be cut off
         return "", ""
     # The stored answer goes into a prompt unescaped, where these would become control tokens.
-    if any(token in answer for token in (*chat.hidden_tokens, *chat.stop_tokens)):
-        return reasoning, ""
-    return reasoning, answer
+    is_unsafe = any(token in answer for token in (*chat.hidden_tokens, *chat.stop_tokens))
+    return reasoning, "" if is_unsafe else answer

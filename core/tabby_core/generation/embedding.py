@@ -50,10 +50,7 @@ class EmbeddingPipeline:
     async def _run(
         self, model: Model, task: Task, inputs: Sequence[Parts], call: Callable[[], Awaitable[list[T]]]
     ) -> CountedList[T]:
-        """Call the engine when its queue allows, and report the request as finished however it ends.
-
-        `inputs` are all that the model reads. Their tokens are counted here if the engine does not count them.
-        """
+        """Call the engine in its turn, and report the request however it ends. `inputs` serve only to count tokens."""
         self._pipeline.admit(model, 1)
         outcome: Literal["stop", "cancelled", "error"] = "error"
         started = time.monotonic()
@@ -94,10 +91,7 @@ class EmbeddingPipeline:
 
 
 def _with_counts(results: CountedList[T], inputs: Sequence[Parts], model: Model) -> CountedList[T]:
-    """Return the results with their token count and their truncated inputs, working out what the engine has not said.
-
-    An input that is longer than the context cannot have been read whole, so it counts as truncated.
-    """
+    """Fill in what the engine has not said. An input that is longer than the context counts as truncated."""
     encode: Callable[[str], list[int]] = cache(model.tokenizer.encode) if model.tokenizer else lambda _text: []
     lengths = [sum(len(encode(part) if isinstance(part, str) else part) for part in parts) for parts in inputs]
     limit = model.engine.context_length or max(lengths, default=0)

@@ -27,7 +27,6 @@ class TaskOwnership:
         self._own(owner)
 
     def release(self) -> None:
-        """Stop watching the owner."""
         self._released = True
         self._owner.remove_done_callback(self._owner_ended)
 

@@ -1,7 +1,4 @@
-"""The one path that every protocol's requests take. `Pipeline.start` has its steps in order.
-
-A request first passes the plugins' filters, which may change it. Each of its `n` choices then becomes a sequence.
-"""
+"""The one path that every protocol's requests take. `Pipeline.start` has its steps in order."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
@@ -105,7 +102,6 @@ class Pipeline:
             raise
 
     async def _start(self, served: Served, count: int) -> list[RunningGeneration]:
-        """Prepare the sequences on a worker, and submit them. If one cannot be submitted, close them all."""
         model = served.model
         self.admit(model, count)
         with model.open_jobs.reserving(count):  # the jobs count towards the queue's limit while they are prepared

@@ -1,8 +1,4 @@
-"""Turns a request into its prompt, and chooses how its reply will be enforced. This blocks, so it runs on a worker.
-
-`prepare` has the steps in order: validate the conversation, render the template, collect the reply's requirements,
-choose an enforcer, and encode the prompt. `with_healing` may then change the enforcer.
-"""
+"""Turns a request into its prompt, and chooses how its reply will be enforced. This blocks, so it runs on a worker."""
 
 import hashlib
 from collections.abc import Sequence
@@ -53,16 +49,11 @@ def prepare(
     must_fit: bool = True,
     next_try: NextTry | None = None,
 ) -> PreparedRequest:
-    """Return the prompt, with all else that the request's sequences share.
-
-    `images` are those whose places the messages mark. Without `must_fit`, the prompt is only to be shown or counted,
-    and may exceed the context. `next_try` is given for a further try after an invalid call.
-    """
+    """Without `must_fit`, the prompt is only to be shown or counted, and may exceed the context."""
     context_length = model.engine.context_length if must_fit else None
     if isinstance(request.prompt, RawPrompt):
         return _prepare_raw(request.prompt, request.constraint, model, limits, context_length)
     conversation = validate_conversation(request.prompt, limits)
-    engine = model.engine
     chat = model.chat_for(conversation.template)
     if conversation.documents:
         conversation = _with_documents(conversation, chat, model.name)
@@ -70,7 +61,7 @@ def prepare(
         model.warn_of_unparsed_calls(chat)
     # The prompt lists even the tools that may not be called, so that it stays the same when `allowed_tools` changes.
     rendered = chat.render(conversation, request.constraint)
-    tokens_as_text = not engine.takes_controller
+    tokens_as_text = not model.engine.takes_controller
     needs = chat_requirements(request, conversation, rendered, chat, model.settings, tokens_as_text=tokens_as_text)
     if next_try:
         needs = replace(needs, masks_calls=next_try.masks_calls, writes_opening=next_try.writes_opening)
@@ -88,17 +79,14 @@ def prepare(
         preamble_length = token_tables.landmarks.preamble_length(
             conversation, render=lambda bare: chat.render(bare, request.constraint).head, text=text, ids=ids
         )
-        if engine.takes_turn_edges:
+        if model.engine.takes_turn_edges:
             turn_edges = token_tables.landmarks.turn_edges(conversation, text, len(ids))
     key = _conversation_key(conversation.messages)
     return PreparedRequest(prompt, needs, enforcer, chat, token_tables, key, media, preamble_length, turn_edges)
 
 
 def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: Model) -> PreparedRequest:
-    """Have the model write the prompt's last tokens again, as they may end inside a word. This is token healing.
-
-    It is done if the request or a preset asks for it, or the prompt ends at an editor's cursor, and the engine can.
-    """
+    """Have the model write the prompt's last tokens again, if that is asked for or the prompt ends at a cursor."""
     is_asked_for = model.spec.preset.apply("token_healing", request.sampling.token_healing)
     # Token healing rewrites the end of the prompt, while a grammar starts after the prompt.
     if prepared.needs.restricts_reply:
@@ -133,7 +121,6 @@ def _conversation_key(messages: list[Message]) -> str:
 def _prepare_raw(
     prompt: RawPrompt, constraint: Constraint | None, model: Model, limits: Limits, context_length: int | None
 ) -> PreparedRequest:
-    """Do as `prepare` for a prompt without a chat template, whose reply has no reasoning and no calls."""
     if prompt.suffix:  # a filter that knew the model's fill-in-the-middle layout would have moved it into the spans
         message = f"suffix cannot be used, as no layout for filling in is known for '{model.name}'"
         raise ApiError(message, param="suffix")
@@ -145,10 +132,7 @@ def _prepare_raw(
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:
-    """Return the text and the ids of a prompt that has no chat template.
-
-    Only in a trusted span does the text of a control token, such as `</s>`, become that token.
-    """
+    """Only in a trusted span does the text of a control token, such as `</s>`, become that token."""
     tokenizer = model.tokenizer
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")

@@ -19,19 +19,13 @@ class RawOutputReporter:
     """Follows the chunks of one try. An `Attempt` makes it, and it runs on the event loop."""
 
     def __init__(self, pieces: Sequence[bytes], parsed_pieces: Sequence[bytes], stem: str) -> None:
-        """`pieces` has the bytes of each token, and `parsed_pieces` has the same, but none for a hidden token.
-
-        `stem` is the end of the prompt that token healing has cut off, so the output begins by repeating it.
-        """
+        """`parsed_pieces` is `pieces` without the bytes of hidden tokens. The output begins by repeating `stem`."""
         self._all = Decoder(pieces)
         self._parsed = Decoder(parsed_pieces)
         self._stem_left = len(stem)
 
     def report(self, chunk: Chunk, *, is_parsed: bool = True) -> list[Event]:
-        """Label the chunk's text: "supplied" by the server, read as the "model"'s reply, or "unparsed".
-
-        Without `is_parsed`, the chunk never reached the parser. What the engine wrote in it is still reported.
-        """
+        """Label the chunk's text by its source. Without `is_parsed`, the chunk never reached the parser."""
         if isinstance(chunk.text, SuppliedText):
             return [RawOutput("supplied", str(chunk.text))] if chunk.text and is_parsed else []
         events = []

@@ -19,7 +19,6 @@ _SHORTEST_SHOWN = 0.01  # in seconds
 
 
 def log_finished(request: FinishedRequest) -> None:
-    """Log the one line that each generation, embedding or ranking gets."""
     fields = structs.asdict(request) | structs.asdict(request.usage) | {"event": "finished"}
     del fields["usage"]
     logger.info("%s: %s", request.model, "; ".join(_summary(request)), extra=fields)
@@ -46,7 +45,6 @@ def _summary(request: FinishedRequest) -> Iterator[str]:
 
 
 def _tokens_and_times(request: FinishedRequest) -> str:
-    """Describe a generation's prompt, the time until its first token, and its output."""
     usage, waited = request.usage, request.seconds_waiting
     to_first_token = request.seconds_to_first_token
     first_token = "never" if to_first_token is None else f"after {to_first_token:.2f} s"
@@ -84,7 +82,6 @@ def log_entries(generation: RunningGeneration, index: int, finished: FinishedReq
 
 
 def _parsing(attempt: Attempt, *, hides_reasoning: bool) -> Parsing | None:
-    """Return all that is needed to parse this try's output again without its model, or None for a raw prompt."""
     prepared = attempt.prepared
     needs, chat = prepared.needs, prepared.chat
     if chat is None:

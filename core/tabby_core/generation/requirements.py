@@ -136,16 +136,14 @@ def chat_requirements(
         # Whitespace counts in a pattern or a grammar. But an engine that gives text takes no masks, so its model may
         # put blank lines after its reasoning, which are no part of the answer.
         exact_content = constraint.kind != "json_schema" and not (tokens_as_text and extractor)
-    end_markers = list(format_.stop_strings) if format_ else []
-    if tokens_as_text:
-        end_markers += chat.stop_tokens
+    stop_tokens = chat.stop_tokens if tokens_as_text else ()
     options = ParseOptions(
         tools=tools,
         # A forced call to another tool is read as a call, so that the model can be told of its mistake.
         allowed_tools={tool.name for tool in tools} if only_some_allowed and not required else None,
         parallel_calls=conversation.parallel_calls,
         calls_in_reasoning=settings.tool_calls_in_reasoning,
-        end_markers=tuple(end_markers),
+        end_markers=(*format_.stop_strings, *stop_tokens) if format_ else stop_tokens,
         hidden_markers=chat.hidden_tokens if tokens_as_text else (),
         exact_reasoning=chat.traits.exact_reasoning,
         exact_content=exact_content,
@@ -186,12 +184,11 @@ def _reasoning_budget(conversation: Conversation, settings: ModelSettings, close
     """Return the most tokens of reasoning, or None for no limit, and the message to add when they are spent."""
     if not closer:  # the server has no way to end the reasoning
         return None, ""
-    budget = conversation.reasoning_budget
+    budget, message = conversation.reasoning_budget, conversation.reasoning_budget_message
     if budget is None:
         budget = settings.reasoning_budget_tokens
     if budget is not None and budget < 0:
         budget = None
-    message = conversation.reasoning_budget_message
     if message is None:
         message = settings.reasoning_budget_message
     return budget, message.replace(closer, "")  # a closer in the message would end the reasoning early
@@ -223,13 +220,10 @@ def validate_conversation(conversation: Conversation, limits: Limits) -> Convers
 
 
 def _callable_tools(conversation: Conversation, chat: ChatSetup) -> tuple[Tool, ...]:
-    """Return the tools that the model may call in this reply. Without a known format for calls, there are none."""
     if chat.style.format is None:
         if conversation.tool_choice == "required":
-            raise ApiError(
-                "tool_choice cannot be enforced, as this model has no known tool format: set tool_format",
-                param="tool_choice",
-            )
+            message = "tool_choice cannot be enforced, as this model has no known tool format: set tool_format"
+            raise ApiError(message, param="tool_choice")
         return ()
     allowed = conversation.allowed_tools
     return conversation.tools if allowed is None else tuple(tool for tool in conversation.tools if tool.name in allowed)

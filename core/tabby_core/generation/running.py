@@ -264,13 +264,11 @@ class RunningGeneration:
         return attempt
 
     def _finish_reply(self, events: list[Event], *, is_cut_off: bool) -> None:
-        """Add the text that was held back and the `Finish` to `events`, and close the generation."""
         stops, calls, attempt = self._stops, self._calls, self.attempts[-1]
         held_by_stops = stops.flush() if stops else ""
         last_events: list[Event] = [Content(held_by_stops)] if held_by_stops else []
         stop_string = stops.found if stops else None
-        if stop_string is not None:
-            is_cut_off = False
+        is_cut_off = is_cut_off and stop_string is None
         if trimmer := self._trimmer:
             last_events = list(_trimmed(last_events, trimmer))
             if trimmer.has_ended:

@@ -60,13 +60,10 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
 
 
 def _refuse_if_asked_for(lacking: Set[str], requested: Sampling, model: Model) -> None:
-    """Refuse a sampler that the request itself turns on. A client could do nothing about one from a preset.
-
-    An engine that lists no sampler at all, such as a scripted one, does not sample, so no such field would change it.
-    """
+    """Refuse a sampler that the request itself turns on. A client could do nothing about one from a preset."""
     forced = {key for key, override in model.spec.preset.overrides.items() if override.force}
     asked = [key for key in sorted(lacking - forced) if not _is_off(key, getattr(requested, key))]
-    if asked and model.engine.samplers:
+    if asked and model.engine.samplers:  # an engine that lists none, such as a scripted one, does not sample
         if fault := model.engine.fault():  # a remote engine that is away has not said which samplers it has
             raise EngineError(fault, status=503)
         # Name a sampler rather than a setting that adjusts it.
@@ -95,6 +92,4 @@ def _is_off(key: str, value: object) -> bool:
         return True
     if key == "seed" or key in TUNES:  # here 0 is a real value, except for the four below
         return key in ("temperature_last", "penalty_range", "repetition_decay", "dry_range") and not value
-    if value == NEUTRAL.get(key):
-        return True
-    return not value and key != "temperature"  # a temperature of 0 means greedy
+    return value == NEUTRAL.get(key) or (not value and key != "temperature")  # a temperature of 0 means greedy

@@ -1,15 +1,5 @@
 """Holds one try of a reply to its requirements, in the best way that its engine allows.
 
-`choose_enforcer` picks one of four ways:
-
-- `Unenforced`, if nothing is required that the engine must be held to.
-- `TokenMasks`, if the engine lets the server restrict each token.
-- `CheckedAnswer`, if the answer has a constraint. It tells the engine what it can, checks what comes back, and
-  generates a wrong answer once more.
-- `EngineGrammar` otherwise, which tells the engine the same and checks nothing.
-
-`Healing` takes the place of `Unenforced` if the model is to write the prompt's last tokens again (token healing).
-
 Calls are held only to their syntax. `generation.retries` checks strict and forced ones against their schemas, and only
 its last try has those in a grammar.
 """
@@ -33,10 +23,7 @@ __all__ = ["Enforcer", "choose_enforcer"]
 def choose_enforcer(
     needs: ReplyRequirements, model: Model, chat: ChatSetup, token_tables: TokenTables | None
 ) -> Enforcer:
-    """Return the first way that meets every requirement, or raise `ApiError` with the field that none can meet.
-
-    This compiles grammars, so it blocks.
-    """
+    """Return the first way that meets every requirement, or raise `ApiError`. This blocks to compile grammars."""
     engine = model.engine
     if not needs.restricts_reply:
         return Unenforced(engine)

@@ -25,7 +25,6 @@ class CallStartDetector:
         assert needs.format
         self._format = needs.format
         head_has_name = any(isinstance(part, Name) for part in needs.format.call.head)
-        # An envelope is one JSON object with the name inside it: {"name": "f", "arguments": {}}.
         self._is_envelope = isinstance(needs.format.call.body, Envelope) and not head_has_name
         self._names = {tool.name for tool in needs.tools}
         self._parser = parser
@@ -92,10 +91,7 @@ class CallStartDetector:
         return f"{header}{self._parser.unread}" if is_new else ""
 
     def _corrected_opening(self, events: list[Event], character: str) -> str:
-        """Return the correct opening for a call that has just started, so the grammar can take over at the arguments.
-
-        The parser accepts some misspelled openings that the grammar rejects.
-        """
+        """Respell the opening of a call that has just started, as the parser accepts mistakes and grammars do not."""
         names = [event.name for event in events if isinstance(event, CallStart)]
         if not names:
             return ""

@@ -7,9 +7,6 @@ constrained answer must follow. In either mode, a queue of tokens that the serve
 
 An engine may take tokens back. The parser is made of generators and cannot be copied, so the controller records restart
 points where a new parser could take its place, and replays only the tokens since the last one.
-
-In some formats, such as Harmony, a reply is a series of `_messages`, each made of `start`, a header, `body`, the text
-and `end`. The closer of reasoning is then `end`.
 """
 
 from collections import deque
@@ -77,7 +74,6 @@ class MaskController:
 
     @_reporting_failures()
     def mask(self) -> bytes | None:
-        """Return the tokens that may come next, as one bit for each id, or None if all may."""
         masks, matchers = self._masks, self._state.matchers
         if self._queue:
             allowed = masks.only([self._queue[0]])
@@ -102,7 +98,6 @@ class MaskController:
         return any(not matcher.forced() and matcher.allows(token_id) for matcher in self._state.matchers)
 
     def forced(self) -> list[int]:
-        """Return the tokens that must come next, so that the engine need not sample them."""
         if self._queue:
             return list(self._queue)
         if len(self._state.matchers) != 1:
@@ -112,7 +107,6 @@ class MaskController:
 
     @_reporting_failures()
     def accept(self, token_id: int) -> None:
-        """Move on by one token, which the engine has sampled or taken from `forced`."""
         self._accepted.append(token_id)
         was_queued = bool(self._queue)
         if was_queued:
@@ -227,10 +221,7 @@ class MaskController:
             self._force(self._messages.end + self._messages.start)  # no grammar fits the message that has begun
 
     def _header_so_far(self) -> str:
-        """Return the header of the message that the model has begun, or "" if the format has no messages.
-
-        If the model is already past a header, it is writing the answer, so the answer's usual header is returned.
-        """
+        """Return the header that the model has begun. Past a header it is answering, so return the answer's."""
         if self._messages is None:
             return ""
         header = self._parser.header
@@ -252,10 +243,7 @@ class MaskController:
             self._use_parser(self._needs.parser_within(reasoning=True))
 
     def _is_at_end(self, matcher: Matcher) -> bool:
-        """Return whether a block of calls has ended: its grammar is complete, and takes no further letter.
-
-        Complete alone is not enough, since the grammar also lets the output stop inside a value, which may go on.
-        """
+        """Return whether a block of calls has ended. Its grammar may also stop inside a value, where text can go on."""
         return matcher.is_complete and not matcher.allows(self._compiler.letter_id)
 
     def _end_call(self) -> None:
@@ -267,9 +255,7 @@ class MaskController:
     def _keep_budget(self) -> None:
         """Queue the end of the reasoning, if it is over its budget and no character or marker is half written."""
         needs, state, parser = self._needs, self._state, self._parser
-        if needs.budget is None or state.reasoning_tokens < needs.budget:
-            return
-        if state.matchers or not parser.in_reasoning:
+        if needs.budget is None or state.reasoning_tokens < needs.budget or state.matchers or not parser.in_reasoning:
             return
         if self._queue or parser.tentative_call or self._decoder.pending or (self._messages and parser.unread):
             return
@@ -284,7 +270,6 @@ class MaskController:
         self._queue += self._compiler.encode(text)
 
     def _record_restart_point(self) -> None:
-        """Save the state for `rewind`, if the last restart point is far enough back."""
         state, points = self._state, self._restart_points
         position = len(self._accepted)
         last_position = points[-1].position if points else 0

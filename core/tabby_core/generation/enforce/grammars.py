@@ -34,11 +34,7 @@ class Grammars:
 
 
 def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, constrain_calls: bool) -> Grammars:
-    """Return the grammars that a controller needs for this reply. This blocks while it compiles an uncached one.
-
-    Those from `free_calls` hold a call only to its format's syntax. `constrain_calls` is the operator's setting for
-    whether calls that are neither strict nor forced get a grammar at all.
-    """
+    """Compile a controller's grammars, which may block. Without `constrain_calls`, ordinary calls get none."""
     format_, tools, constraint, parallel = needs.format, needs.tools, needs.constraint, needs.parallel
 
     def compile_(field: str, key: Hashable, source: Callable[[], str]) -> Grammar:
@@ -46,8 +42,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
             return compiler.compile(key, source)
 
     replies: list[Grammar] = []
-    opener: Grammar | None = None
-    begun_call: Grammar | None = None
+    opener = begun_call = None
     if format_ and tools:
         if needs.masks_calls:  # the last try, in which calls are held to their schemas
             masked = partial(calls.masked_calls, format_, tools, parallel=parallel)
@@ -57,7 +52,6 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
             replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
         # The model may begin a call in any free text. That includes reasoning, which the prompt may have left "open".
         has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
-        # Strict and forced calls, to `promised_tools`, get the grammar even if `constrain_calls` is off.
         if has_free_text and (constrain_calls or replies or needs.promised_tools):
             begun = partial(free_calls.begun_call, format_, parallel=parallel)
             begun_call = compile_("tools", ("begun", parallel), begun)
@@ -104,13 +98,11 @@ def _digest(value: object) -> bytes:
 
 
 def field_of(constraint: Constraint) -> str:
-    """Return the name of the request's field that holds this constraint."""
     return constraint.field or _USUAL_FIELDS[constraint.kind]
 
 
 @contextmanager
 def _blaming(field: str) -> Iterator[None]:
-    """Turn a `GrammarError` into a 400 that names this field."""
     try:
         yield
     except GrammarError as error:

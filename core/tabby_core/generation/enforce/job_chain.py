@@ -91,7 +91,6 @@ class JobChain:
         return "".join(chunk.text or "" for chunk in self.held)
 
     def release(self) -> None:
-        """Pass on the held chunks."""
         for chunk in self.held:
             self._sent.append(chunk.text or "")
             self._sent_tokens += len(chunk.token_ids) or bool(chunk.text)  # text without ids counts as one token

@@ -2,8 +2,7 @@
 
 The server cannot restrict such an engine's tokens. If the engine takes a grammar, it gets one for the whole reply.
 Otherwise the server writes the start of the reply into the prompt, and uses what constraints the engine has from there.
-A forced call, for example, becomes a prompt that ends with the call's opening. In a masked try, which is the last
-resort after invalid calls, the tool's schema is then the constraint.
+A forced call, for example, becomes a prompt that ends with the call's opening. A masked try adds the tool's schema.
 """
 
 import json
@@ -31,10 +30,7 @@ class Opening:
 
 
 def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeReplyGrammar | None) -> Opening:
-    """Return how the reply begins. Raise `ApiError` for an answer's schema that no backend could use.
-
-    `whole_reply` is None if the engine gets no grammar.
-    """
+    """`whole_reply` is None if the engine gets no grammar. Raise `ApiError` for a schema that no backend could use."""
     if needs.answer_constraint:
         answer_checker(needs.answer_constraint)  # only its error matters here
     parser = needs.new_parser()
@@ -70,10 +66,7 @@ def _skip_reasoning(needs: ReplyRequirements, parser: Parser) -> str:
 
 
 def has_begun_answer(needs: ReplyRequirements) -> bool:
-    """Return whether the client supplied the start of the answer.
-
-    An engine applies its constraint from the first rule, so it cannot continue such an answer.
-    """
+    """Return whether the client supplied the start of the answer, which an engine's constraint cannot continue."""
     parser = needs.new_parser()
     return any(isinstance(event, Content) for event in parser.feed(needs.reply_prefix) + parser.finish())
 
@@ -113,11 +106,7 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
 
 
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
-    """Return the opening of a call, which follows what the parser has read.
-
-    It reaches up to the arguments if there is one tool, and otherwise up to the name. If the engine can be held to a
-    grammar, the first job then writes only the rest of one tool's opening.
-    """
+    """Return a call's opening: up to the arguments if there is one tool, and otherwise up to the name."""
     format_ = needs.format
     assert format_
     before_call = _text_before_call(needs, parser)
@@ -131,6 +120,7 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     up_to_name = write_opening(format_, tool=None, past_calls=len(needs.used_ids)).text
     if "grammar" not in enforceable:
         return Opening(before_call + up_to_name)
+    # The first job is held to the rest of one tool's opening.
     choices = {opening.removeprefix(up_to_name): constraint for opening, constraint in constraints_by_opening.items()}
     grammar = "root ::= " + " | ".join(json.dumps(text, ensure_ascii=False) for text in choices)
     return Opening(before_call + up_to_name, Constraint("grammar", grammar), choices)

@@ -78,10 +78,7 @@ class WholeReplyGrammar:
             self._grammar, _ = _grammars.setdefault((current_scope(), format_, fields), (grammar, len(fields)))
 
     def after(self, written: str, *, skip_reasoning: bool = False) -> str | None:
-        """Return the grammar of what may follow this start of the reply.
-
-        Return None if the grammar forbids that start, or is too large. The reply is then only checked.
-        """
+        """Return the grammar of what may follow this start of the reply, or None if it is forbidden or too large."""
         if len(written) > MAX_CONTINUED_CHARACTERS:
             return None
         try:

@@ -2,7 +2,6 @@
 
 An image that the model cannot read is refused if the user has just sent it, and so can send the message without it.
 Anywhere else it becomes a note, because a client sends its whole history again, and every later turn would fail too.
-This runs on the event loop, before the template is rendered. `encoding.py` then puts the images into the prompt.
 
 A note is a sentence that tells the model that an image was there. A mark is a numbered stand-in for an image that the
 model reads, which keeps its place in the text while the template is rendered.
@@ -78,7 +77,6 @@ class _ImageReader:
         return image_mark(len(self.images) - 1)
 
     async def _fetch(self, attachment: Attachment) -> bytes:
-        """Return the bytes at the image's web address, and charge the request for their size and their time."""
         url, clock = attachment.url, asyncio.get_running_loop().time
         if url not in self._fetched:
             began = clock()
@@ -96,14 +94,11 @@ class _ImageReader:
 
 
 def _just_sent(messages: list[Message]) -> int | None:
-    """Return the index of the last turn if the user has written it.
-
-    A user's turn directly after a tool's result does not count, because many agents put that tool's images there.
-    """
+    """Return the index of the last turn if the user has written it."""
     turns = [index for index, message in enumerate(messages) if message.role not in ("system", "developer")]
     if not turns or messages[turns[-1]].role != "user":
         return None
-    follows_result = len(turns) > 1 and messages[turns[-2]].role == "tool"
+    follows_result = len(turns) > 1 and messages[turns[-2]].role == "tool"  # many agents put a tool's images there
     return None if follows_result else turns[-1]
 
 

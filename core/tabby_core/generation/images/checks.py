@@ -15,7 +15,6 @@ from typing import NamedTuple
 from msgspec import structs
 
 from tabby_core.api import IMAGE_TYPES, ApiError, Attachment
-from tabby_core.models.known_images import KnownImage
 from tabby_core.models.model import Model
 from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.runtime.threads import WorkerPool, run_in_worker
@@ -37,8 +36,9 @@ class CheckedImage(NamedTuple):
 async def check_image(given: Attachment, model: Model, max_pixels: int) -> CheckedImage:
     """Return the image with its bytes, its type and its token ids, or raise a 400 that names its field."""
     attachment, digest, lacked_end = await run_in_worker(partial(_with_data, given))
-    known = model.known_images.get(digest)
-    if known is None:
+    if known := model.known_images.get(digest):
+        media_type, ids = known
+    else:
         media_type = await _DECODERS.run(partial(_media_type, attachment, max_pixels))
         if lacked_end and await _DECODERS.run(partial(_lacks_pixels, attachment.data)):
             raise _invalid(given, "the image is broken: the file is truncated")
@@ -46,9 +46,8 @@ async def check_image(given: Attachment, model: Model, max_pixels: int) -> Check
             raise _invalid(given, f"this model cannot read {media_type}")
         measure = partial(model.engine.media_ids, structs.replace(attachment, media_type=media_type))
         ids = await model.known_images.threads.run(measure) if model.tokenizer else []
-        known = KnownImage(media_type, ids)
-        model.known_images.add(digest, *known)
-    return CheckedImage(structs.replace(attachment, media_type=known.media_type), digest, known.ids)
+        model.known_images.add(digest, media_type, ids)
+    return CheckedImage(structs.replace(attachment, media_type=media_type), digest, ids)
 
 
 def _with_data(given: Attachment) -> tuple[Attachment, bytes, bool]:

@@ -15,11 +15,7 @@ _SHOWN_IMAGE = "[image]"  # stands for an image in `Prompt.text`, which people r
 def encode_prompt(
     text: str, images: Sequence[CheckedImage], token_tables: TokenTables | None, context_length: int | None
 ) -> tuple[Prompt, tuple[Media, ...]]:
-    """Return the prompt for a rendered text, and the place of each image in it.
-
-    In `text`, a numbered mark stands for each of `images`. Without a tokenizer, `token_tables` is None, and a place is
-    counted in characters instead of tokens.
-    """
+    """Return the prompt, and each image's place in it. Without a tokenizer, a place is counted in characters."""
     pieces = IMAGE_MARK.split(text) if images else [text]  # alternately a text and an image's number
     first_text, numbers, texts_after = pieces[0], pieces[1::2], pieces[2::2]
     if len(set(numbers)) < len(images):

@@ -60,7 +60,6 @@ class LoggedGeneration(Struct, frozen=True, kw_only=True):
 
 
 def format_as_data(format_: ToolFormat) -> JsonObject:
-    """Return a derived format as JSON values."""
     names = (field.name for field in dataclasses.fields(format_) if field.name not in _CODE_FIELDS)
     return {name: _as_data(getattr(format_, name)) for name in names}
 

@@ -49,7 +49,6 @@ class GenerationLog:
             logger.warning("A generation is not logged, as %d others still wait for the disk", _MOST_WAITING)
 
     async def flush(self) -> None:
-        """Wait until the entries so far are written."""
         await asyncio.wait([asyncio.wrap_future(self._writer.submit(lambda: None))], timeout=_SECONDS_TO_CLOSE)
 
     def _write(self, entry: LoggedGeneration, context: RequestContext | None) -> None:
@@ -96,10 +95,9 @@ class _Header(msgspec.Struct):
 
 def find_entries(place: Path, request_id: str) -> list[LoggedGeneration]:
     """Return a request's entries, oldest first. `place` is the log's folder, or a file with some of its lines."""
-    files = [place]
-    if place.is_dir():
-        files = [place / name for name in (_PREVIOUS, _CURRENT) if (place / name).exists()]
-    if not (place.exists() and files):
+    paths = [place / _PREVIOUS, place / _CURRENT] if place.is_dir() else [place]
+    files = [path for path in paths if path.exists()]
+    if not files:
         raise SetupError(f"there is no generation log in {place}: set logging.log_generations, and repeat the request")
     try:
         entries = [entry for file in files for entry in _entries_in(file, request_id)]
@@ -111,7 +109,6 @@ def find_entries(place: Path, request_id: str) -> list[LoggedGeneration]:
 
 
 def _entries_in(file: Path, request_id: str) -> Iterator[LoggedGeneration]:
-    """Yield a request's entries in one file. Only their own lines are decoded in full."""
     with file.open("rb") as stream:
         for number, raw in enumerate(stream, 1):
             line = raw.removeprefix(b"\xef\xbb\xbf")  # a byte order mark, which an editor may add

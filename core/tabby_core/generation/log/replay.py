@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -11,6 +10,7 @@ from tabby_core.api import (
     CallStart,
     Content,
     Event,
+    JsonObject,
     ModelText,
     Reasoning,
     Reply,
@@ -43,7 +43,8 @@ def replay(
 def _parse(entry: LoggedGeneration, parsing: Parsing, plugins: Plugins, format_: ToolFormat | None) -> list[Event]:
     """Return the events that the client got, with the ids that its calls had."""
     try:
-        options = ParseOptions(**{name: _frozen(value) for name, value in parsing.options.items()})
+        tuples: JsonObject = {name: tuple(value) for name, value in parsing.options.items() if isinstance(value, list)}
+        options = ParseOptions(**(parsing.options | tuples))
         format_ = format_ or _format_of(parsing, plugins)
     except (ValueError, TypeError, KeyError) as error:
         raise SetupError(f"the entry's `parsing` cannot be read: {error}") from None
@@ -65,10 +66,6 @@ def _parse(entry: LoggedGeneration, parsing: Parsing, plugins: Plugins, format_:
     return kept
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
-
-
 def _format_of(parsing: Parsing, plugins: Plugins) -> ToolFormat | None:
     if parsing.derived_format:
         return format_from_data(parsing.derived_format)
@@ -79,7 +76,6 @@ def _format_of(parsing: Parsing, plugins: Plugins) -> ToolFormat | None:
 
 
 def _splitter_of(parsing: Parsing, plugins: Plugins) -> Splitter | None:
-    """Return what separates the reasoning from the answer, as it did for the logged model."""
     if (logged := parsing.reasoning) is None:
         return None
     tags = logged.opener, logged.closer

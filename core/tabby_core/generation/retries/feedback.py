@@ -13,10 +13,7 @@ _ACCEPTED = "This call is valid, and will be run. Do not make it again."
 def with_feedback(
     conversation: Conversation, text: str, calls: Sequence[ToolCall], rejections: Sequence[Rejection]
 ) -> Conversation:
-    """Return the conversation with the try's answer `text` and its calls, and a result for each call.
-
-    A `response_prefix` is left out, as it may be the start of a call.
-    """
+    """`text` is the try's answer. A `response_prefix` is left out, as it may be the start of a call."""
     messages = list(conversation.messages)
     if conversation.continue_final_message:  # the try continued that message, so the two become one
         text = messages.pop().content + text

@@ -71,7 +71,6 @@ class CallHolder:
         return []
 
     async def _add_to_call(self, event: CallStart | Arguments | CallEnd) -> list[Event]:
-        """Collect the open call and judge it. Return the events that may go out now."""
         if isinstance(event, CallStart):
             self._start = event
             self._arguments = []
@@ -103,7 +102,6 @@ class CallHolder:
         return rejection is not None
 
     def _accept(self, end: CallEnd) -> list[Event]:
-        """Record a call that has passed, and return those of its events that go out now."""
         call = self._call()
         self.calls.append(call)
         if not self._is_held:

@@ -43,11 +43,9 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
         return Rejection(call, {}, [Violation((), "name", call.name, problem)], is_whole=not is_broken)
     if is_broken:
         so_far = read_unfinished(call.arguments)
-        if so_far.ends_in_string:  # the JSON is unclosed, and that string is blamed for it
-            violation = Violation(so_far.last_path, "syntax", so_far.last_value, _BROKEN)
-        else:
-            violation = Violation((), "syntax", value=None, message=_BROKEN)
-        return Rejection(call, so_far.members, [violation], is_whole=False)
+        # If the JSON ends in an unclosed string, that string is blamed.
+        path, value = (so_far.last_path, so_far.last_value) if so_far.ends_in_string else ((), None)
+        return Rejection(call, so_far.members, [Violation(path, "syntax", value, _BROKEN)], is_whole=False)
     arguments = json.loads(call.arguments)
     faults = violations(arguments, tool.parameters or {})
     assert needs.format
@@ -57,10 +55,7 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
 
 
 def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | None:
-    """Reject a call that is still being written, if its present value is invalid however it goes on.
-
-    Without this, a model that has fallen into a loop would write until its context is full.
-    """
+    """Reject an unfinished call that no further text can mend, or a model in a loop would fill its context."""
     tool = needs.tool_named(call.name)
     if tool is None:
         return judge(call, needs, is_broken=True)
@@ -73,7 +68,6 @@ def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | No
 
 
 def _is_hopeless(violation: Violation, so_far: Unfinished) -> bool:
-    """Return whether this violation of an unfinished call will remain, whatever the model writes next."""
     # Only the value that is being written, and those that contain it, are judged before the call ends.
     if violation.path != so_far.last_path[: len(violation.path)]:
         return False

@@ -39,10 +39,7 @@ class RetryPolicy:
         return Retries(self.tries, rejected, tuple(self.masked)) if rejected or self._earlier else None
 
     def plan(self) -> tuple[NextTry, NextTry] | None:
-        """Return the next try, and a fallback in case its prompt is too long. Return None if this try is good.
-
-        Raise `ApiError` if no further try can give a call that says what the model meant.
-        """
+        """Return the next try and a fallback with a shorter prompt, or None if this try is good. Raise to give up."""
         holder, needs, earlier = self.holder, self._needs, self._earlier
         lacks_call = needs.call_required and not holder.calls
         if not (holder.rejections or lacks_call):
