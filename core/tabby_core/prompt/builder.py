@@ -44,10 +44,7 @@ class PromptBuilder:
         variables: Variables,
         prefix_escaper: ControlTokenEscaper,
     ) -> None:
-        """`plain` is the model's separate template for requests without tools, if it has one.
-
-        `prefix_escaper` escapes the client's reply prefix, in which the format's own markers must stay tokens.
-        """
+        """`plain` is a separate template for requests without tools. `prefix_escaper` spares the format's markers."""
         self._style = style
         self._reasoning_opener = style.tags[0] if style.tags else None
         self._variables = variables
@@ -149,16 +146,12 @@ class PromptBuilder:
                 failures.append(error)
             else:
                 return history.restore(prompt)
-        first_failure = failures[0]
-        verb = "rejects" if isinstance(first_failure, TemplateRefusalError) else "fails on"
-        raise ApiError(f"the chat template {verb} this request: {unescaped(str(first_failure))}", code="template_error")
+        verb = "rejects" if isinstance(failures[0], TemplateRefusalError) else "fails on"
+        raise ApiError(f"the chat template {verb} this request: {unescaped(str(failures[0]))}", code="template_error")
 
 
 def _attempts(traits: Traits, tools: list[JsonObject]) -> Iterator[tuple[Traits, list[JsonObject]]]:
-    """Yield the traits and tools to try in turn. Each pair asks less of the template than the one before.
-
-    Retries are needed because probing cannot foresee every schema or conversation.
-    """
+    """Yield traits and tools that ask ever less of the template, because probing cannot foresee every request."""
     listed = [_with_definitions_shown(tool, traits) for tool in tools]
     yield traits, listed
     if tools:

@@ -40,11 +40,8 @@ class EffortLevels:
         self._levels = [level for level in LEVELS if level in known]
         if self._levels and made_up_prompt and all(prompts[level] != made_up_prompt for level in self._levels):
             # The template's default differs from every level that it names, so treat it as a level below them.
-            lowest_rank = LEVELS.index(self._levels[0])
-            for level in ("medium", "low"):
-                if LEVELS.index(level) < lowest_rank:
-                    self._levels.insert(0, level)
-                    break
+            lower = [level for level in ("medium", "low") if LEVELS.index(level) < LEVELS.index(self._levels[0])]
+            self._levels = lower[:1] + self._levels
 
         self.off = next((level for level in OFF_LEVELS if level in known), None)  # its level for no reasoning
         default_prompt = probe.render(QUESTION, tools=False, variables=thinking_on)

@@ -73,11 +73,8 @@ class Encoder:
 
     def _harmless_cut(self, text: str, start: int, end: int) -> int | None:
         """Try a few ends of words in this range, and return the first at which a cut changes no id, or None."""
-        for pattern in _PLACES:
-            for match in islice(pattern.finditer(text, start, end), 8):
-                if self._may_cut(text, match.end()):
-                    return match.end()
-        return None
+        places = (match.end() for pattern in _PLACES for match in islice(pattern.finditer(text, start, end), 8))
+        return next((place for place in places if self._may_cut(text, place)), None)
 
     def _outside_tokens(self, text: str, place: int) -> int:
         """Return this place, or else the start of a control token or an escape mark that lies close to it."""

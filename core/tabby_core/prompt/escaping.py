@@ -30,10 +30,7 @@ def with_broken_tokens(text: str) -> str:
 
 
 class ControlTokenEscaper:
-    """Puts `ESCAPE_MARK` inside each occurrence of the given tokens.
-
-    `ChatSetup` and `TokenTables` make it. It never changes, so threads may share it.
-    """
+    """Puts `ESCAPE_MARK` inside each occurrence of the given tokens. It never changes, so threads may share it."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         tokens = [token for token in tokens if len(token) > 1 and token.strip()]
@@ -43,7 +40,6 @@ class ControlTokenEscaper:
         self._in_json = re.compile(any_of(msgspec.json.encode(token).decode()[1:-1] for token in tokens))
 
     def text(self, text: str) -> str:
-        """Return the text with every control token escaped."""
         if not any(map(text.__contains__, self._first_letters)):
             return text
         pieces = []

@@ -31,14 +31,11 @@ class TokensByText:
         self._sorted = [pieces[id_] for id_ in self._ids]
 
     def stem(self, ids: Sequence[int]) -> Stem:
-        """Return the end of the prompt that a longer token could replace, such as `retu` where `return` is a token.
-
-        It is made of whole tokens and whole characters. The prompt's first token always stays.
-        """
+        """Return the end of the prompt, in whole tokens and characters, that a longer token could replace."""
         stem = Stem()
         text = b""
         is_open = False  # a longer token could start within `text`, and `stem` does not cover it yet
-        last_ids = ids[1:][-_MAX_TOKENS:]
+        last_ids = ids[1:][-_MAX_TOKENS:]  # the prompt's first token always stays
         for count, id_ in enumerate(reversed(last_ids), 1):
             if not self._is_ordinary(id_):
                 break

@@ -62,7 +62,6 @@ class HiddenRules:
         self._prints_all = not self._note_on(_RICH_SCHEMA)
 
     def shown(self, tool: JsonObject) -> JsonObject:
-        """Return the tool, with the rules that the template would leave out added to its description."""
         function = tool["function"]
         note = "" if self._prints_all else self._notes(function["parameters"])
         description = "\n".join(filter(None, (function["description"], note)))
@@ -137,7 +136,6 @@ def _rules(schema: Any, outer_path: Path = (), outer_shape: tuple[Hashable, ...]
 
 
 def _allowed_strings(keyword: str, value: Any) -> tuple[str, ...]:
-    """Return the strings that an `enum` or a `const` allows. Any other keyword has none."""
     members = {"enum": value, "const": [value]}.get(keyword, ())
     return tuple(member for member in members if isinstance(member, str))
 

@@ -41,10 +41,7 @@ class HistoryStyle:
 
 
 class History:
-    """One conversation, reshaped for one template. Render its `messages`, and pass the result to `restore`.
-
-    `PromptBuilder` makes one for each rendering, on a worker thread.
-    """
+    """One conversation, reshaped for one template. Render its `messages`, and pass the result to `restore`."""
 
     def __init__(
         self, style: HistoryStyle, traits: Traits, messages: list[Message], instructions: str, *, has_tools: bool
@@ -75,15 +72,13 @@ class History:
         pieces = _ANCHORED.split(prompt)  # alternately a piece of the prompt and an anchor's number
         texts = dict(enumerate(self._dropped_texts))
         for index in range(1, len(pieces), 2):
-            text = texts.pop(int(pieces[index]), "")
-            if not text:
-                continue
-            before, marker, after = pieces[index - 1].rpartition(opener)
-            preamble = write_preamble(format_, text)  # the text, with the markup that it has before a call
-            if format_.messages:  # the opener starts a message, and the text is a message of its own
-                pieces[index - 1] = before + marker + preamble + after
-            else:
-                pieces[index - 1] = before + preamble + marker + after
+            if text := texts.pop(int(pieces[index]), ""):
+                before, marker, after = pieces[index - 1].rpartition(opener)
+                preamble = write_preamble(format_, text)  # the text, with the markup that it has before a call
+                if format_.messages:  # the opener starts a message, and the text is a message of its own
+                    pieces[index - 1] = before + marker + preamble + after
+                else:
+                    pieces[index - 1] = before + preamble + marker + after
         return "".join(pieces[::2])
 
     def _escaped(self, message: Message) -> Message:
@@ -99,10 +94,7 @@ class History:
         return Message(message.role, escape(content), reasoning and escape(reasoning), message.calls, message.call_id)
 
     def _rearranged(self, turns: list[Turn]) -> list[Turn]:
-        """Move what the template cannot print into plain text: calls, then reasoning, then results.
-
-        Roles are put in order last, because those steps add turns.
-        """
+        """Move what the template cannot print into plain text. Roles are ordered last, as the other steps add turns."""
         traits, style = self._traits, self._style
         if not traits.prints_calls:
             for turn in turns:
@@ -134,7 +126,6 @@ class History:
                 turn.content = generated or f"{opener}\n{turn.reasoning}\n{closer}{gap}{turn.content}"
 
     def _write_calls(self, turn: Turn) -> None:
-        """Write a turn's calls into its content, for a template that does not print calls."""
         if not turn.calls:
             return
         calls = [self._written(call) for call in turn.calls]
@@ -147,7 +138,6 @@ class History:
             turn.content = "\n".join(filter(None, (turn.content, *lines)))
 
     def _written(self, call: ToolCall) -> WrittenCall:
-        """Return the call as a template or the format's writer takes it: escaped, and with decoded arguments."""
         escaper = self._style.escaper
         name = escaper.text(call.name)
         id_ = self._ids.issue(name, call.id) if self._ids else escaper.text(call.id)
@@ -168,9 +158,7 @@ class History:
             ]
             if turn.content and not traits.prints_text_beside_calls:  # `restore` puts the text back, at the anchor
                 message["content"] = ""
-                anchor = f"{_ANCHOR}{len(self._dropped_texts)}_"
-                first_function = message["tool_calls"][0]["function"]
-                first_function["name"] = anchor + first_function["name"]
+                message["tool_calls"][0]["function"]["name"] = f"{_ANCHOR}{len(self._dropped_texts)}_{calls[0].name}"
                 self._dropped_texts.append(turn.content)
             # Templates differ in what they need in place of no text, such as "", None or a space.
             message["content"] = message["content"] or traits.blank_beside_calls
@@ -187,10 +175,8 @@ class History:
         for call, result in zip(calls[:answered], turn.results, strict=False):
             text = result or ""
             content = [text] if traits.wants_results_in_lists else text
-            result_message: JsonObject = {"role": "tool", "tool_call_id": call.id, "content": content}
-            if traits.names_results:
-                result_message["name"] = call.name
-            yield result_message
+            name = {"name": call.name} if traits.names_results else {}
+            yield {"role": "tool", "tool_call_id": call.id, "content": content, **name}
 
 
 def _text_before_calls(turn: Turn) -> list[Turn]:

@@ -33,10 +33,9 @@ class Landmarks:
     def preamble_length(
         self, conversation: Conversation, render: Callable[[Conversation], str], text: str, ids: list[int]
     ) -> int:
-        """Return the length in tokens of the prompt's preamble, which is its instructions and tools, or 0 if short.
+        """Return the length in tokens of the preamble of this prompt, given as `text` and `ids`, or 0 if it is short.
 
-        The preamble is what the prompt, given as `text` and `ids`, shares with one that is rendered without the
-        conversation. So whatever the template does, it holds nothing that a user or the model has written.
+        It is what the prompt shares with one that lacks the conversation, so it has no text of a user or the model.
         """
         instructions = list(takewhile(lambda message: message.role in ("system", "developer"), conversation.messages))
         if len(ids) <= SHORTEST_PREAMBLE or not (instructions or conversation.tools):

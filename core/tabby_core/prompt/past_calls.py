@@ -43,10 +43,7 @@ class Generated(Struct, frozen=True):
 
 
 class PastCalls:
-    """A bounded cache of recent replies, by call id. Each `ChatSetup` makes one.
-
-    The event loop adds replies and worker threads read them, so a lock protects the cache.
-    """
+    """A bounded cache of recent replies, by call id. The event loop adds to it, and worker threads read it."""
 
     def __init__(self, escaper: ControlTokenEscaper) -> None:
         self._escaper = escaper
@@ -81,10 +78,7 @@ class PastCalls:
         return next((own for own in reply.calls if own.id == call.id), None) if reply else None
 
     def arguments(self, call: ToolCall) -> JsonObject:
-        """Return a call's arguments for the template, with their control tokens escaped.
-
-        If they are what the model wrote, they come as a `VerbatimObject`, which `tojson` prints as the original text.
-        """
+        """Return a call's arguments, escaped. If the model wrote them so, they are a `VerbatimObject` with its text."""
         arguments = _as_object(call.arguments)
         if self._escaper.suspects(call.arguments):
             escaped = self._escaper.value(arguments)
@@ -102,10 +96,7 @@ class PastCalls:
         return verbatim_object(members, generated.arguments)
 
     def with_reasoning(self, reasoning: str, raw_text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
-        """Return a reply's original text with its reasoning, or the empty string if it is unknown or was changed.
-
-        `raw_text` must be all that the model wrote after its reasoning, calls included, as `self.text` returns it.
-        """
+        """Return what `self.text` gave, with the original reasoning before it, or "" if that is unknown or changed."""
         opener, closer = tags
         reply = self._reply_with(calls[0]) if calls else None
         if reply is None or reply.text != raw_text or not reply.thought.startswith(opener):
@@ -114,18 +105,13 @@ class PastCalls:
         return reply.thought + closer + raw_text if is_same else ""
 
     def text(self, content: str, calls: Sequence[ToolCall]) -> str:
-        """Return the original text of the reply with this content and these calls.
-
-        Return the empty string if the reply is unknown or was changed, or if its arguments contain a control token.
-        """
+        """Return a reply's original text, or "" if it is unknown, was changed or has a control token in an argument."""
         reply = self._reply_with(calls[0])
         if reply is None or reply.content != content or len(reply.calls) != len(calls):
             return ""
-        if not all(map(_are_equal, reply.calls, calls)):
-            return ""
+        is_same = all(map(_are_equal, reply.calls, calls))
         # Arguments that needed escaping do not come as a `VerbatimObject`.
-        needs_no_escapes = all(isinstance(self.arguments(call), VerbatimObject) for call in calls)
-        return reply.text if needs_no_escapes else ""
+        return reply.text if is_same and all(isinstance(self.arguments(call), VerbatimObject) for call in calls) else ""
 
 
 def _decode(text: str) -> object:

@@ -47,10 +47,7 @@ RESULT = say("tool", "Qresult") | {"tool_call_id": CALL_ID}
 
 
 class Probe:
-    """Renders sample conversations with one template, after adapting them to what that template needs.
-
-    A `ChatSetup` makes it, off the event loop. It does not change after that, so threads may share it.
-    """
+    """Renders samples with one template, adapted to what it needs. It never changes, so threads may share it."""
 
     def __init__(self, template: ChatTemplate) -> None:
         """Find what the template needs before it renders a sample at all. `Traits` then records these answers."""
@@ -108,10 +105,7 @@ class Probe:
         prompting: bool = True,
         variables: Mapping[str, object] | None = None,
     ) -> str:
-        """Return the prompt for these messages, or the empty string if the template fails.
-
-        `tools` is a list, or True for the sample tool, or False for none. `prompting` is `add_generation_prompt`.
-        """
+        """Return the prompt, or the empty string if the template fails. `tools=True` lists the sample tool."""
         listed = self._tools if tools else self.no_tools
         if isinstance(tools, list):
             listed = tools
@@ -129,7 +123,6 @@ class Probe:
             return ""
 
     def _shaped(self, message: JsonObject) -> JsonObject:
-        """Return the message in the form that this template was found to need."""
         if message["role"] == "tool" and self.wants_results_in_lists:
             return message | {"content": [message["content"]]}
         if message["role"] == "assistant" and message.keys().isdisjoint(REASONING_FIELDS):

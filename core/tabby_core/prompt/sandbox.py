@@ -82,10 +82,7 @@ def parse(source: str) -> nodes.Template:
 
 
 def compile_template(tree: nodes.Template) -> Template:
-    """Compile a template so that each loop checks the deadline as it starts; `_Sandbox` does so for macros.
-
-    The template must check the time itself, because a thread cannot be stopped from outside.
-    """
+    """Compile a template so that each loop checks the deadline, because a thread cannot be stopped from outside."""
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "within_time", [], [], None, None, lineno=loop.lineno)
     return _SANDBOX.from_string(tree.set_environment(_SANDBOX))  # type: ignore[arg-type]

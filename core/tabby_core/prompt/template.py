@@ -25,16 +25,13 @@ def _compile(source: str) -> tuple[Template, frozenset[str]]:
 
 
 class ChatTemplate:
-    """A compiled chat template. A `ChatSetup` makes it, and worker threads share it.
-
-    `variables` holds the names that the template uses, apart from the `reserved_names`, which a request cannot set.
-    """
+    """A compiled chat template, which worker threads share."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str], seconds: float = 10) -> None:
         self.source = source
         self._named_tokens = named_tokens
         self._seconds = seconds
-        self.reserved_names = _GIVEN_NAMES | sandbox.GLOBAL_NAMES | set(named_tokens)
+        self.reserved_names = _GIVEN_NAMES | sandbox.GLOBAL_NAMES | set(named_tokens)  # a request cannot set these
         try:
             self._compiled, names = _compile(source)
         except TemplateSyntaxError as error:
@@ -81,7 +78,6 @@ class ChatTemplate:
         return with_image if with_image.strip() and not without_image.strip() else ""
 
     def _printed_between(self, parts: list[JsonObject]) -> str:
-        """Return what the template prints between the first and the last of these parts, which are texts."""
         _, _, after_first = self._probe(parts).partition(parts[0]["text"])
         between, _, _ = after_first.rpartition(parts[-1]["text"])
         return between

@@ -24,9 +24,7 @@ def declare(tools: Sequence[Tool], escaper: ControlTokenEscaper) -> list[JsonObj
         parameters = tool.parameters or {"type": "object", "properties": {}}
         function = {"name": tool.name, "description": tool.description, "parameters": parameters}
         declared.append({"type": "function", "function": function})
-    if escaper.suspects(msgspec.json.encode(declared).decode()):
-        return [escaper.value(tool) for tool in declared]
-    return declared
+    return list(map(escaper.value, declared)) if escaper.suspects(msgspec.json.encode(declared).decode()) else declared
 
 
 def without_type_lists(value: Any) -> Any:

@@ -33,10 +33,7 @@ _REFERENCE_IN_PROPERTY: JsonObject = {"type": "object", "properties": {"at": _RE
 
 
 class Traits(Struct, frozen=True, kw_only=True):
-    """What one template can print, and what it requires of a conversation.
-
-    The defaults describe the simplest template, which takes only alternating turns of plain text.
-    """
+    """What one template can print, and what it requires. By default it takes only alternating turns of plain text."""
 
     no_tools: list[JsonObject] | None = None  # the value of `tools` for a request without tools
     lists_tools: bool = False
@@ -86,6 +83,8 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     around_reasoning = (format_.messages.body, format_.messages.end) if format_ and format_.messages else tags
     talking = CALLING | {"content": "Qremark"}
     thinking_aloud = add_reasoning(talking, reasoning_key, "Qthought") if reasoning_key else talking
+    keeps_remark = keeps(QUESTION, talking, _NAMED_RESULT, ANSWER, FOLLOW_UP)
+    before_result, _, _ = probe.render(QUESTION, thinking_aloud, _NAMED_RESULT).partition(RESULT["content"])
     two_calls = CALLING | {"tool_calls": [call(), call(ARGUMENTS | {"city": "Qsecond"}, "probe0002")]}
     takes_late_system = _takes_late_system(probe, exchange)
 
@@ -95,12 +94,6 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         before, result, _ = probe.render(*messages, variables=thinking).partition(RESULT["content"])
         noted = probe.render(*messages, note, variables=thinking)
         return noted.startswith(before + result) and note["content"] in noted
-
-    def prints_text_beside_calls() -> bool:
-        if not keeps(QUESTION, talking, _NAMED_RESULT, ANSWER, FOLLOW_UP):
-            return False
-        before_result, _, _ = probe.render(QUESTION, thinking_aloud, _NAMED_RESULT).partition(RESULT["content"])
-        return "Qremark" in before_result
 
     note_after_result: Literal["system", "user", "result"]
     if takes_late_system and (not prints_results or only_grows(_LATE_SYSTEM)):
@@ -120,7 +113,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         prints_root_definition=not lists_tools or probe.shows(_REFERENCE | _DEFINITIONS, "Qfield"),
         prints_calls=prints_calls,
         prints_parallel_calls="Qsecond" in probe.render(QUESTION, two_calls, _NAMED_RESULT),
-        prints_text_beside_calls=prints_text_beside_calls(),
+        prints_text_beside_calls=keeps_remark and "Qremark" in before_result,
         prints_results=prints_results,
         # The name must lengthen the prompt, because some templates would print it in place of the role.
         names_results=len(prompt_with_name) >= len(prompt_without_name) + len(NAME),
@@ -157,7 +150,6 @@ def _takes_late_system(probe: Probe, exchange: tuple[JsonObject, JsonObject]) ->
 
 
 def _prints_exact_content(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] | None) -> bool:
-    """Return whether text before a call is printed as given, with no whitespace added or trimmed."""
     if format_ is None or format_.at_start:  # there is no opening marker to look for
         return False
     before, _, after = probe.render(QUESTION, CALLING | {"content": _PADDED}, _NAMED_RESULT).partition(_PADDED)

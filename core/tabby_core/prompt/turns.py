@@ -48,7 +48,6 @@ def pair_results(messages: Iterable[Message]) -> list[Turn]:
 
 
 def one_call_each(turns: Iterable[Turn]) -> Iterator[Turn]:
-    """Split each turn that has several calls into one turn for each call."""
     for turn in turns:
         yield Turn(turn.role, turn.content, turn.reasoning, turn.calls[:1], turn.results[:1])
         for call, result in zip(turn.calls[1:], turn.results[1:], strict=True):
@@ -56,7 +55,6 @@ def one_call_each(turns: Iterable[Turn]) -> Iterator[Turn]:
 
 
 def results_as_user(turns: Iterable[Turn]) -> Iterator[Turn]:
-    """Move each turn's results into a user message after it."""
     for turn in turns:
         yield Turn(turn.role, turn.content, turn.reasoning, turn.calls)
         if results := [f"<tool_response>\n{result}\n</tool_response>" for result in turn.results if result is not None]:
@@ -64,11 +62,7 @@ def results_as_user(turns: Iterable[Turn]) -> Iterator[Turn]:
 
 
 def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """Move the system and developer messages that the template cannot take where they stand.
-
-    Those at the start are joined into one, or into the first user message if the template has no system role. Later
-    ones become user messages, or are added to the tool result before them.
-    """
+    """Move the system and developer messages that the template cannot take where they stand."""
     count = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTIONS), len(turns))
     leading = turns[:count]
     dialogue = _late_instructions_placed(turns[count:], traits)
@@ -86,11 +80,7 @@ def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
 
 
 def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """Place the system and developer messages that come after the conversation has begun.
-
-    Many templates drop the reasoning of earlier calls once a user message follows. For those, an instruction after a
-    tool result is added to that result, and does not become a user message.
-    """
+    """An instruction may be added to the result before it, as a user's turn makes many templates drop reasoning."""
     placed: list[Turn] = []
     for turn in turns:
         results = placed[-1].results if placed else []
@@ -100,8 +90,7 @@ def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
         elif not answered:
             placed.append(Turn("system" if traits.takes_late_system else "user", turn.content))
         elif traits.note_after_result == "result":
-            last_answered = answered[-1]
-            results[last_answered] = f"{results[last_answered]}\n\nSystem message: {turn.content}"
+            results[answered[-1]] = f"{results[answered[-1]]}\n\nSystem message: {turn.content}"
         else:
             placed.append(Turn(traits.note_after_result, turn.content))
     return placed

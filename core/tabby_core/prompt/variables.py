@@ -2,8 +2,6 @@
 
 Templates differ in how they turn reasoning on and set its effort. A request or the config uses the usual names, such as
 `enable_thinking` and `reasoning_effort`, and this module translates them to the template's own names and values.
-
-A switch is a variable that turns reasoning on or off.
 """
 
 import re
@@ -20,10 +18,7 @@ _MIGHT_SWITCH = re.compile("(think(ing)?+|reasoning)(?!_(effort|strength|level|c
 
 
 class Variables:
-    """Chooses one template's variables for each request. A `ChatSetup` makes it, and worker threads share it.
-
-    A request's variables override the configured defaults, and the forced ones override both.
-    """
+    """Lays a request's variables over the defaults, and the forced ones over both. Worker threads share it."""
 
     def __init__(self, probe: Probe, effort_name: str, defaults: JsonObject, forced: JsonObject) -> None:
         """`effort_name` is the usual name of the effort's variable in this model family's templates."""
@@ -86,10 +81,7 @@ def _switch_in(given: Mapping[str, object]) -> bool | None:
 
 
 def _find_switches(probe: Probe) -> dict[str, tuple[object, object]]:
-    """Return the variables that turn reasoning on or off, each with its values for on and off.
-
-    A variable counts if its name suggests reasoning, and changing it changes the prompt for a first question.
-    """
+    """Return the variables that turn reasoning on or off and so change the prompt, with their on and off values."""
     switches = {}
     for name in sorted(filter(_MIGHT_SWITCH.search, probe.template.variables)):
         for on, off in _SWITCH_VALUES:
