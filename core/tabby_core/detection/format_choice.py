@@ -1,7 +1,4 @@
-"""Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one.
-
-`specimens` is None if the model has no chat template. `candidates` are the installed formats, best first.
-"""
+"""Chooses a model's tool format: the configured one, an installed one that fits its template, or a derived one."""
 
 from dataclasses import dataclass, replace
 
@@ -94,10 +91,7 @@ def _with_answer_tags(format_: ToolFormat, specimens: Specimens | None) -> ToolF
 
 
 def _framed_as_printed(format_: ToolFormat, specimens: Specimens | None) -> ToolFormat:
-    """Return the format without the newlines around its values, if the template prints none.
-
-    Such a model writes none either, so a newline at the end of a value is part of it.
-    """
+    """Drop the newlines around values if the template prints none. Any that the model writes then belong to a value."""
     body = format_.call.body
     if not (specimens and isinstance(body, Parameters) and body.frame):
         return format_

@@ -57,8 +57,7 @@ def rank_formats(formats: Iterable[ToolFormat], specimens: Specimens | None, fac
         strength, markers, evidence = _evidence(format_, specimens, facts, prompt)
         if not markers and strength != Strength.READS_BACK:
             continue
-        matching_prefixes = [prefix for prefix in format_.architectures if architecture.startswith(prefix)]
-        prefix_length = max(map(len, matching_prefixes), default=0)
+        prefix_length = max(map(len, filter(architecture.startswith, format_.architectures)), default=0)
         if prefix_length:
             evidence += f", and the architecture is {architecture}"
         misreadings = count_misreadings(format_, specimens) if specimens and strength == Strength.READS_BACK else 0
@@ -67,11 +66,8 @@ def rank_formats(formats: Iterable[ToolFormat], specimens: Specimens | None, fac
 
 
 def count_misreadings(format_: ToolFormat, specimens: Specimens) -> int:
-    """Return the format's penalty for misreading the template's sample calls and its sample answer.
-
-    It is 0 where the samples cannot be checked: in a reply that is a series of messages, they cannot be cut out, and if
-    a template prints only a call's id, they have no tool name.
-    """
+    """Return the format's penalty for misreading the template's sample calls and its sample answer."""
+    # Samples cannot be cut out of a series of messages, and they name no tool if a template prints only a call's id.
     if format_.messages or sample.NAME not in specimens.calls(sample.ARGUMENTS):
         return 0
     misread_calls = list(specimens.unread_probes(format_))
@@ -108,35 +104,28 @@ def _evidence(
 
 
 def best(candidates: list[Candidate]) -> ToolFormat | None:
-    """Return the first candidate's format, or None if its evidence is too weak or another format ties with it.
-
-    Formats that share one `Call` and differ in their answer tags do not count as a tie.
-    """
+    """Return the first candidate's format, or None if its evidence is too weak or another format ties with it."""
     if not candidates or candidates[0].strength == Strength.TOO_WEAK:
         return None
     first = candidates[0]
     rivals = [other.format for other in candidates[1:] if other.rank == first.rank]
+    # Formats that share one `Call` and differ in their answer tags do not count as a tie.
     are_siblings = all(rival.call is first.format.call and rival.answer != first.format.answer for rival in rivals)
     return first.format if are_siblings else None
 
 
 def is_native(format_: ToolFormat, specimens: Specimens) -> bool:
-    """Return whether the template prints calls in this format.
-
-    Some templates print the tool's name only within the call's id, so this also tries an id of the format's own shape.
-    """
+    """Return whether the template prints calls in this format."""
     # A call without a marker counts only at the start of the text, so such a format gets the call without the markup.
     if _reads_back(format_, specimens.calls(sample.ARGUMENTS) if format_.at_start else specimens.first_call):
         return True
+    # Some templates print the tool's name only within the call's id, so an id of the format's own shape is tried too.
     shaped_id = format_.ids.spell(sample.NAME, 0) if format_.ids else ""  # any call's number would do
     return bool(shaped_id) and _reads_back(format_, specimens.probe.written_call(shaped_id))
 
 
 def _reads_back(format_: ToolFormat, written: str) -> bool:
-    """Return whether the format finds the sample call in this text.
-
-    Recovery from mistakes is off, because it would let one family's format accept another's calls.
-    """
+    """Return whether the format finds the sample call in this text. As in `specimens.reads`, recovery is off."""
     if format_.messages:
         # The parser begins after a start marker, with which every prompt ends.
         _, _, written = written.partition(format_.messages.start)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tabby_core.api import ModelFacts, ModelText, ReasoningExtractor, ToolFormat
 from tabby_core.config.settings import FolderSettings
-from tabby_core.detection.derive.atoms import TAG
+from tabby_core.detection.derive.atoms import TAG, slashed
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.detection.format_choice import AUTO, choose_format
 from tabby_core.detection.ranking import Candidate, is_native
@@ -110,10 +110,7 @@ def find_style(
 def _model_text(
     plugins: Plugins, facts: ModelFacts, specimens: Specimens | None, detected: ToolFormat | None
 ) -> ModelText:
-    """Collect the text in which reasoning extractors look for their tags.
-
-    It includes rendered prompts, because some templates build their tags from parts, so that the source lacks them.
-    """
+    """Collect the text that extractors search for tags. It has prompts too, as a template may build tags from parts."""
     texts = []
     template_tags = specimens.framing.reasoning if specimens else None  # those that the model's files show
     detected_tags = detected.reasoning if detected else None
@@ -152,10 +149,7 @@ def _reasoning_evidence(extractor: ReasoningExtractor, text: ModelText, *, reaso
 
 
 def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSettings) -> ReasoningExtractor | None:
-    """Return the first there is of: a custom extractor that is named, configured tags, and a detected extractor.
-
-    `reasoning: false` gives None. With `reasoning: true`, the likeliest tags serve if nothing is detected.
-    """
+    """Return the first there is of: a custom extractor that is named, configured tags, and a detected extractor."""
     is_automatic = settings.reasoning_extractor.lower() == AUTO
     named = None if is_automatic else plugins.extractor(settings.reasoning_extractor)
     if settings.reasoning is False:
@@ -168,7 +162,7 @@ def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSetting
     if start or end:
         opener = start or usual.opener
         known_closer = dict(text.likely_tags).get(start)
-        slashed_opener = f"{opener[:1]}/{opener[1:]}"  # <a> gives </a>
+        slashed_opener, _ = slashed(opener)
         return TagPair(opener, end or known_closer or slashed_opener)
     chosen = named or next((extractor for extractor in plugins.extractors.values() if extractor.detect(text)), None)
     if chosen:

@@ -4,9 +4,6 @@ The template is made to print sample calls whose names, keys and values are know
 gives the format's markers. A format is accepted only if it parses every sample back to its arguments and its grammars
 compile, because a wrong format is worse than none. If the template prints no usable calls, an example in its system
 text or in `tokenizer_config.json` may still show the syntax, which is then called stated, and not printed.
-
-`specimens.py` prints the samples, `bodies.py` and `structure.py` work out a call's syntax, `framing.py` finds the
-markup around reasoning and answers, and `stated.py` reads examples.
 """
 
 import re
@@ -39,10 +36,7 @@ class Derivation:
 
 
 class DerivationError(Exception):
-    """No format could be derived. The message names what is missing.
-
-    `probe` is the sample call that could not be read, if the template prints any.
-    """
+    """No format could be derived. The message names what is missing, and `probe` is any call that could not be read."""
 
     def __init__(self, missing: str, probe: str = "") -> None:
         super().__init__(missing)
@@ -85,15 +79,11 @@ def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Itera
 def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
     """Return whether the format `reader` correctly parses sample calls that are written in the format `writer`."""
     replies: list[list[JsonObject]] = [[PLAIN], [NESTED], [{}], [PLAIN, PLAIN] if writer.parallel else [PLAIN]]
-    for calls in replies:
-        text = write_calls(writer, [WrittenCall(NAME, arguments) for arguments in calls])
-        if not reads(reader, text, calls):
-            return False
-    return True
+    texts = (write_calls(writer, [WrittenCall(NAME, arguments) for arguments in calls]) for calls in replies)
+    return all(reads(reader, text, calls) for text, calls in zip(texts, replies, strict=True))
 
 
 def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolFormat:
-    """Return the format of the calls that the template prints, or raise `DerivationError`."""
     try:
         format_ = _format_of(printed_syntax(specimens), specimens, facts, name, parallel=specimens.prints_two_calls)
     except ValueError as error:

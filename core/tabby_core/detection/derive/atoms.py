@@ -4,7 +4,6 @@ Comparing by character would find that `<call>` and `<cell>` share `<c`, which i
 """
 
 import re
-from itertools import takewhile
 
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_][A-Z_ ]*\]")
 
@@ -58,8 +57,7 @@ def leading_space(text: str) -> str:
 
 
 def _shared(first: list[str], second: list[str], *, layout_counts: bool = True) -> list[str]:
-    def are_equal(pair: tuple[str, str]) -> bool:
-        one, other = pair
-        return one == other if layout_counts else one.strip() == other.strip()
-
-    return [piece for piece, _ in takewhile(are_equal, zip(first, second, strict=False))]
+    for count, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other and (layout_counts or one.strip() != other.strip()):
+            return first[:count]
+    return first[: len(second)]

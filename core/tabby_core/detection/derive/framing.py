@@ -27,11 +27,7 @@ class Framing:
 
 
 def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: tuple[str, str] | None) -> Framing:
-    """Return the framing of the template's replies.
-
-    `stop_tokens` are those that the model's files name. `stated_reasoning` holds the reasoning tags that its files
-    name, which are used if the template prints no reasoning.
-    """
+    """The model's files name `stop_tokens`, and `stated_reasoning`, which serves if the template prints none."""
     replies = Replies(probe, stop_tokens, variables={})
     before, _, after = replies.of(ANSWER).partition(ANSWER["content"])
     printed = _printed_reasoning(Replies(probe, stop_tokens, thinking_on(probe)))
@@ -57,8 +53,7 @@ def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: t
         closer, *later_markup = literals(after.strip()) or [""]
         return Framing(reasoning, (opener, closer), (*markup, *later_markup), known_stops)
     answer_tags = (opener, "") if opener else None
-    turn_ends = (first_tag,) if first_tag else ()
-    return Framing(reasoning, answer_tags, tuple(markup), turn_ends)
+    return Framing(reasoning, answer_tags, tuple(markup), (first_tag,) if first_tag else ())
 
 
 def _printed_reasoning(replies: Replies) -> tuple[str, str] | None:

@@ -1,7 +1,4 @@
-"""Has a chat template print an assistant's turn, and cuts out the part that the model itself would have written.
-
-The generation prompt is the text with which a template opens the assistant's turn, and `prompting=False` leaves it out.
-"""
+"""Has a chat template print an assistant's turn, and cuts out the part that the model itself would have written."""
 
 import re
 from collections.abc import Collection
@@ -15,10 +12,7 @@ _PAYLOAD = re.compile(rf"Q[a-z]+|{NAME}")
 
 
 class Replies:
-    """Cuts the model's part out of the turns that one template prints with the given `variables`.
-
-    `Specimens` and `find_framing` make it, and use it only on the thread that makes the `ChatSetup`.
-    """
+    """Cuts the model's part out of the turns that one template prints with the given `variables`."""
 
     def __init__(self, probe: Probe, stop_tokens: Collection[str], variables: JsonObject) -> None:
         self._probe = probe

@@ -29,10 +29,7 @@ _REMARK = "Qremark"
 
 
 class Specimens:
-    """Sample calls as one template prints them, with the rest of their turns removed.
-
-    `find_style` makes it for detection and derivation, and uses it only on the thread that makes the `ChatSetup`.
-    """
+    """Sample calls as one template prints them, with the rest of their turns removed. Only one thread uses it."""
 
     def __init__(self, probe: Probe, facts: ModelFacts) -> None:
         stop_tokens = [token for token, entry in facts.added_tokens.items() if entry.id in facts.stop_token_ids]
@@ -128,10 +125,7 @@ class Specimens:
 
 
 def reads(format_: ToolFormat, text: str, calls: list[JsonObject]) -> bool:
-    """Return whether the text parses to exactly these calls, and no content.
-
-    Recovery from mistakes is off, because it would let one family's format accept another's calls.
-    """
+    """Return whether the text parses to just these calls. Recovery is off, or it would accept other formats' calls."""
     tool = Tool(NAME, parameters=_schema_of(calls[0]))
     parser = Parser(format_, ParseOptions(tools=[tool], end_markers=format_.stop_tokens, recover=False))
     reply = Reply.of(parser.feed(text) + parser.finish())

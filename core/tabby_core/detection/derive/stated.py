@@ -38,16 +38,12 @@ class Syntax(NamedTuple):
 
 
 def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Syntax]:
-    """Yield each way of writing calls for which there is evidence, the likeliest first.
-
-    That is a JSON example in the prompt, a Python example there, or `response_template`, which is how
-    `tokenizer_config.json` describes the fields of a reply.
-    """
+    """Yield each way of writing calls that the prompt or `tokenizer_config.json` shows, the likeliest first."""
     for example in _ENVELOPE_EXAMPLE.finditer(prompt):
         marker, gap = example["marker"] or "", example["gap"] or ""
-        closer = _closer_of(marker, prompt[example.end() :])
-        if closer:
-            closer = gap + closer
+        closers = ["```"] if marker.startswith("```") else slashed(marker)
+        later_text = prompt[example.end() :]
+        closer = next((gap + one for one in closers if one in later_text), "") if marker else ""
         envelope = Envelope(example["name"] or example["name_last"], example["arguments"] or example["arguments_first"])
         yield _envelope_syntax(envelope, marker + gap, closer, is_list=bool(example["list"]))
     if _PYTHON_EXAMPLE.search(prompt):
@@ -60,21 +56,11 @@ def stated_syntaxes(prompt: str, response_template: JsonObject) -> Iterator[Synt
         yield _envelope_syntax(Envelope(), *tags, is_list=not repeats)
 
 
-def _closer_of(marker: str, later_text: str) -> str:
-    """Return the counterpart of an opening marker if the later text has it, or else the empty string."""
-    if not marker:
-        return ""
-    closers = ["```"] if marker.startswith("```") else slashed(marker)
-    return next((closer for closer in closers if closer in later_text), "")
-
-
 def stated_reasoning(response_template: JsonObject) -> tuple[str, str] | None:
-    """Return the reasoning tags that `tokenizer_config.json` names, or None."""
     return next(filter(None, (_tags_of(response_template, name) for name in _REASONING_FIELDS)), None)
 
 
 def _envelope_syntax(envelope: Envelope, opener: str, closer: str, *, is_list: bool) -> Syntax:
-    """Return the syntax of calls that are JSON objects. Either marker may be empty."""
     opening = (opener,) if opener else ()
     closing = (closer,) if closer else ()
     if is_list:  # <calls>[{...}, {...}]</calls>
@@ -89,10 +75,7 @@ def _field(response_template: JsonObject, name: str) -> JsonObject:
 
 
 def _tags_of(response_template: JsonObject, name: str) -> tuple[str, str] | None:
-    """Return the tags around one field of a reply, or None.
-
-    A `response_template` names them directly. In a `response_schema`, they surround a group in a regular expression.
-    """
+    """Return a field's tags. A `response_template` names them, and a `response_schema` has them in a pattern."""
     field = _field(response_template, name)
     tags = [field.get(end) or _as_literal(field.get(f"{end}_pattern")) for end in ("open", "close")]
     if all(isinstance(tag, str) and tag.strip() for tag in tags):

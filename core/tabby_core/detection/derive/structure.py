@@ -52,10 +52,7 @@ def printed_syntax(specimens: Specimens) -> Syntax:
 
 
 def _split_between(between: str, opening: str, closing: str) -> tuple[str, str, str]:
-    """Split the text between two calls into the first call's tail, the separator, and the second call's head.
-
-    `opening` is the text before the first call, and `closing` the text after the second.
-    """
+    """Split the text between two calls into the first call's tail, the separator, and the second call's head."""
     if opening and between.endswith(opening):
         head = opening
         before_head = between.removesuffix(opening)
