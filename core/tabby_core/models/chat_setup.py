@@ -25,19 +25,7 @@ _LOOKS_LIKE_TOKEN = re.compile(r"<[^\s<>\0]{1,40}>|\[/?[A-Z_]{2,30}\]")
 
 
 class ChatSetup:
-    """A model with one chat template: its prompt builder, its reply style and its sets of tokens.
-
-    `Templates.chat` makes one for each template, off the event loop, and all requests share it. These attributes
-    classify the tokenizer's added tokens:
-    - `marker_tokens` occur in the tool format's markers or in the reasoning tags.
-    - `turn_tokens` occur in a rendered sample conversation.
-    - `special_tokens` are those that the tokenizer marks as special.
-    - `control_tokens` are all of the above and any others in the template's source. They are escaped in a client's
-      text.
-    - `stop_tokens` end the model's turn.
-    - `kept_tokens` must not be removed from the text by a remote engine, because the parser needs them.
-    - `hidden_tokens` are the remaining special tokens, which are removed from replies.
-    """
+    """A model with one chat template: its prompt builder, its reply style and its sets of tokens. Requests share it."""
 
     def __init__(
         self,
@@ -62,7 +50,10 @@ class ChatSetup:
         format_markers = all_markers(format_) if format_ else []
         markers = "\0".join([*format_markers, *(self.style.tags or ())])  # no token can match across a \0
         self.marker_tokens = _tokens_in(added, markers)
-        printed = _sample_conversations(probe) if probe else ""
+        printed = ""
+        if probe:
+            printed = probe.render(sample.QUESTION, sample.CALLING, sample.RESULT, sample.ANSWER, sample.FOLLOW_UP)
+            printed += probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
         self.turn_tokens = _tokens_in(added, printed)
         self.special_tokens = {token for token, entry in added.items() if entry.special}
         self.control_tokens = (
@@ -73,6 +64,7 @@ class ChatSetup:
         self.stop_ids = self._find_stop_ids(facts, tokens_by_id)
         self.stop_tokens = tuple(tokens_by_id[id_] for id_ in self.stop_ids if id_ in tokens_by_id)
         parsed_tokens = self.marker_tokens | set(self.stop_tokens)
+        # A remote engine must leave the kept tokens in its text, for the parser. The hidden ones are cut from replies.
         self.kept_tokens = tuple(sorted(parsed_tokens - {facts.named_tokens.get("eos_token")}))
         self.hidden_tokens = tuple(sorted(self.special_tokens - parsed_tokens))
 
@@ -124,12 +116,11 @@ class ChatSetup:
     def start(self, rendered: Rendered) -> Start:
         """Return whether the reasoning is open, closed or still undecided where the reply to this prompt begins."""
         extractor = self.style.extractor
-        setting = self._settings.start_in_reasoning
         if extractor is None or rendered.answering:
             return "closed"
-        if setting == "auto":
+        if self._settings.start_in_reasoning == "auto":
             return extractor.start(rendered.head)
-        return "open" if setting in (True, "always") else "undecided"
+        return "open" if self._settings.start_in_reasoning in (True, "always") else "undecided"
 
     def _find_stop_ids(self, facts: ModelFacts, tokens_by_id: dict[int, str]) -> tuple[int, ...]:
         """Return the ids that end the model's turn, from its tool format, its files and its template."""
@@ -148,19 +139,8 @@ class ChatSetup:
         return stop_ids
 
 
-def _sample_conversations(probe: Probe) -> str:
-    """Return what the template prints for a conversation with a tool call, and then for one without tools."""
-    with_calls = probe.render(sample.QUESTION, sample.CALLING, sample.RESULT, sample.ANSWER, sample.FOLLOW_UP)
-    without_calls = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
-    return with_calls + without_calls
-
-
 def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
-    """Return the token that ends the model's turn, such as <|im_end|>, or the empty string if there is none.
-
-    It is the first of `tokens` that the template prints after an answer. One that is also printed between the reasoning
-    and the answer does not count, because stopping at it would lose the answer.
-    """
+    """Return the first of `tokens` that the template prints after an answer, such as <|im_end|>, or the empty text."""
     answer = sample.ANSWER["content"]
     prompt = probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
     after_answer = _text_between(prompt, answer, sample.FOLLOW_UP["content"])
@@ -168,15 +148,13 @@ def _end_of_turn(probe: Probe, tokens: Collection[str]) -> str:
     first = min(printed, key=lambda token: (after_answer.index(token), -len(token)), default="")  # the longest in a tie
     for key in REASONING_KEYS:  # templates read a past turn's reasoning from different fields
         turn = probe.render(sample.QUESTION, add_reasoning(sample.ANSWER, key, "Qthought"), prompting=False)
-        if first in _text_between(turn, "Qthought", answer):
+        if first in _text_between(turn, "Qthought", answer):  # stopping at it would lose the answer
             return ""
     return first
 
 
 def _text_between(text: str, start: str, end: str) -> str:
-    _, _, after_start = text.partition(start)
-    between, _, _ = after_start.partition(end)
-    return between
+    return text.partition(start)[2].partition(end)[0]
 
 
 def _tokens_in(added: Collection[str], text: str) -> set[str]:

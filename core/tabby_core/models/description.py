@@ -1,14 +1,13 @@
 """Describes a model to plugins, from its engine if it is loaded, and otherwise from its small files."""
 
-from contextlib import suppress
-
 import msgspec
 
-from tabby_core.api import Backend, ModelInfo, SetupError
+from tabby_core.api import Backend, ModelInfo
 from tabby_core.config.entries import field_types
 from tabby_core.config.settings import FolderSettings
 from tabby_core.models.model import Model
 from tabby_core.models.spec import ModelSpec
+from tabby_core.models.stores.finder import weights_of
 
 
 def describe_loaded(model: Model) -> ModelInfo:
@@ -61,15 +60,10 @@ def _from_files(spec: ModelSpec) -> ModelInfo:
     backend = plan.backend
     style = spec.chat.style
     settings = {key: getattr(plan.settings, key) for key in field_types(FolderSettings)}
-    for format_ in plan.formats:
-        if format_.switch in plan.entries:  # a key such as `harmony` is shown only if the config sets it
-            settings[format_.switch] = style.format == format_
+    settings |= {format_.switch: style.format == format_ for format_ in plan.formats if format_.switch in plan.entries}
     # Of the backend's keys, only those are shown that a model's folder or an admin's load request may set.
     backend_keys = sorted(backend.folder_keys | backend.load_keys) if backend else []
     settings |= {key: getattr(plan.backend_settings, key) for key in ("max_seq_len", "vision", *backend_keys)}
-    weight_files = []
-    with suppress(SetupError):  # such as several quantisations and no choice, which a load reports
-        weight_files = backend.weights(plan.source) if backend else []
     return ModelInfo(
         name=plan.name,
         folder=plan.source.folder,
@@ -89,7 +83,7 @@ def _from_files(spec: ModelSpec) -> ModelInfo:
         waiting=0,
         loaded=False,
         architecture=spec.facts.architecture,
-        weight_files=tuple(weight_files),
+        weight_files=tuple(weights_of(backend, plan.source)) if backend else (),
         adapters=plan.source.adapters,
         configured_names=tuple(filter(None, (plan.settings.model_name, *plan.settings.alias))),
     )

@@ -44,7 +44,7 @@ class Ticket:
 
 
 class EngineQueue:
-    """The jobs that wait for one engine. `OpenJobs` makes it, and it is used on the event loop."""
+    """The jobs that wait for one engine. It is used on the event loop."""
 
     def __init__(self) -> None:
         self._order = TurnOrder()

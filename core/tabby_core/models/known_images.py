@@ -19,7 +19,7 @@ class KnownImage(NamedTuple):
 
 
 class KnownImages:
-    """The latest images of one model, by their digests. `Model` makes it, and it is used on the event loop."""
+    """The latest images of one model, by their digests. It is used on the event loop."""
 
     def __init__(self) -> None:
         self.threads = WorkerPool(2, "measure")  # these wait for the engine to give a new image's ids

@@ -26,19 +26,18 @@ class Model:
 
     def __init__(self, spec: ModelSpec, progress: Progress) -> None:
         plan = spec.plan
-        backend = plan.backend
-        assert backend
+        assert plan.backend
         self.spec = spec
         self.tokenizer: Tokenizer | None = None
         try:
-            self.tokenizer = backend.read_tokenizer(plan.source) or read_tokenizer(plan.source.folder)
+            self.tokenizer = plan.backend.read_tokenizer(plan.source) or read_tokenizer(plan.source.folder)
         except SetupError:
             # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
             if plan.task == "generate":
                 raise
         placeholder = spec.chat.probe.template.image_placeholder if spec.chat.probe else ""
         facts = structs.replace(spec.facts, image_placeholder=placeholder)
-        self.engine: Engine = backend.load(plan.source, facts, plan.backend_settings, progress)
+        self.engine: Engine = plan.backend.load(plan.source, facts, plan.backend_settings, progress)
         self.drafting: ModelDrafting | None = None  # if the engine speculates
         self.open_jobs = OpenJobs()
         self.known_images = KnownImages()
@@ -53,8 +52,7 @@ class Model:
             if self.tokenizer is None:
                 raise SetupError(f"{self.spec.plan.source.folder} has no tokenizer.json, which its backend needs")
             if self.chat.stop_ids:  # a grammar needs a token to end with
-                # Reading a cached property builds it.
-                _ = self.token_tables(self.chat).compiler
+                _ = self.token_tables(self.chat).compiler  # reading a cached property builds it
                 _ = self.token_tables().compiler
         if self.heals_tokens:
             _ = self.token_tables().by_text

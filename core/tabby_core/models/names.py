@@ -40,9 +40,7 @@ def match_name(name: str, known: Iterable[str], aliases: Mapping[str, str]) -> s
 
     loose_spellings = _loose_spellings(name)
     for known_name, model in models_by_name.items():
-        without_tag = known_name.lower().removesuffix(":latest")
-        without_suffix = _SUFFIX.sub("", known_name.lower())
-        if without_tag in loose_spellings or without_suffix in loose_spellings:
+        if loose_spellings & {known_name.lower().removesuffix(":latest"), _SUFFIX.sub("", known_name.lower())}:
             return model
 
     if not name or len(name) > _LONGEST_NAME:
@@ -59,5 +57,4 @@ def _loose_spellings(name: str) -> set[str]:
     if ".." in name:  # a path such as ../qwen is not taken for the model that it ends in
         return set()
     whole = name.lower().removesuffix(":latest")
-    _, _, last_part = whole.rpartition("/")
-    return {whole, last_part} - {""}
+    return {whole, whole.split("/")[-1]} - {""}

@@ -24,29 +24,26 @@ _DETECTED_KEYS = ("tool_format", "reasoning", "reasoning_start_token", "reasonin
 
 
 def log_notices(spec: ModelSpec, tasks: frozenset[str], plugins: Plugins, *, reads_images: bool) -> None:
-    """Log what a model that has just loaded can do, and which of its keys have no effect or hide an ability."""
     plan = spec.plan
-    name = plan.name
     if "generate" not in tasks:
-        logger.info("%s is a model to %s with", name, " and ".join(sorted(tasks)))
+        logger.info("%s is a model to %s with", plan.name, " and ".join(sorted(tasks)))
         return
     for notice in _keys_of_other_backends(plan, plugins):
         logger.warning("%s", notice)
     if reads_images:
-        logger.info("%s reads images", name)
+        logger.info("%s reads images", plan.name)
     elif plan.backend_settings.vision is True:
-        logger.warning("vision is true, but %s has no vision on this backend", name)
+        logger.warning("vision is true, but %s has no vision on this backend", plan.name)
     for adapter in plan.source.adapters:
-        logger.info("%s has the LoRA adapter %s, scaled by %g", name, adapter.name, adapter.scaling)
-    logger.info("Response parsing: %s for %s", spec.chat.style.summary(), name)
+        logger.info("%s has the LoRA adapter %s, scaled by %g", plan.name, adapter.name, adapter.scaling)
+    logger.info("Response parsing: %s for %s", spec.chat.style.summary(), plan.name)
     if warning := format_warning(spec):
         logger.warning("%s", warning)
     for notice in _overridden_detections(spec, plugins):
-        logger.info("For %s, %s. Remove the key to have that detected.", name, notice)
+        logger.info("For %s, %s. Remove the key to have that detected.", plan.name, notice)
 
 
 def format_warning(spec: ModelSpec) -> str | None:
-    """Return what to do if the model's template has tools but no format can parse its calls, and otherwise None."""
     if not spec.chat.style.unmatched:
         return None
     return (
@@ -81,10 +78,8 @@ def _keys_of_other_backends(plan: ModelPlan, plugins: Plugins) -> Iterator[str]:
     assert plan.backend
     effective_keys = {*plan.backend_settings.__struct_fields__, *ModelSettings.__struct_fields__}
     for key, entry in plan.entries.items():
-        if key in effective_keys:
-            continue
         owners = [backend for backend in plugins.backends.values() if key in backend.settings.__struct_fields__]
-        if not owners or any(_is_default(key, entry, owner.settings) for owner in owners):
+        if key in effective_keys or not owners or any(_is_default(key, entry, owner.settings) for owner in owners):
             continue
         notice = f"{entry.origin}: {key} has no effect on {plan.name}, because the {plan.backend.name} backend lacks it"
         topic = key.partition("_")[0] + "_"  # for cache_mode, the keys that begin with cache_ are suggested

@@ -1,7 +1,4 @@
-"""Keeps track of a model's open jobs: whether there is room for more, and whether its engine still answers.
-
-A caller is the id of a request's API key.
-"""
+"""Keeps track of a model's open jobs: whether there is room for more, and whether its engine still answers."""
 
 import math
 import time
@@ -40,8 +37,7 @@ class OpenJobs:
         other_callers = +self._places  # a copy without the callers who have none
         wanted_places = other_callers.pop(current_caller(), 0) + count
         even_share = math.ceil(capacity / (len(other_callers) + 1))
-        places_of_busiest = max(other_callers.values(), default=0)
-        return wanted_places <= even_share and wanted_places < places_of_busiest
+        return wanted_places <= even_share and wanted_places < max(other_callers.values(), default=0)
 
     @contextmanager
     def reserving(self, count: int) -> Iterator[None]:
@@ -105,6 +101,5 @@ class OpenJobs:
 
 
 def silence_error(seconds: float) -> EngineError:
-    return EngineError(
-        f"the engine has given nothing for {seconds:g} s (limits.max_engine_silence_seconds)", status=504
-    )
+    message = f"the engine has given nothing for {seconds:g} s (limits.max_engine_silence_seconds)"
+    return EngineError(message, status=504)

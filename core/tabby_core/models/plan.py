@@ -28,7 +28,7 @@ class _ShardIndex(Struct):
 
 @dataclass(frozen=True)
 class ModelPlan:
-    """All that is decided about a model before it loads. `plan_model` makes it."""
+    """All that is decided about a model before it loads."""
 
     name: str
     location: Location
@@ -47,11 +47,7 @@ class ModelPlan:
         return self.backend.weights(self.source) + self.backend.extra_files(self.source, self.backend_settings)
 
     def facts(self, *, may_download: bool = True) -> ModelFacts:
-        """Read the model's templates, tokens and limits. This blocks.
-
-        If they are stored in the weights, as in a GGUF file, those are downloaded first. Without `may_download`, the
-        folder's small files stand in for weights that are missing.
-        """
+        """Read the model's templates, tokens and limits. This blocks, and downloads the weights if they hold those."""
         if self.backend is None:
             return read_facts(self.source.folder)
         if self.backend.facts_need_weights or not self.source.config:  # `config` is the content of config.json
@@ -59,7 +55,7 @@ class ModelPlan:
             if may_download:
                 self.location.fetch(weights)
             elif not all((self.source.folder / file).exists() for file in weights):
-                return read_facts(self.source.folder)
+                return read_facts(self.source.folder)  # the small files stand in for the missing weights
         facts = self.backend.read_facts(self.source) or read_facts(self.source.folder)
         if stored_model := self.location.found:
             return structs.replace(facts, sampling=facts.sampling | stored_model.sampling)
@@ -80,29 +76,23 @@ def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
         build(plugins.backend(settings.backend).settings, entries)
     model_dir = Path(settings.model_dir).expanduser()
     try:
-        return Location(
-            settings.model_name or "", model_dir, stored=lambda: finder_for(entry, plugins).everywhere(model_dir)
-        )
+        return Location(settings.model_name or "", model_dir, lambda: finder_for(entry, plugins).everywhere(model_dir))
     except SetupError as error:
         raise SetupError(f"{entries['model_name'].origin}: {error}") from None
 
 
 def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, may_download: bool = False) -> ModelPlan:
-    """Find a model's files, and choose its backend and its task. This blocks.
-
-    Some backends read the task from the weights. For a hub model it is then only a guess, unless `may_download`.
-    """
+    """Find a model's files, and choose its backend and its task. This blocks."""
     location = check_entry(entry, plugins)
     source = location.source(is_whole=lambda cached: _is_whole(cached, entry, config))
     entries = config.with_folder(entry, source.folder)
-    stored_model = location.found
-    if stored_model:
+    if stored_model := location.found:
         entries = {key: Entry(value, stored_model.name) for key, value in stored_model.keys.items()} | entries
     settings = _checked_settings(entries, plugins)
     backend, backend_settings = _choose_backend(source, entries, plugins)
     task: Task = "generate"
     if backend and backend_settings.task == "auto":
-        if may_download and backend.facts_need_weights:
+        if may_download and backend.facts_need_weights:  # without the weights, the task is only a guess
             require_available(backend)
             location.fetch(backend.weights(source))
         task = backend.task_of(source, backend_settings)
@@ -128,8 +118,7 @@ def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration) -> 
         return False
     weights = set(backend.weights(source))
     # `source.files` lacks the shards that have not arrived, so the index must say which there should be.
-    index_files = [file for file in source.files if file.endswith(".safetensors.index.json")]
-    for index in index_files:
+    for index in (file for file in source.files if file.endswith(".safetensors.index.json")):
         shards = set(read_json(source.folder / index, _ShardIndex).weight_map.values())
         if index in weights or shards & weights:
             weights |= shards
@@ -139,14 +128,10 @@ def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration) -> 
 def _checked_settings(entries: Entries, plugins: Plugins) -> ModelSettings:
     """Return the core's settings, or raise if they name a backend, format or extractor that is not installed."""
     settings = build(ModelSettings, entries)
-    for key, look_up in (
-        ("backend", plugins.backend),
-        ("tool_format", plugins.format),
-        ("reasoning_extractor", plugins.extractor),
-    ):
+    look_ups = {"backend": plugins.backend, "tool_format": plugins.format, "reasoning_extractor": plugins.extractor}
+    for key, look_up in look_ups.items():
         name = getattr(settings, key)
-        means_no_format = key == "tool_format" and name.lower() in NO_FORMAT
-        if name.lower() == AUTO or means_no_format:
+        if name.lower() == AUTO or (key == "tool_format" and name.lower() in NO_FORMAT):
             continue
         try:
             look_up(name)
@@ -158,18 +143,14 @@ def _checked_settings(entries: Entries, plugins: Plugins) -> ModelSettings:
 def _with_switches(
     settings: ModelSettings, entries: Entries, plugins: Plugins
 ) -> tuple[ModelSettings, list[ToolFormat]]:
-    """Apply the switches, which are keys such as `harmony` that turn one tool format on or off.
-
-    Return the settings, in which a format that is turned on is the `tool_format`, and the formats that are not off.
-    """
+    """Apply switches such as `harmony`. A format that is on becomes the `tool_format`; one that is off is left out."""
     is_on: dict[str, bool] = {}  # by switch, for those that the config sets
     for key in plugins.switches:
         entry = entries.get(key)
         if entry and not means_default(key, entry) and str(entry.value).lower() != AUTO:
             is_on[key] = convert(key, entry, bool)
     formats = [format_ for format_ in plugins.formats.values() if is_on.get(format_.switch, True)]
-    turned_on = [plugins.switches[key] for key in is_on if is_on[key]]
-    name = turned_on[0].name if turned_on else settings.tool_format
+    name = next((plugins.switches[key].name for key in is_on if is_on[key]), settings.tool_format)
     if name.lower() not in (AUTO, *NO_FORMAT) and plugins.format(name) not in formats:
         name = AUTO  # `tool_format` names a format that is turned off
     return structs.replace(settings, tool_format=name), formats
@@ -178,16 +159,13 @@ def _with_switches(
 def _choose_backend(
     source: ModelSource, entries: Entries, plugins: Plugins
 ) -> tuple[Backend[Any] | None, BackendSettings]:
-    """Return the backend that the keys name, or else the available one with the best score, with its settings.
-
-    If none is available, return the one with the best score anyway, so that loading reports what it lacks.
-    """
+    """Return the backend that the keys name, or else the available one with the best score, with its settings."""
     candidates = _candidates(entries, plugins)
     is_named = build(ModelSettings, entries).backend.lower() != AUTO
     suited = list(candidates) if is_named else _suited(source, candidates)
     if not suited:
         return None, BackendSettings()
-    best = suited[0]
+    best = suited[0]  # it is chosen even if none is available, so that loading reports what it lacks
     if len(suited) > 1:  # without a choice, its availability need not be checked
         best = next((backend for backend in suited if backend.unavailable() is None), best)
     return best, candidates[best]

@@ -48,7 +48,6 @@ class Preset(Struct, frozen=True):
     overrides: dict[str, Override] = {}
 
     def apply(self, key: str, requested: Any) -> Any:
-        """Return the value to use for the sampler `key`, given the request's value."""
         entry = self.overrides.get(key)
         if entry is None:
             return requested
@@ -77,11 +76,7 @@ def read_preset(name: str | None) -> Preset:
 
 
 def configured_preset(settings: FolderSettings) -> Preset:
-    """Return the preset that a model's settings describe.
-
-    Each of these overrides those before it: the global `override_preset`, the global overrides, the `override_preset`
-    in the model's own `sampling`, and the overrides there.
-    """
+    """Return the preset that a model's settings describe. Its own `sampling` overrides the global keys."""
     model_entries = _entries(settings.sampling, "the model's sampling")
     name_entry = model_entries.pop("override_preset", Entry(value=None, origin=""))
     model_preset_name = convert("override_preset", name_entry, str | None)
@@ -124,8 +119,7 @@ def _overrides(entries: Entries) -> dict[str, Override]:
         if key in _NOT_OVERRIDABLE:
             # `reasoning_override` holds a mapping of its own, and not `override`, `force` and `additive`.
             value = entry.value if key == "reasoning_override" else _read(given_name, entry).override
-            meant = BOOLEANS.get(str(value).lower(), value)
-            if meant not in (None, _NOT_OVERRIDABLE[key]):
+            if BOOLEANS.get(str(value).lower(), value) not in (None, _NOT_OVERRIDABLE[key]):
                 logger.warning("%s: overriding %s is not supported, so it has no effect", entry.origin, given_name)
         elif key not in SAMPLERS:
             hint = suggestion(key, SAMPLERS)

@@ -26,7 +26,7 @@ class Parting(NamedTuple):
 
 
 class RecentPrompts:
-    """A model's latest long prompts. `Model` makes it, and it is used on the event loop."""
+    """A model's latest long prompts. It is used on the event loop."""
 
     def __init__(self) -> None:
         self._prompts: deque[_Earlier] = deque(maxlen=_REMEMBERED)

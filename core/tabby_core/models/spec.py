@@ -38,12 +38,11 @@ class ModelSpec:
     def fetch(self, plugins: Plugins) -> None:
         """Raise `SetupError` unless a backend can run the model. Then download the files that it needs."""
         plan = self.plan
-        backend = plan.backend
-        if backend is None:
+        if plan.backend is None:
             first_files = ", ".join(plan.source.files[:8]) or "no files"
             hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
             raise SetupError(f"no backend can load {plan.source.folder} (it has {first_files}){hint}")
-        require_available(backend)
+        require_available(plan.backend)
         if files := plan.needed_files():
             plan.location.fetch(files)
             plan.location.mark_whole()

@@ -22,10 +22,7 @@ def shared_templates(plugins: Plugins) -> dict[str, Path]:
 
 
 class Templates:
-    """The templates that one model can use. `ModelSpec.read` makes it, and worker threads share it.
-
-    A name is looked up in a listing and never used as a path, so it cannot reach a file outside the template folders.
-    """
+    """The templates that one model can use. Worker threads share it."""
 
     def __init__(self, plugins: Plugins, plan: ModelPlan, facts: ModelFacts, render_seconds: float) -> None:
         self._plugins, self._plan, self._facts, self._render_seconds = plugins, plan, facts, render_seconds
@@ -48,10 +45,7 @@ class Templates:
             return self._chats[sources]
 
     def _sources(self, name: str | None) -> tuple[str | None, str | None]:
-        """Return the source of the template to use, and of the model's separate one for requests without tools.
-
-        Either may be None. If `name` is None, the model's own templates are used.
-        """
+        """Return the source of the template to use, and of the model's separate one for requests without tools."""
         of_model = self._facts.chat_templates
         if name is not None:
             return self._named_source(name), None
@@ -64,7 +58,7 @@ class Templates:
         return source, None
 
     def _named_source(self, name: str) -> str:
-        """Return the source of the template that has this name, or raise `SetupError` if there is none."""
+        """The name is looked up in a listing and never used as a path, so it cannot reach outside the folders."""
         in_folder = _files_in(self._plan.source.folder)
         known: dict[str, Path | str] = {**shared_templates(self._plugins), **in_folder, **self._facts.chat_templates}
         wanted = name.lower().removeprefix(f"{TEMPLATES_DIR}/").removesuffix(SUFFIX)

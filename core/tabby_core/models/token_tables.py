@@ -12,10 +12,7 @@ from tabby_core.syntax.grammar.compiler import GrammarCompiler
 
 
 class TokenTables:
-    """The encoder, the bytes of each token and the grammar compiler, for one chat template or for raw prompts.
-
-    `Model.token_tables` makes it on first use, on whichever thread asks, and all requests share it.
-    """
+    """The encoder, each token's bytes and the grammar compiler, for one template or raw prompts. Threads share it."""
 
     def __init__(self, tokenizer: Tokenizer, facts: ModelFacts, chat: ChatSetup, *, raw: bool) -> None:
         added = facts.added_tokens

@@ -68,7 +68,6 @@ def _warn_once(path: Path, reason: str | None) -> None:
 
 
 def local_source(path: Path, model_dir: Path = Path("models")) -> ModelSource:
-    """Describe a folder or a single file on disk."""
     if path.is_file():
         return ModelSource(path.parent, (path.name,), model_dir=model_dir)
     return ModelSource(path, files_in(path), read_json(path / "config.json", JsonObject), model_dir=model_dir)
@@ -81,7 +80,6 @@ def files_in(folder: Path) -> tuple[str, ...]:
 
 
 def read_facts(folder: Path) -> ModelFacts:
-    """Read a model's templates, tokens and limits from the small files in its folder."""
     config = read_json(folder / "config.json", JsonObject)
     text_config = config.get("text_config") or config  # a multimodal model nests its language model's keys
     tokenizer_config = read_json(folder / "tokenizer_config.json", _TokenizerConfig)
@@ -98,6 +96,10 @@ def read_facts(folder: Path) -> ModelFacts:
     if named.get("eos_token") in added:
         stops.append(added[named["eos_token"]].id)
 
+    sampling = {key: generation_config[key] for key in _SAMPLERS if generation_config.get(key) is not None}
+    if generation_config.get("do_sample") is False:
+        sampling["temperature"] = 0
+
     # Some models state how their replies are to be parsed, under either of these keys.
     response_template = tokenizer_config.response_template or tokenizer_config.response_schema
     return ModelFacts(
@@ -107,21 +109,15 @@ def read_facts(folder: Path) -> ModelFacts:
         stop_token_ids=tuple(dict.fromkeys(stops)),
         architecture=next(iter(config.get("architectures") or ()), ""),
         context_length=text_config.get("max_position_embeddings") or text_config.get("n_positions"),
-        sampling=_recommended_sampling(generation_config),
+        sampling=sampling,
         response_template=response_template if isinstance(response_template, dict) else {},
     )
 
 
 def _eos_ids(config: JsonObject) -> list[int]:
-    """Return the valid ids under `eos_token_id`, which may hold one id or a list of them."""
     given = config.get("eos_token_id")
     ids = given if isinstance(given, list) else [given]
     return [id_ for id_ in ids if isinstance(id_, int) and id_ >= 0]
-
-
-def _recommended_sampling(generation_config: JsonObject) -> JsonObject:
-    sampling = {key: generation_config[key] for key in _SAMPLERS if generation_config.get(key) is not None}
-    return sampling | ({"temperature": 0} if generation_config.get("do_sample") is False else {})
 
 
 def read_text(file: Path) -> str:
@@ -145,9 +141,8 @@ def _named_tokens(folder: Path) -> dict[str, str]:
     named: dict[str, Any] = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         entries = read_json(folder / file, JsonObject)
-        extra = entries.get("extra_special_tokens")
-        if isinstance(extra, dict):
-            entries = entries | extra
+        if isinstance(entries.get("extra_special_tokens"), dict):
+            entries |= entries["extra_special_tokens"]
         named |= {key: value for key, value in entries.items() if value}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: value for key, value in texts.items() if key.endswith("_token") and isinstance(value, str)}

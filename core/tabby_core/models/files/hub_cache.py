@@ -32,8 +32,7 @@ class Snapshot:
 
     @property
     def _home(self) -> Path:
-        """The repository's folder."""
-        return self.folder.parent.parent
+        return self.folder.parent.parent  # the repository's folder
 
     def unfinished_downloads(self) -> list[Path]:
         return sorted(self._home.glob(f"blobs/*{_PARTIAL}"))
@@ -121,8 +120,7 @@ def snapshots_of(repository: str, revision: str | None) -> list[Snapshot]:
     present = home / "snapshots" / commit
     folders = [present] if _COMMIT.fullmatch(present.name) and present.is_dir() else []
     # The cache does not say of which branch an earlier commit was, so that is known only if there is no other.
-    all_refs = [ref for ref in home.glob("refs/**/*") if ref.is_file()]
-    if all_refs == [revision_ref]:
+    if [ref for ref in home.glob("refs/**/*") if ref.is_file()] == [revision_ref]:
         earlier = (folder for folder in home.glob("snapshots/*") if folder != present and folder.is_dir())
         folders += sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
     return [Snapshot(repository, folder) for folder in folders]

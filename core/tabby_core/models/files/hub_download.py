@@ -35,7 +35,7 @@ class Download(Struct, frozen=True):
 
 
 class Downloads:
-    """The downloads that are running. `ServerModels` has one, and uses it on the event loop."""
+    """The downloads that are running. It is used on the event loop."""
 
     def __init__(self) -> None:
         self._targets: set[Path] = set()
@@ -65,7 +65,6 @@ class Downloads:
 
 
 def _free_place(parent: Path, wanted: Download) -> Path:
-    """Return the folder to download into, or raise if its name is unsafe or taken."""
     name = wanted.folder or wanted.repository.split("/")[-1]
     field = "folder_name" if wanted.folder else "repo_id"
     if not _is_bare_name(name) or name.startswith("."):
@@ -106,7 +105,6 @@ def _serve(channel: Channel) -> None:
 
 
 def _download(wanted: Download, hidden: Path, target: Path) -> None:
-    """Fetch the chosen files into `hidden`, and then move them to `target` all at once."""
     from huggingface_hub import constants, hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -135,7 +133,6 @@ def _download(wanted: Download, hidden: Path, target: Path) -> None:
 
 
 def _chosen(files: list[str], wanted: Download) -> list[str]:
-    """Return the files that `include` and `exclude` select. Raise if there are none, or if a path is unsafe."""
     files = [file for file in files if any(fnmatch(file, pattern) for pattern in wanted.include or ["*"])]
     files = [file for file in files if not any(fnmatch(file, pattern) for pattern in wanted.exclude)]
     if not files:

@@ -46,15 +46,14 @@ class Removal:
         return sum(file.stat().st_size for file in (*self._blobs(), *copies) if file.is_file())
 
     def foreign_files(self) -> list[Path]:
-        """Return the files that would go although no download has put them there, such as a conversion's output.
-
-        A download is a link to a blob. Only in a cache without any link, as on Windows, is it the file itself.
-        """
+        """Return the files that would go although no download has put them there, such as a conversion's output."""
+        # A download is a link to a blob. Only in a cache without any link, as on Windows, is it the file itself.
         has_links = any(file.is_symlink() for file in _files_in([self.home / "snapshots"]))
         foreign = []
         for file in _files_in(self.paths):
             is_link_or_hidden = file.is_symlink() or file.name.startswith(".")
-            if self._is_in_linked_folder(file) or (has_links and not is_link_or_hidden):
+            is_in_linked_folder = any(folder.is_symlink() for folder in file.parents if self.home in folder.parents)
+            if is_in_linked_folder or (has_links and not is_link_or_hidden):
                 foreign.append(file)
         if self.takes_all:
             foreign += [path for path in visible_paths(self.home) if path.name not in _FOLDERS_OF_THE_CACHE]
@@ -80,9 +79,6 @@ class Removal:
         for path in (*plan.repos, *plan.snapshots, *plan.refs, *plan.blobs):
             if os.path.lexists(path):
                 raise SetupError(f"cannot delete {path}")
-
-    def _is_in_linked_folder(self, file: Path) -> bool:
-        return any(folder.is_symlink() for folder in file.parents if self.home in folder.parents)
 
     def _blobs(self) -> frozenset[Path]:
         present = frozenset(self.home.glob("blobs/*"))

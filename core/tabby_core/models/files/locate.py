@@ -41,10 +41,7 @@ class Location:
     _hub_is_silent_until = 0.0
 
     def __init__(self, model_name: str, model_dir: Path, stored: Callable[[], list[FoundModel]] = list) -> None:
-        """Raise `SetupError` for a name that is neither on disk nor in the shape of a hub id.
-
-        `stored` lists the models of the stores, and is called only if no path has the name.
-        """
+        """Raise for a name that is neither on disk nor a hub id. `stored` lists the stores' models when needed."""
         self.found: FoundModel | None = None  # if a store has the model
         self._name = model_name
         self._model_dir = model_dir
@@ -54,8 +51,7 @@ class Location:
         path = Path(model_name).expanduser()
         self._path = next((place for place in (model_dir / path, path) if place.exists()), None)
         # A name such as models/x is taken for a path and not a hub id if its first part is a folder here.
-        is_path = self._path is not None or path.parent.is_dir()
-        hub_id = None if is_path else HUB_ID.fullmatch(model_name)
+        hub_id = None if self._path or path.parent.is_dir() else HUB_ID.fullmatch(model_name)
         self._repository = hub_id["repository"] if hub_id else ""
         self._revision = hub_id["revision"] if hub_id else None
         self._variant = hub_id["variant"] if hub_id else None
@@ -64,10 +60,7 @@ class Location:
             self._path = in_any_case[0] if len(in_any_case) == 1 else self._in_a_store()
 
     def source(self, is_whole: Callable[[ModelSource], bool] = lambda _source: False) -> ModelSource:
-        """Return the model's folder and its list of files. Of a model on the hub, only the small files are fetched.
-
-        If the hub does not answer, this is the newest download that `is_whole`.
-        """
+        """Return the model's folder and its list of files. Of a model on the hub, only the small files are fetched."""
         if self._path:
             return local_source(self._path, self._model_dir)
         repository, revision = self._repository, self._revision
@@ -104,17 +97,14 @@ class Location:
         return self._path is None
 
     def fetch(self, files: list[str], *, resumable: bool = False) -> None:
-        """Download those of a hub model's files that are missing. Call `source` first.
-
-        The hub's library is faster, but it cannot continue a download that was interrupted. So the slower, resumable
-        way is taken only if it is asked for, or if it has been begun.
-        """
+        """Download those of a hub model's files that are missing. Call `source` first."""
         if not (self.is_on_hub and files):
             return
         snapshot = self._snapshot
         assert snapshot
         missing = [file for file in files if not (snapshot.folder / file).exists()]
         try:
+            # The hub's library is faster, but it cannot continue a download that was interrupted.
             if resumable or snapshot.unfinished_downloads():
                 for file in missing:
                     snapshot.download(file)
@@ -134,7 +124,8 @@ class Location:
         """Return the path of the stores' model that has this name, and set `found`. Raise if there is no usable one."""
         is_path = Path(self._name).expanduser().is_absolute()
         models = [] if is_path else self._stored()
-        found = _named(self._name, models) or _named(self._name.lower(), list(map(_in_lower_case, models)))
+        lowered = [structs.replace(model, other_names=tuple(map(str.lower, model.other_names))) for model in models]
+        found = _named(self._name, models) or _named(self._name.lower(), lowered)
         if found is None:
             places = f" in {self._model_dir}, the working folder, Ollama's store or LM Studio's folder"
             names = [*(model.name for model in models), *(path.name for path in visible_paths(self._model_dir))]
@@ -149,8 +140,7 @@ class Location:
         """Fetch the small files of the revision's newest commit. The result also lists the files not yet on disk."""
         repository, revision = self._repository, self._revision
         commit, files = hub.within(seconds or hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, revision))
-        folder = hub.within(seconds, lambda: self._download(SMALL_FILES, commit))
-        snapshot = Snapshot(repository, folder)
+        snapshot = Snapshot(repository, hub.within(seconds, lambda: self._download(SMALL_FILES, commit)))
         snapshot.make_current(revision, only_if_first=True)  # an older commit stays current until `mark_whole`
         source = self._adopt(snapshot)
         self._is_newest = True
@@ -180,16 +170,9 @@ class Location:
 
 
 def _named(name: str, models: list[FoundModel]) -> FoundModel | None:
-    """Return the model that has this name, in any letter case, or else exactly this among its other names.
-
-    Case counts there because LM Studio calls its copy qwen/qwen3-8b, while Qwen/Qwen3-8B means the hub's repository.
-    """
+    """Other names must match in case: LM Studio calls its copy qwen/qwen3-8b, while Qwen/Qwen3-8B is the hub's."""
     by_own_name = next((model for model in models if model.name.lower() == name.lower()), None)
     return by_own_name or by_other_name(models).get(name)
-
-
-def _in_lower_case(model: FoundModel) -> FoundModel:
-    return structs.replace(model, other_names=tuple(map(str.lower, model.other_names)))
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 class JsonTokenizer(Tokenizer):
-    """The tokenizer of a tokenizer.json. `Model` makes it on its loading thread, and other threads share it."""
+    """The tokenizer of a tokenizer.json. Threads share it."""
 
     def __init__(self, file: Path) -> None:
         self._full = tokenizers.Tokenizer.from_file(str(file))
@@ -32,8 +32,7 @@ class JsonTokenizer(Tokenizer):
         self._full.no_padding()
         self.pieces = self._read_pieces()
         framed = self._full.encode("a", add_special_tokens=True)  # it shows whether a BOS token is put before a text
-        starts_with_special_token = framed.special_tokens_mask[:1] == [1]
-        self.bos_id = framed.ids[0] if starts_with_special_token else None
+        self.bos_id = framed.ids[0] if framed.special_tokens_mask[:1] == [1] else None
 
     def encode(self, text: str) -> list[int]:
         return _encode(self._full, text)
@@ -42,7 +41,6 @@ class JsonTokenizer(Tokenizer):
         return _encode(self._plain, text)
 
     def _read_pieces(self) -> list[bytes]:
-        """Return the bytes of each token, by its id."""
         # llguidance can decode every kind of vocabulary. Its other arguments matter only to grammars.
         table = llguidance.LLTokenizer(self._full.to_str(), eos_token=0, slices=[])
         pieces = [table.decode_bytes([token_id]) for token_id in range(table.vocab_size)]

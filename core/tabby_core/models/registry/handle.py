@@ -34,10 +34,7 @@ class Recipe:
 
 
 class ModelHandle:
-    """A model's load state and its count of users, from the start of its loading to the end of its unloading.
-
-    `LoadedModels` makes it, and it is used on the event loop.
-    """
+    """A model's state and count of users, from its load's start to its unload's end. It is used on the event loop."""
 
     ready: asyncio.Task[None]
 

@@ -79,8 +79,7 @@ class Inventory:
             folder = plan.source.folder
             weights = backend.weights(plan.source)
             missing = [file for file in weights if not (folder / file).is_file()]
-            counted_files = weights or plan.source.files
-            size = sum((folder / file).stat().st_size for file in counted_files if file not in missing)
+            size = sum((folder / file).stat().st_size for file in weights or plan.source.files if file not in missing)
             row = structs.replace(row, size=size, backend=backend.name, task=plan.task, error=backend.unavailable())
             if missing:
                 raise SetupError(f"{missing[0]} is missing")

@@ -33,7 +33,7 @@ _SECONDS_TO_CLOSE = 6
 
 
 class LoadedModels:
-    """The models that are in memory or on their way. `ModelRegistry` makes it, and uses it on the event loop."""
+    """The models that are in memory or on their way. It is used on the event loop."""
 
     def __init__(self, config: Configuration) -> None:
         self.starting = True
@@ -88,8 +88,7 @@ class LoadedModels:
             return await self.reader.describe(Recipe(name, entry, self.kept_choices.get(name)))
         seconds_left = handle.model.settings.idle_unload_seconds
         if seconds_left and not handle.users:
-            idle_seconds = time.monotonic() - handle.last_used
-            seconds_left = max(seconds_left - idle_seconds, 0)
+            seconds_left = max(seconds_left - (time.monotonic() - handle.last_used), 0)
         return structs.replace(describe_loaded(handle.model), seconds_until_unload=seconds_left)
 
     def collect_garbage(self) -> None:
@@ -106,10 +105,7 @@ class LoadedModels:
             await self._has_settled.wait()
 
     async def load(self, recipe: Recipe, progress: Progress | None = None, *, again: bool = False) -> ModelInfo:
-        """Load a model, and describe it. One that is loaded with the same entry is kept, unless `again` is set.
-
-        A failure is raised once the models that it would have replaced are back.
-        """
+        """Load a model, and describe it. One that is loaded with the same entry is kept, unless `again` is set."""
         handle = self.handles.get(recipe.name)
         if again or handle is None or handle.entry != recipe.entry:
             handle = self.begin(recipe, progress)
@@ -117,7 +113,7 @@ class LoadedModels:
         try:
             return describe_loaded(await handle.loaded())
         except SetupError:
-            if handle.returning:
+            if handle.returning:  # the failure is raised once the models that it would have replaced are back
                 await asyncio.wait([former.ready for former in handle.returning])
             raise
         finally:
@@ -126,7 +122,7 @@ class LoadedModels:
     def begin(self, recipe: Recipe, progress: Progress | None = None, after: ModelHandle | None = None) -> ModelHandle:
         """Start loading, at once or `after` another load has ended."""
         handle = ModelHandle(recipe)
-        handle.ready = asyncio.create_task(self._load(handle, recipe, progress or _ignore_progress, after))
+        handle.ready = asyncio.create_task(self._load(handle, recipe, progress or (lambda _done, _total: None), after))
         self.loads.add(handle.ready)
         handle.ready.add_done_callback(self.loads.discard)
         # Fetch the exception, or asyncio would log it as never retrieved if all the waiters have left.
@@ -135,10 +131,7 @@ class LoadedModels:
         return handle
 
     def retire(self, handle: ModelHandle, *, may_return: bool = False) -> asyncio.Task[None]:
-        """Keep new requests from a model, and unload it when the running ones have ended.
-
-        With `may_return`, a later request loads it again as it is now.
-        """
+        """Keep new requests from a model, and unload it after the running ones. With `may_return`, it can come back."""
         del self.handles[handle.name]
         if self._newcomer and self._newcomer.name == handle.name:  # requests now wait for its replacement
             self.handles[handle.name] = self._newcomer
@@ -185,9 +178,8 @@ class LoadedModels:
         finally:
             self._end_overlap(handle)
         self._serve(handle, model)
-        seconds = time.monotonic() - started
         info = describe_loaded(model)
-        logger.info("Loaded %s on %s in %.1f s", handle.name, info.backend, seconds)
+        logger.info("Loaded %s on %s in %.1f s", handle.name, info.backend, time.monotonic() - started)
         for label, note in self._config.plugins.notes(info).items():
             logger.info("%s, %s: %s", handle.name, label, note)
 
@@ -275,12 +267,9 @@ class LoadedModels:
             self._has_settled.set()
 
     async def _make_room(self, handle: ModelHandle) -> list[Recipe]:
-        """Unload the models that this one replaces, and then the least recently used while there are too many.
-
-        Return what would load them again. Each round takes one step, as other loads may change things during a wait.
-        """
+        """Unload the models that this one replaces, and the least recently used if need be. Return their recipes."""
         unloaded: list[Recipe] = []
-        while True:
+        while True:  # each round takes one step, as other loads may change things during a wait
             limit = self.limit(handle.entry.pool)
             others = [other for other in self._in(handle.entry.pool) if other is not handle and other.admitted]
             name_holder = self.handles.setdefault(handle.name, handle)  # this takes the name as soon as it is free
@@ -313,10 +302,6 @@ class LoadedModels:
         await _close_engine(model)
         self._has_garbage = True
         logger.info("Unloaded %s", handle.name)
-
-
-def _ignore_progress(_done: int, _total: int) -> None:
-    pass
 
 
 def _recency(handle: ModelHandle) -> tuple[bool, float]:

@@ -24,20 +24,16 @@ def fits_beside(spec: ModelSpec, devices: Collection[str]) -> bool:
         return True
     if not local_kinds <= {"cpu", "cuda"}:  # the free memory of other devices cannot be measured
         return False
-    rooms: list[float | None] = [free_memory()]
-    if "cuda" in local_kinds:
-        rooms.append(_least_free_on_a_gpu())
+    rooms = [free_memory(), _least_free_on_a_gpu()] if "cuda" in local_kinds else [free_memory()]
     needed = _bytes_needed(spec)
     return all(room is not None and needed <= room for room in rooms)
 
 
 def _bytes_needed(spec: ModelSpec) -> float:
-    """Return a generous estimate of the memory for the model's weights and its key-value cache."""
     plan = spec.plan
     settings = plan.backend_settings
     assert plan.backend
-    files = plan.needed_files() or plan.source.files
-    paths = (plan.source.folder / file for file in files)
+    paths = (plan.source.folder / file for file in plan.needed_files() or plan.source.files)
     weight_bytes = sum(path.stat().st_size for path in paths if path.is_file())
     context = plan.backend.expected_context_length(spec.facts, settings) or DEFAULT_TOKEN_LIMIT
     tokens = getattr(settings, "cache_size", None) or context

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class ModelReader:
-    """Reads models without loading their weights. `LoadedModels` makes it, and it is used on the event loop."""
+    """Reads models without loading their weights. It is used on the event loop."""
 
     def __init__(self, config: Configuration) -> None:
         self._config = config
@@ -63,7 +63,6 @@ class ModelReader:
         self._descriptions.pop(name, None)
 
     def _read(self, recipe: Recipe, *, may_download: bool) -> ModelSpec:
-        """Read the spec, with the template and preset that an admin chose earlier, if the recipe has any."""
         plan = recipe.plan or plan_model(recipe.entry, self._config, self._plugins, may_download=may_download)
         spec = ModelSpec.read(plan, self._config, self._plugins, may_download=may_download)
         if choices := recipe.choices:

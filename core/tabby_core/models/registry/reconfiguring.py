@@ -104,11 +104,8 @@ def _find_renames(old: ModelCatalog, new: ModelCatalog, up_to_date: Set[str], ru
     """Map each `up_to_date` loaded model to the new entry that has the same keys under another name, if any does."""
 
     def same_keys(name: str, new_name: str) -> bool:
-        old_entry = old.entries.get(name)
-        new_entry = new.entries.get(new_name)
-        if old_entry is None or new_entry is None:
-            return False
-        return old_entry.pool is Pool.MAIN and _load_values(old_entry) == _load_values(new_entry)
+        before, after = old.entries[name], new.entries.get(new_name)
+        return after is not None and before.pool is Pool.MAIN and _load_values(before) == _load_values(after)
 
     unchanged = {name for name in old.entries if same_keys(name, name)}
     renamed: dict[str, str] = {}
@@ -142,8 +139,7 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], models: Loa
         # `below` has the config's keys, with the new name. `above` has those of flags and an admin, which stay.
         handle.entry = structs.replace(handle.entry, below=entries[new_name].below)
         handle.name = new_name
-        renamed_plan = replace(handle.model.spec.plan, name=new_name)
-        handle.model.spec = replace(handle.model.spec, plan=renamed_plan)
+        handle.model.spec = replace(handle.model.spec, plan=replace(handle.model.spec.plan, name=new_name))
         models.handles[new_name] = handle
         models.ever_loaded.add(new_name)
         logger.info("%s is now named %s", name, new_name)

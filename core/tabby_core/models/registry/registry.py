@@ -21,10 +21,7 @@ from tabby_core.models.registry.watchdog import watch_models
 
 
 class ModelRegistry:
-    """Gives each request its model. The server has one, used on the event loop.
-
-    `ModelRouter` says which model a name means, and `LoadedModels` keeps the ones that are in memory.
-    """
+    """Gives each request its model. The server has one, which is used on the event loop."""
 
     def __init__(self, config: Configuration) -> None:
         self._config = config
@@ -167,10 +164,8 @@ class ModelRegistry:
         """Return the reasons why the server is not healthy. One that is configured without models needs none."""
         faults = [f"{model.name}: {fault}" for model in self.router.loaded() if (fault := model.fault())]
         pools = {entry.pool for entry in self.router.catalog.entries.values()}
-        loadable = [name for name in self.router.on_demand() if name not in self._loaded.failed]
-        usable = [*self._handles, *loadable]
-        if Pool.MAIN in pools:
-            # TabbyAPI's embedding model stands beside the others, so it cannot answer in their place.
+        usable = [*self._handles, *(name for name in self.router.on_demand() if name not in self._loaded.failed)]
+        if Pool.MAIN in pools:  # TabbyAPI's embedding model stands beside the others, and cannot answer in their place
             usable = [name for name in usable if self.router.entry(name).pool is Pool.MAIN]
         if pools and not usable:
             faults.append("no model is loaded, and none can be loaded on demand")

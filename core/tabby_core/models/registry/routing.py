@@ -1,7 +1,4 @@
-"""Decides which model a request reaches, from the name that it gives and the task that it needs.
-
-A request may name a model of the config, and with `inline_model_loading` also any model in `model_dir`.
-"""
+"""Decides which model a request reaches, from the name that it gives and the task that it needs."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,7 +19,7 @@ _KINDS = {"generate": "a language model", "embed": "an embedding model", "rank":
 
 
 class ModelRouter:
-    """Maps names to models, and loads none. `ModelRegistry` makes it, and it is used on the event loop."""
+    """Maps names to models, and loads none. It is used on the event loop."""
 
     def __init__(self, config: Configuration, loaded: LoadedModels) -> None:
         self.catalog = ModelCatalog(config)  # a reload of the config replaces it
@@ -99,8 +96,7 @@ class ModelRouter:
             names = list(dict.fromkeys([*loaded_names, *self._handles, *names]))
         loading = self._config.loading
         means_first = not name or (loading.use_dummy_models and name in loading.dummy_model_names)
-        reaches_a_model = bool(names) and (means_first or await self._has_one_model(name, task or "generate"))
-        if not reaches_a_model:
+        if not names or not (means_first or await self._has_one_model(name, task or "generate")):
             raise self._not_served(name, [*self._handles, *self.on_demand()])
         if len(names) == 1:
             return names[0]
@@ -151,10 +147,8 @@ class ModelRouter:
             return False
         names = self.in_order()
         if not self._loaded.swaps(Pool.MAIN):
-            known_names = {*names, *self.catalog.entries}
-            return len(known_names) == 1 and self._absent_match(name) is None
-        pools = {self.entry(served).pool for served in names}
-        if len(pools) == 1:
+            return len({*names, *self.catalog.entries}) == 1 and self._absent_match(name) is None
+        if len({self.entry(served).pool for served in names}) == 1:
             return True
         # TabbyAPI's embedding model has a pool of its own. The name is ambiguous only if both pools can do the task.
         pools_with_task = {self.entry(served).pool for served in names if task in await self.tasks_of(served)}
@@ -166,7 +160,6 @@ class ModelRouter:
         return match_name(name, known, self.former_aliases | self.catalog.aliases)
 
     def _not_served(self, name: str, served: list[str]) -> ApiError:
-        """Return the error for a name that reaches no model, with the most exact reason that is known."""
         if served and (absent := self._absent_match(name)):
             message = f"the model '{absent}' is not loaded; the models are: {', '.join(served)}"
             return ApiError(message, status=404, code="model_not_found", param="model")
@@ -179,11 +172,9 @@ class ModelRouter:
         of_unknown_kind = []
         for name in names:
             tasks = await self.tasks_of(name)
-            if task in tasks:
+            if task in tasks or (not tasks and task == "generate"):
                 return name
             if not tasks:
-                if task == "generate":
-                    return name
                 of_unknown_kind.append(name)
         return of_unknown_kind[0] if of_unknown_kind else names[0]
 
@@ -195,7 +186,6 @@ def named_in_full(name: str) -> Entries:
 
 
 def require_task(task: Task | None, name: str, capabilities: Iterable[str]) -> None:
-    """Refuse a request to a model of another kind, and say what kind it is."""
     if task and task not in capabilities:
         kinds = " and ".join(kind for its_task, kind in _KINDS.items() if its_task in capabilities)
         message = f"'{name}' is {kinds}, and this request needs {_KINDS[task]}"

@@ -13,7 +13,6 @@ _SECONDS_BETWEEN_PROBES = 1
 
 
 async def watch_models(loaded: LoadedModels, config: Configuration) -> None:
-    """Run for ever, on the event loop."""
     while True:
         await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         _check_engines(loaded, config.limits.max_engine_silence_seconds)

@@ -57,8 +57,7 @@ class ModelFinder:
         """Return the folder's models by name. One that is damaged has an `error`, and what is no model is left out."""
         folder = folder.absolute()
         stamps, models = self._remembered.get(folder, ({}, []))
-        is_up_to_date = bool(stamps) and all(_stamp(path) == stamp for path, stamp in stamps.items())
-        if not is_up_to_date:
+        if not stamps or any(_stamp(path) != stamp for path, stamp in stamps.items()):
             stamps = {path: _stamp(path) for path in _watched(folder)}
             models = sorted(map(self._checked, self._scan(folder, store)), key=lambda model: model.name)
             # A file system's clock is coarse, so a folder that has just changed may change again under the same time.
@@ -67,7 +66,6 @@ class ModelFinder:
         return models
 
     def _scan(self, folder: Path, store: Store) -> Iterator[FoundModel]:
-        """Yield the models of a folder in any of the three layouts, without checking that their files are complete."""
         if ollama.is_store(folder):
             yield from ollama.models_in(folder, store)
             return
@@ -76,11 +74,10 @@ class ModelFinder:
         for subfolder in filter(Path.is_dir, paths):
             is_publisher = store == "lmstudio" or self._is_publisher(subfolder)
             models = [] if is_publisher else list(self._in_subfolder(subfolder, subfolder.name, store))
-            if models:
-                yield from models
-                continue
-            for repository in filter(Path.is_dir, visible_paths(subfolder)):  # each may be a PUBLISHER/REPOSITORY
-                yield from self._in_subfolder(repository, f"{subfolder.name}/{repository.name}", store)
+            yield from models
+            if not models:
+                for repository in filter(Path.is_dir, visible_paths(subfolder)):  # each may be a PUBLISHER/REPOSITORY
+                    yield from self._in_subfolder(repository, f"{subfolder.name}/{repository.name}", store)
 
     def _is_publisher(self, folder: Path) -> bool:
         """Return whether a folder holds only folders, and those are not one model's variants, such as Q4_0 and Q8_0."""
@@ -93,32 +90,27 @@ class ModelFinder:
         return not (variants and all(named_for_variants))
 
     def _checked(self, model: FoundModel) -> FoundModel:
-        """Return the model, with an `error` if no backend can load it or a file of its weights is missing."""
         if model.error:
             return model
         source = local_source(model.path)
         if not (backend := self._loader_of(source)):
             return structs.replace(model, error=f"no backend can load {model.path}")
-        missing = [file for file in _weights(backend, source) if not (source.folder / file).is_file()]
+        missing = [file for file in weights_of(backend, source) if not (source.folder / file).is_file()]
         return structs.replace(model, error=f"{missing[0]} is missing") if missing else model
 
     def _in_files(self, files: list[Path], store: Store) -> Iterator[FoundModel]:
-        """Yield the files that are models, and not parts of one, such as a later shard or a vision projector.
-
-        A backend's `variants` gives the first file of each model. Without that method, each file that it loads counts.
-        """
+        """Yield the files that are models, and not parts of one, such as a later shard or a vision projector."""
         first_files: dict[Backend[Any], set[str]] = {}
         for file in files:
             if file.name in _SMALL_FILES:
                 continue
             source = local_source(file)
-            backend = self._loader_of(source)
-            if not backend:
+            if not (backend := self._loader_of(source)):
                 continue
             if backend not in first_files:
                 together = structs.replace(source, files=tuple(sibling.name for sibling in files))
                 first_files[backend] = set(backend.variants(together).values())
-            knows_variants = type(backend).variants is not Backend.variants
+            knows_variants = type(backend).variants is not Backend.variants  # if not, each file that it loads counts
             if file.name in first_files[backend] or not knows_variants:
                 yield FoundModel(name=file.name, store=store, path=file)
 
@@ -135,10 +127,9 @@ class ModelFinder:
         if not backend:
             return
         if len(variants) < 2:
-            only_variant = next(iter(variants), None)
-            yield self._named(model, only_variant, is_default=True)
+            yield self._named(model, next(iter(variants), None), is_default=True)
             return
-        first_file_of_default = next(iter(_weights(backend, source)), None)
+        first_file_of_default = next(iter(weights_of(backend, source)), None)
         for variant, file in variants.items():
             named = self._named(model, variant, is_default=file == first_file_of_default)
             yield structs.replace(named, name=f"{name}/{file}", path=folder / file)
@@ -155,15 +146,13 @@ class ModelFinder:
         return lm_studio.catalog_names()
 
     def _loader_of(self, source: ModelSource) -> Backend[Any] | None:
-        """Return the best backend, or None if the source is no model.
-
-        A backend that needs no weights suits any folder, so the folder must then have a model's small files.
-        """
+        """Return the best backend, or None if the source is no model."""
         if not (suited := self._suited(source)):
             return None
         best = suited[0]
+        # A backend that needs no weights suits any folder, so the folder must then have a model's small files.
         has_small_files = not _SMALL_FILES.isdisjoint(source.files)
-        return best if has_small_files or _weights(best, source) or best.variants(source) else None
+        return best if has_small_files or weights_of(best, source) or best.variants(source) else None
 
 
 def _watched(folder: Path) -> Iterator[Path]:
@@ -178,10 +167,7 @@ def _watched(folder: Path) -> Iterator[Path]:
         level = [path for path in below if path.is_dir()]
         yield from level
         # A config.json or a manifest of Ollama's may be rewritten in place, which its folder's time does not show.
-        for path in below:
-            may_be_manifest = is_ollama and path.parent.name != "blobs"
-            if path.name == "config.json" or may_be_manifest:
-                yield path
+        yield from (path for path in below if path.name == "config.json" or (is_ollama and path.parent.name != "blobs"))
 
 
 def _stamp(path: Path) -> float:
@@ -193,7 +179,7 @@ def _stamp(path: Path) -> float:
     return 0 if status.st_size > _LARGE_BYTES and S_ISREG(status.st_mode) else status.st_mtime
 
 
-def _weights(backend: Backend[Any], source: ModelSource) -> list[str]:
+def weights_of(backend: Backend[Any], source: ModelSource) -> list[str]:
     with suppress(SetupError):  # it has several variants, and none is the default
         return backend.weights(source)
     return []

@@ -43,18 +43,13 @@ def catalog_names() -> dict[str, list[str]]:
         for file in sorted(_home().glob("hub/models/*/*/model.yaml")):
             with suppress(SetupError, msgspec.ValidationError):  # such as an entry that only refers to another
                 entry = msgspec.convert(plain(read_yaml(file)), _CatalogEntry)
-                sources = [source for base in entry.base for source in base.sources]
-                for source in sources:
+                for source in (source for base in entry.base for source in base.sources):
                     names.setdefault(f"{source.user}/{source.repo}".lower(), []).append(entry.model)
     return names
 
 
 def names_of(repository: str, variant: str | None, *, is_default: bool, catalog: dict[str, list[str]]) -> list[str]:
-    """Return the names of one variant in `PUBLISHER/REPOSITORY`, as the hub and as LM Studio spell them.
-
-    For the variant Q8_0 of Qwen/Qwen3-GGUF they include Qwen/Qwen3-GGUF:Q8_0 and qwen3@q8_0. The default variant also
-    gets them without that ending. `catalog` is the result of `catalog_names`.
-    """
+    """Return the names of one variant, as the hub and LM Studio spell them: Qwen/Qwen3-GGUF:Q8_0 and qwen3@q8_0."""
     _, _, without_publisher = repository.partition("/")
     lower_case = repository.lower()
     without_gguf = lower_case.removesuffix("-gguf")

@@ -54,9 +54,9 @@ def is_store(folder: Path) -> bool:
 def models_in(folder: Path, store: Store) -> Iterator[FoundModel]:
     """Yield each model by the name that `ollama list` shows."""
     seen: set[str] = set()
-    for file in _manifest_files(folder):
-        host, namespace, model_name, tag = file.parts[-4:]
-        name, *other_names = _names(host, namespace, model_name, tag)
+    manifests = (path for tree in _TREES for path in sorted(folder.glob(f"{tree}/*/*/*/[!.]*")))
+    for file in filter(Path.is_file, manifests):
+        name, *other_names = _names(*file.parts[-4:])  # HOST/NAMESPACE/MODEL/TAG
         if name.lower() in seen:  # a model may be in both trees
             continue
         seen.add(name.lower())
@@ -67,11 +67,6 @@ def models_in(folder: Path, store: Store) -> Iterator[FoundModel]:
             yield structs.replace(model, error=str(error))
 
 
-def _manifest_files(folder: Path) -> Iterator[Path]:
-    for tree in _TREES:
-        yield from filter(Path.is_file, sorted(folder.glob(f"{tree}/*/*/*/[!.]*")))
-
-
 def _names(host: str, namespace: str, model: str, tag: str) -> list[str]:
     """Return a model's shortest name with its tag, such as qwen3:8b, and then its other spellings."""
     path = f"{namespace}/{model}"
@@ -80,8 +75,7 @@ def _names(host: str, namespace: str, model: str, tag: str) -> list[str]:
         if namespace == "library":
             stems.insert(0, model)
     else:
-        # The colon before a host's port is written as %3A in the folder's name.
-        stems = [f"{host.replace('%3A', ':')}/{path}"]
+        stems = [f"{host.replace('%3A', ':')}/{path}"]  # a folder's name has %3A for the colon before a port
         if host in _HUB_HOSTS:
             stems.append(path)
     names = [f"{stem}:{tag}" for stem in stems]
@@ -92,8 +86,7 @@ def _layers(manifest: _Manifest, blobs: Path) -> dict[str, list[Path]]:
     """Return the files of the layers by their kind, which is the last word of the media type."""
     files = defaultdict(list)
     for layer in _manifest_for_gguf(manifest, blobs).layers or ():
-        _, _, kind = layer.media_type.rpartition(".")
-        files[kind].append(_blob(blobs, layer.digest))
+        files[layer.media_type.split(".")[-1]].append(_blob(blobs, layer.digest))
     return files
 
 
@@ -117,7 +110,6 @@ def _blob(blobs: Path, digest: str) -> Path:
 
 
 def _with_layers(model: FoundModel, layers: dict[str, list[Path]]) -> FoundModel:
-    """Return the model with its weights and what its other layers add, or raise `SetupError` if it cannot load."""
     if not layers["model"]:
         raise SetupError("Ollama has no GGUF file of it, as it runs the model in its cloud or on MLX")
     if len(layers["model"]) > 1:
