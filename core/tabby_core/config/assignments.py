@@ -8,6 +8,7 @@ a mere warning, but here it is an error, because the user has just typed it and 
 from collections import defaultdict
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any
 
 from msgspec import UNSET, inspect
@@ -58,17 +59,14 @@ def _split(path: list[str], schema: ConfigSchema) -> tuple[str, str, list[str]]:
         if section == "sampling" and key not in schema.by_section.get(section, {}):
             return "model", "sampler_overrides", path[1:]  # TabbyAPI's overrides stand right in this section
         return section, key, path[2:]
-    section = TOP if first in _TOP_KEYS else "model"
-    return section, first, path[1:]
+    return (TOP if first in _TOP_KEYS else "model"), first, path[1:]
 
 
 def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> Entry:
     """Return the entry for one flag. For `key.a.b=1`, `deeper` is [a, b], and {a: {b: 1}} is merged into the key."""
     info = inspect.type_info(type_)
-    parent = key
-    for name in deeper:
+    for parent, name in pairwise([key, *deeper]):
         info = _type_below(info, parent, name, origin)
-        parent = name
     # A blank value restores the key's default. That is None for a top key, and `UNSET` leaves it to a section's struct.
     if not text and not deeper:
         if key == "model_name":  # it has no default
@@ -81,7 +79,6 @@ def _entry(key: str, deeper: list[str], text: str, type_: Any, origin: str) -> E
 
 
 def _type_below(info: inspect.Type, parent: str, name: str, origin: str) -> inspect.Type:
-    """Return the type of the value that `name` has in a mapping of this type."""
     mapping_type = next((option for option in options_of(info) if isinstance(option, _MAPPINGS)), None)
     match mapping_type:
         case None:
@@ -159,8 +156,7 @@ def _unknown(path: list[str], key: str, schema: ConfigSchema) -> str:
     spellings = full_names | {full_name: full_name for full_name in full_names.values()}
     close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75) or get_close_matches(key, spellings, n=1)
     nearest = full_names.get(key) or next(iter(close), None)
-    hint = f"; did you mean '{spellings[nearest]}'?" if nearest else ""
-    return f"unknown key '{name}'{hint}"
+    return f"unknown key '{name}'" + (f"; did you mean '{spellings[nearest]}'?" if nearest else "")
 
 
 def _full_names(schema: ConfigSchema) -> dict[str, str]:

@@ -105,7 +105,6 @@ def describe(info: inspect.Type) -> str:
 
 
 def options_of(info: inspect.Type) -> tuple[inspect.Type, ...]:
-    """Return the members of a union, or else the type itself."""
     return info.types if isinstance(info, inspect.UnionType) else (info,)
 
 
@@ -133,8 +132,7 @@ def _as_meant(value: Any, info: inspect.Type) -> Any:
             return [_as_meant(item, option.item_type) for item in items]
         if isinstance(option, inspect.DictType) and isinstance(value, dict):
             return {key: _as_meant(item, option.value_type) for key, item in value.items()}
-    takes_boolean = inspect.BoolType in kinds or inspect.AnyType in kinds
-    if word in BOOLEANS and takes_boolean:
+    if word in BOOLEANS and (inspect.BoolType in kinds or inspect.AnyType in kinds):
         return BOOLEANS[word]
     takes_only_text = kinds <= {inspect.StrType, inspect.NoneType}
     if type(value) in (int, float) and takes_only_text:

@@ -41,7 +41,6 @@ class ModelEntry(Struct, frozen=True):
 
     @property
     def without_folder(self) -> Entries:
-        """The keys from every source but the model's own folder."""
         return self.below | self.above
 
     @property
@@ -117,8 +116,7 @@ class Configuration:
         # Plugins are chosen once, at start-up, and read their sections then.
         fixed_sections = {"plugins": self.schema.shapes["plugins"]} | self.plugins.sections
         for name, shape in fixed_sections.items():
-            before = structs.asdict(self.section(shape))
-            after = structs.asdict(new.section(shape))
+            before, after = structs.asdict(self.section(shape)), structs.asdict(new.section(shape))
             unapplied += [f"{name}.{key}" for key in before if before[key] != after[key]]
             new._sections[shape] = self._sections[shape]
         vars(self).update(vars(new))  # in place, because the whole server holds this object
@@ -142,10 +140,7 @@ class Configuration:
         return section
 
     def models(self) -> list[ModelEntry]:
-        """Return the models to serve: those of the command line, or else of `models:`, or else the one of `model:`.
-
-        A model on the command line that `models:` lists too keeps the keys that it has there.
-        """
+        """Return the models to serve: those of the command line, or else of `models:`, or else the one of `model:`."""
         keys_of_each = [self._keys_of_named(flag) for flag in self._named_by_flag] or self._file_layer.models
         if keys_of_each:
             alias_flag = {key: entry for key, entry in self._flags.get("model", {}).items() if key == "alias"}
@@ -153,10 +148,7 @@ class Configuration:
         return [self.model(self._given("model"))] if self.defaults.model_name else []
 
     def _keys_of_named(self, flag: Entry) -> Entries:
-        """Return the keys of a model on the command line, which are those in `models:` if that lists it.
-
-        If several names end alike, such as a/final and b/final, an unlisted model gets the typed name as its alias.
-        """
+        """Return the keys of a model on the command line, which are those in `models:` if that lists it."""
         for entries in self._file_layer.models:
             if flag.value in _names_of(entries):
                 return entries
@@ -164,7 +156,7 @@ class Configuration:
         by_typed_name = self._flags.get("models", {})
         namesakes = {typed: other for typed, other in by_typed_name.items() if Path(other.value).name == ending}
         typed_names = [typed for typed, other in namesakes.items() if other is flag]
-        if typed_names and len(namesakes) > 1:
+        if typed_names and len(namesakes) > 1:  # names that end alike, such as a/final and b/final, are served as typed
             return {"model_name": flag, "alias": Entry(typed_names, flag.origin)}
         return {"model_name": flag}
 
@@ -192,7 +184,6 @@ class Configuration:
         return overlay(*self._by_source(section))
 
     def _by_source(self, name: str) -> tuple[Entries, Entries, Entries]:
-        """Return a section's keys from the file, the environment and the flags."""
         return self._file_layer.sections[name], self._environment_layer.sections[name], self._flags.get(name, {})
 
 

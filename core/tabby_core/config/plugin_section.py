@@ -30,7 +30,6 @@ def with_configured_plugins(
 
 
 def _names_in(items: Sequence[str]) -> list[str]:
-    """Return the names in these items, each of which may have several with commas between them."""
     return [name.strip() for item in items for name in item.split(",") if name.strip()]
 
 

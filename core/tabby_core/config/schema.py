@@ -6,18 +6,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from tabby_core.api import BackendSettings, Sampling
-from tabby_core.config import tabbyapi
+from tabby_core.config import settings, tabbyapi
 from tabby_core.config.entries import Entries, Entry, field_types
-from tabby_core.config.settings import (
-    EmbeddingSettings,
-    FolderSettings,
-    Limits,
-    LoadingSettings,
-    Logging,
-    ModelSettings,
-    Network,
-    PluginSettings,
-)
 from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.spelling import suggestion
 
@@ -28,11 +18,11 @@ TOP = ""  # the section of the keys that stand at the top of config.yml
 SAMPLERS: dict[str, Any] = field_types(Sampling) | {"max_tokens": Annotated[int, Meta(ge=0)], "stop": tuple[str, ...]}
 
 _CORE_SECTIONS: dict[str, type[Struct]] = {
-    "network": Network,
-    "logging": Logging,
-    "limits": Limits,
-    "embeddings": EmbeddingSettings,
-    "plugins": PluginSettings,
+    "network": settings.Network,
+    "logging": settings.Logging,
+    "limits": settings.Limits,
+    "embeddings": settings.EmbeddingSettings,
+    "plugins": settings.PluginSettings,
 }
 
 
@@ -50,16 +40,15 @@ class ConfigSchema:
 
         backend_shapes: list[type[Struct]] = [backend.settings for backend in backends]
         self.of_backends = list(map(field_types, backend_shapes))
-        # A switch is a key that a tool format declares to turn itself on or off, such as `harmony: true`.
-        self.of_model: dict[str, Any] = dict.fromkeys(plugins.switches, bool)
-        for shape in (*backend_shapes, BackendSettings, ModelSettings):
+        self.of_model: dict[str, Any] = dict.fromkeys(plugins.switches, bool)  # the keys that concern just one model
+        for shape in (*backend_shapes, BackendSettings, settings.ModelSettings):
             self.of_model |= field_types(shape)
         self.by_section = {name: field_types(shape) for name, shape in self.shapes.items()}
-        self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(LoadingSettings))
+        self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(settings.LoadingSettings))
 
         # A folder may have been downloaded, so it may not set paths or addresses. It may set switches, because they
         # only choose the model's format, as `tool_format` does.
-        self.of_folder = {*field_types(FolderSettings), *field_types(BackendSettings), *plugins.switches}
+        self.of_folder = {*field_types(settings.FolderSettings), *field_types(BackendSettings), *plugins.switches}
         self.of_folder.update(*(backend.folder_keys for backend in backends))
         self.of_load_request = self.of_folder.union(*(backend.load_keys for backend in backends))
         # TabbyAPI's front ends always send `backend`, so a load request may have it although it has no effect.
@@ -69,13 +58,9 @@ class ConfigSchema:
         return name in self.by_section or name in tabbyapi.SECTIONS
 
     def known(self, section: str, entries: Entries, *, of_one_model: bool = False) -> Entries:
-        """Return the entries that have an effect. Warn of the others, except TabbyAPI's that ask for nothing.
-
-        `of_one_model` leaves out the keys that concern all models together, such as `max_loaded_models`.
-        """
+        """Return the entries that have an effect. Warn of the others, except TabbyAPI's that ask for nothing."""
         keys = self.of_model if of_one_model else self.by_section.get(section, {})
         if section in self.model_sections:
-            # TabbyAPI's samplers stand loose in the section, and here they belong under `sampler_overrides`.
             entries = tabbyapi.with_samplers_gathered(entries, keys)
         for key, entry in entries.items():
             if key in keys:

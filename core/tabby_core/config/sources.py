@@ -44,7 +44,6 @@ def read_sections(file: Path) -> Entries:
 
 
 def read_config_file(file: Path, schema: ConfigSchema) -> Layer:
-    """Return the keys of a config.yml. Unknown keys and sections get a warning, and are left out."""
     layer = Layer()
     for name, node in read_sections(file).items():
         if name == "data_dir":

@@ -8,7 +8,6 @@ _ADVICE = "tabby-core takes a config.yml instead, and docs/moving/tabbyml.md giv
 
 
 def advice_on(file: Path) -> str | None:
-    """Return what to do if the file is TabbyML's config, and otherwise None."""
     try:
         sections = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError):
