@@ -15,13 +15,9 @@ DEFAULT_PLUGINS = ("openai",)  # these load with any list, unless it leaves them
 
 
 def choose(installed: Sequence[Plugin], only: Sequence[str] | None) -> list[Plugin]:
-    """Return the plugins that load, and mark those that were asked for as required.
-
-    `only` has the words. None loads all plugins, and an empty list only the defaults.
-    """
+    """Return the plugins that load, and mark the named ones as required. An empty `only` loads just the defaults."""
     words = only or ()
-    has_bare_word = any(not word.startswith(("+", "-")) for word in words)
-    loads_all = only is None or (bool(words) and not has_bare_word)
+    loads_all = only is None or (bool(words) and all(word.startswith(("+", "-")) for word in words))
     loads = {plugin: loads_all or plugin.name in DEFAULT_PLUGINS for plugin in installed}
     for word in words:
         for plugin in _named(word.lstrip("+-").strip(), installed):

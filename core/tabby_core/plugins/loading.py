@@ -40,10 +40,7 @@ class Plugins:
     def __init__(
         self, only: Sequence[str] | None = None, extra: Iterable[object] = (), *, allow_clashes: bool = False
     ) -> None:
-        """Load the installed plugins that `only` chooses (see `choice.py`), and `extra` objects that have hooks.
-
-        Two third-party plugins that claim one name are an error, unless `allow_clashes`, which only marks the later.
-        """
+        """Load the installed plugins that `only` chooses (see `choice.py`), and `extra` objects that have hooks."""
         self.formats: dict[str, ToolFormat] = {}
         self.backends: dict[str, Backend[Any]] = {}
         self.extractors: dict[str, ReasoningExtractor] = {}
@@ -84,7 +81,6 @@ class Plugins:
         return _note([plugin for plugin in left_out if not plugin.is_bundled or any(map(plugin.has_hook, hooks))])
 
     def search_providers(self, config: Config) -> list[SearchProvider]:
-        """Ask each plugin for its search providers, and return those that none overrides."""
         providers = []
         for plugin in self.all:
             for provider in plugin.call("tabby_search_providers", SearchProvider, config=config):
@@ -94,7 +90,6 @@ class Plugins:
         return providers
 
     def routes(self, services: Services) -> list[Route]:
-        """Ask each plugin for its routes, and return `working_routes`."""
         self._routes = []
         for plugin in self.all:
             routes = plugin.call("tabby_routes", Route, services=services)
@@ -106,11 +101,8 @@ class Plugins:
         return self.working_routes()
 
     def working_routes(self) -> list[Route]:
-        """Return the routes of the plugins that have not failed.
-
-        The claims are made afresh, so that a route comes back if the plugin that overrode it has failed since.
-        """
-        self._claims.release("route")
+        """Return the routes of the plugins that have not failed."""
+        self._claims.release("route")  # so that a route comes back if the plugin that overrode it has failed since
         working = []
         for plugin, route in sorted(self._routes, key=_route_precedence):
             if plugin.error and not self._claims.allow_clashes:
@@ -121,12 +113,10 @@ class Plugins:
         return working
 
     def lifespans(self, services: Services) -> dict[Plugin, list[AbstractAsyncContextManager[object]]]:
-        """Ask each plugin for its lifespans, and return them by plugin."""
         in_order = sorted(self.all, key=lambda plugin: plugin.name)
         return {one: one.call("tabby_lifespans", AbstractAsyncContextManager, services=services) for one in in_order}
 
     def request_filters(self, services: Services) -> list[RequestFilter]:
-        """Ask each plugin for its filters, and return `working_filters`."""
         self._filters = [
             (plugin, request_filter)
             for plugin in sorted(self.all, key=lambda plugin: plugin.name)
@@ -139,10 +129,7 @@ class Plugins:
 
     def notes(self, model: ModelInfo) -> dict[str, str]:
         """Return what the filters say of a model, once `request_filters` has made them."""
-        notes: dict[str, str] = {}
-        for request_filter in self.working_filters():
-            notes.update(request_filter.notes(model))
-        return notes
+        return {label: note for working in self.working_filters() for label, note in working.notes(model).items()}
 
     def commands(
         self,

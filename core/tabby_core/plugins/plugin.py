@@ -46,7 +46,6 @@ class Plugin:
         return self.package == BUNDLED
 
     def load(self) -> None:
-        """Import the plugin and register its hooks."""
         self.manager.add_hookspecs(Hooks)
         started = time.perf_counter()
         try:
