@@ -34,7 +34,6 @@ class LimitedRegistry(ModelRegistry):
 
     @asynccontextmanager
     async def using(self, name: str, task: Task | None = None) -> AsyncIterator[tuple[Model, ModelHandle]]:
-        """Give the model if the key may use it and has a request to spare, and add the wait to `seconds_loading`."""
         name = await self._allowed_name(name, task)
         context = open_request()
         if context:

@@ -17,10 +17,7 @@ Lifespan = AbstractAsyncContextManager[object]
 
 @asynccontextmanager
 async def running_lifespans(by_plugin: Mapping[Plugin, list[Lifespan]]) -> AsyncIterator[None]:
-    """Enter the lifespans in order, and leave them when the block ends. A plugin fails if one of its own does.
-
-    Each plugin gets a task of its own, so that one which hangs as it leaves keeps no other from leaving.
-    """
+    """Enter the lifespans in order, and leave them when the block ends. A plugin fails if one of its own does."""
     holders: list[_Holder] = []
     try:
         for plugin, lifespans in by_plugin.items():
@@ -30,7 +27,7 @@ async def running_lifespans(by_plugin: Mapping[Plugin, list[Lifespan]]) -> Async
                 await holder.start()
         yield
     finally:
-        await asyncio.gather(*(holder.stop() for holder in reversed(holders)))
+        await asyncio.gather(*(holder.stop() for holder in reversed(holders)))  # so one that hangs delays no other
 
 
 class _Holder:
@@ -57,7 +54,6 @@ class _Holder:
             logger.warning("The lifespan of plugin '%s' has not ended in time, and is cancelled", self._plugin)
 
     async def _hold(self, lifespans: list[Lifespan]) -> None:
-        """Enter the lifespans, give `start` the error or None, and leave them after a failure or at `stop`."""
         try:
             async with AsyncExitStack() as stack:
                 failure = None

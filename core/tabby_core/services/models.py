@@ -16,10 +16,7 @@ from tabby_core.services.switching import Switching, as_bad_request
 
 
 class ServerModels(Switching):
-    """The server's implementation of `api.Models`. It is used on the event loop.
-
-    Its lists leave out the models that the present request's key may not use.
-    """
+    """Implements `api.Models` on the event loop. Its lists leave out the models that the request's key may not use."""
 
     def __init__(self, registry: LimitedRegistry, pipeline: Pipeline, config: Configuration) -> None:
         super().__init__(registry, config)
@@ -35,15 +32,11 @@ class ServerModels(Switching):
         return [describe_loaded(model) for model in models if self._registry.may_use(model.name)]
 
     def served(self) -> dict[str, int | None]:
-        """Return each name that a request may ask for, with its context length if it is loaded.
-
-        Dummy names, such as gpt-3.5-turbo, are for clients that insist on one. They get the first model's length.
-        """
         lengths = {model.name: model.engine.context_length for model in self._registry.router.loaded()}
         first_length = next(iter(lengths.values()), None)
         lengths |= dict.fromkeys(self._registry.router.on_demand(), None)
         loading = self._config.loading
-        if loading.use_dummy_models:
+        if loading.use_dummy_models:  # names such as gpt-3.5-turbo, for clients that insist on one
             lengths |= {name: first_length for name in loading.dummy_model_names if name not in lengths}
         return {name: length for name, length in lengths.items() if self._registry.may_use(name)}
 
@@ -68,7 +61,6 @@ class ServerModels(Switching):
             return describe_loaded(model)
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
-        """Load a model for an admin's request, with those of its `settings` that a request may give."""
         schema = self._config.schema
         settings = settings or {}
         for key in schema.of_config_only & settings.keys():
@@ -109,7 +101,5 @@ class ServerModels(Switching):
 
 
 def _is_path(value: object) -> bool:
-    """Return whether the value is text that is more than a bare name."""
-    if not isinstance(value, str):
-        return False
-    return value == ".." or PureWindowsPath(value).name != value  # PureWindowsPath splits at both kinds of slash
+    # PureWindowsPath splits at both kinds of slash.
+    return isinstance(value, str) and (value == ".." or PureWindowsPath(value).name != value)

@@ -35,7 +35,7 @@ _SHORT_TEXT = 2048  # a text of fewer characters is encoded in less time than a 
 
 
 class ServerServices:
-    """The server's implementation of `api.Services`. `Server` makes it, and it is used on the event loop."""
+    """The server's implementation of `api.Services`. It is used on the event loop."""
 
     def __init__(self, config: Configuration, plugins: Plugins) -> None:
         self.config = config

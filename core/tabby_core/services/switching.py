@@ -67,10 +67,8 @@ def _keys_for(adapters: Mapping[str, float], model: Model) -> Entries:
     # The config may name an adapter by a path, which the listing of lora_dir does not have.
     if unknown := adapters.keys() - {*adapter_names(plan.settings), *present}:
         raise ApiError(f"there is no adapter {min(unknown)!r:.100} in lora_dir", param="loras")
-    if adapters == present:
-        return {}
     loras = [{"name": name, "scaling": scaling} for name, scaling in adapters.items()]
-    return {"loras": Entry(loras, "the request")}
+    return {} if adapters == present else {"loras": Entry(loras, "the request")}
 
 
 @contextmanager

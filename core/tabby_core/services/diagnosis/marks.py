@@ -1,8 +1,4 @@
-"""Finds the control tokens and the markers in a prompt or in raw output.
-
-A marker is a tag of the tool format or of reasoning, such as `<tool_call>`. A control token is any other special token,
-such as the end of a turn. A `Mark` is the place of one. A `Trace` labels a piece of the output as the parser read it.
-"""
+"""Finds the control tokens and the markers in a prompt or in raw output."""
 
 import re
 from collections import deque
@@ -19,8 +15,7 @@ from tabby_core.syntax.markers import any_of
 def mark_output(output: str, chat: ChatSetup, events: list[Event], text_spans: list[tuple[int, int]]) -> list[Mark]:
     """Return the marks, but none for a marker that the parser has read as text, as in an argument or a sentence.
 
-    `events` and `text_spans` are those of the parser that has read the output. Each span is a stretch that it read as
-    text, such as a string in a call, and both of its ends count back from the output's end.
+    `text_spans` are what the parser read as text, such as a call's strings. They count back from the output's end.
     """
     # Each character gets its trace's kind. The traces may begin with a reply prefix, which the output lacks.
     kinds: list[str] = [event.kind for event in events if isinstance(event, Trace) for _ in event.text]
@@ -54,11 +49,9 @@ def mark_prompt(prompt: Prompt, model: Model) -> list[Mark]:
 
 
 def _mark_text(text: str, chat: ChatSetup) -> list[Mark]:
-    """Return a mark for each place where the text spells a control token or a marker."""
     format_ = chat.style.format
     literals = list(all_markers(format_)) if format_ else []
-    if chat.style.tags:
-        literals += [tag.strip() for tag in chat.style.tags]
+    literals += [tag.strip() for tag in chat.style.tags or ()]
     # A bracket or a plain word may be a marker too, but it is far more often payload.
     markers = {literal for literal in literals if len(literal) > 2 and re.search(r"[^\w\s]", literal)}
     # A marker such as <function= is marked up to the end of its tag.

@@ -8,18 +8,11 @@ from tabby_core.syntax.parser.logged import parse_events
 
 
 def better_formats(
-    output: str,
-    events: list[Event],
-    model_format: ToolFormat | None,
-    tools: Sequence[Tool],
-    formats: Iterable[ToolFormat],
+    output: str, events: list[Event], current: ToolFormat | None, tools: Sequence[Tool], formats: Iterable[ToolFormat]
 ) -> list[str]:
-    """Return the formats that find more calls than `model_format` did in `events`, the best first.
-
-    Of those that find equally many, the better one leaves less text over.
-    """
+    """Return the formats that find more calls than `current` did in `events`. In a tie, less leftover text wins."""
     to_beat = _score(events, tools)
-    if model_format and _score(_read(output, model_format, tools), tools) > to_beat:
+    if current and _score(_read(output, current, tools), tools) > to_beat:
         return []  # the model's own format reads the calls, so it is the request that rules them out
     # Some formats have calls only at the start of the answer, so the text without its reasoning is tried too.
     answer = "".join(event.text for event in events if isinstance(event, Trace) and event.kind in ("content", "call"))
@@ -30,8 +23,7 @@ def better_formats(
             reading = _read(text, format_, tools)
             score = _score(reading, tools)
             if score > to_beat:
-                left_over = len(Reply.of(reading).content)
-                ranked.append((-score, left_over, format_.name))
+                ranked.append((-score, len(Reply.of(reading).content), format_.name))
     best_first = [name for _, _, name in sorted(ranked)]
     return list(dict.fromkeys(best_first))  # a format may have read both texts
 

@@ -41,10 +41,7 @@ def diagnose(
     *,
     cut_off: bool,
 ) -> Diagnosis:
-    """Return the output's events, markers and faults, and those of the installed `formats` that would read it better.
-
-    Set `cut_off` if the output was ended from outside, such as by the token limit.
-    """
+    """Return the output's events, markers and faults, and those of the `formats` that would read it better."""
     conversation = request.prompt
     if isinstance(conversation, RawPrompt):
         raise ApiError("the output of a raw prompt is not parsed, so there is nothing to diagnose", param="prompt")
@@ -72,18 +69,13 @@ def diagnose(
         faults.append(Fault("cut_off", f"The output ends {place}, so a client gets no answer and no call."))
     faults += _choice_faults(parser, statuses, needs, cut_off=cut_off)
     faults += _argument_faults(statuses, reply, needs.tools, conversation.tools)
+    own_finish = Finish("tool_calls" if reply.calls else "stop")
     return Diagnosis(
-        events=[*events, _finish(reply, cut_off=cut_off)],
+        events=[*events, Finish("length") if cut_off else own_finish],
         marks=mark_output(output, chat, events, parser.text_spans),
         faults=faults,
         other_formats=better_formats(output, events, needs.format, conversation.tools, formats),
     )
-
-
-def _finish(reply: Reply, *, cut_off: bool) -> Finish:
-    if cut_off:
-        return Finish("length")
-    return Finish("tool_calls" if reply.calls else "stop")
 
 
 def _requirements(
@@ -100,19 +92,17 @@ def _requirements(
 def _syntax_faults(
     parser: Parser, statuses: Sequence[str], output: str, *, has_answer: bool, cut_off: bool
 ) -> Iterator[Fault]:
-    """Yield a fault for each place where the parser found that a call leaves its format, or is cut off."""
     length = len(output)
     for mismatch in parser.mismatches:
         offset = max(length - mismatch.unread, 0)  # `unread` counts back from the output's end
-        if mismatch.subject == "header":
-            yield _header_fault(mismatch.cause, offset, cut_off=cut_off and offset == length)
-            continue
-        is_marker_in_reasoning = mismatch.subject == "mention"
-        starts_a_line = output.endswith("\n", 0, offset)
-        if is_marker_in_reasoning and has_answer and not starts_a_line:
-            continue  # no fault: the marker stands in a sentence, and the model went on to answer
         call = mismatch.call  # its index, or None if no call had begun
-        if call is None:
+        if mismatch.subject == "header" and cut_off and offset == length:
+            yield Fault("cut_off", f"The output is cut off inside a header, so {mismatch.cause}.", offset)
+        elif mismatch.subject == "header":
+            yield Fault("unread", f"A message's header is read as text: {mismatch.cause}.", offset)
+        elif mismatch.subject == "mention" and has_answer and not output.endswith("\n", 0, offset):
+            continue  # no fault: the marker stands inside a line of the reasoning, and the model went on to answer
+        elif call is None:
             yield Fault("unread", f"A call seems to begin, but it is read as text: {mismatch.cause}.", offset)
         elif call < len(statuses) and statuses[call] == "broken":
             yield Fault("broken", f"The call breaks its format's syntax: {mismatch.cause}.", offset, call)
@@ -124,19 +114,10 @@ def _syntax_faults(
             yield Fault("broken", "The call breaks its format's syntax.", call=call)
 
 
-def _header_fault(cause: str, offset: int, *, cut_off: bool) -> Fault:
-    if cut_off:
-        return Fault("cut_off", f"The output is cut off inside a header, so {cause}.", offset)
-    return Fault("unread", f"A message's header is read as text: {cause}.", offset)
-
-
 def _unread_calls(
     events: list[Event], output_length: int, conversation: Conversation, needs: ReplyRequirements, *, has_answer: bool
 ) -> Iterator[Fault]:
-    """Yield a fault for each place in the content that has a tool's name, and then what may begin its arguments.
-
-    A model often names a tool while it reasons, so the reasoning counts only if the reply has nothing else.
-    """
+    """Yield a fault for each place in the content that has a tool's name, and then what may begin its arguments."""
     if conversation.tool_choice == "none":
         reason = "tool_choice is none"
     elif needs.format is None:
@@ -150,7 +131,7 @@ def _unread_calls(
     like_a_call = re.compile(rf"""(?<!\w)({names})(?::\d+)?["']?\s*(?:[(<{{\[>]|,\s*["']\w+["']\s*:)""")
     traces = [event for event in events if isinstance(event, Trace)]
     # The traces join up to the whole reply. The other kinds are blanked, so that the offsets stay right.
-    searched_kind = "content" if has_answer else "reasoning"
+    searched_kind = "content" if has_answer else "reasoning"  # a model often names a tool while it reasons
     searched = "".join(trace.text if trace.kind == searched_kind else "\0" * len(trace.text) for trace in traces)
     prefix_length = max(len(searched) - output_length, 0)  # the client's start of the reply, which the output lacks
     for match in like_a_call.finditer(searched[prefix_length:]):
@@ -169,7 +150,6 @@ def _choice_faults(
 def _argument_faults(
     statuses: Sequence[str], reply: Reply, allowed: Sequence[Tool], declared: Sequence[Tool]
 ) -> Iterator[Fault]:
-    """Yield a fault for each call to a tool that is not `allowed`, and each argument that breaks its schema."""
     schemas = {tool.name: tool.parameters or {} for tool in allowed}
     # A reply lacks an abandoned call, which can only be the last.
     for index, (call, status) in enumerate(zip(reply.calls, statuses, strict=False)):
