@@ -14,11 +14,7 @@ _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", 
 
 
 class LogFormatter(logging.Formatter):
-    """Formats a record, with the id and the key's name of the request that it is about.
-
-    As text, it escapes control characters, and indents every line of a record after its first. As JSON, it also gives
-    the record's `extra` as fields. It runs on the thread that logs, where it can see the present request.
-    """
+    """Adds the request's id and its key's name to a record. It runs on the thread that logs, which knows them."""
 
     def __init__(self, settings: Logging | None = None) -> None:
         super().__init__(datefmt="%Y-%m-%d %H:%M:%S")
@@ -36,7 +32,8 @@ class LogFormatter(logging.Formatter):
         time = self.formatTime(record, self.datefmt) if self.settings.log_timestamps else ""
         request_label = f"[{request}]" if request else ""
         line = " ".join(filter(None, (time, record.levelname, request_label, super().format(record))))
-        return _CONTROL_CHARACTER.sub(_escaped, line).replace("\n", "\n    ")
+        # Control characters are escaped and further lines are indented, so that nothing passes for another record.
+        return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), line).replace("\n", "\n    ")
 
     def _as_json(self, record: logging.LogRecord, fields: dict[str, object]) -> str:
         line: dict[str, object] = {}
@@ -47,10 +44,6 @@ class LogFormatter(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)  # it is ASCII, so no character can break the line
-
-
-def _escaped(character: re.Match[str]) -> str:
-    return ascii(character[0]).strip("'")
 
 
 def configure_log(settings: Logging) -> None:

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    """Return how many items two sequences of one type have in common at their start.
-
-    It compares halves as slices, so the work on each item is done in C.
-    """
+    """Return how many items two sequences of one type share at their start. It compares slices, which is done in C."""
     at_least = 0
     at_most = min(len(first), len(second))
     while at_least < at_most:

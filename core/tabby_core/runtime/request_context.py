@@ -1,7 +1,4 @@
-"""What the log, the caches and the queues know about the HTTP request that the running code serves.
-
-The context is in a context variable, so the request's tasks and its work on worker threads share it.
-"""
+"""What the log, the caches and the queues know about the HTTP request that the running code serves."""
 
 import re
 import secrets
@@ -26,7 +23,7 @@ class KeyLimits(Struct, frozen=True, omit_defaults=True):
 
 
 class RequestContext:
-    """One HTTP request's id, its caller and its error. The HTTP layer makes it, on the event loop."""
+    """One HTTP request's id, its caller and its error. It is made on the event loop."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
         """`headers` has its names in lower case."""
@@ -86,6 +83,5 @@ def note_error(error: ApiError | None) -> None:
 
 
 def without_keys(text: str) -> str:
-    """Return the text without the keys of the present request."""
     context = current_request.get()
     return context.without_keys(text) if context else text

@@ -88,7 +88,6 @@ class _GrammarClock:
         self._calls = 0
 
     def check(self, task: WorkerTask, now: bool) -> None:
-        """Raise if the thread's processor time is used up. Once the work has proved slow, wait for a place."""
         self._calls += 1
         if self._calls % _CALLS_BETWEEN_CLOCK_READS != 0 and not now:
             return
