@@ -104,6 +104,19 @@ def test_limits_are_set_replaced_and_revoked_with_their_key(layout):
     assert [word for word in ("head", "laptop", "between", "foot") if f"# {word}" not in FILE.read_text()] == []
 
 
+@pytest.mark.parametrize("version", ["", "format_version: 2\n"], ids=["no version", "version 2"])
+@pytest.mark.parametrize(
+    "edit", ["add cat", "add cat --max-requests 1", "limit bob --model small", "limit bob", "revoke bob"]
+)
+def test_any_edit_of_a_file_with_limits_writes_the_third_version(version, edit):
+    FILE.write_text(
+        "api_key: [ka, kb]\nkey_names: {ann: ka, bob: kb}\nkey_limits:\n  ann: {max_requests: 3}\n" + version
+    )
+    keys(*edit.split())
+    assert YAML(typ="safe").load(FILE)["format_version"] == 3
+    assert limits()["ann"] == KeyLimits(3)
+
+
 def test_limits_in_block_style_can_be_edited_and_those_of_no_key_are_reported(caplog):
     own = "  ann:\n    max_requests: 3\n    models:\n      - small\n  bob:\n    models: large\n"
     FILE.write_text(f"api_key: ka\nkey_names: {{ann: ka}}\nkey_limits:\n{own}")
