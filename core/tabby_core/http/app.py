@@ -26,11 +26,7 @@ _LONGEST_SHOWN_PATH = 200
 
 
 class App:
-    """The ASGI app that uvicorn runs. `Server` makes it, and it is used on the event loop.
-
-    Litestar fixes its routes and its allowed origins as it is made, so `build` makes a new one when those change.
-    Requests that are open finish on the old one.
-    """
+    """The ASGI app that uvicorn runs. A Litestar's routes and origins are fixed, so `build` makes a new one."""
 
     def __init__(self, services: ServerServices, plugins: Plugins, keys_file: Path) -> None:
         self._config = services.config
@@ -41,7 +37,7 @@ class App:
         self.access_check = AccessCheck(self._config, keys_file)
 
     def build(self) -> None:
-        """Start to serve the routes of the plugins that have not failed, under the config that is now in force."""
+        """Serve the working plugins' routes under the present config. Open requests finish on the old Litestar."""
         self.routes = self._with_own_routes(self._plugins.working_routes())
         by_path = defaultdict(list)
         for route in self.routes:
@@ -83,8 +79,6 @@ class App:
         return describe_routes(self.routes)
 
     def _mount(self, path: str, routes: list[Route]) -> ASGIRouteHandler | HTTPRouteHandler:
-        """Return Litestar's handler for the routes of one path, which takes every method."""
-
         async def handle(scope: Scope, receive: Receive, send: Send) -> None:
             await serve_path(routes, self.access_check, self._config, scope, receive, send)
 

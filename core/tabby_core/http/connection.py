@@ -25,7 +25,6 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def connection_class(config: Configuration) -> type[HttpToolsProtocol]:
-    """Return the class that uvicorn is to make for each connection."""
     logging.getLogger("uvicorn.error").addFilter(_is_not_logged_here)
     return type("LimitedConnection", (_LimitedConnection,), {"server_config": config})
 

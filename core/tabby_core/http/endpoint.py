@@ -32,7 +32,6 @@ _LARGE_BODY = 2**19  # a body of more bytes is decoded on a worker thread
 async def serve_path(
     routes: Sequence[Route], check: AccessCheck, config: Configuration, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """Serve one request to the routes that share a path, and send the result or the error."""
     task = asyncio.current_task()
     assert task
     http_request_task.set(task)  # a generation that nobody closes ends with this task
@@ -62,9 +61,8 @@ async def serve_path(
         client_has_left = watcher is not None and watcher.done()
         # Unless the client has left, only a shutdown cancels a request. A `Response` is already on its way.
         if not client_has_left and not isinstance(result, Response):
-            stream = result if isinstance(result, EventStream) else None
             with suppress(asyncio.CancelledError):
-                await send_shutdown_error(send, exchange.route, stream)
+                await send_shutdown_error(send, exchange.route, result if isinstance(result, EventStream) else None)
     finally:
         if watcher:
             watcher.cancel()
@@ -82,11 +80,9 @@ class _Exchange:
         route_method = "GET" if self._method == "HEAD" else self._method  # uvicorn leaves out the body
         self._routes = [route for route in routes if route.method == route_method]
         self.methods = sorted({route.method for route in routes})  # all that the path takes
-        # A route's `claims` are the body's keys that choose it among the routes of one path and method.
         self.route = min(self._routes or routes, key=lambda route: len(route.claims))  # until the body says otherwise
 
     async def request(self, receive: Receive) -> HttpRequest:
-        """Check the caller's key, read the body, and return what the route's handler gets."""
         scope = self._scope
         context = context_of(scope)
         if not self._routes:
@@ -102,7 +98,6 @@ class _Exchange:
             body = await run_in_worker(lambda: self._decode(raw)) if len(raw) > _LARGE_BODY else self._decode(raw)
         if self.route.claims:  # the body may have chosen another route, which may need more access
             access = self._access_check.admit(context, self.route.access)
-        # Only requests of one scope share cached work, so that none can learn of another key's prompts.
         cache_owner = "" if self._config.limits.share_prompt_cache else context.key_id
         context.cache_scope = scope_of(cache_owner, self._cache_salt)
         return HttpRequest(
@@ -134,15 +129,13 @@ class _Exchange:
 
     def _decode(self, raw: bytes) -> object:
         """Return the body as the route's type. On the way, read its `cache_salt`, and let its keys choose the route."""
-        raw = raw.removeprefix(codecs.BOM_UTF8)
-        raw = without_lone_surrogates(raw) if raw else b"{}"
+        raw = without_lone_surrogates(raw.removeprefix(codecs.BOM_UTF8) or b"{}")
         bodies.check_depth(raw, self._config.limits.max_json_depth)
         self._cache_salt = bodies.cache_salt_in(raw)
         if len(self._routes) > 1:
             fields = bodies.decode(raw, dict[str, msgspec.Raw])
             given_keys = {key for key, value in fields.items() if value != _NULL}
-            claimants = (route for route in self._routes if route.claims & given_keys)
-            self.route = next(claimants, self.route)
+            self.route = next((route for route in self._routes if route.claims & given_keys), self.route)
         return None if self.route.body is None else bodies.decode(raw, self.route.body)
 
 

@@ -14,10 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class Reloader:
-    """Applies a new config whole, or not at all if it has a mistake. `Server` makes it; it runs on the event loop.
-
-    The models follow in a task of their own. One may wait for a long request, and the next reload must not wait too.
-    """
+    """Applies a new config whole, or not at all if it has a mistake. It runs on the event loop."""
 
     def __init__(self, services: ServerServices, app: App) -> None:
         self._config = services.config
@@ -31,7 +28,7 @@ class Reloader:
         self._config_is_due.set()
 
     async def run(self) -> None:
-        """Serve the requests to reload, for ever."""
+        """The models follow in a task of their own, as one may wait for a long request and the next reload must not."""
         await asyncio.gather(
             _each_time(self._config_is_due, self._reload_config, "The config stays as it was"),
             _each_time(self._models_are_due, self._registry.follow_config, "The models stay as they were"),
@@ -39,12 +36,11 @@ class Reloader:
 
     async def _reload_config(self) -> None:
         config = self._config
-        access_check = self._app.access_check
-        access_check.reread_keys()
+        self._app.access_check.reread_keys()
         new = await run_in_worker(config.reread)
         await self._registry.find_changes(new)  # a mistake in a model's keys refuses the whole file
         if not new.network.disable_auth:
-            access_check.require_keys()
+            self._app.access_check.require_keys()
         old_origins = config.network.allowed_origins
         old_render_seconds = config.limits.max_render_seconds
         unapplied = config.adopt(new)

@@ -59,7 +59,6 @@ async def serve_and_log(app: ASGIApp, scope: Scope, receive: Receive, send: Send
 
 
 def _with_added_headers(given: Iterable[tuple[bytes, bytes]], context: RequestContext) -> list[tuple[bytes, bytes]]:
-    """Return the headers with the request's id in place of any other, and the count of omitted images."""
     headers = [(name, value) for name, value in given if name.lower().decode() not in ID_HEADERS]
     headers += [(name.encode(), context.id.encode()) for name in ID_HEADERS]
     if context.omitted_images:

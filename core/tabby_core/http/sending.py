@@ -82,7 +82,6 @@ async def send_stream_head(send: Send, stream: EventStream) -> None:
 
 
 async def send_shutdown_error(send: Send, route: Route, stream: EventStream | None) -> None:
-    """Tell a client whose request was cancelled that the server is stopping."""
     if stream:
         await _end(send, _error_event(shutdown_error(), route, stream))
     else:
@@ -98,9 +97,7 @@ def _error_event(error: Exception, route: Route, stream: EventStream) -> bytes:
     if stream.json_lines:
         return json_line(body)
     # A protocol whose errors have a `type` names its events after their types, and its SDK skips an event with no name.
-    if isinstance(body, dict) and body.get("type") == "error":
-        return sse(body, "error")
-    return sse(body)
+    return sse(body, "error" if isinstance(body, dict) and body.get("type") == "error" else None)
 
 
 async def _start_stream(send: Send, stream: EventStream) -> None:

@@ -146,16 +146,15 @@ class Server:
 
     async def _serve(self, show_progress: Callable[[str], Progress], on_ready: Callable[[], object]) -> None:
         """Serve while a second task loads the models and then looks after them. If either ends, so does the other."""
-        registry = self.services.registry
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():  # Windows has none
             terminal = Terminal()
             self._terminal_watch = asyncio.create_task(terminal.watch())
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup, terminal)
 
         async def keep_models() -> None:
-            await registry.start(show_progress)
+            await self.services.registry.start(show_progress)
             on_ready()
-            await asyncio.gather(registry.watch(), self.reloader.run())
+            await asyncio.gather(self.services.registry.watch(), self.reloader.run())
 
         async with self.services.running():
             self._app.build()

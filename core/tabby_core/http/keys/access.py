@@ -45,10 +45,7 @@ class AccessCheck:
         return key.access
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
-        """Refuse a foreign origin or host name.
-
-        Without keys, any page in the user's browser could call the server, or rebind its own name to this address.
-        """
+        """Without keys, any page in the user's browser could call the server, or rebind its name to this address."""
         network = self._config.network
         host = headers.get("host", "")
         name = _without_port(host)
@@ -56,13 +53,12 @@ class AccessCheck:
         if is_foreign_host and not _is_allowed(name.lower(), network.allowed_hosts):
             raise ApiError(f"the host {name!r:.100} is not in network.allowed_hosts", status=403, code="foreign_host")
         origin = headers.get("origin")
-        if origin is None:
+        if origin is None or _is_allowed(origin, network.allowed_origins):
             return
         _, _, origin_host = origin.partition("://")
-        if origin_host != host and not _is_allowed(origin, network.allowed_origins):
-            raise ApiError(
-                f"the origin {origin!r:.100} is not in network.allowed_origins", status=403, code="foreign_origin"
-            )
+        if origin_host != host:
+            message = f"the origin {origin!r:.100} is not in network.allowed_origins"
+            raise ApiError(message, status=403, code="foreign_origin")
 
 
 def _without_port(host: str) -> str:

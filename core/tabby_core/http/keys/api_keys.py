@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class ApiKeys:
-    """The keys in the file, which is created if it is missing. `AccessCheck` makes it, and uses it on the loop."""
+    """The keys in the file, which is created if it is missing. It is used on the event loop."""
 
     def __init__(self, file: Path) -> None:
         self._file = file.absolute()
@@ -24,8 +24,7 @@ class ApiKeys:
 
     def match(self, presented: list[str]) -> Key | None:
         """Return the presented key that allows the most, or None if the file has none of them."""
-        version = self._current_version()
-        if version is not None and version != self._version:
+        if self._current_version() not in (self._version, None):
             self.reread()
         matches = [
             key

@@ -52,8 +52,7 @@ def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits 
         _add_secret(document, _spelling(document, level), key.secret)
         document.setdefault(_spelling(document, "format_version"), VERSION_WITHOUT_LIMITS)
         names_section = _spelling(document, "key_names")
-        if not document.get(names_section):
-            document[names_section] = CommentedMap()
+        document[names_section] = document.get(names_section) or CommentedMap()
         document[names_section][name] = key.secret
         _set_limits(document, name, key.limits)
     return key
@@ -62,8 +61,7 @@ def add_key(file: Path, name: str, *, is_admin: bool = False, limits: KeyLimits 
 def limit_key(file: Path, name: str, limits: KeyLimits) -> None:
     """Replace the limits of a named key."""
     with _editing(file) as (document, keys):
-        named = _keys_named(keys, name)
-        if not named:
+        if not (named := _keys_named(keys, name)):
             raise SetupError(f"{file} has no key with that name; `tabby-core keys list` shows them")
         _set_limits(document, named[0].name, limits)
 
@@ -73,8 +71,7 @@ def revoke_key(file: Path, wanted: str) -> Key:
     with _editing(file) as (document, keys):
         by_name = _keys_named(keys, wanted)
         by_exact_name = [key for key in by_name if key.name == wanted]
-        by_id_or_text = [key for key in keys if wanted in (key.short_id, key.secret)]
-        matches = by_exact_name or by_name or by_id_or_text
+        matches = by_exact_name or by_name or [key for key in keys if wanted in (key.short_id, key.secret)]
         if not matches:  # `wanted` is not shown, since it may be a mistyped key
             raise SetupError(f"{file} has no key with that name or id; `tabby-core keys list` shows them")
         revoked = matches[0]
@@ -106,16 +103,12 @@ def _set_limits(document: CommentedMap, name: str, limits: KeyLimits) -> None:
     section = _spelling(document, "key_limits")
     limits_by_name = document.get(section) or CommentedMap()
     spelled = _spelling(limits_by_name, name.lower())
-    is_listed = spelled in limits_by_name
-    line = CommentedMap(msgspec.to_builtins(limits))
-    if not line:
-        if is_listed:
-            _drop(limits_by_name, spelled)
-        return
-    line.fa.set_flow_style()
-    if not document.get(section):
+    if line := CommentedMap(msgspec.to_builtins(limits)):
+        line.fa.set_flow_style()
+        limits_by_name[spelled if spelled in limits_by_name else name] = line
         document[section] = limits_by_name
-    limits_by_name[spelled if is_listed else name] = line
+    elif spelled in limits_by_name:
+        _drop(limits_by_name, spelled)
 
 
 def _new_secret() -> str:
@@ -142,17 +135,15 @@ def _append(listed: CommentedSeq, secret: str) -> None:
     if comment_after and not listed.fa.flow_style():
         same_line, _, following_lines = comment_after.value.partition("\n")
         comment_after.value = same_line + "\n"
-        moved = CommentToken("\n" + following_lines, CommentMark(0))
-        listed.ca.items[len(listed) - 1] = [moved, None, None, None]
+        listed.ca.items[len(listed) - 1] = [CommentToken("\n" + following_lines, CommentMark(0)), None, None, None]
 
 
 def _remove(document: CommentedMap, level: str, secret: str) -> None:
     """Remove a key from one top-level entry, which may be a list, a map of names, or a single key."""
     node = document.get(level)
     if isinstance(node, CommentedSeq | CommentedMap):
-        entries = list(node.items() if isinstance(node, CommentedMap) else enumerate(node))
-        places = [place for place, text in entries if str(text).strip() == secret]
-        for place in reversed(places):
+        entries = node.items() if isinstance(node, CommentedMap) else enumerate(node)
+        for place in reversed([place for place, text in entries if str(text).strip() == secret]):
             _drop(node, place)
         if level.lower() == "admin_key" and len(node) == 1 and node.fa.flow_style():
             document[level] = node[0]  # TabbyAPI takes no list here
@@ -194,8 +185,7 @@ def _text_without_revoked(document: CommentedMap) -> str:
     for level in LEVELS:
         listed = document.get(_spelling(document, level))
         if isinstance(listed, CommentedSeq) and set(listed) == {_REVOKED}:
-            heading = rf"(?im)^([\"']?{level}[\"']? *:)"
-            text = re.sub(heading, r"\1 []", text, count=1)
+            text = re.sub(rf"(?im)^([\"']?{level}[\"']? *:)", r"\1 []", text, count=1)
     return text
 
 

@@ -46,7 +46,6 @@ class Key:
 
 
 def read_keys(file: Path) -> list[Key]:
-    """Return the file's keys, or raise `SetupError`."""
     entries = entries_of(read_yaml(file, as_text=True), file, str(file))
     version = entries.get("format_version")
     if version and convert("format_version", version, int) > FORMAT_VERSION:
@@ -61,8 +60,7 @@ def read_keys(file: Path) -> list[Key]:
                 name = names.get(secret, "")
                 keys.append(Key(secret, LEVELS[level], name, limits.get(name.lower(), KeyLimits())))
     # An empty list says that the last key was revoked. A file without even that is more likely half written.
-    has_empty_list = () in texts_by_level.values()
-    if not keys and not has_empty_list:
+    if not keys and () not in texts_by_level.values():
         raise SetupError(f"{file} has neither api_key nor admin_key; delete it to get new ones")
     return keys
 
