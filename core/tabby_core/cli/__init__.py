@@ -18,22 +18,9 @@ from tabby_core.runtime.logs import LogFormatter
 
 logger = logging.getLogger(__name__)
 
-_OWN_COMMANDS = {
-    "serve": "serve",
-    "launch": "launch",
-    "chat": "chat",
-    "status": "status",
-    "pull": "pull",
-    "list": "list_models",
-    "rm": "rm",
-    "keys": "keys",
-    "inspect": "inspect",
-    "verify": "verify",
-    "parse": "parse",
-    "plugins": "plugins",
-    "doctor": "doctor",
-    "new-plugin": "new_plugin",
-}
+_EVERYDAY_COMMANDS = ("serve", "launch", "chat", "status", "pull", "list", "rm", "keys")
+_OWN_COMMANDS = (*_EVERYDAY_COMMANDS, "inspect", "verify", "parse", "plugins", "doctor", "new-plugin")
+_MODULES = {"list": "list_models", "new-plugin": "new_plugin"}  # any other module has the name of its command
 # No plugin may override these, because an operator needs them to find a harmful plugin and to run without it.
 _RESERVED = frozenset({"serve", "plugins", "doctor"})
 _LONGEST_SUMMARY = 160
@@ -53,7 +40,7 @@ class _Commands(click.Group):
             if overriding:
                 logger.info("A plugin's command '%s' overrides the bundled one", cmd_name)
                 return overriding
-        command: click.Command = import_module(f"{__name__}.{_OWN_COMMANDS[cmd_name]}").command
+        command: click.Command = import_module(f"{__name__}.{_MODULES.get(cmd_name, cmd_name)}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

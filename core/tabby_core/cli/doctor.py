@@ -1,8 +1,4 @@
-"""`tabby-core doctor` lists what each backend needs on this machine, and how to supply what is missing.
-
-The checks come from `Backend.checks`. Each backend's checks run on a thread of their own, with a time limit, so a
-backend that raises or hangs cannot keep the others from being reported.
-"""
+"""`tabby-core doctor` lists what each backend needs on this machine, and how to supply what is missing."""
 
 import json
 import logging
@@ -42,7 +38,7 @@ def command(names: tuple[str, ...], as_json: bool, plugin_choice: list[str] | No
 
 
 def _run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
-    """Return each backend's checks by its name. An exception or a timeout adds a failed check to those that ran."""
+    """Run each backend's checks on a thread of their own, so that one which raises or hangs cannot hide the rest."""
     collected: dict[str, list[Check]] = {backend.name: [] for backend in backends}
     # Daemon threads do not keep the command from exiting while a check hangs.
     threads = {

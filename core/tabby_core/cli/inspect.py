@@ -30,12 +30,11 @@ def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     MODEL is a folder, a file, a name in model_dir or a Hugging Face id. No weights are loaded.
     """
     config = load_config(**options)
-    plugins = config.plugins
-    plugins.request_filters(ServerServices(config, plugins))  # makes the filters, whose notes are in the report
+    config.plugins.request_filters(ServerServices(config, config.plugins))  # the filters' notes are in the report
     failed = False
     for name in models:
         try:
-            report = _report(read_model(name, config), plugins)
+            report = _report(read_model(name, config), config.plugins)
         except SetupError as error:
             failed = True
             click.echo(f"Error: {printable(str(error))}", err=True)
@@ -59,7 +58,6 @@ def read_model(name: str, config: Configuration) -> ModelSpec:
 
 
 def _report(model: ModelSpec, plugins: Plugins) -> JsonObject:
-    """Return what was detected, as `--json` prints it."""
     style, plan = model.chat.style, model.plan
     runner_up = style.runner_up
     return {

@@ -1,7 +1,6 @@
 """`tabby-core list`, which shows the models that are on this machine."""
 
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -33,7 +32,9 @@ def command(as_json: bool, **options: Any) -> None:
     elif models:
         usable = [_cells(model) for model in models if not model.error]
         paragraphs = [table([_HEADINGS, *usable])] if usable else []
-        paragraphs += _faults(models)
+        for error in dict.fromkeys(model.error for model in models if model.error):  # many may lack the same backend
+            names = ", ".join(model.name for model in models if model.error == error)
+            paragraphs.append(printable(f"Cannot serve {names}: {error}"))
         click.echo("\n\n".join(paragraphs))
     else:
         click.echo("There is no model on this machine. To get one: tabby-core pull MODEL")
@@ -42,10 +43,3 @@ def command(as_json: bool, **options: Any) -> None:
 def _cells(model: StoredModel) -> tuple[object, ...]:
     format_ = model.tool_format if model.task in (None, "generate") else f"({model.task})"
     return model.name, decimal(model.size), model.backend, format_, model.context_length, model.source
-
-
-def _faults(models: list[StoredModel]) -> Iterator[str]:
-    """Yield a paragraph for each reason why models cannot be served. A missing backend is one reason for many."""
-    for error in dict.fromkeys(model.error for model in models if model.error):
-        names = ", ".join(model.name for model in models if model.error == error)
-        yield printable(f"Cannot serve {names}: {error}")

@@ -1,7 +1,4 @@
-"""The command-line options that several commands share, and the config that they give.
-
-A command takes them as `**options`, and passes those on to `load_config`.
-"""
+"""The command-line options that several commands share, and the config that they give."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -32,7 +29,7 @@ def load_config(
     sections: Mapping[str, Entries] | None = None,
     **load_flags: str | None,
 ) -> Configuration:
-    """Load the plugins, and return a command's config. `sections` has the entries of the command's own flags."""
+    """Load the plugins, and return the config for a command's shared `**options`. `sections` has its own flags."""
     plugins = load_plugins(plugin_choice, config_file, set_options)
     return read_config(plugins, config_file, set_options, model=model_flags(model, load_flags), **(sections or {}))
 
@@ -56,7 +53,6 @@ def flag_entries(flags: Mapping[str, str | bool | None]) -> Entries:
 
 
 def model_flags(model: str | None, load_flags: Mapping[str, str | None]) -> Entries:
-    """Return the config entries for a command's MODEL argument, and for the flags that say how to load it."""
     entries = flag_entries(load_flags)
     if model:
         entries["model_name"] = name_entry(model, origin="MODEL")
@@ -75,7 +71,6 @@ def load_plugins(
     *,
     allow_clashes: bool = False,
 ) -> Plugins:
-    """Load the plugins that `--plugins` and the config choose."""
     return Plugins(with_configured_plugins(plugin_choice, file, set_options), allow_clashes=allow_clashes)
 
 
@@ -89,16 +84,11 @@ def read_config(plugins: Plugins, file: Path | None, set_options: Sequence[str],
         # The URL then decides the backend, even if the config file names another for its own model.
         model.setdefault("backend", Entry(AUTO, url.origin))
     if (overrides := model.get("sampler_overrides")) and isinstance(overrides.value, dict):
-        _check_samplers(overrides)
+        try:  # a config file would only get a warning of an unknown sampler
+            preset_of(overrides.value)
+        except SetupError as error:
+            raise SetupError(f"--set sampler_overrides: {str(error).removeprefix('overrides: ')}") from None
     return Configuration(plugins, file, given)
-
-
-def _check_samplers(overrides: Entry) -> None:
-    """Refuse a sampler that is unknown, of which a config file would only get a warning."""
-    try:
-        preset_of(overrides.value)
-    except SetupError as error:
-        raise SetupError(f"--set sampler_overrides: {str(error).removeprefix('overrides: ')}") from None
 
 
 def _names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:

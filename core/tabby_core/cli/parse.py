@@ -57,14 +57,12 @@ def _replay(
 ) -> None:
     """Parse each logged output of a request again. It has one for each choice, and more if a call was tried again."""
     plugins = load_plugins(plugin_choice=None, file=config_file)
-    log_path = file or Configuration(plugins, config_file).data_dir / FOLDER
-    entries = find_entries(log_path, request_id)
+    entries = find_entries(file or Configuration(plugins, config_file).data_dir / FOLDER, request_id)
     format_ = plugins.format(format_name) if format_name else None
     for entry in entries:
         if len(entries) > 1 or entry.outcome in ("error", "cancelled"):  # one output that ended well needs no heading
             reason = f": {entry.error!r}" if entry.error else ""
-            is_one_of_several_tries = entry.attempt > 1 or entry.outcome == "rejected"
-            try_ = f", try {entry.attempt}," if is_one_of_several_tries else ""
+            try_ = f", try {entry.attempt}," if entry.attempt > 1 or entry.outcome == "rejected" else ""
             click.echo(f"Choice {entry.index}{try_} ended at {entry.time} with {entry.outcome}{reason}", err=True)
         _show(replay(entry, plugins, format_, tools))
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from tabby_core.api import SetupError, Task
+from tabby_core.api import SetupError
 from tabby_core.cli.options import backend_option, config_option, load_config, plugins_option, set_option
 from tabby_core.cli.terminal import printable
 from tabby_core.models.plan import plan_model
@@ -32,8 +32,7 @@ def command(model: str, **options: Any) -> None:
     plan = plan_model(config.models()[0], config, config.plugins)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:
-        first_files = ", ".join(plan.source.files[:8]) or "no files"
-        raise SetupError(f"no backend can load {model} (it has {first_files})")
+        raise SetupError(f"no backend can load {model} (it has {', '.join(plan.source.files[:8]) or 'no files'})")
 
     weights = plan.needed_files()
     missing = [file for file in weights if not (folder / file).exists()]
@@ -53,16 +52,10 @@ def command(model: str, **options: Any) -> None:
     state = "is now" if missing else "was already"
     click.echo(f"{model} {state} on disk, with {size} of weights for the {plan.backend.name} backend.", err=True)
     if reason := plan.backend.unavailable():
-        advice = f"To run it: {reason}"
+        click.echo(f"To run it: {reason}", err=True)
     else:
         # A backend may read the task from the weights, which the first plan could not do before they had arrived.
         task = plan_model(config.models()[0], config, config.plugins).task
-        advice = _how_to_use(model, task)
-    click.echo(advice, err=True)
+        advice = "Try it: tabby-core chat" if task == "generate" else f"Serve it at {_ROUTES[task]}: tabby-core serve"
+        click.echo(f"{advice} {shlex.quote(model)}", err=True)
     click.echo(folder)
-
-
-def _how_to_use(model: str, task: Task) -> str:
-    if task == "generate":
-        return f"Try it: tabby-core chat {shlex.quote(model)}"
-    return f"Serve it at {_ROUTES[task]}: tabby-core serve {shlex.quote(model)}"

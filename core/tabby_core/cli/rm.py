@@ -49,10 +49,7 @@ def command(model: str, yes: bool, **options: Any) -> None:
 
 
 def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
-    """Return what to delete, and the names of the variants, such as the quantisation Q8_0, that go with it.
-
-    Without a variant in `model`, the whole revision goes. With one, only its weights go, unless it is the last.
-    """
+    """Return what to delete, and the variants that go with it. The last variant takes the whole revision along."""
     hub_id = HUB_ID.fullmatch(model)
     snapshots = snapshots_of(hub_id["repository"], hub_id["revision"]) if hub_id else []
     if not (hub_id and snapshots):
@@ -75,23 +72,18 @@ def _plan(model: str, config: Configuration) -> tuple[Removal, list[str]]:
         raise SetupError(f"the download has no variant {wanted}; it has: {', '.join(names) or 'none'}")
     all_files = {file for folder in folders for file in folder.rglob("*") if file.is_file()}
     other_files = all_files - weights - companions
-    is_last_variant = all(map(_is_small_file, other_files)) and not snapshots[0].unfinished_downloads()
-    if is_last_variant:
+    are_all_small = all(any(map(file.match, SMALL_FILES)) for file in other_files)
+    if are_all_small and not snapshots[0].unfinished_downloads():
         return whole_revision, [wanted]
     return Removal(whole_revision.home, tuple(weights)), [wanted]
 
 
 def _variants_in(folders: list[Path], config: Configuration) -> Iterator[tuple[str, Backend[Any], ModelSource]]:
-    """Yield each variant's name, the backend that found it, and its source."""
     for folder in folders:
         source = ModelSource(folder, files_in(folder))
         for backend in config.plugins.backends.values():
             for name in backend.variants(source):
                 yield name, backend, structs.replace(source, variant=name)
-
-
-def _is_small_file(file: Path) -> bool:
-    return any(file.match(pattern) for pattern in SMALL_FILES)
 
 
 def _why_not(model: str, config: Configuration) -> str:

@@ -58,23 +58,17 @@ def _key_row(use: JsonObject) -> tuple[object, ...]:
 
 
 def _model_row(model: JsonObject) -> tuple[object, ...]:
-    """Return the cells under `_MODEL_HEADINGS`. HITS is the share of prompt tokens that came from the cache."""
     cache = model["cache"]
-    hits = f"{cache['cached_tokens'] / cache['prompt_tokens']:.0%}" if cache["prompt_tokens"] else None
     return (
         model["name"],
         model["backend"],
         model["device"] if model["loaded"] else "(not loaded)",
         model["process_id"],
-        _size_cell(model["memory_bytes"]),
-        _size_cell(model["gpu_memory_bytes"]),
+        model["memory_bytes"] and decimal(model["memory_bytes"]),
+        model["gpu_memory_bytes"] and decimal(model["gpu_memory_bytes"]),
         model["context_length"],
         model["running"],
         model["waiting"],
         f"{cache['held_tokens']}/{cache['max_tokens']}" if cache["max_tokens"] else None,
-        hits,
+        f"{cache['cached_tokens'] / cache['prompt_tokens']:.0%}" if cache["prompt_tokens"] else None,
     )
-
-
-def _size_cell(size: int | None) -> str | int | None:
-    return decimal(size) if size else size

@@ -34,11 +34,8 @@ def logged_progress(name: str) -> Progress:
 
     def show(done: int, total: int) -> None:
         nonlocal shown_tenths
-        if not total:
-            return
-        tenths = 10 * done // total
-        if tenths > shown_tenths:
-            shown_tenths = tenths
+        if total and 10 * done // total > shown_tenths:
+            shown_tenths = 10 * done // total
             logger.info("Loading %s: %d%%", name, 100 * done // total)
 
     return show

@@ -57,9 +57,7 @@ def command(model: str | None, system: str, config_file: Path | None, **options:
         dialogue = Dialogue(speaker, display, system)
         if question is None:
             Repl(dialogue, loop).run()
-            return
-        answer = loop.run(dialogue.ask(question))
-        if not answer.strip():
+        elif not loop.run(dialogue.ask(question)).strip():
             raise SetupError("the model gave no answer")
 
 

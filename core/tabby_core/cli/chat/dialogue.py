@@ -32,10 +32,7 @@ class Dialogue:
         return await self.answer(self.last_question)
 
     async def answer(self, question: Message) -> str:
-        """Show the reply as it comes, and return its answer. The prompt has the latest turns that fit.
-
-        If this very message has a reply already, that is replaced once the new one has begun.
-        """
+        """Answer with the latest turns that fit. If this very message has a reply already, the new one replaces it."""
         turns = [(asked, reply) for asked, reply in self._turns if asked is not question]
         for forgotten in range(len(turns)):
             kept = turns[forgotten:]
@@ -48,10 +45,7 @@ class Dialogue:
         return await self._reply(question, [], forgotten=len(turns))
 
     async def _reply(self, question: Message, kept: list[tuple[Message, Message]], forgotten: int) -> str:
-        """Show the reply that follows the `kept` turns, and return its answer. `forgotten` counts the other turns.
-
-        The history changes only if the reply has some answer, even one that was stopped.
-        """
+        """Show the reply that follows the `kept` turns. The history changes only if it has some answer, even a part."""
         events: list[Event] = []
         try:
             async with aclosing(self.model.reply(self._messages(question, kept), self.thinking)) as stream:
@@ -77,10 +71,7 @@ class Dialogue:
 
     async def _leaves_room(self, messages: list[Message]) -> bool:
         context = self.model.context_length
-        if not context:
-            return True
-        prompt_tokens = await self.model.count(messages, self.thinking) or 0
-        return prompt_tokens <= _SHARE_FOR_PROMPT * context
+        return not context or (await self.model.count(messages, self.thinking) or 0) <= _SHARE_FOR_PROMPT * context
 
     def _messages(self, question: Message, turns: list[tuple[Message, Message]]) -> list[Message]:
         system = [Message("system", self.system)] if self.system else []

@@ -25,8 +25,7 @@ class Display:
     def show(self, event: Content | Reasoning) -> None:
         """Write a piece of the reasoning or of the answer. Blank lines at the start of either are dropped."""
         text = event.text
-        begins_a_part = type(event) is not self._part
-        if begins_a_part:
+        if type(event) is not self._part:
             text = text.lstrip("\r\n")
             if not text:
                 return
@@ -38,8 +37,7 @@ class Display:
             self._write_aside(text.replace("\r", ""))
         else:
             on_screen = sys.stdout.isatty()
-            shown = text.replace("\r", "") if on_screen else text
-            click.echo(printable(shown, on_screen=on_screen), nl=False)
+            click.echo(printable(text.replace("\r", "") if on_screen else text, on_screen=on_screen), nl=False)
         self._is_mid_line = not text.endswith("\n")
 
     def end_part(self) -> None:

@@ -83,9 +83,8 @@ def _codex(target: Target) -> Setup:
     config |= {f"model_providers.tabby.{key}": value for key, value in provider.items()}
     arguments: list[str] = []
     for key, value in config.items():
-        if value:
-            as_toml = json.dumps(value, ensure_ascii=False)  # JSON's strings and numbers are TOML's too
-            arguments += ["-c", f"{key}={as_toml}"]
+        if value:  # JSON's strings and numbers are TOML's too
+            arguments += ["-c", f"{key}={json.dumps(value, ensure_ascii=False)}"]
     return Setup(arguments=tuple(arguments))
 
 

@@ -42,8 +42,7 @@ def as_script(agent: Agent, target: Target, keys_file: Path | None, arguments: S
     if keys_file:  # a file that the server has yet to make will have this plain form
         plain = f"sed -n 's/^api_key: //p' {shlex.quote(str(keys_file))}"
         key = f'"$({key_reader(keys_file) or plain})"'
-    variables = setup.variables | _proxy_bypass(target)
-    quoted = {name: shlex.quote(value) for name, value in variables.items()}
+    quoted = {name: shlex.quote(value) for name, value in (setup.variables | _proxy_bypass(target)).items()}
     quoted[agent.key_variable] = key
     lines = [f"export {name}={value}" for name, value in quoted.items()]
     return "\n".join([*lines, shlex.join([agent.program, *setup.arguments, *arguments])])

@@ -47,8 +47,7 @@ def print_settings(agent: Agent, arguments: Sequence[str], running: ServedModel 
         has_keys = not config.network.disable_auth
         click.echo("No running server has this model. These settings expect `tabby-core serve` here.", err=True)
     keys_file = Path(record.keys_file) if has_keys else None
-    target = _target(agent, record.url, card)
-    click.echo(printable(as_script(agent, target, keys_file, arguments)))
+    click.echo(printable(as_script(agent, _target(agent, record.url, card), keys_file, arguments)))
 
 
 async def _expected_card(config: Configuration) -> ModelCard:
@@ -58,10 +57,7 @@ async def _expected_card(config: Configuration) -> ModelCard:
 
 
 def _target(agent: Agent, url: str, card: ModelCard | None) -> Target:
-    """Return what the agent is told of the server and its model. `card` is None if there is no language model.
-
-    Refuse a model that cannot chat, and warn of one with which the agent would fail later and less clearly.
-    """
+    """Refuse a model that cannot chat, and warn of one with which the agent would fail later and less clearly."""
     if card is None or "generate" not in card.capabilities:
         name = card.id if card else "this one"
         raise SetupError(f"{agent.title} needs a language model, and {name} is for embeddings or ranking")

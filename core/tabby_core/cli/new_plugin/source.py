@@ -58,9 +58,7 @@ def _arguments(value: Any) -> list[tuple[str, Any]]:
     arguments = []
     for field in dataclasses.fields(value):
         given = getattr(value, field.name)
-        if given in (field.default, {}):
-            continue
-        is_positional = isinstance(value, ToolFormat) and field.name == "name"
-        label = "" if is_positional else f"{field.name}="
-        arguments.append((label, given))
+        if given not in (field.default, {}):
+            is_positional = isinstance(value, ToolFormat) and field.name == "name"
+            arguments.append(("" if is_positional else f"{field.name}=", given))
     return arguments

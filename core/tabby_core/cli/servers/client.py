@@ -85,6 +85,5 @@ class _Health(msgspec.Struct):
 
 
 def _error_in(body: JsonObject, status: int) -> ApiError:
-    """Return the error that a response or an event has in OpenAI's shape."""
     error = body.get("error") or {}
     return ApiError(error.get("message") or f"the server answered {status}", status=status, code=error.get("code"))

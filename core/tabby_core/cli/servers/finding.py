@@ -74,11 +74,9 @@ async def server_with(model: str | None, config: Configuration) -> ServedModel |
     Without a name, the model is the first language model of this folder's server. Another folder's server must have the
     config's first model, if there is one.
     """
-    configured_names = [name_of(entry) for entry in config.models()]
-    first_configured = configured_names[0] if configured_names else None
+    first_configured = next(map(name_of, config.models()), None)
     async for client in running_servers(config):
-        is_here = client.record.folder == str(Path.cwd())
-        default_model = None if is_here else first_configured
+        default_model = None if client.record.folder == str(Path.cwd()) else first_configured
         try:
             if card := await card_of(client, model or default_model):
                 return ServedModel(client, card)
@@ -112,7 +110,6 @@ async def card_of(client: ServerClient, model: str | None) -> ModelCard | None:
 
 
 async def _served_name(client: ServerClient, model: str | None) -> str | None:
-    """Return the server's name for `model`, or for its first language model. Return None if it has no such model."""
     if model is None:
         return await _first_language_model(client)
     if path := _existing(model):  # two folders may have the same last name, so the server must have this very one
@@ -133,8 +130,7 @@ async def _first_language_model(client: ServerClient) -> str | None:
         click.echo(f"Waiting for the server at {client.url} to start...", err=True)
         while await client.health() == "loading":  # noqa: ASYNC110
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-    listing = await client.get("/v1/models")
-    cards = msgspec.convert(listing["data"], list[ModelCard])
+    cards = msgspec.convert((await client.get("/v1/models"))["data"], list[ModelCard])
     return next((card.id for card in cards if "generate" in card.capabilities), None)
 
 

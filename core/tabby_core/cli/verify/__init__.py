@@ -39,8 +39,6 @@ def command(model: str, as_json: bool, **options: Any) -> None:
 
 
 async def _verify(config: Configuration) -> JsonObject:
-    """Load the model, run each check, and return the report."""
-
     def loading(name: str) -> Progress:
         click.echo(f"Loading {name}", err=True)
         return lambda _done, _total: None

@@ -1,7 +1,4 @@
-"""The test conversations, and the reply that each must get.
-
-All offer the same tools, so their prompts begin alike and the engine computes that long prefix only once.
-"""
+"""The test conversations, and their right replies. All offer the same tools, so the engine reads those only once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -32,7 +32,6 @@ class Result(Struct, frozen=True):
 
 
 def is_usable(results: list[Result]) -> bool:
-    """Return whether an agent can use the model."""
     ran = [result for result in results if result.status != "skipped"]
     failures = [result for result in ran if result.status == "failed"]
     is_fatal = any(result.is_essential or result.fault != "model" for result in failures)
@@ -75,16 +74,11 @@ def model_mistake(check: Scenario, reply: Reply) -> str:
         text = first_arguments.get("text")
         if isinstance(text, str) and text.removesuffix("\n") != check.copied:
             return f"it did not copy the text exactly: a client would get {text!r} in place of {check.copied!r}"
-    has_all = all(_is_among(wanted, calls) for wanted in check.calls)
+    has_all = all(any(_matches(wanted, call) for call in calls) for wanted in check.calls)
     if has_all and len(calls) == len(check.calls):
         return ""
     wanted_text = ", ".join(f"{name}({json.dumps(arguments)})" for name, arguments in check.calls)
     return f"the right call is {wanted_text}"
-
-
-def _is_among(wanted: tuple[str, Any], calls: list[tuple[str, Any]]) -> bool:
-    wanted_name, wanted_arguments = wanted
-    return any(_matches(wanted_name, name) and _matches(wanted_arguments, arguments) for name, arguments in calls)
 
 
 def _matches(wanted: Any, got: Any) -> bool:
@@ -93,8 +87,8 @@ def _matches(wanted: Any, got: Any) -> bool:
         return isinstance(got, str) and wanted.lower() in got.lower()
     if isinstance(wanted, dict):
         return isinstance(got, dict) and all(_matches(value, got.get(key)) for key, value in wanted.items())
-    if isinstance(wanted, list):
-        return isinstance(got, list) and len(got) == len(wanted) and all(map(_matches, wanted, got))
+    if isinstance(wanted, list | tuple):
+        return isinstance(got, list | tuple) and len(got) == len(wanted) and all(map(_matches, wanted, got))
     return is_same_value(wanted, got)
 
 
