@@ -24,9 +24,7 @@ def parse(
     guessed. Set `cut_off` if the output was ended from outside, such as by a token limit.
     """
     format_ = _installed().format(format) if isinstance(format, str) else format
-    tags = THINK
-    if format_.reasoning and any(tag in text for tag in format_.reasoning):
-        tags = format_.reasoning
+    tags = format_.reasoning if format_.reasoning and any(tag in text for tag in format_.reasoning) else THINK
     declared = None if tools is None else list(map(_as_tool, tools))
     extractor = None if format_.messages else TagPair(*tags)  # a series of messages marks reasoning in its headers
     return Reply.of(parse_events(text, format_, extractor, declared, cut_off=cut_off))

@@ -39,10 +39,7 @@ class Controller(Protocol):
         """
 
     def forced(self) -> list[int]:
-        """Return the tokens that must come next, of which the last may be a stop token.
-
-        The engine may `accept` them without sampling.
-        """
+        """Return the tokens that must come next, to `accept` without sampling. The last may be a stop token."""
 
     def accept(self, token_id: int) -> None:
         """Record the next token, whether it was sampled or forced."""
@@ -200,8 +197,7 @@ class Check(Struct, frozen=True):
         if done.returncode == 0:
             first_line, _, _ = done.stdout.strip().partition("\n")
             return cls(name, True, first_line, fix, optional)
-        errors = done.stderr.strip() or done.stdout.strip()
-        _, _, last_line = errors.rpartition("\n")
+        _, _, last_line = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")
         return cls(name, False, last_line or f"{command[0]} ended with status {done.returncode}", fix, optional)
 
 

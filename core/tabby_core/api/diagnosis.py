@@ -1,7 +1,4 @@
-"""The types with which the core explains a prompt, a model's raw output or a list of tools to a person.
-
-All places are indexes into a Python string, so they count code points.
-"""
+"""The types that explain a prompt, a raw output or a list of tools to a person. All places count code points."""
 
 from typing import Literal
 
@@ -11,13 +8,9 @@ from tabby_core.api.events import Event
 
 
 class Mark(Struct, frozen=True):
-    """A stretch of a prompt or of raw output that is not payload.
+    """A stretch of a prompt or of raw output that is not payload."""
 
-    A marker is a tag of the tool format or of reasoning. A control token is any other token that has a special meaning
-    to the model, such as the end of a turn.
-    """
-
-    kind: Literal["control", "marker"]
+    kind: Literal["control", "marker"]  # a tag of the format or of reasoning is a marker, even if it is a control token
     start: int
     end: int
 

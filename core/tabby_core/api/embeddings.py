@@ -55,8 +55,7 @@ class Ranking(Struct, frozen=True):
 
 def task_of_folder(source: ModelSource) -> Task:
     """Return what a model in Hugging Face's layout is for, judging by its files and its architecture."""
-    architectures = source.config.get("architectures") or ()
-    architecture = str(next(iter(architectures), ""))
+    architecture = str(next(iter(source.config.get("architectures") or ()), ""))
     if architecture.endswith("ForSequenceClassification"):
         return "rank"
     if "modules.json" in source.files:  # sentence-transformers lists its pooling steps there

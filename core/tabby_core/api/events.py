@@ -70,10 +70,7 @@ class Logprobs(Struct):
 
 
 class Trace(Struct, gc=False):
-    """A piece of raw output, and what the parser classified it as. Joined in order, traces give the whole output.
-
-    Traces are sent only if `GenerationRequest.trace` is set.
-    """
+    """A piece of raw output with its kind, sent only with `GenerationRequest.trace`. Traces join to the output."""
 
     kind: Literal["reasoning", "content", "call", "markup"]
     text: str

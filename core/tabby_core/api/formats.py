@@ -11,19 +11,7 @@ from typing import Protocol
 
 from tabby_core.api.events import Arguments, CallEnd, CallStart, Content
 from tabby_core.api.requests import Message, Tool
-from tabby_core.api.vocabulary import (
-    Call,
-    Elements,
-    Envelope,
-    Id,
-    Index,
-    Maybe,
-    Messages,
-    Name,
-    Parameters,
-    Part,
-    Wrapper,
-)
+from tabby_core.api.vocabulary import Call, Elements, Envelope, Id, Index, Maybe, Messages, Name, Parameters, Wrapper
 
 
 @dataclass(frozen=True)
@@ -59,8 +47,6 @@ class ToolFormat:
     {}}</call>`:
 
         ToolFormat("mine", call=Call("<call>", Envelope(), "</call>"))
-
-    A marker is a fixed text, such as `<call>`, by which the parser tells markup from the answer.
     """
 
     name: str  # the value of `tool_format` that selects it
@@ -102,8 +88,7 @@ class ToolFormat:
     markup: tuple[str, ...] = ()  # other markers that the model writes around its answer or calls; they are dropped
 
     def __post_init__(self) -> None:
-        mistake = next(self._mistakes(), None)
-        if mistake:
+        if mistake := next(self._mistakes(), None):
             raise ValueError(f"format {self.name!r}: {mistake}")
 
     @property
@@ -112,7 +97,6 @@ class ToolFormat:
         return not isinstance(self.call.body, Envelope) and not any(isinstance(part, Name) for part in self.call.head)
 
     def _mistakes(self) -> Iterator[str]:
-        """Yield a message for each rule that the description breaks."""
         call, wrapper = self.call, self.wrapper
         if not isinstance(call, Call):
             yield "call must be a Call"
@@ -145,26 +129,22 @@ class ToolFormat:
 
 
 def _body_mistakes(call: Call) -> Iterator[str]:
-    """Yield a message for each rule that a body made of tags breaks."""
     body = call.body
-    if isinstance(body, Elements):
-        if not all(map(_is_marker, (*body.open, *body.close))):
-            yield "Elements need text before and after the key, in both tags"
-        if not any(map(_is_marker, call.tail)):
-            yield "a literal must close the call after its Elements"
+    if isinstance(body, Elements) and not all(map(_is_marker, (*body.open, *body.close))):
+        yield "Elements need text before and after the key, in both tags"
     if isinstance(body, Parameters):
         if not (_is_pair(body.key) and _is_pair(body.value)):
             yield "the key and the value of Parameters must each be an opening and a closing tag"
-        value_closer = body.value[1]
+        _, value_closer = body.value
         if not all(map(_is_marker, (*body.key, value_closer))):
             yield "Parameters need both key tags and a closing value tag"
-        if not any(map(_is_marker, call.tail)):
-            yield "a literal must close the call after its Parameters"
+    if isinstance(body, Elements | Parameters) and not any(map(_is_marker, call.tail)):
+        yield f"a literal must close the call after its {type(body).__name__}"
 
 
 def _is_pair(tags: Sequence[str]) -> bool:
     return not isinstance(tags, str) and len(tags) == 2
 
 
-def _is_marker(part: Part) -> bool:
+def _is_marker(part: object) -> bool:
     return isinstance(part, str) and bool(part.strip())

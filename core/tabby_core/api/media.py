@@ -11,12 +11,9 @@ if TYPE_CHECKING:
 
 IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp"})
 
-_ORIENTATION = 0x112  # EXIF's tag, whose values follow
-_TURNS: dict[object, str] = dict(
-    enumerate(
-        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
-    )
-)
+_ORIENTATION = 0x112  # EXIF's tag, whose values from 2 on ask for these turns
+_TURN_NAMES = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_TURNS: dict[object, str] = dict(enumerate(_TURN_NAMES, 2))
 
 
 class Attachment(Struct, frozen=True):
@@ -68,12 +65,9 @@ def _turn_of(image: "Image") -> str | None:
 
 
 class Media(Struct, frozen=True):
-    """An attachment, and the place in a job's prompt that holds the ids which `Engine.media_ids` gave for it.
-
-    In a prompt that is text, `start` counts characters and `length` is 0.
-    """
+    """An attachment, and the place in a job's prompt that holds the ids which `Engine.media_ids` gave for it."""
 
     attachment: Attachment
-    start: int
-    length: int
+    start: int  # in tokens, or in characters if the prompt is text
+    length: int  # 0 if the prompt is text
     digest: bytes  # that of the attachment; two images may have the same ids, so a cache must compare this

@@ -18,12 +18,9 @@ class Adapter(Struct, frozen=True):
 
 
 class ModelSource(Struct, frozen=True):
-    """The files of a model, which the core hands to a backend.
+    """The files of a model, which the core hands to a backend."""
 
-    For a model on the Hugging Face hub, only the small files are on disk until `Backend.weights` has chosen the rest.
-    """
-
-    folder: Path
+    folder: Path  # for a hub model, it has only the small files until `Backend.weights` has chosen the rest
     files: tuple[str, ...]  # relative to `folder`; if the operator named a single file, only that one
     config: JsonObject = {}  # the contents of config.json
     variant: str | None = None  # the "Q8_0" in a name such as owner/repository:Q8_0
@@ -54,10 +51,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
 
 class Tokenizer(ABC):
-    """Converts between text and token ids.
-
-    The core makes one from tokenizer.json, unless `Backend.read_tokenizer` returns one. Any thread may call it.
-    """
+    """Converts between text and token ids, on any thread. The core or `Backend.read_tokenizer` makes it."""
 
     pieces: Sequence[bytes]  # the bytes of each token, indexed by id, including special tokens
     bos_id: int | None = None  # the beginning-of-sequence (BOS) token, if every prompt starts with it

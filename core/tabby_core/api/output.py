@@ -42,10 +42,7 @@ class Done(Struct, frozen=True):
 
 
 class Output:
-    """The queue of one job's output. The core makes it and reads it on the event loop.
-
-    The engine calls `put`, on any thread, with chunks and at last with `Done` or an `ApiError`.
-    """
+    """The queue of one job's output. The core makes it and reads it on the event loop."""
 
     def __init__(self) -> None:
         self.cancelled = False  # nobody listens any more: stop the job and free its memory
@@ -68,6 +65,7 @@ class Output:
         return not (self._has_ended or self.cancelled or self._writer)
 
     def put(self, item: Chunk | Done | ApiError) -> None:
+        """Add a chunk, or at last `Done` or an `ApiError`. The engine may call this on any thread."""
         if self.cancelled:
             return
         self.last_put = time.monotonic()
@@ -110,9 +108,8 @@ class Output:
             return
         self.cancelled = True
         self._items.clear()
-        for waiter in (self._reader, self._writer):
-            if waiter is not None:
-                _wake(waiter)
+        for waiter in filter(None, (self._reader, self._writer)):
+            _wake(waiter)
         if self.on_cancel is not None:
             self.on_cancel()
             self.on_cancel = None

@@ -1,7 +1,4 @@
-"""The interfaces with which a plugin separates a model's reasoning from its answer.
-
-A `ReasoningExtractor` recognises the models that reason in one way, and makes a `Splitter` for each reply.
-"""
+"""The interfaces with which a plugin separates a model's reasoning from its answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection

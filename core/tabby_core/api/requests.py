@@ -41,10 +41,7 @@ class Message(Struct, frozen=True):
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
-    """A chat, which the model's chat template turns into a prompt.
-
-    The model's output is parsed into reasoning, content and tool calls.
-    """
+    """A chat, which the chat template turns into a prompt. The output is parsed into reasoning, content and calls."""
 
     messages: list[Message]
     tools: tuple[Tool, ...] = ()
@@ -81,10 +78,7 @@ class Span(Struct, frozen=True):
 
 
 class RawPrompt(Struct, frozen=True):
-    """A prompt that goes to the model without a chat template, given as pieces of text or as token ids.
-
-    The output is not parsed: all of it arrives as `Content`.
-    """
+    """A prompt of text or token ids that needs no chat template. Its output is not parsed, and is all `Content`."""
 
     spans: tuple[Span, ...] = ()
     token_ids: tuple[int, ...] | None = None  # if set, these are used in place of `spans`

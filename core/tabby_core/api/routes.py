@@ -44,13 +44,10 @@ class Response(Struct, frozen=True):
 
 
 class EventStream(Struct, frozen=True):
-    """A response of server-sent events. Encode each event with `sse`. The core adds keep-alive comments.
-
-    With `json_lines`, it is newline-delimited JSON without keep-alive comments. Encode each line with `json_line`.
-    """
+    """A response of server-sent events. Encode each event with `sse`. The core adds keep-alive comments."""
 
     events: AsyncGenerator[bytes, None]
-    json_lines: bool = False
+    json_lines: bool = False  # if true, it is lines of JSON from `json_line`, without keep-alive comments
 
 
 def sse(data: object, event: str | None = None) -> bytes:

@@ -1,7 +1,4 @@
-"""The interfaces through which a plugin uses the server: to generate, to manage models and to read the config.
-
-The core implements them all, and passes them to the hooks.
-"""
+"""The interfaces, all implemented by the core, with which a plugin generates, manages models and reads the config."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
@@ -226,10 +223,7 @@ class Models(Protocol):
 
 
 class Services(Protocol):
-    """The server's functions for plugins. The core makes one, and passes it to the hooks that ask for it.
-
-    Use it on the event loop. Every method raises `ApiError` for a request that cannot be served.
-    """
+    """The server's functions, for use on the event loop. Each raises `ApiError` for a request that it cannot serve."""
 
     @property
     def config(self) -> Config: ...

@@ -53,14 +53,10 @@ class Index:
 
 @dataclass(frozen=True, init=False)
 class Maybe:
-    """Optional parts, which some models of a family leave out. The first part must be a literal.
+    """Optional parts, which some models of a family leave out. The parser and the grammar accept both forms."""
 
-    The parser and the grammar accept both forms. `written` says whether the server includes the parts when it writes a
-    call.
-    """
-
-    parts: tuple[Part, ...]
-    written: bool
+    parts: tuple[Part, ...]  # the first must be a literal
+    written: bool  # whether the server includes the parts when it writes a call
 
     def __init__(self, *parts: Part, written: bool = True) -> None:
         object.__setattr__(self, "parts", parts)
@@ -83,13 +79,10 @@ class Keywords:
 
 @dataclass(frozen=True)
 class Envelope:
-    """A call body that is one JSON object with both name and arguments: `{"name": "f", "arguments": {}}`.
+    """A call body that is one JSON object with both name and arguments: `{"name": "f", "arguments": {}}`."""
 
-    The fields `name`, `arguments` and `id` are the keys that the model uses in that object.
-    """
-
-    name: str = "name"
-    arguments: str = "arguments"
+    name: str = "name"  # the key of the tool's name
+    arguments: str = "arguments"  # the key of the arguments
     id: str = ""  # if set, the model may add a call id under this key, at the end
     id_first: bool = False  # if true, the id comes before the name instead
     values: Spelling = JSON
@@ -116,10 +109,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Elements:
-    """A call body with each argument in tags that are named after its key: `<city>Oslo</city>`.
-
-    The tool's schema decides the type of each value.
-    """
+    """A call body with each argument in tags named after its key: `<city>Oslo</city>`. The schema decides its type."""
 
     open: tuple[str, str] = ("<", ">")  # the text before and after the key in the opening tag
     close: tuple[str, str] = ("</", ">")  # the same for the closing tag
@@ -136,15 +126,11 @@ Part: TypeAlias = str | Name | Id | Index | Maybe | Body
 
 @dataclass(frozen=True, init=False)
 class Call:
-    """The syntax of one call, as its parts in order: `Call("<call>", Name(), Object(), "</call>")`.
+    """The syntax of one call, as its parts in order: `Call("<call>", Name(), Object(), "</call>")`."""
 
-    Exactly one part is the body, which holds the arguments. The parts before it are the `head`. The parts after it are
-    the `tail`, and must be literals.
-    """
-
-    head: tuple[Part, ...]
-    body: Body
-    tail: tuple[Part, ...]
+    head: tuple[Part, ...]  # the parts before the body
+    body: Body  # exactly one part is the body, which holds the arguments
+    tail: tuple[Part, ...]  # the parts after it, which must be literals
 
     def __init__(self, *parts: Part) -> None:
         bodies = [(index, part) for index, part in enumerate(parts) if isinstance(part, Body)]

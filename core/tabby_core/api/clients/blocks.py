@@ -25,10 +25,7 @@ _IMAGE, _END = f"image{secrets.token_hex(12)}", f"end{secrets.token_hex(12)}"
 
 
 def text_or_image(block: JsonObject, field: str) -> str:
-    """Return a stand-in text for an image block, and `text_of_block` for any other.
-
-    A protocol joins the stand-in with the texts around it, and passes the finished message to `with_attachments`.
-    """
+    """Return `text_of_block`, or for an image a stand-in, which `with_attachments` replaces in the joined message."""
     url = _image_url(block)
     return f"{_IMAGE}{field}{_END}{url}{_END}" if url else text_of_block(block)
 
@@ -88,12 +85,8 @@ def _medium(block: JsonObject) -> str:
     if isinstance(source, dict) and source.get("type") in ("text", "content"):
         return ""
     type_words = str(block.get("type")).split("_")
-    if file_phrase := _FILES.get(type_words[-1]):
-        return file_phrase
-    for word in type_words:
-        if word in _MEDIA:
-            return _MEDIA[word]
-    return ""
+    media = (_MEDIA[word] for word in type_words if word in _MEDIA)
+    return _FILES.get(type_words[-1]) or next(media, "")
 
 
 def _texts_in(value: Any, label: str = "") -> Iterator[str]:
@@ -103,8 +96,7 @@ def _texts_in(value: Any, label: str = "") -> Iterator[str]:
             if isinstance(item, dict) and _medium(item):
                 yield text_of_block(item)
             elif not _BOOKKEEPING.fullmatch(key):
-                item_label = "" if key.endswith(("text", "content")) else f"{key}: "
-                yield from _texts_in(item, item_label)
+                yield from _texts_in(item, label="" if key.endswith(("text", "content")) else f"{key}: ")
     elif isinstance(value, list):
         for item in value:
             if isinstance(item, dict) and _medium(item):

@@ -1,7 +1,4 @@
-"""Reads a request's constraint from the fields that other servers define for it, such as vLLM's `guided_json`.
-
-Clients add these fields to requests of any protocol, so each protocol's request struct inherits `ExtraFields`.
-"""
+"""Reads a request's constraint from the fields that other servers define for it, such as vLLM's `guided_json`."""
 
 import json
 from collections.abc import Iterator
@@ -62,10 +59,8 @@ class ExtraFields(ThinkingFields, kw_only=True):
         `own` is the constraint that the protocol read from a field of its own, if there is one.
         """
         if self.grammar_lazy:
-            raise ApiError(
-                "grammar_lazy cannot be enforced: a grammar applies to the whole answer, so leave this field out",
-                param="grammar_lazy",
-            )
+            message = "grammar_lazy cannot be enforced: a grammar applies to the whole answer, so leave this field out"
+            raise ApiError(message, param="grammar_lazy")
         constraints = [own] if own else []
         constraints += self._extra_constraints()
         if not constraints:
@@ -83,7 +78,6 @@ class ExtraFields(ThinkingFields, kw_only=True):
         return first
 
     def _extra_constraints(self) -> Iterator[Constraint]:
-        """Yield a constraint for each of this class's fields that asks for one."""
         for field, kind, value in self._untyped_fields():
             if value not in (None, ""):
                 yield _constraint(field, kind, value)
@@ -147,9 +141,8 @@ def _of_format(field: str, wanted: ResponseFormat) -> Constraint:
         case "json_object" | "json":
             return _constraint(field, "json", schema or {"type": "object"})
         case "json_schema" if isinstance(schema, dict):
-            description = ""
-            if "schema" in wrapper and isinstance(wrapper.get("description"), str):
-                description = wrapper["description"]
+            is_described = "schema" in wrapper and isinstance(wrapper.get("description"), str)
+            description = wrapper["description"] if is_described else ""
             is_strict = wrapper.get("strict") is True
             return Constraint("json_schema", schema, strict=is_strict, description=description, field=field)
         case "json_schema":

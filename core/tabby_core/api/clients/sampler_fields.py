@@ -44,8 +44,7 @@ class SamplerFields(_Samplers, kw_only=True):
             values["max_tokens"] = as_sampler_value("max_tokens", self.max_completion_tokens)
         sampling = self._sampling_of(values)
         ending = read_field(values, _Ending)
-        stop_ids = [stop for stop in ending.stop if isinstance(stop, int)]
-        stop_ids += self.stop_token_ids or ()
+        stop_ids = [stop for stop in ending.stop if isinstance(stop, int)] + (self.stop_token_ids or [])
         return GenerationRequest(
             prompt=prompt,
             max_tokens=ending.max_tokens,
@@ -72,7 +71,6 @@ class SamplerFields(_Samplers, kw_only=True):
             given = getattr(self, field)
             if given is None:
                 continue
-            is_off_so_far = setting not in values or values[setting] in (None, [], NEUTRAL.get(setting, 0))
-            if is_off_so_far:
+            if values.get(setting) in (None, [], NEUTRAL.get(setting, 0)):  # it is off so far
                 values[setting] = as_sampler_value(setting, given)
         return values

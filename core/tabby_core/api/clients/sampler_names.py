@@ -92,8 +92,7 @@ def _list_in(key: str, text: str) -> Any:
         return [int(word) if word.strip().isdecimal() and len(word) < 20 else word for word in words]
     if key != "dry_sequence_breakers":
         return [text]
-    json_array = text if text.lstrip().startswith("[") else f"[{text}]"
     try:
-        return json.loads(json_array)
+        return json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
     except (ValueError, RecursionError):
         return [text]

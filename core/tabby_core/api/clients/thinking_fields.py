@@ -60,19 +60,11 @@ class ThinkingFields(Struct, kw_only=True):
     extra_body: Any = None  # Gemini's clients put google.thinking_config in it
 
     def with_thinking(self, conversation: Conversation) -> Conversation:
-        """Return the conversation with these fields applied.
-
-        Its `thinking`, `reasoning_effort` and `reasoning_budget` keep their values if no field sets them.
-        """
+        """Apply these fields to the conversation. Its own switch, effort and budget stay if no field sets them."""
         gemini = self._gemini_options()
         allows_reasoning = None if self.disable_reasoning is None else not self.disable_reasoning
-        options = [
-            _as_options(self.thinking),
-            _as_options(self.reasoning),
-            _as_options(self.think),
-            _as_options(allows_reasoning),
-            _as_options(gemini.thinking_level),
-        ]
+        given = (self.thinking, self.reasoning, self.think, allows_reasoning, gemini.thinking_level)
+        options = list(map(_as_options, given))
 
         effort_word = _first(self.reasoning_effort, *(option.effort for option in options))
         from_effort = _as_options(effort_word)  # a word for the effort may also mean on or off
@@ -82,28 +74,7 @@ class ThinkingFields(Struct, kw_only=True):
         if switch is None and from_effort.effort:
             switch = True
 
-        budget = self._budget(gemini, options)
-        if switch is False and self.enable_thinking is not True:
-            budget = 0  # a budget of 0 also stops a model whose template cannot turn thinking off
-
-        is_hidden = (
-            self.include_reasoning is False
-            or gemini.include_thoughts is False
-            or any(option.exclude for option in options)
-        )
-        return structs.replace(
-            conversation,
-            thinking=_first(self.enable_thinking, switch, conversation.thinking),
-            reasoning_effort=effort or conversation.reasoning_effort,
-            reasoning_budget=_first(budget, conversation.reasoning_budget),
-            reasoning_budget_message=self.reasoning_budget_message,
-            hide_reasoning=is_hidden,
-            template_vars=(self.template_vars or {}) | (self.chat_template_kwargs or {}),
-            documents=tuple(self.documents or conversation.documents),
-        )
-
-    def _budget(self, gemini: _GeminiOptions, options: list[ThinkingOptions]) -> int | None:
-        return _first(
+        budget = _first(
             self.reasoning_budget_tokens,
             self.reasoning_budget,
             self.thinking_token_budget,
@@ -111,6 +82,20 @@ class ThinkingFields(Struct, kw_only=True):
             self.thinking_budget,
             gemini.thinking_budget,
             *(_first(option.budget_tokens, option.token_budget, option.max_tokens) for option in options),
+        )
+        if switch is False and self.enable_thinking is not True:
+            budget = 0  # a budget of 0 also stops a model whose template cannot turn thinking off
+
+        is_excluded = any(option.exclude for option in options)
+        return structs.replace(
+            conversation,
+            thinking=_first(self.enable_thinking, switch, conversation.thinking),
+            reasoning_effort=effort or conversation.reasoning_effort,
+            reasoning_budget=_first(budget, conversation.reasoning_budget),
+            reasoning_budget_message=self.reasoning_budget_message,
+            hide_reasoning=is_excluded or self.include_reasoning is False or gemini.include_thoughts is False,
+            template_vars=(self.template_vars or {}) | (self.chat_template_kwargs or {}),
+            documents=tuple(self.documents or conversation.documents),
         )
 
     def _gemini_options(self) -> _GeminiOptions:
