@@ -193,10 +193,7 @@ class CopyingDrafter:
 
 
 def _longer_match(source: Source, ending: bytes, best: _Match | None, resume_at: int | None = None) -> _Match | None:
-    """Return a match in this source that is longer than the best so far, or else that one.
-
-    It takes the last place that has the suffix, or with `resume_at` the first place shortly after that position.
-    """
+    """Return a match in this source that is longer than the best so far, or else that one."""
     text, stop = source.text, len(source.text) - 1  # something must follow a match, which rules out the reply's own end
     for length in _SUFFIX_LENGTHS:
         if best and length <= best.length:

@@ -43,12 +43,9 @@ class BannedStrings:
         return self._refused.get(len(self._tokens), ())
 
     def add(self, token: int) -> int | None:
-        """Take the next token and return None. Or, if it completes a phrase, return how many tokens the job may keep.
-
-        A sampler chooses a `refused` token only if a grammar leaves no other. The phrase must then be avoided later.
-        """
+        """Take the next token. If it completes a phrase, return how many tokens the job may keep, and else None."""
         position = len(self._tokens)
-        is_last_resort = token in self.refused
+        is_last_resort = token in self.refused  # a grammar left no other, so the phrase must be avoided later
         reading = self._read(token)
         self._tokens.append(token)
         if isinstance(reading, int):  # a phrase is complete, and began at this position
@@ -70,8 +67,7 @@ class BannedStrings:
         """Return the state after this token, or the position at which a phrase began if the token completes one."""
         position = len(self._tokens)
         begun, undecoded, undecoded_at = self._readings[-1]
-        piece = self._pieces[token] if token < len(self._pieces) else b""
-        data = undecoded + piece
+        data = undecoded + (self._pieces[token] if token < len(self._pieces) else b"")
         text, used = codecs.utf_8_decode(data, "replace")
         start = undecoded_at if undecoded else position  # of the token in which the next character began
         for character in text.casefold():
@@ -90,7 +86,6 @@ class BannedStrings:
         return _Reading(begun, data[used:], start)
 
     def _go_back(self, position: int) -> int:
-        """Drop the tokens from this position on, refuse the one that stood there, and return the position."""
         self._tries += 1
         self._refused = {at: tokens for at, tokens in self._refused.items() if at <= position}
         self._refused.setdefault(position, set()).add(self._tokens[position])

@@ -56,7 +56,6 @@ class DraftModel:
     def _read(self, slot: CacheSlot, tokens: Sequence[int]) -> Logits:
         """Append tokens to the slot, a chunk in each pass, and return the logits that follow the last."""
         size = self._runner.sizes.chunk
-        rows: Sequence[Logits] = ()
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
             self._cache.make_room(len(chunk))

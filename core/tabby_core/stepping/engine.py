@@ -1,7 +1,4 @@
-"""An `Engine` for any `Runner`: a thread that owns the runner and steps its scheduler.
-
-If the runner is lost, as when its process crashes, the jobs that were running fail and the thread loads it again.
-"""
+"""An `Engine` for any `Runner`: a thread that owns the runner and steps its scheduler."""
 
 import asyncio
 import logging
@@ -78,7 +75,6 @@ class SteppingEngine(ThreadedEngine[JobState]):
         return ids.result()
 
     def _answer_for_images(self) -> None:
-        """Answer the calls of `media_ids` that other threads are waiting in."""
         while not self._images.empty():
             attachment, ids = self._images.get()
             try:
@@ -93,11 +89,9 @@ class SteppingEngine(ThreadedEngine[JobState]):
         return self._scheduler.cache.used, self._runner.sizes.cache
 
     def fault(self) -> str | None:
-        if reason := super().fault():
-            return reason
-        if (failures := self._scheduler.failures_in_a_row) >= BROKEN_AFTER_FAILURES:
-            return f"the model failed its last {failures} jobs"
-        return None
+        failures = self._scheduler.failures_in_a_row
+        broken = f"the model failed its last {failures} jobs" if failures >= BROKEN_AFTER_FAILURES else None
+        return super().fault() or broken
 
     def recover(self) -> None:
         self._runner.abort()
@@ -115,7 +109,6 @@ class SteppingEngine(ThreadedEngine[JobState]):
             self._runner.abort()
 
     def _load_model(self) -> None:
-        """Load the runner, give it a new scheduler, and set the attributes that tell the server what it can do."""
         self._runner = runner = self._load()
         try:
             disk = self._disk_cache(runner)
@@ -160,13 +153,6 @@ class SteppingEngine(ThreadedEngine[JobState]):
                 logger.warning("Instructions and tools will be read again after a restart: %s", error)
         return None
 
-    def _serve(self) -> None:
-        self._step_until_stopped()
-        self._pass_began = None
-        self._fail_running(str(self._stopped))
-        self._fail_waiting(str(self._stopped))
-        self._scheduler.cache.save_idle()
-
     def _fail_running(self, reason: str) -> None:
         self._scheduler.roster.fail_running(reason)
 
@@ -178,7 +164,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             _, ids = self._images.get()
             ids.set_exception(EngineError(reason, status=503))
 
-    def _step_until_stopped(self) -> None:
+    def _serve(self) -> None:
         scheduler = self._scheduler
         running, waiting = scheduler.roster.running, self._waiting
         last_heartbeat = 0.0
@@ -189,7 +175,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
                 self._runner.check()  # so a job is not lost to a crash that happened before it came
             waiting += self._arrivals()
             if self._stopped is not None:
-                return
+                break
             self._pass_began = now = time.monotonic()
             self._answer_for_images()
             was_busy = bool(running or waiting)
@@ -203,3 +189,8 @@ class SteppingEngine(ThreadedEngine[JobState]):
                 last_heartbeat = now
                 for state in waiting:
                     state.output.put(Chunk())
+
+        self._pass_began = None
+        self._fail_running(self._stopped)
+        self._fail_waiting(self._stopped)
+        scheduler.cache.save_idle()

@@ -48,7 +48,6 @@ class HeadDrafts:
         if not able or len(jobs) not in seconds:  # a pass without drafts must be timed first
             return copies
         count = self._count(len(jobs), len(able), most, seconds)
-        # The head is asked only for the jobs whose copy promises fewer tokens than it does.
         asked = [index for index in able if sum(copies[index].chances) < self._expected(count)]
         if not asked:
             return copies
@@ -67,10 +66,7 @@ class HeadDrafts:
         return drafts
 
     def _count(self, jobs: int, able: int, most: int, seconds: dict[int, float]) -> int:
-        """Return how many tokens to predict for each of the `able` jobs, so as to get the most output per second.
-
-        If no number gains, it is 0, or 1 for a trial.
-        """
+        """Return how many tokens to predict for each able job to get the most output per second, or 1 for a trial."""
         longest = min(self._runner.max_predicted, most // able)
         # A recurrent model can undo only feeds of this length, which includes the job's own token. After a longer
         # draft it goes back to a copy of the slot and reads the right tokens again, and only one job may risk that.
@@ -89,12 +85,9 @@ class HeadDrafts:
             rate = (jobs + able * self._expected(count)) / cost
             if rate > best_rate:
                 best_count, best_rate = count, rate
-        if best_count:
-            self._idle_passes = 0
-            return best_count
-        self._idle_passes += 1
+        self._idle_passes = 0 if best_count else self._idle_passes + 1
         is_trial = self._idle_passes % _PASSES_BETWEEN_TRIALS >= _PASSES_BETWEEN_TRIALS - _TRIALS_IN_A_ROW
-        return min(1 if is_trial else 0, longest)
+        return min(1, longest) if is_trial else best_count
 
     def _expected(self, count: int) -> float:
         """Return how many of this many predicted tokens are likely to be accepted."""
@@ -103,9 +96,8 @@ class HeadDrafts:
     def _judge(self) -> None:
         """Compare the last predictions with what their jobs have written since, up to the first wrong token."""
         for job, start, prediction in self._unjudged:
-            for written, predicted, band in zip(
-                job.tokens[start:], prediction.tokens, _bands(prediction), strict=False
-            ):
+            tokens = zip(job.tokens[start:], prediction.tokens, _bands(prediction), strict=False)
+            for written, predicted, band in tokens:
                 is_hit = written == predicted
                 self._hit_rate += (is_hit - self._hit_rate) / _MEMORY
                 self._hit_rates[band] += (is_hit - self._hit_rates[band]) / _MEMORY

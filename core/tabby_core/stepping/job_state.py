@@ -9,18 +9,7 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Literal
 
-from tabby_core.api import (
-    ApiError,
-    Chunk,
-    ContextOverflowError,
-    Done,
-    Draft,
-    EngineError,
-    IdLogprob,
-    Job,
-    Media,
-    Output,
-)
+from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, Draft, EngineError, IdLogprob, Job, Output
 from tabby_core.stepping.banned_strings import BannedStrings
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampling.logprobs import logprob_of
@@ -58,7 +47,7 @@ class JobState:
         self.media = job.media
         self.preamble_length = self.outside_images(min(job.preamble_length, self.prompt_length - 1))
         self.turn_edges = job.turn_edges
-        self._image_keys = [_cache_keys_of(media) for media in job.media]
+        self._image_keys = [_cache_keys_of(media.digest, media.length) for media in job.media]
         # Why the reply is complete, or None while it goes on. `has_ended` is set once the client has been told.
         self.reason: Literal["stop", "length"] | None = "length" if job.max_tokens == 0 else None
         self.has_started = False
@@ -103,10 +92,7 @@ class JobState:
         return next((one.start for one in self.media if one.start < length < one.start + one.length), length)
 
     def take_forced(self) -> None:
-        """Append the tokens that must come next, so that one forward pass reads them all.
-
-        A logprob needs the logits before its token, so a job that wants them takes its forced tokens one a pass.
-        """
+        """Append the tokens that must come next, so that one forward pass reads them all."""
         controller = self._job.controller
         if controller is None or not self._fast_forward:
             return
@@ -116,7 +102,7 @@ class JobState:
                 if not all(0 <= token < self._vocab_size for token in forced):
                     raise EngineError("the constraint forces a token that the model cannot write")
                 self._forced.extend(takewhile(self._sampler.restrictions.permit, forced))  # up to a banned one
-            if not self._forced or self._job.logprobs is not None:
+            if not self._forced or self._job.logprobs is not None:  # a logprob needs a pass before its token
                 return
             self._append(self._forced.popleft())
 
@@ -133,7 +119,6 @@ class JobState:
             self.send()
 
     def send_if_due(self) -> None:
-        """Send the new tokens, unless a chunk has only just gone."""
         if time.monotonic() >= self._next_chunk_at:
             self.send()
 
@@ -160,23 +145,19 @@ class JobState:
             self._drafter.search_if_skipped(self.tokens[self.prompt_length :], most)
 
     def _choose(self, logits: Logits) -> int | None:
-        """Return the next token, or None after going back to the start of a banned string.
-
-        If that string began in this very token, the loop samples from the same logits without it.
-        """
+        """Return the next token, or None after going back to the start of a banned string."""
         controller = self._job.controller
         bans = self._bans
         generated = len(self.tokens) - self.prompt_length
         while True:
-            refused = bans.refused if bans else ()
-            token = self._sampler.sample(logits, self.tokens, generated, self._mask, refused)
+            token = self._sampler.sample(logits, self.tokens, generated, self._mask, bans.refused if bans else ())
             self._needs_masks = self._mask.was_needed
             if bans is None or token in self._job.stop_token_ids:
                 return token
             kept = bans.add(token)
             if kept is None:
                 return token
-            if kept < generated:
+            if kept < generated:  # otherwise the string began in this very token, and the same logits serve again
                 if controller is not None:
                     controller.rewind(generated - kept)
                     self._mask = NextMask(controller)
@@ -228,7 +209,6 @@ class JobState:
             self.output.put(error or Done(self.reason or "stop", self.output.cached_tokens))
 
     def _append(self, token: int) -> None:
-        """Tell the controller of a token, add it unless it is a stop token, and see whether the reply is complete."""
         if self._job.controller is not None:
             self._job.controller.accept(token)
             self._mask = NextMask(self._job.controller)
@@ -240,7 +220,7 @@ class JobState:
             self.reason = "length"
 
 
-def _cache_keys_of(media: Media) -> "array[int]":
+def _cache_keys_of(digest: bytes, count: int) -> "array[int]":
     """Return numbers that follow from the image's digest. They are negative, so that none equals a token's id."""
-    numbers = array("i", hashlib.shake_128(media.digest).digest(4 * media.length))
+    numbers = array("i", hashlib.shake_128(digest).digest(4 * count))
     return array("i", [number if number < 0 else ~number for number in numbers])

@@ -13,10 +13,7 @@ _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 
 def free_memory() -> int | None:
-    """Return the bytes of RAM that this process can still take, or None if psutil is not installed.
-
-    A container's limit counts too. Cached files count as free, because the kernel drops them when memory is needed.
-    """
+    """Return the bytes of RAM that this process can still take, or None if psutil is not installed."""
     try:
         import psutil  # it comes only with a backend's extra
     except ImportError:
@@ -28,7 +25,7 @@ def free_memory() -> int | None:
                 unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 cached = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
-                free = min(free, max(0, unused + cached))
+                free = min(free, max(0, unused + cached))  # The kernel drops cached files when memory is needed.
     return free
 
 
@@ -64,11 +61,8 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers:  # Version 2 names no controllers and has one tree.
-            tree = _ROOT / "sys/fs/cgroup"
-        elif controller in controllers.split(","):  # Version 1 has a tree for each controller.
-            tree = _ROOT / "sys/fs/cgroup" / controller
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        yield from (tree / folder for folder in (group, *group.parents))
+        # Version 2 names no controllers and has one tree. Version 1 has a tree for each controller.
+        if not controllers or controller in controllers.split(","):
+            tree = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (tree / folder for folder in (group, *group.parents))

@@ -147,10 +147,7 @@ def _process_name(arguments: Sequence[object]) -> str:
         path = argument.folder if isinstance(argument, ModelSource) else argument
         if isinstance(path, Path):
             # In the hub's cache, a model's files are in models--OWNER--NAME/snapshots/COMMIT.
-            if path.parent.name == "snapshots":
-                _, _, name = path.parent.parent.name.rpartition("--")
-                return name
-            return path.name
+            return path.parent.parent.name.rsplit("--", 1)[-1] if path.parent.name == "snapshots" else path.name
     return "tabby-model"
 
 
@@ -180,7 +177,7 @@ def _serve(channel: Channel) -> None:
     try:
         model = call_loader(load, arguments, lambda done, total: channel.send(("progress", done, total)))
     except Exception as error:
-        reason = str(error) if isinstance(error, SetupError) else _describe(error)
+        reason = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
         channel.send(("error", SetupError(reason)))
         return
     with suppress(OSError):  # when memory runs out, Linux is to end this process and not the server
@@ -199,7 +196,6 @@ def _serve(channel: Channel) -> None:
 
 
 def _call_method(model: object, message: Sequence[Any]) -> Any:
-    """Call the method that `message` names, with the arguments that follow. Turn any failure into an `ApiError`."""
     method, *arguments = message
     try:
         return getattr(model, method)(*arguments)
@@ -208,8 +204,4 @@ def _call_method(model: object, message: Sequence[Any]) -> Any:
     except Exception as error:
         if method == "forward":  # the scheduler gets only the message below, so the traceback is logged here
             logger.exception("A forward pass failed")
-        raise EngineError(f"the model failed: {_describe(error)}") from error
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+        raise EngineError(f"the model failed: {type(error).__name__}: {error}") from error

@@ -57,8 +57,7 @@ def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
     if rows in seconds:
         return seconds[rows]
     below = max(size for size in seconds if size < rows)
-    above = min((size for size in seconds if size > rows), default=None)
-    if above:
+    if above := min((size for size in seconds if size > rows), default=None):
         # Between two known sizes, guess a little under the straight line, but no less than the quicker of the two.
         on_line = seconds[below] + (seconds[above] - seconds[below]) * (rows - below) / (above - below)
         return max(on_line * _DISCOUNT_BETWEEN_SIZES, min(seconds[below], seconds[above]))
@@ -102,9 +101,8 @@ class _Size:
     @property
     def is_warm(self) -> bool:
         times = sorted(self.first_seconds)
-        return len(times) >= _MOST_FIRST_PASSES or (
-            len(times) >= _FEWEST_FIRST_PASSES and times[1] < times[0] * _AGREEMENT
-        )
+        two_agree = len(times) >= _FEWEST_FIRST_PASSES and times[1] < times[0] * _AGREEMENT
+        return two_agree or len(times) >= _MOST_FIRST_PASSES
 
 
 class _Curve:
@@ -163,9 +161,8 @@ class _Curve:
                 doubtful[rows] = size.cost * pace
         # A disturbance only ever adds time, so a doubtful time is believed if it is below what would be guessed.
         # There is no guess for a size below the plain one.
-        believed = {
+        return known | {
             rows: time
             for rows, time in doubtful.items()
             if rows < self._plain_rows or time < expected_seconds(rows, known)
         }
-        return known | believed

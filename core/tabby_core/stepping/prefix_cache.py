@@ -3,9 +3,6 @@
 A slot is busy while a job runs in it. Afterwards it is idle, and keeps its tokens until their room is needed; the least
 recently used slot is evicted first. All slots together never hold more than `sizes.cache` tokens. A slot
 serves only prompts of the cache scope that filled it. What is evicted goes to the `stores`, from which it can return.
-
-A runner that `rewinds` can cut a slot to any length. One with recurrent layers or a sliding window may be able to use a
-slot only whole, so it gets checkpoints: idle copies of a slot, made partway through a prompt.
 """
 
 from array import array
@@ -95,9 +92,7 @@ class PrefixCache:
         self._spare_a_slot(keep=None)
         best = store.best_for(tokens[:-1], scope)  # what was just evicted may have taken its place
         fits = self.used + len(best.tokens) <= self._runner.sizes.cache
-        if not (best.name and fits and self._empty):
-            return
-        if store.restore(best.name, self._empty[-1].number):
+        if best.name and fits and self._empty and store.restore(best.name, self._empty[-1].number):
             slot = self._empty.pop()
             self._idle.append(slot)
             slot.scope = scope
@@ -131,14 +126,10 @@ class PrefixCache:
         if source is None:
             self._spare_a_slot(keep=None)
             slot = self._empty.pop()
-        else:
-            # A prompt that goes on from an idle slot's end takes that slot. Any other gets a copy if there is room, so
-            # that the source can still serve the prompts that need the rest of it.
-            continues = len(source.tokens) - length <= LOOSE_END and not source.is_checkpoint
-            if continues and source in self._idle:
-                slot = self._take_over(source, length)
-            else:
-                slot = self._copy(source, length) or self._take_over(source, length)
+        elif len(source.tokens) - length <= LOOSE_END and not source.is_checkpoint and source in self._idle:
+            slot = self._take_over(source, length)  # the prompt goes on from this idle slot's end
+        else:  # after a copy, the source can still serve the prompts that need the rest of it
+            slot = self._copy(source, length) or self._take_over(source, length)
         slot.scope = match.scope
         self._busy.append(slot)
         return slot
@@ -160,7 +151,6 @@ class PrefixCache:
         return copy
 
     def discard(self, slot: CacheSlot) -> None:
-        """Empty a busy slot, and release it."""
         self._truncate(slot, 0)
         self.release(slot)
 
@@ -170,14 +160,12 @@ class PrefixCache:
         One at or just before such a length will now be evicted last. Any other, unless it is lasting, has been passed
         by the conversation: it becomes an ordinary idle slot, and will be evicted first.
         """
-        checkpoints = [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]
-        for slot in checkpoints:
+        for slot in [slot for slot in self._idle if slot.is_checkpoint and slot.scope == scope]:
             is_wanted = any(0 <= length - len(slot.tokens) < WORTH_SHARING for length in wanted)
-            if (slot.is_lasting and not is_wanted) or tokens[: len(slot.tokens)] != slot.tokens:
-                continue
-            slot.is_checkpoint = is_wanted
-            self._idle.remove(slot)
-            self._idle.insert(len(self._idle) if is_wanted else 0, slot)
+            if (is_wanted or not slot.is_lasting) and tokens[: len(slot.tokens)] == slot.tokens:
+                slot.is_checkpoint = is_wanted
+                self._idle.remove(slot)
+                self._idle.insert(len(self._idle) if is_wanted else 0, slot)
 
     def extend(self, slot: CacheSlot, tokens: Sequence[int]) -> None:
         """Record the tokens that a forward pass has added."""
@@ -226,7 +214,6 @@ class PrefixCache:
         return copy
 
     def _take_over(self, slot: CacheSlot, length: int) -> CacheSlot:
-        """Cut an idle slot to `length` for a job's use. If that loses much, the slot is stored first."""
         if len(slot.tokens) - length >= WORTH_STORING:
             self._store(slot, kept=length)
         if length < len(slot.tokens):
@@ -236,7 +223,6 @@ class PrefixCache:
         return slot
 
     def _spare_a_slot(self, keep: CacheSlot | None) -> None:
-        """If no slot is empty, empty the oldest idle one other than `keep`."""
         if not self._empty and (oldest := self._oldest(keep)):
             self._evict(oldest, len(oldest.tokens))
 

@@ -22,7 +22,6 @@ _ATTRIBUTES = tuple(Runner.__annotations__)  # such as `sizes` and `vocab_size`,
 
 
 def _in_child(method: str) -> Callable[..., Any]:
-    """Return a method for `ProcessRunner` that only calls the child's method of this name."""
     return lambda self, *arguments: self._process.call(method, *arguments)
 
 
@@ -92,7 +91,6 @@ class _SharingRunner:
         return {name: getattr(self._runner, name) for name in _ATTRIBUTES}
 
     def forward(self, feeds: list[tuple[Any, ...]]) -> int:
-        """Return how many rows of logits there are."""
         rows = self._runner.forward([Feed(*fields) for fields in feeds])
         for index, row in enumerate(rows):
             self._logits[index] = row

@@ -39,7 +39,8 @@ def choose_recurrent_lengths(
         return best  # a plain pass must be timed first
     most = min(most, largest_size_to_try(seconds) - rows)
     best_rate = jobs / seconds[jobs] * REQUIRED_GAIN
-    for lengths in (*_even_shapes(fed, undoable), *_single_drafts(drafts, fed)):
+    even_shapes = ([width - feed_length for feed_length in fed] for width in range(max(fed), undoable + 1))
+    for lengths in (*even_shapes, *_single_drafts(drafts, fed)):
         if sum(lengths) > most or any(length > room for length, room in zip(lengths, rooms, strict=True)):
             continue
         gained = sum(sum(draft.chances[:length]) for draft, length in zip(drafts, lengths, strict=True))
@@ -52,29 +53,19 @@ def choose_recurrent_lengths(
             draft_length = max(lengths)
             job = lengths.index(draft_length)
             reading_again = expected_seconds(jobs + fed[job] + round(gained), seconds) - seconds[jobs]
-            chance_of_rejection = 1 - drafts[job].chances[draft_length - 1]
-            cost += chance_of_rejection * max(reading_again, 0)
+            cost += (1 - drafts[job].chances[draft_length - 1]) * max(reading_again, 0)
         rate = (jobs + gained) / cost
         if rate > best_rate:
             best, best_rate = lengths, rate
     return best
 
 
-def _even_shapes(fed: Sequence[int], undoable: int) -> Iterator[list[int]]:
-    """Yield lengths that make all feeds equally long. For feeds of 1 and 2 and a limit of 3: [1, 0] and [2, 1]."""
-    for width in range(max(fed), undoable + 1):
-        yield [width - feed_length for feed_length in fed]
-
-
 def _single_drafts(drafts: Sequence[Draft], fed: Sequence[int]) -> Iterator[list[int]]:
     """Yield lengths for the most promising draft alone. None exceeds it, since padding is sure to be rejected."""
-
-    def promise(job: int) -> float:
-        return sum(drafts[job].chances) if fed[job] < _LONGEST_FEED_TO_RISK else 0
-
-    chosen = max(range(len(drafts)), key=promise)
-    if fed[chosen] >= _LONGEST_FEED_TO_RISK:
+    may_risk = [job for job in range(len(drafts)) if fed[job] < _LONGEST_FEED_TO_RISK]
+    if not may_risk:
         return
+    chosen = max(may_risk, key=lambda job: sum(drafts[job].chances))
     whole = len(drafts[chosen].tokens)
     for length in range(1, whole + 1):
         rows = sum(fed) + length

@@ -145,24 +145,19 @@ class Roster:
         return len(self.running) < self._sizes.batch and needed <= self._sizes.cache
 
     def _gains_by_waiting(self, state: JobState, match: Match) -> bool:
-        """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn.
-
-        That job is reading either its prompt, or the last tokens of a reply that has ended. The latter takes only a
-        moment, so a single token is worth that wait.
-        """
+        """Return whether another job is about to compute the same prefix, as with `n` choices or a quick next turn."""
         for other in self.running:
             is_reading = other.in_prefill or other.state.has_ended
             if other.state.scope != state.scope or not is_reading:
                 continue
             common = common_prefix(other.state.cache_keys(), state.cache_keys())
             computed = max(match.length, len(other.slot.tokens))
-            least_gain = WORTH_SHARING if other.in_prefill else 1
+            least_gain = WORTH_SHARING if other.in_prefill else 1  # a reply's last tokens take only a moment
             if common - computed >= least_gain:
                 return True
         return False
 
     def _start(self, state: JobState, match: Match) -> None:
-        """Give a job a slot that holds its match, and plan where in its prompt that slot is to be saved."""
         try:
             state.take_forced()
             slot = self._cache.acquire(match)

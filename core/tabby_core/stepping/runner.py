@@ -87,10 +87,7 @@ class Runner(ABC):
 
     @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:
-        """Fill an empty slot with another's first `length` tokens.
-
-        Unless it rewinds or `can_rewind` agreed, that is all of them.
-        """
+        """Fill an empty slot with another's first `length` tokens: all, unless it rewinds or `can_rewind` agreed."""
 
     @abstractmethod
     def close(self) -> None:

@@ -127,8 +127,7 @@ class Scheduler:
             return {}
         rows = sum(len(feed.tokens) for feed in feeds.values())
         try:
-            states = [job.state for job in feeds]
-            chosen = self._speculation.drafts(states, [*feeds.values()], self._sizes.chunk - rows)
+            chosen = self._speculation.drafts([job.state for job in feeds], [*feeds.values()], self._sizes.chunk - rows)
             drafts = {job: draft for job, draft in zip(feeds, chosen, strict=True) if draft}
             if not drafts:
                 return {}

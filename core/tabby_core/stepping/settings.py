@@ -67,18 +67,14 @@ class Sizes(Struct, frozen=True, kw_only=True):
         while not settings.max_seq_len and length > SMALLEST_DEFAULT_CONTEXT:
             length = max(length // 2, SMALLEST_DEFAULT_CONTEXT)
             lengths.append(length)
-        smaller = [structs.replace(self, context=n, cache=n, chunk=min(self.chunk, n)) for n in lengths]
-        return [self, *smaller]
+        return [self, *(structs.replace(self, context=n, cache=n, chunk=min(self.chunk, n)) for n in lengths)]
 
     def log_choice(self, model_name: str, wanted: "Sizes") -> None:
         """Log these sizes, as a warning if a lack of memory has made the context shorter than `wanted`."""
         chosen = f"{model_name} has a context of {self.context} tokens and a cache of {self.cache} tokens"
         if self.context < wanted.context:
-            logger.warning(
-                "%s, because a context of %d does not fit in the free memory. Set max_seq_len to choose it yourself.",
-                chosen,
-                wanted.context,
-            )
+            reason = f"a context of {wanted.context} does not fit in the free memory"
+            logger.warning("%s, because %s. Set max_seq_len to choose it yourself.", chosen, reason)
         else:
             logger.info("%s", chosen)
 

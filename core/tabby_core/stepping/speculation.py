@@ -3,9 +3,6 @@
 A pass with more rows yields more tokens, if the drafts are right, and takes longer. The size with the most expected
 tokens per second is chosen, by the times that passes of each size have taken on this machine. A full batch leaves
 little to gain, so its drafts get short or vanish without any rule for that.
-
-A draft comes from the job's own drafter, from a small draft model, or from the model's prediction head. Filler is
-tokens that only pad a pass to a size that runs faster, or to a shape that the runner can undo.
 """
 
 import time
@@ -50,11 +47,10 @@ def choose_lengths(drafts: Sequence[Draft], rows: int, most: int, seconds: dict[
     for count, (negated_chance, _) in enumerate(likeliest, 1):
         expected -= negated_chance
         size = rows + count
-        if size != size_to_time(size):  # that rounds up to one of the few sizes that are used
-            continue
-        rate = expected / expected_seconds(size, seconds)
-        if rate > best_rate:
-            best_count, best_rate = count, rate
+        if size == size_to_time(size):  # only some sizes get timed
+            rate = expected / expected_seconds(size, seconds)
+            if rate > best_rate:
+                best_count, best_rate = count, rate
     for _, job in likeliest[:best_count]:
         lengths[job] += 1
     return lengths
@@ -71,7 +67,7 @@ def _with_filler(draft: Draft, rows: int, most: int) -> Draft:
 
 
 class Speculation:
-    """Gets the drafts for each pass. The scheduler makes it, and uses it on the engine's thread."""
+    """Gets each pass's drafts from the jobs, a draft model or a prediction head. It is used on the engine's thread."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -90,9 +86,8 @@ class Speculation:
         self._draft_model_seconds = 0
         # The draft model takes passes of its own, so it is asked only if the job's own draft promises under a token.
         if len(jobs) == 1 and sum(drafts[0].chances) < 1 and self._may_use_draft_model(jobs[0], most):
-            [only_job] = jobs
             started = time.perf_counter()
-            drafts = [self._runner.draft(only_job.tokens, min(most, only_job.room_for_draft), only_job.scope)]
+            drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft), jobs[0].scope)]
             self._draft_model_seconds = time.perf_counter() - started
         if self._head:
             drafts = self._head.improve(drafts, jobs, feeds, most, self._times.measured(len(jobs)))
@@ -121,9 +116,7 @@ class Speculation:
         """Learn from a pass that read only one token and a draft for each job. `accepted` of the drafted were right."""
         self._times.record(jobs, rows, seconds)
         self._seconds_a_job = seconds / jobs
-        if not self._draft_model_seconds:
-            return
-        if plain_seconds := self._times.measured(1).get(1):  # of a pass with one job and one row
+        if self._draft_model_seconds and (plain_seconds := self._times.measured(1).get(1)):  # one job and one row
             gain = (1 + accepted) * plain_seconds / (seconds + self._draft_model_seconds)
             self._draft_model_gain += (gain - self._draft_model_gain) / 8  # a moving average
 

@@ -1,8 +1,7 @@
 """Chooses where to pause in a prompt, to store its preamble or to keep a checkpoint.
 
-A model that cannot rewind can reuse a slot only whole. So it gets a checkpoint wherever a later prompt is likely to
-part from this one: after the preamble, around the user's last message, where this prompt parted from an earlier one,
-and near its end.
+A model that cannot rewind gets a checkpoint wherever a later prompt is likely to part from this one: after the
+preamble, around the user's last message, where this prompt parted from an earlier one, and near its end.
 """
 
 from typing import NamedTuple
@@ -19,10 +18,7 @@ class Stop(NamedTuple):
 
 
 def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
-    """Return the places for checkpoints, in order. Of two that are close, the earlier serves for both.
-
-    `parted_at` is the length of the longest prefix that the prompt shares with a slot.
-    """
+    """Return the places for checkpoints, in order. `parted_at` is the most tokens that a slot shares with the job."""
     end = state.outside_images(state.prompt_length - LOOSE_END)
     edges = {min(state.outside_images(edge), end) for edge in state.turn_edges}  # of the user's last message
     lasting = {state.preamble_length, *edges}
@@ -32,7 +28,7 @@ def likely_forks(state: JobState, parted_at: int) -> list[Stop]:
     previous = 0
     for length in sorted({*lasting, end}):
         ends_preamble = length != 0 and length == state.preamble_length
-        if length - previous >= WORTH_SHARING or ends_preamble:
+        if length - previous >= WORTH_SHARING or ends_preamble:  # of two that are close, the earlier serves for both
             forks.append(Stop(length, is_lasting=length in lasting))
             previous = length
     return forks

@@ -28,11 +28,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
     """An engine that passes work to its thread through an inbox. The abstract methods run on that thread."""
 
     def __init__(self, thread_name: str) -> None:
-        """Block while the model loads on the engine's own thread.
-
-        It loads there because OpenMP keeps a team of workers for each thread that has computed, and a second team slows
-        the first.
-        """
+        """Block while the model loads on the engine's own thread."""
         self._inbox: SimpleQueue[WorkT | None] = SimpleQueue()  # None only wakes the thread
         self._inbox_lock = threading.Lock()  # no work enters the inbox once the engine refuses work
         self._stopped: str | None = None  # why the engine has stopped for good
@@ -40,6 +36,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._restarting: str | None = None  # why there is no model just now
         self._restart_failed = False  # new work waits during the first try to load again, and is refused after it
         self._pass_began: float | None = None  # set while the model works, so that a hang can be noticed
+        # It loads there because OpenMP has a team of workers for each thread that computes, and two slow each other.
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._live, args=(loaded,), name=thread_name, daemon=True)
         self._thread.start()
@@ -100,7 +97,6 @@ class ThreadedEngine(Engine, Generic[WorkT]):
             self._inbox.put(None)
 
     def _live(self, loaded: Future[None]) -> None:
-        """Run the engine's thread. `loaded` tells the constructor how the first load went."""
         try:
             self._load_model()
         except BaseException as error:
@@ -118,7 +114,6 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._fail_waiting(self._stopped)
 
     def _serve_until_lost_or_stopped(self) -> None:
-        """Serve, note why that ended, and fail the running work. Only a lost model leads to a restart."""
         try:
             self._serve()
         except RunnerLostError as error:

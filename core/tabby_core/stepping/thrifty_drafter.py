@@ -41,10 +41,7 @@ class ThriftyDrafter:
         return self._search(output, most)
 
     def search_if_skipped(self, output: Sequence[int], most: int) -> None:
-        """Make up for a skipped search while the pass runs, when it costs no time.
-
-        Its draft comes too late for that pass. But a good one ends the skipping, so the next pass gets a draft.
-        """
+        """Make up for a skipped search while the pass runs. The draft is too late, but a good one ends the skipping."""
         if self._passes_waited:
             self._search(output, most)
 

@@ -25,10 +25,7 @@ class Penalties:
         self._in_history, self._in_output = _TokenCounts(), _TokenCounts()
 
     def applied_to(self, logits: Logits, history: Sequence[int], generated: int) -> Logits:
-        """Return the logits for the token after `history`, whose last `generated` tokens are output.
-
-        `history` must be that of the last call with tokens added, or else a start of it.
-        """
+        """Return the adjusted logits. `history` must be that of the last call with tokens added, or a start of it."""
         if not self._is_on:
             return logits
         logits = logits.copy()

@@ -2,9 +2,6 @@
 
 Testing one token is cheap. The whole set is built only when a token fails that test, because a mask can take a
 millisecond to compute. A set is an array of bytes with one bit for each token, as a mask is.
-
-A token is listed if `allowed_tokens` and `banned_tokens` let it through. `generated` is the length of the output so
-far, and `refused` are the tokens that have led to a banned string from this place.
 """
 
 from collections.abc import Collection, Iterable

@@ -75,7 +75,7 @@ class Row:
             return columns
         if len(columns) > self._width // 16:  # it is then quicker to read the row from end to end
             return (self.logits >= logit).nonzero()[0]
-        ids = self._ids_in(columns).ravel()
+        ids: Ids = (self._line_starts + columns).ravel()
         ids = ids[: ids.searchsorted(len(self.logits))]  # without those past the row's end
         return ids[self.logits[ids] >= logit]
 
@@ -105,7 +105,7 @@ class Row:
         least_speeds = peaks / handicaps
         speed_to_beat = least_speeds[least_speeds.argmax()]
         columns = (least_speeds >= speed_to_beat / self._depth).nonzero()[0]
-        ids = self._ids_in(columns)
+        ids = self._line_starts + columns  # these columns of the table
         weights = self.weights(self.logits.take(ids, mode="clip"), temperature)
         last_line_length = len(self.logits) - self._line_starts[-1, 0]
         weights[-1, columns.searchsorted(last_line_length) :] = 0  # past the row's end
@@ -113,10 +113,6 @@ class Row:
         winner = speeds.argmax()
         line = _draw_place(weights[:, winner], random)
         return int(ids[line, winner])
-
-    def _ids_in(self, columns: Ids) -> Ids:
-        """Return these columns of the table of ids. The last line may have ids past the row's end."""
-        return self._line_starts + columns
 
 
 def _draw_place(weights: Weights, random: np.random.Generator) -> int:

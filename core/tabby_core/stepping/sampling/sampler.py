@@ -43,10 +43,7 @@ class Sampler:
     def sample(
         self, logits: Logits, history: Sequence[int], generated: int, mask: NextMask, refused: Collection[int] = ()
     ) -> int:
-        """Choose what follows `history`, whose last `generated` tokens are output.
-
-        `mask` has the tokens that the grammar allows. One of the `refused` is chosen only if no other is left.
-        """
+        """Choose what follows `history`, whose last `generated` tokens are output. The `refused` are a last resort."""
         logits = self._penalties.applied_to(logits, history, generated)
         choose = self._draw if self._temperature else self._take_best
         return choose(logits, generated, mask, refused)

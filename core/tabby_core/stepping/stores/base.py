@@ -23,8 +23,7 @@ class StoredPrefix(NamedTuple):
 class StateStore(ABC):
     """The saved states of one runner. `SteppingEngine` makes it, and it is used on the engine's thread.
 
-    A state is the model's memory of a run of tokens, and serves only prompts of the same cache scope. Its name begins
-    with a tag: a hash of that scope and a dash, or nothing if the scope is empty.
+    A state serves one cache scope. Its name begins with a tag: a hash of that scope, if there is one, and a dash.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -36,7 +35,6 @@ class StateStore(ABC):
         best = StoredPrefix(name="", tokens=array("i"), common=0)
         for name, stored in self._entries.get(_tag_of(scope), {}).items():
             common = common_prefix(stored, tokens)
-            # A runner that cannot rewind can use a state only whole.
             is_usable = self._runner.rewinds or common == len(stored)
             is_better = common > best.common or (common == best.common and len(stored) < len(best.tokens))
             if is_usable and is_better:
@@ -77,11 +75,10 @@ class StateStore(ABC):
     def _discard(self, name: str) -> None:
         """Forget a state. A subclass also frees it."""
         tag = _tag_in(name)
-        states = self._entries.get(tag)
-        if states is not None:
-            states.pop(name, None)
-            if not states:
-                del self._entries[tag]
+        states = self._entries.get(tag, {})
+        states.pop(name, None)
+        if not states:
+            self._entries.pop(tag, None)
 
 
 def _tag_of(scope: str) -> str:

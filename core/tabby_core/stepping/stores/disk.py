@@ -100,7 +100,6 @@ class DiskCache(StateStore):
         _remove(self._path(name))
 
     def _keep_within_bound(self) -> None:
-        """Keep the most recently used files that fit in `max_bytes`, counting those of all models."""
         files = []
         for path in self._root.glob(f"{_FOLDER_PREFIX}*/*.state"):
             with suppress(OSError):  # another server may share the folder
