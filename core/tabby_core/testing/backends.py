@@ -1,4 +1,4 @@
-"""The conformance kit for backends. A plugin's tests use it like this:
+"""The conformance kit for backends. A plugin's tests subclass it under a name that starts with `Test`:
 
     class TestMine(BackendConformance):
         backend = MyBackend()
@@ -6,8 +6,6 @@
         settings = {"max_seq_len": 1024}
 
 Where the model or the settings come from other fixtures, override `model_path` or `model_settings`.
-
-In the tests, `driver` runs jobs on the loaded engine, and an outcome's `said` is its output as text or as token ids.
 """
 
 import asyncio
@@ -34,10 +32,7 @@ ROUNDING = 0.25  # how far a logprob may move when the same tokens are computed 
 
 
 class BackendConformance:
-    """The tests that every backend must pass. A test is skipped if the engine does not claim the ability it needs.
-
-    Subclass it under a name that starts with `Test`, so that pytest runs it, and set `backend` and `model`.
-    """
+    """The tests that every backend must pass. A test is skipped if the engine does not claim the ability it needs."""
 
     backend: ClassVar[Backend[Any]]
     model: ClassVar[Path]

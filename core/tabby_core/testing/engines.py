@@ -67,8 +67,7 @@ class Outcome(Struct):
 class PlanController:
     """A `Controller` that allows only the ids in `plan[i]` at step `i`, and any id after the plan ends.
 
-    A test makes it, and the engine calls it on its own thread. With `forces`, a step that allows only one id is also
-    reported as a forced token.
+    The engine calls it on its own thread. With `forces`, a step that allows only one id is also a forced token.
     """
 
     def __init__(self, plan: Sequence[Sequence[int]], *, forces: bool = False) -> None:

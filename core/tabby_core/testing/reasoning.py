@@ -3,9 +3,6 @@
 class TestMine(ReasoningConformance):
     extractor = MyExtractor()
     model = ModelText(template="what a template of its models holds")
-
-The `opener` and the `closer` are the markers around reasoning, such as <think> and </think>. A splitter cuts a reply
-into pieces of (kind, text). It starts with the reasoning "open", "closed" or "undecided", as the prompt has left it.
 """
 
 from collections.abc import Iterable
@@ -25,10 +22,7 @@ _PROMPT = "user: Which is less?\nassistant: "
 
 
 class ReasoningConformance:
-    """The tests that every reasoning extractor must pass.
-
-    Subclass it under a name that starts with `Test`, so that pytest runs it, and set `extractor` and `model`.
-    """
+    """The tests for every extractor. Start a subclass's name with `Test`, and set `extractor` and `model`."""
 
     extractor: ClassVar[ReasoningExtractor]
     model: ClassVar[ModelText]  # describes a model that the extractor should detect

@@ -90,9 +90,7 @@ class _ScriptedEngine(Engine):
             task.cancel()
 
     async def _play(self, script: Script, job: Job, output: Output) -> None:
-        """Send a script's steps to the output, until `max_tokens`, an exception, `Done` or the script's end."""
         tokens = 0
-        # A prompt that is text counts as one token for every four characters.
         prompt_tokens = len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1
         output.prompt_tokens = prompt_tokens
         done = Done("stop")

@@ -29,10 +29,7 @@ _AWKWARD_QUERIES = ("", " ", "foo(", "x[0]", "std::vec", '"open', "a AND", "kind
 
 
 class SearchConformance(ABC):
-    """The tests that every search provider must pass.
-
-    Subclass it under a name that starts with `Test`, so that pytest runs it, and implement `provider`.
-    """
+    """The tests for every provider. Subclass it under a name that starts with `Test`, and implement `provider`."""
 
     @abstractmethod
     def provider(self, repository: Path, data_dir: Path) -> SearchProvider:

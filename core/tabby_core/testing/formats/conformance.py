@@ -30,10 +30,7 @@ _FORMATS = FormatChecker(FormatChecker.checkers.keys() - {"time", "date-time"})
 
 
 class FormatConformance:
-    """The tests that every tool format must pass.
-
-    Subclass it under a name that starts with `Test`, so that pytest runs it, and set `format`.
-    """
+    """The tests for every tool format. Subclass it under a name that starts with `Test`, and set `format`."""
 
     format: ClassVar[ToolFormat]
     # Literal output of a real model, each with the calls in it as (name, arguments). Reasoning may precede the calls.
@@ -153,10 +150,8 @@ class FormatConformance:
             parallel = random.random() < 0.3
             grammar = walker.compile(masked_calls(format_, tools, parallel=parallel))
             schemas = {tool.name: tool.parameters or {} for tool in tools}
-            for _ in range(3):
-                text = walker.walk(grammar, random)
-                if not text:
-                    continue
+            walks = (walker.walk(grammar, random) for _ in range(3))
+            for text in filter(None, walks):
                 finished += 1
                 reading = read(format_, text, tools)
                 assert {call.status for call in reading.calls} == {"complete"}, f"{text!r} gives {reading}"
@@ -200,14 +195,11 @@ def _words_in(part: object) -> Iterator[str]:
 
 
 def _raw_closers(format_: ToolFormat) -> list[str]:
-    """Return the markers that can end a string in which nothing is escaped. The string's own closer comes first.
-
-    Examples are </value> and </call> for `Parameters`, </ for `Elements`, and a format's special quote.
-    """
+    """Return the markers that can end a string in which nothing is escaped. The string's own closer comes first."""
     match format_.call.body:
         case Parameters(value=(_, closer)):
             call_closer, _ = closers(format_)
-            return [closer.strip(), call_closer]
+            return [closer.strip(), call_closer]  # such as </value> and </call>
         case Elements(close=(closer, _)):
             return [closer]
         case Object(values=spelling) | Keywords(values=spelling) if spelling.raw_quote:

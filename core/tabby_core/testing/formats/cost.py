@@ -56,8 +56,12 @@ def seconds_per_chunk(format_: ToolFormat, workload: str = "source code in an ar
     `workload` is a key of `WORKLOADS`, and `size` is the length of its text in characters.
     """
     text = WORKLOADS[workload](format_, size)
+    parser = new_parser(format_, [_TOOL])
+    reply = Reply.of(parser.feed(text) + parser.finish())
+    payload = reply.calls[0].arguments if reply.calls else reply.content  # a parser that gave up early would look fast
+    assert len(payload) >= size, f"only {len(payload)} of {size} characters came out of the parser"
+
     chunks = [text[start : start + CHUNK] for start in range(0, len(text), CHUNK)]
-    _check_is_read(format_, text, size)
     times = []
     for _ in range(min(MOST_RUNS, 2 + 200_000 // size)):  # a longer text gets fewer runs
         parser = new_parser(format_, [_TOOL])
@@ -67,11 +71,3 @@ def seconds_per_chunk(format_: ToolFormat, workload: str = "source code in an ar
         parser.finish()
         times.append(time.process_time() - started)
     return min(times) / len(chunks)
-
-
-def _check_is_read(format_: ToolFormat, text: str, size: int) -> None:
-    """Assert that the whole text comes out of the parser, because a parser that gave up early would look fast."""
-    parser = new_parser(format_, [_TOOL])
-    reply = Reply.of(parser.feed(text) + parser.finish())
-    payload = reply.calls[0].arguments if reply.calls else reply.content
-    assert len(payload) >= size, f"only {len(payload)} of {size} characters came out of the parser"

@@ -26,7 +26,6 @@ _KEYS = ("port", "name", "arguments", "id", "max-results", "from", "cost centre"
 _ODD_KEYS = ("ids[]", "ns:key", "a=b", "it's", "a<b", "a>b", 'a"b', "a\\b", "a,b", "(a)", "", " a", "a\nb")
 _SCALARS = (0, 1, -7, 10**20, 0.5, -2.25, 3.0, 1e-07, 1e21, True, False, None)
 _KINDS = ("string", "string", "string", "scalar", "scalar", "array", "object")  # a repeated one is likelier
-_LEAF_KINDS = ("string", "scalar")
 
 
 class Sample(Struct):
@@ -39,7 +38,6 @@ class Sample(Struct):
     text: str  # the reasoning, content and calls as the model would write them
 
     def holds_any(self, markers: Sequence[str]) -> bool:
-        """Return whether any string in the calls' arguments contains one of these markers."""
         return any(marker in text for call in self.calls for text in strings_in(call.arguments) for marker in markers)
 
 
@@ -80,7 +78,6 @@ class ExampleGenerator:
         return text
 
     def chunkings(self, text: str) -> list[list[str]]:
-        """Return two ways to cut the text into chunks: letter by letter, and at random places."""
         cuts = sorted(self.random.choices(range(len(text) + 1), k=len(text) // 5))
         return [list(text), [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]]
 
@@ -109,14 +106,12 @@ class ExampleGenerator:
         return {key: self._value(depth + 1) for key in keys}
 
     def _value(self, depth: int) -> Any:
-        kind = self.random.choice(_KINDS if depth < 3 else _LEAF_KINDS)
+        kind = self.random.choice(_KINDS if depth < 3 else ("string", "scalar"))
         if kind == "array":
             return [self._value(depth + 1) for _ in range(self.random.randint(0, 3))]
         if kind == "object":
             return self._object(depth)
-        if kind == "string":
-            return self.text()
-        return self.random.choice(_SCALARS)
+        return self.text() if kind == "string" else self.random.choice(_SCALARS)
 
 
 def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
@@ -144,10 +139,7 @@ def is_ambiguous(format_: ToolFormat, key: str, value: Any) -> bool:
 
 
 def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
-    """Do the work of `is_ambiguous` for arguments such as <city>Oslo</city>.
-
-    With `tags.item`, objects and arrays are nested tags. They show no types, so an array's items must share one schema.
-    """
+    """Judge an argument such as <city>Oslo</city>. With `tags.item`, objects and arrays are nested tags."""
     open_start, open_end = tags.open  # such as < and >
     close_start, _ = tags.close  # such as </
     if open_end in key or "\n" in key or (open_start + key + open_end).startswith(close_start):
@@ -155,7 +147,7 @@ def _is_ambiguous_element(tags: Elements, key: str, value: Any) -> bool:
     if isinstance(value, dict) and tags.item:
         return any(_is_ambiguous_element(tags, name, member) for name, member in value.items())
     if isinstance(value, list) and tags.item:
-        is_mixed = len({repr(_schema_of(item)) for item in value}) > 1
+        is_mixed = len({repr(_schema_of(item)) for item in value}) > 1  # tags show no types, so one schema must do
         return is_mixed or any(_is_ambiguous_element(tags, tags.item, item) for item in value)
     # A string must not begin like a nested tag, nor hold a closing tag's start, even one that runs into the real tag.
     return any(

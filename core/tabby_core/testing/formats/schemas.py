@@ -58,7 +58,6 @@ def _top(random: Random) -> JsonObject:
 
 
 def _object(random: Random, depth: int) -> JsonObject:
-    """Return the schema of an object, with fewer properties the deeper it is."""
     keys = random.sample(_KEYS, random.randint(0, 4 - depth))
     schema: JsonObject = {
         "type": "object",
@@ -71,7 +70,6 @@ def _object(random: Random, depth: int) -> JsonObject:
 
 
 def _schema(random: Random, depth: int) -> Any:
-    """Return an object, an array, a tuple, a union or one of `_LEAVES`."""
     if depth >= 3:
         return random.choice(_LEAVES)
     draw = random.random()

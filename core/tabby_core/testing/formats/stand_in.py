@@ -30,10 +30,7 @@ def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints
 # Each format's tests need the fake models of all the others. A result refers to its format, so that id is not reused.
 @cached(LRUCache(256), key=lambda native, prints_calls=True: (id(native), prints_calls))
 def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimens, ModelFacts]:
-    """Return the rendered samples and the facts of a fake model of the format `native`.
-
-    Its tokenizer has the format's tags. With `prints_calls`, its chat template also writes past calls.
-    """
+    """Return a fake model whose tokenizer has the tags of `native`, and whose template may print its calls too."""
 
     def reply(message: JsonObject) -> str:
         content = str(message["content"] or "")
@@ -69,6 +66,5 @@ def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat
     source = templates.get("tool_use") or templates.get("default") or next(iter(templates.values()), "")
     specimens = Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts) if source else None
     installed = list(formats)
-    ranking = rank_formats(installed, specimens, facts)
-    detected = detect_format(installed, ranking, specimens, facts).format
+    detected = detect_format(installed, rank_formats(installed, specimens, facts), specimens, facts).format
     return next((format_ for format_ in installed if detected and format_.name == detected.name), None)

@@ -25,8 +25,7 @@ class _Vocabulary(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def encode_plain(self, text: str) -> list[int]:
-        return self.encode(text)
+    encode_plain = encode
 
 
 class Walker:
@@ -50,9 +49,7 @@ class Walker:
         matcher = grammar.deep_copy()
         data = text.encode()
         taken = matcher.try_consume_tokens(list(data))
-        if taken == len(data) and matcher.is_accepting():
-            return None
-        return data[taken:].decode(errors="replace")
+        return None if taken == len(data) and matcher.is_accepting() else data[taken:].decode(errors="replace")
 
     def walk(self, grammar: LLMatcher, random: Random) -> str | None:
         """Return a random text that the grammar accepts, or None if the text did not end within `MOST_STEPS`."""
