@@ -34,14 +34,11 @@ class ImageEncoder(Generic[T]):
         self._deadline = 0.0
 
     def work_on(self, media: Media) -> bool:
-        """Encode for one slice, and return whether `result` would now answer at once.
-
-        If another image is half done, the slice goes to that one, because an encoding cannot be abandoned.
-        """
+        """Encode for one slice, and return whether `result` would now answer at once."""
         if media.digest in self._results:
             return True
         is_begun = self._result is not None and self._digest == media.digest
-        if not is_begun and not self._is_busy:
+        if not is_begun and not self._is_busy:  # An encoding cannot be abandoned, so a half-done image goes first.
             self._digest = media.digest
             self._result = Future()
             self._thread = threading.Thread(target=self._run, args=(media, self._result), daemon=True)

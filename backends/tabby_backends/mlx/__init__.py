@@ -2,9 +2,6 @@
 
 The server's step loop does the batching and the sampling, and mlx-lm's models compute only the forward passes. This
 package imports only documented names of tabby-core, so it can serve as a pattern for a plugin of your own.
-
-Every start of the server imports this module, so the step loop is imported only in `load`. It needs numpy, which comes
-with an optional extra.
 """
 
 import sys
@@ -78,7 +75,7 @@ class MlxBackend(SteppingBackend[SteppingSettings]):
     def load(self, source: ModelSource, facts: ModelFacts, settings: SteppingSettings, progress: Progress) -> Engine:
         if refusal := safetensors_problem(source) or _refusal(source, settings):
             raise SetupError(f"the mlx backend cannot load {source.folder}: {refusal}")
-        from tabby_core.stepping.engine import SteppingEngine
+        from tabby_core.stepping.engine import SteppingEngine  # late, since numpy comes only with an extra
         from tabby_core.stepping.process import runner_loader
 
         runner = "tabby_backends.mlx.loading:load_runner"
@@ -89,7 +86,6 @@ class MlxBackend(SteppingBackend[SteppingSettings]):
 
 
 def _refusal(source: ModelSource, settings: SteppingSettings) -> str | None:
-    """Return the reason why this backend cannot run a model whose files are all there, or None."""
     task = task_of_folder(source) if settings.task == "auto" else settings.task
     if task != "generate":
         return "it is a model for embeddings or ranking, which need its original weights on the transformers backend"

@@ -76,17 +76,13 @@ def _check(adapter: Adapter, *, is_alone: bool) -> None:
 
 
 def _read_layers(model: Any, adapter: Adapter, plain: dict[str, Any]) -> dict[str, Any]:
-    """Return the layers that an adapter has trained, each as a wrapper around its `plain` layer, by name.
-
-    mlx-lm checks the tensors and puts its wrappers, which hold `lora_a` and `lora_b`, into the model. They are taken
-    out again, so that the next adapter finds plain layers. A full fine-tune has none: it replaces the weights.
-    """
+    """Return an adapter's layers by name, each as a wrapper around its `plain` layer. A full fine-tune has none."""
     tensors = mx.load(str(adapter.path / WEIGHTS)).keys()
     if not tensors:
         raise ValueError(f"its {WEIGHTS} has no tensors")
-    utils.load_adapters(model, adapter.path)
+    utils.load_adapters(model, adapter.path)  # This checks the tensors, and puts the wrappers into the model.
     wrappers = {name: module for name, module in model.named_modules() if "lora_a" in module}
-    if wrappers:
+    if wrappers:  # They are taken out again, so that the next adapter finds plain layers.
         model.update_modules(tree_unflatten([(name, plain[name]) for name in wrappers]))
     trained = {tensor.rpartition(".")[0] for tensor in tensors} & wrappers.keys()
     needed = {f"{name}.{half}" for name in trained for half in ("lora_a", "lora_b")}

@@ -66,7 +66,6 @@ def first_tokens(cache: Cache, length: int) -> Cache:
 
 
 def extract(batch: Cache, index: int) -> Cache:
-    """Return the cache of one sequence of a batch."""
     cache = [layer.extract(index) for layer in batch]
     for layer in layers_of(cache):
         if isinstance(layer, library.ArraysCache):  # Its arrays are slices, which keep the whole batch in memory.

@@ -47,10 +47,8 @@ def fit_sizes(model: Any, choices: list[Sizes]) -> Sizes:
     cache = library.make_prompt_cache(model)
     model(mx.array([[0]]), cache=cache)  # This computes nothing, and gives the cache's arrays their shapes.
     layers = [layer for layer in caches.layers_of(cache) if not layer.empty()]
-    for sizes in choices:
-        if sum(_most_bytes(layer, sizes) for layer in layers) <= CACHE_SHARE * free:
-            return sizes
-    return choices[-1]
+    fitting = (sizes for sizes in choices if sum(_most_bytes(layer, sizes) for layer in layers) <= CACHE_SHARE * free)
+    return next(fitting, choices[-1])
 
 
 def _most_bytes(layer: Any, sizes: Sizes) -> int:

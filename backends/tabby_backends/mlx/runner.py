@@ -93,17 +93,13 @@ class MlxRunner(Runner):
         mx.clear_cache()
 
     def _groups(self, feeds: Sequence[Feed]) -> dict[tuple[int, ...], list[Feed]]:
-        """Return the feeds of each call of the model, by their slots.
-
-        A batch is padded to its first and longest sequence. A feed whose padding would exceed what is left of
-        `PADDING_SHARE` begins another batch. A feed at position 0 has no cache to merge yet.
-        """
+        """Return the feeds of each call of the model, by their slots. A batch is padded to its first, longest one."""
         groups: list[list[Feed]] = []
         batch: list[Feed] = []
         spare = self.sizes.cache * PADDING_SHARE
         for feed in sorted(feeds, key=lambda feed: (-feed.position, feed.slot)):
             padding = batch[0].position - feed.position if batch else 0
-            if not (self.can_batch and feed.position > 0 and len(feed.tokens) == 1):
+            if not (self.can_batch and feed.position > 0 and len(feed.tokens) == 1):  # At 0 there is no cache to merge.
                 groups.append([feed])
             elif batch and padding <= spare:
                 batch.append(feed)
@@ -127,7 +123,6 @@ class MlxRunner(Runner):
         return {slot: np.asarray(rows) for slot, rows in wanted.items()}
 
     def _cache_for(self, slots: tuple[int, ...]) -> Cache:
-        """Return the cache for a call on these slots. Several slots have their own caches merged into a batch."""
         if len(slots) == 1:
             [slot] = slots
             if slot not in self._unbatched:
@@ -141,15 +136,11 @@ class MlxRunner(Runner):
         return self._batches[slots]
 
     def _split(self, slots: tuple[int, ...]) -> None:
-        """Give each slot of a batch its own cache again.
-
-        MLX is lazy, so the copies are made only by `compute`. It takes a layer at a time, so that the whole cache never
-        exists twice.
-        """
+        """Give each slot of a batch its own cache again, a layer at a time so that the whole never exists twice."""
         self._unbatched.update({slot: self._view(slot) for slot in slots})
         del self._batches[slots]
         for layer in zip(*(self._unbatched[slot] for slot in slots), strict=True):
-            caches.compute(list(layer))
+            caches.compute(list(layer))  # MLX is lazy, so only this makes the copies.
 
     def _view(self, slot: int) -> Cache:
         """Return a slot's cache for reading, and leave its batch as it is."""

@@ -37,8 +37,7 @@ class Request:
         self.ready: list[ReadyInput] = []  # tokenized and not yet run, with the shortest first
         self.runs_alone = False  # it was in a batch that failed, and may be the cause
         self._inputs = inputs
-        # The positions of the inputs that are not tokenized yet, with the shortest input first.
-        self._unread = sorted(range(len(inputs)), key=lambda position: _size(inputs[position]))
+        self._unread = sorted(range(len(inputs)), key=lambda position: _size(inputs[position]))  # not yet tokenized
         self._rows: dict[int, list[float]] = {}
         self._tokens = 0
         self._truncated: list[int] = []
@@ -63,7 +62,6 @@ class Request:
         insort(self.ready, ready)
 
     def add_row(self, ready: ReadyInput, row: list[float]) -> None:
-        """Record the model's result for one input, and complete the request if that was the last."""
         self._rows[ready.position] = row
         self._tokens += ready.length
         if ready.item.is_truncated:

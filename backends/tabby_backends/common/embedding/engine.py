@@ -29,10 +29,7 @@ MOST_CHARACTERS_PER_TOKEN = 256
 
 
 class EmbeddingEngine(ThreadedEngine[Request]):
-    """Serves the model that `load(*arguments, progress)` makes. A backend makes it in `load`, which then blocks.
-
-    `settings.task` says whether it embeds or ranks, and `settings.isolate` whether the model gets a process of its own.
-    """
+    """Serves the model that `load(*arguments, progress)` makes. A backend makes it in `load`, which then blocks."""
 
     def __init__(self, load: Loader, *arguments: object, settings: SteppingSettings, progress: Progress) -> None:
         self.tasks = frozenset({settings.task})
@@ -42,14 +39,16 @@ class EmbeddingEngine(ThreadedEngine[Request]):
         super().__init__("tabby-embedding")
 
     async def embed(self, inputs: Sequence[list[int] | str], prompt_name: str = "") -> list[Sequence[float]]:
-        rows = await self._run([self._cut(one) if isinstance(one, str) else one for one in inputs], prompt_name)
-        shortened = (index for index, one in enumerate(inputs) if isinstance(one, str) and self._loses_text(one))
+        most = self._most_characters
+        rows = await self._run([one[:most] if isinstance(one, str) else one for one in inputs], prompt_name)
+        shortened = (index for index, one in enumerate(inputs) if isinstance(one, str) and len(one) > most)
         return CountedList(rows, rows.prompt_tokens, {*(rows.truncated or ()), *shortened})
 
     async def rank(self, query: str, documents: Sequence[str]) -> list[float]:
-        query, is_query_cut = self._cut(query), self._loses_text(query)
-        rows = await self._run([Pair(query, self._cut(document)) for document in documents], prompt_name="")
-        shortened = (index for index, document in enumerate(documents) if is_query_cut or self._loses_text(document))
+        most = self._most_characters
+        query, is_query_cut = query[:most], len(query) > most
+        rows = await self._run([Pair(query, document[:most]) for document in documents], prompt_name="")
+        shortened = (index for index, document in enumerate(documents) if is_query_cut or len(document) > most)
         return CountedList((row[0] for row in rows), rows.prompt_tokens, {*(rows.truncated or ()), *shortened})
 
     async def close(self) -> None:
@@ -75,12 +74,6 @@ class EmbeddingEngine(ThreadedEngine[Request]):
         finally:
             result.cancel()  # This reaches the request, whose remaining inputs are then dropped.
 
-    def _cut(self, text: str) -> str:
-        return text[: self._most_characters]
-
-    def _loses_text(self, text: str) -> bool:
-        return len(text) > self._most_characters
-
     def _load_model(self) -> None:
         self._model = self._load()
         self.process_id = self._model.pid
@@ -101,7 +94,6 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             self._requests.pop().fail(EngineError(reason, status=503))
 
     def _take_arrivals(self, *, wait: bool = False) -> None:
-        """Queue the inbox's requests behind the others, and drop those that are finished or cancelled."""
         requests = (*self._requests, *self._arrivals(wait=wait))
         self._requests = deque(request for request in requests if not request.result.done())
 
@@ -115,7 +107,6 @@ class EmbeddingEngine(ThreadedEngine[Request]):
                 self._model.call("describe")  # This finds a crash while idle, before a request is blamed for it.
 
     def _step(self) -> None:
-        """Tokenize where a request has nothing ready, and run one pass."""
         # An `ApiError` is dropped here, because `_call` has already failed its request or marked it to run alone.
         for group in groups([request for request in self._requests if not request.ready]):
             with suppress(ApiError):
@@ -136,11 +127,10 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             request.add_items(slices[request], items)
 
     def _forward(self, batch: list[ReadyInput]) -> None:
-        """Run one pass, and give each row to its request. After a failure, the inputs go back for another try."""
         owners = list({ready.request for ready in batch})
         try:
             rows: Rows = self._call(owners, "forward", [ready.item for ready in batch])
-        except (ApiError, RunnerLostError):
+        except (ApiError, RunnerLostError):  # The inputs go back for another try.
             for ready in batch:
                 ready.request.put_back(ready)
             raise
@@ -152,11 +142,7 @@ class EmbeddingEngine(ThreadedEngine[Request]):
                 ready.request.fail(EngineError(f"the model's result for input {ready.position} is not a number"))
 
     def _call(self, owners: list[Request], method: str, *arguments: object) -> Any:
-        """Call a method of the model on behalf of these requests.
-
-        If it fails for a single request, that request fails. If it fails for several, the cause is unknown, so each is
-        marked to run alone from now on.
-        """
+        """Call the model for these requests. A failure fails a lone one, and has each of several try again alone."""
         self._pass_began = time.monotonic()
         try:
             return self._model.call(method, *arguments)

@@ -26,7 +26,6 @@ class Pair(NamedTuple):
 Input = str | Pair | list[int]
 
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more, so the first attempt of `_leading_ids` is nearly always enough.
-_MATCHES_NOTHING = "(?!)"
 
 
 @cache
@@ -87,7 +86,7 @@ class InputBuilder:
         self._layouts = layouts
         self._lower_case = lower_case
         spellings = [re.escape(token) for token in encoder.special_tokens if token]
-        self._special = re.compile("|".join(spellings) or _MATCHES_NOTHING)
+        self._special = re.compile("|".join(spellings) or "(?!)")  # With no spellings, it matches nothing.
 
     def build(self, given: Input, prompt_name: str = "") -> Item:
         layout = self._layouts[prompt_name]
@@ -118,7 +117,6 @@ class InputBuilder:
         return self._framed([ids[start:end]], layout)
 
     def _from_texts(self, given: Sequence[str], layout: Layout) -> Item:
-        """Make an item of one text, or of a query and a document."""
         first, *others = given
         texts = [self._cased(text) for text in (layout.prefix + first, *others)]
         # A lone text may spell a special token, as in sentence-transformers. In a pair or a template it stays text,
@@ -152,14 +150,11 @@ class InputBuilder:
         return ids
 
     def _framed(self, texts: list[list[int]], layout: Layout) -> Item:
-        """Cut the encoded texts to fit the model's length, and put the markers around them."""
         kept = _cut(texts, self.length - sum(map(len, layout.markers)))
         ids = list(layout.markers[0])
         for text, marker in zip(kept, layout.markers[1:], strict=True):
             ids += text + marker
-        second_from = None
-        if layout.second_from is not None:
-            second_from = len(layout.markers[0]) + len(kept[0]) + layout.second_from
+        second_from = None if layout.second_from is None else len(layout.markers[0]) + len(kept[0]) + layout.second_from
         return Item(ids, second_from=second_from, is_truncated=kept != texts)
 
 
@@ -169,7 +164,6 @@ def _cut(texts: list[list[int]], room: int) -> list[list[int]]:
         return [texts[0][:room]]
     first, second = texts
     if len(first) > len(second):
-        second, first = _cut([second, first], room)
-        return [first, second]
+        return _cut([second, first], room)[::-1]
     first = first[: room // 2]
     return [first, second[: room - len(first)]]
