@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tabby_backends.exllamav3 import installation
-from tabby_backends.exllamav3.settings import SIZE_KEYS, ExLlamaV3Settings
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import (
     Backend,
     Check,
@@ -23,7 +23,7 @@ from tabby_core.api import (
     hookimpl,
     task_of_folder,
 )
-from tabby_core.stepping.backend import load_keys_of
+from tabby_core.stepping.backend import SteppingBackend, load_keys_of
 from tabby_core.stepping.settings import DEFAULT_TOKEN_LIMIT
 
 if TYPE_CHECKING:
@@ -34,12 +34,14 @@ WIDTH_STEP = 128
 
 
 class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
-    """Chooses and loads models for ExLlamaV3. The `tabby_backends` hook below makes the one instance."""
+    """Chooses and loads models for ExLlamaV3."""
 
     name = "exllamav3"
     settings = ExLlamaV3Settings
     sections = ("draft_model", "memory")
-    folder_keys = SIZE_KEYS
+    folder_keys = SteppingBackend.folder_keys.union(
+        {"cache_mode", "output_chunking", "rope_scale", "rope_alpha", "draft_cache_mode", "draft_num_tokens"}
+    )
     takes_adapters = True
     load_keys = load_keys_of(ExLlamaV3Settings)
 
@@ -67,9 +69,7 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
 
     def has_vision(self, source: ModelSource, settings: ExLlamaV3Settings) -> bool:
         draft = settings.draft_folder(source.model_dir)
-        if draft and not installation.is_attached_draft(draft):
-            return False
-        return "vision_config" in source.config
+        return "vision_config" in source.config and (not draft or installation.is_attached_draft(draft))
 
     def expected_context_length(self, facts: ModelFacts, settings: ExLlamaV3Settings) -> int:
         limit = settings.cache_size or DEFAULT_TOKEN_LIMIT

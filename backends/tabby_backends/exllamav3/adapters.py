@@ -5,8 +5,7 @@ kernels that decode several layers at once ignore it. So they are switched off w
 then checks that every adapted layer runs in every kind of pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from exllamav3.model.lora import LoRA
@@ -36,9 +35,7 @@ def apply_adapters(model: Any, adapters: Sequence[Adapter], run_passes: Callable
         may_be_fused = isinstance(module, Attention | SlidingAttention | GatedMLP | MLP)
         if may_be_fused and any(submodule.key in layers for submodule in module):
             _unfuse(module)
-    with _watching(model, layers) as bypassed:
-        run_passes()
-    if bypassed:
+    if bypassed := _bypassed_layers(model, layers, run_passes):
         raise SetupError(
             f"exllamav3 computes {min(bypassed)} in a way that ignores LoRA adapters. Merge the adapter into the model."
         )
@@ -62,10 +59,7 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
 
 
 def _unfuse(module: Any) -> None:
-    """Remove a module's fused kernels, so that the library falls back on each linear layer's own forward pass.
-
-    The `multi_*` attributes compute several projections at once, and `bc` and `bc_attn` the whole module.
-    """
+    """Remove the fused kernels: `multi_*` for several projections, and `bc` or `bc_attn` for the whole module."""
     if isinstance(module, Attention | SlidingAttention):
         module.multi_qkv = module.multi_qg = module.multi_kv = None
         module.bc_attn = _NoFusedAttention()
@@ -75,9 +69,8 @@ def _unfuse(module: Any) -> None:
         module.multi_gu = [None] * len(module.multi_gu)
 
 
-@contextmanager
-def _watching(model: Any, layers: dict[str, Any]) -> Iterator[set[str]]:
-    """Give a set that collects the name of each layer whose adapter is left out of one of the block's passes."""
+def _bypassed_layers(model: Any, layers: dict[str, Any], run_passes: Callable[[], None]) -> set[str]:
+    """Run the passes, and return the names of the layers whose adapter was left out of one."""
     bypassed: set[str] = set()
     waiting: set[str] = set()  # the layers that have not applied their adapter in this pass
     forward = model.forward
@@ -100,7 +93,8 @@ def _watching(model: Any, layers: dict[str, Any]) -> Iterator[set[str]]:
     for key, layer in layers.items():
         layer.apply_lora = watch(key, layer.apply_lora)
     try:
-        yield bypassed
+        run_passes()
+        return bypassed
     finally:
         vars(model).pop("forward", None)
         for layer in layers.values():

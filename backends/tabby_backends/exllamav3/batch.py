@@ -1,7 +1,6 @@
 """The model's side of the engine: the library's generator, and the jobs that it holds.
 
-After each step, this side sends a `Report`, and the server answers with an `Order`. Unless drafts are likely, the
-next step runs while the server writes the order.
+Unless drafts are likely, the next step runs while the server writes the `Order` that answers the last one's `Report`.
 """
 
 import logging
@@ -12,7 +11,7 @@ import torch
 from tabby_backends.exllamav3.job_bridge import JobBridge
 from tabby_backends.exllamav3.loading import LoadedModel
 from tabby_backends.exllamav3.lock import LIBRARY_LOCK
-from tabby_backends.exllamav3.messages import Arrival, Description, Order, Outlook, Report
+from tabby_backends.exllamav3.messages import Arrival, Description, Order, Report
 from tabby_backends.exllamav3.server_link import ServerLink
 from tabby_core.api import ApiError, Attachment, EngineError
 from tabby_core.stepping.model_process import Questions
@@ -56,10 +55,7 @@ class Batch:
         )
 
     def use_one_cpu_thread(self) -> None:
-        """Keep torch from spreading its small CPU work, such as a batch's embeddings, over all cores.
-
-        It waits for the slowest of its threads, so a step stalls whenever the server or a client has taken a core.
-        """
+        """torch waits for its slowest thread, so with more a step stalls whenever another program has taken a core."""
         torch.set_num_threads(1)
 
     def keep_preambles(self, folder: PreambleFolder) -> None:
@@ -142,16 +138,15 @@ class Batch:
                 self._enqueue(arrival)
         arrived = {arrival.number for arrival in order.arrivals}
         for number, outlook in order.outlooks.items():
-            if _is_worth_waiting_for(outlook):
+            # Under a mask a job is likely to have drafts, since forced tokens may follow any token.
+            if outlook.mask is not None or outlook.forced or sum(outlook.draft.chances) >= PROMISING_DRAFT:
                 self._patience = PATIENT_STEPS
-            bridge = self._bridges.get(number)
             # A step makes an outlook stale, except that of a new job, which took no part in the step.
-            if bridge and (is_current or number in arrived):
-                bridge.look_ahead(outlook)
+            if number in self._bridges and (is_current or number in arrived):
+                self._bridges[number].look_ahead(outlook)
         return bool(self._bridges) and not order.pauses
 
     def _enqueue(self, arrival: Arrival) -> None:
-        """Give a new job to the library, or else put the error into that job's output."""
         try:
             bridge = JobBridge(arrival, self._server, self.model)
             self.generator.enqueue(bridge.library_job)
@@ -200,8 +195,3 @@ class Batch:
         self._bridges.clear()
         if self.generator.disk_page_cache is not None:
             self.generator.disk_page_cache.abort()  # Closing would write the cache's doubtful pages to disk.
-
-
-def _is_worth_waiting_for(outlook: Outlook) -> bool:
-    """Return whether a job is likely to have drafts. Under a mask it is, as forced tokens may follow any token."""
-    return outlook.mask is not None or bool(outlook.forced) or sum(outlook.draft.chances) >= PROMISING_DRAFT

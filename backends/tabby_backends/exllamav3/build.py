@@ -17,16 +17,12 @@ POLL_SECONDS = 1.0
 
 
 def prepare_build() -> None:
-    """Put ninja on PATH, limit the number of compilers, and clear the lock of a build that was killed.
-
-    This blocks while another build of the extension is running.
-    """
+    """Put ninja on PATH, limit the number of compilers, and wait for any other build of the extension."""
     os.environ["PATH"] = search_path()
     # By default ninja runs two more compilers than there are cores, which can exhaust the RAM.
     affordable = (free_memory() or 0) // (GIB_PER_COMPILER * 2**30)
     cpus = os.cpu_count() or 1
-    compilers = min(affordable, cpus, cpu_quota() or cpus)
-    jobs = os.environ.setdefault("MAX_JOBS", str(max(1, compilers)))
+    jobs = os.environ.setdefault("MAX_JOBS", str(max(1, min(affordable, cpus, cpu_quota() or cpus))))
 
     folder = Path(cpp_extension._get_build_directory(EXTENSION, verbose=False)).resolve()
     _clear_dead_lock(folder / "lock")

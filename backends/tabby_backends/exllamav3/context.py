@@ -19,11 +19,7 @@ def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit
 
 
 def stretch_rope(config: Any, length: int, scale: float, alpha: RopeAlpha) -> None:
-    """Apply linear scaling and NTK alpha to the library's config, before a model is built from it.
-
-    `scale` divides the positions, and `alpha` raises the base of the frequencies. An alpha that is not a number is
-    worked out from `length`.
-    """
+    """Divide the positions by `scale`, and raise the frequencies' base by NTK `alpha`, before the model is built."""
     config.override_dynamic_seq_len(length)  # A model such as Phi chooses one of two sets of factors by this.
     if not isinstance(alpha, float | int):
         # The automatic alpha is what dynamic NTK scaling with a factor of 2 gives at the longest sequence.

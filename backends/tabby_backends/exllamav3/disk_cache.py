@@ -44,7 +44,6 @@ def disk_tier_options(settings: ExLlamaV3Settings) -> dict[str, Any]:
 
 
 def prepare_folder(root: Path) -> Path:
-    """Return the folder for a disk tier under `root`, or raise `OSError`."""
     # The library deletes folders that look like its own, and makes files that anyone can read. So it gets a folder to
     # itself, which only the owner can enter.
     folder = root / "exllamav3"

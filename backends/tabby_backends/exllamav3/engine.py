@@ -182,7 +182,6 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
                 getattr(job, method)(*arguments)
 
     def _answer_for_images(self) -> None:
-        """Tell each waiting call of `media_ids` how many tokens its image takes."""
         for question in [work for work in self._waiting if isinstance(work, _ImageQuestion)]:
             self._waiting.remove(question)
             try:
@@ -217,10 +216,9 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             job.fail(error)
 
     def _fail_waiting(self, reason: str) -> None:
-        waiting = [*self._waiting, *self._arrivals()]
-        self._waiting = []
-        for work in waiting:
+        for work in [*self._waiting, *self._arrivals()]:
             if isinstance(work, ServedJob):
                 work.fail(EngineError(reason, status=503))
             else:
                 work.length.set_exception(EngineError(reason, status=503))
+        self._waiting = []

@@ -36,7 +36,7 @@ class JobDrafts:
 
 
 class FastForwardGenerator(TieredGenerator):
-    """A generator that adds drafts of its own. `LoadedModel.new_generator` makes it."""
+    """A generator that adds drafts of its own."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -114,10 +114,7 @@ class FastForwardGenerator(TieredGenerator):
         self._idle_steps_left -= 1
 
     def _choose_drafts(self, jobs: list[Any], library_rows: list[Row]) -> tuple[list[Row], list[int]]:
-        """Return each job's draft, and how many of its tokens count as guessed, which is none if it is forced.
-
-        Forced tokens come first, then the drafter's proposal, and then the library's draft.
-        """
+        """Return each job's draft (forced, else the drafter's, else the library's) and its number of guessed tokens."""
         library_width = len(library_rows[0])
         room = max(library_width, room_for_draft(len(jobs)))
         forced_rows = [job.identifier.outlook.forced[:room] for job in jobs]
@@ -159,10 +156,7 @@ class FastForwardGenerator(TieredGenerator):
         return best_length
 
     def _correct_draft_model(self, jobs: list[Any], library_rows: list[Row], rows: list[Row]) -> None:
-        """Make the draft model follow the drafts that replace its own.
-
-        Its cache holds its own tokens, which would stay in the prefix cache and spoil its drafts in later turns.
-        """
+        """Put the new drafts in the draft model's cache, where its own would stay and spoil drafts in later turns."""
         self._draft_conf_round = None  # Its confidence scores do not describe the new drafts.
         if self.draft_model is None or self.mtp_draft or self.dflash_draft:
             return  # The library fills the cache of these from the tokens that were accepted.
@@ -184,7 +178,6 @@ class FastForwardGenerator(TieredGenerator):
 
 
 def _unread_tokens(job: Any) -> int:
-    """Return how much of a job's prompt has yet to pass through the model."""
     sequence = job.sequences[0]
     read: int = sequence.kv_position
     if job.recurrent_state is None:  # Cached pages will be skipped. A recurrent model has skipped all that it can.

@@ -40,7 +40,6 @@ print(", ".join(f"{torch.cuda.get_device_name(index)} with {gib:.1f} GiB free" f
 
 
 def problem() -> str | None:
-    """Return the first reason why the backend cannot run, or None."""
     packages = _check_packages()
     if not packages.passed:
         return f"ExLlamaV3 is {packages.detail}: {packages.fix}"

@@ -27,13 +27,9 @@ Result = dict[str, Any]
 
 
 class JobBridge(JobDrafts):
-    """Holds the library's job for one `Job`, and tells the server its results. `Batch` makes it.
-
-    It is the `identifier` of the library's job, because the library keeps that when it requeues the job.
-    """
+    """Holds the library's job for one `Job`. It is that job's `identifier`, which the library keeps on a requeue."""
 
     def __init__(self, arrival: Arrival, server: ServerLink, model: LoadedModel) -> None:
-        """Raise `ApiError` for a job that the library cannot run."""
         self._job = job = arrival.job
         self.number = arrival.number
         self.caller = job.caller
@@ -64,11 +60,10 @@ class JobBridge(JobDrafts):
         self._loops = LoopDetector(window, self._tokens_left) if window else None
         # The library requeues a job after each chunk of output, and then forgets a half-matched banned string.
         chunked = model.settings.output_chunking and self._tokens_left > OUTPUT_CHUNK and not banned_strings
-        # The library does not look for banned strings in its last token, so one more is sampled and dropped.
-        spare_tokens = 1 if banned_strings else 0
         self.library_job = PreambleJob(
             torch.tensor([prompt]),
-            max_new_tokens=self._tokens_left + spare_tokens,
+            # The library does not look for banned strings in its last token, so one more is sampled and dropped.
+            max_new_tokens=self._tokens_left + (1 if banned_strings else 0),
             max_rq_tokens=OUTPUT_CHUNK if chunked else None,
             sampler=sampler,
             seed=job.sampling.seed,
@@ -115,9 +110,8 @@ class JobBridge(JobDrafts):
 
         has_stop_token = result.get("eos_reason") == "stop_token"
         if has_stop_token:
-            held = result["held"]  # The tokens that the library was holding back arrive with the stop token.
-            before_stop_token = held["token_ids"].tolist()[0][:-1]
-            self._send_tokens(held, before_stop_token)
+            held = result["held"]  # These are the tokens that the library was holding back, and last the stop token.
+            self._send_tokens(held, held["token_ids"].tolist()[0][:-1])
         self._put(Done("stop" if has_stop_token and self._tokens_left else "length", _cached_tokens(self.library_job)))
         return True
 
@@ -147,8 +141,7 @@ def _logprobs(result: Result, token_ids: list[int]) -> list[IdLogprob]:
     pairs = zip(token_ids, result["token_probs"].tolist()[0], strict=False)
     entries = [IdLogprob(token_id, _log(probability)) for token_id, probability in pairs]
     if "top_k_tokens" in result:
-        top_ids = result["top_k_tokens"].tolist()[0]
-        top_probabilities = result["top_k_probs"].tolist()[0]
+        top_ids, top_probabilities = result["top_k_tokens"].tolist()[0], result["top_k_probs"].tolist()[0]
         for entry, ids, probabilities in zip(entries, top_ids, top_probabilities, strict=False):
             entry.alternatives = tuple(zip(ids, map(_log, probabilities), strict=True))
     return entries

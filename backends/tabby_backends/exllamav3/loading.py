@@ -156,7 +156,6 @@ class LoadedModel:
         )
 
     def check_devices(self) -> None:
-        """Raise if a GPU or a worker process that the model needs has failed."""
         for part in self._parts:
             devices.check_devices(part)
 
@@ -175,7 +174,6 @@ class LoadedModel:
         return is_default and self.cache_size > SMALLEST_DEFAULT_CONTEXT
 
     def _build_draft(self, source: ModelSource) -> Any:
-        """Return the draft model or the prediction head, without its weights, or None."""
         settings = self.settings
         if settings.draft_mode == "mtp" or self._has_optional_head:
             if "mtp" not in self.model.config.model_classes:
@@ -247,12 +245,11 @@ class LoadedModel:
         finally:
             devices.lift_memory_caps()
 
-        run_passes = partial(self._warm_up, **sizes)
         # Adapters need the passes even without `warmup`, because those show whether they take effect.
         if self._adapters:
-            apply_adapters(self.model, self._adapters, run_passes)
+            apply_adapters(self.model, self._adapters, partial(self._warm_up, **sizes))
         elif settings.warmup:
-            run_passes()
+            self._warm_up(**sizes)
         if settings.warmup:
             try_generating(self.new_generator(has_tiers=False))
         progress(total, total)

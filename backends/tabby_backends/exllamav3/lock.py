@@ -22,7 +22,6 @@ class FairLock:
         self._current.release()
 
     def yield_to_waiter(self) -> None:
-        """Release the lock, let a waiting thread have it, and take it again."""
         self.__exit__()
         self.__enter__()
 

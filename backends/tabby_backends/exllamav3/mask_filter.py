@@ -5,8 +5,7 @@ even within a draft and after a requeue. It never becomes an active filter, beca
 every step. `MaskedSampler` applies the mask instead. It runs while the GPU is still busy with the forward pass, uploads
 nothing for a step without a mask, and sees the library's own bans, so it can tell when no token is left.
 
-Nothing here raises, because an exception would fail the whole batch. A failure is stored in `MaskFilter.error`, and
-ends only that job.
+Nothing here raises, because that would fail the whole batch. A failure goes into `MaskFilter.error`, and ends one job.
 
 A set of tokens is stored as an integer in which bit `i` stands for token `i`.
 """
@@ -72,8 +71,7 @@ class MaskFilter(Filter):  # type: ignore[misc]
     def feed(self, token: int) -> bool:
         """Record a sampled token, and return whether the job must end."""
         self._count += 1
-        is_allowed = self._allowed is None or (self._allowed >> token) & 1
-        if not is_allowed:
+        if self._allowed is not None and not (self._allowed >> token) & 1:
             self.error = ApiError("The penalties and logit_bias leave no allowed token with any probability.")
         if self._controller is not None and self.error is None:
             self._controller.accept(token)
@@ -103,8 +101,7 @@ class MaskedSampler(Sampler):  # type: ignore[misc]
 
     def forward(self, logits: torch.Tensor, *rest: Any, logit_mask: Any = None) -> Any:
         allowed = self._mask_filter.allowed(logit_mask)
-        mask = None if allowed is None else self._mask(allowed, logits)
-        return self._sampler.forward(logits, *rest, logit_mask=mask)
+        return self._sampler.forward(logits, *rest, logit_mask=None if allowed is None else self._mask(allowed, logits))
 
     def _mask(self, allowed: int, logits: torch.Tensor) -> torch.Tensor | None:
         """Return the set on the logits' device, as the bits of 32-bit words. It is uploaded only if it has changed."""

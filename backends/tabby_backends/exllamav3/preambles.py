@@ -1,10 +1,7 @@
-"""Stores preambles, and lets nothing else reach the disk. A preamble is a prompt's instructions and tools.
+"""Stores preambles, and lets nothing else reach the disk.
 
 The library names a page by a hash of its cache scope and of all tokens up to the page's end. So a page that has the
-name of a preamble's page holds nothing of any conversation.
-
-A checkpoint is a copy of a recurrent or sliding-window state, without which such a model cannot resume at a page. The
-library calls it a stashed state.
+name of a preamble's page holds nothing of any conversation. The library calls a checkpoint a stashed state.
 """
 
 import logging
@@ -50,13 +47,12 @@ class PreambleJob(Job):  # type: ignore[misc]
         if unread <= 0:
             super().prefill(results, chunk_size)
             return
-        last_page = pages[-1]
-        had_checkpoint = last_page in checkpoints  # Such a one may have come from a rollback.
+        had_checkpoint = pages[-1] in checkpoints  # Such a one may have come from a rollback.
         super().prefill(results, min(unread, chunk_size or unread))
         if sequence.kv_position == end:
             self.maybe_stash_recurrent(checkpoints, PAGE_SIZE)
-            if not had_checkpoint and last_page in checkpoints:
-                checkpoints[last_page][ENDS_PREAMBLE] = True
+            if not had_checkpoint and pages[-1] in checkpoints:
+                checkpoints[pages[-1]][ENDS_PREAMBLE] = True
 
 
 class PreambleDisk(DiskPageCache):  # type: ignore[misc]
@@ -104,11 +100,7 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         return Path(self.pages_dir).is_dir() and bool(super()._can_write())
 
     def _enqueue(self, task: tuple[Any, ...]) -> None:
-        """Check a task for the library's writer thread, through which every write passes.
-
-        The methods above should have stopped any task that is not allowed. If one gets here, the library writes in a
-        way that this class does not know, so all writing ends.
-        """
+        """Check every task for the writer's thread. A forbidden one got past the methods above, so all writing ends."""
         kind = task[0]
         match task:
             case ("page", page, *_):

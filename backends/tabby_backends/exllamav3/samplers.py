@@ -1,12 +1,10 @@
 """Turns `Sampling` into the library's chain of sampler steps."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from exllamav3.generator.sampler import custom as steps
 
 from tabby_core.api import Sampling
-
-T = TypeVar("T")
 
 # This range is longer than any context, and the sum of two such ranges still fits the kernels' 32-bit integers.
 EVERYTHING = 10**8
@@ -31,9 +29,8 @@ class SamplerChain(steps.CustomSampler):  # type: ignore[misc]
                 *_choice(sampling, tokenizer),
             ]
         )
-        uses_adaptive_p = _given(sampling.adaptive_target, 1.0) < 1
         # The library samples a whole draft ahead unless this is set, and adaptive-P would remember the rejected part.
-        self.reqs_past_ids: bool = self.reqs_past_ids or uses_adaptive_p
+        self.reqs_past_ids: bool = self.reqs_past_ids or _given(sampling.adaptive_target, 1.0) < 1
 
     def forward(self, logits: Any, sequence_ids: Any, *rest: Any, **options: Any) -> Any:
         if sequence_ids is not None:
@@ -76,5 +73,5 @@ def _choice(sampling: Sampling, tokenizer: Any) -> list[Any]:
     return [*cuts, scale, draw] if sampling.temperature_last else [scale, *cuts, draw]
 
 
-def _given(value: T | None, default: T) -> T:
+def _given(value: float | None, default: float) -> float:
     return default if value is None else value

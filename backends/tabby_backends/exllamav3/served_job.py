@@ -17,10 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class ServedJob:
-    """`ExLlamaV3Engine.submit` makes it. After that, only the engine's thread uses it.
-
-    No method raises. A controller that fails ends its own job.
-    """
+    """A job that only the engine's thread uses. No method raises: a controller that fails ends its own job."""
 
     def __init__(self, job: Job, output: Output, vocab_size: int, *, fast_forward: bool) -> None:
         self.output = output

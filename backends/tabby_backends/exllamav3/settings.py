@@ -17,22 +17,6 @@ Factor = Annotated[float, Meta(gt=0)]
 Gigabytes = Annotated[float, Meta(ge=0)]
 RopeAlpha = Factor | Literal["auto"] | None
 
-# A model folder's tabby_config.yml may set these keys.
-SIZE_KEYS = frozenset(
-    {
-        "max_seq_len",
-        "cache_size",
-        "cache_mode",
-        "chunk_size",
-        "output_chunking",
-        "max_batch_size",
-        "rope_scale",
-        "rope_alpha",
-        "draft_cache_mode",
-        "draft_num_tokens",
-    }
-)
-
 # A request may set these fields of `Sampling`.
 SAMPLERS = frozenset(
     {
@@ -106,7 +90,6 @@ class ExLlamaV3Settings(BackendSettings, frozen=True, kw_only=True):
         return self.speculation and self.draft_mode == "model" and not self.draft_model_name
 
     def draft_folder(self, model_dir: Path) -> Path | None:
-        """Return the folder of the separate draft model, if one is to be used."""
         if self.draft_mode != "model" or not self.draft_model_name:
             return None
         return Path(self.draft_model_dir or model_dir).expanduser() / Path(self.draft_model_name).expanduser()
@@ -137,5 +120,4 @@ def cache_bits(mode: str, key: str = "cache_mode") -> tuple[int, int] | None:
 
 
 def whole_pages(tokens: int) -> int:
-    """Round a number of tokens up to a page boundary."""
-    return -(-tokens // PAGE_SIZE) * PAGE_SIZE
+    return (tokens + PAGE_SIZE - 1) // PAGE_SIZE * PAGE_SIZE

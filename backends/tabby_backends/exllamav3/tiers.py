@@ -1,7 +1,6 @@
 """Gives a generator the tiers that nobody has asked for: RAM for evicted pages, and the disk for preambles.
 
-The generator's arguments set up the tiers that the settings name, and a failure there fails the load. These are added
-afterwards, so that a failure leaves the generator as it was.
+Unlike the tiers that the settings name, these are added to a finished generator, so a failure does not fail the load.
 """
 
 import logging
