@@ -1,9 +1,6 @@
 """The `llamacpp` backend, which runs GGUF models on llama.cpp. It is the fastest choice on a CPU.
 
-The server's step loop does the batching and the sampling, and llama.cpp computes only the forward passes.
-
-Every start of the server imports this module, so whatever needs llama.cpp or numpy, which come with an optional extra,
-is imported where it is used.
+Every start of the server imports this module, so whatever needs llama.cpp or numpy is imported where it is used.
 """
 
 import logging
@@ -82,7 +79,7 @@ class LlamaCppSettings(SteppingSettings, frozen=True, kw_only=True):
 
 
 class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
-    """Chooses and loads GGUF models. The `tabby_backends` hook below makes the one instance."""
+    """Chooses and loads GGUF models."""
 
     name = "llamacpp"
     settings = LlamaCppSettings
@@ -191,7 +188,6 @@ def _projector_name(source: ModelSource, settings: LlamaCppSettings) -> str | No
 
 
 def _projector_file(source: ModelSource, settings: LlamaCppSettings) -> Path | None:
-    """Return the file that lets the model read images. It is beside the model, or else in `model_dir`."""
     if name := _projector_name(source, settings):
         for folder in (source.folder, source.model_dir):
             if (path := folder / Path(name).expanduser()).is_file():
@@ -205,7 +201,6 @@ def _projector_file(source: ModelSource, settings: LlamaCppSettings) -> Path | N
 
 
 def _draft_file(source: ModelSource, settings: LlamaCppSettings) -> Path | None:
-    """Return the draft model's first file. It is looked for in `draft_model_dir`, or else beside the model."""
     if not (settings.draft_model_name and settings.draft_mode == "model" and settings.speculation):
         return None
     name = Path(settings.draft_model_name).expanduser()

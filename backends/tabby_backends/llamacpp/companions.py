@@ -37,10 +37,7 @@ def projectors(source: ModelSource) -> list[str]:
 
 
 def choose_projector(source: ModelSource) -> str | None:
-    """Return the projector that has the model's name.
-
-    If no other model lies there, a projector also counts if it has a shorter or longer form of that name, or no name.
-    """
+    """Return the projector with the model's name. A lone model also takes one with a shorter, longer or no name."""
     own_words = _name_words(choose_shards(source)[0])
     candidates = {file: _name_words(file) for file in projectors(source)}
     fitting = [file for file, words in candidates.items() if words == own_words]

@@ -59,7 +59,7 @@ def open_context(model: Any, parameters: Any) -> Any:
 
 
 class Context:
-    """A context that `resources` frees. A runner or its head makes it, and uses it on the thread that computes."""
+    """A context that `resources` frees. Only the thread that computes may use it."""
 
     def __init__(self, model: Any, parameters: Any, threads: Threads, resources: ExitStack) -> None:
         self.handle = open_context(model, parameters)
@@ -74,11 +74,7 @@ class Context:
         resources.callback(llama_cpp.llama_batch_free, self._batch)
 
     def decode(self, feeds: Sequence[Feed], hidden: Hidden | None = None) -> list[Logits]:
-        """Append each feed's tokens to its slot, and return the rows of logits that the feeds want.
-
-        The rows are views of llama.cpp's buffer, which the next pass overwrites. A feed's `position` must be one that
-        `Positions.of` has given. A prediction head takes a `hidden` row for each token.
-        """
+        """Run a pass at llama.cpp's own positions, and return views of logits, which the next pass overwrites."""
         batch = self._batch
         index = 0
         wanted_rows = []
@@ -95,7 +91,7 @@ class Context:
                     batch.logits[row] = True
                     wanted_rows.append(row)
         batch.n_tokens = index
-        if hidden is not None:
+        if hidden is not None:  # A prediction head takes a hidden state with each token.
             batch = type(batch).from_buffer_copy(batch)  # `llama_batch_free` must not see numpy's memory.
             batch.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         with self.threads:

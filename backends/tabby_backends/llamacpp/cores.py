@@ -32,21 +32,16 @@ def fast_cores(cpus: Collection[int]) -> int:
         if sys.platform == "darwin":
             command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
             count = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-        else:  # Linux lists the fast CPUs of a hybrid Intel processor.
-            fast = [cpu for cpu in _parse_cpu_list((_DEVICES / "cpu_core/cpus").read_text()) if cpu in cpus]
+        else:  # Linux lists the fast CPUs of a hybrid Intel processor, as in "0-11,16".
+            spans = [span.split("-") for span in (_DEVICES / "cpu_core/cpus").read_text().split(",")]
+            fast = [cpu for ends in spans for cpu in range(int(ends[0]), int(ends[-1]) + 1) if cpu in cpus]
             # The CPUs of one physical core have the same list of siblings.
             count = len({(_DEVICES / f"system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in fast})
     return count or min(psutil.cpu_count(logical=False) or 1, len(cpus))
 
 
-def _parse_cpu_list(text: str) -> list[int]:
-    """Return the numbers of the CPUs in a list such as "0-11,16"."""
-    spans = [span.split("-") for span in text.split(",")]
-    return [cpu for ends in spans for cpu in range(int(ends[0]), int(ends[-1]) + 1)]
-
-
 class ThreadBudget:
-    """Measures how many cores are free. `Threads` makes it, and uses it on the thread that computes."""
+    """Measures how many cores are free, on the thread that computes."""
 
     def __init__(self, most: int | None) -> None:
         self._process = psutil.Process()
@@ -66,8 +61,7 @@ class ThreadBudget:
             taken = int((used - self._used) / elapsed + 1 - TAKEN_FROM)  # in cores, rounded up from `TAKEN_FROM`
             # Work that ran while the model was idle takes no thread away, because it is probably over. Often it was
             # the preparation of this very request, whose prompt would then be read at half speed.
-            was_idle = now - self._stepped_at >= IDLE_SECONDS
-            least = self._threads if was_idle else 1
+            least = self._threads if now - self._stepped_at >= IDLE_SECONDS else 1
             self._threads = max(least, min(self.most, len(self._cpus) - taken))
             self._measured_at, self._used = now, used
         return self._threads

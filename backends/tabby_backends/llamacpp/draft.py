@@ -18,7 +18,6 @@ _SHARE_OF_EQUAL_TOKENS = 0.98  # Models of one family may differ in their specia
 def add_draft_model(
     runner: LlamaRunner, file: Path, draft_file: Path, settings: LlamaCppSettings, threads: Threads
 ) -> None:
-    """Give the runner a draft model, or raise `SetupError` if that model cannot draft for it."""
     draft_vocabulary = Vocabulary(draft_file)
     pieces, draft_pieces = Vocabulary(file).pieces(), draft_vocabulary.pieces()
     equal_tokens = sum(piece == draft_piece for piece, draft_piece in zip(pieces, draft_pieces, strict=False))

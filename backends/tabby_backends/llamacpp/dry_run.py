@@ -8,6 +8,7 @@ A list by layer has the model's main layers, then those of its prediction head, 
 """
 
 import re
+from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -37,7 +38,7 @@ _SMALL_LAYOUT = Layout(Sizes(context=256, cache=256, chunk=32, batch=1, spare_sl
 
 
 class DryRun:
-    """A model that is open without its weights. `choose_plan` makes it, and must close it."""
+    """A model that is open without its weights. It must be closed."""
 
     def __init__(self, file: Path, placement: Placement, cache_type: str, most_head_layers: float = 1) -> None:
         """A prediction head of more than `most_head_layers` is left alone, and counts as absent."""
@@ -84,7 +85,7 @@ class DryRun:
         if layout.with_head:
             log += self._log_of(head_parameters(layout, self._cache_type))
         cache = [0] * self._layers
-        work = dict.fromkeys(self.gpu_names, 0)
+        work: Counter[str] = Counter()
         layers_of_cache = []
         for line in log:
             if match := _CACHED_LAYER.search(line):
@@ -94,9 +95,8 @@ class DryRun:
                     cache[layer] += int(float(match["mib"]) * _MIB / len(layers_of_cache))
                 layers_of_cache = []
             elif match := _WORKING_BUFFER.search(line):
-                device = match["device"]
-                work[device] = work.get(device, 0) + int(float(match["mib"]) * _MIB)
-        gpu_work = max((work.pop(name) for name in self.gpu_names), default=0)  # The buffers that are left are in RAM.
+                work[match["device"]] += int(float(match["mib"]) * _MIB)
+        gpu_work = max((work.pop(name, 0) for name in self.gpu_names), default=0)  # The other buffers are in RAM.
         weights, experts, input_weights = self._weights(with_head=layout.with_head)
         return Needs(weights, experts, cache, input_weights, gpu_work, ram_work=sum(work.values()))
 
@@ -105,7 +105,6 @@ class DryRun:
         weights = [0] * self._layers
         experts = [0] * self._layers
         input_weights = 0
-        output_layer = self._layers - 1
         for name, size in self._tensors.items():
             if match := _LAYER_TENSOR.match(name):
                 layer = int(match["layer"])
@@ -115,10 +114,10 @@ class DryRun:
             elif "embd" in name:
                 input_weights += size
             else:
-                weights[output_layer] += size
+                weights[-1] += size  # the output
         # A model without an output matrix reuses its input's table. The input stays in RAM, so a GPU gets a copy.
         if self.gpu_names and "output.weight" not in self._tensors:
-            weights[output_layer] += self._tensors.get("token_embd.weight", 0)
+            weights[-1] += self._tensors.get("token_embd.weight", 0)
         return weights, experts, input_weights
 
     def _log_of(self, parameters: Any) -> list[str]:

@@ -82,8 +82,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
         tokens = ids if items[0].second_from is None else self._typed_vectors(items, ids, sequences, positions)
         if self._memory:  # The cache still has the last batch. An encoder, such as BERT, has no cache.
             llama_cpp.llama_memory_clear(self._memory, False)  # False leaves out zeroing the buffers.
-        # Only a lone input of a model that `_reads_in_parts` is longer than one pass.
-        for start in range(0, len(ids), self._pass_tokens):
+        for start in range(0, len(ids), self._pass_tokens):  # Only a lone input can be longer than one pass.
             part = slice(start, start + self._pass_tokens)
             self._evaluate(tokens[part], sequences[part], positions[part])
 
@@ -106,8 +105,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
         fields = {input_field: tokens, "pos": positions, "n_seq_id": counts, "seq_id": addresses, "logits": outputs}
         batch = llama_cpp.llama_batch(n_tokens=len(tokens))
         for name, array in fields.items():
-            pointer_type = type(getattr(batch, name))
-            setattr(batch, name, ctypes.cast(array.ctypes.data, pointer_type))
+            setattr(batch, name, ctypes.cast(array.ctypes.data, type(getattr(batch, name))))
         run_pass = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
         with self._threads.lend_to(self._context):
             status = run_pass(self._context, batch)
@@ -117,15 +115,11 @@ class LlamaEmbeddingModel(EmbeddingModel):
     def _typed_vectors(
         self, items: Sequence[Item], ids: NDArray[np.int32], sequences: NDArray[np.int32], positions: NDArray[np.int32]
     ) -> Rows:
-        """Return the tokens' input vectors, with the second type's vector in those of each document.
-
-        llama.cpp gives every token the first type, and a BERT cross-encoder then cannot tell query from document.
-        """
+        """Return input vectors that mark each document, since llama.cpp would give every token the query's type."""
         vectors = self._header.tensors[_TOKEN_TABLE].rows(ids.tolist(), self._token_width)
         query_type, document_type = self._header.tensors[_TYPE_TABLE].rows([0, 1], self._token_width)
         document_starts = np.array([item.second_from for item in items])
-        is_in_document = positions >= document_starts[sequences]
-        vectors[is_in_document] += document_type - query_type
+        vectors[positions >= document_starts[sequences]] += document_type - query_type
         return vectors
 
     def _open_context(self, model: Any, length: int, resources: ExitStack, *, on_gpu: bool) -> None:
@@ -135,7 +129,9 @@ class LlamaEmbeddingModel(EmbeddingModel):
         batch_tokens = max(self.limits.tokens, self.limits.inputs)
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = max(length, batch_tokens)
-        self._pass_tokens = batch_tokens if _reads_in_parts(self._header, pooling) else parameters.n_ctx
+        # A causal model that pools its last token can read a long input in several passes, which saves much memory.
+        pools_last = pooling in (llama_cpp.LLAMA_POOLING_TYPE_LAST, llama_cpp.LLAMA_POOLING_TYPE_RANK)
+        self._pass_tokens = batch_tokens if self._header.is_causal and pools_last else parameters.n_ctx
         parameters.n_seq_max = self.limits.inputs
         parameters.pooling_type = pooling
         parameters.n_batch = parameters.n_ubatch = self._pass_tokens  # Two-way attention needs a pass in one piece.
@@ -187,8 +183,3 @@ def _pooling(header: Header, *, ranks: bool) -> int:
     if header.pooling not in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
         return header.pooling
     return int(llama_cpp.LLAMA_POOLING_TYPE_LAST if header.is_causal else llama_cpp.LLAMA_POOLING_TYPE_MEAN)
-
-
-def _reads_in_parts(header: Header, pooling: int) -> bool:
-    """A causal model that pools its last token can read a long input in several passes, which saves much memory."""
-    return header.is_causal and pooling in (llama_cpp.LLAMA_POOLING_TYPE_LAST, llama_cpp.LLAMA_POOLING_TYPE_RANK)

@@ -34,14 +34,11 @@ def is_gguf(file: Path) -> bool:
 
 
 def model_files(source: ModelSource) -> list[str]:
-    """Return the GGUF files that are models, and not vision projectors, adapters, importance matrices or draft heads.
-
-    A file counts whatever its name looks like if it is the source's only file, or if the variant names it in full.
-    """
+    """Return the GGUF files that are models, and not projectors, adapters, importance matrices or draft heads."""
     models = []
     for file in source.files:
         path = source.folder / file
-        is_chosen = len(source.files) == 1 or file == source.variant
+        is_chosen = len(source.files) == 1 or file == source.variant  # It then counts, whatever its name looks like.
         is_ruled_out = not is_chosen and (_COMPANION.search(path.name) or _DRAFT.search(path.name))
         if is_gguf(path) and not is_ruled_out and not _COMPANION_HEAD.search(_head(path) or b""):
             models.append(file)
@@ -50,11 +47,9 @@ def model_files(source: ModelSource) -> list[str]:
 
 def _head(file: Path) -> bytes | None:
     """Return a file's first bytes, or None if it is not downloaded or cannot be read."""
-    try:
-        with file.open("rb") as stream:
-            return stream.read(_HEAD_BYTES)
-    except OSError:
-        return None
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(_HEAD_BYTES)
+    return None
 
 
 def choose_shards(source: ModelSource) -> list[str]:

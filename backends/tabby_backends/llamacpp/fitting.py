@@ -49,10 +49,7 @@ def headroom(gpu: Gpu) -> int:
 def choose_plan(
     file: Path, facts: ModelFacts, settings: LlamaCppSettings, asked: Placement, other_bytes: int, trust: float = 1
 ) -> Plan:
-    """Return the best plan within the `asked` placement.
-
-    `other_bytes` is the size of the files that are loaded with the model. Only the share `trust` of each GPU is used.
-    """
+    """Return the best plan within `asked`. Companion files take `other_bytes`, and `trust` scales each GPU's room."""
     head_layers = _most_head_layers(settings)
     with closing(DryRun(file, asked, settings.cache_type, head_layers)) as dry:
         if settings.draft_mode == "mtp" and settings.speculation and not dry.traits.has_head:
@@ -75,19 +72,14 @@ def choose_plan(
         if gpus and not placement.gpu_layers:  # Nothing fits on a GPU, and a CPU has other default sizes.
             return choose_plan(file, facts, settings, ON_CPU, other_bytes)
         best, *smaller = _fit_ram(dry, placement, candidates, gpus, other_bytes)
-    shortest = _shortest_context(asked, best)
-    fallbacks = [layout for layout in smaller if layout.sizes.context >= shortest]
+    fallbacks = [layout for layout in smaller if layout.sizes.context >= _shortest_context(asked, best)]
     if not best.with_head:  # The fallbacks reuse the weights that are loaded for `best`, so they cannot add the head.
         fallbacks = [layout for layout in fallbacks if not layout.with_head]
     return Plan(placement, [best, *fallbacks], wanted, gpus)
 
 
 def _most_head_layers(settings: LlamaCppSettings) -> float:
-    """Return the most layers that a prediction head may have and still be used.
-
-    On most architectures, llama.cpp ends the process if asked to run a head of several layers, even in a dry run. So
-    that is risked only if the settings demand the head.
-    """
+    """On most architectures a head of several layers ends the process, even in a dry run. Only `mtp` risks that."""
     if not settings.may_use_head:
         return 0
     return math.inf if settings.draft_mode == "mtp" else 1
@@ -102,8 +94,7 @@ def _fit_gpus(
     dry: DryRun, asked: Placement, choices: list[list[Layout]], rooms: Sequence[int]
 ) -> tuple[Placement, list[Layout]]:
     """Return a placement, with the best layout that fits beside it and then all the smaller ones."""
-    shortest = _shortest_context(asked, choices[0][0])
-    usable = [steps for steps in choices if steps[0].sizes.context >= shortest]
+    usable = [steps for steps in choices if steps[0].sizes.context >= _shortest_context(asked, choices[0][0])]
     for index, steps in enumerate(usable):
         if not fit(asked, dry.needs(steps[-1]), rooms):
             continue  # The last step is the smallest, so the others need no dry run.

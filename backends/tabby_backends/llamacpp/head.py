@@ -36,16 +36,15 @@ class _Backlog:
     def take(self, slot: int, most: int, leaving: int) -> tuple[Feed, Hidden]:
         """Return the first tokens for the head to read, but not the last `leaving`, and count them as read."""
         count = min(most, len(self.tokens) - leaving)
-        feed = Feed(slot, self.read, self.tokens[:count], wants_logits=False)
-        hidden = self.hidden[:count]
+        taken = Feed(slot, self.read, self.tokens[:count], wants_logits=False), self.hidden[:count]
         self.read += count
         self.tokens = self.tokens[count:]
         self.hidden = self.hidden[count:].copy()
-        return feed, hidden
+        return taken
 
 
 class PredictionHead:
-    """The head's memory of each slot. `LlamaRunner` makes it, and tells it of every change to a slot."""
+    """The head's memory of each slot. It must be told of every change to a slot."""
 
     def __init__(self, context: Context, model_context: Context) -> None:
         self._context = context
@@ -137,6 +136,5 @@ class PredictionHead:
         """Read the slots' backlogs, apart from this many last tokens, in passes that they share."""
         share = self._context.batch_size // len(slots)
         while behind := [slot for slot in slots if len(self._slots[slot].tokens) > leaving]:
-            taken = [self._slots[slot].take(slot, share, leaving) for slot in behind]
-            feeds, hidden = zip(*taken, strict=True)
+            feeds, hidden = zip(*[self._slots[slot].take(slot, share, leaving) for slot in behind], strict=True)
             self._context.decode(feeds, np.concatenate(hidden))

@@ -29,16 +29,13 @@ class Layout(Struct, frozen=True):
 
     def losses(self, wanted: "Layout") -> list[str]:
         """Name what this layout lacks of the wanted one, apart from tokens."""
-        lost = []
-        if self.sizes.slots < wanted.sizes.slots:
-            lost.append(f"{self.sizes.slots} slots for {self.sizes.batch} requests at once")
-        if wanted.full_window_cache and not self.full_window_cache:
-            lost.append("a short cache for its sliding window")
-        if self.snapshots < wanted.snapshots:
-            lost.append("no snapshots for drafts")
-        if wanted.with_head and not self.with_head:
-            lost.append("no prediction head")
-        return lost
+        losses = {
+            f"{self.sizes.slots} slots for {self.sizes.batch} requests at once": self.sizes.slots < wanted.sizes.slots,
+            "a short cache for its sliding window": wanted.full_window_cache and not self.full_window_cache,
+            "no snapshots for drafts": self.snapshots < wanted.snapshots,
+            "no prediction head": wanted.with_head and not self.with_head,
+        }
+        return [loss for loss, applies in losses.items() if applies]
 
 
 def layouts(wanted: Sizes, traits: Traits, settings: LlamaCppSettings) -> list[list[Layout]]:
@@ -67,8 +64,7 @@ def _with_fewer_extras(sizes: Sizes, traits: Traits, settings: LlamaCppSettings)
     elif traits.window:
         for smaller in (sizes, few_spares, *fewer_slots):
             # Slots share nothing in the short cache, so it must have room for all their windows and for a pass.
-            short_cache = (traits.window + 1) * smaller.slots + smaller.chunk
-            if short_cache < smaller.cache:
+            if (traits.window + 1) * smaller.slots + smaller.chunk < smaller.cache:
                 give_up(sizes=smaller, full_window_cache=False)
     if settings.draft_mode != "mtp":  # that mode demands the head
         give_up(with_head=False)

@@ -44,7 +44,6 @@ class _BufferOverride(ctypes.Structure):
 
 
 def _on_log(level: int, text: bytes, _user_data: object) -> None:
-    """Take a line of llama.cpp's log, and keep it for this thread's `recorded_log` and `take_error`."""
     message = text.decode(errors="replace").strip()
     logger.debug("%s", message)
     if (lines := vars(_this_thread).get("lines")) is not None:
@@ -96,10 +95,7 @@ def open_model(
     with_head: bool = False,
     progress: Progress | None = None,
 ) -> Any:
-    """Return a model, which the caller must pass to `llama_model_free`.
-
-    A `dry` model reads no weights, and neither it nor its contexts allocate buffers. They cannot compute.
-    """
+    """Return a model for the caller to free. A `dry` one reads no weights, allocates nothing and cannot compute."""
 
     def report(fraction: float, _user_data: object) -> bool:
         if progress is not None:
@@ -154,7 +150,6 @@ def read_text(fill: Callable[[object, int], int], size: int = 64) -> bytes:
 
 
 def read_gpu(name: str) -> Gpu:
-    """Return the present state of the device that llama.cpp knows by this name."""
     device = ggml("ggml_backend_dev_by_name", c_void_p, c_char_p)(name.encode())
     free, total = c_size_t(), c_size_t()
     ggml("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)(device, ctypes.byref(free), ctypes.byref(total))

@@ -34,7 +34,6 @@ _TRUSTS = (1, 0.85, 0.6, 0.3, 0)  # the share of the GPUs' free memory that each
 
 
 def asked_placement(settings: LlamaCppSettings) -> Placement:
-    """Return the placement that the keys ask for, if this build has a GPU."""
     if settings.gpu_layers and llama_cpp.llama_supports_gpu_offload():
         return Placement(settings.gpu_layers, settings.tensor_split, settings.split_mode, settings.main_gpu)
     if settings.gpu_layers > 0:
@@ -91,7 +90,6 @@ def state_key(runner: LlamaRunner, file: Path, settings: LlamaCppSettings, compa
 def _load(
     file: Path, plan: Plan, settings: LlamaCppSettings, companions: Companions, threads: Threads, progress: Progress
 ) -> LlamaRunner:
-    """Load with one placement, or free everything and raise."""
     on_gpu = plan.placement.gpu_layers != 0
     with ExitStack() as resources:
         model = open_model(file, plan.placement, with_head=plan.layouts[0].with_head, progress=progress)
@@ -109,7 +107,7 @@ def _load(
 def _open_projector(
     file: Path, path: Path | None, model: Any, settings: LlamaCppSettings, threads: int, *, on_gpu: bool
 ) -> "Projector | None":
-    """Open the projector at `path`. A model whose projector cannot be used still reads text, so that is a warning."""
+    """A model whose projector cannot be used still reads text, so that is only a warning."""
     if path is None:
         return None
     try:

@@ -70,18 +70,14 @@ ON_CPU = Placement(0, split_mode="none", main_gpu=-1)  # llama.cpp then opens no
 
 
 def fit(wanted: Placement, needs: Needs, rooms: Sequence[int]) -> Placement | None:
-    """Return the placement with a split that keeps each GPU within its room in bytes, or None if there is none.
-
-    If `wanted` has a split already, that one is only checked.
-    """
+    """Return the placement with a split that keeps each GPU within its room, or None. A given split is only checked."""
     layers = wanted.bytes_on_gpu(needs)
     rooms = [max(room - needs.gpu_work, 0) for room in rooms]
     if sum(layers) > sum(rooms):
         return None
     if len(rooms) < 2 or not layers:
         return wanted
-    missing_shares = (0.0,) * (len(rooms) - len(wanted.tensor_split))
-    shares = (*wanted.tensor_split, *missing_shares)
+    shares = wanted.tensor_split + (0.0,) * (len(rooms) - len(wanted.tensor_split))
     if wanted.split_mode != "layer":  # every layer is cut in these proportions
         if not any(shares):
             shares = tuple(round(room / sum(rooms), 3) for room in rooms)
@@ -97,10 +93,8 @@ def fit(wanted: Placement, needs: Needs, rooms: Sequence[int]) -> Placement | No
 
 def fit_most(whole: Placement, needs: Needs, rooms: Sequence[int]) -> Placement:
     """Return the placement that keeps the most of the model on the GPUs."""
-    for smaller in _ever_smaller(whole, needs):
-        if placement := fit(smaller, needs, rooms):
-            return placement
-    return ON_CPU
+    attempts = (fit(smaller, needs, rooms) for smaller in _ever_smaller(whole, needs))
+    return next(filter(None, attempts), ON_CPU)
 
 
 def _ever_smaller(whole: Placement, needs: Needs) -> Iterator[Placement]:
@@ -131,6 +125,5 @@ def _loads(layers: Sequence[int], shares: Sequence[float]) -> list[float]:
     ends = [end / sum(shares) for end in accumulate(shares)]
     loads = [0.0] * len(shares)
     for index, size in enumerate(layers):
-        gpu = bisect_right(ends, index / len(layers))  # the first whose share ends after this layer's start
-        loads[gpu] += size
+        loads[bisect_right(ends, index / len(layers))] += size  # the first GPU whose share ends after the layer's start
     return loads

@@ -21,7 +21,7 @@ class _Grid(NamedTuple):
 
 
 class Positions:
-    """The image grids in each slot. `LlamaRunner` makes it, and tells it of every change to a slot."""
+    """The image grids in each slot. It must be told of every change to a slot."""
 
     def __init__(self) -> None:
         self._grids: defaultdict[int, list[_Grid]] = defaultdict(list)

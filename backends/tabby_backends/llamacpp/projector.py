@@ -49,10 +49,9 @@ class _Encoded(NamedTuple):
 
 
 class Projector:
-    """An open projector file. `load_to_fit` makes it, and the model's runner uses it and closes it."""
+    """An open projector file. Making one raises `SetupError` if the file cannot read images for this model."""
 
     def __init__(self, file: Path, model: Any, *, threads: int, max_tokens: int | None, on_gpu: bool) -> None:
-        """Raise `SetupError` if the file cannot read images for this model."""
         parameters = mtmd.mtmd_context_params_default()
         parameters.use_gpu = on_gpu
         parameters.n_threads = threads
@@ -119,15 +118,11 @@ class Projector:
         self.longest_tile = longest + longest // 8  # Another shape may use the model's limit of pixels more fully.
 
     def _on_operation(self, _tensor: int, is_question: bool, _user_data: int) -> bool:
-        """Let the encoder pause every few operations.
-
-        ggml first asks whether to stop after each operation, and calls again once it has computed one for which the
-        answer was True. False from that second call would cancel the encoding.
-        """
+        """ggml asks whether to stop after each operation. If so, it computes that far and calls again, for a pause."""
         if is_question:
             return next(self._operations) % _OPERATIONS_BETWEEN_PAUSES == 0
         self.encoder.pause()
-        return True
+        return True  # False would cancel the encoding.
 
     def _encode(self, media: Media) -> _Encoded:
         image = media.attachment.image()

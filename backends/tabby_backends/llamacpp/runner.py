@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class LlamaRunner(Runner):
-    """A context over an open model. `load_to_fit` makes it, on the thread that then computes with it."""
+    """A context over an open model. It must be made on the thread that computes with it."""
 
     shares_copies = True
     can_save = True
@@ -86,7 +86,6 @@ class LlamaRunner(Runner):
         self._resources = resources
 
     def use_draft_model(self, runner: "LlamaRunner", most_tokens: int) -> None:
-        """Draft with this runner from now on, and close it when this one closes."""
         self._resources.callback(runner.close)
         self._draft_model, self.has_draft_model = DraftModel(runner, self.vocab_size, most_tokens), True
 
@@ -154,8 +153,7 @@ class LlamaRunner(Runner):
 
     def copy(self, source: int, target: int, length: int) -> None:
         if source in self._on_snapshot:
-            # llama.cpp only notes which snapshot to go on from, and a copy would not get that note. Saving the state
-            # and restoring it makes the snapshot the slot's ordinary state.
+            # llama.cpp only notes which snapshot to go on from, and a copy would not get that note.
             self._context.rewrite_partial_state(source)
             self._on_snapshot.remove(source)
         # A cache that cannot remove tokens is only ever copied whole.

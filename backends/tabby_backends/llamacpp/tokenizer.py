@@ -12,7 +12,7 @@ _UNBROKEN = re.compile(r"\S+|[\W_]+")
 
 
 class GgufTokenizer(Tokenizer):
-    """Encodes text with llama.cpp. `LlamaCppBackend.read_tokenizer` makes it, and any thread may call it."""
+    """Encodes text with llama.cpp, on any thread."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -24,8 +24,7 @@ class GgufTokenizer(Tokenizer):
         # llama.cpp matches added tokens that are not special even when told not to, so plain text is cut inside them.
         # Added tokens that are a single character or only blanks are left alone, because they are ordinary text too.
         markers = [text for text, token in added.items() if not token.special and len(text.strip()) > 1]
-        any_marker = "|".join(map(re.escape, markers))
-        self._marker_start = re.compile(f"(?={any_marker})") if markers else None
+        self._marker_start = re.compile(f"(?={'|'.join(map(re.escape, markers))})") if markers else None
 
         # SentencePiece puts a space before the text. A dummy first character takes that space, and its ids are dropped.
         first_id = vocabulary.tokenize("a", parse_special=False)[0]

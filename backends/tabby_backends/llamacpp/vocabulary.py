@@ -21,7 +21,7 @@ _SAMPLER_KEYS = {
 
 
 class Vocabulary:
-    """A GGUF file that is open without its weights. The backend makes it while loading, and any thread may use it."""
+    """A GGUF file that is open without its weights. Any thread may use it."""
 
     def __init__(self, file: Path) -> None:
         self._model = open_model(file, vocab_only=True)
@@ -49,7 +49,7 @@ class Vocabulary:
         }
         # llama.cpp's "eog" is any token that ends generation. The end-of-sequence token is put first.
         stops = [token_id for token_id in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token_id)]
-        stops.sort(key=lambda token_id: 0 if token_id == named["eos_token"] else 1)
+        stops.sort(key=lambda token_id: token_id != named["eos_token"])
         templates = {_TEMPLATE_KEY.sub("", key): text for key, text in metadata.items() if _TEMPLATE_KEY.match(key)}
         context_length = metadata.get(f"{architecture}.context_length", "")
         return ModelFacts(
