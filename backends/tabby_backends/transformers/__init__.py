@@ -1,8 +1,6 @@
 """The `transformers` backend, which runs safetensors models on torch, on a CPU or a GPU.
 
-The server's step loop does the batching and the sampling, and the model computes only the forward passes. Only
-`load_runner` and `load_embedding_model` import torch and transformers, by default in a child process. The engines are
-imported only in `load`, because they need numpy, which comes with an optional extra.
+Every start of the server imports this module, so whatever needs torch or numpy is imported where it is used.
 """
 
 import sys
@@ -55,7 +53,7 @@ class TransformersSettings(SteppingSettings, frozen=True, kw_only=True):
 
 
 class TransformersBackend(SteppingBackend[TransformersSettings]):
-    """Chooses and loads safetensors models. The `tabby_backends` hook below makes the one instance."""
+    """Chooses and loads safetensors models."""
 
     name = "transformers"
     settings = TransformersSettings
@@ -102,7 +100,6 @@ class TransformersBackend(SteppingBackend[TransformersSettings]):
         return SteppingEngine.configured(load, settings)
 
     def _refusal(self, source: ModelSource) -> str | None:
-        """Return the reason why this backend cannot load the model, or None."""
         if has_mlx_quantisation(source):
             return "its weights are quantised for MLX, which the mlx backend runs"
         return safetensors_problem(source)

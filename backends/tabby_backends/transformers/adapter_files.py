@@ -15,7 +15,7 @@ from tabby_core.stepping.state_files import weights_identity
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """The contents of an adapter's folder. `read_adapter` makes it."""
+    """The contents of an adapter's folder."""
 
     adapter: Adapter
     config: PeftConfig
@@ -29,7 +29,6 @@ class AdapterFiles:
 
 
 def read_adapter(adapter: Adapter) -> AdapterFiles:
-    """Read an adapter's files, or raise `SetupError`."""
     config = read_config(adapter)
     try:
         tensors = safetensors.torch.load_file(adapter.path / WEIGHTS)

@@ -55,10 +55,8 @@ class _Change:
             # lora_B's own bias is scaled like the product, by a factor that depends on the rank: lora_A's row count.
             rank = len(self.files.tensors.get(f"{self.layer}.lora_A.weight", ())) or 1
             adapted = adapted + self.files.factor(self.layer, rank) * parts["up"]
-        elif parts and transposed:
-            adapted = self._with_product(adapted.T, parts).T
         elif parts:
-            adapted = self._with_product(adapted, parts)
+            adapted = self._with_product(adapted.T, parts).T if transposed else self._with_product(adapted, parts)
         difference = (adapted - base) * self.files.adapter.scaling
         if not difference.isfinite().all():
             raise refusal(self.files.adapter, f"it gives {self.layer} weights that are infinite or not a number")
@@ -123,7 +121,6 @@ def _changes(model: Any, files: AdapterFiles, *, text_only: bool) -> list[tuple[
 
 
 def _grouped(files: AdapterFiles) -> Iterator[_Change]:
-    """Gather an adapter's tensors by the parameter that they change."""
     groups: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in files.tensors.items():
         layer, parameter, role = _parse_tensor_name(name)

@@ -1,7 +1,6 @@
 """Computes causal attention for several sequences that lie end to end in one row.
 
-`packed_attention` replaces the model's attention function. It cuts the row into one segment for each sequence, and lets
-each segment attend only to the keys and values that its own slot has stored.
+The row is cut into a segment for each sequence, which attends only to the keys and values that its own slot has stored.
 """
 
 from dataclasses import dataclass
@@ -33,7 +32,7 @@ class LayerCache:
 
 
 class Segment:
-    """One sequence's part of a forward pass. `PackedRunner.forward` makes one for each feed."""
+    """One sequence's part of a forward pass."""
 
     def __init__(self, layers: list[LayerCache], position: int, length: int, device: torch.device) -> None:
         """`layers` is the sequence's cache, which holds `position` tokens. The pass adds `length` more."""
@@ -49,11 +48,7 @@ class Segment:
             self._mask = torch.ones(length, position + length, dtype=torch.bool, device=device).tril(position)
 
     def attend(self, depth: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """Store the new keys and values, and return the attention's output, of shape [1, length, heads, width].
-
-        The inputs are [1, heads, length, width], with fewer heads of keys if the queries share them. `depth` is the
-        index of the layer's cache.
-        """
+        """Add to the cache of layer `depth`. Take [1, heads, length, width], and give [1, length, heads, width]."""
         start, end = self._position, self._position + self.length
         if depth == len(self._layers):
             self._layers.append(LayerCache(key, value).resized(0, end))
@@ -64,7 +59,7 @@ class Segment:
         memory.values.narrow(2, start, self.length).copy_(value)
         keys, values = memory.keys.narrow(2, 0, end), memory.values.narrow(2, 0, end)
         _, heads, _, width = query.shape
-        key_heads = key.shape[1]
+        key_heads = key.shape[1]  # These are fewer if the queries share them.
         if self.length == 1:
             # Heads that share keys are treated as positions of one head, so that the keys are read only once.
             grouped = query.reshape(1, key_heads, -1, width)

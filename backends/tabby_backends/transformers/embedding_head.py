@@ -95,14 +95,12 @@ class _LayerNormConfig(Struct):
 
 
 def read_layers(source: ModelSource, modules: Sequence[Module], device: torch.device) -> list[Layer]:
-    """Return the layers for the modules that follow the pooling."""
     layers: list[Layer] = []
     for module in modules:
         config = module.file("config.json")
         match module.kind:
             case "Dense":
-                dense = _Dense(read_file(source, config, _DenseConfig))
-                layers.append(_with_weights(dense, source, module).to(device))
+                layers.append(_with_weights(_Dense(read_file(source, config, _DenseConfig)), source, module).to(device))
             case "LayerNorm":
                 layer = nn.Sequential()  # The file names its tensors norm.weight and norm.bias.
                 layer.add_module("norm", nn.LayerNorm(read_file(source, config, _LayerNormConfig).dimension))

@@ -23,11 +23,7 @@ _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer
 def input_builder(
     tokenizer: Any, files: SentenceFiles, *, length: int, size: int, ranks: bool, is_causal: bool, pools_prompt: bool
 ) -> InputBuilder:
-    """Return the builder of a model's inputs, with a layout for each of its prompts.
-
-    `length` is the most tokens in an input, and `size` the number of ids that the model has weights for. A model that
-    `ranks` reads a query and a document. `pools_prompt` says whether the prompt's tokens count in the pooling.
-    """
+    """Return a builder with a layout for each prompt. The model reads `length` tokens, and knows `size` ids."""
     full, plain = _copy(tokenizer), _copy(tokenizer)
     plain.encode_special_tokens = True  # The spelling of a special token is then encoded as ordinary text.
     vocabulary = TextEncoder(

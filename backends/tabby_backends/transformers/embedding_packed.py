@@ -44,20 +44,12 @@ def _positions(embeddings: Any, ids: Tensor) -> Any:
 
 
 def _attend(
-    _module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None,
-    *,
-    input_lengths: list[int],
-    scaling: float,
-    **_: Any,
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, input_lengths: list[int], **options: Any
 ) -> tuple[Tensor, None]:
     """Attend within each input. The signature is the one that transformers gives its attention functions."""
     queries, keys, values = (states.split_with_sizes(input_lengths, 2) for states in (query, key, value))
     inputs = zip(queries, keys, values, strict=True)
-    attended = [scaled_dot_product_attention(*states, scale=scaling).transpose(1, 2) for states in inputs]
+    attended = [scaled_dot_product_attention(*states, scale=options["scaling"]).transpose(1, 2) for states in inputs]
     return torch.cat(attended, 1), None
 
 

@@ -18,10 +18,7 @@ from tabby_core.stepping.settings import Sizes
 
 
 class InterleavedRunner(TorchRunner[Any]):
-    """Runs a forward pass for each feed in turn. `build_runner` makes it on the thread that computes.
-
-    With `token_by_token`, it reads all but a sequence's first feed one token at a time.
-    """
+    """Runs a pass for each feed, or with `token_by_token` for each token after a sequence's first feed."""
 
     rewinds = False
 

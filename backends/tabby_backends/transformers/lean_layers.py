@@ -15,15 +15,14 @@ from tabby_backends.transformers.linear import FusedLinear
 
 
 class LeanLayer(nn.Module):
-    """Stands in for one `LlamaDecoderLayer`, and uses its weights. `use_lean_layers` makes it during the load."""
+    """Stands in for one `LlamaDecoderLayer`, and uses its weights."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self._width = attention.head_dim
         self._scale = attention.scaling
-        # The layer's projections are fused: `product.stacked` computes queries, keys and values in one product, and
-        # likewise the gate and up projections. These are the numbers of query, key and value heads.
+        # These are the numbers of query, key and value heads, all of which `product.stacked` computes in one product.
         self._heads = [width // self._width for width in attention.q_proj.product.widths]
         # RoPE swaps a head's halves and negates the first. `forward` does that with a roll and these signs.
         self._signs = layer.input_layernorm.weight.new_tensor([-1, 1]).repeat_interleave(self._width // 2)

@@ -1,7 +1,7 @@
 """Replaces a model's linear layers with ones whose weights are laid out once for the CPU's kernels.
 
 torch's own linear layer repeats that work at every call. A few architectures read a layer's `weight` directly, so each
-class here unpacks it on demand. `tune_for_cpu` makes them all during the load, on the thread that then computes.
+class here unpacks it on demand.
 """
 
 from functools import cached_property
@@ -127,7 +127,6 @@ def _replace_linear_layers(model: nn.Module, kind: type[HalfLinear | BlockedLine
 
 
 def _can_fuse(parent: nn.Module, names: tuple[str, ...]) -> bool:
-    """Return whether these layers are all plain, take inputs of one width, and agree on having a bias."""
     layers: list[Any] = [getattr(parent, name, None) for name in names]
     is_plain = all(type(layer) is nn.Linear for layer in layers)
     return is_plain and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1

@@ -36,7 +36,7 @@ def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersS
     set_threads(settings.threads)
     if settings.vision is not False and is_multimodal(source):
         try:
-            return _build(source, facts, settings, progress, ImageProcessor(source, settings.max_image_edge))
+            return _build(source, facts, settings, progress, with_vision=True)
         except NoVisionError as error:
             logger.debug("Vision failed", exc_info=True)
             logger.warning(
@@ -44,24 +44,20 @@ def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersS
                 source.folder,
                 str(error).rstrip("."),
             )
-    return _build(source, facts, settings, progress, processor=None)
+    return _build(source, facts, settings, progress, with_vision=False)
 
 
 def _build(
-    source: ModelSource,
-    facts: ModelFacts,
-    settings: TransformersSettings,
-    progress: Progress,
-    processor: ImageProcessor | None,
+    source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress, *, with_vision: bool
 ) -> Runner:
-    """Load the model once. With a `processor` it reads images, and `NoVisionError` says that it cannot."""
+    processor = ImageProcessor(source, settings.max_image_edge) if with_vision else None
     progress(0, STEPS)
     device = choose_device(settings.device)
     wanted = Sizes.choose(settings, facts.context_length, on_cpu=device.type == "cpu")
     adapters = [read_adapter(adapter) for adapter in source.adapters]
-    model = _read_model(source, settings.dtype, device, with_vision=processor is not None)
+    model = _read_model(source, settings.dtype, device, with_vision=with_vision)
     try:
-        text_only = processor is None and is_multimodal(source)
+        text_only = not with_vision and is_multimodal(source)
         if text_only:
             remove_vision_tower(model)
         merge_adapters(model, adapters, text_only=text_only)

@@ -1,7 +1,6 @@
 """Chooses sizes whose cache will fit in the device's free memory.
 
-The cache grows as tokens arrive, so sizes that are too large would fail only in the middle of a long request. This
-module measures what one token takes, and compares a full cache with the memory that the weights have left free.
+The cache grows as tokens arrive, so sizes that are too large would fail only in the middle of a long request.
 """
 
 from typing import Any

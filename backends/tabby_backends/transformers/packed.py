@@ -20,7 +20,7 @@ AttentionInterface.register(ATTENTION, packed_attention)
 
 
 class PackedRunner(TorchRunner[list[LayerCache]]):
-    """Runs all feeds in one forward pass. `build_runner` makes it on the thread that computes."""
+    """Runs all feeds in one forward pass."""
 
     rewinds = True
     max_logit_rows = LOGIT_ROWS
@@ -67,8 +67,7 @@ class PackedRunner(TorchRunner[list[LayerCache]]):
     @torch.inference_mode()
     def save(self, slot: int) -> bytes:
         length = self._lengths[slot]
-        layers = [(layer.keys[:, :, :length], layer.values[:, :, :length]) for layer in self.slots[slot]]
-        return self.dump(slot, layers)
+        return self.dump(slot, [(layer.keys[:, :, :length], layer.values[:, :, :length]) for layer in self.slots[slot]])
 
     @torch.inference_mode()
     def restore(self, slot: int, state: bytes) -> None:

@@ -31,13 +31,17 @@ RECURRENT_LOGIT_ROWS = 8
 
 def can_pack(model: Any) -> bool:
     """Return whether `PackedRunner` gives this model's own logits."""
-    return (
-        model.is_backend_compatible()  # Its attention function can be replaced.
-        # Every layer has full attention, with neither a sliding window nor a recurrent state.
-        and all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
-        and not _has_length_dependent_rope(model)
-        and _packed_logits_agree(model)
-    )
+    if not model.is_backend_compatible() or _has_length_dependent_rope(model):
+        return False  # Its attention function cannot be replaced, or the probe would miss the difference.
+    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
+        return False  # It has a sliding window or a recurrent state.
+    expected = _probe(InterleavedRunner(model, SIZES))
+    try:
+        with own_attention_restored(model):
+            return agree(model, _probe(PackedRunner(model, SIZES)), expected)
+    except Exception as error:
+        logger.debug("Packed attention does not suit this model: %r", error)
+        return False
 
 
 def forgets_between_chunks(model: Any) -> bool:
@@ -60,8 +64,7 @@ def interleaved_logit_rows(model: Any) -> int:
         right, wrong = tokens[3:5], tokens[6:]
         draft_rows = runner.forward([Feed(1, 3, right + wrong, wants_logits=True, logit_rows=4)])
         runner.truncate(1, 5)
-        rows_after_draft = runner.forward([Feed(1, 5, tokens[5:6], wants_logits=True)])
-        actual = [*draft_rows[: len(right)], *rows_after_draft]
+        actual = [*draft_rows[: len(right)], *runner.forward([Feed(1, 5, tokens[5:6], wants_logits=True)])]
         cache = runner.slots[1]
         if not cache.is_croppable or not all(agree(model, *rows) for rows in zip(actual, expected, strict=True)):
             return 1
@@ -101,16 +104,6 @@ def _has_length_dependent_rope(model: Any) -> bool:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     ropes = [rope, *(nested for nested in rope.values() if isinstance(nested, dict))]
     return any(entry.get("rope_type") in LENGTH_DEPENDENT_ROPE for entry in ropes)
-
-
-def _packed_logits_agree(model: Any) -> bool:
-    expected = _probe(InterleavedRunner(model, SIZES))
-    try:
-        with own_attention_restored(model):
-            return agree(model, _probe(PackedRunner(model, SIZES)), expected)
-    except Exception as error:
-        logger.debug("Packed attention does not suit this model: %r", error)
-        return False
 
 
 def _probe(runner: Runner) -> Logits:

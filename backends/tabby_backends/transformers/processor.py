@@ -22,10 +22,7 @@ _MISSING_PACKAGE = re.compile(r"(?:requires the |Missing optional dependencies: 
 
 
 class ImageProcessor:
-    """A model's processor, and the text that stands for an image in its prompts.
-
-    `max_edge` bounds an image's longer side in pixels. The constructor raises `NoVisionError` if it cannot be loaded.
-    """
+    """A model's processor, and the text that stands for an image. `max_edge` bounds an image's longer side."""
 
     def __init__(self, source: ModelSource, max_edge: int | None) -> None:
         try:
@@ -112,15 +109,10 @@ def _placeholder(processor: Any) -> str:
         return token
     printed = with_image.partition("Qbefore")[2].rpartition("Qafter")[0]  # what stands between the made-up words
     if token not in printed:  # Some templates move the images to the start of the message, as LLaVA's does.
-        printed = _inserted_text(without_image, with_image)
+        differences = (index for index, letter in enumerate(without_image) if with_image[index : index + 1] != letter)
+        start = next(differences, 0)
+        printed = with_image[start : start + len(with_image) - len(without_image)]  # the text that the image added
     return printed if token in printed else token
-
-
-def _inserted_text(original: str, longer: str) -> str:
-    """Return the text that `longer` has gained, taken from where the two first differ, or else from its start."""
-    differences = (index for index, letter in enumerate(original) if longer[index : index + 1] != letter)
-    start = next(differences, 0)
-    return longer[start : start + len(longer) - len(original)]
 
 
 def _explanation(error: Exception) -> str:

@@ -24,18 +24,14 @@ def set_threads(threads: int | None) -> None:
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = _best_device()
+    if name == "auto" and torch.cuda.is_available():
+        name = "cuda"
+    elif name == "auto":
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         return torch.zeros(1, device=name.lower()).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise SetupError(f"device {name!r} cannot be used: {first_line(error)}") from error
-
-
-def _best_device() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def read_config(source: ModelSource) -> Any:

@@ -17,7 +17,7 @@ LOGIT_ROWS = 32  # the `max_logit_rows` of a runner that speculates
 
 
 class TorchRunner(Runner, Generic[Memory]):
-    """Holds a model, and a `Memory` for each slot in use. `build_runner` makes it on the thread that computes."""
+    """Holds a model, and a `Memory` for each slot in use."""
 
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self.model = model

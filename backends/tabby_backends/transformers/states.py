@@ -49,12 +49,10 @@ def dump_state(state: object) -> bytes:
 def load_state(data: bytes, device: torch.device) -> Any:
     """Return what `dump_state` was given. Tensors that were not on the CPU go to `device`."""
     tensors = safetensors.torch.load(data)
-    layout = json.loads(tensors.pop(_LAYOUT).numpy().tobytes())
-    return _build(layout, tensors, device)
+    return _build(json.loads(tensors.pop(_LAYOUT).numpy().tobytes()), tensors, device)
 
 
 def _build(layout: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
-    """Return the value for which `describe` gave this layout."""
     match layout:
         case ["tensor", name, on_cpu]:
             return tensors[name] if on_cpu else tensors[name].to(device)

@@ -27,10 +27,7 @@ TEXTS = ("Compare this", "with this", "and say what differs")
 
 
 class VisionCheck:
-    """A prompt with images, and the model's own logits for it. The constructor may raise `NoVisionError`.
-
-    Make it before the model's attention is replaced.
-    """
+    """A prompt with images, and the model's own logits for it. Make it before the model's attention is replaced."""
 
     def __init__(self, model: Any, processor: ImageProcessor) -> None:
         attachment = _noise()
