@@ -1,7 +1,4 @@
-"""Runs a model on vLLM, SGLang or llama-server, through the engine's routes for raw prompts and embeddings.
-
-The engines are imported only in `load`, because their HTTP client would slow the start of every command.
-"""
+"""Runs a model on vLLM, SGLang or llama-server, through the engine's routes for raw prompts and embeddings."""
 
 from tabby_backends.common.embedding.files import task_of_files
 from tabby_backends.remote.settings import RemoteSettings
@@ -24,6 +21,7 @@ class RemoteBackend(Backend[RemoteSettings]):
         return "vision_config" in source.config
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: RemoteSettings, progress: Progress) -> Engine:
+        # These are imported late, because their HTTP client would slow the start of every command.
         from tabby_backends.remote.embedding_engine import RemoteEmbeddingEngine
         from tabby_backends.remote.engine import RemoteEngine
 

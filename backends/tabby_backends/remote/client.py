@@ -23,6 +23,7 @@ MAX_BODY_BYTES = 64 * 2**20  # of a whole answer, or of one event in a stream
 
 _NO_SUCH_ROUTE = (404, 405, 501)
 _SECONDS_BEFORE_RETRY = 0.1
+_tls_context = cache(ssl.create_default_context)
 
 
 class _Choice(msgspec.Struct):
@@ -105,7 +106,6 @@ class Client:
         return "".join(choice.text for choice in answer.choices) if answer else ""
 
     async def tokenize(self, body: JsonObject) -> list[int] | None:
-        """Return the ids that the engine's /tokenize gives, or None if it has no such route."""
         answer = await self.fetch(f"{self.root}/tokenize", _Tokens, body)
         return answer.tokens if answer else None
 
@@ -169,8 +169,3 @@ def _parse_url(text: str | None) -> SplitResult:
     if "@" in url.netloc or url.query:
         raise SetupError(f"{advice}, with no password or query; a key goes in remote_api_key")
     return url
-
-
-@cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

@@ -5,6 +5,7 @@ model's folder give, so those are applied here.
 """
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from tabby_backends.remote.failures import DisconnectedError, RemoteError
 from tabby_backends.remote.monitor import EngineIdentity, EngineMonitor
 from tabby_backends.remote.prompt_text import read_tokenizer
 from tabby_backends.remote.settings import RemoteSettings
-from tabby_core.api import CountedList, Engine, EngineError, JsonObject, ModelSource
+from tabby_core.api import CountedList, Engine, EngineError, JsonObject, ModelFacts, ModelSource
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class _CutText(NamedTuple):
 
 
 class RemoteEmbeddingEngine(Engine):
-    """A model that embeds or ranks on a remote engine. The backend makes it, and it runs on the event loop."""
+    """A model that embeds or ranks on a remote engine. It runs on the event loop."""
 
     device = "remote"
 
@@ -75,11 +76,10 @@ class RemoteEmbeddingEngine(Engine):
         self._tokenizer = read_tokenizer(source.folder) if "tokenizer.json" in source.files else None
         self._retries = settings.remote_retries
         self._client = Client(settings)
-        self._monitor = EngineMonitor(self._client, source.folder.name, settings, self._adopt)
+        self._monitor = EngineMonitor(self._client, source.folder.name, settings, self._adopt, ModelFacts())
         self._monitor.start()
 
     async def embed(self, inputs: Sequence[list[int] | str], prompt_name: str = "") -> list[Sequence[float]]:
-        """Return a vector for each input, in a list that also has the token count and the indexes of the cut inputs."""
         prefix = self._prefixes[prompt_name]
         vectors: list[Sequence[float]] = []
         tokens = 0
@@ -123,8 +123,7 @@ class RemoteEmbeddingEngine(Engine):
         room = self._room(is_pair=True)
         longest = max(self._cut(document, room).tokens for document in documents)
         cut_query = self._cut(query, max(room // 2, room - longest))
-        document_room = room - cut_query.tokens
-        return cut_query.text, [self._cut(document, document_room).text for document in documents]
+        return cut_query.text, [self._cut(document, room - cut_query.tokens).text for document in documents]
 
     def _room(self, *, is_pair: bool) -> int:
         """Return how many tokens of text fit beside the special tokens. It is below 1 if the length is unknown."""
@@ -144,26 +143,20 @@ class RemoteEmbeddingEngine(Engine):
         return _CutText(text[:start_of_excess].rstrip(), room)
 
     async def _ask(self, route: str, shape: type[T], body: JsonObject) -> T:
-        try:
-            answer = await self._fetch_with_retries(f"{self._client.api}/{route}", shape, body)
-        except EngineError as error:
-            self._monitor.note_failure(error)
-            raise
+        path = f"{self._client.api}/{route}"
+        for retries in itertools.count():
+            try:
+                answer = await self._client.fetch(path, shape, body | {"model": await self._monitor.model_name()})
+                break
+            except EngineError as error:
+                if not isinstance(error, DisconnectedError) or retries == self._retries:
+                    self._monitor.note_failure(error)
+                    raise
+            await back_off(retries)
         if answer is None:
             advice = "Start it for this kind of model, as with llama-server's --embeddings or --reranking."
             raise RemoteError(f"The remote engine does not serve /v1/{route}. {advice}")
         return answer
-
-    async def _fetch_with_retries(self, path: str, shape: type[T], body: JsonObject) -> T | None:
-        retries = 0
-        while True:
-            try:
-                return await self._client.fetch(path, shape, body | {"model": await self._monitor.model_name()})
-            except DisconnectedError:
-                if retries == self._retries:
-                    raise
-                await back_off(retries)
-                retries += 1
 
 
 def _in_order(items: list[tuple[int, T]], count: int) -> list[T]:

@@ -66,7 +66,7 @@ class _Delivery:
 
 
 class RemoteEngine(Engine):
-    """Sends each job to the engine as one streamed request. The backend makes it, and it runs on the event loop."""
+    """Sends each job to the engine as one streamed request. It runs on the event loop."""
 
     device = "remote"
     gives_logprobs = True
@@ -91,7 +91,6 @@ class RemoteEngine(Engine):
         self._monitor.start()
 
     async def submit(self, job: Job, output: Output) -> None:
-        """Start the job's task, and return once the engine has accepted the job. An earlier error is raised here."""
         if self._closed:
             raise _unloaded()
         delivery = _Delivery(output)
@@ -128,7 +127,6 @@ class RemoteEngine(Engine):
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _adopt(self, identity: EngineIdentity) -> None:
-        """Take on the engine's limits and abilities. The monitor calls this whenever what it finds has changed."""
         self._engine_api = identity.engine_api(self._facts)
         self.context_length = self._settings.max_seq_len or identity.context_length
         self._set_batch_size(self._settings.max_batch_size or identity.slots)
@@ -154,7 +152,6 @@ class RemoteEngine(Engine):
         return self._image_route
 
     def _finish(self, delivery: _Delivery, task: asyncio.Task[Done]) -> None:
-        """Deliver the result or the error of a job whose task has ended."""
         self._tasks.discard(task)
         self._monitor.open_jobs -= 1
         if delivery.output.cancelled:
@@ -189,7 +186,7 @@ class RemoteEngine(Engine):
                 else:
                     max_tokens = self._clamp(max_tokens, prompt_tokens=len(prompt))
                     output.prompt_tokens = len(prompt)
-                if job.constraint:  # a schema, pattern or grammar that the engine might ignore without a word
+                if job.constraint:  # the engine might ignore it without a word
                     await self._engine_api.verify(job.constraint, partial(self._trial, job, model), job.cache_scope)
                 body = self._engine_api.request(job, prompt, max_tokens) | {"model": model}
                 call = await self._call(job, body)
@@ -205,7 +202,6 @@ class RemoteEngine(Engine):
                         lease.generated = reader.tokens
                 return reader.done()
             except TooManyTokensError as error:
-                # The prompt may fit with a shorter reply, so the next try asks for fewer tokens.
                 max_tokens = error.shrink(max_tokens or 0)
                 if (reader and reader.tokens) or max_tokens < 1:
                     raise
@@ -232,11 +228,8 @@ class RemoteEngine(Engine):
             return await self._client.complete(body | lease.fields | {"model": model})
 
     async def _call(self, job: Job, body: JsonObject) -> Call:
-        """Return the request for a job: to the engine's route for images if it needs that, or else to /completions."""
-        if job.media:
-            return await self._route_for_images().call(job, body)
-        route = self._image_route
-        if route and route.serves_every_job:
+        route = self._route_for_images() if job.media else self._image_route
+        if route and (job.media or route.serves_every_job):
             return await route.call(job, body)
         return Call(f"{self._client.api}/completions", body)
 
@@ -258,7 +251,6 @@ class RemoteEngine(Engine):
         return min(max_tokens or room, room)
 
     async def _stream(self, call: Call, reader: CompletionStreamReader, delivery: _Delivery) -> None:
-        """Send the request, and feed its bytes to the reader until the stream is over."""
         key = reader.job.conversation_key
         headers = {"X-Session-ID": key} if key else None  # vllm-router chooses a replica by this header
         async with self._client.request(call.path, call.body, headers) as response:
@@ -268,8 +260,7 @@ class RemoteEngine(Engine):
             patience = asyncio.get_running_loop().call_later(_SECONDS_FOR_LATE_REFUSAL, delivery.accept)
             try:
                 while data := await response.content.readany():
-                    is_over = reader.feed(data)
-                    if is_over:
+                    if reader.feed(data):  # the stream is over
                         break
                     await delivery.output.room()  # waits while our client is far behind
             finally:

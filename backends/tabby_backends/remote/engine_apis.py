@@ -25,7 +25,7 @@ _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
 class EngineApi:
-    """The fields that vLLM and SGLang share. `RemoteEngine` makes the subclass for the engine that it finds."""
+    """The fields that vLLM takes. A subclass changes what differs for its engine."""
 
     name: ClassVar[str]  # in the config
     owner: ClassVar[str | None] = None  # its `owned_by` in /v1/models
@@ -38,7 +38,6 @@ class EngineApi:
 
     @classmethod
     def grammar_fields(cls, grammar: str) -> JsonObject:
-        """Return the fields of a request that hold the output to this grammar."""
         return {"structured_outputs": {"grammar": grammar}}
 
     def tokenize_request(self, text: str) -> JsonObject | None:
@@ -59,7 +58,6 @@ class EngineApi:
             "stream": True,
             "stream_options": {"include_usage": True},
             "add_special_tokens": isinstance(prompt, str) and self._lacks_bos(prompt),
-            # `keep_tokens` are special tokens that our parser must see in the text, such as `<tool_call>`.
             "skip_special_tokens": job.keep_tokens is None,
             "spaces_between_special_tokens": False,
             "stop_token_ids": sorted(job.stop_token_ids),
@@ -76,10 +74,9 @@ class EngineApi:
             "logit_bias": biases or None,
             "min_tokens": min_tokens,
         } | self._own_fields(job, prompt, max_tokens)
-        # A constraint is a schema, pattern or grammar for the answer. `job.grammar` is ours, for the whole reply.
         if job.constraint:
             body |= self._constrain(job.constraint)
-        elif job.grammar:
+        elif job.grammar:  # which covers the whole reply
             body |= self.grammar_fields(job.grammar)
         if self.may_be_vllm:
             _check_counts(body)
@@ -102,18 +99,19 @@ class EngineApi:
         return {}
 
     def _constrain(self, constraint: Constraint) -> JsonObject:
+        if constraint.kind != "json_schema":
+            return {"structured_outputs": {constraint.kind: constraint.value}}
         # An engine refuses a keyword that it lacks, so a schema that is not strict gets only the common ones.
         schema = constraint.value if constraint.strict else fit_schema(constraint.value, strict=False)
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
     def _lacks_bos(self, text: str) -> bool:
-        """Return whether the text has no BOS token yet, so that the engine may add one."""
         bos = self._facts.named_tokens.get("bos_token")
         return not (bos and text.startswith(bos))
 
 
 class Vllm(EngineApi):
-    """vLLM's fields, which hold a grammar or a pattern in `structured_outputs`."""
+    """vLLM, which can also be held to a list of tokens."""
 
     name = "vllm"
     owner = "vllm"
@@ -122,11 +120,6 @@ class Vllm(EngineApi):
 
     def _own_fields(self, job: Job, prompt: list[int] | str, max_tokens: int) -> JsonObject:
         return {"allowed_token_ids": job.sampling.allowed_tokens or None}
-
-    def _constrain(self, constraint: Constraint) -> JsonObject:
-        if constraint.kind == "json_schema":
-            return super()._constrain(constraint)
-        return {"structured_outputs": {constraint.kind: constraint.value}}
 
 
 class Sglang(EngineApi):
@@ -146,10 +139,7 @@ class Sglang(EngineApi):
 
 
 class UnknownEngine(EngineApi):
-    """An engine whose kind a proxy hides. It gets all three engines' names for the fields that parsing needs.
-
-    It gets no constraint, and a grammar only if the config names its syntax.
-    """
+    """An engine whose kind a proxy hides. It gets all three engines' names for the fields that parsing needs."""
 
     name = "unknown kind"
     samplers = COMMON_SAMPLERS

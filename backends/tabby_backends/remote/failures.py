@@ -1,7 +1,4 @@
-"""Translates an engine's error, which comes as a status or as an event, into the error that our client gets.
-
-Only llama-server gives an overflow's sizes as fields. The others put them in a sentence that changes with the release.
-"""
+"""Translates an engine's error, which comes as a status or as an event, into the error that our client gets."""
 
 import json
 import re
@@ -9,6 +6,7 @@ import re
 from tabby_core.api import ApiError, ContextOverflowError, EngineError, JsonObject
 
 _MAX_QUOTED = 500
+# Only llama-server gives an overflow's sizes as fields. The others use a sentence that changes with the release.
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|max_model_len|maximum (model|allowed) length", re.IGNORECASE)
 _LIMIT = re.compile(r"(?:(?:context|model|allowed) (?:length|size)(?: is| of)?(?: only)? \(?|max_model_len=)(\d+)")
 # The prompt's size stands before or after the words. It may be only a lower bound, as in "at least 97 input tokens".
@@ -36,18 +34,6 @@ class DisconnectedError(RemoteError):
     """The engine is away for the moment. Before the first token, another try is safe."""
 
 
-class NoCompletionsError(EngineError):
-    """The engine lacks the route for raw prompts, without which it is of no use to the server."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__(
-            f"The remote engine has no route {path}. The server renders the prompts and parses the calls itself, so "
-            "chat completions are not enough. Set remote_url to an engine that takes raw prompts, such as vLLM, SGLang "
-            "or llama-server, or let that route through your proxy.",
-            status=502,
-        )
-
-
 class RefusedRequestError(ApiError):
     """The engine says that the request is at fault."""
 
@@ -57,11 +43,8 @@ class TooManyTokensError(ContextOverflowError):
 
     def shrink(self, max_tokens: int) -> int:
         """Return the `max_tokens` to ask for next. It is always smaller, and is 0 if there is no room."""
-        if self.limit:
-            room = self.limit - (self.prompt_tokens or 0)
-            if room < max_tokens:
-                return room
-        return max_tokens // 2
+        room = self.limit - (self.prompt_tokens or 0) if self.limit else max_tokens
+        return room if room < max_tokens else max_tokens // 2
 
 
 def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
@@ -116,10 +99,7 @@ def _error_fields(body: str) -> JsonObject:
 
 
 def _overflow(message: str, fields: JsonObject) -> ContextOverflowError:
-    """Return the error for a full context, with the sizes that the engine gave, or None for one that it did not.
-
-    It is a `TooManyTokensError` if the message blames the reply's length and the prompt alone may fit.
-    """
+    """Return the error for a full context, with those of the sizes that the engine gave."""
     match fields:
         case {"n_prompt_tokens": int(count), "n_ctx": int(size)}:
             return ContextOverflowError(count, size)

@@ -1,7 +1,4 @@
-"""Sends a prompt with images to each kind of engine. None takes them at /v1/completions, so each has its own route.
-
-A route starts from the body that /v1/completions would get, and changes what differs.
-"""
+"""Sends a prompt with images to each kind of engine. None takes them at /v1/completions, so each has its own route."""
 
 import asyncio
 import json
@@ -12,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from msgspec import Struct
 
 from tabby_backends.remote.client import Client
+from tabby_backends.remote.failures import RemoteError
 from tabby_backends.remote.image_files import ImageFile, read_image_file
 from tabby_backends.remote.prompt_text import PromptWriter, between_images
 from tabby_backends.remote.stream_events import (
@@ -20,7 +18,7 @@ from tabby_backends.remote.stream_events import (
     decode_event,
     decode_llama_server_event,
 )
-from tabby_core.api import ApiError, Attachment, EngineError, Job, JsonObject, ModelFacts
+from tabby_core.api import ApiError, Attachment, Job, JsonObject, ModelFacts
 
 # These are for /v1/completions itself, and the other fields are about sampling.
 _NOT_SAMPLING = frozenset(
@@ -46,7 +44,7 @@ class Vision(Struct, frozen=True):
 
 @dataclass
 class ImageRoute(ABC):
-    """One engine's route for images. `RemoteEngine` makes the subclass that the engine's monitor has found."""
+    """One engine's route for images."""
 
     serves_every_job: ClassVar[bool] = False
 
@@ -104,10 +102,7 @@ class LlamaServerImages(ImageRoute):
         return Call(f"{self.client.root}/completion", body | route_fields, decode_llama_server_event)
 
     async def count(self, attachment: Attachment, model: str) -> int:
-        """Have llama-server count a message with and without the image, which does not encode the image.
-
-        An older build lacks the route, and the result is then 1.
-        """
+        """Count a message with and without the image, which does not encode it. An older build lacks the route."""
         file = await read_image_file(attachment)
         image = {"type": "image_url", "image_url": {"url": file.url}}
         words = {"type": "text", "text": "a"}
@@ -138,7 +133,6 @@ class VllmImages(ImageRoute):
         return Vision("vLLM takes images with a raw prompt only if it is started with --enable-scale-out")
 
     async def call(self, job: Job, body: JsonObject) -> Call:
-        """This route takes the sampling fields in an object of their own, and a schema as one of them."""
         sampling = {key: value for key, value in body.items() if key not in _NOT_SAMPLING}
         if "response_format" in body:
             sampling["structured_outputs"] = {"json": _schema(body)}
@@ -158,9 +152,7 @@ class VllmImages(ImageRoute):
             fields = {"model": body["model"], "prompt": text, "add_special_tokens": body["add_special_tokens"]}
             if ids := await self.client.tokenize(fields):
                 return ids
-            raise EngineError(
-                "The remote engine has no /tokenize, so images need the model's tokenizer.json.", status=502
-            )
+            raise RemoteError("The remote engine has no /tokenize, so images need the model's tokenizer.json.")
         placeholder = await asyncio.to_thread(self.writer.encode, self.facts.image_placeholder)
         prompt, *after_each_image = between_images(job.prompt, job.media)
         for part in after_each_image:
@@ -187,7 +179,6 @@ class SglangImages(ImageRoute):
         return Vision(route=cls) if info.has_image_understanding else Vision("its SGLang says that it reads no images")
 
     async def call(self, job: Job, body: JsonObject) -> Call:
-        """This route takes the sampling fields in an object of their own, and has other names for some."""
         info = await self.client.fetch(f"{self.client.root}/server_info", _ServerInfo) or _ServerInfo()
         renamed = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
         left_out = _NOT_SAMPLING | {"logprobs"}

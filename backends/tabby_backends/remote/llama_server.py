@@ -1,12 +1,10 @@
-"""The request fields of llama-server, which differs from the other engines in three ways.
+"""The request fields of llama-server, and what makes up for two of its quirks.
 
 It takes no stop token ids. Each of its events is one token, so `CompletionStreamReader` stops at an added token by its
 text, and at any other by the id that comes with its logprobs.
 
 When it cannot compile a grammar, it answers without one and tells only its own log. So each new constraint that a
 client wrote is tried first, on one token.
-
-It has no salt for its cache. `llama_slots.py` makes up for that.
 """
 
 import re
@@ -52,15 +50,10 @@ class LlamaServer(EngineApi):
         return frozenset(self._added[token_id] for token_id in job.stop_token_ids if token_id in self._added)
 
     async def verify(self, constraint: Constraint, complete: Complete, scope: str) -> None:
-        """Raise `ApiError` unless llama-server enforces the constraint.
-
-        The trial pushes the model towards a first token that the constraint forbids, the bait, and sees whether it
-        comes out. A constraint that passes is remembered for its cache scope alone, so that the time of a request does
-        not show what another API key has sent.
-        """
+        """Push the model towards the bait, a first token that the constraint forbids, and see whether it comes out."""
         await super().verify(constraint, complete, scope)
         fields = self._constrain(constraint)
-        digest = hash((scope, msgspec.json.encode(fields)))
+        digest = hash((scope, msgspec.json.encode(fields)))  # with the scope, so timing reveals no other key's schema
         if digest in self._enforced:
             return
         if constraint.kind == "grammar":  # it might allow the bait, so it gets a new first rule
@@ -86,13 +79,10 @@ class LlamaServer(EngineApi):
         biases |= dict.fromkeys(banned, ban)
         stop_texts = self.stop_texts(job)
         needs_ids = len(stop_texts) < len(job.stop_token_ids)  # the other stop tokens show only in the logprobs
-        logprobs = None
-        if job.logprobs is not None or needs_ids:
-            logprobs = job.logprobs or 1  # 0 would mean none
         return {
             # llama-server leaves a special token out of the text unless it is listed here.
             "preserved_tokens": sorted(stop_texts.union(job.keep_tokens or ())),
-            "logprobs": logprobs,
+            "logprobs": (job.logprobs or 1) if job.logprobs is not None or needs_ids else None,  # 0 would mean none
             "cache_salt": None,  # it has none, so `LlamaSlots` keeps scopes apart
             "return_progress": True,  # events during prefill, which keep the read timeout away
             "samplers": ["penalties", "dry", *order],

@@ -48,13 +48,14 @@ class _Slot:
         """Return how many of this slot's tokens the engine may reuse, without a look at its other prompts."""
         if scope != self.scope:
             return 0
-        common = _common_prefix_length(self.prompt, prompt)
+        differing_indexes = compress(count(), map(ne, self.prompt, prompt))
+        common = next(differing_indexes, min(len(self.prompt), len(prompt)))  # the length of the common prefix
         least = max(_LEAST_SHARE_OF_SLOT * (len(self.prompt) + self.generated), _LEAST_SHARE_OF_PROMPT * len(prompt))
         return common if common >= least else 0
 
 
 class LlamaSlots:
-    """The record of what a llama-server's slots hold. `RemoteEngine` makes it, and uses it on the event loop."""
+    """The record of what a llama-server's slots hold. It is used on the event loop."""
 
     def __init__(self, client: Client, size: int | None) -> None:
         """`size` is the number of slots. Without it, nothing is reused once scopes must be kept apart."""
@@ -124,11 +125,6 @@ class LlamaSlots:
         except ApiError:
             return False
         return all(state.id_task < 0 for state in states) if states else False
-
-
-def _common_prefix_length(first: Prompt, second: Prompt) -> int:
-    differing_indexes = compress(count(), map(ne, first, second))
-    return next(differing_indexes, min(len(first), len(second)))
 
 
 def _with_images(job: Job, prompt: list[int] | str) -> Prompt:

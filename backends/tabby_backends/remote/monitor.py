@@ -1,9 +1,7 @@
 """Keeps track of what is at an engine's address, and whether it is well.
 
 It polls on a thread of its own, because a model loads away from the event loop, and `/health` must be right even when
-no request comes.
-
-A look is one round of questions to the engine. It updates `identity` and `fault`, which `/health` reports.
+no request comes. A look is one round of questions to the engine.
 """
 
 import asyncio
@@ -18,7 +16,7 @@ from msgspec import Struct, field, structs
 from tabby_backends.remote import probes
 from tabby_backends.remote.client import Client
 from tabby_backends.remote.engine_apis import EngineApi, GrammarSyntax, Sglang, UnknownEngine, Vllm
-from tabby_backends.remote.failures import DisconnectedError, NoCompletionsError, describe_for_log
+from tabby_backends.remote.failures import DisconnectedError, describe_for_log
 from tabby_backends.remote.image_routes import IMAGE_ROUTES, Vision
 from tabby_backends.remote.llama_server import LlamaServer
 from tabby_backends.remote.settings import RemoteSettings
@@ -34,9 +32,7 @@ _ENGINE_APIS: list[type[EngineApi]] = [Vllm, Sglang, LlamaServer]
 _BY_NAME = {engine_api.name: engine_api for engine_api in _ENGINE_APIS}
 _BY_OWNER = {engine_api.owner: engine_api for engine_api in _ENGINE_APIS}
 _UNKNOWN_VISION = Vision("its remote engine is of unknown kind, and /v1/completions takes no images: set remote_engine")
-_SEVERAL_MODELS = Vision("a llama-server that serves several models gets no images")
 _REFUSED_QUESTION = Vision("its remote engine would not say whether it reads images")
-_NO_FACTS = ModelFacts()
 
 
 class EngineIdentity(Struct, frozen=True):
@@ -54,7 +50,7 @@ class _Sizes(Struct):
     n_ctx: int | None = None  # of one slot
 
 
-class _Card(Struct):
+class _Card(Struct):  # an entry of /v1/models
     id: str
     owned_by: str | None = None
     max_model_len: int | None = None
@@ -78,7 +74,7 @@ class EngineMonitor:
         name: str,
         settings: RemoteSettings,
         on_identity: Callable[[EngineIdentity], None],
-        facts: ModelFacts = _NO_FACTS,
+        facts: ModelFacts,
     ) -> None:
         self.identity: EngineIdentity | None = None  # the last that was seen
         self.fault: str | None = "The remote engine has not answered yet."
@@ -99,14 +95,11 @@ class EngineMonitor:
         self._stopped = False
 
     def start(self) -> None:
-        """Wait only briefly for the first answer, since an engine that is away must not hold up the server.
-
-        Raise `SetupError` if that answer shows that the engine can never serve the model.
-        """
+        """Wait only briefly for the first answer, since an engine that is away must not hold up the server."""
         threading.Thread(target=self._poll, name=f"remote monitor {self._name}", daemon=True).start()
         if self._answered.wait(_SECONDS_FOR_FIRST_LOOK):
             self._looked.wait()
-        if self._takes_prompts is False:
+        if self._takes_prompts is False:  # the engine can never serve the model
             self.stop()
             raise SetupError(f"{self._name} cannot be served at {self._client.url}. {self.fault}")
 
@@ -172,17 +165,19 @@ class EngineMonitor:
                 self._wake.wait(SECONDS_WHILE_FAULTY if self.fault else SECONDS_WHILE_WELL)
 
     async def _check_completions(self, identity: EngineIdentity) -> None:
-        """Find out whether the engine takes raw prompts. Raise only if it surely lacks the route."""
         try:
             async with _in_time("answer an empty request", self._settings.remote_connect_timeout):
-                await probes.check_completions(self._client, identity.model)
-        except NoCompletionsError:
-            self._takes_prompts = False
-            raise
+                self._takes_prompts = await probes.takes_raw_prompts(self._client, identity.model)
         except ApiError as error:  # the engine may only be busy, so the next poll tries again
             self._log(logging.DEBUG, error)
-        else:
-            self._takes_prompts = True
+            return
+        if not self._takes_prompts:
+            raise EngineError(
+                f"The remote engine has no route {self._client.api}/completions. The server renders the prompts and "
+                "parses the calls itself, so chat completions are not enough. Set remote_url to an engine that takes "
+                "raw prompts, such as vLLM, SGLang or llama-server, or let that route through your proxy.",
+                status=502,
+            )
 
     async def _check_generation(self, identity: EngineIdentity) -> None:
         self._cannot_generate = True
@@ -195,10 +190,10 @@ class EngineMonitor:
         """Return the syntax in which the engine takes grammars, if any: as configured, as known, or by a trial."""
         setting = self._settings.remote_grammar
         previous = self.identity
-        if not self._generates:
+        if not self._generates or setting == "none":
             return None
         if setting != "auto":
-            return None if setting == "none" else setting
+            return setting
         if previous and self._knows_grammar and previous.engine_api is seen.engine_api:
             return previous.grammar_syntax
         try:
@@ -212,11 +207,10 @@ class EngineMonitor:
 
     def _report(self, identity: EngineIdentity) -> None:
         description = f"{self._name} at {self._client.url} is {identity.model} ({identity.engine_api.name})"
+        setting = self._settings.remote_grammar
         if not self._generates:
             logger.info("%s.", description)
-            return
-        setting = self._settings.remote_grammar
-        if identity.grammar_syntax is None:
+        elif identity.grammar_syntax is None:
             logger.warning("%s. Replies are checked, but get no grammar (remote_grammar: %s).", description, setting)
         else:
             syntax = {"gbnf": "GBNF", "lark": "Lark"}[identity.grammar_syntax]
@@ -226,7 +220,6 @@ class EngineMonitor:
         logger.log(level, "%s at %s: %s", self._name, self._client.url, describe_for_log(error))
 
     async def _identify(self) -> EngineIdentity:
-        """Find out the kind of engine, its name for the model, and its limits. A card is an entry of /v1/models."""
         client, settings = self._client, self._settings
         cards = await client.fetch(f"{client.api}/models", _Cards)
         if not (cards and cards.data):
@@ -252,7 +245,7 @@ class EngineMonitor:
     async def _vision(self, engine_api: type[EngineApi], cards: _Cards) -> Vision:
         route = IMAGE_ROUTES.get(engine_api.name)
         if engine_api is LlamaServer and len(cards.data) > 1:  # asking about one of them would load it
-            return _SEVERAL_MODELS
+            return Vision("a llama-server that serves several models gets no images")
         if route is None or not self._generates:
             return _UNKNOWN_VISION
         try:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from tabby_backends.remote.client import Client
 from tabby_backends.remote.engine_apis import EngineApi, GrammarSyntax, Sglang, UnknownEngine
-from tabby_backends.remote.failures import DisconnectedError, NoCompletionsError, RefusedRequestError, RemoteError
+from tabby_backends.remote.failures import DisconnectedError, RefusedRequestError, RemoteError
 from tabby_backends.remote.llama_server import LlamaServer
 from tabby_core.api import JsonObject
 
@@ -48,13 +48,11 @@ async def find_grammar_syntax(client: Client, engine_api: type[EngineApi], model
     return None
 
 
-async def check_completions(client: Client, model: str) -> None:
-    """Raise `NoCompletionsError` if the engine takes no raw prompts."""
+async def takes_raw_prompts(client: Client, model: str) -> bool:
     path = f"{client.api}/completions"
     # An empty request generates nothing. Some engines answer it with a 404 because it names no model, so only then
     # does a real one follow.
-    if not (await client.serves(path, {}) or await client.serves(path, _one_token_request(model))):
-        raise NoCompletionsError(path)
+    return await client.serves(path, {}) or await client.serves(path, _one_token_request(model))
 
 
 async def check_replicas(client: Client) -> bool:

@@ -18,11 +18,11 @@ from tabby_core.api import Job, Media, ModelFacts
 
 T = TypeVar("T", str, list[int])
 
-_BREAK = "\N{ZERO WIDTH SPACE}"
+_BREAK = "\\g<0>\N{ZERO WIDTH SPACE}"  # as a replacement, it puts the space after the match
 
 
 class PromptWriter:
-    """Writes the prompts of one model. `RemoteEngine` makes it, and its methods block."""
+    """Writes the prompts of one model. Its methods block."""
 
     def __init__(self, folder: Path, facts: ModelFacts) -> None:
         self._folder = folder
@@ -34,7 +34,7 @@ class PromptWriter:
         """Return the prompt with `marker` in each image's place, and nowhere else."""
         if isinstance(job.prompt, str):  # The core has broken the user's control tokens, but does not know the marker.
             typed = _starts_of([marker.strip(), *(token for token in self._control if token in marker)])
-            return marker.join(typed.sub(_break, part) for part in between_images(job.prompt, job.media))
+            return marker.join(typed.sub(_BREAK, part) for part in between_images(job.prompt, job.media))
         typed = _starts_of([marker.strip(), *self._control])
         return marker.join(self._decode(ids, typed) for ids in between_images(job.prompt, job.media))
 
@@ -49,7 +49,7 @@ class PromptWriter:
                 pieces += map(self._added.__getitem__, run)
             else:
                 text = self._tokenizer.decode(list(run), skip_special_tokens=False)
-                pieces.append(typed.sub(_break, text))
+                pieces.append(typed.sub(_BREAK, text))
         return "".join(pieces)
 
     @cached_property
@@ -58,7 +58,6 @@ class PromptWriter:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    """Return the folder's tokenizer, which neither cuts nor pads a text."""
     tokenizer: Tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -75,7 +74,3 @@ def between_images(prompt: T, media: tuple[Media, ...]) -> list[T]:
 def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Match only a token's first character, because tokens may overlap."""
     return re.compile(f"(?={'|'.join(map(re.escape, tokens))}).", re.DOTALL)
-
-
-def _break(first_character: re.Match[str]) -> str:
-    return first_character[0] + _BREAK

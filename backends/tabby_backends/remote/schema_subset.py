@@ -61,22 +61,16 @@ def _is_enforced(keyword: str, value: Any, schema: JsonObject) -> bool:
         return isinstance(value, str)
     if keyword == "$ref":
         return isinstance(value, str) and value.startswith("#/")
-    if (keyword, value) == ("uniqueItems", False):  # This demands nothing, so nothing is lost when it is ignored.
-        return True
-    return keyword not in _IGNORED
+    return keyword not in _IGNORED or (keyword, value) == ("uniqueItems", False)  # the latter demands nothing
 
 
 def _fit_pattern(pattern: str) -> str | None:
-    """Return a pattern that the converter reads rightly and that matches no more than the given one, or None.
-
-    The converter takes only patterns that are anchored at both ends.
-    """
+    """Return a pattern that the converter reads rightly and that matches no more than the given one, or None."""
     if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > _LONGEST_PATTERN:
-        return None
-    between_anchors = pattern[1:-1]
+        return None  # it takes only patterns that are anchored at both ends
     try:
         # Each unclosed bracket costs a search to the end. The scan is lazy, so it ends when the first one is refused.
-        parts = [_fit_part(match[0]) for match in _PATTERN_PART.finditer(between_anchors)]
+        parts = [_fit_part(match[0]) for match in _PATTERN_PART.finditer(pattern[1:-1])]
         # Only the structure is checked here, because compiling a wide class takes milliseconds.
         without_classes = "".join("a" if part[0] == "[" else part for part in parts)
         re.compile(f"^{without_classes}")
@@ -86,14 +80,9 @@ def _fit_pattern(pattern: str) -> str | None:
 
 
 def _fit_part(part: str) -> str:
-    """Rewrite one part of a pattern for the converter, or raise `ValueError` if it cannot take that part.
-
-    A part is a parenthesis, a bar, a repeat, a class or one character, which may be escaped.
-    """
-    if part in ("(", ")", "|"):
-        return part
-    if part == "(?:":
-        return "("
+    """Rewrite a parenthesis, a bar, a repeat, a class or a character for the converter, or raise `ValueError`."""
+    if part in ("(", "(?:", ")", "|"):
+        return part.removesuffix("?:")
     # These are a look-around or a flag, an anchor in the middle, and the start of something that has no end.
     if part in ("(?", "^", "$", "[", "{", "\\"):
         raise ValueError(part)
@@ -131,8 +120,7 @@ def _members(text: str, *, negated: bool) -> str:
 
 def _code_point(character: str) -> int:
     """Return the code point of a character that may be escaped. Raise `ValueError` for an escaped letter or digit."""
-    is_escaped = len(character) == 2
     literal = character[-1]
-    if is_escaped and literal.isalnum():
+    if character.startswith("\\") and literal.isalnum():
         raise ValueError(character)
     return ord(literal)

@@ -94,8 +94,7 @@ def decode_llama_server_event(payload: bytes) -> Event:
     given = _decode_llama_event(payload)
     logprobs = Logprobs(given.completion_probabilities) if given.completion_probabilities else None
     if not given.stop:
-        choice = Choice(given.content, None, logprobs)
-        return Event((choice,), None, given.prompt_progress, given.error)
+        return Event((Choice(given.content, None, logprobs),), None, given.prompt_progress, given.error)
     finish_reason = "length" if given.stop_type == "limit" else "stop"
     choice = Choice(given.content, finish_reason, logprobs)
     usage = Usage(given.tokens_evaluated, given.tokens_predicted, _PromptDetails(given.timings.cache_n))
@@ -134,7 +133,6 @@ class SglangEventDecoder:
         self._seen_characters = self._seen_tokens = 0
 
     def __call__(self, payload: bytes) -> Event:
-        """Return what one event adds to the text and the logprobs, in the shape of /v1/completions."""
         given = msgspec.json.decode(payload, type=_SglangEvent)
         facts = given.meta_info
         finish = facts.finish_reason

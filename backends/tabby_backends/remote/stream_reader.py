@@ -14,7 +14,7 @@ from tabby_core.api import ApiError, Chunk, Done, EngineError, Job, Output, Toke
 
 @dataclass(slots=True)
 class CompletionStreamReader:
-    """Reads the stream of one request. `RemoteEngine` makes one for each try, and feeds it on the event loop."""
+    """Reads the stream of one request, on the event loop."""
 
     job: Job
     stop_texts: frozenset[str]  # the stop tokens that the engine writes as text
