@@ -31,7 +31,7 @@ from tabby_plugins.code_completion.wire import Choice, CompletionRequest, Comple
 
 
 class Completer:
-    """The handler of completion requests. `tabby_routes` makes one, and it runs on the event loop."""
+    """The handler of completion requests. It runs on the event loop."""
 
     def __init__(self, services: Services, settings: CompletionSettings, log: EventLog) -> None:
         self._services = services
@@ -67,14 +67,11 @@ class Completer:
         self._log.append_soon(record)
         debug_data = None
         if debug := body.debug_options:
-            debug_data = DebugData(
-                snippets=prompt.snippets if debug.return_snippets else None,
-                prompt=prompt_text if debug.return_prompt else None,
-            )
+            snippets = prompt.snippets if debug.return_snippets else None
+            debug_data = DebugData(snippets, prompt_text if debug.return_prompt else None)
         return CompletionResponse(record.completion_id, [Choice(index=0, text=reply.content)], debug_data)
 
     async def _complete(self, body: CompletionRequest, model: ModelInfo, cache_scope: str) -> tuple[CodePrompt, Reply]:
-        """Return the prompt and the model's reply. A `raw_prompt` is used as it is, and `segments` are then ignored."""
         settings = self._settings
         debug = body.debug_options or DebugOptions()
         layout = layout_of(model, settings.prompt_template)

@@ -15,10 +15,9 @@ _ENOUGH_TO_JUDGE = 5  # characters of an unfinished line
 
 
 class Ending:
-    """Cuts the model's output for one suggestion. It is a `Trimmer`: the core feeds it text until `has_ended`.
+    """The `Trimmer` of one suggestion. It passes on whole lines, so a suggestion that is abandoned ends with one.
 
-    It passes on whole lines, so a suggestion that is abandoned ends with one. `least_indent` ends it at a new line that
-    is indented less. `on_end` gets the whole suggestion, with LF line endings, unless the token limit has cut it off.
+    `on_end` gets the whole suggestion, with LF line endings, unless the token limit has cut it off.
     """
 
     def __init__(self, cursor: Cursor, least_indent: int, on_end: Callable[[str], None]) -> None:
@@ -28,7 +27,7 @@ class Ending:
         self._typed, self._rest = cursor.typed, cursor.rest  # the cursor's line, before and after the cursor
         # The file's next line of code. If there is code after the cursor, that is the cursor's own line.
         self._next_line = (self._typed + self._rest if self._rest.strip() else cursor.next_line).rstrip()
-        self._least_indent = max(least_indent, _indent(self._typed))
+        self._least_indent = max(least_indent, _indent(self._typed))  # a new line that is indented less ends it
         self._first_indent = _indent(self._typed) if self._typed.strip() else None  # of the first line of code
         self._opens_block: bool | None = None  # whether that line opens a block, which the second one shows
         self._is_first_line = True
@@ -38,7 +37,6 @@ class Ending:
         self._sent = 0  # how many of its characters have been passed on
 
     def feed(self, text: str) -> str:
-        """Take more of the model's output, and return the text that may go to the client now."""
         *lines, self._unfinished = (self._unfinished + text.replace("\r", "")).split("\n")
         for line in lines:
             if not self.has_ended:
@@ -94,7 +92,6 @@ class Ending:
         return follows_blank_line and indent == 0  # at the top level, a blank line ends a run of statements
 
     def _close(self, *, cut_off: bool) -> str:
-        """Finish the suggestion, and return the part of it that has not been passed on."""
         if self._text and self._rest.strip() and not self._is_first_line:
             self._text += "\n" + self._typed  # it adds lines above the cursor's code, which keeps its indentation
         if not cut_off:

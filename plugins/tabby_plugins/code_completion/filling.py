@@ -23,7 +23,7 @@ class Gap(NamedTuple):
     cursor: Cursor
     model: ModelInfo
     layout: PromptLayout
-    cache_scope: str  # identifies the caller, who reuses only their own cached work
+    cache_scope: str
     least_indent: int = 0  # a new line that is indented less ends the suggestion
 
 
@@ -49,19 +49,12 @@ class Filler:
         return with_stop_tokens(replace(request, prompt=prompt, trimmer=trimmer), gap.model, gap.layout)
 
     def _trimmers(self, request: GenerationRequest, gap: Gap) -> Callable[[], Trimmer]:
-        """Return a function that makes the trimmer of each choice, which decides where its text ends.
-
-        If the user has typed the start of a recent suggestion, the first choice gets the rest of that one. Any other
-        choice is cut by `Ending`, and remembered for that purpose.
-        """
-        settings = msgspec.json.encode(
-            (gap.model.name, gap.least_indent, request.max_tokens, request.stop, request.sampling)
-        )
+        """Return the maker of trimmers. If the user is typing a recent suggestion, the first choice gets its rest."""
+        fields = (gap.model.name, gap.least_indent, request.max_tokens, request.stop, request.sampling)
+        settings = msgspec.json.encode(fields)
         remember = partial(self._recent.add, gap.cache_scope, settings, gap.cursor)
-        reusable: list[KnownText] = []  # at most one, which the first choice takes
         # A seed must give the same text whatever came before, and logprobs must be those of the text.
-        if request.sampling.seed is None and request.logprobs is None:
-            untyped = self._recent.rest(gap.cache_scope, settings, gap.cursor)
-            if untyped:
-                reusable.append(KnownText(untyped.replace("\n", gap.cursor.line_ending)))
+        may_reuse = request.sampling.seed is None and request.logprobs is None
+        untyped = self._recent.rest(gap.cache_scope, settings, gap.cursor) if may_reuse else ""
+        reusable = [KnownText(untyped.replace("\n", gap.cursor.line_ending))] if untyped else []
         return lambda: reusable.pop() if reusable else Ending(gap.cursor, gap.least_indent, remember)

@@ -38,7 +38,7 @@ _MAX_CHARACTERS_PER_TOKEN = 16  # a chunk with more characters than this for eac
 
 
 class InfillHandler:
-    """The handler of /infill. `tabby_routes` makes one, and it runs on the event loop."""
+    """The handler of /infill. It runs on the event loop."""
 
     def __init__(self, services: Services, settings: CompletionSettings) -> None:
         self._services = services
@@ -55,8 +55,7 @@ class InfillHandler:
         try:
             async with asyncio.timeout(timeout if model.loaded else None):  # a load may take longer
                 suggestions = await self._start(body, replace(request, model=model.name), model, http.cache_scope)
-            counted_from = started if model.loaded else time.monotonic()  # a load does not count
-            deadline = counted_from + timeout
+            deadline = timeout + (started if model.loaded else time.monotonic())  # a load does not count
             if body.stream:
                 return EventStream(self._stream(suggestions, deadline))
             replies = await asyncio.gather(*(suggestion.whole_reply(deadline) for suggestion in suggestions))
@@ -100,8 +99,7 @@ class InfillHandler:
         sampled = []
         if count > 1:
             sampled = await self._services.generate_many([request_at(_VARIED_TEMPERATURE)], count - 1)
-        greedy = await self._services.generate(request_at(0))
-        return [greedy, *sampled]
+        return [await self._services.generate(request_at(0)), *sampled]
 
     async def _stream(self, suggestions: list[Suggestion], deadline: float) -> AsyncGenerator[bytes, None]:
         try:
@@ -117,14 +115,11 @@ class InfillHandler:
 async def _newest_that_fit(
     chunks: list[ExtraChunk], room: int, builder: CodePromptBuilder
 ) -> tuple[list[Snippet], bool]:
-    """Return the newest chunks that fit in `room` tokens, in the client's order, and whether any were left out.
-
-    A text that was sent twice keeps only its first place, so that the start of the prompt stays in the cache.
-    """
+    """Return the newest chunks that fit in `room` tokens, in the client's order, and whether any were left out."""
     distinct: dict[str, Snippet] = {}
     for chunk in chunks[-_MAX_CHUNKS:]:
         text = with_lf(chunk.text).strip("\n")
-        if text.strip():
+        if text.strip():  # A repeated text keeps its first place, so that the start of the prompt stays in the cache.
             distinct.setdefault(text.strip(), Snippet(one_line(chunk.filename or "untitled"), text))
     kept = []
     for snippet in reversed(distinct.values()):
@@ -133,6 +128,5 @@ async def _newest_that_fit(
         if (tokens := await builder.snippet_cost(snippet)) <= room:
             kept.append(snippet)
             room -= tokens
-    kept.reverse()
     is_truncated = len(kept) < len(distinct) or len(chunks) > _MAX_CHUNKS
-    return kept, is_truncated
+    return kept[::-1], is_truncated

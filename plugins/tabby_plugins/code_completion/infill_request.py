@@ -19,10 +19,7 @@ class ExtraChunk(Struct):
 
 
 class InfillRequest(SamplerFields, kw_only=True):
-    """The code around the cursor, pieces of other files, and the limits of the suggestion.
-
-    The fields that steer llama-server's own engine, such as `id_slot` and `samplers`, are ignored.
-    """
+    """The request's body. The fields that steer llama-server's engine, such as `id_slot` and `samplers`, are ignored."""
 
     model: str | None = None
     input_prefix: str | None = None

@@ -12,47 +12,25 @@ class CommentSyntax(Struct, frozen=True):
     end: str = ""
 
     def commented(self, text: str) -> str:
-        """Return the text with each line turned into a comment."""
         if self.end:
             text = text.replace(self.end, " ".join(self.end))  # turn */ into * /, which cannot end the comment
         return "".join(f"{self.start} {line} {self.end}".rstrip() + "\n" for line in text.splitlines())
 
 
 # The languages whose comments do not start with //, under the names that VS Code, Vim and IntelliJ use for them.
+# A name is followed by those of the language's file extensions that differ from it.
 _LANGUAGES = {
-    "python ruby perl elixir julia shellscript sh bash zsh powershell": CommentSyntax("#"),
-    "terraform hcl r yaml toml dockerfile makefile make cmake nix graphql": CommentSyntax("#"),
-    "lua haskell elm sql": CommentSyntax("--"),
-    "erlang latex tex matlab": CommentSyntax("%"),
-    "clojure lisp scheme": CommentSyntax(";"),
+    "python .py .pyi ruby .rb perl .pl elixir .ex .exs julia .jl shellscript sh bash zsh": CommentSyntax("#"),
+    "powershell .ps1 terraform .tf hcl r yaml .yml toml dockerfile makefile make cmake nix graphql": CommentSyntax("#"),
+    "lua haskell .hs elm sql": CommentSyntax("--"),
+    "erlang .erl latex tex matlab": CommentSyntax("%"),
+    "clojure .clj lisp .el scheme .scm": CommentSyntax(";"),
     "vim": CommentSyntax('"'),
-    "ocaml": CommentSyntax("(*", "*)"),
+    "ocaml .ml": CommentSyntax("(*", "*)"),
     "css scss less": CommentSyntax("/*", "*/"),
-    "html xml markdown vue svelte": CommentSyntax("<!--", "-->"),
+    "html .htm xml markdown .md vue svelte": CommentSyntax("<!--", "-->"),
 }
 _BY_NAME = {name: language for names, language in _LANGUAGES.items() for name in names.split()}
-
-# The file extensions that are not a name of their language.
-_EXTENSIONS = {
-    "py": "python",
-    "pyi": "python",
-    "rb": "ruby",
-    "pl": "perl",
-    "ex": "elixir",
-    "exs": "elixir",
-    "jl": "julia",
-    "ps1": "powershell",
-    "tf": "terraform",
-    "yml": "yaml",
-    "hs": "haskell",
-    "erl": "erlang",
-    "clj": "clojure",
-    "el": "lisp",
-    "scm": "scheme",
-    "ml": "ocaml",
-    "htm": "html",
-    "md": "markdown",
-}
 
 
 def comments_of(name: str) -> CommentSyntax:
@@ -62,4 +40,4 @@ def comments_of(name: str) -> CommentSyntax:
 def comments_of_file(path: str) -> CommentSyntax:
     """Return the comment syntax for a file, judging by its extension, or by a whole name such as Makefile."""
     extension = PurePosixPath(path).name.rpartition(".")[2].lower()
-    return comments_of(_EXTENSIONS.get(extension, extension))
+    return _BY_NAME.get(f".{extension}") or comments_of(extension)

@@ -1,8 +1,7 @@
 """The fill-in-the-middle prompt layout of each family of code models, and its detection from a model's tokens.
 
 A layout is a template with fields such as `{prefix}` and `{suffix}`. The template's own text is trusted, so its markers
-are encoded as control tokens. The code that fills the fields is always encoded as ordinary text. A marker is a text
-such as `<|fim_prefix|>`, and a model knows it if it is among the tokens that were added to its vocabulary.
+are encoded as control tokens. The code that fills the fields is always encoded as ordinary text.
 """
 
 import re
@@ -137,11 +136,8 @@ def fill(template: str, **fields: str) -> list[Span]:
 
 
 def escape_markers(model: ModelInfo, spans: list[Span]) -> list[Span]:
-    """Return the spans with a zero-width space inside each marker in the user's code, if the model has no tokenizer.
-
-    The engine then receives the prompt as text, and would take a marker anywhere in it for a control token.
-    """
-    if model.has_tokenizer:
+    """Put a zero-width space inside each marker in the user's code, which an engine that gets text would obey."""
+    if model.has_tokenizer:  # the engine gets token ids
         return spans
 
     def escape(match: re.Match[str]) -> str:
@@ -163,12 +159,8 @@ def _spelling(model: ModelInfo, marker: str) -> str | None:
 
 
 def _respelled(model: ModelInfo, template: str) -> str:
-    """Return the template with the model's own spelling of each marker.
-
-    If the model's token is `▁<SUF>`, that replaces `<SUF>` and any space before it. A template that has such spellings
-    already is left alone, and so is that of a model without a tokenizer, whose engine gets text.
-    """
-    if not model.has_tokenizer or "▁<" in template:
+    """Return the template in the model's spelling: its token `▁<SUF>` replaces `<SUF>` and any space before it."""
+    if not model.has_tokenizer or "▁<" in template:  # the engine gets text, or the template is respelled already
         return template
 
     def respell(match: re.Match[str]) -> str:

@@ -24,15 +24,11 @@ class Unpaired(NamedTuple):
 
 
 def fit_between(typed: str, suggestion: str, rest: str) -> str:
-    """Return the start of a one-line suggestion that fits between `typed` and `rest`, the parts of the cursor's line.
-
-    Between `f(` and `)`, the suggestion `g(a)) + 1` becomes `g(a)`.
-    """
+    """Return the start of a suggestion that fits in the line: between `f(` and `)`, `g(a)) + 1` becomes `g(a)`."""
     typed, rest = typed[-_NEARBY:], rest[:_NEARBY]
     if rest.startswith(_QUOTES):
         unescaped_quote = rf"(?<!\\){rest[0]}"
-        is_inside_string = len(re.findall(unescaped_quote, typed)) % 2 == 1
-        if is_inside_string:  # the string ends at the cursor
+        if len(re.findall(unescaped_quote, typed)) % 2 == 1:  # the cursor is at the end of a string
             return re.split(unescaped_quote, suggestion, maxsplit=1)[0]
     if closed_later := len(unpaired(rest).closing):
         # The suggestion ends at its first closing bracket that `rest` already supplies.
@@ -43,15 +39,12 @@ def fit_between(typed: str, suggestion: str, rest: str) -> str:
 
 
 def _before_repeat(suggestion: str, rest: str) -> str:
-    """Cut the suggestion where it begins to repeat `rest`: before ` + count`, `total + count` becomes `total`.
-
-    The longest end of it that is also a start of `rest` is tried first, and then its last copy of the whole `rest`.
-    """
+    """Cut the suggestion where it begins to repeat `rest`: before ` + count`, `total + count` becomes `total`."""
     code = rest.strip()
     line = suggestion.rstrip()
-    overlaps = range(min(len(line), len(code)), 0, -1)  # in characters, the longest first
+    overlaps = range(min(len(line), len(code)), 0, -1)  # the sizes of its end that may start `rest`, longest first
     cuts = [len(line) - size for size in overlaps if code.startswith(line[-size:]) and not _splits_word(code, size)]
-    cuts.append(line.rfind(code))  # -1 if there is no copy
+    cuts.append(line.rfind(code))  # its last copy of the whole `rest`, or -1
     for place in cuts:
         # A cut must not drop a closing bracket whose opening one is in the kept part or before the cursor.
         drops_bracket = unpaired(line[:place]).opening or unpaired(line[place:]).closing

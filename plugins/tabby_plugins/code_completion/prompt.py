@@ -1,11 +1,8 @@
 """Builds a completion's prompt from the code around the cursor and snippets of other files, within a token limit.
 
 The engine can reuse its cache only up to the first token that differs. So the cursor's line comes last, after the
-layout's last marker, as if the model had begun to write it. Typing then only adds to the prompt.
-
-That needs token healing, by which the model writes the prompt's last tokens again and so can finish half a word. A
-layout is a model's template for the prefix and the suffix, which are the code before and after the cursor. A signature
-is that of the function whose call is being typed.
+layout's last marker, as if the model had begun to write it. Typing then only adds to the prompt. That needs token
+healing, by which the model writes the prompt's last tokens again and so can finish half a word.
 """
 
 import re
@@ -35,7 +32,7 @@ class CodePrompt(Struct, frozen=True):
 
 
 class CodePromptBuilder(Struct, frozen=True):
-    """Builds the prompts for one cursor. `Filler` makes it, and it runs on the event loop."""
+    """Builds the prompts for one cursor, on the event loop."""
 
     cursor: Cursor
     path: str | None  # of the cursor's file, if the editor has sent it
@@ -108,13 +105,10 @@ class CodePromptBuilder(Struct, frozen=True):
         return (self.cursor.above + commented).removesuffix(line), line  # some or all of `typed` is in the prefix
 
     def _arrange(self, snippets: list[Snippet] | None, prefix: str, suffix: str) -> list[Span]:
-        """Return the spans of the layout. If `snippets` is None, use the one for a single file.
-
-        A model without a layout for several files gets the snippets as comments before the prefix.
-        """
+        """Return the spans of the layout. If `snippets` is None, use the one for a single file."""
         snippet_spans = [span for snippet in snippets or () for span in self._snippet(snippet)]
         multi_file = self.layout.multi_file
-        if multi_file is None or snippets is None:
+        if multi_file is None or snippets is None:  # any snippets are comments, and go before the prefix
             comments = "".join(span.text for span in snippet_spans)
             return fill(self.layout.template, prefix=comments + prefix, suffix=suffix)
         match = _REPOSITORY_NAME.search(one_line(self.git_url or ""))

@@ -14,7 +14,7 @@ _COMPARED = 4000  # characters on each side of the cursor
 
 
 class _Suggested(NamedTuple):
-    settings: bytes
+    settings: bytes  # all else in a request that could change its suggestion
     place: int  # the length of the prefix
     before: str
     after: str
@@ -22,10 +22,7 @@ class _Suggested(NamedTuple):
 
 
 class RecentSuggestions:
-    """The suggestions of each `scope`, which identifies a caller. It is used on the event loop.
-
-    `settings` stands for all else in a request that could change its suggestion.
-    """
+    """The suggestions of each cache scope. It is used on the event loop."""
 
     def __init__(self) -> None:
         self._by_scope: TTLCache[str, deque[_Suggested]] = TTLCache(_SCOPES, _SECONDS)

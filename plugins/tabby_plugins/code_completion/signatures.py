@@ -22,7 +22,7 @@ _SEVERAL_WORDS = re.compile(r"[a-z0-9][_A-Z]\w")
 
 
 class SignatureFinder:
-    """Asks the search providers in order, on worker threads. `Completer` makes one, and it runs on the event loop."""
+    """Asks the search providers in order, on worker threads. It is used on the event loop."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -54,12 +54,8 @@ def _up_to_open_call(typed: str) -> str:
 
 
 def _signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet | None:
-    """Return the signature of the function that `call` opens, if the code shows which of the hits that is.
-
-    `call` is the cursor's line up to and including an open parenthesis, and `above` is the code above that line.
-    """
-    before_parenthesis = call[-_CALLEE_CHARACTERS:-1]
-    callee = _CALLEE.search(before_parenthesis)
+    """Return the signature of the function that `call` opens, if the code `above` shows which hit that is."""
+    callee = _CALLEE.search(call[-_CALLEE_CHARACTERS:].removesuffix("("))
     if not callee:
         return None
     # `json.loads` has an owner, `f().loads` only a dot, and `loads` neither.
@@ -79,9 +75,7 @@ def _signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet 
         return None
     best = meant[0]
     signature = _signature(best)
-    if signature in above:  # the prompt may show it already
-        return None
-    return Snippet(best.filepath, signature, best.score)
+    return None if signature in above else Snippet(best.filepath, signature, best.score)  # the prompt may have it
 
 
 def _module_names(hit: SearchHit) -> set[str]:

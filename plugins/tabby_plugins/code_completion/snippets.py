@@ -27,10 +27,7 @@ def from_editor(segments: Segments) -> list[Snippet]:
 
 
 class SnippetSelector:
-    """Picks snippets that fit in `room` tokens together, and skips code that the prompt already shows.
-
-    `CodePromptBuilder` makes one for each prompt, and it runs on the event loop.
-    """
+    """Picks snippets that fit in `room` tokens together, and skips code that the prompt already shows."""
 
     def __init__(self, cursor: Cursor, filepath: str | None, room: int, cost: Cost) -> None:
         self.snippets: list[Snippet] = []
@@ -68,17 +65,13 @@ class SnippetSelector:
                 body = _first_lines(body, int(0.9 * len(body) * allowed / tokens))  # aim a tenth below the limit
 
     def _before_repeat(self, body: str) -> str:
-        """Return the part of a body before the first place where it repeats a whole snippet that was chosen earlier.
-
-        Of a long definition that was found twice, nothing is left. Of a class whose method was chosen, the top is left.
-        """
+        """Cut a body where it first repeats a whole chosen snippet. A class whose method was chosen keeps its top."""
         lines = body.split("\n")
         code = _lines(body)  # without the blank lines
         line_numbers = [number for number, line in enumerate(lines) if line.strip()]  # one for each line of `code`
         for start, line_number in enumerate(line_numbers):
-            for chosen in self._chosen:
-                if code[start] == chosen[0] and code[start : start + len(chosen)] == chosen:
-                    return "\n".join(lines[:line_number])
+            if any(code[start] == chosen[0] and code[start : start + len(chosen)] == chosen for chosen in self._chosen):
+                return "\n".join(lines[:line_number])
         return body
 
     def _is_shown(self, filepath: str, lines: list[str]) -> bool:

@@ -11,10 +11,7 @@ from tabby_plugins.code_completion.settings import CompletionSettings
 
 
 class SuffixFilter(RequestFilter):
-    """Rewrites a raw prompt that has a suffix into the model's fill-in-the-middle layout.
-
-    `tabby_request_filters` makes one, and it runs on the event loop.
-    """
+    """Rewrites a raw prompt that has a suffix into the model's fill-in-the-middle layout, on the event loop."""
 
     def __init__(self, services: Services, settings: CompletionSettings) -> None:
         self._models = services.models
@@ -22,7 +19,6 @@ class SuffixFilter(RequestFilter):
         self._filler = Filler(services)
 
     async def apply(self, request: GenerationRequest, caller: HttpRequest | None) -> GenerationRequest:
-        """Put a prompt with a suffix into the layout. The core calls this for every route's requests to generate."""
         prompt = request.prompt
         # A prompt that ends at the cursor is in the layout already, because `Filler` has built it.
         if not isinstance(prompt, RawPrompt) or prompt.ends_at_cursor:

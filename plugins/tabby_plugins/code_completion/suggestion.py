@@ -11,7 +11,7 @@ from tabby_plugins.code_completion.infill_request import InfillRequest
 
 @dataclass
 class Suggestion:
-    """One suggestion, its counts and its timings. `InfillHandler` makes it, and it runs on the event loop."""
+    """One suggestion, its counts and its timings. It is used on the event loop."""
 
     request: InfillRequest
     model: ModelInfo

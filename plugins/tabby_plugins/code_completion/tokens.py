@@ -11,16 +11,14 @@ _BYTES_PER_TOKEN = 3  # real code has more, so an estimate errs towards too many
 
 
 class TokenCounter:
-    """Counts tokens, or estimates them for a model without a tokenizer. It is used on the event loop.
-
-    It also estimates for a model that is not loaded. Counting would load it before the request filters have run.
-    """
+    """Counts tokens, or estimates them for a model without a tokenizer. It is used on the event loop."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
         self._counts: LRUCache[tuple[str, Path, str, Span], int] = LRUCache(_REMEMBERED)
 
     async def count(self, cache_scope: str, model: ModelInfo, span: Span) -> int:
+        # Counting would load a model before the request filters have run, so one that is not loaded gets an estimate.
         if not (model.loaded and model.has_tokenizer and span.text):
             return -(-len(span.text.encode()) // _BYTES_PER_TOKEN)
         key = (cache_scope, model.folder, model.name, span)

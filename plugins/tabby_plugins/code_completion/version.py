@@ -16,10 +16,9 @@ def installed_version() -> dict[str, str]:
     built = _HERE / "build.json"
     if built.exists():
         return dict(json.loads(built.read_bytes()))
-    release = version("tabby-core")
     # A checkout that runs in place was never built, so the time of its latest commit stands for the build time.
     seconds = _git("log", "-1", "--format=%ct") or Path(__file__).stat().st_mtime
-    return describe(release, float(seconds))
+    return describe(version("tabby-core"), float(seconds))
 
 
 def describe(release: str, built_at: float) -> dict[str, str]:
@@ -45,6 +44,5 @@ def output_of(*command: str) -> str:
 
 def _git(*arguments: str) -> str:
     git = ("git", "--no-optional-locks", "-C", str(_HERE))
-    # Git is asked only if it tracks this file, because a virtual environment may be inside another project's
-    # repository.
+    # Git is asked only if it tracks this file, because a virtual environment may lie in another project's repository.
     return output_of(*git, *arguments) if output_of(*git, "ls-files", Path(__file__).name) else ""

@@ -30,8 +30,7 @@ async def around_cursor(prefix: str, suffix: str, room: int, count: Count) -> tu
     before = await _take(_blocks_backward(prefix), room - reserved.tokens, count, backward=True)
     # If the prefix was trimmed, the suffix gets a fixed share. The room that is left over changes with every keystroke,
     # which would spoil the cache in layouts that put the suffix first.
-    is_prefix_whole = before.characters == len(prefix)
-    suffix_room = room - before.tokens if is_prefix_whole else room // _SUFFIX_SHARE
+    suffix_room = room - before.tokens if before.characters == len(prefix) else room // _SUFFIX_SHARE
     after = await _take(_blocks_forward(suffix), suffix_room, count)
     return prefix[len(prefix) - before.characters :], suffix[: after.characters]
 

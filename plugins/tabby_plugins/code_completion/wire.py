@@ -1,7 +1,4 @@
-"""The request and response bodies of TabbyML's API.
-
-Unknown fields are ignored, because each release of the editor extensions adds some.
-"""
+"""The bodies of TabbyML's API. Unknown fields are ignored, because each release of an editor's extension adds some."""
 
 from typing import Annotated, Literal
 

@@ -14,8 +14,6 @@ from tabby_plugins.code_completion.events.records import VERSION
 
 
 class _Line(Struct):
-    """The fields of an event log record that the report needs."""
-
     version: Annotated[int, Meta(ge=VERSION, le=VERSION)]  # a line of any other version does not decode
     type: str
     completion_id: str = ""
@@ -55,7 +53,6 @@ def events_command(load_config: Callable[[Path | None], Config]) -> click.Comman
 
 
 def _read(folder: Path) -> Iterator[_Line]:
-    """Yield the records of all the log's files, and report how many lines of each file could not be used."""
     decode = msgspec.json.Decoder(_Line).decode
     for file in sorted(folder.glob("*.jsonl")):
         skipped = 0

@@ -62,7 +62,6 @@ class EventLog:
 
 
 def _append_line(file: Path, line: bytes, *, durably: bool) -> None:
-    """Append a line to a file that only this user can read. With `durably`, wait until it is on the disk."""
     # The file is opened for each line, so that the operator may move or delete log files at any time.
     file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with open(file, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:

@@ -1,7 +1,4 @@
-"""The records of the event log, one on each line.
-
-Users' own tools read the log. So within one `VERSION`, fields may be added but must never change.
-"""
+"""The event log's records. Users' own tools read them, so within one `VERSION` fields may only be added."""
 
 import time
 
