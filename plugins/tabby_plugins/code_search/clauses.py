@@ -1,7 +1,4 @@
-"""Helpers that build the parts of a tantivy query.
-
-The user's text never goes to tantivy's query parser, so no text can cause a syntax error.
-"""
+"""Builds the parts of a tantivy query. No text goes to its query parser, so none can cause a syntax error."""
 
 from collections.abc import Iterable
 
@@ -24,7 +21,6 @@ def all_of(queries: Iterable[Query]) -> Query:
 
 
 def fixed_score(points: float, query: Query) -> Query:
-    """Give every match of the query the same score."""
     return Query.const_score_query(query, points)
 
 

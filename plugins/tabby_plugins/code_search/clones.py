@@ -1,7 +1,4 @@
-"""Keeps a shallow clone of each remote repository in data_dir/repositories.
-
-Git runs without prompts. It gets credentials through its environment, and never in a URL.
-"""
+"""Keeps a shallow clone of each remote repository in data_dir/repositories. Git runs without prompts."""
 
 import hashlib
 import os
@@ -30,10 +27,7 @@ _HELPER = r"""!answer() { printf 'username=%s\npassword=%s\n' "$TABBY_GIT_USER" 
 
 
 class CloneStore:
-    """Creates, updates and removes the clones.
-
-    `Indexer` makes it and calls it on its own thread. It is safe to use only while the index's write lock is held.
-    """
+    """Creates, updates and removes the clones. It is safe to use only while the index's write lock is held."""
 
     def __init__(self, data_dir: Path, timeout: float) -> None:
         self._folder = data_dir.resolve() / "repositories"
@@ -64,7 +58,7 @@ class CloneStore:
         environment = {name: value for name, value in os.environ.items() if name not in _LOCATIONS} | _ENVIRONMENT
         # No hook runs, and no garbage collection stays behind in the background.
         options = ["-c", f"core.hooksPath={os.devnull}", "-c", "gc.autoDetach=false"]
-        if credentials := repository.credentials:
+        if credentials := repository.credentials:  # git gets them through its environment, and never in a URL
             # The empty value turns off the user's credential helpers, which might store the secret. `_HELPER` then
             # gives the credentials to this host only.
             host = repository.url.removeprefix("https://").partition("/")[0]

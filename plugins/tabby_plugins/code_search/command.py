@@ -28,8 +28,6 @@ OpenServices = Callable[[Config], AbstractAsyncContextManager[Services]]
 
 
 def index_command(load_config: Callable[[Path | None], Config], open_services: OpenServices) -> click.Command:
-    """Return the command. `open_services` starts the server's services without HTTP, for the embedding model."""
-
     @click.command()
     @click.option(
         "--config", "config_file", type=click.Path(path_type=Path), help="Read this config file. Default: ./config.yml."
@@ -109,7 +107,6 @@ def _update(indexer: Indexer, repository: Repository, *, configured: bool) -> bo
 
 
 async def _update_vectors(config: Config, open_services: OpenServices, model: str, *, rebuild: bool) -> None:
-    """Embed the indexed definitions for search by meaning, and print the counts. Call it after the commit."""
     from tabby_plugins.code_search.vector_indexer import update_vectors
 
     track = partial(_with_progress, description="Embedding")

@@ -34,11 +34,6 @@ class Definition(Struct, frozen=True):
 class _Match(NamedTuple):
     kind: str
     node: tree_sitter.Node
-    name_node: tree_sitter.Node
-
-
-class _Enclosing(NamedTuple):
-    end_byte: int
     name: str
 
 
@@ -46,15 +41,15 @@ def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definitio
     """Yield a file's definitions in order, nested ones too."""
     source = text.encode()
     lines = source.split(b"\n")
-    enclosing: list[_Enclosing] = []  # the definitions that are open, outermost first
-    for kind, node, name_node in _matches(source, language):
+    enclosing: list[_Match] = []  # the definitions that are open, outermost first
+    for match in _matches(source, language):
+        kind, node, name = match
         start, end = node.start_byte, node.end_byte
         row, column = node.start_point
         if column <= _MAX_LEAD_IN:
             start -= column
-        while enclosing and enclosing[-1].end_byte < end:
+        while enclosing and enclosing[-1].node.end_byte < end:
             enclosing.pop()
-        name = source[name_node.start_byte : name_node.end_byte].decode()
         whole = source[start : min(end, start + _MAX_SEARCHED_BYTES)].decode(errors="ignore")
         body = _head(whole)
         remarks = _remarks_above(lines, row)
@@ -62,7 +57,7 @@ def find_definitions(text: str, language: IndexedLanguage) -> Iterator[Definitio
         searched = remarks + (body if kind in _CONTAINERS else whole)
         owner = enclosing[-1].name if enclosing else ""
         yield Definition(name, kind, owner, body, searched, remarks)
-        enclosing.append(_Enclosing(end, name))
+        enclosing.append(match)
 
 
 @cache
@@ -77,12 +72,11 @@ def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
     tree = tree_sitter.Parser(grammar).parse(source)
     matches = tree_sitter.QueryCursor(query).matches(tree.root_node)
     by_name: dict[int, _Match] = {}  # by the offset of the name
-    in_pattern_order = sorted(matches, key=lambda match: match[0])  # so that the earliest pattern wins
-    for _pattern_index, captures in in_pattern_order:
-        name = _innermost_name(captures.pop("name")[0])
+    for _pattern_index, captures in sorted(matches, key=lambda match: match[0]):  # the earliest pattern wins
+        start, end = _innermost_name(captures.pop("name")[0]).byte_range
         kind, nodes = captures.popitem()
-        if name.end_byte > name.start_byte:  # tree-sitter inserts empty names to recover from an error
-            by_name.setdefault(name.start_byte, _Match(kind, nodes[0], name))
+        if end > start:  # tree-sitter inserts empty names to recover from an error
+            by_name.setdefault(start, _Match(kind, nodes[0], source[start:end].decode()))
     return sorted(by_name.values(), key=lambda match: match.node.start_byte)
 
 

@@ -30,12 +30,8 @@ class SourceFile(Struct, frozen=True):
 
     location: str  # the absolute path
     path: str  # the path within the repository, with bytes that are not valid Unicode escaped
+    size: int
     stamp: Stamp
-
-    @property
-    def size(self) -> int:
-        size, _mtime, _ctime = self.stamp
-        return size
 
     def read(self) -> str:
         text = Path(self.location).read_text(encoding="utf-8-sig", errors="replace")
@@ -77,7 +73,8 @@ def source_files(root: Path, skipped: dict[str, str]) -> Iterator[SourceFile]:
                         pending.append((entry.path + "/", rules))
                 elif _is_source(entry) and not _ignored(entry.path, rules, is_folder=False):
                     status = entry.stat(follow_symlinks=False)
-                    yield SourceFile(entry.path, path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                    stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                    yield SourceFile(entry.path, path, status.st_size, stamp)
             except OSError as error:
                 skipped[path] = str(error.strerror)
 
@@ -122,10 +119,7 @@ def _read_rules(folder: str, name: str) -> list[_Rule]:
 
 
 def _inherited_rules(root: Path) -> list[_Rule]:
-    """Return the ignore rules of the folders above `root` in its git work tree.
-
-    If they ignore `root` itself, return none, because the operator asked for that folder.
-    """
+    """Return the ignore rules of the folders above `root` in its git work tree."""
     chain = [root, *root.parents]
     # The work tree's top folder is the nearest with a .git. Outside git it is `root`, so nothing is inherited.
     top = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), 0)
@@ -133,7 +127,7 @@ def _inherited_rules(root: Path) -> list[_Rule]:
     for depth in range(top, 0, -1):
         rules = _rules_in(_with_slash(chain[depth]), rules)
         if _ignored(chain[depth - 1].as_posix(), rules, is_folder=True):
-            return []
+            return []  # they ignore `root` itself, but the operator asked for that folder
     return rules
 
 

@@ -1,6 +1,5 @@
 """Updates the index from repositories. It reads only the files that have changed since the last run.
 
-A repository's manifest, which is stored in the index, has a stamp for each file: its size and times when it was read.
 No change is visible until `commit`, so an interrupted run leaves the index as it was.
 """
 
@@ -36,10 +35,7 @@ class UpdateSummary(Struct):
 
 
 class Indexer:
-    """Changes the index, and holds its write lock until it is closed.
-
-    `tabby-core index` makes one and uses it on the main thread. Files are parsed on other threads, by `read_ahead`.
-    """
+    """Changes the index, and holds its write lock until it is closed."""
 
     def __init__(self, data_dir: Path, settings: SearchSettings, *, rebuild: bool = False) -> None:
         self._folder = data_dir / "index"

@@ -19,7 +19,7 @@ SECONDS_TO_WAIT = 10  # for the model, which may have to load first
 
 
 class MeaningSearch:
-    """Searches the vectors. `CodeSearch` makes it on the event loop, and several worker threads call it at once."""
+    """Searches the vectors. It must be made on the event loop, and several worker threads may call it at once."""
 
     def __init__(self, folder: Path, services: Services, model: str) -> None:
         self._folder = folder

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 
 def missing_extra() -> str | None:
-    """Return an error message if a package of the `search` extra is not installed, and otherwise None."""
     grammars = {language.grammar.partition(":")[0] for language in BY_SUFFIX.values()}
     for package in ("tantivy", "tree_sitter", "pathspec", *sorted(grammars)):
         if find_spec(package) is None:
@@ -26,10 +25,7 @@ def missing_extra() -> str | None:
 
 
 class CodeSearch(SearchProvider):
-    """Searches the index. `tabby_search_providers` makes one, and several worker threads call it at once.
-
-    Each search checks whether the index has changed, which costs one `stat`, so a new index needs no restart.
-    """
+    """Searches the index. Each search checks it for changes with one `stat`, so a new index needs no restart."""
 
     name = "code_search"
 

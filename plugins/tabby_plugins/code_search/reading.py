@@ -15,7 +15,6 @@ ParsedFile = tuple[str, list[Definition]]  # the name of a file's language, and 
 
 
 def read_ahead(files: Iterable[SourceFile]) -> Iterator[Future[ParsedFile]]:
-    """Yield a future for each file, in their order."""
     with ThreadPoolExecutor(THREADS) as pool:
         started: deque[Future[ParsedFile]] = deque()
         for file in files:

@@ -28,7 +28,6 @@ _CALLEE = re.compile(r"(?:\b(\w+)(?:\.|::|->)|(\.))?\b(\w+[?!]?)(?:(?:::)?<[^<>(
 
 
 def related(searcher: Searcher, code: str, language: str, limit: int) -> list[SearchHit]:
-    """Return the best definitions for the calls that are open at the end of `code`."""
     recent = code[-_RECENT_CHARACTERS:]
     identifiers = list(dict.fromkeys(reversed(IDENTIFIER.findall(recent))))  # distinct, and the latest first
     scopes = [term("scope", name_key(identifier)) for identifier in identifiers[:_MAX_SCOPES]]
@@ -66,5 +65,4 @@ def _open_calls(code: str) -> Iterator[Query]:
         bonuses.append(fixed_score(15, filter_by("kind", kinds)))
         # A Rust macro is called as `name!` but defined as `name`.
         named = any_of(term("name", spelling) for spelling in {name, name.removesuffix("!")})
-        points = _OPEN_CALL * (_MAX_OPEN_CALLS - depth)
-        yield preferring(fixed_score(points, named), bonuses)
+        yield preferring(fixed_score(_OPEN_CALL * (_MAX_OPEN_CALLS - depth), named), bonuses)

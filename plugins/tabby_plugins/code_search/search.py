@@ -35,8 +35,6 @@ _KINDS = {"struct": "class", "trait": "interface", "enum": "type", "namespace": 
 
 
 class _Parsed(Struct, frozen=True):
-    """A typed query, taken apart."""
-
     text: str  # without the filters
     terms: list[str]
     needs_all: bool  # whether the query has AND
@@ -82,10 +80,7 @@ def _parse(typed: str) -> _Parsed:
 
 
 def _query(parsed: _Parsed, nearness: Sequence[Query] = ()) -> Query:
-    """Return the query that needs each kind of filter to match, and the terms too.
-
-    `nearness` has queries for the definitions that are near in meaning, which match in place of the terms.
-    """
+    """Return the query that needs each kind of filter to match, and also the terms or else one of `nearness`."""
     text, terms = parsed.text, parsed.terms
     required = []
     if parsed.kinds:
@@ -96,17 +91,14 @@ def _query(parsed: _Parsed, nearness: Sequence[Query] = ()) -> Query:
         required.append(any_of(any_of([_in_name(name), _named(name, _EXACT_NAME)]) for name in parsed.names))
     if terms:
         combine = all_of if parsed.needs_all else any_of
-        by_terms = combine(map(_anywhere, terms))
         terms_as_name = _named(" ".join(terms), _EXACT_NAME)
         # The whole text is also tried as a name, because names such as `valid?` and `operator+` hold punctuation.
         as_typed = fixed_score(2 * _EXACT_NAME, term("name", text))
-        required.append(any_of([by_terms, terms_as_name, as_typed, *nearness]))
+        required.append(any_of([combine(map(_anywhere, terms)), terms_as_name, as_typed, *nearness]))
     elif text and not required:  # it is only punctuation, such as the name of the operator `<=>`
         required.append(term("name", text))
     # In `Shape::area`, each term may be the name or its scope, which is its class, file or folder.
-    bonuses = []
-    if len(terms) > 1:
-        bonuses = [any_of([_named(one, 10), term("scope", name_key(one))]) for one in terms]
+    bonuses = [any_of([_named(one, 10), term("scope", name_key(one))]) for one in terms] if len(terms) > 1 else []
     return preferring(all_of(required), bonuses)
 
 

@@ -54,8 +54,7 @@ async def update_vectors(
         digests = [digest for digest, _ in places if digest in vectors]
         embedded_places = [place for digest, place in places if digest in vectors]
         # Search uses the vectors only if the header has the index's digest, so an incomplete file gets none.
-        is_complete = len(embedded_places) == len(places)
-        index_digest = store.content_digest(searcher) if is_complete else ""
+        index_digest = store.content_digest(searcher) if len(embedded_places) == len(places) else ""
         header = Header(embedder.model, index_digest, embedded_places)
         width = probes.shape[1]  # the matrix needs it even if it has no rows
         rows = np.array([vectors[digest] for digest in digests], np.float32).reshape(-1, width)

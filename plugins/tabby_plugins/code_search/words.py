@@ -12,10 +12,7 @@ _CAPITAL_OF_INNER_WORD = re.compile(r"[A-Z](?:(?<=[^\WA-Z_].)|(?<=[A-Z].)(?=[a-z
 
 
 def for_analyzer(text: str) -> str:
-    """Return the text with a space before each inner word of a name such as `parseHTTPConfig`.
-
-    `ANALYZER` splits only at characters that are not letters or digits, so it would miss those borders.
-    """
+    """Put a space before each inner word of a name such as `parseHTTPConfig`, which `ANALYZER` would not split."""
     return _CAPITAL_OF_INNER_WORD.sub(lambda capital: " " + capital[0], text)
 
 
