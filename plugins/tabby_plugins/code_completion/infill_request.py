@@ -19,7 +19,7 @@ class ExtraChunk(Struct):
 
 
 class InfillRequest(SamplerFields, kw_only=True):
-    """The request's body. The fields that steer llama-server's engine, such as `id_slot` and `samplers`, are ignored."""
+    """The request's body. Fields that steer llama-server's engine, such as `id_slot` and `samplers`, are ignored."""
 
     model: str | None = None
     input_prefix: str | None = None
