@@ -27,12 +27,11 @@ class DownloadRequest(Struct):
 
 async def download(services: Services, request: HttpRequest) -> JsonObject:
     body: DownloadRequest = request.body
-    parent_folder = services.config.lora_dir if body.repo_type == "lora" else services.config.model_dir
     try:
         async with asyncio.timeout(body.timeout or None):
             target = await services.models.download(
                 body.repo_id,
-                parent_folder,
+                services.config.lora_dir if body.repo_type == "lora" else services.config.model_dir,
                 folder_name=body.folder_name or "",
                 revision=body.revision or None,
                 token=body.token or None,

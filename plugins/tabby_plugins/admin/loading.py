@@ -79,8 +79,7 @@ async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[byte
         step = await steps.get()
     if isinstance(step, Exception):
         raise step
-    ignored_keys = step
-    yield sse({"model_type": "model", "module": total, "modules": total, "status": "finished", "ignored": ignored_keys})
+    yield sse({"model_type": "model", "module": total, "modules": total, "status": "finished", "ignored": step})
 
 
 def _settings_in(body: JsonObject) -> JsonObject:
@@ -98,10 +97,7 @@ def _settings_in(body: JsonObject) -> JsonObject:
 
 
 def _without_effect(settings: JsonObject, model: ModelInfo) -> list[str]:
-    """Return the request's keys that the load ignored.
-
-    Front ends send every key that they know, so keys whose value is false or zero are not reported.
-    """
+    """Return the keys that the load ignored. False and zero do not count, as front ends send every key they know."""
     # A `backend` had its effect if the model runs on it, even if the model's settings do not list it.
     applied = {*model.settings, "backend"} if settings.get("backend") == model.backend else model.settings
     return [key for key, value in settings.items() if value and key not in applied]

@@ -25,7 +25,6 @@ class LoraLoadRequest(ModelChoice, kw_only=True):
 
 
 async def current(models: Models, request: HttpRequest) -> JsonObject:
-    """List the adapters that the model uses now."""
     # Front ends fetch this list when they connect, and give up on an error.
     return _list_of(await _in_use(models, model_of(request)) if models.served() else {})
 
@@ -44,18 +43,11 @@ async def load(models: Models, lock: asyncio.Lock, request: HttpRequest) -> Json
         raise ApiError("loras must name at least one adapter from /v1/lora/list", param="loras")
     model = await models.get(model_of(request))
     available = models.adapters(model.name)
-    scalings = {}
-    missing = []
-    for lora in body.loras:
-        if lora.name in available:
-            scalings[lora.name] = 1.0 if lora.scaling is None else lora.scaling
-        else:
-            missing.append(lora.name)
-    if scalings:
+    found = {lora.name: 1.0 if lora.scaling is None else lora.scaling for lora in body.loras if lora.name in available}
+    if found:
         async with lock:
-            in_use = await _in_use(models, model.name)
-            await models.switch_adapters(in_use | scalings, model.name)
-    return {"success": list(scalings), "failure": missing}
+            await models.switch_adapters(await _in_use(models, model.name) | found, model.name)
+    return {"success": list(found), "failure": [lora.name for lora in body.loras if lora.name not in found]}
 
 
 async def unload(models: Models, lock: asyncio.Lock, request: HttpRequest) -> None:

@@ -12,6 +12,5 @@ class ModelChoice(Struct, kw_only=True):
 
 
 def model_of(request: HttpRequest) -> str:
-    """Return the model that the body or the query names."""
     choice: ModelChoice = request.body or ModelChoice()
     return choice.model or request.query.get("model", "")

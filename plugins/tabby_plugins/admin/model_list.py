@@ -1,7 +1,6 @@
 """Routes that describe the loaded models and list those that can be loaded.
 
-As in TabbyAPI, only a caller with the admin key sees models that are not loaded. No route here loads a model
-or keeps one loaded.
+As in TabbyAPI, only an admin sees models that are not loaded. No route here loads a model or keeps one loaded.
 """
 
 from tabby_core.api import HttpRequest, JsonObject, ModelInfo, Models

@@ -85,8 +85,7 @@ def _gpu_memory_by_process() -> dict[int | None, int]:
     gpu: Counter[int | None] = Counter()
     command = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        output = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
-        for line in output.splitlines():
+        for line in subprocess.run(command, capture_output=True, check=True, timeout=10).stdout.splitlines():
             process, mebibytes = map(int, line.split(b","))
             gpu[process] += mebibytes * 2**20  # a process has a line for each GPU
     return gpu

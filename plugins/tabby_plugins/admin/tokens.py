@@ -56,8 +56,7 @@ async def encode(services: Services, request: HttpRequest) -> JsonObject:
 
 async def decode(services: Services, request: HttpRequest) -> JsonObject:
     body: DecodeRequest = request.body
-    text = await services.detokenize(body.tokens, body.model or "", special_tokens=body.decode_special_tokens)
-    return {"text": text}
+    return {"text": await services.detokenize(body.tokens, body.model or "", special_tokens=body.decode_special_tokens)}
 
 
 async def _encode_chat(services: Services, messages: list[CountedMessage], body: EncodeRequest) -> list[int]:
