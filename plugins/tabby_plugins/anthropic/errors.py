@@ -17,13 +17,9 @@ _KINDS = {
 
 def anthropic_error(error: ApiError) -> JsonObject:
     kind = _KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    details = {"details": {"error_code": error.code}} if error.code == THREAD_UNSUPPORTED else {}
-    return {"type": "error", "error": {"type": kind, "message": _message(error), **details}}
-
-
-def _message(error: ApiError) -> str:
+    message = error.message
     if isinstance(error, ContextOverflowError):
-        if error.prompt_tokens and error.limit:
-            return f"prompt is too long: {error.prompt_tokens} tokens > {error.limit} maximum"
-        return f"prompt is too long: {error.message}"
-    return error.message
+        sizes = f"{error.prompt_tokens} tokens > {error.limit} maximum"
+        message = f"prompt is too long: {sizes if error.prompt_tokens and error.limit else message}"
+    details = {"details": {"error_code": error.code}} if error.code == THREAD_UNSUPPORTED else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}

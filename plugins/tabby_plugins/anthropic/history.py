@@ -103,10 +103,7 @@ def _refuse_citations(blocks: list[tuple[JsonObject, str]]) -> None:
 
 
 def _visible_indexes(turns: list[InputMessage]) -> Iterator[int]:
-    """Yield the index of each turn that the model sees.
-
-    A system turn is left out if it only sets the effort or changes tools, or if its `clear_at` has passed.
-    """
+    """Yield each turn's index, except for a system turn that only sets the effort, changes tools or was cleared."""
     last_of_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
         may_lack_content = turn.role == "system" and turn.output_config is not None
@@ -122,7 +119,6 @@ def _visible_indexes(turns: list[InputMessage]) -> Iterator[int]:
 
 
 def _reply(blocks: list[BlockWithPath]) -> list[Message]:
-    """Return the blocks of an assistant turn as one message, or as none if they are empty."""
     texts, thoughts, calls = [], [], []
     for block, field in blocks:
         if block.type == "thinking":
@@ -138,10 +134,7 @@ def _reply(blocks: list[BlockWithPath]) -> list[Message]:
 
 
 def _user_or_system(role: Literal["user", "system"], blocks: list[BlockWithPath]) -> list[Message]:
-    """Return the messages of a user or system turn.
-
-    Tool results come before the turn's text, because chat templates expect them right after their calls.
-    """
+    """Tool results come before the turn's text, because chat templates expect them right after their calls."""
     results = [_result(block, field) for block, field in blocks if block.type == "tool_result"]
     text = paragraphs(_text(block, field) for block, field in blocks if block.type != "tool_result")
     return results if results and not text else [*results, Message(role, text)]
@@ -176,7 +169,6 @@ def _blocks_in(content: BlockContent, field: str) -> list[BlockWithPath]:
 
 
 def _read(block: JsonObject, field: str) -> ContentBlock:
-    """Validate one block. A block of an unknown type becomes a text block."""
     kind = required(block.get("type"), f"{field}.type")
     if kind in ("redacted_thinking", *TOOL_CHANGES):
         return ContentBlock("text", text="")

@@ -12,13 +12,12 @@ from tabby_core.api import (
     JsonObject,
     SamplerFields,
     ThinkingOptions,
-    missing_field,
     unsupported_field,
 )
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED
 from tabby_plugins.anthropic.history import InputMessage, effort_of_turn, read_messages
 from tabby_plugins.anthropic.tools import DeclaredTool, read_tools
-from tabby_plugins.common.fields import with_fields
+from tabby_plugins.common.fields import required, with_fields
 
 _NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 _REFUSED = {
@@ -94,9 +93,8 @@ class MessagesRequest(SamplerFields, kw_only=True):
     def translate(self) -> GenerationRequest:
         self._refuse_unsupported()
         output = self.output_config or OutputConfig()
-        format_ = output.format or self.output_format
         answer_schema = None
-        if format_:
+        if format_ := output.format or self.output_format:
             answer_schema = Constraint("json_schema", format_.schema, strict=True, field="output_config.format")
         return GenerationRequest(
             prompt=self._conversation(effort_of_turn(self.messages) or output.effort),
@@ -120,22 +118,18 @@ class MessagesRequest(SamplerFields, kw_only=True):
         for field, reason in _REFUSED.items():
             if getattr(self, field):
                 raise unsupported_field(field, reason)
-        # Edits that clear old blocks are accepted and ignored. They only save tokens, so without them the model sees
-        # more of the history, and nothing changes for the client.
+        # Edits that clear old blocks are ignored, because they only save tokens and change nothing for the client.
         edits = self.context_management.edits if self.context_management else None
         for edit, field in with_fields(edits, "context_management.edits"):
             if not edit.type.startswith("clear_"):
                 raise unsupported_field(field, _NO_COMPACTION)
 
     def _conversation(self, effort: str | None) -> Conversation:
-        """Return the messages and tools, with the request's choice of tool and its settings for reasoning."""
         messages = read_messages(self.system, self.messages)
         if not (self.messages and messages):
             raise ApiError("messages must not be empty", param="messages")
         choice = self.tool_choice or ToolChoice("auto")
-        forced_tool = choice.name if choice.type == "tool" else None
-        if choice.type == "tool" and not forced_tool:
-            raise missing_field("tool_choice.name")
+        forced_tool = required(choice.name or None, "tool_choice.name") if choice.type == "tool" else None
         last = messages[-1]
         conversation = Conversation(
             messages=messages,
@@ -144,8 +138,7 @@ class MessagesRequest(SamplerFields, kw_only=True):
             allowed_tools=(forced_tool,) if forced_tool else None,
             parallel_calls=not (choice.disable_parallel_tool_use or forced_tool),
             reasoning_effort=effort,
-            # A last message of the assistant is the start of the reply, which the model continues.
-            continue_final_message=last.role == "assistant" and not last.calls,
+            continue_final_message=last.role == "assistant" and not last.calls,  # it is the start of the reply
         )
         conversation = self.with_thinking(conversation)
         thinking_type = self.thinking.type if isinstance(self.thinking, ThinkingOptions) else None

@@ -79,7 +79,6 @@ def read_tools(declared: list[DeclaredTool], turns: list[InputMessage]) -> tuple
 
 
 def _changes_in(turns: list[InputMessage]) -> Iterator[tuple[JsonObject, str]]:
-    """Yield each block that adds or removes a tool, with its path in the request."""
     for turn, turn_field in with_fields(turns, "messages"):
         if not isinstance(turn.content, list):
             continue

@@ -37,7 +37,6 @@ class MessageWriter:
         self._request = request
         self._context_length = generation.model_info.context_length
         self._frames: list[bytes] = []  # the encoded server-sent events that have not been sent
-        self._content: list[JsonObject] = []  # the finished blocks
         self._has_broken_call = False  # whether the model left its format's syntax inside a call
 
         self._index = -1  # of the latest content block
@@ -51,7 +50,7 @@ class MessageWriter:
             "type": "message",
             "role": "assistant",
             "model": generation.model,
-            "content": self._content,
+            "content": [],
             "stop_reason": None,
             "stop_sequence": None,
             # The prompt's length, or 0 without a tokenizer. The true counts replace this at the end.
@@ -96,8 +95,7 @@ class MessageWriter:
                 self._open("tool_use", id=event.id, name=event.name, input={})
             case CallEnd(status="complete"):
                 self._finish_block(input=msgspec.Raw("".join(self._pieces)))
-            # `input` must be an object. The broken text goes under its own key, so that no client takes it for the
-            # tool's arguments.
+            # `input` must be an object. The text has its own key, so that no client takes it for the tool's arguments.
             case CallEnd(status="broken"):
                 self._has_broken_call = True
                 self._finish_block(input={"unparsed_arguments": "".join(self._pieces)})
@@ -115,7 +113,6 @@ class MessageWriter:
                 self._frames += (_frame("message_delta", delta=delta, usage=usage, **extra), _frame("message_stop"))
 
     def _open(self, kind: str, **fields: object) -> None:
-        """Start a content block with these fields, and prepare the template of its deltas."""
         self._close_prose()
         self._index += 1
         self._kind = kind
@@ -141,7 +138,7 @@ class MessageWriter:
             self._finish_block(thinking=shown, signature=signature)
 
     def _finish_block(self, **fields: object) -> None:
-        self._content.append(self._block | fields)
+        self._message["content"].append(self._block | fields)
         self._frames.append(_frame("content_block_stop", index=self._index))
         self._kind = ""
 
@@ -149,7 +146,6 @@ class MessageWriter:
         return _frame("content_block_delta", index=self._index, delta=delta)
 
     def _stop_reason(self, finish: Finish) -> str:
-        """Return Anthropic's `stop_reason`, which tells a full context from the request's own token limit."""
         if finish.reason == "length":
             total_tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
             is_full = self._context_length is not None and total_tokens >= self._context_length
