@@ -22,7 +22,6 @@ from tabby_plugins.common.fields import required, with_fields
 
 ChatRole = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
-# Maps the type of a content part to the key that holds its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -64,10 +63,7 @@ class ChatMessage(Struct):
 
 
 def read_messages(given: Sequence[ChatMessage], field: str) -> list[Message]:
-    """Convert the messages. `field` is the list's name in the request, from which errors get their paths.
-
-    Media other than images become a note for the model, except in a conversation's first message, which is refused.
-    """
+    """Convert the list at `field`. Media other than images become a note, or are refused in a first message."""
     messages = [with_attachments(_message(message, path)) for message, path in with_fields(given, field)]
     if messages:
         refuse_first_media(messages, _parts(given[-1], f"{field}[{len(given) - 1}]"))
@@ -75,7 +71,6 @@ def read_messages(given: Sequence[ChatMessage], field: str) -> list[Message]:
 
 
 def _message(message: ChatMessage, field: str) -> Message:
-    """Convert one message, with the fields of OpenAI's older API and those that other servers have for reasoning."""
     content = message.content
     reasoning = message.reasoning_content or message.reasoning or ""
     if isinstance(content, list):
@@ -83,9 +78,7 @@ def _message(message: ChatMessage, field: str) -> Message:
         content = "\n".join(filter(None, (_text(part, path) for part, path in _parts(message, field))))
     if message.audio and not content:
         content = text_of_block({"type": "audio"})  # a note that says that there was audio
-    past_calls = message.tool_calls or []
-    if not past_calls and message.function_call:
-        past_calls = [PastCall(message.function_call)]
+    past_calls = message.tool_calls or ([PastCall(message.function_call)] if message.function_call else [])
     calls = tuple(_call(call, path) for call, path in with_fields(past_calls, f"{field}.tool_calls"))
     role = "tool" if message.role == "function" else message.role
     text = content or message.refusal or ""

@@ -1,7 +1,4 @@
-"""Extracts the input of a custom tool from a call's arguments while they stream.
-
-A custom tool takes free text, but the model calls it as a function, so the arguments are `{"input": "the text"}`.
-"""
+"""Extracts the input of a custom tool from a call's arguments, `{"input": "the text"}`, while they stream."""
 
 import json
 import re
@@ -33,10 +30,7 @@ class CustomInputDecoder:
         self._closed = False
 
     def feed(self, arguments: str) -> str:
-        """Return the text that this piece of the arguments adds.
-
-        If the arguments do not start with the key "input", nothing is returned until `finish`.
-        """
+        """Return the text that this piece adds. Arguments that do not start with the key "input" wait for `finish`."""
         if self._closed:
             return ""
         self._held.append(arguments)
@@ -62,13 +56,10 @@ class CustomInputDecoder:
 
 
 def whole_input(arguments: str) -> str:
-    """Return the string under the only key, or under "input" if there are several.
-
-    Failing that, return the JSON itself. The unclosed JSON of a broken call has no input.
-    """
+    """Return the string under the only key, or under "input" if there are several, or else the JSON itself."""
     try:
         members = json.loads(arguments, parse_int=float)  # int() would refuse thousands of digits
-    except ValueError:
+    except ValueError:  # the unclosed JSON of a broken call has no input
         return ""
     value = next(iter(members.values()), "") if len(members) < 2 else members.get(INPUT_KEY)
     return _encodable(value) if isinstance(value, str) else arguments

@@ -8,6 +8,7 @@ depth that keeps the expression small, so input that nests deeper cannot be gene
 import math
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from tabby_plugins.common.custom_tools.lark_syntax import LarkError, LarkGrammar, RuleItem
 
@@ -22,10 +23,7 @@ class _TooLargeError(LarkError):
 
 
 def lark_to_pattern(source: str, deadline: float = math.inf) -> str:
-    """Return a regular expression for the grammar, or raise `LarkError` with the reason why there is none.
-
-    `deadline` is a value of `time.thread_time`.
-    """
+    """Return a regular expression for the grammar, or raise `LarkError`. `deadline` is a value of `thread_time`."""
     if len(source) > MAX_GRAMMAR:
         raise LarkError(f"it has over {MAX_GRAMMAR} characters")
     try:
@@ -33,10 +31,8 @@ def lark_to_pattern(source: str, deadline: float = math.inf) -> str:
         for nesting in range(MAX_NESTING, 0, -1):
             if time.thread_time() > deadline:
                 raise LarkError("the request's grammars take too long to convert: send fewer or simpler ones")
-            try:
+            with suppress(_TooLargeError):
                 return _PatternWriter(grammar, nesting).pattern()
-            except _TooLargeError:
-                continue
     except RecursionError:
         raise LarkError("it nests too deeply") from None
     raise LarkError(f"it is too large: its pattern would have over {MAX_PATTERN} characters")
@@ -96,7 +92,6 @@ class _PatternWriter:
         return f"(?:{'|'.join(possible)})" if possible else None
 
     def _item(self, item: RuleItem, within: tuple[str, ...]) -> str | None:
-        """Return the pattern for a group, a regular expression, or the name of a rule or terminal."""
         if item.group:
             if group := self._options(item.group, within):
                 return group + item.repeat

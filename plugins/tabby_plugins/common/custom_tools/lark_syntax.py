@@ -133,8 +133,7 @@ class LarkGrammar:
         if len(token) > 1 and token.startswith('"'):
             text = self._string()
             if self._take(".."):
-                range_end = self._string()
-                return RuleItem(regex=f"[{text}-{range_end}]")
+                return RuleItem(regex=f"[{text}-{self._string()}]")
             flags = "i" if token.endswith("i") else ""
             return RuleItem(regex=f"(?{flags}:{text})")
         return RuleItem(name=self._name())
@@ -161,9 +160,7 @@ class LarkGrammar:
         except ValueError:
             raise LarkError(f"{token:.40} is not a valid string") from None
         # Other ASCII than letters and digits is written as a hex escape, which is safe inside [] too.
-        return "".join(
-            letter if letter.isalnum() or not letter.isascii() else rf"\x{ord(letter):02x}" for letter in text
-        )
+        return "".join(char if char.isalnum() or not char.isascii() else rf"\x{ord(char):02x}" for char in text)
 
     def _name(self) -> str:
         if not _NAME.fullmatch(self._tokens[0]):
@@ -186,9 +183,6 @@ class LarkGrammar:
 
 def _as_json_escape(match: re.Match[str]) -> str:
     escape = match[0]
-    letter = escape.removeprefix("\\")
-    if letter == "x":
+    if escape == r"\x":
         return r"\u00"
-    if letter in '"\\fnrtu':
-        return escape
-    return "\\" + escape  # Lark keeps the backslash of an escape that JSON lacks
+    return escape if escape[-1] in '"\\fnrtu' else "\\" + escape  # Lark keeps the backslash of an escape not in JSON
