@@ -13,8 +13,7 @@ MOST_INPUTS = 2048  # OpenAI's limit
 
 _FEW_NUMBERS = 2**14  # A reply with no more is encoded in less time than a worker takes to wake.
 
-# These are the values of `input_type` in Cohere's, Voyage's and NVIDIA's APIs, with the names that models give the
-# matching prompt.
+# Each value of `input_type` in Cohere's, Voyage's and NVIDIA's APIs, with the names that models give its prompt.
 _QUERY = ("query", "search_query")
 _DOCUMENT = ("document", "passage", "corpus", "search_document")
 _PROMPTS_OF_TYPE: dict[str, tuple[str, ...]] = dict.fromkeys(_QUERY, _QUERY) | dict.fromkeys(_DOCUMENT, _DOCUMENT)

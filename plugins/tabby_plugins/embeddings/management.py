@@ -35,7 +35,6 @@ class ManagementRoutes:
         return card_of(self._current().name)
 
     async def _list(self, request: HttpRequest) -> JsonObject:
-        """Only an admin may see the folder. Others see the models that are loaded."""
         if request.access == "admin":
             names = await run_in_worker(self._models.available, "embed")
         else:
@@ -59,12 +58,8 @@ class ManagementRoutes:
         """Return the model that these routes loaded, or else the first that embeds and does not generate."""
         if not (loaded := self._loaded()):
             raise ApiError("no embedding model is loaded", status=503, code="no_model_loaded")
-        return min(
-            loaded,
-            # False sorts first, so these are the preferences in order.
-            key=lambda model: (
-                model.name != self._last_loaded,
-                "generate" in model.capabilities,
-                "embed" not in model.capabilities,
-            ),
-        )
+
+        def preference(model: ModelInfo) -> tuple[bool, ...]:
+            return model.name == self._last_loaded, "generate" not in model.capabilities, "embed" in model.capabilities
+
+        return max(loaded, key=preference)

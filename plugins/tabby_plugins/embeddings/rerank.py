@@ -32,13 +32,10 @@ async def rerank(services: Services, request: HttpRequest) -> JsonObject:
         raise ApiError(f"documents has {len(texts)} items, and the limit is {MOST_INPUTS}", param="documents")
     ranking = await services.rank(body.query, texts, body.model or "")
     report = body.check_truncation(ranking, "documents[{}]")
-    best_first = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])
-    results = []
-    for index in best_first[: body.top_n or None]:
-        result: JsonObject = {"index": index, "relevance_score": ranking.scores[index]}
-        if body.return_documents:
-            result["document"] = {"text": texts[index]}
-        results.append(result)
+    best_first = sorted(range(len(texts)), key=lambda index: -ranking.scores[index])[: body.top_n or None]
+    results: list[JsonObject] = [{"index": index, "relevance_score": ranking.scores[index]} for index in best_first]
+    if body.return_documents:
+        results = [result | {"document": {"text": texts[result["index"]]}} for result in results]
     usage = {"prompt_tokens": ranking.prompt_tokens, "total_tokens": ranking.prompt_tokens}
     reply = {"id": request.request_id, "object": "list", "model": ranking.model, "results": results, "usage": usage}
     return reply | report

@@ -21,10 +21,7 @@ class TruncationFields(Struct, kw_only=True):
     truncation_side: _Side | None = None  # vLLM
 
     def check_truncation(self, result: Embeddings | Ranking, field: str) -> JsonObject:
-        """Return the reply's field that lists what was cut, or raise `ApiError` if the request did not allow that.
-
-        `field` is the request's field for one input, with `{}` for its index.
-        """
+        """Report what was cut, or raise if the request did not allow it. `field` has `{}` for an input's index."""
         limit = result.context_length
         lengths = {"truncate_prompt_tokens": self.truncate_prompt_tokens, "max_tokens_per_doc": self.max_tokens_per_doc}
         for name, length in lengths.items():
