@@ -23,7 +23,6 @@ def tabby_routes(services: Services) -> list[Route]:
     if "kobold" not in services.config.api_servers:
         return []
     handlers = GenerationHandlers(services)
-    models = services.models
     routes = [
         Route("POST", "v1/generate", handlers.generate, body=GenerateRequest),
         Route("POST", "extra/generate/stream", handlers.stream, body=GenerateRequest),
@@ -31,8 +30,8 @@ def tabby_routes(services: Services) -> list[Route]:
         Route("POST", "extra/generate/check", handlers.check, body=GenkeyRequest),
         Route("POST", "extra/abort", handlers.abort, body=GenkeyRequest),
         Route("POST", "extra/tokencount", partial(_count_tokens, services), body=TokenCountRequest),
-        Route("GET", "v1/model", partial(_model_name, models)),
-        *(Route("GET", path, partial(_context_length, models)) for path in _CONTEXT_PATHS),
+        Route("GET", "v1/model", partial(_model_name, services.models)),
+        *(Route("GET", path, partial(_context_length, services.models)) for path in _CONTEXT_PATHS),
         *(Route(method, path, partial(_fixed, reply)) for (method, path), reply in _FIXED_REPLIES.items()),
     ]
     # Each route goes under /api, needs a user's key and has Kobold's errors. One under v1/ is under latest/ too.

@@ -1,7 +1,4 @@
-"""Serves the routes that generate, and those that check or abort a running generation by its genkey.
-
-A genkey is a name that the front end makes up for a generation, and sends with each of these requests.
-"""
+"""Serves the routes that generate, and those that check or abort a generation by the client's name for it (genkey)."""
 
 import asyncio
 from collections.abc import AsyncGenerator

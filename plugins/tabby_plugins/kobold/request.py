@@ -53,15 +53,12 @@ class GenerateRequest(SamplerFields, kw_only=True):
     def _with_banned_phrases(self) -> "GenerateRequest":
         """Move the texts in `banned_tokens` to `banned_strings`. KoboldCpp has phrases there, and TabbyAPI has ids."""
         banned = getattr(self, "banned_tokens", None)
-        if not isinstance(banned, list):
+        if not (isinstance(banned, list) and any(isinstance(item, str) for item in banned)):
             return self
         phrases = [item for item in banned if isinstance(item, str)]
-        if not phrases:
-            return self
         ids = [item for item in banned if not isinstance(item, str)]
         strings = getattr(self, "banned_strings", None) or []
-        if not isinstance(strings, list):
-            strings = [strings]
+        strings = strings if isinstance(strings, list) else [strings]
         return structs.replace(self, banned_tokens=ids, banned_strings=[*strings, *phrases])
 
     def _with_own_samplers(self, sampling: Sampling) -> Sampling:
@@ -73,7 +70,6 @@ class GenerateRequest(SamplerFields, kw_only=True):
             sampling = structs.replace(sampling, min_temp=max(middle - spread, 0), max_temp=middle + spread)
         if sampling.seed is None and self.sampler_seed not in (None, -1):  # -1 means a random seed
             sampling = structs.replace(sampling, seed=self.sampler_seed)
-        if sampling.mirostat_mode is None and self.mirostat:
-            # The field is the version of Mirostat, and true means version 2.
+        if sampling.mirostat_mode is None and self.mirostat:  # the field is Mirostat's version, and true means 2
             sampling = structs.replace(sampling, mirostat_mode=2 if self.mirostat is True else self.mirostat)
         return sampling
