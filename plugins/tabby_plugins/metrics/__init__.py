@@ -1,7 +1,4 @@
-"""Serves `GET /metrics` for Prometheus.
-
-Requests are counted in plain Python numbers, so prometheus_client need not be imported until the first scrape.
-"""
+"""Serves `GET /metrics`. Requests are counted in plain numbers, so only a scrape imports prometheus_client."""
 
 from importlib import import_module
 
@@ -16,8 +13,7 @@ def tabby_routes(services: Services) -> list[Route]:
 
     async def scrape(request: HttpRequest) -> Response:
         try:
-            # The import is too slow for the event loop, so it runs on a worker thread.
-            await run_in_worker(import_module, "prometheus_client")
+            await run_in_worker(import_module, "prometheus_client")  # the import is too slow for the event loop
         except ImportError:
             message = "prometheus_client is not installed: pip install 'tabby-core[metrics]'"
             raise ApiError(message, status=501, code="missing_extra") from None

@@ -58,7 +58,6 @@ class MetricsCollector(Collector):
         return Response(encode(self), media_type=media_type)
 
     def collect(self) -> Iterator[Metric]:
-        """Yield all the metrics. prometheus_client's encoder calls this."""
         yield from self._of_keys()
         if self._only_key:
             return
@@ -124,17 +123,15 @@ class MetricsCollector(Collector):
         """Give the figures of the models' child processes, which the server's own `process_*` metrics leave out."""
         memory = GaugeMetricFamily("tabby_model_memory_bytes", "RAM that a model's process takes.", labels=["model"])
         cpu = CounterMetricFamily("tabby_model_cpu_seconds", "Processor time of a model's process.", labels=["model"])
-        wanted: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
-            "process_resident_memory_bytes": memory,
-            "process_cpu_seconds": cpu,
-        }
         for model in self._loaded:
             if model.process_id:
                 # The collector takes a function that returns the id, and each of these metrics has one sample.
                 collector = ProcessCollector(pid=partial(int, model.process_id), registry=None)
                 for metric in collector.collect():
-                    if family := wanted.get(metric.name):
-                        family.add_metric([model.name], metric.samples[0].value)
+                    if metric.name == "process_resident_memory_bytes":
+                        memory.add_metric([model.name], metric.samples[0].value)
+                    elif metric.name == "process_cpu_seconds":
+                        cpu.add_metric([model.name], metric.samples[0].value)
         yield from (memory, cpu)
 
 
