@@ -14,7 +14,7 @@ Handler = Callable[[Services, HttpRequest], Awaitable[object]]
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
-    def route(method: Literal["GET", "POST"], name: str, handler: Handler, body: type | None = None) -> Route:
+    def route(method: Literal["GET", "POST", "DELETE"], name: str, handler: Handler, body: type | None = None) -> Route:
         return Route(method, f"/api/{name}", partial(handler, services), "user", body, ollama_error)
 
     return [
@@ -27,8 +27,5 @@ def tabby_routes(services: Services) -> list[Route]:
         route("GET", "ps", catalog.running),
         route("POST", "show", catalog.show, catalog.ModelRequest),
         route("POST", "pull", catalog.pull, catalog.ModelRequest),
-        *(
-            Route(method, path, partial(catalog.refuse, reason), "user", body=None, error_shape=ollama_error)
-            for method, path, reason in catalog.UNSUPPORTED
-        ),
+        *(route(method, name, partial(catalog.refuse, reason)) for method, name, reason in catalog.UNSUPPORTED),
     ]

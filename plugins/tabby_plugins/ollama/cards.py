@@ -11,7 +11,6 @@ from msgspec import Struct
 from tabby_core.api import JsonObject, ModelInfo
 from tabby_plugins.ollama.wire import timestamp
 
-# Maps the server's names for capabilities to Ollama's.
 _CAPABILITIES = {
     "generate": "completion",
     "tools": "tools",
@@ -84,21 +83,17 @@ class ModelCard:
             f"{family}.context_length": model.context_length,
             f"{family}.embedding_length": self._config.hidden_size,
         }
-        template = model.template or ""
-        if "infill" in model.capabilities:
-            template += _TAKES_SUFFIX
         return {
             "capabilities": [theirs for ours, theirs in _CAPABILITIES.items() if ours in model.capabilities],
             "model_info": {key: value for key, value in facts.items() if value is not None},
             "details": self._details(),
-            "template": template,
+            "template": (model.template or "") + (_TAKES_SUFFIX if "infill" in model.capabilities else ""),
             "parameters": f"num_ctx {model.context_length}" if model.context_length else "",
             "modelfile": "",
             "modified_at": timestamp(self._modified),
         }
 
     def _entry(self) -> JsonObject:
-        """Return the fields that /api/tags and /api/ps share."""
         model = self._model
         name = model.name if ":" in model.name else f"{model.name}:latest"  # apps expect every name to have a tag
         # Hashing the weights would take minutes. This digest still tells models apart, and changes with their files.

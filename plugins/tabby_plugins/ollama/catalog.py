@@ -1,13 +1,11 @@
-"""Serves the routes that list and describe models, and answers those with which Ollama manages its own store.
-
-None of them loads a model or keeps one loaded, because apps poll them.
-"""
+"""Serves the routes that list, show and manage models. Apps poll them, so none loads a model or keeps one loaded."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Services, missing_field, run_in_worker
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Services, run_in_worker
+from tabby_plugins.common.fields import required
 from tabby_plugins.ollama.cards import ModelCard
 from tabby_plugins.ollama.wire import single_reply
 
@@ -16,11 +14,11 @@ API_VERSION = "0.13.0"
 
 _ADD_A_MODEL = "add the model under `models:` in the server's config.yml, and send the server SIGHUP or restart it"
 UNSUPPORTED: tuple[tuple[Literal["POST", "DELETE"], str, str], ...] = (
-    ("POST", "/api/create", f"this server does not create models: {_ADD_A_MODEL}"),
-    ("POST", "/api/blobs/{digest}", f"this server takes no uploads: {_ADD_A_MODEL}"),
-    ("POST", "/api/copy", "this server does not copy models: give the model an `alias` in the server's config.yml"),
-    ("POST", "/api/push", "this server does not publish models: upload the model's files yourself"),
-    ("DELETE", "/api/delete", "this server does not delete models: remove the model from the server's config.yml"),
+    ("POST", "create", f"this server does not create models: {_ADD_A_MODEL}"),
+    ("POST", "blobs/{digest}", f"this server takes no uploads: {_ADD_A_MODEL}"),
+    ("POST", "copy", "this server does not copy models: give the model an `alias` in the server's config.yml"),
+    ("POST", "push", "this server does not publish models: upload the model's files yourself"),
+    ("DELETE", "delete", "this server does not delete models: remove the model from the server's config.yml"),
 )
 
 
@@ -32,9 +30,7 @@ class ModelRequest(Struct):
     stream: bool | None = None
 
     def model_name(self) -> str:
-        if name := self.model or self.name:
-            return name
-        raise missing_field("model")
+        return required(self.model or self.name or None, "model")
 
 
 async def version(_services: Services, _http: HttpRequest) -> JsonObject:
@@ -73,5 +69,5 @@ async def pull(services: Services, http: HttpRequest) -> object:
     return single_reply({"status": "success"}, body.stream)
 
 
-async def refuse(reason: str, _http: HttpRequest) -> None:
+async def refuse(reason: str, _services: Services, _http: HttpRequest) -> None:
     raise ApiError(reason, code="not_supported")

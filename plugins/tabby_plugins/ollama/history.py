@@ -46,19 +46,16 @@ def read_messages(given: list[ChatMessage]) -> Iterator[Message]:
         if role is None:
             reason = f"{message.role!r:.40} is not one of {', '.join(_ROLES)}"
             raise ApiError(f"{field}.role: {reason}", param=f"{field}.role", code="invalid_value")
-        reasoning = ""
-        calls: list[ToolCall] = []
-        call_id = ""
+        images = attachments(message.images, f"{field}.images")
         if role == "assistant":
-            reasoning = message.thinking or ""
-            unanswered = {}
             calls = [_call(call, f"call_{index}_{place}") for place, call in enumerate(message.tool_calls or ())]
+            unanswered = {}
             for call in calls:
                 unanswered.setdefault(call.name, []).append(call.id)
-        elif role == "tool":
-            call_id = _answered_call(message, unanswered)
-        images = attachments(message.images, f"{field}.images")
-        yield Message(role, message.content or "", reasoning, tuple(calls), call_id, images)
+            yield Message(role, message.content or "", message.thinking or "", tuple(calls), attachments=images)
+        else:
+            call_id = _answered_call(message, unanswered) if role == "tool" else ""
+            yield Message(role, message.content or "", call_id=call_id, attachments=images)
 
 
 def attachments(images: list[str] | None, field: str) -> tuple[Attachment, ...]:

@@ -43,15 +43,13 @@ class _CommonFields(ExtraFields, kw_only=True):
         return bool(_ZERO_DURATION.fullmatch(duration)) if isinstance(duration, str) else duration == 0
 
     def _request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
-        """Return the request for this prompt, with the settings of `options` and the constraint of `format`."""
         # A count may be written as 40.0, since some clients keep all numbers as floats.
         options = read_field(self.options or {}, Options, "options", strict=False)
-        alternatives = self.top_logprobs or 0
         return structs.replace(
             options.request(prompt),
             model=self.model or "",
             constraint=self.constraint(),
-            logprobs=alternatives if self.logprobs else None,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
 
 
@@ -78,12 +76,8 @@ class ChatRequest(_CommonFields, kw_only=True):
 
     def output_fields(self, content: str, thinking: str, calls: list[JsonObject]) -> JsonObject:
         """Return the fields in which this route's reply holds the model's output."""
-        message: JsonObject = {"role": "assistant", "content": content}
-        if thinking:
-            message["thinking"] = thinking
-        if calls:
-            message["tool_calls"] = calls
-        return {"message": message}
+        optional = {key: value for key, value in {"thinking": thinking, "tool_calls": calls}.items() if value}
+        return {"message": {"role": "assistant", "content": content, **optional}}
 
     def closing_fields(self, _answer: str) -> JsonObject:
         return {}
@@ -117,7 +111,6 @@ class GenerateRequest(_CommonFields, kw_only=True):
         return {"context": write_context([*self._messages(), Message("assistant", answer)])}
 
     def output_fields(self, content: str, thinking: str, calls: list[JsonObject]) -> JsonObject:
-        """Return the fields in which this route's reply holds the model's output. It declares no tools to call."""
         return {"response": content, "thinking": thinking} if thinking else {"response": content}
 
     @property

@@ -29,16 +29,13 @@ class DeclaredTool(Struct):
 
 
 def _repaired(schema: JsonObject) -> JsonObject:
-    """Return a schema without the two habits of Ollama's clients that are not valid JSON Schema.
-
-    Go programs write null or "" for a keyword that they did not set. The Python client writes the type of an
-    `int | str` parameter as "integer, string".
-    """
+    """Return a schema without the two habits of Ollama's clients that are not valid JSON Schema."""
+    # Go programs write null or "" for a keyword that they did not set.
     repaired = {key: value for key, value in schema.items() if value is not None or key in _NULL_IS_A_VALUE}
     kind = repaired.get("type")
     if kind in ("", []):
         del repaired["type"]
-    elif isinstance(kind, str) and "," in kind:
+    elif isinstance(kind, str) and "," in kind:  # the Python client writes `int | str` as "integer, string"
         # The client takes the names from a set, so only sorting them gives the same prompt in each of its runs.
         repaired["type"] = sorted(name.strip() for name in kind.split(","))
     if isinstance(properties := repaired.get("properties"), dict):

@@ -25,8 +25,6 @@ def nanoseconds(seconds: float) -> int:
 
 
 def single_reply(reply: JsonObject, stream: bool | None) -> JsonObject | EventStream:
-    """Return a reply that is ready at once. Unless the client turned streaming off, it is a stream of one line."""
-
     async def lines() -> AsyncGenerator[bytes, None]:
         yield json_line(reply)
 

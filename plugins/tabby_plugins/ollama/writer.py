@@ -27,7 +27,6 @@ _QUOTED_CHARACTERS = 2000  # how much of a broken call its error shows
 
 
 def envelope(model: str, *, done: bool) -> JsonObject:
-    """Return the fields that every line of a reply has."""
     return {"model": model, "created_at": timestamp(time.time()), "done": done}
 
 
@@ -105,7 +104,6 @@ class ReplyWriter:
         return line
 
     def _last_line(self) -> JsonObject:
-        """Return the line with the counts and timings. If a call was broken, raise its error instead."""
         if self._broken_call:
             raise self._broken_call
         now = time.monotonic()
