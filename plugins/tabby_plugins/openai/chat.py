@@ -31,14 +31,13 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def complete_chat(services: Services, request: HttpRequest, opencode: OpencodeCompaction) -> object:
-    """Answer with `n` choices. `opencode` helps the coding agent of that name when its prompt is too long."""
     body: ChatRequest = request.body
     count = body.n or 1
     wanted = body.request(await body.conversation(), logprobs=body.alternatives)
     try:
         generations = await services.generate_many([wanted], count)
     except ContextOverflowError as error:
-        if stream := opencode.reply(request, error):  # an empty reply that makes it compact its history
+        if stream := opencode.reply(request, error):  # an empty reply that makes that agent compact its history
             return EventStream(stream)
         raise
     if body.stream:
@@ -64,10 +63,7 @@ async def complete_chat(services: Services, request: HttpRequest, opencode: Open
 
 
 class _ChunkWriter:
-    """Encodes the events of one choice as server-sent chunks.
-
-    Chunks of text differ only in that text, so the rest of the chunk is encoded once, as a template.
-    """
+    """Encodes one choice as chunks. Chunks of text differ only in that text, so the rest is an encoded template."""
 
     def __init__(self, head: JsonObject, index: int, custom_tools: Collection[str]) -> None:
         # Every chunk starts with the fields of `head`, without its closing brace, and goes up to the delta's value.

@@ -41,11 +41,9 @@ class ChatRequest(CompletionOptions, kw_only=True):
 
     @property
     def custom_tools(self) -> set[str]:
-        """The names of the tools whose input is free text."""
         return {tool.custom.name for tool in self.tools or () if tool.type == "custom" and tool.custom}
 
     async def conversation(self) -> Conversation:
-        """Refuse the unsupported fields, and return the messages with their tools and the settings for reasoning."""
         if self.functions:
             raise unsupported_field("functions", "use tools")
         if self.audio:

@@ -10,7 +10,6 @@ from tabby_plugins.openai.options import CompletionOptions
 
 
 def envelope(prefix: str, kind: str, model: str) -> JsonObject:
-    """Return the top-level fields of a response, with a new id. Every chunk of a stream repeats them."""
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
@@ -49,10 +48,7 @@ async def stream(
     options: CompletionOptions,
     first: bytes = b"",
 ) -> AsyncGenerator[bytes, None]:
-    """Yield `first`, the chunks of all choices as they come, the usage if the request wants it, and `[DONE]`.
-
-    `writers` has one function for each choice, which encodes its events. `head` is the response's `envelope`.
-    """
+    """Yield `first`, the chunks that each choice's writer encodes, the usage if it is wanted, and `[DONE]`."""
     if first:
         yield first
     if len(generations) == 1:  # the usual case needs no tasks and no queue

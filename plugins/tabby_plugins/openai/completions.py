@@ -1,6 +1,7 @@
 """Serves `POST /v1/completions`, which continues raw prompts without a chat template."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated
 
 from msgspec import Meta, structs
@@ -36,7 +37,6 @@ class CompletionRequest(CompletionOptions, kw_only=True):
     skip_special_tokens: bool | None = None
 
     def prompts(self) -> list[RawPrompt]:
-        """Read `prompt`, which is a text, a list of token ids, or a list of several of either."""
         if self.suffix and self.echo:
             raise ApiError("echo cannot be used with suffix", param="echo")
         if (self.best_of or 0) > (self.n or 1):
@@ -118,10 +118,7 @@ class _ChoiceWriter:
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> JsonObject:
         """Return the logprobs in the shape of text completions, which has one list for each field."""
         texts = [token.token.decode(errors="replace") for token in tokens]
-        offsets = []
-        for text in texts:
-            offsets.append(self._offset)
-            self._offset += len(text)
+        *offsets, self._offset = accumulate(map(len, texts), initial=self._offset)
         return {
             "tokens": texts,
             "token_logprobs": [token.logprob for token in tokens],

@@ -15,9 +15,7 @@ async def list_models(models: Models, request: HttpRequest) -> JsonObject:
     dummies = set(names) - set(models.available()) - described.keys()
     listing = list_of(_card(name, first if name in dummies else described.get(name), request) for name in names)
     if _speaks_anthropic(request):
-        listing["has_more"] = False
-        listing["first_id"] = names[0] if names else None
-        listing["last_id"] = names[-1] if names else None
+        listing |= {"has_more": False, "first_id": names[0] if names else None, "last_id": names[-1] if names else None}
     return listing
 
 

@@ -64,7 +64,6 @@ async def _with_error_as_json(stream: AsyncGenerator[bytes, None]) -> AsyncGener
 
 
 async def _empty_reply(models: Models, asked_for: str, prompt_tokens: int) -> AsyncGenerator[bytes, None]:
-    """Yield a stream with no text, whose usage tells opencode how long the prompt is."""
     model = (await models.describe(asked_for, "generate")).name
     # With any other finish_reason, opencode would take the empty reply for the end of its turn.
     choice = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": "tool_calls"}
