@@ -31,7 +31,6 @@ class Problem(Struct):
 
 
 def syntax_error(error: json.JSONDecodeError) -> Problem:
-    """Return the decoder's error in words that name the likely slip."""
     text, offset = error.doc, error.pos
     before = text[:offset].rstrip()
     found = text[offset : offset + 1]

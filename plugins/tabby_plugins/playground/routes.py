@@ -120,7 +120,6 @@ async def _frames(services: Services, generation: Generation, prompt: JsonObject
 
 
 async def _shown(services: Services, prompt: Prompt, model: str) -> JsonObject:
-    """Return a prompt for the page. Its marks are the places of its control tokens and markers."""
     tokens = None if prompt.token_ids is None else len(prompt.token_ids)
     return {"text": prompt.text, "tokens": tokens, "marks": await services.mark_prompt(prompt, model)}
 
@@ -130,7 +129,6 @@ def _tagged(event: Event) -> JsonObject:
 
 
 def _findings(model: ModelInfo) -> JsonObject:
-    """Return what the server has found out about a model. `evidence` says how it chose the tool format."""
     shown = ("name", "backend", "device", "context_length", "tool_format", "reasoning", "evidence", "template_name")
     return {key: getattr(model, key) for key in shown} | {
         "has_template": model.template is not None,

@@ -1,7 +1,6 @@
 """Reads the list of tools that a user has typed or pasted, and gives each of its mistakes a place in the text."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -102,8 +101,7 @@ class _Entries:
             _, _, reason = refusal.message.partition(": ")
             self._mistakes.append(_Mistake((*path, *keys), f"{reason}."))
             return
-        # OpenAI's chat API nests the declaration under this key.
-        if entry.get("function"):
+        if entry.get("function"):  # OpenAI's chat API nests the declaration under this key
             for key in entry.keys() - {"type", "function", "cache_control"}:
                 message = 'This key is ignored. It belongs inside "function".'
                 self._mistakes.append(_Mistake((*path, key), message, is_fatal=False))
@@ -120,15 +118,13 @@ class _Entries:
         self._places.append({"name": (*path, "name"), "parameters": (*path, schema_key)})
 
 
-def _entries_in(value: Any) -> Iterator[tuple[Path, Any]]:
-    """Yield each tool of the JSON value with its path."""
+def _entries_in(value: Any) -> list[tuple[Path, Any]]:
     path: Path = ()
     if isinstance(value, dict) and "tools" in value:
         path, value = ("tools",), value["tools"]
     if isinstance(value, list):
-        yield from (((*path, index), entry) for index, entry in enumerate(value))
-    else:
-        yield path, value
+        return [((*path, index), entry) for index, entry in enumerate(value)]
+    return [(path, value)]
 
 
 def _spelled(path: Path) -> str:
