@@ -34,12 +34,9 @@ class CodexCompaction:
         self._asked: deque[str] = deque(maxlen=1024)  # window ids
 
     def should_compact(self, request: HttpRequest, history: list[JsonObject], reason: str) -> bool:
-        """Return whether Codex is to be asked now, and note that it has been.
-
-        Asking cannot help if Codex was asked before and has not compacted, or if the history has only the messages that
-        a compaction keeps. Codex then gets the real error, so that it does not ask again without end.
-        """
+        """Return whether Codex is to be asked now, and note that it has been."""
         window_id = _window_id(request)
+        # A compaction keeps these roles' messages. If asking cannot help, Codex gets the real error, or it would loop.
         has_nothing_to_compact = all(item.get("role") in _PROMPTING_ROLES for item in history)
         if not window_id or window_id in self._asked or has_nothing_to_compact:
             return False
@@ -49,7 +46,6 @@ class CodexCompaction:
 
 
 def has_filled_context(response: JsonObject, generation: Generation) -> bool:
-    """Return whether a full context has ended this response."""
     if response["status"] == "incomplete":
         limit = generation.model_info.context_length
         return limit is not None and response["usage"]["total_tokens"] >= limit
@@ -59,22 +55,15 @@ def has_filled_context(response: JsonObject, generation: Generation) -> bool:
 def as_request_to_compact(response: JsonObject) -> JsonObject:
     """Return a copy of the response that makes Codex compact. It is only for that client, and is never stored."""
     usage = (response["usage"] or usage_object(Usage())) | {"total_tokens": _MORE_THAN_ANY_CONTEXT}
-    return response | {
-        "status": "completed",
-        "end_turn": False,
-        "usage": usage,
-        "error": None,
-        "incomplete_details": None,
-    }
+    completed = {"status": "completed", "error": None, "incomplete_details": None}
+    return response | completed | {"end_turn": False, "usage": usage}
 
 
 def _window_id(request: HttpRequest) -> str:
-    """Return the id of Codex's history, or "" unless the request is a step of one of Codex's turns.
-
-    Codex's request for a summary is not such a step. It needs the real error, on which it drops its oldest item.
-    """
+    """Return the id of Codex's history, or "" unless the request is a step of one of Codex's turns."""
     try:
         turn = msgspec.json.decode(request.headers.get("x-codex-turn-metadata", ""), type=_TurnMetadata)
     except msgspec.DecodeError:
         return ""
+    # A request for a summary needs the real error, on which Codex drops its oldest item.
     return turn.window_id if turn.request_kind == "turn" else ""

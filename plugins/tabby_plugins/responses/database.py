@@ -51,7 +51,7 @@ CREATE TABLE IF NOT EXISTS shared_fields (
 CREATE INDEX IF NOT EXISTS shared_fields_by_document ON shared_fields (document);
 """
 
-# For each table, the owner of a row and about how many bytes the row takes, with its entries in the indexes.
+# For each table, SQL for the owner of a `{row}` and for about how many bytes it takes, with its entries in the indexes.
 _ROW_SIZES = {
     "documents": ("{row}.owner", "length({row}.json) + 2 * coalesce(length({row}.item_id), 0) + 180"),
     "steps": ("(SELECT owner FROM documents WHERE id = {row}.document)", "50"),
@@ -60,10 +60,7 @@ _ROW_SIZES = {
 
 
 def _counting(table: str, owner: str, size: str) -> str:
-    """Return the statements that add a table's rows to `owners`, and keep that sum up to date.
-
-    `owner` and `size` are SQL expressions from `_ROW_SIZES`, in which `{row}` stands for the row.
-    """
+    """Return the statements that add a table's rows to `owners`, and keep that sum up to date."""
     add = "ON CONFLICT (owner) DO UPDATE SET bytes = bytes + excluded.bytes"
     return f"""
 INSERT INTO owners SELECT {owner.format(row=table)}, sum({size.format(row=table)}) FROM {table} GROUP BY 1 {add};

@@ -1,7 +1,4 @@
-"""Converts a request's `input` items to messages.
-
-A client sends one past reply back as several items (reasoning, text and calls), which are joined into one message.
-"""
+"""Converts a request's `input` items to messages. The reasoning, text and calls of one reply become one message."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
@@ -81,10 +78,7 @@ def whole_history(items: list[JsonObject], earlier: Sequence[JsonObject]) -> Ite
 
 
 def read_items(items: list[JsonObject], declared_tools: DeclaredTools, earlier: Sequence[JsonObject]) -> list[Message]:
-    """Return the messages for a request's items, after those for the `earlier` items of the response that it continues.
-
-    The items that declare or withdraw tools change `declared_tools`.
-    """
+    """Return the messages for the whole history. Items that declare or withdraw tools change `declared_tools`."""
     pieces = filter(None, (_read_item(item, field, declared_tools) for item, field in whole_history(items, earlier)))
     messages: list[Message] = []
     for role, run in groupby(pieces, lambda piece: piece.role):
@@ -128,9 +122,7 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             raise unsupported_field(field, NO_COMPACTION)
         case "web_search_call" | "file_search_call" | "tool_search_call":
             pass  # these record another server's use of a hosted tool, which this server ignores
-        case _:
-            # An unknown item is kept as text. A call that another server ran counts as the assistant's, and anything
-            # else as the user's.
+        case _:  # an unknown item is kept as text, and a call that another server ran counts as the assistant's
             is_from_assistant = item.get("role") == "assistant" or str(kind).endswith("_call")
             return Message("assistant" if is_from_assistant else "user", text_of_block(item))
     return None

@@ -32,16 +32,14 @@ class PageQuery(Struct):
 
 
 def with_ids(items: list[JsonObject]) -> list[JsonObject]:
-    """Return the items, each with an id that no other has. A client pages through them by their ids.
-
-    A new id comes from the item's content. So an item that a client sends again with each turn is stored only once.
-    """
+    """Return the items, each with an id that no other has. A client pages through them by their ids."""
     taken: set[str] = set()
     copies: Counter[bytes] = Counter()  # equal items are numbered, so that their ids differ
     named = []
     for item in items:
         item_id = item.get("id")
         while not isinstance(item_id, str) or not item_id or item_id in taken:
+            # A new id comes from the content, so an item that a client sends with each turn is stored only once.
             json = msgspec.json.encode(item)
             copies[json] += 1
             digest = hashlib.sha256(b"%d%b" % (copies[json], json)).hexdigest()
@@ -53,7 +51,6 @@ def with_ids(items: list[JsonObject]) -> list[JsonObject]:
 
 
 def page_of(items: list[JsonObject], query: Mapping[str, str]) -> JsonObject:
-    """Return the list object for the page that a query string asks for."""
     wanted = read_field(query, PageQuery, strict=False)
     ordered = items if wanted.order == "asc" else items[::-1]
     ids = [item["id"] for item in ordered]

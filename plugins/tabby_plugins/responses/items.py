@@ -41,10 +41,7 @@ class EventBuffer:
 
 
 class OutputItem(ABC):
-    """One output item while it is being written.
-
-    `open`, `extend` and `close` add the item's events to the stream, and `close` returns the finished item.
-    """
+    """One output item while it is being written. `open`, `extend` and `close` add its events to the stream."""
 
     id_prefix: ClassVar[str]
     topic: ClassVar[str]  # its text comes in events named TOPIC.delta and TOPIC.done
@@ -73,7 +70,6 @@ class OutputItem(ABC):
         return item
 
     def so_far(self) -> JsonObject:
-        """Return the item as far as it has been written, without closing it."""
         return self._whole("".join(self._pieces), "incomplete")
 
     def _whole(self, text: str, status: Status) -> JsonObject:
@@ -156,7 +152,6 @@ class MessageItem(_Prose):
         self._logprobs: list[JsonObject] = []
 
     def extend_scored(self, text: str, tokens: list[TokenLogprob]) -> None:
-        """Add text together with the log probabilities of its tokens."""
         logprobs = [token.as_json() for token in tokens]
         self._pieces.append(text)
         self._logprobs += logprobs

@@ -63,7 +63,6 @@ class Records:
             self._execute("INSERT INTO shared_fields VALUES (?, ?, ?)", (response["id"], name, document))
 
     def response(self, owner: str, response_id: str) -> StoredResponse | None:
-        """Put a response together again from its row, its shared fields and its history. Return None without one."""
         query = "SELECT json, last_step, input_count FROM responses WHERE id = ? AND owner = ?"
         if not (row := self._execute(query, (response_id, owner)).fetchone()):
             return None
@@ -94,8 +93,9 @@ class Records:
         for (response_id,) in self._execute(query, (time.time() - seconds,)).fetchall():
             self._delete(response_id)
 
-    def owners(self) -> list[str]:
-        return [owner for (owner,) in self._execute("SELECT owner FROM owners")]
+    def shrink_each_to(self, max_bytes: float) -> None:
+        for (owner,) in self._execute("SELECT owner FROM owners").fetchall():
+            self.shrink_to(owner, max_bytes)
 
     def shrink_to(self, owner: str, max_bytes: float) -> None:
         """Delete an owner's oldest responses until the rest take no more than this. No other owner loses any."""
@@ -133,7 +133,6 @@ class Records:
         return self._insert("INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
     def _step(self, parent: int, document: int) -> int:
-        """Return the step that follows `parent` with this document, and add one if there is none."""
         known = self._value("SELECT id FROM steps WHERE parent = ? AND document = ?", (parent, document))
         return known or self._insert("INSERT INTO steps VALUES (NULL, ?, ?)", (parent, document))
 

@@ -114,10 +114,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
 
     def updated(self, earlier: Sequence[JsonObject]) -> "ResponsesRequest":
-        """Return the request with the effort and the format that `configuration_update` items set. The last one wins.
-
-        `earlier` is the history of `previous_response_id`, whose items count too.
-        """
+        """Return the request with the effort and the format that its history's `configuration_update` items set."""
         changes: dict[str, object] = {}
         for item, field in whole_history(self.input_items, earlier):
             if item.get("type") != "configuration_update":
@@ -126,10 +123,9 @@ class ResponsesRequest(SamplerFields, kw_only=True):
             if update.reasoning and update.reasoning.effort is not UNSET:
                 changes["reasoning"] = structs.replace(self._reasoning, effort=update.reasoning.effort)
                 changes["reasoning_effort"] = None  # this other field for the effort would outrank it
-            if update.text is not None:
-                text = read_field(update.text, TextOptions, f"{field}.text")
-                if text.format:
-                    changes["text"] = text
+            text = read_field(update.text or {}, TextOptions, f"{field}.text")
+            if text.format:
+                changes["text"] = text
         return structs.replace(self, **changes)
 
     def translate(self, earlier: Sequence[JsonObject]) -> tuple[GenerationRequest, DeclaredTools]:

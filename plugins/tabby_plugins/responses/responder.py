@@ -24,11 +24,9 @@ class Responder:
         self._codex = CodexCompaction()
 
     async def respond(self, request: HttpRequest) -> object:
-        """Generate a response, whole or as a stream, and store it unless the request says not to."""
         body, earlier = await self._completed(request)
         history = [*earlier, *body.input_items]
-        # This runs on a thread, because a custom tool's grammar may take a while.
-        wanted, declared_tools = await run_in_worker(body.translate, earlier)
+        wanted, declared_tools = await run_in_worker(body.translate, earlier)  # a tool's grammar may take a while
         echo = body.echo(declared_tools)
         try:
             generation = await self._services.generate(wanted)

@@ -13,9 +13,5 @@ class StoreSettings(Struct, frozen=True, kw_only=True):
     max_megabytes: Annotated[float, Meta(ge=0.1)] = 1024  # for each API key
 
     @property
-    def max_age_seconds(self) -> float:
-        return self.max_age_days * 24 * 60 * 60
-
-    @property
     def max_bytes(self) -> float:
         return self.max_megabytes * 2**20

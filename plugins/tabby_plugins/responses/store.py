@@ -50,7 +50,6 @@ class ResponseStore:
         return await self._run(lambda records: records.response(owner, response_id), only_reads=True)
 
     async def items(self, owner: str, item_ids: Sequence[str]) -> list[JsonObject | None]:
-        """Return the item for each id, or None where there is none."""
         found = await self._run(lambda records: [records.item(owner, item_id) for item_id in item_ids], only_reads=True)
         return found or [None] * len(item_ids)
 
@@ -77,22 +76,16 @@ class ResponseStore:
     async def _sweep(self) -> None:
         while True:
             with suppress(ApiError):  # the failure has been logged
-                await self._run(self._shrink_all)
+                await self._run(lambda records: records.shrink_each_to(self.settings.max_bytes))
             await asyncio.sleep(_SECONDS_BETWEEN_SWEEPS)
-
-    def _shrink_all(self, records: Records) -> None:
-        for owner in records.owners():
-            records.shrink_to(owner, self.settings.max_bytes)
 
     async def _run(self, work: Work[T], *, only_reads: bool = False) -> T | None:
         """Return the result of the work, or None if the store is off or has no file yet."""
         if not self.settings.enabled:
             return None
-        future = self._thread.submit(lambda: self._read(work) if only_reads else self._transact(work))
-        return await asyncio.wrap_future(future)
+        return await asyncio.wrap_future(self._thread.submit(self._read if only_reads else self._transact, work))
 
     def _save(self, owner: str, input_items: list[JsonObject], response: JsonObject) -> bool:
-        """Store a response, make room by deleting the owner's oldest, and return whether it was stored."""
         stored = StoredResponse(response, with_ids(input_items))
         max_bytes = self.settings.max_bytes
         too_large = ApiError("it takes too much of response_store.max_megabytes", status=413)
@@ -125,22 +118,17 @@ class ResponseStore:
             raise self._failure(error) from error
 
     def _transact(self, work: Work[T], *, creates: bool = False) -> T | None:
-        """Delete the expired responses and do the work, in one transaction. This runs on the store's thread.
-
-        Without a file, return None, unless `creates` is set.
-        """
+        """Expire old responses and do the work, in one transaction. Without a file, return None unless it `creates`."""
         try:
             if not self._file.exists():
                 self._close()  # the operator may have deleted the file
                 if not creates:
                     return None
-            if self._connection is None:
-                self._connection = connect(self._file)
-            connection = self._connection
+            connection = self._connection = self._connection or connect(self._file)
             records = Records(connection)
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                records.delete_older_than(self.settings.max_age_seconds)
+                records.delete_older_than(self.settings.max_age_days * 24 * 60 * 60)
                 result = work(records)
             if records.has_deleted:  # the write-ahead log still holds the deleted text
                 with suppress(sqlite3.OperationalError):  # the work is committed, even if the disk has no room for this

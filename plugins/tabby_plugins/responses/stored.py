@@ -25,11 +25,9 @@ async def delete(store: ResponseStore, request: HttpRequest) -> JsonObject:
 
 
 async def earlier_items(store: ResponseStore, owner: str, previous_response_id: str | None) -> list[JsonObject]:
-    """Return the whole history of the response that a request continues: its input, and then its output."""
     if not previous_response_id:
         return []
-    previous = await store.response(owner, previous_response_id)
-    if previous is None:
+    if (previous := await store.response(owner, previous_response_id)) is None:
         name = f"the previous response {previous_response_id!r:.80}"
         raise store.not_found(name, status=400, code="previous_response_not_found", param="previous_response_id")
     return [*previous.input, *previous.response["output"]]
@@ -37,8 +35,7 @@ async def earlier_items(store: ResponseStore, owner: str, previous_response_id: 
 
 async def without_references(store: ResponseStore, owner: str, items: list[JsonObject]) -> list[JsonObject]:
     """Return a request's items, with the stored item in place of each `item_reference`."""
-    places = _places_of_references(items)
-    if not places:
+    if not (places := _places_of_references(items)):
         return items
     resolved = list(items)
     stored_items = await store.items(owner, list(places))
@@ -70,10 +67,9 @@ def _places_of_references(items: list[JsonObject]) -> dict[str, int]:
 
 async def _named_in_path(store: ResponseStore, request: HttpRequest) -> StoredResponse:
     response_id = request.path_params["id"]
-    stored = await store.response(request.key_id, response_id)
-    if stored is None:
-        raise _no_such_response(store, response_id)
-    return stored
+    if stored := await store.response(request.key_id, response_id):
+        return stored
+    raise _no_such_response(store, response_id)
 
 
 def _no_such_response(store: ResponseStore, response_id: str) -> ApiError:

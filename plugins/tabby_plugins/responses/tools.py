@@ -1,7 +1,6 @@
 """Converts a request's tools to the flat list of functions that models know, and maps calls back.
 
-A tool in a namespace becomes the function `namespace__name`. A custom tool, whose input is free text, becomes a
-function with one string parameter. Hosted tools, which OpenAI's own servers run, are skipped.
+A tool in a namespace becomes the function `namespace__name`. Hosted tools, which OpenAI itself runs, are skipped.
 """
 
 from collections import defaultdict
@@ -99,11 +98,8 @@ class DeclaredTools:
                 group = read_field(declaration, _Namespace, field)
                 # The response repeats the declaration, and there the description is always a string.
                 declaration = declaration | {"description": group.description or ""}
-                tools = []
-                preface = group.description
-                for member in group.tools:
-                    tools.append(self._function(member, group.name, preface))
-                    preface = None  # the namespace's description is shown only once
+                prefaces = iter([group.description])  # only the first function shows the namespace's description
+                tools = [self._function(member, group.name, next(prefaces, None)) for member in group.tools]
             case _:
                 return []
         names = [tool.name for tool in tools]
@@ -126,7 +122,6 @@ class DeclaredTools:
         self._withdrawn -= names
 
     def client_tool(self, called: str) -> ClientTool:
-        """Return the client's tool for a function that the model called. An undeclared name is returned unchanged."""
         return self._client_tools.get(called) or ClientTool(called)
 
     def chosen(self, references: Iterable[ToolReference]) -> tuple[str, ...]:

@@ -1,7 +1,4 @@
-"""Applies `configuration_update` items, with which a history changes its tools, its effort and its answer's format.
-
-Each setting holds until a later item changes it, so the reply is made with the last value of each.
-"""
+"""Applies `configuration_update` items, with which a history changes its tools, its effort and its answer's format."""
 
 from typing import Any
 
@@ -43,7 +40,6 @@ class ConfigurationUpdate(Struct):
         return update
 
     def change_tools(self, declared_tools: DeclaredTools, field: str) -> None:
-        """Apply this item's changes. `replace` withdraws all tools and then adds its own."""
         update = self.tools or _ToolUpdate()
         if update.replace is not None:
             if update.add or update.remove:

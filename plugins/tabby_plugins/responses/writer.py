@@ -151,7 +151,6 @@ class ResponseWriter:
 
 
 def new_response(model: str, echo: JsonObject) -> JsonObject:
-    """Return a response object that has no output yet. `echo` holds the request's settings that it repeats."""
     return {
         "id": f"resp_{secrets.token_hex(16)}",
         "object": "response",
@@ -167,7 +166,6 @@ def new_response(model: str, echo: JsonObject) -> JsonObject:
 
 
 async def empty_stream(response: JsonObject) -> AsyncGenerator[bytes, None]:
-    """Yield the events of a finished response that has no output."""
     frames = EventBuffer()
     frames.add("response.created", response=response | {"status": "in_progress", "usage": None})
     frames.add(f"response.{response['status']}", response=response)
