@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import threading
 from functools import cache
 from types import SimpleNamespace
 
@@ -8,8 +9,10 @@ import httpx
 import httpx2
 import pytest
 import uvicorn.server
+from cachetools import LRUCache, cached
 from hypothesis import HealthCheck, settings
 
+from tabby_core.models.files.tokenizer import JsonTokenizer
 from tests.support.files import granite_folder, smollm2_folder
 
 pytest_plugins = ["tests.support.hooks.garbage", "tests.support.hooks.granite", "tests.support.hooks.sharing"]
@@ -28,6 +31,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
 httpx._transports.default.create_ssl_context = cache(httpx.create_ssl_context)
 httpx2._transports.default.create_ssl_context = cache(httpx2.create_ssl_context)  # the SDKs use this one
+# Most of those servers have one of a few vocabularies, and decoding it is most of the time that they take to load.
+_once_for_each_vocabulary = cached(LRUCache(4), key=lambda self: hash(self._full.to_str()), lock=threading.Lock())
+JsonTokenizer._read_pieces = _once_for_each_vocabulary(JsonTokenizer._read_pieces)
 
 
 def pytest_configure(config):

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tabby_core.testing.formats import FormatConformance
 from tests.formats.bundled import FORMATS
 from tests.formats.samples import SAMPLES
@@ -16,8 +18,7 @@ def test_each_format_has_samples():
 
 for name, format_ in FORMATS.items():
     models = [SHARED / "models" / row["model"] for row in shared_models() if row["tool_format"] == name]
-    globals()[f"Test_{name}"] = type(
-        f"Test_{name}",
-        (FormatConformance,),
-        {"format": format_, "samples": SAMPLES[name], "models": models, "seed": SEED},
-    )
+    fields = {"format": format_, "samples": SAMPLES[name], "models": models, "seed": SEED}
+    # The formats share one parser and one grammar builder, so together they try many more examples than one plugin does.
+    globals()[f"Test_{name}"] = type("Quick", (FormatConformance,), fields | {"examples": 60})
+    globals()[f"TestAtLength_{name}"] = pytest.mark.soak(type("Long", (FormatConformance,), fields | {"examples": 300}))
