@@ -19,6 +19,6 @@ def test_each_format_has_samples():
 for name, format_ in FORMATS.items():
     models = [SHARED / "models" / row["model"] for row in shared_models() if row["tool_format"] == name]
     fields = {"format": format_, "samples": SAMPLES[name], "models": models, "seed": SEED}
-    # The formats share one parser and one grammar builder, so together they try many more examples than one plugin does.
-    globals()[f"Test_{name}"] = type("Quick", (FormatConformance,), fields | {"examples": 60})
+    # The formats share the parser and the grammar builders, so each needs fewer examples than a lone plugin.
+    globals()[f"Test_{name}"] = type("Quick", (FormatConformance,), fields | {"examples": 70})
     globals()[f"TestAtLength_{name}"] = pytest.mark.soak(type("Long", (FormatConformance,), fields | {"examples": 300}))
