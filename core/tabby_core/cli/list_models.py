@@ -26,7 +26,7 @@ def command(as_json: bool, **options: Any) -> None:
     """
     config = load_config(**options)
     with quiet_log(logging.INFO):
-        models = list(Inventory(config, config.plugins))
+        models = list(Inventory(config))
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(models)))
     elif models:

@@ -20,9 +20,8 @@ def command(as_json: bool, plugin_choice: list[str] | None) -> None:
     logging.disable(logging.WARNING)  # warnings would repeat the failures that the list shows
     plugins = Plugins(plugin_choice, allow_clashes=True)
     config = Configuration(plugins, read_files=False)
-    services = ServerServices(config, plugins)
     # The results are not needed. Calling these hooks adds to `plugin.provides`, or sets `plugin.error`.
-    plugins.routes(services)
+    plugins.routes(ServerServices(config))
     plugins.commands(load_config=lambda _plugin, _file: config, open_services=partial(open_services, plugins=plugins))
 
     rows = []

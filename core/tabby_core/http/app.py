@@ -17,7 +17,6 @@ from tabby_core.http.endpoint import serve_path
 from tabby_core.http.keys.access import AccessCheck
 from tabby_core.http.openapi import describe_routes
 from tabby_core.http.request_log import ID_HEADERS, serve_and_log
-from tabby_core.plugins.loading import Plugins
 from tabby_core.plugins.route_paths import path_pattern, route_suggestion
 from tabby_core.runtime.request_context import note_error
 from tabby_core.services.server import ServerServices
@@ -28,12 +27,12 @@ _LONGEST_SHOWN_PATH = 200
 class App:
     """The ASGI app that uvicorn runs. A Litestar's routes and origins are fixed, so `build` makes a new one."""
 
-    def __init__(self, services: ServerServices, plugins: Plugins, keys_file: Path) -> None:
+    def __init__(self, services: ServerServices, keys_file: Path) -> None:
         self._config = services.config
         self._registry = services.registry
-        self._plugins = plugins
-        services.pipeline.filters = plugins.request_filters(services)
-        self.routes = self._with_own_routes(plugins.routes(services))
+        self._plugins = services.config.plugins
+        services.create_filters()
+        self.routes = self._with_own_routes(self._plugins.routes(services))
         self.access_check = AccessCheck(self._config, keys_file)
 
     def build(self) -> None:

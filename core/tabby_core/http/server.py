@@ -77,11 +77,11 @@ class Server:
     def __init__(self, config: Configuration, plugins: Plugins, keys_file: Path = KEYS_FILE) -> None:
         network = config.network
         configure_log(config.logging)
-        self.services = ServerServices(config, plugins)
+        self.services = ServerServices(config)
         # The socket comes first, because the app makes and prints the keys, and a busy port should be the only news.
         self._socket = _listen(network.host, network.port)
         try:
-            self._app = App(self.services, plugins, keys_file)
+            self._app = App(self.services, keys_file)
         except BaseException:
             self._socket.close()
             raise

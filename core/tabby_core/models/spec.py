@@ -24,15 +24,13 @@ class ModelSpec:
     recommended: Preset  # the model's own samplers, which apply where the preset is silent
 
     @classmethod
-    def read(
-        cls, plan: ModelPlan, config: Configuration, plugins: Plugins, *, may_download: bool = True
-    ) -> "ModelSpec":
+    def read(cls, plan: ModelPlan, config: Configuration, *, may_download: bool = True) -> "ModelSpec":
         """Read the model's small files, and raise `SetupError` for a mistake in them. This blocks."""
         facts = plan.facts(may_download=may_download)
         template_name = plan.settings.prompt_template
         preset = configured_preset(plan.settings)
         recommended = recommended_preset(facts.sampling, plan.name)
-        templates = Templates(plugins, plan, facts, config.limits.max_render_seconds)
+        templates = Templates(config.plugins, plan, facts, config.limits.max_render_seconds)
         return cls(plan, facts, templates, template_name, templates.chat(template_name), preset, recommended)
 
     def fetch(self, plugins: Plugins) -> None:

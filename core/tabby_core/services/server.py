@@ -37,14 +37,13 @@ _SHORT_TEXT = 2048  # a text of fewer characters is encoded in less time than a 
 class ServerServices:
     """The server's implementation of `api.Services`. It is used on the event loop."""
 
-    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+    def __init__(self, config: Configuration) -> None:
         self.config = config
-        self._plugins = plugins
         self.registry = LimitedRegistry(config)
         self.pipeline = Pipeline(config, self.registry)
         self.models = ServerModels(self.registry, self.pipeline, config)
         self._embedding = EmbeddingPipeline(self.registry, self.pipeline)
-        providers = plugins.search_providers(config)
+        providers = config.plugins.search_providers(config)
         self.search_providers = [provider for provider in providers if provider.unavailable() is None]
 
     async def generate(self, request: GenerationRequest) -> Generation:
@@ -104,7 +103,7 @@ class ServerServices:
     async def diagnose(self, output: str, request: GenerationRequest, *, cut_off: bool = False) -> Diagnosis:
         async with self.pipeline.using(request) as (filtered, loaded, _):
             limits = self.config.limits
-            formats = self._plugins.formats.values()
+            formats = self.config.plugins.formats.values()
             return await run_in_worker(
                 lambda: diagnosis.diagnose(output, filtered.request, loaded, limits, formats, cut_off=cut_off),
                 compiles_grammars=True,
@@ -123,13 +122,17 @@ class ServerServices:
     def subscribe(self, listener: Callable[[FinishedRequest], None]) -> None:
         self.pipeline.listeners.append(listener)
 
+    def create_filters(self) -> None:
+        """Ask the plugins for their request filters, through which every later request passes."""
+        self.pipeline.filters = self.config.plugins.request_filters(self)
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enter the plugins' lifespans. When the block ends, leave them, and then close the models."""
         widen_default_executor()
         try:
-            async with running_lifespans(self._plugins.lifespans(self)):
-                self.pipeline.filters = self._plugins.working_filters()
+            async with running_lifespans(self.config.plugins.lifespans(self)):
+                self.pipeline.filters = self.config.plugins.working_filters()
                 yield
         finally:
             await self.registry.close()
@@ -139,8 +142,8 @@ class ServerServices:
 @asynccontextmanager
 async def open_services(config: Configuration, plugins: Plugins) -> AsyncIterator[ServerServices]:
     """Give a command the services without a server. Each model loads when it is first used."""
-    services = ServerServices(config, plugins)
-    services.pipeline.filters = plugins.request_filters(services)
+    services = ServerServices(config)
+    services.create_filters()
     services.registry.start_on_demand()
     async with services.running():
         yield services

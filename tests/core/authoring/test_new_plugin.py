@@ -45,7 +45,7 @@ def test_a_scaffold_loads_and_passes_its_tests(kind, monkeypatch):
     assert name in (folder / project["readme"]).read_text()
     monkeypatch.syspath_prepend(folder)
     plugins = Plugins([], [importlib.import_module(module)])
-    plugins.routes(ServerServices(Configuration(plugins), plugins))
+    plugins.routes(ServerServices(Configuration(plugins)))
     assert plugins.all[0].provides
     assert_passes_its_tests(folder)
 

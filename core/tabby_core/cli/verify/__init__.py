@@ -43,7 +43,7 @@ async def _verify(config: Configuration) -> JsonObject:
         click.echo(f"Loading {name}", err=True)
         return lambda _done, _total: None
 
-    services = ServerServices(config, config.plugins)
+    services = ServerServices(config)
     results = []
     try:
         await services.registry.start(loading)
@@ -53,7 +53,7 @@ async def _verify(config: Configuration) -> JsonObject:
                 results.append(await run_check(check, services, model.chat))
                 click.echo(results[-1].status, err=True)
             usable = is_usable(results)  # the last check does not count, as an agent does not fill in code
-            services.pipeline.filters = config.plugins.request_filters(services)  # one of them builds fill-in prompts
+            services.create_filters()  # one of them builds fill-in prompts
             results.append(await check_filling_in(services))
     finally:
         await services.registry.close()

@@ -14,7 +14,6 @@ from tabby_core.models.plan import ModelPlan, finder_for, plan_model
 from tabby_core.models.spec import ModelSpec
 from tabby_core.models.stores.finder import one_line
 from tabby_core.models.stores.found import Store
-from tabby_core.plugins.loading import Plugins
 
 
 class StoredModel(Struct, frozen=True, kw_only=True):
@@ -34,9 +33,9 @@ class StoredModel(Struct, frozen=True, kw_only=True):
 class Inventory:
     """Finds the models on disk. It blocks, and needs no network. A model that cannot be read gets an `error`."""
 
-    def __init__(self, config: Configuration, plugins: Plugins) -> None:
+    def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._plugins = plugins
+        self._plugins = config.plugins
 
     def __iter__(self) -> Iterator[StoredModel]:
         """Yield the models of the stores, and then the downloads. A download that is no model is left out."""
@@ -83,7 +82,7 @@ class Inventory:
             row = structs.replace(row, size=size, backend=backend.name, task=plan.task, error=backend.unavailable())
             if missing:
                 raise SetupError(f"{missing[0]} is missing")
-            spec = ModelSpec.read(plan, self._config, self._plugins, may_download=False)
+            spec = ModelSpec.read(plan, self._config, may_download=False)
         except Exception as error:
             return structs.replace(row, error=row.error or one_line(error))
         detected = spec.chat.style.detected if plan.task == "generate" else None

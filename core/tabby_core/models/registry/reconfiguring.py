@@ -64,7 +64,7 @@ def find_changes(
             changes.enabled.append(name)
         if before is None or is_changed:
             plan = plan_model(entry, config, config.plugins)
-            ModelSpec.read(plan, config, config.plugins, may_download=False)  # raises if invalid
+            ModelSpec.read(plan, config, may_download=False)  # raises if invalid
     return changes
 
 
