@@ -15,7 +15,6 @@ from tabby_core.api import (
     GenerationRequest,
     IdLogprob,
     Logprobs,
-    Output,
     RawOutput,
     RawPrompt,
     TokenLogprob,
@@ -26,6 +25,7 @@ from tabby_core.generation.decoder import Decoder
 from tabby_core.generation.preparation import PreparedRequest
 from tabby_core.generation.raw_output import RawOutputReporter
 from tabby_core.generation.submitting import Submission
+from tabby_core.models.engine_queue import WatchedOutput
 
 # An engine without masks may write on after the one call that the request has forced. It gets this many more chunks in
 # which to stop by itself, because only then does it report its usage.
@@ -59,7 +59,7 @@ class Attempt:
         if self._raw and self.written:
             self.first_events.insert(0, RawOutput("supplied", self.written))
 
-    def open(self, output: Output, *, keeps_output: bool) -> None:
+    def open(self, output: WatchedOutput, *, keeps_output: bool) -> None:
         """Take the queue into which the engine will write. `keeps_output` fills `texts` and `call_ids`."""
         self.output = output
         self._keeps_output = keeps_output

@@ -1,10 +1,9 @@
 """Says in the log why much of a long prompt was read again."""
 
 import logging
-from collections.abc import Sequence
 
-from tabby_core.api import Tokenizer
 from tabby_core.generation.attempt import Attempt
+from tabby_core.generation.decoder import text_of
 from tabby_core.models.model import Model
 from tabby_core.models.recent_prompts import LONG_MISS
 from tabby_core.runtime.request_context import RequestContext
@@ -29,18 +28,14 @@ def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | Non
     if common - cached >= LONG_MISS and model.engine.takes_controller:  # a remote engine may not say what it reused
         reason = f"it shares {common} tokens with that of request {request_id}, of which the cache still had {cached}"
     elif min(len(earlier), len(ids)) - common >= LONG_MISS:
-        line = _text_of(ids[:common], tokenizer).count("\n") + 1
+        line = text_of(ids[:common], tokenizer.pieces).count("\n") + 1
         reason = f"it parts from that of request {request_id} after {common} of its {len(ids)} tokens, in line {line}"
         if common < prepared.preamble_length:
             reason += ", within the instructions or the tools"
         if shows_text:
-            new = _text_of(ids[common : common + _TOKENS_SHOWN], tokenizer)
-            old = _text_of(earlier[common : common + _TOKENS_SHOWN], tokenizer)
+            new = text_of(ids[common : common + _TOKENS_SHOWN], tokenizer.pieces)
+            old = text_of(earlier[common : common + _TOKENS_SHOWN], tokenizer.pieces)
             reason += context.without_keys(f", where it has {new!r} in place of {old!r}")
     else:
         return
     logger.info("%s: the prompt missed the cache: %s", model.name, reason)
-
-
-def _text_of(ids: Sequence[int], tokenizer: Tokenizer) -> str:
-    return b"".join(map(tokenizer.pieces.__getitem__, ids)).decode(errors="replace")

@@ -1,7 +1,7 @@
 """Turns token ids into text as they arrive, without splitting a character whose bytes lie in several tokens."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 class Decoder:
@@ -22,3 +22,8 @@ class Decoder:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._utf8.decode(b"".join(map(self.piece, token_ids)))
+
+
+def text_of(token_ids: Iterable[int], pieces: Sequence[bytes]) -> str:
+    """Return the text of these tokens at once. Each id must be in the vocabulary."""
+    return b"".join(map(pieces.__getitem__, token_ids)).decode(errors="replace")

@@ -9,6 +9,7 @@ import msgspec
 
 from tabby_core.api import ApiError, Constraint, Conversation, GenerationRequest, Media, Message, Prompt, RawPrompt
 from tabby_core.config.settings import Limits
+from tabby_core.generation.decoder import text_of
 from tabby_core.generation.enforce import Enforcer, choose_enforcer
 from tabby_core.generation.enforce.healing import Healing
 from tabby_core.generation.images.checks import CheckedImage
@@ -136,8 +137,7 @@ def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = Non
     tokenizer = model.tokenizer
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")
-        pieces = model.token_tables().tokenizer.pieces
-        text = b"".join(pieces[id_] for id_ in prompt.token_ids).decode(errors="replace")
+        text = text_of(prompt.token_ids, model.token_tables().tokenizer.pieces)
         return Prompt(text, list(prompt.token_ids))
     bos_token = model.facts.named_tokens.get("bos_token", "")
     groups = groupby(prompt.spans, lambda span: span.trusted)

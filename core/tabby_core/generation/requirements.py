@@ -53,7 +53,6 @@ class ReplyRequirements:
     writes_opening: bool = False  # the server begins a forced call itself, as the engine has ignored its grammar
     parallel: bool = True
     used_ids: Sequence[str] = ()  # of the conversation's calls. New ones get other ids, and may be numbered after them.
-    calls_in_reasoning: bool = True
 
     extractor: ReasoningExtractor | None = None
     start: Start = "closed"  # whether the prompt leaves the model in its reasoning
@@ -169,7 +168,6 @@ def chat_requirements(
         only_name=tools[0].name if names_one_tool else None,
         parallel=conversation.parallel_calls,
         used_ids=[call.id for message in conversation.messages for call in message.calls],
-        calls_in_reasoning=settings.tool_calls_in_reasoning,
         extractor=extractor,
         start=start,
         may_reason=style.template_reasons and not has_begun and (messages is not None or start == "undecided"),

@@ -39,7 +39,7 @@ class Submission:
         self._ticket: Ticket | None = None
         self._task: asyncio.Task[None] | None = None
 
-    async def begin(self, output: Output) -> None:
+    async def begin(self, output: WatchedOutput) -> None:
         """Submit the job now, or else queue it and return. A refusal is raised at once, or later sent to `output`.
 
         It must not wait here, because the earlier choices of the request could then not be read, and would never end.
@@ -47,7 +47,6 @@ class Submission:
         engine, queue = self._model.engine, self._model.open_jobs.queue
         # An engine may serve jobs in order of arrival, and then the server's own queue makes API keys take turns.
         if not engine.takes_turns:
-            assert isinstance(output, WatchedOutput)
             self._ticket = ticket = queue.join(output.caller, engine)
             # The job's first output tells the queue that it has started, and its last frees its place.
             output.on_first = partial(queue.note_start, ticket)

@@ -1,24 +1,28 @@
 """A model that is loaded: its spec, its engine and its tokenizer, with what its requests share."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from cachetools import LRUCache
 from msgspec import structs
 
 from tabby_core.api import ApiError, Engine, Job, ModelFacts, Progress, SetupError, Tokenizer
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.files.tokenizer import read_tokenizer
-from tabby_core.models.known_images import KnownImages
 from tabby_core.models.notices import format_warning
 from tabby_core.models.open_jobs import OpenJobs
 from tabby_core.models.recent_prompts import RecentPrompts
 from tabby_core.models.spec import ModelSpec
 from tabby_core.models.token_tables import TokenTables
+from tabby_core.runtime.threads import WorkerPool
 from tabby_core.speculation import ModelDrafting
 
 logger = logging.getLogger(__name__)
+
+_IMAGES_KEPT = 1024
 
 
 class Model:
@@ -40,7 +44,9 @@ class Model:
         self.engine: Engine = plan.backend.load(plan.source, facts, plan.backend_settings, progress)
         self.drafting: ModelDrafting | None = None  # if the engine speculates
         self.open_jobs = OpenJobs()
-        self.known_images = KnownImages()
+        # A client sends its whole history with every turn, so each image's media type and ids are kept by its digest.
+        self.known_images: LRUCache[bytes, tuple[str, Sequence[int]]] = LRUCache(_IMAGES_KEPT)
+        self.image_threads = WorkerPool(2, "measure")  # these wait for the engine to give a new image's ids
         self.recent_prompts = RecentPrompts()
         self.reported_samplers: set[str] = set()  # those that the log has said the engine lacks
         self._has_warned = False

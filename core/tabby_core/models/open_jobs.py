@@ -62,7 +62,7 @@ class OpenJobs:
             self._calls -= 1
             self.queue.leave(ticket)
 
-    def open(self) -> Output:
+    def open(self) -> WatchedOutput:
         """Return the output for a new job, which counts until it is given to `close`."""
         if not any(output.awaits_engine for output in self._outputs):  # an idle engine was not stalling
             self._last_progress = time.monotonic()
@@ -71,8 +71,8 @@ class OpenJobs:
         self._outputs[output] = output.last_put
         return output
 
-    def close(self, output: Output) -> None:
-        if isinstance(output, WatchedOutput) and output in self._outputs:
+    def close(self, output: WatchedOutput) -> None:
+        if output in self._outputs:
             self._note_progress(output)
             del self._outputs[output]
             self._places[output.caller] -= 1

@@ -19,6 +19,7 @@ from tabby_core.api import (
     Tool,
 )
 from tabby_core.config.layers import Configuration
+from tabby_core.generation.decoder import text_of
 from tabby_core.generation.embedding import EmbeddingPipeline
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
@@ -82,7 +83,7 @@ class ServerServices:
 
             def decode() -> str:
                 check_token_ids(token_ids, loaded, "tokens")
-                return b"".join(map(pieces.__getitem__, token_ids)).decode(errors="replace")
+                return text_of(token_ids, pieces)
 
             return await run_in_worker(decode)
 

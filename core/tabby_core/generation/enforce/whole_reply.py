@@ -68,7 +68,7 @@ class WholeReplyGrammar:
             answer=needs.constraint,
             start=start,
             reasoning_tags=(needs.opener, needs.closer),
-            calls_in_reasoning=needs.calls_in_reasoning,
+            calls_in_reasoning=needs.parse_options.calls_in_reasoning,
             # An engine allows its end-of-sequence token anyway, but any other stop token only if the grammar has it.
             stop_tokens=tuple(token for token in chat.stop_tokens if token != eos_token),
         )

@@ -8,6 +8,7 @@ Pillow is imported late, so that a server that gets no images starts without it.
 
 import base64
 import io
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -45,8 +46,8 @@ async def check_image(given: Attachment, model: Model, max_pixels: int) -> Check
         if media_type not in model.media_types:
             raise _invalid(given, f"this model cannot read {media_type}")
         measure = partial(model.engine.media_ids, structs.replace(attachment, media_type=media_type))
-        ids = await model.known_images.threads.run(measure) if model.tokenizer else []
-        model.known_images.add(digest, media_type, ids)
+        ids = await model.image_threads.run(measure) if model.tokenizer else []
+        model.known_images[digest] = media_type, array("q", ids)
     return CheckedImage(structs.replace(attachment, media_type=media_type), digest, ids)
 
 

@@ -122,7 +122,7 @@ def _unread_calls(
         reason = "tool_choice is none"
     elif needs.format is None:
         reason = "the model has no tool format"
-    elif not (has_answer or needs.calls_in_reasoning):
+    elif not (has_answer or needs.parse_options.calls_in_reasoning):
         reason = "it stands in the reasoning, and tool_calls_in_reasoning is off"
     else:
         reason = f"it is not a call in the format {needs.format.name}"
