@@ -7,15 +7,14 @@ the rule and checks whether the prompt changes.
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 import msgspec
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 from tabby_core.api import JsonObject
 from tabby_core.prompt.probe import NAME, QUESTION, Probe
-from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
 from tabby_core.syntax.schema.types import Path, as_dict
@@ -54,8 +53,8 @@ class HiddenRules:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        by_shape = cached(LRUCache(4096), lambda rule, _schema, _prompt: (current_scope(), rule.shape), Lock())
-        by_json = cached(LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), Lock())
+        by_shape = scoped_cache(LRUCache(4096), key=lambda rule, _schema, _prompt: rule.shape)
+        by_json = scoped_cache(LRUCache(4096), key=msgspec.json.encode)
         self._is_printed = by_shape(self._changes_prompt)  # rendering is slow, so one rule speaks for all of its shape
         self._notes = by_json(self._note_on)
         # A template that prints every rule of this varied sample is trusted with all schemas.

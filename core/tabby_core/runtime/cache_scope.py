@@ -5,9 +5,12 @@ another's prompt. So each request has a scope, and every cache of clients' text 
 """
 
 import hashlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
+
+import cachetools
 
 from tabby_core.runtime.request_context import current_request
 
@@ -41,3 +44,10 @@ def scoped_lru_cache(size: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
         return in_scope
 
     return decorate
+
+
+def scoped_cache(
+    cache: cachetools.Cache[Hashable, Any], key: Callable[..., Hashable]
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Do as `scoped_lru_cache` with this cache, and with the key that `key` makes of a call's positional arguments."""
+    return cachetools.cached(cache, lambda *arguments: (current_scope(), key(*arguments)), threading.Lock())

@@ -64,9 +64,9 @@ def test_a_grammar_that_overflows_the_stack_ends_only_the_child():
 
 def test_the_cache_of_grammars_is_bounded_by_their_size(monkeypatch):
     monkeypatch.setattr(cache, "try_in_child", lambda source: cache.CACHED_BYTES // 3)
-    grammars = cache.GrammarCache(BYTES)
-    first, second, _ = (grammars.get(key, lambda: 'start: "a"') for key in "abc")
-    assert (grammars.get("b", str) is second, grammars.get("a", lambda: 'start: "a"') is first) == (True, False)
+    compile_ = cache.caching_compiler(BYTES)
+    first, second, _ = (compile_(key, lambda: 'start: "a"') for key in "abc")
+    assert (compile_("b", str) is second, compile_("a", lambda: 'start: "a"') is first) == (True, False)
 
 
 def spin(seconds, log):

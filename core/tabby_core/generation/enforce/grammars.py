@@ -1,27 +1,26 @@
 """Compiles the grammars that one request needs, and names the field that is at fault if one cannot be compiled."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 from tabby_core.api import ApiError, Constraint, JsonObject, Tool, ToolFormat
 from tabby_core.generation.requirements import ReplyRequirements
-from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.syntax.grammar import answers, calls, free_calls
-from tabby_core.syntax.grammar.cache import GrammarCache
+from tabby_core.syntax.grammar.cache import caching_compiler
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
 from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.writer import WrittenCall, write_calls
 
 _USUAL_FIELDS = {"json_schema": "response_format", "regex": "regex_pattern", "grammar": "grammar_string"}
-_checkers = GrammarCache(BYTES)
+_compile_checker = caching_compiler(BYTES)
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
 def answer_checker(constraint: Constraint) -> Grammar:
     """Return a grammar over bytes for checking an answer that was generated without masks."""
     with _blaming(field_of(constraint)):
-        return _checkers.get(_digest(constraint), lambda: answers.answer(constraint, ordered=False))
+        return _compile_checker(_digest(constraint), lambda: answers.answer(constraint, ordered=False))
 
 
 def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
@@ -77,7 +76,7 @@ def check_tools(format_: ToolFormat, tools: Sequence[Tool]) -> None:
 
 
 # The key has the request's scope, or a quick reply would tell one caller that another has sent the same tool.
-@cached(LRUCache(4096), key=lambda format_, tool: (current_scope(), format_, _digest(tool)), lock=threading.Lock())
+@scoped_cache(LRUCache(4096), key=lambda format_, tool: (format_, _digest(tool)))
 def is_loosened(format_: ToolFormat, tool: Tool) -> bool:
     """Return whether the tool's schema has a mistake, for which the grammar allows more than the schema does."""
     return calls.has_slips(format_, tool)
@@ -88,7 +87,7 @@ def passes_loosened_schema(format_: ToolFormat, tool: Tool, arguments: JsonObjec
     if not is_loosened(format_, tool):
         return False
     source = partial(calls.masked_calls, format_, [tool], parallel=False)
-    grammar = _checkers.get((format_, _digest(tool)), source)
+    grammar = _compile_checker((format_, _digest(tool)), source)
     return grammar.accepts(write_calls(format_, [WrittenCall(tool.name, arguments)]))
 
 

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Hashable
 
 import msgspec
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
-from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import current_scope, scoped_cache
 from tabby_core.syntax.grammar.export.expressions import NOTHING, Expression
 from tabby_core.syntax.grammar.export.gbnf import write_gbnf
 from tabby_core.syntax.grammar.export.lark_writer import write_lark
@@ -89,9 +89,7 @@ class WholeReplyGrammar:
             logger.warning("A reply is not held to a grammar, as the grammar cannot be written: %s", error)
             return None
 
-    @cached(
-        _texts, lambda self, rest: (current_scope(), rest, self._syntax, self._markers, *self._tokens.items()), _lock
-    )
+    @scoped_cache(_texts, key=lambda self, rest: (rest, self._syntax, self._markers, *self._tokens.items()))
     def _text(self, rest: Expression) -> str:
         """Write the grammar in the engine's syntax. Raise `GrammarError` if it could crash the engine."""
         if self._syntax == "gbnf":

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tabby_core.api import Tokenizer
-from tabby_core.syntax.grammar.cache import GrammarCache
+from tabby_core.syntax.grammar.cache import caching_compiler
 from tabby_core.syntax.grammar.masks import Masks
 from tabby_core.syntax.grammar.matcher import Grammar, Matcher
 
@@ -43,7 +43,7 @@ class GrammarCompiler:
         self.masks = Masks(tokenizer.pieces, stop_ids)
         self.letter_id = tokenizer.encode_plain("x")[-1]  # stands for any ordinary text
         self.encode = table.__call__
-        self.compile = GrammarCache(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids))).get
+        self.compile = caching_compiler(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids)))
 
     def after(self, grammar: Grammar, text: str) -> Matcher | None:
         """Return a matcher that has read this text, or None if the grammar forbids the text."""

@@ -4,12 +4,11 @@ Both match a special token by its text. GBNF has no intersection or complement, 
 for each state. Where a count is too large for that or for llama-server, the bound is left out.
 """
 
-import threading
 from collections import deque
 
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
-from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.syntax.grammar.export.automata import MAX_STATES, Automaton, automaton
 from tabby_core.syntax.grammar.export.expressions import (
     ANY_TEXT,
@@ -106,11 +105,7 @@ class _Writer:
         return self._states[next(iter(states))] if states else _NO_MATCH
 
 
-@cached(
-    LRUCache(10 * MAX_STATES, getsizeof=lambda states: len(states) + 20),
-    key=lambda expression: (current_scope(), expression),
-    lock=threading.Lock(),
-)
+@scoped_cache(LRUCache(10 * MAX_STATES, getsizeof=lambda states: len(states) + 20), key=lambda expression: expression)
 def _bounded_automaton(expression: Expression) -> Automaton:
     try:
         return automaton(expression)
