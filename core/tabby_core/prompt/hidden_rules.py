@@ -17,13 +17,11 @@ from tabby_core.prompt.probe import NAME, QUESTION, Probe
 from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
-from tabby_core.syntax.schema.types import Path, as_dict
+from tabby_core.syntax.schema.types import HOLD_A_MAP, Path, as_dict, subschemas
 from tabby_core.syntax.verbatim_json import to_json
 
 HEADING = "Rules for the parameters, as JSON Schema:"
 
-_LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 _ROOT_KEYWORDS = ("anyOf", "oneOf", "allOf", "additionalProperties", "required")
 _SAFE_INTEGER = 2**53 - 1  # JavaScript schema libraries give every integer this bound, so it is ignored
 _MAX_DEPTH = 16
@@ -123,15 +121,10 @@ def _rules(schema: Any, outer_path: Path = (), outer_shape: tuple[Hashable, ...]
         other_value = _other_value(keyword, value)
         if other_value is not None and path != ("type",):  # the root's type is always "object", so it is no rule
             yield _Rule(path, shape, other_value, _allowed_strings(keyword, value))
-        elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict) and value:
+        elif keyword in HOLD_A_MAP and isinstance(value, dict) and value:
             yield _Rule(path, shape, {"Qother": {"type": "string"}}, tuple(value))
-            for key, part in value.items():
-                yield from _rules(part, (*path, key), shape)
-        elif keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
-            for index, part in enumerate(value):
-                yield from _rules(part, (*path, index), shape)
-        elif keyword in ("items", "additionalProperties"):
-            yield from _rules(value, path, shape)
+        for steps, part in subschemas(keyword, value):
+            yield from _rules(part, (*path, *steps), shape)
 
 
 def _allowed_strings(keyword: str, value: Any) -> tuple[str, ...]:

@@ -7,11 +7,8 @@ from typing import Any
 from tabby_core.api import Fault, JsonObject, Tool
 from tabby_core.syntax.grammar.branches import Flattener
 from tabby_core.syntax.literals import name_faults
-from tabby_core.syntax.schema.types import Path, resolve
+from tabby_core.syntax.schema.types import Path, resolve, subschemas
 
-_HOLD_ONE_SCHEMA = ("items", "additionalProperties")
-_HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_HOLD_A_MAP = ("properties", "$defs", "definitions")
 _DECLARE_ARGUMENTS = {"properties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf"}
 _NOTES = ("type", "title", "description", "$schema", "$id", "$comment")  # a tool without arguments may have these
 
@@ -45,24 +42,13 @@ def _mistakes(schema: Any, root: JsonObject, path: Path) -> Iterator[Fault]:
         return
     # Each keyword is read by itself, so that a mistake is reported once and at its own place.
     for keyword, value in schema.items():
-        if parts := _subschemas(keyword, value):
+        if parts := subschemas(keyword, value):
             for steps, part in parts:
                 yield from _mistakes(part, root, (*path, keyword, *steps))
         elif keyword == "$ref" and isinstance(value, str) and resolve(value, root) is not None:
             continue  # its target is checked at its own place
         else:
             yield from _slips({keyword: value}, root, (*path, keyword))
-
-
-def _subschemas(keyword: str, value: Any) -> list[tuple[Path, Any]]:
-    """Return each schema in a keyword's value, with the steps that lead to it from that value."""
-    if keyword in _HOLD_A_MAP and isinstance(value, dict):
-        return [((key,), part) for key, part in value.items()]
-    if keyword in _HOLD_A_LIST and isinstance(value, list):
-        return [((index,), part) for index, part in enumerate(value)]
-    if keyword in _HOLD_ONE_SCHEMA and isinstance(value, dict):
-        return [((), value)]
-    return []
 
 
 def _slips(schema: Any, root: JsonObject, path: Path) -> list[Fault]:

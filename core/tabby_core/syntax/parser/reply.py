@@ -119,11 +119,6 @@ class Parser:
         return in_plain_text and not (self._builder.held_by_splitter > 0 or self._prose.awaits_answer)
 
     @property
-    def has_answer(self) -> bool:
-        """Whether any content or call has begun."""
-        return self._builder.answer_has_begun
-
-    @property
     def calls(self) -> int:
         return self._builder.calls
 

@@ -27,6 +27,9 @@ _TYPES = {
 # Hand-written schemas use Python's names. The grammar does not enforce them, but they show how to read a raw value.
 _TYPE_ALIASES = {class_.__name__: type_ for class_, type_ in _TYPES.items()}
 _TYPING_KEYWORDS = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
+_HOLD_ONE_SCHEMA = ("items", "additionalProperties")
+_HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+HOLD_A_MAP = ("properties", "$defs", "definitions")
 _MAX_DEPTH = 32
 _TYPED_ITEMS = 64  # items past this index are taken to have one type
 
@@ -205,6 +208,17 @@ def parts_of(schema: Any, root: JsonObject) -> Iterator[JsonObject]:
         pending += [resolve(part.get("$ref"), root), part.get("then"), part.get("else")]
         pending += [option for keyword in ("allOf", "anyOf", "oneOf") for option in _sequence(part.get(keyword))]
         pending += [*as_dict(part.get("dependentSchemas")).values(), *as_dict(part.get("dependencies")).values()]
+
+
+def subschemas(keyword: str, value: Any) -> list[tuple[Path, Any]]:
+    """Return each schema in a keyword's value, with the steps that lead to it from that value."""
+    if keyword in HOLD_A_MAP and isinstance(value, dict):
+        return [((key,), part) for key, part in value.items()]
+    if keyword in _HOLD_A_LIST and isinstance(value, list):
+        return [((index,), part) for index, part in enumerate(value)]
+    if keyword in _HOLD_ONE_SCHEMA and isinstance(value, dict):
+        return [((), value)]
+    return []
 
 
 def _child(schema: JsonObject, step: str | int) -> Any:
