@@ -44,12 +44,10 @@ def choose_format(
     # If the format that fits the template is switched off, derive none, because that would bring it back.
     switched_off = [format_ for format_ in plugins.formats.values() if format_ not in allowed]
     may_derive = not (switched_off and best(rank_formats(switched_off, specimens, facts)))
-    return detect_format(allowed, candidates, specimens if may_derive else None, facts)
+    return detect_format(allowed, candidates, specimens if may_derive else None)
 
 
-def detect_format(
-    formats: list[ToolFormat], candidates: list[Candidate], specimens: Specimens | None, facts: ModelFacts
-) -> FormatChoice:
+def detect_format(formats: list[ToolFormat], candidates: list[Candidate], specimens: Specimens | None) -> FormatChoice:
     """Return the best installed format. If its evidence is weak or it misreads a call, try to derive a better one."""
     winner = candidates[0] if best(candidates) else None
     if winner:
@@ -64,7 +62,7 @@ def detect_format(
     if specimens is None or (winner and (winner.is_proven or winner.format.messages)):
         return installed
     try:
-        derivation = derive_format(specimens, facts)
+        derivation = derive_format(specimens)
     except DerivationError as error:
         return installed if winner else replace(installed, unread_probe=error.probe)
     derived = derivation.format

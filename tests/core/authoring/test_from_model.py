@@ -32,7 +32,7 @@ MODELS = [
 
 def proposal(source, named_tokens=None):
     facts = api.ModelFacts(named_tokens=named_tokens or {})
-    return propose_format("drafted", Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts), facts)
+    return propose_format("drafted", Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts))
 
 
 def calls_in(text, format_, tools=None):

@@ -46,7 +46,7 @@ TIDE = function_tool("tide", {"port": {"type": "string"}})
 
 
 def assert_derived_format_reads(native):
-    derived = derive_format(*stand_in(native)).format
+    derived = derive_format(stand_in(native)).format
     calls = CALLS if native.parallel else CALLS[:1]
     content = "" if native.at_start and not native.lead.strip() else "One moment."
     thought = "Hm." if native.reasoning else ""

@@ -10,8 +10,6 @@ from tabby_core.cli.options import plugins_option
 from tabby_core.config.layers import Configuration
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.plugins.loading import Plugins
-from tabby_core.prompt.probe import Probe
-from tabby_core.prompt.template import ChatTemplate
 
 
 @click.command("new-plugin")
@@ -46,10 +44,9 @@ def command(kind: str, name: str, model: str | None, plugin_choice: list[str] | 
 
 def _proposal(name: str, location: str, plugins: Plugins) -> Proposal:
     model = read_model(location, Configuration(plugins, read_files=False))
-    if not model.chat.source:
+    if not model.chat.probe:
         raise no_proposal(f"a chat template in {location}")
-    specimens = Specimens(Probe(ChatTemplate(model.chat.source, model.facts.named_tokens)), model.facts)
-    return propose_format(name, specimens, model.facts, plugins.formats.values())
+    return propose_format(name, Specimens(model.chat.probe, model.facts), plugins.formats.values())
 
 
 def _taken_names(plugins: Plugins) -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from tabby_core.api import JsonObject, ModelFacts, SetupError, ToolFormat
+from tabby_core.api import JsonObject, SetupError, ToolFormat
 from tabby_core.detection.derive import Derivation, DerivationError, derive_format
 from tabby_core.detection.derive.specimens import Specimens
 from tabby_core.detection.ranking import is_native
@@ -23,11 +23,9 @@ class Proposal(Struct, frozen=True):
     replaces: list[str] = []  # the names of the installed formats that fit the template too
 
 
-def propose_format(
-    name: str, specimens: Specimens, facts: ModelFacts, installed: Iterable[ToolFormat] = ()
-) -> Proposal:
+def propose_format(name: str, specimens: Specimens, installed: Iterable[ToolFormat] = ()) -> Proposal:
     try:
-        derivation = derive_format(specimens, facts, name)
+        derivation = derive_format(specimens, name)
     except DerivationError as error:
         raise no_proposal(str(error), error.probe) from None
     format_ = derivation.format

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tabby_core.api import Call, JsonObject, ModelFacts, Tool, ToolFormat
+from tabby_core.api import Call, JsonObject, Tool, ToolFormat
 from tabby_core.detection.derive.atoms import TAG, literals
 from tabby_core.detection.derive.specimens import NESTED, PLAIN, Specimens, reads
 from tabby_core.detection.derive.stated import Syntax, stated_syntaxes
@@ -43,16 +43,16 @@ class DerivationError(Exception):
         self.probe = probe
 
 
-def derive_format(specimens: Specimens, facts: ModelFacts, name: str = "derived") -> Derivation:
+def derive_format(specimens: Specimens, name: str = "derived") -> Derivation:
     """Return a format for the calls that the template prints or describes, or raise `DerivationError`."""
     printed = specimens.calls(PLAIN) if specimens.prints_calls else ""
     if specimens.prints_messages_as_data:
         raise DerivationError("a reply as the model writes it: the template prints whole messages as data", printed)
     failure = DerivationError("a sample call: the template neither prints past calls nor gives an example")
-    stated = list(_stated_formats(specimens, facts, name))
+    stated = list(_stated_formats(specimens, name))
     if printed:
         try:
-            format_ = _printed_format(specimens, facts, name)
+            format_ = _printed_format(specimens, name)
         except DerivationError as error:
             failure = error
         else:
@@ -70,10 +70,10 @@ def derive_format(specimens: Specimens, facts: ModelFacts, name: str = "derived"
     raise failure
 
 
-def _stated_formats(specimens: Specimens, facts: ModelFacts, name: str) -> Iterator[ToolFormat]:
-    for syntax in stated_syntaxes(specimens.probe.render(QUESTION), facts.response_template):
+def _stated_formats(specimens: Specimens, name: str) -> Iterator[ToolFormat]:
+    for syntax in stated_syntaxes(specimens.probe.render(QUESTION), specimens.facts.response_template):
         with suppress(ValueError, DerivationError):
-            yield _checked(_format_of(syntax, specimens, facts, name, parallel=True))
+            yield _checked(_format_of(syntax, specimens, name, parallel=True))
 
 
 def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
@@ -83,9 +83,9 @@ def reads_what_it_writes(reader: ToolFormat, writer: ToolFormat) -> bool:
     return all(reads(reader, text, calls) for text, calls in zip(texts, replies, strict=True))
 
 
-def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolFormat:
+def _printed_format(specimens: Specimens, name: str) -> ToolFormat:
     try:
-        format_ = _format_of(printed_syntax(specimens), specimens, facts, name, parallel=specimens.prints_two_calls)
+        format_ = _format_of(printed_syntax(specimens), specimens, name, parallel=specimens.prints_two_calls)
     except ValueError as error:
         raise DerivationError(str(error).removeprefix(f"format {name!r}: "), specimens.calls(PLAIN)) from None
     unread_probe = next(specimens.unread_probes(format_), None)
@@ -94,7 +94,7 @@ def _printed_format(specimens: Specimens, facts: ModelFacts, name: str) -> ToolF
     return _checked(format_)
 
 
-def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: str, *, parallel: bool) -> ToolFormat:
+def _format_of(syntax: Syntax, specimens: Specimens, name: str, *, parallel: bool) -> ToolFormat:
     """Complete a call's syntax to a format, with what the template shows of the rest of a reply."""
     call, wrapper, separator = syntax
     framing, lead = specimens.framing, specimens.lead
@@ -125,7 +125,8 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
     is_recipient = at_start and not opening and name_comes_first(call)
     answer_opener, _ = framing.answer or ("", "")
     has_answer_tags = TAG.search(answer_opener) or is_recipient
-    model_family = re.sub("For[A-Z].*", "", facts.architecture)  # LlamaForCausalLM gives Llama
+    architecture = specimens.facts.architecture
+    model_family = re.sub("For[A-Z].*", "", architecture)  # LlamaForCausalLM gives Llama
     return ToolFormat(
         name,
         call=call,
@@ -136,7 +137,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, facts: ModelFacts, name: st
         reasoning=framing.reasoning,
         stop_tokens=tuple(dict.fromkeys(token for token in stop_tokens if token not in stop_strings)),
         stop_strings=stop_strings[:1],
-        architectures=(model_family,) if facts.architecture else (),
+        architectures=(model_family,) if architecture else (),
         at_start=at_start,
         answer=framing.answer if has_answer_tags else None,
         markup=tuple(dict.fromkeys(marker.strip() for marker in markup)),

@@ -36,6 +36,7 @@ class Specimens:
         if eos_token := facts.named_tokens.get("eos_token"):
             stop_tokens.append(eos_token)
         self.probe = probe
+        self.facts = facts
         self.first_call = probe.written_call()  # with the markup around it; empty if the template prints no calls
         self.framing = find_framing(probe, stop_tokens, stated_reasoning(facts.response_template))
         self._replies = Replies(probe, [*stop_tokens, *self.framing.stop_tokens], variables={})

@@ -23,13 +23,13 @@ _TEMPLATE = """\
 
 def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints_calls: bool) -> ToolFormat | None:
     """Return the one of `formats` that is detected in a fake model of the format `native`."""
-    specimens, facts = stand_in(native, prints_calls=prints_calls)
-    return best(rank_formats(formats, specimens, facts))
+    specimens = stand_in(native, prints_calls=prints_calls)
+    return best(rank_formats(formats, specimens, specimens.facts))
 
 
 # Each format's tests need the fake models of all the others. A result refers to its format, so that id is not reused.
 @cached(LRUCache(256), key=lambda native, prints_calls=True: (id(native), prints_calls))
-def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimens, ModelFacts]:
+def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> Specimens:
     """Return a fake model whose tokenizer has the tags of `native`, and whose template may print its calls too."""
 
     def reply(message: JsonObject) -> str:
@@ -52,7 +52,7 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> tuple[Specimen
         added_tokens=added, named_tokens={"eos_token": "<turn:end>"}, architecture=next(iter(native.architectures), "")
     )
     functions: Any = {"reply": reply}  # the template receives this function in place of its named tokens
-    return Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts), facts
+    return Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts)
 
 
 def _enclosed(text: str, tag_pair: tuple[str, str]) -> str:
@@ -66,5 +66,5 @@ def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat
     source = templates.get("tool_use") or templates.get("default") or next(iter(templates.values()), "")
     specimens = Specimens(Probe(ChatTemplate(source, facts.named_tokens)), facts) if source else None
     installed = list(formats)
-    detected = detect_format(installed, rank_formats(installed, specimens, facts), specimens, facts).format
+    detected = detect_format(installed, rank_formats(installed, specimens, facts), specimens).format
     return next((format_ for format_ in installed if detected and format_.name == detected.name), None)
