@@ -2,8 +2,8 @@
 
 import json
 import logging
-import threading
-import time
+from concurrent.futures import wait
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +12,7 @@ import msgspec
 from tabby_core.api import Backend, Check
 from tabby_core.cli.options import json_option, plugins_option
 from tabby_core.plugins.loading import Plugins
+from tabby_core.runtime.threads import start_detached
 
 TIME_LIMIT_SECONDS = 60.0
 
@@ -40,20 +41,10 @@ def command(names: tuple[str, ...], as_json: bool, plugin_choice: list[str] | No
 def _run_checks(backends: list[Backend[Any]]) -> dict[str, list[Check]]:
     """Run each backend's checks on a thread of their own, so that one which raises or hangs cannot hide the rest."""
     collected: dict[str, list[Check]] = {backend.name: [] for backend in backends}
-    # Daemon threads do not keep the command from exiting while a check hangs.
-    threads = {
-        backend.name: threading.Thread(target=_collect, args=(backend, collected[backend.name]), daemon=True)
-        for backend in backends
-    }
-    for thread in threads.values():
-        thread.start()
-    deadline = time.monotonic() + TIME_LIMIT_SECONDS
+    runs = {backend.name: start_detached(partial(_collect, backend, collected[backend.name])) for backend in backends}
+    wait(runs.values(), TIME_LIMIT_SECONDS)
     timed_out = Check("checks", passed=False, detail=f"they did not finish in {TIME_LIMIT_SECONDS:g} seconds")
-    results = {}
-    for name, thread in threads.items():
-        thread.join(max(0.0, deadline - time.monotonic()))
-        results[name] = [*collected[name], timed_out] if thread.is_alive() else collected[name]
-    return results
+    return {name: checks if runs[name].done() else [*checks, timed_out] for name, checks in collected.items()}
 
 
 def _collect(backend: Backend[Any], checks: list[Check]) -> None:
