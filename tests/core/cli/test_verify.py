@@ -8,8 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from tabby_core.cli import commands, options, verify
-from tabby_core.cli.verify.checks import CHECKS
+from tabby_core.cli.verify.checks import CHECKS, TOOLS
 from tabby_core.plugins.loading import Plugins
+from tabby_core.services.diagnosis.other_readings import like_a_call
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing import ScriptedBackend
 from tests.formats.bundled import FORMATS
@@ -52,6 +53,17 @@ def test_calls_in_another_syntax_are_the_format_s_fault(run):
     assert "a call: the format is at fault" in result.stdout
     assert "set tool_format: olmo3" in result.stdout
     assert '| <function_calls>get_weather(city="Oslo")' in result.stdout
+
+
+@pytest.mark.parametrize("format_name", ["deepseek_v3", "kimi", "kimi_k3"])
+def test_a_call_with_a_number_or_a_fence_after_its_name_is_the_format_s_fault_too(run, format_name):
+    assert "a call: the format is at fault" in run(right_replies(format_name)).stdout
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_a_call_in_any_bundled_format_looks_like_one(format_name):
+    text = write_calls(FORMATS[format_name], [WrittenCall("get_weather", {"city": "Oslo"})])
+    assert like_a_call(TOOLS).search(text)[1] == "get_weather"
 
 
 @pytest.mark.parametrize(("spoiled", "exit_code"), [("parallel calls", 0), ("typed values", 1)])

@@ -1,7 +1,6 @@
 """Judges a reply to a check, and says whether the model or the tool format is to blame for a wrong one."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -10,13 +9,13 @@ from msgspec import Struct
 from tabby_core.api import Reply, ToolFormat
 from tabby_core.cli.verify.checks import TOOLS, Scenario
 from tabby_core.models.chat_setup import ChatSetup
+from tabby_core.services.diagnosis.other_readings import like_a_call
 from tabby_core.syntax.parser.reply import ParseOptions, Parser
 from tabby_core.syntax.schema.types import is_same_value
 
 MIN_SHARE = 0.5  # the share of checks that a model must pass to count as usable by an agent
 
-# This matches text that looks like a call in any format: a tool's name, and then the start of its arguments.
-_LIKE_A_CALL = re.compile(rf"""\b({"|".join(tool.name for tool in TOOLS)})["']?\s*([(<{{\[>]|,\s*["']\w+["']\s*:)""")
+_LIKE_A_CALL = like_a_call(TOOLS)
 
 
 class Result(Struct, frozen=True):

@@ -1,9 +1,11 @@
 """Reads a raw output in other ways than its request does: in every installed format, and without the tools."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from tabby_core.api import CallEnd, CallStart, Event, Reply, Tool, ToolFormat, Trace
 from tabby_core.runtime.worker_task import checkpoint
+from tabby_core.syntax.markers import any_of
 from tabby_core.syntax.parser.logged import parse_events
 
 
@@ -34,6 +36,14 @@ def undeclared_calls(events: list[Event], format_: ToolFormat, tools: Sequence[T
     declared = {tool.name for tool in tools}
     of_any_name = parse_events(content, format_, extractor=None, tools=None)
     return [name for name in _whole_calls(of_any_name) if name not in declared]
+
+
+def like_a_call(tools: Sequence[Tool]) -> re.Pattern[str]:
+    """Return a pattern for a call in any format: a tool's name, which it captures, and the start of the arguments."""
+    name = rf"""(?<!\w)({any_of(tool.name for tool in tools)})["']?"""
+    number = r"""(?::\d+| \w+="\d+")?"""  # as in `get_tide:0` or `"get_tide" index="1"`
+    arguments = r"""[(<{\[>]|```json|,\s*["']\w+["']\s*:"""  # the last is as in `"get_tide", "arguments":`
+    return re.compile(rf"{name}{number}\s*(?:{arguments})")
 
 
 def _read(text: str, format_: ToolFormat, tools: Sequence[Tool]) -> list[Event]:

@@ -1,7 +1,6 @@
 """Reads a whole raw output with the parser that its request would get, and says what is wrong with it."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
@@ -26,8 +25,7 @@ from tabby_core.generation.requirements import ReplyRequirements, chat_requireme
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.model import Model
 from tabby_core.services.diagnosis.marks import mark_output
-from tabby_core.services.diagnosis.other_readings import better_formats, undeclared_calls
-from tabby_core.syntax.markers import any_of
+from tabby_core.services.diagnosis.other_readings import better_formats, like_a_call, undeclared_calls
 from tabby_core.syntax.parser.reply import Parser
 from tabby_core.syntax.schema.violations import violations
 
@@ -126,15 +124,12 @@ def _unread_calls(
         reason = "it stands in the reasoning, and tool_calls_in_reasoning is off"
     else:
         reason = f"it is not a call in the format {needs.format.name}"
-    names = any_of(tool.name for tool in conversation.tools)
-    # Such as `get_tide(`, `get_tide:0<` or `get_tide", "arguments":`.
-    like_a_call = re.compile(rf"""(?<!\w)({names})(?::\d+)?["']?\s*(?:[(<{{\[>]|,\s*["']\w+["']\s*:)""")
     traces = [event for event in events if isinstance(event, Trace)]
     # The traces join up to the whole reply. The other kinds are blanked, so that the offsets stay right.
     searched_kind = "content" if has_answer else "reasoning"  # a model often names a tool while it reasons
     searched = "".join(trace.text if trace.kind == searched_kind else "\0" * len(trace.text) for trace in traces)
     prefix_length = max(len(searched) - output_length, 0)  # the client's start of the reply, which the output lacks
-    for match in like_a_call.finditer(searched[prefix_length:]):
+    for match in like_a_call(conversation.tools).finditer(searched[prefix_length:]):
         yield Fault("unread", f"This looks like a call to {match[1]}, but it is read as text: {reason}.", match.start())
 
 
