@@ -7,24 +7,21 @@ the rule and checks whether the prompt changes.
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 import msgspec
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 from tabby_core.api import JsonObject
 from tabby_core.prompt.probe import NAME, QUESTION, Probe
-from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.syntax.grammar.branches import BOUNDS, COUNTS
 from tabby_core.syntax.grammar.scalars import FORMAT_PATTERNS
-from tabby_core.syntax.schema.types import Path, as_dict
+from tabby_core.syntax.schema.types import HOLD_A_MAP, Path, as_dict, subschemas
 from tabby_core.syntax.verbatim_json import to_json
 
 HEADING = "Rules for the parameters, as JSON Schema:"
 
-_LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 _ROOT_KEYWORDS = ("anyOf", "oneOf", "allOf", "additionalProperties", "required")
 _SAFE_INTEGER = 2**53 - 1  # JavaScript schema libraries give every integer this bound, so it is ignored
 _MAX_DEPTH = 16
@@ -54,8 +51,8 @@ class HiddenRules:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        by_shape = cached(LRUCache(4096), lambda rule, _schema, _prompt: (current_scope(), rule.shape), Lock())
-        by_json = cached(LRUCache(4096), lambda schema: (current_scope(), msgspec.json.encode(schema)), Lock())
+        by_shape = scoped_cache(LRUCache(4096), key=lambda rule, _schema, _prompt: rule.shape)
+        by_json = scoped_cache(LRUCache(4096), key=msgspec.json.encode)
         self._is_printed = by_shape(self._changes_prompt)  # rendering is slow, so one rule speaks for all of its shape
         self._notes = by_json(self._note_on)
         # A template that prints every rule of this varied sample is trusted with all schemas.
@@ -124,15 +121,10 @@ def _rules(schema: Any, outer_path: Path = (), outer_shape: tuple[Hashable, ...]
         other_value = _other_value(keyword, value)
         if other_value is not None and path != ("type",):  # the root's type is always "object", so it is no rule
             yield _Rule(path, shape, other_value, _allowed_strings(keyword, value))
-        elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict) and value:
+        elif keyword in HOLD_A_MAP and isinstance(value, dict) and value:
             yield _Rule(path, shape, {"Qother": {"type": "string"}}, tuple(value))
-            for key, part in value.items():
-                yield from _rules(part, (*path, key), shape)
-        elif keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
-            for index, part in enumerate(value):
-                yield from _rules(part, (*path, index), shape)
-        elif keyword in ("items", "additionalProperties"):
-            yield from _rules(value, path, shape)
+        for steps, part in subschemas(keyword, value):
+            yield from _rules(part, (*path, *steps), shape)
 
 
 def _allowed_strings(keyword: str, value: Any) -> tuple[str, ...]:
