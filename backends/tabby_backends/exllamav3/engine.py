@@ -4,14 +4,11 @@ The model's side is a `Batch`, by default in a child process. This module import
 One call of `Batch.run` takes many steps, and after each `_answer` replies to its report. messages.py has the protocol.
 """
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 from tabby_backends.exllamav3.messages import Description, Event, MaskQuestion, Order, Report, room_for_draft
 from tabby_backends.exllamav3.served_job import ServedJob
@@ -21,18 +18,12 @@ from tabby_core.stepping.model_process import LocalModel, ModelProcess
 from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.stepping.settings import PreambleFolder
 from tabby_core.stepping.threaded_engine import ThreadedEngine
+from tabby_core.stepping.thrifty_drafter import SHARE_FOR_SEARCHES
 
 IDLE_STEP_SECONDS = 0.02  # the pause between the steps in which an idle generator writes its pages to disk
-SHARE_FOR_SEARCHES = 0.02  # of a step's time, which drafters may use while they find nothing to copy
-SECONDS_BEFORE_ABORT = 10  # An unload waits this long for a step, so that the cache can still be written to disk.
 
 
-class _ImageQuestion(NamedTuple):
-    attachment: Attachment
-    length: Future[int]
-
-
-class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
+class ExLlamaV3Engine(ThreadedEngine[ServedJob]):
     """A model on ExLlamaV3. The backend makes it on the loading thread, and the server calls it on the event loop."""
 
     device = "cuda"
@@ -40,6 +31,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
     takes_controller = takes_drafter = takes_turns = gives_logprobs = True
     context_length: int
     vocab_size: int
+    _seconds_before_abort = 10  # An unload waits this long for a step, so that the cache can still be written to disk.
 
     def __init__(self, load: Callable[[], ModelProcess | LocalModel], settings: ExLlamaV3Settings) -> None:
         """Block while `load` makes the `Batch`, on the engine's own thread."""
@@ -48,7 +40,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._preamble_folder: PreambleFolder | None = None
         # Only the engine's thread touches the rest.
         self._numbers = count()
-        self._waiting: list[ServedJob | _ImageQuestion] = []  # The model's side has not been given these.
+        self._waiting: list[ServedJob] = []  # The model's side has not been given these.
         self._jobs: dict[int, ServedJob] = {}  # those that it has been given, by the numbers that the messages use
         self._step_seconds = 0.0
         super().__init__("exllamav3")
@@ -62,28 +54,12 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         self._preamble_folder = PreambleFolder(folder, max_bytes)
         self._inbox.put(None)  # The folder is opened now, so that the first request need not wait for that.
 
-    def media_ids(self, attachment: Attachment) -> list[int]:
-        """Return ids that only keep the image's room. The real ones change if the image has to be encoded again."""
-        if not self.media_types:
-            return super().media_ids(attachment)
-        question = _ImageQuestion(attachment, Future())
-        with self._accepting():
-            self._inbox.put(question)
-        return [0] * question.length.result()
-
     def cache_use(self) -> tuple[int, int]:
         return self._cached_tokens, self._cache_size
 
     def recover(self) -> None:
         if self._pass_began is not None:
             self._batch.abort()
-
-    async def close(self) -> None:
-        abort = asyncio.get_running_loop().call_later(SECONDS_BEFORE_ABORT, self.recover)
-        try:
-            await super().close()
-        finally:
-            abort.cancel()
 
     def _check_prompt(self, prompt: list[int] | str) -> None:
         """Refuse a prompt that would make the library fail its whole batch."""
@@ -119,7 +95,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         has_idle_work = keeps_preambles = False
         while self._stopped is None:
             self._pass_began = None  # Waiting for work must not count as a pass that hangs.
-            if not self._jobs and not self._waiting:
+            if not self._jobs and not self._waiting and self._images.empty():
                 time.sleep(IDLE_STEP_SECONDS if has_idle_work else 0)
                 self._waiting += self._arrivals(wait=not has_idle_work)
                 self._batch.call("describe")  # If the process has died meanwhile, that must cost no job.
@@ -128,7 +104,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             if self._preamble_folder and not keeps_preambles:
                 self._batch.call("keep_preambles", self._preamble_folder)
                 keeps_preambles = True
-            self._answer_for_images()
+            self._answer_for_images(self._image_ids)
             report: Report = self._batch.call("run", self._order(), answer=self._answer)
             self._apply(report.events)
             has_idle_work = report.has_idle_work
@@ -164,33 +140,27 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
         dropped = [number for number, job in self._jobs.items() if job.has_ended or job.output.cancelled]
         for number in dropped:
             self._jobs.pop(number).remember_output()
-        arrived = {next(self._numbers): job for job in self._waiting if isinstance(job, ServedJob)}
+        arrived = {next(self._numbers): job for job in self._waiting}
         arrivals = [job.arrival(number) for number, job in arrived.items()]
         self._jobs |= arrived
-        self._waiting = [work for work in self._waiting if not isinstance(work, ServedJob)]
+        self._waiting = []
 
         jobs_in_pass = min(len(self._jobs), self.max_batch_size) or 1
         room = room_for_draft(jobs_in_pass)
         allowance = SHARE_FOR_SEARCHES * self._step_seconds / jobs_in_pass
         outlooks = {number: job.outlook(room, allowance) for number, job in self._jobs.items() if job.needs_outlook}
-        # Only questions about images still wait. Each needs a call of its own, so `run` is asked to return.
-        return Order(arrivals, dropped, outlooks, pauses=bool(self._waiting or self._stopped))
+        # An image that waits needs a call of its own, so `run` is asked to return.
+        return Order(arrivals, dropped, outlooks, pauses=bool(self._stopped) or not self._images.empty())
 
     def _apply(self, events: list[Event]) -> None:
         for number, method, arguments in events:
             if (job := self._jobs.get(number)) and not job.has_ended:
                 getattr(job, method)(*arguments)
 
-    def _answer_for_images(self) -> None:
-        for question in [work for work in self._waiting if isinstance(work, _ImageQuestion)]:
-            self._waiting.remove(question)
-            try:
-                question.length.set_result(self._batch.call("image_length", question.attachment))
-            except ApiError as error:
-                question.length.set_exception(error)
-            except RunnerLostError as error:
-                question.length.set_exception(EngineError(f"{error} while it read an image", status=503))
-                raise
+    def _image_ids(self, attachment: Attachment) -> list[int]:
+        """Return ids that only keep the image's room. The real ones change if the image has to be encoded again."""
+        length: int = self._batch.call("image_length", attachment)
+        return [0] * length
 
     def _replace_generator(self, failure: str) -> None:
         """The cache is in an unknown state after a failed step. If the GPU has failed too, the model loads again."""
@@ -216,9 +186,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob | _ImageQuestion]):
             job.fail(error)
 
     def _fail_waiting(self, reason: str) -> None:
-        for work in [*self._waiting, *self._arrivals()]:
-            if isinstance(work, ServedJob):
-                work.fail(EngineError(reason, status=503))
-            else:
-                work.length.set_exception(EngineError(reason, status=503))
+        for job in [*self._waiting, *self._arrivals()]:
+            job.fail(EngineError(reason, status=503))
         self._waiting = []
+        super()._fail_waiting(reason)

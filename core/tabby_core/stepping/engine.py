@@ -1,18 +1,15 @@
 """An `Engine` for any `Runner`: a thread that owns the runner and steps its scheduler."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from queue import SimpleQueue
 
-from tabby_core.api import Attachment, Chunk, EngineError, Job, Output, SetupError
+from tabby_core.api import Chunk, EngineError, Job, Output, SetupError
 from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.job_state import JobState
 from tabby_core.stepping.prefix_cache import SHARE_WORTH_SAVING, PrefixCache
-from tabby_core.stepping.runner import Runner, RunnerLostError
+from tabby_core.stepping.runner import Runner
 from tabby_core.stepping.sampling.sampler import SAMPLERS
 from tabby_core.stepping.scheduler import Scheduler
 from tabby_core.stepping.settings import PreambleFolder, SteppingSettings
@@ -23,8 +20,6 @@ from tabby_core.stepping.threaded_engine import ThreadedEngine
 logger = logging.getLogger(__name__)
 
 BROKEN_AFTER_FAILURES = 3
-
-_SECONDS_BEFORE_ABORT = 1
 
 
 class SteppingEngine(ThreadedEngine[JobState]):
@@ -41,7 +36,6 @@ class SteppingEngine(ThreadedEngine[JobState]):
         """Block while `load` runs on the engine's own thread."""
         self._load = load
         self._settings = settings or SteppingSettings()
-        self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
         self._waiting: list[JobState] = []  # these outlive a restart
         self._preamble_folder: PreambleFolder | None = None  # used only if there is no `disk_cache_dir`
         super().__init__("tabby-stepping")
@@ -66,25 +60,6 @@ class SteppingEngine(ThreadedEngine[JobState]):
         if not self._settings.disk_cache_dir:
             self._scheduler.cache.disk = self._disk_cache(self._runner)
 
-    def media_ids(self, attachment: Attachment) -> list[int]:
-        """Return the token ids that stand for an image. This waits for the engine's thread, which owns the runner."""
-        ids: Future[list[int]] = Future()
-        with self._accepting():
-            self._images.put((attachment, ids))
-            self._inbox.put(None)  # this wakes the thread
-        return ids.result()
-
-    def _answer_for_images(self) -> None:
-        while not self._images.empty():
-            attachment, ids = self._images.get()
-            try:
-                ids.set_result(self._runner.media_ids(attachment))
-            except RunnerLostError as error:
-                ids.set_exception(EngineError(f"{error} while it read an image", status=503))
-                raise
-            except Exception as error:
-                ids.set_exception(error)
-
     def cache_use(self) -> tuple[int, int] | None:
         return self._scheduler.cache.used, self._runner.sizes.cache
 
@@ -95,18 +70,6 @@ class SteppingEngine(ThreadedEngine[JobState]):
 
     def recover(self) -> None:
         self._runner.abort()
-
-    async def close(self) -> None:
-        """Stop the thread, and abort a step that keeps it waiting. Saving the cache at the end is not aborted."""
-        abort = asyncio.get_running_loop().call_later(_SECONDS_BEFORE_ABORT, self._abort_step)
-        try:
-            await super().close()
-        finally:
-            abort.cancel()
-
-    def _abort_step(self) -> None:
-        if self._pass_began is not None:
-            self._runner.abort()
 
     def _load_model(self) -> None:
         self._runner = runner = self._load()
@@ -160,9 +123,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
         for state in (*self._waiting, *self._arrivals()):
             state.end(EngineError(reason, status=503))
         self._waiting.clear()
-        while not self._images.empty():
-            _, ids = self._images.get()
-            ids.set_exception(EngineError(reason, status=503))
+        super()._fail_waiting(reason)
 
     def _serve(self) -> None:
         scheduler = self._scheduler
@@ -177,7 +138,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             if self._stopped is not None:
                 break
             self._pass_began = now = time.monotonic()
-            self._answer_for_images()
+            self._answer_for_images(self._runner.media_ids)
             was_busy = bool(running or waiting)
             scheduler.step()
             if was_busy and not running and not waiting and self._inbox.empty():

@@ -21,11 +21,10 @@ from tabby_core.stepping.pass_times import (
 )
 from tabby_core.stepping.recurrent_drafts import choose_recurrent_lengths
 from tabby_core.stepping.runner import Feed, Runner
+from tabby_core.stepping.thrifty_drafter import SHARE_FOR_SEARCHES
 
 MAX_DRAFT = 31
 
-# A drafter searches the prompt for text to copy. While it finds none, it skips passes to use only this share of time.
-_SHARE_FOR_SEARCHES = 0.02
 _PASSES_BETWEEN_DRAFT_MODEL_TRIALS = 40
 
 
@@ -82,7 +81,7 @@ class Speculation:
         """Return the tokens to verify after each job's feed, in a pass that may grow by `room`."""
         most = min(room, self._runner.max_logit_rows - 1, MAX_DRAFT)
         self._times.note_context(len(jobs), sum(feed.position for feed in feeds))
-        drafts = [job.propose(most, _SHARE_FOR_SEARCHES * self._seconds_a_job) for job in jobs]
+        drafts = [job.propose(most, SHARE_FOR_SEARCHES * self._seconds_a_job) for job in jobs]
         self._draft_model_seconds = 0
         # The draft model takes passes of its own, so it is asked only if the job's own draft promises under a token.
         if len(jobs) == 1 and sum(drafts[0].chances) < 1 and self._may_use_draft_model(jobs[0], most):

@@ -1,16 +1,17 @@
 """The life of an engine whose model belongs to one thread: it loads, serves, loads again after a crash, and closes."""
 
+import asyncio
 import logging
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from tabby_core.api import Engine, EngineError
+from tabby_core.api import Attachment, Engine, EngineError
 from tabby_core.runtime.threads import run_detached
 from tabby_core.stepping.runner import RunnerLostError
 
@@ -27,9 +28,12 @@ WorkT = TypeVar("WorkT")
 class ThreadedEngine(Engine, Generic[WorkT]):
     """An engine that passes work to its thread through an inbox. The abstract methods run on that thread."""
 
+    _seconds_before_abort = 1  # how long `close` waits for a pass
+
     def __init__(self, thread_name: str) -> None:
         """Block while the model loads on the engine's own thread."""
         self._inbox: SimpleQueue[WorkT | None] = SimpleQueue()  # None only wakes the thread
+        self._images: SimpleQueue[tuple[Attachment, Future[list[int]]]] = SimpleQueue()  # these wait for their ids
         self._inbox_lock = threading.Lock()  # no work enters the inbox once the engine refuses work
         self._stopped: str | None = None  # why the engine has stopped for good
         self._has_stopped = threading.Event()
@@ -52,20 +56,52 @@ class ThreadedEngine(Engine, Generic[WorkT]):
     @abstractmethod
     def _close_model(self) -> None: ...
 
-    @abstractmethod
     def _fail_waiting(self, reason: str) -> None:
-        """Fail all work that has not begun, including that in the inbox."""
+        """Fail the images that wait. A subclass adds all its work that has not begun, including that in the inbox."""
+        while not self._images.empty():
+            _, ids = self._images.get()
+            ids.set_exception(EngineError(reason, status=503))
 
     def _fail_running(self, reason: str) -> None:
         """Fail the work that cannot outlive the model. This follows every `_serve`."""
+
+    def media_ids(self, attachment: Attachment) -> list[int]:
+        """Return the token ids that stand for an image. This waits until `_serve` calls `_answer_for_images`."""
+        if not self.media_types:
+            return super().media_ids(attachment)
+        ids: Future[list[int]] = Future()
+        with self._accepting():
+            self._images.put((attachment, ids))
+            self._inbox.put(None)
+        return ids.result()
+
+    def _answer_for_images(self, ids_of: Callable[[Attachment], list[int]]) -> None:
+        while not self._images.empty():
+            attachment, ids = self._images.get()
+            try:
+                ids.set_result(ids_of(attachment))
+            except RunnerLostError as error:
+                ids.set_exception(EngineError(f"{error} while it read an image", status=503))
+                raise
+            except Exception as error:
+                ids.set_exception(error)
 
     def fault(self) -> str | None:
         stuck = f"a forward pass has run for over {STUCK_SECONDS:g} seconds" if self._is_stuck() else None
         return self._stopped or self._restarting or stuck
 
     async def close(self) -> None:
+        """Stop the thread, and abort a pass that keeps it waiting. Saving the cache at the end is not aborted."""
         self._stop("the model was unloaded")
-        await run_detached(self._thread.join)
+        abort = asyncio.get_running_loop().call_later(self._seconds_before_abort, self._abort_pass)
+        try:
+            await run_detached(self._thread.join)
+        finally:
+            abort.cancel()
+
+    def _abort_pass(self) -> None:
+        if self._pass_began is not None:
+            self.recover()
 
     def _is_stuck(self) -> bool:
         return (began := self._pass_began) is not None and time.monotonic() - began > STUCK_SECONDS

@@ -13,6 +13,8 @@ from tabby_core.api import Draft, Drafter
 
 logger = logging.getLogger(__name__)
 
+SHARE_FOR_SEARCHES = 0.02  # of a pass's time, which drafters may use while they find nothing to copy
+
 _POOR_BELOW = 0.5  # expected tokens
 _POOR_DRAFTS_BEFORE_SKIPPING = 16
 _LONGEST_WAIT = 6  # in passes, which is how late a copy may be noticed

@@ -100,7 +100,7 @@ def test_a_mask_that_fails_ahead_of_time_fails_its_job_alone():
 
 
 def test_fruitless_searches_move_into_the_pass_until_one_finds_a_copy(monkeypatch):
-    monkeypatch.setattr("tabby_core.stepping.speculation._SHARE_FOR_SEARCHES", 0)
+    monkeypatch.setattr("tabby_core.stepping.speculation.SHARE_FOR_SEARCHES", 0)
     bench, chance = elsewhere(events := [], rows=8), [0.01]
     propose = noting(events, "search", lambda *_: Draft([1], chance))
     bench.add(PROMPT, 60, drafter=SimpleNamespace(propose=propose, finish=lambda _: None))
