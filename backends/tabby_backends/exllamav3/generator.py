@@ -9,6 +9,7 @@ The library may also draft by itself, with a draft model or n-grams. The `iterat
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile, zip_longest
 from typing import Any
@@ -40,7 +41,8 @@ class FastForwardGenerator(TieredGenerator):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._times = PassTimes()  # Its rows are those of one job, since all jobs in a pass have as many.
+        # These are by the number of jobs. Their rows are those of one job, since all jobs in a pass have as many.
+        self._times: defaultdict[int, PassTimes] = defaultdict(PassTimes)
         self._idle_steps_left = 0
         # Each job reserves cache for this many tokens past its end, because a pass writes the whole draft there.
         self.max_draft_tokens: int = max(self.max_draft_tokens, LONGEST_DRAFT)
@@ -95,7 +97,7 @@ class FastForwardGenerator(TieredGenerator):
         started = time.perf_counter()
         super().iterate_gen(results, draft_tokens)
         if is_timed:
-            self._times.record(len(jobs), 1 + width, time.perf_counter() - started)
+            self._times[len(jobs)].record(1 + width, time.perf_counter() - started)
         for job, guessed, before in zip(jobs, guessed_counts, accepted_before, strict=True):
             drafts: JobDrafts = job.identifier
             drafts.outlook = Outlook()  # It held only for this pass.
@@ -143,7 +145,7 @@ class FastForwardGenerator(TieredGenerator):
         chances = [sum(column) / len(proposals) for column in columns]
         if not chances:
             return 0
-        seconds = self._times.measured(len(proposals))  # by a job's rows: one, and one more for each drafted token
+        seconds = self._times[len(proposals)].measured()  # by a job's rows: one, and one more for each drafted token
         if library_width and seconds:  # The library drafts in every pass, so the narrowest stands in for a plain one.
             seconds.setdefault(1, seconds[min(seconds)])
         if 1 not in seconds:

@@ -34,24 +34,6 @@ ROWS_AT_A_TIME = 4  # in the fastest kernels for quantised weights
 _LONGEST_LEAP = 4  # times the largest known size, because a wrong guess at the cost of a large pass wastes much time
 
 
-class PassTimes:
-    """How long passes take, by their number of jobs and rows. It is used on the engine's thread."""
-
-    def __init__(self) -> None:
-        self._curves: defaultdict[int, _Curve] = defaultdict(_Curve)
-
-    def record(self, jobs: int, rows: int, seconds: float) -> None:
-        self._curves[jobs].record(rows, seconds)
-
-    def note_context(self, jobs: int, tokens: int) -> None:
-        """Take note of how many tokens the next pass attends to. After a leap, a plain pass must be timed again."""
-        self._curves[jobs].note_context(tokens)
-
-    def measured(self, jobs: int) -> dict[int, float]:
-        """Return the seconds that a pass would take now, for each number of rows of which that is known."""
-        return self._curves[jobs].seconds()
-
-
 def expected_seconds(rows: int, seconds: dict[int, float]) -> float:
     """Return the time of a pass, or a hopeful guess at it. `seconds` must have a size that is not larger."""
     if rows in seconds:
@@ -105,7 +87,7 @@ class _Size:
         return two_agree or len(times) >= _MOST_FIRST_PASSES
 
 
-class _Curve:
+class PassTimes:
     """The costs of the passes that have one number of jobs. The first size that is known counts as the plain one."""
 
     def __init__(self) -> None:
@@ -117,7 +99,7 @@ class _Curve:
         self._paces: deque[tuple[int, float]] = deque(maxlen=_PASSES_THAT_SET_THE_PACE)
 
     def note_context(self, tokens: int) -> None:
-        """Forget the pace if the context is twice or half that of the last pass. Costs are ratios, and roughly hold."""
+        """Forget the pace if the next pass attends to twice or half as many tokens. Costs are ratios, and so stay."""
         before, self._context = self._context, max(tokens, _SHORT_CONTEXT)
         if not before / 2 < self._context < before * 2:
             self._paces.clear()
@@ -146,7 +128,7 @@ class _Curve:
                 size.add_cost(seconds / median_low(paces))
         self._paces.append((rows, seconds / size.cost))
 
-    def seconds(self) -> dict[int, float]:
+    def measured(self) -> dict[int, float]:
         """Return the time of each size at the present pace. A size that is not warm or has expired is doubtful."""
         if not self._paces:
             return {}

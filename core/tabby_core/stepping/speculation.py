@@ -6,6 +6,7 @@ little to gain, so its drafts get short or vanish without any rule for that.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tabby_core.api import Draft
@@ -70,7 +71,7 @@ class Speculation:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._times = PassTimes()
+        self._times: defaultdict[int, PassTimes] = defaultdict(PassTimes)  # by the number of jobs in a pass
         self._head = HeadDrafts(runner) if runner.max_predicted else None
         self._seconds_a_job = 0.0  # in the last pass
         self._draft_model_seconds = 0.0  # for the present pass
@@ -80,7 +81,8 @@ class Speculation:
     def drafts(self, jobs: Sequence[JobState], feeds: Sequence[Feed], room: int) -> list[Sequence[int]]:
         """Return the tokens to verify after each job's feed, in a pass that may grow by `room`."""
         most = min(room, self._runner.max_logit_rows - 1, MAX_DRAFT)
-        self._times.note_context(len(jobs), sum(feed.position for feed in feeds))
+        times = self._times[len(jobs)]
+        times.note_context(sum(feed.position for feed in feeds))
         drafts = [job.propose(most, SHARE_FOR_SEARCHES * self._seconds_a_job) for job in jobs]
         self._draft_model_seconds = 0
         # The draft model takes passes of its own, so it is asked only if the job's own draft promises under a token.
@@ -89,11 +91,11 @@ class Speculation:
             drafts = [self._runner.draft(jobs[0].tokens, min(most, jobs[0].room_for_draft), jobs[0].scope)]
             self._draft_model_seconds = time.perf_counter() - started
         if self._head:
-            drafts = self._head.improve(drafts, jobs, feeds, most, self._times.measured(len(jobs)))
+            drafts = self._head.improve(drafts, jobs, feeds, most, times.measured())
         drafted = sum(len(draft.tokens) for draft in drafts)
         if not drafted:
             return [()] * len(jobs)
-        seconds = self._times.measured(len(jobs))
+        seconds = times.measured()
         rows = sum(len(feed.tokens) for feed in feeds)
         undoable = self._runner.max_undoable_feed
         if undoable is None:  # the runner can undo a pass of any shape
@@ -113,9 +115,9 @@ class Speculation:
 
     def record(self, jobs: int, rows: int, seconds: float, accepted: int) -> None:
         """Learn from a pass that read only one token and a draft for each job. `accepted` of the drafted were right."""
-        self._times.record(jobs, rows, seconds)
+        self._times[jobs].record(rows, seconds)
         self._seconds_a_job = seconds / jobs
-        if self._draft_model_seconds and (plain_seconds := self._times.measured(1).get(1)):  # one job and one row
+        if self._draft_model_seconds and (plain_seconds := self._times[1].measured().get(1)):  # one job and one row
             gain = (1 + accepted) * plain_seconds / (seconds + self._draft_model_seconds)
             self._draft_model_gain += (gain - self._draft_model_gain) / 8  # a moving average
 

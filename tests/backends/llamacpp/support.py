@@ -57,7 +57,7 @@ def assert_logprobs(file, prompt, outcome):
 
 def make_rows_free(monkeypatch):
     """Let every pass seem to take the same time, so that the choice of drafts does not depend on the machine."""
-    monkeypatch.setattr(PassTimes, "measured", lambda self, jobs: dict.fromkeys(range(1, 99), 1.0))
+    monkeypatch.setattr(PassTimes, "measured", lambda self: dict.fromkeys(range(1, 99), 1.0))
 
 
 class NoCopies:

@@ -122,7 +122,7 @@ def test_batches_edits_and_shared_prefixes_leave_the_librarys_logprobs(file, enc
 
 
 def test_a_saved_state_and_rejected_drafts_keep_the_positions(file, tmp_path, encoded, monkeypatch):
-    monkeypatch.setattr(PassTimes, "measured", lambda self, jobs: dict.fromkeys(range(1, 99), 1.0))
+    monkeypatch.setattr(PassTimes, "measured", lambda self: dict.fromkeys(range(1, 99), 1.0))
     pieces, settings = [TEXT[:40], FIRST, TEXT[40:80]], SETTINGS | {"disk_cache_dir": str(tmp_path / "cache")}
     with drive(BACKEND, file, settings) as driver:
         reply = driver.run(image_job(driver, pieces, 20)).token_ids

@@ -11,6 +11,7 @@ import pytest
 from tabby_core.api import Draft, Sampling
 from tabby_core.stepping.head_drafts import _mix
 from tabby_core.stepping.pass_times import PassTimes
+from tabby_core.stepping.speculation import Speculation
 from tabby_core.stepping.thrifty_drafter import ThriftyDrafter
 from tests.core.stepping.toy import POISON, Bench, ToyRunner, text
 
@@ -199,35 +200,35 @@ def test_a_copy_that_agrees_with_the_head_continues_its_draft():
 def test_a_size_that_was_unlucky_in_all_its_first_passes_is_soon_tried_again():
     times = PassTimes()
     for rows, seconds in [(1, 1)] * 9 + [(4, 9)] * 3:
-        times.record(1, rows, seconds)
-    assert times.measured(1) == {1: 1, 4: 9}
+        times.record(rows, seconds)
+    assert times.measured() == {1: 1, 4: 9}
     for _ in range(50):
-        times.record(1, 1, 1)
-    assert times.measured(1) == {1: 1}
-    times.record(1, 4, 1.5)
-    assert times.measured(1) == {1: 1, 4: 1.5}
+        times.record(1, 1)
+    assert times.measured() == {1: 1}
+    times.record(4, 1.5)
+    assert times.measured() == {1: 1, 4: 1.5}
 
 
 def test_a_leap_in_the_context_is_not_taken_for_the_cost_of_a_draft():
     times = PassTimes()
-    times.note_context(1, 500)
+    times.note_context(500)
     for rows, seconds in [(1, 1)] * 5 + [(4, 2)] * 3 + [(8, 3)]:
-        times.record(1, rows, seconds)
-    times.note_context(1, 900)
-    assert times.measured(1)[4] == 2
-    times.note_context(1, 7000)
+        times.record(rows, seconds)
+    times.note_context(900)
+    assert times.measured()[4] == 2
+    times.note_context(7000)
     for _ in range(3):
-        times.record(1, 2, 9)
-    assert times.measured(1) == {}
-    times.record(1, 1, 5)
-    assert times.measured(1) == {1: 5, 4: 10}
+        times.record(2, 9)
+    assert times.measured() == {}
+    times.record(1, 5)
+    assert times.measured() == {1: 5, 4: 10}
 
 
 def test_a_first_time_is_believed_only_if_it_is_good_news():
-    times = PassTimes()
+    speculation = Speculation(SimpleNamespace(max_predicted=0))
     for rows, seconds in [(1, 70), (1, 60), (1, 1), (1, 1), (2, 50), (2, 50), (4, 1.1)]:
-        times.record(1, rows, seconds)
-    assert (times.measured(1), times.measured(2)) == ({1: 1, 4: 1.1}, {})
+        speculation.record(1, rows, seconds, accepted=0)
+    assert (speculation._times[1].measured(), speculation._times[2].measured()) == ({1: 1, 4: 1.1}, {})
 
 
 @pytest.mark.parametrize(("allowance", "searches"), [(1, 60), (0.4, 20), (0.001, 10)])

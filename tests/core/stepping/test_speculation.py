@@ -23,7 +23,7 @@ SECONDS = {1: 1, 2: 1.5, 3: 2.1, 4: 1.5, 8: 3.4, 12: 4.4, 16: 5.3, 20: 6.6, 24: 
 
 @pytest.fixture(autouse=True)
 def rows_are_free(monkeypatch):
-    monkeypatch.setattr(PassTimes, "measured", lambda self, jobs: dict.fromkeys(range(1, 99), 1.0))
+    monkeypatch.setattr(PassTimes, "measured", lambda self: dict.fromkeys(range(1, 99), 1.0))
 
 
 class Oracle:
@@ -102,7 +102,7 @@ def test_a_failed_pass_frees_the_copy_that_was_made_for_its_draft():
 
 @pytest.mark.parametrize(("seconds", "rows"), [(SECONDS, 4), (SECONDS | {3: 1.4}, 3)])
 def test_a_short_draft_is_filled_up_only_where_the_larger_pass_is_faster(monkeypatch, seconds, rows):
-    monkeypatch.setattr(PassTimes, "measured", lambda self, jobs: seconds)
+    monkeypatch.setattr(PassTimes, "measured", lambda self: seconds)
     prompt = text(1, 20)
     truth = greedy(prompt, 31)
     two_at_a_time = SimpleNamespace(
