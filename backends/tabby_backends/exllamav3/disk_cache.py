@@ -13,7 +13,7 @@ from typing import Any
 
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings, RopeAlpha
 from tabby_core.api import Adapter, SetupError
-from tabby_core.stepping.state_files import weights_identity
+from tabby_core.stepping.state_files import make_private_folder, weights_identity
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,7 @@ def prepare_folder(root: Path) -> Path:
     # The library deletes folders that look like its own, and makes files that anyone can read. So it gets a folder to
     # itself, which only the owner can enter.
     folder = root / "exllamav3"
-    root.mkdir(0o700, parents=True, exist_ok=True)
-    folder.mkdir(0o700, exist_ok=True)
-    folder.chmod(0o700)
+    make_private_folder(folder)
     for index in folder.glob("*/index.sqlite"):
         if _is_damaged(index):  # The library would fail on it, but rebuilds a missing index from the pages.
             logger.warning("The disk cache's index %s is damaged, and will be built again", index)

@@ -29,6 +29,13 @@ def weights_identity(paths: Iterable[Path]) -> str:
     return repr([(str(path), status.st_size, status.st_mtime_ns) for path, status in files])
 
 
+def make_private_folder(folder: Path) -> None:
+    """Create a folder in the cache's root, and that root, for their owner only."""
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    folder.chmod(0o700)  # it may have been copied or restored with other permissions
+
+
 def write_state(path: Path, tokens: Sequence[int], state: bytes) -> None:
     """Create the file, for its owner only."""
     packed = np.asarray(tokens, "<i4").tobytes()

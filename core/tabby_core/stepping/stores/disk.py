@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tabby_core.stepping.runner import Runner, RunnerLostError
-from tabby_core.stepping.state_files import DamagedFileError, read_tokens
+from tabby_core.stepping.state_files import DamagedFileError, make_private_folder, read_tokens
 from tabby_core.stepping.stores.base import StateStore, StoredPrefix
 
 logger = logging.getLogger(__name__)
@@ -33,9 +33,7 @@ class DiskCache(StateStore):
         self._folder = root / (_FOLDER_PREFIX + hashlib.sha256(runner.state_key.encode()).hexdigest()[:24])
         self._paused_until = 0.0
         self._too_many_tokens = float("inf")  # a state of this length was larger than the whole cache
-        root.mkdir(0o700, parents=True, exist_ok=True)
-        self._folder.mkdir(0o700, exist_ok=True)
-        self._folder.chmod(0o700)  # it may have been copied or restored with other permissions
+        make_private_folder(self._folder)
         # A killed server leaves a half-written file. If a live one is writing it, that only loses one stored prompt.
         for unfinished in root.glob(f"{_FOLDER_PREFIX}*/*.part"):
             _remove(unfinished)
