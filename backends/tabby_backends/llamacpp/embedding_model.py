@@ -13,7 +13,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from tabby_backends.common.embedding.files import SentenceFiles
-from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, Pair, TextEncoder, placeholders
+from tabby_backends.common.embedding.inputs import InputBuilder, Item, Layout, TextEncoder, placeholders
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.header import Header, read_header
@@ -68,8 +68,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
             self._width = 1 if self._ranks else llama_cpp.llama_model_n_embd_out(model)
             self.inputs = self._input_builder(file, model, files, facts, length)
             self._open_context(model, length, resources, on_gpu=on_gpu)
-            # A first input warms the model up, and makes one that cannot run fail at load.
-            self.forward(self.prepare([Pair("a", "b") if self._ranks else "a"], prompt_name=""))
+            self.warm_up(ranks=self._ranks)
             self._resources = resources.pop_all()
         logger.info("%s runs on the %s, for inputs of up to %d tokens", file.name, self.device.upper(), length)
 

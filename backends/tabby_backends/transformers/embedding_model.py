@@ -12,7 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from tabby_backends.common.embedding.files import SentenceFiles, read_file
-from tabby_backends.common.embedding.inputs import Item, Pair
+from tabby_backends.common.embedding.inputs import Item
 from tabby_backends.common.embedding.model import BatchLimits, EmbeddingModel, Rows
 from tabby_backends.transformers import TransformersSettings
 from tabby_backends.transformers.embedding_head import Layer, Pooling, activation_named, read_layers
@@ -56,8 +56,7 @@ class TorchEmbeddingModel(EmbeddingModel):
             # Packed inputs attend one at a time, which would leave a GPU idle.
             packs = on_cpu and settings.task != "rank" and start_packing(self._model)
             self.limits = BatchLimits(batch_tokens, MOST_INPUTS, pads=not packs)
-            # A trial pass makes a model that cannot run fail now, and not at the first request.
-            self.forward(self.prepare([Pair("a", "b") if settings.task == "rank" else "a"], prompt_name=""))
+            self.warm_up(ranks=settings.task == "rank")
         except Exception as error:  # Several libraries read these files, and each has its own exceptions.
             logger.debug("Loading failed", exc_info=True)
             raise SetupError(f"cannot load {source.folder}: {first_line(error)}") from error

@@ -33,7 +33,6 @@ class EmbeddingEngine(ThreadedEngine[Request]):
 
     def __init__(self, load: Loader, *arguments: object, settings: SteppingSettings, progress: Progress) -> None:
         self.tasks = frozenset({settings.task})
-        self.forward_passes = 0
         self._load = partial(host_model, load, arguments, progress, isolate=settings.isolate)
         self._requests: deque[Request] = deque()  # in the order of their turns; only the engine's thread uses it
         super().__init__("tabby-embedding")
@@ -134,7 +133,6 @@ class EmbeddingEngine(ThreadedEngine[Request]):
             for ready in batch:
                 ready.request.put_back(ready)
             raise
-        self.forward_passes += 1
         for ready, row in zip(batch, rows, strict=True):
             if np.isfinite(row).all():
                 ready.request.add_row(ready, row.tolist())

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tabby_backends.common.embedding.inputs import Input, InputBuilder, Item
+from tabby_backends.common.embedding.inputs import Input, InputBuilder, Item, Pair
 
 Rows = NDArray[np.float32]
 
@@ -43,6 +43,10 @@ class EmbeddingModel(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free the model."""
+
+    def warm_up(self, *, ranks: bool) -> None:
+        """Run a first input, so that a model that cannot run fails at load and not at the first request."""
+        self.forward(self.prepare([Pair("a", "b") if ranks else "a"], prompt_name=""))
 
     def describe(self) -> Description:
         return Description(self.device, self.limits, self.inputs.length, self.inputs.prompt_names)
