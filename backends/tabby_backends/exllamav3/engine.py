@@ -95,9 +95,9 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob]):
         has_idle_work = keeps_preambles = False
         while self._stopped is None:
             self._pass_began = None  # Waiting for work must not count as a pass that hangs.
-            if not self._jobs and not self._waiting and self._images.empty():
+            if not self._jobs and not self._waiting:
                 time.sleep(IDLE_STEP_SECONDS if has_idle_work else 0)
-                self._waiting += self._arrivals(wait=not has_idle_work)
+                self._waiting += self._arrivals(wait=not has_idle_work and self._images.empty())
                 self._batch.call("describe")  # If the process has died meanwhile, that must cost no job.
             self._pass_began = time.monotonic()
             self._waiting += self._arrivals()

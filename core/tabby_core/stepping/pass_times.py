@@ -99,7 +99,7 @@ class PassTimes:
         self._paces: deque[tuple[int, float]] = deque(maxlen=_PASSES_THAT_SET_THE_PACE)
 
     def note_context(self, tokens: int) -> None:
-        """Forget the pace if the next pass attends to twice or half as many tokens. Costs are ratios, and so stay."""
+        """Forget the pace if the context is twice or half that of the last pass. Costs are ratios, and roughly hold."""
         before, self._context = self._context, max(tokens, _SHORT_CONTEXT)
         if not before / 2 < self._context < before * 2:
             self._paces.clear()

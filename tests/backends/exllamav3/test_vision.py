@@ -1,9 +1,12 @@
 """Tests images on the library's own vision tower, against the same random Mistral 3 in transformers."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
 
+from tabby_core.api import Output
 from tests.backends.exllamav3.jobs import QUICK, job, load, loaded_model
 from tests.backends.exllamav3.models import write_random_with_vision
 from tests.support.client import served
@@ -54,6 +57,18 @@ def test_an_image_is_encoded_once_and_never_taken_for_another(seeing, monkeypatc
         assert again.token_ids == red.token_ids
         assert blue.done.cached_tokens < 256
         assert (len(encoded), again.done.cached_tokens >= 256) == ((2, True) if megabytes else (6, False))
+
+
+def test_an_image_is_measured_while_a_job_runs(seeing):
+    async def scenario(driver):
+        await driver.engine.submit(job(driver, max_tokens=2000), busy := Output())
+        await busy.take()
+        assert len(await asyncio.to_thread(driver.engine.media_ids, attachment("red"))) == 21
+        assert busy.awaits_engine
+        busy.cancel()
+
+    with load(seeing[0]) as driver:
+        driver.wait(scenario(driver))
 
 
 def test_a_chat_with_an_image_counts_its_tokens(seeing):

@@ -100,6 +100,15 @@ async def test_a_job_in_the_queue_gets_signs_of_life(engine, runner, monkeypatch
     assert not (await collect(queued)).chunks[0].token_ids
 
 
+async def test_closing_aborts_a_pass_that_keeps_it_waiting(engine, runner):
+    entered, released = hold(runner)
+    runner.abort, engine._seconds_before_abort = released.set, 0
+    await start(engine, [1])
+    await asyncio.to_thread(entered.wait)
+    await engine.close()
+    assert released.is_set()
+
+
 async def test_a_closed_engine_refuses_jobs(engine):
     await engine.close()
     with pytest.raises(EngineError, match="unloaded"):
