@@ -22,7 +22,7 @@ class Function(Struct):
 class InputFormat(Struct):
     """What a custom tool takes: any text, or text that follows a grammar."""
 
-    type: Literal["text", "grammar"] = "text"
+    type: Literal["text", "grammar"] | None = None  # without it, a grammar applies if there is one
     grammar: InputGrammar | None = None
 
 
@@ -88,5 +88,6 @@ def _converted(declared: list[DeclaredTool]) -> tuple[Tool, ...]:
         format_ = tool.format or InputFormat()
         if format_.type == "grammar":
             required(format_.grammar, f"{field}.custom.format.grammar")
-        tools.append(custom_tools.function(tool.name, tool.description or "", format_.grammar))
+        grammar = None if format_.type == "text" else format_.grammar
+        tools.append(custom_tools.function(tool.name, tool.description or "", grammar))
     return tuple(tools)

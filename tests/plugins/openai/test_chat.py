@@ -61,6 +61,15 @@ def test_a_custom_tool_can_be_forced_and_is_held_to_its_grammar(stage, tool):
     assert [one["custom"]["input"] for one in choice["message"]["tool_calls"]] == ["2"]
 
 
+@pytest.mark.parametrize(("given", "expected"), [({"type": "text"}, "two"), ({}, "2")])
+def test_a_grammar_is_ignored_only_if_the_format_says_text(stage, given, expected):
+    format_ = given | {"grammar": {"syntax": "regex", "definition": "[0-9]+"}}
+    tool = {"type": "custom", "custom": {"name": "shell", "format": format_}}
+    stage.backend.play(' {"input": "two"}}\n</tool_call>', ' {"input": "2"}}\n</tool_call>')
+    choice = post(stage, tools=[tool], tool_choice={"type": "custom", "custom": {"name": "shell"}}).json()["choices"][0]
+    assert [one["custom"]["input"] for one in choice["message"]["tool_calls"]] == [expected]
+
+
 @pytest.mark.parametrize(
     ("tool", "param"),
     [
