@@ -8,8 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from tabby_core.api import SetupError
-from tabby_plugins.code_search.repositories import Repository
+from tabby_plugins.code_search.repositories import Repository, RepositoryError
 from tabby_plugins.code_search.store import make_private
 
 _TIP = "refs/indexed"  # the ref in a clone that holds the fetched commit
@@ -54,7 +53,7 @@ class CloneStore:
         return self._folder / hashlib.sha256(url.encode()).hexdigest()[:16]
 
     def _git(self, repository: Repository, *arguments: str) -> None:
-        """Run git in the repository's clone. If it fails, raise `SetupError` with what it printed."""
+        """Run git in the repository's clone. If it fails, raise `RepositoryError` with what it printed."""
         environment = {name: value for name, value in os.environ.items() if name not in _LOCATIONS} | _ENVIRONMENT
         # No hook runs, and no garbage collection stays behind in the background.
         options = ["-c", f"core.hooksPath={os.devnull}", "-c", "gc.autoDetach=false"]
@@ -70,7 +69,7 @@ class CloneStore:
         secret = credentials and (credentials.password or credentials.user)
         if secret:  # the git server may have repeated it in its error
             complaint = complaint.replace(secret, "***")
-        raise SetupError(f"git {arguments[0]} failed: {' '.join(complaint.split())}")
+        raise RepositoryError(f"git {arguments[0]} failed: {' '.join(complaint.split())}")
 
 
 def _run(command: list[str], folder: Path, environment: dict[str, str], timeout: float) -> str | None:

@@ -17,7 +17,7 @@ import click
 
 from tabby_core.api import ApiError, Config, Services, SetupError
 from tabby_plugins.code_search.provider import missing_extra
-from tabby_plugins.code_search.repositories import Repository, parse_repository
+from tabby_plugins.code_search.repositories import Repository, RepositoryError, parse_repository
 from tabby_plugins.code_search.settings import SearchSettings
 
 if TYPE_CHECKING:
@@ -89,8 +89,6 @@ def _by_url(names: tuple[str, ...]) -> dict[str, Repository]:
 
 def _update(indexer: Indexer, repository: Repository, *, configured: bool) -> bool:
     """Index one repository, print the result, and return whether it succeeded."""
-    from tabby_plugins.code_search.indexer import RepositoryError
-
     click.echo(f"{'Reading' if repository.folder else 'Fetching'} {repository.url}", err=True)
     try:
         summary = indexer.update(repository, configured=configured, track=_with_progress)

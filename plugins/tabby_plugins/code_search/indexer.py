@@ -14,14 +14,10 @@ from tabby_plugins.code_search import store
 from tabby_plugins.code_search.clones import CloneStore
 from tabby_plugins.code_search.files import SkippedFileError, SourceFile, source_files
 from tabby_plugins.code_search.reading import read_ahead
-from tabby_plugins.code_search.repositories import Repository
+from tabby_plugins.code_search.repositories import Repository, RepositoryError
 from tabby_plugins.code_search.settings import SearchSettings
 
 Tracker = Callable[[Sequence[SourceFile]], Iterable[SourceFile]]  # wraps the list of files to show progress
-
-
-class RepositoryError(Exception):
-    """A repository cannot be read or fetched. Its entries in the index are left unchanged."""
 
 
 class UpdateSummary(Struct):
@@ -118,8 +114,6 @@ class Indexer:
             files = list(source_files(root, skipped))
         except OSError as error:
             raise RepositoryError(f"{error.strerror}: {error.filename}") from error
-        except SetupError as error:
-            raise RepositoryError(str(error)) from error
         huge = {file.path for file in files if file.size > self._max_file_bytes}
         skipped.update(dict.fromkeys(sorted(huge), "it is larger than code_search.max_file_bytes"))
         return [file for file in files if file.path not in huge]

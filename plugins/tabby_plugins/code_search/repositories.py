@@ -13,6 +13,10 @@ _SCP_STYLE = re.compile(r"(?:\w[\w.+-]*@)?\w[\w.-]+:(?!:)[^@\s]+")  # such as gi
 _HOST_AND_PATH = re.compile(r"[\w\[][^?#\s]*")
 
 
+class RepositoryError(Exception):
+    """A repository cannot be read or fetched. Its entries in the index are left unchanged."""
+
+
 class Credentials(Struct, frozen=True):
     """The user name and password from an https URL. `repr` hides them."""
 
