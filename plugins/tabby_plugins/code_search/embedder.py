@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tabby_core.api import ApiError, Services
+from tabby_plugins.common.embedding import DOCUMENT_PROMPTS, QUERY_PROMPTS
 
 # The vectors of this text identify a model. A name would not, because its weights can be replaced.
 PROBE = "read the config file"
-
-_QUERY_PROMPTS = ("query", "search_query")
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus", "search_document")
 
 
 class Embedder(Struct, frozen=True):
@@ -27,10 +25,10 @@ class Embedder(Struct, frozen=True):
         return cls(services, model.name, model.prompt_names)
 
     async def queries(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
-        return await self._embed(texts, _QUERY_PROMPTS)
+        return await self._embed(texts, QUERY_PROMPTS)
 
     async def documents(self, texts: Sequence[str]) -> Sequence[Sequence[float]]:
-        return await self._embed(texts, _DOCUMENT_PROMPTS)
+        return await self._embed(texts, DOCUMENT_PROMPTS)
 
     async def _embed(self, texts: Sequence[str], prompts: Sequence[str]) -> Sequence[Sequence[float]]:
         prompt_name = next((name for name in prompts if name in self.prompt_names), "")

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Services, run_in_worker
+from tabby_plugins.common.embedding import DOCUMENT_PROMPTS, QUERY_PROMPTS, checked_width
 from tabby_plugins.embeddings.truncation import TruncationFields
 
 MOST_INPUTS = 2048  # OpenAI's limit
@@ -14,10 +15,8 @@ MOST_INPUTS = 2048  # OpenAI's limit
 _FEW_NUMBERS = 2**14  # A reply with no more is encoded in less time than a worker takes to wake.
 
 # Each value of `input_type` in Cohere's, Voyage's and NVIDIA's APIs, with the names that models give its prompt.
-_QUERY = ("query", "search_query")
-_DOCUMENT = ("document", "passage", "corpus", "search_document")
-_PROMPTS_OF_TYPE: dict[str, tuple[str, ...]] = dict.fromkeys(_QUERY, _QUERY) | dict.fromkeys(_DOCUMENT, _DOCUMENT)
-_PROMPTS_OF_TYPE |= {"classification": ("classification",), "clustering": ("clustering",)}
+_SYNONYMS = (QUERY_PROMPTS, DOCUMENT_PROMPTS, ("classification",), ("clustering",))
+_PROMPTS_OF_TYPE = {input_type: names for names in _SYNONYMS for input_type in names}
 
 
 class EmbeddingRequest(TruncationFields, kw_only=True):
@@ -37,9 +36,7 @@ async def embed(services: Services, request: HttpRequest) -> Response:
     inputs = _inputs(body.input)
     prompt_name = body.prompt_name or await _prompt_for(services, body)
     result = await services.embed(inputs, body.model or "", prompt_name=prompt_name)
-    width = len(result.vectors[0])
-    if body.dimensions and body.dimensions > width:
-        raise ApiError(f"dimensions is {body.dimensions}, and '{result.model}' gives {width}", param="dimensions")
+    width = checked_width(result, body.dimensions)
     is_single = isinstance(body.input, str) or isinstance(body.input[0], int)
     report = body.check_truncation(result, "input" if is_single else "input[{}]")
     if width * len(inputs) <= _FEW_NUMBERS:

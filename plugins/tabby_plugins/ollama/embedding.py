@@ -16,6 +16,7 @@ from tabby_core.api import (
     Services,
     run_in_worker,
 )
+from tabby_plugins.common.embedding import checked_width
 from tabby_plugins.ollama.wire import answering_name, nanoseconds
 
 # LangChain sends a whole collection in one request. The engine gets it in parts, so that other requests get a turn.
@@ -60,7 +61,8 @@ async def embed(services: Services, http: HttpRequest) -> Response:
         result = await services.embed(texts[start : start + _INPUTS_AT_ONCE], model.name)
         if result.model != model.name:  # the vectors of two models cannot be compared
             raise ApiError(f"'{model.name}' was replaced during the request", status=503, code="model_replaced")
-        _check_size(result, body.dimensions, texts)
+        width = checked_width(result, body.dimensions)  # the model's width is known only from a result
+        _refuse_more_than(max(_INPUTS_OF_ANY_WIDTH, _MOST_NUMBERS // (body.dimensions or width)), texts)
         truncated += (start + index for index in result.truncated)
         if truncated and body.truncate is False:
             raise _too_long(result, f"input[{truncated[0]}]", "allow truncate")
@@ -85,14 +87,6 @@ async def embed_prompt(services: Services, http: HttpRequest) -> JsonObject:
     if result.truncated:
         raise _too_long(result, "prompt", "send it to /api/embed, which can leave out its end")
     return {"embedding": [float(value) for vector in result.vectors for value in vector]}
-
-
-def _check_size(result: Embeddings, dimensions: int | None, texts: list[str]) -> None:
-    """Refuse too many dimensions, or too large a reply. Only a result shows how wide the vectors are."""
-    width = len(result.vectors[0])
-    if dimensions and dimensions > width:
-        raise ApiError(f"dimensions is {dimensions}, and '{result.model}' gives {width}", param="dimensions")
-    _refuse_more_than(max(_INPUTS_OF_ANY_WIDTH, _MOST_NUMBERS // (dimensions or width)), texts)
 
 
 def _refuse_more_than(limit: int, texts: list[str]) -> None:

@@ -1,0 +1,15 @@
+"""What the plugins that embed texts have in common."""
+
+from tabby_core.api import ApiError, Embeddings
+
+# The names that models give their prompts for these two purposes, in the order of preference.
+QUERY_PROMPTS = ("query", "search_query")
+DOCUMENT_PROMPTS = ("document", "passage", "corpus", "search_document")
+
+
+def checked_width(result: Embeddings, dimensions: int | None) -> int:
+    """Return how many numbers each of the model's vectors has, and refuse a request for more."""
+    width = len(result.vectors[0])
+    if dimensions and dimensions > width:
+        raise ApiError(f"dimensions is {dimensions}, and '{result.model}' gives {width}", param="dimensions")
+    return width
