@@ -5,9 +5,8 @@ import contextlib
 import logging
 from collections.abc import AsyncGenerator
 
-from msgspec import Struct
-
 from tabby_core.api import ApiError, EventStream, HttpRequest, JsonObject, ModelInfo, Models, sse
+from tabby_plugins.admin.model_choice import ModelChoice, model_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +23,10 @@ Step = tuple[int, int] | list[str] | Exception
 _loads: set[asyncio.Task[None]] = set()  # a load continues even if its client disconnects
 
 
-class UnloadRequest(Struct):
-    """The body of `POST /v1/model/unload`. Either field names the model."""
+class UnloadRequest(ModelChoice, kw_only=True):
+    """The body of `POST /v1/model/unload`. `model_name` names the model, as `model` does."""
 
     model_name: str | None = None
-    model: str | None = None
 
 
 async def load(models: Models, request: HttpRequest) -> EventStream:
@@ -50,7 +48,7 @@ async def load(models: Models, request: HttpRequest) -> EventStream:
 
 async def unload(models: Models, request: HttpRequest) -> None:
     body: UnloadRequest = request.body
-    await models.unload(body.model_name or body.model or request.query.get("model", ""))
+    await models.unload(body.model_name or model_of(request))
 
 
 async def _load(models: Models, name: str, settings: JsonObject, steps: asyncio.Queue[Step]) -> None:
