@@ -20,6 +20,7 @@ from tabby_core.api import (
     with_attachments,
 )
 from tabby_plugins.common.fields import paragraphs, required, with_fields
+from tabby_plugins.common.translation import joined_reply
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")  # these blocks change the list of tools, and have no text
 _KNOWN_TYPES = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result", "document")
@@ -78,7 +79,10 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
     messages = [Message("system", instructions)] if instructions else []
     for role, run in groupby(_visible_indexes(turns), lambda index: turns[index].role):
         blocks = [block for index in run for block in _blocks_in(turns[index].content, f"messages[{index}].content")]
-        messages += _reply(blocks) if role == "assistant" else _user_or_system(role, blocks)
+        if role == "assistant":
+            messages += joined_reply([_piece_of_reply(block, field) for block, field in blocks])
+        else:
+            messages += _user_or_system(role, blocks)
     messages = list(map(with_attachments, messages))
     # Citations are refused only in a conversation's first message, as media are. Later, that would lose the history.
     if turns and isinstance(turns[-1].content, list):
@@ -118,19 +122,14 @@ def _visible_indexes(turns: list[InputMessage]) -> Iterator[int]:
             yield index
 
 
-def _reply(blocks: list[BlockWithPath]) -> list[Message]:
-    texts, thoughts, calls = [], [], []
-    for block, field in blocks:
-        if block.type == "thinking":
-            # Reasoning that was hidden from the client comes back encoded in the signature.
-            thoughts.append(block.thinking or unseal_reasoning(block.signature or ""))
-        elif block.type == "tool_use":
-            arguments = msgspec.json.encode(block.input or {}).decode()
-            calls.append(ToolCall(required(block.id, f"{field}.id"), required(block.name, f"{field}.name"), arguments))
-        else:
-            texts.append(_text(block, field))
-    reply = Message("assistant", paragraphs(texts), paragraphs(thoughts), tuple(calls))
-    return [reply] if reply.content or reply.reasoning or calls else []
+def _piece_of_reply(block: ContentBlock, field: str) -> Message:
+    if block.type == "thinking":  # reasoning that was hidden from the client comes back encoded in the signature
+        return Message("assistant", reasoning=block.thinking or unseal_reasoning(block.signature or ""))
+    if block.type == "tool_use":
+        arguments = msgspec.json.encode(block.input or {}).decode()
+        call = ToolCall(required(block.id, f"{field}.id"), required(block.name, f"{field}.name"), arguments)
+        return Message("assistant", calls=(call,))
+    return Message("assistant", _text(block, field))
 
 
 def _user_or_system(role: Literal["user", "system"], blocks: list[BlockWithPath]) -> list[Message]:

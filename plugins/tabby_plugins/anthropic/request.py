@@ -17,13 +17,13 @@ from tabby_core.api import (
 from tabby_plugins.anthropic.errors import THREAD_UNSUPPORTED
 from tabby_plugins.anthropic.history import InputMessage, effort_of_turn, read_messages
 from tabby_plugins.anthropic.tools import DeclaredTool, read_tools
-from tabby_plugins.common.fields import required, with_fields
+from tabby_plugins.common.fields import NO_COMPACTION, refuse_fields, required, with_fields
+from tabby_plugins.common.translation import token_limit, with_forced_call
 
-_NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 _REFUSED = {
     "mcp_servers": "this server runs no tools, so connect to them in the client",
     "container": "this server runs no code",
-    "compaction": _NO_COMPACTION,
+    "compaction": NO_COMPACTION,
 }
 
 
@@ -99,30 +99,22 @@ class MessagesRequest(SamplerFields, kw_only=True):
         return GenerationRequest(
             prompt=self._conversation(effort_of_turn(self.messages) or output.effort),
             model=self.model or "",
-            max_tokens=self._token_limit(),
+            max_tokens=token_limit(self.max_tokens),
             stop=tuple(self.stop_sequences or ()),
             sampling=self.sampler_settings(),
             constraint=self.constraint(answer_schema),  # or one from another server's field, such as `grammar`
         )
 
-    def _token_limit(self) -> int | None:
-        # No engine reads a prompt without sampling a token, so 0 asks for one, which the writer drops.
-        if self.max_tokens == 0:
-            return 1
-        return None if self.max_tokens == -1 else self.max_tokens
-
     def _refuse_unsupported(self) -> None:
         if self.thread is not None:
             reason = "this server stores no conversations, so send the whole history in messages"
             raise unsupported_field("thread", reason, THREAD_UNSUPPORTED)
-        for field, reason in _REFUSED.items():
-            if getattr(self, field):
-                raise unsupported_field(field, reason)
+        refuse_fields(self, _REFUSED)
         # Edits that clear old blocks are ignored, because they only save tokens and change nothing for the client.
         edits = self.context_management.edits if self.context_management else None
         for edit, field in with_fields(edits, "context_management.edits"):
             if not edit.type.startswith("clear_"):
-                raise unsupported_field(field, _NO_COMPACTION)
+                raise unsupported_field(field, NO_COMPACTION)
 
     def _conversation(self, effort: str | None) -> Conversation:
         messages = read_messages(self.system, self.messages)
@@ -135,11 +127,12 @@ class MessagesRequest(SamplerFields, kw_only=True):
             messages=messages,
             tools=read_tools(self.tools or [], self.messages),
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
-            allowed_tools=(forced_tool,) if forced_tool else None,
-            parallel_calls=not (choice.disable_parallel_tool_use or forced_tool),
+            parallel_calls=not choice.disable_parallel_tool_use,
             reasoning_effort=effort,
             continue_final_message=last.role == "assistant" and not last.calls,  # it is the start of the reply
         )
+        if forced_tool:
+            conversation = with_forced_call(conversation, forced_tool)
         conversation = self.with_thinking(conversation)
         thinking_type = self.thinking.type if isinstance(self.thinking, ThinkingOptions) else None
         if thinking_type == "between_tools" and last.role != "tool":  # the model reasons only after a tool's result

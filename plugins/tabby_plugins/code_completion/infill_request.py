@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tabby_core.api import GenerationRequest, RawPrompt, SamplerFields
 from tabby_plugins.code_completion.cursor import Cursor
+from tabby_plugins.common.translation import token_limit
 
 Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
@@ -47,11 +48,7 @@ class InfillRequest(SamplerFields, kw_only=True):
     def translate(self, usual_max_tokens: int) -> GenerationRequest:
         """Return the request with an empty prompt, which the handler builds once it knows the model."""
         request = self.generation_request(RawPrompt())
-        if self.n_predict is None:
-            max_tokens: int | None = request.max_tokens or usual_max_tokens
-        else:
-            # No engine reads a prompt without sampling a token, so a warm-up asks for one and drops it.
-            max_tokens = None if self.n_predict == -1 else max(self.n_predict, 1)
+        max_tokens = (request.max_tokens or usual_max_tokens) if self.n_predict is None else token_limit(self.n_predict)
         sampling = request.sampling
         if self.repeat_penalty is not None and self.repeat_last_n != 0:
             # The whole context is -1 for llama-server, and 0 for `penalty_range`.

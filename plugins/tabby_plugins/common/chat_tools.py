@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tabby_core.api import Conversation, JsonObject, Tool, run_in_worker
 from tabby_plugins.common.custom_tools.declaration import CustomTools, InputGrammar
 from tabby_plugins.common.fields import required, with_fields
+from tabby_plugins.common.translation import with_forced_call
 
 
 class Function(Struct):
@@ -61,10 +62,9 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
     def applied_to(self, conversation: Conversation) -> Conversation:
-        """Return the conversation with this choice. A named tool must be called, and only once."""
         if self.type != "allowed_tools":
             named = DeclaredTool(self.type, self.function, self.custom).declaration("tool_choice")
-            return replace(conversation, tool_choice="required", allowed_tools=(named.name,), parallel_calls=False)
+            return with_forced_call(conversation, named.name)
         subset = required(self.allowed_tools, "tool_choice.allowed_tools")
         tools = with_fields(subset.tools, "tool_choice.allowed_tools.tools")
         names = tuple(tool.declaration(field).name for tool, field in tools)

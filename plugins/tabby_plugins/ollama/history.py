@@ -1,27 +1,21 @@
 """Converts Ollama's messages to the core's `Message` type, and gives ids to the tool calls that lack one."""
 
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Final
 
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import ApiError, Attachment, JsonObject, Message, ToolCall
+from tabby_core.api import ApiError, Attachment, Message, ToolCall
+from tabby_plugins.common.chat_messages import CalledFunction
 
 _ROLES: Final = ("system", "developer", "user", "assistant", "tool")
 
 
-class PastFunction(Struct):
-    """The `function` of a call in the history. Clients that also speak OpenAI's API send the arguments as text."""
-
-    name: str
-    arguments: JsonObject | list[Any] | str | None = None
-
-
 class PastCall(Struct):
-    """One entry of a message's `tool_calls`."""
+    """One entry of a message's `tool_calls`. Clients that also speak OpenAI's API send the arguments as text."""
 
-    function: PastFunction
+    function: CalledFunction
     id: str | None = None
 
 

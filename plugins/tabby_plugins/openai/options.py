@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from tabby_core.api import Conversation, GenerationRequest, RawPrompt, SamplerFields, unsupported_field
+from tabby_core.api import Conversation, GenerationRequest, RawPrompt, SamplerFields
+from tabby_plugins.common.fields import refuse_fields
 
 MAX_LOGPROBS = 20
 
@@ -39,9 +40,7 @@ class CompletionOptions(SamplerFields, kw_only=True):
 
     def request(self, prompt: Conversation | RawPrompt, logprobs: int | None) -> GenerationRequest:
         """Return the request for this prompt. A field of llama-server's counts only if its usual name is not set."""
-        for name in ("mirostat", "dynatemp_range"):
-            if getattr(self, name):
-                raise unsupported_field(name, "leave it out")
+        refuse_fields(self, {"mirostat": "leave it out", "dynatemp_range": "leave it out"})
         renamed = {usual: getattr(self, llama) for llama, usual in _LLAMA_NAMES.items() if getattr(self, usual) is None}
         if self.repeat_last_n == 0:  # llama-server then applies no penalty
             renamed.pop("repetition_penalty", None)

@@ -24,6 +24,7 @@ from tabby_core.api import (
     missing_field,
     sse,
 )
+from tabby_plugins.common.translation import with_forced_call
 from tabby_plugins.playground.tool_list import PastedTool, ToolList, read_tool_list
 
 
@@ -48,13 +49,12 @@ class PlaygroundChatRequest(Struct, kw_only=True):
         conversation = Conversation(
             messages=self.messages,
             tools=tools,
-            tool_choice="required" if self.forced_tool else self.tool_choice,
-            allowed_tools=(self.forced_tool,) if self.forced_tool else None,
-            parallel_calls=self.parallel_calls and not self.forced_tool,
+            tool_choice=self.tool_choice,
+            parallel_calls=self.parallel_calls,
             thinking=self.thinking,
         )
         return GenerationRequest(
-            prompt=conversation,
+            prompt=with_forced_call(conversation, self.forced_tool) if self.forced_tool else conversation,
             model=self.model,
             max_tokens=self.max_tokens,
             sampling=Sampling(temperature=self.temperature),

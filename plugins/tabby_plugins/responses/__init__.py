@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, Route, Services, hookimpl, openai_error, unsupported_field
+from tabby_plugins.common.fields import NO_COMPACTION
 from tabby_plugins.responses import stored
-from tabby_plugins.responses.history import NO_COMPACTION
 from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.responder import Responder
 from tabby_plugins.responses.settings import StoreSettings

@@ -21,11 +21,10 @@ from tabby_core.api import (
     with_attachments,
 )
 from tabby_plugins.common.custom_tools.declaration import as_arguments
-from tabby_plugins.common.fields import paragraphs, with_fields
+from tabby_plugins.common.fields import NO_COMPACTION, with_fields
+from tabby_plugins.common.translation import joined_reply
 from tabby_plugins.responses.tools import DeclaredTools, flat_name
 from tabby_plugins.responses.updates import ConfigurationUpdate
-
-NO_COMPACTION = "this server does not compact a history, so shorten it in the client"
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
@@ -83,7 +82,7 @@ def read_items(items: list[JsonObject], declared_tools: DeclaredTools, earlier: 
     messages: list[Message] = []
     for role, run in groupby(pieces, lambda piece: piece.role):
         neighbours = list(run)
-        messages += _reply(neighbours) if role == "assistant" else neighbours
+        messages += joined_reply(neighbours) if role == "assistant" else neighbours
     messages = list(map(with_attachments, messages))
     parts = items[-1].get("content") if items else None
     if isinstance(parts, list):
@@ -126,13 +125,6 @@ def _read_item(item: JsonObject, field: str, declared_tools: DeclaredTools) -> M
             is_from_assistant = item.get("role") == "assistant" or str(kind).endswith("_call")
             return Message("assistant" if is_from_assistant else "user", text_of_block(item))
     return None
-
-
-def _reply(pieces: list[Message]) -> list[Message]:
-    content = paragraphs(piece.content for piece in pieces)
-    reasoning = paragraphs(piece.reasoning for piece in pieces)
-    calls = tuple(call for piece in pieces for call in piece.calls)
-    return [Message("assistant", content, reasoning, calls)] if content or reasoning or calls else []
 
 
 def _text(content: str | list[JsonObject] | JsonObject | None, field: str, *, may_hold_images: bool = False) -> str:

@@ -17,8 +17,9 @@ from tabby_core.api import (
     read_field,
     unsupported_field,
 )
-from tabby_plugins.common.fields import required
-from tabby_plugins.responses.history import NO_COMPACTION, read_items, whole_history
+from tabby_plugins.common.fields import NO_COMPACTION, refuse_fields, required
+from tabby_plugins.common.translation import with_forced_call
+from tabby_plugins.responses.history import read_items, whole_history
 from tabby_plugins.responses.tools import DeclaredTools, ToolReference
 from tabby_plugins.responses.updates import ConfigurationUpdate
 
@@ -130,9 +131,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
 
     def translate(self, earlier: Sequence[JsonObject]) -> tuple[GenerationRequest, DeclaredTools]:
         """Return the request for the core, and its tools. `earlier` is the history of `previous_response_id`."""
-        for field, reason in _REFUSED.items():
-            if getattr(self, field):
-                raise unsupported_field(field, reason)
+        refuse_fields(self, _REFUSED)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
             reason = "to fill the cache, set max_output_tokens to 1 instead"
             raise unsupported_field("prompt_cache_options.prewarm", reason)
@@ -196,13 +195,12 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         return self.with_thinking(self._with_tool_choice(conversation, declared_tools))
 
     def _with_tool_choice(self, conversation: Conversation, declared_tools: DeclaredTools) -> Conversation:
-        """Apply `tool_choice`. A named tool must be called, and only once. Hosted tools are those that OpenAI runs."""
+        """Apply `tool_choice`. Hosted tools are those that OpenAI runs."""
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice):
             return structs.replace(conversation, tool_choice=choice or "auto")
         if choice.type in ("function", "custom"):
-            names = declared_tools.chosen([choice])
-            return structs.replace(conversation, tool_choice="required", allowed_tools=names, parallel_calls=False)
+            return with_forced_call(conversation, *declared_tools.chosen([choice]))
         if choice.type != "allowed_tools":
             raise unsupported_field("tool_choice", f"this server has no hosted tools, such as {choice.type!r:.40}")
         names = declared_tools.chosen(required(choice.tools, "tool_choice.tools"))
