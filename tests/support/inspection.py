@@ -30,7 +30,7 @@ def read_model(folder, plugins=None, **settings):
     plugins = plugins or installed_plugins()
     config = Configuration(plugins, read_files=False)
     entries = {key: Entry(value, "the test") for key, value in (settings | {"model_name": str(folder)}).items()}
-    return ModelSpec.read(plan_model(config.model(entries), config, plugins), config)
+    return ModelSpec.read(plan_model(config.model(entries), config), config)
 
 
 @cache

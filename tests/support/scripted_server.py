@@ -56,4 +56,4 @@ def main():
 
         backends.append(PuppetBackend())
     plugins = Plugins(extra=[*backends, Census()])
-    Server(Configuration(plugins), plugins).run(lambda _name: lambda _done, _total: None, lambda: None)
+    Server(Configuration(plugins)).run(lambda _name: lambda _done, _total: None, lambda: None)

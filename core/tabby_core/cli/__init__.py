@@ -66,9 +66,7 @@ class _Commands(click.Group):
             # The `+` makes the command's own plugin load, even if the config leaves it out.
             return Configuration(load_plugins([f"+{owner}"], file, allow_clashes=True), file)
 
-        commands = Plugins(allow_clashes=True).commands(
-            load_config, open_services=lambda config: open_services(config, config.plugins)
-        )
+        commands = Plugins(allow_clashes=True).commands(load_config, open_services)
         return {command.name or "": command for command in commands}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from functools import partial
 
 import click
 
@@ -22,7 +21,7 @@ def command(as_json: bool, plugin_choice: list[str] | None) -> None:
     config = Configuration(plugins, read_files=False)
     # The results are not needed. Calling these hooks adds to `plugin.provides`, or sets `plugin.error`.
     plugins.routes(ServerServices(config))
-    plugins.commands(load_config=lambda _plugin, _file: config, open_services=partial(open_services, plugins=plugins))
+    plugins.commands(load_config=lambda _plugin, _file: config, open_services=open_services)
 
     rows = []
     for plugin in plugins.all:

@@ -29,7 +29,7 @@ def command(model: str, **options: Any) -> None:
     download is interrupted, the same command continues it. The model's folder is printed at the end.
     """
     config = load_config(model, **options)
-    plan = plan_model(config.models()[0], config, config.plugins)  # this fetches only the small files
+    plan = plan_model(config.models()[0], config)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:
         raise SetupError(f"no backend can load {model} (it has {', '.join(plan.source.files[:8]) or 'no files'})")
@@ -55,7 +55,7 @@ def command(model: str, **options: Any) -> None:
         click.echo(f"To run it: {reason}", err=True)
     else:
         # A backend may read the task from the weights, which the first plan could not do before they had arrived.
-        task = plan_model(config.models()[0], config, config.plugins).task
+        task = plan_model(config.models()[0], config).task
         advice = "Try it: tabby-core chat" if task == "generate" else f"Serve it at {_ROUTES[task]}: tabby-core serve"
         click.echo(f"{advice} {shlex.quote(model)}", err=True)
     click.echo(folder)

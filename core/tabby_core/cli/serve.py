@@ -44,7 +44,7 @@ def command(
     network = flag_entries({"host": host, "port": port, "disable_auth": disable_auth})
     _allow_many_connections()
     config = load_config(sections={"network": network, "models": names}, **options)
-    server = Server(config, config.plugins)
+    server = Server(config)
 
     def on_ready() -> None:
         if not config.models():

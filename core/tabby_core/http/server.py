@@ -24,7 +24,6 @@ from tabby_core.http.keys.file import KEYS_FILE
 from tabby_core.http.reloading import Reloader
 from tabby_core.http.sending import shutdown_error
 from tabby_core.http.terminal import Terminal
-from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.logs import configure_log
 from tabby_core.services.server import ServerServices
 
@@ -74,7 +73,7 @@ class _Uvicorn(uvicorn.Server):
 class Server:
     """The whole server. Making it opens its socket, and `run` serves on the calling thread's own event loop."""
 
-    def __init__(self, config: Configuration, plugins: Plugins, keys_file: Path = KEYS_FILE) -> None:
+    def __init__(self, config: Configuration, keys_file: Path = KEYS_FILE) -> None:
         network = config.network
         configure_log(config.logging)
         self.services = ServerServices(config)

@@ -81,8 +81,9 @@ def check_entry(entry: ModelEntry, plugins: Plugins) -> Location:
         raise SetupError(f"{entries['model_name'].origin}: {error}") from None
 
 
-def plan_model(entry: ModelEntry, config: Configuration, plugins: Plugins, *, may_download: bool = False) -> ModelPlan:
+def plan_model(entry: ModelEntry, config: Configuration, *, may_download: bool = False) -> ModelPlan:
     """Find a model's files, and choose its backend and its task. This blocks."""
+    plugins = config.plugins
     location = check_entry(entry, plugins)
     source = location.source(is_whole=lambda cached: _is_whole(cached, entry, config))
     entries = config.with_folder(entry, source.folder)

@@ -24,7 +24,6 @@ from tabby_core.generation.embedding import EmbeddingPipeline
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
 from tabby_core.generation.sampling import check_token_ids
-from tabby_core.plugins.loading import Plugins
 from tabby_core.runtime.threads import run_in_worker, widen_default_executor
 from tabby_core.services import diagnosis
 from tabby_core.services.key_limits import LimitedRegistry
@@ -141,7 +140,7 @@ class ServerServices:
 
 
 @asynccontextmanager
-async def open_services(config: Configuration, plugins: Plugins) -> AsyncIterator[ServerServices]:
+async def open_services(config: Configuration) -> AsyncIterator[ServerServices]:
     """Give a command the services without a server. Each model loads when it is first used."""
     services = ServerServices(config)
     services.create_filters()

@@ -38,6 +38,6 @@ def serve(
         whole_config = {"data_dir": Path(scratch, "data")} | config | {"network": network}
         file.write_text(json.dumps(whole_config, default=str, indent=1))  # JSON is valid YAML
         loaded = Plugins(with_configured_plugins(only, file), plugins)
-        server = Server(Configuration(loaded, file), loaded)
+        server = Server(Configuration(loaded, file))
         with server.on_a_thread(show_progress=lambda _name: lambda _done, _total: None):
             yield RunningServer(server.url, server.services, server.routes)

@@ -32,7 +32,7 @@ def reconfigure(folder, **entries):
 def chosen_for(folder, **settings):
     config = Configuration(installed_plugins(), read_files=False)
     entries = {key: Entry(value, "the test") for key, value in (settings | {"model_name": str(folder)}).items()}
-    return plan_model(config.model(entries), config, installed_plugins()).backend.name
+    return plan_model(config.model(entries), config).backend.name
 
 
 @pytest.mark.parametrize(

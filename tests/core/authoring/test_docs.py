@@ -5,7 +5,6 @@ import inspect
 import re
 import subprocess
 import sys
-from functools import partial
 from types import ModuleType
 
 import httpx
@@ -72,7 +71,7 @@ def test_the_command_example_counts_tokens(tmp_path, monkeypatch):
     plugin = ModuleType("tokens")
     exec(examples("hooks")[-1], vars(plugin))
     plugins = Plugins([], [plugin, ScriptedBackend()])
-    (command,) = plugins.commands(lambda _, file: Configuration(plugins, file), partial(open_services, plugins=plugins))
+    (command,) = plugins.commands(lambda _, file: Configuration(plugins, file), open_services)
     assert CliRunner().invoke(command, ["one two three"]).stdout == "3\n"
 
 

@@ -28,7 +28,7 @@ def config_with(*assignments, file="", **flags):
 
 def plan_with(*assignments, **options):
     config = config_with(*assignments, **options)
-    return plan_model(config.models()[0], config, installed_plugins())
+    return plan_model(config.models()[0], config)
 
 
 @pytest.mark.parametrize(

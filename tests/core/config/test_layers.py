@@ -31,7 +31,7 @@ def read(tmp_path, monkeypatch):
         config = Configuration(
             installed_plugins(), None, {"model": {key: Entry(value, "a flag") for key, value in flags.items()}}
         )
-        return config, [plan_model(entry, config, installed_plugins()) for entry in config.models()]
+        return config, [plan_model(entry, config) for entry in config.models()]
 
     return read
 

@@ -40,7 +40,7 @@ async def services(tmp_path):
     backend.may_answer = asyncio.Event()
     backend.may_answer.set()
     plugins = Plugins([], [backend])
-    async with open_services(Configuration(plugins, tmp_path / "config.yml"), plugins) as services:
+    async with open_services(Configuration(plugins, tmp_path / "config.yml")) as services:
         services.may_answer, services.finished = backend.may_answer, []
         services.subscribe(services.finished.append)
         yield services

@@ -122,7 +122,7 @@ def test_a_command_enters_them_too():
     plugins = Plugins([], [Holder("a", notes)])
 
     async def command():
-        async with open_services(Configuration(plugins, read_files=False), plugins):
+        async with open_services(Configuration(plugins, read_files=False)):
             notes.append("work")
 
     asyncio.run(command())

@@ -104,7 +104,7 @@ def running(tmp_path, monkeypatch, log):
             client.write(**sections)
             client.backend, client.log, ready = Backend(), log, Future()
             plugins = Plugins(["hermes"], [client.backend])
-            client.server = server = Server(Configuration(plugins, None, flags), plugins)
+            client.server = server = Server(Configuration(plugins, None, flags))
             client.base_url = server.url
             callbacks = (lambda _name: None, lambda: ready.set_result(asyncio.get_running_loop()))
             thread = threading.Thread(target=server.run, args=callbacks)

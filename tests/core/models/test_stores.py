@@ -153,7 +153,7 @@ def test_of_ollama_s_manifests_the_newer_and_the_one_for_llama_cpp_wins(store):
 def test_a_model_of_ollama_s_comes_with_its_projector_and_its_adapter(store):
     add_to_ollama(store, "oak/1", model=MODEL, projector=PROJECTOR, adapter=b"GGUF style")
     plugins = installed_plugins()
-    plan = plan_model(entry_of(model_name="oak:1", task="generate"), Configuration(plugins), plugins)
+    plan = plan_model(entry_of(model_name="oak:1", task="generate"), Configuration(plugins))
     assert (plan.source.folder / plan.backend_settings.mmproj).read_bytes() == PROJECTOR
     assert [adapter.path.read_bytes() for adapter in plan.source.adapters] == [b"GGUF style"]
 

@@ -29,7 +29,7 @@ def read(home, plugins):
     def read(text, **saved_as):
         (home / "config.yml").write_text(text.replace("backend:\n", "backend: exllamav3\n"), **saved_as)
         config = Configuration(plugins)
-        plan = plan_model(config.models()[0], config, plugins)
+        plan = plan_model(config.models()[0], config)
         return config.network, config.loading, plan.settings, plan.backend_settings
 
     return read

@@ -58,9 +58,7 @@ class Site:
 
     def index(self, *arguments, model="small"):
         self._file.write_text(json.dumps(self.config | {"code_search": {"embedding_model": model}}))
-        command = index_command(
-            lambda _: Configuration(self._plugins, self._file), lambda config: open_services(config, self._plugins)
-        )
+        command = index_command(lambda _: Configuration(self._plugins, self._file), open_services)
         return CliRunner().invoke(command, [*arguments, str(self.repository)], catch_exceptions=False).stdout
 
     def search(self, query, **parameters):

@@ -48,7 +48,7 @@ def command(model: str | None, system: str, config_file: Path | None, **options:
             stack.enter_context(as_guest(config.data_dir, served.client.record))
             speaker = ServedSpeaker(served)
         else:
-            services = stack.enter_context(loop.entering(open_services(config, config.plugins)))
+            services = stack.enter_context(loop.entering(open_services(config)))
             if display.errors_on_screen:
                 display.note("Loading the model...")
             speaker = LocalSpeaker(services, loop.run(services.models.get()))

@@ -42,7 +42,7 @@ def own_server(config: Configuration) -> Iterator[ServerClient]:
     create_keys_file(keys_file)  # the server would print keys that it had to make
     with quiet_log(logging.WARNING):  # the first reading has given the warnings
         config = config.with_flags("network", {key: Entry(value, "launch") for key, value in _NETWORK.items()})
-    server = Server(config, config.plugins, keys_file)
+    server = Server(config, keys_file)
     with announced(config.data_dir, server.url, keys_file) as record, server.on_a_thread(logged_progress):
         click.echo(f"Started a server, which stops when the agent ends. Its log is {log_file}", err=True)
         with _logging_to(log_file, config):

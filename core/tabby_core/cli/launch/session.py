@@ -51,7 +51,7 @@ def print_settings(agent: Agent, arguments: Sequence[str], running: ServedModel 
 
 
 async def _expected_card(config: Configuration) -> ModelCard:
-    async with open_services(config, config.plugins) as services:
+    async with open_services(config) as services:
         model = await services.models.describe(name="", task="generate")
     return ModelCard(model.name, model.context_length, model.capabilities)
 

@@ -35,11 +35,10 @@ class Inventory:
 
     def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._plugins = config.plugins
 
     def __iter__(self) -> Iterator[StoredModel]:
         """Yield the models of the stores, and then the downloads. A download that is no model is left out."""
-        for model in finder_for(self._config.model({}), self._plugins).everywhere(self._config.model_dir):
+        for model in finder_for(self._config.model({}), self._config.plugins).everywhere(self._config.model_dir):
             row = StoredModel(name=model.name, source=model.store, path=str(model.path), error=model.error)
             yield row if row.error else self._describe(row)
         for name, snapshot in cached_snapshots().items():
@@ -67,7 +66,7 @@ class Inventory:
         ]
 
     def _plan(self, row: StoredModel) -> ModelPlan:
-        return plan_model(self._config.model({"model_name": Entry(row.path, row.name)}), self._config, self._plugins)
+        return plan_model(self._config.model({"model_name": Entry(row.path, row.name)}), self._config)
 
     def _describe(self, row: StoredModel) -> StoredModel:
         """Add what the model's files say. If no backend can load them, the row stays as it is."""

@@ -63,7 +63,7 @@ class ModelReader:
         self._descriptions.pop(name, None)
 
     def _read(self, recipe: Recipe, *, may_download: bool) -> ModelSpec:
-        plan = recipe.plan or plan_model(recipe.entry, self._config, self._plugins, may_download=may_download)
+        plan = recipe.plan or plan_model(recipe.entry, self._config, may_download=may_download)
         spec = ModelSpec.read(plan, self._config, may_download=may_download)
         if choices := recipe.choices:
             spec = replace(spec, preset=choices.preset)
