@@ -43,7 +43,8 @@ class GrammarCompiler:
         self.masks = Masks(tokenizer.pieces, stop_ids)
         self.letter_id = tokenizer.encode_plain("x")[-1]  # stands for any ordinary text
         self.encode = table.__call__
-        self.compile = caching_compiler(LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids)))
+        self.vocabulary = LLTokenizer(TokenizerWrapper(table), eos_token=list(stop_ids))
+        self.compile = caching_compiler(self.vocabulary)
 
     def after(self, grammar: Grammar, text: str) -> Matcher | None:
         """Return a matcher that has read this text, or None if the grammar forbids the text."""

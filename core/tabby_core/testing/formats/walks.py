@@ -7,6 +7,7 @@ from llguidance import LLMatcher
 
 from tabby_core.api import Tokenizer, ToolFormat
 from tabby_core.syntax.grammar.compiler import GrammarCompiler
+from tabby_core.syntax.grammar.matcher import Grammar
 from tabby_core.syntax.literals import all_markers
 from tabby_core.testing.formats.samples import FRAGMENTS
 
@@ -37,12 +38,12 @@ class Walker:
         vocabulary = _Vocabulary(words)
         ids = {piece: token_id for token_id, piece in enumerate(vocabulary.pieces)}
         self._pieces = vocabulary.pieces
-        self._compiler = GrammarCompiler(vocabulary, [_STOP], ())
+        self._vocabulary = GrammarCompiler(vocabulary, [_STOP], ()).vocabulary
         self._structure = [_STOP, *(ids[text.encode()] for text in (*markers, *_PUNCTUATION))]
         self._awkward = [ids[text.encode()] for text in FRAGMENTS]
 
     def compile(self, grammar: str) -> LLMatcher:
-        return self._compiler.compile(grammar, lambda: grammar).compiled()  # the text is its own cache key
+        return Grammar(self._vocabulary, grammar).compiled()
 
     def refused(self, grammar: LLMatcher, text: str) -> str | None:
         """Return None if the grammar accepts the whole text, and otherwise the text from the first refused byte on."""
