@@ -10,7 +10,7 @@ class IdIssuer:
     """Issues the call ids of one reply or one prompt, on one thread."""
 
     def __init__(self, shape: CallIds | None = None, used: Iterable[str] = (), *, stable: bool = False) -> None:
-        """`used` holds the conversation's ids. With `stable`, shaped ids are counted, so that a prompt never varies."""
+        """`used` holds the conversation's ids. With `stable`, no shaped id is random, so a prompt never varies."""
         self._shape = shape
         self._used = set(used)
         self._stable = stable

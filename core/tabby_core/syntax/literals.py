@@ -1,4 +1,4 @@
-"""Looks up the markers in a format's description, for the parser, the grammar and format detection."""
+"""Looks up a format's markers and the shape of its tools' names, for the parser, the grammar and format detection."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,6 +47,13 @@ def lead_marker(format_: ToolFormat) -> str:
 def dropped_markers(format_: ToolFormat) -> list[str]:
     """Return the markers that the parser removes from content: the tags around the answer, and `markup`."""
     return markers_in((*(format_.answer or ()), *format_.markup))
+
+
+def answer_opener(format_: ToolFormat | None) -> str:
+    """Return the markup with which an answer begins: its message's header, its opening tag, or nothing."""
+    if format_ and format_.messages:
+        return format_.messages.content + format_.messages.body
+    return format_.answer[0] if format_ and format_.answer else ""
 
 
 def json_openers(tags: Parameters) -> dict[str, str]:
@@ -126,6 +133,18 @@ def without_frame(format_: ToolFormat) -> ToolFormat:
     return replace(format_, call=Call(*call.head, replace(call.body, frame=""), *call.tail))
 
 
+def name_faults(tools: Iterable[Tool]) -> Iterator[Fault]:
+    """Yield a fault for each tool whose name no parser could read, or that an earlier tool has too."""
+    names = set()
+    for index, tool in enumerate(tools):
+        if not TOOL_NAME.fullmatch(tool.name):
+            message = f"The name {tool.name!r:.80} is not one word, such as get_weather or fs.read-file."
+            yield Fault("tool", message, path=(index, "name"))
+        elif tool.name in names:
+            yield Fault("tool", f"An earlier tool is also named {tool.name}.", path=(index, "name"))
+        names.add(tool.name)
+
+
 def _split_at_name(head: Sequence[Part]) -> tuple[Sequence[Part], Sequence[Part]]:
     for index, part in enumerate(head):
         if isinstance(part, Name):
@@ -137,7 +156,7 @@ def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
     """Replace each part that holds markers, such as a call's body, by those markers."""
     for part in parts:
         if isinstance(part, Maybe):
-            yield from _flatten(part.parts, optional) if optional else ()
+            yield from _flatten(part.parts if optional else (), optional)
         elif isinstance(part, Parameters):
             yield from (*part.key, *part.value)
             if part.json_opener:
@@ -150,22 +169,3 @@ def _flatten(parts: Iterable[Part], optional: bool) -> Iterator[Part]:
             yield part.values.raw_quote
         else:
             yield part
-
-
-def answer_opener(format_: ToolFormat | None) -> str:
-    """Return the markup with which an answer begins: its message's header, its opening tag, or nothing."""
-    if format_ and format_.messages:
-        return format_.messages.content + format_.messages.body
-    return format_.answer[0] if format_ and format_.answer else ""
-
-
-def name_faults(tools: Iterable[Tool]) -> Iterator[Fault]:
-    """Yield a fault for each tool whose name no parser could read, or that an earlier tool has too."""
-    names = set()
-    for index, tool in enumerate(tools):
-        if not TOOL_NAME.fullmatch(tool.name):
-            message = f"The name {tool.name!r:.80} is not one word, such as get_weather or fs.read-file."
-            yield Fault("tool", message, path=(index, "name"))
-        elif tool.name in names:
-            yield Fault("tool", f"An earlier tool is also named {tool.name}.", path=(index, "name"))
-        names.add(tool.name)

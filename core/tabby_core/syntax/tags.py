@@ -26,7 +26,7 @@ class TagPair(ReasoningExtractor):
         return type(self)(*(_found_tags(model) or next(iter(model.likely_tags), THINK)))
 
     def start(self, prompt: str) -> Start:
-        ending = prompt[-1024:].rstrip()
+        ending = prompt[-1024:].rstrip()  # only the end matters, and a prompt may be long
         if ending.endswith(self.closer.strip()) and not self._closes_any_turn:
             return "closed"
         return "open" if ending.endswith(self.opener.strip()) else "undecided"

@@ -19,6 +19,7 @@ from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.schema.types import ANY, is_same_value, resolve, type_of, with_implied_types
 
 MAX_BRANCHES = 2048
+_MAX_INTERSECTIONS = 50 * MAX_BRANCHES  # bounds the work for a whole schema
 
 # A branch has this key if a part of the schema that is not enforced may declare more properties, at any depth.
 OPEN = "x-open"
@@ -89,7 +90,7 @@ class Flattener:
         self.forgiving = forgiving
         self.slips: dict[str, None] = {}  # those that were forgiven, in order
         self.blocked_by = ""  # the last required property that no value satisfied
-        self._steps = 0  # the intersections made so far, which bound the work for the whole schema
+        self._intersections = 0
 
     def slip(self, mistake: str) -> None:
         """Raise `GrammarError`, or else record the mistake. The caller then leaves the faulty rule out."""
@@ -141,8 +142,8 @@ class Flattener:
                 flat_options = [flat for option in options for flat in option]
                 groups.append(_with_siblings(flat_options) if keyword == "anyOf" else flat_options)
         for group in groups:
-            self._steps += len(flats) * len(group)
-            if len(flats) * len(group) > MAX_BRANCHES or self._steps > MAX_BRANCHES * 50:
+            self._intersections += len(flats) * len(group)
+            if len(flats) * len(group) > MAX_BRANCHES or self._intersections > _MAX_INTERSECTIONS:
                 self.slip(f"it has more than {MAX_BRANCHES} alternatives")
                 return [self._own_keywords(schema) | {OPEN: True}]  # a forgiving flattener drops the combinators
             flats = [self._intersect(first, second) for first in flats for second in group]
@@ -216,10 +217,8 @@ class Flattener:
                 if keyword == "prefixItems":
                     merged[keyword] = max(one, other, key=len)
         if "properties" in merged:
-            merged["properties"] = {
-                key: _property_of_both(key, first, second)
-                for key in first.get("properties", {}) | second.get("properties", {})
-            }
+            keys = first.get("properties", {}) | second.get("properties", {})
+            merged["properties"] = {key: _property_of_both(key, first, second) for key in keys}
         return merged
 
 
@@ -258,7 +257,7 @@ def _with_open_parts(flat: JsonObject) -> JsonObject:
 def _with_siblings(options: list[JsonObject]) -> list[JsonObject]:
     """Give each option of an `anyOf` the others' properties as `SIBLINGS`, as a value may fit several at once."""
     objects = [flat for flat in options if flat.get("properties") and "object" in flat["type"]]
-    if len(objects) < 2 or _are_disjoint([[flat] for flat in objects[:64]]):  # a sample, as it may compare all pairs
+    if len(objects) < 2 or _are_disjoint([[flat] for flat in objects[:64]]):  # a sample, as the test is quadratic
         return options
     declared: dict[str, list[Any]] = {}
     for flat in objects:
@@ -311,7 +310,7 @@ def _are_distinct_scalars(enums: list[list[Any]]) -> bool:
 
 
 def _differ(first: JsonObject, second: JsonObject) -> bool:
-    """Return whether two branches differ by type, by enum, or by a required property that is a constant."""
+    """Return whether two flat schemas differ by type, by enum, or by a required property that is a constant."""
     checkpoint()
     if not first["type"] & second["type"]:
         return True

@@ -38,7 +38,7 @@ class GrammarCompiler:
         """No grammar allows a banned id, and only a finished one allows a stop id."""
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
-        # Llguidance never matches these ids by their text.
+        # These become special tokens, which llguidance never matches by their text.
         table = _Table(tokenizer, {*banned_ids, *stop_ids}, stop_ids[0])
         self.masks = Masks(tokenizer.pieces, stop_ids)
         self.letter_id = tokenizer.encode_plain("x")[-1]  # stands for any ordinary text

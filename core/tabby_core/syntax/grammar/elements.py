@@ -75,7 +75,7 @@ class ElementRules:
             elif type_ == "string" or allows_any_string:
                 continue  # strings get their rules below, and one without limits also spells the other values
             elif type_ in ("enum", "boolean", "null"):
-                words, terminals = values.raw_members_of(branch)
+                words, terminals = values.raw_constants_of(branch)
                 options.append([rules.terminal(either([*map(literal, words), *terminals]), closer)])
             elif symbol := values.branch(branch):
                 options.append([symbol, rules.terminal(closer)])

@@ -6,8 +6,8 @@ from tabby_core.api import JsonObject
 from tabby_core.runtime.cache_scope import scoped_lru_cache
 from tabby_core.syntax.grammar.branches import is_within
 
+_FAR = "(2[1-9]|[3-9][0-9]|[12][0-9][0-9])"  # 21 to 299
 # Each entry is a range of exponents that is allowed or forbidden as one: its ends, and its spelling.
-_FAR = "(2[1-9]|[3-9][0-9]|[12][0-9][0-9])"
 _EXPONENTS = [
     *((exponent, exponent, ("-" if exponent < 0 else r"\+?") + f"0?{abs(exponent)}") for exponent in range(-20, 21)),
     (-299, -21, f"-{_FAR}"),

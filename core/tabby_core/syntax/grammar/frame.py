@@ -9,7 +9,7 @@ from tabby_core.syntax.literals import TOOL_NAME, after_name, lead_marker
 from tabby_core.syntax.writer import colon_and_comma
 
 ANY_ID = "[A-Za-z0-9_-]{1,40}"  # a model copies the shape of the ids in its prompt
-LEAD = r"/[ \n]{1,4}/?"  # between reasoning and what follows it
+LEAD = r"/[ \n]{1,4}/?"  # the whitespace between reasoning and what follows it
 
 
 def calls_end_the_reply(format_: ToolFormat) -> bool:
@@ -20,7 +20,7 @@ def calls_end_the_reply(format_: ToolFormat) -> bool:
 class Frame:
     """Writes a format's markers into one grammar. In each method, a `name` of None stands for any name.
 
-    A lenient frame takes any whitespace. The other has the family's own layout, so long runs of it need no sampling.
+    A lenient frame takes any whitespace. An exact one has the format's layout, so long runs of it need no sampling.
     """
 
     def __init__(self, rules: Rules, format_: ToolFormat, *, lenient: bool) -> None:
@@ -29,7 +29,7 @@ class Frame:
         self._lenient = lenient
 
     def marker(self, text: str) -> str:
-        """Return the symbols for a literal. Its whitespace is a lexeme of its own, as the lexer never goes back."""
+        """Return the symbols for a marker. Exact whitespace is a lexeme of its own, as the lexer never goes back."""
         core = text.strip()
         if not core:
             return literal(text) if text and not self._lenient else ""

@@ -27,7 +27,7 @@ class Masks:
         return int.from_bytes(bits, "little")
 
     def running_past(self, text: str) -> int:
-        """Return the mask of the tokens that spell this text and then more. Sorted, they directly follow the text."""
+        """Return the mask of the tokens that spell this text and then more. They sort directly after the text."""
         data = text.encode()
         if data not in self._running_past:
             later = islice(self._in_order, bisect_right(self._in_order, data, key=self._pieces.__getitem__), None)

@@ -104,7 +104,7 @@ class ParameterRules:
         literals: list[tuple[JsonObject, list[str]]] = []
         for branch in others:
             if branch["type"] in ("enum", "boolean", "null"):
-                words, terminals = values.raw_members_of(branch)
+                words, terminals = values.raw_constants_of(branch)
                 words = [word for word in words if tags.json_opener or _stays_text(word, types, key)]
                 if words:
                     any_word = either(map(literal, words))
@@ -156,19 +156,19 @@ class ParameterRules:
     def _string(self, keywords: JsonObject, read_as: frozenset[str], rivals: list[str]) -> str:
         """Return a raw string that does not look like a value of the types `read_as`, or begin like one of `rivals`."""
         body = without(scalars.bare_text(keywords), self._endings)
-        if self._tags.cdata:  # `_in_cdata` has the strings that begin so
+        if self._tags.cdata:  # a string that begins with CDATA's opener is left to `_in_cdata`
             body = f"({body} & ~({literal(CDATA[0])} {ANY_BYTES}))"
         mistakable = [f"{_OPENINGS[type_]} {ANY_BYTES}" for type_ in sorted(read_as & _OPENINGS.keys())]
         mistakable += [f"{start} {ANY_BYTES}" for start in rivals]
         for type_ in sorted(read_as):
             mistakable += [f"{literal(word)} {_BLANK}" for word in EXACT_KEYWORDS.get(type_, ())]
         if mistakable:
-            return self._framed(f"({body} & ~({_BLANK} {either(mistakable)}))")
+            body = f"({body} & ~({_BLANK} {either(mistakable)}))"
         return self._framed(body)
 
 
 def _stays_text(word: str, types: ParameterTypes, key: str) -> bool:
-    """Whether the parser takes this raw text for a string, as it does not take 3 where a number is allowed too."""
+    """Return whether the parser reads this raw text as a string. For 3 it does not, if a number is allowed."""
     written: list[str] = []
     value = raw_value_for(written.append, types, key, earlier="")
     value.add(word)

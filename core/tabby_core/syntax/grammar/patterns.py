@@ -10,9 +10,9 @@ from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.syntax.grammar.rules import MAX_FORCED_CHARACTERS, GrammarError
 
 MAX_PATTERN_CHARACTERS = 60_000
-MAX_PATTERN_ATOMS_IN_A_ROW = 2000  # llguidance recurs over them
+MAX_PATTERN_ATOMS_IN_A_ROW = 2000  # llguidance recurses over them
 
-# A bracket that is never closed takes the rest of the pattern, or each of many would be scanned to the end.
+# A bracket that is never closed takes the rest of the pattern. Otherwise many of them would take quadratic time.
 _CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*+\]?"
 # An atom is an escape, a class, a count such as {3,5}, or any other single character.
 _ATOM = re.compile(rf"\\[a-zA-Z]\{{[^}}]*+\}}?|\\.|{_CLASS}|\{{[\d\s]++(?:,[\d\s]*+)?\}}|.", re.DOTALL)
@@ -122,7 +122,7 @@ def _unanchored(atoms: list[str]) -> str:
 
 
 def _whole(atoms: list[str]) -> str:
-    core = llguidance.regex_to_lark(_unanchored(atoms), "dw")
+    core = llguidance.regex_to_lark(_unanchored(atoms), use_ascii="dw")
     before = "" if atoms[:1] == ["^"] else _ANYTHING
     after = "" if atoms[-1:] == ["$"] else _ANYTHING
     return f"{before}({core}){after}"

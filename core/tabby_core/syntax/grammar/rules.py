@@ -18,7 +18,7 @@ _TRACKED_MEMBERS = 4
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \t\r\n]{0,40}/"  # bounded, or a model can loop on it
 SOME_SPACE = r"/[ \t\r\n]{1,40}/"
-NOTHING = '""'
+_EMPTY = '""'
 
 # A forbidden pattern ends with ANY_BYTES, and not with ANY_TEXT. The complement of ANY_TEXT is all invalid UTF-8, and
 # the lexer runs out of fuel in proving that no text of a bounded length is among it.
@@ -93,7 +93,7 @@ class Rules:
         Pass rules that must occur as `[a, b]`, and not as `[f"{a} {b}"]`: `_check_finite` sees only whole items.
         """
         option_texts = (" ".join(filter(None, option)) for option in options)
-        body = " | ".join(text or NOTHING for text in option_texts)
+        body = " | ".join(text or _EMPTY for text in option_texts)
         key = f"rule {body}"  # the prefix keeps it apart from a terminal with the same body
         # An identical rule is reused, because llguidance takes only 65,000 symbols and many tools share parameters.
         if not name and key in self._names:
@@ -195,7 +195,7 @@ class Rules:
         if counted:
             is_whole = f"and({is_whole}, eq({counter}, {len(counted)}))"
         options = [f"{separator} {option}" for option in later]
-        options.append(f"{NOTHING} %if {is_whole}" if required else NOTHING)
+        options.append(f"{_EMPTY} %if {is_whole}" if required else _EMPTY)
         self._lines.append(f"{rest}::_: " + "\n  | ".join(options))
         name = self.rule(*first)
         self._needs[name] = [required]  # `_check_finite` cannot read the parametric rule
@@ -251,7 +251,7 @@ class Rules:
 
 
 def _check_finite(endless: dict[str, list[Sequence[str]]]) -> None:
-    """Raise `GrammarError` unless each rule has an option that comes to an end. Those that do are struck off."""
+    """Raise `GrammarError` unless each rule has an option that comes to an end. This strikes those off `endless`."""
     while endless:
         before = len(endless)
         for name, options in list(endless.items()):

@@ -13,6 +13,7 @@ from tabby_core.syntax.grammar.patterns import search_pattern, why_too_large
 from tabby_core.syntax.grammar.rules import ANY_TEXT, MAX_FORCED_CHARACTERS, either, literal
 
 MAX_COUNTED_CHARACTERS = 1_000_000  # schemas use a `maxLength` from here up to mean no limit
+_SAFE_LIMIT = 2**53  # a float holds every integer below this exactly
 
 INTEGER = "/-?(0|[1-9][0-9]{0,39})/"
 # Only a number with one digit before its point may have a large exponent, or it could overflow to infinity.
@@ -20,7 +21,7 @@ NUMBER = (
     r"/-?((0|[1-9][0-9]{0,39})(\.[0-9]{1,40})?([eE](\+?[0-9]{1,2}|-[0-9]{1,3}))?"
     r"|[0-9](\.[0-9]{1,40})?[eE]\+?([0-2][0-9]{2}|30[0-7]))/"
 )
-_CODE_POINT = (
+_CODE_POINT = (  # what follows the backslash of a \u escape, where a surrogate must be one of a pair
     r"u(([0-9a-cA-CeEfF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
 )
 
@@ -52,7 +53,7 @@ def quoted_string(quote: str, lengths: JsonObject) -> str:
     """Return the terminal for a string in quotes, with backslash escapes."""
     count = f"{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}" if lengths else "*"
     plain = rf"[^{quote}\\\x00-\x1f]"
-    slash = "" if lengths else r"\/"  # one character in JSON, and two in Python
+    slash = "" if lengths else r"\/"  # it cannot be counted, as it is one character in JSON and two in Python
     escapes = rf'\\([{quote}"\\bfnrt{slash}]|{_CODE_POINT})'
     return f"/{quote}({plain}|{escapes}){count}{quote}/"
 
@@ -80,17 +81,17 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
     if keywords.get("minLength", 0) > MAX_FORCED_CHARACTERS:
         flattener.slip(f"'minLength' is over {MAX_FORCED_CHARACTERS}")
         del keywords["minLength"]
-    if reason := why_too_large(keywords.get("pattern", "")):
-        pattern = keywords.pop("pattern")
+    pattern = keywords.get("pattern", "")
+    if reason := why_too_large(pattern):
+        del keywords["pattern"]
         flattener.unsupported("pattern", f" as {pattern!r:.80}, because {reason}")
     if "pattern" in keywords:
         checkpoint(now=True)  # stops a cancelled request before the slow trial compilations
-        # Any other error is judged by the pattern alone. With a length, it may be too much for llguidance's own JSON
-        # strings, but a terminal still holds both.
-        pattern = keywords["pattern"]
         if _UNSATISFIABLE in _error_in(f"%json {leaf('string', keywords)}"):
             return None
-        if not is_possible("string", {"pattern": pattern}) or _error_in(search_pattern(pattern)):
+        # Any other error is judged by the pattern alone. With a length, it may be too much for llguidance's own JSON
+        # strings, but a terminal still holds both.
+        if not compiles("string", {"pattern": pattern}) or _error_in(search_pattern(pattern)):
             del keywords["pattern"]
             flattener.unsupported("pattern", f" as {pattern!r:.80}")
     return keywords
@@ -99,10 +100,10 @@ def string_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
 def number_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | None:
     """Return the bounds on a number that can be enforced, or None if no number meets them."""
     keywords = {key: branch[key] for key in BOUNDS if key in branch}
-    are_safe_integers = all(type(bound) is int and abs(bound) < 2**53 for bound in keywords.values())
+    are_safe_integers = all(type(bound) is int and abs(bound) < _SAFE_LIMIT for bound in keywords.values())
     if keywords.keys() <= {"minimum", "maximum"} and are_safe_integers:  # the usual case needs no trial compilation
-        return keywords if keywords.get("minimum", -(2**53)) <= keywords.get("maximum", 2**53) else None
-    error = _error_in(f"%json {leaf(branch['type'], keywords)}") if keywords else ""
+        return keywords if keywords.get("minimum", -_SAFE_LIMIT) <= keywords.get("maximum", _SAFE_LIMIT) else None
+    error = _error_in(f"%json {leaf(branch['type'], keywords)}")
     if _UNSATISFIABLE in error:
         return None
     if error:  # llguidance cannot compile these bounds, so try without `multipleOf`, and then without any
@@ -112,7 +113,8 @@ def number_keywords(branch: JsonObject, flattener: Flattener) -> JsonObject | No
     return keywords
 
 
-def is_possible(type_: str, keywords: JsonObject) -> bool:
+def compiles(type_: str, keywords: JsonObject) -> bool:
+    """Return whether llguidance can compile this string or number, and finds a value that meets it."""
     return not _error_in(f"%json {leaf(type_, keywords)}")
 
 

@@ -1,6 +1,6 @@
 """Compiles each new grammar in a child process first, where time, memory and the stack are limited.
 
-llguidance recurs over a grammar's rules, so a large one can overflow the native stack, which would end the server. A
+llguidance recurses over a grammar's rules, so a large one can overflow the native stack, which would end the server. A
 compiled grammar cannot leave its process, so the server compiles a grammar that has passed a second time. The children
 are started when first needed, and are used again. Only Linux limits their memory.
 """

@@ -48,7 +48,7 @@ def compile_grammar(source: str) -> None:
 
 
 def convert_to_lark(grammar: str) -> tuple[str, str]:
-    """Return a client's grammar in Lark, or else an error message in second place."""
+    """Return a client's grammar in Lark, and an error message. Only one of the two is filled in."""
     try:
         return any_to_lark(grammar), ""
     except Exception as error:  # the converter has no error type of its own

@@ -60,9 +60,9 @@ class ValueRules:
                 return self._array(branch)
             case "object":
                 return self.object(branch, BRACES, bare_keys=self.spelling.bare_keys)
-        return self.rules.terminal(either(self.members_of(branch)))
+        return self.rules.terminal(either(self.constants_of(branch)))
 
-    def members_of(self, branch: JsonObject) -> list[str]:
+    def constants_of(self, branch: JsonObject) -> list[str]:
         """Return a terminal for each value of an enum, a boolean or null, which takes every way to write it."""
         terminals = []
         for value in _ALL_VALUES.get(branch["type"]) or branch["enum"]:
@@ -72,13 +72,13 @@ class ValueRules:
                 terminals.append(either(map(literal, self._spellings(value))))
         return terminals
 
-    def raw_members_of(self, branch: JsonObject) -> tuple[list[str], list[str]]:
-        """Like `members_of`, where strings have no quotes: return the strings, and the terminals for the others."""
+    def raw_constants_of(self, branch: JsonObject) -> tuple[list[str], list[str]]:
+        """Like `constants_of`, where strings have no quotes: return the strings, and terminals for the others."""
         if branch["type"] != "enum":
-            return [], self.members_of(branch)
+            return [], self.constants_of(branch)
         words = [value for value in branch["enum"] if isinstance(value, str)]
         others = [value for value in branch["enum"] if not isinstance(value, str)]
-        return words, self.members_of(branch | {"enum": others})
+        return words, self.constants_of(branch | {"enum": others})
 
     def string_limits(self, branches: list[JsonObject]) -> list[JsonObject]:
         """Return the limits of each branch for strings that some string meets. {} stands for no limits."""
@@ -88,11 +88,10 @@ class ValueRules:
     def _spellings(self, value: str | bool | None) -> list[str]:
         """Return each way to write a constant. Python's spelling also takes JSON's keywords and single quotes."""
         texts = [write_value(value, self.spelling)]
-        if self.spelling.python:
-            if not isinstance(value, str):
-                texts.append(write_value(value, JSON))
-            elif repr(value) == f"'{value}'":
-                texts.append(repr(value))
+        if self.spelling.python and not isinstance(value, str):
+            texts.append(write_value(value, JSON))
+        elif self.spelling.python and repr(value) == f"'{value}'":
+            texts.append(repr(value))
         return texts
 
     def punctuation(self, mark: str, *, spaced: bool = False) -> str:
@@ -204,7 +203,7 @@ class ValueRules:
         # Other limits are left to llguidance's JSON strings, which take escapes into account. Only a further pattern
         # can keep a closing tag out of such a string.
         tagless = {"allOf": [{"pattern": pattern_without(tag)} for tag in self.closing_tags]} if self.forbidden else {}
-        may_escape = scalars.is_possible("string", keywords | tagless)
+        may_escape = scalars.compiles("string", keywords | tagless)
         options = [[rules.schema(scalars.leaf("string", keywords | tagless))]] if may_escape else []
         # Add forms without escapes: in single quotes for Python, and in double quotes where that is needed.
         marks = ["'"] if self.spelling.python else []

@@ -1,4 +1,4 @@
 """Turns a model's text into events as it streams.
 
-Start with `cursor.py`, which explains the `Reading` generators that all readers are, and then `reply.py`.
+Start with `cursor.py`, which explains why every reader is a generator, and then read `reply.py`.
 """

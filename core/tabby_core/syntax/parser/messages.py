@@ -26,7 +26,7 @@ class MessageReader:
         self._prose = prose
         self._words = words
         self._names_tools = format_.named_by_header
-        # The header must end there, so that `to=self` does not match a call `to=self_test`.
+        # No letter of a name may follow, so that `to=self` does not match a call `to=self_test`.
         self._reasoning = re.compile(re.escape(words.reasoning.strip()) + r"(?![\w.-])")
         self._splitter = Unsplit()  # it labels all text with the kind that `read` sets for each message
         builder.splitter = self._splitter

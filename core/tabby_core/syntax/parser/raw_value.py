@@ -74,7 +74,7 @@ class RawValue:
             self._held = None
 
     def close(self) -> None:
-        """Emit the rest of the value: all of it if it is no string, or else the string's closing quote."""
+        """Emit the rest of the value: a string's closing quote, or the whole of any other value."""
         text = "".join(self._held or ())
         literal = None if self._held is None else self._literal(text.strip())
         if literal and self._is_better_as_string and self._is_better_as_string(text, literal):

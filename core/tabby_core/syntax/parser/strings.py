@@ -32,7 +32,7 @@ class StringText:
         self._emit = emit
         self._python = python
         self._backslashes: Literal["undecided", "escapes", "text"] = "undecided"
-        self._held: list[tuple[str, str]] = []  # each piece as JSON: if backslashes are escapes, and if they are text
+        self._held: list[tuple[str, str]] = []  # each piece's JSON twice: with backslashes as escapes, and as text
 
     def add(self, text: str) -> None:
         piece = escaped(text)

@@ -96,7 +96,7 @@ class ValueReader:
     def members(
         self, closer: str, path: Path = (), read_first: Callable[[str], Reading[bool]] | None = None
     ) -> Reading[None]:
-        """Read the rest of an object, and emit it without braces. `read_first` returns True if it has read a value."""
+        """Emit the rest of an object, without braces. `read_first(key)` returns whether it has read the key's value."""
         container = Container(closer, partial(self._types.keys_at, path))
         self._open.append(container)
         while (separator := (yield from self._next_entry(container, first=not container.given))) is not None:

@@ -141,7 +141,7 @@ class ParameterTypes:
         return frozenset().union(*map(self.of_schema, self.typed_schemas(key))) or ANY
 
     def typed_schemas(self, key: str) -> list[Any]:
-        """Return the schemas of this property that restrict its type. Any other would allow every type again."""
+        """Return the schemas of this property that restrict its type. A union with another would allow all types."""
         return [schema for schema in self._schemas(key) if as_dict(schema).keys() & _TYPING_KEYWORDS]
 
     def of_schema(self, schema: Any, depth: int = 0) -> frozenset[str]:

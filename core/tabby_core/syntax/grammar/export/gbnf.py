@@ -105,6 +105,7 @@ class _Writer:
         return self._states[next(iter(states))] if states else _NO_MATCH
 
 
+# The cache is bounded by the number of states, and an entry itself counts as 20 of them.
 @scoped_cache(LRUCache(10 * MAX_STATES, getsizeof=lambda states: len(states) + 20), key=lambda expression: expression)
 def _bounded_automaton(expression: Expression) -> Automaton:
     try:

@@ -31,7 +31,7 @@ from tabby_core.syntax.literals import arguments_opener, around_name, markers_in
 
 _BLANK = regex(r"[ \t\r\n]*")
 _LEAD = optional(lexeme(regex(r"[ \n]{1,4}")))
-_BEFORE_NAME = regex(r"(\n[ \t\r\n]*)?")  # after a mention comes a space, and no line break
+_BEFORE_NAME = regex(r"(\n[ \t\r\n]*)?")  # not a lone space, which follows a marker that is only mentioned
 _NAME_LETTER = regex("[A-Za-z0-9_]")
 
 
@@ -45,7 +45,7 @@ class _Exit(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyGrammar:
-    """Describes one reply, and builds its grammar on demand. Building blocks, and may raise `GrammarError`."""
+    """Describes one reply. Its grammar is built on first use, which blocks and may raise `GrammarError`."""
 
     format: ToolFormat | None = None
     names: Sequence[str] = ()  # of the tools
