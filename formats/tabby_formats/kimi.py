@@ -5,9 +5,13 @@
 <|tool_calls_section_end|>
 """
 
-import re
-
 from tabby_core.api import Call, CallIds, Name, Object, ToolFormat, Wrapper, hookimpl
+
+
+def _fits(name: str, id_: str) -> bool:
+    stem, _, number = id_.rpartition(":")
+    return stem == f"functions.{name}" and number.isdecimal()
+
 
 KIMI = ToolFormat(
     "kimi",
@@ -21,11 +25,7 @@ KIMI = ToolFormat(
         "<|tool_call_end|>",
     ),
     # The model imitates the ids in its prompt, so past calls must have ids of this shape.
-    ids=CallIds(
-        fits=lambda name, id_: re.sub(r":\d+$", ":", id_) == f"functions.{name}:" != id_,  # the number must be there
-        spell=lambda name, number: f"functions.{name}:{number}",
-        counted=True,
-    ),
+    ids=CallIds(fits=_fits, spell=lambda name, number: f"functions.{name}:{number}", counted=True),
     reasoning=("<think>", "</think>"),
     stop_tokens=("<|im_end|>",),
     architectures=("Kimi",),
