@@ -41,7 +41,7 @@ class Attempt:
         self.submission = submission
         self.parser = prepared.needs.new_parser() if prepared.chat else None  # a raw prompt's output is not parsed
         self.written = prepared.needs.reply_prefix + prepared.enforcer.opening  # the reply's start, in the prompt
-        self.first_token: float | None = None  # when it came
+        self.first_token: float | None = None  # the time at which it came
         self.done: Done | None = None
         self.texts: list[str] = []  # the raw output, if it is kept
         self.call_ids: list[str] = []

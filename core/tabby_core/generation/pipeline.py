@@ -31,7 +31,7 @@ from tabby_core.generation.preparation import PreparedRequest, prepare, with_hea
 from tabby_core.generation.reporting import log_entries, log_finished
 from tabby_core.generation.requirements import NextTry
 from tabby_core.generation.running import PrepareTries, RunningGeneration
-from tabby_core.generation.sampling import check_token_ids, resolve_sampling
+from tabby_core.generation.sampling import SEED_RANGE, check_token_ids, resolve_sampling
 from tabby_core.generation.submitting import Submission
 from tabby_core.models.model import Model
 from tabby_core.models.registry.handle import ModelHandle
@@ -146,11 +146,8 @@ class Pipeline:
         """Raise a 429 if the model's queue has no room for this many more jobs of the present caller."""
         limit = self._config.limits.max_waiting_requests
         if not model.open_jobs.has_room(count, model.engine.max_batch_size + limit):
-            raise ApiError(
-                f"'{model.name}' has {limit} requests waiting already (limits.max_waiting_requests)",
-                status=429,
-                code="queue_full",
-            )
+            message = f"'{model.name}' has {limit} requests waiting already (limits.max_waiting_requests)"
+            raise ApiError(message, status=429, code="queue_full")
 
     def _stops(self, request: GenerationRequest, model: Model) -> StopStrings | None:
         stops = list(filter(None, model.spec.preset.apply("stop", request.stop)))
@@ -251,4 +248,4 @@ def _with_own_seed(job: Job, index: int) -> Job:
     """Give each sequence of a seeded request another seed, or they would all be the same."""
     if not index or job.sampling.seed is None:
         return job
-    return structs.replace(job, sampling=structs.replace(job.sampling, seed=(job.sampling.seed + index) % 2**63))
+    return structs.replace(job, sampling=structs.replace(job.sampling, seed=(job.sampling.seed + index) % SEED_RANGE))

@@ -91,7 +91,7 @@ def with_healing(prepared: PreparedRequest, request: GenerationRequest, model: M
     is_asked_for = model.spec.preset.apply("token_healing", request.sampling.token_healing)
     # Token healing rewrites the end of the prompt, while a grammar starts after the prompt.
     if prepared.needs.restricts_reply:
-        if is_asked_for and request.sampling.token_healing:
+        if is_asked_for and request.sampling.token_healing:  # it is no error if only a preset asks for it
             message = "token_healing cannot be used with tools, a constraint or a reasoning budget"
             raise ApiError(message, param="token_healing", code="unsupported_parameter")
         return prepared
@@ -133,7 +133,7 @@ def _prepare_raw(
 
 
 def raw_prompt(prompt: RawPrompt, model: Model, context_length: int | None = None) -> Prompt:
-    """Only in a trusted span does the text of a control token, such as `</s>`, become that token."""
+    """Encode a raw prompt. Only in a trusted span does a control token's text, such as `</s>`, become that token."""
     tokenizer = model.tokenizer
     if prompt.token_ids is not None:
         check_token_ids(prompt.token_ids, model, "prompt")

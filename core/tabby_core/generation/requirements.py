@@ -32,7 +32,7 @@ class NextTry:
     """A further try of a reply, after a strict or forced call was invalid."""
 
     conversation: Conversation
-    masks_calls: bool = False  # this and the next are as in `ReplyRequirements`
+    masks_calls: bool = False  # `ReplyRequirements` explains this field and the next
     writes_opening: bool = False
 
 
@@ -43,7 +43,7 @@ class ReplyRequirements:
     parse_options: ParseOptions
     reply_prefix: str = ""  # the start of the reply, which the client supplied and the prompt holds
     constraint: Constraint | None = None
-    is_raw: bool = False  # the prompt met no chat template
+    is_raw: bool = False  # the prompt is a raw one, without a chat template
 
     format: ToolFormat | None = None
     tools: tuple[Tool, ...] = ()  # those that may be called

@@ -46,7 +46,7 @@ from tabby_core.syntax.stops import StopScanner
 
 logger = logging.getLogger(__name__)
 
-# Returns a try for each of so many sequences, and blocks. The `NextTry` is None for their first tries.
+# Takes a count of sequences, blocks, and returns a try for each. The `NextTry` is None for their first tries.
 PrepareTries = Callable[[GenerationRequest, int, NextTry | None], list[Attempt]]
 
 
@@ -161,21 +161,20 @@ class RunningGeneration:
         seconds = time.monotonic() - self._started
         to_first_token = None if first_try.first_token is None else first_try.first_token - self._started
         to_start = first_try.submission.start.at - self._started  # infinite if the engine never said that it had begun
-        self._on_close(
-            FinishedRequest(
-                model=self.model,
-                tool_format=format_.name if format_ else None,
-                outcome=outcome,
-                usage=self.usage,
-                seconds=seconds,
-                seconds_waiting=min(to_start, to_first_token or seconds),
-                seconds_to_first_token=to_first_token,
-                calls=self._calls.complete,
-                malformed_calls=self._calls.broken,
-                tries=len(self.attempts),
-                masked_calls=len({value.call_id for value in self._policy.masked}) if self._policy else 0,
-            )
+        finished = FinishedRequest(
+            model=self.model,
+            tool_format=format_.name if format_ else None,
+            outcome=outcome,
+            usage=self.usage,
+            seconds=seconds,
+            seconds_waiting=min(to_start, to_first_token or seconds),
+            seconds_to_first_token=to_first_token,
+            calls=self._calls.complete,
+            malformed_calls=self._calls.broken,
+            tries=len(self.attempts),
+            masked_calls=len({value.call_id for value in self._policy.masked}) if self._policy else 0,
         )
+        self._on_close(finished)
 
     def _open(self, attempt: Attempt) -> None:
         attempt.open(self._model.open_jobs.open(), keeps_output=self._watches_events)

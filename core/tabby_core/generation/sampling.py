@@ -13,8 +13,10 @@ from tabby_core.models.model import Model
 logger = logging.getLogger(__name__)
 
 MAX_BIAS = 1e4  # more would decide nothing further, and could overflow a half-precision logit
+SEED_RANGE = 2**63  # so that a seed fits a signed 64-bit integer
 
 _UNSET = Sampling()
+_MOST_IDS = 2**31  # stands for the size of an unknown vocabulary
 _CUTS = frozenset({"top_k", "top_p", "min_p", "top_a", "tfs"})  # they always keep the likeliest token
 _MOST_CHARACTERS = {"banned_strings": 100_000, "dry_sequence_breakers": 1_000}  # an engine's work grows with these
 
@@ -38,7 +40,7 @@ def resolve_sampling(requested: Sampling, model: Model) -> Sampling:
     if model.heals_tokens:  # the server does that itself
         values.pop("token_healing", None)
     if "seed" in values:
-        values["seed"] %= 2**63
+        values["seed"] %= SEED_RANGE
     if "logit_bias" in values:
         biases = values["logit_bias"]
         if not all(map(math.isfinite, biases.values())):
@@ -80,7 +82,7 @@ def _without_effect(values: Mapping[str, object]) -> Set[str]:
 
 
 def check_token_ids(ids: Iterable[int], model: Model, field: str) -> None:
-    size = min(model.engine.vocab_size or 2**31, len(model.tokenizer.pieces) if model.tokenizer else 2**31)
+    size = min(model.engine.vocab_size or _MOST_IDS, len(model.tokenizer.pieces) if model.tokenizer else _MOST_IDS)
     for id_ in ids:
         if not 0 <= id_ < size:
             raise ApiError(f"{field} has the token id {id_}, and the model's ids are 0 to {size - 1}", param=field)

@@ -29,7 +29,7 @@ class StartTime:
 
 
 class Submission:
-    """The way of one job into its engine. It is made on a worker thread, and then used on the event loop."""
+    """Takes one job to its engine. It is made on a worker thread, and then used on the event loop."""
 
     def __init__(self, job: Job, enforcer: Enforcer, model: Model, silence_seconds: float) -> None:
         self.start = StartTime()

@@ -1,8 +1,4 @@
-"""Holds one try of a reply to its requirements, in the best way that its engine allows.
-
-Calls are held only to their syntax. `generation.retries` checks strict and forced ones against their schemas, and only
-its last try has those in a grammar.
-"""
+"""Holds one try of a reply to its requirements, in the best way that its engine allows."""
 
 from tabby_core.api import ApiError
 from tabby_core.generation.enforce.base import Enforcer, Unenforced

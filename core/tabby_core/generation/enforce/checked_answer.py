@@ -84,9 +84,9 @@ class CheckedChain(JobChain):
         if not (answer.can_retry and answer.constraint.kind in self.engine.constraints):
             field = field_of(answer.constraint)
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
-        # Held text before the closer, such as </think>, is reasoning and is kept. `partition` refuses "", hence "\0".
-        last_thought, closer, _ = self.held_text().partition(self.needs.closer or "\0")
-        await self.replace_held(last_thought if closer else "")
+        closer = self.needs.closer or "\0"  # such as </think>; `partition` refuses an empty one
+        last_thought, found_closer, _ = self.held_text().partition(closer)
+        await self.replace_held(last_thought if found_closer else "")  # text before the closer is reasoning, and stays
         self._answer = _AnswerCheck(self.needs, streams=True)
         self.budget = None
         return NextJob(answer_opening(self.needs, self.parser), answer.constraint)

@@ -4,8 +4,8 @@ Such an engine cannot change its constraint in the middle of a job. So where the
 stops the job and submits another, whose prompt ends with the reply so far. That happens once a tool is chosen, when the
 reasoning passes its budget, and when a subclass finds that the answer is wrong.
 
-The chain reads each job from `_inner`, and writes to `output`, where the request sees a single job. It holds each chunk
-back, and calls `read` with its text, and `finish` at a job's end. These `release` the held chunks, or give a `NextJob`.
+The chain reads each job from `_inner`, and writes to `output`, where the request sees a single job. It holds chunks
+back until `read` (after each chunk) or `finish` (after each job) releases them. Either may also return a `NextJob`.
 """
 
 import asyncio

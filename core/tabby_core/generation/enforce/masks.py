@@ -30,7 +30,7 @@ class TokenMasks(Enforcer):
 
     @property
     def is_needed(self) -> bool:
-        """False if the request has only tools, and the operator has turned `constrain_tool_calls` off."""
+        """False if there are only ordinary calls to hold, and the operator has turned `constrain_tool_calls` off."""
         return bool(self._grammars.replies or self._grammars.begun_call or self._needs.budget is not None)
 
     def bind(self, job: Job) -> Submit:

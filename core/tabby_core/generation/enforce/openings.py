@@ -25,7 +25,7 @@ class Opening:
     constraint: Constraint | None = None  # binds the first job
     # If the first job only chooses a tool: each text that it may write, and the constraint for the job after it.
     choices: dict[str, Constraint | None] = field(default_factory=dict)
-    grammar: str | None = None  # of all that follows the text
+    grammar: str | None = None  # the engine's grammar for all that follows `text`
     whole_reply: WholeReplyGrammar | None = None  # gives the grammars of later jobs
 
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 MAX_CONTINUED_CHARACTERS = 500_000
 
 # An agent sends the same tools with every request, so both the grammars and their texts are cached.
-# Each is bounded by the characters of its schemas or its text, which its memory follows.
+# An entry is weighed by the characters of its schemas or its text, as its memory grows with them.
 _CACHED_CHARACTERS = 1_000_000
 _ENTRY_COST = 20_000  # what an entry weighs beside its characters
 _grammars: LRUCache[Hashable, tuple[ReplyGrammar, int]] = LRUCache(_CACHED_CHARACTERS, lambda entry: _weight(entry[1]))

@@ -44,7 +44,7 @@ async def take_attachments(
     reader = _ImageReader(model, config)
     for index, message in reversed(list(enumerate(messages))):  # the newest get the time for fetching first
         if readable[index]:
-            texts = [await reader.mark(attachment, may_fail=index == just_sent) for attachment in message.attachments]
+            texts = [await reader.mark(attachment, is_new=index == just_sent) for attachment in message.attachments]
         else:
             texts = [_NOTE for _ in message.attachments]
         messages[index] = _filled(message, texts)
@@ -64,14 +64,14 @@ class _ImageReader:
         self._bytes_left = config.limits.max_body_bytes
         self._seconds_left = config.limits.max_fetch_seconds
 
-    async def mark(self, attachment: Attachment, *, may_fail: bool) -> str:
-        """Read the image, and return its mark. For a bad image, raise if `may_fail`, and otherwise return the note."""
+    async def mark(self, attachment: Attachment, *, is_new: bool) -> str:
+        """Read the image, and return its mark. A bad one gives the note, or raises if the user has just sent it."""
         try:
             if attachment.url and attachment.url[:5].lower() != "data:":
                 attachment = structs.replace(attachment, data=await self._fetch(attachment), url="")
             self.images.append(await check_image(attachment, self._model, self._config.limits.max_image_pixels))
         except ApiError as error:
-            if may_fail or error.status != 400:
+            if is_new or error.status != 400:
                 raise
             return _NOTE
         return image_mark(len(self.images) - 1)
@@ -94,11 +94,11 @@ class _ImageReader:
 
 
 def _just_sent(messages: list[Message]) -> int | None:
-    """Return the index of the last turn if the user has written it."""
+    """Return the index of the last turn if the user has written it, or else None."""
     turns = [index for index, message in enumerate(messages) if message.role not in ("system", "developer")]
     if not turns or messages[turns[-1]].role != "user":
         return None
-    follows_result = len(turns) > 1 and messages[turns[-2]].role == "tool"  # many agents put a tool's images there
+    follows_result = len(turns) > 1 and messages[turns[-2]].role == "tool"  # agents send a tool's images as the user
     return None if follows_result else turns[-1]
 
 

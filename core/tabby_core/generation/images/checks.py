@@ -1,4 +1,4 @@
-"""Checks one image and asks the engine for its token ids, unless the request's cache scope has sent it before.
+"""Checks one image and asks the engine for its token ids, unless a request of the same cache scope has sent it before.
 
 A decoded image takes up to hundreds of megabytes, however small its file is, so only two are decoded at a time. An
 engine may give the ids only between two forward passes, so the wait for them takes a thread kept for that model.
@@ -21,7 +21,7 @@ from tabby_core.runtime.cache_scope import current_scope
 from tabby_core.runtime.threads import WorkerPool, run_in_worker
 
 _FORMATS = [media_type.removeprefix("image/") for media_type in sorted(IMAGE_TYPES)]
-_IN_BASE64_URLS = bytes.maketrans(b"-_", b"+/")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _DECODERS = WorkerPool(2, "decode")
 
@@ -78,7 +78,7 @@ def _decode_url(attachment: Attachment) -> bytes:
     if not header.lower().endswith(";base64"):
         raise _invalid(attachment, "a data: URL must be in base64, as in data:image/png;base64,...")
     try:
-        return base64.b64decode(payload.encode().translate(_IN_BASE64_URLS) + b"==")  # some clients drop the padding
+        return base64.b64decode(payload.encode().translate(_FROM_URL_SAFE) + b"==")  # some clients drop the padding
     except ValueError:
         raise _invalid(attachment, "the image's base64 is broken") from None
 

@@ -32,9 +32,8 @@ async def fetch(url: str, field: str, network: Network, max_bytes: int) -> bytes
         if urlsplit(url).scheme not in ("http", "https"):
             raise _RefusedError("an image must be a data: URL, such as data:image/png;base64,..., or a web address")
         if network.disable_fetch_requests:
-            raise _RefusedError(
-                "this server fetches no images: send a data: URL, or set network.disable_fetch_requests to false"
-            )
+            message = "this server fetches no images: send a data: URL, or set network.disable_fetch_requests to false"
+            raise _RefusedError(message)
         return await _follow(url, network, max_bytes)
     except (_RefusedError, ValueError) as error:
         raise ApiError(f"{field}: {error}", param=field or None, code="invalid_image_url") from None

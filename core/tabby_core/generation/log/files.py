@@ -25,7 +25,7 @@ FOLDER = "generations"
 
 _CURRENT, _PREVIOUS = "current.jsonl", "previous.jsonl"
 _MOST_WAITING = 1024  # beyond this many unwritten entries, a slow disk would fill the memory
-_SECONDS_TO_CLOSE = 2
+_SECONDS_TO_FLUSH = 2
 
 
 class GenerationLog:
@@ -49,7 +49,7 @@ class GenerationLog:
             logger.warning("A generation is not logged, as %d others still wait for the disk", _MOST_WAITING)
 
     async def flush(self) -> None:
-        await asyncio.wait([asyncio.wrap_future(self._writer.submit(lambda: None))], timeout=_SECONDS_TO_CLOSE)
+        await asyncio.wait([asyncio.wrap_future(self._writer.submit(lambda: None))], timeout=_SECONDS_TO_FLUSH)
 
     def _write(self, entry: LoggedGeneration, context: RequestContext | None) -> None:
         """This runs on the log's thread, as its work grows with the prompt."""

@@ -11,6 +11,7 @@ from tabby_core.syntax.schema.violations import Violation, violations
 
 MOST_PROBLEMS = 10  # that are reported of one call
 
+_MOST_NAMES = 50  # of tools, that are listed after a call to an unknown one
 # More text cannot mend a value that breaks one of these. "false" is a schema that allows no value.
 _GROWS_WORSE = ("maxLength", "maxItems", "false")
 _LONGER_THAN_A_MEMBER = 200  # in characters; a value of this length will not become a member of an enum
@@ -38,7 +39,7 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
     """Return what is wrong with a call that has ended, or None. `is_broken` says that it left its format's syntax."""
     tool = needs.tool_named(call.name)
     if tool is None:
-        names = ", ".join(tool.name for tool in needs.tools[:50])
+        names = ", ".join(tool.name for tool in needs.tools[:_MOST_NAMES])
         problem = f"The tool {call.name} is not available. These are: {names}."
         return Rejection(call, {}, [Violation((), "name", call.name, problem)], is_whole=not is_broken)
     if is_broken:
@@ -55,7 +56,7 @@ def judge(call: ToolCall, needs: ReplyRequirements, *, is_broken: bool) -> Rejec
 
 
 def judge_unfinished(call: ToolCall, needs: ReplyRequirements) -> Rejection | None:
-    """Reject an unfinished call that no further text can mend, or a model in a loop would fill its context."""
+    """Reject an unfinished call that no further text can mend. A model in a loop would otherwise fill its context."""
     tool = needs.tool_named(call.name)
     if tool is None:
         return judge(call, needs, is_broken=True)

@@ -16,7 +16,7 @@ from tabby_core.syntax.schema.violations import Violation, path_text
 
 OWN_TRIES = 2  # the tries without the schema's mask, which come before the one with it
 
-_LONGEST_SHOWN = 1000
+_LONGEST_SHOWN = 1000  # characters of an invalid value that an error quotes
 
 
 class RetryPolicy:
