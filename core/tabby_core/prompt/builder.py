@@ -110,8 +110,7 @@ class PromptBuilder:
         style = self._style
         traits = find_traits(probe, style.format, style.tags, self._variables.thinking_on)
         if style.format and not (traits.lists_tools or style.native):  # `native`: it prints calls in that format
-            # The server teaches this model a format in the system message, so it writes past calls in that format too,
-            # in place of the template's.
+            # The server teaches the model that format in the system message, so it must write the past calls too.
             return structs.replace(traits, prints_calls=False, prints_results=False)
         if style.misprints:  # the template asks the model for one syntax, but prints past calls in another
             return structs.replace(traits, prints_calls=False)

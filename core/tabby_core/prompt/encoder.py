@@ -21,10 +21,11 @@ from tabby_core.syntax.markers import any_of
 CACHED_CHARACTERS = 8_000_000
 
 _COUNTED_EXCESS = 200_000  # up to this many tokens past the context, the error gives the prompt's exact length
-_WINDOW = 1 << 16  # a longer text is cut about this often, since a tokenizer takes 300 bytes for each character
+_WINDOW = 1 << 16  # a long text is cut about this often, as a tokenizer needs 300 bytes of memory per character
 _LONGEST_PIECE = 4 * _WINDOW  # here a text is cut even if that changes an id
 _CONTEXT = 256  # the characters on each side of a cut that are encoded to see whether it changes an id
-_PLACES = (re.compile(r"\w(?= \w)"), re.compile(r"\w(?=\W)|\W(?=\w)"))  # where a cut is likely to change none
+_PLACES = (re.compile(r"\w(?= \w)"), re.compile(r"\w(?=\W)|\W(?=\w)"))  # where a cut is likely to change no id
+_TRIALS = 8  # the most cuts that are tried for each of those patterns
 _ENTRY_COST = 100  # what a cache entry weighs beside its text
 
 
@@ -73,7 +74,7 @@ class Encoder:
 
     def _harmless_cut(self, text: str, start: int, end: int) -> int | None:
         """Try a few ends of words in this range, and return the first at which a cut changes no id, or None."""
-        places = (match.end() for pattern in _PLACES for match in islice(pattern.finditer(text, start, end), 8))
+        places = (match.end() for pattern in _PLACES for match in islice(pattern.finditer(text, start, end), _TRIALS))
         return next((place for place in places if self._may_cut(text, place)), None)
 
     def _outside_tokens(self, text: str, place: int) -> int:
@@ -123,10 +124,9 @@ class Encoder:
         return [id_ for part in text.split(ESCAPE_MARK) for id_ in self._tokenizer.encode_plain(part)]
 
     def _separates(self, token: str, added: Mapping[str, AddedToken]) -> bool:
-        """Return whether a cut before the token changes no id. It may, if the token strips spaces or is in another."""
+        """Return whether a cut before the token is safe. It is not if the token strips spaces or lies in another."""
         encode = self._tokenizer.encode
         if any(token in other[1:] for other in added):
             return False
-        return all(
-            encode(before + token + " b") == encode(before) + encode(token + " b") for before in ("a", "a \n", "a ")
-        )
+        after = token + " b"
+        return all(encode(before + after) == encode(before) + encode(after) for before in ("a", "a \n", "a "))

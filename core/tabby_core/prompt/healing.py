@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tabby_core.api import Tokenizer
 
-_MAX_TOKENS = 6  # of a stem
+_MAX_TOKENS = 6  # in a stem
 _ABOVE_ALL = b"\xff" * 8  # sorts after whatever may follow in a token, as UTF-8 never has this byte
 
 
@@ -18,7 +18,7 @@ class Stem(NamedTuple):
     """The end of a prompt that the model must write again."""
 
     text: str = ""
-    tokens: int = 0
+    tokens: int = 0  # how many of the prompt's tokens it takes
 
 
 class TokensByText:

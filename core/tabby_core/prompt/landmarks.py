@@ -14,7 +14,7 @@ from tabby_core.runtime.prefixes import common_prefix
 SHORTEST_PREAMBLE = 256  # fewer tokens are not worth a file or a checkpoint
 
 _STAND_IN = "Qconversation"
-_REMEMBERED = 16
+_REMEMBERED = 16  # preambles
 
 
 class _Preamble(NamedTuple):
@@ -24,7 +24,7 @@ class _Preamble(NamedTuple):
 
 
 class Landmarks:
-    """Those of one chat template's prompts. `TokenTables` makes it, and any worker thread may use it."""
+    """Finds those places for one chat template. `TokenTables` makes it, and any worker thread may use it."""
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode

@@ -47,7 +47,7 @@ class PastCalls:
 
     def __init__(self, escaper: ControlTokenEscaper) -> None:
         self._escaper = escaper
-        # A reply is stored under its cache scope and each of its calls' ids, since some formats' ids can be guessed.
+        # A reply is stored under each of its calls' ids. A key has the cache scope too, as some ids can be guessed.
         self._replies: LRUCache[Hashable, Generated] = LRUCache(REMEMBERED_CHARACTERS, lambda reply: reply.weight)
         self._lock = threading.Lock()
 
@@ -70,15 +70,18 @@ class PastCalls:
         generated = self._generated(call)
         if generated is None or generated == call or generated.name != call.name:
             return call
-        first, second = _as_object(generated.arguments), _as_object(call.arguments)
-        return generated if differ_only_in_defaults(first, second, schemas.get(call.name, {})) else call
+        written, returned = _as_object(generated.arguments), _as_object(call.arguments)
+        return generated if differ_only_in_defaults(written, returned, schemas.get(call.name, {})) else call
 
     def _generated(self, call: ToolCall) -> ToolCall | None:
         reply = self._reply_with(call)
         return next((own for own in reply.calls if own.id == call.id), None) if reply else None
 
     def arguments(self, call: ToolCall) -> JsonObject:
-        """Return a call's arguments, escaped. If the model wrote them so, they are a `VerbatimObject` with its text."""
+        """Return a call's arguments, with their control tokens escaped.
+
+        If they have no such token and equal those that the model wrote, they are a `VerbatimObject` with its own text.
+        """
         arguments = _as_object(call.arguments)
         if self._escaper.suspects(call.arguments):
             escaped = self._escaper.value(arguments)
@@ -96,7 +99,7 @@ class PastCalls:
         return verbatim_object(members, generated.arguments)
 
     def with_reasoning(self, reasoning: str, raw_text: str, calls: Sequence[ToolCall], tags: tuple[str, str]) -> str:
-        """Return what `self.text` gave, with the original reasoning before it, or "" if that is unknown or changed."""
+        """Put the original reasoning before `raw_text`, a result of `text`. Return "" if it is unknown or changed."""
         opener, closer = tags
         reply = self._reply_with(calls[0]) if calls else None
         if reply is None or reply.text != raw_text or not reply.thought.startswith(opener):

@@ -62,12 +62,12 @@ class Probe:
         if not self.render(QUESTION):
             self._tools = self.no_tools  # the template fails on tools, but it may still print calls
         # Each test renders with the answers before it, and tries its own change on a copy.
-        self.blank_reasoning = max(_BLANK_REASONING, key=self._takes_past_turns)
+        self.blank_reasoning = max(_BLANK_REASONING, key=self._count_past_turns_taken)
         self.needs_system = self._lists_tools_only_with_system()
         self.blank_beside_calls = min(("", None, " "), key=self._faults_of_blank)
         self.wants_results_in_lists = self._prints_results_only_in_lists()
 
-    def _takes_past_turns(self, blank_reasoning: JsonObject) -> int:
+    def _count_past_turns_taken(self, blank_reasoning: JsonObject) -> int:
         """Return how many kinds of past turn the template takes. Some refuse one that has no field for reasoning."""
         trial = copy(self)
         trial.blank_reasoning = blank_reasoning

@@ -25,6 +25,7 @@ REASONING_KEYS = (*REASONING_FIELDS, THINKING_PART)
 
 _SYSTEM = say("system", "Qsystem")
 _LATE_SYSTEM = say("system", "Qreminder")
+_SECOND_ANSWER = say("assistant", "Qmore")
 _NAMED_RESULT = RESULT | {"name": NAME}
 _PADDED = " \nQpadded\n "
 _DEFINITIONS = {"$defs": {"Place": {"type": "object", "properties": {"Qfield": {"type": "string"}}}}}
@@ -87,6 +88,7 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
     before_result, _, _ = probe.render(QUESTION, thinking_aloud, _NAMED_RESULT).partition(RESULT["content"])
     two_calls = CALLING | {"tool_calls": [call(), call(ARGUMENTS | {"city": "Qsecond"}, "probe0002")]}
     takes_late_system = _takes_late_system(probe, exchange)
+    takes_user_after_result = keeps(QUESTION, CALLING, _NAMED_RESULT, FOLLOW_UP)
 
     def only_grows(note: JsonObject) -> bool:
         """Return whether adding this message after a result leaves the prompt before it unchanged."""
@@ -95,13 +97,11 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         noted = probe.render(*messages, note, variables=thinking)
         return noted.startswith(before + result) and note["content"] in noted
 
-    note_after_result: Literal["system", "user", "result"]
+    note_after_result: Literal["system", "user", "result"] = "result"
     if takes_late_system and (not prints_results or only_grows(_LATE_SYSTEM)):
         note_after_result = "system"
     elif not prints_results or only_grows(say("user", _LATE_SYSTEM["content"])):
         note_after_result = "user"
-    else:
-        note_after_result = "result"
 
     return Traits(
         no_tools=probe.no_tools,
@@ -121,10 +121,8 @@ def find_traits(probe: Probe, format_: ToolFormat | None, tags: tuple[str, str] 
         takes_late_system=takes_late_system,
         note_after_result=note_after_result,
         takes_developer="developer" in probe.template.source and keeps(say("developer", "Qrules"), QUESTION),
-        takes_repeated_roles=keeps(QUESTION, FOLLOW_UP)
-        and keeps(QUESTION, ANSWER, say("assistant", "Qmore"), FOLLOW_UP),
-        takes_user_after_calls=keeps(QUESTION, CALLING, _NAMED_RESULT, FOLLOW_UP)
-        and keeps(QUESTION, CALLING, FOLLOW_UP),
+        takes_repeated_roles=keeps(QUESTION, FOLLOW_UP) and keeps(QUESTION, ANSWER, _SECOND_ANSWER, FOLLOW_UP),
+        takes_user_after_calls=takes_user_after_result and keeps(QUESTION, CALLING, FOLLOW_UP),
         takes_no_user_first=keeps(ANSWER, QUESTION) and keeps(_SYSTEM, ANSWER, QUESTION) and keeps(_SYSTEM),
         blank_reply=next((text for text in ("", " ") if keeps(QUESTION, say("assistant", text), FOLLOW_UP)), "..."),
         reasoning_key=reasoning_key,

@@ -80,7 +80,7 @@ def place_instructions(turns: list[Turn], traits: Traits) -> list[Turn]:
 
 
 def _late_instructions_placed(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """An instruction may be added to the result before it, as a user's turn makes many templates drop reasoning."""
+    """An instruction may join the result before it, because many templates drop the reasoning before a user's turn."""
     placed: list[Turn] = []
     for turn in turns:
         results = placed[-1].results if placed else []
