@@ -138,7 +138,7 @@ def _reads_back(format_: ToolFormat, written: str) -> bool:
 
 
 def _signature(format_: ToolFormat) -> list[str]:
-    """Return the required markers and JSON keys by which the format can be recognised in a text."""
+    """Return the required markers and JSON keys that identify the format in a text. A short marker proves nothing."""
     body = format_.call.body
     keys = [f'"{body.name}"', f'"{body.arguments}"'] if isinstance(body, Envelope) else []
     return [marker for marker in all_markers(format_, optional=False) if len(marker) > 2] + keys

@@ -149,7 +149,7 @@ def _reasoning_evidence(extractor: ReasoningExtractor, text: ModelText, *, reaso
 
 
 def _choose_extractor(plugins: Plugins, text: ModelText, settings: FolderSettings) -> ReasoningExtractor | None:
-    """Return the first there is of: a custom extractor that is named, configured tags, and a detected extractor."""
+    """Prefer a custom extractor that the settings name, then the tags that they give, and then a detected one."""
     is_automatic = settings.reasoning_extractor.lower() == AUTO
     named = None if is_automatic else plugins.extractor(settings.reasoning_extractor)
     if settings.reasoning is False:

@@ -3,7 +3,7 @@
 The template is made to print sample calls whose names, keys and values are known words. The text around those words
 gives the format's markers. A format is accepted only if it parses every sample back to its arguments and its grammars
 compile, because a wrong format is worse than none. If the template prints no usable calls, an example in its system
-text or in `tokenizer_config.json` may still show the syntax, which is then called stated, and not printed.
+text or in `tokenizer_config.json` may still show the syntax. Such a syntax is "stated", not "printed".
 """
 
 import re
@@ -103,8 +103,8 @@ def _format_of(syntax: Syntax, specimens: Specimens, name: str, *, parallel: boo
     if TAG.fullmatch(lone_closer):  # a closing tag with no opener is a stop token
         stop_tokens = (*stop_tokens, lone_closer)
         wrapper = None
+    # The opening is all the fixed text before the first part that varies, which is usually the tool's name.
     first_varying = next((index for index, part in enumerate(call.head) if not isinstance(part, str)), len(call.head))
-    # All the fixed text before the first part that varies, which is usually the tool's name.
     wrapper_parts = wrapper.open if wrapper else ()
     opening = write_parts((*wrapper_parts, *call.head[:first_varying]))
     # A call that is a message with a role of its own begins with the token that otherwise ends the turn. Its whole
@@ -117,7 +117,7 @@ def _format_of(syntax: Syntax, specimens: Specimens, name: str, *, parallel: boo
     # Without a tag or a long word to open them, calls count only at the start of the answer, or after `lead`.
     letters = len(re.findall(r"\w", re.sub(r"```\w*", "", opening)))  # a fence such as ```json is no word
     at_start = not TAG.search(opening) and (letters < _SHORTEST_PLAIN_MARKER or bool(lead.strip()))
-    if at_start and not lead.strip() and len(separator.strip()) > 2:
+    if at_start and not lead.strip() and len(separator.strip()) > 2:  # a longer one is more than punctuation
         lead = separator  # a marker between two calls may also stand between text and a call
     lead_pieces = [lead] if at_start else literals(lead)
     markup = [*framing.markup, *specimens.preamble_markup, *filter(TAG.search, lead_pieces)]

@@ -77,7 +77,7 @@ def _elements(text: str, specimens: Specimens) -> FoundBody | None:
     match = _ELEMENTS.match(text)
     if match is None:
         return None
-    # In that example, these are all up to the first `<`, then `>`, `</` and `><`.
+    # In that example, `before_key` ends with `<`, and the other three are `>`, `</` and `><`.
     before_key, after_key, before_closing_key, between = match.groups()
     after_closing_key = common_start(between, after_key)
     key_opener = between.removeprefix(after_closing_key).lstrip()

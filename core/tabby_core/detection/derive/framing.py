@@ -27,7 +27,7 @@ class Framing:
 
 
 def find_framing(probe: Probe, stop_tokens: Collection[str], stated_reasoning: tuple[str, str] | None) -> Framing:
-    """The model's files name `stop_tokens`, and `stated_reasoning`, which serves if the template prints none."""
+    """`stated_reasoning` has the tags that the model's files name. They serve if the template prints no reasoning."""
     replies = Replies(probe, stop_tokens, variables={})
     before, _, after = replies.of(ANSWER).partition(ANSWER["content"])
     printed = _printed_reasoning(Replies(probe, stop_tokens, thinking_on(probe)))

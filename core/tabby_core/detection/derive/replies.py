@@ -46,15 +46,16 @@ class Replies:
 
     def after_answer(self) -> str:
         """Return all that stands between an answer and the user's next words."""
-        prompt = self._after_question(ANSWER, FOLLOW_UP)
-        return prompt.partition(ANSWER["content"])[2].partition(FOLLOW_UP["content"])[0]
+        _, _, rest = self._after_question(ANSWER, FOLLOW_UP).partition(ANSWER["content"])
+        between, _, _ = rest.partition(FOLLOW_UP["content"])
+        return between
 
     def _turn(self, message: JsonObject) -> str:
         turn = self._after_question(message, prompting=False)
         calls = message.get("tool_calls")
         if calls and NAME not in turn:  # some templates print a call only if its result follows
             turn = self._after_question(message, RESULT | {"tool_call_id": calls[0]["id"]})
-            turn = turn.partition(RESULT["content"])[0]
+            turn, _, _ = turn.partition(RESULT["content"])
         return turn
 
     def _after_question(self, *messages: JsonObject, prompting: bool = True) -> str:

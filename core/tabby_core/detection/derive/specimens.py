@@ -110,7 +110,7 @@ class Specimens:
             closer = closer or first_literal(after)  # it prints these tags even where there is no text
             self._empty_preamble = opener + closer
             self.preamble_markup = () if opener == answer_opener else (opener, closer)
-        elif opener != answer_opener and opener:
+        elif opener and opener != answer_opener:
             self.preamble_markup = (opener,)
         block = plain.removeprefix(self._empty_preamble).strip()  # the calls alone
         if after.rstrip().endswith(block):

@@ -20,7 +20,7 @@ _ENVELOPE_EXAMPLE = re.compile(
          (?: (?P<name>{_NAME_KEY})(?P=quote)\s*:(?!\s*["']{NAME}) [^{{}}]{{1,60}}?
              ,\s*(?P=quote)(?P<arguments>{_ARGUMENTS_KEY})
            | (?P<arguments_first>{_ARGUMENTS_KEY})(?P=quote)\s*: [^{{}}]{{1,60}}?
-             ,\s*(?P=quote)(?P<name_last>{_NAME_KEY}) ) (?P=quote)\s*:""".replace("[A-Z_ ]", r"[A-Z_\ ]"),
+             ,\s*(?P=quote)(?P<name_last>{_NAME_KEY}) ) (?P=quote)\s*:""",
     re.VERBOSE,
 )
 _PYTHON_EXAMPLE = re.compile(r"\[\w+\(\w+=[^()\n]*\)[^\n]*\]")
