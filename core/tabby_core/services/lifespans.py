@@ -17,7 +17,7 @@ Lifespan = AbstractAsyncContextManager[object]
 
 @asynccontextmanager
 async def running_lifespans(by_plugin: Mapping[Plugin, list[Lifespan]]) -> AsyncIterator[None]:
-    """Enter the lifespans in order, and leave them when the block ends. A plugin fails if one of its own does."""
+    """Enter the lifespans in order, and leave them when the block ends. If one cannot start, its plugin fails."""
     holders: list[_Holder] = []
     try:
         for plugin, lifespans in by_plugin.items():

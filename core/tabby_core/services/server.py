@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from tabby_core.api import (
     ApiError,
@@ -69,10 +70,9 @@ class ServerServices:
     async def tokenize(self, prompt: RawPrompt, model: str = "") -> list[int]:
         async with self.registry.using(model) as (loaded, _):
             loaded.token_tables()  # raises if the model has no tokenizer
-            if sum(len(span.text) for span in prompt.spans) < _SHORT_TEXT:
-                encoded = raw_prompt(prompt, loaded)
-            else:
-                encoded = await run_in_worker(lambda: raw_prompt(prompt, loaded))
+            is_short = sum(len(span.text) for span in prompt.spans) < _SHORT_TEXT
+            encode = partial(raw_prompt, prompt, loaded)
+            encoded = encode() if is_short else await run_in_worker(encode)
             return encoded.token_ids or []
 
     async def detokenize(self, token_ids: Sequence[int], model: str = "", *, special_tokens: bool = True) -> str:
@@ -94,23 +94,20 @@ class ServerServices:
 
     async def parse(self, output: str, tools: Sequence[Tool], model: str = "") -> list[Event]:
         async with self.registry.using(model) as (loaded, _):
-            # Without tools, the parser gets None and reads calls of any name. With an empty list it would read none.
             style = loaded.chat.style
-            return await run_in_worker(
-                lambda: parse_events(output, style.format, style.extractor, tools or None, trace=True)
-            )
+            # Without tools, the parser gets None and reads calls of any name. With an empty list it would read none.
+            work = partial(parse_events, output, style.format, style.extractor, tools or None, trace=True)
+            return await run_in_worker(work)
 
     async def diagnose(self, output: str, request: GenerationRequest, *, cut_off: bool = False) -> Diagnosis:
         async with self.pipeline.using(request) as (filtered, loaded, _):
             limits = self.config.limits
             formats = self.config.plugins.formats.values()
-            return await run_in_worker(
-                lambda: diagnosis.diagnose(output, filtered.request, loaded, limits, formats, cut_off=cut_off),
-                compiles_grammars=True,
-            )
+            work = partial(diagnosis.diagnose, output, filtered.request, loaded, limits, formats, cut_off=cut_off)
+            return await run_in_worker(work, compiles_grammars=True)
 
     async def mark_prompt(self, prompt: Prompt, model: str = "") -> list[Mark]:
-        # The caller's open generation may be what a new load of the model waits for, so this must not wait for that.
+        # A reload of the model may be waiting for the caller's own generation, so this must not wait for the reload.
         if self.registry.may_use(model) and (held := self.registry.in_memory(model)):
             return await run_in_worker(lambda: diagnosis.mark_prompt(prompt, held))
         async with self.registry.using(model, "generate") as (loaded, _):

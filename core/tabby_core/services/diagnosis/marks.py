@@ -23,7 +23,7 @@ def mark_output(output: str, chat: ChatSetup, events: list[Event], text_spans: l
     for start_from_end, stop_from_end in text_spans:
         span = slice(max(len(output) - start_from_end, 0), len(output) - stop_from_end)
         kinds[span] = ["argument" if kind == "call" else kind for kind in kinds[span]]
-    # For each kind of mark, the places in which it is only text.
+    # For each kind of mark, the kinds of place in which it is only text.
     as_text = {"marker": ("argument", "content", "reasoning"), "control": ("argument",)}
     return [mark for mark in _mark_text(output, chat) if kinds[mark.start] not in as_text[mark.kind]]
 
