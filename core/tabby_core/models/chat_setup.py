@@ -43,12 +43,12 @@ class ChatSetup:
         template = ChatTemplate(self.source, facts.named_tokens, render_seconds) if self.source else None
         plain_template = ChatTemplate(plain_source, facts.named_tokens, render_seconds) if plain_source else None
         self.probe = probe = Probe(template) if template else None
-        self.style = find_style(plugins, facts, probe, settings, plan.formats)
-        format_ = self.style.format
+        self.style = style = find_style(plugins, facts, probe, settings, plan.formats)
+        format_ = style.format
         added = facts.added_tokens
 
         format_markers = all_markers(format_) if format_ else []
-        markers = "\0".join([*format_markers, *(self.style.tags or ())])  # no token can match across a \0
+        markers = "\0".join([*format_markers, *(style.tags or ())])  # no token can match across a \0
         self.marker_tokens = _tokens_in(added, markers)
         printed = ""
         if probe:
@@ -56,9 +56,8 @@ class ChatSetup:
             printed += probe.render(sample.QUESTION, sample.ANSWER, sample.FOLLOW_UP, tools=False)
         self.turn_tokens = _tokens_in(added, printed)
         self.special_tokens = {token for token, entry in added.items() if entry.special}
-        self.control_tokens = (
-            self.special_tokens | self.marker_tokens | self.turn_tokens | _tokens_in(added, self.source or "")
-        )
+        source_tokens = _tokens_in(added, self.source or "")
+        self.control_tokens = self.special_tokens | self.marker_tokens | self.turn_tokens | source_tokens
 
         tokens_by_id = {entry.id: token for token, entry in added.items()}
         self.stop_ids = self._find_stop_ids(facts, tokens_by_id)
@@ -77,17 +76,14 @@ class ChatSetup:
         self.past_calls = PastCalls(escaper)
         self._builder = None
         if probe:
-            style = HistoryStyle(
-                format_, self.style.native, self.style.tags, escaper, self.past_calls, self.style.misprints
-            )
-            forced = {"enable_thinking": True} if settings.force_enable_thinking else {}
+            history_style = HistoryStyle(format_, style.native, style.tags, escaper, self.past_calls, style.misprints)
+            forced_vars = {"enable_thinking": True} if settings.force_enable_thinking else {}
+            forced_vars |= settings.template_vars_force
             effort_name = format_.effort_variable if format_ else "reasoning_effort"
-            variables = Variables(
-                probe, effort_name, settings.template_vars_default, forced | settings.template_vars_force
-            )
+            variables = Variables(probe, effort_name, settings.template_vars_default, forced_vars)
             # A client may write the start of the reply, and the format's markers in that text must stay tokens.
             prefix_escaper = ControlTokenEscaper(escaped - _tokens_in(escaped, markers))
-            self._builder = PromptBuilder(probe, plain_template, style, variables, prefix_escaper)
+            self._builder = PromptBuilder(probe, plain_template, history_style, variables, prefix_escaper)
         self.traits = self._builder.traits if self._builder else Traits()
 
     @property
@@ -102,9 +98,8 @@ class ChatSetup:
     def render(self, conversation: Conversation, constraint: Constraint | None = None) -> Rendered:
         """Return the prompt for a conversation. With `show_response_format`, it also describes the `constraint`."""
         if self._builder is None:
-            raise ApiError(
-                "this model has no chat template: set prompt_template, or use /v1/completions", param="messages"
-            )
+            message = "this model has no chat template: set prompt_template, or use /v1/completions"
+            raise ApiError(message, param="messages")
         if conversation.thinks_by_default and not self.style.reasons:
             conversation = structs.replace(conversation, thinks_by_default=False)
         if self._system_message and not any(sent.role in ("system", "developer") for sent in conversation.messages):

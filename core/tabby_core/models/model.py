@@ -26,7 +26,7 @@ _IMAGES_KEPT = 1024
 
 
 class Model:
-    """Making one loads the weights, so `LoadedModels` does that on a thread of its own. Requests then share it."""
+    """Making a `Model` loads the weights, so `LoadedModels` does it on a thread of its own. Requests then share it."""
 
     def __init__(self, spec: ModelSpec, progress: Progress) -> None:
         plan = spec.plan
@@ -48,8 +48,8 @@ class Model:
         self.known_images: LRUCache[bytes, tuple[str, Sequence[int]]] = LRUCache(_IMAGES_KEPT)
         self.image_threads = WorkerPool(2, "measure")  # these wait for the engine to give a new image's ids
         self.recent_prompts = RecentPrompts()
-        self.reported_samplers: set[str] = set()  # those that the log has said the engine lacks
-        self._has_warned = False
+        self.reported_samplers: set[str] = set()  # those that the engine lacks, once the log has said so
+        self._has_warned = False  # of unparsed calls
         self._tables_by_chat: dict[ChatSetup | None, TokenTables] = {}
 
     def prepare(self, data_dir: Path) -> None:

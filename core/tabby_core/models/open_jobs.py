@@ -18,7 +18,7 @@ class OpenJobs:
         self.stalled = False  # the engine fell silent, and has given nothing since
         self.queue = EngineQueue()
         self._last_progress = time.monotonic()
-        self._outputs: dict[Output, float] = {}  # each with the time after which its `last_put` is the engine's work
+        self._outputs: dict[Output, float] = {}  # only a `last_put` after this time is progress of the engine
         self._calls = 0  # requests to embed or to rank, which have no output to watch
         self._places: Counter[str] = Counter()  # by caller, of the jobs that are open or are being prepared
 
@@ -97,7 +97,8 @@ class OpenJobs:
 
     def _note_progress(self, output: Output) -> None:
         if output.last_put > max(self._outputs[output], self._last_progress):
-            self._last_progress, self.stalled = output.last_put, False
+            self._last_progress = output.last_put
+            self.stalled = False
 
 
 def silence_error(seconds: float) -> EngineError:

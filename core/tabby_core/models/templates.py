@@ -25,7 +25,10 @@ class Templates:
     """The templates that one model can use. Worker threads share it."""
 
     def __init__(self, plugins: Plugins, plan: ModelPlan, facts: ModelFacts, render_seconds: float) -> None:
-        self._plugins, self._plan, self._facts, self._render_seconds = plugins, plan, facts, render_seconds
+        self._plugins = plugins
+        self._plan = plan
+        self._facts = facts
+        self._render_seconds = render_seconds
         self._chats: dict[tuple[str | None, str | None], ChatSetup] = {}
         self._lock = threading.Lock()
 

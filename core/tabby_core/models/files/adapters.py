@@ -28,10 +28,8 @@ def configured_adapters(settings: ModelSettings, entries: Entries, backend: Back
         origin = entries["loras"].origin
         path = (folder / Path(name).expanduser()).absolute()
         if not backend.takes_adapters:
-            raise SetupError(
-                f"{origin}: the {backend.name} backend has no LoRA, so it cannot apply '{name}'; "
-                "give this model `loras: []`"
-            )
+            message = f"the {backend.name} backend has no LoRA, so it cannot apply '{name}'"
+            raise SetupError(f"{origin}: {message}; give this model `loras: []`")
         if not path.exists():
             hint = suggestion(name, adapter_names(settings))
             raise SetupError(f"{origin}: there is no adapter '{name}' in {folder}{hint}")

@@ -15,10 +15,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SAMPLERS = (
-    *("temperature", "top_k", "top_p", "min_p", "typical_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
+_SAMPLERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class _Token(Struct):
@@ -84,9 +82,8 @@ def read_facts(folder: Path) -> ModelFacts:
     text_config = config.get("text_config") or config  # a multimodal model nests its language model's keys
     tokenizer_config = read_json(folder / "tokenizer_config.json", _TokenizerConfig)
 
-    added = {
-        token.content: AddedToken(id_, token.special) for id_, token in tokenizer_config.added_tokens_decoder.items()
-    }
+    tokens_by_id = tokenizer_config.added_tokens_decoder
+    added = {token.content: AddedToken(id_, token.special) for id_, token in tokens_by_id.items()}
     for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens:
         added[token.content] = AddedToken(token.id, token.special)
 
@@ -96,7 +93,7 @@ def read_facts(folder: Path) -> ModelFacts:
     if named.get("eos_token") in added:
         stops.append(added[named["eos_token"]].id)
 
-    sampling = {key: generation_config[key] for key in _SAMPLERS if generation_config.get(key) is not None}
+    sampling = {key: generation_config[key] for key in _SAMPLERS + _PENALTIES if generation_config.get(key) is not None}
     if generation_config.get("do_sample") is False:
         sampling["temperature"] = 0
 

@@ -85,7 +85,7 @@ def resumable_blob(
     return blob
 
 
-def _complete(blob: Path, url: str, size: int, file: str, token: str | None = None) -> None:
+def _complete(blob: Path, url: str, size: int, file: str, token: str | None) -> None:
     """Download the rest of a blob into its partial file, and rename that if its hash is the blob's name."""
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -95,10 +95,8 @@ def _complete(blob: Path, url: str, size: int, file: str, token: str | None = No
         done = stream.tell()
         free = shutil.disk_usage(blob.parent).free
         if size - done > free:
-            raise SetupError(
-                f"{file} needs {(size - done) / 1e9:.1f} GB more, and {blob.parent} has {free / 1e9:.1f} GB free; "
-                "make room, or use a folder on another disk, as with HF_HOME"
-            )
+            message = f"{file} needs {(size - done) / 1e9:.1f} GB more, and {blob.parent} has {free / 1e9:.1f} GB free"
+            raise SetupError(f"{message}; make room, or use a folder on another disk, as with HF_HOME")
         if done < size:
             headers = build_hf_headers(token=token)
             http_get(url, stream, resume_size=done, headers=headers, expected_size=size, displayed_filename=file)

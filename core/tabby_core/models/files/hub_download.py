@@ -9,7 +9,7 @@ import hashlib
 import shutil
 from contextlib import suppress
 from fnmatch import fnmatch
-from pathlib import Path, PureWindowsPath  # which knows the separators of every system
+from pathlib import Path, PureWindowsPath  # the second knows both / and \ as separators
 
 from msgspec import Struct
 

@@ -42,7 +42,7 @@ class Removal:
     @property
     def size(self) -> int:
         """The bytes of the content that goes."""
-        copies = (file for file in _files_in(self.paths) if not file.is_symlink())  # as on Windows
+        copies = (file for file in _files_in(self.paths) if not file.is_symlink())  # in a cache without links
         return sum(file.stat().st_size for file in (*self._blobs(), *copies) if file.is_file())
 
     def foreign_files(self) -> list[Path]:

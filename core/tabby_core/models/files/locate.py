@@ -32,7 +32,8 @@ _SECONDS_BEFORE_ASKING_AGAIN = 60  # so that a silent hub costs that time once, 
 
 def served_name(model_name: str) -> str:
     """Return the name that requests use for a model, which is the last part of its path or hub id."""
-    return Path(model_name).name if Path(model_name).name not in ("", "..") else Path(model_name).resolve().name
+    path = Path(model_name)
+    return path.resolve().name if path.name in ("", "..") else path.name
 
 
 class Location:

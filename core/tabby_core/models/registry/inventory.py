@@ -85,6 +85,5 @@ class Inventory:
         except Exception as error:
             return structs.replace(row, error=row.error or one_line(error))
         detected = spec.chat.style.detected if plan.task == "generate" else None
-        return structs.replace(
-            row, tool_format=detected.name if detected else None, context_length=spec.facts.context_length
-        )
+        tool_format = detected.name if detected else None
+        return structs.replace(row, tool_format=tool_format, context_length=spec.facts.context_length)

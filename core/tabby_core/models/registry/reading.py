@@ -27,7 +27,6 @@ class ModelReader:
 
     def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._plugins = config.plugins
         self._descriptions: dict[str, tuple[ModelEntry, ModelInfo]] = {}
 
     async def ready_to_load(self, recipe: Recipe) -> ModelSpec:
@@ -35,14 +34,14 @@ class ModelReader:
 
         def read() -> ModelSpec:
             spec = self._read(recipe, may_download=True)
-            spec.fetch(self._plugins)
+            spec.fetch(self._config.plugins)
             return spec
 
         return await attempt(recipe.name, read)
 
     async def describe(self, recipe: Recipe) -> ModelInfo:
-        described, info = self._descriptions.get(recipe.name, (None, None))
-        if info is None or described != recipe.entry:
+        described_entry, info = self._descriptions.get(recipe.name, (None, None))
+        if info is None or described_entry != recipe.entry:
             info = await attempt(recipe.name, lambda: describe_unloaded(self._read(recipe, may_download=False)))
             self._descriptions[recipe.name] = recipe.entry, info
         return info
@@ -50,7 +49,7 @@ class ModelReader:
     def is_guessed(self, name: str) -> bool:
         """Return whether a model's last description is a guess, as its facts are in weights that are not downloaded."""
         _, info = self._descriptions.get(name, (None, None))
-        if info is None or not (info.backend and self._plugins.backends[info.backend].facts_need_weights):
+        if info is None or not (info.backend and self._config.plugins.backends[info.backend].facts_need_weights):
             return False
         return not all((info.folder / file).exists() for file in info.weight_files)
 

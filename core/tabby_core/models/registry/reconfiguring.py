@@ -63,8 +63,7 @@ def find_changes(
         if before is None or is_retried or (entry.settings.load_on_start and not before.settings.load_on_start):
             changes.enabled.append(name)
         if before is None or is_changed:
-            plan = plan_model(entry, config)
-            ModelSpec.read(plan, config, may_download=False)  # raises if invalid
+            ModelSpec.read(plan_model(entry, config), config, may_download=False)  # raises for a mistake
     return changes
 
 

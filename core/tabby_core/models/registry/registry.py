@@ -59,7 +59,7 @@ class ModelRegistry:
         self._loaded.starting = False
 
     def start_on_demand(self) -> None:
-        """Replace `start` for a command that may need only some of the models: load each when it is asked for."""
+        """Have each model load when it is asked for. A command that may need only some calls this, and not `start`."""
         self._loaded.on_demand.update(self.router.catalog.entries)
         self._loaded.starting = False
 

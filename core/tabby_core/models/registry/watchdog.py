@@ -23,9 +23,9 @@ async def watch_models(loaded: LoadedModels, config: Configuration) -> None:
 
 def _check_engines(loaded: LoadedModels, silence: float) -> None:
     """Fail the jobs of an engine that gave nothing for `silence` seconds, and probe it until it answers again."""
-    for busy in loaded.in_memory():
-        if busy.open_jobs.fail_if_silent(silence):
-            asyncio.get_running_loop().call_soon(busy.engine.recover)  # the loop logs it if that raises
+    for model in loaded.in_memory():
+        if model.open_jobs.fail_if_silent(silence):
+            asyncio.get_running_loop().call_soon(model.engine.recover)  # the loop logs it if that raises
     for handle in loaded.handles.values():
         if handle.model and handle.model.open_jobs.stalled and (handle.probe is None or handle.probe.done()):
             handle.probe = asyncio.create_task(_probe(handle.model, silence))

@@ -171,7 +171,7 @@ def _watched(folder: Path) -> Iterator[Path]:
 
 
 def _stamp(path: Path) -> float:
-    """Return the time of a path's last change. That of a large file does not count, as a download keeps changing it."""
+    """Return when a path last changed, or -1 if it is gone. A large file gets 0, as a download keeps changing it."""
     try:
         status = path.stat()
     except OSError:
