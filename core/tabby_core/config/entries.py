@@ -86,15 +86,10 @@ def describe(info: inspect.Type) -> str:
         case inspect.BoolType():
             return "true or false"
         case inspect.IntType() | inspect.FloatType():
-            bounds = {
-                "from": info.ge,
-                "above": info.gt,
-                "up to": info.le,
-                "below": info.lt,
-                "divisible by": info.multiple_of,
-            }
+            bounds = {"from": info.ge, "above": info.gt, "up to": info.le, "below": info.lt}
+            rules = bounds | {"divisible by": info.multiple_of}
             noun = "a whole number" if isinstance(info, inspect.IntType) else "a number"
-            return " ".join([noun, *(f"{word} {bound}" for word, bound in bounds.items() if bound is not None)])
+            return " ".join([noun, *(f"{word} {number}" for word, number in rules.items() if number is not None)])
         case inspect.CollectionType():
             return f"a list, each item {describe(info.item_type)}"
         case inspect.DictType() | inspect.StructType():

@@ -7,12 +7,8 @@ from tabby_core.config.entries import BOOLEANS, Entries, Entry
 
 # Each key has its value in TabbyAPI's sample config, and the reason why it has no effect.
 _KEYS: dict[str, dict[str, tuple[object, str]]] = {
-    "network": {
-        "send_tracebacks": (False, "sending tracebacks is not supported"),
-    },
-    "logging": {
-        "log_live_status": (True, "there is no live status display"),
-    },
+    "network": {"send_tracebacks": (False, "sending tracebacks is not supported")},
+    "logging": {"log_live_status": (True, "there is no live status display")},
     "model": {
         "reasoning_suppress_header": (None, "suppressing a reasoning header is not supported"),
         "layer_map": ([], "repeating layers is not supported"),
@@ -47,7 +43,7 @@ def why_ignored(section: str, key: str, value: Any) -> str | None:
 
 
 def with_samplers_gathered(entries: Entries, known: Collection[str]) -> Entries:
-    """TabbyAPI writes overrides, such as `temperature: {override: 1}`, right beside `override_preset`."""
+    """Move overrides such as `temperature: {override: 1}`, which TabbyAPI writes inline, to `sampler_overrides`."""
     inline = {key: entry for key, entry in entries.items() if key not in known and _is_override(key, entry.value)}
     if not inline:
         return entries

@@ -69,11 +69,9 @@ def _refuse_odd_spaces(file: Path, data: bytes, document: Any) -> None:
             matters = True
         if matters:
             character = _ODD_SPACE.findall(match[0])[0]
-            name = unicodedata.name(character).lower()
+            name = f"{unicodedata.name(character).lower()} (U+{ord(character):04X})"
             line = text.count("\n", 0, match.start()) + 1
-            raise SetupError(
-                f"{file}, line {line}: YAML does not take a {name} (U+{ord(character):04X}) for a space: retype it"
-            )
+            raise SetupError(f"{file}, line {line}: YAML does not take a {name} for a space: retype it")
 
 
 def _keys_in(node: Any) -> Any:
