@@ -139,14 +139,12 @@ class Plugins:
         """Ask each plugin for its subcommands. They get the two functions, to read a config and to use the models."""
         from click import Command  # only the command line needs click
 
-        return [
-            command
-            for plugin in self.all
-            for command in plugin.call(
-                "tabby_commands", Command, load_config=partial(load_config, plugin), open_services=open_services
-            )
-            if self._claims.claim(plugin, "command", command.name or "")
-        ]
+        commands: list[Command] = []
+        for plugin in self.all:
+            load_its_config = partial(load_config, plugin)
+            offered = plugin.call("tabby_commands", Command, load_config=load_its_config, open_services=open_services)
+            commands += [command for command in offered if self._claims.claim(plugin, "command", command.name or "")]
+        return commands
 
     def _add(self, plugin: Plugin) -> None:
         """Call the hooks that need no config, and keep their items only if none of them has failed."""

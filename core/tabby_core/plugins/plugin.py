@@ -59,12 +59,9 @@ class Plugin:
             self.fail(error)
         self.import_seconds = time.perf_counter() - started
         if self.import_seconds > SLOW_IMPORT_SECONDS and not self.is_bundled:
-            logger.warning(
-                "Plugin '%s' took %.1f s to import, which delays every command. It should import heavy libraries in "
-                "the functions that need them.",
-                self,
-                self.import_seconds,
-            )
+            message = "Plugin '%s' took %.1f s to import, which delays every command. %s"
+            advice = "It should import heavy libraries in the functions that need them."
+            logger.warning(message, self, self.import_seconds, advice)
 
     def has_hook(self, hook: str) -> bool:
         return bool(getattr(self.manager.hook, hook).get_hookimpls())
@@ -110,8 +107,6 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it called sys.exit({error.code!r}); fix what that says, or uninstall the plugin"
     if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "tabby_core":
-        return (
-            f"it was written for another release than {BUNDLED} {metadata.version(BUNDLED)}; upgrade {BUNDLED}, or "
-            f"install the plugin's version for this release ({error})"
-        )
+        advice = f"upgrade {BUNDLED}, or install the plugin's version for this release"
+        return f"it was written for another release than {BUNDLED} {metadata.version(BUNDLED)}; {advice} ({error})"
     return f"{type(error).__name__}: {error}"
