@@ -12,7 +12,7 @@ def nests_deeper(data: bytes, limit: int) -> bool:
     """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     outline = unescaped.translate(_ONE_KIND, _NOT_STRUCTURE).replace(b'""', b"")  # only quotes and brackets
-    brackets = b"".join(outline.split(b'"')[::2])  # every second part is inside a string
+    brackets = b"".join(outline.split(b'"')[::2])  # the parts that this skips are inside strings
     for _ in range(limit):
         if b"()" not in brackets:
             break

@@ -50,7 +50,7 @@ PLUGIN_WORKERS = WorkerPool(_THREADS_FOR_PLUGINS, "plugin")
 
 
 def widen_default_executor() -> None:
-    """Give `asyncio.to_thread` as many threads. By default it has about one a core, which a few slow calls fill."""
+    """Give `asyncio.to_thread` as many threads as `PLUGIN_WORKERS`, since a few slow calls fill its default pool."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS_FOR_PLUGINS, "asyncio"))
 
 

@@ -26,7 +26,7 @@ class WorkCancelledError(BaseException):
 
 
 class WorkerTask:
-    """One call on a worker thread. `run_in_worker` makes it, and cancels it from the event loop."""
+    """One call on a worker thread. `WorkerPool.run` makes it, and cancels it from the event loop."""
 
     def __init__(self) -> None:
         self.cancelled = False
