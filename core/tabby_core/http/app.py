@@ -30,14 +30,13 @@ class App:
     def __init__(self, services: ServerServices, keys_file: Path) -> None:
         self._config = services.config
         self._registry = services.registry
-        self._plugins = services.config.plugins
         services.create_filters()
-        self.routes = self._with_own_routes(self._plugins.routes(services))
+        self.routes = self._with_own_routes(self._config.plugins.routes(services))
         self.access_check = AccessCheck(self._config, keys_file)
 
     def build(self) -> None:
         """Serve the working plugins' routes under the present config. Open requests finish on the old Litestar."""
-        self.routes = self._with_own_routes(self._plugins.working_routes())
+        self.routes = self._with_own_routes(self._config.plugins.working_routes())
         by_path = defaultdict(list)
         for route in self.routes:
             by_path[path_pattern(route.path)].append(route)
@@ -59,9 +58,8 @@ class App:
         taken = {(route.method, route.path) for route in own}
         for route in of_plugins:
             if (route.method, route.path) in taken and not route.claims:
-                raise SetupError(
-                    f"a plugin declares {route.method} {route.path}, which is the core's; to share it, give claims"
-                )
+                message = f"a plugin declares {route.method} {route.path}, which is the core's"
+                raise SetupError(f"{message}; to share it, give claims")
         return own + of_plugins
 
     async def _health(self, _request: HttpRequest) -> Response:
@@ -95,7 +93,7 @@ class App:
         """Answer, in OpenAI's shape, a request that Litestar has refused for its path or its method."""
         path = request.scope["path"][:_LONGEST_SHOWN_PATH]
         hint = route_suggestion(request.method, path, self.routes)
-        missing = f"there is no route {path!r}{hint}{self._plugins.left_out_note('tabby_routes')}"
+        missing = f"there is no route {path!r}{hint}{self._config.plugins.left_out_note('tabby_routes')}"
         message = missing if error.status_code == 404 else error.detail
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
         refusal = ApiError(message, status=error.status_code, code=code)

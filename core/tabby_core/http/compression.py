@@ -14,7 +14,7 @@ else:
     from backports import zstd
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": lambda: zlib.decompressobj(wbits=31),
+    "gzip": lambda: zlib.decompressobj(wbits=31),  # 31 is the largest window, with gzip's header
     "deflate": zlib.decompressobj,
     "zstd": zstd.ZstdDecompressor,
 }

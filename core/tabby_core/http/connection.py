@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 SLOWEST_BYTES_PER_SECOND = 10_000  # an upload gets more time for each byte that has arrived
 SECONDS_AFTER_REFUSAL = 5  # a client that is still sending gets this long to finish, and so to read the refusal
 
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER is on, with a time of 0 seconds
 
 
 def connection_class(config: Configuration) -> type[HttpToolsProtocol]:
@@ -45,7 +45,7 @@ class _LimitedConnection(HttpToolsProtocol):
     _received_bytes = 0  # of the present request, with its headers
     _request_began = 0.0
     _read_timer: asyncio.TimerHandle | None = None  # is set while a request is awaited or arriving
-    _write_timer: asyncio.TimerHandle | None = None  # is set while the client is not reading
+    _write_timer: asyncio.TimerHandle | None = None  # runs while the client is not reading
 
     @property
     def limits(self) -> Limits:

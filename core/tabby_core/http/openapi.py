@@ -31,9 +31,8 @@ def describe_routes(routes: Sequence[Route]) -> JsonObject:
 
 def _operation(route: Route) -> JsonObject:
     """Describe all of a route but its body."""
-    operation: JsonObject = {
-        "responses": {"default": {"description": "The answer, or an error in the route's protocol."}}
-    }
+    response = {"description": "The answer, or an error in the route's protocol."}
+    operation: JsonObject = {"responses": {"default": response}}
     if route.access != "public":
         operation |= {"description": f"Needs the {route.access} key.", "security": [{"key": []}]}
     if names := parameter_names(route.path):

@@ -44,7 +44,7 @@ async def serve_and_log(app: ASGIApp, scope: Scope, receive: Receive, send: Send
             status = message["status"]
             message["headers"] = _with_added_headers(message.get("headers", ()), context)
         elif message["type"] == "http.response.body" and status >= 400:
-            error_body = error_body or message["body"][: 4 * _LONGEST_REASON]
+            error_body = error_body or message["body"][: 4 * _LONGEST_REASON]  # a character has up to 4 bytes
         return send(message)
 
     try:
@@ -87,11 +87,6 @@ def log_outcome(scope: Any, status: int, body: str = "") -> None:
     else:
         event = "served"
         outcome = f"{status or 'the client left'} after {seconds:.2f} s"
-    logger.log(
-        _LEVELS_BY_EVENT[event],
-        "%s from %s: %s",
-        f"{scope['method']} {path}" if path else "A request",
-        client,
-        outcome,
-        extra=context.log_fields() | fields | {"event": event, "code": code, "reason": reason or None},
-    )
+    request = f"{scope['method']} {path}" if path else "A request"
+    extra = context.log_fields() | fields | {"event": event, "code": code, "reason": reason or None}
+    logger.log(_LEVELS_BY_EVENT[event], "%s from %s: %s", request, client, outcome, extra=extra)

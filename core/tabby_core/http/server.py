@@ -30,7 +30,7 @@ from tabby_core.services.server import ServerServices
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_SEND_ERRORS = 1
-_SECONDS_BEFORE_FORCED_EXIT = 15  # past `shutdown_seconds`; lifespans and engines need some of them to close
+_SECONDS_BEFORE_FORCED_EXIT = 15  # past `shutdown_seconds`; lifespans and engines need time to close
 _THREAD_STACK_BYTES = 32 * 2**20  # llguidance recurs deeply, and a grammar is tried with a quarter of this
 
 
@@ -147,7 +147,7 @@ class Server:
         """Serve while a second task loads the models and then looks after them. If either ends, so does the other."""
         if hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread():  # Windows has none
             terminal = Terminal()
-            self._terminal_watch = asyncio.create_task(terminal.watch())
+            self._terminal_watch = asyncio.create_task(terminal.watch())  # the loop holds its tasks only weakly
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup, terminal)
 
         async def keep_models() -> None:
@@ -177,5 +177,5 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (while")[0]
+        reason = (error.strerror or str(error)).partition(" (while")[0]  # the rest repeats the address
         raise SetupError(f"cannot listen on {host}:{port}: {reason}") from None

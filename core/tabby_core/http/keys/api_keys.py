@@ -26,12 +26,8 @@ class ApiKeys:
         """Return the presented key that allows the most, or None if the file has none of them."""
         if self._current_version() not in (self._version, None):
             self.reread()
-        matches = [
-            key
-            for given in presented
-            for key in self._keys
-            if hmac.compare_digest(key.secret.encode(), given.encode("latin-1"))
-        ]
+        as_sent = [text.encode("latin-1") for text in presented]  # headers are decoded as Latin-1
+        matches = [key for given in as_sent for key in self._keys if hmac.compare_digest(key.secret.encode(), given)]
         return max(matches, key=lambda key: key.access == "admin", default=None)
 
     def reread(self) -> None:

@@ -176,7 +176,7 @@ def _editing(file: Path) -> Iterator[tuple[CommentedMap, list[Key]]]:
 
 def _text_without_revoked(document: CommentedMap) -> str:
     yaml = YAML()
-    yaml.width = 2**20
+    yaml.width = 2**20  # so that no line is folded
     yaml.indent(mapping=2, sequence=4, offset=2)
     dumped = io.StringIO()
     yaml.dump(document, dumped)

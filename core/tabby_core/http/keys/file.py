@@ -88,11 +88,8 @@ def _limits_by_name(entry: Entry, names: set[str]) -> dict[str, KeyLimits]:
         fields = given or {}
         if not name or not isinstance(fields, dict) or fields.keys() - types.keys():
             raise SetupError(advice)
-        values = {
-            key: convert(key, Entry(value, entry.origin), types[key])
-            for key, value in fields.items()
-            if value not in (None, "")
-        }
+        entries = {key: Entry(value, entry.origin) for key, value in fields.items() if value not in (None, "")}
+        values = {key: convert(key, entries[key], types[key]) for key in entries}
         limits[str(name).lower()] = KeyLimits(**values)
     # This is no error, because the server would then keep a key that someone has just deleted from the file.
     if unknown := limits.keys() - {name.lower() for name in names}:
