@@ -50,11 +50,9 @@ def read_model(name: str, config: Configuration) -> ModelSpec:
     """Return a model with its template and tokenizer files read, but without its weights."""
     entry = config.model({"model_name": name_entry(name, origin=name)})
     model = ModelSpec.read(plan_model(entry, config, may_download=True), config)
-    if not (model.plan.backend or model.plan.source.config or model.facts.chat_templates or model.facts.added_tokens):
-        raise SetupError(
-            f"{name} is no model: it has no config.json, tokenizer or chat template; give a model's folder"
-        )
-    return model
+    if model.plan.backend or model.plan.source.config or model.facts.chat_templates or model.facts.added_tokens:
+        return model
+    raise SetupError(f"{name} is no model: it has no config.json, tokenizer or chat template; give a model's folder")
 
 
 def _report(model: ModelSpec, plugins: Plugins) -> JsonObject:

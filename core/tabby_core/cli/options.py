@@ -29,7 +29,7 @@ def load_config(
     sections: Mapping[str, Entries] | None = None,
     **load_flags: str | None,
 ) -> Configuration:
-    """Load the plugins, and return the config for a command's shared `**options`. `sections` has its own flags."""
+    """Load the plugins, and return the config that the shared options give. `sections` adds a command's own flags."""
     plugins = load_plugins(plugin_choice, config_file, set_options)
     return read_config(plugins, config_file, set_options, model=model_flags(model, load_flags), **(sections or {}))
 

@@ -59,7 +59,7 @@ def command(
 
 
 def _allow_many_connections() -> None:
-    """A remote stream takes two descriptors, and the usual soft limit is 1,024 on Linux and 256 on macOS."""
+    """Raise the limit on open files, which is often 1,024 on Linux and 256 on macOS. A remote stream takes two."""
     if sys.platform != "win32":
         import resource  # Windows has no such module
 

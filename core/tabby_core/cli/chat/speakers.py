@@ -34,7 +34,7 @@ class Speaker(Protocol):
     capabilities: frozenset[str]
 
     async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
-        """Return the tokens in the prompt, or None if they cannot be counted."""
+        """Return how many tokens the prompt has, or None if they cannot be counted."""
 
     def reply(self, messages: Sequence[Message], thinking: bool | None) -> AsyncGenerator[Event, None]:
         """Yield the reply's events. Closing this stops the model."""

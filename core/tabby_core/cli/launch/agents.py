@@ -54,7 +54,7 @@ class Agent:
     package: str  # on npm
     key_variable: str
     setup: Callable[[Target], Setup]
-    least_context: int  # its own instructions and tools, with room to work
+    least_context: int  # the tokens of its own instructions and tools, with room to work
     # The user's settings may outrank the variables. This option then takes a file, {"env": ...}, that outranks those.
     settings_option: str = ""
 
@@ -110,13 +110,9 @@ def _opencode(target: Target) -> Setup:
     return Setup({"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
 
 
-AGENTS = {
-    agent.program: agent
-    for agent in (
-        Agent(
-            "claude", "Claude Code", "@anthropic-ai/claude-code", "ANTHROPIC_AUTH_TOKEN", _claude, 32768, "--settings"
-        ),
-        Agent("codex", "Codex", "@openai/codex", _KEY_VARIABLE, _codex, 16384),
-        Agent("opencode", "opencode", "opencode-ai", _KEY_VARIABLE, _opencode, 16384),
-    )
-}
+_AGENTS = (
+    Agent("claude", "Claude Code", "@anthropic-ai/claude-code", "ANTHROPIC_AUTH_TOKEN", _claude, 32768, "--settings"),
+    Agent("codex", "Codex", "@openai/codex", _KEY_VARIABLE, _codex, least_context=16384),
+    Agent("opencode", "opencode", "opencode-ai", _KEY_VARIABLE, _opencode, least_context=16384),
+)
+AGENTS = {agent.program: agent for agent in _AGENTS}

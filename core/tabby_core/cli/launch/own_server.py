@@ -40,7 +40,7 @@ def own_server(config: Configuration) -> Iterator[ServerClient]:
     keys_file = folder / KEYS_FILE
     log_file = folder / "server.log"
     create_keys_file(keys_file)  # the server would print keys that it had to make
-    with quiet_log(logging.WARNING):  # the first reading has given the warnings
+    with quiet_log(logging.WARNING):  # the config's warnings were shown when it was first read
         config = config.with_flags("network", {key: Entry(value, "launch") for key, value in _NETWORK.items()})
     server = Server(config, keys_file)
     with announced(config.data_dir, server.url, keys_file) as record, server.on_a_thread(logged_progress):

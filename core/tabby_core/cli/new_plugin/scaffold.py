@@ -12,7 +12,7 @@ from tabby_core.cli.new_plugin.source import Source, string_literal
 from tabby_core.prompt.probe import NAME
 from tabby_core.syntax.writer import WrittenCall, write_calls
 
-KINDS = {
+KINDS = {  # each with its name in the package's description
     "format": "tool format",
     "backend": "backend",
     "runner": "backend",

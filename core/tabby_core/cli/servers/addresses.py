@@ -7,8 +7,8 @@ from pathlib import Path
 
 SOCKET_TABLES = Path("/proc/net")  # only Linux has them
 
-_LISTENING = "0A"
-_ROOT = 0  # it holds the ports that containers publish
+_LISTENING = "0A"  # how those tables write that state of a socket
+_ROOT = 0  # this user holds the ports that containers publish
 
 
 def may_be_own(host: str, port: int, keys_file: Path) -> bool:

@@ -81,7 +81,7 @@ class ServerClient:
 
 class _Health(msgspec.Struct):
     status: str
-    issues: list[Any]
+    issues: list[Any]  # it is required only so that another program's /health does not pass for ours
 
 
 def _error_in(body: JsonObject, status: int) -> ApiError:

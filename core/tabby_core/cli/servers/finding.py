@@ -56,7 +56,7 @@ async def running_servers(config: Configuration) -> AsyncGenerator[ServerClient,
     records = live_records(config.data_dir)
     at_address = [record for record in records if urlsplit(record.url).port == network.port]
     here = [record for record in records if record.folder == configured.folder]
-    # A server in a container or of a service has no record here. Its address is asked only on some sign of it.
+    # A server in a container or of a service has no record here. Its address is tried only if one is expected.
     is_expected = names_address or (not here and (network.disable_auth or KEYS_FILE.exists()))
     # `may_be_own` keeps the key from going to another machine, or to another user's program.
     if not at_address and is_expected and may_be_own(network.host, network.port, KEYS_FILE):

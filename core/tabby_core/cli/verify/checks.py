@@ -34,10 +34,8 @@ class Scenario:
 
     name: str
     messages: list[Message]
-    # The expected calls, in any order; a string may be part of a longer one.
-    calls: tuple[tuple[str, JsonObject], ...] = ()
-    # If set, the reply must have no calls, and its text must pass this test.
-    answer: Callable[[str], bool] | None = None
+    calls: tuple[tuple[str, JsonObject], ...] = ()  # the right calls, in any order; a string may come with more text
+    answer: Callable[[str], bool] | None = None  # if set, the reply must have no calls, and its text must pass this
     is_essential: bool = False  # no agent can use a model that fails it
     reasons: bool = False  # thinking is turned on, and the reply must contain reasoning
     copied: str = ""  # if set, the argument `text` must be exactly this, apart from a last newline
@@ -47,20 +45,21 @@ def _asking(text: str) -> list[Message]:
     return [Message("user", text)]
 
 
-def _after_weather(question: str) -> list[Message]:
-    call = ToolCall("call00001", "get_weather", '{"city": "Oslo"}')
-    return [*_asking(question), Message("assistant", calls=(call,)), Message("tool", "Snow, -17 C", call_id=call.id)]
-
-
 def _copying(name: str, text: str) -> Scenario:
     question = _asking(f"Write exactly this line to the file a.txt: {text}")
     return Scenario(name, question, (("write_file", {"path": "a.txt", "text": text}),), copied=text)
 
 
+_OSLO_CALL = ("get_weather", {"city": "Oslo"})
+_LIMA_CALL = ("get_weather", {"city": "Lima"})
+_UP_TO_A_RESULT = [
+    Message("user", "How cold is it in Oslo?"),
+    Message("assistant", calls=(ToolCall("call00001", "get_weather", '{"city": "Oslo"}'),)),
+    Message("tool", "Snow, -17 C", call_id="call00001"),
+]
+
 CHECKS = (
-    Scenario(
-        "a call", _asking("What is the weather in Oslo?"), (("get_weather", {"city": "Oslo"}),), is_essential=True
-    ),
+    Scenario("a call", _asking("What is the weather in Oslo?"), (_OSLO_CALL,), is_essential=True),
     Scenario(
         "the choice among tools",
         _asking("Write the word hello to the file a.txt."),
@@ -85,22 +84,17 @@ CHECKS = (
     Scenario(
         "parallel calls",
         _asking("What is the weather in Oslo, and what is it in Lima? Check both at once."),
-        (("get_weather", {"city": "Oslo"}), ("get_weather", {"city": "Lima"})),
+        (_OSLO_CALL, _LIMA_CALL),
     ),
-    Scenario(
-        "use of a result",
-        _after_weather("How cold is it in Oslo?"),
-        answer=lambda text: "17" in text,
-        is_essential=True,
-    ),
+    Scenario("use of a result", _UP_TO_A_RESULT, answer=lambda text: "17" in text, is_essential=True),
     Scenario(
         "a call after a result",
-        [*_after_weather("How cold is it in Oslo?"), Message("assistant", "It is -17 C."), *_asking("And in Lima?")],
-        (("get_weather", {"city": "Lima"}),),
+        [*_UP_TO_A_RESULT, Message("assistant", "It is -17 C."), *_asking("And in Lima?")],
+        (_LIMA_CALL,),
     ),
     Scenario("no call for a greeting", _asking("Hello! Please just say hello back."), answer=bool),
     Scenario(
         "no call for a known fact", _asking("What is the capital of France?"), answer=lambda text: "Paris" in text
     ),
-    Scenario("reasoning", _asking("What is the weather in Lima?"), (("get_weather", {"city": "Lima"}),), reasons=True),
+    Scenario("reasoning", _asking("What is the weather in Lima?"), (_LIMA_CALL,), reasons=True),
 )

@@ -17,11 +17,10 @@ async def check_filling_in(services: Services) -> Result:
     if "infill" not in (await services.models.describe()).capabilities:
         return Result(NAME, "skipped", reason="no layout for filling in is known for the model")
     prompt = RawPrompt((Span(_PREFIX),), suffix=_SUFFIX)
+    request = GenerationRequest(prompt=prompt, max_tokens=48, sampling=Sampling(temperature=0))
     started = time.monotonic()
     try:
-        generation = await services.generate(
-            GenerationRequest(prompt=prompt, max_tokens=48, sampling=Sampling(temperature=0))
-        )
+        generation = await services.generate(request)
         output = (await generation.collect()).content
     except ApiError as error:
         return Result(NAME, "failed", fault="server", reason=error.message)

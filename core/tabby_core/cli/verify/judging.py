@@ -45,10 +45,8 @@ def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable
     if style.detected is None:
         return ""  # the format is the fallback that the prompt teaches, so a mismatch is the model's mistake
     if not reply.calls and _LIKE_A_CALL.search(reply.content):
-        readers = [other.name for other in formats if _reads_calls(other, reply.content)]
-        advice = (
-            f"set tool_format: {readers[0]}" if readers else "write a plugin with: tabby-core new-plugin format NAME"
-        )
+        reader = next((other.name for other in formats if _reads_calls(other, reply.content)), None)
+        advice = f"set tool_format: {reader}" if reader else "write a plugin with: tabby-core new-plugin format NAME"
         return f"the model wrote a call that {style.format.name} does not read; {advice}"
     leaked = sorted(token for token in chat.control_tokens if token in reply.content)
     return f"the markup {leaked[0]} is left in the answer" if leaked else ""
