@@ -26,7 +26,7 @@ from tabby_core.testing.engines import EngineDriver, Outcome, PlanController, co
 
 LENGTH = 12  # the tokens of an ordinary job
 LONG = 200  # those of a job that is still running when the test interrupts it
-MOST_JOBS = 10
+MOST_JOBS = 10  # that a test runs at once
 STORED_LENGTH = 100  # the tokens of a prompt that the disk cache finds worth storing
 ROUNDING = 0.25  # how far a logprob may move when the same tokens are computed in other passes
 

@@ -91,7 +91,7 @@ class _ScriptedEngine(Engine):
 
     async def _play(self, script: Script, job: Job, output: Output) -> None:
         tokens = 0
-        prompt_tokens = len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1
+        prompt_tokens = len(job.prompt) if isinstance(job.prompt, list) else len(job.prompt) // 4 + 1  # an estimate
         output.prompt_tokens = prompt_tokens
         done = Done("stop")
         for step in self._chunked(script):

@@ -1,7 +1,4 @@
-"""The tests that every tool format must pass.
-
-Most run on random examples. These come from a fixed seed, so a failure repeats, and its message shows the text.
-"""
+"""The kit's tests. Their random examples have a fixed seed, so a failure repeats, and its message shows the text."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -25,7 +22,7 @@ from tabby_core.testing.formats.schemas import random_tools
 from tabby_core.testing.formats.stand_in import detect_model, detect_stand_in
 from tabby_core.testing.formats.walks import Walker
 
-# A time needs no zone here, which the library would require.
+# Times go unchecked, because the library requires a zone and the grammars do not.
 _FORMATS = FormatChecker(FormatChecker.checkers.keys() - {"time", "date-time"})
 
 

@@ -8,7 +8,7 @@ from tabby_core.syntax.literals import all_markers
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing.formats.reading import new_parser
 
-CHUNK = 4
+CHUNK = 4  # characters, which is about one token
 MOST_RUNS = 20
 
 _TOOL = Tool("write_file", parameters={"type": "object", "properties": {"text": {"type": "string"}}})

@@ -27,7 +27,7 @@ def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints
     return best(rank_formats(formats, specimens, specimens.facts))
 
 
-# Each format's tests need the fake models of all the others. A result refers to its format, so that id is not reused.
+# Each format's tests need the fake models of all the others. A result keeps its format alive, so no id is reused.
 @cached(LRUCache(256), key=lambda native, prints_calls=True: (id(native), prints_calls))
 def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> Specimens:
     """Return a fake model whose tokenizer has the tags of `native`, and whose template may print its calls too."""

@@ -17,8 +17,8 @@ _STOP = 256  # the stop token's id, which follows those of the bytes
 _PUNCTUATION = "\"'}])>,:=\n"
 
 
-class _Vocabulary(Tokenizer):
-    """A small tokenizer for tests, with a token for each byte, a stop token, and a token for each given word."""
+class _SmallTokenizer(Tokenizer):
+    """Has a token for each byte, a stop token, and a token for each given word."""
 
     def __init__(self, words: Iterable[str]) -> None:
         self.pieces = [*(bytes([byte]) for byte in range(256)), b"<stop>", *(word.encode() for word in words)]
@@ -35,10 +35,10 @@ class Walker:
     def __init__(self, format_: ToolFormat) -> None:
         markers = all_markers(format_)
         words = [word for word in dict.fromkeys((*markers, *FRAGMENTS)) if len(word.encode()) > 1]
-        vocabulary = _Vocabulary(words)
-        ids = {piece: token_id for token_id, piece in enumerate(vocabulary.pieces)}
-        self._pieces = vocabulary.pieces
-        self._vocabulary = GrammarCompiler(vocabulary, [_STOP], ()).vocabulary
+        tokenizer = _SmallTokenizer(words)
+        ids = {piece: token_id for token_id, piece in enumerate(tokenizer.pieces)}
+        self._pieces = tokenizer.pieces
+        self._vocabulary = GrammarCompiler(tokenizer, [_STOP], ()).vocabulary
         self._structure = [_STOP, *(ids[text.encode()] for text in (*markers, *_PUNCTUATION))]
         self._awkward = [ids[text.encode()] for text in FRAGMENTS]
 
@@ -74,6 +74,6 @@ class Walker:
         draw = random.random()
         favoured = self._structure if draw < haste else self._awkward
         choices = [token_id for token_id in favoured if allowed[token_id]]
-        if not choices or draw >= 0.9:
+        if not choices or draw >= 0.9:  # one pick in ten is from the whole vocabulary
             choices = [token_id for token_id in range(len(self._pieces)) if allowed[token_id]]
         return random.choice(choices)
