@@ -13,8 +13,8 @@ SettingsT = TypeVar("SettingsT", bound=SteppingSettings)
 
 def load_keys_of(settings: type[BackendSettings]) -> frozenset[str]:
     """Return the keys that a load request may set. Only the operator decides which folders are read and filled."""
-    operators = {"draft_model_dir", "ngram_corpus", "disk_cache_dir", "disk_cache_size"}
-    return frozenset(settings.__struct_fields__) - operators
+    operator_only = {"draft_model_dir", "ngram_corpus", "disk_cache_dir", "disk_cache_size"}
+    return frozenset(settings.__struct_fields__) - operator_only
 
 
 class SteppingBackend(Backend[SettingsT]):
@@ -32,7 +32,7 @@ class SteppingBackend(Backend[SettingsT]):
         installed = self.unavailable() is None
         yield Check("Python packages", installed, "installed" if installed else "not installed", self.install_command)
         yield from self.library_checks(installed)
-        yield check_free_memory(2, "even a small model")
+        yield check_free_memory(least_gib=2, purpose="even a small model")
 
     def library_checks(self, installed: bool) -> Iterable[Check]:
         """Return the backend's own checks. `installed` says whether all of `packages` are there."""

@@ -19,7 +19,7 @@ from tabby_core.stepping.threaded_engine import ThreadedEngine
 
 logger = logging.getLogger(__name__)
 
-BROKEN_AFTER_FAILURES = 3
+BROKEN_AFTER_FAILURES = 3  # of jobs in a row
 
 
 class SteppingEngine(ThreadedEngine[JobState]):

@@ -32,7 +32,7 @@ class HeadDrafts:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._hit_rate = _FIRST_HIT_RATE  # of a token whose predecessors were right
-        # The same by the head's confidence, which is too low for greedy sampling and too high for a hot one.
+        # That rate for each band of the head's confidence, which errs low for greedy sampling and high for hot.
         self._hit_rates = [_FIRST_HIT_RATE] * _CONFIDENCE_BANDS
         self._step_seconds: deque[float] = deque(maxlen=_STEP_TIMES_KEPT)
         self._idle_passes = 0
@@ -66,7 +66,7 @@ class HeadDrafts:
         return drafts
 
     def _count(self, jobs: int, able: int, most: int, seconds: dict[int, float]) -> int:
-        """Return how many tokens to predict for each able job to get the most output per second, or 1 for a trial."""
+        """Return the count of tokens to predict that gives the most output per second. `able` of the `jobs` get any."""
         longest = min(self._runner.max_predicted, most // able)
         # A recurrent model can undo only feeds of this length, which includes the job's own token. After a longer
         # draft it goes back to a copy of the slot and reads the right tokens again, and only one job may risk that.
@@ -87,7 +87,7 @@ class HeadDrafts:
                 best_count, best_rate = count, rate
         self._idle_passes = 0 if best_count else self._idle_passes + 1
         is_trial = self._idle_passes % _PASSES_BETWEEN_TRIALS >= _PASSES_BETWEEN_TRIALS - _TRIALS_IN_A_ROW
-        return min(1, longest) if is_trial else best_count
+        return min(1, longest) if is_trial else best_count  # a trial predicts one token, even at a loss
 
     def _expected(self, count: int) -> float:
         """Return how many of this many predicted tokens are likely to be accepted."""

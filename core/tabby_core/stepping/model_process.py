@@ -41,7 +41,7 @@ class ModelProcess:
         self, load: Loader, arguments: Sequence[object], progress: Progress, shared_files: Sequence[int] = ()
     ) -> None:
         self._progress = progress
-        self._ending = "was closed"
+        self._ending = "was closed"  # how the process ended, in words for an error
         name = _process_name(arguments)
         self._child: ChildProcess | None = ChildProcess(_serve, shared_files, name)
         self.pid = self._child.pid

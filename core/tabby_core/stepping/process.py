@@ -1,8 +1,4 @@
-"""Runs a `Runner` in a child process, so that a crash in native code ends only that model's open requests.
-
-The calls go through a pipe, and the logits come back through shared memory. Scheduling, sampling and grammars stay in
-the server.
-"""
+"""Runs a `Runner` in a `ModelProcess`. The logits come back through shared memory, and all else through its pipe."""
 
 import mmap
 import os

@@ -16,7 +16,7 @@ from tabby_core.stepping.turns import TurnOrder, newest_of_busiest
 
 logger = logging.getLogger(__name__)
 
-HEADROOM = 16  # tokens for each running job that a newcomer must leave free
+HEADROOM = 16  # a new job must leave this many tokens of the cache free for each running one
 
 
 class ScheduledJob:

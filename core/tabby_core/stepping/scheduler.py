@@ -48,7 +48,7 @@ class Scheduler:
             image = alone.reached_image
             if image and (is_encoding or not self._try_to_finish_encoding(image)):
                 is_encoding = True
-                alone.state.output.put(Chunk())
+                alone.state.output.put(Chunk())  # shows the server that the engine does not hang
             else:
                 self._run([alone])
         self._run([job for job in self.roster.running if not job.runs_alone])
@@ -186,7 +186,7 @@ class Scheduler:
             # A banned string has taken tokens back. The last that is left must be read again, for its logits.
             if job.pending < 0 and not self.cache.shorten(job.slot, len(state.tokens) - 1):
                 self.roster.pause(job)
-        elif not state.has_ended:  # it is still reading its prompt
+        elif not state.has_ended:  # it is still reading its prompt, and an empty chunk shows that it does not hang
             state.output.put(Chunk())
         if state.reason is not None and not job.in_prefill:
             state.end()

@@ -73,7 +73,7 @@ class Speculation:
         self._runner = runner
         self._times: defaultdict[int, PassTimes] = defaultdict(PassTimes)  # by the number of jobs in a pass
         self._head = HeadDrafts(runner) if runner.max_predicted else None
-        self._seconds_a_job = 0.0  # in the last pass
+        self._seconds_a_job = 0.0  # each job's share of the last pass
         self._draft_model_seconds = 0.0  # for the present pass
         self._draft_model_gain = 2.0  # the recent speed with the draft model, against that without
         self._passes_without_draft_model = 0
@@ -114,7 +114,7 @@ class Speculation:
         return to_verify
 
     def record(self, jobs: int, rows: int, seconds: float, accepted: int) -> None:
-        """Learn from a pass that read only one token and a draft for each job. `accepted` of the drafted were right."""
+        """Learn from a pass that read only one token and a draft for each job. `accepted` drafted tokens were right."""
         self._times[jobs].record(rows, seconds)
         self._seconds_a_job = seconds / jobs
         if self._draft_model_seconds and (plain_seconds := self._times[1].measured().get(1)):  # one job and one row

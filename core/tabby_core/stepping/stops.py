@@ -1,4 +1,4 @@
-"""Chooses where to pause in a prompt, to store its preamble or to keep a checkpoint.
+"""Chooses where in a prompt a pass must end, to store its preamble or to keep a checkpoint.
 
 A model that cannot rewind gets a checkpoint wherever a later prompt is likely to part from this one: after the
 preamble, around the user's last message, where this prompt parted from an earlier one, and near its end.

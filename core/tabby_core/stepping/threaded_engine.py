@@ -40,7 +40,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._restarting: str | None = None  # why there is no model just now
         self._restart_failed = False  # new work waits during the first try to load again, and is refused after it
         self._pass_began: float | None = None  # set while the model works, so that a hang can be noticed
-        # It loads there because OpenMP has a team of workers for each thread that computes, and two slow each other.
+        # It loads on the thread that runs it, as OpenMP gives each thread a team of workers, and two slow each other.
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._live, args=(loaded,), name=thread_name, daemon=True)
         self._thread.start()

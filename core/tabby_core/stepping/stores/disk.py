@@ -32,7 +32,7 @@ class DiskCache(StateStore):
         self._max_bytes = max_bytes
         self._folder = root / (_FOLDER_PREFIX + hashlib.sha256(runner.state_key.encode()).hexdigest()[:24])
         self._paused_until = 0.0
-        self._too_many_tokens = float("inf")  # a state of this length was larger than the whole cache
+        self._too_many_tokens = float("inf")  # the length of a state that was too large for the whole cache
         make_private_folder(self._folder)
         # A killed server leaves a half-written file. If a live one is writing it, that only loses one stored prompt.
         for unfinished in root.glob(f"{_FOLDER_PREFIX}*/*.part"):
