@@ -14,7 +14,7 @@ _FIRST_GUESSES_FOR_PROMPT = (0.15, 0.35, 0.6, 0.82, 0.92, 0.97, 0.985)  # a mode
 _HIGHEST_CHANCE = 0.99  # a copy that has been perfect so far is usually on its way to a change
 # A guess weighs as much as this many observations. Where misses are rare it weighs more, or one would overturn it.
 _WEIGHT_OF_FIRST_GUESS = 10
-# Older observations fade once there are this many times that weight.
+# Older observations fade once a rate rests on this many times the weight of its first guess.
 _MEMORY_OF_SCOPE = 30
 _MEMORY_OF_JOB = 6
 _FIRST_GUESS_AT_A_FORK = 0.4
@@ -47,7 +47,7 @@ class AcceptanceRates:
 
     def __init__(self, of_scope: "AcceptanceRates | None" = None) -> None:
         self._of_scope = of_scope
-        self._rates: dict[Situation, tuple[float, int]] = {}  # with the weight of what they rest on
+        self._rates: dict[Situation, tuple[float, int]] = {}  # each rate, and the observations that it rests on
 
     def chance(self, situation: Situation) -> float:
         """Return the probability that a token is right, if those before it in the draft are."""
@@ -65,7 +65,7 @@ class AcceptanceRates:
         if known := self._rates.get(situation):
             return known
         guess, weight = _first_guess(situation)
-        return self._of_scope.chance(situation) if self._of_scope else guess, weight
+        return (self._of_scope.chance(situation) if self._of_scope else guess), weight
 
 
 @cache

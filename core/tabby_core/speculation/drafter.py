@@ -15,7 +15,7 @@ from tabby_core.speculation.renames import Departure
 from tabby_core.speculation.sources import Source, escaped
 
 _SUFFIX_LENGTHS = (3, 4, 6, 8, 10, 13, 16, 24, 32, 48, 64)  # in bytes; a search tries these in turn
-_LENGTH_OF_A_COPY = 13  # a shorter match may be chance
+_LENGTH_OF_A_COPY = 13  # a shorter match may be a coincidence
 _PROMISING_LENGTH = 10  # after a shorter match, only a few tokens are worth encoding
 _FEW_TOKENS = 5
 _LOWEST_CHANCE = 0.05
@@ -143,7 +143,8 @@ class CopyingDrafter:
 
     def _add_twice_escaped_prompt(self) -> None:
         """Some models write a call's arguments as JSON inside a string, so a copy in them is escaped twice."""
-        self._escapes_twice, sources = True, self._sources[True]
+        self._escapes_twice = True
+        sources = self._sources[True]  # those for inside a string
         once = [source for source in sources if source.kind == "prompt" and source.is_escaped]
         twice = [source._replace(text=escaped(bytes(source.text))) for source in once]
         self._sources[True] = sorted(twice + sources, key=lambda source: source.kind != "syntax")
@@ -193,7 +194,7 @@ class CopyingDrafter:
 
 
 def _longer_match(source: Source, ending: bytes, best: _Match | None, resume_at: int | None = None) -> _Match | None:
-    """Return a match in this source that is longer than the best so far, or else that one."""
+    """Return a match in this source that beats `best`, or else that. `resume_at` starts a search of 2,000 bytes."""
     text, stop = source.text, len(source.text) - 1  # something must follow a match, which rules out the reply's own end
     for length in _SUFFIX_LENGTHS:
         if best and length <= best.length:

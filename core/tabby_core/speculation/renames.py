@@ -7,7 +7,7 @@ from tabby_core.speculation.sources import Source
 
 _REACH = 16_000  # the bytes on each side of the change in which the word is replaced
 _WORD_AT_END = re.compile(rb"\w*\Z")
-_WORD_AND_NEXT = re.compile(rb"(\w{1,60})(\W)")
+_WORD_AND_NEXT = re.compile(rb"(\w{1,60})(\W)")  # a word of at most 60 bytes, and the byte after it
 
 
 class Departure(NamedTuple):

@@ -47,6 +47,7 @@ def prompt_sources(prompt: str) -> list[Source]:
     if raw.count(b"\\n") > 2:  # an earlier call or a tool's result holds a file in JSON
         plain_forms.append(_ESCAPE.sub(lambda match: _UNESCAPES[match[0]], raw))
     plain_forms = [_LISTING.sub(_as_file, form) for form in plain_forms]
+    # A form that escaping leaves unchanged is kept once, as not escaped.
     forms = {escaped(form): True for form in plain_forms} | dict.fromkeys((*plain_forms, raw), False)
     return [Source("prompt", form, is_escaped) for form, is_escaped in forms.items()]
 
