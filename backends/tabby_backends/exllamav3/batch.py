@@ -27,7 +27,7 @@ PROMISING_DRAFT = 0.3  # in expected tokens
 
 
 class Batch:
-    """`ExLlamaV3Engine` calls its public methods, one at a time, and by default from another process."""
+    """A loaded model's jobs. `ExLlamaV3Engine` calls its methods one at a time, by default from another process."""
 
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
@@ -55,7 +55,7 @@ class Batch:
         )
 
     def use_one_cpu_thread(self) -> None:
-        """torch waits for its slowest thread, so with more a step stalls whenever another program has taken a core."""
+        """With several threads, torch waits for the slowest, so a step stalls whenever another program takes a core."""
         torch.set_num_threads(1)
 
     def keep_preambles(self, folder: PreambleFolder) -> None:

@@ -35,7 +35,7 @@ def prepare_build() -> None:
 
 
 def _clear_dead_lock(lock: Path) -> None:
-    """torch waits for as long as this file exists, and a build that is killed never removes it."""
+    """Wait for a live build, and remove the lock of a killed one, on which torch would wait for ever."""
     if lock.exists() and _is_building(lock):
         folder = lock.parent
         logger.warning("Another process is compiling exllamav3's extension in %s. Waiting for it to finish.", folder)

@@ -15,7 +15,7 @@ _USED_UP = 0.001  # The library would skip a GPU whose share is 0. With this sha
 
 
 class Placement:
-    """Tells each part of one model where it may load. The parts share `gpu_split`, which the library gives to each."""
+    """Tells each part of a model where it may load. They share `gpu_split`; the library would give each all of it."""
 
     def __init__(self, settings: ExLlamaV3Settings) -> None:
         self._settings = settings

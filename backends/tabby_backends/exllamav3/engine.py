@@ -1,7 +1,7 @@
 """The server's side of a loaded model: a thread that gives the model its jobs, and passes their output on.
 
 The model's side is a `Batch`, by default in a child process. This module imports neither torch nor the library.
-One call of `Batch.run` takes many steps, and after each `_answer` replies to its report. messages.py has the protocol.
+One call of `Batch.run` takes many steps, and `_answer` replies to the report of each. messages.py has the protocol.
 """
 
 import time
@@ -163,7 +163,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob]):
         return [0] * length
 
     def _replace_generator(self, failure: str) -> None:
-        """The cache is in an unknown state after a failed step. If the GPU has failed too, the model loads again."""
+        """Start afresh, as a failed step leaves the cache in doubt. If the GPU has failed too, the model reloads."""
         self._fail_started(EngineError(f"The engine failed: {failure}"))
         try:
             self._batch.call("replace_generator")

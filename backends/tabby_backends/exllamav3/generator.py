@@ -24,7 +24,7 @@ from tabby_core.stepping.pass_times import PassTimes, expected_seconds
 from tabby_core.stepping.speculation import choose_lengths
 
 LIBRARY_DRAFT_SHARE = 0.5  # The library's drafts come without chances, so this share is assumed to be right.
-CHEAPEST_PROMPT = 128  # A pass over fewer tokens than this takes about as long.
+CHEAPEST_PROMPT = 128  # A shorter prompt counts as this many tokens, because its pass takes about as long.
 
 Row = list[int]  # one job's draft
 
@@ -41,7 +41,7 @@ class FastForwardGenerator(TieredGenerator):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        # These are by the number of jobs. Their rows are those of one job, since all jobs in a pass have as many.
+        # The times of passes, by their number of jobs. A pass's size is the rows of one job, since all have as many.
         self._times: defaultdict[int, PassTimes] = defaultdict(PassTimes)
         self._idle_steps_left = 0
         # Each job reserves cache for this many tokens past its end, because a pass writes the whole draft there.
@@ -105,7 +105,7 @@ class FastForwardGenerator(TieredGenerator):
             drafts.accepted += min(job.accepted_draft_tokens - before, guessed)  # Padding can be right by chance.
 
     def has_idle_work(self) -> bool:
-        """A full disk takes no pages, so the library would say yes for ever. It gets one idle step for each page."""
+        """Allow one idle step for each page, because with a full disk the library would ask for more for ever."""
         return self._idle_steps_left > 0 and bool(super().has_idle_work())
 
     def idle_work(self) -> None:

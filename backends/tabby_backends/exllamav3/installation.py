@@ -19,7 +19,7 @@ from tabby_core.stepping.machine import check_free_memory
 EXTENSION = "exllamav3_ext"
 # An older library ignores a job's salt without a word, so one key's prompts would serve another's.
 OLDEST_VERSION = (1, 7, 4)
-GIB_PER_COMPILER = 3  # This is an estimate of the RAM that one run of nvcc takes on torch's headers.
+GIB_PER_COMPILER = 3  # about the RAM that one run of nvcc takes on torch's headers
 INSTALL_COMMAND = "pip install 'tabby-core[exllamav3]'"
 DOCTOR_ADVICE = "Run `tabby-core doctor` to see what is missing."
 WHEEL_ADVICE = (

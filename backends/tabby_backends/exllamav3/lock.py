@@ -8,7 +8,7 @@ import threading
 
 
 class FairLock:
-    """A lock that a thread cannot take twice in a row while another waits. Every engine's thread shares one."""
+    """A lock that a thread cannot take twice in a row while another waits."""
 
     def __init__(self) -> None:
         self._next = threading.Lock()

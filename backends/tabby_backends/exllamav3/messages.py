@@ -2,7 +2,7 @@
 
 A job's controller and drafter stay in the server. After each step the model's side sends a `Report` of events, which
 name methods of `ServedJob`. The server replies with an `Order`, which says what may come next in each job that has
-moved on. In the middle of a step, only the mask that follows an accepted token of a draft takes a `MaskQuestion`.
+moved on. A mask that no order has given, as after an accepted token of a draft, is fetched with a `MaskQuestion`.
 """
 
 from typing import Any, Literal
@@ -60,7 +60,7 @@ class Report(Struct, frozen=True):
     """The result of a step."""
 
     events: list[Event]
-    cached_tokens: int  # in all pages of the cache, as of the last time that a job started or ended
+    cached_tokens: int  # in all pages of the cache, as of the last step that did more than decode
     has_idle_work: bool = False  # Whether more steps are wanted even without jobs, to write pages to disk.
     failure: str = ""  # Why the step failed. All jobs are then gone from the model's side.
 

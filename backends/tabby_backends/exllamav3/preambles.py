@@ -47,7 +47,7 @@ class PreambleJob(Job):  # type: ignore[misc]
         if unread <= 0:
             super().prefill(results, chunk_size)
             return
-        had_checkpoint = pages[-1] in checkpoints  # Such a one may have come from a rollback.
+        had_checkpoint = pages[-1] in checkpoints  # An earlier one gets no mark, as it may come from a rollback.
         super().prefill(results, min(unread, chunk_size or unread))
         if sequence.kv_position == end:
             self.maybe_stash_recurrent(checkpoints, PAGE_SIZE)
@@ -85,7 +85,7 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         return self._admits_checkpoint(phash, stashed) and bool(super().write_state(phash, stashed, force))
 
     def adopt(self, hashes: list[bytes]) -> int:
-        """The library looks here for other processes' pages, and would fail the request if the folder is gone."""
+        """Look for other processes' pages. A folder that is gone has none, where the library would fail the request."""
         with suppress(sqlite3.Error):
             return int(super().adopt(hashes))
         return 0
@@ -96,7 +96,7 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         return self.admits(page) and ENDS_PREAMBLE in stashed and size < self.root_size
 
     def _can_write(self) -> bool:
-        """If the folder has been deleted, the library would make it again, for anyone to read."""
+        """Refuse once the folder has been deleted, because the library would make it again, for anyone to read."""
         return Path(self.pages_dir).is_dir() and bool(super()._can_write())
 
     def _enqueue(self, task: tuple[Any, ...]) -> None:

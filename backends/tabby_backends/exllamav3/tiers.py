@@ -1,4 +1,4 @@
-"""Gives a generator the tiers that nobody has asked for: RAM for evicted pages, and the disk for preambles.
+"""Gives a generator the cache tiers that it has by default: RAM for evicted pages, and the disk for preambles.
 
 Unlike the tiers that the settings name, these are added to a finished generator, so a failure does not fail the load.
 """
@@ -17,7 +17,7 @@ from tabby_core.stepping.settings import PreambleFolder
 logger = logging.getLogger(__name__)
 
 SHARE_OF_FREE_MEMORY = 1 / 16  # The RAM tier locks all of its memory at once.
-TIMES_THE_CACHE = 2
+TIMES_THE_CACHE = 2  # The RAM tier is at most this many times the size of the cache on the GPU.
 
 
 class TieredGenerator(Generator):  # type: ignore[misc]
@@ -95,6 +95,6 @@ class TieredGenerator(Generator):  # type: ignore[misc]
         return tier
 
     def _refuse_tensor_parallel(self) -> None:
-        """The workers write to the disk themselves, past the last check in `PreambleDisk`."""
+        """With tensor parallelism, workers write to the disk themselves, and so bypass the checks in `PreambleDisk`."""
         if self.model.loaded_tp:
             raise RuntimeError("with tensor_parallel, they are kept only if disk_cache_dir is set")

@@ -60,6 +60,6 @@ def try_generating(generator: Any) -> None:
 
 
 def is_out_of_memory(cause: Exception | str) -> bool:
-    """The message counts too, because the library's split and this module report the cause in a `RuntimeError`."""
+    """Judge by the message too, because the library and `warm_up` report a lack of memory in a `RuntimeError`."""
     phrases = ("Insufficient VRAM", "OutOfMemoryError", "out of memory")
     return isinstance(cause, torch.OutOfMemoryError) or any(phrase in str(cause) for phrase in phrases)
