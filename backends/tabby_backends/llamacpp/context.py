@@ -74,7 +74,7 @@ class Context:
         resources.callback(llama_cpp.llama_batch_free, self._batch)
 
     def decode(self, feeds: Sequence[Feed], hidden: Hidden | None = None) -> list[Logits]:
-        """Run a pass at llama.cpp's own positions, and return views of logits, which the next pass overwrites."""
+        """Run feeds whose positions are llama.cpp's own. Return views of logits, which the next pass overwrites."""
         batch = self._batch
         index = 0
         wanted_rows = []

@@ -170,7 +170,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
         # BERT tells the two texts apart by a table with a row for each, always of 4-byte floats. RoBERTa's table has a
         # single row, and its pairs have two separators instead. The query's closing token counts as part of the query.
         types = self._header.tensors.get(_TYPE_TABLE)
-        has_two_rows = types is not None and types.size >= 2 * 4 * self._token_width  # rows of float32
+        has_two_rows = types is not None and types.size >= 2 * 4 * self._token_width
         has_types = has_two_rows and _TOKEN_TABLE in self._header.tensors and not between
         return Layout([start, end + between, end], second_from=len(end) if has_types else None)
 

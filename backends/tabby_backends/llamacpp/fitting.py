@@ -42,7 +42,7 @@ class Plan(Struct, frozen=True):
 
 
 def headroom(gpu: Gpu) -> int:
-    """Return the bytes that a plan leaves free. A GPU that other programs have nearly filled keeps half of its rest."""
+    """Return the bytes that a plan leaves free. On a GPU that is nearly full, that is half of what remains."""
     return min(GPU_HEADROOM, gpu.free // 2)
 
 
@@ -79,7 +79,7 @@ def choose_plan(
 
 
 def _most_head_layers(settings: LlamaCppSettings) -> float:
-    """On most architectures a head of several layers ends the process, even in a dry run. Only `mtp` risks that."""
+    """Only `draft_mode: mtp` allows several layers, which on most architectures end the process, even in a dry run."""
     if not settings.may_use_head:
         return 0
     return math.inf if settings.draft_mode == "mtp" else 1
@@ -112,17 +112,17 @@ def _fit_gpus(
 
 
 def _fit_ram(
-    dry: DryRun, placement: Placement, smaller: list[Layout], gpus: list[Gpu], other_bytes: int
+    dry: DryRun, placement: Placement, candidates: list[Layout], gpus: list[Gpu], other_bytes: int
 ) -> list[Layout]:
     """Drop the leading layouts that do not fit in RAM. The last one always stays."""
     if (free := free_memory()) is None:
-        return smaller
-    for index, layout in enumerate(smaller[:-1]):
+        return candidates
+    for index, layout in enumerate(candidates[:-1]):
         weights, cache = _bytes_in_ram(dry.needs(layout), placement, gpus)
-        # Weights that are larger than RAM are read from disk on demand, and the cache still gets a share.
+        # Weights that are larger than RAM are read from disk on demand, so the cache always gets an eighth.
         if cache <= max(free - weights - other_bytes - RAM_HEADROOM, free // 8):
-            return smaller[index:]
-    return smaller[-1:]
+            return candidates[index:]
+    return candidates[-1:]
 
 
 def _bytes_in_ram(needs: Needs, placement: Placement, gpus: list[Gpu]) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from tabby_core.stepping.runner import Feed
 
 STATE_VERSION = 1  # of what `pack` writes; it is part of the runner's state key
 
-_MOST_UNREAD = 64
+_MOST_UNREAD = 64  # The head reads a slot's backlog once it has this many tokens.
 _SIZES = struct.Struct("<2Q")  # the tokens in a slot, and the bytes of the head's cache for them
 
 

@@ -1,4 +1,4 @@
-"""Lists the ways to lay out a model's memory beside its weights, from the most comfortable to the smallest."""
+"""Lists the ways to lay out a model's memory beside its weights, from the largest to the smallest."""
 
 from msgspec import Struct, structs
 

@@ -107,7 +107,7 @@ def _load(
 def _open_projector(
     file: Path, path: Path | None, model: Any, settings: LlamaCppSettings, threads: int, *, on_gpu: bool
 ) -> "Projector | None":
-    """A model whose projector cannot be used still reads text, so that is only a warning."""
+    """Return the projector at `path`. One that cannot be used gets only a warning, since the model still reads text."""
     if path is None:
         return None
     try:

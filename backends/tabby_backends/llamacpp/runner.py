@@ -65,7 +65,7 @@ class LlamaRunner(Runner):
             self.vocab_size = self._context.vocab_size
             _apply_adapters(self._context.handle, adapters)
             snapshots = llama_cpp.llama_n_rs_seq(self._context.handle)
-            # This says whether the cache can be cut anywhere. With snapshots, the test passes on a recurrent one too.
+            # This says whether the cache can be cut anywhere. Snapshots would let a recurrent cache pass the test too.
             self._removes_tokens = self._can_remove_a_token() and not snapshots
             if not self._removes_tokens:
                 # llama.cpp keeps snapshots of a recurrent state only in a pass that has room for one after each token.

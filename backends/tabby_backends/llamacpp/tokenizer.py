@@ -7,7 +7,7 @@ from tabby_backends.llamacpp.vocabulary import Vocabulary
 from tabby_core.api import Tokenizer
 
 _SPACE_ABSORBER = "\x02"  # No vocabulary merges this character with the text after it.
-_WINDOW = 2048
+_WINDOW = 2048  # characters; see `_cuts_in_long_runs`
 _UNBROKEN = re.compile(r"\S+|[\W_]+")
 
 
