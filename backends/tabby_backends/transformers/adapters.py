@@ -87,7 +87,7 @@ class _Change:
 
 @torch.no_grad()
 def merge_adapters(model: Any, adapters: Sequence[AdapterFiles], *, text_only: bool) -> None:
-    """Change the model's weights, or raise `SetupError`. With `text_only`, tensors for absent vision layers pass."""
+    """Change the model's weights, or raise `SetupError`. With `text_only`, absent vision layers are skipped."""
     changes: dict[tuple[nn.Module, str], list[_Change]] = defaultdict(list)
     for files in adapters:
         for layer, change in _changes(model, files, text_only=text_only):
@@ -107,10 +107,10 @@ def _changes(model: Any, files: AdapterFiles, *, text_only: bool) -> list[tuple[
     layers = dict(model.named_modules())
     by_short_name = defaultdict(list)
     for name, layer in layers.items():
-        by_short_name[_short(name)].append(layer)
+        by_short_name[_short_name(name)].append(layer)
     changes = []
     for change in _grouped(files):
-        candidates = [layers[change.layer]] if change.layer in layers else by_short_name[_short(change.layer)]
+        candidates = [layers[change.layer]] if change.layer in layers else by_short_name[_short_name(change.layer)]
         if len(candidates) == 1:
             changes.append((candidates[0], change))
         elif not (text_only and _VISION_LAYER.search(change.layer)):
@@ -137,7 +137,7 @@ def _parse_tensor_name(name: str) -> tuple[str, str, str]:
     return layer, parameter, "whole"
 
 
-def _short(name: str) -> tuple[str, ...]:
+def _short_name(name: str) -> tuple[str, ...]:
     parts = name.replace("vision_tower.vision_model.", "vision_tower.").split(".")
     return tuple(part for part in parts if part not in _WRAPPERS)
 

@@ -105,7 +105,7 @@ class TorchEmbeddingModel(EmbeddingModel):
         return logits.float()
 
     def _score_verdict(self, verdict: _Verdict, arguments: dict[str, Tensor], ends: Tensor) -> Tensor:
-        """Logits are computed only at the positions at which some input ends, since they take much memory."""
+        """Return each input's score. Logits take much memory, so they are computed only where some input ends."""
         last_positions, column_of_input = torch.unique(ends - 1, return_inverse=True)
         logits = self._model(**arguments, **self._options, logits_to_keep=last_positions).logits
         last_logits: Tensor = logits[torch.arange(len(ends)), column_of_input].float()

@@ -97,14 +97,14 @@ def tune_for_cpu(model: Any, *, may_widen: bool) -> None:
     """Put the weights into the fastest form that keeps their precision. `may_widen` allows float32 arithmetic."""
     if not torch.backends.mkldnn.is_available() or torch.backends.quantized.engine not in {"x86", "fbgemm"}:  # type: ignore[no-untyped-call]
         return
-    if _has_arithmetic_for(model.dtype):
+    if _cpu_computes_in(model.dtype):
         _replace_linear_layers(model, BlockedLinear)
     elif may_widen and _is_dense(model):
         _replace_linear_layers(model, HalfLinear)
-        model.float()  # The other layers must match the float32 in which those compute.
+        model.float()  # The other layers must match the float32 in which `HalfLinear` computes.
 
 
-def _has_arithmetic_for(dtype: torch.dtype) -> bool:
+def _cpu_computes_in(dtype: torch.dtype) -> bool:
     features = ("amx_bf16", "avx512_bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
     return dtype == torch.float32 or any(map(torch.cpu.get_capabilities().get, features))
 

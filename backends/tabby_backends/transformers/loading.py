@@ -39,11 +39,8 @@ def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersS
             return _build(source, facts, settings, progress, with_vision=True)
         except NoVisionError as error:
             logger.debug("Vision failed", exc_info=True)
-            logger.warning(
-                "%s is served for text only, because %s. Set vision: false to load it so without this warning.",
-                source.folder,
-                str(error).rstrip("."),
-            )
+            advice = "Set vision: false to load it so without this warning."
+            logger.warning("%s is served for text only, because %s. %s", source.folder, str(error).rstrip("."), advice)
     return _build(source, facts, settings, progress, with_vision=False)
 
 
@@ -70,15 +67,11 @@ def _build(
         free_model(model)  # Another load follows, and must find the memory free.
         raise
     runner.sizes.log_choice(str(source.folder), wanted)
-    runner.state_key = repr(
-        (
-            (STATE_VERSION, type(runner).__name__, transformers.__version__, torch.__version__),
-            weights_identity([source.folder / "config.json", *source.folder.glob("*.safetensors")]),
-            (device.type, settings.dtype, str(model.dtype)),
-            adapters_identity(source.adapters),
-            processor.identity if processor else None,
-        )
-    )
+    software = (STATE_VERSION, type(runner).__name__, transformers.__version__, torch.__version__)
+    weights = weights_identity([source.folder / "config.json", *source.folder.glob("*.safetensors")])
+    arithmetic = (device.type, settings.dtype, str(model.dtype))
+    images = processor.identity if processor else None
+    runner.state_key = repr((software, weights, arithmetic, adapters_identity(source.adapters), images))
     progress(STEPS, STEPS)
     sharing = "batched" if isinstance(runner, PackedRunner) else "interleaved"
     logger.info("%s on %s in %s, %s", type(model).__name__, device, model.dtype, sharing)

@@ -71,7 +71,7 @@ class TorchRunner(Runner, Generic[Memory]):
         return dump_state((self._images.get(slot, []), memory))
 
     def load(self, slot: int, state: bytes) -> Any:
-        """Restore the slot's positions from what `dump` returned, and return the memory that it was given."""
+        """Undo `dump`: restore the positions of the slot's images, and return its memory."""
         self._images[slot], memory = load_state(state, self.torch_device)
         return memory
 

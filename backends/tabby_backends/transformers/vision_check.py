@@ -86,9 +86,7 @@ def _feeds(prompt: list[int], image_ids: list[int], attachment: Attachment) -> l
     done = 0
     for start in starts:
         media = Media(attachment, start, length, attachment.digest())
-        feeds += [
-            Feed(0, done, prompt[done:start], wants_logits=False),
-            Feed(0, start, image_ids, wants_logits=False, media=(media,)),
-        ]
+        feeds.append(Feed(0, done, prompt[done:start], wants_logits=False))
+        feeds.append(Feed(0, start, image_ids, wants_logits=False, media=(media,)))
         done = start + length
     return [*feeds, Feed(0, done, prompt[done:], wants_logits=True)]
