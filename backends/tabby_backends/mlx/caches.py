@@ -79,7 +79,8 @@ def compute(cache: Cache, *others: Any) -> None:
 
 
 def to_bytes(cache: Cache) -> bytes:
-    library.save_prompt_cache(file := _MemoryFile(), cache)
+    file = _MemoryFile()
+    library.save_prompt_cache(file, cache)
     return file.getvalue()
 
 

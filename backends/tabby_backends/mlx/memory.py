@@ -1,7 +1,6 @@
 """Fits a model and its cache into memory, which on a Mac the GPU shares with all other programs.
 
-The cache grows as tokens arrive, so sizes that are too large would fail only in the middle of a long request. This
-module measures what one token takes, and compares a full cache with the memory that the weights have left free.
+The cache grows as tokens arrive, so sizes that are too large would fail only in the middle of a long request.
 """
 
 from typing import Any
@@ -40,7 +39,7 @@ def check_weights_fit(model: Any) -> None:
 
 
 def fit_sizes(model: Any, choices: list[Sizes]) -> Sizes:
-    """Return the first of `choices` whose full cache fits, or else the last."""
+    """Return the first of `choices` whose full cache fits beside the weights, or else the last."""
     free = device_limit() - mx.get_active_memory()
     if (ram := free_memory()) is not None:
         free = min(free, ram)

@@ -1,7 +1,6 @@
 """Finds out whether a model can be batched and saved.
 
-An architecture that does not allow for one of these may give wrong logits and no error. So each probe computes a few
-tokens in both ways, and compares the logits.
+An unsuited architecture may give wrong logits and no error, so each probe runs a few tokens both ways and compares.
 """
 
 import logging

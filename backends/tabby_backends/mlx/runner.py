@@ -20,6 +20,7 @@ from tabby_core.stepping.settings import Sizes
 
 LOGIT_ROWS = 32  # the most rows of logits that a feed may ask for, which bounds the length of a draft
 PADDING_SHARE = 0.25  # The padding of all batches takes at most this share of the cache's size, on top of it.
+_LENGTH_BYTES = 4  # A saved state begins with its number of tokens.
 
 
 class MlxRunner(Runner):
@@ -74,11 +75,11 @@ class MlxRunner(Runner):
 
     def save(self, slot: int) -> bytes:
         length = self._lengths[slot]
-        return length.to_bytes(4) + caches.to_bytes(caches.first_tokens(self._view(slot), length))
+        return length.to_bytes(_LENGTH_BYTES) + caches.to_bytes(caches.first_tokens(self._view(slot), length))
 
     def restore(self, slot: int, state: bytes) -> None:
-        self._unbatched[slot] = caches.from_bytes(state[4:])
-        self._lengths[slot] = int.from_bytes(state[:4])
+        self._unbatched[slot] = caches.from_bytes(state[_LENGTH_BYTES:])
+        self._lengths[slot] = int.from_bytes(state[:_LENGTH_BYTES])
 
     def state_size(self, slot: int) -> int:
         return sum(layer.nbytes for layer in self._view(slot))
@@ -93,7 +94,7 @@ class MlxRunner(Runner):
         mx.clear_cache()
 
     def _groups(self, feeds: Sequence[Feed]) -> dict[tuple[int, ...], list[Feed]]:
-        """Return the feeds of each call of the model, by their slots. A batch is padded to its first, longest one."""
+        """Return the feeds of each call of the model, by their slots. A batch is padded to its first, longest slot."""
         groups: list[list[Feed]] = []
         batch: list[Feed] = []
         spare = self.sizes.cache * PADDING_SHARE
