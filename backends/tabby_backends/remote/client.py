@@ -44,20 +44,20 @@ class Client:
     def __init__(self, settings: RemoteSettings) -> None:
         url = _parse_url(settings.remote_url)
         self._settings = settings
-        self._key = (settings.remote_api_key or "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        key = (settings.remote_api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):
             raise SetupError("remote_api_key must be one line of ASCII characters")
         self._tls = _tls_context() if url.scheme == "https" else True  # True is aiohttp's default
         self._origin = f"{url.scheme}://{url.netloc}"
-        self._secrets = (self._key, url.netloc)
+        self._secrets = (key, url.netloc)
         path = quote(url.path, safe="/%:@").rstrip("/")
         # This is the path of OpenAI's routes. It is "/v1" for a URL with no path, or with "/v1/chat/completions".
         self.api = path.removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.root = self.api.removesuffix("/v1")  # where the routes are that OpenAI does not have
         self.url = self._origin + self.api
         self._headers = {"User-Agent": "tabby-core", "Accept-Encoding": "identity", "Content-Type": "application/json"}
-        if self._key:
-            self._headers["Authorization"] = f"Bearer {self._key}"
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
 
     @asynccontextmanager
     async def request(
@@ -68,13 +68,12 @@ class Client:
         timeout = aiohttp.ClientTimeout(connect=settings.remote_connect_timeout, sock_read=settings.remote_read_timeout)
         connector = aiohttp.TCPConnector(force_close=True, ssl=self._tls)
         method = "GET" if body is None else "POST"
+        url = self._origin + path
         data = None if body is None else msgspec.json.encode(body)
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers) as session,
-                session.request(
-                    method, self._origin + path, data=data, headers=headers, allow_redirects=False
-                ) as reply,
+                session.request(method, url, data=data, headers=headers, allow_redirects=False) as reply,
             ):
                 yield reply
         except aiohttp.ClientError as error:
@@ -88,7 +87,7 @@ class Client:
             return None
         if response.status != 200:
             raise self.refusal(answer, response.status)
-        if not answer:  # `read_body` hides a connection that broke off.
+        if not answer:  # the connection broke off, which `read_body` does not report
             raise DisconnectedError(f"The remote engine's answer to {path} is empty.")
         try:
             return msgspec.json.decode(answer, type=shape)

@@ -131,7 +131,7 @@ class RemoteEmbeddingEngine(Engine):
         return (self.context_length or 0) - int(markers)
 
     def _cut(self, text: str, room: int) -> _CutText:
-        """Return the start of the text that has at most `room` tokens, and how many it has. With no room, all stays."""
+        """Return the text's first `room` tokens as text, and their count. If the room is unknown, nothing is cut."""
         if self._tokenizer is None or room < 1:
             return _CutText(text, 0)
         text = text[: room * _LONGEST_TOKEN]

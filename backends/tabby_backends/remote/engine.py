@@ -70,7 +70,7 @@ class RemoteEngine(Engine):
 
     device = "remote"
     gives_logprobs = True
-    # These hold until the engine has first answered. A job that needs one then gets the 503 of an absent engine.
+    # These are assumed until the engine first answers, so a job that needs one gets a 503 and is not called invalid.
     samplers = EngineApi.samplers
     constraints = EngineApi.constraints
 
@@ -157,7 +157,7 @@ class RemoteEngine(Engine):
         if delivery.output.cancelled:
             delivery.accept()  # Nobody wants the result, so `submit` must return and not raise.
         if task.cancelled():
-            delivery.end(_unloaded())  # if the job's reader cancelled it, this goes nowhere
+            delivery.end(_unloaded())  # nobody reads this if the job's own reader cancelled it
         elif (error := task.exception()) is None:
             self._monitor.generated_at = time.monotonic()
             delivery.end(task.result())
@@ -186,7 +186,7 @@ class RemoteEngine(Engine):
                 else:
                     max_tokens = self._clamp(max_tokens, prompt_tokens=len(prompt))
                     output.prompt_tokens = len(prompt)
-                if job.constraint:  # the engine might ignore it without a word
+                if job.constraint:  # an engine may silently ignore one that it cannot enforce
                     await self._engine_api.verify(job.constraint, partial(self._trial, job, model), job.cache_scope)
                 body = self._engine_api.request(job, prompt, max_tokens) | {"model": model}
                 call = await self._call(job, body)

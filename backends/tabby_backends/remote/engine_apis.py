@@ -50,7 +50,7 @@ class EngineApi:
         bans = dict.fromkeys(sampling.banned_tokens or (), -100.0)
         biases = (sampling.logit_bias or {}) | bans
         min_tokens = min(sampling.min_tokens or 0, max_tokens) or None
-        if sampling.ban_eos_token:  # Their `ignore_eos` lets the stop token be written and goes on. This bans it.
+        if sampling.ban_eos_token:  # `ignore_eos` would still let a stop token be written, but `min_tokens` bans it.
             min_tokens = max_tokens
         body = {
             "prompt": prompt,
@@ -65,7 +65,7 @@ class EngineApi:
             "cache_salt": job.cache_scope or None,  # so that no API key reuses the cached prompts of another
             "temperature": 1.0 if sampling.temperature is None else sampling.temperature,
             "top_k": sampling.top_k or -1,
-            "top_p": 1.0 if sampling.top_p is None else max(sampling.top_p, 1e-6),  # they refuse 0
+            "top_p": 1.0 if sampling.top_p is None else max(sampling.top_p, 1e-6),  # the engines refuse 0
             "min_p": sampling.min_p or 0.0,
             "seed": sampling.seed,
             "frequency_penalty": sampling.frequency_penalty or 0.0,

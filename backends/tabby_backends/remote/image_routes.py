@@ -20,7 +20,7 @@ from tabby_backends.remote.stream_events import (
 )
 from tabby_core.api import ApiError, Attachment, Job, JsonObject, ModelFacts
 
-# These are for /v1/completions itself, and the other fields are about sampling.
+# The fields of /v1/completions that do not go into another route's `sampling_params`.
 _NOT_SAMPLING = frozenset(
     {"model", "prompt", "stream", "stream_options", "add_special_tokens", "response_format", "cache_salt"}
 )
@@ -28,7 +28,7 @@ _NO_PLACEHOLDER = "its chat template prints nothing for an image"
 
 
 class Call(NamedTuple):
-    """A streamed request, and the reader of its events."""
+    """A streamed request, and the decoder of its events."""
 
     path: str
     body: JsonObject
@@ -39,7 +39,7 @@ class Vision(Struct, frozen=True):
     """What an engine can do with images."""
 
     why_not: str = ""  # empty if it reads them
-    route: "type[ImageRoute] | None" = None  # llama-server may need it although it reads only audio
+    route: "type[ImageRoute] | None" = None  # a llama-server that reads only audio needs it too, for text
 
 
 @dataclass

@@ -36,11 +36,11 @@ class LlamaServer(EngineApi):
     def __init__(self, facts: ModelFacts) -> None:
         super().__init__(facts)
         self._added = {token.id: text for text, token in facts.added_tokens.items()}
-        self._enforced: deque[int] = deque(maxlen=_REMEMBERED_CONSTRAINTS)
+        self._enforced: deque[int] = deque(maxlen=_REMEMBERED_CONSTRAINTS)  # digests of those that passed a trial
 
     @classmethod
     def grammar_fields(cls, grammar: str) -> JsonObject:
-        """A grammar is in Lark only if the config says that this llama-server was built with llguidance."""
+        """Hand a Lark grammar to llguidance. One comes only if the config says that this build has that library."""
         return {"grammar": f"%llguidance {{}}\n{grammar}" if grammar.startswith("start:") else grammar}
 
     def tokenize_request(self, text: str) -> JsonObject | None:
@@ -83,7 +83,7 @@ class LlamaServer(EngineApi):
             # llama-server leaves a special token out of the text unless it is listed here.
             "preserved_tokens": sorted(stop_texts.union(job.keep_tokens or ())),
             "logprobs": (job.logprobs or 1) if job.logprobs is not None or needs_ids else None,  # 0 would mean none
-            "cache_salt": None,  # it has none, so `LlamaSlots` keeps scopes apart
+            "cache_salt": None,  # llama-server has no salt, so `LlamaSlots` keeps scopes apart
             "return_progress": True,  # events during prefill, which keep the read timeout away
             "samplers": ["penalties", "dry", *order],
             "top_k": sampling.top_k or 0,

@@ -86,9 +86,10 @@ class EngineMonitor:
         self._on_identity = on_identity
         self._facts = facts
         self._generates = settings.task not in ("embed", "rank")
+        self._seconds_for_token = 3 * settings.remote_connect_timeout  # the timeout of a check that generates one
         self._knows_grammar = False  # whether `identity.grammar_syntax` can be kept without a new trial
-        self._takes_prompts: bool | None = None  # None until the engine has shown it, or its lack of the route
-        self._cannot_generate = False  # the last check of that failed, so each look repeats it
+        self._takes_prompts: bool | None = None  # whether it has the route for raw prompts; None until that is known
+        self._cannot_generate = False  # the last check of generation did not pass, so each look repeats it
         self._answered = threading.Event()  # the engine has listed its models, or the first look has ended
         self._looked = threading.Event()  # the first look has ended
         self._wake = threading.Event()  # ends the pause between two looks
@@ -180,8 +181,8 @@ class EngineMonitor:
             )
 
     async def _check_generation(self, identity: EngineIdentity) -> None:
-        self._cannot_generate = True
-        async with _in_time("generate a token", 3 * self._settings.remote_connect_timeout):
+        self._cannot_generate = True  # it stays so if the check raises
+        async with _in_time("generate a token", self._seconds_for_token):
             await probes.check_generation(self._client, identity.engine_api, identity.model)
         self._cannot_generate = False
         self.generated_at = time.monotonic()
@@ -197,7 +198,7 @@ class EngineMonitor:
         if previous and self._knows_grammar and previous.engine_api is seen.engine_api:
             return previous.grammar_syntax
         try:
-            async with _in_time("try a grammar", 3 * self._settings.remote_connect_timeout):
+            async with _in_time("try a grammar", self._seconds_for_token):
                 syntax = await probes.find_grammar_syntax(self._client, seen.engine_api, seen.model)
         except ApiError as error:  # the engine may only be busy, so the next poll tries again
             self._log(logging.DEBUG, error)
@@ -261,7 +262,7 @@ class EngineMonitor:
         wanted = self._settings.remote_model
         for card in cards:
             short_name = card.id.split("/")[-1]
-            is_ours = card.id == wanted if wanted else short_name.lower() == self._name.lower()
+            is_ours = (card.id == wanted) if wanted else (short_name.lower() == self._name.lower())
             if is_ours:
                 return card
         if len(cards) > 1:

@@ -50,8 +50,8 @@ async def find_grammar_syntax(client: Client, engine_api: type[EngineApi], model
 
 async def takes_raw_prompts(client: Client, model: str) -> bool:
     path = f"{client.api}/completions"
-    # An empty request generates nothing. Some engines answer it with a 404 because it names no model, so only then
-    # does a real one follow.
+    # An empty request generates nothing. Some engines answer it with a 404 because it names no model, so a real
+    # request follows a 404.
     return await client.serves(path, {}) or await client.serves(path, _one_token_request(model))
 
 

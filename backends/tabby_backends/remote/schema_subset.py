@@ -1,7 +1,6 @@
-"""Fits a JSON Schema to llama-server's converter, which fails as a whole on one keyword that it cannot take.
+"""Fits a JSON Schema to llama-server's converter to GBNF, which fails as a whole on one keyword that it cannot take.
 
-Such a keyword is left out, which loosens only its own value. In a strict schema it is refused by name. The converter
-turns a schema into a grammar in GBNF, and it is what "it" means in the comments below.
+Such a keyword is left out, which loosens only its own value. In a strict schema it is refused by name.
 """
 
 import re
@@ -9,9 +8,9 @@ from typing import Any
 
 from tabby_core.api import ApiError, JsonObject
 
-_ANY_VALUE = {"type": ["object", "array", "string", "number", "boolean", "null"]}  # it reads {} as an object
+_ANY_VALUE = {"type": ["object", "array", "string", "number", "boolean", "null"]}  # the converter reads {} as an object
 _LONGEST_PATTERN = 60_000
-_MAX_REPEATS = 1000  # its grammars repeat nothing 2,000 times
+_MAX_REPEATS = 1000  # llama-server's grammars cannot repeat anything 2,000 times
 _COUNTS = frozenset({"minLength", "maxLength", "minItems", "maxItems"})
 _BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"})
 _IGNORED = frozenset(
@@ -25,7 +24,7 @@ _HOLD_SCHEMAS = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf"})
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])+\]|\(\?:?|[*+?]\??|\{\d+(?:,\d*)?\}\??|.", re.DOTALL)
 _CLASS_MEMBER = re.compile(r"(\\.|.)(?:-(\\.|.))?", re.DOTALL)
 _SHORTHANDS = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": " "}
-_NEED_JSON_ESCAPES = r"\x00-\x1F\x22\x5C"  # it writes what a pattern matches between quotes, as it is
+_NEED_JSON_ESCAPES = r"\x00-\x1F\x22\x5C"  # the converter puts a pattern's match between quotes without escaping it
 
 
 def fit_schema(schema: Any, *, strict: bool) -> Any:
@@ -67,7 +66,7 @@ def _is_enforced(keyword: str, value: Any, schema: JsonObject) -> bool:
 def _fit_pattern(pattern: str) -> str | None:
     """Return a pattern that the converter reads rightly and that matches no more than the given one, or None."""
     if not (pattern.startswith("^") and pattern.endswith("$")) or len(pattern) > _LONGEST_PATTERN:
-        return None  # it takes only patterns that are anchored at both ends
+        return None  # the converter takes only patterns that are anchored at both ends
     try:
         # Each unclosed bracket costs a search to the end. The scan is lazy, so it ends when the first one is refused.
         parts = [_fit_part(match[0]) for match in _PATTERN_PART.finditer(pattern[1:-1])]
@@ -94,7 +93,7 @@ def _fit_part(part: str) -> str:
         return f"[^{_NEED_JSON_ESCAPES}]"
     if part.startswith("[^"):
         return f"[^{_NEED_JSON_ESCAPES}{_members(part[2:-1], negated=True)}]"
-    if part.isascii() and part.isalnum():  # Others become a class: it would repeat only the last byte of an "é".
+    if part.isascii() and part.isalnum():  # Others become a class, or "é+" would repeat only the last byte.
         return part
     inside = part[1:-1] if part[0] == "[" else part
     return f"[{_members(inside, negated=False)}]"
