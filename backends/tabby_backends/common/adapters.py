@@ -10,7 +10,7 @@ from tabby_core.api import Adapter, SetupError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-# peft turns each variant of LoRA on with a key of its own, and keeps adding them. So any other set key is refused.
+# peft turns each variant of LoRA on with a key of its own, and keeps adding them. So an unknown key must be unset.
 _KNOWN_KEYS = {
     # These describe the adapter or its training, and change no result.
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
