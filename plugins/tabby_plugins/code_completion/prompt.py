@@ -19,7 +19,7 @@ from tabby_plugins.code_completion.window import around_cursor
 from tabby_plugins.code_completion.wire import Snippet
 
 _SLACK = 8  # spare tokens, for BOS and for the joins between parts that were counted separately
-_LINE_SHARE = 16  # the cursor's line gets room in steps of this fraction, so that the window seldom moves
+_STEPS_IN_ROOM = 16  # the cursor's line takes up the room in whole steps, so that the window seldom moves
 _CLOSERS = re.compile(r"[])}\"'`;:,\s]+")
 _REPOSITORY_NAME = re.compile(r"[^/][/:]([\w.-]+?)(?:\.git)?/*\Z")
 
@@ -56,8 +56,8 @@ class CodePromptBuilder(Struct, frozen=True):
         """Return a prompt that has all these snippets, and at most `room` tokens besides them."""
         empty_layout = self._arrange([] if snippets else None, prefix="", suffix="")
         room -= await self._cost(empty_layout) + _SLACK
-        step = max(1, room // _LINE_SHARE)
-        prefix, line, suffix = self._parts(2 * step)
+        step = max(1, room // _STEPS_IN_ROOM)
+        prefix, line, suffix = self._parts(characters=2 * step)
         if signature and self.comments:
             prefix, line = self._with_comment(prefix, line, self.comments.commented(signature.body))
         if self.heals_tokens:  # the line's tokens are rounded up to whole steps, so typing seldom changes the room
@@ -105,7 +105,7 @@ class CodePromptBuilder(Struct, frozen=True):
         return (self.cursor.above + commented).removesuffix(line), line  # some or all of `typed` is in the prefix
 
     def _arrange(self, snippets: list[Snippet] | None, prefix: str, suffix: str) -> list[Span]:
-        """Return the spans of the layout. If `snippets` is None, use the one for a single file."""
+        """Return the spans of the filled layout. If `snippets` is None, that is the layout for a single file."""
         snippet_spans = [span for snippet in snippets or () for span in self._snippet(snippet)]
         multi_file = self.layout.multi_file
         if multi_file is None or snippets is None:  # any snippets are comments, and go before the prefix

@@ -7,8 +7,8 @@ from cachetools import TTLCache
 
 from tabby_plugins.code_completion.cursor import Cursor
 
-_SECONDS = 60
-_SCOPES = 1024
+_SECONDS_KEPT = 60
+_MAX_SCOPES = 1024
 _FOR_EACH_SCOPE = 8
 _COMPARED = 4000  # characters on each side of the cursor
 
@@ -25,10 +25,10 @@ class RecentSuggestions:
     """The suggestions of each cache scope. It is used on the event loop."""
 
     def __init__(self) -> None:
-        self._by_scope: TTLCache[str, deque[_Suggested]] = TTLCache(_SCOPES, _SECONDS)
+        self._by_scope: TTLCache[str, deque[_Suggested]] = TTLCache(_MAX_SCOPES, _SECONDS_KEPT)
 
     def add(self, scope: str, settings: bytes, cursor: Cursor, text: str) -> None:
-        latest = self._by_scope[scope] = self._by_scope.get(scope, deque(maxlen=_FOR_EACH_SCOPE))
+        latest = self._by_scope[scope] = self._by_scope.get(scope, deque(maxlen=_FOR_EACH_SCOPE))  # renews its time
         before, after = cursor.prefix[-_COMPARED:], cursor.suffix[:_COMPARED]
         latest.appendleft(_Suggested(settings, len(cursor.prefix), before, after, text))
 

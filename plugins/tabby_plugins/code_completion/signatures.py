@@ -75,7 +75,7 @@ def _signature_for(call: str, above: str, hits: Sequence[SearchHit]) -> Snippet 
         return None
     best = meant[0]
     signature = _signature(best)
-    return None if signature in above else Snippet(best.filepath, signature, best.score)  # the prompt may have it
+    return None if signature in above else Snippet(best.filepath, signature, best.score)  # the prompt needs no copy
 
 
 def _module_names(hit: SearchHit) -> set[str]:

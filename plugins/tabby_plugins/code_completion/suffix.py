@@ -33,7 +33,7 @@ class SuffixFilter(RequestFilter):
             return request
         cursor = Cursor.between("".join(span.text for span in prompt.spans), prompt.suffix)
         gap = Gap(cursor, model, layout, caller.cache_scope if caller else "")
-        # In tokens. After a context overflow, the core calls again with a smaller share.
+        # The room is in tokens. After a context overflow, the core calls again with a smaller share of it.
         room = int(self._settings.code_room(model.context_length) * prompt.share_of_room)
         filled = await self._filler.builder(gap).build_after([], room)
         return self._filler.request(request, gap, filled.spans)

@@ -1,5 +1,6 @@
 """Counts the tokens of short texts. The counts are cached, since most texts recur from one keystroke to the next."""
 
+import math
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -20,7 +21,7 @@ class TokenCounter:
     async def count(self, cache_scope: str, model: ModelInfo, span: Span) -> int:
         # Counting would load a model before the request filters have run, so one that is not loaded gets an estimate.
         if not (model.loaded and model.has_tokenizer and span.text):
-            return -(-len(span.text.encode()) // _BYTES_PER_TOKEN)
+            return math.ceil(len(span.text.encode()) / _BYTES_PER_TOKEN)
         key = (cache_scope, model.folder, model.name, span)
         if (count := self._counts.get(key)) is None:
             token_ids = await self._services.tokenize(RawPrompt((span,), add_bos=False), model.name)

@@ -73,4 +73,5 @@ def _blocks_backward(text: str) -> Iterator[str]:
 def _borders(text: str, positions: range) -> Iterator[int]:
     """Yield each position, moved back to the start of its line if that is less than a block away."""
     for position in positions:
-        yield text.rfind("\n", max(0, position - _BLOCK), position) + 1 or position
+        line_break = text.rfind("\n", max(0, position - _BLOCK), position)
+        yield position if line_break < 0 else line_break + 1
