@@ -56,9 +56,8 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
 
         with closing(Indexer(config.data_dir, settings, rebuild=rebuild)) as indexer:
             failed = []
-            dropped = []
+            dropped = list(chosen) if remove else []
             if remove:
-                dropped = list(chosen)
                 if absent := [url for url in chosen if url not in indexer.manifests]:
                     indexed = ", ".join(indexer.manifests) or "none"
                     raise SetupError(f"{absent[0]} is not indexed; the index has: {indexed}")

@@ -91,7 +91,7 @@ def _ignored(location: str, rules: list[_Rule], *, is_folder: bool) -> bool:
 
 
 def _rules_in(folder: str, inherited: list[_Rule]) -> list[_Rule]:
-    """The first rule that matches decides. As in git, a deeper .gitignore comes first, and info/exclude last."""
+    """Return a folder's rules, the strongest first: as in git, a deeper .gitignore leads, and info/exclude is last."""
     return _read_rules(folder, ".gitignore") + inherited + _read_rules(folder, ".git/info/exclude")
 
 

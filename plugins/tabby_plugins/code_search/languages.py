@@ -132,18 +132,13 @@ BY_SUFFIX = {f".{suffix}": language for suffixes, language in _SUFFIXES.items() 
 _ALIASES = {
     "py": "python",
     "rs": "rust",
-    "js": "javascript",
-    "jsx": "javascript",
-    "javascriptreact": "javascript",
-    "ts": "typescript",
-    "tsx": "typescript",
-    "typescriptreact": "typescript",
+    "js jsx javascriptreact": "javascript",
+    "ts tsx typescriptreact": "typescript",
     "golang": "go",
-    "c++": "cpp",
-    "cuda": "cpp",
-    "cuda-cpp": "cpp",
+    "c++ cuda cuda-cpp": "cpp",
     "rb": "ruby",
 }
+_BY_ALIAS = {alias: name for aliases, name in _ALIASES.items() for alias in aliases.split()}
 _FAMILIES = (("javascript", "typescript"), ("c", "cpp"))
 _ONLY_IN_CPP = re.compile(r"^[ \t]*(?:class \w|namespace \w|template ?<)", re.MULTILINE)
 
@@ -159,7 +154,7 @@ def suffix_of(path: str) -> str:
 
 def indexed_name(language: str) -> str:
     """Return the name that the index uses for a language, such as "python" for "py"."""
-    return _ALIASES.get(language.lower(), language.lower())
+    return _BY_ALIAS.get(language.lower(), language.lower())
 
 
 def family(language: str) -> tuple[str, ...]:

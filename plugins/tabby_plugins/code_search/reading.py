@@ -9,7 +9,7 @@ from tabby_plugins.code_search.files import SourceFile
 from tabby_plugins.code_search.languages import language_of
 
 THREADS = 2  # more would not help: parsing is half of the work, and the rest needs the global lock
-AHEAD = 8
+AHEAD = 8  # files
 
 ParsedFile = tuple[str, list[Definition]]  # the name of a file's language, and its definitions
 

@@ -21,7 +21,7 @@ _MAX_OPEN_CALLS = 3
 _MAX_SCOPES = 48
 _MAX_NAMESAKES = 3
 _CALLEE_CHARACTERS = 120  # how far before a parenthesis its callee may start
-_OPEN_CALL = 200  # the score for the name; the bonuses for its scope and kind are a few dozen
+_NAME_POINTS, _RECEIVER_POINTS, _KIND_POINTS = 200, 30, 15  # the name counts far more than the two bonuses
 
 _PARENTHESIS = re.compile(r"[()]")
 _CALLEE = re.compile(r"(?:\b(\w+)(?:\.|::|->)|(\.))?\b(\w+[?!]?)(?:(?:::)?<[^<>()]*>)? ?\Z")
@@ -60,9 +60,9 @@ def _open_calls(code: str) -> Iterator[Query]:
     for depth, callee in enumerate(filter(None, callees)):
         # `json.loads` has a receiver, and `f().loads` only a dot.
         receiver, dot, name = callee.groups()
-        bonuses = [fixed_score(30, term("scope", name_key(receiver)))] if receiver else []
+        bonuses = [fixed_score(_RECEIVER_POINTS, term("scope", name_key(receiver)))] if receiver else []
         kinds = ("function", "method", "class") if receiver or dot else ("function", "class", "macro")
-        bonuses.append(fixed_score(15, filter_by("kind", kinds)))
+        bonuses.append(fixed_score(_KIND_POINTS, filter_by("kind", kinds)))
         # A Rust macro is called as `name!` but defined as `name`.
         named = any_of(term("name", spelling) for spelling in {name, name.removesuffix("!")})
-        yield preferring(fixed_score(_OPEN_CALL * (_MAX_OPEN_CALLS - depth), named), bonuses)
+        yield preferring(fixed_score(_NAME_POINTS * (_MAX_OPEN_CALLS - depth), named), bonuses)

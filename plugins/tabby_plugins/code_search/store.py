@@ -33,7 +33,7 @@ class _Format(Struct):
 
 
 class StoredDefinition(SearchHit, frozen=True, kw_only=True):
-    """A hit, with what its vector needs besides. An index from before vectors lacks these two fields."""
+    """A hit, and two more fields that its vector is made from. An index from a release without vectors lacks them."""
 
     owner: str = ""
     remarks: str = ""

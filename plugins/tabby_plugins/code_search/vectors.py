@@ -1,6 +1,6 @@
 """The definitions' vectors on disk: vectors.npz in the index's folder, a NumPy archive with a version of its own.
 
-The keyword index does not depend on this file, so it can be deleted, and a release without vectors ignores it.
+The keyword index does not depend on this file, so the file can be deleted, and a release without vectors ignores it.
 """
 
 import zipfile
