@@ -52,7 +52,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """One sequence to generate. If the context length is known, the prompt and `max_tokens` fit within it."""
 
     prompt: list[int] | str  # text only if the model has no tokenizer
-    max_tokens: int | None  # None only if the context length or the prompt's is unknown
+    max_tokens: int | None  # None only if the length of the context or of the prompt is unknown
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
@@ -71,7 +71,7 @@ class Job(Struct, frozen=True, kw_only=True):
     caller: str = ""
     on_start: Callable[[], None] | None = None  # call it, on any thread, when the job leaves the engine's queue
 
-    # The remaining fields are for an engine that takes no controller and answers in text.
+    # The next four fields are for an engine that takes no controller and answers in text.
     # A constraint is of a kind that `Engine.constraints` lists, and applies from the first token.
     constraint: Constraint | None = None
     # These special tokens must appear in the text. None hides all special tokens.

@@ -8,7 +8,7 @@ from tabby_core.api.events import Event
 
 
 class Mark(Struct, frozen=True):
-    """A stretch of a prompt or of raw output that is not payload."""
+    """The place of a control token or a marker, in a prompt or in raw output."""
 
     kind: Literal["control", "marker"]  # a tag of the format or of reasoning is a marker, even if it is a control token
     start: int

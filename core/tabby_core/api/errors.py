@@ -51,7 +51,7 @@ class EngineError(ApiError):
 
 
 def invalid_field(error: msgspec.ValidationError, field: str = "") -> ApiError:
-    """Return a 400 that names the field which msgspec could not validate. `field` is the path of what it was given."""
+    """Return a 400 that names the field which msgspec refused. `field` is the path of the value that msgspec read."""
     reason = str(error)
     inner_path = ""
     if located := _PATH.fullmatch(reason):

@@ -70,7 +70,7 @@ class Logprobs(Struct):
 
 
 class Trace(Struct, gc=False):
-    """A piece of raw output with its kind, sent only with `GenerationRequest.trace`. Traces join to the output."""
+    """A piece of raw output with its kind, sent only with `GenerationRequest.trace`. Joined, they give the output."""
 
     kind: Literal["reasoning", "content", "call", "markup"]
     text: str

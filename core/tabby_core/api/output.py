@@ -12,7 +12,7 @@ from msgspec import Struct
 from tabby_core.api.errors import ApiError
 from tabby_core.api.events import TokenLogprob
 
-MAX_BACKLOG = 256
+MAX_BACKLOG = 256  # with this many unread items, `Output.room` waits
 
 
 class IdLogprob(Struct):
@@ -38,7 +38,7 @@ class Done(Struct, frozen=True):
     cached_tokens: int = 0
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    stop_token: str = ""  # its text, if the engine has written that out; only `RawOutput` shows it
+    stop_token: str = ""  # the text of the token that ended the job, if the engine gives it; only `RawOutput` shows it
 
 
 class Output:
@@ -46,7 +46,7 @@ class Output:
 
     def __init__(self) -> None:
         self.cancelled = False  # nobody listens any more: stop the job and free its memory
-        # What an engine knows before `Done`, which a job that the core stops early never gets:
+        # An engine sets these counts as soon as it knows them, because a job that the core stops early gets no `Done`.
         self.prompt_tokens: int | None = None
         self.cached_tokens = 0
         self.drafted_tokens = self.accepted_tokens = 0  # of speculative decoding

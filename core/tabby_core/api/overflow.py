@@ -12,7 +12,7 @@ _MOST_HALVINGS = 6
 
 
 async def halving_on_overflow(attempt: Callable[[float], Awaitable[T]]) -> T:
-    """Call `attempt` with the share of its usual room that the prompt may take: 1, and half after each overflow.
+    """Call `attempt` with the share of its usual room that the prompt may take: 1, halved after each overflow.
 
     A prompt that was cut to fit can still overflow, because a remote model's context and token counts may be estimates.
     """

@@ -30,7 +30,7 @@ class HttpRequest(Struct, frozen=True):
     # A hash of the caller's key, which stays the same across restarts. It is empty if keys are off.
     key_id: str = ""
     key_name: str = ""  # the name that the operator gave that key, if any
-    # It follows from the key and the body's `cache_salt`. A plugin that caches a client's text puts it in the keys.
+    # A hash of the API key and the body's `cache_salt`. A plugin that caches a client's text adds it to its cache keys.
     cache_scope: str = ""
 
 

@@ -135,9 +135,8 @@ class Call:
     def __init__(self, *parts: Part) -> None:
         bodies = [(index, part) for index, part in enumerate(parts) if isinstance(part, Body)]
         if len(bodies) != 1:
-            raise ValueError(
-                f"a Call needs one Object, Keywords, Envelope, Parameters or Elements, and has {len(bodies)}"
-            )
+            message = f"a Call needs one Object, Keywords, Envelope, Parameters or Elements, and has {len(bodies)}"
+            raise ValueError(message)
         ((index, body),) = bodies
         object.__setattr__(self, "head", parts[:index])
         object.__setattr__(self, "body", body)

@@ -15,7 +15,7 @@ from tabby_core.api.sampling import Sampling
 # wins unless that value means "off".
 _KEYS = {name: name for name in (*Sampling.__struct_fields__, "max_tokens", "stop")} | ALIASES
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the fields come from tables, which a type checker cannot follow
 
     class _Samplers(ExtraFields, kw_only=True):
         max_completion_tokens: Any = None

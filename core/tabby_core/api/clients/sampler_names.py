@@ -35,13 +35,12 @@ NEUTRAL: dict[str, Any] = {
     "repetition_penalty": 1,
     "adaptive_target": 1,
 }
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 # Maps a setting to the samplers that it adjusts. The setting has no effect while those are all off.
 TUNES = {
     **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers"), ("dry_multiplier",)),
     **dict.fromkeys(("mirostat_tau", "mirostat_eta"), ("mirostat_mode",)),
-    **dict.fromkeys(
-        ("penalty_range", "repetition_decay"), ("repetition_penalty", "frequency_penalty", "presence_penalty")
-    ),
+    **dict.fromkeys(("penalty_range", "repetition_decay"), _PENALTIES),
     **dict.fromkeys(("min_temp", "temp_exponent"), ("max_temp",)),
     "xtc_threshold": ("xtc_probability",),
     "adaptive_decay": ("adaptive_target",),
