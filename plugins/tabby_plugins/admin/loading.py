@@ -13,7 +13,6 @@ logger = logging.getLogger(__name__)
 # How long a load may be silent before its stream starts. A load that fails sooner gets an HTTP error status. A slower
 # one needs the stream, whose keep-alive comments hold the connection open.
 _SECONDS_BEFORE_STREAMING = 5
-_NAME_KEYS = ("model_name", "name")
 _DRAFT_KEYS = ("draft_model", "draft")
 
 # What a load reports: (steps done, steps in all) while it runs, and at the end either the request's keys that had no
@@ -68,7 +67,7 @@ async def _load(models: Models, name: str, settings: JsonObject, steps: asyncio.
 
 
 async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[bytes, None]:
-    """Yield TabbyAPI's progress events, from `step` on. It calls the steps of a load modules."""
+    """Yield TabbyAPI's progress events, from `step` on. In those events, a step of a load is a "module"."""
     total = 1
     while isinstance(step, tuple):
         done, total = step
@@ -82,7 +81,7 @@ async def _events(step: Step, steps: asyncio.Queue[Step]) -> AsyncGenerator[byte
 
 def _settings_in(body: JsonObject) -> JsonObject:
     """Return the settings in TabbyAPI's nested request body as the flat keys of a model's config."""
-    settings = {key: value for key, value in body.items() if key not in (*_NAME_KEYS, *_DRAFT_KEYS)}
+    settings = {key: value for key, value in body.items() if key not in ("model_name", "name", *_DRAFT_KEYS)}
     for key in _DRAFT_KEYS:
         draft = body.get(key) or {}
         if not isinstance(draft, dict):

@@ -1,4 +1,4 @@
-"""Serves `GET /v1/status`: what each model takes and does now, and what each key has used since the server started."""
+"""Serves `GET /v1/status`: each model's memory and work, and what each key has used since the server started."""
 
 import os
 import subprocess

@@ -64,11 +64,8 @@ async def _encode_chat(services: Services, messages: list[CountedMessage], body:
     model = body.model or ""
     # An empty prompt gives just the BOS token, if there is one. This also fails for a model without a tokenizer.
     bos = await services.tokenize(RawPrompt(add_bos=True), model)
-    conversation = Conversation(
-        messages=read_messages(messages, "text"),
-        tools=await read_tools(body.tools or []),
-        add_generation_prompt=False,
-    )
+    history = read_messages(messages, "text")
+    conversation = Conversation(messages=history, tools=await read_tools(body.tools or []), add_generation_prompt=False)
     request = GenerationRequest(prompt=body.with_thinking(conversation), model=model, constraint=body.constraint())
     tokens = (await services.prompt(request)).token_ids or []
     return tokens[1:] if tokens[:1] == bos and not body.add_bos_token else tokens

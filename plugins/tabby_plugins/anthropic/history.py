@@ -84,7 +84,7 @@ def read_messages(system: BlockContent, turns: list[InputMessage]) -> list[Messa
         else:
             messages += _user_or_system(role, blocks)
     messages = list(map(with_attachments, messages))
-    # Citations are refused only in a conversation's first message, as media are. Later, that would lose the history.
+    # Media and citations are refused only in a first message, because a later refusal would cost the whole history.
     if turns and isinstance(turns[-1].content, list):
         last_blocks = list(with_fields(turns[-1].content, f"messages[{len(turns) - 1}].content"))
         refuse_first_media(messages, last_blocks)
@@ -110,15 +110,13 @@ def _visible_indexes(turns: list[InputMessage]) -> Iterator[int]:
     """Yield each turn's index, except for a system turn that only sets the effort, changes tools or was cleared."""
     last_of_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
+        content = turn.content
         may_lack_content = turn.role == "system" and turn.output_config is not None
         if not may_lack_content:
-            required(turn.content, f"messages[{index}].content")
-        only_changes_tools = isinstance(turn.content, list) and all(
-            block.get("type") in TOOL_CHANGES for block in turn.content
-        )
+            required(content, f"messages[{index}].content")
+        has_text = isinstance(content, str) or any(block.get("type") not in TOOL_CHANGES for block in content or ())
         is_cleared = turn.clear_at == "next_user_message" and index < last_of_user
-        is_hidden = turn.role == "system" and (turn.content is None or only_changes_tools or is_cleared)
-        if not is_hidden:
+        if turn.role != "system" or (has_text and not is_cleared):
             yield index
 
 

@@ -10,8 +10,9 @@ from tabby_plugins.embeddings.rerank import RerankRequest, rerank
 
 @hookimpl
 def tabby_routes(services: Services) -> list[Route]:
+    rerank_paths = ("/v1/rerank", "/v2/rerank", "/rerank")
     return [
         Route("POST", "/v1/embeddings", partial(embed, services), "user", EmbeddingRequest),
-        *(Route("POST", f"{to}/rerank", partial(rerank, services), "user", RerankRequest) for to in ("/v1", "/v2", "")),
+        *(Route("POST", path, partial(rerank, services), "user", RerankRequest) for path in rerank_paths),
         *ManagementRoutes(services).routes(),
     ]

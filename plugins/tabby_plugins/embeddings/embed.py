@@ -12,7 +12,7 @@ from tabby_plugins.embeddings.truncation import TruncationFields
 
 MOST_INPUTS = 2048  # OpenAI's limit
 
-_FEW_NUMBERS = 2**14  # A reply with no more is encoded in less time than a worker takes to wake.
+_FEW_NUMBERS = 2**14  # encoding this many takes less time than waking a worker
 
 # Each value of `input_type` in Cohere's, Voyage's and NVIDIA's APIs, with the names that models give its prompt.
 _SYNONYMS = (QUERY_PROMPTS, DOCUMENT_PROMPTS, ("classification",), ("clustering",))

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Literal
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Models, Route, Services, hookimpl
+from tabby_core.api import ApiError, HttpRequest, JsonObject, Models, RawPrompt, Route, Services, Span, hookimpl
 from tabby_plugins.kobold.generating import GenerationHandlers
 from tabby_plugins.kobold.request import GenerateRequest, GenkeyRequest, TokenCountRequest
 
@@ -49,7 +49,7 @@ def _kobold_error(error: ApiError) -> JsonObject:
 
 async def _count_tokens(services: Services, http: HttpRequest) -> JsonObject:
     body: TokenCountRequest = http.body
-    ids = await services.tokenize(body.raw_prompt())
+    ids = await services.tokenize(RawPrompt((Span(body.prompt, trusted=True),), add_bos=body.special))
     return {"value": len(ids), "ids": ids}
 
 

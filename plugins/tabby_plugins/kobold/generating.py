@@ -3,18 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from tabby_core.api import (
-    ApiError,
-    Content,
-    EventStream,
-    Finish,
-    Generation,
-    GenerationRequest,
-    HttpRequest,
-    JsonObject,
-    Services,
-    sse,
-)
+from tabby_core.api import ApiError, Content, EventStream, Finish, Generation, HttpRequest, JsonObject, Services, sse
 from tabby_plugins.kobold.request import GenerateRequest, GenkeyRequest
 
 
@@ -27,10 +16,10 @@ class _Run:
         self._generation: Generation | None = None
         self._is_aborted = False
 
-    async def start(self, services: Services, request: GenerationRequest) -> None:
-        self._generation = await services.generate(request)
+    def start(self, generation: Generation) -> None:
+        self._generation = generation
         if self._is_aborted:
-            self._generation.close()
+            generation.close()
 
     def abort(self) -> None:
         self._is_aborted = True
@@ -63,7 +52,7 @@ class _Run:
 
 
 class GenerationHandlers:
-    """The handlers of those routes.
+    """Starts runs, and finds them again by their genkeys.
 
     A genkey belongs to the API key that sent it, so nobody can read or abort another user's generation. A run is kept
     only while its request is open, so the server's limits on requests also bound this memory.
@@ -71,7 +60,7 @@ class GenerationHandlers:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._runs: dict[_Run, tuple[str, str]] = {}  # with the identity of each, oldest first
+        self._runs: dict[_Run, tuple[str, str]] = {}  # each with its API key's id and its genkey, oldest first
 
     async def generate(self, http: HttpRequest) -> JsonObject:
         run = await self._start(http)
@@ -102,7 +91,7 @@ class GenerationHandlers:
         task = asyncio.current_task()
         assert task
         task.add_done_callback(lambda _task: self._runs.pop(run))
-        await run.start(self._services, request)
+        run.start(await self._services.generate(request))
         return run
 
     def _runs_of(self, http: HttpRequest) -> list[_Run]:

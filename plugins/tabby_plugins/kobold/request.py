@@ -21,9 +21,6 @@ class TokenCountRequest(Struct):
     prompt: str
     special: bool | None = None  # false leaves out the BOS token
 
-    def raw_prompt(self) -> RawPrompt:
-        return RawPrompt((Span(self.prompt, trusted=True),), add_bos=self.special)
-
 
 class GenerateRequest(SamplerFields, kw_only=True):
     """The body of both routes that generate. `SamplerFields` knows most of Kobold's names, such as `rep_pen`."""

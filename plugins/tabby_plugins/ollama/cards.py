@@ -21,7 +21,7 @@ _CAPABILITIES = {
 }
 # Continue sends a suffix only if the template has Go's name for that field. In Jinja, this is a comment.
 _TAKES_SUFFIX = "{# The server fills in code for a request with a .Suffix. #}"
-_NEVER = 100 * 365 * 86400  # Ollama has no word for it either, and gives a date this many seconds away or more
+_NEVER = 100 * 365 * 86400  # in seconds; as in Ollama, a model that stays loaded expires on a distant date
 
 # By convention, a file's name has labels such as 8x7B and Q4_K_M.
 _SIZE_LABEL = re.compile(r"(?<![\w.])(?:\d+x)?\d+(?:\.\d+)?[MBT](?![a-z0-9])", re.IGNORECASE)

@@ -59,13 +59,9 @@ async def pull(services: Services, http: HttpRequest) -> object:
     name = body.model_name()
     if services.models.resolve(name) is None:
         served = ", ".join(services.models.served()) or "none"
-        raise ApiError(
-            f"there is no model {name!r:.100}, and this server does not pull from Ollama's library. "
-            f"Choose one of its models ({served}), or {_ADD_A_MODEL}",
-            status=404,
-            code="model_not_found",
-            param="model",
-        )
+        reason = f"there is no model {name!r:.100}, and this server does not pull from Ollama's library"
+        advice = f"Choose one of its models ({served}), or {_ADD_A_MODEL}"
+        raise ApiError(f"{reason}. {advice}", status=404, code="model_not_found", param="model")
     return single_reply({"status": "success"}, body.stream)
 
 

@@ -22,7 +22,7 @@ class _Context(Struct):
 
 
 def write_context(messages: list[Message]) -> list[int]:
-    """An image becomes a note, as the client would otherwise send it back as a million numbers."""
+    """Return the messages as numbers. An image becomes a note, because it could take a million numbers."""
     texts = [(message.role, _IMAGE_NOTE * len(message.attachments) + message.content) for message in messages]
     data = json.dumps({"version": 1, "messages": texts}).encode()  # it is ASCII, so each number fits a signed int32
     data += b" " * (-len(data) % 4)

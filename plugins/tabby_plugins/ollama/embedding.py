@@ -6,16 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from tabby_core.api import (
-    ApiError,
-    ContextOverflowError,
-    Embeddings,
-    HttpRequest,
-    JsonObject,
-    Response,
-    Services,
-    run_in_worker,
-)
+from tabby_core.api import ApiError, ContextOverflowError, Embeddings, HttpRequest, Response, Services, run_in_worker
 from tabby_plugins.common.embedding import checked_width
 from tabby_plugins.ollama.wire import answering_name, nanoseconds
 
@@ -68,7 +59,7 @@ async def embed(services: Services, http: HttpRequest) -> Response:
             raise _too_long(result, f"input[{truncated[0]}]", "allow truncate")
         vectors += await run_in_worker(_encoded, result, body.dimensions or None)
         tokens += result.prompt_tokens
-    reply: JsonObject = {
+    reply: dict[str, object] = {
         "model": answering_name(body.model, model.name),
         "embeddings": vectors,
         "total_duration": nanoseconds(time.monotonic() - started),
@@ -80,7 +71,7 @@ async def embed(services: Services, http: HttpRequest) -> Response:
     return Response(msgspec.json.encode(reply))
 
 
-async def embed_prompt(services: Services, http: HttpRequest) -> JsonObject:
+async def embed_prompt(services: Services, http: HttpRequest) -> dict[str, list[float]]:
     """Answer with one vector as the model gives it. As in Ollama, this route does not normalise it."""
     body: PromptRequest = http.body
     result = await services.embed([body.prompt] if body.prompt else [], body.model or "")

@@ -30,12 +30,9 @@ class Options(Struct):
     tfs_z: Annotated[float, Meta(ge=0)] | None = None  # 1 or more turns it off
 
     def request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
-        return GenerationRequest(
-            prompt=prompt,
-            max_tokens=_not_negative(self.num_predict) or None,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
-            sampling=self._sampling(),
-        )
+        max_tokens = _not_negative(self.num_predict) or None
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        return GenerationRequest(prompt=prompt, max_tokens=max_tokens, stop=stop, sampling=self._sampling())
 
     def _sampling(self) -> Sampling:
         sampling = Sampling(

@@ -44,13 +44,9 @@ class _CommonFields(ExtraFields, kw_only=True):
 
     def _request(self, prompt: Conversation | RawPrompt) -> GenerationRequest:
         # A count may be written as 40.0, since some clients keep all numbers as floats.
-        options = read_field(self.options or {}, Options, "options", strict=False)
-        return structs.replace(
-            options.request(prompt),
-            model=self.model or "",
-            constraint=self.constraint(),
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-        )
+        request = read_field(self.options or {}, Options, "options", strict=False).request(prompt)
+        alternatives = (self.top_logprobs or 0) if self.logprobs else None
+        return structs.replace(request, model=self.model or "", constraint=self.constraint(), logprobs=alternatives)
 
 
 class ChatRequest(_CommonFields, kw_only=True):

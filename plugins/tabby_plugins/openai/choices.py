@@ -61,7 +61,8 @@ async def stream(
             if frames := writers[index](events):
                 yield frames
     usage = total_usage([generation.usage for generation in generations], options.n or 1)
-    usage_chunk = sse(head | {"choices": [], "usage": usage}) if options.wants_usage else b""
+    wants_usage = options.stream_options and options.stream_options.include_usage
+    usage_chunk = sse(head | {"choices": [], "usage": usage}) if wants_usage else b""
     yield usage_chunk + b"data: [DONE]\n\n"
 
 

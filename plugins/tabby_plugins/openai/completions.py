@@ -82,13 +82,9 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
     if body.stream:
         return EventStream(choices.stream(generations, [writer.write for writer in writers], head, body))
     replies = await choices.collect(generations)
-    return head | {
-        "choices": [
-            writer.choice(reply.content, reply.logprobs, reply.finish)
-            for writer, reply in zip(writers, replies, strict=True)
-        ],
-        "usage": choices.total_usage([reply.finish.usage for reply in replies], count),
-    }
+    pairs = zip(writers, replies, strict=True)
+    written = [writer.choice(reply.content, reply.logprobs, reply.finish) for writer, reply in pairs]
+    return head | {"choices": written, "usage": choices.total_usage([reply.finish.usage for reply in replies], count)}
 
 
 class _ChoiceWriter:

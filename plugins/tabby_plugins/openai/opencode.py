@@ -67,6 +67,6 @@ async def _empty_reply(models: Models, asked_for: str, prompt_tokens: int) -> As
     model = (await models.describe(asked_for, "generate")).name
     # With any other finish_reason, opencode would take the empty reply for the end of its turn.
     choice = {"index": 0, "delta": {"role": "assistant"}, "finish_reason": "tool_calls"}
-    usage = choices.total_usage([Usage(prompt_tokens)], 1)
+    usage = choices.total_usage([Usage(prompt_tokens)], per_prompt=1)
     chunk = choices.envelope("chatcmpl", "chat.completion.chunk", model) | {"choices": [choice], "usage": usage}
     yield sse(chunk) + b"data: [DONE]\n\n"

@@ -34,10 +34,6 @@ class CompletionOptions(SamplerFields, kw_only=True):
     mirostat: Any = None
     dynatemp_range: Any = None
 
-    @property
-    def wants_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
-
     def request(self, prompt: Conversation | RawPrompt, logprobs: int | None) -> GenerationRequest:
         """Return the request for this prompt. A field of llama-server's counts only if its usual name is not set."""
         refuse_fields(self, {"mirostat": "leave it out", "dynatemp_range": "leave it out"})

@@ -11,7 +11,7 @@ from tabby_plugins.playground.json_places import Problem, beyond_json, offset_of
 Path = tuple[str | int, ...]
 
 _KNOWN_KEYS = {"type", "name", "description", "parameters", "input_schema", "strict", "cache_control"}
-_MOST_PROBLEMS = 20  # placing one reads the text again
+_MOST_PROBLEMS = 20  # finding the place of each takes another pass over the text
 
 
 class PastedTool(Struct):
@@ -62,7 +62,7 @@ class _Mistake(NamedTuple):
 
 
 class _Entries:
-    """The tools in one JSON text, with the paths at which they stand. Making it blocks."""
+    """The tools in one JSON text, with the paths at which they stand. Make it on a worker, as that may take a while."""
 
     def __init__(self, text: str) -> None:
         self.tools: list[Tool] = []
@@ -70,7 +70,7 @@ class _Entries:
         self._places: list[dict[str | int, Path]] = []  # for each tool, the paths of its name and its parameters
         self._mistakes: list[_Mistake] = []
         value = json.loads(text)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python accepts NaN and lone surrogates
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # raises for NaN or a lone surrogate
         for path, entry in _entries_in(value):
             self._add(path, entry)
 

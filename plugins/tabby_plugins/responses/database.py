@@ -124,7 +124,6 @@ def opened_to_read(file: Path) -> Iterator[sqlite3.Connection]:
 def _format_of(connection: sqlite3.Connection) -> int:
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
-        raise sqlite3.NotSupportedError(
-            f"a newer tabby-core wrote it in format {version}, and this one reads up to format {FORMAT_VERSION}"
-        )
+        reason = f"a newer tabby-core wrote it in format {version}, and this one reads up to format {FORMAT_VERSION}"
+        raise sqlite3.NotSupportedError(reason)
     return version

@@ -127,10 +127,9 @@ class Records:
         """Return the row that holds this value, and add one if there is none."""
         json = msgspec.json.encode(value)
         digest = hashlib.sha256(owner.encode() + b"\n" + json).digest()
-        if row_id := self._value("SELECT id FROM documents WHERE digest = ?", (digest,)):
-            return int(row_id)
+        known = self._value("SELECT id FROM documents WHERE digest = ?", (digest,))
         row = (digest, owner, item_id, is_output, json)
-        return self._insert("INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?)", row)
+        return known or self._insert("INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
     def _step(self, parent: int, document: int) -> int:
         known = self._value("SELECT id FROM steps WHERE parent = ? AND document = ?", (parent, document))

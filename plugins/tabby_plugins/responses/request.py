@@ -195,7 +195,7 @@ class ResponsesRequest(SamplerFields, kw_only=True):
         return self.with_thinking(self._with_tool_choice(conversation, declared_tools))
 
     def _with_tool_choice(self, conversation: Conversation, declared_tools: DeclaredTools) -> Conversation:
-        """Apply `tool_choice`. Hosted tools are those that OpenAI runs."""
+        """Apply `tool_choice`. Refuse one that names a hosted tool, which only OpenAI can run."""
         choice = self.tool_choice
         if not isinstance(choice, ToolChoice):
             return structs.replace(conversation, tool_choice=choice or "auto")

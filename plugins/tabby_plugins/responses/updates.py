@@ -26,7 +26,7 @@ class _ToolUpdate(Struct, forbid_unknown_fields=True):
 
 
 class ConfigurationUpdate(Struct):
-    """One such item."""
+    """One `configuration_update` item."""
 
     reasoning: _Reasoning | None = None
     text: JsonObject | None = None

@@ -14,12 +14,12 @@ from tabby_plugins.common.custom_tools.lark_syntax import LarkError, LarkGrammar
 
 MAX_GRAMMAR = 200_000  # characters
 MAX_PATTERN = 50_000  # characters
-MAX_NESTING = 8
-_MAX_STEPS = 50_000
+MAX_NESTING = 8  # how often a rule may be expanded inside itself
+_MAX_STEPS = 50_000  # how many lists of alternatives may be written for one pattern
 
 
 class _TooLargeError(LarkError):
-    pass
+    """The pattern is over a limit at this nesting, and may fit at a lower one."""
 
 
 def lark_to_pattern(source: str, deadline: float = math.inf) -> str:

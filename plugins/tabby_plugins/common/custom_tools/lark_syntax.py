@@ -12,7 +12,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _NAME = re.compile(r"[A-Za-z_]\w*")
-_INTEGER, _WORD = "[0-9]+", "[A-Za-z]+"
+_INTEGER = "[0-9]+"
 _DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _FLOAT = rf"(?:[0-9]+[eE][+-]?[0-9]+|{_DECIMAL}(?:[eE][+-]?[0-9]+)?)"
 _NUMBER = f"(?:{_FLOAT}|{_INTEGER})"
@@ -31,7 +31,7 @@ _COMMON = {
     "LCASE_LETTER": "[a-z]",
     "UCASE_LETTER": "[A-Z]",
     "LETTER": "[A-Za-z]",
-    "WORD": _WORD,
+    "WORD": "[A-Za-z]+",
     "CNAME": "[A-Za-z_][A-Za-z0-9_]*",
     "WS_INLINE": r"[ \t]+",
     "WS": r"[ \t\f\r\n]+",
