@@ -84,9 +84,9 @@ class CheckedChain(JobChain):
         if not (answer.can_retry and answer.constraint.kind in self.engine.constraints):
             field = field_of(answer.constraint)
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
-        closer = self.needs.closer or "\0"  # such as </think>; `partition` refuses an empty one
-        last_thought, found_closer, _ = self.held_text().partition(closer)
-        await self.replace_held(last_thought if found_closer else "")  # text before the closer is reasoning, and stays
+        closer, held = self.needs.closer, self.held_text()
+        last_thought = held.partition(closer)[0] if closer and closer in held else ""  # such as that before </think>
+        await self.replace_held(last_thought)
         self._answer = _AnswerCheck(self.needs, streams=True)
         self.budget = None
         return NextJob(answer_opening(self.needs, self.parser), answer.constraint)

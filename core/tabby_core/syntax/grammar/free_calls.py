@@ -146,6 +146,7 @@ class _FreeCalls:
         return markers
 
     def _envelope(self, frame: Frame, envelope: Envelope) -> _Forms:
+        """Return a call that is a JSON object with a name and arguments. `frame` writes all that is known of it."""
         rules, lenient = self.rules, self.lenient
         colon, comma = colon_and_comma(envelope.values)
         brace = frame.marker("{")
@@ -153,11 +154,11 @@ class _FreeCalls:
         opening = rules.rule([brace, id_before])
         name_key = frame.markers(f'"{envelope.name}"', colon)
         argument_keys = dict.fromkeys(f'"{key}"' for key in (envelope.arguments, "arguments", "parameters"))
-        if self._name is None:
+        if self._name is None:  # the model writes the name, so what follows is its own too, and is taken leniently
             space = SPACE if frame is lenient else ""
             name = rules.rule([opening, name_key, rules.terminal(space, r'/"[^"\x00-\x1f]{1,256}"/')])
             before_arguments = [lenient.marker(","), either(map(lenient.marker, argument_keys)), lenient.marker(":")]
-        else:
+        else:  # all is known up to the arguments, whose rule takes the space after the colon
             name = rules.rule([opening, name_key, frame.marker(f'"{self._name}"')])
             before_arguments = [frame.markers(comma, f'"{envelope.arguments}"', colon.strip())]
         head = rules.rule([name, *before_arguments])

@@ -113,13 +113,13 @@ class CallReader:
         yield from self._call()
 
     def _open_wrapper(self) -> Reading[None]:
-        """Read the wrapper's opening markers. Even a missing one is noted, because a grammar must accept the text."""
+        """Read the markers that open a wrapper, such as <|tool|> and [. A grammar will read even the missing ones."""
         for index, marker in enumerate(self._wrapper_opener):
             present = yield from self._cursor.take_after_space(marker)
             if not (present or self._recover):
                 raise BrokenSyntaxError(f"expected {marker}")
             self._state.note(marker, is_marker=len(present) > 1)  # a bracket alone is common in prose
-            # A call with a marker of its own has skipped the whole wrapper. With `at_start`, a [ may still follow.
+            # Without the first, the model began at a call's own marker. Only an `at_start` call may begin at the [.
             if not present and index == 0 and not self._format.at_start:
                 self._state.note("".join(self._wrapper_opener[1:]), is_marker=False)
                 return
