@@ -109,9 +109,11 @@ def test_an_answer_that_misses_its_schema_is_generated_again_under_it(client, ba
     assert backend.jobs[-1].constraint.value == SCHEMA
 
 
-def test_no_part_of_a_rejected_answer_reaches_the_client(client, backend):
-    backend.play('{"high"\0: true}', '{"high": false}')
-    assert client.chat(tools=TOOLS, json_schema=SCHEMA)["message"]["content"] == '{"high": false}'
+@pytest.mark.parametrize(("model", "odd"), [("plain", "\0"), ("thinking", "</think>")])
+def test_no_part_of_a_rejected_answer_reaches_the_client(client, backend, model, odd):
+    backend.play(f'{{"high"{odd}: true}}', '{"high": false}')
+    message = client.chat(model=model, tools=TOOLS, json_schema=SCHEMA, reasoning_budget_tokens=0)["message"]
+    assert (message["content"], message.get("reasoning_content") or "") == ('{"high": false}', "")
 
 
 def test_with_tools_a_call_passes_a_constraint(client, backend):

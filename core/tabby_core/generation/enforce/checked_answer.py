@@ -85,8 +85,9 @@ class CheckedChain(JobChain):
             field = field_of(answer.constraint)
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
         closer, held = self.needs.closer, self.held_text()
-        last_thought = held.partition(closer)[0] if closer and closer in held else ""  # such as that before </think>
-        await self.replace_held(last_thought)
+        thought = held.partition(closer)[0] if closer and closer in held else ""
+        is_reasoning = (await self.parse_sent(thought)).in_reasoning  # an answer may mention </think> too
+        await self.replace_held(thought if is_reasoning else "")
         self._answer = _AnswerCheck(self.needs, streams=True)
         self.budget = None
         return NextJob(answer_opening(self.needs, self.parser), answer.constraint)

@@ -22,6 +22,7 @@ from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.token_tables import TokenTables
 from tabby_core.runtime.threads import run_in_worker
 from tabby_core.syntax.markers import markers
+from tabby_core.syntax.parser.reply import Parser
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,13 @@ class JobChain:
         """Pass on this text in place of the held output, and let the parser read the reply as it then stands."""
         self.held = [Chunk(text=text)] if text else []
         self.release()
-        self.parser = self.needs.new_parser()
-        await run_in_worker(lambda: self.parser.feed(self._in_prompt + "".join(self._sent)))
+        self.parser = await self.parse_sent()
+
+    async def parse_sent(self, more: str = "") -> Parser:
+        """Return a new parser that has read the reply as far as it was passed on, and then `more`."""
+        parser = self.needs.new_parser()
+        await run_in_worker(lambda: parser.feed(self._in_prompt + "".join(self._sent) + more))
+        return parser
 
     async def _run(self) -> None:
         """Pass output on, as fast as the client takes it, until the reply has ended or failed."""
