@@ -84,7 +84,8 @@ def test_loading_every_plugin_imports_nothing_heavy(tmp_path):
         "import sys, tabby_core.http.server as s; assert not any(p.error for p in s.Plugins().all); print(*sys.modules)"
     )
     modules = subprocess.run([TABBY_CORE[0], "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "numpy", "transformers", "exllamav3", "llama_cpp", "tantivy", "huggingface_hub"} & set(modules)
+    heavy = {"torch", "numpy", "transformers", "exllamav3", "llama_cpp", "tantivy", "huggingface_hub", "PIL"}
+    assert not heavy & set(modules)
 
 
 def test_a_server_s_refusal_ends_a_command_without_a_traceback(monkeypatch):
