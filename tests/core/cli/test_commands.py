@@ -80,9 +80,11 @@ def test_parse_types_values_by_the_tools_if_they_are_given(run, tmp_path):
 
 
 def test_loading_every_plugin_imports_nothing_heavy(tmp_path):
-    code = (
-        "import sys, tabby_core.http.server as s; assert not any(p.error for p in s.Plugins().all); print(*sys.modules)"
-    )
+    code = """
+import sys, tabby_core.http.server, tabby_core.plugins.loading as loading
+assert not any(plugin.error for plugin in loading.Plugins().all)
+print(*sys.modules)
+"""
     modules = subprocess.run([TABBY_CORE[0], "-c", code], capture_output=True, text=True, check=True).stdout.split()
     heavy = {"torch", "numpy", "transformers", "exllamav3", "llama_cpp", "tantivy", "huggingface_hub", "PIL"}
     assert not heavy & set(modules)

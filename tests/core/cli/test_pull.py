@@ -149,11 +149,11 @@ def test_a_damaged_download_never_enters_the_cache(hub, tmp_path, monkeypatch):
     blob.with_suffix(".partial").write_bytes(b"not the start of the weights")
     arguments = (blob, f"{hub.url}/{REPOSITORY}/resolve/main/model.safetensors", len(WEIGHTS), "model.safetensors")
     with pytest.raises(SetupError, match="is damaged"):
-        hub_cache._complete(*arguments)
+        hub_cache._complete(*arguments, token=None)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_is_reported_before_the_download(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _folder: SimpleNamespace(free=10**9))
     with pytest.raises(SetupError, match=r"needs 3\.0 GB more, and .* has 1\.0 GB free"):
-        hub_cache._complete(tmp_path / "blob", hub.url, 3 * 10**9, "model.safetensors")
+        hub_cache._complete(tmp_path / "blob", hub.url, 3 * 10**9, "model.safetensors", token=None)
