@@ -148,7 +148,7 @@ def test_each_try_of_a_forced_call_and_a_value_that_the_mask_chose_are_shown(pag
         expect(page.locator("#prompt-size")).to_have_text(f"{len(backend.jobs[-1].prompt):,} tokens")
         expect(page.locator("#prompt")).to_contain_text('"place": "Oslo"')
         page.get_by_label("Try whose prompt").select_option("Try 1")
-        expect(page.locator("#prompt-size")).to_have_text(f"{len(backend.jobs[0].prompt):,} tokens")
+        expect(page.locator("#prompt-size")).to_have_text(f"{len(backend.jobs[-3].prompt):,} tokens")
         expect(page.locator("#prompt")).not_to_contain_text("Oslo")
         page.reload()
 
