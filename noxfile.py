@@ -224,7 +224,7 @@ def agent(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Load, fuzzing and schemathesis: about 15 minutes."""
+    """Load, fuzzing, schemathesis and many random examples of each format: about 20 minutes."""
     install(session, "test")
     session.run("python", "-m", "pip", "install", "-q", "atheris")
     session.run("pytest", "-q", "-s", "-m", "soak", *session.posargs)
