@@ -9,15 +9,17 @@ import base64
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cachetools import LRUCache, cached
 
 from tabby_core.api import Attachment
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _CACHED_BYTES = 64 * 2**20  # a client sends all its images again with each turn
 _LONGEST_SIDE, _WIDEST_RATIO = 8192, 50
-_ORIENTATION_TAG = 0x0112  # in EXIF
 _DECODERS = ThreadPoolExecutor(2, thread_name_prefix="convert")  # few, because a decoded image is large
 
 
@@ -40,9 +42,9 @@ async def read_image_file(attachment: Attachment) -> ImageFile:
 @cached(LRUCache(_CACHED_BYTES, lambda file: len(file.data)), key=Attachment.digest, lock=threading.Lock())
 def image_file(attachment: Attachment) -> ImageFile:
     """Return a plain image's own bytes, and any other as an upright RGB PNG. This blocks."""
-    from PIL import Image  # it is slow to import, and most servers get no image
+    import PIL.Image  # it is slow to import, and most servers get no image
 
-    with Image.open(io.BytesIO(attachment.data)) as given:
+    with PIL.Image.open(io.BytesIO(attachment.data)) as given:
         is_plain = given.format in ("PNG", "JPEG") and given.mode == "RGB" and "transparency" not in given.info
         if is_plain and _is_upright(given) and min(given.size) * _WIDEST_RATIO >= max(given.size):
             return ImageFile(f"image/{given.format}".lower(), base64.b64encode(attachment.data).decode())
@@ -55,8 +57,10 @@ def image_file(attachment: Attachment) -> ImageFile:
     return ImageFile("image/png", base64.b64encode(file.getvalue()).decode())
 
 
-def _is_upright(image: Any) -> bool:
+def _is_upright(image: "Image") -> bool:
+    from PIL import ExifTags
+
     try:
-        return bool(image.getexif().get(_ORIENTATION_TAG, 1) == 1)
+        return bool(image.getexif().get(ExifTags.Base.Orientation, 1) == 1)
     except Exception:  # The EXIF is broken, and the engine might fail on it too.
         return False

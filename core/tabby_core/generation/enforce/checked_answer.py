@@ -86,8 +86,9 @@ class CheckedChain(JobChain):
             raise EngineError(f"the answer does not fit {field}, and the engine did not enforce it", status=502)
         closer, held = self.needs.closer, self.held_text()
         thought = held.partition(closer)[0] if closer and closer in held else ""
-        is_reasoning = (await self.parse_sent(thought)).in_reasoning  # an answer may mention </think> too
-        await self.replace_held(thought if is_reasoning else "")
+        if thought and not (await self.parse_sent(thought)).in_reasoning:  # an answer may mention </think> too
+            thought = ""
+        await self.replace_held(thought)
         self._answer = _AnswerCheck(self.needs, streams=True)
         self.budget = None
         return NextJob(answer_opening(self.needs, self.parser), answer.constraint)
