@@ -8,6 +8,7 @@ import pytest
 from tabby_backends.exllamav3 import ExLlamaV3Backend
 from tabby_plugins.admin import loading
 from tests.plugins.admin.support import USER, events_of, job_for, names_in, refusal
+from tests.support.waiting import wait_until
 
 
 def load(client, name, **fields):
@@ -84,8 +85,8 @@ def test_progress_arrives_while_others_are_served_and_the_load_outlives_its_clie
         assert first_event(response)["module"] == 1
     assert admin.post("/v1/completions", json={"prompt": "Hi", "model": "Alpha"}).status_code == 200
     backend.may_finish.set()
-    assert admin.get("/v1/model?model=Beta").json()["id"] == "Beta"
-    assert (loaded(admin), len(backend.loads)) == (["Alpha", "Beta"], 2)
+    wait_until(lambda: loaded(admin) == ["Alpha", "Beta"])
+    assert len(backend.loads) == 2
 
 
 def test_a_load_that_waits_for_a_running_request_opens_its_stream_meanwhile(start, backend, monkeypatch):
