@@ -91,7 +91,7 @@ def _choose_runner(
         forgets = probes.forgets_between_chunks(model)
         runner = InterleavedRunner(model, sizes, token_by_token=forgets)
         runner.max_logit_rows = 1 if forgets else probes.interleaved_logit_rows(model)  # 1 turns speculation off.
-        runner.can_save = bool(settings.disk_cache_dir) and probes.can_save_interleaved(model)
+        runner.can_save = probes.can_save_interleaved(model)
         if check:
             check.require(runner)  # No other runner is left, so a failure raises `NoVisionError`.
     if processor:

@@ -20,7 +20,7 @@ TOKENS = list(range(3, 203))
 def test_logits_after_a_restore_in_a_new_runner_are_fresh_ones(model_type, tmp_path):
     model = tiny_model(model_type)
     folder = save(model, tmp_path)
-    first, second = (runner_for(folder, disk_cache_dir=str(tmp_path / "cache")) for _ in range(2))
+    first, second = (runner_for(folder) for _ in range(2))
     assert first.can_save
     assert first.state_key == second.state_key
     first.forward([Feed(0, 0, TOKENS[:17], False)])
@@ -66,3 +66,20 @@ def test_a_prompt_outlives_a_restart(model_type, tmp_path):
     assert [outcome.token_ids for outcome in outcomes] == [generate(model, TOKENS, 5)] * 2
     assert outcomes[0].done.cached_tokens == 0
     assert outcomes[1].done.cached_tokens >= 0.9 * len(TOKENS)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_by_default_a_preamble_outlives_a_restart(model_type, tmp_path):
+    model = tiny_model(model_type)
+    folder = save(model, tmp_path / "model")
+    preamble = TOKENS + TOKENS[:100]
+    cached = []
+    for question in ([7, 8, 9], [10, 11]):
+        prompt = preamble + question
+        job = Job(prompt=prompt, max_tokens=5, sampling=Sampling(temperature=0), preamble_length=len(preamble))
+        with drive(TransformersBackend(), folder, {"isolate": False, "threads": 1}) as driver:
+            driver.engine.keep_preambles(tmp_path / "preambles", 10**9)
+            outcome = driver.run(job)
+        assert outcome.token_ids == generate(model, prompt, 5)
+        cached.append(outcome.done.cached_tokens)
+    assert cached == [0, len(preamble)]
