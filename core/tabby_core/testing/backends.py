@@ -13,14 +13,29 @@ import hashlib
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import msgspec
 import pytest
 from PIL import Image
 
-from tabby_core.api import ApiError, Attachment, Backend, Chunk, Done, Draft, IdLogprob, Job, Media, Output, Sampling
+from tabby_core.api import (
+    ApiError,
+    Attachment,
+    Backend,
+    Chunk,
+    Done,
+    Draft,
+    Drafter,
+    IdLogprob,
+    Job,
+    Media,
+    Output,
+    Sampling,
+)
+from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.testing.engines import EngineDriver, Outcome, PlanController, collect, drive
 
@@ -79,6 +94,12 @@ class BackendConformance:
         assert driver.engine.max_batch_size >= 1
         assert driver.engine.samplers <= set(Sampling.__struct_fields__)
         assert driver.engine.constraints <= {"json_schema", "regex", "grammar"}
+
+    def test_names_only_files_that_the_model_has(self, model_path: Path, model_settings: Mapping[str, object]) -> None:
+        backend, source = self.backend, local_source(model_path)
+        settings = msgspec.convert(model_settings, backend.settings, strict=False)
+        named = {*backend.weights(source), *backend.variants(source).values(), *backend.extra_files(source, settings)}
+        assert named <= set(source.files)
 
     def test_tells_two_images_apart_behind_the_same_words(self, driver: EngineDriver) -> None:
         words = driver.prompt(self.prompt)
@@ -275,16 +296,18 @@ class BackendConformance:
 
     @pytest.mark.parametrize("right", [LENGTH, 2, 0], ids=["right", "partly right", "wrong"])
     def test_a_draft_changes_no_output(self, driver: EngineDriver, monkeypatch: pytest.MonkeyPatch, right: int) -> None:
-        if not driver.engine.takes_drafter:
-            pytest.skip("the engine takes no drafter")
-        # The step loop verifies a draft only if its timings promise a gain, so here every pass seems to cost the same.
-        if pass_times := sys.modules.get("tabby_core.stepping.pass_times"):
-            monkeypatch.setattr(pass_times.PassTimes, "measured", lambda *_: dict.fromkeys(range(1, 99), 1.0))
-        logprobs = 0 if driver.engine.gives_logprobs else None
-        plain = driver.run(self.job(driver, logprobs=logprobs))
-        drafted = driver.run(self.job(driver, logprobs=logprobs, drafter=_KnowingDrafter(plain.token_ids, right)))
-        self._assert_alike(drafted, plain, "with a draft")
-        assert drafted.drafted_tokens, "the engine takes a drafter, and verified none of its drafts"
+        drafted_tokens = self._compare_drafted(driver, monkeypatch, lambda known: _KnowingDrafter(known, right))
+        assert drafted_tokens, "the engine takes a drafter, and verified none of its drafts"
+
+    def test_its_own_drafts_change_no_output(
+        self, driver: EngineDriver, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+    ) -> None:
+        # A job whose drafter proposes nothing leaves the drafts to the engine's draft model or prediction head.
+        drafted_tokens = self._compare_drafted(driver, monkeypatch, lambda _: _KnowingDrafter([], 0))
+        # The step loop only logs this error, since the job can go on without drafts.
+        assert "Drafting failed" not in caplog.text, caplog.text
+        if not drafted_tokens:
+            pytest.skip("the engine verified no draft of its own")
 
     def test_a_prompt_from_the_disk_cache_gives_the_same_output(
         self, model_path: Path, model_settings: Mapping[str, object], tmp_path: Path
@@ -322,6 +345,21 @@ class BackendConformance:
         while len(driver.prompt(text)) < tokens:
             text += "\n" + self.prompt
         return text
+
+    def _compare_drafted(
+        self, driver: EngineDriver, monkeypatch: pytest.MonkeyPatch, drafter_for: Callable[[list[int]], Drafter]
+    ) -> int:
+        """Run a job plainly, and then with a drafter that is given that output. Return how many tokens were drafted."""
+        if not driver.engine.takes_drafter:
+            pytest.skip("the engine takes no drafter")
+        # The step loop verifies a draft only if its timings promise a gain, so here every pass seems to cost the same.
+        if pass_times := sys.modules.get("tabby_core.stepping.pass_times"):
+            monkeypatch.setattr(pass_times.PassTimes, "measured", lambda *_: dict.fromkeys(range(1, 99), 1.0))
+        logprobs = 0 if driver.engine.gives_logprobs else None
+        plain = driver.run(self.job(driver, logprobs=logprobs))
+        drafted = driver.run(self.job(driver, logprobs=logprobs, drafter=drafter_for(plain.token_ids)))
+        self._assert_alike(drafted, plain, "with a draft")
+        return drafted.drafted_tokens
 
     def _assert_alike(self, outcome: Outcome, expected: Outcome, when: str) -> None:
         """Compare the logprobs too, because a model may choose the same tokens from a wrong state."""

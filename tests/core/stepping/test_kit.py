@@ -3,12 +3,12 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tabby_core.api import Backend, EngineError
+from tabby_core.api import Backend, Draft, EngineError
 from tabby_core.stepping.engine import SteppingEngine
 from tabby_core.stepping.settings import SteppingSettings
 from tabby_core.testing.backends import LENGTH, BackendConformance
 from tabby_core.testing.engines import drive
-from tests.core.stepping.toy import POISON, ToyRunner
+from tests.core.stepping.toy import POISON, ToyRunner, greedy
 
 
 class OneRow(ToyRunner):
@@ -44,6 +44,25 @@ class RestoresNothing(ToyRunner):
 
 class CannotSave(ToyRunner):
     can_save = False
+
+
+class HasDraftModel(ToyRunner):
+    has_draft_model = True
+
+    def draft(self, tokens, most, scope=""):
+        return Draft(greedy(tokens, most), [0.9] * most)
+
+
+class DraftModelRaises(HasDraftModel):
+    def draft(self, tokens, most, scope=""):
+        raise ZeroDivisionError
+
+
+class HeadRaises(ToyRunner):
+    max_predicted = 3
+
+    def predict(self, next_tokens, count):
+        raise ZeroDivisionError
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +113,49 @@ def test_one_row_for_a_draft_fails_the_job(folder, monkeypatch):
 def test_wrong_logits_for_a_draft_fail(folder, monkeypatch, runner, batch_invariant):
     with pytest.raises(AssertionError, match="differs with a draft"):
         check_drafts(kit_for(runner, batch_invariant), folder, monkeypatch)
+
+
+@pytest.fixture
+def runs_own_drafts(folder, monkeypatch, caplog):
+    """Return a function that runs the kit's test on a runner, and says whether the kit did not skip it."""
+
+    def run(runner):
+        kit = kit_for(runner)
+        with drive(kit.backend, folder) as driver:
+            try:
+                kit.test_its_own_drafts_change_no_output(driver, monkeypatch, caplog)
+            except pytest.skip.Exception:
+                return False
+        return True
+
+    return run
+
+
+def test_only_a_runner_without_drafts_of_its_own_skips_their_test(runs_own_drafts):
+    assert runs_own_drafts(HasDraftModel)
+    assert not runs_own_drafts(ToyRunner)
+
+
+@pytest.mark.parametrize("runner", [DraftModelRaises, HeadRaises])
+def test_a_runner_whose_own_drafts_raise_fails(runs_own_drafts, runner):
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        runs_own_drafts(runner)
+
+
+@pytest.mark.parametrize(
+    ("weights", "error"),
+    [
+        (lambda source, settings: [], TypeError),
+        (lambda source: [str(source.folder / "tokenizer.json")], AssertionError),
+    ],
+    ids=["another signature", "a whole path"],
+)
+def test_a_wrong_list_of_weights_fails(folder, weights, error):
+    kit = kit_for(ToyRunner)
+    kit.test_names_only_files_that_the_model_has(folder, {})
+    kit.backend.weights = weights
+    with pytest.raises(error):
+        kit.test_names_only_files_that_the_model_has(folder, {})
 
 
 @pytest.mark.parametrize(
