@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tabby_core.api import ApiError, Services
-from tabby_plugins.common.embedding import DOCUMENT_PROMPTS, QUERY_PROMPTS
+from tabby_plugins.common.embedding import DOCUMENT_PROMPTS, QUERY_PROMPTS, prompt_among
 
 # The vectors of this text identify a model. A name would not, because its weights can be replaced.
 PROBE = "read the config file"
@@ -31,9 +31,8 @@ class Embedder(Struct, frozen=True):
         return await self._embed(texts, DOCUMENT_PROMPTS)
 
     async def _embed(self, texts: Sequence[str], prompts: Sequence[str]) -> Sequence[Sequence[float]]:
-        prompt_name = next((name for name in prompts if name in self.prompt_names), "")
         # A definition that is too long is found by its start, which has its signature and its comment.
-        result = await self.services.embed(texts, self.model, prompt_name=prompt_name)
+        result = await self.services.embed(texts, self.model, prompt_name=prompt_among(prompts, self.prompt_names))
         if result.model != self.model:  # the vectors of two models cannot be compared
             raise ApiError(f"'{self.model}' has been replaced by '{result.model}'", status=503, code="model_replaced")
         return result.vectors

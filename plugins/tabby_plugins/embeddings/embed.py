@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from tabby_core.api import ApiError, Embeddings, HttpRequest, JsonObject, Response, Services, run_in_worker
-from tabby_plugins.common.embedding import DOCUMENT_PROMPTS, QUERY_PROMPTS, checked_width
+from tabby_plugins.common.embedding import DOCUMENT_PROMPTS, QUERY_PROMPTS, checked_width, prompt_among
 from tabby_plugins.embeddings.truncation import TruncationFields
 
 MOST_INPUTS = 2048  # OpenAI's limit
@@ -52,8 +52,7 @@ async def _prompt_for(services: Services, body: EmbeddingRequest) -> str:
         known = ", ".join(_PROMPTS_OF_TYPE)
         raise ApiError(f"input_type must be one of {known}; use prompt_name for others", param="input_type")
     model = await services.models.get(body.model or "", "embed")  # only a loaded model knows its prompts
-    names = {name.lower(): name for name in model.prompt_names}
-    return next((names[name] for name in wanted if name in names), "")
+    return prompt_among(wanted, model.prompt_names)
 
 
 def _inputs(given: str | list[str | int | list[int]]) -> list[list[int] | str]:

@@ -4,12 +4,13 @@ import json
 import shutil
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from tabby_core.api import ApiError, SetupError
+from tabby_core.api import ApiError, Embeddings, SetupError
 from tabby_core.config.layers import Configuration
 from tabby_core.plugins.loading import Plugins
 from tabby_core.services.server import open_services
@@ -95,6 +96,18 @@ def test_a_question_finds_a_definition_that_shares_no_word_with_it(site):
     assert site.names(f'"{QUESTION}"') == site.names("erase AND folder") == []
     assert site.search(QUESTION)["num_hits"] == 7
     assert site.names(QUESTION, limit=3) + site.names(QUESTION, offset=3) == site.names(QUESTION)
+
+
+async def test_a_models_prompts_are_found_in_any_case():
+    async def embed(texts, model, prompt_name):
+        used.append(prompt_name)
+        return Embeddings(model, [], 0)
+
+    used = []
+    embedder = Embedder(SimpleNamespace(embed=embed), "m", frozenset({"Query", "Passage", "Clustering"}))
+    await embedder.queries(["a"])
+    await embedder.documents(["b"])
+    assert used == ["Query", "Passage"]
 
 
 def test_only_new_texts_are_embedded_and_an_interrupted_run_goes_on(site, monkeypatch, caplog):
