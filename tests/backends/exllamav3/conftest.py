@@ -5,6 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
+from tabby_backends.exllamav3.settings import ExLlamaV3Settings
+from tabby_core.models.files.folder import local_source
 from tests.backends.exllamav3.jobs import load
 from tests.backends.exllamav3.models import write_random_llama, write_random_with_mtp
 from tests.backends.exllamav3.stand_in import standing_in
@@ -44,3 +46,11 @@ def drafting(request, library, tiny, tmp_path_factory):
     folder = write_random_with_mtp(tmp_path_factory.mktemp("drafting") / "mtp") if request.param == "mtp" else tiny
     with load(folder, draft_model_dir=str(tiny.parent), **DRAFTING[request.param]) as driver:
         yield driver
+
+
+@pytest.fixture
+def describe(library, tiny):
+    """Build the library's model and caches for some settings, and read no weights."""
+    from tabby_backends.exllamav3.loading import LoadedModel
+
+    return lambda folder=tiny, **settings: LoadedModel(local_source(folder), ExLlamaV3Settings(**settings))
