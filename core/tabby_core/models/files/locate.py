@@ -8,8 +8,7 @@ import glob
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import structs
@@ -75,8 +74,7 @@ class Location:
         if whole and time.monotonic() < Location._hub_is_silent_until:
             return self._adopt(whole)
         try:
-            with _no_progress_bars():
-                return self._ask_the_hub(_SECONDS_IF_ON_DISK if whole else None)
+            return self._ask_the_hub(_SECONDS_IF_ON_DISK if whole else None)
         except Exception as error:  # the hub's errors share no base with those of its HTTP client
             # A whole download serves after any failure. A partial one does not serve if the hub has refused.
             if not whole and (not cached or hub.refusal(error, repository, revision)):
@@ -139,9 +137,12 @@ class Location:
 
     def _ask_the_hub(self, seconds: float | None) -> ModelSource:
         """Fetch the small files of the revision's newest commit. The result also lists the files not yet on disk."""
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
         repository, revision = self._repository, self._revision
         commit, files = hub.within(seconds or hub.SECONDS_TO_LIST, lambda: hub.list_revision(repository, revision))
-        snapshot = Snapshot(repository, hub.within(seconds, lambda: self._download(SMALL_FILES, commit)))
+        with disable_progress_bars():  # the library draws them even for small files that it has already
+            snapshot = Snapshot(repository, hub.within(seconds, lambda: self._download(SMALL_FILES, commit)))
         snapshot.make_current(revision, only_if_first=True)  # an older commit stays current until `mark_whole`
         source = self._adopt(snapshot)
         self._is_newest = True
@@ -174,17 +175,3 @@ def _named(name: str, models: list[FoundModel]) -> FoundModel | None:
     """Other names must match in case: LM Studio calls its copy qwen/qwen3-8b, while Qwen/Qwen3-8B is the hub's."""
     by_own_name = next((model for model in models if model.name.lower() == name.lower()), None)
     return by_own_name or by_other_name(models).get(name)
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    """Hide the bars that the hub's library draws even for small files that it has already."""
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    were_shown = not are_progress_bars_disabled()
-    disable_progress_bars()
-    try:
-        yield
-    finally:
-        if were_shown:
-            enable_progress_bars()
