@@ -13,11 +13,11 @@ from pathlib import Path
 from tabby_backends.exllamav3.messages import Description, Event, MaskQuestion, Order, Report, room_for_draft
 from tabby_backends.exllamav3.served_job import ServedJob
 from tabby_backends.exllamav3.settings import SAMPLERS, ExLlamaV3Settings
-from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, ContextOverflowError, EngineError, Job, Output
+from tabby_core.api import IMAGE_TYPES, ApiError, Attachment, EngineError, Job, Output
 from tabby_core.stepping.model_process import LocalModel, ModelProcess
 from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.stepping.settings import PreambleFolder
-from tabby_core.stepping.threaded_engine import ThreadedEngine
+from tabby_core.stepping.threaded_engine import ThreadedEngine, checked_prompt
 from tabby_core.stepping.thrifty_drafter import SHARE_FOR_SEARCHES
 
 IDLE_STEP_SECONDS = 0.02  # the pause between the steps in which an idle generator writes its pages to disk
@@ -46,7 +46,7 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob]):
         super().__init__("exllamav3")
 
     async def submit(self, job: Job, output: Output) -> None:
-        self._check_prompt(job.prompt)
+        checked_prompt(job, self.vocab_size, self.context_length)
         with self._accepting():
             self._inbox.put(ServedJob(job, output, self.vocab_size, fast_forward=self._settings.fast_forward))
 
@@ -60,17 +60,6 @@ class ExLlamaV3Engine(ThreadedEngine[ServedJob]):
     def recover(self) -> None:
         if self._pass_began is not None:
             self._batch.abort()
-
-    def _check_prompt(self, prompt: list[int] | str) -> None:
-        """Refuse a prompt that would make the library fail its whole batch."""
-        if isinstance(prompt, str):
-            raise EngineError("The exllamav3 backend takes token ids, and this model has no tokenizer to make them.")
-        if not prompt:
-            raise ApiError("The prompt is empty.", param="prompt")
-        if len(prompt) >= self.context_length:
-            raise ContextOverflowError(len(prompt), self.context_length)
-        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
-            raise ApiError(f"The prompt has a token id outside 0 to {self.vocab_size - 1}.", param="prompt")
 
     def _load_model(self) -> None:
         self._batch = self._load()

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tabby_backends.common.positions import FORMAT_VERSION
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.companions import Companions
 from tabby_backends.llamacpp.files import shards_of
@@ -19,7 +20,6 @@ from tabby_backends.llamacpp.head import STATE_VERSION
 from tabby_backends.llamacpp.layout import Layout
 from tabby_backends.llamacpp.library import DoesNotFitError, llama_cpp, open_adapter, open_model, read_gpu
 from tabby_backends.llamacpp.placement import ON_CPU, Gpu, Placement
-from tabby_backends.llamacpp.positions import FORMAT_VERSION
 from tabby_backends.llamacpp.runner import LlamaRunner
 from tabby_backends.llamacpp.threads import Threads
 from tabby_core.api import ApiError, ModelFacts, Progress, SetupError

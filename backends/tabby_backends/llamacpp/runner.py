@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import structs
 
+from tabby_backends.common.positions import Positions
 from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.context import MAX_LOGIT_ROWS, Context, head_parameters, model_parameters
 from tabby_backends.llamacpp.head import PredictionHead
 from tabby_backends.llamacpp.layout import Layout
 from tabby_backends.llamacpp.library import llama_cpp, load_error
 from tabby_backends.llamacpp.placement import Placement
-from tabby_backends.llamacpp.positions import Positions
 from tabby_backends.llamacpp.threads import Threads
 from tabby_core.api import IMAGE_TYPES, Attachment, Draft, Media, SetupError
 from tabby_core.stepping.draft_model import DraftModel

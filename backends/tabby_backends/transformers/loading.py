@@ -28,7 +28,7 @@ from tabby_core.stepping.state_files import weights_identity
 logger = logging.getLogger(__name__)
 
 STEPS = 3
-STATE_VERSION = 2  # of the bytes that the runners save; the disk cache ignores those of another version
+STATE_VERSION = 3  # of the bytes that the runners save; the disk cache ignores those of another version
 
 
 def build_runner(source: ModelSource, facts: ModelFacts, settings: TransformersSettings, progress: Progress) -> Runner:

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from tabby_backends.common.positions import Grid, Positions
 from tabby_backends.transformers.states import dump_state, load_state
 from tabby_backends.transformers.vision import Vision, bytes_in
 from tabby_core.api import IMAGE_TYPES, Attachment, Media
@@ -27,9 +28,7 @@ class TorchRunner(Runner, Generic[Memory]):
         self.torch_device = model.device
         self.device = model.device.type
         self._vision: Vision | None = None
-        # In Qwen-VL and its like, an image has more tokens than positions. For each such image in a slot, this holds
-        # the number of tokens up to its end, and the number of positions that it saves.
-        self._images: dict[int, list[tuple[int, int]]] = {}
+        self._positions = Positions()
 
     def use_vision(self, vision: Vision) -> None:
         self._vision, self.media_types = vision, IMAGE_TYPES
@@ -48,19 +47,19 @@ class TorchRunner(Runner, Generic[Memory]):
         tokens: list[int] = []
         positions: list[int] = []
         for feed in feeds:
-            start = self._first_position(feed)
+            start = self._positions.of(feed.slot, feed.position)
             tokens.extend(feed.tokens)
             positions.extend(range(start, start + len(feed.tokens)))
         both = torch.tensor([[tokens], [positions]], device=self.torch_device)  # one copy to the device
         return {"input_ids": both[0], "position_ids": both[1]}
 
     def truncate(self, slot: int, length: int) -> None:
-        self._keep_images(slot, slot, length)
+        self._positions.copy(slot, slot, length)
         if length == 0:
             self.slots.pop(slot, None)
 
     def copy(self, source: int, target: int, length: int) -> None:
-        self._keep_images(source, target, length)
+        self._positions.copy(source, target, length)
 
     def state_size(self, slot: int) -> int:
         memory: Any = self.slots[slot]
@@ -68,11 +67,12 @@ class TorchRunner(Runner, Generic[Memory]):
 
     def dump(self, slot: int, memory: object) -> bytes:
         """Return the bytes for `save`, given the slot's memory as plain data and tensors."""
-        return dump_state((self._images.get(slot, []), memory))
+        return dump_state((self._positions.grids[slot], memory))
 
     def load(self, slot: int, state: bytes) -> Any:
         """Undo `dump`: restore the positions of the slot's images, and return its memory."""
-        self._images[slot], memory = load_state(state, self.torch_device)
+        grids, memory = load_state(state, self.torch_device)
+        self._positions.grids[slot] = list(map(Grid._make, grids))
         return memory
 
     def close(self) -> None:
@@ -88,16 +88,8 @@ class TorchRunner(Runner, Generic[Memory]):
         """Return the model's inputs for an image's feed, and note the positions that the image saves."""
         assert self._vision
         image = self._vision.encoded(feed.media[0])
-        inputs = image.inputs(feed.position, self._first_position(feed), self.torch_device)
-        if saved := len(feed.tokens) - image.span:
-            self._images.setdefault(feed.slot, []).append((feed.position + len(feed.tokens), saved))
-        return inputs
-
-    def _first_position(self, feed: Feed) -> int:
-        return feed.position - sum(saved for end, saved in self._images.get(feed.slot, ()) if end <= feed.position)
-
-    def _keep_images(self, source: int, target: int, length: int) -> None:
-        self._images[target] = [(end, saved) for end, saved in self._images.get(source, ()) if end <= length]
+        self._positions.add_image(feed.slot, feed.position, len(feed.tokens), image.span)
+        return image.inputs(feed.position, self._positions.of(feed.slot, feed.position), self.torch_device)
 
 
 def free_model(model: Any) -> None:

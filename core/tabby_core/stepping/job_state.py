@@ -9,12 +9,13 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Literal
 
-from tabby_core.api import ApiError, Chunk, ContextOverflowError, Done, Draft, EngineError, IdLogprob, Job, Output
+from tabby_core.api import ApiError, Chunk, Done, Draft, EngineError, IdLogprob, Job, Output
 from tabby_core.stepping.banned_strings import BannedStrings
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampling.logprobs import logprob_of
 from tabby_core.stepping.sampling.restrictions import NextMask
 from tabby_core.stepping.sampling.sampler import Sampler
+from tabby_core.stepping.threaded_engine import checked_prompt
 from tabby_core.stepping.thrifty_drafter import ThriftyDrafter
 
 # Tokens are sent at most this often, because each chunk wakes the server and the client, which takes a core from the
@@ -29,20 +30,13 @@ class JobState:
 
     def __init__(self, job: Job, output: Output, *, vocab_size: int, context: int, fast_forward: bool) -> None:
         """Raise `ApiError` for a job that would make a forward pass fail."""
-        if isinstance(job.prompt, str):
-            raise EngineError("this model has no tokenizer, and its backend takes only token ids")
-        if not job.prompt:
-            raise ApiError("the prompt is empty", param="prompt")
-        if len(job.prompt) >= context:
-            raise ContextOverflowError(len(job.prompt), context)
-        if not 0 <= min(job.prompt) <= max(job.prompt) < vocab_size:
-            raise ApiError(f"the prompt has a token id outside the model's 0 to {vocab_size - 1}", param="prompt")
+        prompt = checked_prompt(job, vocab_size, context)
         if job.sampling.banned_strings and not job.token_bytes:
             raise EngineError("a job with banned_strings needs token_bytes")
 
         self.output = output
-        self.tokens = array("i", job.prompt)  # the prompt, then the output
-        self.prompt_length = len(job.prompt)
+        self.tokens = array("i", prompt)  # the prompt, then the output
+        self.prompt_length = len(prompt)
         self.scope, self.caller = job.cache_scope, job.caller
         self.media = job.media
         self.preamble_length = self.outside_images(min(job.preamble_length, self.prompt_length - 1))

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from tabby_core.api import Attachment, Engine, EngineError
+from tabby_core.api import ApiError, Attachment, ContextOverflowError, Engine, EngineError, Job
 from tabby_core.runtime.threads import run_detached
 from tabby_core.stepping.runner import RunnerLostError
 
@@ -23,6 +23,19 @@ RESTART_DELAYS = (0, 1, 2, 4, 8, 15, 30, 60)  # the seconds before each restart 
 STABLE_SECONDS = 60  # after a model has lasted this long, the delays begin again
 
 WorkT = TypeVar("WorkT")
+
+
+def checked_prompt(job: Job, vocab_size: int, context: int) -> list[int]:
+    """Return the prompt's ids. Raise `ApiError` if they would make a forward pass fail, and with it other jobs."""
+    if isinstance(job.prompt, str):
+        raise EngineError("this model has no tokenizer, and its backend takes only token ids")
+    if not job.prompt:
+        raise ApiError("the prompt is empty", param="prompt")
+    if len(job.prompt) >= context:
+        raise ContextOverflowError(len(job.prompt), context)
+    if not 0 <= min(job.prompt) <= max(job.prompt) < vocab_size:
+        raise ApiError(f"the prompt has a token id outside the model's 0 to {vocab_size - 1}", param="prompt")
+    return job.prompt
 
 
 class ThreadedEngine(Engine, Generic[WorkT]):

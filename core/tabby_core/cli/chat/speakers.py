@@ -1,8 +1,8 @@
-"""The model that answers in a chat, which this process has loaded or a running server has."""
+"""The model that answers in a chat, which this process has loaded or a running server has. It raises `ApiError`."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing, suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -25,21 +25,6 @@ if TYPE_CHECKING:
     from tabby_core.cli.servers.finding import ServedModel
 
 
-class Speaker(Protocol):
-    """What a chat needs of a model. Its methods raise `ApiError`."""
-
-    name: str
-    place: str  # where it runs, in words
-    context_length: int | None
-    capabilities: frozenset[str]
-
-    async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
-        """Return how many tokens the prompt has, or None if they cannot be counted."""
-
-    def reply(self, messages: Sequence[Message], thinking: bool | None) -> AsyncGenerator[Event, None]:
-        """Yield the reply's events. Closing this stops the model."""
-
-
 class LocalSpeaker:
     """A model in this process."""
 
@@ -50,11 +35,13 @@ class LocalSpeaker:
         self._has_tokenizer = model.has_tokenizer
 
     async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
+        """Return how many tokens the prompt has, or None if they cannot be counted."""
         if not self._has_tokenizer:
             return None
         return len((await self._services.prompt(self._request(messages, thinking))).token_ids or [])
 
     async def reply(self, messages: Sequence[Message], thinking: bool | None) -> AsyncGenerator[Event, None]:
+        """Yield the reply's events. Closing this stops the model."""
         with closing(await self._services.generate(self._request(messages, thinking))) as generation:
             async for batch in generation:
                 for event in batch:
@@ -99,6 +86,9 @@ class ServedSpeaker:
 
     def _body(self, thinking: bool | None) -> JsonObject:
         return {"model": self.name} | ({} if thinking is None else {"enable_thinking": thinking})
+
+
+Speaker = LocalSpeaker | ServedSpeaker
 
 
 def _as_json(message: Message) -> JsonObject:
