@@ -8,10 +8,10 @@ from pathlib import Path
 from cachetools import LRUCache
 from msgspec import structs
 
-from tabby_core.api import ApiError, Engine, Job, ModelFacts, Progress, SetupError, Tokenizer
+from tabby_core.api import ApiError, Engine, Job, ModelFacts, Progress, SetupError
 from tabby_core.config.settings import ModelSettings
 from tabby_core.models.chat_setup import ChatSetup
-from tabby_core.models.files.tokenizer import read_tokenizer
+from tabby_core.models.files.tokenizer import tokenizer_for
 from tabby_core.models.notices import format_warning
 from tabby_core.models.open_jobs import OpenJobs
 from tabby_core.models.recent_prompts import RecentPrompts
@@ -32,13 +32,7 @@ class Model:
         plan = spec.plan
         assert plan.backend
         self.spec = spec
-        self.tokenizer: Tokenizer | None = None
-        try:
-            self.tokenizer = plan.backend.read_tokenizer(plan.source) or read_tokenizer(plan.source.folder)
-        except SetupError:
-            # An embedding engine tokenizes for itself, so its tokenizer may be of a kind that the core cannot read.
-            if plan.task == "generate":
-                raise
+        self.tokenizer = tokenizer_for(plan.backend, plan.source, plan.task)
         placeholder = spec.chat.probe.template.image_placeholder if spec.chat.probe else ""
         facts = structs.replace(spec.facts, image_placeholder=placeholder)
         self.engine: Engine = plan.backend.load(plan.source, facts, plan.backend_settings, progress)

@@ -24,7 +24,7 @@ from tabby_core.api import (
     TokenLogprob,
 )
 from tabby_core.models.files.folder import local_source, read_facts
-from tabby_core.models.files.tokenizer import read_tokenizer
+from tabby_core.models.files.tokenizer import tokenizer_for
 
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120
@@ -156,7 +156,7 @@ def drive(backend: Backend[Any], model: Path, settings: Mapping[str, object] | N
     if parsed.task == "auto":
         parsed = msgspec.structs.replace(parsed, task=backend.task_of(source, parsed))
     facts = backend.read_facts(source) or read_facts(source.folder)
-    tokenizer = backend.read_tokenizer(source) or read_tokenizer(source.folder)
+    tokenizer = tokenizer_for(backend, source, parsed.task)
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         engine = runner.run(asyncio.to_thread(backend.load, source, facts, parsed, lambda _done, _total: None))
         driver = EngineDriver(runner, engine, facts, tokenizer)

@@ -26,6 +26,7 @@ def test_logits_after_a_restore_in_a_new_runner_are_fresh_ones(model_type, tmp_p
     first.forward([Feed(0, 0, TOKENS[:17], False)])
     first.forward([Feed(0, 17, TOKENS[17:20], True, min(3, first.max_logit_rows))])
 
+    assert first.state_size(0) > len(first.save(0)) / 2
     second.restore(3, first.save(0))
     second.restore(1, second.save(3))
 

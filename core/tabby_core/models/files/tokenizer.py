@@ -9,10 +9,19 @@ import llguidance
 import msgspec
 import tokenizers
 
-from tabby_core.api import SetupError, Tokenizer
+from tabby_core.api import Backend, ModelSource, SetupError, Task, Tokenizer
 
 # Every batch here holds one text, so the library's thread pool would only add delay.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def tokenizer_for(backend: Backend[Any], source: ModelSource, task: Task) -> Tokenizer | None:
+    try:
+        return backend.read_tokenizer(source) or read_tokenizer(source.folder)
+    except SetupError:
+        if task == "generate":
+            raise
+        return None  # an embedding engine tokenizes for itself, so may have a kind that the core cannot read
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
