@@ -163,6 +163,25 @@ def test_many_required_members_come_in_order_among_the_optional_ones(library):
     assert results == KEY_ORDERS
 
 
+@each_library
+@pytest.mark.parametrize(
+    ("schema", "valid"),
+    [
+        ({"type": "string", "pattern": "(?i)^oslo$"}, "OSLO"),
+        ({"type": "string", "pattern": "^[[:upper:]]+$"}, "OSLO"),
+        ({"type": "string", "pattern": r"^\p{L}+$"}, "Größe"),
+        ({"type": "integer", "multipleOf": 101}, 202),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["hermes", "glm4_5"])
+def test_a_limit_that_cannot_be_spelled_out_lets_valid_values_pass(library, name, schema, valid):
+    format_, tool = FORMATS[name], Tool("f", parameters={"properties": {"x": schema}, "required": ["x"]})
+    matcher = library(reply_grammar(format_, masked=[tool], call_required=True).whole, vocabulary_of(format_))
+    assert matcher.accepts(reply(format_, calls=[("f", {"x": valid})]))
+    assert not matcher.accepts(reply(format_, calls=[("f", {})]))
+
+
 KEY_ORDERS = {"abcdef": True, "habcgdef": True, "abcdefg": True, "abcde": False, "bacdef": False}
 
 
