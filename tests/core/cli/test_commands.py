@@ -79,6 +79,12 @@ def test_parse_types_values_by_the_tools_if_they_are_given(run, tmp_path):
         assert message["tool_calls"][0]["function"] == {"name": "tag", "arguments": arguments}
 
 
+def test_plugins_gives_each_a_line_with_what_it_provides(invoke):
+    lines = {line.split()[0]: line for line in invoke("plugins").stdout.splitlines()}
+    assert lines["hermes"].endswith("format hermes")
+    assert lines["admin"].endswith(" routes")
+
+
 def test_loading_every_plugin_imports_nothing_heavy(tmp_path):
     code = """
 import sys, tabby_core.http.server, tabby_core.plugins.loading as loading

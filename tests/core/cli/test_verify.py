@@ -74,6 +74,37 @@ def test_a_wrong_reply_is_the_model_s_fault_and_only_an_essential_one_is_fatal(r
     assert f"{spoiled}: the model is at fault: it made no call\n    | I \\x1b[2Jwon't." in result.stdout
 
 
+def calling(name, **arguments):
+    return write_calls(FORMATS["hermes"], [WrittenCall(name, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "reply", "reason"),
+    [
+        ("a call", calling("get_weather", city="Lima"), 'the right call is get_weather({"city": "Oslo"})'),
+        ("a call", calling("get_weather", city="Oslo").replace('"}}', '" ?'), "it broke the syntax of its call"),
+        ("copies quotes", calling("write_file", path="a.txt", text="print"), "it did not copy the text exactly"),
+        ("no call for a greeting", calling("get_time"), "it called get_time when it should have answered in text"),
+        ("reasoning", calling("get_weather", city="Lima"), "it did not reason"),
+    ],
+)
+def test_a_wrong_reply_is_explained(run, spoiled, reply, reason):
+    replies = zip(CHECKS, right_replies("hermes"), strict=True)
+    result = run([reply if check.name == spoiled else right for check, right in replies])
+    assert f"{spoiled}: the model is at fault: {reason}" in result.stdout
+
+
+@pytest.mark.parametrize(("code", "status"), [("summed = sum(values)", "passed"), ("total = sum(values)", "failed")])
+def test_a_model_with_tokens_for_filling_in_must_read_the_suffix(run, tmp_path, code, status):
+    file = model_folder(tmp_path, "coder") / "tokenizer_config.json"
+    config = json.loads(file.read_text())
+    for id_, part in enumerate(("prefix", "suffix", "middle"), 3):
+        config["added_tokens_decoder"][id_] = {"content": f"<|fim_{part}|>", "special": True}
+    file.write_text(json.dumps(config))
+    result = run([*right_replies("hermes"), code], "--backend", "scripted", "--json", model=file.parent)
+    assert json.loads(result.stdout)["checks"][-1]["status"] == status
+
+
 def test_a_model_that_was_not_trained_for_tools_fails(run, smollm2, monkeypatch):
     monkeypatch.setattr("tabby_core.cli.verify.runner.ANSWER_TOKENS", 12)  # its answers only ramble on
     monkeypatch.setattr(verify, "CHECKS", CHECKS[:2])

@@ -59,6 +59,12 @@ def test_a_constraint_binds_the_answer_and_a_raw_completion(client, puppet, fiel
     assert re.fullmatch(pattern, text if "regex_pattern" in fields else text.strip())
 
 
+def test_a_grammar_binds_an_answer_that_has_a_header(client, puppet):
+    puppet.wish = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Maybe."
+    message = client.chat(model="harmony", grammar_string='root ::= "yes" | "no"')["message"]
+    assert (message["reasoning_content"], message["content"] in ("yes", "no")) == ("Hm.", True)
+
+
 def test_an_answer_keeps_the_order_of_its_schema(client, puppet):
     puppet.wish = '{"b": true, "a": true}'
     schema = {

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tabby_core.syntax.grammar.matcher import BYTES, Grammar
 from tabby_core.testing import ScriptedBackend
 from tests.core.generation.support import COUNT, FORMATS, PLAN, VERDICT, written
 from tests.support.client import calls_in, events_of, function_tool, named, served
@@ -9,11 +10,11 @@ from tests.support.models import ALWAYS_THINKING, PLAIN, model_folder
 
 
 class GrammarBackend(ScriptedBackend):
-    """Its engines say that they take GBNF, and then play their scripts whatever the grammar says."""
+    """Its engines take GBNF, or with a `max_seq_len` Lark, and then play their scripts whatever the grammar says."""
 
     def load(self, source, facts, settings, progress):
         engine = super().load(source, facts, settings, progress)
-        engine.grammar_syntax = "gbnf"
+        engine.grammar_syntax = "lark" if settings.max_seq_len else "gbnf"
         return engine
 
 
@@ -27,6 +28,7 @@ def client(backend, tmp_path_factory):
     parent = tmp_path_factory.mktemp("models")
     plain = {"model_name": model_folder(parent, "plain", PLAIN)}
     models = [plain, plain | {"alias": "free", "constrain_tool_calls": False}]
+    models.append(plain | {"alias": "lark", "max_seq_len": 4096})
     models.append({"model_name": model_folder(parent, "thinking", ALWAYS_THINKING)})
     models += [plain | {"alias": name, "tool_format": name} for name in FORMATS]
     with served({"model": {"backend": "scripted"}, "models": models}, backend) as client:
@@ -68,6 +70,14 @@ def test_text_in_place_of_a_forced_call_is_replaced_by_the_calls_opening(client,
     backend.script = lambda job: right.removeprefix(reply_so_far(job))
     answer = client.chat(model=name, tools=[PLAN], tool_choice="required")
     assert (calls_in(answer), answer["message"]["content"]) == ([("plan", {"n": 1})], None)
+
+
+def test_an_engine_that_runs_llguidance_gets_a_grammar_that_it_can_follow(client, backend):
+    right = written("hermes", ("plan", 1))
+    backend.play(right)
+    assert calls_in(client.chat(model="lark", tools=[PLAN], tool_choice="required")) == [("plan", {"n": 1})]
+    grammar = Grammar(BYTES, backend.jobs[-1].grammar)
+    assert (grammar.accepts(right), grammar.accepts("No.")) == (True, False)
 
 
 def test_a_forced_call_is_checked_only_as_far_as_its_schema_makes_sense(client, backend):
