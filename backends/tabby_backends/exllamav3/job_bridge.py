@@ -21,7 +21,6 @@ from tabby_backends.exllamav3.settings import PAGE_SIZE
 from tabby_core.api import ApiError, Chunk, Done, EngineError, IdLogprob
 
 OUTPUT_CHUNK = 512  # A long job reserves cache for this many tokens at a time.
-IMPOSSIBLE = -9999.0  # OpenAI's API gives this logprob for a probability of zero.
 
 Result = dict[str, Any]
 
@@ -148,4 +147,4 @@ def _logprobs(result: Result, token_ids: list[int]) -> list[IdLogprob]:
 
 
 def _log(probability: float) -> float:
-    return math.log(probability) if probability > 0 else IMPOSSIBLE
+    return math.log(probability) if probability > 0 else -math.inf

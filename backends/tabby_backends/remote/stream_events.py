@@ -1,12 +1,11 @@
 """The events of a stream from /v1/completions, and translations of the engines' own events into that shape."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, field
-
-IMPOSSIBLE = -9999.0  # JSON has no minus infinity, and llama-server writes null for it
 
 
 class Token(Struct):
@@ -14,11 +13,11 @@ class Token(Struct):
 
     id: int = -1  # only llama-server gives it
     utf8: list[Annotated[int, Meta(ge=0, le=255)]] | None = field(name="bytes", default=None)
-    logprob: float | None = None
+    logprob: float | None = None  # llama-server writes null for minus infinity, which JSON lacks
     top_logprobs: "list[Token]" = []
 
     def pair(self) -> tuple[bytes, float]:
-        return bytes(self.utf8 or ()), IMPOSSIBLE if self.logprob is None else self.logprob
+        return bytes(self.utf8 or ()), -math.inf if self.logprob is None else self.logprob
 
 
 class Logprobs(Struct):

@@ -1,5 +1,6 @@
 """Turns an engine's server-sent events into a job's output. `feed` runs once for each token."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +9,7 @@ import msgspec
 
 from tabby_backends.remote.client import MAX_BODY_BYTES
 from tabby_backends.remote.failures import DisconnectedError
-from tabby_backends.remote.stream_events import IMPOSSIBLE, EventDecoder, Logprobs, Usage
+from tabby_backends.remote.stream_events import EventDecoder, Logprobs, Usage
 from tabby_core.api import ApiError, Chunk, Done, EngineError, Job, Output, TokenLogprob
 
 
@@ -126,7 +127,7 @@ class CompletionStreamReader:
         alternatives = given.top_logprobs or [None] * len(tokens)
         rows = zip(tokens, given.token_logprobs, alternatives, strict=False)
         return [
-            TokenLogprob(token.encode(), IMPOSSIBLE if logprob is None else logprob, _best(top or {}, count))
+            TokenLogprob(token.encode(), -math.inf if logprob is None else logprob, _best(top or {}, count))
             for token, logprob, top in rows
         ]
 

@@ -80,7 +80,7 @@ def test_vllms_logprobs_are_ranked_and_lack_the_stop_token():
 def test_llama_servers_logprobs_keep_their_bytes():
     token = {"id": 5, "bytes": [97], "logprob": -1.0, "top_logprobs": [{"bytes": [240], "logprob": None}]}
     chunks, _ = reader(stream(completion("a", "length", logprobs={"content": [token]})), logprobs=1)
-    assert chunks[0].logprobs == [TokenLogprob(b"a", -1.0, ((b"\xf0", -9999.0),))]
+    assert chunks[0].logprobs == [TokenLogprob(b"a", -1.0, ((b"\xf0", float("-inf")),))]
 
 
 @pytest.mark.parametrize("stop", [completion("<end>"), completion("", logprobs={"content": [{"id": 2}]})])

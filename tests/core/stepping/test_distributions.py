@@ -221,7 +221,7 @@ def test_the_counts_follow_a_history_that_grows_in_leaps_and_is_cut_back(penalty
 @pytest.mark.parametrize("alternatives", [0, 3, 20])
 def test_logprobs(name, alternatives):
     logits = ROWS[name].astype(np.float64)
-    expected = np.maximum(logits - np.logaddexp.reduce(logits), -9999)
+    expected = logits - np.logaddexp.reduce(logits)
     entry = logprob_of(ROWS[name], len(logits) // 2, alternatives)
     top = np.argsort(-logits, kind="stable")[:alternatives]
     assert entry.logprob == pytest.approx(expected[len(logits) // 2], abs=1e-5)

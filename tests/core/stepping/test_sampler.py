@@ -144,4 +144,4 @@ def test_a_token_that_the_controller_vouches_for_needs_no_mask(settings):
 
 def test_logprobs_are_finite():
     entry = logprob_of(np.array([0, -np.inf], np.float32), 1, 20)
-    assert (entry.logprob, entry.alternatives) == (-9999, ((0, 0), (1, -9999)))
+    assert (entry.logprob, entry.alternatives) == (-np.inf, ((0, 0), (1, -np.inf)))

@@ -8,8 +8,6 @@ from tabby_core.api import IdLogprob
 from tabby_core.stepping.runner import Logits
 from tabby_core.stepping.sampling.row import Row, places_of_largest
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
 
 @np.errstate(over="ignore", invalid="ignore")
 def logprob_of(logits: Logits, token: int, alternatives: int) -> IdLogprob:
@@ -18,7 +16,7 @@ def logprob_of(logits: Logits, token: int, alternatives: int) -> IdLogprob:
     offset = row.best + math.log(row.total)  # the log of the sum of `exp` over all logits
 
     def logprob(token: int) -> float:
-        return max(_LOWEST_LOGPROB, float(logits[token]) - offset)  # in this order, a NaN gives the lowest too
+        return max(-math.inf, float(logits[token]) - offset)  # in this order, a NaN gives the lowest too
 
     top = row.largest(alternatives) if alternatives else np.arange(0)
     if len(top) < alternatives:  # impossible tokens fill the list
