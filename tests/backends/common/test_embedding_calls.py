@@ -3,8 +3,8 @@
 import asyncio
 
 from tabby_backends.common.embedding.inputs import InputBuilder, Layout
-from tests.backends.common.test_embedding_engine import Gate, toy_engine
 from tests.backends.common.toy_embedder import END, START, VOCABULARY, ToyEmbedder, vector_of
+from tests.backends.common.toy_engine import Gate, toy_engine
 from tests.support.waiting import wait_until
 
 

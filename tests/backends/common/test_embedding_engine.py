@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import threading
 
 import psutil
 import pytest
@@ -12,32 +11,13 @@ from hypothesis import strategies as st
 
 from tabby_backends.common.embedding import batches as embedding_batches
 from tabby_backends.common.embedding.batches import MOST_PADDING, Request, next_batch
-from tabby_backends.common.embedding.engine import EmbeddingEngine
 from tabby_backends.common.embedding.inputs import Item
 from tabby_backends.common.embedding.model import BatchLimits
 from tabby_core.api import ApiError
 from tabby_core.stepping import threaded_engine
-from tabby_core.stepping.settings import SteppingSettings
-from tests.backends.common.toy_embedder import CRASH, HANG, NAN, PID, RAISE, ToyEmbedder, vector_of
+from tests.backends.common.toy_embedder import CRASH, HANG, NAN, PID, RAISE, vector_of
+from tests.backends.common.toy_engine import Gate, toy_engine
 from tests.support.waiting import wait_until
-
-
-class Gate:
-    """Records the passes, and holds the first until `open`, so that a test can queue requests behind it."""
-
-    def __init__(self):
-        self.passes = []
-        self._opened = threading.Event()
-        self.open = self._opened.set
-
-    def __call__(self, texts):
-        self.passes.append(texts)
-        assert self._opened.wait(30)
-
-
-def toy_engine(on_pass=None, refusal_file=None, *, isolate=False):
-    settings = SteppingSettings(task="embed", isolate=isolate)
-    return EmbeddingEngine(ToyEmbedder, on_pass, refusal_file, settings=settings, progress=lambda *_: None)
 
 
 @pytest.fixture

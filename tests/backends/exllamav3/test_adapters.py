@@ -5,38 +5,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.backends.exllamav3.jobs import QUICK
+from tests.backends.exllamav3.adapters import TARGETS, complete, load_adapter, merged, serving
 from tests.backends.exllamav3.models import TINY, write_random_llama
-from tests.support.client import served
 from tests.support.weights.adapters import write_adapter
-
-PROMPT = "The weather in the city is sunny. " * 40
-TARGETS = ("q_proj", "v_proj", "gate_proj", "down_proj")
-
-
-def serving(folder, tmp_path, **keys):
-    model = {"model_name": str(folder), "backend": "exllamav3", **QUICK, "max_seq_len": 1024, "chunk_size": 256}
-    return served({"model": model | keys, "lora": {"lora_dir": tmp_path}})
-
-
-def complete(client):
-    body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "logprobs": 0}
-    reply = client.post("/v1/completions", json=body).json()
-    return reply["choices"][0]["logprobs"]["token_logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def load_adapter(client, name, scaling=1):
-    return client.post("/v1/lora/load", json={"loras": [{"name": name, "scaling": scaling}]})
-
-
-def merged(weights, adapter):
-    """Return the weights with the adapter added at a scaling of 0.25."""
-    for name in weights:
-        stem = "base_model.model." + name.removesuffix("weight")
-        if stem + "lora_A.weight" in adapter:
-            change = 0.25 * 8 / 4 * adapter[stem + "lora_B.weight"] @ adapter[stem + "lora_A.weight"]
-            weights[name] = weights[name] + change
-    return {name: weight.half().clone() for name, weight in weights.items()}
 
 
 def test_an_adapter_equals_merged_weights_and_never_meets_another_cache(library, tiny, tmp_path):

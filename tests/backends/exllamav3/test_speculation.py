@@ -3,44 +3,10 @@
 import pytest
 
 from tabby_core.api import Draft, Output
-from tabby_core.testing.engines import PlanController, collect
+from tabby_core.testing.engines import PlanController
+from tests.backends.exllamav3.drafts import Knowing, equal_times, run_counted  # noqa: F401
 from tests.backends.exllamav3.jobs import count_passes, job, load, run
 from tests.backends.exllamav3.models import write_random_with_mtp
-
-
-class Knowing:
-    """A drafter that knows the reply, but gets every eleventh token wrong."""
-
-    def __init__(self, reply):
-        self.reply = [5 if index % 11 == 10 else token for index, token in enumerate(reply)]
-        self.seen, self.finished = [], None
-
-    def propose(self, output, most):
-        self.seen.append(list(output))
-        tokens = self.reply[len(output) :][:most]
-        return Draft(tokens, [0.99] * len(tokens))
-
-    def finish(self, output):
-        self.finished = list(output)
-
-
-@pytest.fixture(autouse=True)
-def equal_times(library, monkeypatch):
-    """Give every pass the same time, so that the length of a draft does not depend on this machine's load."""
-    monkeypatch.setattr(
-        "tabby_backends.exllamav3.generator.PassTimes.measured", lambda *_: dict.fromkeys(range(1, 17), 1.0)
-    )
-
-
-def run_counted(driver, request):
-    """Return a job's token ids, and its counts of drafted and accepted tokens."""
-
-    async def submit():
-        output = Output()
-        await driver.engine.submit(request, output)
-        return (await collect(output)).token_ids, output.drafted_tokens, output.accepted_tokens
-
-    return driver.wait(submit())
 
 
 def prompt_with_clear_choices(driver, length, max_tokens):

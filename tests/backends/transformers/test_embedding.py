@@ -9,9 +9,10 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tabby_backends.transformers import TransformersBackend, TransformersSettings, load_embedding_model, reading
+from tabby_backends.transformers import TransformersBackend, reading
 from tabby_core.api import SetupError
 from tabby_core.models.files.folder import local_source
+from tests.backends.transformers.embedders import assert_close, load
 from tests.support.weights.embedding_gguf import CROSS_ENCODER, E5, MINILM, hub_folder
 from tests.support.weights.embedding_models import DOCUMENTS, QUERY, TEXTS, cosines, outputs, tiny_model, write_files
 
@@ -24,18 +25,6 @@ RANKING_TEMPLATE = """\
 USER_TEMPLATE = """\
 {%- for message in messages if message.role == "user" %}{{ message.content }}{% endfor %}
 {%- if add_generation_prompt %} Answer:{% endif %}"""
-
-
-def load(folder, **keys):
-    source = local_source(folder)
-    settings = TransformersSettings(
-        **{"task": TransformersBackend().task_of(source, TransformersSettings()), "threads": 1} | keys
-    )
-    return load_embedding_model(source, settings, lambda *_: None)
-
-
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours, np.reshape(theirs, ours.shape), rtol=1e-3, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from tabby_backends.transformers.embedding_packed import MODEL_TYPES
-from tests.backends.transformers.test_embedding import assert_close, load
+from tests.backends.transformers.embedders import assert_close, load
 from tests.support.weights.embedding_models import TEXTS, tiny_model
 
 CLASSES = {"bert": "BertModel", "distilbert": "DistilBertModel", "roberta": "RobertaModel"}
