@@ -96,7 +96,7 @@ class BackendConformance:
         assert driver.engine.constraints <= {"json_schema", "regex", "grammar"}
 
     def test_names_only_files_that_the_model_has(self, model_path: Path, model_settings: Mapping[str, object]) -> None:
-        backend, source = self.backend, local_source(model_path)
+        backend, source = self.backend, local_source(Path(model_path))
         settings = msgspec.convert(model_settings, backend.settings, strict=False)
         named = {*backend.weights(source), *backend.variants(source).values(), *backend.extra_files(source, settings)}
         assert named <= set(source.files)
