@@ -301,3 +301,12 @@ def test_every_start_of_a_call_s_arguments_can_be_read():
     assert values[-1].members == json.loads(text)
     inside = read_unfinished(text[: text.index("c ") + 1])
     assert (inside.last_path, inside.last_value, inside.ends_in_string) == (("a", 1, "b"), "c", True)
+
+
+def test_a_continued_message_is_one_turn_with_its_rejected_try(stage):
+    stage.play(" it." + calling(("set", {"state": "shut"})), calling(("set", {"state": "open"})))
+    messages = [{"role": "user", "content": "Open it."}, {"role": "assistant", "content": "I will do"}]
+    answer = stage.client.chat(messages=messages, tools=[SET], continue_final_message=True)
+    assert calls_in(answer) == [("set", {"state": "open"})]
+    assert "<|im_start|>assistant\nI will do it." in stage.scripted.jobs[-1].prompt
+    assert stage.scripted.jobs[-1].prompt.count("I will do") == 1

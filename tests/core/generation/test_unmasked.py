@@ -2,8 +2,9 @@
 
 import pytest
 
-from tabby_core.api import Done
-from tabby_core.syntax.writer import WrittenCall, write_calls
+from tabby_core.api import Done, Tool
+from tabby_core.syntax.literals import answer_opener
+from tabby_core.syntax.writer import WrittenCall, write_calls, write_opening
 from tests.core.generation.support import EnforcingBackend
 from tests.support.client import calls_in, events_of, function_tool, named, served
 from tests.support.inspection import installed_plugins
@@ -50,6 +51,23 @@ def test_a_call_is_forced_by_writing_its_opening(client, backend, name, choice):
     backend.script = the_rest
     answer = client.chat(model=name, tools=TOOLS, tool_choice=choice)
     assert (calls_in(answer), answer["message"]["content"]) == ([TIDE], None)
+
+
+@pytest.mark.parametrize("name", [name for name, format_ in FORMATS.items() if not format_.at_start])
+def test_a_forced_call_follows_an_answer_that_the_client_began(client, backend, name):
+    whole = write_calls(FORMATS[name], [WrittenCall(*TIDE)])
+    backend.play(whole.removeprefix(write_opening(FORMATS[name], Tool("get_tide"), past_calls=0).text))
+    answer = client.chat(model=name, tools=TOOLS, tool_choice=named("get_tide"), response_prefix="One moment.")
+    assert (calls_in(answer), answer["message"]["content"]) == ([TIDE], None)
+    assert "One moment." in backend.jobs[-1].prompt
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_answer_is_opened_for_the_engines_schema(client, backend, name):
+    backend.play('{"high": true}')
+    answer = client.chat(model=name, json_schema=SCHEMA, thinking=False)
+    assert (answer["message"]["content"], backend.jobs[-1].constraint.value) == ('{"high": true}', SCHEMA)
+    assert backend.jobs[-1].prompt.endswith(answer_opener(FORMATS[name]))
 
 
 def test_open_reasoning_is_closed_first_and_only_the_last_try_has_the_schema(client, backend):
