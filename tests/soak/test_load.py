@@ -26,15 +26,19 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.soak
 
 
-async def with_leavers(url, count, body_of, longest, at_once=50):
+async def with_leavers(url, count, body_of, at_once=50):
     """The clients have three keys, and a third of them leave at a random moment. Returns the others' answers."""
     generator, slots, answers = random.Random(count), asyncio.Semaphore(at_once), {}
+    durations = [0.1]  # A client leaves within the time of the last whole answer, whatever the machine's speed.
 
     async def one(number):
         async with slots:
-            leave_after = generator.uniform(0, longest) if number % 3 == 0 else None
+            leave_after = generator.uniform(0, durations[-1]) if number % 3 == 0 else None
             key = f"key-of-{generator.choice(['ann', 'ann', 'ann', 'bob', 'cy'])}"
+            started = time.monotonic()
             answers[number] = await exchange(url, body_of(number), leave_after, key)
+            if leave_after is None:
+                durations.append(time.monotonic() - started)
 
     await asyncio.gather(*map(one, range(count)))
     assert sum(answer is None for answer in answers.values()) > count / 10
@@ -76,9 +80,9 @@ async def test_after_ten_thousand_requests_all_is_as_it_was(tmp_path):
                     "memory": process.memory_info().rss
                 }
 
-            await with_leavers(server.url, 10_000, body_of, 0.1)  # to fill the pools and the bounded caches
+            await with_leavers(server.url, 10_000, body_of)  # to fill the pools and the bounded caches
             before = census()
-            answers = await with_leavers(server.url, 10_000, body_of, 0.1)
+            answers = await with_leavers(server.url, 10_000, body_of)
             after = census()
             print(f"\n{10_000 - len(answers)} left; before {before}; after {after}")
             assert answers == {number: (200, text(number)) for number in answers}
@@ -100,7 +104,7 @@ async def test_exllamav3_gets_all_its_cache_pages_back(tmp_path, monkeypatch):
         model = {"model_name": write_random_llama(tmp_path / "tiny"), "backend": "exllamav3", **QUICK}
         with team_server(tmp_path, {"model": model}) as client:
             answers = await with_leavers(
-                client.server.url, 600, lambda number: chat(f"Number {number}.", max_tokens=8), 0.5, at_once=12
+                client.server.url, 600, lambda number: chat(f"Number {number}.", max_tokens=8), at_once=12
             )
             assert {status for status, _ in answers.values()} == {200}
             (generator,) = generators
