@@ -16,7 +16,7 @@ import pytest
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tests.engines.launch import CONTEXT, CountingProxy, sglang, vllm
 from tests.formats.bundled import FORMATS
-from tests.support.client import function_tool, named
+from tests.support.client import events_of, function_tool, named
 from tests.support.inspection import installed_plugins
 from tests.support.llama_server import llama_server
 from tests.support.models import ALWAYS_THINKING
@@ -109,8 +109,11 @@ def test_under_auto_a_call_that_the_model_begins_takes_one_request_and_keeps_its
     whole = write_calls(installed_plugins().formats[name], [WrittenCall("get_weather", {"unit": "kelvin"})])
     before = len(deployment.proxy.streams)
     options = {"parallel_tool_calls": False, "temperature": 0, "max_tokens": 100}
-    message = deployment.ask(name, tools=[WEATHER], response_prefix=whole.partition("vin")[0] + "vin", **options)
-    assert '"unit": "kelvin' in message["tool_calls"][0]["function"]["arguments"]
+    # It streams, because SmolLM2 does not know the tokens that close a value, and so may never end the call.
+    prefix = whole.partition("vin")[0] + "vin"
+    *chunks, _ = events_of(deployment.post(name, tools=[WEATHER], response_prefix=prefix, stream=True, **options))
+    calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert '"unit": "kelvin' in "".join(call["function"]["arguments"] for call in calls)
     assert len(deployment.proxy.streams) == before + 1
 
 

@@ -50,7 +50,7 @@ class ReplyRequirements:
     call_required: bool = False
     only_name: str | None = None  # the tool that the client has named for its forced call
     masks_calls: bool = False  # calls are held to their schemas as they are written, which is the last resort
-    writes_opening: bool = False  # the server begins a forced call itself, as the engine has ignored its grammar
+    writes_opening: bool = False  # the server begins a forced call itself, as an earlier try made none
     parallel: bool = True
     used_ids: Sequence[str] = ()  # of the conversation's calls. New ones get other ids, and may be numbered after them.
 

@@ -72,6 +72,26 @@ def test_text_in_place_of_a_forced_call_is_replaced_by_the_calls_opening(client,
     assert (calls_in(answer), answer["message"]["content"]) == ([("plan", {"n": 1})], None)
 
 
+@pytest.mark.parametrize("tools", [[PLAN], [PLAN, COUNT]], ids=["one tool", "two"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_tries_after_one_without_a_call_keep_their_grammars(client, backend, name, tools):
+    """An engine may obey and still give no call, because the grammar gives way after a name."""
+    backend.jobs.clear()
+    backend.play("", "", "")
+    client.refusal(502, model=name, tools=tools, tool_choice="required")
+    assert len(backend.jobs) == 3
+    assert all(job.grammar for job in backend.jobs)
+
+
+def test_the_last_try_after_one_without_a_call_is_held_to_the_schema(client, backend):
+    right = written("hermes", ("plan", 1))
+    backend.play("", "")
+    backend.script = lambda job: right.removeprefix(reply_so_far(job))
+    client.chat(model="lark", tools=[PLAN, COUNT], tool_choice="required")
+    grammar, rest = Grammar(BYTES, backend.jobs[-1].grammar), right.removeprefix(reply_so_far(backend.jobs[-1]))
+    assert (rest != right, grammar.accepts(rest), grammar.accepts(rest.replace("1", "true"))) == (True, True, False)
+
+
 def test_an_engine_that_runs_llguidance_gets_a_grammar_that_it_can_follow(client, backend):
     right = written("hermes", ("plan", 1))
     backend.play(right)

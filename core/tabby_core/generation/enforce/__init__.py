@@ -31,9 +31,8 @@ def choose_enforcer(
         return masks if masks.is_needed else Unenforced(engine)
     wants_grammar = needs.promised_tools or needs.constraint or (needs.tools and model.settings.constrain_tool_calls)
     is_clients_grammar = needs.answer_constraint and needs.answer_constraint.kind == "grammar"
-    # The engine gets one grammar for the whole reply, if it takes grammars. A client's own grammar cannot be part of
-    # that, and `writes_opening` means that the engine has ignored it in an earlier try.
-    has_grammar = engine.grammar_syntax and wants_grammar and not (is_clients_grammar or needs.writes_opening)
+    # The engine gets one grammar for the whole reply, if it takes grammars. A client's own cannot be part of that.
+    has_grammar = engine.grammar_syntax and wants_grammar and not is_clients_grammar
     whole_reply = WholeReplyGrammar(needs, model, chat) if has_grammar else None
     opening = plan_opening(needs, engine, whole_reply)
     if needs.is_raw and needs.constraint and not (opening.grammar or opening.constraint):

@@ -38,11 +38,12 @@ def plan_opening(needs: ReplyRequirements, engine: Engine, whole_reply: WholeRep
     skipped_reasoning = _skip_reasoning(needs, parser) if needs.budget == 0 else ""
     lacks_call = needs.call_required and not (parser.tentative_call or parser.calls)  # the client may have begun one
     if whole_reply:
-        if grammar := whole_reply.after(needs.reply_prefix + skipped_reasoning):
+        begun_call = _call_opening(needs) if lacks_call and needs.writes_opening else ""
+        if not begun_call and (grammar := whole_reply.after(needs.reply_prefix + skipped_reasoning)):
             return Opening(skipped_reasoning, grammar=grammar, whole_reply=whole_reply)
-        # If the client began the reply with text, which the grammar forbids, a forced call follows that text.
-        if lacks_call and (grammar := whole_reply.after(written="", skip_reasoning=True)):
-            text = skipped_reasoning + _text_before_call(needs, parser)
+        # The server begins the call, or the client began the reply with text, which the grammar forbids.
+        if lacks_call and (grammar := whole_reply.after(begun_call, skip_reasoning=True)):
+            text = skipped_reasoning + _text_before_call(needs, parser) + begun_call
             return Opening(text, grammar=grammar, whole_reply=whole_reply)
     opening = Opening()
     if lacks_call:
@@ -105,22 +106,26 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
     return ""
 
 
+def _call_opening(needs: ReplyRequirements) -> str:
+    """Return a call's text up to the arguments if there is one tool, and otherwise up to the name."""
+    assert needs.format
+    return write_opening(needs.format, needs.tools[0] if len(needs.tools) == 1 else None, len(needs.used_ids)).text
+
+
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
-    """Return a call's opening: up to the arguments if there is one tool, and otherwise up to the name."""
+    """Return a call's opening, with those of the engine's constraints that can hold the rest of it."""
     format_ = needs.format
     assert format_
-    before_call = _text_before_call(needs, parser)
-    constraints_by_opening = {
-        write_opening(format_, tool, len(needs.used_ids)).text: _arguments_constraint(format_, tool, enforceable)
-        for tool in needs.tools
-    }
-    if len(constraints_by_opening) == 1:  # there is no tool to choose
-        opening, constraint = constraints_by_opening.popitem()
-        return Opening(before_call + opening, constraint)
-    up_to_name = write_opening(format_, tool=None, past_calls=len(needs.used_ids)).text
+    begun_call = _call_opening(needs)
+    text = _text_before_call(needs, parser) + begun_call
+    if len(needs.tools) == 1:  # there is no tool to choose
+        return Opening(text, _arguments_constraint(format_, needs.tools[0], enforceable))
     if "grammar" not in enforceable:
-        return Opening(before_call + up_to_name)
+        return Opening(text)
     # The first job is held to the rest of one tool's opening.
-    choices = {opening.removeprefix(up_to_name): constraint for opening, constraint in constraints_by_opening.items()}
-    grammar = "root ::= " + " | ".join(json.dumps(text, ensure_ascii=False) for text in choices)
-    return Opening(before_call + up_to_name, Constraint("grammar", grammar), choices)
+    choices = {}
+    for tool in needs.tools:
+        rest = write_opening(format_, tool, len(needs.used_ids)).text.removeprefix(begun_call)
+        choices[rest] = _arguments_constraint(format_, tool, enforceable)
+    grammar = "root ::= " + " | ".join(json.dumps(rest, ensure_ascii=False) for rest in choices)
+    return Opening(text, Constraint("grammar", grammar), choices)

@@ -51,7 +51,7 @@ class RetryPolicy:
             raise _failure(rejection, rejection.violations[0], "the engine did not enforce it")
         if earlier and (repeated := insisted_on(earlier[-1].rejections, holder.rejections)):
             raise _failure(*repeated, "the model wrote it again when it was told so")
-        # An engine that let text stand in place of a forced call ignores its grammar, so the server begins the call.
+        # An engine that let text stand in place of a forced call may ignore its grammar, so the server begins the call.
         next_try = partial(NextTry, writes_opening=lacks_call or needs.writes_opening)
         with_errors = self._conversation
         if holder.calls:
