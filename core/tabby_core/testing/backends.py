@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import msgspec
 import pytest
 from PIL import Image
 
@@ -37,7 +36,7 @@ from tabby_core.api import (
 )
 from tabby_core.models.files.folder import local_source
 from tabby_core.stepping.settings import SteppingSettings
-from tabby_core.testing.engines import EngineDriver, Outcome, PlanController, collect, drive
+from tabby_core.testing.engines import EngineDriver, Outcome, PlanController, collect, drive, parse_settings
 
 LENGTH = 12  # the tokens of an ordinary job
 LONG = 200  # those of a job that is still running when the test interrupts it
@@ -97,7 +96,7 @@ class BackendConformance:
 
     def test_names_only_files_that_the_model_has(self, model_path: Path, model_settings: Mapping[str, object]) -> None:
         backend, source = self.backend, local_source(Path(model_path))
-        settings = msgspec.convert(model_settings, backend.settings, strict=False)
+        settings = parse_settings(backend, source, model_settings)
         named = {*backend.weights(source), *backend.variants(source).values(), *backend.extra_files(source, settings)}
         assert named <= set(source.files)
 
@@ -304,8 +303,8 @@ class BackendConformance:
     ) -> None:
         # A job whose drafter proposes nothing leaves the drafts to the engine's draft model or prediction head.
         drafted_tokens = self._compare_drafted(driver, monkeypatch, lambda _: _KnowingDrafter([], 0))
-        # The step loop only logs this error, since the job can go on without drafts.
-        assert "Drafting failed" not in caplog.text, caplog.text
+        # The step loop only logs a failed draft, since the job can go on without it.
+        assert all(record.levelname != "ERROR" for record in caplog.records), caplog.text
         if not drafted_tokens:
             pytest.skip("the engine verified no draft of its own")
 

@@ -19,6 +19,7 @@ from tabby_core.api import (
     IdLogprob,
     Job,
     ModelFacts,
+    ModelSource,
     Output,
     Tokenizer,
     TokenLogprob,
@@ -148,13 +149,17 @@ class EngineDriver:
             await self.engine.close()
 
 
+def parse_settings(backend: Backend[Any], source: ModelSource, settings: Mapping[str, object]) -> Any:
+    """Return the backend's settings as the core passes them, with `task: auto` resolved."""
+    parsed = msgspec.convert(settings, backend.settings, strict=False)
+    return msgspec.structs.replace(parsed, task=backend.task_of(source, parsed)) if parsed.task == "auto" else parsed
+
+
 @contextmanager
 def drive(backend: Backend[Any], model: Path, settings: Mapping[str, object] | None = None) -> Iterator[EngineDriver]:
     """Load a model as the core does, and close its engine when the block ends."""
     source = local_source(Path(model))
-    parsed = msgspec.convert(settings or {}, backend.settings, strict=False)
-    if parsed.task == "auto":
-        parsed = msgspec.structs.replace(parsed, task=backend.task_of(source, parsed))
+    parsed = parse_settings(backend, source, settings or {})
     facts = backend.read_facts(source) or read_facts(source.folder)
     tokenizer = tokenizer_for(backend, source, parsed.task)
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
