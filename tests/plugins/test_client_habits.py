@@ -5,8 +5,8 @@ import json
 import anthropic
 import pytest
 
-from tabby_core.testing import ScriptedBackend
 from tabby_plugins.anthropic.writer import MessageWriter
+from tests.support.capable_backend import CapableBackend
 from tests.support.sdks import scripted_stage
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -14,18 +14,12 @@ CHAT = "/v1/chat/completions"
 BILLING = "x-anthropic-billing-header: cc_version=2.1.0; cc_entrypoint=cli; cch=11aa1;"
 
 
-class Sampled(ScriptedBackend):
-    def load(self, *arguments):
-        engine = super().load(*arguments)
-        engine.samplers = frozenset({"top_k", "seed", "temperature"})
-        return engine
-
-
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     protocols = ["openai", "responses", "anthropic", "ollama", "kobold", "code_completion"]
     network = {"api_servers": ["Kobold"]}
-    with scripted_stage(tmp_path_factory.mktemp("models"), Sampled("Done."), protocols, network=network) as stage:
+    backend = CapableBackend("Done.", samplers=frozenset({"top_k", "seed", "temperature"}))
+    with scripted_stage(tmp_path_factory.mktemp("models"), backend, protocols, network=network) as stage:
         yield stage
 
 

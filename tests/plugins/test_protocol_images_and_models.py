@@ -3,7 +3,7 @@
 import pytest
 
 from tabby_core.api import IMAGE_TYPES
-from tabby_core.testing import ScriptedBackend
+from tests.support.capable_backend import CapableBackend
 from tests.support.images import data_url, png, png_base64
 from tests.support.models import model_folder
 from tests.support.sdks import scripted_stage
@@ -11,19 +11,13 @@ from tests.support.sdks import scripted_stage
 IMAGE_IDS = [5] * 7
 
 
-class SeeingBackend(ScriptedBackend):
-    def load(self, source, facts, settings, progress):
-        engine = super().load(source, facts, settings, progress)
-        engine.media_types, engine.media_ids = IMAGE_TYPES, lambda _attachment: IMAGE_IDS
-        return engine
-
-
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     parent = tmp_path_factory.mktemp("models")
     model = {"model_name": model_folder(parent, "seer", tokenizer=True), "backend": "scripted"}
     models = [model | {"alias": ["small", "claude-*haiku*"]}, model | {"alias": ["large", "claude-*"]}]
-    with scripted_stage(parent, SeeingBackend("Done."), models=models) as stage:
+    backend = CapableBackend("Done.", media_types=IMAGE_TYPES, media_ids=lambda _attachment: IMAGE_IDS)
+    with scripted_stage(parent, backend, models=models) as stage:
         yield stage
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tabby_core.testing import ScriptedBackend
+from tests.support.capable_backend import CapableBackend
 from tests.support.sdks import WEATHER_SCHEMA, scripted_stage, spoiled
 
 TEXT = {"type": "text", "text": "Hi"}
@@ -47,16 +47,10 @@ FULL_REQUESTS = {
 }
 
 
-class Sampled(ScriptedBackend):
-    def load(self, *arguments):
-        engine = super().load(*arguments)
-        engine.samplers = frozenset({"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty"})
-        return engine
-
-
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
-    with scripted_stage(tmp_path_factory.mktemp("models"), Sampled("Done.")) as stage:
+    samplers = frozenset({"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty"})
+    with scripted_stage(tmp_path_factory.mktemp("models"), CapableBackend("Done.", samplers=samplers)) as stage:
         yield stage
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tabby_core.api import ContextOverflowError
-from tabby_core.testing import ScriptedBackend
+from tests.support.capable_backend import CapableBackend
 from tests.support.client import events_of, function_tool
 from tests.support.sdks import call, scripted_stage
 
@@ -14,18 +14,12 @@ CHAT = "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
 
-class Capable(ScriptedBackend):
-    def load(self, *arguments):
-        engine = super().load(*arguments)
-        engine.samplers = frozenset({"top_k", "top_p", "dry_multiplier", "dry_sequence_breakers"})
-        engine.constraints = frozenset({"json_schema"})
-        return engine
-
-
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     protocols = ["openai", "responses", "anthropic"]
-    with scripted_stage(tmp_path_factory.mktemp("models"), Capable('{"n": 1}'), protocols) as stage:
+    samplers = frozenset({"top_k", "top_p", "dry_multiplier", "dry_sequence_breakers"})
+    backend = CapableBackend('{"n": 1}', samplers=samplers, constraints=frozenset({"json_schema"}))
+    with scripted_stage(tmp_path_factory.mktemp("models"), backend, protocols) as stage:
         yield stage
 
 

@@ -9,6 +9,7 @@ from tabby_core.syntax.schema.unfinished_json import read_unfinished
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_core.testing import ScriptedBackend
 from tests.formats.bundled import FORMATS
+from tests.support.capable_backend import CapableBackend
 from tests.support.client import calls_in, events_of, function_tool, named, served
 from tests.support.models import PLAIN, model_folder
 from tests.support.puppet import PuppetBackend
@@ -29,20 +30,13 @@ class Listener:
         return []
 
 
-class GrammarBackend(ScriptedBackend):
-    def load(self, source, facts, settings, progress):
-        engine = super().load(source, facts, settings, progress)
-        engine.grammar_syntax = "gbnf"
-        return engine
-
-
 class Stage:
     """One server with an engine that takes masks, and one that takes grammars and plays scripts."""
 
     def __init__(self, folder):
         self.puppet, self.scripted, self.listener, self.log = (
             PuppetBackend(),
-            GrammarBackend(),
+            CapableBackend(grammar_syntax="gbnf"),
             Listener(),
             folder / "data",
         )

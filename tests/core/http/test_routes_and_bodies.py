@@ -10,6 +10,7 @@ from msgspec import structs
 from tabby_core.api import ApiError, RequestFilter, Route, SetupError, hookimpl
 from tabby_core.http.compression import zstd
 from tabby_core.testing import ScriptedBackend
+from tests.support.capable_backend import CapableBackend
 from tests.support.client import served
 from tests.support.models import model_folder
 
@@ -44,16 +45,9 @@ class Other(Extension):
     pass
 
 
-class SamplingBackend(ScriptedBackend):
-    def load(self, source, facts, settings, progress):
-        engine = super().load(source, facts, settings, progress)
-        engine.samplers = frozenset({"temperature", "top_k", "top_p", "min_p"})
-        return engine
-
-
 @pytest.fixture(scope="module")
 def backend():
-    return SamplingBackend("Hello there.")
+    return CapableBackend("Hello there.", samplers=frozenset({"temperature", "top_k", "top_p", "min_p"}))
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from tabby_core.generation import pipeline
 from tabby_core.generation.reporting import log_finished
 from tabby_core.models.engine_queue import LEAST_UNSTARTED
 from tabby_core.testing import ScriptedBackend
+from tests.support.capable_backend import CapableBackend
 from tests.support.models import model_folder
 from tests.support.team import KEYS, CountingBackend, key_of, send_as, team_server
 from tests.support.waiting import wait_until
@@ -41,15 +42,8 @@ def scripted(folder, **more):
     return {"model": {"model_name": model_folder(folder), "backend": "scripted"}} | more
 
 
-class FixedBatch(ScriptedBackend):
-    def load(self, source, facts, settings, progress):
-        engine = super().load(source, facts, settings, progress)
-        engine.has_fixed_batch = True
-        return engine
-
-
 def test_the_next_place_in_a_fixed_batch_goes_to_the_other_key(tmp_path):
-    backend = FixedBatch(["Once", 600], max_batch_size=2)
+    backend = CapableBackend(["Once", 600], max_batch_size=2, has_fixed_batch=True)
     with team_server(tmp_path, scripted(tmp_path), backend) as client, ExitStack() as stack:
         flood = [stack.enter_context(start(client, "ann")) for _ in range(14)]
         stack.enter_context(start(client, "bob", "This is Bob"))
@@ -60,7 +54,7 @@ def test_the_next_place_in_a_fixed_batch_goes_to_the_other_key(tmp_path):
 
 
 def test_more_long_choices_than_places_all_end_and_a_late_refusal_keeps_its_status(tmp_path):
-    backend = FixedBatch("word" * 600, max_batch_size=2)
+    backend = CapableBackend("word" * 600, max_batch_size=2, has_fixed_batch=True)
     with team_server(tmp_path, scripted(tmp_path), backend) as client:
         assert [len(choice["message"]["content"]) for choice in client.ask(n=5).json()["choices"]] == [2400] * 5
         scripts = iter(["One.", "Two."])
