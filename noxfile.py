@@ -167,7 +167,7 @@ def llamacpp(session: nox.Session) -> None:
 
 @nox.session
 def engines(session: nox.Session) -> None:
-    """The guarantees of `remote` on real vLLM, vllm-router, SGLang and llama-server. Needs 10 GB and 45 minutes."""
+    """The guarantees of `remote` on real vLLM, vllm-router, SGLang and llama-server. Needs 10 GB and over an hour."""
     install(session, "test")
     vllm = session.cache_dir.absolute() / "vllm"
     if not (vllm / "bin/sglang").exists():
