@@ -77,10 +77,9 @@ def _bypassed_layers(model: Any, layers: dict[str, Any], run_passes: Callable[[]
 
     def watched_forward(*arguments: Any, **options: Any) -> Any:
         waiting.update(layers)
-        try:
-            return forward(*arguments, **options)
-        finally:
-            bypassed.update(waiting)
+        result = forward(*arguments, **options)
+        bypassed.update(waiting)  # A pass that raises does not count, because it never reached its later layers.
+        return result
 
     def watch(key: str, apply: Callable[..., None]) -> Callable[..., None]:
         def watched_apply(*arguments: Any) -> None:

@@ -46,6 +46,17 @@ def count_passes(driver, monkeypatch):
     return shapes
 
 
+def fail_passes(library, monkeypatch, when, error):
+    original = library.Model.forward
+
+    def forward(model, input_ids, params):
+        if when(input_ids, params):
+            raise error
+        return original(model, input_ids, params)
+
+    monkeypatch.setattr(library.Model, "forward", forward)
+
+
 def loaded_model(driver):
     return driver.engine._batch._model.model
 

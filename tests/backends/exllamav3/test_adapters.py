@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.backends.exllamav3.adapters import TARGETS, complete, load_adapter, merged, serving
+from tests.backends.exllamav3.jobs import fail_passes
 from tests.backends.exllamav3.models import TINY, write_random_llama
 from tests.support.weights.adapters import write_adapter
 
@@ -61,3 +62,12 @@ def test_fused_kernels_are_switched_off_and_any_other_bypass_is_found(library, t
         assert load_adapter(client, "style").status_code == 200
         monkeypatch.setattr("tabby_backends.exllamav3.adapters._unfuse", lambda _module: None)
         assert "mlp.down_proj in a way that ignores LoRA" in load_adapter(client, "style", 2).json()["error"]["message"]
+
+
+def test_a_warm_up_pass_that_fails_is_not_taken_for_a_bypass(library, tiny, tmp_path, monkeypatch, caplog):
+    fail_passes(library, monkeypatch, lambda ids, _: ids.shape == (1, 48), RuntimeError("no kernel image"))
+    write_adapter(tiny, tmp_path / "style", targets=TARGETS)
+    with serving(tiny, tmp_path) as client:
+        reply = load_adapter(client, "style")
+        assert reply.status_code == 200, reply.text
+    assert "failed: RuntimeError: no kernel image" in caplog.text

@@ -16,7 +16,7 @@ from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import ModelFacts, SetupError
 from tabby_core.models.files.folder import local_source
-from tests.backends.exllamav3.jobs import QUICK, job, load, loaded_model, run
+from tests.backends.exllamav3.jobs import QUICK, fail_passes, job, load, loaded_model, run
 from tests.backends.exllamav3.models import write_random_llama
 from tests.support.gpu import ON_GPU
 
@@ -118,17 +118,6 @@ def test_a_worker_process_outlives_the_thread_that_asked_for_the_load(library, t
         answer, _ = workers[0].communicate("alive\n", timeout=60)
         asyncio.run(engines[0].close())
     assert answer == "alive\n"
-
-
-def fail_passes(library, monkeypatch, when, error):
-    original = library.Model.forward
-
-    def forward(model, input_ids, params):
-        if when(input_ids, params):
-            raise error
-        return original(model, input_ids, params)
-
-    monkeypatch.setattr(library.Model, "forward", forward)
 
 
 @pytest.mark.parametrize(
