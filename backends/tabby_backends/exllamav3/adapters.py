@@ -6,7 +6,9 @@ then checks that every adapted layer runs in every kind of pass.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 from exllamav3.model.lora import LoRA
 from exllamav3.modules import MLP, Attention, GatedMLP, SlidingAttention
@@ -88,13 +90,9 @@ def _bypassed_layers(model: Any, layers: dict[str, Any], run_passes: Callable[[]
 
         return watched_apply
 
-    model.forward = watched_forward
-    for key, layer in layers.items():
-        layer.apply_lora = watch(key, layer.apply_lora)
-    try:
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(model, "forward", watched_forward))
+        for key, layer in layers.items():
+            patches.enter_context(patch.object(layer, "apply_lora", watch(key, layer.apply_lora)))
         run_passes()
-        return bypassed
-    finally:
-        vars(model).pop("forward", None)
-        for layer in layers.values():
-            del layer.apply_lora
+    return bypassed

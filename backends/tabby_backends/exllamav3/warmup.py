@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from exllamav3 import ArgmaxSampler, Job
@@ -29,11 +30,8 @@ def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes
             raise
 
     # The library catches each pass's exception and returns only the pass's label, so the causes are recorded here.
-    model.forward = recording_forward
-    try:
+    with patch.object(model, "forward", recording_forward):
         labels = model.warmup(cache, callback=lambda *_: after_each_pass(), **sizes)
-    finally:
-        del model.forward
 
     failures = dict(zip(labels, causes, strict=False))
     for label, cause in failures.items():
