@@ -2,7 +2,6 @@
 
 from tabby_core.api import ApiError
 from tabby_core.generation.enforce.base import Enforcer, Unenforced
-from tabby_core.generation.enforce.checked_answer import CheckedAnswer
 from tabby_core.generation.enforce.engine_grammar import EngineGrammar
 from tabby_core.generation.enforce.grammars import check_tools, field_of
 from tabby_core.generation.enforce.masks import TokenMasks
@@ -39,8 +38,4 @@ def choose_enforcer(
         # A raw prompt does not tell the model of the constraint, so a free answer would hardly ever pass a check.
         field = field_of(needs.constraint)
         raise ApiError(f"the engine of '{model.name}' cannot enforce {field}", param=field)
-    if needs.answer_constraint:
-        return CheckedAnswer(needs, opening, engine, token_tables)
-    if opening.text or opening.grammar or needs.budget is not None or needs.call_required:
-        return EngineGrammar(needs, opening, engine, token_tables)
-    return Unenforced(engine)
+    return EngineGrammar(needs, opening, engine, token_tables)

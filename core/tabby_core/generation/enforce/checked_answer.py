@@ -6,20 +6,11 @@ it fits.
 """
 
 from tabby_core.api import CallStart, Content, Done, Engine, EngineError, Event, Job
-from tabby_core.generation.enforce.base import Submit
-from tabby_core.generation.enforce.engine_grammar import EngineGrammar
 from tabby_core.generation.enforce.grammars import answer_checker, field_of
 from tabby_core.generation.enforce.job_chain import JobChain, NextJob
 from tabby_core.generation.enforce.openings import Opening, answer_opening, has_begun_answer
 from tabby_core.generation.requirements import ReplyRequirements
 from tabby_core.models.token_tables import TokenTables
-
-
-class CheckedAnswer(EngineGrammar):
-    """Tells the engine the same as `EngineGrammar` does, and checks its answer."""
-
-    def bind(self, job: Job) -> Submit:
-        return CheckedChain(self._needs, self._plan, self._engine, self._token_tables, job).submit
 
 
 class _AnswerCheck:
@@ -47,7 +38,7 @@ class CheckedChain(JobChain):
     ) -> None:
         super().__init__(needs, opening, engine, token_tables, job)
         # The job may be under a grammar, the engine's own constraint or the server's masks.
-        is_told = bool(opening.grammar or opening.constraint or job.controller)
+        is_told = bool(job.grammar or job.constraint or job.controller)
         self._answer: _AnswerCheck | None = _AnswerCheck(needs, streams=is_told)  # None once a call has begun
         self._check(self.first_events)  # of the reply's start, which is in the prompt
 

@@ -47,7 +47,7 @@ class JobChain:
         self.budget = needs.budget
         self.held: list[Chunk] = []  # output that is not yet passed on
         self._sent: list[str] = []
-        self._job = structs.replace(job, constraint=opening.constraint, grammar=opening.grammar)
+        self._job = job
         self._whole_reply_grammar = opening.whole_reply
         self._choices = opening.choices
         self._token_tables = token_tables
