@@ -59,8 +59,8 @@ class Pipeline:
         self.listeners: list[Callable[[FinishedRequest], None]] = [log_finished]
         self.filters: list[RequestFilter] = []
         self.generation_log = GenerationLog(config)
+        self.registry = registry
         self._config = config
-        self._registry = registry
 
     @asynccontextmanager
     async def using(self, request: GenerationRequest) -> AsyncIterator[Served]:
@@ -68,7 +68,7 @@ class Pipeline:
         filtered = FilteredRequest(request)
         try:
             await filtered.apply(self.filters)
-            async with self._registry.using(filtered.request.model, "generate") as (model, handle):
+            async with self.registry.using(filtered.request.model, "generate") as (model, handle):
                 yield Served(filtered, model, handle)
         finally:
             filtered.release()

@@ -20,8 +20,8 @@ from tabby_core.api import (
     Tool,
 )
 from tabby_core.config.layers import Configuration
+from tabby_core.generation import embedding
 from tabby_core.generation.decoder import text_of
-from tabby_core.generation.embedding import EmbeddingPipeline
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.generation.preparation import raw_prompt
 from tabby_core.generation.sampling import check_token_ids
@@ -43,7 +43,6 @@ class ServerServices:
         self.registry = LimitedRegistry(config)
         self.pipeline = Pipeline(config, self.registry)
         self.models = ServerModels(self.registry, self.pipeline, config)
-        self._embedding = EmbeddingPipeline(self.registry, self.pipeline)
         providers = config.plugins.search_providers(config)
         self.search_providers = [provider for provider in providers if provider.unavailable() is None]
 
@@ -59,10 +58,10 @@ class ServerServices:
         return [generation for request in requests for generation in await self.pipeline.start(request, count)]
 
     async def embed(self, inputs: Sequence[list[int] | str], model: str = "", *, prompt_name: str = "") -> Embeddings:
-        return await self._embedding.embed(inputs, model, prompt_name)
+        return await embedding.embed(self.pipeline, inputs, model, prompt_name)
 
     async def rank(self, query: str, documents: Sequence[str], model: str = "") -> Ranking:
-        return await self._embedding.rank(query, documents, model)
+        return await embedding.rank(self.pipeline, query, documents, model)
 
     async def prompt(self, request: GenerationRequest) -> Prompt:
         return await self.pipeline.prompt(request)
