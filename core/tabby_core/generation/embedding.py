@@ -51,7 +51,7 @@ async def _run(
     tokens = 0
     waited: float | None = None  # None until its turn has come
     try:
-        async with model.open_jobs.calling(model.engine):
+        async with model.open_jobs.calling():
             waited = time.monotonic() - started
             results = await call() if inputs else []
         counted = results if isinstance(results, CountedList) else CountedList(results, prompt_tokens=0)

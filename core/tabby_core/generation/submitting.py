@@ -44,10 +44,10 @@ class Submission:
 
         It must not wait here, because the earlier choices of the request could then not be read, and would never end.
         """
-        engine, queue = self._model.engine, self._model.open_jobs.queue
+        queue = self._model.open_jobs.queue
         # An engine may serve jobs in order of arrival, and then the server's own queue makes API keys take turns.
-        if not engine.takes_turns:
-            self._ticket = ticket = queue.join(output.caller, engine)
+        if not self._model.engine.takes_turns:
+            self._ticket = ticket = queue.join(output.caller)
             # The job's first output tells the queue that it has started, and its last frees its place.
             output.on_first = partial(queue.note_start, ticket)
             output.on_last = partial(queue.leave, ticket)

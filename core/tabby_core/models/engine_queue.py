@@ -37,16 +37,16 @@ class WatchedOutput(Output):
 class Ticket:
     """One job's place, first in the queue and then in the engine."""
 
-    def __init__(self, caller: str, engine: Engine) -> None:
+    def __init__(self, caller: str) -> None:
         self.caller = caller
-        self.engine = engine
         self.turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # done once it may be submitted
 
 
 class EngineQueue:
     """The jobs that wait for one engine. It is used on the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._order = TurnOrder()
         self._waiting: dict[str, deque[Ticket]] = {}  # by caller
         self._inside: set[Ticket] = set()  # submitted to the engine
@@ -54,9 +54,9 @@ class EngineQueue:
         self._inside_by_caller: Counter[str] = Counter()
         self._unstarted_by_caller: Counter[str] = Counter()
 
-    def join(self, caller: str, engine: Engine) -> Ticket:
+    def join(self, caller: str) -> Ticket:
         """Return a ticket, whose `turn` may be done already. The caller must `leave` in any case."""
-        ticket = Ticket(caller, engine)
+        ticket = Ticket(caller)
         self._waiting.setdefault(caller, deque()).append(ticket)
         self._advance()
         return ticket
@@ -98,8 +98,8 @@ class EngineQueue:
                 ticket.turn.set_result(None)
 
     def _may_enter(self, ticket: Ticket) -> bool:
-        if ticket.engine.has_fixed_batch:
-            return len(self._inside) < ticket.engine.max_batch_size
+        if self._engine.has_fixed_batch:
+            return len(self._inside) < self._engine.max_batch_size
         running = len(self._inside) - len(self._unstarted)
         # Without keys there is nobody to take turns with.
         return not ticket.caller or self._unstarted_by_caller[ticket.caller] < max(LEAST_UNSTARTED, running)

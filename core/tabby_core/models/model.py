@@ -37,7 +37,7 @@ class Model:
         facts = structs.replace(spec.facts, image_placeholder=placeholder)
         self.engine: Engine = plan.backend.load(plan.source, facts, plan.backend_settings, progress)
         self.drafting: ModelDrafting | None = None  # if the engine speculates
-        self.open_jobs = OpenJobs()
+        self.open_jobs = OpenJobs(self.engine)
         # A client sends its whole history with every turn, so each image's media type and ids are kept by its digest.
         self.known_images: LRUCache[bytes, tuple[str, Sequence[int]]] = LRUCache(_IMAGES_KEPT)
         self.image_threads = WorkerPool(2, "measure")  # these wait for the engine to give a new image's ids

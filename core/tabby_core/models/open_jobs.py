@@ -14,9 +14,9 @@ from tabby_core.runtime.request_context import current_caller
 class OpenJobs:
     """The outputs of one model's jobs, from their start until they are closed. It is used on the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.stalled = False  # the engine fell silent, and has given nothing since
-        self.queue = EngineQueue()
+        self.queue = EngineQueue(engine)
         self._last_progress = time.monotonic()
         self._outputs: dict[Output, float] = {}  # only a `last_put` after this time is progress of the engine
         self._calls = 0  # requests to embed or to rank, which have no output to watch
@@ -50,9 +50,9 @@ class OpenJobs:
             self._places[caller] -= count
 
     @asynccontextmanager
-    async def calling(self, engine: Engine) -> AsyncIterator[None]:
+    async def calling(self) -> AsyncIterator[None]:
         """Count a request to embed or to rank, and begin the block when its caller's turn has come."""
-        ticket = self.queue.join(current_caller(), engine)
+        ticket = self.queue.join(current_caller())
         self._calls += 1
         try:
             with self.reserving(1):

@@ -93,7 +93,7 @@ def test_health_returns_without_a_request_once_the_engine_does(tmp_path, monkeyp
     ("items", "is_silent"), [([Chunk()], True), ([Done("stop")], False), ([Chunk()] * MAX_BACKLOG, False)]
 )
 async def test_output_that_nobody_reads_is_not_the_engines_silence(items, is_silent):
-    jobs = OpenJobs()
+    jobs = OpenJobs(engine=None)
     output = jobs.open()
     for item in items:
         output.put(item)
