@@ -132,25 +132,22 @@ def definition_document(url: str, path: str, language: str, ordinal: int, found:
     )
     # The scope holds the names that a caller may write before this one: its package, its module and its class.
     scope = [*package_and_module(path), found.owner]
-    document = tantivy.Document()
-    document.add_text("repository", url)
-    document.add_text("file", file)
-    document.add_text("language", language)
-    document.add_text("kind", found.kind)
-    document.add_text("name", found.name)
-    document.add_text("name_key", name_key(found.name))
-    document.add_text("name_words", for_analyzer(found.name))
-    document.add_text("scope", " ".join(map(name_key, scope)))
-    document.add_text("text", for_analyzer(found.searched))
-    document.add_bytes("json", msgspec.json.encode(hit))
-    return document
+    return tantivy.Document(
+        repository=url,
+        file=file,
+        language=language,
+        kind=found.kind,
+        name=found.name,
+        name_key=name_key(found.name),
+        name_words=for_analyzer(found.name),
+        scope=" ".join(map(name_key, scope)),
+        text=for_analyzer(found.searched),
+        json=msgspec.json.encode(hit),
+    )
 
 
 def manifest_document(manifest: Manifest) -> tantivy.Document:
-    document = tantivy.Document()
-    document.add_text("manifest_of", manifest.url)
-    document.add_bytes("json", msgspec.json.encode(manifest))
-    return document
+    return tantivy.Document(manifest_of=manifest.url, json=msgspec.json.encode(manifest))
 
 
 def read_hit(searcher: tantivy.Searcher, score: float, address: tantivy.DocAddress) -> SearchHit:
