@@ -1,7 +1,7 @@
 """The services with which plugins list, load and configure models."""
 
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import msgspec
 
@@ -10,6 +10,7 @@ from tabby_core.config.entries import Entry
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.pipeline import Pipeline
 from tabby_core.models.description import describe_loaded
+from tabby_core.models.files.folder import is_path
 from tabby_core.models.files.hub_download import Download, Downloads
 from tabby_core.services.key_limits import LimitedRegistry
 from tabby_core.services.switching import Switching, as_bad_request
@@ -72,7 +73,7 @@ class ServerModels(Switching):
             if key in schema.of_load_request and value not in (None, "")
         }
         for key in given.keys() - schema.of_folder:
-            if _is_path(given[key].value):
+            if isinstance(settings[key], str) and is_path(settings[key]):
                 raise ApiError(f"in a request, {key} takes a bare name, and not a path", param=key)
         with as_bad_request():
             return await self._registry.load(name, given, progress)
@@ -98,8 +99,3 @@ class ServerModels(Switching):
     ) -> Path:
         wanted = Download(repository, folder_name, revision, token, tuple(include), tuple(exclude), chunk_bytes)
         return await self._downloads.run(wanted, parent)
-
-
-def _is_path(value: object) -> bool:
-    # PureWindowsPath splits at both kinds of slash.
-    return isinstance(value, str) and (value == ".." or PureWindowsPath(value).name != value)

@@ -3,7 +3,7 @@
 import json
 import logging
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
 import msgspec
@@ -39,6 +39,11 @@ class _TokenizerConfig(Struct):
     chat_template: str | list[_NamedTemplate] | None = None
     response_template: Any = None
     response_schema: Any = None
+
+
+def is_path(name: str) -> bool:
+    """Return whether a client's name for a file or a folder could lead out of the folder in which it is looked up."""
+    return name == ".." or PureWindowsPath(name).name != name  # that class knows both / and \ as separators
 
 
 def visible_paths(folder: Path) -> list[Path]:

@@ -9,12 +9,13 @@ import hashlib
 import shutil
 from contextlib import suppress
 from fnmatch import fnmatch
-from pathlib import Path, PureWindowsPath  # the second knows both / and \ as separators
+from pathlib import Path
 
 from msgspec import Struct
 
 from tabby_core.api import ApiError
 from tabby_core.models.files import hub
+from tabby_core.models.files.folder import is_path
 from tabby_core.models.files.hub_cache import resumable_blob
 from tabby_core.runtime.child_process import Channel, ChildLostError, ChildProcess
 from tabby_core.runtime.threads import run_detached
@@ -76,7 +77,7 @@ def _free_place(parent: Path, wanted: Download) -> Path:
 
 
 def _is_bare_name(name: str) -> bool:
-    return name.isprintable() and name not in ("", "..") and PureWindowsPath(name).name == name
+    return name.isprintable() and name != "" and not is_path(name)
 
 
 def _drop_what_is_of_no_use(hidden: Path) -> None:
