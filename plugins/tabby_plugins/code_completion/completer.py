@@ -9,6 +9,7 @@ from tabby_core.api import (
     Finish,
     GenerationRequest,
     HttpRequest,
+    JsonObject,
     ModelInfo,
     RawPrompt,
     Reply,
@@ -27,7 +28,7 @@ from tabby_plugins.code_completion.prompt import CodePrompt
 from tabby_plugins.code_completion.settings import CompletionSettings
 from tabby_plugins.code_completion.signatures import SignatureFinder
 from tabby_plugins.code_completion.snippets import from_editor
-from tabby_plugins.code_completion.wire import Choice, CompletionRequest, CompletionResponse, DebugData, DebugOptions
+from tabby_plugins.code_completion.wire import CompletionRequest, DebugOptions
 
 
 class Completer:
@@ -40,7 +41,7 @@ class Completer:
         self._filler = Filler(services)
         self._signatures = SignatureFinder(services)
 
-    async def answer(self, http: HttpRequest) -> CompletionResponse:
+    async def answer(self, http: HttpRequest) -> JsonObject:
         """Complete the code, and record that in the event log, to which the editor later adds what the user did."""
         started = time.monotonic()
         body: CompletionRequest = http.body
@@ -65,11 +66,15 @@ class Completer:
             code=LoggedCode(prompt_text, reply.content) if self._settings.log_code else None,
         )
         self._log.append_soon(record)
-        debug_data = None
+        # Editors quote the `id` in their events.
+        response: JsonObject = {"id": record.completion_id, "choices": [{"index": 0, "text": reply.content}]}
         if debug := body.debug_options:
-            snippets = prompt.snippets if debug.return_snippets else None
-            debug_data = DebugData(snippets, prompt_text if debug.return_prompt else None)
-        return CompletionResponse(record.completion_id, [Choice(index=0, text=reply.content)], debug_data)
+            response["debug_data"] = {}
+            if debug.return_snippets:
+                response["debug_data"]["snippets"] = prompt.snippets
+            if debug.return_prompt:
+                response["debug_data"]["prompt"] = prompt_text
+        return response
 
     async def _complete(self, body: CompletionRequest, model: ModelInfo, cache_scope: str) -> tuple[CodePrompt, Reply]:
         settings = self._settings

@@ -52,28 +52,6 @@ class CompletionRequest(Struct, frozen=True):
         return (self.language or "unknown").lower()
 
 
-class Choice(Struct, frozen=True):
-    """One completion in a response."""
-
-    index: int
-    text: str
-
-
-class DebugData(Struct, frozen=True, omit_defaults=True):
-    """The prompt and its snippets, if `DebugOptions` asked for them."""
-
-    snippets: list[Snippet] | None = None
-    prompt: str | None = None
-
-
-class CompletionResponse(Struct, frozen=True, omit_defaults=True):
-    """The response to a completion request. Editors quote its `id` in their events."""
-
-    id: str
-    choices: list[Choice]
-    debug_data: DebugData | None = None
-
-
 class EditorEvent(Struct, frozen=True):
     """The body of `POST /v1/events`: an editor reports that a completion was shown, accepted or dismissed."""
 
