@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tabby_core.api import Access, SetupError
-from tabby_core.config.entries import Entry, convert, field_types
+from tabby_core.config.entries import Entry, build, convert, field_types
 from tabby_core.config.yaml_file import entries_of, read_yaml
 from tabby_core.runtime.request_context import KeyLimits
 
@@ -79,18 +79,16 @@ def _names_by_secret(entry: Entry) -> dict[str, str]:
 
 def _limits_by_name(entry: Entry, names: set[str]) -> dict[str, KeyLimits]:
     """Return the limits by the key's name in lower case."""
-    types = field_types(KeyLimits)
     advice = f"{entry.origin}: key_limits takes lines of the form 'NAME: {{max_requests: 4, models: [MODEL]}}'"
     if not isinstance(entry.value, dict):
         raise SetupError(advice)
     limits = {}
     for name, given in entry.value.items():
         fields = given or {}
-        if not name or not isinstance(fields, dict) or fields.keys() - types.keys():
+        if not name or not isinstance(fields, dict) or fields.keys() - field_types(KeyLimits):
             raise SetupError(advice)
         entries = {key: Entry(value, entry.origin) for key, value in fields.items() if value not in (None, "")}
-        values = {key: convert(key, entries[key], types[key]) for key in entries}
-        limits[str(name).lower()] = KeyLimits(**values)
+        limits[str(name).lower()] = build(KeyLimits, entries)
     # This is no error, because the server would then keep a key that someone has just deleted from the file.
     if unknown := limits.keys() - {name.lower() for name in names}:
         logger.warning("%s: %d of the names in key_limits are not in key_names", entry.origin, len(unknown))
