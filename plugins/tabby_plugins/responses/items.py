@@ -1,5 +1,6 @@
 """The kinds of item in a response's `output`, and the stream events that open, extend and close each."""
 
+import itertools
 import secrets
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal
@@ -19,6 +20,7 @@ class EventBuffer:
     """Encodes and numbers the server-sent events of one stream, and holds them until the next write."""
 
     def __init__(self) -> None:
+        self.item_indexes = itertools.count()  # each output item takes the next
         self._count = 0
         self._held: list[bytes] = []
 
@@ -45,13 +47,14 @@ class OutputItem(ABC):
 
     id_prefix: ClassVar[str]
     topic: ClassVar[str]  # its text comes in events named TOPIC.delta and TOPIC.done
+    part_place: ClassVar[JsonObject] = {}  # which of its parts those events name, if it has parts
     delta_fields: ClassVar[JsonObject] = {}
 
-    def __init__(self, frames: EventBuffer, index: int) -> None:
+    def __init__(self, frames: EventBuffer) -> None:
         self._frames = frames
-        self._index = index
+        self._index = next(frames.item_indexes)
         self._id = f"{self.id_prefix}_{secrets.token_hex(16)}"
-        self._place: JsonObject = {"item_id": self._id, "output_index": index}
+        self._place: JsonObject = {"item_id": self._id, "output_index": self._index, **self.part_place}
         self._template = frames.delta_template(f"{self.topic}.delta", **self._place, **self.delta_fields)
         self._pieces: list[str] = []
 
@@ -88,17 +91,17 @@ class _Prose(OutputItem):
     """An item whose text is held in a single content part."""
 
     part_topic: ClassVar[str] = "response.content_part"
-    part_index: ClassVar[str] = "content_index"
+    part_place = {"content_index": 0}
 
     def open(self) -> None:
         super().open()
-        self._frames.add(f"{self.part_topic}.added", **self._place, **{self.part_index: 0}, part=self._part(""))
+        self._frames.add(f"{self.part_topic}.added", **self._place, part=self._part(""))
 
     def _end_text(self, text: str) -> None:
-        part, place = self._part(text), self._place | {self.part_index: 0}
+        part = self._part(text)
         text_fields = {key: part[key] for key in ("text", "logprobs") if key in part}
-        self._frames.add(f"{self.topic}.done", **place, **text_fields)
-        self._frames.add(f"{self.part_topic}.done", **place, part=part)
+        self._frames.add(f"{self.topic}.done", **self._place, **text_fields)
+        self._frames.add(f"{self.part_topic}.done", **self._place, part=part)
 
     @abstractmethod
     def _part(self, text: str) -> JsonObject: ...
@@ -109,10 +112,9 @@ class ReasoningItem(_Prose):
 
     id_prefix = "rs"
     topic = "response.reasoning_text"
-    delta_fields = {"content_index": 0}
 
-    def __init__(self, frames: EventBuffer, index: int, *, sealed: bool) -> None:
-        super().__init__(frames, index)
+    def __init__(self, frames: EventBuffer, *, sealed: bool) -> None:
+        super().__init__(frames)
         self._sealed = sealed
 
     def _part(self, text: str) -> JsonObject:
@@ -127,9 +129,8 @@ class SummarisedReasoningItem(ReasoningItem):
     """Reasoning that is repeated as its own summary, for clients that show only summaries. It streams as a summary."""
 
     topic = "response.reasoning_summary_text"
-    delta_fields = {"summary_index": 0}
     part_topic = "response.reasoning_summary_part"
-    part_index = "summary_index"
+    part_place = {"summary_index": 0}
 
     def _part(self, text: str) -> JsonObject:
         return {"type": "summary_text", "text": text}
@@ -144,10 +145,10 @@ class MessageItem(_Prose):
 
     id_prefix = "msg"
     topic = "response.output_text"
-    delta_fields = {"content_index": 0, "logprobs": []}
+    delta_fields = {"logprobs": []}
 
-    def __init__(self, frames: EventBuffer, index: int) -> None:
-        super().__init__(frames, index)
+    def __init__(self, frames: EventBuffer) -> None:
+        super().__init__(frames)
         self.precedes_call = False  # it is then commentary, which clients do not parse as the structured answer
         self._logprobs: list[JsonObject] = []
 
@@ -155,7 +156,7 @@ class MessageItem(_Prose):
         logprobs = [token.as_json() for token in tokens]
         self._pieces.append(text)
         self._logprobs += logprobs
-        self._frames.add(f"{self.topic}.delta", **self._place, content_index=0, delta=text, logprobs=logprobs)
+        self._frames.add(f"{self.topic}.delta", **self._place, delta=text, logprobs=logprobs)
 
     def _part(self, text: str) -> JsonObject:
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
@@ -173,8 +174,8 @@ class CallItem(OutputItem):
     kind: ClassVar[str] = "function_call"
     text_key: ClassVar[str] = "arguments"
 
-    def __init__(self, frames: EventBuffer, index: int, call_id: str, client_tool: ClientTool) -> None:
-        super().__init__(frames, index)
+    def __init__(self, frames: EventBuffer, call_id: str, client_tool: ClientTool) -> None:
+        super().__init__(frames)
         self._call = {"type": self.kind, "call_id": call_id, "name": client_tool.name}
         if client_tool.namespace:
             self._call["namespace"] = client_tool.namespace
@@ -194,8 +195,8 @@ class CustomCallItem(CallItem):
     kind = "custom_tool_call"
     text_key = "input"
 
-    def __init__(self, frames: EventBuffer, index: int, call_id: str, client_tool: ClientTool) -> None:
-        super().__init__(frames, index, call_id, client_tool)
+    def __init__(self, frames: EventBuffer, call_id: str, client_tool: ClientTool) -> None:
+        super().__init__(frames, call_id, client_tool)
         self._reader = CustomInputDecoder()
 
     def extend(self, text: str) -> None:

@@ -46,7 +46,6 @@ class ResponseWriter:
         self._declared_tools = declared_tools
         self._frames = EventBuffer()
         self._item: OutputItem | None = None  # the one that is open
-        self._opened = 0  # how many items were opened, which is the index of the next
         self._logprobs: list[TokenLogprob] = []  # they come just before the event that their tokens made
         self._failure: ApiError | None = None
 
@@ -86,7 +85,7 @@ class ResponseWriter:
             item = self._item
             if type(event) is Content:
                 if not isinstance(item, MessageItem):
-                    item = MessageItem(self._frames, self._opened)
+                    item = MessageItem(self._frames)
                     self._open(item)
                 if self._logprobs:
                     item.extend_scored(event.text, self._logprobs)
@@ -95,7 +94,7 @@ class ResponseWriter:
             elif type(event) is Reasoning:
                 if not isinstance(item, ReasoningItem):
                     kind = SummarisedReasoningItem if self._request.wants_summary else ReasoningItem
-                    item = kind(self._frames, self._opened, sealed=self._request.wants_sealed_reasoning)
+                    item = kind(self._frames, sealed=self._request.wants_sealed_reasoning)
                     self._open(item)
                 item.extend(event.text)
             elif type(event) is Arguments:
@@ -117,7 +116,7 @@ class ResponseWriter:
                     self._item.precedes_call = True
                 client_tool = self._declared_tools.client_tool(event.name)
                 kind = CustomCallItem if client_tool.free_text else CallItem
-                self._open(kind(self._frames, self._opened, event.id, client_tool))
+                self._open(kind(self._frames, event.id, client_tool))
             case CallEnd(status="abandoned"):  # the output was cut off inside the call
                 # No `output_item.done` is sent, because agents run any call that arrives in that event.
                 self._item = None
@@ -135,7 +134,6 @@ class ResponseWriter:
     def _open(self, item: OutputItem) -> None:
         self._close("completed")
         self._item = item
-        self._opened += 1
         item.open()
 
     def _close(self, status: Status) -> None:
