@@ -6,7 +6,6 @@ then half of the cache at a time.
 
 import logging
 import traceback
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -78,7 +77,8 @@ class LoadedModel:
         # samples one token extra. Without room for those, a reply would stop short of the context length.
         self._cache_tokens = whole_pages(max(self.cache_size, self.context_length + self._lookahead + 2))
         # The library measures memory by passing one whole chunk through the cache, so a chunk must fit in it.
-        self._chunk_size = min(whole_pages(settings.chunk_size), self._cache_tokens)
+        chunk_size = min(whole_pages(settings.chunk_size), self._cache_tokens)
+        self._pass_limits = {"max_chunk_size": chunk_size, "max_batch_size": self.max_batch_size}
         self._cache = self._build_cache(self.model, settings.cache_mode)
         self._draft_cache = self.draft and self._build_cache(self.draft, settings.draft_cache_mode)
 
@@ -137,8 +137,6 @@ class LoadedModel:
             self.model,
             self._cache,
             self.tokenizer,
-            max_batch_size=self.max_batch_size,
-            max_chunk_size=self._chunk_size,
             draft_model=self.draft,
             draft_cache=self._draft_cache,
             num_draft_tokens=self._draft_length(),
@@ -152,6 +150,7 @@ class LoadedModel:
             recurrent_cache_size=settings.sysmem_recurrent_cache * MEGABYTE,
             recurrent_checkpoint_interval=settings.recurrent_checkpoint_interval,
             recurrent_checkpoint_interval_pp=settings.recurrent_checkpoint_interval_pp,
+            **self._pass_limits,
             **(self._tiers if has_tiers else {}),
         )
 
@@ -222,7 +221,6 @@ class LoadedModel:
             with devices.memory_caps_lifted():
                 LIBRARY_LOCK.yield_to_waiter()
 
-        sizes = {"max_chunk_size": self._chunk_size, "max_batch_size": self.max_batch_size}
         placement = devices.Placement(settings)
         try:
             if settings.vision is True:  # The tower loads first, so that the main model's split allows for its memory.
@@ -230,14 +228,14 @@ class LoadedModel:
             # The draft loads first for the same reason, unless its layers go beside those of the main model.
             if self.draft is not None and not self.draft.caps.get("load_with_target"):
                 with placement.of_draft() as options:
-                    self.draft.load(callback=report, **sizes, **options)
+                    self.draft.load(callback=report, **self._pass_limits, **options)
                 earlier = len(self.draft.modules)
             self.model.load(
                 callback=report,
                 tensor_p=settings.tensor_parallel,
                 tp_backend=settings.tensor_parallel_backend,
                 draft_model=self.draft,
-                **sizes,
+                **self._pass_limits,
                 **placement.options(),
             )
             if settings.vision == "auto":  # The tower gets only what is left, so it never keeps a model from loading.
@@ -247,23 +245,23 @@ class LoadedModel:
 
         # Adapters need the passes even without `warmup`, because those show whether they take effect.
         if self._adapters:
-            apply_adapters(self.model, self._adapters, partial(self._warm_up, **sizes))
+            apply_adapters(self.model, self._adapters, self._warm_up)
         elif settings.warmup:
-            self._warm_up(**sizes)
+            self._warm_up()
         if settings.warmup:
             try_generating(self.new_generator(has_tiers=False))
         progress(total, total)
 
-    def _warm_up(self, **sizes: int) -> None:
+    def _warm_up(self) -> None:
         """Run the library's trial passes. If they lack memory and vision is optional, unload the tower and retry."""
         try:
-            warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)
+            warm_up(self.model, self._cache, **self._pass_limits)
         except RuntimeError as error:
             has_optional_vision = self.vision is not None and self.settings.vision == "auto"
             if not (has_optional_vision and is_out_of_memory(error)):
                 raise
             self._give_up_vision(error)
-            warm_up(self.model, self._cache, LIBRARY_LOCK.yield_to_waiter, **sizes)
+            warm_up(self.model, self._cache, **self._pass_limits)
 
     def _load_vision(self, placement: devices.Placement) -> None:
         """Load the vision tower if the model has one. If that fails, the model serves text only."""

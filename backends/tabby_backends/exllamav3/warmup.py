@@ -1,7 +1,6 @@
 """Runs passes at the end of a load, so that kernels are compiled and a model that cannot serve fails to load."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
@@ -9,6 +8,7 @@ import torch
 from exllamav3 import ArgmaxSampler, Job
 
 from tabby_backends.exllamav3.generator import JobDrafts
+from tabby_backends.exllamav3.lock import LIBRARY_LOCK
 from tabby_backends.exllamav3.messages import Outlook
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 TRIAL_DRAFT_LENGTHS = (0, 0, 1, 1, 3, 3, 7, 7, 15, 15)
 
 
-def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes: int) -> None:
+def warm_up(model: Any, cache: Any, **pass_limits: int) -> None:
     """Raise `RuntimeError` if a pass lacks memory, or if one fails that every request needs."""
     causes: list[str] = []
     forward = model.forward
@@ -31,7 +31,7 @@ def warm_up(model: Any, cache: Any, after_each_pass: Callable[[], None], **sizes
 
     # The library catches each pass's exception and returns only the pass's label, so the causes are recorded here.
     with patch.object(model, "forward", recording_forward):
-        labels = model.warmup(cache, callback=lambda *_: after_each_pass(), **sizes)
+        labels = model.warmup(cache, callback=lambda *_: LIBRARY_LOCK.yield_to_waiter(), **pass_limits)
 
     failures = dict(zip(labels, causes, strict=False))
     for label, cause in failures.items():
