@@ -6,11 +6,11 @@ name of a preamble's page holds nothing of any conversation. The library calls a
 
 import logging
 import sqlite3
-from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
 from exllamav3 import Job
 from exllamav3.generator.disk_cache import DiskPageCache
 
@@ -63,7 +63,7 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
     def __init__(self, folder: Path, caches: list[Any], ram_tier: Any, max_bytes: int) -> None:
         if not hasattr(DiskPageCache, "_enqueue"):
             raise RuntimeError("this version of exllamav3 writes its pages in an unknown way")
-        self._admitted: OrderedDict[bytes, None] = OrderedDict()
+        self._admitted: LRUCache[bytes, None] = LRUCache(REMEMBERED_PAGES)
         # The library's default distance between checkpoints would drop that of a short preamble.
         super().__init__(str(folder), caches, ram_tier, max_bytes, min_state_distance=0)
 
@@ -71,9 +71,6 @@ class PreambleDisk(DiskPageCache):  # type: ignore[misc]
         """Allow as many of a preamble's first pages as the disk holds. A page is useless without those before it."""
         for page in pages[: self.root_size // self.page_file_size]:
             self._admitted[page] = None
-            self._admitted.move_to_end(page)
-        while len(self._admitted) > REMEMBERED_PAGES:
-            self._admitted.popitem(last=False)
 
     def admits(self, page: bytes) -> bool:
         return page in self._admitted
