@@ -212,8 +212,9 @@ class Pipeline:
                 for entry in log_entries(generation, index, finished):
                     self.generation_log.add(entry, context)
 
-        handle.acquire()
+        # Making it runs a plugin's code, which may raise, so what `on_close` releases is taken only afterwards.
         generation = RunningGeneration(request, model, first_try, prepare_tries, on_close, keeps_output=is_logged)
+        handle.acquire()
         filtered.users += 1
         return generation
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from msgspec import structs
 
 from tabby_core.api import Conversation, GenerationRequest, Message, Route, hookimpl
 from tabby_core.testing import ScriptedBackend
@@ -30,7 +31,10 @@ class Routes:
             asyncio.get_running_loop().call_later(0.05, generation.close)
             return (await generation.collect()).content
 
-        handlers = (gathered, closed_first, closed_while_read)
+        async def broken_trimmer(_request):
+            await services.generate(structs.replace(REQUEST, trimmer=lambda: 1 / 0))
+
+        handlers = (gathered, closed_first, closed_while_read, broken_trimmer)
         return [Route("GET", f"/{handler.__name__}", handler, "user") for handler in handlers]
 
 
@@ -54,3 +58,10 @@ def test_generations_that_helper_tasks_started_belong_to_the_request(client):
 def test_reading_a_closed_generation_is_an_error_and_does_not_hang(client, backend, path):
     backend.play(["Fi", 3600.0])
     assert "closed" in client.get(path, timeout=10).json()["error"]["message"]
+
+
+def test_a_generation_that_fails_to_start_does_not_keep_its_model_loaded(tmp_path):
+    model = {"model_name": model_folder(tmp_path, template=PLAIN), "backend": "scripted"}
+    with served({"model": model}, ScriptedBackend("Fine."), Routes()) as client:
+        assert client.get("/broken_trimmer").status_code == 500
+        assert client.post("/v1/model/unload", timeout=10).status_code == 200
