@@ -1,6 +1,7 @@
 """What a model keeps, frees and reports while it is unloaded, swapped or silent."""
 
 import asyncio
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,21 @@ def test_an_idle_unload_keeps_the_template_and_the_preset_until_an_explicit_load
         client.post("/v1/model/load", json={"model_name": "model"}).raise_for_status()
         client.chat()
         assert (backend.jobs[-1].max_tokens, models.loaded()[0].template_name) == (None, None)
+
+
+def test_an_unloaded_model_has_no_cache_and_no_process(tmp_path):
+    class InAProcess(ScriptedBackend):
+        def load(self, *arguments):
+            engine = super().load(*arguments)
+            engine.process_id, engine.cache_use = os.getpid(), lambda: (12, 4096)
+            return engine
+
+    model = {"model_name": model_folder(tmp_path), "backend": "scripted", "idle_unload_seconds": 0.1}
+    with served({"model": model}, InAProcess()) as client:
+        models = client.server.services.models
+        wait_until(lambda: not models.loaded())
+        info = asyncio.run(models.describe())
+        assert (info.loaded, info.cache_use, info.process_id) == (False, None, None)
 
 
 def test_a_load_that_fails_late_closes_its_engine(tmp_path):

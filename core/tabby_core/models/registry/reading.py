@@ -55,7 +55,8 @@ class ModelReader:
 
     def remember(self, model: Model, entry: ModelEntry) -> None:
         """Keep the description of a model that is about to leave memory, since its engine knows more than its files."""
-        resting = structs.replace(describe_loaded(model), loaded=False, running=0, waiting=0)
+        info = describe_loaded(model)
+        resting = structs.replace(info, loaded=False, running=0, waiting=0, cache_use=None, process_id=None)
         self._descriptions[model.name] = entry, resting
 
     def forget(self, name: str) -> None:
