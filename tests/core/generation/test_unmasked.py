@@ -202,3 +202,20 @@ def test_reasoning_that_the_server_writes_into_a_past_turn_is_spelled_as_it_was(
         result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "High."}
         client.chat(tools=TOOLS, messages=[{"role": "user", "content": "Hello."}, reply, result])
     assert backend.jobs[-1].prompt.startswith(backend.jobs[-2].prompt + output)
+
+
+@pytest.mark.parametrize("answers", [['{"high": true}'], ["No.", '{"high": true}']], ids=["one job", "two jobs"])
+def test_the_usage_of_a_checked_answer_counts_the_drafts_of_its_jobs(client, backend, monkeypatch, answers):
+    engine = client.server.services.registry.find("plain").engine
+    submit = engine.submit
+
+    async def drafting(job, output):
+        output.drafted_tokens, output.accepted_tokens = 5, 3
+        await submit(job, output)
+
+    monkeypatch.setattr(engine, "submit", drafting)
+    backend.play(*answers)
+    usage = client.ask(model="plain", json_schema=SCHEMA, tools=TOOLS).json()["usage"]
+    details = usage["completion_tokens_details"]
+    counts = details.get("accepted_prediction_tokens"), details.get("rejected_prediction_tokens")
+    assert counts == (3 * len(answers), 2 * len(answers))

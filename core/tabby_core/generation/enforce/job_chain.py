@@ -55,6 +55,7 @@ class JobChain:
         self._reasoning_tokens = 0
         self._sent_tokens = 0
         self._earlier_tokens = 0  # the tokens of earlier jobs, which the present job has in its prompt
+        self._earlier_drafted = self._earlier_accepted = 0  # their counts of speculative decoding
 
     async def submit(self, output: Output) -> None:
         """Submit the first job, and start the task that follows it. Cancelling `output` stops both."""
@@ -125,6 +126,8 @@ class JobChain:
         """Handle what the present job has put out. Return the end of the whole reply, if it has come."""
         items = await self._inner.take()
         self._note_prompt(self._inner.prompt_tokens, self._inner.cached_tokens)
+        self.output.drafted_tokens = self._earlier_drafted + self._inner.drafted_tokens
+        self.output.accepted_tokens = self._earlier_accepted + self._inner.accepted_tokens
         for item in items:
             if isinstance(item, ApiError):
                 raise item
@@ -175,6 +178,7 @@ class JobChain:
         so_far = "".join(self._sent)
         ids = await run_in_worker(lambda: token_tables.encode(so_far)) if token_tables else []
         self._earlier_tokens = len(ids) or self._sent_tokens
+        self._earlier_drafted, self._earlier_accepted = self.output.drafted_tokens, self.output.accepted_tokens
         tokens_left = None if job.max_tokens is None else job.max_tokens - self._earlier_tokens
         if tokens_left is not None and tokens_left < 1:
             return Done("length")
