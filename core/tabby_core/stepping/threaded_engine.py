@@ -51,7 +51,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
         self._stopped: str | None = None  # why the engine has stopped for good
         self._has_stopped = threading.Event()
         self._restarting: str | None = None  # why there is no model just now
-        self._restart_failed = False  # new work waits during the first try to load again, and is refused after it
+        self._refusing: str | None = None  # why new work is refused; during the first try to load again, it waits
         self._pass_began: float | None = None  # set while the model works, so that a hang can be noticed
         # It loads on the thread that runs it, as OpenMP gives each thread a team of workers, and two slow each other.
         loaded: Future[None] = Future()
@@ -123,9 +123,7 @@ class ThreadedEngine(Engine, Generic[WorkT]):
     def _accepting(self) -> Iterator[None]:
         """Raise a 503, or else make sure that the thread sees the work that the block queues."""
         with self._inbox_lock:
-            if self._stopped:
-                raise EngineError(self._stopped, status=503)
-            if self._restart_failed and (reason := self._restarting):
+            if reason := self._stopped or self._refusing:
                 raise EngineError(reason, status=503)
             yield
 
@@ -185,10 +183,9 @@ class ThreadedEngine(Engine, Generic[WorkT]):
             except Exception as error:
                 logger.error("The model could not be loaded again, and will be tried later: %s", error)
                 with self._inbox_lock:
-                    self._restarting = f"the model could not be loaded again: {error}"
-                    self._restart_failed = True
-                self._fail_waiting(str(self._restarting))
+                    self._restarting = self._refusing = f"the model could not be loaded again: {error}"
+                self._fail_waiting(self._refusing)
             else:
-                self._restarting, self._restart_failed = None, False
+                self._restarting = self._refusing = None
                 break
         return restarts
