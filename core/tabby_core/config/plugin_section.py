@@ -1,15 +1,14 @@
 """Reads the `plugins:` section ahead of the rest of the config, whose keys depend on the plugins that load."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from tabby_core.config.assignments import read_assignments
-from tabby_core.config.entries import Entries, Entry, build
+from tabby_core.config.entries import Entries, build
 from tabby_core.config.layers import DEFAULT_FILE
 from tabby_core.config.settings import PluginSettings
-from tabby_core.config.sources import read_sections
-from tabby_core.config.yaml_file import entries_of, read_variable
+from tabby_core.config.sources import read_sections, variables_of
+from tabby_core.config.yaml_file import entries_of
 from tabby_core.plugins.choice import DEFAULT_PLUGINS
 from tabby_core.plugins.loading import Plugins
 
@@ -18,7 +17,7 @@ def with_configured_plugins(
     only: Sequence[str] | None, file: Path | None, assignments: Sequence[str] = ()
 ) -> Sequence[str] | None:
     """Return the words for `plugins/choice.py`: the config's, and then `only`, which is from `--plugins`."""
-    settings = build(PluginSettings, _from_file(file) | _from_environment() | _from_assignments(assignments))
+    settings = build(PluginSettings, _from_file(file) | variables_of("plugins") | _from_assignments(assignments))
     words = [f"+{name}" for name in _names_in(settings.require)]
     words += [f"-{name}" for name in _names_in(settings.disable)]
     if not words:
@@ -39,11 +38,6 @@ def _from_file(file: Path | None) -> Entries:
     file = file or DEFAULT_FILE
     node = read_sections(file).get("plugins")
     return entries_of(node.value, file, node.origin) if node else {}
-
-
-def _from_environment() -> Entries:
-    names = {key: f"TABBY_PLUGINS_{key.upper()}" for key in PluginSettings.__struct_fields__}
-    return {key: Entry(read_variable(os.environ[name]), name) for key, name in names.items() if os.environ.get(name)}
 
 
 def _from_assignments(assignments: Sequence[str]) -> Entries:

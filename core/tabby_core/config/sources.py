@@ -62,12 +62,16 @@ def read_config_file(file: Path, schema: ConfigSchema) -> Layer:
 
 def read_environment(schema: ConfigSchema) -> Layer:
     layer = Layer(data_dir=os.environ.get("TABBY_DATA_DIR"))
-    variables = {name: text for name, text in os.environ.items() if name.startswith("TABBY_") and text.strip()}
     for section in schema.by_section:
-        prefix = f"TABBY_{section.upper()}_"
-        names = {name.removeprefix(prefix).lower(): name for name in variables if name.startswith(prefix)}
-        layer.add(section, {key: Entry(read_variable(variables[name]), name) for key, name in names.items()}, schema)
+        layer.add(section, variables_of(section), schema)
     return layer
+
+
+def variables_of(section: str) -> Entries:
+    """Return the keys that the variables TABBY_<SECTION>_<KEY> set. A blank variable sets nothing."""
+    prefix = f"TABBY_{section.upper()}_"
+    names = [name for name in os.environ if name.startswith(prefix) and os.environ[name].strip()]
+    return {name.removeprefix(prefix).lower(): Entry(read_variable(os.environ[name]), name) for name in names}
 
 
 def read_model_folder(folder: Path, schema: ConfigSchema) -> Entries:

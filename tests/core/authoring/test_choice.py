@@ -68,6 +68,12 @@ def test_a_variable_and_an_assignment_set_the_section(monkeypatch):
     assert names(load_plugins(None, None, ["max_seq_len=9", "plugins.disable=admin"])) == ALL - {"admin"}
 
 
+def test_a_blank_variable_leaves_the_section_as_the_file_has_it(tmp_path, monkeypatch):
+    (tmp_path / "config.yml").write_text("plugins: {disable: admin}")
+    monkeypatch.setenv("TABBY_PLUGINS_DISABLE", " ")
+    assert names(load_plugins(None, None)) == ALL - {"admin"}
+
+
 @pytest.mark.parametrize(
     ("look_up", "name", "owner"),
     [("format", "hermes", "hermes"), ("format", "qwen3", "hermes"), ("backend", "remote", "remote")],
