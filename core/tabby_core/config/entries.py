@@ -57,7 +57,8 @@ def build(shape: type[StructT], entries: Mapping[str, Entry]) -> StructT:
     except (ValueError, TypeError) as error:
         # The struct's own check has failed. The error is placed at the first key that its message mentions.
         suspects = [key for key in values if key in str(error)] or list(values)
-        raise SetupError(f"{entries[suspects[0]].origin}: {error}") from None
+        origin = entries[suspects[0]].origin if suspects else f"the defaults of {shape.__module__}.{shape.__name__}"
+        raise SetupError(f"{origin}: {error}") from None
 
 
 def convert(key: str, entry: Entry, type_: Any) -> Any:

@@ -1,7 +1,8 @@
 import pytest
+from msgspec import Struct
 
 from tabby_core.api import BackendSettings, SetupError
-from tabby_core.config.entries import Entry, convert
+from tabby_core.config.entries import Entry, build, convert
 from tabby_core.config.layers import Configuration
 from tabby_core.models.plan import plan_model
 from tabby_core.testing import ScriptedBackend, serve
@@ -171,3 +172,15 @@ def test_a_key_of_another_backend_names_the_backend_s_own_keys_on_that_subject(t
 @pytest.mark.parametrize(("value", "expected"), [(None, None), (3, (3,)), ([3, 4], (3, 4))])
 def test_an_optional_list_takes_null_one_item_or_several(value, expected):
     assert convert("key", Entry(value, "a flag"), tuple[int, ...] | None) == expected
+
+
+def test_a_section_that_refuses_its_own_defaults_is_named_with_the_reason():
+    class Account(Struct):
+        token: str = ""
+
+        def __post_init__(self):
+            if not self.token:
+                raise ValueError("token must be set")
+
+    with pytest.raises(SetupError, match=r"test_layers\.Account: token must be set"):
+        build(Account, {})
