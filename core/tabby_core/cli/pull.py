@@ -29,6 +29,8 @@ def command(model: str, **options: Any) -> None:
     download is interrupted, the same command continues it. The model's folder is printed at the end.
     """
     config = load_config(model, **options)
+    if not config.models():
+        raise click.UsageError("MODEL is blank: give OWNER/REPOSITORY.")
     plan = plan_model(config.models()[0], config)  # this fetches only the small files
     folder = plan.source.folder
     if plan.backend is None:

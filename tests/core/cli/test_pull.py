@@ -157,3 +157,9 @@ def test_a_full_disk_is_reported_before_the_download(hub, tmp_path, monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda _folder: SimpleNamespace(free=10**9))
     with pytest.raises(SetupError, match=r"needs 3\.0 GB more, and .* has 1\.0 GB free"):
         hub_cache._complete(tmp_path / "blob", hub.url, 3 * 10**9, "model.safetensors", token=None)
+
+
+def test_a_blank_name_is_a_usage_error(invoke):
+    result = invoke("pull", "")
+    assert result.exit_code == 2
+    assert "MODEL is blank" in result.stderr
