@@ -6,6 +6,7 @@ import logging
 import click
 
 from tabby_core.cli.options import json_option, plugins_option
+from tabby_core.cli.terminal import quiet_log
 from tabby_core.config.layers import Configuration
 from tabby_core.plugins.loading import Plugins
 from tabby_core.services.server import ServerServices, open_services
@@ -14,9 +15,9 @@ from tabby_core.services.server import ServerServices, open_services
 @click.command("plugins")
 @json_option
 @plugins_option
+@quiet_log(logging.WARNING)  # warnings would repeat the failures that the list shows
 def command(as_json: bool, plugin_choice: list[str] | None) -> None:
     """List the installed plugins, how long each takes to import, what it provides, and why any cannot be used."""
-    logging.disable(logging.WARNING)  # warnings would repeat the failures that the list shows
     plugins = Plugins(plugin_choice, allow_clashes=True)
     config = Configuration(plugins, read_files=False)
     # The results are not needed. Calling these hooks adds to `plugin.provides`, or sets `plugin.error`.

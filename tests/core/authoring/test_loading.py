@@ -1,7 +1,6 @@
 """The errors that a plugin's author sees when an installed plugin has a mistake or clashes with another."""
 
 import json
-import logging
 import sys
 import types
 
@@ -38,7 +37,6 @@ def install(tmp_path, monkeypatch):
 
     yield install
     sys.modules.pop("acme_pack", None)
-    logging.disable(logging.NOTSET)
 
 
 def listed():

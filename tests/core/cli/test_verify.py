@@ -1,7 +1,6 @@
 """`tabby-core verify`, on a scripted engine and on real weights."""
 
 import json
-import logging
 from functools import partial
 
 import pytest
@@ -28,8 +27,7 @@ def run(tmp_path, monkeypatch):
         arguments = [str(model)] if model else [str(model_folder(tmp_path)), "--backend", "scripted"]
         return CliRunner().invoke(commands, ["verify", *arguments, *flags], catch_exceptions=False)
 
-    yield invoke
-    logging.disable(logging.NOTSET)
+    return invoke
 
 
 def right_replies(format_name):

@@ -11,7 +11,7 @@ import msgspec
 
 from tabby_core.api import JsonObject, Progress
 from tabby_core.cli.options import config_option, json_option, load_config, model_options, plugins_option
-from tabby_core.cli.terminal import printable
+from tabby_core.cli.terminal import printable, quiet_log
 from tabby_core.cli.verify.checks import CHECKS
 from tabby_core.cli.verify.filling_in import check_filling_in
 from tabby_core.cli.verify.judging import Result, is_usable
@@ -32,8 +32,8 @@ def command(model: str, as_json: bool, **options: Any) -> None:
 
     The exit status is 0 if an agent can use the model, and 1 if not.
     """
-    logging.disable(logging.INFO)
-    report = asyncio.run(_verify(load_config(model, **options)))
+    with quiet_log(logging.INFO):
+        report = asyncio.run(_verify(load_config(model, **options)))
     click.echo(msgspec.json.encode(report) if as_json else _as_text(report))
     sys.exit(0 if report["usable"] else 1)
 
