@@ -155,6 +155,8 @@ class Plugins:
         backends = plugin.call("tabby_backends", Backend)
         extractors = plugin.call("tabby_reasoning_extractors", ReasoningExtractor)
         sections = plugin.call("tabby_config_sections", tuple)
+        if not all(isinstance(shape, type) and issubclass(shape, Struct) for _name, shape in sections):
+            plugin.fail(TypeError("tabby_config_sections must map names to subclasses of msgspec.Struct"))
         if plugin.error:
             return
         for format_ in formats:

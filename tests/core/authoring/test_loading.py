@@ -81,7 +81,11 @@ def test_a_mistake_in_a_description_fails_at_load(install, caplog, mistake, reas
 
 @pytest.mark.parametrize(
     ("mistake", "reason"),
-    [({"hook": "tabby_tool_format"}, "tabby_tool_format"), ({"returned": "['acme']"}, "instances of ToolFormat")],
+    [
+        ({"hook": "tabby_tool_format"}, "tabby_tool_format"),
+        ({"returned": "['acme']"}, "instances of ToolFormat"),
+        ({"hook": "tabby_config_sections", "returned": "{'acme': dict}"}, "subclasses of msgspec.Struct"),
+    ],
 )
 def test_the_list_says_why_a_plugin_is_unavailable(install, mistake, reason):
     install(**mistake)
