@@ -7,9 +7,9 @@ import logging
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
@@ -30,9 +30,6 @@ from tabby_core.api import (
 )
 from tabby_core.stepping.backend import SteppingBackend, load_keys_of
 from tabby_core.stepping.settings import SteppingSettings
-
-if TYPE_CHECKING:
-    from tabby_core.stepping.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -155,30 +152,9 @@ class LlamaCppBackend(SteppingBackend[LlamaCppSettings]):
         draft_model, projector = _draft_file(source, settings), _projector_file(source, settings)
         companions = Companions(draft_model, projector, tuple(map(adapter_file, source.adapters)))
         arguments = _first_shard(source), facts, settings, companions
-        load = runner_loader(load_runner, *arguments, progress=progress, isolate=settings.isolate)
+        runner = "tabby_backends.llamacpp.loading:load_runner"
+        load = runner_loader(runner, *arguments, progress=progress, isolate=settings.isolate)
         return SteppingEngine.configured(load, settings)
-
-
-def load_runner(
-    file: Path, facts: ModelFacts, settings: LlamaCppSettings, companions: Companions, progress: Progress
-) -> "Runner":
-    """Import llama.cpp and load the model, in the process that will run it."""
-    from tabby_backends.llamacpp.draft import add_draft_model
-    from tabby_backends.llamacpp.loading import load_to_fit, state_key
-    from tabby_backends.llamacpp.threads import Threads
-
-    with ExitStack() as resources:
-        threads = resources.enter_context(closing(Threads(settings.threads)))
-        runner = load_to_fit(file, facts, settings, companions, threads, progress)
-        runner.own(resources.pop_all())  # From here on, closing the runner stops the threads.
-    try:
-        runner.state_key = state_key(runner, file, settings, companions)
-        if companions.draft_model:
-            add_draft_model(runner, file, companions.draft_model, settings, threads)
-    except BaseException:
-        runner.close()
-        raise
-    return runner
 
 
 def _projector_name(source: ModelSource, settings: LlamaCppSettings) -> str | None:

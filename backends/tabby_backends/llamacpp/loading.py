@@ -1,4 +1,4 @@
-"""Loads a GGUF model as `fitting` plans it.
+"""Loads a GGUF model and its companions as `fitting` plans it, in the process that will run them.
 
 A plan rests on an estimate, and other programs may take memory meanwhile. So if the cache does not fit after all, the
 smaller layouts are tried on the weights that are loaded. Only then is the model planned and read again.
@@ -6,10 +6,12 @@ smaller layouts are tried on the weights that are loaded. Only then is the model
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
 
 from tabby_backends.common.positions import FORMAT_VERSION
 from tabby_backends.llamacpp import LlamaCppSettings
@@ -22,6 +24,7 @@ from tabby_backends.llamacpp.library import DoesNotFitError, llama_cpp, open_ada
 from tabby_backends.llamacpp.placement import ON_CPU, Gpu, Placement
 from tabby_backends.llamacpp.runner import LlamaRunner
 from tabby_backends.llamacpp.threads import Threads
+from tabby_backends.llamacpp.vocabulary import Vocabulary
 from tabby_core.api import ApiError, ModelFacts, Progress, SetupError
 from tabby_core.stepping.state_files import weights_identity
 
@@ -31,6 +34,24 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _TRUSTS = (1, 0.85, 0.6, 0.3, 0)  # the share of the GPUs' free memory that each attempt plans with
+_SHARE_OF_EQUAL_TOKENS = 0.98  # Models of one family may differ in their special tokens.
+
+
+def load_runner(
+    file: Path, facts: ModelFacts, settings: LlamaCppSettings, companions: Companions, progress: Progress
+) -> LlamaRunner:
+    with ExitStack() as resources:
+        threads = resources.enter_context(closing(Threads(settings.threads)))
+        runner = _load_to_fit(file, facts, settings, companions, threads, progress)
+        runner.own(resources.pop_all())  # From here on, closing the runner stops the threads.
+    try:
+        runner.state_key = _state_key(runner, file, settings, companions)
+        if companions.draft_model:
+            _add_draft_model(runner, file, companions.draft_model, settings, threads)
+    except BaseException:
+        runner.close()
+        raise
+    return runner
 
 
 def asked_placement(settings: LlamaCppSettings) -> Placement:
@@ -41,7 +62,7 @@ def asked_placement(settings: LlamaCppSettings) -> Placement:
     return ON_CPU
 
 
-def load_to_fit(
+def _load_to_fit(
     file: Path,
     facts: ModelFacts,
     settings: LlamaCppSettings,
@@ -73,7 +94,27 @@ def load_to_fit(
     )
 
 
-def state_key(runner: LlamaRunner, file: Path, settings: LlamaCppSettings, companions: Companions) -> str:
+def _add_draft_model(
+    runner: LlamaRunner, file: Path, draft_file: Path, settings: LlamaCppSettings, threads: Threads
+) -> None:
+    """Load a draft model beside the main one. Both run in one process, so that they share llama.cpp's threads."""
+    draft_vocabulary = Vocabulary(draft_file)
+    pieces, draft_pieces = Vocabulary(file).pieces(), draft_vocabulary.pieces()
+    equal_tokens = sum(piece == draft_piece for piece, draft_piece in zip(pieces, draft_pieces, strict=False))
+    if equal_tokens < _SHARE_OF_EQUAL_TOKENS * len(pieces):
+        raise SetupError(f"{draft_file.name} has another vocabulary than {file.name}: use a model of the same family")
+    # The draft model gets no projector and no adapters, and reads an image's ids as text. That costs only wrong drafts.
+    length = runner.sizes.context
+    settings = structs.replace(settings, max_seq_len=length, cache_size=length, max_batch_size=1, draft_mode="disabled")
+    facts = draft_vocabulary.facts()
+    draft_runner = _load_to_fit(draft_file, facts, settings, Companions(), threads, lambda *_: None)
+    runner.use_draft_model(draft_runner, settings.draft_length)
+    # Only a model with recurrent layers has a `max_undoable_feed`. It would read the prompt again after a wrong draft.
+    if draft_runner.max_undoable_feed:
+        raise SetupError(f"{draft_file.name} has recurrent layers, so it cannot undo a draft: use another draft model")
+
+
+def _state_key(runner: LlamaRunner, file: Path, settings: LlamaCppSettings, companions: Companions) -> str:
     """Name all that a saved slot depends on, so that the disk cache never restores one into another set-up."""
     weights = weights_identity(file.with_name(name) for name in shards_of(file.name))
     key = f"llama-cpp-python {llama_cpp.__version__}, {settings.cache_type}, {runner.device}, {weights}"

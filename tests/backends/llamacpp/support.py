@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
+from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings
 from tabby_backends.llamacpp.companions import Companions
 from tabby_core.api import Draft, Job, ModelSource, Sampling
 from tabby_core.models.files.folder import local_source
@@ -34,6 +34,8 @@ def random_tokens(count, seed=0):
 
 
 def open_runner(file, projector=None, **settings):
+    from tabby_backends.llamacpp.loading import load_runner
+
     facts = BACKEND.read_facts(local_source(file))
     companions = Companions(projector=projector)
     return closing(load_runner(file, facts, LlamaCppSettings(threads=1, **settings), companions, lambda *_: None))

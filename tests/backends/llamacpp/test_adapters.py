@@ -5,7 +5,7 @@ from contextlib import closing
 import gguf
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppSettings, load_runner
+from tabby_backends.llamacpp import LlamaCppSettings
 from tabby_backends.llamacpp.companions import Companions
 from tabby_core.api import Adapter, ModelFacts, SetupError
 from tabby_core.stepping.runner import Feed
@@ -18,6 +18,8 @@ PROMPT = list(range(3, 103))
 
 
 def logits(file, *adapters):
+    from tabby_backends.llamacpp.loading import load_runner
+
     arguments = (
         ModelFacts(context_length=256),
         LlamaCppSettings(threads=1),

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings, load_runner
+from tabby_backends.llamacpp import LlamaCppBackend, LlamaCppSettings
 from tabby_backends.llamacpp.companions import Companions
 from tabby_backends.llamacpp.placement import ON_CPU, Gpu, Placement
 from tabby_core.api import ModelFacts, SetupError
@@ -86,6 +86,8 @@ def gpu_bytes(file, layout):
 
 def load(file, **settings):
     """Load a model that claims a long context, check that it computes, and return the closed runner."""
+    from tabby_backends.llamacpp.loading import load_runner
+
     arguments = (ModelFacts(context_length=131072), LlamaCppSettings(threads=1, **settings), Companions())
     with closing(load_runner(file, *arguments, lambda *_: None)) as runner:
         assert runner.forward([Feed(0, 0, [5, 6], True)])[0].any()
