@@ -112,6 +112,7 @@ def test_opencode_finds_the_code_of_an_overflow_in_mid_stream(stage):
     [
         ("/v1/completions", {"prompt": "a", "echo": True, "suffix": "b"}, "echo"),
         ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+        ("/v1/completions", {"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
         ("/v1/completions", {"prompt": "a", "best_of": 2}, "best_of"),
         ("/v1/completions", {"prompt": ["a", 1]}, "prompt"),
         ("/v1/completions", {"prompt": []}, "prompt"),

@@ -36,12 +36,17 @@ class CompletionRequest(CompletionOptions, kw_only=True):
     add_bos_token: bool | None = None
     skip_special_tokens: bool | None = None
 
+    @property
+    def alternatives(self) -> int | None:
+        """How many alternatives to report with each token, or None for no logprobs. Unlike false, 0 asks for them."""
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
     def prompts(self) -> list[RawPrompt]:
         if self.suffix and self.echo:
             raise ApiError("echo cannot be used with suffix", param="echo")
         if (self.best_of or 0) > (self.n or 1):
             raise ApiError("best_of above n is not supported: use n, and choose among the results", param="best_of")
-        if self.echo and self.logprobs:
+        if self.echo and self.alternatives is not None:
             message = "echo cannot be used with logprobs, because the server computes none for the prompt"
             raise ApiError(message, param="echo")
         given: Sequence[str | int | list[int]] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
@@ -69,9 +74,7 @@ async def complete_text(services: Services, request: HttpRequest) -> object:
     body: CompletionRequest = request.body
     prompts = body.prompts()
     count = body.n or 1
-    # How many other tokens to report with each token, or None for no logprobs. Unlike false, 0 asks for them.
-    alternatives = None if body.logprobs is None or body.logprobs is False else int(body.logprobs)
-    first_request = body.request(prompts[0], alternatives)
+    first_request = body.request(prompts[0], body.alternatives)
     requests = [structs.replace(first_request, prompt=prompt) for prompt in prompts]
     generations = await services.generate_many(requests, count)
     head = choices.envelope("cmpl", "text_completion", generations[0].model)
