@@ -123,3 +123,12 @@ def test_a_mistake_frees_its_value_and_refuses_a_strict_tool(name, schema, cause
     assert taken(name, tool_with(schema), ["any"]) == ["any"]
     with pytest.raises(GrammarError, match=cause):
         taken(name, tool_with(schema, strict=True), [])
+
+
+@each_kind_of_body
+def test_a_schema_that_is_given_up_leaves_the_other_tools_whole(name):
+    empty = {"type": "object", "additionalProperties": False}  # it gets the same rules as a tool without parameters
+    unusable = Tool("save", parameters={"properties": {"options": empty, "key": {"const": "x" * 10_001}}})
+    format_, walker = FORMATS[name], Walker(FORMATS[name])
+    grammar = walker.compile(masked_calls(format_, [Tool("start"), unusable, Tool("stop")], parallel=False))
+    assert walker.refused(grammar, write_calls(format_, [WrittenCall("stop", {})])) is None

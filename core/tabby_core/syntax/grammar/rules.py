@@ -99,7 +99,7 @@ class Rules:
         if not name and key in self._names:
             return self._names[key]
         name = name or self.reserve()
-        self._names[key] = name
+        self._names.setdefault(key, name)  # an earlier name stays, because `attempt` may take this rule out again
         self._needs[name] = list(options)
         self._lines.append(f"{name}: {body}")
         return name
