@@ -33,7 +33,7 @@ from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxErro
 from tabby_core.syntax.parser.event_builder import EventBuilder, ParseOptions, Subject
 from tabby_core.syntax.parser.parameters import ParameterReader
 from tabby_core.syntax.parser.quotes import CallEnding, QuoteJudge
-from tabby_core.syntax.parser.raw_value import raw_value_for
+from tabby_core.syntax.parser.raw_value import RawValue
 from tabby_core.syntax.parser.values import ValueReader
 from tabby_core.syntax.schema.types import ParameterTypes
 
@@ -275,7 +275,7 @@ class CallReader:
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
-        value = raw_value_for(self._builder.add_arguments, types, key, earlier="")
+        value = RawValue(self._builder.add_arguments, types, key)
         if not (yield from cursor.until(markers(quote), value.add)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing {quote}")
         cursor.position += len(quote)

@@ -5,7 +5,6 @@ something that the format allows comes after it, such as the next key or the end
 """
 
 from contextlib import suppress
-from functools import partial
 from json.encoder import encode_basestring as quoted
 
 from tabby_core.api import Parameters, ToolFormat
@@ -13,11 +12,9 @@ from tabby_core.syntax.literals import CALL_NUMBER, CDATA, TOOL_NAME, around_nam
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
-from tabby_core.syntax.parser.raw_value import RawValue, raw_value_for
-from tabby_core.syntax.parser.values import transcode
-from tabby_core.syntax.schema.types import ANY, ParameterTypes
+from tabby_core.syntax.parser.raw_value import RawValue
+from tabby_core.syntax.schema.types import ParameterTypes
 
-_TEXT = frozenset({"string"})
 _CDATA_OPENER, _CDATA_CLOSER = CDATA
 
 
@@ -94,12 +91,11 @@ class ParameterReader:
             opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
         opener_tells_type = bool(tags.json_opener and opener)
         if opener_tells_type and opener != self._value_opener:
-            # The opener says that the value is JSON, as in `string="false">`.
-            value = RawValue(self._emit, ANY, partial(transcode, types=self._types, path=(key,)), is_json=True)
+            value = RawValue(self._emit, self._types, key, marked="json")  # as by `string="false">`
         elif opener_tells_type and "string" in self._types.at((key,)):
-            value = RawValue(self._emit, _TEXT)  # the opener says that it is a string, and the schema allows one
+            value = RawValue(self._emit, self._types, key, marked="string")  # only if the schema allows one
         else:
-            value = raw_value_for(self._emit, self._types, key, earlier)
+            value = RawValue(self._emit, self._types, key, earlier)
         if not opener:
             # The value has no opener. Skip the opener's last bracket and the format's gap, and keep any other
             # whitespace as part of the value.
@@ -165,7 +161,7 @@ class ParameterReader:
         """Return the keys that follow this value, assuming that no closer was left out."""
         reader = ParameterReader(cursor, discard, self._format, ParameterTypes(None))
         with suppress(BrokenSyntaxError):
-            yield from reader._value(RawValue(discard, _TEXT))
+            yield from reader._value(RawValue(discard, reader._types, key="", marked="string"))
             yield from reader.members()
         return reader._keys
 

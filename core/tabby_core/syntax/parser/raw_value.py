@@ -6,52 +6,36 @@ streamed.
 
 import json
 import re
-from collections.abc import Callable
-from functools import partial
 from json.encoder import encode_basestring as quoted
+from typing import Literal
 
 from tabby_core.syntax.parser.cursor import Sink
 from tabby_core.syntax.parser.scalars import KEYWORDS, as_one_of, escaped, is_exact, scalar
 from tabby_core.syntax.parser.values import MAX_WORD, transcode
-from tabby_core.syntax.schema.types import ParameterTypes
+from tabby_core.syntax.schema.types import ANY, ParameterTypes
 from tabby_core.syntax.schema.validation import fits_so_far
 
 _NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
 _CONTAINERS = {"[": "array", "(": "array", "{": "object"}
-
-
-def raw_value_for(emit: Sink, types: ParameterTypes, key: str, earlier: str) -> "RawValue":
-    """Return the `RawValue` for one parameter. `earlier` is the JSON of those before it, which may decide a union."""
-
-    def is_better_as_string(text: str, literal: str) -> bool:
-        before = json.loads(f"{{{earlier}}}")
-        fits_as_literal = fits_so_far(before | {key: json.loads(literal)}, types.root)
-        return not fits_as_literal and fits_so_far(before | {key: text}, types.root)
-
-    allowed = types.of(key)
-    to_json = partial(transcode, types=types, path=(key,))
-    return RawValue(emit, allowed, to_json, is_better_as_string=is_better_as_string if "string" in allowed else None)
+_MARKED_TYPES = {"string": frozenset({"string"}), "json": ANY}
 
 
 class RawValue:
-    """Turns the text of one value into JSON of one of the given types. Call `add` with each piece, and then `close`."""
+    """Turns the text of one parameter's value into JSON. Call `add` with each piece, and then `close`."""
 
     def __init__(
-        self,
-        emit: Sink,
-        types: frozenset[str],
-        to_json: Callable[[str], str | None] = transcode,
-        *,
-        is_json: bool = False,
-        is_better_as_string: Callable[[str, str], bool] | None = None,
+        self, emit: Sink, types: ParameterTypes, key: str, earlier: str = "", marked: Literal["string", "json", ""] = ""
     ) -> None:
+        """`earlier` is the JSON before it, which may decide a union. `marked` is the type that its opener names."""
         self._emit = emit
         self._types = types
-        self._to_json = to_json  # gives the JSON of a JSON or Python literal, or None for other text
-        self._is_better_as_string = is_better_as_string  # unless it says so, text such as [1] is read as an array
+        self._key = key
+        self._earlier = earlier
+        self._marked = marked
+        self._allowed = _MARKED_TYPES[marked] if marked else types.of(key)
         self._held: list[str] | None = []  # None once the value is known to be a string
-        self._waits_for_end = is_json  # it looks like JSON, so it is held back until `close`
-        if types == {"string"}:
+        self._waits_for_end = marked == "json"  # it looks like JSON, so it is held back until `close`
+        if self._allowed == {"string"}:
             self.settle_as_string()
 
     def add(self, text: str) -> None:
@@ -77,19 +61,27 @@ class RawValue:
         """Emit the rest of the value: a string's closing quote, or the whole of any other value."""
         text = "".join(self._held or ())
         literal = None if self._held is None else self._literal(text.strip())
-        if literal and self._is_better_as_string and self._is_better_as_string(text, literal):
-            literal = None
-        if literal is None:
+        if literal and not self._is_better_as_string(text, literal):
+            self._emit(literal)
+        else:
             self.settle_as_string()
-        self._emit(literal or '"')
+            self._emit('"')
+
+    def _is_better_as_string(self, text: str, literal: str) -> bool:
+        """Return whether text such as [1] fits the schema as a string, and does not fit it as what it looks like."""
+        if self._marked or "string" not in self._allowed:
+            return False
+        before, root = json.loads(f"{{{self._earlier}}}"), self._types.root
+        fits_as_literal = fits_so_far(before | {self._key: json.loads(literal)}, root)
+        return not fits_as_literal and fits_so_far(before | {self._key: text}, root)
 
     def _opens_container(self, text: str) -> bool:
         """Return whether the text begins an allowed array or object, or a quoted value that is to be converted."""
         opener = text[:MAX_WORD].lstrip()[:1]
         if opener == '"':
-            return "string" not in self._types  # it may be a value in quotes, such as "12"
+            return "string" not in self._allowed  # it may be a value in quotes, such as "12"
         # A parenthesis opens a Python tuple only where the value cannot be a string.
-        return _CONTAINERS.get(opener) in self._types and not (opener == "(" and "string" in self._types)
+        return _CONTAINERS.get(opener) in self._allowed and not (opener == "(" and "string" in self._allowed)
 
     def _begins_scalar(self, text: str) -> bool:
         word = text.rstrip().lower()
@@ -98,9 +90,9 @@ class RawValue:
     def _literal(self, text: str) -> str | None:
         """Return the JSON of the whole text as a number, keyword, array or object, or None to keep it a string."""
         if self._waits_for_end:
-            literal = self._to_json(text)
-            return as_one_of(literal, self._types) if literal and text.startswith('"') else literal
+            literal = transcode(text, self._types, (self._key,))
+            return as_one_of(literal, self._allowed) if literal and text.startswith('"') else literal
         literal = scalar(text)
-        if literal is None or ("string" in self._types and not is_exact(text)):
+        if literal is None or ("string" in self._allowed and not is_exact(text)):
             return None
-        return as_one_of(literal, self._types)
+        return as_one_of(literal, self._allowed)
