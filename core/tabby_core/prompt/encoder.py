@@ -5,16 +5,15 @@ and an agent that sends its whole conversation again pays only for the new turn.
 """
 
 import re
-import threading
 from array import array
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice, pairwise
 
 from cachetools import LRUCache
 
 from tabby_core.api import AddedToken, ContextOverflowError, Tokenizer
 from tabby_core.prompt.escaping import ESCAPE_MARK, unescaped
-from tabby_core.runtime.cache_scope import current_scope
+from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.runtime.worker_task import checkpoint
 from tabby_core.syntax.markers import any_of
 
@@ -40,9 +39,8 @@ class Encoder:
         self._control = re.compile(f"({any_of(control)})")
         self._control_ids = frozenset(added[token].id for token in control if token in added)
         self._cuts = re.compile(any_of(token for token in frequent if self._separates(token, added)))
-        # The key is a scope and a text, and the entry holds that text's ids and its weight.
-        self._cache: LRUCache[Hashable, tuple[array[int], int]] = LRUCache(CACHED_CHARACTERS, lambda entry: entry[1])
-        self._lock = threading.Lock()
+        by_text = scoped_cache(LRUCache(CACHED_CHARACTERS, getsizeof=lambda entry: entry[1]), key=lambda text: text)
+        self._piece = by_text(self._encode_piece)
 
     def encode(self, text: str, context_length: int | None = None) -> list[int]:
         """Return the text's ids. A text that is far past `context_length` is refused without counting the rest."""
@@ -52,7 +50,8 @@ class Encoder:
             if context_length and len(ids) > context_length + _COUNTED_EXCESS:
                 detail = f"The prompt has more than {len(ids)} tokens."
                 raise ContextOverflowError(prompt_tokens=None, limit=context_length, detail=detail)
-            ids += self._piece(text[start:end])
+            piece_ids, _weight = self._piece(text[start:end])
+            ids += piece_ids
         return ids
 
     def _cut_points(self, text: str) -> Iterator[int]:
@@ -89,19 +88,10 @@ class Encoder:
         before, after = text[place - _CONTEXT : place], text[place : place + _CONTEXT]
         return ESCAPE_MARK not in before + after and encode(before + after) == encode(before) + encode(after)
 
-    def _piece(self, text: str) -> "array[int]":
-        """Return the ids of the text between two cuts. Each cache scope has its own entries."""
-        key = current_scope(), text
-        with self._lock:
-            if entry := self._cache.get(key):
-                cached_ids, _weight = entry
-                return cached_ids
-        ids = array("I", self._with_escapes(text) if ESCAPE_MARK in text else self._tokenizer.encode(text))
-        weight = len(text) + _ENTRY_COST
-        if weight <= self._cache.maxsize:
-            with self._lock:
-                self._cache[key] = ids, weight
-        return ids
+    def _encode_piece(self, text: str) -> "tuple[array[int], int]":
+        """Return the ids of the text between two cuts, and their weight in the cache."""
+        ids = self._with_escapes(text) if ESCAPE_MARK in text else self._tokenizer.encode(text)
+        return array("I", ids), len(text) + _ENTRY_COST
 
     def _with_escapes(self, text: str) -> list[int]:
         """Encode a text in which the template's control tokens stay tokens, and the escaped ones become plain text."""
