@@ -7,6 +7,7 @@ import json
 import time
 from contextvars import ContextVar
 from datetime import datetime
+from functools import lru_cache
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -77,15 +78,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, function, *args, **kwargs)
 
 
-def parse(source: str) -> nodes.Template:
-    return _SANDBOX.parse(source)
-
-
-def compile_template(tree: nodes.Template) -> Template:
-    """Compile a template so that each loop checks the deadline, because a thread cannot be stopped from outside."""
+@lru_cache(16)  # models of one family share a template, and a model that loads again has the same one
+def compile_template(source: str) -> tuple[Template, frozenset[str]]:
+    """Return the compiled template, and the names that it uses."""
+    tree = _SANDBOX.parse(source)
+    names = frozenset(name.name for name in tree.find_all(nodes.Name))
+    # Each loop checks the deadline, because a thread cannot be stopped from outside.
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "within_time", [], [], None, None, lineno=loop.lineno)
-    return _SANDBOX.from_string(tree.set_environment(_SANDBOX))  # type: ignore[arg-type]
+    return _SANDBOX.from_string(tree.set_environment(_SANDBOX)), names  # type: ignore[arg-type]
 
 
 def _within_time(value: Any) -> Any:

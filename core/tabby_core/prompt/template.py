@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
-from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2 import TemplateSyntaxError
 
 from tabby_core.api import JsonObject, SetupError
 from tabby_core.prompt import images, sandbox
@@ -14,14 +14,6 @@ from tabby_core.syntax.verbatim_json import to_json
 BUNDLED = {file.stem: file for file in (Path(__file__).parent / "templates").glob("*.jinja")}
 
 _GIVEN_NAMES = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
-
-
-@lru_cache(16)  # models of one family share a template, and a model that loads again has the same one
-def _compile(source: str) -> tuple[Template, frozenset[str]]:
-    """Return the compiled template, and the names that it uses."""
-    tree = sandbox.parse(source)
-    names = frozenset(name.name for name in tree.find_all(nodes.Name))
-    return sandbox.compile_template(tree), names
 
 
 class ChatTemplate:
@@ -33,7 +25,7 @@ class ChatTemplate:
         self._seconds = seconds
         self.reserved_names = _GIVEN_NAMES | sandbox.GLOBAL_NAMES | set(named_tokens)  # a request cannot set these
         try:
-            self._compiled, names = _compile(source)
+            self._compiled, names = sandbox.compile_template(source)
         except TemplateSyntaxError as error:
             raise SetupError(
                 "the chat template is not valid Jinja. Fix it, or set prompt_template to another template. "
