@@ -135,6 +135,8 @@ def type_text(type_):
         return " | ".join(map(type_text, arguments))
     if origin is typing.Annotated:
         return f"Annotated[{type_text(arguments[0])}, {_MODULE_PREFIX.sub('', repr(arguments[1]))}]"
+    if getattr(origin, "__name__", "") == "ndarray":  # each version of numpy spells an array's shape in its own way
+        return f"NDArray[{type_text(*typing.get_args(arguments[1]))}]"
     if origin:
         return f"{type_text(origin)}[{', '.join(map(type_text, arguments))}]"
     return "None" if type_ is type(None) else getattr(type_, "__name__", None) or repr(type_)
