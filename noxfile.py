@@ -22,6 +22,7 @@ SGLANG = "sglang==1.0.1"
 # What SGLang imports on a CPU, beside vLLM's dependencies. Its own would bring gigabytes of CUDA libraries.
 SGLANG_IMPORTS = ("IPython", "blobfile", "easydict", "gguf", "interegular", "meteorjson", "nvidia-ml-py", "orjson")
 SGLANG_IMPORTS += ("python-dateutil", "scipy", "soundfile", "xxhash", "zstandard")
+CPU_EXTRAS = ("transformers", "mlx", "search", "metrics", "testing")  # those that install without compiling
 BFCL = "2026.3.23"
 NPM_CLIENTS = (
     "@openai/codex@0.177.3",
@@ -80,7 +81,7 @@ def install(session: nox.Session, *groups: str, llamacpp: bool = False) -> None:
     # Tests start many processes, and each would compile torch and transformers again if no bytecode were kept.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     pip = ("python", "-m", "pip", "install", "-q", "--no-compile")
-    extras = "transformers,mlx,search,metrics,testing" + ",llamacpp" * llamacpp
+    extras = ",".join(CPU_EXTRAS) + ",llamacpp" * llamacpp
     packages = (*nox.project.dependency_groups(PROJECT, *groups), *EXLLAMAV3_IMPORTS, *XGRAMMAR_IMPORTS)
     # pip takes seconds to find nothing to do, so it runs only if something has changed since it last did.
     record, wanted = environment / "installed.txt", repr((PROJECT, extras, packages, TORCH, EXLLAMAV3, XGRAMMAR))
@@ -138,6 +139,18 @@ def tests(session: nox.Session) -> None:
     """The default tests."""
     install(session, "test")
     session.run("pytest", "-q", *IN_PARALLEL, *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def oldest(session: nox.Session) -> None:
+    """The default tests, on the oldest version of each dependency that pyproject.toml allows."""
+    extras = PROJECT["project"]["optional-dependencies"]
+    ranges = [*PROJECT["project"]["dependencies"], *(range_ for extra in CPU_EXTRAS for range_ in extras[extra])]
+    pins = [range_.replace(">=", "==", 1) for range_ in ranges]
+    packages = (*nox.project.dependency_groups(PROJECT, "test"), *EXLLAMAV3_IMPORTS, *XGRAMMAR_IMPORTS)
+    session.install("--no-compile", TORCH, "-e", ".", *pins, *packages)
+    session.install("--no-compile", "--no-deps", EXLLAMAV3, XGRAMMAR)
+    session.run("pytest", "-q", *IN_PARALLEL, *session.posargs, env={"PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session
