@@ -5,8 +5,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tabby_core.api import GenerationRequest, RawPrompt, SamplerFields
+from tabby_core.api import GenerationRequest, RawPrompt
 from tabby_plugins.code_completion.cursor import Cursor
+from tabby_plugins.common.llama_fields import LlamaServerFields
 from tabby_plugins.common.translation import token_limit
 
 Count = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
@@ -19,7 +20,7 @@ class ExtraChunk(Struct):
     filename: str | None = None
 
 
-class InfillRequest(SamplerFields, kw_only=True):
+class InfillRequest(LlamaServerFields, kw_only=True):
     """The request's body. Fields that steer llama-server's engine, such as `id_slot` and `samplers`, are ignored."""
 
     model: str | None = None
@@ -32,8 +33,6 @@ class InfillRequest(SamplerFields, kw_only=True):
     n_indent: Count | None = None  # the least indentation that a new line may have
     t_max_predict_ms: Annotated[float, Meta(le=1e15)] | None = None  # 0 or less means no limit
     n_cmpl: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None  # how many suggestions to make
-    repeat_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
-    repeat_last_n: Count | None = None  # -1 means the whole context, and 0 turns the penalty off
 
     stream: bool | None = None
     response_fields: list[str] | None = None  # the paths to return, such as "timings/prompt_n"; none means all
@@ -49,9 +48,4 @@ class InfillRequest(SamplerFields, kw_only=True):
         """Return the request with an empty prompt, which the handler builds once it knows the model."""
         request = self.generation_request(RawPrompt())
         max_tokens = (request.max_tokens or usual_max_tokens) if self.n_predict is None else token_limit(self.n_predict)
-        sampling = request.sampling
-        if self.repeat_penalty is not None and self.repeat_last_n != 0:
-            # The whole context is -1 for llama-server, and 0 for `penalty_range`.
-            window = sampling.penalty_range if self.repeat_last_n is None else max(self.repeat_last_n, 0)
-            sampling = replace(sampling, repetition_penalty=self.repeat_penalty, penalty_range=window)
-        return replace(request, max_tokens=max_tokens, sampling=sampling)
+        return replace(request, max_tokens=max_tokens)

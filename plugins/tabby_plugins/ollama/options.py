@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from tabby_core.api import Conversation, GenerationRequest, RawPrompt, Sampling
+from tabby_plugins.common.llama_fields import with_repeat_penalty
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-1e6, le=1e6)]
@@ -42,17 +43,14 @@ class Options(Struct):
             min_p=self.min_p,
             typical=self.typical_p,
             seed=None if self.seed == -1 else self.seed,
-            # The penalty divides logits, so it must not come close to zero. Front ends send 0 for "not set".
-            repetition_penalty=max(self.repeat_penalty, 1e-3) if self.repeat_penalty else None,
-            penalty_range=_not_negative(self.repeat_last_n),  # -1 becomes 0, which means the whole context
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             mirostat_mode=self.mirostat,
             tfs=None if self.tfs_z is None else min(self.tfs_z, 1),
         )
-        if self.repeat_last_n == 0:
-            return structs.replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
-        return sampling
+        # The penalty divides logits, so it must not come close to zero. Front ends send 0 for "not set".
+        penalty = max(self.repeat_penalty, 1e-3) if self.repeat_penalty else None
+        return with_repeat_penalty(sampling, penalty, self.repeat_last_n)
 
 
 def _not_negative(count: int | None) -> int | None:
