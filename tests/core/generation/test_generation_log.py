@@ -124,6 +124,15 @@ def test_a_failed_generation_is_kept_without_its_client_s_key(client, backend):
     assert "out of memory" in replayed(entry.request_id, client.folder).stderr
 
 
+def test_no_part_of_an_entry_has_the_client_s_key(client):
+    key = "a-long-secret"
+    tool = function_tool("log_in", {"with": {"enum": [key]}}, description=f"Use {key}.")
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "stop": [key], "response_prefix": key}
+    (entry,) = entries_of(client, client.post("/v1/chat/completions", json=body, headers={"x-api-key": key}))
+    assert key not in repr(entry)
+    assert json.loads(replayed(entry.request_id, client.folder).stdout)["role"] == "assistant"
+
+
 def test_another_format_can_be_tried_and_the_config_finds_the_log(client, backend, tmp_path):
     backend.play("</think>" + CALL)
     (entry,) = entries_of(client, client.ask(model="harmony", tools=TOOLS))

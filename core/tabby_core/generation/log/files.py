@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from tabby_core.api import SetupError, json_line
+from tabby_core.api import JsonObject, SetupError, json_line
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.log.entries import VERSION, LoggedGeneration
 from tabby_core.runtime.request_context import RequestContext
@@ -70,9 +70,21 @@ class GenerationLog:
             self._room.release()
 
 
-def _without_keys(entry: LoggedGeneration, context: RequestContext) -> LoggedGeneration:
-    texts = {"error": entry.error, "prompt": entry.prompt, "output": entry.output}
-    return msgspec.structs.replace(entry, **{name: context.without_keys(text) for name, text in texts.items() if text})
+def _without_keys(entry: LoggedGeneration, context: RequestContext) -> JsonObject:
+    """Return the entry as JSON. The server's own words stay, because a key may equal one, such as a model's name."""
+
+    def hidden(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: hidden(member) for name, member in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(hidden, value))
+        return context.without_keys(value) if isinstance(value, str) else value
+
+    data: JsonObject = msgspec.to_builtins(entry)
+    data |= {name: hidden(data[name]) for name in ("error", "stop", "prompt", "output")}
+    if parsing := data["parsing"]:
+        parsing |= {name: hidden(parsing[name]) for name in ("reply_prefix", "tools")}
+    return data
 
 
 def _append(folder: Path, line: bytes, max_file_bytes: int) -> None:
