@@ -147,6 +147,9 @@ class MessageWriter:
 
     def _stop_reason(self, finish: Finish) -> str:
         if finish.reason == "length":
+            # The usage counts the prompt of every try, so it can pass the context's length while the context has room.
+            if finish.retries and 0 < (self._request.max_tokens or 0) <= finish.usage.completion_tokens:
+                return "max_tokens"
             total_tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
             is_full = self._context_length is not None and total_tokens >= self._context_length
             return "model_context_window_exceeded" if is_full else "max_tokens"

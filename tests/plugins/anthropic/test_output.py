@@ -7,6 +7,9 @@ import pydantic
 import pytest
 
 from tabby_core.api import Done
+from tabby_core.testing import ScriptedBackend
+from tests.support.client import served
+from tests.support.models import model_folder
 from tests.support.sdks import (
     ANSWERING,
     ASKING,
@@ -150,6 +153,17 @@ def test_why_it_stopped(respond, body, reason, sequence, texts):
 
 def test_a_full_context_has_its_own_stop_reason(respond):
     assert respond("word" * 99, model="small")["stop_reason"] == "model_context_window_exceeded"
+
+
+def test_the_prompts_of_several_tries_do_not_add_up_to_a_full_context(tmp_path):
+    model = {"model_name": model_folder(tmp_path, tokenizer=True, context_length=2000), "backend": "scripted"}
+    backend = ScriptedBackend()
+    backend.play(call("get_weather", {"city": "Oslo"}), "word" * 99)
+    body = {"messages": [{"role": "user", "content": "x" * 1000}], "tools": [TOOLS[0] | {"strict": True}]}
+    with served({"model": model}, backend) as client:
+        message = client.post("/v1/messages", json=body | {"max_tokens": 50}).json()
+    assert message["usage"]["input_tokens"] > 2000
+    assert message["stop_reason"] == "max_tokens"
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])
