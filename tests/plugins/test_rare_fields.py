@@ -119,6 +119,7 @@ def test_opencode_finds_the_code_of_an_overflow_in_mid_stream(stage):
         ("/v1/completions", {"prompt": ""}, "prompt"),
         (CHAT, {"messages": HI, "audio": {"voice": "any"}}, "audio"),
         (CHAT, {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}, "messages[0].content[0].type"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "refusal"}]}]}, "messages[0].content[0].refusal"),
     ],
 )
 def test_what_cannot_be_served_is_named(stage, path, body, param):

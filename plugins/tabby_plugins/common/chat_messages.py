@@ -109,9 +109,10 @@ def _text(part: JsonObject, field: str) -> str:
         return ""
     if kind not in _TEXT_KEYS:
         return text_or_image(part, field)
-    text = part.get(_TEXT_KEYS[kind])
+    key = _TEXT_KEYS[kind]
+    text = part.get(key)
     if not isinstance(text, str):
-        raise ApiError(f"{field}.text: this field is required, as a string", param=f"{field}.text")
+        raise ApiError(f"{field}.{key}: this field is required, as a string", param=f"{field}.{key}")
     return text
 
 
