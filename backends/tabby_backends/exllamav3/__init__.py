@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tabby_backends.exllamav3 import installation
+from tabby_backends.exllamav3.context import choose_sizes
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import (
     Backend,
@@ -72,8 +73,9 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
         return "vision_config" in source.config and (not draft or installation.is_attached_draft(draft))
 
     def expected_context_length(self, facts: ModelFacts, settings: ExLlamaV3Settings) -> int:
-        limit = settings.cache_size or DEFAULT_TOKEN_LIMIT
-        return settings.max_seq_len or min(facts.context_length or limit, limit)
+        trained_length = facts.context_length or settings.cache_size or DEFAULT_TOKEN_LIMIT
+        context_length, _ = choose_sizes(settings, trained_length, DEFAULT_TOKEN_LIMIT)
+        return context_length
 
     def weights(self, source: ModelSource) -> list[str]:
         files = [name for name in source.files if name.endswith(".safetensors") and "/" not in name]

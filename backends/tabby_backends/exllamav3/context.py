@@ -13,8 +13,6 @@ def choose_sizes(settings: ExLlamaV3Settings, trained_length: int, default_limit
     asked = settings.max_seq_len
     scaled_length = int(trained_length * settings.rope_scale)
     cache_size = whole_pages(settings.cache_size or asked or min(2 * scaled_length, default_limit))
-    if asked and asked > cache_size:
-        logger.warning("max_seq_len is lowered from %d to %d, because cache_size is no larger", asked, cache_size)
     return min(asked or scaled_length, cache_size), cache_size
 
 

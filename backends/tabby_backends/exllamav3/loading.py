@@ -58,6 +58,9 @@ class LoadedModel:
         self._tiers = {"cpu_cache_size": (settings.sysmem_kv_cache or 0) * MEGABYTE} | disk_tier_options(settings)
         config = _read_config(source.folder)
         self.context_length, self.cache_size = choose_sizes(settings, config.max_position_embeddings, default_limit)
+        if (asked := settings.max_seq_len) and asked > self.cache_size:
+            message = "max_seq_len is lowered from %d to %d, because cache_size is no larger"
+            logger.warning(message, asked, self.cache_size)
         stretch_rope(config, self.context_length, settings.rope_scale, settings.rope_alpha)
         extend_fingerprint(config, self.context_length, settings.rope_scale, settings.rope_alpha, source.adapters)
         _set_offload(config.infer_params, settings)

@@ -43,6 +43,7 @@ def with_config(original, folder, **changes):
 def test_context_length_and_cache_size(describe, settings, context, cache):
     loaded = describe(**settings)
     assert (loaded.context_length, loaded._cache.max_num_tokens) == (context, cache)
+    assert ExLlamaV3Backend().expected_context_length(ModelFacts(context_length=8192), loaded.settings) == context
 
 
 @pytest.fixture
