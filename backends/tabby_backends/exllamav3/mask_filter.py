@@ -56,7 +56,8 @@ class MaskFilter(Filter):  # type: ignore[misc]
         allowed = self._permitted
         mask = None if self._controller is None else self._controller.mask()
         if mask is not None:
-            allowed &= int.from_bytes(mask, "little")
+            in_grammar = int.from_bytes(mask, "little")
+            allowed = (allowed & in_grammar) or (self._stops & in_grammar)  # A reply may always end.
         if library_mask is not None:  # After a rewind, the library bans the tokens that led to a banned string.
             allowed &= _pack(library_mask.isfinite().cpu().numpy())
         if self._count < self._min_tokens:

@@ -170,3 +170,13 @@ def test_a_finished_grammar_may_stop_early(driver, option):
     stopping = {"stop_token_ids": frozenset({STOP}), "logit_bias": {STOP: 100.0}}
     outcome = driver.run(job(driver, controller=controller, **stopping, **option))
     assert (outcome.token_ids, outcome.done.reason) == ([a], "stop")
+
+
+@pytest.mark.parametrize("ban", ["banned_tokens", "allowed_tokens"])
+def test_a_finished_grammar_may_stop_although_its_stop_token_is_not_listed(driver, ban):
+    (a,) = letters(driver, "a")
+    value = {"banned_tokens": (STOP,), "allowed_tokens": (a,)}[ban]
+    controller = PlanController([[a, STOP], [STOP]])
+    stopping = {"stop_token_ids": frozenset({STOP}), "logit_bias": {STOP: 100.0}}
+    outcome = driver.run(job(driver, controller=controller, **stopping, **{ban: value}))
+    assert (outcome.token_ids, outcome.done.reason) == ([a], "stop")
