@@ -159,6 +159,9 @@ class Roster:
 
     def _start(self, state: JobState, match: Match) -> None:
         try:
+            # The server has checked that the model reads images, but a restart may have changed the model since.
+            if state.media and not self._runner.media_types:
+                raise EngineError("the model was loaded again without its vision", status=503)
             state.take_forced()
             slot = self._cache.acquire(match)
         except RunnerLostError:

@@ -3,9 +3,10 @@ import threading
 
 import pytest
 
-from tabby_core.api import Done, EngineError, Job, Output, SetupError
+from tabby_core.api import IMAGE_TYPES, Attachment, Done, EngineError, Job, Media, Output, SetupError
 from tabby_core.stepping import threaded_engine
 from tabby_core.stepping.engine import SteppingEngine
+from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.stepping.settings import Sizes, SteppingSettings
 from tabby_core.testing.engines import collect
 from tests.core.stepping.toy import GREEDY, POISON, ToyRunner, greedy
@@ -24,9 +25,9 @@ async def engine(runner):
     assert runner.closed
 
 
-async def start(engine, prompt, max_tokens=3):
+async def start(engine, prompt, max_tokens=3, **fields):
     output = Output()
-    await engine.submit(Job(prompt=prompt, max_tokens=max_tokens, sampling=GREEDY), output)
+    await engine.submit(Job(prompt=prompt, max_tokens=max_tokens, sampling=GREEDY, **fields), output)
     return output
 
 
@@ -45,6 +46,10 @@ def hold(runner):
 
     runner.forward = held
     return entered, released
+
+
+def lose(feeds):
+    raise RunnerLostError("the device is gone")
 
 
 def test_a_failed_load_raises_in_the_caller():
@@ -89,6 +94,20 @@ async def test_an_engine_that_cannot_recover_fails_every_job_and_says_why(engine
     assert "ZeroDivisionError" in engine.fault()
     with pytest.raises(EngineError, match="the engine has stopped"):
         await start(engine, [1])
+
+
+async def test_a_waiting_image_fails_if_the_model_returns_without_vision(runner):
+    runner.media_types, runner.forward = IMAGE_TYPES, lose
+    entered, released = hold(runner)
+    engine = SteppingEngine(iter([runner, ToyRunner()]).__next__)
+    await start(engine, [1])
+    await asyncio.to_thread(entered.wait)
+    waiting = await start(engine, [0, 0, 1], media=(Media(Attachment(data=b"image"), 0, 2, b"digest"),))
+    released.set()
+    end = (await collect(waiting)).end
+    await engine.close()
+    assert isinstance(end, EngineError)
+    assert (end.status, "without its vision" in end.message) == (503, True)
 
 
 async def test_a_job_in_the_queue_gets_signs_of_life(engine, runner, monkeypatch):

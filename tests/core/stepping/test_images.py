@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec import structs
 
-from tabby_core.api import Attachment, Media
+from tabby_core.api import IMAGE_TYPES, Attachment, Media
 from tests.core.stepping import toy
 from tests.core.stepping.toy import Bench, ToyRunner, greedy
 
@@ -14,6 +14,8 @@ IMAGE_ID, IMAGE_LENGTH = 98, 45  # an image is longer than a chunk
 
 class SeeingRunner(ToyRunner):
     """Holds an image as the bytes of its data, in place of its ids. No text has those bytes' first value, 0."""
+
+    media_types = IMAGE_TYPES
 
     def forward(self, feeds):
         if not any(feed.media for feed in feeds):
