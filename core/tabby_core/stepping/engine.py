@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from tabby_core.api import Chunk, EngineError, Job, Output, SetupError
@@ -73,14 +74,13 @@ class SteppingEngine(ThreadedEngine[JobState]):
 
     def _load_model(self) -> None:
         self._runner = runner = self._load()
-        try:
+        with ExitStack() as resources:
+            resources.callback(runner.close)
             disk = self._disk_cache(runner)
             gigabytes = self._settings.ram_cache_size
             ram = RamCache(runner, int(gigabytes * 1e9)) if runner.can_save and gigabytes else None
             self._scheduler = Scheduler(runner, PrefixCache(runner, disk, ram), self._waiting)
-        except BaseException:
-            runner.close()
-            raise
+            self._resources = resources.pop_all()
         self.process_id = getattr(runner, "pid", None)
         self.has_disk_cache = disk is not None and disk.keeps_conversations
         self.takes_turn_edges = not runner.rewinds  # its cache must know where the user's last message lies
@@ -95,7 +95,7 @@ class SteppingEngine(ThreadedEngine[JobState]):
             self._fail_waiting("the model was loaded again with a shorter context: send the request again")
 
     def _close_model(self) -> None:
-        self._runner.close()
+        self._resources.close()  # this precedes each try to load again, and the stack closes a runner only once
 
     def _disk_cache(self, runner: Runner) -> DiskCache | None:
         """Return the cache in `disk_cache_dir`, or else one for preambles alone, or None."""

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.stepping.settings import Sizes, SteppingSettings
 from tabby_core.testing.engines import collect
 from tests.core.stepping.toy import GREEDY, POISON, ToyRunner, greedy
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -108,6 +110,17 @@ async def test_a_waiting_image_fails_if_the_model_returns_without_vision(runner)
     await engine.close()
     assert isinstance(end, EngineError)
     assert (end.status, "without its vision" in end.message) == (503, True)
+
+
+async def test_a_lost_runner_is_closed_once_although_later_loads_fail(runner, monkeypatch):
+    monkeypatch.setattr(threaded_engine, "RESTART_DELAYS", (0,))
+    runner.forward, runner.close = lose, Mock()
+    load = Mock(side_effect=[runner, SetupError("no memory"), SetupError("no memory"), ToyRunner()])
+    engine = SteppingEngine(load)
+    await run(engine, [1])
+    await asyncio.to_thread(wait_until, lambda: load.call_count == 4)
+    await engine.close()
+    assert runner.close.call_count == 1
 
 
 async def test_a_job_in_the_queue_gets_signs_of_life(engine, runner, monkeypatch):
