@@ -128,3 +128,18 @@ def test_an_engine_that_hangs_while_it_is_unloaded_still_fails_its_requests(tmp_
         stuck = pool.submit(client.ask)
         wait_until(lambda: backend.jobs)
         assert (client.post("/v1/model/unload").status_code, stuck.result().status_code) == (200, 504)
+
+
+def test_a_swap_drops_the_switched_template_even_of_a_model_that_is_not_in_memory(tmp_path):
+    model_folder(tmp_path, "a")
+    model_folder(tmp_path, "b")
+    model = {"model_name": "a", "model_dir": tmp_path, "backend": "scripted", "inline_model_loading": True}
+    with served({"model": model}, ScriptedBackend("Hi.")) as client:
+        models = client.server.services.models
+        client.post("/v1/template/switch", json={"prompt_template_name": "chatml"}).raise_for_status()
+        client.post("/api/generate", json={"model": "a", "keep_alive": 0}).raise_for_status()
+        wait_until(lambda: not models.loaded())
+        client.chat(model="b")
+        assert client.get("/v1/model?model=a").json()["parameters"]["prompt_template"] == "default"
+        client.chat(model="a")
+        assert models.loaded()[0].template_name is None

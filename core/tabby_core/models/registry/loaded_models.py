@@ -13,6 +13,7 @@ import logging
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from msgspec import structs
@@ -22,7 +23,7 @@ from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
 from tabby_core.models.notices import log_notices
-from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
+from tabby_core.models.registry.handle import ModelHandle, Recipe
 from tabby_core.models.registry.memory import fits_beside
 from tabby_core.models.registry.reading import ModelReader, attempt
 from tabby_core.models.spec import ModelSpec
@@ -38,8 +39,7 @@ class LoadedModels:
     def __init__(self, config: Configuration) -> None:
         self.starting = True
         self.handles: dict[str, ModelHandle] = {}  # of the models that are loaded or loading
-        self.on_demand: dict[str, ModelEntry] = {}  # not in memory, and loaded when a request asks for them
-        self.kept_choices: dict[str, Choices] = {}  # an admin's template and preset, for a model's next load
+        self.on_demand: dict[str, Recipe] = {}  # not in memory, and loaded when a request asks for them
         self.loads: set[asyncio.Task[None]] = set()  # those that are under way
         self.failed: set[str] = set()  # the models whose last load failed
         self.ever_loaded: set[str] = set()
@@ -81,11 +81,16 @@ class LoadedModels:
         """Return the loaded models, and those that are being unloaded and still have requests to finish."""
         return [handle.model for handle in (*self.handles.values(), *self._closing.values()) if handle.model]
 
+    def recipe(self, name: str, entry: ModelEntry) -> Recipe:
+        """Return what to load a model from. It has an admin's choices if it left memory with this same entry."""
+        kept = self.on_demand.get(name)
+        return kept if kept and kept.entry == entry else Recipe(name, entry)
+
     async def describe(self, name: str, entry: ModelEntry) -> ModelInfo:
         """Describe a model without loading it, and without counting as a use of it."""
         handle = self.handles.get(name)
         if not (handle and handle.model):
-            return await self.reader.describe(Recipe(name, entry, self.kept_choices.get(name)))
+            return await self.reader.describe(self.recipe(name, entry))
         seconds_left = handle.model.settings.idle_unload_seconds
         if seconds_left and not handle.users:
             seconds_left = max(seconds_left - (time.monotonic() - handle.last_used), 0)
@@ -136,9 +141,8 @@ class LoadedModels:
         if self._newcomer and self._newcomer.name == handle.name:  # requests now wait for its replacement
             self.handles[handle.name] = self._newcomer
         if may_return and handle.model:
-            self.on_demand[handle.name] = handle.entry
-            self.kept_choices[handle.name] = Choices.of(handle.model)
-            self.reader.remember(handle.model, handle.entry)
+            self.on_demand[handle.name] = recipe = replace(handle.recipe(), plan=None)
+            self.reader.remember(handle.model, recipe)
         task = asyncio.create_task(self._close(handle))
         self._closing[task] = handle
         task.add_done_callback(self._closing.pop)
@@ -195,10 +199,9 @@ class LoadedModels:
         handle.model = model
         handle.last_used = time.monotonic()
         self.handles[handle.name] = handle
-        for name, entry in list(self.on_demand.items()):  # a model that it replaces must not come back on demand
-            if name == handle.name or self._share_one_place(entry, handle.entry):
+        for name, kept in list(self.on_demand.items()):  # a model that it replaces must not come back on demand
+            if name == handle.name or self._share_one_place(kept.entry, handle.entry):
                 del self.on_demand[name]
-        self.kept_choices.pop(handle.name, None)
         self.reader.forget(handle.name)
         self.failed.discard(handle.name)
         self.ever_loaded.add(handle.name)
@@ -208,17 +211,15 @@ class LoadedModels:
         """Take a failed load away, and begin to load the models that were `unloaded` for it."""
         if self.handles.get(handle.name) is handle:  # otherwise the name belongs to an older model or another load
             del self.handles[handle.name]
-        loads_from_other_keys = self.on_demand.get(handle.name, handle.entry) != handle.entry
+        loads_from_other_keys = self.on_demand.get(handle.name, handle).entry != handle.entry
         if handle.name not in self.handles and not loads_from_other_keys:  # nothing else can answer to this name
             self.failed.add(handle.name)
         for former in unloaded:
             newer_load = self.handles.get(former.name)  # one that began after this model was unloaded
             if newer_load and newer_load.admitted:  # it has taken the model's place already
                 continue
-            assert former.choices
             # If the next load fails too, a later request for the model tries again.
-            self.on_demand[former.name] = former.entry
-            self.kept_choices[former.name] = former.choices
+            self.on_demand[former.name] = replace(former, plan=None)
             if newer_load and newer_load.is_for_a_request:  # a request's load brings the model back by itself
                 continue
             logger.warning("%s is loaded again as it was", former.name)

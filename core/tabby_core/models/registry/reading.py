@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from tabby_core.api import ModelInfo, SetupError
-from tabby_core.config.layers import Configuration, ModelEntry
+from tabby_core.config.layers import Configuration
 from tabby_core.models.description import describe_loaded, describe_unloaded
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
@@ -27,7 +27,7 @@ class ModelReader:
 
     def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._descriptions: dict[str, tuple[ModelEntry, ModelInfo]] = {}
+        self._descriptions: dict[str, tuple[Recipe, ModelInfo]] = {}
 
     async def ready_to_load(self, recipe: Recipe) -> ModelSpec:
         """Return the spec once all its files are on disk, and every mistake that shows without a load is ruled out."""
@@ -40,10 +40,10 @@ class ModelReader:
         return await attempt(recipe.name, read)
 
     async def describe(self, recipe: Recipe) -> ModelInfo:
-        described_entry, info = self._descriptions.get(recipe.name, (None, None))
-        if info is None or described_entry != recipe.entry:
+        described_recipe, info = self._descriptions.get(recipe.name, (None, None))
+        if info is None or described_recipe != recipe:
             info = await attempt(recipe.name, lambda: describe_unloaded(self._read(recipe, may_download=False)))
-            self._descriptions[recipe.name] = recipe.entry, info
+            self._descriptions[recipe.name] = recipe, info
         return info
 
     def is_guessed(self, name: str) -> bool:
@@ -53,11 +53,11 @@ class ModelReader:
             return False
         return not all((info.folder / file).exists() for file in info.weight_files)
 
-    def remember(self, model: Model, entry: ModelEntry) -> None:
+    def remember(self, model: Model, recipe: Recipe) -> None:
         """Keep the description of a model that is about to leave memory, since its engine knows more than its files."""
         info = describe_loaded(model)
         resting = structs.replace(info, loaded=False, running=0, waiting=0, cache_use=None, process_id=None)
-        self._descriptions[model.name] = entry, resting
+        self._descriptions[model.name] = recipe, resting
 
     def forget(self, name: str) -> None:
         self._descriptions.pop(name, None)

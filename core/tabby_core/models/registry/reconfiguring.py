@@ -130,7 +130,6 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], models: Loa
     handles = {name: models.handles.pop(name) for name in renamed}
     for name in {*renamed, *renamed.values()}:
         models.on_demand.pop(name, None)
-        models.kept_choices.pop(name, None)
         models.ever_loaded.discard(name)
     for name, handle in handles.items():
         new_name = renamed[name]
@@ -146,14 +145,12 @@ def _rename(renamed: dict[str, str], entries: dict[str, ModelEntry], models: Loa
 
 def _update_unloaded(changes: ModelChanges, entries: dict[str, ModelEntry], models: LoadedModels) -> None:
     """Forget what was noted about changed models, and let requests load the unloaded ones with their new entries."""
-    for name in changes.changed:
-        models.kept_choices.pop(name, None)
-        models.failed.discard(name)
+    models.failed.difference_update(changes.changed)
     for name, entry in entries.items():
         changed_while_unloaded = name in changes.changed and name in models.on_demand
         enabled_but_unloaded = name in changes.enabled and name not in models.handles
         if changed_while_unloaded or enabled_but_unloaded:
-            models.on_demand[name] = entry
+            models.on_demand[name] = Recipe(name, entry)
 
 
 async def _swap(name: str, leaving: dict[str, ModelEntry], catalog: ModelCatalog, models: LoadedModels) -> bool:
@@ -178,7 +175,6 @@ async def _unload(name: str, models: LoadedModels) -> None:
     while (handle := models.handles.get(name)) and handle.model is None:
         await asyncio.wait([handle.ready])
     models.on_demand.pop(name, None)
-    models.kept_choices.pop(name, None)
     if handle:
         models.retire(handle)
 

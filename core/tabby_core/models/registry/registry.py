@@ -45,7 +45,7 @@ class ModelRegistry:
                 previous = handles[-1] if handles else None
                 handles.append(self._loaded.begin(Recipe(name, entry), show_progress(name), after=previous))
             else:
-                self._loaded.on_demand[name] = entry
+                self._loaded.on_demand[name] = Recipe(name, entry)
         try:
             for handle in handles:
                 await handle.ready
@@ -60,7 +60,7 @@ class ModelRegistry:
 
     def start_on_demand(self) -> None:
         """Have each model load when it is asked for. A command that may need only some calls this, and not `start`."""
-        self._loaded.on_demand.update(self.router.catalog.entries)
+        self._loaded.on_demand |= {name: Recipe(name, entry) for name, entry in self.router.catalog.entries.items()}
         self._loaded.starting = False
 
     def find(self, name: str) -> Model:
@@ -213,7 +213,6 @@ class ModelRegistry:
             if task and (known_tasks := await self.router.tasks_of(name)):
                 require_task(task, name, known_tasks)  # a wrong request must not evict another model
             if name in self.router.on_demand():  # a reload of the config may have removed it meanwhile
-                recipe = Recipe(name, self.router.entry(name), self._loaded.kept_choices.get(name))
-                handle = self._loaded.begin(recipe)
+                handle = self._loaded.begin(self._loaded.recipe(name, self.router.entry(name)))
                 handle.is_for_a_request = True
                 return handle

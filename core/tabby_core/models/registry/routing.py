@@ -106,8 +106,8 @@ class ModelRouter:
 
     def entry(self, name: str) -> ModelEntry:
         """Return the entry with which a model is loaded now, or would be loaded next."""
-        handle = self._handles.get(name)
-        return handle.entry if handle else self._loaded.on_demand.get(name) or self.configured_entry(name)
+        known = self._handles.get(name) or self._loaded.on_demand.get(name)
+        return known.entry if known else self.configured_entry(name)
 
     def configured_entry(self, name: str) -> ModelEntry:
         return self.catalog.entries.get(name) or self._config.model(named_in_full(name))
