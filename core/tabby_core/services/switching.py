@@ -31,7 +31,7 @@ class Switching:
         model = self._registry.find(name)
         with as_bad_request():
             chat = await run_in_worker(lambda: model.spec.templates.chat(template))
-        model.spec = replace(model.spec, template_name=template, chat=chat)
+        model.spec = replace(model.spec, chat=chat, choices=replace(model.spec.choices, template_name=template))
 
     def presets(self) -> list[str]:
         return sorted(preset_files())
@@ -44,7 +44,7 @@ class Switching:
         with as_bad_request():
             chosen = preset_of(preset) if isinstance(preset, dict) else read_preset(preset)
         model = self._registry.find(name)
-        model.spec = replace(model.spec, preset=chosen)
+        model.spec = replace(model.spec, choices=replace(model.spec.choices, preset=chosen))
 
     def adapters(self, name: str = "") -> list[str]:
         """Return the adapters in the `lora_dir` of the model `name`, or in the default one if it is not loaded."""

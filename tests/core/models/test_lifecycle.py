@@ -143,3 +143,19 @@ def test_a_swap_drops_the_switched_template_even_of_a_model_that_is_not_in_memor
         assert client.get("/v1/model?model=a").json()["parameters"]["prompt_template"] == "default"
         client.chat(model="a")
         assert models.loaded()[0].template_name is None
+
+
+@pytest.mark.parametrize("is_switched", [False, True])
+def test_a_model_comes_back_with_its_folder_s_new_template_and_preset_unless_switched(tmp_path, is_switched):
+    backend, folder = ScriptedBackend("Hi."), model_folder(tmp_path)
+    with served({"model": {"model_name": folder, "backend": "scripted"}}, backend) as client:
+        models = client.server.services.models
+        if is_switched:
+            client.post("/v1/template/unload").raise_for_status()
+            client.post("/v1/sampling/override/unload").raise_for_status()
+        client.post("/api/generate", json={"model": "model", "keep_alive": 0}).raise_for_status()
+        wait_until(lambda: not models.loaded())
+        (folder / "tabby_config.yml").write_text("prompt_template: chatml\nsampler_overrides: {max_tokens: 7}\n")
+        client.chat()
+        expected = (None, None) if is_switched else (7, "chatml")
+        assert (backend.jobs[-1].max_tokens, models.loaded()[0].template_name) == expected

@@ -2,24 +2,12 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tabby_core.config.layers import ModelEntry
 from tabby_core.models.model import Model
 from tabby_core.models.plan import ModelPlan
-from tabby_core.models.presets import Preset
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What an admin chose for a model while it was loaded."""
-
-    template_name: str | None
-    preset: Preset
-
-    @classmethod
-    def of(cls, model: Model) -> "Choices":
-        return cls(model.spec.template_name, model.spec.preset)
+from tabby_core.models.spec import Choices
 
 
 @dataclass(frozen=True)
@@ -28,7 +16,7 @@ class Recipe:
 
     name: str
     entry: ModelEntry
-    choices: Choices | None = None  # None takes the template and the preset from the config
+    choices: Choices = field(default_factory=Choices)
     plan: ModelPlan | None = None  # that of an earlier load, so that files which have changed since do not count
     replaces: frozenset[str] = frozenset()  # the names of further models that leave when this one comes
 
@@ -72,4 +60,4 @@ class ModelHandle:
     def recipe(self) -> Recipe:
         """Return what would load this model again, exactly as it is now."""
         assert self.model
-        return Recipe(self.name, self.entry, Choices.of(self.model), self.model.spec.plan)
+        return Recipe(self.name, self.entry, self.model.spec.choices, self.model.spec.plan)

@@ -14,7 +14,7 @@ from tabby_core.models.description import describe_loaded, describe_unloaded
 from tabby_core.models.model import Model
 from tabby_core.models.plan import plan_model
 from tabby_core.models.registry.handle import Recipe
-from tabby_core.models.spec import ModelSpec
+from tabby_core.models.spec import Choices, ModelSpec
 from tabby_core.runtime.threads import run_detached
 
 logger = logging.getLogger(__name__)
@@ -64,15 +64,12 @@ class ModelReader:
 
     def _read(self, recipe: Recipe, *, may_download: bool) -> ModelSpec:
         plan = recipe.plan or plan_model(recipe.entry, self._config, may_download=may_download)
-        spec = ModelSpec.read(plan, self._config, may_download=may_download)
-        if choices := recipe.choices:
-            spec = replace(spec, preset=choices.preset)
-            try:
-                chat = spec.templates.chat(choices.template_name)
-                return replace(spec, template_name=choices.template_name, chat=chat)
-            except SetupError as error:
-                logger.warning("%s goes back to the template in its config: %s", plan.name, error)
-        return spec
+        spec = replace(ModelSpec.read(plan, self._config, may_download=may_download), choices=recipe.choices)
+        try:
+            return replace(spec, chat=spec.templates.chat(spec.template_name))
+        except SetupError as error:
+            logger.warning("%s goes back to the template in its config: %s", plan.name, error)
+            return replace(spec, choices=Choices(preset=recipe.choices.preset))
 
 
 async def attempt(name: str, step: Callable[[], T], *, holds_weights: bool = False) -> T:

@@ -12,7 +12,7 @@ from tabby_core.config.layers import Configuration, ModelEntry, Pool
 from tabby_core.models.description import describe_loaded
 from tabby_core.models.model import Model
 from tabby_core.models.names import match_name
-from tabby_core.models.registry.handle import Choices, ModelHandle, Recipe
+from tabby_core.models.registry.handle import ModelHandle, Recipe
 from tabby_core.models.registry.loaded_models import LoadedModels
 from tabby_core.models.registry.reading import attempt
 from tabby_core.models.registry.reconfiguring import ModelChanges, apply_changes, find_changes
@@ -127,7 +127,7 @@ class ModelRegistry:
             if not (keys := change(model)):
                 return describe_loaded(model)
             entry = structs.replace(handle.entry, above=handle.entry.above | keys)
-            recipe = Recipe(handle.name, entry, Choices.of(model))
+            recipe = Recipe(handle.name, entry, model.spec.choices)
         del model  # this reference would keep the old weights in memory during the load
         return await self._loaded.load(recipe)
 
