@@ -138,6 +138,15 @@ def test_a_model_whose_kind_is_in_weights_that_are_not_downloaded_gets_its_chanc
         assert client.get("/use?embed").json() == "remote-embed"
 
 
+def test_a_guessed_kind_is_read_again_once_the_weights_are_there(serving, backend, tmp_path):
+    weights = tmp_path / "remote-embed/not-downloaded.gguf"
+    backend.task_of = lambda source, _settings: "embed" if (source.folder / weights.name).exists() else "generate"
+    with serving(["chat", "remote-embed"], load_on_start=False) as client:
+        client.get("/all").raise_for_status()
+        weights.touch()
+        assert client.get("/use?embed&model=remote-embed").json() == "remote-embed"
+
+
 def test_describing_neither_keeps_a_model_nor_brings_it_back(serving, backend):
     with serving(["chat"], idle_unload_seconds=0.3, max_seq_len=700) as client:
         wait_until(lambda: not (client.get("/describe").json()[1] | client.get("/all").json()["chat"]))

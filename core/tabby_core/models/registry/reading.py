@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -22,12 +22,20 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+class _Description(NamedTuple):
+    """What a model's files said, and the recipe for which they were read."""
+
+    recipe: Recipe
+    info: ModelInfo
+    is_guess: bool
+
+
 class ModelReader:
     """Reads models without loading their weights. It is used on the event loop."""
 
     def __init__(self, config: Configuration) -> None:
         self._config = config
-        self._descriptions: dict[str, tuple[Recipe, ModelInfo]] = {}
+        self._descriptions: dict[str, _Description] = {}
 
     async def ready_to_load(self, recipe: Recipe) -> ModelSpec:
         """Return the spec once all its files are on disk, and every mistake that shows without a load is ruled out."""
@@ -40,27 +48,30 @@ class ModelReader:
         return await attempt(recipe.name, read)
 
     async def describe(self, recipe: Recipe) -> ModelInfo:
-        described_recipe, info = self._descriptions.get(recipe.name, (None, None))
-        if info is None or described_recipe != recipe:
-            info = await attempt(recipe.name, lambda: describe_unloaded(self._read(recipe, may_download=False)))
-            self._descriptions[recipe.name] = recipe, info
+        known = self._descriptions.get(recipe.name)
+        if known and known.recipe == recipe and (not known.is_guess or self._awaits_weights(known.info)):
+            return known.info
+        info = await attempt(recipe.name, lambda: describe_unloaded(self._read(recipe, may_download=False)))
+        self._descriptions[recipe.name] = _Description(recipe, info, is_guess=self._awaits_weights(info))
         return info
 
     def is_guessed(self, name: str) -> bool:
         """Return whether a model's last description is a guess, as its facts are in weights that are not downloaded."""
-        _, info = self._descriptions.get(name, (None, None))
-        if info is None or not (info.backend and self._config.plugins.backends[info.backend].facts_need_weights):
-            return False
-        return not all((info.folder / file).exists() for file in info.weight_files)
+        return name in self._descriptions and self._descriptions[name].is_guess
 
     def remember(self, model: Model, recipe: Recipe) -> None:
         """Keep the description of a model that is about to leave memory, since its engine knows more than its files."""
         info = describe_loaded(model)
         resting = structs.replace(info, loaded=False, running=0, waiting=0, cache_use=None, process_id=None)
-        self._descriptions[model.name] = recipe, resting
+        self._descriptions[model.name] = _Description(recipe, resting, is_guess=False)
 
     def forget(self, name: str) -> None:
         self._descriptions.pop(name, None)
+
+    def _awaits_weights(self, info: ModelInfo) -> bool:
+        if not (info.backend and self._config.plugins.backends[info.backend].facts_need_weights):
+            return False
+        return not all((info.folder / file).exists() for file in info.weight_files)
 
     def _read(self, recipe: Recipe, *, may_download: bool) -> ModelSpec:
         plan = recipe.plan or plan_model(recipe.entry, self._config, may_download=may_download)
