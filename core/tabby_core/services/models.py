@@ -33,8 +33,9 @@ class ServerModels(Switching):
         return [describe_loaded(model) for model in models if self._registry.may_use(model.name)]
 
     def served(self) -> dict[str, int | None]:
-        lengths = {model.name: model.engine.context_length for model in self._registry.router.loaded()}
-        first_length = next(iter(lengths.values()), None)
+        loaded = self._registry.router.loaded()
+        lengths = {model.name: model.engine.context_length for model in loaded}
+        first_length = lengths[self._registry.router.find("").name] if loaded else None
         lengths |= dict.fromkeys(self._registry.router.on_demand(), None)
         loading = self._config.loading
         if loading.use_dummy_models:  # names such as gpt-3.5-turbo, for clients that insist on one

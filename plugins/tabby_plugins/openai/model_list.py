@@ -9,9 +9,10 @@ from tabby_plugins.common.listings import STARTED, card_of, list_of
 async def list_models(models: Models, request: HttpRequest) -> JsonObject:
     """List each name that a request may ask for."""
     described = {info.name: info for info in await models.describe_all()}
-    first = next(iter(described.values()), None)
+    language_models = [info for info in described.values() if "generate" in info.capabilities]
+    first = next(iter(language_models or described.values()), None)
     names = list(models.served())
-    # A dummy name, such as gpt-3.5-turbo, is listed for clients that insist on it, and reaches the first model.
+    # A dummy name, such as gpt-3.5-turbo, is for clients that insist on it, and reaches the first language model.
     dummies = set(names) - set(models.available()) - described.keys()
     listing = list_of(_card(name, first if name in dummies else described.get(name), request) for name in names)
     if _speaks_anthropic(request):

@@ -204,6 +204,13 @@ def test_with_inline_loading_only_a_dummy_name_or_none_reaches_the_loaded_model(
         assert [client.ask(model=name).json()["model"] for name in ("", "gpt-3.5-turbo")] == ["other", "other"]
 
 
+def test_a_dummy_name_is_listed_as_the_language_model_that_it_reaches(with_admin):
+    with with_admin([{"model_name": "embed", "max_seq_len": 500}, "chat"], use_dummy_models=True) as client:
+        *_, chat, dummy = client.get("/v1/models").json()["data"]
+        assert dummy == client.get("/v1/models/gpt-3.5-turbo").json() == chat | {"id": "gpt-3.5-turbo"}
+        assert client.server.services.models.served()["gpt-3.5-turbo"] == 1000
+
+
 def test_a_wrong_name_reaches_neither_of_two_embedding_models(serving):
     with serving([], "embed", model_name="embed", alias="first") as client:
         assert client.get("/use?embed&model=nope").status_code == 404
