@@ -25,8 +25,13 @@ class LoraLoadRequest(ModelChoice, kw_only=True):
 
 
 async def current(models: Models, request: HttpRequest) -> JsonObject:
-    # Front ends fetch this list when they connect, and give up on an error.
-    return _list_of(await _in_use(models, model_of(request)) if models.served() else {})
+    name = model_of(request)
+    try:
+        return _list_of(await _in_use(models, name))
+    except ApiError:
+        if name and models.served():
+            raise
+        return _list_of({})  # front ends fetch this list before they load a model, and give up on an error
 
 
 async def listing(models: Models, request: HttpRequest) -> JsonObject:

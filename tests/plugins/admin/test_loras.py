@@ -95,3 +95,9 @@ def test_the_lists_answer_while_no_model_is_loaded(admin):
     admin.post("/v1/model/unload")
     assert scalings(admin) == {}
     assert load(admin, {"name": "style"}).status_code == 503
+
+
+@pytest.mark.parametrize("key", ["inline_model_loading", "use_dummy_models"])
+def test_no_adapter_is_listed_before_a_model_is_loaded(start, key):
+    admin = start(model_name=None, **{key: True})
+    assert scalings(admin) == {}
