@@ -26,6 +26,13 @@ class LimitedRegistry(ModelRegistry):
         allowed = _limits().models
         return allowed is None or model in map(self.router.match, allowed)
 
+    def find(self, name: str) -> Model:
+        model = super().find(name)
+        if not name and not self.may_use(model.name):  # the empty name means the first of the key's own models
+            model = next((other for other in self.router.loaded() if self.may_use(other.name)), model)
+        self._require_allowed(model.name)
+        return model
+
     async def describe(self, name: str, task: Task | None = None) -> ModelInfo:
         return await super().describe(await self._allowed_name(name, task), task)
 
@@ -46,18 +53,20 @@ class LimitedRegistry(ModelRegistry):
 
     async def _allowed_name(self, name: str, task: Task | None) -> str:
         """Return the name to ask for. For a key with a list of models, the empty name means the first of those."""
-        allowed = _limits().models
-        if allowed is None:
+        if _limits().models is None:
             return name
         if not name:
             for model in await self.describe_all():
                 if (task or "generate") in model.capabilities:
                     return model.name
         reached = await self.router.resolve(name, task)
-        if not self.may_use(reached):
-            message = f"this key may not use '{reached}'; its models are: {', '.join(allowed) or 'none'}"
-            raise ApiError(message, status=403, code="model_not_allowed", param="model")
+        self._require_allowed(reached)
         return reached
+
+    def _require_allowed(self, model: str) -> None:
+        if not self.may_use(model):
+            message = f"this key may not use '{model}'; its models are: {', '.join(_limits().models or ()) or 'none'}"
+            raise ApiError(message, status=403, code="model_not_allowed", param="model")
 
     def _count(self, context: RequestContext) -> None:
         """Count an HTTP request from its first use of a model until its response has ended."""

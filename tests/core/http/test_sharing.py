@@ -173,6 +173,16 @@ def test_a_limited_key_sees_and_reaches_its_own_models(limited):
     assert status(limited, "cy") == 403
 
 
+def test_a_limited_key_sees_only_the_preset_of_its_own_model(limited):
+    models = limited.server.services.models
+    models.switch_preset({"top_k": 7}, "large")
+    try:
+        assert limited.get("/v1/sampling/overrides").json()["overrides"] == {}
+        assert limited.get("/v1/sampling/overrides?model=large").status_code == 403
+    finally:
+        models.switch_preset(None, "large")
+
+
 def test_a_request_s_waiting_is_told_apart_from_its_reading(tmp_path):
     backend, finished = CountingBackend(), {}
     model = {"model_name": model_folder(tmp_path, tokenizer=True), "backend": "counting", "max_batch_size": 1}
