@@ -48,14 +48,17 @@ def _load(model: Any, adapter: Adapter) -> dict[str, Any]:
     lora = LoRA.from_directory(model, str(adapter.path), adapter.scaling)
     layers: dict[str, Any] = lora.target_modules
     with safe_open(adapter.path / WEIGHTS, "pt") as file:
-        names = list(file.keys())
-    unused = [name for name in names if not any(f".{key}.lora_" in f".{name}" for key in layers)]
+        names = sorted(file.keys())
+        shapes = {name: file.get_slice(name).get_shape() for name in names}
+    names_by_layer = {key: [name for name in names if f".{key}.lora_" in f".{name}"] for key in layers}
+    unused = set(names).difference(*names_by_layer.values())
     if unused or not names:
         raise refusal(adapter, f"the model has no linear layer for its tensor {min(unused, default='(it has none)')}")
     for key, layer in layers.items():
-        # The library keeps these as [inputs, rank] and [rank, outputs].
-        down, up = layer.lora_a_tensors.get(lora), layer.lora_b_tensors.get(lora)
-        if down is None or up is None or (len(down), up.shape[1]) != (layer.in_features, layer.out_features):
+        # The shapes are the file's, because the library pads the tensors of a smaller model with zeros until they fit.
+        given = [shapes[name] for name in names_by_layer[key]]  # lora_A and then lora_B
+        rank = given[0][0]
+        if given != [[rank, layer.in_features_unpadded], [layer.out_features_unpadded, rank]]:
             raise refusal(adapter, f"its tensors for {key} do not fit, so it was trained for another model")
     return layers
 

@@ -34,14 +34,25 @@ def test_an_adapter_that_would_be_applied_wrongly_is_refused(library, tiny, tmp_
     write_adapter(tiny, tmp_path / "pissa", init_lora_weights="pissa")
     write_adapter(tiny, tmp_path / "embedding", targets=("embed_tokens",))
     write_adapter(write_random_llama(tmp_path / "big", shape=TINY | {"hidden_size": 256}), tmp_path / "wide")
+    write_adapter(write_random_llama(tmp_path / "small", shape=TINY | {"hidden_size": 64}), tmp_path / "narrow")
     pickled = write_adapter(tiny, tmp_path / "pickled")
     (pickled / "adapter_model.safetensors").rename(pickled / "adapter_model.bin")
     reasons = {"dora": "use_dora", "embedding": "no linear layer", "wide": "another model", "pickled": "never read"}
-    reasons |= {"alora": "alora_invocation_tokens", "pissa": "init_lora_weights is pissa"}
+    reasons |= {"alora": "alora_invocation_tokens", "pissa": "init_lora_weights is pissa", "narrow": "another model"}
     with serving(tiny, tmp_path) as client:
         for name, reason in reasons.items():
             assert reason in load_adapter(client, name).json()["error"]["message"]
         assert complete(client)
+
+
+def test_a_model_whose_layers_the_library_pads_takes_its_own_adapter(library, tmp_path):
+    folder = write_random_llama(tmp_path / "padded", shape=TINY | {"intermediate_size": 96})
+    write_adapter(folder, tmp_path / "style", targets=(*TARGETS, "lm_head"))
+    with serving(folder, tmp_path) as client:
+        plain, _ = complete(client)
+        reply = load_adapter(client, "style")
+        assert reply.status_code == 200, reply.text
+        assert complete(client)[0] != pytest.approx(plain, abs=0.03)
 
 
 def test_fused_kernels_are_switched_off_and_any_other_bypass_is_found(library, tiny, tmp_path, monkeypatch):
