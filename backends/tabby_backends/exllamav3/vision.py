@@ -54,7 +54,8 @@ class VisionTower:
             try:
                 embedding = self.model.get_image_embeddings(self._tokenizer, image)
             except (ValueError, AssertionError) as error:  # the library refuses some shapes, such as a thin line
-                raise ApiError(f"The model cannot read this image: {error}", param=attachment.field or None) from None
+                reason = f"{attachment.field or 'an image'}: this model cannot read the image: {error}"
+                raise ApiError(reason, param=attachment.field or None, code="invalid_image") from None
             except Exception as error:
                 logger.exception("An image could not be encoded")
                 raise EngineError(f"The engine failed to encode an image: {error}") from None

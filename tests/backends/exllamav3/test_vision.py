@@ -5,8 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 
-from tabby_core.api import Output
+from tabby_core.api import ApiError, Output
 from tests.backends.exllamav3.jobs import QUICK, job, load, loaded_model
 from tests.backends.exllamav3.models import write_random_with_vision
 from tests.support.client import served
@@ -57,6 +58,18 @@ def test_an_image_is_encoded_once_and_never_taken_for_another(seeing, monkeypatc
         assert again.token_ids == red.token_ids
         assert blue.done.cached_tokens < 256
         assert (len(encoded), again.done.cached_tokens >= 256) == ((2, True) if megabytes else (6, False))
+
+
+def test_an_image_that_the_library_refuses_is_a_400_that_names_its_field(seeing, monkeypatch):
+    def refuse(*_):
+        raise ValueError("it is too thin")
+
+    with load(seeing[0]) as driver:
+        monkeypatch.setattr(loaded_model(driver).vision.model, "get_image_embeddings", refuse)
+        with pytest.raises(ApiError) as raised:
+            driver.engine.media_ids(structs.replace(attachment("red"), field="input[0]"))
+    assert (raised.value.status, raised.value.code, raised.value.param) == (400, "invalid_image", "input[0]")
+    assert raised.value.message == "input[0]: this model cannot read the image: it is too thin"
 
 
 def test_an_image_is_measured_while_a_job_runs(seeing):
