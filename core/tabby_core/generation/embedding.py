@@ -27,6 +27,8 @@ async def embed(pipeline: Pipeline, inputs: Sequence[list[int] | str], name: str
             known = ", ".join(sorted(engine.prompt_names)) or "none"
             message = f"'{model.name}' has no prompt {prompt_name!r:.80}; its prompts are: {known}"
             raise ApiError(message, param="prompt_name")
+        if prompt_name and not all(isinstance(one, str) for one in inputs):
+            raise ApiError("a prompt can be put before text only, and not before token ids", param="prompt_name")
         # An engine that has no such texts need not take the argument.
         call = partial(engine.embed, inputs, prompt_name) if prompt_name else partial(engine.embed, inputs)
         vectors = await _run(pipeline, model, "embed", [(one,) for one in inputs], call)

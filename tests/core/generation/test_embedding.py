@@ -61,6 +61,14 @@ async def test_the_core_finds_what_an_engine_must_have_cut_without_saying_so(ser
     assert (embedded.truncated, embedded.prompt_tokens, embedded.context_length) == ((1, 2), 9, 3)
 
 
+async def test_no_engine_is_asked_to_put_a_prompt_before_token_ids(services):
+    await services.embed(["a"])
+    services.registry.find("embed").engine.prompt_names = frozenset({"query"})
+    with pytest.raises(ApiError, match="not before token ids") as raised:
+        await services.embed(["a", [5]], prompt_name="query")
+    assert (raised.value.status, raised.value.param) == (400, "prompt_name")
+
+
 async def test_keys_take_turns_and_the_busy_one_is_refused(services):
     async def embed_as(key):
         current_request.set(context := RequestContext({}))

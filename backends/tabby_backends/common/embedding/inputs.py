@@ -91,8 +91,6 @@ class InputBuilder:
     def build(self, given: Input, prompt_name: str = "") -> Item:
         layout = self._layouts[prompt_name]
         if isinstance(given, list):
-            if prompt_name:
-                raise ApiError("a prompt can be put before text only, and not before token ids", param="prompt_name")
             item = self._from_ids(given, layout)
         else:
             item = self._from_texts([given] if isinstance(given, str) else given, layout)
