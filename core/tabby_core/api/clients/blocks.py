@@ -91,17 +91,14 @@ def _medium(block: JsonObject) -> str:
 
 def _texts_in(value: Any, label: str = "") -> Iterator[str]:
     """Yield the readable text in a JSON value, without bookkeeping keys and base64 data."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and _medium(value):
+        yield text_of_block(value)
+    elif isinstance(value, dict):
         for key, item in value.items():
-            if isinstance(item, dict) and _medium(item):
-                yield text_of_block(item)
-            elif not _BOOKKEEPING.fullmatch(key):
+            if not _BOOKKEEPING.fullmatch(key):
                 yield from _texts_in(item, label="" if key.endswith(("text", "content")) else f"{key}: ")
     elif isinstance(value, list):
         for item in value:
-            if isinstance(item, dict) and _medium(item):
-                yield text_of_block(item)
-            else:
-                yield from _texts_in(item, label)
+            yield from _texts_in(item, label)
     elif value not in (None, "") and not _ENCODED.fullmatch(str(value)):
         yield f"{label}{value}"
