@@ -53,6 +53,11 @@ def test_calls_in_another_syntax_are_the_format_s_fault(run):
     assert '| <function_calls>get_weather(city="Oslo")' in result.stdout
 
 
+def test_the_advised_format_reads_the_whole_call_and_not_only_its_header(run):
+    report = json.loads(run(right_replies("muse_glimmer"), "--json").stdout)
+    assert report["checks"][0]["reason"].endswith("set tool_format: muse_glimmer")
+
+
 @pytest.mark.parametrize("format_name", ["deepseek_v3", "kimi", "kimi_k3"])
 def test_a_call_with_a_number_or_a_fence_after_its_name_is_the_format_s_fault_too(run, format_name):
     assert "a call: the format is at fault" in run(right_replies(format_name)).stdout

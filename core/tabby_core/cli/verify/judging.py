@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tabby_core.api import Reply, ToolFormat
+from tabby_core.api import Event, Reply, ToolFormat
 from tabby_core.cli.verify.checks import TOOLS, Scenario
 from tabby_core.models.chat_setup import ChatSetup
-from tabby_core.services.diagnosis.other_readings import like_a_call
-from tabby_core.syntax.parser.reply import ParseOptions, Parser
+from tabby_core.services.diagnosis.other_readings import better_formats, like_a_call
 from tabby_core.syntax.schema.types import is_same_value
 
 MIN_SHARE = 0.5  # the share of checks that a model must pass to count as usable by an agent
@@ -37,16 +36,17 @@ def is_usable(results: list[Result]) -> bool:
     return not is_fatal and len(ran) - len(failures) >= MIN_SHARE * len(ran)
 
 
-def format_mistake(reply: Reply, output: str, chat: ChatSetup, formats: Iterable[ToolFormat]) -> str:
-    """Return how the tool format misread the raw `output` as `reply`, or the empty string if it read it correctly."""
+def format_mistake(events: list[Event], output: str, chat: ChatSetup, formats: Iterable[ToolFormat]) -> str:
+    """Return how the tool format misread the raw `output` as `events`, or the empty string if it read it correctly."""
     style = chat.style
+    reply = Reply.of(events)
     if style.format is None:
         return "no format reads this model's calls" if _LIKE_A_CALL.search(output) else ""
     if style.detected is None:
         return ""  # the format is the fallback that the prompt teaches, so a mismatch is the model's mistake
     if not reply.calls and _LIKE_A_CALL.search(reply.content):
-        reader = next((other.name for other in formats if _reads_calls(other, reply.content)), None)
-        advice = f"set tool_format: {reader}" if reader else "write a plugin with: tabby-core new-plugin format NAME"
+        better = better_formats(output, events, style.format, TOOLS, formats)
+        advice = f"set tool_format: {better[0]}" if better else "write a plugin with: tabby-core new-plugin format NAME"
         return f"the model wrote a call that {style.format.name} does not read; {advice}"
     leaked = sorted(token for token in chat.control_tokens if token in reply.content)
     return f"the markup {leaked[0]} is left in the answer" if leaked else ""
@@ -87,8 +87,3 @@ def _matches(wanted: Any, got: Any) -> bool:
     if isinstance(wanted, list | tuple):
         return isinstance(got, list | tuple) and len(got) == len(wanted) and all(map(_matches, wanted, got))
     return is_same_value(wanted, got)
-
-
-def _reads_calls(format_: ToolFormat, text: str) -> bool:
-    parser = Parser(format_, ParseOptions(tools=TOOLS, recover=False))
-    return bool(Reply.of(parser.feed(text) + parser.finish()).calls)

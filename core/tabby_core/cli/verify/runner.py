@@ -34,10 +34,9 @@ async def run_check(check: Scenario, services: ServerServices, chat: ChatSetup) 
     except ApiError as error:
         return Result(check.name, "failed", check.is_essential, "server", error.message)
     seconds = round(time.monotonic() - started, 2)
-    reply = Reply.of(events)
     output = "".join(event.text for event in events if isinstance(event, Trace))
-    if reason := format_mistake(reply, output, chat, services.config.plugins.formats.values()):
+    if reason := format_mistake(events, output, chat, services.config.plugins.formats.values()):
         return Result(check.name, "failed", check.is_essential, "format", reason, output, seconds)
-    if reason := model_mistake(check, reply):
+    if reason := model_mistake(check, Reply.of(events)):
         return Result(check.name, "failed", check.is_essential, "model", reason, output, seconds)
     return Result(check.name, "passed", check.is_essential, output=output, seconds=seconds)
