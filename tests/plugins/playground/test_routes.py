@@ -173,6 +173,8 @@ def check_tools(client, text):
         ('{"name": "a", "parameters": {"properties": {"x": ^"string"}}}', "properties.x: 'string' is no schema", False),
         ('{"name": "a", "parameters": {"anyOf": [{}, {"required": ^"x"}]}}', "anyOf[1].required", False),
         ('{"name": "a", "parameters": {"items": {"$ref": ^"#/$defs/x"}}}', "points to nothing", False),
+        ('{"name": "a", "strict": true, "parameters": {"anyOf": [{"not": ^{}}]}}', "'not' cannot be enforced", False),
+        ('{"name": "a", "strict": true, "parameters": {"$ref": ^"#/$defs/x"}}', "points to nothing", False),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -196,4 +198,9 @@ def test_tools_are_given_back_in_one_shape_with_their_keys_and_numbers_as_typed(
     "schema", [{"type": "object", "required": [], "additionalProperties": False}, {"additionalProperties": True}]
 )
 def test_a_tool_may_have_no_arguments_or_any(client, schema):
+    assert check_tools(client, json.dumps({"name": "a", "parameters": schema}))["problems"] == []
+
+
+def test_a_keyword_that_cannot_be_enforced_is_no_mistake_unless_the_tool_is_strict(client):
+    schema = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
     assert check_tools(client, json.dumps({"name": "a", "parameters": schema}))["problems"] == []

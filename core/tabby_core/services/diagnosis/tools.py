@@ -6,6 +6,7 @@ from typing import Any
 
 from tabby_core.api import Fault, JsonObject, Tool
 from tabby_core.syntax.grammar.branches import Flattener
+from tabby_core.syntax.grammar.rules import GrammarError
 from tabby_core.syntax.literals import name_faults
 from tabby_core.syntax.schema.types import Path, resolve, subschemas
 
@@ -20,7 +21,7 @@ def check_tools(tools: Sequence[Tool]) -> list[Fault]:
         if root := tool.parameters:
             with suppress(RecursionError):  # a schema may nest too deeply to check
                 path = (index, "parameters")
-                faults += list(_mistakes(root, root, path)) or _misplaced_arguments(root, path)
+                faults += list(_mistakes(root, tool, path)) or _misplaced_arguments(root, path)
     return faults
 
 
@@ -35,24 +36,25 @@ def _misplaced_arguments(root: JsonObject, path: Path) -> list[Fault]:
     return [Fault("schema", message, path=(*path, strays[0]))]
 
 
-def _mistakes(schema: Any, root: JsonObject, path: Path) -> Iterator[Fault]:
-    """Yield the mistakes in `schema`, which lies at `path` and is a part of the tool's whole schema, `root`."""
+def _mistakes(schema: Any, tool: Tool, path: Path) -> Iterator[Fault]:
+    """Yield the mistakes in `schema`, which lies at `path` and is a part of the tool's whole schema."""
     if not isinstance(schema, dict):
-        yield from _slips(schema, root, path)
+        yield from _refusal(schema, tool, path)
         return
     # Each keyword is read by itself, so that a mistake is reported once and at its own place.
     for keyword, value in schema.items():
         if parts := subschemas(keyword, value):
             for steps, part in parts:
-                yield from _mistakes(part, root, (*path, keyword, *steps))
-        elif keyword == "$ref" and isinstance(value, str) and resolve(value, root) is not None:
+                yield from _mistakes(part, tool, (*path, keyword, *steps))
+        elif keyword == "$ref" and isinstance(value, str) and resolve(value, tool.parameters) is not None:
             continue  # its target is checked at its own place
         else:
-            yield from _slips({keyword: value}, root, (*path, keyword))
+            yield from _refusal({keyword: value}, tool, (*path, keyword))
 
 
-def _slips(schema: Any, root: JsonObject, path: Path) -> list[Fault]:
-    """A slip is a mistake in a schema, such as a `$ref` to nothing. A forgiving `Flattener` lists them as it reads."""
-    flattener = Flattener(root, strict=False, forgiving=True)
-    flattener.branches(schema)
-    return [Fault("schema", f"{slip}.", path=path) for slip in flattener.slips]
+def _refusal(schema: Any, tool: Tool, path: Path) -> Iterator[Fault]:
+    """Yield a mistake such as a `$ref` to nothing, or a keyword of a strict tool that cannot be enforced."""
+    try:
+        Flattener(tool.parameters, tool.strict).branches(schema)
+    except GrammarError as error:
+        yield Fault("schema", f"{error}.", path=path)
