@@ -49,6 +49,7 @@ class ReplyRequirements:
     tools: tuple[Tool, ...] = ()  # those that may be called
     call_required: bool = False
     only_name: str | None = None  # the tool that the client has named for its forced call
+    constrains_calls: bool = True  # a grammar holds the syntax of ordinary calls too
     masks_calls: bool = False  # calls are held to their schemas as they are written, which is the last resort
     writes_opening: bool = False  # the server begins a forced call itself, as an earlier try made none
     parallel: bool = True
@@ -65,6 +66,16 @@ class ReplyRequirements:
     @property
     def restricts_reply(self) -> bool:
         return bool(self.tools or self.constraint or self.budget is not None)
+
+    @property
+    def wants_grammar(self) -> bool:
+        return bool(self.promised_tools or self.constraint or (self.tools and self.constrains_calls))
+
+    @property
+    def has_free_text(self) -> bool:
+        """False if the reply must begin at once with a call or a constrained answer, as no reasoning can come first."""
+        is_required = self.call_required or self.constraint
+        return bool(not is_required or self.may_reason or self.start == "open" or self.reply_prefix)
 
     @property
     def answer_constraint(self) -> Constraint | None:
@@ -166,6 +177,7 @@ def chat_requirements(
         tools=tools,
         call_required=required,
         only_name=tools[0].name if names_one_tool else None,
+        constrains_calls=settings.constrain_tool_calls,
         parallel=conversation.parallel_calls,
         used_ids=[call.id for message in conversation.messages for call in message.calls],
         extractor=extractor,

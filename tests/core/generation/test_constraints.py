@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.client import calls_in, function_tool, served
 from tests.support.conversations import agent_tools
-from tests.support.models import ALWAYS_THINKING, PLAIN, model_folder
+from tests.support.models import ALWAYS_THINKING, PLAIN, model_folder, small_tokenizer
 from tests.support.puppet import PuppetBackend
 
 COUNT = function_tool("count", {"n": {"type": "integer"}}, ["n"])
@@ -109,6 +109,18 @@ def test_the_switch_frees_calls_but_not_those_of_strict_tools(client, puppet):
     assert puppet.job.controller is None
     strict = function_tool("count", {"n": {"type": "integer"}}, ["n"], strict=True)
     assert type(calls_in(client.chat(model="loose", tools=[strict]))[0][1]["n"]) is int
+
+
+def test_a_model_without_a_stop_token_is_refused_only_where_a_grammar_applies(tmp_path):
+    folder = model_folder(tmp_path, template="{% for message in messages %}{{ message.content }}{% endfor %}")
+    (folder / "tokenizer.json").write_text(small_tokenizer())
+    (folder / "tokenizer_config.json").write_text("{}")
+    model = {"model_name": folder, "backend": "puppet", "tool_format": "mistral", "constrain_tool_calls": False}
+    puppet = PuppetBackend()
+    puppet.wish = "Hello there, my friend."
+    with served({"model": model}, puppet) as client:
+        assert client.chat(tools=[COUNT], max_tokens=1)["finish_reason"] == "length"
+        assert "names no stop token" in client.refusal(tools=[COUNT], tool_choice="required")["message"]
 
 
 def test_an_undeclared_name_is_passed_on(client, puppet):

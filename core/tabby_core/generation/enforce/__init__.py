@@ -20,18 +20,16 @@ def choose_enforcer(
 ) -> Enforcer:
     """Return the first way that meets every requirement, or raise `ApiError`. This blocks to compile grammars."""
     engine = model.engine
-    if not needs.restricts_reply:
+    if not needs.wants_grammar and needs.budget is None:
         return Unenforced(engine)
     if needs.format:
         check_tools(needs.format, needs.promised_tools)
     if engine.takes_controller:  # it asks the server at each step which tokens may come next
         assert token_tables
-        masks = TokenMasks(needs, model, token_tables)
-        return masks if masks.is_needed else Unenforced(engine)
-    wants_grammar = needs.promised_tools or needs.constraint or (needs.tools and model.settings.constrain_tool_calls)
+        return TokenMasks(needs, model, token_tables)
     is_clients_grammar = needs.answer_constraint and needs.answer_constraint.kind == "grammar"
     # The engine gets one grammar for the whole reply, if it takes grammars. A client's own cannot be part of that.
-    has_grammar = engine.grammar_syntax and wants_grammar and not is_clients_grammar
+    has_grammar = engine.grammar_syntax and needs.wants_grammar and not is_clients_grammar
     whole_reply = WholeReplyGrammar(needs, model, chat) if has_grammar else None
     opening = plan_opening(needs, engine, whole_reply)
     if needs.is_raw and needs.constraint and not (opening.grammar or opening.constraint):

@@ -32,8 +32,8 @@ class Grammars:
     begun_call: Grammar | None  # takes over when the model begins a call in free text
 
 
-def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, constrain_calls: bool) -> Grammars:
-    """Compile a controller's grammars, which may block. Without `constrain_calls`, ordinary calls get none."""
+def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler) -> Grammars:
+    """Compile a controller's grammars, which may block."""
     format_, tools, constraint, parallel = needs.format, needs.tools, needs.constraint, needs.parallel
 
     def compile_(field: str, key: Hashable, source: Callable[[], str]) -> Grammar:
@@ -49,9 +49,7 @@ def compile_grammars(needs: ReplyRequirements, compiler: GrammarCompiler, *, con
         elif needs.call_required or constraint:  # a call may take the place of a constrained answer
             forced = partial(free_calls.forced_calls, format_, needs.only_name, parallel=parallel)
             replies.append(compile_("tools", ("forced", needs.only_name, parallel), forced))
-        # The model may begin a call in any free text. That includes reasoning, which the prompt may have left "open".
-        has_free_text = not replies or needs.start == "open" or needs.may_reason or needs.reply_prefix
-        if has_free_text and (constrain_calls or replies or needs.promised_tools):
+        if needs.wants_grammar and needs.has_free_text:  # the model may begin a call there, even in its reasoning
             begun = partial(free_calls.begun_call, format_, parallel=parallel)
             begun_call = compile_("tools", ("begun", parallel), begun)
     if constraint and not needs.call_required:

@@ -26,12 +26,7 @@ class TokenMasks(Enforcer):
         self._engine = model.engine
         self._token_tables = token_tables
         self._compiler = token_tables.compiler
-        self._grammars = compile_grammars(needs, self._compiler, constrain_calls=model.settings.constrain_tool_calls)
-
-    @property
-    def is_needed(self) -> bool:
-        """False if there are only ordinary calls to hold, and the operator has turned `constrain_tool_calls` off."""
-        return bool(self._grammars.replies or self._grammars.begun_call or self._needs.budget is not None)
+        self._grammars = compile_grammars(needs, self._compiler)
 
     def bind(self, job: Job) -> Submit:
         needs = self._needs

@@ -50,11 +50,8 @@ class WholeReplyGrammar:
             if added[token].special or (token.startswith("<") and token.endswith(">"))
         }
         eos_token = model.facts.named_tokens.get("eos_token")
-        # A model that is not known to reason must begin a required call or answer at once.
-        is_required = needs.call_required or needs.constraint
-        may_reason = needs.may_reason or needs.start == "open" or needs.reply_prefix or not is_required
         start = needs.start
-        if not may_reason:
+        if not needs.has_free_text:  # a model that is not known to reason must begin a required call or answer at once
             start = "closed"
         elif needs.messages:  # each message's header says anew whether reasoning follows
             start = "undecided"
