@@ -11,7 +11,6 @@ from cachetools import LRUCache
 from tabby_core.runtime.cache_scope import scoped_cache
 from tabby_core.syntax.grammar.export.automata import MAX_STATES, Automaton, automaton
 from tabby_core.syntax.grammar.export.expressions import (
-    ANY_TEXT,
     Choice,
     Expression,
     Intersection,
@@ -126,7 +125,7 @@ def _without_large_counts(expression: Expression) -> Expression:
             return choice(*map(_without_large_counts, options))
         case Intersection(required, excluded):
             # What is excluded stays as it is, since loosening it would forbid valid text.
-            return intersection(ANY_TEXT, *map(_without_large_counts, required), excluded=excluded)
+            return intersection(*map(_without_large_counts, required), excluded=excluded)
     return expression
 
 

@@ -86,8 +86,7 @@ class _Reader:
         if token == "(":
             return self._group()
         if token == "~":
-            excluded = self._atom()
-            return ANY_TEXT if excluded is NOTHING else intersection(ANY_TEXT, excluded=excluded)
+            return intersection(ANY_TEXT, excluded=self._atom())
         if token[0] == '"':
             regular = literal(json.loads(token))
         elif token[0] == "/":
