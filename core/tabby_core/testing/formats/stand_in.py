@@ -41,9 +41,9 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> Specimens:
             for call in message.get("tool_calls", ())
         ]
         thought = str(message.get("reasoning_content", ""))
-        reasoning = _enclosed(thought, native.reasoning) if thought and native.reasoning else ""
+        reasoning = thought.join(native.reasoning) if thought and native.reasoning else ""
         if not calls:
-            return reasoning + (_enclosed(content, native.answer) if native.answer else content)
+            return reasoning + (content.join(native.answer) if native.answer else content)
         message_start = native.messages.start if native.messages else ""
         return reasoning + message_start + write_reply(native, content, calls)
 
@@ -53,11 +53,6 @@ def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> Specimens:
     )
     functions: Any = {"reply": reply}  # the template receives this function in place of its named tokens
     return Specimens(Probe(ChatTemplate(_TEMPLATE, functions)), facts)
-
-
-def _enclosed(text: str, tag_pair: tuple[str, str]) -> str:
-    opener, closer = tag_pair
-    return opener + text + closer
 
 
 def detect_model(facts: ModelFacts, formats: Iterable[ToolFormat]) -> ToolFormat | None:
