@@ -26,6 +26,7 @@ from tabby_core.api import (
     Finish,
     FinishedRequest,
     GenerationRequest,
+    Logprobs,
     ModelInfo,
     NewTry,
     Reasoning,
@@ -87,6 +88,7 @@ class RunningGeneration:
         self._tokens_sent = 0  # in all tries
         self._tokens_sent_earlier = 0  # in the tries that have ended
         self._calls = ReplyCalls(model.name)
+        self._undecided: list[Event] = []  # logprobs that may be those of hidden reasoning
         self._finish: Finish | None = None
         self._closed = False
         self.attempts: list[Attempt] = []
@@ -181,7 +183,16 @@ class RunningGeneration:
         self.attempts.append(attempt)
 
     def _shown(self, events: list[Event]) -> list[Event]:
-        return [event for event in events if type(event) is not Reasoning] if self.hides_reasoning else events
+        """Leave out hidden reasoning and its logprobs. Those wait for the next event, which shows what they wrote."""
+        if not self.hides_reasoning:
+            return events
+        shown: list[Event] = []
+        for event in events:
+            self._undecided.append(event)
+            if type(event) is not Logprobs:
+                shown += () if type(event) is Reasoning else self._undecided
+                self._undecided.clear()
+        return shown
 
     def _as_api_error(self, error: Exception) -> ApiError:
         if isinstance(error, ApiError):

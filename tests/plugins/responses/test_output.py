@@ -166,10 +166,12 @@ class ScoringEngine(Engine):
         pass
 
 
-def test_logprobs_are_those_of_the_answer(tmp_path):
+@pytest.mark.parametrize("exclude", [False, True])
+def test_logprobs_are_those_of_the_answer(tmp_path, exclude):
     with scripted_stage(tmp_path, Scoring()) as stage:
-        response = streamed(stage.openai, model="model", input="Hi", top_logprobs=1)
-    scored = response.output[1].content[0].logprobs
+        response = streamed(stage.openai, model="model", input="Hi", top_logprobs=1, reasoning={"exclude": exclude})
+    assert len(response.output) == (1 if exclude else 2)
+    scored = response.output[-1].content[0].logprobs
     assert [(entry.token, entry.logprob) for entry in scored] == [("Yes", -0.5), (".", -0.5)]
     assert [(other.token, other.logprob) for other in scored[0].top_logprobs] == [("No", -9999)]
 
