@@ -147,6 +147,7 @@ class Finish(Struct, frozen=True):
     usage: Usage = Usage()
     stop_string: str | None = None  # the request's stop string that ended the answer, if one did
     retries: Retries | None = None  # set if a strict or forced call was invalid at first; `usage` counts every try
+    is_context_full: bool = False  # the reason is "length" because the context has no more room
 
     def extra_fields(self) -> JsonObject:
         """Return the fields that every protocol adds to its reply. Most replies have none."""

@@ -296,7 +296,9 @@ class RunningGeneration:
             text = attempt.prepared.enforcer.opening + "".join(attempt.texts) if client_got_all else ""
             calls.remember(attempt.prepared.chat, text)
         retries = self._policy.report() if self._policy else None
-        self._finish = Finish("length" if is_cut_off else reason, self.usage, stop_string, retries)
+        used, limit = attempt.usage, self._model.engine.context_length  # only the last try is in the context
+        is_context_full = is_cut_off and limit is not None and used.prompt_tokens + used.completion_tokens >= limit
+        self._finish = Finish("length" if is_cut_off else reason, self.usage, stop_string, retries, is_context_full)
         events.append(self._finish)
         self.close(outcome=self._finish.reason)
 

@@ -35,7 +35,6 @@ class MessageWriter:
     def __init__(self, generation: Generation, request: MessagesRequest) -> None:
         self._generation = generation
         self._request = request
-        self._context_length = generation.model_info.context_length
         self._frames: list[bytes] = []  # the encoded server-sent events that have not been sent
         self._has_broken_call = False  # whether the model left its format's syntax inside a call
 
@@ -147,12 +146,7 @@ class MessageWriter:
 
     def _stop_reason(self, finish: Finish) -> str:
         if finish.reason == "length":
-            # The usage counts the prompt of every try, so it can pass the context's length while the context has room.
-            if finish.retries and 0 < (self._request.max_tokens or 0) <= finish.usage.completion_tokens:
-                return "max_tokens"
-            total_tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
-            is_full = self._context_length is not None and total_tokens >= self._context_length
-            return "model_context_window_exceeded" if is_full else "max_tokens"
+            return "model_context_window_exceeded" if finish.is_context_full else "max_tokens"
         # The SDK completes unclosed JSON by itself, so with the reason "tool_use" a client would run half a call.
         if self._has_broken_call:
             return "schema_enforcement_failed"

@@ -11,7 +11,7 @@ from collections import deque
 import msgspec
 from msgspec import Struct
 
-from tabby_core.api import Generation, HttpRequest, JsonObject, Usage
+from tabby_core.api import HttpRequest, JsonObject, Usage
 from tabby_plugins.responses.writer import usage_object
 
 logger = logging.getLogger(__name__)
@@ -43,13 +43,6 @@ class CodexCompaction:
         self._asked.append(window_id)
         logger.info("Codex is asked to compact its history. %s", reason)
         return True
-
-
-def has_filled_context(response: JsonObject, generation: Generation) -> bool:
-    if response["status"] == "incomplete":
-        limit = generation.model_info.context_length
-        return limit is not None and response["usage"]["total_tokens"] >= limit
-    return bool(response["error"] and response["error"]["code"] == "context_length_exceeded")
 
 
 def as_request_to_compact(response: JsonObject) -> JsonObject:

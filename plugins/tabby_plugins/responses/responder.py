@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tabby_core.api import ContextOverflowError, EventStream, HttpRequest, JsonObject, Services, run_in_worker
 from tabby_plugins.common.counting import count_prompt
-from tabby_plugins.responses.codex import CodexCompaction, as_request_to_compact, has_filled_context
+from tabby_plugins.responses.codex import CodexCompaction, as_request_to_compact
 from tabby_plugins.responses.request import ResponsesRequest
 from tabby_plugins.responses.store import ResponseStore
 from tabby_plugins.responses.stored import earlier_items, without_references
@@ -70,9 +70,8 @@ class Responder:
             if response["store"]:
                 self._store.save(request.key_id, history, response)
             raise
-        is_full = has_filled_context(response, writer.generation)
         await self._save(request, history, response)  # the client's next request follows the last event at once
-        if is_full and self._codex.should_compact(request, history, "The context filled up during the reply."):
+        if writer.is_context_full and self._codex.should_compact(request, history, "The reply filled the context."):
             response = as_request_to_compact(response)
         yield writer.ending(response)
 

@@ -40,8 +40,9 @@ class ResponseWriter:
     def __init__(
         self, generation: Generation, request: ResponsesRequest, declared_tools: DeclaredTools, echo: JsonObject
     ) -> None:
-        self.generation = generation
         self.response = new_response(generation.model, echo)
+        self.is_context_full = False  # that has ended the reply
+        self._generation = generation
         self._request = request
         self._declared_tools = declared_tools
         self._frames = EventBuffer()
@@ -50,7 +51,7 @@ class ResponseWriter:
         self._failure: ApiError | None = None
 
     async def collect(self) -> None:
-        async for events in self.generation:
+        async for events in self._generation:
             self._write(events)
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
@@ -59,11 +60,12 @@ class ResponseWriter:
         self._frames.add("response.in_progress", response=self.response)
         yield self._frames.take()
         try:
-            async for events in self.generation:
+            async for events in self._generation:
                 if written := self._write(events):
                     yield written
         except ApiError as error:
             self._failure = error
+            self.is_context_full = error.code == "context_length_exceeded"
             self._break_off(status="failed", error={"code": _failure_code(error), "message": error.message})
 
     def ending(self, response: JsonObject) -> bytes:
@@ -124,6 +126,7 @@ class ResponseWriter:
                 self._close("completed" if event.status == "complete" else "incomplete")
             case Finish():
                 status: Status = "incomplete" if event.reason == "length" else "completed"
+                self.is_context_full = event.is_context_full
                 self._close(status)
                 self.response.update(event.extra_fields(), status=status, usage=usage_object(event.usage))
                 if status == "completed":
