@@ -63,7 +63,12 @@ def _keys_for(adapters: Mapping[str, float], model: Model) -> Entries:
     plan = model.spec.plan
     if adapters and plan.backend and not plan.backend.takes_adapters:
         raise ApiError(f"the {plan.backend.name} backend takes no LoRA adapters", code="not_supported")
-    present = {adapter.name: adapter.scaling for adapter in plan.source.adapters}
+    if adapters and plan.task != "generate":
+        raise ApiError(f"only a language model takes LoRA adapters, and '{model.name}' is none", code="not_supported")
+    # An adapter that comes with a model of Ollama's is part of that model, and no config key names it.
+    built_in = {adapter.name for adapter in plan.location.found.adapters} if plan.location.found else set()
+    adapters = {name: scaling for name, scaling in adapters.items() if name not in built_in}
+    present = {adapter.name: adapter.scaling for adapter in plan.source.adapters if adapter.name not in built_in}
     # The config may name an adapter by a path, which the listing of lora_dir does not have.
     if unknown := adapters.keys() - {*adapter_names(plan.settings), *present}:
         raise ApiError(f"there is no adapter {min(unknown)!r:.100} in lora_dir", param="loras")

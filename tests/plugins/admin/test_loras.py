@@ -4,6 +4,7 @@ import pytest
 
 from tabby_core.api import SetupError
 from tests.plugins.admin.support import USER, job_for, names_in, refusal, warnings_in
+from tests.support.stores import add_to_ollama, gguf_head, scratch_home
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +60,23 @@ def test_a_model_may_have_a_folder_of_its_own(start, backend, home):
     assert names_in(admin.get("/v1/loras?model=Beta")) == ["special"]
     assert admin.post("/v1/lora/load", json={"model": "Beta", "loras": [{"name": "special"}]}).json()["failure"] == []
     assert (scalings(admin), scalings(admin, params={"model": "Beta"})) == ({}, {"special": 1})
+
+
+def test_an_embedding_model_takes_no_adapter(start):
+    status, message = refusal(load(start(task="embed"), {"name": "style"}))
+    assert (status, "only a language model" in message) == (400, True)
+
+
+def test_the_adapter_of_a_model_of_ollama_s_stays_beside_others(start, backend, home, monkeypatch):
+    add_to_ollama(scratch_home(home, monkeypatch) / ".ollama/models", "oak/1", model=gguf_head(), adapter=b"GGUF own")
+    backend.weights = lambda source: list(source.files)
+    admin = start(model_name="oak:1")
+    own = dict(backend.adapters)
+    assert len(own) == 1
+    assert load(admin, {"name": "style"}).json()["success"] == ["style"]
+    assert backend.adapters == own | {"style": 1}
+    assert admin.post("/v1/lora/unload").status_code == 200
+    assert backend.adapters == own
 
 
 def test_only_the_admin_sees_the_folder(admin):
