@@ -70,7 +70,7 @@ class ExLlamaV3Backend(Backend[ExLlamaV3Settings]):
 
     def has_vision(self, source: ModelSource, settings: ExLlamaV3Settings) -> bool:
         draft = settings.draft_folder(source.model_dir)
-        return "vision_config" in source.config and (not draft or installation.is_attached_draft(draft))
+        return source.config.get("vision_config") is not None and (not draft or installation.is_attached_draft(draft))
 
     def expected_context_length(self, facts: ModelFacts, settings: ExLlamaV3Settings) -> int:
         trained_length = facts.context_length or settings.cache_size or DEFAULT_TOKEN_LIMIT

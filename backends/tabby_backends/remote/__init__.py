@@ -18,7 +18,7 @@ class RemoteBackend(Backend[RemoteSettings]):
         return task_of_files(source)
 
     def has_vision(self, source: ModelSource, settings: RemoteSettings) -> bool:
-        return "vision_config" in source.config
+        return source.config.get("vision_config") is not None
 
     def load(self, source: ModelSource, facts: ModelFacts, settings: RemoteSettings, progress: Progress) -> Engine:
         # These are imported late, because their HTTP client would slow the start of every command.

@@ -91,6 +91,10 @@ def test_only_a_separate_draft_model_rules_out_images(tmp_path, architecture, se
     assert BACKEND.has_vision(source, ExLlamaV3Settings(draft_model_name=str(tmp_path))) == sees
 
 
+def test_a_model_whose_vision_config_is_null_has_no_vision():
+    assert not BACKEND.has_vision(ModelSource(Path(), (), LLAMA | {"vision_config": None}), ExLlamaV3Settings())
+
+
 def test_scoring_and_checking_import_nothing_heavy():
     program = (
         "import sys, tabby_backends.exllamav3 as plugin; assert plugin.installation.architectures();"

@@ -15,6 +15,11 @@ def test_it_is_chosen_by_its_url_alone():
     assert RemoteBackend().score(source, RemoteSettings()) == 0
 
 
+@pytest.mark.parametrize(("tower", "sees"), [({"patch_size": 14}, True), (None, False)])
+def test_a_model_whose_vision_config_is_null_has_no_vision(tower, sees):
+    assert RemoteBackend().has_vision(ModelSource(Path(), (), {"vision_config": tower}), RemoteSettings()) == sees
+
+
 def test_a_downloaded_model_can_set_none_of_its_keys():
     assert not any(key.startswith("remote_") for key in RemoteBackend.folder_keys)
 
