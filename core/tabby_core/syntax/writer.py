@@ -1,7 +1,7 @@
 """Writes tool calls as text in a given format, as its model would."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -56,14 +56,7 @@ def write_calls(format_: ToolFormat, calls: Sequence[WrittenCall]) -> str:
     return format_.separator.join(map(wrap, texts))
 
 
-class CallOpening(NamedTuple):
-    """The text of a call up to its arguments."""
-
-    text: str
-    json_follows: bool  # whether the arguments are plain JSON
-
-
-def write_opening(format_: ToolFormat, tool: Tool | None, past_calls: int) -> CallOpening:
+def write_opening(format_: ToolFormat, tool: Tool | None, past_calls: int) -> str:
     """Return a reply's first call up to its arguments, or with no `tool` up to its name. `past_calls` sets its id."""
     body = format_.call.body
     empty_call = WrittenCall(tool.name if tool else _NAME_PLACEHOLDER, arguments={})
@@ -77,8 +70,8 @@ def write_opening(format_: ToolFormat, tool: Tool | None, past_calls: int) -> Ca
         text += before_arguments.rstrip()
     if tool is None:
         before_name, _, _ = text.partition(_NAME_PLACEHOLDER)
-        return CallOpening(before_name, json_follows=False)
-    return CallOpening(text, json_follows=isinstance(body, Envelope) or body == Object(JSON))
+        return before_name
+    return text
 
 
 def write_reply(format_: ToolFormat, content: str, calls: Sequence[WrittenCall]) -> str:

@@ -103,7 +103,7 @@ def test_a_strict_call_that_stays_invalid_never_reaches_the_client(stage, name):
     stage.scripted.script = written(name, ("count", 12))
     stage.scripted.play(
         *[stage.scripted.script] * 2,
-        written(name, ("count", 12)).removeprefix(write_opening(FORMATS[name], Tool("count"), past_calls=0)[0]),
+        written(name, ("count", 12)).removeprefix(write_opening(FORMATS[name], Tool("count"), past_calls=0)),
     )
     *chunks, last = events_of(stage.client.ask(model=name, tools=[COUNT], stream=True))
     assert "call to 'count'. The argument 'n', which is 12," in last["error"]["message"]

@@ -56,7 +56,7 @@ def test_a_call_is_forced_by_writing_its_opening(client, backend, name, choice):
 @pytest.mark.parametrize("name", [name for name, format_ in FORMATS.items() if not format_.at_start])
 def test_a_forced_call_follows_an_answer_that_the_client_began(client, backend, name):
     whole = write_calls(FORMATS[name], [WrittenCall(*TIDE)])
-    backend.play(whole.removeprefix(write_opening(FORMATS[name], Tool("get_tide"), past_calls=0).text))
+    backend.play(whole.removeprefix(write_opening(FORMATS[name], Tool("get_tide"), past_calls=0)))
     answer = client.chat(model=name, tools=TOOLS, tool_choice=named("get_tide"), response_prefix="One moment.")
     assert (calls_in(answer), answer["message"]["content"]) == ([TIDE], None)
     assert "One moment." in backend.jobs[-1].prompt

@@ -64,7 +64,7 @@ def derive_format(specimens: Specimens, name: str = "derived") -> Derivation:
             return Derivation(format_, is_printed=True)
     for format_ in stated:
         # If the template prints calls that could not be read, trust the example only if they begin as it does.
-        opening = write_opening(format_, Tool(NAME), past_calls=0).text
+        opening = write_opening(format_, Tool(NAME), past_calls=0)
         if not printed or _squeezed(printed).startswith(_squeezed(opening)):
             return Derivation(format_, is_printed=False)
     raise failure

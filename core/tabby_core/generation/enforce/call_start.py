@@ -75,7 +75,7 @@ class CallStartDetector:
         if not self._is_envelope:
             return tentative_call.text + unread
         # The grammar gets the usual spelling up to the name, such as `{"name": "f"`, whatever the model wrote.
-        opening = write_opening(self._format, Tool(tentative_call.name), past_calls=0).text
+        opening = write_opening(self._format, Tool(tentative_call.name), past_calls=0)
         before, name, _ = opening.rpartition(f'"{tentative_call.name}"')
         return before + name + unread
 
@@ -96,7 +96,7 @@ class CallStartDetector:
         if not names:
             return ""
         format_, body = self._format, self._format.call.body
-        opening = write_opening(format_, Tool(names[-1]), past_calls=0).text
+        opening = write_opening(format_, Tool(names[-1]), past_calls=0)
         if format_.messages and not format_.named_by_header:
             # The grammar includes a message's header only if the header names the tool.
             _, _, opening = opening.partition(format_.messages.body)

@@ -8,7 +8,7 @@ A forced call, for example, becomes a prompt that ends with the call's opening. 
 import json
 from dataclasses import dataclass, field, replace
 
-from tabby_core.api import Constraint, Content, Engine, Tool, ToolFormat
+from tabby_core.api import JSON, Constraint, Content, Engine, Envelope, Object, Tool, ToolFormat
 from tabby_core.generation.enforce.grammars import answer_checker, is_loosened
 from tabby_core.generation.enforce.whole_reply import WholeReplyGrammar
 from tabby_core.generation.requirements import ReplyRequirements
@@ -85,7 +85,8 @@ def answer_opening(needs: ReplyRequirements, parser: Parser) -> str:
 
 def _arguments_constraint(format_: ToolFormat, tool: Tool, enforceable: frozenset[str]) -> Constraint | None:
     """Return the engine's constraint for a tool's arguments, if the format writes them as JSON."""
-    if not (write_opening(format_, tool, past_calls=0).json_follows and "json_schema" in enforceable):
+    is_json = isinstance(format_.call.body, Envelope) or format_.call.body == Object(JSON)
+    if not (is_json and "json_schema" in enforceable):
         return None
     # An engine would refuse a schema that has a mistake.
     parameters = None if is_loosened(format_, tool) else tool.parameters
@@ -109,7 +110,7 @@ def _text_before_call(needs: ReplyRequirements, parser: Parser) -> str:
 def _call_opening(needs: ReplyRequirements) -> str:
     """Return a call's text up to the arguments if there is one tool, and otherwise up to the name."""
     assert needs.format
-    return write_opening(needs.format, needs.tools[0] if len(needs.tools) == 1 else None, len(needs.used_ids)).text
+    return write_opening(needs.format, needs.tools[0] if len(needs.tools) == 1 else None, len(needs.used_ids))
 
 
 def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozenset[str]) -> Opening:
@@ -125,7 +126,7 @@ def _forced_call(needs: ReplyRequirements, parser: Parser, enforceable: frozense
     # The first job is held to the rest of one tool's opening.
     choices = {}
     for tool in needs.tools:
-        rest = write_opening(format_, tool, len(needs.used_ids)).text.removeprefix(begun_call)
+        rest = write_opening(format_, tool, len(needs.used_ids)).removeprefix(begun_call)
         choices[rest] = _arguments_constraint(format_, tool, enforceable)
     grammar = "root ::= " + " | ".join(json.dumps(rest, ensure_ascii=False) for rest in choices)
     return Opening(text, Constraint("grammar", grammar), choices)

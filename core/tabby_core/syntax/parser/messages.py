@@ -39,7 +39,7 @@ class MessageReader:
         # These headers end the reasoning even if the model leaves out the end and start markers before them.
         self._unannounced = tuple(header.strip() + words.body for header in (words.content, words.preamble))
         if format_.named_by_header:
-            self._unannounced += (write_opening(format_, tool=None, past_calls=0).text.strip(),)
+            self._unannounced += (write_opening(format_, tool=None, past_calls=0).strip(),)
         self.header: str | None = None  # the text of the header so far, or None outside a header
 
     def read(self) -> Reading[str]:
