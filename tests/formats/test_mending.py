@@ -40,9 +40,10 @@ def test_a_slip_with_one_reading_is_mended_and_no_grammar_stands_in_its_way(form
     walker = Walker(format_)
     grammars = [forced_calls(format_, name, parallel=parallel) for name in (None, "use") for parallel in (False, True)]
     grammars += [begun_call(format_, parallel=False)] * (format_.named_by_header or not format_.messages)
+    compiled = list(map(walker.compile, grammars))
     for text, arguments in slips(format_, "use"):
         assert reading.comparable("", arrives(format_, text)) == reading.comparable("", arguments), text
-        assert {walker.refused(walker.compile(grammar), text) for grammar in grammars} == {None}, text
+        assert {walker.refused(grammar, text) for grammar in compiled} == {None}, text
 
 
 @each_quoted_format
