@@ -12,9 +12,8 @@ from typing import Any, Literal
 import msgspec
 from mlx.utils import tree_unflatten
 
-from tabby_backends.common.adapters import refusal
 from tabby_backends.mlx.library import mx, utils
-from tabby_core.api import Adapter
+from tabby_core.api import Adapter, SetupError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapters.safetensors"
 
@@ -50,7 +49,8 @@ def apply_adapters(model: Any, adapters: Sequence[Adapter]) -> None:
             _check(adapter, is_alone=len(adapters) == 1)
             layers = _read_layers(model, adapter, plain)
         except Exception as error:  # MLX and mlx-lm have no exception of their own for a bad file.
-            raise refusal(adapter, shorten(str(error), 300)) from error
+            problem = shorten(str(error), 300)
+            raise SetupError(f"cannot apply the LoRA adapter '{adapter.name}' ({adapter.path}): {problem}") from error
         for name, layer in layers.items():
             layer.scale *= adapter.scaling
             if name in adapted:  # Wrap the earlier adapter's layer, in place of the plain one.
