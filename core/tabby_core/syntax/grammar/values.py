@@ -9,6 +9,7 @@ from tabby_core.api import JSON, JsonObject, Spelling
 from tabby_core.syntax.grammar import scalars
 from tabby_core.syntax.grammar.branches import OPEN, SIBLINGS, Flattener
 from tabby_core.syntax.grammar.exponents import scientific_numbers
+from tabby_core.syntax.grammar.ordering import join_members
 from tabby_core.syntax.grammar.patterns import pattern_without
 from tabby_core.syntax.grammar.rules import ANY_TEXT, SPACE, Rules, either, literal, without
 from tabby_core.syntax.parser.values import DECLARED_KEY, KEY_SEGMENT
@@ -172,7 +173,8 @@ class ValueRules:
         if extra_schema is not False:
             unnamed_key = self.rules.terminal(free_key, f"& ~{either(keys.values())}" if keys else "")
             extra = member(unnamed_key, None, extra_schema)
-        return self.rules.members(members, extra or "", separator, ordered=self._ordered, strict=self.flattener.strict)
+        strict = self.flattener.strict
+        return join_members(self.rules, members, extra or "", separator, ordered=self._ordered, strict=strict)
 
     def _may_be_string(self, schema: Any) -> bool:
         return any(
