@@ -71,6 +71,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     configured_names: tuple[str, ...] = ()  # its `model_name` and its aliases, as the operator has written them
     cache_use: tuple[int, int] | None = None  # as `Engine.cache_use` gives it
     heals_tokens: bool = False  # whether `RawPrompt.ends_at_cursor` has an effect; a guess until it is loaded
+    preset_name: str | None = None  # of its sampler preset
+    preset_overrides: JsonObject = {}  # the values that the preset sets
 
 
 class Generation(Protocol):
@@ -216,10 +218,10 @@ class Models(Protocol):
         """Return the names of the sampler presets."""
 
     def preset(self, name: str = "") -> tuple[str | None, JsonObject]:
-        """Return the name of a model's sampler preset, and the values that the preset sets."""
+        """Return the name of a loaded model's sampler preset, and the values that the preset sets."""
 
     def switch_preset(self, preset: str | JsonObject | None, name: str = "") -> None:
-        """Set a model's sampler preset: a name from `presets`, an object in a preset's shape, or None for no preset."""
+        """Set a loaded model's sampler preset: a name from `presets`, an object in a preset's shape, or None."""
 
 
 class Services(Protocol):

@@ -78,6 +78,8 @@ def _from_files(spec: ModelSpec) -> ModelInfo:
         evidence=style.evidence,
         template_name=spec.template_name,
         template=spec.chat.source,
+        preset_name=spec.preset.name,
+        preset_overrides=msgspec.to_builtins(spec.preset.overrides),
         settings=msgspec.to_builtins(settings),
         running=0,
         waiting=0,

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from tabby_core.api import ApiError, ModelInfo, Task
 from tabby_core.config.layers import Configuration
 from tabby_core.models.model import Model
+from tabby_core.models.names import match_name
 from tabby_core.models.registry.handle import ModelHandle
 from tabby_core.models.registry.registry import ModelRegistry
 from tabby_core.runtime.request_context import KeyLimits, RequestContext, open_request
@@ -51,6 +52,19 @@ class LimitedRegistry(ModelRegistry):
                 context.seconds_loading += time.monotonic() - asked_at
             yield model, handle
 
+    def available(self, task: Task = "generate") -> list[str]:
+        """Return the names that an admin may load with this key. Unlike `may_use`, this counts unreachable models."""
+        names, allowed = self.router.available(task), _limits().models
+        if allowed is None:
+            return names
+        own = {match_name(name, names, self.router.aliases()) for name in allowed}
+        return [name for name in names if name in own]
+
+    def require_loadable(self, name: str, task: Task) -> None:
+        match = match_name(name, self.router.available(task), self.router.aliases())
+        if _limits().models is not None and match not in self.available(task):
+            raise _not_allowed(match or name)
+
     async def _allowed_name(self, name: str, task: Task | None) -> str:
         """Return the name to ask for. For a key with a list of models, the empty name means the first of those."""
         if _limits().models is None:
@@ -65,8 +79,7 @@ class LimitedRegistry(ModelRegistry):
 
     def _require_allowed(self, model: str) -> None:
         if not self.may_use(model):
-            message = f"this key may not use '{model}'; its models are: {', '.join(_limits().models or ()) or 'none'}"
-            raise ApiError(message, status=403, code="model_not_allowed", param="model")
+            raise _not_allowed(model)
 
     def _count(self, context: RequestContext) -> None:
         """Count an HTTP request from its first use of a model until its response has ended."""
@@ -80,6 +93,11 @@ class LimitedRegistry(ModelRegistry):
             message = f"this key may have {limit} requests at once ({origin}): wait for one to end"
             raise ApiError(message, status=429, code="too_many_requests")
         open_requests.add(context)
+
+
+def _not_allowed(model: str) -> ApiError:
+    message = f"this key may not use {model!r:.100}; its models are: {', '.join(_limits().models or ()) or 'none'}"
+    return ApiError(message, status=403, code="model_not_allowed", param="model")
 
 
 def _limits() -> KeyLimits:

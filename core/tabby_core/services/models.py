@@ -56,13 +56,14 @@ class ServerModels(Switching):
         return msgspec.structs.replace(info, capabilities=info.capabilities.union(*added))
 
     def available(self, task: Task = "generate") -> list[str]:
-        return self._registry.router.available(task)
+        return self._registry.available(task)
 
     async def get(self, name: str = "", task: Task | None = None) -> ModelInfo:
         async with self._registry.using(name, task) as (model, _):
             return describe_loaded(model)
 
     async def load(self, name: str, settings: JsonObject | None = None, progress: Progress | None = None) -> ModelInfo:
+        self._registry.require_loadable(name, "generate")
         schema = self._config.schema
         settings = settings or {}
         for key in schema.of_config_only & settings.keys():
@@ -80,11 +81,12 @@ class ServerModels(Switching):
             return await self._registry.load(name, given, progress)
 
     async def load_embedding_model(self, name: str, device: str | None = None) -> ModelInfo:
+        self._registry.require_loadable(name, "embed")
         with as_bad_request():
             return await self._registry.load_embedding_model(name, device)
 
     async def unload(self, name: str = "", *, may_return: bool = False) -> None:
-        await self._registry.unload(name, may_return=may_return)
+        await self._registry.unload(name or (await self.describe()).name, may_return=may_return)
 
     async def download(
         self,

@@ -28,10 +28,10 @@ class Switching:
         return sorted(shared_templates(self._config.plugins))
 
     async def switch_template(self, template: str | None, name: str = "") -> None:
-        model = self._registry.find(name)
-        with as_bad_request():
-            chat = await run_in_worker(lambda: model.spec.templates.chat(template))
-        model.spec = replace(model.spec, chat=chat, choices=replace(model.spec.choices, template_name=template))
+        async with self._registry.using(name) as (model, _):
+            with as_bad_request():
+                chat = await run_in_worker(lambda: model.spec.templates.chat(template))
+            model.spec = replace(model.spec, chat=chat, choices=replace(model.spec.choices, template_name=template))
 
     def presets(self) -> list[str]:
         return sorted(preset_files())

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tabby_core.api import ApiError, HttpRequest, JsonObject, Models
-from tabby_plugins.admin.model_choice import ModelChoice, model_of
+from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Models
+from tabby_plugins.admin.model_choice import ModelChoice, described, model_of
 from tabby_plugins.common.listings import card_of, list_of
 
 
@@ -25,13 +25,8 @@ class LoraLoadRequest(ModelChoice, kw_only=True):
 
 
 async def current(models: Models, request: HttpRequest) -> JsonObject:
-    name = model_of(request)
-    try:
-        return _list_of(await _in_use(models, name))
-    except ApiError:
-        if name and models.served():
-            raise
-        return _list_of({})  # front ends fetch this list before they load a model, and give up on an error
+    model = await described(models, request)
+    return _list_of(_scalings(model) if model else {})
 
 
 async def listing(models: Models, request: HttpRequest) -> JsonObject:
@@ -51,7 +46,7 @@ async def load(models: Models, lock: asyncio.Lock, request: HttpRequest) -> Json
     found = {lora.name: 1.0 if lora.scaling is None else lora.scaling for lora in body.loras if lora.name in available}
     if found:
         async with lock:
-            await models.switch_adapters(await _in_use(models, model.name) | found, model.name)
+            await models.switch_adapters(_scalings(await models.describe(model.name)) | found, model.name)
     return {"success": list(found), "failure": [lora.name for lora in body.loras if lora.name not in found]}
 
 
@@ -60,8 +55,8 @@ async def unload(models: Models, lock: asyncio.Lock, request: HttpRequest) -> No
         await models.switch_adapters({}, model_of(request))
 
 
-async def _in_use(models: Models, name: str) -> dict[str, float]:
-    return {adapter.name: adapter.scaling for adapter in (await models.describe(name)).adapters}
+def _scalings(model: ModelInfo) -> dict[str, float]:
+    return {adapter.name: adapter.scaling for adapter in model.adapters}
 
 
 def _list_of(scalings: Mapping[str, float | None]) -> JsonObject:

@@ -1,7 +1,7 @@
-"""Routes that list and switch a loaded model's sampler preset."""
+"""Routes that list and switch a model's sampler preset."""
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, Models
-from tabby_plugins.admin.model_choice import ModelChoice, model_of
+from tabby_plugins.admin.model_choice import ModelChoice, described, model_of
 
 
 class PresetChoice(ModelChoice, kw_only=True):
@@ -12,17 +12,22 @@ class PresetChoice(ModelChoice, kw_only=True):
 
 
 async def listing(models: Models, request: HttpRequest) -> JsonObject:
-    selected, overrides = models.preset(model_of(request)) if models.loaded() else (None, {})
-    presets = models.presets() if request.access == "admin" else []
-    return {"selected_preset": selected, "overrides": overrides, "presets": presets}
+    model = await described(models, request)
+    return {
+        "selected_preset": model.preset_name if model else None,
+        "overrides": model.preset_overrides if model else {},
+        "presets": models.presets() if request.access == "admin" else [],
+    }
 
 
 async def switch(models: Models, request: HttpRequest) -> None:
     choice: PresetChoice = request.body
     if not (preset := choice.preset or choice.overrides):
         raise ApiError("give preset (a name from /v1/sampling/overrides) or overrides (sampler values)", param="preset")
-    models.switch_preset(preset, model_of(request))
+    model = await models.get(model_of(request))
+    models.switch_preset(preset, model.name)
 
 
 async def unload(models: Models, request: HttpRequest) -> None:
-    models.switch_preset(preset=None, name=model_of(request))
+    model = await models.get(model_of(request))
+    models.switch_preset(preset=None, name=model.name)

@@ -1,4 +1,4 @@
-"""Routes that list and switch a loaded model's chat template."""
+"""Routes that list and switch a model's chat template."""
 
 from tabby_core.api import ApiError, HttpRequest, JsonObject, ModelInfo, Models
 from tabby_plugins.admin.model_choice import ModelChoice, model_of

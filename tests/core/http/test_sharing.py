@@ -183,6 +183,23 @@ def test_a_limited_key_sees_only_the_preset_of_its_own_model(limited):
         models.switch_preset(None, "large")
 
 
+def test_a_limited_admin_key_lists_and_loads_only_its_own_models(tmp_path):
+    for name in ("first", "mine", "theirs"):
+        model_folder(tmp_path / "models", name)
+    keys = "api_key: user\nadmin_key: [key-of-ann, key-of-admin]\nkey_names: {ann: key-of-ann}\n"
+    keys += "key_limits: {ann: {models: [MINE]}}"
+    config = {"model": {"model_name": "first", "backend": "scripted"}, "embeddings": {"embedding_model_dir": "models"}}
+    with team_server(tmp_path, config, ScriptedBackend("Hello."), keys=keys) as client:
+        models = client.server.services.models
+        for path, field in (("/v1/model", "model_name"), ("/v1/model/embedding", "embedding_model_name")):
+            assert {card["id"] for card in client.get(f"{path}/list").json()["data"]} <= {"mine"}
+            for name in ("theirs", "absent"):
+                assert client.post(f"{path}/load", json={field: name}).status_code == 403
+        assert [model.name for model in models.loaded()] == ["first"]
+        client.post("/v1/model/load", json={"model_name": "mine"}).raise_for_status()
+        assert [model.name for model in models.loaded()] == ["mine"]
+
+
 def test_a_request_s_waiting_is_told_apart_from_its_reading(tmp_path):
     backend, finished = CountingBackend(), {}
     model = {"model_name": model_folder(tmp_path, tokenizer=True), "backend": "counting", "max_batch_size": 1}

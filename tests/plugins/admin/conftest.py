@@ -7,7 +7,7 @@ from tabby_core.testing import serve
 from tests.plugins.admin.support import ADMIN, SlowBackend
 from tests.support.models import PLAIN, model_folder
 
-PLUGINS = ["admin", "exllamav3", "remote", "hermes", "glm4_5", "harmony"]
+PLUGINS = ["admin", "ollama", "exllamav3", "remote", "hermes", "glm4_5", "harmony"]
 
 
 @pytest.fixture

@@ -100,3 +100,25 @@ def test_a_bad_switch_names_its_fault_and_changes_nothing(start, home, backend):
         status, message = refusal(switch(admin, **body))
         assert (status, cause in message) == (400, True), message
     assert job_for(admin, backend).sampling.temperature == 0.8
+
+
+def test_a_switch_reaches_the_first_model_although_it_is_out_of_memory(start, backend):
+    admin = start({"models": ["Alpha", "Beta"]})
+
+    def rest_alpha():
+        admin.post("/api/generate", json={"model": "Alpha", "keep_alive": 0}).raise_for_status()
+        assert [model["loaded"] for model in admin.get("/v1/status").json()["models"]] == [False, True]
+
+    def choices_of(name):
+        overrides = admin.get("/v1/sampling/overrides", params={"model": name}).json()["overrides"]
+        return list(overrides), admin.get("/v1/model", params={"model": name}).json()["parameters"]["prompt_template"]
+
+    rest_alpha()
+    switch(admin, overrides={"top_k": 7}).raise_for_status()
+    rest_alpha()
+    admin.post("/v1/template/switch", json={"name": "chatml"}).raise_for_status()
+    rest_alpha()
+    assert choices_of("") == choices_of("Alpha") == (["top_k"], "chatml")
+    assert choices_of("Beta") == ([], "default")
+    assert refusal(admin.post("/v1/model/unload")) == (404, "the model 'Alpha' is not loaded; the models are: Beta")
+    assert job_for(admin, backend).sampling.top_k == 7
