@@ -33,8 +33,7 @@ def command(model: str, **options: Any) -> None:
         raise click.UsageError("MODEL is blank: give OWNER/REPOSITORY.")
     plan = plan_model(config.models()[0], config)  # this fetches only the small files
     folder = plan.source.folder
-    if plan.backend is None:
-        raise SetupError(f"no backend can load {model} (it has {', '.join(plan.source.files[:8]) or 'no files'})")
+    backend = plan.require_backend(config.plugins)
 
     weights = plan.needed_files()
     missing = [file for file in weights if not (folder / file).exists()]
@@ -52,8 +51,8 @@ def command(model: str, **options: Any) -> None:
 
     size = decimal(sum((folder / file).stat().st_size for file in weights))
     state = "is now" if missing else "was already"
-    click.echo(f"{model} {state} on disk, with {size} of weights for the {plan.backend.name} backend.", err=True)
-    if reason := plan.backend.unavailable():
+    click.echo(f"{model} {state} on disk, with {size} of weights for the {backend.name} backend.", err=True)
+    if reason := backend.unavailable():
         click.echo(f"To run it: {reason}", err=True)
     else:
         # A backend may read the task from the weights, which the first plan could not do before they had arrived.

@@ -46,6 +46,13 @@ class ModelPlan:
             return []
         return self.backend.weights(self.source) + self.backend.extra_files(self.source, self.backend_settings)
 
+    def require_backend(self, plugins: Plugins) -> Backend[Any]:
+        if self.backend is None:
+            first_files = ", ".join(self.source.files[:8]) or "no files"
+            hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
+            raise SetupError(f"no backend can load {self.source.folder} (it has {first_files}){hint}")
+        return self.backend
+
     def facts(self, *, may_download: bool = True) -> ModelFacts:
         """Read the model's templates, tokens and limits. This blocks, and downloads the weights if they hold those."""
         if self.backend is None:
@@ -103,6 +110,9 @@ def plan_model(entry: ModelEntry, config: Configuration, *, may_download: bool =
     if backend and task == "generate":
         stored_adapters = stored_model.adapters if stored_model else ()
         source = structs.replace(source, adapters=stored_adapters + configured_adapters(settings, entries, backend))
+    elif backend and _has_own_adapters(entry, config) and configured_adapters(settings, entries, backend):
+        message = "only a language model takes LoRA adapters; merge them into this model's weights"
+        raise SetupError(f"{entries['loras'].origin}: {message}")
     settings, formats = _with_switches(settings, entries, plugins)
     return ModelPlan(name_of(entry), location, source, settings, formats, backend, backend_settings, task, entries)
 
@@ -110,6 +120,12 @@ def plan_model(entry: ModelEntry, config: Configuration, *, may_download: bool =
 def require_available(backend: Backend[Any]) -> None:
     if reason := backend.unavailable():
         raise SetupError(f"the {backend.name} backend is unavailable: {reason}")
+
+
+def _has_own_adapters(entry: ModelEntry, config: Configuration) -> bool:
+    """Return whether a model's `loras` are meant for it, and are not a default for other models too."""
+    keys, defaults = entry.without_folder, config.model({}).without_folder
+    return keys.get("loras") != defaults.get("loras") or (entry in config.models() and not config.lists_models)
 
 
 def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration) -> bool:

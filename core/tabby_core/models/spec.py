@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec import UNSET, UnsetType
 
-from tabby_core.api import ModelFacts, SetupError
+from tabby_core.api import ModelFacts
 from tabby_core.config.layers import Configuration
 from tabby_core.models.chat_setup import ChatSetup
 from tabby_core.models.plan import ModelPlan, require_available
@@ -53,11 +53,7 @@ class ModelSpec:
     def fetch(self, plugins: Plugins) -> None:
         """Raise `SetupError` unless a backend can run the model. Then download the files that it needs."""
         plan = self.plan
-        if plan.backend is None:
-            first_files = ", ".join(plan.source.files[:8]) or "no files"
-            hint = plugins.left_out_note("tabby_backends") or "; for an engine elsewhere, set remote_url"
-            raise SetupError(f"no backend can load {plan.source.folder} (it has {first_files}){hint}")
-        require_available(plan.backend)
+        require_available(plan.require_backend(plugins))
         if files := plan.needed_files():
             plan.location.fetch(files)
             plan.location.mark_whole()

@@ -107,6 +107,11 @@ def test_so_is_a_gated_model_whose_small_files_are_open(hub, start):
     assert "it is gated: accept its licence" in finish(start("pull", REPOSITORY), 1)[1]
 
 
+def test_a_model_whose_backend_is_left_out_names_that_backend(hub, start):
+    hub.files = {"tiny-Q4_K_M.gguf": b"weights"}
+    assert "leaves out: llamacpp" in finish(start("pull", REPOSITORY, "--plugins=-llamacpp"), 1)[1]
+
+
 def test_a_model_that_is_on_disk_does_not_wait_for_a_silent_hub(hub, start):
     folder = finish(start("pull", REPOSITORY))[0]
     hub.is_silent = True  # it stays so for the whole test, so a command that waited for it would never end

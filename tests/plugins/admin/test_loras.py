@@ -67,6 +67,18 @@ def test_an_embedding_model_takes_no_adapter(start):
     assert (status, "only a language model" in message) == (400, True)
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_an_embedding_model_with_adapters_of_its_own_does_not_load(start, is_listed):
+    keys = {"model_name": "Alpha", "task": "embed", "loras": ["style"]}
+    with pytest.raises(SetupError, match="only a language model takes LoRA"):
+        start({"models": [keys]}) if is_listed else start(**keys)
+
+
+def test_the_default_adapters_pass_an_embedding_model_by(start):
+    admin = start({"models": ["Alpha", {"model_name": "Beta", "task": "embed"}]}, loras=["style"])
+    assert [scalings(admin, params={"model": name}) for name in ("Alpha", "Beta")] == [{"style": 1}, {}]
+
+
 def test_the_adapter_of_a_model_of_ollama_s_stays_beside_others(start, backend, home, monkeypatch):
     add_to_ollama(scratch_home(home, monkeypatch) / ".ollama/models", "oak/1", model=gguf_head(), adapter=b"GGUF own")
     backend.weights = lambda source: list(source.files)
