@@ -18,6 +18,7 @@ _MAX_LEAD_IN = 100  # the most bytes before a definition on its line, such as `e
 _MAX_REMARK_LINES = 20
 _CONTAINERS = ("class", "interface", "module")
 _REMARK = re.compile(rb"\s*(?://|/\*|\*|#[ \[]|@)")  # comments, attributes and decorators
+_ASIDES = ("comment", "attribute_declaration")  # the nodes that may follow the name in a declarator
 
 
 class Definition(Struct, frozen=True):
@@ -73,22 +74,26 @@ def _matches(source: bytes, language: IndexedLanguage) -> list[_Match]:
     matches = tree_sitter.QueryCursor(query).matches(tree.root_node)
     by_name: dict[int, _Match] = {}  # by the offset of the name
     for _pattern_index, captures in sorted(matches, key=lambda match: match[0]):  # the earliest pattern wins
-        start, end = _innermost_name(captures.pop("name")[0]).byte_range
+        name_node = _innermost_name(captures.pop("name")[0])
+        name = source[name_node.start_byte : name_node.end_byte].decode()
+        if name_node.type == "operator_cast":  # such as `operator bool() const`, which has no node for its name
+            name = name.partition("(")[0].rstrip()
         kind, nodes = captures.popitem()
-        if end > start:  # tree-sitter inserts empty names to recover from an error
-            by_name.setdefault(start, _Match(kind, nodes[0], source[start:end].decode()))
+        if name:  # tree-sitter inserts empty names to recover from an error
+            by_name.setdefault(name_node.start_byte, _Match(kind, nodes[0], name))
     return sorted(by_name.values(), key=lambda match: match.node.start_byte)
 
 
 def _innermost_name(node: tree_sitter.Node) -> tree_sitter.Node:
     """Reduce a declarator of C or C++, such as `*Shape::area(int)`, to its name `area`."""
-    while True:
+    while node.type != "operator_cast":
         inner = node.child_by_field_name("declarator") or node.child_by_field_name("name")
-        if inner is None and node.type.endswith("_declarator") and node.named_children:
-            inner = node.named_children[-1]
+        if inner is None and node.type.endswith("_declarator"):
+            inner = next((child for child in reversed(node.named_children) if child.type not in _ASIDES), None)
         if inner is None:
-            return node
+            break
         node = inner
+    return node
 
 
 def _head(text: str) -> str:

@@ -47,6 +47,11 @@ SAMPLES = {
         "bool operator==(A a, A b) { return true; }",
         "module geo, class Shape, method area, method side, method area, function pick, type Id, function operator==",
     ),
+    "b.cpp": (
+        "struct A { operator bool () const { return 1; } };\nA::operator const char *() noexcept { return 0; }\n"
+        "int f [[nodiscard]] (int) { return 1; }\ntypedef int T [[deprecated]];\nint (g /* old */)(int) {}\n",
+        "class A, method operator bool, function operator const char *, function f, type T, function g",
+    ),
     "a.h": ("class Shape { void grow(); };", "class Shape, method grow"),
     "a.rb": (
         "module Geo\n  class A::Shape\n    MAX = 1\n    def valid?; end\n    def self.build; end\n  end\nend\n"
