@@ -53,8 +53,10 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     message = str(fields.get("message") or fields.get("detail") or body)
     for secret in filter(None, secrets):
         message = message.replace(secret, "***")
-    logged = " ".join(message[:_MAX_QUOTED].split())
-    message = _ADDRESS.sub("***", logged)
+    if len(message) > _MAX_QUOTED:  # The last word goes too, as `_ADDRESS` would miss an address that is cut short.
+        message = re.sub(r"[\w.:\[\]-]*$", "...", message[:_MAX_QUOTED], count=1)
+    words = " ".join(message.split())
+    quoted = _ADDRESS.sub("***", words)
     code = str(fields.get("code"))
     if not status:
         status = int(code) if re.fullmatch(r"[45]\d\d", code) else 500
@@ -62,21 +64,21 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     if status in (401, 403):
         return EngineError(f"The remote engine refused the server's remote_api_key (HTTP {status}).", status=502)
     if status == 429:
-        return ApiError(f"The remote engine is busy: {message}", status=429, code="rate_limit_exceeded")
+        return ApiError(f"The remote engine is busy: {quoted}", status=429, code="rate_limit_exceeded")
     if fields.get("type") == "exceed_context_size_error" or code == "context_length_exceeded":
-        return _overflow(message, fields)
+        return _overflow(words, fields)
     if status in (400, 413, 422):
-        if _OVERFLOW.search(message):
-            return _overflow(message, fields)
-        if "StringOrArray" in message:  # A router's parser names this type when it finds ids in place of text.
+        if _OVERFLOW.search(words):
+            return _overflow(words, fields)
+        if "StringOrArray" in words:  # A router's parser names this type when it finds ids in place of text.
             return RemoteError(_TOKEN_IDS_REFUSED)
-        message = f"The remote engine refused the request: {message}"
+        message = f"The remote engine refused the request: {quoted}"
         return RefusedRequestError(message, status=413 if status == 413 else 400)
     if status in (502, 503):
-        return DisconnectedError(f"The remote engine is not available (HTTP {status}).", status, logged)
+        return DisconnectedError(f"The remote engine is not available (HTTP {status}).", status, words)
     advice = "Check remote_url and remote_model." if status < 500 else "The server's log has its message."
     status_for_client = 504 if status in (408, 504) else 502
-    return RemoteError(f"The remote engine failed (HTTP {status}). {advice}", status_for_client, logged)
+    return RemoteError(f"The remote engine failed (HTTP {status}). {advice}", status_for_client, words)
 
 
 def describe_for_log(error: ApiError) -> str:

@@ -98,6 +98,16 @@ def test_the_key_is_never_passed_on(status, padding):
     assert "sk-s" not in message
 
 
+@pytest.mark.parametrize("address", ["10.20.30.40:8000", "gpu-node.internal:8000", "[fd00::1234]:8000"])
+def test_an_address_is_not_passed_on_wherever_a_long_message_is_cut(address):
+    for padding in range(470, 500):
+        assert address[:4] not in refusal(f"{'x' * padding} {address} and more").message
+
+
+def test_a_limit_that_looks_like_an_address_still_marks_an_overflow():
+    assert refusal("the prompt exceeds max_model_len:4096").code == "context_length_exceeded"
+
+
 JSON = st.recursive(
     st.none() | st.integers() | st.text() | st.sampled_from([LIMIT, "exceed_context_size_error"]),
     lambda inner: st.dictionaries(st.sampled_from(["error", "message", "code", "type", "n_ctx", "detail"]), inner),
