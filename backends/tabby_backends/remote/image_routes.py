@@ -102,7 +102,7 @@ class LlamaServerImages(ImageRoute):
         return Call(f"{self.client.root}/completion", body | route_fields, decode_llama_server_event)
 
     async def count(self, attachment: Attachment, model: str) -> int:
-        """Count a message with and without the image, which does not encode it. An older build lacks the route."""
+        """Return the tokens that the image adds to a short message, or 1 if the engine cannot tell."""
         file = await read_image_file(attachment)
         image = {"type": "image_url", "image_url": {"url": file.url}}
         words = {"type": "text", "text": "a"}
@@ -113,7 +113,7 @@ class LlamaServerImages(ImageRoute):
                 answer = await self.client.fetch(f"{self.client.api}/chat/completions/input_tokens", _Count, body)
             except ApiError:  # The engine's own chat template may fail, and the request itself does not need it.
                 return 1
-            counts.append(answer.input_tokens if answer else 0)
+            counts.append(answer.input_tokens if answer else 0)  # An older build lacks the route.
         with_image, without_image = counts
         return max(1, with_image - without_image)
 

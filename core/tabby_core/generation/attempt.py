@@ -91,7 +91,7 @@ class Attempt:
     def read(self, chunk: Chunk) -> list[Event]:
         return self._raw.report(chunk) + self._parse(chunk) if self._raw else self._parse(chunk)
 
-    def skip(self, items: Iterable[object]) -> list[Event]:
+    def unparsed_events(self, items: Iterable[object]) -> list[Event]:
         """Return the events for what the engine has put out beyond the text that was read, such as its stop token."""
         if self._raw is None:
             return []

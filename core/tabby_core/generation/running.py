@@ -111,10 +111,10 @@ class RunningGeneration:
         events: list[Event] = []
         try:
             events = await self._check_and_record(self.attempts[0].first_events)
-            while self._finish is None:
+            while self._finish is None:  # `_end_attempt` sets it, unless another try follows
                 attempt = self.attempts[-1]
-                items = iter(await attempt.output.take())
-                for item in items:
+                items = await attempt.output.take()
+                for index, item in enumerate(items):
                     if type(item) is Chunk:
                         new_events = attempt.read(item)
                         if self._watches_events:
@@ -124,11 +124,11 @@ class RunningGeneration:
                         raise item
                     # Once the try ends, the rest of the batch is not parsed, but a request for raw output gets it.
                     if isinstance(item, Done):
-                        events += attempt.skip([item, *items])
+                        events += attempt.unparsed_events(items[index:])
                         await self._end_attempt(events, item)
                         break
                     if attempt.is_over or self._wants_no_more():
-                        events += attempt.skip(items)
+                        events += attempt.unparsed_events(items[index + 1 :])
                         await self._end_attempt(events, Done("stop", attempt.output.cached_tokens))
                         break
                 if shown := self._shown(events):

@@ -31,17 +31,22 @@ class TruncationFields(Struct, kw_only=True):
                 raise ApiError(message, param=name, code="unsupported_parameter")
         if not result.truncated:
             return {}
-        first_field = field.format(result.truncated[0])
-        other_count = len(result.truncated) - 1
-        direction = str(self.truncate).lower()  # it is a bool, or the side to cut
-        sides = (self.truncation_direction, self.truncation_side)
-        if direction == "start" or "left" in sides or "Left" in sides:
+        if self._cuts_start():
             advice = "This server can cut only the end of an input, so shorten it."
-        elif direction in ("true", "end") or self.truncation or any(lengths.values()):
-            return {"truncated": result.truncated}
-        else:
-            advice = "Split it, or send truncate: true to have its end left out."
-        subject = f"{first_field} with the query" if isinstance(result, Ranking) else first_field
-        more = f", and so are {other_count} more" if other_count else ""
-        detail = f"{subject} is longer{more}. {advice}"
-        raise ContextOverflowError(prompt_tokens=None, limit=limit, detail=detail, param=first_field)
+            raise _too_long(result, field, advice)
+        # A length of -1 also allows a cut, while 0 means that there is none.
+        if not (self.truncate in (True, "end", "END") or self.truncation or any(lengths.values())):
+            raise _too_long(result, field, "Split it, or send truncate: true to have its end left out.")
+        return {"truncated": result.truncated}
+
+    def _cuts_start(self) -> bool:
+        sides = {self.truncate, self.truncation_direction, self.truncation_side}
+        return not sides.isdisjoint({"start", "START", "left", "Left"})
+
+
+def _too_long(result: Embeddings | Ranking, field: str, advice: str) -> ContextOverflowError:
+    first, *others = result.truncated
+    param = field.format(first)
+    subject = f"{param} with the query" if isinstance(result, Ranking) else param
+    more = f", like {len(others)} more" if others else ""
+    return ContextOverflowError(None, result.context_length, f"{subject} is too long{more}. {advice}", param=param)

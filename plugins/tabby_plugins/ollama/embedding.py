@@ -87,7 +87,7 @@ def _refuse_more_than(limit: int, texts: list[str]) -> None:
 
 
 def _too_long(result: Embeddings, field: str, remedy: str) -> ApiError:
-    detail = f"{field} is longer. Split it, or {remedy}."
+    detail = f"{field} is too long. Split it, or {remedy}."
     return ContextOverflowError(prompt_tokens=None, limit=result.context_length, detail=detail, param=field)
 
 

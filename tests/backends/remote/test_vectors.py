@@ -151,7 +151,7 @@ def test_a_real_llama_server_embeds_and_ranks():
             answer = sdk.embeddings.create(model="embedder", input=[query, *DOCUMENTS])
             first, *others = np.array([item.embedding for item in answer.data])
             assert (np.argmax(others @ first), np.linalg.norm(first)) == (1, pytest.approx(1, abs=1e-3))
-            with pytest.raises(openai.BadRequestError, match="input is longer"):
+            with pytest.raises(openai.BadRequestError, match="input is too long"):
                 sdk.embeddings.create(model="embedder", input=long)
             cut = sdk.embeddings.create(model="embedder", input=long, extra_body={"truncate": True})
             assert (cut.usage.prompt_tokens, cut.truncated) == (256, [0])

@@ -29,8 +29,8 @@ def test_an_input_that_is_cut_is_listed_or_refused(stage):
     inputs = ["a" * 32] * 300 + ["a" * 33]
     assert stage.post("embed", model="embedder", input=inputs).json()["truncated"] == [300]
     assert "truncated" not in stage.post("embed", model="embedder", input=inputs[:300], truncate=False).json()
-    assert "input[300] is longer" in stage.refusal("embed", model="embedder", input=inputs, truncate=False)
-    assert "prompt is longer" in stage.refusal("embeddings", model="embedder", prompt=inputs[300])
+    assert "input[300] is too long" in stage.refusal("embed", model="embedder", input=inputs, truncate=False)
+    assert "prompt is too long" in stage.refusal("embeddings", model="embedder", prompt=inputs[300])
 
 
 def test_the_size_of_a_reply_is_bounded(stage, monkeypatch):

@@ -32,7 +32,7 @@ class Cursor:
         # and pass a chunk that has no marker straight to the sink, without resuming the readers.
         self.awaited: Markers | None = None
         self.sink: Sink = discard
-        # If this is a list, it gets each stretch that was read as text: how much was unread at its start and its end.
+        # While tracing: the start and end of each span that was not read as markup, counted back from `text`'s end.
         self.text_spans: list[tuple[int, int]] | None = None
         self._mark: int | None = None
         self._marked: list[str] = []  # the text since the mark that `append` has dropped from `text`

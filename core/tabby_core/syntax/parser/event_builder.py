@@ -181,12 +181,12 @@ class EventBuilder:
         self.follows_text = False
         self._add_pieces(self.splitter.flush())
 
-    def forget_text(self, unread: int) -> None:
-        """Drop the text so far and the next `unread` characters, because they are the client's own reply prefix."""
+    def forget_text(self, and_next: int) -> None:
+        """Drop the text so far and this many further characters, because they are the client's own reply prefix."""
         self._events = [event for event in self._events if not isinstance(event, Reasoning | Content)]
         for text in self._texts.values():
             text.space.clear()
-        self._characters_to_drop = self.held_by_splitter + unread
+        self._characters_to_drop = self.held_by_splitter + and_next
         # If some of the prefix is still to come, content counts as begun, so that the model's leading whitespace stays.
         if self._characters_to_drop:
             self._texts["content"].started = True

@@ -88,7 +88,7 @@ class Parser:
         next(self._reader, None)
         # Text that the readers have not yet decided on is dropped later, unless it is part of a call or a header.
         in_call_or_header = self.in_call or self.header is not None
-        self._builder.forget_text(unread=0 if in_call_or_header else self._cursor.undecided)
+        self._builder.forget_text(and_next=0 if in_call_or_header else self._cursor.undecided)
         return self._builder.take()
 
     def finish(self, *, cut_off: bool = False) -> list[Event]:
