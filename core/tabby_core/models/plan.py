@@ -125,7 +125,7 @@ def require_available(backend: Backend[Any]) -> None:
 def _has_own_adapters(entry: ModelEntry, config: Configuration) -> bool:
     """Return whether a model's `loras` are meant for it, and are not a default for other models too."""
     keys, defaults = entry.without_folder, config.model({}).without_folder
-    return keys.get("loras") != defaults.get("loras") or (entry in config.models() and not config.lists_models)
+    return keys.get("loras") != defaults.get("loras") or (not config.lists_models and entry in config.models())
 
 
 def _is_whole(source: ModelSource, entry: ModelEntry, config: Configuration) -> bool:

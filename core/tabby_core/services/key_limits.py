@@ -61,8 +61,10 @@ class LimitedRegistry(ModelRegistry):
         return [name for name in names if name in own]
 
     def require_loadable(self, name: str, task: Task) -> None:
+        if _limits().models is None:
+            return
         match = match_name(name, self.router.available(task), self.router.aliases())
-        if _limits().models is not None and match not in self.available(task):
+        if match not in self.available(task):
             raise _not_allowed(match or name)
 
     async def _allowed_name(self, name: str, task: Task | None) -> str:

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-import msgspec
-
 from tabby_core.api import ApiError, JsonObject, ModelInfo, SetupError
 from tabby_core.config.entries import Entries, Entry
 from tabby_core.config.layers import Configuration
+from tabby_core.models.description import describe_loaded
 from tabby_core.models.files.adapters import adapter_names
 from tabby_core.models.model import Model
 from tabby_core.models.presets import preset_files, preset_of, read_preset
@@ -37,8 +36,8 @@ class Switching:
         return sorted(preset_files())
 
     def preset(self, name: str = "") -> tuple[str | None, JsonObject]:
-        preset = self._registry.find(name).spec.preset
-        return preset.name, msgspec.to_builtins(preset.overrides)
+        info = describe_loaded(self._registry.find(name))
+        return info.preset_name, info.preset_overrides
 
     def switch_preset(self, preset: str | JsonObject | None, name: str = "") -> None:
         with as_bad_request():

@@ -177,6 +177,8 @@ def test_a_limited_key_sees_only_the_preset_of_its_own_model(limited):
     models = limited.server.services.models
     models.switch_preset({"top_k": 7}, "large")
     try:
+        name, overrides = models.preset("large")
+        assert (name, overrides["top_k"]["override"]) == (None, 7)
         assert limited.get("/v1/sampling/overrides").json()["overrides"] == {}
         assert limited.get("/v1/sampling/overrides?model=large").status_code == 403
     finally:
