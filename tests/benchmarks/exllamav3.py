@@ -25,8 +25,8 @@ def write_model(folder, shape=EIGHT_BILLION, vocab_size=128256):
     import torch
     from safetensors.torch import save_file
 
-    from tests.backends.exllamav3.models import write_random_llama, write_tokenizer
-    from tests.backends.exllamav3.quantised import mark_as_exl3, random_linear
+    from tests.backends.exllamav3.weights.models import write_random_llama, write_tokenizer
+    from tests.backends.exllamav3.weights.quantised import mark_as_exl3, random_linear
 
     write_tokenizer(write_random_llama(folder), (), vocab_size)
     config = json.loads((folder / "config.json").read_text()) | shape

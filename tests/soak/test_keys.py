@@ -8,8 +8,8 @@ import pytest
 
 from tabby_core.runtime.prefixes import common_prefix
 from tests.backends.exllamav3.jobs import QUICK
-from tests.backends.exllamav3.models import write_random_llama
 from tests.backends.exllamav3.stand_in import standing_in
+from tests.backends.exllamav3.weights.models import write_random_llama
 from tests.support.models import model_folder
 from tests.support.team import CountingBackend, key_of, send_as, team_server
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from tests.backends.exllamav3.jobs import QUICK
-from tests.backends.exllamav3.models import write_random_llama
 from tests.backends.exllamav3.stand_in import standing_in
+from tests.backends.exllamav3.weights.models import write_random_llama
 from tests.support.client import function_tool
 from tests.support.conversations import agent_tools
 from tests.support.models import model_folder

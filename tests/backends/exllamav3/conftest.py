@@ -8,8 +8,8 @@ import pytest
 from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.models.files.folder import local_source
 from tests.backends.exllamav3.jobs import load
-from tests.backends.exllamav3.models import write_random_llama, write_random_with_mtp
 from tests.backends.exllamav3.stand_in import standing_in
+from tests.backends.exllamav3.weights.models import write_random_llama, write_random_with_mtp
 
 DRAFTING = {
     "plain": {},

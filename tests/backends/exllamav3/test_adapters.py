@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.backends.exllamav3.adapters import TARGETS, complete, load_adapter, merged, serving
 from tests.backends.exllamav3.jobs import fail_passes
-from tests.backends.exllamav3.models import TINY, write_random_llama
+from tests.backends.exllamav3.weights.models import TINY, write_random_llama
 from tests.support.weights.adapters import write_adapter
 
 

@@ -11,7 +11,7 @@ from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import SetupError
 from tabby_core.models.files.folder import local_source
 from tests.backends.exllamav3.jobs import generator, load, loaded_model, run
-from tests.backends.exllamav3.models import write_random_with_mtp
+from tests.backends.exllamav3.weights.models import write_random_with_mtp
 
 REPETITIVE = "one two three one two three one two three one two"
 

@@ -13,8 +13,8 @@ import torch
 
 from tabby_core.testing import serve
 from tests.backends.exllamav3.jobs import QUICK
-from tests.backends.exllamav3.models import write_random_llama, write_widened
 from tests.backends.exllamav3.stand_in import PROGRAM
+from tests.backends.exllamav3.weights.models import write_random_llama, write_widened
 from tests.benchmarks.exllamav3 import measure
 from tests.support.process import free_port, healthy_process
 from tests.support.schemas.forced_calls import closing_bias

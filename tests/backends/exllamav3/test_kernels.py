@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 from tabby_core.testing.engines import PlanController
 from tests.backends.exllamav3.adapters import TARGETS, complete, load_adapter, merged, serving
 from tests.backends.exllamav3.drafts import Knowing, equal_times, run_counted  # noqa: F401
-from tests.backends.exllamav3.families import FAMILIES, adapt_to_library, write_family
 from tests.backends.exllamav3.jobs import count_passes, job, load, loaded_model, run
-from tests.backends.exllamav3.models import TINY, write_random_llama, write_random_with_mtp
-from tests.backends.exllamav3.quantised import write_quantised
+from tests.backends.exllamav3.weights.families import FAMILIES, adapt_to_library, write_family
+from tests.backends.exllamav3.weights.models import TINY, write_random_llama, write_random_with_mtp
+from tests.backends.exllamav3.weights.quantised import write_quantised
 from tests.support.gpu import needs_gpu
 from tests.support.weights.adapters import write_adapter
 

@@ -17,7 +17,7 @@ from tabby_backends.exllamav3.settings import ExLlamaV3Settings
 from tabby_core.api import ModelFacts, SetupError
 from tabby_core.models.files.folder import local_source
 from tests.backends.exllamav3.jobs import QUICK, fail_passes, job, load, loaded_model, run
-from tests.backends.exllamav3.models import write_random_llama
+from tests.backends.exllamav3.weights.models import write_random_llama
 from tests.support.gpu import ON_GPU
 
 

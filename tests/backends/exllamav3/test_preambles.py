@@ -17,7 +17,7 @@ import pytest
 from tabby_core.stepping.runner import RunnerLostError
 from tabby_core.testing import serve
 from tests.backends.exllamav3.jobs import QUICK, generator, job, load, loaded_model, run
-from tests.backends.exllamav3.models import write_random_with_mtp
+from tests.backends.exllamav3.weights.models import write_random_with_mtp
 from tests.support.waiting import wait_until
 
 PREAMBLE = [2 + index % 97 for index in range(530)]

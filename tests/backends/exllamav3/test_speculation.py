@@ -6,7 +6,7 @@ from tabby_core.api import Draft, Output
 from tabby_core.testing.engines import PlanController
 from tests.backends.exllamav3.drafts import Knowing, equal_times, run_counted  # noqa: F401
 from tests.backends.exllamav3.jobs import count_passes, job, load, run
-from tests.backends.exllamav3.models import write_random_with_mtp
+from tests.backends.exllamav3.weights.models import write_random_with_mtp
 
 
 def prompt_with_clear_choices(driver, length, max_tokens):

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from tabby_core.api import ApiError, Output
 from tests.backends.exllamav3.jobs import QUICK, job, load, loaded_model
-from tests.backends.exllamav3.models import write_random_with_vision
+from tests.backends.exllamav3.weights.models import write_random_with_vision
 from tests.support.client import served
 from tests.support.images import attachment, data_url, media
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.backends.exllamav3.models import VOCAB_SIZE, write_tokenizer
+from tests.backends.exllamav3.weights.models import VOCAB_SIZE, write_tokenizer
 
 SHAPE = {
     "vocab_size": VOCAB_SIZE,
