@@ -16,6 +16,11 @@ from tests.support.doc_examples import examples_in
 from tests.support.files import ROOT
 
 CONTEXT = 65536  # the context length that docs/clients.md gives to the agents
+READ_FILE = '''
+def read_file(path: str) -> str:
+    """Return the text of a file."""
+    return open(path).read()
+'''  # the tool of the Python programs that use the docs' clients
 SUMMARY = "The chapters say nothing of use."
 # How Codex, opencode and Claude Code ask for a summary.
 SUMMARY_REQUEST = re.compile("CONTEXT CHECKPOINT COMPACTION|context summarization|create a detailed summary")
@@ -164,7 +169,7 @@ def node_modules():
     return Path(os.environ["TABBY_TEST_NODE_MODULES"])
 
 
-def documented(marker):
-    """Return the one code block of docs/clients.md that has this text."""
-    (text,) = [one.text for one in examples_in((ROOT / "docs/clients.md").read_text()) if marker in one.text]
+def documented(marker, page="clients.md"):
+    """Return the one code block of a page of the docs that has this text."""
+    (text,) = [one.text for one in examples_in((ROOT / "docs" / page).read_text()) if marker in one.text]
     return text

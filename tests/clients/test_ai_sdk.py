@@ -6,9 +6,24 @@ from tests.clients.desk import THOUGHT, node_modules
 
 pytestmark = pytest.mark.clients
 
+LOOP = """
+import { readFile } from "node:fs/promises";
+import { generateText, stepCountIs, tool } from "ai";
+import { z } from "zod";
+
+const read_file = tool({
+  description: "Returns the text of a file.",
+  inputSchema: z.object({ path: z.string() }),
+  execute: ({ path }) => readFile(path, "utf8"),
+});
+const options = { model: aiSdkModel, tools: { read_file }, stopWhen: stepCountIs(3), prompt: "Read note.txt" };
+const result = await generateText(options);
+console.log(result.text);
+"""
+
 
 def run_recipe(desk, streaming=False, provider="openai"):
-    program = desk.recipe('from "ai"').replace('openai("local")', f'{provider}("local")')
+    program = desk.recipe("aiSdkModel").replace('openai("local")', f'{provider}("local")') + LOOP
     if streaming:
         program = program.replace("generateText", "streamText").replace("result.text", "await result.text")
     (desk.folder / "node_modules").symlink_to(node_modules())

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.clients
 
 @pytest.fixture
 def two_models(tmp_path):
-    """A server with the recipe's config, but with scripted models."""
-    models = YAML(typ="safe").load(documented("claude-*haiku*"))["models"]
+    """A server with the docs' aliases, but with scripted models."""
+    models = YAML(typ="safe").load(documented("claude-*haiku*", "configuration.md"))["models"]
     with open_desk(tmp_path, "glm4_5", real_template=False, models=models) as desk:
         yield desk
 

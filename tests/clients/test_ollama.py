@@ -1,4 +1,4 @@
-"""Ollama's clients for Python and JavaScript, and LangChain's. The recipes run as they stand in docs/clients.md."""
+"""Ollama's clients for Python and JavaScript, and LangChain's. The loops use the clients that docs/clients.md makes."""
 
 import json
 import sys
@@ -7,23 +7,42 @@ import ollama
 import pydantic
 import pytest
 
-from tests.clients.desk import TASK, THOUGHT, documented, node_modules
+from tests.clients.desk import READ_FILE, TASK, THOUGHT, documented, node_modules
 from tests.plugins.ollama.conftest import embedder_entry, open_stage
 
 pytestmark = pytest.mark.clients
 
-STREAMING_JAVASCRIPT = """
+PYTHON_LOOP = """
+messages = [{"role": "user", "content": "Read note.txt"}]
+while (reply := ollama_client.chat("local", messages, tools=[read_file]).message).tool_calls:
+    messages.append(reply)
+    for call in reply.tool_calls:
+        messages.append({"role": "tool", "content": read_file(**call.function.arguments)})
+print(reply.content)
+"""
+JAVASCRIPT_START = """
 import { readFileSync } from "node:fs";
-import { Ollama } from "ollama";
 
-const client = new Ollama({ host: "http://127.0.0.1:5000", headers: { Authorization: `Bearer ${process.env.KEY}` } });
 const parameters = { type: "object", properties: { path: { type: "string" } } };
 const tools = [{ type: "function", function: { name: "read_file", parameters } }];
-const [{ name: model }] = (await client.list()).models;
 const messages = [{ role: "user", content: "Read note.txt" }];
+"""
+JAVASCRIPT_LOOP = """
+for (;;) {
+  const { message } = await ollamaClient.chat({ model: "local", messages, tools });
+  messages.push(message);
+  if (!message.tool_calls) break;
+  for (const call of message.tool_calls) {
+    messages.push({ role: "tool", content: readFileSync(call.function.arguments.path, "utf8") });
+  }
+}
+console.log(messages.at(-1).content);
+"""
+STREAMING_JAVASCRIPT_LOOP = """
+const [{ name: model }] = (await ollamaClient.list()).models;
 do {
   const reply = { role: "assistant", content: "", thinking: "", tool_calls: [] };
-  for await (const { message } of await client.chat({ model, messages, tools, stream: true })) {
+  for await (const { message } of await ollamaClient.chat({ model, messages, tools, stream: true })) {
     reply.content += message.content;
     reply.thinking += message.thinking ?? "";
     reply.tool_calls.push(...(message.tool_calls ?? []));
@@ -52,19 +71,13 @@ def run(desk, program, text):
     return output.strip()
 
 
-@pytest.mark.parametrize(
-    ("program", "word"), [(sys.executable, "ollama.Client("), ("node", 'from "ollama"')], ids=["python", "javascript"]
-)
-def test_the_official_clients_recipes_read_the_note(any_desk, program, word):
-    assert run(any_desk, program, documented(word)) == any_desk.report
+def test_the_python_client_reads_the_note(any_desk):
+    assert run(any_desk, sys.executable, documented("ollama_client") + READ_FILE + PYTHON_LOOP) == any_desk.report
 
 
-def test_the_javascript_client_reads_the_note_in_a_stream(any_desk):
-    assert run(any_desk, "node", STREAMING_JAVASCRIPT) == any_desk.report
-
-
-def test_langchain_s_recipe_reads_the_note(desk):
-    assert run(desk, sys.executable, documented("ChatOllama(")) == desk.report
+@pytest.mark.parametrize("loop", [JAVASCRIPT_LOOP, STREAMING_JAVASCRIPT_LOOP], ids=["whole", "streamed"])
+def test_the_javascript_client_reads_the_note(any_desk, loop):
+    assert run(any_desk, "node", documented("ollamaClient") + JAVASCRIPT_START + loop) == any_desk.report
 
 
 def chat_model(desk, **options):

@@ -6,11 +6,24 @@ import sys
 import pydantic
 import pytest
 
-from tests.clients.desk import TASK
+from tests.clients.desk import READ_FILE, TASK
 
 pytestmark = pytest.mark.clients
 
 QUIET = {"DO_NOT_TRACK": "1", "PYDANTIC_AI_NO_VERSION_CHECK": "1", "LANGSMITH_TRACING": "false"}
+LANGCHAIN_LOOP = """
+from langchain.agents import create_agent
+print(create_agent(MODEL, [read_file]).invoke({"messages": [("user", "Read note.txt")]})["messages"][-1].text)
+"""
+PYDANTIC_AI_LOOP = """
+from pydantic_ai import Agent
+print(Agent(pydantic_ai_model, tools=[read_file]).run_sync("Read note.txt").output)
+"""
+LOOPS = {
+    "pydantic-ai": PYDANTIC_AI_LOOP,
+    "ChatOpenAI": LANGCHAIN_LOOP.replace("MODEL", "langchain_model"),
+    "ChatOllama": LANGCHAIN_LOOP.replace("MODEL", "langchain_ollama_model"),
+}
 
 
 class Note(pydantic.BaseModel):
@@ -96,10 +109,11 @@ def test_langchain_gets_a_typed_result(desk, api):
     assert langchain_model(desk, api).with_structured_output(Note).invoke(TASK) == Note(words=1)
 
 
-@pytest.mark.parametrize("marker", ["from pydantic_ai import", "from langchain_openai import"])
-def test_the_recipe_reads_the_note(desk, marker):
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_each_model_of_the_docs_reads_the_note(desk, loop):
     desk.read_with("read_file", path="note.txt")
-    assert desk.run([sys.executable, "-c", desk.recipe(marker)], KEY=desk.key, **QUIET).strip() == desk.report
+    program = desk.recipe("pydantic_ai_model") + READ_FILE + loop
+    assert desk.run([sys.executable, "-c", program], KEY=desk.key, **QUIET).strip() == desk.report
 
 
 def test_langchain_continues_a_stored_response(desk):

@@ -18,6 +18,8 @@ from tabby_core.config.layers import Configuration
 from tabby_core.plugins.loading import Plugins
 from tabby_core.services.server import open_services
 from tabby_core.testing import ScriptedBackend, serve
+from tabby_core.testing.formats import WORKLOADS, seconds_per_chunk
+from tabby_formats.hermes import HERMES
 from tests.support.files import ROOT
 from tests.support.models import model_folder
 
@@ -75,10 +77,9 @@ def test_the_command_example_counts_tokens(tmp_path, monkeypatch):
     assert CliRunner().invoke(command, ["one two three"]).stdout == "3\n"
 
 
-def test_the_testing_examples_run(capsys):
-    for example in examples("testing"):
-        exec(example, {})
-    assert capsys.readouterr().out.count("µs") == 4
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_each_workload_can_be_timed(workload):
+    assert seconds_per_chunk(HERMES, workload, size=10_000) > 0
 
 
 def test_the_parsing_example_needs_no_server_and_no_torch():
