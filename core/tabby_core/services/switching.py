@@ -46,10 +46,14 @@ class Switching:
         model.spec = replace(model.spec, choices=replace(model.spec.choices, preset=chosen))
 
     def adapters(self, name: str = "") -> list[str]:
-        """Return the adapters in the `lora_dir` of the model `name`, or in the default one if it is not loaded."""
+        """Return the adapters in the `lora_dir` of the model `name`, or in the default one if there is none such."""
         try:
             return adapter_names(self._registry.find(name).settings)
         except ApiError:  # front ends ask for this list before they load a model
+            router = self._registry.router
+            match = router.match(name)
+            if match and self._registry.may_use(match):
+                return adapter_names(router.entry(match).settings)
             return adapter_names(self._config.defaults)
 
     async def switch_adapters(self, adapters: Mapping[str, float], name: str = "") -> ModelInfo:

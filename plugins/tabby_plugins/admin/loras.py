@@ -33,7 +33,10 @@ async def listing(models: Models, request: HttpRequest) -> JsonObject:
     """List the adapters that the model could load. Only an admin may see those; others get the ones in use."""
     if request.access != "admin":
         return await current(models, request)
-    return _list_of(dict.fromkeys(models.adapters(model_of(request))))
+    name = model_of(request)
+    if not name and (first := await described(models, request)):  # the first model need not be in memory
+        name = first.name
+    return _list_of(dict.fromkeys(models.adapters(name)))
 
 
 async def load(models: Models, lock: asyncio.Lock, request: HttpRequest) -> JsonObject:

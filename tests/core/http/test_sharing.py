@@ -173,6 +173,12 @@ def test_a_limited_key_sees_and_reaches_its_own_models(limited):
     assert status(limited, "cy") == 403
 
 
+@pytest.mark.parametrize("path", [CHAT, "/api/chat", "/v1/messages"])
+def test_the_error_for_an_unknown_model_lists_only_the_key_s_own(limited, path):
+    response = limited.post(path, json=said("Hi", model="absent", max_tokens=1))
+    assert (response.status_code, "small" in response.text, "large" in response.text) == (404, True, False)
+
+
 def test_a_limited_key_sees_only_the_preset_of_its_own_model(limited):
     models = limited.server.services.models
     models.switch_preset({"top_k": 7}, "large")

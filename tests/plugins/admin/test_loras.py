@@ -62,6 +62,13 @@ def test_a_model_may_have_a_folder_of_its_own(start, backend, home):
     assert (scalings(admin), scalings(admin, params={"model": "Beta"})) == ({}, {"special": 1})
 
 
+def test_a_model_that_is_not_in_memory_lists_its_own_folder(start, backend, home):
+    (home / "own/special").mkdir(parents=True)
+    admin = start({"models": [{"model_name": "Alpha", "lora_dir": "own", "load_on_start": False}, "Beta"]})
+    assert [names_in(admin.get(path)) for path in ("/v1/loras", "/v1/loras?model=Alpha")] == [["special"]] * 2
+    assert len(backend.loads) == 1
+
+
 def test_an_embedding_model_takes_no_adapter(start):
     status, message = refusal(load(start(task="embed"), {"name": "style"}))
     assert (status, "only a language model" in message) == (400, True)

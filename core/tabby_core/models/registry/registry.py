@@ -27,7 +27,7 @@ class ModelRegistry:
         self._config = config
         self._loaded = LoadedModels(config)
         self._handles = self._loaded.handles
-        self.router = ModelRouter(config, self._loaded)
+        self.router = ModelRouter(config, self._loaded, self.may_use)
 
     @property
     def starting(self) -> bool:
@@ -62,6 +62,9 @@ class ModelRegistry:
         """Have each model load when it is asked for. A command that may need only some calls this, and not `start`."""
         self._loaded.on_demand |= {name: Recipe(name, entry) for name, entry in self.router.catalog.entries.items()}
         self._loaded.starting = False
+
+    def may_use(self, model: str) -> bool:
+        return True
 
     def find(self, name: str) -> Model:
         return self.router.find(name)

@@ -1,6 +1,6 @@
 """Decides which model a request reaches, from the name that it gives and the task that it needs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,11 +21,12 @@ _KINDS = {"generate": "a language model", "embed": "an embedding model", "rank":
 class ModelRouter:
     """Maps names to models, and loads none. It is used on the event loop."""
 
-    def __init__(self, config: Configuration, loaded: LoadedModels) -> None:
+    def __init__(self, config: Configuration, loaded: LoadedModels, may_use: Callable[[str], bool]) -> None:
         self.catalog = ModelCatalog(config)  # a reload of the config replaces it
         self.former_aliases: dict[str, str] = {}  # of the models that a reload has removed
         self._config = config
         self._loaded = loaded
+        self._may_use = may_use  # an error lists only the models that the present request may use
         self._handles = loaded.handles
         self._finders: dict[Pool, tuple[ModelEntry, ModelFinder]] = {}  # each with the keys that it was made for
 
@@ -160,6 +161,7 @@ class ModelRouter:
         return match_name(name, known, self.former_aliases | self.catalog.aliases)
 
     def _not_served(self, name: str, served: list[str]) -> ApiError:
+        served = list(filter(self._may_use, served))
         if served and (absent := self._absent_match(name)):
             message = f"the model '{absent}' is not loaded; the models are: {', '.join(served)}"
             return ApiError(message, status=404, code="model_not_found", param="model")
