@@ -293,6 +293,15 @@ class BackendConformance:
 
         assert [cached("ann"), cached("bob"), cached("cy")] == [0, 0, 0]
 
+    def test_memory_that_is_used_again_keeps_nothing_of_its_last_job(self, driver: EngineDriver) -> None:
+        # There are more jobs than slots. The prompt is short, because a recurrent model forgets during a long one.
+        count = 2 * min(driver.engine.max_batch_size, MOST_JOBS) + 4
+        logprobs = 0 if driver.engine.gives_logprobs else None
+        fields = {"prompt": driver.prompt("1,"), "max_tokens": 3, "logprobs": logprobs}
+        first, *later = (driver.run(self.job(driver, None, cache_scope=f"key {n}", **fields)) for n in range(count))
+        for outcome in later:
+            self._assert_alike(outcome, first, "after other jobs: check that truncate to 0 resets all state")
+
     @pytest.mark.parametrize("right", [LENGTH, 2, 0], ids=["right", "partly right", "wrong"])
     def test_a_draft_changes_no_output(self, driver: EngineDriver, monkeypatch: pytest.MonkeyPatch, right: int) -> None:
         drafted_tokens = self._compare_drafted(driver, monkeypatch, lambda known: _KnowingDrafter(known, right))

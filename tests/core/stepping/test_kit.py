@@ -1,5 +1,6 @@
 """The backend kit passes a sound runner, and fails each runner that would corrupt output."""
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -25,6 +26,24 @@ class KeepsRejectedTokens(ToyRunner):
     def truncate(self, slot, length):
         if length < self._drafted.get(slot, 0) or len(self.passes[-1][0].tokens) != self.passes[-1][0].logit_rows:
             super().truncate(slot, length)
+
+
+class KeepsItsLastToken(ToyRunner):
+    """Empties a slot but for a fading trace, as a recurrent model does that resets only its count of tokens."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.traces = {}
+
+    def truncate(self, slot, length):
+        if self.slots[slot] and not length:
+            self.traces[slot] = self.slots[slot][-1][0]
+        super().truncate(slot, length)
+
+    def forward(self, feeds):
+        rows = super().forward(feeds)
+        (feed,) = feeds
+        return [np.roll(row, self.traces.get(feed.slot, 0)) if feed.position < 4 else row for row in rows]
 
 
 class SavesNothing(ToyRunner):
@@ -101,6 +120,17 @@ def test_a_sound_runner_passes(folder, monkeypatch, tmp_path, rewinds):
     kit = kit_for(ToyRunner, rewinds=rewinds)
     check_drafts(kit, folder, monkeypatch)
     kit.test_a_prompt_from_the_disk_cache_gives_the_same_output(folder, {}, tmp_path)
+
+
+def test_a_slot_that_is_not_wholly_emptied_fails(folder):
+    def check(runner):
+        kit = kit_for(runner, rewinds=False)
+        with drive(kit.backend, folder) as driver:
+            kit.test_memory_that_is_used_again_keeps_nothing_of_its_last_job(driver)
+
+    check(ToyRunner)
+    with pytest.raises(AssertionError, match="after other jobs"):
+        check(KeepsItsLastToken)
 
 
 def test_one_row_for_a_draft_fails_the_job(folder, monkeypatch):
