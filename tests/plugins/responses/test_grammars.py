@@ -1,10 +1,15 @@
 """Tests that a custom tool's grammar is either enforced, or refused with an error that names the tool."""
 
+import math
+import time
+import tracemalloc
+
 import pytest
 
 from tabby_core.syntax.grammar.patterns import may_match
 from tabby_core.syntax.writer import WrittenCall, write_calls
 from tabby_plugins.common.custom_tools.lark_pattern import lark_to_pattern
+from tabby_plugins.common.custom_tools.lark_syntax import LarkError
 from tests.formats.bundled import FORMATS
 from tests.support.client import served
 from tests.support.models import PLAIN, model_folder
@@ -37,12 +42,42 @@ atom: NUMBER | "(" sum ")"
         ('start: "a"~2..3 ["b"i] ("0".."9")~2', ["aa12", "aaaB00"], ["a12", "aaaa12", "aab1"]),
         ('start: WORD (" " WORD){0,1}\nWORD.2: /[a-c\\/]+/i', ["a/B c"], ["a b c", "d"]),
         (r'start: "\x41\t\"\d"', ['A\t"\\d'], ['A\t"1']),
+        ('\nstart: "a"\r\n \r\n\n  | B\n\n\nB: "b"\n\n', ["a", "b"], ["ab"]),
     ],
-    ids=["patch", "recursion", "repeats", "terminals", "escapes"],
+    ids=["patch", "recursion", "repeats", "terminals", "escapes", "blank lines"],
 )
 def test_the_pattern_takes_what_the_grammar_does(grammar, valid, invalid):
-    pattern = lark_to_pattern(grammar)
+    pattern = lark_to_pattern(grammar, math.inf)
     assert [text for text in valid + invalid if may_match(pattern, text)] == valid
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("start: missing" + "\n" * 60_000, "does not define"),
+        ("start: " + '"\\' * 30_000, "not closed"),
+        ("start: " + "/\\" * 30_000, "not closed"),
+        ("start: " + "a " * 5000 + "\na: " + "|".join(['"x"'] * 3000), "too long"),
+    ],
+    ids=["blank lines", "open strings", "open patterns", "a wide rule"],
+)
+def test_a_long_grammar_keeps_to_its_deadline(grammar, cause):
+    started = time.thread_time()
+    with pytest.raises(LarkError, match=cause):
+        lark_to_pattern(grammar, started + 1)
+    assert time.thread_time() - started < 3
+
+
+def test_many_uses_of_a_long_rule_do_not_fill_the_memory():
+    grammar = "start: " + "a " * 2000 + f"\na: /{'x' * 45_000}/"
+    tracemalloc.start()
+    try:
+        with pytest.raises(LarkError, match="too large"):
+            lark_to_pattern(grammar, math.inf)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 50_000_000
 
 
 @pytest.fixture(scope="module")
@@ -79,13 +114,14 @@ def test_a_tool_s_input_is_held_to_its_grammar(respond, puppet, model):
     [
         ("lark", "start: HUNK+", "'HUNK'"),
         ("lark", 'start: "a" (', "where"),
+        ("lark", 'start: "a" \\', "where"),
         ("lark", 'start: "a" start "b"', "no text satisfies"),
         ("lark", "%import os.path\nstart: path", "common"),
         ("lark", "start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40: "a"', "too large"),
         ("lark", "start: /a(?=b)/", "pattern"),
         ("regex", "(?!a).*", "pattern"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_grammar_that_cannot_be_enforced_is_refused_by_name(respond, syntax, definition, cause):
     response = respond(syntax, definition)

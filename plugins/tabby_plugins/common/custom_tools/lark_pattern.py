@@ -5,7 +5,6 @@ enforced. A rule that begins or ends with itself becomes a repetition. Any other
 depth that keeps the expression small, so input that nests deeper cannot be generated.
 """
 
-import math
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,23 +15,22 @@ MAX_GRAMMAR = 200_000  # characters
 MAX_PATTERN = 50_000  # characters
 MAX_NESTING = 8  # how often a rule may be expanded inside itself
 _MAX_STEPS = 50_000  # how many lists of alternatives may be written for one pattern
+_MAX_WRITTEN = 20_000_000  # characters, in all the parts that are written on the way to one pattern
 
 
 class _TooLargeError(LarkError):
     """The pattern is over a limit at this nesting, and may fit at a lower one."""
 
 
-def lark_to_pattern(source: str, deadline: float = math.inf) -> str:
+def lark_to_pattern(source: str, deadline: float) -> str:
     """Return a regular expression for the grammar, or raise `LarkError`. `deadline` is a value of `thread_time`."""
     if len(source) > MAX_GRAMMAR:
         raise LarkError(f"it has over {MAX_GRAMMAR} characters")
     try:
         grammar = LarkGrammar(source)
         for nesting in range(MAX_NESTING, 0, -1):
-            if time.thread_time() > deadline:
-                raise LarkError("the request's grammars take too long to convert: send fewer or simpler ones")
             with suppress(_TooLargeError):
-                return _PatternWriter(grammar, nesting).pattern()
+                return _PatternWriter(grammar, nesting, deadline).pattern()
     except RecursionError:
         raise LarkError("it nests too deeply") from None
     raise LarkError(f"it is too large: its pattern would have over {MAX_PATTERN} characters")
@@ -45,10 +43,12 @@ class _PatternWriter:
     rules that are being expanded, outermost first. An option is one alternative of a rule.
     """
 
-    def __init__(self, grammar: LarkGrammar, nesting: int) -> None:
+    def __init__(self, grammar: LarkGrammar, nesting: int, deadline: float) -> None:
         self._grammar = grammar
         self._nesting = nesting
+        self._deadline = deadline
         self._steps = 0
+        self._written = 0
         self._gap = ""  # the pattern for what `%ignore` allows between terminals
 
     def pattern(self) -> str:
@@ -84,12 +84,21 @@ class _PatternWriter:
         return f"{pattern}*" if pattern else ""
 
     def _options(self, options: Iterable[Sequence[RuleItem]], within: tuple[str, ...]) -> str | None:
-        sequences = ([self._item(item, within) for item in option] for option in options)
+        if time.thread_time() > self._deadline:
+            raise LarkError("the request's grammars take too long to convert: send fewer or simpler ones")
+        sequences = ([self._counted(self._item(item, within)) for item in option] for option in options)
         possible = ["".join(filter(None, sequence)) for sequence in sequences if None not in sequence]
         self._steps += 1
         if sum(map(len, possible)) > MAX_PATTERN or self._steps > _MAX_STEPS:
             raise _TooLargeError
         return f"(?:{'|'.join(possible)})" if possible else None
+
+    def _counted(self, part: str | None) -> str | None:
+        """Return the part, unless too much has been written. Parts can fill the memory before they are joined."""
+        self._written += len(part or "")
+        if self._written > _MAX_WRITTEN:
+            raise _TooLargeError
+        return part
 
     def _item(self, item: RuleItem, within: tuple[str, ...]) -> str | None:
         if item.group:

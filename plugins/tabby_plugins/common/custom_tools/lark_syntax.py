@@ -3,11 +3,12 @@
 import json
 import re
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-# The first line is what is skipped: spaces, comments, and line breaks before a `|` or after a backslash.
+# The first line is what is skipped: spaces, comments, and line breaks before a blank line or a `|` or after a `\`.
 _TOKEN = re.compile(
-    r"""[ \t\r]+ | (?://|\#)[^\n]* | \n\s*(?=\|) | \\\n
+    r"""[ \t\r]+ | (?://|\#)[^\n]* | \n(?=[ \t\r]*[\n|]) | \\\n
       | (?P<token> "(?:[^"\\\n]|\\.)*"i? | /(?:[^/\\]|\\.)+/[imslux]* | %?\w+ | -> | \.\. | \{[\d,\s]+\} | (?s:.) )""",
     re.VERBOSE,
 )
@@ -67,7 +68,7 @@ class LarkGrammar:
     def __init__(self, source: str) -> None:
         self.rules: dict[str, Options] = {}
         self.ignored: Options = ()
-        self._tokens = deque(match["token"] for match in _TOKEN.finditer(source + "\n") if match["token"])
+        self._tokens = deque(_tokens_in(source))
         while self._tokens:
             self._statement()
             self._expect("\n")
@@ -179,6 +180,14 @@ class LarkGrammar:
     def _expect(self, token: str) -> None:
         if not self._take(token):
             raise LarkError(f"found {self._tokens[0]!r:.40} where {token!r} was expected")
+
+
+def _tokens_in(source: str) -> Iterator[str]:
+    for token in filter(None, (match["token"] for match in _TOKEN.finditer(source))):
+        if token in ('"', "/"):  # to read on would search the same text for the closing one again and again
+            raise LarkError(f"a {token} is not closed")
+        yield token
+    yield "\n"  # every statement ends with one
 
 
 def _as_json_escape(match: re.Match[str]) -> str:
