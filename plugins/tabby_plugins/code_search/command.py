@@ -55,16 +55,15 @@ def index_command(load_config: Callable[[Path | None], Config], open_services: O
         from tabby_plugins.code_search.indexer import Indexer  # it needs the extra, which was checked above
 
         with closing(Indexer(config.data_dir, settings, rebuild=rebuild)) as indexer:
-            failed = []
-            dropped = list(chosen) if remove else []
-            if remove:
-                if absent := [url for url in chosen if url not in indexer.manifests]:
-                    indexed = ", ".join(indexer.manifests) or "none"
-                    raise SetupError(f"{absent[0]} is not indexed; the index has: {indexed}")
-            else:
-                for url, repository in chosen.items():
-                    if not _update(indexer, repository, configured=url in configured):
-                        failed.append(url)
+            failed, dropped = [], []
+            for url, repository in chosen.items():
+                if remove:
+                    if url not in indexer.manifests:
+                        indexed = ", ".join(indexer.manifests) or "none"
+                        raise SetupError(f"{url} is not indexed; the index has: {indexed}")
+                    dropped.append(url)
+                elif not _update(indexer, repository, configured=url in configured):
+                    failed.append(url)
             if not names:  # remove what the config listed at an earlier run, and no longer does
                 dropped = [url for url, old in indexer.manifests.items() if old.configured and url not in chosen]
             for url in dropped:

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-_SPACE = re.compile(r"[ \t\r\n]*")
-_SEPARATOR = re.compile(r"[ \t\r\n]*[,:]?[ \t\r\n]*")
+_SEPARATORS = re.compile(r"[ \t\r\n,:]*")
 _STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|-?Infinity|-?\d[\d.eE+-]*')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _read_value = json.JSONDecoder().raw_decode  # returns the value at an offset, and the offset after it
@@ -65,7 +64,7 @@ def beyond_json(text: str) -> Problem:
 
 def offset_of(text: str, path: Sequence[str | int]) -> int:
     """Return where the value at this path begins in valid JSON. For a missing value, return where its parent does."""
-    offset = _after(_SPACE, text, 0)
+    offset = _after_separators(text, 0)
     for step in path:
         members = dict(_members(text, offset))
         if step not in members:
@@ -79,19 +78,19 @@ def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
     if text[start] not in "[{":
         return
     is_object = text[start] == "{"
-    offset = _after(_SPACE, text, start + 1)
+    offset = _after_separators(text, start + 1)
     index = 0
     while text[offset] not in "]}":
         key: str | int = index
         if is_object:
             key, end = _read_value(text, offset)
-            offset = _after(_SEPARATOR, text, end)
+            offset = _after_separators(text, end)
         yield key, offset
         _, end = _read_value(text, offset)
-        offset = _after(_SEPARATOR, text, end)
+        offset = _after_separators(text, end)
         index += 1
 
 
-def _after(pattern: re.Pattern[str], text: str, offset: int) -> int:
-    match = pattern.match(text, offset)
+def _after_separators(text: str, offset: int) -> int:
+    match = _SEPARATORS.match(text, offset)
     return match.end() if match else offset
