@@ -80,6 +80,12 @@ def test_origins_and_hosts_can_be_allowed(backend):
         assert preflight.status_code == 204
 
 
+def test_an_allowed_host_may_have_capitals(backend):
+    with served({"network": {"allowed_hosts": ["Anns-Laptop.local"]}}, backend) as client:
+        for host, status in (("Anns-Laptop.local:5000", 200), ("anns-laptop.local", 200), ("bobs.local", 403)):
+            assert client.get("/v1/models", headers={"Host": host}).status_code == status
+
+
 def test_keys_are_made_once_and_for_the_owner_alone(tmp_path, caplog):
     file = tmp_path / "api_tokens.yml"
     with caplog.at_level("INFO", "tabby_core"):

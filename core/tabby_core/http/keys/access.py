@@ -50,7 +50,7 @@ class AccessCheck:
         host = headers.get("host", "")
         name = _without_port(host)
         is_foreign_host = self._is_local and host and not _is_loopback(name)
-        if is_foreign_host and not _is_allowed(name.lower(), network.allowed_hosts):
+        if is_foreign_host and not _is_allowed(name.lower(), list(map(str.lower, network.allowed_hosts))):
             raise ApiError(f"the host {name!r:.100} is not in network.allowed_hosts", status=403, code="foreign_host")
         origin = headers.get("origin")
         if origin is None or _is_allowed(origin, network.allowed_origins):
