@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from tabby_core.api import Reply, SetupError, Tool
+from tabby_core.api import JsonObject, Reply, SetupError, Tool
 from tabby_core.cli.options import config_option, load_plugins
 from tabby_core.config.layers import Configuration
 from tabby_core.generation.log.files import FOLDER, find_entries
@@ -15,8 +15,15 @@ from tabby_core.models.files.folder import read_text
 from tabby_core.parsing import parse
 
 
+class _Function(msgspec.Struct):
+    """Only what the parser needs, since clients may send the other fields as null."""
+
+    name: str
+    parameters: JsonObject | None = None
+
+
 class _Declaration(msgspec.Struct):
-    function: Tool
+    function: _Function
 
 
 class _Request(msgspec.Struct):
@@ -89,4 +96,4 @@ def _read_tools(file: Path) -> list[Tool]:
             f"{file} holds no list of tools: {error}; give OpenAI's `tools` array or a whole chat request"
         ) from None
     declarations = given.tools if isinstance(given, _Request) else given
-    return [declaration.function for declaration in declarations]
+    return [Tool(tool.function.name, parameters=tool.function.parameters) for tool in declarations]

@@ -70,6 +70,14 @@ def test_inspect_keeps_control_characters_in_an_error_from_the_terminal(run, tmp
     assert "\x07" not in errors
 
 
+def test_parse_takes_tools_with_null_fields(run, tmp_path):
+    function = {"name": "f", "description": None, "strict": None, "parameters": None}
+    (tmp_path / "tools.json").write_text(json.dumps({"tools": [{"type": "function", "function": function}]}))
+    output = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    message = json.loads(run("parse", "--format", "hermes", "--tools", "tools.json", given=output).stdout)
+    assert message["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
+
+
 def test_parse_types_values_by_the_tools_if_they_are_given(run, tmp_path):
     output = "Hm.</think>So.<tool_call>tag<arg_key>version</arg_key><arg_value>2.10</arg_value></tool_call>"
     (tmp_path / "tools.json").write_text(json.dumps([function_tool("tag", {"version": {"type": "string"}})]))
