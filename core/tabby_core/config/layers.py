@@ -74,17 +74,16 @@ class Configuration:
         self._environment_layer = read_environment(self.schema)
         self._flags = flags or {}
 
-        self._sections = {shape: build(shape, self._given(name)) for name, shape in self.schema.shapes.items()}
+        self._sections = {shape: build(shape, self._given(name)) for name, shape in self.schema.shapes}
         # A plugin whose section's name went to another plugin may still ask for its section. It gets the defaults,
         # because the keys under that name are the other plugin's.
         self._sections |= {shape: shape() for shape in plugins.unused_sections}
         self.network = self.section(Network)
         self.logging = self.section(Logging)
         self.limits = self.section(Limits)
+        self.embeddings = self.section(EmbeddingSettings)
         self.defaults = build(ModelSettings, self._given("model"))
         self.loading = build(LoadingSettings, self._given("model"))
-        # A plugin may have its own section of this name, so the keys are read here directly.
-        self.embeddings = build(EmbeddingSettings, self._given("embeddings"))
         self._named_by_flag = _names_in_flags(self._flags)
         # Whether the server has a list of models, and not TabbyAPI's one model that a load replaces.
         self.lists_models = len(self._named_by_flag) > 1 if self._named_by_flag else bool(self._file_layer.models)
@@ -114,11 +113,11 @@ class Configuration:
             unapplied.append("data_dir")
         new.data_dir = self.data_dir
         # Plugins are chosen once, at start-up, and read their sections then.
-        fixed_sections = {"plugins": self.schema.shapes["plugins"]} | self.plugins.sections
-        for name, shape in fixed_sections.items():
-            before, after = structs.asdict(self.section(shape)), structs.asdict(new.section(shape))
-            unapplied += [f"{name}.{key}" for key in before if before[key] != after[key]]
-            new._sections[shape] = self._sections[shape]
+        for name, shape in self.schema.shapes:
+            if name == "plugins" or shape in self.plugins.sections.values():
+                before, after = structs.asdict(self.section(shape)), structs.asdict(new.section(shape))
+                unapplied += [f"{name}.{key}" for key in before if before[key] != after[key]]
+                new._sections[shape] = self._sections[shape]
         vars(self).update(vars(new))  # in place, because the whole server holds this object
         return unapplied
 

@@ -32,7 +32,8 @@ class ConfigSchema:
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
         backends = plugins.backends.values()
-        self.shapes = _CORE_SECTIONS | plugins.sections  # the struct of each section
+        # The name and the struct of each section. If a plugin's has the name of the core's, each reads its own keys.
+        self.shapes = [*_CORE_SECTIONS.items(), *plugins.sections.items()]
         # TabbyAPI spreads a model's keys over several sections. If a plugin declares a section of the same name, that
         # section is left out, because its keys are then the plugin's settings and not a model's.
         spread = ("sampling", "lora", *(section for backend in backends for section in backend.sections))
@@ -43,7 +44,9 @@ class ConfigSchema:
         self.of_model: dict[str, Any] = dict.fromkeys(plugins.switches, bool)  # the keys that concern just one model
         for shape in (*backend_shapes, BackendSettings, settings.ModelSettings):
             self.of_model |= field_types(shape)
-        self.by_section = {name: field_types(shape) for name, shape in self.shapes.items()}
+        self.by_section: dict[str, dict[str, Any]] = {}
+        for name, shape in self.shapes:
+            self.by_section.setdefault(name, {}).update(field_types(shape))
         self.by_section |= dict.fromkeys(self.model_sections, self.of_model | field_types(settings.LoadingSettings))
 
         # A folder may have been downloaded, so it may not set paths or addresses. It may set switches, because they

@@ -1,10 +1,11 @@
 import pytest
 from msgspec import Struct
 
-from tabby_core.api import BackendSettings, SetupError
+from tabby_core.api import BackendSettings, SetupError, hookimpl
 from tabby_core.config.entries import Entry, build, convert
 from tabby_core.config.layers import Configuration
 from tabby_core.models.plan import plan_model
+from tabby_core.plugins.loading import Plugins
 from tabby_core.testing import ScriptedBackend, serve
 from tests.support.inspection import installed_plugins
 from tests.support.models import model_folder
@@ -184,3 +185,23 @@ def test_a_section_that_refuses_its_own_defaults_is_named_with_the_reason():
 
     with pytest.raises(SetupError, match=r"test_layers\.Account: token must be set"):
         build(Account, {})
+
+
+@pytest.mark.parametrize("name", ["network", "logging", "limits", "embeddings", "plugins"])
+def test_a_plugin_may_share_a_section_with_the_core(tmp_path, caplog, name):
+    class Section(Struct):
+        width: int = 1
+
+    class Plugin:
+        @hookimpl
+        def tabby_config_sections(self):
+            return {name: Section}
+
+    sections = {"network": {"port": 7}, "limits": {"max_tools": 3}}
+    sections.setdefault(name, {})["width"] = 2
+    file = tmp_path / "config.yml"
+    file.write_text(str(sections))
+    config = Configuration(Plugins([], [Plugin()]), file)
+    assert config.adopt(config.reread()) == []
+    assert (config.section(Section).width, config.network.port, config.limits.max_tools) == (2, 7, 3)
+    assert caplog.text == ""
