@@ -9,7 +9,6 @@ Where the model or the settings come from other fixtures, override `model_path` 
 """
 
 import asyncio
-import hashlib
 import io
 import re
 import sys
@@ -110,10 +109,10 @@ class BackendConformance:
             Image.new("RGB", (64, 64), colour).save(file, "PNG")
             image = Attachment("image/png", file.getvalue())
             ids = driver.engine.media_ids(image)
-            media = Media(image, start=len(words), length=len(ids), digest=hashlib.sha256(image.data).digest())
+            media = Media(image, start=len(words), length=len(ids), digest=image.digest())
             # Some text must follow an image. `logprobs=0` asks for the chosen tokens' logprobs, with no alternatives.
             outcome = driver.run(self.job(driver, prompt=words + ids + words[-2:], media=(media,), logprobs=0))
-            return next(entry.logprob for chunk in outcome.chunks for entry in chunk.logprobs)
+            return outcome.logprobs[0].logprob
 
         red, blue, red_again = map(logprob_after, ("red", "blue", "red"))
         # All images may have the same ids, so a cache that goes by ids alone would take blue for red.

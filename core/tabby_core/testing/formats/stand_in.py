@@ -1,9 +1,8 @@
 """Builds a fake model from a format's description, so that detection can be tested without a real chat template."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
-
-from cachetools import LRUCache, cached
 
 from tabby_core.api import AddedToken, JsonObject, ModelFacts, ToolFormat
 from tabby_core.detection.derive.specimens import Specimens
@@ -27,8 +26,7 @@ def detect_stand_in(native: ToolFormat, formats: Iterable[ToolFormat], *, prints
     return best(rank_formats(formats, specimens, specimens.facts))
 
 
-# Each format's tests need the fake models of all the others. A result keeps its format alive, so no id is reused.
-@cached(LRUCache(256), key=lambda native, prints_calls=True: (id(native), prints_calls))
+@lru_cache(256)  # each format's tests need the fake models of all the others
 def stand_in(native: ToolFormat, *, prints_calls: bool = True) -> Specimens:
     """Return a fake model whose tokenizer has the tags of `native`, and whose template may print its calls too."""
 
