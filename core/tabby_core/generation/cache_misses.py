@@ -21,7 +21,7 @@ def log_cache_miss(attempt: Attempt, model: Model, context: RequestContext | Non
     # Without a first token the prompt may not have been read. With images, equal ids do not mean equal prompts.
     if not (ids and context and tokenizer and attempt.first_token) or prepared.media:
         return
-    parting = model.recent_prompts.add(ids, context.cache_scope, context.id)
+    parting = model.recent_prompts.add(ids, context.cache_scope, context.id, attempt.submission.start.at)
     if parting is None or len(ids) - cached < LONG_MISS:
         return
     request_id, earlier, common = parting  # the two prompts share their first `common` tokens

@@ -15,6 +15,7 @@ class _Earlier(NamedTuple):
     scope: str
     request_id: str
     tokens: "array[int]"
+    started: float  # when the engine began to read it
 
 
 class Parting(NamedTuple):
@@ -31,12 +32,13 @@ class RecentPrompts:
     def __init__(self) -> None:
         self._prompts: deque[_Earlier] = deque(maxlen=_REMEMBERED)
 
-    def add(self, token_ids: Sequence[int], scope: str, request_id: str) -> Parting | None:
+    def add(self, token_ids: Sequence[int], scope: str, request_id: str, started: float) -> Parting | None:
         """Remember a prompt, and return where it parts from the nearest earlier one, if there is any."""
         if len(token_ids) < LONG_MISS:
             return None
         tokens = array("i", token_ids)
-        in_scope = [earlier for earlier in reversed(self._prompts) if earlier.scope == scope]
-        partings = [Parting(one.request_id, one.tokens, common_prefix(one.tokens, tokens)) for one in in_scope]
-        self._prompts.append(_Earlier(scope, request_id, tokens))
+        # Prompts are added as their replies end, so some may have reached the engine after this one.
+        earlier = [one for one in reversed(self._prompts) if one.scope == scope and one.started <= started]
+        partings = [Parting(one.request_id, one.tokens, common_prefix(one.tokens, tokens)) for one in earlier]
+        self._prompts.append(_Earlier(scope, request_id, tokens, started))
         return max(partings, key=lambda parting: parting.common, default=None)

@@ -1,5 +1,6 @@
 """An agent's instructions and tools survive a restart with no set-up, and the log explains a prompt that misses."""
 
+import re
 import stat
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.conversations import agent_tools
 from tests.support.files import needs_shared, shared_models
 from tests.support.inspection import TIDE, calling, result, shared_model, user
 from tests.support.team import CountingBackend, key_of, team_server
+from tests.support.waiting import wait_until
 
 RULES = " ".join(f"Rule {number} is to be brief." for number in range(150))
 
@@ -70,6 +72,18 @@ def test_the_log_says_where_a_long_prompt_parted_from_the_keys_own_earlier_one(s
     assert "after 9 of its" in line
     assert "in line 3, within the instructions or the tools" in line
     assert ("Friday" in line, "Monday" in line) == (log_prompt, log_prompt)
+
+
+def test_a_prompt_is_not_compared_with_a_later_one_whose_reply_ended_first(start, caplog):
+    messages = [{"role": "system", "content": RULES}, {"role": "user", "content": "Hello"}]
+    body = {"messages": messages, "tools": agent_tools(2), "stream": True}
+    with caplog.at_level("INFO", "tabby_core"), start(max_batch_size=2) as client:
+        with client.stream("POST", "/v1/chat/completions", json=body) as slow:
+            lines = slow.iter_lines()
+            next(line for line in lines if re.search(r'"content": ?"[^"]', line))
+            assert usage_of(client, RULES, "Goodbye")[1] > 1024
+        wait_until(lambda: caplog.text.count("first token") == 2)
+    assert [message for message in caplog.messages if "missed the cache" in message] == []
 
 
 @needs_shared
