@@ -25,12 +25,11 @@ class TokenMasks(Enforcer):
         self._needs = needs
         self._engine = model.engine
         self._token_tables = token_tables
-        self._compiler = token_tables.compiler
-        self._grammars = compile_grammars(needs, self._compiler)
+        self._grammars = compile_grammars(needs, token_tables.compiler)
 
     def bind(self, job: Job) -> Submit:
         needs = self._needs
-        job = structs.replace(job, controller=MaskController(needs, self._grammars, self._compiler))
+        job = structs.replace(job, controller=MaskController(needs, self._grammars, self._token_tables.compiler))
         if needs.answer_constraint and needs.tools:
             # The reply may be a call or the answer. A call's grammar lets any text follow a mistake in its syntax, and
             # the parser may read that text as content. So the answer is checked against its constraint too.

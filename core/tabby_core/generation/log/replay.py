@@ -27,7 +27,7 @@ from tabby_core.syntax.stops import StopScanner, StopStrings
 
 
 def replay(
-    entry: LoggedGeneration, plugins: Plugins, format_: ToolFormat | None = None, tools: Sequence[Tool] | None = None
+    entry: LoggedGeneration, plugins: Plugins, format_: ToolFormat | None, tools: Sequence[Tool] | None
 ) -> Reply:
     """Return the reply that the output gives. `format_` and `tools` replace the logged ones."""
     parsing = entry.parsing

@@ -32,9 +32,7 @@ def list_revision(repository: str, revision: str | None, token: str | None = Non
     return served_commit(repository, revision, files, token), files
 
 
-def served_commit(
-    repository: str, revision: str | None, files: Collection[str], token: str | None = None
-) -> str | None:
+def served_commit(repository: str, revision: str | None, files: Collection[str], token: str | None) -> str | None:
     """Return the commit from which the hub serves a revision's files, or the revision if no small file can tell.
 
     The answer comes with a file, and not from the hub's API, because a mirror may name a newer commit than it holds.
