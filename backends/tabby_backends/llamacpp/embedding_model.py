@@ -41,7 +41,7 @@ class LlamaEmbeddingModel(EmbeddingModel):
     ) -> None:
         self._header = header = read_header(file)
         self._ranks = settings.task == "rank"
-        if self._ranks and not header.has_classifier and header.pooling != llama_cpp.LLAMA_POOLING_TYPE_RANK:
+        if self._ranks and header.task != "rank":
             raise SetupError(
                 f"{file} has no classifier, so it cannot rank: use a file that was converted as a reranker"
             )

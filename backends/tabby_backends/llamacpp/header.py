@@ -64,14 +64,14 @@ class Header(Struct, frozen=True):
 
     pooling: int  # one of llama.cpp's LLAMA_POOLING_TYPE values
     is_causal: bool
-    has_classifier: bool
     lacks_pooler: bool  # BERT's classifier reads the output of a dense layer, which llama.cpp's converter may leave out
     tensors: dict[str, Tensor]  # by name
 
     @property
     def task(self) -> Task:
+        has_classifier = "cls.weight" in self.tensors or "cls.output.weight" in self.tensors
         # Many rerankers' files name no pooling, because llama-server takes it from a flag.
-        if self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK or self.has_classifier:
+        if self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK or has_classifier:
             return "rank"
         return "embed" if self.pooling != llama_cpp.LLAMA_POOLING_TYPE_NONE or not self.is_causal else "generate"
 
@@ -86,7 +86,6 @@ def read_header(file: Path) -> Header:
         return Header(
             pooling=_value(header, architecture + b".pooling_type", "u32") or llama_cpp.LLAMA_POOLING_TYPE_NONE,
             is_causal=_value(header, architecture + b".attention.causal", "bool") is not False,
-            has_classifier="cls.weight" in tensors or "cls.output.weight" in tensors,
             lacks_pooler=architecture == b"bert" and "cls.output.weight" in tensors and "cls.weight" not in tensors,
             tensors=tensors,
         )

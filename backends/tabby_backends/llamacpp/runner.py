@@ -108,16 +108,12 @@ class LlamaRunner(Runner):
         return cast("bytes", self._context.save(slot, trailer=trailer))  # It is only read, so it needs no copy.
 
     def restore(self, slot: int, state: bytes) -> None:
-        try:
-            unread = memoryview(state)
-            if self._projector:
-                unread = self._positions.unpack(slot, unread)
-            if self._head:
-                unread = self._head.unpack(slot, unread)
-            self._context.restore(slot, unread)
-        except BaseException:
-            self.truncate(slot, 0)
-            raise
+        unread = memoryview(state)
+        if self._projector:
+            unread = self._positions.unpack(slot, unread)
+        if self._head:
+            unread = self._head.unpack(slot, unread)
+        self._context.restore(slot, unread)
 
     def state_size(self, slot: int) -> int:
         return self._context.state_size(slot)
