@@ -66,15 +66,14 @@ class Client:
         """POST the body, or GET without one. The block begins when the status is in, and its end disconnects."""
         settings = self._settings
         timeout = aiohttp.ClientTimeout(connect=settings.remote_connect_timeout, sock_read=settings.remote_read_timeout)
-        connector = aiohttp.TCPConnector(force_close=True, ssl=self._tls)
         method = "GET" if body is None else "POST"
         url = self._origin + path
         data = None if body is None else msgspec.json.encode(body)
+        headers = {**self._headers, **(headers or {})}
         try:
-            async with (
-                aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self._headers) as session,
-                session.request(method, url, data=data, headers=headers, allow_redirects=False) as reply,
-            ):
+            async with aiohttp.request(
+                method, url, data=data, headers=headers, timeout=timeout, ssl=self._tls, allow_redirects=False
+            ) as reply:
                 yield reply
         except aiohttp.ClientError as error:
             raise _without_address(error, settings) from None
