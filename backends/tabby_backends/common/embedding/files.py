@@ -89,5 +89,5 @@ def read_file(source: ModelSource, name: str, shape: type[T]) -> T:
     file = source.folder / name
     try:
         return msgspec.convert(json.loads(file.read_bytes()) if name in source.files else {}, shape)
-    except (OSError, ValueError, msgspec.ValidationError) as error:
+    except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {file}: {error}. Fix the file, or download it again.") from error
