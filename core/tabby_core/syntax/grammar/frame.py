@@ -31,12 +31,10 @@ class Frame:
     def marker(self, text: str) -> str:
         """Return the symbols for a marker. Exact whitespace is a lexeme of its own, as the lexer never goes back."""
         core = text.strip()
-        if not core:
-            return literal(text) if text and not self._lenient else ""
         if self._lenient:
-            return self._rules.terminal(SPACE, literal(core))
-        before, _, after = text.partition(core)
-        return " ".join(literal(piece) for piece in (before, core, after) if piece)
+            return self._rules.terminal(SPACE, literal(core)) if core else ""
+        pieces = text.partition(core) if core else [text]
+        return " ".join(literal(piece) for piece in pieces if piece)
 
     def markers(self, *texts: str) -> str:
         return " ".join(map(self.marker, texts))

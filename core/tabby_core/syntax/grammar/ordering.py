@@ -16,9 +16,7 @@ def join_members(
 
     A member may occur once. Any number of `extra`, for free keys, may stand among them, or after them if `ordered`.
     """
-    if not members:
-        return rules.rule([f"({extra} ({separator} {extra})*)?" if extra else ""])
-    if ordered:
+    if ordered or not members:
         return _in_order(rules, members, extra, separator)
     required = [member for member, is_required in members if is_required]
     optional = [member for member, is_required in members if not is_required]

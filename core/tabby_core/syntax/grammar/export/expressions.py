@@ -281,11 +281,9 @@ def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """Return the ranges in order, with those that overlap or touch joined."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
-        if merged:
-            last_low, last_high = merged[-1]
-            if low <= last_high + 1:
-                merged[-1] = (last_low, max(high, last_high))
-                continue
+        if merged and low <= merged[-1][1] + 1:
+            last_low, last_high = merged.pop()
+            low, high = last_low, max(high, last_high)
         merged.append((low, high))
     return tuple(merged)
 

@@ -26,25 +26,21 @@ _NESTED_CLASS = re.compile(r"\[\^?\[|:\]\]|&&|--|~~|\|\|")  # llguidance gives t
 _CATEGORIES = {"DIGIT": r"\d+", "WORD": r"\w+", "SPACE": r"[^\S\x1c-\x1f]+"}
 
 
-class _UnsupportedError(Exception):
-    pass
-
-
 @scoped_lru_cache(128)
 def regex(pattern: str) -> Expression:
     """Return the texts that match the whole pattern, which is in llguidance's syntax."""
     try:
         if _NESTED_CLASS.search(pattern):
-            raise _UnsupportedError
+            raise NotImplementedError
         parsed = _parser.parse(pattern)
         return _sequence(parsed, parsed.state.flags)
-    except (_UnsupportedError, re.error, OverflowError):
+    except (NotImplementedError, re.error, OverflowError):
         return Verbatim(f"/{pattern}/", ANY_TEXT)  # this allows any text, except on an engine that runs llguidance
 
 
 def _sequence(items: Any, flags: int) -> Expression:
     if flags & re.IGNORECASE:
-        raise _UnsupportedError
+        raise NotImplementedError
     return sequence(*(_item(str(kind), value, flags) for kind, value in items))
 
 
@@ -70,7 +66,7 @@ def _item(kind: str, value: Any, flags: int) -> Expression:
         case "MAX_REPEAT" | "MIN_REPEAT":
             least, most, body = value
             return repeat(_sequence(body, flags), least, None if most is _parser.MAXREPEAT else most)
-    raise _UnsupportedError
+    raise NotImplementedError
 
 
 def _ranges(kind: str, value: Any) -> Ranges:
