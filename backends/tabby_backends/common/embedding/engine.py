@@ -57,6 +57,8 @@ class EmbeddingEngine(ThreadedEngine[Request]):
 
     async def _run(self, inputs: list[Input], prompt_name: str) -> CountedList[list[float]]:
         """Hand a request to the engine's thread and await its rows. Kill the model's process if a pass hangs."""
+        if not inputs:
+            return CountedList([], 0)
         request = Request(inputs, prompt_name)
         with self._accepting():
             self._inbox.put(request)
