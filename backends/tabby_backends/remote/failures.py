@@ -51,11 +51,10 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     """Return the error for our client, which shows none of the secrets. An event has no status, but a `code`."""
     fields = _error_fields(body)
     message = str(fields.get("message") or fields.get("detail") or body)
+    unmasked = _short_line(message)  # only for matching, since a secret such as "x" is also a part of "context"
     for secret in filter(None, secrets):
         message = message.replace(secret, "***")
-    if len(message) > _MAX_QUOTED:  # The last word goes too, as `_ADDRESS` would miss an address that is cut short.
-        message = re.sub(r"[\w.:\[\]-]*$", "...", message[:_MAX_QUOTED], count=1)
-    words = " ".join(message.split())
+    words = _short_line(message)
     quoted = _ADDRESS.sub("***", words)
     code = str(fields.get("code"))
     if not status:
@@ -66,11 +65,11 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
     if status == 429:
         return ApiError(f"The remote engine is busy: {quoted}", status=429, code="rate_limit_exceeded")
     if fields.get("type") == "exceed_context_size_error" or code == "context_length_exceeded":
-        return _overflow(words, fields)
+        return _overflow(unmasked, fields)
     if status in (400, 413, 422):
-        if _OVERFLOW.search(words):
-            return _overflow(words, fields)
-        if "StringOrArray" in words:  # A router's parser names this type when it finds ids in place of text.
+        if _OVERFLOW.search(unmasked):
+            return _overflow(unmasked, fields)
+        if "StringOrArray" in unmasked:  # A router's parser names this type when it finds ids in place of text.
             return RemoteError(_TOKEN_IDS_REFUSED)
         message = f"The remote engine refused the request: {quoted}"
         return RefusedRequestError(message, status=413 if status == 413 else 400)
@@ -84,6 +83,12 @@ def read_refusal(body: str, status: int | None, *secrets: str) -> ApiError:
 def describe_for_log(error: ApiError) -> str:
     words = error.engines_words if isinstance(error, RemoteError) else ""
     return f"{error.message} It said: {words}" if words else error.message
+
+
+def _short_line(message: str) -> str:
+    if len(message) > _MAX_QUOTED:  # The last word goes too, as `_ADDRESS` would miss an address that is cut short.
+        message = re.sub(r"[\w.:\[\]-]*$", "...", message[:_MAX_QUOTED], count=1)
+    return " ".join(message.split())
 
 
 def _error_fields(body: str) -> JsonObject:

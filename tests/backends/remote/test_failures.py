@@ -120,3 +120,10 @@ def test_any_body_is_an_error_of_bounded_size(body, status):
     assert isinstance(error, ApiError)
     assert 400 <= error.status < 600
     assert len(error.message) < 700
+
+
+@pytest.mark.parametrize("key", ["x", "0", "length"])
+def test_a_placeholder_for_a_key_does_not_hide_an_overflow(key):
+    error = read_refusal(json.dumps({"message": f"{LIMIT}. Your prompt contains 5000 input tokens."}), 400, key)
+    assert isinstance(error, ContextOverflowError)
+    assert (error.prompt_tokens, error.limit) == (5000, 4096)
