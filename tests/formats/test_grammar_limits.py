@@ -212,7 +212,7 @@ def test_a_constrained_string_takes_all_that_is_valid(name, schema, valid, inval
     assert [value for value in valid + invalid if is_taken(name, {"type": "string"} | schema, value)] == valid
 
 
-@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("kind", "value"), [("text", "3"), ("count", 3)])
 def test_an_earlier_value_shows_how_to_read_one_that_has_a_type_in_each_option(name, kind, value):
     types = {"text": "string", "count": "integer"}

@@ -13,6 +13,7 @@ from tabby_core.syntax.grammar.branches import BOUNDS
 from tabby_core.syntax.grammar.rules import ANY_BYTES, GrammarError, either, in_class, literal, without
 from tabby_core.syntax.grammar.values import ValueRules
 from tabby_core.syntax.literals import CDATA, closers, first_marker, json_openers, wrapper_of
+from tabby_core.syntax.parser.earlier_values import EarlierValues
 from tabby_core.syntax.parser.parameters import key_endings
 from tabby_core.syntax.parser.raw_value import RawValue
 from tabby_core.syntax.parser.scalars import EXACT_KEYWORDS
@@ -170,7 +171,7 @@ class ParameterRules:
 def _stays_text(word: str, types: ParameterTypes, key: str) -> bool:
     """Return whether the parser reads this raw text as a string. For 3 it does not, if a number is allowed."""
     written: list[str] = []
-    value = RawValue(written.append, types, key)
+    value = RawValue(EarlierValues(written.append, types), types, key)
     value.add(word)
     value.close()
     return written[0].startswith('"')

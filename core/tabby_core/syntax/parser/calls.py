@@ -27,6 +27,7 @@ from tabby_core.syntax.literals import (
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.call_state import CallState, TentativeCall
 from tabby_core.syntax.parser.cursor import Cursor, Reading, discard
+from tabby_core.syntax.parser.earlier_values import EarlierValues
 from tabby_core.syntax.parser.elements import ElementReader
 from tabby_core.syntax.parser.envelope import EnvelopeReader
 from tabby_core.syntax.parser.errors import AmbiguousTextError, BrokenSyntaxError
@@ -254,9 +255,10 @@ class CallReader:
             self._state.note(opener)
             self._state.commit()
             types = builder.types_of(self._state.name)
-            reader = ValueReader(cursor, builder.add_arguments, body.values, types, self._state.judge)
+            earlier = EarlierValues(builder.add_arguments, types)
+            reader = ValueReader(cursor, earlier.emit, body.values, types, self._state.judge)
             # With `quotes_all`, a number may have quotes too, as in `days:<escape>2<escape>`.
-            read_quoted = partial(self._quoted_argument, body.values.raw_quote, types)
+            read_quoted = partial(self._quoted_argument, body.values.raw_quote, earlier, types)
             yield from reader.members(closer, read_first=read_quoted if body.values.quotes_all else None)
             if (yield from self._was_closed_early(body)):
                 raise BrokenSyntaxError(f"the arguments go on after their closing {closer}")
@@ -270,12 +272,12 @@ class CallReader:
             if not (are_left_out and may_leave_out):
                 raise BrokenSyntaxError(f"expected {opener}, which opens the arguments")
 
-    def _quoted_argument(self, quote: str, types: ParameterTypes, key: str) -> Reading[bool]:
-        """Read a value between the format's own quote markers as its schema's type. Return False if it has none."""
+    def _quoted_argument(self, quote: str, earlier: EarlierValues, types: ParameterTypes, key: str) -> Reading[bool]:
+        """Read a value between the format's own quotes as its schema's type. Return False if no quote opens it."""
         cursor = self._cursor
         if not (yield from cursor.take(quote)):
             return False
-        value = RawValue(self._builder.add_arguments, types, key)
+        value = RawValue(earlier, types, key)
         if not (yield from cursor.until(markers(quote), value.add)):
             raise BrokenSyntaxError(f"the value of {key} lacks its closing {quote}")
         cursor.position += len(quote)

@@ -13,6 +13,7 @@ from tabby_core.api import Elements, JsonObject, ToolFormat
 from tabby_core.syntax.literals import closers
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
+from tabby_core.syntax.parser.earlier_values import EarlierValues
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
 from tabby_core.syntax.parser.scalars import escaped, is_exact
 from tabby_core.syntax.parser.values import transcode
@@ -31,7 +32,8 @@ class ElementReader:
         tags = format_.call.body
         assert isinstance(tags, Elements)
         self._cursor = cursor
-        self._emit = emit
+        self._earlier = EarlierValues(emit, types)
+        self._emit = self._earlier.emit
         self._tags = tags
         self._types = types
         self._opening_tag_start, _ = tags.open
@@ -60,6 +62,9 @@ class ElementReader:
                 node = yield from self._node(key, 0)
                 schema = {"anyOf": self._types.typed_schemas(key) or [True]}
                 value = _Decoder(self._types.root, self._tags.item).decode(node, schema)
+                may_be_string = value != node and "string" in self._types.of(key)
+                if isinstance(node, str) and may_be_string and self._earlier.demand_string(key, node, value):
+                    value = node
                 text = json.dumps(value, ensure_ascii=False)
                 # `transcode` mends values whose type the schema does not allow, such as "12" for 12.
                 self._emit(transcode(text, self._types, (key,)) or text)

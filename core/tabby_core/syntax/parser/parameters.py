@@ -11,6 +11,7 @@ from tabby_core.api import Parameters, ToolFormat
 from tabby_core.syntax.literals import CALL_NUMBER, CDATA, TOOL_NAME, around_name, closers, first_marker, json_openers
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
+from tabby_core.syntax.parser.earlier_values import EarlierValues
 from tabby_core.syntax.parser.errors import BrokenSyntaxError
 from tabby_core.syntax.parser.raw_value import RawValue
 from tabby_core.syntax.schema.types import ParameterTypes
@@ -30,9 +31,7 @@ class ParameterReader:
         tags = format_.call.body
         assert isinstance(tags, Parameters)
         self._cursor = cursor
-        self._sink = emit
-        self._written: list[str] = []  # the JSON so far; kept only for a union, where it can decide a value's type
-        self._emit: Sink = self._emit_and_keep if types.has_options else emit
+        self._earlier = EarlierValues(emit, types)
         self._format = format_
         self._tags = tags
         self._types = types
@@ -58,18 +57,13 @@ class ParameterReader:
                 raise BrokenSyntaxError(f"expected {self._key_opener} or {self._call_closer}")
             key = yield from self._key()
             self._keys.add(key)
-            earlier = "".join(self._written)
-            self._emit(f"{separator}{quoted(key)}: ")
+            self._earlier.emit(f"{separator}{quoted(key)}: ")
             separator = ", "
-            value = yield from self._open_value(key, earlier)
+            value = yield from self._open_value(key)
             if self._tags.cdata and (yield from cursor.take(_CDATA_OPENER)):
                 yield from self._cdata(value)
             else:
                 yield from self._value(value)
-
-    def _emit_and_keep(self, text: str) -> None:
-        self._written.append(text)
-        self._sink(text)
 
     def _key(self) -> Reading[str]:
         """Return the key, and consume its closer. The closer may be missing if the value's opener follows."""
@@ -82,7 +76,7 @@ class ParameterReader:
         yield from cursor.take(self._key_closer)
         return "".join(parts).strip()
 
-    def _open_value(self, key: str, earlier: str) -> Reading[RawValue]:
+    def _open_value(self, key: str) -> Reading[RawValue]:
         """Consume a value's opener, which in some formats says whether it is JSON or text, and return its reader."""
         cursor, tags = self._cursor, self._tags
         space = opener = ""
@@ -91,11 +85,11 @@ class ParameterReader:
             opener = yield from cursor.take(self._value_opener, *(text.strip() for text in json_openers(tags).values()))
         opener_tells_type = bool(tags.json_opener and opener)
         if opener_tells_type and opener != self._value_opener:
-            value = RawValue(self._emit, self._types, key, marked="json")  # as by `string="false">`
+            value = RawValue(self._earlier, self._types, key, marked="json")  # as by `string="false">`
         elif opener_tells_type and "string" in self._types.at((key,)):
-            value = RawValue(self._emit, self._types, key, marked="string")  # only if the schema allows one
+            value = RawValue(self._earlier, self._types, key, marked="string")  # only if the schema allows one
         else:
-            value = RawValue(self._emit, self._types, key, earlier)
+            value = RawValue(self._earlier, self._types, key)
         if not opener:
             # The value has no opener. Skip the opener's last bracket and the format's gap, and keep any other
             # whitespace as part of the value.
@@ -161,7 +155,7 @@ class ParameterReader:
         """Return the keys that follow this value, assuming that no closer was left out."""
         reader = ParameterReader(cursor, discard, self._format, ParameterTypes(None))
         with suppress(BrokenSyntaxError):
-            yield from reader._value(RawValue(discard, reader._types, key="", marked="string"))
+            yield from reader._value(RawValue(reader._earlier, reader._types, key="", marked="string"))
             yield from reader.members()
         return reader._keys
 

@@ -9,11 +9,10 @@ import re
 from json.encoder import encode_basestring as quoted
 from typing import Literal
 
-from tabby_core.syntax.parser.cursor import Sink
+from tabby_core.syntax.parser.earlier_values import EarlierValues
 from tabby_core.syntax.parser.scalars import KEYWORDS, as_one_of, escaped, is_exact, scalar
 from tabby_core.syntax.parser.values import MAX_WORD, transcode
 from tabby_core.syntax.schema.types import ANY, ParameterTypes
-from tabby_core.syntax.schema.validation import fits_so_far
 
 _NUMBER_BEGINNING = re.compile(r"[-+0-9.][-+0-9.eE_]*\s*")
 _CONTAINERS = {"[": "array", "(": "array", "{": "object"}
@@ -24,10 +23,10 @@ class RawValue:
     """Turns the text of one parameter's value into JSON. Call `add` with each piece, and then `close`."""
 
     def __init__(
-        self, emit: Sink, types: ParameterTypes, key: str, earlier: str = "", marked: Literal["string", "json", ""] = ""
+        self, earlier: EarlierValues, types: ParameterTypes, key: str, marked: Literal["string", "json", ""] = ""
     ) -> None:
-        """`earlier` is the JSON before it, which may decide a union. `marked` is the type that its opener names."""
-        self._emit = emit
+        """The JSON goes to `earlier.emit`. `marked` is the type that the value's opener names."""
+        self._emit = earlier.emit
         self._types = types
         self._key = key
         self._earlier = earlier
@@ -71,9 +70,7 @@ class RawValue:
         """Return whether text such as [1] fits the schema as a string, and does not fit it as what it looks like."""
         if self._marked or "string" not in self._allowed:
             return False
-        before, root = json.loads(f"{{{self._earlier}}}"), self._types.root
-        fits_as_literal = fits_so_far(before | {self._key: json.loads(literal)}, root)
-        return not fits_as_literal and fits_so_far(before | {self._key: text}, root)
+        return self._earlier.demand_string(self._key, text, json.loads(literal))
 
     def _opens_container(self, text: str) -> bool:
         """Return whether the text begins an allowed array or object, or a quoted value that is to be converted."""
