@@ -64,7 +64,7 @@ class RunningGeneration:
         *,
         keeps_output: bool,
     ) -> None:
-        """With `keeps_output`, the raw output is kept for every reply, and not only for one with tools."""
+        """With `keeps_output`, the raw output is kept even if no tool, stop string or trimmer needs it."""
         conversation = request.prompt if isinstance(request.prompt, Conversation) else None
         needs, stops = first_try.prepared.needs, first_try.prepared.stops
         context = current_request.get()
@@ -93,7 +93,7 @@ class RunningGeneration:
         self._closed = False
         self.attempts: list[Attempt] = []
         self._open(first_try)
-        self._ownership = TaskOwnership(self.close)
+        self._ownership = TaskOwnership(self.close)  # closes this generation if the task that owns it ends first
 
     @cached_property
     def model_info(self) -> ModelInfo:

@@ -83,7 +83,7 @@ class Runner(ABC):
 
     @abstractmethod
     def truncate(self, slot: int, length: int) -> None:
-        """Keep the first `length` tokens. Unless it rewinds or `can_rewind` agreed, `length` is 0."""
+        """Keep the first `length` tokens. Unless it rewinds or `can_rewind` agreed, that is 0, or all but a draft."""
 
     @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:

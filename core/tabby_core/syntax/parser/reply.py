@@ -54,11 +54,12 @@ class Parser:
         next(self._reader)  # runs the readers up to their first wait for text
 
     def feed(self, text: str) -> list[Event]:
+        """Parse a chunk, and return the new events."""
         builder = self._builder
         if self._tracing:
             builder.untraced += text
-        awaited = self._cursor.awaited
-        if awaited is not None and text and awaited.find(text) is None:
+        awaited_markers = self._cursor.awaited
+        if awaited_markers is not None and text and awaited_markers.find(text) is None:
             self._cursor.sink(text)  # the shortcut past the readers, for a chunk without a marker
         elif not self.stopped:
             self._cursor.append(text)

@@ -89,7 +89,7 @@ class _Writer:
 
     def _automaton(self, expression: Expression) -> str:
         """Write a rule for each state of the expression's automaton that has none yet, and return the first's name."""
-        states = _bounded_automaton(expression)
+        states = _bounded_automaton(expression)  # {state: {next state: letters}}; a state is what is left to match
         new = [state for state in states if state not in self._states]
         self._states.update({state: f"s{number}" for number, state in enumerate(new, len(self._states))})
         for state in new:
