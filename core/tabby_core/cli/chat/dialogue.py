@@ -71,7 +71,7 @@ class Dialogue:
 
     async def _leaves_room(self, messages: list[Message]) -> bool:
         context = self.model.context_length
-        return not context or await self.model.count(messages, self.thinking) <= _SHARE_FOR_PROMPT * context
+        return not context or (await self.model.count(messages, self.thinking) or 0) <= _SHARE_FOR_PROMPT * context
 
     def _messages(self, question: Message, turns: list[tuple[Message, Message]]) -> list[Message]:
         system = [Message("system", self.system)] if self.system else []

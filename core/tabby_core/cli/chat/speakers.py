@@ -32,9 +32,12 @@ class LocalSpeaker:
         self.name, self.place = model.name, f"on {model.backend}"
         self.context_length, self.capabilities = model.context_length, model.capabilities
         self._services = services
+        self._has_tokenizer = model.has_tokenizer
 
-    async def count(self, messages: Sequence[Message], thinking: bool | None) -> int:
-        """Return how many tokens the prompt has, or 0 if they cannot be counted."""
+    async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
+        """Return how many tokens the prompt has, or None if they cannot be counted."""
+        if not self._has_tokenizer:
+            return None
         return len((await self._services.prompt(self._request(messages, thinking))).token_ids or [])
 
     async def reply(self, messages: Sequence[Message], thinking: bool | None) -> AsyncGenerator[Event, None]:
@@ -56,11 +59,11 @@ class ServedSpeaker:
         self.name, self.place = card.id, f"at {self._client.url}"
         self.context_length, self.capabilities = card.context_length, card.capabilities
 
-    async def count(self, messages: Sequence[Message], thinking: bool | None) -> int:
+    async def count(self, messages: Sequence[Message], thinking: bool | None) -> int | None:
         with suppress(ApiError):  # the model has no tokenizer, or the reply will meet the same fault
             body = self._body(thinking) | {"text": list(map(_as_json, messages))}
             return int((await self._client.post("/v1/token/encode", body))["length"])
-        return 0
+        return None
 
     async def reply(self, messages: Sequence[Message], thinking: bool | None) -> AsyncGenerator[Event, None]:
         body = self._body(thinking) | {"messages": list(map(_as_json, messages))}
