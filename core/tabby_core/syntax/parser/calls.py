@@ -26,7 +26,7 @@ from tabby_core.syntax.literals import (
 )
 from tabby_core.syntax.markers import markers
 from tabby_core.syntax.parser.call_state import CallState, TentativeCall
-from tabby_core.syntax.parser.cursor import Cursor, Reading, discard
+from tabby_core.syntax.parser.cursor import Cursor, Reading, Sink, discard
 from tabby_core.syntax.parser.earlier_values import EarlierValues
 from tabby_core.syntax.parser.elements import ElementReader
 from tabby_core.syntax.parser.envelope import EnvelopeReader
@@ -255,11 +255,14 @@ class CallReader:
             self._state.note(opener)
             self._state.commit()
             types = builder.types_of(self._state.name)
-            earlier = EarlierValues(builder.add_arguments, types)
-            reader = ValueReader(cursor, earlier.emit, body.values, types, self._state.judge)
-            # With `quotes_all`, a number may have quotes too, as in `days:<escape>2<escape>`.
-            read_quoted = partial(self._quoted_argument, body.values.raw_quote, earlier, types)
-            yield from reader.members(closer, read_first=read_quoted if body.values.quotes_all else None)
+            emit: Sink = builder.add_arguments
+            read_quoted = None
+            if body.values.quotes_all:  # a number may have quotes too, as in `days:<escape>2<escape>`
+                earlier = EarlierValues(emit, types)
+                emit = earlier.emit
+                read_quoted = partial(self._quoted_argument, body.values.raw_quote, earlier, types)
+            reader = ValueReader(cursor, emit, body.values, types, self._state.judge)
+            yield from reader.members(closer, read_first=read_quoted)
             if (yield from self._was_closed_early(body)):
                 raise BrokenSyntaxError(f"the arguments go on after their closing {closer}")
         elif (yield from cursor.peek(self._call_closer)):  # the call closes without arguments

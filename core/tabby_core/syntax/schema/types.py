@@ -97,7 +97,7 @@ class ParameterTypes:
         required = self.root.get("required")
         self.required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
 
-    @property
+    @cached_property
     def has_options(self) -> bool:
         """Whether the schema is a union of several sets of parameters."""
         return any("anyOf" in part or "oneOf" in part for part in parts_of(self.root, self.root))
